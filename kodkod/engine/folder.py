@@ -1,0 +1,137 @@
+"""Says what is wrong with a model folder. Fast and free of torch, so it can run before anything slow."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from kodkod.engine.headers import Entry, read_header, read_start
+from kodkod.errors import KodkodError
+
+WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
+
+_SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
+
+
+def check_folder(folder: Path) -> None:
+    """Raise a KodkodError unless the folder holds whole weights in a format that runs, a config and a tokenizer."""
+    read_headers(folder)
+    read_config(folder)
+    tokenizer = folder / "tokenizer.json"
+    if not _present(tokenizer):
+        raise KodkodError(
+            f"{folder} has no tokenizer.json. Copy it from the original model's repository; "
+            "tokenizer.model or vocab.json alone is not enough."
+        )
+    if not isinstance(read_json(tokenizer).get("model"), dict):
+        raise KodkodError(f"{tokenizer} does not describe a tokenizer. Download it again.")
+
+
+def read_headers(folder: Path) -> list[dict[str, Entry]]:
+    """The header of every safetensors file. Indexes are ignored, since converters leave stale ones behind."""
+    names = _list_folder(folder)
+    check_listing(str(folder), names)
+    weights = [name for name in names if is_weights(name)]
+    _check_shards(folder, weights)
+    return [read_header(folder / name) for name in weights]
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not _present(path):
+        raise KodkodError(f"{folder} has no config.json. Download the model's whole folder, not only its weights.")
+    config = read_json(path)
+    check_quantization(str(folder), config.get("quantization_config") or config.get("quantization"))
+    if _present(folder / "quantize_config.json") and "quantization_config" not in config:
+        check_quantization(str(folder), {"quant_method": "gptq"} | read_json(folder / "quantize_config.json"))
+    return config
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_start(path))
+    except ValueError as error:
+        raise KodkodError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
+    if not isinstance(content, dict):
+        raise KodkodError(f"{path} should hold a JSON object. Download it again.")
+    return content
+
+
+def is_weights(name: str) -> bool:
+    # Archives made on macOS bring a hidden ._ twin of every file.
+    return name.endswith(".safetensors") and not name.startswith(".") and "/" not in name
+
+
+def check_listing(where: str, names: Collection[str]) -> None:
+    """Refuse a folder or a repository whose files, given by relative path, include no safetensors weights."""
+    if any(is_weights(name) for name in names):
+        return
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise _gguf(where)
+    if any(re.fullmatch(r"(pytorch_model|consolidated|model).*\.(bin|pth?)", name) for name in names):
+        raise KodkodError(
+            f"{where} has only pickled weights (such as pytorch_model.bin), which can run code and are never loaded. "
+            "Download a safetensors version of the model."
+        )
+    if inner := sorted({name.split("/")[0] for name in names if "/" in name and name.endswith(".safetensors")}):
+        raise KodkodError(f"{where} holds no weights itself. Choose one of the folders in it: {', '.join(inner[:10])}.")
+    if not names:
+        raise KodkodError(f"{where} is empty. Download a model into it, or give a Hugging Face id instead.")
+    raise KodkodError(
+        f"{where} holds no weights (*.safetensors). EXL2 and EXL3 repositories usually leave the main branch empty "
+        "and keep each bitrate on a branch of its own, such as 4.0bpw: download one by giving it as the revision."
+    )
+
+
+def check_quantization(where: str, settings: object) -> None:
+    """Refuse a `quantization_config` that belongs to another runtime."""
+    if not isinstance(settings, dict) or not settings:
+        return
+    unnamed = "MLX" if settings.keys() <= {"bits", "group_size", "mode"} and "group_size" in settings else ""
+    method = str(settings.get("quant_method") or unnamed)
+    if method.lower() not in ("", "exl2", "exl3", "gptq"):
+        label = method.upper() if len(method) <= 4 else method
+        raise KodkodError(f"{where} is quantized with {label}, which kodkod does not run. {WHAT_RUNS}")
+    if method.lower() == "gptq":
+        if settings.get("bits", 4) != 4:
+            raise KodkodError(f"{where} is {settings['bits']}-bit GPTQ, and only 4-bit GPTQ runs. {WHAT_RUNS}")
+        layout = settings.get("checkpoint_format") or "gptq"
+        if layout not in ("gptq", "gptq_v2"):
+            raise KodkodError(f"{where} is GPTQ repacked as '{layout}', which kodkod does not run. {WHAT_RUNS}")
+
+
+def _list_folder(folder: Path) -> list[str]:
+    """The visible names in the folder, and the weights one level down."""
+    try:
+        if folder.is_file():
+            if folder.suffix.lower() == ".gguf" or read_start(folder, 4) == b"GGUF":
+                raise _gguf(str(folder))
+            raise KodkodError(f"{folder} is a file. Give the folder that holds the model, such as {folder.parent}.")
+        if not folder.exists():
+            raise KodkodError(f"The model folder {folder} does not exist. Check the path, or give a Hugging Face id.")
+        names = [path.name for path in folder.iterdir()]
+        names += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.safetensors")]
+    except OSError as error:
+        raise KodkodError(f"{folder} cannot be read: {error.strerror}. Check the path and permissions.") from error
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def _check_shards(folder: Path, weights: list[str]) -> None:
+    for name in weights:
+        if shard := _SHARD.fullmatch(name):
+            stem, digits, total = shard[1], len(shard[2]), shard[3]
+            # Most writers count from 1, a few from 0.
+            first = 0 if f"{stem}-{0:0{digits}}-of-{total}.safetensors" in weights else 1
+            for number in range(first, first + int(total)):
+                if (wanted := f"{stem}-{number:0{digits}}-of-{total}.safetensors") not in weights:
+                    raise KodkodError(f"{folder} lacks the shard {wanted}. Finish the download.")
+
+
+def _present(path: Path) -> bool:
+    """True for a dangling link too, which has a message of its own."""
+    return path.exists() or path.is_symlink()
+
+
+def _gguf(where: str) -> KodkodError:
+    return KodkodError(f"{where} is a GGUF model, which is for llama.cpp and does not run in kodkod. {WHAT_RUNS}")
