@@ -1,0 +1,126 @@
+"""The devices that a load may use, and the memory that it may take on each."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from kodkod.engine.placement import GB, MB, size_text
+from kodkod.engine.ram import available_ram
+from kodkod.engine.types import LoadOptions
+from kodkod.errors import KodkodError
+
+logger = logging.getLogger(__name__)
+
+_CUDA_OVERHEAD = 256 * MB  # library workspaces, compiled kernels, graphs and the allocator's rounding
+_RAM_SHARE = 0.9  # the rest is for the server process and for unpacking while loading
+_NVIDIA_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
+
+
+def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
+    """`choose_budgets` for this machine."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus and not options.devices and any(path.exists() for path in _NVIDIA_DRIVER):
+        logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU, slowly: {_why_no_gpu()}")
+    return choose_budgets(options, gpus, _free_bytes)
+
+
+def choose_budgets(options: LoadOptions, gpus: int, free_bytes: Callable[[str], int]) -> list[tuple[str, int]]:
+    """Each device's name and the bytes that it may hold, in the order in which they are filled."""
+    _check_sizes("gpu_split", options.gpu_split, "GB")
+    _check_sizes("autosplit_reserve", options.autosplit_reserve, "MB")
+    names = [_device_name(text, gpus) for text in options.devices]
+    if options.gpu_split and (names or gpus):
+        return _split_budgets(options.gpu_split, names, gpus, free_bytes)
+    if options.gpu_split:
+        logger.warning("gpu_split is ignored, since there is no GPU.")
+    names = names or [f"cuda:{index}" for index in range(gpus if options.gpu_split_auto else min(gpus, 1))] or ["cpu"]
+    reserves = options.autosplit_reserve or (0.0,)
+    free = {name: free_bytes(name) for name in dict.fromkeys(names)}
+    budgets = []
+    for index, name in enumerate(names):
+        reserve = int(reserves[min(index, len(reserves) - 1)] * MB)
+        budgets.append((name, max(free[name] // names.count(name) - reserve, 0)))
+    return budgets
+
+
+def _split_budgets(
+    split: Sequence[float], names: list[str], gpus: int, free_bytes: Callable[[str], int]
+) -> list[tuple[str, int]]:
+    if names and len(split) != len(names):
+        raise KodkodError(
+            f"gpu_split has {len(split)} sizes, but devices names {len(names)} ({', '.join(names)}). "
+            "Give one size in GB for each device."
+        )
+    if not names and any(split[gpus:]):
+        raise KodkodError(
+            f"gpu_split has {len(split)} sizes, but {_gpus_text(gpus)}. "
+            "Give one size in GB for each GPU, or remove gpu_split."
+        )
+    if not any(split):
+        raise KodkodError("gpu_split gives every device 0 GB. Give at least one of them memory, or remove gpu_split.")
+    free: dict[str, int] = {}
+    budgets = []
+    for index, size in enumerate(split):
+        if size == 0:
+            continue
+        name = names[index] if names else f"cuda:{index}"
+        if name not in free:
+            free[name] = free_bytes(name)
+        budget = min(int(size * GB), free[name])
+        if budget < int(size * GB):
+            logger.warning(f"gpu_split gives {name} {size:g} GB, but only {size_text(budget)} can be used there.")
+        free[name] -= budget
+        budgets.append((name, budget))
+    return budgets
+
+
+def _check_sizes(key: str, sizes: Sequence[float], unit: str) -> None:
+    if not all(math.isfinite(size) and size >= 0 for size in sizes):
+        raise KodkodError(f"{key} is {list(sizes)}, but each entry must be a size in {unit}, 0 or more.")
+
+
+def _device_name(text: str, gpus: int) -> str:
+    name = text.strip().lower()
+    if name == "cpu":
+        return name
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise KodkodError(f"'{text}' is not a device. Use cpu, or cuda:0, cuda:1 and so on.")
+    index = int(match[1] or 0)
+    if not gpus:
+        raise KodkodError(f"The device {name} cannot be used: {_why_no_gpu()} Or set devices to cpu.")
+    if index >= gpus:
+        raise KodkodError(f"There is no device {name}: {_gpus_text(gpus)}. Use cuda:{gpus - 1} or lower.")
+    return f"cuda:{index}"
+
+
+def _gpus_text(gpus: int) -> str:
+    return "only 1 GPU is visible" if gpus == 1 else f"only {gpus} GPUs are visible"
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"CUDA_VISIBLE_DEVICES is '{visible}', and torch sees no GPU. Unset it, and check nvidia-smi."
+    return (
+        f"torch sees no GPU. Check that nvidia-smi works and reports CUDA {torch.version.cuda} or later; "
+        "if it is older, update the driver. A container needs --gpus all."
+    )
+
+
+def _free_bytes(name: str) -> int:
+    if name == "cpu":
+        return int(available_ram() * _RAM_SHARE)
+    torch.cuda.empty_cache()
+    try:
+        free, _ = torch.cuda.mem_get_info(name)
+    except RuntimeError as error:
+        # A card that others have filled has no room even for a context, and the remaining cards may do.
+        logger.warning(f"{name} cannot be used: {str(error).splitlines()[0]}")
+        return 0
+    return max(free - _CUDA_OVERHEAD, 0)

@@ -1,0 +1,62 @@
+"""The final norm and the projection to logits."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats import Linear, StoredEmbedding, find_linear, has_linear
+from kodkod.engine.layers.norm import Norm, StoredNorm
+from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.placement import Footprint
+from kodkod.engine.types import MAX_SCORED_ROWS
+from kodkod.kernels.tiers import Kernels
+
+_SCORING_COPIES = 2  # float32 logits and their log-softmax
+_SAMPLER_COPIES = 12  # penalties, a sort with int64 indices, sums, noise, and the outputs that graphs keep
+
+
+@dataclass(frozen=True)
+class Head:
+    norm: Norm
+    projection: Linear
+    vocab_size: int
+
+    def __call__(self, residual: Tensor, delta: Tensor | None, rows: Tensor) -> Tensor:
+        """Float32 logits [R, vocab_size] for the int32 `rows` [R] of residual + delta."""
+        if rows.shape[0] == 0:
+            return residual.new_empty(0, self.vocab_size)
+        _, x = self.norm(residual.index_select(0, rows), None if delta is None else delta.index_select(0, rows))
+        return self.projection(x).float()
+
+
+class StoredHead:
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, embedding: StoredEmbedding) -> None:
+        self._matrix = matrix = architecture.head
+        self._embedding = embedding
+        self._norm = StoredNorm(checkpoint, architecture.norm)
+        # Converters store a head of its own and leave the tie flag set, so a stored head wins.
+        self._linear = None
+        if has_linear(checkpoint, matrix.name) or not architecture.tied:
+            self._linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
+
+    def footprint(self, kernels: Kernels, rows: int, sequences: int) -> Footprint:
+        hidden, vocab = self._matrix.in_features, self._matrix.out_features
+        logit_rows = max(sequences, MAX_SCORED_ROWS)
+        logits = vocab * (logit_rows * (kernels.dtype.itemsize + 4 * _SCORING_COPIES) + sequences * 4 * _SAMPLER_COPIES)
+        projection = (self._embedding if self._linear is None else self._linear).nbytes(kernels)
+        # On a CPU, the kernels lay a matrix out anew, so a tied head is a copy there.
+        shared = self._linear is None and kernels.device.type != "cpu"
+        return Footprint(
+            weights=self._norm.nbytes + projection,
+            scratch=logits + kernels.scratch_bytes(hidden, vocab, logit_rows) + 3 * 4 * rows * hidden,
+            shared_with_first=projection if shared else 0,
+        )
+
+    def load(self, kernels: Kernels, table: Tensor | None) -> Head:
+        """`table` is the embedding, if this segment already holds it."""
+        if self._linear is not None:
+            projection = self._linear.load(kernels)
+        else:
+            projection = kernels.dense(self._embedding.load(kernels) if table is None else table, None)
+        return Head(self._norm.load(kernels), projection, self._matrix.out_features)

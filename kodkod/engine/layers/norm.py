@@ -1,0 +1,45 @@
+"""RMSNorm weights, and the norm that also adds a layer's output to the residual."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.layers.specs import NormSpec
+from kodkod.errors import KodkodError
+from kodkod.kernels.tiers import Kernels
+
+
+@dataclass(frozen=True)
+class Norm:
+    kernels: Kernels
+    weight: Tensor  # float32 [hidden]
+    eps: float
+
+    def __call__(self, residual: Tensor, delta: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The float32 sum of residual and delta, both [T, hidden], and that sum normalised."""
+        return self.kernels.add_norm(residual, delta, self.weight, self.eps)
+
+
+class StoredNorm:
+    """A norm's weight. With `heads`, there is a row for each, which EXL2 stores and other formats share."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: NormSpec, heads: int | None = None) -> None:
+        self._checkpoint = checkpoint
+        self._name = f"{spec.name}.weight"
+        self._shape = (spec.width,) if heads is None else (heads, spec.width)
+        self.eps = spec.eps
+        self.nbytes = 4 * spec.width * (heads or 1)
+        info = checkpoint.info(self._name)
+        if info.shape not in (self._shape, (spec.width,)) or not info.dtype.is_floating_point:
+            raise KodkodError(
+                f"'{self._name}' in {checkpoint.folder} is {info.dtype} {list(info.shape)}, but config.json implies "
+                f"floats of shape [{spec.width}]. Check that config.json belongs to these weights."
+            )
+
+    def read(self, device: torch.device) -> Tensor:
+        return self._checkpoint.read(self._name, device).float().expand(self._shape).contiguous()
+
+    def load(self, kernels: Kernels) -> Norm:
+        return Norm(kernels, self.read(kernels.device), self.eps)

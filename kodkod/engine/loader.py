@@ -1,0 +1,101 @@
+"""From a folder to a runnable model. Whatever can be refused is refused before any weight is read."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices import find_budgets
+from kodkod.engine.folder import check_folder
+from kodkod.engine.layers.rotary import rotary_position_bytes, rotary_tables
+from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.model import Model, Segment
+from kodkod.engine.models.stored import StoredModel
+from kodkod.engine.placement import Host, Placement, place, size_text, usage
+from kodkod.engine.types import LoadOptions, ModelInfo
+from kodkod.errors import KodkodError
+from kodkod.kernels.paged import Rotary
+from kodkod.kernels.tiers import Kernels
+
+
+def load_model(options: LoadOptions, progress: Callable[[int, int], None] | None = None) -> Model:
+    """Load `options.folder`, calling `progress(done, total)` as its parts arrive."""
+    _check_options(options)
+    check_folder(options.folder)
+    checkpoint = Checkpoint(options.folder)
+    architecture = read_architecture(checkpoint.config, str(options.folder))
+    stored = StoredModel(checkpoint, architecture, options.cache_mode)
+
+    # No step has more tokens than the cache.
+    cache_limit = options.cache_size or options.max_seq_len or architecture.rope.positions
+    rows = max(min(options.chunk_size, cache_limit), options.max_batch_size)
+    budgets = find_budgets(options)
+    hosts, kernels = [], []
+    for name, budget in [entry for entry in budgets if entry[1]] or budgets[:1]:
+        kernels.append(Kernels(torch.device(name), options.kernels))
+        parts = stored.footprints(kernels[-1], rows, options.max_batch_size)
+        hosts.append(Host(name, budget, parts, rotary_position_bytes(architecture.rope)))
+    placement = place(hosts, options, architecture.rope.positions)
+
+    segments = _load_segments(stored, architecture, placement, kernels, progress or (lambda done, total: None))
+    context = placement.context
+    summary = (
+        f"{architecture.family}, {' + '.join(stored.formats)}; {_describe(hosts, kernels, placement)}; "
+        f"context {context.max_seq_len}, {options.cache_mode} cache of {context.cache_size} tokens"
+    )
+    return Model(ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, summary), segments)
+
+
+def _check_options(options: LoadOptions) -> None:
+    for key in ("max_seq_len", "cache_size", "chunk_size", "max_batch_size"):
+        if (value := getattr(options, key)) is not None and value < 1:
+            raise KodkodError(f"{key} is {value}, but it must be at least 1. Leave it out to get the default.")
+
+
+def _load_segments(
+    stored: StoredModel,
+    architecture: Architecture,
+    placement: Placement,
+    kernels: Sequence[Kernels],
+    progress: Callable[[int, int], None],
+) -> tuple[Segment, ...]:
+    context, done = placement.context, itertools.count(1)
+    progress(0, stored.parts)
+    segments = []
+    tables: dict[torch.device, Rotary] = {}
+    for span, chosen in zip(placement.spans, kernels, strict=True):
+        if not span:
+            continue
+        device = chosen.device
+        try:
+            if device not in tables:
+                tables[device] = rotary_tables(architecture.rope, context.positions, device)
+            segments.append(
+                stored.load(span, chosen, context.pages, tables[device], lambda: progress(next(done), stored.parts))
+            )
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise KodkodError(
+                f"{device} ran out of memory while the model was loading. Close other programs that use it, "
+                f"lower cache_size and max_seq_len from {context.cache_size}, or raise autosplit_reserve."
+            ) from error
+    return tuple(segments)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # The CPU allocator and the CUDA driver raise a plain RuntimeError.
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in phrases)
+
+
+def _describe(hosts: Sequence[Host], kernels: Sequence[Kernels], placement: Placement) -> str:
+    texts = []
+    for host, chosen, span in zip(hosts, kernels, placement.spans, strict=True):
+        if span:
+            layers = sum(0 < part < len(host.parts) - 1 for part in span)
+            size = size_text(usage(host, span, placement.context).total)
+            texts.append(f"{layers} layer{'s' * (layers != 1)} on {host.name} ({size}, {chosen.describe()})")
+    return ", ".join(texts)

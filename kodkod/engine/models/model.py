@@ -1,0 +1,45 @@
+"""A loaded model: runs of blocks, each on one device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.batch import Batch
+from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.head import Head
+from kodkod.engine.types import ModelInfo
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Never waits for its device and never branches on a tensor's values, so that a graph can capture it."""
+
+    device: torch.device
+    capturable: bool
+    embedding: Tensor | None  # [vocab, hidden], in the first segment
+    blocks: tuple[Block, ...]
+    head: Head | None  # in the last segment
+
+    def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        """Take and return the float32 residual [T, hidden], which is left unchanged.
+
+        The first segment takes None instead, and the last returns float32 logits [R, vocab].
+        """
+        if self.embedding is not None:
+            hidden = self.embedding.index_select(0, batch.tokens).float()
+        assert hidden is not None
+        delta = None
+        for block in self.blocks:
+            hidden, delta = block(hidden, delta, batch.paged)
+        if self.head is not None:
+            return self.head(hidden, delta, batch.logit_rows)
+        return hidden if delta is None else hidden + delta
+
+
+@dataclass(frozen=True)
+class Model:
+    """Each block holds its own cache of `info.cache_size // PAGE_SIZE + 1` pages. Page 0 takes graph padding."""
+
+    info: ModelInfo
+    segments: tuple[Segment, ...]
