@@ -145,3 +145,13 @@ class Failed:
 
 
 Event = PromptScored | Output | Finished | Failed
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """The engine's load at one moment. Pages that only the prefix cache keeps count as free."""
+
+    running: int
+    waiting: int
+    free_pages: int
+    total_pages: int

@@ -1,0 +1,169 @@
+"""Text to token ids and back, from a model folder's tokenizer.json."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kodkod.errors import KodkodError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class Tokenizer:
+    """A model's tokenizer, with the habits that its configuration files describe. Threads may share one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._backend = _read_backend(folder)
+        settings = _read_settings(folder / "tokenizer_config.json")
+        self.size: int = max(self._backend.get_vocab(with_added_tokens=True).values(), default=-1) + 1
+        if not self.size:
+            raise KodkodError(f"{folder / 'tokenizer.json'} has an empty vocabulary. Download it again.")
+        self.special_tokens: Mapping[str, str] = _special_tokens(
+            _read_settings(folder / "special_tokens_map.json"), settings
+        )
+        self.eos_ids: frozenset[int] = frozenset([*_configured_eos(folder), *self._special_id("eos_token")])
+
+        opening = self._opening()
+        self._bos = opening or self._special_id("bos_token")
+        habit = settings.get("add_bos_token")
+        self._adds_bos = habit if isinstance(habit, bool) else bool(opening)
+
+        decoder = self._backend.decoder
+        self._decoders = set(_component_types(json.loads(decoder.__getstate__()))) if decoder else set()
+        self._added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
+        self._alphabet = _byte_alphabet()
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
+        """The ids of `text`, in which special tokens are parsed. `add_bos=None` follows the tokenizer's habit.
+
+        The result never opens with two BOS tokens, and a model that has no BOS token gets none.
+        """
+        if not text.isascii():
+            # JSON can carry half of a surrogate pair, which the backend refuses.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        # Only the batch methods release the GIL.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        width, start = len(self._bos), 0
+        while width and ids[start : start + width] == self._bos:
+            start += width
+        if start or (self._adds_bos if add_bos is None else add_bos):
+            return self._bos + ids[start:]
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens included."""
+        text: str = self._backend.decode_batch([list(ids)], skip_special_tokens=False)[0]
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What `token` adds to a text that has already begun. It may be part of a character; unknown ids add nothing."""
+        if not 0 <= token < self.size:
+            return b""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            if token in self._added or not all(char in self._alphabet for char in piece):
+                return self._added.get(token, piece).encode()
+            return bytes(self._alphabet[char] for char in piece)
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes([int(byte[1], 16)])
+        # Decoders drop the space before a text's first token, so look at the second of two.
+        once: str = self._backend.decode([token], skip_special_tokens=False)
+        twice: str = self._backend.decode([token, token], skip_special_tokens=False)
+        return twice[len(once) :].encode()
+
+    def _special_id(self, name: str) -> list[int]:
+        token = self._backend.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
+        return [] if token is None else [token]
+
+    def _opening(self) -> list[int]:
+        """The ids that tokenizer.json itself puts before a text."""
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        mask = encoding.special_tokens_mask
+        return list(encoding.ids[: mask.index(0) if 0 in mask else 1])
+
+
+def _read_backend(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not folder.is_dir():
+        raise KodkodError(f"There is no model folder at {folder}. Check the path.")
+    if not path.is_file():
+        raise KodkodError(f"{folder} has no tokenizer.json. Copy it from the repository of the original model.")
+    text = _read_text(path)
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise KodkodError(
+            f"{path} cannot be read as a tokenizer ({error}). Download it again, or upgrade the tokenizers package."
+        ) from error
+    # Files saved during training keep these settings, which would silently cut or pad prompts.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise KodkodError(f"{path} cannot be read ({error}). Check its permissions, or download it again.") from error
+    if text.startswith("version https://git-lfs"):
+        raise KodkodError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
+    return text
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    """The JSON object in an optional file."""
+    if not path.is_file():
+        return {}
+    try:
+        settings = json.loads(_read_text(path))
+    except json.JSONDecodeError as error:
+        raise KodkodError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
+    if not isinstance(settings, dict):
+        raise KodkodError(f"{path} does not hold a JSON object. Download it again.")
+    return settings
+
+
+def _special_tokens(*sources: Mapping[str, Any]) -> dict[str, str]:
+    """The named special tokens. Later sources win."""
+    found = {}
+    for source in sources:
+        for name in _SPECIAL_NAMES:
+            value = source.get(name)
+            text = value.get("content") if isinstance(value, dict) else value
+            if isinstance(text, str) and text:
+                found[name] = text
+    return found
+
+
+def _configured_eos(folder: Path) -> Iterator[int]:
+    config = _read_settings(folder / "config.json")
+    for source in (config, config.get("text_config"), _read_settings(folder / "generation_config.json")):
+        value = source.get("eos_token_id") if isinstance(source, dict) else None
+        yield from (token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int))
+
+
+def _component_types(decoder: Mapping[str, Any]) -> Iterator[str]:
+    yield decoder["type"]
+    for inner in decoder.get("decoders", ()):
+        yield from _component_types(inner)
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 up."""
+    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
+    visible = {chr(byte): byte for byte in range(256) if byte not in hidden}
+    return visible | {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
