@@ -1,5 +1,6 @@
 """What paged attention is told: the shape of a layer, its position encoding, and where a step's tokens live."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -70,3 +71,8 @@ class PagedStep:
     lengths: Tensor  # int32 [S]: tokens in the cache after this step, at least 1
     decodes: int
     prefills: tuple[Prefill, ...]
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, PagedStep], Tensor]
+"""One layer's attention and its cache. Takes q [T, heads * head_dim] and k and v [T, kv_heads * head_dim] as projected,
+applies head norms and positions, appends to the cache, and returns q's shape."""

@@ -1,0 +1,60 @@
+"""The embedding table: plain, or in EXL3's row format, which is decoded once as it loads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats.stored import FLOATS, Layer
+from kodkod.kernels.bits import unpack
+from kodkod.kernels.reference.dequantize import codebook_values
+from kodkod.kernels.reference.hadamard import hadamard
+from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.weights import column_blocks
+
+_RECORD = 256  # values that share a scale, a ring of trellis bits and a Hadamard transform
+
+
+@dataclass(frozen=True)
+class StoredEmbedding:
+    layer: Layer  # seen as the head that it can be tied to: hidden size in, vocabulary out
+
+    def nbytes(self, kernels: Kernels) -> int:
+        return self.layer.in_features * self.layer.out_features * kernels.dtype.itemsize
+
+    def load(self, kernels: Kernels) -> Tensor:
+        """[vocab_size, hidden] in the activation dtype."""
+        hidden, vocab_size = self.layer.in_features, self.layer.out_features
+        if self.layer.has("weight"):
+            return self.layer.read("weight").to(kernels.dtype).to(kernels.device)
+        records, signs = self.layer.read("trellis"), self.layer.read("signs", kernels.device)
+        table = torch.empty(vocab_size, hidden, dtype=kernels.dtype, device=kernels.device)
+        for rows in column_blocks(hidden, vocab_size):
+            table[rows] = _decode(records[rows].to(kernels.device), signs)[:, :hidden]
+        return table
+
+
+def find_embedding(checkpoint: Checkpoint, name: str, vocab_size: int, hidden: int) -> StoredEmbedding:
+    layer = Layer(checkpoint, name, hidden, vocab_size)
+    if layer.has("weight") or not layer.has("trellis"):
+        layer.require("weight", FLOATS, vocab_size, hidden)
+        return StoredEmbedding(layer)
+    groups = -(-hidden // _RECORD)
+    layer.require("signs", FLOATS, groups, _RECORD)
+    layer.require("trellis", (torch.int16,), vocab_size, None)
+    if layer.shape("trellis")[1] not in [groups * (1 + 16 * rate) for rate in range(1, 9)]:
+        raise layer.damaged("its rows are not whole EXL3 records")
+    return StoredEmbedding(layer)
+
+
+def _decode(rows: Tensor, signs: Tensor) -> Tensor:
+    """A record is an FP16 scale and 256 symbols. A state is its own symbol below the ones before it, round the ring."""
+    records = rows.view(len(rows), len(signs), -1)
+    rate = records.shape[-1] // 16
+    symbols = unpack(records[..., 1:].flatten().clone().view(torch.int32), rate, dim=0).view(len(rows), -1, _RECORD)
+    states = torch.zeros_like(symbols)
+    for age in range(-(-16 // rate)):
+        states |= symbols.roll(age, -1) << (age * rate)
+    values = codebook_values("mul1", rows.device)[states & 0xFFFF].float() * records[..., :1].view(torch.float16)
+    return (hadamard(values, _RECORD) * signs).flatten(1)

@@ -1,0 +1,118 @@
+"""4-bit GPTQ: an FP16 scale and a zero point for each group, with the groups in any order along the inputs."""
+
+import functools
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats.groups import regular_sections
+from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized
+from kodkod.errors import KodkodError
+from kodkod.kernels.bits import pack, unpack
+from kodkod.kernels.weights import GroupedWeights, column_blocks
+
+log = logging.getLogger(__name__)
+
+
+def find(layer: Layer) -> StoredQuantized:
+    _refuse_lookalikes(layer)
+    size = layer.require("qweight", (torch.int32,), layer.in_features // 8, layer.out_features)
+    size += layer.require("scales", FLOATS, None, layer.out_features)
+    size += layer.require("qzeros", (torch.int32,), layer.shape("scales")[0], layer.out_features // 8)
+    if layer.has("g_idx"):
+        layer.require("g_idx", (torch.int32, torch.int64), layer.in_features)
+    size += 4 * layer.in_features + layer.require_bias(layer.out_features)
+    return StoredQuantized("GPTQ", layer, size, lambda device: _read(layer, device))
+
+
+def _refuse_lookalikes(layer: Layer) -> None:
+    shape, folder = layer.shape("qweight"), layer.checkpoint.folder
+    advice = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model instead."
+    if shape == (layer.in_features, layer.out_features // 8):
+        raise KodkodError(f"{folder} holds an AWQ model, which kodkod does not load. {advice}")
+    for bits in (2, 3, 8):
+        if shape == (layer.in_features * bits // 32, layer.out_features):
+            raise KodkodError(f"{folder} holds {bits}-bit GPTQ, and kodkod loads only 4-bit GPTQ. {advice}")
+
+
+def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The quantizer's settings, from config.json and, where that is silent, quantize_config.json."""
+    path = checkpoint.folder / "quantize_config.json"
+    try:
+        return {**(json.loads(path.read_bytes()) if path.exists() else {}), **_embedded(checkpoint)}
+    except (OSError, ValueError, TypeError) as error:
+        raise KodkodError(f"{path} is not a readable JSON object ({error}). Download it again.") from error
+
+
+def _embedded(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.config.get("quantization_config") or {}
+
+
+def _read(layer: Layer, device: torch.device) -> GroupedWeights:
+    settings = _settings(layer.checkpoint)
+    # The first format stores each zero point one too low.
+    zero_offset = 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
+    zeros = layer.read("qzeros")
+    if bool((zeros.view(torch.uint8) == (0x88 if zero_offset else 0x77)).all()):
+        _warn_mislabelled(layer.checkpoint.folder, zero_offset)
+    order, groups, sizes = _sort_rows(_group_of_each_input(layer, settings.get("group_size")))
+    sections, sources = regular_sections([4] * len(sizes), sizes)
+    order = order.to(device)
+    return GroupedWeights(
+        words=_reorder(layer.read("qweight", device), order),
+        sections=sections,
+        order=order,
+        nibbles=zeros[groups[sources]].to(device),
+        scales=layer.read("scales")[groups[sources]].to(device, torch.float16),
+        zero_offset=zero_offset,
+        bias=layer.read_bias(device),
+        in_features=layer.in_features,
+        out_features=layer.out_features,
+    )
+
+
+@functools.cache  # once for a model, not for each of its layers
+def _warn_mislabelled(folder: Path, zero_offset: int) -> None:
+    labelled, stored = ("gptq", "gptq_v2") if zero_offset else ("gptq_v2", "gptq")
+    log.warning(
+        f"{folder} is labelled {labelled}, but its zero points are those of a symmetric {stored} model. If it writes "
+        f'nonsense, set "checkpoint_format": "{stored}" under quantization_config in its config.json.'
+    )
+
+
+def _group_of_each_input(layer: Layer, group_size: object) -> Tensor:
+    inputs, groups = layer.in_features, layer.shape("scales")[0]
+    if layer.has("g_idx") and (index := layer.read("g_idx").long()).any():
+        if index.min() < 0 or index.max() >= groups:
+            raise layer.damaged("its g_idx names groups that it does not have")
+        return index
+    if not (isinstance(group_size, int) and group_size > 0 and -(-inputs // group_size) == groups):
+        group_size = 1 << (-(-inputs // groups) - 1).bit_length()
+    return torch.arange(inputs) // group_size
+
+
+def _sort_rows(group_of: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+    """Brings each group's inputs together, padded to 16 rows and the whole to 32. Returns the input in each stored
+    row (-1 for padding), the groups that have any, and their rows."""
+    ranked, inputs = group_of.sort(stable=True)
+    groups, counts = ranked.unique_consecutive(return_counts=True)
+    sizes = (counts + 15) // 16 * 16
+    sizes[-1] += sizes.sum() % 32
+    padding_before = (sizes - counts).cumsum(0) - (sizes - counts)
+    order = torch.full((int(sizes.sum()),), -1, dtype=torch.int32)
+    order[torch.arange(len(inputs)) + padding_before.repeat_interleave(counts)] = inputs.int()
+    return order, groups, sizes.tolist()
+
+
+def _reorder(words: Tensor, order: Tensor) -> Tensor:
+    if torch.equal(order, torch.arange(8 * len(words), dtype=torch.int32, device=order.device)):
+        return words
+    reordered = words.new_empty(len(order) // 8, words.shape[1])
+    for columns in column_blocks(len(order), words.shape[1]):
+        reordered[:, columns] = pack(unpack(words[:, columns], 4, dim=0)[order].T, 4).T
+    return reordered

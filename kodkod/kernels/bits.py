@@ -1,0 +1,31 @@
+"""Little-endian bit strings in tensors."""
+
+import torch
+from torch import Tensor
+
+
+def unpack(words: Tensor, bits: int, dim: int) -> Tensor:
+    """Reads int32 words along `dim` as a string of `bits`-wide fields: `bits` words become 32 int32 fields."""
+    dim %= words.dim()
+    trailing = (1,) * (words.dim() - dim - 1)
+    if 32 % bits == 0:
+        shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device).view(-1, *trailing)
+        return ((words.unsqueeze(dim + 1) >> shifts) & ((1 << bits) - 1)).flatten(dim, dim + 1)
+    start = torch.arange(0, 32 * bits, bits, dtype=torch.int32, device=words.device)
+    offset = (start % 32).view(-1, *trailing)
+    in_first = (32 - offset).clamp(max=bits)
+    runs = words.unflatten(dim, (-1, bits))
+    low = (runs.index_select(dim + 1, start // 32) >> offset) & ((1 << in_first) - 1)
+    high = runs.index_select(dim + 1, (start + bits - 1) // 32) << in_first
+    return ((low | high) & ((1 << bits) - 1)).flatten(dim, dim + 1)
+
+
+def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
+    """The inverse of `unpack` along the last axis. Words may be narrower than the int32 that holds them."""
+    runs = fields.unflatten(-1, (-1, word_bits))
+    start = torch.arange(0, word_bits * bits, bits, dtype=torch.int32, device=fields.device)
+    shifted = runs.long() << (start % word_bits)
+    words = shifted.new_zeros((*runs.shape[:-1], bits + 1))
+    words.index_add_(-1, start // word_bits, shifted & ((1 << word_bits) - 1))
+    words.index_add_(-1, start // word_bits + 1, shifted >> word_bits)
+    return words[..., :bits].int().flatten(-2)

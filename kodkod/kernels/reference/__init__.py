@@ -1,0 +1,1 @@
+"""The reference tier: PyTorch alone. It defines what every kernel must compute, and serves on a CPU."""

@@ -1,0 +1,114 @@
+"""Paged attention in PyTorch, and the definition of the quantized cache.
+
+Each 32 values of a head are rotated by a Hadamard matrix, which spreads outliers, and share an FP16 scale `a`, their
+largest magnitude. A b-bit code c stands for a * ((2c + 1) / 2^b - 1). Groups never span tokens.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kodkod.kernels.bits import pack, unpack
+from kodkod.kernels.paged import GROUP, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.prefill import attend_span, first_visible
+from kodkod.kernels.reference.hadamard import hadamard
+from kodkod.kernels.reference.linear import saturate
+from kodkod.kernels.reference.pointwise import rms_norm, widen
+
+
+def encode(x: Tensor, bits: int) -> Tensor:
+    """[..., dim] -> int16 records: FP16 values, or the packed codes followed by the scales."""
+    if bits == 16:
+        return saturate(x, torch.float16).view(torch.int16)
+    groups = hadamard(x, GROUP).unflatten(-1, (-1, GROUP))
+    scales = saturate(groups.abs().amax(-1), torch.float16)
+    unit = groups / scales[..., None].to(x.dtype).clamp(min=1e-10)
+    codes = ((unit + 1) * (1 << (bits - 1))).floor().clamp(0, (1 << bits) - 1).int()
+    return torch.cat([pack(codes.flatten(-2), bits).view(torch.int16), scales.view(torch.int16)], -1)
+
+
+def decode(records: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    """The values that `records` hold. Quantized ones are still rotated."""
+    if bits == 16:
+        return records.view(torch.float16).to(dtype)
+    groups = records.shape[-1] // (2 * bits + 1)
+    words = records[..., :-groups].flatten().clone().view(torch.int32)
+    codes = unpack(words, bits, dim=0).view(*records.shape[:-1], groups, GROUP)
+    levels = codes.to(dtype).mul_(2.0 ** (1 - bits)).add_(2.0**-bits - 1)
+    return levels.mul_(records[..., -groups:, None].view(torch.float16)).flatten(-2)
+
+
+def _attend_pages(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: Tensor, length: int) -> Tensor:
+    tokens = torch.arange(first_visible(spec, len(q), length), length, device=q.device)
+    slots = table[tokens // spec.page_size] * spec.page_size + tokens % spec.page_size
+    seen_keys = decode(keys.index_select(0, slots), spec.key_bits, q.dtype)
+    return attend_span(spec, q, seen_keys, decode(values.index_select(0, slots), spec.value_bits, q.dtype))
+
+
+def _attend_decodes(
+    q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, scale: float, shape: list[int]
+) -> Tensor:
+    window, key_bits, value_bits, page_size = shape
+    spec = AttentionSpec(q.shape[1], keys.shape[1], q.shape[2], scale, window or None, key_bits, value_bits, page_size)
+    return torch.cat(
+        [
+            _attend_pages(spec, q[row : row + 1], keys, values, tables[row], length)
+            for row, length in enumerate(lengths.tolist())
+        ]
+    )
+
+
+# As an operator, decoding is one opaque step that reads its lengths from a tensor, just as a kernel launch is. That
+# lets a recorded step be replayed at other lengths.
+_LIBRARY = torch.library.Library("kodkod", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY.define(  # type: ignore[no-untyped-call]
+    "attend_decodes(Tensor q, Tensor keys, Tensor values, Tensor tables, Tensor lengths, float scale, int[] shape)"
+    " -> Tensor"
+)
+_LIBRARY.impl("attend_decodes", _attend_decodes, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+
+
+class ReferenceAttention:
+    """One layer's cache, a record for each slot and KV head, and attention over it."""
+
+    def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> None:
+        self._spec, self._rotary, self._norms = spec, rotary, norms
+        self._keys, self._values = (
+            torch.zeros(
+                (pages * spec.page_size, spec.kv_heads, spec.stored_dim // GROUP * (2 * bits + (bits < 16))),
+                dtype=torch.int16,
+                device=rotary.cos.device,
+            )
+            for bits in (spec.key_bits, spec.value_bits)
+        )
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        spec, dtype = self._spec, q.dtype
+        q, k, v = (widen(x).unflatten(1, (-1, spec.head_dim)) for x in (q, k, v))
+        if self._norms is not None:
+            q, k = rms_norm(q, self._norms.query, self._norms.eps), rms_norm(k, self._norms.key, self._norms.eps)
+        cos, sin = (table.index_select(0, step.positions)[:, None] for table in (self._rotary.cos, self._rotary.sin))
+        q, k, v = (F.pad(x, (0, spec.stored_dim - spec.head_dim)) for x in (_turn(q, cos, sin), _turn(k, cos, sin), v))
+        self._keys[step.slots] = encode(k, spec.key_bits)
+        self._values[step.slots] = encode(v, spec.value_bits)
+        # Rotating the queries as well leaves every score unchanged, and the output needs one inverse rotation.
+        out = self._attend(hadamard(q, GROUP) if spec.key_bits < 16 else q, step)
+        out = hadamard(out, GROUP) if spec.value_bits < 16 else out
+        return saturate(out[..., : spec.head_dim].flatten(1), dtype)
+
+    def _attend(self, q: Tensor, step: PagedStep) -> Tensor:
+        spec, row = self._spec, step.decodes
+        parts = []
+        if row:
+            shape = [spec.window or 0, spec.key_bits, spec.value_bits, spec.page_size]
+            pages = self._keys, self._values, step.tables[:row], step.lengths[:row]
+            parts.append(torch.ops.kodkod.attend_decodes(q[:row], *pages, spec.scale, shape))
+        for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
+            parts.append(_attend_pages(spec, q[row : row + span.count], self._keys, self._values, table, span.length))
+            row += span.count
+        return torch.cat(parts)
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

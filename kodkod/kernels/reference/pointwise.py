@@ -1,0 +1,28 @@
+"""The small operations between the matrix products."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kodkod.kernels.reference.linear import saturate
+
+
+def widen(x: Tensor) -> Tensor:
+    """Moves to a type so much finer that the order of operations no longer shows once the result is narrowed again."""
+    return x.double() if x.dtype == torch.float32 and x.device.type == "cpu" else x.float()
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def add_norm(
+    residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Adds `delta` to the float32 `residual` [rows, hidden]. Returns the sum, and its RMSNorm as `dtype`."""
+    total = residual if delta is None else residual + delta
+    return total, saturate(rms_norm(widen(total), weight, eps), dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return saturate(F.silu(widen(gate)) * up, gate.dtype)
