@@ -1,0 +1,132 @@
+"""Models from the Hugging Face Hub, through its own cache. Free of torch."""
+
+import errno
+import glob
+import logging
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from kodkod.engine.folder import check_folder, check_listing, check_quantization, is_weights, read_json
+from kodkod.engine.models.families import read_architecture
+from kodkod.errors import KodkodError
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_WORK_FILES = ("cal_data.safetensors", "hidden_states.safetensors")  # left by the EXL2 converter
+_LISTING_SECONDS = 15
+
+
+def fetch_model(repo_id: str, revision: str | None) -> Path:
+    """The folder of a model, downloaded unless it is cached. What cannot run is refused before its weights come."""
+    where = f"{repo_id} (revision {revision})" if revision else repo_id
+    # The client's network errors change with its HTTP library from release to release, and share no base class.
+    try:
+        info = huggingface_hub.model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS)
+    except Exception as error:
+        if (cached := _cached(repo_id, revision)) is None:
+            raise _explain(error, repo_id, where) from error
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning(f"Using the cached copy of {where}, since the Hub gave no listing: {_cause(error)}")
+        return cached
+    names = [file.rfilename for file in info.siblings or ()]
+    _check_repository(repo_id, where, names)
+    small = [name for name in _SMALL_FILES if name in names]
+    config = read_json(_download(repo_id, revision, where, small) / "config.json")
+    check_quantization(where, config.get("quantization_config") or config.get("quantization"))
+    read_architecture(config, where)
+    folder = _download(repo_id, revision, where, small + _weights(names))
+    check_folder(folder)
+    return folder
+
+
+def _weights(names: list[str]) -> list[str]:
+    weights = [name for name in names if is_weights(name) and name not in _WORK_FILES]
+    # Mistral's repositories hold every weight a second time, under its own names.
+    return [name for name in weights if not name.startswith("consolidated")] or weights
+
+
+def _check_repository(repo_id: str, where: str, names: list[str]) -> None:
+    try:
+        check_listing(where, [name for name in names if name not in _WORK_FILES] or ["README.md"])
+    except KodkodError as error:
+        raise KodkodError(f"{error}{_branches(repo_id)}") from None
+    for needed in ("config.json", "tokenizer.json"):
+        if needed not in names:
+            raise KodkodError(
+                f"{where} has no {needed}. Use another upload of the model, or download this one into a folder and "
+                f"add the original model's {needed}."
+            )
+
+
+def _download(repo_id: str, revision: str | None, where: str, names: list[str]) -> Path:
+    patterns = [glob.escape(name) for name in names]
+    try:
+        return Path(huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        raise _explain(error, repo_id, where) from error
+
+
+def _cached(repo_id: str, revision: str | None) -> Path | None:
+    """The revision's folder in the cache, if its download was finished."""
+    try:
+        config = huggingface_hub.try_to_load_from_cache(repo_id, "config.json", revision=revision)
+        if not isinstance(config, str):
+            return None
+        check_folder(Path(config).parent)
+    except (KodkodError, ValueError, OSError):
+        return None
+    return Path(config).parent
+
+
+def _branches(repo_id: str) -> str:
+    """A sentence to add to a refusal. Empty if there is only main, or if the Hub does not say."""
+    try:
+        branches = sorted(branch.name for branch in huggingface_hub.list_repo_refs(repo_id).branches)
+    except Exception:
+        return ""
+    return f" Its branches are: {', '.join(branches)}." if set(branches) - {"main"} else ""
+
+
+def _explain(error: Exception, repo_id: str, where: str) -> KodkodError:
+    if isinstance(error, errors.HFValidationError):
+        return KodkodError(f"'{repo_id}' is neither a folder nor a Hugging Face id, which looks like owner/name.")
+    if isinstance(error, errors.GatedRepoError):
+        return KodkodError(
+            f"{repo_id} is gated. Accept its terms at https://huggingface.co/{repo_id}, "
+            "then run 'hf auth login' or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return KodkodError(f"{where} does not exist. Check the revision's spelling.{_branches(repo_id)}")
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if status in (401, 403, 404):
+        return KodkodError(
+            f"{where} is not a folder here, and Hugging Face has no such model or denies access (HTTP {status}). "
+            "Check the spelling; for a private model, run 'hf auth login' or set HF_TOKEN."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return KodkodError(f"{where} is not fully downloaded, and HF_HUB_OFFLINE is set. Unset it, or give a folder.")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return KodkodError(
+            f"{where} cannot be saved in {huggingface_hub.constants.HF_HUB_CACHE}: {error.strerror}. "
+            "Mend that, or set HF_HOME to another folder."
+        )
+    return KodkodError(
+        f"{where} could not be downloaded: {_cause(error)}. Check the connection and try again; "
+        "finished files are kept."
+    )
+
+
+def _cause(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
