@@ -1,1 +1,22 @@
-"""An OpenAI-compatible inference server for quantized language models."""
+"""An OpenAI-compatible inference server for quantized language models, and a small API for running one in process."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from kodkod.errors import KodkodError
+
+__all__ = ["KodkodError", "Model", "__version__", "load"]
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from kodkod.library import Model, load
+else:
+
+    def __getattr__(name: str) -> object:
+        # The server's process imports this package too, and must not pay for torch.
+        if name in ("Model", "load"):
+            return getattr(importlib.import_module("kodkod.library"), name)
+        raise AttributeError(f"module 'kodkod' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -62,7 +62,7 @@ class Tokenizer:
         return text
 
     def token_bytes(self, token: int) -> bytes:
-        """What `token` adds to a text that has already begun. It may be part of a character; unknown ids add nothing."""
+        """The bytes that `token` adds in mid-text. It may be part of a character. Unknown ids add none."""
         if not 0 <= token < self.size:
             return b""
         if token not in self._bytes:

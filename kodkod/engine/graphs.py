@@ -1,0 +1,96 @@
+"""Capturing a function's device work once and replaying it: CUDA graphs, and an imitation of them for the CPU.
+
+A captured function takes nothing and returns nothing. It reads and writes tensors that outlive the graph.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Work = Callable[[], None]
+
+
+class CaptureError(RuntimeError):
+    """The function does something that a graph cannot repeat."""
+
+
+class Recorder(Protocol):
+    def capture(self, work: Work) -> Work:
+        """A function that repeats `work`'s tensor operations on the same memory. `work` may be run several times."""
+
+
+def recorder_for(device: torch.device) -> Recorder:
+    return CudaRecorder(device) if device.type == "cuda" else CpuRecorder()
+
+
+class CudaRecorder:
+    """The graphs of one GPU. They share a memory pool, which is safe as none leaves a result in it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._device)
+        # The outer stream context restores the caller's stream even when ending a broken capture raises.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            work()  # compiles kernels and makes this stream's library workspaces, which a capture forbids
+            self._stream.synchronize()
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                work()
+        torch.cuda.synchronize(self._device)
+
+        def replay() -> None:
+            with torch.cuda.device(self._device):
+                graph.replay()
+
+        return replay
+
+
+class CpuRecorder:
+    """Replays as a CUDA graph would: no Python runs, and every tensor keeps its address.
+
+    It is slower than running eagerly. Its use is to show on any machine that a model can be captured.
+    """
+
+    def capture(self, work: Work) -> Work:
+        work()
+        with _Tape() as tape:  # type: ignore[no-untyped-call]
+            work()
+        return tape.replay
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._calls: list[tuple[Any, Sequence[Any], dict[str, Any], list[Any]]] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _needs_the_host(func, args, result):
+            raise CaptureError(f"{func} makes the host read a tensor, which a graph cannot do")
+        if torch.Tag.inplace_view not in func.tags:
+            # Aliases pin each tensor's memory and shape as they are now.
+            self._calls.append(tree_map_only(Tensor, Tensor.detach, (func, args, kwargs or {}, tree_leaves(result))))
+        return result
+
+    def replay(self) -> None:
+        for func, args, kwargs, recorded in self._calls:
+            for old, new in zip(recorded, tree_leaves(func(*args, **kwargs)), strict=True):
+                if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+def _needs_the_host(func: Any, args: Sequence[Any], result: Any) -> bool:
+    """Whether an operation gives Python a tensor's value, or has a shape that depends on one."""
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.dynamic_output_shape in func.tags or isinstance(result, int | float)

@@ -1,0 +1,139 @@
+"""Runs a `Plan` through a model's segments: by graph replay where a bucket fits, and eagerly otherwise."""
+
+import gc
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.batch import Batch
+from kodkod.engine.graphs import CaptureError, Recorder, Work, recorder_for
+from kodkod.engine.inputs import Layout, Shape
+from kodkod.engine.models.model import Model, Segment
+from kodkod.engine.schedule.plan import Plan
+from kodkod.engine.transfer import copy_into
+
+logger = logging.getLogger(__name__)
+
+
+def bucket_sizes(seats: int) -> list[int]:
+    """The decode batch sizes that get a graph, in rising order."""
+    return [size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, seats, 32)) if size < seats] + [seats]
+
+
+class _Graphs:
+    """A segment's graphs. All buckets share one input and one output tensor."""
+
+    def __init__(self, segment: Segment, recorder: Recorder, hidden: Tensor | None, result: Tensor) -> None:
+        """`hidden` and `result` are the segment's input and output for the largest bucket."""
+        self._segment = segment
+        self._recorder = recorder
+        self._hidden = None if hidden is None else torch.zeros_like(hidden, device=segment.device)
+        self._result = torch.zeros_like(result)
+        self._replays: dict[int, Work] = {}
+
+    def capture(self, size: int, hidden: Tensor | None, batch: Callable[[], Batch], expected: Tensor) -> None:
+        """Capture one bucket, and check that replaying it on `hidden` gives what the eager run did."""
+
+        def work() -> None:
+            given = None if self._hidden is None else self._hidden[:size]
+            self._result[:size].copy_(self._segment(given, batch()))
+
+        self._replays[size] = self._recorder.capture(work)
+        self._result.zero_()
+        if (self.replay(size, hidden) - expected).norm() > 0.02 * expected.norm():
+            raise CaptureError(f"replaying a batch of {size} does not give the eager result")
+
+    def replay(self, size: int, hidden: Tensor | None) -> Tensor:
+        if self._hidden is not None and hidden is not None:
+            copy_into(self._hidden[:size], hidden)
+        self._replays[size]()
+        return self._result[:size]
+
+
+class Runner:
+    """Launches steps without waiting for them. `graphs=None` captures on GPUs only."""
+
+    def __init__(self, model: Model, seats: int, chunk_size: int, graphs: bool | None) -> None:
+        self._segments = model.segments
+        self._layout = Layout(seats, chunk_size, model.info.max_seq_len)
+        self._buffers = {
+            segment.device: torch.zeros(self._layout.size, dtype=torch.int32, device=segment.device)
+            for segment in self._segments
+        }
+        self._pinned = any(device.type == "cuda" for device in self._buffers)
+        self._graphs: dict[int, _Graphs] = {}  # by segment
+        self._buckets: list[int] = []
+        wanted = [
+            index
+            for index, segment in enumerate(self._segments)
+            if segment.capturable and (segment.device.type == "cuda" if graphs is None else graphs)
+        ]
+        if wanted:
+            try:
+                self._graphs = self._capture(wanted, bucket_sizes(seats))
+                self._buckets = bucket_sizes(seats)
+            except Exception as error:
+                logger.warning("Decoding will be slower, since its graphs could not be captured: %s", error)
+                self.synchronize()
+
+    def forward(self, plan: Plan) -> Tensor:
+        """Launch a step. Its logits, float32 [R, vocab_size], are valid until the next call."""
+        shape = Shape.of(plan)
+        rows = shape.logit_rows
+        size = None
+        if not shape.prefills and rows <= shape.decodes:
+            size = next((size for size in self._buckets if size >= shape.decodes), None)
+        if size is not None:
+            shape = Shape.bucket(size)
+        self._upload(plan, shape)
+        hidden = None
+        for index, segment in enumerate(self._segments):
+            if size is not None and index in self._graphs:
+                hidden = self._graphs[index].replay(size, hidden)
+            else:
+                hidden = self._run_eagerly(segment, hidden, shape)
+        assert hidden is not None
+        return hidden[:rows]
+
+    def carry(self, tokens: Tensor) -> None:
+        """Keep a step's sampled tokens, int32 [n], where the next step's `carried_row`s look for them."""
+        copy_into(self._buffers[self._segments[0].device][: len(tokens)], tokens)
+
+    def synchronize(self) -> None:
+        """Wait for every GPU. Raises if an earlier fault has left one unusable."""
+        for device in self._buffers:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+    def _upload(self, plan: Plan, shape: Shape) -> None:
+        staged = self._layout.stage(plan, shape, pinned=self._pinned)
+        start = self._layout.carried
+        for buffer in self._buffers.values():
+            copy_into(buffer[start : start + len(staged)], staged)
+
+    def _run_eagerly(self, segment: Segment, hidden: Tensor | None, shape: Shape) -> Tensor:
+        if hidden is not None:
+            hidden = hidden.to(segment.device, non_blocking=segment.device.type == "cuda")
+        return segment(hidden, self._layout.batch(self._buffers[segment.device], shape))
+
+    def _capture(self, wanted: list[int], buckets: list[int]) -> dict[int, _Graphs]:
+        """Capture the `wanted` segments on steps that are all padding, so that only the dummy page is written."""
+        gc.collect()  # freeing an earlier model's graphs in the middle of a capture would break it
+        recorders = {device: recorder_for(device) for device in self._buffers}
+        graphs: dict[int, _Graphs] = {}
+        for size in reversed(buckets):  # largest first: the smaller ones then fit in the memory that it took
+            shape = Shape.bucket(size)
+            self._upload(Plan([], 0), shape)
+            hidden = None
+            for index, segment in enumerate(self._segments[: wanted[-1] + 1]):
+                result = self._run_eagerly(segment, hidden, shape)
+                if index in wanted:
+                    if index not in graphs:
+                        graphs[index] = _Graphs(segment, recorders[segment.device], hidden, result)
+                    batch = partial(self._layout.batch, self._buffers[segment.device], shape)
+                    graphs[index].capture(size, hidden, batch, result)
+                hidden = result
+        return graphs

@@ -1,0 +1,42 @@
+"""Gumbel noise that is a function of (seed, position, token id) and has no state.
+
+The token with the highest score plus noise is an exact draw from the softmax of the scores. Unlike a walk along the
+cumulative distribution, the draw only changes under rounding error when the two leaders all but tie.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kodkod.engine.transfer import upload
+
+_KEY = struct.Struct("<QQ")
+_BELOW_ONE = (1 - 2**-20) / 2**31
+"""Scales the magnitude of an int32 into (0, 1), with room for float32's rounding."""
+
+
+class Noise:
+    def __init__(self, vocabulary: int, device: torch.device) -> None:
+        # Each round is invertible, so no two tokens get the same word.
+        words = np.arange(1, vocabulary + 1, dtype=np.uint32)
+        for _ in range(3):
+            words *= np.uint32(0x9E3779B1)
+            words ^= words >> np.uint32(15)
+        self._words = torch.from_numpy(words.view(np.int32)).to(device)
+
+    def draw(self, keys: Sequence[tuple[int, int]]) -> Tensor:
+        """Finite noise, float32 [rows, vocabulary], for each row's (seed, position)."""
+        digests = bytearray().join(
+            hashlib.blake2b(_KEY.pack(seed % 2**64, position), digest_size=8).digest() for seed, position in keys
+        )
+        pairs = np.frombuffer(digests, dtype=np.int32).reshape(-1, 2)
+        pairs[:, 1] |= 1  # an odd multiplier permutes the int32s
+        salts = upload(pairs, torch.int32, self._words.device)
+        mixed = (self._words ^ salts[:, :1]).mul_(salts[:, 1:])
+        # Small values of this uniform variable win, and float32 is finest there: rare tokens get their true share.
+        negated_uniform = mixed.float().abs_().add_(0.5).mul_(-_BELOW_ONE)
+        return negated_uniform.log1p_().neg_().log_().neg_()

@@ -1,0 +1,47 @@
+"""What the host needs from a step's logits: the tokens, their logprobs, and whether the logits were finite."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kodkod.engine.transfer import Download
+from kodkod.engine.types import TokenLogprob
+
+LOGPROB_FLOOR = -9999.0
+"""Logprobs are never lower, since JSON has no minus infinity."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A step's results on the host, with an entry for each row of its logits."""
+
+    tokens: list[int]
+    finite: list[bool]
+    details: list[NDArray[Any]]  # if asked for: the tokens' logprobs, then the likeliest logprobs and their ids
+
+    def logprob(self, row: int, alternatives: int) -> TokenLogprob:
+        own, values, ids = self.details
+        top = zip(ids[row, :alternatives].tolist(), values[row, :alternatives].tolist(), strict=True)
+        return TokenLogprob(self.tokens[row], float(own[row, 0]), tuple(top))
+
+
+class Readout:
+    """Results on their way to the host. Waiting for them is a step's only host sync."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int | None) -> None:
+        """`logits` is float32 [R, known], `tokens` int32 [R]. With `alternatives=None`, no logprobs are computed."""
+        tensors = [tokens, logits.sum(dim=1)]  # one NaN or infinity spoils the sum
+        if alternatives is not None:
+            logprobs = logits.log_softmax(dim=1).clamp_(min=LOGPROB_FLOOR)
+            ids, known = tokens.long().unsqueeze(1), logits.shape[1]
+            # A prompt given as ids may hold one that the model has and the tokenizer lacks.
+            tensors.append(logprobs.gather(1, ids.clamp(max=known - 1)).masked_fill_(ids >= known, LOGPROB_FLOOR))
+            tensors += logprobs.topk(min(alternatives, known), dim=1)
+        self._download = Download(tensors)
+
+    def wait(self) -> Rows:
+        tokens, sums, *details = self._download.wait()
+        return Rows(tokens.tolist(), np.isfinite(sums).tolist(), details)

@@ -1,0 +1,72 @@
+"""The cache's pages: who holds them, and which ones can be found again by their contents."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from kodkod.engine.types import PAGE_SIZE
+
+DUMMY_PAGE = 0
+"""Takes the writes of the rows that pad a step. It is never handed out."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def page_key(parent: bytes, tokens: Iterable[int]) -> bytes:
+    """A name for a full page. It covers all earlier tokens too, through the key of the page before."""
+    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """Pages 1 to `total`. Each is blank, held by sequences, or idle: held by none but still in the prefix index."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holders = [0] * (total + 1)
+        self._blank = list(range(total, DUMMY_PAGE, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def is_held(self, page: int) -> bool:
+        return self._holders[page] > 0
+
+    def allocate(self) -> int:
+        """A page to write to. Evicts the page that has been idle longest if none is blank."""
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def share(self, page: int) -> None:
+        """Hold a page that `find` returned."""
+        self._idle.pop(page, None)
+        self._holders[page] += 1
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Enter a full page, which will not be written again, in the index. The first page with a key keeps it."""
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+    def release(self, page: int) -> None:
+        assert self._holders[page] > 0
+        self._holders[page] -= 1
+        if self._holders[page] == 0:
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)

@@ -1,0 +1,57 @@
+"""A request's tokens, and how many of them the cache holds."""
+
+from array import array
+
+from kodkod.engine.schedule.pages import page_key
+from kodkod.engine.types import PAGE_SIZE, Request
+
+
+class Sequence:
+    """The scheduler's record of one request.
+
+    `computed` counts the positions that launched steps put in the cache. While the step that samples the next token
+    is in flight, it equals `len(tokens)`, and one more step may be launched on the token that the host has not seen.
+    """
+
+    def __init__(self, request: Request, max_seq_len: int) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        wanted = max_seq_len if request.max_tokens is None else len(self.tokens) + request.max_tokens
+        self.limit = min(wanted, max_seq_len)  # of prompt and completion together
+        self.pages = array("i")
+        self.computed = 0
+        self.published = 0  # leading pages that are, or duplicate, pages of the prefix index, and so are read-only
+        self.scored = 0  # positions whose prompt logprobs have reached the host
+        self.cached_tokens: int | None = None  # what the prefix index supplied at the first admission
+        self.seat: int | None = None  # while running: an index that no other running sequence has
+        self.epoch = 0  # changes when the steps in flight stop counting
+        self.sample_row = 0  # among the tokens sampled by the last step that sampled for this sequence
+        self._keys: list[bytes] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits must still score the prompt token that follows."""
+        return range(self.scored, len(self.request.prompt) - 1 if self.request.score_prompt else 0)
+
+    @property
+    def reusable_pages(self) -> int:
+        """The most that a prefix hit may supply. A position that needs logits must go through the model."""
+        return (self.scored if self.unscored else len(self.tokens) - 1) // PAGE_SIZE
+
+    @property
+    def backlog(self) -> int:
+        """Positions that could be launched now."""
+        if self.computed < len(self.tokens):
+            return len(self.tokens) - self.computed
+        return 1 if len(self.tokens) + 1 < self.limit else 0
+
+    def key(self, index: int) -> bytes:
+        """The key of a page that `tokens` fill."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * PAGE_SIZE
+            self._keys.append(page_key(self._keys[-1] if self._keys else b"", self.tokens[start : start + PAGE_SIZE]))
+        return self._keys[index]

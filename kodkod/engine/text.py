@@ -1,0 +1,91 @@
+"""From sampled tokens to text that is safe to send: whole characters, and no piece of a stop string."""
+
+import codecs
+from dataclasses import dataclass
+
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import Output, Request, TokenLogprob
+
+_LONGEST_PARTIAL_CHARACTER = 3  # bytes, and so tokens
+
+
+@dataclass(slots=True)
+class _Piece:
+    """A token, and the characters that it completes."""
+
+    token: int
+    logprob: TokenLogprob | None
+    text: str
+
+
+class TextStream:
+    """One request's completion. Text is released a whole token at a time, so tokens and text stay aligned.
+
+    It decodes the tokens' bytes, so a token costs the same however long the text is, and the first one keeps its space.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self.stopped = False  # a stop string was found
+        self._tokenizer = tokenizer
+        self._request = request
+        self._stops = [stop for stop in request.stop_strings if stop]
+        self._held: list[_Piece] = []
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # A prompt given as ids may end inside a character.
+        self._decoder.decode(b"".join(map(tokenizer.token_bytes, request.prompt[-_LONGEST_PARTIAL_CHARACTER:])))
+
+    def push(self, token: int, logprob: TokenLogprob | None = None) -> list[Output]:
+        """Take the next token, and return what can now be sent."""
+        self._held.append(_Piece(token, logprob, self._decoder.decode(self._tokenizer.token_bytes(token))))
+        text = "".join(piece.text for piece in self._held)
+        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return self._release_before(min(matches))
+        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        count = end = 0
+        for index, piece in enumerate(self._held):
+            end += len(piece.text)
+            if piece.text and end <= safe:
+                count = index + 1
+        return self._release(count)
+
+    def flush(self) -> list[Output]:
+        """End the text. What was held back is sent, and a character that was cut off becomes U+FFFD."""
+        if self.stopped:
+            return []
+        tail = self._decoder.decode(b"", final=True)
+        if self._held:
+            self._held[-1].text += tail
+            return self._release(len(self._held))
+        return [Output(self._request.id, tail, (), ())] if tail else []
+
+    def _release_before(self, cut: int) -> list[Output]:
+        """Send the first `cut` held characters, with the tokens that have a part in them."""
+        count = 0
+        while cut:
+            piece = self._held[count]
+            piece.text = piece.text[:cut]
+            cut -= len(piece.text)
+            count += 1
+        return self._release(count)
+
+    def _release(self, count: int) -> list[Output]:
+        pieces, self._held = self._held[:count], self._held[count:]
+        groups = [pieces] if pieces and self._request.logprobs is None else [[piece] for piece in pieces]
+        return [
+            Output(
+                self._request.id,
+                "".join(piece.text for piece in group),
+                tuple(piece.token for piece in group),
+                tuple(piece.logprob for piece in group if piece.logprob is not None),
+            )
+            for group in groups
+        ]
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that could grow into `stop` starts; `len(text)` if none could."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

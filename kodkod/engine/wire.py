@@ -1,0 +1,69 @@
+"""The messages between the client and its worker, and their framing: a length, then a pickle.
+
+Both ends are this package, on a private socket pair, so the pickles are trusted.
+"""
+
+import pickle
+import struct
+from dataclasses import dataclass
+
+from kodkod.engine.types import EngineStats, Event, LoadOptions, ModelInfo, Request
+
+HEADER = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Load:
+    """The client's first message."""
+
+    options: LoadOptions
+    log_level: int
+
+
+@dataclass(frozen=True)
+class Submit:
+    requests: tuple[Request, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AskStats:
+    """Answered in order, with an `EngineStats`."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Log:
+    logger: str
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Stepped:
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """The worker's last message."""
+
+    message: str
+
+
+Command = Load | Submit | Cancel | AskStats
+Report = Progress | ModelInfo | Log | Stepped | EngineStats | Fatal
+
+
+def frame(message: Command | Report) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body

@@ -1,0 +1,131 @@
+"""The process that runs the engine. `EngineClient` starts it with the number of an inherited socket.
+
+The main thread loads the model and steps it. One thread reads commands and another writes reports, so a step never
+waits for the client, and the process ends as soon as the socket closes, even in the middle of a load.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from kodkod.engine import wire
+from kodkod.engine.folder import check_folder
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import LoadOptions
+from kodkod.errors import KodkodError
+
+if TYPE_CHECKING:
+    from kodkod.engine.core import Engine
+
+logger = logging.getLogger("kodkod.engine.worker")
+
+
+class Link:
+    """The worker's end of the socket."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self.commands: SimpleQueue[wire.Command] = SimpleQueue()
+        self._frames: SimpleQueue[bytes | None] = SimpleQueue()
+        self._channel = channel
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, report: wire.Report) -> None:
+        self._frames.put(wire.frame(report))
+
+    def die(self, message: str) -> NoReturn:
+        """Exit without running destructors, which can hang on a broken CUDA context."""
+        self.send(wire.Fatal(message))
+        self._frames.put(None)
+        self._writer.join()
+        os._exit(1)
+
+    def _read(self) -> None:
+        try:
+            stream = self._channel.makefile("rb")
+            while len(header := stream.read(wire.HEADER.size)) == wire.HEADER.size:
+                (size,) = wire.HEADER.unpack(header)
+                self.commands.put(pickle.loads(stream.read(size)))
+        finally:
+            os._exit(0)
+
+    def _write(self) -> None:
+        with contextlib.suppress(ConnectionError):  # the reader sees it too, and exits
+            while (frame := self._frames.get()) is not None:
+                self._channel.sendall(frame)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._link.send(wire.Log(record.name, record.levelno, self.format(record)))
+        except Exception:
+            self.handleError(record)
+
+
+def _load(options: LoadOptions, link: Link) -> "Engine":
+    check_folder(options.folder)
+    tokenizer = Tokenizer(options.folder)
+    # Importing torch takes seconds, so it comes after the checks, and after the link can report its failure.
+    from kodkod.engine.core import Engine
+    from kodkod.engine.loader import load_model
+
+    model = load_model(options, lambda done, total: link.send(wire.Progress(done, total)))
+    engine = Engine(model, tokenizer, options)
+    # Full collections would otherwise walk every object of torch and the model in the middle of a step.
+    gc.collect()
+    gc.freeze()
+    link.send(model.info)
+    return engine
+
+
+def _serve(engine: "Engine", link: Link) -> NoReturn:
+    while True:
+        while not (engine.busy and link.commands.empty()):
+            match link.commands.get():
+                case wire.Submit(requests):
+                    for request in requests:
+                        engine.submit(request)
+                case wire.Cancel(ids):
+                    for request_id in ids:
+                        engine.cancel(request_id)
+                case wire.AskStats():
+                    link.send(engine.stats())
+        if events := engine.step():
+            link.send(wire.Stepped(events))
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)  # a compiler that outlives this process must not keep the socket open
+    link = Link(channel)
+    load = link.commands.get()
+    assert isinstance(load, wire.Load)
+    logging.getLogger().addHandler(_Forwarder(link))
+    logging.getLogger("kodkod").setLevel(load.log_level)
+    logging.captureWarnings(True)
+    try:
+        _serve(_load(load.options, link), link)
+    except KodkodError as error:
+        link.die(str(error))
+    except Exception as error:
+        logger.exception("The engine stopped")
+        link.die(f"The engine stopped on an unexpected error: {type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main()

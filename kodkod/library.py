@@ -1,0 +1,224 @@
+"""The Python API: a model that runs in the caller's process. Import its names from `kodkod`."""
+
+import gc
+import itertools
+import numbers
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar, get_args
+
+import torch
+
+from kodkod.engine.checks import check_request
+from kodkod.engine.core import Engine
+from kodkod.engine.folder import check_folder
+from kodkod.engine.loader import load_model
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import CacheMode, Event, Failed, Finished, KernelChoice, LoadOptions, Output, Request, Sampling
+from kodkod.errors import KodkodError
+from kodkod.server.chat.template import load_template
+
+Prompt = str | Sequence[Mapping[str, Any]]
+_Item = TypeVar("_Item")
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    max_seq_len: int | None = None,
+    cache_size: int | None = None,
+    cache_mode: str = "FP16",
+    devices: str | Sequence[str] = (),
+    gpu_split: Sequence[float] = (),
+    kernels: KernelChoice = "auto",
+) -> "Model":
+    """Load the model in `folder`. The options mean what they do for `kodkod serve`. Raises `KodkodError`."""
+    if not isinstance(folder, str | os.PathLike):
+        raise _wrong("folder", folder, "a path")
+    if kernels not in get_args(KernelChoice):
+        raise _wrong("kernels", kernels, f"one of {', '.join(get_args(KernelChoice))}")
+    if not isinstance(cache_mode, str):
+        raise _wrong("cache_mode", cache_mode, "a string such as 'Q4' or '8,4'")
+    names = [name.strip() for name in devices.split(",")] if isinstance(devices, str) else devices
+    options = LoadOptions(
+        folder=Path(folder).expanduser(),
+        max_seq_len=None if max_seq_len is None else _integer("max_seq_len", max_seq_len),
+        cache_size=None if cache_size is None else _integer("cache_size", cache_size),
+        cache_mode=CacheMode.parse(cache_mode),
+        devices=_items("devices", names, str, "a list of names such as 'cuda:0'"),
+        gpu_split=tuple(map(float, _items("gpu_split", gpu_split, numbers.Real, "a list of sizes in GB"))),
+        kernels=kernels,
+    )
+    return Model(options)
+
+
+class Model:
+    """A loaded model, made by `kodkod.load`. Streams that are open together, in any threads, run as one batch."""
+
+    def __init__(self, options: LoadOptions) -> None:
+        check_folder(options.folder)
+        self._tokenizer = Tokenizer(options.folder)
+        self._template = load_template(options.folder, self._tokenizer.special_tokens)
+        self._engine: Engine | None = Engine(load_model(options), self._tokenizer, options)
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._inboxes: dict[int, deque[Event]] = {}
+        # The garbage collector may close a stream in the middle of a step, so that only leaves a note here.
+        self._closed_streams: deque[int] = deque()
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> str:
+        """The continuation of a string, or the reply to a list of chat messages."""
+        pieces = self.stream(
+            prompt,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            seed=seed,
+            stop=stop,
+        )
+        return "".join(pieces)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Generator[str, None, None]:
+        """What `generate` returns, in pieces as they are made. Closing or dropping the stream cancels the rest."""
+        sampling = Sampling(
+            temperature=_number("temperature", temperature),
+            top_k=_integer("top_k", top_k),
+            top_p=_number("top_p", top_p),
+            min_p=_number("min_p", min_p),
+            repetition_penalty=_number("repetition_penalty", repetition_penalty),
+            presence_penalty=_number("presence_penalty", presence_penalty),
+            frequency_penalty=_number("frequency_penalty", frequency_penalty),
+            seed=None if seed is None else _integer("seed", seed),
+        )
+        stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+        request = Request(
+            id=next(self._ids),
+            prompt=tuple(self._encode(prompt)),
+            max_tokens=None if max_tokens is None else _integer("max_tokens", max_tokens),
+            sampling=sampling,
+            stop_strings=_items("stop", stops, str, "a string or a list of strings"),
+        )
+        check_request(request, self._open_engine().info)
+        return self._run(request)
+
+    def close(self) -> None:
+        """Free the model's memory. Its open streams, and later calls, raise `KodkodError`."""
+        with self._lock:
+            self._engine = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
+            raise KodkodError("This model is closed. Call kodkod.load again.")
+        return self._engine
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt)
+        wanted = "a string, or a list of messages such as {'role': 'user', 'content': 'Hi'}"
+        messages = _items("prompt", prompt, Mapping, wanted)
+        if not messages or not all(isinstance(message.get("role"), str) for message in messages):
+            raise _wrong("prompt", prompt, wanted)
+        if self._template is None:
+            raise KodkodError("This model has no chat template. Give the prompt as a string.")
+        return self._tokenizer.encode(self._template.render(messages), add_bos=False)
+
+    def _run(self, request: Request) -> Generator[str, None, None]:
+        inbox: deque[Event] = deque()
+        try:
+            with self._lock:
+                self._inboxes[request.id] = inbox
+                self._open_engine().submit(request)
+            while not isinstance(event := self._next_event(inbox), Finished):
+                if isinstance(event, Failed):
+                    raise KodkodError(event.message)
+                if isinstance(event, Output) and event.text:
+                    yield event.text
+        finally:
+            self._closed_streams.append(request.id)
+
+    def _next_event(self, inbox: deque[Event]) -> Event:
+        while not inbox:
+            with self._lock:
+                if not inbox:
+                    self._step(self._open_engine())
+        return inbox.popleft()
+
+    def _step(self, engine: Engine) -> None:
+        while self._closed_streams:
+            engine.cancel(closed := self._closed_streams.popleft())
+            self._inboxes.pop(closed, None)
+        try:
+            for event in engine.step():
+                self._inboxes[event.id].append(event)
+        except BaseException as error:
+            # Ctrl-C can cut a step anywhere. No request that was open can be trusted after that, but new ones can.
+            for request_id, inbox in self._inboxes.items():
+                engine.cancel(request_id)
+                inbox.append(Failed(request_id, f"Generation was interrupted by {type(error).__name__}."))
+            raise
+
+
+def _wrong(name: str, value: object, wanted: str) -> KodkodError:
+    return KodkodError(f"{name} is {value!r:.80}, but it must be {wanted}.")
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise _wrong(name, value, "a whole number")
+    return int(value)
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise _wrong(name, value, "a number")
+    return float(value)
+
+
+def _items(name: str, values: Sequence[_Item], kind: type, wanted: str) -> tuple[_Item, ...]:
+    if not isinstance(values, Sequence) or not all(isinstance(value, kind) for value in values):
+        raise _wrong(name, values, wanted)
+    return tuple(values)
