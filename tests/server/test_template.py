@@ -31,7 +31,7 @@ def reference():
         "{{ strftime_now('%b %Y') }} {{ '<x>' + {'q': 'é<b>', 'a': 1} | tojson }}",
         "{{ tools | tojson(indent=2) }}{{ tools | tojson(ensure_ascii=True) }}{{ tools | tojson(sort_keys=True) }}",
         "{{ tools | tojson(separators=(',', ':')) }}{{ documents is none }}{{ bos_token }}{{ eos_token }}{{ mood }}",
-        "{% for m in messages %}\n  {% if loop.index > 1 %}\n  {% break %}\n  {% endif %}\n{{ m.role }}\n{% endfor %}\n",
+        "{% for m in messages %}\n  {% if loop.last %}\n  {% break %}\n  {% endif %}\n{{ m.role }}\n{% endfor %}\n",
         "{% for m in messages %}{% generation %}[{{ m.content }}]{% endgeneration %}{% endfor %}",
     ],
 )

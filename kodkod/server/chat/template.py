@@ -36,11 +36,16 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt for messages in OpenAI's shape. It holds whatever BOS the template writes: add none."""
+        plain = [_plain_message(message) for message in messages]
+        for message in plain:
+            # OpenAI's newer name for the system role. Templates that predate it refuse the message, or drop it.
+            if message.get("role") == "developer" and "developer" not in self.source:
+                message["role"] = "system"
         context = {
             "documents": None,
             **self.special_tokens,
             **(variables or {}),
-            "messages": [_plain_message(message) for message in messages],
+            "messages": plain,
             "tools": list(tools) if tools else None,
             "add_generation_prompt": add_generation_prompt,
         }

@@ -1,0 +1,1 @@
+"""The HTTP dialects: wire types and translation only."""

@@ -1,0 +1,146 @@
+"""`kodkod serve` as a process: refusing to start, the first run, losing its worker, and stopping."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests import tiny
+from tests.server.running import KODKOD, PATIENCE, environment, events, serving, starting, wait_for
+
+psutil = pytest.importorskip("psutil")
+
+ENDLESS = {"prompt": "Hello", "ignore_eos": True}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.dense(tmp_path / "model", max_position_embeddings=100_000)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Variables for an offline Hugging Face cache, in which a tiny model stands for the default one."""
+    repository = tmp_path / "hub/models--HuggingFaceTB--SmolLM2-360M-Instruct"
+    tiny.dense(repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    for branch in ("main", "4.0bpw"):
+        (repository / "refs" / branch).write_text("a" * 40)
+    return {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+
+
+def refusal(cwd, *arguments):
+    command = [*KODKOD, "serve", "--port", "0", *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=environment(), capture_output=True, text=True, timeout=PATIENCE)
+    *log, message = result.stderr.splitlines()
+    assert result.returncode == 1 and all(" INFO " in line for line in log), result.stderr
+    return message
+
+
+def children(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def stop_cleanly(server, number):
+    """Like a terminal, Ctrl-C goes to the whole group; like a service manager, SIGTERM goes to the server alone."""
+    others = children(server)
+    (os.killpg if number == signal.SIGINT else os.kill)(server.process.pid, number)
+    assert server.process.wait(PATIENCE) == 0
+    assert others and not any(process.is_running() for process in others)
+    assert "Traceback" not in server.output(), server.output()
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-1000])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: folder.rename(folder.with_name("elsewhere")), "was not found"),
+        (lambda folder: [path.unlink() for path in folder.iterdir()], "is empty"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"), "GGUF"),
+        (lambda folder: tiny.edit_config(folder, quantization_config={"quant_method": "awq"}), "AWQ"),
+        (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
+        (lambda folder: cut(folder / "model.safetensors"), "model.safetensors"),
+        (lambda folder: tiny.edit_config(folder, model_type="mamba", architectures=["Mamba"]), "amba"),
+        (lambda folder: folder.with_name("config.yml").write_text("model:\n  a: [1\n"), "config.yml, line 2"),
+    ],
+    ids=["missing", "empty", "gguf", "awq", "lfs", "cut", "architecture", "yaml"],
+)
+def test_bad_input_gets_one_message(tmp_path, folder, damage, message):
+    damage(folder)
+    assert message in refusal(tmp_path, folder)
+
+
+def test_too_little_memory(tmp_path, folder):
+    assert "Not enough memory" in refusal(tmp_path, folder, "--devices", "cpu", "--gpu-split", "0.00001")
+
+
+def test_a_busy_port_is_found_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in refusal(tmp_path, "absent", "--port", taken.getsockname()[1])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_the_load(folder, number):
+    with starting("--disable-auth", folder) as server:
+        assert server.http.get("/health").status_code == 503
+        wait_for(lambda: children(server))
+        stop_cleanly(server, number)
+
+
+def test_p28_a_dead_worker_fails_its_requests_and_is_restarted(folder):
+    with serving(folder) as server:
+        before = server.complete(prompt="Hello", temperature=0, max_tokens=8)["choices"]
+        with server.open_stream(**ENDLESS) as response:
+            chunks = events(response)
+            next(chunks)
+            children(server)[0].kill()
+            assert "killed" in list(chunks)[-1]["error"]["message"]
+        assert server.http.get("/health").status_code == server.post(prompt="Hello").status_code == 503
+        wait_for(lambda: server.http.get("/health").status_code == 200)
+        assert server.complete(prompt="Hello", temperature=0, max_tokens=8)["choices"] == before
+
+        with server.open_stream(**ENDLESS) as response:
+            chunks = events(response)
+            next(chunks)
+            stop_cleanly(server, signal.SIGINT)
+            assert "error" in list(chunks)[-1]
+
+
+def test_the_first_run_converts_the_default_model_once(tmp_path, hub):
+    with starting(env=hub, cwd=tmp_path) as server:
+        wait_for(lambda: any("convert" in child.cmdline() for child in children(server)))
+        stop_cleanly(server, signal.SIGTERM)
+    assert not list(tmp_path.glob("models/*"))
+
+    with serving(env=hub, cwd=tmp_path) as server:
+        assert "Converting: 100%" in server.output()
+        reply = server.complete(prompt="Hello", max_tokens=1)
+    settings = json.loads((tmp_path / "models" / reply["model"] / "config.json").read_text())["quantization_config"]
+    assert settings["quant_method"] == "exl2"
+
+    with starting(env=hub, cwd=tmp_path) as server:
+        server.expect("Loading SmolLM2")
+        assert "Fetching" not in server.output()
+
+
+def test_a_hugging_face_id_with_a_branch(hub):
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    with starting(f"{name}@4.0bpw", env=hub) as server:
+        server.expect(f"Loading {name}")
+    with starting(name, "--revision", "9.0bpw", env=hub) as server:
+        server.expect(r"kodkod: .*9\.0bpw")
+
+
+@pytest.mark.slow
+def test_the_default_model_streams_paris_with_a_q4_cache():
+    with serving("--cache-mode", "Q4") as server:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        chunks = server.stream(messages=question, temperature=0, max_tokens=20)
+        assert "Q4 cache" in server.output()
+    assert "Paris" in "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)

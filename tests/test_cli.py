@@ -1,0 +1,90 @@
+"""The command line, in a Python that cannot import the web packages."""
+
+import os
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from kodkod.cli import parse_arguments
+from kodkod.engine.folder import check_folder
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+BARE = """
+import runpy, sys
+sys.modules.update(dict.fromkeys("fastapi httpx pydantic pydantic_core rich sse_starlette starlette uvicorn".split()))
+{prelude}
+runpy.run_module("kodkod", run_name="__main__")
+"""
+FAST = ("-b", "4.2", "--format", "exl2", "--fast")
+
+
+def kodkod(*arguments, cwd, prelude=""):
+    command = [sys.executable, "-c", BARE.format(prelude=prelude), *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--disable-auth folder", {"disable_auth": "true", "model": "folder"}),
+        ("--disable-auth False folder", {"disable_auth": "False", "model": "folder"}),
+        ("folder --disable-auth", {"disable_auth": "true", "model": "folder"}),
+        ("--disable-auth --port 1", {"disable_auth": "true", "port": "1", "model": None}),
+        ("--gpu-split 20 23.5 70B", {"gpu_split": "20,23.5", "model": "70B"}),
+        ("--gpu-split=20,24 folder", {"gpu_split": "20,24", "model": "folder"}),
+        ("--devices cuda:0 cpu folder --max-seq-len -1", {"devices": "cuda:0,cpu", "max_seq_len": "-1"}),
+    ],
+)
+def test_switches_and_lists_leave_the_model_alone(line, expected):
+    options = vars(parse_arguments(["serve", *line.split()]))
+    assert {name: options[name] for name in expected} == expected
+
+
+def test_a_misspelt_flag_gets_a_suggestion(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse_arguments(["serve", "--max_seq_len", "5"])
+    assert "Did you mean --max-seq-len?" in capsys.readouterr().err
+
+
+def test_help_and_version(tmp_path):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert kodkod("--version", cwd=tmp_path).stdout == f"kodkod {version}\n"
+    assert "convert" in kodkod("--help", cwd=tmp_path).stdout
+    assert "--cache-mode" in kodkod("serve", "--help", cwd=tmp_path).stdout
+
+
+def test_convert(tmp_path):
+    result = kodkod("convert", "-i", tiny.dense(tmp_path / "source"), "-o", "out", *FAST, "-hb", 8, cwd=tmp_path)
+    assert result.returncode == 0 and "100%" in result.stderr, result.stderr
+    check_folder(tmp_path / "out")
+    assert '"head_bits": 8' in (tmp_path / "out/config.json").read_text()
+
+
+def test_an_interrupted_conversion_leaves_nothing(tmp_path):
+    stop_at_first_progress = (
+        f"import os, tqdm; tqdm.tqdm.update = lambda _, step: step and os.kill(os.getpid(), {signal.SIGTERM:d})"
+    )
+    source = tiny.dense(tmp_path / "source")
+    result = kodkod("convert", "-i", source, "-o", "out", *FAST, cwd=tmp_path, prelude=stop_at_first_progress)
+    assert result.returncode == 130 and "Traceback" not in result.stderr
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["convert", "-i", "a", "-o", "b", "-b", "4"], "add --format exl2 --fast"),
+        (["convert", "-i", "a", "-o", "b", "-b", "4", "--fast"], "add --format exl2 --fast"),
+        (["convert", "-i", "absent", "-o", "b", *FAST], "'absent' was not found"),
+        (["convert", "-i", "absent", "-o", ROOT, *FAST], "already exists"),
+        (["serve"], "Run ./install.sh"),
+    ],
+)
+def test_refusals_are_one_line(tmp_path, arguments, message):
+    result = kodkod(*arguments, cwd=tmp_path)
+    assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1, result.stderr
