@@ -11,6 +11,7 @@ import socket
 import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any
 
 from kodkod.engine import wire
 from kodkod.engine.types import EngineStats, Event, Failed, Finished, LoadOptions, ModelInfo, Request
@@ -149,7 +150,8 @@ class EngineClient:
         for key, queue in self._open.items():
             queue.put_nowait(Failed(key, cause))
         self._open.clear()
-        for waiter in (self._loaded, *self._questions):
+        waiters: list[asyncio.Future[Any]] = [self._loaded, *self._questions]
+        for waiter in waiters:
             if not waiter.done():
                 waiter.set_exception(KodkodError(cause))
         return cause

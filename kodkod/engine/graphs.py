@@ -61,7 +61,8 @@ class CpuRecorder:
 
     def capture(self, work: Work) -> Work:
         work()
-        with _Tape() as tape:  # type: ignore[no-untyped-call]
+        tape = _Tape()
+        with tape:
             work()
         return tape.replay
 

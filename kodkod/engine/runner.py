@@ -43,7 +43,7 @@ class _Graphs:
 
         self._replays[size] = self._recorder.capture(work)
         self._result.zero_()
-        if (self.replay(size, hidden) - expected).norm() > 0.02 * expected.norm():
+        if not (self.replay(size, hidden) - expected).norm() <= 0.02 * expected.norm():  # NaN fails too
             raise CaptureError(f"replaying a batch of {size} does not give the eager result")
 
     def replay(self, size: int, hidden: Tensor | None) -> Tensor:

@@ -5,6 +5,7 @@ A neutral parameter leaves its row exactly as it was, so a row never depends on 
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,12 +27,22 @@ def keep_top(scores: Tensor, top_k: Tensor, top_p: Tensor, depth: int) -> Tensor
 
     No row that is cut may need more than `depth` tokens. Tokens that tie with the last one kept are kept too.
     """
-    ordered = scores.topk(depth, dim=1).values
+    ordered = _best(scores, depth)
     kth = ordered.gather(1, (top_k - 1).clamp(min=0))
     scores = scores.masked_fill((scores < kth) & (top_k > 0), -math.inf)
     reached = (ordered - scores.logsumexp(dim=1, keepdim=True)).exp().cumsum(dim=1)
     last = ordered.gather(1, (reached < top_p).sum(dim=1, keepdim=True).clamp(max=depth - 1))
     return scores.masked_fill((scores < last) & (top_p < 1), -math.inf)
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Each row's `count` highest scores, in falling order."""
+    if count < scores.shape[1]:
+        return scores.topk(count, dim=1).values
+    if scores.is_cpu:
+        # torch sorts the indices too, which on a CPU takes as long as several layers of a small model.
+        return torch.from_numpy(np.sort(scores.numpy())).flip(1)
+    return scores.sort(dim=1, descending=True).values
 
 
 def keep_min_p(scores: Tensor, min_p: Tensor) -> Tensor:

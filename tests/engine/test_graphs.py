@@ -1,0 +1,128 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kodkod.engine.core import Engine
+from kodkod.engine.graphs import CaptureError, CpuRecorder, recorder_for
+from kodkod.engine.loader import load_model
+from kodkod.engine.runner import Runner
+from kodkod.engine.schedule.scheduler import Scheduler
+from kodkod.engine.schedule.sequence import Sequence
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import CacheMode, LoadOptions, Request
+from tests import tiny
+from tests.engine.scripted import GREEDY, run
+
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+class Watched:
+    """A segment that counts its calls and lets `fault` tamper with its batch."""
+
+    def __init__(self, segment, fault=lambda batch: batch, capturable=True):
+        self.device, self.capturable, self.calls = segment.device, capturable and segment.capturable, 0
+        self._segment, self._fault = segment, fault
+
+    def __call__(self, hidden, batch):
+        self.calls += 1
+        return self._segment(hidden, self._fault(batch))
+
+
+def decode_logits(model, graphs):
+    """The logits of three sequences that end at different times and cross a page boundary."""
+    scheduler, steps = Scheduler(8, 256, 4), []
+    for key, length in enumerate([3, 60, 20]):
+        scheduler.add(Sequence(Request(key, tuple(range(length)), 4 + 2 * key), 512))
+    with torch.inference_mode():
+        runner = Runner(model, 4, 256, graphs)
+        while (plan := scheduler.plan()).spans:
+            steps.append(runner.forward(plan).cpu().clone())
+            for span in plan.spans:
+                sequence = scheduler.owner(span)
+                sequence.tokens.append(span.end)
+                if len(sequence.tokens) == sequence.limit:
+                    scheduler.remove(sequence)
+    return torch.cat(steps)
+
+
+def load(tmp_path, build=tiny.dense, family="llama", devices=("cpu",), **options):
+    return load_model(LoadOptions(build(tmp_path, family), devices=devices, **options))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("build", "family", "cache_mode"),
+    [(tiny.dense, "qwen3", "FP16"), (tiny.exl2, "llama", "Q4"), (tiny.exl3, "qwen2", "8,6")],
+)
+def test_replay_equals_eager(tmp_path, device, build, family, cache_mode, caplog):
+    model = load(tmp_path, build, family, (device,), cache_mode=CacheMode.parse(cache_mode))
+    assert model.segments[0].capturable
+    replayed = decode_logits(model, graphs=True)
+    assert "could not be captured" not in caplog.text
+    torch.testing.assert_close(replayed, decode_logits(model, graphs=False), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("capturable", [(True, True), (True, False), (False, True)])
+def test_decode_steps_run_no_python_of_a_captured_segment(tmp_path, capturable):
+    options = LoadOptions(tiny.dense(tmp_path), devices=("cpu", "cpu"), max_batch_size=4)
+    model, tokenizer = load_model(options), Tokenizer(tmp_path)
+    requests = [Request(key, (5, 6, key), 6, GREEDY) for key in range(3)]
+    expected = [reply.tokens for reply in run(Engine(model, tokenizer, options), *requests)]
+    segments = [Watched(segment, capturable=flag) for segment, flag in zip(model.segments, capturable, strict=True)]
+    engine = Engine(replace(model, segments=segments), tokenizer, options, graphs=True)
+    for segment in segments:
+        segment.calls = 0
+    assert [reply.tokens for reply in run(engine, *requests)] == expected
+    assert [segment.calls for segment in segments] == [1 if flag else 6 for flag in capturable]
+
+
+def test_a_value_baked_in_at_capture_shows_as_a_difference(tmp_path):
+    def bake(batch):
+        return replace(batch, tokens=torch.tensor(batch.tokens.tolist(), dtype=torch.int32))
+
+    model = load(tmp_path)
+    model = replace(model, segments=[Watched(model.segments[0], bake)])
+    assert (decode_logits(model, graphs=True) - decode_logits(model, graphs=False)).abs().max() > 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_failed_capture_falls_back_with_a_warning(tmp_path, device, caplog):
+    model = load(tmp_path, devices=(device,))
+    faulty = replace(model, segments=[Watched(model.segments[0], lambda batch: (batch.tokens[0].item(), batch)[1])])
+    torch.testing.assert_close(decode_logits(faulty, graphs=True), decode_logits(model, False), atol=0.02, rtol=0)
+    assert "could not be captured" in caplog.text
+
+
+def test_work_that_a_graph_misses_is_found_at_load(tmp_path, caplog):
+    def through_numpy(batch):
+        tokens = torch.zeros_like(batch.tokens)
+        tokens.numpy()[:] = 9  # invisible to the recorder, as a launch on another stream is to CUDA
+        return replace(batch, tokens=tokens)
+
+    model = load(tmp_path)
+    decode_logits(replace(model, segments=[Watched(model.segments[0], through_numpy)]), graphs=True)
+    assert "does not give the eager result" in caplog.text
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_replay_keeps_python_values_and_addresses(device):
+    original, out = torch.ones(2, device=device), torch.zeros(1, 2, device=device)
+    state = {"tensor": original, "factor": 2}
+
+    def work():
+        out.copy_((state["tensor"] * state["factor"]).unsqueeze_(0))
+
+    replay = recorder_for(torch.device(device)).capture(work)
+    original.fill_(5)
+    state.update(tensor=torch.zeros(2, device=device), factor=3)
+    replay()
+    replay()
+    assert out.tolist() == [[10, 10]]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("read", [torch.Tensor.item, bool, torch.nonzero, lambda x: x[x > 0], lambda x: x.equal(x)])
+def test_reading_a_tensor_during_capture_is_refused(read, inference):
+    with torch.inference_mode(inference), pytest.raises(CaptureError):
+        CpuRecorder().capture(lambda: read(torch.ones(1)))

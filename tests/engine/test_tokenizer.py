@@ -1,0 +1,94 @@
+import json
+
+import pytest
+import tokenizers
+
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.errors import KodkodError
+from tests import tiny
+from tests.engine.vocabularies import BOS, EOS, sentencepiece
+
+TEXT = "The sky is  blue\n\tcafé \xad 🦊 日本"
+
+
+@pytest.mark.parametrize("add_bos", [None, True, False])
+@pytest.mark.parametrize("text", ["<s>sky", "<s><s>sky"])
+def test_a_text_that_opens_with_bos_has_exactly_one(tmp_path, text, add_bos):
+    ids = Tokenizer(sentencepiece(tmp_path)).encode(text, add_bos)
+    assert ids[0] == BOS and ids.count(BOS) == 1
+
+
+@pytest.mark.parametrize(
+    ("prepends_bos", "settings", "habit"),
+    [(True, {}, 1), (False, {}, 0), (False, {"add_bos_token": True}, 1), (True, {"add_bos_token": False}, 0)],
+)
+def test_bos_follows_the_habit_unless_the_caller_decides(tmp_path, prepends_bos, settings, habit):
+    tokenizer = Tokenizer(sentencepiece(tmp_path, prepends_bos=prepends_bos, **settings))
+    assert [tokenizer.encode("sky", add_bos).count(BOS) for add_bos in (None, True, False)] == [habit, 1, 0]
+
+
+def test_a_model_without_bos_gets_none_even_if_its_config_names_an_id(tmp_path):
+    folder = tiny.dense(tmp_path, bos_token_id=0)  # as Qwen's does
+    expected = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    assert Tokenizer(folder).encode(TEXT, add_bos=True) == expected
+
+
+def test_end_tokens_are_the_union_of_all_files(tmp_path):
+    sentencepiece(tmp_path)
+    (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.eos_ids == {EOS, 7, 8, 9}
+    assert tokenizer.special_tokens == {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+def test_byte_level_bytes_spell_the_text():
+    tokenizer = Tokenizer(tiny.TOKENIZER)
+    text = "".join(map(chr, range(0x800))) + TEXT + "<|im_end|>"
+    ids = tokenizer.encode(text)
+    assert ids[-1] == tiny.EOS
+    assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
+    assert tokenizer.decode(ids) == text
+    assert tokenizer.token_bytes(tokenizer.size) == b""
+
+
+def test_sentencepiece_bytes_keep_the_leading_space(tmp_path):
+    tokenizer = Tokenizer(sentencepiece(tmp_path))
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(TEXT))) == f"<s> {TEXT}".encode()
+
+
+def test_metaspace_bytes_keep_the_leading_space(tmp_path):
+    tokenizer = Tokenizer(sentencepiece(tmp_path, decoder=tokenizers.decoders.Metaspace()))
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("sky is    blue", False))) == b" sky is    blue"
+
+
+def test_stored_truncation_and_padding_are_ignored(tmp_path):
+    path = str(sentencepiece(tmp_path) / "tokenizer.json")
+    stored = tokenizers.Tokenizer.from_file(path)
+    expected = stored.encode(TEXT).ids
+    stored.enable_truncation(4)
+    stored.enable_padding(length=100)
+    stored.save(path)
+    assert Tokenizer(tmp_path).encode(TEXT) == expected
+
+
+def test_a_lone_surrogate_becomes_the_replacement_character():
+    tokenizer = Tokenizer(tiny.TOKENIZER)
+    assert tokenizer.decode(tokenizer.encode(json.loads(r'"a\ud83eb"'))) == "a\ufffdb"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\noid sha256:00", "LFS pointer"),
+        ("tokenizer.json", '{"model": ', "cannot be read as a tokenizer"),
+        ("tokenizer_config.json", "{,}", "tokenizer_config.json is not valid JSON"),
+        ("generation_config.json", "[]", "does not hold a JSON object"),
+    ],
+)
+def test_unusable_files_are_named(tmp_path, name, content, message):
+    path = sentencepiece(tmp_path) / name
+    path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(KodkodError, match=message):
+        Tokenizer(tmp_path)

@@ -1,0 +1,27 @@
+"""A tokenizer in the manner of Llama 2 and Mistral: SentencePiece spaces, byte fallback and a BOS."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+BOS, EOS = 1, 2
+_MERGES = [("▁", "▁"), ("▁▁", "▁▁"), ("▁", "b"), ("▁b", "l"), ("u", "e"), ("▁bl", "ue"), ("i", "s"), ("▁", "is")]
+
+
+def sentencepiece(folder, *, decoder=None, prepends_bos=True, **settings):
+    """Write the tokenizer to `folder`. `settings` go into tokenizer_config.json."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+    pieces += [*"abcdefghijklmnopqrstuvwxyzT():", *(left + right for left, right in _MERGES)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, _MERGES, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoder or decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    if prepends_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "unk_token": "<unk>", "pad_token": None}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    return folder

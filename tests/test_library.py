@@ -1,0 +1,162 @@
+"""The Python API."""
+
+import json
+import re
+import tomllib
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import transformers
+
+import kodkod
+from kodkod.engine.core import Engine
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+EXPECTED = json.loads((tiny.TOKENIZER / "expected.json").read_text())
+PROMPT, TEXT = EXPECTED["prompt"], EXPECTED["greedy_text"]
+GREEDY = {"max_tokens": 16, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def model():
+    with kodkod.load(str(tiny.TOKENIZER), devices="cpu") as model:
+        yield model
+
+
+@pytest.fixture
+def stepped(monkeypatch):
+    """For each step: its engine, weakly, and how many requests were open."""
+    seen, step = [], Engine.step
+
+    def watch(engine):
+        seen.append((weakref.ref(engine), engine.stats().running + engine.stats().waiting))
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", watch)
+    return seen
+
+
+def test_the_public_names():
+    assert sorted(kodkod.__all__) == ["KodkodError", "Model", "__version__", "load"]
+    assert [name for name in dir(kodkod.Model) if name[0] != "_"] == ["close", "generate", "stream"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert "version" in project.get("dynamic", ()) or project["version"] == kodkod.__version__
+
+
+def test_generate_and_stream(model):
+    assert model.generate(PROMPT, **GREEDY) == TEXT
+    pieces = list(model.stream(PROMPT, **GREEDY))
+    assert len(pieces) == 16 and "".join(pieces) == TEXT
+    assert model.generate(PROMPT, **GREEDY, stop="Ly") == TEXT.partition("Ly")[0]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"seed": 2},
+        {"temperature": 0.3},
+        {"top_k": 2},
+        {"top_p": 0.3},
+        {"min_p": 0.5},
+        {"repetition_penalty": 0.2},
+        {"presence_penalty": -5},
+        {"frequency_penalty": -5},
+    ],
+)
+def test_each_sampling_argument_takes_effect(model, setting):
+    base = {"max_tokens": 10, "seed": 1, "temperature": 2}
+    changed = model.generate(PROMPT, **base | setting)
+    assert changed != model.generate(PROMPT, **base)
+    assert changed == "".join(model.stream(PROMPT, **base | setting))
+
+
+def test_messages_go_through_the_chat_template(model):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    reference = transformers.AutoTokenizer.from_pretrained(tiny.TOKENIZER)
+    rendered = reference.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert model.generate(messages, **GREEDY) == model.generate(rendered, **GREEDY) != ""
+
+
+def test_a_dropped_stream_is_cancelled(model, stepped):
+    next(model.stream(PROMPT))
+    assert model.generate(PROMPT, **GREEDY) == TEXT
+    assert {count for _, count in stepped} == {1}
+
+
+def test_open_streams_share_steps(model, stepped):
+    pairs = list(zip(model.stream(PROMPT, **GREEDY), model.stream(PROMPT, **GREEDY), strict=True))
+    assert ["".join(pieces) for pieces in zip(*pairs, strict=True)] == [TEXT, TEXT]
+    assert len(stepped) == 17
+
+
+def test_threads_may_share_a_model(model):
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: model.generate(PROMPT, **GREEDY), range(4))) == [TEXT] * 4
+
+
+def test_the_model_is_usable_after_ctrl_c(model, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    bystander = model.stream(PROMPT, **GREEDY)
+    next(bystander)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("kodkod.engine.runner.Runner.forward", interrupt)
+        model.generate(PROMPT)
+    with pytest.raises(kodkod.KodkodError, match="interrupted"):
+        list(bystander)
+    assert model.generate(PROMPT, **GREEDY) == TEXT
+
+
+def test_closing_frees_the_engine_under_an_open_stream(tmp_path, stepped):
+    with kodkod.load(tiny.dense(tmp_path), max_seq_len=128, cache_mode="q4", devices=["cpu", "cpu"]) as model:
+        stream = model.stream(PROMPT)
+        next(stream)
+    assert stepped[0][0]() is None
+    for use in (lambda: list(stream), lambda: model.generate(PROMPT)):
+        with pytest.raises(kodkod.KodkodError, match="closed"):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompt": ""}, "empty"),
+        ({"prompt": None}, "prompt is None"),
+        ({"prompt": ["Hi"]}, "list of messages"),
+        ({"prompt": [{"content": "Hi"}]}, "list of messages"),
+        ({"prompt": "🦊" * 600}, "context holds 2048"),
+        ({"max_tokens": 1.5}, "whole number"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"top_p": 2}, "top_p"),
+        ({"stop": [1]}, "stop"),
+    ],
+)
+def test_bad_arguments_fail_before_the_stream_is_read(model, arguments, message):
+    with pytest.raises(kodkod.KodkodError, match=message):
+        model.stream(**{"prompt": PROMPT} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"folder": None}, "folder"),
+        ({"folder": tiny.TOKENIZER / "missing"}, "does not exist"),
+        ({"cache_mode": "Q5"}, "not a cache mode"),
+        ({"kernels": "fast"}, "auto, tuned, portable, reference"),
+        ({"gpu_split": "20,24"}, "list of sizes"),
+        ({"max_seq_len": 0}, "max_seq_len"),
+    ],
+)
+def test_bad_load_options(arguments, message):
+    with pytest.raises(kodkod.KodkodError, match=message):
+        kodkod.load(**{"folder": tiny.TOKENIZER} | arguments)
+
+
+def test_the_documented_example_runs(capsys):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1]
+    exec(re.sub(r'load\("[^"]*"', f"load({str(tiny.TOKENIZER)!r}", example), {})
+    assert capsys.readouterr().out
