@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs kodkod into .venv beside this script, then optionally serves or tests.
 set -eu
+trap 'exit 130' INT # pip turns Ctrl-C into a plain failure, after which the next source of torch would be tried
 
 root=$(dirname "$(readlink -f "$0")")
 venv=$root/.venv

@@ -22,6 +22,7 @@ case "$*" in
     *"pip"*" index "*) cat "$STATE/own-index" ;;
     *"pip"*" install "*)
         echo "${*:4}" >>"$STATE/log"
+        [ ! -e "$STATE/ctrl-c" ] || { kill -INT $PPID; exit 1; }
         [ ! -e "$STATE/offline" ] && touch "$STATE/torch" && cp "$0" "$(dirname "$0")/kodkod" ;;
     *is_available*) [ -e "$STATE/torch" ] && [ ! -e "$STATE/blind" ] ;;
     *"import torch"*) [ ! -e "$STATE/damaged" ] ;;
@@ -86,6 +87,12 @@ def test_a_cpu_build_is_preferred_from_the_nearest_source(machine):
     shutil.rmtree(machine.clone / ".venv")
     machine.add("own-index", "Available versions: 2.14.0, 2.13.0+cpu, 2.13.0")
     assert machine.run()[1] == "install torch>=2.11,==2.13.0+cpu"
+
+
+def test_ctrl_c_does_not_move_on_to_the_next_source(machine):
+    machine.add("own-index", "Available versions: 2.13.0+cpu")
+    machine.add("ctrl-c")
+    assert len(machine.run(status=130)) == 2
 
 
 def test_an_interrupted_install_is_taken_up_and_a_damaged_one_rebuilt(machine):

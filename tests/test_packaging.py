@@ -5,6 +5,7 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
@@ -52,7 +53,10 @@ def test_it_installs_elsewhere_and_serves(tmp_path, package):
     run(target / "bin/pip", "install", "--no-deps", package(source))
     shutil.rmtree(source)
 
-    # The dependencies are borrowed. A folder that is named in a .pth file does not bring its editable installs along.
+    # The small dependencies are resolved afresh, since the development tools hold some back to older versions.
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    run(target / "bin/pip", "install", *(line for line in declared if not line.startswith(("torch", "triton"))))
+    # The large ones are borrowed. A folder that is named in a .pth file does not bring its editable installs along.
     packages = next(target.glob("lib/python*/site-packages"))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     assert modules(packages / "kodkod") == modules(ROOT / "kodkod")
