@@ -31,11 +31,12 @@ _LISTING_SECONDS = 15
 def fetch_model(repo_id: str, revision: str | None) -> Path:
     """The folder of a model, downloaded unless it is cached. What cannot run is refused before its weights come."""
     where = f"{repo_id} (revision {revision})" if revision else repo_id
+    cached = _cached(repo_id, revision)
     # The client's network errors change with its HTTP library from release to release, and share no base class.
     try:
-        info = huggingface_hub.model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS)
+        info = huggingface_hub.HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS)
     except Exception as error:
-        if (cached := _cached(repo_id, revision)) is None:
+        if cached is None:
             raise _explain(error, repo_id, where) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning(f"Using the cached copy of {where}, since the Hub gave no listing: {_cause(error)}")
@@ -43,10 +44,13 @@ def fetch_model(repo_id: str, revision: str | None) -> Path:
     names = [file.rfilename for file in info.siblings or ()]
     _check_repository(repo_id, where, names)
     small = [name for name in _SMALL_FILES if name in names]
+    wanted = small + _weights(names)
+    if cached is not None and cached.name == info.sha and all((cached / name).exists() for name in wanted):
+        return cached
     config = read_json(_download(repo_id, revision, where, small) / "config.json")
     check_quantization(where, config.get("quantization_config") or config.get("quantization"))
     read_architecture(config, where)
-    folder = _download(repo_id, revision, where, small + _weights(names))
+    folder = _download(repo_id, revision, where, wanted)
     check_folder(folder)
     return folder
 
@@ -93,7 +97,7 @@ def _cached(repo_id: str, revision: str | None) -> Path | None:
 def _branches(repo_id: str) -> str:
     """A sentence to add to a refusal. Empty if there is only main, or if the Hub does not say."""
     try:
-        branches = sorted(branch.name for branch in huggingface_hub.list_repo_refs(repo_id).branches)
+        branches = sorted(branch.name for branch in huggingface_hub.HfApi().list_repo_refs(repo_id).branches)
     except Exception:
         return ""
     return f" Its branches are: {', '.join(branches)}." if set(branches) - {"main"} else ""

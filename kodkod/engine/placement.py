@@ -174,6 +174,8 @@ def _refusal(hosts: Sequence[Host], options: LoadOptions, wanted: Context, large
     else:
         keys = "cache_size" if largest.max_seq_len == wanted.max_seq_len else "max_seq_len and cache_size"
         message += f"Lower {keys} to {largest.cache_size} or less{_cache_hint(options)}."
+    if hosts[0].name == "cpu":
+        message += " A CPU holds weights unpacked, at 4 bytes each."
     if options.gpu_split:
         message += " The limits follow gpu_split, which is in GB; raise it or remove it to use what is free."
     elif not options.devices and not options.gpu_split_auto:

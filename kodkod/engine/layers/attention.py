@@ -60,8 +60,8 @@ class StoredAttention:
             weights=sum(linear.nbytes(kernels) for linear in self.linears) + sum(norm.nbytes for norm in self._norms),
             page=paged.page_bytes,
             scratch=activations + matmul,
-            # Prefill unpacks one sequence's keys and values, through a temporary of their size.
-            scratch_per_position=4 * paged.kv_heads * paged.stored_dim * item + _MASK_BYTES,
+            # Prefill unpacks one sequence's keys and values, through two 32-bit temporaries at worst.
+            scratch_per_position=paged.kv_heads * paged.stored_dim * (2 * item + 8) + _MASK_BYTES,
         )
 
     def load(self, kernels: Kernels, pages: int, rotary: Rotary) -> Attention:

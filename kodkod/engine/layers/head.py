@@ -42,7 +42,7 @@ class StoredHead:
 
     def footprint(self, kernels: Kernels, rows: int, sequences: int) -> Footprint:
         hidden, vocab = self._matrix.in_features, self._matrix.out_features
-        logit_rows = max(sequences, MAX_SCORED_ROWS)
+        logit_rows = sequences + MAX_SCORED_ROWS
         logits = vocab * (logit_rows * (kernels.dtype.itemsize + 4 * _SCORING_COPIES) + sequences * 4 * _SAMPLER_COPIES)
         projection = (self._embedding if self._linear is None else self._linear).nbytes(kernels)
         # On a CPU, the kernels lay a matrix out anew, so a tied head is a copy there.

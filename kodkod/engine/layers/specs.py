@@ -11,6 +11,10 @@ class Matrix:
     in_features: int
     out_features: int
 
+    @property
+    def size(self) -> int:
+        return self.in_features * self.out_features
+
 
 @dataclass(frozen=True)
 class NormSpec:

@@ -14,6 +14,8 @@ def read_rope(config: Config, head_dim: int, default_positions: int) -> RopeSpec
     scaling = config.section("rope_scaling") if config.values.get("rope_scaling") else parameters
     if any(isinstance(value, dict) for value in scaling.values.values()):
         raise KodkodError(f"{scaling.where} differs by layer, which this family does not support. Use another model.")
+    if scaling.has("factor") and not (scaling.has("rope_type") or scaling.has("type")):
+        raise KodkodError(f"{scaling.where} has a factor but no rope type. Restore the model's own config.json.")
     kind = scaling.text("rope_type", scaling.text("type", "default"))
     if kind not in _SCALINGS:
         raise KodkodError(

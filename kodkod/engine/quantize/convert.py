@@ -1,25 +1,23 @@
 """Converts a plain model to EXL2 by rounding, with no calibration text."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.folder import check_folder
-from kodkod.engine.layers.specs import Architecture, Matrix
+from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.quantize.allocate import HEAD_MIXES, allocate, bits_per_weight, choose_group_rows, head_layout
-from kodkod.engine.quantize.exl2 import ALIGNMENT, Group, quantize
+from kodkod.engine.quantize.allocate import HEAD_MIXES, Layouts, allocate, bits_per_weight, head_layout
+from kodkod.engine.quantize.exl2 import ALIGNMENT, quantize
 from kodkod.engine.quantize.output import staged, write_metadata, write_shards
-from kodkod.engine.quantize.survey import Survey, read_finite, survey_block, survey_head
 from kodkod.engine.types import CacheMode
 from kodkod.errors import KodkodError
-
-_ROUNDING_COST = 5  # the time to round a weight, over the time to survey it
 
 
 def convert_fast(
@@ -35,31 +33,14 @@ def convert_fast(
     if head_bits not in HEAD_MIXES:
         raise KodkodError(f"The head cannot have {head_bits} bits. Use one of {', '.join(map(str, HEAD_MIXES))}.")
     checkpoint, architecture = _open_source(source)
-    matrices = [matrix for block in architecture.blocks for matrix in block.matrices]
-    group_rows = choose_group_rows(matrices, bits)
-    head = architecture.head
-    if f"{head.name}.weight" not in checkpoint:
-        head = replace(head, name=architecture.embedding)
-    advance = _counter(progress, _size(*matrices) * (1 + _ROUNDING_COST) + _size(head) * _ROUNDING_COST)
-
-    def tensors(surveys: list[Survey], layouts: list[list[Group]]) -> Iterator[tuple[str, Tensor]]:
-        yield from _plain_tensors(checkpoint, architecture)
-        for survey, layout in zip(surveys, layouts, strict=True):
-            name = architecture.head.name if survey.matrix is head else survey.matrix.name
-            yield from _linear_tensors(checkpoint, name, survey, layout)
-            advance(_size(survey.matrix) * _ROUNDING_COST)
-
+    layouts = allocate(architecture.blocks, bits)
+    head = {architecture.head: head_layout(architecture.head, head_bits)}
     with staged(output) as folder:
-        surveys = []
-        for block in architecture.blocks:
-            surveys += survey_block(checkpoint, block)
-            advance(_size(*block.matrices))
-        layouts = allocate(surveys, bits, group_rows)
-        head_survey = survey_head(checkpoint, head, architecture.norm)
-        write_shards(folder, tensors([*surveys, head_survey], [*layouts, head_layout(head, head_bits)]))
+        linears = _linear_tensors(checkpoint, architecture, layouts | head, progress or (lambda done, total: None))
+        write_shards(folder, chain(_plain_tensors(checkpoint, architecture), linears))
         settings = {"quant_method": "exl2", "bits": float(bits), "head_bits": head_bits, "converter": "kodkod --fast"}
         write_metadata(folder, source, checkpoint.config | {"quantization_config": settings})
-    return bits_per_weight(matrices, layouts)
+    return bits_per_weight(layouts)
 
 
 def _open_source(source: Path) -> tuple[Checkpoint, Architecture]:
@@ -84,7 +65,7 @@ def _open_source(source: Path) -> tuple[Checkpoint, Architecture]:
 
 def _plain_tensors(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[tuple[str, Tensor]]:
     def half(name: str) -> tuple[str, Tensor]:
-        return f"{name}.weight", read_finite(checkpoint, f"{name}.weight").half()
+        return f"{name}.weight", _read_finite(checkpoint, f"{name}.weight").half()
 
     yield half(architecture.embedding)
     yield half(architecture.norm.name)
@@ -99,27 +80,28 @@ def _plain_tensors(checkpoint: Checkpoint, architecture: Architecture) -> Iterat
 
 
 def _linear_tensors(
-    checkpoint: Checkpoint, name: str, survey: Survey, layout: list[Group]
+    checkpoint: Checkpoint, architecture: Architecture, layouts: Layouts, progress: Callable[[int, int], None]
 ) -> Iterator[tuple[str, Tensor]]:
-    weight = checkpoint.read(f"{survey.matrix.name}.weight")
-    for suffix, tensor in quantize(weight, survey.order, layout, survey.energy).items():
-        yield f"{name}.{suffix}", tensor
-    if f"{name}.bias" in checkpoint:
-        bias = read_finite(checkpoint, f"{name}.bias").half()
-        yield f"{name}.bias", F.pad(bias, (0, -len(bias) % ALIGNMENT))
+    done, total = 0, sum(matrix.size for matrix in layouts)
+    for matrix, groups in layouts.items():
+        progress(done, total)
+        # EXL2 has a head of its own even where the source ties it to the embedding.
+        tied = matrix == architecture.head and f"{matrix.name}.weight" not in checkpoint
+        weight = _read_finite(checkpoint, f"{architecture.embedding if tied else matrix.name}.weight")
+        for suffix, tensor in quantize(weight[: matrix.out_features, : matrix.in_features], groups).items():
+            yield f"{matrix.name}.{suffix}", tensor
+        if f"{matrix.name}.bias" in checkpoint:
+            bias = _read_finite(checkpoint, f"{matrix.name}.bias")[: matrix.out_features].half()
+            yield f"{matrix.name}.bias", F.pad(bias, (0, -len(bias) % ALIGNMENT))
+        done += matrix.size
+    progress(done, total)
 
 
-def _size(*matrices: Matrix) -> int:
-    return sum(matrix.in_features * matrix.out_features for matrix in matrices)
-
-
-def _counter(progress: Callable[[int, int], None] | None, total: int) -> Callable[[int], None]:
-    done = 0
-
-    def advance(amount: int) -> None:
-        nonlocal done
-        done += amount
-        if progress is not None:
-            progress(done, total)
-
-    return advance
+def _read_finite(checkpoint: Checkpoint, name: str) -> Tensor:
+    tensor = checkpoint.read(name)
+    if not all(abs(float(extreme)) <= torch.finfo(torch.float16).max for extreme in tensor.aminmax()):
+        raise KodkodError(
+            f"'{name}' in {checkpoint.folder} holds NaN or values beyond FP16's range, which EXL2 cannot store. "
+            "The weights are probably damaged: download them again."
+        )
+    return tensor

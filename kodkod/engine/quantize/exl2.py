@@ -32,19 +32,16 @@ def stored_bits(group: Group, out_features: int) -> int:
     return (group.rows * group.bits + 4) * columns + 32 * group.rows + 32 + 16
 
 
-def quantize(weight: Tensor, order: Tensor, groups: list[Group], energy: Tensor) -> dict[str, Tensor]:
-    """The tensors for `weight` [out, in], by suffix. Stored row r is input feature `order[r]`.
-
-    `energy` [in] is the expected square of each input, by which its rounding errors are weighed.
-    """
-    by_input = F.pad(weight.T, (0, -len(weight) % ALIGNMENT)).contiguous()
+def quantize(weight: Tensor, groups: list[Group]) -> dict[str, Tensor]:
+    """The tensors for `weight` [out, in], by suffix."""
+    stored = F.pad(weight.T, (0, -len(weight) % ALIGNMENT)).contiguous()
     words, scale_codes, units = [], [], []
-    for run, bits in _runs(order, groups):
+    for run, bits in _runs(stored, groups):
         codes = []
-        for features in run.split(max(_BATCH // (run.shape[1] * by_input.shape[1]), 1)):
-            values = by_input.index_select(0, features.flatten()).float().unflatten(0, features.shape)
-            unit, steps = _search_scales(values, energy[features], bits)
-            codes.append(_round(values, _scale(unit, steps), bits).add_(2 ** (bits - 1)).short().flatten(0, 1))
+        for batch in torch.split(run, max(_BATCH // run[0].numel(), 1)):
+            values = batch.float()
+            unit, steps = _search_scales(values, bits)
+            codes.append(_round(values, _scale(unit, steps), bits).add_(2 ** (bits - 1)).byte().flatten(0, 1))
             scale_codes.append(steps[:, 0] - 1)
             units.append(unit.flatten())
         words.append(_pack(torch.cat(codes), bits))
@@ -55,20 +52,21 @@ def quantize(weight: Tensor, order: Tensor, groups: list[Group], energy: Tensor)
         "q_groups": torch.tensor(pairs, dtype=torch.int16).flatten(),
         "q_scale": _pack(torch.cat(scale_codes).T, 4).T.contiguous(),
         "q_scale_max": (torch.cat(units) * 256).half(),
-        "q_invperm": order.argsort().int(),
+        # Only calibration could tell which inputs deserve the wide groups, so they keep their order.
+        "q_invperm": torch.arange(len(stored), dtype=torch.int32),
     }
 
 
-def _runs(order: Tensor, groups: list[Group]) -> Iterator[tuple[Tensor, int]]:
-    """The input features [groups, rows] of each run of like groups, and their width."""
+def _runs(stored: Tensor, groups: list[Group]) -> Iterator[tuple[Tensor, int]]:
+    """The weights [G, rows, N] of each run of like groups, and their width."""
     start = 0
     for group, run in groupby(groups):
         end = start + group.rows * len(list(run))
-        yield order[start:end].view(-1, group.rows), group.bits
+        yield stored[start:end].view(-1, group.rows, stored.shape[1]), group.bits
         start = end
 
 
-def _search_scales(values: Tensor, energy: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def _search_scales(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """For values [G, rows, N], each group's unit [G, 1, 1] and each column's step [G, 1, N], from 1 to 16."""
     half = 2 ** (bits - 1)
     needed = torch.maximum(values.amax(1, keepdim=True) / (half - 0.5), values.amin(1, keepdim=True) / -(half + 0.5))
@@ -80,7 +78,7 @@ def _search_scales(values: Tensor, energy: Tensor, bits: int) -> tuple[Tensor, T
     for trial in range(_TRIALS[bits]):
         steps = (first - trial).clamp_(min=1)
         scale = _scale(unit, steps)
-        error = torch.bmm(energy[:, None], _round(values, scale, bits).mul_(scale).sub_(values).square_())
+        error = _round(values, scale, bits).mul_(scale).sub_(values).square_().sum(1, keepdim=True)
         best = torch.where(error < least, steps, best)
         least = torch.minimum(error, least)
     return unit, best
@@ -97,7 +95,7 @@ def _round(values: Tensor, scale: Tensor, bits: int) -> Tensor:
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
     """Each column of codes [32 n, N] as a little-endian string of bits, in int32 words [bits n, N]."""
-    runs = codes.unflatten(0, (-1, 32))
+    runs = torch.unflatten(codes, 0, (-1, 32))
     words = torch.zeros(len(runs), bits, runs.shape[2], dtype=torch.int32)
     for row in range(32):
         word, shift = divmod(row * bits, 32)
