@@ -1,6 +1,6 @@
 """Quantized matrices as every kernel tier receives them: still packed, close to their layout on disk."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,6 +65,12 @@ class GroupedWeights:
             return "GPTQ"
         return f"EXL2 {'/'.join(str(section.bits) for section in self.sections)}-bit"
 
+    @property
+    def signature(self) -> Hashable:
+        """Equal for matrices that run the very same kernels."""
+        in_order = bool((self.order.diff() == 1).all())
+        return self.sections, self.zero_offset, in_order, self.bias is None, self.in_features, self.out_features
+
     def spans(self) -> Iterator[tuple[Section, slice, slice, slice]]:
         """Each section with its stored rows, its rows of `words`, and its groups."""
         row = word = group = 0
@@ -101,6 +107,11 @@ class TrellisWeights:
     @property
     def kind(self) -> str:
         return f"EXL3 {self.codebook} {self.pair_bits / 2:g}-bit"
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for matrices that run the very same kernels."""
+        return self.codebook, self.pair_bits, self.bias is None, self.in_features, self.out_features
 
 
 Weights = GroupedWeights | TrellisWeights

@@ -1,5 +1,7 @@
 """EXL2: groups of rows at 2 to 8 bits, in order of importance, with 4-bit scale codes."""
 
+from itertools import pairwise
+
 import torch
 
 from kodkod.engine.formats.groups import regular_sections
@@ -47,7 +49,7 @@ def _groups(layer: Layer) -> tuple[list[int], list[int]]:
     """Each group's bit width and rows. The file gives the width and the first word."""
     table = (layer.read("q_groups").int() & 0xFFFF).tolist()
     widths, starts = table[::2], [*table[1::2], layer.shape("q_weight")[0]]
-    bits = [32 * (end - start) for start, end in zip(starts, starts[1:], strict=False)]
+    bits = [32 * (end - start) for start, end in pairwise(starts)]
     if any(width not in _WIDTHS or n <= 0 or n % (16 * width) for width, n in zip(widths, bits, strict=True)):
         raise layer.damaged("its q_groups is not a table of EXL2 groups")
     sizes = [n // width for width, n in zip(widths, bits, strict=True)]

@@ -21,9 +21,11 @@ def encode(x: Tensor, bits: int) -> Tensor:
     if bits == 16:
         return saturate(x, torch.float16).view(torch.int16)
     groups = hadamard(x, GROUP).unflatten(-1, (-1, GROUP))
-    scales = saturate(groups.abs().amax(-1), torch.float16)
-    unit = groups / scales[..., None].to(x.dtype).clamp(min=1e-10)
-    codes = ((unit + 1) * (1 << (bits - 1))).floor().clamp(0, (1 << bits) - 1).int()
+    largest = groups.abs().amax(-1)
+    scales = saturate(largest, torch.float16)
+    codes = (
+        ((groups / largest[..., None].clamp(min=1e-10) + 1) * (1 << (bits - 1))).floor().clamp(0, (1 << bits) - 1).int()
+    )
     return torch.cat([pack(codes.flatten(-2), bits).view(torch.int16), scales.view(torch.int16)], -1)
 
 

@@ -1,21 +1,20 @@
 """Matrix products on plain weights."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.kernels.reference.dequantize import dequantize_columns
-from kodkod.kernels.weights import Weights, column_blocks
+from kodkod.kernels.weights import Linear, Weights, column_blocks
 
 
-class DenseLinear:
+def dense_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """The library's product, with `weight` [out_features, in_features] in the activation dtype."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._weight, self._bias)
+    if weight.dtype == torch.float32 and weight.is_cpu and BlockedLinear.available():
+        return BlockedLinear(weight, bias)
+    return partial(F.linear, weight=weight, bias=bias)
 
 
 class BlockedLinear:

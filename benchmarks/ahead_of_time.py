@@ -1,0 +1,97 @@
+"""Compiles the launches that the engine really makes, for any card, without a GPU."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from kodkod.kernels.launch import Target
+
+# A card of each generation: RTX 2080 Ti, A100, RTX 3090, RTX 4090, H100 and RTX 5090.
+TARGETS = (Target(75, 68), Target(80, 108), Target(86, 82), Target(89, 128), Target(90, 132), Target(120, 170))
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # per block
+
+
+@dataclass(frozen=True)
+class Compiled:
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+    layouts: int  # how many ways of spreading a tensor over threads the kernel uses
+    loops: list[list[str]]  # the opcodes of each innermost loop
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    args: tuple[object, ...]
+    options: dict[str, object]
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
+    def source(self, capability: int) -> tuple[Any, dict[str, object]]:
+        """Specialised on its arguments by the code that does so at run time."""
+        backend = make_backend(GPUTarget("cuda", capability, 32))
+        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
+        options, *parts = self.kernel._pack_args(backend, self.options, *bind(*self.args, **self.options))
+        return ASTSource(self.kernel, *parts), vars(options)
+
+    def compile(self, capability: int) -> Compiled:
+        source, options = self.source(capability)
+        binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(binary.asm["cubin"])
+            file.flush()
+            usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
+            listing = _output(triton.knobs.nvidia.nvdisasm.path, "-c", file.name)
+        registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+        layouts = len(re.findall(r"^#\w+ = #ttg\.", binary.asm["ttgir"], re.MULTILINE))
+        return Compiled(binary.metadata.shared, int(registers), int(stack), layouts, _loops(listing))
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collects Triton launches instead of running them."""
+    if triton.knobs.runtime.interpret:
+        raise SystemExit("Unset TRITON_INTERPRET: interpreted kernels cannot be compiled.")
+    launches: list[Launch] = []
+
+    def record(kernel: Any, *args: object, grid: object, warmup: bool, **options: object) -> None:
+        launches.append(Launch(kernel, args, options))
+
+    with mock.patch.object(JITFunction, "run", record):
+        yield launches
+
+
+def distinct(launches: list[Launch], capability: int) -> list[Launch]:
+    return list({launch.source(capability)[0].hash(): launch for launch in launches}.values())
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _loops(listing: str) -> list[list[str]]:
+    opcodes: list[str] = []
+    labels: dict[str, int] = {}
+    spans: list[tuple[int, int]] = []
+    for line in listing.splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := re.search(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", line):
+            opcodes.append(instruction[1])
+            jump = re.search(r"BRA.*\((\.L_x_\d+)\)", line)
+            if jump and jump[1] in labels and (not spans or labels[jump[1]] >= spans[-1][1]):
+                spans.append((labels[jump[1]], len(opcodes)))
+    return [opcodes[start:end] for start, end in spans if end - start > 1]  # each listing ends in a jump to itself

@@ -1,0 +1,46 @@
+"""Makes Triton's interpreter (TRITON_INTERPRET=1) run every kernel as it ships."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from kodkod.kernels import ptx_model
+
+
+def install() -> None:
+    interpreter._patch_lang_core = _also_patching(interpreter._patch_lang_core)
+    # The overflow checks double the cost of integer arithmetic, and a debug build is needed to hear their result.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # Triton patches the whole language again on every call of a device function, which takes a hundred times as long
+    # as the call. Once for each launch is enough.
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+
+
+def _also_patching(patch: Any) -> Any:
+    def patch_more(language: Any, scope: Any) -> None:
+        patch(language, scope)
+        interpreter._patch_builtin(tl.core, interpreter.interpreter_builder, scope)  # for Triton's own device functions
+        patch(tl.core, scope)
+        scope.set_attr(language, "inline_asm_elementwise", _inline_asm)
+        # Triton 3.6 converts a one-element array with int(), which NumPy 2.4 refuses.
+        scope.set_attr(language.tensor, "__index__", lambda self: self.handle.data.item())
+
+    return patch_more
+
+
+def _inline_asm(asm: Any, constraints: Any, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
+    operands = np.broadcast_arrays(*(arg.handle.data for arg in args))
+    results = ptx_model.execute(getattr(asm, "value", asm), operands)
+    several = isinstance(dtype, tuple)
+    tensors = tuple(
+        tl.tensor(
+            interpreter.TensorHandle(result.view(interpreter._get_np_dtype(kind)), kind),
+            tl.block_type(kind, list(result.shape)),
+        )
+        for result, kind in zip(results, dtype if several else (dtype,), strict=True)
+    )
+    return tensors if several else tensors[0]

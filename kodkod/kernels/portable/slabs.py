@@ -1,0 +1,191 @@
+"""The cache as the Triton tiers store it, and how tokens get in and out. `reference.attention` defines the codes.
+
+A *slab* is 32 tokens of one KV head, and the cache is int16 [slots / 32][kv_heads][slab]. 16 consecutive values of a
+token, a *chunk*, make a little-endian string of B 16-bit words, with word b in plane b. FP16 is the case B = 16.
+
+    key planes    [b][token // 4][group][token % 4][chunk % 2]
+    value planes  [b][chunk][token // 8][token % 4][token // 4 % 2]
+    key scales    [token // 4][group][token % 4]                      float16, if quantized
+    value scales  [group][token // 8][token % 4][token // 4 % 2]      likewise
+
+These orders make 16 aligned bytes a lane's share of a tensor-core operand, while no 16-bit word spans two tokens, so
+appending is plain stores.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kodkod.kernels.paged import GROUP, AttentionSpec
+from kodkod.kernels.portable.blocks import hadamard, to_half
+
+SLAB = 32
+KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
+
+
+class Layout(NamedTuple):
+    """A kernel's constants. Offsets count 16-bit words, and pairs are for keys and values."""
+
+    kv_heads: int
+    queries: int  # for each KV head
+    query_block: int  # rounded up to a power of two
+    head_dim: int
+    groups: int
+    dim_block: int  # 32 * groups, rounded up to a power of two
+    page_slabs: int
+    bits: tuple[int, int]
+    planes: tuple[int, int]
+    scales: tuple[int, int]
+    size: int
+
+    @classmethod
+    def of(cls, spec: AttentionSpec) -> "Layout":
+        groups, queries = spec.stored_dim // GROUP, spec.heads // spec.kv_heads
+        plane, scales = 2 * groups * SLAB, groups * SLAB
+        codes = (spec.key_bits + spec.value_bits) * plane
+        value_scales = codes + scales * (spec.key_bits < 16)
+        return cls(
+            kv_heads=spec.kv_heads,
+            queries=queries,
+            query_block=triton.next_power_of_2(queries),
+            head_dim=spec.head_dim,
+            groups=groups,
+            dim_block=triton.next_power_of_2(spec.stored_dim),
+            page_slabs=spec.page_size // SLAB,
+            bits=(spec.key_bits, spec.value_bits),
+            planes=(0, spec.key_bits * plane),
+            scales=(codes, value_scales),
+            size=value_scales + scales * (spec.value_bits < 16),
+        )
+
+
+@triton.jit
+def _code_offset(token, chunk, PART: tl.constexpr, L: tl.constexpr):
+    if PART == KEYS:
+        offset = (token // 4 * L.groups + chunk // 2) * 8 + token % 4 * 2 + chunk % 2
+    else:
+        offset = (chunk * 4 + token // 8) * 8 + token % 4 * 2 + token // 4 % 2
+    return L.planes[PART] + offset
+
+
+@triton.jit
+def _scale_offset(token, group, PART: tl.constexpr, L: tl.constexpr):
+    if PART == KEYS:
+        offset = (token // 4 * L.groups + group) * 4 + token % 4
+    else:
+        offset = (group * 4 + token // 8) * 8 + token % 4 * 2 + token // 4 % 2
+    return L.scales[PART] + offset
+
+
+@triton.jit
+def slab_index(page, slab, kv_head, L: tl.constexpr):
+    """Of a sequence's `slab`, which lies in `page`."""
+    return (page.to(tl.int64) * L.page_slabs + slab % L.page_slabs) * L.kv_heads + kv_head
+
+
+@triton.jit
+def read_slab(slab, PART: tl.constexpr, L: tl.constexpr):
+    """float16 [32, dim_block], still rotated if quantized. Values past the last group repeat the last one."""
+    BITS: tl.constexpr = L.bits[PART]
+    token = tl.arange(0, 32)[:, None]
+    dim = tl.minimum(tl.arange(0, L.dim_block), 32 * L.groups - 1)[None, :]
+    chunk = slab + _code_offset(token, dim // 16, PART, L)
+    start = dim % 16 * BITS
+    low = tl.load(chunk + start // 16 * (64 * L.groups))
+    if BITS == 16:
+        values = low.to(tl.float16, bitcast=True)
+    else:
+        high = tl.load(chunk + (start + BITS - 1) // 16 * (64 * L.groups))
+        codes = (((low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)) >> (start % 16)) & ((1 << BITS) - 1)
+        scales = tl.load(slab + _scale_offset(token, dim // 32, PART, L)).to(tl.float16, bitcast=True)
+        values = (((2 * codes + 1).to(tl.float32) / (1 << BITS) - 1.0) * scales).to(tl.float16)
+    return values
+
+
+@triton.jit
+def _write_tokens(slab, token, x, PART: tl.constexpr, L: tl.constexpr):
+    """x: float32 [T, 1, dim_block], zero past the head. slab and token: [T, 1, 1]."""
+    BITS: tl.constexpr = L.bits[PART]
+    CHUNKS: tl.constexpr = L.dim_block // 16
+    chunk, field = tl.arange(0, CHUNKS)[None, :, None], tl.arange(0, 16)[None, None, :]
+    cells = slab + _code_offset(token, chunk, PART, L)
+    # Attention multiplies a slab's stale tokens by zero, so a NaN here would spoil whoever gets the page next.
+    if BITS == 16:
+        halves = to_half(tl.reshape(tl.where(x == x, x, 0.0), (x.shape[0], CHUNKS, 16)))
+        tl.store(cells + field * (64 * L.groups), halves.to(tl.int16, bitcast=True), chunk < 2 * L.groups)
+    else:
+        groups = tl.reshape(hadamard(x, 32), (x.shape[0], CHUNKS // 2, 32))
+        groups = tl.where(groups == groups, groups, 0.0)
+        largest = tl.max(tl.abs(groups), 2, keep_dims=True)
+        group = tl.arange(0, CHUNKS // 2)[None, :, None]
+        scales = to_half(largest).to(tl.int16, bitcast=True)
+        tl.store(slab + _scale_offset(token, group, PART, L), scales, group < L.groups)
+        levels = (groups / tl.maximum(largest, 1e-10) + 1.0) * (1 << (BITS - 1))
+        codes = tl.minimum(tl.maximum(levels, 0.0), (1 << BITS) - 1.0).to(tl.int32)
+        codes = tl.reshape(codes, (x.shape[0], CHUNKS, 16))
+        for plane in tl.static_range(BITS):
+            # A code's place in this plane's word, plus 8 so that one reaching in from the plane below is not negative.
+            # Clamped, the codes of other planes fall off one end or the other.
+            place = tl.minimum(tl.maximum(field * BITS - 16 * plane + 8, 0), 24)
+            word = tl.sum((codes << place) >> 8, 2, keep_dims=True)
+            tl.store(cells + plane * (64 * L.groups), word.to(tl.int16), chunk < 2 * L.groups)
+
+
+@triton.jit
+def _load_heads(pointer, heads, dim, mask, L: tl.constexpr):
+    return tl.load(pointer + heads * L.head_dim + dim, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _positioned(x, norm, eps, heads, cos, sin, L: tl.constexpr):
+    """Loads heads [1, H, 1] of the tokens at x [T, 1, 1], normalises them if there is a norm, and turns them."""
+    HALF: tl.constexpr = L.head_dim // 2
+    dim = tl.arange(0, L.dim_block)[None, None, :]
+    partner, inside = (dim + HALF) % L.head_dim, dim < L.head_dim
+    own, other = _load_heads(x, heads, dim, inside, L), _load_heads(x, heads, partner, inside, L)
+    if norm is not None:
+        inverse = tl.rsqrt(tl.sum(own * own, 2, keep_dims=True) / L.head_dim + eps)
+        own *= inverse * _load_heads(norm, heads, dim, inside, L)
+        other *= inverse * _load_heads(norm, heads, partner, inside, L)
+    return own * tl.load(cos + dim % HALF) + tl.where(dim < HALF, -other, other) * tl.load(sin + dim % HALF)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "rows"])
+def append_tokens(
+    cache, q, k, v, q_out, positions, slots, rows, cos, sin, q_norm, k_norm, eps, L: tl.constexpr, TOKENS: tl.constexpr
+):
+    """Positions q and k, and stores k and v. q_out: float16 [rows, heads, 32 * groups], rotated if the keys are.
+    Spare tokens and heads of a block repeat the last one. Grid: blocks of tokens, KV heads."""
+    HEADS: tl.constexpr = L.kv_heads * L.queries
+    row = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), rows - 1).to(tl.int64)[:, None, None]
+    kv_head = tl.program_id(1) + tl.zeros((1, 1, 1), tl.int32)
+    angles = tl.load(positions + row) * (L.head_dim // 2)
+    dim = tl.arange(0, L.dim_block)[None, None, :]
+
+    heads = kv_head * L.queries + tl.minimum(tl.arange(0, L.query_block), L.queries - 1)[None, :, None]
+    queries = _positioned(q + row * (HEADS * L.head_dim), q_norm, eps, heads, cos + angles, sin + angles, L)
+    if L.bits[KEYS] < 16:
+        queries = hadamard(queries, 32)
+    tl.store(q_out + (row * HEADS + heads) * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
+
+    slot, start = tl.load(slots + row), row * (L.kv_heads * L.head_dim)
+    slab = cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
+    keys = _positioned(k + start, k_norm, eps, kv_head, cos + angles, sin + angles, L)
+    _write_tokens(slab, slot % 32, keys, KEYS, L)
+    _write_tokens(slab, slot % 32, _load_heads(v + start, kv_head, dim, dim < L.head_dim, L), VALUES, L)
+
+
+@triton.jit(do_not_specialize=["table", "first_slab"])
+def gather_slabs(cache, table, keys, values, first_slab, L: tl.constexpr):
+    """keys and values: float16 [32 * slabs, kv_heads, 32 * groups]. Keys stay rotated, like the queries.
+    Grid: slabs, KV heads."""
+    index, kv_head = first_slab + tl.program_id(0), tl.program_id(1)
+    slab = cache + slab_index(tl.load(table + index // L.page_slabs), index, kv_head, L) * L.size
+    token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]
+    offsets = (token * L.kv_heads + kv_head) * (32 * L.groups) + dim
+    tl.store(keys + offsets, read_slab(slab, KEYS, L), dim < 32 * L.groups)
+    plain = read_slab(slab, VALUES, L)
+    if L.bits[VALUES] < 16:
+        plain = to_half(hadamard(plain.to(tl.float32), 32))
+    tl.store(values + offsets, plain, dim < 32 * L.groups)

@@ -1,0 +1,91 @@
+"""Trials that hold a tier to the reference, at a model's own shapes. Between them they run every kernel variant that
+serving will, so they also compile all of it ahead of the first request."""
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.backends import Backend
+from kodkod.kernels.packed_linear import DIRECT_ROWS
+from kodkod.kernels.paged import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
+from kodkod.kernels.reference import pointwise
+from kodkod.kernels.reference.attention import ReferenceAttention
+from kodkod.kernels.reference.linear import DequantizingLinear
+from kodkod.kernels.weights import Weights
+
+ROW_COUNTS = (1, 4, 8, 19, DIRECT_ROWS + 1)
+_ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic stays below a fifth of this.
+_CACHE_ROUNDING = 5e-2  # a value on the edge between two codes may take either
+
+
+class Disagreement(Exception):
+    """A kernel's result is not the reference's."""
+
+
+def _random(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator).half()
+
+
+def _compare(got: Tensor, expected: Tensor, tolerance: float) -> None:
+    got, expected = got.float(), expected.to(got.device, torch.float32)
+    if got.shape != expected.shape:
+        raise Disagreement(f"its result has shape {list(got.shape)}, not {list(expected.shape)}")
+    error = float(((got - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-4)).max())
+    if not error <= tolerance:  # so written that NaN fails
+        raise Disagreement(f"its result is off by {error:.1%}")
+
+
+def check_linear(backend: Backend, weights: Weights, device: torch.device) -> None:
+    x = _random(torch.Generator().manual_seed(0), max(ROW_COUNTS), weights.in_features).to(device)
+    expected, linear = DequantizingLinear(weights)(x), backend.linear(weights)
+    for rows in ROW_COUNTS:
+        _compare(linear(x[:rows]), expected[:rows], _ROUNDING)
+
+
+def check_add_norm(backend: Backend, width: int, device: torch.device) -> None:
+    generator = torch.Generator().manual_seed(0)
+    residual, delta = _random(generator, 2, 3, width).to(device)
+    operands = _random(generator, width).float().to(device), 1e-5
+    for added in (delta.clone(), None):
+        expected = pointwise.add_norm(residual.float(), added, *operands, torch.float16)
+        for pair in zip(backend.add_norm(residual.float(), added, *operands), expected, strict=True):
+            _compare(*pair, _ROUNDING)
+
+
+def check_swiglu(backend: Backend, width: int, device: torch.device) -> None:
+    generator = torch.Generator().manual_seed(0)
+    gate, up = (_random(generator, 3, width).to(device) for _ in range(2))
+    _compare(backend.swiglu(gate, up), pointwise.swiglu(gate, up), _ROUNDING)
+
+
+def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device) -> None:
+    """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
+    are computed on the CPU, so the library's attention on the card is tried as well."""
+    generator = torch.Generator().manual_seed(0)
+    steps = [((Prefill(135, 135), Prefill(30, 30)), 0), ((Prefill(1, 136), Prefill(9, 39)), 1)]
+    steps.append(((Prefill(1, 137), Prefill(1, 40)), 2))
+    pages = -(-137 // spec.page_size)
+    tables = torch.arange(2 * pages, 0, -1, dtype=torch.int32).view(pages, 2).T.contiguous()
+    angles = _random(generator, 137, spec.head_dim // 2).float() * 3
+    weights = [1 + _random(generator, heads, spec.head_dim).float() / 4 for heads in (spec.heads, spec.kv_heads)]
+
+    def state(on: torch.device) -> tuple[AttentionSpec, int, Rotary, HeadNorms | None]:
+        norms = HeadNorms(weights[0].to(on), weights[1].to(on), 1e-6) if normed else None
+        return spec, 2 * pages + 1, Rotary(angles.cos().to(on), angles.sin().to(on)), norms
+
+    cpu = torch.device("cpu")
+    reference, candidate = ReferenceAttention(*state(cpu)), backend.attention(*state(device))
+    for spans, decodes in steps:
+        tokens = sum(span.count for span in spans)
+        q, k, v = (_random(generator, tokens, n * spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
+        expected = reference(q, k, v, paged_step(spans, decodes, tables, spec.page_size))
+        step = paged_step(spans, decodes, tables.to(device), spec.page_size)
+        got = candidate(q.to(device), k.to(device), v.to(device), step)
+        _compare(got, expected, _ROUNDING if spec.key_bits == spec.value_bits == 16 else _CACHE_ROUNDING)
+
+
+def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:
+    """The step in which sequence i brings spans[i], on the device of `tables`."""
+    ranges = [torch.arange(s.length - s.count, s.length, dtype=torch.int32, device=tables.device) for s in spans]
+    slots = [table[at // page_size] * page_size + at % page_size for table, at in zip(tables, ranges, strict=False)]
+    lengths = torch.tensor([span.length for span in spans], dtype=torch.int32, device=tables.device)
+    return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])

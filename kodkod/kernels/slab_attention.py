@@ -1,0 +1,78 @@
+"""One layer's cache and attention on the Triton tiers, which differ only in the decode kernel."""
+
+import math
+
+import torch
+import triton
+from torch import Tensor
+
+from kodkod.kernels.launch import Target, launch
+from kodkod.kernels.paged import GROUP, AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
+from kodkod.kernels.portable.decode import MAX_SPLITS, merge_splits, portable_decode
+from kodkod.kernels.portable.slabs import SLAB, Layout, append_tokens, gather_slabs
+from kodkod.kernels.prefill import attend_span, first_visible
+from kodkod.kernels.tuned import decode as tuned
+
+_NO_WINDOW = 1 << 30
+_PORTABLE_HEADS = 16
+_APPEND_VALUES = 2048  # query values that a program takes in a prefill
+
+
+class SlabAttention:
+    def __init__(
+        self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, target: Target, *, tuned: bool
+    ) -> None:
+        assert spec.page_size % SLAB == 0
+        self._spec, self._layout, self._target, self._tuned = spec, Layout.of(spec), target, tuned
+        self._angles = rotary.cos.contiguous(), rotary.sin.contiguous()
+        self._norms = (norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, 0.0)
+        shape = pages * self._layout.page_slabs, spec.kv_heads, self._layout.size
+        self._cache = torch.zeros(shape, dtype=torch.int16, device=rotary.cos.device)  # unused tokens must be finite
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        spec, row = self._spec, step.decodes
+        queries = self._append(q, k, v, step)
+        out = q.new_empty(len(q), spec.heads, spec.head_dim)
+        if row:
+            self._decode(queries, step, out)
+        for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
+            rows = slice(row, row + span.count)
+            out[rows] = attend_span(spec, queries[rows], *self._gather(table, span))[..., : spec.head_dim]
+            row += span.count
+        return out.flatten(1)
+
+    def _append(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        """Returns the positioned queries, [T, heads, stored_dim]."""
+        spec, layout, rows = self._spec, self._layout, len(q)
+        queries = q.new_empty(rows, spec.heads, spec.stored_dim)
+        inputs = q.contiguous(), k.contiguous(), v.contiguous(), queries, step.positions, step.slots, rows
+        tokens = max(1, _APPEND_VALUES // (layout.query_block * layout.dim_block)) if step.prefills else 1
+        grid = triton.cdiv(rows, tokens), spec.kv_heads
+        launch(append_tokens, grid, self._cache, *inputs, *self._angles, *self._norms, layout, tokens)
+        return queries
+
+    def _decode(self, queries: Tensor, step: PagedStep, out: Tensor) -> None:
+        spec, layout, sequences = self._spec, self._layout, step.decodes
+        blocks = spec.kv_heads * triton.cdiv(layout.queries, tuned.HEADS if self._tuned else _PORTABLE_HEADS)
+        splits = min(MAX_SPLITS, triton.cdiv(self._target.warps, blocks * sequences))
+        partial = out.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
+        stats = partial.new_empty(sequences, spec.heads, splits, 2)
+        window, grid = spec.window or _NO_WINDOW, (blocks, splits, sequences)
+        buffers = self._cache, queries, step.tables, step.lengths, partial, stats
+        numbers = step.tables.stride(0), window, spec.scale * math.log2(math.e), layout
+        if self._tuned:
+            launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1)
+        else:
+            launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)
+        grid = sequences, spec.heads, spec.stored_dim // GROUP
+        launch(merge_splits, grid, partial, stats, step.lengths, out, window, splits, layout, MAX_SPLITS)
+
+    def _gather(self, table: Tensor, span: Prefill) -> tuple[Tensor, Tensor]:
+        spec = self._spec
+        visible = first_visible(spec, span.count, span.length)
+        first, end = visible // SLAB, triton.cdiv(span.length, SLAB)
+        shape = 2, (end - first) * SLAB, spec.kv_heads, spec.stored_dim
+        keys, values = self._cache.new_empty(shape, dtype=torch.float16)
+        launch(gather_slabs, (end - first, spec.kv_heads), self._cache, table, keys, values, first, self._layout)
+        tokens = slice(visible - first * SLAB, span.length - first * SLAB)
+        return keys[tokens], values[tokens]

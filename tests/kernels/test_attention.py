@@ -1,0 +1,129 @@
+"""Paged attention in every tier, against the textbook formula and ExLlamaV3's cache codec."""
+
+import dataclasses
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from kodkod.kernels import selfcheck
+from kodkod.kernels.backends import reference_backend
+from kodkod.kernels.launch import Target
+from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
+from kodkod.kernels.selfcheck import paged_step
+from kodkod.kernels.triton_backends import triton_backend
+from tests.kernels.device import DEVICE
+from tests.vectors import VECTORS, relative_error
+
+TARGET = Target.of(DEVICE)
+TIERS = ["tuned", "portable", "reference"]
+
+
+def backend(tier, target=TARGET):
+    return reference_backend(torch.float16) if tier == "reference" else triton_backend(tier, target)
+
+
+def spec_of(heads=2, kv_heads=1, head_dim=128, window=None, bits=(4, 4), page_size=32):
+    return AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, window, *bits, page_size)
+
+
+def unturned(spec, pages, tier, target=TARGET):
+    """Attention whose positions turn nothing."""
+    angles = torch.zeros(256, spec.head_dim // 2, device=DEVICE)
+    return backend(tier, target).attention(spec, pages, Rotary(angles.cos(), angles.sin()), None)
+
+
+def run(attend, spec, q, k, v, span, table, decodes=0):
+    rows = slice(span.length - span.count, span.length)
+    step = paged_step((span,), decodes, torch.tensor([table], dtype=torch.int32, device=DEVICE), spec.page_size)
+    return attend(*(x[rows].flatten(1).to(DEVICE) for x in (q, k, v)), step)
+
+
+def textbook(spec, q, k, v):
+    k, v = (x.double().repeat_interleave(spec.heads // spec.kv_heads, dim=1) for x in (k, v))
+    age = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * spec.scale
+    scores[:, (age < 0) | (age >= (spec.window or len(q)))] = -torch.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+
+
+def random_inputs(spec, tokens):
+    torch.manual_seed(0)
+    return [torch.randn(tokens, n, spec.head_dim).half() for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        spec_of(bits=(16, 16)),
+        spec_of(heads=10, head_dim=64, bits=(16, 16), window=37),
+        spec_of(heads=6, kv_heads=2, head_dim=80, bits=(16, 16), page_size=64),
+        spec_of(head_dim=256, bits=(16, 16), window=5),
+    ],
+    ids=lambda spec: f"{spec.heads}x{spec.head_dim}",
+)
+def test_chunks_and_decodes_give_the_textbook_result(tier, spec):
+    q, k, v = random_inputs(spec, 71)
+    expected = textbook(spec, q, k, v)
+    attend = unturned(spec, 4, tier, dataclasses.replace(TARGET, multiprocessors=1))
+    for span, decodes in [(Prefill(1, 1), 1), (Prefill(63, 64), 0), (Prefill(1, 65), 1), (Prefill(5, 70), 0)]:
+        got = run(attend, spec, q, k, v, span, [3, 1, 2], decodes)
+        assert relative_error(got, expected[span.length - span.count : span.length]) < 2e-3
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_codes_are_exllamav3s(tier, bits):
+    """A token that sees only itself returns its value as the cache holds it."""
+    vectors = load_file(VECTORS / "exl3/kv_cache.safetensors")
+    spec = spec_of(heads=4, kv_heads=4, bits=(bits, bits))
+    x = vectors["x"].half()[None]
+    for decodes in (0, 1):
+        got = run(unturned(spec, 1, tier), spec, x, x, x, Prefill(1, 1), [0], decodes)
+        assert relative_error(got.view(4, 128), vectors[f"b{bits}.expected"]) < 1e-3
+
+
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize(
+    ("bits", "head_dim"), [((4, 4), 128), ((8, 3), 64), ((6, 6), 32), ((5, 2), 96), ((7, 8), 256), ((2, 7), 16)]
+)
+def test_quantized_decode_matches_the_reference(tier, bits, head_dim):
+    spec = spec_of(heads=3, head_dim=head_dim, bits=bits)
+    inputs = random_inputs(spec, 38)
+    results = []
+    for attend in (unturned(spec, 3, tier), unturned(spec, 3, "reference")):
+        prefill = run(attend, spec, *inputs, Prefill(37, 37), [2, 1])
+        results.append((prefill, run(attend, spec, *inputs, Prefill(1, 38), [2, 1], decodes=1)))
+    for got, expected in zip(*results, strict=True):
+        assert relative_error(got, expected) < 4e-3
+
+
+@pytest.mark.parametrize(("tier", "capability"), [("tuned", 75), ("portable", 86)])
+def test_positions_norms_and_mixed_steps_with_several_slabs_to_a_split(tier, capability):
+    spec = spec_of(heads=2, kv_heads=1, head_dim=32, page_size=64)
+    selfcheck.check_attention(backend(tier, OneSplit(capability, 1)), spec, True, DEVICE)
+
+
+class OneSplit(Target):
+    warps = 1
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("bits", [(16, 16), (4, 4)])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_pages_last_owner_cannot_spoil_the_next(tier, bits):
+    spec = spec_of(head_dim=32, bits=bits)
+    attend, inputs = unturned(spec, 1, tier), random_inputs(spec, 3)
+    clean = run(attend, spec, *inputs, Prefill(1, 1), [0], decodes=1)
+    spoiled = torch.tensor([torch.nan, torch.inf, torch.nan]).half()[:, None, None].expand(3, 1, 32)
+    run(attend, spec, inputs[0], spoiled, spoiled, Prefill(3, 3), [0])
+    assert torch.equal(run(attend, spec, *inputs, Prefill(1, 1), [0], decodes=1), clean)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("bits", "per_value"), [((16, 16), 16), ((8, 8), 8.5), ((4, 4), 4.5), ((5, 3), 4.5)])
+def test_the_cache_is_stored_packed(tier, bits, per_value):
+    spec = spec_of(heads=4, kv_heads=2, head_dim=64, bits=bits)
+    held = sum(x.nbytes for x in vars(unturned(spec, 5, tier)).values() if isinstance(x, torch.Tensor))
+    assert held == 5 * spec.page_bytes == 5 * 32 * 2 * 2 * 64 * per_value / 8

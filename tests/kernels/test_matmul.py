@@ -1,0 +1,88 @@
+"""The Triton products, against the layers that ExLlama's own routines computed."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from kodkod.kernels.launch import Target
+from kodkod.kernels.packed_linear import DIRECT_ROWS, PackedLinear
+from kodkod.kernels.portable.matmul import PortableMatrix
+from kodkod.kernels.tuned.grouped import TunedGrouped
+from kodkod.kernels.tuned.trellis import TunedTrellis
+from tests.kernels.device import DEVICE
+from tests.vectors import LAYERS, Vector, relative_error
+
+TARGET = Target.of(DEVICE)
+tiers = pytest.mark.parametrize("tier", ["tuned", "portable"])
+
+
+def build(tier, vector, folder, target=TARGET):
+    weights = vector.stored(folder).read(DEVICE)
+    if tier == "portable":
+        return PortableMatrix(weights, target)
+    return (TunedTrellis if weights.kind.startswith("EXL3") else TunedGrouped)(weights, target)
+
+
+def check(linear, vector, rows):
+    x, expected, tolerance = vector.product(rows)
+    got = linear(x.to(DEVICE))
+    assert (got.shape, got.dtype) == (expected.shape, torch.float16)
+    assert max(relative_error(*pair) for pair in zip(got, expected, strict=True)) < tolerance
+
+
+@tiers
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_multiplies(tier, name, tmp_path):
+    vector = Vector.open(name)
+    check(PackedLinear(build(tier, vector, tmp_path)), vector, rows=3)
+
+
+@tiers
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
+    vector = Vector.open(name)
+    matrix = build(tier, vector, tmp_path)
+    plain = torch.full((matrix.columns, matrix.depth), torch.nan, dtype=torch.float16, device=DEVICE)
+    matrix.expand(0, plain)
+    if "expected_inner" in vector.tensors:
+        assert torch.equal(plain.T.cpu(), vector.tensors["expected_inner"])
+        return
+    expected = vector.tensors["expected_weight"]
+    inputs = torch.arange(1, expected.shape[1] + 1, dtype=torch.float16, device=DEVICE)
+    order = matrix.stages.prepare(inputs[None])[0].long().cpu() - 1
+    assert sorted(order[order >= 0].tolist()) == list(range(expected.shape[1]))
+    assert torch.equal(plain.cpu()[: len(expected), order >= 0], expected[:, order[order >= 0]])
+    assert plain.isfinite().all()  # padding meets zeros, which would not cancel a NaN
+
+
+SAMPLE = ["exl2/mix_6_5_bias", "gptq/v2_g32_actorder_bias", "exl3/mul1_k2p5", "exl3/mcg_k3"]
+
+
+@tiers
+@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("rows", [1, 4, 8, 19])
+def test_row_counts(tier, name, rows, tmp_path):
+    vector = Vector.open(name)
+    check(PackedLinear(build(tier, vector, tmp_path)), vector, rows)
+
+
+@tiers
+@pytest.mark.parametrize("name", [*SAMPLE[:2], "exl3/mul1_k4_in256_out384_bias"])
+def test_prefill_in_several_tiles(tier, name, tmp_path):
+    vector = Vector.open(name)
+    check(PackedLinear(build(tier, vector, tmp_path), tile_weights=1), vector, DIRECT_ROWS + 1)
+
+
+@tiers
+@pytest.mark.parametrize("name", SAMPLE)
+def test_no_rows(tier, name, tmp_path):
+    vector = Vector.open(name)
+    x, expected, _ = vector.product(0)
+    assert PackedLinear(build(tier, vector, tmp_path))(x.to(DEVICE)).shape == expected.shape
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_turing_instructions(name, tmp_path):
+    vector = Vector.open(name)
+    check(PackedLinear(build("tuned", vector, tmp_path, dataclasses.replace(TARGET, capability=75))), vector, rows=3)
