@@ -84,7 +84,7 @@ class Runner:
         shape = Shape.of(plan)
         rows = shape.logit_rows
         size = None
-        if not shape.prefills and rows <= shape.decodes:
+        if not shape.prefills:
             size = next((size for size in self._buckets if size >= shape.decodes), None)
         if size is not None:
             shape = Shape.bucket(size)

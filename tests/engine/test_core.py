@@ -155,6 +155,14 @@ def test_scoring_survives_preemption():
     assert [entry.top[0][0] for entry in reply.scored] == list(prompt[1:])
 
 
+def test_a_request_that_fails_while_it_is_scored_leaves_the_others_rows_in_place():
+    engine, _ = scripted_engine(lambda context: noisy(context) * (math.nan if context[0] == 9 else 1), chunk_size=8)
+    faulty, good = run(engine, Request(0, (9,) * 12, 0, score_prompt=True), Request(1, PROMPT, 0, score_prompt=True))
+    assert isinstance(faulty.end, Failed)
+    expected = [noisy(PROMPT[:at]).log_softmax(0)[PROMPT[at]].item() for at in (1, 2)]
+    assert [entry.logprob for entry in good.scored] == pytest.approx(expected)
+
+
 def fail_by_raising(context):
     raise RuntimeError("planted")
 

@@ -5,6 +5,7 @@ import torch
 
 from kodkod.engine.core import Engine
 from kodkod.engine.graphs import CaptureError, CpuRecorder, recorder_for
+from kodkod.engine.inputs import Layout, Shape
 from kodkod.engine.loader import load_model
 from kodkod.engine.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
@@ -106,6 +107,7 @@ def test_work_that_a_graph_misses_is_found_at_load(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@torch.inference_mode()
 def test_replay_keeps_python_values_and_addresses(device):
     original, out = torch.ones(2, device=device), torch.zeros(1, 2, device=device)
     state = {"tensor": original, "factor": 2}
@@ -126,3 +128,23 @@ def test_replay_keeps_python_values_and_addresses(device):
 def test_reading_a_tensor_during_capture_is_refused(read, inference):
     with torch.inference_mode(inference), pytest.raises(CaptureError):
         CpuRecorder().capture(lambda: read(torch.ones(1)))
+
+
+def test_padding_rows_are_one_token_on_the_dummy_page():
+    scheduler, layout, shape = Scheduler(8, 16, 4), Layout(4, 16, 512), Shape.bucket(4)
+    scheduler.add(Sequence(Request(0, (9,)), 512))
+    buffer = torch.full((layout.size,), 77, dtype=torch.int32)
+    staged = layout.stage(scheduler.plan(), shape, pinned=False)
+    buffer[layout.carried : layout.carried + len(staged)] = staged
+    batch = layout.batch(buffer, shape)
+    assert batch.tokens.tolist() == [9, 0, 0, 0]
+    assert batch.paged.lengths.tolist() == [1, 1, 1, 1]
+    assert batch.paged.tables[:, 0].tolist() == [1, 0, 0, 0]
+    assert batch.paged.slots.tolist() == [64, 0, 0, 0]
+
+
+def test_a_prompt_can_be_scored_a_token_at_a_time_by_replay(tmp_path):
+    options = LoadOptions(tiny.dense(tmp_path), devices=("cpu",), chunk_size=1)
+    model, request = load_model(options), Request(0, (40, 41, 42, 43), 1, GREEDY, logprobs=0, score_prompt=True)
+    eager, replayed = (run(Engine(model, Tokenizer(tmp_path), options, graphs=on), request)[0] for on in (False, True))
+    assert len(replayed.scored) == 3 and replayed == eager

@@ -191,3 +191,23 @@ def test_blank_pages_go_before_the_least_recently_used():
     assert pool.allocate() not in (first, second)
     assert pool.allocate() == second
     assert (pool.find(b"first"), pool.find(b"second"), pool.free) == (first, None, 1)
+
+
+def test_a_rewind_disowns_the_step_in_flight():
+    simulation = Simulation()
+    sequence = simulation.add(range(10), 5)
+    [span] = simulation.step().spans
+    simulation.scheduler.rewind(sequence, 4)
+    assert simulation.scheduler.owner(span) is None
+    assert [(span.start, span.end) for span in simulation.step().spans] == [(4, 10)]
+
+
+def test_a_request_waits_for_spare_pages_and_cancelling_it_lets_the_next_in():
+    simulation = Simulation()
+    simulation.add([1], 400)
+    large, small = simulation.add([2] * 7 * PAGE_SIZE, 1), simulation.add([3], 5)
+    simulation.step()
+    assert list(simulation.scheduler.waiting) == [large, small]
+    simulation.remove(large)
+    simulation.step()
+    assert not simulation.scheduler.waiting
