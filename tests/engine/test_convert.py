@@ -6,10 +6,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.numpy import load_file as load_arrays
 from safetensors.torch import load_file
 
 from kodkod.engine.folder import check_folder
+from kodkod.engine.hub import fetch_model
 from kodkod.engine.quantize import output
 from kodkod.engine.quantize.convert import convert_fast
 from kodkod.errors import KodkodError
@@ -198,3 +200,16 @@ def test_nan_weights_are_refused(tmp_path, source):
     tiny.edit_tensors(source, {"model.layers.0.mlp.down_proj.weight": weight})
     with pytest.raises(KodkodError, match=r"down_proj.*NaN"):
         convert_fast(source, tmp_path / "out", 4.0)
+
+
+@pytest.mark.slow
+def test_a_real_model_at_six_bits_stays_close_to_transformers(tmp_path):
+    source = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    assert convert_fast(source, tmp_path / "out", 6.0) == pytest.approx(6.0, abs=0.005)
+    text = (tiny.VECTORS.parents[2] / "LICENSE").read_text()
+    tokens = transformers.AutoTokenizer.from_pretrained(source).encode(text)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        expected = reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    got = logits(load(tmp_path / "out", max_seq_len=512), tokens, chunk=128).log_softmax(-1)
+    assert (expected.exp() * (expected - got)).sum(-1).mean() < 0.05

@@ -13,7 +13,8 @@ from kodkod.engine.types import MAX_SCORED_ROWS
 from kodkod.kernels.tiers import Kernels
 
 _SCORING_COPIES = 2  # float32 logits and their log-softmax
-_SAMPLER_COPIES = 12  # penalties, a sort with int64 indices, sums, noise, and the outputs that graphs keep
+_SAMPLER_COPIES = 9  # penalties, a sort with int64 indices, sums and noise
+_KEPT_COPIES = 3  # token counts, and what the graphs hold between steps
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,17 @@ class StoredHead:
     def footprint(self, kernels: Kernels, rows: int, sequences: int) -> Footprint:
         hidden, vocab = self._matrix.in_features, self._matrix.out_features
         logit_rows = sequences + MAX_SCORED_ROWS
-        logits = vocab * (logit_rows * (kernels.dtype.itemsize + 4 * _SCORING_COPIES) + sequences * 4 * _SAMPLER_COPIES)
+        logits = logit_rows * vocab * kernels.dtype.itemsize
+        # The product's temporaries are gone by the time its logits are scored and sampled.
+        multiplying = kernels.scratch_bytes(hidden, vocab, logit_rows)
+        sampling = 4 * vocab * (logit_rows * _SCORING_COPIES + sequences * _SAMPLER_COPIES)
+        kept = 4 * vocab * sequences * _KEPT_COPIES
         projection = (self._embedding if self._linear is None else self._linear).nbytes(kernels)
         # On a CPU, the kernels lay a matrix out anew, so a tied head is a copy there.
         shared = self._linear is None and kernels.device.type != "cpu"
         return Footprint(
             weights=self._norm.nbytes + projection,
-            scratch=logits + kernels.scratch_bytes(hidden, vocab, logit_rows) + 3 * 4 * rows * hidden,
+            scratch=logits + kept + max(multiplying, sampling) + 3 * 4 * rows * hidden,
             shared_with_first=projection if shared else 0,
         )
 
