@@ -24,7 +24,7 @@ def create_app(host: Host, key_file: KeyFile | None, ping_interval: float) -> Fa
     app = FastAPI(openapi_url=None)
     app.include_router(openai_routes(host, ping_interval))
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if problem := host.problem:
             issue = {"time": host.changed_at.isoformat(), "description": problem}

@@ -19,7 +19,8 @@ def read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
     try:
         data = path.read_bytes()
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        loader = yaml.SafeLoader(data.decode("utf-16" if utf16 else "utf-8-sig"))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        loader = yaml.SafeLoader(text.replace("\N{NO-BREAK SPACE}", " "))  # these come with text from web pages
         loader.name = str(path)
         root = loader.get_single_node()
     except OSError as error:

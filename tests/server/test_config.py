@@ -86,8 +86,8 @@ def test_p34_blank_means_default(content, caplog):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_p34_files_from_windows(encoding):
-    assert load("network:\r\n  port: 5001\r\n".encode(encoding)).port == 5001
+def test_p34_files_from_windows_and_web_pages(encoding):
+    assert load("network:\r\n\xa0 port:\xa05001\r\n".encode(encoding)).port == 5001
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,17 @@ def test_a_signal_during_the_load(folder, number):
         stop_cleanly(server, number)
 
 
+def test_a_signal_during_a_stalled_download(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(PATIENCE)
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        variables = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        with starting("org/name", env=variables) as server, silent.accept()[0]:
+            assert server.http.head("/health").status_code == 503
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(60) == 0 and "Traceback" not in server.output()
+
+
 def test_p28_a_dead_worker_fails_its_requests_and_is_restarted(folder):
     with serving(folder) as server:
         before = server.complete(prompt="Hello", temperature=0, max_tokens=8)["choices"]

@@ -94,6 +94,11 @@ def test_ignore_eos_goes_past_the_end_token(server):
     assert ("".join(texts), reason) == ("<|im_end|>99", "length")
 
 
+def test_ban_eos_token_makes_the_model_choose_another(server):
+    texts, reason = pieces(server, prompt="2a red fox won", ban_eos_token=True, temperature=0, max_tokens=1)
+    assert reason == "length" and texts != ["<|im_end|>"]
+
+
 def test_p21_scoring_has_a_last_entry_even_if_it_is_the_end_token(server):
     prompt = TOKENIZER.encode("2a red fox won").ids
     reply = server.complete(prompt=prompt, echo=True, logprobs=1, max_tokens=1)

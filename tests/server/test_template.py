@@ -94,8 +94,9 @@ def test_p13_arguments_suit_the_template(expression, expected):
     assert ChatTemplate(source, {}).render(call('{"city":"Tromsø"}')) == expected
 
 
-def test_arguments_that_are_not_json_pass_through():
-    assert ChatTemplate("{{ messages[0].tool_calls[0].function.arguments }}", {}).render(call('{"ci')) == '{"ci'
+@pytest.mark.parametrize("text", ['{"ci', "[" * 5000], ids=["cut", "deep"])
+def test_arguments_that_are_not_json_pass_through(text):
+    assert ChatTemplate("{{ messages[0].tool_calls[0].function.arguments }}", {}).render(call(text)) == text
 
 
 def test_variables_cannot_replace_the_conversation():

@@ -157,7 +157,7 @@ def _plain_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except ValueError:
+        except (ValueError, RecursionError):
             return call  # models do write broken JSON, and clients send it back
     if not isinstance(arguments, Mapping):
         return call

@@ -68,7 +68,8 @@ class GenerationBody(BaseModel):
     stop: Annotated[list[str | int], PlainValidator(_stops)] = _named(
         "stop", "stop_sequence", "stopping_strings", default=[]
     )
-    ignore_eos: bool = _named("ignore_eos", "ban_eos_token", default=False)
+    ignore_eos: bool = False
+    ban_eos_token: bool = False
     add_bos_token: bool | None = None
     logprobs: Annotated[bool | int, PlainValidator(_logprobs)] = _named("logprobs", "n_probs", default=False)
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)

@@ -69,6 +69,8 @@ def _pattern(body: GenerationBody, model: Model, notices: Notices, *, scored: bo
     bias = {token: value for token, value in body.logit_bias.items() if 0 <= token < size}
     if len(bias) < len(body.logit_bias):  # some clients take their ids from another model's tokenizer
         notices.warn(f"logit_bias names ids outside this model's 0 to {size - 1}. They were ignored.")
+    if body.ban_eos_token:
+        bias |= {token: -LARGEST_BIAS for token in model.tokenizer.eos_ids if 0 <= token < size}
     alternatives = body.top_logprobs or (0 if body.logprobs is True else int(body.logprobs))
     return Request(
         id=0,
