@@ -14,7 +14,7 @@ def unpack(words: Tensor, bits: int, dim: int) -> Tensor:
     start = torch.arange(0, 32 * bits, bits, dtype=torch.int32, device=words.device)
     offset = (start % 32).view(-1, *trailing)
     in_first = (32 - offset).clamp(max=bits)
-    runs = words.unflatten(dim, (-1, bits))
+    runs = torch.unflatten(words, dim, (-1, bits))
     low = (runs.index_select(dim + 1, start // 32) >> offset) & ((1 << in_first) - 1)
     high = runs.index_select(dim + 1, (start + bits - 1) // 32) << in_first
     return ((low | high) & ((1 << bits) - 1)).flatten(dim, dim + 1)
@@ -22,7 +22,7 @@ def unpack(words: Tensor, bits: int, dim: int) -> Tensor:
 
 def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
     """The inverse of `unpack` along the last axis. Words may be narrower than the int32 that holds them."""
-    runs = fields.unflatten(-1, (-1, word_bits))
+    runs = torch.unflatten(fields, -1, (-1, word_bits))
     start = torch.arange(0, word_bits * bits, bits, dtype=torch.int32, device=fields.device)
     shifted = runs.long() << (start % word_bits)
     words = shifted.new_zeros((*runs.shape[:-1], bits + 1))

@@ -1,6 +1,7 @@
 """Makes Triton's interpreter (TRITON_INTERPRET=1) run every kernel as it ships."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from kodkod.kernels import ptx_model
+
+
+_NUMPY_TYPES = {"uint32": np.uint32, "int32": np.int32, "fp32": np.float32}
 
 
 def install() -> None:
@@ -32,15 +36,17 @@ def _also_patching(patch: Any) -> Any:
     return patch_more
 
 
+@functools.cache
+def _block_type(kind: Any, shape: tuple[int, ...]) -> Any:
+    return tl.block_type(kind, list(shape))
+
+
 def _inline_asm(asm: Any, constraints: Any, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
     operands = np.broadcast_arrays(*(arg.handle.data for arg in args))
     results = ptx_model.execute(getattr(asm, "value", asm), operands)
     several = isinstance(dtype, tuple)
     tensors = tuple(
-        tl.tensor(
-            interpreter.TensorHandle(result.view(interpreter._get_np_dtype(kind)), kind),
-            tl.block_type(kind, list(result.shape)),
-        )
+        tl.tensor(interpreter.TensorHandle(result.view(_NUMPY_TYPES[kind.name]), kind), _block_type(kind, result.shape))
         for result, kind in zip(results, dtype if several else (dtype,), strict=True)
     )
     return tensors if several else tensors[0]

@@ -16,11 +16,12 @@ if triton.knobs.runtime.interpret:
 class Target:
     capability: int  # 86 for sm_86
     multiprocessors: int
+    matmul_warps: int = 2  # in a program of a tuned product; they share nothing
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
         if device.type != "cuda":
-            return cls(86, 1)  # Triton's interpreter
+            return cls(86, 1, matmul_warps=16)  # the interpreter takes the same time for a program of any width
         card = torch.cuda.get_device_properties(device)
         return cls(10 * card.major + card.minor, card.multi_processor_count)
 
@@ -35,7 +36,7 @@ class Target:
         return 16 * self.multiprocessors
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: object, **options: object) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, *args: object, **options: object) -> None:
     """Runs on the device of the first argument. Triton would use the current device, whichever that is."""
     if 0 in grid:
         return

@@ -3,9 +3,12 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kodkod.kernels.paged import AttentionSpec
 
+# Not cuDNN's, which plans anew for every length.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MASKED_ROWS = 256  # queries that share an explicit mask, which grows with rows x context
 
 
@@ -16,27 +19,31 @@ def first_visible(spec: AttentionSpec, count: int, length: int) -> int:
 
 def attend_span(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """q [count, heads, dim] are the last tokens of keys and values [length, kv_heads, dim]. Returns q's shape."""
-    count, length = len(q), len(keys)
     # KV heads become the batch, and a stride of 0 repeats each for its queries. Unlike `enable_gqa`, this also suits
     # the memory-efficient kernel, which is the only fused one on Turing.
-    q = q.unflatten(1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
+    q = torch.unflatten(q, 1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
     keys, values = (x.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (keys, values))
+    with sdpa_kernel(_BACKENDS):
+        out = _attend(spec, q, keys, values)
+    return out.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _attend(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    count, length = q.shape[2], keys.shape[2]
     whole = spec.window is None or length <= spec.window
     if whole and count in (1, length):
-        out = F.scaled_dot_product_attention(q, keys, values, is_causal=count > 1, scale=spec.scale)
-    elif whole and q.is_cuda:
+        return F.scaled_dot_product_attention(q, keys, values, is_causal=count > 1, scale=spec.scale)
+    if whole and q.is_cuda:
         from torch.nn.attention.bias import causal_lower_right  # takes seconds to import, and gains nothing on a CPU
 
-        out = F.scaled_dot_product_attention(q, keys, values, causal_lower_right(count, length), scale=spec.scale)
-    else:
-        out = _attend_masked(spec, q, keys, values)
-    return out.permute(2, 0, 1, 3).flatten(1, 2)
+        return F.scaled_dot_product_attention(q, keys, values, causal_lower_right(count, length), scale=spec.scale)
+    return _attend_masked(spec, q, keys, values)
 
 
 def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     parts = []
     end = keys.shape[2] - q.shape[2]
-    for rows in q.split(_MASKED_ROWS, dim=2):
+    for rows in torch.split(q, _MASKED_ROWS, dim=2):
         count = rows.shape[2]
         end += count
         start = first_visible(spec, count, end)

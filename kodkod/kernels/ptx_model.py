@@ -84,7 +84,7 @@ def _memory(address: Register, words: int) -> tuple[Register, Register]:
     """The memory that spans these addresses, and each one's index in it."""
     first, last = int(address.min()), int(address.max())
     assert not (address % (4 * words)).any(), "misaligned address"
-    memory = np.frombuffer((ctypes.c_uint32 * ((last - first) // 4 + words)).from_address(first), np.uint32)
+    memory = np.ctypeslib.as_array((ctypes.c_uint32 * ((last - first) // 4 + words)).from_address(first))
     return memory, (address - np.uint64(first)).astype(np.int64) // 4
 
 
@@ -123,7 +123,7 @@ def _mma(types: tuple[type, type, type], a: Operand, b: Operand, c: Operand) -> 
     a_type, b_type, sum_type = types
     row_tiles = len(c) // 2
     right = np.concatenate([_tile(register, b_type) for register in b], axis=2).astype(np.float64)
-    results = []
+    results: Operand = []
     for tile in range(row_tiles):
         left = np.concatenate([_tile(register, a_type) for register in a[tile::row_tiles]], axis=2).astype(np.float64)
         product = left @ right.transpose(0, 2, 1)

@@ -14,7 +14,6 @@ from kodkod.kernels.weights import Weights
 
 ROW_COUNTS = (1, 4, 8, 19, DIRECT_ROWS + 1)
 _ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic stays below a fifth of this.
-_CACHE_ROUNDING = 5e-2  # a value on the edge between two codes may take either
 
 
 class Disagreement(Exception):
@@ -80,7 +79,8 @@ def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device:
         expected = reference(q, k, v, paged_step(spans, decodes, tables, spec.page_size))
         step = paged_step(spans, decodes, tables.to(device), spec.page_size)
         got = candidate(q.to(device), k.to(device), v.to(device), step)
-        _compare(got, expected, _ROUNDING if spec.key_bits == spec.value_bits == 16 else _CACHE_ROUNDING)
+        # A value on the edge between two codes may take either.
+        _compare(got, expected, _ROUNDING + 0.5 / 2 ** min(spec.key_bits, spec.value_bits))
 
 
 def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:

@@ -13,7 +13,7 @@ from kodkod.kernels.tuned.trellis import TunedTrellis
 from tests.kernels.device import DEVICE
 from tests.vectors import LAYERS, Vector, relative_error
 
-TARGET = Target.of(DEVICE)
+TARGET = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)  # a real card's launch settings
 tiers = pytest.mark.parametrize("tier", ["tuned", "portable"])
 
 

@@ -100,7 +100,7 @@ def _sort_rows(group_of: Tensor) -> tuple[Tensor, Tensor, list[int]]:
     """Brings each group's inputs together, padded to 16 rows and the whole to 32. Returns the input in each stored
     row (-1 for padding), the groups that have any, and their rows."""
     ranked, inputs = group_of.sort(stable=True)
-    groups, counts = ranked.unique_consecutive(return_counts=True)
+    groups, counts = torch.unique_consecutive(ranked, return_counts=True)
     sizes = (counts + 15) // 16 * 16
     sizes[-1] += sizes.sum() % 32
     padding_before = (sizes - counts).cumsum(0) - (sizes - counts)

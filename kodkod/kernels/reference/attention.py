@@ -20,7 +20,7 @@ def encode(x: Tensor, bits: int) -> Tensor:
     """[..., dim] -> int16 records: FP16 values, or the packed codes followed by the scales."""
     if bits == 16:
         return saturate(x, torch.float16).view(torch.int16)
-    groups = hadamard(x, GROUP).unflatten(-1, (-1, GROUP))
+    groups = torch.unflatten(hadamard(x, GROUP), -1, (-1, GROUP))
     largest = groups.abs().amax(-1)
     scales = saturate(largest, torch.float16)
     codes = (
@@ -86,7 +86,7 @@ class ReferenceAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         spec, dtype = self._spec, q.dtype
-        q, k, v = (widen(x).unflatten(1, (-1, spec.head_dim)) for x in (q, k, v))
+        q, k, v = (torch.unflatten(widen(x), 1, (-1, spec.head_dim)) for x in (q, k, v))
         if self._norms is not None:
             q, k = rms_norm(q, self._norms.query, self._norms.eps), rms_norm(k, self._norms.key, self._norms.eps)
         cos, sin = (table.index_select(0, step.positions)[:, None] for table in (self._rotary.cos, self._rotary.sin))

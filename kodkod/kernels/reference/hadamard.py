@@ -1,6 +1,7 @@
 """The orthonormal Walsh-Hadamard transform, in Sylvester order. It is its own inverse."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ def _matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     signs = torch.ones(1, 1, dtype=torch.float64)
     while len(signs) < size:
         signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
-    return (signs * size**-0.5).to(device, dtype)
+    return (signs / math.sqrt(size)).to(device, dtype)
 
 
 def hadamard(x: Tensor, size: int) -> Tensor:

@@ -15,7 +15,6 @@ from kodkod.kernels.launch import Target
 from kodkod.kernels.tuned.ptx import load4, mma_bytes, mma_f16, store4
 
 STRIP = TRIP = 64
-WARPS = 2  # in a program; they share nothing
 MAX_REGISTERS = 128  # left to itself, the assembler saves registers by sinking the loads into the loop
 
 

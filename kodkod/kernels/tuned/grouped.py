@@ -18,7 +18,7 @@ from kodkod.kernels.bits import pack, unpack
 from kodkod.kernels.launch import Target, launch
 from kodkod.kernels.portable.stages import Gather
 from kodkod.kernels.tuned import fragments
-from kodkod.kernels.tuned.fragments import MAX_REGISTERS, STRIP, TRIP, WARPS
+from kodkod.kernels.tuned.fragments import MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
 from kodkod.kernels.tuned.runs import biased_pair, centred_pair, field_position, load_planes, run_of
 from kodkod.kernels.weights import GroupedWeights, column_blocks
@@ -217,23 +217,20 @@ class TunedGrouped:
         self._format = {"WIDTHS": tuple(s.bits for s in weights.sections), "ZERO_OFFSET": weights.zero_offset}
 
     def multiply(self, x: Tensor) -> Tensor:
-        rows, tiles = len(x), 1 if len(x) <= 8 else 2
-        grid = (
-            triton.cdiv(rows, 8 * tiles),
-            triton.cdiv(self._strips, WARPS),
-            triton.cdiv(self._trips, self._split_trips),
-        )
-        out = x.new_empty((grid[2], rows, self.columns), dtype=torch.float32)
+        rows, warps = len(x), self._target.matmul_warps
+        tiles, splits = 1 if rows <= 8 else 2, triton.cdiv(self._trips, self._split_trips)
+        grid = triton.cdiv(rows, 8 * tiles), triton.cdiv(self._strips, warps), splits
+        out = x.new_empty((splits, rows, self.columns), dtype=torch.float32)
         operands = self._strips, self.depth // 2, self.stages.prepare(x).view(torch.int32), out, rows, self._split_trips
-        options = {"TILES": tiles, "WARPS": WARPS, "TURING": self._target.turing, "num_warps": WARPS}
+        options = {"TILES": tiles, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}
         launch(grouped_matmul, grid, *self._matrix, *operands, **self._format, **options, maxnreg=MAX_REGISTERS)
         return out
 
     def expand(self, first_column: int, out: Tensor) -> None:
-        strips = len(out) // STRIP
-        grid = triton.cdiv(strips, WARPS), triton.cdiv(self._trips, 4)
+        strips, warps = len(out) // STRIP, self._target.matmul_warps
+        grid = triton.cdiv(strips, warps), triton.cdiv(self._trips, 4)
         operands = strips, self.depth // 2, out.view(torch.int32), first_column // STRIP
-        launch(grouped_expand, grid, *self._matrix, *operands, **self._format, WARPS=WARPS, num_warps=WARPS)
+        launch(grouped_expand, grid, *self._matrix, *operands, **self._format, WARPS=warps, num_warps=warps)
 
 
 def _repack(weights: GroupedWeights, columns: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -24,7 +24,7 @@ from kodkod.kernels import weights as formats
 from kodkod.kernels.launch import Target, launch
 from kodkod.kernels.portable.stages import Rotate
 from kodkod.kernels.tuned import fragments, ptx
-from kodkod.kernels.tuned.fragments import MAX_REGISTERS, STRIP, TRIP, WARPS
+from kodkod.kernels.tuned.fragments import MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.runs import load_planes, run_of
 from kodkod.kernels.weights import INCREMENTS, MULTIPLIERS, TrellisWeights, column_blocks
 
@@ -188,7 +188,7 @@ class TunedTrellis:
             self._words[block.start // STRIP : block.stop // STRIP] = _repack(tiles)
 
     def multiply(self, x: Tensor) -> Tensor:
-        rows, totals = len(x), None
+        rows, warps, totals = len(x), self._target.matmul_warps, None
         if self._mul1 and rows <= 4:
             form, tiles = BYTES, 1
             x, totals = self.stages.prepare_bytes(x, self._split_trips * TRIP)
@@ -196,17 +196,17 @@ class TunedTrellis:
             form, tiles, x = HALVES, 1, self.stages.prepare_doubled(x)
         else:
             form, tiles, x = PAIRS, 2, self.stages.prepare(x).view(torch.int32)
-        grid = triton.cdiv(rows, 16), triton.cdiv(self._strips, WARPS), triton.cdiv(self._trips, self._split_trips)
+        grid = triton.cdiv(rows, 16), triton.cdiv(self._strips, warps), triton.cdiv(self._trips, self._split_trips)
         out = x.new_empty((grid[2], rows, self.columns), dtype=torch.float32)
         operands = self._words, self._trips, self._strips, x, totals, out, rows, self._split_trips
-        options = {"FORM": form.value, "TILES": tiles, "WARPS": WARPS, "TURING": self._target.turing}
-        launch(trellis_matmul, grid, *operands, self._codebook, **options, num_warps=WARPS, maxnreg=MAX_REGISTERS)
+        options = {"FORM": form.value, "TILES": tiles, "WARPS": warps, "TURING": self._target.turing}
+        launch(trellis_matmul, grid, *operands, self._codebook, **options, num_warps=warps, maxnreg=MAX_REGISTERS)
         return out
 
     def expand(self, first_column: int, out: Tensor) -> None:
-        strips = len(out) // STRIP
+        strips, warps = len(out) // STRIP, self._target.matmul_warps
         operands = self._words, self._trips, strips, out.view(torch.int32), first_column // STRIP, self._codebook
-        launch(trellis_expand, (triton.cdiv(strips, WARPS), self._trips), *operands, WARPS, num_warps=WARPS)
+        launch(trellis_expand, (triton.cdiv(strips, warps), self._trips), *operands, warps, num_warps=warps)
 
 
 def _repack(tiles: Tensor) -> Tensor:

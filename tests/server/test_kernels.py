@@ -1,0 +1,34 @@
+"""The server really runs the Triton tiers: in the interpreter, they answer with the reference's tokens."""
+
+import pytest
+
+import kodkod
+from tests import tiny
+from tests.server.running import serving
+from tests.vectors import VECTORS
+
+INTERPRETED = {"TRITON_INTERPRET": "1"}
+
+
+def check(folder, tier, cache_mode, prompt, tokens):
+    with kodkod.load(folder, kernels="reference", cache_mode=cache_mode, devices=["cpu"]) as reference:
+        expected = reference.generate(prompt, max_tokens=tokens, temperature=0)
+    with serving(folder, "--kernels", tier, "--cache-mode", cache_mode, "--devices", "cpu", env=INTERPRETED) as server:
+        reply = server.complete(prompt=prompt, max_tokens=tokens, temperature=0, n=2)
+        assert f", {tier})" in server.output()
+    assert [choice["text"] for choice in reply["choices"]] == [expected, expected]
+    assert reply["usage"]["completion_tokens"] == 2 * tokens
+
+
+@pytest.mark.parametrize("cache_mode", ["FP16", "Q4"])
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3])
+def test_a_very_small_model(build, tier, cache_mode, tmp_path):
+    check(build(tmp_path), tier, cache_mode, tiny.PROMPT, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("converter", ["exl2", "exl3"])
+def test_the_real_converters_checkpoints(converter, tier):
+    check(VECTORS / converter / "tiny-llama", tier, "FP16", tiny.PROMPT, 4)
