@@ -1,4 +1,4 @@
-"""Counts the machine instructions in the main loop of the tuned kernels, at Llama-3.1-8B's attention shapes.
+"""Counts the machine instructions in the main loop of the tuned kernels, at Llama-3.1-8B's widths.
 
 python -m benchmarks.loop_costs [CAPABILITY ...]
 """

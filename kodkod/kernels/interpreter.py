@@ -10,7 +10,6 @@ from triton.runtime import interpreter
 
 from kodkod.kernels import ptx_model
 
-
 _NUMPY_TYPES = {"uint32": np.uint32, "int32": np.int32, "fp32": np.float32}
 
 

@@ -57,24 +57,12 @@ def _decode(planes, scaling, RUN: tl.constexpr, ZERO_OFFSET: tl.constexpr):
 
 @triton.jit
 def _walk(
-    words,
-    nibbles,
-    scales,
-    sections,
-    strip_words,
-    groups,
-    strip,
-    lane,
-    first,
-    last,
-    state,
-    visit: tl.constexpr,
-    context,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
-    TURING: tl.constexpr,
+    matrix, strip, lane, span, state, visit: tl.constexpr, context, WIDTHS: tl.constexpr, ZERO_OFFSET: tl.constexpr
 ):
-    """Folds `visit` over a strip's trips from `first` up to `last`, in a loop for each section."""
+    """Folds `visit` over a span of a strip's trips, in a loop for each section. An entry of `sections` is 16 times its
+    trips plus the logarithm of its group size."""
+    words, nibbles, scales, sections, strip_words, groups = matrix
+    first, last = span
     words += strip.to(tl.int64) * strip_words + lane * 4
     nibbles += strip * groups * 8 + lane // 4
     if ZERO_OFFSET is not None:
@@ -89,7 +77,7 @@ def _walk(
         for trip in range(begin, tl.minimum(last - start, trips)):
             planes = load_planes(pointer, WIDTHS[section], 128)
             scaling = _load_scales(nibbles, scales, first_group + ((4 * trip + lane % 4) >> shift), ZERO_OFFSET)
-            state = visit(state, planes, scaling, start + trip, context, ZERO_OFFSET, TURING)
+            state = visit(state, planes, scaling, start + trip, context, ZERO_OFFSET)
             pointer += WIDTHS[section] * 128
         words += trips * (WIDTHS[section] * 128)
         start += trips
@@ -98,8 +86,9 @@ def _walk(
 
 
 @triton.jit
-def _add_trip(sums, planes, scaling, trip, context, ZERO_OFFSET: tl.constexpr, TURING: tl.constexpr):
-    x, offsets = context
+def _add_trip(sums, planes, scaling, trip, context, ZERO_OFFSET: tl.constexpr):
+    x, offsets = context[0], context[1]
+    TURING: tl.constexpr = context[2]
     activations = fragments.load_activations(x + trip * 32, offsets, 8)
     result = ()
     for run in tl.static_range(4):
@@ -109,7 +98,7 @@ def _add_trip(sums, planes, scaling, trip, context, ZERO_OFFSET: tl.constexpr, T
 
 
 @triton.jit
-def _store_trip(state, planes, scaling, trip, context, ZERO_OFFSET: tl.constexpr, TURING: tl.constexpr):
+def _store_trip(state, planes, scaling, trip, context, ZERO_OFFSET: tl.constexpr):
     out, strip, lane, row_words = context
     for run in tl.static_range(4):
         fragments.store_run(out, _decode(planes, scaling, run, ZERO_OFFSET), run, strip, lane, trip, row_words)
@@ -140,27 +129,11 @@ def grouped_matmul(
     Grid: row blocks, strips, splits."""
     strip, lane = fragments.place(tl.program_id(1), strips, WARPS)
     first_row, split = tl.program_id(0) * (8 * TILES), tl.program_id(2)
-    context = x, fragments.activation_offsets(lane, first_row, rows, row_words, TILES, 8)
+    offsets = fragments.activation_offsets(lane, first_row, rows, row_words, TILES, 8)
+    matrix = words, nibbles, scales, sections, strip_words, groups
+    span = split * split_trips, (split + 1) * split_trips
     sums = fragments.zero_sums(lane, TILES, tl.float32)
-    first, last = split * split_trips, (split + 1) * split_trips
-    sums = _walk(
-        words,
-        nibbles,
-        scales,
-        sections,
-        strip_words,
-        groups,
-        strip,
-        lane,
-        first,
-        last,
-        sums,
-        _add_trip,
-        context,
-        WIDTHS,
-        ZERO_OFFSET,
-        TURING,
-    )
+    sums = _walk(matrix, strip, lane, span, sums, _add_trip, (x, offsets, TURING), WIDTHS, ZERO_OFFSET)
     fragments.store_sums(out + split * rows * strips * 64, sums, strip, lane, first_row, rows, strips * 64)
 
 
@@ -182,25 +155,9 @@ def grouped_expand(
 ):
     """out: float16 [strips * 64, depth] seen as int32. Grid: strips, fours of trips."""
     strip, lane = fragments.place(tl.program_id(0), strips, WARPS)
-    first = 4 * tl.program_id(1)
-    _walk(
-        words,
-        nibbles,
-        scales,
-        sections,
-        strip_words,
-        groups,
-        first_strip + strip,
-        lane,
-        first,
-        first + 4,
-        lane,
-        _store_trip,
-        (out, strip, lane, row_words),
-        WIDTHS,
-        ZERO_OFFSET,
-        False,
-    )
+    matrix = words, nibbles, scales, sections, strip_words, groups
+    span, context = (4 * tl.program_id(1), 4 * tl.program_id(1) + 4), (out, strip, lane, row_words)
+    _walk(matrix, first_strip + strip, lane, span, lane, _store_trip, context, WIDTHS, ZERO_OFFSET)
 
 
 class TunedGrouped:

@@ -200,7 +200,9 @@ class TunedTrellis:
         out = x.new_empty((grid[2], rows, self.columns), dtype=torch.float32)
         operands = self._words, self._trips, self._strips, x, totals, out, rows, self._split_trips
         options = {"FORM": form.value, "TILES": tiles, "WARPS": warps, "TURING": self._target.turing}
-        launch(trellis_matmul, grid, *operands, self._codebook, **options, num_warps=warps, maxnreg=MAX_REGISTERS)
+        # Some rates of PAIRS spill if the assembler is given a figure, and on Turing some spill if it is not.
+        registers = None if form == PAIRS and not self._target.turing else MAX_REGISTERS
+        launch(trellis_matmul, grid, *operands, self._codebook, **options, num_warps=warps, maxnreg=registers)
         return out
 
     def expand(self, first_column: int, out: Tensor) -> None:
