@@ -6,12 +6,11 @@ import logging
 import os
 import signal
 import sys
-import tomllib
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
+from kodkod import __version__
 from kodkod.errors import KodkodError
 from kodkod.server.settings import KEYS, Settings, flag_for
 from kodkod.server.source import Repository, locate
@@ -97,7 +96,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "kodkod", description="An OpenAI-compatible server for EXL2, EXL3 and GPTQ models.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"kodkod {_version()}")
+    parser.add_argument("--version", action="version", version=f"kodkod {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_serve_flags(commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False))
     _add_convert_flags(commands.add_parser("convert", help="quantize a model", allow_abbrev=False))
@@ -109,14 +108,6 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         advice = f"Did you mean {close[0]}?" if close else f"See: kodkod {arguments[0]} --help"
         parser.exit(2, f"kodkod: '{word}' is not an argument of this command. {advice}\n")
     return options
-
-
-def _version() -> str:
-    try:
-        return metadata.version("kodkod")
-    except metadata.PackageNotFoundError:
-        project = Path(__file__).parents[1] / "pyproject.toml"  # a checkout that was never installed
-        return str(tomllib.loads(project.read_text("utf-8"))["project"]["version"]) if project.exists() else "unknown"
 
 
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
+from kodkod import __version__
 from kodkod.cli import parse_arguments
 from kodkod.engine.folder import check_folder
 from tests import tiny
@@ -52,8 +52,7 @@ def test_a_misspelt_flag_gets_a_suggestion(capsys):
 
 
 def test_help_and_version(tmp_path):
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert kodkod("--version", cwd=tmp_path).stdout == f"kodkod {version}\n"
+    assert kodkod("--version", cwd=tmp_path).stdout == f"kodkod {__version__}\n"
     assert "convert" in kodkod("--help", cwd=tmp_path).stdout
     assert "--cache-mode" in kodkod("serve", "--help", cwd=tmp_path).stdout
 

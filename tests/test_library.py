@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,8 +41,6 @@ def stepped(monkeypatch):
 def test_the_public_names():
     assert sorted(kodkod.__all__) == ["KodkodError", "Model", "__version__", "load"]
     assert [name for name in dir(kodkod.Model) if name[0] != "_"] == ["close", "generate", "stream"]
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert "version" in project.get("dynamic", ()) or project["version"] == kodkod.__version__
 
 
 def test_generate_and_stream(model):

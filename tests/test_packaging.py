@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from kodkod import __version__
+
 ROOT = Path(__file__).parents[1]
 TINY = ROOT / "tests/data/vectors/exl2/tiny-llama"
 
@@ -59,6 +61,7 @@ def test_it_installs_elsewhere_and_serves(tmp_path, package):
     # The large ones are borrowed. A folder that is named in a .pth file does not bring its editable installs along.
     packages = next(target.glob("lib/python*/site-packages"))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    assert (packages / f"kodkod-{__version__}.dist-info").is_dir()
     assert modules(packages / "kodkod") == modules(ROOT / "kodkod")
 
     expected = json.loads((TINY / "expected.json").read_text())

@@ -13,7 +13,7 @@ from kodkod.kernels.reference.linear import DequantizingLinear
 from kodkod.kernels.weights import Weights
 
 ROW_COUNTS = (1, 4, 8, 19, DIRECT_ROWS + 1)
-_ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic stays below a fifth of this.
+_ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic is well inside this.
 
 
 class Disagreement(Exception):
