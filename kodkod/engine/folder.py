@@ -6,8 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from kodkod.engine.headers import Entry, read_header, read_start
+from kodkod.engine.headers import Entry, read_header
 from kodkod.errors import KodkodError
+from kodkod.files import is_present, read_start
 
 WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
 
@@ -19,7 +20,7 @@ def check_folder(folder: Path) -> None:
     read_headers(folder)
     read_config(folder)
     tokenizer = folder / "tokenizer.json"
-    if not _present(tokenizer):
+    if not is_present(tokenizer):
         raise KodkodError(
             f"{folder} has no tokenizer.json. Copy it from the original model's repository; "
             "tokenizer.model or vocab.json alone is not enough."
@@ -39,11 +40,11 @@ def read_headers(folder: Path) -> list[dict[str, Entry]]:
 
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
-    if not _present(path):
+    if not is_present(path):
         raise KodkodError(f"{folder} has no config.json. Download the model's whole folder, not only its weights.")
     config = read_json(path)
     check_quantization(str(folder), config.get("quantization_config") or config.get("quantization"))
-    if _present(folder / "quantize_config.json") and "quantization_config" not in config:
+    if is_present(folder / "quantize_config.json") and "quantization_config" not in config:
         check_quantization(str(folder), {"quant_method": "gptq"} | read_json(folder / "quantize_config.json"))
     return config
 
@@ -126,11 +127,6 @@ def _check_shards(folder: Path, weights: list[str]) -> None:
             for number in range(first, first + int(total)):
                 if (wanted := f"{stem}-{number:0{digits}}-of-{total}.safetensors") not in weights:
                     raise KodkodError(f"{folder} lacks the shard {wanted}. Finish the download.")
-
-
-def _present(path: Path) -> bool:
-    """True for a dangling link too, which has a message of its own."""
-    return path.exists() or path.is_symlink()
 
 
 def _gguf(where: str) -> KodkodError:

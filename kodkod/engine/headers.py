@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kodkod.errors import KodkodError
+from kodkod.files import read_start
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _ITEM_BYTES = {"BOOL": 1, "U8": 1, "I8": 1, "I16": 2, "F16": 2, "BF16": 2, "I32": 4, "F32": 4, "I64": 8, "F64": 8}
@@ -21,26 +22,6 @@ class Entry:
     shape: tuple[int, ...]
     offset: int  # from the start of the file; may be odd
     nbytes: int
-
-
-def read_start(path: Path, count: int = -1) -> bytes:
-    """The first `count` bytes of a model's file, or all of it. Refuses what only stands in for the file."""
-    if path.is_symlink() and not path.exists():
-        raise KodkodError(
-            f"{path} is a link to {path.readlink()}, which does not exist. "
-            "Download the model again, or copy it with its links followed (cp -rL)."
-        )
-    try:
-        with path.open("rb") as file:
-            data = file.read(count)
-    except OSError as error:
-        raise KodkodError(f"{path} cannot be read: {error.strerror}. Check the file and its permissions.") from error
-    if data.startswith(b"version https://git-lfs"):
-        raise KodkodError(
-            f"{path} is a Git LFS pointer, not the file itself. Install Git LFS and run 'git lfs pull' in "
-            f"{path.parent}, or give the model's Hugging Face id instead of a folder."
-        )
-    return data
 
 
 def read_header(path: Path) -> dict[str, Entry]:

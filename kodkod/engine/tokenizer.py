@@ -1,17 +1,22 @@
 """Text to token ids and back, from a model folder's tokenizer.json."""
 
 import json
+import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from kodkod.errors import KodkodError
+from kodkod.files import is_present, read_text
+
+logger = logging.getLogger(__name__)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
@@ -20,12 +25,12 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._backend = _read_backend(folder)
         settings = _read_settings(folder / "tokenizer_config.json")
-        self.size: int = max(self._backend.get_vocab(with_added_tokens=True).values(), default=-1) + 1
-        if not self.size:
-            raise KodkodError(f"{folder / 'tokenizer.json'} has an empty vocabulary. Download it again.")
         self.special_tokens: Mapping[str, str] = _special_tokens(
             _read_settings(folder / "special_tokens_map.json"), settings
         )
+        _add_declared_tokens(self._backend, folder, settings)
+        _keep_whole(self._backend, self.special_tokens.values())
+        self.size: int = max(self._backend.get_vocab(with_added_tokens=True).values()) + 1
         self.eos_ids: frozenset[int] = frozenset([*_configured_eos(folder), *self._special_id("eos_token")])
 
         opening = self._opening()
@@ -99,42 +104,75 @@ def _read_backend(folder: Path) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
     if not folder.is_dir():
         raise KodkodError(f"There is no model folder at {folder}. Check the path.")
-    if not path.is_file():
+    if not is_present(path):
         raise KodkodError(f"{folder} has no tokenizer.json. Copy it from the repository of the original model.")
-    text = _read_text(path)
+    text = read_text(path)
     try:
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise KodkodError(
             f"{path} cannot be read as a tokenizer ({error}). Download it again, or upgrade the tokenizers package."
         ) from error
+    if not backend.get_vocab_size():
+        raise KodkodError(f"{path} has an empty vocabulary. Download it again.")
     # Files saved during training keep these settings, which would silently cut or pad prompts.
     backend.no_truncation()
     backend.no_padding()
     return backend
 
 
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise KodkodError(f"{path} cannot be read ({error}). Check its permissions, or download it again.") from error
-    if text.startswith("version https://git-lfs"):
-        raise KodkodError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
-    return text
-
-
 def _read_settings(path: Path) -> dict[str, Any]:
     """The JSON object in an optional file."""
-    if not path.is_file():
+    if not is_present(path):
         return {}
     try:
-        settings = json.loads(_read_text(path))
+        settings = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise KodkodError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
     if not isinstance(settings, dict):
         raise KodkodError(f"{path} does not hold a JSON object. Download it again.")
     return settings
+
+
+def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Fine-tunes may add tokens, their end token among them, and leave tokenizer.json as it was."""
+    try:
+        declared = {int(n): {"content": text} for text, n in _read_settings(folder / "added_tokens.json").items()}
+        declared |= {int(n): entry for n, entry in (settings.get("added_tokens_decoder") or {}).items()}
+        tokens = {
+            n: tokenizers.AddedToken(entry["content"], **{key: entry[key] for key in _MATCHING_FLAGS if key in entry})
+            for n, entry in sorted(declared.items())
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise KodkodError(
+            f"The added tokens in tokenizer_config.json or added_tokens.json in {folder} are damaged ({error!r}). "
+            "Download those files again."
+        ) from error
+    present, misfits = _added_texts(backend), []
+    for number, token in tokens.items():
+        if token.content in present:
+            continue
+        # The library gives a new token the next free id, and no other.
+        known = backend.token_to_id(token.content)
+        if number == (backend.get_vocab_size() if known is None else known):
+            backend.add_tokens([token])
+        else:
+            misfits.append(f"{token.content} as {number}")
+    if misfits:
+        logger.warning(
+            f"Added tokens whose ids do not fit {folder / 'tokenizer.json'} are ignored: {', '.join(misfits[:5])}. "
+            "If the model needs them, take all the tokenizer's files from its original repository."
+        )
+
+
+def _keep_whole(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> None:
+    """A special token that is only in the ordinary vocabulary would be cut into pieces when a template writes it."""
+    missing = sorted(set(texts) - _added_texts(backend))
+    backend.add_special_tokens([text for text in missing if backend.token_to_id(text) is not None])
+
+
+def _added_texts(backend: tokenizers.Tokenizer) -> set[str]:
+    return {token.content for token in backend.get_added_tokens_decoder().values()}
 
 
 def _special_tokens(*sources: Mapping[str, Any]) -> dict[str, str]:

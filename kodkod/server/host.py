@@ -39,6 +39,8 @@ async def load_model(name: str, options: LoadOptions, template_name: str | None)
     logger.info("%s", engine.info.summary)
     if template is None:
         logger.warning("%s has no chat template, so it serves /v1/completions only. See --prompt-template.", name)
+    elif fault := template.syntax_fault():
+        logger.warning("%s serves /v1/completions only. %s", name, fault)
     return Model(name, tokenizer, template, engine, int(time.time()))
 
 

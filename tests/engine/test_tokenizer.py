@@ -92,3 +92,42 @@ def test_unusable_files_are_named(tmp_path, name, content, message):
     path.unlink() if content is None else path.write_text(content)
     with pytest.raises(KodkodError, match=message):
         Tokenizer(tmp_path)
+
+
+def declare_tokens(folder, tokens, **settings):
+    entries = {str(number): {"content": text, "special": True, "normalized": False} for text, number in tokens.items()}
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": entries} | settings))
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "added_tokens.json"])
+def test_p7_tokens_that_tokenizer_json_lacks_match_transformers(tmp_path, file):
+    tokens = {"<|end|>": tiny.VOCAB_SIZE + 1, "<|turn|>": tiny.VOCAB_SIZE}
+    folder = tiny.dense(tmp_path)
+    if file == "added_tokens.json":
+        (folder / file).write_text(json.dumps(tokens))
+        (folder / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
+    else:
+        declare_tokens(folder, tokens, eos_token="<|end|>")
+    expected = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    tokenizer, text = Tokenizer(folder), "<|turn|>a<|end|>"
+    assert tokenizer.encode(text) == expected.encode(text) == [tiny.VOCAB_SIZE, 67, tiny.VOCAB_SIZE + 1]
+    assert expected.eos_token_id in tokenizer.eos_ids and tokenizer.size == len(expected)
+
+
+def test_a_declared_token_whose_id_is_taken_is_ignored_with_a_warning(tmp_path, caplog):
+    declare_tokens(tiny.dense(tmp_path), {"<|end|>": 67})
+    assert Tokenizer(tmp_path).size == tiny.VOCAB_SIZE
+    assert "<|end|> as 67" in caplog.text
+
+
+def test_a_special_token_from_the_ordinary_vocabulary_stays_whole(tmp_path):
+    path = sentencepiece(tmp_path) / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens": []}))
+    assert Tokenizer(tmp_path).encode("sky</s>")[-1] == EOS
+
+
+def test_a_dangling_link_is_not_taken_for_an_absent_file(tmp_path):
+    (sentencepiece(tmp_path) / "generation_config.json").symlink_to("gone")
+    with pytest.raises(KodkodError, match="link to gone"):
+        Tokenizer(tmp_path)

@@ -117,3 +117,19 @@ def test_variables_cannot_replace_the_conversation():
 def test_failures_are_reported_plainly(source, message):
     with pytest.raises(KodkodError, match=message):
         ChatTemplate(source, {}).render(HELLO)
+
+
+def test_a_syntax_fault_is_known_before_any_request():
+    assert "not valid Jinja" in ChatTemplate("{% for x in %}", {}).syntax_fault()
+    assert ChatTemplate("{{ raise_exception('Only when rendered') }}", {}).syntax_fault() is None
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "chat_template.json", "tabby_template.jinja"])
+def test_what_stands_in_for_a_template_is_refused(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00")
+    with pytest.raises(KodkodError, match="LFS pointer"):
+        load_template(tmp_path, {})
+    (tmp_path / name).unlink()
+    (tmp_path / name).symlink_to("gone")
+    with pytest.raises(KodkodError, match="link to gone"):
+        load_template(tmp_path, {})

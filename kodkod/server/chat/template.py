@@ -15,6 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kodkod.errors import KodkodError
+from kodkod.files import is_present, read_text
 
 USER_TEMPLATES = Path("templates")
 
@@ -53,13 +54,16 @@ class ChatTemplate:
             return (self._for_tools if tools else self._for_chat).render(context)
         except KodkodError:
             raise
-        except jinja2.TemplateSyntaxError as error:
-            raise KodkodError(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
-                "Put a working one in chat_template.jinja in the model's folder."
-            ) from error
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             raise KodkodError(f"The chat template could not render these messages: {error}") from error
+
+    def syntax_fault(self) -> str | None:
+        """Why no conversation can be rendered, if that is so."""
+        try:
+            _ = self._for_chat
+        except KodkodError as error:
+            return str(error)
+        return None
 
     @cached_property
     def _for_chat(self) -> jinja2.Template:
@@ -90,32 +94,25 @@ def _model_templates(folder: Path) -> dict[str, str]:
     sources = _templates_in_json(folder / "tokenizer_config.json") | _templates_in_json(folder / "chat_template.json")
     sources |= _templates_in(folder / "additional_chat_templates")
     for path in (folder / "chat_template.jinja", folder / "tabby_template.jinja"):
-        if path.is_file():
-            sources["default"] = _read(path)
+        if is_present(path):
+            sources["default"] = read_text(path)
     return sources
 
 
 def _templates_in(directory: Path) -> dict[str, str]:
-    return {path.stem: _read(path) for path in directory.glob("*.jinja")}
+    return {path.stem: read_text(path) for path in directory.glob("*.jinja")}
 
 
 def _templates_in_json(path: Path) -> dict[str, str]:
-    if not path.is_file():
+    if not is_present(path):
         return {}
     try:
-        entry = json.loads(_read(path)).get("chat_template") or []
+        entry = json.loads(read_text(path)).get("chat_template") or []
         if isinstance(entry, str):
             return {"default": entry}
         return dict(entry) if isinstance(entry, dict) else {item["name"]: item["template"] for item in entry}
     except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise KodkodError(f"{path} is damaged ({error}). Download it again.") from error
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise KodkodError(f"{path} cannot be read ({error}). It must be readable UTF-8 text.") from error
 
 
 class _Arguments(dict[str, Any]):
@@ -179,9 +176,14 @@ def _compile(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json  # Jinja's own sorts keys and escapes for HTML
-    return environment.from_string(
-        source, {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-    )
+    functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+    try:
+        return environment.from_string(source, functions)
+    except jinja2.TemplateSyntaxError as error:
+        raise KodkodError(
+            f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+            "Put a working one in chat_template.jinja in the model's folder."
+        ) from error
 
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
