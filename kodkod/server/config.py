@@ -43,7 +43,9 @@ def _from_file(path: Path) -> dict[str, Any]:
             settings = [("", section, body)]
         for parent, name, node in settings:
             where = f"{yamlfile.place(node)}: {parent + '.' if parent else ''}{name}"
-            if name not in KEYS or KEYS[name].section != parent:
+            if name in KEYS and not parent:
+                logger.warning("%s is used, but belongs indented under '%s:'.", where, KEYS[name].section)
+            elif name not in KEYS or KEYS[name].section != parent:
                 match = _closest(name)
                 _warn(where, match and f"'{match}', indented under '{KEYS[match].section}:'")
                 continue

@@ -122,11 +122,16 @@ def test_p35_a_bad_value_names_its_key_and_the_choices():
         load("", variables={"TABBY_NETWORK_PORT": "70000"})
 
 
+def test_p33_a_key_that_lost_its_indentation_still_applies(caplog):
+    assert load("model:\nmodel_name: mine\nport: 5012\n") == Settings(model_name="mine", port=5012)
+    assert "line 3: port is used, but belongs indented under 'network:'" in caplog.text
+
+
 def test_each_other_key_gets_one_warning(caplog):
-    content = "port: 1\nmodel:\n  max_seq_lem: 5\n  vision: true\ndraft_model:\n  draft_cache_mode: Q4\n"
+    content = "prot: 1\nmodel:\n  max_seq_lem: 5\n  vision: true\ndraft_model:\n  draft_cache_mode: Q4\n"
     assert load(content, variables={"TABBY_NETWORK_PROT": "1", "PATH": "/"}) == Settings()
     assert caplog.messages == [
-        "config.yml, line 1: port has no effect in kodkod. Did you mean 'port', indented under 'network:'?",
+        "config.yml, line 1: prot has no effect in kodkod. Did you mean 'port', indented under 'network:'?",
         "config.yml, line 3: model.max_seq_lem has no effect in kodkod. "
         "Did you mean 'max_seq_len', indented under 'model:'?",
         "config.yml, line 4: model.vision has no effect in kodkod.",
