@@ -47,15 +47,7 @@ class EngineClient:
     @classmethod
     async def start(cls, options: LoadOptions, progress: Callable[[int, int], None] | None = None) -> "EngineClient":
         """Start a worker and wait until its model can generate. Raises `KodkodError` if it cannot load."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours)
-            try:
-                process = await _spawn(theirs)
-            except BaseException:
-                writer.close()
-                raise
-        client = cls(process, reader, writer, progress)
+        client = cls(*await _connect(), progress)
         try:
             client._send(wire.Load(options, logging.getLogger("kodkod").getEffectiveLevel()))
             await client._loaded
@@ -64,6 +56,19 @@ class EngineClient:
             await client.close()
             raise
         return client
+
+    @classmethod
+    async def check_room(cls, options: LoadOptions, weight_bytes: int) -> None:
+        """Raises `KodkodError` if the devices are missing or too small for such weights. It reads no folder."""
+        client = cls(*await _connect(), None)
+        try:
+            client._send(wire.CheckRoom(options, weight_bytes))
+            await client._loaded  # nothing is loaded, so this ends with the worker
+        except KodkodError:
+            if client._process.returncode != 0:
+                raise
+        finally:
+            await client.close()
 
     @property
     def info(self) -> ModelInfo:
@@ -177,6 +182,17 @@ class EngineClient:
                     self._loaded.set_result(report)
             case wire.Fatal(message):
                 self._cause = self._cause or message
+
+
+async def _connect() -> tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            return await _spawn(theirs), reader, writer
+        except BaseException:
+            writer.close()
+            raise
 
 
 async def _spawn(link: socket.socket) -> asyncio.subprocess.Process:

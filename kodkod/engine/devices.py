@@ -29,6 +29,18 @@ def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
     return choose_budgets(options, gpus, _free_bytes)
 
 
+def check_room(options: LoadOptions, weight_bytes: int) -> None:
+    """Refuse a model that is known only by its size, if its weights alone could not fit."""
+    budgets = find_budgets(options)
+    if weight_bytes > sum(budget for _, budget in budgets):
+        room = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets)
+        fix = "raise gpu_split" if options.gpu_split else "free some memory"
+        raise KodkodError(
+            f"Not enough memory: the model's weights alone need at least {size_text(weight_bytes)}, and it may use "
+            f"{room}. They were not downloaded. Choose a lower bitrate or a smaller model, {fix}, or add a device."
+        )
+
+
 def choose_budgets(options: LoadOptions, gpus: int, free_bytes: Callable[[str], int]) -> list[tuple[str, int]]:
     """Each device's name and the bytes that it may hold, in the order in which they are filled."""
     _check_sizes("gpu_split", options.gpu_split, "GB")

@@ -3,7 +3,9 @@
 import errno
 import glob
 import logging
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -21,6 +23,7 @@ _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
@@ -28,20 +31,26 @@ _WORK_FILES = ("cal_data.safetensors", "hidden_states.safetensors")  # left by t
 _LISTING_SECONDS = 15
 
 
-def fetch_model(repo_id: str, revision: str | None) -> Path:
-    """The folder of a model, downloaded unless it is cached. What cannot run is refused before its weights come."""
+def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None] | None = None) -> Path:
+    """The folder of a model, downloaded unless it is cached. What cannot run is refused before its weights come.
+
+    `admit` may refuse too, by raising. It is given the least memory that the weights could take, in bytes.
+    """
     where = f"{repo_id} (revision {revision})" if revision else repo_id
     cached = _cached(repo_id, revision)
     # The client's network errors change with its HTTP library from release to release, and share no base class.
     try:
-        info = huggingface_hub.HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS)
+        info = huggingface_hub.HfApi().model_info(
+            repo_id, revision=revision, timeout=_LISTING_SECONDS, files_metadata=True
+        )
     except Exception as error:
         if cached is None:
             raise _explain(error, repo_id, where) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning(f"Using the cached copy of {where}, since the Hub gave no listing: {_cause(error)}")
         return cached
-    names = [file.rfilename for file in info.siblings or ()]
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    names = list(sizes)
     _check_repository(repo_id, where, names)
     small = [name for name in _SMALL_FILES if name in names]
     wanted = small + _weights(names)
@@ -50,6 +59,8 @@ def fetch_model(repo_id: str, revision: str | None) -> Path:
     config = read_json(_download(repo_id, revision, where, small) / "config.json")
     check_quantization(where, config.get("quantization_config") or config.get("quantization"))
     read_architecture(config, where)
+    if admit is not None:
+        admit(_least_memory(config, sum(sizes[name] for name in _weights(names))))
     folder = _download(repo_id, revision, where, wanted)
     check_folder(folder)
     return folder
@@ -59,6 +70,12 @@ def _weights(names: list[str]) -> list[str]:
     weights = [name for name in names if is_weights(name) and name not in _WORK_FILES]
     # Mistral's repositories hold every weight a second time, under its own names.
     return [name for name in weights if not name.startswith("consolidated")] or weights
+
+
+def _least_memory(config: Mapping[str, Any], file_bytes: int) -> int:
+    """Files may hold tensors that are never loaded, and a GPU halves weights of 32 bits."""
+    narrow = config.get("quantization_config") or "16" in str(config.get("dtype") or config.get("torch_dtype"))
+    return int(file_bytes * (0.9 if narrow else 0.45))
 
 
 def _check_repository(repo_id: str, where: str, names: list[str]) -> None:

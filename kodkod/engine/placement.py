@@ -170,7 +170,10 @@ def _refusal(hosts: Sequence[Host], options: LoadOptions, wanted: Context, large
         f"and may use {budgets}. "
     )
     if largest is None:
-        message += "No context fits: free some memory, add a device, lower chunk_size, or use a smaller model."
+        message += (
+            "No context fits: free some memory, add a device, lower chunk_size or max_batch_size, "
+            "or use a smaller model."
+        )
     else:
         keys = "cache_size" if largest.max_seq_len == wanted.max_seq_len else "max_seq_len and cache_size"
         message += f"Lower {keys} to {largest.cache_size} or less{_cache_hint(options)}."

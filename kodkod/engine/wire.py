@@ -21,6 +21,14 @@ class Load:
 
 
 @dataclass(frozen=True)
+class CheckRoom:
+    """Instead of `Load`. The worker exits with status 0 if the devices exist and could hold that much."""
+
+    options: LoadOptions
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
 class Submit:
     requests: tuple[Request, ...]
 
@@ -60,7 +68,7 @@ class Fatal:
     message: str
 
 
-Command = Load | Submit | Cancel | AskStats
+Command = Load | CheckRoom | Submit | Cancel | AskStats
 Report = Progress | ModelInfo | Log | Stepped | EngineStats | Fatal
 
 

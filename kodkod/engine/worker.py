@@ -76,6 +76,14 @@ class _Forwarder(logging.Handler):
             self.handleError(record)
 
 
+def _check_room(question: wire.CheckRoom) -> NoReturn:
+    from kodkod.engine.devices import check_room
+
+    logging.disable(logging.WARNING)  # the load that follows gives the same warnings
+    check_room(question.options, question.weight_bytes)
+    os._exit(0)
+
+
 def _load(options: LoadOptions, link: Link) -> "Engine":
     check_folder(options.folder)
     tokenizer = Tokenizer(options.folder)
@@ -113,13 +121,15 @@ def main() -> NoReturn:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)  # a compiler that outlives this process must not keep the socket open
     link = Link(channel)
-    load = link.commands.get()
-    assert isinstance(load, wire.Load)
+    first = link.commands.get()
     logging.getLogger().addHandler(_Forwarder(link))
-    logging.getLogger("kodkod").setLevel(load.log_level)
     logging.captureWarnings(True)
     try:
-        _serve(_load(load.options, link), link)
+        if isinstance(first, wire.CheckRoom):
+            _check_room(first)
+        assert isinstance(first, wire.Load)
+        logging.getLogger("kodkod").setLevel(first.log_level)
+        _serve(_load(first.options, link), link)
     except KodkodError as error:
         link.die(str(error))
     except Exception as error:

@@ -5,13 +5,10 @@ import errno
 import ipaddress
 import json
 import logging
-import os
 import shlex
 import signal
 import socket
-import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,19 +17,17 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kodkod.engine.folder import check_folder
-from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
 from kodkod.server.app import create_app
 from kodkod.server.auth import KEY_FILE, KeyFile
 from kodkod.server.host import Host, Model, load_model
+from kodkod.server.obtain import obtain
 from kodkod.server.settings import Settings
 from kodkod.server.source import Repository, locate
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_REPOSITORY = Repository("HuggingFaceTB/SmolLM2-360M-Instruct")
-DEFAULT_FOLDER = "SmolLM2-360M-Instruct-exl2-6bpw"
-PATIENCE = 5  # seconds that a connection or a child process gets to end by itself
+PATIENCE = 5  # seconds that a connection gets to end by itself
 
 
 def serve(settings: Settings) -> None:
@@ -95,7 +90,7 @@ async def _run(
     server = _Server(app)
 
     async def keep_model() -> None:
-        name, folder = await _obtain(source, settings.model_dir)
+        name, folder = await obtain(source, settings)
         load = partial(load_model, name, settings.load_options(folder), settings.prompt_template)
         await host.run(load, lambda model: print(_welcome(model, url, key_file), flush=True))
 
@@ -116,48 +111,6 @@ async def _run(
         await answering
 
 
-async def _obtain(source: Path | Repository | None, model_dir: Path) -> tuple[str, Path]:
-    """The name to serve the model under, and its folder."""
-    if isinstance(source, Path):
-        return Path(os.path.abspath(source)).name, source
-    if isinstance(source, Repository):
-        name, folder = source.id, await _download(source)
-    else:
-        name, folder = DEFAULT_FOLDER, model_dir / DEFAULT_FOLDER
-        if not folder.exists():
-            logger.info("No model is configured, so a small one is being prepared. This happens once.")
-            await _convert(await _download(DEFAULT_REPOSITORY), folder)
-    check_folder(folder)
-    return name, folder
-
-
-async def _download(repository: Repository) -> Path:
-    logger.info("Fetching %s from Hugging Face", repository.id)
-    # Not the loop's own executor, which it waits for when it closes: a download cannot be interrupted.
-    return await asyncio.wrap_future(ThreadPoolExecutor(1).submit(fetch_model, repository.id, repository.revision))
-
-
-async def _convert(source: Path, output: Path) -> None:
-    """In a child, so that this process never holds torch."""
-    arguments = ["convert", f"--input={source}", f"--output={output}", "--bits=6", "--format=exl2", "--fast"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", "kodkod", *arguments, env=environment)
-    try:
-        status = await child.wait()
-    except asyncio.CancelledError:
-        with suppress(ProcessLookupError):
-            child.terminate()
-            try:
-                await asyncio.wait_for(child.wait(), PATIENCE)
-            except TimeoutError:
-                child.kill()
-                await child.wait()
-        raise
-    if status != 0:
-        cause = "It was killed, probably for lack of memory" if status == -signal.SIGKILL else "The cause is above"
-        raise KodkodError(f"Converting the default model failed. {cause}. Mend that, or run: kodkod serve MODEL")
-
-
 def _url(listener: socket.socket) -> str:
     address, port = listener.getsockname()[:2]
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
@@ -166,7 +119,7 @@ def _url(listener: socket.socket) -> str:
 
 def _welcome(model: Model, url: str, key_file: KeyFile | None) -> str:
     body: dict[str, object]
-    if model.template:
+    if model.template and not model.template.syntax_fault():
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
     else:
         route, body = "completions", {"prompt": "The capital of France is"}

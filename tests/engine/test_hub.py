@@ -1,10 +1,6 @@
 """Downloads through the real client, from a small hub on loopback."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -12,85 +8,23 @@ from huggingface_hub import constants
 from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
 from tests import tiny
-
-REPO = "owner/model"
-
-
-def digest(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        match unquote(urlsplit(self.path).path).strip("/").split("/"):
-            case _ if hub.failure:
-                self.reply(b"{}", *hub.failure)
-            case ["api", "models", "owner", "model", "refs"]:
-                refs = [{"name": name, "ref": name, "targetCommit": hub.commit(name)} for name in hub.branches]
-                self.reply_json({"branches": refs, "tags": [], "converts": []})
-            case ["api", "models", "owner", "model"]:
-                self.serve_branch("main", "revision")
-            case ["api", "models", "owner", "model", kind, revision] | ["owner", "model", kind, revision, _]:
-                self.serve_branch(revision, kind)
-            case _:
-                self.reply(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def serve_branch(self, revision, kind):
-        hub = self.server
-        branch = next((name for name in hub.branches if revision in (name, hub.commit(name))), None)
-        if branch is None:
-            return self.reply(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
-        files, commit = hub.branches[branch], hub.commit(branch)
-        if kind == "revision":
-            return self.reply_json({"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
-        if kind == "tree":
-            tree = [{"type": "file", "path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()]
-            return self.reply_json(tree)
-        name = urlsplit(self.path).path.split("/")[-1]
-        if name in hub.withheld:
-            return self.reply(b"{}", 403, {"X-Error-Code": "GatedRepo"})
-        hub.fetched.add((branch, name))
-        return self.reply(files[name], 200, {"X-Repo-Commit": commit, "ETag": f'"{digest(files[name])}"'})
-
-    def reply_json(self, content):
-        self.reply(json.dumps(content).encode(), 200, {"Content-Type": "application/json"})
-
-    def reply(self, body, status, headers):
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
+from tests.fake_hub import REPO, hub_with
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """An EXL-style repository: a bare main branch, and the model on the branch 4.0bpw."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    model = {path.name: path.read_bytes() for path in tiny.dense(tmp_path / "source").iterdir()}
-    server.branches = {"main": {"README.md": b"", "measurement.json": b"{}"}, "4.0bpw": model}
-    server.model, server.fetched, server.withheld, server.failure = model, set(), set(), None
-    server.commit = lambda branch: digest(b"".join([branch.encode(), *server.branches[branch].values()]))
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with hub_with(tiny.dense(tmp_path / "source")) as server:
+        endpoint = server.url
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield server
 
 
 def test_only_needed_files_come_and_all_from_the_revision(hub):
@@ -162,4 +96,16 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights(hub, changes, mes
     hub.model["config.json"] = json.dumps(json.loads(hub.model["config.json"]) | changes).encode()
     with pytest.raises(KodkodError, match=message):
         fetch_model(REPO, "4.0bpw")
+    assert ("4.0bpw", "model.safetensors") not in hub.fetched
+
+
+@pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 1), ("float32", 0.5)])
+def test_the_size_is_offered_for_refusal_before_the_weights_come(hub, dtype, share):
+    def refuse(weight_bytes):
+        assert 0.8 < weight_bytes / (share * len(hub.model["model.safetensors"])) <= 1
+        raise KodkodError("Too large.")
+
+    hub.model["config.json"] = json.dumps(json.loads(hub.model["config.json"]) | {"torch_dtype": dtype}).encode()
+    with pytest.raises(KodkodError, match="Too large"):
+        fetch_model(REPO, "4.0bpw", refuse)
     assert ("4.0bpw", "model.safetensors") not in hub.fetched

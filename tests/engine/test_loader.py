@@ -180,7 +180,7 @@ def no_reading(monkeypatch):
         ({"rope_scaling": {"type": "longrope"}}, "rope type 'longrope'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differs by layer"),
-        ({"rope_scaling": {"type": "linear"}}, "'rope_scaling' in .* lacks 'factor'"),
+        ({"rope_scaling": {"type": "linear"}}, "under 'rope_scaling', lacks 'factor'"),
         ({"rope_scaling": {"factor": 2.0}}, "no rope type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
@@ -230,6 +230,13 @@ def test_bad_tensor_is_refused_from_headers(tmp_path, name, tensor):
 def test_bad_options_are_refused_from_headers(tmp_path, options, message):
     with pytest.raises(KodkodError, match=message):
         load(tiny.dense(tmp_path), **options)
+
+
+def test_a_sliced_mlp_is_not_taken_for_a_missing_shard(tmp_path):
+    name = "model.layers.0.mlp.gate_proj"
+    tiny.edit_tensors(tiny.exl3(tmp_path), {f"{name}.trellis": ABSENT, f"{name}.slice.0.trellis": torch.zeros(1)})
+    with pytest.raises(KodkodError, match="in slices"):
+        load(tmp_path)
 
 
 def test_model_type_stands_in_for_architectures(tmp_path):

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests import tiny
+from tests.fake_hub import REPO, hub_with
 from tests.server.running import KODKOD, PATIENCE, environment, events, serving, starting, wait_for
 
 psutil = pytest.importorskip("psutil")
@@ -42,6 +43,13 @@ def refusal(cwd, *arguments):
 
 def children(server):
     return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def is_converting(process):
+    try:
+        return "convert" in process.cmdline()
+    except psutil.NoSuchProcess:  # an earlier child that has just ended
+        return False
 
 
 def stop_cleanly(server, number):
@@ -78,6 +86,23 @@ def test_bad_input_gets_one_message(tmp_path, folder, damage, message):
 
 def test_too_little_memory(tmp_path, folder):
     assert "Not enough memory" in refusal(tmp_path, folder, "--devices", "cpu", "--gpu-split", "0.00001")
+
+
+def test_a_model_is_downloaded_only_if_it_could_fit(tmp_path, folder):
+    with hub_with(folder) as hub:
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        arguments = f"{REPO}@4.0bpw", "--devices", "cpu", "--max-seq-len", "64"
+        with starting(*arguments, "--gpu-split", "0.00001", env=variables) as server:
+            server.expect("kodkod: Not enough memory.*not downloaded.*raise gpu_split")
+        assert ("4.0bpw", "model.safetensors") not in hub.fetched
+        with serving(*arguments, env=variables) as server:
+            assert server.complete(prompt="Hello", max_tokens=1)["model"] == REPO
+
+
+def test_a_missing_device_is_found_before_the_default_model_is_prepared(tmp_path, hub):
+    with starting("--devices", "cuda:99", env=hub, cwd=tmp_path) as server:
+        server.expect("kodkod: .*cuda:99")
+        assert "Fetching" not in server.output()
 
 
 def test_a_busy_port_is_found_before_the_model_is_looked_at(tmp_path):
@@ -125,7 +150,7 @@ def test_p28_a_dead_worker_fails_its_requests_and_is_restarted(folder):
 
 def test_the_first_run_converts_the_default_model_once(tmp_path, hub):
     with starting(env=hub, cwd=tmp_path) as server:
-        wait_for(lambda: any("convert" in child.cmdline() for child in children(server)))
+        wait_for(lambda: any(map(is_converting, children(server))))
         stop_cleanly(server, signal.SIGTERM)
     assert not list(tmp_path.glob("models/*"))
 

@@ -29,6 +29,11 @@ def find_linear(checkpoint: Checkpoint, name: str, in_features: int, out_feature
     for suffix, find in _FORMATS.items():
         if layer.has(suffix):
             return find(layer)
+    if has_linear(checkpoint, f"{name}.slice.0"):
+        raise KodkodError(
+            f"{checkpoint.folder} stores {name} in slices, as the EXL3 converter does for the very widest models. "
+            "kodkod does not load those yet: use an EXL2 or 4-bit GPTQ version of the model."
+        )
     raise KodkodError(
         f"{checkpoint.folder} has no weights for {name}. A .safetensors shard is probably missing: "
         "download the model again."

@@ -52,7 +52,7 @@ class Config:
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self.wrong(key, "an object")
-        return Config(value, f"'{key}' in {self.where}")
+        return Config(value, f"{self.where}, under '{key}',")
 
     def wrong(self, key: str, expected: str) -> KodkodError:
         return KodkodError(

@@ -1,0 +1,78 @@
+"""Getting the model's folder: as it is, by a download, or by preparing the default model."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from kodkod.engine.client import EngineClient
+from kodkod.engine.folder import check_folder
+from kodkod.engine.hub import fetch_model
+from kodkod.errors import KodkodError
+from kodkod.server.settings import Settings
+from kodkod.server.source import Repository
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_REPOSITORY = Repository("HuggingFaceTB/SmolLM2-360M-Instruct")
+DEFAULT_FOLDER = "SmolLM2-360M-Instruct-exl2-6bpw"
+_EXIT_SECONDS = 5  # for an interrupted conversion to remove its partial folder
+
+
+async def obtain(source: Path | Repository | None, settings: Settings) -> tuple[str, Path]:
+    """The name to serve the model under, and its folder."""
+    if isinstance(source, Path):
+        return Path(os.path.abspath(source)).name, source
+    check_room = partial(EngineClient.check_room, settings.load_options(Path()))
+    if isinstance(source, Repository):
+        name, folder = source.id, await _download(source, check_room)
+    else:
+        name, folder = DEFAULT_FOLDER, settings.model_dir / DEFAULT_FOLDER
+        if not folder.exists():
+            logger.info("No model is configured, so a small one is being prepared. This happens once.")
+            await check_room(0)  # the devices only, since the download is larger than what will be loaded
+            await _convert(await _download(DEFAULT_REPOSITORY), folder)
+    check_folder(folder)
+    return name, folder
+
+
+async def _download(
+    repository: Repository, check_room: Callable[[int], Coroutine[None, None, None]] | None = None
+) -> Path:
+    loop = asyncio.get_running_loop()
+
+    def admit(weight_bytes: int) -> None:
+        if check_room is not None:
+            asyncio.run_coroutine_threadsafe(check_room(weight_bytes), loop).result()
+
+    logger.info("Fetching %s from Hugging Face", repository.id)
+    # Not the loop's own executor, which it waits for when it closes: a download cannot be interrupted.
+    download = ThreadPoolExecutor(1).submit(fetch_model, repository.id, repository.revision, admit)
+    return await asyncio.wrap_future(download)
+
+
+async def _convert(source: Path, output: Path) -> None:
+    """In a child, so that this process never holds torch."""
+    arguments = ["convert", f"--input={source}", f"--output={output}", "--bits=6", "--format=exl2", "--fast"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", "kodkod", *arguments, env=environment)
+    try:
+        status = await child.wait()
+    except asyncio.CancelledError:
+        with suppress(ProcessLookupError):
+            child.terminate()
+            try:
+                await asyncio.wait_for(child.wait(), _EXIT_SECONDS)
+            except TimeoutError:
+                child.kill()
+                await child.wait()
+        raise
+    if status != 0:
+        cause = "It was killed, probably for lack of memory" if status == -signal.SIGKILL else "The cause is above"
+        raise KodkodError(f"Converting the default model failed. {cause}. Mend that, or run: kodkod serve MODEL")
