@@ -40,16 +40,15 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
         files, commit = hub.branches[branch], hub.commit(branch)
         if kind == "revision":
-            sized = "blobs=" in self.path
-            siblings = [{"rfilename": name, "size": len(data) if sized else None} for name, data in files.items()]
-            return self.reply_json({"id": REPO, "sha": commit, "siblings": siblings})
+            return self.reply_json({"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         if kind == "tree":
             tree = [{"type": "file", "path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()]
             return self.reply_json(tree)
         name = urlsplit(self.path).path.split("/")[-1]
         if name in hub.withheld:
             return self.reply(b"{}", 403, {"X-Error-Code": "GatedRepo"})
-        hub.fetched.add((branch, name))
+        if self.command == "GET":
+            hub.fetched.add((branch, name))
         return self.reply(files[name], 200, {"X-Repo-Commit": commit, "ETag": f'"{digest(files[name])}"'})
 
     def reply_json(self, content):

@@ -40,17 +40,14 @@ def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None]
     cached = _cached(repo_id, revision)
     # The client's network errors change with its HTTP library from release to release, and share no base class.
     try:
-        info = huggingface_hub.HfApi().model_info(
-            repo_id, revision=revision, timeout=_LISTING_SECONDS, files_metadata=True
-        )
+        info = huggingface_hub.HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS)
     except Exception as error:
         if cached is None:
             raise _explain(error, repo_id, where) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning(f"Using the cached copy of {where}, since the Hub gave no listing: {_cause(error)}")
         return cached
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    names = list(sizes)
+    names = [file.rfilename for file in info.siblings or ()]
     _check_repository(repo_id, where, names)
     small = [name for name in _SMALL_FILES if name in names]
     wanted = small + _weights(names)
@@ -60,7 +57,7 @@ def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None]
     check_quantization(where, config.get("quantization_config") or config.get("quantization"))
     read_architecture(config, where)
     if admit is not None:
-        admit(_least_memory(config, sum(sizes[name] for name in _weights(names))))
+        admit(_least_memory(config, _size(repo_id, revision, where, _weights(names))))
     folder = _download(repo_id, revision, where, wanted)
     check_folder(folder)
     return folder
@@ -95,6 +92,15 @@ def _download(repo_id: str, revision: str | None, where: str, names: list[str]) 
     patterns = [glob.escape(name) for name in names]
     try:
         return Path(huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        raise _explain(error, repo_id, where) from error
+
+
+def _size(repo_id: str, revision: str | None, where: str, names: list[str]) -> int:
+    """Asked file by file, since mirrors leave sizes out of their listings."""
+    urls = [huggingface_hub.hf_hub_url(repo_id, name, revision=revision) for name in names]
+    try:
+        return sum(huggingface_hub.get_hf_file_metadata(url).size or 0 for url in urls)
     except Exception as error:
         raise _explain(error, repo_id, where) from error
 
