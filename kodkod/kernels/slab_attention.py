@@ -12,6 +12,7 @@ from kodkod.kernels.portable.decode import MAX_SPLITS, merge_splits, portable_de
 from kodkod.kernels.portable.slabs import SLAB, Layout, append_tokens, gather_slabs
 from kodkod.kernels.prefill import attend_span, first_visible
 from kodkod.kernels.tuned import decode as tuned
+from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
 
 _NO_WINDOW = 1 << 30
 _PORTABLE_HEADS = 16
@@ -61,7 +62,8 @@ class SlabAttention:
         buffers = self._cache, queries, step.tables, step.lengths, partial, stats
         numbers = step.tables.stride(0), window, spec.scale * math.log2(math.e), layout
         if self._tuned:
-            launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1)
+            registers = MAX_REGISTERS if spec.stored_dim <= 128 and spec.key_bits < 16 else ALL_REGISTERS
+            launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1, maxnreg=registers)
         else:
             launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)
         grid = sequences, spec.heads, spec.stored_dim // GROUP

@@ -15,7 +15,8 @@ from kodkod.kernels.launch import Target
 from kodkod.kernels.tuned.ptx import load4, mma_bytes, mma_f16, store4
 
 STRIP = TRIP = 64
-MAX_REGISTERS = 128  # left to itself, the assembler saves registers by sinking the loads into the loop
+MAX_REGISTERS = 128  # left to itself, the assembler saves registers by spilling, or by sinking loads into the loop
+ALL_REGISTERS = 255  # for kernels that would spill under that limit
 
 
 def trips_per_split(target: Target, strips: int, trips: int) -> int:

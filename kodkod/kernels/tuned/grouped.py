@@ -187,7 +187,8 @@ class TunedGrouped:
         strips, warps = len(out) // STRIP, self._target.matmul_warps
         grid = triton.cdiv(strips, warps), triton.cdiv(self._trips, 4)
         operands = strips, self.depth // 2, out.view(torch.int32), first_column // STRIP
-        launch(grouped_expand, grid, *self._matrix, *operands, **self._format, WARPS=warps, num_warps=warps)
+        options = {"WARPS": warps, "num_warps": warps, "maxnreg": MAX_REGISTERS}
+        launch(grouped_expand, grid, *self._matrix, *operands, **self._format, **options)
 
 
 def _repack(weights: GroupedWeights, columns: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

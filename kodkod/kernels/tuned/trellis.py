@@ -24,7 +24,7 @@ from kodkod.kernels import weights as formats
 from kodkod.kernels.launch import Target, launch
 from kodkod.kernels.portable.stages import Rotate
 from kodkod.kernels.tuned import fragments, ptx
-from kodkod.kernels.tuned.fragments import MAX_REGISTERS, STRIP, TRIP
+from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.runs import load_planes, run_of
 from kodkod.kernels.weights import INCREMENTS, MULTIPLIERS, TrellisWeights, column_blocks
 
@@ -181,6 +181,8 @@ class TunedTrellis:
         self._target, self._strips, self._trips = target, self.columns // STRIP, self.depth // TRIP
         self._split_trips = fragments.trips_per_split(target, self._strips, self._trips)
         self._mul1 = weights.codebook == "mul1"
+        # Pairs of the other codebooks, and of half rates, take more temporaries.
+        self._pair_registers = MAX_REGISTERS if self._mul1 and weights.pair_bits % 2 == 0 else ALL_REGISTERS
         self._codebook = weights.pair_bits, MULTIPLIERS[weights.codebook], INCREMENTS[weights.codebook]
         self._words = weights.tiles.new_empty(self._strips, self._trips, 64 * weights.pair_bits)
         for block in column_blocks(self.depth, self.columns):
@@ -200,8 +202,7 @@ class TunedTrellis:
         out = x.new_empty((grid[2], rows, self.columns), dtype=torch.float32)
         operands = self._words, self._trips, self._strips, x, totals, out, rows, self._split_trips
         options = {"FORM": form.value, "TILES": tiles, "WARPS": warps, "TURING": self._target.turing}
-        # Some rates of PAIRS spill if the assembler is given a figure, and on Turing some spill if it is not.
-        registers = None if form == PAIRS and not self._target.turing else MAX_REGISTERS
+        registers = self._pair_registers if form == PAIRS else MAX_REGISTERS
         launch(trellis_matmul, grid, *operands, self._codebook, **options, num_warps=warps, maxnreg=registers)
         return out
 
