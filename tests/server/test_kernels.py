@@ -31,4 +31,5 @@ def test_a_very_small_model(build, tier, cache_mode, tmp_path):
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize("converter", ["exl2", "exl3"])
 def test_the_real_converters_checkpoints(converter, tier):
-    check(VECTORS / converter / "tiny-llama", tier, "FP16", tiny.PROMPT, 4)
+    # After this prompt, each greedy token leads by 0.15 or more in both checkpoints, well clear of FP16's rounding.
+    check(VECTORS / converter / "tiny-llama", tier, "FP16", "Hello", 4)
