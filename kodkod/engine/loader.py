@@ -7,7 +7,6 @@ import torch
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import find_budgets
-from kodkod.engine.folder import check_folder
 from kodkod.engine.layers.rotary import rotary_position_bytes, rotary_tables
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.models.families import read_architecture
@@ -23,7 +22,6 @@ from kodkod.kernels.tiers import Kernels
 def load_model(options: LoadOptions, progress: Callable[[int, int], None] | None = None) -> Model:
     """Load `options.folder`, calling `progress(done, total)` as its parts arrive."""
     _check_options(options)
-    check_folder(options.folder)
     checkpoint = Checkpoint(options.folder)
     architecture = read_architecture(checkpoint.config, str(options.folder))
     stored = StoredModel(checkpoint, architecture, options.cache_mode)

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -31,26 +31,22 @@ async def obtain(source: Path | Repository | None, settings: Settings) -> tuple[
         return Path(os.path.abspath(source)).name, source
     check_room = partial(EngineClient.check_room, settings.load_options(Path()))
     if isinstance(source, Repository):
-        name, folder = source.id, await _download(source, check_room)
-    else:
-        name, folder = DEFAULT_FOLDER, settings.model_dir / DEFAULT_FOLDER
-        if not folder.exists():
-            logger.info("No model is configured, so a small one is being prepared. This happens once.")
-            await check_room(0)  # the devices only, since the download is larger than what will be loaded
-            await _convert(await _download(DEFAULT_REPOSITORY), folder)
-    check_folder(folder)
-    return name, folder
+        loop = asyncio.get_running_loop()
 
-
-async def _download(
-    repository: Repository, check_room: Callable[[int], Coroutine[None, None, None]] | None = None
-) -> Path:
-    loop = asyncio.get_running_loop()
-
-    def admit(weight_bytes: int) -> None:
-        if check_room is not None:
+        def admit(weight_bytes: int) -> None:
             asyncio.run_coroutine_threadsafe(check_room(weight_bytes), loop).result()
 
+        return source.id, await _download(source, admit)
+    folder = settings.model_dir / DEFAULT_FOLDER
+    if not folder.exists():
+        logger.info("No model is configured, so a small one is being prepared. This happens once.")
+        await check_room(0)  # the devices only, since the download is larger than what will be loaded
+        await _convert(await _download(DEFAULT_REPOSITORY), folder)
+    check_folder(folder)
+    return DEFAULT_FOLDER, folder
+
+
+async def _download(repository: Repository, admit: Callable[[int], None] | None = None) -> Path:
     logger.info("Fetching %s from Hugging Face", repository.id)
     # Not the loop's own executor, which it waits for when it closes: a download cannot be interrupted.
     download = ThreadPoolExecutor(1).submit(fetch_model, repository.id, repository.revision, admit)

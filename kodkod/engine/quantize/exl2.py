@@ -94,7 +94,10 @@ def _round(values: Tensor, scale: Tensor, bits: int) -> Tensor:
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    """Each column of codes [32 n, N] as a little-endian string of bits, in int32 words [bits n, N]."""
+    """Each column of codes [32 n, N] as a little-endian string of bits, in int32 words [bits n, N].
+
+    `kernels.bits.pack` gives the same words in fewer operations, but is many times slower on a CPU.
+    """
     runs = torch.unflatten(codes, 0, (-1, 32))
     words = torch.zeros(len(runs), bits, runs.shape[2], dtype=torch.int32)
     for row in range(32):
