@@ -10,8 +10,8 @@ import sys
 
 import torch
 
-from benchmarks import synthetic
 from benchmarks.ahead_of_time import SHARED_BYTES, TARGETS, Compiled, Launch, distinct, recording
+from kodkod.kernels import synthetic
 from kodkod.kernels.backends import Backend
 from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.selfcheck import ROW_COUNTS

@@ -9,8 +9,8 @@ from functools import partial
 
 import torch
 
-from benchmarks import synthetic
 from benchmarks.ahead_of_time import TARGETS, recording
+from kodkod.kernels import synthetic
 from kodkod.kernels.backends import Backend
 from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.triton_backends import triton_backend

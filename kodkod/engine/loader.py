@@ -17,12 +17,22 @@ from kodkod.engine.types import LoadOptions, ModelInfo
 from kodkod.errors import KodkodError
 from kodkod.kernels.paged import Rotary
 from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.tuning import Tuning
 
 
 def load_model(options: LoadOptions, progress: Callable[[int, int], None] | None = None) -> Model:
     """Load `options.folder`, calling `progress(done, total)` as its parts arrive."""
+    return load_checkpoint(Checkpoint(options.folder), options, progress)
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    progress: Callable[[int, int], None] | None = None,
+    tuning: Tuning | None = None,
+) -> Model:
+    """`tuning` replaces the launch settings that are saved for each card."""
     _check_options(options)
-    checkpoint = Checkpoint(options.folder)
     architecture = read_architecture(checkpoint.config, str(options.folder))
     stored = StoredModel(checkpoint, architecture, options.cache_mode)
 
@@ -32,7 +42,7 @@ def load_model(options: LoadOptions, progress: Callable[[int, int], None] | None
     budgets = find_budgets(options)
     hosts, kernels = [], []
     for name, budget in [entry for entry in budgets if entry[1]] or budgets[:1]:
-        kernels.append(Kernels(torch.device(name), options.kernels))
+        kernels.append(Kernels(torch.device(name), options.kernels, tuning=tuning))
         parts = stored.footprints(kernels[-1], rows, options.max_batch_size)
         hosts.append(Host(name, budget, parts, rotary_position_bytes(architecture.rope)))
     placement = place(hosts, options, architecture.rope.positions)

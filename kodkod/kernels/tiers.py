@@ -17,6 +17,7 @@ from kodkod.kernels.packed_linear import DIRECT_ROWS, TILE_WEIGHTS
 from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, Rotary
 from kodkod.kernels.reference.linear import dense_linear
 from kodkod.kernels.toolchain import triton_obstacle
+from kodkod.kernels.tuning import Tuning, tuning_of
 from kodkod.kernels.weights import BLOCK_WEIGHTS, Linear, Weights
 
 log = logging.getLogger(__name__)
@@ -25,9 +26,13 @@ _UNPACKING_BYTES = 48 * BLOCK_WEIGHTS  # the temporaries of decoding or repackin
 
 
 class Kernels:
-    def __init__(self, device: torch.device, choice: str, *, trials: bool | None = None) -> None:
-        """`trials` defaults to whether the device is a GPU; in the interpreter they would take minutes."""
+    def __init__(
+        self, device: torch.device, choice: str, *, trials: bool | None = None, tuning: Tuning | None = None
+    ) -> None:
+        """`trials` defaults to whether the device is a GPU; in the interpreter they would take minutes. `tuning`
+        defaults to what is saved for the card."""
         self.device = device
+        self.tuning = tuning or tuning_of(device)
         self._trials = device.type == "cuda" if trials is None else trials
         self._backends = _triton_backends(device, choice, wanted=choice != "auto" or self._trials)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
