@@ -1,16 +1,19 @@
 """Text to token ids and back, from a model folder's tokenizer.json."""
 
+from __future__ import annotations
+
 import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import tokenizers
+from typing import TYPE_CHECKING, Any
 
 from kodkod.errors import KodkodError
 from kodkod.files import is_present, read_text
+
+if TYPE_CHECKING:  # imported where it is used, so that a synthetic model runs without it
+    import tokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +104,8 @@ class Tokenizer:
 
 
 def _read_backend(folder: Path) -> tokenizers.Tokenizer:
+    import tokenizers
+
     path = folder / "tokenizer.json"
     if not folder.is_dir():
         raise KodkodError(f"There is no model folder at {folder}. Check the path.")
@@ -136,6 +141,8 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
     """Fine-tunes may add tokens, their end token among them, and leave tokenizer.json as it was."""
+    import tokenizers
+
     try:
         declared = {int(n): {"content": text} for text, n in _read_settings(folder / "added_tokens.json").items()}
         declared |= {int(n): entry for n, entry in (settings.get("added_tokens_decoder") or {}).items()}

@@ -1,0 +1,78 @@
+"""A checkpoint without files: each tensor is made when the loader reads it, on the device that it is read to."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint, TensorInfo
+from kodkod.engine.layers.specs import Architecture, Matrix
+from kodkod.engine.models.families import read_architecture
+from kodkod.engine.shapes import BITS, SHAPES
+from kodkod.engine.synthetic import mixes, tensors
+from kodkod.engine.synthetic.tensors import Recipe
+from kodkod.errors import KodkodError
+
+
+class SyntheticCheckpoint(Checkpoint):
+    def __init__(self, name: str, config: dict[str, Any], recipes: dict[str, Recipe], bits: float) -> None:
+        self.folder = Path(name)  # only for messages
+        self.config = config
+        self.bits = bits  # per weight of the blocks, as the format's converter counts them
+        self._recipes = recipes
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._recipes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._recipes)
+
+    def info(self, name: str) -> TensorInfo:
+        recipe = self._recipes[name]
+        return TensorInfo(recipe.dtype, recipe.shape, math.prod(recipe.shape) * recipe.dtype.itemsize)
+
+    def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
+        return self._recipes[name].make(name, device)
+
+
+def synthetic_checkpoint(shape: str, format: str, bits: float, layers: int | None = None) -> SyntheticCheckpoint:
+    """One of `SHAPES` in one of the formats of `BITS`, as near to `bits` as its matrices allow. fp16 ignores `bits`."""
+    if shape not in SHAPES:
+        raise KodkodError(f"There is no synthetic model '{shape}'. Use one of: {', '.join(SHAPES)}.")
+    if format not in BITS:
+        raise KodkodError(f"A synthetic model cannot be in the format '{format}'. Use one of: {', '.join(BITS)}.")
+    least, most = BITS[format]
+    if least < most and not least <= bits <= most:
+        raise KodkodError(f"{format.upper()} cannot average {bits:g} bits per weight. Ask for {least:g} to {most:g}.")
+    config = {"architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5, **SHAPES[shape]}
+    if layers is not None:
+        config["num_hidden_layers"] = layers
+    name = f"synthetic {shape}"
+    architecture = read_architecture(config, name)
+    linears, reached = _linears(architecture, format, bits)
+    recipes = {f"{m.name}.{suffix}": recipe for m, parts in linears.items() for suffix, recipe in parts.items()}
+    recipes[f"{architecture.embedding}.weight"] = tensors.normal(1.0, architecture.vocab_size, architecture.hidden_size)
+    # Random EXL2 codes average -0.5. Without signs in the norms, each layer would amplify the offset that this leaves.
+    for norm in (architecture.norm, *(n for b in architecture.blocks for n in (b.attention_norm, b.mlp_norm))):
+        recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
+    return SyntheticCheckpoint(name, config, recipes, reached)
+
+
+def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict[Matrix, dict[str, Recipe]], float]:
+    blocks, head = architecture.blocks, architecture.head
+    if format == "exl2":
+        chosen, reached = mixes.exl2_mixes(blocks, bits)
+        leaders = {m: b.attention.query for b in blocks for m in (b.attention.key, b.attention.value)}
+        leaders |= {b.mlp.up: b.mlp.gate for b in blocks}
+        return {
+            matrix: tensors.exl2(matrix, mixes.exl2_groups(matrix, mix), leaders.get(matrix, matrix).name)
+            for matrix, mix in (chosen | {head: mixes.EXL2_HEAD}).items()
+        }, reached
+    if format == "exl3":
+        rates, reached = mixes.exl3_rates(blocks, bits)
+        rates[head] = mixes.EXL3_HEAD
+        return {matrix: tensors.exl3(matrix, rate) for matrix, rate in rates.items()}, reached
+    return {matrix: tensors.dense(matrix) for matrix in (head, *(m for b in blocks for m in b.matrices))}, 16.0

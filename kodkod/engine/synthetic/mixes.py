@@ -1,0 +1,99 @@
+"""Which bit widths each matrix gets, following the mixes that ExLlama's converters choose from."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from kodkod.engine.layers.specs import BlockSpec, Matrix
+from kodkod.engine.quantize.exl2 import Group, stored_bits
+
+Layout = TypeVar("Layout")
+
+EXL2_HEAD = "8/128:15 6/128"
+EXL3_HEAD = 6.0
+
+# "8/32:5 4/128" is 8-bit groups of 32 rows for the first 5% of a matrix, then 4-bit groups of 128. A row starts with
+# its bits per weight at Llama-3-8B shapes.
+_ATTENTION = (  # q and k, v, o
+    (2.14, "3/64:5 2/64", "3/64:5 2/64", "3/64:5 2/64"),
+    (2.68, "3/64:10 2/64", "4/128:10 3/128", "4/128:10 3/128"),
+    (3.17, "4/128:10 3/128", "4/64:10 3/64", "4/128:10 3/128"),
+    (4.05, "4/128", "4/64", "4/128"),
+    (4.27, "5/64:10 4/64", "5/64", "5/64:10 4/64"),
+    (5.26, "6/128:10 5/128", "6/128", "6/128:10 5/128"),
+    (6.34, "6/32", "8/32", "6/32"),
+    (8.04, "8/128", "8/128", "8/128"),
+)
+_MLP = (  # gate, up, down
+    (2.24, "3/64:5 2/64", "3/64:5 2/64", "6/32:5 3/64:20 2/64"),
+    (2.60, "3/64:10 2/64", "3/64:30 2/64", "5/32:5 3/32"),
+    (3.28, "4/128:10 3/128", "4/128:25 3/128", "8/32:5 4/128:10 3/128"),
+    (3.62, "4/32:10 3/32", "4/32:25 3/32", "8/32:5 4/128"),
+    (4.14, "4/128", "4/32", "8/32:5 4/128"),
+    (4.35, "5/32:10 4/32", "5/32:25 4/32", "8/32:5 5/32:10 4/32"),
+    (5.25, "6/128:10 5/128", "6/128:25 5/128", "8/32:5 6/128:10 5/128"),
+    (6.30, "8/128:10 6/128", "8/128:10 6/128", "8/128:15 6/128"),
+    (8.04, "8/128", "8/128", "8/128"),
+)
+_RATES = (1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 7.0, 8.0)
+
+
+def exl2_groups(matrix: Matrix, mix: str) -> list[Group]:
+    groups, left = [], matrix.in_features
+    for part in mix.split():
+        shape, _, percent = part.partition(":")
+        bits, size = map(int, shape.split("/"))
+        for _ in range(math.ceil(min(matrix.in_features * int(percent or 100) / 100, left) / size)):
+            groups.append(Group(min(size, left), bits))
+            left -= groups[-1].rows
+    return groups
+
+
+def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, str], float]:
+    """Each matrix's mix, and the bits per weight that they come to, with scales and permutations."""
+    ladders = [
+        [(rank, dict(zip(block.attention.matrices, (qk, qk, v, o), strict=True))) for rank, qk, v, o in _ATTENTION]
+        for block in _ends_first(blocks)
+    ] + [
+        [(rank, dict(zip(block.mlp.matrices, (gate, up, down), strict=True))) for rank, gate, up, down in _MLP]
+        for block in _ends_first(blocks)
+    ]
+    sizes: dict[tuple[int, int, str], int] = {}
+
+    def size(matrix: Matrix, mix: str) -> int:
+        if (key := (matrix.in_features, matrix.out_features, mix)) not in sizes:
+            sizes[key] = sum(stored_bits(group, matrix.out_features) for group in exl2_groups(matrix, mix))
+        return sizes[key]
+
+    return _climb(ladders, size, bits)
+
+
+def exl3_rates(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, float], float]:
+    """Each matrix's rate, and their average. Attention moves up before the MLP does."""
+    ordered = _ends_first(blocks)
+    units = [unit for b in ordered for unit in (b.attention.matrices[:3], b.attention.matrices[3:])]
+    units += [unit for b in ordered for unit in (b.mlp.matrices[:2], b.mlp.matrices[2:])]
+    ladders = [[(rate, dict.fromkeys(unit, rate)) for rate in _RATES] for unit in units]
+    return _climb(ladders, lambda matrix, rate: matrix.size * rate, bits)
+
+
+def _ends_first(blocks: Sequence[BlockSpec]) -> list[BlockSpec]:
+    return [blocks[index] for index in sorted(range(len(blocks)), key=lambda i: min(i, len(blocks) - 1 - i))]
+
+
+def _climb(
+    ladders: Sequence[Sequence[tuple[float, dict[Matrix, Layout]]]],
+    size: Callable[[Matrix, Layout], float],
+    bits: float,
+) -> tuple[dict[Matrix, Layout], float]:
+    """A ladder holds the ranked layouts of some matrices. Take rungs, lowest first, while they near the target."""
+    chosen = {matrix: layout for ladder in ladders for matrix, layout in ladder[0][1].items()}
+    weights = sum(matrix.size for matrix in chosen)
+    total = sum(size(matrix, layout) for matrix, layout in chosen.items())
+    for _, rung in sorted((step for ladder in ladders for step in ladder[1:]), key=lambda step: step[0]):
+        cost = sum(size(matrix, layout) - size(matrix, chosen[matrix]) for matrix, layout in rung.items())
+        if cost > 2 * (bits * weights - total):
+            break
+        chosen |= rung
+        total += cost
+    return chosen, total / weights

@@ -1,0 +1,28 @@
+"""A vocabulary for a synthetic model, which needs neither a file nor the tokenizers package."""
+
+from collections.abc import Sequence
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.tokenizer import Tokenizer
+
+
+class _Numerals(Tokenizer):
+    """A token is spelled as a space and its id, and none ends a reply. Text is read a byte to a token."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.special_tokens = {}
+        self.eos_ids = frozenset()
+
+    def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
+        return list(text.encode(errors="replace"))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode()
+
+    def token_bytes(self, token: int) -> bytes:
+        return b" %d" % token if 0 <= token < self.size else b""
+
+
+def synthetic_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    return _Numerals(checkpoint.config["vocab_size"])
