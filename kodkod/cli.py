@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kodkod import __version__
+from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
 from kodkod.server.settings import KEYS, Settings, flag_for
 from kodkod.server.source import Repository, locate
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("kodkod").setLevel(logging.INFO)
     try:
-        options.run(options)
+        status: int | None = options.run(options)
     except KodkodError as error:
         problem = str(error)
     except ModuleNotFoundError as error:
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     else:
-        return 0
+        return status or 0
     print(f"kodkod: {problem}", file=sys.stderr)
     return 1
 
@@ -100,6 +101,9 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_serve_flags(commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False))
     _add_convert_flags(commands.add_parser("convert", help="quantize a model", allow_abbrev=False))
+    checking = commands.add_parser("doctor", help="check this machine and its GPUs", allow_abbrev=False)
+    checking.set_defaults(run=doctor.run)
+    doctor.add_flags(checking)
     serving = list(arguments[:1]) == ["serve"]
     options, unknown = parser.parse_known_args(_attach_values(arguments) if serving else arguments or ["--help"])
     if unknown:
