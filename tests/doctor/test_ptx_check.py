@@ -1,0 +1,64 @@
+import inspect
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kodkod.kernels import ptx_check, ptx_model
+from kodkod.kernels.launch import Target
+from kodkod.kernels.ptx_check import PROBES, check_primitive
+from kodkod.kernels.selfcheck import Disagreement
+from kodkod.kernels.tuned import ptx
+from tests.kernels.device import DEVICE
+
+
+def test_every_modelled_instruction_has_a_probe():
+    assert {probe.opcode for probe in PROBES.values()} == set(ptx_model._INSTRUCTIONS)
+
+
+def test_every_primitive_has_a_probe():
+    primitives = set(re.findall(r"^def ([a-z]\w*)", inspect.getsource(ptx), re.MULTILINE)) - {"word"}
+    assert {name.split(",")[0] for name in PROBES} == primitives
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_a_probe_passes_until_one_bit_of_its_instruction_differs(name, monkeypatch):
+    if PROBES[name].capability > Target.of(DEVICE).capability:
+        pytest.skip("needs a newer card")
+    check_primitive(name, DEVICE)
+
+    def spoiled(asm, inputs):
+        if asm.startswith("st."):
+            return ptx_model.execute(asm, [*inputs[:-1], inputs[-1] ^ 1])
+        results = ptx_model.execute(asm, inputs)
+        results[-1].view("uint32")[77] += 1 << 20
+        return results
+
+    monkeypatch.setattr(ptx_check, "execute", spoiled)
+    with pytest.raises(Disagreement, match=re.escape(PROBES[name].opcode)):
+        check_primitive(name, DEVICE)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="watches the interpreter")
+@pytest.mark.parametrize("name", PROBES)
+def test_a_probe_runs_the_instruction_that_it_names(name, monkeypatch):
+    opcodes, execute = set(), ptx_model.execute
+    monkeypatch.setattr(
+        ptx_model, "execute", lambda asm, inputs: (opcodes.add(asm.split()[0]), execute(asm, inputs))[1]
+    )
+    check_primitive(name, DEVICE)
+    assert opcodes == {PROBES[name].opcode}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])
+def test_every_probe_compiles(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.doctor.compile_probes", str(capability)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(PROBES) - set(result.stdout.splitlines()) == ({"mma_f16", "mma_bytes"} if capability < 80 else set())
