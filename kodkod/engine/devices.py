@@ -24,8 +24,8 @@ _NVIDIA_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/usr/lib/wsl/lib/li
 def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
     """`choose_budgets` for this machine."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not gpus and not options.devices and any(path.exists() for path in _NVIDIA_DRIVER):
-        logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU, slowly: {_why_no_gpu()}")
+    if not gpus and not options.devices and driver_installed():
+        logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU, slowly: {why_no_gpu()}")
     return choose_budgets(options, gpus, _free_bytes)
 
 
@@ -104,7 +104,7 @@ def _device_name(text: str, gpus: int) -> str:
         raise KodkodError(f"'{text}' is not a device. Use cpu, or cuda:0, cuda:1 and so on.")
     index = int(match[1] or 0)
     if not gpus:
-        raise KodkodError(f"The device {name} cannot be used: {_why_no_gpu()} Or set devices to cpu.")
+        raise KodkodError(f"The device {name} cannot be used: {why_no_gpu()} Or set devices to cpu.")
     if index >= gpus:
         raise KodkodError(f"There is no device {name}: {_gpus_text(gpus)}. Use cuda:{gpus - 1} or lower.")
     return f"cuda:{index}"
@@ -114,7 +114,12 @@ def _gpus_text(gpus: int) -> str:
     return "only 1 GPU is visible" if gpus == 1 else f"only {gpus} GPUs are visible"
 
 
-def _why_no_gpu() -> str:
+def driver_installed() -> bool:
+    return any(path.exists() for path in _NVIDIA_DRIVER)
+
+
+def why_no_gpu() -> str:
+    """The likeliest reason that torch sees no GPU, and what to do about it."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:

@@ -1,0 +1,111 @@
+"""Each kind of check fails when what it checks is spoiled."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from kodkod.doctor import cases, checks, reference, replay
+from kodkod.engine import graphs
+from kodkod.engine.runner import Runner
+from kodkod.kernels import launch, triton_backends
+from kodkod.kernels.ptx_check import PROBES
+from kodkod.kernels.selfcheck import Disagreement
+from tests.kernels.device import DEVICE
+
+GRAPHS = "cpu", False, "graphs", "EXL2, Q4 cache"
+
+
+def five_percent_off(make):
+    """Spoils whatever a maker of backends builds for products and attention."""
+
+    def spoiled(build):
+        def wrap(*arguments, **options):
+            sound = build(*arguments, **options)
+            return lambda *inputs, **more: sound(*inputs, **more) * 1.05
+
+        return wrap
+
+    def backend(*arguments):
+        sound = make(*arguments)
+        return dataclasses.replace(sound, linear=spoiled(sound.linear), attention=spoiled(sound.attention))
+
+    return backend
+
+
+@pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL", "attention"))])
+def test_a_spoiled_kernel(name, monkeypatch):
+    monkeypatch.setattr(triton_backends, "triton_backend", five_percent_off(triton_backends.triton_backend))
+    with pytest.raises(Disagreement, match="off by"):
+        checks.run_check(str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name)
+
+
+@pytest.mark.parametrize("name", reference.CHECKS)
+def test_a_spoiled_reference(name, monkeypatch):
+    assert checks.run_check(str(DEVICE), False, "reference", name).status == "ok"
+    monkeypatch.setattr(reference, "reference_backend", five_percent_off(reference.reference_backend))
+    with pytest.raises(Disagreement, match="off by"):
+        checks.run_check(str(DEVICE), False, "reference", name)
+
+
+def test_a_capture_that_falls_back_to_eager_steps(monkeypatch):
+    def refuse(self, work):
+        raise graphs.CaptureError("not permitted")
+
+    monkeypatch.setattr(graphs.CpuRecorder, "capture", refuse)
+    with pytest.raises(Disagreement, match=r"fell back to eager.*not permitted"):
+        checks.run_check(*GRAPHS)
+
+
+def test_a_model_that_is_never_captured_and_warns_of_nothing(monkeypatch):
+    monkeypatch.setattr(replay._Counted, "capturable", False, raising=False)
+    with pytest.raises(Disagreement, match="fell back to eager"):
+        checks.run_check(*GRAPHS)
+
+
+def test_a_replay_that_goes_stale_after_the_check_at_load(monkeypatch):
+    capture = graphs.CpuRecorder.capture
+
+    def once(self, work):
+        replays = [capture(self, work)]
+        return lambda: replays.pop()() if replays else None
+
+    monkeypatch.setattr(graphs.CpuRecorder, "capture", once)
+    with pytest.raises(Disagreement, match="a replayed row of logits is off"):
+        checks.run_check(*GRAPHS)
+
+
+def test_tokens_that_are_lost_between_overlapped_steps(monkeypatch):
+    monkeypatch.setattr(Runner, "carry", lambda self, tokens: None)
+    with pytest.raises(Disagreement, match="overlapping"):
+        checks.run_check(*GRAPHS)
+
+
+def test_a_full_card_is_not_a_failure(monkeypatch):
+    def full(device):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setitem(reference.CHECKS, "EXL2", full)
+    assert checks.run_check("cpu", False, "reference", "EXL2").status == "warn"
+
+
+def test_a_gpu_gets_every_probe_and_every_case_in_both_tiers():
+    listed = set(checks.list_checks("cuda:0", True))
+    assert {("PTX", name) for name in PROBES} < listed
+    assert {(tier, name) for tier in ("tuned", "portable") for name in cases.CASES} < listed
+    assert {group for group, _ in checks.list_checks("cuda:0", False)} == {"reference"}
+
+
+def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
+    monkeypatch.setattr(launch.Target, "of", lambda device: launch.Target(75, 68))
+    checks._check_primitive("mma_f16, Turing", DEVICE)
+    with pytest.raises(checks._NotApplicable, match="sm_80"):
+        checks._check_primitive("mma_f16", DEVICE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("name", cases.CASES)
+def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, tier):
+    torch.manual_seed(0)
+    checks._check_case(tier, name, DEVICE)
