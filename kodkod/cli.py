@@ -1,4 +1,4 @@
-"""The `kodkod` command. Each subcommand imports what it needs, so that help and `convert` need no web packages."""
+"""The `kodkod` command. Each subcommand imports what it needs, so that only `serve` needs web packages."""
 
 import argparse
 import difflib
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kodkod import __version__
+from kodkod.bench import command as bench
 from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
 from kodkod.server.settings import KEYS, Settings, flag_for
@@ -76,6 +77,11 @@ def _convert(options: argparse.Namespace) -> None:
     print(f"Wrote {options.output} at {bits:.2f} bits per weight.")
 
 
+def _bench(options: argparse.Namespace) -> int:
+    _on_stop_signal(lambda: _exit_at_once(INTERRUPTED))  # rather than wait for open streams
+    return bench.run(options)
+
+
 def _on_stop_signal(action: Callable[[], None]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: action())
@@ -101,6 +107,9 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_serve_flags(commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False))
     _add_convert_flags(commands.add_parser("convert", help="quantize a model", allow_abbrev=False))
+    timing = commands.add_parser("bench", help="measure a model's or a server's speed", allow_abbrev=False)
+    timing.set_defaults(run=_bench)
+    bench.add_flags(timing)
     checking = commands.add_parser("doctor", help="check this machine and its GPUs", allow_abbrev=False)
     checking.set_defaults(run=doctor.run)
     doctor.add_flags(checking)

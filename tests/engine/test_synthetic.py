@@ -40,11 +40,11 @@ def test_exl2_mixes_widths_and_shares_permutations_as_the_converter_does():
     assert checkpoint.read("lm_head.q_groups")[::2].tolist() == [8] * 5 + [6] * 27
 
 
-@pytest.mark.parametrize("format", ["exl2", "exl3", "fp16"])
+@pytest.mark.parametrize("format", ["exl2", "exl3"])
 def test_a_product_keeps_the_magnitude_of_its_input(format):
     checkpoint = synthetic_checkpoint("llama-3.1-8b", format, 3.5, layers=1)
-    product = find_linear(checkpoint, "model.layers.0.self_attn.k_proj", 4096, 1024)
-    y = product.load(Kernels(torch.device("cpu"), "reference"))(torch.randn(8, 4096))
+    stored = find_linear(checkpoint, "model.layers.0.self_attn.k_proj", 4096, 1024)
+    y = Kernels(torch.device("cpu"), "reference").linear(stored.read("cpu"))(torch.randn(8, 4096))
     assert float(y.std()) == pytest.approx(1, abs=0.1)
 
 

@@ -1,0 +1,1 @@
+"""`kodkod bench`: the speed of a model in this process, or of any OpenAI-compatible server."""

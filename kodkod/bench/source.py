@@ -1,0 +1,89 @@
+"""The model that a local run measures: where it comes from, and what its tensors weigh."""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from kodkod.bench.report import ModelFacts
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices import check_room, find_budgets
+from kodkod.engine.folder import check_folder
+from kodkod.engine.formats import find_linear
+from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.model import Model
+from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import LoadOptions
+from kodkod.errors import KodkodError
+from kodkod.kernels.tuning import Tuning
+from kodkod.server.settings import Settings
+from kodkod.server.source import Repository, locate
+
+_TIERS = ("tuned", "portable", "reference")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    options: LoadOptions  # without sizes, which each load chooses
+    device: torch.device  # the first that it may use
+
+    @property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.checkpoint.config, self.name)
+
+    @property
+    def formats(self) -> list[str]:
+        matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
+        return sorted({find_linear(self.checkpoint, m.name, m.in_features, m.out_features).format for m in matrices})
+
+    @property
+    def bits(self) -> float:
+        """Of the blocks' matrices as stored, scales included."""
+        weights = {matrix.name: matrix.size for block in self.architecture.blocks for matrix in block.matrices}
+        stored = sum(self.checkpoint.info(key).nbytes for key in self.checkpoint if key.rpartition(".")[0] in weights)
+        return 8 * stored / sum(weights.values())
+
+    def facts(self, tiers: list[str], tuning: Tuning) -> ModelFacts:
+        formats, cache_mode = " + ".join(self.formats), str(self.options.cache_mode)
+        return ModelFacts(self.name, None, formats, round(self.bits, 2), cache_mode, tiers, asdict(tuning))
+
+
+def named_source(name: str, options: LoadOptions) -> Source:
+    """A folder, a name under models/, or a Hugging Face id."""
+    device = _first_device(options)
+    found = locate(name, model_dir=Settings.model_dir)
+    if isinstance(found, Repository):
+        from kodkod.engine.hub import fetch_model
+
+        folder = fetch_model(found.id, found.revision, lambda weight_bytes: check_room(options, weight_bytes))
+    else:
+        folder, name = found, Path(os.path.abspath(found)).name
+    check_folder(folder)
+    return Source(name, Checkpoint(folder), Tokenizer(folder), replace(options, folder=folder), device)
+
+
+def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions) -> Source:
+    device = _first_device(options)
+    if shape != "tiny" and (device.type == "cpu" or "cpu" in options.devices):
+        raise KodkodError(
+            f"{shape} needs a GPU: a CPU would unpack it to over 25 GB, and take minutes a step. "
+            "Use --synthetic tiny here, or run 'kodkod doctor' if this machine has a GPU."
+        )
+    checkpoint = synthetic_checkpoint(shape, format, bits)
+    options = replace(options, folder=checkpoint.folder)
+    return Source(str(checkpoint.folder), checkpoint, synthetic_tokenizer(checkpoint), options, device)
+
+
+def tiers_of(model: Model) -> list[str]:
+    return [tier for tier in _TIERS if tier in model.info.summary]
+
+
+def _first_device(options: LoadOptions) -> torch.device:
+    budgets = find_budgets(options)
+    return torch.device(next((name for name, budget in budgets if budget), budgets[0][0]))

@@ -1,0 +1,157 @@
+"""Timing an engine, on a clock that only its forward passes move."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from kodkod.bench import local, products
+from kodkod.bench.cells import measure_cells
+from kodkod.bench.device import repeated_seconds
+from kodkod.bench.plan import Plan, Wishes
+from kodkod.bench.report import Decode
+from kodkod.bench.source import synthetic_source
+from kodkod.bench.stepping import SteppedEngine
+from kodkod.bench.traffic import Traffic
+from kodkod.engine import devices
+from kodkod.engine.core import Engine
+from kodkod.engine.layers.specs import Matrix
+from kodkod.engine.loader import load_checkpoint
+from kodkod.engine.runner import Runner
+from kodkod.engine.types import CacheMode, LoadOptions
+from kodkod.errors import KodkodError
+from kodkod.kernels.tiers import Kernels
+
+CPU = torch.device("cpu")
+PLAN = Plan(batches=(1, 3), contexts=(8, 130), prefill=40, warm_steps=1, steps=2, samples=2)
+
+
+def tiny(format="exl3", **options):
+    return synthetic_source("tiny", format, 4.0, LoadOptions(Path(), devices=("cpu",), **options))
+
+
+def stepped(monkeypatch, *, plan=PLAN, overlap=False, cache_size=1024):
+    """A forward pass takes 10 ms, and 1 ms for each token. Also returns the spans of every pass."""
+    passes, forward = [], Runner.forward
+
+    def counted(runner, plan):
+        passes.append([(span.start, span.end) for span in plan.spans])
+        return forward(runner, plan)
+
+    def clock():
+        return sum(0.01 + 0.001 * sum(end - start for start, end in spans) for spans in passes)
+
+    monkeypatch.setattr(Runner, "forward", counted)
+    source = tiny(max_seq_len=256, cache_size=cache_size, chunk_size=100)
+    engine = Engine(
+        load_checkpoint(source.checkpoint, source.options), source.tokenizer, source.options, overlap=overlap
+    )
+    return SteppedEngine(engine, plan, clock), passes
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_rates_count_only_the_steps_in_which_the_whole_batch_decodes(monkeypatch, overlap):
+    subject, passes = stepped(monkeypatch, overlap=overlap)
+    prefill, decode = measure_cells(subject, PLAN)
+    assert [cell.first_token_seconds for cell in prefill] == pytest.approx([0.018, 0.05, 0.15])
+    assert [cell.tokens_per_second for cell in prefill] == pytest.approx([8 / 0.018, 40 / 0.05, 130 / 0.15])
+    assert [(cell.context, cell.batch) for cell in decode] == [(8, 1), (8, 3), (130, 1), (130, 3)]
+    assert [cell.tokens_per_second for cell in decode] == pytest.approx([1 / 0.011, 3 / 0.013] * 2)
+    # The sequences are equally long, and each has read a long prompt of its own, once.
+    assert len(passes[-1]) == 3 and len(set(passes[-1])) == 1
+    assert sum(start <= 100 < end for spans in passes for start, end in spans) == 3 + 3
+
+
+def test_cells_that_are_too_large_or_too_slow_are_skipped(monkeypatch):
+    subject, _ = stepped(monkeypatch, cache_size=512)
+    _, decode = measure_cells(subject, PLAN)
+    assert [cell.skipped is None for cell in decode] == [True, True, True, False]
+    assert "A cache of 768 tokens does not fit" in decode[3].skipped
+    prefill, decode = measure_cells(subject, replace(PLAN, time_limit=0.1))  # 130 tokens at 800 a second
+    assert [cell.skipped is None for cell in decode] == [True, True, False, False]
+    assert "Raise --time-limit from 0.1" in prefill[2].skipped == decode[2].skipped
+
+
+def test_slow_steps_are_timed_in_shorter_runs(monkeypatch):
+    subject, passes = stepped(monkeypatch, plan=replace(PLAN, steps=30, time_limit=0.5))
+    assert subject.decode_rate(8, 1) == pytest.approx(1 / 0.011)
+    assert len(passes) == 1 + 1 + 2 * 4  # the prompt, the warm-up, and the steps that fit in 50 ms
+
+
+def test_running_out_of_memory_costs_only_that_cell(monkeypatch):
+    subject, _ = stepped(monkeypatch)
+    forward = Runner.forward
+
+    def short_of_memory(runner, plan):
+        if plan.spans[0].end > 50:
+            raise torch.OutOfMemoryError
+        return forward(runner, plan)
+
+    monkeypatch.setattr(Runner, "forward", short_of_memory)
+    _, decode = measure_cells(subject, PLAN)
+    assert decode[1].tokens_per_second == pytest.approx(3 / 0.013) and "ran out of memory" in decode[2].skipped
+
+
+def test_the_cache_shrinks_to_the_largest_cell_that_fits(monkeypatch):
+    wishes = Wishes(batches=(1, 2, 256), contexts=(4, 900), quick=True)
+    monkeypatch.setattr(devices, "available_ram", lambda: 200 * 2**20)
+    monkeypatch.setattr(local, "measure_cells", lambda *_: ([], []))
+    monkeypatch.setattr(local, "measure_products", lambda *_: [])
+    options = LoadOptions(Path(), devices=("cpu",), autosplit_reserve=(110,))
+    report = local.measure_local(synthetic_source("tiny", "exl3", 4, options), wishes)
+    assert report.memory.cache_bytes == 256 * 128 * (2 * 2 * 64 * 2)  # not 256 sequences of 1024 tokens
+    monkeypatch.setattr(devices, "available_ram", lambda: 2**20)
+    with pytest.raises(KodkodError, match=r"Not enough memory: the model needs .* smaller model, --batch"):
+        local.measure_local(tiny(), wishes)
+
+
+@pytest.mark.parametrize(("mode", "bits"), [("FP16", 16), ("Q4", 4.5)])
+def test_a_step_reads_the_weights_without_the_embedding_and_each_sequences_cache(mode, bits):
+    traffic = Traffic.of(tiny("fp16", cache_mode=CacheMode.parse(mode)), Kernels(CPU, "reference"))
+    weights = 4 * (2 * (2 * 128 * 128 + 2 * 128 * 64 + 3 * 128 * 256) + 128 * 256 + 5 * 128)
+    per_token = 2 * 2 * 64 * bits / 8
+    cell = local.with_traffic(Decode(97, 8, tokens_per_second=80), PLAN, traffic, bandwidth=1e8)
+    assert cell.bytes_per_step == weights + 8 * 100 * per_token
+    assert cell.bandwidth_share == pytest.approx(10 * cell.bytes_per_step / 1e8)
+    assert Traffic(0, 5, ((640, 16), (640, None))).step(100, 2) == 5 + 2 * 10 * (16 + 100)
+
+
+def test_default_contexts_stay_within_the_model_but_chosen_ones_do_not():
+    assert Wishes().plan(on_cpu=False).within(131072).contexts == (128, 16384)
+    assert Wishes().plan(on_cpu=False).within(4096).contexts == (128, 3968)
+    assert Wishes(contexts=(16384,)).plan(on_cpu=False).within(4096).contexts == (16384,)
+
+
+def test_repeated_work_is_timed_without_its_warm_up():
+    costs = []
+    seconds = repeated_seconds(lambda: costs.append(0.002 if costs else 5), lambda: sum(costs), quick=False)
+    assert seconds == pytest.approx(0.002)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("contender", [products.fp16, products.int4])
+@pytest.mark.parametrize("depth", [576, 1024])
+def test_a_baseline_is_a_product_of_the_matrixs_shape(device, contender, depth):
+    device = torch.device(device)
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("torch's int4 product needs compute capability 8.0")
+    made = contender(Matrix("m", depth, 192), device)
+    linear, x = made.make(), torch.randn(3, depth, device=device).to(made.dtype)
+    y = linear(x)
+    assert y.shape == (3, 192) and y.abs().sum() > 0
+    torch.testing.assert_close(linear(2 * x), 2 * y)
+
+
+def test_a_missing_baseline_is_reported_beside_the_others(monkeypatch):
+    def missing(matrix, device):
+        raise NotImplementedError("Not in this build.\nDetails")
+
+    monkeypatch.setattr(products, "int4", missing)
+    cells = products.measure_products(tiny(), Kernels(CPU, "reference"), Wishes(quick=True).plan(on_cpu=True))
+    assert {(cell.kernel, cell.skipped) for cell in cells} == {
+        ("kodkod", None),
+        ("fp16", None),
+        ("int4", "Not in this build."),
+    }
+    assert [cell.rows for cell in cells if cell.kernel == "kodkod"] == [1, 2, 72] * 4 + [1, 2]
