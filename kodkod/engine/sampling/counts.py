@@ -9,7 +9,7 @@ from kodkod.engine.transfer import upload
 
 
 class TokenCounts:
-    """A row for each seat, in the encoding that `filters.penalize` reads.
+    """A row for each seat, in the encoding that the penalties in `filters` read.
 
     A row is a function of its sequence's tokens. It is rebuilt when the epoch changes, and otherwise only the new
     tokens are added, so a step costs the same at any length.
@@ -17,6 +17,7 @@ class TokenCounts:
 
     def __init__(self, seats: int, vocab_size: int, device: torch.device) -> None:
         self._table = torch.zeros(seats, vocab_size, dtype=torch.int32, device=device)
+        self._two = torch.full((), 2, dtype=torch.int32, device=device)
         self._marks: dict[int, tuple[int, int]] = {}  # seat: (epoch, tokens counted)
 
     def update(self, sequences: list[Sequence]) -> None:
@@ -35,7 +36,7 @@ class TokenCounts:
             self._marks[seat] = (sequence.epoch, len(sequence.tokens))
         if cells:
             index = upload(cells, torch.int64, self._table.device)
-            self._table.view(-1).index_add_(0, index, torch.full_like(index, 2, dtype=torch.int32))
+            self._table.view(-1).index_add_(0, index, self._two.expand(len(cells)))
 
     def rows(self, seats: Tensor) -> Tensor:
         """int32 [rows, vocab_size] for `seats`, int64 [rows]."""

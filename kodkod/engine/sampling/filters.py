@@ -1,6 +1,8 @@
 """The samplers' mathematics. Scores are float32 [rows, vocabulary], and each parameter is a column [rows, 1].
 
 A neutral parameter leaves its row exactly as it was, so a row never depends on what it is batched with.
+
+`counts`, int32 like the scores, is twice a token's count in the completion, plus one if the prompt has it.
 """
 
 import math
@@ -10,32 +12,37 @@ import torch
 from torch import Tensor
 
 
-def penalize(scores: Tensor, counts: Tensor, repetition: Tensor, presence: Tensor, frequency: Tensor) -> Tensor:
-    """`counts`, int32 like `scores`, is twice a token's count in the completion, plus one if the prompt has it."""
-    scores = torch.where(counts > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
-    generated = counts >> 1
-    return scores - generated * frequency - (generated > 0) * presence
+def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(counts > 0, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
 
 
-def temper(scores: Tensor, temperature: Tensor) -> Tensor:
+def penalize_frequency(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+    return scores - (counts >> 1) * penalty
+
+
+def penalize_presence(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+    return torch.addcmul(scores, counts > 1, penalty, value=-1)
+
+
+def temper(scores: Tensor, temperature: Tensor | None) -> Tensor:
     """Each row's best score becomes 0 first, so that a small temperature cannot overflow it."""
-    return (scores - scores.amax(dim=1, keepdim=True)) / temperature
+    scores = scores - scores.amax(dim=1, keepdim=True)
+    return scores if temperature is None else scores.div_(temperature)
 
 
-def keep_top(scores: Tensor, top_k: Tensor, top_p: Tensor, depth: int) -> Tensor:
-    """Keep the `top_k` (int64; 0 keeps all) best tokens, then the fewest of those whose probabilities reach `top_p`.
-
-    No row that is cut may need more than `depth` tokens. Tokens that tie with the last one kept are kept too.
-    """
-    ordered = _best(scores, depth)
-    kth = ordered.gather(1, (top_k - 1).clamp(min=0))
-    scores = scores.masked_fill((scores < kth) & (top_k > 0), -math.inf)
-    reached = (ordered - scores.logsumexp(dim=1, keepdim=True)).exp().cumsum(dim=1)
-    last = ordered.gather(1, (reached < top_p).sum(dim=1, keepdim=True).clamp(max=depth - 1))
-    return scores.masked_fill((scores < last) & (top_p < 1), -math.inf)
+def drop_below(scores: Tensor, floor: Tensor) -> Tensor:
+    """In place. Tokens that tie with the floor are kept."""
+    return scores.masked_fill_(scores < floor, -math.inf)
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
+def top_p_floor(scores: Tensor, ordered: Tensor, top_p: Tensor) -> Tensor:
+    """The lowest of the fewest tempered scores whose probabilities reach `top_p`. It is among `ordered`, the `best`."""
+    log_total = scores.exp().sum(dim=1, keepdim=True).log_()  # the best score is 0, so this cannot overflow
+    reached = (ordered[:, :-1] - log_total).exp_().cumsum(dim=1)
+    return ordered.gather(1, torch.searchsorted(reached, top_p))
+
+
+def best(scores: Tensor, count: int) -> Tensor:
     """Each row's `count` highest scores, in falling order."""
     if count < scores.shape[1]:
         return scores.topk(count, dim=1).values
@@ -43,8 +50,3 @@ def _best(scores: Tensor, count: int) -> Tensor:
         # torch sorts the indices too, which on a CPU takes as long as several layers of a small model.
         return torch.from_numpy(np.sort(scores.numpy())).flip(1)
     return scores.sort(dim=1, descending=True).values
-
-
-def keep_min_p(scores: Tensor, min_p: Tensor) -> Tensor:
-    """Keep the tokens that are at least `min_p` times as likely as the best."""
-    return scores.masked_fill(scores < scores.amax(dim=1, keepdim=True) + min_p.log(), -math.inf)

@@ -1,5 +1,7 @@
 """Chooses a token for each row of a step's logits, without a host sync."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ _COLDEST = 1e-5
 _LARGEST = 1e9
 """Settings are clamped to this magnitude, which keeps float32 scores finite."""
 
+_NEUTRAL = Sampling()
 _UNUSED_ROW = Sampling(temperature=0.0, seed=0)
 
 
@@ -31,31 +34,39 @@ def _clamp(value: float, low: float = -_LARGEST) -> float:
     return min(max(value, low), _LARGEST)
 
 
+def _columns(device: torch.device, *stages: tuple[list[float], float]) -> list[Tensor | None]:
+    """For each stage's values and its neutral one: float32 [rows, 1], or None if no row needs the stage."""
+    table = upload([values for values, _ in stages], torch.float32, device).unsqueeze(2)
+    return [None if set(values) == {neutral} else table[index] for index, (values, neutral) in enumerate(stages)]
+
+
 class _Settings:
     """A batch's parameters on the device, and which stages any row needs. Kept while the batch stays the same."""
 
     def __init__(self, sequences: list[Sequence | None], known: int, device: torch.device) -> None:
         rows = [_UNUSED_ROW if sequence is None else sequence.request.sampling for sequence in sequences]
-        drawn = [row for row in rows if not _is_greedy(row)]
+        drawn = [_NEUTRAL if _is_greedy(row) else row for row in rows]
         self.seeds = [row.seed or 0 for row in rows]
         self.penalized = [index for index, row in enumerate(rows) if _is_penalized(row)]
-        self.draws = bool(drawn)
-        self.uses_min_p = any(row.min_p for row in drawn)
-        self.depth = max((min(row.top_k or known, known) for row in drawn if row.top_k or row.top_p < 1), default=0)
-
-        floats = [
-            (
-                _clamp(row.repetition_penalty, 1 / _LARGEST),
-                _clamp(row.presence_penalty),
-                _clamp(row.frequency_penalty),
-                *((1.0, 1.0, 0.0, 0.0) if _is_greedy(row) else (_clamp(row.temperature), row.top_p, row.min_p, 1.0)),
-            )
-            for row in rows
-        ]
-        columns = upload(floats, torch.float32, device).unsqueeze(2).unbind(1)
-        self.repetition, self.presence, self.frequency, self.temperature, self.top_p, self.min_p, self.noise = columns
-        self.top_k = upload([[0 if _is_greedy(row) else min(row.top_k, known)] for row in rows], torch.int64, device)
         self.seats = upload([(sequence and sequence.seat) or 0 for sequence in sequences], torch.int64, device)
+        self.repetition, self.frequency, self.presence, self.temperature, top_p, min_p, self.noise = _columns(
+            device,
+            ([_clamp(row.repetition_penalty, 1 / _LARGEST) for row in rows], 1),
+            ([_clamp(row.frequency_penalty) for row in rows], 0),
+            ([_clamp(row.presence_penalty) for row in rows], 0),
+            ([_clamp(row.temperature) for row in drawn], 1),
+            ([row.top_p for row in drawn], 1),
+            ([row.min_p for row in drawn], 0),
+            ([float(not _is_greedy(row)) for row in rows], 0),
+        )
+        self.log_min_p = None if min_p is None else min_p.log()
+        self.top_p = None if top_p is None else (top_p, top_p >= 1)  # with the rows that are exempt
+        # How many of its best tokens a row can need.
+        self.depth = max((min(row.top_k or known, known) for row in drawn if row.top_k or row.top_p < 1), default=0)
+        self.top_k: tuple[Tensor, Tensor] | None = None  # the last rank kept, and the rows that are exempt
+        if any(row.top_k for row in drawn):
+            top_k = upload([[min(row.top_k, known)] for row in drawn], torch.int64, device)
+            self.top_k = (top_k - 1).clamp_(min=0), top_k == 0
 
         self.bias: tuple[Tensor, Tensor] | None = None  # cells of the flattened scores, and what to add to them
         cells = {
@@ -66,6 +77,21 @@ class _Settings:
         }
         if cells:
             self.bias = upload(list(cells), torch.int64, device), upload(list(cells.values()), torch.float32, device)
+
+
+def _truncate(scores: Tensor, settings: _Settings) -> Tensor:
+    """Apply top-k, top-p and min-p to tempered scores, in place."""
+    floor = settings.log_min_p  # the best score is 0
+    if settings.depth:
+        ordered = filters.best(scores, settings.depth)
+        if settings.top_k is not None:
+            ranks, exempt = settings.top_k
+            filters.drop_below(scores, ordered.gather(1, ranks).masked_fill_(exempt, -math.inf))
+        if settings.top_p is not None:
+            top_p, exempt = settings.top_p
+            last = filters.top_p_floor(scores, ordered, top_p).masked_fill_(exempt, -math.inf)
+            floor = last if floor is None else torch.maximum(floor, last)
+    return scores if floor is None else filters.drop_below(scores, floor)
 
 
 class Sampler:
@@ -88,10 +114,10 @@ class Sampler:
         """
         settings = self._settings(sequences)
         scores = self._adjust(logits, sequences, settings)
-        if settings.draws:
+        if settings.noise is not None:
+            scores = _truncate(filters.temper(scores, settings.temperature), settings)
             positions = [0 if sequence is None else len(sequence.tokens) for sequence in sequences]
-            noise = self._noise.draw(list(zip(settings.seeds, positions, strict=True)))
-            scores = torch.addcmul(scores, noise, settings.noise)
+            scores.addcmul_(self._noise.draw(list(zip(settings.seeds, positions, strict=True))), settings.noise)
         return scores.argmax(dim=1).int()
 
     def _adjust(self, scores: Tensor, sequences: list[Sequence | None], settings: _Settings) -> Tensor:
@@ -100,13 +126,12 @@ class Sampler:
         if settings.penalized:
             self._counts.update([sequence for row in settings.penalized if (sequence := sequences[row]) is not None])
             counts = self._counts.rows(settings.seats)[:, : self._known]
-            scores = filters.penalize(scores, counts, settings.repetition, settings.presence, settings.frequency)
-        if settings.draws:
-            scores = filters.temper(scores, settings.temperature)
-        if settings.depth:
-            scores = filters.keep_top(scores, settings.top_k, settings.top_p, settings.depth)
-        if settings.uses_min_p:
-            scores = filters.keep_min_p(scores, settings.min_p)
+            if settings.repetition is not None:
+                scores = filters.penalize_repetition(scores, counts, settings.repetition)
+            if settings.frequency is not None:
+                scores = filters.penalize_frequency(scores, counts, settings.frequency)
+            if settings.presence is not None:
+                scores = filters.penalize_presence(scores, counts, settings.presence)
         return scores
 
     def _settings(self, sequences: list[Sequence | None]) -> _Settings:
