@@ -62,11 +62,15 @@ class Layout:
         table = fields[-1].start
         for span in plan.spans:
             row, pages = len(ids), span.pages
-            ids += span.tokens or [0]
-            own = range(fields[0].start + row, fields[0].start + len(ids))
-            sources += own if span.carried_row is None else [span.carried_row]
-            positions += range(span.start, span.end)
-            slots += [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(span.start, span.end)]
+            if span.carried_row is None:
+                ids += span.tokens
+                sources += range(fields[0].start + row, fields[0].start + len(ids))
+            else:
+                ids.append(0)
+                sources.append(span.carried_row)
+            for at in range(span.start, span.end):
+                positions.append(at)
+                slots.append(pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE)
             lengths.append(span.end)
             if span.samples:
                 sampled.append(len(ids) - 1)

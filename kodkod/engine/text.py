@@ -29,6 +29,7 @@ class TextStream:
         self._tokenizer = tokenizer
         self._request = request
         self._stops = [stop for stop in request.stop_strings if stop]
+        self._initials = {stop[0] for stop in self._stops}
         self._held: list[_Piece] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt given as ids may end inside a character.
@@ -36,7 +37,10 @@ class TextStream:
 
     def push(self, token: int, logprob: TokenLogprob | None = None) -> list[Output]:
         """Take the next token, and return what can now be sent."""
-        self._held.append(_Piece(token, logprob, self._decoder.decode(self._tokenizer.token_bytes(token))))
+        text = self._decoder.decode(self._tokenizer.token_bytes(token))
+        if text and not self._held and self._initials.isdisjoint(text):  # as for most tokens
+            return [Output(self._request.id, text, (token,), () if logprob is None else (logprob,))]
+        self._held.append(_Piece(token, logprob, text))
         text = "".join(piece.text for piece in self._held)
         if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
