@@ -12,6 +12,7 @@ from kodkod.engine.models.model import Model
 from kodkod.engine.runner import Runner
 from kodkod.engine.sampling.readout import Readout, Rows
 from kodkod.engine.sampling.sampler import Sampler
+from kodkod.engine.sampling.warmup import warm_up
 from kodkod.engine.schedule.plan import Plan, Span
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
@@ -74,8 +75,11 @@ class Engine:
         self._overlap = device.type == "cuda" if overlap is None else overlap
         self._scheduler = Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, options.max_batch_size)
         with torch.inference_mode():
-            self._sampler = Sampler(self._scheduler.seats, info.vocab_size, self._known, device)
             self._runner = Runner(model, self._scheduler.seats, options.chunk_size, graphs)
+            if device.type == "cuda":
+                # After the captures, which empty torch's memory cache, and before the sampler takes its own memory.
+                warm_up(self._scheduler.seats, info.vocab_size, self._known, device)
+            self._sampler = Sampler(self._scheduler.seats, info.vocab_size, self._known, device)
         self._jobs: dict[int, _Job] = {}
         self._events: list[Event] = []
         self._in_flight: tuple[Plan, Readout | None] | None = None

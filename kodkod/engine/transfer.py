@@ -14,12 +14,12 @@ from torch import Tensor
 
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def copy_into(target: Tensor, source: Tensor) -> None:
     """Copy between any two devices. Only a copy to the host waits, since the host reads it without a stream."""
-    target.copy_(source, non_blocking=target.is_cuda)
+    target.copy_(source, non_blocking=not target.is_cpu)
 
 
 class Download:
