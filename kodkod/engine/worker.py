@@ -1,7 +1,8 @@
 """The process that runs the engine. `EngineClient` starts it with the number of an inherited socket.
 
-The main thread loads the model and steps it. One thread reads commands and another writes reports, so a step never
-waits for the client, and the process ends as soon as the socket closes, even in the middle of a load.
+The main thread loads the model and steps it. One thread reads commands and another writes the reports that the socket
+has no room for, so a step never waits for the client, and the process ends as soon as the socket closes, even in the
+middle of a load.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import gc
 import logging
 import os
 import pickle
+import select
 import signal
 import socket
 import sys
@@ -35,12 +37,22 @@ class Link:
         self.commands: SimpleQueue[wire.Command] = SimpleQueue()
         self._frames: SimpleQueue[bytes | None] = SimpleQueue()
         self._channel = channel
+        self._backlog = 0  # frames that the writer has not finished
+        self._lock = threading.RLock()  # any thread may log, and so may a finalizer
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, daemon=True).start()
 
     def send(self, report: wire.Report) -> None:
-        self._frames.put(wire.frame(report))
+        """Never blocks. Only what the socket cannot take goes to the writer, since waking it costs GIL handovers."""
+        frame = wire.frame(report)
+        with self._lock:
+            if not self._backlog:
+                with contextlib.suppress(BlockingIOError, ConnectionError):
+                    frame = frame[self._channel.send(frame, socket.MSG_DONTWAIT) :]
+            if frame:
+                self._backlog += 1
+                self._frames.put(frame)
 
     def die(self, message: str) -> NoReturn:
         """Exit without running destructors, which can hang on a broken CUDA context."""
@@ -51,17 +63,29 @@ class Link:
 
     def _read(self) -> None:
         try:
-            stream = self._channel.makefile("rb")
-            while len(header := stream.read(wire.HEADER.size)) == wire.HEADER.size:
-                (size,) = wire.HEADER.unpack(header)
-                self.commands.put(pickle.loads(stream.read(size)))
+            while True:
+                (size,) = wire.HEADER.unpack(self._receive(wire.HEADER.size))
+                self.commands.put(pickle.loads(self._receive(size)))
         finally:
             os._exit(0)
+
+    def _receive(self, size: int) -> bytearray:
+        # Linux wakes a thread that waits in recv whenever the client reads a report, but not one that waits in poll.
+        poll, data = select.poll(), bytearray()
+        poll.register(self._channel, select.POLLIN)
+        while len(data) < size:
+            poll.poll()
+            if not (part := self._channel.recv(size - len(data))):
+                raise EOFError
+            data += part
+        return data
 
     def _write(self) -> None:
         with contextlib.suppress(ConnectionError):  # the reader sees it too, and exits
             while (frame := self._frames.get()) is not None:
                 self._channel.sendall(frame)
+                with self._lock:
+                    self._backlog -= 1
 
 
 class _Forwarder(logging.Handler):

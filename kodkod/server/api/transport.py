@@ -16,6 +16,9 @@ from kodkod.server.errors import ApiError
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
 
+# Escapes to ASCII, since a raw U+2028 ends the line for some clients' event parsers.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
 
 def parse_body(data: bytes, shape: type[Body]) -> Body:
     try:
@@ -35,22 +38,26 @@ def parse_body(data: bytes, shape: type[Body]) -> Body:
 
 
 def to_json(value: object) -> str:
-    # Escaped to ASCII, since a raw U+2028 ends the line for some clients' event parsers.
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return _ENCODER.encode(value)
+
+
+def _event(line: str) -> bytes:
+    """Framed here, since the library would search each token's event for line breaks that JSON cannot have."""
+    return f"data: {line}\n\n".encode()
 
 
 def event_stream(chunks: AsyncGenerator[dict[str, Any], None], ping_interval: float) -> EventSourceResponse:
     """Ends with [DONE], or else with an error event. A disconnect closes `chunks`."""
 
-    async def events() -> AsyncGenerator[str, None]:
+    async def events() -> AsyncGenerator[bytes, None]:
         async with aclosing(chunks):
             try:
                 async for chunk in chunks:
-                    yield to_json(chunk)
+                    yield _event(to_json(chunk))
             except ApiError as error:
-                yield to_json(error.body())
+                yield _event(to_json(error.body()))
             else:
-                yield "[DONE]"
+                yield _event("[DONE]")
 
     return EventSourceResponse(events(), ping=ping_interval, sep="\n")
 
