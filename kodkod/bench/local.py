@@ -69,15 +69,14 @@ def with_traffic(cell: Decode, plan: Plan, traffic: Traffic, bandwidth: float | 
 
 def _run_engine(source: Source, plan: Plan) -> _EngineRun:
     logger.info("Loading %s", source.name)
-    model, options = _load_largest(source, plan)
-    engine = Engine(model, source.tokenizer, options)
+    model, engine = _load_largest(source, plan)
     logger.info("Loaded %s", model.info.summary)
     devices = list(dict.fromkeys(segment.device for segment in model.segments))
     prefill, decode = measure_cells(SteppedEngine(engine, plan, device_clock(devices)), plan)
     return _EngineRun(prefill, decode, devices, tiers_of(model), model.info.cache_size, peak_bytes(devices))
 
 
-def _load_largest(source: Source, plan: Plan) -> tuple[Model, LoadOptions]:
+def _load_largest(source: Source, plan: Plan) -> tuple[Model, Engine]:
     """With the cache of the largest cell that fits. A second GPU is used only if no cell fits on the first."""
     lengths = {cache_needed(plan, context, 1) for context in (*plan.contexts, plan.prefill)}
     sizes = lengths | {cache_needed(plan, context, batch) for context in plan.contexts for batch in plan.batches}
@@ -93,10 +92,15 @@ def _load_largest(source: Source, plan: Plan) -> tuple[Model, LoadOptions]:
                 gpu_split_auto=spread,
             )
             try:
-                return load_checkpoint(source.checkpoint, options), options
-            except KodkodError as error:
+                return _load(source, options)
+            except (KodkodError, torch.OutOfMemoryError) as error:
                 if "memory" not in (refusal := str(error)):
                     raise
             release_memory()
     # The loader's advice names settings of the server.
     raise KodkodError(f"{refusal.split('. ')[0]}. Free some memory, or choose a smaller model, --batch or --context.")
+
+
+def _load(source: Source, options: LoadOptions) -> tuple[Model, Engine]:
+    model = load_checkpoint(source.checkpoint, options)
+    return model, Engine(model, source.tokenizer, options)

@@ -72,7 +72,7 @@ def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions)
     device = _first_device(options)
     if shape != "tiny" and (device.type == "cpu" or "cpu" in options.devices):
         raise KodkodError(
-            f"{shape} needs a GPU: a CPU would unpack it to over 25 GB, and take minutes a step. "
+            f"{shape} needs a GPU: a CPU would unpack it to over 25 GB. "
             "Use --synthetic tiny here, or run 'kodkod doctor' if this machine has a GPU."
         )
     checkpoint = synthetic_checkpoint(shape, format, bits)
