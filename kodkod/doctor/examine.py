@@ -104,10 +104,17 @@ def _check(patient: _Patient, limits: Limits, progress: Progress) -> Iterator[Fi
             return
         calls = [Call("kodkod.doctor.checks:run_check", (device, patient.triton, *key), key[0]) for key in listed]
         progress(device, 0, len(calls))
-        for done, (index, result) in enumerate(pool.run(calls), 1):
-            group, name = listed[index]
-            yield _failure(device, group, name, result) if isinstance(result, Fault) else result
-            progress(device, done, len(calls))
+        unfinished = dict(enumerate(listed))
+        try:
+            for index, result in pool.run(calls):
+                group, name = unfinished.pop(index)
+                yield _failure(device, group, name, result) if isinstance(result, Fault) else result
+                progress(device, len(calls) - len(unfinished), len(calls))
+        except KeyboardInterrupt:
+            yield from (
+                Finding(f"{device} {group}", name, "skip", "interrupted") for group, name in unfinished.values()
+            )
+            raise
 
 
 def _failure(device: str, group: str, name: str, fault: Fault) -> Finding:

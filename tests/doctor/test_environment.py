@@ -237,3 +237,14 @@ def test_the_supported_versions_are_those_that_the_package_asks_for():
 
 def test_triton_has_an_assembler_for_old_cards_and_for_new():
     assert all(environment.release(toolchain.assembler_version(capability)) >= (12, 8) for capability in (75, 120))
+
+
+def test_an_interruption_lists_the_checks_that_were_left(machine):
+    def progress(device, done, total):
+        if done == 1:
+            raise KeyboardInterrupt
+
+    findings = []
+    with pytest.raises(KeyboardInterrupt):
+        findings.extend(examine.examine(examine.Limits(None, 30), progress))
+    assert [(found.name, found.status) for found in findings[-2:]] == [("EXL2", "ok"), ("load4", "skip")]
