@@ -1,0 +1,112 @@
+"""What runs, in which order, and for how long."""
+
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.on_gpu.schedule import ROOT, Stage, Wave
+
+_GB = 1 << 30
+_PROCESS_BYTES = 3 * _GB // 2  # of the card, for a context and a small test
+_VARIABLES = {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+_SHARING = {**_VARIABLES, "OMP_NUM_THREADS": "1"}
+
+
+@dataclass(frozen=True)
+class Host:
+    card: str | None  # None rehearses
+    card_bytes: int
+    cores: int
+
+    @property
+    def short(self) -> int:
+        return 128 if self.card else 4
+
+    @property
+    def long(self) -> int:
+        return 16384 if self.card else 72
+
+
+@dataclass(frozen=True)
+class _Model:
+    name: str
+    shape: str
+    format: str
+    cache_mode: str
+    batches: str
+    long_context: bool
+    gigabytes: int
+    budget: float
+
+
+_MODELS = (
+    _Model("exl2", "llama-2-7b", "exl2", "FP16", "1,8,32", False, 10, 55),
+    _Model("exl3", "llama-3.1-8b", "exl3", "FP16", "1,8", True, 7, 60),
+    _Model("exl3-q4", "llama-3.1-8b", "exl3", "Q4", "1,8", True, 7, 50),
+    _Model("fp16", "llama-3.1-8b", "fp16", "FP16", "1,8", False, 18, 40),
+)
+_CHECKING_SECONDS, _SWEEP_SECONDS, _SWEEP_LEAST = 220.0, 40.0, 60.0
+_CHECK_SECONDS = 170  # so that a check that hangs is reported, with its traceback, before the wave ends
+
+
+def waves(host: Host, scratch: Path) -> list[Wave]:
+    """The budgets come to 465 s. The sweep's is too small for it, so it runs only if the others leave time."""
+    timing = [Wave((Stage(m.name, f"{m.name}.log", _bench(m, host), _VARIABLES),), m.budget) for m in _MODELS]
+    # A sweep saves its result, which must not change how this machine serves.
+    variables = {**_VARIABLES, "XDG_CACHE_HOME": str(scratch)}
+    command = (*_loading(_MODELS[0], host), "--batch", "1,8", "--sweep", *(() if host.card else ("--quick",)))
+    sweep = Stage("sweep", f"{_MODELS[0].name}.log", command, variables, required=False)
+    return [Wave(_checking(host), _CHECKING_SECONDS), *timing, Wave((sweep,), _SWEEP_SECONDS, _SWEEP_LEAST)]
+
+
+def _checking(host: Host) -> tuple[Stage, ...]:
+    """A first load compiles its kernels one by one, for longer than the timing takes. So each model is loaded here
+    too, at the highest priority, and is timed later from Triton's cache. The tests get the cores that are left."""
+    loads, room = [], host.card_bytes
+    for model in _MODELS:
+        if not host.card or room - model.gigabytes * _GB >= host.card_bytes // 3:
+            room -= model.gigabytes * _GB
+            command = (*_loading(model, host), "--batch", model.batches, "--quick")
+            loads.append(Stage(f"compile {model.name}", f"{model.name}.log", command, _SHARING, required=False))
+    processes = min(host.cores, room // _PROCESS_BYTES // 2) if host.card else host.cores // 2
+    jobs = str(max(min(processes, 16), 1))
+    yielding = 4 if host.card else 0  # a rehearsal compiles nothing, and may share its machine with other work
+    command = _kodkod("doctor", "--json", "--jobs", jobs, "--timeout", str(_CHECK_SECONDS))
+    doctor = Stage("doctor", "doctor.log", command, _SHARING, yielding)
+    variables = {**_SHARING, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return doctor, Stage("tests", "tests.log", _pytest(host, jobs), variables, 2 * yielding), *loads
+
+
+def _kodkod(*arguments: str) -> tuple[str, ...]:
+    return sys.executable, "-m", "kodkod", *arguments
+
+
+def _loading(model: _Model, host: Host) -> tuple[str, ...]:
+    shape, bits = model.shape if host.card else "tiny", () if model.format == "fp16" else ("-b", "4.0")
+    flags = "--synthetic", shape, "--format", model.format, *bits, "--cache-mode", model.cache_mode
+    return _kodkod("bench", "--json", *flags)
+
+
+def _bench(model: _Model, host: Host) -> tuple[str, ...]:
+    contexts = f"{host.short},{host.long}" if model.long_context else str(host.short)
+    quick = () if host.card else ("--quick",)
+    return *_loading(model, host), "--batch", model.batches, "--context", contexts, *quick
+
+
+def selected_files() -> list[str]:
+    """Those with a test that is marked `gpu`, and the kernels'. Any that use `benchmarks` only compile ahead of time.
+    Others are not even collected, since they may import the web packages."""
+    sources = {path.relative_to(ROOT).as_posix(): path.read_text() for path in sorted(ROOT.glob("tests/**/test_*.py"))}
+    return [
+        name
+        for name, text in sources.items()
+        if "mark.gpu" in text or (name.startswith("tests/kernels/") and "benchmarks." not in text)
+    ]
+
+
+def _pytest(host: Host, jobs: str) -> tuple[str, ...]:
+    command = [sys.executable, "-m", "benchmarks.on_gpu.testing", *(() if host.card else ("--one-a-file",))]
+    if importlib.util.find_spec("xdist"):
+        command += ["-p", "xdist.plugin", "-n", jobs, "--maxschedchunk", "2", "--max-worker-restart", "64"]
+    return *command, *selected_files()
