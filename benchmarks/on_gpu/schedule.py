@@ -77,7 +77,7 @@ class _Running:
             self.process.wait(0.2)
 
 
-def run_waves(waves: Sequence[Wave], folder: Path, start: float, grace: float = 4.0) -> Generator[Outcome, None, None]:
+def run_waves(waves: Sequence[Wave], folder: Path, start: float, grace: float = 8.0) -> Generator[Outcome, None, None]:
     """Each wave ends by `start` plus the budgets so far. A stage is asked to stop `grace` seconds before that."""
     cutoff = start
     for wave in waves:

@@ -88,7 +88,7 @@ def judge_cuda(driver: Driver | None, torch: Torch) -> Finding:
     # A driver runs any minor release of its own major one.
     if driver and driver.cuda and release(driver.cuda)[0] < release(torch.cuda)[0]:
         detail = f"torch needs CUDA {torch.cuda}, but the driver supports {driver.cuda}"
-        other = f" Or keep it: {_REINSTALL}" if release(driver.cuda)[0] >= 12 else ""
+        other = " Or run ./install.sh, which picks a torch for this driver." if release(driver.cuda)[0] >= 12 else ""
         return _finding("CUDA", "fail", detail, f"{update_driver()}.{other}")
     if visible in ("", "-1"):  # the usual ways of asking for none
         return _finding("CUDA", "warn", seen, "Unset CUDA_VISIBLE_DEVICES to use the GPU.")

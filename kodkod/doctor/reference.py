@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kodkod.doctor.cases import moved
-from kodkod.kernels.backends import reference_backend
 from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.selfcheck import Disagreement, paged_step
 from kodkod.kernels.synthetic import grouped, trellis
+from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.weights import Section, Weights
 
 
@@ -21,13 +21,9 @@ def compare_rows(got: Tensor, expected: Tensor, tolerance: float, what: str = "i
         raise Disagreement(f"{what} is off by {error:.1%}")
 
 
-def _activations(device: torch.device) -> torch.dtype:
-    return torch.float16 if device.type == "cuda" else torch.float32
-
-
 def _check_linear(weights: Weights, device: torch.device) -> None:
-    dtype = _activations(device)
-    linear, x = reference_backend(dtype).linear(moved(weights, device)), torch.randn(19, weights.in_features).to(dtype)
+    kernels = Kernels(device, "reference")
+    linear, x = kernels.linear(moved(weights, device)), torch.randn(19, weights.in_features).to(kernels.dtype)
     expected = x.double() @ dequantize(weights).double().T + (0 if weights.bias is None else weights.bias)
     for rows in (1, 19):
         compare_rows(linear(x[:rows].to(device)), expected[:rows], 5e-3)
@@ -35,13 +31,13 @@ def _check_linear(weights: Weights, device: torch.device) -> None:
 
 def _check_attention(bits: int, device: torch.device) -> None:
     """A prefill over a page boundary and then a decode, with positions that turn nothing."""
-    spec, dtype = AttentionSpec(6, 2, 80, 80**-0.5, None, bits, bits, 64), _activations(device)
-    q, k, v = (torch.randn(71, heads, 80).to(dtype) for heads in (6, 2, 2))
+    spec, kernels = AttentionSpec(6, 2, 80, 80**-0.5, None, bits, bits, 64), Kernels(device, "reference")
+    q, k, v = (torch.randn(71, heads, 80).to(kernels.dtype) for heads in (6, 2, 2))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k.double().repeat_interleave(3, 1)) * spec.scale
     shares = scores.masked_fill(torch.ones(71, 71).triu(1).bool(), -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", shares, v.double().repeat_interleave(3, 1)).flatten(1)
     angles, table = torch.zeros(71, 40, device=device), torch.tensor([[2, 1]], dtype=torch.int32, device=device)
-    attend = reference_backend(dtype).attention(spec, 3, Rotary(angles.cos(), angles.sin()), None)
+    attend = kernels.attention(spec, 3, Rotary(angles.cos(), angles.sin()), None)
     for span, decodes in ((Prefill(70, 70), 0), (Prefill(1, 71), 1)):
         rows = slice(span.length - span.count, span.length)
         queries, keys, values = (x[rows].flatten(1).to(device) for x in (q, k, v))

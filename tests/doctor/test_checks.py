@@ -11,31 +11,33 @@ from kodkod.engine.runner import Runner
 from kodkod.kernels import launch, triton_backends
 from kodkod.kernels.ptx_check import PROBES
 from kodkod.kernels.selfcheck import Disagreement
+from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.triton_backends import triton_backend
 from tests.kernels.device import DEVICE
 
 GRAPHS = "cpu", False, "graphs", "EXL2, Q4 cache"
 
 
-def five_percent_off(make):
-    """Spoils whatever a maker of backends builds for products and attention."""
+def five_percent_off(build):
+    """Spoils what a maker of products or of attention makes."""
 
-    def spoiled(build):
-        def wrap(*arguments, **options):
-            sound = build(*arguments, **options)
-            return lambda *inputs, **more: sound(*inputs, **more) * 1.05
+    def spoiled(*arguments):
+        sound = build(*arguments)
+        return lambda *inputs: sound(*inputs) * 1.05
 
-        return wrap
+    return spoiled
 
-    def backend(*arguments):
-        sound = make(*arguments)
-        return dataclasses.replace(sound, linear=spoiled(sound.linear), attention=spoiled(sound.attention))
 
-    return backend
+def spoiled_backend(*arguments):
+    sound = triton_backend(*arguments)
+    return dataclasses.replace(
+        sound, linear=five_percent_off(sound.linear), attention=five_percent_off(sound.attention)
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL", "attention"))])
 def test_a_spoiled_kernel(name, monkeypatch):
-    monkeypatch.setattr(triton_backends, "triton_backend", five_percent_off(triton_backends.triton_backend))
+    monkeypatch.setattr(triton_backends, "triton_backend", spoiled_backend)
     with pytest.raises(Disagreement, match="off by"):
         checks.run_check(str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name)
 
@@ -43,7 +45,8 @@ def test_a_spoiled_kernel(name, monkeypatch):
 @pytest.mark.parametrize("name", reference.CHECKS)
 def test_a_spoiled_reference(name, monkeypatch):
     assert checks.run_check(str(DEVICE), False, "reference", name).status == "ok"
-    monkeypatch.setattr(reference, "reference_backend", five_percent_off(reference.reference_backend))
+    for maker in ("linear", "attention"):
+        monkeypatch.setattr(Kernels, maker, five_percent_off(getattr(Kernels, maker)))
     with pytest.raises(Disagreement, match="off by"):
         checks.run_check(str(DEVICE), False, "reference", name)
 
