@@ -15,7 +15,7 @@ from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.triton_backends import triton_backend
 from tests.kernels.device import DEVICE
 
-GRAPHS = "cpu", False, "graphs", "EXL2, Q4 cache"
+GRAPHS = "cpu", False, "graphs", "EXL3, FP16 cache"
 
 
 def five_percent_off(build):
@@ -35,11 +35,14 @@ def spoiled_backend(*arguments):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL", "attention"))])
+@pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL2", "attention"))])
 def test_a_spoiled_kernel(name, monkeypatch):
+    check = str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name
+    if name.startswith("EXL2"):  # a whole pass of attention takes seconds in the interpreter
+        assert checks.run_check(*check).status == "ok"
     monkeypatch.setattr(triton_backends, "triton_backend", spoiled_backend)
     with pytest.raises(Disagreement, match="off by"):
-        checks.run_check(str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name)
+        checks.run_check(*check)
 
 
 @pytest.mark.parametrize("name", reference.CHECKS)

@@ -25,15 +25,20 @@ def start(*flags, first_on_path=None):
     )
 
 
-def test_a_healthy_cpu_passes_and_is_told_what_was_not_checked():
-    doctor = start("--json")
+@pytest.mark.parametrize("triton", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_healthy_cpu_passes_and_is_told_what_was_not_checked(triton, tmp_path):
+    if not triton:
+        (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None")
+    doctor = start("--json", "--jobs", "1", first_on_path=tmp_path)
     output, progress = doctor.communicate()
     report = json.loads(output)
     assert doctor.returncode == 0 and report["ok"] and set(report) == {"ok", "checks"}, output
     assert {tuple(check) for check in report["checks"]} == {("group", "name", "status", "detail", "fix", "log")}
     statuses = {(check["group"], check["status"]) for check in report["checks"] if check["group"] != ENVIRONMENT}
-    groups = ("graphs", "reference", "tuned, interpreted", "portable, interpreted")
-    assert statuses == {("GPU", "skip"), *((f"cpu {group}", "ok") for group in groups)}
+    tiers = (
+        {(f"cpu {tier}, interpreted", "ok") for tier in ("tuned", "portable")} if triton else {("cpu Triton", "skip")}
+    )
+    assert statuses == {("GPU", "skip"), ("cpu graphs", "ok"), ("cpu reference", "ok"), *tiers}
     assert "Checking cpu" in progress
 
 
