@@ -50,26 +50,26 @@ class Result:
     ratio_quartiles: tuple[float, float]  # far apart on a busy machine
 
 
+@dataclass(frozen=True)
 class _Client:
-    def __init__(self, port: int, key: str) -> None:
-        self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_PATIENCE)
-        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    port: int
+    key: str
 
     def stream(self, max_tokens: int) -> tuple[str, int]:
         """The completion's text, and its number of tokens."""
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
         body = {"prompt": _PROMPT, "max_tokens": max_tokens, "temperature": 0}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        self._connection.request("POST", "/v1/completions", json.dumps(body | streaming), self._headers)
-        response = self._connection.getresponse()
-        if response.status != 200:
-            raise KodkodError(f"The server refused the request: {response.read().decode()}")
-        *chunks, last = (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {"))
+        # The server would close a kept connection during a slow turn of the other side.
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=_PATIENCE)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body | streaming), headers)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise KodkodError(f"The server refused the request: {response.read().decode()}")
+            *chunks, last = (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
         if "error" in last:
             raise KodkodError(f"The stream failed: {last['error']}")
         return "".join(chunk["choices"][0]["text"] for chunk in chunks), last["usage"]["completion_tokens"]
-
-    def close(self) -> None:
-        self._connection.close()
 
 
 @contextmanager
@@ -95,8 +95,7 @@ def _serving(folder: Path) -> Iterator[_Client]:
             else:
                 log.seek(0)
                 raise KodkodError(f"The server did not start:\n{log.read()}")
-            with closing(_Client(int(found[1]), found[2])) as client:
-                yield client
+            yield _Client(int(found[1]), found[2])
         finally:
             server.terminate()
 
