@@ -1,7 +1,8 @@
 """From a folder to a runnable model. Whatever can be refused is refused before any weight is read."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -12,10 +13,12 @@ from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.model import Model, Segment
 from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import Host, Placement, place, size_text, usage
+from kodkod.engine.placement import Context, Host, Placement, place, size_text, usage
 from kodkod.engine.types import LoadOptions, ModelInfo
+from kodkod.engine.warmup import warm_up
 from kodkod.errors import KodkodError
 from kodkod.kernels.paged import Rotary
+from kodkod.kernels.selfcheck import row_counts
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.tuning import Tuning
 
@@ -47,7 +50,7 @@ def load_checkpoint(
         hosts.append(Host(name, budget, parts, rotary_position_bytes(architecture.rope)))
     placement = place(hosts, options, architecture.rope.positions)
 
-    segments = _load_segments(stored, architecture, placement, kernels, progress or (lambda done, total: None))
+    segments = _load_segments(stored, architecture, placement, kernels, rows, progress or (lambda done, total: None))
     context = placement.context
     summary = (
         f"{architecture.family}, {' + '.join(stored.formats)}; {_describe(hosts, kernels, placement)}; "
@@ -67,30 +70,39 @@ def _load_segments(
     architecture: Architecture,
     placement: Placement,
     kernels: Sequence[Kernels],
+    rows: int,
     progress: Callable[[int, int], None],
 ) -> tuple[Segment, ...]:
     context, done = placement.context, itertools.count(1)
     progress(0, stored.parts)
     segments = []
     tables: dict[torch.device, Rotary] = {}
-    for span, chosen in zip(placement.spans, kernels, strict=True):
-        if not span:
-            continue
-        device = chosen.device
-        try:
-            if device not in tables:
-                tables[device] = rotary_tables(architecture.rope, context.positions, device)
+    used = [(span, chosen) for span, chosen in zip(placement.spans, kernels, strict=True) if span]
+    for span, chosen in used:
+        with _explaining_memory(str(chosen.device), context):
+            if chosen.device not in tables:
+                tables[chosen.device] = rotary_tables(architecture.rope, context.positions, chosen.device)
+            rotary = tables[chosen.device]
             segments.append(
-                stored.load(span, chosen, context.pages, tables[device], lambda: progress(next(done), stored.parts))
+                stored.load(span, chosen, context.pages, rotary, lambda: progress(next(done), stored.parts))
             )
-        except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            raise KodkodError(
-                f"{device} ran out of memory while the model was loading. Close other programs that use it, "
-                f"lower cache_size and max_seq_len from {context.cache_size}, or raise autosplit_reserve."
-            ) from error
+    counts = {count for _, chosen in used if chosen.trials for count in row_counts(chosen.tuning.direct_rows)}
+    with _explaining_memory(" or ".join(map(str, tables)), context):
+        warm_up(segments, sorted({min(count, rows, context.cache_size) for count in counts}), architecture.vocab_size)
     return tuple(segments)
+
+
+@contextlib.contextmanager
+def _explaining_memory(device: str, context: Context) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise KodkodError(
+            f"{device} ran out of memory while the model was loading. Close other programs that use it, "
+            f"lower cache_size and max_seq_len from {context.cache_size}, or raise autosplit_reserve."
+        ) from error
 
 
 def _is_out_of_memory(error: Exception) -> bool:

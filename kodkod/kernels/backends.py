@@ -1,33 +1,60 @@
 """What a tier provides, and the reference's way of providing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, Rotary
+from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, Separate
 from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.reference.linear import DequantizingLinear, dense_linear
+from kodkod.kernels.tuning import Tuning
 from kodkod.kernels.weights import Linear, Weights
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backend:
     name: str
-    linear: Callable[[Weights], Linear]
+    projection: Callable[[Sequence[Weights]], Projection]  # of matrices of one family
     attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Attend]
-    add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
-    swiglu: Callable[[Tensor, Tensor], Tensor]
+    # The junctions, which `Kernels` describes.
+    add_norm: Callable[[Residual, Product | None, RmsNorm, Projection], tuple[Residual, Product]]
+    swiglu: Callable[[Product, Projection], Product]
+    attend: Callable[[Attend, Product, PagedStep, Projection], Product]
+    direct_rows: int = Tuning.direct_rows
 
 
 def reference_backend(dtype: torch.dtype) -> Backend:
     """With float32 activations, which only a CPU uses, weights are dequantized once."""
     linear = _dequantize_once if dtype == torch.float32 else DequantizingLinear
-    return Backend("reference", linear, ReferenceAttention, partial(pointwise.add_norm, dtype=dtype), pointwise.swiglu)
+
+    def projection(weights: Sequence[Weights]) -> Projection:
+        return Separate([linear(matrix) for matrix in weights])
+
+    return Backend(
+        "reference", projection, ReferenceAttention, partial(_add_norm, dtype=dtype), _swiglu, attend_plainly
+    )
+
+
+def attend_plainly(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
+    q, k, v = qkv.values()
+    return then.start(cache(q, k, v, step))
+
+
+def _add_norm(
+    residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection, dtype: torch.dtype
+) -> tuple[Residual, Product]:
+    added = None if delta is None else delta.values()[0]
+    total, x = pointwise.add_norm(residual.total, added, norm.weight, norm.eps, dtype)
+    return Residual(total), then.start(x)
+
+
+def _swiglu(gate_up: Product, then: Projection) -> Product:
+    return then.start(pointwise.swiglu(*gate_up.values()))
 
 
 def _dequantize_once(weights: Weights) -> Linear:

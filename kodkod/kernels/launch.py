@@ -1,10 +1,12 @@
 """Launching Triton kernels, and what the launch settings know about the card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import triton
+
+from kodkod.kernels.tuning import Tuning, tuning_of
 
 if triton.knobs.runtime.interpret:
     from kodkod.kernels import interpreter
@@ -16,14 +18,15 @@ if triton.knobs.runtime.interpret:
 class Target:
     capability: int  # 86 for sm_86
     multiprocessors: int
-    matmul_warps: int = 2  # in a program of a tuned product; they share nothing
+    tuning: Tuning = field(default_factory=Tuning)
 
     @classmethod
-    def of(cls, device: torch.device) -> "Target":
+    def of(cls, device: torch.device, tuning: Tuning | None = None) -> "Target":
+        tuning = tuning or tuning_of(device)
         if device.type != "cuda":
-            return cls(86, 1, matmul_warps=16)  # the interpreter takes the same time for a program of any width
+            return cls(86, 1, tuning)
         card = torch.cuda.get_device_properties(device)
-        return cls(10 * card.major + card.minor, card.multi_processor_count)
+        return cls(10 * card.major + card.minor, card.multi_processor_count, tuning)
 
     @property
     def turing(self) -> bool:

@@ -1,18 +1,16 @@
-"""Trials that hold a tier to the reference, at a model's own shapes. Between them they run every kernel variant that
-serving will, so they also compile all of it ahead of the first request."""
+"""Trials that hold a tier to the reference, at a model's own shapes."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from kodkod.kernels.backends import Backend
-from kodkod.kernels.packed_linear import DIRECT_ROWS
 from kodkod.kernels.paged import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
-from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.linear import DequantizingLinear
 from kodkod.kernels.weights import Weights
 
-ROW_COUNTS = (1, 4, 8, 19, DIRECT_ROWS + 1)
 _ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic is well inside this.
 
 
@@ -24,36 +22,35 @@ def _random(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator).half()
 
 
-def _compare(got: Tensor, expected: Tensor, tolerance: float) -> None:
+def row_counts(direct_rows: int) -> tuple[int, ...]:
+    """Steps of these sizes run every variant of a product."""
+    return 1, 4, 8, 19, direct_rows + 1
+
+
+def _compare(got: Tensor, expected: Tensor, tolerance: float, of_rows: Callable[[Tensor], Tensor] = torch.max) -> None:
     got, expected = got.float(), expected.to(got.device, torch.float32)
     if got.shape != expected.shape:
         raise Disagreement(f"its result has shape {list(got.shape)}, not {list(expected.shape)}")
-    error = float(((got - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-4)).max())
+    error = float(of_rows((got - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-4)))
     if not error <= tolerance:  # so written that NaN fails
         raise Disagreement(f"its result is off by {error:.1%}")
 
 
-def check_linear(backend: Backend, weights: Weights, device: torch.device) -> None:
-    x = _random(torch.Generator().manual_seed(0), max(ROW_COUNTS), weights.in_features).to(device)
-    expected, linear = DequantizingLinear(weights)(x), backend.linear(weights)
-    for rows in ROW_COUNTS:
-        _compare(linear(x[:rows]), expected[:rows], _ROUNDING)
+def check_projection(backend: Backend, weights: Sequence[Weights], device: torch.device) -> None:
+    counts = row_counts(backend.direct_rows)
+    x = _random(torch.Generator().manual_seed(0), max(counts), weights[0].in_features).to(device)
+    expected, projection = [DequantizingLinear(matrix)(x) for matrix in weights], backend.projection(weights)
+    for rows in counts:
+        for got, wanted in zip(projection.start(x[:rows]).values(), expected, strict=True):
+            _compare(got, wanted[:rows], _ROUNDING)
 
 
-def check_add_norm(backend: Backend, width: int, device: torch.device) -> None:
-    generator = torch.Generator().manual_seed(0)
-    residual, delta = _random(generator, 2, 3, width).to(device)
-    operands = _random(generator, width).float().to(device), 1e-5
-    for added in (delta.clone(), None):
-        expected = pointwise.add_norm(residual.float(), added, *operands, torch.float16)
-        for pair in zip(backend.add_norm(residual.float(), added, *operands), expected, strict=True):
-            _compare(*pair, _ROUNDING)
-
-
-def check_swiglu(backend: Backend, width: int, device: torch.device) -> None:
-    generator = torch.Generator().manual_seed(0)
-    gate, up = (_random(generator, 3, width).to(device) for _ in range(2))
-    _compare(backend.swiglu(gate, up), pointwise.swiglu(gate, up), _ROUNDING)
+def check_junction(got: Sequence[Tensor], expected: Sequence[Tensor], *, through_cache: bool = False) -> None:
+    """The inputs are a real model's. If its own values are not finite, the kernel is not to blame. Through a quantized
+    cache, a key on the edge between two codes can change a row altogether, so the median row is judged."""
+    for result, wanted in zip(got, expected, strict=True):
+        if wanted.isfinite().all():
+            _compare(result, wanted, _ROUNDING, torch.median if through_cache else torch.max)
 
 
 def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device) -> None:

@@ -6,17 +6,20 @@ import torch
 import triton
 from torch import Tensor
 
+from kodkod.kernels.junctions import Sink, Source
 from kodkod.kernels.launch import Target, launch
-from kodkod.kernels.paged import GROUP, AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
+from kodkod.kernels.paged import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.portable.decode import MAX_SPLITS, merge_splits, portable_decode
+from kodkod.kernels.portable.ports import Inlet
 from kodkod.kernels.portable.slabs import SLAB, Layout, append_tokens, gather_slabs
 from kodkod.kernels.prefill import attend_span, first_visible
+from kodkod.kernels.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.tuned import decode as tuned
 from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
 
 _NO_WINDOW = 1 << 30
 _PORTABLE_HEADS = 16
-_APPEND_VALUES = 2048  # query values that a program takes in a prefill
+_APPEND_VALUES = 2048  # that a program takes in a prefill
 
 
 class SlabAttention:
@@ -31,32 +34,41 @@ class SlabAttention:
         self._cache = torch.zeros(shape, dtype=torch.int16, device=rotary.cos.device)  # unused tokens must be finite
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
-        spec, row = self._spec, step.decodes
-        queries = self._append(q, k, v, step)
-        out = q.new_empty(len(q), spec.heads, spec.head_dim)
-        if row:
-            self._decode(queries, step, out)
-        for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
-            rows = slice(row, row + span.count)
-            out[rows] = attend_span(spec, queries[rows], *self._gather(table, span))[..., : spec.head_dim]
-            row += span.count
-        return out.flatten(1)
+        return self.between(Ready((q, k, v)), step, Identity()).values()[0]
 
-    def _append(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+    def between(self, qkv: Product, step: PagedStep, then: Projection) -> Product:
+        """A decode step takes three launches after the product: append, attend and merge."""
+        spec, row = self._spec, step.decodes
+        queries = self._append(Source.of(qkv), step)
+        rows, width = len(queries), spec.heads * spec.head_dim
+        if not step.prefills:
+            sink = Sink(then, rows, width, queries.device)
+            self._decode(queries, step, sink.inlets)
+            return sink.product()
+        out = queries.new_empty(rows, spec.heads, spec.head_dim)
+        if row:
+            self._decode(queries, step, (Inlet(out, width),))
+        for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
+            tokens = slice(row, row + span.count)
+            out[tokens] = attend_span(spec, queries[tokens], *self._gather(table, span))[..., : spec.head_dim]
+            row += span.count
+        return then.start(out.flatten(1))
+
+    def _append(self, qkv: Source, step: PagedStep) -> Tensor:
         """Returns the positioned queries, [T, heads, stored_dim]."""
-        spec, layout, rows = self._spec, self._layout, len(q)
-        queries = q.new_empty(rows, spec.heads, spec.stored_dim)
-        inputs = q.contiguous(), k.contiguous(), v.contiguous(), queries, step.positions, step.slots, rows
-        tokens = max(1, _APPEND_VALUES // (layout.query_block * layout.dim_block)) if step.prefills else 1
-        grid = triton.cdiv(rows, tokens), spec.kv_heads
-        launch(append_tokens, grid, self._cache, *inputs, *self._angles, *self._norms, layout, tokens)
+        spec, layout, rows = self._spec, self._layout, qkv.rows
+        queries = self._cache.new_empty((rows, spec.heads, spec.stored_dim), dtype=torch.float16)
+        inputs = self._cache, qkv.sums, queries, step.positions, step.slots, qkv.splits, rows
+        tokens, warps = (1, 1) if rows <= self._target.tuning.direct_rows else (_APPEND_VALUES // layout.dim_block, 4)
+        grid = triton.cdiv(rows, tokens), spec.heads + 2 * spec.kv_heads
+        launch(append_tokens, grid, *inputs, *self._angles, *self._norms, layout, tokens, num_warps=warps)
         return queries
 
-    def _decode(self, queries: Tensor, step: PagedStep, out: Tensor) -> None:
+    def _decode(self, queries: Tensor, step: PagedStep, inlets: tuple[Inlet, ...]) -> None:
         spec, layout, sequences = self._spec, self._layout, step.decodes
         blocks = spec.kv_heads * triton.cdiv(layout.queries, tuned.HEADS if self._tuned else _PORTABLE_HEADS)
         splits = min(MAX_SPLITS, triton.cdiv(self._target.warps, blocks * sequences))
-        partial = out.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
+        partial = queries.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
         stats = partial.new_empty(sequences, spec.heads, splits, 2)
         window, grid = spec.window or _NO_WINDOW, (blocks, splits, sequences)
         buffers = self._cache, queries, step.tables, step.lengths, partial, stats
@@ -66,8 +78,10 @@ class SlabAttention:
             launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1, maxnreg=registers)
         else:
             launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)
-        grid = sequences, spec.heads, spec.stored_dim // GROUP
-        launch(merge_splits, grid, partial, stats, step.lengths, out, window, splits, layout, MAX_SPLITS)
+        blocks = triton.cdiv(spec.heads * spec.head_dim, 128)
+        launch(
+            merge_splits, (sequences, blocks), partial, stats, step.lengths, inlets, window, splits, layout, MAX_SPLITS
+        )
 
     def _gather(self, table: Tensor, span: Prefill) -> tuple[Tensor, Tensor]:
         spec = self._spec

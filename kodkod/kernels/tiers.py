@@ -1,11 +1,12 @@
 """The kernels of one device: which tier runs each operation.
 
-On a GPU, an operation gets the best tier that passes a trial at its own shape. Trials are remembered, so a model
-takes a few dozen of them.
+On a GPU, an operation gets the best tier that passes a trial. Projections and caches are tried as they are made.
+Junctions, the operations between two projections, are tried on their first inputs, which the loader provides.
 """
 
 import logging
-from collections.abc import Callable, Hashable
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,16 +14,17 @@ from torch import Tensor
 from kodkod.errors import KodkodError
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import Backend, reference_backend
-from kodkod.kernels.packed_linear import DIRECT_ROWS, TILE_WEIGHTS
-from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, Rotary
+from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.reference.linear import dense_linear
 from kodkod.kernels.toolchain import triton_obstacle
 from kodkod.kernels.tuning import Tuning, tuning_of
-from kodkod.kernels.weights import BLOCK_WEIGHTS, Linear, Weights
+from kodkod.kernels.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS, Linear, Weights
 
 log = logging.getLogger(__name__)
 
 _UNPACKING_BYTES = 48 * BLOCK_WEIGHTS  # the temporaries of decoding or repacking one block of columns
+_ATTEND = "step into and out of attention"
 
 
 class Kernels:
@@ -33,12 +35,13 @@ class Kernels:
         defaults to what is saved for the card."""
         self.device = device
         self.tuning = tuning or tuning_of(device)
-        self._trials = device.type == "cuda" if trials is None else trials
-        self._backends = _triton_backends(device, choice, wanted=choice != "auto" or self._trials)
+        self.trials = device.type == "cuda" if trials is None else trials
+        self._backends = _triton_backends(device, choice, self.tuning, wanted=choice != "auto" or self.trials)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
         if choice == "auto" or not self._backends:
             self._backends.append(reference_backend(self.dtype))
         self._chosen: dict[Hashable, Backend] = {}
+        self._junctions: dict[Hashable, Backend] = {}
         self._warned: set[tuple[str, str]] = set()
 
     @property
@@ -51,30 +54,46 @@ class Kernels:
         host; the CPU's recorder cannot see into Triton's interpreter."""
         if self.device.type != "cuda":
             return not self.keeps_packed
-        return all(backend.name != "reference" for backend in self._in_use())
+        return all(backend.name != "reference" for backend in self._in_use(self._chosen))
 
     def describe(self) -> str:
-        return " and ".join(backend.name for backend in self._in_use())
+        return " and ".join(backend.name for backend in self._in_use(self._chosen | self._junctions))
 
-    def scratch_bytes(self, in_features: int, out_features: int, rows: int) -> int:
-        """An upper estimate of the temporary memory that one matrix needs, to load or to multiply."""
-        weights = in_features * out_features
+    def scratch_bytes(self, in_features: int, widths: Sequence[int], rows: int) -> int:
+        """An upper estimate of the temporary memory that a projection needs, to load or to multiply."""
+        largest, columns = in_features * max(widths), sum(widths)
+        unpacking = min(_UNPACKING_BYTES, 48 * largest)
         if not self.keeps_packed:
-            return 4 * weights + min(_UNPACKING_BYTES, 48 * weights)
-        loading = weights + min(_UNPACKING_BYTES, 48 * weights)  # the file's layout beside ours, at up to 8 bits
-        prefill = 2 * min(weights, TILE_WEIGHTS) + 2 * rows * (in_features + out_features)
-        split_sums = 4 * min(rows, DIRECT_ROWS) * out_features * min(16, -(-in_features // 256))
+            return 4 * largest + unpacking
+        # The file's layout beside ours, at up to 8 bits; or FP16 matrices beside their stack.
+        loading = max(in_features * columns + unpacking, 2 * in_features * columns * (len(widths) > 1))
+        prefill = 2 * min(largest, TILE_WEIGHTS) + 2 * rows * ((1 + len(widths)) * in_features + columns)
+        split_sums = 4 * min(rows, self.tuning.direct_rows) * columns * min(MAX_SPLITS, -(-in_features // 256))
         return max(loading, prefill, split_sums)
 
-    def dense(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """weight: [out_features, in_features]."""
-        return dense_linear(weight.to(self.dtype), None if bias is None else bias.to(self.dtype))
+    def dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
+        """Each weight is [out_features, in_features]."""
+        weights = [weight.to(self.dtype) for weight in weights]
+        biases = [None if bias is None else bias.to(self.dtype) for bias in biases]
+        present = [bias for bias in biases if bias is not None]
+        if len(weights) == 1 or not self.keeps_packed or 0 < len(present) < len(biases):
+            return Separate([dense_linear(*pair) for pair in zip(weights, biases, strict=True)])
+        stack = dense_linear(torch.cat(weights), torch.cat(present) if present else None)
+        return Stacked(stack, [len(weight) for weight in weights])
+
+    def projection(self, weights: Sequence[Weights]) -> Projection:
+        if len({matrix.family for matrix in weights}) > 1:
+            return Separate([self.linear(matrix) for matrix in weights])
+
+        def trial(backend: Backend) -> None:
+            selfcheck.check_projection(backend, weights, self.device)
+
+        kinds = " and ".join(dict.fromkeys(matrix.kind for matrix in weights))
+        key = tuple(matrix.signature for matrix in weights)
+        return self._choose(key, f"{kinds} matrix product", trial).projection(weights)
 
     def linear(self, weights: Weights) -> Linear:
-        def trial(backend: Backend) -> None:
-            selfcheck.check_linear(backend, weights, self.device)
-
-        return self._choose(weights.signature, f"{weights.kind} matrix product", trial).linear(weights)
+        return OnlyMatrix(self.projection([weights]))
 
     def attention(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> Attend:
         """Allocates one layer's cache."""
@@ -84,27 +103,53 @@ class Kernels:
 
         return self._choose((spec, norms is None), "attention", trial).attention(spec, pages, rotary, norms)
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """Adds `delta` to the float32 `residual` [rows, hidden]. Returns the sum, and its RMSNorm as an activation."""
-        width = len(weight)
-        backend = self._choose(("norm", width), "RMSNorm", lambda b: selfcheck.check_add_norm(b, width, self.device))
-        return backend.add_norm(residual, delta, weight, eps)
+    def add_norm(
+        self, residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection
+    ) -> tuple[Residual, Product]:
+        """Adds `delta` to the residual. Returns the sum, and the projection of its RMSNorm."""
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        width = gate.shape[1]
-        backend = self._choose(("swiglu", width), "SwiGLU", lambda b: selfcheck.check_swiglu(b, width, self.device))
-        return backend.swiglu(gate, up)
+        def results(backend: Backend) -> tuple[Tensor, ...]:
+            after, product = backend.add_norm(residual, delta, norm, then)
+            return after.total, *product.values()
 
-    def _in_use(self) -> list[Backend]:
-        return [backend for backend in self._backends if backend in self._chosen.values()] or self._backends[:1]
+        return self._junction("RMSNorm", then, len(residual.total), results).add_norm(residual, delta, norm, then)
+
+    def swiglu(self, gate_up: Product, then: Projection) -> Product:
+        backend = self._junction("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then).values())
+        return backend.swiglu(gate_up, then)
+
+    def attend(self, cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
+        backend = self._junction(_ATTEND, then, qkv.rows, lambda b: b.attend(cache, qkv, step, then).values())
+        return backend.attend(cache, qkv, step, then)
+
+    def _junction(
+        self, operation: str, then: Projection, rows: int, results: Callable[[Backend], Sequence[Tensor]]
+    ) -> Backend:
+        if not self.trials:
+            return self._backends[0]
+        key = operation, then, bisect_left((4, 8, self.tuning.direct_rows), rows)
+        if key not in self._junctions:
+
+            def trial(backend: Backend) -> None:
+                expected = results(reference_backend(self.dtype))
+                selfcheck.check_junction(results(backend), expected, through_cache=operation == _ATTEND)
+
+            self._junctions[key] = self._first_to_pass(operation, trial)
+        return self._junctions[key]
+
+    def _in_use(self, choices: dict[Hashable, Backend]) -> list[Backend]:
+        return [backend for backend in self._backends if backend in choices.values()] or self._backends[:1]
 
     def _choose(self, key: Hashable, operation: str, trial: Callable[[Backend], None]) -> Backend:
         if key not in self._chosen:
-            self._chosen[key] = next(backend for backend in self._backends if self._passes(backend, operation, trial))
+            self._chosen[key] = self._first_to_pass(operation, trial)
         return self._chosen[key]
 
+    def _first_to_pass(self, operation: str, trial: Callable[[Backend], None]) -> Backend:
+        return next(backend for backend in self._backends if self._passes(backend, operation, trial))
+
     def _passes(self, backend: Backend, operation: str, trial: Callable[[Backend], None]) -> bool:
-        if backend.name == "reference" or not self._trials:
+        if backend.name == "reference" or not self.trials:
             return True
         try:
             trial(backend)
@@ -131,7 +176,7 @@ class Kernels:
             log.warning(f"{fault} Using the {lower} one instead, which is slower. Please report this with your card.")
 
 
-def _triton_backends(device: torch.device, choice: str, *, wanted: bool) -> list[Backend]:
+def _triton_backends(device: torch.device, choice: str, tuning: Tuning, *, wanted: bool) -> list[Backend]:
     if choice == "reference" or not wanted:
         return []
     if obstacle := triton_obstacle(device):
@@ -143,7 +188,7 @@ def _triton_backends(device: torch.device, choice: str, *, wanted: bool) -> list
     from kodkod.kernels.triton_backends import triton_backend
 
     names = ("tuned", "portable") if choice == "auto" else (choice,)
-    return [triton_backend(name, Target.of(device)) for name in names]
+    return [triton_backend(name, Target.of(device, tuning)) for name in names]
 
 
 def _root_cause(error: BaseException) -> str:

@@ -1,24 +1,44 @@
 """The two Triton tiers. Importing this imports Triton."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from kodkod.kernels.backends import Backend
+from kodkod.kernels import junctions
+from kodkod.kernels.backends import Backend, attend_plainly
 from kodkod.kernels.launch import Target
-from kodkod.kernels.packed_linear import PackedLinear
-from kodkod.kernels.portable.matmul import PortableMatrix
-from kodkod.kernels.portable.pointwise import add_norm, swiglu
+from kodkod.kernels.packed_linear import PackedMatrices, PackedProjection
+from kodkod.kernels.paged import Attend, PagedStep
+from kodkod.kernels.portable.matmul import PortableMatrices
+from kodkod.kernels.projection import Product, Projection
 from kodkod.kernels.slab_attention import SlabAttention
 from kodkod.kernels.tuned.grouped import TunedGrouped
 from kodkod.kernels.tuned.trellis import TunedTrellis
-from kodkod.kernels.weights import GroupedWeights, Linear, Weights
+from kodkod.kernels.weights import GroupedWeights, TrellisWeights, Weights
 
 
 def triton_backend(name: str, target: Target) -> Backend:
-    def linear(weights: Weights) -> Linear:
-        if name == "portable":
-            return PackedLinear(PortableMatrix(weights, target))
-        if isinstance(weights, GroupedWeights):
-            return PackedLinear(TunedGrouped(weights, target))
-        return PackedLinear(TunedTrellis(weights, target))
+    tuned = name == "tuned"
+    return Backend(
+        name,
+        projection=lambda weights: PackedProjection(weights, packed_matrices(name, weights, target), target),
+        attention=partial(SlabAttention, target=target, tuned=tuned),
+        add_norm=partial(junctions.add_norm, tails=tuned),
+        swiglu=partial(junctions.swiglu, tails=tuned),
+        attend=_attend,
+        direct_rows=target.tuning.direct_rows,
+    )
 
-    return Backend(name, linear, partial(SlabAttention, target=target, tuned=name == "tuned"), add_norm, swiglu)
+
+def packed_matrices(tier: str, weights: Sequence[Weights], target: Target) -> PackedMatrices:
+    assert len({matrix.family for matrix in weights}) == 1
+    if tier == "portable":
+        return PortableMatrices(weights, target)
+    if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:
+        return TunedGrouped(grouped, target)
+    return TunedTrellis([matrix for matrix in weights if isinstance(matrix, TrellisWeights)], target)
+
+
+def _attend(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
+    if isinstance(cache, SlabAttention):
+        return cache.between(qkv, step, then)
+    return attend_plainly(cache, qkv, step, then)

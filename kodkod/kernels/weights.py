@@ -19,6 +19,12 @@ HADAMARD_BLOCK = 128
 BLOCK_WEIGHTS = 1 << 22
 """Weights that are unpacked at once when a matrix is decoded or rearranged, which bounds the temporaries."""
 
+MAX_SPLITS = 8
+"""Of a product's depth. Reading them is unrolled, so that all the loads wait together."""
+
+TILE_WEIGHTS = 1 << 26
+"""Weights that a prefill holds in FP16 at once. A narrower product would leave much of a large card idle."""
+
 
 @dataclass(frozen=True)
 class Section:
@@ -56,8 +62,17 @@ class GroupedWeights:
     out_features: int
 
     @property
+    def depth(self) -> int:
+        return len(self.order)
+
+    @property
     def columns(self) -> int:
         return self.words.shape[1]
+
+    @property
+    def family(self) -> Hashable:
+        """Equal for matrices that one launch can multiply."""
+        return self.zero_offset, self.depth
 
     @property
     def kind(self) -> str:
@@ -98,6 +113,11 @@ class TrellisWeights:
     @property
     def columns(self) -> int:
         return self.tiles.shape[1] * 16
+
+    @property
+    def family(self) -> Hashable:
+        """Equal for matrices that one launch can multiply."""
+        return self.codebook, self.depth
 
     @property
     def pair_bits(self) -> int:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from kodkod.engine.formats.stored import FLOATS, Layer, round_up
 from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import HADAMARD_BLOCK, Linear
+from kodkod.kernels.weights import HADAMARD_BLOCK
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,11 @@ class StoredDense:
     def nbytes(self, kernels: Kernels) -> int:
         return self.layer.in_features * self.layer.out_features * kernels.dtype.itemsize
 
-    def load(self, kernels: Kernels) -> Linear:
+    def read(self, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias."""
         layer = self.layer
         weight = layer.read("weight", kernels.device)[: layer.out_features, : layer.in_features]
-        return kernels.dense(weight.contiguous(), layer.read_bias(kernels.device, kernels.dtype))
+        return weight.contiguous().to(kernels.dtype), layer.read_bias(kernels.device, kernels.dtype)
 
 
 def find(layer: Layer) -> StoredDense:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import Linear, Weights
+from kodkod.kernels.weights import Weights
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -63,16 +62,6 @@ class Layer:
         )
 
 
-class StoredLinear(Protocol):
-    @property
-    def format(self) -> str: ...
-
-    def nbytes(self, kernels: Kernels) -> int:
-        """The memory that it takes once loaded."""
-
-    def load(self, kernels: Kernels) -> Linear: ...
-
-
 @dataclass(frozen=True)
 class StoredQuantized:
     format: str
@@ -81,9 +70,7 @@ class StoredQuantized:
     read: Callable[[torch.device], Weights]
 
     def nbytes(self, kernels: Kernels) -> int:
+        """The memory that it takes once loaded."""
         if kernels.keeps_packed:
             return self.packed_bytes
         return self.layer.in_features * self.layer.out_features * kernels.dtype.itemsize
-
-    def load(self, kernels: Kernels) -> Linear:
-        return kernels.linear(self.read(kernels.device))

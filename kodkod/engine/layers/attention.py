@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.formats import Linear, find_linear
+from kodkod.engine.formats import find_linear, load_projection, projection_scratch
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.layers.specs import SelfAttentionSpec
 from kodkod.engine.placement import Footprint
 from kodkod.engine.types import PAGE_SIZE, CacheMode
 from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.projection import Product, Projection
 from kodkod.kernels.tiers import Kernels
 
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
@@ -18,15 +17,13 @@ _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hu
 
 @dataclass(frozen=True)
 class Attention:
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    attend: Attend  # holds this layer's cache
+    kernels: Kernels
+    entry: Projection  # query, key and value
+    cache: Attend
+    output: Projection
 
-    def __call__(self, x: Tensor, step: PagedStep) -> Tensor:
-        """[T, hidden] to [T, hidden]."""
-        return self.output(self.attend(self.query(x), self.key(x), self.value(x), step))
+    def __call__(self, entry: Product, step: PagedStep) -> Product:
+        return self.kernels.attend(self.cache, entry, step, self.output)
 
 
 class StoredAttention:
@@ -53,7 +50,7 @@ class StoredAttention:
 
     def footprint(self, kernels: Kernels, rows: int) -> Footprint:
         paged, item = self._paged, kernels.dtype.itemsize
-        matmul = max(kernels.scratch_bytes(m.in_features, m.out_features, rows) for m in self._spec.matrices)
+        matmul = max(projection_scratch(linears, kernels, rows) for linears in (self.linears[:3], self.linears[3:]))
         # Queries, keys and values as projected and as rotated; the output by sequence and joined.
         activations = rows * paged.stored_dim * (4 * paged.heads + 4 * paged.kv_heads) * item
         return Footprint(
@@ -69,5 +66,5 @@ class StoredAttention:
         if self._norms:
             query_norm, key_norm = self._norms
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
-        query, key, value, output = (linear.load(kernels) for linear in self.linears)
-        return Attention(query, key, value, output, kernels.attention(self._paged, pages, rotary, norms))
+        entry, output = load_projection(self.linears[:3], kernels), load_projection(self.linears[3:], kernels)
+        return Attention(kernels, entry, kernels.attention(self._paged, pages, rotary, norms), output)

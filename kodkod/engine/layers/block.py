@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.layers.attention import Attention, StoredAttention
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
@@ -12,6 +10,7 @@ from kodkod.engine.layers.specs import BlockSpec
 from kodkod.engine.placement import Footprint
 from kodkod.engine.types import CacheMode
 from kodkod.kernels.paged import PagedStep, Rotary
+from kodkod.kernels.projection import Product, Residual
 from kodkod.kernels.tiers import Kernels
 
 
@@ -22,11 +21,11 @@ class Block:
     mlp_norm: Norm
     mlp: Mlp
 
-    def __call__(self, residual: Tensor, delta: Tensor | None, step: PagedStep) -> tuple[Tensor, Tensor]:
-        """The hidden state is residual + delta, both [T, hidden]. The next norm adds them, which saves a launch."""
-        residual, x = self.attention_norm(residual, delta)
-        residual, x = self.mlp_norm(residual, self.attention(x, step))
-        return residual, self.mlp(x)
+    def __call__(self, residual: Residual, delta: Product | None, step: PagedStep) -> tuple[Residual, Product]:
+        """The hidden state is residual + delta. The next norm adds them, which saves a launch."""
+        residual, entry = self.attention_norm(residual, delta, self.attention.entry)
+        residual, entry = self.mlp_norm(residual, self.attention(entry, step), self.mlp.entry)
+        return residual, self.mlp(entry)
 
 
 class StoredBlock:

@@ -8,18 +8,18 @@ from torch import Tensor
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.layers.specs import NormSpec
 from kodkod.errors import KodkodError
+from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm
 from kodkod.kernels.tiers import Kernels
 
 
 @dataclass(frozen=True)
 class Norm:
     kernels: Kernels
-    weight: Tensor  # float32 [hidden]
-    eps: float
+    weights: RmsNorm
 
-    def __call__(self, residual: Tensor, delta: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The float32 sum of residual and delta, both [T, hidden], and that sum normalised."""
-        return self.kernels.add_norm(residual, delta, self.weight, self.eps)
+    def __call__(self, residual: Residual, delta: Product | None, then: Projection) -> tuple[Residual, Product]:
+        """The sum of residual and delta, and the projection of that sum normalised."""
+        return self.kernels.add_norm(residual, delta, self.weights, then)
 
 
 class StoredNorm:
@@ -42,4 +42,4 @@ class StoredNorm:
         return self._checkpoint.read(self._name, device).float().expand(self._shape).contiguous()
 
     def load(self, kernels: Kernels) -> Norm:
-        return Norm(kernels, self.read(kernels.device), self.eps)
+        return Norm(kernels, RmsNorm.of(self.read(kernels.device), self.eps))

@@ -9,6 +9,7 @@ from kodkod.engine.batch import Batch
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
 from kodkod.engine.types import ModelInfo
+from kodkod.kernels.projection import Residual
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,12 @@ class Segment:
         if self.embedding is not None:
             hidden = self.embedding.index_select(0, batch.tokens).float()
         assert hidden is not None
-        delta = None
+        residual, delta = Residual(hidden), None
         for block in self.blocks:
-            hidden, delta = block(hidden, delta, batch.paged)
+            residual, delta = block(residual, delta, batch.paged)
         if self.head is not None:
-            return self.head(hidden, delta, batch.logit_rows)
-        return hidden if delta is None else hidden + delta
+            return self.head(residual.total, delta, batch.logit_rows)
+        return residual.total if delta is None else residual.total + delta.values()[0]
 
 
 @dataclass(frozen=True)

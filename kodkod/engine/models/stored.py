@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
-
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats import find_embedding
 from kodkod.engine.layers.block import StoredBlock
@@ -24,7 +22,6 @@ class StoredModel:
         self._embedding = find_embedding(checkpoint, architecture.embedding, architecture.vocab_size, self._hidden)
         self._blocks = [StoredBlock(checkpoint, block, cache_mode) for block in architecture.blocks]
         self._head = StoredHead(checkpoint, architecture, self._embedding)
-        self._mlp_widths = {block.mlp.up.out_features for block in architecture.blocks}
         self.parts = len(self._blocks) + 2
         self.formats = sorted({name for block in self._blocks for name in block.formats})
 
@@ -47,13 +44,4 @@ class StoredModel:
             else:
                 blocks.append(self._blocks[part - 1].load(kernels, pages, rotary))
             tick()
-        self._try_pointwise(kernels)
         return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head)
-
-    def _try_pointwise(self, kernels: Kernels) -> None:
-        """These kernels are checked on first use, and a failed check belongs to the load, not to a request."""
-        row = torch.ones(1, self._hidden, device=kernels.device)
-        kernels.add_norm(row, None, row[0], 1.0)
-        for width in self._mlp_widths:
-            gate = torch.ones(1, width, dtype=kernels.dtype, device=kernels.device)
-            kernels.swiglu(gate, gate)

@@ -11,7 +11,8 @@ A split with no tokens writes nothing, and the merge knows which those are.
 import triton
 import triton.language as tl
 
-from kodkod.kernels.portable.blocks import hadamard, to_half
+from kodkod.kernels.portable.blocks import hadamard
+from kodkod.kernels.portable.ports import emit
 from kodkod.kernels.portable.slabs import KEYS, VALUES, read_slab, slab_index
 
 MAX_SPLITS = 64
@@ -60,18 +61,41 @@ def portable_decode(
         tl.store(stats + 2 * entry + 1, total, query < L.queries)
 
 
+@triton.constexpr_function
+def _merged_groups(heads, head_dim, groups):
+    """The most stored groups that 128 outputs come from, rounded up to a power of two."""
+    stored = [n // head_dim * groups + n % head_dim // 32 for n in range(heads * head_dim)]
+    most = max(stored[n : n + 128][-1] - stored[n] + 1 for n in range(0, len(stored), 128))
+    return max(4, 1 << (most - 1).bit_length())
+
+
+@triton.jit
+def _stored(n, L: tl.constexpr):
+    """Where output n lies among the padded heads."""
+    return n // L.head_dim * (32 * L.groups) + n % L.head_dim
+
+
 @triton.jit(do_not_specialize=["lengths", "window", "splits"])
-def merge_splits(partial, stats, lengths, out, window, splits, L: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    """out: float16 [sequences, heads, head_dim]. Grid: sequences, heads, groups."""
-    head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    _, first, end, share = divide_context(tl.load(lengths + tl.program_id(0)), window, splits)
-    split, dim = tl.arange(0, MAX_SPLITS)[:, None], 32 * tl.program_id(2) + tl.arange(0, 32)[None, :]
-    used, entry = first + split * share < end, head * splits + split
+def merge_splits(partial, stats, lengths, inlets, window, splits, L: tl.constexpr, MAX_SPLITS: tl.constexpr):
+    """Emits the heads side by side, as the next product's inputs. Grid: sequences, 128 outputs."""
+    HEADS: tl.constexpr = L.kv_heads * L.queries
+    GROUPS: tl.constexpr = _merged_groups(HEADS, L.head_dim, L.groups)
+    sequence, start = tl.program_id(0), 128 * tl.program_id(1)
+    _, first, end, share = divide_context(tl.load(lengths + sequence), window, splits)
+    first_group = _stored(start, L) // 32
+    group = tl.minimum(first_group + tl.arange(0, GROUPS), HEADS * L.groups - 1)[None, :, None]
+    split = tl.arange(0, MAX_SPLITS)[:, None, None]
+    used, entry = first + split * share < end, (sequence * HEADS + group // L.groups) * splits + split
     largest = tl.load(stats + 2 * entry, used, other=-1e30)
-    weights = tl.exp2(largest - tl.max(largest))
-    total = tl.sum(weights * tl.load(stats + 2 * entry + 1, used, other=0.0))
+    weights = tl.exp2(largest - tl.max(largest, 0, keep_dims=True))
+    total = tl.sum(weights * tl.load(stats + 2 * entry + 1, used, other=0.0), 0)
+    dim = group % L.groups * 32 + tl.arange(0, 32)[None, None, :]
     sums = tl.load(partial + entry * (32 * L.groups) + dim, used, other=0.0)
-    merged = tl.sum(weights * sums, 0, keep_dims=True) / total
+    merged = tl.reshape(tl.sum(weights * sums, 0) / total, (1, 32 * GROUPS))
     if L.bits[VALUES] < 16:
         merged = hadamard(merged, 32)
-    tl.store(out + head * L.head_dim + dim, to_half(merged), dim < L.head_dim)
+    n = start + tl.arange(0, 128)[None, :]
+    if L.head_dim % 32 != 0:
+        merged = tl.gather(merged, (_stored(n, L) - 32 * first_group) % (32 * GROUPS), 1)
+    merged = tl.where(n < HEADS * L.head_dim, merged, 0.0)
+    emit(inlets, merged, HEADS * L.head_dim, sequence + tl.zeros((1, 1), tl.int32), start)

@@ -1,14 +1,18 @@
 """Products with packed matrices in their layout on disk: decode a tile by index arithmetic, then `tl.dot`."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels import weights as formats
+from kodkod.kernels.intake import Form
 from kodkod.kernels.launch import Target, launch
-from kodkod.kernels.portable.stages import Gather, Rotate
-from kodkod.kernels.weights import INCREMENTS, MULTIPLIERS, GroupedWeights, TrellisWeights, Weights
+from kodkod.kernels.portable.ports import Inlet
+from kodkod.kernels.portable.relay import Relay
+from kodkod.kernels.weights import INCREMENTS, MAX_SPLITS, MULTIPLIERS, GroupedWeights, TrellisWeights, Weights
 
 _ROWS, _DEPTH, _COLUMNS = 16, 32, 64  # a tile; every matrix's depth is a multiple of 32
 _MUL1 = tl.constexpr(MULTIPLIERS["mul1"])
@@ -81,6 +85,7 @@ def portable_matmul(
     matrix,
     depth,
     columns,
+    stride,
     rows,
     split_depth,
     ZERO_OFFSET: tl.constexpr,
@@ -89,7 +94,7 @@ def portable_matmul(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """out: float32 [splits, rows, columns]. Grid: row blocks, column blocks, splits."""
+    """out: float32 [splits, rows, stride]. Grid: row blocks, column blocks, splits."""
     m = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     split = tl.program_id(2)
@@ -98,7 +103,7 @@ def portable_matmul(
         k = first + tl.arange(0, DEPTH)
         activations = tl.load(x + m * depth + k[None, :], m < rows, other=0.0)
         sums = tl.dot(activations, _tile(matrix, columns, k[:, None], n, ZERO_OFFSET, CODEBOOK), sums)
-    tl.store(out + (split * rows + m) * columns + n, sums, (m < rows) & (n < columns))
+    tl.store(out + (split * rows + m) * stride + n, sums, (m < rows) & (n < columns))
 
 
 @triton.jit(do_not_specialize=["first_column", "count"])
@@ -120,34 +125,43 @@ def portable_expand(
     tl.store(out + n * depth + k, _tile(matrix, columns, k, first_column + n, ZERO_OFFSET, CODEBOOK), n < count)
 
 
-class PortableMatrix:
-    def __init__(self, weights: Weights, target: Target) -> None:
-        self.stages: Gather | Rotate
-        self._format: tuple[int | None, tuple[int, int, int] | None]
-        if isinstance(weights, TrellisWeights):
-            self.stages, self.depth = Rotate(weights), weights.depth
-            self._matrix: tuple[Tensor, ...] = (weights.tiles,)
-            self._format = None, (weights.pair_bits, MULTIPLIERS[weights.codebook], INCREMENTS[weights.codebook])
-        else:
-            self.stages, self.depth = Gather(weights.order, weights), len(weights.order)
-            self._matrix = weights.words, weights.nibbles, weights.scales, _index(weights)
-            self._format = weights.zero_offset, None
-        self.columns = weights.columns
-        splits = triton.cdiv(target.warps // 4, triton.cdiv(self.columns, _COLUMNS))  # a program has 4 warps
-        self._split_depth = 256 * triton.cdiv(self.depth, 256 * splits)
+class PortableMatrices:
+    """A launch for each matrix."""
 
-    def multiply(self, x: Tensor) -> Tensor:
-        rows = len(x)
-        grid = triton.cdiv(rows, _ROWS), triton.cdiv(self.columns, _COLUMNS), triton.cdiv(self.depth, self._split_depth)
-        out = x.new_empty((grid[2], rows, self.columns), dtype=torch.float32)
-        operands = self.stages.prepare(x), out, self._matrix, self.depth, self.columns, rows, self._split_depth
-        launch(portable_matmul, grid, *operands, *self._format, _ROWS, _DEPTH, _COLUMNS, num_stages=1)
-        return out
+    runs_tails = False
 
-    def expand(self, first_column: int, out: Tensor) -> None:
-        grid = triton.cdiv(len(out), _COLUMNS), self.depth // _DEPTH
-        operands = out, self._matrix, self.depth, self.columns, first_column, len(out)
-        launch(portable_expand, grid, *operands, *self._format, _DEPTH, _COLUMNS)
+    def __init__(self, weights: Sequence[Weights], target: Target) -> None:
+        self.columns, self._depth = [matrix.columns for matrix in weights], weights[0].depth
+        self._matrices = [_operands(matrix) for matrix in weights]
+        splits = triton.cdiv(target.warps // 4, triton.cdiv(max(self.columns), _COLUMNS))  # a program has 4 warps
+        self._split_depth = 256 * triton.cdiv(self._depth, 256 * min(splits, MAX_SPLITS))
+
+    def form(self, rows: int) -> Form:
+        return Form.PAIRS
+
+    def splits(self, rows: int) -> int:
+        return triton.cdiv(self._depth, self._split_depth)
+
+    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+        assert tail is None
+        splits, rows, stride = sums.shape
+        outs = sums.split_with_sizes(self.columns, dim=2)
+        for inlet, out, columns, (matrix, *codes) in zip(inlets, outs, self.columns, self._matrices, strict=True):
+            grid = triton.cdiv(rows, _ROWS), triton.cdiv(columns, _COLUMNS), splits
+            operands = inlet.out, out, matrix, self._depth, columns, stride, rows, self._split_depth
+            launch(portable_matmul, grid, *operands, *codes, _ROWS, _DEPTH, _COLUMNS, num_stages=1)
+
+    def expand(self, index: int, first_column: int, out: Tensor) -> None:
+        grid, (matrix, *codes) = (triton.cdiv(len(out), _COLUMNS), self._depth // _DEPTH), self._matrices[index]
+        operands = out, matrix, self._depth, self.columns[index], first_column, len(out)
+        launch(portable_expand, grid, *operands, *codes, _DEPTH, _COLUMNS)
+
+
+def _operands(weights: Weights) -> tuple[tuple[Tensor, ...], int | None, tuple[int, int, int] | None]:
+    """The matrix, ZERO_OFFSET and CODEBOOK."""
+    if isinstance(weights, TrellisWeights):
+        return (weights.tiles,), None, (weights.pair_bits, MULTIPLIERS[weights.codebook], INCREMENTS[weights.codebook])
+    return (weights.words, weights.nibbles, weights.scales, _index(weights)), weights.zero_offset, None
 
 
 def _index(weights: GroupedWeights) -> Tensor:

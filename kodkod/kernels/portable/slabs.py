@@ -19,6 +19,7 @@ import triton.language as tl
 
 from kodkod.kernels.paged import GROUP, AttentionSpec
 from kodkod.kernels.portable.blocks import hadamard, to_half
+from kodkod.kernels.portable.ports import finish
 
 SLAB = 32
 KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
@@ -29,7 +30,6 @@ class Layout(NamedTuple):
 
     kv_heads: int
     queries: int  # for each KV head
-    query_block: int  # rounded up to a power of two
     head_dim: int
     groups: int
     dim_block: int  # 32 * groups, rounded up to a power of two
@@ -48,7 +48,6 @@ class Layout(NamedTuple):
         return cls(
             kv_heads=spec.kv_heads,
             queries=queries,
-            query_block=triton.next_power_of_2(queries),
             head_dim=spec.head_dim,
             groups=groups,
             dim_block=triton.next_power_of_2(spec.stored_dim),
@@ -132,48 +131,70 @@ def _write_tokens(slab, token, x, PART: tl.constexpr, L: tl.constexpr):
             tl.store(cells + plane * (64 * L.groups), word.to(tl.int16), chunk < 2 * L.groups)
 
 
-@triton.jit
-def _load_heads(pointer, heads, dim, mask, L: tl.constexpr):
-    return tl.load(pointer + heads * L.head_dim + dim, mask, other=0.0).to(tl.float32)
+@triton.constexpr_function
+def _window(head_dim, dim_block):
+    """Columns that hold a head and start on a Hadamard block, wherever the head lies."""
+    return 128 if 128 % head_dim == 0 else 2 * max(128, dim_block)
 
 
 @triton.jit
-def _positioned(x, norm, eps, heads, cos, sin, L: tl.constexpr):
-    """Loads heads [1, H, 1] of the tokens at x [T, 1, 1], normalises them if there is a norm, and turns them."""
+def _load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
+    """float32 [T, dim_block], zero past the head. source: the splits, the rows, and these rows [T, 1]."""
+    splits, rows, row = source
+    start, dim = head * L.head_dim, tl.arange(0, L.dim_block)[None, :]
+    if len(sums.outlets[INDEX].scales) > 0 and L.head_dim % 128 != 0:
+        WINDOW: tl.constexpr = _window(L.head_dim, L.dim_block)
+        blocks = finish(sums, INDEX, splits, rows, row, start // 128 * 128 + tl.arange(0, WINDOW)[None, :])
+        x = tl.gather(blocks, (start % 128 + dim) % WINDOW + tl.zeros_like(row), 1)
+    else:
+        x = finish(sums, INDEX, splits, rows, row, start + dim)
+    return tl.where(dim < L.head_dim, x, 0.0)
+
+
+@triton.jit
+def _positioned(x, norm, eps, head, cos, sin, L: tl.constexpr):
+    """Normalises a head if there is a norm, and turns it by the angles at cos and sin [T, 1]."""
     HALF: tl.constexpr = L.head_dim // 2
-    dim = tl.arange(0, L.dim_block)[None, None, :]
-    partner, inside = (dim + HALF) % L.head_dim, dim < L.head_dim
-    own, other = _load_heads(x, heads, dim, inside, L), _load_heads(x, heads, partner, inside, L)
+    dim = tl.arange(0, L.dim_block)[None, :]
     if norm is not None:
-        inverse = tl.rsqrt(tl.sum(own * own, 2, keep_dims=True) / L.head_dim + eps)
-        own *= inverse * _load_heads(norm, heads, dim, inside, L)
-        other *= inverse * _load_heads(norm, heads, partner, inside, L)
-    return own * tl.load(cos + dim % HALF) + tl.where(dim < HALF, -other, other) * tl.load(sin + dim % HALF)
+        weight = tl.load(norm + head * L.head_dim + dim, dim < L.head_dim, other=0.0)
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / L.head_dim + eps) * weight
+    partner = tl.where(dim < L.head_dim, (dim + HALF) % L.head_dim, dim)
+    other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
+    return x * tl.load(cos + dim % HALF) + tl.where(dim < HALF, -other, other) * tl.load(sin + dim % HALF)
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "rows"])
-def append_tokens(
-    cache, q, k, v, q_out, positions, slots, rows, cos, sin, q_norm, k_norm, eps, L: tl.constexpr, TOKENS: tl.constexpr
-):
-    """Positions q and k, and stores k and v. q_out: float16 [rows, heads, 32 * groups], rotated if the keys are.
-    Spare tokens and heads of a block repeat the last one. Grid: blocks of tokens, KV heads."""
-    HEADS: tl.constexpr = L.kv_heads * L.queries
-    row = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), rows - 1).to(tl.int64)[:, None, None]
-    kv_head = tl.program_id(1) + tl.zeros((1, 1, 1), tl.int32)
-    angles = tl.load(positions + row) * (L.head_dim // 2)
-    dim = tl.arange(0, L.dim_block)[None, None, :]
-
-    heads = kv_head * L.queries + tl.minimum(tl.arange(0, L.query_block), L.queries - 1)[None, :, None]
-    queries = _positioned(q + row * (HEADS * L.head_dim), q_norm, eps, heads, cos + angles, sin + angles, L)
-    if L.bits[KEYS] < 16:
-        queries = hadamard(queries, 32)
-    tl.store(q_out + (row * HEADS + heads) * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
-
-    slot, start = tl.load(slots + row), row * (L.kv_heads * L.head_dim)
+@triton.jit
+def _write_head(cache, slot, kv_head, x, PART: tl.constexpr, L: tl.constexpr):
     slab = cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
-    keys = _positioned(k + start, k_norm, eps, kv_head, cos + angles, sin + angles, L)
-    _write_tokens(slab, slot % 32, keys, KEYS, L)
-    _write_tokens(slab, slot % 32, _load_heads(v + start, kv_head, dim, dim < L.head_dim, L), VALUES, L)
+    _write_tokens(slab[:, :, None], slot[:, :, None] % 32, x[:, None, :], PART, L)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "splits", "rows"])
+def append_tokens(
+    cache, qkv, q_out, positions, slots, splits, rows, cos, sin, q_norm, k_norm, eps, L: tl.constexpr, T: tl.constexpr
+):
+    """Finishes the product `qkv`, positions q and k, and stores k and v. q_out: float16 [rows, heads, 32 * groups],
+    rotated if the keys are. Spare tokens of a block repeat the last one. Grid: blocks of T tokens; the heads of q, k
+    and v."""
+    HEADS: tl.constexpr = L.kv_heads * L.queries
+    row = tl.minimum(tl.program_id(0) * T + tl.arange(0, T), rows - 1)[:, None]
+    head, source = tl.program_id(1), (splits, rows, row)
+    angles, slot = tl.load(positions + row) * (L.head_dim // 2), tl.load(slots + row)
+    if head < HEADS:
+        queries = _positioned(_load_head(qkv, 0, source, head, L), q_norm, eps, head, cos + angles, sin + angles, L)
+        if L.bits[KEYS] < 16:
+            queries = hadamard(queries, 32)
+        dim = tl.arange(0, L.dim_block)[None, :]
+        pointer = q_out + (row.to(tl.int64) * HEADS + head) * (32 * L.groups) + dim
+        tl.store(pointer, to_half(queries), dim < 32 * L.groups)
+    elif head < HEADS + L.kv_heads:
+        head -= HEADS
+        keys = _positioned(_load_head(qkv, 1, source, head, L), k_norm, eps, head, cos + angles, sin + angles, L)
+        _write_head(cache, slot, head, keys, KEYS, L)
+    else:
+        head -= HEADS + L.kv_heads
+        _write_head(cache, slot, head, _load_head(qkv, 2, source, head, L), VALUES, L)
 
 
 @triton.jit(do_not_specialize=["table", "first_slab"])

@@ -1,12 +1,16 @@
 """EXL2 and GPTQ matrices in fragment order.
 
-    words    int32 [strip][trip][plane][lane][run]   a trip has as many planes as its section has bits
-    nibbles  int32 [strip][group][g]                 nibble e + 4h is column 16e + 8h + g
-    scales   int32 [group]                           EXL2: the group's unit, twice
-             int32 [strip][group][g][run]            GPTQ: the scales of the run's two columns
+    words    int32 [strip][half][plane][g][t % 2][run]   a half trip has as many planes as its section has bits
+    nibbles  int32 [strip][group][g]                     nibble e + 4h is column 16e + 8h + g
+    scales   int32 [group]                               EXL2: the group's unit, twice
+             int32 [strip][group][g][run]                GPTQ: the scales of the run's two columns
 
-Sections are padded to whole trips, with rows that meet activations of zero.
+A kernel has a loop for each width, and skips those that a matrix lacks, so one compiled kernel serves every mix. Lanes
+that a round takes past the end of a section repeat its last rows, which a product scales by zero.
 """
+
+import itertools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +19,18 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.bits import pack, unpack
+from kodkod.kernels.intake import Form
 from kodkod.kernels.launch import Target, launch
-from kodkod.kernels.portable.stages import Gather
-from kodkod.kernels.tuned import fragments
+from kodkod.kernels.portable.ports import Inlet
+from kodkod.kernels.portable.relay import Relay
+from kodkod.kernels.tuned import fragments, teams
 from kodkod.kernels.tuned.fragments import MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
 from kodkod.kernels.tuned.runs import biased_pair, centred_pair, field_position, load_planes, run_of
-from kodkod.kernels.weights import GroupedWeights, column_blocks
+from kodkod.kernels.weights import GroupedWeights, Section, column_blocks
+
+_EXL2_WIDTHS = (8, 6, 5, 4, 3, 2)
+_HALF = TRIP // 2
 
 
 @triton.jit
@@ -56,166 +65,172 @@ def _decode(planes, scaling, RUN: tl.constexpr, ZERO_OFFSET: tl.constexpr):
 
 
 @triton.jit
+def _measure(section):
+    """Its half trips, the shift from a lane's 16 rows to their group, and its groups."""
+    halves, shift = section >> 4, (section & 15) - 4
+    return halves, shift, ((2 * halves - 1) >> shift) + 1
+
+
+@triton.jit
 def _walk(
-    matrix, strip, lane, span, state, visit: tl.constexpr, context, WIDTHS: tl.constexpr, ZERO_OFFSET: tl.constexpr
+    matrix, strip, thread, span, state, visit: tl.constexpr, context, WIDTHS: tl.constexpr, ZERO_OFFSET: tl.constexpr
 ):
-    """Folds `visit` over a span of a strip's trips, in a loop for each section. An entry of `sections` is 16 times its
-    trips plus the logarithm of its group size."""
-    words, nibbles, scales, sections, strip_words, groups = matrix
-    first, last = span
-    words += strip.to(tl.int64) * strip_words + lane * 4
-    nibbles += strip * groups * 8 + lane // 4
-    if ZERO_OFFSET is not None:
-        scales += (strip * groups * 8 + lane // 4) * 4
-    start = 0
-    first_group = 0
-    for section in tl.static_range(len(WIDTHS)):
-        trips = sections[section] >> 4
-        shift = (sections[section] & 15) - 4  # from a lane's 16 rows to their group
-        begin = tl.maximum(first - start, 0)
-        pointer = words + begin * (WIDTHS[section] * 128)
-        for trip in range(begin, tl.minimum(last - start, trips)):
-            planes = load_planes(pointer, WIDTHS[section], 128)
-            scaling = _load_scales(nibbles, scales, first_group + ((4 * trip + lane % 4) >> shift), ZERO_OFFSET)
-            state = visit(state, planes, scaling, start + trip, context, ZERO_OFFSET)
-            pointer += WIDTHS[section] * 128
-        words += trips * (WIDTHS[section] * 128)
-        start += trips
-        first_group += ((4 * trips - 1) >> shift) + 1
+    """Folds `visit` over a span of a strip's half trips. matrix: words, nibbles, scales, then a section for each
+    width."""
+    strip_words, strip_groups = 0, 0
+    for index in tl.static_range(len(WIDTHS)):
+        halves, shift, groups = _measure(matrix[3 + index])
+        strip_words += halves * (WIDTHS[index] * 64)
+        strip_groups += groups
+    g, own = thread % 32 // 4, thread // 32 * 2 + thread % 4 // 2
+    words = matrix[0] + strip.to(tl.int64) * strip_words + (2 * g + thread % 2) * 4
+    nibbles = matrix[1] + strip * strip_groups * 8 + g
+    scales = matrix[2] if ZERO_OFFSET is None else matrix[2] + (strip * strip_groups * 8 + g) * 4
+    start, first_group = 0, 0
+    for index in tl.static_range(len(WIDTHS)):
+        halves, shift, groups = _measure(matrix[3 + index])
+        end = tl.minimum(span[1] - start, halves)
+        for first in range(tl.maximum(span[0] - start, 0), end, thread.numel // 16):
+            half = tl.minimum(first + own, end - 1)
+            chunk = 2 * half + thread % 2
+            planes = load_planes(words + half * (WIDTHS[index] * 64), WIDTHS[index], 64)
+            scaling = _load_scales(nibbles, scales, first_group + (chunk >> shift), ZERO_OFFSET)
+            state = visit(state, planes, scaling, 2 * start + chunk, first + own < end, context, ZERO_OFFSET)
+        words += halves * (WIDTHS[index] * 64)
+        start += halves
+        first_group += groups
     return state
 
 
 @triton.jit
-def _add_trip(sums, planes, scaling, trip, context, ZERO_OFFSET: tl.constexpr):
-    x, offsets = context[0], context[1]
-    TURING: tl.constexpr = context[2]
-    activations = fragments.load_activations(x + trip * 32, offsets, 8)
-    result = ()
+def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
+    x = context[0]
+    TURING: tl.constexpr = context[1]
+    scales, activations, result = (), (), ()
+    for index in tl.static_range(len(scaling[1])):
+        scales += (tl.where(real, scaling[1][index], 0),)
+    for tile in tl.static_range(len(x)):
+        activations += (fragments.load_words(x[tile] + chunk * 8, 8),)
     for run in tl.static_range(4):
-        pairs = _decode(planes, scaling, run, ZERO_OFFSET)
+        pairs = _decode(planes, (scaling[0], scales), run, ZERO_OFFSET)
         result += (fragments.accumulate(pairs, activations, sums[run], False, TURING),)
     return result
 
 
 @triton.jit
-def _store_trip(state, planes, scaling, trip, context, ZERO_OFFSET: tl.constexpr):
-    out, strip, lane, row_words = context
+def _store_trip(state, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
+    out, lane, row_words = context
     for run in tl.static_range(4):
-        fragments.store_run(out, _decode(planes, scaling, run, ZERO_OFFSET), run, strip, lane, trip, row_words)
+        fragments.store_run(out + chunk * 8, _decode(planes, scaling, run, ZERO_OFFSET), run, lane, row_words)
     return state
 
 
-@triton.jit(do_not_specialize=["groups", "strips", "rows", "split_trips"])
+@triton.jit(do_not_specialize=["rows", "split_halves"])
 def grouped_matmul(
-    words,
-    nibbles,
-    scales,
-    sections,
-    strip_words,
-    groups,
-    strips,
-    row_words,
-    x,
     out,
+    matrices,
+    tail,
+    tickets,
     rows,
-    split_trips,
+    row_words,
+    split_halves,
     WIDTHS: tl.constexpr,
     ZERO_OFFSET: tl.constexpr,
     TILES: tl.constexpr,
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
 ):
-    """x: float16 [rows, depth] seen as int32. out: float32 [splits, rows, columns].
-    Grid: row blocks, strips, splits."""
-    strip, lane = fragments.place(tl.program_id(1), strips, WARPS)
-    first_row, split = tl.program_id(0) * (8 * TILES), tl.program_id(2)
-    offsets = fragments.activation_offsets(lane, first_row, rows, row_words, TILES, 8)
-    matrix = words, nibbles, scales, sections, strip_words, groups
-    span = split * split_trips, (split + 1) * split_trips
-    sums = fragments.zero_sums(lane, TILES, tl.float32)
-    sums = _walk(matrix, strip, lane, span, sums, _add_trip, (x, offsets, TURING), WIDTHS, ZERO_OFFSET)
-    fragments.store_sums(out + split * rows * strips * 64, sums, strip, lane, first_row, rows, strips * 64)
+    """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its inputs, and what `_walk`
+    takes. Grid: blocks of 16 rows, strips, splits."""
+    thread = tl.arange(0, 32 * WARPS)
+    column, stride, split = 64 * tl.program_id(1), 64 * tl.num_programs(1), tl.program_id(2)
+    matrix = teams.own_matrix(matrices, column)
+    x = fragments.activation_rows(matrix[2], thread % 32, rows, row_words, TILES)
+    span, strip = (split * split_halves, (split + 1) * split_halves), (column - matrix[0]) // 64
+    sums = fragments.zero_sums(thread, TILES, tl.float32)
+    sums = _walk(matrix[3:], strip, thread, span, sums, _add_trip, (x, TURING), WIDTHS, ZERO_OFFSET)
+    teams.store_sums(out + split * rows * stride + column, sums, 16 * tl.program_id(0), rows, stride)
+    if len(tail) > 0:
+        teams.run_tail(tail[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
 
 
-@triton.jit(do_not_specialize=["groups", "strips", "first_strip"])
-def grouped_expand(
-    words,
-    nibbles,
-    scales,
-    sections,
-    strip_words,
-    groups,
-    strips,
-    row_words,
-    out,
-    first_strip,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
-    WARPS: tl.constexpr,
-):
-    """out: float16 [strips * 64, depth] seen as int32. Grid: strips, fours of trips."""
-    strip, lane = fragments.place(tl.program_id(0), strips, WARPS)
-    matrix = words, nibbles, scales, sections, strip_words, groups
-    span, context = (4 * tl.program_id(1), 4 * tl.program_id(1) + 4), (out, strip, lane, row_words)
-    _walk(matrix, first_strip + strip, lane, span, lane, _store_trip, context, WIDTHS, ZERO_OFFSET)
+@triton.jit(do_not_specialize=["first_strip"])
+def grouped_expand(out, matrix, row_words, first_strip, WIDTHS: tl.constexpr, ZERO_OFFSET: tl.constexpr):
+    """out: float16 [strips * 64, depth] seen as int32. Grid: fours of trips, strips."""
+    thread, strip = tl.arange(0, 128), tl.program_id(1)
+    span = 8 * tl.program_id(0), 8 * tl.program_id(0) + 8
+    context = out + strip * 64 * row_words, thread % 32, row_words
+    _walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET)
 
 
 class TunedGrouped:
-    def __init__(self, weights: GroupedWeights, target: Target) -> None:
-        trips = [triton.cdiv(section.rows, TRIP) for section in weights.sections]
-        self._target, self._strips, self._trips = target, triton.cdiv(weights.columns, STRIP), sum(trips)
-        self._split_trips = fragments.trips_per_split(target, self._strips, self._trips)
-        self.depth, self.columns = self._trips * TRIP, self._strips * STRIP
-        order, words, nibbles, scales = _repack(weights, self.columns)
-        self.stages = Gather(order, weights)
-        # Triton compiles anew for an integer that is 1 or a multiple of 16. These never are.
-        sections = tuple(16 * n + s.group_size.bit_length() - 1 for n, s in zip(trips, weights.sections, strict=True))
-        self._matrix = words, nibbles, scales, sections, words.shape[1], nibbles.shape[1]
-        self._format = {"WIDTHS": tuple(s.bits for s in weights.sections), "ZERO_OFFSET": weights.zero_offset}
+    runs_tails = True
 
-    def multiply(self, x: Tensor) -> Tensor:
-        rows, warps = len(x), self._target.matmul_warps
-        tiles, splits = 1 if rows <= 8 else 2, triton.cdiv(self._trips, self._split_trips)
-        grid = triton.cdiv(rows, 8 * tiles), triton.cdiv(self._strips, warps), splits
-        out = x.new_empty((splits, rows, self.columns), dtype=torch.float32)
-        operands = self._strips, self.depth // 2, self.stages.prepare(x).view(torch.int32), out, rows, self._split_trips
-        options = {"TILES": tiles, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}
-        launch(grouped_matmul, grid, *self._matrix, *operands, **self._format, **options, maxnreg=MAX_REGISTERS)
-        return out
+    def __init__(self, weights: Sequence[GroupedWeights], target: Target) -> None:
+        self.columns = [triton.cdiv(matrix.columns, STRIP) * STRIP for matrix in weights]
+        self._target, self._depth = target, weights[0].depth
+        self._split_depth = teams.split_depth(target, self._depth, sum(self.columns), TRIP)
+        self._tickets = teams.new_tickets(target, self.columns[0], weights[0].words.device)
+        widths = _loop_widths(weights)
+        self._format = {"WIDTHS": widths, "ZERO_OFFSET": weights[0].zero_offset}
+        self._matrices = [(*_repack(matrix), *_section_codes(matrix.sections, widths)) for matrix in weights]
 
-    def expand(self, first_column: int, out: Tensor) -> None:
-        strips, warps = len(out) // STRIP, self._target.matmul_warps
-        grid = triton.cdiv(strips, warps), triton.cdiv(self._trips, 4)
-        operands = strips, self.depth // 2, out.view(torch.int32), first_column // STRIP
-        options = {"WARPS": warps, "num_warps": warps, "maxnreg": MAX_REGISTERS}
-        launch(grouped_expand, grid, *self._matrix, *operands, **self._format, **options)
+    def form(self, rows: int) -> Form:
+        return Form.PAIRS
+
+    def splits(self, rows: int) -> int:
+        return triton.cdiv(self._depth, self._split_depth)
+
+    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+        splits, rows, columns = sums.shape
+        starts = itertools.accumulate(self.columns, initial=0)
+        parts = zip(starts, self.columns, inlets, self._matrices, strict=False)
+        matrices = teams.padded([(start, count, inlet.out, *matrix) for start, count, inlet, matrix in parts])
+        operands = matrices, (tail,) if tail else (), self._tickets, rows, self._depth // 2, self._split_depth // _HALF
+        grid, warps = (triton.cdiv(rows, 16), columns // STRIP, splits), self._target.tuning.matmul_warps
+        options = {"TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}
+        launch(grouped_matmul, grid, sums, *operands, **self._format, **options, maxnreg=MAX_REGISTERS)
+
+    def expand(self, index: int, first_column: int, out: Tensor) -> None:
+        grid = triton.cdiv(self._depth, 4 * TRIP), len(out) // STRIP
+        operands = out.view(torch.int32), self._matrices[index], self._depth // 2, first_column // STRIP
+        launch(grouped_expand, grid, *operands, **self._format, num_warps=4, maxnreg=MAX_REGISTERS)
 
 
-def _repack(weights: GroupedWeights, columns: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the padded row order, and the three tensors of the layout."""
-    orders, groups, word_count = [], [], 0
-    for section, rows, _, span in weights.spans():
-        padding = -section.rows % TRIP
-        orders.append(F.pad(weights.order[rows], (0, padding), value=-1))
-        padded_groups = triton.cdiv(section.rows + padding, section.group_size)
-        groups += [min(span.start + group, span.stop - 1) for group in range(padded_groups)]
-        word_count += (section.rows + padding) * section.bits * STRIP // 32
-    words = weights.words.new_empty(columns // STRIP, word_count)
-    for block in column_blocks(weights.in_features, columns):
+def _loop_widths(weights: Sequence[GroupedWeights]) -> tuple[int, ...]:
+    """Widths in which each matrix finds its own, in order. A converter's only ever fall."""
+    if weights[0].zero_offset is not None:
+        return (4,)
+    rises = max(sum(a.bits <= b.bits for a, b in itertools.pairwise(matrix.sections)) for matrix in weights)
+    return _EXL2_WIDTHS * (1 + rises)
+
+
+def _section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list[int]:
+    """For each width, 16 times its half trips plus the logarithm of its group size. Triton compiles anew for an
+    integer that is 1 or a multiple of 16, and these never are."""
+    left = list(sections)
+    found = [left.pop(0) if left and left[0].bits == bits else Section(bits, 0, 16) for bits in widths]
+    assert not left
+    return [16 * (section.rows // _HALF) + section.group_size.bit_length() - 1 for section in found]
+
+
+def _repack(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
+    strips = triton.cdiv(weights.columns, STRIP)
+    words = weights.words.new_empty(strips, len(weights.words) * STRIP)
+    for block in column_blocks(weights.in_features, strips * STRIP):
         parts = [_pack_runs(weights.words[span, block], section.bits) for section, _, span, _ in weights.spans()]
         words[block.start // STRIP : block.stop // STRIP] = torch.cat(parts, dim=1)
-    nibbles = _by_lane(unpack(weights.nibbles[groups], 4, dim=1)).transpose(-1, -2)
-    scales = weights.scales[groups]
-    scales = scales[:, None].expand(-1, 2) if weights.zero_offset is None else _by_lane(scales)
-    return torch.cat(orders), words, pack(nibbles.flatten(2), 4), scales.contiguous().view(torch.int32)
+    nibbles = _by_lane(unpack(weights.nibbles, 4, dim=1)).transpose(-1, -2)
+    scales = weights.scales[:, None].expand(-1, 2) if weights.zero_offset is None else _by_lane(weights.scales)
+    return words, pack(nibbles.flatten(2), 4), scales.contiguous().view(torch.int32)
 
 
 def _pack_runs(words: Tensor, bits: int) -> Tensor:
-    """A section's words [words, columns] as on disk -> [strip, trip * plane * lane * run]."""
+    """A section's words [words, columns] as on disk -> [strip, half * plane * g * t * run]."""
     codes = unpack(words, bits, dim=0)
-    codes = F.pad(codes, (0, -codes.shape[1] % STRIP, 0, -len(codes) % TRIP))
-    # Rows are (trip, t, step, parity) and columns (strip, run, h, g). A run's pair 2 * step + h has both parities.
-    codes = codes.view(len(codes) // TRIP, 4, 8, 2, -1, 4, 2, 8).permute(4, 0, 7, 1, 5, 3, 2, 6)
+    codes = F.pad(codes, (0, -codes.shape[1] % STRIP))
+    # Rows are (half, t, step, parity) and columns (strip, run, h, g). A run's pair 2 * step + h has both parities.
+    codes = codes.view(len(codes) // _HALF, 2, 8, 2, -1, 4, 2, 8).permute(4, 0, 7, 1, 5, 3, 2, 6)
     halves = pack(codes.flatten(-2), bits, word_bits=16)
     return (halves[..., 0, :] | halves[..., 1, :] << 16).movedim(-1, 2).flatten(1)
 

@@ -15,20 +15,25 @@ A few rows leave most of the tensor core idle, so it then does the codebook's la
                                       take a row each
 """
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels import weights as formats
+from kodkod.kernels.intake import Form
 from kodkod.kernels.launch import Target, launch
-from kodkod.kernels.portable.stages import Rotate
-from kodkod.kernels.tuned import fragments, ptx
+from kodkod.kernels.portable.ports import Inlet
+from kodkod.kernels.portable.relay import Relay
+from kodkod.kernels.tuned import fragments, ptx, teams
 from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.runs import load_planes, run_of
 from kodkod.kernels.weights import INCREMENTS, MULTIPLIERS, TrellisWeights, column_blocks
 
-PAIRS, HALVES, BYTES = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+PAIRS, HALVES, BYTES = (tl.constexpr(form.value) for form in (Form.PAIRS, Form.HALVES, Form.BYTES))
 _MUL1 = tl.constexpr(MULTIPLIERS["mul1"])
 _MASK, _FLIP = tl.constexpr(formats.HALVES_MASK), tl.constexpr(formats.HALVES_FLIP)
 _STEP, _BIAS = tl.constexpr(formats.MUL1_STEP), tl.constexpr(formats.MUL1_BIAS)
@@ -108,108 +113,179 @@ def _decode(planes, RUN: tl.constexpr, CODEBOOK: tl.constexpr, FORM: tl.constexp
 
 
 @triton.jit
-def _store_byte_sums(out, sums, totals, strip, lane, rows, columns):
-    """Lane (g, t) has the sums over row t's high and low bytes. totals: float32 [rows, 2], each row's unit and sum."""
-    row = tl.minimum(lane % 4, rows - 1)
-    unit, total = tl.load(totals + 2 * row), tl.load(totals + 2 * row + 1)
-    pointer = out + row * columns + strip * 64 + lane // 4
+def _add_trip(sums, planes, activations, CODEBOOK: tl.constexpr, FORM: tl.constexpr, TURING: tl.constexpr):
+    result = ()
     for run in tl.static_range(4):
-        for half in tl.static_range(2):
-            c = sums[run][0]
-            weighted = c[2 * half].to(tl.float32) * 256 + c[2 * half + 1].to(tl.float32)
-            value = (weighted * _STEP + total * (1024 * _STEP + _BIAS)) * unit
-            tl.store(pointer + 16 * run + 8 * half, value, lane % 4 < rows)
+        decoded = _decode(planes, run, CODEBOOK, FORM)
+        result += (fragments.accumulate(decoded, activations, sums[run], FORM == BYTES, TURING),)
+    return result
 
 
-@triton.jit(do_not_specialize=["trips", "strips", "rows", "split_trips"])
+@triton.jit
+def _add_halves(sums, words, x, zeros, thread, span, CODEBOOK: tl.constexpr, FORM: tl.constexpr, TURING: tl.constexpr):
+    """Adds a span of trips. Warps past its end repeat the last one, against zeros."""
+    WORDS: tl.constexpr = 8 if FORM == PAIRS else 16
+    for first in range(span[0], span[1], thread.numel // 32):
+        trip, real = tl.minimum(first + thread // 32, span[1] - 1), first + thread // 32 < span[1]
+        planes = _load_trip(words + trip * (64 * CODEBOOK[0]), thread % 32, CODEBOOK[0])
+        activations = ()
+        for tile in tl.static_range(len(x)):
+            pointer = tl.where(real, x[tile] + thread % 4 * WORDS + trip * (4 * WORDS), zeros)
+            activations += (fragments.load_words(pointer, WORDS),)
+        sums = _add_trip(sums, planes, activations, CODEBOOK, FORM, TURING)
+    return sums
+
+
+@triton.jit
+def _add_bytes(totals, words, x, units, thread, span, CODEBOOK: tl.constexpr, TURING: tl.constexpr):
+    """Adds a span of trips, two at a time, since each 128 inputs have a unit of their own. Lane (g, t) has row t.
+    totals: for each of its 8 columns, the byte sums times the inputs; and last, the sum of the inputs."""
+    for first in range(span[0] // 2, span[1] // 2, thread.numel // 32):
+        block, real = tl.minimum(first + thread // 32, span[1] // 2 - 1), first + thread // 32 < span[1] // 2
+        planes, activations = (), ()
+        for trip in tl.static_range(2):
+            planes += (
+                _load_trip(words + block * (128 * CODEBOOK[0]) + trip * 64 * CODEBOOK[0], thread % 32, CODEBOOK[0]),
+            )
+            activations += (fragments.load_words(x + thread % 4 * 16 + block * 128 + trip * 64, 16),)
+        unit, inputs = ptx.load2(units + 2 * block)
+        sums = fragments.zero_sums(thread, 1, tl.int32)
+        for trip in tl.static_range(2):
+            sums = _add_trip(sums, planes[trip], (activations[trip],), CODEBOOK, BYTES, TURING)
+        scale = tl.where(real, unit.to(tl.float32, bitcast=True), 0.0)
+        result = ()
+        for entry in tl.static_range(8):
+            c = sums[entry // 2][0]
+            result += (totals[entry] + (c[entry % 2 * 2] * 256 + c[entry % 2 * 2 + 1]).to(tl.float32) * scale,)
+        totals = (*result, totals[8] + tl.where(real, inputs.to(tl.float32, bitcast=True), 0.0))
+    return totals
+
+
+@triton.jit
+def _store_totals(out, totals, rows, stride):
+    values = ()
+    for index in tl.static_range(8):
+        values += (totals[index] * _STEP + totals[8] * (1024 * _STEP + _BIAS),)
+    entry = tl.arange(0, 256)
+    row = entry // 8 % 4
+    tl.store(out + row * stride + entry % 8 * 8 + entry // 32, teams.add_warps(values), row < rows)
+
+
+@triton.jit(do_not_specialize=["rows", "trips", "split_trips"])
 def trellis_matmul(
-    words,
-    trips,
-    strips,
-    x,
-    totals,
     out,
+    matrices,
+    tail,
+    tickets,
+    zeros,
     rows,
+    trips,
     split_trips,
-    CODEBOOK: tl.constexpr,
+    CODEBOOKS: tl.constexpr,
     FORM: tl.constexpr,
     TILES: tl.constexpr,
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
 ):
-    """CODEBOOK: bits for two weights, multiplier, increment. x and totals come from `Rotate`, in this FORM.
-    out: float32 [splits, rows, columns]. Grid: row blocks, strips, splits."""
-    WORDS: tl.constexpr = 8 if FORM == PAIRS else 16
-    strip, lane = fragments.place(tl.program_id(1), strips, WARPS)
-    first_row, split = tl.program_id(0) * (8 * TILES), tl.program_id(2)
-    first = split * split_trips
-    x_rows = 2 * rows if FORM == BYTES else rows
-    offsets = fragments.activation_offsets(lane, first_row, x_rows, trips * (4 * WORDS), TILES, WORDS)
-    sums = fragments.zero_sums(lane, TILES, tl.int32 if FORM == BYTES else tl.float32)
-    words += (strip.to(tl.int64) * trips + first) * (64 * CODEBOOK[0])
-    for trip in range(first, tl.minimum(first + split_trips, trips)):
-        planes = _load_trip(words, lane, CODEBOOK[0])
-        activations = fragments.load_activations(x + trip * (4 * WORDS), offsets, WORDS)
-        result = ()
-        for run in tl.static_range(4):
-            decoded = _decode(planes, run, CODEBOOK, FORM)
-            result += (fragments.accumulate(decoded, activations, sums[run], FORM == BYTES, TURING),)
-        sums = result
-        words += 64 * CODEBOOK[0]
-    out += split * rows * strips * 64
+    """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its words, its `_rate_code`,
+    its inputs in this FORM, and any units. A codebook is the bits for two weights, a multiplier and an increment;
+    there is a loop for each. Grid: blocks of 16 rows, strips, splits."""
+    thread = tl.arange(0, 32 * WARPS)
+    column, stride, split = 64 * tl.program_id(1), 64 * tl.num_programs(1), tl.program_id(2)
+    matrix = teams.own_matrix(matrices, column)
+    words = matrix[2] + (column - matrix[0]).to(tl.int64) * (trips * (matrix[3] // 2))
+    first, end = split * split_trips, tl.minimum((split + 1) * split_trips, trips)
     if FORM == BYTES:
-        _store_byte_sums(out, sums, totals + split * rows * 2, strip, lane, rows, strips * 64)
+        x = fragments.activation_rows(matrix[4], thread % 32, 2 * rows, 64 * trips, 1)[0]
+        units = matrix[5] + tl.minimum(thread % 4, rows - 1) * trips
+        zero = tl.zeros((32 * WARPS,), tl.float32)
+        sums = zero, zero, zero, zero, zero, zero, zero, zero, zero
     else:
-        fragments.store_sums(out, sums, strip, lane, first_row, rows, strips * 64)
+        x = fragments.activation_rows(matrix[4], thread % 32, rows, (32 if FORM == PAIRS else 64) * trips, TILES)
+        sums = fragments.zero_sums(thread, TILES, tl.float32)
+    for index in tl.static_range(len(CODEBOOKS)):
+        span = first, tl.where(matrix[3] // 2 == CODEBOOKS[index][0], end, first)
+        if FORM == BYTES:
+            sums = _add_bytes(sums, words, x, units, thread, span, CODEBOOKS[index], TURING)
+        else:
+            sums = _add_halves(sums, words, x, zeros, thread, span, CODEBOOKS[index], FORM, TURING)
+    out += split * rows * stride + column
+    if FORM == BYTES:
+        _store_totals(out, sums, rows, stride)
+    else:
+        teams.store_sums(out, sums, 16 * tl.program_id(0), rows, stride)
+    if len(tail) > 0:
+        teams.run_tail(tail[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
 
 
-@triton.jit(do_not_specialize=["trips", "strips", "first_strip"])
-def trellis_expand(words, trips, strips, out, first_strip, CODEBOOK: tl.constexpr, WARPS: tl.constexpr):
-    """out: float16 [strips * 64, depth] seen as int32. Grid: strips, trips."""
-    strip, lane = fragments.place(tl.program_id(0), strips, WARPS)
-    trip = tl.program_id(1)
+@triton.jit(do_not_specialize=["trips", "first_strip"])
+def trellis_expand(out, words, trips, first_strip, CODEBOOK: tl.constexpr):
+    """out: float16 [strips * 64, depth] seen as int32. Grid: pairs of trips, strips."""
+    thread, strip = tl.arange(0, 64), tl.program_id(1)
+    trip, lane = 2 * tl.program_id(0) + thread // 32, thread % 32
     words += ((first_strip + strip).to(tl.int64) * trips + trip) * (64 * CODEBOOK[0])
     planes = _load_trip(words, lane, CODEBOOK[0])
+    out += (strip * 64 * trips + trip) * 32 + lane % 4 * 8
     for run in tl.static_range(4):
-        fragments.store_run(out, _decode(planes, run, CODEBOOK, PAIRS), run, strip, lane, trip, trips * 32)
+        fragments.store_run(out, _decode(planes, run, CODEBOOK, PAIRS), run, lane, trips * 32)
 
 
 class TunedTrellis:
-    def __init__(self, weights: TrellisWeights, target: Target) -> None:
-        self.depth, self.columns = weights.depth, weights.columns
-        self.stages = Rotate(weights)
-        self._target, self._strips, self._trips = target, self.columns // STRIP, self.depth // TRIP
-        self._split_trips = fragments.trips_per_split(target, self._strips, self._trips)
-        self._mul1 = weights.codebook == "mul1"
+    runs_tails = True
+
+    def __init__(self, weights: Sequence[TrellisWeights], target: Target) -> None:
+        self.columns = [matrix.columns for matrix in weights]
+        self._target, self._depth, self._mul1 = target, weights[0].depth, weights[0].codebook == "mul1"
+        self._tickets = teams.new_tickets(target, self.columns[0], weights[0].tiles.device)
+        self._zeros = self._tickets.new_zeros(16)
+        self._codebooks = [(w.pair_bits, MULTIPLIERS[w.codebook], INCREMENTS[w.codebook]) for w in weights]
         # Pairs of the other codebooks, and of half rates, take more temporaries.
-        self._pair_registers = MAX_REGISTERS if self._mul1 and weights.pair_bits % 2 == 0 else ALL_REGISTERS
-        self._codebook = weights.pair_bits, MULTIPLIERS[weights.codebook], INCREMENTS[weights.codebook]
-        self._words = weights.tiles.new_empty(self._strips, self._trips, 64 * weights.pair_bits)
-        for block in column_blocks(self.depth, self.columns):
-            tiles = weights.tiles[:, block.start // 16 : block.stop // 16]
-            self._words[block.start // STRIP : block.stop // STRIP] = _repack(tiles)
+        lean = self._mul1 and all(matrix.pair_bits % 2 == 0 for matrix in weights)
+        self._pair_registers = MAX_REGISTERS if lean else ALL_REGISTERS
+        self._words = [_repack_matrix(matrix) for matrix in weights]
 
-    def multiply(self, x: Tensor) -> Tensor:
-        rows, warps, totals = len(x), self._target.matmul_warps, None
-        if self._mul1 and rows <= 4:
-            form, tiles = BYTES, 1
-            x, totals = self.stages.prepare_bytes(x, self._split_trips * TRIP)
-        elif not self._mul1 and rows <= 8:
-            form, tiles, x = HALVES, 1, self.stages.prepare_doubled(x)
-        else:
-            form, tiles, x = PAIRS, 2, self.stages.prepare(x).view(torch.int32)
-        grid = triton.cdiv(rows, 16), triton.cdiv(self._strips, warps), triton.cdiv(self._trips, self._split_trips)
-        out = x.new_empty((grid[2], rows, self.columns), dtype=torch.float32)
-        operands = self._words, self._trips, self._strips, x, totals, out, rows, self._split_trips
-        options = {"FORM": form.value, "TILES": tiles, "WARPS": warps, "TURING": self._target.turing}
-        registers = self._pair_registers if form == PAIRS else MAX_REGISTERS
-        launch(trellis_matmul, grid, *operands, self._codebook, **options, num_warps=warps, maxnreg=registers)
-        return out
+    def form(self, rows: int) -> Form:
+        if self._mul1:
+            return Form.BYTES if rows <= 4 else Form.PAIRS
+        return Form.HALVES if rows <= 8 else Form.PAIRS
 
-    def expand(self, first_column: int, out: Tensor) -> None:
-        strips, warps = len(out) // STRIP, self._target.matmul_warps
-        operands = self._words, self._trips, strips, out.view(torch.int32), first_column // STRIP, self._codebook
-        launch(trellis_expand, (triton.cdiv(strips, warps), self._trips), *operands, warps, num_warps=warps)
+    def splits(self, rows: int) -> int:
+        return triton.cdiv(self._depth, self._split_depth(rows))
+
+    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+        splits, rows, columns = sums.shape
+        form, warps = self.form(rows), self._target.tuning.matmul_warps
+        starts = itertools.accumulate(self.columns, initial=0)
+        parts = zip(starts, self.columns, self._words, self._codebooks, inlets, strict=False)
+        matrices = [(start, n, words, _rate_code(book[0]), x.out, *x.units) for start, n, words, book, x in parts]
+        buffers = sums, teams.padded(matrices), (tail,) if tail else (), self._tickets, self._zeros
+        numbers = rows, self._depth // TRIP, self._split_depth(rows) // TRIP, tuple(sorted(set(self._codebooks)))
+        options = {"FORM": form.value, "TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing}
+        registers = self._pair_registers if form == Form.PAIRS else MAX_REGISTERS
+        grid = triton.cdiv(rows, 16), columns // STRIP, splits
+        launch(trellis_matmul, grid, *buffers, *numbers, **options, num_warps=warps, maxnreg=registers)
+
+    def expand(self, index: int, first_column: int, out: Tensor) -> None:
+        trips = self._depth // TRIP
+        operands = out.view(torch.int32), self._words[index], trips, first_column // STRIP, self._codebooks[index]
+        launch(trellis_expand, (trips // 2, len(out) // STRIP), *operands, num_warps=2)
+
+    def _split_depth(self, rows: int) -> int:
+        warp_rows = 2 * TRIP if self.form(rows) == Form.BYTES else TRIP
+        return teams.split_depth(self._target, self._depth, sum(self.columns), warp_rows)
+
+
+def _rate_code(pair_bits: int) -> int:
+    """Odd, since Triton would compile anew for 16."""
+    return 2 * pair_bits + 1
+
+
+def _repack_matrix(weights: TrellisWeights) -> Tensor:
+    words = weights.tiles.new_empty(weights.columns // STRIP, weights.depth // TRIP, 64 * weights.pair_bits)
+    for block in column_blocks(weights.depth, weights.columns):
+        tiles = weights.tiles[:, block.start // 16 : block.stop // 16]
+        words[block.start // STRIP : block.stop // STRIP] = _repack(tiles)
+    return words
 
 
 def _repack(tiles: Tensor) -> Tensor:

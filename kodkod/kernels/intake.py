@@ -1,0 +1,87 @@
+"""The inputs of a packed projection: a permutation for EXL2 and GPTQ, or scales and a Hadamard transform for EXL3."""
+
+import enum
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from kodkod.kernels.launch import launch
+from kodkod.kernels.portable.ports import Inlet, gather_inputs
+from kodkod.kernels.projection import root_mean_square
+from kodkod.kernels.weights import HADAMARD_BLOCK, GroupedWeights, TrellisWeights, Weights
+
+_BLOCK = 1024
+
+
+class Form(enum.IntEnum):
+    """What a product reads. `Inlet` has the layouts."""
+
+    PAIRS = 0  # FP16
+    HALVES = 1  # each FP16 twice
+    BYTES = 2  # integers
+    PREFILL = 3  # FP16, not yet permuted
+
+
+def plain_inlet(rows: int, width: int, device: torch.device) -> Inlet:
+    return Inlet(torch.empty(rows, width, dtype=torch.float16, device=device), width)
+
+
+class Intake:
+    """Matrices with the same permutation, as a converter gives to query, key and value, share an inlet."""
+
+    def __init__(self, weights: Sequence[Weights]) -> None:
+        self._width, self._depth = weights[0].in_features, weights[0].depth
+        tables = [w.input_scales if isinstance(w, TrellisWeights) else w.order for w in weights]
+        firsts = [next(i for i, other in enumerate(tables) if other is t or torch.equal(other, t)) for t in tables]
+        self._inlet_of = [sorted(set(firsts)).index(first) for first in firsts]
+        distinct = [tables[first] for first in sorted(set(firsts))]
+        self._device = tables[0].device
+        self._scales: list[Tensor] = []
+        self._orders: list[Tensor] = []
+        self._places: list[Tensor] = []
+        if not isinstance(weights[0], GroupedWeights):
+            self._scales = distinct
+        elif not all(order.tolist() == list(range(self._width)) for order in distinct):
+            dtype = torch.int16 if self._depth <= 1 << 15 else torch.int32
+            self._orders = [order.to(dtype) for order in distinct]
+            self._places = [order.argsort()[-self._width :].to(dtype) for order in distinct]  # padding sorts first
+        self.gain = max(map(root_mean_square, self._scales), default=1.0)
+        """How much larger an inlet's values are than the inputs."""
+
+    def is_plain(self, form: Form) -> bool:
+        return not self._scales and (form == Form.PREFILL or not self._places)
+
+    def inlets(self, rows: int, form: Form) -> tuple[Inlet, ...]:
+        if self.is_plain(form):
+            return (plain_inlet(rows, self._width, self._device),)
+        if self._scales:
+            return tuple(self._rotating(scales, rows, form) for scales in self._scales)
+        allocate = torch.empty if self._depth == self._width else torch.zeros  # nothing is emitted to padding
+        return tuple(
+            Inlet(allocate(rows, self._depth, dtype=torch.float16, device=self._device), self._depth, places=(places,))
+            for places in self._places
+        )
+
+    def for_each_matrix(self, inlets: Sequence[Inlet]) -> list[Inlet]:
+        return [inlets[index] for index in self._inlet_of]
+
+    def in_order(self, inlets: Sequence[Inlet]) -> list[Tensor]:
+        """From a prefill's inlets to each matrix's inputs, float16 [rows, depth]."""
+        inputs = [self._gather(inlets[0].out, order) for order in self._orders] or [inlet.out for inlet in inlets]
+        return [inputs[index] for index in self._inlet_of]
+
+    def _rotating(self, scales: Tensor, rows: int, form: Form) -> Inlet:
+        if form == Form.BYTES:
+            out = scales.new_empty((2 * rows, self._depth), dtype=torch.int32)
+            units = scales.new_empty((rows, self._depth // HADAMARD_BLOCK, 2), dtype=torch.float32)
+            return Inlet(out, self._depth, scales=(scales,), units=(units,))
+        out = scales.new_empty((rows, self._depth), dtype=torch.int32 if form == Form.HALVES else torch.float16)
+        return Inlet(out, self._depth, scales=(scales,))
+
+    def _gather(self, x: Tensor, order: Tensor) -> Tensor:
+        out = x.new_empty(len(x), self._depth)
+        grid = len(x), triton.cdiv(self._depth, _BLOCK)
+        launch(gather_inputs, grid, x, order, out, self._width, self._depth, _BLOCK)
+        return out

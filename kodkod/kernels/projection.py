@@ -1,0 +1,101 @@
+"""What a layer is made of, in every tier: projections, and the values that pass between them.
+
+Each small operation of a layer stands between two projections, and is given both. A tier can then run the end of one
+product, the operation and the start of the next product as one piece.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from kodkod.kernels.weights import Linear
+
+
+class Product(Protocol):
+    """A projection's result, which may not have been computed yet."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def values(self) -> tuple[Tensor, ...]:
+        """[rows, out_features] for each matrix, in the activation dtype."""
+
+
+class Projection(Protocol):
+    """One to three matrices that read the same input, such as query, key and value."""
+
+    def start(self, x: Tensor) -> Product:
+        """x: [rows, in_features], in the activation dtype."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def rows(self) -> int:
+        return len(self.outputs[0])
+
+    def values(self) -> tuple[Tensor, ...]:
+        return self.outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Separate:
+    """Matrices that are multiplied one by one."""
+
+    linears: Sequence[Linear]
+
+    def start(self, x: Tensor) -> Product:
+        return Ready(tuple(linear(x) for linear in self.linears))
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """Matrices that are stored as one."""
+
+    linear: Linear
+    widths: list[int]
+
+    def start(self, x: Tensor) -> Product:
+        return Ready(self.linear(x).split_with_sizes(self.widths, dim=1))
+
+
+class Identity:
+    def start(self, x: Tensor) -> Product:
+        return Ready((x,))
+
+
+@dataclass(frozen=True)
+class OnlyMatrix:
+    """A projection of one matrix, as a `Linear`."""
+
+    projection: Projection
+
+    def __call__(self, x: Tensor) -> Tensor:
+        (y,) = self.projection.start(x).values()
+        return y
+
+
+@dataclass(frozen=True)
+class Residual:
+    total: Tensor  # float32 [rows, hidden]
+    shares: Tensor | None = None  # of its mean square, if a Triton norm has just seen it; see `portable.ports.Shares`
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Tensor  # float32 [hidden]
+    eps: float
+    gain: float  # the weight's root mean square
+
+    @classmethod
+    def of(cls, weight: Tensor, eps: float) -> "RmsNorm":
+        return cls(weight, eps, root_mean_square(weight))
+
+
+def root_mean_square(scales: Tensor) -> float:
+    """Never 0, so that it can be divided by."""
+    return max(float(scales.float().square().mean().sqrt()), 1e-9)
