@@ -10,6 +10,8 @@ from typing import Any
 from unittest import mock
 
 import triton
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -26,7 +28,7 @@ class Compiled:
     shared_bytes: int
     registers: int
     spill_bytes: int
-    layouts: int  # how many ways of spreading a tensor over threads the kernel uses
+    lanes_kept: bool  # every inline PTX instruction finds element i of its operands in thread i
     loops: list[list[str]]  # the opcodes of each innermost loop
 
 
@@ -34,7 +36,7 @@ class Compiled:
 class Launch:
     kernel: Any
     args: tuple[object, ...]
-    options: dict[str, object]
+    options: dict[str, Any]
 
     @property
     def name(self) -> str:
@@ -47,6 +49,18 @@ class Launch:
         options, *parts = self.kernel._pack_args(backend, self.options, *bind(*self.args, **self.options))
         return ASTSource(self.kernel, *parts), vars(options)
 
+    def key(self, capability: int) -> tuple[object, ...]:
+        """Equal for launches that share a binary."""
+        return capability, self.source(capability)[0].hash(), self.options.get("num_warps"), self.options.get("maxnreg")
+
+    def without_data(self) -> "Launch":
+        """The same kernel, without holding on to large tensors."""
+
+        def stand_in(x: Tensor) -> Tensor:
+            return x.new_empty(16)[x.data_ptr() % 16 // x.element_size() :]
+
+        return Launch(self.kernel, tree_map_only(Tensor, stand_in, self.args), self.options)
+
     def compile(self, capability: int) -> Compiled:
         source, options = self.source(capability)
         binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
@@ -56,8 +70,8 @@ class Launch:
             usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
             listing = _output(triton.knobs.nvidia.nvdisasm.path, "-c", file.name)
         registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
-        layouts = len(re.findall(r"^#\w+ = #ttg\.", binary.asm["ttgir"], re.MULTILINE))
-        return Compiled(binary.metadata.shared, int(registers), int(stack), layouts, _loops(listing))
+        lanes_kept = _lanes_kept(binary.asm["ttgir"])
+        return Compiled(binary.metadata.shared, int(registers), int(stack), lanes_kept, _loops(listing))
 
 
 @contextlib.contextmanager
@@ -75,11 +89,21 @@ def recording() -> Iterator[list[Launch]]:
 
 
 def distinct(launches: list[Launch], capability: int) -> list[Launch]:
-    return list({launch.source(capability)[0].hash(): launch for launch in launches}.values())
+    return list({launch.key(capability): launch for launch in launches}.values())
 
 
 def _output(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _lanes_kept(module: str) -> bool:
+    plain = r"(#\w+) = #ttg\.blocked<\{sizePerThread = \[1\], threadsPerWarp = \[32\], warpsPerCTA = \[(\d+)\]"
+    allowed = {(str(32 * int(warps)), name) for name, warps in re.findall(plain, module)}
+    lines = [line for line in module.splitlines() if "tt.elementwise_inline_asm" in line]
+    types = [re.findall(r"tensor<(\d+)x(?:\w+|!tt\.ptr<\w+>), (#\w+)>", line) for line in lines]
+    return all(
+        len(found) == line.count("tensor<") and set(found) <= allowed for line, found in zip(lines, types, strict=True)
+    )
 
 
 def _loops(listing: str) -> list[list[str]]:

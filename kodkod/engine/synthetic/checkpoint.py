@@ -38,7 +38,9 @@ class SyntheticCheckpoint(Checkpoint):
         return self._recipes[name].make(name, device)
 
 
-def synthetic_checkpoint(shape: str, format: str, bits: float, layers: int | None = None) -> SyntheticCheckpoint:
+def synthetic_checkpoint(
+    shape: str, format: str, bits: float, layers: int | None = None, vocab_size: int | None = None
+) -> SyntheticCheckpoint:
     """One of `SHAPES` in one of the formats of `BITS`, as near to `bits` as its matrices allow. fp16 ignores `bits`."""
     if shape not in SHAPES:
         raise KodkodError(f"There is no synthetic model '{shape}'. Use one of: {', '.join(SHAPES)}.")
@@ -50,6 +52,8 @@ def synthetic_checkpoint(shape: str, format: str, bits: float, layers: int | Non
     config = {"architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5, **SHAPES[shape]}
     if layers is not None:
         config["num_hidden_layers"] = layers
+    if vocab_size is not None:
+        config["vocab_size"] = vocab_size
     name = f"synthetic {shape}"
     architecture = read_architecture(config, name)
     linears, reached = _linears(architecture, format, bits)

@@ -157,7 +157,8 @@ def _add_bytes(totals, words, x, units, thread, span, CODEBOOK: tl.constexpr, TU
         for entry in tl.static_range(8):
             c = sums[entry // 2][0]
             result += (totals[entry] + (c[entry % 2 * 2] * 256 + c[entry % 2 * 2 + 1]).to(tl.float32) * scale,)
-        totals = (*result, totals[8] + tl.where(real, inputs.to(tl.float32, bitcast=True), 0.0))
+        result += (totals[8] + tl.where(real, inputs.to(tl.float32, bitcast=True), 0.0),)
+        totals = result
     return totals
 
 

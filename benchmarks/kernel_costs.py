@@ -1,0 +1,184 @@
+"""What the tuned kernels cost at Llama-3.1-8B's shapes, found without a GPU.
+
+Each case runs a layer through the tuned tier, and compiles the launch that it makes for gate and up, or for attention.
+The figure is the machine instructions of the main loop, for each weight or cached value that a thread takes in it. For
+a mix of widths, each width's loop counts by its share of the rows.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.ahead_of_time import TARGETS, Compiled, Launch, recording
+from benchmarks.tracing import launches_per_layer, pretending
+from kodkod.engine.synthetic import synthetic_checkpoint
+from kodkod.kernels import synthetic
+from kodkod.kernels.launch import Target
+from kodkod.kernels.paged import AttentionSpec, Prefill
+from kodkod.kernels.selfcheck import paged_step
+from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.weights import Codebook, GroupedWeights
+
+_HIDDEN, _INNER = 4096, 14336
+
+
+@dataclass(frozen=True)
+class Case:
+    make: synthetic.MakeMatrix
+    rows: int = 1
+    cache_bits: int | None = None  # if given, the case is attention
+
+    def layer(self) -> synthetic.LayerWeights:
+        bits = self.cache_bits or 4
+        spec = AttentionSpec(32, 8, 128, 128**-0.5, None, bits, bits, 64)
+        return synthetic.LayerWeights.random(self.make, spec, _HIDDEN, _INNER)
+
+
+def _grouped(*parts: tuple[int, float, int], zero_offset: int | None = None) -> synthetic.MakeMatrix:
+    return lambda depth, width: synthetic.grouped(synthetic.mixed(parts, depth), width, zero_offset)
+
+
+def _trellis(codebook: Codebook, rate: float) -> synthetic.MakeMatrix:
+    return lambda depth, width: synthetic.trellis(codebook, rate, depth, width)
+
+
+CASES = {
+    "exl2-4bit-rows1": Case(_grouped((4, 1, 32))),
+    "exl2-3bit-rows1": Case(_grouped((3, 1, 32))),
+    "exl2-4bit-rows16": Case(_grouped((4, 1, 32)), 16),
+    "exl2-mixed-8-4-3-rows1": Case(_grouped((8, 0.05, 32), (4, 0.1, 128), (3, 1, 128))),
+    "exl2-mixed-6-3-2-rows1": Case(_grouped((6, 0.05, 32), (3, 0.2, 64), (2, 1, 64))),
+    "exl2-mixed-6-5-rows1": Case(_grouped((6, 0.25, 128), (5, 1, 128))),
+    "exl2-mixed-8-5-4-rows16": Case(_grouped((8, 0.05, 32), (5, 0.1, 32), (4, 1, 32)), 16),
+    "gptq-rows1": Case(_grouped((4, 1, 128), zero_offset=1)),
+    "exl3-mul1-k4-rows1": Case(_trellis("mul1", 4)),
+    "exl3-mul1-k3-rows1": Case(_trellis("mul1", 3)),
+    "exl3-mul1-k4-rows16": Case(_trellis("mul1", 4), 16),
+    "exl3-mul1-k3.5-rows1": Case(_trellis("mul1", 3.5)),
+    "exl3-mul1-k2.5-rows1": Case(_trellis("mul1", 2.5)),
+    "exl3-mcg-k4-rows1": Case(_trellis("mcg", 4)),
+    "attention-q4": Case(_trellis("mul1", 4), cache_bits=4),
+    "attention-q8": Case(_trellis("mul1", 4), cache_bits=8),
+    "attention-fp16": Case(_trellis("mul1", 4), cache_bits=16),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    capability: int
+    launch: Launch
+    shares: dict[int, float]  # of the rows, by width; empty if the kernel has one loop
+
+
+@dataclass(frozen=True)
+class Cost:
+    instructions_per_weight: float
+    registers: int
+    spill_bytes: int
+    late_loads: int  # 128-bit loads that a loop issues only after its first matrix instruction
+
+
+def _jobs(name: str, targets: Sequence[Target]) -> list[Job]:
+    case, jobs = CASES[name], []
+    weights = case.layer()
+    gate = weights.projections[2][0]
+    shares = {s.bits: s.rows / gate.depth for s in gate.sections} if isinstance(gate, GroupedWeights) else {}
+    step = paged_step((Prefill(1, 1),) * case.rows, case.rows, torch.zeros(case.rows, 16, dtype=torch.int32), 64)
+    for target in targets:
+        with pretending(target), recording() as launches:
+            layer = synthetic.Layer(weights, triton_backend("tuned", target), 1, torch.device("cpu"))
+            layer(torch.zeros(case.rows, _HIDDEN), step)
+        products = [launch for launch in launches if launch.name.endswith("_matmul")]
+        (attention,) = (launch for launch in launches if launch.name == "tuned_decode")
+        launch = attention if case.cache_bits else products[2]
+        jobs.append(Job(name, target.capability, launch.without_data(), shares))
+    return jobs
+
+
+def _count(loop: list[str], wanted: Callable[[str], bool]) -> int:
+    return sum(map(wanted, loop))
+
+
+def _is_wide_load(opcode: str) -> bool:
+    return opcode.startswith("LDG") and ".128" in opcode
+
+
+def _is_matrix(opcode: str) -> bool:
+    return opcode.startswith(("HMMA", "IMMA"))
+
+
+def _weights(loop: list[str], launch: Launch) -> float:
+    """What a thread takes in one pass, from the size of the A operands. A loop that the assembler unrolled counts
+    right, and one without tensor cores counts nothing."""
+    entries = {"HMMA.16816": 8, "HMMA.1688": 4, "IMMA.16832": 16, "IMMA.8816": 4}
+    total = sum(entries[".".join(opcode.split(".")[:2])] for opcode in loop if _is_matrix(opcode))
+    entries_per_weight = (1, 2, 4)[launch.options.get("FORM", 0)]
+    return total / entries_per_weight / launch.options.get("TILES", 1)
+
+
+def _cost(job: Job, compiled: Compiled) -> Cost:
+    loops = [loop for loop in compiled.loops if _weights(loop, job.launch)]
+    if not loops:
+        raise SystemExit(f"{job.name} uses no tensor cores on sm_{job.capability}.")
+    if job.shares:
+        # A loop is known by its 128-bit loads: one for each bit of its width, two for each tile, and GPTQ's scales.
+        others = 2 * job.launch.options["TILES"] + (job.launch.options["ZERO_OFFSET"] is not None)
+        by_width = {_count(loop, _is_wide_load) * 128 / _weights(loop, job.launch) - others: loop for loop in loops}
+        weighted = [(by_width[bits], share) for bits, share in job.shares.items()]
+    else:
+        (loop,) = loops
+        weighted = [(loop, 1.0)]
+    instructions = sum(share * len(loop) / _weights(loop, job.launch) for loop, share in weighted)
+    late = max(_count(loop[list(map(_is_matrix, loop)).index(True) :], _is_wide_load) for loop, _ in weighted)
+    return Cost(round(instructions, 3), compiled.registers, compiled.spill_bytes, late)
+
+
+def measure(targets: Sequence[Target], names: Sequence[str]) -> dict[str, dict[str, Cost]]:
+    jobs = [job for name in names for job in _jobs(name, targets)]
+    keys = [job.launch.key(job.capability) for job in jobs]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        distinct = dict(zip(keys, jobs, strict=True))
+        futures = {key: pool.submit(job.launch.compile, job.capability) for key, job in distinct.items()}
+    costs: dict[str, dict[str, Cost]] = {f"sm_{target.capability}": {} for target in targets}
+    for key, job in zip(keys, jobs, strict=True):
+        costs[f"sm_{job.capability}"][job.name] = _cost(job, futures[key].result())
+    return costs
+
+
+def count_launches(target: Target) -> dict[str, int]:
+    formats = ("exl2", "exl3")
+    models = {name: synthetic_checkpoint("llama-3.1-8b", name, 4.0, layers=2, vocab_size=512) for name in formats}
+    return {name: launches_per_layer(checkpoint, target) for name, checkpoint in models.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.kernel_costs", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    known = [target.capability for target in TARGETS]
+    parser.add_argument("--sm", type=int, action="append", choices=known, help="only this target; may be repeated")
+    parser.add_argument("--case", action="append", choices=CASES, metavar="NAME", help="only this case; likewise")
+    arguments = parser.parse_args()
+    targets = [target for target in TARGETS if target.capability in (arguments.sm or known)]
+    print("Compiling, which takes minutes unless Triton has the kernels in its cache.", file=sys.stderr)
+    costs, launches = measure(targets, arguments.case or list(CASES)), count_launches(targets[0])
+    if arguments.json:
+        plain = {target: {name: vars(cost) for name, cost in cases.items()} for target, cases in costs.items()}
+        print(json.dumps(plain | {"launches_per_layer": launches}, indent=2))
+        return
+    print(f"{'Target':8}{'Case':26}{'Instructions/weight':>20}{'Registers':>11}{'Spilled':>9}{'Late loads':>12}")
+    for target, cases in costs.items():
+        for name, cost in cases.items():
+            counts = f"{cost.registers:11}{cost.spill_bytes:9}{cost.late_loads:12}"
+            print(f"{target:8}{name:26}{cost.instructions_per_weight:20.2f}{counts}")
+    print("Launches for each layer:", ", ".join(f"{count} in {name.upper()}" for name, count in launches.items()))
+
+
+if __name__ == "__main__":
+    main()
