@@ -82,7 +82,7 @@ class Cost:
     instructions_per_weight: float
     registers: int
     spill_bytes: int
-    late_loads: int  # 128-bit loads that a loop issues only after its first matrix instruction
+    late_loads: int  # loads of weights that a loop issues only after its first matrix instruction
 
 
 def _jobs(name: str, targets: Sequence[Target]) -> list[Job]:
@@ -123,6 +123,15 @@ def _weights(loop: list[str], launch: Launch) -> float:
     return total / entries_per_weight / launch.options.get("TILES", 1)
 
 
+def _late_loads(loop: list[str]) -> int:
+    """Weights come through `ptx.load4_early`, which compiles to a STRONG load."""
+    loads = [index for index, opcode in enumerate(loop) if _is_wide_load(opcode) and ".STRONG" in opcode]
+    if not loads:
+        raise SystemExit("A main loop has no 128-bit load of weights.")
+    first_product = min(index for index, opcode in enumerate(loop) if _is_matrix(opcode))
+    return sum(index > first_product for index in loads)
+
+
 def _cost(job: Job, compiled: Compiled) -> Cost:
     loops = [loop for loop in compiled.loops if _weights(loop, job.launch)]
     if not loops:
@@ -136,7 +145,7 @@ def _cost(job: Job, compiled: Compiled) -> Cost:
         (loop,) = loops
         weighted = [(loop, 1.0)]
     instructions = sum(share * len(loop) / _weights(loop, job.launch) for loop, share in weighted)
-    late = max(_count(loop[list(map(_is_matrix, loop)).index(True) :], _is_wide_load) for loop, _ in weighted)
+    late = max(_late_loads(loop) for loop, _ in weighted)
     return Cost(round(instructions, 3), compiled.registers, compiled.spill_bytes, late)
 
 

@@ -44,7 +44,7 @@ def _load_keys(slab, lane, PASS: tl.constexpr, L: tl.constexpr):
     planes = load_planes(slab + L.planes[KEYS] // 2 + 4 * cell, L.bits[KEYS], 32 * L.groups)
     scales = ()
     if L.bits[KEYS] < 16:
-        halves = ptx.load2(slab + L.scales[KEYS] // 2 + 2 * cell)
+        halves = ptx.load2_early(slab + L.scales[KEYS] // 2 + 2 * cell)
         scales = ptx.h2_spread(halves[0]) + ptx.h2_spread(halves[1])
     return planes, scales
 
@@ -55,7 +55,7 @@ def _load_values(slab, lane, PASS: tl.constexpr, L: tl.constexpr):
     planes = load_planes(slab + L.planes[VALUES] // 2 + 16 * chunk + lane % 4 * 4, L.bits[VALUES], 32 * L.groups)
     scales = ()
     if L.bits[VALUES] < 16:
-        scales = ptx.load4(slab + L.scales[VALUES] // 2 + chunk // 2 * 16 + lane % 4 * 4)
+        scales = ptx.load4_early(slab + L.scales[VALUES] // 2 + chunk // 2 * 16 + lane % 4 * 4)
     return planes, scales
 
 
@@ -129,8 +129,9 @@ def _attend_slab(slab, queries, state, seen, scale, lane, L: tl.constexpr, TURIN
     sums, largest, total = state
     keys, values = (), ()
     for part in tl.static_range(len(queries)):
-        keys += (_load_keys(slab, lane, part, L),)
         values += (_load_values(slab, lane, part, L),)
+    for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
+        keys += (_load_keys(slab, lane, part, L),)
     scores = _score(keys, queries, tl.zeros_like(total[0]), TURING)
     even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0])
     odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1])

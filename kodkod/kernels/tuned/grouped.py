@@ -110,7 +110,7 @@ def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.const
     for index in tl.static_range(len(scaling[1])):
         scales += (tl.where(real, scaling[1][index], 0),)
     for tile in tl.static_range(len(x)):
-        activations += (fragments.load_words(x[tile] + chunk * 8, 8),)
+        activations += (fragments.load_words(x[tile] + chunk * 8, 8, tile == 0),)
     for run in tl.static_range(4):
         pairs = _decode(planes, (scaling[0], scales), run, ZERO_OFFSET)
         result += (fragments.accumulate(pairs, activations, sums[run], False, TURING),)

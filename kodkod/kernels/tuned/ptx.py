@@ -78,9 +78,9 @@ def h2_spread(a):
 
 
 @triton.jit
-def load2(pointer):
+def load2_early(pointer):
     return tl.inline_asm_elementwise(
-        "ld.global.nc.v2.b32 {$0, $1}, [$2];", "=r,=r,l", [pointer], (tl.uint32, tl.uint32), False, 1
+        "ld.relaxed.cta.global.v2.b32 {$0, $1}, [$2];", "=r,=r,l", [pointer], (tl.uint32, tl.uint32), False, 1
     )
 
 
@@ -88,6 +88,20 @@ def load2(pointer):
 def load4(pointer):
     return tl.inline_asm_elementwise(
         "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];",
+        "=r,=r,=r,=r,l",
+        [pointer],
+        (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
+        False,
+        1,
+    )
+
+
+@triton.jit
+def load4_early(pointer):
+    """The assembler sinks plain loads down to their first use, but keeps these in order. So they all go out together
+    if the last one is needed first."""
+    return tl.inline_asm_elementwise(
+        "ld.relaxed.cta.global.v4.b32 {$0, $1, $2, $3}, [$4];",
         "=r,=r,=r,=r,l",
         [pointer],
         (tl.uint32, tl.uint32, tl.uint32, tl.uint32),

@@ -9,14 +9,14 @@ A lane has four runs at a time. Word b of all four lies together, a *plane*, and
 import triton
 import triton.language as tl
 
-from kodkod.kernels.tuned.ptx import and_or, h2_sub, load4, word
+from kodkod.kernels.tuned.ptx import and_or, h2_sub, load4_early, word
 
 
 @triton.jit
 def load_planes(pointer, COUNT: tl.constexpr, STRIDE: tl.constexpr):
     planes = ()
     for plane in tl.static_range(COUNT):
-        planes += (load4(pointer + plane * STRIDE),)
+        planes += (load4_early(pointer + plane * STRIDE),)
     return planes
 
 

@@ -40,12 +40,18 @@ _STEP, _BIAS = tl.constexpr(formats.MUL1_STEP), tl.constexpr(formats.MUL1_BIAS)
 
 
 @triton.jit
-def _load_trip(words, lane, PAIR_BITS: tl.constexpr):
+def _places(words, lane, PAIR_BITS: tl.constexpr):
+    """In the trip at `words`: a lane's own planes, those of the lane before it, and its top halves."""
+    return words + lane * 4, words + (lane + 28) % 32 * 4, words + PAIR_BITS // 2 * 128 + lane * 2
+
+
+@triton.jit
+def _load_trip(places, offset, PAIR_BITS: tl.constexpr):
     """The planes of four runs, with one more on top that continues each into the run before it."""
-    planes = load_planes(words + lane * 4, PAIR_BITS // 2, 128)
-    before = ptx.load4(words + (lane + 28) % 32 * 4)
+    planes = load_planes(places[0] + offset, PAIR_BITS // 2, 128)
+    before = ptx.load4_early(places[1] + offset)
     if PAIR_BITS % 2:
-        tops = ptx.load2(words + PAIR_BITS // 2 * 128 + lane * 2)
+        tops = ptx.load2_early(places[2] + offset)
         joined = ()
         for run in tl.static_range(4):
             joined += (ptx.pick_bytes(tops[run // 2], before[run], 0x5410 + 0x22 * (run % 2)),)
@@ -125,13 +131,14 @@ def _add_trip(sums, planes, activations, CODEBOOK: tl.constexpr, FORM: tl.conste
 def _add_halves(sums, words, x, zeros, thread, span, CODEBOOK: tl.constexpr, FORM: tl.constexpr, TURING: tl.constexpr):
     """Adds a span of trips. Warps past its end repeat the last one, against zeros."""
     WORDS: tl.constexpr = 8 if FORM == PAIRS else 16
+    places = _places(words, thread % 32, CODEBOOK[0])
     for first in range(span[0], span[1], thread.numel // 32):
         trip, real = tl.minimum(first + thread // 32, span[1] - 1), first + thread // 32 < span[1]
-        planes = _load_trip(words + trip * (64 * CODEBOOK[0]), thread % 32, CODEBOOK[0])
+        planes = _load_trip(places, trip.to(tl.int64) * (64 * CODEBOOK[0]), CODEBOOK[0])
         activations = ()
         for tile in tl.static_range(len(x)):
             pointer = tl.where(real, x[tile] + thread % 4 * WORDS + trip * (4 * WORDS), zeros)
-            activations += (fragments.load_words(pointer, WORDS),)
+            activations += (fragments.load_words(pointer, WORDS, tile == 0),)
         sums = _add_trip(sums, planes, activations, CODEBOOK, FORM, TURING)
     return sums
 
@@ -140,15 +147,16 @@ def _add_halves(sums, words, x, zeros, thread, span, CODEBOOK: tl.constexpr, FOR
 def _add_bytes(totals, words, x, units, thread, span, CODEBOOK: tl.constexpr, TURING: tl.constexpr):
     """Adds a span of trips, two at a time, since each 128 inputs have a unit of their own. Lane (g, t) has row t.
     totals: for each of its 8 columns, the byte sums times the inputs; and last, the sum of the inputs."""
+    places = _places(words, thread % 32, CODEBOOK[0])
+    x += thread % 4 * 16
     for first in range(span[0] // 2, span[1] // 2, thread.numel // 32):
         block, real = tl.minimum(first + thread // 32, span[1] // 2 - 1), first + thread // 32 < span[1] // 2
-        planes, activations = (), ()
+        wide, planes, activations = block.to(tl.int64), (), ()
+        unit, inputs = ptx.load2_early(units + wide * 2)
         for trip in tl.static_range(2):
-            planes += (
-                _load_trip(words + block * (128 * CODEBOOK[0]) + trip * 64 * CODEBOOK[0], thread % 32, CODEBOOK[0]),
-            )
-            activations += (fragments.load_words(x + thread % 4 * 16 + block * 128 + trip * 64, 16),)
-        unit, inputs = ptx.load2(units + 2 * block)
+            planes += (_load_trip(places, (2 * wide + trip) * (64 * CODEBOOK[0]), CODEBOOK[0]),)
+        for trip in tl.static_range(2):
+            activations += (fragments.load_words(x + wide * 128 + trip * 64, 16, trip == 0),)
         sums = fragments.zero_sums(thread, 1, tl.int32)
         for trip in tl.static_range(2):
             sums = _add_trip(sums, planes[trip], (activations[trip],), CODEBOOK, BYTES, TURING)
@@ -225,7 +233,7 @@ def trellis_expand(out, words, trips, first_strip, CODEBOOK: tl.constexpr):
     thread, strip = tl.arange(0, 64), tl.program_id(1)
     trip, lane = 2 * tl.program_id(0) + thread // 32, thread % 32
     words += ((first_strip + strip).to(tl.int64) * trips + trip) * (64 * CODEBOOK[0])
-    planes = _load_trip(words, lane, CODEBOOK[0])
+    planes = _load_trip(_places(words, lane, CODEBOOK[0]), 0, CODEBOOK[0])
     out += (strip * 64 * trips + trip) * 32 + lane % 4 * 8
     for run in tl.static_range(4):
         fragments.store_run(out, _decode(planes, run, CODEBOOK, PAIRS), run, lane, trips * 32)
