@@ -2,60 +2,88 @@
 
 python -m benchmarks.compile_all [--every-variant] [CAPABILITY ...]
 
-Without --every-variant, each kernel is compiled once or twice; with it, for each width, rate, codebook and cache mode.
+Without --every-variant, each kernel is compiled once; with it, for each width, rate, codebook and cache mode.
 """
 
 import argparse
 import sys
+from functools import partial
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.ahead_of_time import SHARED_BYTES, TARGETS, Compiled, Launch, distinct, recording
-from kodkod.kernels import synthetic
+from benchmarks.tracing import pretending
 from kodkod.kernels.backends import Backend
+from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec
-from kodkod.kernels.selfcheck import ROW_COUNTS
+from kodkod.kernels.projection import Identity, Ready
+from kodkod.kernels.selfcheck import crowded_step, row_counts
+from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.weights import MULTIPLIERS, Section, Weights
+from kodkod.kernels.weights import MULTIPLIERS
+
+_CPU = torch.device("cpu")
+_EXL2, _EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
+_ALL_ROWS = row_counts(Target.of(_CPU).tuning.direct_rows)
 
 
-def _matrices(every_variant: bool) -> list[Weights]:
-    matrices: list[Weights] = [
-        synthetic.grouped((Section(4, 1024, 32),), 128),
-        synthetic.trellis("mul1", 4, 1024, 128),
-    ]
+def _spec(heads: int = 32, kv_heads: int = 8, dim: int = 128, key_bits: int = 4, value_bits: int = 4) -> AttentionSpec:
+    return AttentionSpec(heads, kv_heads, dim, dim**-0.5, None, key_bits, value_bits, 64)
+
+
+def _run_layer(backend: Backend, make: MakeMatrix, spec: AttentionSpec, counts: tuple[int, ...], hidden: int) -> None:
+    layer = Layer(LayerWeights.random(make, spec, hidden, 1024, normed=spec.head_dim != 128), backend, 3, _CPU)
+    for rows in counts:
+        layer(torch.zeros(rows, hidden), crowded_step(rows, int(rows == max(_ALL_ROWS)), 64, _CPU))[1].values()
+
+
+def _run_swiglu(backend: Backend, make: MakeMatrix) -> None:
+    """The product whose tail takes the most registers."""
+    gate_up, down = backend.projection([make(1024, 1024)] * 2), backend.projection([make(1024, 1024)])
+    for rows in _ALL_ROWS:
+        backend.swiglu(gate_up.start(torch.zeros(rows, 1024).half()), down)
+
+
+def _run_attention(backend: Backend, spec: AttentionSpec) -> None:
+    layer = Layer(LayerWeights.random(_EXL3, spec, 128, 128, normed=spec.head_dim != 128), backend, 3, _CPU)
+    for rows, prefilled in ((1, 0), (max(_ALL_ROWS), 1)):
+        qkv = Ready(tuple(torch.zeros(rows, width).half() for width in layer.qkv.widths))
+        backend.attend(layer.cache, qkv, crowded_step(rows, prefilled, 64, _CPU), Identity())
+
+
+def _every_variant(backend: Backend) -> None:
+    rates = iter([4, 3, 5] * 3)
+    several_rates = lambda depth, width: trellis("mul1", next(rates), depth, width)  # noqa: E731
+    for make in (_EXL2, mixed((4, 1, 128), zero_offset=1), _EXL3, partial(trellis, "mcg", 4), several_rates):
+        _run_layer(backend, make, _spec(), _ALL_ROWS, 8192)
+    _run_swiglu(backend, mixed((4, 1, 128), zero_offset=0))
+    for codebook in MULTIPLIERS:
+        for rate in (*range(1, 9), *((1.5, 2.5, 3.5) if codebook == "mul1" else ())):
+            _run_swiglu(backend, partial(trellis, codebook, rate))
+    for spec in (_spec(9, 3, 64, 5, 3), _spec(32, 32, 96, 7, 2), _spec(32, 2, 80, 16, 16), _spec(16, 8, 256)):
+        _run_layer(backend, _EXL3, spec, (1, max(_ALL_ROWS)), 8192)
+    others = [_spec(key_bits=bits, value_bits=bits) for bits in (6, 8, 16)]
+    for spec in (*others, _spec(28, 4, 128, 2, 7), _spec(6, 2, 32, 3, 5), _spec(16, 8, 256, 16, 16)):
+        _run_attention(backend, spec)
+
+
+def _launches(target: Target, every_variant: bool) -> list[Launch]:
+    with pretending(target), recording() as launches:
+        for backend in (triton_backend(tier, target) for tier in ("tuned", "portable")):
+            if every_variant:
+                _every_variant(backend)
+            else:
+                for make in (mixed((4, 1, 128), zero_offset=1), _EXL3):
+                    _run_layer(backend, make, _spec(), (max(_ALL_ROWS), 1), 1024)
     if every_variant:
-        for widths in [(2,), (3,), (5,), (6,), (8,), (8, 4, 3), (8, 6, 5, 4, 3, 2)]:
-            matrices.append(synthetic.grouped(tuple(Section(bits, 96, 64) for bits in widths), 160))
-        matrices += [synthetic.grouped((Section(4, 1024, 128),), 128, zero_offset) for zero_offset in (0, 1)]
-        matrices += [synthetic.trellis(codebook, rate, 1024, 128) for codebook in MULTIPLIERS for rate in range(1, 9)]
-        matrices += [synthetic.trellis("mul1", rate, 1024, 128) for rate in (1.5, 2.5, 3.5)]
-        matrices.append(synthetic.trellis("mul1", 4, 4096, 24576))  # long splits
-    return matrices
+        return distinct(launches, target.capability)
+    return list({launch.name: launch for launch in sorted(launches, key=_arguments)}.values())
 
 
-def _attentions(every_variant: bool) -> list[AttentionSpec]:
-    shapes = [(32, 8, 128, 4, 4)]
-    if every_variant:
-        shapes += [(32, 8, 128, bits, bits) for bits in (6, 8, 16)]
-        shapes += [(9, 3, 64, 5, 3), (32, 32, 96, 7, 2), (28, 4, 128, 2, 7), (6, 2, 32, 3, 5), (32, 2, 80, 16, 16)]
-        shapes += [(16, 8, 256, bits, bits) for bits in (4, 16)]
-    return [AttentionSpec(heads, kv, dim, dim**-0.5, None, k, v, 64) for heads, kv, dim, k, v in shapes]
-
-
-def _exercise(backend: Backend, every_variant: bool) -> None:
-    for weights in _matrices(every_variant):
-        linear = backend.linear(weights)
-        for rows in ROW_COUNTS if every_variant else (1, max(ROW_COUNTS)):
-            linear(torch.zeros(rows, weights.in_features).half())
-    for index, spec in enumerate(_attentions(every_variant)):
-        synthetic.run_attention(backend, spec, normed=index % 2 == 0)
-        synthetic.run_attention(backend, spec, normed=index % 2 == 0, prefill=True)
-    x = torch.zeros(1, 8192)
-    backend.add_norm(x, x.half(), x[0], 1e-5)
-    backend.swiglu(x.half(), x.half())
-    if every_variant:
-        backend.add_norm(x, None, x[0], 1e-5)
+def _arguments(launch: Launch) -> int:
+    """Of a kernel's variants, the one with the most runs the most of its code."""
+    return len(tree_leaves(launch.args))
 
 
 def _faults(launch: Launch, compiled: Compiled, capability: int) -> list[str]:
@@ -63,8 +91,8 @@ def _faults(launch: Launch, compiled: Compiled, capability: int) -> list[str]:
     if compiled.shared_bytes > SHARED_BYTES[capability]:
         faults.append("too much shared memory")
     if launch.kernel.fn.__module__.startswith("kodkod.kernels.tuned"):
-        # A second layout would move values between lanes, which the interpreter cannot see.
-        if compiled.layouts != 1 or compiled.shared_bytes:
+        # Another layout would move values between lanes, which the interpreter cannot see.
+        if not compiled.lanes_kept:
             faults.append("not one element a thread")
         if compiled.spill_bytes:
             faults.append("spills")
@@ -78,10 +106,7 @@ def main() -> int:
     arguments = parser.parse_args()
     failed = False
     for target in (target for target in TARGETS if target.capability in arguments.capabilities):
-        with recording() as launches:
-            for tier in ("tuned", "portable"):
-                _exercise(triton_backend(tier, target), arguments.every_variant)
-        for launch in distinct(launches, target.capability):
+        for launch in _launches(target, arguments.every_variant):
             compiled = launch.compile(target.capability)
             faults = _faults(launch, compiled, target.capability)
             failed |= bool(faults)

@@ -12,60 +12,53 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from benchmarks.ahead_of_time import TARGETS, Compiled, Launch, recording
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.kernels import synthetic
 from kodkod.kernels.launch import Target
-from kodkod.kernels.paged import AttentionSpec, Prefill
-from kodkod.kernels.selfcheck import paged_step
+from kodkod.kernels.paged import AttentionSpec
+from kodkod.kernels.selfcheck import crowded_step
+from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.weights import Codebook, GroupedWeights
+from kodkod.kernels.weights import GroupedWeights
 
 _HIDDEN, _INNER = 4096, 14336
 
 
 @dataclass(frozen=True)
 class Case:
-    make: synthetic.MakeMatrix
+    make: MakeMatrix
     rows: int = 1
     cache_bits: int | None = None  # if given, the case is attention
 
-    def layer(self) -> synthetic.LayerWeights:
+    def layer(self) -> LayerWeights:
         bits = self.cache_bits or 4
         spec = AttentionSpec(32, 8, 128, 128**-0.5, None, bits, bits, 64)
-        return synthetic.LayerWeights.random(self.make, spec, _HIDDEN, _INNER)
-
-
-def _grouped(*parts: tuple[int, float, int], zero_offset: int | None = None) -> synthetic.MakeMatrix:
-    return lambda depth, width: synthetic.grouped(synthetic.mixed(parts, depth), width, zero_offset)
-
-
-def _trellis(codebook: Codebook, rate: float) -> synthetic.MakeMatrix:
-    return lambda depth, width: synthetic.trellis(codebook, rate, depth, width)
+        return LayerWeights.random(self.make, spec, _HIDDEN, _INNER)
 
 
 CASES = {
-    "exl2-4bit-rows1": Case(_grouped((4, 1, 32))),
-    "exl2-3bit-rows1": Case(_grouped((3, 1, 32))),
-    "exl2-4bit-rows16": Case(_grouped((4, 1, 32)), 16),
-    "exl2-mixed-8-4-3-rows1": Case(_grouped((8, 0.05, 32), (4, 0.1, 128), (3, 1, 128))),
-    "exl2-mixed-6-3-2-rows1": Case(_grouped((6, 0.05, 32), (3, 0.2, 64), (2, 1, 64))),
-    "exl2-mixed-6-5-rows1": Case(_grouped((6, 0.25, 128), (5, 1, 128))),
-    "exl2-mixed-8-5-4-rows16": Case(_grouped((8, 0.05, 32), (5, 0.1, 32), (4, 1, 32)), 16),
-    "gptq-rows1": Case(_grouped((4, 1, 128), zero_offset=1)),
-    "exl3-mul1-k4-rows1": Case(_trellis("mul1", 4)),
-    "exl3-mul1-k3-rows1": Case(_trellis("mul1", 3)),
-    "exl3-mul1-k4-rows16": Case(_trellis("mul1", 4), 16),
-    "exl3-mul1-k3.5-rows1": Case(_trellis("mul1", 3.5)),
-    "exl3-mul1-k2.5-rows1": Case(_trellis("mul1", 2.5)),
-    "exl3-mcg-k4-rows1": Case(_trellis("mcg", 4)),
-    "attention-q4": Case(_trellis("mul1", 4), cache_bits=4),
-    "attention-q8": Case(_trellis("mul1", 4), cache_bits=8),
-    "attention-fp16": Case(_trellis("mul1", 4), cache_bits=16),
+    "exl2-4bit-rows1": Case(mixed((4, 1, 32))),
+    "exl2-3bit-rows1": Case(mixed((3, 1, 32))),
+    "exl2-4bit-rows16": Case(mixed((4, 1, 32)), 16),
+    "exl2-mixed-8-4-3-rows1": Case(mixed((8, 0.05, 32), (4, 0.1, 128), (3, 1, 128))),
+    "exl2-mixed-6-3-2-rows1": Case(mixed((6, 0.05, 32), (3, 0.2, 64), (2, 1, 64))),
+    "exl2-mixed-6-5-rows1": Case(mixed((6, 0.25, 128), (5, 1, 128))),
+    "exl2-mixed-8-5-4-rows16": Case(mixed((8, 0.05, 32), (5, 0.1, 32), (4, 1, 32)), 16),
+    "gptq-rows1": Case(mixed((4, 1, 128), zero_offset=1)),
+    "exl3-mul1-k4-rows1": Case(partial(trellis, "mul1", 4)),
+    "exl3-mul1-k3-rows1": Case(partial(trellis, "mul1", 3)),
+    "exl3-mul1-k4-rows16": Case(partial(trellis, "mul1", 4), 16),
+    "exl3-mul1-k3.5-rows1": Case(partial(trellis, "mul1", 3.5)),
+    "exl3-mul1-k2.5-rows1": Case(partial(trellis, "mul1", 2.5)),
+    "exl3-mcg-k4-rows1": Case(partial(trellis, "mcg", 4)),
+    "attention-q4": Case(partial(trellis, "mul1", 4), cache_bits=4),
+    "attention-q8": Case(partial(trellis, "mul1", 4), cache_bits=8),
+    "attention-fp16": Case(partial(trellis, "mul1", 4), cache_bits=16),
 }
 
 
@@ -90,10 +83,10 @@ def _jobs(name: str, targets: Sequence[Target]) -> list[Job]:
     weights = case.layer()
     gate = weights.projections[2][0]
     shares = {s.bits: s.rows / gate.depth for s in gate.sections} if isinstance(gate, GroupedWeights) else {}
-    step = paged_step((Prefill(1, 1),) * case.rows, case.rows, torch.zeros(case.rows, 16, dtype=torch.int32), 64)
+    step = crowded_step(case.rows, 0, 64, torch.device("cpu"))
     for target in targets:
         with pretending(target), recording() as launches:
-            layer = synthetic.Layer(weights, triton_backend("tuned", target), 1, torch.device("cpu"))
+            layer = Layer(weights, triton_backend("tuned", target), 2, torch.device("cpu"))
             layer(torch.zeros(case.rows, _HIDDEN), step)
         products = [launch for launch in launches if launch.name.endswith("_matmul")]
         (attention,) = (launch for launch in launches if launch.name == "tuned_decode")

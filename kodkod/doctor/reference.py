@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kodkod.doctor.cases import moved
 from kodkod.kernels.backends import reference_backend
 from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
+from kodkod.kernels.projection import OnlyMatrix
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.selfcheck import Disagreement, paged_step
-from kodkod.kernels.synthetic import grouped, trellis
+from kodkod.kernels.synthetic import grouped, moved, trellis
 from kodkod.kernels.weights import Section, Weights
 
 
@@ -27,7 +27,10 @@ def _activations(device: torch.device) -> torch.dtype:
 
 def _check_linear(weights: Weights, device: torch.device) -> None:
     dtype = _activations(device)
-    linear, x = reference_backend(dtype).linear(moved(weights, device)), torch.randn(19, weights.in_features).to(dtype)
+    linear, x = (
+        OnlyMatrix(reference_backend(dtype).projection([moved(weights, device)])),
+        torch.randn(19, weights.in_features).to(dtype),
+    )
     expected = x.double() @ dequantize(weights).double().T + (0 if weights.bias is None else weights.bias)
     for rows in (1, 19):
         compare_rows(linear(x[:rows].to(device)), expected[:rows], 5e-3)

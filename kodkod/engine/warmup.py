@@ -7,7 +7,7 @@ import torch
 from kodkod.engine.batch import Batch
 from kodkod.engine.models.model import Segment
 from kodkod.engine.types import PAGE_SIZE
-from kodkod.kernels.paged import PagedStep, Prefill
+from kodkod.kernels.selfcheck import crowded_step
 
 
 @torch.inference_mode()
@@ -16,16 +16,12 @@ def warm_up(segments: Sequence[Segment], row_counts: Sequence[int], vocab_size: 
     pages are overwritten."""
     for rows in row_counts:
         for prefilled in (0, 1):
-            hidden = None
+            hidden: torch.Tensor | None = None
             for segment in segments:
                 given = None if hidden is None else hidden.to(segment.device)
                 hidden = segment(given, _batch(rows, prefilled, vocab_size, segment.device))
 
 
 def _batch(rows: int, prefilled: int, vocab_size: int, device: torch.device) -> Batch:
-    """A sequence for each token, which sees those before it on its page."""
     row = torch.arange(rows, dtype=torch.int32, device=device)
-    positions, pages = row % PAGE_SIZE, 1 + row // PAGE_SIZE
-    prefills = (Prefill(1, (rows - 1) % PAGE_SIZE + 1),) * prefilled
-    paged = PagedStep(positions, PAGE_SIZE + row, pages[:, None], positions + 1, rows - prefilled, prefills)
-    return Batch((300 + 37 * row) % vocab_size, paged, row)
+    return Batch((300 + 37 * row) % vocab_size, crowded_step(rows, prefilled, PAGE_SIZE, device), row)

@@ -29,6 +29,8 @@ class Projection(Protocol):
     def start(self, x: Tensor) -> Product:
         """x: [rows, in_features], in the activation dtype."""
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class Ready:

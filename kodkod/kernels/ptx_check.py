@@ -85,8 +85,10 @@ def _apply(own, w, NAME: tl.constexpr):
         got = (ptx.h2_mul(a, b),)
     elif NAME == "h2_fma":
         got = (ptx.h2_fma(a, b, c),)
-    elif NAME == "load2":
-        got = ptx.load2(own + 2)
+    elif NAME == "load2_early":
+        got = ptx.load2_early(own + 2)
+    elif NAME == "load4_early":
+        got = ptx.load4_early(own + 4)
     elif NAME == "load4":
         got = ptx.load4(own + 4)
     elif NAME == "swap_lanes":
@@ -176,7 +178,8 @@ PROBES = {
     "h2_sub": Probe("sub.rn.f16x2", lambda op, w: op(*w[:2]), _halves),
     "h2_mul": Probe("mul.rn.f16x2", lambda op, w: op(*w[:2]), _halves),
     "h2_fma": Probe("fma.rn.f16x2", lambda op, w: op(*w[:3]), _halves),
-    "load2": Probe("ld.global.nc.v2.b32", functools.partial(_loaded, 2), _any_bits, 2),
+    "load4_early": Probe("ld.relaxed.cta.global.v4.b32", functools.partial(_loaded, 4), _any_bits, 4),
+    "load2_early": Probe("ld.relaxed.cta.global.v2.b32", functools.partial(_loaded, 2), _any_bits, 2),
     "load4": Probe("ld.global.nc.v4.b32", functools.partial(_loaded, 4), _any_bits, 4),
     "store4": Probe("st.global.v4.b32", _stored, _any_bits),
     "swap_lanes": Probe("shfl.sync.bfly.b32", lambda op, w: [op(w[0], n, 31, -1)[0] for n in (1, 2, 12, 16)], _halves),

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kodkod.kernels.backends import Backend
+from kodkod.kernels.backends import Backend, reference_backend
 from kodkod.kernels.paged import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.linear import DequantizingLinear
+from kodkod.kernels.synthetic import Layer, LayerWeights
 from kodkod.kernels.weights import Weights
 
 _ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic is well inside this.
@@ -53,6 +54,29 @@ def check_junction(got: Sequence[Tensor], expected: Sequence[Tensor], *, through
             _compare(result, wanted, _ROUNDING, torch.median if through_cache else torch.max)
 
 
+def check_layer(
+    backend: Backend, weights: LayerWeights, device: torch.device, counts: Sequence[int], repeats: int = 0
+) -> None:
+    """A whole block, from junction to junction. Each repeat must give the same bits, which a race would not."""
+    spec = weights.spec
+    pages = 2 + max(counts) // spec.page_size
+    reference, layer = (Layer(weights, tier, pages, device) for tier in (reference_backend(torch.float16), backend))
+
+    def run(which: Layer, hidden: Tensor, step: PagedStep) -> tuple[Tensor, ...]:
+        residual, product = which(hidden, step)
+        return residual.total, *product.values()
+
+    for rows in counts:
+        hidden = _random(torch.Generator().manual_seed(rows), rows, len(weights.norm)).to(device, torch.float32)
+        step = crowded_step(rows, 0, spec.page_size, device)
+        got = run(layer, hidden, step)
+        for result, wanted in zip(got, run(reference, hidden, step), strict=True):
+            _compare(result, wanted, _ROUNDING + 0.5 / 2 ** min(spec.key_bits, spec.value_bits))
+        for _ in range(repeats):
+            if not all(map(torch.equal, run(layer, hidden, step), got)):
+                raise Disagreement(f"the same {rows} rows gave different results in two runs")
+
+
 def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device) -> None:
     """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
     are computed on the CPU, so the library's attention on the card is tried as well."""
@@ -86,3 +110,12 @@ def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_si
     slots = [table[at // page_size] * page_size + at % page_size for table, at in zip(tables, ranges, strict=False)]
     lengths = torch.tensor([span.length for span in spans], dtype=torch.int32, device=tables.device)
     return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
+
+
+def crowded_step(rows: int, prefilled: int, page_size: int, device: torch.device) -> PagedStep:
+    """A sequence for each token, which sees those before it on its page. It fills the pages from 1 on. With
+    `prefilled=1`, the last token is a prefill."""
+    row = torch.arange(rows, dtype=torch.int32, device=device)
+    positions, pages = row % page_size, 1 + row // page_size
+    prefills = (Prefill(1, (rows - 1) % page_size + 1),) * prefilled
+    return PagedStep(positions, page_size + row, pages[:, None], positions + 1, rows - prefilled, prefills)

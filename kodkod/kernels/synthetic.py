@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -33,13 +33,19 @@ def grouped(sections: tuple[Section, ...], columns: int, zero_offset: int | None
     return GroupedWeights(words, sections, order, nibbles, scales.half(), zero_offset, None, rows, columns)
 
 
-def mixed(parts: Sequence[tuple[int, float, int]], depth: int) -> tuple[Section, ...]:
-    """Sections from (bits, share of the depth, group size). The last takes what is left."""
-    sections, left = [], depth
-    for bits, share, group_size in parts[:-1]:
-        sections.append(Section(bits, min(math.ceil(share * depth / group_size) * group_size, left), group_size))
-        left -= sections[-1].rows
-    return tuple(s for s in (*sections, Section(parts[-1][0], left, parts[-1][2])) if s.rows)
+def mixed(*parts: tuple[int, float, int], zero_offset: int | None = None) -> MakeMatrix:
+    """A part is (bits, share of the depth, group size). The last takes what is left."""
+
+    def make(in_features: int, out_features: int) -> Weights:
+        sections, left = [], in_features
+        for bits, share, size in parts:
+            if rows := min(math.ceil(share * in_features / size) * size, left):
+                sections.append(Section(bits, rows, size))
+                left -= rows
+        padded = grouped(tuple(sections), -(-out_features // 32) * 32, zero_offset)
+        return dataclasses.replace(padded, out_features=out_features)
+
+    return make
 
 
 def trellis(codebook: Codebook, rate: float, in_features: int, out_features: int) -> TrellisWeights:
@@ -92,13 +98,13 @@ class Layer:
         angles = torch.outer(torch.arange(pages * spec.page_size), torch.linspace(0, 1, spec.head_dim // 2)).to(device)
         norms = weights.head_norms
         head_norms = None if norms is None else HeadNorms(norms[0].to(device), norms[1].to(device), 1e-6)
-        self._cache = backend.attention(spec, pages, Rotary(angles.cos(), angles.sin()), head_norms)
+        self.cache = backend.attention(spec, pages, Rotary(angles.cos(), angles.sin()), head_norms)
 
     def __call__(self, hidden: Tensor, step: PagedStep) -> tuple[Residual, Product]:
         """Takes float32 [rows, hidden]. Goes on into the next block, which is taken to be the same: returns the
         residual, and that block's query, key and value."""
         backend = self._backend
         residual, qkv = backend.add_norm(Residual(hidden), None, self._norm, self.qkv)
-        attended = backend.attend(self._cache, qkv, step, self.output)
+        attended = backend.attend(self.cache, qkv, step, self.output)
         residual, gate_up = backend.add_norm(residual, attended, self._norm, self.gate_up)
         return backend.add_norm(residual, backend.swiglu(gate_up, self.down), self._norm, self.qkv)

@@ -18,7 +18,7 @@ for capability in map(int, sys.argv[1:]):
             run_probe(name, probe.operands(np.random.default_rng(0)), torch.device("cpu"))
         (launch,) = launches
         compiled = launch.compile(capability)
-        assert (compiled.layouts, compiled.shared_bytes) == (1, 0), name
+        assert compiled.lanes_kept, name
         source, options = launch.source(capability)
         assert probe.opcode in triton.compile(source, GPUTarget("cuda", capability, 32), options).asm["ptx"], name
         print(name)

@@ -7,13 +7,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.engine.formats import find_embedding, find_linear
+from kodkod.engine.formats import find_embedding, find_linear, load_projection
 from kodkod.errors import KodkodError
+from kodkod.kernels.projection import OnlyMatrix
 from kodkod.kernels.reference.dequantize import codebook_values, dequantize, trellis_inner, trellis_states
 from kodkod.kernels.tiers import Kernels
 from tests.vectors import LAYERS, VECTORS, Vector, as_checkpoint, relative_error
 
 CPU = torch.device("cpu")
+
+
+def as_linear(stored):
+    return OnlyMatrix(load_projection([stored], Kernels(CPU, "reference")))
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -32,7 +37,7 @@ def test_layer_decodes_to_the_bit(name, tmp_path):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_multiplies(name, tmp_path):
     vector = Vector.open(name)
-    linear = vector.stored(tmp_path).load(Kernels(CPU, "reference"))
+    linear = as_linear(vector.stored(tmp_path))
     x, expected, tolerance = vector.product(3)
     assert relative_error(linear(x.float()), expected) < tolerance
     assert linear(x.float()[:0]).shape == (0, expected.shape[1])
@@ -61,7 +66,7 @@ def test_plain_layer_padded_by_the_exl3_converter(tmp_path):
     weight, bias, x = torch.randn(256, 128).half(), torch.randn(256).half(), torch.randn(2, 96)
     stored = find_linear(as_checkpoint(tmp_path, {"a.weight": weight, "a.bias": bias}), "a", 96, 200)
     expected = x @ weight[:200, :96].float().T + bias[:200]
-    assert relative_error(stored.load(Kernels(CPU, "reference"))(x), expected) < 1e-6
+    assert relative_error(as_linear(stored)(x), expected) < 1e-6
 
 
 def test_gptq_groups_of_any_size_and_zero_point_0(tmp_path):

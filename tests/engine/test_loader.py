@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -255,11 +256,12 @@ def test_other_errors_are_not_taken_for_memory(tmp_path, monkeypatch):
         load(tiny.dense(tmp_path))
 
 
-@pytest.mark.parametrize("operation", ["add_norm", "swiglu"])
+@pytest.mark.parametrize("operation", ["add_norm", "swiglu", "attend"])
 def test_kernels_that_are_checked_on_first_use_fail_the_load(tmp_path, monkeypatch, operation):
     def fail(*arguments):
         raise KodkodError("failed its check")
 
     monkeypatch.setattr(Kernels, operation, fail)
+    monkeypatch.setattr("kodkod.engine.loader.Kernels", partial(Kernels, trials=True))
     with pytest.raises(KodkodError, match="failed its check"):
         load(tiny.dense(tmp_path))

@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.ahead_of_time import TARGETS, distinct, recording
+from benchmarks.tracing import pretending
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.head import Head
 from kodkod.engine.loader import load_model
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, Finished, LoadOptions, Request, Sampling
@@ -45,13 +45,11 @@ def main(folder, tier, cache_mode):
         devices=("cpu",),
         kernels=tier,
     )
-    head = Head.__call__
     with (
+        pretending(TARGET),
         mock.patch("kodkod.engine.loader.Kernels", partial(Kernels, trials=True)),
-        mock.patch("kodkod.kernels.tiers.triton_obstacle", return_value=None),
-        mock.patch("kodkod.kernels.launch.Target.of", return_value=TARGET),
         mock.patch("kodkod.kernels.selfcheck._compare"),
-        mock.patch.object(Head, "__call__", lambda *arguments: head(*arguments).zero_()),
+        mock.patch("kodkod.kernels.selfcheck.check_junction"),
     ):
         with recording() as loading:
             engine = Engine(load_model(options), Tokenizer(options.folder), options)

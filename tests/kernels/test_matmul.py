@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from kodkod.kernels.launch import Target
-from kodkod.kernels.packed_linear import DIRECT_ROWS, PackedLinear
-from kodkod.kernels.portable.matmul import PortableMatrix
-from kodkod.kernels.tuned.grouped import TunedGrouped
-from kodkod.kernels.tuned.trellis import TunedTrellis
+from kodkod.kernels.packed_linear import PackedProjection
+from kodkod.kernels.projection import OnlyMatrix
+from kodkod.kernels.triton_backends import packed_matrices
+from kodkod.kernels.weights import TILE_WEIGHTS
 from tests.kernels.device import DEVICE
 from tests.vectors import LAYERS, Vector, relative_error
 
@@ -17,11 +17,9 @@ TARGET = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)  # a real
 tiers = pytest.mark.parametrize("tier", ["tuned", "portable"])
 
 
-def build(tier, vector, folder, target=TARGET):
-    weights = vector.stored(folder).read(DEVICE)
-    if tier == "portable":
-        return PortableMatrix(weights, target)
-    return (TunedTrellis if weights.kind.startswith("EXL3") else TunedGrouped)(weights, target)
+def build(tier, vector, folder, target=TARGET, tile_weights=TILE_WEIGHTS):
+    weights = [vector.stored(folder).read(DEVICE)]
+    return OnlyMatrix(PackedProjection(weights, packed_matrices(tier, weights, target), target, tile_weights))
 
 
 def check(linear, vector, rows):
@@ -35,22 +33,22 @@ def check(linear, vector, rows):
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_layer_multiplies(tier, name, tmp_path):
     vector = Vector.open(name)
-    check(PackedLinear(build(tier, vector, tmp_path)), vector, rows=3)
+    check(build(tier, vector, tmp_path), vector, rows=3)
 
 
 @tiers
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
     vector = Vector.open(name)
-    matrix = build(tier, vector, tmp_path)
-    plain = torch.full((matrix.columns, matrix.depth), torch.nan, dtype=torch.float16, device=DEVICE)
-    matrix.expand(0, plain)
+    weights = vector.stored(tmp_path).read(DEVICE)
+    matrices = packed_matrices(tier, [weights], TARGET)
+    plain = torch.full((matrices.columns[0], weights.depth), torch.nan, dtype=torch.float16, device=DEVICE)
+    matrices.expand(0, 0, plain)
     if "expected_inner" in vector.tensors:
         assert torch.equal(plain.T.cpu(), vector.tensors["expected_inner"])
         return
     expected = vector.tensors["expected_weight"]
-    inputs = torch.arange(1, expected.shape[1] + 1, dtype=torch.float16, device=DEVICE)
-    order = matrix.stages.prepare(inputs[None])[0].long().cpu() - 1
+    order = weights.order.long().cpu()
     assert sorted(order[order >= 0].tolist()) == list(range(expected.shape[1]))
     assert torch.equal(plain.cpu()[: len(expected), order >= 0], expected[:, order[order >= 0]])
     assert plain.isfinite().all()  # padding meets zeros, which would not cancel a NaN
@@ -64,14 +62,14 @@ SAMPLE = ["exl2/mix_6_5_bias", "gptq/v2_g32_actorder_bias", "exl3/mul1_k2p5", "e
 @pytest.mark.parametrize("rows", [1, 4, 8, 19])
 def test_row_counts(tier, name, rows, tmp_path):
     vector = Vector.open(name)
-    check(PackedLinear(build(tier, vector, tmp_path)), vector, rows)
+    check(build(tier, vector, tmp_path), vector, rows)
 
 
 @tiers
 @pytest.mark.parametrize("name", [*SAMPLE[:2], "exl3/mul1_k4_in256_out384_bias"])
 def test_prefill_in_several_tiles(tier, name, tmp_path):
     vector = Vector.open(name)
-    check(PackedLinear(build(tier, vector, tmp_path), tile_weights=1), vector, DIRECT_ROWS + 1)
+    check(build(tier, vector, tmp_path, tile_weights=1), vector, TARGET.tuning.direct_rows + 1)
 
 
 @tiers
@@ -79,10 +77,10 @@ def test_prefill_in_several_tiles(tier, name, tmp_path):
 def test_no_rows(tier, name, tmp_path):
     vector = Vector.open(name)
     x, expected, _ = vector.product(0)
-    assert PackedLinear(build(tier, vector, tmp_path))(x.to(DEVICE)).shape == expected.shape
+    assert build(tier, vector, tmp_path)(x.to(DEVICE)).shape == expected.shape
 
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_turing_instructions(name, tmp_path):
     vector = Vector.open(name)
-    check(PackedLinear(build("tuned", vector, tmp_path, dataclasses.replace(TARGET, capability=75))), vector, rows=3)
+    check(build("tuned", vector, tmp_path, dataclasses.replace(TARGET, capability=75)), vector, rows=3)

@@ -7,9 +7,10 @@ import torch
 import triton
 
 from kodkod.errors import KodkodError
-from kodkod.kernels import tiers, triton_backends
+from kodkod.kernels import junctions, tiers
 from kodkod.kernels.paged import AttentionSpec, Rotary
-from kodkod.kernels.portable.matmul import PortableMatrix
+from kodkod.kernels.portable.matmul import PortableMatrices
+from kodkod.kernels.projection import Identity, OnlyMatrix, Ready, Residual, RmsNorm
 from kodkod.kernels.slab_attention import SlabAttention
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.toolchain import triton_obstacle
@@ -33,7 +34,12 @@ def assert_right(linear):
 
 def spoil(monkeypatch, matrix, fault):
     multiply = matrix.multiply
-    monkeypatch.setattr(matrix, "multiply", lambda self, x: fault(multiply(self, x)))
+
+    def spoiled(self, inlets, sums, tail):
+        multiply(self, inlets, sums, tail)
+        sums.copy_(fault(sums))
+
+    monkeypatch.setattr(matrix, "multiply", spoiled)
 
 
 def one_column_off(sums):
@@ -71,7 +77,7 @@ def test_a_faulty_tuned_kernel_gives_way_to_the_portable_one(weights, fault, cau
 
 
 def test_the_reference_is_the_last_resort(weights, monkeypatch, caplog):
-    for matrix in (TunedGrouped, PortableMatrix):
+    for matrix in (TunedGrouped, PortableMatrices):
         spoil(monkeypatch, matrix, one_column_off)
     kernels = Kernels(DEVICE, "auto", trials=True)
     assert_right(kernels.linear(weights))
@@ -95,9 +101,9 @@ def test_a_fault_that_kills_the_device_says_how_to_start_again(weights, monkeypa
 def test_faulty_attention_steps_down(monkeypatch, caplog):
     decode = SlabAttention._decode
 
-    def lose_the_tuned_result(self, queries, step, out):
-        decode(self, queries, step, out)
-        out[: step.decodes] *= 1.2 if self._tuned else 1
+    def lose_the_tuned_result(self, queries, step, inlets):
+        decode(self, queries, step, inlets)
+        inlets[0].out[: step.decodes] *= 1.2 if self._tuned else 1
 
     monkeypatch.setattr(SlabAttention, "_decode", lose_the_tuned_result)
     kernels, angles = Kernels(DEVICE, "auto", trials=True), torch.zeros(1, 16, device=DEVICE)
@@ -108,16 +114,17 @@ def test_faulty_attention_steps_down(monkeypatch, caplog):
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_norm_and_swiglu(spoiled, monkeypatch):
     if spoiled:
-        monkeypatch.setattr(triton_backends, "swiglu", lambda gate, up: gate * up)
-        monkeypatch.setattr(triton_backends, "add_norm", lambda residual, *_: (residual, residual.half()))
+        monkeypatch.setattr(junctions, "swiglu", lambda gate_up, then, tails: then.start(gate_up.values()[0]))
+        monkeypatch.setattr(junctions, "add_norm", lambda before, delta, *_, tails: (before, delta))
     kernels = Kernels(DEVICE, "auto", trials=True)
     residual, delta, weight = (torch.randn(size, device=DEVICE) for size in [(2, 1100), (2, 1100), 1100])
-    total, normed = kernels.add_norm(residual, delta.half(), weight, 1e-5)
+    after, product = kernels.add_norm(Residual(residual), Ready((delta.half(),)), RmsNorm.of(weight, 1e-5), Identity())
+    total, (normed,) = after.total, product.values()
     assert torch.equal(total, residual + delta.half())
     assert relative_error(normed, torch.nn.functional.rms_norm(total, [1100], weight, 1e-5)) < 1e-3
     gate, up = (residual * 300).half(), (delta * 300).half()
     expected = (torch.nn.functional.silu(gate.float()) * up).clamp(-65504, 65504)
-    assert relative_error(kernels.swiglu(gate, up), expected) < 1e-3
+    assert relative_error(kernels.swiglu(Ready((gate, up)), Identity()).values()[0], expected) < 1e-3
     assert kernels.describe() == ("reference" if spoiled else "tuned")
 
 
@@ -144,6 +151,7 @@ def test_a_gpu_without_a_compiler_or_headers_is_told_what_to_install(monkeypatch
 @pytest.mark.parametrize("shape", [(576, 192), (2560, 960)])
 def test_on_a_cpu_a_row_does_not_depend_on_the_others(shape):
     torch.manual_seed(0)
-    linear, x = Kernels(CPU, "reference").dense(torch.randn(shape[::-1]), None), torch.randn(70, shape[0])
+    linear = OnlyMatrix(Kernels(CPU, "reference").dense([torch.randn(shape[::-1])], [None]))
+    x = torch.randn(70, shape[0])
     together = linear(x)
     assert all(torch.equal(linear(x[3 : 3 + rows]), together[3 : 3 + rows]) for rows in (1, 2, 3, 8, 17))

@@ -1,5 +1,6 @@
 """Products with packed matrices in their layout on disk: decode a tile by index arithmetic, then `tl.dot`."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -140,7 +141,7 @@ class PortableMatrices:
         return Form.PAIRS
 
     def splits(self, rows: int) -> int:
-        return triton.cdiv(self._depth, self._split_depth)
+        return math.ceil(self._depth / self._split_depth)
 
     def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
         assert tail is None

@@ -10,6 +10,7 @@ that a round takes past the end of a section repeat its last rows, which a produ
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -179,7 +180,7 @@ class TunedGrouped:
         return Form.PAIRS
 
     def splits(self, rows: int) -> int:
-        return triton.cdiv(self._depth, self._split_depth)
+        return math.ceil(self._depth / self._split_depth)
 
     def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
         splits, rows, columns = sums.shape

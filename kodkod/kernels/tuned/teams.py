@@ -6,6 +6,7 @@ Whoever draws the last one knows that all their sums are written, and runs the t
 order of additions does not depend on who is last.
 """
 
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ _Item = TypeVar("_Item")
 
 def padded(matrices: Sequence[_Item]) -> tuple[_Item, ...]:
     """Always as many, so that projections of one, two and three matrices share a compiled kernel."""
-    return (*matrices, *matrices[-1:] * (_MATRICES - len(matrices)))
+    return (*matrices, *[matrices[-1]] * (_MATRICES - len(matrices)))
 
 
 def split_depth(target: Target, depth: int, columns: int, warp_rows: int) -> int:
@@ -33,7 +34,7 @@ def split_depth(target: Target, depth: int, columns: int, warp_rows: int) -> int
     part, so a row's sum does not depend on how many others are with it."""
     warps = target.tuning.matmul_warps
     wanted = target.multiprocessors * target.tuning.split_fill // (columns // STRIP * warps)
-    return triton.cdiv(depth, warps * warp_rows * min(max(wanted, 1), MAX_SPLITS)) * warps * warp_rows
+    return math.ceil(depth / (warps * warp_rows * min(max(wanted, 1), MAX_SPLITS))) * warps * warp_rows
 
 
 def new_tickets(target: Target, columns: int, device: torch.device) -> Tensor:

@@ -16,6 +16,7 @@ A few rows leave most of the tensor core idle, so it then does the codebook's la
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -259,7 +260,7 @@ class TunedTrellis:
         return Form.HALVES if rows <= 8 else Form.PAIRS
 
     def splits(self, rows: int) -> int:
-        return triton.cdiv(self._depth, self._split_depth(rows))
+        return math.ceil(self._depth / self._split_depth(rows))
 
     def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
         splits, rows, columns = sums.shape

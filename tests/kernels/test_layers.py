@@ -1,0 +1,170 @@
+"""Whole layers on the Triton tiers, with their small operations fused into the products, against the reference."""
+
+import dataclasses
+import itertools
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from triton.runtime import interpreter
+
+from kodkod.kernels import selfcheck
+from kodkod.kernels.backends import reference_backend
+from kodkod.kernels.launch import Target
+from kodkod.kernels.paged import AttentionSpec
+from kodkod.kernels.projection import Identity, Ready, Residual, RmsNorm
+from kodkod.kernels.reference.dequantize import dequantize
+from kodkod.kernels.synthetic import LayerWeights, grouped, mixed, moved, trellis
+from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.tuning import Tuning
+from kodkod.kernels.weights import Section
+from tests.kernels.device import DEVICE
+from tests.vectors import relative_error
+
+EXL2, GPTQ = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 64), zero_offset=1)
+MUL1, MCG = partial(trellis, "mul1", 4), partial(trellis, "mcg", 3)
+
+
+@pytest.fixture(autouse=True)
+def fresh_memory_is_poisoned(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills empty tensors with NaN
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def backend(tier="tuned", **settings):
+    card = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)
+    return triton_backend(tier, dataclasses.replace(card, tuning=Tuning(**settings)))
+
+
+def layer(make, heads=2, kv_heads=1, head_dim=32, bits=16, hidden=96, inner=160):
+    spec = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, None, bits, bits, 64)
+    return LayerWeights.random(make, spec, hidden, inner, normed=head_dim == 64)
+
+
+def project(tier, *weights):
+    return tier.projection([moved(matrix, DEVICE) for matrix in weights])
+
+
+def exact(x, weights):
+    return F.linear(
+        x.double().cpu(), dequantize(weights).double(), None if weights.bias is None else weights.bias.double()
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "rows"),
+    [
+        (EXL2, {"head_dim": 80}, 2),
+        (GPTQ, {"bits": 8}, 1),
+        (MUL1, {"head_dim": 128, "heads": 1}, 1),
+        (MUL1, {"head_dim": 64, "heads": 3, "bits": 8}, 2),
+        (MUL1, {"head_dim": 80, "bits": 8}, 1),
+        (MCG, {"head_dim": 16}, 2),
+        (MUL1, {"heads": 1}, 5),
+    ],
+)
+def test_a_tuned_layer(make, shape, rows):
+    selfcheck.check_layer(backend(), layer(make, **shape), DEVICE, [rows])
+
+
+@pytest.mark.parametrize("make", [EXL2, MUL1])
+@pytest.mark.parametrize(
+    ("tier", "settings"), [("portable", {}), ("tuned", {"fuse_tails": False}), ("tuned", {"direct_rows": 1})]
+)
+def test_a_layer_without_tails(make, tier, settings):
+    selfcheck.check_layer(backend(tier, **settings), layer(make), DEVICE, [2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [EXL2, MUL1])
+def test_a_full_card_gives_the_same_bits_every_time(make):
+    weights = layer(make, heads=32, kv_heads=8, head_dim=128, hidden=4096, inner=14336)
+    selfcheck.check_layer(backend(), weights, DEVICE, [1, 32], repeats=500)
+
+
+def rates(*values):
+    return [trellis("mul1", rate, 200, width) for rate, width in zip(values, (130, 64, 40), strict=True)]
+
+
+def widths(*mixes):
+    sections = [tuple(Section(*section) for section in mix) for mix in mixes]
+    return [grouped(mix, columns) for mix, columns in zip(sections, (96, 32, 64), strict=True)]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: rates(4, 2.5, 8),
+        lambda: widths([(8, 32, 32), (2, 128, 64)], [(5, 160, 16)], [(6, 64, 32), (4, 32, 32), (3, 64, 128)]),
+        lambda: widths([(3, 96, 32), (4, 64, 64)], [(4, 32, 32), (4, 128, 128)], [(2, 160, 32)]),
+    ],
+    ids=["rates", "widths", "rising widths"],
+)
+def test_one_launch_takes_matrices_that_differ(build):
+    weights = build()
+    x = torch.randn(5, weights[0].in_features).half()
+    projection = project(backend(), *weights)
+    for rows in (1, 5):
+        for got, matrix in zip(projection.start(x[:rows].to(DEVICE)).values(), weights, strict=True):
+            assert relative_error(got, exact(x[:rows], matrix)) < 2e-3
+
+
+@pytest.mark.parametrize(("make", "rows"), [(EXL2, 19), (MUL1, 2)])
+def test_the_tail_runs_last_in_whatever_order_the_programs_do(make, rows, monkeypatch):
+    gate, up, down = make(544, 160), make(544, 160), make(160, 32)
+    tier = backend(matmul_warps=4)
+    gate_up, then, x = project(tier, gate, up), project(tier, down), torch.randn(rows, 544).half()
+    assert gate_up.multiply(gate_up.start(x[:1].to(DEVICE)))[1] > 1  # splits
+    builder, order = interpreter.InterpreterBuilder, []
+    set_dim, set_index = builder.set_grid_dim, builder.set_grid_idx
+
+    def shuffle(self, *grid):
+        set_dim(self, *grid)
+        order[:] = itertools.product(*map(range, grid))
+        random.Random(len(order)).shuffle(order)
+
+    monkeypatch.setattr(builder, "set_grid_dim", shuffle)
+    monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: set_index(self, *order.pop()))
+    for inputs in (x, -x):  # the first launch must leave its tickets at zero
+        (got,) = tier.swiglu(gate_up.start(inputs.to(DEVICE)), then).values()
+        assert relative_error(got, exact(F.silu(exact(inputs, gate)) * exact(inputs, up), down)) < 3e-3
+
+
+@pytest.mark.parametrize("make", [EXL2, MUL1, MCG])
+def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
+    """Rows: an ordinary one; a tiny one that gets a massive activation; all zeros; one that shrinks a hundredfold."""
+    tier, source, target = backend(), make(128, 256), make(256, 64)
+    weight = torch.randn(256) * 0.02
+    x = (torch.randn(4, 128) * torch.tensor([1, 5000, 1, 100])[:, None]).half()
+    delta = project(tier, source).start(x.to(DEVICE))
+    (added,) = delta.values()
+    before = torch.randn(4, 256) * torch.tensor([1, 0.002, 0, 1])[:, None]
+    before[3] -= added[3].cpu()
+    norm = RmsNorm.of(weight.to(DEVICE), 1e-6)
+    residual, _ = tier.add_norm(Residual(before.to(DEVICE)), None, norm, Identity())
+    after, product = tier.add_norm(residual, delta, norm, project(tier, dataclasses.replace(target, bias=None)))
+    assert product.divisor
+    assert relative_error(after.total, before + added.cpu()) < 1e-3
+    expected = exact(
+        F.rms_norm(after.total.cpu().double(), [256], weight.double(), 1e-6), dataclasses.replace(target, bias=None)
+    )
+    assert max(map(relative_error, product.values()[0], expected)) < 5e-3
+
+
+@pytest.mark.parametrize("tiers", list(itertools.permutations(["tuned", "portable", "reference"])))
+def test_any_tiers_can_meet_at_a_junction(tiers):
+    first, junction, second = (reference_backend(torch.float16) if t == "reference" else backend(t) for t in tiers)
+    gate, up, down, x = EXL2(64, 64), EXL2(64, 64), MUL1(64, 32), torch.randn(1, 64).half()
+    (got,) = junction.swiglu(project(first, gate, up).start(x.to(DEVICE)), project(second, down)).values()
+    assert relative_error(got, exact(F.silu(exact(x, gate)) * exact(x, up), down)) < 3e-3
+
+
+def test_outputs_of_one_stacked_matrix_are_read_in_place():
+    gate, up = torch.randn(3, 200).half().to(DEVICE).split(100, dim=1)
+    (got,) = backend().swiglu(Ready((gate, up)), Identity()).values()
+    assert relative_error(got, F.silu(gate.float()) * up) < 1e-3
