@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -21,6 +22,8 @@ from kodkod.kernels.paged import Rotary
 from kodkod.kernels.selfcheck import row_counts
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.tuning import Tuning
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(options: LoadOptions, progress: Callable[[int, int], None] | None = None) -> Model:
@@ -87,6 +90,8 @@ def _load_segments(
                 stored.load(span, chosen, context.pages, rotary, lambda: progress(next(done), stored.parts))
             )
     counts = {count for _, chosen in used if chosen.trials for count in row_counts(chosen.tuning.direct_rows)}
+    if counts:
+        logger.info("Checking the fused kernels. A model's first load compiles them, which can take a minute.")
     with _explaining_memory(" or ".join(map(str, tables)), context):
         warm_up(segments, sorted({min(count, rows, context.cache_size) for count in counts}), architecture.vocab_size)
     return tuple(segments)

@@ -10,9 +10,13 @@ from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import Context, Host, usage
 from kodkod.engine.types import CacheMode
+from kodkod.kernels.paged import Rotary
+from kodkod.kernels.synthetic import mixed, moved
 from kodkod.kernels.tiers import Kernels
 from tests import tiny
 from tests.engine.forward import load
+from tests.kernels.device import DEVICE
+from tests.vectors import VECTORS
 
 
 def held_bytes(root):
@@ -42,3 +46,22 @@ def test_planned_memory_is_what_is_held(tmp_path, build, mode):
     rotary = 2 * 128 * 32 * 4
     model = load(tmp_path, max_seq_len=128, cache_size=1024, cache_mode=mode)
     assert held_bytes(model) == pytest.approx(planned.weights + planned.cache + rotary, rel=0.01)
+
+
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("converter", ["exl2", "exl3"])
+def test_packed_weights_take_what_their_files_do(converter, tier):
+    folder = VECTORS / converter / "tiny-llama"
+    checkpoint = Checkpoint(folder)
+    stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"), CacheMode())
+    nothing = torch.zeros(0, device=DEVICE)
+    segment = stored.load(range(stored.parts), Kernels(DEVICE, tier), 0, Rotary(nothing, nothing), lambda: None)
+    files = sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(("model.", "lm_head.")))
+    assert held_bytes(segment) == pytest.approx(files, rel=0.03)
+
+
+@pytest.mark.parametrize("make", [mixed((8, 0.05, 32), (5, 0.3, 32), (4, 1, 128)), mixed((4, 1, 128), zero_offset=1)])
+def test_sections_are_not_padded_to_whole_trips(make):
+    weights = moved(make(1056, 512), DEVICE)
+    held = held_bytes(Kernels(DEVICE, "tuned").projection([weights]))
+    assert held == pytest.approx(held_bytes(weights), rel=0.01)

@@ -1,5 +1,6 @@
 """Every kernel compiles for every supported card. Each run is a process of its own, without the interpreter."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,8 +15,8 @@ ROOT = Path(__file__).parents[2]
 CAPABILITIES = ["75", "80", "86", "89", "90", "120"]
 
 
-def output_of(module, *arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+def output_of(module, *arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
     command = [sys.executable, "-m", module, *arguments]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -25,7 +26,7 @@ def output_of(module, *arguments):
 def compile_all(*arguments):
     lines = output_of("benchmarks.compile_all", *arguments).splitlines()
     sources = "".join(path.read_text() for path in (ROOT / "kodkod/kernels").rglob("*.py"))
-    assert {line.split()[1] for line in lines} == set(re.findall(r"launch\((?:\w+\.)?(\w+),", sources))
+    assert {line.split()[1] for line in lines} == set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -44,3 +45,51 @@ def test_every_variant_compiles(capability):
 def test_requests_use_only_the_variants_that_were_tried_at_load(converter, cache_mode, tier):
     folder = VECTORS / converter / "tiny-llama"
     assert output_of("tests.kernels.late_compiles", folder, tier, cache_mode).split() == []
+
+
+@pytest.mark.slow
+def test_tritons_launcher_delivers_every_parameter(tmp_path):
+    variables = {"LD_LIBRARY_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    launched = output_of("tests.kernels.real_launches", tmp_path, **variables).split()
+    assert {"grouped_matmul", "trellis_matmul", "relay_rows", "append_tokens", "merge_splits"} <= set(launched)
+
+
+CEILINGS = {
+    "exl2-4bit-rows1": 2.3,
+    "exl2-3bit-rows1": 2.5,
+    "exl2-4bit-rows16": 2.5,
+    "exl3-mul1-k4-rows1": 2.7,
+    "exl3-mul1-k3-rows1": 3.3,
+    "exl3-mul1-k4-rows16": 4.8,
+    "exl3-mcg-k4-rows1": 3.8,
+    "attention-q4": 2.7,
+}
+NEAREST = {
+    "exl2-mixed-8-4-3-rows1": "exl2-3bit-rows1",
+    "exl2-mixed-6-3-2-rows1": "exl2-3bit-rows1",
+    "exl2-mixed-6-5-rows1": "exl2-4bit-rows1",
+    "exl2-mixed-8-5-4-rows16": "exl2-4bit-rows16",
+    "gptq-rows1": "exl2-4bit-rows1",
+    "exl3-mul1-k3.5-rows1": "exl3-mul1-k3-rows1",
+    "exl3-mul1-k2.5-rows1": "exl3-mul1-k3-rows1",
+}
+
+
+@pytest.mark.parametrize("chosen", [["86"], pytest.param(CAPABILITIES, marks=pytest.mark.slow)], ids=["sm_86", "all"])
+def test_kernel_costs_stay_under_their_ceilings(chosen):
+    report = json.loads(output_of("benchmarks.kernel_costs", "--json", *(f"--sm={number}" for number in chosen)))
+    assert report.pop("launches_per_layer") == {"exl2": 7, "exl3": 7}
+    assert list(report) == [f"sm_{number}" for number in chosen]
+    for target, cases in report.items():
+        for name, cost in cases.items():
+            assert (cost["spill_bytes"], cost["late_loads"]) == (0, 0), (target, name)
+            assert cost["registers"] <= 128 or name not in CEILINGS | NEAREST, (target, name)
+        instructions = {name: cost["instructions_per_weight"] for name, cost in cases.items()}
+        for name, nearest in NEAREST.items():
+            assert instructions[name] <= 1.25 * instructions[nearest], (target, name)
+    for name, ceiling in CEILINGS.items():
+        assert 2 < report["sm_86"][name]["instructions_per_weight"] <= ceiling, name
+
+
+def test_launches_for_each_layer_of_other_models_and_batches():
+    assert output_of("tests.kernels.count_launches").split() == ["7", "7", "7", "7", "10", "10"]

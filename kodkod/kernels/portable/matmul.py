@@ -135,7 +135,7 @@ class PortableMatrices:
         self.columns, self._depth = [matrix.columns for matrix in weights], weights[0].depth
         self._matrices = [_operands(matrix) for matrix in weights]
         splits = triton.cdiv(target.warps // 4, triton.cdiv(max(self.columns), _COLUMNS))  # a program has 4 warps
-        self._split_depth = 256 * triton.cdiv(self._depth, 256 * min(splits, MAX_SPLITS))
+        self._split_depth: int = 256 * triton.cdiv(self._depth, 256 * min(splits, MAX_SPLITS))
 
     def form(self, rows: int) -> Form:
         return Form.PAIRS

@@ -216,9 +216,9 @@ def trellis_matmul(
     for index in tl.static_range(len(CODEBOOKS)):
         span = first, tl.where(matrix[3] // 2 == CODEBOOKS[index][0], end, first)
         if FORM == BYTES:
-            sums = _add_bytes(sums, words, x, units, thread, span, CODEBOOKS[index], TURING)
+            sums = _add_bytes(sums, words, x, units, thread, span, tl.constexpr(CODEBOOKS[index]), TURING)
         else:
-            sums = _add_halves(sums, words, x, zeros, thread, span, CODEBOOKS[index], FORM, TURING)
+            sums = _add_halves(sums, words, x, zeros, thread, span, tl.constexpr(CODEBOOKS[index]), FORM, TURING)
     out += split * rows * stride + column
     if FORM == BYTES:
         _store_totals(out, sums, rows, stride)

@@ -1,0 +1,81 @@
+"""Takes fused layers through Triton's own compiler and launcher, down to a stand-in for the driver, and checks that
+each parameter arrives. The interpreter has no launcher, and the kernels' arguments are nested tuples.
+
+python -m tests.kernels.real_launches FOLDER, with FOLDER empty and in LD_LIBRARY_PATH
+"""
+
+import ctypes
+import re
+import struct
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from torch.utils._pytree import tree_leaves
+from triton.backends.nvidia import driver
+from triton.runtime.jit import JITFunction
+
+from kodkod.kernels.launch import Target
+from kodkod.kernels.paged import AttentionSpec
+from kodkod.kernels.selfcheck import crowded_step
+from kodkod.kernels.synthetic import Layer, LayerWeights, mixed, trellis
+from kodkod.kernels.triton_backends import triton_backend
+
+CPU = torch.device("cpu")
+
+
+def build_driver(folder):
+    """Every other function that Triton names succeeds and does nothing."""
+    source, home = Path(__file__).with_name("stand_in_driver.c").read_text(), Path(driver.__file__).parent
+    named = set(re.findall(r"\b(cu[A-Z]\w+)\(", (home / "driver.c").read_text() + (home / "driver.py").read_text()))
+    idle = [name + suffix for name in named if f"int {name}(" not in source for suffix in ("", "_v2", "_v3")]
+    source += "".join(f"int {name}() {{ return 0; }}\n" for name in idle)
+    library = folder / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+    triton.knobs.nvidia.libcuda_path = str(folder)
+    card = driver.CudaDriver()
+    card.get_current_device, card.get_current_stream = lambda: 0, lambda device: 0
+    card.get_device_capability = lambda device: (8, 6)
+    triton.runtime.driver.set_active(card)
+    return ctypes.CDLL(str(library))
+
+
+def bits(value):
+    if isinstance(value, float):
+        return struct.unpack("I", struct.pack("f", value))[0]
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+
+def checking(library, run):
+    def checked(kernel, *args, grid, warmup, **options):
+        binary = run(kernel, *args, grid=grid, warmup=True, **options)
+        sizes = [int(width) // 8 for width in re.findall(r"^\s*\.param \.[a-z](\d+)", binary.asm["ptx"], re.MULTILINE)]
+        (ctypes.c_int * 256).in_dll(library, "parameter_sizes")[: len(sizes)] = sizes
+        ctypes.c_int.in_dll(library, "parameter_count").value = len(sizes)
+        run(kernel, *args, grid=grid, warmup=False, **options)
+        pairs = zip(args, binary.src.signature.values(), strict=False)
+        flat = [pair for a, t in pairs if t != "constexpr" for pair in zip(tree_leaves(a), tree_leaves(t), strict=True)]
+        expected = [bits(value) for value, kind in flat if kind != "constexpr"]
+        assert len(sizes) == len(expected) + 2  # Triton adds two pointers to scratch memory
+        assert (ctypes.c_uint64 * 256).in_dll(library, "parameters")[: len(expected)] == expected, kernel
+        print(kernel.fn.__name__)
+
+    return checked
+
+
+def main(folder):
+    spec = AttentionSpec(2, 1, 128, 0.1, None, 4, 4, 64)
+    with mock.patch.object(JITFunction, "run", checking(build_driver(Path(folder)), JITFunction.run)):
+        for make in (mixed((4, 1, 128), zero_offset=1), partial(trellis, "mul1", 4)):
+            weights = LayerWeights.random(make, spec, 1024, 1024)
+            layer = Layer(weights, triton_backend("tuned", Target(86, 82)), 3, CPU)
+            for rows, prefilled in ((1, 0), (65, 1)):
+                layer(torch.zeros(rows, 1024), crowded_step(rows, prefilled, 64, CPU))[1].values()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
