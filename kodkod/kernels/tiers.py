@@ -17,7 +17,7 @@ from kodkod.kernels.backends import Backend, reference_backend
 from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.reference.linear import dense_linear
-from kodkod.kernels.toolchain import triton_obstacle
+from kodkod.kernels.toolchain import root_cause, triton_obstacle
 from kodkod.kernels.tuning import Tuning, tuning_of
 from kodkod.kernels.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS, Linear, Weights
 
@@ -162,7 +162,7 @@ class Kernels:
         return True
 
     def _step_down(self, backend: Backend, operation: str, error: Exception) -> None:
-        fault = f"The {backend.name} {operation} failed its check on {self.device}: {_root_cause(error)}."
+        fault = f"The {backend.name} {operation} failed its check on {self.device}: {root_cause(error)}."
         if not _device_survived(self.device):
             lower = "portable" if backend.name == "tuned" else "reference"
             raise KodkodError(
@@ -189,14 +189,6 @@ def _triton_backends(device: torch.device, choice: str, tuning: Tuning, *, wante
 
     names = ("tuned", "portable") if choice == "auto" else (choice,)
     return [triton_backend(name, Target.of(device, tuning)) for name in names]
-
-
-def _root_cause(error: BaseException) -> str:
-    """The root cause in a line. Triton wraps errors in listings of the kernel's source."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return (lines[0] if isinstance(error, RuntimeError) else lines[-1]).rstrip(".")[:300]
 
 
 def _device_survived(device: torch.device) -> bool:

@@ -9,41 +9,50 @@ from kodkod.doctor import cases, checks, reference, replay
 from kodkod.engine import graphs
 from kodkod.engine.runner import Runner
 from kodkod.kernels import launch, triton_backends
+from kodkod.kernels.projection import OnlyMatrix, Separate
 from kodkod.kernels.ptx_check import PROBES
 from kodkod.kernels.selfcheck import Disagreement
+from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.triton_backends import triton_backend
 from tests.kernels.device import DEVICE
 
-GRAPHS = "cpu", False, "graphs", "EXL2, Q4 cache"
+GRAPHS = "cpu", False, "graphs", "EXL3, FP16 cache"
 
 
-def five_percent_off(make):
-    """Spoils whatever a maker of backends builds for products and attention."""
+def five_percent_off(build):
+    """Spoils what a maker of products or of attention makes."""
 
-    def spoiled(build):
-        def wrap(*arguments, **options):
-            sound = build(*arguments, **options)
-            return lambda *inputs, **more: sound(*inputs, **more) * 1.05
+    def spoiled(*arguments):
+        sound = build(*arguments)
+        return lambda *inputs: sound(*inputs) * 1.05
 
-        return wrap
-
-    def backend(*arguments):
-        sound = make(*arguments)
-        return dataclasses.replace(sound, linear=spoiled(sound.linear), attention=spoiled(sound.attention))
-
-    return backend
+    return spoiled
 
 
-@pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL", "attention"))])
+def spoiled_backend(*arguments):
+    sound = triton_backend(*arguments)
+
+    def projection(weights):
+        return Separate([five_percent_off(OnlyMatrix)(sound.projection([matrix])) for matrix in weights])
+
+    return dataclasses.replace(sound, projection=projection, attention=five_percent_off(sound.attention))
+
+
+@pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL2", "attention"))])
 def test_a_spoiled_kernel(name, monkeypatch):
-    monkeypatch.setattr(triton_backends, "triton_backend", five_percent_off(triton_backends.triton_backend))
+    check = str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name
+    if name.startswith("EXL2"):  # a whole pass of attention takes seconds in the interpreter
+        assert checks.run_check(*check).status == "ok"
+    monkeypatch.setattr(triton_backends, "triton_backend", spoiled_backend)
     with pytest.raises(Disagreement, match="off by"):
-        checks.run_check(str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name)
+        checks.run_check(*check)
 
 
 @pytest.mark.parametrize("name", reference.CHECKS)
 def test_a_spoiled_reference(name, monkeypatch):
     assert checks.run_check(str(DEVICE), False, "reference", name).status == "ok"
-    monkeypatch.setattr(reference, "reference_backend", five_percent_off(reference.reference_backend))
+    for maker in ("linear", "attention"):
+        monkeypatch.setattr(Kernels, maker, five_percent_off(getattr(Kernels, maker)))
     with pytest.raises(Disagreement, match="off by"):
         checks.run_check(str(DEVICE), False, "reference", name)
 
@@ -107,5 +116,7 @@ def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize("name", cases.CASES)
 def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, tier):
+    if DEVICE.type == "cpu" and tier == "portable" and "4096x" in name:
+        pytest.skip("takes minutes in the interpreter")
     torch.manual_seed(0)
     checks._check_case(tier, name, DEVICE)

@@ -15,6 +15,7 @@ from kodkod.kernels.slab_attention import SlabAttention
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.toolchain import triton_obstacle
 from kodkod.kernels.tuned.grouped import TunedGrouped
+from kodkod.kernels.tuning import Tuning
 from tests.kernels.device import DEVICE
 from tests.vectors import Vector, relative_error
 
@@ -140,7 +141,7 @@ def test_a_gpu_without_a_compiler_or_headers_is_told_what_to_install(monkeypatch
     monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    assert Kernels(gpu, "auto").describe() == "reference" and "needs a C compiler" in caplog.text
+    assert Kernels(gpu, "auto", tuning=Tuning()).describe() == "reference" and "needs a C compiler" in caplog.text
     (tmp_path / "gcc").touch(0o755)
     monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
     assert "python3-dev" in triton_obstacle(gpu)
