@@ -5,11 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kodkod.doctor.cases import moved
 from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.selfcheck import Disagreement, paged_step
-from kodkod.kernels.synthetic import grouped, trellis
+from kodkod.kernels.synthetic import grouped, moved, trellis
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.weights import Section, Weights
 

@@ -9,6 +9,7 @@ from kodkod.doctor import cases, checks, reference, replay
 from kodkod.engine import graphs
 from kodkod.engine.runner import Runner
 from kodkod.kernels import launch, triton_backends
+from kodkod.kernels.projection import OnlyMatrix, Separate
 from kodkod.kernels.ptx_check import PROBES
 from kodkod.kernels.selfcheck import Disagreement
 from kodkod.kernels.tiers import Kernels
@@ -30,9 +31,11 @@ def five_percent_off(build):
 
 def spoiled_backend(*arguments):
     sound = triton_backend(*arguments)
-    return dataclasses.replace(
-        sound, linear=five_percent_off(sound.linear), attention=five_percent_off(sound.attention)
-    )
+
+    def projection(weights):
+        return Separate([five_percent_off(OnlyMatrix)(sound.projection([matrix])) for matrix in weights])
+
+    return dataclasses.replace(sound, projection=projection, attention=five_percent_off(sound.attention))
 
 
 @pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL2", "attention"))])
