@@ -1,0 +1,30 @@
+"""A real model on the tuned tier. Its first token has massive activations, which random weights never give."""
+
+import pytest
+import torch
+
+from kodkod.engine.batch import Batch
+from kodkod.engine.hub import fetch_model
+from kodkod.engine.loader import load_model
+from kodkod.engine.quantize.convert import convert_fast
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import PAGE_SIZE, LoadOptions
+from kodkod.kernels.selfcheck import crowded_step
+from tests.kernels.device import DEVICE
+
+
+def logprobs(folder, tokens, device, kernels):
+    (segment,) = load_model(LoadOptions(folder, max_seq_len=64, devices=(str(device),), kernels=kernels)).segments
+    ids = torch.tensor(tokens, dtype=torch.int32, device=device)
+    rows = torch.arange(len(tokens), dtype=torch.int32, device=device)
+    return segment(None, Batch(ids, crowded_step(len(tokens), 0, PAGE_SIZE, device), rows)).log_softmax(-1).cpu()
+
+
+@pytest.mark.slow
+def test_fused_layers_stay_close_to_the_float32_reference(tmp_path):
+    folder = tmp_path / "model"
+    convert_fast(fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None), folder, 4.2)
+    tokens = Tokenizer(folder).encode("<|im_start|>user\nThe capital of France is", add_bos=False)
+    expected = logprobs(folder, tokens, torch.device("cpu"), "reference")
+    got = logprobs(folder, tokens, DEVICE, "tuned")
+    assert (expected.exp() * (expected - got)).sum(-1).max() < 1e-4
