@@ -70,8 +70,8 @@ class Launch:
             usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
             listing = _output(triton.knobs.nvidia.nvdisasm.path, "-c", file.name)
         registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
-        lanes_kept = _lanes_kept(binary.asm["ttgir"])
-        return Compiled(binary.metadata.shared, int(registers), int(stack), lanes_kept, _loops(listing))
+        kept = lanes_kept(binary.asm["ttgir"])
+        return Compiled(binary.metadata.shared, int(registers), int(stack), kept, _loops(listing))
 
 
 @contextlib.contextmanager
@@ -96,7 +96,7 @@ def _output(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def _lanes_kept(module: str) -> bool:
+def lanes_kept(module: str) -> bool:
     plain = r"(#\w+) = #ttg\.blocked<\{sizePerThread = \[1\], threadsPerWarp = \[32\], warpsPerCTA = \[(\d+)\]"
     allowed = {(str(32 * int(warps)), name) for name, warps in re.findall(plain, module)}
     lines = [line for line in module.splitlines() if "tt.elementwise_inline_asm" in line]

@@ -116,7 +116,7 @@ def _weights(loop: list[str], launch: Launch) -> float:
     return total / entries_per_weight / launch.options.get("TILES", 1)
 
 
-def _late_loads(loop: list[str]) -> int:
+def late_loads(loop: list[str]) -> int:
     """Weights come through `ptx.load4_early`, which compiles to a STRONG load."""
     loads = [index for index, opcode in enumerate(loop) if _is_wide_load(opcode) and ".STRONG" in opcode]
     if not loads:
@@ -138,7 +138,7 @@ def _cost(job: Job, compiled: Compiled) -> Cost:
         (loop,) = loops
         weighted = [(loop, 1.0)]
     instructions = sum(share * len(loop) / _weights(loop, job.launch) for loop, share in weighted)
-    late = max(_late_loads(loop) for loop, _ in weighted)
+    late = max(late_loads(loop) for loop, _ in weighted)
     return Cost(round(instructions, 3), compiled.registers, compiled.spill_bytes, late)
 
 

@@ -3,6 +3,7 @@
 A captured function takes nothing and returns nothing. It reads and writes tensors that outlive the graph.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -42,8 +43,12 @@ class CudaRecorder:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             work()  # compiles kernels and makes this stream's library workspaces, which a capture forbids
             self._stream.synchronize()
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
-                work()
+            try:
+                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+                    work()
+            except Exception:
+                self._release_generator()
+                raise
         torch.cuda.synchronize(self._device)
 
         def replay() -> None:
@@ -51,6 +56,14 @@ class CudaRecorder:
                 graph.replay()
 
         return replay
+
+    def _release_generator(self) -> None:
+        """After a broken capture, torch's random generator refuses to run until another capture has ended."""
+        graph = torch.cuda.CUDAGraph()
+        with contextlib.suppress(RuntimeError):  # the first error is the one to report
+            target = torch.empty(1, device=self._device)
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                target.zero_()
 
 
 class CpuRecorder:

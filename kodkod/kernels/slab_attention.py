@@ -74,9 +74,8 @@ class SlabAttention:
         buffers = self._cache, queries, step.tables, step.lengths, partial, stats
         numbers = step.tables.stride(0), window, spec.scale * math.log2(math.e), layout
         if self._tuned:
-            registers = (
-                MAX_REGISTERS if spec.stored_dim <= 128 and spec.key_bits + spec.value_bits <= 8 else ALL_REGISTERS
-            )
+            lean = spec.stored_dim <= 128 and max(spec.key_bits, spec.value_bits) <= 4
+            registers = MAX_REGISTERS if lean else ALL_REGISTERS
             launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1, maxnreg=registers)
         else:
             launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)

@@ -93,6 +93,7 @@ def test_a_failed_capture_falls_back_with_a_warning(tmp_path, device, caplog):
     faulty = replace(model, segments=[Watched(model.segments[0], lambda batch: (batch.tokens[0].item(), batch)[1])])
     torch.testing.assert_close(decode_logits(faulty, graphs=True), decode_logits(model, False), atol=0.02, rtol=0)
     assert "could not be captured" in caplog.text
+    assert torch.rand(1, device=device) < 1  # a broken capture can leave the generator unusable
 
 
 def test_work_that_a_graph_misses_is_found_at_load(tmp_path, caplog):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.ahead_of_time import lanes_kept
+from benchmarks.kernel_costs import late_loads
 from tests.vectors import VECTORS
 
 ROOT = Path(__file__).parents[2]
@@ -93,3 +95,18 @@ def test_kernel_costs_stay_under_their_ceilings(chosen):
 
 def test_launches_for_each_layer_of_other_models_and_batches():
     assert output_of("tests.kernels.count_launches").split() == ["7", "7", "7", "7", "10", "10"]
+
+
+@pytest.mark.parametrize(
+    ("operand", "kept"),
+    [("64xi32, #plain", True), ("128xi32, #plain", False), ("64xi32, #paired", False), ("8x8xi32, #plain", False)],
+)
+def test_a_layout_that_mixes_lanes_is_noticed(operand, kept):
+    layout = "#{} = #ttg.blocked<{{sizePerThread = [{}], threadsPerWarp = [32], warpsPerCTA = [2], order = [0]}}>"
+    asm = f'%1 = tt.elementwise_inline_asm "mov" %0 : tensor<{operand}> -> tensor<64xi32, #plain>'
+    assert lanes_kept("\n".join([layout.format("plain", 1), layout.format("paired", 2), asm])) == kept
+
+
+def test_a_weight_load_after_the_first_product_is_late():
+    weights, activations = "LDG.E.128.STRONG.SM", "LDG.E.128.CONSTANT"
+    assert late_loads([weights, "HMMA.16816.F32", activations, weights, "HMMA.16816.F32"]) == 1

@@ -128,7 +128,8 @@ def _add_values(sums, values, weights, decay, TURING: tl.constexpr):
 def _attend_slab(slab, queries, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
     sums, largest, total = state
     keys, values = (), ()
-    for part in tl.static_range(len(queries)):
+    EARLY: tl.constexpr = len(queries) * (L.bits[KEYS] + L.bits[VALUES]) <= 32  # or they would not fit the registers
+    for part in tl.static_range(len(queries) if EARLY else 0):
         values += (_load_values(slab, lane, part, L),)
     for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
         keys += (_load_keys(slab, lane, part, L),)
@@ -139,7 +140,8 @@ def _attend_slab(slab, queries, state, seen, scale, lane, L: tl.constexpr, TURIN
     for i in tl.static_range(4):
         weights += (ptx.transpose(even[i] | (odd[i] << 16)),)
     for part in tl.static_range(len(queries)):
-        result += (_add_values(sums[part], values[part], weights, (even_decay, odd_decay), TURING),)
+        loaded = values[part] if EARLY else _load_values(slab, lane, part, L)
+        result += (_add_values(sums[part], loaded, weights, (even_decay, odd_decay), TURING),)
     return result, (even_largest, odd_largest), (even_total, odd_total)
 
 

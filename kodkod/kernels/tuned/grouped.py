@@ -25,7 +25,7 @@ from kodkod.kernels.launch import Target, launch
 from kodkod.kernels.portable.ports import Inlet
 from kodkod.kernels.portable.relay import Relay
 from kodkod.kernels.tuned import fragments, teams
-from kodkod.kernels.tuned.fragments import MAX_REGISTERS, STRIP, TRIP
+from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
 from kodkod.kernels.tuned.runs import biased_pair, centred_pair, field_position, load_planes, run_of
 from kodkod.kernels.weights import GroupedWeights, Section, column_blocks
@@ -195,7 +195,7 @@ class TunedGrouped:
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         grid = triton.cdiv(self._depth, 4 * TRIP), len(out) // STRIP
         operands = out.view(torch.int32), self._matrices[index], self._depth // 2, first_column // STRIP
-        launch(grouped_expand, grid, *operands, **self._format, num_warps=4, maxnreg=MAX_REGISTERS)
+        launch(grouped_expand, grid, *operands, **self._format, num_warps=4, maxnreg=ALL_REGISTERS)
 
 
 def _loop_widths(weights: Sequence[GroupedWeights]) -> tuple[int, ...]:
@@ -218,12 +218,15 @@ def _section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list
 def _repack(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
     strips = triton.cdiv(weights.columns, STRIP)
     words = weights.words.new_empty(strips, len(weights.words) * STRIP)
+    nibbles = weights.words.new_empty(strips, len(weights.nibbles), 8)
     for block in column_blocks(weights.in_features, strips * STRIP):
-        parts = [_pack_runs(weights.words[span, block], section.bits) for section, _, span, _ in weights.spans()]
-        words[block.start // STRIP : block.stop // STRIP] = torch.cat(parts, dim=1)
-    nibbles = _by_lane(unpack(weights.nibbles, 4, dim=1)).transpose(-1, -2)
+        span = slice(block.start // STRIP, block.stop // STRIP)
+        parts = [_pack_runs(weights.words[rows, block], section.bits) for section, _, rows, _ in weights.spans()]
+        words[span] = torch.cat(parts, dim=1)
+        codes = unpack(weights.nibbles[:, block.start // 8 : block.stop // 8], 4, dim=1)
+        nibbles[span] = pack(_by_lane(codes).transpose(-1, -2).flatten(2), 4)
     scales = weights.scales[:, None].expand(-1, 2) if weights.zero_offset is None else _by_lane(weights.scales)
-    return words, pack(nibbles.flatten(2), 4), scales.contiguous().view(torch.int32)
+    return words, nibbles, scales.contiguous().view(torch.int32)
 
 
 def _pack_runs(words: Tensor, bits: int) -> Tensor:

@@ -249,9 +249,6 @@ class TunedTrellis:
         self._tickets = teams.new_tickets(target, self.columns[0], weights[0].tiles.device)
         self._zeros = self._tickets.new_zeros(16)
         self._codebooks = [(w.pair_bits, MULTIPLIERS[w.codebook], INCREMENTS[w.codebook]) for w in weights]
-        # Pairs of the other codebooks, and of half rates, take more temporaries.
-        lean = self._mul1 and all(matrix.pair_bits % 2 == 0 for matrix in weights)
-        self._pair_registers = MAX_REGISTERS if lean else ALL_REGISTERS
         self._words = [_repack_matrix(matrix) for matrix in weights]
 
     def form(self, rows: int) -> Form:
@@ -271,14 +268,22 @@ class TunedTrellis:
         buffers = sums, teams.padded(matrices), (tail,) if tail else (), self._tickets, self._zeros
         numbers = rows, self._depth // TRIP, self._split_depth(rows) // TRIP, tuple(sorted(set(self._codebooks)))
         options = {"FORM": form.value, "TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing}
-        registers = self._pair_registers if form == Form.PAIRS else MAX_REGISTERS
         grid = triton.cdiv(rows, 16), columns // STRIP, splits
-        launch(trellis_matmul, grid, *buffers, *numbers, **options, num_warps=warps, maxnreg=registers)
+        launch(trellis_matmul, grid, *buffers, *numbers, **options, num_warps=warps, maxnreg=self._registers(form))
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         trips = self._depth // TRIP
         operands = out.view(torch.int32), self._words[index], trips, first_column // STRIP, self._codebooks[index]
         launch(trellis_expand, (trips // 2, len(out) // STRIP), *operands, num_warps=2)
+
+    def _registers(self, form: Form) -> int:
+        """Two programs share a multiprocessor, unless they would spill."""
+        pair_bits = [codebook[0] for codebook in self._codebooks]
+        if form == Form.PAIRS:  # those of the other codebooks, and of half rates, take more temporaries
+            lean = self._mul1 and all(bits % 2 == 0 for bits in pair_bits)
+        else:  # bytes hold two trips at once
+            lean = form == Form.HALVES or max(pair_bits) <= 12
+        return MAX_REGISTERS if lean else ALL_REGISTERS
 
     def _split_depth(self, rows: int) -> int:
         warp_rows = 2 * TRIP if self.form(rows) == Form.BYTES else TRIP
