@@ -85,7 +85,7 @@ def test_kernel_costs_stay_under_their_ceilings(chosen):
     for target, cases in report.items():
         for name, cost in cases.items():
             assert (cost["spill_bytes"], cost["late_loads"]) == (0, 0), (target, name)
-            assert cost["registers"] <= 128 or name not in CEILINGS | NEAREST, (target, name)
+            assert cost["registers"] <= 128 or name not in CEILINGS, (target, name)
         instructions = {name: cost["instructions_per_weight"] for name, cost in cases.items()}
         for name, nearest in NEAREST.items():
             assert instructions[name] <= 1.25 * instructions[nearest], (target, name)

@@ -268,6 +268,8 @@ class TunedTrellis:
         buffers = sums, teams.padded(matrices), (tail,) if tail else (), self._tickets, self._zeros
         numbers = rows, self._depth // TRIP, self._split_depth(rows) // TRIP, tuple(sorted(set(self._codebooks)))
         options = {"FORM": form.value, "TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing}
+        if self._target.capability >= 90:  # at its default level, their assembler spills a few bytes in some variants
+            options["ptx_options"] = "--register-usage-level=10"
         grid = triton.cdiv(rows, 16), columns // STRIP, splits
         launch(trellis_matmul, grid, *buffers, *numbers, **options, num_warps=warps, maxnreg=self._registers(form))
 
@@ -281,8 +283,10 @@ class TunedTrellis:
         pair_bits = [codebook[0] for codebook in self._codebooks]
         if form == Form.PAIRS:  # those of the other codebooks, and of half rates, take more temporaries
             lean = self._mul1 and all(bits % 2 == 0 for bits in pair_bits)
-        else:  # bytes hold two trips at once
-            lean = form == Form.HALVES or max(pair_bits) <= 12
+        elif form == Form.BYTES:  # two trips are held at once; from sm_90 on, the assembler also spills at 2.5 bits
+            lean = max(pair_bits) <= 12 and not (5 in pair_bits and self._target.capability >= 90)
+        else:
+            lean = True
         return MAX_REGISTERS if lean else ALL_REGISTERS
 
     def _split_depth(self, rows: int) -> int:
