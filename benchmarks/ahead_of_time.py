@@ -10,8 +10,6 @@ from typing import Any
 from unittest import mock
 
 import triton
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -52,14 +50,6 @@ class Launch:
     def key(self, capability: int) -> tuple[object, ...]:
         """Equal for launches that share a binary."""
         return capability, self.source(capability)[0].hash(), self.options.get("num_warps"), self.options.get("maxnreg")
-
-    def without_data(self) -> "Launch":
-        """The same kernel, without holding on to large tensors."""
-
-        def stand_in(x: Tensor) -> Tensor:
-            return x.new_empty(16)[x.data_ptr() % 16 // x.element_size() :]
-
-        return Launch(self.kernel, tree_map_only(Tensor, stand_in, self.args), self.options)
 
     def compile(self, capability: int) -> Compiled:
         source, options = self.source(capability)

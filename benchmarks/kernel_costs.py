@@ -7,16 +7,17 @@ a mix of widths, each width's loop counts by its share of the rows.
 
 import argparse
 import json
+import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from benchmarks.ahead_of_time import TARGETS, Compiled, Launch, recording
+from benchmarks.ahead_of_time import TARGETS, Launch, recording
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic import synthetic_checkpoint
 from kodkod.kernels.launch import Target
@@ -63,14 +64,6 @@ CASES = {
 
 
 @dataclass(frozen=True)
-class Job:
-    name: str
-    capability: int
-    launch: Launch
-    shares: dict[int, float]  # of the rows, by width; empty if the kernel has one loop
-
-
-@dataclass(frozen=True)
 class Cost:
     instructions_per_weight: float
     registers: int
@@ -78,25 +71,16 @@ class Cost:
     late_loads: int  # loads of weights that a loop issues only after its first matrix instruction
 
 
-def _jobs(name: str, targets: Sequence[Target]) -> list[Job]:
-    case, jobs = CASES[name], []
-    weights = case.layer()
-    gate = weights.projections[2][0]
-    shares = {s.bits: s.rows / gate.depth for s in gate.sections} if isinstance(gate, GroupedWeights) else {}
-    step = crowded_step(case.rows, 0, 64, torch.device("cpu"))
-    for target in targets:
-        with pretending(target), recording() as launches:
-            layer = Layer(weights, triton_backend("tuned", target), 2, torch.device("cpu"))
-            layer(torch.zeros(case.rows, _HIDDEN), step)
-        products = [launch for launch in launches if launch.name.endswith("_matmul")]
-        (attention,) = (launch for launch in launches if launch.name == "tuned_decode")
-        launch = attention if case.cache_bits else products[2]
-        jobs.append(Job(name, target.capability, launch.without_data(), shares))
-    return jobs
-
-
-def _count(loop: list[str], wanted: Callable[[str], bool]) -> int:
-    return sum(map(wanted, loop))
+def _record(case: Case, target: Target) -> tuple[Launch, dict[int, float]]:
+    """The case's launch; and for a kernel with a loop for each width, each width's share of the rows."""
+    weights, cpu = case.layer(), torch.device("cpu")
+    with pretending(target), recording() as launches:
+        layer = Layer(weights, triton_backend("tuned", target), 2, cpu)
+        layer(torch.zeros(case.rows, _HIDDEN), crowded_step(case.rows, 0, 64, cpu))
+    if case.cache_bits:
+        return next(launch for launch in launches if launch.name == "tuned_decode"), {}
+    gate, gate_up = weights.projections[2][0], [launch for launch in launches if launch.name.endswith("_matmul")][2]
+    return gate_up, {s.bits: s.rows / gate.depth for s in gate.sections} if isinstance(gate, GroupedWeights) else {}
 
 
 def _is_wide_load(opcode: str) -> bool:
@@ -125,33 +109,27 @@ def late_loads(loop: list[str]) -> int:
     return sum(index > first_product for index in loads)
 
 
-def _cost(job: Job, compiled: Compiled) -> Cost:
-    loops = [loop for loop in compiled.loops if _weights(loop, job.launch)]
+def _cost(name: str, target: Target) -> Cost:
+    launch, shares = _record(CASES[name], target)
+    compiled = launch.compile(target.capability)
+    loops = [loop for loop in compiled.loops if _weights(loop, launch)]
     if not loops:
-        raise SystemExit(f"{job.name} uses no tensor cores on sm_{job.capability}.")
-    if job.shares:
+        raise SystemExit(f"{name} uses no tensor cores on sm_{target.capability}.")
+    if shares:
         # A loop is known by its 128-bit loads: one for each bit of its width, two for each tile, and GPTQ's scales.
-        others = 2 * job.launch.options["TILES"] + (job.launch.options["ZERO_OFFSET"] is not None)
-        by_width = {_count(loop, _is_wide_load) * 128 / _weights(loop, job.launch) - others: loop for loop in loops}
-        weighted = [(by_width[bits], share) for bits, share in job.shares.items()]
+        others = 2 * launch.options["TILES"] + (launch.options["ZERO_OFFSET"] is not None)
+        by_width = {sum(map(_is_wide_load, loop)) * 128 / _weights(loop, launch) - others: loop for loop in loops}
+        weighted = [(by_width[bits], share) for bits, share in shares.items()]
     else:
         (loop,) = loops
         weighted = [(loop, 1.0)]
-    instructions = sum(share * len(loop) / _weights(loop, job.launch) for loop, share in weighted)
+    instructions = sum(share * len(loop) / _weights(loop, launch) for loop, share in weighted)
     late = max(late_loads(loop) for loop, _ in weighted)
     return Cost(round(instructions, 3), compiled.registers, compiled.spill_bytes, late)
 
 
-def measure(targets: Sequence[Target], names: Sequence[str]) -> dict[str, dict[str, Cost]]:
-    jobs = [job for name in names for job in _jobs(name, targets)]
-    keys = [job.launch.key(job.capability) for job in jobs]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        distinct = dict(zip(keys, jobs, strict=True))
-        futures = {key: pool.submit(job.launch.compile, job.capability) for key, job in distinct.items()}
-    costs: dict[str, dict[str, Cost]] = {f"sm_{target.capability}": {} for target in targets}
-    for key, job in zip(keys, jobs, strict=True):
-        costs[f"sm_{job.capability}"][job.name] = _cost(job, futures[key].result())
-    return costs
+def measure(names: Sequence[str], target: Target) -> dict[str, Cost]:
+    return {name: _cost(name, target) for name in names}
 
 
 def count_launches(target: Target) -> dict[str, int]:
@@ -169,7 +147,11 @@ def main() -> None:
     arguments = parser.parse_args()
     targets = [target for target in TARGETS if target.capability in (arguments.sm or known)]
     print("Compiling, which takes minutes unless Triton has the kernels in its cache.", file=sys.stderr)
-    costs, launches = measure(targets, arguments.case or list(CASES)), count_launches(targets[0])
+    # Triton's front end is not safe in threads on Python 3.11.
+    with ProcessPoolExecutor(min(len(targets), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(partial(measure, arguments.case or list(CASES)), targets)
+        costs = {f"sm_{target.capability}": cases for target, cases in zip(targets, results, strict=True)}
+    launches = count_launches(targets[0])
     if arguments.json:
         plain = {target: {name: vars(cost) for name, cost in cases.items()} for target, cases in costs.items()}
         print(json.dumps(plain | {"launches_per_layer": launches}, indent=2))
