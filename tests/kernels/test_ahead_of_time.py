@@ -31,7 +31,7 @@ def compile_all(*arguments):
     assert {line.split()[1] for line in lines} == set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", ["75", "86", "90", "120"])  # sm_80 and sm_89 run the same code as sm_86
 def test_every_kernel_compiles(capability):
     compile_all(capability)
 

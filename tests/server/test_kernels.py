@@ -20,8 +20,15 @@ def check(folder, tier, cache_mode, prompt, tokens):
     assert reply["usage"]["completion_tokens"] == 2 * tokens
 
 
-@pytest.mark.parametrize("cache_mode", ["FP16", "Q4"])
-@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize(
+    ("tier", "cache_mode"),
+    [
+        ("tuned", "Q4"),
+        ("portable", "FP16"),
+        pytest.param("tuned", "FP16", marks=pytest.mark.slow),
+        pytest.param("portable", "Q4", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3])
 def test_a_very_small_model(build, tier, cache_mode, tmp_path):
     check(build(tmp_path), tier, cache_mode, tiny.PROMPT, 4)
