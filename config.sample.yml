@@ -12,23 +12,59 @@ network:
   # true answers requests that carry no API key. Otherwise the keys are those in api_tokens.yml.
   disable_auth: false
 
+  # Web origins that may call the server, such as ['http://localhost:8000']. If empty, any may
+  # while keys are required, and none may while disable_auth is true.
+  allowed_origins: []
+
+  # true puts the traceback of a server fault in its reply.
+  send_tracebacks: false
+
   # Seconds between the comments that keep a quiet stream open through proxies. 0 sends none.
   sse_ping_interval: 15
+
+logging:
+  # DEBUG, INFO, WARNING, ERROR or CRITICAL.
+  log_level: INFO
+
+  # true logs each prompt.
+  log_prompt: false
+
+  # true logs each request's sampling settings.
+  log_generation_params: false
+
+  # true logs each request's headers, without keys, and its body.
+  log_requests: false
+
+  # The same, for chat requests only.
+  log_chat_completion_requests: false
 
 model:
   # The folder that holds model folders. Put a path with backslashes in single quotes.
   model_dir: models
 
   # A folder under model_dir, the path of a folder, or a Hugging Face id (org/name or org/name@branch).
-  # If blank, a small chat model is downloaded and converted into model_dir, once.
+  # If blank and model_dir is empty, a small chat model is downloaded and converted into it, once.
+  # With other models there, or with inline_model_loading, the server starts with none loaded.
   model_name:
 
   # The branch, tag or commit of a Hugging Face id. EXL2 and EXL3 repositories have a branch per bitrate.
   revision:
 
-  # A chat template to use instead of the model's default: templates/NAME.jinja in the working
-  # directory, or one of the model's named templates.
-  prompt_template:
+  # true lets a request with the admin key load the model that it names.
+  inline_model_loading: false
+
+  # Unload the model after this many seconds without a request, and load it again for the next. 0 is off.
+  idle_unload_seconds: 0
+
+  # true lists dummy_model_names among the models, for clients that insist on certain names.
+  use_dummy_models: false
+
+  # Names that stand for the loaded model.
+  dummy_model_names: [gpt-3.5-turbo]
+
+  # The keys below are for the start-up model. Those named here, such as [max_seq_len, cache_mode],
+  # also apply to models that are loaded later, as devices and kernels always do.
+  use_as_default: []
 
   # The most tokens in a prompt and its reply together. Blank or -1 takes the model's own length,
   # or less if memory is short.
@@ -62,3 +98,65 @@ model:
   # tuned, portable (plain Triton), reference (PyTorch), or auto. On a GPU, auto takes the first of
   # these that passes a check at load; on a CPU it takes reference.
   kernels: auto
+
+  # A chat template to use instead of the model's default: templates/NAME.jinja in the working
+  # directory, or one of the model's named templates.
+  prompt_template:
+
+  # Template variables that a request may override, such as {enable_thinking: false}.
+  template_vars_default: {}
+
+  # Template variables that override a request's.
+  template_vars_force: {}
+
+  # true forces the template variable enable_thinking on.
+  force_enable_thinking: false
+
+  # Whether thoughts are returned apart, as reasoning_content. If blank, the template decides.
+  reasoning:
+
+  # The text that opens thoughts, such as <think>. If blank, it is taken from the template.
+  reasoning_start_token:
+
+  # The text that closes them.
+  reasoning_end_token:
+
+  # Whether a reply begins inside thoughts: always, never, or auto to look at the prompt's end.
+  start_in_reasoning: auto
+
+  # false leaves a tool call inside thoughts as text.
+  tool_calls_in_reasoning: true
+
+  # The most tokens of thought, unless a request says otherwise. Blank or -1 is no limit.
+  reasoning_budget_tokens:
+
+  # Text to end thoughts with when the budget cuts them.
+  reasoning_budget_message:
+
+  # How the model writes tool calls, such as hermes. If blank, it is taken from the template.
+  tool_format:
+
+sampling:
+  # A sampler preset: sampler_overrides/NAME.yml in the working directory.
+  override_preset:
+
+lora:
+  # The folder that holds LoRA folders.
+  lora_dir: loras
+
+  # LoRAs for the start-up model, such as [{name: my-lora, scaling: 1.0}].
+  loras: []
+
+embeddings:
+  # The folder that holds embedding models.
+  embedding_model_dir: models
+
+  # An embedding model to load at start.
+  embedding_model_name:
+
+  # cpu, cuda, or auto for a GPU if there is one.
+  embeddings_device: cpu
+
+developer:
+  # true answers in one piece even when a request asks for a stream.
+  disable_request_streaming: false

@@ -28,6 +28,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
+from benchmarks.turns import parse_with_turns
 from kodkod.engine.batch import Batch
 from kodkod.engine.core import Engine
 from kodkod.engine.models.model import Model
@@ -152,10 +153,7 @@ def measure(turns: int) -> list[Ratio]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--turns", type=int, default=31)
-    arguments = parser.parse_args()
-    if arguments.turns < 1:
-        parser.error("--turns must be at least 1")
+    arguments = parse_with_turns(parser, default=31)
     torch.set_num_threads(1)
     ratios = measure(arguments.turns)
     passed = all(row.ratio <= row.limit for row in ratios)

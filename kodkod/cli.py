@@ -6,7 +6,9 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,7 +16,7 @@ from kodkod import __version__
 from kodkod.bench import command as bench
 from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
-from kodkod.server.settings import KEYS, Settings, flag_for
+from kodkod.server import flags
 from kodkod.server.source import Repository, locate
 
 INTERRUPTED = 130
@@ -42,16 +44,51 @@ def _serve(options: argparse.Namespace) -> None:
     _on_stop_signal(lambda: _exit_at_once(0))  # until the server takes over, there is nothing to clean up
     from kodkod.server.config import load_settings
 
-    flags = {name: text for name in KEYS if (text := getattr(options, name)) is not None}
-    if options.model:
-        if "model_name" in flags:
-            raise KodkodError(f"Two models are given, '{options.model}' and '{flags['model_name']}'. Remove one.")
-        flags["model_name"] = options.model
-    settings = load_settings(flags, os.environ, options.config)
+    settings = load_settings(flags.given(options), os.environ, options.config)
+    logging.getLogger("kodkod").setLevel(settings.log_level)
     from kodkod.server.serve import serve
 
     serve(settings)
     _exit_at_once(0)
+
+
+def _download(options: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from kodkod.server.config import load_settings
+    from kodkod.server.download import Download, download
+
+    repo_id = options.repository or _repository_among(options.include + options.exclude)
+    include, exclude = (
+        tuple(word for word in words if word != repo_id) for words in (options.include, options.exclude)
+    )
+    wanted = Download(repo_id, options.revision, options.folder_name, options.token, include or ("*",), exclude)
+    parent = load_settings({"model_dir": options.model_dir}, os.environ, options.config, warn_inert=False).model_dir
+    _on_stop_signal(_unwind)
+    bar = None
+
+    def report(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None:  # from `initial`, so that the bytes of an earlier attempt do not count towards the rate
+            bar = stack.enter_context(tqdm(desc="Downloading", total=total, initial=done, unit="B", unit_scale=True))
+        bar.update(done - bar.n)
+
+    try:
+        with ExitStack() as stack:
+            folder = download(wanted, parent, report, threading.Event())
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command to go on from here.", file=sys.stderr)
+        raise
+    print(folder)
+
+
+def _repository_among(patterns: list[str]) -> str:
+    """argparse gives REPO to --include or --exclude when it comes after them."""
+    if len(patterns) > 1:
+        for word in reversed(patterns):
+            if "/" in word and not set("*?[") & set(word):
+                return word
+    raise KodkodError("No repository is given. Run: kodkod download OWNER/NAME[@REVISION]")
 
 
 def _convert(options: argparse.Namespace) -> None:
@@ -105,7 +142,10 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"kodkod {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_serve_flags(commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False))
+    server = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
+    server.set_defaults(run=_serve)
+    flags.add_flags(server)
+    _add_download_flags(commands.add_parser("download", help="download a model into model_dir", allow_abbrev=False))
     _add_convert_flags(commands.add_parser("convert", help="quantize a model", allow_abbrev=False))
     timing = commands.add_parser("bench", help="measure a model's or a server's speed", allow_abbrev=False)
     timing.set_defaults(run=_bench)
@@ -113,57 +153,31 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     checking = commands.add_parser("doctor", help="check this machine and its GPUs", allow_abbrev=False)
     checking.set_defaults(run=doctor.run)
     doctor.add_flags(checking)
+    if arguments and arguments[0].partition("=")[0] in (*flags.NAMES, "--config"):
+        arguments = ["serve", *arguments]  # TabbyAPI serves without a subcommand
     serving = list(arguments[:1]) == ["serve"]
-    options, unknown = parser.parse_known_args(_attach_values(arguments) if serving else arguments or ["--help"])
+    options, unknown = parser.parse_known_args(flags.attach_values(arguments) if serving else arguments or ["--help"])
     if unknown:
         word = unknown[0].partition("=")[0]
-        close = difflib.get_close_matches(word, map(flag_for, KEYS), n=1, cutoff=0.8) if serving else []
+        close = difflib.get_close_matches(word, flags.NAMES, n=1, cutoff=0.8) if serving else []
         advice = f"Did you mean {close[0]}?" if close else f"See: kodkod {arguments[0]} --help"
         parser.exit(2, f"kodkod: '{word}' is not an argument of this command. {advice}\n")
     return options
 
 
-def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=_serve)
-    parser.usage = "kodkod serve [MODEL] [options]"
-    parser.epilog = "Each option is also a key in config.yml, and a variable such as TABBY_NETWORK_PORT."
-    parser.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="a folder, a name under --model-dir, or a Hugging Face id (org/name or org/name@branch); "
-        "without one, a small chat model is downloaded and converted",
-    )
-    parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
-    sections = dict.fromkeys(key.section for key in KEYS.values())
-    groups = {section: parser.add_argument_group(section) for section in sections}
-    for name, key in KEYS.items():
-        default = getattr(Settings, name)
-        shown = ",".join(f"{item:g}" for item in default) if isinstance(default, tuple) else default
-        groups[key.section].add_argument(
-            flag_for(name),
-            metavar={"single": "VALUE", "switch": "true|false", "list": "A,B"}[key.shape],
-            nargs="?" if key.shape == "switch" else None,
-            const="true" if key.shape == "switch" else None,
-            help=key.help if shown in (None, "") else f"{key.help} (default: {shown})",
-        )
-
-
-def _attach_values(arguments: Sequence[str]) -> list[str]:
-    """Join switches and lists to the words that are valid values for them. argparse would give them MODEL too."""
-    keys = {flag_for(name): key for name, key in KEYS.items()}
-    words, joined = list(arguments), []
-    while words:
-        word = words.pop(0)
-        key = keys.get(word)
-        if key and key.shape == "switch":
-            word += "=" + (words.pop(0) if words and key.accepts(words[0]) else "true")
-        elif key and key.shape == "list" and words and not words[0].startswith("--"):
-            word += "=" + words.pop(0)
-            while words and key.accepts(words[0]):
-                word += "," + words.pop(0)
-        joined.append(word)
-    return joined
+def _add_download_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_download)
+    parser.usage = "kodkod download REPO [options]"
+    parser.epilog = "A download that was stopped goes on when the command is run again."
+    add = parser.add_argument
+    add("repository", nargs="?", metavar="REPO", help="a Hugging Face id: org/name or org/name@branch")
+    add("--revision", help="branch, tag or commit (default: main)")
+    add("--folder-name", metavar="NAME", help="the folder to create (default: the repository's name)")
+    add("--token", help="for a private or gated model (default: HF_TOKEN, or that of 'hf auth login')")
+    add("--include", nargs="+", action="extend", default=[], metavar="GLOB", help="only the files that match")
+    add("--exclude", nargs="+", action="extend", default=[], metavar="GLOB", help="not the files that match")
+    add("--model-dir", default="", metavar="DIR", help="where to create the folder (default: the config's model_dir)")
+    add("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
 
 
 def _add_convert_flags(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,8 @@ import pytest
 from kodkod import __version__
 from kodkod.cli import parse_arguments
 from kodkod.engine.folder import check_folder
+from kodkod.server import flags
+from kodkod.server.settings import Settings
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -38,11 +40,38 @@ def kodkod(*arguments, cwd, prelude=""):
         ("--gpu-split 20 23.5 70B", {"gpu_split": "20,23.5", "model": "70B"}),
         ("--gpu-split=20,24 folder", {"gpu_split": "20,24", "model": "folder"}),
         ("--devices cuda:0 cpu folder --max-seq-len -1", {"devices": "cuda:0,cpu", "max_seq_len": "-1"}),
+        (
+            "--use-as-default cache_mode rope_scale folder",
+            {"use_as_default": "cache_mode,rope_scale", "model": "folder"},
+        ),
+        ("--api-servers OAI Kobold folder", {"api_servers": "OAI,Kobold", "model": "folder"}),
+        ("--vision folder --draft-gpu-split 1 2", {"vision": "true", "model": "folder", "draft_gpu_split": "1,2"}),
+        ("folder --loras a b:0.5 --dummy-model-names x y", {"loras": "a,b:0.5", "dummy_model_names": "x,y"}),
     ],
 )
 def test_switches_and_lists_leave_the_model_alone(line, expected):
     options = vars(parse_arguments(["serve", *line.split()]))
     assert {name: options[name] for name in expected} == expected
+
+
+def test_a_tabbyapi_command_line_keeps_its_flags_beside_config(tmp_path, monkeypatch, caplog):
+    load_settings = pytest.importorskip("kodkod.server.config").load_settings
+    monkeypatch.chdir(tmp_path)
+    Path("other.yml").write_text("network:\n  port: 1\n  host: mine\n")
+    line = "--port 2 --config other.yml --tensor-parallel True --rope-scale 1.0 --prompt true --gpu-lib cu12 -nw"
+    options = parse_arguments([*line.split(), "--dummy-model-names", "GPT 4", "--template-vars-force", '{"a": true}'])
+    assert load_settings(flags.given(options), {}, options.config) == Settings(
+        host="mine", port=2, log_prompt=True, dummy_model_names=("GPT 4",), template_vars_force={"a": True}
+    )
+    assert [message.split()[0] for message in caplog.messages] == ["--tensor-parallel", "--gpu-lib", "--nowheel"]
+
+
+def test_the_log_level_applies(tmp_path):
+    report = "lambda _: [logging.getLogger('kodkod.x').log(level, 'at %d', level) for level in (10, 20, 30)]"
+    prelude = f"""import logging, os, types; os.environ["TABBY_LOG_LEVEL"] = "{{}}"
+sys.modules["kodkod.server.serve"] = types.SimpleNamespace(serve={report})"""
+    counts = [kodkod("serve", cwd=tmp_path, prelude=prelude.format(level)).stderr for level in ("debug", "WARNING")]
+    assert [text.count(" at ") for text in counts] == [3, 1]
 
 
 def test_a_misspelt_flag_gets_a_suggestion(capsys):
@@ -54,7 +83,8 @@ def test_a_misspelt_flag_gets_a_suggestion(capsys):
 def test_help_and_version(tmp_path):
     assert kodkod("--version", cwd=tmp_path).stdout == f"kodkod {__version__}\n"
     assert "convert" in kodkod("--help", cwd=tmp_path).stdout
-    assert "--cache-mode" in kodkod("serve", "--help", cwd=tmp_path).stdout
+    serving = kodkod("serve", "--help", cwd=tmp_path).stdout
+    assert "--cache-mode" in serving and "--vision" not in serving
 
 
 def test_convert(tmp_path):
@@ -81,6 +111,8 @@ def test_an_interrupted_conversion_leaves_nothing(tmp_path):
         (["convert", "-i", "a", "-o", "b", "-b", "4", "--fast"], "add --format exl2 --fast"),
         (["convert", "-i", "absent", "-o", "b", *FAST], "'absent' was not found"),
         (["convert", "-i", "absent", "-o", ROOT, *FAST], "already exists"),
+        (["download"], "No repository is given"),
+        (["download", "owner/name", "--folder-name", "../x"], "leads out of its folder"),
         (["serve"], "Run ./install.sh"),
     ],
 )

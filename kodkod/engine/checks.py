@@ -1,9 +1,41 @@
 """What a request must satisfy before any of it reaches a tensor."""
 
 import math
+from collections.abc import Callable
 
 from kodkod.engine.types import ModelInfo, Request, Sampling
 from kodkod.errors import KodkodError
+
+_BREAKERS = 256
+_BREAKER_LENGTH = 128
+_BANNED_CHARACTERS = 200_000
+
+# Fields of `Sampling`, a test that NaN fails, and what it asks for.
+_RULES: tuple[tuple[tuple[str, ...], Callable[[float], bool], str], ...] = (
+    (
+        ("temperature", "min_temp", "max_temp", "temp_exponent", "top_a", "top_n_sigma", "smoothing_factor"),
+        lambda value: 0 <= value < math.inf,
+        "0 or more",
+    ),
+    (
+        ("penalty_decay", "dry_multiplier", "dry_base", "dry_allowed_length", "mirostat_tau", "mirostat_eta"),
+        lambda value: 0 <= value < math.inf,
+        "0 or more",
+    ),
+    (("top_k",), lambda value: value >= 0, "0 (off) or more"),
+    (("penalty_range", "dry_range"), lambda value: value >= 0, "0 (the whole context) or more"),
+    (
+        ("top_p", "min_p", "typical", "tfs", "xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"),
+        lambda value: 0 <= value <= 1,
+        "from 0 to 1",
+    ),
+    (("repetition_penalty",), lambda value: 0 < value < math.inf, "above 0 (1 is off)"),
+    (
+        ("presence_penalty", "frequency_penalty", "skew", "smoothing_curve"),
+        lambda value: abs(value) < math.inf,
+        "a finite number",
+    ),
+)
 
 
 def check_request(request: Request, info: ModelInfo) -> None:
@@ -16,31 +48,57 @@ def check_request(request: Request, info: ModelInfo) -> None:
             f"The prompt has {length} tokens, but the context holds {info.max_seq_len}, the reply included. "
             "Shorten the prompt, or load the model with a larger max_seq_len."
         )
-    for name, count in (("max_tokens", request.max_tokens), ("logprobs", request.logprobs)):
-        if count is not None and count < 0:
-            raise KodkodError(f"{name} is {count}, but it must be 0 or more.")
-    biased = [token for token, _ in request.sampling.logit_bias]
-    for name, tokens in (("The prompt", request.prompt), ("logit_bias", biased)):
+    _check_counts(request)
+    if (total := sum(map(len, request.banned_strings))) > _BANNED_CHARACTERS:
+        raise KodkodError(f"banned_strings has {total} characters in all. Send at most {_BANNED_CHARACTERS}.")
+    sampling = request.sampling
+    lists = {
+        "The prompt": request.prompt,
+        "logit_bias": [token for token, _ in sampling.logit_bias],
+        "banned_tokens": sampling.banned_tokens,
+        "allowed_tokens": sampling.allowed_tokens,
+    }
+    for name, tokens in lists.items():
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < info.vocab_size:
                 raise KodkodError(f"{name} has token id {token}, but this model's ids are 0 to {info.vocab_size - 1}.")
-    _check_sampling(request.sampling)
+    banned = set(sampling.banned_tokens)
+    if banned and banned.issuperset(sampling.allowed_tokens or range(info.vocab_size)):
+        raise KodkodError("banned_tokens bans every token that is allowed. Ban fewer, or add to allowed_tokens.")
+    _check_sampling(sampling)
+
+
+def _check_counts(request: Request) -> None:
+    counts = {
+        "max_tokens": request.max_tokens,
+        "logprobs": request.logprobs,
+        "min_tokens": request.min_tokens,
+        "The loop detection window": request.loop_window,
+        "The reasoning budget": None if request.reasoning is None else request.reasoning.budget,
+    }
+    for name, count in counts.items():
+        if count is not None and count < 0:
+            raise KodkodError(f"{name} is {count}, but it must be 0 or more.")
+    if request.max_tokens is not None and request.min_tokens > request.max_tokens:
+        raise KodkodError(
+            f"min_tokens is {request.min_tokens}, but max_tokens is only {request.max_tokens}. Change one of them."
+        )
 
 
 def _check_sampling(sampling: Sampling) -> None:
-    # Written so that NaN fails every rule.
-    rules = (
-        ("temperature", 0 <= sampling.temperature < math.inf, "0 or more"),
-        ("top_k", sampling.top_k >= 0, "0 (off) or more"),
-        ("top_p", 0 <= sampling.top_p <= 1, "from 0 to 1"),
-        ("min_p", 0 <= sampling.min_p <= 1, "from 0 to 1"),
-        ("repetition_penalty", 0 < sampling.repetition_penalty < math.inf, "above 0 (1 is off)"),
-        ("presence_penalty", abs(sampling.presence_penalty) < math.inf, "a finite number"),
-        ("frequency_penalty", abs(sampling.frequency_penalty) < math.inf, "a finite number"),
-    )
-    for name, holds, wanted in rules:
-        if not holds:
-            raise KodkodError(f"{name} is {getattr(sampling, name)}, but it must be {wanted}.")
+    for names, holds, wanted in _RULES:
+        for name in names:
+            if (value := getattr(sampling, name)) is not None and not holds(value):
+                raise KodkodError(f"{name} is {value}, but it must be {wanted}.")
+    # Below 1, the curve would make the least likely tokens the likeliest. Clients send it with smoothing off too.
+    if sampling.smoothing_factor and sampling.smoothing_curve < 1:
+        raise KodkodError(f"smoothing_curve is {sampling.smoothing_curve}, but it must be 1 or more.")
     for token, bias in sampling.logit_bias:
         if math.isnan(bias):
             raise KodkodError(f"logit_bias for token {token} is not a number.")
+    breakers = sampling.dry_sequence_breakers
+    if sampling.dry_multiplier and (len(breakers) > _BREAKERS or any(len(each) > _BREAKER_LENGTH for each in breakers)):
+        raise KodkodError(
+            f"dry_sequence_breakers may hold {_BREAKERS} strings of up to {_BREAKER_LENGTH} characters. "
+            "Send fewer or shorter ones."
+        )

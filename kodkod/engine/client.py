@@ -1,66 +1,58 @@
 """An asyncio handle on the worker process that runs the engine."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
-import os
-import pickle
-import signal
-import socket
-import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kodkod.engine import wire
-from kodkod.engine.types import EngineStats, Event, Failed, Finished, LoadOptions, ModelInfo, Request
+from kodkod.engine.child import Child, Connection, Role, connect
+from kodkod.engine.types import Adapter, EngineStats, Event, Failed, Finished, LoadOptions, ModelInfo, Request
 from kodkod.errors import KodkodError
 
-_WORKER_MODULE = "kodkod.engine.worker"
-_EXIT_SECONDS = 10.0
-"""How long a worker may take to exit after its socket closes, before it is killed."""
-
-_STDERR = 2
+_ENGINE = Role("kodkod.engine.worker", "engine", "a smaller model or cache_size")
+_INTERRUPTED = "The model's LoRA adapters were being changed, which ended this request. Send it again."
 
 
-class EngineClient:
+@dataclass(frozen=True)
+class _Change:
+    """A `SetAdapters` that has not been answered."""
+
+    adapters: tuple[Adapter, ...]
+    earlier: tuple[int, ...]  # the requests that were open when it was sent
+    done: asyncio.Future[None]
+
+
+class EngineClient(Child):
     """One loaded model. Make it with `start`, and use it from one event loop."""
 
+    _loaded: asyncio.Future[ModelInfo]
+
     def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        progress: Callable[[int, int], None] | None,
+        self, connection: Connection, adapters: tuple[Adapter, ...], progress: Callable[[int, int], None] | None
     ) -> None:
-        self._process = process
-        self._writer = writer
+        super().__init__(connection)
+        self._adapters = adapters
         self._progress = progress
         self._ids = itertools.count()
         self._open: dict[int, asyncio.Queue[Event]] = {}
         self._questions: deque[asyncio.Future[EngineStats]] = deque()
-        self._cause: str | None = None
-        self._loaded: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
-        self._listener = asyncio.create_task(self._listen(reader))
+        self._changes: deque[_Change] = deque()
 
     @classmethod
     async def start(cls, options: LoadOptions, progress: Callable[[int, int], None] | None = None) -> "EngineClient":
         """Start a worker and wait until its model can generate. Raises `KodkodError` if it cannot load."""
-        client = cls(*await _connect(), progress)
-        try:
-            client._send(wire.Load(options, logging.getLogger("kodkod").getEffectiveLevel()))
-            await client._loaded
-        except BaseException:
-            client._kill()
-            await client.close()
-            raise
+        client = cls(await connect(_ENGINE), options.adapters, progress)
+        await client._load(wire.Load(options, logging.getLogger("kodkod").getEffectiveLevel()))
         return client
 
     @classmethod
     async def check_room(cls, options: LoadOptions, weight_bytes: int) -> None:
         """Raises `KodkodError` if the devices are missing or too small for such weights. It reads no folder."""
-        client = cls(*await _connect(), None)
+        client = cls(await connect(_ENGINE), (), None)
         try:
             client._send(wire.CheckRoom(options, weight_bytes))
             await client._loaded  # nothing is loaded, so this ends with the worker
@@ -75,8 +67,9 @@ class EngineClient:
         return self._loaded.result()
 
     @property
-    def alive(self) -> bool:
-        return self._cause is None and not self._writer.is_closing()
+    def adapters(self) -> tuple[Adapter, ...]:
+        """Those that the worker last said it applies."""
+        return self._adapters
 
     def next_id(self) -> int:
         """An id for a `Request` that no other has."""
@@ -113,53 +106,18 @@ class EngineClient:
         self._send(wire.AskStats())
         return await answer
 
-    async def wait_dead(self) -> str:
-        """Wait until the worker has exited, and say why it did."""
-        return await asyncio.shield(self._listener)
+    async def set_adapters(self, adapters: tuple[Adapter, ...]) -> None:
+        """Replace all adapters, without reading the model again. Open requests get `Failed`; later ones wait.
 
-    async def close(self) -> None:
-        """End the worker. Open requests get `Failed`."""
-        if self.alive:
-            self._cause = "The model was unloaded."
-        self._writer.transport.abort()
-        await self.wait_dead()
-
-    def _send(self, command: wire.Command) -> None:
-        # The transport buffers what the socket cannot take, and a thread of the worker is always reading.
-        if not self._writer.is_closing():
-            self._writer.write(wire.frame(command))
-
-    def _kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
-
-    async def _listen(self, reader: asyncio.StreamReader) -> str:
-        """Act on the worker's reports until it is gone, then fail everything that waits on it."""
-        try:
-            while True:
-                (size,) = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
-                self._receive(pickle.loads(await reader.readexactly(size)))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            pass
-        except Exception as error:
-            logging.getLogger(__name__).exception("A report from the engine could not be handled")
-            self._cause = f"The link to the engine failed: {error!r}"
-        finally:
-            self._writer.transport.abort()
-        try:
-            status = await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
-        except TimeoutError:
-            self._kill()
-            status = await self._process.wait()
-        cause = self._cause = self._cause or _describe_exit(status, loading=not self._loaded.done())
-        for key, queue in self._open.items():
-            queue.put_nowait(Failed(key, cause))
-        self._open.clear()
-        waiters: list[asyncio.Future[Any]] = [self._loaded, *self._questions]
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_exception(KodkodError(cause))
-        return cause
+        On a `KodkodError`, the previous adapters stay. Cancelling the caller does not stop the change, whose outcome
+        then shows in `adapters`.
+        """
+        if not self.alive:
+            raise KodkodError(await self.wait_dead())
+        change = _Change(adapters, tuple(self._open), asyncio.get_running_loop().create_future())
+        self._changes.append(change)
+        self._send(wire.SetAdapters(adapters))
+        await change.done
 
     def _receive(self, report: wire.Report) -> None:
         match report:
@@ -172,52 +130,36 @@ class EngineClient:
             case EngineStats():
                 if not (answer := self._questions.popleft()).done():
                     answer.set_result(report)
-            case wire.Log(logger, level, text):
-                logging.getLogger(logger).log(level, "%s", text)
+            case wire.Adapted():
+                self._settle(self._changes.popleft(), report)
             case wire.Progress(done, total):
                 if self._progress is not None:
                     self._progress(done, total)
             case ModelInfo():
                 if not self._loaded.done():
                     self._loaded.set_result(report)
-            case wire.Fatal(message):
-                self._cause = self._cause or message
 
+    def _settle(self, change: _Change, outcome: wire.Adapted) -> None:
+        if outcome.restarted:
+            self._fail(change.earlier, _INTERRUPTED)
+        if outcome.refusal is None:
+            self._adapters = change.adapters
+        if change.done.cancelled():
+            if outcome.refusal is not None:
+                logging.getLogger(__name__).warning("%s", outcome.refusal)
+        elif outcome.refusal is None:
+            change.done.set_result(None)
+        else:
+            change.done.set_exception(KodkodError(outcome.refusal))
 
-async def _connect() -> tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        reader, writer = await asyncio.open_connection(sock=ours)
-        try:
-            return await _spawn(theirs), reader, writer
-        except BaseException:
-            writer.close()
-            raise
+    def _fail(self, keys: Iterable[int], cause: str) -> None:
+        for key in keys:
+            if (queue := self._open.pop(key, None)) is not None:
+                queue.put_nowait(Failed(key, cause))
 
-
-async def _spawn(link: socket.socket) -> asyncio.subprocess.Process:
-    """Start the worker on this process's import path, in a session that the terminal's Ctrl-C does not reach."""
-    command = (sys.executable, "-P", "-m", _WORKER_MODULE, str(link.fileno()))
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    try:
-        return await asyncio.create_subprocess_exec(
-            *command,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=_STDERR,
-            pass_fds=[link.fileno()],
-            env={**os.environ, "PYTHONPATH": path},
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise KodkodError(f"The engine's process could not be started: {error}") from error
-
-
-def _describe_exit(status: int, *, loading: bool) -> str:
-    when = " while loading the model" if loading else ""
-    if status == -signal.SIGKILL:
-        return (
-            f"The engine's process was killed{when}, most likely because the machine ran out of memory. "
-            "Close other programs, or use a smaller model or cache_size."
-        )
-    how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-    return f"The engine's process ended{when} with {how}. Its last output, if any, is in the log."
+    def _abandon(self, cause: str) -> None:
+        self._fail(tuple(self._open), cause)
+        waiters: list[asyncio.Future[Any]] = [*self._questions, *(change.done for change in self._changes)]
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_exception(KodkodError(cause))

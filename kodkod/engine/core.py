@@ -1,22 +1,23 @@
-"""The engine: requests in, events out, a step at a time. It is synchronous and has no threads."""
+"""The engine: requests in, events out, a step at a time. It is synchronous, but compiles grammars on a thread."""
 
 import logging
 import secrets
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from kodkod.engine.checks import check_request
+from kodkod.engine.grammar import DeadEnd, Grammars, Matcher
 from kodkod.engine.models.model import Model
+from kodkod.engine.reply import Reply
 from kodkod.engine.runner import Runner
 from kodkod.engine.sampling.readout import Readout, Rows
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up
 from kodkod.engine.schedule.plan import Plan, Span
 from kodkod.engine.schedule.scheduler import Scheduler
-from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.text import TextStream
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.transfer import upload
 from kodkod.engine.types import (
@@ -25,11 +26,9 @@ from kodkod.engine.types import (
     Event,
     Failed,
     Finished,
-    FinishReason,
     LoadOptions,
     PromptScored,
     Request,
-    TokenLogprob,
 )
 from kodkod.errors import KodkodError
 
@@ -40,15 +39,8 @@ _NOT_FINITE = (
     "FP16. Download it again, or try another quantization or cache_mode."
 )
 
-
-@dataclass
-class _Job:
-    """An open request."""
-
-    sequence: Sequence
-    text: TextStream
-    end_tokens: frozenset[int]
-    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+_PATIENCE = 0.005
+"""Seconds that a step with nothing else to do waits for a grammar, before it lets the caller submit and cancel."""
 
 
 class Engine:
@@ -70,7 +62,6 @@ class Engine:
     ) -> None:
         self.info = info = model.info
         device = model.segments[-1].device
-        self._tokenizer = tokenizer
         self._known = min(tokenizer.size, info.vocab_size)
         self._overlap = device.type == "cuda" if overlap is None else overlap
         self._scheduler = Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, options.max_batch_size)
@@ -78,24 +69,28 @@ class Engine:
             self._runner = Runner(model, self._scheduler.seats, options.chunk_size, graphs)
             if device.type == "cuda":
                 # After the captures, which empty torch's memory cache, and before the sampler takes its own memory.
-                warm_up(self._scheduler.seats, info.vocab_size, self._known, device)
-            self._sampler = Sampler(self._scheduler.seats, info.vocab_size, self._known, device)
-        self._jobs: dict[int, _Job] = {}
+                warm_up(self._scheduler.seats, info.vocab_size, self._known, device, tokenizer)
+            self._sampler = Sampler(self._scheduler.seats, info.vocab_size, self._known, device, tokenizer)
+        self._grammars = Grammars(tokenizer, self._known)
+        self._compiler = ThreadPoolExecutor(1, "grammars")  # one thread, so that copies of a request compile once
+        self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}  # oldest first
+        self._replies: dict[int, Reply] = {}
         self._events: list[Event] = []
         self._in_flight: tuple[Plan, Readout | None] | None = None
 
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self._jobs or self._events)
+        return bool(self._replies or self._events or self._compiling)
 
     def stats(self) -> EngineStats:
         scheduler = self._scheduler
-        return EngineStats(len(scheduler.running), len(scheduler.waiting), scheduler.pool.free, scheduler.pool.total)
+        waiting = len(scheduler.waiting) + len(self._compiling)
+        return EngineStats(len(scheduler.running), waiting, scheduler.pool.free, scheduler.pool.total)
 
     def submit(self, request: Request) -> None:
         """Queue a request, whose id no open request has. One that cannot be served gets `Failed` from the next step."""
-        assert request.id not in self._jobs
+        assert request.id not in self._replies and request.id not in self._compiling
         try:
             check_request(request, self.info)
         except KodkodError as error:
@@ -103,20 +98,24 @@ class Engine:
             return
         if request.sampling.seed is None or request.sampling.seed == -1:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
-        end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else self._tokenizer.eos_ids)
-        job = _Job(Sequence(request, self.info.max_seq_len), TextStream(self._tokenizer, request), end_tokens)
-        self._jobs[request.id] = job
-        self._scheduler.add(job.sequence)
+        if request.constraints:
+            self._compiling[request.id] = request, self._compiler.submit(self._grammars.matcher, request.constraints)
+        else:
+            self._start(request, None)
 
     def cancel(self, request_id: int) -> None:
         """Drop a request and free its pages. It gets no more events. An id that is not open is ignored."""
-        if (job := self._jobs.pop(request_id, None)) is not None:
-            self._scheduler.remove(job.sequence)
+        if (reply := self._replies.pop(request_id, None)) is not None:
+            self._scheduler.remove(reply.sequence)
+        elif request_id in self._compiling:
+            self._compiling.pop(request_id)[1].cancel()
         self._events = [event for event in self._events if event.id != request_id]
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
         """Advance the open requests. It raises only if the engine cannot go on."""
+        if self._compiling:
+            self._start_compiled()
         plan = self._scheduler.plan()
         logits = None
         if plan.spans:
@@ -136,15 +135,35 @@ class Engine:
         events, self._events = self._events, []
         return events
 
+    def _start_compiled(self) -> None:
+        for request, matcher in list(self._compiling.values()):
+            if not self._replies:
+                wait([matcher], _PATIENCE)
+            if not matcher.done():
+                return
+            del self._compiling[request.id]
+            self._start(request, matcher)
+
+    def _start(self, request: Request, matcher: Future[Matcher] | None) -> None:
+        try:
+            compiled = None if matcher is None else matcher.result()
+            reply = Reply(request, self.info.max_seq_len, self._grammars.vocabulary, compiled)
+        except Exception as error:
+            self._events.append(_failure(request.id, error))
+        else:
+            self._replies[request.id] = reply
+            self._scheduler.add(reply.sequence)
+
     def _sample(self, plan: Plan, logits: Tensor) -> Readout | None:
         """Launch the work on a step's logits. Rows whose sequence has just ended keep their place, and are ignored."""
         owned = [(span, self._scheduler.owner(span)) for span in plan.spans]
         if not len(logits) or all(sequence is None for _, sequence in owned):
             return None
-        parts = []
+        parts, states = [], None
         if sampled := [sequence for span, sequence in owned if span.samples]:
-            parts.append(self._sampler.sample(logits[: len(sampled)], sampled))
-            self._runner.carry(parts[0])
+            tokens, states = self._sampler.sample(logits[: len(sampled)], sampled)
+            parts.append(tokens)
+            self._runner.carry(tokens)
         targets: list[int] = []
         wanted: list[int] = []
         for span, sequence in owned:
@@ -155,7 +174,7 @@ class Engine:
                 wanted.append(sequence.request.logprobs or 0)
         if targets:
             parts.append(upload(targets, torch.int32, logits.device))
-        return Readout(logits, parts[0] if len(parts) == 1 else torch.cat(parts), max(wanted, default=None))
+        return Readout(logits, parts[0] if len(parts) == 1 else torch.cat(parts), max(wanted, default=None), states)
 
     def _digest(self) -> None:
         """Wait for the step in flight, and turn its results into events."""
@@ -166,54 +185,40 @@ class Engine:
         sampled, scored = 0, sum(span.samples for span in plan.spans)
         for span in plan.spans:
             if (sequence := self._scheduler.owner(span)) is not None:
-                job = self._jobs[sequence.request.id]
+                reply = self._replies[sequence.request.id]
                 try:
-                    self._advance(job, span, rows, sampled, range(scored, scored + len(span.scored)))
+                    self._advance(reply, span, rows, sampled, range(scored, scored + len(span.scored)))
                 except Exception as error:
-                    self._fail(job, error)
+                    self._end(_failure(sequence.request.id, error))
             sampled += span.samples
             scored += len(span.scored)
 
-    def _advance(self, job: _Job, span: Span, rows: Rows, sampled: int, scored: range) -> None:
+    def _advance(self, reply: Reply, span: Span, rows: Rows, sampled: int, scored: range) -> None:
         """Apply one span's results: row `sampled` if it samples, and the rows `scored`."""
-        sequence, request = job.sequence, job.sequence.request
+        sequence, request = reply.sequence, reply.sequence.request
         if (span.samples and not rows.finite[sampled]) or not all(rows.finite[scored.start : scored.stop]):
             raise KodkodError(_NOT_FINITE)
         self._scheduler.settle(span)
-        if request.score_prompt and not sequence.generated:
-            job.prompt_logprobs += [rows.logprob(row, request.logprobs or 0) for row in scored]
+        if reply.prompt_logprobs is not None:
+            reply.prompt_logprobs += [rows.logprob(row, request.logprobs or 0) for row in scored]
             if span.end == len(request.prompt):
-                self._events.append(PromptScored(request.id, tuple(job.prompt_logprobs)))
+                self._events.append(PromptScored(request.id, tuple(reply.prompt_logprobs)))
+                reply.prompt_logprobs = None
         if span.samples:
-            token = rows.tokens[sampled]
-            sequence.tokens.append(token)
-            if token in job.end_tokens:
-                return self._finish(job, "stop")
+            sequence.tokens.append(rows.tokens[sampled])
+            if rows.states:
+                sequence.states[len(sequence.tokens)] = rows.states[sampled]
             logprob = None if request.logprobs is None else rows.logprob(sampled, request.logprobs)
-            self._events += job.text.push(token, logprob)
-            if job.text.stopped:
-                return self._finish(job, "stop")
-        if span.end + span.samples == sequence.limit:
-            self._finish(job, "length")
+            self._events += reply.take(rows.tokens[sampled], logprob)
+            if len(sequence.tokens) <= span.end:  # tokens were taken back
+                self._scheduler.rewind(sequence, span.end)
+        elif span.end == sequence.limit:
+            self._events += reply.close()
+        if reply.finished is not None:
+            self._end(reply.finished)
 
-    def _finish(self, job: _Job, reason: FinishReason) -> None:
-        sequence = job.sequence
-        self._events += job.text.flush()
-        self._end(job, Finished(sequence.request.id, reason, sequence.generated, sequence.cached_tokens or 0))
-
-    def _fail(self, job: _Job, error: Exception) -> None:
-        if isinstance(error, KodkodError):
-            message = str(error)
-        elif isinstance(error, torch.OutOfMemoryError):
-            message = "The GPU ran out of memory. Load the model with a smaller chunk_size or cache_size."
-        else:
-            logger.error("A request failed", exc_info=error)
-            message = f"Generation failed: {type(error).__name__}: {error}"
-        self._end(job, Failed(job.sequence.request.id, message))
-
-    def _end(self, job: _Job, event: Finished | Failed) -> None:
-        del self._jobs[event.id]
-        self._scheduler.remove(job.sequence)
+    def _end(self, event: Finished | Failed) -> None:
+        self._scheduler.remove(self._replies.pop(event.id).sequence)
         self._events.append(event)
 
     def _recover(self, plan: Plan, error: Exception) -> None:
@@ -224,4 +229,13 @@ class Engine:
             logger.warning("A step failed, so its requests will be tried one by one: %s", error)
             self._scheduler.retry_alone(plan)
         elif (sequence := self._scheduler.owner(plan.spans[0])) is not None:
-            self._fail(self._jobs[sequence.request.id], error)
+            self._end(_failure(sequence.request.id, error))
+
+
+def _failure(request_id: int, error: Exception) -> Failed:
+    if isinstance(error, KodkodError):
+        return Failed(request_id, str(error), own_fault=isinstance(error, DeadEnd))
+    if isinstance(error, torch.OutOfMemoryError):
+        return Failed(request_id, "The GPU ran out of memory. Load the model with a smaller chunk_size or cache_size.")
+    logger.error("A request failed", exc_info=error)
+    return Failed(request_id, f"Generation failed: {type(error).__name__}: {error}")

@@ -1,14 +1,17 @@
-"""Models from the Hugging Face Hub, through its own cache. Free of torch."""
+"""The Hugging Face Hub: models through its own cache, and listings and bytes for downloads. Free of torch."""
 
 import errno
 import glob
 import logging
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from kodkod.engine.folder import check_folder, check_listing, check_quantization, is_weights, read_json
 from kodkod.engine.models.families import read_architecture
@@ -27,8 +30,21 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_WORK_FILES = ("cal_data.safetensors", "hidden_states.safetensors")  # left by the EXL2 converter
+WORK_FILES = ("cal_data.safetensors", "hidden_states.safetensors")  # left by the EXL2 converter
 _LISTING_SECONDS = 15
+_STALL_SECONDS = 60
+_LONGEST_RANGE = 8 << 30  # the Hub's file servers refuse to send the largest files in one reply
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """A file of one commit."""
+
+    name: str
+    size: int
+    url: str
+    sha256: str | None  # given for large files
+    git_id: str | None  # given for the others
 
 
 def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None] | None = None) -> Path:
@@ -63,8 +79,80 @@ def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None]
     return folder
 
 
+def list_files(repo_id: str, revision: str | None, token: str | None) -> list[RemoteFile]:
+    """The files of the commit that the revision names now. Raises the client's errors, for `explain`."""
+    api = huggingface_hub.HfApi(token=token)
+    commit = api.model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS).sha or revision
+    return [
+        RemoteFile(
+            entry.path,
+            entry.lfs.size if entry.lfs else entry.size,
+            huggingface_hub.hf_hub_url(repo_id, entry.path, revision=commit),
+            sha256=_hex(entry.lfs.sha256, 64) if entry.lfs else None,
+            git_id=None if entry.lfs else _hex(entry.blob_id, 40),
+        )
+        for entry in api.list_repo_tree(repo_id, revision=commit, recursive=True)
+        if isinstance(entry, huggingface_hub.hf_api.RepoFile)
+    ]
+
+
+def read_file(file: RemoteFile, start: int, token: str | None) -> Generator[tuple[int, bytes], None, None]:
+    """Pieces of a file with their offsets. They begin at `start`, or at 0 if the server ignores ranges.
+
+    The client's own downloads start again after an interruption, so only its session is used. That drops the token
+    when a redirect leads to another host.
+    """
+    headers = build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
+    if file.size - start > _LONGEST_RANGE:
+        headers["Range"] = f"bytes={start}-{start + _LONGEST_RANGE - 1}"
+    elif start:
+        headers["Range"] = f"bytes={start}-"
+    session = huggingface_hub.get_session()
+    with session.stream("GET", file.url, headers=headers, timeout=_STALL_SECONDS, follow_redirects=True) as response:
+        hf_raise_for_status(response)
+        offset = start if response.status_code == 206 else 0
+        if offset and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+            raise ConnectionError("the server sent another part of the file than was asked for")
+        for piece in response.iter_bytes():
+            yield offset, piece
+            offset += len(piece)
+
+
+def is_lasting(error: Exception) -> bool:
+    """Whether asking again would be of no use."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code < 500 and error.response.status_code not in (408, 429)
+    return isinstance(error, errors.OfflineModeIsEnabled)
+
+
+def explain(error: Exception, repo_id: str, where: str, token: str | None) -> KodkodError:
+    """For an error of `list_files` or `read_file`."""
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.RevisionNotFoundError):
+        message = f"{where} does not exist. Check the revision's spelling.{branches(repo_id, token)}"
+    elif isinstance(error, errors.GatedRepoError):
+        message = f"{repo_id} is gated. Accept its terms at https://huggingface.co/{repo_id}, then give a token."
+    elif status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        message = (
+            f"Hugging Face has no such model as {where}, or denies access. "
+            "Check the spelling; for a private model, give a token that may read it."
+        )
+    elif isinstance(error, errors.OfflineModeIsEnabled):
+        message = f"{where} cannot be downloaded while HF_HUB_OFFLINE is set. Unset it."
+    else:
+        message = (
+            f"{where} could not be downloaded: {_cause(error)}. Check the connection and try again; "
+            "it goes on from where it stopped."
+        )
+    return KodkodError(message)
+
+
+def _hex(digest: str | None, length: int) -> str | None:
+    return digest if re.fullmatch(f"[0-9a-f]{{{length}}}", digest or "") else None  # gated models mask theirs
+
+
 def _weights(names: list[str]) -> list[str]:
-    weights = [name for name in names if is_weights(name) and name not in _WORK_FILES]
+    weights = [name for name in names if is_weights(name) and name not in WORK_FILES]
     # Mistral's repositories hold every weight a second time, under its own names.
     return [name for name in weights if not name.startswith("consolidated")] or weights
 
@@ -77,9 +165,9 @@ def _least_memory(config: Mapping[str, Any], file_bytes: int) -> int:
 
 def _check_repository(repo_id: str, where: str, names: list[str]) -> None:
     try:
-        check_listing(where, [name for name in names if name not in _WORK_FILES] or ["README.md"])
+        check_listing(where, [name for name in names if name not in WORK_FILES] or ["README.md"])
     except KodkodError as error:
-        raise KodkodError(f"{error}{_branches(repo_id)}") from None
+        raise KodkodError(f"{error}{branches(repo_id)}") from None
     for needed in ("config.json", "tokenizer.json"):
         if needed not in names:
             raise KodkodError(
@@ -117,13 +205,13 @@ def _cached(repo_id: str, revision: str | None) -> Path | None:
     return Path(config).parent
 
 
-def _branches(repo_id: str) -> str:
+def branches(repo_id: str, token: str | None = None) -> str:
     """A sentence to add to a refusal. Empty if there is only main, or if the Hub does not say."""
     try:
-        branches = sorted(branch.name for branch in huggingface_hub.HfApi().list_repo_refs(repo_id).branches)
+        names = sorted(branch.name for branch in huggingface_hub.HfApi(token=token).list_repo_refs(repo_id).branches)
     except Exception:
         return ""
-    return f" Its branches are: {', '.join(branches)}." if set(branches) - {"main"} else ""
+    return f" Its branches are: {', '.join(names)}." if set(names) - {"main"} else ""
 
 
 def _explain(error: Exception, repo_id: str, where: str) -> KodkodError:
@@ -135,7 +223,7 @@ def _explain(error: Exception, repo_id: str, where: str) -> KodkodError:
             "then run 'hf auth login' or set HF_TOKEN."
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return KodkodError(f"{where} does not exist. Check the revision's spelling.{_branches(repo_id)}")
+        return KodkodError(f"{where} does not exist. Check the revision's spelling.{branches(repo_id)}")
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if status in (401, 403, 404):
         return KodkodError(

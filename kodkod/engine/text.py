@@ -1,12 +1,13 @@
 """From sampled tokens to text that is safe to send: whole characters, and no piece of a stop string."""
 
 import codecs
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Output, Request, TokenLogprob
 
-_LONGEST_PARTIAL_CHARACTER = 3  # bytes, and so tokens
+LONGEST_PARTIAL_CHARACTER = 3  # bytes, and so tokens
 
 
 @dataclass(slots=True)
@@ -25,26 +26,37 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
-        self.stopped = False  # a stop string was found
+        self.stopped: str | None = None  # the stop string that was found
         self._tokenizer = tokenizer
         self._request = request
         self._stops = [stop for stop in request.stop_strings if stop]
         self._initials = {stop[0] for stop in self._stops}
         self._held: list[_Piece] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # A prompt given as ids may end inside a character.
-        self._decoder.decode(b"".join(map(tokenizer.token_bytes, request.prompt[-_LONGEST_PARTIAL_CHARACTER:])))
+        # A prompt given as ids may end inside a character, which a constrained reply cannot complete.
+        if not request.constraints:
+            self._decoder.decode(b"".join(map(tokenizer.token_bytes, request.prompt[-LONGEST_PARTIAL_CHARACTER:])))
 
-    def push(self, token: int, logprob: TokenLogprob | None = None) -> list[Output]:
-        """Take the next token, and return what can now be sent."""
-        text = self._decoder.decode(self._tokenizer.token_bytes(token))
+    def push(
+        self,
+        token: int,
+        logprob: TokenLogprob | None = None,
+        data: bytes | None = None,
+        may_stop: Callable[[int], bool] | None = None,
+    ) -> list[Output]:
+        """Take the next token, which adds `data` or else all of its bytes, and return what can now be sent.
+
+        `may_stop` can overrule a stop string. It is told how many bytes have come since the string began.
+        """
+        text = self._decoder.decode(self._tokenizer.token_bytes(token) if data is None else data)
         if text and not self._held and self._initials.isdisjoint(text):  # as for most tokens
             return [Output(self._request.id, text, (token,), () if logprob is None else (logprob,))]
         self._held.append(_Piece(token, logprob, text))
-        text = "".join(piece.text for piece in self._held)
-        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return self._release_before(min(matches))
+        new, text = len(text), "".join(piece.text for piece in self._held)
+        for at, stop in sorted(_new_matches(text, new, self._stops)):
+            if may_stop is None or may_stop(len(text[at:].encode()) + len(self._decoder.getstate()[0])):
+                self.stopped = stop
+                return self._release_before(at)
         safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
         count = end = 0
         for index, piece in enumerate(self._held):
@@ -85,6 +97,15 @@ class TextStream:
             )
             for group in groups
         ]
+
+
+def _new_matches(text: str, new: int, stops: list[str]) -> Iterator[tuple[int, str]]:
+    """Each stop string that ends in the last `new` characters of `text`, after the place where it starts."""
+    for stop in stops:
+        at = text.find(stop, max(0, len(text) - new - len(stop) + 1))
+        while at >= 0:
+            yield at, stop
+            at = text.find(stop, at + 1)
 
 
 def _start_of_partial(text: str, stop: str) -> int:

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,20 +44,28 @@ class Tokenizer:
 
         decoder = self._backend.decoder
         self._decoders = set(_component_types(json.loads(decoder.__getstate__()))) if decoder else set()
-        self._added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {token: entry.content for token, entry in added.items()}
+        self.added_ids: frozenset[int] = frozenset(added)
+        named = self.special_tokens.values()
+        self.special_ids: frozenset[int] = frozenset(
+            token for token, entry in added.items() if entry.special or entry.content in named
+        )
         self._alphabet = _byte_alphabet()
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
-        """The ids of `text`, in which special tokens are parsed. `add_bos=None` follows the tokenizer's habit.
+    def encode(self, text: str, add_bos: bool | None = None, *, parse_special: bool = True) -> list[int]:
+        """The ids of `text`. `add_bos=None` follows the tokenizer's habit.
 
+        Without `parse_special`, the text of a special token is encoded like any other text.
         The result never opens with two BOS tokens, and a model that has no BOS token gets none.
         """
         if not text.isascii():
             # JSON can carry half of a surrogate pair, which the backend refuses.
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        backend = self._backend if parse_special else self._plain_backend
         # Only the batch methods release the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         width, start = len(self._bos), 0
         while width and ids[start : start + width] == self._bos:
             start += width
@@ -64,9 +73,10 @@ class Tokenizer:
             return self._bos + ids[start:]
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, special tokens included."""
-        text: str = self._backend.decode_batch([list(ids)], skip_special_tokens=False)[0]
+    def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
+        """The text of `ids`."""
+        kept = [token for token in ids if token not in self.special_ids] if skip_special else list(ids)
+        text: str = self._backend.decode_batch([kept], skip_special_tokens=False)[0]
         return text
 
     def token_bytes(self, token: int) -> bytes:
@@ -77,14 +87,33 @@ class Tokenizer:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
+    @cached_property
+    def _plain_backend(self) -> tokenizers.Tokenizer:
+        """A second backend on the same model, because the library's switch is shared by all threads."""
+        import tokenizers
+
+        backend = tokenizers.Tokenizer(self._backend.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if (component := getattr(self._backend, stage)) is not None:
+                setattr(backend, stage, component)
+        added = sorted(self._backend.get_added_tokens_decoder().items())
+        for token, entry in added:
+            entry.special = token in self.special_ids
+        backend.add_tokens([entry for _, entry in added])
+        backend.encode_special_tokens = True
+        return backend
+
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)
         if piece is None:
             return b""
         if "ByteLevel" in self._decoders:
-            if token in self._added or not all(char in self._alphabet for char in piece):
-                return self._added.get(token, piece).encode()
-            return bytes(self._alphabet[char] for char in piece)
+            if token in self._added:
+                return self._added[token].encode()
+            try:
+                return bytes(map(self._alphabet.__getitem__, piece))
+            except KeyError:
+                return piece.encode()
         if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes([int(byte[1], 16)])
         # Decoders drop the space before a text's first token, so look at the second of two.

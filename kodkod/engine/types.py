@@ -13,8 +13,12 @@ PAGE_SIZE = 64
 MAX_SCORED_ROWS = 256
 """Prompt tokens that may ask for logits in one step, which bounds the memory that scoring a prompt takes."""
 
+ANSWER_GAP = 4
+"""Newlines after a reasoning block that are layout. A constrained answer is exactly what follows them."""
+
 KernelChoice = Literal["auto", "tuned", "portable", "reference"]
 FinishReason = Literal["stop", "length"]
+EndCause = Literal["stop_token", "stop_string", "max_new_tokens", "loop_detected"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,14 @@ class CacheMode:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """A PEFT LoRA folder, and what its own scale is multiplied by."""
+
+    folder: Path
+    scaling: float = 1.0
+
+
+@dataclass(frozen=True)
 class LoadOptions:
     """Which model to load, and how. `None` and empty values mean that the loader decides."""
 
@@ -57,6 +69,7 @@ class LoadOptions:
     gpu_split_auto: bool = True
     autosplit_reserve: tuple[float, ...] = (96.0,)  # MB per device
     kernels: KernelChoice = "auto"
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,52 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int | None = None
+    penalty_range: int = 0  # latest tokens that the three penalties see; 0 is all of them
+    penalty_decay: int = 0  # tokens before the range, over which the penalties fade to nothing
+    banned_tokens: tuple[int, ...] = ()
+    allowed_tokens: tuple[int, ...] = ()  # empty allows all
+    temperature_last: bool = False
+    typical: float = 1.0
+    tfs: float = 1.0
+    top_a: float = 0.0
+    top_n_sigma: float = 0.0
+    min_temp: float = 1.0  # dynamic temperature replaces `temperature` when max_temp is above min_temp
+    max_temp: float = 1.0
+    temp_exponent: float = 1.0
+    smoothing_factor: float = 0.0
+    smoothing_curve: float = 1.0
+    skew: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_range: int = 0  # 0 is the whole context
+    dry_sequence_breakers: tuple[str, ...] = ()
+    mirostat: bool = False  # version 2
+    mirostat_tau: float = 1.5
+    mirostat_eta: float = 0.3
+    adaptive_target: float | None = None  # a probability
+    adaptive_decay: float = 0.9
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A language that the reply must belong to. A JSON schema is given as JSON text."""
+
+    kind: Literal["json_schema", "regex", "gbnf", "lark"]
+    source: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The block in which a model thinks. Constraints apply after it."""
+
+    start: str
+    end: str
+    open: bool  # the prompt ends inside the block; otherwise the reply may begin with `start`
+    budget: int | None = None  # tokens of thought, after which `budget_message` and `end` are forced
+    budget_message: str = ""
 
 
 @dataclass(frozen=True)
@@ -97,6 +156,12 @@ class Request:
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report for each token; None reports no logprobs at all
     score_prompt: bool = False  # report logprobs for the prompt's tokens too
+    min_tokens: int = 0
+    banned_strings: tuple[str, ...] = ()
+    token_healing: bool = False
+    loop_window: int = 0  # the reply ends when this many of its last tokens only repeat; 0 is off
+    constraints: tuple[Constraint, ...] = ()  # all of them hold
+    reasoning: Reasoning | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +199,8 @@ class Finished:
     reason: FinishReason
     completion_tokens: int
     cached_tokens: int  # prompt tokens that the prefix cache supplied
+    cause: EndCause | None = None
+    stop_text: str | None = None  # the stop string, or the end token's text
 
 
 @dataclass(frozen=True)
@@ -142,6 +209,7 @@ class Failed:
 
     id: int
     message: str
+    own_fault: bool = False  # the request's, so sending it again will not help
 
 
 Event = PromptScored | Output | Finished | Failed

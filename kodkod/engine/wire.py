@@ -7,7 +7,7 @@ import pickle
 import struct
 from dataclasses import dataclass
 
-from kodkod.engine.types import EngineStats, Event, LoadOptions, ModelInfo, Request
+from kodkod.engine.types import Adapter, EngineStats, Event, LoadOptions, ModelInfo, Request
 
 HEADER = struct.Struct("<Q")
 
@@ -44,6 +44,19 @@ class AskStats:
 
 
 @dataclass(frozen=True)
+class SetAdapters:
+    """Answered in order, with an `Adapted`."""
+
+    adapters: tuple[Adapter, ...]
+
+
+@dataclass(frozen=True)
+class Adapted:
+    refusal: str | None  # why the previous adapters stay
+    restarted: bool  # the engine has forgotten the requests that came before
+
+
+@dataclass(frozen=True)
 class Progress:
     done: int
     total: int
@@ -68,10 +81,10 @@ class Fatal:
     message: str
 
 
-Command = Load | CheckRoom | Submit | Cancel | AskStats
-Report = Progress | ModelInfo | Log | Stepped | EngineStats | Fatal
+Report = Progress | ModelInfo | Stepped | EngineStats | Adapted
+"""What the engine's worker sends, besides the `Log` and `Fatal` of any worker."""
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return HEADER.pack(len(body)) + body

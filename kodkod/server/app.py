@@ -1,80 +1,80 @@
-"""The ASGI application: routes, authentication, errors in one shape, and the request log."""
+"""The ASGI application: its routes, the gates in front of them, and errors in one shape."""
 
-import logging
-import time
-from dataclasses import dataclass
-from urllib.parse import quote
+from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kodkod.server.api.openai.routes import openai_routes
+from kodkod.errors import KodkodError
+from kodkod.server.api.openai.embeddings import embedding_routes
+from kodkod.server.api.openai.routes import generation_routes
+from kodkod.server.api.services import Services
+from kodkod.server.api.tabby.downloads import download_routes
+from kodkod.server.api.tabby.listings import listing_routes
+from kodkod.server.api.tabby.loading import embedding_load_routes, load_routes, lora_routes
+from kodkod.server.api.tabby.status import status_routes
+from kodkod.server.api.tabby.switches import switch_routes
+from kodkod.server.api.tabby.tokens import token_routes
 from kodkod.server.auth import KeyFile, RequireKey
-from kodkod.server.errors import ApiError
-from kodkod.server.host import Host
+from kodkod.server.errors import ApiError, own_fault
+from kodkod.server.origins import guard_origins
+from kodkod.server.request_log import LogRequests
 
-logger = logging.getLogger(__name__)
+_FOR_ANY_KEY = (generation_routes, embedding_routes, status_routes, listing_routes, token_routes)
+_FOR_THE_ADMIN = (load_routes, lora_routes, embedding_load_routes, switch_routes, download_routes)
+_FIELDS_OF_TEXT = ("messages", "text", "tools", "functions")
+_LONGEST_SUMMARY = 300
 
 
-def create_app(host: Host, key_file: KeyFile | None, ping_interval: float) -> FastAPI:
+def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
     """Without a key file, authentication is off."""
-    app = FastAPI(openapi_url=None)
-    app.include_router(openai_routes(host, ping_interval))
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        if problem := host.problem:
-            issue = {"time": host.changed_at.isoformat(), "description": problem}
-            return JSONResponse({"status": "unhealthy", "issues": [issue]}, 503)
-        return JSONResponse({"status": "healthy", "issues": []})
-
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
-    if key_file:
-        app.add_middleware(RequireKey, file=key_file)
-    app.add_middleware(LogRequests)
+    app, settings = FastAPI(openapi_url=None), services.settings
+    admin_routers = [make(services) for make in _FOR_THE_ADMIN]
+    for router in [make(services) for make in _FOR_ANY_KEY] + admin_routers:
+        app.include_router(router)
+    for kind in (ApiError, KodkodError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, partial(_error_response, settings.send_tracebacks))
+    app.add_middleware(RequireKey, file=key_file, admin_paths=_paths(admin_routers))
+    guard_origins(app, settings.allowed_origins, key_file is not None)
+    app.add_middleware(LogRequests, settings=settings)
     return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+def _paths(routers: list[APIRouter]) -> frozenset[str]:
+    paths = frozenset(route.path for router in routers for route in router.routes if isinstance(route, APIRoute))
+    assert not any("{" in path for path in paths), "the gate compares whole paths"
+    return paths
+
+
+async def _error_response(send_traceback: bool, request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
-        headers = error.headers
-        routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
-        error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}. There are {routes}.")
+        headers, error = error.headers, _no_route(request, error)
     elif isinstance(error, ClientDisconnect):
         error = ApiError(499, "The client left.")
+    elif isinstance(error, KodkodError):
+        error = ApiError(400, str(error))
     elif not isinstance(error, ApiError):
         headers = {"Connection": "close"}  # uvicorn drops the connection once it has logged the traceback
-        error = ApiError(500, "The server met a fault of its own. Its log has the details.")
-    # Only the code and the field are logged, since a message may quote the user's text.
-    request.scope["state"].setdefault("summary", " ".join(quote(part) for part in (error.code, error.param) if part))
+        error = own_fault(error, send_traceback)
+    request.scope["state"].setdefault("summary", _summary(error))
     response = error.response()
     response.headers.update(headers or {})
     return response
 
 
-@dataclass(frozen=True)
-class LogRequests:
-    """Middleware that logs a line as each request ends, with the `summary` that its handler left in the state."""
+def _summary(error: ApiError) -> str:
+    """For the log, since some clients show only the status. A message that may quote the user's text is left out."""
+    if error.code == "invalid_constraint" or (error.code is None and error.param in _FIELDS_OF_TEXT):
+        return " ".join(filter(None, (error.code, error.param)))
+    return repr(str(error)[:_LONGEST_SUMMARY])
 
-    app: ASGIApp
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, state = time.monotonic(), 500, scope.setdefault("state", {})
-
-        async def watch(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self.app(scope, receive, watch)
-        finally:
-            if scope["path"] != "/health":  # probes would drown the rest
-                summary = f": {state['summary']}" if state.get("summary") else ""
-                elapsed = time.monotonic() - started
-                logger.info("%s %s %d in %.2f s%s", scope["method"], quote(scope["path"]), status, elapsed, summary)
+def _no_route(request: Request, error: HTTPException) -> ApiError:
+    if request.url.path.startswith(("/api/v1/", "/api/extra/", "/api/latest/")):
+        message = "KoboldAI's routes are not supported yet. Set the client to TabbyAPI or to an OpenAI-compatible API."
+        return ApiError(404, message, code="not_supported")
+    routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models; docs/api.md lists the others"
+    return ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}. There are {routes}.")

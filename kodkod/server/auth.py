@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kodkod.errors import KodkodError
@@ -17,18 +18,13 @@ from kodkod.server.errors import ApiError
 logger = logging.getLogger(__name__)
 
 KEY_FILE = Path("api_tokens.yml")
-OPEN_PATHS = frozenset({"/health"})
+OPEN_PATHS = frozenset({"/health", "/.well-known/serviceinfo"})
 
 
 @dataclass(frozen=True)
 class Keys:
     api: tuple[str, ...]
     admin: tuple[str, ...]
-
-    def admit(self, offered: bytes) -> bool:
-        # A list, so that every key is compared whichever of them matches.
-        matches = [hmac.compare_digest(offered, key.encode()) for key in self.api + self.admin]
-        return any(matches)
 
 
 class KeyFile:
@@ -78,21 +74,56 @@ def _read(path: Path) -> Keys:
 
 @dataclass(frozen=True)
 class RequireKey:
-    """Middleware that refuses all but the open paths without a key, so that a new route cannot be left unguarded."""
+    """Middleware that refuses all but the open paths without a key, so that a new route cannot be left unguarded.
+
+    Without a file, authentication is off and every caller is the admin.
+    """
 
     app: ASGIApp
-    file: KeyFile
+    file: KeyFile | None
+    admin_paths: frozenset[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        offered = _offered_key(Headers(scope=scope))
-        if scope["path"] in OPEN_PATHS or self.file.keys().admit(offered.encode("latin-1")):
-            await self.app(scope, receive, send)
-            return
-        problem = "The API key is wrong" if offered else "No API key was sent"
-        message = f"{problem}. Send a key from {self.file.path.name} in the header 'Authorization: Bearer KEY'."
-        await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
+        state = scope.setdefault("state", {})
+        state["admin"] = self.file is None
+        if self.file is not None and scope["path"] not in OPEN_PATHS:
+            keys, headers = self.file.keys(), Headers(scope=scope)
+            state["admin"] = _is_among(_offered(headers, "x-admin-key", "x-api-key"), keys.admin)
+            check = _admin_refusal if scope["path"] in self.admin_paths else _api_refusal
+            if (refusal := check(headers, keys, self.file.path.name)) is not None:
+                await refusal.response()(scope, receive, send)
+                return
+        await self.app(scope, receive, send)
 
 
-def _offered_key(headers: Headers) -> str:
+def is_admin(request: Request) -> bool:
+    """Whether the caller may see everything in lists, and swap the model by naming another."""
+    return bool(request.state.admin)
+
+
+def _api_refusal(headers: Headers, keys: Keys, file: str) -> ApiError | None:
+    if _is_among(offered := _offered(headers, "x-api-key"), keys.api + keys.admin):
+        return None
+    problem = "The API key is wrong" if offered else "No API key was sent"
+    message = f"{problem}. Send a key from {file} in the header 'Authorization: Bearer KEY'."
+    return ApiError(401, message, code="invalid_api_key")
+
+
+def _admin_refusal(headers: Headers, keys: Keys, file: str) -> ApiError | None:
+    if _is_among(_offered(headers, "x-admin-key"), keys.admin):
+        return None
+    message = f"This route needs the admin key. Send admin_key from {file} in the header 'Authorization: Bearer KEY'."
+    return ApiError(401, message, code="admin_key_required")
+
+
+def _offered(headers: Headers, *names: str) -> str:
+    """The key in the first of these headers that has one, or else the bearer's."""
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
-    return headers.get("x-api-key") or (credentials.strip() if scheme.lower() == "bearer" else "")
+    bearer = credentials.strip() if scheme.lower() == "bearer" else ""
+    return next(filter(None, map(headers.get, names)), bearer)
+
+
+def _is_among(offered: str, keys: tuple[str, ...]) -> bool:
+    # A list, so that every key is compared whichever of them matches.
+    matches = [hmac.compare_digest(offered.encode("latin-1"), key.encode()) for key in keys]
+    return any(matches)

@@ -1,14 +1,19 @@
 """The work behind one HTTP request: checked when it is built, then run as a stream of deltas."""
 
+import logging
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 
-from kodkod.engine.types import Failed, Finished, Output, Request
+from kodkod.engine.types import Failed, Finished, Output, Request, Sampling
 from kodkod.server.chat.deltas import Choice, Delta
+from kodkod.server.chat.split_choice import SplitChoice
+from kodkod.server.chat.splitter import Markup
 from kodkod.server.errors import ApiError
-from kodkod.server.host import Model
+from kodkod.server.model import Model
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,16 @@ class Prompt:
 class Generation:
     """`copies` choices for each prompt, numbered prompt by prompt. `pattern` supplies all but id and prompt."""
 
-    def __init__(self, model: Model, prompts: Sequence[Prompt], pattern: Request, copies: int, param: str) -> None:
+    def __init__(
+        self,
+        model: Model,
+        prompts: Sequence[Prompt],
+        pattern: Request,
+        copies: int,
+        param: str,
+        markup: Markup | None = None,
+        legacy_calls: bool = False,
+    ) -> None:
         for prompt in prompts:
             _check_length(len(prompt.tokens), pattern.max_tokens, model.engine.info.max_seq_len, param)
         self.model = model
@@ -28,41 +42,81 @@ class Generation:
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
         self.scored = pattern.logprobs is not None
-        self._prompts, self._pattern, self._copies = prompts, pattern, copies
+        self.legacy_calls = legacy_calls
+        self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
         self._generated = [0] * self.choice_count
         self._started = time.monotonic()
-        self._first_output: float | None = None
+        self._first_event: float | None = None
+        self._first_tokens = 0  # those that the prompt's time paid for
+        self._ended: float | None = None
+        self._any_finished = False
         self._outcome = "cancelled"
+        if model.settings.log_generation_params:
+            logger.info("Parameters: %s", ", ".join(_changes(pattern)) or "the defaults")
+        if model.settings.log_prompt:
+            for prompt in prompts:
+                logger.info("Prompt: %r", model.tokenizer.decode(prompt.tokens))
 
     @property
     def completion_tokens(self) -> int:
         return sum(self._generated)
 
+    @property
+    def prompt_time(self) -> float:
+        """Seconds to the first token, with any wait in the queue."""
+        return 0 if self._first_event is None else self._first_event - self._started
+
+    @property
+    def completion_time(self) -> float:
+        return 0 if self._first_event is None else (self._ended or time.monotonic()) - self._first_event
+
+    @property
+    def prompt_rate(self) -> float:
+        return _rate(self.prompt_tokens - self.cached_tokens, self.prompt_time)
+
+    @property
+    def completion_rate(self) -> float:
+        return _rate(self.completion_tokens - self._first_tokens, self.completion_time)
+
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Closing this cancels what is unfinished, and so does the failure of any one choice."""
         engine = self.model.engine
         requests = [self._request(index) for index in range(self.choice_count)]
-        choices = {}
-        for index, request in enumerate(requests):
-            echo = self._prompts[index // self._copies].echo
-            choices[request.id] = index, Choice(index, self.model.tokenizer, request.prompt, echo)
-        reasons = set()
-        async with aclosing(engine.generate(requests)) as events:
-            async for event in events:
-                index, choice = choices[event.id]
-                if isinstance(event, Failed):
-                    self._outcome = f"failed: {event.message}"
-                    raise ApiError(500 if engine.alive else 503, event.message, code="generation_failed")
-                if isinstance(event, Output):
-                    self._first_output = self._first_output or time.monotonic()
-                    self._generated[index] += len(event.tokens)
-                elif isinstance(event, Finished):
-                    reasons.add(event.reason)
-                    self._generated[index] = event.completion_tokens
-                    self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
-                for delta in choice.deltas(event):
-                    yield delta
-        self._outcome = "/".join(sorted(reasons))
+        choices = {request.id: (index, self._choice(index)) for index, request in enumerate(requests)}
+        texts: list[list[str]] = [[] for _ in requests] if self.model.settings.log_prompt else []
+        reasons: set[str] = set()
+        try:
+            async with aclosing(engine.generate(requests)) as events:
+                async for event in events:
+                    index, choice = choices[event.id]
+                    if isinstance(event, Output):
+                        self._generated[index] += len(event.tokens)
+                        if texts:
+                            texts[index].append(event.text)
+                    elif isinstance(event, Finished):
+                        self._generated[index], self._any_finished = event.completion_tokens, True
+                        self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
+                    elif isinstance(event, Failed):
+                        self._outcome = f"failed: {event.message}"
+                        status = 400 if event.own_fault else 500 if engine.alive else 503
+                        raise ApiError(status, event.message, code="generation_failed")
+                    if self._first_event is None:
+                        self._first_event, self._first_tokens = time.monotonic(), self._generated[index]
+                    for delta in choice.deltas(event):
+                        if delta.ending:
+                            reasons.add(delta.ending.reason)
+                        yield delta
+            self._outcome = "/".join(sorted(reasons))
+        finally:
+            self._ended = time.monotonic()
+            for parts in texts:
+                logger.info("Reply: %r", "".join(parts))
+
+    def _choice(self, index: int) -> Choice:
+        if self._markup is not None:
+            return SplitChoice(index, self.model.tokenizer, self._markup, self.scored)
+        prompt = self._prompts[index // self._copies]
+        return Choice(index, self.model.tokenizer, prompt.tokens, prompt.echo)
 
     def _request(self, index: int) -> Request:
         number, copy = divmod(index, self._copies)
@@ -74,10 +128,27 @@ class Generation:
 
     def __str__(self) -> str:
         """For the request's line in the log."""
-        parts = [f"{self.prompt_tokens} tokens in ({self.cached_tokens} cached)", f"{self.completion_tokens} out"]
-        if self._first_output is not None:
-            parts.append(f"first after {self._first_output - self._started:.2f} s")
+        cached = f" ({self.cached_tokens} cached)" if self._any_finished else ""  # the engine says so only at the end
+        parts = [f"{self.prompt_tokens} tokens in{cached}", f"{self.completion_tokens} out"]
+        if self._first_event is not None:
+            parts.append(f"first after {self.prompt_time:.2f} s")
+        if rate := self.completion_rate:
+            parts.append(f"{rate:.1f} tokens/s")
         return ", ".join([*parts, self._outcome])
+
+
+def _rate(tokens: int, seconds: float) -> float:
+    return tokens / seconds if seconds > 0 else 0
+
+
+def _changes(settings: Request | Sampling) -> Iterator[str]:
+    """The fields that are not at their defaults."""
+    for item in fields(settings):
+        value = getattr(settings, item.name)
+        if isinstance(value, Sampling):
+            yield from _changes(value)
+        elif item.default is not MISSING and value != item.default:
+            yield f"{item.name}={value!r}"
 
 
 def _check_length(length: int, max_tokens: int | None, limit: int, param: str) -> None:

@@ -25,6 +25,14 @@ DEFAULT_FOLDER = "SmolLM2-360M-Instruct-exl2-6bpw"
 _EXIT_SECONDS = 5  # for an interrupted conversion to remove its partial folder
 
 
+def wants_default(settings: Settings) -> bool:
+    """When no model is named. Someone who has models already, or loads them by request, starts with none."""
+    if os.path.exists(settings.model_dir / DEFAULT_FOLDER):
+        return True
+    has_files = any(not entry.name.startswith(".") for entry in settings.model_dir.glob("*"))
+    return not (has_files or settings.inline_model_loading or settings.embedding_model_name)
+
+
 async def obtain(source: Path | Repository | None, settings: Settings) -> tuple[str, Path]:
     """The name to serve the model under, and its folder."""
     if isinstance(source, Path):

@@ -3,14 +3,13 @@
 import asyncio
 import errno
 import ipaddress
-import json
 import logging
-import shlex
+import os
 import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -18,12 +17,15 @@ from starlette.types import ASGIApp
 
 from kodkod.engine.folder import check_folder
 from kodkod.errors import KodkodError
+from kodkod.server.api.services import Services
 from kodkod.server.app import create_app
 from kodkod.server.auth import KEY_FILE, KeyFile
-from kodkod.server.host import Host, Model, load_model
-from kodkod.server.obtain import obtain
+from kodkod.server.model import Target
+from kodkod.server.model_settings import settings_for
+from kodkod.server.obtain import obtain, wants_default
 from kodkod.server.settings import Settings
 from kodkod.server.source import Repository, locate
+from kodkod.server.welcome import welcome
 
 logger = logging.getLogger(__name__)
 
@@ -85,16 +87,20 @@ class _Server(uvicorn.Server):
 async def _run(
     settings: Settings, source: Path | Repository | None, listener: socket.socket, key_file: KeyFile | None
 ) -> None:
-    host, url = Host(), _url(listener)
-    app = create_app(host, key_file, settings.sse_ping_interval)
-    server = _Server(app)
+    services, url = Services.of(settings), _url(listener)
+    server = _Server(create_app(services, key_file))
 
-    async def keep_model() -> None:
-        name, folder = await obtain(source, settings)
-        load = partial(load_model, name, settings.load_options(folder), settings.prompt_template)
-        await host.run(load, lambda model: print(_welcome(model, url, key_file), flush=True))
+    async def keep_models() -> None:
+        try:
+            await _load_embedding_model(services)  # first, so that the model is placed in the memory that is left
+            await _load_model(services, source)
+            print(welcome(services, url, key_file), flush=True)
+            await asyncio.Event().wait()
+        finally:
+            await services.host.close()
+            await services.embeddings.close()
 
-    answering, hosting = asyncio.create_task(server.serve([listener])), asyncio.create_task(keep_model())
+    answering, hosting = asyncio.create_task(server.serve([listener])), asyncio.create_task(keep_models())
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -111,26 +117,37 @@ async def _run(
         await answering
 
 
+async def _load_embedding_model(services: Services) -> None:
+    """The server is of use without it, so a failure is only reported."""
+    settings = services.settings
+    if name := settings.embedding_model_name:
+        folder = settings.embedding_model_dir / os.path.expanduser(name)
+        try:
+            await services.embeddings.load(folder.name, folder, settings.embeddings_device)
+        except KodkodError as error:
+            services.embeddings.failure = str(error)
+            logger.error("The embedding model was not loaded. %s", error)
+
+
+async def _load_model(services: Services, source: Path | Repository | None) -> None:
+    settings = services.settings
+    if source is not None or wants_default(settings):
+        name, folder = await obtain(source, settings)
+        chosen = settings_for(_without_missing_loras(settings), folder, configured=True)
+        target = services.catalog.configured = Target(name, folder, chosen)
+        await services.host.load(lambda _: target)
+    services.host.starting = False
+
+
+def _without_missing_loras(settings: Settings) -> Settings:
+    """TabbyAPI starts without them, so configs keep stale names."""
+    missing = [name for name, _ in settings.loras if not os.path.exists(settings.lora_dir / os.path.expanduser(name))]
+    for name in missing:
+        logger.error("There is no adapter '%s' in %s, so the model is loaded without it.", name, settings.lora_dir)
+    return replace(settings, loras=tuple(lora for lora in settings.loras if lora[0] not in missing))
+
+
 def _url(listener: socket.socket) -> str:
     address, port = listener.getsockname()[:2]
     address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-
-
-def _welcome(model: Model, url: str, key_file: KeyFile | None) -> str:
-    body: dict[str, object]
-    if model.template and not model.template.syntax_fault():
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    else:
-        route, body = "completions", {"prompt": "The capital of France is"}
-    curl = ["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json"]
-    lines = ["", f"Serving {model.name}", f"  URL:        {url}/v1"]
-    if key_file:
-        keys = key_file.keys()
-        lines += [f"  API key:    {key}" for key in keys.api] + [f"  Admin key:  {key}" for key in keys.admin]
-        lines.append(f"  The keys are kept in {key_file.path.absolute()}")
-        curl += ["-H", f"Authorization: Bearer {(keys.api + keys.admin)[0]}"]
-    else:
-        lines.append("  API key:    none needed")
-    curl += ["-d", json.dumps({**body, "max_tokens": 40})]
-    return "\n".join([*lines, "", "Try it:", f"  {shlex.join(curl)}", ""])

@@ -3,81 +3,44 @@
 It uses only the standard library, so that the command line can be built where the web packages are missing.
 """
 
-# ruff: noqa: RUF009 (_key returns a dataclass field)
+# ruff: noqa: RUF009 (_key and its kin return a dataclass field)
 
-import math
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from kodkod.engine.types import CacheMode, KernelChoice, LoadOptions
+from kodkod.engine.types import Adapter, CacheMode, KernelChoice, LoadOptions
 from kodkod.errors import KodkodError
+from kodkod.server import values
 
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in _TRUTH:
-        raise KodkodError(f"'{text}' is neither true nor false.")
-    return _TRUTH[text.lower()]
-
-
-def _amount(text: str) -> float:
-    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text) or not math.isfinite(float(text)):
-        raise KodkodError(f"'{text}' is not a number of 0 or more. Write it without a unit, such as 23.5.")
-    return float(text)
-
-
-def _count(text: str, advice: str = "Use 1 or more, in digits only.") -> int:
-    if not re.fullmatch(r"\d{1,12}", text) or int(text) == 0:
-        raise KodkodError(f"'{text}' is not a positive whole number. {advice}")
-    return int(text)
-
-
-def _length(text: str) -> int | None:
-    return None if text == "-1" else _count(text, "Use a number of tokens such as 8192, or -1 for the model's own.")
-
-
-def _port(text: str) -> int:
-    if not re.fullmatch(r"\d{1,5}", text) or int(text) > 65535:
-        raise KodkodError(f"'{text}' is not a port. Use 1 to 65535, or 0 for any free one.")
-    return int(text)
-
-
-def _path(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError as error:
-        raise KodkodError(f"'{text}' starts with a home directory that does not exist. Give the full path.") from error
-
-
-def _device(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", text.lower()):
-        raise KodkodError(f"'{text}' is not a device. Use cpu, cuda:0, cuda:1 and so on.")
-    return text.lower()
-
-
-def _kernels(text: str) -> str:
-    if text.lower() not in get_args(KernelChoice):
-        raise KodkodError(f"'{text}' is not a choice of kernels. Use one of {', '.join(get_args(KernelChoice))}.")
-    return text.lower()
+# "text" keeps its outer whitespace. The items of "names" may hold spaces, and those of "list" may not.
+Shape = Literal["single", "text", "switch", "list", "names", "variables", "adapters"]
 
 
 @dataclass(frozen=True)
 class Key:
-    """Where a setting lives, and how its text becomes a value."""
+    """Where a setting lives, and how what is written becomes its value."""
 
     section: str
-    parse_item: Callable[[str], Any]
+    parse_item: Callable[[Any], Any]
     help: str
-    shape: Literal["single", "switch", "list"]
+    shape: Shape
+    per_model: bool  # a load request or a model's tabby_config.yml may set it
 
-    def parse(self, text: str) -> Any:
-        if self.shape == "list":
-            return tuple(self.parse_item(item) for item in re.findall(r"[^\s,\[\]'\"]+", text))
-        return self.parse_item(text.strip())
+    def parse(self, given: object) -> Any:
+        """`given` is text, or JSON-like data."""
+        match self.shape:
+            case "list":
+                # `gpu_split: auto` is how the oldest files leave the list empty.
+                return tuple(self.parse_item(word) for word in values.words(given) if word.lower() != "auto")
+            case "names":
+                return tuple(map(self.parse_item, values.names(given)))
+            case "variables" | "adapters":
+                return self.parse_item(given)
+            case "text":
+                return self.parse_item(values.as_text(given))
+        return self.parse_item(values.as_text(given).strip())
 
     def accepts(self, text: str) -> bool:
         try:
@@ -88,9 +51,20 @@ class Key:
 
 
 def _key(
-    section: str, parse: Callable[[str], Any], default: Any, help: str, shape: Literal["single", "list"] = "single"
+    section: str, parse: Callable[[Any], Any], default: Any, help: str, shape: Shape = "single", per_model: bool = False
 ) -> Any:
-    return field(default=default, metadata={"key": Key(section, parse, help, "switch" if parse is _switch else shape)})
+    key = Key(section, parse, help, "switch" if parse in (values.switch, values.switch_or_auto) else shape, per_model)
+    if shape == "variables":
+        return field(default_factory=dict, hash=False, metadata={"key": key})
+    return field(default=default, metadata={"key": key})
+
+
+def _off(section: str, help: str) -> Any:
+    return _key(section, values.switch, False, help)
+
+
+def _per_model(parse: Callable[[Any], Any], default: Any, help: str, shape: Shape = "single") -> Any:
+    return _key("model", parse, default, help, shape, per_model=True)
 
 
 @dataclass(frozen=True)
@@ -98,32 +72,90 @@ class Settings:
     """Flat, because a key's name is also its flag and so must be unique across sections."""
 
     host: str = _key("network", str, "127.0.0.1", "address to listen on; 0.0.0.0 serves other machines too")
-    port: int = _key("network", _port, 5000, "port to listen on; 0 takes any free one")
-    disable_auth: bool = _key("network", _switch, False, "answer requests that carry no API key")
-    sse_ping_interval: float = _key("network", _amount, 15, "seconds between keep-alive comments in a stream; 0 is off")
+    port: int = _key("network", values.port, 5000, "port to listen on; 0 takes any free one")
+    disable_auth: bool = _off("network", "answer requests that carry no API key")
+    allowed_origins: tuple[str, ...] = _key(
+        "network", values.origin, (), "web origins that may call the server, such as http://localhost:8000", "names"
+    )
+    send_tracebacks: bool = _off("network", "put the traceback of a server fault in its reply")
+    sse_ping_interval: float = _key("network", values.amount, 15, "seconds between a stream's keep-alives; 0 is off")
 
-    model_dir: Path = _key("model", _path, Path("models"), "folder that holds model folders")
+    log_level: str = _key("logging", values.log_level, "INFO", "DEBUG, INFO, WARNING, ERROR or CRITICAL")
+    log_prompt: bool = _off("logging", "log each prompt")
+    log_generation_params: bool = _off("logging", "log each request's sampling settings")
+    log_requests: bool = _off("logging", "log each request's headers, without keys, and its body")
+    log_chat_completion_requests: bool = _off("logging", "the same, for chat requests only")
+
+    model_dir: Path = _key("model", values.path, Path("models"), "folder that holds model folders")
     model_name: str | None = _key("model", str, None, "the same as MODEL")
     revision: str | None = _key("model", str, None, "branch, tag or commit of a Hugging Face model")
-    prompt_template: str | None = _key("model", str, None, "chat template to use instead of the model's default")
-    max_seq_len: int | None = _key("model", _length, None, "most tokens in a prompt and its reply; -1 is the model's")
-    cache_size: int | None = _key("model", _count, None, "tokens of cache that all requests share")
-    cache_mode: CacheMode = _key(
-        "model", CacheMode.parse, LoadOptions.cache_mode, "FP16, Q8, Q6, Q4, or key and value bits such as 8,4"
+    inline_model_loading: bool = _off("model", "load the model that a request with the admin key names")
+    idle_unload_seconds: float = _key("model", values.amount, 0, "unload an idle model until it is needed; 0 is off")
+    use_dummy_models: bool = _off("model", "list dummy_model_names among the models")
+    dummy_model_names: tuple[str, ...] = _key(
+        "model", str, ("gpt-3.5-turbo",), "names that stand for the loaded model", "names"
     )
-    chunk_size: int = _key("model", _count, LoadOptions.chunk_size, "most prompt tokens to read in one step")
-    max_batch_size: int = _key("model", _count, LoadOptions.max_batch_size, "most replies to generate at once")
-    devices: tuple[str, ...] = _key("model", _device, (), "devices to use, such as cuda:0,cuda:1 or cpu", "list")
-    gpu_split: tuple[float, ...] = _key("model", _amount, (), "GB to use on each device, such as 20,24", "list")
-    gpu_split_auto: bool = _key("model", _switch, LoadOptions.gpu_split_auto, "spread over GPUs by their free memory")
-    autosplit_reserve: tuple[float, ...] = _key(
-        "model", _amount, LoadOptions.autosplit_reserve, "MB that the automatic split leaves free on each GPU", "list"
+    use_as_default: tuple[str, ...] = _key(
+        "model", values.key_name, (), "keys that also apply to models loaded later, such as cache_mode", "list"
     )
-    kernels: KernelChoice = _key("model", _kernels, LoadOptions.kernels, "auto, tuned, portable or reference")
+
+    max_seq_len: int | None = _per_model(values.length, None, "most tokens in a prompt and its reply; -1: the model's")
+    cache_size: int | None = _per_model(values.length, None, "tokens of cache that all requests share")
+    cache_mode: CacheMode = _per_model(
+        values.cache_mode, LoadOptions.cache_mode, "FP16, Q8, Q6, Q4, or key and value bits such as 8,4"
+    )
+    chunk_size: int = _per_model(values.count, LoadOptions.chunk_size, "most prompt tokens to read in one step")
+    max_batch_size: int = _per_model(values.count, LoadOptions.max_batch_size, "most replies to generate at once")
+    devices: tuple[str, ...] = _per_model(values.device, (), "devices to use, such as cuda:0,cuda:1 or cpu", "list")
+    gpu_split: tuple[float, ...] = _per_model(values.amount, (), "GB to use on each device, such as 20,24", "list")
+    gpu_split_auto: bool = _per_model(values.switch, LoadOptions.gpu_split_auto, "spread over GPUs by free memory")
+    autosplit_reserve: tuple[float, ...] = _per_model(
+        values.amount, LoadOptions.autosplit_reserve, "MB that the automatic split leaves free on each GPU", "list"
+    )
+    kernels: KernelChoice = _per_model(
+        values.choice(*get_args(KernelChoice)), LoadOptions.kernels, "auto, tuned, portable or reference"
+    )
+
+    prompt_template: str | None = _per_model(str, None, "chat template to use instead of the model's default")
+    template_vars_default: Mapping[str, Any] = _per_model(
+        values.variables, {}, "template variables that a request may override", "variables"
+    )
+    template_vars_force: Mapping[str, Any] = _per_model(
+        values.variables, {}, "template variables that override a request's", "variables"
+    )
+    force_enable_thinking: bool = _per_model(values.switch, False, "force the template variable enable_thinking on")
+    reasoning: bool | None = _per_model(
+        values.switch_or_auto, None, "return thoughts as reasoning_content; detected from the template if not set"
+    )
+    reasoning_start_token: str | None = _per_model(str, None, "text that opens thoughts; detected if not set", "text")
+    reasoning_end_token: str | None = _per_model(str, None, "text that closes thoughts; detected if not set", "text")
+    start_in_reasoning: Literal["auto", "always", "never"] = _per_model(
+        values.choice("auto", "always", "never"), "auto", "whether a reply begins in thought: auto, always or never"
+    )
+    tool_calls_in_reasoning: bool = _per_model(values.switch, True, "recognize tool calls inside thoughts")
+    reasoning_budget_tokens: int | None = _per_model(values.budget, None, "most tokens of thought; -1 is no limit")
+    reasoning_budget_message: str | None = _per_model(str, None, "text that ends thoughts cut by the budget", "text")
+    tool_format: str | None = _per_model(str.lower, None, "how the model writes tool calls; detected if not set")
+
+    override_preset: str | None = _key("sampling", str, None, "sampler preset, by its name in sampler_overrides")
+
+    lora_dir: Path = _key("lora", values.path, Path("loras"), "folder that holds LoRA folders")
+    loras: tuple[tuple[str, float], ...] = _key(
+        "lora", values.adapters, (), "LoRAs for the start-up model, each NAME or NAME:SCALING", "adapters"
+    )
+
+    embedding_model_dir: Path = _key("embeddings", values.path, Path("models"), "folder that holds embedding models")
+    embedding_model_name: str | None = _key("embeddings", str, None, "embedding model to load at start")
+    embeddings_device: Literal["cpu", "auto", "cuda"] = _key(
+        "embeddings", values.choice("cpu", "auto", "cuda"), "cpu", "cpu, cuda, or auto for a GPU if there is one"
+    )
+
+    disable_request_streaming: bool = _off("developer", "answer in one piece even when a request asks for a stream")
 
     def load_options(self, folder: Path) -> LoadOptions:
         shared = {item.name: getattr(self, item.name) for item in fields(LoadOptions) if item.name in KEYS}
-        return LoadOptions(folder, **shared)
+        adapters = tuple(Adapter(self.lora_dir / name, scaling) for name, scaling in self.loras)
+        return LoadOptions(folder, adapters=adapters, **shared)
 
 
 KEYS: dict[str, Key] = {item.name: item.metadata["key"] for item in fields(Settings)}

@@ -5,13 +5,14 @@ import logging
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from kodkod.errors import KodkodError
 
 logger = logging.getLogger(__name__)
 
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:(?:@|/tree/)(\S+?))?/?")
+_LONGEST_PART, _LONGEST_NAME = 240, 1024  # bytes; a part leaves room for a suffix within a file system's 255
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,39 @@ def locate(name: str, revision: str | None = None, model_dir: Path | None = None
             return candidate
     # "models/typo" has the form of an id, but was surely meant as a path.
     if (match := _REPOSITORY.fullmatch(name)) and (match[2] or revision or not os.path.isdir(path.parent)):
-        if match[2] and revision and match[2] != revision:
-            raise KodkodError(f"Two revisions are given, '{match[2]}' and '{revision}'. Remove one of them.")
-        return Repository(match[1], match[2] or revision)
+        return repository(name, revision)
     raise KodkodError(_not_found(name, candidates))
+
+
+def repository(name: str, revision: str | None = None) -> Repository:
+    """From `owner/name`, `owner/name@branch` or the address of the repository's page."""
+    if (match := _REPOSITORY.fullmatch(name)) is None:
+        raise KodkodError(f"{name[:200]!r} is not a Hugging Face id, which looks like owner/name or owner/name@branch.")
+    if match[2] and revision and match[2] != revision:
+        raise KodkodError(f"Two revisions are given, '{match[2]}' and '{revision}'. Remove one of them.")
+    return Repository(match[1], match[2] or revision)
+
+
+def inside(directory: Path, name: str, what: str) -> Path:
+    """The path for a name that a client sent. `what` says what is named, such as "model".
+
+    Only the name is judged: links in the directory are its owner's, and may lead anywhere.
+    """
+    parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+    if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", name):
+        fault = "holds a control character"
+    elif len(name.encode()) > _LONGEST_NAME or any(len(part.encode()) > _LONGEST_PART for part in parts):
+        fault = "is too long"
+    elif name.startswith(("/", "\\")) or any(PureWindowsPath(part).drive for part in parts):
+        fault = "is an absolute path"
+    elif not "".join(parts).strip():
+        fault = "is empty"
+    elif any(not part.strip(". ") for part in parts):  # Windows drops final dots and spaces
+        fault = "leads out of its folder"
+    else:
+        return directory.joinpath(*parts)
+    shown = repr(name if len(name) <= 80 else name[:80] + "...")
+    raise KodkodError(f"The {what} name {shown} {fault}. Give a name within the folder '{directory.name}'.")
 
 
 def _not_found(name: str, candidates: list[Path]) -> str:

@@ -5,38 +5,66 @@ read the branch name 6_5 as the number 65), and no tag can build an object.
 """
 
 import codecs
+import math
+import re
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from kodkod.errors import KodkodError
 
 _BACKSLASH_HINT = r"Put paths with backslashes in single quotes, as in 'D:\models\new'."
+_STANDARD = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {
+    _STANDARD + name for name in ["null", "bool", "int", "float", "str", "seq", "map", "timestamp", "value", "merge"]
+}
+_MOST_VALUES, _MOST_TEXT, _MOST_DEPTH = 300_000, 20_000_000, 32
 
 
 def read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
     """The file's top-level names and values, in order, without the blank ones."""
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-        loader = yaml.SafeLoader(text.replace("\N{NO-BREAK SPACE}", " "))  # these come with text from web pages
-        loader.name = str(path)
-        root = loader.get_single_node()
+        text = _decode(path.read_bytes())
+        root = compose(text.replace("\N{NO-BREAK SPACE}", " "), str(path))  # these come with text from web pages
     except OSError as error:
         raise KodkodError(f"{path} cannot be read: {error.strerror}. Check its path and permissions.") from error
-    except (UnicodeError, yaml.reader.ReaderError) as error:
+    except UnicodeError as error:
         raise KodkodError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from error
-    except yaml.MarkedYAMLError as error:
-        raise KodkodError(_explain(path, error)) from error
     return [] if root is None or _is_blank(root) else entries(root)
+
+
+def compose(text: str, source: str) -> yaml.Node | None:
+    """`source` names the text in messages."""
+    try:
+        loader = yaml.SafeLoader(text)
+        loader.name = source
+        return loader.get_single_node()
+    except yaml.reader.ReaderError as error:
+        raise KodkodError(f"{source} is not UTF-8 text. Save it again with the encoding UTF-8.") from error
+    except yaml.MarkedYAMLError as error:
+        raise KodkodError(_explain(source, error)) from error
+    except RecursionError as error:
+        raise KodkodError(f"{source} is nested too deeply. Check its brackets.") from error
 
 
 def entries(node: yaml.Node) -> list[tuple[str, yaml.Node]]:
     """The names and values of a mapping, without the blank ones."""
     if not isinstance(node, yaml.MappingNode):
         raise KodkodError(f"{place(node)}: expected lines of the form 'name: value', with a space after the colon.")
-    return [(_scalar(name), value) for name, value in node.value if not _is_blank(value)]
+    return [(_scalar(name), value) for name, value in _pairs(node) if not _is_blank(value)]
+
+
+def plain(node: yaml.Node) -> Any:
+    """The node as JSON-like data, typed by YAML 1.2: `no` and `6_5` are text, and `1e-3` is a number."""
+    return _unfold(node, _typed)
+
+
+def spelled(node: yaml.Node) -> Any:
+    """The node as lists and mappings of its values' exact text."""
+    return _unfold(node, lambda scalar: None if _is_blank(scalar) else _scalar(scalar))
 
 
 def texts(node: yaml.Node) -> list[str]:
@@ -49,6 +77,83 @@ def place(node: yaml.Node) -> str:
     return f"{node.start_mark.name}, line {node.start_mark.line + 1}"
 
 
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if b"\0" in data:  # UTF-16 without its mark: the zero is the high byte of an ASCII character
+        return data.decode("utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le")
+    # Line by line, since a UTF-8 file may have been given a comment by an editor that writes Windows-1252.
+    return "".join(map(_decode_line, data.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)))
+
+
+def _decode_line(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeError:
+        return line.decode("cp1252", errors="replace")
+
+
+def _pairs(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
+    """A mapping's own pairs, and those that it takes from others with `<<`."""
+    pairs: list[tuple[yaml.Node, yaml.Node]] = []
+    waiting, seen = [node], set()
+    taken: set[str] = set()
+    while waiting:
+        if id(source := waiting.pop(0)) in seen:
+            continue
+        seen.add(id(source))
+        for name, value in source.value:
+            if name.tag == _STANDARD + "merge":
+                merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                if not all(isinstance(other, yaml.MappingNode) for other in merged):
+                    raise KodkodError(f"{place(name)}: '<<' needs the alias of a mapping, as in '<<: *defaults'.")
+                waiting[:0] = merged
+            elif not isinstance(name, yaml.ScalarNode):
+                raise KodkodError(f"{place(name)}: expected a plain name here. Check the brackets.")
+            elif name.value not in taken:
+                pairs.append((name, value))
+        taken.update(name.value for name, _ in source.value if name.tag != _STANDARD + "merge")
+    return pairs
+
+
+def _unfold(root: yaml.Node, leaf: Callable[[yaml.Node], Any]) -> Any:
+    """Aliases are expanded, so a short file can stand for endless data. Hence the limits."""
+    count = characters = 0
+    pairs_of = cache(_pairs)
+
+    def visit(node: yaml.Node, depth: int) -> Any:
+        nonlocal count, characters
+        count, characters = count + 1, characters + len(node.value)
+        if count > _MOST_VALUES or characters > _MOST_TEXT or depth > _MOST_DEPTH:
+            raise KodkodError(f"{place(root)}: this value is too large or too deep. Check its aliases (*name).")
+        if node.tag not in _PLAIN_TAGS:
+            raise KodkodError(f"{place(node)}: tags are not read. Remove this one, or put the value in quotes.")
+        if isinstance(node, yaml.MappingNode):
+            pairs = pairs_of(node)
+            characters += sum(len(name.value) for name, _ in pairs)
+            return {name.value: visit(value, depth + 1) for name, value in pairs}
+        if isinstance(node, yaml.SequenceNode):
+            return [visit(item, depth + 1) for item in node.value]
+        return leaf(node)
+
+    return visit(root, 0)
+
+
+def _typed(node: yaml.Node) -> Any:
+    text: str = node.value
+    if getattr(node, "style", None) is not None:  # in quotes, or a block of text
+        return text
+    if node.tag == _STANDARD + "null" or text == "None":
+        return None
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[-+]?[0-9]{1,30}", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", text) and math.isfinite(float(text)):
+        return float(text)
+    return text
+
+
 def _scalar(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise KodkodError(f"{place(node)}: expected a plain value here. Check the indentation.")
@@ -59,10 +164,12 @@ def _scalar(node: yaml.Node) -> str:
 
 
 def _is_blank(node: yaml.Node) -> bool:
-    return isinstance(node, yaml.ScalarNode) and (node.tag == "tag:yaml.org,2002:null" or not node.value.strip())
+    if not isinstance(node, yaml.ScalarNode):
+        return False
+    return node.tag == _STANDARD + "null" or not node.value.strip() or (node.value, node.style) == ("None", None)
 
 
-def _explain(path: Path, error: yaml.MarkedYAMLError) -> str:
+def _explain(source: str, error: yaml.MarkedYAMLError) -> str:
     problem, context = error.problem or "", error.context or ""
     # An unclosed quote or bracket, or a missing colon, is noticed only later; the context has where it began.
     mark = error.problem_mark if "block" in context else error.context_mark or error.problem_mark
@@ -74,4 +181,4 @@ def _explain(path: Path, error: yaml.MarkedYAMLError) -> str:
         hint = "Close the quote or bracket that opens there."
     else:
         hint = "Check that lines of one level are indented alike, and that each name has a colon and a space after it."
-    return f"{path}, line {mark.line + 1 if mark else 1}: this is not valid YAML ({problem}). {hint}"
+    return f"{source}, line {mark.line + 1 if mark else 1}: this is not valid YAML ({problem}). {hint}"

@@ -71,6 +71,31 @@ def reciting(prompt, reply, then=tiny.EOS):
     return lambda context: [*reply, then][min(max(len(context) - len(prompt), 0), len(reply))]
 
 
+def wishing(prompt, *replies, size=tiny.VOCAB_SIZE):
+    """A script that recites the first of `replies` that is still possible. Failing that, it wants to end."""
+
+    def script(context):
+        said, logits = context[len(prompt) :], torch.zeros(size)
+        logits[tiny.EOS] = 10
+        for rank, reply in reversed(list(enumerate(replies))):
+            if list(reply[: len(said)]) == said:
+                logits[[*reply, tiny.EOS][len(said)]] = 100 - rank
+        return logits
+
+    return script
+
+
+def babbling(size=tiny.VOCAB_SIZE, favoured=()):
+    """A script with arbitrary logits that depend on the whole context, and lean towards the `favoured` tokens."""
+
+    def script(context):
+        logits = torch.randn(size, generator=torch.Generator().manual_seed(hash(tuple(context)) % 2**32))
+        logits[list(favoured)] += 6
+        return logits
+
+    return script
+
+
 def digest(context):
     """A script whose token, never a special one, depends on every token of the context and on their order."""
     return 3 + hash(tuple(context)) % 90

@@ -17,29 +17,10 @@ from kodkod.engine.types import Failed, Finished, LoadOptions, Output, Request
 from kodkod.errors import KodkodError
 from tests import tiny
 from tests.engine.scripted import GREEDY
+from tests.engine.workers import PATIENCE
 
 EXPECTED = json.loads((tiny.TOKENIZER / "expected.json").read_text())
 OPTIONS = LoadOptions(tiny.TOKENIZER, devices=("cpu",), max_batch_size=2)
-PATIENCE = 300  # seconds after which a test counts as hung
-
-
-@pytest.fixture(scope="module")
-def wait():
-    with asyncio.Runner() as runner:
-        yield lambda coroutine: runner.run(asyncio.wait_for(coroutine, PATIENCE))
-
-
-@pytest.fixture
-def processes(monkeypatch):
-    """The workers that a test starts."""
-    started, spawn = [], asyncio.create_subprocess_exec
-
-    async def watch(*arguments, **options):
-        started.append(await spawn(*arguments, **options))
-        return started[-1]
-
-    monkeypatch.setattr(asyncio, "create_subprocess_exec", watch)
-    return started
 
 
 @pytest.fixture(scope="module")
@@ -184,9 +165,10 @@ def test_closing_fails_open_requests(wait, processes):
         client = await EngineClient.start(OPTIONS)
         events = client.generate([request(client, None)])
         await anext(events)
+        await client.close("It was idle.")
         await client.close()
         assert not client.alive
         return (await collect(events))[-1]
 
-    assert wait(scenario()).message == "The model was unloaded."
+    assert wait(scenario()).message == "It was idle."
     assert processes[0].returncode == 0

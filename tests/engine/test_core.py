@@ -33,7 +33,9 @@ def noisy(context):
 def test_the_end_token_is_counted_but_not_sent():
     reply = recite("X<|im_start|>Y", logprobs=0)
     assert (reply.text, len(reply.tokens), len(reply.logprobs)) == ("X<|im_start|>Y", 3, 3)
-    assert reply.end == Finished(0, "stop", completion_tokens=4, cached_tokens=0)
+    assert reply.end == Finished(
+        0, "stop", completion_tokens=4, cached_tokens=0, cause="stop_token", stop_text="<|im_end|>"
+    )
 
 
 @pytest.mark.parametrize("end", [2, 9, 11])
@@ -118,7 +120,7 @@ def test_a_bad_request_fails_alone(request_, message):
 def test_what_fits_runs_to_the_limit(overlap, length, max_tokens, completion):
     engine, segment = scripted_engine(digest, cache_size=256, overlap=overlap)
     [reply] = run(engine, Request(0, (5,) * length, max_tokens, GREEDY))
-    assert reply.end == Finished(0, "length", completion, 0)
+    assert reply.end == Finished(0, "length", completion, 0, "max_new_tokens")
     assert len(segment.batches) == max(completion, 1)
 
 
@@ -196,8 +198,8 @@ def test_a_fault_in_the_model_fails_only_its_request(overlap, fault, message):
 def test_a_fault_on_the_host_fails_only_its_request(monkeypatch):
     push, marked = TextStream.push, 200
 
-    def faulty_push(self, token, logprob):
-        return fail_by_raising(token) if token == marked else push(self, token, logprob)
+    def faulty_push(self, token, *rest):
+        return fail_by_raising(token) if token == marked else push(self, token, *rest)
 
     monkeypatch.setattr(TextStream, "push", faulty_push)
     engine, _ = scripted_engine(lambda context: marked if context[0] == 11 and len(context) > 2 else 50)

@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_model
 from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import PAGE_SIZE, CacheMode, LoadOptions, Request, Sampling
+from kodkod.engine.types import PAGE_SIZE, CacheMode, Constraint, LoadOptions, Request, Sampling
 from tests import tiny
 from tests.engine.scripted import GREEDY, run
 
@@ -172,3 +172,20 @@ def test_a_real_model_gives_transformers_greedy_tokens(smollm):
         ids = reference.generate(torch.tensor([request.prompt]), max_new_tokens=24, do_sample=False)
         expected = ids[0, len(request.prompt) :].tolist()
         assert reply.tokens == [token for token in expected if token != reference.config.eos_token_id]
+
+
+@pytest.mark.slow
+def test_a_real_model_keeps_to_a_schema_and_avoids_banned_strings(smollm):
+    jsonschema = pytest.importorskip("jsonschema")
+    folder, requests = smollm
+    short = {"type": "string", "maxLength": 20}
+    schema = {"properties": {"city": short, "country": short}, "required": ["city", "country"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    constraints, prompt = (Constraint("json_schema", json.dumps(schema)),), requests[0].prompt
+    samples = [Request(key, prompt, 99, Sampling(seed=key), constraints=constraints) for key in range(20)]
+    banning = Request(20, prompt, 16, GREEDY, banned_strings=("PARIS",))
+    *replies, banned = run(start(folder, max_seq_len=256, cache_size=4096), *samples, banning)
+    for reply in replies:
+        assert reply.end.reason == "stop"
+        jsonschema.validate(json.loads(reply.text), schema)
+    assert banned.text and "paris" not in banned.text.lower()

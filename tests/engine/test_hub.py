@@ -8,22 +8,13 @@ from huggingface_hub import constants
 from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
 from tests import tiny
-from tests.fake_hub import REPO, hub_with
+from tests.fake_hub import REPO, hub_with, point_client_at
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with hub_with(tiny.dense(tmp_path / "source")) as server:
-        endpoint = server.url
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        point_client_at(server, tmp_path / "cache", monkeypatch)
         yield server
 
 

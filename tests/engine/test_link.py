@@ -11,7 +11,7 @@ from kodkod.engine import wire
 
 ECHO = """
 import socket, sys
-from kodkod.engine.worker import Link
+from kodkod.engine.link import Link
 
 link = Link(socket.socket(fileno=int(sys.argv[1])))
 while True:

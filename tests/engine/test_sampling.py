@@ -1,79 +1,157 @@
-import itertools
+import copy
+import dataclasses
 import math
 import random
-from collections import Counter
 
 import pytest
 import torch
-import transformers
 
-from kodkod.engine.sampling.noise import Noise
+from kodkod.engine.sampling.noise import Noise, chance
 from kodkod.engine.sampling.readout import Readout
-from kodkod.engine.sampling.sampler import Sampler
-from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import Request, Sampling
+from kodkod.engine.types import Sampling
+from tests.engine.formulas import Expected
+from tests.engine.seated import (
+    CPU,
+    EPOCHS,
+    PROMPT,
+    VOCAB,
+    Letters,
+    noise,
+    packed,
+    random_logits,
+    sampler,
+    seated,
+    step,
+)
 
-CPU = torch.device("cpu")
-VOCAB = 50
-PROMPT, COMPLETION = (1, 2, 3, 3), (3, 4, 4, 4, 5)
-EPOCHS = itertools.count(1)
+PENALTIES = {"repetition_penalty": 2.0, "presence_penalty": 1.5, "frequency_penalty": 1.0}
+DRY = {"dry_multiplier": 0.8, "dry_allowed_length": 1}
+COMPANIONS = {  # a field, values that each change the distribution, and the settings without which they would not
+    "temperature": ([0.0, 0.5, 3.0], {}),
+    "top_k": ([1, 5, 20], {}),
+    "top_p": ([0.0, 0.5, 0.9], {}),
+    "min_p": ([0.1, 1.0], {}),
+    "repetition_penalty": ([0.7, 2.0], {}),
+    "presence_penalty": ([-1.0, 1.5], {}),
+    "frequency_penalty": ([-0.5, 1.0], {}),
+    "logit_bias": ([((3, 2.0), (9, -100.0))], {}),
+    "penalty_range": ([1, 4, 9], PENALTIES),
+    "penalty_decay": ([2, 6, 500], PENALTIES | {"penalty_range": 2}),
+    "banned_tokens": ([(3, 4, 31, 49)], {}),
+    "allowed_tokens": ([(5, 32), tuple(range(2, 40, 3))], {}),
+    "temperature_last": ([True], {"temperature": 2.0, "min_p": 0.05}),
+    "typical": ([0.0, 0.3, 0.9], {}),
+    "tfs": ([0.0, 0.6, 0.95], {}),
+    "top_a": ([0.2, 1.0, 50.0], {}),
+    "top_n_sigma": ([0.5, 2.0], {}),
+    "min_temp": ([0.0, 0.5], {}),
+    "max_temp": ([3.0], {"temperature": 0.3}),
+    "temp_exponent": ([0.0, 2.5], {"min_temp": 0.3, "max_temp": 2.0}),
+    "smoothing_factor": ([0.1, 2.0], {}),
+    "smoothing_curve": ([1.5, 3.0, 10.0], {"smoothing_factor": 0.2}),
+    "skew": ([-2.0, 0.7], {}),
+    "xtc_probability": ([0.5, 1.0], {"xtc_threshold": 0.03}),
+    "xtc_threshold": ([0.0, 0.02], {"xtc_probability": 1.0}),
+    "dry_multiplier": ([0.8, 5.0], {}),
+    "dry_base": ([0.0, 1.0, 4.0], DRY),
+    "dry_allowed_length": ([0, 1, 3], {"dry_multiplier": 0.8}),
+    "dry_range": ([1, 4], DRY),
+    "dry_sequence_breakers": ([("d", ""), ("\n", "ee")], DRY),
+    "mirostat": ([True], {}),
+    "mirostat_tau": ([0.0, 3.0], {"mirostat": True}),
+    "mirostat_eta": ([0.0, 1.0], {"mirostat": True}),
+    "adaptive_target": ([0.0, 0.3, 1.0], {}),
+    "adaptive_decay": ([0.0, 1.0], {"adaptive_target": 0.2, "min_p": 0.05}),
+}
 
 
-def seated(seat, sampling, completion=COMPLETION):
-    sequence = Sequence(Request(seat, PROMPT, sampling=sampling), 1000)
-    sequence.tokens += completion
-    sequence.seat, sequence.epoch = seat, next(EPOCHS)
-    return sequence
+def random_sampling(rng):
+    settings = {}
+    for name in rng.sample(list(COMPANIONS), rng.choice([0, 1, 3, 6, 12])):
+        values, companions = COMPANIONS[name]
+        settings = companions | settings | {name: rng.choice(values)}
+    return Sampling(**settings, seed=rng.randrange(2**70))
 
 
-def reference_scores(logits, sampling, completion=COMPLETION):
-    """transformers' processors, and OpenAI's formula for the two penalties that it lacks."""
-    ids = torch.tensor([[*PROMPT, *completion]])
-    scores = logits[None].double()
-    for token, bias in sampling.logit_bias:
-        scores[0, token] += bias
-    scores = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(ids, scores)
-    for token, count in Counter(completion).items():
-        scores[0, token] -= count * sampling.frequency_penalty + sampling.presence_penalty
-    scores = transformers.TemperatureLogitsWarper(float(sampling.temperature or 1))(ids, scores)
-    scores = transformers.TopKLogitsWarper(sampling.top_k or VOCAB)(ids, scores)
-    scores = transformers.TopPLogitsWarper(sampling.top_p)(ids, scores)
-    return transformers.MinPLogitsWarper(sampling.min_p)(ids, scores)[0]
+def racing_logits(rows, seed):
+    logits = random_logits(rows, VOCAB, seed=seed)
+    logits[:, :6] += 3  # the penalized and the spared tokens must be in the race
+    return logits
 
 
-def random_sampling(rng, **fixed):
-    choices = {
-        "temperature": [0.0, 0.5, 1.0, 3.0],
-        "top_k": [0, 1, 5, 20, 1000],
-        "top_p": [1.0, 0.0, 0.5, 0.9],
-        "min_p": [0.0, 0.1, 1.0],
-        "repetition_penalty": [1.0, 0.7, 2.0],
-        "presence_penalty": [0.0, 1.5],
-        "frequency_penalty": [0.0, -0.5, 1.0],
-        "logit_bias": [(), ((3, 2.0), (9, -100.0))],
-    }
-    chosen = {name: values[0] if rng.random() < 0.4 else rng.choice(values) for name, values in choices.items()}
-    return Sampling(**chosen | {"seed": rng.randrange(2**70)} | fixed)
+def expect(expected, logits, sequence, mask=None):
+    sampling = sequence.request.sampling
+    excluding = chance(sampling.seed, len(sequence.tokens)) < sampling.xtc_probability
+    return torch.tensor(expected.distribution(logits, sequence.tokens, mask, excluding), dtype=torch.float64)
 
 
-def random_logits(*shape, seed=0):
-    return 2 * torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+def check_step(tested, logits, sequences, references, masks):
+    """Each row is drawn from the distribution that the formulas give, and with its own noise. Returns those."""
+    wanted = [expect(*each) for each in zip(references, logits, sequences, masks, strict=True)]
+    noises = [noise(sequence.request.sampling.seed, len(sequence.tokens)) for sequence in sequences]
+    tokens, scores = step(tested, logits, sequences)
+    for row, sequence in enumerate(sequences):
+        assert tokens[row] == (wanted[row].log() + noises[row]).argmax(), sequence.request.sampling
+        if wanted[row].max() < 1:
+            found = (scores[row] - noises[row]).softmax(0)
+            assert torch.allclose(found, wanted[row], rtol=2e-3, atol=1e-6), sequence.request.sampling
+        references[row].accept(tokens[row])
+    return wanted
 
 
-def test_mixed_batches_choose_as_transformers_scores_would_with_the_same_noise():
-    rng, noise, sampler = random.Random(0), Noise(VOCAB, CPU), Sampler(4, VOCAB + 6, VOCAB, CPU)
-    for round_ in range(100):
+def test_every_field_is_tried():
+    assert {field.name for field in dataclasses.fields(Sampling)} == {*COMPANIONS, "seed"}
+
+
+@pytest.mark.parametrize(("name", "value"), [(name, each) for name in COMPANIONS for each in COMPANIONS[name][0]])
+def test_a_field_does_what_its_formula_says(name, value):
+    without = Sampling(**COMPANIONS[name][1], seed=4)
+    sequence, tested = seated(0, dataclasses.replace(without, **{name: value})), sampler()
+    reference, neutral = (Expected(each, len(PROMPT), Letters()) for each in (sequence.request.sampling, without))
+    matters = False
+    for position in range(6):
+        logits = racing_logits(1, position)
+        if not matters:
+            otherwise = expect(neutral, logits[0], seated(0, without, sequence.tokens[len(PROMPT) :]))
+        (wanted,) = check_step(tested, logits, [sequence], [reference], [None])
+        if not (matters := matters or not torch.allclose(wanted, otherwise, atol=1e-3)):
+            neutral.accept(sequence.tokens[-1])
+    assert matters
+
+
+def test_mixed_batches_follow_the_formulas():
+    rng, tested = random.Random(0), sampler(4)
+    for round_ in range(80):
         sequences = [seated(seat, random_sampling(rng)) for seat in rng.sample(range(4), rng.randint(1, 4))]
-        for step in range(5):
-            logits = random_logits(len(sequences), VOCAB, seed=5 * round_ + step)
-            logits[:, :6] += 2  # the penalized tokens must be in the race
-            for row, sequence, token in zip(logits, sequences, sampler.sample(logits, sequences), strict=True):
-                sampling = sequence.request.sampling
-                scores = reference_scores(row, sampling, sequence.tokens[len(PROMPT) :])
-                if sampling.temperature:
-                    scores += noise.draw([(sampling.seed, len(sequence.tokens))])[0]
-                assert token == scores.argmax(), sampling
-                sequence.tokens.append(int(token))
+        references = [Expected(sequence.request.sampling, len(PROMPT), Letters()) for sequence in sequences]
+        for position in range(4):
+            masks = [{5, *rng.sample(range(VOCAB), 20)} if rng.random() < 0.2 else None for _ in sequences]
+            for sequence, mask in zip(sequences, masks, strict=True):
+                sequence.mask = packed(mask)
+            check_step(tested, racing_logits(len(sequences), 4 * round_ + position), sequences, references, masks)
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    rng, together, alone = random.Random(1), sampler(6), sampler(6)
+    for round_ in range(25):
+        sequences = [seated(seat, random_sampling(rng)) for seat in range(6)]
+        twins = copy.deepcopy(sequences)
+        for position in range(3):
+            logits = racing_logits(6, 3 * round_ + position).half().float().round(decimals=1)  # with ties
+            singly = [step(alone, logits[row : row + 1], [twin])[0][0] for row, twin in enumerate(twins)]
+            assert step(together, logits, sequences)[0] == singly
+
+
+def test_tokens_that_are_taken_back_are_forgotten():
+    settings = PENALTIES | DRY | {"mirostat": True, "adaptive_target": 0.3, "seed": 5}
+    for penalty_range in (0, 5):
+        sampling, tested = Sampling(**settings, penalty_range=penalty_range), sampler()
+        sequence = seated(0, sampling)
+        first = [step(tested, racing_logits(1, position), [sequence])[1] for position in range(8)]
+        del sequence.tokens[-5:]
+        sequence.epoch = next(EPOCHS)
+        for position in range(3, 8):
+            assert torch.equal(step(tested, racing_logits(1, position), [sequence])[1], first[position])
 
 
 def assert_distribution(counts, probabilities):
@@ -85,12 +163,23 @@ def assert_distribution(counts, probabilities):
     assert ((counts - expected)[cells] ** 2 / expected[cells]).sum() < freedom + 5 * math.sqrt(2 * freedom)
 
 
-@pytest.mark.parametrize("settings", [{}, {"temperature": 2.0, "top_k": 30, "top_p": 0.9, "min_p": 0.05}])
+def draws(settings, logits, count):
+    sequences = [seated(0, Sampling(**settings, seed=seed), (), (7,)) for seed in range(count)]
+    return sampler().sample(logits.expand(count, -1), sequences)[0].bincount(minlength=VOCAB)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 2.0, "top_k": 30, "top_p": 0.9, "min_p": 0.05}, {"skew": 1}])
 def test_draws_follow_the_distribution(settings):
-    draws, logits = 20_000, random_logits(VOCAB)
-    sequences = [seated(0, Sampling(**settings, seed=seed)) for seed in range(draws)]
-    tokens = Sampler(1, VOCAB, VOCAB, CPU).sample(logits.expand(draws, -1), sequences)
-    assert_distribution(tokens.bincount(minlength=VOCAB), reference_scores(logits, Sampling(**settings)).softmax(0))
+    logits = random_logits(VOCAB)
+    expected = Expected(Sampling(**settings), 1, Letters()).distribution(logits, [7])
+    assert_distribution(draws(settings, logits, 10_000), torch.tensor(expected))
+
+
+def test_xtc_acts_as_often_as_asked_and_spares_newlines_and_special_tokens():
+    whole, cut = torch.zeros(2, VOCAB)
+    whole[:7] = torch.tensor([0.15, 0.15, 0.15, 0.25, 0.14, 0.11, 0.05])
+    cut[:7] = torch.tensor([0.15, 0.15, 0.15, 0, 0, 0.11, 0.05]) / 0.61
+    assert_distribution(draws({"xtc_probability": 0.3}, whole.log(), 10_000), 0.7 * whole + 0.3 * cut)
 
 
 def test_consecutive_positions_draw_independently():
@@ -115,12 +204,95 @@ def test_cold_settings_are_greedy_at_the_edge_of_fp16(settings):
     logits = random_logits(20, VOCAB).mul(6000).clamp(-65504, 60000).half().float()
     logits[:, 17] = 65504
     sequences = [seated(0, Sampling(**settings, seed=seed)) for seed in range(20)]
-    assert Sampler(1, VOCAB, VOCAB, CPU).sample(logits, sequences).tolist() == [17] * 20
+    assert sampler().sample(logits, sequences)[0].tolist() == [17] * 20
 
 
 def test_extreme_settings_do_not_overflow():
     sampling = Sampling(repetition_penalty=1e-300, frequency_penalty=1e300, logit_bias=((2, math.inf), (0, -math.inf)))
-    assert Sampler(1, VOCAB, VOCAB, CPU).sample(random_logits(1, VOCAB), [seated(0, sampling)]).item() == 2
+    assert step(sampler(), random_logits(1, VOCAB), [seated(0, sampling)])[0] == [2]
+
+
+ENDS = {
+    **dict.fromkeys(["top_p", "min_p", "typical", "tfs", "xtc_probability", "xtc_threshold"], (0, 1e-60, 1 - 1e-12, 1)),
+    **dict.fromkeys(["adaptive_target", "adaptive_decay"], (0, 1)),
+    **dict.fromkeys(["min_temp", "max_temp", "temp_exponent", "top_a", "top_n_sigma"], (0, 1e-60, 1e300)),
+    **dict.fromkeys(["smoothing_factor", "dry_multiplier", "dry_base"], (0, 1e-60, 1, 1e300)),
+    **dict.fromkeys(["mirostat_tau", "mirostat_eta"], (0, 1e300)),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "skew"], (-1e300, 1e300)),
+    **dict.fromkeys(["top_k", "penalty_range", "penalty_decay", "dry_range", "dry_allowed_length"], (0, 2, 10**400)),
+    "temperature": (1e-5, 1e300),
+    "repetition_penalty": (1e-300, 1e300),
+    "smoothing_curve": (3, 1e300),
+    "logit_bias": (((3, math.inf), (4, -math.inf)), tuple((token, -math.inf) for token in range(VOCAB))),
+    "temperature_last": (True,),
+    "mirostat": (True,),
+}
+
+
+@pytest.mark.parametrize("known", [1, 2, 3, VOCAB])
+def test_any_mix_of_extremes_leaves_a_token_of_the_mask(known):
+    rng, tested = random.Random(known), sampler(8, known=known)
+    for round_ in range(60 if known == VOCAB else 10):
+        masks = [rng.sample(range(known), min(rng.choice([1, 2, 3, VOCAB]), known)) for _ in range(8)]
+        settings = [{name: rng.choice(ends) for name, ends in ENDS.items() if rng.random() < 0.4} for _ in masks]
+        sequences = [seated(at, Sampling(**settings[at], seed=at), allowed=mask) for at, mask in enumerate(masks)]
+        for scale in (0, 1, 8000):
+            tokens, scores = step(tested, scale * random_logits(8, known, seed=round_), sequences)
+            assert not scores.isnan().any() and scores.amax(1).isfinite().all()
+            assert all(token in mask for token, mask in zip(tokens, masks, strict=True))
+
+
+def test_a_row_that_is_not_finite_gets_a_valid_id_and_harms_no_other():
+    rng = random.Random(2)
+    for round_ in range(40):
+        sampling, logits = random_sampling(rng), racing_logits(4, round_)
+        logits[1], logits[2, 7] = math.nan, math.inf
+        tokens, _ = sampler(3).sample(logits, [*(seated(seat, sampling) for seat in range(3)), None])
+        assert all(0 <= token < VOCAB for token in tokens)
+        assert tokens[0] == sampler().sample(logits[:1], [seated(0, sampling)])[0]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1e6])
+@pytest.mark.parametrize(
+    ("settings", "mask", "possible"),
+    [
+        ({"banned_tokens": (4,), "logit_bias": ((4, math.inf),)}, None, set(range(VOCAB)) - {4}),
+        ({"allowed_tokens": (4, 9, VOCAB + 1), "banned_tokens": (9,), "logit_bias": ((4, -math.inf),)}, None, {4}),
+        ({"banned_tokens": (4,)}, {4, 31}, {31}),
+        ({"banned_tokens": (4, 31)}, {4, 31}, {4, 31}),
+        ({"allowed_tokens": (8,), "banned_tokens": (4,)}, {4, 31}, {31}),
+        ({"allowed_tokens": (8, 4), "banned_tokens": (4, 31)}, {4, 31}, {4}),
+        ({"logit_bias": ((4, -math.inf), (5, math.inf)), "dry_multiplier": 1e300}, {4}, {4}),
+    ],
+)
+def test_bans_beat_bias_and_the_mask_beats_both(temperature, settings, mask, possible):
+    sequences = [seated(0, Sampling(temperature, **settings, seed=seed), allowed=mask) for seed in range(20)]
+    assert set(step(sampler(), random_logits(20, VOCAB), sequences)[0]) <= possible
+
+
+@pytest.mark.parametrize(
+    "settings", [{"adaptive_target": 0.0}, {"xtc_probability": 1, "xtc_threshold": 0}, {"skew": 5}, {"typical": 0}]
+)
+def test_samplers_that_promote_rare_tokens_respect_a_strong_bias(settings):
+    bias = tuple((token, -100.0) for token in range(10, VOCAB))
+    assert not draws(settings | {"logit_bias": bias}, random_logits(VOCAB), 200)[10:].any()
+
+
+def test_a_huge_penalty_does_not_widen_top_n_sigma():
+    logits = racing_logits(1, 0)
+    kept = [
+        step(sampler(), logits, [seated(0, Sampling(top_n_sigma=1.0, **settings))])[1].isfinite()
+        for settings in ({"logit_bias": ((20, -1e6),)}, {"banned_tokens": (20,)})
+    ]
+    assert torch.equal(*kept) and 1 < kept[0].sum() < VOCAB // 2
+
+
+def test_nothing_overrides_greedy():
+    settings = {"max_temp": 5.0, "xtc_probability": 1, "xtc_threshold": 0, "typical": 0, "skew": 5, "mirostat": True}
+    sampling = Sampling(0.0, **settings, adaptive_target=0.0, smoothing_factor=1, smoothing_curve=10)
+    logits = random_logits(9, VOCAB)
+    sequences = [*(seated(0, sampling) for _ in range(8)), seated(0, Sampling(**settings))]
+    assert step(sampler(), logits, sequences)[0][:8] == logits.argmax(1).tolist()[:8]
 
 
 def test_logprobs_have_a_floor():
@@ -133,12 +305,16 @@ def test_logprobs_have_a_floor():
 @pytest.mark.gpu
 def test_a_gpu_samples_like_the_cpu_without_a_sync():
     rng, gpu = random.Random(0), torch.device("cuda:0")
-    sequences = [seated(seat, random_sampling(rng)) for seat in range(32)]
-    logits = random_logits(32, VOCAB)
-    sampler, on_gpu = Sampler(32, VOCAB, VOCAB, gpu), logits.to(gpu)
+    sequences = [seated(seat, random_sampling(rng), allowed=range(2, 40) if seat % 5 else None) for seat in range(64)]
+    logits = racing_logits(64, 0)
+    tested, on_gpu = sampler(64, gpu), logits.to(gpu)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        readout = Readout(on_gpu, sampler.sample(on_gpu, sequences), alternatives=3)
+        tokens, states = tested.sample(on_gpu, sequences)
+        readout = Readout(on_gpu, tokens, 3, states)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert readout.wait().tokens == Sampler(32, VOCAB, VOCAB, CPU).sample(logits, sequences).tolist()
+    tokens, states = sampler(64).sample(logits, sequences)
+    rows = readout.wait()
+    assert rows.tokens == tokens.tolist()
+    assert torch.allclose(torch.tensor(rows.states), states, atol=1e-4)

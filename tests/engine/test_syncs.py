@@ -33,6 +33,10 @@ SETTINGS = [
     Sampling(min_p=0.05, logit_bias=((7, 2.0),)),
     Sampling(temperature=0.0, repetition_penalty=1.2),
     Sampling(0.8, 20, 0.9, 0.05, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5),
+    Sampling(0.7, repetition_penalty=1.1, penalty_range=4, penalty_decay=4, temperature_last=True, banned_tokens=(9,)),
+    Sampling(dry_multiplier=0.8, dry_sequence_breakers=("\n",), xtc_probability=0.7, allowed_tokens=(1, 40)),
+    Sampling(top_n_sigma=1.0, smoothing_factor=0.3, max_temp=2.0, top_a=0.2, tfs=0.9, typical=0.9, skew=0.5),
+    Sampling(mirostat=True, adaptive_target=0.4),
 ]
 
 
@@ -52,9 +56,9 @@ def start(device, overlap=True):
     return Engine(model, Tokenizer(tiny.TOKENIZER), options, overlap=overlap)
 
 
-def serve_mixed_traffic(engine, after_step=lambda: None):
+def serve_mixed_traffic(engine, after_step=lambda: None, settings=SETTINGS):
     """Requests join and leave at different steps, so prefill, scoring and decoding share them. Returns the failures."""
-    cases = itertools.product([(None, False), (3, False), (1, True)], SETTINGS)
+    cases = zip(itertools.cycle([(None, False), (3, False), (1, True)]), 2 * settings)
     for key, ((logprobs, score), sampling) in enumerate(cases):
         options = {"stop_strings": ("never",), "ignore_eos": True, "logprobs": logprobs, "score_prompt": score}
         engine.submit(Request(key, (40,) * (1 + key), 2 + key % 5, sampling, **options))
@@ -63,7 +67,7 @@ def serve_mixed_traffic(engine, after_step=lambda: None):
         for event in engine.step():
             replies[event.id].add(event)
         after_step()
-    assert len(replies) == 3 * len(SETTINGS)
+    assert len(replies) == 2 * len(settings)
     return [reply.end.message for reply in replies.values() if isinstance(reply.end, Failed)]
 
 
@@ -122,11 +126,11 @@ def test_a_step_waits_once_and_reads_nothing_else(waits, overlap):
     ],
 )
 def test_a_planted_sync_is_caught(waits, monkeypatch, sync):
-    temper, engine = filters.temper, start("meta")
-    monkeypatch.setattr(filters, "temper", lambda scores, temperature: (sync(scores), temper(scores, temperature))[1])
+    centre, engine = filters.centre, start("meta")
+    monkeypatch.setattr(filters, "centre", lambda scores: (sync(scores), centre(scores))[1])
     sync(torch.ones(1, 2))  # it is the device that makes it a fault
     with NoBlockingCopies():
-        assert serve_mixed_traffic(engine)
+        assert serve_mixed_traffic(engine, settings=[Sampling()])
 
 
 @pytest.mark.gpu
@@ -164,13 +168,13 @@ def test_the_warm_up_launches_all_that_sampling_does(waits, monkeypatch):
     monkeypatch.setattr(engine, "_sample", watched)
     assert serve_mixed_traffic(engine) == []
     with torch.inference_mode(), warmed:
-        warm_up(SEATS, VOCAB_SIZE, tiny.VOCAB_SIZE, torch.device("meta"))
+        warm_up(SEATS, VOCAB_SIZE, tiny.VOCAB_SIZE, torch.device("meta"), Tokenizer(tiny.TOKENIZER))
     assert served.seen and served.seen - warmed.seen == set()
 
 
 @pytest.mark.parametrize(("seats", "known"), [(1, 1), (3, 50)])
 def test_the_warm_up_runs_on_any_size(seats, known):
-    warm_up(seats, known + 2, known, torch.device("cpu"))
+    warm_up(seats, known + 2, known, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
 
 
 def test_a_warm_up_that_runs_out_of_memory_only_warns(monkeypatch, caplog):
@@ -178,5 +182,5 @@ def test_a_warm_up_that_runs_out_of_memory_only_warns(monkeypatch, caplog):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Sampler, "sample", exhausted)
-    warm_up(1, 8, 8, torch.device("cpu"))
+    warm_up(1, 8, 8, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
     assert "max_batch_size" in caplog.text

@@ -55,7 +55,7 @@ def test_a_deep_model_generates_through_the_engine(format, bits):
     engine = Engine(load_checkpoint(checkpoint, options), synthetic_tokenizer(checkpoint), options)
     engine.submit(Request(0, (1, 2, 3), max_tokens=3))
     *outputs, last = (event for _ in range(3) for event in engine.step())
-    assert last == Finished(0, "length", 3, 0)
+    assert last == Finished(0, "length", 3, 0, "max_new_tokens")
     assert all(isinstance(output, Output) and output.text == f" {output.tokens[0]}" for output in outputs)
 
 

@@ -6,7 +6,7 @@ import tokenizers
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
 from tests import tiny
-from tests.engine.vocabularies import BOS, EOS, sentencepiece
+from tests.engine.vocabularies import BOS, EOS, sentencepiece, tagged
 
 TEXT = "The sky is  blue\n\tcafé \xad 🦊 日本"
 
@@ -131,3 +131,20 @@ def test_a_dangling_link_is_not_taken_for_an_absent_file(tmp_path):
     (sentencepiece(tmp_path) / "generation_config.json").symlink_to("gone")
     with pytest.raises(KodkodError, match="link to gone"):
         Tokenizer(tmp_path)
+
+
+def test_special_tokens_can_be_plain_text_while_other_added_tokens_stay_whole(tmp_path):
+    tokenizer, text = Tokenizer(tagged(tmp_path)), "a<|im_end|><think> [TOOL_CALLS]é"
+    reference = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    parsed = reference.encode(text).ids
+    reference.encode_special_tokens = True
+    assert tokenizer.encode(text, parse_special=False) == reference.encode(text).ids != parsed
+    assert tokenizer.encode(text) == parsed
+    assert tokenizer.special_ids == {0, 1, 2, reference.token_to_id("[TOOL_CALLS]")}
+    assert tokenizer.decode(parsed, skip_special=True) == "a<think> é"
+
+
+def test_plain_text_keeps_the_bos_habit_and_the_normalizer(tmp_path):
+    tokenizer = Tokenizer(sentencepiece(tmp_path))
+    first, *rest = tokenizer.encode("<s> is", parse_special=False)
+    assert (first, b"".join(map(tokenizer.token_bytes, rest))) == (BOS, b" <s> is") and BOS not in rest

@@ -4,6 +4,8 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
+from tests import tiny
+
 BOS, EOS = 1, 2
 _MERGES = [("▁", "▁"), ("▁▁", "▁▁"), ("▁", "b"), ("▁b", "l"), ("u", "e"), ("▁bl", "ue"), ("i", "s"), ("▁", "is")]
 
@@ -24,4 +26,14 @@ def sentencepiece(folder, *, decoder=None, prepends_bos=True, **settings):
     tokenizer.save(str(folder / "tokenizer.json"))
     named = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "unk_token": "<unk>", "pad_token": None}
     (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    return folder
+
+
+def tagged(folder):
+    """The tiny byte-level tokenizer, with single tokens for tags as Qwen (ordinary) and Mistral (special) have them."""
+    tokenizer = Tokenizer.from_file(str(tiny.TOKENIZER / "tokenizer.json"))
+    tokenizer.add_special_tokens(["[TOOL_CALLS]"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", '>{"', ">no"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     return folder

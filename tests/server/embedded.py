@@ -11,14 +11,15 @@ from tests.server.running import PATIENCE, Api  # isort: split
 import uvicorn
 
 from kodkod.engine.types import Finished, ModelInfo, Output
+from kodkod.server.api.services import Services
 from kodkod.server.app import create_app
-from kodkod.server.host import Host
+from kodkod.server.settings import Settings
 
 
 class Embedded(Api):
-    def __init__(self, url, host, loop):
+    def __init__(self, url, services, app, loop):
         super().__init__(url)
-        self.host = host
+        self.services, self.host, self.app = services, services.host, app
         self._loop = loop
 
     def call(self, coroutine):
@@ -27,21 +28,22 @@ class Embedded(Api):
 
 
 @contextmanager
-def embedded(key_file=None, ping_interval=0):
-    host, loop = Host(), asyncio.new_event_loop()
-    config = uvicorn.Config(
-        create_app(host, key_file, ping_interval), log_config=None, access_log=False, timeout_graceful_shutdown=5
-    )
+def embedded(key_file=None, ping_interval=0, **settings):
+    services, loop = Services.of(Settings(sse_ping_interval=ping_interval, **settings)), asyncio.new_event_loop()
+    app = create_app(services, key_file)
+    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        api = Embedded(f"http://127.0.0.1:{listener.getsockname()[1]}", host, loop)
+        api = Embedded(f"http://127.0.0.1:{listener.getsockname()[1]}", services, app, loop)
         thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], daemon=True)
         thread.start()
         try:
             with api.http:
                 yield api
         finally:
+            api.call(services.host.close())
+            api.call(services.embeddings.close())
             server.should_exit = True
             thread.join()
             for task in asyncio.all_tasks(loop):

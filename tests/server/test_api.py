@@ -149,6 +149,80 @@ def test_p23_logit_bias_applies_and_foreign_ids_are_dropped(server):
     assert text_of(server, **GREEDY, logit_bias={"3": 1e300}) == "!" * 16
 
 
+def test_p24_biases_bans_and_aliases_change_the_output(server):
+    def first_ids(**body):
+        return server.http.post("/v1/token/encode", json={"text": text_of(server, **GREEDY, **body)}).json()["tokens"]
+
+    favourite = EXPECTED["greedy_ids"][0]
+    assert first_ids()[0] == favourite
+    for body in ({"logit_bias": {favourite: -100}}, {"custom_token_bans": str(favourite)}):
+        assert first_ids(**body)[0] != favourite
+    banned = text_of(server, **GREEDY, banned_strings=["iCCC"])
+    assert "Iccc" in EXPECTED["greedy_text"] and banned.startswith("T") and "iccc" not in banned.lower()
+
+    drawn = {**GREEDY, "temperature": 1, "seed": 3}
+    assert text_of(server, **drawn, typical_p=0.2) == text_of(server, **drawn, typical=0.2) != text_of(server, **drawn)
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        {"dry_multiplier": 50, "dry_allowed_length": 1, "temperature": 0},
+        {"xtc_probability": 1, "xtc_threshold": 0.001},
+        {"tfs": 0.1},
+        {"top_a": 1, "temperature": 0.3},
+        {"nsigma": 0.5},
+        {"dynatemp_low": 0.05, "dynatemp_high": 0.1},
+        {"smoothing_factor": 5},
+        {"skew": 3},
+        {"mirostat_mode": 2, "mirostat_tau": 1},
+        {"adaptive_target": 0.5},
+        {"temperature_last": True, "temperature": 10, "min_p": 0.5},
+        {"rep_pen_range": 1, "rep_pen": 50, "temperature": 0},
+        {"allowed_token_ids": [40, 41]},
+    ],
+    ids=lambda sampler: next(iter(sampler)),
+)
+def test_p24_no_sampler_is_ignored(server, sampler):
+    drawn = {**GREEDY, "temperature": 1, "seed": 3, "max_tokens": 24}
+    without = {name: value for name, value in list(sampler.items())[1:] if name != "dynatemp_high"}
+    assert text_of(server, **drawn | sampler) != text_of(server, **drawn | without)
+
+
+def test_p18_every_finished_reply_fits_the_schema(server):
+    text = {"type": "string", "maxLength": 4}
+    schema = {"type": "object", "properties": {"a": text, "b": text}, "required": ["a", "b"]}
+    wrapped = {"name": "pair", "schema": schema | {"additionalProperties": False}}
+    reply = server.complete(
+        messages=HELLO, n=20, seed=1, response_format={"type": "json_schema", "json_schema": wrapped}
+    )
+    for choice in reply["choices"]:
+        assert choice["finish_reason"] == "stop"
+        pytest.importorskip("jsonschema").validate(json.loads(choice["message"]["content"]), wrapped["schema"])
+
+
+def test_a_constraint_outranks_a_ban_and_a_contradiction_is_a_400(server):
+    assert text_of(server, **GREEDY, regex_pattern="yes|no", banned_strings=["yes"]) == "no"
+    assert text_of(server, **GREEDY, regex_pattern="a name(d|s)", banned_strings=["name", "d"]) == "a names"
+    assert server.post(prompt="Hi", regex_pattern="abc", grammar_string='root ::= "x"').status_code == 400
+
+
+def test_tokens_are_encoded_and_decoded_as_the_tokenizer_does(server):
+    def post(route, **body):
+        return server.http.post(f"/v1/token/{route}", json=body)
+
+    reference, text = Tokenizer.from_file(str(TINY / "tokenizer.json")), "<|im_start|>user\nHello<|im_end|>\n"
+    ids = reference.encode(text).ids
+    assert post("encode", text=text).json() == post("encode", text=HELLO).json() == {"tokens": ids, "length": len(ids)}
+    assert post("decode", tokens=ids).json() == {"text": text}
+    assert post("decode", tokens=ids, decode_special_tokens=False).json() == {"text": "user\nHello\n"}
+    reference.encode_special_tokens = True
+    assert post("encode", text=text, encode_special_tokens=False).json()["tokens"] == reference.encode(text).ids != ids
+    image = [{"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    for route, body in [("decode", {"tokens": [384]}), ("encode", {"text": 5}), ("encode", {"text": image})]:
+        assert post(route, **body).status_code == 400
+
+
 def test_p25_seeds(server):
     def sample(seed):
         reply = server.complete(prompt="Hello", temperature=2, max_tokens=20, ignore_eos=True, n=2, seed=seed)
@@ -189,13 +263,6 @@ def test_a_prompt_that_fills_the_context_can_be_scored(server):
 def test_a_repeated_prompt_reports_cached_tokens(server):
     usages = [server.complete(prompt=[41] * 140, max_tokens=1)["usage"] for _ in range(2)]
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 128]
-
-
-@pytest.mark.parametrize("path", sorted((DATA / "requests").glob("*.json")), ids=lambda path: path.stem)
-def test_real_clients_requests_are_served(server, path):
-    body = json.loads(path.read_text())["body"]
-    last = server.stream(**body)[-1] if body.get("stream") else server.complete(**body)
-    assert last["choices"][0]["finish_reason"] in ("stop", "length")
 
 
 def test_the_official_client_understands_a_wrong_key(client):

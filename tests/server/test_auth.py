@@ -10,6 +10,10 @@ from kodkod.errors import KodkodError
 from kodkod.server.auth import KeyFile
 
 KEYS = "api_key:\n  - first\n  - 0012\nadmin_key: boss\n"
+OPEN = {"/health", "/.well-known/serviceinfo"}
+ADMIN = {"/v1/download", "/v1/template/switch", "/v1/sampling/override/switch"}
+ADMIN |= {f"/v1/{thing}/load" for thing in ("model", "model/embedding", "lora")}
+ADMIN |= {f"/v1/{thing}/unload" for thing in ("model", "model/embedding", "lora", "template", "sampling/override")}
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +59,50 @@ def test_headers(server, path, headers, expected):
     assert status(server, headers) == expected
 
 
-@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/models", "/docs", "/health/x", "/"])
-def test_every_path_but_health_needs_a_key(server, route):
-    assert server.http.post(route).json()["error"]["code"] == "invalid_api_key"
-    assert server.http.get("/health").json()["status"] == "unhealthy"
+def test_p47_each_route_has_its_level(server, path):
+    path.write_text(KEYS)
+    routes = [(method.upper(), route) for route, item in server.app.openapi()["paths"].items() for method in item]
+    assert {route for _, route in routes} > OPEN | ADMIN
+    for method, route in [*routes, ("GET", "/docs"), ("GET", "/health/x"), ("POST", "/v1/model/unload/")]:
+        keys = [{}, {"x-api-key": "first"}, {"Authorization": "Bearer first"}, {"Authorization": "Bearer boss"}]
+        refused = [server.http.request(method, route, headers=key).status_code == 401 for key in keys]
+        assert refused == [route not in OPEN, route in ADMIN, route in ADMIN, False], route
+
+
+@pytest.mark.parametrize(
+    ("headers", "may_change", "rank"),
+    [
+        ({"x-admin-key": "boss"}, True, None),
+        ({"x-api-key": "boss"}, False, "admin"),
+        ({"x-api-key": "first", "x-admin-key": "boss"}, True, "admin"),
+        ({"x-api-key": "first", "Authorization": "Bearer boss"}, True, "api"),
+        ({"x-admin-key": "first", "Authorization": "Bearer boss"}, False, "api"),
+    ],
+)
+def test_which_header_counts(server, path, headers, may_change, rank):
+    path.write_text(KEYS)
+    assert server.http.post("/v1/sampling/override/unload", headers=headers).is_success == may_change
+    assert server.http.get("/v1/auth/permission", headers=headers).json().get("permission") == rank
+
+
+def preflight(server, origin):
+    headers = {"Origin": origin, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    return server.http.options("/v1/sampling/override/unload", headers=headers)
+
+
+def test_any_page_may_try_a_key(server):
+    assert preflight(server, "http://page.test").headers["access-control-allow-origin"] == "http://page.test"
+    refused = server.http.get("/v1/models", headers={"Origin": "http://page.test"})
+    assert refused.status_code == 401 and "access-control-allow-origin" in refused.headers
+
+
+@pytest.mark.parametrize("allowed", [(), ("http://Mine.test/",)])
+def test_p48_without_keys_only_configured_pages_get_in(allowed):
+    with embedded(allowed_origins=allowed) as server:
+        assert server.http.get("/v1/auth/permission").json() == {"permission": "admin"}
+        for origin, expected in (("http://page.test", 403), ("http://mine.test", 200 if allowed else 403)):
+            posted = server.http.post("/v1/sampling/override/unload", headers={"Origin": origin})
+            assert (preflight(server, origin).status_code, posted.status_code) == (expected, expected)
 
 
 def test_an_edit_takes_effect_and_a_broken_one_does_not(server, path):

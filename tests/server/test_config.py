@@ -1,16 +1,18 @@
 """Settings from files, variables and flags."""
 
+import os
 import re
 from pathlib import Path
 
 import pytest
 import yaml
 
-from kodkod.engine.types import CacheMode, LoadOptions
+from kodkod.engine.types import Adapter, CacheMode, LoadOptions
 from kodkod.errors import KodkodError
 from kodkod.server.config import load_settings
+from kodkod.server.inert import INERT
 from kodkod.server.settings import KEYS, Settings
-from kodkod.server.source import Repository, locate
+from kodkod.server.source import Repository, inside, locate
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,6 +38,7 @@ def test_the_sample_explains_every_key_and_shows_its_default(caplog):
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs/configuration.md").read_text()
     assert [name for name in KEYS if f"| `{name}` |" not in manual] == []
+    assert [name for name, key in INERT.items() if key.section and f"`{name}`" not in manual] == []
 
 
 def test_stronger_sources_win():
@@ -64,7 +67,7 @@ def test_a_revision_belongs_to_its_model():
         ("model:\n\tchunk_size: 5\n", "line 2: .*tabs"),
         ("model:\n  model_name: 'one\n\n\n", "line 2: .*Close the quote"),
         ("network:\n  port:5001\n", "line 2: .*space after the colon"),
-        ("network:\n  port: {a: 1}\n", "line 2: expected a plain value"),
+        ("network:\n  port: {a: 1}\n", "line 2: network.port: expected a plain value"),
         ("- model\n", "line 1: expected lines"),
     ],
 )
@@ -75,19 +78,37 @@ def test_p33_broken_yaml_names_the_line_and_a_fix(content, message):
 
 def test_unreadable_files():
     with pytest.raises(KodkodError, match="not UTF-8"):
-        load("# modèle".encode("latin-1"))
+        load(b"\x89PNG\x01\x02")
     with pytest.raises(KodkodError, match=r"absent\.yml cannot be read"):
         load("", file=Path("absent.yml"))
 
 
-@pytest.mark.parametrize("content", ["", "---\n", "model:\n  model_name:\n  chunk_size: ''\n", "draft_model:\n  # a\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "---\n",
+        "model:\n  model_name:\n  chunk_size: ''\n",
+        "draft_model:\n  # a\n",
+        "model:\n  model_name: None\n  cache_size: none\n  prompt_template: 'NULL'\nlora: None\nmemory: {}\n",
+        "lora:\n  loras:\n  - name:\n    scaling: 1.0\n",
+    ],
+)
 def test_p34_blank_means_default(content, caplog):
     assert load(content, {"port": ""}, {"TABBY_NETWORK_HOST": ""}) == Settings() and not caplog.messages
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_p34_files_from_windows_and_web_pages(encoding):
-    assert load("network:\r\n\xa0 port:\xa05001\r\n".encode(encoding)).port == 5001
+    content = "network:\r\n\xa0 port:\xa05001\r\n# it\u2019s\u2026\r\nmodel:\r\n  model_name: modèle\r\n".encode(
+        encoding
+    )
+    assert load(content) == Settings(port=5001, model_name="modèle")
+    assert Path("config.yml").read_bytes() == content and os.listdir() == ["config.yml"]
+
+
+def test_a_windows_1252_comment_leaves_utf_8_values_alone():
+    assert load("# été\n".encode("cp1252") + "model:\n  model_name: été\n".encode()).model_name == "été"
 
 
 @pytest.mark.parametrize(
@@ -104,11 +125,32 @@ def test_p34_files_from_windows_and_web_pages(encoding):
         ("kernels", "Tuned", "tuned"),
         ("model_dir", r"D:\models\new", Path(r"D:\models\new")),
         ("revision", "4.50", "4.50"),
+        ("cache_mode", "[8, 4]", CacheMode(8, 4)),
+        ("cache_mode", "FP8", CacheMode(8, 8)),
+        ("gpu_split", "auto", ()),
+        ("max_seq_len", "8192.0", 8192),
+        ("cache_size", "-1", None),
+        ("cache_size", "16_384", 16384),
+        ("port", "5001.0", 5001),
+        ("reasoning", "FALSE", False),
+        ("reasoning", "auto", None),
+        ("reasoning_budget_tokens", "0", 0),
+        ("reasoning_budget_tokens", "-5", None),
+        ("start_in_reasoning", "Always", "always"),
+        ("tool_format", "Qwen3_Coder", "qwen3_coder"),
+        ("embeddings_device", "CUDA", "cuda"),
+        ("log_level", "trace", "DEBUG"),
+        ("dummy_model_names", '["GPT 4", o1]', ("GPT 4", "o1")),
+        ("use_as_default", "[Max_Seq_Len , cache-mode]", ("max_seq_len", "cache_mode")),
+        ("allowed_origins", "HTTP://Localhost:8000/, https://a.test:443", ("http://localhost:8000", "https://a.test")),
+        ("loras", "[{name: 1.50, scaling: 0.5}, {name: my lora}]", (("1.50", 0.5), ("my lora", 1.0))),
+        ("loras", "one, two:0.25", (("one", 1.0), ("two", 0.25))),
+        ("template_vars_force", '{"a": false, b: none, c: [1, 0.5]}', {"a": False, "b": "none", "c": [1, 0.5]}),
     ],
 )
 def test_p35_loose_types_from_every_source(name, text, value):
-    variable = {f"TABBY_MODEL_{name.upper()}": text}
-    sources = [load(f"model:\n  {name}: {text}"), load(f"model:\n  {name}: '{text}'")]
+    variable = {f"TABBY_{KEYS[name].section}_{name}".upper(): text}
+    sources = [load(f"{KEYS[name].section}:\n  {name}: {written}") for written in (text, f"'{text}'")]
     sources += [load("", {name: text}), load("", variables=variable)]
     assert [getattr(settings, name) for settings in sources] == [value] * 4
 
@@ -127,17 +169,157 @@ def test_p33_a_key_that_lost_its_indentation_still_applies(caplog):
     assert "line 3: port is used, but belongs indented under 'network:'" in caplog.text
 
 
-def test_each_other_key_gets_one_warning(caplog):
-    content = "prot: 1\nmodel:\n  max_seq_lem: 5\n  vision: true\ndraft_model:\n  draft_cache_mode: Q4\n"
-    assert load(content, variables={"TABBY_NETWORK_PROT": "1", "PATH": "/"}) == Settings()
-    assert caplog.messages == [
-        "config.yml, line 1: prot has no effect in kodkod. Did you mean 'port', indented under 'network:'?",
-        "config.yml, line 3: model.max_seq_lem has no effect in kodkod. "
-        "Did you mean 'max_seq_len', indented under 'model:'?",
-        "config.yml, line 4: model.vision has no effect in kodkod.",
-        "config.yml, line 6: draft_model.draft_cache_mode has no effect in kodkod.",
-        "TABBY_NETWORK_PROT has no effect in kodkod. Did you mean TABBY_NETWORK_PORT?",
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("max_seq_len: 8192.5", "whole number"),
+        ("chunk_size: 1e400", "whole number"),
+        ("start_in_reasoning: yes", "auto, always, never"),
+        ("template_vars_force: true", "names with values"),
+        ("allowed_origins: localhost", "not a web origin"),
+        ("loras: [{name: a, scale: 2}]", "no 'scale'"),
+        ("loras: [{name: a, scaling: much}]", "not a number"),
+    ],
+)
+def test_other_bad_values(line, message):
+    with pytest.raises(KodkodError, match=f"line 2: model.{line.split(':')[0]}: .*{message}"):
+        load(f"model:\n  {line}")
+
+
+def test_text_for_the_model_keeps_its_whitespace():
+    content = 'model:\n  reasoning_budget_message: "\\n\\nEnough. "\n  reasoning_end_token: "[/THINK]\\n"'
+    assert load(content) == Settings(reasoning_budget_message="\n\nEnough. ", reasoning_end_token="[/THINK]\n")
+
+
+def test_keys_that_have_moved_apply_quietly(caplog):
+    content = """
+        logging: {prompt: true, generation_params: true}
+        embeddings: {embeddings_model_name: small}
+        model:
+          draft: {draft_model_dir: models}
+          lora:
+            lora_dir: mine
+            loras:
+            - name: one
+              scaling: 0.9
+    """
+    settings = load(content, variables={"TABBY_LOGGING_REQUESTS": "1", "TABBY_LOG_LEVEL": "warning"})
+    assert settings.log_prompt and settings.log_generation_params and settings.log_requests
+    assert (settings.embedding_model_name, settings.log_level, caplog.messages) == ("small", "WARNING", [])
+    assert settings.load_options(Path("m")).adapters == (Adapter(Path("mine/one"), 0.9),)
+
+
+def test_a_section_may_use_aliases_even_of_itself():
+    assert load("model: &all\n  model: *all\n  <<: {chunk_size: 5}") == Settings(chunk_size=5)
+
+
+def test_a_key_in_the_wrong_section_applies_unless_the_right_one_has_it(caplog):
+    stray, proper = "developer:\n  cache_mode: Q4\n", "model:\n  cache_mode: Q8\n"
+    assert str(load(stray).cache_mode) == "Q4"
+    assert str(load("", variables={"TABBY_DEVELOPER_CACHE_MODE": "Q4"}).cache_mode) == "Q4"
+    assert str(load(stray + proper).cache_mode) == str(load(proper + stray).cache_mode) == "Q8"
+    assert caplog.messages[:3] == [
+        "config.yml, line 2: developer.cache_mode is used, but belongs indented under 'model:'.",
+        "TABBY_DEVELOPER_CACHE_MODE is used, but should be named TABBY_MODEL_CACHE_MODE.",
+        "config.yml, line 2: developer.cache_mode is ignored in favour of config.yml, line 4: model.cache_mode.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("content", "suggestion"),
+    [
+        ("prot: 1", "'port', indented under 'network:'"),
+        ("model:\n  max_seq_lem: 5", "'max_seq_len'"),
+        ("model:\n  vison: true", "'vision'"),
+        ("netwrok:\n  port: 1\n  disable_auth: true", "the section 'network:'"),
+        ("embeddings:\n  model_name: small", "'embedding_model_name'"),
+        ("draft_model:\n  cache_mode: Q4", "'draft_cache_mode'"),
+    ],
+)
+def test_a_slip_gets_one_suggestion_and_changes_nothing(content, suggestion, caplog):
+    assert load(content) == Settings()
+    assert len(caplog.messages) == 1 and caplog.messages[0].endswith(f"in kodkod. Did you mean {suggestion}?")
+
+
+def test_slips_in_variables_and_in_use_as_default(caplog):
+    load("model:\n  use_as_default: [cache_mod, vision]", variables={"TABBY_NETWORK_PROT": "1", "TABBY_X": "secret"})
+    assert caplog.messages == [
+        "TABBY_NETWORK_PROT has no effect in kodkod. Did you mean TABBY_NETWORK_PORT?",
+        "TABBY_X has no effect in kodkod.",
+        "use_as_default names 'cache_mod', which is not a key that models can inherit. Did you mean 'cache_mode'?",
+    ]
+
+
+# Each key with no effect: a value that asks for nothing, and one that asks for something.
+NO_EFFECT = {
+    "network": "api_servers=[oai]/[OAI,Kobold] reasoning_parser=false/true",
+    "model": "backend=/exllamav2 vision=False/true tensor_parallel=false/true tensor_parallel_backend=Native/nccl "
+    "cpu_moe_offload_layers=0/9 rope_scale=1.0/2 rope_alpha=auto/2.5 output_chunking=true/false harmony=false/true "
+    "muse_glimmer=false/true low_mem=no/yes no_flash_attention=false/true use_cfg=false/true fasttensors=false/true "
+    "override_base_seq_len=/4096 num_experts_per_token=None/2 disable_output_chunking=false/true "
+    "reasoning_suppress_header=/x",
+    "draft_model": "draft_mode=disabled/ngram draft_model_dir=models/other draft_model_name=/small "
+    "draft_rope_scale=1/2 draft_rope_alpha=1.0/2 draft_cache_mode=FP16/Q4 draft_gpu_split=[]/[1,2] draft_num_tokens=/4 "
+    "dynamic_draft=false/true ngram_match_min=2/3",
+    "memory": "sysmem_recurrent_cache=4096/1 sysmem_kv_cache=0/512 cuda_malloc_async=false/True",
+    "developer": "unsafe_launch=false/true realtime_process_priority=false/true seqlog=false/true "
+    "seqlog_server_url=/elsewhere seqlog_api_key=/secret uvloop=false/true cuda_malloc_backend=false/true",
+}
+ROWS = [(section, *re.split("[=/]", row)) for section, rows in NO_EFFECT.items() for row in rows.split()]
+
+
+def file_of(column):
+    return "".join(f"{row[0]}:\n  {row[1]}: {row[column]}\n" for row in ROWS)
+
+
+def test_keys_with_no_effect_are_quiet_when_they_ask_for_nothing(caplog):
+    assert load(file_of(2) + "network:\n  disable_fetch_requests: true") == Settings() and not caplog.messages
+    load("model:\n  vision: true", {"vision": "false"})
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("sources", ["file", "variables", "flags", "file variables flags"])
+def test_each_key_with_no_effect_gets_one_warning_with_a_reason(sources, caplog):
+    variables = {f"TABBY_{section}_{name}".upper(): value for section, name, _, value in ROWS}
+    flags = {name: value for _, name, _, value in ROWS}
+    content = file_of(3) if "file" in sources else ""
+    assert load(content, "flags" in sources and flags, "variables" in sources and variables) == Settings()
+    assert len(caplog.messages) == len(ROWS) and "secret" not in caplog.text
+    for (_, name, *_), message in zip(ROWS, caplog.messages, strict=True):
+        assert re.search(rf"{name} has no effect in kodkod: \w", message.lower().replace("-", "_"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "..",
+        "../x",
+        "a/../../x",
+        "..\\x",
+        "a/.. /x",
+        "/x",
+        "\\x",
+        "C:\\x",
+        "c:x",
+        "a\0b",
+        "\ud800",
+        "",
+        " ",
+        "./",
+        "é" * 128,
+    ],
+    ids=ascii,
+)
+def test_p43_a_clients_name_cannot_leave_its_folder(name):
+    with pytest.raises(KodkodError, match=r"The preset name .* within the folder 'presets'"):
+        inside(Path("presets"), name, "preset")
+
+
+def test_p39_a_clients_name_may_have_folders_and_follow_the_owners_links(tmp_path):
+    Path("models").mkdir()
+    Path("models/link").symlink_to(tmp_path)
+    for name in ("link/v1..2", "link\\v1..2", "./link//v1..2/"):
+        assert inside(Path("models"), name, "model") == Path("models/link/v1..2")
 
 
 @pytest.mark.parametrize(

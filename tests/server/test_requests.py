@@ -17,7 +17,7 @@ from tests.server.running import events  # isort: split
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Failed, Finished, Output, Sampling, TokenLogprob
 from kodkod.server.chat.template import load_template
-from kodkod.server.host import Model
+from kodkod.server.model import Model
 
 DATA = Path(__file__).parents[1] / "data"
 TINY = DATA / "vectors/exl2/tiny-llama"
@@ -171,22 +171,17 @@ def test_nulls_mean_absent_and_the_first_name_of_a_field_wins(server, load):
 def test_unsupported_fields_are_logged_once_and_only_when_they_matter(server, load, caplog):
     load()
     body = json.loads((DATA / "requests/sillytavern-text-default.json").read_text())["body"]
-    server.complete(**body | {"temperature_last": False, "skip_special_tokens": False})
+    server.complete(**body | {"skip_special_tokens": False})
     server.complete(prompt="Hello", response_format={"type": "text"}, grammar_string="", best_of=1, user="me")
     assert not caplog.messages
     for _ in range(2):
-        server.complete(prompt="Hello", dry_multiplier=0.8)
-    assert len(caplog.messages) == 1 and "'dry_multiplier'" in caplog.text
+        server.complete(prompt="Hello", guidance_scale=1.5)
+    assert len(caplog.messages) == 1 and "'guidance_scale'" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
-        ({"prompt": "a", "json_schema": {"type": "object"}}, "json_schema"),
-        ({"prompt": "a", "grammar_string": 'root ::= "a"'}, "grammar_string"),
-        ({"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
-        ({"messages": HELLO, "tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice"),
         ({"messages": [{"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": [{"content": 5}]}, "messages.0.content"),

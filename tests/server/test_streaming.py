@@ -14,8 +14,8 @@ from tests import tiny
 from tests.server.embedded import embedded
 from tests.server.running import wait_for  # isort: split
 
-from kodkod.engine.types import LoadOptions
-from kodkod.server.host import load_model
+from kodkod.server.model import Target
+from kodkod.server.settings import Settings
 
 TOKENIZER = Tokenizer.from_file(str(tiny.TOKENIZER / "tokenizer.json"))
 RECITALS = {"1": "🦊 日語", "2": "a red fox won"}  # by prompt; each ends with the end token
@@ -49,10 +49,9 @@ def reciting_model(folder):
 def server(tmp_path_factory):
     folder = reciting_model(tmp_path_factory.mktemp("reciting"))
     with embedded() as server:
-        options = LoadOptions(folder, chunk_size=8, max_batch_size=1, devices=("cpu",))
-        server.host.model = server.call(load_model("reciting", options, None))
+        target = Target("reciting", folder, Settings(chunk_size=8, max_batch_size=1, devices=("cpu",)))
+        server.call(server.host.load(lambda _: target))
         yield server
-        server.call(server.host.model.engine.close())
 
 
 def pieces(server, **body):
@@ -89,13 +88,9 @@ def test_p3_a_stop_string_is_held_back_and_a_false_start_is_sent(server, options
     assert ("".join(texts), finish) == (text, reason)
 
 
-def test_ignore_eos_goes_past_the_end_token(server):
-    texts, reason = pieces(server, prompt="2a red fox won", ignore_eos=True, max_tokens=3)
-    assert ("".join(texts), reason) == ("<|im_end|>99", "length")
-
-
-def test_ban_eos_token_makes_the_model_choose_another(server):
-    texts, reason = pieces(server, prompt="2a red fox won", ban_eos_token=True, temperature=0, max_tokens=1)
+@pytest.mark.parametrize("name", ["ban_eos_token", "ignore_eos"])
+def test_banning_the_end_token_makes_the_model_choose_another(server, name):
+    texts, reason = pieces(server, prompt="2a red fox won", **{name: True}, temperature=0, max_tokens=1)
     assert reason == "length" and texts != ["<|im_end|>"]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kodkod.errors import KodkodError
-from kodkod.server.chat.template import ChatTemplate, load_template
+from kodkod.server.chat.template import ChatTemplate, load_template, user_template_names
 
 TINY = Path(__file__).parents[1] / "data/vectors/exl2/tiny-llama"
 SPECIAL = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
@@ -64,6 +64,7 @@ def test_p9_every_location_is_searched(tmp_path, file, content):
     shutil.copy(TINY / "tokenizer_config.json", tmp_path)
     (tmp_path / file).write_text(content, encoding="utf-8")
     assert load_template(tmp_path, {}).render(HELLO) == "the default one"
+    assert load_template(tmp_path, {}).name == file.split(".")[0]
 
 
 def test_p9_templates_are_chosen_by_name(tmp_path, monkeypatch):
@@ -74,6 +75,7 @@ def test_p9_templates_are_chosen_by_name(tmp_path, monkeypatch):
     assert load_template(tmp_path, {}).render(HELLO, tools=TOOLS) == "the tool_use one"
     assert load_template(tmp_path, {}, "rag").render(HELLO, tools=TOOLS) == "the rag one"
     assert load_template(tmp_path, {}, "mine").render(HELLO) == "my own"
+    assert [load_template(tmp_path, {}, "mine.jinja").name] == user_template_names() == ["mine"]
     with pytest.raises(KodkodError, match="default, mine, rag, tool_use"):
         load_template(tmp_path, {}, "../other")
 

@@ -20,13 +20,13 @@ class Config:
 
     def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         value = self._get(key, default)
-        if not _is_number(value) or value != int(value) or value < minimum:
+        if not is_number(value) or value != int(value) or value < minimum:
             raise self.wrong(key, f"a whole number, at least {minimum}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if not _is_number(value) or value <= 0:
+        if not is_number(value) or value <= 0:
             raise self.wrong(key, "a positive number")
         return float(value)
 
@@ -68,5 +68,5 @@ class Config:
         return default
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.batch import Batch
+from kodkod.engine.layers.adapted import EmbeddingUpdate
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
 from kodkod.engine.types import ModelInfo
@@ -21,6 +22,7 @@ class Segment:
     embedding: Tensor | None  # [vocab, hidden], in the first segment
     blocks: tuple[Block, ...]
     head: Head | None  # in the last segment
+    embedding_update: EmbeddingUpdate | None = None
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         """Take and return the float32 residual [T, hidden], which is left unchanged.
@@ -28,7 +30,10 @@ class Segment:
         The first segment takes None instead, and the last returns float32 logits [R, vocab].
         """
         if self.embedding is not None:
-            hidden = self.embedding.index_select(0, batch.tokens).float()
+            embedded = self.embedding.index_select(0, batch.tokens)
+            if self.embedding_update is not None:
+                self.embedding_update.add(batch.tokens, embedded)
+            hidden = embedded.float()
         assert hidden is not None
         residual, delta = Residual(hidden), None
         for block in self.blocks:

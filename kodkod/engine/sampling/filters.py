@@ -1,4 +1,4 @@
-"""The samplers' mathematics. Scores are float32 [rows, vocabulary], and each parameter is a column [rows, 1].
+"""The samplers that run on a whole batch. Scores are float32 [rows, vocabulary], and a parameter is a column [rows, 1].
 
 A neutral parameter leaves its row exactly as it was, so a row never depends on what it is batched with.
 
@@ -10,6 +10,9 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+
+COLDEST = 1e-5
+"""A temperature below this means greedy."""
 
 
 def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
@@ -24,10 +27,9 @@ def penalize_presence(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor
     return torch.addcmul(scores, counts > 1, penalty, value=-1)
 
 
-def temper(scores: Tensor, temperature: Tensor | None) -> Tensor:
-    """Each row's best score becomes 0 first, so that a small temperature cannot overflow it."""
-    scores = scores - scores.amax(dim=1, keepdim=True)
-    return scores if temperature is None else scores.div_(temperature)
+def centre(scores: Tensor) -> Tensor:
+    """A copy in which each row's best score is 0, so that a small temperature cannot overflow it."""
+    return scores - scores.amax(dim=1, keepdim=True)
 
 
 def drop_below(scores: Tensor, floor: Tensor) -> Tensor:
@@ -50,3 +52,10 @@ def best(scores: Tensor, count: int) -> Tensor:
         # torch sorts the indices too, which on a CPU takes as long as several layers of a small model.
         return torch.from_numpy(np.sort(scores.numpy())).flip(1)
     return scores.sort(dim=1, descending=True).values
+
+
+def rising_order(values: Tensor) -> Tensor:
+    """The indices, int64, that sort each row."""
+    if values.is_cpu:
+        return torch.from_numpy(np.argsort(values.numpy()))  # several times as fast as torch's
+    return values.argsort(dim=1, stable=True)

@@ -19,6 +19,12 @@ _BELOW_ONE = (1 - 2**-20) / 2**31
 """Scales the magnitude of an int32 into (0, 1), with room for float32's rounding."""
 
 
+def chance(seed: int, position: int) -> float:
+    """A uniform number in [0, 1), independent of the noise for the same seed and position."""
+    digest = hashlib.blake2b(_KEY.pack(seed % 2**64, position), digest_size=4, person=b"chance").digest()
+    return int.from_bytes(digest, "little") / 2**32
+
+
 class Noise:
     def __init__(self, vocabulary: int, device: torch.device) -> None:
         # Each round is invertible, so no two tokens get the same word.

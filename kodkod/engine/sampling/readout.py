@@ -1,6 +1,6 @@
 """What the host needs from a step's logits: the tokens, their logprobs, and whether the logits were finite."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Rows:
     tokens: list[int]
     finite: list[bool]
     details: list[NDArray[Any]]  # if asked for: the tokens' logprobs, then the likeliest logprobs and their ids
+    states: list[list[float]] = field(default_factory=list)  # of the sampled rows, if the sampler keeps any
 
     def logprob(self, row: int, alternatives: int) -> TokenLogprob:
         own, values, ids = self.details
@@ -31,7 +32,7 @@ class Rows:
 class Readout:
     """Results on their way to the host. Waiting for them is a step's only host sync."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int | None) -> None:
+    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int | None, states: Tensor | None = None) -> None:
         """`logits` is float32 [R, known], `tokens` int32 [R]. With `alternatives=None`, no logprobs are computed."""
         tensors = [tokens, logits.sum(dim=1)]  # one NaN or infinity spoils the sum
         if alternatives is not None:
@@ -40,8 +41,10 @@ class Readout:
             # A prompt given as ids may hold one that the model has and the tokenizer lacks.
             tensors.append(logprobs.gather(1, ids.clamp(max=known - 1)).masked_fill_(ids >= known, LOGPROB_FLOOR))
             tensors += logprobs.topk(min(alternatives, known), dim=1)
-        self._download = Download(tensors)
+        self._stateful = states is not None
+        self._download = Download(tensors if states is None else [*tensors, states])
 
     def wait(self) -> Rows:
         tokens, sums, *details = self._download.wait()
-        return Rows(tokens.tolist(), np.isfinite(sums).tolist(), details)
+        states = details.pop().tolist() if self._stateful else []
+        return Rows(tokens.tolist(), np.isfinite(sums).tolist(), details, states)

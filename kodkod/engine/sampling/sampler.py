@@ -1,130 +1,100 @@
 """Chooses a token for each row of a step's logits, without a host sync."""
 
 import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kodkod.engine.sampling import filters
+from kodkod.engine.sampling import filters, reshape
 from kodkod.engine.sampling.counts import TokenCounts
-from kodkod.engine.sampling.noise import Noise
+from kodkod.engine.sampling.dry import Dry
+from kodkod.engine.sampling.feedback import Feedback
+from kodkod.engine.sampling.masks import Bans, Masks
+from kodkod.engine.sampling.noise import Noise, chance
+from kodkod.engine.sampling.settings import Settings
+from kodkod.engine.sampling.stage import stage
+from kodkod.engine.sampling.window import Window, weigh
 from kodkod.engine.schedule.sequence import Sequence
+from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.transfer import upload
-from kodkod.engine.types import Sampling
 
-_COLDEST = 1e-5
-"""A temperature below this means greedy."""
-
-_LARGEST = 1e9
-"""Settings are clamped to this magnitude, which keeps float32 scores finite."""
-
-_NEUTRAL = Sampling()
-_UNUSED_ROW = Sampling(temperature=0.0, seed=0)
+_Kept = TypeVar("_Kept")
 
 
-def _is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
+class _BySeat(Generic[_Kept]):
+    """Something for each seat, built anew when its sequence changes or has tokens taken back."""
 
+    def __init__(self, build: Callable[[Sequence], _Kept]) -> None:
+        self._build = build
+        self._kept: dict[int | None, tuple[int, _Kept]] = {}
 
-def _is_penalized(sampling: Sampling) -> bool:
-    return (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
-
-
-def _clamp(value: float, low: float = -_LARGEST) -> float:
-    return min(max(value, low), _LARGEST)
-
-
-def _columns(device: torch.device, *stages: tuple[list[float], float]) -> list[Tensor | None]:
-    """For each stage's values and its neutral one: float32 [rows, 1], or None if no row needs the stage."""
-    table = upload([values for values, _ in stages], torch.float32, device).unsqueeze(2)
-    return [None if set(values) == {neutral} else table[index] for index, (values, neutral) in enumerate(stages)]
-
-
-class _Settings:
-    """A batch's parameters on the device, and which stages any row needs. Kept while the batch stays the same."""
-
-    def __init__(self, sequences: list[Sequence | None], known: int, device: torch.device) -> None:
-        rows = [_UNUSED_ROW if sequence is None else sequence.request.sampling for sequence in sequences]
-        drawn = [_NEUTRAL if _is_greedy(row) else row for row in rows]
-        self.seeds = [row.seed or 0 for row in rows]
-        self.penalized = [index for index, row in enumerate(rows) if _is_penalized(row)]
-        self.seats = upload([(sequence and sequence.seat) or 0 for sequence in sequences], torch.int64, device)
-        self.repetition, self.frequency, self.presence, self.temperature, top_p, min_p, self.noise = _columns(
-            device,
-            ([_clamp(row.repetition_penalty, 1 / _LARGEST) for row in rows], 1),
-            ([_clamp(row.frequency_penalty) for row in rows], 0),
-            ([_clamp(row.presence_penalty) for row in rows], 0),
-            ([_clamp(row.temperature) for row in drawn], 1),
-            ([row.top_p for row in drawn], 1),
-            ([row.min_p for row in drawn], 0),
-            ([float(not _is_greedy(row)) for row in rows], 0),
-        )
-        self.log_min_p = None if min_p is None else min_p.log()
-        self.top_p = None if top_p is None else (top_p, top_p >= 1)  # with the rows that are exempt
-        # How many of its best tokens a row can need.
-        self.depth = max((min(row.top_k or known, known) for row in drawn if row.top_k or row.top_p < 1), default=0)
-        self.top_k: tuple[Tensor, Tensor] | None = None  # the last rank kept, and the rows that are exempt
-        if any(row.top_k for row in drawn):
-            top_k = upload([[min(row.top_k, known)] for row in drawn], torch.int64, device)
-            self.top_k = (top_k - 1).clamp_(min=0), top_k == 0
-
-        self.bias: tuple[Tensor, Tensor] | None = None  # cells of the flattened scores, and what to add to them
-        cells = {
-            index * known + token: _clamp(bias)
-            for index, row in enumerate(rows)
-            for token, bias in row.logit_bias
-            if token < known
-        }
-        if cells:
-            self.bias = upload(list(cells), torch.int64, device), upload(list(cells.values()), torch.float32, device)
-
-
-def _truncate(scores: Tensor, settings: _Settings) -> Tensor:
-    """Apply top-k, top-p and min-p to tempered scores, in place."""
-    floor = settings.log_min_p  # the best score is 0
-    if settings.depth:
-        ordered = filters.best(scores, settings.depth)
-        if settings.top_k is not None:
-            ranks, exempt = settings.top_k
-            filters.drop_below(scores, ordered.gather(1, ranks).masked_fill_(exempt, -math.inf))
-        if settings.top_p is not None:
-            top_p, exempt = settings.top_p
-            last = filters.top_p_floor(scores, ordered, top_p).masked_fill_(exempt, -math.inf)
-            floor = last if floor is None else torch.maximum(floor, last)
-    return scores if floor is None else filters.drop_below(scores, floor)
+    def __getitem__(self, sequence: Sequence) -> _Kept:
+        kept = self._kept.get(sequence.seat)
+        if kept is None or kept[0] != sequence.epoch:
+            kept = self._kept[sequence.seat] = sequence.epoch, self._build(sequence)
+        return kept[1]
 
 
 class Sampler:
-    """Applies logit bias, the penalties, temperature, top-k, top-p and min-p, in that order, and then draws.
+    """Applies each row's `Sampling`, in the order that docs/sampling.md gives, and then draws.
 
     It sees only the first `known` of the model's `vocab_size` columns: the ids that the tokenizer can spell.
     """
 
-    def __init__(self, seats: int, vocab_size: int, known: int, device: torch.device) -> None:
+    def __init__(self, seats: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
+        self._vocab_size = vocab_size
         self._known = known
         self._device = device
+        self._tokenizer = tokenizer
         self._counts = TokenCounts(seats, vocab_size, device)
         self._noise = Noise(known, device)
-        self._cached: tuple[list[int | None], _Settings] | None = None
+        self._masks = Masks(known, device)
+        self._bans = _BySeat(lambda sequence: Bans(sequence.request.sampling, known))
+        self._windows = _BySeat(Window)
+        self._dry = _BySeat(lambda sequence: Dry(sequence.request.sampling, sequence.limit, vocab_size, tokenizer))
+        self._cached: tuple[list[int | None], Settings] | None = None
 
-    def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> Tensor:
+    def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> tuple[Tensor, Tensor | None]:
         """The next token, int32 [rows], of each seated sequence from its `logits`, float32 [rows, known].
 
+        With them come the states, float32 [rows, 2], that `Sequence.states` must keep, if any row has one.
         A row whose sequence is None, or whose logits are not finite, gets some valid id.
         """
         settings = self._settings(sequences)
-        scores = self._adjust(logits, sequences, settings)
-        if settings.noise is not None:
-            scores = _truncate(filters.temper(scores, settings.temperature), settings)
-            positions = [0 if sequence is None else len(sequence.tokens) for sequence in sequences]
-            scores.addcmul_(self._noise.draw(list(zip(settings.seeds, positions, strict=True))), settings.noise)
-        return scores.argmax(dim=1).int()
+        # Bias and penalties are finite and act on each token alone, so it is as if the masks came before them.
+        scores = self._mask(self._adjust(logits, settings), sequences, settings)
+        if settings.noise is None:
+            return scores.argmax(dim=1).int(), None
+        scores = filters.centre(scores)
+        for early in settings.before_top_k:
+            scores = early(scores)
+        if settings.temperature is not None:
+            scores.div_(settings.temperature)
+        scores = _truncate(scores, settings)
+        for late in settings.after_min_p:
+            scores = late(scores)
+        if settings.last_temperature is not None:
+            scores.div_(settings.last_temperature)
+        if settings.xtc:
+            scores = self._exclude_top_choices(scores, settings)
+        if not settings.steered:
+            return self._draw(scores, sequences, settings).int(), None
+        feedback = Feedback(settings.steered, len(sequences), self._device)
+        scores, logprobs = feedback.steer(scores)
+        tokens = self._draw(scores, sequences, settings)
+        return tokens.int(), feedback.states(logprobs, tokens)
 
-    def _adjust(self, scores: Tensor, sequences: list[Sequence | None], settings: _Settings) -> Tensor:
+    def _adjust(self, logits: Tensor, settings: Settings) -> Tensor:
+        """Apply bias, the penalties and DRY. The logits stay as they are, for the logprobs."""
+        scores = logits
         if settings.bias is not None:
             scores = scores.flatten().index_add(0, *settings.bias).view(scores.shape)
-        if settings.penalized:
-            self._counts.update([sequence for row in settings.penalized if (sequence := sequences[row]) is not None])
+        if settings.counted:
+            self._counts.update(settings.counted)
             counts = self._counts.rows(settings.seats)[:, : self._known]
             if settings.repetition is not None:
                 scores = filters.penalize_repetition(scores, counts, settings.repetition)
@@ -132,10 +102,78 @@ class Sampler:
                 scores = filters.penalize_frequency(scores, counts, settings.frequency)
             if settings.presence is not None:
                 scores = filters.penalize_presence(scores, counts, settings.presence)
-        return scores
+            del counts
+        if settings.window is not None:
+            windows = [(self._windows[sequence], sequence) for sequence in settings.windowed.values()]
+            scores = scores.clone() if scores is logits else scores
+            scores = settings.window(scores, *weigh(windows, self._vocab_size, self._device))
+        return self._penalize_repeats(scores, settings) if settings.dry else scores
 
-    def _settings(self, sequences: list[Sequence | None]) -> _Settings:
+    def _penalize_repeats(self, scores: Tensor, settings: Settings) -> Tensor:
+        cells, amounts = [], []
+        for row, sequence in settings.dry.items():
+            tokens, penalties = self._dry[sequence].penalties(sequence.tokens)
+            if len(tokens):
+                known = tokens < self._known
+                cells.append(tokens[known] + row * self._known)
+                amounts.append(-penalties[known])
+        if not cells:
+            return scores
+        index = upload(np.concatenate(cells), torch.int64, self._device)
+        values = upload(np.concatenate(amounts), torch.float32, self._device)
+        return scores.flatten().index_add(0, index, values).view(scores.shape)
+
+    def _mask(self, scores: Tensor, sequences: list[Sequence | None], settings: Settings) -> Tensor:
+        masks = [None if sequence is None else sequence.mask for sequence in sequences]
+        for row, sequence in settings.banning.items():
+            masks[row] = self._bans[sequence].narrow(sequence.mask)
+        return scores if all(mask is None for mask in masks) else self._masks.apply(scores, masks)
+
+    def _exclude_top_choices(self, scores: Tensor, settings: Settings) -> Tensor:
+        thresholds = {
+            row: (sequence.request.sampling.xtc_threshold,)
+            for row, sequence in settings.xtc.items()
+            if chance(settings.seeds[row], len(sequence.tokens)) < sequence.request.sampling.xtc_probability
+        }
+        exclude = stage(reshape.exclude_top_choices, thresholds, len(scores), self._device)
+        return scores if exclude is None else exclude(scores, self._spared)
+
+    @cached_property
+    def _spared(self) -> Tensor:
+        """bool [known]: the tokens without which XTC would keep a paragraph or a reply from ending."""
+        tokenizer = self._tokenizer
+        special = tokenizer.special_ids | tokenizer.eos_ids
+        flags = [token in special or b"\n" in tokenizer.token_bytes(token) for token in range(self._known)]
+        return upload(flags, torch.bool, self._device)
+
+    def _draw(self, scores: Tensor, sequences: list[Sequence | None], settings: Settings) -> Tensor:
+        assert settings.noise is not None
+        if settings.skew is not None:
+            scores = settings.skew(scores)
+        positions = [0 if sequence is None else len(sequence.tokens) for sequence in sequences]
+        noise = self._noise.draw(list(zip(settings.seeds, positions, strict=True)))
+        return scores.addcmul_(noise, settings.noise).argmax(dim=1)
+
+    def _settings(self, sequences: list[Sequence | None]) -> Settings:
         epochs = [None if sequence is None else sequence.epoch for sequence in sequences]  # no two are alike
         if self._cached is None or self._cached[0] != epochs:
-            self._cached = epochs, _Settings(sequences, self._known, self._device)
+            self._cached = epochs, Settings(sequences, self._known, self._device)
         return self._cached[1]
+
+
+def _truncate(scores: Tensor, settings: Settings) -> Tensor:
+    """Apply top-k, top-p, top-a and min-p, in place, to scores whose best is 0."""
+    floor = None
+    if settings.depth:
+        ordered = filters.best(scores, settings.depth)
+        if settings.top_k is not None:
+            ranks, exempt = settings.top_k
+            filters.drop_below(scores, ordered.gather(1, ranks).masked_fill_(exempt, -math.inf))
+        if settings.top_p is not None:
+            top_p, exempt = settings.top_p
+            floor = filters.top_p_floor(scores, ordered, top_p).masked_fill_(exempt, -math.inf)
+    if settings.top_a is not None:  # it depends on what top-p leaves, where min-p does not
+        scores, floor = settings.top_a(scores if floor is None else filters.drop_below(scores, floor)), None
+    if settings.log_min_p is not None:
+        floor = settings.log_min_p if floor is None else torch.maximum(floor, settings.log_min_p)
+    return scores if floor is None else filters.drop_below(scores, floor)

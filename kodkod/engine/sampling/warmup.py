@@ -4,16 +4,18 @@ import itertools
 import logging
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
+from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Request, Sampling
 
 logger = logging.getLogger(__name__)
 
-_EVERY_STAGE = Sampling(
+_COMMON = Sampling(
     temperature=0.7,
     top_p=0.9,
     min_p=0.05,
@@ -25,22 +27,42 @@ _EVERY_STAGE = Sampling(
 _TOP_KS = (0, 20, 100)
 """Without top-k the whole row is sorted. With it, torch picks a kernel by k, as it does by the number of rows."""
 
+_THE_REST = replace(
+    _COMMON,
+    logit_bias=(),
+    penalty_range=2,
+    dry_multiplier=1.0,
+    top_n_sigma=1.0,
+    smoothing_factor=0.5,
+    max_temp=2.0,
+    top_a=0.1,
+    tfs=0.9,
+    typical=0.9,
+    xtc_probability=1.0,
+    mirostat=True,
+    adaptive_target=0.5,
+    skew=1.0,
+)
 
-def warm_up(seats: int, vocab_size: int, known: int, device: torch.device) -> None:
+
+def warm_up(seats: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
     """The arguments are those of `Sampler`. It works on a sampler of its own, so no request can see a trace of it."""
+    batches = [[replace(_COMMON, top_k=top_k)] * rows for rows, top_k in itertools.product({1, seats}, _TOP_KS)]
+    batches += [[_THE_REST], [_THE_REST] * (seats - 1) + [Sampling()]]  # on a whole batch, and on part of one
     try:
-        sampler = Sampler(seats, vocab_size, known, device)
-        for epoch, (rows, top_k) in enumerate(itertools.product({1, seats}, _TOP_KS)):
-            logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(rows, 1)[:, :known]
-            sampling = replace(_EVERY_STAGE, top_k=top_k)
-            tokens = sampler.sample(logits, [_seated(seat, sampling, epoch) for seat in range(rows)])
-            Readout(logits, torch.cat([tokens[:1], tokens[1:]]), alternatives=5).wait()  # joined as for scoring
+        sampler = Sampler(seats, vocab_size, known, device, tokenizer)
+        for epoch, batch in enumerate(batches):
+            logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(len(batch), 1)[:, :known]
+            tokens, states = sampler.sample(logits, [_seated(*each, epoch, known) for each in enumerate(batch)])
+            Readout(logits, torch.cat([tokens[:1], tokens[1:]]), 5, states).wait()  # joined as for scoring
     except torch.OutOfMemoryError:
         logger.warning("The GPU lacks the memory to sample a full batch. Lower max_batch_size or cache_size.")
 
 
-def _seated(seat: int, sampling: Sampling, epoch: int) -> Sequence:
-    sequence = Sequence(Request(seat, (0,), sampling=sampling), max_seq_len=3)
+def _seated(seat: int, sampling: Sampling, epoch: int, known: int) -> Sequence:
+    sequence = Sequence(Request(seat, (0, 0), sampling=sampling), max_seq_len=4)
     sequence.tokens.append(0)  # for the penalties to count
     sequence.seat, sequence.epoch = seat, epoch
+    if sampling is _THE_REST:
+        sequence.mask = np.full(known // 32 + 1, -1, dtype=np.int32)
     return sequence

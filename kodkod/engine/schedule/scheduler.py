@@ -59,7 +59,7 @@ class Scheduler:
     def rewind(self, sequence: Sequence, computed: int) -> None:
         """Keep at most `computed` positions in the cache, and disown the sequence's spans in flight.
 
-        This is the only way back: ending, cancelling, preempting and retrying all come here.
+        This is the only way back: ending, cancelling, preempting, retrying and taking tokens back all come here.
         """
         computed = min(computed, sequence.computed, len(sequence.tokens) - 1)
         if computed < sequence.published * PAGE_SIZE:

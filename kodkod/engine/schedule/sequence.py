@@ -2,6 +2,9 @@
 
 from array import array
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kodkod.engine.schedule.pages import page_key
 from kodkod.engine.types import PAGE_SIZE, Request
 
@@ -26,6 +29,8 @@ class Sequence:
         self.seat: int | None = None  # while running: an index that no other running sequence has
         self.epoch = 0  # changes when the steps in flight stop counting
         self.sample_row = 0  # among the tokens sampled by the last step that sampled for this sequence
+        self.mask: NDArray[np.int32] | None = None  # the ids that may come next: bit id % 32 of word id // 32
+        self.states: dict[int, list[float]] = {}  # what the sampler remembers when `tokens` has that length
         self._keys: list[bytes] = []
 
     @property
@@ -48,6 +53,12 @@ class Sequence:
         if self.computed < len(self.tokens):
             return len(self.tokens) - self.computed
         return 1 if len(self.tokens) + 1 < self.limit else 0
+
+    def truncate(self, length: int) -> None:
+        """Take back generated tokens. The scheduler must then rewind the sequence."""
+        assert length >= len(self.request.prompt)
+        del self.tokens[length:]
+        del self._keys[length // PAGE_SIZE :]
 
     def key(self, index: int) -> bytes:
         """The key of a page that `tokens` fill."""

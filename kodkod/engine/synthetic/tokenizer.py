@@ -12,12 +12,12 @@ class _Numerals(Tokenizer):
     def __init__(self, size: int) -> None:
         self.size = size
         self.special_tokens = {}
-        self.eos_ids = frozenset()
+        self.eos_ids = self.special_ids = self.added_ids = frozenset()
 
-    def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
+    def encode(self, text: str, add_bos: bool | None = None, *, parse_special: bool = True) -> list[int]:
         return list(text.encode(errors="replace"))
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         return b"".join(map(self.token_bytes, ids)).decode()
 
     def token_bytes(self, token: int) -> bytes:

@@ -2,25 +2,40 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Coroutine
+import logging
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from sse_starlette import EventSourceResponse
+from sse_starlette.sse import SendTimeoutError
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
 
-from kodkod.server.errors import ApiError
+from kodkod.server.errors import ApiError, own_fault
+from kodkod.server.settings import Settings
 
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
+
+SEND_PATIENCE = 30.0
+"""Seconds that a stream waits for a client that has stopped reading. It holds the model, and so any swap, meanwhile."""
 
 # Escapes to ASCII, since a raw U+2028 ends the line for some clients' event parsers.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
-def parse_body(data: bytes, shape: type[Body]) -> Body:
+async def read_body(request: Request, shape: type[Body]) -> Body:
+    return await run_in_threadpool(_parse_body, await request.body(), shape)
+
+
+def _parse_body(data: bytes, shape: type[Body]) -> Body:
     try:
         # Unlike the standard parser, this one refuses lone surrogates and bounds the depth.
         fields = from_json(data, allow_inf_nan=False)
@@ -46,20 +61,45 @@ def _event(line: str) -> bytes:
     return f"data: {line}\n\n".encode()
 
 
-def event_stream(chunks: AsyncGenerator[dict[str, Any], None], ping_interval: float) -> EventSourceResponse:
-    """Ends with [DONE], or else with an error event. A disconnect closes `chunks`."""
+class EventStream(EventSourceResponse):
+    """Ends with `last`, or else with an error event. A disconnect closes `chunks`."""
 
-    async def events() -> AsyncGenerator[bytes, None]:
-        async with aclosing(chunks):
-            try:
-                async for chunk in chunks:
-                    yield _event(to_json(chunk))
-            except ApiError as error:
-                yield _event(to_json(error.body()))
-            else:
-                yield _event("[DONE]")
+    def __init__(
+        self,
+        chunks: AsyncGenerator[Json, None],
+        settings: Settings,
+        last: str | None = "[DONE]",
+        on_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._events = _events(chunks, last, settings.send_tracebacks)
+        self._on_end = on_end
+        super().__init__(self._events, ping=settings.sse_ping_interval, sep="\n", send_timeout=SEND_PATIENCE)
 
-    return EventSourceResponse(events(), ping=ping_interval, sep="\n")
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        except SendTimeoutError:
+            logger.warning("A stream was dropped, because its client read nothing for %g seconds.", SEND_PATIENCE)
+        finally:
+            self._on_end()  # not in the generator, which a client that leaves at once never starts
+            await self._events.aclose()
+
+
+async def _events(
+    chunks: AsyncGenerator[Json, None], last: str | None, send_traceback: bool
+) -> AsyncGenerator[bytes, None]:
+    async with aclosing(chunks):
+        try:
+            async for chunk in chunks:
+                yield _event(to_json(chunk))
+        except ApiError as error:
+            yield _event(to_json(error.body()))
+        except Exception as error:
+            logger.exception("A stream failed")
+            yield _event(to_json(own_fault(error, send_traceback).body()))
+        else:
+            if last is not None:
+                yield _event(last)
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:

@@ -1,16 +1,17 @@
 """OpenAI's reply shapes. A whole reply is the stream, folded."""
 
+import secrets
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import groupby
 
-from kodkod.server.chat.deltas import Candidate, Delta, ScoredToken
+from kodkod.server.api.transport import Json
+from kodkod.server.chat.deltas import Candidate, Delta, Ending, ScoredToken
+from kodkod.server.chat.tools.calls import CallPiece
 from kodkod.server.generation import Generation
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -20,20 +21,26 @@ class Shape:
     id_prefix: str
     whole_object: str
     chunk_object: str
-    whole_text: Callable[[str], Json]
-    chunk_text: Callable[[str, bool], Json]  # given the text, and whether it is the choice's first chunk
+    whole_body: Callable[[Sequence[Delta]], Json]
+    chunk_body: Callable[[Delta, bool], Json]  # given whether it is the choice's first chunk
     logprobs: Callable[[Sequence[ScoredToken]], Json]
+    calls_reason: str = "tool_calls"
 
 
 async def chunks(generation: Generation, shape: Shape, include_usage: bool) -> AsyncGenerator[Json, None]:
+    shape = _FUNCTION_CHAT if generation.legacy_calls else shape
     head = _head(generation, shape, shape.chunk_object) | ({"usage": None} if include_usage else {})
+    if shape is TEXT:
+        head["model_name"] = head["model"]  # TabbyAPI's name for it
     begun: set[int] = set()
     async with aclosing(generation.deltas()) as deltas:
         async for delta in deltas:
-            text = shape.chunk_text(delta.text, delta.index not in begun)
+            body = shape.chunk_body(delta, delta.index not in begun)
             begun.add(delta.index)
             logprobs = shape.logprobs(delta.tokens) if delta.tokens else None
-            choice = {"index": delta.index, **text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+            choice = {"index": delta.index, **body, "logprobs": logprobs, "finish_reason": None}
+            if delta.ending:
+                choice |= _ending(delta.ending, shape)
             yield {**head, "choices": [choice]}
     if include_usage:
         yield {**head, "choices": [], "usage": _usage(generation)}
@@ -48,13 +55,20 @@ async def collect(generation: Generation) -> list[list[Delta]]:
 
 
 def whole(generation: Generation, shape: Shape, collected: list[list[Delta]]) -> Json:
+    shape = _FUNCTION_CHAT if generation.legacy_calls else shape
     choices = []
     for index, deltas in enumerate(collected):
-        text = shape.whole_text("".join(delta.text for delta in deltas))
         tokens = [token for delta in deltas for token in delta.tokens]
         logprobs = shape.logprobs(tokens) if generation.scored else None
-        choices.append({"index": index, **text, "logprobs": logprobs, "finish_reason": deltas[-1].finish_reason})
+        ending = deltas[-1].ending
+        assert ending is not None
+        choices.append({"index": index, **shape.whole_body(deltas), "logprobs": logprobs, **_ending(ending, shape)})
     return {**_head(generation, shape, shape.whole_object), "choices": choices, "usage": _usage(generation)}
+
+
+def _ending(ending: Ending, shape: Shape) -> Json:
+    reason = shape.calls_reason if ending.reason == "tool_calls" else ending.reason
+    return {"finish_reason": reason, "eos_reason": ending.cause, "stop_str": ending.stop_text or None}
 
 
 def _head(generation: Generation, shape: Shape, kind: str) -> Json:
@@ -68,6 +82,11 @@ def _usage(generation: Generation) -> Json:
         "completion_tokens": generation.completion_tokens,
         "total_tokens": generation.prompt_tokens + generation.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        "prompt_time": round(generation.prompt_time, 4),
+        "completion_time": round(generation.completion_time, 4),
+        "total_time": round(generation.prompt_time + generation.completion_time, 4),
+        "prompt_tokens_per_sec": round(generation.prompt_rate, 2),
+        "completion_tokens_per_sec": round(generation.completion_rate, 2),
     }
 
 
@@ -97,30 +116,72 @@ def _text_logprobs(tokens: Sequence[ScoredToken]) -> Json:
 
 def _chat_logprobs(tokens: Sequence[ScoredToken]) -> Json:
     def entry(token: Candidate | ScoredToken) -> Json:
-        return {"token": _spell(token.data), "logprob": token.logprob, "bytes": list(token.data)}
+        data = token.data
+        return {"token": _spell(data), "token_id": token.token, "logprob": token.logprob, "bytes": list(data)}
 
     return {"content": [{**entry(token), "top_logprobs": [entry(other) for other in token.top]} for token in tokens]}
 
 
-def _chat_delta(text: str, first: bool) -> Json:
-    if first:
-        return {"delta": {"role": "assistant", "content": text}}
-    return {"delta": {"content": text} if text else {}}
+def _call(piece: CallPiece) -> Json:
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.text}}
+    function = {"name": piece.name, "arguments": piece.text}
+    return {"index": piece.index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+def _chat_delta(delta: Delta, first: bool) -> Json:
+    if delta.thought:
+        fields: Json = {"reasoning_content": delta.thought}
+    elif delta.call:
+        fields = {"tool_calls": [_call(delta.call)]}
+    else:
+        fields = {"content": delta.text} if delta.text or first else {}
+    return {"delta": {"role": "assistant", **fields} if first else fields}
+
+
+def _chat_message(deltas: Sequence[Delta]) -> Json:
+    calls: list[Json] = []
+    for _, run in groupby((delta.call for delta in deltas if delta.call), lambda piece: piece.index):
+        pieces = list(run)
+        if pieces[-1].last:  # the text of an unfinished call is in the content
+            calls.append(_call(CallPiece(len(calls), "".join(piece.text for piece in pieces), pieces[0].name, True)))
+    text = "".join(delta.text for delta in deltas)
+    message = {
+        "role": "assistant",
+        "content": None if calls and not text else text,
+        "reasoning_content": "".join(delta.thought for delta in deltas) or None,
+        "tool_calls": calls or None,
+    }
+    return {"message": message}
+
+
+def _as_function_call(body: Json) -> Json:
+    """A choice's message or delta, for a request that sent `functions`."""
+    (fields,) = body.values()
+    if calls := fields.pop("tool_calls", None):
+        fields["function_call"] = calls[0]["function"]
+    return body
 
 
 TEXT = Shape(
     id_prefix="cmpl",
     whole_object="text_completion",
     chunk_object="text_completion",
-    whole_text=lambda text: {"text": text},
-    chunk_text=lambda text, _: {"text": text},
+    whole_body=lambda deltas: {"text": "".join(delta.text for delta in deltas)},
+    chunk_body=lambda delta, _: {"text": delta.text},
     logprobs=_text_logprobs,
 )
 CHAT = Shape(
     id_prefix="chatcmpl",
     whole_object="chat.completion",
     chunk_object="chat.completion.chunk",
-    whole_text=lambda text: {"message": {"role": "assistant", "content": text}},
-    chunk_text=_chat_delta,
+    whole_body=_chat_message,
+    chunk_body=_chat_delta,
     logprobs=_chat_logprobs,
+)
+_FUNCTION_CHAT = replace(
+    CHAT,
+    whole_body=lambda deltas: _as_function_call(_chat_message(deltas)),
+    chunk_body=lambda delta, first: _as_function_call(_chat_delta(delta, first)),
+    calls_reason="function_call",
 )

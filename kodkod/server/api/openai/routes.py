@@ -1,36 +1,51 @@
-"""OpenAI's routes."""
+"""OpenAI's generation routes."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai import replies
-from kodkod.server.api.openai.bodies import ChatBody, CompletionBody, GenerationBody
-from kodkod.server.api.openai.prompts import prepare_chat, prepare_completion
-from kodkod.server.api.openai.unsupported import Notices
-from kodkod.server.api.transport import event_stream, parse_body, to_json, unless_disconnected
+from kodkod.server.api.openai.bodies import CompletionBody, GenerationBody
+from kodkod.server.api.openai.chat import prepare_chat
+from kodkod.server.api.openai.chat_body import ChatBody
+from kodkod.server.api.openai.completions import prepare_completion
+from kodkod.server.api.services import Services
+from kodkod.server.api.transport import EventStream, read_body, to_json, unless_disconnected
+from kodkod.server.auth import is_admin
 from kodkod.server.generation import Generation
-from kodkod.server.host import Host, Model
+from kodkod.server.model import Model
 
 Body = TypeVar("Body", bound=GenerationBody)
 
 
-def openai_routes(host: Host, ping_interval: float) -> APIRouter:
+def generation_routes(services: Services) -> APIRouter:
     router = APIRouter(prefix="/v1")
-    notices = Notices()
+    settings, notices = services.settings, services.notices
 
     async def answer(
         request: Request, kind: type[Body], prepare: Callable[[Body, Model, Notices], Generation], shape: replies.Shape
     ) -> Response:
-        body = await run_in_threadpool(parse_body, await request.body(), kind)
-        generation = await run_in_threadpool(prepare, body, host.ready_model(), notices)
-        request.state.summary = generation
-        if body.stream:
-            include_usage = bool(body.stream_options.include_usage)
-            return event_stream(replies.chunks(generation, shape, include_usage), ping_interval)
-        collected = await unless_disconnected(request, replies.collect(generation))
+        body = await read_body(request, kind)
+        with ExitStack() as held:
+
+            async def take_model() -> Model:
+                lease = await services.host.lease(
+                    lambda now: services.catalog.inline(now, body.model, is_admin(request))
+                )
+                held.callback(lease.release)
+                return lease.model
+
+            model = await unless_disconnected(request, take_model())
+            filled = services.presets.fill(body, model.suggested, notices)
+            generation = request.state.summary = await run_in_threadpool(prepare, filled, model, notices)
+            if body.stream and not settings.disable_request_streaming:
+                chunks = replies.chunks(generation, shape, bool(body.stream_options.include_usage))
+                return EventStream(chunks, settings, on_end=held.pop_all().close)
+            collected = await unless_disconnected(request, replies.collect(generation))
         reply = await run_in_threadpool(lambda: to_json(replies.whole(generation, shape, collected)))
         return Response(reply, media_type="application/json")
 
@@ -41,11 +56,5 @@ def openai_routes(host: Host, ping_interval: float) -> APIRouter:
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         return await answer(request, ChatBody, prepare_chat, replies.CHAT)
-
-    @router.get("/models")
-    async def models() -> replies.Json:
-        loaded = [host.model] if host.model else []
-        cards = [{"id": one.name, "object": "model", "created": one.created, "owned_by": "kodkod"} for one in loaded]
-        return {"object": "list", "data": cards}
 
     return router

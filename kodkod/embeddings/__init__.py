@@ -1,0 +1,1 @@
+"""Text embeddings from a sentence-transformers model, which runs in a process of its own."""

@@ -1,0 +1,71 @@
+"""Says what is wrong with an embedding model's folder, without importing the library that would load it."""
+
+import json
+from pathlib import Path
+
+from kodkod.engine.folder import is_weights, read_json
+from kodkod.engine.headers import read_header
+from kodkod.errors import KodkodError
+from kodkod.files import is_present, read_text
+
+_ANOTHER = "Choose another, such as sentence-transformers/all-MiniLM-L6-v2."
+
+
+def is_embedding_model(folder: Path) -> bool:
+    """Whether sentence-transformers saved it. The library would take any folder, and invent the weights that it
+    cannot find in a quantized chat model."""
+    return is_present(folder / "modules.json")
+
+
+def check_folder(folder: Path) -> None:
+    """Raise a KodkodError unless the folder holds a dense embedding model that needs no code and no pickles."""
+    try:
+        if not folder.is_dir():
+            raise KodkodError(f"The embedding model's folder {folder} does not exist. Check its name.")
+        if not is_embedding_model(folder):
+            raise KodkodError(f"{folder} is not a sentence-transformers model: it has no modules.json. {_ANOTHER}")
+        if is_present(settings := folder / "config_sentence_transformers.json"):
+            kind = read_json(settings).get("model_type", "SentenceTransformer")
+            if kind != "SentenceTransformer":
+                raise KodkodError(f"{folder} holds a {kind}, which does not give a vector for each text. {_ANOTHER}")
+        if not sum(_check_module(part) for part in _module_folders(folder)):
+            raise KodkodError(f"{folder} holds no weights (*.safetensors). Download the model's whole folder.")
+    except OSError as error:
+        raise KodkodError(f"{folder} cannot be read: {error.strerror}. Check the path and permissions.") from error
+
+
+def pickle_refusal(folder: Path) -> KodkodError:
+    return KodkodError(
+        f"{folder} has only pickled weights (such as pytorch_model.bin), which can run code and are never loaded. "
+        "Download a safetensors version of the model."
+    )
+
+
+def _module_folders(folder: Path) -> set[Path]:
+    listing = folder / "modules.json"
+    try:
+        modules = [(str(module["type"]), folder / module["path"]) for module in json.loads(read_text(listing))]
+    except (ValueError, TypeError, KeyError) as error:
+        raise KodkodError(f"{listing} is not a list of modules. Download it again.") from error
+    for kind, _ in modules:
+        if not kind.startswith("sentence_transformers."):
+            raise KodkodError(f"{folder} needs code of its own ({kind}), which is never run. {_ANOTHER}")
+    # A router keeps its modules one level down.
+    return {part for _, path in modules for part in (path, *_routes(path))}
+
+
+def _routes(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.is_dir()] if is_present(folder / "router_config.json") else []
+
+
+def _check_module(folder: Path) -> int:
+    """Returns the number of its weight files."""
+    # Without its code, such a model may still load, as a different network with part of its weights random.
+    if is_present(folder / "config.json") and read_json(folder / "config.json").get("auto_map"):
+        raise KodkodError(f"{folder} needs code of its own (auto_map in config.json), which is never run. {_ANOTHER}")
+    weights = [path for path in folder.glob("*.safetensors") if is_weights(path.name)]
+    if not weights and any(folder.glob("*model*.bin")):
+        raise pickle_refusal(folder)
+    for path in weights:
+        read_header(path)
+    return len(weights)

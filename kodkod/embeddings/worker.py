@@ -1,0 +1,69 @@
+"""The process that runs an embedding model. `Embedder` starts it with the number of an inherited socket."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, NoReturn
+
+from kodkod.embeddings.folder import pickle_refusal
+from kodkod.embeddings.messages import Embed, Embedded, Load, Ready, Refused
+from kodkod.engine.link import link_to_parent
+from kodkod.errors import KodkodError
+
+if TYPE_CHECKING:
+    from kodkod.embeddings.encoder import Encoder
+
+logger = logging.getLogger("kodkod.embeddings.worker")
+
+
+def _load(order: Load) -> "Encoder":
+    # The libraries read these as they are imported, which takes seconds and so comes after the link is up.
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    import torch
+
+    def refuse(*arguments: object, **options: object) -> NoReturn:
+        raise pickle_refusal(order.folder)
+
+    torch.load = refuse  # each kind of module finds its weights in its own way, and several fall back to a pickle
+    from kodkod.embeddings.encoder import Encoder
+
+    return Encoder(order.folder, order.device)
+
+
+def _answer(encoder: "Encoder", order: Embed) -> Embedded | Refused:
+    import torch
+
+    try:
+        return encoder.embed(order.texts)
+    except KodkodError as error:
+        return Refused(str(error))
+    except torch.OutOfMemoryError:
+        return Refused("The embedding model ran out of memory. Send shorter texts, or set embeddings_device to cpu.")
+    except Exception as error:
+        if encoder.device == "cuda":
+            torch.cuda.synchronize()  # raises if the fault has left the GPU unusable
+        logger.exception("Embedding failed")
+        return Refused(f"Embedding failed: {type(error).__name__}: {error}")
+
+
+def main() -> NoReturn:
+    link = link_to_parent()
+    order = link.commands.get()
+    logging.getLogger("kodkod").setLevel(order.log_level)
+    doing = "be loaded"
+    try:
+        encoder = _load(order)
+        dimensions = encoder.embed(["a"]).vectors.shape[1]
+        logger.info(f"Embedding with {order.folder.name} on {encoder.device}, in {dimensions} dimensions")
+        link.send(Ready(dimensions))
+        doing = "go on"
+        while True:
+            link.send(_answer(encoder, link.commands.get()))
+    except KodkodError as error:
+        link.die(str(error))
+    except Exception as error:
+        logger.debug("The embedding model stopped", exc_info=True)
+        link.die(f"The embedding model {order.folder} could not {doing}: {type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""The parent's end of a worker process: starting it, its messages, and its end. `link.py` is the other end."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from kodkod.engine import wire
+from kodkod.errors import KodkodError
+
+_EXIT_SECONDS = 10.0
+"""How long a worker may take to exit after its socket closes, before it is killed."""
+
+_STDERR = 2
+
+
+class Role(NamedTuple):
+    """A kind of worker."""
+
+    module: str
+    name: str  # in messages, after "the"
+    smaller: str  # what takes less memory
+
+
+class Connection(NamedTuple):
+    role: Role
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+
+class Child(ABC):
+    """A worker that loads something and then serves it. Use it from one event loop."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._role, self._process, reader, self._writer = connection
+        self._cause: str | None = None
+        self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._listener = asyncio.create_task(self._listen(reader))
+
+    @property
+    def alive(self) -> bool:
+        return self._cause is None and not self._writer.is_closing()
+
+    async def wait_dead(self) -> str:
+        """Wait until the worker has exited, and say why it did."""
+        return await asyncio.shield(self._listener)
+
+    async def close(self, cause: str = "The model was unloaded.") -> None:
+        """End the worker. Whatever is open, or is asked later, fails with `cause`."""
+        if self.alive:
+            self._cause = cause
+        self._writer.transport.abort()
+        await self.wait_dead()
+
+    @abstractmethod
+    def _receive(self, report: Any) -> None:
+        """Act on a report that is neither a log record nor the worker's last word."""
+
+    @abstractmethod
+    def _abandon(self, cause: str) -> None:
+        """Fail everything that waits on the worker, which is gone."""
+
+    async def _load(self, command: object) -> None:
+        """Send the first command and wait for `_loaded`. If that fails or is cancelled, no process is left."""
+        try:
+            self._send(command)
+            await self._loaded
+        except BaseException:
+            self._kill()
+            await self.close()
+            raise
+
+    def _send(self, command: object) -> None:
+        # The transport buffers what the socket cannot take, and a thread of the worker is always reading.
+        if not self._writer.is_closing():
+            self._writer.write(wire.frame(command))
+
+    def _kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+
+    async def _listen(self, reader: asyncio.StreamReader) -> str:
+        try:
+            while True:
+                (size,) = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+                match pickle.loads(await reader.readexactly(size)):
+                    case wire.Log(logger, level, text):
+                        logging.getLogger(logger).log(level, "%s", text)
+                    case wire.Fatal(message):
+                        self._cause = self._cause or message
+                    case report:
+                        self._receive(report)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        except Exception as error:
+            logging.getLogger(__name__).exception("A report from the %s could not be handled", self._role.name)
+            self._cause = f"The link to the {self._role.name} failed: {error!r}"
+        finally:
+            self._writer.transport.abort()
+        try:
+            status = await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
+        except TimeoutError:
+            self._kill()
+            status = await self._process.wait()
+        cause = self._cause = self._cause or _describe_exit(self._role, status, loading=not self._loaded.done())
+        if not self._loaded.done():
+            self._loaded.set_exception(KodkodError(cause))
+        self._abandon(cause)
+        return cause
+
+
+async def connect(role: Role) -> Connection:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            return Connection(role, await _spawn(role, theirs), reader, writer)
+        except BaseException:
+            writer.close()
+            raise
+
+
+async def _spawn(role: Role, link: socket.socket) -> asyncio.subprocess.Process:
+    """Start the worker on this process's import path, in a session that the terminal's Ctrl-C does not reach."""
+    command = (sys.executable, "-P", "-m", role.module, str(link.fileno()))
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    try:
+        return await asyncio.create_subprocess_exec(
+            *command,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=_STDERR,
+            pass_fds=[link.fileno()],
+            env={**os.environ, "PYTHONPATH": path},
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise KodkodError(f"The {role.name}'s process could not be started: {error}") from error
+
+
+def _describe_exit(role: Role, status: int, *, loading: bool) -> str:
+    when = " while loading the model" if loading else ""
+    if status == -signal.SIGKILL:
+        return (
+            f"The {role.name}'s process was killed{when}, most likely because the machine ran out of memory. "
+            f"Close other programs, or use {role.smaller}."
+        )
+    how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+    return f"The {role.name}'s process ended{when} with {how}. Its last output, if any, is in the log."

@@ -1,0 +1,91 @@
+"""What an adapter_config.json says about each module's rank and scale."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kodkod.engine.folder import read_json
+from kodkod.engine.models.config import is_number
+from kodkod.errors import KodkodError
+from kodkod.files import is_present
+
+MERGE_INSTEAD = "Merge it into the original model with PEFT, and quantize the result."
+
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+    "layer_replication": "replicated layers",
+    "trainable_token_indices": "trainable tokens",
+    "target_parameters": "LoRA on bare parameters",
+}
+
+# These take their starting point out of the model's weights, and the adapter then fits only what is left.
+_REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class ByModule:
+    """A number, with exceptions for the modules whose names end in a pattern. The first match counts."""
+
+    default: float
+    exceptions: tuple[tuple[re.Pattern[str], float], ...]
+
+    def of(self, module: str) -> float:
+        return next((value for pattern, value in self.exceptions if pattern.fullmatch(module)), self.default)
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: ByModule
+    alpha: ByModule
+    stabilized: bool  # rsLoRA
+    trained_on: str  # the model's name, or empty
+
+    def scale(self, module: str) -> float:
+        rank = self.rank.of(module)
+        return self.alpha.of(module) / (math.sqrt(rank) if self.stabilized else rank)
+
+
+def read_lora_config(folder: Path) -> LoraConfig:
+    path = folder / "adapter_config.json"
+    if not is_present(path):
+        raise KodkodError(
+            f"{folder} has no adapter_config.json. A LoRA must be a folder that PEFT saved, with that file and "
+            "adapter_model.safetensors."
+        )
+    values = {key: value for key, value in read_json(path).items() if value is not None}
+    if (kind := str(values.get("peft_type", "LORA"))).upper() != "LORA":
+        raise KodkodError(f"{folder} is an adapter of the type {kind}, and kodkod runs only LORA. {MERGE_INSTEAD}")
+    for key, name in _VARIANTS.items():
+        if values.get(key):
+            raise KodkodError(f"{folder} uses {name} ({key}), which kodkod does not support. {MERGE_INSTEAD}")
+    if (start := str(values.get("init_lora_weights"))).lower().startswith(_REWRITING_STARTS):
+        raise KodkodError(
+            f"{folder} was trained on weights that its initialisation changed (init_lora_weights: {start}). "
+            "Have PEFT convert it to a plain LoRA as it saves, or merge it into the model."
+        )
+    return LoraConfig(
+        rank=_by_module(path, values, "r", "rank_pattern"),
+        alpha=_by_module(path, values, "lora_alpha", "alpha_pattern"),
+        stabilized=bool(values.get("use_rslora")),
+        trained_on=str(values.get("base_model_name_or_path", "")),
+    )
+
+
+def _by_module(path: Path, values: dict[str, Any], key: str, patterns_key: str) -> ByModule:
+    default, patterns = values.get(key, 8), values.get(patterns_key, {})  # PEFT's defaults
+    if not is_number(default):
+        raise KodkodError(f"{path} sets '{key}' to {default!r}, but it must be a number. Download it again.")
+    if not isinstance(patterns, dict) or not all(map(is_number, patterns.values())):
+        raise KodkodError(f"'{patterns_key}' in {path} must give a number for each module. Download it again.")
+    try:
+        return ByModule(default, tuple((re.compile(rf"(?:.*\.)?({text})"), n) for text, n in patterns.items()))
+    except re.error as error:
+        raise KodkodError(f"'{patterns_key}' in {path} has a bad pattern: {error}. Download it again.") from error

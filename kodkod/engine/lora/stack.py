@@ -1,0 +1,177 @@
+"""Several adapters as one: what they cost, and a model's layers with their sum applied.
+
+A tensor that an adapter replaces whole counts as its difference from the model's own, so it scales and adds up as a
+low-rank update does.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.layers.adapted import Apart, Blend, EmbeddingUpdate, Expand, InPlace, LowRank, Update
+from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.norm import Norm
+from kodkod.engine.layers.specs import Architecture, BlockSpec, Matrix, NormSpec
+from kodkod.engine.lora.stored import LARGEST, Pair, StoredAdapter
+from kodkod.engine.models.model import Segment
+from kodkod.engine.placement import Footprint
+from kodkod.engine.types import MAX_SCORED_ROWS, Adapter
+from kodkod.errors import KodkodError
+from kodkod.kernels.projection import OnlyMatrix, Projection, RmsNorm
+from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.weights import Linear
+
+
+class Stack:
+    """Making one checks each adapter against the architecture, from headers alone."""
+
+    def __init__(self, adapters: Sequence[Adapter], architecture: Architecture) -> None:
+        self.names = [adapter.folder.name for adapter in adapters]
+        self._architecture = architecture
+        self._adapters = [StoredAdapter(adapter, architecture) for adapter in adapters]
+
+    def added_to(self, parts: Sequence[Footprint], kernels: Kernels, rows: int, seats: int) -> tuple[Footprint, ...]:
+        """The footprints of the model's parts, with the adapters."""
+        model, item = self._architecture, kernels.dtype.itemsize
+        table = Matrix(model.embedding, model.vocab_size, model.hidden_size)
+        costs = [
+            self._cost([table], [], rows, item),
+            *(self._cost(b.matrices, [b.attention_norm, b.mlp_norm], rows, item) for b in model.blocks),
+            self._cost([model.head], [model.norm], seats + MAX_SCORED_ROWS, item),
+        ]
+        return tuple(
+            replace(part, weights=part.weights + cost.weights, scratch=part.scratch + cost.scratch)
+            for part, cost in zip(parts, costs, strict=True)
+        )
+
+    def apply(self, segment: Segment, span: range, kernels: Kernels) -> Segment:
+        """A segment that shares the weights and the cache of this one, which holds the parts in `span`."""
+        specs = self._architecture.blocks[max(span.start - 1, 0) : span.stop - 1]
+        blocks = tuple(self._block(block, spec, kernels) for block, spec in zip(segment.blocks, specs, strict=True))
+        head = None if segment.head is None else self._head(segment.head, kernels)
+        segment = replace(segment, blocks=blocks, head=head)
+        if segment.embedding is None:
+            return segment
+        name, update = self._architecture.embedding, None
+        if pairs := self._pairs(name):
+            down, up = _factors(pairs, summed=False)
+            update = EmbeddingUpdate(_moved(down.T, kernels), _expand(up, kernels))
+        return replace(segment, embedding=self._blended(name, segment.embedding), embedding_update=update)
+
+    def _cost(self, matrices: Sequence[Matrix], norms: Sequence[NormSpec], rows: int, item: int) -> Footprint:
+        weights = sum(4 * norm.width for norm in norms if self._wholes(norm.name))
+        ranks = widest = loading = 0
+        for matrix in matrices:
+            pairs, wholes = [pair for _, pair in self._pairs(matrix.name)], self._wholes(matrix.name)
+            rank, biased = sum(pair.rank for pair in pairs), any(pair.bias for pair in pairs)
+            weights += item * (rank * matrix.in_features + (rank + biased) * matrix.out_features)
+            weights += item * matrix.size * bool(wholes)
+            ranks += rank
+            widest = max(widest, matrix.out_features * bool(pairs or wholes))
+            loading = max(loading, item * matrix.size * (len(wholes) > 1))
+        # The finished outputs of up to two matrices, which the fused kernels never hold.
+        return Footprint(weights, scratch=max(loading, item * rows * (ranks + 2 * widest)))
+
+    def _block(self, block: Block, spec: BlockSpec, kernels: Kernels) -> Block:
+        attention, mlp = block.attention, block.mlp
+        return Block(
+            self._norm(block.attention_norm, spec.attention_norm, kernels),
+            replace(
+                attention,
+                kernels=kernels,
+                entry=self._projection(attention.entry, spec.attention.matrices[:3], kernels),
+                output=self._projection(attention.output, [spec.attention.output], kernels),
+            ),
+            self._norm(block.mlp_norm, spec.mlp_norm, kernels),
+            replace(
+                mlp,
+                kernels=kernels,
+                entry=self._projection(mlp.entry, spec.mlp.matrices[:2], kernels),
+                down=self._projection(mlp.down, [spec.mlp.down], kernels),
+            ),
+        )
+
+    def _head(self, head: Head, kernels: Kernels) -> Head:
+        matrix, projection = self._architecture.head, head.projection
+        if self._wholes(matrix.name):
+            weight, share = self._replacement(matrix.name, kernels.device, kernels.dtype)
+            whole = kernels.dense([weight], [None])
+            projection = Blend(projection, share, OnlyMatrix(whole)) if share else whole
+        norm = self._norm(head.norm, self._architecture.norm, kernels)
+        return replace(head, norm=norm, projection=self._projection(projection, [matrix], kernels))
+
+    def _norm(self, norm: Norm, spec: NormSpec, kernels: Kernels) -> Norm:
+        weight = self._blended(spec.name, norm.weights.weight)
+        return Norm(kernels, norm.weights if weight is norm.weights.weight else RmsNorm.of(weight, spec.eps))
+
+    def _projection(self, base: Projection, matrices: Sequence[Matrix], kernels: Kernels) -> Projection:
+        downs: list[Tensor] = []
+        updates = []
+        for index, matrix in enumerate(matrices):
+            if pairs := self._pairs(matrix.name):
+                down, up = _factors(pairs, summed=True)
+                biases = [adapter.read(pair.bias).float() * pair.scale for adapter, pair in pairs if pair.bias]
+                bias = _moved(torch.stack(biases).sum(0), kernels) if biases else None
+                first = sum(map(len, downs))
+                updates.append(Update(index, slice(first, first + len(down)), _expand(up, kernels), bias))
+                downs.append(down)
+        return LowRank(base, _linear(torch.cat(downs), kernels), tuple(updates)) if updates else base
+
+    def _blended(self, module: str, own: Tensor) -> Tensor:
+        if not self._wholes(module):
+            return own
+        weight, share = self._replacement(module, own.device, own.dtype)
+        return weight.add_(own, alpha=share)
+
+    def _replacement(self, module: str, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, float]:
+        """The scaled sum of the adapters' versions of a tensor, and the share that they leave to the model's own."""
+        adapters = self._wholes(module)
+        parts = (
+            adapter.read(adapter.wholes[module]).to(dtype).to(device).mul_(adapter.scaling) for adapter in adapters
+        )
+        total = next(parts)
+        for _ in adapters[1:]:
+            total += next(parts)
+        return total, 1 - sum(adapter.scaling for adapter in adapters)
+
+    def _pairs(self, module: str) -> list[tuple[StoredAdapter, Pair]]:
+        return [(each, each.pairs[module]) for each in self._adapters if each.scaling and module in each.pairs]
+
+    def _wholes(self, module: str) -> list[StoredAdapter]:
+        return [each for each in self._adapters if each.scaling and module in each.wholes]
+
+
+def _factors(pairs: Sequence[tuple[StoredAdapter, Pair]], *, summed: bool) -> tuple[Tensor, Tensor]:
+    """Float32 [ranks, in_features] and [out_features, ranks], whose product is the sum of the scaled updates.
+
+    If a row of the first is `summed` over, a power of two moves from it to the second, until its magnitudes add up to
+    less than 1. No FP16 input can then overflow in between, where infinities would cancel to a NaN in the cache.
+    """
+    downs, ups = [], []
+    for adapter, pair in pairs:
+        down, up = adapter.read(pair.down).float(), adapter.read(pair.up).float() * pair.scale
+        if summed:
+            shift = 2.0 ** torch.frexp(down.abs().sum(1)).exponent
+            down, up = down / shift[:, None], up * shift
+        if not up.abs().max() <= LARGEST:
+            raise KodkodError(
+                f"At a scaling of {adapter.scaling:g}, {adapter.folder} overflows FP16. Lower its scaling."
+            )
+        downs.append(down)
+        ups.append(up)
+    return torch.cat(downs), torch.cat(ups, dim=1)
+
+
+def _expand(up: Tensor, kernels: Kernels) -> Expand:
+    return InPlace(_moved(up, kernels)) if kernels.dtype == torch.float16 else Apart(_linear(up, kernels))
+
+
+def _linear(weight: Tensor, kernels: Kernels) -> Linear:
+    return OnlyMatrix(kernels.dense([_moved(weight, kernels)], [None]))
+
+
+def _moved(tensor: Tensor, kernels: Kernels) -> Tensor:
+    return tensor.to(kernels.dtype).contiguous().to(kernels.device)

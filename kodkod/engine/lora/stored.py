@@ -1,0 +1,149 @@
+"""An adapter as its header describes it: every tensor matched to a part of the model, but not yet read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.headers import read_header
+from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.lora.config import MERGE_INSTEAD, read_lora_config
+from kodkod.engine.types import Adapter
+from kodkod.errors import KodkodError
+from kodkod.files import is_present
+
+_WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_LINEAR_PAIR = ("lora_A.weight", "lora_B.weight")
+_EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
+_BIAS = "lora_B.bias"
+# A module of modules_to_save, and the copy that PEFT keeps of an embedding or head that has a LoRA.
+_WHOLE = ("weight", "base_layer.weight")
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_MAX_SCALING = 100
+
+LARGEST = torch.finfo(torch.float16).max
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A module's low-rank tensors, by their names in the file."""
+
+    down: str  # [rank, in_features]
+    up: str  # [out_features, rank]
+    bias: str | None  # [out_features]
+    rank: int
+    scale: float  # of the whole update, with the adapter's `scaling`
+
+
+class _AdapterFile(Checkpoint):
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.config = folder, {}
+        if not is_present(folder / _WEIGHTS):
+            if is_present(folder / "adapter_model.bin"):
+                raise KodkodError(
+                    f"{folder} has only pickled weights (adapter_model.bin), which can run code and are never loaded. "
+                    "Download a safetensors version of the adapter."
+                )
+            raise KodkodError(f"{folder} has no {_WEIGHTS}. Download the adapter's whole folder.")
+        header = read_header(folder / _WEIGHTS)
+        if not header:
+            raise KodkodError(f"{folder / _WEIGHTS} holds no tensors. Save the adapter again.")
+        for name, entry in header.items():
+            if entry.dtype not in _FLOATS:
+                raise KodkodError(f"'{name}' in {folder} is {entry.dtype}. Use an adapter in FP16, BF16 or FP32.")
+        self._entries = {name.removeprefix(_PREFIX): [entry] for name, entry in header.items()}
+
+
+class StoredAdapter:
+    """Raises a KodkodError unless every tensor in the folder has a place in the architecture."""
+
+    def __init__(self, adapter: Adapter, architecture: Architecture) -> None:
+        self.folder, self.scaling = adapter.folder, adapter.scaling
+        if not abs(self.scaling) <= _MAX_SCALING:  # NaN fails too
+            raise KodkodError(
+                f"The scaling of {self.folder} is {self.scaling:g}, but it must be from -{_MAX_SCALING} to "
+                f"{_MAX_SCALING}. At 1, the adapter has the strength that it was trained with."
+            )
+        try:
+            if not self.folder.is_dir():
+                raise KodkodError(f"The LoRA folder {self.folder} does not exist. Check its name, and lora_dir.")
+            self._config = read_lora_config(self.folder)
+            self._file = _AdapterFile(self.folder)
+        except OSError as error:
+            raise KodkodError(f"{self.folder} cannot be read: {error.strerror}. Check its permissions.") from error
+        self._unclaimed = set(self._file)
+        self.pairs: dict[str, Pair] = {}
+        self.wholes: dict[str, str] = {}  # by module, the tensor that stands in for the model's own
+        self._match(architecture)
+
+    def read(self, name: str) -> Tensor:
+        """On the CPU, in the file's dtype."""
+        tensor = self._file.read(name)
+        if not all(bound.abs() <= LARGEST for bound in tensor.aminmax()):  # NaN fails too
+            raise KodkodError(
+                f"'{name}' in {self.folder} is not finite in FP16, so its training probably diverged. "
+                "Use an earlier checkpoint, or download it again."
+            )
+        return tensor
+
+    def _match(self, architecture: Architecture) -> None:
+        hidden, vocab, head = architecture.hidden_size, architecture.vocab_size, architecture.head
+        matrices = [head, *(matrix for block in architecture.blocks for matrix in block.matrices)]
+        norms = [architecture.norm, *(n for b in architecture.blocks for n in (b.attention_norm, b.mlp_norm))]
+        for matrix in matrices:
+            self._claim_pair(matrix.name, _LINEAR_PAIR, matrix.in_features, matrix.out_features)
+        self._claim_pair(architecture.embedding, _EMBEDDING_PAIR, vocab, hidden)
+        for module in (architecture.embedding, head.name):
+            self._claim_whole(module, vocab, hidden)
+        for norm in norms:
+            self._claim_whole(norm.name, hidden)
+        if not self._unclaimed:
+            return
+        name = min(self._unclaimed)
+        known = [matrix.name for matrix in matrices] + [architecture.embedding]
+        known += [norm.name for block in architecture.blocks for norm in block.attention.head_norms or ()]
+        if name.startswith(tuple(f"{module}." for module in known)):
+            raise KodkodError(
+                f"{self.folder} holds '{name}', which kodkod cannot apply. Beside LoRA pairs, an adapter may replace "
+                f"only the embedding, the head and the layers' norms. {MERGE_INSTEAD}"
+            )
+        raise self._foreign(f"this model has no place for its '{name}'")
+
+    def _claim_pair(self, module: str, suffixes: tuple[str, str], inputs: int, outputs: int) -> None:
+        down, up = (f"{module}.{suffix}" for suffix in suffixes)
+        if down not in self._file and up not in self._file:
+            return
+        if lost := [name for name in (down, up) if name not in self._file]:
+            raise KodkodError(f"{self.folder} lacks '{lost[0]}', which is half of a pair. Download it again.")
+        shape, rank = self._file.info(down).shape, self._config.rank.of(module)
+        if shape[:1] != (rank,) or rank < 1:
+            raise KodkodError(
+                f"'{down}' in {self.folder} has shape {list(shape)}, but adapter_config.json gives it rank {rank:g}. "
+                "Download both files again, from one revision."
+            )
+        self._claim(down, shape[0], inputs)
+        self._claim(up, outputs, shape[0])
+        bias = f"{module}.{_BIAS}" if suffixes == _LINEAR_PAIR and f"{module}.{_BIAS}" in self._file else None
+        if bias:
+            self._claim(bias, outputs)
+        self.pairs[module] = Pair(down, up, bias, shape[0], self._config.scale(module) * self.scaling)
+
+    def _claim_whole(self, module: str, *shape: int) -> None:
+        if name := next((f"{module}.{suffix}" for suffix in _WHOLE if f"{module}.{suffix}" in self._file), None):
+            self._claim(name, *shape)
+            self.wholes[module] = name
+
+    def _claim(self, name: str, *shape: int) -> None:
+        if (found := self._file.info(name).shape) != shape:
+            raise self._foreign(f"its '{name}' has shape {list(found)}, where this one needs {list(shape)}")
+        self._unclaimed.remove(name)
+
+    def _foreign(self, evidence: str) -> KodkodError:
+        base = self._config.trained_on
+        return KodkodError(
+            f"The adapter {self.folder} is for another model: {evidence}. "
+            f"Use it with the model that it was trained on{f' ({base})' if base else ''}."
+        )

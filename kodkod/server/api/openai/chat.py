@@ -1,0 +1,126 @@
+"""From a chat request's body to a `Generation`. This renders and tokenizes, so it runs off the event loop."""
+
+from dataclasses import replace
+from typing import Any
+
+from kodkod.engine.types import Reasoning
+from kodkod.errors import KodkodError
+from kodkod.server.api.notices import Notices
+from kodkod.server.api.openai.chat_body import ChatBody
+from kodkod.server.api.openai.chat_tools import constrain, tool_use
+from kodkod.server.api.openai.pattern import request_pattern
+from kodkod.server.api.openai.unsupported import review
+from kodkod.server.chat.messages import plain_messages
+from kodkod.server.chat.prompt import Opening, Writer
+from kodkod.server.chat.reasoning import ThoughtTags, thought_tags
+from kodkod.server.chat.splitter import Markup
+from kodkod.server.errors import ApiError
+from kodkod.server.generation import Generation, Prompt
+from kodkod.server.model import Model
+from kodkod.server.settings import Settings
+
+
+def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
+    review(body.unread(), notices)
+    settings, template = model.settings, model.template
+    if template is None:
+        message = f"{model.name} has no chat template. Use /v1/completions, or start the server with --prompt-template."
+        raise ApiError(400, message, param="messages", code="no_chat_template")
+    if body.prompt_template and body.prompt_template != template.name:
+        notices.warn("A request's prompt_template was ignored. Choose the template with /v1/template/switch.")
+    tags = thought_tags(
+        template.source,
+        model.tokenizer,
+        settings.reasoning,
+        settings.reasoning_start_token,
+        settings.reasoning_end_token,
+    )
+    try:
+        messages = plain_messages(message.model_dump() for message in body.messages)
+        use = tool_use(body, model, template, notices)
+        writer = Writer(template, [tool.offer for tool in use.offered], _variables(body, settings), notices.warn)
+        if _continues(body, messages[-1]):
+            opening = writer.resume([*use.rewrite(messages[:-1], template), messages[-1]], tags)
+        else:
+            opening = Opening(writer.write(use.rewrite(messages, template), body.add_generation_prompt is not False))
+    except KodkodError as error:
+        raise ApiError(400, str(error), param="messages") from error
+    opening = replace(opening, begun=opening.begun + body.response_prefix)
+    tokens = model.tokenizer.encode(opening.head + opening.begun, add_bos=bool(body.add_bos_token))
+
+    pattern = request_pattern(body, model, notices, scored=bool(body.logprobs))
+    constraints, may_call = constrain(use, pattern.constraints, model, notices)
+    reasoning = _reasoning(body, model, opening, tags, notices)
+    markup = Markup(
+        reasoning,
+        use.format if may_call else None,
+        {tool.name: tool for tool in use.allowed},
+        parallel=use.several,
+        calls_in_thought=settings.tool_calls_in_reasoning and not constraints,  # no grammar holds them to the schema
+        constrained=bool(constraints),
+        resumed=bool(opening.begun),
+    )
+    stops = pattern.stop_strings + template.stop_strings
+    pattern = replace(pattern, stop_strings=stops, constraints=constraints, reasoning=reasoning)
+    if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
+        # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
+        pattern = replace(pattern, token_healing=True)
+    return Generation(
+        model,
+        [Prompt(tuple(tokens))],
+        pattern,
+        body.n,
+        "messages",
+        markup if reasoning or may_call else None,
+        body.legacy_calls,
+    )
+
+
+def _continues(body: ChatBody, last: dict[str, Any]) -> bool:
+    if body.continue_final_message is not None:
+        return body.continue_final_message
+    return last["role"] == "assistant" and "tool_calls" not in last and not body.add_generation_prompt
+
+
+def _variables(body: ChatBody, settings: Settings) -> dict[str, Any]:
+    think = body.think
+    layers = [
+        settings.template_vars_default,
+        _thinking(body.reasoning.enabled, body.reasoning.effort),
+        _thinking(think != "none", think) if isinstance(think, str) else _thinking(think, None),
+        _thinking(body.enable_thinking, body.reasoning_effort),
+        {"verbosity": body.verbosity} if body.verbosity else {},
+        body.template_vars,
+        {"enable_thinking": True} if settings.force_enable_thinking else {},
+        settings.template_vars_force,
+    ]
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+def _thinking(enabled: bool | None, effort: str | None) -> dict[str, Any]:
+    if enabled is None and effort == "none":  # OpenAI's way to say so, which most templates do not read
+        enabled = False
+    variables = {"enable_thinking": enabled, "reasoning_effort": effort or None}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _reasoning(
+    body: ChatBody, model: Model, opening: Opening, tags: ThoughtTags | None, notices: Notices
+) -> Reasoning | None:
+    settings = model.settings
+    budgets = (body.reasoning_budget_tokens, body.reasoning.max_tokens, settings.reasoning_budget_tokens)
+    budget = next((budget for budget in budgets if budget is not None and budget >= 0), None)
+    if tags is None:
+        if budget is not None:
+            notices.warn(f"A reasoning budget was ignored: reasoning is off for {model.name}. See `reasoning: true`.")
+        return None
+    if settings.start_in_reasoning == "always":
+        thinking = tags.end not in opening.begun and not opening.head.rstrip().endswith(tags.end)
+    else:
+        thinking = settings.start_in_reasoning == "auto" and opening.thinking(tags)
+    if not thinking and not opening.may_think(tags):
+        return None
+    message = body.reasoning_budget_message
+    if message is None:
+        message = settings.reasoning_budget_message or ""
+    return Reasoning(tags.start, tags.end, thinking, budget, message)

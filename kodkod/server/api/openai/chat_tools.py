@@ -1,0 +1,126 @@
+"""What a chat request's tools, and its choice among them, mean for the prompt, the constraints and the reply."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kodkod.engine.types import Constraint
+from kodkod.errors import KodkodError
+from kodkod.server.api.notices import Notices
+from kodkod.server.api.openai.chat_body import ChatBody
+from kodkod.server.api.openai.pattern import checked
+from kodkod.server.chat import turns
+from kodkod.server.chat.messages import Message
+from kodkod.server.chat.template import ChatTemplate
+from kodkod.server.chat.tools.forcing import call_grammar, description
+from kodkod.server.chat.tools.format import Format
+from kodkod.server.chat.tools.formats import FORMATS, format_named, format_of
+from kodkod.server.chat.tools.hermes import HERMES
+from kodkod.server.chat.tools.schema import Tool
+from kodkod.server.errors import ApiError
+from kodkod.server.model import Model
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    offered: tuple[Tool, ...]  # to the template
+    allowed: tuple[Tool, ...]  # in the reply
+    forced: bool
+    several: bool  # a reply may hold more than one call
+    format: Format
+    taught: bool  # the template shows the model the tools, and is known to write this format
+    param: str
+
+    def rewrite(self, messages: list[Message], template: ChatTemplate) -> list[Message]:
+        """The conversation, with whatever the template would not tell the model about the tools."""
+        source = (self.offered and template.tool_source) or template.source
+        if any("tool_calls" in message for message in messages):
+            if "tool_calls" not in source:
+                knows_role = "'tool'" in source or '"tool"' in source
+                messages = turns.calls_as_text(messages, self.format, keep_results=knows_role)
+            elif self.format.single:
+                messages = turns.one_call_a_turn(messages)
+        if self.forced and not self.taught:
+            messages = turns.with_preamble(messages, description(self.format, self.allowed))
+        return messages
+
+
+def tool_use(body: ChatBody, model: Model, template: ChatTemplate, notices: Notices) -> ToolUse:
+    param = "functions" if body.legacy_calls else "tools"
+    choice_param = "function_call" if body.tool_choice == "auto" else "tool_choice"
+    try:
+        tools = {tool.name: tool for tool in map(Tool.parse, body.tools or body.functions)}
+    except KodkodError as error:
+        raise ApiError(400, f"{param}: {error}", param=param) from error
+    mode, names = _read_choice(getattr(body, choice_param) or "auto", choice_param)
+    if missing := [name for name in names or () if name not in tools]:
+        message = f"{choice_param} names {missing[0]!r:.80}, which is not in {param}. Add it there, or name another."
+        raise ApiError(400, message, param=choice_param)
+    offered = () if mode == "none" else tuple(tools.values())
+    allowed = offered if names is None else tuple(tools[name] for name in dict.fromkeys(names))
+    forced = mode in ("required", "named")
+    if forced and not allowed:
+        raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
+    form = _format(model, template, notices)
+    taught = bool(offered and form and template.reads_tools)
+    if offered and not taught and not forced:
+        notices.warn(
+            f"The tool format of {model.name} is not one of {', '.join(FORMATS)}, so its calls may come back as text."
+            if template.reads_tools
+            else f"The chat template of {model.name} ignores tools, so the model sees them only if a call is required."
+        )
+    several = body.parallel_tool_calls and not body.legacy_calls and mode != "named"
+    return ToolUse(offered, allowed, forced, several, form or HERMES, taught, param)
+
+
+def constrain(
+    use: ToolUse, given: tuple[Constraint, ...], model: Model, notices: Notices
+) -> tuple[tuple[Constraint, ...], bool]:
+    """The constraints of a reply whose answer must obey `given`, and whether it can hold calls."""
+    several = use.several and use.taught  # a model that was not taught to call does not know when to stop either
+    if use.forced:
+        if given:
+            notices.warn("A forced tool call leaves no answer, so the response format or grammar did not apply.")
+        try:
+            return (checked(model, call_grammar(use.format, use.allowed, several), use.param),), True
+        except KodkodError as error:
+            raise ApiError(400, f"{use.param}: {error}", param=use.param, code="invalid_constraint") from error
+    if not given or not use.allowed:
+        return given, bool(use.allowed)
+    if use.taught:
+        # A call that is bare JSON could not be told from the answer.
+        if [constraint.kind for constraint in given] == ["json_schema"] and not use.format.bare:
+            with suppress(KodkodError, ApiError):  # no call was demanded, so a tool's schema must not fail the request
+                either = call_grammar(use.format, use.allowed, several, answer=given[0].source)
+                return (checked(model, either, use.param),), True
+        notices.warn("A request's constraint could not be combined with its tools, so it held and no tool was called.")
+    return given, False
+
+
+def _format(model: Model, template: ChatTemplate, notices: Notices) -> Format | None:
+    if (name := model.settings.tool_format) and name != "auto":
+        if form := format_named(name):
+            return form
+        notices.warn(f"tool_format {name!r} is not one of {', '.join(FORMATS)}. The template decides instead.")
+    return format_of(template.tool_source or template.source)
+
+
+def _read_choice(choice: Any, param: str) -> tuple[str, Sequence[str] | None]:
+    """The mode, and the only tools that may be called if it names any."""
+    match choice:
+        case "auto" | "none" | "required":
+            return choice, None
+        case "any":
+            return "required", None
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            return mode, [_name_in(tool, param) for tool in tools]
+    return "named", [_name_in(choice, param)]
+
+
+def _name_in(choice: Any, param: str) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    message = f'{param} must be auto, none, required or {{"type": "function", "function": {{"name": "..."}}}}.'
+    raise ApiError(400, message, param=param)

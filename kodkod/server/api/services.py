@@ -1,0 +1,25 @@
+"""The state that the routes share."""
+
+from dataclasses import dataclass
+
+from kodkod.server.api.notices import Notices
+from kodkod.server.api.presets import Presets
+from kodkod.server.catalog import Catalog
+from kodkod.server.embedding_host import EmbeddingHost
+from kodkod.server.host import Host
+from kodkod.server.settings import Settings
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    host: Host
+    catalog: Catalog
+    embeddings: EmbeddingHost
+    presets: Presets
+    notices: Notices
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Services":
+        """Raises `KodkodError` if the configured preset is damaged."""
+        return cls(settings, Host(), Catalog(settings), EmbeddingHost(), Presets(settings.override_preset), Notices())

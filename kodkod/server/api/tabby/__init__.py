@@ -1,0 +1,1 @@
+"""The routes that TabbyAPI has beyond OpenAI's."""

@@ -1,0 +1,42 @@
+"""How a model or an adapter is described to clients."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from kodkod.server.api.transport import Json
+from kodkod.server.model import Model
+
+
+def listing(items: Iterable[Any]) -> Json:
+    return {"object": "list", "data": list(items)}
+
+
+def card(name: str, created: int | None = None) -> Json:
+    return _head(name, "model", created) | {"logging": None, "parameters": None}
+
+
+def full_card(model: Model) -> Json:
+    info, settings, template = model.engine.info, model.settings, model.template
+    parameters = {
+        "max_seq_len": info.max_seq_len,
+        "cache_size": info.cache_size,
+        "cache_mode": str(settings.cache_mode),
+        "rope_scale": 1.0,
+        "rope_alpha": 1.0,
+        "max_batch_size": settings.max_batch_size,
+        "chunk_size": settings.chunk_size,
+        "prompt_template": template and template.name,
+        "prompt_template_content": template and template.source,
+        "use_vision": False,
+        "draft": None,
+    }
+    return card(model.name, model.created) | {"parameters": parameters}
+
+
+def lora_card(name: str, scaling: float | None) -> Json:
+    return _head(name, "lora", None) | {"scaling": scaling}
+
+
+def _head(name: str, kind: str, created: int | None) -> Json:
+    return {"id": name, "object": kind, "created": created or int(time.time()), "owned_by": "kodkod"}

@@ -1,0 +1,56 @@
+"""Changing the chat template and the sampler preset. Requests under way keep what they began with."""
+
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel
+
+from kodkod.server.api.fields import named
+from kodkod.server.api.services import Services
+from kodkod.server.api.transport import read_body
+from kodkod.server.chat.template import load_template
+from kodkod.server.errors import ApiError
+
+
+class TemplateBody(BaseModel):
+    prompt_template_name: str = named("prompt_template_name", "name", min_length=1)
+
+
+class PresetBody(BaseModel):
+    preset: str = ""
+    overrides: dict[str, Any] = {}
+
+
+def switch_routes(services: Services) -> APIRouter:
+    router, host = APIRouter(prefix="/v1"), services.host
+
+    @router.post("/template/switch")
+    async def switch_template(request: Request) -> None:
+        name = (await read_body(request, TemplateBody)).prompt_template_name
+        model = host.current()
+        template = load_template(model.folder, model.tokenizer.special_tokens, name)
+        if template is not None and (fault := template.syntax_fault()):
+            raise ApiError(400, fault, param="prompt_template_name")
+        host.model = replace(model, template=template, settings=replace(model.settings, prompt_template=name))
+
+    @router.post("/template/unload")
+    async def unload_template() -> None:
+        model = host.current()
+        host.model = replace(model, template=None, settings=replace(model.settings, prompt_template=None))
+
+    @router.post("/sampling/override/switch")
+    async def switch_preset(request: Request) -> None:
+        body = await read_body(request, PresetBody)
+        if body.preset:
+            services.presets.switch(body.preset)
+        elif body.overrides:
+            services.presets.set(body.overrides, "overrides")
+        else:
+            raise ApiError(400, "Send preset, a file's name in sampler_overrides, or else overrides.", param="preset")
+
+    @router.post("/sampling/override/unload")
+    async def unload_preset() -> None:
+        services.presets.clear()
+
+    return router

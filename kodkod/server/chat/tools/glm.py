@@ -1,0 +1,41 @@
+"""GLM 4.5 and later. Since 4.7 there are no line breaks between the tags.
+
+<tool_call>weather
+<arg_key>city</arg_key>
+<arg_value>Oslo</arg_value>
+</tool_call>
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kodkod.server.chat.reader import Reader, Steps
+from kodkod.server.chat.tools.calls import Calls
+from kodkod.server.chat.tools.format import Format
+from kodkod.server.chat.tools.lark import literal, xml_call_rules
+from kodkod.server.chat.tools.schema import Tool
+from kodkod.server.chat.tools.xml_calls import NAME, Tags, read_arguments
+
+_TAGS = Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", ends=("</tool_call>",))
+_GAP = r'"\n"?'
+
+
+def _read(reader: Reader, calls: Calls) -> Steps[None]:
+    yield from reader.space()
+    yield from read_arguments(reader, calls, (yield from reader.read(NAME)), _TAGS)
+    yield from reader.allow("</tool_call>")
+
+
+def _write(name: str, arguments: Mapping[str, Any]) -> str:
+    return f"<tool_call>{name}\n{_TAGS.write(arguments)}</tool_call>"
+
+
+def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
+    return [
+        f"calls: block ({_GAP} block)*" if several else "calls: block",
+        'block: "<tool_call>" call "</tool_call>"',
+        *xml_call_rules(tools, lambda name: f"{literal(name)} {_GAP}", _TAGS, _GAP),
+    ]
+
+
+GLM = Format("glm4_5", ("<tool_call>", "<arg_key>"), ("<tool_call>",), _read, _write, _rules)

@@ -1,0 +1,61 @@
+"""Mistral, before and since Small 3.2. Either form is read under either name.
+
+[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]
+
+[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kodkod.server.chat.reader import Reader, Steps
+from kodkod.server.chat.tools.calls import Calls
+from kodkod.server.chat.tools.format import Format
+from kodkod.server.chat.tools.json_calls import copy_arguments, read_call, to_json
+from kodkod.server.chat.tools.lark import json_call_rules, literal, named_object, series
+from kodkod.server.chat.tools.schema import Tool
+
+_OPENER = "[TOOL_CALLS]"
+_NAME = re.compile(r"[^\[{\n]*")
+
+
+def _read(reader: Reader, calls: Calls) -> Steps[None]:
+    yield from reader.space()
+    if not (yield from reader.ahead(_OPENER)) and (yield from reader.take("[")):
+        yield from read_call(reader, calls)
+        yield from reader.space()
+        while (yield from reader.take(",")):
+            reader.record()
+            yield from read_call(reader, calls)
+            yield from reader.space()
+        yield from reader.allow("]")
+        return
+    calls.begin((yield from reader.read(_NAME)).strip())
+    if (yield from reader.take("[CALL_ID]")):
+        yield from reader.read(_NAME)
+    yield from reader.take("[ARGS]")
+    calls.end((yield from copy_arguments(reader, calls.write)))
+
+
+def _write(name: str, arguments: Mapping[str, Any]) -> str:
+    return f"{_OPENER}{name}[ARGS]{to_json(arguments)}"
+
+
+def _write_old(name: str, arguments: Mapping[str, Any]) -> str:
+    return _OPENER + to_json([{"name": name, "arguments": arguments}])
+
+
+def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
+    calls = "calls: " + series(f'"{_OPENER}" call', "", several)
+    call_id = 'call_id: "[CALL_ID]" /[a-zA-Z0-9]{9}/'  # as in Small 3.2's template
+    return [calls, call_id, *json_call_rules(tools, lambda name: f'{literal(name)} call_id? "[ARGS]"')]
+
+
+def _rules_old(tools: Sequence[Tool], several: bool) -> list[str]:
+    calls = f'calls: "{_OPENER}" " "? "[" {series("item", ", ", several)} "]"'
+    return [calls, 'item: call "}"', *json_call_rules(tools, named_object("arguments"))]
+
+
+MISTRAL = Format("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules)
+MISTRAL_OLD = Format("mistral_old", (_OPENER,), (_OPENER,), _read, _write_old, _rules_old)

@@ -1,0 +1,48 @@
+"""Qwen3-Coder, Qwen3.5 and later, Nemotron 3 and Step 3.5.
+
+<tool_call>
+<function=weather>
+<parameter=city>
+Oslo
+</parameter>
+</function>
+</tool_call>
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kodkod.server.chat.reader import Reader, Steps
+from kodkod.server.chat.tools.calls import Calls
+from kodkod.server.chat.tools.format import Format
+from kodkod.server.chat.tools.lark import literal, series, xml_call_rules
+from kodkod.server.chat.tools.schema import Tool
+from kodkod.server.chat.tools.xml_calls import NAME, Tags, read_arguments
+
+_TAGS = Tags("<parameter=", ">", "", "</parameter>", ends=("</function>", "</tool_call>"), padding="\n")
+_OPENERS = ("<tool_call>", "<function=")  # Qwen3-Coder often leaves out the first
+
+
+def _read(reader: Reader, calls: Calls) -> Steps[None]:
+    yield from reader.space()
+    yield from reader.take("<function=")
+    name = yield from reader.read(NAME)
+    yield from reader.expect(">")
+    yield from read_arguments(reader, calls, name, _TAGS)
+    yield from reader.allow("</function>")
+    yield from reader.allow("</tool_call>")
+
+
+def _write(name: str, arguments: Mapping[str, Any]) -> str:
+    return f"<tool_call>\n<function={name}>\n{_TAGS.write(arguments)}</function>\n</tool_call>"
+
+
+def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
+    return [
+        "calls: " + series("block", "\n", several),
+        r'block: "<tool_call>" "\n<function=" call "</function>\n" "</tool_call>"',
+        *xml_call_rules(tools, lambda name: literal(f"{name}>\n"), _TAGS, r'"\n"'),
+    ]
+
+
+QWEN3_CODER = Format("qwen3_coder", ("<tool_call>", "<function=", "<parameter="), _OPENERS, _read, _write, _rules)

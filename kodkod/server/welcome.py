@@ -1,0 +1,38 @@
+"""What the server prints once it is ready: the address, the keys, and a command to try."""
+
+import json
+import shlex
+
+from kodkod.server.api.services import Services
+from kodkod.server.auth import KeyFile
+from kodkod.server.catalog import model_names
+from kodkod.server.model import Model
+
+_NAMES_SHOWN = 10
+
+
+def welcome(services: Services, url: str, key_file: KeyFile | None) -> str:
+    model, names = services.host.model, model_names(services.settings.model_dir)
+    route, body = _first_request(model) if model else ("model/load", {"model_name": next(iter(names), "NAME")})
+    curl = ["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json"]
+    lines = ["", f"Serving {model.name}" if model else "Serving with no model loaded, as none is named"]
+    if model is None:
+        shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+        lines.append(f"  Models:     {shown or 'none yet; see kodkod download --help'}")
+    lines.append(f"  URL:        {url}/v1")
+    if key_file:
+        keys = key_file.keys()
+        lines += [f"  API key:    {key}" for key in keys.api] + [f"  Admin key:  {key}" for key in keys.admin]
+        lines.append(f"  The keys are kept in {key_file.path.absolute()}")
+        curl += ["-H", f"Authorization: Bearer {(keys.api + keys.admin)[0 if model else -1]}"]
+    else:
+        lines.append("  API key:    none needed")
+    curl += ["-d", json.dumps(body)]
+    return "\n".join([*lines, "", "Try it:", f"  {shlex.join(curl)}", ""])
+
+
+def _first_request(model: Model) -> tuple[str, dict[str, object]]:
+    if model.template and not model.template.syntax_fault():
+        question = {"role": "user", "content": "What is the capital of France?"}
+        return "chat/completions", {"messages": [question], "max_tokens": 40}
+    return "completions", {"prompt": "The capital of France is", "max_tokens": 40}

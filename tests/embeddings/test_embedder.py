@@ -1,0 +1,198 @@
+"""The embedder, with real worker processes."""
+
+import asyncio
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from kodkod.embeddings.client import Embedder
+from kodkod.errors import KodkodError
+from tests import tiny
+from tests.embeddings.tiny import DIMENSIONS, LIMIT, embedding_model
+from tests.engine.workers import PATIENCE
+
+pytestmark = pytest.mark.skipif(
+    not any(importlib.metadata.distributions(name="sentence-transformers")), reason="needs the embeddings extra"
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return embedding_model(tmp_path / "model")
+
+
+def mean_pooled(folder, texts):
+    from transformers import AutoModel, AutoTokenizer
+
+    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        states = [model(**tokenizer(text, truncation=True, max_length=LIMIT, return_tensors="pt")) for text in texts]
+    return torch.nn.functional.normalize(torch.cat([state.last_hidden_state.mean(1) for state in states])).numpy()
+
+
+def edit_json(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def test_an_embedder_from_start_to_close(wait, processes, folder, caplog):
+    """One scenario, since each worker costs an import of the library."""
+    texts = ["cat", "a long sentence", "", "x" * (LIMIT - 2), "dog \ud83d"]
+    long, many = ["ab " * 100, "cd " * 200], [text for _ in range(50) for text in texts[:3]]
+    expected = mean_pooled(folder, [*texts[:-1], "dog \ufffd", *long])
+    embedder = wait(Embedder.start(folder, "Auto"))
+
+    result = wait(embedder.embed(texts))
+    assert result.vectors.dtype == np.float32 and result.tokens == 5 + 15 + 2 + LIMIT + 5
+    np.testing.assert_allclose(result.vectors, expected[:5], atol=1e-4)
+    assert np.abs(expected[0] - expected[1]).max() > 0.05
+    assert wait(embedder.embed([])).vectors.shape == (0, DIMENSIONS)
+    assert "was cut" not in caplog.text
+
+    for text, vector in zip(long, expected[5:], strict=True):
+        result = wait(embedder.embed([text]))
+        np.testing.assert_allclose(result.vectors[0], vector, atol=1e-4)
+        assert result.tokens == LIMIT
+    assert caplog.text.count("was cut") == 1 and f"202 tokens was cut to the {LIMIT}" in caplog.text
+
+    async def crowd():
+        big, dropped, small = (asyncio.create_task(embedder.embed(part)) for part in (many, long, texts[1:2]))
+        await asyncio.sleep(0)
+        dropped.cancel()
+        first = await small
+        assert not big.done()
+        return first, await big
+
+    small, big = wait(crowd())
+    np.testing.assert_allclose(small.vectors, expected[1:2], atol=1e-4)
+    np.testing.assert_allclose(big.vectors, np.tile(expected[:3], (50, 1)), atol=1e-4)
+    assert (small.tokens, big.tokens) == (15, 50 * 22)
+
+    async def closing():
+        task = asyncio.create_task(embedder.embed(many))
+        await asyncio.sleep(0)
+        assert embedder.alive
+        await embedder.close()
+        return await asyncio.gather(task, embedder.embed(["a"]), return_exceptions=True)
+
+    assert [str(error) for error in wait(closing())] == ["The embedding model was unloaded."] * 2
+    assert not embedder.alive and processes[0].returncode == 0
+
+
+def pickled(folder):
+    (folder / "model.safetensors").unlink()
+    torch.save({}, folder / "pytorch_model.bin")
+
+
+def own_network(folder):
+    edit_json(folder / "config.json", lambda config: config | {"auto_map": {"AutoModel": "mine.Model"}})
+
+
+def own_module(folder):
+    edit_json(folder / "modules.json", lambda modules: [*modules, {"path": "", "type": "mine.Model"}])
+
+
+def reranker(folder):
+    (folder / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (pickled, "only pickled weights"),
+        (lambda folder: torch.save({}, folder / "1_Pooling/pytorch_model.bin"), "only pickled weights"),
+        (own_network, "needs code of its own"),
+        (own_module, r"needs code of its own \(mine.Model\)"),
+        (reranker, "holds a CrossEncoder"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "holds no weights"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 5000), "cut short"),
+        (lambda folder: (folder / "modules.json").write_text("[1]"), "not a list of modules"),
+        (lambda folder: folder.rename(folder.with_name("moved")), "does not exist"),
+    ],
+)
+def test_a_bad_folder_is_refused_before_any_process_starts(wait, processes, folder, spoil, words):
+    spoil(folder)
+    with pytest.raises(KodkodError, match=words):
+        wait(Embedder.start(folder, "cpu"))
+    assert not processes
+
+
+def test_a_chat_model_and_an_unknown_device_are_refused(wait, folder):
+    with pytest.raises(KodkodError, match="not a sentence-transformers model"):
+        wait(Embedder.start(tiny.TOKENIZER, "cpu"))
+    with pytest.raises(KodkodError, match="one of: cpu, cuda, auto"):
+        wait(Embedder.start(folder, "tpu"))
+
+
+@pytest.mark.parametrize("installed", [None, "5.1.0"])
+def test_a_missing_library_is_refused_with_the_command(wait, processes, folder, monkeypatch, installed):
+    def version(name):
+        if installed is None:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return installed
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    with pytest.raises(KodkodError) as refusal:
+        wait(Embedder.start(folder, "cpu"))
+    assert str(refusal.value).endswith(f"{sys.executable} -m pip install 'sentence-transformers>=6'") and not processes
+
+
+def test_the_worker_ends_with_its_parent_which_never_imports_torch(folder):
+    program = f"""
+import asyncio, os, pathlib, sys
+from kodkod.embeddings.client import Embedder
+
+async def main():
+    asyncio.create_task(Embedder.start(pathlib.Path({str(folder)!r}), "cpu"))
+    await asyncio.sleep(0.5)
+    os._exit(7 if "torch" in sys.modules else 0)
+
+asyncio.run(main())
+"""
+    # The worker inherits stderr, so this returns only once the worker is gone too.
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=PATIENCE, env=environment)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.slow
+def test_the_worker_itself_loads_no_pickle(wait, folder):
+    """A stray safetensors file gets this module past the check of the folder."""
+    (dense := folder / "3_Dense").mkdir()
+    (dense / "config.json").write_text(json.dumps({"in_features": DIMENSIONS, "out_features": 4, "bias": False}))
+    torch.save({"linear.weight": torch.ones(4, DIMENSIONS)}, dense / "pytorch_model.bin")
+    (dense / "stray.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    module = {"idx": 3, "name": "3", "path": dense.name, "type": "sentence_transformers.models.Dense"}
+    edit_json(folder / "modules.json", lambda modules: [*modules, module])
+    with pytest.raises(KodkodError, match="only pickled weights"):
+        wait(Embedder.start(folder, "cpu"))
+
+
+@pytest.mark.slow
+def test_cuda_without_a_gpu_is_refused(wait, folder, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(KodkodError, match="set embeddings_device to cpu"):
+        wait(Embedder.start(folder, "cuda"))
+
+
+@pytest.mark.slow
+def test_a_real_model_gives_what_the_library_does(wait):
+    from huggingface_hub import snapshot_download
+    from sentence_transformers import SentenceTransformer
+
+    wanted = ["*.json", "vocab.txt", "model.safetensors"]
+    folder = Path(snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=wanted))
+    texts = ["A cat sat on the mat.", "A kitten lies on the rug.", "Interest rates rose.", "word " * 1000, "photo.png"]
+    library = SentenceTransformer(str(folder), device="cpu")
+    embedder = wait(Embedder.start(folder, "cpu"))
+    result = wait(embedder.embed(texts))
+    wait(embedder.close())
+    np.testing.assert_allclose(result.vectors, library.encode(texts), atol=1e-5)
+    assert result.tokens == sum(min(len(ids), 256) for ids in library.tokenizer(texts)["input_ids"])
+    assert result.vectors[0] @ result.vectors[1] > result.vectors[0] @ result.vectors[2] + 0.3
