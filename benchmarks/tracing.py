@@ -39,7 +39,7 @@ def pretending(target: Target) -> Iterator[None]:
         yield
 
 
-class _TorchLaunches(TorchDispatchMode):
+class TorchLaunches(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0
@@ -66,7 +66,7 @@ def launches_per_layer(checkpoint: Checkpoint, target: Target, sequences: int = 
                 engine.submit(Request(number, (1,), 8, Sampling(temperature=0)))
             for _ in range(3):
                 launches.clear()
-                with _TorchLaunches() as others:
+                with TorchLaunches() as others:
                     engine.step()
             assert engine.stats().running == sequences
             counts.append(len(launches) + others.count)

@@ -86,7 +86,8 @@ def _ours(source: Source, kernels: Kernels, matrix: Matrix) -> Contender:
     if has_linear(source.checkpoint, matrix.name):
         stored = find_linear(source.checkpoint, matrix.name, matrix.in_features, matrix.out_features)
         if isinstance(stored, StoredQuantized):
-            return Contender(lambda: kernels.linear(stored.read(kernels.device)), stored.nbytes(kernels), kernels.dtype)
+            size = stored.nbytes(kernels.costs)
+            return Contender(lambda: kernels.linear(stored.read(kernels.device)), size, kernels.dtype)
     raise Skipped("The matrix is not quantized, so kodkod uses torch's own product.")
 
 

@@ -17,8 +17,8 @@ class Traffic:
     @classmethod
     def of(cls, source: Source, kernels: Kernels) -> "Traffic":
         architecture = source.architecture
-        stored = StoredModel(source.checkpoint, architecture, source.options.cache_mode)
-        embedding, *blocks, head = stored.footprints(kernels, 1, 1)
+        stored = StoredModel(source.checkpoint, architecture)
+        embedding, *blocks, head = stored.footprints(kernels.costs, source.options.cache_mode, 1, 1)
         windows = (block.attention.window for block in architecture.blocks)
         return cls(
             embedding.weights - head.shared_with_first,

@@ -1,9 +1,12 @@
 """A model folder's tensors, known from their headers and read one at a time."""
 
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +27,11 @@ _DTYPES = {
     "F64": torch.float64,
 }
 
+Index = slice | Tensor
+"""Entries along an axis: a run of them, or an int64 list."""
+
+ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -33,13 +41,18 @@ class TensorInfo:
 
 
 class Checkpoint:
+    readable = True  # False where only the headers are at hand, which is enough for a plan
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._entries: dict[str, list[Entry]] = {}
-        for header in read_headers(folder):
-            for name, entry in header.items():
-                self._entries.setdefault(name, []).append(entry)
+        self.folder, self._entries = folder, _by_name(read_headers(folder))
         self.config = read_config(folder)
+
+    @classmethod
+    def of_headers(cls, name: Path, config: dict[str, Any], headers: list[dict[str, Entry]]) -> "Checkpoint":
+        """Of files that are elsewhere."""
+        outline = cls.__new__(cls)
+        outline.folder, outline.config, outline._entries, outline.readable = name, config, _by_name(headers), False
+        return outline
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -61,10 +74,43 @@ class Checkpoint:
                     file.seek(entry.offset)
                     count = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
             except OSError as error:
-                raise KodkodError(f"{entry.path} cannot be read: {error.strerror}. Check the disk.") from error
+                raise _unreadable(entry, error) from error
             if count != entry.nbytes:
-                raise KodkodError(f"{entry.path} changed while it was being read. Load the model again.")
+                raise _changed(entry)
         return tensor.to(device)
+
+    def read_part(
+        self, name: str, rows: Index = ALL, columns: Index = ALL, device: torch.device | str = "cpu"
+    ) -> Tensor:
+        """Entries of the first two axes, of which at most one is a list. Nothing else is copied from the file."""
+        shape = self.info(name).shape
+        if all(_is_whole(index, size) for index, size in zip((rows, columns), shape, strict=False)):
+            return self.read(name, device)
+        return self._pick(name, (rows, columns)[: len(shape)], device)
+
+    def _pick(self, name: str, indices: tuple[Index, ...], device: torch.device | str) -> Tensor:
+        entry = self._entry(name)
+        dtype, lead = _DTYPES[entry.dtype], entry.offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            with entry.path.open("rb") as file:
+                pages = mmap.mmap(
+                    file.fileno(), lead + entry.nbytes, access=mmap.ACCESS_READ, offset=entry.offset - lead
+                )
+        except OSError as error:
+            raise _unreadable(entry, error) from error
+        except ValueError as error:  # the file is shorter than it was
+            raise _changed(entry) from error
+        whole = np.frombuffer(pages, f"<i{dtype.itemsize}", offset=lead).reshape(entry.shape)
+        part = whole[tuple(index if isinstance(index, slice) else ALL for index in indices)]
+        lists = [(axis, index.numpy()) for axis, index in enumerate(indices) if isinstance(index, Tensor)]
+        if not lists:
+            part = part.copy()
+        elif lists[0][0] == 0:
+            part = np.ascontiguousarray(part[lists[0][1]])
+        else:  # `take` would first copy all of a tensor that starts at an odd offset
+            part = np.stack([row[lists[0][1]] for row in part])
+        assert len(lists) <= 1
+        return torch.from_numpy(part).view(dtype).to(device)
 
     def _entry(self, name: str) -> Entry:
         if name not in self._entries:
@@ -82,3 +128,25 @@ class Checkpoint:
         if entry.dtype not in _DTYPES:
             raise KodkodError(f"'{name}' in {entry.path} is {entry.dtype}, which kodkod does not run. {WHAT_RUNS}")
         return entry
+
+
+def _by_name(headers: list[dict[str, Entry]]) -> dict[str, list[Entry]]:
+    entries: dict[str, list[Entry]] = {}
+    for header in headers:
+        for name, entry in header.items():
+            entries.setdefault(name, []).append(entry)
+    return entries
+
+
+def _is_whole(index: Index, size: int) -> bool:
+    if isinstance(index, slice):
+        return index.indices(size) == (0, size, 1)
+    return len(index) == size and torch.equal(index, torch.arange(size))
+
+
+def _unreadable(entry: Entry, error: OSError) -> KodkodError:
+    return KodkodError(f"{entry.path} cannot be read: {error.strerror}. Check the disk.")
+
+
+def _changed(entry: Entry) -> KodkodError:
+    return KodkodError(f"{entry.path} changed while it was being read. Load the model again.")

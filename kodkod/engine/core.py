@@ -18,6 +18,7 @@ from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up
 from kodkod.engine.schedule.plan import Plan, Span
 from kodkod.engine.schedule.scheduler import Scheduler
+from kodkod.engine.shortage import ADVICE, is_out_of_memory
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.transfer import upload
 from kodkod.engine.types import (
@@ -61,6 +62,7 @@ class Engine:
         overlap: bool | None = None,
     ) -> None:
         self.info = info = model.info
+        self._team = model.team
         device = model.segments[-1].device
         self._known = min(tokenizer.size, info.vocab_size)
         self._overlap = device.type == "cuda" if overlap is None else overlap
@@ -116,12 +118,20 @@ class Engine:
         """Advance the open requests. It raises only if the engine cannot go on."""
         if self._compiling:
             self._start_compiled()
+        with self._team.in_step(timed=True):
+            self._advance_all()
+        events, self._events = self._events, []
+        return events
+
+    def _advance_all(self) -> None:
         plan = self._scheduler.plan()
         logits = None
         if plan.spans:
             try:
                 logits = self._runner.forward(plan)
             except Exception as error:
+                if self._team.shared:  # the other ranks are somewhere in this step
+                    raise
                 self._recover(plan, error)
         # Between forward and sampling, so that the device is busy and the sampler knows every earlier token.
         self._digest()
@@ -132,8 +142,6 @@ class Engine:
                 self._recover(plan, error)
         if not self._overlap:
             self._digest()
-        events, self._events = self._events, []
-        return events
 
     def _start_compiled(self) -> None:
         for request, matcher in list(self._compiling.values()):
@@ -235,7 +243,7 @@ class Engine:
 def _failure(request_id: int, error: Exception) -> Failed:
     if isinstance(error, KodkodError):
         return Failed(request_id, str(error), own_fault=isinstance(error, DeadEnd))
-    if isinstance(error, torch.OutOfMemoryError):
-        return Failed(request_id, "The GPU ran out of memory. Load the model with a smaller chunk_size or cache_size.")
+    if is_out_of_memory(error):
+        return Failed(request_id, f"The device ran out of memory. {ADVICE}")
     logger.error("A request failed", exc_info=error)
     return Failed(request_id, f"Generation failed: {type(error).__name__}: {error}")

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,23 +17,49 @@ from kodkod.errors import KodkodError
 
 logger = logging.getLogger(__name__)
 
-_CUDA_OVERHEAD = 256 * MB  # library workspaces, compiled kernels, graphs and the allocator's rounding
+CUDA_OVERHEAD = 256 * MB  # library workspaces, compiled kernels and the allocator's rounding
+_UNLIMITED = 2**62
 _RAM_SHARE = 0.9  # the rest is for the server process and for unpacking while loading
 _NVIDIA_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
 
 
 def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
     """`choose_budgets` for this machine."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = gpu_count()
     if not gpus and not options.devices and driver_installed():
         logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU, slowly: {why_no_gpu()}")
-    return choose_budgets(options, gpus, _free_bytes)
+    return choose_budgets(options, gpus, free_bytes)
+
+
+def device_names(options: LoadOptions, gpus: int | None = None) -> list[str]:
+    """Without touching a device, since asking a card for its free memory takes some."""
+    gpus = gpu_count() if gpus is None else gpus
+    quiet = options if gpus or options.devices else replace(options, gpu_split=())
+    return [name for name, _ in choose_budgets(quiet, gpus, lambda name: _UNLIMITED)]
+
+
+def own_budget(options: LoadOptions, index: int) -> tuple[int, int]:
+    """The budget of one of `device_names`, and its claim. No other device is touched."""
+    own = device_names(options)[index]
+    budgets = choose_budgets(options, gpu_count(), lambda name: free_bytes(name) if name == own else _UNLIMITED)
+    return budgets[index][1], claims(options, budgets)[index]
+
+
+def claims(options: LoadOptions, budgets: Sequence[tuple[str, int]]) -> list[int]:
+    """The bytes that gpu_split gives each device in use, or 0 where it does not apply."""
+    if not options.gpu_split or (budgets[0][0] == "cpu" and not options.devices):
+        return [0] * len(budgets)
+    return [int(size * GB) for size in options.gpu_split if size]
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def check_room(options: LoadOptions, weight_bytes: int) -> None:
     """Refuse a model that is known only by its size, if its weights alone could not fit."""
-    budgets = find_budgets(options)
-    if weight_bytes > sum(budget for _, budget in budgets):
+    budgets = find_budgets(options)  # this checks the devices too
+    if not options.tensor_parallel_remote_ranks and weight_bytes > sum(budget for _, budget in budgets):
         room = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets)
         fix = "raise gpu_split" if options.gpu_split else "free some memory"
         raise KodkodError(
@@ -47,10 +74,11 @@ def choose_budgets(options: LoadOptions, gpus: int, free_bytes: Callable[[str], 
     _check_sizes("autosplit_reserve", options.autosplit_reserve, "MB")
     names = [_device_name(text, gpus) for text in options.devices]
     if options.gpu_split and (names or gpus):
-        return _split_budgets(options.gpu_split, names, gpus, free_bytes)
+        return _split_budgets(options, names, gpus, free_bytes)
     if options.gpu_split:
         logger.warning("gpu_split is ignored, since there is no GPU.")
-    names = names or [f"cuda:{index}" for index in range(gpus if options.gpu_split_auto else min(gpus, 1))] or ["cpu"]
+    used = gpus if options.gpu_split_auto or options.tensor_parallel else min(gpus, 1)
+    names = names or [f"cuda:{index}" for index in range(used)] or ["cpu"]
     reserves = options.autosplit_reserve or (0.0,)
     free = {name: free_bytes(name) for name in dict.fromkeys(names)}
     budgets = []
@@ -61,8 +89,9 @@ def choose_budgets(options: LoadOptions, gpus: int, free_bytes: Callable[[str], 
 
 
 def _split_budgets(
-    split: Sequence[float], names: list[str], gpus: int, free_bytes: Callable[[str], int]
+    options: LoadOptions, names: list[str], gpus: int, free_bytes: Callable[[str], int]
 ) -> list[tuple[str, int]]:
+    split = options.gpu_split
     if names and len(split) != len(names):
         raise KodkodError(
             f"gpu_split has {len(split)} sizes, but devices names {len(names)} ({', '.join(names)}). "
@@ -75,15 +104,13 @@ def _split_budgets(
         )
     if not any(split):
         raise KodkodError("gpu_split gives every device 0 GB. Give at least one of them memory, or remove gpu_split.")
-    free: dict[str, int] = {}
+    wanted = [(names[index] if names else f"cuda:{index}", size) for index, size in enumerate(split) if size]
+    free = {name: free_bytes(name) for name in dict(wanted)}
     budgets = []
-    for index, size in enumerate(split):
-        if size == 0:
-            continue
-        name = names[index] if names else f"cuda:{index}"
-        if name not in free:
-            free[name] = free_bytes(name)
-        budget = min(int(size * GB), free[name])
+    for index, (name, size) in enumerate(wanted):
+        # Where a device is named twice, layers fill its entries in order, but ranks need their proportions.
+        rivals = sum(later for other, later in wanted[index:] if other == name) if options.tensor_parallel else size
+        budget = min(int(size * GB), int(free[name] * size / rivals))
         if budget < int(size * GB):
             logger.warning(f"gpu_split gives {name} {size:g} GB, but only {size_text(budget)} can be used there.")
         free[name] -= budget
@@ -130,7 +157,8 @@ def why_no_gpu() -> str:
     )
 
 
-def _free_bytes(name: str) -> int:
+def free_bytes(name: str) -> int:
+    """What a model may take there. On a card, asking makes a CUDA context."""
     if name == "cpu":
         return int(available_ram() * _RAM_SHARE)
     torch.cuda.empty_cache()
@@ -140,4 +168,4 @@ def _free_bytes(name: str) -> int:
         # A card that others have filled has no room even for a context, and the remaining cards may do.
         logger.warning(f"{name} cannot be used: {str(error).splitlines()[0]}")
         return 0
-    return max(free - _CUDA_OVERHEAD, 0)
+    return max(free - CUDA_OVERHEAD, 0)

@@ -21,7 +21,10 @@ class CaptureError(RuntimeError):
 
 class Recorder(Protocol):
     def capture(self, work: Work) -> Work:
-        """A function that repeats `work`'s tensor operations on the same memory. `work` may be run several times."""
+        """A function that repeats `work`'s tensor operations on the same memory. `work` may be run several times.
+
+        Raises `CaptureError` if it ran, but could not be recorded.
+        """
 
 
 def recorder_for(device: torch.device) -> Recorder:
@@ -46,9 +49,9 @@ class CudaRecorder:
             try:
                 with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
                     work()
-            except Exception:
+            except Exception as error:
                 self._release_generator()
-                raise
+                raise CaptureError(str(error)) from error
         torch.cuda.synchronize(self._device)
 
         def replay() -> None:
@@ -98,7 +101,10 @@ class _Tape(TorchDispatchMode):
 
     def replay(self) -> None:
         for func, args, kwargs, recorded in self._calls:
-            for old, new in zip(recorded, tree_leaves(func(*args, **kwargs)), strict=True):
+            results = tree_leaves(func(*args, **kwargs))
+            if func.namespace == "c10d":  # a collective ends with the handle that its caller waited on
+                torch.distributed.Work.unbox(results[-1]).wait()
+            for old, new in zip(recorded, results, strict=True):
                 if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 

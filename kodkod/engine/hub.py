@@ -5,6 +5,7 @@ import glob
 import logging
 import re
 from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from kodkod.engine.folder import check_folder, check_listing, check_quantization, is_weights, read_json
+from kodkod.engine.folder import check_folder, check_listing, check_quantization, is_weights, read_headers, read_json
+from kodkod.engine.headers import Entry
 from kodkod.engine.models.families import read_architecture
 from kodkod.errors import KodkodError
 
@@ -33,6 +35,7 @@ _SMALL_FILES = (
 WORK_FILES = ("cal_data.safetensors", "hidden_states.safetensors")  # left by the EXL2 converter
 _LISTING_SECONDS = 15
 _STALL_SECONDS = 60
+_HEADERS_AT_ONCE = 8
 _LONGEST_RANGE = 8 << 30  # the Hub's file servers refuse to send the largest files in one reply
 
 
@@ -52,8 +55,7 @@ def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None]
 
     `admit` may refuse too, by raising. It is given the least memory that the weights could take, in bytes.
     """
-    where = f"{repo_id} (revision {revision})" if revision else repo_id
-    cached = _cached(repo_id, revision)
+    where, cached = _where(repo_id, revision), _cached(repo_id, revision)
     # The client's network errors change with its HTTP library from release to release, and share no base class.
     try:
         info = huggingface_hub.HfApi().model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS)
@@ -69,14 +71,51 @@ def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None]
     wanted = small + _weights(names)
     if cached is not None and cached.name == info.sha and all((cached / name).exists() for name in wanted):
         return cached
-    config = read_json(_download(repo_id, revision, where, small) / "config.json")
-    check_quantization(where, config.get("quantization_config") or config.get("quantization"))
-    read_architecture(config, where)
+    config = _checked_config(_download(repo_id, revision, where, small) / "config.json", where)
     if admit is not None:
         admit(_least_memory(config, _size(repo_id, revision, where, _weights(names))))
     folder = _download(repo_id, revision, where, wanted)
     check_folder(folder)
     return folder
+
+
+def fetch_config(repo_id: str, revision: str | None) -> Path:
+    where = _where(repo_id, revision)
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo_id, "config.json", revision=revision))
+    except errors.RemoteEntryNotFoundError as error:
+        raise KodkodError(f"{where} has no config.json. Give another revision or upload.{branches(repo_id)}") from error
+    except Exception as error:
+        raise _explain(error, repo_id, where) from error
+
+
+def fetch_headers(repo_id: str, revision: str | None) -> tuple[dict[str, Any], list[dict[str, Entry]]]:
+    """A model's config and the header of each of its files, from the cache or from the first bytes of each."""
+    where = _where(repo_id, revision)
+    if (cached := _cached(repo_id, revision)) is not None:
+        return _checked_config(cached / "config.json", where), read_headers(cached)
+
+    def header(name: str) -> dict[str, Entry]:
+        tensors = api.parse_safetensors_file_metadata(repo_id, name, revision=revision).tensors
+        spans = {key: range(*tensor.data_offsets) for key, tensor in tensors.items()}
+        return {
+            k: Entry(Path(name), t.dtype, tuple(t.shape), spans[k].start, len(spans[k])) for k, t in tensors.items()
+        }
+
+    api = huggingface_hub.HfApi()
+    try:
+        names = [
+            file.rfilename
+            for file in api.model_info(repo_id, revision=revision, timeout=_LISTING_SECONDS).siblings or ()
+        ]
+        _check_repository(repo_id, where, names)
+        config = _checked_config(fetch_config(repo_id, revision), where)
+        with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+            return config, list(pool.map(header, _weights(names)))
+    except KodkodError:
+        raise
+    except Exception as error:
+        raise _explain(error, repo_id, where) from error
 
 
 def list_files(repo_id: str, revision: str | None, token: str | None) -> list[RemoteFile]:
@@ -145,6 +184,17 @@ def explain(error: Exception, repo_id: str, where: str, token: str | None) -> Ko
             "it goes on from where it stopped."
         )
     return KodkodError(message)
+
+
+def _where(repo_id: str, revision: str | None) -> str:
+    return f"{repo_id} (revision {revision})" if revision else repo_id
+
+
+def _checked_config(path: Path, where: str) -> dict[str, Any]:
+    config = read_json(path)
+    check_quantization(where, config.get("quantization_config") or config.get("quantization"))
+    read_architecture(config, where)
+    return config
 
 
 def _hex(digest: str | None, length: int) -> str | None:

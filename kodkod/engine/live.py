@@ -22,7 +22,8 @@ class LiveEngine:
     def __init__(self, base: Base, tokenizer: Tokenizer) -> None:
         self._base, self._tokenizer = base, tokenizer
         self._model = base.ready()
-        self.engine = Engine(self._model, tokenizer, base.options)
+        with base.explaining_memory("the model was"):
+            self.engine = Engine(self._model, tokenizer, base.options)
 
     def set_adapters(self, adapters: tuple[Adapter, ...]) -> Adapted:
         """A new engine takes over, since the graphs and the cached prefixes belong to the adapters that made them.
@@ -39,6 +40,8 @@ class LiveEngine:
             with self._base.explaining_memory():
                 self.engine = Engine(model, self._tokenizer, self._base.options)
         except Exception as error:
+            if model.team.shared:  # the other ranks have dropped the previous adapters
+                raise
             refusal = _explain(error)
         else:
             self._model = model

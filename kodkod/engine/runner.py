@@ -12,24 +12,20 @@ from kodkod.engine.batch import Batch
 from kodkod.engine.graphs import CaptureError, Recorder, Work, recorder_for
 from kodkod.engine.inputs import Layout, Shape
 from kodkod.engine.models.model import Model, Segment
-from kodkod.engine.schedule.plan import Plan
+from kodkod.engine.schedule.plan import Plan, bucket_sizes
+from kodkod.engine.team import Team
 from kodkod.engine.transfer import copy_into
 
 logger = logging.getLogger(__name__)
 
 
-def bucket_sizes(seats: int) -> list[int]:
-    """The decode batch sizes that get a graph, in rising order."""
-    return [size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, seats, 32)) if size < seats] + [seats]
-
-
 class _Graphs:
     """A segment's graphs. All buckets share one input and one output tensor."""
 
-    def __init__(self, segment: Segment, recorder: Recorder, hidden: Tensor | None, result: Tensor) -> None:
+    def __init__(self, segment: Segment, recorder: Recorder, team: Team, hidden: Tensor | None, result: Tensor) -> None:
         """`hidden` and `result` are the segment's input and output for the largest bucket."""
         self._segment = segment
-        self._recorder = recorder
+        self._recorder, self._team = recorder, team
         self._hidden = None if hidden is None else torch.zeros_like(hidden, device=segment.device)
         self._result = torch.zeros_like(result)
         self._replays: dict[int, Work] = {}
@@ -41,10 +37,21 @@ class _Graphs:
             given = None if self._hidden is None else self._hidden[:size]
             self._result[:size].copy_(self._segment(given, batch()))
 
-        self._replays[size] = self._recorder.capture(work)
+        fault = None
+        try:
+            self._replays[size] = self._recorder.capture(work)
+        except CaptureError as error:
+            fault = str(error)
+        self._agree(fault)
         self._result.zero_()
-        if not (self.replay(size, hidden) - expected).norm() <= 0.02 * expected.norm():  # NaN fails too
-            raise CaptureError(f"replaying a batch of {size} does not give the eager result")
+        with self._team.in_step(timed=True):
+            close = bool((self.replay(size, hidden) - expected).norm() <= 0.02 * expected.norm())  # NaN fails too
+        self._agree(None if close else f"replaying a batch of {size} does not give the eager result")
+
+    def _agree(self, fault: str | None) -> None:
+        """No rank may go on to collectives that another has given up."""
+        if (objection := self._team.vote(fault)) is not None:
+            raise CaptureError(objection)
 
     def replay(self, size: int, hidden: Tensor | None) -> Tensor:
         if self._hidden is not None and hidden is not None:
@@ -57,7 +64,7 @@ class Runner:
     """Launches steps without waiting for them. `graphs=None` captures on GPUs only."""
 
     def __init__(self, model: Model, seats: int, chunk_size: int, graphs: bool | None) -> None:
-        self._segments = model.segments
+        self._segments, self._team = model.segments, model.team
         self._layout = Layout(seats, chunk_size, model.info.max_seq_len)
         self._buffers = {
             segment.device: torch.zeros(self._layout.size, dtype=torch.int32, device=segment.device)
@@ -71,13 +78,10 @@ class Runner:
             for index, segment in enumerate(self._segments)
             if segment.capturable and (segment.device.type == "cuda" if graphs is None else graphs)
         ]
-        if wanted:
-            try:
-                self._graphs = self._capture(wanted, bucket_sizes(seats))
-                self._buckets = bucket_sizes(seats)
-            except Exception as error:
-                logger.warning("Decoding will be slower, since its graphs could not be captured: %s", error)
-                self.synchronize()
+        with self._team.in_step():
+            self._team.prepare(seats, chunk_size, graphs)
+            if self._team.vote(None if wanted else "") is None:
+                self._try_capture(wanted, bucket_sizes(seats))
 
     def forward(self, plan: Plan) -> Tensor:
         """Launch a step. Its logits, float32 [R, vocab_size], are valid until the next call."""
@@ -88,15 +92,21 @@ class Runner:
             size = next((size for size in self._buckets if size >= shape.decodes), None)
         if size is not None:
             shape = Shape.bucket(size)
-        self._upload(plan, shape)
+        staged = self._layout.stage(plan, shape, pinned=self._pinned)
+        self._team.step(shape, size is not None, staged)
+        return self.run(shape, size is not None, staged)[:rows]
+
+    def run(self, shape: Shape, replayed: bool, staged: Tensor) -> Tensor:
+        """Launch a step that `Layout.stage` has written, here or on rank 0. A `replayed` one fills a bucket."""
+        self._upload(staged)
         hidden = None
         for index, segment in enumerate(self._segments):
-            if size is not None and index in self._graphs:
-                hidden = self._graphs[index].replay(size, hidden)
+            if replayed and index in self._graphs:
+                hidden = self._graphs[index].replay(shape.decodes, hidden)
             else:
                 hidden = self._run_eagerly(segment, hidden, shape)
         assert hidden is not None
-        return hidden[:rows]
+        return hidden
 
     def carry(self, tokens: Tensor) -> None:
         """Keep a step's sampled tokens, int32 [n], where the next step's `carried_row`s look for them."""
@@ -108,8 +118,7 @@ class Runner:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
 
-    def _upload(self, plan: Plan, shape: Shape) -> None:
-        staged = self._layout.stage(plan, shape, pinned=self._pinned)
+    def _upload(self, staged: Tensor) -> None:
         start = self._layout.carried
         for buffer in self._buffers.values():
             copy_into(buffer[start : start + len(staged)], staged)
@@ -119,6 +128,15 @@ class Runner:
             hidden = hidden.to(segment.device, non_blocking=segment.device.type == "cuda")
         return segment(hidden, self._layout.batch(self._buffers[segment.device], shape))
 
+    def _try_capture(self, wanted: list[int], buckets: list[int]) -> None:
+        try:
+            self._graphs, self._buckets = self._capture(wanted, buckets), buckets
+        except Exception as error:
+            if self._team.shared and not isinstance(error, CaptureError):  # the other ranks know nothing of it
+                raise
+            logger.warning("Decoding will be slower, since its graphs could not be captured: %s", error)
+            self.synchronize()
+
     def _capture(self, wanted: list[int], buckets: list[int]) -> dict[int, _Graphs]:
         """Capture the `wanted` segments on steps that are all padding, so that only the dummy page is written."""
         gc.collect()  # freeing an earlier model's graphs in the middle of a capture would break it
@@ -126,13 +144,13 @@ class Runner:
         graphs: dict[int, _Graphs] = {}
         for size in reversed(buckets):  # largest first: the smaller ones then fit in the memory that it took
             shape = Shape.bucket(size)
-            self._upload(Plan([], 0), shape)
+            self._upload(self._layout.stage(Plan([], 0), shape, pinned=self._pinned))
             hidden = None
             for index, segment in enumerate(self._segments[: wanted[-1] + 1]):
                 result = self._run_eagerly(segment, hidden, shape)
                 if index in wanted:
                     if index not in graphs:
-                        graphs[index] = _Graphs(segment, recorders[segment.device], hidden, result)
+                        graphs[index] = _Graphs(segment, recorders[segment.device], self._team, hidden, result)
                     batch = partial(self._layout.batch, self._buffers[segment.device], shape)
                     graphs[index].capture(size, hidden, batch, result)
                 hidden = result

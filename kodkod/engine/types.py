@@ -60,7 +60,7 @@ class LoadOptions:
 
     folder: Path
     max_seq_len: int | None = None
-    cache_size: int | None = None
+    cache_size: int | Literal["auto"] | None = None  # auto takes the memory that is left
     cache_mode: CacheMode = CacheMode()
     chunk_size: int = 2048
     max_batch_size: int = 32
@@ -70,6 +70,10 @@ class LoadOptions:
     autosplit_reserve: tuple[float, ...] = (96.0,)  # MB per device
     kernels: KernelChoice = "auto"
     adapters: tuple[Adapter, ...] = ()
+    tensor_parallel: bool = False
+    tensor_parallel_timeout: float = 30  # seconds without a sign of life or progress, after which a rank has stalled
+    tensor_parallel_address: str | None = None  # HOST:PORT, where ranks on other machines join
+    tensor_parallel_remote_ranks: int = 0
 
 
 @dataclass(frozen=True)

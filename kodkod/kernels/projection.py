@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.kernels.weights import Linear
@@ -63,6 +64,19 @@ class Stacked:
 
     def start(self, x: Tensor) -> Product:
         return Ready(self.linear(x).split_with_sizes(self.widths, dim=1))
+
+
+@dataclass(frozen=True, eq=False)
+class Trimmed:
+    """A projection without its first inputs, which are given zeros, and without each matrix's first outputs."""
+
+    whole: Projection
+    inputs: int
+    outputs: tuple[int, ...]
+
+    def start(self, x: Tensor) -> Product:
+        values = self.whole.start(F.pad(x, (self.inputs, 0)) if self.inputs else x).values()
+        return Ready(tuple(y[:, first:] for y, first in zip(values, self.outputs, strict=True)))
 
 
 class Identity:

@@ -14,16 +14,16 @@ from torch import Tensor
 from kodkod.errors import KodkodError
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import Backend, reference_backend
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.reference.linear import dense_linear
 from kodkod.kernels.toolchain import root_cause, triton_obstacle
 from kodkod.kernels.tuning import Tuning, tuning_of
-from kodkod.kernels.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS, Linear, Weights
+from kodkod.kernels.weights import Linear, Weights
 
 log = logging.getLogger(__name__)
 
-_UNPACKING_BYTES = 48 * BLOCK_WEIGHTS  # the temporaries of decoding or repacking one block of columns
 _ATTEND = "step into and out of attention"
 
 
@@ -49,6 +49,11 @@ class Kernels:
         return self.dtype == torch.float16
 
     @property
+    def costs(self) -> Costs:
+        fused = self._backends[0].name != "reference"
+        return Costs(self.device.type == "cuda", self.keeps_packed, fused, self.tuning.direct_rows)
+
+    @property
     def capturable(self) -> bool:
         """Whether a decode step can be recorded. A CUDA graph cannot hold the reference, which reads lengths on the
         host; the CPU's recorder cannot see into Triton's interpreter."""
@@ -58,18 +63,6 @@ class Kernels:
 
     def describe(self) -> str:
         return " and ".join(backend.name for backend in self._in_use(self._chosen | self._junctions))
-
-    def scratch_bytes(self, in_features: int, widths: Sequence[int], rows: int) -> int:
-        """An upper estimate of the temporary memory that a projection needs, to load or to multiply."""
-        largest, columns = in_features * max(widths), sum(widths)
-        unpacking = min(_UNPACKING_BYTES, 48 * largest)
-        if not self.keeps_packed:
-            return 4 * largest + unpacking
-        # The file's layout beside ours, at up to 8 bits; or FP16 matrices beside their stack.
-        loading = max(in_features * columns + unpacking, 2 * in_features * columns * (len(widths) > 1))
-        prefill = 2 * min(largest, TILE_WEIGHTS) + 2 * rows * ((1 + len(widths)) * in_features + columns)
-        split_sums = 4 * min(rows, self.tuning.direct_rows) * columns * min(MAX_SPLITS, -(-in_features // 256))
-        return max(loading, prefill, split_sums)
 
     def dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
         """Each weight is [out_features, in_features]."""

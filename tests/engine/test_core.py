@@ -178,7 +178,8 @@ def fail_by_memory(context):
     ("fault", "message"),
     [
         (fail_by_raising, "RuntimeError: planted"),
-        (fail_by_memory, "out of memory"),
+        (fail_by_memory, "out of memory. Close other programs"),
+        (lambda context: torch.empty(2**60, dtype=torch.uint8), "out of memory. Close other programs"),
         (lambda context: torch.full((384,), math.nan), "not finite"),
         (lambda context: torch.zeros(384).index_fill(0, torch.tensor(9), math.inf), "not finite"),
     ],

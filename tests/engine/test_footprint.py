@@ -1,22 +1,38 @@
-"""The memory that placement counts, against the tensors that a loaded model really holds."""
+"""The memory that the planner counts, against the tensors that a loaded model really holds."""
 
 import gc
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
 
 from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.core import Engine
+from kodkod.engine.layers.head import Head
+from kodkod.engine.loader import load_base
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import Context, Host, usage
-from kodkod.engine.types import CacheMode
+from kodkod.engine.placement import GB
+from kodkod.engine.planning.planner import Device, Planner
+from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import CacheMode, Finished, LoadOptions, Request, Sampling
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Rotary
 from kodkod.kernels.synthetic import mixed, moved
 from kodkod.kernels.tiers import Kernels
-from tests import tiny
-from tests.engine.forward import load
+from tests.engine.scripted import run
 from tests.kernels.device import DEVICE
+from tests.parallel.models import BUILDERS, build
+from tests.parallel.threads import CONTEXT, Ranks
 from tests.vectors import VECTORS
+
+MODES = [CacheMode.parse(mode) for mode in ("FP16", "Q8", "Q6", "Q4", "5,3")]
+EVERY_SAMPLER = Sampling(0.8, 0, 0.9, 0.05, 1.1, 0.1, 0.1, typical=0.9, xtc_probability=0.5, dry_multiplier=1.0, seed=1)
 
 
 def held_bytes(root):
@@ -36,16 +52,117 @@ def held_bytes(root):
     return sum(storages.values())
 
 
-@pytest.mark.parametrize("mode", [CacheMode(), CacheMode(8, 4)], ids=str)
-@pytest.mark.parametrize("build", [tiny.dense, tiny.exl2, tiny.exl3])
-def test_planned_memory_is_what_is_held(tmp_path, build, mode):
-    checkpoint = Checkpoint(build(tmp_path, "qwen3", head_dim=64))
-    stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"), mode)
-    parts = stored.footprints(Kernels(torch.device("cpu"), "reference"), rows=1, sequences=1)
-    planned = usage(Host("cpu", 0, parts, 0), range(len(parts)), Context(max_seq_len=128, cache_size=1024))
-    rotary = 2 * 128 * 32 * 4
-    model = load(tmp_path, max_seq_len=128, cache_size=1024, cache_mode=mode)
-    assert held_bytes(model) == pytest.approx(planned.weights + planned.cache + rotary, rel=0.01)
+def options_for(folder, tier, **settings):
+    sizes = {"max_seq_len": 512, "cache_size": 2048, "chunk_size": 256, "max_batch_size": 8}
+    return LoadOptions(
+        folder, devices=("cpu" if tier == "reference" else str(DEVICE),), kernels=tier, **sizes | settings
+    )
+
+
+def planned(base):
+    planner = Planner(Checkpoint(base.options.folder), base.options, [base.sites[0].device])
+    return planner.place(base.context).usages[0]
+
+
+@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("tier", ["reference", "tuned", "portable"])
+@pytest.mark.parametrize("format", BUILDERS)
+def test_planned_memory_is_what_an_engine_holds(tmp_path, format, tier, mode):
+    folder = build(tmp_path, format, "qwen3", num_hidden_layers=1, tie_word_embeddings=format in ("plain", "gptq"))
+    base = load_base(Checkpoint(folder), options_for(folder, tier, cache_mode=mode))
+    engine = Engine(base.model, Tokenizer(folder), base.options, graphs=False)
+    assert held_bytes(engine) == pytest.approx(planned(base).held, rel=0.03)
+
+
+@pytest.mark.parametrize("split", [(1, 1), (1, 4, 2)], ids=str)
+@pytest.mark.parametrize("tier", ["reference", "tuned"])
+@pytest.mark.parametrize("format", BUILDERS)
+def test_each_rank_holds_what_is_planned_for_it_which_is_its_share(tmp_path, format, tier, split):
+    sizes = {"hidden_size": 448, "intermediate_size": 1792, "num_attention_heads": 7, "num_key_value_heads": 7}
+    folder = build(tmp_path, format, **sizes, head_dim=128, vocab_size=1792, num_hidden_layers=2)
+    options = options_for(folder, tier, cache_mode=CacheMode(4, 4), tensor_parallel=True)
+    ranks = Ranks(folder, split, options.devices[0], kernels=tier, cache_mode=options.cache_mode)
+    costs = ranks.bases[0].sites[0].kernels.costs
+    placement = Planner(Checkpoint(folder), options, [Device("", GB, costs, size) for size in split]).place(CONTEXT)
+    held = [held_bytes(model.segments) for model in ranks.models]
+    rotary = 128 * 128 * 4
+    assert held == pytest.approx([used.weights + used.cache + rotary for used in placement.usages], rel=0.03)
+    assert [size / sum(held) for size in held] == pytest.approx([size / sum(split) for size in split], abs=0.02)
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that the tensors made under it hold at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes = self._now = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and not x.is_mkldnn}
+        for x in tree_leaves(result):
+            if torch.is_tensor(x) and not x.is_mkldnn and id(storage := x.untyped_storage()) not in given:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, nbytes):
+        self._now += nbytes
+        self.bytes = max(self.bytes, self._now)
+
+
+def heavy_traffic(engine, seed, length=500, requests=9):
+    """A full batch with every sampler, the longest prompt, and a prompt that is scored."""
+    prompts = [tuple((seed + 7 * key + at) % 384 for at in range(length if key < 2 else 5)) for key in range(requests)]
+    first, second, *rest = [Request(key, prompt, 3, EVERY_SAMPLER, logprobs=5) for key, prompt in enumerate(prompts)]
+    replies = run(engine, first, *rest, replace(second, score_prompt=True))
+    assert all(isinstance(reply.end, Finished) for reply in replies)
+
+
+@pytest.mark.parametrize("mode", [CacheMode(), CacheMode(4, 4)], ids=str)
+def test_requests_stay_within_the_scratch_and_nothing_grows(tmp_path, mode):
+    folder = build(tmp_path, "exl2", num_hidden_layers=1)
+    base = load_base(Checkpoint(folder), options_for(folder, "reference", cache_mode=mode))
+    engine = Engine(base.model, Tokenizer(folder), base.options)
+    at_load = held_bytes(engine)
+    with Peak() as peak:
+        heavy_traffic(engine, 0)
+    after_first = held_bytes(engine)
+    for seed in (1, 2, 3):
+        heavy_traffic(engine, seed)
+    assert held_bytes(engine) == after_first == pytest.approx(at_load, rel=0.001)
+    assert planned(base).scratch / 3 < peak.bytes <= planned(base).scratch
+
+
+class Idle(Peak):
+    """Leaves out the library's products, which allocate nothing and would take minutes."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return (
+            kwargs["out"]
+            if func.overloadpacket is torch.ops.aten.mm and kwargs
+            else super().__torch_dispatch__(func, types, args, kwargs)
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["exl2", "exl3"])
+def test_the_fused_path_stays_within_its_plan_at_an_8b_models_shapes(monkeypatch, format, record_property):
+    """Every allocation is the real one, from loading to sampling, but no kernel is run."""
+    if DEVICE.type == "cuda":
+        pytest.skip("it stands in for a GPU")
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *_, **__: None)
+    monkeypatch.setattr(Head, "__call__", lambda *arguments, head=Head.__call__: head(*arguments).zero_())
+    checkpoint = synthetic_checkpoint("llama-3.1-8b", format, 4.0, layers=2)
+    options = LoadOptions(checkpoint.folder, 4096, 8192, CacheMode(4, 4), devices=("cpu",), kernels="tuned")
+    with Idle() as peak:
+        base = load_base(checkpoint, options)
+        engine = Engine(base.model, synthetic_tokenizer(checkpoint), options)
+        heavy_traffic(engine, 0, length=4090, requests=33)
+    used = Planner(checkpoint, options, [Device("cuda:0", GB, Costs())]).place(base.context).usages[0]
+    record_property("bytes", (held_bytes(engine), used.held, peak.bytes - used.held, used.scratch))
+    assert held_bytes(engine) == pytest.approx(used.held, rel=0.01)
+    assert used.scratch / 2 < peak.bytes - used.held <= used.scratch
 
 
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
@@ -53,9 +170,11 @@ def test_planned_memory_is_what_is_held(tmp_path, build, mode):
 def test_packed_weights_take_what_their_files_do(converter, tier):
     folder = VECTORS / converter / "tiny-llama"
     checkpoint = Checkpoint(folder)
-    stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"), CacheMode())
+    stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"))
     nothing = torch.zeros(0, device=DEVICE)
-    segment = stored.load(range(stored.parts), Kernels(DEVICE, tier), 0, Rotary(nothing, nothing), lambda: None)
+    segment = stored.load(
+        range(stored.parts), Kernels(DEVICE, tier), CacheMode(), 0, Rotary(nothing, nothing), lambda: None
+    )
     files = sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(("model.", "lm_head.")))
     assert held_bytes(segment) == pytest.approx(files, rel=0.03)
 

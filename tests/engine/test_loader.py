@@ -221,7 +221,7 @@ def test_bad_tensor_is_refused_from_headers(tmp_path, name, tensor):
     ("options", "message"),
     [
         ({"cache_size": 2**40}, "Not enough memory.*Lower cache_size to"),
-        ({"gpu_split": (0.0001,)}, "Not enough memory.*No context fits"),
+        ({"gpu_split": (0.0001,)}, "Not enough memory.*Allow 0.1 GB more on cpu.*gpu_split"),
         ({"devices": ("tpu",)}, "'tpu' is not a device"),
         ({"devices": ("cuda:99",)}, "cuda:99"),
         ({"devices": ("cpu",) * 5}, "only 4 parts"),

@@ -12,14 +12,15 @@ from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.client import EngineClient
 from kodkod.engine.layers.adapted import LowRank
 from kodkod.engine.lora.stack import Stack
-from kodkod.engine.placement import Footprint, usage
+from kodkod.engine.placement import Footprint
+from kodkod.engine.planning.planner import Planner
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Adapter, Failed, Finished, LoadOptions, Output, Request
 from kodkod.engine.wire import Adapted
 from kodkod.errors import KodkodError
 from kodkod.kernels.tiers import Kernels
 from tests import tiny
-from tests.engine.adapters import architecture_of, random_adapter
+from tests.engine.adapters import random_adapter
 from tests.engine.forward import greedy, load
 from tests.engine.scripted import GREEDY, run
 from tests.engine.test_footprint import held_bytes
@@ -105,7 +106,7 @@ def test_planned_memory_is_what_is_held(tmp_path, model):
     extras |= {"model.embed_tokens.lora_embedding_B": torch.ones(64, 4)}
     first, second = random_adapter(tmp_path / "a", model, tensors=extras), random_adapter(tmp_path / "b", model, rank=9)
     adapters, base = (Adapter(first), Adapter(second)), base_of(model)
-    parts = Stack(adapters, architecture_of(model)).added_to([Footprint(0)] * 4, base.sites[0].kernels, 1, 1)
+    parts = Stack(adapters, base.stored).added_to([Footprint(0)] * 4, base.sites[0].kernels.costs, 1, 1)
     held = held_bytes((base.model, base.adapted(adapters))) - held_bytes(base.model)
     assert held == sum(part.weights for part in parts)
 
@@ -113,7 +114,8 @@ def test_planned_memory_is_what_is_held(tmp_path, model):
 def test_room_is_kept_at_load_and_checked_later(tmp_path, monkeypatch):
     model = tiny.dense(tmp_path / "model", max_position_embeddings=4096)
     adapters, roomy = (Adapter(random_adapter(tmp_path / "lora", model, rank=64)),), base_of(model)
-    exact = usage(roomy.sites[0].host, roomy.sites[0].span, roomy.context).total
+    planner = Planner(Checkpoint(model), roomy.options, [roomy.sites[0].device])
+    exact = planner.place(roomy.context).usages[0].total
     monkeypatch.setattr(loader, "find_budgets", lambda options: [("cpu", exact)])
     with pytest.raises(KodkodError, match=r"Not enough memory for lora: it takes .* leaves 0\.0 MB"):
         base_of(model).adapted(adapters)

@@ -9,39 +9,37 @@ import torch
 
 from kodkod.engine import devices
 from kodkod.engine.devices import choose_budgets, find_budgets
-from kodkod.engine.placement import GB, MB, Context, Footprint, Host, place, usage
+from kodkod.engine.placement import GB, MB, Context, Footprint, Host, balance, fill, usage
 from kodkod.engine.ram import available_ram
-from kodkod.engine.types import CacheMode, LoadOptions
+from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
 
 # Ten blocks of 100 MB, each with 1 MB a page; 50 MB at either end; no scratch. 1024 tokens are 17 pages.
 PARTS = (Footprint(50 * MB), *[Footprint(100 * MB, page=MB)] * 10, Footprint(50 * MB))
+CONTEXT = Context(1024, 1024)
 
 
 def options(**settings):
     return LoadOptions(Path("model"), **settings)
 
 
-def plan(budgets, parts=PARTS, own_length=1024, **settings):
-    hosts = [Host(f"cuda:{index}", budget * MB, parts, 0) for index, budget in enumerate(budgets)]
-    return place(hosts, options(**settings), own_length)
+def hosts(budgets, parts=PARTS):
+    return [Host(f"cuda:{index}", budget * MB, parts) for index, budget in enumerate(budgets)]
 
 
-def test_devices_fill_in_order(caplog):
-    assert plan([1270, 1000]).spans == (range(12), range(12, 12))
-    assert plan([1269, 1000]).spans == (range(11), range(11, 12))
-    assert plan([517, 40, 1000]).spans == (range(4), range(4, 4), range(4, 12))
-    assert not caplog.records
+def test_devices_fill_in_order():
+    assert fill(hosts([1270, 1000]), CONTEXT, False) == (range(12), range(12, 12))
+    assert fill(hosts([1269, 1000]), CONTEXT, False) == (range(11), range(11, 12))
+    assert fill(hosts([517, 40, 1000]), CONTEXT, False) == (range(4), range(4, 4), range(4, 12))
+    assert fill(hosts([1269]), CONTEXT, False) is None
 
 
-def test_named_devices_are_all_used_in_proportion():
-    assert plan([9000, 9000], devices=("a", "b")).spans == (range(6), range(6, 12))
-    assert plan([3000, 7000], devices=("a", "b")).spans == (range(4), range(4, 12))
-    assert plan([90000, 200], devices=("a", "b")).spans == (range(10), range(10, 12))
-
-
-def test_gpu_split_fills_named_devices_in_order():
-    assert plan([9000, 9000], devices=("a", "b"), gpu_split=(9, 9)).spans == (range(12), range(12, 12))
+def test_balanced_devices_are_all_used_in_proportion():
+    assert balance(hosts([9000, 9000]), CONTEXT, True) == (range(6), range(6, 12))
+    assert balance(hosts([3000, 7000]), CONTEXT, True) == (range(4), range(4, 12))
+    assert balance(hosts([90000, 200]), CONTEXT, True) == (range(10), range(10, 12))
+    assert balance(hosts([30, 70]), CONTEXT, False) == (range(4), range(4, 12))  # a miss is spread too
+    assert balance(hosts([0]), CONTEXT, False) == (range(12),)
 
 
 def test_scratch_is_counted_once_and_a_tied_head_only_apart():
@@ -51,6 +49,11 @@ def test_scratch_is_counted_once_and_a_tied_head_only_apart():
     assert usage(host, range(4), context).total == 253 + 2 * 3 * 10 + 90 + 2 * 64
     assert usage(host, range(3), context).total == 250 + 2 * 3 * 10 + 71 + 2 * 64
     assert usage(host, range(3, 4), context).total == 53 + 90
+
+
+def test_the_head_is_repacked_in_the_room_of_the_blocks():
+    (host,) = hosts([0], (*PARTS[:-1], Footprint(50 * MB, loading_early=200 * MB)))
+    assert [usage(host, range(first, 12), CONTEXT).scratch // MB for first in (9, 10, 11)] == [0, 83, 200]
 
 
 def test_a_split_is_found_whenever_one_exists():
@@ -68,48 +71,10 @@ def test_a_split_is_found_whenever_one_exists():
         cuts = itertools.combinations_with_replacement(range(7), 2)
         possible = any(fits([range(a), range(a, b), range(b, 6)]) for a, b in cuts)
         outcomes.add(possible)
-        if possible:
-            spans = plan(budgets, parts).spans
-            assert fits(spans) and list(itertools.chain(*spans)) == list(range(6))
-        else:
-            with pytest.raises(KodkodError, match="No context fits"):
-                plan(budgets, parts)
+        spans = fill(hosts(budgets, parts), CONTEXT, False)
+        assert (spans is not None) == possible
+        assert spans is None or (fits(spans) and list(itertools.chain(*spans)) == list(range(6)))
     assert outcomes == {False, True}
-
-
-def test_an_unset_context_shrinks_with_a_warning(caplog):
-    assert plan([1209]).context == Context(576, 576)  # 109 MB hold ten pages, one of them the dummy
-    assert "cut to 576" in caplog.text and "Q4" in caplog.text
-
-
-def test_a_set_context_is_refused_with_what_fits():
-    with pytest.raises(KodkodError) as caught:
-        plan([1209], max_seq_len=1024)
-    for figure in ("1.24 GB", "1.07 GB of weights", "170.0 MB for 1024 tokens", "1.18 GB on cuda:0", "to 576", "Q4"):
-        assert figure in str(caught.value)
-    with pytest.raises(KodkodError, match=r"Lower cache_size to 576 or less\.$"):
-        plan([1209], max_seq_len=256, cache_size=1024, cache_mode=CacheMode(4, 4))
-
-
-def test_a_useless_context_is_not_chosen_unasked():
-    with pytest.raises(KodkodError, match="to 64 or less"):
-        plan([1120])
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected", "warning"),
-    [
-        ({}, Context(1024, 1024), None),
-        ({"max_seq_len": 100}, Context(100, 128), None),
-        ({"cache_size": 4096}, Context(1024, 4096), None),
-        ({"cache_size": 500}, Context(512, 512), None),
-        ({"max_seq_len": 1000, "cache_size": 512}, Context(512, 512), "cut from 1000"),
-        ({"max_seq_len": 2048}, Context(2048, 2048), "made for 1024"),
-    ],
-)
-def test_context_and_cache_sizes(caplog, settings, expected, warning):
-    assert plan([9000], **settings).context == expected
-    assert warning in caplog.text if warning else not caplog.records
 
 
 def budgets(gpus, **settings):
@@ -123,6 +88,7 @@ def budgets(gpus, **settings):
         (0, {}, [("cpu", 24480)]),
         (2, {}, [("cuda:0", 24480), ("cuda:1", 24480)]),
         (2, {"gpu_split_auto": False}, [("cuda:0", 24480)]),
+        (2, {"gpu_split_auto": False, "tensor_parallel": True}, [("cuda:0", 24480), ("cuda:1", 24480)]),
         (3, {"autosplit_reserve": (576, 0)}, [("cuda:0", 24000), ("cuda:1", 24576), ("cuda:2", 24576)]),
         (2, {"gpu_split": (20, 23.5)}, [("cuda:0", 20480), ("cuda:1", 24064)]),
         (3, {"gpu_split": (0, 8)}, [("cuda:1", 8192)]),
@@ -139,6 +105,19 @@ def test_budgets(caplog, gpus, settings, expected):
 def test_gpu_split_cannot_promise_more_than_is_free(caplog):
     assert budgets(0, devices=("cpu", "cpu"), gpu_split=(20, 20)) == [("cpu", 20480), ("cpu", 4096)]
     assert "only 4.00 GB" in caplog.text
+    assert budgets(0, devices=("cpu", "cpu"), gpu_split=(12, 36), tensor_parallel=True) == [
+        ("cpu", 6144),
+        ("cpu", 18432),
+    ]
+
+
+def test_a_rank_asks_no_card_but_its_own(monkeypatch):
+    asked = []
+    monkeypatch.setattr(devices, "gpu_count", lambda: 3)
+    monkeypatch.setattr(devices, "free_bytes", lambda name: asked.append(name) or 10 * GB)
+    shared = options(gpu_split=(8, 0, 12), tensor_parallel=True)
+    assert devices.device_names(shared) == ["cuda:0", "cuda:2"] and not asked
+    assert devices.own_budget(shared, 1) == (10 * GB, 12 * GB) and asked == ["cuda:2"]
 
 
 def test_gpu_split_is_ignored_without_a_gpu(caplog):

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kodkod.engine.formats.cut import index_of
 from kodkod.engine.formats.stored import FLOATS, Layer, round_up
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.weights import HADAMARD_BLOCK
 
@@ -14,14 +16,20 @@ class StoredDense:
     format: str
     layer: Layer
 
-    def nbytes(self, kernels: Kernels) -> int:
-        return self.layer.in_features * self.layer.out_features * kernels.dtype.itemsize
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.layer.part.inputs), len(self.layer.part.outputs)
+
+    def nbytes(self, costs: Costs) -> int:
+        inputs, outputs = self.shape
+        return (inputs + self.layer.has("bias")) * outputs * costs.item
 
     def read(self, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias."""
         layer = self.layer
-        weight = layer.read("weight", kernels.device)[: layer.out_features, : layer.in_features]
-        return weight.contiguous().to(kernels.dtype), layer.read_bias(kernels.device, kernels.dtype)
+        via = kernels.device if self.format == "FP16" else "cpu"  # a card would hold both types for a moment
+        weight = layer.read_part("weight", index_of(layer.part.outputs), index_of(layer.part.inputs), via)
+        return weight.to(kernels.dtype).to(kernels.device), layer.read_bias(kernels.device, kernels.dtype)
 
 
 def find(layer: Layer) -> StoredDense:

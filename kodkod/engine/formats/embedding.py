@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.engine.formats.stored import FLOATS, Layer
 from kodkod.kernels.bits import unpack
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.reference.hadamard import hadamard
 from kodkod.kernels.tiers import Kernels
@@ -20,23 +22,26 @@ _RECORD = 256  # values that share a scale, a ring of trellis bits and a Hadamar
 class StoredEmbedding:
     layer: Layer  # seen as the head that it can be tied to: hidden size in, vocabulary out
 
-    def nbytes(self, kernels: Kernels) -> int:
-        return self.layer.in_features * self.layer.out_features * kernels.dtype.itemsize
+    def nbytes(self, costs: Costs) -> int:
+        return self.layer.in_features * len(self.layer.part.outputs) * costs.item
 
     def load(self, kernels: Kernels) -> Tensor:
-        """[vocab_size, hidden] in the activation dtype."""
-        hidden, vocab_size = self.layer.in_features, self.layer.out_features
+        """[tokens, hidden] in the activation dtype, for the tokens that its cut keeps."""
+        tokens = self.layer.part.outputs
+        hidden, vocab_size = self.layer.in_features, len(tokens)
         if self.layer.has("weight"):
-            return self.layer.read("weight").to(kernels.dtype).to(kernels.device)
-        records, signs = self.layer.read("trellis"), self.layer.read("signs", kernels.device)
+            return self.layer.read_part("weight", index_of(tokens)).to(kernels.dtype).to(kernels.device)
+        records, signs = self.layer.read_part("trellis", index_of(tokens)), self.layer.read("signs", kernels.device)
         table = torch.empty(vocab_size, hidden, dtype=kernels.dtype, device=kernels.device)
         for rows in column_blocks(hidden, vocab_size):
             table[rows] = _decode(records[rows].to(kernels.device), signs)[:, :hidden]
         return table
 
 
-def find_embedding(checkpoint: Checkpoint, name: str, vocab_size: int, hidden: int) -> StoredEmbedding:
-    layer = Layer(checkpoint, name, hidden, vocab_size)
+def find_embedding(
+    checkpoint: Checkpoint, name: str, vocab_size: int, hidden: int, cut: Cut | None = None
+) -> StoredEmbedding:
+    layer = Layer(checkpoint, name, hidden, vocab_size, cut)
     if layer.has("weight") or not layer.has("trellis"):
         layer.require("weight", FLOATS, vocab_size, hidden)
         return StoredEmbedding(layer)

@@ -1,48 +1,90 @@
 """EXL2: groups of rows at 2 to 8 bits, in order of importance, with 4-bit scale codes."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 
-from kodkod.engine.formats.groups import regular_sections
+from kodkod.engine.checkpoint import ALL, Index
+from kodkod.engine.formats.cut import listed, padded_index
+from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
 from kodkod.engine.formats.stored import Layer, StoredQuantized, round_up
 from kodkod.kernels.weights import GroupedWeights
+
+RUN = 32
+"""Stored rows that fill whole words at any width, and the multiple that columns are padded to."""
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 
 
 def find(layer: Layer) -> StoredQuantized:
-    columns = round_up(layer.out_features, 32)
+    columns, part = round_up(layer.out_features, RUN), layer.part
     size = layer.require("q_weight", (torch.int32,), None, columns)
     size += layer.require("q_scale", (torch.int32,), None, columns // 8)
+    size = size * round_up(len(part.outputs), RUN) // columns
     groups = layer.shape("q_scale")[0]
     size += layer.require("q_scale_max", (torch.float16,), groups)
     size += layer.require("q_groups", (torch.int16,), 2 * groups)
     size += layer.require("q_invperm", (torch.int32, torch.int16), layer.in_features)
-    size += layer.require_bias(columns)
+    size = size * len(part.inputs) // layer.in_features + 2 * layer.require_bias(columns)
     return StoredQuantized("EXL2", layer, size, lambda device: _read(layer, device))
 
 
+def deal(layer: Layer, counts: Sequence[int], rank: int) -> Tensor:
+    """The inputs that a rank can hold, in stored order. Each count is a multiple of `RUN`."""
+    widths, sizes = list[int](), list[int]()
+    for width, size in zip(*_groups(layer), strict=True):
+        if sizes and sizes[-1] % RUN:
+            sizes[-1] += size
+        else:
+            widths.append(width)
+            sizes.append(size)
+    return _stored_rows(layer).argsort()[deal_rows(widths, sizes, counts, rank)]
+
+
 def _read(layer: Layer, device: torch.device) -> GroupedWeights:
-    sections, sources = regular_sections(*_groups(layer))
-    if any(section.rows % 32 for section in sections):
-        raise layer.damaged("its q_groups changes the bit width inside a run of 32 rows")
-    stored_row = layer.read("q_invperm")
-    stored_row, order = (stored_row.int() & 0xFFFF if stored_row.dtype == torch.int16 else stored_row).sort()
-    if not torch.equal(stored_row, torch.arange(layer.in_features, dtype=torch.int32)):
-        raise layer.damaged("its q_invperm is not a permutation")
+    part, (widths, sizes) = layer.part, _groups(layer)
+    words: Index = ALL
+    groups, order = torch.arange(len(sizes)), _stored_rows(layer).argsort()
+    if layer.cuts_inputs:
+        groups, words, sizes = _keep(widths, sizes, _stored_rows(layer)[listed(part.inputs)])
+        order = torch.arange(len(part.inputs))
+    sections, sources = regular_sections([widths[group] for group in groups.tolist()], sizes)
+    whole = part.outputs == range(layer.out_features)
+    columns = slice(0, round_up(layer.out_features, RUN)) if whole else padded_index(part.outputs, RUN)
     return GroupedWeights(
-        words=layer.read("q_weight", device),
+        words=layer.read_part("q_weight", words, columns, device),
         sections=sections,
         order=order.to(device, torch.int32),
-        nibbles=layer.read("q_scale")[sources].to(device),
+        nibbles=read_nibbles(layer, "q_scale", groups[sources], columns).to(device),
         # The quantizer chose its codes against this FP16 rounding, subnormals included.
-        scales=(layer.read("q_scale_max")[sources] / 256).to(device),
+        scales=(layer.read("q_scale_max")[groups[sources]] / 256).to(device),
         zero_offset=None,
         bias=layer.read_bias(device),
-        in_features=layer.in_features,
-        out_features=layer.out_features,
+        in_features=len(part.inputs),
+        out_features=len(part.outputs),
     )
+
+
+def _keep(widths: list[int], sizes: list[int], rows: Tensor) -> tuple[Tensor, Index, list[int]]:
+    """For stored rows that come in whole runs: their groups, their rows of q_weight, and the rows of each group."""
+    group_of = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    assert torch.equal(rows, (rows[::RUN, None] // RUN * RUN + torch.arange(RUN)).flatten())
+    bits = torch.tensor(widths)[group_of[::RUN]]  # of each run, and so its words
+    runs, offsets = rows[::RUN] // RUN, torch.arange(max(_WIDTHS))
+    words = ((bits.cumsum(0) - bits)[runs, None] + offsets)[offsets < bits[runs, None]]
+    groups, counts = torch.unique_consecutive(group_of[rows], return_counts=True)
+    return groups, words, counts.tolist()
+
+
+def _stored_rows(layer: Layer) -> Tensor:
+    """int64 [in_features]: where each input is stored."""
+    rows = layer.read("q_invperm")
+    rows = rows.long() & 0xFFFF if rows.dtype == torch.int16 else rows.long()
+    if not torch.equal(rows.sort().values, torch.arange(layer.in_features)):
+        raise layer.damaged("its q_invperm is not a permutation")
+    return rows
 
 
 def _groups(layer: Layer) -> tuple[list[int], list[int]]:
@@ -55,4 +97,6 @@ def _groups(layer: Layer) -> tuple[list[int], list[int]]:
     sizes = [n // width for width, n in zip(widths, bits, strict=True)]
     if starts[0] != 0 or sum(sizes) != layer.in_features:
         raise layer.damaged(f"its groups hold {sum(sizes)} inputs where {layer.in_features} are expected")
+    if any(section.rows % RUN for section in regular_sections(widths, sizes)[0]):
+        raise layer.damaged("its q_groups changes the bit width inside a run of 32 rows")
     return widths, sizes

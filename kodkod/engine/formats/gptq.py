@@ -3,14 +3,16 @@
 import functools
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.formats.groups import regular_sections
+from kodkod.engine.checkpoint import ALL, Checkpoint
+from kodkod.engine.formats.cut import listed, padded_index
+from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
 from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized
 from kodkod.errors import KodkodError
 from kodkod.kernels.bits import pack, unpack
@@ -26,8 +28,24 @@ def find(layer: Layer) -> StoredQuantized:
     size += layer.require("qzeros", (torch.int32,), layer.shape("scales")[0], layer.out_features // 8)
     if layer.has("g_idx"):
         layer.require("g_idx", (torch.int32, torch.int64), layer.in_features)
-    size += 4 * layer.in_features + layer.require_bias(layer.out_features)
+    inputs, outputs = len(layer.part.inputs), len(layer.part.outputs)
+    size = size * inputs * outputs // (layer.in_features * layer.out_features)
+    size += 4 * inputs + 2 * layer.require_bias(layer.out_features)
     return StoredQuantized("GPTQ", layer, size, lambda device: _read(layer, device))
+
+
+def is_permuted(layer: Layer) -> bool:
+    """Whether a group's inputs lie apart, as after act-order."""
+    if not layer.checkpoint.readable:
+        return bool(_embedded(layer.checkpoint).get("desc_act"))
+    return layer.has("g_idx") and bool((layer.read("g_idx").diff() < 0).any())
+
+
+def deal(layer: Layer, counts: Sequence[int], rank: int) -> Tensor:
+    """The inputs that a rank can hold without sharing groups with another."""
+    ranked, inputs = _group_of_each_input(layer, None).sort(stable=True)
+    sizes = torch.unique_consecutive(ranked, return_counts=True)[1].tolist()
+    return inputs[deal_rows([4] * len(sizes), sizes, counts, rank)]
 
 
 def _refuse_lookalikes(layer: Layer) -> None:
@@ -57,22 +75,27 @@ def _read(layer: Layer, device: torch.device) -> GroupedWeights:
     settings = _settings(layer.checkpoint)
     # The first format stores each zero point one too low.
     zero_offset = 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
-    zeros = layer.read("qzeros")
+    inputs, outputs = listed(layer.part.inputs), layer.part.outputs
+    order, groups, sizes = _sort_rows(_group_of_each_input(layer, settings.get("group_size"))[inputs])
+    sections, sources = regular_sections([4] * len(sizes), sizes)
+    columns = padded_index(outputs, 8)
+    zeros = read_nibbles(layer, "qzeros", groups[sources], columns)
     if bool((zeros.view(torch.uint8) == (0x88 if zero_offset else 0x77)).all()):
         _warn_mislabelled(layer.checkpoint.folder, zero_offset)
-    order, groups, sizes = _sort_rows(_group_of_each_input(layer, settings.get("group_size")))
-    sections, sources = regular_sections([4] * len(sizes), sizes)
-    order = order.to(device)
+    kept = torch.unique(inputs // 8)  # the rows of words that hold any of the inputs
+    words = layer.read_part("qweight", kept if layer.cuts_inputs else ALL, columns, device)
+    places = torch.searchsorted(kept, inputs // 8) * 8 + inputs % 8
+    scales = layer.read_part("scales", groups if layer.cuts_inputs else ALL, columns)
     return GroupedWeights(
-        words=_reorder(layer.read("qweight", device), order),
+        words=_reorder(words, places[order].to(device, torch.int32)),
         sections=sections,
-        order=order,
-        nibbles=zeros[groups[sources]].to(device),
-        scales=layer.read("scales")[groups[sources]].to(device, torch.float16),
+        order=order.to(device),
+        nibbles=zeros.to(device),
+        scales=scales[sources if layer.cuts_inputs else groups[sources]].to(device, torch.float16),
         zero_offset=zero_offset,
         bias=layer.read_bias(device),
-        in_features=layer.in_features,
-        out_features=layer.out_features,
+        in_features=len(inputs),
+        out_features=len(outputs),
     )
 
 
@@ -113,6 +136,6 @@ def _reorder(words: Tensor, order: Tensor) -> Tensor:
     if torch.equal(order, torch.arange(8 * len(words), dtype=torch.int32, device=order.device)):
         return words
     reordered = words.new_empty(len(order) // 8, words.shape[1])
-    for columns in column_blocks(len(order), words.shape[1]):
+    for columns in column_blocks(8 * len(words), words.shape[1]):
         reordered[:, columns] = pack(unpack(words[:, columns], 4, dim=0)[order].T, 4).T
     return reordered

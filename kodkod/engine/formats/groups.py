@@ -1,8 +1,15 @@
-"""From groups of any size to the regular ones that kernels can address with a shift."""
+"""Groups of rows that share a scale: making them regular for the kernels, and dealing them out to ranks."""
 
 import itertools
 from collections.abc import Sequence
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Index
+from kodkod.engine.formats.stored import Layer
+from kodkod.kernels.bits import pack, unpack
 from kodkod.kernels.weights import Section
 
 _LARGEST_GROUP = 32768
@@ -18,3 +25,34 @@ def regular_sections(widths: Sequence[int], sizes: Sequence[int]) -> tuple[tuple
         sections.append(Section(bits, sum(sizes[group] for group in groups), size))
         sources += [group for group in groups for _ in range(0, sizes[group], size)]
     return tuple(sections), sources
+
+
+def deal_rows(widths: Sequence[int], sizes: Sequence[int], counts: Sequence[int], rank: int) -> Tensor:
+    """The `counts[rank]` stored rows that a rank gets, of groups with these bit widths and sizes.
+
+    A converter gives the first rows the most bits, so runs of rows would leave the first rank the most bytes. Dealt
+    in turn, every rank gets its share of every width. Large groups go first, and the small ones make the counts
+    exact; a group is cut in two only if none is left that does.
+    """
+    assert sum(sizes) == sum(counts)
+    starts = list(itertools.accumulate(sizes, initial=0))
+    sections = list(itertools.accumulate((a != b for a, b in itertools.pairwise(widths)), initial=0))
+    lacking, own = list(counts), []
+    for group in sorted(range(len(sizes)), key=lambda group: -sizes[group]):
+        start, stop = starts[group], starts[group + 1]
+        while start < stop:
+            taker = max(range(len(counts)), key=lambda r: (lacking[r] >= stop - start, lacking[r] / counts[r]))
+            rows = min(lacking[taker], stop - start)
+            if taker == rank:
+                own.append((sections[group], -rows, start))  # only the last group of a section may be short
+            lacking[taker] -= rows
+            start += rows
+    return torch.cat([torch.arange(start, start - negated) for _, negated, start in sorted(own)])
+
+
+def read_nibbles(layer: Layer, suffix: str, groups: Tensor, columns: Index) -> Tensor:
+    """From a table of 4-bit numbers for each group and column, int32 [len(groups), columns / 8]."""
+    if isinstance(columns, slice):
+        return layer.read_part(suffix, groups, slice(columns.start // 8, columns.stop // 8))
+    picked = unpack(layer.read_part(suffix, groups), 4, dim=1)[:, columns]
+    return pack(F.pad(picked, (0, -len(columns) % 32)), 4)[:, : len(columns) // 8].contiguous()

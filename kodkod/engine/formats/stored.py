@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.checkpoint import ALL, Checkpoint, Index
+from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.errors import KodkodError
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.weights import Weights
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -26,6 +28,15 @@ class Layer:
     name: str
     in_features: int
     out_features: int
+    cut: Cut | None = None  # None is the whole matrix
+
+    @cached_property
+    def part(self) -> Cut:
+        return self.cut or Cut(range(self.in_features), range(self.out_features))
+
+    @property
+    def cuts_inputs(self) -> bool:
+        return self.part.inputs != range(self.in_features)
 
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.checkpoint
@@ -35,6 +46,9 @@ class Layer:
 
     def read(self, suffix: str, device: torch.device | str = "cpu") -> Tensor:
         return self.checkpoint.read(f"{self.name}.{suffix}", device)
+
+    def read_part(self, suffix: str, rows: Index, columns: Index = ALL, device: torch.device | str = "cpu") -> Tensor:
+        return self.checkpoint.read_part(f"{self.name}.{suffix}", rows, columns, device)
 
     def require(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shape: int | None) -> int:
         """Checks a tensor's header, where None stands for any size. Returns its size in bytes."""
@@ -47,13 +61,18 @@ class Layer:
         return info.nbytes
 
     def require_bias(self, columns: int) -> int:
-        """Checks the bias, if there is one. It may be padded like the matrix."""
+        """Checks the bias, if there is one. It may be padded like the matrix. Returns the values that are kept."""
         if not self.has("bias"):
             return 0
-        return self.require("bias", FLOATS, columns if self.shape("bias") == (columns,) else self.out_features)
+        self.require("bias", FLOATS, columns if self.shape("bias") == (columns,) else self.out_features)
+        return len(self.part.outputs) * self.part.biased
 
-    def read_bias(self, device: torch.device, dtype: torch.dtype = torch.float16) -> Tensor | None:
-        return self.read("bias", device)[: self.out_features].to(dtype) if self.has("bias") else None
+    def read_bias(
+        self, device: torch.device, dtype: torch.dtype = torch.float16, outputs: Index | None = None
+    ) -> Tensor | None:
+        if not (self.has("bias") and self.part.biased):
+            return None
+        return self.read_part("bias", index_of(self.part.outputs) if outputs is None else outputs).to(device, dtype)
 
     def damaged(self, fault: str) -> KodkodError:
         return KodkodError(
@@ -68,9 +87,16 @@ class StoredQuantized:
     layer: Layer
     packed_bytes: int
     read: Callable[[torch.device], Weights]
+    # Where a cut falls inside a block that can only be read whole: the inputs and the outputs of it that come before.
+    margins: tuple[int, int] = (0, 0)
 
-    def nbytes(self, kernels: Kernels) -> int:
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The inputs and outputs of what `read` gives."""
+        part = self.layer.part
+        return self.margins[0] + len(part.inputs), self.margins[1] + len(part.outputs)
+
+    def nbytes(self, costs: Costs) -> int:
         """The memory that it takes once loaded."""
-        if kernels.keeps_packed:
-            return self.packed_bytes
-        return self.layer.in_features * self.layer.out_features * kernels.dtype.itemsize
+        inputs, outputs = self.shape
+        return self.packed_bytes if costs.packed else (inputs + self.layer.has("bias")) * outputs * costs.item

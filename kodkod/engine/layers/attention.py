@@ -1,18 +1,24 @@
 """Grouped-query self-attention over a paged cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.formats import find_linear, load_projection, projection_scratch
+from kodkod.engine.formats import load_projection
+from kodkod.engine.formats.cut import Cut
+from kodkod.engine.layers.exchange import Added, Gathered, Join, Peers, alone, gather_values
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.layers.specs import SelfAttentionSpec
-from kodkod.engine.placement import Footprint
+from kodkod.engine.placement import MB, Footprint
+from kodkod.engine.shares import Divider
 from kodkod.engine.types import PAGE_SIZE, CacheMode
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
-from kodkod.kernels.projection import Product, Projection
+from kodkod.kernels.projection import Identity, Product, Projection
 from kodkod.kernels.tiers import Kernels
 
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
+_SPLIT_SUMS = 24 * MB  # of a decode step, which cuts its contexts into enough pieces to fill the largest card
 
 
 @dataclass(frozen=True)
@@ -21,50 +27,89 @@ class Attention:
     entry: Projection  # query, key and value
     cache: Attend
     output: Projection
+    join: Join = alone
+    join_heads: Join | None = None  # for an output matrix that needs every rank's heads
+    _unprojected: Projection = field(default_factory=Identity)
 
     def __call__(self, entry: Product, step: PagedStep) -> Product:
-        return self.kernels.attend(self.cache, entry, step, self.output)
+        if self.join_heads is None:
+            return self.join(self.kernels.attend(self.cache, entry, step, self.output))
+        (heads,) = self.join_heads(self.kernels.attend(self.cache, entry, step, self._unprojected)).values()
+        return self.join(self.output.start(heads))
 
 
 class StoredAttention:
-    def __init__(self, checkpoint: Checkpoint, spec: SelfAttentionSpec, cache_mode: CacheMode) -> None:
-        self._spec = spec
-        self.linears = [find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
+    def __init__(self, checkpoint: Checkpoint, spec: SelfAttentionSpec, divider: Divider) -> None:
+        self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
         if spec.needs_bias:
             for matrix in (spec.query, spec.key, spec.value):
                 checkpoint.info(f"{matrix.name}.bias")
+        self._gathers: tuple[tuple[range, ...], ...] = ()  # the ranks' runs of the output matrix's inputs and outputs
+        heads, kv_heads = range(spec.heads), range(spec.kv_heads)
+        if divider.ranks > 1:
+            heads, kv_heads = self._share(spec, divider)
         self._norms = []
         if spec.head_norms:
             query, key = spec.head_norms
-            self._norms = [StoredNorm(checkpoint, query, spec.heads), StoredNorm(checkpoint, key, spec.kv_heads)]
+            self._norms = [
+                StoredNorm(checkpoint, query, spec.heads, heads),
+                StoredNorm(checkpoint, key, spec.kv_heads, kv_heads),
+            ]
         self._paged = AttentionSpec(
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
+            heads=len(heads),
+            kv_heads=len(kv_heads),
             head_dim=spec.head_dim,
             scale=spec.head_dim**-0.5,
             window=spec.window,
-            key_bits=cache_mode.key_bits,
-            value_bits=cache_mode.value_bits,
+            key_bits=16,
+            value_bits=16,
             page_size=PAGE_SIZE,
         )
 
-    def footprint(self, kernels: Kernels, rows: int) -> Footprint:
-        paged, item = self._paged, kernels.dtype.itemsize
-        matmul = max(projection_scratch(linears, kernels, rows) for linears in (self.linears[:3], self.linears[3:]))
+    def footprint(self, costs: Costs, mode: CacheMode, rows: int, sequences: int) -> Footprint:
+        paged, projections = self._in(mode), (self.linears[:3], self.linears[3:])
         # Queries, keys and values as projected and as rotated; the output by sequence and joined.
-        activations = rows * paged.stored_dim * (4 * paged.heads + 4 * paged.kv_heads) * item
+        values = paged.stored_dim * (paged.heads + paged.kv_heads) * (4 if costs.fused else 14)
+        row = (values + sum(map(gather_values, self._gathers))) * costs.item
+        # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
+        unpacked = 2 * costs.item if costs.fused else 6 * costs.item
+        masked = paged.window is not None or not costs.on_gpu
+        products = sum(formats.product_scratch(linears, costs, sequences) for linears in projections)
         return Footprint(
-            weights=sum(linear.nbytes(kernels) for linear in self.linears) + sum(norm.nbytes for norm in self._norms),
+            weights=sum(linear.nbytes(costs) for linear in self.linears) + sum(norm.nbytes for norm in self._norms),
             page=paged.page_bytes,
-            scratch=activations + matmul,
-            # Prefill unpacks one sequence's keys and values, through two 32-bit temporaries at worst.
-            scratch_per_position=paged.kv_heads * paged.stored_dim * (2 * item + 8) + _MASK_BYTES,
+            scratch=rows * row + max(formats.product_scratch(linears, costs, rows) for linears in projections),
+            scratch_per_position=paged.kv_heads * paged.stored_dim * unpacked + _MASK_BYTES * masked,
+            loading=max(formats.loading_scratch(linears, costs) for linears in projections),
+            graph_scratch=sequences * row + products + _SPLIT_SUMS,
         )
 
-    def load(self, kernels: Kernels, pages: int, rotary: Rotary) -> Attention:
+    def load(self, kernels: Kernels, mode: CacheMode, pages: int, rotary: Rotary, peers: Peers | None) -> Attention:
         norms = None
         if self._norms:
             query_norm, key_norm = self._norms
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
         entry, output = load_projection(self.linears[:3], kernels), load_projection(self.linears[3:], kernels)
-        return Attention(kernels, entry, kernels.attention(self._paged, pages, rotary, norms), output)
+        cache = kernels.attention(self._in(mode), pages, rotary, norms)
+        if peers is None or not self._gathers:
+            return Attention(kernels, entry, cache, output, alone if peers is None else Added(peers))
+        inputs, outputs = self._gathers
+        return Attention(kernels, entry, cache, output, Gathered(peers, outputs), Gathered(peers, inputs))
+
+    def _in(self, mode: CacheMode) -> AttentionSpec:
+        return replace(self._paged, key_bits=mode.key_bits, value_bits=mode.value_bits)
+
+    def _share(self, spec: SelfAttentionSpec, divider: Divider) -> tuple[range, range]:
+        """Cuts the matrices to this rank's heads. Returns its query heads and its KV heads."""
+        rank, dim, group = divider.rank, spec.head_dim, spec.heads // spec.kv_heads
+        runs = divider.heads(spec.heads, spec.kv_heads, dim, max(formats.units_of(each)[0] for each in self.linears))
+        kv_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
+        features = tuple(range(run.start * dim, run.stop * dim) for run in runs)
+        hidden, keys = range(spec.output.out_features), range(kv_heads.start * dim, kv_heads.stop * dim)
+        output = Cut(features[rank], hidden, biased=rank == 0)
+        if formats.is_permuted(self.linears[3]):  # its groups mix all heads, so it is cut by outputs instead
+            self._gathers = features, divider.features("attention output", len(hidden))
+            output = Cut(range(spec.output.in_features), self._gathers[1][rank])
+        cuts = Cut(hidden, features[rank]), Cut(hidden, keys), Cut(hidden, keys), output
+        self.linears = list(map(formats.cut_linear, self.linears, cuts))
+        return runs[rank], kv_heads

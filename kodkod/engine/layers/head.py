@@ -4,18 +4,21 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.formats import StoredEmbedding, find_linear, has_linear, load_projection
+from kodkod.engine.formats.cut import Cut
+from kodkod.engine.layers.exchange import Gathered, Join, Peers, alone, gather_values
 from kodkod.engine.layers.norm import Norm, StoredNorm
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.placement import Footprint
+from kodkod.engine.shares import Divider
 from kodkod.engine.types import MAX_SCORED_ROWS
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.projection import Product, Projection, Ready, Residual
 from kodkod.kernels.tiers import Kernels
 
 _SCORING_COPIES = 2  # float32 logits and their log-softmax
 _SAMPLER_COPIES = 9  # penalties, a sort with int64 indices, sums and noise
-_KEPT_COPIES = 3  # token counts, and what the graphs hold between steps
 
 
 @dataclass(frozen=True)
@@ -23,47 +26,68 @@ class Head:
     norm: Norm
     projection: Projection
     vocab_size: int
+    join: Join
 
     def __call__(self, residual: Tensor, delta: Product | None, rows: Tensor) -> Tensor:
-        """Float32 logits [R, vocab_size] for the int32 `rows` [R] of residual + delta."""
+        """Float32 logits [R, vocab_size] for the int32 `rows` [R] of residual + delta. Ranks after the first get only
+        their own columns."""
         if rows.shape[0] == 0:
             return residual.new_empty(0, self.vocab_size)
         chosen = None if delta is None else Ready((delta.values()[0].index_select(0, rows),))
         _, logits = self.norm(Residual(residual.index_select(0, rows)), chosen, self.projection)
-        return logits.values()[0].float()
+        return self.join(logits).values()[0].float()
 
 
 class StoredHead:
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, embedding: StoredEmbedding) -> None:
+    """With the embedding, which may stand in for it, and of which a rank holds the same tokens."""
+
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, divider: Divider) -> None:
         self._matrix = matrix = architecture.head
-        self._embedding = embedding
+        hidden, vocab = matrix.in_features, matrix.out_features
+        self.embedding = formats.find_embedding(checkpoint, architecture.embedding, vocab, hidden)
         self._norm = StoredNorm(checkpoint, architecture.norm)
         # Converters store a head of its own and leave the tie flag set, so a stored head wins.
         self._linear = None
-        if has_linear(checkpoint, matrix.name) or not architecture.tied:
-            self._linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
+        if formats.has_linear(checkpoint, matrix.name) or not architecture.tied:
+            self._linear = formats.find_linear(checkpoint, matrix.name, hidden, vocab)
+        self._samples = divider.rank == 0
+        self._runs: tuple[range, ...] = (range(vocab),)
+        if divider.ranks > 1:
+            self._runs = divider.features(
+                "vocabulary", vocab, 1 if self._linear is None else formats.units_of(self._linear)[0]
+            )
+            cut = Cut(range(hidden), self._runs[divider.rank])
+            self.embedding = formats.find_embedding(checkpoint, architecture.embedding, vocab, hidden, cut)
+            self._linear = None if self._linear is None else formats.cut_linear(self._linear, cut)
+        self.tokens = self._runs[divider.rank]
 
-    def footprint(self, kernels: Kernels, rows: int, sequences: int) -> Footprint:
-        hidden, vocab = self._matrix.in_features, self._matrix.out_features
-        logit_rows = sequences + MAX_SCORED_ROWS
-        logits = logit_rows * vocab * kernels.dtype.itemsize
+    def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
+        hidden, own = self._matrix.in_features, len(self.tokens)
+        vocab = self._matrix.out_features if self._samples else own
+        logit_rows = min(sequences + MAX_SCORED_ROWS, rows)
+        row = (own + gather_values(self._runs)) * costs.item
         # The product's temporaries are gone by the time its logits are scored and sampled.
-        multiplying = kernels.scratch_bytes(hidden, [vocab], logit_rows)
-        sampling = 4 * vocab * (logit_rows * _SCORING_COPIES + sequences * _SAMPLER_COPIES)
-        kept = 4 * vocab * sequences * _KEPT_COPIES
-        projection = (self._embedding if self._linear is None else self._linear).nbytes(kernels)
+        linears = [] if self._linear is None else [self._linear]
+        multiplying = formats.product_scratch(linears, costs, logit_rows)
+        copies = logit_rows * _SCORING_COPIES + sequences * _SAMPLER_COPIES if self._samples else logit_rows
+        projection = (self.embedding if self._linear is None else self._linear).nbytes(costs)
         # On a CPU, the kernels lay a matrix out anew, so a tied head is a copy there.
-        shared = self._linear is None and kernels.device.type != "cpu"
+        shared = self._linear is None and costs.packed
         return Footprint(
             weights=self._norm.nbytes + projection,
-            scratch=logits + kept + max(multiplying, sampling) + 3 * 4 * rows * hidden,
+            scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * hidden,
             shared_with_first=projection if shared else 0,
+            loading_early=formats.loading_scratch(linears, costs) if linears else projection * (not shared),
+            buffers=4 * vocab * (sequences + 1) * self._samples,  # the sampler's token counts, and its noise
+            graph=4 * vocab * sequences,  # where a replay leaves its logits
+            graph_scratch=sequences * (row + 4 * vocab) + formats.product_scratch(linears, costs, sequences),
         )
 
-    def load(self, kernels: Kernels, table: Tensor | None) -> Head:
+    def load(self, kernels: Kernels, table: Tensor | None, peers: Peers | None) -> Head:
         """`table` is the embedding, if this segment already holds it."""
         if self._linear is not None:
-            projection = load_projection([self._linear], kernels)
+            projection = formats.load_projection([self._linear], kernels)
         else:
-            projection = kernels.dense([self._embedding.load(kernels) if table is None else table], [None])
-        return Head(self._norm.load(kernels), projection, self._matrix.out_features)
+            projection = kernels.dense([self.embedding.load(kernels) if table is None else table], [None])
+        join = alone if peers is None else Gathered(peers, self._runs, wanted=self._samples)
+        return Head(self._norm.load(kernels), projection, self._matrix.out_features, join)

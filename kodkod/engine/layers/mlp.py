@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 
+from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.formats import find_linear, load_projection, projection_scratch
+from kodkod.engine.formats import StoredLinear, load_projection
+from kodkod.engine.formats.cut import Cut, Features
+from kodkod.engine.layers.exchange import Added, Join, Peers, alone
 from kodkod.engine.layers.specs import MlpSpec
 from kodkod.engine.placement import Footprint
+from kodkod.engine.shares import Divider
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.projection import Product, Projection
 from kodkod.kernels.tiers import Kernels
 
@@ -15,20 +20,44 @@ class Mlp:
     kernels: Kernels
     entry: Projection  # gate and up
     down: Projection
+    join: Join
 
     def __call__(self, entry: Product) -> Product:
-        return self.kernels.swiglu(entry, self.down)
+        return self.join(self.kernels.swiglu(entry, self.down))
 
 
 class StoredMlp:
-    def __init__(self, checkpoint: Checkpoint, spec: MlpSpec) -> None:
-        self._spec = spec
-        self.linears = [find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
+    def __init__(self, checkpoint: Checkpoint, spec: MlpSpec, divider: Divider) -> None:
+        self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
+        if divider.ranks > 1:
+            self.linears = _shared(self.linears, divider)
 
-    def footprint(self, kernels: Kernels, rows: int) -> Footprint:
-        matmul = max(projection_scratch(linears, kernels, rows) for linears in (self.linears[:2], self.linears[2:]))
-        activations = 3 * rows * self._spec.up.out_features * kernels.dtype.itemsize  # gate, up and their product
-        return Footprint(weights=sum(linear.nbytes(kernels) for linear in self.linears), scratch=activations + matmul)
+    def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
+        projections = self.linears[:2], self.linears[2:]
+        # Gate, up and their product. The reference computes that in twice the precision, with three temporaries.
+        row = (3 if costs.fused else 10) * self.linears[1].shape[1] * costs.item
+        return Footprint(
+            weights=sum(linear.nbytes(costs) for linear in self.linears),
+            scratch=rows * row + max(formats.product_scratch(linears, costs, rows) for linears in projections),
+            loading=max(formats.loading_scratch(linears, costs) for linears in projections),
+            graph_scratch=sequences * row
+            + sum(formats.product_scratch(each, costs, sequences) for each in projections),
+        )
 
-    def load(self, kernels: Kernels) -> Mlp:
-        return Mlp(kernels, load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels))
+    def load(self, kernels: Kernels, peers: Peers | None) -> Mlp:
+        entry, down = load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels)
+        return Mlp(kernels, entry, down, alone if peers is None else Added(peers))
+
+
+def _shared(linears: list[StoredLinear], divider: Divider) -> list[StoredLinear]:
+    """A rank computes some of the inner features from start to end. They may be any, so where `down` has an order of
+    its own, they are picked to suit it, and nothing has to be permuted between the ranks."""
+    gate, up, down = linears
+    best, least = map(max, zip(*map(formats.units_of, linears), strict=True))
+    runs = divider.features("MLP", down.layer.in_features, best, least)
+    inner: Features = runs[divider.rank]
+    if formats.is_permuted(down):
+        inner = formats.deal_inputs(down, [len(run) for run in runs], divider.rank)
+    hidden = range(down.layer.out_features)
+    entry = [formats.cut_linear(linear, Cut(hidden, inner)) for linear in (gate, up)]
+    return [*entry, formats.cut_linear(down, Cut(inner, hidden, biased=divider.rank == 0))]

@@ -23,14 +23,18 @@ class Norm:
 
 
 class StoredNorm:
-    """A norm's weight. With `heads`, there is a row for each, which EXL2 stores and other formats share."""
+    """A norm's weight. With `heads`, there is a row for each, which EXL2 stores and other formats share, and the
+    rows in `kept` are loaded."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: NormSpec, heads: int | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, spec: NormSpec, heads: int | None = None, kept: range | None = None
+    ) -> None:
         self._checkpoint = checkpoint
+        self._kept = slice(None) if kept is None else slice(kept.start, kept.stop)
         self._name = f"{spec.name}.weight"
         self._shape = (spec.width,) if heads is None else (heads, spec.width)
         self.eps = spec.eps
-        self.nbytes = 4 * spec.width * (heads or 1)
+        self.nbytes = 4 * spec.width * (1 if kept is None else len(kept))
         info = checkpoint.info(self._name)
         if info.shape not in (self._shape, (spec.width,)) or not info.dtype.is_floating_point:
             raise KodkodError(
@@ -39,7 +43,8 @@ class StoredNorm:
             )
 
     def read(self, device: torch.device) -> Tensor:
-        return self._checkpoint.read(self._name, device).float().expand(self._shape).contiguous()
+        weight = self._checkpoint.read(self._name, device).float().expand(self._shape)
+        return weight[self._kept].clone(memory_format=torch.contiguous_format)
 
     def load(self, kernels: Kernels) -> Norm:
         return Norm(kernels, RmsNorm.of(self.read(kernels.device), self.eps))

@@ -10,41 +10,48 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from kodkod.engine.checkpoint import ALL
+from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.engine.layers.adapted import Apart, Blend, EmbeddingUpdate, Expand, InPlace, LowRank, Update
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.norm import Norm
-from kodkod.engine.layers.specs import Architecture, BlockSpec, Matrix, NormSpec
+from kodkod.engine.layers.specs import BlockSpec, Matrix, NormSpec
 from kodkod.engine.lora.stored import LARGEST, Pair, StoredAdapter
 from kodkod.engine.models.model import Segment
+from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import Footprint
 from kodkod.engine.types import MAX_SCORED_ROWS, Adapter
 from kodkod.errors import KodkodError
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.projection import OnlyMatrix, Projection, RmsNorm
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.weights import Linear
 
 
 class Stack:
-    """Making one checks each adapter against the architecture, from headers alone."""
+    """Making one checks each adapter against the architecture, from headers alone. A rank holds the same
+    part of an update as of its matrix."""
 
-    def __init__(self, adapters: Sequence[Adapter], architecture: Architecture) -> None:
+    def __init__(self, adapters: Sequence[Adapter], model: StoredModel) -> None:
         self.names = [adapter.folder.name for adapter in adapters]
-        self._architecture = architecture
-        self._adapters = [StoredAdapter(adapter, architecture) for adapter in adapters]
+        self._architecture, self._cuts = model.architecture, model.cuts
+        self._adapters = [StoredAdapter(adapter, model.architecture) for adapter in adapters]
 
-    def added_to(self, parts: Sequence[Footprint], kernels: Kernels, rows: int, seats: int) -> tuple[Footprint, ...]:
+    def added_to(self, parts: Sequence[Footprint], costs: Costs, rows: int, seats: int) -> tuple[Footprint, ...]:
         """The footprints of the model's parts, with the adapters."""
-        model, item = self._architecture, kernels.dtype.itemsize
+        if not self._adapters:
+            return tuple(parts)
+        model, item = self._architecture, costs.item
         table = Matrix(model.embedding, model.vocab_size, model.hidden_size)
-        costs = [
+        added = [
             self._cost([table], [], rows, item),
             *(self._cost(b.matrices, [b.attention_norm, b.mlp_norm], rows, item) for b in model.blocks),
             self._cost([model.head], [model.norm], seats + MAX_SCORED_ROWS, item),
         ]
         return tuple(
             replace(part, weights=part.weights + cost.weights, scratch=part.scratch + cost.scratch)
-            for part, cost in zip(parts, costs, strict=True)
+            for part, cost in zip(parts, added, strict=True)
         )
 
     def apply(self, segment: Segment, span: range, kernels: Kernels) -> Segment:
@@ -57,21 +64,23 @@ class Stack:
             return segment
         name, update = self._architecture.embedding, None
         if pairs := self._pairs(name):
-            down, up = _factors(pairs, summed=False)
+            down, up = _factors(pairs, self._cuts[name], summed=False)
             update = EmbeddingUpdate(_moved(down.T, kernels), _expand(up, kernels))
-        return replace(segment, embedding=self._blended(name, segment.embedding), embedding_update=update)
+        table = self._blended(name, segment.embedding.table)
+        return replace(segment, embedding=replace(segment.embedding, table=table, update=update))
 
     def _cost(self, matrices: Sequence[Matrix], norms: Sequence[NormSpec], rows: int, item: int) -> Footprint:
         weights = sum(4 * norm.width for norm in norms if self._wholes(norm.name))
         ranks = widest = loading = 0
         for matrix in matrices:
             pairs, wholes = [pair for _, pair in self._pairs(matrix.name)], self._wholes(matrix.name)
-            rank, biased = sum(pair.rank for pair in pairs), any(pair.bias for pair in pairs)
-            weights += item * (rank * matrix.in_features + (rank + biased) * matrix.out_features)
-            weights += item * matrix.size * bool(wholes)
+            cut = self._cuts[matrix.name]
+            inputs, outputs = len(cut.inputs), len(cut.outputs)
+            rank, biased = sum(pair.rank for pair in pairs), cut.biased and any(pair.bias for pair in pairs)
+            weights += item * (rank * inputs + (rank + biased) * outputs + inputs * outputs * bool(wholes))
             ranks += rank
-            widest = max(widest, matrix.out_features * bool(pairs or wholes))
-            loading = max(loading, item * matrix.size * (len(wholes) > 1))
+            widest = max(widest, outputs * bool(pairs or wholes))
+            loading = max(loading, item * inputs * outputs * (len(wholes) > 1))
         # The finished outputs of up to two matrices, which the fused kernels never hold.
         return Footprint(weights, scratch=max(loading, item * rows * (ranks + 2 * widest)))
 
@@ -112,9 +121,12 @@ class Stack:
         updates = []
         for index, matrix in enumerate(matrices):
             if pairs := self._pairs(matrix.name):
-                down, up = _factors(pairs, summed=True)
+                cut = self._cuts[matrix.name]
+                down, up = _factors(pairs, cut, summed=True)
                 biases = [adapter.read(pair.bias).float() * pair.scale for adapter, pair in pairs if pair.bias]
-                bias = _moved(torch.stack(biases).sum(0), kernels) if biases else None
+                bias = None
+                if biases and cut.biased:
+                    bias = _moved(torch.stack(biases)[:, index_of(cut.outputs)].sum(0), kernels)
                 first = sum(map(len, downs))
                 updates.append(Update(index, slice(first, first + len(down)), _expand(up, kernels), bias))
                 downs.append(down)
@@ -129,9 +141,8 @@ class Stack:
     def _replacement(self, module: str, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, float]:
         """The scaled sum of the adapters' versions of a tensor, and the share that they leave to the model's own."""
         adapters = self._wholes(module)
-        parts = (
-            adapter.read(adapter.wholes[module]).to(dtype).to(device).mul_(adapter.scaling) for adapter in adapters
-        )
+        rows = index_of(self._cuts[self._architecture.head.name].outputs) if module in self._cuts else ALL  # tokens
+        parts = (each.read(each.wholes[module], rows).to(dtype).to(device).mul_(each.scaling) for each in adapters)
         total = next(parts)
         for _ in adapters[1:]:
             total += next(parts)
@@ -144,7 +155,7 @@ class Stack:
         return [each for each in self._adapters if each.scaling and module in each.wholes]
 
 
-def _factors(pairs: Sequence[tuple[StoredAdapter, Pair]], *, summed: bool) -> tuple[Tensor, Tensor]:
+def _factors(pairs: Sequence[tuple[StoredAdapter, Pair]], cut: Cut, *, summed: bool) -> tuple[Tensor, Tensor]:
     """Float32 [ranks, in_features] and [out_features, ranks], whose product is the sum of the scaled updates.
 
     If a row of the first is `summed` over, a power of two moves from it to the second, until its magnitudes add up to
@@ -152,7 +163,8 @@ def _factors(pairs: Sequence[tuple[StoredAdapter, Pair]], *, summed: bool) -> tu
     """
     downs, ups = [], []
     for adapter, pair in pairs:
-        down, up = adapter.read(pair.down).float(), adapter.read(pair.up).float() * pair.scale
+        down = adapter.read(pair.down, ALL, index_of(cut.inputs)).float()
+        up = adapter.read(pair.up, index_of(cut.outputs)).float() * pair.scale
         if summed:
             shift = 2.0 ** torch.frexp(down.abs().sum(1)).exponent
             down, up = down / shift[:, None], up * shift

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.checkpoint import ALL, Checkpoint, Index
 from kodkod.engine.headers import read_header
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.lora.config import MERGE_INSTEAD, read_lora_config
@@ -79,9 +79,9 @@ class StoredAdapter:
         self.wholes: dict[str, str] = {}  # by module, the tensor that stands in for the model's own
         self._match(architecture)
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, rows: Index = ALL, columns: Index = ALL) -> Tensor:
         """On the CPU, in the file's dtype."""
-        tensor = self._file.read(name)
+        tensor = self._file.read_part(name, rows, columns)
         if not all(bound.abs() <= LARGEST for bound in tensor.aminmax()):  # NaN fails too
             raise KodkodError(
                 f"'{name}' in {self.folder} is not finite in FP16, so its training probably diverged. "

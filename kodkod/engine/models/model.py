@@ -1,14 +1,15 @@
 """A loaded model: runs of blocks, each on one device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from kodkod.engine.batch import Batch
-from kodkod.engine.layers.adapted import EmbeddingUpdate
 from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head
+from kodkod.engine.team import Team
 from kodkod.engine.types import ModelInfo
 from kodkod.kernels.projection import Residual
 
@@ -19,10 +20,9 @@ class Segment:
 
     device: torch.device
     capturable: bool
-    embedding: Tensor | None  # [vocab, hidden], in the first segment
+    embedding: Embedding | None  # in the first segment
     blocks: tuple[Block, ...]
     head: Head | None  # in the last segment
-    embedding_update: EmbeddingUpdate | None = None
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         """Take and return the float32 residual [T, hidden], which is left unchanged.
@@ -30,10 +30,7 @@ class Segment:
         The first segment takes None instead, and the last returns float32 logits [R, vocab].
         """
         if self.embedding is not None:
-            embedded = self.embedding.index_select(0, batch.tokens)
-            if self.embedding_update is not None:
-                self.embedding_update.add(batch.tokens, embedded)
-            hidden = embedded.float()
+            hidden = self.embedding(batch.tokens)
         assert hidden is not None
         residual, delta = Residual(hidden), None
         for block in self.blocks:
@@ -49,3 +46,4 @@ class Model:
 
     info: ModelInfo
     segments: tuple[Segment, ...]
+    team: Team = field(default_factory=Team)  # the processes that hold the other shares of each layer, if any

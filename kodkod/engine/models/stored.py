@@ -1,47 +1,75 @@
 """A model as its headers describe it: checked against the config and measured, but not yet read."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.formats import find_embedding
+from kodkod.engine.formats.cut import Cut
 from kodkod.engine.layers.block import StoredBlock
+from kodkod.engine.layers.embedding import Embedding
+from kodkod.engine.layers.exchange import Peers
 from kodkod.engine.layers.head import StoredHead
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.models.model import Segment
 from kodkod.engine.placement import Footprint
+from kodkod.engine.shares import Divider, Share
 from kodkod.engine.types import CacheMode
+from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Rotary
 from kodkod.kernels.tiers import Kernels
 
 
 class StoredModel:
-    """Its parts are numbered: 0 is the embedding, the blocks follow, and the last is the head."""
+    """The whole model, or one rank's share of every part. Part 0 is the embedding, the blocks follow, and the last
+    is the head."""
 
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, cache_mode: CacheMode) -> None:
-        self._hidden = architecture.hidden_size
-        self._embedding = find_embedding(checkpoint, architecture.embedding, architecture.vocab_size, self._hidden)
-        self._blocks = [StoredBlock(checkpoint, block, cache_mode) for block in architecture.blocks]
-        self._head = StoredHead(checkpoint, architecture, self._embedding)
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, share: Share | None = None) -> None:
+        divider = Divider(share or Share())
+        self.architecture, self._hidden = architecture, architecture.hidden_size
+        self._head = StoredHead(checkpoint, architecture, divider)
+        self._blocks = [StoredBlock(checkpoint, block, divider) for block in architecture.blocks]
         self.parts = len(self._blocks) + 2
-        self.formats = sorted({name for block in self._blocks for name in block.formats})
+        self._linears = linears = [linear for block in self._blocks for linear in block.linears]
+        self.formats = sorted({linear.format for linear in linears})
+        tokens, hidden = self._head.tokens, range(self._hidden)
+        self.cuts = {linear.layer.name: linear.layer.part for linear in linears}
+        """What is held of each matrix. The embedding counts as one whose inputs are the tokens."""
+        self.cuts |= {architecture.embedding: Cut(tokens, hidden), architecture.head.name: Cut(hidden, tokens)}
 
-    def footprints(self, kernels: Kernels, rows: int, sequences: int) -> tuple[Footprint, ...]:
+    @property
+    def bits_per_weight(self) -> float:
+        """Of the blocks' matrices on a GPU, with their scales."""
+        weights = sum(len(linear.layer.part.inputs) * len(linear.layer.part.outputs) for linear in self._linears)
+        return 8 * sum(linear.nbytes(Costs()) for linear in self._linears) / weights
+
+    def footprints(self, costs: Costs, mode: CacheMode, rows: int, sequences: int) -> tuple[Footprint, ...]:
         """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences."""
-        return (
-            Footprint(weights=self._embedding.nbytes(kernels), scratch=2 * 4 * rows * self._hidden),
-            *(block.footprint(kernels, rows) for block in self._blocks),
-            self._head.footprint(kernels, rows, sequences),
+        table = self._head.embedding.nbytes(costs)
+        parts = (
+            Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=table * (not costs.on_gpu)),
+            *(block.footprint(costs, mode, rows, sequences) for block in self._blocks),
+            self._head.footprint(costs, rows, sequences),
         )
+        return parts if costs.on_gpu else tuple(replace(part, graph=0, graph_scratch=0) for part in parts)
 
-    def load(self, span: range, kernels: Kernels, pages: int, rotary: Rotary, tick: Callable[[], None]) -> Segment:
-        """Read the parts in `span`, calling `tick` after each."""
+    def load(
+        self,
+        span: range,
+        kernels: Kernels,
+        mode: CacheMode,
+        pages: int,
+        rotary: Rotary,
+        tick: Callable[[], None],
+        peers: Peers | None = None,
+    ) -> Segment:
+        """Read the parts in `span`, calling `tick` after each. `peers` hold the other shares."""
         embedding, blocks, head = None, [], None
-        for part in span:
+        for part in sorted(span, key=lambda part: 0 < part < self.parts - 1):  # see `Footprint.loading_early`
             if part == 0:
-                embedding = self._embedding.load(kernels)
+                embedding = Embedding(self._head.embedding.load(kernels), self._head.tokens.start, peers)
             elif part == self.parts - 1:
-                head = self._head.load(kernels, embedding)
+                head = self._head.load(kernels, None if embedding is None else embedding.table, peers)
             else:
-                blocks.append(self._blocks[part - 1].load(kernels, pages, rotary))
+                blocks.append(self._blocks[part - 1].load(kernels, mode, pages, rotary, peers))
             tick()
         return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head)

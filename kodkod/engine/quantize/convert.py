@@ -16,7 +16,6 @@ from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.quantize.allocate import HEAD_MIXES, Layouts, allocate, bits_per_weight, head_layout
 from kodkod.engine.quantize.exl2 import ALIGNMENT, quantize
 from kodkod.engine.quantize.output import staged, write_metadata, write_shards
-from kodkod.engine.types import CacheMode
 from kodkod.errors import KodkodError
 
 
@@ -52,7 +51,7 @@ def _open_source(source: Path) -> tuple[Checkpoint, Architecture]:
             "Convert the original FP16 or BF16 model."
         )
     architecture = read_architecture(checkpoint.config, str(source))
-    StoredModel(checkpoint, architecture, CacheMode())  # checks every tensor's header
+    StoredModel(checkpoint, architecture)  # checks every tensor's header
     for block in architecture.blocks:
         for matrix in block.matrices:
             if matrix.in_features % ALIGNMENT:

@@ -28,3 +28,8 @@ class Plan:
 
     spans: list[Span]
     decodes: int
+
+
+def bucket_sizes(seats: int) -> list[int]:
+    """The decode batch sizes that get a graph, in rising order."""
+    return [size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, seats, 32)) if size < seats] + [seats]

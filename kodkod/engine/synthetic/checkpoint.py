@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint, TensorInfo
+from kodkod.engine.checkpoint import Checkpoint, Index, TensorInfo
 from kodkod.engine.layers.specs import Architecture, Matrix
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.shapes import BITS, SHAPES
@@ -37,6 +37,9 @@ class SyntheticCheckpoint(Checkpoint):
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         return self._recipes[name].make(name, device)
 
+    def _pick(self, name: str, indices: tuple[Index, ...], device: torch.device | str) -> Tensor:
+        return self.read(name, device)[indices].clone(memory_format=torch.contiguous_format)
+
 
 def synthetic_checkpoint(
     shape: str, format: str, bits: float, layers: int | None = None, vocab_size: int | None = None
@@ -44,17 +47,30 @@ def synthetic_checkpoint(
     """One of `SHAPES` in one of the formats of `BITS`, as near to `bits` as its matrices allow. fp16 ignores `bits`."""
     if shape not in SHAPES:
         raise KodkodError(f"There is no synthetic model '{shape}'. Use one of: {', '.join(SHAPES)}.")
-    if format not in BITS:
-        raise KodkodError(f"A synthetic model cannot be in the format '{format}'. Use one of: {', '.join(BITS)}.")
-    least, most = BITS[format]
-    if least < most and not least <= bits <= most:
-        raise KodkodError(f"{format.upper()} cannot average {bits:g} bits per weight. Ask for {least:g} to {most:g}.")
     config = {"architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5, **SHAPES[shape]}
     if layers is not None:
         config["num_hidden_layers"] = layers
     if vocab_size is not None:
         config["vocab_size"] = vocab_size
-    name = f"synthetic {shape}"
+    return _converted(f"synthetic {shape}", config, format, bits)
+
+
+def outline_at(name: str, config: dict[str, Any], bits: float) -> Checkpoint:
+    """For planning: the model that `config` describes, at 1 to 8 bits per weight with a 6-bit head, or at 16.
+
+    EXL3 stands for EXL2 too, whose bitrate counts its scales.
+    """
+    outline = _converted(name, config, "fp16" if bits == 16 else "exl3", bits)
+    outline.readable = False
+    return outline
+
+
+def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> SyntheticCheckpoint:
+    if format not in BITS:
+        raise KodkodError(f"A synthetic model cannot be in the format '{format}'. Use one of: {', '.join(BITS)}.")
+    least, most = BITS[format]
+    if least < most and not least <= bits <= most:
+        raise KodkodError(f"{format.upper()} cannot average {bits:g} bits per weight. Ask for {least:g} to {most:g}.")
     architecture = read_architecture(config, name)
     linears, reached = _linears(architecture, format, bits)
     recipes = {f"{m.name}.{suffix}": recipe for m, parts in linears.items() for suffix, recipe in parts.items()}
@@ -62,6 +78,11 @@ def synthetic_checkpoint(
     # Random EXL2 codes average -0.5. Without signs in the norms, each layer would amplify the offset that this leaves.
     for norm in (architecture.norm, *(n for b in architecture.blocks for n in (b.attention_norm, b.mlp_norm))):
         recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
+    for attention in (block.attention for block in architecture.blocks):
+        for norm in attention.head_norms or ():
+            recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
+        for matrix in attention.matrices[:3] if attention.needs_bias else ():
+            recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
     return SyntheticCheckpoint(name, config, recipes, reached)
 
 
@@ -79,4 +100,5 @@ def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict
         rates, reached = mixes.exl3_rates(blocks, bits)
         rates[head] = mixes.EXL3_HEAD
         return {matrix: tensors.exl3(matrix, rate) for matrix, rate in rates.items()}, reached
-    return {matrix: tensors.dense(matrix) for matrix in (head, *(m for b in blocks for m in b.matrices))}, 16.0
+    plain = [matrix for block in blocks for matrix in block.matrices] + [head] * (not architecture.tied)
+    return {matrix: tensors.dense(matrix) for matrix in plain}, 16.0

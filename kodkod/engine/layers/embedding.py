@@ -1,0 +1,33 @@
+"""Looking tokens up in the embedding table."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kodkod.engine.layers.adapted import EmbeddingUpdate
+from kodkod.engine.layers.exchange import Peers
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Tensor  # [tokens, hidden]
+    first: int = 0  # the token of its first row
+    peers: Peers | None = None  # which have the other tokens' rows
+    update: EmbeddingUpdate | None = None
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """Float32 [T, hidden] for the int32 `tokens` [T]."""
+        if self.peers is None:
+            return self._rows(tokens).float()
+        self.peers.broadcast(tokens)  # those just sampled are on rank 0's device alone
+        offsets = tokens - self.first
+        own = offsets.clamp(0, len(self.table) - 1)
+        embedded = self._rows(own).masked_fill_((own != offsets)[:, None], 0)
+        self.peers.add_up(embedded)
+        return embedded.float()
+
+    def _rows(self, rows: Tensor) -> Tensor:
+        embedded = self.table.index_select(0, rows)
+        if self.update is not None:
+            self.update.add(rows, embedded)
+        return embedded

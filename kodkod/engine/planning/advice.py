@@ -1,0 +1,208 @@
+"""The smallest changes that make a model fit. Each is found by planning with it, so each works alone."""
+
+import logging
+import math
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from kodkod.engine.placement import GB, Context, Placement, size_text
+from kodkod.engine.planning.choice import SHORTEST_USEFUL, choose
+from kodkod.engine.planning.planner import Planner
+from kodkod.engine.synthetic import outline_at
+from kodkod.engine.types import CacheMode, LoadOptions
+from kodkod.errors import KodkodError
+
+logger = logging.getLogger(__name__)
+
+CACHE_MODES = tuple(CacheMode(bits, bits) for bits in (16, 8, 6, 4))
+_BITRATES = (8.0, 6.5, 6.0, 5.5, 5.0, 4.5, 4.25, 4.0, 3.75, 3.5, 3.25, 3.0, 2.75, 2.5, 2.25, 2.0)
+_CHUNKS = (1024, 512, 256, 128)
+_BATCHES = (16, 8, 4, 2, 1)
+
+Settings = dict[str, int | float | str]
+
+
+@dataclass(frozen=True)
+class Change:
+    text: str
+    settings: Settings  # by their keys; `bpw` and `extra_gb` stand for another model and for more memory
+
+
+def require_fit(planner: Planner) -> Placement:
+    """What to load, or a refusal that says what would fit."""
+    choice = choose(planner)
+    for warning in choice.warnings:
+        logger.warning(warning)
+    if not choice.placement.fits:
+        raise KodkodError(_refusal(planner, choice.placement))
+    return choice.placement
+
+
+def advise(planner: Planner, wanted: Context) -> list[Change]:
+    """For a context that does not fit. Settings come first, then another model, then more memory."""
+    changes = [finder(planner, wanted) for finder in (_coarser_cache, _shorter_context, _smaller_steps)]
+    if not any(changes) or (changes[0] is None and _coarser_modes(planner.options)):
+        changes.append(_everything(planner, wanted))
+    if planner.shared and not planner.options.tensor_parallel_remote_ranks:
+        changes = [_fewer_ranks(planner, wanted), *changes, _taking_turns(planner, wanted)]
+    changes += [_fewer_bits(planner, wanted), _more_memory(planner, wanted)]
+    return [change for change in changes if change is not None]
+
+
+def _refusal(planner: Planner, miss: Placement) -> str:
+    options, usages = planner.options, miss.usages
+    total, weights, cache = (sum(getattr(used, kind) for used in usages) for kind in ("total", "weights", "cache"))
+    budgets = ", ".join(f"{size_text(host.budget)} on {host.name}" for host in miss.hosts)
+    sentences = [
+        f"Not enough memory: the model needs {size_text(total)} ({size_text(weights)} of weights, {size_text(cache)} "
+        f"for {miss.context.cache_size} tokens of {options.cache_mode} cache and {size_text(total - weights - cache)} "
+        f"of working space), and may use {budgets}. Any one of these would make it fit:",
+        *(f"({number}) {change.text}" for number, change in enumerate(advise(planner, miss.context), 1)),
+        *remarks(planner),
+        "'kodkod plan' shows where the memory goes.",
+    ]
+    return " ".join(sentences)
+
+
+def remarks(planner: Planner) -> list[str]:
+    """Why there is less room than the user may expect."""
+    options, found = planner.options, []
+    if not all(device.costs.packed for device in planner.devices):
+        found.append("A CPU holds weights unpacked, at 4 bytes each.")
+    if options.gpu_split and any(0 < device.claim <= device.budget for device in planner.devices):
+        found.append("The limits follow gpu_split, which is in GB; raise it or remove it to use what is free.")
+    elif not (options.gpu_split or options.devices or options.gpu_split_auto or options.tensor_parallel):
+        found.append("With gpu_split_auto on, other GPUs would be used too.")
+    return found
+
+
+def _first(planner: Planner, wanted: Context, candidates: Iterable[LoadOptions]) -> LoadOptions | None:
+    """Each candidate needs less than the one before, so the last says whether any is worth planning."""
+    ordered = list(candidates)
+
+    def fits(options: LoadOptions) -> bool:
+        return planner.varied(options).fits(wanted)
+
+    if not ordered or not fits(ordered[-1]):
+        return None
+    return ordered[bisect_left(ordered, True, hi=len(ordered) - 1, key=fits)]
+
+
+def _steps(options: LoadOptions) -> list[LoadOptions]:
+    ladder = [options]
+    for chunk, batch in zip((*_CHUNKS, _CHUNKS[-1]), _BATCHES, strict=True):
+        ladder.append(replace(ladder[-1], chunk_size=min(chunk, options.chunk_size)))
+        ladder.append(replace(ladder[-1], max_batch_size=min(batch, options.max_batch_size)))
+    return list(dict.fromkeys(ladder))[1:]
+
+
+def _changed(before: LoadOptions, after: LoadOptions) -> Settings:
+    keys = ("cache_mode", "chunk_size", "max_batch_size")
+    changed = {key: getattr(after, key) for key in keys if getattr(after, key) != getattr(before, key)}
+    return {key: value if isinstance(value, int) else str(value) for key, value in changed.items()}
+
+
+def _setting(settings: Settings, price: str = "") -> Change:
+    *others, last = [f"{key} to {value}" for key, value in settings.items()]
+    return Change(f"Set {', '.join(others)}{' and ' * bool(others)}{last}{price}.", settings)
+
+
+def _smaller_steps(planner: Planner, wanted: Context) -> Change | None:
+    options = planner.options
+    if (found := _first(planner, wanted, _steps(options))) is None:
+        return None
+    for restored in ({"chunk_size": options.chunk_size}, {"max_batch_size": options.max_batch_size}):
+        found = _first(planner, wanted, [replace(found, **restored)]) or found  # type: ignore[arg-type]
+    return _setting(_changed(options, found), ", for smaller steps")
+
+
+def _coarser_modes(options: LoadOptions) -> list[LoadOptions]:
+    bits = options.cache_mode.key_bits + options.cache_mode.value_bits
+    return [replace(options, cache_mode=mode) for mode in CACHE_MODES if mode.key_bits + mode.value_bits < bits]
+
+
+def _coarser_cache(planner: Planner, wanted: Context) -> Change | None:
+    found = _first(planner, wanted, _coarser_modes(planner.options))
+    return None if found is None else _setting(_changed(planner.options, found))
+
+
+def _shortening(planner: Planner, wanted: Context) -> Settings:
+    if (largest := planner.largest(wanted.max_seq_len, wanted.cache_size)) is None:
+        return {}
+    sizes: Settings = {"max_seq_len": largest.max_seq_len} if largest.max_seq_len < wanted.max_seq_len else {}
+    if isinstance(planner.options.cache_size, int) and largest.cache_size < wanted.cache_size:
+        sizes["cache_size"] = largest.cache_size
+    return sizes
+
+
+def _shorter_context(planner: Planner, wanted: Context) -> Change | None:
+    if not (sizes := _shortening(planner, wanted)):
+        return None
+    return Change(f"Lower {' and '.join(sizes)} to {max(sizes.values())} or less.", sizes)
+
+
+def _everything(planner: Planner, wanted: Context) -> Change | None:
+    """The coarsest cache and the longest context. Steps are made smaller only to reach a useful one."""
+    coarsest = [planner.options, *_coarser_modes(planner.options)][-1]
+    useful = Context(min(wanted.max_seq_len, 8 * SHORTEST_USEFUL), min(wanted.cache_size, 8 * SHORTEST_USEFUL))
+    ladder = [coarsest, *_steps(coarsest)]
+    found = _first(planner, useful, ladder) or ladder[-1]
+    lean = planner.varied(found)
+    if lean.largest(wanted.max_seq_len, wanted.cache_size) is None:
+        return None
+    return _setting(_changed(planner.options, found) | _shortening(lean, wanted))
+
+
+def _fewer_ranks(planner: Planner, wanted: Context) -> Change | None:
+    while planner.shared:
+        if (planner := planner.without_smallest()).fits(wanted):
+            settings: Settings = {"devices": ",".join(device.name for device in planner.devices)}
+            if planner.options.gpu_split:
+                settings["gpu_split"] = ",".join(f"{device.claim / GB:.4g}" for device in planner.devices)
+            return _setting(settings, ", since a device with too little memory holds the others back")
+    return None
+
+
+def _taking_turns(planner: Planner, wanted: Context) -> Change | None:
+    fits = planner.varied(replace(planner.options, tensor_parallel=False)).fits(wanted)
+    return Change("Set tensor_parallel to false, which is slower.", {"tensor_parallel": False}) if fits else None
+
+
+def _fewer_bits(planner: Planner, wanted: Context) -> Change | None:
+    if not all(device.costs.packed for device in planner.devices):
+        return None
+
+    def fits(bits: float) -> bool:
+        checkpoint = outline_at(str(planner.options.folder), planner.checkpoint.config, bits)
+        return Planner(checkpoint, planner.options, planner.devices).fits(wanted)
+
+    rates = [bits for bits in _BITRATES if bits < planner.whole.bits_per_weight - 0.05]
+    if not rates or not fits(rates[-1]):
+        return None
+    bits = rates[bisect_left(rates, True, hi=len(rates) - 1, key=fits)]
+    return Change(f"Use a version of the model with {bits:g} bits per weight or fewer.", {"bpw": bits})
+
+
+def _more_memory(planner: Planner, wanted: Context) -> Change:
+    miss, devices = planner.place(wanted), planner.devices
+    over = [used.total - device.budget for device, used in zip(devices, miss.usages, strict=True)]
+    # Where there is room enough in all, only the ranks that overflow need more.
+    needy = [
+        device
+        for device, nbytes in zip(devices, over, strict=True)
+        if nbytes > 0 or not planner.shared or sum(over) > 0
+    ]
+    tenths = max(math.ceil(10 * sum(over) / len(devices) / GB), 1)
+    while True:
+        more = [replace(d, budget=d.budget + tenths * GB // 10) if any(d is n for n in needy) else d for d in devices]
+        if planner.varied(planner.options, more).fits(wanted):
+            break
+        tenths += max(tenths // 16, 1)
+        if tenths * GB > 10 * sum(used.total for used in miss.usages):
+            needy = list(devices)
+    where = (
+        f"each of the {len(needy)} devices" if len(needy) == len(devices) > 1 else " and ".join(d.name for d in needy)
+    )
+    card = ", or add a card" if devices[0].costs.on_gpu and sum(over) > 0 else ""
+    return Change(f"Allow {tenths / 10:g} GB more on {where}{card}.", {"extra_gb": tenths / 10})

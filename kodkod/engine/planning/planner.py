@@ -1,0 +1,187 @@
+"""Lays a model out on devices for a given context: split by layer, or with every layer shared."""
+
+import copy
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.inputs import Layout
+from kodkod.engine.layers.rotary import rotary_position_bytes
+from kodkod.engine.lora.stack import Stack
+from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.stored import StoredModel
+from kodkod.engine.placement import Context, Host, Placement, balance, fill
+from kodkod.engine.shares import Share
+from kodkod.engine.types import PAGE_SIZE, LoadOptions
+from kodkod.errors import KodkodError
+from kodkod.kernels.costs import Costs
+
+LARGEST_CACHE = 2**22
+"""Tokens that a search for the largest context stops at. The scheduler keeps lists of the pages."""
+
+_ALIKE = 0.9  # cards whose free memory is this close get equal shares, since the largest share sets the pace
+_CORRECTIONS = 2
+_SAVING = 0.98
+
+Hosts = tuple[Host, ...]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    budget: int  # the bytes that the model may take
+    costs: Costs
+    claim: int = 0  # the bytes that gpu_split gives it, which may be more than is free
+
+
+def step_rows(options: LoadOptions, context: Context) -> int:
+    """The most tokens in a step, which cannot exceed the cache."""
+    return max(min(options.chunk_size, context.cache_size), options.max_batch_size)
+
+
+def host_of(device: Device, stored: StoredModel, stack: Stack, options: LoadOptions, rows: int) -> Host:
+    seats = min(options.max_batch_size, options.chunk_size)
+    parts = stack.added_to(stored.footprints(device.costs, options.cache_mode, rows, seats), device.costs, rows, seats)
+    inputs = 4 * Layout(seats, options.chunk_size, 0).size
+    return Host(device.name, device.budget, parts, rotary_position_bytes(stored.architecture.rope), inputs, seats)
+
+
+class Planner:
+    """Making one checks the options, the adapters and every tensor's header. It reads no weights."""
+
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Device]) -> None:
+        _check_sizes(options)
+        self.checkpoint, self.options = checkpoint, options
+        self.architecture = read_architecture(checkpoint.config, str(options.folder))
+        usable = [device for device in devices if device.budget or options.tensor_parallel]
+        self.devices = tuple(usable or devices[:1])
+        self._use_all = bool(options.devices) and not options.gpu_split
+        self._models: dict[Share, tuple[StoredModel, Stack]] = {}
+        self._hosts: dict[tuple[int, tuple[float, ...]], Hosts] = {}
+        self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
+        self.whole = self._model(Share())[0]
+        if self._use_all and not self.shared and len(self.devices) > self.whole.parts:
+            raise KodkodError(
+                f"This model has only {self.whole.parts} parts to spread over {len(self.devices)} devices. "
+                "Name fewer devices."
+            )
+
+    @property
+    def shared(self) -> bool:
+        return self.options.tensor_parallel and len(self.devices) > 1
+
+    def varied(self, options: LoadOptions, devices: Sequence[Device] = ()) -> "Planner":
+        """For the same model and adapters, with other options or devices. It reuses the cuts."""
+        other = copy.copy(self)
+        other.options, other.devices, other._hosts, other._corrected = options, tuple(devices or self.devices), {}, {}
+        return other
+
+    def without_smallest(self) -> "Planner":
+        """Every rank needs scratch and a head of its own, so a very small card limits the others."""
+        smallest = min(self.devices, key=lambda device: device.budget)
+        return self.varied(self.options, [device for device in self.devices if device is not smallest])
+
+    def check_division(self) -> None:
+        """Refuses a model that cannot be cut into so many shares."""
+        self._model(Share(0, next(self._divisions())))
+
+    def fits(self, context: Context) -> bool:
+        if self.shared:
+            return self._may_fit(context) and any(self._sharing(context, each).fits for each in self._divisions())
+        return fill(self._hosts_for(context), context, self._use_all) is not None
+
+    def place(self, context: Context) -> Placement:
+        """If the context does not fit, this is the nearest miss."""
+        if self.shared:
+            tried = []
+            for fractions in self._divisions():
+                tried.append(self._sharing(context, fractions))
+                if tried[-1].fits or not self._may_fit(context):
+                    return tried[-1]
+            return min(tried, key=_excess)
+        hosts = self._hosts_for(context)
+        spans = None if self._use_all else fill(hosts, context, False)
+        return Placement(context, hosts, spans or balance(hosts, context, self._use_all))
+
+    def largest(self, max_seq_len: int = LARGEST_CACHE, cache_size: int = LARGEST_CACHE) -> Context | None:
+        """The largest context that fits, within these two sizes."""
+        return _largest(self.fits, max_seq_len, cache_size)
+
+    def grown(self, placement: Placement, cache_size: int) -> Placement:
+        """With as much more cache as fits, up to `cache_size`. Ranks keep their fractions."""
+        length, fractions = placement.context.max_seq_len, placement.fractions
+        if self.shared:
+            context = _largest(lambda context: self._sharing(context, fractions).fits, length, cache_size)
+            return self._sharing(context or placement.context, fractions)
+        return self.place(self.largest(length, cache_size) or placement.context)
+
+    def _model(self, share: Share) -> tuple[StoredModel, Stack]:
+        if share not in self._models:
+            stored = StoredModel(self.checkpoint, self.architecture, share)
+            self._models[share] = stored, Stack(self.options.adapters, stored)
+        return self._models[share]
+
+    def _hosts_for(self, context: Context, fractions: tuple[float, ...] = ()) -> Hosts:
+        rows = step_rows(self.options, context)
+        if (rows, fractions) not in self._hosts:
+            self._hosts[rows, fractions] = tuple(
+                host_of(device, *self._model(Share(rank, fractions) if fractions else Share()), self.options, rows)
+                for rank, device in enumerate(self.devices)
+            )
+        return self._hosts[rows, fractions]
+
+    def _sharing(self, context: Context, fractions: tuple[float, ...]) -> Placement:
+        spans = (range(self.whole.parts),) * len(self.devices)
+        return Placement(context, self._hosts_for(context, fractions), spans, fractions)
+
+    def _may_fit(self, context: Context) -> bool:
+        """False if the ranks together lack more than another division could save."""
+        first = self._sharing(context, next(self._divisions()))
+        return sum(used.total for used in first.usages) * _SAVING <= sum(device.budget for device in self.devices)
+
+    def _divisions(self) -> Iterator[tuple[float, ...]]:
+        """The ranks' fractions, best first. They follow gpu_split, or the budgets. But rank 0 also samples, and
+        heads come whole, so the later ones move weight from the fullest ranks. None depends on the context asked for.
+        """
+        sizes: Sequence[float] = [device.claim or max(device.budget, 1) for device in self.devices]
+        if not any(device.claim for device in self.devices) and min(sizes) >= _ALIKE * max(sizes):
+            sizes = [1] * len(sizes)
+        yield (fractions := _normalised(sizes))
+        for _ in range(_CORRECTIONS):
+            if fractions not in self._corrected:
+                self._corrected[fractions] = self._correct(fractions)
+            yield (fractions := self._corrected[fractions])
+
+    def _correct(self, fractions: tuple[float, ...]) -> tuple[float, ...]:
+        context = _largest(lambda context: self._sharing(context, fractions).fits, LARGEST_CACHE, LARGEST_CACHE)
+        usages = self._sharing(context or Context(PAGE_SIZE, PAGE_SIZE), fractions).usages
+        sizes = []
+        for device, used, fraction in zip(self.devices, usages, fractions, strict=True):
+            divisible = used.weights + used.cache
+            sizes.append(fraction * max((device.budget - used.total + divisible) / divisible, 0.01))
+        return _normalised(sizes)
+
+
+def _largest(fits: Callable[[Context], bool], max_seq_len: int, cache_size: int) -> Context | None:
+    def context(size: int) -> Context:
+        return Context(min(max_seq_len, size), size)
+
+    sizes = range(PAGE_SIZE, cache_size + 1, PAGE_SIZE)
+    if not sizes or not fits(context(sizes[0])):
+        return None
+    return context(sizes[bisect_left(sizes, True, lo=1, key=lambda size: not fits(context(size))) - 1])
+
+
+def _normalised(sizes: Sequence[float]) -> tuple[float, ...]:
+    return tuple(size / sum(sizes) for size in sizes)
+
+
+def _excess(placement: Placement) -> int:
+    return max(used.total - host.budget for host, used in zip(placement.hosts, placement.usages, strict=True))
+
+
+def _check_sizes(options: LoadOptions) -> None:
+    for key in ("max_seq_len", "cache_size", "chunk_size", "max_batch_size"):
+        if isinstance(value := getattr(options, key), int) and value < 1:
+            raise KodkodError(f"{key} is {value}, but it must be at least 1. Leave it out to get the default.")

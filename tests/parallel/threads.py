@@ -1,0 +1,86 @@
+"""Ranks as threads of the test, which spares each an import of torch. Only the transport is a stand-in."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.loader import Base, Site, load_segments
+from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.model import Model
+from kodkod.engine.models.stored import StoredModel
+from kodkod.engine.placement import GB, Context
+from kodkod.engine.planning.planner import Device
+from kodkod.engine.shares import Share
+from kodkod.engine.types import LoadOptions, ModelInfo
+from kodkod.kernels.tiers import Kernels
+
+CONTEXT = Context(128, 128)
+
+
+class ThreadPeers:
+    def __init__(self, rank, table, barrier, turn):
+        self.rank, self.table, self.barrier, self.turn = rank, table, barrier, turn
+        self.calls = Counter()
+
+    def add_up(self, x):
+        x.copy_(self._exchange("add_up", x).float().sum(0))
+
+    def gather(self, x):
+        return self._exchange("gather", x)
+
+    def broadcast(self, x):
+        x.copy_(self._exchange("broadcast", x)[0])
+
+    def _exchange(self, kind, x):
+        assert x.is_contiguous()
+        self.calls[kind] += 1
+        self.table[self.rank] = kind, x.clone()
+        self.turn.release()
+        try:
+            self.barrier.wait()
+            kinds, tensors = zip(*self.table, strict=True)
+            self.barrier.wait()
+        finally:
+            self.turn.acquire()
+        assert set(kinds) == {kind}
+        return torch.stack(tensors)
+
+
+class Ranks:
+    def __init__(self, source, split, device="cpu", context=CONTEXT, **settings):
+        """`source` is a folder, or a function that opens a checkpoint for each rank."""
+        # Only one runs at a time, since Triton's interpreter keeps its state in globals.
+        self._barrier, self._turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
+        self.peers = [ThreadPeers(rank, table, self._barrier, self._turn) for rank in range(len(split))]
+        self.bases = []
+        for rank, peers in enumerate(self.peers):
+            checkpoint = source() if callable(source) else Checkpoint(source)
+            options = LoadOptions(checkpoint.folder, **{"kernels": "reference"} | settings)
+            share = Share(rank, tuple(size / sum(split) for size in split))
+            stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "model"), share)
+            kernels = Kernels(torch.device(device), options.kernels)
+            site = Site(Device(str(device), 8 * GB, kernels.costs), range(stored.parts), kernels)
+            segments = load_segments(stored, [site], options.cache_mode, context, None, peers)
+            info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "")
+            self.bases.append(Base(Model(info, segments), stored, options, (site,), context, ()))
+        self.models = [base.ready() for base in self.bases]
+
+    def run(self, work):
+        """Rank 0's result of `work(model)`."""
+
+        def in_turn(model):
+            with self._turn, torch.inference_mode():
+                try:
+                    return work(model)
+                except BaseException:
+                    self._barrier.abort()
+                    raise
+
+        with ThreadPoolExecutor(len(self.models)) as pool:
+            futures = [pool.submit(in_turn, model) for model in self.models]
+        for future in sorted(futures, key=lambda f: isinstance(f.exception(), threading.BrokenBarrierError)):
+            future.result()
+        return futures[0].result()
