@@ -70,7 +70,8 @@ model:
   # or less if memory is short.
   max_seq_len:
 
-  # Tokens of key-value cache, which all running requests share. Blank makes it max_seq_len.
+  # Tokens of key-value cache, which all running requests share. Blank makes it max_seq_len,
+  # and auto takes the memory that is left. `kodkod plan` shows what fits.
   cache_size:
 
   # How the cache is stored: FP16, Q8, Q6, Q4, or key and value bits from 2 to 8, such as 8,4.
@@ -94,6 +95,19 @@ model:
 
   # MB that the automatic split leaves free on each GPU. The last number also covers later GPUs.
   autosplit_reserve: [96]
+
+  # Share every layer between the devices, in the proportions of gpu_split, so that they work at the
+  # same time. Otherwise they hold whole layers and take turns.
+  tensor_parallel: false
+
+  # Seconds without progress or a sign of life, after which the devices' processes are restarted.
+  tensor_parallel_timeout: 30
+
+  # To use GPUs of other machines too: this machine's address, such as 192.168.1.10:29500.
+  tensor_parallel_address:
+
+  # And how many devices those machines add, with `kodkod join`.
+  tensor_parallel_remote_ranks: 0
 
   # tuned, portable (plain Triton), reference (PyTorch), or auto. On a GPU, auto takes the first of
   # these that passes a check at load; on a CPU it takes reference.

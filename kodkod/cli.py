@@ -8,7 +8,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,6 +17,7 @@ from kodkod import __version__
 from kodkod.bench import command as bench
 from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
+from kodkod.plan import command as plan
 from kodkod.server import flags
 from kodkod.server.source import Repository, locate
 
@@ -119,6 +121,25 @@ def _bench(options: argparse.Namespace) -> int:
     return bench.run(options)
 
 
+def _join(options: argparse.Namespace) -> None:
+    _on_stop_signal(lambda: _exit_at_once(0))
+    from kodkod.server.config import load_settings
+
+    settings = load_settings(flags.given(options), os.environ, options.config, warn_inert=False)
+    if not settings.model_name:
+        raise KodkodError("No model is given. Run: kodkod join HOST:PORT MODEL, with a copy of the server's model.")
+    folder = locate(settings.model_name, settings.revision, settings.model_dir)
+    if isinstance(folder, Repository):
+        from kodkod.engine.hub import fetch_model
+
+        folder = fetch_model(folder.id, folder.revision)
+    from kodkod.engine.parallel.join import join
+
+    _on_stop_signal(_unwind)  # from here on there are ranks to end
+    with suppress(KeyboardInterrupt):
+        join(options.address, replace(settings.load_options(folder), tensor_parallel=True), settings.lora_dir)
+
+
 def _on_stop_signal(action: Callable[[], None]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: action())
@@ -145,6 +166,10 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     server = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
     server.set_defaults(run=_serve)
     flags.add_flags(server)
+    planning = commands.add_parser("plan", help="see whether a model fits, without loading it", allow_abbrev=False)
+    planning.set_defaults(run=plan.run)
+    plan.add_flags(planning)
+    _add_join_flags(commands.add_parser("join", help="lend GPUs to a server on another machine", allow_abbrev=False))
     _add_download_flags(commands.add_parser("download", help="download a model into model_dir", allow_abbrev=False))
     _add_convert_flags(commands.add_parser("convert", help="quantize a model", allow_abbrev=False))
     timing = commands.add_parser("bench", help="measure a model's or a server's speed", allow_abbrev=False)
@@ -156,13 +181,24 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     if arguments and arguments[0].partition("=")[0] in (*flags.NAMES, "--config"):
         arguments = ["serve", *arguments]  # TabbyAPI serves without a subcommand
     serving = list(arguments[:1]) == ["serve"]
-    options, unknown = parser.parse_known_args(flags.attach_values(arguments) if serving else arguments or ["--help"])
+    has_keys = serving or list(arguments[:1]) in (["plan"], ["join"])
+    options, unknown = parser.parse_known_args(flags.attach_values(arguments) if has_keys else arguments or ["--help"])
     if unknown:
         word = unknown[0].partition("=")[0]
         close = difflib.get_close_matches(word, flags.NAMES, n=1, cutoff=0.8) if serving else []
         advice = f"Did you mean {close[0]}?" if close else f"See: kodkod {arguments[0]} --help"
         parser.exit(2, f"kodkod: '{word}' is not an argument of this command. {advice}\n")
     return options
+
+
+def _add_join_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_join)
+    parser.usage = "kodkod join HOST:PORT MODEL [options]"
+    parser.epilog = "Nothing between the machines is encrypted or authenticated: use a network that you trust."
+    parser.add_argument("address", metavar="HOST:PORT", help="the server's tensor_parallel_address")
+    parser.add_argument("model", metavar="MODEL", help="this machine's copy of the model, or its Hugging Face id")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
+    flags.add_keys(parser, ("devices", "gpu_split", "autosplit_reserve", "model_dir", "revision", "lora_dir"))
 
 
 def _add_download_flags(parser: argparse.ArgumentParser) -> None:

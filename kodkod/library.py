@@ -5,17 +5,21 @@ import itertools
 import numbers
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import torch
 
+from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.checks import check_request
 from kodkod.engine.core import Engine
 from kodkod.engine.folder import check_folder
-from kodkod.engine.loader import load_model
+from kodkod.engine.live import LiveEngine
+from kodkod.engine.parallel.leader import load_any
+from kodkod.engine.team import Team
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, Event, Failed, Finished, KernelChoice, LoadOptions, Output, Request, Sampling
 from kodkod.errors import KodkodError
@@ -29,11 +33,12 @@ def load(
     folder: str | os.PathLike[str],
     *,
     max_seq_len: int | None = None,
-    cache_size: int | None = None,
+    cache_size: int | Literal["auto"] | None = None,
     cache_mode: str = "FP16",
     devices: str | Sequence[str] = (),
     gpu_split: Sequence[float] = (),
     kernels: KernelChoice = "auto",
+    tensor_parallel: bool = False,
 ) -> "Model":
     """Load the model in `folder`. The options mean what they do for `kodkod serve`. Raises `KodkodError`."""
     if not isinstance(folder, str | os.PathLike):
@@ -42,15 +47,18 @@ def load(
         raise _wrong("kernels", kernels, f"one of {', '.join(get_args(KernelChoice))}")
     if not isinstance(cache_mode, str):
         raise _wrong("cache_mode", cache_mode, "a string such as 'Q4' or '8,4'")
+    if not isinstance(tensor_parallel, bool):
+        raise _wrong("tensor_parallel", tensor_parallel, "True or False")
     names = [name.strip() for name in devices.split(",")] if isinstance(devices, str) else devices
     options = LoadOptions(
         folder=Path(folder).expanduser(),
         max_seq_len=None if max_seq_len is None else _integer("max_seq_len", max_seq_len),
-        cache_size=None if cache_size is None else _integer("cache_size", cache_size),
+        cache_size=cache_size if cache_size in (None, "auto") else _integer("cache_size", cache_size),
         cache_mode=CacheMode.parse(cache_mode),
         devices=_items("devices", names, str, "a list of names such as 'cuda:0'"),
         gpu_split=tuple(map(float, _items("gpu_split", gpu_split, numbers.Real, "a list of sizes in GB"))),
         kernels=kernels,
+        tensor_parallel=tensor_parallel,
     )
     return Model(options)
 
@@ -62,7 +70,14 @@ class Model:
         check_folder(options.folder)
         self._tokenizer = Tokenizer(options.folder)
         self._template = load_template(options.folder, self._tokenizer.special_tokens)
-        self._engine: Engine | None = Engine(load_model(options), self._tokenizer, options)
+        base = load_any(Checkpoint(options.folder), options)
+        self._engines: list[Engine] = []  # one, until the model is closed
+        self._free = weakref.finalize(self, _free, self._engines, base.model.team)
+        try:
+            self._engines.append(LiveEngine(base, self._tokenizer).engine)
+        except BaseException:
+            self._free()
+            raise
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._inboxes: dict[int, deque[Event]] = {}
@@ -140,7 +155,7 @@ class Model:
     def close(self) -> None:
         """Free the model's memory. Its open streams, and later calls, raise `KodkodError`."""
         with self._lock:
-            self._engine = None
+            self._free()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -151,9 +166,9 @@ class Model:
         self.close()
 
     def _open_engine(self) -> Engine:
-        if self._engine is None:
+        if not self._engines:
             raise KodkodError("This model is closed. Call kodkod.load again.")
-        return self._engine
+        return self._engines[0]
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -198,8 +213,17 @@ class Model:
             # Ctrl-C can cut a step anywhere. No request that was open can be trusted after that, but new ones can.
             for request_id, inbox in self._inboxes.items():
                 engine.cancel(request_id)
-                inbox.append(Failed(request_id, f"Generation was interrupted by {type(error).__name__}."))
+                cause = f"Generation was interrupted by {type(error).__name__}."
+                inbox.append(Failed(request_id, str(error) if isinstance(error, KodkodError) else cause))
             raise
+
+
+def _free(engines: list[Engine], team: Team) -> None:
+    """When a model is closed or dropped, and at exit. The engine's graphs must go before the ranks' group does."""
+    engines.clear()
+    if team.shared:
+        gc.collect()
+        team.close()
 
 
 def _wrong(name: str, value: object, wanted: str) -> KodkodError:

@@ -58,12 +58,12 @@ def test_a_tabbyapi_command_line_keeps_its_flags_beside_config(tmp_path, monkeyp
     load_settings = pytest.importorskip("kodkod.server.config").load_settings
     monkeypatch.chdir(tmp_path)
     Path("other.yml").write_text("network:\n  port: 1\n  host: mine\n")
-    line = "--port 2 --config other.yml --tensor-parallel True --rope-scale 1.0 --prompt true --gpu-lib cu12 -nw"
+    line = "--port 2 --config other.yml --vision True --rope-scale 1.0 --prompt true --gpu-lib cu12 -nw"
     options = parse_arguments([*line.split(), "--dummy-model-names", "GPT 4", "--template-vars-force", '{"a": true}'])
     assert load_settings(flags.given(options), {}, options.config) == Settings(
         host="mine", port=2, log_prompt=True, dummy_model_names=("GPT 4",), template_vars_force={"a": True}
     )
-    assert [message.split()[0] for message in caplog.messages] == ["--tensor-parallel", "--gpu-lib", "--nowheel"]
+    assert [message.split()[0] for message in caplog.messages] == ["--vision", "--gpu-lib", "--nowheel"]
 
 
 def test_the_log_level_applies(tmp_path):

@@ -12,12 +12,14 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from kodkod.engine import wire
-from kodkod.errors import KodkodError
+from kodkod.errors import KodkodError, OutOfMemory
 
 _EXIT_SECONDS = 10.0
 """How long a worker may take to exit after its socket closes, before it is killed."""
 
 _STDERR = 2
+_GROUP_POLLS = 60
+_TICK = 0.25  # silence is counted in these, so that a server that was suspended does not blame its worker
 
 
 class Role(NamedTuple):
@@ -41,6 +43,9 @@ class Child(ABC):
     def __init__(self, connection: Connection) -> None:
         self._role, self._process, reader, self._writer = connection
         self._cause: str | None = None
+        self._out_of_memory = False
+        self._patience = 0.0  # the seconds of silence that are left to a worker that sends beats
+        self._watcher: asyncio.Task[None] | None = None
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._listener = asyncio.create_task(self._listen(reader))
 
@@ -86,6 +91,16 @@ class Child(ABC):
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
 
+    async def _watch(self) -> None:
+        while self._patience > 0:
+            await asyncio.sleep(_TICK)
+            self._patience -= _TICK
+        self._cause = self._cause or (
+            f"The {self._role.name}'s process has stalled, and gives no sign of life. "
+            "If the machine is only busy, raise tensor_parallel_timeout."
+        )
+        self._kill()
+
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         try:
             while True:
@@ -93,8 +108,11 @@ class Child(ABC):
                 match pickle.loads(await reader.readexactly(size)):
                     case wire.Log(logger, level, text):
                         logging.getLogger(logger).log(level, "%s", text)
-                    case wire.Fatal(message):
-                        self._cause = self._cause or message
+                    case wire.Fatal(message, out_of_memory):
+                        self._cause, self._out_of_memory = self._cause or message, out_of_memory
+                    case wire.Beat(patience):
+                        self._patience = patience
+                        self._watcher = self._watcher or asyncio.create_task(self._watch())
                     case report:
                         self._receive(report)
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -104,14 +122,19 @@ class Child(ABC):
             self._cause = f"The link to the {self._role.name} failed: {error!r}"
         finally:
             self._writer.transport.abort()
+            if self._watcher is not None:
+                self._watcher.cancel()
         try:
             status = await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
         except TimeoutError:
             self._kill()
             status = await self._process.wait()
+        if self._watcher is not None:
+            await _end_group(self._process.pid)
+        out_of_memory = self._out_of_memory or (self._cause is None and status == -signal.SIGKILL)
         cause = self._cause = self._cause or _describe_exit(self._role, status, loading=not self._loaded.done())
         if not self._loaded.done():
-            self._loaded.set_exception(KodkodError(cause))
+            self._loaded.set_exception((OutOfMemory if out_of_memory else KodkodError)(cause))
         self._abandon(cause)
         return cause
 
@@ -142,6 +165,16 @@ async def _spawn(role: Role, link: socket.socket) -> asyncio.subprocess.Process:
         )
     except OSError as error:
         raise KodkodError(f"The {role.name}'s process could not be started: {error}") from error
+
+
+async def _end_group(worker: int) -> None:
+    """The ranks that a worker started are in its process group. It ends them itself, unless it was killed."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        for _ in range(_GROUP_POLLS):
+            os.killpg(worker, signal.SIGKILL)
+            await asyncio.sleep(_TICK / 5)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(-worker, os.WNOHANG)  # in a container, orphans become this process's children
 
 
 def _describe_exit(role: Role, status: int, *, loading: bool) -> str:

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -24,6 +25,7 @@ class Link:
 
     def __init__(self, channel: socket.socket) -> None:
         self.commands: SimpleQueue[Any] = SimpleQueue()
+        self.before_exit: list[Callable[[], None]] = []  # run on the reader's thread once the socket closes
         self._frames: SimpleQueue[bytes | None] = SimpleQueue()
         self._channel = channel
         self._backlog = 0  # frames that the writer has not finished
@@ -43,9 +45,9 @@ class Link:
                 self._backlog += 1
                 self._frames.put(frame)
 
-    def die(self, message: str) -> NoReturn:
+    def die(self, message: str, *, out_of_memory: bool = False) -> NoReturn:
         """Exit without running destructors, which can hang on a broken CUDA context."""
-        self.send(wire.Fatal(message))
+        self.send(wire.Fatal(message, out_of_memory))
         self._frames.put(None)
         self._writer.join()
         os._exit(1)
@@ -56,6 +58,9 @@ class Link:
                 (size,) = wire.HEADER.unpack(self._receive(wire.HEADER.size))
                 self.commands.put(pickle.loads(self._receive(size)))
         finally:
+            for action in self.before_exit:
+                with contextlib.suppress(Exception):
+                    action()
             os._exit(0)
 
     def _receive(self, size: int) -> bytearray:

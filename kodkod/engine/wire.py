@@ -79,10 +79,18 @@ class Fatal:
     """The worker's last message."""
 
     message: str
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A sign of life. From the first on, a worker that is silent for `patience` seconds has stalled."""
+
+    patience: float
 
 
 Report = Progress | ModelInfo | Stepped | EngineStats | Adapted
-"""What the engine's worker sends, besides the `Log` and `Fatal` of any worker."""
+"""What the engine's worker sends, besides the `Log`, `Beat` and `Fatal` of any worker."""
 
 
 def frame(message: object) -> bytes:

@@ -3,14 +3,18 @@
 import gc
 import logging
 import os
+import threading
+import time
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from kodkod.engine import wire
 from kodkod.engine.folder import check_folder
 from kodkod.engine.link import Link, link_to_parent
+from kodkod.engine.parallel.channel import LOADING_PATIENCE, TICK
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Adapter, LoadOptions
-from kodkod.errors import KodkodError
+from kodkod.errors import KodkodError, OutOfMemory
 
 if TYPE_CHECKING:
     from kodkod.engine.live import LiveEngine
@@ -26,17 +30,40 @@ def _check_room(question: wire.CheckRoom) -> NoReturn:
     os._exit(0)
 
 
+def _fail(link: Link, error: KodkodError) -> NoReturn:
+    link.die(str(error), out_of_memory=isinstance(error, OutOfMemory))
+
+
+def _beat(link: Link, timeout: float, loaded: threading.Event) -> NoReturn:
+    """Rank 0 watches the other ranks, and the server watches rank 0."""
+    while True:
+        link.send(wire.Beat(timeout if loaded.is_set() else max(timeout, LOADING_PATIENCE)))
+        time.sleep(TICK)
+
+
 def _load(options: LoadOptions, link: Link) -> "LiveEngine":
+    loaded = threading.Event()
+    if options.tensor_parallel:
+        threading.Thread(target=_beat, args=(link, options.tensor_parallel_timeout, loaded), daemon=True).start()
     check_folder(options.folder)
     tokenizer = Tokenizer(options.folder)
     # Importing torch takes seconds, so it comes after the checks, and after the link can report its failure.
     from kodkod.engine.checkpoint import Checkpoint
     from kodkod.engine.live import LiveEngine
-    from kodkod.engine.loader import load_base
+    from kodkod.engine.parallel.leader import load_any
 
-    base = load_base(Checkpoint(options.folder), options, lambda done, total: link.send(wire.Progress(done, total)))
+    base = load_any(
+        Checkpoint(options.folder),
+        options,
+        progress=lambda done, total: link.send(wire.Progress(done, total)),
+        on_start=lambda team: link.before_exit.append(team.dismiss),
+        on_failure=partial(_fail, link),
+    )
     live = LiveEngine(base, tokenizer)
     _freeze()
+    loaded.set()
+    if options.tensor_parallel:
+        link.send(wire.Beat(options.tensor_parallel_timeout))
     link.send(base.model.info)
     return live
 
@@ -82,7 +109,7 @@ def main() -> NoReturn:
         logging.getLogger("kodkod").setLevel(first.log_level)
         _serve(_load(first.options, link), link)
     except KodkodError as error:
-        link.die(str(error))
+        _fail(link, error)
     except Exception as error:
         logger.exception("The engine stopped")
         link.die(f"The engine stopped on an unexpected error: {type(error).__name__}: {error}")

@@ -27,24 +27,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "without one, a small chat model is downloaded and converted",
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
-    sections = dict.fromkeys(key.section for key in KEYS.values())
-    groups = {section: parser.add_argument_group(section) for section in sections}
-    for name, key in KEYS.items():
-        default = getattr(Settings(), name)
+    for section in dict.fromkeys(key.section for key in KEYS.values()):
+        add_keys(parser.add_argument_group(section), [name for name, key in KEYS.items() if key.section == section])
+    for name in (*INERT, *RENAMED):
+        parser.add_argument(flag_for(name), help=argparse.SUPPRESS)
+
+
+def add_keys(group: argparse._ActionsContainer, names: Sequence[str]) -> None:
+    for name in names:
+        key, default = KEYS[name], getattr(Settings(), name)
         shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
-        groups[key.section].add_argument(
+        group.add_argument(
             flag_for(name),
             metavar=_METAVARS.get(key.shape, "VALUE"),
             nargs="?" if key.shape == "switch" else None,
             help=key.help if shown in (None, "", {}) else f"{key.help} (default: {shown})",
         )
-    for name in (*INERT, *RENAMED):
-        parser.add_argument(flag_for(name), help=argparse.SUPPRESS)
 
 
 def given(options: argparse.Namespace) -> dict[str, str]:
     """The text of each flag that was used, by its key's name."""
-    flags = {name: text for name in _SHAPES if (text := getattr(options, name)) is not None}
+    flags = {name: text for name in _SHAPES if (text := getattr(options, name, None)) is not None}
     if options.model:
         if "model_name" in flags:
             raise KodkodError(f"Two models are given, '{options.model}' and '{flags['model_name']}'. Remove one.")

@@ -46,9 +46,11 @@ class Host:
     def __init__(self) -> None:
         self.model: Model | None = None
         self.starting = True  # the start-up model, if there is one, has not been loaded yet
+        self.shortage: str | None = None  # why the start-up model ran out of memory, until a model has been loaded
         self.changed_at = datetime.now(UTC)
         self._asleep = False  # the engine was stopped on purpose, and the next request starts it
         self._engine: EngineClient | None = None  # the latest, which must be gone before the next takes memory
+        self._joining: asyncio.Task[EngineClient] | None = None  # a load that waits for other machines
         self._queue = asyncio.Lock()
         self._change: asyncio.Task[Any] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -69,12 +71,14 @@ class Host:
         if self.model is None:
             self._refuse_if_unwell()
             message = "No model is loaded. Load one with POST /v1/model/load, or start the server with one."
+            if self.shortage:
+                message = f"No model is loaded. {self.shortage} Then load it with POST /v1/model/load, or start again."
             raise ApiError(503, message, code="model_not_loaded")
         return self.model
 
     async def lease(self, choose: Callable[[Model | None], Target | None]) -> Lease:
         """A running model. In this request's turn, `choose` is shown the loaded one and may name another."""
-        if self.model is None:
+        if self.model is None or self._joining is not None:
             self._refuse_if_unwell()
         async with self._turn():
             if (target := choose(self.model)) is not None:
@@ -93,6 +97,8 @@ class Host:
         skip_queue: bool = False,
     ) -> None:
         """Like `lease`, for a caller that only wants the model loaded. Raises `KodkodError`."""
+        if skip_queue or self.problem:
+            self._stop_joining()
         if skip_queue and (target := choose(self.model)) is not None:
             await asyncio.to_thread(read_files, target)  # no reply is cut for a model that cannot load
             self._revoke_leases()  # or a change that waits for them would hold up the queue
@@ -108,6 +114,7 @@ class Host:
         """Running requests fail at once. Loads that were asked for earlier still happen first."""
         if self.starting or not (self._queue.locked() or self._change in self._tasks):
             self.current()
+        self._stop_joining()
         self._forget()
         async with self._turn():  # with no wait before it, so that a later load is not undone
             self._forget()
@@ -218,16 +225,35 @@ class Host:
         with progress_bar("Loading", terminal_only=True) as bar:
 
             def advance(done: int, total: int) -> None:
+                self._joining = None
                 bar(done, total)
                 if progress is not None:
                     progress(done, total)
 
-            self._engine = await EngineClient.start(target.settings.load_options(target.folder), advance)
+            loading = EngineClient.start(target.settings.load_options(target.folder), advance)
+            self._engine = await (self._join(loading) if target.settings.tensor_parallel_remote_ranks else loading)
         logger.info("%s", self._engine.info.summary)
         return self._engine
 
+    async def _join(self, loading: Coroutine[Any, Any, EngineClient]) -> EngineClient:
+        """Other machines may never come, so until their weights load, an admin can end the wait."""
+        self._joining = task = asyncio.create_task(loading)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if (own := asyncio.current_task()) is not None and not own.cancelling():
+                raise KodkodError("The wait for the ranks on other machines was ended by another change.") from None
+            raise
+        finally:
+            self._joining = None
+
+    def _stop_joining(self) -> None:
+        if self._joining is not None and not self.starting:
+            self._joining.cancel()
+
     def _serve(self, model: Model) -> None:
         self.model, self._asleep, self.starting, self._used_at = model, False, False, time.monotonic()
+        self.shortage = None
         self.detach(self._restart_if_dead(model.engine))
         if model.settings.idle_unload_seconds:
             self.detach(self._sleep_when_idle(model.engine, model.settings.idle_unload_seconds))

@@ -41,7 +41,6 @@ def _switch(section: str, reason: str, *harmless: bool) -> Inert:
 
 
 _DRAFT = "draft models come later"
-_PARALLEL = "tensor parallelism comes later; a model is split over GPUs by layers"
 _ROPE = "rope scaling is read from the model's config.json"
 _PAGES = "a reply always takes cache pages as it grows"
 _ALLOCATOR = "choose torch's allocator with the variable PYTORCH_CUDA_ALLOC_CONF"
@@ -55,8 +54,7 @@ INERT = {
     "log_console_width": Inert("logging", "log lines are not wrapped"),
     "backend": Inert("model", "one engine loads EXL2, EXL3 and GPTQ models alike", ("auto",)),
     "vision": _switch("model", "vision comes later"),
-    "tensor_parallel": _switch("model", _PARALLEL),
-    "tensor_parallel_backend": Inert("model", _PARALLEL, ("native",)),
+    "tensor_parallel_backend": Inert("model", "GPUs always exchange through NCCL", ("native", "nccl")),
     "cpu_moe_offload_layers": Inert("model", "experts are not moved to the CPU", (0,)),
     "rope_scale": Inert("model", _ROPE, (1,)),
     "rope_alpha": Inert("model", _ROPE, (1, "auto")),

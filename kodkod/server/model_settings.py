@@ -56,9 +56,9 @@ def _lay_over(weaker: Settings, values: dict[str, Any]) -> Settings:
     """What a layer asks for is not undone by a related key that it left out."""
     implied: dict[str, Any] = {}
     length, cache = values.get("max_seq_len"), values.get("cache_size")
-    if length and weaker.cache_size and length > weaker.cache_size:
+    if length and isinstance(weaker.cache_size, int) and length > weaker.cache_size:
         implied["cache_size"] = length
-    if cache and weaker.max_seq_len and cache < weaker.max_seq_len:
+    if isinstance(cache, int) and weaker.max_seq_len and cache < weaker.max_seq_len:
         implied["max_seq_len"] = cache
     if values.get("gpu_split_auto") or values.get("devices", weaker.devices) != weaker.devices:
         implied["gpu_split"] = ()

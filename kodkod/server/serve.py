@@ -16,7 +16,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kodkod.engine.folder import check_folder
-from kodkod.errors import KodkodError
+from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.server.api.services import Services
 from kodkod.server.app import create_app
 from kodkod.server.auth import KEY_FILE, KeyFile
@@ -135,7 +135,11 @@ async def _load_model(services: Services, source: Path | Repository | None) -> N
         name, folder = await obtain(source, settings)
         chosen = settings_for(_without_missing_loras(settings), folder, configured=True)
         target = services.catalog.configured = Target(name, folder, chosen)
-        await services.host.load(lambda _: target)
+        try:
+            await services.host.load(lambda _: target)
+        except OutOfMemory as error:  # unlike a refusal, it may pass, and the admin routes can load with less
+            services.host.shortage = str(error)
+            logger.error("%s was not loaded. %s", name, error)
     services.host.starting = False
 
 

@@ -100,7 +100,9 @@ class Settings:
     )
 
     max_seq_len: int | None = _per_model(values.length, None, "most tokens in a prompt and its reply; -1: the model's")
-    cache_size: int | None = _per_model(values.length, None, "tokens of cache that all requests share")
+    cache_size: int | Literal["auto"] | None = _per_model(
+        values.cache_size, None, "tokens of cache that all requests share; auto takes the memory that is left"
+    )
     cache_mode: CacheMode = _per_model(
         values.cache_mode, LoadOptions.cache_mode, "FP16, Q8, Q6, Q4, or key and value bits such as 8,4"
     )
@@ -112,6 +114,14 @@ class Settings:
     autosplit_reserve: tuple[float, ...] = _per_model(
         values.amount, LoadOptions.autosplit_reserve, "MB that the automatic split leaves free on each GPU", "list"
     )
+    tensor_parallel: bool = _per_model(values.switch, False, "share every layer between the devices, for speed")
+    tensor_parallel_timeout: float = _per_model(
+        values.count, LoadOptions.tensor_parallel_timeout, "seconds after which a silent rank counts as stalled"
+    )
+    tensor_parallel_address: str | None = _key(
+        "model", values.address, None, "this machine's HOST:PORT, where ranks on other machines join"
+    )
+    tensor_parallel_remote_ranks: int = _per_model(values.whole, 0, "devices that other machines add with kodkod join")
     kernels: KernelChoice = _per_model(
         values.choice(*get_args(KernelChoice)), LoadOptions.kernels, "auto, tuned, portable or reference"
     )

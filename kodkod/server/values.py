@@ -78,6 +78,25 @@ def length(text: str) -> int | None:
     return None if _whole(text) == -1 else count(text, "Use a number of tokens such as 8192, or -1 for the default.")
 
 
+def cache_size(text: str) -> int | str | None:
+    if text.lower() == "auto":
+        return "auto"
+    return (
+        None if _whole(text) == -1 else count(text, "Use a number of tokens such as 8192, auto, or -1 for the default.")
+    )
+
+
+def whole(text: str) -> int:
+    return 0 if _whole(text) == 0 else count(text, "Use 0 or more, in digits only.")
+
+
+def address(text: str) -> str:
+    host, _, number = text.rpartition(":")
+    if not re.fullmatch(r"[\w.-]+", host) or not port(number):
+        raise KodkodError(f"'{text}' is not an address with a port. Write it as 192.168.1.10:29500.")
+    return text
+
+
 def budget(text: str) -> int | None:
     if (value := _whole(text)) is None:
         raise KodkodError(f"'{text}' is not a whole number. Use a number of tokens such as 1024, or -1 for no limit.")

@@ -15,7 +15,8 @@ def welcome(services: Services, url: str, key_file: KeyFile | None) -> str:
     model, names = services.host.model, model_names(services.settings.model_dir)
     route, body = _first_request(model) if model else ("model/load", {"model_name": next(iter(names), "NAME")})
     curl = ["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json"]
-    lines = ["", f"Serving {model.name}" if model else "Serving with no model loaded, as none is named"]
+    reason = "it ran out of memory" if services.host.shortage else "none is named"
+    lines = ["", f"Serving {model.name}" if model else f"Serving with no model loaded, as {reason}"]
     if model is None:
         shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
         lines.append(f"  Models:     {shown or 'none yet; see kodkod download --help'}")
@@ -34,5 +35,5 @@ def welcome(services: Services, url: str, key_file: KeyFile | None) -> str:
 def _first_request(model: Model) -> tuple[str, dict[str, object]]:
     if model.template and not model.template.syntax_fault():
         question = {"role": "user", "content": "What is the capital of France?"}
-        return "chat/completions", {"messages": [question], "max_tokens": 40}
-    return "completions", {"prompt": "The capital of France is", "max_tokens": 40}
+        return "chat/completions", {"messages": [question], "max_tokens": 40, "temperature": 0}
+    return "completions", {"prompt": "The capital of France is", "max_tokens": 40, "temperature": 0}

@@ -253,7 +253,7 @@ def test_slips_in_variables_and_in_use_as_default(caplog):
 # Each key with no effect: a value that asks for nothing, and one that asks for something.
 NO_EFFECT = {
     "network": "api_servers=[oai]/[OAI,Kobold] reasoning_parser=false/true",
-    "model": "backend=/exllamav2 vision=False/true tensor_parallel=false/true tensor_parallel_backend=Native/nccl "
+    "model": "backend=/exllamav2 vision=False/true tensor_parallel_backend=Native/mpi "
     "cpu_moe_offload_layers=0/9 rope_scale=1.0/2 rope_alpha=auto/2.5 output_chunking=true/false harmony=false/true "
     "muse_glimmer=false/true low_mem=no/yes no_flash_attention=false/true use_cfg=false/true fasttensors=false/true "
     "override_base_seq_len=/4096 num_experts_per_token=None/2 disable_output_chunking=false/true "

@@ -16,7 +16,7 @@ def status_routes(services: Services) -> APIRouter:
     @router.get("/health")
     @router.head("/health")
     async def health() -> Response:
-        if problem := host.problem:
+        if problem := host.problem or (host.shortage and "The model ran out of memory while loading."):
             issue = {"time": host.changed_at.isoformat(), "description": problem}
             return JSONResponse({"status": "unhealthy", "issues": [issue]}, 503)
         return JSONResponse({"status": "healthy", "issues": []})

@@ -1,0 +1,158 @@
+"""The ranks' process group. Only tensors go through it: torch's calls for objects would unpickle them."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from kodkod.engine.parallel.channel import LOADING_PATIENCE
+from kodkod.engine.parallel.network import LOOPBACK, interface_of, listen
+from kodkod.engine.shortage import is_out_of_memory
+from kodkod.errors import KodkodError
+
+UNCONNECTED = (
+    "The ranks could not connect to each other. Between machines, the firewall must let every TCP port through. In "
+    "Docker, add --shm-size 1g. Between GPUs, try NCCL_P2P_DISABLE=1; NCCL_DEBUG=INFO shows more."
+)
+
+_LAST_RESORT = timedelta(minutes=30)  # a rank may wait long for another's compiler; stalls in a step are found sooner
+_ABORT_SECONDS = 10.0
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_ONE_MACHINE = {**dict.fromkeys(_INTERFACES, "lo"), "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+
+
+def backend_for(places: list[tuple[str, str]]) -> str:
+    """Takes each rank's machine and device."""
+    on_cpu = [device == "cpu" for _, device in places]
+    if any(on_cpu) and not all(on_cpu):
+        names = ", ".join(device for _, device in places)
+        raise KodkodError(f"tensor_parallel cannot mix CPUs and GPUs ({names}). Name only one kind under devices.")
+    backend = "gloo" if all(on_cpu) or len(set(places)) < len(places) else "nccl"  # NCCL refuses a card named twice
+    if not (dist.is_available() and dist.is_backend_available(backend)):
+        raise KodkodError(
+            f"tensor_parallel needs {backend}, which torch {torch.__version__} was built without. "
+            "Install torch's standard build for Linux, or turn tensor_parallel off."
+        )
+    return backend
+
+
+def open_store(host: str, size: int) -> TCPStore:
+    """torch's rendezvous. Left to itself, it would listen on every interface."""
+    listener = listen(host, 0)
+    port, timeout = listener.getsockname()[1], timedelta(seconds=LOADING_PATIENCE)
+    return TCPStore(host, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def reach_store(host: str, port: int, size: int) -> TCPStore:
+    return TCPStore(host, port, size, False, timedelta(seconds=LOADING_PATIENCE))
+
+
+class Group:
+    """Implements `Peers`. Making one is a collective, and so is its first sum, in which NCCL takes its buffers."""
+
+    def __init__(self, store: TCPStore, backend: str, rank: int, size: int, device: torch.device, host: str) -> None:
+        """`host` is this rank's own address."""
+        if dist.is_initialized():
+            raise KodkodError(
+                "This process already uses torch.distributed, perhaps for another model with tensor_parallel. "
+                "Close that model first, or load this one in a process of its own."
+            )
+        self.calls = 0
+        self.capturable = backend == "nccl" or device.type == "cpu"  # gloo moves a GPU's tensors through the host
+        self._size, self._nccl, self._closed = size, backend == "nccl", False
+        self._abort: threading.Thread | None = None
+        self._closing = threading.Lock()
+        self._all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        hook = sys.excepthook
+        try:
+            with _variables(_network_variables(host)):
+                bound = device if self._nccl else None
+                dist.init_process_group(backend, None, _LAST_RESORT, size, rank, store, device_id=bound)
+                self._check(device)
+        except BaseException as error:
+            if dist.is_initialized():
+                self.close()
+            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+                raise KodkodError(f"{UNCONNECTED} torch says: {' '.join(str(error).split())[:500]}") from error
+            raise
+        finally:
+            sys.excepthook = hook  # torch has made it put the rank before every line
+
+    def add_up(self, x: Tensor) -> None:
+        self.calls += 1
+        dist.all_reduce(x)
+
+    def gather(self, x: Tensor) -> Tensor:
+        self.calls += 1
+        parts = x.new_empty(self._size, *x.shape)
+        self._all_gather(parts.flatten(0, 1), x)
+        return parts
+
+    def broadcast(self, x: Tensor) -> None:
+        self.calls += 1
+        dist.broadcast(x, 0)
+
+    def interrupt(self) -> None:
+        """From any thread. NCCL's kernels would wait for a lost rank for ever; gloo sees its socket close.
+
+        An abort frees the kernels at once, but returns only when no graph holds a collective. So it has a thread.
+        """
+        with self._closing:
+            if self._nccl and self._abort is None:
+                self._abort = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
+                self._abort.start()
+
+    def close(self, *, graphs_freed: bool = True) -> None:
+        self.interrupt()
+        if self._abort is not None:
+            self._abort.join(_ABORT_SECONDS * graphs_freed)
+        elif not self._closed:
+            self._closed = True
+            dist.destroy_process_group()
+
+    def _check(self, device: torch.device) -> None:
+        for rows in (1, 4096) if self._nccl else (1,):  # NCCL sets up each of its algorithms when a size first needs it
+            self._check_with(torch.ones(rows, 1024, device=device))
+
+    def _check_with(self, ones: Tensor) -> None:
+        self.broadcast(ones)
+        self.add_up(ones)
+        if not bool((self.gather(ones) == self._size).all()):
+            raise KodkodError(
+                "The devices exchange wrong data, as some boards do when GPUs copy directly to each other. "
+                "Set NCCL_P2P_DISABLE=1, or turn off IOMMU and ACS in the firmware."
+            )
+
+
+def _network_variables(host: str) -> dict[str, str]:
+    if host == LOOPBACK:
+        return _ONE_MACHINE
+    if (interface := interface_of(host)) is not None:
+        own = zip(_INTERFACES, (interface, f"={interface}"), strict=True)  # NCCL would take a bare name for a prefix
+        return {name: os.environ.get(name, value) for name, value in own}
+    if not any(name in os.environ for name in _INTERFACES):
+        raise KodkodError(
+            f"No network interface has {host} as its first address. Name one in {' and '.join(_INTERFACES)}."
+        )
+    return {}
+
+
+@contextlib.contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,135 @@
+"""What a rank after the first does: it loads its share, and then repeats whatever rank 0 does."""
+
+import gc
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn, TypeVar, cast
+
+import torch
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices import device_names
+from kodkod.engine.inputs import Shape
+from kodkod.engine.loader import Base
+from kodkod.engine.parallel import messages
+from kodkod.engine.parallel.channel import LOADING_PATIENCE, Channel
+from kodkod.engine.parallel.collectives import Group, reach_store
+from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
+from kodkod.engine.parallel.post import Post
+from kodkod.engine.parallel.seat import Seat, share_cores
+from kodkod.engine.runner import Runner
+from kodkod.engine.shortage import ADVICE, is_out_of_memory
+from kodkod.engine.team import Team
+from kodkod.engine.types import Adapter, KernelChoice
+from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.kernels.paged import Prefill
+
+_Order = TypeVar("_Order")
+
+
+def _next(channel: Channel, kind: type[_Order]) -> _Order:
+    if not isinstance(message := channel.receive(), kind):
+        raise KodkodError(f"Rank 0 sent {type(message).__name__} where {kind.__name__} was due.")
+    return message
+
+
+class _Voter(Team):
+    shared = True
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def vote(self, objection: str | None) -> str | None:
+        self._channel.send(messages.Vote(objection))
+        return _next(self._channel, messages.Vote).objection
+
+
+def follow(post: Post, channel: Channel) -> NoReturn:
+    names = device_names(post.options)
+    try:
+        _Follower(_load(post, channel, names), post).serve(channel)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(f"{names[post.index]} ran out of memory. {ADVICE}") from error
+        raise
+
+
+def _load(post: Post, channel: Channel, names: list[str]) -> Base:
+    checkpoint, name = Checkpoint(Path(post.folder)), names[post.index]
+    channel.send(messages.Present(name, model_fingerprint(checkpoint) if post.remote else ""))
+    invite = _next(channel, messages.Invite)
+    # On rank 0's machine, whoever started rank 0 ends this process too.
+    channel.patience = max(LOADING_PATIENCE, invite.timeout) if post.remote else math.inf
+    share_cores(len(names))
+    store = reach_store(post.leader, invite.store_port, invite.size)
+    group = Group(store, invite.backend, invite.rank, invite.size, torch.device(name), post.host)
+    seat = Seat(replace(post.options, kernels=cast(KernelChoice, invite.kernels)), post.index, group)
+    channel.send(seat.room)
+    base = seat.load(checkpoint, invite.rank, _next(channel, messages.Assign), _Voter(channel), None)
+    channel.send(messages.Loaded(seat.kernels.describe()))
+    if post.remote:
+        channel.patience = 2 * invite.timeout  # the server is the first to notice that rank 0 has stalled
+        print(f"kodkod: {name} is rank {invite.rank} of {invite.size}, and has loaded its share.", file=sys.stderr)
+    return base
+
+
+class _Follower:
+    def __init__(self, base: Base, post: Post) -> None:
+        self._base, self._post = base, post
+        self._model = base.model
+        self._runner: Runner | None = None
+        self._pinned = base.sites[0].kernels.device.type == "cuda"
+
+    def serve(self, channel: Channel) -> NoReturn:
+        while True:
+            match channel.receive():
+                case messages.Step() as step:
+                    self._step(step)
+                case messages.Prepare(seats, chunk_size, graphs):
+                    self._drop_runner()
+                    with torch.inference_mode():
+                        self._runner = Runner(self._model, seats, chunk_size, graphs)
+                    gc.collect()
+                    gc.freeze()  # a full collection in a step would hold up every rank
+                case messages.Adapt() as order:
+                    self._adapt(order)
+                case other:
+                    raise KodkodError(f"Rank 0 sent {type(other).__name__} between steps.")
+
+    @torch.inference_mode()
+    def _step(self, step: messages.Step) -> None:
+        assert self._runner is not None
+        staged = torch.empty(len(step.inputs) // 4, dtype=torch.int32, pin_memory=self._pinned)
+        staged.numpy().data.cast("B")[:] = step.inputs
+        shape = Shape(step.decodes, tuple(Prefill(*prefill) for prefill in step.prefills), step.logit_rows)
+        self._runner.run(shape, step.replayed, staged)
+
+    def _adapt(self, order: messages.Adapt) -> None:
+        try:
+            adapters = list(map(self._adapter, order.folders, order.scalings, order.digests))
+        except KodkodError as error:
+            self._model.team.vote(str(error))
+            return
+        try:
+            self._model = self._base.adapted(adapters)
+        except Exception:  # it has voted, so rank 0 knows, and the previous adapters stay
+            return
+        self._drop_runner()
+        self._base.warm_up(self._model)
+
+    def _adapter(self, folder: str, scaling: float, digest: str) -> Adapter:
+        if self._post.lora_dir is None:
+            return Adapter(Path(folder), scaling)
+        copy = Path(self._post.lora_dir) / Path(folder).name
+        if copy.name == ".." or not digest or adapter_digest(copy) != digest:
+            raise KodkodError(f"{copy} is not a copy of the server's adapter. Copy it there, or give --lora-dir.")
+        return Adapter(copy, scaling)
+
+    def _drop_runner(self) -> None:
+        if self._runner is not None:
+            self._runner.synchronize()
+            self._runner = None
+        gc.unfreeze()
+        gc.collect()

@@ -1,0 +1,201 @@
+"""Rank 0: it gathers the other ranks, plans for all of them, and then has them repeat its steps."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices import device_names
+from kodkod.engine.inputs import Shape
+from kodkod.engine.loader import Base, Progress, describe, load_base, trial_rows
+from kodkod.engine.parallel import messages, network
+from kodkod.engine.parallel.collectives import UNCONNECTED, Group, backend_for, open_store
+from kodkod.engine.parallel.crew import Crew
+from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
+from kodkod.engine.parallel.post import Post
+from kodkod.engine.parallel.seat import Seat, device_of, share_cores
+from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.planner import Device, Planner
+from kodkod.engine.shortage import ADVICE, is_out_of_memory
+from kodkod.engine.team import Team
+from kodkod.engine.types import Adapter, LoadOptions
+from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.kernels.costs import Costs
+
+logger = logging.getLogger(__name__)
+
+
+def load_any(
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    progress: Progress | None = None,
+    on_start: Callable[[Team], None] | None = None,
+    on_failure: Callable[[KodkodError], None] | None = None,
+) -> Base:
+    """Like `load_base`, and with other ranks if the options ask for them. Close `model.team` to end those.
+
+    `on_start` is given the team before it has a process. `on_failure` is called from any thread if the team fails.
+    """
+    check_remote(options)
+    if options.tensor_parallel and len(device_names(options)) + options.tensor_parallel_remote_ranks == 1:
+        logger.warning("tensor_parallel has no effect, since there is only one device.")
+        options = replace(options, tensor_parallel=False)
+    if not options.tensor_parallel:
+        return load_base(checkpoint, options, progress)
+    leader = Leader(options, on_failure)
+    if on_start is not None:
+        on_start(leader)
+    with leader.in_step():
+        return leader.load(checkpoint, progress)
+
+
+def check_remote(options: LoadOptions) -> None:
+    remote, address = options.tensor_parallel_remote_ranks, options.tensor_parallel_address
+    if remote and not (options.tensor_parallel and address):
+        raise KodkodError(
+            f"tensor_parallel_remote_ranks is {remote}, which needs tensor_parallel: true, and this machine's address "
+            "under tensor_parallel_address, such as 192.168.1.10:29500."
+        )
+    if address and not remote and options.tensor_parallel:
+        logger.warning("tensor_parallel_address has no effect, since tensor_parallel_remote_ranks is 0.")
+
+
+class Leader(Team):
+    shared = True
+
+    def __init__(self, options: LoadOptions, on_failure: Callable[[KodkodError], None] | None) -> None:
+        self._options, self._on_failure = options, on_failure
+        self._names = device_names(options)
+        self._threads = torch.get_num_threads()
+        self._group: Group | None = None
+        self._crew = Crew(options.tensor_parallel_timeout, self._failed)
+        self._stall = (
+            f"A step has stalled: the ranks made no progress for {options.tensor_parallel_timeout:g} s. "
+            "If the devices are only slow, raise tensor_parallel_timeout. If GPUs do this again, set "
+            "NCCL_P2P_DISABLE=1, or turn tensor_parallel off."
+        )
+
+    def load(self, checkpoint: Checkpoint, progress: Progress | None) -> Base:
+        options, crew = self._options, self._crew
+        ranks = len(self._names) + options.tensor_parallel_remote_ranks
+        # Whatever is wrong with the headers, or cannot be cut, is refused before a process starts.
+        Planner(checkpoint, options, [Device("", 1, Costs())] * ranks).check_division()
+        backend_for([("", name) for name in self._names])
+        seat = Seat(options, 0, self._connect(self._gather(checkpoint)))
+        rooms = [seat.room, *crew.hear(messages.Room)]
+        if len({room.packed for room in rooms}) > 1:
+            raise KodkodError("Only some of the ranks can run Triton's kernels. Set kernels to reference.")
+        places = [self._names[0], *(member.place for member in crew.members)]
+        planner = Planner(checkpoint, options, list(map(device_of, places, rooms)))
+        placement = require_fit(planner)
+        context, mode = placement.context, options.cache_mode
+        rows = trial_rows([room.direct_rows for room in rooms if room.trials], options, context)
+        sizes = context.max_seq_len, context.cache_size, mode.key_bits, mode.value_bits
+        task = messages.Assign(placement.fractions, *sizes, options.chunk_size, options.max_batch_size, rows)
+        crew.tell(task)
+        base = seat.load(checkpoint, 0, task, self, progress)
+        tiers = [seat.kernels.describe(), *(loaded.tiers for loaded in crew.hear(messages.Loaded))]
+        for member in crew.members:
+            member.channel.patience = options.tensor_parallel_timeout
+        return replace(base, model=replace(base.model, info=describe(planner, placement, tiers)))
+
+    def adapt(self, adapters: Sequence[Adapter]) -> None:
+        remote = any(member.machine for member in self._crew.members)
+        folders = tuple(str(adapter.folder.absolute()) for adapter in adapters)
+        digests = tuple(adapter_digest(adapter.folder) if remote else "" for adapter in adapters)
+        self._crew.tell(messages.Adapt(folders, tuple(adapter.scaling for adapter in adapters), digests))
+
+    def prepare(self, seats: int, chunk_size: int, graphs: bool | None) -> None:
+        self._crew.tell(messages.Prepare(seats, chunk_size, graphs))
+
+    def step(self, shape: Shape, replayed: bool, staged: Tensor) -> None:
+        prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)
+        self._crew.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, staged.numpy().tobytes()))
+
+    def vote(self, objection: str | None) -> str | None:
+        for member, vote in zip(self._crew.members, self._crew.hear(messages.Vote), strict=True):
+            if objection is None and vote.objection is not None:
+                objection = f"{member.name}: {vote.objection}"
+        self._crew.tell(messages.Vote(objection))
+        return objection
+
+    @contextlib.contextmanager
+    def in_step(self, *, timed: bool = False) -> Iterator[None]:
+        crew, group, timeout = self._crew, self._group, self._options.tensor_parallel_timeout
+        try:
+            crew.check()
+            with (
+                crew.timing(lambda: group.calls, timeout, self._stall) if timed and group else contextlib.nullcontext()
+            ):
+                yield
+            crew.check()  # collectives that were interrupted return, with anything
+        except BaseException as error:
+            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+                crew.await_cause()
+            crew.end(self._explain(error))
+            self._release(graphs_freed=False)
+            if isinstance(error, Exception):
+                crew.check()
+            raise
+
+    def dismiss(self) -> None:
+        self._crew.end(KodkodError("The model was unloaded."), failed=False)
+
+    def close(self) -> None:
+        self.dismiss()
+        self._release(graphs_freed=True)
+
+    def _release(self, *, graphs_freed: bool) -> None:
+        if self._group is not None:
+            self._group.close(graphs_freed=graphs_freed)
+        torch.set_num_threads(self._threads)
+
+    def _gather(self, checkpoint: Checkpoint) -> str:
+        """Returns the address at which the ranks reach this one."""
+        options, crew = self._options, self._crew
+        remote = options.tensor_parallel_remote_ranks
+        host, port = network.resolve(options.tensor_parallel_address or "") if remote else (network.LOOPBACK, 0)
+        with network.listen(host, port) if remote else contextlib.nullcontext() as listener:
+            for index in range(1, len(self._names)):
+                crew.start(Post.of(options, index, host, host))
+            if listener is not None:
+                crew.admit(listener, remote)
+        for member, present in zip(crew.members, crew.hear(messages.Present), strict=True):
+            member.device = present.device
+            if member.machine and present.fingerprint != model_fingerprint(checkpoint):
+                raise KodkodError(
+                    f"{member.name} has another model than {options.folder.name}, or another revision or bitrate of "
+                    "it. Copy the server's folder there, and give that to 'kodkod join'."
+                )
+        return host
+
+    def _connect(self, host: str) -> Group:
+        options, crew, size = self._options, self._crew, len(self._crew.members) + 1
+        places = [(member.machine or host, member.device) for member in crew.members]
+        backend, store = backend_for([(host, self._names[0]), *places]), open_store(host, size)
+        for member in crew.members:
+            terms = backend, store.port, options.kernels, options.tensor_parallel_timeout
+            member.channel.send(messages.Invite(member.rank, size, *terms))
+        share_cores(len(self._names))
+        with crew.timing(int, crew.loading_patience, UNCONNECTED):
+            self._group = Group(store, backend, 0, size, torch.device(self._names[0]), host)
+        return self._group
+
+    def _explain(self, error: BaseException) -> KodkodError:
+        if isinstance(error, KodkodError):
+            return error
+        if is_out_of_memory(error):
+            return OutOfMemory(f"{self._names[0]} ran out of memory. {ADVICE}")
+        if isinstance(error, Exception) and not self._crew.ended:
+            logger.error("Rank 0 failed", exc_info=error)
+        return KodkodError(f"Rank 0 ({self._names[0]}) stopped: {type(error).__name__}: {error}".removesuffix(": "))
+
+    def _failed(self, cause: KodkodError) -> None:
+        if self._on_failure is not None:
+            self._on_failure(cause)
+        if self._group is not None:
+            self._group.interrupt()

@@ -1,0 +1,59 @@
+"""What every rank does on its own device, rank 0 included."""
+
+from dataclasses import replace
+
+import torch
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices import device_names, own_budget
+from kodkod.engine.loader import Base, Progress, Site, load_segments
+from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.model import Model
+from kodkod.engine.models.stored import StoredModel
+from kodkod.engine.parallel.collectives import Group
+from kodkod.engine.parallel.messages import Assign, Room
+from kodkod.engine.placement import Context
+from kodkod.engine.planning.planner import Device
+from kodkod.engine.shares import Share
+from kodkod.engine.team import Team
+from kodkod.engine.types import CacheMode, LoadOptions, ModelInfo
+from kodkod.kernels.costs import Costs
+from kodkod.kernels.tiers import Kernels
+
+
+def device_of(name: str, room: Room) -> Device:
+    return Device(
+        name, room.budget, Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows), room.claim
+    )
+
+
+def share_cores(ranks: int) -> None:
+    """Between the ranks of one machine. More threads than cores would spin while a peer waits for its turn."""
+    torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
+
+
+class Seat:
+    def __init__(self, options: LoadOptions, index: int, group: Group) -> None:
+        """`index` is this rank's place among the devices of its machine."""
+        self._options, self._group = options, group
+        self._name = device_names(options)[index]
+        self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
+        costs = kernels.costs
+        self.room = Room(*own_budget(options, index), costs.packed, costs.fused, costs.direct_rows, kernels.trials)
+
+    def load(self, checkpoint: Checkpoint, rank: int, task: Assign, team: Team, progress: Progress | None) -> Base:
+        """Read this rank's share, wait for the others, and try the kernels together."""
+        mode, context = CacheMode(task.key_bits, task.value_bits), Context(task.max_seq_len, task.cache_size)
+        options = replace(
+            self._options, cache_mode=mode, chunk_size=task.chunk_size, max_batch_size=task.max_batch_size
+        )
+        architecture = read_architecture(checkpoint.config, str(options.folder))
+        stored = StoredModel(checkpoint, architecture, Share(rank, task.fractions))
+        site = Site(device_of(self._name, self.room), range(stored.parts), self.kernels)
+        (segment,) = load_segments(stored, [site], mode, context, progress, self._group)
+        segment = replace(segment, capturable=segment.capturable and self._group.capturable)
+        info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "")
+        base = Base(Model(info, (segment,), team), stored, options, (site,), context, task.trial_rows)
+        team.vote(None)
+        base.try_kernels(base.model)
+        return base

@@ -1,0 +1,40 @@
+"""The devices to plan for: those that are here, or cards that are only described."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kodkod.engine import devices
+from kodkod.engine.placement import GB, MB
+from kodkod.engine.planning.planner import Device
+from kodkod.engine.types import LoadOptions
+from kodkod.errors import KodkodError
+from kodkod.kernels.costs import Costs
+from kodkod.kernels.tiers import Kernels
+
+# Loading measures both, by asking for the free memory afterwards.
+_CONTEXT_BYTES = 640 * MB  # what the driver and a process's CUDA context take of an empty card
+_COLLECTIVE_BYTES = 256 * MB  # NCCL's kernels and buffers
+
+
+def find_devices(options: LoadOptions, gpus: Sequence[float]) -> list[tuple[Device, int]]:
+    """Each device with its whole size. `gpus` describes empty cards, in GB."""
+    sizes = {f"cuda:{index}": int(size * GB) for index, size in enumerate(gpus)}
+    count = len(gpus) or devices.gpu_count()
+    shared = options.tensor_parallel and len(devices.device_names(options, count)) > 1
+
+    def free(name: str) -> int:
+        measured = sizes[name] - _CONTEXT_BYTES - devices.CUDA_OVERHEAD if name in sizes else devices.free_bytes(name)
+        return max(measured - _COLLECTIVE_BYTES * (shared and name != "cpu"), 0)
+
+    budgets, found = devices.choose_budgets(options, count, free), []
+    if shared and len({name == "cpu" for name, _ in budgets}) > 1:
+        raise KodkodError("tensor_parallel cannot mix CPUs and GPUs. Name only one kind under devices.")
+    for (name, budget), claim in zip(budgets, devices.claims(options, budgets), strict=True):
+        described = Costs(fused=options.kernels != "reference")
+        costs = described if name in sizes else Kernels(torch.device(name), options.kernels).costs
+        size = budget
+        if name != "cpu" and sum(other == name for other, _ in budgets) == 1:
+            size = sizes.get(name) or torch.cuda.get_device_properties(name).total_memory
+        found.append((Device(name, budget, costs, claim), size))
+    return found

@@ -1,0 +1,33 @@
+"""A checkpoint to plan with: a folder's headers, a repository's, or those that a bitrate implies."""
+
+from pathlib import Path
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.folder import is_weights, read_json
+from kodkod.engine.synthetic import outline_at
+from kodkod.errors import KodkodError
+from kodkod.server.source import Repository
+
+_GIVE_BITS = "To plan from config.json alone, add --bpw, such as --bpw 4.0."
+
+
+def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
+    if isinstance(source, Repository):
+        return _remote(source, bits)
+    path = source if source.is_file() and source.suffix == ".json" else source / "config.json"
+    if bits is not None:
+        if not path.is_file():
+            raise KodkodError(f"There is no {path}. Give a model's folder or its config.json, or a Hugging Face id.")
+        return outline_at(str(source), read_json(path), bits)
+    if path == source or (path.is_file() and not any(is_weights(entry.name) for entry in source.glob("*"))):
+        raise KodkodError(f"{source} has no safetensors weights to take the sizes from. {_GIVE_BITS}")
+    return Checkpoint(source)
+
+
+def _remote(source: Repository, bits: float | None) -> Checkpoint:
+    from kodkod.engine import hub
+
+    name = f"{source.id}@{source.revision}" if source.revision else source.id
+    if bits is not None:
+        return outline_at(name, read_json(hub.fetch_config(source.id, source.revision)), bits)
+    return Checkpoint.of_headers(Path(name), *hub.fetch_headers(source.id, source.revision))

@@ -1,0 +1,1 @@
+from tests.engine.workers import processes, wait  # noqa: F401
