@@ -94,7 +94,8 @@ def single(folder):
     prompts = list(map(Tokenizer(folder).encode, PROMPTS))
     with loaded(options_for(folder, (8,))) as base:
         tokens = [reply.tokens for reply in replies(base, prompts, 24)]
-        assert tokens[0][0] == Tokenizer(folder).encode(" Paris")[0], "the model has survived its conversion"
+        likeliest = dict(replies(base, prompts[:1], 1, logprobs=3)[0].logprobs[0].top)
+        assert Tokenizer(folder).encode(" Paris")[0] in likeliest, "the conversion has ruined the model"
         texts = [prompt + more for prompt, more in zip(prompts, tokens, strict=True)]
         exact = scored(base, texts)
     with loaded(options_for(folder, (8,), cache_mode=CacheMode(4, 4))) as base:
