@@ -14,6 +14,7 @@ from kodkod.engine.formats import find_linear
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.model import Model
+from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import LoadOptions
@@ -44,10 +45,7 @@ class Source:
 
     @property
     def bits(self) -> float:
-        """Of the blocks' matrices as stored, scales included."""
-        weights = {matrix.name: matrix.size for block in self.architecture.blocks for matrix in block.matrices}
-        stored = sum(self.checkpoint.info(key).nbytes for key in self.checkpoint if key.rpartition(".")[0] in weights)
-        return 8 * stored / sum(weights.values())
+        return StoredModel(self.checkpoint, self.architecture).bits_per_weight
 
     def facts(self, tiers: list[str], tuning: Tuning) -> ModelFacts:
         formats, cache_mode = " + ".join(self.formats), str(self.options.cache_mode)

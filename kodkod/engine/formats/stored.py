@@ -1,5 +1,6 @@
 """What the formats have in common: a layer's tensors in a checkpoint, and a matrix that is ready to be loaded."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,13 @@ from kodkod.kernels.costs import Costs
 from kodkod.kernels.weights import Weights
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+_MATRIX_TENSORS = (
+    "weight",
+    *("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
+    *("trellis", "suh", "svh", "su", "sv", "mcg", "mul1"),
+    *("qweight", "qzeros", "scales", "g_idx"),
+)
 
 
 def round_up(size: int, unit: int) -> int:
@@ -37,6 +45,18 @@ class Layer:
     @property
     def cuts_inputs(self) -> bool:
         return self.part.inputs != range(self.in_features)
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        """Of the whole matrix in the files, without its bias."""
+        return sum(self.checkpoint.info(f"{self.name}.{part}").nbytes for part in _MATRIX_TENSORS if self.has(part))
+
+    @property
+    def stored_weights(self) -> int:
+        """What a bitrate divides by. EXL3's converter pads matrices, plain ones too, and counts the padding."""
+        if self.has("trellis"):
+            return 16 * 16 * math.prod(self.shape("trellis")[:2])
+        return math.prod(self.shape("weight")) if self.has("weight") else self.in_features * self.out_features
 
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.checkpoint

@@ -38,9 +38,9 @@ class StoredModel:
 
     @property
     def bits_per_weight(self) -> float:
-        """Of the blocks' matrices on a GPU, with their scales."""
-        weights = sum(len(linear.layer.part.inputs) * len(linear.layer.part.outputs) for linear in self._linears)
-        return 8 * sum(linear.nbytes(Costs()) for linear in self._linears) / weights
+        """Of the blocks' whole matrices as the files hold them, with scales and permutations."""
+        layers = [linear.layer for linear in self._linears]
+        return 8 * sum(layer.stored_bytes for layer in layers) / sum(layer.stored_weights for layer in layers)
 
     def footprints(self, costs: Costs, mode: CacheMode, rows: int, sequences: int) -> tuple[Footprint, ...]:
         """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences."""
