@@ -1,0 +1,70 @@
+"""Runs rows of tokens through the engine, and hands out the log-probabilities at every position."""
+
+import logging
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from kodkod.engine.loader import load_checkpoint
+from kodkod.engine.models.model import Model
+from kodkod.engine.runner import Runner
+from kodkod.engine.schedule.pages import DUMMY_PAGE, pages_for
+from kodkod.engine.schedule.plan import Plan, Span
+from kodkod.engine.types import MAX_SCORED_ROWS
+from kodkod.errors import KodkodError
+from kodkod.eval.subject import Subject
+
+logger = logging.getLogger(__name__)
+
+MEMORY_ADVICE = "Free some memory, lower --length, or choose other devices with --devices or --reference-devices."
+
+_PIECE = 16  # positions whose float64 temporaries fit in the room that a plan keeps for scoring a step
+
+
+def load(subject: Subject, length: int, progress: Callable[[int, int], None]) -> Model:
+    """With a cache for one row."""
+    options = replace(
+        subject.options,
+        max_seq_len=length,
+        cache_size=None,
+        chunk_size=MAX_SCORED_ROWS,
+        max_batch_size=1,
+        tensor_parallel=False,
+    )
+    try:
+        model = load_checkpoint(subject.checkpoint, options, progress)
+    except KodkodError as error:
+        if not str(error).startswith("Not enough memory"):
+            raise
+        # The loader's advice names settings of the server.
+        raise KodkodError(f"{subject.folder}: {str(error).split('. ')[0]}. {MEMORY_ADVICE}") from error
+    logger.info("Loaded %s: %s", subject.folder, model.info.summary)
+    return model
+
+
+def log_probabilities(subject: Subject, model: Model, rows: Sequence[list[int]]) -> Iterator[tuple[int, int, Tensor]]:
+    """In order: a row's index, a position in it, and float64 [n, vocab_size] for the n positions from there.
+
+    A prefill stores its keys and values before it attends, so even a row's first token sees the cache's rounding.
+    """
+    runner = Runner(model, 1, MAX_SCORED_ROWS, graphs=False)
+    pages = array("i", range(DUMMY_PAGE + 1, DUMMY_PAGE + 1 + pages_for(model.info.max_seq_len)))
+    for index, row in enumerate(rows):
+        for start in range(0, len(row), MAX_SCORED_ROWS):
+            end = min(start + MAX_SCORED_ROWS, len(row))
+            span = Span(0, index, start, end, row[start:end], None, pages, scored=range(start, end), samples=False)
+            logits = runner.forward(Plan([span], decodes=0))
+            for offset in range(0, end - start, _PIECE):
+                piece = logits[offset : offset + _PIECE]
+                if not bool((finite := piece.isfinite().all(-1)).all()):
+                    raise _not_finite(subject, index, start + offset + int(finite.int().argmin()))
+                yield index, start + offset, piece.double().log_softmax(-1)
+
+
+def _not_finite(subject: Subject, row: int, position: int) -> KodkodError:
+    return KodkodError(
+        f"{subject.folder} gives NaN or infinite logits at token {position + 1} of row {row + 1}. Its weights are "
+        "damaged or overflow FP16: try --devices cpu, and if that fails too, download or convert the model again."
+    )
