@@ -21,7 +21,7 @@ from benchmarks.ahead_of_time import TARGETS, Launch, recording
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic import synthetic_checkpoint
 from kodkod.kernels.launch import Target
-from kodkod.kernels.paged import AttentionSpec
+from kodkod.kernels.paged import AttentionSpec, KeyFit
 from kodkod.kernels.selfcheck import crowded_step
 from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
@@ -35,10 +35,11 @@ class Case:
     make: MakeMatrix
     rows: int = 1
     cache_bits: int | None = None  # if given, the case is attention
+    key_bias: bool = False  # and so large that every rotary pair needs a centre
 
     def layer(self) -> LayerWeights:
         bits = self.cache_bits or 4
-        spec = AttentionSpec(32, 8, 128, 128**-0.5, None, bits, bits, 64)
+        spec = AttentionSpec(32, 8, 128, 128**-0.5, None, bits, bits, 64, self.key_bias)
         return LayerWeights.random(self.make, spec, _HIDDEN, _INNER)
 
 
@@ -58,6 +59,7 @@ CASES = {
     "exl3-mul1-k2.5-rows1": Case(partial(trellis, "mul1", 2.5)),
     "exl3-mcg-k4-rows1": Case(partial(trellis, "mcg", 4)),
     "attention-q4": Case(partial(trellis, "mul1", 4), cache_bits=4),
+    "attention-q4-key-bias": Case(partial(trellis, "mul1", 4), cache_bits=4, key_bias=True),
     "attention-q8": Case(partial(trellis, "mul1", 4), cache_bits=8),
     "attention-fp16": Case(partial(trellis, "mul1", 4), cache_bits=16),
 }
@@ -76,6 +78,8 @@ def _record(case: Case, target: Target) -> tuple[Launch, dict[int, float]]:
     weights, cpu = case.layer(), torch.device("cpu")
     with pretending(target), recording() as launches:
         layer = Layer(weights, triton_backend("tuned", target), 2, cpu)
+        if case.key_bias:
+            layer.cache.fit = KeyFit.neutral(weights.spec, cpu, max(weights.spec.term_counts))
         layer(torch.zeros(case.rows, _HIDDEN), crowded_step(case.rows, 0, 64, cpu))
     if case.cache_bits:
         return next(launch for launch in launches if launch.name == "tuned_decode"), {}
@@ -95,7 +99,9 @@ def _weights(loop: list[str], launch: Launch) -> float:
     """What a thread takes in one pass, from the size of the A operands. A loop that the assembler unrolled counts
     right, and one without tensor cores counts nothing."""
     entries = {"HMMA.16816": 8, "HMMA.1688": 4, "IMMA.16832": 16, "IMMA.8816": 4}
-    total = sum(entries[".".join(opcode.split(".")[:2])] for opcode in loop if _is_matrix(opcode))
+    total: float = sum(entries[".".join(opcode.split(".")[:2])] for opcode in loop if _is_matrix(opcode))
+    if launch.name == "tuned_decode" and (layout := launch.args[-2]).bits[0] < 16:
+        total *= layout.head_dim / (layout.head_dim + layout.terms)  # the waves are operands, but not cached values
     entries_per_weight = (1, 2, 4)[launch.options.get("FORM", 0)]
     return total / entries_per_weight / launch.options.get("TILES", 1)
 

@@ -23,7 +23,8 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 @contextlib.contextmanager
 def pretending(target: Target) -> Iterator[None]:
-    """The CPU passes for this card. As no kernel will run, weights are not repacked and every logit is zero."""
+    """The CPU passes for this card. As no kernel will run, weights are not repacked, keys are not fitted and
+    every logit is zero."""
     head = Head.__call__
 
     def no_runs(words: torch.Tensor, bits: int) -> torch.Tensor:
@@ -34,6 +35,7 @@ def pretending(target: Target) -> Iterator[None]:
         mock.patch("kodkod.kernels.launch.Target.of", return_value=target),
         mock.patch("kodkod.kernels.tuned.grouped._pack_runs", no_runs),
         mock.patch("kodkod.kernels.tuned.trellis._repack", return_value=0),
+        mock.patch("kodkod.engine.loader.Base.fit_cache"),
         mock.patch.object(Head, "__call__", lambda *arguments: head(*arguments).zero_()),
     ):
         yield

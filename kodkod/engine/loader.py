@@ -10,6 +10,7 @@ import torch
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import claims, find_budgets
+from kodkod.engine.key_fit import measure_fits
 from kodkod.engine.layers.exchange import Peers
 from kodkod.engine.layers.rotary import rotary_tables
 from kodkod.engine.lora.stack import Stack
@@ -18,8 +19,9 @@ from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import Context, Placement, size_text, usage
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.planner import Device, Planner, host_of, step_rows
+from kodkod.engine.sample_text import sample_tokens
 from kodkod.engine.shortage import explaining_memory
-from kodkod.engine.types import Adapter, CacheMode, LoadOptions, ModelInfo
+from kodkod.engine.types import PAGE_SIZE, Adapter, CacheMode, LoadOptions, ModelInfo
 from kodkod.engine.warmup import warm_up
 from kodkod.errors import KodkodError
 from kodkod.kernels.paged import Rotary
@@ -30,6 +32,8 @@ from kodkod.kernels.tuning import Tuning
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[int, int], None]
+
+_ONE_PAGE = Context(PAGE_SIZE, PAGE_SIZE)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,20 @@ class Base:
         """Try the kernels of an `adapted` model, which overwrites the cache."""
         if model is not self.model:
             self.try_kernels(model, "the adapters were")
+
+    def fit_cache(self, sample: Sequence[int], peers: Peers | None = None) -> None:
+        """Fit quantized keys to the model without adapters, before anything is cached or captured."""
+        if self.options.cache_mode.key_bits == 16:
+            return
+        segments = readers = self.model.segments
+        with self.model.team.in_step(), self.explaining_memory("the model was"):
+            if any(site.kernels.interpreted for site in self.sites):  # which would take minutes over the sample
+                sites = [replace(site, kernels=Kernels(site.kernels.device, "reference")) for site in self.sites]
+                readers = load_segments(self.stored, sites, self.options.cache_mode, _ONE_PAGE, None, peers)
+            fits = iter(measure_fits(readers, self.stored.architecture.rope, sample))
+            for segment in segments:
+                for block in segment.blocks:
+                    block.attention.cache.fit = next(fits).to(segment.device)
 
     def try_kernels(self, model: Model, subject: str = "the model was") -> None:
         if self.trial_rows:
@@ -141,12 +159,13 @@ def load_base(
     planner = Planner(checkpoint, options, devices)
     placement = require_fit(planner)
 
-    context = placement.context
+    context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
     sites = tuple(site for site in map(Site, devices, placement.spans, kernels) if site.span)
     segments = load_segments(planner.whole, sites, options.cache_mode, context, progress)
     rows = trial_rows([site.kernels.tuning.direct_rows for site in sites if site.kernels.trials], options, context)
     model = Model(describe(planner, placement, [""] * len(devices)), segments)
     base = Base(model, planner.whole, options, sites, context, rows)
+    base.fit_cache(sample)
     base.try_kernels(model)
     tiers = [each.describe() for each in kernels]  # the trials may have changed them
     return replace(base, model=replace(model, info=describe(planner, placement, tiers)))
@@ -176,6 +195,11 @@ def load_segments(
                 tables[device] = rotary_tables(stored.architecture.rope, context.positions, device)
             segments.append(stored.load(site.span, site.kernels, mode, context.pages, tables[device], tick, peers))
     return tuple(segments)
+
+
+def sample_for(stored: StoredModel, checkpoint: Checkpoint, mode: CacheMode) -> list[int]:
+    """What `Base.fit_cache` takes."""
+    return sample_tokens(checkpoint.folder, stored.architecture.vocab_size) if mode.key_bits < 16 else []
 
 
 def trial_rows(direct_rows: Iterable[int], options: LoadOptions, context: Context) -> tuple[int, ...]:

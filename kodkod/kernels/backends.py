@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.paged import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, Separate
 from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
@@ -20,7 +20,7 @@ from kodkod.kernels.weights import Linear, Weights
 class Backend:
     name: str
     projection: Callable[[Sequence[Weights]], Projection]  # of matrices of one family
-    attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Attend]
+    attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Cache]
     # The junctions, which `Kernels` describes.
     add_norm: Callable[[Residual, Product | None, RmsNorm, Projection], tuple[Residual, Product]]
     swiglu: Callable[[Product, Projection], Product]

@@ -1,12 +1,30 @@
 """What paged attention is told: the shape of a layer, its position encoding, and where a step's tokens live."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 GROUP = 32
 """Cached values that share a Hadamard rotation and a scale."""
+
+SLAB = 32
+"""Tokens that the Triton tiers store, and attend to, together."""
+
+FEW_TERMS = 8
+"""The terms of a `KeyFit` that centres the first token and only some rotary pairs."""
+
+WAVE_GAIN = 64.0
+"""Multiplies `Rotary.waves` and divides their coefficients, so that a large query times a large centre fits FP16."""
+
+
+def all_terms(head_dim: int) -> int:
+    """The terms of a `KeyFit` that centres every pair. A tensor-core product takes four at a time."""
+    return max(FEW_TERMS, (head_dim // 2 + 4) // 4 * 4)
 
 
 @dataclass(frozen=True)
@@ -19,6 +37,7 @@ class AttentionSpec:
     key_bits: int  # 2 to 8, or 16 for FP16
     value_bits: int
     page_size: int
+    key_bias: bool = False
 
     @property
     def stored_dim(self) -> int:
@@ -31,6 +50,17 @@ class AttentionSpec:
         group_bytes = sum(4 * bits + (2 if bits < 16 else 0) for bits in (self.key_bits, self.value_bits))
         return self.page_size * self.kv_heads * self.stored_dim // GROUP * group_bytes
 
+    @property
+    def term_counts(self) -> tuple[int, ...]:
+        """What its `KeyFit` may have, fewest first. Each count is a variant of the kernels."""
+        if self.key_bits == 16:
+            return ()
+        return tuple(sorted({FEW_TERMS, all_terms(self.head_dim) if self.key_bias else FEW_TERMS}))
+
+    @property
+    def fit_bytes(self) -> int:
+        return max((4 * self.kv_heads * (5 * self.head_dim // 2 + terms) for terms in self.term_counts), default=0)
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -38,6 +68,42 @@ class Rotary:
 
     cos: Tensor
     sin: Tensor
+
+    @cached_property
+    def waves(self) -> Tensor:
+        """How a key's centre moves with its position: float16 [slabs, all_terms, SLAB, 2].
+
+        Row 0 is zero but for the cosine at position 0. Row 1 + p has pair p's cosine less its value at position 0, and
+        its sine. A softmax does not see that constant, and slow pairs round far better without it.
+        """
+        positions, pairs = self.cos.shape
+        waves = self.cos.new_zeros((-(-positions // SLAB) * SLAB, all_terms(2 * pairs), 2), dtype=torch.float16)
+        waves[:1, 0, 0] = self.cos[:1, 0] * WAVE_GAIN
+        waves[:positions, 1 : 1 + pairs, 0] = (self.cos - self.cos[:1]).mul_(WAVE_GAIN)
+        waves[:positions, 1 : 1 + pairs, 1] = self.sin * WAVE_GAIN
+        return torch.unflatten(waves, 0, (-1, SLAB)).transpose(1, 2).contiguous()
+
+
+class KeyFit(NamedTuple):
+    """Quantized keys are stored as (key - centre) / scale, taken before they are turned to their position.
+
+    Attention gives both back in full, so any fit is right at any position, and a good one leaves less to round. Each
+    rotary pair with a centre adds a *term* to the scores, as does the first token, which has a centre of its own.
+    """
+
+    centre: Tensor  # float32 [kv_heads, head_dim], zero in pairs that have no term
+    first: Tensor  # float32 [kv_heads, head_dim]: the centre at position 0
+    scale: Tensor  # float32 [kv_heads, head_dim / 2], for both dimensions of a pair
+    terms: Tensor  # int32 [kv_heads, count]: distinct rows of `Rotary.waves`. Above FEW_TERMS, all of them in order
+
+    @classmethod
+    def neutral(cls, spec: AttentionSpec, device: torch.device, count: int = FEW_TERMS) -> "KeyFit":
+        centre, first = (torch.zeros(spec.kv_heads, spec.head_dim, device=device) for _ in range(2))
+        terms = torch.arange(count, dtype=torch.int32, device=device).repeat(spec.kv_heads, 1)
+        return cls(centre, first, torch.ones(spec.kv_heads, spec.head_dim // 2, device=device), terms)
+
+    def to(self, device: torch.device) -> "KeyFit":
+        return KeyFit(*(x.to(device).contiguous() for x in self))
 
 
 @dataclass(frozen=True)
@@ -76,3 +142,14 @@ class PagedStep:
 Attend = Callable[[Tensor, Tensor, Tensor, PagedStep], Tensor]
 """One layer's attention and its cache. Takes q [T, heads * head_dim] and k and v [T, kv_heads * head_dim] as projected,
 applies head norms and positions, appends to the cache, and returns q's shape."""
+
+
+class Cache(ABC):
+    """A tier's `Attend`. Replacing `fit` spoils the tokens that it holds, and any graph that has captured it."""
+
+    def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
+        self.spec, self.norms = spec, norms
+        self.fit = KeyFit.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
+
+    @abstractmethod
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor: ...

@@ -9,7 +9,7 @@ from kodkod.kernels.backends import Backend, reference_backend
 from kodkod.kernels.paged import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.linear import DequantizingLinear
-from kodkod.kernels.synthetic import Layer, LayerWeights
+from kodkod.kernels.synthetic import Layer, LayerWeights, random_fit
 from kodkod.kernels.weights import Weights
 
 _ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic is well inside this.
@@ -78,6 +78,12 @@ def check_layer(
 
 
 def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device) -> None:
+    """With each size of key fit that the layer may get."""
+    for terms in spec.term_counts or (0,):
+        _check_steps(backend, spec, normed, terms, device)
+
+
+def _check_steps(backend: Backend, spec: AttentionSpec, normed: bool, terms: int, device: torch.device) -> None:
     """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
     are computed on the CPU, so the library's attention on the card is tried as well."""
     generator = torch.Generator().manual_seed(0)
@@ -86,6 +92,7 @@ def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device:
     pages = -(-137 // spec.page_size)
     tables = torch.arange(2 * pages, 0, -1, dtype=torch.int32).view(pages, 2).T.contiguous()
     angles = _random(generator, 137, spec.head_dim // 2).float() * 3
+    angles[0] = 0
     weights = [1 + _random(generator, heads, spec.head_dim).float() / 4 for heads in (spec.heads, spec.kv_heads)]
 
     def state(on: torch.device) -> tuple[AttentionSpec, int, Rotary, HeadNorms | None]:
@@ -94,6 +101,9 @@ def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device:
 
     cpu = torch.device("cpu")
     reference, candidate = ReferenceAttention(*state(cpu)), backend.attention(*state(device))
+    if terms:
+        reference.fit = random_fit(spec, terms, generator)
+        candidate.fit = reference.fit.to(device)
     for spans, decodes in steps:
         tokens = sum(span.count for span in spans)
         q, k, v = (_random(generator, tokens, n * spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))

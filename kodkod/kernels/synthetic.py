@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.backends import Backend
-from kodkod.kernels.paged import AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.paged import AttentionSpec, HeadNorms, KeyFit, PagedStep, Rotary
 from kodkod.kernels.projection import Product, Residual, RmsNorm
 from kodkod.kernels.weights import HADAMARD_BLOCK, Codebook, GroupedWeights, Section, TrellisWeights, Weights
 
@@ -58,6 +58,19 @@ def trellis(codebook: Codebook, rate: float, in_features: int, out_features: int
 def moved(weights: Weights, device: torch.device) -> Weights:
     tensors = {name: value.to(device) for name, value in vars(weights).items() if isinstance(value, Tensor)}
     return dataclasses.replace(weights, **tensors)  # type: ignore[arg-type]
+
+
+def random_fit(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyFit:
+    """With `count` terms, for keys of about unit size. It is mild, so that their codes are hardly coarser for it."""
+    half, fit = spec.head_dim // 2, KeyFit.neutral(spec, torch.device("cpu"), count)
+    for head in range(spec.kv_heads):
+        pairs = torch.randperm(half, generator=generator)[: count - 1]
+        if count <= half:
+            fit.terms[head, 1:] = 1 + pairs
+        fit.centre.view(-1, 2, half)[head, :, pairs] = torch.randn(2, len(pairs), generator=generator) / 2
+    fit.first.normal_(0, 0.5, generator=generator)
+    fit.scale.uniform_(0.75, 1.25, generator=generator)
+    return fit
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ On a GPU, an operation gets the best tier that passes a trial. Projections and c
 Junctions, the operations between two projections, are tried on their first inputs, which the loader provides.
 """
 
+import copy
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +16,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import Backend, reference_backend
 from kodkod.kernels.costs import Costs
-from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.paged import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.reference.linear import dense_linear
 from kodkod.kernels.toolchain import root_cause, triton_obstacle
@@ -49,6 +50,10 @@ class Kernels:
         return self.dtype == torch.float16
 
     @property
+    def interpreted(self) -> bool:
+        return self.keeps_packed and self.device.type != "cuda"
+
+    @property
     def costs(self) -> Costs:
         fused = self._backends[0].name != "reference"
         return Costs(self.device.type == "cuda", self.keeps_packed, fused, self.tuning.direct_rows)
@@ -60,6 +65,12 @@ class Kernels:
         if self.device.type != "cuda":
             return not self.keeps_packed
         return all(backend.name != "reference" for backend in self._in_use(self._chosen))
+
+    def unfused(self) -> "Kernels":
+        """For the same device and projections, with the reference's junctions."""
+        other = copy.copy(self)
+        other.trials, other._backends = False, [reference_backend(self.dtype)]
+        return other
 
     def describe(self) -> str:
         return " and ".join(backend.name for backend in self._in_use(self._chosen | self._junctions))
@@ -88,7 +99,7 @@ class Kernels:
     def linear(self, weights: Weights) -> Linear:
         return OnlyMatrix(self.projection([weights]))
 
-    def attention(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> Attend:
+    def attention(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> Cache:
         """Allocates one layer's cache."""
 
         def trial(backend: Backend) -> None:

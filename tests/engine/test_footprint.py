@@ -85,7 +85,7 @@ def test_each_rank_holds_what_is_planned_for_it_which_is_its_share(tmp_path, for
     costs = ranks.bases[0].sites[0].kernels.costs
     placement = Planner(Checkpoint(folder), options, [Device("", GB, costs, size) for size in split]).place(CONTEXT)
     held = [held_bytes(model.segments) for model in ranks.models]
-    rotary = 128 * 128 * 4
+    rotary = 128 * (128 + 68 * (tier == "tuned")) * 4
     assert held == pytest.approx([used.weights + used.cache + rotary for used in placement.usages], rel=0.03)
     assert [size / sum(held) for size in held] == pytest.approx([size / sum(split) for size in split], abs=0.02)
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.loader import Base, Site, load_segments
+from kodkod.engine.loader import Base, Site, load_segments, sample_for
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.model import Model
 from kodkod.engine.models.stored import StoredModel
@@ -66,21 +66,26 @@ class Ranks:
             segments = load_segments(stored, [site], options.cache_mode, context, None, peers)
             info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "")
             self.bases.append(Base(Model(info, segments), stored, options, (site,), context, ()))
+        sample = sample_for(stored, checkpoint, options.cache_mode)
+        self._each(lambda rank: self.bases[rank].fit_cache(sample, self.peers[rank]))
+        table[:] = [None] * len(split)  # or its tensors would count as held by the ranks
         self.models = [base.ready() for base in self.bases]
 
     def run(self, work):
         """Rank 0's result of `work(model)`."""
+        return self._each(lambda rank: work(self.models[rank]))
 
-        def in_turn(model):
+    def _each(self, work):
+        def in_turn(rank):
             with self._turn, torch.inference_mode():
                 try:
-                    return work(model)
+                    return work(rank)
                 except BaseException:
                     self._barrier.abort()
                     raise
 
-        with ThreadPoolExecutor(len(self.models)) as pool:
-            futures = [pool.submit(in_turn, model) for model in self.models]
+        with ThreadPoolExecutor(len(self.peers)) as pool:
+            futures = [pool.submit(in_turn, rank) for rank in range(len(self.peers))]
         for future in sorted(futures, key=lambda f: isinstance(f.exception(), threading.BrokenBarrierError)):
             future.result()
         return futures[0].result()

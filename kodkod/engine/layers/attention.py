@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats import load_projection
@@ -13,7 +15,7 @@ from kodkod.engine.placement import MB, Footprint
 from kodkod.engine.shares import Divider
 from kodkod.engine.types import PAGE_SIZE, CacheMode
 from kodkod.kernels.costs import Costs
-from kodkod.kernels.paged import Attend, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.paged import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import Identity, Product, Projection
 from kodkod.kernels.tiers import Kernels
 
@@ -22,13 +24,30 @@ _SPLIT_SUMS = 24 * MB  # of a decode step, which cuts its contexts into enough p
 
 
 @dataclass(frozen=True)
+class HeadShare:
+    """A rank's KV heads. Another rank may hold some of them too, for other queries."""
+
+    peers: Peers
+    own: range
+    total: int
+
+    def add_up(self, x: Tensor) -> Tensor:
+        """The sum of each row of x [own heads, width] over the ranks that hold its head."""
+        whole, rows = x.new_zeros(self.total, x.shape[1]), slice(self.own.start, self.own.stop)
+        whole[rows] = x
+        self.peers.add_up(whole)
+        return whole[rows]
+
+
+@dataclass(frozen=True)
 class Attention:
     kernels: Kernels
     entry: Projection  # query, key and value
-    cache: Attend
+    cache: Cache
     output: Projection
     join: Join = alone
     join_heads: Join | None = None  # for an output matrix that needs every rank's heads
+    share: HeadShare | None = None
     _unprojected: Projection = field(default_factory=Identity)
 
     def __call__(self, entry: Product, step: PagedStep) -> Product:
@@ -48,6 +67,7 @@ class StoredAttention:
         heads, kv_heads = range(spec.heads), range(spec.kv_heads)
         if divider.ranks > 1:
             heads, kv_heads = self._share(spec, divider)
+        self._kv_heads = kv_heads, spec.kv_heads
         self._norms = []
         if spec.head_norms:
             query, key = spec.head_norms
@@ -64,12 +84,14 @@ class StoredAttention:
             key_bits=16,
             value_bits=16,
             page_size=PAGE_SIZE,
+            key_bias=f"{spec.key.name}.bias" in checkpoint,
         )
 
     def footprint(self, costs: Costs, mode: CacheMode, rows: int, sequences: int) -> Footprint:
         paged, projections = self._in(mode), (self.linears[:3], self.linears[3:])
         # Queries, keys and values as projected and as rotated; the output by sequence and joined.
         values = paged.stored_dim * (paged.heads + paged.kv_heads) * (4 if costs.fused else 14)
+        values += 2 * paged.heads * max(paged.term_counts, default=0)  # the queries' coefficients
         row = (values + sum(map(gather_values, self._gathers))) * costs.item
         # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
         unpacked = 2 * costs.item if costs.fused else 6 * costs.item
@@ -81,6 +103,7 @@ class StoredAttention:
             scratch=rows * row + max(formats.product_scratch(linears, costs, rows) for linears in projections),
             scratch_per_position=paged.kv_heads * paged.stored_dim * unpacked + _MASK_BYTES * masked,
             loading=max(formats.loading_scratch(linears, costs) for linears in projections),
+            buffers=paged.fit_bytes,
             graph_scratch=sequences * row + products + _SPLIT_SUMS,
         )
 
@@ -91,10 +114,13 @@ class StoredAttention:
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
         entry, output = load_projection(self.linears[:3], kernels), load_projection(self.linears[3:], kernels)
         cache = kernels.attention(self._in(mode), pages, rotary, norms)
-        if peers is None or not self._gathers:
-            return Attention(kernels, entry, cache, output, alone if peers is None else Added(peers))
+        if peers is None:
+            return Attention(kernels, entry, cache, output)
+        share = HeadShare(peers, *self._kv_heads)
+        if not self._gathers:
+            return Attention(kernels, entry, cache, output, Added(peers), share=share)
         inputs, outputs = self._gathers
-        return Attention(kernels, entry, cache, output, Gathered(peers, outputs), Gathered(peers, inputs))
+        return Attention(kernels, entry, cache, output, Gathered(peers, outputs), Gathered(peers, inputs), share)
 
     def _in(self, mode: CacheMode) -> AttentionSpec:
         return replace(self._paged, key_bits=mode.key_bits, value_bits=mode.value_bits)

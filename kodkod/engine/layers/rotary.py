@@ -3,7 +3,7 @@
 import torch
 
 from kodkod.engine.layers.specs import RopeSpec
-from kodkod.kernels.paged import Rotary
+from kodkod.kernels.paged import Rotary, all_terms
 
 
 def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotary:
@@ -14,5 +14,7 @@ def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotar
     return Rotary(cos, sin)
 
 
-def rotary_position_bytes(spec: RopeSpec) -> int:
-    return 2 * 4 * len(spec.frequencies)
+def rotary_position_bytes(spec: RopeSpec, *, waves: bool) -> int:
+    """`waves`: with `Rotary.waves`, which the Triton tiers read for quantized keys."""
+    pairs = len(spec.frequencies)
+    return 2 * 4 * pairs + 2 * 2 * all_terms(2 * pairs) * waves

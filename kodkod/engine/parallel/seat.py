@@ -6,7 +6,7 @@ import torch
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import device_names, own_budget
-from kodkod.engine.loader import Base, Progress, Site, load_segments
+from kodkod.engine.loader import Base, Progress, Site, load_segments, sample_for
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.model import Model
 from kodkod.engine.models.stored import StoredModel
@@ -14,6 +14,7 @@ from kodkod.engine.parallel.collectives import Group
 from kodkod.engine.parallel.messages import Assign, Room
 from kodkod.engine.placement import Context
 from kodkod.engine.planning.planner import Device
+from kodkod.engine.sample_text import SAMPLE_TOKENS
 from kodkod.engine.shares import Share
 from kodkod.engine.team import Team
 from kodkod.engine.types import CacheMode, LoadOptions, ModelInfo
@@ -50,10 +51,12 @@ class Seat:
         architecture = read_architecture(checkpoint.config, str(options.folder))
         stored = StoredModel(checkpoint, architecture, Share(rank, task.fractions))
         site = Site(device_of(self._name, self.room), range(stored.parts), self.kernels)
+        sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
         (segment,) = load_segments(stored, [site], mode, context, progress, self._group)
         segment = replace(segment, capturable=segment.capturable and self._group.capturable)
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "")
         base = Base(Model(info, (segment,), team), stored, options, (site,), context, task.trial_rows)
         team.vote(None)
+        base.fit_cache(sample, self._group)
         base.try_kernels(base.model)
         return base

@@ -44,7 +44,9 @@ def host_of(device: Device, stored: StoredModel, stack: Stack, options: LoadOpti
     seats = min(options.max_batch_size, options.chunk_size)
     parts = stack.added_to(stored.footprints(device.costs, options.cache_mode, rows, seats), device.costs, rows, seats)
     inputs = 4 * Layout(seats, options.chunk_size, 0).size
-    return Host(device.name, device.budget, parts, rotary_position_bytes(stored.architecture.rope), inputs, seats)
+    waves = device.costs.fused and options.cache_mode.key_bits < 16
+    rotary = rotary_position_bytes(stored.architecture.rope, waves=waves)
+    return Host(device.name, device.budget, parts, rotary, inputs, seats)
 
 
 class Planner:

@@ -26,9 +26,30 @@ def divide_context(length, window, splits):
     return visible, first, end, (end - first + splits - 1) // splits
 
 
+@triton.jit
+def _load_terms(centres, head, real, kv_head, L: tl.constexpr):
+    """The coefficients [heads, 2 * term_block], and their waves in the first slab [2 * term_block, 32]."""
+    across, down = tl.arange(0, 2 * L.term_block)[None, :], tl.arange(0, 2 * L.term_block)[:, None]
+    entries = centres.coefficients + head * (2 * L.terms) + across
+    row = tl.load(centres.terms + kv_head * L.terms + down // 2, down < 2 * L.terms, other=0)
+    waves = centres.waves + 2 * (32 * row + tl.arange(0, 32)[None, :]) + down % 2
+    return tl.load(entries, real & (across < 2 * L.terms), other=0.0), waves
+
+
 @triton.jit(do_not_specialize=["tables", "lengths", "table_stride", "window"])
 def portable_decode(
-    cache, q, tables, lengths, partial, stats, table_stride, window, scale, L: tl.constexpr, HEADS: tl.constexpr
+    cache,
+    q,
+    tables,
+    lengths,
+    partial,
+    stats,
+    table_stride,
+    window,
+    scale,
+    centres,
+    L: tl.constexpr,
+    HEADS: tl.constexpr,
 ):
     """Grid: KV heads times blocks of HEADS queries, splits, sequences."""
     kv_head, split, sequence = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
@@ -41,6 +62,8 @@ def portable_decode(
         dim = tl.arange(0, L.dim_block)[None, :]
         real = (query < L.queries) & (dim < 32 * L.groups)
         queries = tl.load(q + head * (32 * L.groups) + dim, real, other=0.0)
+        if L.bits[KEYS] < 16:
+            coefficients, waves = _load_terms(centres[0], head, query < L.queries, kv_head, L)
         largest = tl.full((HEADS, 1), -1e30, tl.float32)
         total = tl.zeros((HEADS, 1), tl.float32)
         sums = tl.zeros_like(queries).to(tl.float32)
@@ -48,8 +71,10 @@ def portable_decode(
             page = tl.load(tables + sequence * table_stride + index // L.page_slabs)
             slab = cache + slab_index(page, index, kv_head, L) * L.size
             token = 32 * index + tl.arange(0, 32)[None, :]
-            scores = tl.dot(queries, tl.trans(read_slab(slab, KEYS, L))) * scale
-            scores = tl.where((token >= visible) & (token < length), scores, -1e30)
+            scores = tl.dot(queries, tl.trans(read_slab(slab, KEYS, L)))
+            if L.bits[KEYS] < 16:
+                scores = tl.dot(coefficients, tl.load(waves + index * (2 * 32 * L.wave_rows)), scores)
+            scores = tl.where((token >= visible) & (token < length), scores * scale, -1e30)
             new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
             decay, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
             total = total * decay + tl.sum(weights, 1, keep_dims=True)

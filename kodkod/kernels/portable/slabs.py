@@ -17,11 +17,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kodkod.kernels.paged import GROUP, AttentionSpec
+from kodkod.kernels.paged import GROUP, SLAB, AttentionSpec, all_terms
 from kodkod.kernels.portable.blocks import hadamard, to_half
+from kodkod.kernels.portable.centres import fitted, scale_of, slab_centres, store_coefficients, turned
 from kodkod.kernels.portable.ports import finish
 
-SLAB = 32
 KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
 
 
@@ -33,6 +33,9 @@ class Layout(NamedTuple):
     head_dim: int
     groups: int
     dim_block: int  # 32 * groups, rounded up to a power of two
+    terms: int  # of the key fit
+    term_block: int  # rounded up likewise
+    wave_rows: int
     page_slabs: int
     bits: tuple[int, int]
     planes: tuple[int, int]
@@ -40,7 +43,7 @@ class Layout(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, spec: AttentionSpec) -> "Layout":
+    def of(cls, spec: AttentionSpec, terms: int) -> "Layout":
         groups, queries = spec.stored_dim // GROUP, spec.heads // spec.kv_heads
         plane, scales = 2 * groups * SLAB, groups * SLAB
         codes = (spec.key_bits + spec.value_bits) * plane
@@ -51,6 +54,9 @@ class Layout(NamedTuple):
             head_dim=spec.head_dim,
             groups=groups,
             dim_block=triton.next_power_of_2(spec.stored_dim),
+            terms=terms,
+            term_block=triton.next_power_of_2(terms),
+            wave_rows=all_terms(spec.head_dim),
             page_slabs=spec.page_size // SLAB,
             bits=(spec.key_bits, spec.value_bits),
             planes=(0, spec.key_bits * plane),
@@ -152,16 +158,19 @@ def _load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
 
 
 @triton.jit
-def _positioned(x, norm, eps, head, cos, sin, L: tl.constexpr):
-    """Normalises a head if there is a norm, and turns it by the angles at cos and sin [T, 1]."""
-    HALF: tl.constexpr = L.head_dim // 2
-    dim = tl.arange(0, L.dim_block)[None, :]
+def _normed(x, norm, eps, head, L: tl.constexpr):
     if norm is not None:
+        dim = tl.arange(0, L.dim_block)[None, :]
         weight = tl.load(norm + head * L.head_dim + dim, dim < L.head_dim, other=0.0)
         x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / L.head_dim + eps) * weight
-    partner = tl.where(dim < L.head_dim, (dim + HALF) % L.head_dim, dim)
-    other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
-    return x * tl.load(cos + dim % HALF) + tl.where(dim < HALF, -other, other) * tl.load(sin + dim % HALF)
+    return x
+
+
+@triton.jit
+def _positioned(x, position, cos, sin, L: tl.constexpr):
+    HALF: tl.constexpr = L.head_dim // 2
+    angle = position * HALF + tl.arange(0, L.dim_block)[None, :] % HALF
+    return turned(x, tl.load(cos + angle), tl.load(sin + angle), L)
 
 
 @triton.jit
@@ -172,40 +181,60 @@ def _write_head(cache, slot, kv_head, x, PART: tl.constexpr, L: tl.constexpr):
 
 @triton.jit(do_not_specialize=["positions", "slots", "splits", "rows"])
 def append_tokens(
-    cache, qkv, q_out, positions, slots, splits, rows, cos, sin, q_norm, k_norm, eps, L: tl.constexpr, T: tl.constexpr
+    cache,
+    qkv,
+    q_out,
+    positions,
+    slots,
+    splits,
+    rows,
+    cos,
+    sin,
+    q_norm,
+    k_norm,
+    eps,
+    centres,
+    L: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Finishes the product `qkv`, positions q and k, and stores k and v. q_out: float16 [rows, heads, 32 * groups],
-    rotated if the keys are. Spare tokens of a block repeat the last one. Grid: blocks of T tokens; the heads of q, k
-    and v."""
+    scaled and rotated to match quantized keys. Spare tokens of a block repeat the last one. Grid: blocks of T tokens;
+    the heads of q, k and v."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     row = tl.minimum(tl.program_id(0) * T + tl.arange(0, T), rows - 1)[:, None]
     head, source = tl.program_id(1), (splits, rows, row)
-    angles, slot = tl.load(positions + row) * (L.head_dim // 2), tl.load(slots + row)
+    position, slot = tl.load(positions + row), tl.load(slots + row)
     if head < HEADS:
-        queries = _positioned(_load_head(qkv, 0, source, head, L), q_norm, eps, head, cos + angles, sin + angles, L)
+        queries = _positioned(_normed(_load_head(qkv, 0, source, head, L), q_norm, eps, head, L), position, cos, sin, L)
+        entry = row.to(tl.int64) * HEADS + head
         if L.bits[KEYS] < 16:
-            queries = hadamard(queries, 32)
+            store_coefficients(queries, entry, centres[0], head // L.queries, L)
+            queries = hadamard(queries * scale_of(centres[0], head // L.queries, L), 32)
         dim = tl.arange(0, L.dim_block)[None, :]
-        pointer = q_out + (row.to(tl.int64) * HEADS + head) * (32 * L.groups) + dim
-        tl.store(pointer, to_half(queries), dim < 32 * L.groups)
+        tl.store(q_out + entry * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
     elif head < HEADS + L.kv_heads:
         head -= HEADS
-        keys = _positioned(_load_head(qkv, 1, source, head, L), k_norm, eps, head, cos + angles, sin + angles, L)
-        _write_head(cache, slot, head, keys, KEYS, L)
+        keys = _normed(_load_head(qkv, 1, source, head, L), k_norm, eps, head, L)
+        if L.bits[KEYS] < 16:
+            keys = fitted(keys, position, centres[0], head, L)
+        _write_head(cache, slot, head, _positioned(keys, position, cos, sin, L), KEYS, L)
     else:
         head -= HEADS + L.kv_heads
         _write_head(cache, slot, head, _load_head(qkv, 2, source, head, L), VALUES, L)
 
 
 @triton.jit(do_not_specialize=["table", "first_slab"])
-def gather_slabs(cache, table, keys, values, first_slab, L: tl.constexpr):
-    """keys and values: float16 [32 * slabs, kv_heads, 32 * groups]. Keys stay rotated, like the queries.
-    Grid: slabs, KV heads."""
+def gather_slabs(cache, table, keys, values, first_slab, centres, L: tl.constexpr):
+    """keys and values: float16 [32 * slabs, kv_heads, 32 * groups]. Keys get their centres back, but stay scaled and
+    rotated to match the queries. Grid: slabs, KV heads."""
     index, kv_head = first_slab + tl.program_id(0), tl.program_id(1)
     slab = cache + slab_index(tl.load(table + index // L.page_slabs), index, kv_head, L) * L.size
     token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]
     offsets = (token * L.kv_heads + kv_head) * (32 * L.groups) + dim
-    tl.store(keys + offsets, read_slab(slab, KEYS, L), dim < 32 * L.groups)
+    whole = read_slab(slab, KEYS, L)
+    if L.bits[KEYS] < 16:
+        whole = to_half(whole + hadamard(slab_centres(index, centres[0], kv_head, L), 32))
+    tl.store(keys + offsets, whole, dim < 32 * L.groups)
     plain = read_slab(slab, VALUES, L)
     if L.bits[VALUES] < 16:
         plain = to_half(hadamard(plain.to(tl.float32), 32))

@@ -1,7 +1,8 @@
 """Paged attention in PyTorch, and the definition of the quantized cache.
 
 Each 32 values of a head are rotated by a Hadamard matrix, which spreads outliers, and share an FP16 scale `a`, their
-largest magnitude. A b-bit code c stands for a * ((2c + 1) / 2^b - 1). Groups never span tokens.
+largest magnitude. A b-bit code c stands for a * ((2c + 1) / 2^b - 1). Groups never span tokens. Keys first
+go through their `KeyFit`.
 """
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.kernels.bits import pack, unpack
-from kodkod.kernels.paged import GROUP, AttentionSpec, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.paged import GROUP, AttentionSpec, Cache, HeadNorms, KeyFit, PagedStep, Rotary
 from kodkod.kernels.prefill import attend_span, first_visible
 from kodkod.kernels.reference.hadamard import hadamard
 from kodkod.kernels.reference.linear import saturate
@@ -40,21 +41,36 @@ def decode(records: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     return levels.mul_(records[..., -groups:, None].view(torch.float16)).flatten(-2)
 
 
-def _attend_pages(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, table: Tensor, length: int) -> Tensor:
+def _attend_pages(spec: AttentionSpec, q: Tensor, held: list[Tensor], table: Tensor, length: int) -> Tensor:
+    """held: the records of keys and of values, and if keys are quantized, the rotary tables and the fit."""
     tokens = torch.arange(first_visible(spec, len(q), length), length, device=q.device)
     slots = table[tokens // spec.page_size] * spec.page_size + tokens % spec.page_size
-    seen_keys = decode(keys.index_select(0, slots), spec.key_bits, q.dtype)
-    return attend_span(spec, q, seen_keys, decode(values.index_select(0, slots), spec.value_bits, q.dtype))
+    keys = decode(held[0].index_select(0, slots), spec.key_bits, q.dtype)
+    if spec.key_bits < 16:
+        keys = _restored(hadamard(keys, GROUP), tokens, Rotary(*held[2:4]), KeyFit(*held[4:]))
+    return attend_span(spec, q, keys, decode(held[1].index_select(0, slots), spec.value_bits, q.dtype))
+
+
+def _centres(fit: KeyFit, positions: Tensor) -> Tensor:
+    return torch.where(positions[:, None, None] == 0, fit.first, fit.centre)
+
+
+def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, fit: KeyFit) -> Tensor:
+    """Undoes the fit, in place. stored: [tokens, kv_heads, stored_dim]."""
+    centres = turn(_centres(fit, positions).to(stored.dtype), rotary, positions)
+    stored[..., : centres.shape[-1]].mul_(fit.scale.repeat(1, 2)).add_(centres)
+    return stored
 
 
 def _attend_decodes(
-    q: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, scale: float, shape: list[int]
+    q: Tensor, held: list[Tensor], tables: Tensor, lengths: Tensor, scale: float, shape: list[int]
 ) -> Tensor:
     window, key_bits, value_bits, page_size = shape
-    spec = AttentionSpec(q.shape[1], keys.shape[1], q.shape[2], scale, window or None, key_bits, value_bits, page_size)
+    heads = q.shape[1], held[0].shape[1]
+    spec = AttentionSpec(*heads, q.shape[2], scale, window or None, key_bits, value_bits, page_size)
     return torch.cat(
         [
-            _attend_pages(spec, q[row : row + 1], keys, values, tables[row], length)
+            _attend_pages(spec, q[row : row + 1], held, tables[row], length)
             for row, length in enumerate(lengths.tolist())
         ]
     )
@@ -64,17 +80,17 @@ def _attend_decodes(
 # lets a recorded step be replayed at other lengths.
 _LIBRARY = torch.library.Library("kodkod", "DEF")  # type: ignore[no-untyped-call]
 _LIBRARY.define(  # type: ignore[no-untyped-call]
-    "attend_decodes(Tensor q, Tensor keys, Tensor values, Tensor tables, Tensor lengths, float scale, int[] shape)"
-    " -> Tensor"
+    "attend_decodes(Tensor q, Tensor[] held, Tensor tables, Tensor lengths, float scale, int[] shape) -> Tensor"
 )
 _LIBRARY.impl("attend_decodes", _attend_decodes, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 
 
-class ReferenceAttention:
+class ReferenceAttention(Cache):
     """One layer's cache, a record for each slot and KV head, and attention over it."""
 
     def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> None:
-        self._spec, self._rotary, self._norms = spec, rotary, norms
+        super().__init__(spec, rotary, norms)
+        self._rotary = rotary
         self._keys, self._values = (
             torch.zeros(
                 (pages * spec.page_size, spec.kv_heads, spec.stored_dim // GROUP * (2 * bits + (bits < 16))),
@@ -85,32 +101,45 @@ class ReferenceAttention:
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
-        spec, dtype = self._spec, q.dtype
-        q, k, v = (torch.unflatten(widen(x), 1, (-1, spec.head_dim)) for x in (q, k, v))
-        if self._norms is not None:
-            q, k = rms_norm(q, self._norms.query, self._norms.eps), rms_norm(k, self._norms.key, self._norms.eps)
-        cos, sin = (table.index_select(0, step.positions)[:, None] for table in (self._rotary.cos, self._rotary.sin))
-        q, k, v = (F.pad(x, (0, spec.stored_dim - spec.head_dim)) for x in (_turn(q, cos, sin), _turn(k, cos, sin), v))
+        spec, dtype = self.spec, q.dtype
+        q, k, v = split_heads(q, k, v, spec.head_dim, self.norms)
+        if self.fit is not None:
+            k = (k - _centres(self.fit, step.positions)) / self.fit.scale.repeat(1, 2)
+        q, k = (turn(x, self._rotary, step.positions) for x in (q, k))
+        q, k, v = (F.pad(x, (0, spec.stored_dim - spec.head_dim)) for x in (q, k, v))
         self._keys[step.slots] = encode(k, spec.key_bits)
         self._values[step.slots] = encode(v, spec.value_bits)
-        # Rotating the queries as well leaves every score unchanged, and the output needs one inverse rotation.
-        out = self._attend(hadamard(q, GROUP) if spec.key_bits < 16 else q, step)
-        out = hadamard(out, GROUP) if spec.value_bits < 16 else out
+        out = self._attend(q, step)
+        out = hadamard(out, GROUP) if spec.value_bits < 16 else out  # a sum of rotated values is rotated back once
         return saturate(out[..., : spec.head_dim].flatten(1), dtype)
 
     def _attend(self, q: Tensor, step: PagedStep) -> Tensor:
-        spec, row = self._spec, step.decodes
-        parts = []
+        spec, row = self.spec, step.decodes
+        held, parts = [self._keys, self._values], []
+        if self.fit is not None:
+            held += [self._rotary.cos, self._rotary.sin, *self.fit]
         if row:
             shape = [spec.window or 0, spec.key_bits, spec.value_bits, spec.page_size]
-            pages = self._keys, self._values, step.tables[:row], step.lengths[:row]
+            pages = held, step.tables[:row], step.lengths[:row]
             parts.append(torch.ops.kodkod.attend_decodes(q[:row], *pages, spec.scale, shape))
         for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
-            parts.append(_attend_pages(spec, q[row : row + span.count], self._keys, self._values, table, span.length))
+            parts.append(_attend_pages(spec, q[row : row + span.count], held, table, span.length))
             row += span.count
         return torch.cat(parts)
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def split_heads(
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, norms: HeadNorms | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From projections to widened and normalised heads, [T, heads, head_dim]."""
+    q, k, v = (torch.unflatten(widen(x), 1, (-1, head_dim)) for x in (q, k, v))
+    if norms is not None:
+        q, k = rms_norm(q, norms.query, norms.eps), rms_norm(k, norms.key, norms.eps)
+    return q, k, v
+
+
+def turn(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
+    """x: [T, heads, head_dim]."""
+    cos, sin = (table.index_select(0, positions)[:, None] for table in (rotary.cos, rotary.sin))
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

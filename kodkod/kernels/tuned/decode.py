@@ -4,6 +4,7 @@ Keys and transposed values are both A operands, decoded in registers; the 8 colu
 each 128 dimensions, lane (g, t) holds
 
     keys     run i: token 4g + i, group t, in pairs of dimensions j and j + 16
+    waves    of terms t, t + 4 and so on: tokens 4g to 4g + 3, each a cosine and a sine (see `portable.centres`)
     scores   tokens 4g to 4g + 3, for heads 2t and 2t + 1
     values   run i: chunk g, in pairs of tokens 8t + i and 8t + 4 + i
     sums     chunk g, for heads 2t and 2t + 1
@@ -15,12 +16,14 @@ than 128, the spare lanes repeat its last group or chunk, against queries of zer
 import triton
 import triton.language as tl
 
+from kodkod.kernels.paged import FEW_TERMS
 from kodkod.kernels.portable.decode import divide_context
 from kodkod.kernels.portable.slabs import KEYS, VALUES, slab_index
 from kodkod.kernels.tuned import ptx
 from kodkod.kernels.tuned.runs import centred_pair, load_planes, run_of
 
 HEADS = 8
+_FEW = tl.constexpr(FEW_TERMS)
 
 
 @triton.jit
@@ -36,6 +39,30 @@ def _load_queries(q, real, lane, L: tl.constexpr):
             pairs += (tl.where(real & (group < L.groups), pair, 0),)
         passes += (pairs,)
     return passes
+
+
+@triton.jit
+def _load_terms(centres, head, kv_head, lane, L: tl.constexpr):
+    """For each of the lane's terms, head g's coefficients, and where the lane's waves are in a slab's."""
+    coefficients = centres.coefficients.to(tl.pointer_type(tl.int32)) + head * L.terms + lane % 4
+    terms = ()
+    for term in tl.static_range(0, L.terms, 4):
+        row = tl.load(centres.terms + kv_head * L.terms + term + lane % 4) if L.terms == _FEW else lane % 4
+        terms += ((tl.load(coefficients + term).to(tl.uint32), 32 * row + lane // 4 * 4),)
+    return terms
+
+
+@triton.jit
+def _score_centres(waves, terms, zero, L: tl.constexpr):
+    """The sums that `_score` starts from. A lane's load is two operands of half depth as it is."""
+    low, high = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    for term in tl.static_range(len(terms)):
+        # All terms come in order, so their loads share one address and differ by a constant.
+        address = waves + terms[term][1] + (0 if L.terms == _FEW else 4 * 32 * term)
+        wave = ptx.load4_early(address) if term < 2 else ptx.load4(address)
+        low = ptx.mma_f16_half_depth(wave[0], wave[1], terms[term][0], low)
+        high = ptx.mma_f16_half_depth(wave[2], wave[3], terms[term][0], high)
+    return low, high
 
 
 @triton.jit
@@ -75,11 +102,11 @@ def _decode(loaded, RUN: tl.constexpr):
 
 
 @triton.jit
-def _score(keys, queries, zero, TURING: tl.constexpr):
+def _score(keys, queries, start, TURING: tl.constexpr):
     """scores[2 * i + h] is token 4g + i against head 2t + h."""
     scores = ()
     for tile in tl.static_range(2):
-        c = (zero, zero, zero, zero)
+        c = start[tile]
         for part in tl.static_range(len(keys)):
             upper, lower = _decode(keys[part], 2 * tile), _decode(keys[part], 2 * tile + 1)
             for j in tl.static_range(0, 16, 2):
@@ -125,7 +152,7 @@ def _add_values(sums, values, weights, decay, TURING: tl.constexpr):
 
 
 @triton.jit
-def _attend_slab(slab, queries, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
+def _attend_slab(slab, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
     sums, largest, total = state
     keys, values = (), ()
     EARLY: tl.constexpr = len(queries) * (L.bits[KEYS] + L.bits[VALUES]) <= 32  # or they would not fit the registers
@@ -133,7 +160,7 @@ def _attend_slab(slab, queries, state, seen, scale, lane, L: tl.constexpr, TURIN
         values += (_load_values(slab, lane, part, L),)
     for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
         keys += (_load_keys(slab, lane, part, L),)
-    scores = _score(keys, queries, tl.zeros_like(total[0]), TURING)
+    scores = _score(keys, queries, _score_centres(waves, terms, tl.zeros_like(total[0]), L), TURING)
     even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0])
     odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1])
     weights, result = (), ()
@@ -161,7 +188,18 @@ def _store_head(partial, stats, state, HEAD: tl.constexpr, real, lane, L: tl.con
 
 @triton.jit(do_not_specialize=["tables", "lengths", "table_stride", "window"])
 def tuned_decode(
-    cache, q, tables, lengths, partial, stats, table_stride, window, scale, L: tl.constexpr, TURING: tl.constexpr
+    cache,
+    q,
+    tables,
+    lengths,
+    partial,
+    stats,
+    table_stride,
+    window,
+    scale,
+    centres,
+    L: tl.constexpr,
+    TURING: tl.constexpr,
 ):
     """Grid: KV heads times blocks of 8 queries, splits, sequences."""
     kv_head, split, sequence = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
@@ -172,8 +210,12 @@ def tuned_decode(
         lane = tl.arange(0, 32)
         first_query, first_head = tl.program_id(0) // L.kv_heads * 8, (sequence * L.kv_heads + kv_head) * L.queries
         query = first_query + lane // 4
-        q_words = q.to(tl.pointer_type(tl.int32)) + (first_head + tl.minimum(query, L.queries - 1)) * (16 * L.groups)
-        queries = _load_queries(q_words, query < L.queries, lane, L)
+        head = first_head + tl.minimum(query, L.queries - 1)
+        queries = _load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), query < L.queries, lane, L)
+        waves, terms = 0, ()
+        if L.bits[KEYS] < 16:
+            waves = centres[0].waves.to(tl.pointer_type(tl.int32))
+            terms = _load_terms(centres[0], head, kv_head, lane, L)
         zero = tl.zeros((32,), tl.float32)
         tile = (zero, zero, zero, zero)
         sums = ()
@@ -189,7 +231,8 @@ def tuned_decode(
             for i in tl.static_range(4):
                 token = 32 * index + lane // 4 * 4 + i
                 seen += ((token - visible).to(tl.uint32) < (length - visible).to(tl.uint32),)
-            state = _attend_slab(slab, queries, state, seen, scale, lane, L, TURING)
+            slab_waves = waves + index * (32 * L.wave_rows)
+            state = _attend_slab(slab, slab_waves, queries, terms, state, seen, scale, lane, L, TURING)
         for parity in tl.static_range(2):
             query = first_query + lane % 4 * 2 + parity
             entry = (first_head + query) * tl.num_programs(1) + split

@@ -147,7 +147,7 @@ def mma_f16(a, b, c, TURING: tl.constexpr):
     b = (column g at p, at q); c = (row g at columns 2t, 2t + 1, then row g + 8 at the same), in float32.
     """
     if TURING:
-        c = _mma_f16_half_depth(a[2], a[3], b[1], _mma_f16_half_depth(a[0], a[1], b[0], c))
+        c = mma_f16_half_depth(a[2], a[3], b[1], mma_f16_half_depth(a[0], a[1], b[0], c))
     else:
         c = tl.inline_asm_elementwise(
             "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
@@ -162,7 +162,8 @@ def mma_f16(a, b, c, TURING: tl.constexpr):
 
 
 @triton.jit
-def _mma_f16_half_depth(upper, lower, b, c):
+def mma_f16_half_depth(upper, lower, b, c):
+    """As `mma_f16`, with p alone."""
     return tl.inline_asm_elementwise(
         "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};",
         "=f,=f,=f,=f,r,r,r,f,f,f,f",

@@ -1,0 +1,78 @@
+"""Fits a quantized cache to its model, by reading a fixed text as the model loads.
+
+The text goes through one block at a time, with plain attention in place of the cache, which is never written.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.rotary import rotary_tables
+from kodkod.engine.layers.specs import RopeSpec
+from kodkod.engine.models.model import Segment
+from kodkod.kernels.fitting import fit_keys, query_squares
+from kodkod.kernels.paged import Cache, KeyFit, PagedStep, Rotary
+from kodkod.kernels.prefill import attend_span, first_visible
+from kodkod.kernels.projection import Residual
+from kodkod.kernels.reference.attention import split_heads, turn
+from kodkod.kernels.reference.linear import saturate
+
+_STEP = 64  # tokens. Fixed, so that no setting changes the fit, and small, so that any plan has room for it
+
+
+class _Witness(Cache):
+    """Unquantized attention for one sequence, which keeps the queries and keys that `cache` would be given."""
+
+    def __init__(self, cache: Cache, rotary: Rotary) -> None:
+        super().__init__(cache.spec, rotary, cache.norms)
+        self._rotary = rotary
+        self.queries: list[Tensor] = []
+        self.keys: list[Tensor] = []
+        self._values: list[Tensor] = []
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        dtype, (q, k, v) = q.dtype, split_heads(q, k, v, self.spec.head_dim, self.norms)
+        self.queries.append(q)
+        self.keys.append(k)
+        self._values.append(v)
+        keys, values = torch.cat(self.keys), torch.cat(self._values)
+        positions = torch.arange(len(keys), device=q.device)
+        q, keys = turn(q, self._rotary, positions[-len(q) :]), turn(keys, self._rotary, positions)
+        start = first_visible(self.spec, len(q), len(keys))
+        return saturate(attend_span(self.spec, q, keys[start:], values[start:]).flatten(1), dtype)
+
+
+@torch.inference_mode()
+def measure_fits(segments: Sequence[Segment], rope: RopeSpec, sample: Sequence[int]) -> list[KeyFit]:
+    """One for each block, on the CPU. Ranks that share the blocks all call this, and rank 0's `sample` counts."""
+    first = segments[0]
+    assert first.embedding is not None
+    tokens = torch.tensor(sample, dtype=torch.int32, device=first.device)
+    hidden, fits = [first.embedding(part) for part in torch.split(tokens, _STEP)], []
+    for segment in segments:
+        rotary = rotary_tables(rope, len(sample), segment.device)
+        hidden = [part.to(segment.device) for part in hidden]
+        for block in segment.blocks:
+            witness = _Witness(block.attention.cache, rotary)
+            hidden = [_through(block, witness, part) for part in hidden]
+            squares = query_squares(witness.spec, torch.cat(witness.queries))
+            if block.attention.share is not None:
+                squares = block.attention.share.add_up(squares)
+            fits.append(fit_keys(witness.spec, torch.cat(witness.keys), squares))
+    return fits
+
+
+def _through(block: Block, witness: _Witness, hidden: Tensor) -> Tensor:
+    """Between its products the block runs the reference, as the fused kernels have yet to be tried."""
+    kernels, unused = block.attention.kernels.unfused(), torch.empty(0)
+    plain = Block(
+        replace(block.attention_norm, kernels=kernels),
+        replace(block.attention, kernels=kernels, cache=witness),
+        replace(block.mlp_norm, kernels=kernels),
+        replace(block.mlp, kernels=kernels),
+    )
+    residual, delta = plain(Residual(hidden), None, PagedStep(unused, unused, unused, unused, 0, ()))
+    return residual.total + delta.values()[0]
