@@ -1,0 +1,1 @@
+"""Kernels for processors, which numba compiles when they are first used."""
