@@ -15,8 +15,10 @@ from typing import NoReturn
 
 from kodkod import __version__
 from kodkod.bench import command as bench
+from kodkod.convert import command as convert
 from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
+from kodkod.eval import command as evaluation
 from kodkod.plan import command as plan
 from kodkod.server import flags
 from kodkod.server.source import Repository, locate
@@ -94,26 +96,13 @@ def _repository_among(patterns: list[str]) -> str:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    if options.format != "exl2" or not options.fast:
-        raise KodkodError(
-            "Only EXL2 by plain rounding can be written so far: add --format exl2 --fast. "
-            "The default, calibrated EXL3, is not available yet."
-        )
-    if options.output.exists() and not (options.output.is_dir() and not any(options.output.iterdir())):
-        raise KodkodError(f"{options.output} already exists. Choose another folder with -o, or remove this one.")
     _on_stop_signal(lambda: _exit_at_once(INTERRUPTED))
-    source = locate(options.input)
-    if isinstance(source, Repository):
-        from kodkod.engine.hub import fetch_model
+    convert.run(options, before_writing=lambda: _on_stop_signal(_unwind))  # from then on there are files to tidy
 
-        source = fetch_model(source.id, source.revision)
-    from kodkod.engine.quantize.convert import convert_fast
-    from kodkod.progress import progress_bar
 
-    _on_stop_signal(_unwind)  # from here on there is a partial folder to remove
-    with progress_bar("Converting") as progress:
-        bits = convert_fast(source, options.output, options.bits, options.head_bits, progress)
-    print(f"Wrote {options.output} at {bits:.2f} bits per weight.")
+def _eval(options: argparse.Namespace) -> None:
+    _on_stop_signal(lambda: _exit_at_once(INTERRUPTED))
+    evaluation.run(options)
 
 
 def _bench(options: argparse.Namespace) -> int:
@@ -171,7 +160,12 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     plan.add_flags(planning)
     _add_join_flags(commands.add_parser("join", help="lend GPUs to a server on another machine", allow_abbrev=False))
     _add_download_flags(commands.add_parser("download", help="download a model into model_dir", allow_abbrev=False))
-    _add_convert_flags(commands.add_parser("convert", help="quantize a model", allow_abbrev=False))
+    converting = commands.add_parser("convert", help="quantize a model to EXL3 or EXL2", allow_abbrev=False)
+    converting.set_defaults(run=_convert)
+    convert.add_flags(converting)
+    scoring = commands.add_parser("eval", help="measure perplexity and KL divergence", allow_abbrev=False)
+    scoring.set_defaults(run=_eval)
+    evaluation.add_flags(scoring)
     timing = commands.add_parser("bench", help="measure a model's or a server's speed", allow_abbrev=False)
     timing.set_defaults(run=_bench)
     bench.add_flags(timing)
@@ -181,7 +175,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     if arguments and arguments[0].partition("=")[0] in (*flags.NAMES, "--config"):
         arguments = ["serve", *arguments]  # TabbyAPI serves without a subcommand
     serving = list(arguments[:1]) == ["serve"]
-    has_keys = serving or list(arguments[:1]) in (["plan"], ["join"])
+    has_keys = serving or list(arguments[:1]) in (["plan"], ["join"], ["eval"])
     options, unknown = parser.parse_known_args(flags.attach_values(arguments) if has_keys else arguments or ["--help"])
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -214,14 +208,3 @@ def _add_download_flags(parser: argparse.ArgumentParser) -> None:
     add("--exclude", nargs="+", action="extend", default=[], metavar="GLOB", help="not the files that match")
     add("--model-dir", default="", metavar="DIR", help="where to create the folder (default: the config's model_dir)")
     add("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
-
-
-def _add_convert_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=_convert)
-    add = parser.add_argument
-    add("-i", "--input", required=True, metavar="SRC", help="an unquantized model: a folder, or org/name[@branch]")
-    add("-o", "--output", required=True, type=Path, metavar="OUT", help="the folder to create")
-    add("-b", "--bits", required=True, type=float, help="average bits per weight, such as 4.2")
-    add("-hb", "--head-bits", type=int, default=6, metavar="BITS", help="bits for the output layer (default: 6)")
-    add("--format", type=str.lower, choices=["exl2", "exl3"], default="exl3", help="only exl2 is available so far")
-    add("--fast", action="store_true", help="round to the nearest value, without calibration; required so far")

@@ -1,5 +1,6 @@
-"""Reading a model's files, with a clear refusal of whatever only stands in for one."""
+"""Reading the user's files, with a clear refusal of whatever only stands in for one."""
 
+import codecs
 from pathlib import Path
 
 from kodkod.errors import KodkodError
@@ -35,3 +36,23 @@ def read_text(path: Path) -> str:
         return read_start(path).decode("utf-8-sig")
     except UnicodeError as error:
         raise KodkodError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8, or download it again.") from error
+
+
+def read_opening(path: Path, limit: int, flag: str) -> str:
+    """Up to `limit` bytes of the text that `flag` names, which may be a whole corpus or a pipe."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(limit)
+    except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
+        cause = error.strerror if isinstance(error, OSError) else "No such home directory"
+        raise KodkodError(f"The text {path} cannot be read: {cause}. Give {flag} a UTF-8 text file.") from error
+    fix = f"Save it as plain UTF-8 text, or give {flag} another file."
+    if data.startswith(b"PAR1\x15"):
+        raise KodkodError(f"{path} is a Parquet file, which is not read. {fix}")
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < limit)
+    except UnicodeDecodeError as error:
+        raise KodkodError(f"{path} is not UTF-8 text: byte {error.start} is invalid. {fix}") from error
+    if "\0" in text:
+        raise KodkodError(f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 and binary files do. {fix}")
+    return text.removeprefix("\ufeff")

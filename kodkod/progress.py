@@ -1,23 +1,48 @@
 """Progress bars for the commands."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from tqdm import tqdm
+Progress = Callable[[int, int], None]
+"""Takes (done, total)."""
+
+Bars = Callable[[str], AbstractContextManager[Progress]]
+"""Opens a labelled progress bar."""
+
+_LOG_SECONDS = 10.0  # between updates, where they pile up in a file
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
+
+
+def no_bars(label: str) -> AbstractContextManager[Progress]:
+    return nullcontext(no_progress)
 
 
 @contextmanager
-def progress_bar(label: str, *, terminal_only: bool = False) -> Iterator[Callable[[int, int], None]]:
-    """A callback of (done, total). The bar appears at its first call, so an early error is printed alone."""
+def progress_bar(label: str, *, terminal_only: bool = False) -> Iterator[Progress]:
+    """The bar appears at the first call, so an early error is printed alone. Its time left counts from there."""
+    from tqdm import tqdm
+
     bar = None
     with ExitStack() as stack:
 
         def report(done: int, total: int) -> None:
             nonlocal bar
             if bar is None:
-                layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-                disable = None if terminal_only else False
-                bar = stack.enter_context(tqdm(desc=label, total=total, bar_format=layout, disable=disable))
+                bar = tqdm(
+                    desc=label,
+                    total=total,
+                    initial=done,
+                    bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+                    disable=None if terminal_only else False,
+                    mininterval=0.1 if sys.stderr.isatty() else _LOG_SECONDS,
+                    miniters=0,
+                    smoothing=0,  # work comes in bursts, so only the mean rate says what is left
+                )
+                stack.enter_context(bar)
             bar.total = total
             bar.update(done - bar.n)
 

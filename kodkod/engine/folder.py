@@ -11,6 +11,7 @@ from kodkod.errors import KodkodError
 from kodkod.files import is_present, read_start
 
 WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
+UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing
 
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
 
@@ -112,6 +113,8 @@ def _list_folder(folder: Path) -> list[str]:
         if not folder.exists():
             raise KodkodError(f"The model folder {folder} does not exist. Check the path, or give a Hugging Face id.")
         names = [path.name for path in folder.iterdir()]
+        if UNFINISHED in names and "config.json" not in names:
+            raise KodkodError(f"{folder} is an unfinished conversion. Run its 'kodkod convert' command to finish it.")
         names += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.safetensors")]
     except OSError as error:
         raise KodkodError(f"{folder} cannot be read: {error.strerror}. Check the path and permissions.") from error

@@ -13,7 +13,7 @@ from pathlib import Path
 from kodkod.engine.types import CacheMode, LoadOptions
 from kodkod.errors import KodkodError
 from kodkod.eval.report import Report, render
-from kodkod.eval.text import LENGTH, ROWS, check_shape, read_opening
+from kodkod.eval.text import LENGTH, ROWS, check_shape, read_enough
 from kodkod.server import flags
 from kodkod.server.settings import KEYS
 from kodkod.server.source import Repository, locate
@@ -53,10 +53,12 @@ def _measure(options: argparse.Namespace) -> Report:
     for flag, name in (("MODEL", options.model), ("--reference", options.reference)):
         if name is not None and not name.strip():
             raise KodkodError(f"{flag} is empty. Give a model's folder or its Hugging Face id.")
-    text = read_opening(options.text, rows * length)
+    text = read_enough(options.text, rows * length)
     settings = load_settings(flags.given(options), os.environ, options.config, warn_inert=False)
     # Only where to run is taken from the settings: a server's cache mode or adapters would change the figures unseen.
     placed = LoadOptions(Path(), **{name: getattr(settings, name) for name in _PLACEMENT})
+    if options.devices is not None and options.gpu_split is None:  # the config's sizes are for its own devices
+        placed = replace(placed, gpu_split=())
     placed_reference = _for_reference(placed, options)
     source = locate(options.model, model_dir=settings.model_dir)
     reference_source = None if options.reference is None else locate(options.reference, model_dir=settings.model_dir)

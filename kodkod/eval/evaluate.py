@@ -6,10 +6,11 @@ from dataclasses import replace
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, LoadOptions
 from kodkod.eval.report import Report
-from kodkod.eval.scores import Bars, Scores, no_bars, score
+from kodkod.eval.scores import Scores, score
 from kodkod.eval.spool import open_spool
 from kodkod.eval.subject import Subject, check_same_tokens
 from kodkod.eval.text import LENGTH, ROWS, check_shape, cut_rows
+from kodkod.progress import Bars, no_bars
 
 
 def evaluate(

@@ -2,8 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,15 +13,9 @@ from kodkod.errors import OutOfMemory
 from kodkod.eval.forward import MEMORY_ADVICE, load, log_probabilities
 from kodkod.eval.spool import Spool
 from kodkod.eval.subject import Subject
-
-Bars = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
-"""Opens a labelled progress bar, which takes (done, total)."""
+from kodkod.progress import Bars, no_bars
 
 _LARGEST_LOSS = 700.0  # its exponential is still a float, and so valid JSON
-
-
-def no_bars(label: str) -> AbstractContextManager[Callable[[int, int], None]]:
-    return nullcontext(lambda done, total: None)
 
 
 @dataclass(frozen=True)

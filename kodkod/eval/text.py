@@ -1,10 +1,10 @@
 """The text to score: how much of a file is read, and which tokens it gives."""
 
-import codecs
 from pathlib import Path
 
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
+from kodkod.files import read_opening
 
 ROWS, LENGTH = 4, 512
 
@@ -22,23 +22,8 @@ def check_shape(rows: int, length: int) -> None:
         raise KodkodError(f"{rows} rows of {length} are more than {_MOST_TOKENS} tokens. Lower --rows or --length.")
 
 
-def read_opening(path: Path, tokens: int) -> str:
-    """Enough of a file for so many tokens, so that it may be a whole corpus or a pipe."""
-    limit = (tokens + _MARGIN) * _LONGEST_TOKEN
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(limit)
-    except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
-        cause = error.strerror if isinstance(error, OSError) else "No such home directory"
-        raise KodkodError(f"The text {path} cannot be read: {cause}. Give --text a UTF-8 text file.") from error
-    fix = "Save it as plain UTF-8 text, or give --text another file."
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(data, final=len(data) < limit)
-    except UnicodeDecodeError as error:
-        raise KodkodError(f"{path} is not UTF-8 text: byte {error.start} is invalid. {fix}") from error
-    if "\0" in text:
-        raise KodkodError(f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 and binary files do. {fix}")
-    return text.removeprefix("\ufeff")
+def read_enough(path: Path, tokens: int) -> str:
+    return read_opening(path, (tokens + _MARGIN) * _LONGEST_TOKEN, "--text")
 
 
 def first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:

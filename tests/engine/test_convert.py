@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from kodkod.engine.folder import check_folder
 from kodkod.engine.hub import fetch_model
 from kodkod.engine.quantize import output
-from kodkod.engine.quantize.convert import convert_fast
+from kodkod.engine.quantize.fast import convert_fast
 from kodkod.errors import KodkodError
 from tests import tiny
 from tests.engine.forward import load, logits

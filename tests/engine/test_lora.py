@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.hub import fetch_model
-from kodkod.engine.quantize.convert import convert_fast
+from kodkod.engine.quantize.fast import convert_fast
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import PAGE_SIZE, Adapter
 from kodkod.kernels.selfcheck import crowded_step

@@ -13,7 +13,7 @@ from kodkod.engine.core import Engine
 from kodkod.engine.hub import fetch_model
 from kodkod.engine.placement import GB
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.engine.quantize.convert import convert_fast
+from kodkod.engine.quantize.fast import convert_fast
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, Request
 from kodkod.kernels.bits import pack

@@ -76,6 +76,10 @@ class BlockSpec:
     def matrices(self) -> tuple[Matrix, ...]:
         return self.attention.matrices + self.mlp.matrices
 
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return self.attention_norm, self.mlp_norm, *(self.attention.head_norms or ())
+
 
 @dataclass(frozen=True)
 class Architecture:

@@ -1,19 +1,19 @@
-"""Chooses the width of every group so that the model meets a target size. It needs only the matrices' shapes."""
+"""Chooses the width of every EXL2 group so that the model meets a target size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from kodkod.engine.layers.specs import BlockSpec, Matrix
 from kodkod.engine.quantize.exl2 import ALIGNMENT, WIDTHS, Group, stored_bits
+from kodkod.engine.quantize.targets import TOLERANCE
 from kodkod.errors import KodkodError
 
 Layouts = dict[Matrix, list[Group]]
 
-HEAD_MIXES = {2: (4, 0.3), 3: (4, 0.15), 4: (6, 0.15), 5: (6, 0.15), 6: (8, 0.15), 8: (8, 0.0)}
+_HEAD_MIXES = {2: (4, 0.3), 3: (4, 0.15), 4: (6, 0.15), 5: (6, 0.15), 6: (8, 0.15), 8: (8, 0.0)}
 """For each head_bits: a wider width, and the share of the head's inputs that get it."""
 
-_TOLERANCE = 0.05  # bits per weight
 _GROUP_ROWS = (32, 64, 128)
 
 # The harm of an equal relative error in q, k, v, o, gate, up and down. It roughly follows the KL divergence that each
@@ -21,17 +21,28 @@ _GROUP_ROWS = (32, 64, 128)
 _HARM = (1.5, 1.2, 3.5, 1.5, 3.0, 6.0, 8.0)
 
 
-def allocate(blocks: Sequence[BlockSpec], bits: float) -> Layouts:
-    """Start every group at 2 bits, then widen those that save the most harm for their cost."""
-    layouts = _narrowest([matrix for block in blocks for matrix in block.matrices], bits)
+def usual_harms(blocks: Sequence[BlockSpec]) -> dict[Matrix, list[float]]:
+    """For `allocate`, where nothing was measured."""
+    return {
+        matrix: [harm / matrix.size] * -(-matrix.in_features // ALIGNMENT)
+        for block in blocks
+        for matrix, harm in zip(block.matrices, _HARM, strict=True)
+    }
+
+
+def allocate(harms: Mapping[Matrix, Sequence[float]], bits: float) -> Layouts:
+    """Start every group at 2 bits, then widen those that save the most harm for their cost.
+
+    `harms` has the harm of one weight at a given width, for each run of 32 stored rows.
+    """
+    layouts = narrowest(list(harms), bits)
     spare = (bits - bits_per_weight(layouts)) * sum(matrix.size for matrix in layouts)
     steps = [
         # A bit quarters the squared error.
-        (harm / matrix.size * (4.0**-width - 4.0**-wider) / (wider - width), index, matrix, wider)
-        for block in blocks
-        for matrix, harm in zip(block.matrices, _HARM, strict=True)
+        (harm * (4.0**-width - 4.0**-wider) / (wider - width), index, matrix, wider)
+        for matrix, runs in harms.items()
+        for index, harm in enumerate(_never_rising(runs)[:: -(-layouts[matrix][0].rows // ALIGNMENT)])
         for width, wider in pairwise(WIDTHS)
-        for index in range(len(layouts[matrix]))
     ]
     # Ties go by index, so all layers advance together, and widths never rise along a matrix, as the format demands.
     steps.sort(key=lambda step: (-step[0], step[1]))
@@ -49,7 +60,7 @@ def allocate(blocks: Sequence[BlockSpec], bits: float) -> Layouts:
 
 
 def head_layout(head: Matrix, head_bits: int) -> list[Group]:
-    wide, share = HEAD_MIXES[head_bits]
+    wide, share = _HEAD_MIXES[head_bits]
     count = head.in_features // ALIGNMENT
     return [Group(ALIGNMENT, wide if index < share * count else head_bits) for index in range(count)]
 
@@ -59,7 +70,7 @@ def bits_per_weight(layouts: Layouts) -> float:
     return total / sum(matrix.size for matrix in layouts)
 
 
-def _narrowest(matrices: Sequence[Matrix], bits: float) -> Layouts:
+def narrowest(matrices: Sequence[Matrix], bits: float) -> Layouts:
     """All at 2 bits, in the smallest groups that the target can afford."""
     for rows in _GROUP_ROWS:
         layouts = {
@@ -68,9 +79,21 @@ def _narrowest(matrices: Sequence[Matrix], bits: float) -> Layouts:
         }
         if (least := bits_per_weight(layouts)) <= bits:
             break
-    if least > bits + _TOLERANCE:
+    if least > bits + TOLERANCE:
         raise KodkodError(
             f"With its scales and permutations, this model cannot be smaller than {least:.2f} bits per weight in "
             f"EXL2. Ask for {math.ceil(least * 10) / 10} or more."
         )
     return layouts
+
+
+def _never_rising(values: Sequence[float]) -> list[float]:
+    """Each stretch that rises is replaced by its mean."""
+    pools: list[tuple[float, int]] = []
+    for mean in values:
+        count = 1
+        while pools and pools[-1][0] < mean:
+            before, size = pools.pop()
+            mean, count = (before * size + mean * count) / (size + count), size + count
+        pools.append((mean, count))
+    return [mean for mean, count in pools for _ in range(count)]

@@ -1,6 +1,6 @@
 """Rounds a matrix to EXL2 and packs it into the five tensors of that format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
@@ -26,6 +26,20 @@ class Group:
     bits: int
 
 
+@dataclass(frozen=True)
+class Rounded:
+    """Consecutive groups of one width."""
+
+    words: Tensor  # int32 [rows * bits / 32, N]
+    steps: Tensor  # uint8 [groups, N], from 1 to 16
+    units: Tensor  # float32 [groups]
+
+    @classmethod
+    def of(cls, codes: Tensor, steps: Tensor, units: Tensor, bits: int) -> "Rounded":
+        """From signed codes [rows, N]."""
+        return cls(_pack((codes + 2 ** (bits - 1)).byte(), bits), steps.byte(), units.flatten())
+
+
 def stored_bits(group: Group, out_features: int) -> int:
     """The group's share of the five tensors."""
     columns = out_features + -out_features % ALIGNMENT
@@ -33,27 +47,29 @@ def stored_bits(group: Group, out_features: int) -> int:
 
 
 def quantize(weight: Tensor, groups: list[Group]) -> dict[str, Tensor]:
-    """The tensors for `weight` [out, in], by suffix."""
+    """The tensors for `weight` [out, in], by suffix, with each value rounded to the nearest."""
     stored = F.pad(weight.T, (0, -len(weight) % ALIGNMENT)).contiguous()
-    words, scale_codes, units = [], [], []
+    rounded = []
     for run, bits in _runs(stored, groups):
-        codes = []
         for batch in torch.split(run, max(_BATCH // run[0].numel(), 1)):
             values = batch.float()
             unit, steps = _search_scales(values, bits)
-            codes.append(_round(values, _scale(unit, steps), bits).add_(2 ** (bits - 1)).byte().flatten(0, 1))
-            scale_codes.append(steps[:, 0] - 1)
-            units.append(unit.flatten())
-        words.append(_pack(torch.cat(codes), bits))
+            codes = round_to(values, scale_of(unit, steps), bits)
+            rounded.append(Rounded.of(codes.flatten(0, 1), steps[:, 0], unit, bits))
+    # Only calibration could tell which inputs deserve the wide groups, so they keep their order.
+    return assemble(rounded, groups, torch.arange(len(stored)))
+
+
+def assemble(rounded: Sequence[Rounded], groups: Sequence[Group], places: Tensor) -> dict[str, Tensor]:
+    """The five tensors. `places` has the stored row of each input."""
     starts = accumulate((group.rows * group.bits // 32 for group in groups[:-1]), initial=0)
     pairs = [(group.bits, start) for group, start in zip(groups, starts, strict=True)]
     return {
-        "q_weight": torch.cat(words),
+        "q_weight": torch.cat([each.words for each in rounded]),
         "q_groups": torch.tensor(pairs, dtype=torch.int16).flatten(),
-        "q_scale": _pack(torch.cat(scale_codes).T, 4).T.contiguous(),
-        "q_scale_max": (torch.cat(units) * 256).half(),
-        # Only calibration could tell which inputs deserve the wide groups, so they keep their order.
-        "q_invperm": torch.arange(len(stored), dtype=torch.int32),
+        "q_scale": _pack(torch.cat([each.steps - 1 for each in rounded]).T, 4).T.contiguous(),
+        "q_scale_max": (torch.cat([each.units for each in rounded]) * 256).half(),
+        "q_invperm": places.int(),
     }
 
 
@@ -66,29 +82,34 @@ def _runs(stored: Tensor, groups: list[Group]) -> Iterator[tuple[Tensor, int]]:
         start = end
 
 
-def _search_scales(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """For values [G, rows, N], each group's unit [G, 1, 1] and each column's step [G, 1, N], from 1 to 16."""
+def scale_trials(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """For values [G, rows, N], each group's unit [G, 1, 1] and the steps to try [trials, G, 1, N], from 1 to 16."""
     half = 2 ** (bits - 1)
     needed = torch.maximum(values.amax(1, keepdim=True) / (half - 0.5), values.amin(1, keepdim=True) / -(half + 0.5))
     # Readers round the unit to FP16, where it is often subnormal. Rounding up keeps the largest column in range.
     unit = needed.amax(2, keepdim=True) / 256
     unit = (unit / _SMALLEST_HALF).ceil_().clamp_(min=1).mul_(_SMALLEST_HALF).half().float()
     first = (needed / unit).sqrt_().ceil_().clamp_(1, 16)
-    best, least = first, torch.full_like(first, torch.inf)
-    for trial in range(_TRIALS[bits]):
-        steps = (first - trial).clamp_(min=1)
-        scale = _scale(unit, steps)
-        error = _round(values, scale, bits).mul_(scale).sub_(values).square_().sum(1, keepdim=True)
+    return unit, torch.stack([first - trial for trial in range(_TRIALS[bits])]).clamp_(min=1)
+
+
+def _search_scales(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The units, and for each column the step [G, 1, N] of least squared error."""
+    unit, trials = scale_trials(values, bits)
+    best, least = trials[0], torch.full_like(trials[0], torch.inf)
+    for steps in trials:
+        scale = scale_of(unit, steps)
+        error = round_to(values, scale, bits).mul_(scale).sub_(values).square_().sum(1, keepdim=True)
         best = torch.where(error < least, steps, best)
         least = torch.minimum(error, least)
     return unit, best
 
 
-def _scale(unit: Tensor, steps: Tensor) -> Tensor:
+def scale_of(unit: Tensor, steps: Tensor) -> Tensor:
     return (steps * steps * unit).half().float()
 
 
-def _round(values: Tensor, scale: Tensor, bits: int) -> Tensor:
+def round_to(values: Tensor, scale: Tensor, bits: int) -> Tensor:
     half = 2 ** (bits - 1)
     return (values * scale.reciprocal()).round_().clamp_(-half, half - 1)
 
@@ -99,7 +120,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
     `kernels.bits.pack` gives the same words in fewer operations, but is many times slower on a CPU.
     """
     runs = torch.unflatten(codes, 0, (-1, 32))
-    words = torch.zeros(len(runs), bits, runs.shape[2], dtype=torch.int32)
+    words = torch.zeros(len(runs), bits, runs.shape[2], dtype=torch.int32, device=codes.device)
     for row in range(32):
         word, shift = divmod(row * bits, 32)
         code = runs[:, row].int()

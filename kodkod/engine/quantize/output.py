@@ -1,70 +1,95 @@
 """Writes a checkpoint's folder so that it appears whole or not at all."""
 
 import json
+import math
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
+from kodkod.engine.headers import Entry, read_header
+from kodkod.engine.quantize.destination import PARTIAL, check_free
 from kodkod.errors import KodkodError
+from kodkod.files import is_present
 
-SHARD_BYTES = 2**32  # a shard is held in memory until it is written
+SHARD_BYTES = 2**33
 
-_PARTIAL = ".partial-"
+_COPY_BYTES = 2**24
 _COPIED_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".md")
+
+
+@contextmanager
+def writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise KodkodError(f"{output} cannot be written: {error}. Check the free space and permissions.") from error
 
 
 @contextmanager
 def staged(output: Path) -> Iterator[Path]:
     """A hidden folder to fill, which becomes `output` if the block succeeds and is removed if it does not."""
-    try:
-        _check_free(output)
+    with writing(output):
+        check_free(output)
         # An empty folder that already exists may be a mount point, which cannot be replaced.
         inside = output.exists()
-        stage = (output if inside else output.parent) / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+        stage = (output if inside else output.parent) / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
         stage.mkdir(parents=True)
         try:
             yield stage
-            _check_free(output)
+            check_free(output)
             if inside:
-                # Without config.json, a folder is not taken for a model.
-                for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
-                    path.rename(output / path.name)
+                move_into(stage, output)
             else:
                 stage.rename(output)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
-    except (OSError, SafetensorError) as error:
-        raise KodkodError(f"{output} cannot be written: {error}. Check the free space and permissions.") from error
 
 
-def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    paths: list[Path] = []
-    shard: dict[str, Tensor] = {}
-    size = 0
+def move_into(stage: Path, output: Path) -> None:
+    """config.json goes last, since without it a folder is not taken for a model."""
+    for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
+        if is_present(output / path.name):
+            raise KodkodError(f"{output / path.name} is in the way, and is kept. Move it, and run this again.")
+        path.rename(output / path.name)
 
-    def flush() -> None:
-        paths.append(folder / f"{len(paths)}.part")
-        save_file(shard, paths[-1])
-        paths[-1].chmod(folder.stat().st_mode & 0o666)  # some releases of safetensors write private files
-        shard.clear()
 
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            flush()
-            size = 0
-        shard[name] = tensor
-        size += tensor.nbytes
-    flush()
-    for number, path in enumerate(paths, 1):
-        numbering = f"-{number:05}-of-{len(paths):05}" if len(paths) > 1 else ""
-        path.rename(folder / f"output{numbering}.safetensors")
+def join_parts(folder: Path, parts: Sequence[Path], stem: str) -> dict[str, str]:
+    """Copies safetensors files into shards, which break only between them. Returns the shard of each tensor."""
+    shards: list[dict[str, Entry]] = [{}]
+    for part in map(read_header, parts):
+        if shards[-1] and sum(entry.nbytes for entry in (shards[-1] | part).values()) > SHARD_BYTES:
+            shards.append({})
+        shards[-1] |= part
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
+        _write_shard(folder / name, shard)
+        places |= dict.fromkeys(shard, name)
+    return places
+
+
+def _write_shard(path: Path, entries: Mapping[str, Entry]) -> None:
+    """The safetensors library would hold the whole shard in memory."""
+    # Wider types go first, which keeps every tensor aligned.
+    entries = dict(sorted(entries.items(), key=lambda item: (-item[1].nbytes // math.prod(item[1].shape), item[0])))
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, entry in entries.items():
+        table[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end := end + entry.nbytes]}
+    header = json.dumps(table, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as shard:
+        shard.write(len(header).to_bytes(8, "little") + header)
+        for entry in entries.values():
+            with entry.path.open("rb") as part:
+                part.seek(entry.offset)
+                for left in range(entry.nbytes, 0, -_COPY_BYTES):
+                    shard.write(part.read(min(left, _COPY_BYTES)))
 
 
 def write_metadata(folder: Path, source: Path, config: Mapping[str, Any]) -> None:
@@ -73,11 +98,8 @@ def write_metadata(folder: Path, source: Path, config: Mapping[str, Any]) -> Non
         wanted = path.suffix in _COPIED_SUFFIXES or path.name in ("LICENSE", "NOTICE")
         if wanted and path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):
             shutil.copyfile(path, folder / path.name)
-    (folder / "config.json").write_text(json.dumps(config, indent=4) + "\n")
+    write_json(folder / "config.json", config)
 
 
-def _check_free(output: Path) -> None:
-    if not output.exists() and not output.is_symlink():
-        return
-    if not output.is_dir() or any(not path.name.startswith(_PARTIAL) for path in output.iterdir()):
-        raise KodkodError(f"{output} already exists, and nothing is overwritten. Choose a new or empty folder.")
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=4) + "\n")

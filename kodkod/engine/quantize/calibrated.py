@@ -1,0 +1,158 @@
+"""A calibrated conversion, in either format. It holds one block at a time, and saves each as it is finished."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats import find_linear
+from kodkod.engine.formats.stored import StoredQuantized
+from kodkod.engine.headers import read_header
+from kodkod.engine.layers.specs import BlockSpec, Matrix
+from kodkod.engine.quantize.calibration import Calibration
+from kodkod.engine.quantize.forward import PlainBlock, PlainHead, Product, Stream
+from kodkod.engine.quantize.hessian import gather_hessians
+from kodkod.engine.quantize.scheme import Scheme, Tensors, linear_tensors
+from kodkod.engine.quantize.sensitivity import measure_sensitivity
+from kodkod.engine.quantize.work import Job, Work, open_work
+from kodkod.engine.shortage import is_out_of_memory
+from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.kernels.reference.dequantize import dequantize
+from kodkod.progress import Bars, no_bars
+
+
+def convert_calibrated(
+    scheme: Scheme, calibration: Calibration, output: Path, device: torch.device, bars: Bars = no_bars
+) -> None:
+    """Writes the model to `output`, or goes on with the same conversion there."""
+    with bars("1/5 Checking the weights") as progress:
+        digest = scheme.source.inspect(progress)
+    job = Job(scheme.name, float(scheme.bits), scheme.head_bits, digest, calibration.identity)
+    with _explained(scheme.source.folder, device), torch.no_grad(), open_work(output, job) as work:
+        if not work.is_joined:
+            if not work.has("calibration"):
+                with bars("2/5 Writing calibration text") as progress, work.scratch() as scratch:
+                    tokens = calibration.rows(device, scratch, progress)
+                work.save("calibration", {"tokens": tokens})
+            _Conversion(scheme, work, work.load("calibration")["tokens"], device, bars).run(calibration.name)
+        work.publish()
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    scheme: Scheme
+    work: Work
+    tokens: Tensor
+    device: torch.device
+    bars: Bars
+
+    def run(self, calibration: str) -> None:
+        model = self.scheme.source.architecture
+        if not self.work.has("plan"):
+            self.work.save("plan", self._plan())
+        parts = [f"part-{number}" for number in range(len(model.blocks) + 2)]
+        if not self.work.has(parts[0]):
+            self.work.save(parts[0], self.scheme.plain(model.embedding))
+        if not all(map(self.work.has, parts)):
+            self._quantize(dict(zip(parts[1:-1], model.blocks, strict=True)), parts[-1])
+        rows, length = self.tokens.shape
+        paths = [self.work.path(part) for part in parts]
+        self.work.join(lambda folder: self.scheme.write(folder, paths, calibration, (rows, length)))
+
+    def _plan(self) -> Tensors:
+        source = self.scheme.source
+        with self.bars("3/5 Measuring sensitivity") as progress, self.work.scratch() as scratch:
+            sensitivity = measure_sensitivity(source, self.tokens, self.device, scratch, progress)
+        stream, harms = Stream(source, self.tokens, self.device), {}
+        with self.bars("4/5 Choosing widths") as progress:
+            progress(0, len(source.matrices))
+            for spec in source.architecture.blocks:
+                block = PlainBlock.read(source, spec, self.device)
+                for matrix, hessian in gather_hessians(_products(block, stream, advance=True)):
+                    harm = self.scheme.harm(block.weights[matrix], hessian, sensitivity[matrix].to(self.device))
+                    if not harm.isfinite().all():
+                        raise FloatingPointError(f"the gradients of {matrix.name} are not finite")
+                    harms[matrix] = harm.cpu()
+                    progress(len(harms), len(source.matrices))
+        plan = {f"{matrix.name}.layout": layout for matrix, layout in self.scheme.allocate(harms).items()}
+        return plan | {f"{matrix.name}.sensitivity": each for matrix, each in sensitivity.items()}
+
+    def _quantize(self, blocks: dict[str, BlockSpec], last: str) -> None:
+        source, head = self.scheme.source, self.scheme.source.architecture.head
+        stream, plan = Stream(source, self.tokens, self.device), self.work.load("plan")
+        first = next((index for index, part in enumerate(blocks) if not self.work.has(part)), len(blocks))
+        with self.bars("Resuming") as progress:
+            for index, part in enumerate(list(blocks)[:first]):
+                progress(index, first)
+                stream.advance(self._quantized(blocks[part], part))
+                progress(index + 1, first)
+        done = sum(self.scheme.effort(matrix) for spec in list(blocks.values())[:first] for matrix in spec.matrices)
+        total = sum(map(self.scheme.effort, [*source.matrices, head]))
+        with self.bars("5/5 Quantizing") as progress:
+
+            def advance(effort: int) -> None:
+                nonlocal done
+                progress(done := done + effort, total)
+
+            advance(0)
+            for part, spec in list(blocks.items())[first:]:
+                hessians = gather_hessians(_products(PlainBlock.read(source, spec, self.device), stream))
+                self.work.save(part, self.scheme.norms(spec) | self._matrices(hessians, plan, advance))
+                stream.advance(self._quantized(spec, part))
+            hessians = gather_hessians(_head_products(PlainHead(source, self.device), head, stream))
+            tensors = self._matrices(hessians, plan, advance)
+            self.work.save(last, self.scheme.plain(source.architecture.norm.name) | tensors)
+
+    def _matrices(
+        self, hessians: Iterator[tuple[Matrix, Tensor]], plan: Mapping[str, Tensor], advance: Callable[[int], None]
+    ) -> Tensors:
+        tensors = {}
+        for matrix, hessian in hessians:
+            weight, sensitivity = self.scheme.source.weight(matrix), plan[f"{matrix.name}.sensitivity"]
+            packed = self.scheme.quantize(
+                weight.to(self.device), hessian, sensitivity.to(self.device), plan[f"{matrix.name}.layout"], advance
+            )
+            tensors |= linear_tensors(self.scheme, matrix, packed)
+        return tensors
+
+    def _quantized(self, spec: BlockSpec, part: str) -> PlainBlock:
+        """A finished block as the engine reads it, so a resumed conversion sees just what an unbroken one did."""
+        path = self.work.path(part)
+        stored, weights = Checkpoint.of_headers(path, {}, [read_header(path)]), {}
+        for matrix in spec.matrices:
+            linear = find_linear(stored, matrix.name, matrix.in_features, matrix.out_features)
+            assert isinstance(linear, StoredQuantized)
+            weights[matrix] = dequantize(linear.read(self.device))
+        return replace(PlainBlock.read(self.scheme.source, spec, self.device), weights=weights)
+
+
+def _products(block: PlainBlock, stream: Stream, *, advance: bool = False) -> Iterator[tuple[Product, ...]]:
+    for batch in stream.batches:
+        trace = block(batch.to(stream.device), stream.rotary)
+        yield trace.products
+        if advance:
+            batch.copy_(trace.result)
+
+
+def _head_products(head: PlainHead, matrix: Matrix, stream: Stream) -> Iterator[list[Product]]:
+    for batch in stream.batches:
+        yield [Product(head.inputs(batch.to(stream.device)), {matrix: torch.empty(0)})]
+
+
+@contextmanager
+def _explained(source: Path, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except FloatingPointError as error:
+        raise KodkodError(f"{source} cannot be calibrated: {error}. Check that the model itself works.") from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        other = "" if device.type == "cpu" else ", or add --device cpu"
+        raise OutOfMemory(
+            f"The conversion ran out of memory on {device}. Free some{other}: the same command goes on from here."
+        ) from error

@@ -1,0 +1,94 @@
+"""EXL3 as ExLlamaV3's converter lays it out."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.headers import read_header
+from kodkod.engine.layers.specs import BlockSpec, Matrix
+from kodkod.engine.quantize import trellis
+from kodkod.engine.quantize.output import join_parts, write_json, write_metadata
+from kodkod.engine.quantize.rates import check_reachable, choose_rates, padded_size
+from kodkod.engine.quantize.scheme import Tensors
+from kodkod.engine.quantize.source import Source
+from kodkod.engine.quantize.trellis import CODEBOOK
+from kodkod.kernels.viterbi import tile_search
+from kodkod.kernels.weights import HADAMARD_BLOCK, MULTIPLIERS
+
+_FORMAT_VERSION = "1.6.5"  # the release of ExLlamaV3 whose files these match
+
+
+class Exl3Scheme:
+    """A layout is the matrix's rate, as float32 []."""
+
+    name, alignment = "exl3", HADAMARD_BLOCK
+
+    def __init__(self, source: Source, bits: float, head_bits: int) -> None:
+        self.source, self.bits, self.head_bits = source, bits, head_bits
+        self._search = cache(partial(tile_search, CODEBOOK))
+        check_reachable(source.matrices, bits)
+
+    def harm(self, weight: Tensor, hessian: Tensor, sensitivity: Tensor) -> Tensor:
+        return trellis.matrix_harm(weight, hessian, sensitivity)
+
+    def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
+        rates = choose_rates({matrix: float(harm) for matrix, harm in harms.items()}, self.bits)
+        rates[self.source.architecture.head] = float(self.head_bits)
+        return {matrix: torch.tensor(rate) for matrix, rate in rates.items()}
+
+    def effort(self, matrix: Matrix) -> int:
+        return padded_size(matrix)
+
+    def quantize(
+        self, weight: Tensor, hessian: Tensor, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
+    ) -> Tensors:
+        rate = float(layout)
+        return trellis.quantize(weight, hessian, sensitivity, rate, self._search(rate, weight.device), advance)
+
+    def plain(self, module: str) -> Tensors:
+        weight = self.source.plain(module)
+        return {f"{module}.weight": weight if weight.dtype == torch.bfloat16 else weight.half()}
+
+    def norms(self, block: BlockSpec) -> Tensors:
+        return {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
+
+    def write(self, folder: Path, parts: Sequence[Path], calibration: str, shape: tuple[int, int]) -> None:
+        shards = join_parts(folder, parts, "model")
+        stored = Checkpoint.of_headers(folder, {}, [read_header(part) for part in parts])
+        if len(set(shards.values())) > 1:
+            index = {"metadata": {"total_size": sum(stored.info(name).nbytes for name in stored)}, "weight_map": shards}
+            write_json(folder / "model.safetensors.index.json", index)
+        settings = {
+            "quant_method": "exl3",
+            "version": _FORMAT_VERSION,
+            "bits": float(self.bits),
+            "head_bits": self.head_bits,
+            "calibration": {"rows": shape[0], "cols": shape[1]},
+            "out_scales": "always",
+            "codebook": CODEBOOK,
+            "converter": "kodkod",
+        }
+        config = self.source.checkpoint.config | {"quantization_config": settings}
+        if "tie_word_embeddings" in config:
+            config["tie_word_embeddings"] = False
+        write_metadata(folder, self.source.folder, config)
+        write_json(folder / "quantization_config.json", settings | {"tensor_storage": _storage(stored)})
+
+
+def _storage(stored: Checkpoint) -> dict[str, dict[str, Any]]:
+    modules: dict[str, dict[str, Any]] = {}
+    for name in sorted(stored):
+        info, (module, _, suffix) = stored.info(name), name.rpartition(".")
+        entry = modules.setdefault(module, {"stored_tensors": {}})
+        entry["stored_tensors"][name] = {"shape": info.shape, "n_bytes": info.nbytes, "dtype": str(info.dtype)}
+        if suffix == "trellis":
+            rate = info.shape[2] / 16
+            entry["quant_format"], entry["bits_per_weight"] = "exl3", rate if rate % 1 else math.floor(rate)
+            entry[f"{CODEBOOK}_multiplier"] = MULTIPLIERS[CODEBOOK]
+    return modules

@@ -1,0 +1,50 @@
+"""The second moments H of a matrix's inputs, and the error feedback that follows from them.
+
+An error E [inputs, outputs] in the weights costs trace(E' H E). With H = L D L', rounding the last rows first and
+adding their errors to the earlier ones, weighted by L, leaves each row's own rounding error weighted by D alone.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.layers.specs import Matrix
+from kodkod.engine.quantize.forward import Product
+
+_DAMPING = 0.025  # of the mean diagonal
+_ENOUGH_TOKENS = 4  # for each input. With fewer, the damping rises in proportion
+
+
+def gather_hessians(batches: Iterable[Iterable[Product]]) -> Iterator[tuple[Matrix, Tensor]]:
+    """Each matrix with its damped float32 [in_features, in_features]. Matrices that share an input share one."""
+    sums: dict[tuple[Matrix, ...], Tensor] = {}
+    tokens = 0
+    for products in batches:
+        for product in products:
+            x = (product.inputs / product.magnitude).flatten(0, 1)
+            if (matrices := tuple(product.outputs)) not in sums:
+                sums[matrices] = x.new_zeros(x.shape[1], x.shape[1])
+            sums[matrices].addmm_(x.T, x)
+        tokens += len(x)
+    for matrices in list(sums):
+        hessian = sums.pop(matrices).div_(tokens)
+        if not (mean := hessian.diagonal().mean()).isfinite():
+            raise FloatingPointError(f"the inputs of {matrices[0].name} are not finite")
+        hessian.diagonal().add_(_DAMPING * max(_ENOUGH_TOKENS * len(hessian) / tokens, 1) * (mean if mean else 1e-12))
+        yield from ((matrix, hessian) for matrix in matrices)
+
+
+def factor(hessian: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """L without its diagonal blocks [K, K], and the diagonal of D [K], for rounding `block` rows at a time."""
+    lower, failed = torch.linalg.cholesky_ex(hessian)
+    for more in (1e-4, 1e-2, 1.0):  # float32 can lose the damping beside a huge input
+        if failed:
+            lower, failed = torch.linalg.cholesky_ex(hessian + torch.diag(more * hessian.diagonal()))
+    if failed:
+        raise FloatingPointError("the inputs of a matrix have no covariance")
+    count = len(lower) // block
+    corners = lower.reshape(count, block, count, block).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    feedback = torch.einsum("rnb,nbc->rnc", lower.reshape(-1, count, block), torch.linalg.inv(corners)).contiguous()
+    feedback.view(count, block, count, block).diagonal(dim1=0, dim2=2).zero_()
+    return feedback.flatten(1), corners.square().sum(2).flatten()
