@@ -19,8 +19,10 @@ def _product(make: MakeMatrix, depth: int, width: int) -> Case:
     return lambda backend, device: selfcheck.check_projection(backend, [moved(make(depth, width), device)], device)
 
 
-def _attention(heads: int, kv_heads: int, width: int, bits: tuple[int, int], window: int | None, normed: bool) -> Case:
-    spec = AttentionSpec(heads, kv_heads, width, width**-0.5, window, *bits, 64)
+def _attention(
+    heads: int, kv_heads: int, width: int, bits: tuple[int, int], window: int | None, normed: bool, bias: bool = False
+) -> Case:
+    spec = AttentionSpec(heads, kv_heads, width, width**-0.5, window, *bits, 64, bias)
     return lambda backend, device: selfcheck.check_attention(backend, spec, normed, device)
 
 
@@ -37,6 +39,7 @@ def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int
 
 CASES: dict[str, Case] = {
     "attention Q4, 32/8 heads of 128": _attention(32, 8, 128, (4, 4), None, False),
+    "attention Q4, 28/4 heads of 128, key bias": _attention(28, 4, 128, (4, 4), None, False, bias=True),
     "attention FP16, 8/8 heads of 128": _attention(8, 8, 128, (16, 16), None, False),
     "attention Q8, 4/2 heads of 256, norms": _attention(4, 2, 256, (8, 8), None, True),
     "attention 5,3, 9/3 heads of 80, window": _attention(9, 3, 80, (5, 3), 37, True),

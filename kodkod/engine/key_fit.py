@@ -3,6 +3,8 @@
 The text goes through one block at a time, with plain attention in place of the cache, which is never written.
 """
 
+import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,14 +15,17 @@ from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.rotary import rotary_tables
 from kodkod.engine.layers.specs import RopeSpec
 from kodkod.engine.models.model import Segment
-from kodkod.kernels.fitting import fit_keys, query_squares
-from kodkod.kernels.paged import Cache, KeyFit, PagedStep, Rotary
+from kodkod.kernels.fitting import fit_keys, query_squares, score_error
+from kodkod.kernels.paged import AttentionSpec, Cache, KeyFit, PagedStep, Rotary
 from kodkod.kernels.prefill import attend_span, first_visible
 from kodkod.kernels.projection import Residual
 from kodkod.kernels.reference.attention import split_heads, turn
 from kodkod.kernels.reference.linear import saturate
 
+logger = logging.getLogger(__name__)
+
 _STEP = 64  # tokens. Fixed, so that no setting changes the fit, and small, so that any plan has room for it
+_USUAL_ERROR, _HARMFUL_ERROR = 0.25, 0.5  # of a score. The worst layer of SmolLM2 has 0.22 with 4-bit keys
 
 
 class _Witness(Cache):
@@ -51,18 +56,31 @@ def measure_fits(segments: Sequence[Segment], rope: RopeSpec, sample: Sequence[i
     first = segments[0]
     assert first.embedding is not None
     tokens = torch.tensor(sample, dtype=torch.int32, device=first.device)
-    hidden, fits = [first.embedding(part) for part in torch.split(tokens, _STEP)], []
+    hidden = [first.embedding(part) for part in torch.split(tokens, _STEP)]
+    fits, errors = [], []
     for segment in segments:
         rotary = rotary_tables(rope, len(sample), segment.device)
         hidden = [part.to(segment.device) for part in hidden]
         for block in segment.blocks:
-            witness = _Witness(block.attention.cache, rotary)
+            witness, share = _Witness(block.attention.cache, rotary), block.attention.share
             hidden = [_through(block, witness, part) for part in hidden]
-            squares = query_squares(witness.spec, torch.cat(witness.queries))
-            if block.attention.share is not None:
-                squares = block.attention.share.add_up(squares)
-            fits.append(fit_keys(witness.spec, torch.cat(witness.keys), squares))
+            spec, q, k = witness.spec, torch.cat(witness.queries), torch.cat(witness.keys)
+            squares = query_squares(spec, q)
+            fits.append(fit_keys(spec, k, squares if share is None else share.add_up(squares)))
+            errors.append(score_error(spec, fits[-1], q, k))
+    _warn_if_coarse(spec, errors)
     return fits
+
+
+def _warn_if_coarse(spec: AttentionSpec, errors: list[float]) -> None:
+    worst = max((error for error in errors if math.isfinite(error)), default=0.0)
+    if worst > _HARMFUL_ERROR:
+        bits = spec.key_bits + math.ceil(math.log2(worst / _USUAL_ERROR))
+        logger.warning(
+            f"{spec.key_bits}-bit keys are coarse for this model: they move the attention scores of layer "
+            f"{errors.index(worst)} by about {worst:.1f}. If replies suffer, set cache_mode to "
+            f"{f'{bits},{spec.value_bits}' if bits <= 8 else 'FP16'}."
+        )
 
 
 def _through(block: Block, witness: _Witness, hidden: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from kodkod.kernels.paged import FEW_TERMS, AttentionSpec, KeyFit
 
 _SCALE_RANGE = 16.0  # either way, so that scaled queries and keys stay well inside FP16
 _FLOOR = 0.01  # of a head's median mean square: a pair that the sample leaves idle may wake up on other text
+_ROUNDING = 1.4  # the error of b-bit codes for 32 normal values, in 2^-b of their deviation
 _WORTH_ALL_TERMS = 1.5  # how many times larger a head's error must be without them
 
 
@@ -42,6 +43,14 @@ def fit_keys(spec: AttentionSpec, k: Tensor, squares: Tensor) -> KeyFit:
     scale = (torch.where(chosen, centred, whole) / queries) ** 0.25
     scale = (scale / scale.median(1, keepdim=True).values).clamp(1 / _SCALE_RANGE, _SCALE_RANGE)
     return KeyFit((mean * chosen.repeat(1, 2)).float(), k[0].float(), scale.float(), terms)
+
+
+def score_error(spec: AttentionSpec, fit: KeyFit, q: Tensor, k: Tensor) -> float:
+    """The deviation in nats that rounding the keys still gives this sample's scores, as a mean over the heads."""
+    q, k, scale = q[1:].cpu().float(), k[1:].cpu().float(), fit.scale.repeat(1, 2)
+    keys = ((k - fit.centre) / scale).square().sum(2).mean(0) / spec.stored_dim
+    queries = (torch.unflatten(q, 1, (spec.kv_heads, -1)) * scale[:, None]).square().sum(3).mean(0)
+    return float((keys[:, None] * queries).sqrt().mean()) * spec.scale * _ROUNDING / (1 << spec.key_bits)
 
 
 def _by_pair(squares: Tensor) -> Tensor:

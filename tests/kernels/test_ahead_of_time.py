@@ -89,7 +89,7 @@ def test_kernel_costs_stay_under_their_ceilings(chosen):
         instructions = {name: cost["instructions_per_weight"] for name, cost in cases.items()}
         for name, nearest in NEAREST.items():
             assert instructions[name] <= 1.25 * instructions[nearest], (target, name)
-    for name, ceiling in CEILINGS.items():
+    for name, ceiling in (CEILINGS | {"attention-q4-key-bias": CEILINGS["attention-q4"]}).items():
         assert 2 < report["sm_86"][name]["instructions_per_weight"] <= ceiling, name
 
 
