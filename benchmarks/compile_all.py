@@ -14,13 +14,16 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.ahead_of_time import SHARED_BYTES, TARGETS, Compiled, Launch, distinct, recording
 from benchmarks.tracing import pretending
+from kodkod.engine.quantize.trellis import RATES
 from kodkod.kernels.backends import Backend
 from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec
+from kodkod.kernels.portable.viterbi import TritonSearch
 from kodkod.kernels.projection import Identity, Ready
 from kodkod.kernels.selfcheck import crowded_step, row_counts
 from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.viterbi import step_bits
 from kodkod.kernels.weights import MULTIPLIERS
 
 _CPU = torch.device("cpu")
@@ -76,6 +79,8 @@ def _launches(target: Target, every_variant: bool) -> list[Launch]:
             else:
                 for make in (mixed((4, 1, 128), zero_offset=1), _EXL3):
                     _run_layer(backend, make, _spec(), (max(_ALL_ROWS), 1), 1024)
+        for rate in RATES if every_variant else [2.5]:
+            TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
     if every_variant:
         return distinct(launches, target.capability)
     return list({launch.name: launch for launch in sorted(launches, key=_arguments)}.values())

@@ -107,8 +107,11 @@ def test_an_interrupted_conversion_leaves_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["convert", "-i", "a", "-o", "b", "-b", "4"], "add --format exl2 --fast"),
-        (["convert", "-i", "a", "-o", "b", "-b", "4", "--fast"], "add --format exl2 --fast"),
+        (["convert", "-i", "a", "-o", "b", "-b", "4", "--fast"], "--fast writes only EXL2"),
+        (["convert", "-i", "a", "-o", "b", *FAST, "-c", "text"], "-c has no effect"),
+        (["convert", "-i", "a", "-o", "b", "-b", "9"], "Ask for 1 to 8"),
+        (["convert", "-i", "a", "-o", "b", "-b", "4", "-hb", "16"], "head cannot have 16"),
+        (["convert", "-i", "a", "-o", "b", "-b", "4", "-c", "absent.txt"], "absent.txt"),
         (["convert", "-i", "absent", "-o", "b", *FAST], "'absent' was not found"),
         (["convert", "-i", "absent", "-o", ROOT, *FAST], "already exists"),
         (["download"], "No repository is given"),

@@ -15,7 +15,7 @@ VECTORS = Path(__file__).parent / "data" / "vectors"
 LAYERS = sorted(
     f"{path.parent.name}/{path.stem}"
     for path in VECTORS.glob("*/*.safetensors")
-    if path.stem not in ("embedding_table", "kv_cache")
+    if path.stem not in ("embedding_table", "kv_cache", "viterbi_tiles")
 )
 
 

@@ -6,7 +6,7 @@ import torch
 from kodkod.engine.batch import Batch
 from kodkod.engine.hub import fetch_model
 from kodkod.engine.loader import load_model
-from kodkod.engine.quantize.convert import convert_fast
+from kodkod.engine.quantize.fast import convert_fast
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import PAGE_SIZE, LoadOptions
 from kodkod.kernels.selfcheck import crowded_step

@@ -110,7 +110,7 @@ class _Conversion:
     def _matrices(
         self, hessians: Iterator[tuple[Matrix, Tensor]], plan: Mapping[str, Tensor], advance: Callable[[int], None]
     ) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for matrix, hessian in hessians:
             weight, sensitivity = self.scheme.source.weight(matrix), plan[f"{matrix.name}.sensitivity"]
             packed = self.scheme.quantize(

@@ -20,11 +20,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from kodkod.engine.folder import UNFINISHED
-from kodkod.engine.quantize.destination import check_free
+from kodkod.engine.quantize.destination import PARTIAL, check_free
 from kodkod.engine.quantize.output import move_into, write_json, writing
 from kodkod.engine.quantize.scheme import Tensors
 from kodkod.errors import KodkodError
@@ -55,10 +55,7 @@ class Work:
         return self.path(name).exists()
 
     def load(self, name: str) -> Tensors:
-        try:
-            return {key: tensor.clone() for key, tensor in load_file(self.path(name)).items()}
-        except SafetensorError as error:
-            raise KodkodError(f"{self.path(name)} is damaged ({error}). Delete it, and run this again.") from error
+        return {key: tensor.clone() for key, tensor in load_file(self.path(name)).items()}
 
     def save(self, name: str, tensors: Tensors) -> None:
         with self.scratch() as scratch:
@@ -105,6 +102,7 @@ def open_work(output: Path, job: Job) -> Iterator[Work]:
             work = Work(folder)
             if (folder / "job.json").exists():
                 _check_same(folder / "job.json", job)
+                _check_whole(folder)
             elif work.is_joined or any(folder.glob("*.safetensors")):
                 raise KodkodError(f"{folder} has lost its job.json. Delete {folder} to start again.")
             else:
@@ -112,7 +110,8 @@ def open_work(output: Path, job: Job) -> Iterator[Work]:
                     write_json(scratch / "job.json", {"version": VERSION} | asdict(job))
                     _commit(scratch / "job.json", folder / "job.json")
             yield work
-        shutil.rmtree(folder)
+            spent = folder.rename(output / f"{PARTIAL}spent")  # half removed, it would look like a damaged job
+        shutil.rmtree(spent)
 
 
 def _check_same(path: Path, job: Job) -> None:
@@ -130,6 +129,14 @@ def _check_same(path: Path, job: Job) -> None:
             f"{output} holds an unfinished conversion {how}, and nothing is overwritten. "
             "Run its own command to finish it, choose another -o, or delete the folder."
         )
+
+
+def _check_whole(folder: Path) -> None:
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            safe_open(path, "pt")
+        except SafetensorError as error:
+            raise KodkodError(f"{path} is damaged ({error}). Delete it, and run this again.") from error
 
 
 def _commit(written: Path, target: Path) -> None:

@@ -16,31 +16,12 @@ from kodkod.engine.quantize import output
 from kodkod.engine.quantize.fast import convert_fast
 from kodkod.errors import KodkodError
 from tests import tiny
+from tests.convert.decoders import EXL2_SUFFIXES, decode
 from tests.engine.forward import load, logits
+from tests.vectors import relative_error
 
 SIZES = {"hidden_size": 256, "intermediate_size": 352, "num_hidden_layers": 1}
-SUFFIXES = ("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm")
 TOKENS = list(range(40, 100))
-
-
-def decode(tensors, prefix):
-    """The weight [padded outputs, inputs], a bit at a time."""
-    words, groups, scale_words, scale_max, invperm = (tensors[prefix + suffix] for suffix in SUFFIXES)
-    columns = words.shape[1]
-    stream = np.unpackbits(np.ascontiguousarray(words.T).view(np.uint8), axis=1, bitorder="little")
-    starts = [32 * int(start) for start in groups[1::2]] + [stream.shape[1]]
-    stored = []
-    for group, bits in enumerate(groups[0::2].tolist()):
-        codes = stream[:, starts[group] : starts[group + 1]].reshape(columns, -1, bits) @ (1 << np.arange(bits))
-        assert codes.shape[1] % 32 == 0
-        steps = 1 + (scale_words[group].view(np.uint32)[:, None] >> 4 * np.arange(8) & 15).reshape(-1)
-        scale = (steps**2 * float(np.float16(float(scale_max[group]) / 256))).astype(np.float16)
-        stored.append(((codes - 2 ** (bits - 1)) * scale[:, None].astype(np.float64)).astype(np.float16))
-    return np.concatenate(stored, axis=1)[:, invperm]
-
-
-def relative_error(got, expected):
-    return float((torch.as_tensor(got).float() - expected.float()).norm() / expected.float().norm())
 
 
 @cache
@@ -62,17 +43,12 @@ def source(tmp_path):
     return tiny.dense(tmp_path / "source", dtype=torch.bfloat16, **SIZES)
 
 
-def test_the_decoder_reads_exllamas_own_layer():
-    tensors = load_arrays(tiny.VECTORS / "exl2" / "all_widths.safetensors")
-    assert np.array_equal(decode(tensors, ""), tensors["expected_weight"])
-
-
 @pytest.mark.parametrize("bits", [2.2, 2.25, 2.5, 3.0, 3.37, 4.2, 5.0, 6.0, 6.9, 8.0])
 def test_size_and_error_follow_the_target(tmp_path, source, bits):
     achieved = convert_fast(source, tmp_path / "out", bits)
     original, packed = load_file(source / "model.safetensors"), load_arrays(tmp_path / "out" / "output.safetensors")
     names = matrix_names(original)
-    size = 8 * sum(packed[name + suffix].nbytes for name in names for suffix in SUFFIXES)
+    size = 8 * sum(packed[name + suffix].nbytes for name in names for suffix in EXL2_SUFFIXES)
     assert achieved == pytest.approx(size / sum(original[name + "weight"].numel() for name in names))
     assert abs(achieved - bits) < 0.05
     for name in names:
@@ -97,7 +73,7 @@ def test_names_types_and_shapes(tmp_path, family):
             columns, groups = -(-len(tensor) // 32) * 32, len(packed[prefix + "q_scale_max"])
             shapes = [(len(packed[prefix + "q_weight"]), columns), (2 * groups,), (groups, columns // 8), (groups,)]
             dtypes = ["int32", "int16", "int32", "float16", "int32"]
-            layout = zip(SUFFIXES, dtypes, [*shapes, (tensor.shape[1],)], strict=True)
+            layout = zip(EXL2_SUFFIXES, dtypes, [*shapes, (tensor.shape[1],)], strict=True)
             expected |= {prefix + suffix: (dtype, shape) for suffix, dtype, shape in layout}
         else:
             heads = {"q_norm": (4,), "k_norm": (2,)}.get(name.split(".")[-2], ())
