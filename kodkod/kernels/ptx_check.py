@@ -100,6 +100,8 @@ def _apply(own, w, NAME: tl.constexpr):
         got = ptx.mma_f16((a, b, c, w[3]), (w[4], w[5]), _sums(w, tl.float32), False)
     elif NAME == "mma_f16, Turing":
         got = ptx.mma_f16((a, b, c, w[3]), (w[4], w[5]), _sums(w, tl.float32), True)
+    elif NAME == "mma_f16_half_depth":
+        got = ptx.mma_f16_half_depth(a, b, w[4], _sums(w, tl.float32))
     elif NAME == "mma_bytes":
         got = ptx.mma_bytes((a, b, c, w[3]), (w[4], w[5]), _sums(w, tl.int32), False)
     else:
@@ -158,8 +160,12 @@ def _whole(mma: Instruction, w: Operand) -> Operand:
     return mma(w[0:4], w[4:6], w[6:10])
 
 
+def _half(mma: Instruction, w: Operand) -> Operand:
+    return mma(w[0:2], w[4], w[6:10])
+
+
 def _in_halves(mma: Instruction, w: Operand) -> Operand:
-    return mma(w[2:4], w[5], mma(w[0:2], w[4], w[6:10]))
+    return mma(w[2:4], w[5], _half(mma, w))
 
 
 def _in_quarters(mma: Instruction, w: Operand) -> Operand:
@@ -186,6 +192,7 @@ PROBES = {
     "transpose": Probe("movmatrix.sync.aligned.m8n8.trans.b16", lambda op, w: op(w[0]), _any_bits),
     "mma_f16": Probe("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", _whole, _half_matrices, 4, 80),
     "mma_f16, Turing": Probe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", _in_halves, _half_matrices, 4),
+    "mma_f16_half_depth": Probe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", _half, _half_matrices, 4),
     "mma_bytes": Probe("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", _whole, _byte_matrices, 4, 80),
     "mma_bytes, Turing": Probe("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32", _in_quarters, _byte_matrices, 2),
 }

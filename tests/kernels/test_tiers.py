@@ -102,8 +102,8 @@ def test_a_fault_that_kills_the_device_says_how_to_start_again(weights, monkeypa
 def test_faulty_attention_steps_down(monkeypatch, caplog):
     decode = SlabAttention._decode
 
-    def lose_the_tuned_result(self, queries, step, inlets):
-        decode(self, queries, step, inlets)
+    def lose_the_tuned_result(self, queries, step, centres, inlets):
+        decode(self, queries, step, centres, inlets)
         inlets[0].out[: step.decodes] *= 1.2 if self._tuned else 1
 
     monkeypatch.setattr(SlabAttention, "_decode", lose_the_tuned_result)
