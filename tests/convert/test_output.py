@@ -72,7 +72,7 @@ def test_the_files_are_laid_out_as_the_real_converters(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-@pytest.mark.parametrize(("family", "bits"), [("qwen2", 5.63), ("qwen3", 4.2)])
+@pytest.mark.parametrize(("family", "bits"), [("qwen2", 5.63), pytest.param("qwen3", 4.2, marks=pytest.mark.slow)])
 def test_the_engine_and_the_decoder_agree_and_beat_plain_rounding(tmp_path, monkeypatch, name, family, bits):
     monkeypatch.setattr(output, "SHARD_BYTES", 80_000)
     source = tiny.dense(tmp_path / "source", family)

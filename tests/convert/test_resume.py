@@ -41,7 +41,7 @@ def stopped(tmp_path, source):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", ["exl2", pytest.param("exl3", marks=pytest.mark.slow)])
 def test_stopping_in_every_stage_changes_nothing(tmp_path, source, name):
     out, starts = tmp_path / "out", []
     for stop in [("sensitivity", 0.5), ("widths", 0.5), ("Quantizing", 0.5), ("Resuming", 0), ("Quantizing", 0.9)]:

@@ -13,7 +13,7 @@ from tests.vectors import VECTORS
 
 
 @pytest.mark.parametrize("tier", ["tuned", pytest.param("portable", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("converter", ["exl2", "exl3"])
+@pytest.mark.parametrize("converter", [pytest.param("exl2", marks=pytest.mark.slow), "exl3"])
 def test_expected_logprobs_and_tokens(converter, tier):
     folder = VECTORS / converter / "tiny-llama"
     expected = load_file(folder / "expected.safetensors")

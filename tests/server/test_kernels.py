@@ -1,5 +1,7 @@
 """The server really runs the Triton tiers: in the interpreter, they answer with the reference's tokens."""
 
+from itertools import product
+
 import pytest
 
 import kodkod
@@ -8,6 +10,7 @@ from tests.server.running import serving
 from tests.vectors import VECTORS
 
 INTERPRETED = {"TRITON_INTERPRET": "1"}
+QUICK = [(tiny.exl2, "tuned", "Q4"), (tiny.exl3, "portable", "FP16")]
 
 
 def check(folder, tier, cache_mode, prompt, tokens):
@@ -21,15 +24,12 @@ def check(folder, tier, cache_mode, prompt, tokens):
 
 
 @pytest.mark.parametrize(
-    ("tier", "cache_mode"),
+    ("build", "tier", "cache_mode"),
     [
-        ("tuned", "Q4"),
-        ("portable", "FP16"),
-        pytest.param("tuned", "FP16", marks=pytest.mark.slow),
-        pytest.param("portable", "Q4", marks=pytest.mark.slow),
+        case if case in QUICK else pytest.param(*case, marks=pytest.mark.slow)
+        for case in product([tiny.exl2, tiny.exl3], ["tuned", "portable"], ["Q4", "FP16"])
     ],
 )
-@pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3])
 def test_a_very_small_model(build, tier, cache_mode, tmp_path):
     check(build(tmp_path), tier, cache_mode, tiny.PROMPT, 4)
 
