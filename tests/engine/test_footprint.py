@@ -152,6 +152,7 @@ def test_the_fused_path_stays_within_its_plan_at_an_8b_models_shapes(monkeypatch
     if DEVICE.type == "cuda":
         pytest.skip("it stands in for a GPU")
     monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *_, **__: None)
+    monkeypatch.setattr(Kernels, "interpreted", False)  # so the keys are fitted as on a GPU, without a float32 copy
     monkeypatch.setattr(Head, "__call__", lambda *arguments, head=Head.__call__: head(*arguments).zero_())
     checkpoint = synthetic_checkpoint("llama-3.1-8b", format, 4.0, layers=2)
     options = LoadOptions(checkpoint.folder, 4096, 8192, CacheMode(4, 4), devices=("cpu",), kernels="tuned")
