@@ -1,8 +1,10 @@
 """install.sh's decisions, with stand-ins for Python, pip and nvidia-smi. Nothing is downloaded."""
 
 import shutil
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -58,7 +60,10 @@ class Machine:
         self.add("log")
         variables = {"PATH": self.folder, "STATE": self.folder, "REAL_PYTHON": sys.executable}
         command = [self.clone / "install.sh", *arguments]
-        result = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+        result = subprocess.run(
+            command, cwd=self.folder, env=variables, capture_output=True, text=True, preexec_fn=heed
+        )
         assert result.returncode == status, result.stderr
         self.said = result.stderr
         return (self.folder / "log").read_text().replace(str(self.clone), "CLONE").splitlines()
