@@ -96,6 +96,9 @@ model:
   # MB that the automatic split leaves free on each GPU. The last number also covers later GPUs.
   autosplit_reserve: [96]
 
+  # Layers to put on GPUs. The others, and their cache, stay on the CPU. auto takes as many as fit. Empty is all.
+  gpu_layers:
+
   # Share every layer between the devices, in the proportions of gpu_split, so that they work at the
   # same time. Otherwise they hold whole layers and take turns.
   tensor_parallel: false

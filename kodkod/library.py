@@ -39,6 +39,7 @@ def load(
     gpu_split: Sequence[float] = (),
     kernels: KernelChoice = "auto",
     tensor_parallel: bool = False,
+    gpu_layers: int | Literal["auto"] | None = None,
 ) -> "Model":
     """Load the model in `folder`. The options mean what they do for `kodkod serve`. Raises `KodkodError`."""
     if not isinstance(folder, str | os.PathLike):
@@ -59,6 +60,7 @@ def load(
         gpu_split=tuple(map(float, _items("gpu_split", gpu_split, numbers.Real, "a list of sizes in GB"))),
         kernels=kernels,
         tensor_parallel=tensor_parallel,
+        gpu_layers=gpu_layers if gpu_layers in (None, "auto") else _integer("gpu_layers", gpu_layers),
     )
     return Model(options)
 

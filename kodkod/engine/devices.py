@@ -27,7 +27,7 @@ def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
     """`choose_budgets` for this machine."""
     gpus = gpu_count()
     if not gpus and not options.devices and driver_installed():
-        logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU, slowly: {why_no_gpu()}")
+        logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU: {why_no_gpu()}")
     return choose_budgets(options, gpus, free_bytes)
 
 
@@ -59,9 +59,14 @@ def gpu_count() -> int:
 def check_room(options: LoadOptions, weight_bytes: int) -> None:
     """Refuse a model that is known only by its size, if its weights alone could not fit."""
     budgets = find_budgets(options)  # this checks the devices too
+    on_gpus = all(name != "cpu" for name, _ in budgets)
+    if on_gpus and options.gpu_layers is not None:
+        budgets.append(("cpu", free_bytes("cpu")))
     if not options.tensor_parallel_remote_ranks and weight_bytes > sum(budget for _, budget in budgets):
         room = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets)
         fix = "raise gpu_split" if options.gpu_split else "free some memory"
+        if on_gpus and options.gpu_layers is None and weight_bytes < free_bytes("cpu") + sum(dict(budgets).values()):
+            fix = f"set gpu_layers to auto so that the CPU takes the rest, {fix}"
         raise KodkodError(
             f"Not enough memory: the model's weights alone need at least {size_text(weight_bytes)}, and it may use "
             f"{room}. They were not downloaded. Choose a lower bitrate or a smaller model, {fix}, or add a device."
@@ -72,6 +77,7 @@ def choose_budgets(options: LoadOptions, gpus: int, free_bytes: Callable[[str], 
     """Each device's name and the bytes that it may hold, in the order in which they are filled."""
     _check_sizes("gpu_split", options.gpu_split, "GB")
     _check_sizes("autosplit_reserve", options.autosplit_reserve, "MB")
+    _check_layers(options)
     names = [_device_name(text, gpus) for text in options.devices]
     if options.gpu_split and (names or gpus):
         return _split_budgets(options, names, gpus, free_bytes)
@@ -121,6 +127,13 @@ def _split_budgets(
 def _check_sizes(key: str, sizes: Sequence[float], unit: str) -> None:
     if not all(math.isfinite(size) and size >= 0 for size in sizes):
         raise KodkodError(f"{key} is {list(sizes)}, but each entry must be a size in {unit}, 0 or more.")
+
+
+def _check_layers(options: LoadOptions) -> None:
+    if isinstance(options.gpu_layers, int) and options.gpu_layers < 0:
+        raise KodkodError(f"gpu_layers is {options.gpu_layers}, but it must be 0 or more, or auto.")
+    if options.gpu_layers is not None and options.tensor_parallel:
+        raise KodkodError("gpu_layers cannot be combined with tensor_parallel. Remove one of the two.")
 
 
 def _device_name(text: str, gpus: int) -> str:

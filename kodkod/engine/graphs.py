@@ -4,7 +4,9 @@ A captured function takes nothing and returns nothing. It reads and writes tenso
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -77,16 +79,24 @@ class CpuRecorder:
 
     def capture(self, work: Work) -> Work:
         work()
-        tape = _Tape()
+        tape = Tape()
         with tape:
             work()
         return tape.replay
 
 
-class _Tape(TorchDispatchMode):
-    def __init__(self) -> None:
+class Tape(TorchDispatchMode):
+    """Torch's operations in order. Before each, `between` gives any other work that has been done since the last.
+    It gives up once it would keep more than `most_bytes` of results alive."""
+
+    def __init__(self, between: Callable[[], Sequence[Work]] = tuple, most_bytes: float = math.inf) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._calls: list[tuple[Any, Sequence[Any], dict[str, Any], list[Any]]] = []
+        self._between, self._room = between, most_bytes
+        self._steps: list[Work] = []
+
+    @property
+    def overflowed(self) -> bool:
+        return self._room < 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -94,19 +104,36 @@ class _Tape(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if _needs_the_host(func, args, result):
             raise CaptureError(f"{func} makes the host read a tensor, which a graph cannot do")
-        if torch.Tag.inplace_view not in func.tags:
-            # Aliases pin each tensor's memory and shape as they are now.
-            self._calls.append(tree_map_only(Tensor, Tensor.detach, (func, args, kwargs or {}, tree_leaves(result))))
+        if self.overflowed or _is_view(func, args, result):
+            return result
+        # Aliases pin each tensor's memory and shape as they are now.
+        call = tree_map_only(Tensor, Tensor.detach, (func, args, kwargs or {}, tree_leaves(result)))
+        self._steps += [*self._between(), partial(_repeat, *call)]
+        self._room -= sum(x.nbytes for x in tree_leaves(result) if isinstance(x, Tensor))
         return result
 
     def replay(self) -> None:
-        for func, args, kwargs, recorded in self._calls:
-            results = tree_leaves(func(*args, **kwargs))
-            if func.namespace == "c10d":  # a collective ends with the handle that its caller waited on
-                torch.distributed.Work.unbox(results[-1]).wait()
-            for old, new in zip(recorded, results, strict=True):
-                if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
+        for step in self._steps:
+            step()
+
+
+def _repeat(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recorded: list[Any]) -> None:
+    result = func(*args, **kwargs)
+    results: list[Any] = [result] if isinstance(result, Tensor) else tree_leaves(result)
+    if func.namespace == "c10d":  # a collective ends with the handle that its caller waited on
+        torch.distributed.Work.unbox(results[-1]).wait()
+    for old, new in zip(recorded, results, strict=True):
+        if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
+            old.copy_(new)
+
+
+def _is_view(func: Any, args: Sequence[Any], result: Any) -> bool:
+    """Operations such as `contiguous` call themselves views, but may copy."""
+    if torch.Tag.inplace_view in func.tags:
+        return True
+    return func.is_view and all(
+        x.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr() for x in tree_leaves(result)
+    )
 
 
 def _needs_the_host(func: Any, args: Sequence[Any], result: Any) -> bool:

@@ -18,6 +18,7 @@ from kodkod.engine.models.model import Model, Segment
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import Context, Placement, size_text, usage
 from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.offload import find_ram, offloaded_kernels
 from kodkod.engine.planning.planner import Device, Planner, host_of, step_rows
 from kodkod.engine.sample_text import sample_tokens
 from kodkod.engine.shortage import explaining_memory
@@ -113,7 +114,7 @@ class Base:
         for segment, site in zip(self.model.segments, self.sites, strict=True):
             # Kernels keep each projection that they have tried. New ones try these afresh, and are freed with them.
             own = site.kernels
-            kernels = Kernels(own.device, self.options.kernels, trials=own.trials, tuning=own.tuning)
+            kernels = Kernels(own.device, own.choice, trials=own.trials, tuning=own.tuning)
             with self.explaining_memory():
                 segments.append(stack.apply(segment, site.span, kernels))
         return replace(self.model, segments=tuple(segments))
@@ -156,8 +157,12 @@ def load_base(
     for name, budget, claim in [offer for offer in offers if offer[1]] or offers[:1]:
         kernels.append(Kernels(torch.device(name), options.kernels, tuning=tuning))
         devices.append(Device(name, budget, kernels[-1].costs, claim))
-    planner = Planner(checkpoint, options, devices)
+    planner = Planner(checkpoint, options, devices, find_ram(options, devices))
     placement = require_fit(planner)
+    if planner.ram is not None and planner.offloads:
+        helper = next(each for each, span in zip(kernels, placement.spans[1:], strict=True) if span)
+        kernels.insert(0, Kernels(torch.device("cpu"), offloaded_kernels(options), helper=helper))
+        devices.insert(0, planner.ram)
 
     context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
     sites = tuple(site for site in map(Site, devices, placement.spans, kernels) if site.span)

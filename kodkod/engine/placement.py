@@ -41,6 +41,7 @@ class Host:
     rotary_per_position: int = 0
     inputs: int = 0  # the buffer that steps arrive in, without the page tables
     seats: int = 0  # each has a page table
+    lent: int = 0  # scratch for the prefills of blocks that are on the CPU
 
 
 @dataclass(frozen=True)
@@ -104,17 +105,20 @@ def usage(host: Host, span: range, context: Context) -> Usage:
         weights=sum(part.weights - (part.shared_with_first if span.start == 0 else 0) for part in parts),
         cache=cache,
         buffers=sum(part.buffers for part in parts) + host.inputs + tables + rotary,
-        scratch=max(stepping, max(part.loading for part in parts), parts[-1].loading_early - still_free),
+        scratch=max(stepping, host.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free),
         graphs=sum(part.graph for part in parts) + max(part.graph_scratch for part in parts),
     )
 
 
-def fill(hosts: Sequence[Host], context: Context, use_all: bool, share: float = 1.0) -> tuple[range, ...] | None:
-    """Fill the hosts in order, each up to `share` of its budget. None if parts are left over."""
+def fill(
+    hosts: Sequence[Host], context: Context, use_all: bool, share: float = 1.0, first: int = 0
+) -> tuple[range, ...] | None:
+    """Fill the hosts in order from the `first` part, each up to `share` of its budget. None if parts are left over."""
     count = len(hosts[0].parts)
     # With `use_all`, every host gets a block, or at least a part when blocks are too few.
     ends = int(use_all and count - 2 >= len(hosts))
-    spans, start = [], 0
+    spans, start = [], first
+    use_all = use_all and count - first > len(hosts) * bool(first)
     for index, host in enumerate(hosts):
         later = len(hosts) - 1 - index
         limit = count - later - ends if use_all and later else count
@@ -126,14 +130,14 @@ def fill(hosts: Sequence[Host], context: Context, use_all: bool, share: float = 
     return tuple(spans) if start == count else None
 
 
-def balance(hosts: Sequence[Host], context: Context, use_all: bool) -> tuple[range, ...]:
+def balance(hosts: Sequence[Host], context: Context, use_all: bool, first: int = 0) -> tuple[range, ...]:
     """The split that leaves the fullest host least full, even if that is more than full."""
     ceiling = 1.0
-    while fill(hosts, context, use_all, ceiling) is None:
+    while fill(hosts, context, use_all, ceiling, first) is None:
         ceiling *= 2
 
     def filled(step: int) -> tuple[range, ...] | None:
-        return fill(hosts, context, use_all, ceiling * step / _BALANCE_STEPS)
+        return fill(hosts, context, use_all, ceiling * step / _BALANCE_STEPS, first)
 
     spans = filled(bisect_left(range(_BALANCE_STEPS), True, key=lambda step: filled(step) is not None))
     assert spans is not None

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from kodkod.engine.models.model import Model, Segment
 from kodkod.engine.schedule.plan import Plan, bucket_sizes
 from kodkod.engine.team import Team
 from kodkod.engine.transfer import copy_into
+
+if TYPE_CHECKING:
+    from kodkod.engine.replays import Replays
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +65,7 @@ class _Graphs:
 
 
 class Runner:
-    """Launches steps without waiting for them. `graphs=None` captures on GPUs only."""
+    """Launches steps without waiting for them. `graphs=None` captures on GPUs, and binds the CPU kernels' steps."""
 
     def __init__(self, model: Model, seats: int, chunk_size: int, graphs: bool | None) -> None:
         self._segments, self._team = model.segments, model.team
@@ -73,6 +77,12 @@ class Runner:
         self._pinned = any(device.type == "cuda" for device in self._buffers)
         self._graphs: dict[int, _Graphs] = {}  # by segment
         self._buckets: list[int] = []
+        self._replays: dict[int, Replays] = {}
+        for index, segment in enumerate(self._segments):
+            if segment.native and graphs is not False:
+                from kodkod.engine import replays  # only now, as it imports numba
+
+                self._replays[index] = replays.Replays(segment, seats)
         wanted = [
             index
             for index, segment in enumerate(self._segments)
@@ -103,6 +113,9 @@ class Runner:
         for index, segment in enumerate(self._segments):
             if replayed and index in self._graphs:
                 hidden = self._graphs[index].replay(shape.decodes, hidden)
+            elif index in self._replays and shape == Shape.bucket(shape.decodes):
+                batch = partial(self._layout.batch, self._buffers[segment.device], shape)
+                hidden = self._replays[index].run(shape.decodes, hidden, batch)
             else:
                 hidden = self._run_eagerly(segment, hidden, shape)
         assert hidden is not None

@@ -74,6 +74,7 @@ class LoadOptions:
     tensor_parallel_timeout: float = 30  # seconds without a sign of life or progress, after which a rank has stalled
     tensor_parallel_address: str | None = None  # HOST:PORT, where ranks on other machines join
     tensor_parallel_remote_ranks: int = 0
+    gpu_layers: int | Literal["auto"] | None = None  # the others stay on the CPU
 
 
 @dataclass(frozen=True)

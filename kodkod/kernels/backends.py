@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from kodkod.kernels.paged import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
-from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, Separate
+from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.dequantize import dequantize
@@ -20,6 +21,7 @@ from kodkod.kernels.weights import Linear, Weights
 class Backend:
     name: str
     projection: Callable[[Sequence[Weights]], Projection]  # of matrices of one family
+    dense: Callable[[Sequence[Tensor], Sequence[Tensor | None]], Projection]  # from weights and biases
     attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Cache]
     # The junctions, which `Kernels` describes.
     add_norm: Callable[[Residual, Product | None, RmsNorm, Projection], tuple[Residual, Product]]
@@ -35,9 +37,18 @@ def reference_backend(dtype: torch.dtype) -> Backend:
     def projection(weights: Sequence[Weights]) -> Projection:
         return Separate([linear(matrix) for matrix in weights])
 
-    return Backend(
-        "reference", projection, ReferenceAttention, partial(_add_norm, dtype=dtype), _swiglu, attend_plainly
-    )
+    dense, add_norm = partial(library_dense, dtype=dtype), partial(_add_norm, dtype=dtype)
+    return Backend("reference", projection, dense, ReferenceAttention, add_norm, _swiglu, attend_plainly)
+
+
+def library_dense(weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype) -> Projection:
+    weights = [weight.to(dtype) for weight in weights]
+    biases = [None if bias is None else bias.to(dtype) for bias in biases]
+    present = [bias for bias in biases if bias is not None]
+    if len(weights) == 1 or dtype == torch.float32 or 0 < len(present) < len(biases):
+        return Separate([dense_linear(*pair) for pair in zip(weights, biases, strict=True)])
+    stack = dense_linear(torch.cat(weights), torch.cat(present) if present else None)
+    return Stacked(stack, [len(weight) for weight in weights])
 
 
 def attend_plainly(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:

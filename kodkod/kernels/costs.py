@@ -6,26 +6,45 @@ from dataclasses import dataclass
 from kodkod.kernels.tuning import Tuning
 from kodkod.kernels.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS
 
+SPLIT_HEADS = 32
+"""The most KV heads, over all the sequences of a decode step, whose contexts the CPU kernels share out to threads."""
+
+STREAMED_ROWS = 128
+"""From this many tokens in a step, an offloaded layer's products run on a GPU. Sending a 4-bit weight at 8 GB/s takes
+as long as eight cores need to multiply it by about 60 rows, and the activations have to travel too."""
+
 
 @dataclass(frozen=True)
 class Costs:
     """The defaults are those of a GPU."""
 
     on_gpu: bool = True
-    packed: bool = True  # weights stay packed and activations are FP16; otherwise both are FP32
-    fused: bool = True  # the Triton tiers, and not the reference
+    packed: bool = True  # otherwise weights are FP32
+    fused: bool = True  # not the reference
     direct_rows: int = Tuning.direct_rows
+    native: bool = False  # the CPU's own kernels
+
+    @property
+    def like_gpu(self) -> bool:
+        """A GPU, or Triton's interpreter in its place. Their activations are FP16, and all others FP32."""
+        return self.packed and not self.native
 
     @property
     def item(self) -> int:
-        """The bytes of an activation, or of a plain weight."""
-        return 2 if self.packed else 4
+        """The bytes of an activation, or of an adapter's weight."""
+        return 2 if self.like_gpu else 4
+
+    def plain_item(self, stored: int) -> int:
+        """The bytes of an unquantized weight that takes `stored` in its file."""
+        return stored if self.native else self.item
 
     def product_bytes(self, in_features: int, widths: Sequence[int], rows: int) -> int:
         """An upper estimate of the temporaries of multiplying up to `rows` rows by quantized matrices."""
         columns, direct, largest = sum(widths), min(rows, self.direct_rows), in_features * max(widths)
         if not self.packed:
             return 0
+        if self.native:
+            return 4 * rows * len(widths) * in_features
         if not self.fused:
             return unpacking_bytes(largest) + 4 * rows * (in_features + 3 * max(widths))
         split_sums = 4 * direct * columns * min(MAX_SPLITS, -(-in_features // 256))

@@ -2,6 +2,7 @@
 
 On a GPU, an operation gets the best tier that passes a trial. Projections and caches are tried as they are made.
 Junctions, the operations between two projections, are tried on their first inputs, which the loader provides.
+A CPU has one tier besides the reference.
 """
 
 import copy
@@ -17,8 +18,8 @@ from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import Backend, reference_backend
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
-from kodkod.kernels.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate, Stacked
-from kodkod.kernels.reference.linear import dense_linear
+from kodkod.kernels.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate
+from kodkod.kernels.streamed import Gpu, Movable, Plain, Streamed
 from kodkod.kernels.toolchain import root_cause, triton_obstacle
 from kodkod.kernels.tuning import Tuning, tuning_of
 from kodkod.kernels.weights import Linear, Weights
@@ -30,15 +31,24 @@ _ATTEND = "step into and out of attention"
 
 class Kernels:
     def __init__(
-        self, device: torch.device, choice: str, *, trials: bool | None = None, tuning: Tuning | None = None
+        self,
+        device: torch.device,
+        choice: str,
+        *,
+        trials: bool | None = None,
+        tuning: Tuning | None = None,
+        helper: "Kernels | None" = None,
     ) -> None:
         """`trials` defaults to whether the device is a GPU; in the interpreter they would take minutes. `tuning`
-        defaults to what is saved for the card."""
-        self.device = device
+        defaults to what is saved for the card. A CPU's `helper` is a GPU that multiplies its long prefills."""
+        self.device, self.choice = device, choice
         self.tuning = tuning or tuning_of(device)
         self.trials = device.type == "cuda" if trials is None else trials
         self._backends = _triton_backends(device, choice, self.tuning, wanted=choice != "auto" or self.trials)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
+        if self.dtype == torch.float32 and choice == "auto":
+            self._backends = _cpu_backends(_keep if helper is None else helper._borrower())
+        self.native = self.dtype == torch.float32 and bool(self._backends)
         if choice == "auto" or not self._backends:
             self._backends.append(reference_backend(self.dtype))
         self._chosen: dict[Hashable, Backend] = {}
@@ -47,21 +57,21 @@ class Kernels:
 
     @property
     def keeps_packed(self) -> bool:
-        return self.dtype == torch.float16
+        return self.dtype == torch.float16 or self.native
 
     @property
     def interpreted(self) -> bool:
-        return self.keeps_packed and self.device.type != "cuda"
+        return self.dtype == torch.float16 and self.device.type != "cuda"
 
     @property
     def costs(self) -> Costs:
         fused = self._backends[0].name != "reference"
-        return Costs(self.device.type == "cuda", self.keeps_packed, fused, self.tuning.direct_rows)
+        return Costs(self.device.type == "cuda", self.keeps_packed, fused, self.tuning.direct_rows, self.native)
 
     @property
     def capturable(self) -> bool:
-        """Whether a decode step can be recorded. A CUDA graph cannot hold the reference, which reads lengths on the
-        host; the CPU's recorder cannot see into Triton's interpreter."""
+        """Whether a decode step can be captured at load. A CUDA graph cannot hold the reference, which reads lengths on
+        the host, and its imitation for the CPU sees only the reference."""
         if self.device.type != "cuda":
             return not self.keeps_packed
         return all(backend.name != "reference" for backend in self._in_use(self._chosen))
@@ -77,13 +87,11 @@ class Kernels:
 
     def dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
         """Each weight is [out_features, in_features]."""
-        weights = [weight.to(self.dtype) for weight in weights]
-        biases = [None if bias is None else bias.to(self.dtype) for bias in biases]
-        present = [bias for bias in biases if bias is not None]
-        if len(weights) == 1 or not self.keeps_packed or 0 < len(present) < len(biases):
-            return Separate([dense_linear(*pair) for pair in zip(weights, biases, strict=True)])
-        stack = dense_linear(torch.cat(weights), torch.cat(present) if present else None)
-        return Stacked(stack, [len(weight) for weight in weights])
+        return self._backends[0].dense(weights, biases)
+
+    def plain_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """What an unquantized weight is held as."""
+        return stored if self.native else self.dtype
 
     def projection(self, weights: Sequence[Weights]) -> Projection:
         if len({matrix.family for matrix in weights}) > 1:
@@ -125,6 +133,24 @@ class Kernels:
     def attend(self, cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
         backend = self._junction(_ATTEND, then, qkv.rows, lambda b: b.attend(cache, qkv, step, then).values())
         return backend.attend(cache, qkv, step, then)
+
+    def _borrower(self) -> Callable[[Movable], Projection]:
+        """Uses the portable tier, which reads matrices as they arrive, where the tuned one would rearrange them."""
+        kernels = Kernels(self.device, "portable" if self.costs.fused else "reference", tuning=self.tuning)
+        kernels.trials = self.trials
+        kernels._backends.append(reference_backend(self.dtype))
+
+        def projection(matrix: Weights | Plain) -> Projection:
+            return (
+                kernels.dense([matrix[0]], [matrix[1]]) if isinstance(matrix, tuple) else kernels.projection([matrix])
+            )
+
+        def borrow(own: Movable) -> Projection:
+            for matrix in own.on(self.device) if self.trials else ():
+                projection(matrix)  # compiles and tries its kernels now, and not in a request
+            return Streamed(own, Gpu(self.device, projection))
+
+        return borrow
 
     def _junction(
         self, operation: str, then: Projection, rows: int, results: Callable[[Backend], Sequence[Tensor]]
@@ -193,6 +219,23 @@ def _triton_backends(device: torch.device, choice: str, tuning: Tuning, *, wante
 
     names = ("tuned", "portable") if choice == "auto" else (choice,)
     return [triton_backend(name, Target.of(device, tuning)) for name in names]
+
+
+def _keep(projection: Movable) -> Projection:
+    return projection
+
+
+def _cpu_backends(lend: Callable[[Movable], Projection]) -> list[Backend]:
+    try:
+        from kodkod.kernels.cpu.backend import cpu_backend
+
+        return [cpu_backend(lend=lend)]
+    except ImportError as error:
+        log.warning(
+            f"Using the reference kernels on the CPU, which are many times slower and unpack the weights: numba cannot "
+            f"be imported ({root_cause(error)}). Run: pip install --upgrade numba"
+        )
+        return []
 
 
 def _device_survived(device: torch.device) -> bool:

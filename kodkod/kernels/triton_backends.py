@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
+
 from kodkod.kernels import junctions
-from kodkod.kernels.backends import Backend, attend_plainly
+from kodkod.kernels.backends import Backend, attend_plainly, library_dense
 from kodkod.kernels.launch import Target
 from kodkod.kernels.packed_linear import PackedMatrices, PackedProjection
 from kodkod.kernels.paged import Attend, PagedStep
@@ -21,6 +23,7 @@ def triton_backend(name: str, target: Target) -> Backend:
     return Backend(
         name,
         projection=lambda weights: PackedProjection(weights, packed_matrices(name, weights, target), target),
+        dense=partial(library_dense, dtype=torch.float16),
         attention=partial(SlabAttention, target=target, tuned=tuned),
         add_norm=partial(junctions.add_norm, tails=tuned),
         swiglu=partial(junctions.swiglu, tails=tuned),

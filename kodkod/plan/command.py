@@ -13,7 +13,7 @@ from kodkod.server import flags, values
 
 _KEYS = (
     *("max_seq_len", "cache_size", "cache_mode", "chunk_size", "max_batch_size", "tensor_parallel"),
-    *("devices", "gpu_split", "gpu_split_auto", "autosplit_reserve", "kernels"),
+    *("devices", "gpu_split", "gpu_split_auto", "autosplit_reserve", "gpu_layers", "kernels"),
     *("model_dir", "revision", "lora_dir", "loras"),
 )
 _MOST_GPUS, _LARGEST_GPU = 64, 4096

@@ -7,6 +7,7 @@ from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.placement import Usage
 from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, remarks
 from kodkod.engine.planning.choice import choose
+from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.types import LoadOptions
 from kodkod.plan.machine import find_devices
@@ -48,13 +49,18 @@ class Report:
 
 def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[float]) -> Report:
     found = find_devices(options, gpus)
-    planner = Planner(checkpoint, options, [device for device, _ in found])
+    devices = [device for device, _ in found]
+    planner = Planner(checkpoint, options, devices, find_ram(options, devices))
+    placed = list(planner.devices)
+    if planner.ram is not None and planner.offloads:
+        found.insert(0, (planner.ram, planner.ram.budget))
+        placed.append(planner.ram)
     choice = choose(planner)
     placement, last = choice.placement, planner.whole.parts - 1
     used = iter(zip(placement.usages, placement.spans, placement.fractions or [1.0] * len(found), strict=False))
     rows = []
     for device, size in found:
-        usage, span, share = next(used) if any(device is other for other in planner.devices) else (Usage(), (), 1.0)
+        usage, span, share = next(used) if any(device is other for other in placed) else (Usage(), (), 1.0)
         rows.append(_row(device, size, usage, sum(0 < part < last for part in span), share))
     largest = {}
     for mode in dict.fromkeys((*CACHE_MODES, options.cache_mode)):

@@ -114,6 +114,9 @@ class Settings:
     autosplit_reserve: tuple[float, ...] = _per_model(
         values.amount, LoadOptions.autosplit_reserve, "MB that the automatic split leaves free on each GPU", "list"
     )
+    gpu_layers: int | Literal["auto"] | None = _per_model(
+        values.layers, None, "layers to put on GPUs, with the rest on the CPU; auto takes as many as fit"
+    )
     tensor_parallel: bool = _per_model(values.switch, False, "share every layer between the devices, for speed")
     tensor_parallel_timeout: float = _per_model(
         values.count, LoadOptions.tensor_parallel_timeout, "seconds after which a silent rank counts as stalled"

@@ -86,6 +86,14 @@ def cache_size(text: str) -> int | str | None:
     )
 
 
+def layers(text: str) -> int | str | None:
+    if text.lower() == "auto":
+        return "auto"
+    if _whole(text) in (0, -1):  # -1 is how llama.cpp's users ask for all
+        return None if _whole(text) else 0
+    return count(text, "Use a number of layers such as 20, auto, or -1 for all.")
+
+
 def whole(text: str) -> int:
     return 0 if _whole(text) == 0 else count(text, "Use 0 or more, in digits only.")
 

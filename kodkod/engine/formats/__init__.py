@@ -29,6 +29,7 @@ __all__ = [
     "load_projection",
     "loading_scratch",
     "product_scratch",
+    "streaming_scratch",
     "units_of",
 ]
 
@@ -108,10 +109,18 @@ def loading_scratch(linears: Sequence[StoredLinear], costs: Costs) -> int:
     """What `load_projection` needs for a moment: the file's layout beside the kernels' own."""
     sizes, largest = [linear.nbytes(costs) for linear in linears], max(math.prod(each.shape) for each in linears)
     if all(isinstance(linear, StoredDense) for linear in linears):
-        return sum(sizes) * (len(sizes) > 1) if costs.packed else 2 * max(sizes)
+        return sum(sizes) * (len(sizes) > 1) if costs.like_gpu else 2 * max(sizes)
     # Of act-order GPTQ, a rank reads words that it shares with others.
     shared = max(each.layer.in_features * each.shape[1] // 2 * (each.format == "GPTQ") for each in linears)
     return unpacking_bytes(largest) + (sum(sizes) + shared if costs.packed else 2 * max(sizes))
+
+
+def streaming_scratch(linear: StoredLinear, costs: Costs, rows: int) -> int:
+    """On a GPU that borrows it: the packed copy, that copy widened to bytes, the temporaries in between, and the
+    results of the two matrices beside it."""
+    weights = math.prod(linear.shape)
+    held = linear.nbytes(costs) + 2 * weights + 3 * rows * max(linear.shape) * costs.item
+    return held + max(product_scratch([linear], costs, rows), unpacking_bytes(weights))
 
 
 def product_scratch(linears: Sequence[StoredLinear], costs: Costs, rows: int) -> int:

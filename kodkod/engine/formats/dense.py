@@ -22,14 +22,16 @@ class StoredDense:
 
     def nbytes(self, costs: Costs) -> int:
         inputs, outputs = self.shape
-        return (inputs + self.layer.has("bias")) * outputs * costs.item
+        item = costs.plain_item(self.layer.dtype("weight").itemsize)
+        return (inputs * item + self.layer.has("bias") * costs.item) * outputs
 
     def read(self, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias."""
         layer = self.layer
         via = kernels.device if self.format == "FP16" else "cpu"  # a card would hold both types for a moment
         weight = layer.read_part("weight", index_of(layer.part.outputs), index_of(layer.part.inputs), via)
-        return weight.to(kernels.dtype).to(kernels.device), layer.read_bias(kernels.device, kernels.dtype)
+        weight = weight.to(kernels.plain_dtype(weight.dtype))
+        return weight.to(kernels.device), layer.read_bias(kernels.device, kernels.dtype)
 
 
 def find(layer: Layer) -> StoredDense:
@@ -39,5 +41,4 @@ def find(layer: Layer) -> StoredDense:
         shape = padded
     layer.require("weight", FLOATS, *shape)
     layer.require_bias(shape[0])
-    dtype = layer.checkpoint.info(f"{layer.name}.weight").dtype
-    return StoredDense(("FP16", "BF16", "FP32")[FLOATS.index(dtype)], layer)
+    return StoredDense(("FP16", "BF16", "FP32")[FLOATS.index(layer.dtype("weight"))], layer)

@@ -22,17 +22,21 @@ _RECORD = 256  # values that share a scale, a ring of trellis bits and a Hadamar
 class StoredEmbedding:
     layer: Layer  # seen as the head that it can be tied to: hidden size in, vocabulary out
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layer.dtype("weight") if self.layer.has("weight") else torch.float16
+
     def nbytes(self, costs: Costs) -> int:
-        return self.layer.in_features * len(self.layer.part.outputs) * costs.item
+        return self.layer.in_features * len(self.layer.part.outputs) * costs.plain_item(self.dtype.itemsize)
 
     def load(self, kernels: Kernels) -> Tensor:
-        """[tokens, hidden] in the activation dtype, for the tokens that its cut keeps."""
-        tokens = self.layer.part.outputs
+        """[tokens, hidden], for the tokens that its cut keeps."""
+        tokens, dtype = self.layer.part.outputs, kernels.plain_dtype(self.dtype)
         hidden, vocab_size = self.layer.in_features, len(tokens)
         if self.layer.has("weight"):
-            return self.layer.read_part("weight", index_of(tokens)).to(kernels.dtype).to(kernels.device)
+            return self.layer.read_part("weight", index_of(tokens)).to(dtype).to(kernels.device)
         records, signs = self.layer.read_part("trellis", index_of(tokens)), self.layer.read("signs", kernels.device)
-        table = torch.empty(vocab_size, hidden, dtype=kernels.dtype, device=kernels.device)
+        table = torch.empty(vocab_size, hidden, dtype=dtype, device=kernels.device)
         for rows in column_blocks(hidden, vocab_size):
             table[rows] = _decode(records[rows].to(kernels.device), signs)[:, :hidden]
         return table

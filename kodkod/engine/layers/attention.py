@@ -14,7 +14,7 @@ from kodkod.engine.layers.specs import SelfAttentionSpec
 from kodkod.engine.placement import MB, Footprint
 from kodkod.engine.shares import Divider
 from kodkod.engine.types import PAGE_SIZE, CacheMode
-from kodkod.kernels.costs import Costs
+from kodkod.kernels.costs import SPLIT_HEADS, Costs
 from kodkod.kernels.paged import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import Identity, Product, Projection
 from kodkod.kernels.tiers import Kernels
@@ -96,15 +96,18 @@ class StoredAttention:
         # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
         unpacked = 2 * costs.item if costs.fused else 6 * costs.item
         masked = paged.window is not None or not costs.on_gpu
+        position = paged.kv_heads * paged.stored_dim * unpacked + _MASK_BYTES * masked
+        if costs.native:  # which holds only what each span of a split context adds up to
+            position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
         products = sum(formats.product_scratch(linears, costs, sequences) for linears in projections)
         return Footprint(
             weights=sum(linear.nbytes(costs) for linear in self.linears) + sum(norm.nbytes for norm in self._norms),
             page=paged.page_bytes,
             scratch=rows * row + max(formats.product_scratch(linears, costs, rows) for linears in projections),
-            scratch_per_position=paged.kv_heads * paged.stored_dim * unpacked + _MASK_BYTES * masked,
+            scratch_per_position=position,
             loading=max(formats.loading_scratch(linears, costs) for linears in projections),
             buffers=paged.fit_bytes,
-            graph_scratch=sequences * row + products + _SPLIT_SUMS,
+            graph_scratch=sequences * row + products + _SPLIT_SUMS * costs.on_gpu,
         )
 
     def load(self, kernels: Kernels, mode: CacheMode, pages: int, rotary: Rotary, peers: Peers | None) -> Attention:

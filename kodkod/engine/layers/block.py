@@ -57,7 +57,7 @@ class StoredBlock:
             scratch_per_position=attention.scratch_per_position,
             loading=max(attention.loading, mlp.loading),
             buffers=attention.buffers,
-            graph=self._launches * _NODE_BYTES * len(bucket_sizes(sequences)),
+            graph=self._launches * _NODE_BYTES * len(bucket_sizes(sequences)) * costs.on_gpu,
             graph_scratch=sequences * stream + attention.graph_scratch + mlp.graph_scratch,
         )
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from kodkod.engine.layers.adapted import EmbeddingUpdate
@@ -11,6 +12,7 @@ from kodkod.engine.layers.exchange import Peers
 @dataclass(frozen=True)
 class Embedding:
     table: Tensor  # [tokens, hidden]
+    dtype: torch.dtype  # of the activations
     first: int = 0  # the token of its first row
     peers: Peers | None = None  # which have the other tokens' rows
     update: EmbeddingUpdate | None = None
@@ -27,7 +29,7 @@ class Embedding:
         return embedded.float()
 
     def _rows(self, rows: Tensor) -> Tensor:
-        embedded = self.table.index_select(0, rows)
+        embedded = self.table.index_select(0, rows).to(self.dtype)
         if self.update is not None:
             self.update.add(rows, embedded)
         return embedded

@@ -71,8 +71,8 @@ class StoredHead:
         multiplying = formats.product_scratch(linears, costs, logit_rows)
         copies = logit_rows * _SCORING_COPIES + sequences * _SAMPLER_COPIES if self._samples else logit_rows
         projection = (self.embedding if self._linear is None else self._linear).nbytes(costs)
-        # On a CPU, the kernels lay a matrix out anew, so a tied head is a copy there.
-        shared = self._linear is None and costs.packed
+        # The library lays a float32 matrix out anew, so a tied head is then a copy.
+        shared = self._linear is None and costs.plain_item(self.embedding.dtype.itemsize) == 2
         return Footprint(
             weights=self._norm.nbytes + projection,
             scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * hidden,

@@ -23,6 +23,7 @@ class Segment:
     embedding: Embedding | None  # in the first segment
     blocks: tuple[Block, ...]
     head: Head | None  # in the last segment
+    native: bool = False  # on the CPU's own kernels
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         """Take and return the float32 residual [T, hidden], which is left unchanged.

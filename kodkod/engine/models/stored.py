@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
+from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats.cut import Cut
 from kodkod.engine.layers.block import StoredBlock
@@ -50,7 +52,18 @@ class StoredModel:
             *(block.footprint(costs, mode, rows, sequences) for block in self._blocks),
             self._head.footprint(costs, rows, sequences),
         )
+        if costs.native:  # a replay's temporaries come in powers of two, and each size of step has its own
+            return tuple(replace(part, graph_scratch=4 * part.graph_scratch) for part in parts)
         return parts if costs.on_gpu else tuple(replace(part, graph=0, graph_scratch=0) for part in parts)
+
+    def streaming_scratch(self, costs: Costs, rows: int) -> int:
+        """What a GPU needs to multiply the prefill of a block that is on the CPU."""
+        return max(formats.streaming_scratch(linear, costs, rows) for linear in self._largest)
+
+    @cached_property
+    def _largest(self) -> list[formats.StoredLinear]:
+        """Of each shape."""
+        return list({each.shape: each for each in sorted(self._linears, key=lambda x: x.nbytes(Costs()))}.values())
 
     def load(
         self,
@@ -66,10 +79,10 @@ class StoredModel:
         embedding, blocks, head = None, [], None
         for part in sorted(span, key=lambda part: 0 < part < self.parts - 1):  # see `Footprint.loading_early`
             if part == 0:
-                embedding = Embedding(self._head.embedding.load(kernels), self._head.tokens.start, peers)
+                embedding = Embedding(self._head.embedding.load(kernels), kernels.dtype, self._head.tokens.start, peers)
             elif part == self.parts - 1:
                 head = self._head.load(kernels, None if embedding is None else embedding.table, peers)
             else:
                 blocks.append(self._blocks[part - 1].load(kernels, mode, pages, rotary, peers))
             tick()
-        return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head)
+        return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.native)

@@ -47,6 +47,7 @@ class Room:
     packed: bool
     fused: bool
     direct_rows: int
+    native: bool
     trials: bool
 
 

@@ -23,9 +23,8 @@ from kodkod.kernels.tiers import Kernels
 
 
 def device_of(name: str, room: Room) -> Device:
-    return Device(
-        name, room.budget, Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows), room.claim
-    )
+    costs = Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows, room.native)
+    return Device(name, room.budget, costs, room.claim)
 
 
 def share_cores(ranks: int) -> None:
@@ -39,8 +38,8 @@ class Seat:
         self._options, self._group = options, group
         self._name = device_names(options)[index]
         self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
-        costs = kernels.costs
-        self.room = Room(*own_budget(options, index), costs.packed, costs.fused, costs.direct_rows, kernels.trials)
+        costs, sizes = kernels.costs, own_budget(options, index)
+        self.room = Room(*sizes, costs.packed, costs.fused, costs.direct_rows, costs.native, kernels.trials)
 
     def load(self, checkpoint: Checkpoint, rank: int, task: Assign, team: Team, progress: Progress | None) -> Base:
         """Read this rank's share, wait for the others, and try the kernels together."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from kodkod.engine.placement import GB, Context, Placement, size_text
 from kodkod.engine.planning.choice import SHORTEST_USEFUL, choose
-from kodkod.engine.planning.planner import Planner
+from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.synthetic import outline_at
 from kodkod.engine.types import CacheMode, LoadOptions
 from kodkod.errors import KodkodError
@@ -46,7 +46,7 @@ def advise(planner: Planner, wanted: Context) -> list[Change]:
         changes.append(_everything(planner, wanted))
     if planner.shared and not planner.options.tensor_parallel_remote_ranks:
         changes = [_fewer_ranks(planner, wanted), *changes, _taking_turns(planner, wanted)]
-    changes += [_fewer_bits(planner, wanted), _more_memory(planner, wanted)]
+    changes += [_offloading(planner, wanted), _fewer_bits(planner, wanted), _more_memory(planner, wanted)]
     return [change for change in changes if change is not None]
 
 
@@ -69,7 +69,7 @@ def remarks(planner: Planner) -> list[str]:
     """Why there is less room than the user may expect."""
     options, found = planner.options, []
     if not all(device.costs.packed for device in planner.devices):
-        found.append("A CPU holds weights unpacked, at 4 bytes each.")
+        found.append("On a CPU, the reference kernels hold weights unpacked, at 4 bytes each.")
     if options.gpu_split and any(0 < device.claim <= device.budget for device in planner.devices):
         found.append("The limits follow gpu_split, which is in GB; raise it or remove it to use what is free.")
     elif not (options.gpu_split or options.devices or options.gpu_split_auto or options.tensor_parallel):
@@ -169,13 +169,26 @@ def _taking_turns(planner: Planner, wanted: Context) -> Change | None:
     return Change("Set tensor_parallel to false, which is slower.", {"tensor_parallel": False}) if fits else None
 
 
+def _offloading(planner: Planner, wanted: Context) -> Change | None:
+    other = planner.varied(replace(planner.options, gpu_layers="auto", tensor_parallel=False))
+    layers, blocks = other.gpu_layers(wanted), planner.whole.parts - 2
+    if layers == blocks or planner.options.tensor_parallel_remote_ranks or not other.fits(wanted):
+        return None
+    settings: Settings = {"tensor_parallel": False} if planner.options.tensor_parallel else {}
+    price = f" (or auto), which leaves {blocks - layers} of the {blocks} layers to the CPU and is slower"
+    return Change(
+        f"Set {'tensor_parallel to false and ' * bool(settings)}gpu_layers to {layers}{price}.",
+        settings | {"gpu_layers": layers},
+    )
+
+
 def _fewer_bits(planner: Planner, wanted: Context) -> Change | None:
     if not all(device.costs.packed for device in planner.devices):
         return None
 
     def fits(bits: float) -> bool:
         checkpoint = outline_at(str(planner.options.folder), planner.checkpoint.config, bits)
-        return Planner(checkpoint, planner.options, planner.devices).fits(wanted)
+        return Planner(checkpoint, planner.options, planner.devices, planner.ram).fits(wanted)
 
     rates = [bits for bits in _BITRATES if bits < planner.whole.bits_per_weight - 0.05]
     if not rates or not fits(rates[-1]):
@@ -186,7 +199,9 @@ def _fewer_bits(planner: Planner, wanted: Context) -> Change | None:
 
 def _more_memory(planner: Planner, wanted: Context) -> Change:
     miss, devices = planner.place(wanted), planner.devices
-    over = [used.total - device.budget for device, used in zip(devices, miss.usages, strict=True)]
+    if planner.ram is not None and planner.offloads and (short := miss.usages[0].total - planner.ram.budget) > 0:
+        return _more_ram(planner, planner.ram, wanted, short)
+    over = [used.total - device.budget for device, used in zip(devices, miss.usages[-len(devices) :], strict=True)]
     # Where there is room enough in all, only the ranks that overflow need more.
     needy = [
         device
@@ -206,3 +221,14 @@ def _more_memory(planner: Planner, wanted: Context) -> Change:
     )
     card = ", or add a card" if devices[0].costs.on_gpu and sum(over) > 0 else ""
     return Change(f"Allow {tenths / 10:g} GB more on {where}{card}.", {"extra_gb": tenths / 10})
+
+
+def _more_ram(planner: Planner, ram: Device, wanted: Context, short: int) -> Change:
+    """The GPUs may be short as well."""
+    tenths, roomy = math.ceil(10 * short / GB), planner.varied(planner.options)
+    roomy.ram = replace(ram, budget=2**62)
+    text = f"Free {tenths / 10:g} GB more of system memory."
+    if roomy.fits(wanted):
+        return Change(text, {"extra_gb": tenths / 10})
+    gpus = _more_memory(roomy, wanted)
+    return Change(f"{text[:-1]}, and {gpus.text[0].lower()}{gpus.text[1:]}", gpus.settings)

@@ -9,6 +9,9 @@ from kodkod.engine.types import LoadOptions
 SHORTEST_USEFUL = 256
 """A context is not shortened below this without being asked."""
 
+WORTH_LAYERS = 4096
+"""Unless a length is asked for, `gpu_layers: auto` moves layers to the CPU for no more context than this."""
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -19,7 +22,11 @@ class Choice:
 def choose(planner: Planner) -> Choice:
     options, own_length = planner.options, planner.architecture.rope.positions
     context, warnings = _wanted(options, own_length)
-    if not (options.max_seq_len or isinstance(options.cache_size, int) or planner.fits(context)):
+    asked = options.max_seq_len or isinstance(options.cache_size, int)
+    if planner.offloads and options.gpu_layers == "auto":
+        least = context if asked else planner.largest(context.max_seq_len, min(context.cache_size, WORTH_LAYERS))
+        planner = planner.varied(replace(options, gpu_layers=planner.gpu_layers(least or context)))
+    if not (asked or planner.fits(context)):
         largest = planner.largest(context.max_seq_len, context.cache_size)
         if largest is None or largest.cache_size < SHORTEST_USEFUL:
             context = Context(min(context.max_seq_len, SHORTEST_USEFUL), min(context.cache_size, SHORTEST_USEFUL))
@@ -36,6 +43,7 @@ def choose(planner: Planner) -> Choice:
     if options.cache_size == "auto" and placement.fits:
         # System memory is not the model's alone, so without a limit it gets no more than a full batch can use.
         unlimited_ram = not options.gpu_split and not all(device.costs.on_gpu for device in planner.devices)
+        unlimited_ram |= planner.gpu_layers(context) < planner.whole.parts - 2
         most = min(options.max_batch_size * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
         placement = planner.grown(placement, max(most, context.cache_size))
     return Choice(placement, tuple(warnings))

@@ -3,7 +3,7 @@
 import copy
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.inputs import Layout
@@ -11,11 +11,11 @@ from kodkod.engine.layers.rotary import rotary_position_bytes
 from kodkod.engine.lora.stack import Stack
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import Context, Host, Placement, balance, fill
+from kodkod.engine.placement import Context, Host, Placement, balance, fill, usage
 from kodkod.engine.shares import Share
 from kodkod.engine.types import PAGE_SIZE, LoadOptions
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
+from kodkod.kernels.costs import STREAMED_ROWS, Costs
 
 LARGEST_CACHE = 2**22
 """Tokens that a search for the largest context stops at. The scheduler keeps lists of the pages."""
@@ -50,17 +50,23 @@ def host_of(device: Device, stored: StoredModel, stack: Stack, options: LoadOpti
 
 
 class Planner:
-    """Making one checks the options, the adapters and every tensor's header. It reads no weights."""
+    """Making one checks the options, the adapters and every tensor's header. It reads no weights.
 
-    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Device]) -> None:
+    With `gpu_layers`, the embedding and the first blocks go to `ram`, so a step crosses to the GPUs once and samples
+    there. A placement then has that host before the others.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, options: LoadOptions, devices: Sequence[Device], ram: Device | None = None
+    ) -> None:
         _check_sizes(options)
-        self.checkpoint, self.options = checkpoint, options
+        self.checkpoint, self.options, self.ram = checkpoint, options, ram
         self.architecture = read_architecture(checkpoint.config, str(options.folder))
         usable = [device for device in devices if device.budget or options.tensor_parallel]
         self.devices = tuple(usable or devices[:1])
         self._use_all = bool(options.devices) and not options.gpu_split
         self._models: dict[Share, tuple[StoredModel, Stack]] = {}
-        self._hosts: dict[tuple[int, tuple[float, ...]], Hosts] = {}
+        self._hosts: dict[tuple[int, tuple[float, ...] | None], Hosts] = {}  # by rows and fractions; None is `ram`
         self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
         self.whole = self._model(Share())[0]
         if self._use_all and not self.shared and len(self.devices) > self.whole.parts:
@@ -72,6 +78,21 @@ class Planner:
     @property
     def shared(self) -> bool:
         return self.options.tensor_parallel and len(self.devices) > 1
+
+    @property
+    def offloads(self) -> bool:
+        return self.ram is not None and self.options.gpu_layers is not None and not self.shared
+
+    def gpu_layers(self, context: Context) -> int:
+        """For `auto`, the most that the GPUs have room for, or 0 if they have none."""
+        wanted, blocks = self.options.gpu_layers, self.whole.parts - 2
+        if wanted is None or not self.offloads:
+            return blocks
+        if wanted != "auto":
+            return min(wanted, blocks)
+        if self._gpu_spans(context, blocks) is not None:
+            return blocks
+        return bisect_left(range(1, blocks), True, key=lambda layers: self._gpu_spans(context, layers) is None)
 
     def varied(self, options: LoadOptions, devices: Sequence[Device] = ()) -> "Planner":
         """For the same model and adapters, with other options or devices. It reuses the cuts."""
@@ -91,7 +112,10 @@ class Planner:
     def fits(self, context: Context) -> bool:
         if self.shared:
             return self._may_fit(context) and any(self._sharing(context, each).fits for each in self._divisions())
-        return fill(self._hosts_for(context), context, self._use_all) is not None
+        layers = self.gpu_layers(context)
+        on_cpu = range(self._first_on_gpu(layers))
+        held = all(usage(host, on_cpu, context).total <= host.budget for host in self._ram_hosts(context))
+        return held and self._gpu_spans(context, layers) is not None
 
     def place(self, context: Context) -> Placement:
         """If the context does not fit, this is the nearest miss."""
@@ -102,9 +126,11 @@ class Planner:
                 if tried[-1].fits or not self._may_fit(context):
                     return tried[-1]
             return min(tried, key=_excess)
-        hosts = self._hosts_for(context)
-        spans = None if self._use_all else fill(hosts, context, False)
-        return Placement(context, hosts, spans or balance(hosts, context, self._use_all))
+        first = self._first_on_gpu(self.gpu_layers(context))
+        hosts, ram = self._gpu_hosts(context, first), self._ram_hosts(context)
+        spans = None if self._use_all else fill(hosts, context, False, first=first)
+        spans = spans or balance(hosts, context, self._use_all, first)
+        return Placement(context, ram + hosts, (range(first),) * len(ram) + spans)
 
     def largest(self, max_seq_len: int = LARGEST_CACHE, cache_size: int = LARGEST_CACHE) -> Context | None:
         """The largest context that fits, within these two sizes."""
@@ -132,6 +158,28 @@ class Planner:
                 for rank, device in enumerate(self.devices)
             )
         return self._hosts[rows, fractions]
+
+    def _first_on_gpu(self, layers: int) -> int:
+        """The part."""
+        return 0 if layers == self.whole.parts - 2 else self.whole.parts - 1 - layers
+
+    def _gpu_spans(self, context: Context, layers: int) -> tuple[range, ...] | None:
+        first = self._first_on_gpu(layers)
+        return fill(self._gpu_hosts(context, first), context, self._use_all, first=first)
+
+    def _gpu_hosts(self, context: Context, first: int) -> Hosts:
+        hosts, rows = self._hosts_for(context), step_rows(self.options, context)
+        if not (first and self.ram is not None and self.ram.costs.native and rows >= STREAMED_ROWS):
+            return hosts
+        lent = self.whole.streaming_scratch(self.devices[0].costs, rows)
+        return tuple(replace(host, lent=lent) for host in hosts)
+
+    def _ram_hosts(self, context: Context) -> Hosts:
+        if self.ram is None or not self.offloads:
+            return ()
+        if ((rows := step_rows(self.options, context)), None) not in self._hosts:
+            self._hosts[rows, None] = (host_of(self.ram, *self._model(Share()), self.options, rows),)
+        return self._hosts[rows, None]
 
     def _sharing(self, context: Context, fractions: tuple[float, ...]) -> Placement:
         spans = (range(self.whole.parts),) * len(self.devices)

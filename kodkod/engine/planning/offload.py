@@ -1,0 +1,36 @@
+"""Whether `gpu_layers` applies, and the system memory that it may use."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from kodkod.engine.devices import free_bytes
+from kodkod.engine.planning.planner import Device
+from kodkod.engine.types import KernelChoice, LoadOptions
+from kodkod.errors import KodkodError
+from kodkod.kernels.costs import Costs
+from kodkod.kernels.tiers import Kernels
+
+logger = logging.getLogger(__name__)
+
+
+def offloaded_kernels(options: LoadOptions) -> KernelChoice:
+    """Triton's tiers are for the other devices."""
+    return "reference" if options.kernels == "reference" else "auto"
+
+
+def find_ram(options: LoadOptions, devices: Sequence[Device]) -> Device | None:
+    """For the layers that `devices` have no room for. None unless they are all GPUs, or stand in for them."""
+    gpus = [device.costs.like_gpu for device in devices]
+    if options.gpu_layers is not None and not all(gpus):
+        if any(gpus):
+            raise KodkodError("gpu_layers adds the CPU by itself. Remove cpu from devices, or remove gpu_layers.")
+        logger.warning("gpu_layers is ignored, since no GPU is used.")
+    if not all(gpus):
+        return None
+    native = offloaded_kernels(options) == "auto"
+    costs = Costs(False, native, native, native=native)  # enough for advice, which is not worth importing numba for
+    if options.gpu_layers is not None:
+        costs = Kernels(torch.device("cpu"), offloaded_kernels(options)).costs
+    return Device("cpu", free_bytes("cpu"), costs)

@@ -1,0 +1,39 @@
+"""The tier for processors. Importing this imports numba."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels import streamed
+from kodkod.kernels.backends import Backend, attend_plainly, library_dense
+from kodkod.kernels.cpu.attention import CpuAttention
+from kodkod.kernels.cpu.dense import DenseProjection
+from kodkod.kernels.cpu.grouped import GroupedProjection
+from kodkod.kernels.cpu.isa import Isa, best_isa
+from kodkod.kernels.cpu.pointwise import Junctions
+from kodkod.kernels.cpu.trellis import TrellisProjection
+from kodkod.kernels.projection import Projection
+from kodkod.kernels.weights import GroupedWeights, TrellisWeights, Weights
+
+Lend = Callable[[streamed.Movable], Projection]
+
+
+def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projection) -> Backend:
+    """`lend` is given each projection that a GPU could borrow."""
+    chosen = isa or best_isa()
+    junctions = Junctions(chosen)
+
+    def projection(weights: Sequence[Weights]) -> Projection:
+        if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:
+            return lend(GroupedProjection(grouped, chosen))
+        return lend(TrellisProjection([matrix for matrix in weights if isinstance(matrix, TrellisWeights)], chosen))
+
+    def dense(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
+        if all(weight.element_size() == 2 for weight in weights):
+            return lend(DenseProjection(weights, biases, chosen))
+        return library_dense(weights, biases, torch.float32)
+
+    attention, swiglu = partial(CpuAttention, isa=chosen), partial(streamed.swiglu, otherwise=junctions.swiglu)
+    return Backend(chosen.name, projection, dense, attention, junctions.add_norm, swiglu, attend_plainly)
