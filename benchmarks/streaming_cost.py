@@ -15,22 +15,17 @@ event as it arrives. The ratio is the median over the turns of the ratio within 
 import argparse
 import http.client
 import json
-import os
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
 import kodkod
+from benchmarks.serving import model_folder, serving
 from kodkod.errors import KodkodError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,36 +67,9 @@ class _Client:
         return "".join(chunk["choices"][0]["text"] for chunk in chunks), last["usage"]["completion_tokens"]
 
 
-@contextmanager
-def _serving(folder: Path) -> Iterator[_Client]:
-    """The server runs in an empty folder and without TABBY_ variables, so that no local setting reaches it."""
-    options = ["--host", "127.0.0.1", "--port", "0", "--max-seq-len", str(_CONTEXT), "--cache-size", str(_CONTEXT)]
-    command = [sys.executable, "-m", "kodkod", "serve", str(folder.resolve()), *options]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TABBY_")}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        open(Path(scratch, "log"), "w+") as log,
-        subprocess.Popen(
-            command, cwd=scratch, env=environment, stdout=subprocess.PIPE, stderr=log, text=True
-        ) as server,
-    ):
-        try:
-            welcome = ""
-            for line in server.stdout or ():
-                welcome += line
-                if found := re.search(r"URL: +\S+:(\d+)/v1\s+API key: +(\S+)\n", welcome):
-                    break
-            else:
-                log.seek(0)
-                raise KodkodError(f"The server did not start:\n{log.read()}")
-            yield _Client(int(found[1]), found[2])
-        finally:
-            server.terminate()
-
-
 def measure(folder: Path, turns: int, max_tokens: int) -> Result:
-    with kodkod.load(folder, max_seq_len=_CONTEXT, cache_size=_CONTEXT) as model, _serving(folder) as client:
+    with kodkod.load(folder, max_seq_len=_CONTEXT, cache_size=_CONTEXT) as model, serving(folder, _CONTEXT) as server:
+        client = _Client(*server)
         sides = {
             "local": lambda: "".join(model.stream(_PROMPT, max_tokens=max_tokens, temperature=0)),
             "http": lambda: client.stream(max_tokens)[0],
@@ -123,12 +91,6 @@ def measure(folder: Path, turns: int, max_tokens: int) -> Result:
     return Result(torch.get_num_threads(), tokens, local, served, middle, (low, high))
 
 
-def _folder(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    return Path(snapshot_download(model, allow_patterns=["*.safetensors", "*.json", "*.jinja"], ignore_patterns="*/*"))
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
@@ -139,7 +101,7 @@ def main() -> int:
     if arguments.turns < 2 or arguments.tokens < 1:
         parser.error("--turns must be at least 2, and --tokens at least 1")
     try:
-        result = measure(_folder(arguments.model), arguments.turns, arguments.tokens)
+        result = measure(model_folder(arguments.model), arguments.turns, arguments.tokens)
     except KodkodError as error:
         parser.exit(2, f"{error}\n")
     passed = result.ratio >= TARGET

@@ -50,6 +50,7 @@ def _checks(device: str, triton: bool) -> dict[str, dict[str, Check]]:
         if triton:
             groups |= {f"{t}, interpreted": {n: partial(_check_case, t, n) for n in cases.QUICK} for t in _TIERS}
         groups["graphs"] = {name: partial(check_replay, setup) for name, setup in _GRAPHS.items()}
+        groups["kernels"] = reference.CPU_CHECKS
     elif triton:
         from kodkod.kernels.ptx_check import PROBES
 

@@ -20,6 +20,7 @@ _FIXES = {
     "tuned": f"Serve with --kernels portable, if that tier passed. {_REPORT}",
     "PTX": f"Serve with --kernels portable, if that tier passed. {_REPORT}",
     "portable": f"Serve with --kernels tuned if that tier passed, or else with --kernels reference. {_REPORT}",
+    "kernels": f"Run: pip install --upgrade numba. Or serve with --kernels reference. {_REPORT}",
     "reference": f"The fault may be in torch, the driver or the hardware. Reinstall torch. {_REPORT}",
 }
 

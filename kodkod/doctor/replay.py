@@ -62,7 +62,7 @@ def check_replay(setup: Setup, device: torch.device) -> None:
         model = replace(model, segments=(cast(Segment, counted),))
 
         def require_replay(steps_with_python: int) -> None:
-            if steps_with_python > 1:  # the prefill
+            if steps_with_python > 1 + len(_PROMPTS) * counted.native:  # the prefill, and a CPU's first of each size
                 raise Disagreement(f"decoding fell back to eager steps. {' '.join(warnings)}".strip())
 
         logits = []

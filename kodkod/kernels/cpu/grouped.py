@@ -114,7 +114,7 @@ class GroupedProjection:
     def start(self, x: Tensor) -> Product:
         x, (rows, width) = dense_rows(x), x.shape
         assert width == self._matrices[0][1].features[0]
-        inputs = [temporary(rows, len(order) // RUN * RECORD_BYTES // 4) for order in self._orders]
+        inputs = [temporary(rows, 2 * len(order) // RUN * RECORD_BYTES // 4) for order in self._orders]
         pairs = zip(self._orders, inputs, strict=True)
         stages = [Stage.rows(rows, *(call(self._round, x, pitch(x), at, len(at) // RUN, out) for at, out in pairs))]
         outputs: list[Tensor] = []

@@ -5,27 +5,45 @@ from kodkod.kernels.cpu.blocks import block_of
 from kodkod.kernels.cpu.code import F32, I8, I16, I32, I64, Code, Value, Variable
 from kodkod.kernels.cpu.quads import QUADS, RUN, pieces, quad
 
-# A run of inputs: 32 signed bytes, their float32 scale, and the int32 sums of all and of the first half.
-_SCALE, _SUM, _HALF_SUM, RECORD_BYTES = 32, 36, 40, 44
+# A record: a run's 32 signed bytes, their float32 scale, the int32 sums of all and of the first half, and how many bytes
+# further on the record of its remainder is, or 0 if it has none.
+_SCALE, _SUM, _HALF_SUM, _REMAINDER, RECORD_BYTES = 32, 36, 40, 44, 48
 _ROWS = 4  # that share the unpacking of a run
 _AHEAD = 4096  # bytes of codes that are asked for before they are needed
 
 
 def round_inputs(c: Code, row: Value, x: Value, pitch: Value, order: Value, runs: Value, out: Value) -> None:
-    """Gathers a row of x into the stored order, and rounds each run to 8 bits."""
-    source = x + row * pitch
+    """Gathers a row of x into the stored order, and rounds each run to 8 bits. out: records, [rows, 2, runs].
+
+    A product's error grows with the sum of the runs' squared scales, and a few runs with outliers make most of that.
+    So a run whose square is above the row's mean also keeps its remainder, in 8 bits more.
+    """
+    source, records, size = x + row * pitch, out + row * runs * (2 * RECORD_BYTES), runs * RECORD_BYTES
+    squares = c.variable(c.constant(0.0, F32))
     for run in c.range(0, runs):
         indices, values = order + run * (4 * RUN), c.constant(0.0, F32, RUN)
         for lane in range(RUN):
             values = values.with_lane(lane, c.load(source + c.load(indices + 4 * lane, I32).max(0).widen(I64) * 4, F32))
         values = values.unless(c.load(indices, I32, RUN) < 0, 0.0)
-        largest = largest_magnitude(values).max(1e-20)
-        codes = fma(c, values, largest.like(127.0) / largest, ROUNDER).view(I32).to(I8)
-        first, second = (fold(half) for half in codes.to(I32).parts(RUN // 2))
-        record = out + (row * runs + run) * RECORD_BYTES
-        c.store(record, codes)
-        for offset, value in ((_SCALE, largest * (1 / 127)), (_SUM, first + second), (_HALF_SUM, first)):
-            c.store(record + offset, value)
+        largest, record = largest_magnitude(values).max(1e-15), records + run * RECORD_BYTES
+        steps, scale = values * (largest.like(127.0) / largest), largest * (1 / 127)
+        remainder = steps - _store_record(c, record, steps, scale)
+        _store_record(c, record + size, remainder * 254.0, scale * (1 / 254))
+        squares.value = fma(c, scale, scale, squares.value)
+    mean = squares.value / runs.to(F32)
+    for record in c.range(records, records + size, RECORD_BYTES):
+        scale = c.load(record + _SCALE, F32)
+        c.store(record + _REMAINDER, size.to(I32).unless(scale * scale < mean, 0))
+
+
+def _store_record(c: Code, record: Value, steps: Value, scale: Value) -> Value:
+    """Returns the rounded steps."""
+    shifted = steps + ROUNDER
+    codes = shifted.view(I32) - 0x4B400000  # the rounder's own bits
+    first, second = map(fold, codes.parts(RUN // 2))
+    for offset, value in ((0, codes.to(I8)), (_SCALE, scale), (_SUM, first + second), (_HALF_SUM, first)):
+        c.store(record + offset, value)
+    return shifted - ROUNDER
 
 
 def rearrange(c: Code, panel: Value, words: Value, pitch: Value, runs: Value, out: Value, *, bits: int) -> None:
@@ -123,7 +141,8 @@ def _add_products(
     """Of a run, or of one half of it. No `zero` stands for the middle code."""
     bits, indices = len(words), range(QUADS) if half is None else range(half * QUADS // 2, (half + 1) * QUADS // 2)
     quads = [quad(words, bits, index) for index in indices]
-    for total, record in zip(sums, records, strict=True):
+
+    def add(total: Variable, record: Value) -> None:
         input_sum = c.load(record + (_HALF_SUM if half == 0 else _SUM), I32)
         if half == 1:
             input_sum -= c.load(record + _HALF_SUM, I32)
@@ -133,3 +152,9 @@ def _add_products(
         if zero is not None:
             product = fma(c, zero, (input_sum * -1).to(F32), product)
         total.value = fma(c, product, scale * c.load(record + _SCALE, F32), total.value)
+
+    for total, record in zip(sums, records, strict=True):
+        add(total, record)
+    for total, record in zip(sums, records, strict=True):
+        with c.when((further := c.load(record + _REMAINDER, I32)) > 0):
+            add(total, record + further.widen(I64))

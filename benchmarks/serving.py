@@ -1,0 +1,48 @@
+"""A model for a benchmark, and a real `kodkod serve` for it on a loopback port."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from kodkod.errors import KodkodError
+
+
+def model_folder(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(snapshot_download(model, allow_patterns=["*.safetensors", "*.json", "*.jinja"], ignore_patterns="*/*"))
+
+
+@contextmanager
+def serving(folder: Path, context: int, *flags: str) -> Iterator[tuple[int, str]]:
+    """Gives the port and the key. It runs in an empty folder and without TABBY_ variables, so no setting reaches it."""
+    options = ["--host", "127.0.0.1", "--port", "0", "--max-seq-len", str(context), "--cache-size", str(context)]
+    command = [sys.executable, "-m", "kodkod", "serve", str(folder.resolve()), *options, *flags]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TABBY_")}
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open(Path(scratch, "log"), "w+") as log,
+        subprocess.Popen(
+            command, cwd=scratch, env=environment, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as server,
+    ):
+        try:
+            welcome = ""
+            for line in server.stdout or ():
+                welcome += line
+                if found := re.search(r"URL: +\S+:(\d+)/v1\s+API key: +(\S+)\n", welcome):
+                    break
+            else:
+                log.seek(0)
+                raise KodkodError(f"The server did not start:\n{log.read()}")
+            yield int(found[1]), found[2]
+        finally:
+            server.terminate()
