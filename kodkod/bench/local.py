@@ -40,7 +40,7 @@ def measure_local(source: Source, wishes: Wishes) -> Report:
     plan = wishes.plan(on_cpu=source.device.type == "cpu").within(source.architecture.rope.positions)
     run = _run_engine(source, plan)
     release_memory()
-    kernels = Kernels(run.devices[0], source.options.kernels)
+    kernels = Kernels(source.device if source.device in run.devices else run.devices[0], source.options.kernels)
     traffic = Traffic.of(source, kernels)
     logger.info("Timing a copy, and the matrix products")
     bandwidth = copy_bandwidth(kernels.device, quick=plan.quick)

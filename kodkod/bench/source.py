@@ -19,11 +19,12 @@ from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
+from kodkod.kernels.cpu.isa import ISAS
 from kodkod.kernels.tuning import Tuning
 from kodkod.server.settings import Settings
 from kodkod.server.source import Repository, locate
 
-_TIERS = ("tuned", "portable", "reference")
+_TIERS = ("tuned", "portable", *(isa.name for isa in ISAS), "reference")
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,10 @@ def named_source(name: str, options: LoadOptions) -> Source:
 
 def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions) -> Source:
     device = _first_device(options)
-    if shape != "tiny" and (device.type == "cpu" or "cpu" in options.devices):
+    if shape != "tiny" and options.kernels != "auto" and (device.type == "cpu" or "cpu" in options.devices):
         raise KodkodError(
-            f"{shape} needs a GPU: a CPU would unpack it to over 25 GB. "
-            "Use --synthetic tiny here, or run 'kodkod doctor' if this machine has a GPU."
+            f"With the {options.kernels} kernels, {shape} needs a GPU. "
+            "Leave out --kernels or use --synthetic tiny here, or run 'kodkod doctor' if this machine has a GPU."
         )
     checkpoint = synthetic_checkpoint(shape, format, bits)
     options = replace(options, folder=checkpoint.folder)

@@ -1,6 +1,7 @@
 """Which checks a device gets, and running one of them. This runs in children."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -49,8 +50,8 @@ def _checks(device: str, triton: bool) -> dict[str, dict[str, Check]]:
     if device == "cpu":
         if triton:
             groups |= {f"{t}, interpreted": {n: partial(_check_case, t, n) for n in cases.QUICK} for t in _TIERS}
-        groups["graphs"] = {name: partial(check_replay, setup) for name, setup in _GRAPHS.items()}
-        groups["kernels"] = reference.CPU_CHECKS
+        groups["graphs"] = {name: partial(check_replay, replace(s, kernels="reference")) for name, s in _GRAPHS.items()}
+        groups["kernels"] = {"replay": partial(check_replay, Setup("exl2", "FP16")), **reference.CPU_CHECKS}
     elif triton:
         from kodkod.kernels.ptx_check import PROBES
 

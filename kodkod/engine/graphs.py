@@ -94,6 +94,10 @@ class Tape(TorchDispatchMode):
         self._between, self._room = between, most_bytes
         self._steps: list[Work] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import torch's compiler, which takes seconds
+
     @property
     def overflowed(self) -> bool:
         return self._room < 0

@@ -11,6 +11,7 @@ from kodkod.bench.report import Decode, ModelFacts, Prefill, Report
 from kodkod.bench.table import render
 from kodkod.cli import parse_arguments
 from kodkod.errors import KodkodError
+from kodkod.kernels.cpu.isa import best_isa
 from tests.bench.mock_server import Habits, serving
 from tests.test_cli import ROOT, kodkod
 
@@ -50,7 +51,7 @@ def test_a_name_under_models_with_warnings_among_the_notes(tmp_path, monkeypatch
     positions = json.loads((tmp_path / "models/small/config.json").read_text())["max_position_embeddings"]
     assert run(f"small --quick --batch 1 --context {positions} --devices cpu") == 0
     text = capsys.readouterr().out
-    assert "small: EXL2" in text and "Kernels    reference" in text and f"made for {positions} tokens" in text
+    assert "small: EXL2" in text and f"Kernels    {best_isa().name}" in text and f"made for {positions} tokens" in text
 
 
 def test_the_table():
@@ -92,7 +93,7 @@ def test_every_json_key_is_documented():
         ("--synthetic tiny --format fp16 -b 4", "no meaning with --format fp16"),
         ("--synthetic tiny -b nan", "Ask for 1 to 8"),
         ("--synthetic tiny --format fp16 --sweep", "for quantized matrices"),
-        ("--synthetic llama-3.1-8b --devices cpu", "needs a GPU"),
+        ("--synthetic llama-3.1-8b --devices cpu --kernels reference", "needs a GPU"),
     ],
 )
 def test_refusals(line, message):

@@ -7,11 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.core import Engine
 from kodkod.engine.graphs import Tape
 from kodkod.engine.hub import fetch_model
 from kodkod.engine.layers.block import Block
 from kodkod.engine.quantize.fast import convert_fast
 from kodkod.engine.sample_text import sample_tokens
+from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Adapter, CacheMode, Request
 from kodkod.kernels.cpu.program import Program
 from tests import tiny
@@ -20,6 +22,7 @@ from tests.engine import adapters, forward
 from tests.engine.scripted import GREEDY, run
 from tests.engine.test_footprint import held_bytes
 from tests.engine.test_generation import random_prompt, start
+from tests.parallel.test_ranks import loaded, options_for
 from tests.vectors import VECTORS
 
 CHECKPOINTS = sorted(path.parent for path in VECTORS.glob("*/*/expected.json"))
@@ -103,3 +106,15 @@ def test_rounded_activations_cost_a_real_model_little(tmp_path, size, record_pro
     )
     record_property("figures", (divergence, share))
     assert divergence < 0.003 and share < 1.15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [(1, 1), (1, 4, 2)], ids=str)
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.parent.name)
+def test_ranks_replay_their_steps_and_keep_the_text(folder, split):
+    expected, options = json.loads((folder / "expected.json").read_text()), options_for(folder, split, kernels="auto")
+    with loaded(options) as base:
+        engine = Engine(base.model, Tokenizer(folder), options)
+        [reply] = run(engine, Request(0, tuple(expected["prompt_ids"]), 16, GREEDY, logprobs=0))
+    assert reply.tokens == expected["greedy_ids"] and BEST.name in engine.info.summary
+    assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected["logprobs"], abs=0.2)

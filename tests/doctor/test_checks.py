@@ -48,13 +48,14 @@ def test_a_spoiled_kernel(name, monkeypatch):
         checks.run_check(*check)
 
 
+@pytest.mark.parametrize(("device", "group"), [(str(DEVICE), "reference"), ("cpu", "kernels")])
 @pytest.mark.parametrize("name", reference.CHECKS)
-def test_a_spoiled_reference(name, monkeypatch):
-    assert checks.run_check(str(DEVICE), False, "reference", name).status == "ok"
+def test_a_spoiled_reference_or_cpu_kernel(name, device, group, monkeypatch):
+    assert checks.run_check(device, False, group, name).status == "ok"
     for maker in ("linear", "attention"):
         monkeypatch.setattr(Kernels, maker, five_percent_off(getattr(Kernels, maker)))
     with pytest.raises(Disagreement, match="off by"):
-        checks.run_check(str(DEVICE), False, "reference", name)
+        checks.run_check(device, False, group, name)
 
 
 def test_a_capture_that_falls_back_to_eager_steps(monkeypatch):

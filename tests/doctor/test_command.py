@@ -38,7 +38,7 @@ def test_a_healthy_cpu_passes_and_is_told_what_was_not_checked(triton, tmp_path)
     tiers = (
         {(f"cpu {tier}, interpreted", "ok") for tier in ("tuned", "portable")} if triton else {("cpu Triton", "skip")}
     )
-    assert statuses == {("GPU", "skip"), ("cpu graphs", "ok"), ("cpu reference", "ok"), *tiers}
+    assert statuses == {("GPU", "skip"), ("cpu graphs", "ok"), ("cpu kernels", "ok"), ("cpu reference", "ok"), *tiers}
     assert "Checking cpu" in progress
 
 

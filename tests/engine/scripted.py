@@ -30,7 +30,7 @@ class ScriptedSegment:
     """
 
     device = torch.device("cpu")
-    capturable = False
+    capturable = native = False
 
     def __init__(self, script, info):
         self.batches = []  # (tokens, sequences, logit rows) of each step

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, Finished, LoadOptions, Request, Sampling
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Rotary
-from kodkod.kernels.synthetic import mixed, moved
+from kodkod.kernels.synthetic import mixed, moved, trellis
 from kodkod.kernels.tiers import Kernels
 from tests.engine.scripted import run
 from tests.kernels.device import DEVICE
@@ -54,9 +55,8 @@ def held_bytes(root):
 
 def options_for(folder, tier, **settings):
     sizes = {"max_seq_len": 512, "cache_size": 2048, "chunk_size": 256, "max_batch_size": 8}
-    return LoadOptions(
-        folder, devices=("cpu" if tier == "reference" else str(DEVICE),), kernels=tier, **sizes | settings
-    )
+    device = "cpu" if tier in ("reference", "auto") else str(DEVICE)
+    return LoadOptions(folder, devices=(device,), kernels=tier, **sizes | settings)
 
 
 def planned(base):
@@ -72,6 +72,11 @@ def test_planned_memory_is_what_an_engine_holds(tmp_path, format, tier, mode):
     base = load_base(Checkpoint(folder), options_for(folder, tier, cache_mode=mode))
     engine = Engine(base.model, Tokenizer(folder), base.options, graphs=False)
     assert held_bytes(engine) == pytest.approx(planned(base).held, rel=0.03)
+
+
+@pytest.mark.parametrize("format", BUILDERS)
+def test_planned_memory_is_what_the_cpu_kernels_hold(tmp_path, format):
+    test_planned_memory_is_what_an_engine_holds(tmp_path, format, "auto", CacheMode(4, 4))
 
 
 @pytest.mark.parametrize("split", [(1, 1), (1, 4, 2)], ids=str)
@@ -119,6 +124,17 @@ def heavy_traffic(engine, seed, length=500, requests=9):
     assert all(isinstance(reply.end, Finished) for reply in replies)
 
 
+def test_the_cpu_kernels_and_their_replays_stay_within_the_plan(tmp_path):
+    folder = build(tmp_path, "exl2")
+    base = load_base(Checkpoint(folder), options_for(folder, "auto", cache_mode=CacheMode(4, 4)))
+    with Peak() as peak:
+        heavy_traffic(Engine(base.model, Tokenizer(folder), base.options, graphs=False), 0)
+    assert planned(base).scratch / 4 < peak.bytes <= planned(base).scratch
+    engine = Engine(base.model, Tokenizer(folder), base.options)
+    run(engine, *(Request(key, (5, key), 2 + key) for key in range(8)))  # steps of every size
+    assert 0 < sum(map(len, engine._runner._replays[0]._recording._blocks)) <= planned(base).graphs
+
+
 @pytest.mark.parametrize("mode", [CacheMode(), CacheMode(4, 4)], ids=str)
 def test_requests_stay_within_the_scratch_and_nothing_grows(tmp_path, mode):
     folder = build(tmp_path, "exl2", num_hidden_layers=1)
@@ -164,6 +180,24 @@ def test_the_fused_path_stays_within_its_plan_at_an_8b_models_shapes(monkeypatch
     record_property("bytes", (held_bytes(engine), used.held, peak.bytes - used.held, used.scratch))
     assert held_bytes(engine) == pytest.approx(used.held, rel=0.01)
     assert used.scratch / 2 < peak.bytes - used.held <= used.scratch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make", [mixed((6, 0.1, 32), (3, 1, 32)), mixed((4, 1, 32), zero_offset=1), partial(trellis, "mul1", 4)]
+)
+def test_a_streamed_product_stays_within_the_room_that_the_gpu_keeps(monkeypatch, make, record_property):
+    """At the shapes of an 8B model's gate and up. The packed copy is added, as a CPU makes none."""
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *_, **__: None)
+    matrix, cpu = make(4096, 14336), torch.device("cpu")
+    projection = Kernels(cpu, "auto", helper=Kernels(DEVICE, "tuned")).projection([matrix, matrix])
+    x = torch.zeros(2048, 4096)
+    with Idle() as peak:
+        projection.start(x)
+    checkpoint = synthetic_checkpoint("llama-3.1-8b", "exl3", 4.0, layers=1)
+    room = StoredModel(checkpoint, read_architecture(checkpoint.config, "")).streaming_scratch(Costs(), len(x))
+    record_property("bytes", (peak.bytes + held_bytes(matrix), room))
+    assert room / 2 < peak.bytes + held_bytes(matrix) <= room
 
 
 @pytest.mark.parametrize("tier", ["tuned", "portable"])

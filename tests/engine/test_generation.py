@@ -55,7 +55,8 @@ def tokens_of(engine, requests):
 
 def test_the_converters_checkpoint_gives_its_expected_text():
     expected = json.loads((tiny.TOKENIZER / "expected.json").read_text())
-    [reply] = run(start(tiny.TOKENIZER), Request(0, tuple(expected["prompt_ids"]), 16, GREEDY, logprobs=0))
+    request = Request(0, tuple(expected["prompt_ids"]), 16, GREEDY, logprobs=0)
+    [reply] = run(start(tiny.TOKENIZER, kernels="reference"), request)
     assert (reply.tokens, reply.text) == (expected["greedy_ids"], expected["greedy_text"])
     assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected["logprobs"], abs=0.02)
 

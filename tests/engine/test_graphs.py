@@ -21,6 +21,8 @@ DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 class Watched:
     """A segment that counts its calls and lets `fault` tamper with its batch."""
 
+    native = False
+
     def __init__(self, segment, fault=lambda batch: batch, capturable=True):
         self.device, self.capturable, self.calls = segment.device, capturable and segment.capturable, 0
         self._segment, self._fault = segment, fault
@@ -48,7 +50,8 @@ def decode_logits(model, graphs):
 
 
 def load(tmp_path, build=tiny.dense, family="llama", devices=("cpu",), **options):
-    return load_model(LoadOptions(build(tmp_path, family), devices=devices, **options))
+    kernels = "reference" if devices == ("cpu",) else "auto"  # the CPU's own kernels are not captured at load
+    return load_model(LoadOptions(build(tmp_path, family), devices=devices, kernels=kernels, **options))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -66,7 +69,7 @@ def test_replay_equals_eager(tmp_path, device, build, family, cache_mode, caplog
 
 @pytest.mark.parametrize("capturable", [(True, True), (True, False), (False, True)])
 def test_decode_steps_run_no_python_of_a_captured_segment(tmp_path, capturable):
-    options = LoadOptions(tiny.dense(tmp_path), devices=("cpu", "cpu"), max_batch_size=4)
+    options = LoadOptions(tiny.dense(tmp_path), devices=("cpu", "cpu"), max_batch_size=4, kernels="reference")
     model, tokenizer = load_model(options), Tokenizer(tmp_path)
     requests = [Request(key, (5, 6, key), 6, GREEDY) for key in range(3)]
     expected = [reply.tokens for reply in run(Engine(model, tokenizer, options), *requests)]

@@ -171,7 +171,7 @@ def test_graphs_replay_the_adapters(tmp_path, device, caplog):
     adapters = (Adapter(random_adapter(tmp_path / "lora", folder, tensors=ends), 0.5),)
     model = load(folder, adapters=adapters, devices=(device, device), kernels="auto")
     replayed = decode_logits(model, graphs=True)
-    assert all(segment.capturable for segment in model.segments) and "could not be captured" not in caplog.text
+    assert all(s.capturable or s.native for s in model.segments) and "could not be captured" not in caplog.text
     torch.testing.assert_close(replayed, decode_logits(model, graphs=False), atol=TOLERANCE, rtol=0)
     assert (replayed - decode_logits(load(folder), graphs=False)).abs().max() > 1
 

@@ -41,7 +41,7 @@ SETTINGS = [
 
 
 class FlatSegment:
-    capturable = False
+    capturable = native = False
 
     def __init__(self, device):
         self.device = torch.device(device)

@@ -61,7 +61,7 @@ def test_losses_match_the_reference_checkpoints(format):
     folder = tiny.VECTORS / format / "tiny-llama"
     expected = load_file(folder / "expected.safetensors")
     ids = expected["input_ids"]
-    found = score(Subject.open(on_cpu(folder), ids.shape[1]), ids.tolist())
+    found = score(Subject.open(replace(on_cpu(folder), kernels="reference"), ids.shape[1]), ids.tolist())
     losses = -expected["logits"].double().log_softmax(-1)[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
     torch.testing.assert_close(found.losses, losses, atol=0.03, rtol=0)
 

@@ -129,8 +129,8 @@ def test_norm_and_swiglu(spoiled, monkeypatch):
     assert kernels.describe() == ("reference" if spoiled else "tuned")
 
 
-def test_a_cpu_gets_the_reference_unless_it_asks_to_interpret(monkeypatch):
-    assert Kernels(CPU, "auto").describe() == "reference"
+def test_a_cpu_gets_its_own_kernels_unless_it_asks_to_interpret(monkeypatch):
+    assert Kernels(CPU, "auto").native and not Kernels(CPU, "reference").native
     monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
     with pytest.raises(KodkodError, match="TRITON_INTERPRET=1"):
         Kernels(CPU, "tuned")

@@ -33,7 +33,8 @@ slow = pytest.mark.slow
 def options_for(folder, split=(1,), device="cpu", **settings):
     sizes = {"max_seq_len": 256, "cache_size": 1024, "chunk_size": 48, "max_batch_size": 4}
     placing = {"devices": (device,) * len(split), "gpu_split": split, "tensor_parallel": len(split) > 1}
-    return LoadOptions(folder, **sizes | placing | settings)
+    exact = {"kernels": "reference"} if device == "cpu" else {}  # other shares would round other runs of inputs
+    return LoadOptions(folder, **sizes | placing | exact | settings)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,17 @@ def plan(text):
     return lambda *arguments: json.loads(text(*arguments, "--json"))
 
 
-def test_llama_70b_needs_two_24_gb_cards(plan):
+def test_llama_70b_runs_on_one_24_gb_card_with_enough_system_memory(plan, monkeypatch):
+    monkeypatch.setattr("kodkod.engine.devices.available_ram", lambda: 64 * GB)
+    flags = LLAMA, "--bpw", "4.0", "--gpus", "24", "--max-seq-len", 8192
+    layers = next(c["settings"]["gpu_layers"] for c in plan(*flags)["changes"] if "gpu_layers" in c["settings"])
+    found = plan(*flags, "--gpu-layers", "auto")
+    assert found["fits"] and 40 < layers < 52  # a layer and its cache take 0.43 GB
+    assert [(row["name"], row["layers"]) for row in found["devices"]] == [("cpu", 80 - layers), ("cuda:0", layers)]
+
+
+def test_llama_70b_needs_two_24_gb_cards(plan, monkeypatch):
+    monkeypatch.setattr("kodkod.engine.devices.available_ram", lambda: 8 * GB)
     one = plan(LLAMA, "--bpw", "4.0", "--gpus", "24")
     assert not one["fits"] and set(one["largest_context"].values()) == {0}
     assert [list(change["settings"]) for change in one["changes"]] == [["bpw"], ["extra_gb"]]

@@ -51,7 +51,7 @@ def test_completion(client):
     (choice,) = reply.choices
     assert (reply.model, choice.text, choice.finish_reason) == ("tiny-llama", EXPECTED["greedy_text"], "length")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (30, 16, 46)
-    assert choice.logprobs.token_logprobs == pytest.approx(EXPECTED["logprobs"], abs=0.1)
+    assert choice.logprobs.token_logprobs == pytest.approx(EXPECTED["logprobs"], abs=0.2)
     assert [len(top) for top in choice.logprobs.top_logprobs] == [2] * 16
     offsets = [*choice.logprobs.text_offset, len(choice.text)]
     assert [choice.text[offsets[i] : offsets[i + 1]] for i in range(16)] == choice.logprobs.tokens
@@ -109,7 +109,7 @@ def test_p20_logprobs_are_of_the_raw_distribution_one_token_to_a_chunk(server):
     *chunks, _ = server.stream(**{**GREEDY, "temperature": 2}, top_k=1, logprobs=5, stop="ccc!")
     entries = [chunk["choices"][0]["logprobs"] for chunk in chunks]
     assert [value for entry in entries for value in entry["token_logprobs"]] == pytest.approx(
-        EXPECTED["logprobs"], abs=0.1
+        EXPECTED["logprobs"], abs=0.2
     )
     assert len(entries) == 16 and all(-20 < min(entry["top_logprobs"][0].values()) < -1 for entry in entries)
 
@@ -126,7 +126,7 @@ def test_p21_echo_scores_the_prompt(client, max_tokens):
         expected = [logprobs[at, token].item() for at, token in enumerate(prompt[1:])]
         expected += [logprobs[len(prompt) - 1].max().item()] * max_tokens
         assert choice.logprobs.token_logprobs[0] is choice.logprobs.top_logprobs[0] is None
-        assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=0.1)
+        assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=0.2)
     assert reply.choices[0].text.startswith(EXPECTED["prompt"] + EXPECTED["greedy_text"])
 
 

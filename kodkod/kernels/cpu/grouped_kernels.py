@@ -5,8 +5,8 @@ from kodkod.kernels.cpu.blocks import block_of
 from kodkod.kernels.cpu.code import F32, I8, I16, I32, I64, Code, Value, Variable
 from kodkod.kernels.cpu.quads import QUADS, RUN, pieces, quad
 
-# A record: a run's 32 signed bytes, their float32 scale, the int32 sums of all and of the first half, and how many bytes
-# further on the record of its remainder is, or 0 if it has none.
+# A record: a run's 32 signed bytes, their float32 scale, the int32 sums of all and of the first half, and how many
+# bytes further on the record of its remainder is, or 0 if it has none.
 _SCALE, _SUM, _HALF_SUM, _REMAINDER, RECORD_BYTES = 32, 36, 40, 44, 48
 _ROWS = 4  # that share the unpacking of a run
 _AHEAD = 4096  # bytes of codes that are asked for before they are needed
