@@ -47,9 +47,9 @@ _PATIENCE = 0.005
 class Engine:
     """Serves many requests at once on one model.
 
-    `graphs=None` captures decode steps on GPUs only. With `overlap`, a step is launched before the host looks at the
-    one before, so its events come one call later; `None` turns it on if the logits come from a GPU. Neither changes
-    the tokens.
+    `graphs=None` replays decode steps on GPUs and on the CPU kernels. With `overlap`, a step is launched before the
+    host looks at the one before, so its events come one call later; `None` turns it on if every part is on a GPU.
+    Neither changes the tokens.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Engine:
         self._team = model.team
         device = model.segments[-1].device
         self._known = min(tokenizer.size, info.vocab_size)
-        self._overlap = device.type == "cuda" if overlap is None else overlap
+        self._overlap = all(each.device.type == "cuda" for each in model.segments) if overlap is None else overlap
         self._scheduler = Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, options.max_batch_size)
         with torch.inference_mode():
             self._runner = Runner(model, self._scheduler.seats, options.chunk_size, graphs)

@@ -12,6 +12,7 @@ from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_base
 from kodkod.engine.placement import GB, Context
 from kodkod.engine.planning.advice import advise, require_fit
+from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Adapter, CacheMode, LoadOptions, Request
@@ -77,6 +78,15 @@ def test_a_long_prefill_is_multiplied_on_the_gpu(tmp_path, sent, adapted):
     _, engine = offloaded(folder, 0, **settings)
     assert_close_to_the_reference(engine, folder, random_prompt(STREAMED_ROWS), **settings)
     assert sent == [STREAMED_ROWS] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3, adapters.gptq])
+def test_a_cards_graphs_follow_the_cpus_replays(tmp_path, caplog, sent, build):
+    folder = build(tmp_path, num_hidden_layers=4)
+    engine = start(folder, devices=("cuda:0",), gpu_layers=2)
+    assert_close_to_the_reference(engine, folder, random_prompt(300))
+    assert sent and not caplog.records
 
 
 @pytest.mark.parametrize("format", ["gptq", "exl3", "bf16"])
@@ -164,6 +174,12 @@ def test_bad_settings_are_refused(tmp_path, settings, message):
 def test_without_a_gpu_it_is_ignored_with_a_warning(tmp_path, caplog):
     assert start(tiny.exl2(tmp_path), gpu_layers=0).info.summary.count(" on cpu") == 1
     assert "gpu_layers is ignored" in caplog.text
+
+
+def test_the_cpu_cannot_be_named_beside_a_gpu(tmp_path):
+    named = [Device("cuda:0", GB, Costs()), Device("cpu", GB, Costs(on_gpu=False, native=True))]
+    with pytest.raises(KodkodError, match="Remove cpu from devices"):
+        find_ram(LoadOptions(tmp_path, gpu_layers=1), named)
 
 
 def test_the_setting_reads_as_people_write_it():

@@ -19,6 +19,7 @@ from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
 from kodkod.engine.parallel.post import Post
 from kodkod.engine.parallel.seat import Seat, device_of, share_cores
 from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.shortage import ADVICE, is_out_of_memory
 from kodkod.engine.team import Team
@@ -90,7 +91,8 @@ class Leader(Team):
         if len({room.packed for room in rooms}) > 1:
             raise KodkodError("Only some of the ranks can run Triton's kernels. Set kernels to reference.")
         places = [self._names[0], *(member.place for member in crew.members)]
-        planner = Planner(checkpoint, options, list(map(device_of, places, rooms)))
+        devices = list(map(device_of, places, rooms))
+        planner = Planner(checkpoint, options, devices, find_ram(options, devices))
         placement = require_fit(planner)
         context, mode = placement.context, options.cache_mode
         rows = trial_rows([room.direct_rows for room in rooms if room.trials], options, context)

@@ -1,0 +1,44 @@
+"""The kernels, compiled for processors that are not here."""
+
+import pytest
+from llvmlite import binding, ir
+
+from kodkod.kernels.cpu.code import I64, Code
+from kodkod.kernels.cpu.compiler import write
+from kodkod.kernels.cpu.grouped_kernels import multiply_section
+from kodkod.kernels.cpu.heads import Shape, append
+from kodkod.kernels.cpu.isa import ISAS
+from kodkod.kernels.cpu.slabs import Side
+
+
+def assembly(kernel, constants, name, triple, processor):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    try:
+        machine = binding.Target.from_triple(triple).create_target_machine(processor)
+    except RuntimeError:
+        pytest.skip(f"this build of LLVM cannot compile for {triple}")
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64, I64]), "kernel")
+    builder = ir.IRBuilder(function.append_basic_block())
+    write(Code(builder, next(isa for isa in ISAS if isa.name == name), triple), kernel, constants, *function.args)
+    builder.ret_void()
+    return machine.emit_assembly(binding.parse_assembly(str(module)))
+
+
+@pytest.mark.parametrize(
+    ("name", "triple", "processor", "instruction"),
+    [
+        ("avx512-vnni", "x86_64-linux-gnu", "znver4", "vpdpbusd\t%zmm"),
+        ("avx-vnni", "x86_64-linux-gnu", "alderlake", "{vex}\tvpdpbusd"),
+        ("avx2", "x86_64-linux-gnu", "haswell", "vpmaddubsw"),
+        ("generic", "x86_64-linux-gnu", "x86-64", "pmullw"),
+        ("neon-dot", "aarch64-linux-gnu", "neoverse-n1", "sdot"),
+        ("generic", "aarch64-linux-gnu", "cortex-a53", ".8h"),
+    ],
+)
+def test_products_use_vectors_and_nothing_calls_a_library(name, triple, processor, instruction):
+    product = assembly(multiply_section, {"bits": 4, "affine": True, "halves": False}, name, triple, processor)
+    cache = assembly(append, {"shape": Shape(32, 1, Side(4, 1), Side(16, 1), True)}, name, triple, processor)
+    assert instruction in product
+    assert not [line for line in (product + cache).splitlines() if line.startswith(("\tcall", "\tbl\t"))]
