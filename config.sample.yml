@@ -113,7 +113,7 @@ model:
   tensor_parallel_remote_ranks: 0
 
   # tuned, portable (plain Triton), reference (PyTorch), or auto. On a GPU, auto takes the first of
-  # these that passes a check at load; on a CPU it takes reference.
+  # these that passes a check at load; on a CPU it takes the CPU's own kernels.
   kernels: auto
 
   # A chat template to use instead of the model's default: templates/NAME.jinja in the working

@@ -29,7 +29,7 @@ def assembly(kernel, constants, name, triple, processor):
 @pytest.mark.parametrize(
     ("name", "triple", "processor", "instruction"),
     [
-        ("avx512-vnni", "x86_64-linux-gnu", "znver4", "vpdpbusd\t%zmm"),
+        ("avx512-vnni", "x86_64-linux-gnu", "cascadelake", "vpdpbusd\t%zmm"),
         ("avx-vnni", "x86_64-linux-gnu", "alderlake", "{vex}\tvpdpbusd"),
         ("avx2", "x86_64-linux-gnu", "haswell", "vpmaddubsw"),
         ("generic", "x86_64-linux-gnu", "x86-64", "pmullw"),
