@@ -66,7 +66,8 @@ def check_room(options: LoadOptions, weight_bytes: int) -> None:
         room = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets)
         fix = "raise gpu_split" if options.gpu_split else "free some memory"
         if on_gpus and options.gpu_layers is None and weight_bytes < free_bytes("cpu") + sum(dict(budgets).values()):
-            fix = f"set gpu_layers to auto so that the CPU takes the rest, {fix}"
+            alone = "tensor_parallel to false and " * options.tensor_parallel
+            fix = f"set {alone}gpu_layers to auto so that the CPU takes the rest, {fix}"
         raise KodkodError(
             f"Not enough memory: the model's weights alone need at least {size_text(weight_bytes)}, and it may use "
             f"{room}. They were not downloaded. Choose a lower bitrate or a smaller model, {fix}, or add a device."

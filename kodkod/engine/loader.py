@@ -44,6 +44,7 @@ class Site:
     device: Device
     span: range
     kernels: Kernels
+    lent: int = 0  # see `Host.lent`
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Base:
         hosts = (
             host_of(site.device, self.stored, each, self.options, rows) for each in (Stack((), self.stored), stack)
         )
-        alone, total = (usage(host, site.span, self.context).total for host in hosts)
+        alone, total = (usage(replace(host, lent=site.lent), site.span, self.context).total for host in hosts)
         if total > budget:
             raise KodkodError(
                 f"Not enough memory for {' and '.join(stack.names)}: it takes {size_text(total - alone)} on "
@@ -165,7 +166,8 @@ def load_base(
         devices.insert(0, planner.ram)
 
     context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
-    sites = tuple(site for site in map(Site, devices, placement.spans, kernels) if site.span)
+    lent = (host.lent for host in placement.hosts)
+    sites = tuple(site for site in map(Site, devices, placement.spans, kernels, lent) if site.span)
     segments = load_segments(planner.whole, sites, options.cache_mode, context, progress)
     rows = trial_rows([site.kernels.tuning.direct_rows for site in sites if site.kernels.trials], options, context)
     model = Model(describe(planner, placement, [""] * len(devices)), segments)

@@ -118,7 +118,7 @@ def fill(
     # With `use_all`, every host gets a block, or at least a part when blocks are too few.
     ends = int(use_all and count - 2 >= len(hosts))
     spans, start = [], first
-    use_all = use_all and count - first > len(hosts) * bool(first)
+    assert not (use_all and first)
     for index, host in enumerate(hosts):
         later = len(hosts) - 1 - index
         limit = count - later - ends if use_all and later else count

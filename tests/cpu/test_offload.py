@@ -12,6 +12,7 @@ from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_base
 from kodkod.engine.placement import GB, Context
 from kodkod.engine.planning.advice import advise, require_fit
+from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.tokenizer import Tokenizer
@@ -147,12 +148,36 @@ def test_system_memory_is_a_limit_too():
     assert with_ram(1.4, ram=0.1 + last.settings["extra_gb"], gpu_layers="auto").fits(context)
 
 
+def test_a_named_card_that_is_too_small_does_not_hold_the_others_back():
+    placement = require_fit(with_ram(1.4, 0.05, devices=("cuda:0", "cuda:1"), max_seq_len=8192, gpu_layers="auto"))
+    assert layers_of(placement) == [*layers_of(require_fit(with_ram(1.4, max_seq_len=8192, gpu_layers="auto"))), 0]
+
+
+def test_a_miss_shows_the_split_that_auto_would_use_and_too_few_layers_are_named():
+    missed = choose(with_ram(1.4, ram=0.01, gpu_layers="auto")).placement
+    assert layers_of(missed) == layers_of(require_fit(with_ram(1.4, max_seq_len=256, gpu_layers="auto")))
+    with pytest.raises(KodkodError, match="Set gpu_layers to auto, since all the layers fit"):
+        require_fit(with_ram(24, ram=0.01, gpu_layers=2))
+
+
+def test_an_adapter_cannot_take_the_room_for_streaming(tmp_path):
+    folder = tiny.exl2(tmp_path / "model", num_hidden_layers=2, intermediate_size=2048)
+    base, _ = offloaded(folder, 1, max_seq_len=128, max_batch_size=1)
+    cpu, gpu = base.sites
+    adapter = Adapter(adapters.random_adapter(tmp_path / "lora", folder))
+    assert base.adapted([adapter])
+    with pytest.raises(KodkodError, match="Not enough memory for lora"):
+        replace(base, sites=(cpu, replace(gpu, device=replace(gpu.device, budget=gpu.lent)))).adapted([adapter])
+
+
 def test_a_download_counts_system_memory_only_when_it_may_be_used(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "gpu_count", lambda: 1)
     monkeypatch.setattr(devices, "free_bytes", lambda name: (32 if name == "cpu" else 8) * GB)
     options = LoadOptions(tmp_path)
     with pytest.raises(KodkodError, match="set gpu_layers to auto"):
         devices.check_room(options, 20 * GB)
+    with pytest.raises(KodkodError, match="set tensor_parallel to false and gpu_layers"):
+        devices.check_room(replace(options, tensor_parallel=True), 20 * GB)
     devices.check_room(replace(options, gpu_layers="auto"), 20 * GB)
     with pytest.raises(KodkodError, match=r"32\.00 GB on cpu"):
         devices.check_room(replace(options, gpu_layers="auto"), 50 * GB)

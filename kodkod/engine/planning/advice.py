@@ -172,8 +172,10 @@ def _taking_turns(planner: Planner, wanted: Context) -> Change | None:
 def _offloading(planner: Planner, wanted: Context) -> Change | None:
     other = planner.varied(replace(planner.options, gpu_layers="auto", tensor_parallel=False))
     layers, blocks = other.gpu_layers(wanted), planner.whole.parts - 2
-    if layers == blocks or planner.options.tensor_parallel_remote_ranks or not other.fits(wanted):
+    if planner.options.tensor_parallel_remote_ranks or not other.fits(wanted):
         return None
+    if layers == blocks:
+        return _setting({"gpu_layers": "auto"}, ", since all the layers fit on the GPUs") if planner.offloads else None
     settings: Settings = {"tensor_parallel": False} if planner.options.tensor_parallel else {}
     price = f" (or auto), which leaves {blocks - layers} of the {blocks} layers to the CPU and is slower"
     return Change(

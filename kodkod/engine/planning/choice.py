@@ -23,13 +23,14 @@ def choose(planner: Planner) -> Choice:
     options, own_length = planner.options, planner.architecture.rope.positions
     context, warnings = _wanted(options, own_length)
     asked = options.max_seq_len or isinstance(options.cache_size, int)
+    shortest = Context(min(context.max_seq_len, SHORTEST_USEFUL), min(context.cache_size, SHORTEST_USEFUL))
     if planner.offloads and options.gpu_layers == "auto":
         least = context if asked else planner.largest(context.max_seq_len, min(context.cache_size, WORTH_LAYERS))
-        planner = planner.varied(replace(options, gpu_layers=planner.gpu_layers(least or context)))
+        planner = planner.varied(replace(options, gpu_layers=planner.gpu_layers(least or shortest)))
     if not (asked or planner.fits(context)):
         largest = planner.largest(context.max_seq_len, context.cache_size)
         if largest is None or largest.cache_size < SHORTEST_USEFUL:
-            context = Context(min(context.max_seq_len, SHORTEST_USEFUL), min(context.cache_size, SHORTEST_USEFUL))
+            context = shortest
         else:
             mode, context = options.cache_mode, largest
             hint = ", or set cache_mode to Q4 to fit more" if mode.key_bits + mode.value_bits > 8 else ""

@@ -64,7 +64,6 @@ class Planner:
         self.architecture = read_architecture(checkpoint.config, str(options.folder))
         usable = [device for device in devices if device.budget or options.tensor_parallel]
         self.devices = tuple(usable or devices[:1])
-        self._use_all = bool(options.devices) and not options.gpu_split
         self._models: dict[Share, tuple[StoredModel, Stack]] = {}
         self._hosts: dict[tuple[int, tuple[float, ...] | None], Hosts] = {}  # by rows and fractions; None is `ram`
         self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
@@ -82,6 +81,11 @@ class Planner:
     @property
     def offloads(self) -> bool:
         return self.ram is not None and self.options.gpu_layers is not None and not self.shared
+
+    @property
+    def _use_all(self) -> bool:
+        """Offload fills the GPUs in order, or the smallest would decide how many layers they all get."""
+        return bool(self.options.devices) and not self.options.gpu_split and not self.offloads
 
     def gpu_layers(self, context: Context) -> int:
         """For `auto`, the most that the GPUs have room for, or 0 if they have none."""
