@@ -77,6 +77,11 @@ def test_the_largest_codes_saturate_on_no_processor(isa):
     assert relative_error(product(isa, weights, x), x @ dequantize(weights).T) < 1e-3
 
 
+@pytest.mark.parametrize("isa", [isa for isa in OTHERS if isa.name == "avx2"], ids=lambda isa: isa.name)
+def test_avx2_has_its_own_exl3_kernel(isa, tmp_path):
+    test_every_layer_multiplies(isa, "exl3/mul1_k2p5", tmp_path)
+
+
 @every_isa
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_plain_weights_of_any_shape_are_read_in_place(isa, dtype):

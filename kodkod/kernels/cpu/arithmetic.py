@@ -105,8 +105,8 @@ def dot(c: Code, total: Value, terms: Sequence[tuple[Value, Value]], largest: in
             total = _dot_bytes(c, total, codes, x)
         return total
     for first in range(0, len(terms), fitting):
-        products = (_multiply_pairs(c, codes, x) for codes, x in spread[first : first + fitting])
-        total += _add_pairs(c, functools.reduce(operator.add, products))
+        products = (multiply_pairs(c, codes, x) for codes, x in spread[first : first + fitting])
+        total += add_pairs(c, functools.reduce(operator.add, products))
     return total
 
 
@@ -116,16 +116,21 @@ def _dot_bytes(c: Code, total: Value, codes: Value, x: Value) -> Value:
     return c.call(f"llvm.x86.avx512.vpdpbusd.{32 * len(total)}", total.raw.type, total, codes, x)
 
 
-def _multiply_pairs(c: Code, codes: Value, x: Value) -> Value:
+def multiply_pairs(c: Code, codes: Value, x: Value) -> Value:
+    """The dot products of neighbouring bytes, unsigned by signed, in 16 bits."""
     if c.isa.dot == "pairs":
         return c.call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), codes.view(I8), x.view(I8))
     codes, x = codes.view(I16), x.view(I16)
     return (codes & 0xFF) * (x << 8).signed_shift(8) + (codes >> 8) * x.signed_shift(8)
 
 
-def _add_pairs(c: Code, sums: Value) -> Value:
+def add_pairs(c: Code, sums: Value, factors: Value | None = None) -> Value:
+    """Neighbouring 16-bit lanes, in 32 bits. Only AVX2 takes `factors` for them."""
     if c.isa.dot == "pairs":
-        return c.call("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, sums.like(1))
+        return c.call(
+            "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, sums.like(1 if factors is None else factors)
+        )
+    assert factors is None
     return (sums.view(I32) << 16).signed_shift(16) + sums.view(I32).signed_shift(16)
 
 

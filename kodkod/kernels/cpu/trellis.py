@@ -13,6 +13,7 @@ from kodkod.kernels.cpu.compiler import address_of
 from kodkod.kernels.cpu.isa import Isa
 from kodkod.kernels.cpu.program import Stage, call
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.trellis_avx2 import multiply_mul1, round_blocks
 from kodkod.kernels.cpu.trellis_kernels import ARCS, gain, multiply_trellis, rotate_inputs, rotate_outputs
 from kodkod.kernels.projection import Product, Ready
 from kodkod.kernels.synthetic import moved
@@ -43,13 +44,19 @@ class _Matrix:
         if self._bias is not None:
             self._bias = F.pad(self._bias.float(), (0, self.columns - weights.out_features))
         self._before = address_of(rotate_inputs, isa)
-        self._multiply = address_of(multiply_trellis, isa, codebook=weights.codebook, pair_bits=self._pair_bits)
+        if isa.dot == "pairs" and weights.codebook == "mul1":
+            self._rounding = [address_of(round_blocks, isa)]
+            self._multiply = address_of(multiply_mul1, isa, pair_bits=self._pair_bits)
+        else:
+            self._rounding = []
+            self._multiply = address_of(multiply_trellis, isa, codebook=weights.codebook, pair_bits=self._pair_bits)
         self._after = address_of(rotate_outputs, isa, gain=gain(weights.codebook))
 
     def stages(self, x: Tensor, inputs: Tensor, out: Tensor, waits: bool) -> tuple[Stage, Stage, Stage]:
         blocks = Blocks.of(len(x), len(self._arcs), 2 * self._arcs.nbytes)
+        rotating = call(self._before, x, pitch(x), x.shape[1], self.rest.input_scales, inputs)
         return (
-            Stage.rows(len(x), call(self._before, x, pitch(x), x.shape[1], self.rest.input_scales, inputs)),
+            Stage.rows(len(x), rotating, *(call(kernel, inputs, self.depth) for kernel in self._rounding)),
             Stage(blocks.tasks, (call(self._multiply, *blocks, inputs, self.depth, self._arcs, out),), waits),
             Stage.rows(len(x), call(self._after, out, self.columns, self.rest.output_scales, self._bias)),
         )

@@ -23,12 +23,13 @@ from kodkod.kernels.weights import (
 
 ARCS = 16
 _AHEAD = 2048  # bytes
-_FINE = 4  # mul1's values are kept as whole numbers of this fraction of a step, which is enough for their offset
+FINE = 4  # mul1's values are kept as whole numbers of this fraction of a step, which is enough for their offset
+OFFSET = round(FINE * (1024 + MUL1_BIAS / MUL1_STEP))
 
 
 def gain(codebook: Codebook) -> float:
     """What the decoded values are to be multiplied by."""
-    return MUL1_STEP / _FINE if codebook == "mul1" else 1.0
+    return MUL1_STEP / FINE if codebook == "mul1" else 1.0
 
 
 def rotate_inputs(c: Code, row: Value, x: Value, pitch: Value, width: Value, scales: Value, out: Value) -> None:
@@ -77,7 +78,8 @@ def multiply_trellis(
         place = out + (first * panels + panel) * (4 * TILE)
 
         def decoded(k: Value, panel: Value = panel) -> Iterator[tuple[int, int, Value]]:
-            return _decode(c, arcs + (panel * depth + k) * (2 * pair_bits), codebook, pair_bits)
+            for row, side, window, shift in windows(c, arcs + (panel * depth + k) * (2 * pair_bits), pair_bits):
+                yield row, side, _value(c, (window >> shift) & 0xFFFF, codebook)
 
         with c.when((stop - first).equals(1)):
             sums = [c.variable(c.constant(0.0, F32, ARCS)) for _ in range(2)]
@@ -93,11 +95,11 @@ def multiply_trellis(
                     for row, side, values in decoded(block + k):
                         c.store(tile + ((k + row) * TILE + side * ARCS) * 4, values)
                 outputs, given = (place, panels * (4 * TILE)), (inputs + block * 4, depth * 4)
-                multiply_tile(c, outputs, given, tile, stop - first, HADAMARD_BLOCK, adding=True, unit=1)
+                multiply_tile(c, outputs, given, tile, stop - first, HADAMARD_BLOCK, adding=True)
 
 
-def _decode(c: Code, at: Value, codebook: Codebook, pair_bits: int) -> Iterator[tuple[int, int, Value]]:
-    """16 rows of a panel, in order: the row, which of an arc's two columns, and the values."""
+def windows(c: Code, at: Value, pair_bits: int) -> Iterator[tuple[int, int, Value, int]]:
+    """16 rows of a panel, in order: the row, which of an arc's two columns, 32 bits that hold its state, and where."""
     c.prefetch(at + _AHEAD, 2 * ARCS * pair_bits)
     words = [c.load(at + 4 * ARCS * word, I32, ARCS) for word in range(pair_bits // 2)]
     if pair_bits % 2:
@@ -110,14 +112,13 @@ def _decode(c: Code, at: Value, codebook: Codebook, pair_bits: int) -> Iterator[
             end = (index + 1) * pair_bits // 2  # a state is the 16 bits before it. Words read top bit first
             word, used = 1 + (end - 1) // 32, (end - 1) % 32 + 1
             window = words[word] if used >= 16 else (words[word - 1] << 16) | (words[word] >> 16)
-            state = (window >> ((32 if used >= 16 else 16) - used)) & 0xFFFF
-            yield row, side, _value(c, state * MULTIPLIERS[codebook] + INCREMENTS[codebook], codebook)
+            yield row, side, window, (32 if used >= 16 else 16) - used
 
 
-def _value(c: Code, hashed: Value, codebook: Codebook) -> Value:
+def _value(c: Code, state: Value, codebook: Codebook) -> Value:
+    hashed = state * MULTIPLIERS[codebook] + INCREMENTS[codebook]
     if codebook == "mul1":
-        offset = hashed.like(round(_FINE * (1024 + MUL1_BIAS / MUL1_STEP)))
-        return dot(c, offset, [(hashed, c.constant(_FINE * 0x01010101, I32))], 255, _FINE).to(F32)
+        return dot(c, hashed.like(OFFSET), [(hashed, c.constant(FINE * 0x01010101, I32))], 255, FINE).to(F32)
     # Both halves are normal FP16 numbers with fixed top bits of the exponent, so shifting makes float32 of them.
     mask = 1 << 31 | (HALVES_MASK & 0x7FFF) << 13
     flip = ((HALVES_FLIP & 0x7FFF) << 13) + (112 << 23)
