@@ -67,7 +67,7 @@ def convert(c, task, x, halves, back, powers):
     c.store(powers + task * 16, exp(c, values))
 
 
-@pytest.mark.parametrize("isa", {BEST, ISAS[-1]}, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", [BEST, ISAS[-1]], ids=lambda isa: isa.name)
 def test_fp16_and_exp_are_torchs(isa):
     every = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
     x = torch.cat([every, (every + every.roll(1)) / 2, every * 1.0003])
