@@ -31,7 +31,10 @@ def compile_all(*arguments):
     assert {line.split()[1] for line in lines} == set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
 
 
-@pytest.mark.parametrize("capability", ["75", "86", "90", "120"])  # sm_80 and sm_89 run the same code as sm_86
+# sm_80 and sm_89 run the same code as sm_86.
+@pytest.mark.parametrize(
+    "capability", ["86", *(pytest.param(sm, marks=pytest.mark.slow) for sm in ("75", "90", "120"))]
+)
 def test_every_kernel_compiles(capability):
     compile_all(capability)
 

@@ -8,12 +8,12 @@ from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_model
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import LoadOptions, Output, PromptScored, Request, Sampling
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, slow_if_interpreted
 from tests.vectors import VECTORS
 
 
 @pytest.mark.parametrize("tier", ["tuned", pytest.param("portable", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("converter", [pytest.param("exl2", marks=pytest.mark.slow), "exl3"])
+@pytest.mark.parametrize("converter", [slow_if_interpreted("exl2"), slow_if_interpreted("exl3")])
 def test_expected_logprobs_and_tokens(converter, tier):
     folder = VECTORS / converter / "tiny-llama"
     expected = load_file(folder / "expected.safetensors")
