@@ -9,15 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
 
 
 def model_folder(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    return Path(snapshot_download(model, allow_patterns=["*.safetensors", "*.json", "*.jinja"], ignore_patterns="*/*"))
+    return Path(model) if Path(model).is_dir() else fetch_model(model, None)
 
 
 @contextmanager

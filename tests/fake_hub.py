@@ -61,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
         branch, files = hub.history[revision]
         if kind == "revision":
             return self.reply_json({"id": REPO, "sha": revision, "siblings": [{"rfilename": name} for name in files]})
+        if kind == "tree" and not hub.lists_trees:
+            return self.reply(b"{}", 404, {})
         if kind == "tree":
             return self.reply_json([hub.entry(name, data) for name, data in files.items()])
         if name in hub.withheld:
@@ -110,7 +112,7 @@ def hub_with(folder):
     server.branches = {"main": {"README.md": b"", "measurement.json": b"{}"}, "4.0bpw": model}
     server.model, server.fetched, server.withheld, server.failure = model, set(), set(), None
     server.history, server.ranges, server.tokens = {}, {}, set()
-    server.entry, server.honours_ranges, server.file_server = entry, True, None
+    server.entry, server.honours_ranges, server.lists_trees, server.file_server = entry, True, True, None
     server.sender = lambda name, body: [body]  # the pieces to write, through which a test can cut, stall or spoil
 
     def commit(branch):

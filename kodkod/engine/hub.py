@@ -1,7 +1,6 @@
 """The Hugging Face Hub: models through its own cache, and listings and bytes for downloads. Free of torch."""
 
 import errno
-import glob
 import logging
 import re
 from collections.abc import Callable, Generator, Mapping
@@ -227,9 +226,12 @@ def _check_repository(repo_id: str, where: str, names: list[str]) -> None:
 
 
 def _download(repo_id: str, revision: str | None, where: str, names: list[str]) -> Path:
-    patterns = [glob.escape(name) for name in names]
+    """File by file, since mirrors may lack the tree that `snapshot_download` asks for. The first fixes the commit."""
     try:
-        return Path(huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
+        folder = Path(huggingface_hub.hf_hub_download(repo_id, names[0], revision=revision)).parent
+        for name in names[1:]:
+            huggingface_hub.hf_hub_download(repo_id, name, revision=folder.name)
+        return folder
     except Exception as error:
         raise _explain(error, repo_id, where) from error
 

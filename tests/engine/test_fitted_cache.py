@@ -1,14 +1,13 @@
 """A quantized cache that is fitted at load, against transformers' float32 model."""
 
 import difflib
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from kodkod.engine.core import Engine
+from kodkod.engine.hub import fetch_model
 from kodkod.engine.loader import Base
 from kodkod.engine.sample_text import SAMPLE_TOKENS, sample_tokens
 from kodkod.engine.tokenizer import Tokenizer
@@ -154,8 +153,7 @@ def test_a_damaged_tokenizer_is_refused_before_any_weight_is_read(tmp_path, monk
 
 @pytest.mark.slow
 def test_the_fit_takes_a_third_off_a_real_models_loss(caplog):
-    patterns = ["*.json", "model.safetensors"]
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
     tokens = Tokenizer(folder).encode(difflib.SequenceMatcher.__doc__)[:256]
     before, after = divergences(folder, tokens, *(f(folder, cache_mode=Q4, max_seq_len=256) for f in (unfitted, load)))
     assert after < min(0.021, before / 1.5)

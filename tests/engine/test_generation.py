@@ -2,14 +2,13 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 from kodkod.engine.core import Engine
+from kodkod.engine.hub import fetch_model
 from kodkod.engine.loader import load_model
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import PAGE_SIZE, CacheMode, Constraint, LoadOptions, Request, Sampling
@@ -147,8 +146,7 @@ def test_a_step_on_a_gpu_has_no_implicit_sync(folder):
 
 @pytest.fixture(scope="module")
 def smollm():
-    patterns = ["*.json", "model.safetensors"]
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
     tokenizer = Tokenizer(folder)
     prompts = [f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n" for question in QUESTIONS]
     return folder, [Request(key, tuple(tokenizer.encode(prompt)), 24, GREEDY) for key, prompt in enumerate(prompts)]

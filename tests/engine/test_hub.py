@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import save
 
 from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
@@ -27,6 +29,24 @@ def test_only_needed_files_come_and_all_from_the_revision(hub):
     folder = fetch_model(REPO, "4.0bpw")
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == wanted
     assert hub.fetched == {("4.0bpw", name) for name in wanted}
+
+
+def test_a_mirror_need_not_list_trees(hub):
+    hub.lists_trees = False
+    assert {path.name: path.read_bytes() for path in fetch_model(REPO, "4.0bpw").iterdir()} == hub.model
+
+
+def test_a_branch_that_moves_during_a_download_gives_one_commit(hub):
+    weights = hub.model["model.safetensors"]
+
+    def sender(name, body):
+        if name == "model.safetensors":
+            hub.model["second.safetensors"] = b"of a later commit"
+        return [body]
+
+    hub.model["second.safetensors"], hub.sender = (second := save({"extra": torch.zeros(1)})), sender
+    folder = fetch_model(REPO, "4.0bpw")
+    assert [(folder / f"{name}.safetensors").read_bytes() for name in ("model", "second")] == [weights, second]
 
 
 def test_a_cached_model_is_completed_and_follows_its_branch(hub):
