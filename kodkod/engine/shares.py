@@ -1,4 +1,4 @@
-"""How heads, features and tokens are divided between the ranks that share each layer. Arithmetic only."""
+"""How heads, experts, features and tokens are divided between the ranks that share each layer. Arithmetic only."""
 
 import itertools
 import math
@@ -38,6 +38,12 @@ class Divider:
         unit = best if best in units else next((u for u in units if width // u >= 4 * self.ranks), units[-1])
         owed = self._owe(kind, width)
         return self._settle(kind, _runs(_apportion(owed, width, unit), unit, 0, width), unit)
+
+    def experts(self, count: int) -> tuple[range, ...]:
+        """A run of whole experts for each rank."""
+        if count < self.ranks:
+            raise self._too_many(f"its layers have only {count} expert{'s' * (count > 1)}")
+        return self._settle("experts", _runs(_apportion(self._owe("experts", count), count, 1), 1, 0, count), 1)
 
     def heads(self, heads: int, kv_heads: int, head_dim: int, best: int = 1) -> tuple[range, ...]:
         """Each rank's query heads: those of whole KV heads, or, if these are too few, some of those of one."""

@@ -1,0 +1,126 @@
+"""The mixture-of-experts layer: a router, the experts that it picks for each token, and perhaps one that all share."""
+
+from dataclasses import dataclass, replace
+
+from kodkod.engine import formats
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats import StoredLinear, load_projection
+from kodkod.engine.formats.dense import StoredDense
+from kodkod.engine.formats.experts import ExpertReader, find_experts
+from kodkod.engine.layers.exchange import Added, Join, Peers, alone
+from kodkod.engine.layers.mlp import Mlp, StoredMlp
+from kodkod.engine.layers.specs import Matrix, MoeSpec
+from kodkod.engine.placement import Footprint
+from kodkod.engine.schedule.plan import bucket_sizes
+from kodkod.engine.shares import Divider
+from kodkod.errors import KodkodError
+from kodkod.kernels.costs import Costs
+from kodkod.kernels.expert_tiers import TRIED_EXPERTS, AddShared, Offloaded, make_experts, shared_adder
+from kodkod.kernels.experts import Experts, Routing
+from kodkod.kernels.projection import Identity, Product, Projection, Ready
+from kodkod.kernels.tiers import Kernels
+
+
+@dataclass(frozen=True)
+class Moe:
+    kernels: Kernels
+    entry: Projection  # gives the normed rows as they are
+    router: Projection  # the experts' scores, and the shared one's gate if it has one
+    experts: Experts
+    shared: Mlp | None
+    add_shared: AddShared
+    join: Join
+
+    def __call__(self, entry: Product) -> Product:
+        (x,) = entry.values()
+        scores, *gates = self.router.start(x).values()
+        total = self.experts(x, scores)
+        if self.shared is not None:
+            (shared,) = self.shared(self.shared.entry.start(x)).values()
+            total = self.add_shared(total, shared, gates[0] if gates else None)
+        return self.join(Ready((total,)))
+
+
+class StoredMoe:
+    """A rank holds a run of the experts, some features of the shared one, and the whole router."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: MoeSpec, divider: Divider) -> None:
+        held = divider.experts(len(spec.experts))[divider.rank]
+        self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)
+        self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
+        self._router = [_find_plain(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
+        self._experts = find_experts(checkpoint, spec.experts)[held.start : held.stop]
+        self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, divider)
+        self.linears = [linear for expert in self._experts for linear in expert]
+        self.linears += self._shared.linears if self._shared else []
+
+    def footprint(self, costs: Costs, rows: int, sequences: int, offloaded: bool = False) -> Footprint:
+        """Without the experts if they are `offloaded`."""
+        routed = (self._hidden + self._routing.total + 1) * costs.item
+        if offloaded:  # every graph keeps what it sends and what it gets back
+            kept = 2 * routed * sum(bucket_sizes(sequences)) * costs.on_gpu
+            own = Footprint(0, scratch=2 * routed * rows, graph=kept)
+        else:
+            own = self._footprint(costs, rows, sequences)
+        shared, row = Footprint(0), 2 * routed
+        if self._shared is not None:
+            shared, row = self._shared.footprint(costs, rows, sequences), row + 8 * self._hidden * costs.item
+        return Footprint(
+            weights=own.weights + shared.weights + sum(linear.nbytes(costs) for linear in self._router),
+            scratch=rows * row + max(own.scratch, shared.scratch),
+            loading=max(own.loading, shared.loading, formats.loading_scratch(self._router, costs)),
+            buffers=own.buffers,
+            graph=own.graph,
+            graph_scratch=sequences * row + own.graph_scratch + shared.graph_scratch,
+        )
+
+    def expert_footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
+        """What offloaded experts take in system memory, whose `costs` these are."""
+        own = self._footprint(costs, rows, sequences)
+        return replace(own, scratch=own.scratch + 12 * rows * (self._hidden + self._routing.total), graph_scratch=0)
+
+    def load(self, kernels: Kernels, peers: Peers | None, offload: Kernels | None = None) -> Moe:
+        """With `offload`, the experts are on those kernels of the CPU."""
+        home = offload or kernels
+        experts = make_experts(home, self._routing, ExpertReader(self._experts, home))
+        return Moe(
+            kernels,
+            Identity(),
+            load_projection(self._router, kernels),
+            experts if offload is None else Offloaded(experts),
+            None if self._shared is None else self._shared.load(kernels, None),
+            shared_adder(kernels),
+            alone if peers is None else Added(peers),
+        )
+
+    def _footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
+        """Of the experts alone. They are stored alike, so the first stands for all."""
+        first = self._experts[0]
+        each = sum(linear.nbytes(costs) for linear in first)
+        reading = TRIED_EXPERTS * each + max(formats.loading_scratch([linear], costs) for linear in first)
+        return Footprint(
+            weights=each * len(self._experts),
+            scratch=self._scratch(costs, rows),
+            loading=each + reading,
+            graph_scratch=self._scratch(costs, sequences),
+        )
+
+    def _scratch(self, costs: Costs, rows: int) -> int:
+        routing, hidden, inner = self._routing, self._hidden, self._inner
+        if costs.fused and not costs.native:
+            from kodkod.kernels.expert_costs import scratch_bytes
+
+            return scratch_bytes(routing, hidden, inner, rows)
+        # One expert may get every row. The reference computes in twice the precision.
+        product = max(formats.product_scratch([linear], costs, rows) for linear in self._experts[0])
+        return product + rows * (10 * (hidden + inner) * costs.item + 32 * routing.total)
+
+
+def _find_plain(checkpoint: Checkpoint, matrix: Matrix) -> StoredLinear:
+    linear = formats.find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
+    if not isinstance(linear, StoredDense):
+        raise KodkodError(
+            f"{matrix.name} in {checkpoint.folder} is {linear.format}, and kodkod loads only unquantized routers. "
+            "Use an EXL2 or EXL3 version of the model."
+        )
+    return linear
