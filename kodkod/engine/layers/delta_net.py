@@ -1,0 +1,162 @@
+"""Gated delta-net: a layer that keeps a state of fixed size for each sequence, where attention keeps its tokens."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from kodkod.engine import formats
+from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats import StoredLinear, load_projection
+from kodkod.engine.formats.cut import Cut, listed
+from kodkod.engine.formats.dense import StoredDense
+from kodkod.engine.formats.runs import Picked, cut_runs
+from kodkod.engine.formats.stored import FLOATS, Layer
+from kodkod.engine.layers.exchange import Added, Gathered, Join, Peers, alone, gather_values
+from kodkod.engine.layers.norm import StoredNorm
+from kodkod.engine.layers.specs import DeltaNetSpec
+from kodkod.engine.placement import Footprint
+from kodkod.engine.shares import Divider
+from kodkod.errors import KodkodError
+from kodkod.kernels.costs import Costs
+from kodkod.kernels.paged import PagedStep
+from kodkod.kernels.projection import Identity, Product, Projection
+from kodkod.kernels.recurrent import CHUNK, Recurrence, RecurrentShape, RecurrentWeights
+from kodkod.kernels.recurrent_tiers import load_recurrence, recurrent_entry
+from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.weights import HADAMARD_BLOCK
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    kernels: Kernels
+    entry: Projection  # qkv, gate, strength and decay
+    recurrence: Recurrence
+    output: Projection
+    join: Join = alone
+    join_heads: Join | None = None  # for an output matrix that needs every rank's heads
+    _unprojected: Projection = field(default_factory=Identity)
+
+    def __call__(self, entry: Product, step: PagedStep) -> Product:
+        if self.join_heads is None:
+            return self.join(self.recurrence.between(entry, step, self.output))
+        (heads,) = self.join_heads(self.recurrence.between(entry, step, self._unprojected)).values()
+        return self.join(self.output.start(heads))
+
+
+class StoredDeltaNet:
+    def __init__(self, checkpoint: Checkpoint, spec: DeltaNetSpec, divider: Divider) -> None:
+        self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
+        self.plain_linears = [
+            formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in (spec.strength, spec.decay)
+        ]
+        self._tensors = Layer(checkpoint, spec.name, spec.qkv.in_features, spec.output.out_features)
+        self._norm = StoredNorm(checkpoint, spec.norm)
+        self._check(spec)
+        self._gathers: tuple[tuple[range, ...], ...] = ()  # the ranks' runs of the output matrix's inputs and outputs
+        self._picks: list[range] = []
+        key_heads, self._heads = range(spec.key_heads), range(spec.value_heads)
+        if divider.ranks > 1:
+            key_heads, self._heads = self._share(spec, divider)
+        self._shape = RecurrentShape(len(key_heads), len(self._heads), spec.key_dim, spec.value_dim, spec.taps)
+
+    def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
+        shape, projections = self._shape, (self.linears[:2], self.plain_linears, self.linears[2:])
+        # What is projected, and the result before and after its norm.
+        row = (shape.channels + 3 * shape.width + 2 * shape.value_heads) * costs.item
+        row += sum(map(gather_values, self._gathers)) * costs.item
+        once = 0
+        if not costs.fused:  # each head's own inputs, in twice the precision, and several copies of one state
+            row += 11 * shape.value_heads * shape.head_channels * costs.item
+            once = 5 * costs.item * shape.slot_bytes(costs.item) // 2
+        elif not costs.native:  # convolved inputs, and two triangles for each chunk
+            row += 2 * shape.channels + shape.value_heads * (4 * CHUNK + 8)
+            once = CHUNK * row
+        small = 4 * (shape.taps * shape.channels + 2 * shape.value_heads) + self._norm.nbytes
+        return Footprint(
+            weights=sum(linear.nbytes(costs) for linear in self.linears + self.plain_linears) + small,
+            state=shape.slot_bytes(costs.item),
+            scratch=rows * row + once + max(formats.product_scratch(each, costs, rows) for each in projections),
+            loading=max(formats.loading_scratch(linears, costs) for linears in projections),
+            graph_scratch=sequences * row
+            + sum(formats.product_scratch(each, costs, sequences) for each in projections),
+        )
+
+    def load(self, kernels: Kernels, slots: int, peers: Peers | None) -> DeltaNet:
+        main, output = load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels)
+        if self._picks:
+            main = Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
+        strength, decay = (_plain(linear).read(kernels)[0] for linear in self.plain_linears)
+        entry = recurrent_entry(kernels, main, strength, decay)
+        ends = entry, Identity() if self._gathers else output, self._tensors.in_features
+        kinds = tuple((linear.format, linear.shape) for linear in self.linears)
+        recurrence = load_recurrence(kernels, self._read(kernels.device), slots, ends, kinds)
+        if peers is None:
+            return DeltaNet(kernels, entry, recurrence, output)
+        if not self._gathers:
+            return DeltaNet(kernels, entry, recurrence, output, Added(peers))
+        inputs, outputs = self._gathers
+        return DeltaNet(kernels, entry, recurrence, output, Gathered(peers, outputs), Gathered(peers, inputs))
+
+    def _check(self, spec: DeltaNetSpec) -> None:
+        tensors = self._tensors
+        if spec.value_heads % spec.key_heads or spec.taps < 2:
+            raise KodkodError(
+                f"config.json in {tensors.checkpoint.folder} gives {spec.name} {spec.key_heads} key heads, "
+                f"{spec.value_heads} value heads and a convolution over {spec.taps} tokens. The value heads must be a "
+                "multiple of the key heads, and the convolution at least 2 long. Download config.json again."
+            )
+        tensors.require("conv1d.weight", FLOATS, spec.qkv.out_features, 1, spec.taps)
+        for suffix in ("A_log", "dt_bias"):
+            tensors.require(suffix, FLOATS, spec.value_heads)
+        for linear in self.plain_linears:
+            _plain(linear)
+        for name in (f"{spec.name}.conv1d", spec.strength.name, spec.decay.name):
+            if f"{name}.bias" in tensors.checkpoint:
+                raise tensors.damaged(f"{name} has a bias, which this architecture does not have")
+
+    def _read(self, device: torch.device) -> RecurrentWeights:
+        tensors, heads = self._tensors, slice(self._heads.start, self._heads.stop)
+        filters = tensors.read("conv1d.weight")[listed(self.linears[0].layer.part.outputs), 0].T
+        rates, offsets = -tensors.read("A_log")[heads].float().exp(), tensors.read("dt_bias")[heads]
+        filters, rates, offsets = (x.float().contiguous().to(device, copy=True) for x in (filters, rates, offsets))
+        return RecurrentWeights(self._shape, filters, rates, offsets, self._norm.read(device), self._norm.eps)
+
+    def _share(self, spec: DeltaNetSpec, divider: Divider) -> tuple[range, range]:
+        """Cuts the matrices to this rank's heads. Returns its key heads and its value heads."""
+        rank, group, runs = divider.rank, spec.value_heads // spec.key_heads, _value_heads(spec, divider)
+        key_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
+        features = tuple(_times(run, spec.value_dim) for run in runs)
+        hidden, keys = range(spec.output.out_features), spec.key_heads * spec.key_dim
+        queries_and_keys = [_times(key_heads, spec.key_dim, first) for first in (0, keys)]
+        qkv, gate, output = self.linears
+        qkv, self._picks = cut_runs(qkv, [*queries_and_keys, _times(runs[rank], spec.value_dim, 2 * keys)])
+        cut = Cut(features[rank], hidden, biased=rank == 0)
+        if formats.is_permuted(output):  # its groups mix all heads, so it is cut by outputs instead
+            self._gathers = features, divider.features("delta-net output", len(hidden))
+            cut = Cut(range(spec.output.in_features), self._gathers[1][rank])
+        self.linears = [qkv, formats.cut_linear(gate, Cut(hidden, features[rank])), formats.cut_linear(output, cut)]
+        self.plain_linears = [formats.cut_linear(linear, Cut(hidden, runs[rank])) for linear in self.plain_linears]
+        return key_heads, runs[rank]
+
+
+def _value_heads(spec: DeltaNetSpec, divider: Divider) -> tuple[range, ...]:
+    """Each rank's: those of whole key heads, or, if these are too few, some of those of one."""
+    if spec.key_heads < divider.ranks:
+        return divider.heads(spec.value_heads, spec.key_heads, spec.value_dim)
+    # Counted apart from attention's heads, whose turns balance the cache.
+    unit, group = HADAMARD_BLOCK, spec.value_heads // spec.key_heads
+    runs = divider.features("delta-net", spec.key_heads * unit, unit, unit)
+    return tuple(range(run.start // unit * group, run.stop // unit * group) for run in runs)
+
+
+def _times(heads: range, dim: int, first: int = 0) -> range:
+    return range(first + heads.start * dim, first + heads.stop * dim)
+
+
+def _plain(linear: StoredLinear) -> StoredDense:
+    if not isinstance(linear, StoredDense):
+        raise KodkodError(
+            f"{linear.layer.name} in {linear.layer.checkpoint.folder} is quantized as {linear.format}, but kodkod "
+            "needs this small matrix in FP16, BF16 or FP32. Download a conversion that leaves it unquantized."
+        )
+    return linear
