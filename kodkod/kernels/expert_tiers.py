@@ -1,13 +1,15 @@
 """Which tier runs a layer's experts."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import Backend
+from kodkod.kernels.cpu.isa import best_isa, isa_named
+from kodkod.kernels.expert_costs import trial_rows
 from kodkod.kernels.experts import Expert, Experts, Routing
 from kodkod.kernels.host_work import on_host
 from kodkod.kernels.reference import experts as reference
@@ -17,21 +19,28 @@ from kodkod.kernels.tiers import Kernels
 AddShared = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """As `reference.experts.add_shared`."""
 
-TRIED_EXPERTS = 2
-"""A trial's layer repeats this many, so that the reference needs no copy of them all."""
+_SPARE_EXPERTS = 4  # that a trial uses beside those that one row does
 
 
 def make_experts(kernels: Kernels, routing: Routing, experts: Sequence[Expert]) -> Experts:
-    """`experts` may read each one when it is asked for."""
-    samples = [experts[index] for index in range(min(TRIED_EXPERTS, len(experts)) if kernels.trials else 1)]
-    key = routing, *map(_signature, samples)
-    backend = kernels.choose(key, "mixture of experts", lambda backend: _trial(kernels, backend, routing, samples))
-    samples.clear()
-    return _make(kernels, backend, routing, experts)
+    """`experts` may read each one when it is asked for. Every layer has a trial of its own, which it outlives."""
+    passed: list[Experts] = []
+
+    def trial(backend: Backend) -> None:
+        candidate = _make(kernels, backend, routing, experts)
+        _check(kernels, candidate, routing, experts)
+        passed.append(candidate)
+
+    backend = kernels.choose(object(), "mixture of experts", trial)
+    return passed.pop() if passed else _make(kernels, backend, routing, experts)
 
 
 def shared_adder(kernels: Kernels) -> AddShared:
-    return reference.add_shared
+    if not kernels.native:
+        return reference.add_shared
+    from kodkod.kernels.cpu.experts import SharedAdder
+
+    return SharedAdder(best_isa())
 
 
 @dataclass(frozen=True)
@@ -52,29 +61,31 @@ class Offloaded:
 
 
 def _make(kernels: Kernels, backend: Backend, routing: Routing, experts: Sequence[Expert]) -> Experts:
-    if backend.name == "reference" or kernels.native:
+    if backend.name == "reference":
         return reference.ReferenceExperts(routing, experts, kernels.dtype)
+    if kernels.native:
+        from kodkod.kernels.cpu.experts import CpuExperts
+
+        return CpuExperts(routing, experts, isa_named(backend.name))
     from kodkod.kernels.launch import Target
     from kodkod.kernels.triton_experts import triton_experts
 
     return triton_experts(routing, experts, Target.of(kernels.device, kernels.tuning), tuned=backend.name == "tuned")
 
 
-def _signature(expert: Expert) -> Hashable:
-    return tuple((m.shape, m.dtype) if isinstance(m, Tensor) else m.signature for m in expert)
-
-
-def _trial(kernels: Kernels, backend: Backend, routing: Routing, samples: Sequence[Expert]) -> None:
-    experts = [samples[index % len(samples)] for index in range(len(routing.held))]
-    gate, counts = samples[0].gate, selfcheck.row_counts(backend.direct_rows)
-    generator, hidden = (
-        torch.Generator().manual_seed(0),
-        gate.shape[1] if isinstance(gate, Tensor) else gate.in_features,
-    )
+def _check(kernels: Kernels, candidate: Experts, routing: Routing, experts: Sequence[Expert]) -> None:
+    """Of the experts that are here, the scores pick only a few, and the reference holds one of those at a time."""
+    held, counts, gate = routing.held, trial_rows(routing), experts[0].gate
+    few = torch.linspace(held[0], held[-1], routing.active + _SPARE_EXPERTS).round().long().unique()
+    hidden = gate.shape[1] if isinstance(gate, Tensor) else gate.in_features
+    generator = torch.Generator().manual_seed(0)
     x, scores = (torch.randn(max(counts), width, generator=generator) for width in (hidden, routing.total))
-    scores[::2, routing.held.start] += 4  # one expert is crowded, and the first row is sure to use one that is here
+    scores[:, held.start : held.stop] -= 32
+    scores[:, few] += 34
     x, scores = x.to(kernels.device, kernels.dtype), scores.to(kernels.device, kernels.dtype)
-    expected = reference.ReferenceExperts(routing, experts, kernels.dtype)(x, scores)
-    candidate = _make(kernels, backend, routing, experts)
+    expected = torch.zeros_like(x, dtype=torch.float32)
+    for index in few.tolist():
+        alone = replace(routing, held=range(index, index + 1))
+        expected += reference.ReferenceExperts(alone, [experts[index - held.start]], kernels.dtype)(x, scores)
     for rows in counts:
         selfcheck.check_junction([candidate(x[:rows], scores[:rows])], [expected[:rows]])

@@ -1,5 +1,6 @@
-"""A layer's experts in a checkpoint. Kernels hold them as one stack, so they must all be stored alike."""
+"""A layer's experts in a checkpoint. One kernel multiplies them all, so they must have one format."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import overload
@@ -25,15 +26,15 @@ def find_experts(checkpoint: Checkpoint, specs: Sequence[MlpSpec]) -> list[Store
     experts = [
         tuple(find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices) for spec in specs
     ]
-    first = experts[0]
-    for linear in first[1:]:
-        if _family(linear) != _family(first[0]):
-            raise _unlike(first[0], linear)
-    for role, model in enumerate(first):
-        wanted = _storage(model)
-        for expert in experts[1:]:
-            if _storage(expert[role]) != wanted:
-                raise _unlike(model, expert[role])
+    first = experts[0][0]
+    wanted = _family(first)
+    for linear in itertools.chain.from_iterable(experts):
+        if _family(linear) != wanted:
+            raise KodkodError(
+                f"In {checkpoint.folder}, {first.layer.name} is {wanted}, but {linear.layer.name} is "
+                f"{_family(linear)}. The experts of a layer may differ in bits, but not in format or codebook. "
+                "Use a version of the model as its converter wrote it, or make one with kodkod convert."
+            )
     return experts
 
 
@@ -41,25 +42,6 @@ def _family(linear: StoredLinear) -> str:
     if linear.format == "EXL3":
         return f"EXL3 {next(filter(linear.layer.has, ('mcg', 'mul1')), '3inst')}"
     return "unquantized" if isinstance(linear, StoredDense) else linear.format
-
-
-def _storage(linear: StoredLinear) -> str:
-    layer = linear.layer
-    if isinstance(linear, StoredDense):
-        return linear.format
-    if linear.format == "EXL3":
-        return f"{_family(linear)} at {layer.shape('trellis')[2] / 16:g} bits"
-    if linear.format == "GPTQ":
-        return f"GPTQ in {layer.shape('scales')[0]} groups"
-    return f"EXL2 at {32 * layer.shape('q_weight')[0] / layer.in_features:g} bits in {layer.shape('q_scale')[0]} groups"
-
-
-def _unlike(one: StoredLinear, other: StoredLinear) -> KodkodError:
-    return KodkodError(
-        f"In {one.layer.checkpoint.folder}, {one.layer.name} is {_storage(one)}, but {other.layer.name} is "
-        f"{_storage(other)}. The experts of a layer must have one format, and the same bit widths as each other. "
-        "Use a version of the model as its converter wrote it, or make one with kodkod convert."
-    )
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.shares import Divider
 from kodkod.errors import KodkodError
 from kodkod.kernels.costs import Costs
-from kodkod.kernels.expert_tiers import TRIED_EXPERTS, AddShared, Offloaded, make_experts, shared_adder
+from kodkod.kernels.cpu import expert_costs as cpu_costs
+from kodkod.kernels.expert_costs import scratch_bytes
+from kodkod.kernels.expert_tiers import AddShared, Offloaded, make_experts, shared_adder
 from kodkod.kernels.experts import Experts, Routing
 from kodkod.kernels.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.tiers import Kernels
@@ -51,6 +53,7 @@ class StoredMoe:
         self._router = [_find_plain(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
         self._experts = find_experts(checkpoint, spec.experts)[held.start : held.stop]
         self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, divider)
+        self._known_sizes: dict[Costs, list[int]] = {}
         self.linears = [linear for expert in self._experts for linear in expert]
         self.linears += self._shared.linears if self._shared else []
 
@@ -94,22 +97,28 @@ class StoredMoe:
         )
 
     def _footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
-        """Of the experts alone. They are stored alike, so the first stands for all."""
-        first = self._experts[0]
-        each = sum(linear.nbytes(costs) for linear in first)
-        reading = TRIED_EXPERTS * each + max(formats.loading_scratch([linear], costs) for linear in first)
+        """Of the experts alone."""
+        sizes = self._sizes(costs)
+        reading = 2 * max(sizes) + max(formats.loading_scratch([linear], costs) for linear in self._experts[0])
+        stacking = sum(sizes) * (costs.fused and not costs.native)  # the Triton tiers copy a layer into stacks
         return Footprint(
-            weights=each * len(self._experts),
+            weights=sum(sizes) + len(sizes) * cpu_costs.TABLE_BYTES * costs.native,
             scratch=self._scratch(costs, rows),
-            loading=each + reading,
+            loading=reading + stacking,
             graph_scratch=self._scratch(costs, sequences),
         )
 
+    def _sizes(self, costs: Costs) -> list[int]:
+        """Of each expert. A plan asks many times, and a model may have ten thousand."""
+        if costs not in self._known_sizes:
+            self._known_sizes[costs] = [sum(linear.nbytes(costs) for linear in expert) for expert in self._experts]
+        return self._known_sizes[costs]
+
     def _scratch(self, costs: Costs, rows: int) -> int:
         routing, hidden, inner = self._routing, self._hidden, self._inner
-        if costs.fused and not costs.native:
-            from kodkod.kernels.expert_costs import scratch_bytes
-
+        if costs.native:
+            return cpu_costs.scratch_bytes(routing, hidden, inner, rows)
+        if costs.fused:
             return scratch_bytes(routing, hidden, inner, rows)
         # One expert may get every row. The reference computes in twice the precision.
         product = max(formats.product_scratch([linear], costs, rows) for linear in self._experts[0])

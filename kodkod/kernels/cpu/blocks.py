@@ -6,7 +6,7 @@ import torch
 
 from kodkod.kernels.cpu.code import Value
 
-_ROWS = 64  # that share a pass over the weights. Their inputs stay in a core's own cache
+BLOCK_ROWS = 64  # that share a pass over the weights. Their inputs stay in a core's own cache
 _TASK_BYTES = 32 << 10  # of weights, below which handing a task out shows
 _TASKS_A_THREAD = 8
 
@@ -22,15 +22,20 @@ class Blocks(NamedTuple):
     def of(cls, rows: int, panels: int, nbytes: int) -> "Blocks":
         """nbytes: of all the panels."""
         threads = torch.get_num_threads()
-        each = min(max(nbytes * min(rows, _ROWS) // _TASK_BYTES // threads, 1), _TASKS_A_THREAD)
+        each = min(max(nbytes * min(rows, BLOCK_ROWS) // _TASK_BYTES // threads, 1), _TASKS_A_THREAD)
         return cls(rows, panels, min(each * threads, panels))
 
     @property
     def tasks(self) -> int:
-        return -(-self.rows // _ROWS) * self.runs
+        return -(-self.rows // BLOCK_ROWS) * self.runs
+
+
+def parts_for(blocks: int, panels: int, nbytes: int) -> int:
+    """The runs to cut each of about so many blocks into, when every block has a matrix of its own to get through."""
+    return max(min(-(-_TASKS_A_THREAD * torch.get_num_threads() // blocks), nbytes // _TASK_BYTES, panels), 1)
 
 
 def block_of(task: Value, rows: Value, panels: Value, runs: Value) -> tuple[tuple[Value, Value], tuple[Value, Value]]:
     """A task's rows and its panels, each as a start and a stop."""
-    first, run = task // runs * _ROWS, task % runs
-    return (first, (first + _ROWS).min(rows)), (run * panels // runs, (run + 1) * panels // runs)
+    first, run = task // runs * BLOCK_ROWS, task % runs
+    return (first, (first + BLOCK_ROWS).min(rows)), (run * panels // runs, (run + 1) * panels // runs)

@@ -1,4 +1,4 @@
-"""FP16 and BF16 matrices on the CPU, read where they lie. So a tied head shares the embedding's memory."""
+"""Unquantized matrices on the CPU, read where they lie. So a tied head shares the embedding's memory."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ from kodkod.kernels.cpu.blocks import Blocks, block_of
 from kodkod.kernels.cpu.code import F32, I16, I32, Code, Value
 from kodkod.kernels.cpu.compiler import address_of
 from kodkod.kernels.cpu.isa import Isa
-from kodkod.kernels.cpu.program import Stage, call
+from kodkod.kernels.cpu.program import Call, Stage, call
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.projection import Product, Ready
 from kodkod.kernels.streamed import Plain
@@ -32,19 +32,18 @@ def multiply_dense(
     bias: Value,
     out: Value,
     *,
-    brain: bool,
+    dtype: torch.dtype,
 ) -> None:
     """out [rows, columns] = x @ weight.T + bias, where a `bias` of 0 is none. The last panel may repeat a column."""
-    own_rows, own_panels = block_of(task, rows, panels, parts)
+    (own_rows, own_panels), item = block_of(task, rows, panels, parts), dtype.itemsize
     for panel in c.range(*own_panels):
         own = [(panel * _PANEL + index).min(columns - 1) for index in range(_PANEL)]
         for first, count in c.strips(*own_rows, 4 if c.isa.registers > 16 else 2):
             cells = [(row, index) for row in range(count) for index in range(_PANEL)]
             sums = {n: {cell: c.variable(c.constant(0.0, F32, n)) for cell in cells} for n in (c.isa.lanes, 1)}
             for k, lanes in c.strips(0, depth, c.isa.lanes):
-                c.prefetch(weight + ((panel + 1) * depth + k) * (2 * _PANEL), 2 * _PANEL * lanes)
-                stored = [c.load(weight + (column * depth + k) * 2, I16, lanes) for column in own]
-                values = [(bits.widen(I32) << 16).view(F32) if brain else from_half(c, bits) for bits in stored]
+                c.prefetch(weight + ((panel + 1) * depth + k) * (item * _PANEL), item * _PANEL * lanes)
+                values = [_widened(c, weight + (column * depth + k) * item, dtype, lanes) for column in own]
                 inputs = [c.load(x + (first + row) * x_pitch + k * 4, F32, lanes) for row in range(count)]
                 for (row, index), total in sums[lanes].items():
                     total.value = fma(c, values[index], inputs[row], total.value)
@@ -57,26 +56,55 @@ def multiply_dense(
                 c.store(out + ((first + row) * columns + own[index]) * 4, whole + rest + added[index].value)
 
 
+def _widened(c: Code, at: Value, dtype: torch.dtype, lanes: int) -> Value:
+    if dtype == torch.float32:
+        return c.load(at, F32, lanes)
+    bits = c.load(at, I16, lanes)
+    return (bits.widen(I32) << 16).view(F32) if dtype == torch.bfloat16 else from_half(c, bits)
+
+
+def copy_rows(c: Code, row: Value, x: Value, x_pitch: Value, width: Value, out: Value) -> None:
+    for at, lanes in c.strips(0, width, c.isa.lanes):
+        c.store(out + (row * width + at) * 4, c.load(x + row * x_pitch + at * 4, F32, lanes))
+
+
+class DenseMatrix:
+    def __init__(self, weight: Tensor, bias: Tensor | None, isa: Isa) -> None:
+        """weight: [out_features, in_features]."""
+        self.weight, self.bias = weight.contiguous(), None if bias is None else bias.float().contiguous()
+        self.columns, depth = weight.shape
+        self.features, self.input_bytes = (depth, self.columns), 4 * depth
+        self.panels, self.nbytes = -(-self.columns // _PANEL), weight.nbytes
+        self._isa, self._kernel = isa, address_of(multiply_dense, isa, dtype=weight.dtype)
+
+    def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]:
+        """Needed only to bring rows together."""
+        return [call(address_of(copy_rows, self._isa), x, x_pitch, self.features[0], inputs)]
+
+    def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]:
+        return [call(self._kernel, *blocks, inputs, inputs_pitch, self.weight, *self.features, self.bias, out)]
+
+    def finish(self, out: int) -> list[Call]:
+        return []
+
+
 class DenseProjection:
     def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], isa: Isa) -> None:
         """Each weight is [out_features, in_features]."""
-        assert all(weight.element_size() == 2 for weight in weights)
-        self._weights = [weight.contiguous() for weight in weights]
-        self._biases = [None if bias is None else bias.float().contiguous() for bias in biases]
-        self._kernels = [address_of(multiply_dense, isa, brain=weight.dtype == torch.bfloat16) for weight in weights]
+        self._matrices = [DenseMatrix(weight, bias, isa) for weight, bias in zip(weights, biases, strict=True)]
 
     def start(self, x: Tensor) -> Product:
         x, (rows, depth) = dense_rows(x), x.shape
         stages, outputs = list[Stage](), []
-        for kernel, weight, bias in zip(self._kernels, self._weights, self._biases, strict=True):
-            assert weight.shape[1] == depth
-            blocks, out = Blocks.of(rows, -(-len(weight) // _PANEL), weight.nbytes), temporary(rows, len(weight))
-            product = call(kernel, *blocks, x, pitch(x), weight, depth, len(weight), bias, out)
-            stages.append(Stage(blocks.tasks, (product,), waits=not stages))
+        for matrix in self._matrices:
+            assert matrix.features[0] == depth
+            blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
+            calls = matrix.multiply(blocks, x.data_ptr(), pitch(x), out.data_ptr())
+            stages.append(Stage(blocks.tasks, tuple(calls), waits=not stages))
             outputs.append(out)
         launch(*stages)
         return Ready(tuple(outputs))
 
     def on(self, device: torch.device) -> Iterator[Plain]:
-        for weight, bias in zip(self._weights, self._biases, strict=True):
-            yield weight.to(device), None if bias is None else bias.to(device)
+        for matrix in self._matrices:
+            yield matrix.weight.to(device), None if matrix.bias is None else matrix.bias.to(device)

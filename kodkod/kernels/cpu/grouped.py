@@ -12,7 +12,7 @@ from kodkod.kernels.cpu.blocks import Blocks
 from kodkod.kernels.cpu.compiler import address_of
 from kodkod.kernels.cpu.grouped_kernels import RECORD_BYTES, multiply_section, rearrange, round_inputs
 from kodkod.kernels.cpu.isa import Isa
-from kodkod.kernels.cpu.program import Stage, call
+from kodkod.kernels.cpu.program import Call, Stage, call
 from kodkod.kernels.cpu.quads import QUADS, RUN, quad
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.projection import Product, Ready
@@ -68,25 +68,33 @@ class _Section:
         return pack(nibbles, 4), scales
 
 
-class _Matrix:
+class GroupedMatrix:
     def __init__(self, weights: GroupedWeights, order: Tensor, isa: Isa) -> None:
         self.order, self.features = order, (weights.in_features, weights.out_features)
         self._zero_offset = weights.zero_offset
+        self._round, self._runs = address_of(round_inputs, isa), len(order) // RUN
+        self.input_bytes = 2 * self._runs * RECORD_BYTES
         self._sections = [_Section(weights, each, words, groups, isa) for each, _, words, groups in weights.spans()]
-        self._panels = len(self._sections[0].codes)
-        self.columns = self._panels * isa.panel
-        self._nbytes = sum(section.codes.nbytes for section in self._sections)
+        self.panels = len(self._sections[0].codes)
+        self.columns = self.panels * isa.panel
+        self.nbytes = sum(section.codes.nbytes for section in self._sections)
         self._bias = weights.bias
         if self._bias is not None:
             self._bias = F.pad(self._bias.float(), (0, self.columns - weights.out_features))
 
-    def stage(self, inputs: Tensor, out: Tensor, waits: bool) -> Stage:
-        blocks, calls = Blocks.of(len(out), self._panels, self._nbytes), []
-        at, start = inputs.data_ptr(), (self._bias, 0)
+    def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]:
+        return [call(self._round, x, x_pitch, self.order, self._runs, inputs)]
+
+    def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]:
+        calls = []
+        start: tuple[Tensor | int | None, int] = self._bias, 0
         for section in self._sections:
-            calls.append(call(section.kernel, *blocks, at, pitch(inputs), *start, out, *section.arguments))
-            at, start = at + section.section.rows // RUN * RECORD_BYTES, (out, pitch(out))
-        return Stage(blocks.tasks, tuple(calls), waits)
+            calls.append(call(section.kernel, *blocks, inputs, inputs_pitch, *start, out, *section.arguments))
+            inputs, start = inputs + section.section.rows // RUN * RECORD_BYTES, (out, 4 * self.columns)
+        return calls
+
+    def finish(self, out: int) -> list[Call]:
+        return []
 
     def on(self, device: torch.device) -> GroupedWeights:
         sections = tuple(replace(each.section, bits=8) for each in self._sections)
@@ -104,12 +112,12 @@ class GroupedProjection:
     def __init__(self, weights: Sequence[GroupedWeights], isa: Isa) -> None:
         self._round = address_of(round_inputs, isa)
         self._orders: list[Tensor] = []
-        self._matrices: list[tuple[int, _Matrix]] = []
+        self._matrices: list[tuple[int, GroupedMatrix]] = []
         for matrix in weights:
             same = (index for index, order in enumerate(self._orders) if torch.equal(order, matrix.order))
             if (index := next(same, len(self._orders))) == len(self._orders):
                 self._orders.append(matrix.order.to(torch.int32).contiguous())
-            self._matrices.append((index, _Matrix(matrix, self._orders[index], isa)))
+            self._matrices.append((index, GroupedMatrix(matrix, self._orders[index], isa)))
 
     def start(self, x: Tensor) -> Product:
         x, (rows, width) = dense_rows(x), x.shape
@@ -119,8 +127,9 @@ class GroupedProjection:
         stages = [Stage.rows(rows, *(call(self._round, x, pitch(x), at, len(at) // RUN, out) for at, out in pairs))]
         outputs: list[Tensor] = []
         for index, matrix in self._matrices:
-            out = temporary(rows, matrix.columns)
-            stages.append(matrix.stage(inputs[index], out, waits=not outputs))
+            blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
+            calls = matrix.multiply(blocks, inputs[index].data_ptr(), matrix.input_bytes, out.data_ptr())
+            stages.append(Stage(blocks.tasks, tuple(calls), waits=not outputs))
             outputs.append(out if matrix.columns == matrix.features[1] else out[:, : matrix.features[1]])
         launch(*stages)
         return Ready(tuple(outputs))

@@ -11,7 +11,7 @@ from kodkod.kernels.cpu.arithmetic import TILE
 from kodkod.kernels.cpu.blocks import Blocks
 from kodkod.kernels.cpu.compiler import address_of
 from kodkod.kernels.cpu.isa import Isa
-from kodkod.kernels.cpu.program import Stage, call
+from kodkod.kernels.cpu.program import Call, Stage, call
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.trellis_avx2 import multiply_mul1, round_blocks
 from kodkod.kernels.cpu.trellis_kernels import ARCS, gain, multiply_trellis, rotate_inputs, rotate_outputs
@@ -28,12 +28,14 @@ def _layout(pair_bits: int) -> Tensor:
     return torch.cat([words.flatten(), ring[:, pair_bits // 2 * 2 :].flatten()])
 
 
-class _Matrix:
+class TrellisMatrix:
     def __init__(self, weights: TrellisWeights, isa: Isa) -> None:
         self.depth, self.columns, self._pair_bits = weights.depth, weights.columns, weights.pair_bits
         halves = weights.tiles.contiguous().view(torch.int16).view(self.depth // 16, self.columns // TILE, -1)
         self._arcs = halves.new_empty(halves.shape[1], halves.shape[0], halves.shape[2])
         torch.gather(halves.transpose(0, 1), 2, _layout(self._pair_bits).expand_as(self._arcs), out=self._arcs)
+        self.features, self.input_bytes = (weights.in_features, weights.out_features), 4 * self.depth
+        self.panels, self.nbytes = len(self._arcs), 2 * self._arcs.nbytes  # decoding takes as long as reading them
         self.rest = replace(
             weights,
             tiles=torch.empty(0),
@@ -52,13 +54,23 @@ class _Matrix:
             self._multiply = address_of(multiply_trellis, isa, codebook=weights.codebook, pair_bits=self._pair_bits)
         self._after = address_of(rotate_outputs, isa, gain=gain(weights.codebook))
 
+    def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]:
+        rotating = call(self._before, x, x_pitch, self.features[0], self.rest.input_scales, inputs)
+        return [rotating, *(call(kernel, inputs, self.depth) for kernel in self._rounding)]
+
+    def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]:
+        assert inputs_pitch == self.input_bytes
+        return [call(self._multiply, *blocks, inputs, self.depth, self._arcs, out)]
+
+    def finish(self, out: int) -> list[Call]:
+        return [call(self._after, out, self.columns, self.rest.output_scales, self._bias)]
+
     def stages(self, x: Tensor, inputs: Tensor, out: Tensor, waits: bool) -> tuple[Stage, Stage, Stage]:
-        blocks = Blocks.of(len(x), len(self._arcs), 2 * self._arcs.nbytes)
-        rotating = call(self._before, x, pitch(x), x.shape[1], self.rest.input_scales, inputs)
+        blocks, given, result = Blocks.of(len(x), self.panels, self.nbytes), inputs.data_ptr(), out.data_ptr()
         return (
-            Stage.rows(len(x), rotating, *(call(kernel, inputs, self.depth) for kernel in self._rounding)),
-            Stage(blocks.tasks, (call(self._multiply, *blocks, inputs, self.depth, self._arcs, out),), waits),
-            Stage.rows(len(x), call(self._after, out, self.columns, self.rest.output_scales, self._bias)),
+            Stage.rows(len(x), *self.prepare(x.data_ptr(), pitch(x), given)),
+            Stage(blocks.tasks, tuple(self.multiply(blocks, given, self.input_bytes, result)), waits),
+            Stage.rows(len(x), *self.finish(result)),
         )
 
     def on(self, device: torch.device) -> Weights:
@@ -69,7 +81,7 @@ class _Matrix:
 
 class TrellisProjection:
     def __init__(self, weights: Sequence[TrellisWeights], isa: Isa) -> None:
-        self._matrices = [_Matrix(matrix, isa) for matrix in weights]
+        self._matrices = [TrellisMatrix(matrix, isa) for matrix in weights]
 
     def start(self, x: Tensor) -> Product:
         x, matrices = dense_rows(x), self._matrices

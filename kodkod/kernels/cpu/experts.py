@@ -1,0 +1,153 @@
+"""A layer's experts on the CPU: seven stages, however many there are. `expert_kernels` explains the terms."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.cpu import expert_kernels as k
+from kodkod.kernels.cpu.blocks import BLOCK_ROWS, Blocks, parts_for
+from kodkod.kernels.cpu.compiler import address_of
+from kodkod.kernels.cpu.dense import DenseMatrix
+from kodkod.kernels.cpu.expert_costs import pass_rows
+from kodkod.kernels.cpu.expert_kernels import Phase
+from kodkod.kernels.cpu.grouped import GroupedMatrix
+from kodkod.kernels.cpu.isa import Isa
+from kodkod.kernels.cpu.program import Call, Stage, call
+from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.trellis import TrellisMatrix
+from kodkod.kernels.experts import Expert, Routing
+from kodkod.kernels.weights import GroupedWeights, Weights
+
+
+class Matrix(Protocol):
+    """A product in three steps. The first and the last have a task for each row."""
+
+    features: tuple[int, int]  # in and out
+    input_bytes: int  # of a prepared row
+    columns: int  # with padding
+    panels: int
+    nbytes: int
+
+    def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]: ...
+    def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]: ...
+    def finish(self, out: int) -> list[Call]: ...
+
+
+def _matrix(weights: Weights | Tensor, isa: Isa) -> Matrix:
+    if isinstance(weights, Tensor):
+        return DenseMatrix(weights, None, isa)
+    if isinstance(weights, GroupedWeights):
+        return GroupedMatrix(weights, weights.order.to(torch.int32).contiguous(), isa)
+    return TrellisMatrix(weights, isa)
+
+
+def _same_inputs(gate: Matrix, up: Matrix) -> bool:
+    if isinstance(gate, GroupedMatrix) and isinstance(up, GroupedMatrix):
+        return torch.equal(gate.order, up.order)
+    return isinstance(gate, DenseMatrix) and isinstance(up, DenseMatrix)
+
+
+class CpuExperts:
+    """Each expert may have its own mix or rate. All have one format."""
+
+    def __init__(self, routing: Routing, experts: Sequence[Expert], isa: Isa) -> None:
+        assert len(experts) == len(routing.held)
+        self._routing, self._isa = routing, isa
+        self._experts = [[_matrix(weights, isa) for weights in expert] for expert in experts]
+        gates, ups, downs = roles = list(zip(*self._experts, strict=True))
+        assert all(len({(type(m), m.features, m.columns) for m in role}) == 1 for role in roles)
+        self._hidden = gates[0].features[0]
+        inputs = max(matrix.input_bytes for matrix in gates + ups)
+        self._pitches = {
+            k.GATE_INPUTS: inputs,
+            k.UP_INPUTS: 0 if all(map(_same_inputs, gates, ups)) else inputs,
+            k.GATE: 4 * gates[0].columns,
+            k.UP: 4 * ups[0].columns,
+            k.DOWN_INPUTS: max(matrix.input_bytes for matrix in downs),
+            k.DOWN: 4 * downs[0].columns,
+        }
+        *starts, end = itertools.accumulate((self._pitches[area] for area in k.AREAS[:-1]), initial=0)
+        if starts[-1] < self._pitches[k.DOWN]:  # which takes the place of all before its own inputs
+            starts[-1], end = self._pitches[k.DOWN], self._pitches[k.DOWN] + self._pitches[k.DOWN_INPUTS]
+        self._slot_bytes, self._table = end, self._make_table([*starts, 0])
+        kernels = k.route, k.sort_pairs, k.run_pair, k.run_block, k.add_up
+        self._route, self._sort, self._pair, self._block, self._add = (address_of(each, isa) for each in kernels)
+
+    def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
+        x, scores, routing = dense_rows(x), dense_rows(scores), self._routing
+        assert x.shape[1] == self._hidden and scores.shape == (len(x), routing.total)
+        step, out = pass_rows(routing), temporary(*x.shape)
+        slots = min(len(x), step) * routing.active
+        space = temporary(slots * self._slot_bytes // 4)
+        records = temporary((slots + self._most_blocks(slots)) * k.RECORD_BYTES // 4 + len(routing.held))
+        for first in range(0, len(x), step):
+            places = [(each.data_ptr() + first * pitch(each), pitch(each)) for each in (x, scores, out)]
+            launch(*self._stages(min(len(x) - first, step), places, space.data_ptr(), records.data_ptr()))
+        return out
+
+    def _stages(self, rows: int, places: list[tuple[int, int]], space: int, pairs: int) -> list[Stage]:
+        """places: the address and the pitch of the pass's rows of x, of the scores and of the result."""
+        routing, (x, scores, (out, _)), (gate, _, down) = self._routing, places, self._experts[0]
+        active, held, slots = routing.active, len(routing.held), rows * routing.active
+        most, blocks = self._most_blocks(slots), pairs + slots * k.RECORD_BYTES
+        work, expected = (self._table.data_ptr(), space, slots), max(min(slots * held // routing.total, held), 1)
+
+        def by_pair(phase: Phase) -> Stage:
+            return Stage(slots, (call(self._pair, *work, phase, pairs, active, *x),))
+
+        def by_block(phase: Phase, matrix: Matrix) -> Stage:
+            parts = parts_for(expected, matrix.panels, matrix.nbytes * max(slots // routing.total, 1))
+            return Stage(most * parts, (call(self._block, *work, phase, blocks, parts),))
+
+        choice = routing.total, active, routing.normalised, routing.held.start, held
+        return [
+            Stage.rows(rows, call(self._route, *scores, *choice, pairs)),
+            Stage(1, (call(self._sort, pairs, slots, held, blocks + most * k.RECORD_BYTES, blocks, most),)),
+            by_pair(Phase.PREPARE),
+            by_block(Phase.GATE_UP, gate),
+            by_pair(Phase.ACTIVATE),
+            by_block(Phase.DOWN, down),
+            Stage.rows(rows, call(self._add, *work, pairs, active, self._hidden, out)),
+        ]
+
+    def _most_blocks(self, slots: int) -> int:
+        return min(slots, len(self._routing.held) + slots // BLOCK_ROWS)
+
+    def _make_table(self, starts: list[int]) -> Tensor:
+        phases = [calls for expert in self._experts for calls in self._phases(*expert)]
+        assert all(each[1] <= k.MOST_ARGUMENTS for calls in phases for each in calls)
+        words = [[word for each in calls for word in each] for calls in phases]
+        areas = [word for start, area in zip(starts, k.AREAS, strict=True) for word in (start, self._pitches[area])]
+        firsts = itertools.accumulate(map(len, words), initial=k.STARTS + len(words) + 1)
+        return torch.tensor([*areas, *firsts, *itertools.chain.from_iterable(words)], dtype=torch.int64)
+
+    def _phases(self, gate: Matrix, up: Matrix, down: Matrix) -> list[list[Call]]:
+        def multiply(matrix: Matrix, inputs: int, out: int) -> list[Call]:
+            return matrix.multiply(Blocks(k.ROWS, matrix.panels, k.PARTS), inputs, self._pitches[inputs], out)
+
+        shared = _same_inputs(gate, up)
+        activate = call(address_of(k.activate, self._isa), gate.features[1], k.GATE, k.UP)
+        return [
+            gate.prepare(k.SOURCE, 0, k.GATE_INPUTS) + ([] if shared else up.prepare(k.SOURCE, 0, k.UP_INPUTS)),
+            multiply(gate, k.GATE_INPUTS, k.GATE) + multiply(up, k.GATE_INPUTS if shared else k.UP_INPUTS, k.UP),
+            [*gate.finish(k.GATE), *up.finish(k.UP), activate, *down.prepare(k.GATE, 0, k.DOWN_INPUTS)],
+            multiply(down, k.DOWN_INPUTS, k.DOWN),
+            down.finish(k.DOWN),
+        ]
+
+
+class SharedAdder:
+    """As `reference.experts.add_shared`."""
+
+    def __init__(self, isa: Isa) -> None:
+        self._kernel = address_of(k.add_gated, isa)
+
+    def __call__(self, routed: Tensor, shared: Tensor, gate: Tensor | None) -> Tensor:
+        routed, shared, out = dense_rows(routed).contiguous(), dense_rows(shared), temporary(*routed.shape)
+        assert shared.shape == routed.shape and (gate is None or gate.dtype == torch.float32)
+        gates = gate, 0 if gate is None else pitch(gate)
+        launch(Stage.rows(len(out), call(self._kernel, out.shape[1], routed, shared, pitch(shared), *gates, out)))
+        return out
