@@ -94,12 +94,12 @@ def _fetched(name: str) -> Path:
 
 def _summary(output: Path) -> str:
     from kodkod.engine.checkpoint import Checkpoint
-    from kodkod.engine.models.families import read_architecture
+    from kodkod.engine.models.names import architecture_of
     from kodkod.engine.models.stored import StoredModel
     from kodkod.engine.quantize.rates import padded_size
 
     checkpoint = Checkpoint(output)
-    model = StoredModel(checkpoint, read_architecture(checkpoint.config, str(output)))
+    model = StoredModel(checkpoint, architecture_of(checkpoint))
     matrices = [matrix for block in model.architecture.blocks for matrix in block.matrices]
     padding = sum(map(padded_size, matrices)) / sum(matrix.size for matrix in matrices) - 1
     line = f"Wrote {output} at {model.bits_per_weight:.2f} bits per weight."

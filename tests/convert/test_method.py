@@ -12,6 +12,7 @@ from kodkod.engine.quantize import gptq, trellis
 from kodkod.engine.quantize.calibration import SampledText, UserText
 from kodkod.engine.quantize.exl2 import Group
 from kodkod.engine.quantize.forward import PlainBlock, PlainHead, Stream
+from kodkod.engine.quantize.hessian import Moments
 from kodkod.engine.quantize.rates import choose_rates
 from kodkod.engine.quantize.sensitivity import measure_sensitivity
 from kodkod.engine.quantize.source import Source
@@ -38,7 +39,9 @@ def noise(*shape):
 
 def quantized(name, weight, hessian, bits):
     if name == "exl2":
-        tensors = gptq.quantize(weight, hessian, [Group(32, bits)] * (len(hessian) // 32), lambda _: None)
+        tensors = gptq.quantize(
+            weight, Moments(hessian, hessian.diag()), [Group(32, bits)] * (len(hessian) // 32), lambda _: None
+        )
     else:
         search = tile_search(trellis.CODEBOOK, bits, CPU)
         tensors = trellis.quantize(weight, hessian, torch.ones(len(weight)), bits, search, lambda _: None)
@@ -51,7 +54,7 @@ def test_the_converters_forward_pass_is_that_of_transformers(tmp_path, family, o
     stream = Stream(source, torch.tensor([TOKENS]), CPU)
     for spec in source.architecture.blocks:
         stream.advance(PlainBlock.read(source, spec, CPU))
-    got = PlainHead(source, CPU).probabilities(stream.batches[0][0])
+    got = PlainHead(source, CPU).logits(stream.batches[0][0]).softmax(-1)
     torch.testing.assert_close(got, scores(original(tmp_path)).softmax(-1), atol=1e-4, rtol=0)
 
 
@@ -132,7 +135,7 @@ def test_rates_meet_any_target_and_follow_harm(blocks):
     shapes = [(640, 640), (640, 256), (640, 256), (640, 640), (640, 1536), (640, 1536), (1536, 640)] * blocks
     harms = {Matrix(str(index), *shape): 10 ** chance.uniform(0, 3) for index, shape in enumerate(shapes)}
     for bits in [1.1, 8.0, *(chance.uniform(1.1, 8) for _ in range(8))]:
-        rates = choose_rates(harms, bits)
+        rates = choose_rates(harms, dict.fromkeys(harms, 1), bits)
         stored = sum(m.size * rate + 16 * (m.in_features + m.out_features) + 32 for m, rate in rates.items())
         assert abs(stored / sum(matrix.size for matrix in harms) - bits) < 0.05
         for less, more in itertools.combinations(sorted(harms, key=harms.get), 2):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,9 +14,11 @@ from kodkod.engine.formats.stored import StoredQuantized
 from kodkod.engine.headers import read_header
 from kodkod.engine.layers.specs import BlockSpec, Matrix
 from kodkod.engine.quantize.calibration import Calibration
-from kodkod.engine.quantize.forward import PlainBlock, PlainHead, Product, Stream
-from kodkod.engine.quantize.hessian import gather_hessians
-from kodkod.engine.quantize.scheme import Scheme, Tensors, linear_tensors
+from kodkod.engine.quantize.forward import PlainBlock, PlainHead, Stream
+from kodkod.engine.quantize.hessian import Moments
+from kodkod.engine.quantize.moments import block_moments, gather_moments
+from kodkod.engine.quantize.products import Product
+from kodkod.engine.quantize.scheme import Scheme, Tensors, linear_tensors, unquantized_tensors
 from kodkod.engine.quantize.sensitivity import measure_sensitivity
 from kodkod.engine.quantize.work import Job, Work, open_work
 from kodkod.engine.shortage import is_out_of_memory
@@ -29,6 +31,7 @@ def convert_calibrated(
     scheme: Scheme, calibration: Calibration, output: Path, device: torch.device, bars: Bars = no_bars
 ) -> None:
     """Writes the model to `output`, or goes on with the same conversion there."""
+    scheme.source.announce()
     with bars("1/5 Checking the weights") as progress:
         digest = scheme.source.inspect(progress)
     job = Job(scheme.name, float(scheme.bits), scheme.head_bits, digest, calibration.identity)
@@ -67,18 +70,21 @@ class _Conversion:
         source = self.scheme.source
         with self.bars("3/5 Measuring sensitivity") as progress, self.work.scratch() as scratch:
             sensitivity = measure_sensitivity(source, self.tokens, self.device, scratch, progress)
-        stream, harms = Stream(source, self.tokens, self.device), {}
+        stream, done = Stream(source, self.tokens, self.device), 0
+        harms: dict[Matrix, Tensor] = {}
         with self.bars("4/5 Choosing widths") as progress:
-            progress(0, len(source.matrices))
+            progress(done, len(source.matrices))
             for spec in source.architecture.blocks:
                 block = PlainBlock.read(source, spec, self.device)
-                for matrix, hessian in gather_hessians(_products(block, stream, advance=True)):
-                    harm = self.scheme.harm(block.weights[matrix], hessian, sensitivity[matrix].to(self.device))
+                for matrix, moments in block_moments(block, stream, advance=True):
+                    harm = self.scheme.harm(block.weights.matrix(matrix), moments, sensitivity[matrix].to(self.device))
                     if not harm.isfinite().all():
                         raise FloatingPointError(f"the gradients of {matrix.name} are not finite")
-                    harms[matrix] = harm.cpu()
-                    progress(len(harms), len(source.matrices))
-        plan = {f"{matrix.name}.layout": layout for matrix, layout in self.scheme.allocate(harms).items()}
+                    leader = source.leaders[matrix]
+                    harms[leader] = harms.get(leader, 0) + harm.cpu() / source.copies[leader]
+                    progress(done := done + 1, len(source.matrices))
+        layouts = self.scheme.allocate(harms)
+        plan = {f"{matrix.name}.layout": layouts[source.leaders.get(matrix, matrix)].clone() for matrix in sensitivity}
         return plan | {f"{matrix.name}.sensitivity": each for matrix, each in sensitivity.items()}
 
     def _quantize(self, blocks: dict[str, BlockSpec], last: str) -> None:
@@ -100,21 +106,21 @@ class _Conversion:
 
             advance(0)
             for part, spec in list(blocks.items())[first:]:
-                hessians = gather_hessians(_products(PlainBlock.read(source, spec, self.device), stream))
-                self.work.save(part, self.scheme.norms(spec) | self._matrices(hessians, plan, advance))
+                moments = block_moments(PlainBlock.read(source, spec, self.device), stream)
+                self.work.save(part, unquantized_tensors(self.scheme, spec) | self._matrices(moments, plan, advance))
                 stream.advance(self._quantized(spec, part))
-            hessians = gather_hessians(_head_products(PlainHead(source, self.device), head, stream))
-            tensors = self._matrices(hessians, plan, advance)
+            moments = gather_moments(_head_products(PlainHead(source, self.device), head, stream))
+            tensors = self._matrices(moments, plan, advance)
             self.work.save(last, self.scheme.plain(source.architecture.norm.name) | tensors)
 
     def _matrices(
-        self, hessians: Iterator[tuple[Matrix, Tensor]], plan: Mapping[str, Tensor], advance: Callable[[int], None]
+        self, gathered: Iterator[tuple[Matrix, Moments]], plan: Mapping[str, Tensor], advance: Callable[[int], None]
     ) -> Tensors:
         tensors: Tensors = {}
-        for matrix, hessian in hessians:
+        for matrix, moments in gathered:
             weight, sensitivity = self.scheme.source.weight(matrix), plan[f"{matrix.name}.sensitivity"]
             packed = self.scheme.quantize(
-                weight.to(self.device), hessian, sensitivity.to(self.device), plan[f"{matrix.name}.layout"], advance
+                weight.to(self.device), moments, sensitivity.to(self.device), plan[f"{matrix.name}.layout"], advance
             )
             tensors |= linear_tensors(self.scheme, matrix, packed)
         return tensors
@@ -122,25 +128,19 @@ class _Conversion:
     def _quantized(self, spec: BlockSpec, part: str) -> PlainBlock:
         """A finished block as the engine reads it, so a resumed conversion sees just what an unbroken one did."""
         path = self.work.path(part)
-        stored, weights = Checkpoint.of_headers(path, {}, [read_header(path)]), {}
-        for matrix in spec.matrices:
+        stored = Checkpoint.of_headers(path, {}, [read_header(path)])
+
+        def read(matrix: Matrix) -> Tensor:
             linear = find_linear(stored, matrix.name, matrix.in_features, matrix.out_features)
             assert isinstance(linear, StoredQuantized)
-            weights[matrix] = dequantize(linear.read(self.device))
-        return replace(PlainBlock.read(self.scheme.source, spec, self.device), weights=weights)
+            return dequantize(linear.read(self.device))
+
+        return PlainBlock.read(self.scheme.source, spec, self.device, read)
 
 
-def _products(block: PlainBlock, stream: Stream, *, advance: bool = False) -> Iterator[tuple[Product, ...]]:
+def _head_products(head: PlainHead, matrix: Matrix, stream: Stream) -> Iterator[Product]:
     for batch in stream.batches:
-        trace = block(batch.to(stream.device), stream.rotary)
-        yield trace.products
-        if advance:
-            batch.copy_(trace.result)
-
-
-def _head_products(head: PlainHead, matrix: Matrix, stream: Stream) -> Iterator[list[Product]]:
-    for batch in stream.batches:
-        yield [Product(head.inputs(batch.to(stream.device)), {matrix: torch.empty(0)})]
+        yield Product(head.inputs(batch.to(stream.device)), {matrix: torch.empty(0)})
 
 
 @contextmanager

@@ -6,19 +6,19 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from kodkod.engine.layers.rotary import rotary_tables
+from kodkod.engine.layers.specs import MoeSpec
+from kodkod.engine.quantize.attention import Positions
 from kodkod.engine.quantize.forward import PlainBlock, PlainHead, draw
+from kodkod.engine.quantize.past import Past
 from kodkod.engine.quantize.source import Source
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
-from kodkod.kernels.paged import Rotary
 from kodkod.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -43,8 +43,12 @@ class Calibration(Protocol):
 
 
 def tokens_wanted(source: Source) -> int:
-    """Enough to estimate the covariance of the widest input."""
-    return min(max(10 * max(matrix.in_features for matrix in source.matrices), 4096), 65536)
+    """Enough to estimate the covariance of the widest input, and for an expert from its part of the tokens."""
+    widths = [matrix.in_features for matrix in source.matrices]
+    for block in source.architecture.blocks:
+        if isinstance(mlp := block.mlp, MoeSpec):
+            widths.append(mlp.experts[0].down.in_features * len(mlp.experts) // mlp.active)
+    return min(max(10 * max(widths), 4096), 65536)
 
 
 class UserText:
@@ -68,7 +72,7 @@ class UserText:
                 "A longer text, or leaving out -c, will probably give a better result."
             )
         start = tokenizer.encode("")  # a BOS token, if that is the tokenizer's habit
-        length = min(min(_TEXT_LENGTH, model.rope.positions) - len(start), len(ids))
+        length = min(min(_TEXT_LENGTH, model.positions) - len(start), len(ids))
         count = -(-min(wanted, len(ids)) // (length + len(start)))
         firsts = torch.linspace(0, len(ids) - length, count).long().tolist()
         self._rows = torch.tensor([start + ids[first : first + length] for first in firsts])
@@ -88,32 +92,21 @@ class SampledText:
 
     def rows(self, device: torch.device, scratch: Path, progress: Progress) -> Tensor:
         model = self.source.architecture
-        length = min(_SAMPLED_LENGTH, model.rope.positions)
+        length = min(_SAMPLED_LENGTH, model.positions)
         tokens = torch.empty(-(-tokens_wanted(self.source) // length), length, dtype=torch.int64)
-        head, tables = PlainHead(self.source, device), rotary_tables(model.rope, length, device)
+        head = PlainHead(self.source, device)
         generator, openings = torch.Generator().manual_seed(0), itertools.cycle(self.openings)
         queues = [deque(next(openings)) for _ in tokens]
         for step in range(length):
             progress(step, length)
             tokens[:, step] = torch.tensor([queue.popleft() for queue in queues])
             x = self.source.embed(tokens[:, step : step + 1]).to(device)
-            rotary = Rotary(tables.cos[step : step + 1], tables.sin[step : step + 1])
             for index, spec in enumerate(model.blocks):
-                past = partial(_append, scratch / f"past-{index}")
-                x = PlainBlock.read(self.source, spec, device)(x, rotary, past).result
-            drawn = draw(head.probabilities(x[:, 0])[:, : self.tokenizer.size], generator)
+                block = PlainBlock.read(self.source, spec, device)
+                x = block(x, Positions(length, step), Past(scratch / f"past-{index}")).result
+            drawn = draw(head.logits(x[:, 0]).softmax(-1)[:, : self.tokenizer.size], generator)
             for queue, token in zip(queues, drawn.tolist(), strict=True):
                 if not queue:
                     queue.extend([token, *next(openings)] if token in self.tokenizer.eos_ids else [token])
         progress(length, length)
         return tokens
-
-
-def _append(path: Path, new: Tensor) -> Tensor:
-    """A block's keys and values wait in a file, since those of all blocks would grow with the model."""
-    with path.open("a+b") as file:
-        file.write(new.to("cpu", torch.bfloat16).flatten().view(torch.uint8).numpy().data)
-        whole = torch.empty(file.tell(), dtype=torch.uint8)
-        file.seek(0)
-        file.readinto(whole.numpy().data)
-    return whole.view(torch.bfloat16).to(new.device).float().view(-1, *new.shape[1:])

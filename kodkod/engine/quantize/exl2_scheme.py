@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kodkod.engine.layers.specs import BlockSpec, Matrix
+from kodkod.engine.layers.specs import BlockSpec, Matrix, SelfAttentionSpec
 from kodkod.engine.quantize import gptq
 from kodkod.engine.quantize.allocate import allocate, head_layout, narrowest
 from kodkod.engine.quantize.exl2 import ALIGNMENT, Group
+from kodkod.engine.quantize.hessian import Moments
 from kodkod.engine.quantize.output import join_parts, write_metadata
 from kodkod.engine.quantize.scheme import Tensors
 from kodkod.engine.quantize.source import Source
@@ -32,14 +33,14 @@ class Exl2Scheme:
                     f"{matrix.name} in {source.folder} has {matrix.in_features} inputs, but EXL2 needs a multiple of "
                     f"{ALIGNMENT}. Convert this model to EXL3."
                 )
-        narrowest(source.matrices, bits)
+        narrowest(source.copies, bits)
 
-    def harm(self, weight: Tensor, hessian: Tensor, sensitivity: Tensor) -> Tensor:
-        return gptq.run_harms(weight, hessian, sensitivity)
+    def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
+        return gptq.run_harms(weight, moments, sensitivity)
 
     def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
         head = self.source.architecture.head
-        layouts = allocate({matrix: runs.tolist() for matrix, runs in harms.items()}, self.bits)
+        layouts = allocate({matrix: runs.tolist() for matrix, runs in harms.items()}, self.source.copies, self.bits)
         layouts[head] = head_layout(head, self.head_bits)
         return {matrix: torch.tensor([(g.rows, g.bits) for g in groups]).int() for matrix, groups in layouts.items()}
 
@@ -47,16 +48,16 @@ class Exl2Scheme:
         return matrix.size
 
     def quantize(
-        self, weight: Tensor, hessian: Tensor, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
+        self, weight: Tensor, moments: Moments, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
     ) -> Tensors:
-        return gptq.quantize(weight, hessian, [Group(*pair) for pair in layout.tolist()], advance)
+        return gptq.quantize(weight, moments, [Group(*pair) for pair in layout.tolist()], advance)
 
     def plain(self, module: str) -> Tensors:
         return {f"{module}.weight": self.source.plain(module).half()}
 
     def norms(self, block: BlockSpec) -> Tensors:
-        tensors = self.plain(block.attention_norm.name) | self.plain(block.mlp_norm.name)
-        if norms := block.attention.head_norms:
+        tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
+        if isinstance(block.attention, SelfAttentionSpec) and (norms := block.attention.head_norms):
             # EXL2 has a row for each head.
             for norm, heads in zip(norms, (block.attention.heads, block.attention.kv_heads), strict=True):
                 tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}
@@ -67,7 +68,7 @@ class Exl2Scheme:
         self.write_with(folder, parts, {"calibration": notes, "converter": "kodkod"})
 
     def write_with(self, folder: Path, parts: Sequence[Path], notes: Mapping[str, Any]) -> None:
-        join_parts(folder, parts, "output")
+        join_parts(folder, parts, self.source.carried, "output")
         settings = {"quant_method": "exl2", "version": _FORMAT_VERSION, "bits": float(self.bits)}
         settings |= {"head_bits": self.head_bits, **notes}
         write_metadata(folder, self.source.folder, self.source.checkpoint.config | {"quantization_config": settings})

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.headers import read_header
-from kodkod.engine.layers.specs import BlockSpec, Matrix
+from kodkod.engine.layers.specs import BlockSpec, DeltaNetSpec, Matrix
 from kodkod.engine.quantize import trellis
+from kodkod.engine.quantize.hessian import Moments
 from kodkod.engine.quantize.output import join_parts, write_json, write_metadata
 from kodkod.engine.quantize.rates import check_reachable, choose_rates, padded_size
 from kodkod.engine.quantize.scheme import Tensors
@@ -32,13 +33,13 @@ class Exl3Scheme:
     def __init__(self, source: Source, bits: float, head_bits: int) -> None:
         self.source, self.bits, self.head_bits = source, bits, head_bits
         self._search = cache(partial(tile_search, CODEBOOK))
-        check_reachable(source.matrices, bits)
+        check_reachable(source.copies, bits)
 
-    def harm(self, weight: Tensor, hessian: Tensor, sensitivity: Tensor) -> Tensor:
-        return trellis.matrix_harm(weight, hessian, sensitivity)
+    def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
+        return trellis.matrix_harm(weight, moments.hessian, sensitivity)
 
     def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
-        rates = choose_rates({matrix: float(harm) for matrix, harm in harms.items()}, self.bits)
+        rates = choose_rates({matrix: float(harm) for matrix, harm in harms.items()}, self.source.copies, self.bits)
         rates[self.source.architecture.head] = float(self.head_bits)
         return {matrix: torch.tensor(rate) for matrix, rate in rates.items()}
 
@@ -46,24 +47,31 @@ class Exl3Scheme:
         return padded_size(matrix)
 
     def quantize(
-        self, weight: Tensor, hessian: Tensor, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
+        self, weight: Tensor, moments: Moments, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
     ) -> Tensors:
         rate = float(layout)
-        return trellis.quantize(weight, hessian, sensitivity, rate, self._search(rate, weight.device), advance)
+        search = self._search(rate, weight.device)
+        return trellis.quantize(weight, moments.hessian, sensitivity, rate, search, advance)
 
     def plain(self, module: str) -> Tensors:
         weight = self.source.plain(module)
         return {f"{module}.weight": weight if weight.dtype == torch.bfloat16 else weight.half()}
 
     def norms(self, block: BlockSpec) -> Tensors:
-        return {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
+        tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
+        if isinstance(block.attention, DeltaNetSpec):  # ExLlamaV3 leaves this one in FP32, if it comes so
+            tensors[f"{block.attention.norm.name}.weight"] = self.source.plain(block.attention.norm.name)
+        return tensors
 
     def write(self, folder: Path, parts: Sequence[Path], calibration: str, shape: tuple[int, int]) -> None:
-        shards = join_parts(folder, parts, "model")
+        shards = join_parts(folder, parts, self.source.carried, "model")
         stored = Checkpoint.of_headers(folder, {}, [read_header(part) for part in parts])
         if len(set(shards.values())) > 1:
-            index = {"metadata": {"total_size": sum(stored.info(name).nbytes for name in stored)}, "weight_map": shards}
-            write_json(folder / "model.safetensors.index.json", index)
+            size = sum(stored.info(name).nbytes for name in stored)
+            size += sum(entry.nbytes for entry in self.source.carried.values())
+            write_json(
+                folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shards}
+            )
         settings = {
             "quant_method": "exl3",
             "version": _FORMAT_VERSION,
@@ -74,11 +82,16 @@ class Exl3Scheme:
             "codebook": CODEBOOK,
             "converter": "kodkod",
         }
-        config = self.source.checkpoint.config | {"quantization_config": settings}
-        if "tie_word_embeddings" in config:
-            config["tie_word_embeddings"] = False
+        config = _untied(self.source.checkpoint.config) | {"quantization_config": settings}
         write_metadata(folder, self.source.folder, config)
         write_json(folder / "quantization_config.json", settings | {"tensor_storage": _storage(stored)})
+
+
+def _untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if "tie_word_embeddings" in config else {}
+    if isinstance(text := config.get("text_config"), dict):
+        changes["text_config"] = _untied(text)
+    return {**config, **changes}
 
 
 def _storage(stored: Checkpoint) -> dict[str, dict[str, Any]]:

@@ -10,7 +10,7 @@ from kodkod.engine.quantize.allocate import Layouts, allocate, bits_per_weight, 
 from kodkod.engine.quantize.exl2 import quantize
 from kodkod.engine.quantize.exl2_scheme import Exl2Scheme
 from kodkod.engine.quantize.output import staged
-from kodkod.engine.quantize.scheme import Tensors, linear_tensors
+from kodkod.engine.quantize.scheme import Tensors, linear_tensors, unquantized_tensors
 from kodkod.engine.quantize.source import Source
 from kodkod.engine.quantize.targets import check_target
 from kodkod.progress import Progress, no_progress
@@ -26,16 +26,18 @@ def convert_fast(
     """
     check_target("exl2", bits, head_bits)
     scheme = Exl2Scheme(Source(source), bits, head_bits)
-    model = scheme.source.architecture
-    layouts = allocate(usual_harms(model.blocks), bits)
+    model, copies = scheme.source.architecture, scheme.source.copies
+    led = allocate(usual_harms(model.blocks), copies, bits)
+    layouts = {matrix: led[leader] for matrix, leader in scheme.source.leaders.items()}
     with staged(output) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        scheme.source.announce()
         scheme.source.inspect(no_progress)
         parts: list[Path] = []
         for tensors in _parts(scheme, layouts | {model.head: head_layout(model.head, head_bits)}, progress):
             parts.append(Path(scratch, str(len(parts))))
             save_file(tensors, parts[-1])
         scheme.write_with(folder, parts, {"converter": "kodkod --fast"})
-    return bits_per_weight(layouts)
+    return bits_per_weight(led, copies)
 
 
 def _parts(scheme: Exl2Scheme, layouts: Layouts, progress: Progress) -> Iterator[Tensors]:
@@ -44,7 +46,7 @@ def _parts(scheme: Exl2Scheme, layouts: Layouts, progress: Progress) -> Iterator
     progress(done, total)
     yield scheme.plain(model.embedding)
     for block in (*model.blocks, None):
-        tensors = scheme.plain(model.norm.name) if block is None else scheme.norms(block)
+        tensors = scheme.plain(model.norm.name) if block is None else unquantized_tensors(scheme, block)
         for matrix in [model.head] if block is None else block.matrices:
             tensors |= linear_tensors(scheme, matrix, quantize(scheme.source.weight(matrix), layouts[matrix]))
             progress(done := done + matrix.size, total)

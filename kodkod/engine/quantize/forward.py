@@ -1,110 +1,113 @@
 """A model's parts in plain float32 torch. Unlike the engine's, they show what each matrix sees, and have gradients."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.engine.layers.rotary import rotary_tables
-from kodkod.engine.layers.specs import BlockSpec, Matrix, NormSpec
+from kodkod.engine.layers.specs import BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec
+from kodkod.engine.quantize.attention import Positions, attend
+from kodkod.engine.quantize.delta_net import recur
+from kodkod.engine.quantize.experts import Routed, mix
+from kodkod.engine.quantize.past import Past
+from kodkod.engine.quantize.products import PlainWeights, Product, ReadMatrix, norm_weight, rms_norm
 from kodkod.engine.quantize.source import Source
-from kodkod.kernels.paged import Rotary
-
-Past = Callable[[Tensor], Tensor]
-"""Takes new keys and values [tokens, 2, rows, kv_heads, head_dim], and returns them behind the earlier ones."""
 
 _BATCH_TOKENS = 1024
-
-
-@dataclass(frozen=True)
-class Product:
-    """One input [rows, tokens, in_features], and the output of each matrix that takes it."""
-
-    inputs: Tensor
-    outputs: Mapping[Matrix, Tensor]
-    # The size [rows, tokens, 1] beside which an error in the outputs counts. A few tokens, such as the first, have a
-    # residual hundreds of times the usual size, and would otherwise be all that the calibration sees.
-    magnitude: Tensor | float = 1.0
+_EXPERT_BATCHES = 16  # pass a mixture together, since each pass reads every expert
 
 
 @dataclass(frozen=True)
 class Trace:
     result: Tensor
-    products: tuple[Product, ...]
+    products: tuple[Product, ...]  # routed experts have them only if the input wants a gradient
+    routed: Routed | None = None
 
 
 @dataclass(frozen=True)
 class PlainBlock:
     spec: BlockSpec
-    weights: Mapping[Matrix, Tensor]
-    biases: Mapping[Matrix, Tensor]
-    norms: Mapping[NormSpec, Tensor]
+    weights: PlainWeights
 
     @classmethod
-    def read(cls, source: Source, spec: BlockSpec, device: torch.device) -> "PlainBlock":
-        biases = {matrix: source.bias(matrix) for matrix in spec.matrices}
-        return cls(
-            spec,
-            {matrix: source.weight(matrix).to(device).float() for matrix in spec.matrices},
-            {matrix: bias.to(device).float() for matrix, bias in biases.items() if bias is not None},
-            {norm: source.plain(norm.name).to(device).float() for norm in spec.norms},
-        )
+    def read(
+        cls, source: Source, spec: BlockSpec, device: torch.device, matrices: ReadMatrix | None = None
+    ) -> "PlainBlock":
+        """`matrices` stands in for the source's."""
+        return cls(spec, PlainWeights(source, spec, device, matrices or source.weight))
 
-    def __call__(self, x: Tensor, rotary: Rotary, past: Past | None = None) -> Trace:
+    def __call__(self, x: Tensor, positions: Positions, past: Past | None = None) -> Trace:
         """x is [rows, tokens, hidden]."""
-        attention, mlp = self.spec.attention, self.spec.mlp
-        entry = self._multiply(self._norm(x, self.spec.attention_norm), attention.query, attention.key, attention.value)
-        x, mixing = self._add(x, self._attend(entry, rotary, past), attention.output)
-        widening = self._multiply(self._norm(x, self.spec.mlp_norm), mlp.gate, mlp.up)
-        x, narrowing = self._add(x, F.silu(widening.outputs[mlp.gate]) * widening.outputs[mlp.up], mlp.down)
-        return Trace(x, (entry, mixing, widening, narrowing))
+        first = self.attention(x, positions, past)
+        second = self.mlp(first.result)
+        return replace(second, products=first.products + second.products)
 
-    def _norm(self, x: Tensor, spec: NormSpec) -> Tensor:
-        return _rms_norm(x, self.norms[spec], spec)
+    def attention(self, x: Tensor, positions: Positions, past: Past | None = None) -> Trace:
+        spec, normed = self.spec.attention, self.weights.norm(x, self.spec.attention_norm)
+        if isinstance(spec, DeltaNetSpec):
+            entry, mixed = recur(self.weights, spec, normed, past)
+        else:
+            entry, mixed = attend(self.weights, spec, normed, positions, past)
+        output = self.weights.multiply(mixed, spec.output)
+        total, magnitude = self._add(x, output.outputs[spec.output], half=0)
+        return Trace(total, (entry, replace(output, magnitude=magnitude)))
 
-    def _multiply(self, x: Tensor, *matrices: Matrix) -> Product:
-        return Product(x, {matrix: F.linear(x, self.weights[matrix], self.biases.get(matrix)) for matrix in matrices})
+    def mlp(self, x: Tensor) -> Trace:
+        spec, normed = self.spec.mlp, self.weights.norm(x, self.spec.mlp_norm)
+        if isinstance(spec, MoeSpec):
+            return self._mixture(spec, x, normed)
+        widening, narrowing = self._dense(spec, normed)
+        total, magnitude = self._add(x, narrowing.outputs[spec.down], half=1)
+        return Trace(total, (widening, replace(narrowing, magnitude=magnitude)))
 
-    def _add(self, residual: Tensor, x: Tensor, matrix: Matrix) -> tuple[Tensor, Product]:
-        outputs = self._multiply(x, matrix).outputs
-        total = residual + outputs[matrix]
-        return total, Product(x, outputs, total.detach().norm(dim=-1, keepdim=True).clamp_(min=1e-6))
+    def _dense(self, spec: MlpSpec, normed: Tensor) -> tuple[Product, Product]:
+        widening, wide = self.weights.widen(normed, spec)
+        return widening, self.weights.multiply(wide, spec.down)
 
-    def _attend(self, entry: Product, rotary: Rotary, past: Past | None) -> Tensor:
-        spec = self.spec.attention
-        q, k, v = (torch.unflatten(each, -1, (-1, spec.head_dim)) for each in entry.outputs.values())
-        if spec.head_norms:
-            q, k = self._norm(q, spec.head_norms[0]), self._norm(k, spec.head_norms[1])
-        q, k = _rotate(q, rotary), _rotate(k, rotary)
-        if past is not None:
-            k, v = past(torch.stack([k, v]).permute(2, 0, 1, 3, 4)).permute(1, 2, 0, 3, 4)
-        places = torch.arange(k.shape[1], device=q.device)
-        age = places[-q.shape[1] :, None] - places
-        # Written out, because the gradients of torch's fused attention differ from run to run on a GPU.
-        scores = torch.einsum("rthgd,rshd->rhgts", torch.unflatten(q, 2, (spec.kv_heads, -1)) * spec.head_dim**-0.5, k)
-        scores = scores.masked_fill((age < 0) | (age >= (spec.window or len(places))), -torch.inf)
-        return torch.einsum("rhgts,rshd->rthgd", scores.softmax(-1), v).flatten(2)
+    def _mixture(self, spec: MoeSpec, x: Tensor, normed: Tensor) -> Trace:
+        mixture = mix(self.weights, spec, normed)
+        delta, shared = mixture.result, None
+        if spec.shared is not None:
+            shared = self._dense(spec.shared, normed)
+            share = 1.0 if spec.shared_gate is None else self.weights.unquantized(normed, spec.shared_gate).sigmoid()
+            delta = delta + share * shared[1].outputs[spec.shared.down]
+        total, magnitude = self._add(x, delta, half=1)
+        routed, products = mixture.beside(magnitude)
+        if shared is not None:
+            products += [shared[0], replace(shared[1], magnitude=magnitude)]
+        return Trace(total, tuple(products), routed)
+
+    def _add(self, residual: Tensor, delta: Tensor, half: int) -> tuple[Tensor, Tensor]:
+        """The new residual, and the magnitude of the product that gave `delta`."""
+        norm = self.spec.result_norms[half] if self.spec.result_norms else None
+        total = residual + (delta if norm is None else self.weights.norm(delta, norm))
+        magnitude = total.detach().norm(dim=-1, keepdim=True).clamp_(min=1e-6)
+        if norm is not None:  # which divides an error by the size of delta
+            magnitude *= (delta.detach().square().mean(-1, keepdim=True) + norm.eps).sqrt()
+        return total, magnitude
 
 
 class PlainHead:
     def __init__(self, source: Source, device: torch.device) -> None:
         model = source.architecture
-        self._spec, self._norm = model.norm, source.plain(model.norm.name).to(device).float()
+        self._spec, self._norm, self._softcap = model.norm, norm_weight(source, model.norm, device), model.softcap
         self._weight, bias = source.weight(model.head).to(device), source.bias(model.head)
         self._bias = 0.0 if bias is None else bias.to(device).float()
 
     def inputs(self, x: Tensor) -> Tensor:
-        return _rms_norm(x, self._norm, self._spec)
+        return rms_norm(x, self._norm, self._spec)
 
-    def probabilities(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]. The weight is widened in pieces, since it may dwarf a block."""
         inputs = self.inputs(x)
-        return (torch.cat([inputs @ part.float().T for part in self._parts()], 1) + self._bias).softmax(-1)
+        logits = torch.cat([inputs @ part.float().T for part in self._parts()], 1) + self._bias
+        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
 
-    def gradient(self, x: Tensor, of_logits: Tensor) -> Tensor:
-        """At x [tokens, hidden], from that at the logits."""
+    def gradient(self, x: Tensor, logits: Tensor, of_logits: Tensor) -> Tensor:
+        """At x [tokens, hidden], from that at its logits."""
+        if self._softcap:
+            of_logits = of_logits * (1 - (logits / self._softcap).square())
         pieces = zip(torch.split(of_logits, len(self._parts()[0]), 1), self._parts(), strict=True)
         of_inputs = torch.stack([piece @ part.float() for piece, part in pieces]).sum(0)
         with torch.enable_grad():
@@ -119,12 +122,25 @@ class Stream:
     """The calibration rows between two blocks. They wait on the CPU, and pass a block in batches."""
 
     def __init__(self, source: Source, tokens: Tensor, device: torch.device) -> None:
-        self.rotary, self.device = rotary_tables(source.architecture.rope, tokens.shape[1], device), device
+        self.positions, self.device = Positions(tokens.shape[1]), device
         self.batches = [source.embed(rows) for rows in torch.split(tokens, max(_BATCH_TOKENS // tokens.shape[1], 1))]
 
+    def traces(self, block: PlainBlock, *, advance: bool = False) -> Iterator[Trace]:
+        """Of each half of the block. With `advance`, the rows become its results."""
+        count = _EXPERT_BATCHES if isinstance(block.spec.mlp, MoeSpec) else 1
+        for first in range(0, len(self.batches), count):
+            batches, middles = self.batches[first : first + count], []
+            for batch in batches:
+                yield (trace := block.attention(batch.to(self.device), self.positions))
+                middles.append(trace.result)
+            yield (trace := block.mlp(torch.cat(middles)))
+            if advance:
+                for batch, result in zip(batches, torch.split(trace.result, len(batches[0])), strict=True):
+                    batch.copy_(result)
+
     def advance(self, block: PlainBlock) -> None:
-        for batch in self.batches:
-            batch.copy_(block(batch.to(self.device), self.rotary).result)
+        for _ in self.traces(block, advance=True):
+            pass
 
 
 def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
@@ -134,13 +150,3 @@ def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
         raise FloatingPointError("its logits are not finite")
     levels = torch.rand(len(sums), 1, generator=generator, dtype=torch.float64) * sums[:, -1:]
     return torch.searchsorted(sums, levels)[:, 0]
-
-
-def _rms_norm(x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + spec.eps) * weight
-
-
-def _rotate(x: Tensor, rotary: Rotary) -> Tensor:
-    """x is [rows, tokens, heads, head_dim], and the tables have a row for each token."""
-    (first, second), cos, sin = x.chunk(2, -1), rotary.cos[:, None], rotary.sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -7,21 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.engine.quantize.exl2 import ALIGNMENT, Group, Rounded, assemble, round_to, scale_of, scale_trials
-from kodkod.engine.quantize.hessian import factor
+from kodkod.engine.quantize.hessian import Moments, factor
 
 
-def run_harms(weight: Tensor, hessian: Tensor, sensitivity: Tensor) -> Tensor:
+def run_harms(weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
     """For each run of 32 stored rows, the loss from each weight's rounding, up to a factor for the width."""
-    order, _, pivots = _act_order(hessian)
+    order, _, pivots = _act_order(moments)
     peaks = weight[:, order].abs().view(len(weight), -1, ALIGNMENT).amax(2)
     return (sensitivity @ peaks.square_()) * pivots.view(-1, ALIGNMENT).mean(1) / len(weight)
 
 
 def quantize(
-    weight: Tensor, hessian: Tensor, groups: Sequence[Group], advance: Callable[[int], None]
+    weight: Tensor, moments: Moments, groups: Sequence[Group], advance: Callable[[int], None]
 ) -> dict[str, Tensor]:
     """The tensors for `weight` [out, in], by suffix. `advance` is told of each number of weights that is done."""
-    order, feedback, pivots = _act_order(hessian)
+    order, feedback, pivots = _act_order(moments)
     rows = F.pad(weight.T[order], (0, -len(weight) % ALIGNMENT)).float()  # a row becomes its error once it is rounded
     rounded, start = [], 0
     for group in groups:
@@ -34,10 +34,10 @@ def quantize(
     return assemble(rounded, groups, order.argsort())
 
 
-def _act_order(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _act_order(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
     """The inputs by falling activity. In that order, the share of row j's error that row r takes [j, r], and D."""
-    rising = hessian.diagonal().argsort(stable=True)
-    feedback, pivots = factor(hessian[rising[:, None], rising], 1)
+    rising = moments.activity.argsort(stable=True)
+    feedback, pivots = factor(moments.hessian[rising[:, None], rising], 1)
     return rising.flip(0), feedback.flip(0, 1), pivots.flip(0)
 
 

@@ -4,35 +4,28 @@ An error E [inputs, outputs] in the weights costs trace(E' H E). With H = L D L'
 adding their errors to the earlier ones, weighted by L, leaves each row's own rounding error weighted by D alone.
 """
 
-from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kodkod.engine.layers.specs import Matrix
-from kodkod.engine.quantize.forward import Product
+ENOUGH_TOKENS = 4  # for each input. With fewer, the damping rises in proportion
 
 _DAMPING = 0.025  # of the mean diagonal
-_ENOUGH_TOKENS = 4  # for each input. With fewer, the damping rises in proportion
 
 
-def gather_hessians(batches: Iterable[Iterable[Product]]) -> Iterator[tuple[Matrix, Tensor]]:
-    """Each matrix with its damped float32 [in_features, in_features]. Matrices that share an input share one."""
-    sums: dict[tuple[Matrix, ...], Tensor] = {}
-    tokens = 0
-    for products in batches:
-        for product in products:
-            x = (product.inputs / product.magnitude).flatten(0, 1)
-            if (matrices := tuple(product.outputs)) not in sums:
-                sums[matrices] = x.new_zeros(x.shape[1], x.shape[1])
-            sums[matrices].addmm_(x.T, x)
-        tokens += len(x)
-    for matrices in list(sums):
-        hessian = sums.pop(matrices).div_(tokens)
-        if not (mean := hessian.diagonal().mean()).isfinite():
-            raise FloatingPointError(f"the inputs of {matrices[0].name} are not finite")
-        hessian.diagonal().add_(_DAMPING * max(_ENOUGH_TOKENS * len(hessian) / tokens, 1) * (mean if mean else 1e-12))
-        yield from ((matrix, hessian) for matrix in matrices)
+@dataclass(frozen=True)
+class Moments:
+    hessian: Tensor  # float32 [in_features, in_features], damped
+    activity: Tensor  # [in_features], by which EXL2 orders the inputs
+
+
+def damped(hessian: Tensor, tokens: int, name: str) -> Tensor:
+    """In place. It is the mean over `tokens` of the inputs of the matrix `name`."""
+    if not (mean := hessian.diagonal().mean()).isfinite():
+        raise FloatingPointError(f"the inputs of {name} are not finite")
+    hessian.diagonal().add_(_DAMPING * max(ENOUGH_TOKENS * len(hessian) / tokens, 1) * (mean if mean else 1e-12))
+    return hessian
 
 
 def factor(hessian: Tensor, block: int) -> tuple[Tensor, Tensor]:

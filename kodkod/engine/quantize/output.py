@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +59,18 @@ def move_into(stage: Path, output: Path) -> None:
         path.rename(output / path.name)
 
 
-def join_parts(folder: Path, parts: Sequence[Path], stem: str) -> dict[str, str]:
-    """Copies safetensors files into shards, which break only between them. Returns the shard of each tensor."""
+def join_parts(folder: Path, parts: Sequence[Path], carried: Mapping[str, Entry], stem: str) -> dict[str, str]:
+    """Copies safetensors files into shards, which break only between them, and then `carried`. Returns the shard of
+    each tensor."""
     shards: list[dict[str, Entry]] = [{}]
-    for part in map(read_header, parts):
-        if shards[-1] and sum(entry.nbytes for entry in (shards[-1] | part).values()) > SHARD_BYTES:
+    filled = 0
+    for part in chain(map(read_header, parts), ({name: entry} for name, entry in carried.items())):
+        size = sum(entry.nbytes for entry in part.values())
+        if shards[-1] and filled + size > SHARD_BYTES:
             shards.append({})
+            filled = 0
         shards[-1] |= part
+        filled += size
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
@@ -76,7 +82,8 @@ def join_parts(folder: Path, parts: Sequence[Path], stem: str) -> dict[str, str]
 def _write_shard(path: Path, entries: Mapping[str, Entry]) -> None:
     """The safetensors library would hold the whole shard in memory."""
     # Wider types go first, which keeps every tensor aligned.
-    entries = dict(sorted(entries.items(), key=lambda item: (-item[1].nbytes // math.prod(item[1].shape), item[0])))
+    widths = {name: entry.nbytes // max(math.prod(entry.shape), 1) for name, entry in entries.items()}
+    entries = dict(sorted(entries.items(), key=lambda item: (-widths[item[0]], item[0])))
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, entry in entries.items():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.engine.layers.specs import BlockSpec, Matrix
+from kodkod.engine.quantize.hessian import Moments
 from kodkod.engine.quantize.source import Source
 
 Tensors = dict[str, Tensor]
@@ -30,17 +31,17 @@ class Scheme(Protocol):
     def alignment(self) -> int:
         """Outputs are padded to a multiple of this."""
 
-    def harm(self, weight: Tensor, hessian: Tensor, sensitivity: Tensor) -> Tensor:
+    def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
         """What `allocate` needs to know of a matrix [out, in]."""
 
     def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
-        """The layouts of these matrices, and the head's."""
+        """The layouts of these matrices, and the head's. Each has the mean harm of the copies that it leads."""
 
     def effort(self, matrix: Matrix) -> int:
         """What the calls of `advance` add up to."""
 
     def quantize(
-        self, weight: Tensor, hessian: Tensor, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
+        self, weight: Tensor, moments: Moments, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
     ) -> Tensors:
         """By suffix."""
 
@@ -51,6 +52,12 @@ class Scheme(Protocol):
 
     def write(self, folder: Path, parts: Sequence[Path], calibration: str, shape: tuple[int, int]) -> None:
         """Fills a model's folder. `calibration` names the text, which had `shape` rows and tokens in each."""
+
+
+def unquantized_tensors(scheme: Scheme, block: BlockSpec) -> Tensors:
+    """A block's norms and other small tensors. Matrices become FP16, and a delta-net's constants keep their type."""
+    tensors = {name: scheme.source.checkpoint.read(name) for name in block.plain}
+    return scheme.norms(block) | {name: x.half() if x.ndim == 2 else x for name, x in tensors.items()}
 
 
 def linear_tensors(scheme: Scheme, matrix: Matrix, packed: Tensors) -> Tensors:

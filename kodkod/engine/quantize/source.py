@@ -2,19 +2,35 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.folder import check_folder
-from kodkod.engine.layers.specs import Matrix
-from kodkod.engine.models.families import read_architecture
+from kodkod.engine.folder import check_folder, read_headers
+from kodkod.engine.layers.specs import BlockSpec, Matrix, MoeSpec
+from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
 from kodkod.errors import KodkodError
 from kodkod.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+Copies = Mapping[Matrix, int]
+"""The matrices that get a layout of their own, and how many are stored in each."""
+
+_VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
+_RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
+
+
+def expert_sets(block: BlockSpec) -> list[tuple[Matrix, ...]]:
+    """The gates, the ups and the downs of its routed experts, if it has any."""
+    experts = block.mlp.experts if isinstance(block.mlp, MoeSpec) else ()
+    return list(zip(*(expert.matrices for expert in experts), strict=True))
 
 
 class Source:
@@ -26,10 +42,20 @@ class Source:
                 f"{folder} is already quantized, and rounding it again would add to its error. "
                 "Convert the original FP16 or BF16 model."
             )
-        self.architecture = read_architecture(self.checkpoint.config, str(folder))
+        self.architecture = architecture_of(self.checkpoint)
         StoredModel(self.checkpoint, self.architecture)  # checks every tensor's header
         self.matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
         """Those that a bitrate counts, so not the head."""
+        self.leaders = {matrix: matrix for matrix in self.matrices}
+        """Whose layout each takes. Kernels for experts want one for all of a layer's gates, ups or downs."""
+        for block in self.architecture.blocks:
+            self.leaders |= {matrix: alike[0] for alike in expert_sets(block) for matrix in alike}
+        self.copies: Copies = Counter(self.leaders.values())
+        stored = {name: entry for header in read_headers(folder) for name, entry in header.items()}
+        vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
+        self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
+        """Copied as they are, since config.json still describes them."""
+        self.left_out = sorted(stored.keys() - {*vision, *self._names(), *self._fused_names()})
 
     def weight(self, matrix: Matrix) -> Tensor:
         """[out_features, in_features], in the stored type."""
@@ -46,7 +72,7 @@ class Source:
     def embed(self, tokens: Tensor) -> Tensor:
         """int64 [...] -> float32 [..., hidden], on the CPU."""
         rows = self.checkpoint.read_part(f"{self.architecture.embedding}.weight", tokens.flatten())
-        return rows.float().view(*tokens.shape, -1)
+        return rows.float().view(*tokens.shape, -1) * self.architecture.embedding_scale
 
     def inspect(self, progress: Progress) -> str:
         """Refuses weights that cannot be stored, and returns a digest of the model."""
@@ -64,6 +90,15 @@ class Source:
             progress(done := done + size, total)
         return digest.hexdigest()
 
+    def announce(self) -> None:
+        """Says what becomes of the tensors that the text model does not use."""
+        if self.carried:
+            size = sum(entry.nbytes for entry in self.carried.values())
+            logger.info(f"The vision tower ({size / 1e6:,.0f} MB) is copied unquantized. kodkod does not run it.")
+        if self.left_out:
+            more = f" and {len(self.left_out) - 1:,} more" if len(self.left_out) > 1 else ""
+            logger.warning(f"The output leaves out tensors that kodkod does not use: {self.left_out[0]}{more}.")
+
     def _weight_name(self, matrix: Matrix) -> str:
         name = f"{matrix.name}.weight"
         tied = matrix == self.architecture.head and name not in self.checkpoint
@@ -73,7 +108,13 @@ class Source:
         model = self.architecture
         norms = [model.norm, *(norm for block in model.blocks for norm in block.norms)]
         yield from (f"{module}.weight" for module in (model.embedding, *(norm.name for norm in norms)))
+        yield from (name for block in model.blocks for name in block.plain)
         for matrix in (*self.matrices, model.head):
             yield self._weight_name(matrix)
             if f"{matrix.name}.bias" in self.checkpoint:
                 yield f"{matrix.name}.bias"
+
+    def _fused_names(self) -> Iterator[str]:
+        for matrix in self.matrices:
+            if matrix.fused is not None:
+                yield from (matrix.fused.name + suffix for suffix in ("", ".weight", ".bias"))

@@ -1,0 +1,39 @@
+"""What a block remembers of earlier tokens while the model writes text."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Past:
+    """It waits in files as BF16, since that of all blocks would grow with the model."""
+
+    stem: Path
+
+    def extend(self, name: str, new: Tensor) -> Tensor:
+        """Adds `new` [tokens, ...], and returns it behind the earlier ones."""
+        self._write(name, new, "ab")
+        return self._read(name, new.device).view(-1, *new.shape[1:])
+
+    def keep(self, name: str, state: Tensor) -> None:
+        self._write(name, state, "wb")
+
+    def recall(self, name: str, first: Tensor) -> Tensor:
+        """What was last kept, or `first`, which has its shape."""
+        return self._read(name, first.device).view_as(first) if self._path(name).exists() else first
+
+    def _path(self, name: str) -> Path:
+        return self.stem.with_suffix(f".{name}")
+
+    def _write(self, name: str, values: Tensor, mode: str) -> None:
+        with self._path(name).open(mode) as file:
+            file.write(values.to("cpu", torch.bfloat16).contiguous().flatten().view(torch.uint8).numpy().data)
+
+    def _read(self, name: str, device: torch.device) -> Tensor:
+        whole = torch.empty(self._path(name).stat().st_size, dtype=torch.uint8)
+        with self._path(name).open("rb") as file:
+            file.readinto(whole.numpy().data)
+        return whole.view(torch.bfloat16).to(device).float()
