@@ -15,13 +15,15 @@ from torch import Tensor
 from benchmarks.ahead_of_time import recording
 from benchmarks.tracing import TorchLaunches, pretending
 from kodkod.engine.batch import Batch
-from kodkod.engine.layers.rotary import rotary_tables
+from kodkod.engine.layers.block import CachePlan
+from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.stored import StoredModel
+from kodkod.engine.placement import Context
 from kodkod.engine.shapes import SHAPES
 from kodkod.engine.shares import Share
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.engine.types import PAGE_SIZE, CacheMode
+from kodkod.engine.types import PAGE_SIZE, CacheMode, Pools
 from kodkod.kernels.launch import Target
 from kodkod.kernels.selfcheck import crowded_step
 from kodkod.kernels.tiers import Kernels
@@ -71,10 +73,9 @@ def count(shape: str, format: str, ranks: int) -> Tally:
     row, counts = torch.zeros(1, dtype=torch.int32), []
     batch = Batch(row, crowded_step(1, 0, PAGE_SIZE, _CPU), row)
     with pretending(target), recording() as launches:
-        kernels, rotary = Kernels(_CPU, "tuned"), rotary_tables(architecture.rope, PAGE_SIZE, _CPU)
-        segment = stored.load(
-            range(stored.parts), kernels, _MODE, 2, rotary, lambda: None, peers if ranks > 1 else None
-        )
+        plan = CachePlan(_MODE, Context(PAGE_SIZE, PAGE_SIZE), Pools(), RotaryTables(PAGE_SIZE, _CPU, PAGE_SIZE))
+        kernels = Kernels(_CPU, "tuned")
+        segment = stored.load(range(stored.parts), kernels, plan, lambda: None, peers if ranks > 1 else None)
         for depth in (1, 2):
             launches.clear()
             peers.sent.clear()

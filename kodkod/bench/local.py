@@ -37,7 +37,7 @@ class _EngineRun:
 
 
 def measure_local(source: Source, wishes: Wishes) -> Report:
-    plan = wishes.plan(on_cpu=source.device.type == "cpu").within(source.architecture.rope.positions)
+    plan = wishes.plan(on_cpu=source.device.type == "cpu").within(source.architecture.positions)
     run = _run_engine(source, plan)
     release_memory()
     kernels = Kernels(source.device if source.device in run.devices else run.devices[0], source.options.kernels)

@@ -12,8 +12,8 @@ from kodkod.engine.devices import check_room, find_budgets
 from kodkod.engine.folder import check_folder
 from kodkod.engine.formats import find_linear
 from kodkod.engine.layers.specs import Architecture
-from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.model import Model
+from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.engine.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class Source:
 
     @property
     def architecture(self) -> Architecture:
-        return read_architecture(self.checkpoint.config, self.name)
+        return architecture_of(self.checkpoint)
 
     @property
     def formats(self) -> list[str]:

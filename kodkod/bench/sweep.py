@@ -67,8 +67,10 @@ def measure_sweep(source: Source, wishes: Wishes) -> Report:
 
 def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
     shortened = copy.copy(checkpoint)
-    kinds = checkpoint.config.get("layer_types")
-    shortened.config = {**checkpoint.config, "num_hidden_layers": count, "layer_types": kinds and kinds[:count]}
+    text = checkpoint.config.get("text_config") or checkpoint.config
+    kinds = text.get("layer_types")
+    cut = {**text, "num_hidden_layers": count, "layer_types": kinds and kinds[:count]}
+    shortened.config = cut if text is checkpoint.config else {**checkpoint.config, "text_config": cut}
     return shortened
 
 

@@ -19,7 +19,7 @@ class Traffic:
         architecture = source.architecture
         stored = StoredModel(source.checkpoint, architecture)
         embedding, *blocks, head = stored.footprints(kernels.costs, source.options.cache_mode, 1, 1)
-        windows = (block.attention.window for block in architecture.blocks)
+        windows = (getattr(block.attention, "window", None) for block in architecture.blocks)
         return cls(
             embedding.weights - head.shared_with_first,
             sum(part.weights for part in (*blocks, head)),

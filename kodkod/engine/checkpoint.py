@@ -1,8 +1,9 @@
 """A model folder's tensors, known from their headers and read one at a time."""
 
+import math
 import mmap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,14 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder, self._entries = folder, _by_name(read_headers(folder))
         self.config = read_config(folder)
+        self._columns: dict[str, tuple[str, range]] = {}
 
     @classmethod
     def of_headers(cls, name: Path, config: dict[str, Any], headers: list[dict[str, Entry]]) -> "Checkpoint":
         """Of files that are elsewhere."""
         outline = cls.__new__(cls)
         outline.folder, outline.config, outline._entries, outline.readable = name, config, _by_name(headers), False
+        outline._columns = {}
         return outline
 
     def __contains__(self, name: str) -> bool:
@@ -60,12 +63,32 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
+    def add_rows(self, name: str, source: str, rows: range) -> None:
+        """Makes `name` a view of a vector's entries, or of the rows of a matrix or of a stack of them."""
+        entry = self._entry(source)
+        width = entry.shape[1:][-1:]
+        size = math.prod(width) * _DTYPES[entry.dtype].itemsize
+        offset = entry.offset + rows.start * size
+        self._entries[name] = [replace(entry, shape=(len(rows), *width), offset=offset, nbytes=len(rows) * size)]
+
+    def add_columns(self, name: str, source: str, columns: range) -> None:
+        """Makes `name` a view of a matrix's columns."""
+        entry = self._entry(source)
+        height, width = entry.shape
+        self._entries[name] = [
+            replace(entry, shape=(height, len(columns)), nbytes=entry.nbytes // width * len(columns))
+        ]
+        self._columns[name] = source, columns
+
     def info(self, name: str) -> TensorInfo:
         entry = self._entry(name)
         return TensorInfo(_DTYPES[entry.dtype], entry.shape, entry.nbytes)
 
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """A copy of the tensor. A view of the file would not do, since its data may start at an odd offset."""
+        if name in self._columns:
+            source, columns = self._columns[name]
+            return self.read_part(source, ALL, slice(columns.start, columns.stop), device)
         entry = self._entry(name)
         tensor = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
         if entry.nbytes:
@@ -86,6 +109,8 @@ class Checkpoint:
         shape = self.info(name).shape
         if all(_is_whole(index, size) for index, size in zip((rows, columns), shape, strict=False)):
             return self.read(name, device)
+        if name in self._columns:
+            return self.read(name)[rows][:, columns].contiguous().to(device)
         return self._pick(name, (rows, columns)[: len(shape)], device)
 
     def _pick(self, name: str, indices: tuple[Index, ...], device: torch.device | str) -> Tensor:

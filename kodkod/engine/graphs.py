@@ -11,8 +11,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kodkod.kernels.host_work import diverted
 
 Work = Callable[[], None]
 
@@ -42,15 +44,13 @@ class CudaRecorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def capture(self, work: Work) -> Work:
-        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         # The outer stream context restores the caller's stream even when ending a broken capture raises.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             work()  # compiles kernels and makes this stream's library workspaces, which a capture forbids
             self._stream.synchronize()
             try:
-                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
-                    work()
+                steps = self._pieces(work)
             except Exception as error:
                 self._release_generator()
                 raise CaptureError(str(error)) from error
@@ -58,9 +58,30 @@ class CudaRecorder:
 
         def replay() -> None:
             with torch.cuda.device(self._device):
-                graph.replay()
+                for step in steps:
+                    step()
 
         return replay
+
+    def _pieces(self, work: Work) -> list[Work]:
+        """One graph, or several with the host's own work between them."""
+        steps: list[Work] = []
+
+        def begin() -> None:
+            graph = torch.cuda.CUDAGraph()
+            steps.append(graph.replay)
+            capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+            piece.enter_context(capture)
+
+        def pause(host: Work) -> None:
+            piece.close()
+            steps.append(host)
+            begin()
+
+        with contextlib.ExitStack() as piece, diverted(pause):
+            begin()
+            work()
+        return steps
 
     def _release_generator(self) -> None:
         """After a broken capture, torch's random generator refuses to run until another capture has ended."""
@@ -80,7 +101,7 @@ class CpuRecorder:
     def capture(self, work: Work) -> Work:
         work()
         tape = Tape()
-        with tape:
+        with tape, diverted(tape.add):
             work()
         return tape.replay
 
@@ -115,6 +136,12 @@ class Tape(TorchDispatchMode):
         self._steps += [*self._between(), partial(_repeat, *call)]
         self._room -= sum(x.nbytes for x in tree_leaves(result) if isinstance(x, Tensor))
         return result
+
+    def add(self, work: Work) -> None:
+        """Runs work that is to be repeated as a whole."""
+        with _disable_current_modes():  # type: ignore[no-untyped-call]
+            work()
+        self._steps.append(work)
 
     def replay(self) -> None:
         for step in self._steps:

@@ -3,22 +3,24 @@
 The buffer starts with the tokens that the previous step sampled, which reach it without visiting the host. The host
 writes the rest:
 
-    carried | ids [T] | sources [T] | positions [T] | slots [T] | lengths [S] | logit rows [R] | tables [S, width]
+    carried | ids [T] | sources [T] | positions [T] | lengths [S] | logit rows [R] | slots [T] | tables [S, width]
 
-`sources` says where in the buffer each token's id is: among `carried` or among `ids`.
+`sources` says where in the buffer each token's id is: among `carried` or among `ids`. Each position of a draft counts
+among the S sequences. Recurrent layers add two slots for each of those, and window layers their own slots and tables.
 """
 
 import itertools
 from array import array
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.schedule.pages import DUMMY_PAGE, pages_for
-from kodkod.engine.schedule.plan import Plan
-from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE
+from kodkod.engine.schedule.plan import Plan, Span
+from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools
 from kodkod.kernels.paged import PagedStep, Prefill
 
 
@@ -33,7 +35,7 @@ class Shape:
     @classmethod
     def of(cls, plan: Plan) -> "Shape":
         prefills = tuple(Prefill(span.end - span.start, span.end) for span in plan.spans[plan.decodes :])
-        return cls(plan.decodes, prefills, sum(span.samples + len(span.scored) for span in plan.spans))
+        return cls(plan.decode_rows, prefills, sum(span.sampled_rows + len(span.scored) for span in plan.spans))
 
     @classmethod
     def bucket(cls, size: int) -> "Shape":
@@ -45,59 +47,94 @@ def _aligned(count: int) -> int:
     return -(-count // 16) * 16
 
 
-class Layout:
-    """Where each field lies in the buffer."""
+class _Fields(NamedTuple):
+    ids: slice
+    sources: slice
+    positions: slice
+    lengths: slice
+    logit_rows: slice
+    state_sources: slice
+    state_targets: slice
+    slots: slice
+    window_slots: slice
+    tables: slice
+    window_tables: slice
 
-    def __init__(self, seats: int, chunk_size: int, max_seq_len: int) -> None:
-        self.carried = _aligned(seats)
+
+class Layout:
+    """Where each field lies in the buffer. `seats` counts the rows of drafts too."""
+
+    def __init__(self, seats: int, chunk_size: int, max_seq_len: int, pools: Pools | None = None) -> None:
+        self.carried, self._pools = _aligned(seats), pools or Pools()
         self._width = _aligned(pages_for(max_seq_len))
-        self.size = self._fields(chunk_size, seats, seats + MAX_SCORED_ROWS)[-1].stop
+        self.size = self._fields(chunk_size + seats, seats, seats + MAX_SCORED_ROWS)[-1].stop
 
     def stage(self, plan: Plan, shape: Shape, *, pinned: bool) -> Tensor:
         """The buffer's contents after `carried`, on the host. Decodes in `shape` beyond the plan's are padding."""
         fields = self._fields_of(shape)
-        ids, sources, positions, slots, lengths, sampled, scored = (list[int]() for _ in range(7))
+        ids, sources, positions, lengths, sampled, scored, reads, writes = (list[int]() for _ in range(8))
         staged = torch.zeros(fields[-1].stop, dtype=torch.int32, pin_memory=pinned)
         memory = staged.numpy().data
-        table = fields[-1].start
         for span in plan.spans:
-            row, pages = len(ids), span.pages
+            row = len(ids)
             if span.carried_row is None:
                 ids += span.tokens
-                sources += range(fields[0].start + row, fields[0].start + len(ids))
+                sources += range(fields.ids.start + row, fields.ids.start + len(ids))
             else:
                 ids.append(0)
                 sources.append(span.carried_row)
-            for at in range(span.start, span.end):
-                positions.append(at)
-                slots.append(pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE)
-            lengths.append(span.end)
-            if span.samples:
-                sampled.append(len(ids) - 1)
+            self._write_pages(memory, span, span.pages, fields.slots.start + row, fields.tables, len(lengths))
+            if span.window_pages is not None:
+                first = fields.window_slots.start + row
+                self._write_pages(memory, span, span.window_pages, first, fields.window_tables, len(lengths))
+            positions += range(span.start, span.end)
+            lengths += range(span.end - span.drafted, span.end + 1)
+            sampled += range(len(ids) - span.sampled_rows, len(ids))
             if span.scored:
                 scored += range(row + span.scored.start - span.start, row + span.scored.stop - span.start)
-            memory[table : table + len(pages)] = pages
-            table += self._width
+            reads += span.states[:-1]
+            writes += span.states[1:]
         # A padding row is token 0 at position 0 of the dummy page, so most of it is the zeros already there.
         assert DUMMY_PAGE == 0
-        padding = shape.decodes - plan.decodes
-        sources += range(fields[0].start + len(ids), fields[0].start + len(ids) + padding)
+        padding = shape.decodes - plan.decode_rows
+        sources += range(fields.ids.start + len(ids), fields.ids.start + len(ids) + padding)
         lengths += [1] * padding
-        for field, values in zip(fields, (ids, sources, positions, slots, lengths, sampled + scored), strict=False):
+        written = ids, sources, positions, lengths, sampled + scored, reads, writes
+        for field, values in zip(fields, written, strict=False):
             memory[field.start : field.start + len(values)] = array("i", values)
         return staged[self.carried :]
 
     def batch(self, buffer: Tensor, shape: Shape) -> Batch:
         """The step in `buffer`, int32 [size]."""
-        _, sources, positions, slots, lengths, logit_rows, tables = (buffer[field] for field in self._fields_of(shape))
-        paged = PagedStep(positions, slots, tables.view(-1, self._width), lengths, shape.decodes, shape.prefills)
-        return Batch(buffer.index_select(0, sources), paged, logit_rows)
+        fields = self._fields_of(shape)
+        states = (buffer[fields.state_sources], buffer[fields.state_targets]) if self._pools.states else None
+        positions, lengths = buffer[fields.positions], buffer[fields.lengths]
 
-    def _fields_of(self, shape: Shape) -> list[slice]:
+        def paged(slots: slice, tables: slice) -> PagedStep:
+            rows = buffer[tables].view(-1, self._width)
+            return PagedStep(positions, buffer[slots], rows, lengths, shape.decodes, shape.prefills, states)
+
+        windowed = paged(fields.window_slots, fields.window_tables) if self._pools.window else None
+        tokens = buffer.index_select(0, buffer[fields.sources])
+        return Batch(tokens, paged(fields.slots, fields.tables), buffer[fields.logit_rows], windowed)
+
+    def _write_pages(
+        self, memory: memoryview, span: Span, pages: "array[int]", first: int, tables: slice, sequence: int
+    ) -> None:
+        """The span's slots from `first` on, and its table in the row `sequence` and in those of its draft."""
+        slots = [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(span.start, span.end)]
+        memory[first : first + len(slots)] = array("i", slots)
+        for row in range(sequence, sequence + span.drafted + 1):
+            start = tables.start + row * self._width
+            memory[start : start + len(pages)] = pages
+
+    def _fields_of(self, shape: Shape) -> _Fields:
         tokens = shape.decodes + sum(prefill.count for prefill in shape.prefills)
         return self._fields(tokens, shape.decodes + len(shape.prefills), shape.logit_rows)
 
-    def _fields(self, tokens: int, sequences: int, logit_rows: int) -> list[slice]:
-        sizes = (tokens, tokens, tokens, tokens, sequences, logit_rows, sequences * self._width)
-        starts = itertools.accumulate(map(_aligned, sizes), initial=self.carried)
-        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+    def _fields(self, tokens: int, sequences: int, logit_rows: int) -> _Fields:
+        states, windowed, tables = sequences * (self._pools.states > 0), self._pools.window > 0, sequences * self._width
+        sizes = tokens, tokens, tokens, sequences, logit_rows, states, states
+        paging = tokens, tokens * windowed, tables, tables * windowed
+        starts = itertools.accumulate(map(_aligned, sizes + paging), initial=self.carried)
+        return _Fields(*(slice(start, start + size) for start, size in zip(starts, sizes + paging, strict=False)))

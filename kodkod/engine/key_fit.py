@@ -11,15 +11,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.moe import Moe
 from kodkod.engine.layers.rotary import rotary_tables
-from kodkod.engine.layers.specs import RopeSpec
 from kodkod.engine.models.model import Segment
 from kodkod.kernels.fitting import fit_keys, query_squares, score_error
-from kodkod.kernels.paged import AttentionSpec, Cache, KeyFit, PagedStep, Rotary
+from kodkod.kernels.paged import AttentionSpec, Cache, KeyFit, PagedStep, Prefill, Rotary
 from kodkod.kernels.prefill import attend_span, first_visible
 from kodkod.kernels.projection import Residual
-from kodkod.kernels.reference.attention import split_heads, turn
+from kodkod.kernels.reference.attention import split_heads, turn, turn_queries
 from kodkod.kernels.reference.linear import saturate
 
 logger = logging.getLogger(__name__)
@@ -39,31 +40,35 @@ class _Witness(Cache):
         self._values: list[Tensor] = []
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
-        dtype, (q, k, v) = q.dtype, split_heads(q, k, v, self.spec.head_dim, self.norms)
+        dtype, (q, k, v) = q.dtype, split_heads(q, k, v, self.spec, self.norms)
         self.queries.append(q)
         self.keys.append(k)
         self._values.append(v)
         keys, values = torch.cat(self.keys), torch.cat(self._values)
         positions = torch.arange(len(keys), device=q.device)
-        q, keys = turn(q, self._rotary, positions[-len(q) :]), turn(keys, self._rotary, positions)
+        q, keys = turn_queries(q, self._rotary, positions[-len(q) :]), turn(keys, self._rotary, positions)
         start = first_visible(self.spec, len(q), len(keys))
         return saturate(attend_span(self.spec, q, keys[start:], values[start:]).flatten(1), dtype)
 
 
 @torch.inference_mode()
-def measure_fits(segments: Sequence[Segment], rope: RopeSpec, sample: Sequence[int]) -> list[KeyFit]:
-    """One for each block, on the CPU. Ranks that share the blocks all call this, and rank 0's `sample` counts."""
+def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[KeyFit]:
+    """One for each layer of attention, on the CPU. All ranks call this, and rank 0's `sample` counts."""
     first = segments[0]
     assert first.embedding is not None
     tokens = torch.tensor(sample, dtype=torch.int32, device=first.device)
     hidden = [first.embedding(part) for part in torch.split(tokens, _STEP)]
     fits, errors = [], []
     for segment in segments:
-        rotary = rotary_tables(rope, len(sample), segment.device)
         hidden = [part.to(segment.device) for part in hidden]
         for block in segment.blocks:
-            witness, share = _Witness(block.attention.cache, rotary), block.attention.share
-            hidden = [_through(block, witness, part) for part in hidden]
+            if not isinstance(attention := block.attention, Attention):
+                hidden = _through(block, hidden)
+                errors.append(0.0)
+                continue
+            rotary = rotary_tables(attention.rope.within(len(sample)), len(sample), segment.device)
+            witness, share = _Witness(attention.cache, rotary), attention.share
+            hidden = _through(replace(block, attention=replace(attention, cache=witness)), hidden)
             spec, q, k = witness.spec, torch.cat(witness.queries), torch.cat(witness.keys)
             squares = query_squares(spec, q)
             fits.append(fit_keys(spec, k, squares if share is None else share.add_up(squares)))
@@ -83,14 +88,23 @@ def _warn_if_coarse(spec: AttentionSpec, errors: list[float]) -> None:
         )
 
 
-def _through(block: Block, witness: _Witness, hidden: Tensor) -> Tensor:
+def _through(block: Block, parts: Sequence[Tensor]) -> list[Tensor]:
     """Between its products the block runs the reference, as the fused kernels have yet to be tried."""
     kernels, unused = block.attention.kernels.unfused(), torch.empty(0)
+    if isinstance(mlp := block.mlp, Moe) and mlp.shared is not None:
+        mlp = replace(mlp, shared=replace(mlp.shared, kernels=kernels))
     plain = Block(
         replace(block.attention_norm, kernels=kernels),
-        replace(block.attention, kernels=kernels, cache=witness),
+        replace(block.attention, kernels=kernels),
         replace(block.mlp_norm, kernels=kernels),
-        replace(block.mlp, kernels=kernels),
+        replace(mlp, kernels=kernels),
+        block.result_norms,
     )
-    residual, delta = plain(Residual(hidden), None, PagedStep(unused, unused, unused, unused, 0, ()))
-    return residual.total + delta.values()[0]
+    results, length = [], 0
+    for hidden in parts:
+        source, target = (hidden.new_full((1,), slot, dtype=torch.int32) for slot in (min(length, 1), 1))
+        length += len(hidden)
+        step = PagedStep(unused, unused, unused, unused, 0, (Prefill(len(hidden), length),), (source, target))
+        residual, delta = plain(Residual(hidden), None, step)
+        results.append(residual.total + delta.values()[0])
+    return results

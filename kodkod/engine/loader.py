@@ -11,21 +11,22 @@ import torch
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import claims, find_budgets
 from kodkod.engine.key_fit import measure_fits
+from kodkod.engine.layers.attention import Attention
+from kodkod.engine.layers.block import CachePlan
 from kodkod.engine.layers.exchange import Peers
-from kodkod.engine.layers.rotary import rotary_tables
+from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.lora.stack import Stack
 from kodkod.engine.models.model import Model, Segment
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import Context, Placement, size_text, usage
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.offload import find_ram, offloaded_kernels
-from kodkod.engine.planning.planner import Device, Planner, host_of, step_rows
+from kodkod.engine.planning.planner import Device, Planner, demand_of, host_of, step_rows
 from kodkod.engine.sample_text import sample_tokens
 from kodkod.engine.shortage import explaining_memory
-from kodkod.engine.types import PAGE_SIZE, Adapter, CacheMode, LoadOptions, ModelInfo
+from kodkod.engine.types import PAGE_SIZE, Adapter, CacheMode, LoadOptions, ModelInfo, Pools
 from kodkod.engine.warmup import warm_up
 from kodkod.errors import KodkodError
-from kodkod.kernels.paged import Rotary
 from kodkod.kernels.selfcheck import row_counts
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.tuning import Tuning
@@ -45,6 +46,7 @@ class Site:
     span: range
     kernels: Kernels
     lent: int = 0  # see `Host.lent`
+    offload: tuple[int, Kernels] | None = None  # how many of the model's mixtures keep their experts on the CPU
 
 
 @dataclass(frozen=True)
@@ -86,17 +88,18 @@ class Base:
 
     def fit_cache(self, sample: Sequence[int], peers: Peers | None = None) -> None:
         """Fit quantized keys to the model without adapters, before anything is cached or captured."""
-        if self.options.cache_mode.key_bits == 16:
+        if (mode := self.options.cache_mode).key_bits == 16:
             return
         segments = readers = self.model.segments
         with self.model.team.in_step(), self.explaining_memory("the model was"):
             if any(site.kernels.interpreted for site in self.sites):  # which would take minutes over the sample
                 sites = [replace(site, kernels=Kernels(site.kernels.device, "reference")) for site in self.sites]
-                readers = load_segments(self.stored, sites, self.options.cache_mode, _ONE_PAGE, None, peers)
-            fits = iter(measure_fits(readers, self.stored.architecture.rope, sample))
+                readers = load_segments(self.stored, sites, mode, _ONE_PAGE, Pools(states=1), None, peers)
+            fits = iter(measure_fits(readers, sample))
             for segment in segments:
                 for block in segment.blocks:
-                    block.attention.cache.fit = next(fits).to(segment.device)
+                    if isinstance(block.attention, Attention):
+                        block.attention.cache.fit = next(fits).to(segment.device)
 
     def try_kernels(self, model: Model, subject: str = "the model was") -> None:
         if self.trial_rows:
@@ -148,9 +151,13 @@ def load_checkpoint(
 
 
 def load_base(
-    checkpoint: Checkpoint, options: LoadOptions, progress: Progress | None = None, tuning: Tuning | None = None
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    progress: Progress | None = None,
+    tuning: Tuning | None = None,
+    fit: Callable[[Planner], Placement] = require_fit,
 ) -> Base:
-    """Checks `options.adapters` and leaves room for them, but does not read them."""
+    """Checks `options.adapters` and leaves room for them, but does not read them. `fit` may set memory aside."""
     assert not options.tensor_parallel, "parallel.leader loads a model whose layers are shared"
     budgets = find_budgets(options)
     offers = [(*entry, claim) for entry, claim in zip(budgets, claims(options, budgets), strict=True)]
@@ -159,18 +166,23 @@ def load_base(
         kernels.append(Kernels(torch.device(name), options.kernels, tuning=tuning))
         devices.append(Device(name, budget, kernels[-1].costs, claim))
     planner = Planner(checkpoint, options, devices, find_ram(options, devices))
-    placement = require_fit(planner)
+    placement = fit(planner)
     if planner.ram is not None and planner.offloads:
         helper = next(each for each, span in zip(kernels, placement.spans[1:], strict=True) if span)
         kernels.insert(0, Kernels(torch.device("cpu"), offloaded_kernels(options), helper=helper))
         devices.insert(0, planner.ram)
+    devices = [replace(device, budget=host.budget) for device, host in zip(devices, placement.hosts, strict=True)]
 
     context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
     lent = (host.lent for host in placement.hosts)
     sites = tuple(site for site in map(Site, devices, placement.spans, kernels, lent) if site.span)
-    segments = load_segments(planner.whole, sites, options.cache_mode, context, progress)
+    if planner.offloaded_mixtures:
+        offload = planner.offloaded_mixtures, Kernels(torch.device("cpu"), offloaded_kernels(options))
+        sites = tuple(replace(site, offload=offload) if site.kernels.costs.like_gpu else site for site in sites)
+    info = describe(planner, placement, [""] * len(devices))
+    segments = load_segments(planner.whole, sites, options.cache_mode, context, info.pools, progress)
     rows = trial_rows([site.kernels.tuning.direct_rows for site in sites if site.kernels.trials], options, context)
-    model = Model(describe(planner, placement, [""] * len(devices)), segments)
+    model = Model(info, segments)
     base = Base(model, planner.whole, options, sites, context, rows)
     base.fit_cache(sample)
     base.try_kernels(model)
@@ -183,6 +195,7 @@ def load_segments(
     sites: Sequence[Site],
     mode: CacheMode,
     context: Context,
+    pools: Pools,
     progress: Progress | None,
     peers: Peers | None = None,
 ) -> tuple[Segment, ...]:
@@ -194,13 +207,13 @@ def load_segments(
 
     tick()
     segments = []
-    tables: dict[torch.device, Rotary] = {}
+    tables: dict[torch.device, RotaryTables] = {}
     for site in sites:
         device = site.kernels.device
+        rotary = tables.setdefault(device, RotaryTables(context.positions, device, context.max_seq_len))
+        plan = CachePlan(mode, context, pools, rotary)
         with explaining_memory(str(device)):
-            if device not in tables:
-                tables[device] = rotary_tables(stored.architecture.rope, context.positions, device)
-            segments.append(stored.load(site.span, site.kernels, mode, context.pages, tables[device], tick, peers))
+            segments.append(stored.load(site.span, site.kernels, plan, tick, peers, site.offload))
     return tuple(segments)
 
 
@@ -225,9 +238,12 @@ def describe(planner: Planner, placement: Placement, tiers: Iterable[str]) -> Mo
             if placement.fractions:
                 held = f"{placement.fractions[index]:.0%} of {held}"
             texts.append(f"{held} on {host.name} ({size_text(used.total)}, {tier})")
+    if experts := planner.expert_bytes(context):
+        texts.append(f"the experts of {planner.offloaded_mixtures} layers on cpu ({size_text(experts)})")
     summary = (
         f"{planner.architecture.family}, {' + '.join(planner.whole.formats)}; "
         f"{'tensor parallel: ' * planner.shared}{', '.join(texts)}; "
         f"context {context.max_seq_len}, {planner.options.cache_mode} cache of {context.cache_size} tokens"
     )
-    return ModelInfo(context.max_seq_len, context.cache_size, planner.architecture.vocab_size, summary)
+    pools = demand_of(planner.architecture, planner.options).pools(context)
+    return ModelInfo(context.max_seq_len, context.cache_size, planner.architecture.vocab_size, summary, pools)

@@ -7,12 +7,16 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kodkod.engine.types import PAGE_SIZE
+from kodkod.engine.schedule.pages import pages_for
+from kodkod.engine.schedule.windows import window_reach
+from kodkod.engine.types import PAGE_SIZE, Pools
 
 MB = 2**20
 GB = 2**30
 
 _BALANCE_STEPS = 2**20
+_WINDOWS = 4  # full windows that have room for each full context that the cache holds
+_SNAPSHOTS, _DRAFT_STATES = 4, 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,27 @@ class Footprint:
     buffers: int = 0  # working space that is kept between steps
     graph: int = 0
     graph_scratch: int = 0  # graphs have a pool of their own, for the temporaries of a decode step
+    windowed: bool = False  # its pages are those of `Pools.window_pages`, if there are any
+    state: int = 0  # for each slot of recurrent state
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What decides a model's `Pools`, beside its context."""
+
+    window: int = 0  # the widest
+    recurrent: bool = False
+    seats: int = 1
+    chunk_size: int = 1
+    draft_rows: int = 0
+
+    def pools(self, context: "Context") -> Pools:
+        states = (self.seats + _SNAPSHOTS + min(self.draft_rows, _DRAFT_STATES)) * self.recurrent
+        sequences = min(self.seats, _WINDOWS * -(-context.cache_size // context.max_seq_len))
+        pages = sequences * window_reach(self.window) + pages_for(self.chunk_size) + 1
+        if not self.window or pages >= context.cache_size // PAGE_SIZE:  # there is nothing to save
+            return Pools(states=states)
+        return Pools(self.window, pages, states)
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,7 @@ class Host:
     inputs: int = 0  # the buffer that steps arrive in, without the page tables
     seats: int = 0  # each has a page table
     lent: int = 0  # scratch for the prefills of blocks that are on the CPU
+    demand: Demand = Demand()
 
 
 @dataclass(frozen=True)
@@ -53,6 +79,10 @@ class Context:
     def pages(self) -> int:
         """With the dummy page."""
         return self.cache_size // PAGE_SIZE + 1
+
+    def pages_of(self, pools: Pools, windowed: bool) -> int:
+        """Of one layer, with the dummy page."""
+        return pools.window_pages + 1 if windowed and pools.window else self.pages
 
     @property
     def positions(self) -> int:
@@ -83,6 +113,7 @@ class Placement:
     hosts: tuple[Host, ...]
     spans: tuple[range, ...]  # the parts on each host; empty for a host that is not needed
     fractions: tuple[float, ...] = ()  # if the hosts share every part, how much of it each has
+    experts_fit: bool = True  # those that are offloaded, in system memory
 
     @property
     def usages(self) -> list[Usage]:
@@ -90,17 +121,19 @@ class Placement:
 
     @property
     def fits(self) -> bool:
-        return all(used.total <= host.budget for host, used in zip(self.hosts, self.usages, strict=True))
+        pairs = zip(self.hosts, self.usages, strict=True)
+        return self.experts_fit and all(used.total <= host.budget for host, used in pairs)
 
 
 def usage(host: Host, span: range, context: Context) -> Usage:
     if not (parts := host.parts[span.start : span.stop]):
         return Usage()
-    cache = sum(part.page for part in parts) * context.pages
-    tables = 4 * host.seats * -(-context.positions // (16 * PAGE_SIZE)) * 16
+    pools = host.demand.pools(context)
+    cache = sum(part.page * context.pages_of(pools, part.windowed) + part.state * pools.states for part in parts)
+    tables = 4 * host.seats * -(-context.positions // (16 * PAGE_SIZE)) * 16 * (1 + (pools.window > 0))
     stepping = max(part.scratch + part.scratch_per_position * context.positions for part in parts)
-    still_free = cache + sum(part.weights for part in parts if part.page)
-    rotary = host.rotary_per_position * context.positions if cache else 0
+    still_free = cache + sum(part.weights for part in parts if part.page or part.state)
+    rotary = host.rotary_per_position * context.positions * any(part.page for part in parts)
     return Usage(
         weights=sum(part.weights - (part.shared_with_first if span.start == 0 else 0) for part in parts),
         cache=cache,

@@ -69,7 +69,7 @@ class Runner:
 
     def __init__(self, model: Model, seats: int, chunk_size: int, graphs: bool | None) -> None:
         self._segments, self._team = model.segments, model.team
-        self._layout = Layout(seats, chunk_size, model.info.max_seq_len)
+        self._layout = Layout(seats, chunk_size, model.info.max_seq_len, model.info.pools)
         self._buffers = {
             segment.device: torch.zeros(self._layout.size, dtype=torch.int32, device=segment.device)
             for segment in self._segments

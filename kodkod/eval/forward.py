@@ -1,7 +1,6 @@
 """Runs rows of tokens through the engine, and hands out the log-probabilities at every position."""
 
 import logging
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -10,9 +9,9 @@ from torch import Tensor
 from kodkod.engine.loader import load_checkpoint
 from kodkod.engine.models.model import Model
 from kodkod.engine.runner import Runner
-from kodkod.engine.schedule.pages import DUMMY_PAGE, pages_for
-from kodkod.engine.schedule.plan import Plan, Span
-from kodkod.engine.types import MAX_SCORED_ROWS
+from kodkod.engine.schedule.scheduler import Scheduler
+from kodkod.engine.schedule.sequence import Sequence as Row
+from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE, Request
 from kodkod.errors import KodkodError
 from kodkod.eval.subject import Subject
 
@@ -50,12 +49,15 @@ def log_probabilities(subject: Subject, model: Model, rows: Sequence[list[int]])
     A prefill stores its keys and values before it attends, so even a row's first token sees the cache's rounding.
     """
     runner = Runner(model, 1, MAX_SCORED_ROWS, graphs=False)
-    pages = array("i", range(DUMMY_PAGE + 1, DUMMY_PAGE + 1 + pages_for(model.info.max_seq_len)))
     for index, row in enumerate(rows):
-        for start in range(0, len(row), MAX_SCORED_ROWS):
-            end = min(start + MAX_SCORED_ROWS, len(row))
-            span = Span(0, index, start, end, row[start:end], None, pages, scored=range(start, end), samples=False)
-            logits = runner.forward(Plan([span], decodes=0))
+        scheduler = Scheduler(model.info.cache_size // PAGE_SIZE, MAX_SCORED_ROWS, 1, pools=model.info.pools)
+        scheduler.add(sequence := Row(Request(index, tuple(row), max_tokens=0), len(row)))
+        while sequence.backlog:
+            (span,) = (plan := scheduler.plan()).spans
+            start, end = span.start, span.end
+            span.scored = range(start, end)  # the last position too, which scores no token of the row
+            logits = runner.forward(plan)
+            scheduler.settle(span)
             for offset in range(0, end - start, _PIECE):
                 piece = logits[offset : offset + _PIECE]
                 if not bool((finite := piece.isfinite().all(-1)).all()):

@@ -7,7 +7,7 @@ from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import device_names
 from kodkod.engine.folder import check_folder, is_weights
 from kodkod.engine.formats import find_linear, has_linear
-from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import LoadOptions
@@ -27,8 +27,8 @@ class Subject:
         device_names(options)  # refuses devices that are not there
         check_folder(options.folder)
         checkpoint = Checkpoint(options.folder)
-        architecture = read_architecture(checkpoint.config, str(options.folder))
-        if length > (positions := architecture.rope.positions):
+        architecture = architecture_of(checkpoint)
+        if length > (positions := architecture.positions):
             raise KodkodError(
                 f"--length is {length}, but the context of {options.folder} is {positions} tokens. "
                 f"Use --length {positions} or less."

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from kodkod.kernels.activations import Activation
 from kodkod.kernels.paged import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.reference import pointwise
@@ -17,6 +19,10 @@ from kodkod.kernels.tuning import Tuning
 from kodkod.kernels.weights import Linear, Weights
 
 
+class Gating(Protocol):
+    def __call__(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Backend:
     name: str
@@ -25,7 +31,7 @@ class Backend:
     attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Cache]
     # The junctions, which `Kernels` describes.
     add_norm: Callable[[Residual, Product | None, RmsNorm, Projection], tuple[Residual, Product]]
-    swiglu: Callable[[Product, Projection], Product]
+    swiglu: Gating
     attend: Callable[[Attend, Product, PagedStep, Projection], Product]
     direct_rows: int = Tuning.direct_rows
 
@@ -64,8 +70,9 @@ def _add_norm(
     return Residual(total), then.start(x)
 
 
-def _swiglu(gate_up: Product, then: Projection) -> Product:
-    return then.start(pointwise.swiglu(*gate_up.values()))
+def _swiglu(gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
+    gate, up = gate_up.values()
+    return then.start(pointwise.swiglu(gate, up, activation))
 
 
 def _dequantize_once(weights: Weights) -> Linear:

@@ -9,6 +9,9 @@ from kodkod.kernels.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS
 SPLIT_HEADS = 32
 """The most KV heads, over all the sequences of a decode step, whose contexts the CPU kernels share out to threads."""
 
+CAPPED_ROWS = 64
+"""Queries of a prefill whose scores are held at once, in a layer that caps them."""
+
 STREAMED_ROWS = 128
 """From this many tokens in a step, an offloaded layer's products run on a GPU. Sending a 4-bit weight at 8 GB/s takes
 as long as eight cores need to multiply it by about 60 rows, and the activations have to travel too."""

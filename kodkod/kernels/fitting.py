@@ -36,13 +36,16 @@ def fit_keys(spec: AttentionSpec, k: Tensor, squares: Tensor) -> KeyFit:
     chosen = torch.zeros_like(least, dtype=torch.bool).scatter_(1, pairs, True)
     needs_all = (torch.where(chosen, least, uncentred).sum(1) > _WORTH_ALL_TERMS * least.sum(1)) & spec.key_bias
     chosen[needs_all] = True
+    first = k[0].float()
+    if spec.softcap is not None:  # centres come back less a constant, which a softmax ignores but a cap does not
+        chosen, first = torch.zeros_like(chosen), torch.zeros_like(first)
     terms = KeyFit.neutral(spec, cpu, spec.term_counts[-1] if needs_all.any() else FEW_TERMS).terms
     if terms.shape[1] <= spec.head_dim // 2:
         terms[:, 1:] = 1 + pairs
 
     scale = (torch.where(chosen, centred, whole) / queries) ** 0.25
     scale = (scale / scale.median(1, keepdim=True).values).clamp(1 / _SCALE_RANGE, _SCALE_RANGE)
-    return KeyFit((mean * chosen.repeat(1, 2)).float(), k[0].float(), scale.float(), terms)
+    return KeyFit((mean * chosen.repeat(1, 2)).float(), first, scale.float(), terms)
 
 
 def score_error(spec: AttentionSpec, fit: KeyFit, q: Tensor, k: Tensor) -> float:

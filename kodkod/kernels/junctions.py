@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kodkod.kernels.activations import GELU_CUBIC, GELU_LINEAR, Activation
 from kodkod.kernels.intake import plain_inlet
 from kodkod.kernels.packed_linear import Feed, PackedProjection
 from kodkod.kernels.portable.ports import SHARES, Inlet, Outlet, Shares, Sums
-from kodkod.kernels.portable.relay import AddNorm, Relay, StandIn, run_relay
-from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm
+from kodkod.kernels.portable.relay import AddNorm, InnerNorm, Relay, StandIn, run_relay
+from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, unwrapped
+from kodkod.kernels.tapped import Tapped
 
 _HEADROOM = 2.0**-10
 """The size of a typical input under a stand-in norm. The residual may grow 2^26 times in one addition before FP16
@@ -36,7 +38,7 @@ class Sink:
 
     def __init__(self, projection: Projection, rows: int, width: int, device: torch.device) -> None:
         self._projection = projection
-        self.feed = projection.feed(rows) if isinstance(projection, PackedProjection) else None
+        self.feed = projection.feed(rows) if isinstance(projection, PackedProjection | Tapped) else None
         self.inlets: tuple[Inlet, ...] = self.feed.inlets if self.feed else (plain_inlet(rows, width, device),)
 
     def product(self) -> Product:
@@ -47,11 +49,13 @@ class Sink:
 def add_norm(
     residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection, *, tails: bool
 ) -> tuple[Residual, Product]:
-    before = residual.total.contiguous()
+    before, (delta, inner) = residual.total.contiguous(), unwrapped(delta)
     rows, width = before.shape
     sink = Sink(then, rows, width, before.device)
     shares, divisor = (Shares(parts, width) for parts in before.new_empty(2, rows, SHARES))
     stage = AddNorm(before, before if delta is None else torch.empty_like(before), shares, norm.weight, norm.eps)
+    if inner is not None:  # which needs whole rows too, so there is no tail
+        stage, tails = stage._replace(inner=(InnerNorm(inner.weight, inner.eps),)), False
     result = Residual(stage.total, shares.parts)
     feed = sink.feed
     # The library's product has FP16 results, which a stand-in's would not fit.
@@ -66,16 +70,17 @@ def add_norm(
     return result, sink.product()
 
 
-def swiglu(gate_up: Product, then: Projection, *, tails: bool) -> Product:
+def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, tails: bool) -> Product:
+    cubic = () if activation == "silu" else (GELU_LINEAR, GELU_CUBIC)
     if tails and (source := _with_tail(gate_up)):
         width = source.projection.widths[0]
         sink = Sink(then, source.rows, width, source.inlets[0].out.device)
-        source.projection.multiply(source, Relay(Sums(()), (), sink.inlets, width))
+        source.projection.multiply(source, Relay(Sums(()), (), sink.inlets, width, cubic))
         return sink.product()
     launched = Source.of(gate_up)
     gate = launched.sums.outlets[0]
     sink = Sink(then, launched.rows, gate.width, gate.sums.device)
-    run_relay(Relay(launched.sums, (), sink.inlets, gate.width), launched.splits, launched.rows)
+    run_relay(Relay(launched.sums, (), sink.inlets, gate.width, cubic), launched.splits, launched.rows)
     return sink.product()
 
 

@@ -38,6 +38,19 @@ class AttentionSpec:
     value_bits: int
     page_size: int
     key_bias: bool = False
+    softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap). Keys then get no centres
+    halved: int | None = None  # see `order`
+
+    @property
+    def order(self) -> list[int] | None:
+        """For each dimension of a query or key as `Rotary` pairs them, the model's own. None if they are the same.
+
+        The model's first `halved` pairs lie that far apart, and the others are neighbours.
+        """
+        if (halved := self.halved) is None:
+            return None
+        pairs = range(self.head_dim // 2)
+        return [pair + side * halved if pair < halved else 2 * pair + side for side in (0, 1) for pair in pairs]
 
     @property
     def stored_dim(self) -> int:
@@ -68,6 +81,7 @@ class Rotary:
 
     cos: Tensor
     sin: Tensor
+    query_gains: Tensor | None = None  # float32 [positions]
 
     @cached_property
     def waves(self) -> Tensor:
@@ -128,7 +142,12 @@ class PagedStep:
     """Where a step's T tokens go, and what its S sequences see.
 
     The first `decodes` sequences bring one token each, and everything about them is read from the tensors, so a step
-    with no `prefills` can be captured in a graph. The tokens of `prefills` follow in order.
+    with no `prefills` can be captured in a graph. The tokens of `prefills` follow in order. A draft is verified as a
+    run of such sequences that share a table, so all of a step's tokens are appended before any attends.
+
+    A recurrent layer starts each sequence from the state in its source slot, and leaves the result in its target, which
+    may be the same. Slots count from 1: source 0 is the empty state, and target 0 is dropped. A decode whose source is
+    the target of the row before it continues that row. Otherwise no slot is both written and read by different rows.
     """
 
     positions: Tensor  # int32 [T]
@@ -137,6 +156,7 @@ class PagedStep:
     lengths: Tensor  # int32 [S]: tokens in the cache after this step, at least 1
     decodes: int
     prefills: tuple[Prefill, ...]
+    states: tuple[Tensor, Tensor] | None = None  # sources and targets, int32 [S], if any layer is recurrent
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, PagedStep], Tensor]

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kodkod.kernels.costs import CAPPED_ROWS
 from kodkod.kernels.paged import AttentionSpec
 
 # Not cuDNN's, which plans anew for every length.
@@ -30,6 +31,8 @@ def attend_span(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) ->
 
 def _attend(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     count, length = q.shape[2], keys.shape[2]
+    if spec.softcap is not None:
+        return _attend_masked(spec, q, keys, values)
     whole = spec.window is None or length <= spec.window
     if whole and count in (1, length):
         return F.scaled_dot_product_attention(q, keys, values, is_causal=count > 1, scale=spec.scale)
@@ -43,12 +46,23 @@ def _attend(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Ten
 def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     parts = []
     end = keys.shape[2] - q.shape[2]
-    for rows in torch.split(q, _MASKED_ROWS, dim=2):
+    for rows in torch.split(q, _MASKED_ROWS if spec.softcap is None else CAPPED_ROWS, dim=2):
         count = rows.shape[2]
         end += count
         start = first_visible(spec, count, end)
         age = torch.arange(end - count, end, device=q.device)[:, None] - torch.arange(start, end, device=q.device)
         visible = (age >= 0) & (age < (spec.window or end))
         seen = keys[:, :, start:end], values[:, :, start:end]
-        parts.append(F.scaled_dot_product_attention(rows, *seen, visible, scale=spec.scale))
+        if spec.softcap is None:
+            parts.append(F.scaled_dot_product_attention(rows, *seen, visible, scale=spec.scale))
+        else:
+            parts.append(_attend_capped(rows, *seen, visible, spec.scale, spec.softcap))
     return torch.cat(parts, dim=2)
+
+
+def _attend_capped(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
+    """The library's fused kernels have no cap, so the scores are written out."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = (q.flatten(1, 2).to(wide) * (scale / cap)) @ keys[:, 0].mT.to(wide)
+    scores = torch.unflatten(scores.tanh_().mul_(cap), 1, q.shape[1:3]).masked_fill_(~visible, -torch.inf)
+    return (scores.softmax(-1).flatten(1, 2).to(q.dtype) @ values[:, 0]).view(q.shape)

@@ -11,6 +11,7 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
+from kodkod.kernels.reference.pointwise import rms_norm, widen
 from kodkod.kernels.weights import Linear
 
 
@@ -110,6 +111,26 @@ class RmsNorm:
     @classmethod
     def of(cls, weight: Tensor, eps: float) -> "RmsNorm":
         return cls(weight, eps, root_mean_square(weight))
+
+
+@dataclass(frozen=True)
+class Normed:
+    """A product under an RMSNorm, on its way into the residual. Its values are float32, as Gemma's overflow FP16."""
+
+    product: Product
+    norm: RmsNorm
+
+    @property
+    def rows(self) -> int:
+        return self.product.rows
+
+    def values(self) -> tuple[Tensor, ...]:
+        return (rms_norm(widen(self.product.values()[0]), self.norm.weight, self.norm.eps).float(),)
+
+
+def unwrapped(delta: Product | None) -> tuple[Product | None, RmsNorm | None]:
+    """For a junction that applies the norm itself."""
+    return (delta.product, delta.norm) if isinstance(delta, Normed) else (delta, None)
 
 
 def root_mean_square(scales: Tensor) -> float:

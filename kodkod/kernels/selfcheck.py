@@ -77,13 +77,17 @@ def check_layer(
                 raise Disagreement(f"the same {rows} rows gave different results in two runs")
 
 
-def check_attention(backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device) -> None:
+def check_attention(
+    backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device, gains: bool = False
+) -> None:
     """With each size of key fit that the layer may get."""
     for terms in spec.term_counts or (0,):
-        _check_steps(backend, spec, normed, terms, device)
+        _check_steps(backend, spec, normed, terms, device, gains)
 
 
-def _check_steps(backend: Backend, spec: AttentionSpec, normed: bool, terms: int, device: torch.device) -> None:
+def _check_steps(
+    backend: Backend, spec: AttentionSpec, normed: bool, terms: int, device: torch.device, gains: bool
+) -> None:
     """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
     are computed on the CPU, so the library's attention on the card is tried as well."""
     generator = torch.Generator().manual_seed(0)
@@ -97,7 +101,8 @@ def _check_steps(backend: Backend, spec: AttentionSpec, normed: bool, terms: int
 
     def state(on: torch.device) -> tuple[AttentionSpec, int, Rotary, HeadNorms | None]:
         norms = HeadNorms(weights[0].to(on), weights[1].to(on), 1e-6) if normed else None
-        return spec, 2 * pages + 1, Rotary(angles.cos().to(on), angles.sin().to(on)), norms
+        growing = torch.linspace(1, 1.5, len(angles), device=on) if gains else None
+        return spec, 2 * pages + 1, Rotary(angles.cos().to(on), angles.sin().to(on), growing), norms
 
     cpu = torch.device("cpu")
     reference, candidate = ReferenceAttention(*state(cpu)), backend.attention(*state(device))
@@ -128,4 +133,5 @@ def crowded_step(rows: int, prefilled: int, page_size: int, device: torch.device
     row = torch.arange(rows, dtype=torch.int32, device=device)
     positions, pages = row % page_size, 1 + row // page_size
     prefills = (Prefill(1, (rows - 1) % page_size + 1),) * prefilled
-    return PagedStep(positions, page_size + row, pages[:, None], positions + 1, rows - prefilled, prefills)
+    states = torch.zeros_like(row), torch.zeros_like(row)
+    return PagedStep(positions, page_size + row, pages[:, None], positions + 1, rows - prefilled, prefills, states)

@@ -31,7 +31,7 @@ class SlabAttention(Cache):
         super().__init__(spec, rotary, norms)
         self._target, self._tuned = target, tuned
         self._layouts = {terms: Layout.of(spec, terms) for terms in (FEW_TERMS, *spec.term_counts)}
-        self._angles = rotary.cos.contiguous(), rotary.sin.contiguous()
+        self._angles = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
         self._waves = () if self.fit is None else (rotary.waves,)
         self._norms = (norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, 0.0)
         shape = pages * self._layout.page_slabs, spec.kv_heads, self._layout.size

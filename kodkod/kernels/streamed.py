@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from kodkod.kernels.activations import Activation
+from kodkod.kernels.backends import Gating
 from kodkod.kernels.costs import STREAMED_ROWS
 from kodkod.kernels.projection import Product, Projection
+from kodkod.kernels.reference.pointwise import activate
 from kodkod.kernels.weights import Weights
 
 Plain = tuple[Tensor, Tensor | None]
@@ -68,9 +70,9 @@ class Streamed:
         return _Remote(tuple(map(multiply, self.own.on(self.gpu.device))))
 
 
-def swiglu(gate_up: Product, then: Projection, otherwise: Callable[[Product, Projection], Product]) -> Product:
+def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, otherwise: Gating) -> Product:
     """A layer's widest activations stay on the GPU."""
     if isinstance(gate_up, _Remote) and isinstance(then, Streamed):
         gate, up = gate_up.outputs
-        return then.start_there(F.silu(gate).mul_(up))
-    return otherwise(gate_up, then)
+        return then.start_there(activate(gate, activation).mul_(up))
+    return otherwise(gate_up, then, activation)

@@ -69,6 +69,9 @@ def random_fit(spec: AttentionSpec, count: int, generator: torch.Generator) -> K
             fit.terms[head, 1:] = 1 + pairs
         fit.centre.view(-1, 2, half)[head, :, pairs] = torch.randn(2, len(pairs), generator=generator) / 2
     fit.first.normal_(0, 0.5, generator=generator)
+    if spec.softcap is not None:
+        fit.centre.zero_()
+        fit.first.zero_()
     fit.scale.uniform_(0.75, 1.25, generator=generator)
     return fit
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kodkod.errors import KodkodError
 from kodkod.kernels import selfcheck
+from kodkod.kernels.activations import Activation
 from kodkod.kernels.backends import Backend, reference_backend
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
@@ -102,18 +103,25 @@ class Kernels:
 
         kinds = " and ".join(dict.fromkeys(matrix.kind for matrix in weights))
         key = tuple(matrix.signature for matrix in weights)
-        return self._choose(key, f"{kinds} matrix product", trial).projection(weights)
+        return self.choose(key, f"{kinds} matrix product", trial).projection(weights)
 
     def linear(self, weights: Weights) -> Linear:
         return OnlyMatrix(self.projection([weights]))
 
     def attention(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> Cache:
         """Allocates one layer's cache."""
+        gains = rotary.query_gains is not None
 
         def trial(backend: Backend) -> None:
-            selfcheck.check_attention(backend, spec, norms is not None, self.device)
+            selfcheck.check_attention(backend, spec, norms is not None, self.device, gains)
 
-        return self._choose((spec, norms is None), "attention", trial).attention(spec, pages, rotary, norms)
+        return self.choose((spec, norms is None, gains), "attention", trial).attention(spec, pages, rotary, norms)
+
+    def choose(self, key: Hashable, operation: str, trial: Callable[[Backend], None]) -> Backend:
+        """The best tier for which `trial` does not raise. It runs once for each `key`, and only with `trials`."""
+        if key not in self._chosen:
+            self._chosen[key] = self._first_to_pass(operation, trial)
+        return self._chosen[key]
 
     def add_norm(
         self, residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection
@@ -126,9 +134,9 @@ class Kernels:
 
         return self._junction("RMSNorm", then, len(residual.total), results).add_norm(residual, delta, norm, then)
 
-    def swiglu(self, gate_up: Product, then: Projection) -> Product:
-        backend = self._junction("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then).values())
-        return backend.swiglu(gate_up, then)
+    def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
+        backend = self._junction("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then, activation).values())
+        return backend.swiglu(gate_up, then, activation)
 
     def attend(self, cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
         backend = self._junction(_ATTEND, then, qkv.rows, lambda b: b.attend(cache, qkv, step, then).values())
@@ -169,11 +177,6 @@ class Kernels:
 
     def _in_use(self, choices: dict[Hashable, Backend]) -> list[Backend]:
         return [backend for backend in self._backends if backend in choices.values()] or self._backends[:1]
-
-    def _choose(self, key: Hashable, operation: str, trial: Callable[[Backend], None]) -> Backend:
-        if key not in self._chosen:
-            self._chosen[key] = self._first_to_pass(operation, trial)
-        return self._chosen[key]
 
     def _first_to_pass(self, operation: str, trial: Callable[[Backend], None]) -> Backend:
         return next(backend for backend in self._backends if self._passes(backend, operation, trial))

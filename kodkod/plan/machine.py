@@ -1,6 +1,7 @@
 """The devices to plan for: those that are here, or cards that are only described."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -19,15 +20,8 @@ _COLLECTIVE_BYTES = 256 * MB  # NCCL's kernels and buffers
 
 def find_devices(options: LoadOptions, gpus: Sequence[float]) -> list[tuple[Device, int]]:
     """Each device with its whole size. `gpus` describes empty cards, in GB."""
-    sizes = {f"cuda:{index}": int(size * GB) for index, size in enumerate(gpus)}
-    count = len(gpus) or devices.gpu_count()
-    shared = options.tensor_parallel and len(devices.device_names(options, count)) > 1
-
-    def free(name: str) -> int:
-        measured = sizes[name] - _CONTEXT_BYTES - devices.CUDA_OVERHEAD if name in sizes else devices.free_bytes(name)
-        return max(measured - _COLLECTIVE_BYTES * (shared and name != "cpu"), 0)
-
-    budgets, found = devices.choose_budgets(options, count, free), []
+    sizes, shared = _sizes(gpus), _shared(options, gpus)
+    budgets, found = devices.choose_budgets(options, len(gpus) or devices.gpu_count(), partial(free, options, gpus)), []
     if shared and len({name == "cpu" for name, _ in budgets}) > 1:
         raise KodkodError("tensor_parallel cannot mix CPUs and GPUs. Name only one kind under devices.")
     for (name, budget), claim in zip(budgets, devices.claims(options, budgets), strict=True):
@@ -38,3 +32,17 @@ def find_devices(options: LoadOptions, gpus: Sequence[float]) -> list[tuple[Devi
             size = sizes.get(name) or torch.cuda.get_device_properties(name).total_memory
         found.append((Device(name, budget, costs, claim), size))
     return found
+
+
+def free(options: LoadOptions, gpus: Sequence[float], name: str) -> int:
+    sizes = _sizes(gpus)
+    measured = sizes[name] - _CONTEXT_BYTES - devices.CUDA_OVERHEAD if name in sizes else devices.free_bytes(name)
+    return max(measured - _COLLECTIVE_BYTES * (_shared(options, gpus) and name != "cpu"), 0)
+
+
+def _sizes(gpus: Sequence[float]) -> dict[str, int]:
+    return {f"cuda:{index}": int(size * GB) for index, size in enumerate(gpus)}
+
+
+def _shared(options: LoadOptions, gpus: Sequence[float]) -> bool:
+    return options.tensor_parallel and len(devices.device_names(options, len(gpus) or devices.gpu_count())) > 1

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.checks import check_draft
+from kodkod.engine.draft.room import plan_draft
 from kodkod.engine.placement import Usage
-from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, remarks
+from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, experts_note, remarks
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.types import LoadOptions
-from kodkod.plan.machine import find_devices
+from kodkod.plan.machine import find_devices, free
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,14 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
     found = find_devices(options, gpus)
     devices = [device for device, _ in found]
     planner = Planner(checkpoint, options, devices, find_ram(options, devices))
-    placed = list(planner.devices)
+    placed, draft = list(planner.devices), None
+    if options.draft and options.draft.folder:
+        if checkpoint.readable:
+            check_draft(options)
+        draft = plan_draft(planner, lambda own: [d for d, _ in find_devices(own, gpus)], partial(free, options, gpus))
+        left = {id(before): after for before, after in zip(planner.devices, draft.rest.devices, strict=True)}
+        found = [(left.get(id(device), device), size) for device, size in found]
+        planner, placed = draft.rest, list(draft.rest.devices)
     if planner.ram is not None and planner.offloads:
         found.insert(0, (planner.ram, planner.ram.budget))
         placed.append(planner.ram)
@@ -66,6 +76,11 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
     for mode in dict.fromkeys((*CACHE_MODES, options.cache_mode)):
         context = planner.varied(replace(options, cache_mode=mode)).largest()
         largest[str(mode)] = 0 if context is None else context.max_seq_len
+    notes = [*choice.warnings, *_notes(planner, gpus), *([] if draft is None else [draft.note])]
+    if not placement.fits:
+        notes += [*remarks(planner), *([] if draft is None else [draft.advice])]
+    elif planner.offloaded_mixtures:
+        notes.append(experts_note(planner, placement.context))
     return Report(
         model=str(checkpoint.folder),
         family=planner.architecture.family,
@@ -79,10 +94,10 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
         weight_bytes=sum(row.weight_bytes for row in rows),
         cache_bytes=sum(row.cache_bytes for row in rows),
         devices=rows,
-        model_seq_len=planner.architecture.rope.positions,
+        model_seq_len=planner.architecture.positions,
         largest_context=largest,
         changes=[] if placement.fits else advise(planner, placement.context),
-        notes=[*choice.warnings, *_notes(planner, gpus), *([] if placement.fits else remarks(planner))],
+        notes=notes,
     )
 
 

@@ -14,6 +14,7 @@ def load(folder, **options):
 
 def make_batch(model, tokens, start, logit_rows=None):
     """`tokens` at positions from `start`, on the cache's pages in reverse, so that the last page is in use."""
+    assert not model.info.pools.window, "only the scheduler hands out window pages"
     count, end = len(tokens), start + len(tokens)
     table = torch.arange(model.info.cache_size // PAGE_SIZE, 0, -1, dtype=torch.int32)
     positions = torch.arange(start, end, dtype=torch.int32)
@@ -24,6 +25,7 @@ def make_batch(model, tokens, start, logit_rows=None):
         lengths=torch.tensor([end], dtype=torch.int32),
         decodes=int(count == 1),
         prefills=() if count == 1 else (Prefill(count, end),),
+        states=(torch.tensor([min(start, 1)], dtype=torch.int32), torch.ones(1, dtype=torch.int32)),
     )
     rows = list(range(count)) if logit_rows is None else logit_rows
     return Batch(torch.tensor(tokens, dtype=torch.int32), paged, torch.tensor(rows, dtype=torch.int32))

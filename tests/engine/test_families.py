@@ -100,7 +100,7 @@ def test_rope_matches_transformers_at_long_positions(tmp_path, case, layout):
     positions = torch.tensor([0, 1, 100, 8191, 20000])
     cos, sin = LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))(torch.zeros(1), positions[None])
 
-    spec = read_architecture(Checkpoint(folder).config, "tiny").rope
+    spec = read_architecture(Checkpoint(folder).config, "tiny").attentions[0].rope
     tables = rotary_tables(spec, 20001, torch.device("cpu"))
     # transformers computes its angles in float32.
     torch.testing.assert_close(tables.cos[positions], cos[0, :, :32], atol=3e-3, rtol=0)

@@ -13,17 +13,18 @@ from triton.runtime import interpreter
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.core import Engine
+from kodkod.engine.layers.block import CachePlan
 from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.loader import load_base
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import GB
+from kodkod.engine.placement import GB, Context
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode, Finished, LoadOptions, Request, Sampling
+from kodkod.engine.types import CacheMode, Finished, LoadOptions, Pools, Request, Sampling
 from kodkod.kernels.costs import Costs
-from kodkod.kernels.paged import Rotary
 from kodkod.kernels.synthetic import mixed, moved, trellis
 from kodkod.kernels.tiers import Kernels
 from tests.engine.scripted import run
@@ -206,10 +207,8 @@ def test_packed_weights_take_what_their_files_do(converter, tier):
     folder = VECTORS / converter / "tiny-llama"
     checkpoint = Checkpoint(folder)
     stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"))
-    nothing = torch.zeros(0, device=DEVICE)
-    segment = stored.load(
-        range(stored.parts), Kernels(DEVICE, tier), CacheMode(), 0, Rotary(nothing, nothing), lambda: None
-    )
+    no_cache = CachePlan(CacheMode(), Context(0, -64), Pools(), RotaryTables(0, DEVICE, 0))
+    segment = stored.load(range(stored.parts), Kernels(DEVICE, tier), no_cache, lambda: None)
     files = sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(("model.", "lm_head.")))
     assert held_bytes(segment) == pytest.approx(files, rel=0.03)
 

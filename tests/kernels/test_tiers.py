@@ -115,7 +115,7 @@ def test_faulty_attention_steps_down(monkeypatch, caplog):
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_norm_and_swiglu(spoiled, monkeypatch):
     if spoiled:
-        monkeypatch.setattr(junctions, "swiglu", lambda gate_up, then, tails: then.start(gate_up.values()[0]))
+        monkeypatch.setattr(junctions, "swiglu", lambda gate_up, then, *_, tails: then.start(gate_up.values()[0]))
         monkeypatch.setattr(junctions, "add_norm", lambda before, delta, *_, tails: (before, delta))
     kernels = Kernels(DEVICE, "auto", trials=True)
     residual, delta, weight = (torch.randn(size, device=DEVICE) for size in [(2, 1100), (2, 1100), 1100])

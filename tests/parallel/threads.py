@@ -8,11 +8,11 @@ import torch
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.loader import Base, Site, load_segments, sample_for
-from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.model import Model
+from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import GB, Context
-from kodkod.engine.planning.planner import Device
+from kodkod.engine.planning.planner import Device, demand_of
 from kodkod.engine.shares import Share
 from kodkod.engine.types import LoadOptions, ModelInfo
 from kodkod.kernels.tiers import Kernels
@@ -60,11 +60,12 @@ class Ranks:
             checkpoint = source() if callable(source) else Checkpoint(source)
             options = LoadOptions(checkpoint.folder, **{"kernels": "reference"} | settings)
             share = Share(rank, tuple(size / sum(split) for size in split))
-            stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "model"), share)
+            stored = StoredModel(checkpoint, architecture_of(checkpoint), share)
             kernels = Kernels(torch.device(device), options.kernels)
             site = Site(Device(str(device), 8 * GB, kernels.costs), range(stored.parts), kernels)
-            segments = load_segments(stored, [site], options.cache_mode, context, None, peers)
-            info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "")
+            pools = demand_of(stored.architecture, options).pools(context)
+            segments = load_segments(stored, [site], options.cache_mode, context, pools, None, peers)
+            info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "", pools)
             self.bases.append(Base(Model(info, segments), stored, options, (site,), context, ()))
         sample = sample_for(stored, checkpoint, options.cache_mode)
         self._each(lambda rank: self.bases[rank].fit_cache(sample, self.peers[rank]))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 from kodkod.engine import formats
@@ -10,13 +11,14 @@ from kodkod.engine.formats import load_projection
 from kodkod.engine.formats.cut import Cut
 from kodkod.engine.layers.exchange import Added, Gathered, Join, Peers, alone, gather_values
 from kodkod.engine.layers.norm import StoredNorm
-from kodkod.engine.layers.specs import SelfAttentionSpec
+from kodkod.engine.layers.rotary import RotaryTables
+from kodkod.engine.layers.specs import RopeSpec, SelfAttentionSpec
 from kodkod.engine.placement import MB, Footprint
 from kodkod.engine.shares import Divider
 from kodkod.engine.types import PAGE_SIZE, CacheMode
-from kodkod.kernels.costs import SPLIT_HEADS, Costs
-from kodkod.kernels.paged import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
-from kodkod.kernels.projection import Identity, Product, Projection
+from kodkod.kernels.costs import CAPPED_ROWS, SPLIT_HEADS, Costs
+from kodkod.kernels.paged import AttentionSpec, Cache, HeadNorms, PagedStep
+from kodkod.kernels.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.tiers import Kernels
 
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
@@ -45,16 +47,33 @@ class Attention:
     entry: Projection  # query, key and value
     cache: Cache
     output: Projection
+    rope: RopeSpec
+    gated: bool = False  # see `SelfAttentionSpec`
     join: Join = alone
     join_heads: Join | None = None  # for an output matrix that needs every rank's heads
     share: HeadShare | None = None
     _unprojected: Projection = field(default_factory=Identity)
 
     def __call__(self, entry: Product, step: PagedStep) -> Product:
-        if self.join_heads is None:
+        if self.join_heads is None and not self.gated:
             return self.join(self.kernels.attend(self.cache, entry, step, self.output))
-        (heads,) = self.join_heads(self.kernels.attend(self.cache, entry, step, self._unprojected)).values()
+        (heads,) = (self.join_heads or alone)(self._heads(entry, step)).values()
         return self.join(self.output.start(heads))
+
+    def _heads(self, entry: Product, step: PagedStep) -> Product:
+        if not self.gated:
+            return self.kernels.attend(self.cache, entry, step, self._unprojected)
+        both, k, v = entry.values()
+        q, gates = (
+            torch.unflatten(both, 1, (-1, 2, self.cache.spec.head_dim)).permute(2, 0, 1, 3).contiguous().flatten(2)
+        )
+        (heads,) = self.kernels.attend(self.cache, Ready((q, k, v)), step, self._unprojected).values()
+        return Ready((heads * _sigmoid(gates),))
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """A CPU's is not the same to the bit at the end of a vector, so a row would depend on its batch."""
+    return x.sigmoid() if x.is_cuda else x.double().sigmoid().to(x.dtype)
 
 
 class StoredAttention:
@@ -67,7 +86,7 @@ class StoredAttention:
         heads, kv_heads = range(spec.heads), range(spec.kv_heads)
         if divider.ranks > 1:
             heads, kv_heads = self._share(spec, divider)
-        self._kv_heads = kv_heads, spec.kv_heads
+        self._spec, self._kv_heads = spec, (kv_heads, spec.kv_heads)
         self._norms = []
         if spec.head_norms:
             query, key = spec.head_norms
@@ -79,12 +98,14 @@ class StoredAttention:
             heads=len(heads),
             kv_heads=len(kv_heads),
             head_dim=spec.head_dim,
-            scale=spec.head_dim**-0.5,
+            scale=spec.scale,
             window=spec.window,
             key_bits=16,
             value_bits=16,
             page_size=PAGE_SIZE,
             key_bias=f"{spec.key.name}.bias" in checkpoint,
+            softcap=spec.softcap,
+            halved=_halved(spec.rope),
         )
 
     def footprint(self, costs: Costs, mode: CacheMode, rows: int, sequences: int) -> Footprint:
@@ -92,11 +113,14 @@ class StoredAttention:
         # Queries, keys and values as projected and as rotated; the output by sequence and joined.
         values = paged.stored_dim * (paged.heads + paged.kv_heads) * (4 if costs.fused else 14)
         values += 2 * paged.heads * max(paged.term_counts, default=0)  # the queries' coefficients
+        values += 8 * paged.heads * paged.head_dim * self._spec.gated
         row = (values + sum(map(gather_values, self._gathers))) * costs.item
         # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
         unpacked = 2 * costs.item if costs.fused else 6 * costs.item
         masked = paged.window is not None or not costs.on_gpu
         position = paged.kv_heads * paged.stored_dim * unpacked + _MASK_BYTES * masked
+        if paged.softcap is not None:  # scores, their softmax, and that narrowed
+            position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
         if costs.native:  # which holds only what each span of a split context adds up to
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
         products = sum(formats.product_scratch(linears, costs, sequences) for linears in projections)
@@ -110,20 +134,23 @@ class StoredAttention:
             graph_scratch=sequences * row + products + _SPLIT_SUMS * costs.on_gpu,
         )
 
-    def load(self, kernels: Kernels, mode: CacheMode, pages: int, rotary: Rotary, peers: Peers | None) -> Attention:
+    def load(
+        self, kernels: Kernels, mode: CacheMode, pages: int, tables: RotaryTables, peers: Peers | None
+    ) -> Attention:
         norms = None
         if self._norms:
             query_norm, key_norm = self._norms
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
         entry, output = load_projection(self.linears[:3], kernels), load_projection(self.linears[3:], kernels)
-        cache = kernels.attention(self._in(mode), pages, rotary, norms)
+        cache = kernels.attention(self._in(mode), pages, tables.of(self._spec.rope), norms)
+        own = Attention(kernels, entry, cache, output, self._spec.rope, self._spec.gated)
         if peers is None:
-            return Attention(kernels, entry, cache, output)
+            return own
         share = HeadShare(peers, *self._kv_heads)
         if not self._gathers:
-            return Attention(kernels, entry, cache, output, Added(peers), share=share)
+            return replace(own, join=Added(peers), share=share)
         inputs, outputs = self._gathers
-        return Attention(kernels, entry, cache, output, Gathered(peers, outputs), Gathered(peers, inputs), share)
+        return replace(own, join=Gathered(peers, outputs), join_heads=Gathered(peers, inputs), share=share)
 
     def _in(self, mode: CacheMode) -> AttentionSpec:
         return replace(self._paged, key_bits=mode.key_bits, value_bits=mode.value_bits)
@@ -139,6 +166,13 @@ class StoredAttention:
         if formats.is_permuted(self.linears[3]):  # its groups mix all heads, so it is cut by outputs instead
             self._gathers = features, divider.features("attention output", len(hidden))
             output = Cut(range(spec.output.in_features), self._gathers[1][rank])
-        cuts = Cut(hidden, features[rank]), Cut(hidden, keys), Cut(hidden, keys), output
+        queries = range(features[rank].start << spec.gated, features[rank].stop << spec.gated)
+        cuts = Cut(hidden, queries), Cut(hidden, keys), Cut(hidden, keys), output
         self.linears = list(map(formats.cut_linear, self.linears, cuts))
         return runs[rank], kv_heads
+
+
+def _halved(rope: RopeSpec) -> int | None:
+    if rope.interleaved:
+        return 0
+    return len(rope.frequencies) if 0 < len(rope.frequencies) < rope.pairs else None

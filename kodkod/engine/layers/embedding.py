@@ -16,17 +16,21 @@ class Embedding:
     first: int = 0  # the token of its first row
     peers: Peers | None = None  # which have the other tokens' rows
     update: EmbeddingUpdate | None = None
+    scale: float = 1.0
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Float32 [T, hidden] for the int32 `tokens` [T]."""
         if self.peers is None:
-            return self._rows(tokens).float()
+            return self._widened(self._rows(tokens))
         self.peers.broadcast(tokens)  # those just sampled are on rank 0's device alone
         offsets = tokens - self.first
         own = offsets.clamp(0, len(self.table) - 1)
         embedded = self._rows(own).masked_fill_((own != offsets)[:, None], 0)
         self.peers.add_up(embedded)
-        return embedded.float()
+        return self._widened(embedded)
+
+    def _widened(self, embedded: Tensor) -> Tensor:
+        return embedded.float() if self.scale == 1 else embedded.float() * self.scale
 
     def _rows(self, rows: Tensor) -> Tensor:
         embedded = self.table.index_select(0, rows).to(self.dtype)

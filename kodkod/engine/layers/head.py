@@ -14,7 +14,7 @@ from kodkod.engine.placement import Footprint
 from kodkod.engine.shares import Divider
 from kodkod.engine.types import MAX_SCORED_ROWS
 from kodkod.kernels.costs import Costs
-from kodkod.kernels.projection import Product, Projection, Ready, Residual
+from kodkod.kernels.projection import Normed, Product, Projection, Ready, Residual, unwrapped
 from kodkod.kernels.tiers import Kernels
 
 _SCORING_COPIES = 2  # float32 logits and their log-softmax
@@ -27,15 +27,24 @@ class Head:
     projection: Projection
     vocab_size: int
     join: Join
+    softcap: float | None = None
 
     def __call__(self, residual: Tensor, delta: Product | None, rows: Tensor) -> Tensor:
         """Float32 logits [R, vocab_size] for the int32 `rows` [R] of residual + delta. Ranks after the first get only
         their own columns."""
         if rows.shape[0] == 0:
             return residual.new_empty(0, self.vocab_size)
-        chosen = None if delta is None else Ready((delta.values()[0].index_select(0, rows),))
-        _, logits = self.norm(Residual(residual.index_select(0, rows)), chosen, self.projection)
-        return self.join(logits).values()[0].float()
+        _, product = self.norm(Residual(residual.index_select(0, rows)), _chosen(delta, rows), self.projection)
+        logits = self.join(product).values()[0].float()
+        return logits if self.softcap is None else (logits / self.softcap).tanh_().mul_(self.softcap)
+
+
+def _chosen(delta: Product | None, rows: Tensor) -> Product | None:
+    product, norm = unwrapped(delta)
+    if product is None:
+        return None
+    chosen = Ready((product.values()[0].index_select(0, rows),))
+    return chosen if norm is None else Normed(chosen, norm)
 
 
 class StoredHead:
@@ -43,6 +52,7 @@ class StoredHead:
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, divider: Divider) -> None:
         self._matrix = matrix = architecture.head
+        self._softcap = architecture.softcap
         hidden, vocab = matrix.in_features, matrix.out_features
         self.embedding = formats.find_embedding(checkpoint, architecture.embedding, vocab, hidden)
         self._norm = StoredNorm(checkpoint, architecture.norm)
@@ -80,7 +90,8 @@ class StoredHead:
             loading_early=formats.loading_scratch(linears, costs) if linears else projection * (not shared),
             buffers=4 * vocab * (sequences + 1) * self._samples,  # the sampler's token counts, and its noise
             graph=4 * vocab * sequences,  # where a replay leaves its logits
-            graph_scratch=sequences * (row + 4 * vocab) + formats.product_scratch(linears, costs, sequences),
+            graph_scratch=sequences * (row + (8 if self._softcap else 4) * vocab)
+            + formats.product_scratch(linears, costs, sequences),
         )
 
     def load(self, kernels: Kernels, table: Tensor | None, peers: Peers | None) -> Head:
@@ -90,4 +101,4 @@ class StoredHead:
         else:
             projection = kernels.dense([self.embedding.load(kernels) if table is None else table], [None])
         join = alone if peers is None else Gathered(peers, self._runs, wanted=self._samples)
-        return Head(self._norm.load(kernels), projection, self._matrix.out_features, join)
+        return Head(self._norm.load(kernels), projection, self._matrix.out_features, join, self._softcap)

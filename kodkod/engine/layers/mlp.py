@@ -1,4 +1,4 @@
-"""The gated (SwiGLU) feed-forward layer."""
+"""The gated (SwiGLU or GeGLU) feed-forward layer."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from kodkod.engine.layers.exchange import Added, Join, Peers, alone
 from kodkod.engine.layers.specs import MlpSpec
 from kodkod.engine.placement import Footprint
 from kodkod.engine.shares import Divider
+from kodkod.kernels.activations import Activation
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.projection import Product, Projection
 from kodkod.kernels.tiers import Kernels
@@ -21,14 +22,16 @@ class Mlp:
     entry: Projection  # gate and up
     down: Projection
     join: Join
+    activation: Activation = "silu"
 
     def __call__(self, entry: Product) -> Product:
-        return self.join(self.kernels.swiglu(entry, self.down))
+        return self.join(self.kernels.swiglu(entry, self.down, self.activation))
 
 
 class StoredMlp:
     def __init__(self, checkpoint: Checkpoint, spec: MlpSpec, divider: Divider) -> None:
         self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
+        self._activation = spec.activation
         if divider.ranks > 1:
             self.linears = _shared(self.linears, divider)
 
@@ -46,7 +49,7 @@ class StoredMlp:
 
     def load(self, kernels: Kernels, peers: Peers | None) -> Mlp:
         entry, down = load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels)
-        return Mlp(kernels, entry, down, alone if peers is None else Added(peers))
+        return Mlp(kernels, entry, down, alone if peers is None else Added(peers), self._activation)
 
 
 def _shared(linears: list[StoredLinear], divider: Divider) -> list[StoredLinear]:

@@ -8,13 +8,29 @@ from kodkod.kernels.paged import Rotary, all_terms
 
 def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotary:
     # In float32, an angle at position 100,000 would be off by up to 0.004 radians.
-    frequencies = torch.tensor(spec.frequencies, dtype=torch.float64)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float64), frequencies)
-    cos, sin = (turn(angles).mul_(spec.magnitude).float().to(device) for turn in (torch.cos, torch.sin))
-    return Rotary(cos, sin)
+    still, places = spec.pairs - len(spec.frequencies), torch.arange(positions, dtype=torch.float64)
+    angles = torch.outer(places, torch.tensor(spec.frequencies + (0.0,) * still, dtype=torch.float64))
+    magnitudes = torch.tensor([spec.magnitude] * len(spec.frequencies) + [1.0] * still, dtype=torch.float64)
+    cos, sin = (turn(angles).mul_(magnitudes).float().to(device) for turn in (torch.cos, torch.sin))
+    if spec.query_growth is None:
+        return Rotary(cos, sin)
+    strength, period = spec.query_growth
+    return Rotary(cos, sin, (1 + strength * torch.log1p(places // period)).float().to(device))
 
 
 def rotary_position_bytes(spec: RopeSpec, *, waves: bool) -> int:
     """`waves`: with `Rotary.waves`, which the Triton tiers read for quantized keys."""
-    pairs = len(spec.frequencies)
-    return 2 * 4 * pairs + 2 * 2 * all_terms(2 * pairs) * waves
+    return 2 * 4 * spec.pairs + 2 * 2 * all_terms(2 * spec.pairs) * waves + 4 * (spec.query_growth is not None)
+
+
+class RotaryTables:
+    """A device's. Layers with the same encoding share theirs."""
+
+    def __init__(self, positions: int, device: torch.device, max_seq_len: int) -> None:
+        self._positions, self._device, self._max_seq_len = positions, device, max_seq_len
+        self._made: dict[RopeSpec, Rotary] = {}
+
+    def of(self, spec: RopeSpec) -> Rotary:
+        if spec not in self._made:
+            self._made[spec] = rotary_tables(spec.within(self._max_seq_len), self._positions, self._device)
+        return self._made[spec]

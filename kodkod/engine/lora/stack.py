@@ -15,8 +15,9 @@ from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.engine.layers.adapted import Apart, Blend, EmbeddingUpdate, Expand, InPlace, LowRank, Update
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.mlp import Mlp
 from kodkod.engine.layers.norm import Norm
-from kodkod.engine.layers.specs import BlockSpec, Matrix, NormSpec
+from kodkod.engine.layers.specs import BlockSpec, Matrix, MlpSpec, NormSpec
 from kodkod.engine.lora.stored import LARGEST, Pair, StoredAdapter
 from kodkod.engine.models.model import Segment
 from kodkod.engine.models.stored import StoredModel
@@ -72,7 +73,7 @@ class Stack:
     def _cost(self, matrices: Sequence[Matrix], norms: Sequence[NormSpec], rows: int, item: int) -> Footprint:
         weights = sum(4 * norm.width for norm in norms if self._wholes(norm.name))
         ranks = widest = loading = 0
-        for matrix in matrices:
+        for matrix in (matrix for matrix in matrices if matrix.name in self._cuts):  # not other ranks' experts
             pairs, wholes = [pair for _, pair in self._pairs(matrix.name)], self._wholes(matrix.name)
             cut = self._cuts[matrix.name]
             inputs, outputs = len(cut.inputs), len(cut.outputs)
@@ -86,21 +87,20 @@ class Stack:
 
     def _block(self, block: Block, spec: BlockSpec, kernels: Kernels) -> Block:
         attention, mlp = block.attention, block.mlp
+        if isinstance(mlp, Mlp) and isinstance(spec.mlp, MlpSpec):
+            entry = self._projection(mlp.entry, spec.mlp.matrices[:2], kernels)
+            mlp = replace(mlp, kernels=kernels, entry=entry, down=self._projection(mlp.down, [spec.mlp.down], kernels))
         return Block(
             self._norm(block.attention_norm, spec.attention_norm, kernels),
             replace(
                 attention,
                 kernels=kernels,
-                entry=self._projection(attention.entry, spec.attention.matrices[:3], kernels),
+                entry=self._projection(attention.entry, spec.attention.matrices[:-1], kernels),
                 output=self._projection(attention.output, [spec.attention.output], kernels),
             ),
             self._norm(block.mlp_norm, spec.mlp_norm, kernels),
-            replace(
-                mlp,
-                kernels=kernels,
-                entry=self._projection(mlp.entry, spec.mlp.matrices[:2], kernels),
-                down=self._projection(mlp.down, [spec.mlp.down], kernels),
-            ),
+            mlp,
+            block.result_norms,
         )
 
     def _head(self, head: Head, kernels: Kernels) -> Head:
@@ -114,6 +114,8 @@ class Stack:
 
     def _norm(self, norm: Norm, spec: NormSpec, kernels: Kernels) -> Norm:
         weight = self._blended(spec.name, norm.weights.weight)
+        if spec.offset and (adapters := self._wholes(spec.name)):
+            weight += spec.offset * sum(adapter.scaling for adapter in adapters)
         return Norm(kernels, norm.weights if weight is norm.weights.weight else RmsNorm.of(weight, spec.eps))
 
     def _projection(self, base: Projection, matrices: Sequence[Matrix], kernels: Kernels) -> Projection:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kodkod.engine.checkpoint import ALL, Checkpoint, Index
 from kodkod.engine.headers import read_header
-from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.layers.specs import Architecture, MoeSpec
 from kodkod.engine.lora.config import MERGE_INSTEAD, read_lora_config
 from kodkod.engine.types import Adapter
 from kodkod.errors import KodkodError
@@ -91,7 +91,8 @@ class StoredAdapter:
 
     def _match(self, architecture: Architecture) -> None:
         hidden, vocab, head = architecture.hidden_size, architecture.vocab_size, architecture.head
-        matrices = [head, *(matrix for block in architecture.blocks for matrix in block.matrices)]
+        dense = [half for b in architecture.blocks for half in (b.attention, b.mlp) if not isinstance(half, MoeSpec)]
+        matrices = [head, *(matrix for half in dense for matrix in half.matrices)]
         norms = [architecture.norm, *(n for b in architecture.blocks for n in (b.attention_norm, b.mlp_norm))]
         for matrix in matrices:
             self._claim_pair(matrix.name, _LINEAR_PAIR, matrix.in_features, matrix.out_features)
@@ -104,7 +105,16 @@ class StoredAdapter:
             return
         name = min(self._unclaimed)
         known = [matrix.name for matrix in matrices] + [architecture.embedding]
-        known += [norm.name for block in architecture.blocks for norm in block.attention.head_norms or ()]
+        for block in architecture.blocks:
+            known += [norm.name for norm in block.norms] + [name.removesuffix(".weight") for name in block.plain]
+            known += [each.name for matrix in block.matrices for each in (matrix, matrix.fused) if each]
+        module, paired = name.partition(".lora_")[0].removesuffix(".base_layer"), ".lora_" in name
+        adaptable = {matrix.name for matrix in matrices} | {architecture.embedding}
+        if paired and module not in adaptable and any(f"{each}.".startswith(f"{module}.") for each in known):
+            raise KodkodError(
+                f"{self.folder} holds '{name}', but kodkod cannot adapt experts, routers, fused matrices or the "
+                f"small tensors of a delta-net. {MERGE_INSTEAD}"
+            )
         if name.startswith(tuple(f"{module}." for module in known)):
             raise KodkodError(
                 f"{self.folder} holds '{name}', which kodkod cannot apply. Beside LoRA pairs, an adapter may replace "

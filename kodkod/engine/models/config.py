@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kodkod.errors import KodkodError
@@ -10,10 +10,19 @@ from kodkod.errors import KodkodError
 
 @dataclass(frozen=True)
 class Config:
-    """A null value counts as absent. A key without a default is required."""
+    """A null value counts as absent. A key with no default, from the family or the caller, is required."""
 
     values: Mapping[str, Any]
     where: str  # for messages
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    prefix: str = "model"  # of the decoder's tensors
+    head: str = "lm_head"
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        return replace(self, defaults={**self.defaults, **defaults})
+
+    def varied(self, **values: Any) -> "Config":
+        return replace(self, values={**self.values, **values})
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -29,6 +38,16 @@ class Config:
         if not is_number(value) or value <= 0:
             raise self.wrong(key, "a positive number")
         return float(value)
+
+    def unless_null(self, key: str) -> float | None:
+        """A number that null turns off, where absence gives the family's default."""
+        return None if self.values.get(key, self.defaults.get(key)) is None else self.number(key)
+
+    def numbers(self, key: str) -> list[float]:
+        value = self._get(key, [])
+        if not isinstance(value, list) or not all(map(is_number, value)):
+            raise self.wrong(key, "a list of numbers")
+        return value
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
@@ -63,7 +82,7 @@ class Config:
     def _get(self, key: str, default: object) -> Any:
         if self.has(key):
             return self.values[key]
-        if default is None:
+        if (default := self.defaults.get(key, default)) is None:
             raise KodkodError(f"{self.where} lacks '{key}'. Restore the model's own config.json.")
         return default
 

@@ -1,10 +1,39 @@
-"""Mistral: Llama with an optional sliding window."""
+"""Mistral, which may have a sliding window; the text model of Mistral 3; and Mixtral, which has experts."""
 
-from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.layers.specs import Architecture, BlockSpec
 from kodkod.engine.models.config import Config
-from kodkod.engine.models.llama import decoder
+from kodkod.engine.models.decoder import Decoder
+from kodkod.engine.models.mixture import mixture
 from kodkod.engine.models.window import read_window
 
 
 def mistral(config: Config) -> Architecture:
-    return decoder(config, "Mistral", default_positions=131072, window=lambda layer: read_window(config, layer))
+    return _dense("Mistral", config.with_defaults(max_position_embeddings=131072, sliding_window=4096))
+
+
+def ministral3(config: Config) -> Architecture:
+    return _dense("Ministral 3", config.with_defaults(max_position_embeddings=262144, head_dim=128, rms_norm_eps=1e-5))
+
+
+def mistral3(config: Config) -> Architecture:
+    return (ministral3 if config.text("model_type", "mistral") == "ministral3" else mistral)(config)
+
+
+def mixtral(config: Config) -> Architecture:
+    config = config.with_defaults(
+        max_position_embeddings=131072, rope_theta=1e6, rms_norm_eps=1e-5, num_experts=8, num_experts_per_tok=2
+    )
+    parts = Decoder(config)
+
+    def block(layer: int) -> BlockSpec:
+        experts = mixture(
+            parts, layer, "intermediate_size", normalised=True, part="block_sparse_moe", matrices=("w1", "w3", "w2")
+        )
+        return parts.block(layer, parts.attention(layer, read_window(config, layer)), experts)
+
+    return parts.model("Mixtral", block)
+
+
+def _dense(family: str, config: Config) -> Architecture:
+    parts = Decoder(config)
+    return parts.model(family, lambda layer: parts.block(layer, parts.attention(layer, read_window(config, layer))))

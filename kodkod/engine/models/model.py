@@ -35,7 +35,7 @@ class Segment:
         assert hidden is not None
         residual, delta = Residual(hidden), None
         for block in self.blocks:
-            residual, delta = block(residual, delta, batch.paged)
+            residual, delta = block(residual, delta, (batch.windowed if block.windowed else None) or batch.paged)
         if self.head is not None:
             return self.head(residual.total, delta, batch.logit_rows)
         return residual.total if delta is None else residual.total + delta.values()[0]
@@ -43,7 +43,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Model:
-    """Each block holds its own cache of `info.cache_size // PAGE_SIZE + 1` pages. Page 0 takes graph padding."""
+    """Each block holds its own cache, of the size that `info` gives it and a page more. Page 0 takes graph padding."""
 
     info: ModelInfo
     segments: tuple[Segment, ...]

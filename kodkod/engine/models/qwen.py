@@ -1,24 +1,48 @@
 """Qwen2 and 2.5, which bias queries, keys and values, and Qwen3, which normalises each query and key head."""
 
-from functools import partial
+from dataclasses import replace
 
-from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.layers.specs import Architecture, BlockSpec
 from kodkod.engine.models.config import Config
-from kodkod.engine.models.llama import decoder
+from kodkod.engine.models.decoder import Decoder
+from kodkod.engine.models.mixture import mixture
 from kodkod.engine.models.window import read_window
 
 
 def qwen2(config: Config) -> Architecture:
-    return decoder(config, "Qwen2", default_positions=32768, window=partial(_window, config), needs_bias=True)
+    parts = Decoder(config.with_defaults(max_position_embeddings=32768))
+
+    def block(layer: int) -> BlockSpec:
+        return parts.block(layer, replace(parts.attention(layer, _window(config, layer)), needs_bias=True))
+
+    return parts.model("Qwen2", block)
 
 
 def qwen3(config: Config) -> Architecture:
-    return decoder(
-        config, "Qwen3", default_positions=32768, default_head_dim=128, window=partial(_window, config), head_norms=True
-    )
+    parts = Decoder(config.with_defaults(max_position_embeddings=32768, head_dim=128))
+
+    def block(layer: int) -> BlockSpec:
+        return parts.block(layer, parts.attention(layer, _window(config, layer), head_norms=True))
+
+    return parts.model("Qwen3", block)
 
 
-def _window(config: Config, layer: int) -> int | None:
+def qwen3_moe(config: Config) -> Architecture:
+    parts = Decoder(config.with_defaults(max_position_embeddings=32768, num_experts=128, num_experts_per_tok=8))
+    dense, step = config.numbers("mlp_only_layers"), config.count("decoder_sparse_step", 1)
+
+    def block(layer: int) -> BlockSpec:
+        window = _window(config, layer, first_sliding=0)
+        experts = None
+        if layer not in dense and (layer + 1) % step == 0:
+            experts = mixture(parts, layer, "moe_intermediate_size", normalised=config.flag("norm_topk_prob", False))
+        return parts.block(layer, parts.attention(layer, window, head_norms=True), experts)
+
+    return parts.model("Qwen3-MoE", block)
+
+
+def _window(config: Config, layer: int, first_sliding: int | None = None) -> int | None:
     if not config.flag("use_sliding_window", False):
         return None
-    return read_window(config, layer, first_sliding=config.count("max_window_layers", 28, minimum=0))
+    first = config.count("max_window_layers", 28, minimum=0) if first_sliding is None else first_sliding
+    return read_window(config.with_defaults(sliding_window=4096), layer, slides=layer >= first)

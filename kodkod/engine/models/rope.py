@@ -9,7 +9,7 @@ from kodkod.engine.models.config import Config
 from kodkod.errors import KodkodError
 
 
-def read_rope(config: Config, head_dim: int, default_positions: int) -> RopeSpec:
+def read_rope(config: Config, head_dim: int) -> RopeSpec:
     parameters = config.section("rope_parameters")
     scaling = config.section("rope_scaling") if config.values.get("rope_scaling") else parameters
     if any(isinstance(value, dict) for value in scaling.values.values()):
@@ -22,18 +22,34 @@ def read_rope(config: Config, head_dim: int, default_positions: int) -> RopeSpec
             f"{scaling.where} asks for the rope type '{kind}', which kodkod does not support. "
             f"Use a model with one of: {', '.join(_SCALINGS)}."
         )
-    for source in (config, scaling):
-        if source.number("partial_rotary_factor", 1.0) != 1.0:
-            raise source.wrong("partial_rotary_factor", "1 in this family")
+    if "original_max_position_embeddings" in config.defaults:  # Phi-3, whose early configs have other names for it
+        kind = "longrope" if kind == "yarn" else kind
+        scaling = scaling.varied(original_max_position_embeddings=config.count("original_max_position_embeddings"))
+    dim = _turning(config, scaling if scaling.has("partial_rotary_factor") else parameters, head_dim)
     theta = scaling.number("rope_theta", parameters.number("rope_theta", config.number("rope_theta", 10000.0)))
     if theta <= 1:
         raise KodkodError(f"{config.where} has a rope_theta of {theta}. Restore the model's own config.json.")
     plain = RopeSpec(
-        frequencies=tuple(theta ** (-index / head_dim) for index in range(0, head_dim, 2)),
+        frequencies=tuple(theta ** (-index / dim) for index in range(0, dim, 2)),
+        pairs=head_dim // 2,
         magnitude=1.0,
-        positions=config.count("max_position_embeddings", default_positions),
+        positions=config.count("max_position_embeddings"),
     )
+    if scaling.values.get("llama_4_scaling_beta"):
+        growth = scaling.number("llama_4_scaling_beta"), scaling.count("original_max_position_embeddings")
+        plain = replace(plain, query_growth=growth)
     return _SCALINGS[kind](plain, scaling, theta)
+
+
+def _turning(config: Config, section: Config, head_dim: int) -> int:
+    """How many of a head's dimensions turn. Only a family with a default for that may have fewer than all."""
+    source = section if section.has("partial_rotary_factor") else config
+    factor = source.number("partial_rotary_factor", 1.0)
+    if factor != 1.0 and "partial_rotary_factor" not in config.defaults:
+        raise source.wrong("partial_rotary_factor", "1 in this family")
+    if (dim := int(head_dim * factor)) % 2 or not 0 < dim <= head_dim:
+        raise source.wrong("partial_rotary_factor", f"a share of head_dim ({head_dim}) that makes whole pairs")
+    return dim
 
 
 def _linear(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
@@ -75,6 +91,21 @@ def _yarn(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
     )
 
 
+def _longrope(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
+    """Each pair has a factor for contexts within the original length, and one for longer ones (arXiv 2402.13753)."""
+    original = scaling.count("original_max_position_embeddings", plain.positions, minimum=2)
+
+    def divided(key: str) -> tuple[float, ...]:
+        if len(factors := scaling.numbers(key)) != len(plain.frequencies) or min(factors) <= 0:
+            raise scaling.wrong(key, f"{len(plain.frequencies)} positive numbers")
+        return tuple(frequency / factor for frequency, factor in zip(plain.frequencies, factors, strict=True))
+
+    stretch = max(scaling.number("factor", plain.positions / original), 1.0)
+    magnitude = scaling.number("attention_factor", math.sqrt(1 + math.log(stretch, original)))
+    short = original, divided("short_factor")
+    return replace(plain, frequencies=divided("long_factor"), magnitude=magnitude, short=short)
+
+
 def _slowed(plain: RopeSpec, factor: float, shares: list[float]) -> RopeSpec:
     """Each frequency, moved by its share of the way to frequency / factor."""
     pairs = zip(plain.frequencies, shares, strict=True)
@@ -91,5 +122,7 @@ _SCALINGS: dict[str, Callable[[RopeSpec, Config, float], RopeSpec]] = {
     "default": lambda plain, scaling, theta: plain,
     "linear": _linear,
     "llama3": _llama3,
+    "longrope": _longrope,
+    "su": _longrope,
     "yarn": _yarn,
 }

@@ -7,17 +7,17 @@ from functools import cached_property
 from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats.cut import Cut
-from kodkod.engine.layers.block import StoredBlock
+from kodkod.engine.layers.block import CachePlan, StoredBlock
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.exchange import Peers
 from kodkod.engine.layers.head import StoredHead
+from kodkod.engine.layers.moe import StoredMoe
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.models.model import Segment
 from kodkod.engine.placement import Footprint
 from kodkod.engine.shares import Divider, Share
 from kodkod.engine.types import CacheMode
 from kodkod.kernels.costs import Costs
-from kodkod.kernels.paged import Rotary
 from kodkod.kernels.tiers import Kernels
 
 
@@ -31,6 +31,8 @@ class StoredModel:
         self._head = StoredHead(checkpoint, architecture, divider)
         self._blocks = [StoredBlock(checkpoint, block, divider) for block in architecture.blocks]
         self.parts = len(self._blocks) + 2
+        self.mixtures = [part for part, block in enumerate(self._blocks, 1) if isinstance(block.mlp, StoredMoe)]
+        """The parts that have experts."""
         self._linears = linears = [linear for block in self._blocks for linear in block.linears]
         self.formats = sorted({linear.format for linear in linears})
         tokens, hidden = self._head.tokens, range(self._hidden)
@@ -44,17 +46,30 @@ class StoredModel:
         layers = [linear.layer for linear in self._linears]
         return 8 * sum(layer.stored_bytes for layer in layers) / sum(layer.stored_weights for layer in layers)
 
-    def footprints(self, costs: Costs, mode: CacheMode, rows: int, sequences: int) -> tuple[Footprint, ...]:
-        """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences."""
+    def footprints(
+        self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: int = 0
+    ) -> tuple[Footprint, ...]:
+        """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences. On a GPU, the first
+        so many mixtures have their experts `offloaded`."""
+        away = self.mixtures[:offloaded] if costs.like_gpu else []
         table = self._head.embedding.nbytes(costs)
         parts = (
             Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=table * (not costs.on_gpu)),
-            *(block.footprint(costs, mode, rows, sequences) for block in self._blocks),
+            *(
+                block.footprint(costs, mode, rows, sequences, part in away)
+                for part, block in enumerate(self._blocks, 1)
+            ),
             self._head.footprint(costs, rows, sequences),
         )
         if costs.native:  # a replay's temporaries come in powers of two, and each size of step has its own
             return tuple(replace(part, graph_scratch=4 * part.graph_scratch) for part in parts)
         return parts if costs.on_gpu else tuple(replace(part, graph=0, graph_scratch=0) for part in parts)
+
+    def expert_footprint(self, part: int, costs: Costs, rows: int, sequences: int) -> Footprint:
+        """What one of the `mixtures` takes in system memory when its experts are offloaded."""
+        mlp = self._blocks[part - 1].mlp
+        assert isinstance(mlp, StoredMoe)
+        return mlp.expert_footprint(costs, rows, sequences)
 
     def streaming_scratch(self, costs: Costs, rows: int) -> int:
         """What a GPU needs to multiply the prefill of a block that is on the CPU."""
@@ -69,20 +84,22 @@ class StoredModel:
         self,
         span: range,
         kernels: Kernels,
-        mode: CacheMode,
-        pages: int,
-        rotary: Rotary,
+        plan: CachePlan,
         tick: Callable[[], None],
         peers: Peers | None = None,
+        offload: tuple[int, Kernels] | None = None,
     ) -> Segment:
-        """Read the parts in `span`, calling `tick` after each. `peers` hold the other shares."""
+        """Read the parts in `span`, calling `tick` after each. `peers` hold the other shares. `offload` says
+        how many mixtures keep their experts on the CPU, and gives its kernels."""
         embedding, blocks, head = None, [], None
+        away = dict.fromkeys(self.mixtures[: offload[0]], offload[1]) if offload else {}
         for part in sorted(span, key=lambda part: 0 < part < self.parts - 1):  # see `Footprint.loading_early`
             if part == 0:
-                embedding = Embedding(self._head.embedding.load(kernels), kernels.dtype, self._head.tokens.start, peers)
+                table, scale = self._head.embedding.load(kernels), self.architecture.embedding_scale
+                embedding = Embedding(table, kernels.dtype, self._head.tokens.start, peers, scale=scale)
             elif part == self.parts - 1:
                 head = self._head.load(kernels, None if embedding is None else embedding.table, peers)
             else:
-                blocks.append(self._blocks[part - 1].load(kernels, mode, pages, rotary, peers))
+                blocks.append(self._blocks[part - 1].load(kernels, plan, peers, away.get(part)))
             tick()
         return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.native)

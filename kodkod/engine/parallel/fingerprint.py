@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.names import architecture_of
 
 
 def model_fingerprint(checkpoint: Checkpoint) -> str:
     """Of the config, and of the matrices' shapes. Fine-tunes share those, so one block's first rows count too."""
-    blocks = read_architecture(checkpoint.config, str(checkpoint.folder)).blocks
+    blocks = architecture_of(checkpoint).blocks
     matrices, sampled = ({m.name for b in some for m in b.matrices} for some in (blocks, [blocks[len(blocks) // 2]]))
     digest = hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode())
     for name in sorted(name for name in checkpoint if name.rpartition(".")[0] in matrices):

@@ -18,9 +18,10 @@ from kodkod.engine.parallel.crew import Crew
 from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
 from kodkod.engine.parallel.post import Post
 from kodkod.engine.parallel.seat import Seat, device_of, share_cores
+from kodkod.engine.placement import Placement
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.offload import find_ram
-from kodkod.engine.planning.planner import Device, Planner
+from kodkod.engine.planning.planner import Device, Planner, demand_of
 from kodkod.engine.shortage import ADVICE, is_out_of_memory
 from kodkod.engine.team import Team
 from kodkod.engine.types import Adapter, LoadOptions
@@ -36,6 +37,7 @@ def load_any(
     progress: Progress | None = None,
     on_start: Callable[[Team], None] | None = None,
     on_failure: Callable[[KodkodError], None] | None = None,
+    fit: Callable[[Planner], Placement] = require_fit,
 ) -> Base:
     """Like `load_base`, and with other ranks if the options ask for them. Close `model.team` to end those.
 
@@ -46,12 +48,12 @@ def load_any(
         logger.warning("tensor_parallel has no effect, since there is only one device.")
         options = replace(options, tensor_parallel=False)
     if not options.tensor_parallel:
-        return load_base(checkpoint, options, progress)
+        return load_base(checkpoint, options, progress, fit=fit)
     leader = Leader(options, on_failure)
     if on_start is not None:
         on_start(leader)
     with leader.in_step():
-        return leader.load(checkpoint, progress)
+        return leader.load(checkpoint, progress, fit)
 
 
 def check_remote(options: LoadOptions) -> None:
@@ -80,7 +82,9 @@ class Leader(Team):
             "NCCL_P2P_DISABLE=1, or turn tensor_parallel off."
         )
 
-    def load(self, checkpoint: Checkpoint, progress: Progress | None) -> Base:
+    def load(
+        self, checkpoint: Checkpoint, progress: Progress | None, fit: Callable[[Planner], Placement] = require_fit
+    ) -> Base:
         options, crew = self._options, self._crew
         ranks = len(self._names) + options.tensor_parallel_remote_ranks
         # Whatever is wrong with the headers, or cannot be cut, is refused before a process starts.
@@ -93,11 +97,13 @@ class Leader(Team):
         places = [self._names[0], *(member.place for member in crew.members)]
         devices = list(map(device_of, places, rooms))
         planner = Planner(checkpoint, options, devices, find_ram(options, devices))
-        placement = require_fit(planner)
+        placement = fit(planner)
         context, mode = placement.context, options.cache_mode
         rows = trial_rows([room.direct_rows for room in rooms if room.trials], options, context)
         sizes = context.max_seq_len, context.cache_size, mode.key_bits, mode.value_bits
-        task = messages.Assign(placement.fractions, *sizes, options.chunk_size, options.max_batch_size, rows)
+        demand = demand_of(planner.architecture, options)
+        steps, pools = (options.chunk_size, demand.seats + demand.draft_rows, rows), demand.pools(context)
+        task = messages.Assign(placement.fractions, *sizes, *steps, pools.window, pools.window_pages, pools.states)
         crew.tell(task)
         base = seat.load(checkpoint, 0, task, self, progress)
         tiers = [seat.kernels.describe(), *(loaded.tiers for loaded in crew.hear(messages.Loaded))]

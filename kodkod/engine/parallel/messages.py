@@ -61,6 +61,9 @@ class Assign:
     chunk_size: int
     max_batch_size: int
     trial_rows: tuple[int, ...]
+    window: int = 0  # these three are `Pools`
+    window_pages: int = 0
+    states: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import device_names, own_budget
 from kodkod.engine.loader import Base, Progress, Site, load_segments, sample_for
-from kodkod.engine.models.families import read_architecture
 from kodkod.engine.models.model import Model
+from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.parallel.collectives import Group
 from kodkod.engine.parallel.messages import Assign, Room
@@ -17,7 +17,7 @@ from kodkod.engine.planning.planner import Device
 from kodkod.engine.sample_text import SAMPLE_TOKENS
 from kodkod.engine.shares import Share
 from kodkod.engine.team import Team
-from kodkod.engine.types import CacheMode, LoadOptions, ModelInfo
+from kodkod.engine.types import CacheMode, LoadOptions, ModelInfo, Pools
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.tiers import Kernels
 
@@ -47,13 +47,14 @@ class Seat:
         options = replace(
             self._options, cache_mode=mode, chunk_size=task.chunk_size, max_batch_size=task.max_batch_size
         )
-        architecture = read_architecture(checkpoint.config, str(options.folder))
+        architecture = architecture_of(checkpoint)
         stored = StoredModel(checkpoint, architecture, Share(rank, task.fractions))
         site = Site(device_of(self._name, self.room), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
-        (segment,) = load_segments(stored, [site], mode, context, progress, self._group)
+        pools = Pools(task.window, task.window_pages, task.states)
+        (segment,) = load_segments(stored, [site], mode, context, pools, progress, self._group)
         segment = replace(segment, capturable=segment.capturable and self._group.capturable)
-        info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "")
+        info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", pools)
         base = Base(Model(info, (segment,), team), stored, options, (site,), context, task.trial_rows)
         team.vote(None)
         base.fit_cache(sample, self._group)

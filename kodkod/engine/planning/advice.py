@@ -41,12 +41,18 @@ def require_fit(planner: Planner) -> Placement:
 
 def advise(planner: Planner, wanted: Context) -> list[Change]:
     """For a context that does not fit. Settings come first, then another model, then more memory."""
+    if not planner.experts_fit(wanted):
+        return [
+            change
+            for change in (_offloading_experts(planner, wanted), _more_ram_for_experts(planner, wanted))
+            if change
+        ]
     changes = [finder(planner, wanted) for finder in (_coarser_cache, _shorter_context, _smaller_steps)]
     if not any(changes) or (changes[0] is None and _coarser_modes(planner.options)):
         changes.append(_everything(planner, wanted))
     if planner.shared and not planner.options.tensor_parallel_remote_ranks:
         changes = [_fewer_ranks(planner, wanted), *changes, _taking_turns(planner, wanted)]
-    changes += [_offloading(planner, wanted), _fewer_bits(planner, wanted), _more_memory(planner, wanted)]
+    changes += [finder(planner, wanted) for finder in (_offloading_experts, _offloading, _fewer_bits, _more_memory)]
     return [change for change in changes if change is not None]
 
 
@@ -68,6 +74,8 @@ def _refusal(planner: Planner, miss: Placement) -> str:
 def remarks(planner: Planner) -> list[str]:
     """Why there is less room than the user may expect."""
     options, found = planner.options, []
+    if planner.offloaded_mixtures and planner.ram is not None:
+        found.append(experts_note(planner, Context(SHORTEST_USEFUL, SHORTEST_USEFUL)))
     if not all(device.costs.packed for device in planner.devices):
         found.append("On a CPU, the reference kernels hold weights unpacked, at 4 bytes each.")
     if options.gpu_split and any(0 < device.claim <= device.budget for device in planner.devices):
@@ -75,6 +83,14 @@ def remarks(planner: Planner) -> list[str]:
     elif not (options.gpu_split or options.devices or options.gpu_split_auto or options.tensor_parallel):
         found.append("With gpu_split_auto on, other GPUs would be used too.")
     return found
+
+
+def experts_note(planner: Planner, context: Context) -> str:
+    assert planner.ram is not None
+    return (
+        f"The experts of {planner.offloaded_mixtures} layers stay on the CPU, and take "
+        f"{size_text(planner.expert_bytes(context))} of the {size_text(planner.ram.budget)} of free system memory."
+    )
 
 
 def _first(planner: Planner, wanted: Context, candidates: Iterable[LoadOptions]) -> LoadOptions | None:
@@ -89,11 +105,12 @@ def _first(planner: Planner, wanted: Context, candidates: Iterable[LoadOptions])
     return ordered[bisect_left(ordered, True, hi=len(ordered) - 1, key=fits)]
 
 
-def _steps(options: LoadOptions) -> list[LoadOptions]:
+def _steps(options: LoadOptions, recurrent: bool) -> list[LoadOptions]:
     ladder = [options]
     for chunk, batch in zip((*_CHUNKS, _CHUNKS[-1]), _BATCHES, strict=True):
         ladder.append(replace(ladder[-1], chunk_size=min(chunk, options.chunk_size)))
-        ladder.append(replace(ladder[-1], max_batch_size=min(batch, options.max_batch_size)))
+        if batch < options.batch_size(recurrent):
+            ladder.append(replace(ladder[-1], max_batch_size=batch))
     return list(dict.fromkeys(ladder))[1:]
 
 
@@ -110,7 +127,7 @@ def _setting(settings: Settings, price: str = "") -> Change:
 
 def _smaller_steps(planner: Planner, wanted: Context) -> Change | None:
     options = planner.options
-    if (found := _first(planner, wanted, _steps(options))) is None:
+    if (found := _first(planner, wanted, _steps(options, planner.architecture.recurrent))) is None:
         return None
     for restored in ({"chunk_size": options.chunk_size}, {"max_batch_size": options.max_batch_size}):
         found = _first(planner, wanted, [replace(found, **restored)]) or found  # type: ignore[arg-type]
@@ -146,7 +163,7 @@ def _everything(planner: Planner, wanted: Context) -> Change | None:
     """The coarsest cache and the longest context. Steps are made smaller only to reach a useful one."""
     coarsest = [planner.options, *_coarser_modes(planner.options)][-1]
     useful = Context(min(wanted.max_seq_len, 8 * SHORTEST_USEFUL), min(wanted.cache_size, 8 * SHORTEST_USEFUL))
-    ladder = [coarsest, *_steps(coarsest)]
+    ladder = [coarsest, *_steps(coarsest, planner.architecture.recurrent)]
     found = _first(planner, useful, ladder) or ladder[-1]
     lean = planner.varied(found)
     if lean.largest(wanted.max_seq_len, wanted.cache_size) is None:
@@ -182,6 +199,24 @@ def _offloading(planner: Planner, wanted: Context) -> Change | None:
         f"Set {'tensor_parallel to false and ' * bool(settings)}gpu_layers to {layers}{price}.",
         settings | {"gpu_layers": layers},
     )
+
+
+def _offloading_experts(planner: Planner, wanted: Context) -> Change | None:
+    if planner.ram is None or planner.shared:
+        return None
+    roomy, counts = planner.varied(planner.options), range(len(planner.whole.mixtures) + 1)
+    roomy.ram = replace(planner.ram, budget=2**62)
+    found = _first(roomy, wanted, (replace(planner.options, cpu_moe_offload_layers=count) for count in counts))
+    if found is None or not planner.varied(found).fits(wanted):
+        return None
+    price = ", which runs the experts of so many layers on the CPU" * (found.cpu_moe_offload_layers > 0)
+    return _setting({"cpu_moe_offload_layers": found.cpu_moe_offload_layers}, price)
+
+
+def _more_ram_for_experts(planner: Planner, wanted: Context) -> Change:
+    assert planner.ram is not None
+    used = planner.expert_bytes(wanted) + (planner.place(wanted).usages[0].total if planner.offloads else 0)
+    return _more_ram(planner, planner.ram, wanted, used - planner.ram.budget)
 
 
 def _fewer_bits(planner: Planner, wanted: Context) -> Change | None:

@@ -20,8 +20,10 @@ class Choice:
 
 
 def choose(planner: Planner) -> Choice:
-    options, own_length = planner.options, planner.architecture.rope.positions
+    options, own_length = planner.options, planner.architecture.positions
     context, warnings = _wanted(options, own_length)
+    if options.cpu_moe_offload_layers and not planner.whole.mixtures:
+        warnings.append("cpu_moe_offload_layers is ignored, since this model has no experts.")
     asked = options.max_seq_len or isinstance(options.cache_size, int)
     shortest = Context(min(context.max_seq_len, SHORTEST_USEFUL), min(context.cache_size, SHORTEST_USEFUL))
     if planner.offloads and options.gpu_layers == "auto":
@@ -45,7 +47,8 @@ def choose(planner: Planner) -> Choice:
         # System memory is not the model's alone, so without a limit it gets no more than a full batch can use.
         unlimited_ram = not options.gpu_split and not all(device.costs.on_gpu for device in planner.devices)
         unlimited_ram |= planner.gpu_layers(context) < planner.whole.parts - 2
-        most = min(options.max_batch_size * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
+        seats = options.batch_size(planner.architecture.recurrent)
+        most = min(seats * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
         placement = planner.grown(placement, max(most, context.cache_size))
     return Choice(placement, tuple(warnings))
 

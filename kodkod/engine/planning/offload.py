@@ -1,4 +1,4 @@
-"""Whether `gpu_layers` applies, and the system memory that it may use."""
+"""Whether `gpu_layers` and `cpu_moe_offload_layers` apply, and the system memory that they may use."""
 
 import logging
 from collections.abc import Sequence
@@ -27,10 +27,14 @@ def find_ram(options: LoadOptions, devices: Sequence[Device]) -> Device | None:
         if any(gpus):
             raise KodkodError("gpu_layers adds the CPU by itself. Remove cpu from devices, or remove gpu_layers.")
         logger.warning("gpu_layers is ignored, since no GPU is used.")
+    if options.cpu_moe_offload_layers and not all(gpus):
+        if any(gpus):
+            raise KodkodError("cpu_moe_offload_layers adds the CPU by itself. Remove cpu from devices.")
+        logger.warning("cpu_moe_offload_layers is ignored, since no GPU is used.")
     if not all(gpus):
         return None
     native = offloaded_kernels(options) == "auto"
     costs = Costs(False, native, native, native=native)  # enough for advice, which is not worth importing numba for
-    if options.gpu_layers is not None:
+    if options.gpu_layers is not None or options.cpu_moe_offload_layers:
         costs = Kernels(torch.device("cpu"), offloaded_kernels(options)).costs
     return Device("cpu", free_bytes("cpu"), costs)

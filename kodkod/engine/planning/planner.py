@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.inputs import Layout
 from kodkod.engine.layers.rotary import rotary_position_bytes
+from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.lora.stack import Stack
-from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import Context, Host, Placement, balance, fill, usage
+from kodkod.engine.placement import Context, Demand, Host, Placement, balance, fill, usage
 from kodkod.engine.shares import Share
-from kodkod.engine.types import PAGE_SIZE, LoadOptions
+from kodkod.engine.types import PAGE_SIZE, LoadOptions, Pools
 from kodkod.errors import KodkodError
 from kodkod.kernels.costs import STREAMED_ROWS, Costs
 
@@ -37,16 +38,25 @@ class Device:
 
 def step_rows(options: LoadOptions, context: Context) -> int:
     """The most tokens in a step, which cannot exceed the cache."""
-    return max(min(options.chunk_size, context.cache_size), options.max_batch_size)
+    return max(min(options.chunk_size, context.cache_size), options.batch_size()) + options.draft_rows
+
+
+def demand_of(architecture: Architecture, options: LoadOptions) -> Demand:
+    window = max(attention.window or 0 for attention in architecture.attentions)
+    seats = min(options.batch_size(architecture.recurrent), options.chunk_size)
+    return Demand(window, architecture.recurrent, seats, options.chunk_size, options.draft_rows)
 
 
 def host_of(device: Device, stored: StoredModel, stack: Stack, options: LoadOptions, rows: int) -> Host:
-    seats = min(options.max_batch_size, options.chunk_size)
-    parts = stack.added_to(stored.footprints(device.costs, options.cache_mode, rows, seats), device.costs, rows, seats)
-    inputs = 4 * Layout(seats, options.chunk_size, 0).size
+    demand = demand_of(stored.architecture, options)
+    seats = demand.seats + demand.draft_rows
+    own = stored.footprints(device.costs, options.cache_mode, rows, seats, options.cpu_moe_offload_layers)
+    parts = stack.added_to(own, device.costs, rows, seats)
+    inputs = 4 * Layout(seats, options.chunk_size, 0, Pools(demand.window, 0, demand.recurrent)).size
     waves = device.costs.fused and options.cache_mode.key_bits < 16
-    rotary = rotary_position_bytes(stored.architecture.rope, waves=waves)
-    return Host(device.name, device.budget, parts, rotary, inputs, seats)
+    ropes = {attention.rope for attention in stored.architecture.attentions}
+    rotary = sum(rotary_position_bytes(rope, waves=waves) for rope in ropes)
+    return Host(device.name, device.budget, parts, rotary, inputs, seats, demand=demand)
 
 
 class Planner:
@@ -61,13 +71,15 @@ class Planner:
     ) -> None:
         _check_sizes(options)
         self.checkpoint, self.options, self.ram = checkpoint, options, ram
-        self.architecture = read_architecture(checkpoint.config, str(options.folder))
+        self.architecture = architecture_of(checkpoint)
         usable = [device for device in devices if device.budget or options.tensor_parallel]
         self.devices = tuple(usable or devices[:1])
         self._models: dict[Share, tuple[StoredModel, Stack]] = {}
         self._hosts: dict[tuple[int, tuple[float, ...] | None], Hosts] = {}  # by rows and fractions; None is `ram`
         self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
         self.whole = self._model(Share())[0]
+        if self.shared and options.cpu_moe_offload_layers and self.whole.mixtures:
+            raise KodkodError("cpu_moe_offload_layers does not work with tensor_parallel. Turn one of them off.")
         if self._use_all and not self.shared and len(self.devices) > self.whole.parts:
             raise KodkodError(
                 f"This model has only {self.whole.parts} parts to spread over {len(self.devices)} devices. "
@@ -81,6 +93,20 @@ class Planner:
     @property
     def offloads(self) -> bool:
         return self.ram is not None and self.options.gpu_layers is not None and not self.shared
+
+    @property
+    def offloaded_mixtures(self) -> int:
+        """The layers whose experts stay on the CPU."""
+        return 0 if self.ram is None else min(self.options.cpu_moe_offload_layers, len(self.whole.mixtures))
+
+    def expert_bytes(self, context: Context) -> int:
+        """The system memory that those take, where the rest of their layer is on a GPU."""
+        if self.ram is None or not self.offloaded_mixtures:
+            return 0
+        first, rows = self._first_on_gpu(self.gpu_layers(context)), step_rows(self.options, context)
+        away = [part for part in self.whole.mixtures[: self.offloaded_mixtures] if part >= first]
+        parts = [self.whole.expert_footprint(part, self.ram.costs, rows, rows) for part in away]
+        return sum(part.weights for part in parts) + max((max(p.scratch, p.loading) for p in parts), default=0)
 
     @property
     def _use_all(self) -> bool:
@@ -119,7 +145,10 @@ class Planner:
         layers = self.gpu_layers(context)
         on_cpu = range(self._first_on_gpu(layers))
         held = all(usage(host, on_cpu, context).total <= host.budget for host in self._ram_hosts(context))
-        return held and self._gpu_spans(context, layers) is not None
+        return held and self.experts_fit(context) and self._gpu_spans(context, layers) is not None
+
+    def experts_fit(self, context: Context) -> bool:
+        return self.ram is None or self.expert_bytes(context) <= self.ram.budget
 
     def place(self, context: Context) -> Placement:
         """If the context does not fit, this is the nearest miss."""
@@ -134,7 +163,9 @@ class Planner:
         hosts, ram = self._gpu_hosts(context, first), self._ram_hosts(context)
         spans = None if self._use_all else fill(hosts, context, False, first=first)
         spans = spans or balance(hosts, context, self._use_all, first)
-        return Placement(context, ram + hosts, (range(first),) * len(ram) + spans)
+        return Placement(
+            context, ram + hosts, (range(first),) * len(ram) + spans, experts_fit=self.experts_fit(context)
+        )
 
     def largest(self, max_seq_len: int = LARGEST_CACHE, cache_size: int = LARGEST_CACHE) -> Context | None:
         """The largest context that fits, within these two sizes."""
@@ -181,9 +212,10 @@ class Planner:
     def _ram_hosts(self, context: Context) -> Hosts:
         if self.ram is None or not self.offloads:
             return ()
+        experts = self.expert_bytes(context)
         if ((rows := step_rows(self.options, context)), None) not in self._hosts:
             self._hosts[rows, None] = (host_of(self.ram, *self._model(Share()), self.options, rows),)
-        return self._hosts[rows, None]
+        return tuple(replace(host, budget=host.budget - experts) for host in self._hosts[rows, None])
 
     def _sharing(self, context: Context, fractions: tuple[float, ...]) -> Placement:
         spans = (range(self.whole.parts),) * len(self.devices)

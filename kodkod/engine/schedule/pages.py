@@ -62,6 +62,12 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def demote(self, key: bytes) -> None:
+        """Make the page with this key the next to be evicted, if it is idle."""
+        if (page := self.find(key)) in self._idle:
+            assert page is not None
+            self._idle.move_to_end(page, last=False)
+
     def release(self, page: int) -> None:
         assert self._holders[page] > 0
         self._holders[page] -= 1

@@ -17,17 +17,28 @@ class Span:
     pages: "array[int]"  # the sequence's own table, not a copy: read it before the scheduler is called again
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits choose a token
+    drafted: int = 0  # of `tokens`, the last so many are a draft. Each position is then a decode of its own
+    window_pages: "array[int] | None" = None  # like `pages`, if window layers have their own
+    states: tuple[int, ...] = ()  # slots of recurrent state: the one that it reads, then one for each of its results
+
+    @property
+    def sampled_rows(self) -> int:
+        return self.samples + self.drafted
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The first `decodes` spans have one token each.
+    """The first `decodes` spans have one token each, besides their drafts.
 
-    The step's logits have a row for each span that samples, in order, and then one for each scored position.
+    The step's logits have the `sampled_rows` of each span in order, and then one for each scored position.
     """
 
     spans: list[Span]
     decodes: int
+
+    @property
+    def decode_rows(self) -> int:
+        return self.decodes + sum(span.drafted for span in self.spans)
 
 
 def bucket_sizes(seats: int) -> list[int]:

@@ -1,12 +1,15 @@
 """Continuous batching: first come, first served, within a budget of tokens a step and a pool of pages."""
 
 import itertools
+import operator
 from collections import deque
 
 from kodkod.engine.schedule.pages import PagePool, pages_for
 from kodkod.engine.schedule.plan import Plan, Span
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE
+from kodkod.engine.schedule.states import StateSlots
+from kodkod.engine.schedule.windows import WindowPages
+from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools
 
 
 class Scheduler:
@@ -19,11 +22,18 @@ class Scheduler:
     gets them next writes later.
     """
 
-    def __init__(self, pages: int, chunk_size: int, max_batch_size: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(
+        self, pages: int, chunk_size: int, max_batch_size: int, draft_rows: int = 0, pools: Pools | None = None
+    ) -> None:
+        self.pool, pools = PagePool(pages), pools or Pools()
+        self.windows = WindowPages(pools.window, pools.window_pages, chunk_size) if pools.window else None
+        self.states = StateSlots(pools.states) if pools.states else None
+        self._others = [each for each in (self.windows, self.states) if each is not None]
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.seats = min(max_batch_size, chunk_size)  # so that every running sequence can decode in every step
+        self.rows = self.seats + draft_rows  # the most decodes in a step. Drafts come on top of `chunk_size`
+        assert not 0 < pools.states <= self.seats, "a sequence at the end of a page needs a second slot"
         self._chunk_size = chunk_size
         self._seated: list[Sequence | None] = [None] * self.seats
         self._epochs = itertools.count(1)
@@ -48,28 +58,52 @@ class Scheduler:
         return sequence if sequence is not None and sequence.epoch == span.epoch else None
 
     def settle(self, span: Span) -> None:
-        """Record that a span with an owner has run. The pages that it filled enter the prefix index."""
+        """Record that a span with an owner has run. The pages that it filled enter the prefix index.
+
+        A span with a draft is settled once the tokens that it gave are in `sequence.tokens`, and before the next plan.
+        What does not match them is taken back.
+        """
         sequence = self.owner(span)
         assert sequence is not None
         sequence.scored += len(span.scored)
-        while sequence.published < span.end // PAGE_SIZE:
-            self.pool.publish(sequence.pages[sequence.published], sequence.key(sequence.published))
-            sequence.published += 1
+        end = span.end
+        if span.drafted:
+            known = sequence.tokens[span.start : -1]
+            end = span.start + sum(itertools.takewhile(bool, map(operator.eq, span.tokens, known)))
+            end = min(end, len(sequence.tokens) - 1)
+        firm = min(end, sequence.firm or end)
+        filled = range(sequence.published, firm // PAGE_SIZE)
+        for index in filled:
+            self.pool.publish(sequence.pages[index], sequence.key(index))
+        sequence.published += len(filled)
+        for other in self._others:
+            other.settle(sequence, filled, firm)
+        if end < span.end:
+            self._keep(sequence, end)
 
     def rewind(self, sequence: Sequence, computed: int) -> None:
         """Keep at most `computed` positions in the cache, and disown the sequence's spans in flight.
 
         This is the only way back: ending, cancelling, preempting, retrying and taking tokens back all come here.
         """
-        computed = min(computed, sequence.computed, len(sequence.tokens) - 1)
+        self._keep(sequence, min(computed, sequence.computed, len(sequence.tokens) - 1))
+        sequence.epoch = next(self._epochs)
+
+    def _keep(self, sequence: Sequence, computed: int) -> None:
+        if self.states is not None and sequence.firm and not self.states.holds(sequence, computed):
+            computed = min(computed, sequence.firm)
         if computed < sequence.published * PAGE_SIZE:
             sequence.published = computed // PAGE_SIZE
             computed = sequence.published * PAGE_SIZE  # others may be reading the page, so it cannot be rewritten
+        if all(other.holds(sequence, computed) for other in self._others):
+            for other in self._others:
+                other.keep(sequence, computed)
+        else:
+            computed = self._resume(sequence, min(computed // PAGE_SIZE, sequence.published))
         # Last page first, so that eviction takes the end of a prefix before its start.
         while len(sequence.pages) > pages_for(computed):
             self.pool.release(sequence.pages.pop())
         sequence.computed = computed
-        sequence.epoch = next(self._epochs)
         self._short_of_pages = False
 
     def retry_alone(self, plan: Plan) -> None:
@@ -87,54 +121,85 @@ class Scheduler:
         # Decodes are served first, so that a long prompt does not stall the replies under way.
         ready.sort(key=lambda sequence: sequence.backlog > 1)
         queue = iter(ready)
-        tokens, rows = self._chunk_size, MAX_SCORED_ROWS
+        tokens, rows, drafts = self._chunk_size, MAX_SCORED_ROWS, (self.rows - self.seats) * (alone is None)
         chosen: list[tuple[Sequence, Span]] = []
         while tokens and (sequence := next(queue, None) or (self._admit() if alone is None else None)):
-            if (span := self._launch(sequence, tokens, rows)) is not None:
+            if (span := self._launch(sequence, tokens, rows, drafts)) is not None:
                 chosen.append((sequence, span))
-                tokens -= span.end - span.start
+                tokens -= span.end - span.start - span.drafted
+                drafts -= span.drafted
                 rows -= len(span.scored)
-        chosen.sort(key=lambda pair: len(pair[1].tokens) > 1)
-        for row, sequence in enumerate(sequence for sequence, span in chosen if span.samples):
-            sequence.sample_row = row
+        for sequence in self.running:
+            sequence.draft = []
+        chosen.sort(key=lambda pair: not _is_decode(pair[1]))
+        row = 0
+        for sequence, span in chosen:
+            if span.samples:
+                row += span.sampled_rows
+                sequence.sample_row = row - 1
         spans = [span for _, span in chosen]
-        return Plan(spans, sum(len(span.tokens) <= 1 for span in spans))
+        return Plan(spans, sum(map(_is_decode, spans)))
 
-    def _launch(self, sequence: Sequence, tokens: int, rows: int) -> Span | None:
-        """As much of a sequence's backlog as fits in `tokens` positions and `rows` scored ones."""
+    def _launch(self, sequence: Sequence, tokens: int, rows: int, drafts: int) -> Span | None:
+        """As much of a sequence's backlog as fits in `tokens` positions and `rows` scored ones, and of its draft."""
         assert sequence.seat is not None
         start, known = sequence.computed, len(sequence.tokens)
         end = start + min(sequence.backlog, tokens)
-        unscored = sequence.unscored
-        scored = range(max(start, unscored.start), min(end, unscored.stop))
-        if len(scored) > rows:
-            scored = scored[:rows]
-            end = scored.stop
+        unscored = range(max(start, sequence.unscored.start), sequence.unscored.stop)
+        if min(end, unscored.stop) - unscored.start > rows:
+            end = unscored.start + rows
+        if self.windows is not None:
+            end = self.windows.grow(sequence, end, spare=len(self.running) - 1)
+        if self.states is not None:
+            end = self.states.stop(sequence, end) if self.states.room(sequence) else start
         if end == start:
             return None
-        sequence.computed = end
+        draft = self._fit_draft(sequence, drafts) if sequence.draft and start + 1 == end == known else []
+        states = () if self.states is None else self.states.launch(sequence, range(end, end + len(draft) + 1))
+        sequence.computed = end + len(draft)
         return Span(
             seat=sequence.seat,
             epoch=sequence.epoch,
             start=start,
-            end=end,
-            tokens=sequence.tokens[start:end],
+            end=sequence.computed,
+            tokens=sequence.tokens[start:end] + draft,
             carried_row=sequence.sample_row if start == known else None,
             pages=sequence.pages,
-            scored=scored,
+            scored=range(unscored.start, min(end, unscored.stop)),
             samples=known <= end < sequence.limit,
+            drafted=len(draft),
+            window_pages=None if self.windows is None else sequence.window_pages,
+            states=states,
         )
 
+    def _fit_draft(self, sequence: Sequence, most: int) -> list[int]:
+        """As much of the draft as free pages and slots hold. Nobody is preempted for a guess."""
+        known = len(sequence.tokens)
+        end = min(known + min(len(sequence.draft), most), sequence.limit - 1)
+        if self.states is not None:
+            end = min(end, known + self.states.room(sequence) - 1)
+        if self.windows is not None:
+            end = self.windows.grow(sequence, end)
+        while len(sequence.pages) * PAGE_SIZE < end and self.pool.free:
+            sequence.pages.append(self.pool.allocate())
+        return sequence.draft[: max(min(end, len(sequence.pages) * PAGE_SIZE) - known, 0)]
+
     def _reserve_pages(self) -> None:
-        """Give each running sequence the pages for its whole backlog, preempting the youngest while they run short."""
+        """Give each running sequence its pages, preempting the youngest while they run short."""
         for sequence in self.running:  # preemption only shortens the list from its end
-            while sequence.seat is not None and len(sequence.pages) * PAGE_SIZE < sequence.computed + sequence.backlog:
-                if self.pool.free:
-                    sequence.pages.append(self.pool.allocate())
-                else:
-                    youngest = self.running[-1]
-                    self._unseat(youngest)
-                    self.waiting.appendleft(youngest)
+            while sequence.seat is not None and not self._reserve(sequence):
+                youngest = self.running[-1]
+                self._unseat(youngest)
+                self.waiting.appendleft(youngest)
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        """Pages for the whole backlog, and window pages for its first position."""
+        while len(sequence.pages) * PAGE_SIZE < sequence.computed + sequence.backlog:
+            if not self.pool.free:
+                return False
+            sequence.pages.append(self.pool.allocate())
+        least = sequence.computed + min(sequence.backlog, 1)
+        return self.windows is None or self.windows.grow(sequence, least) == least
 
     def _admit(self) -> Sequence | None:
         """Seat the oldest waiting sequence on the longest cached prefix, if there is room."""
@@ -146,17 +211,19 @@ class Scheduler:
             hits.append(page)
         if self._is_being_computed(sequence, len(hits)):
             return None
+        sequence.branch = len(hits)
+        del hits[self._resumable(sequence, len(hits)) :]
         needed = pages_for(len(sequence.tokens))
         # Leave a page for each sequence that can still grow, or the newcomer would be preempted at once.
         spare = sum(len(other.pages) < pages_for(other.limit - 1) for other in self.running)
-        if needed - sum(map(self.pool.is_held, hits)) + spare > self.pool.free:
+        crowded = self.windows is not None and not self.windows.admits([*self.running, sequence])
+        if crowded or needed - sum(map(self.pool.is_held, hits)) + spare > self.pool.free:
             self._short_of_pages = True
             return None
         for page in hits:
             self.pool.share(page)
         sequence.pages.extend(hits + [self.pool.allocate() for _ in range(needed - len(hits))])
-        sequence.published = len(hits)
-        sequence.computed = len(hits) * PAGE_SIZE
+        sequence.computed = self._resume(sequence, len(hits))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         sequence.seat = self._seated.index(None)
@@ -164,6 +231,18 @@ class Scheduler:
         self._seated[sequence.seat] = sequence
         self.running.append(self.waiting.popleft())
         return sequence
+
+    def _resumable(self, sequence: Sequence, most: int) -> int:
+        """The most leading pages after which window and recurrent layers find what they need to go on."""
+        counts = range(most, 0, -1)
+        return next((count for count in counts if all(other.finds(sequence, count) for other in self._others)), 0)
+
+    def _resume(self, sequence: Sequence, most: int) -> int:
+        """Go back to the end of a page, at the latest of page `most`. Returns that position."""
+        sequence.published = self._resumable(sequence, most)
+        for other in self._others:
+            other.resume(sequence, sequence.published)
+        return sequence.published * PAGE_SIZE
 
     def _is_being_computed(self, sequence: Sequence, index: int) -> bool:
         """Whether a running sequence is about to publish this page. Waiting for it lets copies share one prefill."""
@@ -177,7 +256,11 @@ class Scheduler:
         assert sequence.seat is not None
         self.rewind(sequence, 0)
         self._seated[sequence.seat] = None
-        sequence.seat = None
+        sequence.seat, sequence.draft = None, []
         self.running.remove(sequence)
         if sequence in self._suspects:
             self._suspects.remove(sequence)
+
+
+def _is_decode(span: Span) -> bool:
+    return len(span.tokens) - span.drafted <= 1

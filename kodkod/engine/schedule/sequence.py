@@ -31,6 +31,13 @@ class Sequence:
         self.sample_row = 0  # among the tokens sampled by the last step that sampled for this sequence
         self.mask: NDArray[np.int32] | None = None  # the ids that may come next: bit id % 32 of word id // 32
         self.states: dict[int, list[float]] = {}  # what the sampler remembers when `tokens` has that length
+        self.draft: list[int] = []  # guesses at the tokens that follow, for the next plan to verify
+        self.firm: int | None = None  # in a draft model: the tokens after so many are guesses, and cheap to take back
+        self.window_pages = array("i")  # see `WindowPages`
+        self.window_start = 0  # the first of them that is held
+        self.slots: dict[int, int] = {}  # see `StateSlots`
+        self.branch = 0  # the pages that it had in common with an earlier prompt
+        self.passed: bytes | None = None  # the key of the last snapshot that it left in passing
         self._keys: list[bytes] = []
 
     @property

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.checkpoint import Checkpoint, Index, TensorInfo
-from kodkod.engine.layers.specs import Architecture, Matrix
+from kodkod.engine.layers.specs import Architecture, BlockSpec, DeltaNetSpec, Matrix, MoeSpec
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.shapes import BITS, SHAPES
 from kodkod.engine.synthetic import mixes, tensors
@@ -22,7 +22,7 @@ class SyntheticCheckpoint(Checkpoint):
         self.folder = Path(name)  # only for messages
         self.config = config
         self.bits = bits  # per weight of the blocks, as the format's converter counts them
-        self._recipes = recipes
+        self._recipes, self._columns = recipes, {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipes
@@ -76,22 +76,34 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
     recipes = {f"{m.name}.{suffix}": recipe for m, parts in linears.items() for suffix, recipe in parts.items()}
     recipes[f"{architecture.embedding}.weight"] = tensors.normal(1.0, architecture.vocab_size, architecture.hidden_size)
     # Random EXL2 codes average -0.5. Without signs in the norms, each layer would amplify the offset that this leaves.
-    for norm in (architecture.norm, *(n for b in architecture.blocks for n in (b.attention_norm, b.mlp_norm))):
+    for norm in (architecture.norm, *(norm for block in architecture.blocks for norm in block.norms)):
         recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
-    for attention in (block.attention for block in architecture.blocks):
-        for norm in attention.head_norms or ():
-            recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
+    for block in architecture.blocks:
+        recipes |= _plain(block)
+    for attention in architecture.attentions:
         for matrix in attention.matrices[:3] if attention.needs_bias else ():
             recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
     return SyntheticCheckpoint(name, config, recipes, reached)
+
+
+def _plain(block: BlockSpec) -> dict[str, Recipe]:
+    """Those of `BlockSpec.plain`."""
+    recipes, matrices = {}, []
+    if isinstance(net := block.attention, DeltaNetSpec):
+        matrices += [net.strength, net.decay]
+        recipes[f"{net.name}.conv1d.weight"] = tensors.normal(net.taps**-0.5, net.qkv.out_features, 1, net.taps)
+        recipes |= {f"{net.name}.{part}": tensors.normal(1.0, net.value_heads) for part in ("A_log", "dt_bias")}
+    if isinstance(block.mlp, MoeSpec):
+        matrices += [matrix for matrix in (block.mlp.router, block.mlp.shared_gate) if matrix]
+    return recipes | {f"{matrix.name}.weight": tensors.dense(matrix)["weight"] for matrix in matrices}
 
 
 def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict[Matrix, dict[str, Recipe]], float]:
     blocks, head = architecture.blocks, architecture.head
     if format == "exl2":
         chosen, reached = mixes.exl2_mixes(blocks, bits)
-        leaders = {m: b.attention.query for b in blocks for m in (b.attention.key, b.attention.value)}
-        leaders |= {b.mlp.up: b.mlp.gate for b in blocks}
+        entries = [entry for b in blocks for entry in (b.attention.matrices[:-1], mixes.mlp_units(b)[0])]
+        leaders = {matrix: entry[0] for entry in entries for matrix in entry}
         return {
             matrix: tensors.exl2(matrix, mixes.exl2_groups(matrix, mix), leaders.get(matrix, matrix).name)
             for matrix, mix in (chosen | {head: mixes.EXL2_HEAD}).items()

@@ -1,5 +1,6 @@
 """Which bit widths each matrix gets, following the mixes that ExLlama's converters choose from."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -52,10 +53,13 @@ def exl2_groups(matrix: Matrix, mix: str) -> list[Group]:
 def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, str], float]:
     """Each matrix's mix, and the bits per weight that they come to, with scales and permutations."""
     ladders = [
-        [(rank, dict(zip(block.attention.matrices, (qk, qk, v, o), strict=True))) for rank, qk, v, o in _ATTENTION]
+        [
+            (rank, dict(zip(block.attention.matrices[::-1], (o, v, qk, qk), strict=False)))
+            for rank, qk, v, o in _ATTENTION
+        ]
         for block in _ends_first(blocks)
     ] + [
-        [(rank, dict(zip(block.mlp.matrices, (gate, up, down), strict=True))) for rank, gate, up, down in _MLP]
+        [(rank, dict(zip(block.mlp.matrices, itertools.cycle(mix), strict=False))) for rank, *mix in _MLP]
         for block in _ends_first(blocks)
     ]
     sizes: dict[tuple[int, int, str], int] = {}
@@ -71,10 +75,16 @@ def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, s
 def exl3_rates(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, float], float]:
     """Each matrix's rate, and their average. Attention moves up before the MLP does."""
     ordered = _ends_first(blocks)
-    units = [unit for b in ordered for unit in (b.attention.matrices[:3], b.attention.matrices[3:])]
-    units += [unit for b in ordered for unit in (b.mlp.matrices[:2], b.mlp.matrices[2:])]
+    units = [unit for b in ordered for unit in (b.attention.matrices[:-1], b.attention.matrices[-1:])]
+    units += [unit for b in ordered for unit in mlp_units(b)]
     ladders = [[(rate, dict.fromkeys(unit, rate)) for rate in _RATES] for unit in units]
     return _climb(ladders, lambda matrix, rate: matrix.size * rate, bits)
+
+
+def mlp_units(block: BlockSpec) -> tuple[tuple[Matrix, ...], tuple[Matrix, ...]]:
+    """Every gate and up matrix, and every down matrix."""
+    matrices = block.mlp.matrices
+    return tuple(matrix for index, matrix in enumerate(matrices) if index % 3 < 2), matrices[2::3]
 
 
 def _ends_first(blocks: Sequence[BlockSpec]) -> list[BlockSpec]:

@@ -23,9 +23,10 @@ class CpuAttention(Cache):
         super().__init__(spec, rotary, norms)
         assert spec.page_size % SLAB == 0
         keys, values = (Side(bits, spec.stored_dim // GROUP) for bits in (spec.key_bits, spec.value_bits))
-        self._shape = shape = Shape(spec.head_dim, spec.heads // spec.kv_heads, keys, values, norms is not None)
+        variant = norms is not None, tuple(spec.order or ()), spec.softcap or 0.0, rotary.query_gains is not None
+        self._shape = shape = Shape(spec.head_dim, spec.heads // spec.kv_heads, keys, values, *variant)
         self._slabs = torch.zeros(pages * spec.page_size // SLAB, spec.kv_heads, shape.slab_bytes, dtype=torch.uint8)
-        self._tables = rotary.cos.contiguous(), rotary.sin.contiguous()
+        self._tables = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
         self._waves = rotary.waves if shape.fitted else None
         self._norms = (None, None) if norms is None else (norms.query.contiguous(), norms.key.contiguous())
         self._append, self._attend, self._merge = (address_of(k, isa, shape=shape) for k in (append, attend, merge))

@@ -148,6 +148,9 @@ class _Work:
 
         highest, total = (c.variable(c.constant(value, F32, SLAB)) for value in (_UNSEEN, 0.0))
         for token in c.range(*slabs):
+            if cap := self._shape.softcap:
+                grown = exp(c, (c.load(scores + token * 4, F32, SLAB) * (2 / cap)).min(60.0))
+                c.store(scores + token * 4, (grown - 1.0) / (grown + 1.0) * cap)
             highest.value = highest.value.max(c.load(scores + token * 4, F32, SLAB).unless(hidden(token), _UNSEEN))
         top = fold(highest.value, Value.max)
         for token in c.range(*slabs):

@@ -21,6 +21,9 @@ class Shape:
     keys: Side
     values: Side
     normed: bool
+    order: tuple[int, ...] = ()  # see `AttentionSpec.order`
+    softcap: float = 0.0
+    gains: bool = False  # see `Rotary.query_gains`
 
     @property
     def dim(self) -> int:
@@ -45,6 +48,7 @@ class Layer(NamedTuple):
     scale: Value
     cos: Value
     sin: Value
+    gains: Value
     query_norm: Value
     key_norm: Value
     eps: Value
@@ -74,11 +78,13 @@ def _halves(c: Code, shape: Shape, table: Value, head: Value) -> Halves:
 
 def _normed(c: Code, shape: Shape, layer: Layer, row: Value, weights: Value, head: Value) -> Halves:
     a, b = _halves(c, shape, row, head)
-    if not shape.normed:
-        return a, b
-    factor = inverse_root(c, fold(a * a + b * b) * (1 / shape.head_dim) + real(layer.eps))
-    first, second = _halves(c, shape, weights, head)
-    return a * factor * first, b * factor * second
+    if shape.normed:
+        factor = inverse_root(c, fold(a * a + b * b) * (1 / shape.head_dim) + real(layer.eps))
+        first, second = _halves(c, shape, weights, head)
+        a, b = a * factor * first, b * factor * second
+    if order := list(shape.order):
+        return a.pick(order[: len(a)], b), a.pick(order[len(a) :], b)
+    return a, b
 
 
 def _turned(c: Code, layer: Layer, x: Halves, position: Value) -> Halves:
@@ -136,7 +142,8 @@ def prepare_query(c: Code, shape: Shape, layer: Layer, row: Value, position: Val
     """Writes what a decoded key is to be multiplied by: `dim` values, and if keys are fitted, the coefficients of each
     term's two waves."""
     query = _turned(c, layer, _normed(c, shape, layer, row, layer.query_norm, head), position)
-    a, b = (half * real(layer.scale) for half in query)
+    gain = real(layer.scale) * c.load(layer.gains + position * 4, F32) if shape.gains else real(layer.scale)
+    a, b = (half * gain for half in query)
     if not shape.fitted:
         return _put(c, shape, out, (a, b))
     kv_head, pairs = head // shape.queries, shape.head_dim // 2

@@ -1,12 +1,13 @@
 """The small operations between the matrix products. Each is fused with the rounding of the next product's inputs."""
 
+from kodkod.kernels.activations import GELU_CUBIC, GELU_LINEAR, Activation
 from kodkod.kernels.cpu.arithmetic import exp, fma, fold, inverse_root, real
 from kodkod.kernels.cpu.code import F32, Code, Value
 from kodkod.kernels.cpu.compiler import address_of
 from kodkod.kernels.cpu.isa import Isa
 from kodkod.kernels.cpu.program import Stage, call
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
-from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm
+from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
 
 def add_rows(c: Code, row: Value, width: Value, x: Value, delta: Value, delta_pitch: Value, out: Value) -> None:
@@ -35,24 +36,38 @@ def swiglu_rows(
         c.store(out + (row * width + at) * 4, g * u / (exp(c, (g * -1.0).min(60.0)) + 1.0))
 
 
+def geglu_rows(
+    c: Code, row: Value, width: Value, gate: Value, gate_pitch: Value, up: Value, up_pitch: Value, out: Value
+) -> None:
+    for at, lanes in c.strips(0, width, c.isa.panel):
+        g, u = (c.load(x + row * step + at * 4, F32, lanes) for x, step in ((gate, gate_pitch), (up, up_pitch)))
+        closing = g * fma(c, g * g, -GELU_CUBIC, -GELU_LINEAR)
+        c.store(out + (row * width + at) * 4, g * u / (exp(c, closing.min(60.0)) + 1.0))
+
+
 class Junctions:
     def __init__(self, isa: Isa) -> None:
+        self._isa = isa
         self._add, self._norm, self._swiglu = (address_of(each, isa) for each in (add_rows, norm_rows, swiglu_rows))
 
     def add_norm(
         self, residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection
     ) -> tuple[Residual, Product]:
         total = before = dense_rows(residual.total).contiguous()
-        (rows, width), calls = before.shape, []
+        (rows, width), (delta, inner), calls = before.shape, unwrapped(delta), []
         if delta is not None:
             added, total = dense_rows(delta.values()[0]), temporary(rows, width)
+            if inner is not None:
+                plain, added = added.contiguous(), temporary(rows, width)
+                calls.append(call(self._norm, width, plain, inner.weight, float(inner.eps), added))
             calls.append(call(self._add, width, before, added, pitch(added), total))
         x = temporary(rows, width)
         launch(Stage.rows(rows, *calls, call(self._norm, width, total, norm.weight, float(norm.eps), x)))
         return Residual(total), then.start(x)
 
-    def swiglu(self, gate_up: Product, then: Projection) -> Product:
+    def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
+        kernel = self._swiglu if activation == "silu" else address_of(geglu_rows, self._isa)
         gate, up = map(dense_rows, gate_up.values())
         x = temporary(*gate.shape)
-        launch(Stage.rows(len(x), call(self._swiglu, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
+        launch(Stage.rows(len(x), call(kernel, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
         return then.start(x)

@@ -27,6 +27,13 @@ def divide_context(length, window, splits):
 
 
 @triton.jit
+def capped(scores, L: tl.constexpr):
+    if L.softcap > 0:
+        scores = L.softcap - 2 * L.softcap / (1.0 + tl.exp(tl.minimum(scores * (2 / L.softcap), 80.0)))
+    return scores
+
+
+@triton.jit
 def _load_terms(centres, head, real, kv_head, L: tl.constexpr):
     """The coefficients [heads, 2 * term_block], and their waves in the first slab [2 * term_block, 32]."""
     across, down = tl.arange(0, 2 * L.term_block)[None, :], tl.arange(0, 2 * L.term_block)[:, None]
@@ -74,7 +81,7 @@ def portable_decode(
             scores = tl.dot(queries, tl.trans(read_slab(slab, KEYS, L)))
             if L.bits[KEYS] < 16:
                 scores = tl.dot(coefficients, tl.load(waves + index * (2 * 32 * L.wave_rows)), scores)
-            scores = tl.where((token >= visible) & (token < length), scores * scale, -1e30)
+            scores = tl.where((token >= visible) & (token < length), capped(scores * scale, L), -1e30)
             new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
             decay, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
             total = total * decay + tl.sum(weights, 1, keep_dims=True)

@@ -25,6 +25,13 @@ class StandIn(NamedTuple):
     divisor: Shares  # written for the next product
 
 
+class InnerNorm(NamedTuple):
+    """Of the product, before it is added."""
+
+    weight: Tensor
+    eps: float
+
+
 class AddNorm(NamedTuple):
     residual: Tensor  # float32 [rows, width]
     total: Tensor  # written: the residual plus the product, if there is one
@@ -32,6 +39,7 @@ class AddNorm(NamedTuple):
     weight: Tensor
     eps: float
     stand_in: tuple[StandIn, ...] = ()
+    inner: tuple[InnerNorm, ...] = ()
 
 
 class Relay(NamedTuple):
@@ -41,6 +49,7 @@ class Relay(NamedTuple):
     norm: tuple[AddNorm, ...]
     inlets: tuple[Inlet, ...]
     width: int
+    cubic: tuple[float, ...] = ()  # a and b of `activations`, unless the gate's is SiLU
 
 
 @triton.jit
@@ -51,7 +60,8 @@ def relay_tile(relay, splits, rows, row, first, COLUMNS: tl.constexpr):
     else:
         x = tl.zeros((row.shape[0], COLUMNS), tl.float32)
     if len(relay.sums.outlets) == 2:
-        x = x / (1.0 + tl.exp(tl.minimum(-x, 80.0))) * finish(relay.sums, 1, splits, rows, row, n)
+        opening = x * (relay.cubic[0] + relay.cubic[1] * x * x) if len(relay.cubic) > 0 else x
+        x = x / (1.0 + tl.exp(tl.minimum(-opening, 80.0))) * finish(relay.sums, 1, splits, rows, row, n)
     if len(relay.norm) > 0:
         x = _add_norm(relay.norm[0], x, relay.width, row, first, n, len(relay.sums.outlets) > 0)
     emit(relay.inlets, x, relay.width, row, first)
@@ -60,6 +70,10 @@ def relay_tile(relay, splits, rows, row, first, COLUMNS: tl.constexpr):
 @triton.jit
 def _add_norm(norm, delta, width, row, first, n, ADDS: tl.constexpr):
     offsets = row.to(tl.int64) * width + n
+    if len(norm.inner) > 0:
+        inner = norm.inner[0]
+        delta *= tl.rsqrt(tl.sum(delta * delta, 1, keep_dims=True) / width + inner.eps)
+        delta *= tl.load(inner.weight + n, n < width, other=0.0)
     total = tl.load(norm.residual + offsets, n < width, other=0.0) + delta
     weighted = total * tl.load(norm.weight + n, n < width, other=0.0)
     share = tl.sum(total * total, 1, keep_dims=True) / width + tl.where(first == 0, norm.eps, 0.0)

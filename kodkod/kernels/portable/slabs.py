@@ -12,6 +12,7 @@ These orders make 16 aligned bytes a lane's share of a tensor-core operand, whil
 appending is plain stores.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -41,6 +42,8 @@ class Layout(NamedTuple):
     planes: tuple[int, int]
     scales: tuple[int, int]
     size: int
+    halved: int  # see `AttentionSpec.order`
+    softcap: float  # in base 2, or 0
 
     @classmethod
     def of(cls, spec: AttentionSpec, terms: int) -> "Layout":
@@ -62,6 +65,8 @@ class Layout(NamedTuple):
             planes=(0, spec.key_bits * plane),
             scales=(codes, value_scales),
             size=value_scales + scales * (spec.value_bits < 16),
+            halved=spec.head_dim // 2 if spec.halved is None else spec.halved,
+            softcap=(spec.softcap or 0.0) * math.log2(math.e),
         )
 
 
@@ -159,10 +164,17 @@ def _load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
 
 @triton.jit
 def _normed(x, norm, eps, head, L: tl.constexpr):
+    """And in the order in which dimensions turn together."""
     if norm is not None:
         dim = tl.arange(0, L.dim_block)[None, :]
         weight = tl.load(norm + head * L.head_dim + dim, dim < L.head_dim, other=0.0)
         x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / L.head_dim + eps) * weight
+    HALF: tl.constexpr = L.head_dim // 2
+    if L.halved < HALF:
+        place = tl.arange(0, L.dim_block)[None, :]
+        pair, side = place % HALF, place // HALF
+        source = tl.where(pair < L.halved, pair + side * L.halved, 2 * pair + side)
+        x = tl.gather(x, tl.broadcast_to(tl.where(side < 2, source, place), x.shape), 1)
     return x
 
 
@@ -190,6 +202,7 @@ def append_tokens(
     rows,
     cos,
     sin,
+    gains,
     q_norm,
     k_norm,
     eps,
@@ -206,6 +219,8 @@ def append_tokens(
     position, slot = tl.load(positions + row), tl.load(slots + row)
     if head < HEADS:
         queries = _positioned(_normed(_load_head(qkv, 0, source, head, L), q_norm, eps, head, L), position, cos, sin, L)
+        if gains is not None:
+            queries *= tl.load(gains + position)
         entry = row.to(tl.int64) * HEADS + head
         if L.bits[KEYS] < 16:
             store_coefficients(queries, entry, centres[0], head // L.queries, L)

@@ -63,11 +63,11 @@ def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, fit: KeyFit) ->
 
 
 def _attend_decodes(
-    q: Tensor, held: list[Tensor], tables: Tensor, lengths: Tensor, scale: float, shape: list[int]
+    q: Tensor, held: list[Tensor], tables: Tensor, lengths: Tensor, scale: float, cap: float | None, shape: list[int]
 ) -> Tensor:
     window, key_bits, value_bits, page_size = shape
     heads = q.shape[1], held[0].shape[1]
-    spec = AttentionSpec(*heads, q.shape[2], scale, window or None, key_bits, value_bits, page_size)
+    spec = AttentionSpec(*heads, q.shape[2], scale, window or None, key_bits, value_bits, page_size, softcap=cap)
     return torch.cat(
         [
             _attend_pages(spec, q[row : row + 1], held, tables[row], length)
@@ -80,7 +80,8 @@ def _attend_decodes(
 # lets a recorded step be replayed at other lengths.
 _LIBRARY = torch.library.Library("kodkod", "DEF")  # type: ignore[no-untyped-call]
 _LIBRARY.define(  # type: ignore[no-untyped-call]
-    "attend_decodes(Tensor q, Tensor[] held, Tensor tables, Tensor lengths, float scale, int[] shape) -> Tensor"
+    "attend_decodes(Tensor q, Tensor[] held, Tensor tables, Tensor lengths, float scale, float? cap, int[] shape)"
+    " -> Tensor"
 )
 _LIBRARY.impl("attend_decodes", _attend_decodes, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 
@@ -102,10 +103,10 @@ class ReferenceAttention(Cache):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         spec, dtype = self.spec, q.dtype
-        q, k, v = split_heads(q, k, v, spec.head_dim, self.norms)
+        q, k, v = split_heads(q, k, v, spec, self.norms)
         if self.fit is not None:
             k = (k - _centres(self.fit, step.positions)) / self.fit.scale.repeat(1, 2)
-        q, k = (turn(x, self._rotary, step.positions) for x in (q, k))
+        q, k = turn_queries(q, self._rotary, step.positions), turn(k, self._rotary, step.positions)
         q, k, v = (F.pad(x, (0, spec.stored_dim - spec.head_dim)) for x in (q, k, v))
         self._keys[step.slots] = encode(k, spec.key_bits)
         self._values[step.slots] = encode(v, spec.value_bits)
@@ -121,7 +122,7 @@ class ReferenceAttention(Cache):
         if row:
             shape = [spec.window or 0, spec.key_bits, spec.value_bits, spec.page_size]
             pages = held, step.tables[:row], step.lengths[:row]
-            parts.append(torch.ops.kodkod.attend_decodes(q[:row], *pages, spec.scale, shape))
+            parts.append(torch.ops.kodkod.attend_decodes(q[:row], *pages, spec.scale, spec.softcap, shape))
         for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
             parts.append(_attend_pages(spec, q[row : row + span.count], held, table, span.length))
             row += span.count
@@ -129,13 +130,26 @@ class ReferenceAttention(Cache):
 
 
 def split_heads(
-    q: Tensor, k: Tensor, v: Tensor, head_dim: int, norms: HeadNorms | None
+    q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, norms: HeadNorms | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From projections to widened and normalised heads, [T, heads, head_dim]."""
-    q, k, v = (torch.unflatten(widen(x), 1, (-1, head_dim)) for x in (q, k, v))
+    q, k, v = (torch.unflatten(widen(x), 1, (-1, spec.head_dim)) for x in (q, k, v))
     if norms is not None:
         q, k = rms_norm(q, norms.query, norms.eps), rms_norm(k, norms.key, norms.eps)
+    if spec.halved is not None:
+        q, k = _paired(q, spec.halved), _paired(k, spec.halved)
     return q, k, v
+
+
+def _paired(x: Tensor, halved: int) -> Tensor:
+    """In `AttentionSpec.order`."""
+    first, second, rest = x.split_with_sizes([halved, halved, x.shape[-1] - 2 * halved], -1)
+    return torch.cat([first, rest[..., 0::2], second, rest[..., 1::2]], -1)
+
+
+def turn_queries(q: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
+    q = turn(q, rotary, positions)
+    return q if rotary.query_gains is None else q * rotary.query_gains.index_select(0, positions)[:, None, None]
 
 
 def turn(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:

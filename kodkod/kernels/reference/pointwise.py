@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kodkod.kernels.activations import Activation
 from kodkod.kernels.reference.linear import saturate
 
 
@@ -24,5 +25,9 @@ def add_norm(
     return total, saturate(rms_norm(widen(total), weight, eps), dtype)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return saturate(F.silu(widen(gate)) * up, gate.dtype)
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+
+
+def swiglu(gate: Tensor, up: Tensor, activation: Activation = "silu") -> Tensor:
+    return saturate(activate(widen(gate), activation) * up, gate.dtype)

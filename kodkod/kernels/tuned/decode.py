@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from kodkod.kernels.paged import FEW_TERMS
-from kodkod.kernels.portable.decode import divide_context
+from kodkod.kernels.portable.decode import capped, divide_context
 from kodkod.kernels.portable.slabs import KEYS, VALUES, slab_index
 from kodkod.kernels.tuned import ptx
 from kodkod.kernels.tuned.runs import centred_pair, load_planes, run_of
@@ -117,12 +117,12 @@ def _score(keys, queries, start, TURING: tl.constexpr):
 
 
 @triton.jit
-def _softmax(scores, HEAD: tl.constexpr, seen, scale, largest, total):
+def _softmax(scores, HEAD: tl.constexpr, seen, scale, largest, total, L: tl.constexpr):
     """One head's step of the running softmax. `total` stays this lane's share until the end."""
     scaled = ()
     top = largest
     for i in tl.static_range(4):
-        scaled += (tl.where(seen[i], scores[2 * i + HEAD] * scale, -1e30),)
+        scaled += (tl.where(seen[i], capped(scores[2 * i + HEAD] * scale, L), -1e30),)
         top = tl.maximum(top, scaled[i])
     for bit in tl.static_range(2, 5):
         top = tl.maximum(top, ptx.swap_lanes(top, 1 << bit))
@@ -161,8 +161,8 @@ def _attend_slab(slab, waves, queries, terms, state, seen, scale, lane, L: tl.co
     for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
         keys += (_load_keys(slab, lane, part, L),)
     scores = _score(keys, queries, _score_centres(waves, terms, tl.zeros_like(total[0]), L), TURING)
-    even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0])
-    odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1])
+    even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0], L)
+    odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1], L)
     weights, result = (), ()
     for i in tl.static_range(4):
         weights += (ptx.transpose(even[i] | (odd[i] << 16)),)

@@ -1,0 +1,21 @@
+"""Phi-3 and Phi-4, whose own checkpoints fuse the matrices that share an input."""
+
+from dataclasses import replace
+
+from kodkod.engine.layers.specs import Architecture, BlockSpec
+from kodkod.engine.models.config import Config
+from kodkod.engine.models.decoder import Decoder, fuse
+from kodkod.engine.models.window import read_window
+
+
+def phi3(config: Config) -> Architecture:
+    lengths = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
+    config = config.with_defaults(rms_norm_eps=1e-5, partial_rotary_factor=1.0, **lengths)
+    parts = Decoder(config)
+
+    def block(layer: int) -> BlockSpec:
+        split = parts.attention(layer, read_window(config, layer))
+        query, key, value = fuse(parts.name(layer, "self_attn.qkv_proj"), split.query, split.key, split.value)
+        return parts.block(layer, replace(split, query=query, key=key, value=value), parts.fused_mlp(layer))
+
+    return parts.model("Phi-3", block)

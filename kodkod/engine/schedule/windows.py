@@ -1,0 +1,74 @@
+"""The pages of sliding-window layers, of which a sequence holds only those that it can still see."""
+
+from kodkod.engine.schedule.pages import DUMMY_PAGE, PagePool, pages_for
+from kodkod.engine.schedule.sequence import Sequence
+from kodkod.engine.types import PAGE_SIZE
+
+_BEHIND = 2  # pages kept behind the window, so that taking a few tokens back recomputes nothing
+
+
+def window_reach(window: int) -> int:
+    """The most pages that a sequence holds while it generates."""
+    return pages_for(window) + _BEHIND + 2
+
+
+class WindowPages:
+    """`Sequence.window_pages` has the dummy page for those left behind, which stay in the index until evicted."""
+
+    def __init__(self, window: int, total: int, chunk_size: int) -> None:
+        self.pool, self._window = PagePool(total), window
+        self._room = max(total - pages_for(chunk_size), window_reach(window))
+        assert total > self._room
+
+    def admits(self, sequences: list[Sequence]) -> bool:
+        """Whether they could all generate, and leave pages for a chunk of a prompt."""
+        reach = window_reach(self._window)
+        return sum(min(pages_for(len(each.tokens)) + 1, reach) for each in sequences) <= self._room
+
+    def grow(self, sequence: Sequence, end: int, spare: int = 0) -> int:
+        """Take pages for the positions before `end`, as far as that leaves `spare` free. Returns how far they go."""
+        pages = sequence.window_pages
+        while len(pages) * PAGE_SIZE < end and self.pool.free > spare:
+            pages.append(self.pool.allocate())
+        return min(end, len(pages) * PAGE_SIZE)
+
+    def settle(self, sequence: Sequence, filled: range, end: int) -> None:
+        """The pages `filled` are full, and so is every position before `end`."""
+        for index in filled:
+            self.pool.publish(sequence.window_pages[index], sequence.key(index))
+        while sequence.window_start < self._first_seen(end) - _BEHIND:
+            self.pool.release(sequence.window_pages[sequence.window_start])
+            sequence.window_pages[sequence.window_start] = DUMMY_PAGE
+            sequence.window_start += 1
+
+    def holds(self, sequence: Sequence, computed: int) -> bool:
+        """Whether the sequence's own pages are enough to go on from there."""
+        return sequence.window_start <= self._first_seen(computed)
+
+    def keep(self, sequence: Sequence, computed: int) -> None:
+        pages = sequence.window_pages
+        while len(pages) > pages_for(computed):
+            if (page := pages.pop()) != DUMMY_PAGE:
+                self.pool.release(page)
+        sequence.window_start = min(sequence.window_start, len(pages))
+
+    def finds(self, sequence: Sequence, count: int) -> bool:
+        """Whether the index has enough to go on after the first `count` pages."""
+        return all(self.pool.find(sequence.key(index)) is not None for index in self._seen(count))
+
+    def resume(self, sequence: Sequence, count: int) -> None:
+        """Hold what `finds` found, and nothing else."""
+        self.keep(sequence, 0)
+        sequence.window_start = self._seen(count).start
+        sequence.window_pages.extend([DUMMY_PAGE] * sequence.window_start)
+        for index in self._seen(count):
+            page = self.pool.find(sequence.key(index))
+            assert page is not None
+            self.pool.share(page)
+            sequence.window_pages.append(page)
+
+    def _seen(self, count: int) -> range:
+        return range(self._first_seen(count * PAGE_SIZE), count)
+
+    def _first_seen(self, position: int) -> int:
+        return max(position - self._window + 1, 0) // PAGE_SIZE

@@ -1,0 +1,188 @@
+"""A tiny random model of each family as transformers saves it, and as ExLlama's converters would."""
+
+import json
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from kodkod.engine.formats import find_linear
+from kodkod.kernels.reference.dequantize import dequantize
+from tests import tiny
+from tests.vectors import as_checkpoint
+
+WINDOW = 40
+
+_SIZES = {
+    "vocab_size": tiny.VOCAB_SIZE,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": tiny.EOS,
+}
+_GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 48, "sliding_window": WINDOW}
+_GEMMA3 = _GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
+    },
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0] * 12,
+    "long_factor": [1 + pair / 2 for pair in range(12)],
+}
+_GROWING = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64, "llama_4_scaling_beta": 0.3}
+_QWEN3_5 = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 128}
+
+# The model type, the text model's settings, and for a multimodal model its vision tower's.
+FAMILIES = {
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}, None),
+    "gemma3": ("gemma3_text", _GEMMA3, None),
+    "gemma3-vision": ("gemma3", _GEMMA3, _SIGLIP | {"image_size": 28, "patch_size": 14}),
+    "phi3": ("phi3", {"sliding_window": WINDOW}, None),
+    "phi4-mini": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}, None),
+    "glm4": ("glm4", {"head_dim": 32}, None),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, None),
+    "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None}, _SIGLIP | {"model_type": "pixtral"}),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": _GROWING | {"rope_theta": 1e4}}, None),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}, None),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32}, None),
+    "qwen3.5": ("qwen3_5", _QWEN3_5, _QWEN_VISION),
+    "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
+}
+
+_QUANTIZED = re.compile(
+    r"(?!.*vis).*(?:[qkvo]_proj|(?:gate|up|down|out)_proj|in_proj_(?:qkv|z)|w[123]|lm_head)\.weight"
+)
+
+
+def _model_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def build(folder, name, *, seed=0, **overrides):
+    """Float32 weights that keep activations near unit size. `overrides` apply to the text model."""
+    from transformers import AutoConfig
+
+    kind, text, vision = FAMILIES.get(name, (name, {}, None))
+    settings = json.loads(json.dumps(_SIZES | text | overrides))
+    if vision:
+        settings = {"text_config": settings, "vision_config": dict(vision), "tie_word_embeddings": "gemma" in kind}
+    config = AutoConfig.for_model(kind, **settings)
+    model, generator = _model_class(config).from_config(config), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for key, weight in model.named_parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            if weight.ndim == 1:  # a norm keeps its own centre, which is 0 or 1
+                weight.copy_(weight * ("norm" in key) + noise * (1.0 if key.endswith(("A_log", "dt_bias")) else 0.2))
+            else:
+                weight.copy_(noise * weight.shape[-1] ** -0.5 * (3 if re.search("embed_tokens|lm_head", key) else 1))
+    model.save_pretrained(folder)
+    _add_tokenizer(Path(folder))
+    return Path(folder)
+
+
+def expected_logits(folder, tokens):
+    with torch.no_grad():
+        return _loaded(Path(folder))(torch.tensor([list(tokens)])).logits[0]
+
+
+@cache
+def _loaded(folder):
+    from transformers import AutoConfig
+
+    model_class = _model_class(AutoConfig.from_pretrained(folder))
+    model, found = model_class.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not found["missing_keys"]
+    return model
+
+
+def quantized(folder, name, format, *, seed=0, **overrides):
+    """Random packed weights under the names in the converters' output. `folder / "twin"` has their values."""
+    folder = Path(folder)
+    twin = build(folder / "twin", name, seed=seed, **overrides)
+    config, plain = json.loads((twin / "config.json").read_text()), load_file(twin / "model.safetensors")
+    text, generator = config.get("text_config", config), torch.Generator().manual_seed(seed)
+    embedding = next(key for key in plain if key.endswith("embed_tokens.weight"))
+    head = "language_model.lm_head.weight" if embedding.startswith("language_model.") else "lm_head.weight"
+    plain = {head: plain[embedding]} | plain
+    plain = {key: tensor.half().float() for key, tensor in plain.items()}
+    packed, matrices = {}, {}
+    for key, part in (pair for entry in plain.items() for pair in _split(*entry, text)):
+        if _QUANTIZED.fullmatch(key):
+            matrices[module := key.removesuffix(".weight")] = part
+            gains = torch.full((len(part),), (3 if key == head else 1) * part.shape[1] ** -0.5)
+            make = {"exl2": tiny._exl2_linear, "exl3": tiny._exl3_linear}[format]
+            packed |= {f"{module}.{suffix}": x for suffix, x in make(*part.shape[::-1], gains, generator).items()}
+        elif format == "exl2" and (norm := re.search(r"self_attn\.([qk])_norm", key)):
+            packed[key] = part.half().repeat(
+                text["num_attention_heads" if norm[1] == "q" else "num_key_value_heads"], 1
+            )
+        else:
+            packed[key] = part.half().contiguous()
+    _share_permutations(packed)
+    checkpoint = as_checkpoint(folder, packed)
+    for module, part in matrices.items():
+        part.copy_(dequantize(find_linear(checkpoint, module, *part.shape[::-1]).read(torch.device("cpu"))))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": format}}))
+    _add_tokenizer(folder)
+    config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    (twin / "config.json").write_text(json.dumps(config))
+    save_file(plain, twin / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def _split(key, tensor, text):
+    """Views of a fused or stacked tensor, under the names that converters give them."""
+    if key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        stem, _, last = key.rpartition(".")
+        return [
+            pair for index, each in enumerate(tensor) for pair in _split(f"{stem}.{index}.{last}.weight", each, text)
+        ]
+    if "gate_up_proj" in key:
+        return [
+            (key.replace("gate_up", part), rows) for part, rows in zip(("gate", "up"), tensor.chunk(2), strict=True)
+        ]
+    if "qkv_proj" in key:
+        heads = [text["num_attention_heads"], *[text["num_key_value_heads"]] * 2]
+        parts = tensor.split([count * len(tensor) // sum(heads) for count in heads])
+        return [(key.replace("qkv", part), rows) for part, rows in zip("qkv", parts, strict=True)]
+    return [(key, tensor)]
+
+
+def _share_permutations(packed):
+    """EXL2 matrices that read the same input have the same order."""
+    firsts = {}
+    for key in [key for key in packed if key.endswith(".q_invperm")]:
+        reader = re.sub(r"(?:[qkv]_proj|(?:experts\.\d+\.)?(?:gate_proj|up_proj|w1|w3))\.q_invperm", "", key)
+        packed[key] = firsts.setdefault(reader, packed[key]).clone()
+
+
+def _add_tokenizer(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copyfile(tiny.TOKENIZER / name, folder / name)
