@@ -10,8 +10,8 @@ from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.layers.delta_net import StoredDeltaNet
 from kodkod.engine.layers.specs import DeltaNetSpec, Matrix, NormSpec
 from kodkod.engine.shares import Divider, Share
-from kodkod.kernels.paged import PagedStep, Prefill
 from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.dequantize import dequantize
 from tests import tiny
 
@@ -89,19 +89,11 @@ class Sample:
             return layer(x[None])[0]
 
 
-def step_of(decodes, prefills=(), device=CPU):
-    """decodes: (source, target) for each. prefills: (source, target, tokens) for each."""
-    sources, targets = (
-        torch.tensor([row[end] for row in (*decodes, *prefills)], dtype=torch.int32, device=device) for end in (0, 1)
-    )
-    spans, unused = tuple(Prefill(row[2], row[2]) for row in prefills), sources[:0]
-    return PagedStep(unused, unused, unused, unused, len(decodes), spans, (sources, targets))
-
-
 def run(layer, x, decodes=(), prefills=()):
+    """decodes: (source, target) for each. prefills: (source, target, tokens) for each."""
     kernels = layer.kernels
-    entry = layer.entry.start(x.to(kernels.device, kernels.dtype))
-    return layer(entry, step_of(decodes, prefills, kernels.device)).values()[0].float().cpu().clone()
+    x = x.to(kernels.device, kernels.dtype)
+    return layer(layer.entry.start(x), state_step(decodes, prefills, x)).values()[0].float().cpu().clone()
 
 
 STORY_TOKENS, STORY_SLOTS = 30, 5

@@ -10,6 +10,7 @@ from kodkod.engine.graphs import CpuRecorder
 from kodkod.errors import KodkodError
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.tiers import Kernels
 from tests import tiny
 from tests.delta_nets import (
@@ -23,7 +24,6 @@ from tests.delta_nets import (
     Sample,
     assert_nans_stay_in_their_sequence,
     run,
-    step_of,
     story,
 )
 from tests.parallel.threads import ThreadPeers
@@ -64,7 +64,7 @@ def test_a_nan_stays_in_its_sequence(tmp_path):
 def test_a_recorded_step_reads_its_slots_from_the_tensors(tmp_path, prefilled):
     sample = Sample(tmp_path)
     layer, x = load(sample), sample.inputs(9)
-    step = step_of([(0, 0)], [(0, 0, 2)]) if prefilled else step_of([(0, 0)] * 3)
+    step = state_step([(0, 0)], [(0, 0, 2)], x) if prefilled else state_step([(0, 0)] * 3, [], x)
     given, results = torch.zeros_like(x[:3]), torch.zeros_like(x[:3])
     replay = CpuRecorder().capture(lambda: results.copy_(layer(layer.entry.start(given), step).values()[0]))
     if prefilled:

@@ -21,7 +21,7 @@ from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import PagedStep
 from kodkod.kernels.projection import Identity, Product, Projection
 from kodkod.kernels.recurrent import CHUNK, Recurrence, RecurrentShape, RecurrentWeights
-from kodkod.kernels.recurrent_tiers import load_recurrence, recurrent_entry
+from kodkod.kernels.recurrent_tiers import Ends, load_recurrence, recurrent_entry
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.weights import HADAMARD_BLOCK
 
@@ -86,8 +86,8 @@ class StoredDeltaNet:
         if self._picks:
             main = Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
         strength, decay = (_plain(linear).read(kernels)[0] for linear in self.plain_linears)
-        entry = recurrent_entry(kernels, main, strength, decay)
-        ends = entry, Identity() if self._gathers else output, self._tensors.in_features
+        entry = recurrent_entry(main, strength, decay, kernels.dense, triton=kernels.costs.fused and not kernels.native)
+        ends = Ends(entry, self._tensors.in_features, Identity() if self._gathers else output)
         kinds = tuple((linear.format, linear.shape) for linear in self.linears)
         recurrence = load_recurrence(kernels, self._read(kernels.device), slots, ends, kinds)
         if peers is None:

@@ -1,0 +1,213 @@
+"""The gated delta rule on the CPU. A task takes one value head through one sequence's tokens.
+
+Prefills, decodes and drafts all run this one loop, so a token's result has the same bits in each.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.cpu.arithmetic import exp, fma, fold, inverse_root, real
+from kodkod.kernels.cpu.code import F32, I32, I64, Code, Value
+from kodkod.kernels.cpu.compiler import address_of
+from kodkod.kernels.cpu.isa import Isa
+from kodkod.kernels.cpu.program import Stage, call
+from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.paged import PagedStep
+from kodkod.kernels.recurrent import LENGTH_EPS, Recurrence, RecurrentWeights, slots_of
+
+
+class Head(NamedTuple):
+    """What the code depends on. Counts of heads are arguments, so that the ranks' uneven shares use one kernel."""
+
+    key_dim: int
+    value_dim: int
+    taps: int
+    length_eps: float = LENGTH_EPS
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_dim + self.value_dim
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of its history and of its state."""
+        return 4 * (self.taps - 1) * self.channels, 4 * self.key_dim * self.value_dim
+
+
+def _sigmoid(c: Code, x: Value) -> Value:
+    return x.like(1.0) / (exp(c, (x * -1.0).min(60.0)) + 1.0)
+
+
+def _softplus(c: Code, x: Value) -> Value:
+    """max(x, 0) + log(1 + t) with t = exp(-|x|). That logarithm is twice the atanh of t / (2 + t), at most a third."""
+    small = exp(c, x.min(x * -1.0))
+    ratio = small / (small + 2.0)
+    series = x.like(2 / 15)
+    for power in range(13, 0, -2):
+        series = fma(c, series, ratio * ratio, 2 / power)
+    return fma(c, series, ratio, x.max(0.0))
+
+
+def _sum_of_squares(c: Code, x: Value, count: int) -> Value:
+    squares = {lanes: c.variable(c.constant(0.0, F32, lanes)) for lanes in (c.isa.lanes, 1)}
+    for at, lanes in c.strips(0, c.constant(count), c.isa.lanes):
+        values = c.load(x + at * 4, F32, lanes)
+        squares[lanes].value = fma(c, values, values, squares[lanes].value)
+    whole, rest = (fold(each.value) for each in squares.values())
+    return whole + rest
+
+
+def _convolve(
+    c: Code, head: Head, count: Value, x: Value, filters: tuple[Value, Value], history: tuple[Value, Value], out: Value
+) -> None:
+    """`count` channels. filters: their address and pitch. history: the old and the new, which may be one."""
+    for at, lanes in c.strips(0, count, c.isa.lanes):
+        inputs = [c.load(history[0] + (at + tap * head.channels) * 4, F32, lanes) for tap in range(head.taps - 1)]
+        inputs.append(c.load(x + at * 4, F32, lanes))
+        total = c.constant(0.0, F32, lanes)
+        for tap, values in enumerate(inputs):
+            total = fma(c, values, c.load(filters[0] + filters[1] * tap + at * 4, F32, lanes), total)
+        for tap, values in enumerate(inputs[1:]):
+            c.store(history[1] + (at + tap * head.channels) * 4, values)
+        c.store(out + at * 4, total * _sigmoid(c, total))
+
+
+def _update(c: Code, head: Head, mixed: Value, gates: tuple[Value, Value], state: tuple[Value, Value]) -> None:
+    """mixed: the query, the key and the value, which the result replaces. state: the old and the new."""
+    (strength, decay), query, key = gates, mixed, mixed + 4 * head.key_dim
+    # The lengths are applied to a row of results, and not to each value of the query and the key.
+    query_scale, key_scale = (
+        inverse_root(c, _sum_of_squares(c, x, head.key_dim) + head.length_eps) for x in (query, key)
+    )
+    stride, strip = 4 * head.value_dim, c.isa.lanes * c.isa.registers // 4
+    for column, lanes in c.strips(0, c.constant(head.value_dim), strip, _unit(head.value_dim, c.isa.lanes)):
+        old, new, value = state[0] + column * 4, state[1] + column * 4, key + (column + head.key_dim) * 4
+        recalled, result = (c.variable(c.constant(0.0, F32, lanes)) for _ in range(2))
+        for k in c.range(0, head.key_dim):
+            recalled.value = fma(c, c.load(old + k * stride, F32, lanes), c.load(key + k * 4, F32), recalled.value)
+        change = (c.load(value, F32, lanes) - recalled.value * (decay * key_scale)) * (strength * key_scale)
+        for k in c.range(0, head.key_dim):
+            updated = fma(c, change, c.load(key + k * 4, F32), c.load(old + k * stride, F32, lanes) * decay)
+            c.store(new + k * stride, updated)
+            result.value = fma(c, updated, c.load(query + k * 4, F32), result.value)
+        c.store(value, result.value * (query_scale * head.key_dim**-0.5))
+
+
+def _unit(width: int, lanes: int) -> int:
+    return min(width & -width, lanes)
+
+
+def _gated_norm(c: Code, width: int, x: Value, weight: Value, eps: Value, gate: Value, out: Value) -> None:
+    factor = inverse_root(c, _sum_of_squares(c, x, width) * (1 / width) + real(eps))
+    for at, lanes in c.strips(0, c.constant(width), c.isa.lanes):
+        values, weights, gates = (c.load(each + at * 4, F32, lanes) for each in (x, weight, gate))
+        c.store(out + at * 4, values * factor * weights * (gates * _sigmoid(c, gates)))
+
+
+class _Layer(NamedTuple):
+    key_heads: Value
+    value_heads: Value
+    filters: Value
+    rates: Value
+    offsets: Value
+    norm: Value
+    eps: Value
+    history: Value
+    states: Value
+    zeros: Value  # the empty history and the empty state
+
+
+def _token(
+    c: Code, head: Head, layer: _Layer, own: Value, rows: list[Value], old: list[Value], new: list[Value]
+) -> None:
+    """rows: the token's qkv, gate, strength, decay and result. old and new: value head `own`'s history and state."""
+    (qkv, gate, strength, decay, out), mixed = rows, c.stack(4 * head.channels)
+    keys, query = layer.key_heads * head.key_dim, own * layer.key_heads // layer.value_heads * head.key_dim
+    filter_pitch = (keys * 2 + layer.value_heads * head.value_dim) * 4
+    for part in c.range(0, 3):
+        first = (query + part * keys).unless(part > 1, keys * 2 + own * head.value_dim) * 4
+        count, at = c.constant(head.key_dim).unless(part > 1, head.value_dim), part * (4 * head.key_dim)
+        filters = layer.filters + first, filter_pitch
+        _convolve(c, head, count, qkv + first, filters, (old[0] + at, new[0] + at), mixed + at)
+    b, a, rate, offset = (c.load(x + own * 4, F32) for x in (strength, decay, layer.rates, layer.offsets))
+    _update(c, head, mixed, (_sigmoid(c, b), exp(c, rate * _softplus(c, a + offset))), (old[1], new[1]))
+    column = own * (4 * head.value_dim)
+    _gated_norm(c, head.value_dim, mixed + 8 * head.key_dim, layer.norm, layer.eps, gate + column, out + column)
+
+
+def advance(
+    c: Code,
+    task: Value,
+    words: Value,
+    first_row: Value,
+    sequences: Value,
+    tokens: Value,
+    sources: Value,
+    targets: Value,
+    qkv: Value,
+    qkv_pitch: Value,
+    gate: Value,
+    gate_pitch: Value,
+    strength: Value,
+    strength_pitch: Value,
+    decay: Value,
+    decay_pitch: Value,
+    out: Value,
+    *,
+    head: Head,
+) -> None:
+    """Each of `sequences` has `tokens` rows. One that continues another is left to that one's task."""
+    layer = _Layer(*(c.load(words + 8 * index, I64) for index in range(len(_Layer._fields))))
+    own, sequence = task % layer.value_heads, c.variable(task // layer.value_heads)
+    arrays = (qkv, qkv_pitch), (gate, gate_pitch), (strength, strength_pitch), (decay, decay_pitch)
+    dropped = [c.stack(size) for size in head.sizes]
+
+    def slot(ends: Value, index: Value) -> Value:
+        return c.load(ends + index.max(0).min(sequences - 1) * 4, I32).to(I64)
+
+    def continues(index: Value) -> Value:
+        source = slot(sources, index)
+        return (index > 0) & (index < sequences) & (source > 0) & source.equals(slot(targets, index - 1))
+
+    def places(number: Value, otherwise: list[Value]) -> list[Value]:
+        parts = zip((layer.history, layer.states), head.sizes, otherwise, strict=True)
+        return [(at + ((number - 1) * layer.value_heads + own) * size).unless(number < 1, x) for at, size, x in parts]
+
+    going = c.variable(c.constant(1).unless(continues(sequence.value), 0))
+    for _ in c.repeat(lambda: going.value > 0):
+        old, new = (
+            places(slot(sources, sequence.value), [layer.zeros] * 2),
+            places(slot(targets, sequence.value), dropped),
+        )
+        for token in c.range(0, tokens):
+            row = first_row + sequence.value * tokens + token
+            rows = [x + row * step for x, step in (*arrays, (out, layer.value_heads * (4 * head.value_dim)))]
+            _token(c, head, layer, own, rows, [x.unless(token > 0, y) for x, y in zip(old, new, strict=True)], new)
+        sequence.value += 1
+        going.value = c.constant(0).unless(continues(sequence.value), 1)
+
+
+class CpuRecurrence(Recurrence):
+    def __init__(self, weights: RecurrentWeights, slots: int, isa: Isa) -> None:
+        super().__init__(weights, slots, torch.float32)
+        shape = weights.shape
+        head = Head(shape.key_dim, shape.value_dim, shape.taps)
+        self._kernel, self._zeros = address_of(advance, isa, head=head), torch.zeros(max(head.sizes), dtype=torch.uint8)
+        tensors = weights.filters, weights.rates, weights.offsets, weights.norm
+        words = call(0, *shape[:2], *tensors, float(weights.eps), self.history, self.states, self._zeros)[2:]
+        self._layer = torch.tensor(words)
+
+    def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
+        inputs, shape = [dense_rows(x) for x in (qkv, gate, strength, decay)], self.weights.shape
+        arrays, out = [word for x in inputs for word in (x.data_ptr(), pitch(x))], temporary(len(qkv), shape.width)
+        stages, row, index = list[Stage](), 0, 0
+        for sequences, tokens in [(step.decodes, 1), *((1, span.count) for span in step.prefills)]:
+            ends = (x.data_ptr() + 4 * index for x in slots_of(step))
+            work = call(self._kernel, self._layer, row, sequences, tokens, *ends, *arrays, out)
+            if sequences:
+                stages.append(Stage(sequences * shape.value_heads, (work,), waits=not stages))
+            row, index = row + sequences * tokens, index + sequences
+        launch(*stages)
+        return out

@@ -1,0 +1,111 @@
+"""The gated delta rule on the CPU's own kernels."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kodkod.engine.graphs import Tape
+from kodkod.kernels.cpu.recording import Recording
+from kodkod.kernels.cpu.recurrent import CpuRecurrence, Head, advance
+from kodkod.kernels.recurrent_tiers import state_step
+from kodkod.kernels.reference.recurrent import ReferenceRecurrence
+from kodkod.kernels.tiers import Kernels
+from tests.cpu.isas import every_isa
+from tests.cpu.test_other_processors import assembly
+from tests.delta_nets import (
+    CPU,
+    ODD,
+    REAL,
+    SMALL,
+    STORY_SLOTS,
+    STORY_TOKENS,
+    Sample,
+    assert_nans_stay_in_their_sequence,
+    run,
+    story,
+)
+
+
+def load(sample):
+    layer = sample.stored().load(Kernels(CPU, "auto"), STORY_SLOTS, None)
+    assert isinstance(layer.recurrence, CpuRecurrence)
+    return layer
+
+
+@every_isa
+@pytest.mark.parametrize("shape", [REAL, ODD], ids=["real", "odd"])
+def test_every_kind_of_step_gives_the_same_bits_and_the_results_of_transformers(tmp_path, isa, shape):
+    sample = Sample(tmp_path, shape)
+    layer, x = load(sample), sample.inputs(STORY_TOKENS)
+    layer = replace(layer, recurrence=CpuRecurrence(layer.recurrence.weights, STORY_SLOTS, isa))
+    got, tokens = story(layer, x)
+    torch.testing.assert_close(got, sample.expected(x)[tokens], atol=1e-4, rtol=0)
+    assert torch.equal(got, run(layer, x, prefills=[(0, 0, STORY_TOKENS)])[tokens])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["exl2", "exl3", "gptq"])
+def test_packed_matrices(tmp_path, format):
+    sample = Sample(tmp_path, SMALL, format, torch.bfloat16)
+    layer, x = load(sample), sample.inputs(STORY_TOKENS)
+    got, tokens = story(layer, x)
+    torch.testing.assert_close(got, sample.expected(x)[tokens], atol=0.02, rtol=0)
+    assert torch.equal(got, run(layer, x, prefills=[(0, 0, STORY_TOKENS)])[tokens])
+
+
+def test_threads_do_not_change_the_bits(tmp_path):
+    sample, threads = Sample(tmp_path, ODD), torch.get_num_threads()
+    layer, x, results = load(sample), sample.inputs(STORY_TOKENS), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(story(layer, x)[0])
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
+
+
+def test_a_nan_stays_in_its_sequence(tmp_path):
+    sample = Sample(tmp_path, ODD)
+    assert_nans_stay_in_their_sequence(load(sample), sample.inputs(9))
+
+
+def test_extreme_strengths_and_decays(tmp_path):
+    weights = load(Sample(tmp_path, ODD)).recurrence.weights
+    native = load(Sample(tmp_path, ODD)).recurrence
+    generator = torch.Generator().manual_seed(0)
+    native.weights.rates[0] = weights.rates[0] = -3e4
+    qkv, gate = (30 * torch.randn(40, width, generator=generator) for width in (ODD.channels, ODD.width))
+    levels = torch.tensor([-1e4, -90, -20, -12, -3, 0, 3, 25, 90, 1e4])
+    strength, decay = levels[torch.randint(len(levels), (2, 40, 3), generator=generator)]
+    inputs = qkv, gate, strength, decay, state_step([], [(0, 1, 40)], qkv)
+    expected = ReferenceRecurrence(weights, 1, torch.float32)(*inputs)
+    torch.testing.assert_close(native(*inputs), expected, atol=2e-3, rtol=1e-3)
+
+
+def test_a_decode_step_replays_with_no_torch_operation(tmp_path):
+    sample = Sample(tmp_path, ODD)
+    layer, x, recording = load(sample), sample.inputs(4), Recording()
+    given, step, tape = x[:2].clone(), state_step([(0, 0)] * 2, [], x), Tape(recording.cut)
+    with recording.active(), tape:
+        (result,) = layer(layer.entry.start(given), step).values()
+    (program,) = recording.cut()
+    assert tape._steps == []
+    for sources, targets, tokens in [([0, 1], [1, 2], [0, 1]), ([2, 1], [2, 1], [2, 1])]:
+        for tensor, values in zip(step.states, (sources, targets), strict=True):
+            tensor.copy_(torch.tensor(values))
+        given.copy_(x[tokens])
+        program()
+        torch.testing.assert_close(result, sample.expected(x)[tokens], atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "triple", "processor", "instruction"),
+    [("avx2", "x86_64-linux-gnu", "haswell", "vfmadd231ps"), ("neon-dot", "aarch64-linux-gnu", "neoverse-n1", "fmla")],
+)
+def test_other_processors_use_vectors_and_call_no_library(name, triple, processor, instruction):
+    code = assembly(advance, {"head": Head(128, 128, 4)}, name, triple, processor)
+    assert instruction in code
+    assert not [line for line in code.splitlines() if line.startswith(("\tcall", "\tbl\t"))]

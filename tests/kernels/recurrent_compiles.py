@@ -1,0 +1,65 @@
+"""Records the recurrent kernels' launches at a real model's size, without the interpreter.
+
+With a capability, prints what each variant costs on that card. With "launches", prints those of a decode step in two
+formats from one product to the next, those of a short and a long prefill, and the variants that only odd sizes use.
+"""
+
+import sys
+from functools import partial
+
+import torch
+
+from benchmarks.ahead_of_time import SHARED_BYTES, TARGETS, distinct, recording
+from benchmarks.tracing import pretending
+from kodkod.kernels.junctions import Source
+from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.kernels.recurrent_tiers import RandomLayer, recurrence_on, state_step, trial_steps
+from kodkod.kernels.selfcheck import row_counts
+from kodkod.kernels.synthetic import mixed, trellis
+from kodkod.kernels.triton_backends import triton_backend
+
+SHAPE, HIDDEN, CPU = RecurrentShape(16, 48, 128, 128, 4), 5120, torch.device("cpu")
+MAKERS = mixed((4, 1, 128)), partial(trellis, "mul1", 4)
+
+
+def launches_of(layer, backend, steps, whole=False):
+    recurrence, kept = recurrence_on(backend, layer.weights, 3, torch.float16), []
+    for rows, step in steps:
+        with recording():
+            entry = layer.entry(rows)
+        with recording() as launches:
+            Source.of(recurrence.between(entry, step, layer.ends.then))
+        kept += [each for each in launches if whole or each.name.endswith(("advance_rows", "_chunks"))]
+    return kept
+
+
+def costs(backend, layers, capability):
+    steps = trial_steps((1, backend.direct_rows + 1), torch.empty(0))
+    for launch in distinct([each for layer in layers for each in launches_of(layer, backend, steps)], capability):
+        cost = launch.compile(capability)
+        assert cost.shared_bytes <= SHARED_BYTES[capability]
+        print(launch.name, cost.registers, "registers", cost.spill_bytes, "spilled", cost.shared_bytes, "shared")
+
+
+def counts(backend, layers, capability):
+    def step(decodes, *prefills):
+        return decodes + sum(prefills), state_step([(0, 0)] * decodes, [(0, 0, n) for n in prefills], torch.empty(0))
+
+    print(*(len(launches_of(layer, backend, [step(1)], whole=True)) for layer in layers))
+    print(*(len(launches_of(layers[1], backend, [step(0, tokens)])) for tokens in (2, 700)))
+    odd = [*map(step, range(1, backend.direct_rows + 18)), step(0, 1), step(16, 16, 1), step(3, 7, 160, 33), step(1, 2)]
+    tried, used = (
+        {launch.key(capability) for launch in launches_of(layers[1], backend, steps)}
+        for steps in (trial_steps(row_counts(backend.direct_rows), torch.empty(0)), odd)
+    )
+    print(len(used - tried))
+
+
+if __name__ == "__main__":
+    report, capability = (counts, 86) if sys.argv[1] == "launches" else (costs, int(sys.argv[1]))
+    target = next(target for target in TARGETS if target.capability == capability)
+    with pretending(target):
+        tier = triton_backend("tuned", target)
+        with recording():
+            built = [RandomLayer(tier, make, SHAPE, HIDDEN, CPU) for make in MAKERS]
+        report(tier, built, capability)

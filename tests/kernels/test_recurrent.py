@@ -1,0 +1,160 @@
+"""The gated delta rule in Triton: on a GPU if there is one, else in the interpreter."""
+
+import logging
+from functools import partial
+
+import pytest
+import torch
+
+from kodkod.engine.graphs import recorder_for
+from kodkod.kernels import triton_recurrence
+from kodkod.kernels.launch import Target
+from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.kernels.recurrent_tiers import RandomLayer, check_random_layer, state_step
+from kodkod.kernels.reference.recurrent import ReferenceRecurrence
+from kodkod.kernels.selfcheck import row_counts
+from kodkod.kernels.synthetic import mixed, trellis
+from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.triton_recurrence import TritonRecurrence
+from tests.delta_nets import (
+    ODD,
+    REAL,
+    SMALL,
+    STORY_SLOTS,
+    STORY_TOKENS,
+    Sample,
+    assert_nans_stay_in_their_sequence,
+    run,
+    story,
+)
+from tests.kernels.device import DEVICE, slow_if_interpreted
+from tests.kernels.test_ahead_of_time import output_of
+
+ONE_HEAD = RecurrentShape(1, 1, 16, 16, 4)
+EXL2, EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
+slow_here = pytest.mark.slow if DEVICE.type == "cpu" else lambda test: test
+
+
+def load(sample, tier="portable"):
+    layer = sample.stored().load(Kernels(DEVICE, tier), STORY_SLOTS, None)
+    assert isinstance(layer.recurrence, TritonRecurrence)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("shape", "format"),
+    [
+        (ODD._replace(value_heads=2), "dense"),
+        slow_if_interpreted(SMALL, "exl3"),
+        slow_if_interpreted(REAL, "dense"),
+        slow_if_interpreted(REAL, "exl2"),
+        slow_if_interpreted(REAL, "gptq"),
+        slow_if_interpreted(RecurrentShape(2, 2, 128, 128, 4), "exl3"),
+    ],
+)
+def test_every_kind_of_step_gives_the_results_of_transformers(tmp_path, shape, format):
+    sample = Sample(tmp_path, shape, format)
+    x = sample.inputs(STORY_TOKENS)
+    got, tokens = story(load(sample), x)
+    torch.testing.assert_close(got, sample.expected(x)[tokens], atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("tier", ["portable", slow_if_interpreted("tuned")])
+def test_a_decode_reads_one_product_and_feeds_the_next(tmp_path, tier):
+    sample = Sample(tmp_path, REAL._replace(value_heads=1), "exl3")
+    x = sample.inputs(2)
+    torch.testing.assert_close(run(load(sample, tier), x, [(0, 1), (1, 1)]), sample.expected(x), atol=0.01, rtol=0)
+
+
+@slow_here
+def test_a_nan_stays_in_its_sequence(tmp_path):
+    sample = Sample(tmp_path, ONE_HEAD)
+    assert_nans_stay_in_their_sequence(load(sample), sample.inputs(9))
+
+
+@slow_here
+@pytest.mark.parametrize("case", ["one token repeated", "extreme gates", "faint values"])
+def test_chunks_stay_accurate(tmp_path, case):
+    """Equal keys at full strength make the triangle as ill-conditioned as it can be."""
+    recurrence, generator, rows = load(Sample(tmp_path, ONE_HEAD)).recurrence, torch.Generator().manual_seed(0), 100
+    qkv, gate, strength, decay = (torch.randn(rows, width, generator=generator) for width in (48, 16, 1, 1))
+    if case == "one token repeated":
+        qkv, strength, decay = qkv[:1] + qkv / 100, strength + 9, decay - 9
+    elif case == "extreme gates":
+        levels = torch.tensor([-6e4, -90, -14, -12, -3, 3, 90, 6e4])
+        strength, decay = levels[torch.randint(len(levels), (2, rows, 1), generator=generator)]
+        recurrence.weights.rates.fill_(-3e4)
+    else:
+        qkv[:, 32:] /= 1000
+    inputs = [x.to(DEVICE, torch.float16) for x in (qkv, gate, strength, decay)]
+    step = state_step([], [(0, 1, rows)], inputs[0])
+    expected = ReferenceRecurrence(recurrence.weights, 1, torch.float16)(*inputs, step)
+    torch.testing.assert_close(recurrence(*inputs, step), expected, atol=0.005 * float(expected.abs().max()), rtol=0)
+
+
+@slow_here
+@pytest.mark.parametrize("make", [EXL2, EXL3], ids=["exl2", "exl3"])
+def test_between_norms_that_run_in_tails(make):
+    backend = triton_backend("tuned", Target.of(DEVICE))
+    layer = RandomLayer(backend, make, REAL._replace(value_heads=1), 128, DEVICE)
+    assert layer.entry(1).divisor
+    check_random_layer(layer, backend, (3,))
+
+
+@slow_here
+def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
+    stored = Sample(tmp_path, ONE_HEAD).stored()
+    launch = triton_recurrence.launch
+
+    def without_history(kernel, grid, *arguments, **options):
+        launch(kernel, grid, *arguments, **options)
+        if kernel is triton_recurrence.finish_chunks:
+            arguments[5].history.zero_()
+
+    assert isinstance(stored.load(Kernels(DEVICE, "auto", trials=True), 1, None).recurrence, TritonRecurrence)
+    monkeypatch.setattr(triton_recurrence, "launch", without_history)
+    with caplog.at_level(logging.WARNING):
+        assert isinstance(stored.load(Kernels(DEVICE, "auto", trials=True), 1, None).recurrence, ReferenceRecurrence)
+    assert "The portable recurrent state failed its check" in caplog.text
+
+
+@pytest.mark.slow
+def test_launches_and_variants_do_not_depend_on_the_tokens():
+    assert output_of("tests.kernels.recurrent_compiles", "launches").split() == ["3", "3", "3", "3", "0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["75", "86", "120"])
+def test_the_kernels_compile_without_spills(capability):
+    lines = [line.split() for line in output_of("tests.kernels.recurrent_compiles", capability).splitlines()]
+    assert {name for name, *_ in lines} == {"advance_rows", "prepare_chunks", "scan_chunks", "finish_chunks"}
+    assert [line for line in lines if line[line.index("spilled") - 1] != "0"] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("make", [EXL2, EXL3], ids=["exl2", "exl3"])
+@pytest.mark.parametrize("value_heads", [16, 48])
+def test_real_sizes_match_the_reference_and_have_no_race(tier, make, value_heads):
+    backend = triton_backend(tier, Target.of(DEVICE))
+    layer = RandomLayer(backend, make, RecurrentShape(16, value_heads, 128, 128, 4), 5120, DEVICE)
+    check_random_layer(layer, backend, row_counts(backend.direct_rows), repeats=100)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_reads_its_slots_and_a_prefill_does_not_wait(tmp_path):
+    sample = Sample(tmp_path, REAL, "exl3")
+    layer, x = load(sample, "tuned"), sample.inputs(302).to(DEVICE).half()
+    given, results, step = x[300:].clone(), torch.zeros_like(x[:2]), state_step([(0, 0)] * 2, [], x)
+    replay = recorder_for(DEVICE).capture(lambda: results.copy_(layer(layer.entry.start(given), step).values()[0]))
+    prefill = state_step([], [(0, 1, 300)], x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(layer.entry.start(x[:300]), prefill)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for tensor, values in zip(step.states, ([1, 2], [2, 3]), strict=True):
+        tensor.copy_(torch.tensor(values))
+    replay()
+    torch.testing.assert_close(results.float().cpu(), sample.expected(x.float().cpu())[300:], atol=0.01, rtol=0)
