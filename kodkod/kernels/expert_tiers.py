@@ -1,7 +1,7 @@
 """Which tier runs a layer's experts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,9 +11,7 @@ from kodkod.kernels.backends import Backend
 from kodkod.kernels.cpu.isa import best_isa, isa_named
 from kodkod.kernels.expert_costs import trial_rows
 from kodkod.kernels.experts import Expert, Experts, Routing
-from kodkod.kernels.host_work import on_host
 from kodkod.kernels.reference import experts as reference
-from kodkod.kernels.reference.linear import saturate
 from kodkod.kernels.tiers import Kernels
 
 AddShared = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -41,23 +39,6 @@ def shared_adder(kernels: Kernels) -> AddShared:
     from kodkod.kernels.cpu.experts import SharedAdder
 
     return SharedAdder(best_isa())
-
-
-@dataclass(frozen=True)
-class Offloaded:
-    """Experts on the CPU, for activations that are elsewhere."""
-
-    experts: Experts
-
-    def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
-        both, out, hidden = torch.cat([x, scores], dim=1), torch.empty_like(x), x.shape[1]
-
-        def work() -> None:
-            fetched = both.cpu().float()
-            out.copy_(saturate(self.experts(fetched[:, :hidden], fetched[:, hidden:]), out.dtype))
-
-        on_host(work)
-        return out
 
 
 def _make(kernels: Kernels, backend: Backend, routing: Routing, experts: Sequence[Expert]) -> Experts:

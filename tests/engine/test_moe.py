@@ -16,6 +16,7 @@ from kodkod.kernels import expert_tiers
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.tiers import Kernels
 from tests import moes
+from tests.engine.test_footprint import Peak, held_bytes
 from tests.kernels.device import DEVICE
 from tests.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write
 from tests.parallel.threads import ThreadPeers
@@ -99,11 +100,12 @@ def test_ranks_take_turns_at_a_spare_expert_and_each_needs_one():
         divider.experts(2)
 
 
-def test_offloaded_experts_take_and_give_fp16(tmp_path):
-    spec, x = spec_of("qwen3.5"), inputs(5)
-    checkpoint, offload = write(tmp_path, spec, moes.dense), Kernels(CPU, "auto")
-    gpu = Kernels(DEVICE, "portable").unfused()
-    got = run(stored(checkpoint, spec).load(gpu, None, offload), x.to(DEVICE, torch.float16))
+@pytest.mark.parametrize("choice", ["auto", "reference"])
+def test_offloaded_experts_take_and_give_fp16(tmp_path, choice):
+    spec, x = spec_of("qwen3.5"), inputs(9)
+    checkpoint = write(tmp_path, spec, moes.dense)
+    moe = stored(checkpoint, spec).load(Kernels(DEVICE, "portable").unfused(), None, Kernels(CPU, choice))
+    got = torch.cat([run(moe, part) for part in x.to(DEVICE, torch.float16).split([2, 5, 2])])
     assert got.dtype == torch.float16 and error(got, moes.expected("qwen3.5", checkpoint, spec, x)) < 3e-3
 
 
@@ -135,7 +137,7 @@ def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, *others, **options: graph)
     spec, (first, second) = spec_of("qwen3.5"), inputs(4).chunk(2)
     checkpoint = write(tmp_path, spec, moes.dense)
-    moe = stored(checkpoint, spec).load(Kernels(CPU, "reference"), None, Kernels(CPU, "auto"))
+    moe = stored(checkpoint, spec).load(Kernels(CPU, "reference"), None, Kernels(CPU, "reference"))
     given, out = first.clone(), torch.zeros_like(first)
     replay = graphs.CudaRecorder(CPU).capture(lambda: out.copy_(run(moe, run(moe, given))))
     given.copy_(second)
@@ -209,3 +211,22 @@ def test_planned_weights_are_the_files_and_offloading_moves_the_experts(tmp_path
     assert layer.footprint(Costs(), 64, 4).weights == sum(sizes.values())
     assert layer.footprint(Costs(), 64, 4, offloaded=True).weights == sum(sizes.values()) - experts
     assert experts < layer.expert_footprint(native, 64, 4).weights < 1.1 * experts
+
+
+@pytest.mark.parametrize(
+    ("choice", "name"),
+    [
+        ("reference", "exl2"),
+        ("auto", "exl2"),
+        ("auto", "fp32"),
+        pytest.param("tuned", "exl3", marks=slow),
+    ],
+)
+def test_the_plan_covers_what_a_layer_holds_and_what_a_step_takes(tmp_path, choice, name):
+    spec, kernels = spec_of("qwen3.5", hidden=256), Kernels(DEVICE if choice == "tuned" else CPU, choice)
+    layer, x = stored(write(tmp_path, spec, FORMATS[name]), spec), inputs(12, 256).to(kernels.device, kernels.dtype)
+    planned, moe = layer.footprint(kernels.costs, len(x), 1), layer.load(kernels, None)
+    with Peak() as peak:
+        run(moe, x)
+    assert held_bytes(moe) == pytest.approx(planned.weights, rel=0.03)
+    assert 0 < peak.bytes <= planned.scratch

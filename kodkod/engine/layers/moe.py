@@ -16,9 +16,10 @@ from kodkod.engine.shares import Divider
 from kodkod.errors import KodkodError
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.cpu import expert_costs as cpu_costs
-from kodkod.kernels.expert_costs import scratch_bytes
-from kodkod.kernels.expert_tiers import AddShared, Offloaded, make_experts, shared_adder
+from kodkod.kernels.expert_costs import scratch_bytes, trial_rows
+from kodkod.kernels.expert_tiers import AddShared, make_experts, shared_adder
 from kodkod.kernels.experts import Experts, Routing
+from kodkod.kernels.offloaded_experts import BOUND_ROWS, OffloadedExperts
 from kodkod.kernels.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.tiers import Kernels
 
@@ -51,7 +52,7 @@ class StoredMoe:
         self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
         self._router = [_find_plain(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
-        self._experts = find_experts(checkpoint, spec.experts)[held.start : held.stop]
+        self._experts = find_experts(checkpoint, spec.experts[held.start : held.stop])
         self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, divider)
         self._known_sizes: dict[Costs, list[int]] = {}
         self.linears = [linear for expert in self._experts for linear in expert]
@@ -61,8 +62,9 @@ class StoredMoe:
         """Without the experts if they are `offloaded`."""
         routed = (self._hidden + self._routing.total + 1) * costs.item
         if offloaded:  # every graph keeps what it sends and what it gets back
-            kept = 2 * routed * sum(bucket_sizes(sequences)) * costs.on_gpu
-            own = Footprint(0, scratch=2 * routed * rows, graph=kept)
+            sent = 4 * (2 * self._hidden + self._routing.total)
+            kept = sent * sum(bucket_sizes(sequences)) * costs.on_gpu
+            own = Footprint(0, scratch=2 * sent * rows, graph=kept, graph_scratch=sent * sequences)
         else:
             own = self._footprint(costs, rows, sequences)
         shared, row = Footprint(0), 2 * routed
@@ -80,7 +82,9 @@ class StoredMoe:
     def expert_footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
         """What offloaded experts take in system memory, whose `costs` these are."""
         own = self._footprint(costs, rows, sequences)
-        return replace(own, scratch=own.scratch + 12 * rows * (self._hidden + self._routing.total), graph_scratch=0)
+        fetched = 4 * rows * (self._hidden + self._routing.total)
+        bound = sum(2 * self._scratch(costs, size) for size in range(1, BOUND_ROWS + 1))  # in powers of two
+        return replace(own, scratch=own.scratch + fetched, buffers=bound * costs.native, graph_scratch=0)
 
     def load(self, kernels: Kernels, peers: Peers | None, offload: Kernels | None = None) -> Moe:
         """With `offload`, the experts are on those kernels of the CPU."""
@@ -90,7 +94,7 @@ class StoredMoe:
             kernels,
             Identity(),
             load_projection(self._router, kernels),
-            experts if offload is None else Offloaded(experts),
+            experts if offload is None else OffloadedExperts(experts, native=offload.native),
             None if self._shared is None else self._shared.load(kernels, None),
             shared_adder(kernels),
             alone if peers is None else Added(peers),
@@ -100,11 +104,12 @@ class StoredMoe:
         """Of the experts alone."""
         sizes = self._sizes(costs)
         reading = 2 * max(sizes) + max(formats.loading_scratch([linear], costs) for linear in self._experts[0])
-        stacking = sum(sizes) * (costs.fused and not costs.native)  # the Triton tiers copy a layer into stacks
+        stacking = sum(sizes) // 2 * (costs.fused and not costs.native)  # Triton's tiers copy gates, ups or downs
+        trial = self._scratch(costs, max(trial_rows(self._routing))) * costs.on_gpu
         return Footprint(
             weights=sum(sizes) + len(sizes) * cpu_costs.TABLE_BYTES * costs.native,
             scratch=self._scratch(costs, rows),
-            loading=reading + stacking,
+            loading=reading + max(stacking, trial),
             graph_scratch=self._scratch(costs, sequences),
         )
 

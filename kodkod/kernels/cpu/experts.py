@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -17,6 +18,7 @@ from kodkod.kernels.cpu.grouped import GroupedMatrix
 from kodkod.kernels.cpu.isa import Isa
 from kodkod.kernels.cpu.program import Call, Stage, call
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.shelves import Allocate, Shelves
 from kodkod.kernels.cpu.trellis import TrellisMatrix
 from kodkod.kernels.experts import Expert, Routing
 from kodkod.kernels.weights import GroupedWeights, Weights
@@ -36,12 +38,12 @@ class Matrix(Protocol):
     def finish(self, out: int) -> list[Call]: ...
 
 
-def _matrix(weights: Weights | Tensor, isa: Isa) -> Matrix:
+def _matrix(weights: Weights | Tensor, isa: Isa, allocate: Allocate) -> Matrix:
     if isinstance(weights, Tensor):
         return DenseMatrix(weights, None, isa)
     if isinstance(weights, GroupedWeights):
-        return GroupedMatrix(weights, weights.order.to(torch.int32).contiguous(), isa)
-    return TrellisMatrix(weights, isa)
+        return GroupedMatrix(weights, weights.order.to(torch.int32).contiguous(), isa, allocate)
+    return TrellisMatrix(weights, isa, allocate)
 
 
 def _same_inputs(gate: Matrix, up: Matrix) -> bool:
@@ -56,7 +58,10 @@ class CpuExperts:
     def __init__(self, routing: Routing, experts: Sequence[Expert], isa: Isa) -> None:
         assert len(experts) == len(routing.held)
         self._routing, self._isa = routing, isa
-        self._experts = [[_matrix(weights, isa) for weights in expert] for expert in experts]
+        self._experts, shelves = list[list[Matrix]](), Shelves()
+        for index, expert in enumerate(experts):
+            allocate = partial(shelves.take, expected=len(experts) - index)
+            self._experts.append([_matrix(weights, isa, allocate) for weights in expert])
         gates, ups, downs = roles = list(zip(*self._experts, strict=True))
         assert all(len({(type(m), m.features, m.columns) for m in role}) == 1 for role in roles)
         self._hidden = gates[0].features[0]

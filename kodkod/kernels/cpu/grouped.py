@@ -15,6 +15,7 @@ from kodkod.kernels.cpu.isa import Isa
 from kodkod.kernels.cpu.program import Call, Stage, call
 from kodkod.kernels.cpu.quads import QUADS, RUN, quad
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.shelves import Allocate, singly
 from kodkod.kernels.projection import Product, Ready
 from kodkod.kernels.weights import GroupedWeights, Section, Weights
 
@@ -31,13 +32,15 @@ def _in_columns(table: Tensor) -> Tensor:
 class _Section:
     """`multiply_section` describes the tensors."""
 
-    def __init__(self, weights: GroupedWeights, section: Section, words: slice, groups: slice, isa: Isa) -> None:
+    def __init__(
+        self, weights: GroupedWeights, section: Section, words: slice, groups: slice, isa: Isa, allocate: Allocate
+    ) -> None:
         self.section, self._affine = section, weights.zero_offset is not None
         runs, panels = section.rows // RUN, -(-weights.columns // isa.panel)
         stored = weights.words[words].contiguous()
         if padding := -weights.columns % isa.panel:
             stored = F.pad(stored, (0, padding))
-        self.codes = torch.empty(panels, runs, section.bits, isa.panel, dtype=torch.int32)
+        self.codes = allocate((panels, runs, section.bits, isa.panel), torch.int32)
         arrange = address_of(rearrange, isa, bits=section.bits)
         launch(Stage(panels, (call(arrange, stored, pitch(stored), runs, self.codes),)))
 
@@ -69,12 +72,14 @@ class _Section:
 
 
 class GroupedMatrix:
-    def __init__(self, weights: GroupedWeights, order: Tensor, isa: Isa) -> None:
+    def __init__(self, weights: GroupedWeights, order: Tensor, isa: Isa, allocate: Allocate = singly) -> None:
         self.order, self.features = order, (weights.in_features, weights.out_features)
         self._zero_offset = weights.zero_offset
         self._round, self._runs = address_of(round_inputs, isa), len(order) // RUN
         self.input_bytes = 2 * self._runs * RECORD_BYTES
-        self._sections = [_Section(weights, each, words, groups, isa) for each, _, words, groups in weights.spans()]
+        self._sections = [
+            _Section(weights, each, words, groups, isa, allocate) for each, _, words, groups in weights.spans()
+        ]
         self.panels = len(self._sections[0].codes)
         self.columns = self.panels * isa.panel
         self.nbytes = sum(section.codes.nbytes for section in self._sections)

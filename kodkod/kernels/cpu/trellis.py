@@ -13,6 +13,7 @@ from kodkod.kernels.cpu.compiler import address_of
 from kodkod.kernels.cpu.isa import Isa
 from kodkod.kernels.cpu.program import Call, Stage, call
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.shelves import Allocate, singly
 from kodkod.kernels.cpu.trellis_avx2 import multiply_mul1, round_blocks
 from kodkod.kernels.cpu.trellis_kernels import ARCS, gain, multiply_trellis, rotate_inputs, rotate_outputs
 from kodkod.kernels.projection import Product, Ready
@@ -29,10 +30,10 @@ def _layout(pair_bits: int) -> Tensor:
 
 
 class TrellisMatrix:
-    def __init__(self, weights: TrellisWeights, isa: Isa) -> None:
+    def __init__(self, weights: TrellisWeights, isa: Isa, allocate: Allocate = singly) -> None:
         self.depth, self.columns, self._pair_bits = weights.depth, weights.columns, weights.pair_bits
         halves = weights.tiles.contiguous().view(torch.int16).view(self.depth // 16, self.columns // TILE, -1)
-        self._arcs = halves.new_empty(halves.shape[1], halves.shape[0], halves.shape[2])
+        self._arcs = allocate((halves.shape[1], halves.shape[0], halves.shape[2]), halves.dtype)
         torch.gather(halves.transpose(0, 1), 2, _layout(self._pair_bits).expand_as(self._arcs), out=self._arcs)
         self.features, self.input_bytes = (weights.in_features, weights.out_features), 4 * self.depth
         self.panels, self.nbytes = len(self._arcs), 2 * self._arcs.nbytes  # decoding takes as long as reading them
