@@ -80,8 +80,8 @@ model:
   # The most prompt tokens to read in one step. Less needs less memory, and holds up other streams less.
   chunk_size: 2048
 
-  # The most replies to generate at once. Others wait their turn.
-  max_batch_size: 32
+  # The most replies to generate at once. Others wait their turn. Blank is 32, or 4 for a recurrent model.
+  max_batch_size:
 
   # The devices to put layers on, in order, such as [cuda:0, cuda:1] or [cpu].
   # If empty, the NVIDIA GPUs are used, or the CPU where there is none.
@@ -98,6 +98,9 @@ model:
 
   # Layers to put on GPUs. The others, and their cache, stay on the CPU. auto takes as many as fit. Empty is all.
   gpu_layers:
+
+  # In a mixture of experts, the first so many layers with experts keep those on the CPU.
+  cpu_moe_offload_layers: 0
 
   # Share every layer between the devices, in the proportions of gpu_split, so that they work at the
   # same time. Otherwise they hold whole layers and take turns.
@@ -152,6 +155,32 @@ model:
 
   # How the model writes tool calls, such as hermes. If blank, it is taken from the template.
   tool_format:
+
+draft_model:
+  # What guesses tokens for the model to verify, which makes replies faster and never changes them:
+  # model (if one is named below), ngram to look them up in the context, or disabled.
+  draft_mode: model
+
+  # The folder that holds draft models.
+  draft_model_dir: models
+
+  # A small model with the same vocabulary: a folder under draft_model_dir, or a full path.
+  draft_model_name:
+
+  # How the draft model's cache is stored, as for cache_mode.
+  draft_cache_mode: FP16
+
+  # GB for the draft model on each device. If empty, it goes on the model's first device.
+  draft_gpu_split: []
+
+  # The most tokens in a draft. Blank is 15 for ngram and 7 for a model, or 4 without dynamic_draft.
+  draft_num_tokens:
+
+  # Draft only as many tokens as is measured to pay, which may be none. false always drafts the most.
+  dynamic_draft: true
+
+  # The fewest tokens that an n-gram lookup must match.
+  ngram_match_min: 2
 
 sampling:
   # A sampler preset: sampler_overrides/NAME.yml in the working directory.

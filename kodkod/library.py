@@ -14,14 +14,26 @@ from typing import Any, Literal, Self, TypeVar, get_args
 import torch
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.checks import check_request
+from kodkod.engine.checks import check_draft, check_request
 from kodkod.engine.core import Engine
+from kodkod.engine.draft.loading import DraftLoader
 from kodkod.engine.folder import check_folder
 from kodkod.engine.live import LiveEngine
 from kodkod.engine.parallel.leader import load_any
 from kodkod.engine.team import Team
 from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode, Event, Failed, Finished, KernelChoice, LoadOptions, Output, Request, Sampling
+from kodkod.engine.types import (
+    CacheMode,
+    Drafting,
+    Event,
+    Failed,
+    Finished,
+    KernelChoice,
+    LoadOptions,
+    Output,
+    Request,
+    Sampling,
+)
 from kodkod.errors import KodkodError
 from kodkod.server.chat.template import load_template
 
@@ -40,29 +52,58 @@ def load(
     kernels: KernelChoice = "auto",
     tensor_parallel: bool = False,
     gpu_layers: int | Literal["auto"] | None = None,
+    cpu_moe_offload_layers: int = 0,
+    draft_mode: Literal["model", "ngram", "disabled"] = "model",
+    draft_model: str | os.PathLike[str] | None = None,
+    draft_cache_mode: str = "FP16",
+    draft_gpu_split: Sequence[float] = (),
+    draft_num_tokens: int | None = None,
+    dynamic_draft: bool = True,
+    ngram_match_min: int = 2,
 ) -> "Model":
-    """Load the model in `folder`. The options mean what they do for `kodkod serve`. Raises `KodkodError`."""
+    """Load the model in `folder`, and any draft model in the folder `draft_model`. The other options mean what they
+    do for `kodkod serve`. Raises `KodkodError`."""
     if not isinstance(folder, str | os.PathLike):
         raise _wrong("folder", folder, "a path")
     if kernels not in get_args(KernelChoice):
         raise _wrong("kernels", kernels, f"one of {', '.join(get_args(KernelChoice))}")
-    if not isinstance(cache_mode, str):
-        raise _wrong("cache_mode", cache_mode, "a string such as 'Q4' or '8,4'")
-    if not isinstance(tensor_parallel, bool):
-        raise _wrong("tensor_parallel", tensor_parallel, "True or False")
+    if _integer("cpu_moe_offload_layers", cpu_moe_offload_layers) < 0:
+        raise _wrong("cpu_moe_offload_layers", cpu_moe_offload_layers, "0 or more")
+    draft = Drafting(
+        folder=_draft_folder(draft_mode, draft_model),
+        tokens=None if draft_num_tokens is None else _integer("draft_num_tokens", draft_num_tokens),
+        dynamic=_switch("dynamic_draft", dynamic_draft),
+        match_min=_integer("ngram_match_min", ngram_match_min),
+        cache_mode=_cache_mode("draft_cache_mode", draft_cache_mode),
+        gpu_split=_sizes("draft_gpu_split", draft_gpu_split),
+    )
     names = [name.strip() for name in devices.split(",")] if isinstance(devices, str) else devices
     options = LoadOptions(
         folder=Path(folder).expanduser(),
         max_seq_len=None if max_seq_len is None else _integer("max_seq_len", max_seq_len),
         cache_size=cache_size if cache_size in (None, "auto") else _integer("cache_size", cache_size),
-        cache_mode=CacheMode.parse(cache_mode),
+        cache_mode=_cache_mode("cache_mode", cache_mode),
         devices=_items("devices", names, str, "a list of names such as 'cuda:0'"),
-        gpu_split=tuple(map(float, _items("gpu_split", gpu_split, numbers.Real, "a list of sizes in GB"))),
+        gpu_split=_sizes("gpu_split", gpu_split),
         kernels=kernels,
-        tensor_parallel=tensor_parallel,
+        tensor_parallel=_switch("tensor_parallel", tensor_parallel),
         gpu_layers=gpu_layers if gpu_layers in (None, "auto") else _integer("gpu_layers", gpu_layers),
+        cpu_moe_offload_layers=int(cpu_moe_offload_layers),
+        draft=draft if (draft.folder or draft_mode == "ngram") and draft.tokens != 0 else None,
     )
     return Model(options)
+
+
+def _draft_folder(mode: str, folder: str | os.PathLike[str] | None) -> Path | None:
+    if mode not in ("model", "ngram", "disabled"):
+        raise _wrong("draft_mode", mode, "one of model, ngram, disabled")
+    if folder is None:
+        return None
+    if not isinstance(folder, str | os.PathLike):
+        raise _wrong("draft_model", folder, "a path")
+    if mode != "model":
+        raise _wrong("draft_mode", mode, "'model' if a draft_model is given")
+    return Path(folder).expanduser()
 
 
 class Model:
@@ -72,11 +113,13 @@ class Model:
         check_folder(options.folder)
         self._tokenizer = Tokenizer(options.folder)
         self._template = load_template(options.folder, self._tokenizer.special_tokens)
-        base = load_any(Checkpoint(options.folder), options)
+        check_draft(options)
+        draft = DraftLoader()
+        base = load_any(Checkpoint(options.folder), options, fit=draft.fit)
         self._engines: list[Engine] = []  # one, until the model is closed
         self._free = weakref.finalize(self, _free, self._engines, base.model.team)
         try:
-            self._engines.append(LiveEngine(base, self._tokenizer).engine)
+            self._engines.append(LiveEngine(base, self._tokenizer, draft.model).engine)
         except BaseException:
             self._free()
             raise
@@ -242,6 +285,22 @@ def _number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise _wrong(name, value, "a number")
     return float(value)
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong(name, value, "True or False")
+    return value
+
+
+def _cache_mode(name: str, value: object) -> CacheMode:
+    if not isinstance(value, str):
+        raise _wrong(name, value, "a string such as 'Q4' or '8,4'")
+    return CacheMode.parse(value)
+
+
+def _sizes(name: str, values: Sequence[float]) -> tuple[float, ...]:
+    return tuple(map(float, _items(name, values, numbers.Real, "a list of sizes in GB")))
 
 
 def _items(name: str, values: Sequence[_Item], kind: type, wanted: str) -> tuple[_Item, ...]:

@@ -1,9 +1,11 @@
-"""What a request must satisfy before any of it reaches a tensor."""
+"""What a request, or a draft, must satisfy before any of it reaches a tensor."""
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 
-from kodkod.engine.types import ModelInfo, Request, Sampling
+from kodkod.engine.folder import check_folder, read_json
+from kodkod.engine.types import LONGEST_DRAFT, LoadOptions, ModelInfo, Request, Sampling
 from kodkod.errors import KodkodError
 
 _BREAKERS = 256
@@ -102,3 +104,41 @@ def _check_sampling(sampling: Sampling) -> None:
             f"dry_sequence_breakers may hold {_BREAKERS} strings of up to {_BREAKER_LENGTH} characters. "
             "Send fewer or shorter ones."
         )
+
+
+def check_draft(options: LoadOptions) -> None:
+    """Raise `KodkodError` unless `options.draft` can guess for the model.
+
+    Added tokens may differ, as they do between a base model and its fine-tunes. That only costs some guesses.
+    """
+    if (draft := options.draft) is None:
+        return
+    if draft.tokens is not None and not 1 <= draft.tokens <= LONGEST_DRAFT:
+        raise KodkodError(f"draft_num_tokens is {draft.tokens}, but it must be from 1 to {LONGEST_DRAFT}.")
+    if draft.match_min < 1:
+        raise KodkodError(f"ngram_match_min is {draft.match_min}, but it must be at least 1.")
+    if draft.folder is None:
+        return
+    check_folder(draft.folder)
+    (ours, our_added), (theirs, their_added) = _pieces(options.folder), _pieces(draft.folder)
+    ordinary = (ours.keys() | theirs.keys()) - our_added - their_added
+    if differing := [token for token in ordinary if ours.get(token) != theirs.get(token)]:
+        first = min(differing)
+        own, other = (f"{pieces[first]!r:.40}" if first in pieces else "missing" for pieces in (ours, theirs))
+        raise KodkodError(
+            f"The draft model {draft.folder.name} has another vocabulary than {options.folder.name}: "
+            f"{len(differing)} of {len(ordinary)} tokens differ. Token {first} is {other} in the draft, and {own} in "
+            "the model. Choose a smaller model of the same family as the draft, or set draft_mode to ngram."
+        )
+
+
+def _pieces(folder: Path) -> tuple[dict[int, str], set[int]]:
+    """A tokenizer's pieces by id, and the ids of its added tokens."""
+    content = read_json(path := folder / "tokenizer.json")
+    try:
+        added = {entry["id"] for entry in content.get("added_tokens") or ()}
+        if isinstance(vocabulary := content["model"]["vocab"], dict):
+            return {int(token): piece for piece, token in vocabulary.items()}, added
+        return {token: piece for token, (piece, _) in enumerate(vocabulary)}, added
+    except (KeyError, TypeError, ValueError) as error:
+        raise KodkodError(f"{path} has no vocabulary that can be read. Download it again.") from error

@@ -44,7 +44,10 @@ class EngineClient(Child):
 
     @classmethod
     async def start(cls, options: LoadOptions, progress: Callable[[int, int], None] | None = None) -> "EngineClient":
-        """Start a worker and wait until its model can generate. Raises `KodkodError` if it cannot load."""
+        """Start a worker and wait until its model can generate. Raises `KodkodError` if it cannot load.
+
+        `progress(done, total)` counts the parts of any draft model, and then starts again with the model's.
+        """
         client = cls(await connect(_ENGINE), options.adapters, progress)
         await client._load(wire.Load(options, logging.getLogger("kodkod").getEffectiveLevel()))
         return client

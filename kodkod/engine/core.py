@@ -1,7 +1,10 @@
 """The engine: requests in, events out, a step at a time. It is synchronous, but compiles grammars on a thread."""
 
+import itertools
 import logging
 import secrets
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
@@ -9,6 +12,11 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.checks import check_request
+from kodkod.engine.draft.drafter import Drafter
+from kodkod.engine.draft.lookup import Lookup
+from kodkod.engine.draft.model import DraftModel
+from kodkod.engine.draft.proposer import Proposer
+from kodkod.engine.draft.verify import Trial, select, verify
 from kodkod.engine.grammar import DeadEnd, Grammars, Matcher
 from kodkod.engine.models.model import Model
 from kodkod.engine.reply import Reply
@@ -28,6 +36,7 @@ from kodkod.engine.types import (
     Failed,
     Finished,
     LoadOptions,
+    ModelInfo,
     PromptScored,
     Request,
 )
@@ -49,7 +58,8 @@ class Engine:
 
     `graphs=None` replays decode steps on GPUs and on the CPU kernels. With `overlap`, a step is launched before the
     host looks at the one before, so its events come one call later; `None` turns it on if every part is on a GPU.
-    Neither changes the tokens.
+    Neither changes the tokens, and nor does drafting. `draft` is the model that `options.draft` names, if it names
+    one, and `clock` times the steps that a draft's length follows.
     """
 
     def __init__(
@@ -60,19 +70,31 @@ class Engine:
         *,
         graphs: bool | None = None,
         overlap: bool | None = None,
+        draft: Model | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.info = info = model.info
         self._team = model.team
         device = model.segments[-1].device
         self._known = min(tokenizer.size, info.vocab_size)
         self._overlap = all(each.device.type == "cuda" for each in model.segments) if overlap is None else overlap
-        self._scheduler = Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, options.max_batch_size)
+        seats = options.batch_size(recurrent=info.pools.states > 0)
+        self._scheduler = scheduler = _scheduler_for(info, options, seats)
+        self._drafter: Drafter | None = None
         with torch.inference_mode():
-            self._runner = Runner(model, self._scheduler.seats, options.chunk_size, graphs)
+            self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs)
+            draft_runner = None if draft is None else Runner(draft, scheduler.rows, options.chunk_size, graphs)
             if device.type == "cuda":
                 # After the captures, which empty torch's memory cache, and before the sampler takes its own memory.
-                warm_up(self._scheduler.seats, info.vocab_size, self._known, device, tokenizer)
-            self._sampler = Sampler(self._scheduler.seats, info.vocab_size, self._known, device, tokenizer)
+                warm_up(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
+            self._sampler = Sampler(scheduler.seats, info.vocab_size, self._known, device, tokenizer)
+        if options.draft is not None:
+            assert (draft is None) == (options.draft.folder is None)
+            proposer: Proposer = Lookup(options.draft.match_min)
+            if draft is not None and draft_runner is not None:
+                own = _scheduler_for(draft.info, options, seats)
+                proposer = DraftModel(draft.info, own, draft_runner, self._sampler)
+            self._drafter = Drafter(proposer, options.draft, scheduler, self._overlap, clock)
         self._grammars = Grammars(tokenizer, self._known)
         self._compiler = ThreadPoolExecutor(1, "grammars")  # one thread, so that copies of a request compile once
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}  # oldest first
@@ -107,8 +129,8 @@ class Engine:
 
     def cancel(self, request_id: int) -> None:
         """Drop a request and free its pages. It gets no more events. An id that is not open is ignored."""
-        if (reply := self._replies.pop(request_id, None)) is not None:
-            self._scheduler.remove(reply.sequence)
+        if request_id in self._replies:
+            self._drop(request_id)
         elif request_id in self._compiling:
             self._compiling.pop(request_id)[1].cancel()
         self._events = [event for event in self._events if event.id != request_id]
@@ -124,6 +146,8 @@ class Engine:
         return events
 
     def _advance_all(self) -> None:
+        if self._drafter is not None:
+            self._drafter.begin(None if self._in_flight is None else self._digest)
         plan = self._scheduler.plan()
         logits = None
         if plan.spans:
@@ -137,11 +161,16 @@ class Engine:
         self._digest()
         if logits is not None:
             try:
-                self._in_flight = plan, self._sample(plan, logits[:, : self._known])
+                if plan.decode_rows > plan.decodes:
+                    self._verify(plan, logits[:, : self._known])
+                else:
+                    self._in_flight = plan, self._sample(plan, logits[:, : self._known])
             except Exception as error:
                 self._recover(plan, error)
         if not self._overlap:
             self._digest()
+        if self._drafter is not None:
+            self._drafter.end(plan)
 
     def _start_compiled(self) -> None:
         for request, matcher in list(self._compiling.values()):
@@ -184,6 +213,41 @@ class Engine:
             parts.append(upload(targets, torch.int32, logits.device))
         return Readout(logits, parts[0] if len(parts) == 1 else torch.cat(parts), max(wanted, default=None), states)
 
+    def _verify(self, plan: Plan, logits: Tensor) -> None:
+        """Finish a step that has drafts. Nothing of it stays in flight, as the next depends on what is accepted."""
+        trials, others, rows = [], [], list[int]()
+        starts = list(itertools.accumulate((span.sampled_rows for span in plan.spans), initial=0))
+        for span, start in zip(plan.spans, starts, strict=False):
+            if not span.drafted:
+                others.append(span)
+                rows += [start] * span.samples
+            elif (sequence := self._scheduler.owner(span)) is not None:
+                trials.append(Trial(span, sequence, start))
+        if others:
+            rest, rows = Plan(others, 0), [*rows, *range(starts[-1], len(logits))]
+            self._in_flight = rest, self._sample(rest, select(logits, rows) if rows else logits[:0])
+            self._digest()
+        verify(trials, logits, self._sampler, self._take_drafted, ahead=self._overlap)
+
+    def _take_drafted(self, trial: Trial, rows: Rows, row: int) -> bool:
+        sequence, span, guess = trial.sequence, trial.span, trial.guess
+        reply = self._replies[sequence.request.id]
+        assert self._drafter is not None
+        try:
+            kept = self._take(reply, rows, row)
+        except Exception as error:
+            self._end(_failure(sequence.request.id, error))
+            return False
+        if kept and rows.tokens[row] == guess:
+            trial.accepted += 1
+            if reply.finished is None:
+                return True
+        reply.count_draft(span.drafted, trial.accepted)
+        self._drafter.proposer.learn(sequence, span.drafted, trial.accepted)
+        self._scheduler.settle(span)
+        self._conclude(reply, span, kept)
+        return False
+
     def _digest(self) -> None:
         """Wait for the step in flight, and turn its results into events."""
         if self._in_flight is None:
@@ -212,32 +276,57 @@ class Engine:
             if span.end == len(request.prompt):
                 self._events.append(PromptScored(request.id, tuple(reply.prompt_logprobs)))
                 reply.prompt_logprobs = None
-        if span.samples:
-            sequence.tokens.append(rows.tokens[sampled])
-            if rows.states:
-                sequence.states[len(sequence.tokens)] = rows.states[sampled]
-            logprob = None if request.logprobs is None else rows.logprob(sampled, request.logprobs)
-            self._events += reply.take(rows.tokens[sampled], logprob)
-            if len(sequence.tokens) <= span.end:  # tokens were taken back
-                self._scheduler.rewind(sequence, span.end)
-        elif span.end == sequence.limit:
+        kept = self._take(reply, rows, sampled) if span.samples else True
+        if not span.samples and span.end == sequence.limit:
             self._events += reply.close()
+        self._conclude(reply, span, kept)
+
+    def _take(self, reply: Reply, rows: Rows, row: int) -> bool:
+        """Give a row's token to the reply. False if it took that back, and perhaps others."""
+        sequence, alternatives = reply.sequence, reply.sequence.request.logprobs
+        if not rows.finite[row]:
+            raise KodkodError(_NOT_FINITE)
+        sequence.tokens.append(rows.tokens[row])
+        length = len(sequence.tokens)
+        if rows.states:
+            sequence.states[length] = rows.states[row]
+        self._events += reply.take(rows.tokens[row], None if alternatives is None else rows.logprob(row, alternatives))
+        return len(sequence.tokens) == length
+
+    def _conclude(self, reply: Reply, span: Span, kept: bool) -> None:
+        """After a span is settled, and its tokens are taken."""
+        if not kept:
+            self._scheduler.rewind(reply.sequence, span.end)
+            if self._drafter is not None:
+                self._drafter.proposer.forget(reply.sequence)
         if reply.finished is not None:
-            self._end(reply.finished)
+            self._end(reply.finished if self._drafter is None else replace(reply.finished, drafts=reply.drafts))
 
     def _end(self, event: Finished | Failed) -> None:
-        self._scheduler.remove(self._replies.pop(event.id).sequence)
+        self._drop(event.id)
         self._events.append(event)
 
+    def _drop(self, request_id: int) -> None:
+        sequence = self._replies.pop(request_id).sequence
+        self._scheduler.remove(sequence)
+        if self._drafter is not None:
+            self._drafter.proposer.forget(sequence)
+
     def _recover(self, plan: Plan, error: Exception) -> None:
-        """Deal with a step that raised. A request fails only if it was alone in it."""
+        """Deal with a step that raised. A request fails only if it was alone in it, and had no draft."""
         self._runner.synchronize()
         self._digest()
-        if len(plan.spans) > 1:
+        if (drafted := plan.decode_rows > plan.decodes) and self._drafter is not None:
+            self._drafter.rest()
+        if len(plan.spans) > 1 or drafted:
             logger.warning("A step failed, so its requests will be tried one by one: %s", error)
             self._scheduler.retry_alone(plan)
         elif (sequence := self._scheduler.owner(plan.spans[0])) is not None:
             self._end(_failure(sequence.request.id, error))
+
+
+def _scheduler_for(info: ModelInfo, options: LoadOptions, seats: int) -> Scheduler:
+    return Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, seats, options.draft_rows, info.pools)
 
 
 def _failure(request_id: int, error: Exception) -> Failed:

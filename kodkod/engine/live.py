@@ -7,7 +7,9 @@ import traceback
 import torch
 
 from kodkod.engine.core import Engine
+from kodkod.engine.draft.loading import with_draft
 from kodkod.engine.loader import Base
+from kodkod.engine.models.model import Model
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Adapter
 from kodkod.engine.wire import Adapted
@@ -19,11 +21,12 @@ logger = logging.getLogger(__name__)
 class LiveEngine:
     """Keep no reference to `engine` across `set_adapters`, which needs its memory for the next."""
 
-    def __init__(self, base: Base, tokenizer: Tokenizer) -> None:
-        self._base, self._tokenizer = base, tokenizer
+    def __init__(self, base: Base, tokenizer: Tokenizer, draft: Model | None = None) -> None:
+        self._base, self._tokenizer, self._draft = base, tokenizer, draft
+        self.info = with_draft(base.model.info, base.options, draft)
         self._model = base.ready()
         with base.explaining_memory("the model was"):
-            self.engine = Engine(self._model, tokenizer, base.options)
+            self.engine = Engine(self._model, tokenizer, base.options, draft=draft)
 
     def set_adapters(self, adapters: tuple[Adapter, ...]) -> Adapted:
         """A new engine takes over, since the graphs and the cached prefixes belong to the adapters that made them.
@@ -38,7 +41,7 @@ class LiveEngine:
         try:
             self._base.warm_up(model)
             with self._base.explaining_memory():
-                self.engine = Engine(model, self._tokenizer, self._base.options)
+                self.engine = Engine(model, self._tokenizer, self._base.options, draft=self._draft)
         except Exception as error:
             if model.team.shared:  # the other ranks have dropped the previous adapters
                 raise
@@ -49,7 +52,7 @@ class LiveEngine:
         del model
         gc.collect()
         self._synchronize()
-        self.engine = Engine(self._model, self._tokenizer, self._base.options)
+        self.engine = Engine(self._model, self._tokenizer, self._base.options, draft=self._draft)
         return Adapted(refusal, restarted=True)
 
     def _synchronize(self) -> None:

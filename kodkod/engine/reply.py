@@ -34,6 +34,7 @@ class Reply:
     def __init__(self, request: Request, max_seq_len: int, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
         self.finished: Finished | None = None
         self.prompt_logprobs: list[TokenLogprob] | None = [] if request.score_prompt else None  # until they are sent
+        self.drafts = 0, 0  # guessed tokens that were accepted, and rejected
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._max_seq_len = max_seq_len
@@ -85,6 +86,9 @@ class Reply:
             # "stop" promises that the constraints are met.
             outputs += self._finish("stop" if self._may_end else "length", "loop_detected")
         return outputs
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        self.drafts = self.drafts[0] + accepted, self.drafts[1] + drafted - accepted
 
     def close(self) -> list[Output]:
         """End a reply that has reached its limit, or the end of its constraints."""

@@ -16,6 +16,11 @@ MAX_SCORED_ROWS = 256
 ANSWER_GAP = 4
 """Newlines after a reasoning block that are layout. A constrained answer is exactly what follows them."""
 
+LONGEST_DRAFT = 63
+
+_SHARED_DRAFT_ROWS = 16
+"""What several sequences may verify together, unless one alone may have more. Each row has logits and graphs."""
+
 KernelChoice = Literal["auto", "tuned", "portable", "reference"]
 FinishReason = Literal["stop", "length"]
 EndCause = Literal["stop_token", "stop_string", "max_new_tokens", "loop_detected"]
@@ -55,6 +60,23 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    """How tokens are guessed ahead: by the model in `folder`, or without one by looking them up in the context."""
+
+    folder: Path | None = None
+    tokens: int | None = None  # the longest draft
+    dynamic: bool = True  # each draft is as long as pays, and not always the longest
+    match_min: int = 2  # tokens that a lookup must match
+    cache_mode: CacheMode = CacheMode()
+    gpu_split: tuple[float, ...] = ()
+
+    @property
+    def longest(self) -> int:
+        """With the token before them, the dynamic defaults fill a graph."""
+        return self.tokens or (4 if not self.dynamic else 15 if self.folder is None else 7)
+
+
+@dataclass(frozen=True)
 class LoadOptions:
     """Which model to load, and how. `None` and empty values mean that the loader decides."""
 
@@ -63,7 +85,7 @@ class LoadOptions:
     cache_size: int | Literal["auto"] | None = None  # auto takes the memory that is left
     cache_mode: CacheMode = CacheMode()
     chunk_size: int = 2048
-    max_batch_size: int = 32
+    max_batch_size: int | None = None
     devices: tuple[str, ...] = ()
     gpu_split: tuple[float, ...] = ()  # GB per device
     gpu_split_auto: bool = True
@@ -75,6 +97,28 @@ class LoadOptions:
     tensor_parallel_address: str | None = None  # HOST:PORT, where ranks on other machines join
     tensor_parallel_remote_ranks: int = 0
     gpu_layers: int | Literal["auto"] | None = None  # the others stay on the CPU
+    cpu_moe_offload_layers: int = 0  # the first so many layers with experts keep those on the CPU
+    draft: Drafting | None = None
+
+    def batch_size(self, recurrent: bool = False) -> int:
+        """A recurrent model's default is lower, since each sequence has a large state."""
+        return self.max_batch_size or (4 if recurrent else 32)
+
+    @property
+    def draft_rows(self) -> int:
+        """The drafted tokens that a step may verify, beside a token of each sequence."""
+        if self.draft is None:
+            return 0
+        return min(self.draft.longest * self.batch_size(), max(self.draft.longest, _SHARED_DRAFT_ROWS))
+
+
+@dataclass(frozen=True)
+class Pools:
+    """What a model's cache has besides its pages."""
+
+    window: int = 0  # the widest sliding window, if its layers have a pool of their own
+    window_pages: int = 0
+    states: int = 0  # slots of recurrent state
 
 
 @dataclass(frozen=True)
@@ -85,6 +129,8 @@ class ModelInfo:
     cache_size: int  # tokens, a multiple of PAGE_SIZE and at least max_seq_len
     vocab_size: int  # columns of the logits; the tokenizer may know fewer
     summary: str  # one line for the log: formats, devices, kernels, cache
+    pools: Pools = Pools()
+    draft: "ModelInfo | None" = None
 
 
 @dataclass(frozen=True)
@@ -206,6 +252,7 @@ class Finished:
     cached_tokens: int  # prompt tokens that the prefix cache supplied
     cause: EndCause | None = None
     stop_text: str | None = None  # the stop string, or the end token's text
+    drafts: tuple[int, int] | None = None  # with drafting, the guessed tokens that were accepted and rejected
 
 
 @dataclass(frozen=True)

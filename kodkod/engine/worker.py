@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from kodkod.engine import wire
+from kodkod.engine.checks import check_draft
 from kodkod.engine.folder import check_folder
 from kodkod.engine.link import Link, link_to_parent
 from kodkod.engine.parallel.channel import LOADING_PATIENCE, TICK
@@ -47,24 +48,31 @@ def _load(options: LoadOptions, link: Link) -> "LiveEngine":
         threading.Thread(target=_beat, args=(link, options.tensor_parallel_timeout, loaded), daemon=True).start()
     check_folder(options.folder)
     tokenizer = Tokenizer(options.folder)
+    check_draft(options)
     # Importing torch takes seconds, so it comes after the checks, and after the link can report its failure.
     from kodkod.engine.checkpoint import Checkpoint
+    from kodkod.engine.draft.loading import DraftLoader
     from kodkod.engine.live import LiveEngine
     from kodkod.engine.parallel.leader import load_any
 
+    def progress(done: int, total: int) -> None:
+        link.send(wire.Progress(done, total))
+
+    draft = DraftLoader(progress)
     base = load_any(
         Checkpoint(options.folder),
         options,
-        progress=lambda done, total: link.send(wire.Progress(done, total)),
+        progress,
         on_start=lambda team: link.before_exit.append(team.dismiss),
         on_failure=partial(_fail, link),
+        fit=draft.fit,
     )
-    live = LiveEngine(base, tokenizer)
+    live = LiveEngine(base, tokenizer, draft.model)
     _freeze()
     loaded.set()
     if options.tensor_parallel:
         link.send(wire.Beat(options.tensor_parallel_timeout))
-    link.send(base.model.info)
+    link.send(live.info)
     return live
 
 

@@ -3,7 +3,7 @@
 import difflib
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from kodkod.embeddings.folder import is_embedding_model
 from kodkod.errors import KodkodError
 from kodkod.server.errors import ApiError
+from kodkod.server.layers import flattened
 from kodkod.server.model import Model, Target
 from kodkod.server.model_settings import settings_for
 from kodkod.server.settings import KEYS, Settings
@@ -57,11 +58,12 @@ def _is_in(model: Model | Target | None, folder: Path) -> bool:
     return model is not None and os.path.abspath(model.folder) == os.path.abspath(folder)
 
 
-def unless_loaded(wanted: Target, keys: Iterable[str], loaded: Model | None) -> Target | None:
+def unless_loaded(wanted: Target, requested: Mapping[str, Any], loaded: Model | None) -> Target | None:
     """None if that model is loaded already, and agrees on the settings that a load request named."""
     if loaded is None or not _is_in(loaded, wanted.folder):
         return wanted
-    same = all(getattr(loaded.settings, key) == getattr(wanted.settings, key) for key in keys if key in KEYS)
+    keys = flattened(requested).keys() & KEYS.keys()
+    same = all(getattr(loaded.settings, key) == getattr(wanted.settings, key) for key in keys)
     return None if same else wanted
 
 

@@ -41,6 +41,7 @@ class Generation:
         self.choice_count = len(prompts) * copies
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
+        self.drafts: tuple[int, int] | None = None  # with drafting, the tokens that were accepted and rejected
         self.scored = pattern.logprobs is not None
         self.legacy_calls = legacy_calls
         self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
@@ -96,6 +97,9 @@ class Generation:
                     elif isinstance(event, Finished):
                         self._generated[index], self._any_finished = event.completion_tokens, True
                         self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
+                        if event.drafts is not None:
+                            accepted, rejected = self.drafts or (0, 0)
+                            self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
                     elif isinstance(event, Failed):
                         self._outcome = f"failed: {event.message}"
                         status = 400 if event.own_fault else 500 if engine.alive else 503
@@ -134,6 +138,10 @@ class Generation:
             parts.append(f"first after {self.prompt_time:.2f} s")
         if rate := self.completion_rate:
             parts.append(f"{rate:.1f} tokens/s")
+        if self.drafts is not None:
+            accepted, drafted = self.drafts[0], sum(self.drafts)
+            share = f" ({accepted / drafted:.0%})" if drafted else ""
+            parts.append(f"{accepted} of {drafted} drafted tokens accepted{share}")
         return ", ".join([*parts, self._outcome])
 
 

@@ -26,7 +26,7 @@ LONGEST_DELAY = 60.0  # also how long a worker must live for the delay to start 
 
 _UNLOADED = "The model was unloaded."
 
-Progress = Callable[[int, int], None]
+Progress = Callable[[str, int, int], None]  # "draft" or "model", then its parts that are done, and all of them
 Loras = Sequence[tuple[str, float]]  # names and scalings
 Result = TypeVar("Result")
 
@@ -222,15 +222,20 @@ class Host:
     async def _start_engine(self, target: Target, progress: Progress | None) -> EngineClient:
         await self._stop_engine(f"The model was unloaded to make way for {target.name}.")
         logger.info("Loading %s", target.name)
+        options = target.settings.load_options(target.folder)
+        kinds = ["draft", "model"] if options.draft and options.draft.folder else ["model"]
         with progress_bar("Loading", terminal_only=True) as bar:
 
             def advance(done: int, total: int) -> None:
-                self._joining = None
-                bar(done, total)
                 if progress is not None:
-                    progress(done, total)
+                    progress(kinds[0], done, total)
+                if kinds[0] == "model":
+                    self._joining = None
+                    bar(done, total)
+                elif done == total:
+                    kinds.pop(0)
 
-            loading = EngineClient.start(target.settings.load_options(target.folder), advance)
+            loading = EngineClient.start(options, advance)
             self._engine = await (self._join(loading) if target.settings.tensor_parallel_remote_ranks else loading)
         logger.info("%s", self._engine.info.summary)
         return self._engine

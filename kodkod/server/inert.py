@@ -40,7 +40,6 @@ def _switch(section: str, reason: str, *harmless: bool) -> Inert:
     return Inert(section, reason, harmless or (False,), "switch")
 
 
-_DRAFT = "draft models come later"
 _ROPE = "rope scaling is read from the model's config.json"
 _PAGES = "a reply always takes cache pages as it grows"
 _ALLOCATOR = "choose torch's allocator with the variable PYTORCH_CUDA_ALLOC_CONF"
@@ -55,7 +54,6 @@ INERT = {
     "backend": Inert("model", "one engine loads EXL2, EXL3 and GPTQ models alike", ("auto",)),
     "vision": _switch("model", "vision comes later"),
     "tensor_parallel_backend": Inert("model", "GPUs always exchange through NCCL", ("native", "nccl")),
-    "cpu_moe_offload_layers": Inert("model", "experts are not moved to the CPU", (0,)),
     "rope_scale": Inert("model", _ROPE, (1,)),
     "rope_alpha": Inert("model", _ROPE, (1, "auto")),
     "override_base_seq_len": Inert("model", "set max_seq_len instead"),
@@ -69,16 +67,8 @@ INERT = {
     "use_cfg": _switch("model", "classifier-free guidance is not implemented"),
     "fasttensors": _switch("model", "there is one way to read weights"),
     "num_experts_per_token": Inert("model", "the number is read from the model's config.json"),
-    "draft_mode": Inert("draft_model", "speculative decoding comes later", ("model", "disabled")),
-    "draft_model_dir": Inert("draft_model", _DRAFT, ("models",)),
-    "draft_model_name": Inert("draft_model", _DRAFT),
-    "draft_rope_scale": Inert("draft_model", _DRAFT, (1,)),
-    "draft_rope_alpha": Inert("draft_model", _DRAFT, (1, "auto")),
-    "draft_cache_mode": Inert("draft_model", _DRAFT, ("fp16",)),
-    "draft_gpu_split": Inert("draft_model", _DRAFT, (), "list"),
-    "draft_num_tokens": Inert("draft_model", _DRAFT),
-    "dynamic_draft": _switch("draft_model", _DRAFT),
-    "ngram_match_min": Inert("draft_model", "speculative decoding comes later", (2,)),
+    "draft_rope_scale": Inert("draft_model", _ROPE, (1,)),
+    "draft_rope_alpha": Inert("draft_model", _ROPE, (1, "auto")),
     "sysmem_recurrent_cache": Inert("memory", "no cache is kept in system memory", (0, 4096)),
     "sysmem_kv_cache": Inert("memory", "no cache is kept in system memory", (0,)),
     "cuda_malloc_async": _switch("memory", _ALLOCATOR),

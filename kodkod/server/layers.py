@@ -20,6 +20,8 @@ HOMES = {name: key.section for name, key in KEYS.items()} | {name: key.section f
 SECTIONS = {section: section for section in HOMES.values() if section} | {"draft": "draft_model"}
 # Under these sections `model_name` or `cache_mode` is a slip for the section's own key, not the main model's.
 _PREFIXES = {"draft_model": ("draft_",), "embeddings": ("embedding_", "embeddings_"), "lora": ("lora_",)}
+# Files that have any value at all under these keys once started a server, and still must.
+_FORGIVEN = {name for name, key in KEYS.items() if key.section == "draft_model"} | {"cpu_moe_offload_layers"}
 
 
 @dataclass(frozen=True)
@@ -84,15 +86,9 @@ def from_flags(flags: Mapping[str, str]) -> Layer:
 
 
 def from_json(body: Mapping[str, Any]) -> Layer:
-    """A load request, which is flat but for the draft model's keys."""
-    pairs = []
-    for written, value in body.items():
-        if SECTIONS.get(written) == "draft_model" and isinstance(value, Mapping):
-            pairs += [(name if "draft" in name else f"draft_{name}", inner) for name, inner in value.items()]
-        else:
-            pairs.append((written, value))
+    """A load request."""
     layer = {}
-    for written, value in pairs:
+    for written, value in flattened(body).items():
         if values.is_unset(value):
             continue
         if (name := present_name(written)) in HOMES:
@@ -102,9 +98,35 @@ def from_json(body: Mapping[str, Any]) -> Layer:
     return layer
 
 
+def flattened(body: Mapping[str, Any]) -> dict[str, Any]:
+    """A load request is flat but for the draft model's keys."""
+    flat: dict[str, Any] = {}
+    for written, value in body.items():
+        if SECTIONS.get(written) == "draft_model" and isinstance(value, Mapping):
+            flat |= {_in_draft(name): inner for name, inner in value.items()}
+        else:
+            flat[written] = value
+    return flat
+
+
+def _in_draft(name: str) -> str:
+    if name == "name":
+        return "draft_model_name"
+    return name if "draft" in name or HOMES.get(name) == "draft_model" else f"draft_{name}"
+
+
 def parse(layer: Layer) -> dict[str, Any]:
     """The values of the keys that have an effect."""
-    return {name: _parse(name, given) for name, given in layer.items() if name in KEYS}
+    parsed = {}
+    for name, given in layer.items():
+        try:
+            if name in KEYS:
+                parsed[name] = _parse(name, given)
+        except KodkodError as error:
+            if name not in _FORGIVEN or not isinstance(given.value, yaml.Node):
+                raise
+            logger.warning("%s Until then it is ignored.", error)
+    return parsed
 
 
 def warn_inert(layers: Iterable[Layer]) -> None:

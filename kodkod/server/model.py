@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kodkod.engine.checks import check_draft
 from kodkod.engine.client import EngineClient
 from kodkod.engine.folder import check_folder, read_config, read_json
 from kodkod.engine.grammar import Grammars
@@ -49,12 +50,17 @@ class Model:
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer)
 
+    @property
+    def batch_size(self) -> int:
+        return self.settings.load_options(self.folder).batch_size(recurrent=self.engine.info.pools.states > 0)
+
 
 def read_files(target: Target) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any]]:
     """The tokenizer, the template and the suggested samplers. It finds most faults without touching a device."""
     check_folder(target.folder)
     read_architecture(read_config(target.folder), str(target.folder))
     tokenizer = Tokenizer(target.folder)
+    check_draft(target.settings.load_options(target.folder))
     try:
         template = load_template(target.folder, tokenizer.special_tokens, target.settings.prompt_template)
     except UnknownTemplate as error:  # TabbyAPI passes over it too, so configs keep stale names

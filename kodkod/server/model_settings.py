@@ -9,6 +9,7 @@ from typing import Any
 
 from kodkod.errors import KodkodError
 from kodkod.server import layers
+from kodkod.server.drafts import usable_draft
 from kodkod.server.settings import KEYS, Settings
 from kodkod.server.source import inside
 
@@ -29,8 +30,8 @@ def settings_for(
     layers.warn_inert(sources)
     settings = base if configured else _inherited(base)
     for layer in sources:
-        settings = _lay_over(settings, _per_model(layer))
-    return settings
+        settings = _lay_over(settings, _per_model(layer, base.draft_model_dir))
+    return usable_draft(settings, requested="draft_model_name" in sources[0].keys() - sources[1].keys())
 
 
 def _inherited(base: Settings) -> Settings:
@@ -39,16 +40,19 @@ def _inherited(base: Settings) -> Settings:
     return replace(base, loras=(), **reset)
 
 
-def _per_model(layer: layers.Layer) -> dict[str, Any]:
+def _per_model(layer: layers.Layer, draft_dir: Path) -> dict[str, Any]:
     for name, given in layer.items():
         if name in KEYS and not KEYS[name].per_model and name != "model_name":
             logger.warning("%s cannot be set for one model, and is ignored. Set it in config.yml.", given.where)
     values = layers.parse({name: given for name, given in layer.items() if name in KEYS and KEYS[name].per_model})
-    if template := values.get("prompt_template"):
+    # Neither a client nor a download may name any file.
+    named = {"prompt_template": (Path("templates"), "template"), "draft_model_name": (draft_dir, "draft model")}
+    for name, (directory, what) in named.items():
         try:
-            inside(Path("templates"), template, "template")  # neither a client nor a download may name any file
+            if values.get(name):
+                inside(directory, values[name], what)
         except KodkodError as error:
-            raise KodkodError(f"{layer['prompt_template'].where}: {error}") from error
+            raise KodkodError(f"{layer[name].where}: {error}") from error
     return values
 
 
@@ -62,6 +66,8 @@ def _lay_over(weaker: Settings, values: dict[str, Any]) -> Settings:
         implied["max_seq_len"] = cache
     if values.get("gpu_split_auto") or values.get("devices", weaker.devices) != weaker.devices:
         implied["gpu_split"] = ()
+    if values.get("draft_model_name"):
+        implied["draft_mode"] = "model"
     merged: dict[str, Any] = {
         name: {**getattr(weaker, name), **value} for name, value in values.items() if KEYS[name].shape == "variables"
     }

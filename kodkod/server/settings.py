@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from kodkod.engine.types import Adapter, CacheMode, KernelChoice, LoadOptions
+from kodkod.engine.types import Adapter, CacheMode, Drafting, KernelChoice, LoadOptions
 from kodkod.errors import KodkodError
 from kodkod.server import values
 
@@ -67,6 +67,10 @@ def _per_model(parse: Callable[[Any], Any], default: Any, help: str, shape: Shap
     return _key("model", parse, default, help, shape, per_model=True)
 
 
+def _draft(parse: Callable[[Any], Any], default: Any, help: str, shape: Shape = "single") -> Any:
+    return _key("draft_model", parse, default, help, shape, per_model=True)
+
+
 @dataclass(frozen=True)
 class Settings:
     """Flat, because a key's name is also its flag and so must be unique across sections."""
@@ -107,7 +111,9 @@ class Settings:
         values.cache_mode, LoadOptions.cache_mode, "FP16, Q8, Q6, Q4, or key and value bits such as 8,4"
     )
     chunk_size: int = _per_model(values.count, LoadOptions.chunk_size, "most prompt tokens to read in one step")
-    max_batch_size: int = _per_model(values.count, LoadOptions.max_batch_size, "most replies to generate at once")
+    max_batch_size: int | None = _per_model(
+        values.count, None, "most replies to generate at once; 32 if not set, or 4 for a recurrent model"
+    )
     devices: tuple[str, ...] = _per_model(values.device, (), "devices to use, such as cuda:0,cuda:1 or cpu", "list")
     gpu_split: tuple[float, ...] = _per_model(values.amount, (), "GB to use on each device, such as 20,24", "list")
     gpu_split_auto: bool = _per_model(values.switch, LoadOptions.gpu_split_auto, "spread over GPUs by free memory")
@@ -117,6 +123,7 @@ class Settings:
     gpu_layers: int | Literal["auto"] | None = _per_model(
         values.layers, None, "layers to put on GPUs, with the rest on the CPU; auto takes as many as fit"
     )
+    cpu_moe_offload_layers: int = _per_model(values.whole, 0, "layers whose experts stay on the CPU, from the first")
     tensor_parallel: bool = _per_model(values.switch, False, "share every layer between the devices, for speed")
     tensor_parallel_timeout: float = _per_model(
         values.count, LoadOptions.tensor_parallel_timeout, "seconds after which a silent rank counts as stalled"
@@ -150,6 +157,17 @@ class Settings:
     reasoning_budget_message: str | None = _per_model(str, None, "text that ends thoughts cut by the budget", "text")
     tool_format: str | None = _per_model(str.lower, None, "how the model writes tool calls; detected if not set")
 
+    draft_mode: Literal["model", "ngram", "disabled", "mtp"] = _draft(
+        values.draft_mode, "model", "what guesses tokens ahead: model (if one is named), ngram or disabled"
+    )
+    draft_model_dir: Path = _key("draft_model", values.path, Path("models"), "folder that holds draft models")
+    draft_model_name: str | None = _draft(str, None, "a small model with the same vocabulary, under draft_model_dir")
+    draft_cache_mode: CacheMode = _draft(values.cache_mode, Drafting.cache_mode, "the draft model's cache_mode")
+    draft_gpu_split: tuple[float, ...] = _draft(values.amount, (), "GB for the draft model on each device", "list")
+    draft_num_tokens: int | None = _draft(values.draft_length, None, "most tokens in a draft")
+    dynamic_draft: bool = _draft(values.switch, Drafting.dynamic, "draft only as many tokens as is measured to pay")
+    ngram_match_min: int = _draft(values.count, Drafting.match_min, "fewest tokens that an n-gram lookup must match")
+
     override_preset: str | None = _key("sampling", str, None, "sampler preset, by its name in sampler_overrides")
 
     lora_dir: Path = _key("lora", values.path, Path("loras"), "folder that holds LoRA folders")
@@ -165,10 +183,19 @@ class Settings:
 
     disable_request_streaming: bool = _off("developer", "answer in one piece even when a request asks for a stream")
 
+    @property
+    def drafting(self) -> Drafting | None:
+        name = self.draft_model_name if self.draft_mode == "model" else None
+        if not (name or self.draft_mode == "ngram") or self.draft_num_tokens == 0:
+            return None
+        folder = self.draft_model_dir / name if name else None
+        lengths = self.draft_num_tokens, self.dynamic_draft, self.ngram_match_min
+        return Drafting(folder, *lengths, self.draft_cache_mode, self.draft_gpu_split)
+
     def load_options(self, folder: Path) -> LoadOptions:
         shared = {item.name: getattr(self, item.name) for item in fields(LoadOptions) if item.name in KEYS}
         adapters = tuple(Adapter(self.lora_dir / name, scaling) for name, scaling in self.loras)
-        return LoadOptions(folder, adapters=adapters, **shared)
+        return LoadOptions(folder, adapters=adapters, draft=self.drafting, **shared)
 
 
 KEYS: dict[str, Key] = {item.name: item.metadata["key"] for item in fields(Settings)}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kodkod.engine.types import CacheMode
+from kodkod.engine.types import LONGEST_DRAFT, CacheMode
 from kodkod.errors import KodkodError
 
 TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -96,6 +96,16 @@ def layers(text: str) -> int | str | None:
 
 def whole(text: str) -> int:
     return 0 if _whole(text) == 0 else count(text, "Use 0 or more, in digits only.")
+
+
+def draft_length(text: str) -> int:
+    if (value := _whole(text)) is None or not 0 <= value <= LONGEST_DRAFT:
+        raise KodkodError(f"'{text}' is not a draft's length. Use 1 to {LONGEST_DRAFT} tokens, or 0 for no drafts.")
+    return value
+
+
+def draft_mode(text: str) -> str:
+    return "disabled" if TRUTH.get(text.lower()) is False else choice("model", "ngram", "disabled", "mtp")(text)
 
 
 def address(text: str) -> str:

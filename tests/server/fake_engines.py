@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from tests.server.embedded import ScriptedEngine  # isort: split
@@ -30,6 +31,8 @@ class FakeEngine(ScriptedEngine):
         super().__init__(self._reply)
         self.options, self.adapters = options, options.adapters
         self.info = ModelInfo(options.max_seq_len or 4096, options.cache_size or 4096, 384, "fake")
+        if options.draft and options.draft.folder:
+            self.info = replace(self.info, draft=ModelInfo(64, 64, 384, "fake"))
         self.finish, self._dead, self._cause = asyncio.Event(), asyncio.Event(), None
         self.exited = asyncio.Event()  # cleared, it makes `close` wait
         self.exited.set()
@@ -73,6 +76,8 @@ class FakeEngines:
         assert not self.loading and not any(engine.alive for engine in self.started), "two models at once"
         self.loading += 1
         try:
+            for done in range(3) if options.draft and options.draft.folder else ():
+                progress(done, 2)
             progress(0, 2)
             progress(1, 2)
             await self.gate.wait()

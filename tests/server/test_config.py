@@ -254,13 +254,11 @@ def test_slips_in_variables_and_in_use_as_default(caplog):
 NO_EFFECT = {
     "network": "api_servers=[oai]/[OAI,Kobold] reasoning_parser=false/true",
     "model": "backend=/exllamav2 vision=False/true tensor_parallel_backend=Native/mpi "
-    "cpu_moe_offload_layers=0/9 rope_scale=1.0/2 rope_alpha=auto/2.5 output_chunking=true/false harmony=false/true "
+    "rope_scale=1.0/2 rope_alpha=auto/2.5 output_chunking=true/false harmony=false/true "
     "muse_glimmer=false/true low_mem=no/yes no_flash_attention=false/true use_cfg=false/true fasttensors=false/true "
     "override_base_seq_len=/4096 num_experts_per_token=None/2 disable_output_chunking=false/true "
     "reasoning_suppress_header=/x",
-    "draft_model": "draft_mode=disabled/ngram draft_model_dir=models/other draft_model_name=/small "
-    "draft_rope_scale=1/2 draft_rope_alpha=1.0/2 draft_cache_mode=FP16/Q4 draft_gpu_split=[]/[1,2] draft_num_tokens=/4 "
-    "dynamic_draft=false/true ngram_match_min=2/3",
+    "draft_model": "draft_rope_scale=1/2 draft_rope_alpha=1.0/2",
     "memory": "sysmem_recurrent_cache=4096/1 sysmem_kv_cache=0/512 cuda_malloc_async=false/True",
     "developer": "unsafe_launch=false/true realtime_process_priority=false/true seqlog=false/true "
     "seqlog_server_url=/elsewhere seqlog_api_key=/secret uvloop=false/true cuda_malloc_backend=false/true",

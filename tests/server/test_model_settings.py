@@ -50,11 +50,12 @@ def test_a_request_is_not_undone_by_weaker_keys(tmp_path, base, body, expected):
 
 
 def test_only_per_model_keys_can_be_set_and_the_others_get_one_warning(tmp_path, caplog):
-    (tmp_path / "tabby_config.yml").write_text("network: {disable_auth: true}\ndraft_model: {draft_model_name: b}")
-    body = {"model_dir": "/", "loras": ["x"], "draft": {"draft_model_name": "a", "draft_rope_alpha": None}}
+    (tmp_path / "tabby_config.yml").write_text("network: {disable_auth: true}\ndraft_model: {draft_rope_scale: 2}")
+    body = {"model_dir": "/", "loras": ["x"], "draft": {"draft_model_dir": "/", "draft_rope_alpha": None}}
     body |= {"name": "m", "vision": False, "rope_scale": 1.0, "fasttensors": True, "cache_mod": "Q4"}
     assert settings_for(Settings(), tmp_path, body, configured=False) == Settings()
-    named = ["Did you mean 'cache_mode'", "draft_model_name", "fasttensors", "model_dir", "loras", "disable_auth"]
+    named = ["Did you mean 'cache_mode'", "fasttensors", "draft_rope_scale", "model_dir", "loras"]
+    named += ["draft_model_dir", "disable_auth"]
     assert all(name in message for name, message in zip(named, caplog.messages, strict=True))
 
 

@@ -21,8 +21,12 @@ from kodkod.engine.sampling.window import Window, weigh
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.transfer import upload
+from kodkod.engine.vocabulary import Mask
 
 _Kept = TypeVar("_Kept")
+
+_KEPT_BATCHES = 16
+"""Steps with drafts go back and forth between a few batches."""
 
 
 class _BySeat(Generic[_Kept]):
@@ -47,8 +51,7 @@ class Sampler:
 
     def __init__(self, seats: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
         self._vocab_size = vocab_size
-        self._known = known
-        self._device = device
+        self.known, self.device = known, device
         self._tokenizer = tokenizer
         self._counts = TokenCounts(seats, vocab_size, device)
         self._noise = Noise(known, device)
@@ -56,17 +59,25 @@ class Sampler:
         self._bans = _BySeat(lambda sequence: Bans(sequence.request.sampling, known))
         self._windows = _BySeat(Window)
         self._dry = _BySeat(lambda sequence: Dry(sequence.request.sampling, sequence.limit, vocab_size, tokenizer))
-        self._cached: tuple[list[int | None], Settings] | None = None
+        self._cached: dict[tuple[int | None, ...], Settings] = {}
 
-    def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> tuple[Tensor, Tensor | None]:
+    def sample(
+        self, logits: Tensor, sequences: list[Sequence | None], ahead: list[int] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """The next token, int32 [rows], of each seated sequence from its `logits`, float32 [rows, known].
 
         With them come the states, float32 [rows, 2], that `Sequence.states` must keep, if any row has one.
         A row whose sequence is None, or whose logits are not finite, gets some valid id.
+
+        A row that is `ahead` draws with the noise of a position that much later, and without the sequence's mask. It
+        knows nothing of the tokens between, so it is exact unless the sampling `has_memory`.
         """
+        ahead = ahead or [0] * len(sequences)
+        positions = [0 if each is None else len(each.tokens) + by for each, by in zip(sequences, ahead, strict=True)]
+        masks = [None if each is None or by else each.mask for each, by in zip(sequences, ahead, strict=True)]
         settings = self._settings(sequences)
         # Bias and penalties are finite and act on each token alone, so it is as if the masks came before them.
-        scores = self._mask(self._adjust(logits, settings), sequences, settings)
+        scores = self._mask(self._adjust(logits, settings), masks, settings)
         if settings.noise is None:
             return scores.argmax(dim=1).int(), None
         scores = filters.centre(scores)
@@ -80,12 +91,12 @@ class Sampler:
         if settings.last_temperature is not None:
             scores.div_(settings.last_temperature)
         if settings.xtc:
-            scores = self._exclude_top_choices(scores, settings)
+            scores = self._exclude_top_choices(scores, positions, settings)
         if not settings.steered:
-            return self._draw(scores, sequences, settings).int(), None
-        feedback = Feedback(settings.steered, len(sequences), self._device)
+            return self._draw(scores, positions, settings).int(), None
+        feedback = Feedback(settings.steered, len(sequences), self.device)
         scores, logprobs = feedback.steer(scores)
-        tokens = self._draw(scores, sequences, settings)
+        tokens = self._draw(scores, positions, settings)
         return tokens.int(), feedback.states(logprobs, tokens)
 
     def _adjust(self, logits: Tensor, settings: Settings) -> Tensor:
@@ -95,7 +106,7 @@ class Sampler:
             scores = scores.flatten().index_add(0, *settings.bias).view(scores.shape)
         if settings.counted:
             self._counts.update(settings.counted)
-            counts = self._counts.rows(settings.seats)[:, : self._known]
+            counts = self._counts.rows(settings.seats)[:, : self.known]
             if settings.repetition is not None:
                 scores = filters.penalize_repetition(scores, counts, settings.repetition)
             if settings.frequency is not None:
@@ -106,7 +117,7 @@ class Sampler:
         if settings.window is not None:
             windows = [(self._windows[sequence], sequence) for sequence in settings.windowed.values()]
             scores = scores.clone() if scores is logits else scores
-            scores = settings.window(scores, *weigh(windows, self._vocab_size, self._device))
+            scores = settings.window(scores, *weigh(windows, self._vocab_size, self.device))
         return self._penalize_repeats(scores, settings) if settings.dry else scores
 
     def _penalize_repeats(self, scores: Tensor, settings: Settings) -> Tensor:
@@ -114,28 +125,27 @@ class Sampler:
         for row, sequence in settings.dry.items():
             tokens, penalties = self._dry[sequence].penalties(sequence.tokens)
             if len(tokens):
-                known = tokens < self._known
-                cells.append(tokens[known] + row * self._known)
+                known = tokens < self.known
+                cells.append(tokens[known] + row * self.known)
                 amounts.append(-penalties[known])
         if not cells:
             return scores
-        index = upload(np.concatenate(cells), torch.int64, self._device)
-        values = upload(np.concatenate(amounts), torch.float32, self._device)
+        index = upload(np.concatenate(cells), torch.int64, self.device)
+        values = upload(np.concatenate(amounts), torch.float32, self.device)
         return scores.flatten().index_add(0, index, values).view(scores.shape)
 
-    def _mask(self, scores: Tensor, sequences: list[Sequence | None], settings: Settings) -> Tensor:
-        masks = [None if sequence is None else sequence.mask for sequence in sequences]
+    def _mask(self, scores: Tensor, masks: list[Mask | None], settings: Settings) -> Tensor:
         for row, sequence in settings.banning.items():
-            masks[row] = self._bans[sequence].narrow(sequence.mask)
+            masks[row] = self._bans[sequence].narrow(masks[row])
         return scores if all(mask is None for mask in masks) else self._masks.apply(scores, masks)
 
-    def _exclude_top_choices(self, scores: Tensor, settings: Settings) -> Tensor:
+    def _exclude_top_choices(self, scores: Tensor, positions: list[int], settings: Settings) -> Tensor:
         thresholds = {
             row: (sequence.request.sampling.xtc_threshold,)
             for row, sequence in settings.xtc.items()
-            if chance(settings.seeds[row], len(sequence.tokens)) < sequence.request.sampling.xtc_probability
+            if chance(settings.seeds[row], positions[row]) < sequence.request.sampling.xtc_probability
         }
-        exclude = stage(reshape.exclude_top_choices, thresholds, len(scores), self._device)
+        exclude = stage(reshape.exclude_top_choices, thresholds, len(scores), self.device)
         return scores if exclude is None else exclude(scores, self._spared)
 
     @cached_property
@@ -143,22 +153,23 @@ class Sampler:
         """bool [known]: the tokens without which XTC would keep a paragraph or a reply from ending."""
         tokenizer = self._tokenizer
         special = tokenizer.special_ids | tokenizer.eos_ids
-        flags = [token in special or b"\n" in tokenizer.token_bytes(token) for token in range(self._known)]
-        return upload(flags, torch.bool, self._device)
+        flags = [token in special or b"\n" in tokenizer.token_bytes(token) for token in range(self.known)]
+        return upload(flags, torch.bool, self.device)
 
-    def _draw(self, scores: Tensor, sequences: list[Sequence | None], settings: Settings) -> Tensor:
+    def _draw(self, scores: Tensor, positions: list[int], settings: Settings) -> Tensor:
         assert settings.noise is not None
         if settings.skew is not None:
             scores = settings.skew(scores)
-        positions = [0 if sequence is None else len(sequence.tokens) for sequence in sequences]
         noise = self._noise.draw(list(zip(settings.seeds, positions, strict=True)))
         return scores.addcmul_(noise, settings.noise).argmax(dim=1)
 
     def _settings(self, sequences: list[Sequence | None]) -> Settings:
-        epochs = [None if sequence is None else sequence.epoch for sequence in sequences]  # no two are alike
-        if self._cached is None or self._cached[0] != epochs:
-            self._cached = epochs, Settings(sequences, self._known, self._device)
-        return self._cached[1]
+        epochs = tuple(None if sequence is None else sequence.epoch for sequence in sequences)  # each its own
+        if (settings := self._cached.get(epochs)) is None:
+            if len(self._cached) == _KEPT_BATCHES:
+                del self._cached[next(iter(self._cached))]
+            settings = self._cached[epochs] = Settings(sequences, self.known, self.device)
+        return settings
 
 
 def _truncate(scores: Tensor, settings: Settings) -> Tensor:

@@ -98,6 +98,11 @@ class Settings:
         return stage(function, parameters, self._batch, self._device)
 
 
+def has_memory(row: Sampling) -> bool:
+    """Whether a draw depends on the tokens before it, other than through the logits and their number."""
+    return _is_penalized(row) or _is_steered(row) or bool(row.dry_multiplier)
+
+
 def _is_greedy(row: Sampling) -> bool:
     return row.temperature < COLDEST or row.top_k == 1 or row.top_p == 0
 

@@ -13,6 +13,8 @@ from kodkod.server.chat.deltas import Candidate, Delta, Ending, ScoredToken
 from kodkod.server.chat.tools.calls import CallPiece
 from kodkod.server.generation import Generation
 
+_DRAFT_COUNTS = ("accepted_prediction_tokens", "rejected_prediction_tokens")
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -77,11 +79,13 @@ def _head(generation: Generation, shape: Shape, kind: str) -> Json:
 
 
 def _usage(generation: Generation) -> Json:
+    details = dict(zip(_DRAFT_COUNTS, generation.drafts or (), strict=False))
     return {
         "prompt_tokens": generation.prompt_tokens,
         "completion_tokens": generation.completion_tokens,
         "total_tokens": generation.prompt_tokens + generation.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        **({"completion_tokens_details": details} if details else {}),
         "prompt_time": round(generation.prompt_time, 4),
         "completion_time": round(generation.completion_time, 4),
         "total_time": round(generation.prompt_time + generation.completion_time, 4),

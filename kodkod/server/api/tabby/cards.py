@@ -24,14 +24,23 @@ def full_card(model: Model) -> Json:
         "cache_mode": str(settings.cache_mode),
         "rope_scale": 1.0,
         "rope_alpha": 1.0,
-        "max_batch_size": settings.max_batch_size,
+        "max_batch_size": model.batch_size,
         "chunk_size": settings.chunk_size,
         "prompt_template": template and template.name,
         "prompt_template_content": template and template.source,
         "use_vision": False,
-        "draft": None,
+        "draft": _draft_card(model),
     }
     return card(model.name, model.created) | {"parameters": parameters}
+
+
+def _draft_card(model: Model) -> Json | None:
+    name, info = model.settings.draft_model_name, model.engine.info.draft
+    if name is None or info is None:
+        return None
+    sizes = {"max_seq_len": info.max_seq_len, "cache_size": info.cache_size}
+    parameters = {**sizes, "cache_mode": str(model.settings.draft_cache_mode), "rope_scale": 1.0, "rope_alpha": 1.0}
+    return card(name, model.created) | {"parameters": parameters}
 
 
 def lora_card(name: str, scaling: float | None) -> Json:

@@ -31,8 +31,10 @@ def listing_routes(services: Services) -> APIRouter:
         return full_card(loaded) if loaded and loaded.name == name else card(name)
 
     @router.get("/model/draft/list")
-    def draft_models() -> Json:
-        return listing([])  # none could be loaded
+    def draft_models(request: Request) -> Json:
+        loaded = [name] if (model := host.model) and (name := model.settings.draft_model_name) else []
+        names = loaded + (model_names(settings.draft_model_dir) if is_admin(request) else [])
+        return listing(map(card, dict.fromkeys(names)))
 
     @router.get("/model/embedding/list")
     def embedding_models(request: Request) -> Json:

@@ -53,7 +53,7 @@ def load_routes(services: Services) -> APIRouter:
         body = await read_body(request, LoadBody)
         requested = {key: value for key, value in (body.model_extra or {}).items() if key != "name"}
         choose = partial(unless_loaded, catalog.target(body.model_name, requested), requested)
-        steps: asyncio.Queue[tuple[int, int] | None] = asyncio.Queue()
+        steps: asyncio.Queue[tuple[str, int, int] | None] = asyncio.Queue()
         loading = host.detach(host.load(choose, lambda *step: steps.put_nowait(step), body.skip_queue))
         loading.add_done_callback(lambda _: steps.put_nowait(None))
         return EventStream(_progress(loading, steps), services.settings, last=None)
@@ -66,13 +66,15 @@ def load_routes(services: Services) -> APIRouter:
 
 
 async def _progress(
-    loading: asyncio.Task[None], steps: asyncio.Queue[tuple[int, int] | None]
+    loading: asyncio.Task[None], steps: asyncio.Queue[tuple[str, int, int] | None]
 ) -> AsyncGenerator[Json, None]:
     total = 1
     while (step := await steps.get()) is not None:
-        done, total = step
+        kind, done, total = step
         if done:
-            yield _step("model", done, total, "processing")
+            yield _step(kind, done, total, "processing")
+        if kind == "draft" and done == total:
+            yield _step(kind, done, total, "finished")
     if loading.cancelled():
         raise ApiError(503, "The server is stopping.", code="model_load_failed")
     try:

@@ -31,7 +31,7 @@ def status_routes(services: Services) -> APIRouter:
     async def props() -> Json:
         model = host.current()
         return {
-            "total_slots": model.settings.max_batch_size,
+            "total_slots": model.batch_size,
             "chat_template": model.template.source if model.template else "",
             "default_generation_settings": {"n_ctx": model.engine.info.max_seq_len},
         }

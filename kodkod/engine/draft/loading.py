@@ -1,0 +1,50 @@
+"""Loads the draft model in the middle of the model's load: after both are planned, and before the model's weights."""
+
+from dataclasses import replace
+
+import torch
+
+from kodkod.engine.devices import choose_budgets, free_bytes, gpu_count
+from kodkod.engine.draft.room import plan_draft
+from kodkod.engine.loader import Progress, load_checkpoint
+from kodkod.engine.models.model import Model
+from kodkod.engine.placement import Placement
+from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.planner import Device, Planner
+from kodkod.engine.types import LoadOptions, ModelInfo
+from kodkod.errors import KodkodError
+from kodkod.kernels.tiers import Kernels
+
+
+class DraftLoader:
+    """Give `fit` to the model's loader. Afterwards `model` is the draft model, if the options name one."""
+
+    def __init__(self, progress: Progress | None = None) -> None:
+        self.model: Model | None = None
+        self._progress = progress
+
+    def fit(self, planner: Planner) -> Placement:
+        if planner.options.draft is None or planner.options.draft.folder is None:
+            return require_fit(planner)
+        room = plan_draft(planner, _find_devices, free_bytes)
+        try:
+            placement = require_fit(room.rest)
+        except KodkodError as error:
+            raise KodkodError(f"{error} {room.note} {room.advice}") from error
+        self.model = load_checkpoint(room.checkpoint, room.options, self._progress)
+        return placement
+
+
+def with_draft(info: ModelInfo, options: LoadOptions, model: Model | None) -> ModelInfo:
+    if (draft := options.draft) is None:
+        return info
+    source = f"n-gram matches of {draft.match_min} or more"
+    if model is not None and draft.folder is not None:
+        source = f"{draft.folder.name} ({model.info.summary})"
+    summary = f"{info.summary}; drafts of {'up to ' * draft.dynamic}{draft.longest} tokens from {source}"
+    return replace(info, summary=summary, draft=None if model is None else model.info)
+
+
+def _find_devices(options: LoadOptions) -> list[Device]:
+    budgets = choose_budgets(options, gpu_count(), free_bytes)
+    return [Device(name, budget, Kernels(torch.device(name), options.kernels).costs) for name, budget in budgets]

@@ -1,0 +1,32 @@
+"""What a source of guesses does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+
+from kodkod.engine.schedule.sequence import Sequence
+
+
+class Proposer(ABC):
+    @abstractmethod
+    def chances(self, sequence: Sequence) -> Iterator[float]:
+        """For each token that it could guess next, the chance that it is right if those before it are."""
+
+    @abstractmethod
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Up to so many guesses for each sequence, whose `chances` have just been asked for."""
+
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None:
+        """The sequence has ended, or has had tokens taken back."""
+
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """The outcome of a draft."""
+        return
+
+    def lag(self, sequence: Sequence) -> int:
+        """The tokens that it must `read` before it can propose."""
+        return 0
+
+    def read(self, sequences: list[Sequence]) -> int:
+        """Work off up to a chunk of their lag, and say how many tokens that was."""
+        return 0

@@ -1,0 +1,74 @@
+"""Samples a step's drafted spans, keeping each guess that the sampler would have drawn anyway.
+
+A position is sampled only once the token before it has gone through the reply. So penalties, Mirostat, grammars and
+banned strings see just what they would without a draft. A round takes the next position of every span that is still
+right, and ends in a host sync.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.sampling.readout import Readout, Rows
+from kodkod.engine.sampling.sampler import Sampler
+from kodkod.engine.sampling.settings import has_memory
+from kodkod.engine.schedule.plan import Span
+from kodkod.engine.schedule.sequence import Sequence
+from kodkod.engine.transfer import upload
+
+
+@dataclass
+class Trial:
+    """A drafted span that has run."""
+
+    span: Span
+    sequence: Sequence
+    first_row: int  # in the step's logits
+    accepted: int = 0
+
+    @property
+    def guess(self) -> int | None:
+        """For the position that is sampled next. The last has none."""
+        return self.span.tokens[1 + self.accepted] if self.accepted < self.span.drafted else None
+
+
+Take = Callable[[Trial, Rows, int], bool]
+"""Gives a row's token to the reply, and says whether the trial goes on to its next position."""
+
+
+def verify(trials: list[Trial], logits: Tensor, sampler: Sampler, take: Take, *, ahead: bool) -> None:
+    """With `ahead`, a sequence whose sampling does not depend on its latest tokens has all its positions in one round.
+    That saves a GPU the syncs, where a CPU would only sample rows in vain."""
+    while trials:
+        widths = [1 + (_left(trial) if ahead else 0) for trial in trials]
+        cells = [(trial, step) for trial, width in zip(trials, widths, strict=True) for step in range(width)]
+        chosen = select(logits, [trial.first_row + trial.accepted + step for trial, step in cells])
+        tokens, states = sampler.sample(chosen, [trial.sequence for trial, _ in cells], [step for _, step in cells])
+        wanted = [count for trial in trials if (count := trial.sequence.request.logprobs) is not None]
+        rows = Readout(chosen, tokens, max(wanted, default=None), states).wait()
+        going, start = [], 0
+        for trial, width in zip(trials, widths, strict=True):
+            for row in range(start, start + width):
+                if not take(trial, rows, row):
+                    break
+                if row == start + width - 1 or trial.sequence.mask is not None:  # later rows were drawn without it
+                    going.append(trial)
+                    break
+            start += width
+        trials = going
+
+
+def _left(trial: Trial) -> int:
+    """The positions after the next that can be sampled with it."""
+    if trial.sequence.mask is not None or has_memory(trial.sequence.request.sampling):
+        return 0
+    return trial.span.drafted - trial.accepted
+
+
+def select(logits: Tensor, rows: list[int]) -> Tensor:
+    """`rows` rise."""
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return logits[rows[0] : rows[-1] + 1]
+    return logits.index_select(0, upload(rows, torch.int64, logits.device))
