@@ -116,7 +116,10 @@ def late_loads(loop: list[str]) -> int:
 
 
 def _cost(name: str, target: Target) -> Cost:
-    launch, shares = _record(CASES[name], target)
+    return cost_of(name, *_record(CASES[name], target), target)
+
+
+def cost_of(name: str, launch: Launch, shares: dict[int, float], target: Target) -> Cost:
     compiled = launch.compile(target.capability)
     loops = [loop for loop in compiled.loops if _weights(loop, launch)]
     if not loops:

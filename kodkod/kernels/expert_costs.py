@@ -8,6 +8,9 @@ import enum
 from kodkod.kernels.experts import Routing
 from kodkod.kernels.weights import HADAMARD_BLOCK, MAX_SPLITS
 
+FEW_BLOCK = 8
+"""The picks in a block of FEW, unless a format takes fewer."""
+
 _SPLIT_BYTES = 8 << 20  # a product with more sums than this fills any card without splitting its depth
 
 
@@ -19,15 +22,15 @@ class Crowd(enum.IntEnum):
     MANY = 2
 
 
-def most_rows(routing: Routing, crowd: Crowd, smallest_block: int = 8) -> int:
+def most_rows(routing: Routing, crowd: Crowd, few_block: int = FEW_BLOCK) -> int:
     """The largest step of FEW or SOME. FEW's blocks are half full on average, so that an expert seldom needs two."""
     if crowd == Crowd.FEW:
-        return max(smallest_block, smallest_block * routing.total // (2 * routing.active))
+        return max(few_block, few_block * routing.total // (2 * routing.active))
     return 16 * routing.total // routing.active
 
 
-def crowd_of(routing: Routing, rows: int, smallest_block: int) -> Crowd:
-    fitting = (crowd for crowd in (Crowd.FEW, Crowd.SOME) if rows <= most_rows(routing, crowd, smallest_block))
+def crowd_of(routing: Routing, rows: int, few_block: int) -> Crowd:
+    fitting = (crowd for crowd in (Crowd.FEW, Crowd.SOME) if rows <= most_rows(routing, crowd, few_block))
     return next(fitting, Crowd.MANY)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from kodkod.kernels.launch import launch
 from kodkod.kernels.portable.ports import Inlet, gather_inputs
 from kodkod.kernels.projection import root_mean_square
-from kodkod.kernels.weights import HADAMARD_BLOCK, GroupedWeights, TrellisWeights, Weights
+from kodkod.kernels.weights import HADAMARD_BLOCK, TrellisWeights, Weights
 
 _BLOCK = 1024
 
@@ -28,12 +28,17 @@ def plain_inlet(rows: int, width: int, device: torch.device) -> Inlet:
     return Inlet(torch.empty(rows, width, dtype=torch.float16, device=device), width)
 
 
+def input_table(weights: Weights) -> Tensor:
+    """[depth]: float16 scales, or an int32 order."""
+    return weights.input_scales if isinstance(weights, TrellisWeights) else weights.order
+
+
 class Intake:
     """Matrices with the same permutation, as a converter gives to query, key and value, share an inlet."""
 
-    def __init__(self, weights: Sequence[Weights]) -> None:
-        self._width, self._depth = weights[0].in_features, weights[0].depth
-        tables = [w.input_scales if isinstance(w, TrellisWeights) else w.order for w in weights]
+    def __init__(self, tables: Sequence[Tensor], width: int) -> None:
+        """Takes each matrix's `input_table`. Those of experts are stacked, and so are their inlets' tables."""
+        self._width, self._depth = width, tables[0].shape[-1]
         firsts = [next(i for i, other in enumerate(tables) if other is t or torch.equal(other, t)) for t in tables]
         self._inlet_of = [sorted(set(firsts)).index(first) for first in firsts]
         distinct = [tables[first] for first in sorted(set(firsts))]
@@ -41,12 +46,14 @@ class Intake:
         self._scales: list[Tensor] = []
         self._orders: list[Tensor] = []
         self._places: list[Tensor] = []
-        if not isinstance(weights[0], GroupedWeights):
+        if tables[0].is_floating_point():
             self._scales = distinct
-        elif not all(order.tolist() == list(range(self._width)) for order in distinct):
+        elif self._depth != width or any(
+            (order != torch.arange(width, device=self._device)).any() for order in distinct
+        ):
             dtype = torch.int16 if self._depth <= 1 << 15 else torch.int32
             self._orders = [order.to(dtype) for order in distinct]
-            self._places = [order.argsort()[-self._width :].to(dtype) for order in distinct]  # padding sorts first
+            self._places = [order.argsort()[..., -width:].to(dtype) for order in distinct]  # padding sorts first
         self.gain = max(map(root_mean_square, self._scales), default=1.0)
         """How much larger an inlet's values are than the inputs."""
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from kodkod.kernels.intake import Form, Intake, plain_inlet
+from kodkod.kernels.intake import Form, Intake, input_table, plain_inlet
 from kodkod.kernels.launch import Target
 from kodkod.kernels.portable.ports import Inlet, Outlet, Shares, Sums
 from kodkod.kernels.portable.relay import Relay, run_relay
@@ -55,7 +55,7 @@ class PackedProjection:
     def __init__(
         self, weights: Sequence[Weights], matrices: PackedMatrices, target: Target, tile_weights: int = TILE_WEIGHTS
     ) -> None:
-        self.intake = Intake(weights)
+        self.intake = Intake([input_table(matrix) for matrix in weights], weights[0].in_features)
         self._matrices, self._direct_rows, self._tile_weights = matrices, target.tuning.direct_rows, tile_weights
         self._tails = matrices.runs_tails and target.tuning.fuse_tails
         self.widths = [matrix.out_features for matrix in weights]

@@ -25,3 +25,19 @@ def hadamard(x, SIZE: tl.constexpr):
 def to_half(x):
     """Narrows without overflowing to infinity. NaN stays NaN, so that a fault is noticed at the logits."""
     return tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x)).to(tl.float16)
+
+
+@triton.jit
+def choose(wanted, first, second):
+    """`tl.where` for flat tuples."""
+    chosen = ()
+    for index in tl.static_range(len(first)):
+        chosen += (tl.where(wanted, first[index], second[index]),)
+    return chosen
+
+
+@triton.jit
+def is_last(counter, arrivals):
+    """Draws a ticket. The last of `arrivals` programs sees what the others stored, and must reset the counter."""
+    tl.debug_barrier()  # every warp's results are stored before one thread releases them
+    return tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == arrivals - 1

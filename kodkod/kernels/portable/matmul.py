@@ -69,7 +69,7 @@ def _trellis_tile(matrix, columns, k, n, CODEBOOK: tl.constexpr):
 
 
 @triton.jit
-def _tile(matrix, columns, k, n, ZERO_OFFSET: tl.constexpr, CODEBOOK: tl.constexpr):
+def decode_tile(matrix, columns, k, n, ZERO_OFFSET: tl.constexpr, CODEBOOK: tl.constexpr):
     """float16 weights at rows k [depth, 1] and columns n [1, columns]. Columns past the last repeat it."""
     n = tl.minimum(n, columns - 1)
     if CODEBOOK is None:
@@ -103,7 +103,7 @@ def portable_matmul(
     for first in range(split * split_depth, tl.minimum((split + 1) * split_depth, depth), DEPTH):
         k = first + tl.arange(0, DEPTH)
         activations = tl.load(x + m * depth + k[None, :], m < rows, other=0.0)
-        sums = tl.dot(activations, _tile(matrix, columns, k[:, None], n, ZERO_OFFSET, CODEBOOK), sums)
+        sums = tl.dot(activations, decode_tile(matrix, columns, k[:, None], n, ZERO_OFFSET, CODEBOOK), sums)
     tl.store(out + (split * rows + m) * stride + n, sums, (m < rows) & (n < columns))
 
 
@@ -123,7 +123,7 @@ def portable_expand(
     """out: float16 [count, depth]. Grid: column blocks, depth blocks."""
     n = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     k = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[:, None]
-    tl.store(out + n * depth + k, _tile(matrix, columns, k, first_column + n, ZERO_OFFSET, CODEBOOK), n < count)
+    tl.store(out + n * depth + k, decode_tile(matrix, columns, k, first_column + n, ZERO_OFFSET, CODEBOOK), n < count)
 
 
 class PortableMatrices:
@@ -133,7 +133,7 @@ class PortableMatrices:
 
     def __init__(self, weights: Sequence[Weights], target: Target) -> None:
         self.columns, self._depth = [matrix.columns for matrix in weights], weights[0].depth
-        self._matrices = [_operands(matrix) for matrix in weights]
+        self._matrices = [operands_of(matrix) for matrix in weights]
         splits = triton.cdiv(target.warps // 4, triton.cdiv(max(self.columns), _COLUMNS))  # a program has 4 warps
         self._split_depth: int = 256 * triton.cdiv(self._depth, 256 * min(splits, MAX_SPLITS))
 
@@ -158,10 +158,20 @@ class PortableMatrices:
         launch(portable_expand, grid, *operands, *codes, _DEPTH, _COLUMNS)
 
 
-def _operands(weights: Weights) -> tuple[tuple[Tensor, ...], int | None, tuple[int, int, int] | None]:
+def codebook_of(name: formats.Codebook, pair_bits: int) -> tuple[int, int, int]:
+    """The bits for two weights, a multiplier and an increment."""
+    return pair_bits, MULTIPLIERS[name], INCREMENTS[name]
+
+
+def rate_code(pair_bits: int) -> int:
+    """Odd, since Triton would compile anew for 16."""
+    return 2 * pair_bits + 1
+
+
+def operands_of(weights: Weights) -> tuple[tuple[Tensor, ...], int | None, tuple[int, int, int] | None]:
     """The matrix, ZERO_OFFSET and CODEBOOK."""
     if isinstance(weights, TrellisWeights):
-        return (weights.tiles,), None, (weights.pair_bits, MULTIPLIERS[weights.codebook], INCREMENTS[weights.codebook])
+        return (weights.tiles,), None, codebook_of(weights.codebook, weights.pair_bits)
     return (weights.words, weights.nibbles, weights.scales, _index(weights)), weights.zero_offset, None
 
 

@@ -74,10 +74,19 @@ def _measure(section):
 
 @triton.jit
 def _walk(
-    matrix, strip, thread, span, state, visit: tl.constexpr, context, WIDTHS: tl.constexpr, ZERO_OFFSET: tl.constexpr
+    matrix,
+    strip,
+    thread,
+    span,
+    state,
+    visit: tl.constexpr,
+    context,
+    WIDTHS: tl.constexpr,
+    ZERO_OFFSET: tl.constexpr,
+    WARPS: tl.constexpr,
 ):
     """Folds `visit` over a span of a strip's half trips. matrix: words, nibbles, scales, then a section for each
-    width."""
+    width. `thread` counts within the WARPS that share the strip."""
     strip_words, strip_groups = 0, 0
     for index in tl.static_range(len(WIDTHS)):
         halves, shift, groups = _measure(matrix[3 + index])
@@ -91,7 +100,7 @@ def _walk(
     for index in tl.static_range(len(WIDTHS)):
         halves, shift, groups = _measure(matrix[3 + index])
         end = tl.minimum(span[1] - start, halves)
-        for first in range(tl.maximum(span[0] - start, 0), end, thread.numel // 16):
+        for first in range(tl.maximum(span[0] - start, 0), end, 2 * WARPS):
             half = tl.minimum(first + own, end - 1)
             chunk = 2 * half + thread % 2
             planes = load_planes(words + half * (WIDTHS[index] * 64), WIDTHS[index], 64)
@@ -116,6 +125,23 @@ def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.const
         pairs = _decode(planes, (scaling[0], scales), run, ZERO_OFFSET)
         result += (fragments.accumulate(pairs, activations, sums[run], False, TURING),)
     return result
+
+
+@triton.jit
+def strip_sums(
+    matrix,
+    strip,
+    thread,
+    span,
+    x,
+    WIDTHS: tl.constexpr,
+    ZERO_OFFSET: tl.constexpr,
+    WARPS: tl.constexpr,
+    TURING: tl.constexpr,
+):
+    """Each warp's share of a span, times the rows that `x` points to: one for each tile and lane."""
+    sums = fragments.zero_sums(thread, len(x), tl.float32)
+    return _walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING), WIDTHS, ZERO_OFFSET, WARPS)
 
 
 @triton.jit
@@ -148,8 +174,7 @@ def grouped_matmul(
     matrix = teams.own_matrix(matrices, column)
     x = fragments.activation_rows(matrix[2], thread % 32, rows, row_words, TILES)
     span, strip = (split * split_halves, (split + 1) * split_halves), (column - matrix[0]) // 64
-    sums = fragments.zero_sums(thread, TILES, tl.float32)
-    sums = _walk(matrix[3:], strip, thread, span, sums, _add_trip, (x, TURING), WIDTHS, ZERO_OFFSET)
+    sums = strip_sums(matrix[3:], strip, thread, span, x, WIDTHS, ZERO_OFFSET, WARPS, TURING)
     teams.store_sums(out + split * rows * stride + column, sums, 16 * tl.program_id(0), rows, stride)
     if len(tail) > 0:
         teams.run_tail(tail[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
@@ -161,7 +186,7 @@ def grouped_expand(out, matrix, row_words, first_strip, WIDTHS: tl.constexpr, ZE
     thread, strip = tl.arange(0, 128), tl.program_id(1)
     span = 8 * tl.program_id(0), 8 * tl.program_id(0) + 8
     context = out + strip * 64 * row_words, thread % 32, row_words
-    _walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET)
+    _walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET, 4)
 
 
 class TunedGrouped:
@@ -172,9 +197,9 @@ class TunedGrouped:
         self._target, self._depth = target, weights[0].depth
         self._split_depth = teams.split_depth(target, self._depth, sum(self.columns), TRIP)
         self._tickets = teams.new_tickets(target, self.columns[0], weights[0].words.device)
-        widths = _loop_widths(weights)
+        widths = loop_widths([matrix.sections for matrix in weights], weights[0].zero_offset)
         self._format = {"WIDTHS": widths, "ZERO_OFFSET": weights[0].zero_offset}
-        self._matrices = [(*_repack(matrix), *_section_codes(matrix.sections, widths)) for matrix in weights]
+        self._matrices = [(*repack(matrix), *section_codes(matrix.sections, widths)) for matrix in weights]
 
     def form(self, rows: int) -> Form:
         return Form.PAIRS
@@ -198,15 +223,15 @@ class TunedGrouped:
         launch(grouped_expand, grid, *operands, **self._format, num_warps=4, maxnreg=ALL_REGISTERS)
 
 
-def _loop_widths(weights: Sequence[GroupedWeights]) -> tuple[int, ...]:
+def loop_widths(mixes: Sequence[Sequence[Section]], zero_offset: int | None) -> tuple[int, ...]:
     """Widths in which each matrix finds its own, in order. A converter's only ever fall."""
-    if weights[0].zero_offset is not None:
+    if zero_offset is not None:
         return (4,)
-    rises = max(sum(a.bits <= b.bits for a, b in itertools.pairwise(matrix.sections)) for matrix in weights)
+    rises = max(sum(a.bits <= b.bits for a, b in itertools.pairwise(sections)) for sections in mixes)
     return _EXL2_WIDTHS * (1 + rises)
 
 
-def _section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list[int]:
+def section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list[int]:
     """For each width, 16 times its half trips plus the logarithm of its group size. Triton compiles anew for an
     integer that is 1 or a multiple of 16, and these never are."""
     left = list(sections)
@@ -215,7 +240,7 @@ def _section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list
     return [16 * (section.rows // _HALF) + section.group_size.bit_length() - 1 for section in found]
 
 
-def _repack(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
+def repack(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
     strips = triton.cdiv(weights.columns, STRIP)
     words = weights.words.new_empty(strips, len(weights.words) * STRIP)
     nibbles = weights.words.new_empty(strips, len(weights.nibbles), 8)

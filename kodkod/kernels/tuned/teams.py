@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.launch import Target
+from kodkod.kernels.portable.blocks import choose, is_last
 from kodkod.kernels.portable.relay import relay_tile
 from kodkod.kernels.tuned.fragments import STRIP
 from kodkod.kernels.weights import MAX_SPLITS
@@ -44,19 +45,11 @@ def new_tickets(target: Target, columns: int, device: torch.device) -> Tensor:
 
 
 @triton.jit
-def _choose(wanted, first, second):
-    chosen = ()
-    for index in tl.static_range(len(first)):
-        chosen += (tl.where(wanted, first[index], second[index]),)
-    return chosen
-
-
-@triton.jit
 def own_matrix(matrices, column):
     """Each matrix is a flat tuple that starts with its first column among them all, and its number of columns."""
     matrix = matrices[0]
     for index in tl.static_range(1, len(matrices)):
-        matrix = _choose(matrices[index][0] <= column, matrices[index], matrix)
+        matrix = choose(matrices[index][0] <= column, matrices[index], matrix)
     return matrix
 
 
@@ -78,14 +71,20 @@ def add_warps(values):
 
 
 @triton.jit
-def store_sums(out, sums, first_row, rows, stride):
-    """sums[run][tile] are C operands. out: the strip's place in float32 [rows, stride]."""
+def add_tile(sums, TILE: tl.constexpr):
+    """sums[run][tile] are C operands. Returns one tile's sums over the warps, with the row and the column of each."""
     entry = tl.arange(0, 512)
     column = entry // 4 % 4 * 16 + entry // 2 % 2 * 8 + entry // 64
+    row = 8 * TILE + entry // 16 % 4 * 2 + entry % 2
+    return add_warps(sums[0][TILE] + sums[1][TILE] + sums[2][TILE] + sums[3][TILE]), row, column
+
+
+@triton.jit
+def store_sums(out, sums, first_row, rows, stride):
+    """out: the strip's place in float32 [rows, stride]."""
     for tile in tl.static_range(len(sums[0])):
-        row = first_row + 8 * tile + entry // 16 % 4 * 2 + entry % 2
-        total = add_warps(sums[0][tile] + sums[1][tile] + sums[2][tile] + sums[3][tile])
-        tl.store(out + row * stride + column, total, row < rows)
+        total, row, column = add_tile(sums, tile)
+        tl.store(out + (first_row + row) * stride + column, total, first_row + row < rows)
 
 
 @triton.jit
@@ -95,8 +94,7 @@ def run_tail(relay, tickets, column, columns, rows, WARPS: tl.constexpr):
     first, splits = column // 128 * 128, tl.num_programs(2)
     arrivals = tl.minimum(columns - first, 128) // 64 * splits * len(relay.sums.outlets)
     counter = tickets + first // 128 * tl.num_programs(0) + tl.program_id(0)
-    tl.debug_barrier()  # every warp's sums are stored before one thread releases them
-    if tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == arrivals - 1:
+    if is_last(counter, arrivals):
         tl.store(counter, 0)
         end = tl.minimum(16 * tl.program_id(0) + 16, rows)
         for start in range(16 * tl.program_id(0), end, WARPS):

@@ -27,12 +27,13 @@ from torch import Tensor
 from kodkod.kernels import weights as formats
 from kodkod.kernels.intake import Form
 from kodkod.kernels.launch import Target, launch
+from kodkod.kernels.portable.matmul import codebook_of, rate_code
 from kodkod.kernels.portable.ports import Inlet
 from kodkod.kernels.portable.relay import Relay
 from kodkod.kernels.tuned import fragments, ptx, teams
 from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.runs import load_planes, run_of
-from kodkod.kernels.weights import INCREMENTS, MULTIPLIERS, TrellisWeights, column_blocks
+from kodkod.kernels.weights import MULTIPLIERS, TrellisWeights, column_blocks
 
 PAIRS, HALVES, BYTES = (tl.constexpr(form.value) for form in (Form.PAIRS, Form.HALVES, Form.BYTES))
 _MUL1 = tl.constexpr(MULTIPLIERS["mul1"])
@@ -129,11 +130,22 @@ def _add_trip(sums, planes, activations, CODEBOOK: tl.constexpr, FORM: tl.conste
 
 
 @triton.jit
-def _add_halves(sums, words, x, zeros, thread, span, CODEBOOK: tl.constexpr, FORM: tl.constexpr, TURING: tl.constexpr):
+def _add_halves(
+    sums,
+    words,
+    x,
+    zeros,
+    thread,
+    span,
+    CODEBOOK: tl.constexpr,
+    FORM: tl.constexpr,
+    WARPS: tl.constexpr,
+    TURING: tl.constexpr,
+):
     """Adds a span of trips. Warps past its end repeat the last one, against zeros."""
     WORDS: tl.constexpr = 8 if FORM == PAIRS else 16
     places = _places(words, thread % 32, CODEBOOK[0])
-    for first in range(span[0], span[1], thread.numel // 32):
+    for first in range(span[0], span[1], WARPS):
         trip, real = tl.minimum(first + thread // 32, span[1] - 1), first + thread // 32 < span[1]
         planes = _load_trip(places, trip.to(tl.int64) * (64 * CODEBOOK[0]), CODEBOOK[0])
         activations = ()
@@ -145,12 +157,14 @@ def _add_halves(sums, words, x, zeros, thread, span, CODEBOOK: tl.constexpr, FOR
 
 
 @triton.jit
-def _add_bytes(totals, words, x, units, thread, span, CODEBOOK: tl.constexpr, TURING: tl.constexpr):
+def _add_bytes(
+    totals, words, x, units, thread, span, CODEBOOK: tl.constexpr, WARPS: tl.constexpr, TURING: tl.constexpr
+):
     """Adds a span of trips, two at a time, since each 128 inputs have a unit of their own. Lane (g, t) has row t.
     totals: for each of its 8 columns, the byte sums times the inputs; and last, the sum of the inputs."""
     places = _places(words, thread % 32, CODEBOOK[0])
     x += thread % 4 * 16
-    for first in range(span[0] // 2, span[1] // 2, thread.numel // 32):
+    for first in range(span[0] // 2, span[1] // 2, WARPS):
         block, real = tl.minimum(first + thread // 32, span[1] // 2 - 1), first + thread // 32 < span[1] // 2
         wide, planes, activations = block.to(tl.int64), (), ()
         unit, inputs = ptx.load2_early(units + wide * 2)
@@ -172,13 +186,43 @@ def _add_bytes(totals, words, x, units, thread, span, CODEBOOK: tl.constexpr, TU
 
 
 @triton.jit
-def _store_totals(out, totals, rows, stride):
+def strip_sums(
+    words,
+    rate,
+    x,
+    extra,
+    thread,
+    span,
+    CODEBOOKS: tl.constexpr,
+    FORM: tl.constexpr,
+    WARPS: tl.constexpr,
+    TURING: tl.constexpr,
+):
+    """Each warp's share of a span of the strip at `words`, times the rows that `x` points to: one for each tile and
+    lane. `thread` counts within the WARPS that share the strip. `extra` points to the units of row t for BYTES, and
+    otherwise to 16 words of zeros."""
+    if FORM == BYTES:
+        zero = tl.zeros(thread.shape, tl.float32)
+        sums = zero, zero, zero, zero, zero, zero, zero, zero, zero
+    else:
+        sums = fragments.zero_sums(thread, len(x), tl.float32)
+    for index in tl.static_range(len(CODEBOOKS)):
+        own = span[0], tl.where(rate // 2 == CODEBOOKS[index][0], span[1], span[0])
+        if FORM == BYTES:
+            sums = _add_bytes(sums, words, x[0], extra, thread, own, tl.constexpr(CODEBOOKS[index]), WARPS, TURING)
+        else:
+            sums = _add_halves(sums, words, x, extra, thread, own, tl.constexpr(CODEBOOKS[index]), FORM, WARPS, TURING)
+    return sums
+
+
+@triton.jit
+def add_totals(totals):
+    """As `teams.add_tile`, for BYTES."""
     values = ()
     for index in tl.static_range(8):
         values += (totals[index] * _STEP + totals[8] * (1024 * _STEP + _BIAS),)
     entry = tl.arange(0, 256)
-    row = entry // 8 % 4
-    tl.store(out + row * stride + entry % 8 * 8 + entry // 32, teams.add_warps(values), row < rows)
+    return teams.add_warps(values), entry // 8 % 4, entry % 8 * 8 + entry // 32
 
 
 @triton.jit(do_not_specialize=["rows", "trips", "split_trips"])
@@ -197,31 +241,25 @@ def trellis_matmul(
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
 ):
-    """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its words, its `_rate_code`,
+    """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its words, its `rate_code`,
     its inputs in this FORM, and any units. A codebook is the bits for two weights, a multiplier and an increment;
     there is a loop for each. Grid: blocks of 16 rows, strips, splits."""
     thread = tl.arange(0, 32 * WARPS)
     column, stride, split = 64 * tl.program_id(1), 64 * tl.num_programs(1), tl.program_id(2)
     matrix = teams.own_matrix(matrices, column)
     words = matrix[2] + (column - matrix[0]).to(tl.int64) * (trips * (matrix[3] // 2))
-    first, end = split * split_trips, tl.minimum((split + 1) * split_trips, trips)
+    span = split * split_trips, tl.minimum((split + 1) * split_trips, trips)
     if FORM == BYTES:
-        x = fragments.activation_rows(matrix[4], thread % 32, 2 * rows, 64 * trips, 1)[0]
-        units = matrix[5] + tl.minimum(thread % 4, rows - 1) * trips
-        zero = tl.zeros((32 * WARPS,), tl.float32)
-        sums = zero, zero, zero, zero, zero, zero, zero, zero, zero
+        x = fragments.activation_rows(matrix[4], thread % 32, 2 * rows, 64 * trips, 1)
+        extra = matrix[5] + tl.minimum(thread % 4, rows - 1) * trips
     else:
         x = fragments.activation_rows(matrix[4], thread % 32, rows, (32 if FORM == PAIRS else 64) * trips, TILES)
-        sums = fragments.zero_sums(thread, TILES, tl.float32)
-    for index in tl.static_range(len(CODEBOOKS)):
-        span = first, tl.where(matrix[3] // 2 == CODEBOOKS[index][0], end, first)
-        if FORM == BYTES:
-            sums = _add_bytes(sums, words, x, units, thread, span, tl.constexpr(CODEBOOKS[index]), TURING)
-        else:
-            sums = _add_halves(sums, words, x, zeros, thread, span, tl.constexpr(CODEBOOKS[index]), FORM, TURING)
+        extra = zeros
+    sums = strip_sums(words, matrix[3], x, extra, thread, span, CODEBOOKS, FORM, WARPS, TURING)
     out += split * rows * stride + column
     if FORM == BYTES:
-        _store_totals(out, sums, rows, stride)
+        total, row, place = add_totals(sums)
+        tl.store(out + row * stride + place, total, row < rows)
     else:
         teams.store_sums(out, sums, 16 * tl.program_id(0), rows, stride)
     if len(tail) > 0:
@@ -248,8 +286,8 @@ class TunedTrellis:
         self._target, self._depth, self._mul1 = target, weights[0].depth, weights[0].codebook == "mul1"
         self._tickets = teams.new_tickets(target, self.columns[0], weights[0].tiles.device)
         self._zeros = self._tickets.new_zeros(16)
-        self._codebooks = [(w.pair_bits, MULTIPLIERS[w.codebook], INCREMENTS[w.codebook]) for w in weights]
-        self._words = [_repack_matrix(matrix) for matrix in weights]
+        self._codebooks = [codebook_of(matrix.codebook, matrix.pair_bits) for matrix in weights]
+        self._words = [repack(matrix) for matrix in weights]
 
     def form(self, rows: int) -> Form:
         if self._mul1:
@@ -264,42 +302,40 @@ class TunedTrellis:
         form, warps = self.form(rows), self._target.tuning.matmul_warps
         starts = itertools.accumulate(self.columns, initial=0)
         parts = zip(starts, self.columns, self._words, self._codebooks, inlets, strict=False)
-        matrices = [(start, n, words, _rate_code(book[0]), x.out, *x.units) for start, n, words, book, x in parts]
+        matrices = [(start, n, words, rate_code(book[0]), x.out, *x.units) for start, n, words, book, x in parts]
         buffers = sums, teams.padded(matrices), (tail,) if tail else (), self._tickets, self._zeros
         numbers = rows, self._depth // TRIP, self._split_depth(rows) // TRIP, tuple(sorted(set(self._codebooks)))
         options = {"FORM": form.value, "TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing}
-        if self._target.capability >= 90:  # at its default level, their assembler spills a few bytes in some variants
-            options["ptx_options"] = "--register-usage-level=10"
+        limits = assembler_options(self._codebooks, form, self._target)
         grid = triton.cdiv(rows, 16), columns // STRIP, splits
-        launch(trellis_matmul, grid, *buffers, *numbers, **options, num_warps=warps, maxnreg=self._registers(form))
+        launch(trellis_matmul, grid, *buffers, *numbers, **options, num_warps=warps, **limits)
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         trips = self._depth // TRIP
         operands = out.view(torch.int32), self._words[index], trips, first_column // STRIP, self._codebooks[index]
         launch(trellis_expand, (trips // 2, len(out) // STRIP), *operands, num_warps=2)
 
-    def _registers(self, form: Form) -> int:
-        """Two programs share a multiprocessor, unless they would spill."""
-        pair_bits = [codebook[0] for codebook in self._codebooks]
-        if form == Form.PAIRS:  # those of the other codebooks, and of half rates, take more temporaries
-            lean = self._mul1 and all(bits % 2 == 0 for bits in pair_bits)
-        elif form == Form.BYTES:  # two trips are held at once; from sm_90 on, the assembler also spills at 2.5 bits
-            lean = max(pair_bits) <= 12 and not (5 in pair_bits and self._target.capability >= 90)
-        else:
-            lean = True
-        return MAX_REGISTERS if lean else ALL_REGISTERS
-
     def _split_depth(self, rows: int) -> int:
         warp_rows = 2 * TRIP if self.form(rows) == Form.BYTES else TRIP
         return teams.split_depth(self._target, self._depth, sum(self.columns), warp_rows)
 
 
-def _rate_code(pair_bits: int) -> int:
-    """Odd, since Triton would compile anew for 16."""
-    return 2 * pair_bits + 1
+def assembler_options(codebooks: Sequence[tuple[int, int, int]], form: Form, target: Target) -> dict[str, object]:
+    """Two programs share a multiprocessor, unless they would spill."""
+    pair_bits = [codebook[0] for codebook in codebooks]
+    if form == Form.PAIRS:  # those of the other codebooks, and of half rates, take more temporaries
+        lean = codebooks[0][1] == MULTIPLIERS["mul1"] and all(bits % 2 == 0 for bits in pair_bits)
+    elif form == Form.BYTES:  # two trips are held at once; from sm_90 on, the assembler also spills at 2.5 bits
+        lean = max(pair_bits) <= 12 and not (5 in pair_bits and target.capability >= 90)
+    else:
+        lean = True
+    options: dict[str, object] = {"maxnreg": MAX_REGISTERS if lean else ALL_REGISTERS}
+    if target.capability >= 90:  # at its default level, their assembler spills a few bytes in some variants
+        options["ptx_options"] = "--register-usage-level=10"
+    return options
 
 
-def _repack_matrix(weights: TrellisWeights) -> Tensor:
+def repack(weights: TrellisWeights) -> Tensor:
     words = weights.tiles.new_empty(weights.columns // STRIP, weights.depth // TRIP, 64 * weights.pair_bits)
     for block in column_blocks(weights.depth, weights.columns):
         tiles = weights.tiles[:, block.start // 16 : block.stop // 16]
