@@ -71,7 +71,9 @@ def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[Key
             hidden = _through(replace(block, attention=replace(attention, cache=witness)), hidden)
             spec, q, k = witness.spec, torch.cat(witness.queries), torch.cat(witness.keys)
             squares = query_squares(spec, q)
-            fits.append(fit_keys(spec, k, squares if share is None else share.add_up(squares)))
+            fit = fit_keys(spec, k, squares if share is None else share.add_up(squares))
+            alike = (rotary.cos[0] == rotary.cos[0, 0]).repeat(2).cpu()
+            fits.append(fit._replace(first=torch.where(alike, fit.first, fit.centre)))
             errors.append(score_error(spec, fits[-1], q, k))
     _warn_if_coarse(spec, errors)
     return fits

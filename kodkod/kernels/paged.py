@@ -103,6 +103,7 @@ class KeyFit(NamedTuple):
 
     Attention gives both back in full, so any fit is right at any position, and a good one leaves less to round. Each
     rotary pair with a centre adds a *term* to the scores, as does the first token, which has a centre of its own.
+    That one term has one magnitude, so `first` must equal `centre` in any pair whose magnitude is not pair 0's.
     """
 
     centre: Tensor  # float32 [kv_heads, head_dim], zero in pairs that have no term

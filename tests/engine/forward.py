@@ -1,6 +1,7 @@
 """Runs one sequence through a loaded model without the scheduler."""
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.loader import load_model
@@ -34,7 +35,9 @@ def make_batch(model, tokens, start, logit_rows=None):
 def step(model, tokens, start=0, logit_rows=None):
     batch, hidden = make_batch(model, tokens, start, logit_rows), None
     for segment in model.segments:
-        hidden = segment(hidden, batch)
+        moved = tree_map_only(torch.Tensor, lambda x, to=segment.device: x.to(to), vars(batch.paged))
+        own = Batch(batch.tokens.to(segment.device), PagedStep(**moved), batch.logit_rows.to(segment.device))
+        hidden = segment(None if hidden is None else hidden.to(segment.device), own)
     return hidden
 
 

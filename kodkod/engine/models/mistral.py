@@ -5,6 +5,7 @@ from kodkod.engine.models.config import Config
 from kodkod.engine.models.decoder import Decoder
 from kodkod.engine.models.mixture import mixture
 from kodkod.engine.models.window import read_window
+from kodkod.errors import KodkodError
 
 
 def mistral(config: Config) -> Architecture:
@@ -16,7 +17,12 @@ def ministral3(config: Config) -> Architecture:
 
 
 def mistral3(config: Config) -> Architecture:
-    return (ministral3 if config.text("model_type", "mistral") == "ministral3" else mistral)(config)
+    if (kind := config.text("model_type", "mistral")) not in ("mistral", "ministral3"):
+        raise KodkodError(
+            f"{config.where} has a text model of type '{kind}', which kodkod does not support. "
+            "Use a version of Mistral Small 3 or Ministral 3."
+        )
+    return (ministral3 if kind == "ministral3" else mistral)(config)
 
 
 def mixtral(config: Config) -> Architecture:

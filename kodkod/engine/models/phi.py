@@ -14,7 +14,8 @@ def phi3(config: Config) -> Architecture:
     parts = Decoder(config)
 
     def block(layer: int) -> BlockSpec:
-        split = parts.attention(layer, read_window(config, layer))
+        window = read_window(config, layer)  # the long models have one that is wider than their context
+        split = parts.attention(layer, window if window and window < config.count("max_position_embeddings") else None)
         query, key, value = fuse(parts.name(layer, "self_attn.qkv_proj"), split.query, split.key, split.value)
         return parts.block(layer, replace(split, query=query, key=key, value=value), parts.fused_mlp(layer))
 

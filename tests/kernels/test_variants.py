@@ -1,0 +1,59 @@
+"""What the newer families add to attention and to the junctions, on each tier against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kodkod.kernels import selfcheck
+from kodkod.kernels.backends import reference_backend
+from kodkod.kernels.cpu.backend import cpu_backend
+from kodkod.kernels.launch import Target
+from kodkod.kernels.paged import AttentionSpec
+from kodkod.kernels.projection import Identity, Normed, Ready, Residual, RmsNorm
+from kodkod.kernels.triton_backends import triton_backend
+from tests.kernels.device import DEVICE
+from tests.vectors import relative_error
+
+SPEC = AttentionSpec(2, 1, 64, 0.2, 50, 16, 16, 64)
+VARIANTS = {
+    "capped": replace(SPEC, softcap=1.5),
+    "capped, Q4": replace(SPEC, softcap=1.5, key_bits=4, value_bits=4),
+    "interleaved, Q4": replace(SPEC, halved=0, key_bits=4, value_bits=4),
+    "partial, 96 wide": replace(SPEC, head_dim=96, halved=12),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_attention_matches_the_reference(tier, variant):
+    selfcheck.check_attention(triton_backend(tier, Target.of(DEVICE)), VARIANTS[variant], True, DEVICE, gains=True)
+
+
+@pytest.fixture(params=["tuned", "cpu"])
+def tier(request):
+    if request.param == "cpu":
+        return cpu_backend(), torch.device("cpu"), torch.float32
+    return triton_backend("tuned", Target.of(DEVICE)), DEVICE, torch.float16
+
+
+def test_the_gate_may_be_a_gelu(tier):
+    backend, device, dtype = tier
+    gate, up = (torch.randn(2, 3, 200, generator=torch.Generator().manual_seed(0)) * 3).to(device, dtype)
+    gate[0, :2] = torch.tensor([300, -300])
+    (got,) = backend.swiglu(Ready((gate, up)), Identity(), "gelu_tanh").values()
+    torch.testing.assert_close(
+        got.float(), torch.nn.functional.gelu(gate.float(), approximate="tanh") * up, atol=1e-3, rtol=2e-3
+    )
+
+
+def test_a_normed_result_may_pass_the_range_of_fp16(tier):
+    backend, device, dtype = tier
+    before, delta, weight = torch.randn(3, 3, 200, generator=torch.Generator().manual_seed(0)).to(device)
+    delta, large, norm = delta.to(dtype), RmsNorm.of(1e5 * weight[0], 1e-6), RmsNorm.of(weight[1], 1e-6)
+    total = before + torch.nn.functional.rms_norm(delta.float(), (200,), large.weight, 1e-6)
+    for each in (backend, reference_backend(dtype)):
+        after, product = each.add_norm(Residual(before), Normed(Ready((delta,)), large), norm, Identity())
+        assert relative_error(after.total, total) < 1e-5
+        assert relative_error(product.values()[0], torch.nn.functional.rms_norm(total, (200,), norm.weight)) < 1e-3
