@@ -6,10 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+_STORED = torch.bfloat16
+
 
 @dataclass(frozen=True)
 class Past:
-    """It waits in files as BF16, since that of all blocks would grow with the model."""
+    """It waits in files, since that of all blocks would grow with the model."""
 
     stem: Path
 
@@ -30,10 +32,10 @@ class Past:
 
     def _write(self, name: str, values: Tensor, mode: str) -> None:
         with self._path(name).open(mode) as file:
-            file.write(values.to("cpu", torch.bfloat16).contiguous().flatten().view(torch.uint8).numpy().data)
+            file.write(values.to("cpu", _STORED).contiguous().flatten().view(torch.uint8).numpy().data)
 
     def _read(self, name: str, device: torch.device) -> Tensor:
         whole = torch.empty(self._path(name).stat().st_size, dtype=torch.uint8)
         with self._path(name).open("rb") as file:
             file.readinto(whole.numpy().data)
-        return whole.view(torch.bfloat16).to(device).float()
+        return whole.view(_STORED).to(device).float()
