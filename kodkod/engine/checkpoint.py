@@ -2,9 +2,10 @@
 
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -43,18 +44,17 @@ class TensorInfo:
 
 class Checkpoint:
     readable = True  # False where only the headers are at hand, which is enough for a plan
+    _columns: Mapping[str, tuple[str, range]] = MappingProxyType({})  # see `add_columns`
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._entries = folder, _by_name(read_headers(folder))
         self.config = read_config(folder)
-        self._columns: dict[str, tuple[str, range]] = {}
 
     @classmethod
     def of_headers(cls, name: Path, config: dict[str, Any], headers: list[dict[str, Entry]]) -> "Checkpoint":
         """Of files that are elsewhere."""
         outline = cls.__new__(cls)
         outline.folder, outline.config, outline._entries, outline.readable = name, config, _by_name(headers), False
-        outline._columns = {}
         return outline
 
     def __contains__(self, name: str) -> bool:
@@ -78,7 +78,7 @@ class Checkpoint:
         self._entries[name] = [
             replace(entry, shape=(height, len(columns)), nbytes=entry.nbytes // width * len(columns))
         ]
-        self._columns[name] = source, columns
+        self._columns = {**self._columns, name: (source, columns)}
 
     def info(self, name: str) -> TensorInfo:
         entry = self._entry(name)

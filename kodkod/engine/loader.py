@@ -239,7 +239,8 @@ def describe(planner: Planner, placement: Placement, tiers: Iterable[str]) -> Mo
                 held = f"{placement.fractions[index]:.0%} of {held}"
             texts.append(f"{held} on {host.name} ({size_text(used.total)}, {tier})")
     if experts := planner.expert_bytes(context):
-        texts.append(f"the experts of {planner.offloaded_mixtures} layers on cpu ({size_text(experts)})")
+        layers = planner.offloaded_mixtures
+        texts.append(f"the experts of {layers} layer{'s' * (layers != 1)} on cpu ({size_text(experts)})")
     summary = (
         f"{planner.architecture.family}, {' + '.join(planner.whole.formats)}; "
         f"{'tensor parallel: ' * planner.shared}{', '.join(texts)}; "

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats import find_linear, has_linear
 from kodkod.engine.formats.stored import StoredQuantized
-from kodkod.engine.models.families import read_architecture
+from kodkod.engine.models import names
 from kodkod.kernels.reference.dequantize import dequantize
 from tests import tiny
 
@@ -17,7 +17,7 @@ EVERY_MATRIX = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 
 def architecture_of(model):
-    return read_architecture(Checkpoint(model).config, str(model))
+    return names.architecture_of(Checkpoint(model))
 
 
 def random_adapter(folder, model, *, seed=0, rank=4, tensors=None, **config):

@@ -13,6 +13,7 @@ from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.projection import Identity, Normed, Ready, Residual, RmsNorm
 from kodkod.kernels.triton_backends import triton_backend
 from tests.kernels.device import DEVICE
+from tests.kernels.test_ahead_of_time import output_of
 from tests.vectors import relative_error
 
 SPEC = AttentionSpec(2, 1, 64, 0.2, 50, 16, 16, 64)
@@ -57,3 +58,11 @@ def test_a_normed_result_may_pass_the_range_of_fp16(tier):
         after, product = each.add_norm(Residual(before), Normed(Ready((delta,)), large), norm, Identity())
         assert relative_error(after.total, total) < 1e-5
         assert relative_error(product.values()[0], torch.nn.functional.rms_norm(total, (200,), norm.weight)) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["75", "86", "120"])
+def test_the_variants_compile_without_faults(capability):
+    lines = set(output_of("tests.kernels.compile_variants", capability).splitlines())
+    assert {"append_tokens", "tuned_decode", "portable_decode", "relay_rows", "grouped_matmul"} <= lines
+    assert not any(":" in line for line in lines)

@@ -40,7 +40,7 @@ class StoredModel:
         """What is held of each matrix. The embedding counts as one whose inputs are the tokens."""
         self.cuts |= {architecture.embedding: Cut(tokens, hidden), architecture.head.name: Cut(hidden, tokens)}
 
-    @property
+    @cached_property
     def bits_per_weight(self) -> float:
         """Of the blocks' whole matrices as the files hold them, with scales and permutations."""
         layers = [linear.layer for linear in self._linears]

@@ -60,10 +60,15 @@ def _refusal(planner: Planner, miss: Placement) -> str:
     options, usages = planner.options, miss.usages
     total, weights, cache = (sum(getattr(used, kind) for used in usages) for kind in ("total", "weights", "cache"))
     budgets = ", ".join(f"{size_text(host.budget)} on {host.name}" for host in miss.hosts)
-    sentences = [
-        f"Not enough memory: the model needs {size_text(total)} ({size_text(weights)} of weights, {size_text(cache)} "
+    cause = (
+        f"the model needs {size_text(total)} ({size_text(weights)} of weights, {size_text(cache)} "
         f"for {miss.context.cache_size} tokens of {options.cache_mode} cache and {size_text(total - weights - cache)} "
-        f"of working space), and may use {budgets}. Any one of these would make it fit:",
+        f"of working space), and may use {budgets}"
+    )
+    if not miss.experts_fit:
+        cause = "system memory has no room for the offloaded experts"
+    sentences = [
+        f"Not enough memory: {cause}. Any one of these would make it fit:",
         *(f"({number}) {change.text}" for number, change in enumerate(advise(planner, miss.context), 1)),
         *remarks(planner),
         "'kodkod plan' shows where the memory goes.",

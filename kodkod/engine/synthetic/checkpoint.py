@@ -22,7 +22,7 @@ class SyntheticCheckpoint(Checkpoint):
         self.folder = Path(name)  # only for messages
         self.config = config
         self.bits = bits  # per weight of the blocks, as the format's converter counts them
-        self._recipes, self._columns = recipes, {}
+        self._recipes = recipes
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipes
