@@ -1,11 +1,13 @@
 """Compiles every kernel for every supported card, and checks what only a compiler can show.
 
-python -m benchmarks.compile_all [--every-variant] [CAPABILITY ...]
+python -m benchmarks.compile_all [--every-variant | --experts] [CAPABILITY ...]
 
 Without --every-variant, each kernel is compiled once; with it, for each width, rate, codebook and cache mode.
+--experts compiles only the experts' kernels, for each format and size of block, at the usual rates.
 """
 
 import argparse
+import itertools
 import sys
 from functools import partial
 
@@ -13,13 +15,19 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.ahead_of_time import SHARED_BYTES, TARGETS, Compiled, Launch, distinct, recording
+from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.tracing import pretending
 from kodkod.engine.quantize.trellis import RATES
 from kodkod.kernels.backends import Backend
+from kodkod.kernels.expert_check import unquantized
+from kodkod.kernels.expert_costs import trial_rows
+from kodkod.kernels.experts import Routing
 from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.portable.viterbi import TritonSearch
 from kodkod.kernels.projection import Identity, Ready
+from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.kernels.recurrent_tiers import RandomLayer, recurrence_on, state_step
 from kodkod.kernels.selfcheck import crowded_step, row_counts
 from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
@@ -28,6 +36,7 @@ from kodkod.kernels.weights import MULTIPLIERS
 
 _CPU = torch.device("cpu")
 _EXL2, _EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
+_GPTQ = mixed((4, 1, 128), zero_offset=1)
 _ALL_ROWS = row_counts(Target.of(_CPU).tuning.direct_rows)
 
 
@@ -55,10 +64,41 @@ def _run_attention(backend: Backend, spec: AttentionSpec) -> None:
         backend.attend(layer.cache, qkv, crowded_step(rows, prefilled, 64, _CPU), Identity())
 
 
+def _run_recurrence(backend: Backend) -> None:
+    """Small heads compile fastest. The recurrence's own tests compile real sizes."""
+    layer, x = RandomLayer(backend, _EXL3, RecurrentShape(1, 2, 16, 16, 4), 128, _CPU), torch.zeros(3, 128).half()
+    recurrence = recurrence_on(backend, layer.weights, 1, torch.float16)
+    recurrence.between(layer.ends.entry.start(x), state_step([(0, 1)], [(0, 0, 2)], x), Identity())
+
+
+def _first_experts(target: Target) -> list[Launch]:
+    """A lone row, in the formats that compile fastest."""
+    routing = Routing(4, 2, True, range(4))
+    return [
+        launch for make in (_GPTQ, unquantized) for launch in next(record_steps(make, routing, 128, 128, target, 1))
+    ]
+
+
+def _all_experts(target: Target) -> list[Launch]:
+    total, active, hidden, inner = MODELS["qwen3-30b-a3b"]
+    routing, rates = Routing(total, active, True, range(2)), itertools.cycle([4, 3, 3, 3])
+    several_rates = lambda depth, width: trellis("mul1", next(rates), depth, width)  # noqa: E731
+    common = [_EXL2, _GPTQ, _EXL3, partial(trellis, "mcg", 4), several_rates]
+    others = [unquantized, *(partial(trellis, "mul1", rate) for rate in (2, 3, 5, 6))]
+    launches = [
+        launch
+        for tuned, makes in ((True, common + others), (False, common))
+        for make in makes
+        for step in record_steps(make, routing, hidden, inner, target, *trial_rows(routing), tuned=tuned)
+        for launch in step
+    ]
+    return distinct(launches, target.capability)
+
+
 def _every_variant(backend: Backend) -> None:
     rates = iter([4, 3, 5] * 3)
     several_rates = lambda depth, width: trellis("mul1", next(rates), depth, width)  # noqa: E731
-    for make in (_EXL2, mixed((4, 1, 128), zero_offset=1), _EXL3, partial(trellis, "mcg", 4), several_rates):
+    for make in (_EXL2, _GPTQ, _EXL3, partial(trellis, "mcg", 4), several_rates):
         _run_layer(backend, make, _spec(), _ALL_ROWS, 8192)
     _run_swiglu(backend, mixed((4, 1, 128), zero_offset=0))
     for codebook in MULTIPLIERS:
@@ -77,10 +117,12 @@ def _launches(target: Target, every_variant: bool) -> list[Launch]:
             if every_variant:
                 _every_variant(backend)
             else:
-                for make in (mixed((4, 1, 128), zero_offset=1), _EXL3):
+                for make in (_GPTQ, _EXL3):
                     _run_layer(backend, make, _spec(), (max(_ALL_ROWS), 1), 1024)
+        _run_recurrence(backend)
         for rate in RATES if every_variant else [2.5]:
             TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
+    launches += _first_experts(target)
     if every_variant:
         return distinct(launches, target.capability)
     return list({launch.name: launch for launch in sorted(launches, key=_arguments)}.values())
@@ -106,12 +148,14 @@ def _faults(launch: Launch, compiled: Compiled, capability: int) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--every-variant", action="store_true")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--every-variant", action="store_true")
+    choice.add_argument("--experts", action="store_true")
     parser.add_argument("capabilities", nargs="*", type=int, default=list(SHARED_BYTES))
     arguments = parser.parse_args()
     failed = False
     for target in (target for target in TARGETS if target.capability in arguments.capabilities):
-        for launch in _launches(target, arguments.every_variant):
+        for launch in _all_experts(target) if arguments.experts else _launches(target, arguments.every_variant):
             compiled = launch.compile(target.capability)
             faults = _faults(launch, compiled, target.capability)
             failed |= bool(faults)

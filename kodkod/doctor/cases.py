@@ -7,7 +7,12 @@ import torch
 
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import Backend
+from kodkod.kernels.expert_check import MakeExpertMatrix, check_experts, random_experts, unquantized
+from kodkod.kernels.expert_costs import trial_rows
+from kodkod.kernels.experts import Routing
 from kodkod.kernels.paged import AttentionSpec
+from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.kernels.recurrent_tiers import RandomLayer, check_random_layer
 from kodkod.kernels.synthetic import LayerWeights, MakeMatrix, mixed, moved, trellis
 
 Case = Callable[[Backend, torch.device], None]
@@ -37,7 +42,43 @@ def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int
     return check
 
 
+def _experts(make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, *, one_order: bool = True) -> Case:
+    def check(backend: Backend, device: torch.device) -> None:
+        from kodkod.kernels.launch import Target
+        from kodkod.kernels.triton_experts import triton_experts
+
+        experts = random_experts(make, len(routing.held), hidden, inner, device, one_order=one_order)
+        layer = triton_experts(routing, experts, Target.of(device), tuned=backend.name == "tuned")
+        counts = trial_rows(routing)
+        x = torch.randn(max(counts), hidden).half().to(device)
+        check_experts(layer, routing, experts, x, counts, _REPEATS if device.type == "cuda" else 0)
+
+    return check
+
+
+def _delta_net(make: MakeMatrix, shape: RecurrentShape, hidden: int) -> Case:
+    def check(backend: Backend, device: torch.device) -> None:
+        layer = RandomLayer(backend, make, shape, hidden, device)
+        check_random_layer(layer, backend, (1, 19), _REPEATS // 4 if device.type == "cuda" else 0)
+
+    return check
+
+
+_EXL2, _EXL3 = mixed((5, 0.1, 32), (4, 1, 128)), partial(trellis, "mul1", 4)
+
+LARGE: dict[str, Case] = {
+    "EXL2 experts, 32 of 128, 2048x768": _experts(_EXL2, Routing(128, 8, True, range(32, 64)), 2048, 768),
+    "EXL3 experts, 8, 4096x2048": _experts(_EXL3, Routing(8, 2, True, range(8)), 4096, 2048),
+    "GPTQ experts, 12, 608x352": _experts(
+        mixed((4, 1, 32), zero_offset=1), Routing(12, 3, False, range(12)), 608, 352, one_order=False
+    ),
+    "EXL3 delta-net, 16/32 heads of 128": _delta_net(_EXL3, RecurrentShape(16, 32, 128, 128, 4), 4096),
+    "EXL2 delta-net, 16/48 heads of 128": _delta_net(mixed((4, 1, 128)), RecurrentShape(16, 48, 128, 128, 4), 5120),
+}
+"""Those that are too large for the interpreter."""
+
 CASES: dict[str, Case] = {
+    **LARGE,
     "attention Q4, 32/8 heads of 128": _attention(32, 8, 128, (4, 4), None, False),
     "attention Q4, 28/4 heads of 128, key bias": _attention(28, 4, 128, (4, 4), None, False, bias=True),
     "attention FP16, 8/8 heads of 128": _attention(8, 8, 128, (16, 16), None, False),
@@ -57,6 +98,7 @@ CASES: dict[str, Case] = {
     "EXL3 layer, 4096 wide": _layer(partial(trellis, "mul1", 4), 4096, 4096, (32, 8, 128), (1, 19)),
     "EXL2 layer, 160 wide, heads of 80": _layer(mixed((6, 0.2, 32), (3, 1, 64)), 160, 224, (2, 1, 80), (3,)),
     "EXL3 layer, 576 wide, heads of 64": _layer(partial(trellis, "mul1", 4), 576, 1100, (9, 3, 64), (3, 70)),
+    "FP16 experts, 3 of 4, 200x72": _experts(unquantized, Routing(4, 2, True, range(1, 4)), 200, 72),
 }
 
 QUICK = (

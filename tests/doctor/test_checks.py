@@ -117,7 +117,7 @@ def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize("name", cases.CASES)
 def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, tier):
-    if DEVICE.type == "cpu" and tier == "portable" and "4096x" in name:
+    if DEVICE.type == "cpu" and (name in cases.LARGE or (tier == "portable" and "4096x" in name)):
         pytest.skip("takes minutes in the interpreter")
     torch.manual_seed(0)
     checks._check_case(tier, name, DEVICE)

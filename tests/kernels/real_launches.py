@@ -19,11 +19,14 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia import driver
 from triton.runtime.jit import JITFunction
 
+from kodkod.kernels.expert_check import random_experts
+from kodkod.kernels.experts import Routing
 from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.selfcheck import crowded_step
 from kodkod.kernels.synthetic import Layer, LayerWeights, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.triton_experts import triton_experts
 
 CPU = torch.device("cpu")
 
@@ -75,6 +78,9 @@ def main(folder):
             layer = Layer(weights, triton_backend("tuned", Target(86, 82)), 3, CPU)
             for rows, prefilled in ((1, 0), (65, 1)):
                 layer(torch.zeros(rows, 1024), crowded_step(rows, prefilled, 64, CPU))[1].values()
+        experts = random_experts(mixed((4, 1, 128), zero_offset=1), 4, 128, 128, CPU)
+        layer = triton_experts(Routing(4, 2, True, range(4)), experts, Target(86, 82), tuned=True)
+        layer(torch.zeros(2, 128).half(), torch.zeros(2, 4).half())
 
 
 if __name__ == "__main__":

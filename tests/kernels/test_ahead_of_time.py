@@ -57,6 +57,7 @@ def test_tritons_launcher_delivers_every_parameter(tmp_path):
     variables = {"LD_LIBRARY_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
     launched = output_of("tests.kernels.real_launches", tmp_path, **variables).split()
     assert {"grouped_matmul", "trellis_matmul", "relay_rows", "append_tokens", "merge_splits"} <= set(launched)
+    assert {"route_rows", "tuned_experts", "mix_rows"} <= set(launched)
 
 
 CEILINGS = {
@@ -94,6 +95,26 @@ def test_kernel_costs_stay_under_their_ceilings(chosen):
             assert instructions[name] <= 1.25 * instructions[nearest], (target, name)
     for name, ceiling in (CEILINGS | {"attention-q4-key-bias": CEILINGS["attention-q4"]}).items():
         assert 2 < report["sm_86"][name]["instructions_per_weight"] <= ceiling, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "name"), [("75", "exl3-mcg-k4"), ("86", "exl3-mul1-k4"), ("120", "gptq")])
+def test_experts_cost_what_a_dense_product_does(capability, name):
+    costs = json.loads(output_of("benchmarks.expert_kernels", "--json", "--sm", capability, "--format", name))[name]
+    for product, cost in costs.items():
+        assert (cost["spill_bytes"], cost["late_loads"]) == (0, 0), product
+    dense = costs["dense, 1 row"]
+    for cost in (costs["gate and up, 1 row"], costs["down, 1 row"]):
+        assert cost["instructions_per_weight"] <= 1.03 * dense["instructions_per_weight"]
+        assert cost["registers"] <= 128
+    for part in ("gate and up", "down"):  # twice the picks for little more work
+        some, many = (costs[f"{part}, {rows} rows"]["instructions_per_weight"] for rows in (256, 2048))
+        assert many <= 1.25 * some
+
+
+@pytest.mark.slow
+def test_experts_use_only_the_variants_that_were_tried_at_load():
+    assert output_of("tests.kernels.late_experts").split() == []
 
 
 def test_launches_for_each_layer_of_other_models_and_batches():
