@@ -17,7 +17,7 @@ from kodkod.bench.traffic import Traffic
 from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_checkpoint
 from kodkod.engine.models.model import Model
-from kodkod.engine.types import LoadOptions
+from kodkod.engine.types import LoadOptions, ModelInfo
 from kodkod.errors import KodkodError
 from kodkod.kernels.tiers import Kernels
 
@@ -32,7 +32,7 @@ class _EngineRun:
     decode: list[Decode]
     devices: list[torch.device]
     tiers: list[str]
-    cache_size: int
+    info: ModelInfo
     peak_bytes: int
 
 
@@ -52,7 +52,7 @@ def measure_local(source: Source, wishes: Wishes) -> Report:
         describe_machine(run.devices, bandwidth),
         [with_traffic(cell, plan, traffic, bandwidth if alike else None) for cell in run.decode],
         run.prefill,
-        Memory(run.peak_bytes, traffic.embedding + traffic.weights, traffic.cache(run.cache_size)),
+        Memory(run.peak_bytes, traffic.embedding + traffic.weights, traffic.cache(run.info.cache_size, run.info.pools)),
         measure_products(source, kernels, plan),
         notes=() if alike else ("The devices differ, so there is no one bandwidth to take a share of.",),
     )
@@ -73,7 +73,7 @@ def _run_engine(source: Source, plan: Plan) -> _EngineRun:
     logger.info("Loaded %s", model.info.summary)
     devices = list(dict.fromkeys(segment.device for segment in model.segments))
     prefill, decode = measure_cells(SteppedEngine(engine, plan, device_clock(devices)), plan)
-    return _EngineRun(prefill, decode, devices, tiers_of(model), model.info.cache_size, peak_bytes(devices))
+    return _EngineRun(prefill, decode, devices, tiers_of(model), model.info, peak_bytes(devices))
 
 
 def _load_largest(source: Source, plan: Plan) -> tuple[Model, Engine]:

@@ -11,7 +11,7 @@ from kodkod.bench.cells import measure_cells
 from kodkod.bench.device import repeated_seconds
 from kodkod.bench.plan import Plan, Wishes
 from kodkod.bench.report import Decode
-from kodkod.bench.source import synthetic_source
+from kodkod.bench.source import named_source, synthetic_source
 from kodkod.bench.stepping import SteppedEngine
 from kodkod.bench.traffic import Traffic
 from kodkod.engine import devices
@@ -19,9 +19,10 @@ from kodkod.engine.core import Engine
 from kodkod.engine.layers.specs import Matrix
 from kodkod.engine.loader import load_checkpoint
 from kodkod.engine.runner import Runner
-from kodkod.engine.types import CacheMode, LoadOptions
+from kodkod.engine.types import CacheMode, LoadOptions, Pools
 from kodkod.errors import KodkodError
 from kodkod.kernels.tiers import Kernels
+from tests import families
 
 CPU = torch.device("cpu")
 PLAN = Plan(batches=(1, 3), contexts=(8, 130), prefill=40, warm_steps=1, steps=2, samples=2)
@@ -115,6 +116,14 @@ def test_a_step_reads_the_weights_without_the_embedding_and_each_sequences_cache
     assert cell.bytes_per_step == weights + 8 * 100 * per_token
     assert cell.bandwidth_share == pytest.approx(10 * cell.bytes_per_step / 1e8)
     assert Traffic(0, 5, ((640, 16), (640, None))).step(100, 2) == 5 + 2 * 10 * (16 + 100)
+
+
+def test_a_step_reads_only_the_chosen_experts_and_rewrites_each_state(tmp_path):
+    folder = families.build(tmp_path, "qwen3.5-moe")
+    traffic = Traffic.of(named_source(str(folder), LoadOptions(folder, devices=("cpu",))), Kernels(CPU, "reference"))
+    unchosen, state = 2 * (6 - 2) * 3 * 128 * 64 * 4, 4 * (4 * 32 * 32 + 3 * 256)
+    assert traffic.step(0, 1) == pytest.approx(traffic.weights - unchosen + 2 * state, abs=1)
+    assert traffic.cache(0, Pools(states=8)) == 8 * state
 
 
 def test_default_contexts_stay_within_the_model_but_chosen_ones_do_not():

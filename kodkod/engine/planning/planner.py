@@ -106,7 +106,7 @@ class Planner:
         first, rows = self._first_on_gpu(self.gpu_layers(context)), step_rows(self.options, context)
         away = [part for part in self.whole.mixtures[: self.offloaded_mixtures] if part >= first]
         parts = [self.whole.expert_footprint(part, self.ram.costs, rows, rows) for part in away]
-        return sum(part.weights for part in parts) + max((max(p.scratch, p.loading) for p in parts), default=0)
+        return sum(p.weights + p.buffers for p in parts) + max((max(p.scratch, p.loading) for p in parts), default=0)
 
     @property
     def _use_all(self) -> bool:
