@@ -121,7 +121,7 @@ def test_a_step_reads_the_weights_without_the_embedding_and_each_sequences_cache
 def test_a_step_reads_only_the_chosen_experts_and_rewrites_each_state(tmp_path):
     folder = families.build(tmp_path, "qwen3.5-moe")
     traffic = Traffic.of(named_source(str(folder), LoadOptions(folder, devices=("cpu",))), Kernels(CPU, "reference"))
-    unchosen, state = 2 * (6 - 2) * 3 * 128 * 64 * 4, 4 * (4 * 32 * 32 + 3 * 256)
+    unchosen, state = 2 * (6 - 2) * 3 * 128 * 64 * 4, 4 * 4 * (32 * 32 + 3 * 96)
     assert traffic.step(0, 1) == pytest.approx(traffic.weights - unchosen + 2 * state, abs=1)
     assert traffic.cache(0, Pools(states=8)) == 8 * state
 

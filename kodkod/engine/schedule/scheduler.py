@@ -84,7 +84,7 @@ class Scheduler:
     def rewind(self, sequence: Sequence, computed: int) -> None:
         """Keep at most `computed` positions in the cache, and disown the sequence's spans in flight.
 
-        Rejected drafts aside, this is the only way back: ending, cancelling, preempting, retrying and taking tokens back all come here.
+        Ending, cancelling, preempting, retrying and taking tokens back all come here.
         """
         self._keep(sequence, min(computed, sequence.computed, len(sequence.tokens) - 1))
         sequence.epoch = next(self._epochs)
