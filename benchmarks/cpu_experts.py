@@ -87,7 +87,7 @@ def _seconds(steps: list[Callable[[], object]]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    turns = parse_with_turns(parser, 7).turns
+    turns = parse_with_turns(parser, 3).turns
     torch.manual_seed(0)
     print(f"Time over a dense MLP's, threads: {torch.get_num_threads()}, rows: {', '.join(map(str, _ROWS))}")
     for name, shape in _SHAPES.items():

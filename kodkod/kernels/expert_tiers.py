@@ -57,7 +57,7 @@ def _make(kernels: Kernels, backend: Backend, routing: Routing, experts: Sequenc
 def _check(kernels: Kernels, candidate: Experts, routing: Routing, experts: Sequence[Expert]) -> None:
     """Of the experts that are here, the scores pick only a few, and the reference holds one of those at a time."""
     held, counts, gate = routing.held, trial_rows(routing), experts[0].gate
-    few = torch.linspace(held[0], held[-1], routing.active + _SPARE_EXPERTS).round().long().unique()
+    few = sorted({round(at) for at in torch.linspace(held[0], held[-1], routing.active + _SPARE_EXPERTS).tolist()})
     hidden = gate.shape[1] if isinstance(gate, Tensor) else gate.in_features
     generator = torch.Generator().manual_seed(0)
     x, scores = (torch.randn(max(counts), width, generator=generator) for width in (hidden, routing.total))
@@ -65,7 +65,7 @@ def _check(kernels: Kernels, candidate: Experts, routing: Routing, experts: Sequ
     scores[:, few] += 34
     x, scores = x.to(kernels.device, kernels.dtype), scores.to(kernels.device, kernels.dtype)
     expected = torch.zeros_like(x, dtype=torch.float32)
-    for index in few.tolist():
+    for index in few:
         alone = replace(routing, held=range(index, index + 1))
         expected += reference.ReferenceExperts(alone, [experts[index - held.start]], kernels.dtype)(x, scores)
     for rows in counts:

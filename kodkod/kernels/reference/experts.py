@@ -43,7 +43,7 @@ class ReferenceExperts:
     def mix(self, x: Tensor, scores: Tensor) -> Tensor:
         chosen, weights = route(self._routing, scores)
         held, total = self._routing.held, weights.new_zeros(x.shape)
-        for expert in filter(held.__contains__, chosen.unique().tolist()):
+        for expert in sorted(set(chosen.flatten().tolist()).intersection(held)):
             gate, up, down = self._linears[expert - held.start]
             rows, places = (chosen == expert).nonzero(as_tuple=True)
             given = x[rows]
