@@ -23,7 +23,7 @@ from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
 from kodkod.server.settings import KEYS, flag_for
 
-_LOAD_KEYS = ("cache_mode", "kernels", "devices", "gpu_layers")
+_LOAD_KEYS = ("cache_mode", "kernels", "devices", "gpu_layers", "cpu_moe_offload_layers")
 _LARGEST_BATCH = 256
 _LONGEST_CONTEXT = 2**20
 _RESERVE = 512.0  # MB; the cache is made as large as fits, so an estimate that is a little low must do no harm

@@ -60,12 +60,13 @@ def check_room(options: LoadOptions, weight_bytes: int) -> None:
     """Refuse a model that is known only by its size, if its weights alone could not fit."""
     budgets = find_budgets(options)  # this checks the devices too
     on_gpus = all(name != "cpu" for name, _ in budgets)
-    if on_gpus and options.gpu_layers is not None:
+    offloads = options.gpu_layers is not None or options.cpu_moe_offload_layers > 0
+    if on_gpus and offloads:
         budgets.append(("cpu", free_bytes("cpu")))
     if not options.tensor_parallel_remote_ranks and weight_bytes > sum(budget for _, budget in budgets):
         room = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets)
         fix = "raise gpu_split" if options.gpu_split else "free some memory"
-        if on_gpus and options.gpu_layers is None and weight_bytes < free_bytes("cpu") + sum(dict(budgets).values()):
+        if on_gpus and not offloads and weight_bytes < free_bytes("cpu") + sum(dict(budgets).values()):
             alone = "tensor_parallel to false and " * options.tensor_parallel
             fix = f"set {alone}gpu_layers to auto so that the CPU takes the rest, {fix}"
         raise KodkodError(

@@ -18,7 +18,7 @@ from kodkod.server import flags
 from kodkod.server.settings import KEYS
 from kodkod.server.source import Repository, locate
 
-_PLACEMENT = ("devices", "gpu_split", "autosplit_reserve", "gpu_layers", "kernels")
+_PLACEMENT = ("devices", "gpu_split", "autosplit_reserve", "gpu_layers", "cpu_moe_offload_layers", "kernels")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +79,8 @@ def _for_reference(placed: LoadOptions, options: argparse.Namespace) -> LoadOpti
     if options.reference is None:
         raise KodkodError("--reference-devices has no effect without a reference. Add --reference MODEL, or remove it.")
     try:
-        return replace(placed, devices=KEYS["devices"].parse(options.reference_devices), gpu_split=(), gpu_layers=None)
+        devices = KEYS["devices"].parse(options.reference_devices)
+        return replace(placed, devices=devices, gpu_split=(), gpu_layers=None, cpu_moe_offload_layers=0)
     except KodkodError as error:
         raise KodkodError(f"--reference-devices: {error}") from error
 

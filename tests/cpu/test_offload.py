@@ -179,6 +179,7 @@ def test_a_download_counts_system_memory_only_when_it_may_be_used(tmp_path, monk
     with pytest.raises(KodkodError, match="set tensor_parallel to false and gpu_layers"):
         devices.check_room(replace(options, tensor_parallel=True), 20 * GB)
     devices.check_room(replace(options, gpu_layers="auto"), 20 * GB)
+    devices.check_room(replace(options, cpu_moe_offload_layers=9), 20 * GB)
     with pytest.raises(KodkodError, match=r"32\.00 GB on cpu"):
         devices.check_room(replace(options, gpu_layers="auto"), 50 * GB)
 
