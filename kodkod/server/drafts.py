@@ -3,7 +3,8 @@
 import logging
 from dataclasses import replace
 
-from kodkod.engine.folder import check_folder
+from kodkod.engine.folder import check_folder, read_config
+from kodkod.engine.models.families import read_architecture
 from kodkod.errors import KodkodError
 from kodkod.server.settings import Settings
 
@@ -11,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def usable_draft(settings: Settings, *, requested: bool) -> Settings:
-    """Without a draft model that is not used. One that is missing or unreadable is an error only if a load request
+    """Without a draft model that is not used. One that is missing or cannot run is an error only if a load request
     named it."""
     mode, name = settings.draft_mode, settings.draft_model_name
     if mode == "mtp":
@@ -26,6 +27,7 @@ def usable_draft(settings: Settings, *, requested: bool) -> Settings:
         return replace(settings, draft_model_name=None)
     try:
         check_folder(drafting.folder)
+        read_architecture(read_config(drafting.folder), str(drafting.folder))
     except KodkodError as error:
         if requested:
             raise KodkodError(f"The draft model '{name}' cannot be used. {error}") from error

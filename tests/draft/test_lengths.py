@@ -90,6 +90,15 @@ def test_a_draft_model_reads_no_prompt_that_the_reply_cannot_repay():
         assert bool(helper.batches) == read
 
 
+@pytest.mark.slow
+def test_a_draft_model_that_is_too_slow_seldom_reads_a_prompt():
+    costs = {"cost": lambda rows: 1 if rows == 1 else 0.6 * rows, "draft_cost": lambda rows: 0.3 + 0.2 * rows}
+    engine, _, helper = drafting_engine(digest, Drafting(), digest, **LONG, **costs)
+    for key in range(14):
+        run(engine, Request(key, (key,) * 200, 200, GREEDY))
+    assert 2 <= sum(rows > 100 for rows, *_ in helper.batches) <= 3
+
+
 def test_rows_go_to_the_replies_that_use_them():
     def script(context):
         return copying(context) if context[0] == PHRASE[0] else coin(context)

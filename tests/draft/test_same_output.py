@@ -1,5 +1,6 @@
 """Drafting never changes a reply. The scripted models' logits depend on every cached token, so no slip goes unseen."""
 
+import itertools
 import logging
 import random
 from collections import defaultdict
@@ -87,12 +88,13 @@ def test_random_traffic_under_preemption(seed):
     options = {"cache_size": 320, "chunk_size": rng.choice([17, 200]), "max_batch_size": 4, "draft_info": small}
     engine, *_ = drafting_engine(repeating(), draft, guesser, overlap=seed % 3 == 1, **options)
     requests, replies, cancelled, preempted = [], defaultdict(Reply), set(), False
-    for step in range(60):
-        if step < 3 or rng.random() < 0.05:
+    for step in itertools.takewhile(lambda step: step < 60 or engine.busy, range(2000)):
+        if step < 2 or (step < 60 and rng.random() < 0.05):
             sampling = replace(rng.choice(list(SAMPLINGS.values())), seed=len(requests))
-            prompt = (step, *PHRASE * 9)[: rng.choice([1, 63, 64, 120]) if step > 2 else 60]
-            bans = rng.choice([(), ("brown fox j",)])
-            length = rng.randint(0, 30) if step > 2 else 72
+            sampling = WARM if step < 2 else sampling  # these keep pace, and so outgrow the cache together
+            prompt = (step, *PHRASE * 9)[: rng.choice([1, 63, 64, 120]) if step > 1 else 60]
+            bans = rng.choice([(), ("brown fox j",)]) if step > 1 else ()
+            length = rng.randint(0, 30) if step > 1 else 100
             requests.append(Request(len(requests), prompt, length, sampling, banned_strings=bans))
             engine.submit(requests[-1])
         if rng.random() < 0.03 and len(requests) > 3:

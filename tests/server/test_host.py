@@ -16,8 +16,9 @@ from tests.server.running import events, wait_for  # isort: split
 from kodkod.engine.types import CacheMode, Output
 from kodkod.server.auth import KeyFile
 from kodkod.server.host import Host
-from kodkod.server.model import Target
+from kodkod.server.model import Target, read_files
 from kodkod.server.settings import Settings
+from tests import tiny
 
 API_KEY = {"Authorization": "Bearer guest"}
 
@@ -359,3 +360,16 @@ def test_restarts_back_off_and_outlast_failed_loads(engines, monkeypatch):
     asyncio.run(crash_repeatedly())
     assert delays == [1, 2, 4, 8, 16, 32, 60, 60]
     assert len(engines.started) == 7 and not any(engine.alive for engine in engines.started)
+
+
+@pytest.mark.parametrize("nested", [{}, {"eos_token_id": 7}])
+def test_a_multimodal_folder_has_its_end_tokens_and_template(tmp_path, nested):
+    folder = tiny.dense(tmp_path, "mistral")
+    text = json.loads((folder / "config.json").read_text()) | {"eos_token_id": None} | nested
+    config = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "text_config": text}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6], "top_k": 64}')
+    (folder / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
+    tokenizer, template, suggested = read_files(Target("m", folder, Settings()))
+    assert tokenizer.eos_ids == {tiny.EOS, 5, 6, *nested.values()} and suggested == {"top_k": 64}
+    assert template.render([{"role": "user", "content": "Hi"}]) == "Hi!"

@@ -39,6 +39,10 @@ class StepCosts:
     _ratios: dict[int, dict[int, _Samples]] = field(default_factory=dict)  # by class of batch, then by size
     _rows_seen: set[int] = field(default_factory=set)
 
+    @property
+    def unmeasured_steps(self) -> int:
+        return self._step - self._measured_at
+
     def tick(self) -> None:
         """Another step begins."""
         self._step += 1
@@ -66,16 +70,17 @@ class StepCosts:
     def needs_reference(self, sequences: int, context: int, size: int) -> bool:
         """Whether plain steps should come first, so that a step of this size can be measured."""
         ratios = self._measured(sequences).get(size)
-        due = ratios is None or self._trust(ratios) < 1 or self._step - self._measured_at > _OVERDUE
+        due = ratios is None or self._trust(ratios) < 1 or self.unmeasured_steps > _OVERDUE
         return due and self.reference(sequences, context) is None
 
     def largest(self, sequences: int) -> int:
         """The largest size to try. Sizes double, which keeps a bad try cheap, and shows where the cost jumps."""
         return max(3, sequences, *(2 * size + 1 for size in self._measured(sequences)))
 
-    def curve(self, sequences: int, most: int) -> list[float]:
+    def curve(self, sequences: int, most: int, *, fading: bool = True) -> list[float]:
         """A step's time for each size from 0 to `most`, as a multiple of a plain step's."""
-        points = sorted((size, self._extra(ratios)) for size, ratios in self._measured(sequences).items())
+        measured = sorted(self._measured(sequences).items())
+        points = [(size, _extra(ratios) * (self._trust(ratios) if fading else 1)) for size, ratios in measured]
         if not points:
             return [1 + _FIRST_GUESS * size for size in range(most + 1)]
         extras = [0.0]
@@ -100,6 +105,7 @@ class StepCosts:
         """1, and then ever less. So a size that is avoided gets a new try, the sooner the nearer it was to paying."""
         return 1 / max((self._step - ratios.step) / (_LIFE * len(ratios.values) ** 2), 1)
 
-    def _extra(self, ratios: _Samples) -> float:
-        """Of two ratios the lower counts, since disturbances only add time."""
-        return max(statistics.median_low(ratios.values) - 1, 0.0) * self._trust(ratios)
+
+def _extra(ratios: _Samples) -> float:
+    """Of two ratios the lower counts, since disturbances only add time."""
+    return max(statistics.median_low(ratios.values) - 1, 0.0)

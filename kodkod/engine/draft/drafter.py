@@ -19,6 +19,7 @@ _WORTHWHILE = 1.03  # the least speed-up that is acted on, since both of its fig
 _HOPELESS = 0.02  # a guess with less chance of being reached and accepted is not considered
 _PIPELINE = 2  # with overlap, the plain steps that pass before one takes its usual time
 _HORIZON = 256  # tokens that a reply is expected to go on for, or as many as it has if that is more
+_CURIOSITY = 0.02  # the share of the time that may go on reading a prompt, only to measure again
 _KEPT_READINGS = 16
 _REST = 64  # steps without drafts after a step with some has failed
 
@@ -93,13 +94,14 @@ class Drafter:
             return {}
         count, context = len(ready), sum(len(sequence.tokens) for sequence in ready)
         guesses = sorted(guesses, key=operator.itemgetter(0), reverse=True)[: min(room, self._costs.largest(count))]
-        expected = itertools.accumulate((chance for chance, _ in guesses), initial=float(count))
+        expected = list(itertools.accumulate((chance for chance, _ in guesses), initial=float(count)))
         curve = self._costs.curve(count, len(guesses))
         speeds = [tokens / count / cost for tokens, cost in zip(expected, curve, strict=True)]
         size = max(self._sizes(count, len(guesses)), key=speeds.__getitem__)
         if speeds[size] < _WORTHWHILE or self._costs.needs_reference(count, context, size):
             return {}
-        saving = (1 - 1 / speeds[size]) / count  # plain steps, for each token
+        proven = self._costs.curve(count, size, fading=False)[size]
+        saving = max(1 / count - proven / expected[size], 0)  # plain steps, for each token
         lengths = Counter(sequence for _, sequence in guesses[:size])
         return {each: length for each, length in lengths.items() if self._repays(each, saving, count, context)}
 
@@ -119,4 +121,5 @@ class Drafter:
         if len(self._readings) < 2 or not (lag := self.proposer.lag(sequence)):  # the first reading may compile
             return True
         horizon = min(max(_HORIZON, sequence.generated), sequence.limit - len(sequence.tokens))
-        return lag * min(self._readings) < horizon * saving * (self._costs.reference(count, context) or 0)
+        steps = horizon * saving + _CURIOSITY * self._costs.unmeasured_steps
+        return lag * min(self._readings) < steps * (self._costs.reference(count, context) or 0)
