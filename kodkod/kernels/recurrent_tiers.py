@@ -16,6 +16,7 @@ from kodkod.kernels.synthetic import MakeMatrix, moved
 from kodkod.kernels.tiers import Kernels
 
 _TRIAL_SLOTS = 3
+_WORST_ROW = 0.05
 
 Dense = Callable[[Sequence[Tensor], Sequence[Tensor | None]], Projection]
 
@@ -89,8 +90,17 @@ def check_recurrence(backend: Backend, weights: RecurrentWeights, ends: Ends, co
     both = recurrence_on(backend, weights, _TRIAL_SLOTS, dtype), ReferenceRecurrence(weights, _TRIAL_SLOTS, dtype)
     for rows, step in trial_steps(counts, weights.norm):
         entry = ends.entry.start(_inputs(rows, ends.hidden, weights.norm.device).to(dtype))
-        got, expected = ((*each.between(entry, step, ends.then).values(), each.states.flatten(1)) for each in both)
-        check_junction(got, expected)
+        _check_results(*(each.between(entry, step, ends.then).values()[0] for each in both))
+        check_junction(*([each.states.flatten(1)] for each in both))
+
+
+def _check_results(got: Tensor, expected: Tensor) -> None:
+    """Where a query is almost at right angles to all keys, the norm magnifies a head's rounding. So the median row is
+    held to the usual limit, and the worst to a wider one."""
+    check_junction([got], [expected], through_cache=True)
+    error = float(((got.float() - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-4)).max())
+    if expected.isfinite().all() and not error <= _WORST_ROW:
+        raise Disagreement(f"one of its rows is off by {error:.1%}")
 
 
 class RandomLayer:
@@ -109,11 +119,11 @@ class RandomLayer:
         strength, decay = (noise(2, heads, hidden) * hidden**-0.5).half()
         entry = recurrent_entry(main, strength, decay, backend.dense, triton=True)
         self.ends = Ends(entry, hidden, backend.projection([moved(make(shape.width, hidden), device)]))
-        self._backend, self._norm = backend, RmsNorm.of(1 + noise(hidden) / 4, 1e-6)
+        self.backend, self._norm = backend, RmsNorm.of(1 + noise(hidden) / 4, 1e-6)
 
     def entry(self, rows: int) -> Product:
         """As it comes in a model: from a norm that adds the product before it, and may run in that one's tail."""
-        device, backend, (entry, hidden, then) = self._norm.weight.device, self._backend, self.ends
+        device, backend, (entry, hidden, then) = self._norm.weight.device, self.backend, self.ends
         residual, _ = backend.add_norm(Residual(_inputs(rows, hidden, device).float()), None, self._norm, entry)
         delta = then.start(_inputs(rows, self.weights.shape.width, device))
         return backend.add_norm(residual, delta, self._norm, entry)[1]
@@ -126,10 +136,12 @@ def check_random_layer(layer: RandomLayer, backend: Backend, counts: Sequence[in
 
     def results(recurrence: Recurrence) -> list[Tensor]:
         outputs = [recurrence.between(entry, step, then).values()[0] for entry, step in steps]
-        return [*outputs, recurrence.states.flatten(1), recurrence.history.flatten(1)]
+        return [torch.cat(outputs), recurrence.states.flatten(1), recurrence.history.flatten(1)]
 
     got = results(recurrence_on(backend, weights, _TRIAL_SLOTS, torch.float16))
-    check_junction(got, results(ReferenceRecurrence(weights, _TRIAL_SLOTS, torch.float16)))
+    expected = results(ReferenceRecurrence(weights, _TRIAL_SLOTS, torch.float16))
+    _check_results(got[0], expected[0])
+    check_junction(got[1:], expected[1:])
     for _ in range(repeats):
         if not all(map(torch.equal, results(recurrence_on(backend, weights, _TRIAL_SLOTS, torch.float16)), got)):
             raise Disagreement("the same steps gave different results in two runs")

@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from kodkod.kernels.junctions import Sink, Source
-from kodkod.kernels.launch import launch
+from kodkod.kernels.launch import Target, launch
 from kodkod.kernels.paged import PagedStep
 from kodkod.kernels.portable.chunks import Prepared, finish_chunks, prepare_chunks, scan_chunks
 from kodkod.kernels.portable.ports import Inlet
@@ -16,7 +16,7 @@ from kodkod.kernels.tapped import TappedFeed
 from kodkod.kernels.weights import HADAMARD_BLOCK
 
 _STATE_PER_WARP = 32 * 64  # values, so that a decode keeps 64 in each thread's registers
-_SCAN_COLUMNS = 32
+_WARP_COLUMNS = 16  # of a state in a prefill
 
 _Gates = tuple[Tensor, int, Tensor, int, int]
 """`advance_rows`' arguments from `strengths` to HIDDEN."""
@@ -25,7 +25,7 @@ _Gates = tuple[Tensor, int, Tensor, int, int]
 class TritonRecurrence(Recurrence):
     def __init__(self, weights: RecurrentWeights, slots: int) -> None:
         super().__init__(weights, slots, torch.float16)
-        shape = weights.shape
+        shape, self._turing = weights.shape, Target.of(weights.norm.device).turing
         self._heads = Heads.of(shape)
         self._held = Held(self.history, weights.filters, weights.rates, weights.offsets, weights.norm, weights.eps)
         # EXL3's transforms can be part of a program only if its head is made of their blocks.
@@ -41,12 +41,13 @@ class TritonRecurrence(Recurrence):
             return out
         heads, ends, inputs = self._heads, slots_of(step), (qkv, qkv.stride(0))
         prepared = self._scratch(max(span.count for span in step.prefills))
-        columns = min(_SCAN_COLUMNS, heads.value_block)
+        warps = 1 if self._turing else min(heads.value_block // _WARP_COLUMNS, 2)
+        blocks = heads.count, triton.cdiv(heads.value_dim, warps * _WARP_COLUMNS)
         for index, span in enumerate(step.prefills, step.decodes):
             tokens, chunks = (index, row, span.count), (triton.cdiv(span.count, CHUNK), heads.count)
             launch(prepare_chunks, chunks, *inputs, *gates, self._held, prepared, ends[0], *tokens, heads)
-            grid = heads.count, triton.cdiv(heads.value_dim, columns)
-            launch(scan_chunks, grid, self.states, prepared, out, *ends, *tokens, columns, heads, num_stages=2)
+            scan = self.states, prepared, out, *ends, *tokens, warps * _WARP_COLUMNS, heads
+            launch(scan_chunks, blocks, *scan, num_warps=warps, num_stages=2)
             launch(finish_chunks, chunks, out, gate, gate.stride(0), *inputs, self._held, *ends, *tokens, heads)
             row += span.count
         return out
@@ -76,5 +77,5 @@ class TritonRecurrence(Recurrence):
     def _scratch(self, tokens: int) -> Prepared:
         chunks, heads = triton.cdiv(tokens, CHUNK), self._heads
         mixed = self.history.new_empty(chunks * CHUNK, heads.channels)
-        triangles = self.history.new_empty(chunks, heads.count, 2, CHUNK, CHUNK)
+        triangles = () if self._turing else (self.history.new_empty(chunks, heads.count, 2, CHUNK, CHUNK),)
         return Prepared(mixed, triangles, self.states.new_empty(chunks, heads.count, 2, CHUNK))

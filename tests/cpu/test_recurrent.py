@@ -34,7 +34,7 @@ def load(sample):
 
 
 @every_isa
-@pytest.mark.parametrize("shape", [REAL, ODD], ids=["real", "odd"])
+@pytest.mark.parametrize("shape", [REAL, pytest.param(ODD, marks=pytest.mark.slow)], ids=["real", "odd"])
 def test_every_kind_of_step_gives_the_same_bits_and_the_results_of_transformers(tmp_path, isa, shape):
     sample = Sample(tmp_path, shape)
     layer, x = load(sample), sample.inputs(STORY_TOKENS)
@@ -50,12 +50,16 @@ def test_packed_matrices(tmp_path, format):
     sample = Sample(tmp_path, SMALL, format, torch.bfloat16)
     layer, x = load(sample), sample.inputs(STORY_TOKENS)
     got, tokens = story(layer, x)
-    torch.testing.assert_close(got, sample.expected(x)[tokens], atol=0.02, rtol=0)
+    expected = sample.expected(x)[tokens]
+    assert (got - expected).norm() < 0.02 * expected.norm()  # the products round their inputs
+    reference = ReferenceRecurrence(layer.recurrence.weights, STORY_SLOTS, torch.float32)
+    inputs = *layer.entry.start(x).values(), state_step([], [(0, 0, STORY_TOKENS)], x)
+    torch.testing.assert_close(layer.recurrence(*inputs), reference(*inputs), atol=1e-4, rtol=0)
     assert torch.equal(got, run(layer, x, prefills=[(0, 0, STORY_TOKENS)])[tokens])
 
 
 def test_threads_do_not_change_the_bits(tmp_path):
-    sample, threads = Sample(tmp_path, ODD), torch.get_num_threads()
+    sample, threads = Sample(tmp_path, REAL), torch.get_num_threads()
     layer, x, results = load(sample), sample.inputs(STORY_TOKENS), []
     try:
         for count in (1, 3):
@@ -67,25 +71,24 @@ def test_threads_do_not_change_the_bits(tmp_path):
 
 
 def test_a_nan_stays_in_its_sequence(tmp_path):
-    sample = Sample(tmp_path, ODD)
+    sample = Sample(tmp_path, REAL)
     assert_nans_stay_in_their_sequence(load(sample), sample.inputs(9))
 
 
 def test_extreme_strengths_and_decays(tmp_path):
-    weights = load(Sample(tmp_path, ODD)).recurrence.weights
-    native = load(Sample(tmp_path, ODD)).recurrence
+    native = load(Sample(tmp_path, REAL)).recurrence
     generator = torch.Generator().manual_seed(0)
-    native.weights.rates[0] = weights.rates[0] = -3e4
-    qkv, gate = (30 * torch.randn(40, width, generator=generator) for width in (ODD.channels, ODD.width))
+    native.weights.rates[0] = -3e4
+    qkv, gate = (30 * torch.randn(40, width, generator=generator) for width in (REAL.channels, REAL.width))
     levels = torch.tensor([-1e4, -90, -20, -12, -3, 0, 3, 25, 90, 1e4])
-    strength, decay = levels[torch.randint(len(levels), (2, 40, 3), generator=generator)]
+    strength, decay = levels[torch.randint(len(levels), (2, 40, 2), generator=generator)]
     inputs = qkv, gate, strength, decay, state_step([], [(0, 1, 40)], qkv)
-    expected = ReferenceRecurrence(weights, 1, torch.float32)(*inputs)
+    expected = ReferenceRecurrence(native.weights, 1, torch.float32)(*inputs)
     torch.testing.assert_close(native(*inputs), expected, atol=2e-3, rtol=1e-3)
 
 
 def test_a_decode_step_replays_with_no_torch_operation(tmp_path):
-    sample = Sample(tmp_path, ODD)
+    sample = Sample(tmp_path, REAL)
     layer, x, recording = load(sample), sample.inputs(4), Recording()
     given, step, tape = x[:2].clone(), state_step([(0, 0)] * 2, [], x), Tape(recording.cut)
     with recording.active(), tape:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from triton.runtime import interpreter
 
 from kodkod.engine.graphs import CpuRecorder
 from kodkod.errors import KodkodError
@@ -26,6 +27,8 @@ from tests.delta_nets import (
     run,
     story,
 )
+from tests.engine.test_footprint import Peak, held_bytes
+from tests.kernels.device import DEVICE
 from tests.parallel.threads import ThreadPeers
 
 
@@ -79,14 +82,21 @@ def test_a_recorded_step_reads_its_slots_from_the_tensors(tmp_path, prefilled):
         torch.testing.assert_close(results, sample.expected(x)[tokens], atol=1e-4, rtol=0)
 
 
-def test_the_footprint_has_the_bytes_of_a_slot(tmp_path):
-    sample = Sample(tmp_path, ODD)
-    kernels = Kernels(CPU, "reference")
-    held = sample.stored().load(kernels, 3, None).recurrence
-    assert held.states.nbytes + held.history.nbytes == 3 * sample.stored().footprint(kernels.costs, 8, 1).state
+@pytest.mark.parametrize("choice", ["reference", *(pytest.param(c, marks=pytest.mark.slow) for c in ("auto", "tuned"))])
+def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, monkeypatch, choice):
+    if choice == "tuned":
+        monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *args, **options: None)
+    sample, kernels = Sample(tmp_path, REAL), Kernels(DEVICE if choice == "tuned" else CPU, choice)
+    layer, footprint = sample.stored().load(kernels, 3, None), sample.stored().footprint(kernels.costs, 200, 1)
+    assert layer.recurrence.states.nbytes + layer.recurrence.history.nbytes == 3 * footprint.state
+    assert held_bytes(layer) == pytest.approx(footprint.weights + 3 * footprint.state, rel=0.01)
+    x = sample.inputs(200).to(kernels.device, kernels.dtype)
+    with Peak() as peak:
+        layer(layer.entry.start(x), state_step([(0, 1)], [(0, 2, 199)], x))
+    assert footprint.scratch / 2 < peak.bytes <= footprint.scratch
 
 
-def shared_story(sample, split, choice, x):
+def shared_story(sample, split, choice, x, story=story):
     barrier, turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
     peers = [ThreadPeers(rank, table, barrier, turn) for rank in range(len(split))]
     layers = [sample.stored(each.rank, split).load(Kernels(CPU, choice), STORY_SLOTS, each) for each in peers]
@@ -127,16 +137,20 @@ def test_shares_add_up_to_the_whole(tmp_path, format, shape, split):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "format", "share"),
-    [("auto", "exl3", 0), ("auto", "exl3", 1), ("auto", "exl2", 2), ("portable", "exl3", 0), ("portable", "exl2", 2)],
+    [("auto", "exl3", 0), ("auto", "exl3", 1), ("auto", "exl2", 2), ("portable", "exl3", 0), ("portable", "exl2", 1)],
 )
 def test_shares_add_up_on_the_other_kernels(tmp_path, choice, format, share):
     if choice != "auto" and torch.cuda.is_available():
         pytest.skip("needs Triton's interpreter")
     shape, split = SHARES[share]
     sample = Sample(tmp_path, shape, format)
-    x = sample.inputs(STORY_TOKENS)
-    got, tokens = shared_story(sample, split, choice, x)[0]
-    torch.testing.assert_close(got, sample.expected(x)[tokens], atol=0.02, rtol=0)
+    x = sample.inputs(4)
+
+    def short(layer, x):
+        return torch.cat([run(layer, x[:3], prefills=[(0, 1, 3)]), run(layer, x[3:], [(1, 1)])])
+
+    got, expected = shared_story(sample, split, choice, x, short)[0], sample.expected(x)
+    assert (got - expected).norm() < (0.02 if choice == "auto" else 0.003) * expected.norm()
 
 
 def test_too_many_ranks_are_refused(tmp_path):

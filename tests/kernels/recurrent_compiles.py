@@ -1,7 +1,8 @@
-"""Records the recurrent kernels' launches at a real model's size, without the interpreter.
+"""Records the recurrent kernels' launches for heads of the real size, without the interpreter.
 
-With a capability, prints what each variant costs on that card. With "launches", prints those of a decode step in two
-formats from one product to the next, those of a short and a long prefill, and the variants that only odd sizes use.
+With a capability, prints what each kernel's largest variant costs on that card, or with --every-variant all of them.
+With "launches", prints those of a decode step in two formats from one product to the next, those of a short and a long
+prefill, and the number of variants that the trial does not run.
 """
 
 import sys
@@ -18,7 +19,7 @@ from kodkod.kernels.selfcheck import row_counts
 from kodkod.kernels.synthetic import mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
 
-SHAPE, HIDDEN, CPU = RecurrentShape(16, 48, 128, 128, 4), 5120, torch.device("cpu")
+SHAPE, CPU = RecurrentShape(2, 6, 128, 128, 4), torch.device("cpu")
 MAKERS = mixed((4, 1, 128)), partial(trellis, "mul1", 4)
 
 
@@ -34,8 +35,10 @@ def launches_of(layer, backend, steps, whole=False):
 
 
 def costs(backend, layers, capability):
-    steps = trial_steps((1, backend.direct_rows + 1), torch.empty(0))
-    for launch in distinct([each for layer in layers for each in launches_of(layer, backend, steps)], capability):
+    every = "--every-variant" in sys.argv
+    steps = trial_steps(row_counts(backend.direct_rows) if every else (1,), torch.empty(0))
+    launches = [each for layer in layers for each in launches_of(layer, backend, steps)]
+    for launch in distinct(launches, capability) if every else {each.name: each for each in launches}.values():
         cost = launch.compile(capability)
         assert cost.shared_bytes <= SHARED_BYTES[capability]
         print(launch.name, cost.registers, "registers", cost.spill_bytes, "spilled", cost.shared_bytes, "shared")
@@ -46,8 +49,14 @@ def counts(backend, layers, capability):
         return decodes + sum(prefills), state_step([(0, 0)] * decodes, [(0, 0, n) for n in prefills], torch.empty(0))
 
     print(*(len(launches_of(layer, backend, [step(1)], whole=True)) for layer in layers))
-    print(*(len(launches_of(layers[1], backend, [step(0, tokens)])) for tokens in (2, 700)))
-    odd = [*map(step, range(1, backend.direct_rows + 18)), step(0, 1), step(16, 16, 1), step(3, 7, 160, 33), step(1, 2)]
+    print(*(len(launches_of(layers[1], backend, [step(0, tokens)])) for tokens in (2, 200)))
+    odd = [
+        *map(step, (2, 3, 5, 9, 16, 17, 32, backend.direct_rows, 2 * backend.direct_rows)),
+        step(0, 1),
+        step(16, 16, 1),
+        step(3, 7, 48, 33),
+        step(1, 2),
+    ]
     tried, used = (
         {launch.key(capability) for launch in launches_of(layers[1], backend, steps)}
         for steps in (trial_steps(row_counts(backend.direct_rows), torch.empty(0)), odd)
@@ -61,5 +70,5 @@ if __name__ == "__main__":
     with pretending(target):
         tier = triton_backend("tuned", target)
         with recording():
-            built = [RandomLayer(tier, make, SHAPE, HIDDEN, CPU) for make in MAKERS]
+            built = [RandomLayer(tier, make, SHAPE, 128 if report is counts else 5120, CPU) for make in MAKERS]
         report(tier, built, capability)

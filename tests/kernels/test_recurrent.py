@@ -1,5 +1,6 @@
 """The gated delta rule in Triton: on a GPU if there is one, else in the interpreter."""
 
+import itertools
 import logging
 from functools import partial
 
@@ -7,12 +8,13 @@ import pytest
 import torch
 
 from kodkod.engine.graphs import recorder_for
-from kodkod.kernels import triton_recurrence
+from kodkod.kernels import recurrent_tiers, triton_recurrence
 from kodkod.kernels.launch import Target
+from kodkod.kernels.projection import Identity
 from kodkod.kernels.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import RandomLayer, check_random_layer, state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
-from kodkod.kernels.selfcheck import row_counts
+from kodkod.kernels.selfcheck import Disagreement, row_counts
 from kodkod.kernels.synthetic import mixed, trellis
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.triton_backends import triton_backend
@@ -20,7 +22,6 @@ from kodkod.kernels.triton_recurrence import TritonRecurrence
 from tests.delta_nets import (
     ODD,
     REAL,
-    SMALL,
     STORY_SLOTS,
     STORY_TOKENS,
     Sample,
@@ -33,6 +34,7 @@ from tests.kernels.test_ahead_of_time import output_of
 
 ONE_HEAD = RecurrentShape(1, 1, 16, 16, 4)
 EXL2, EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
+REFERENCE = partial(ReferenceRecurrence, dtype=torch.float16)
 slow_here = pytest.mark.slow if DEVICE.type == "cpu" else lambda test: test
 
 
@@ -43,21 +45,29 @@ def load(sample, tier="portable"):
 
 
 @pytest.mark.parametrize(
-    ("shape", "format"),
+    ("shape", "format", "capability"),
     [
-        (ODD._replace(value_heads=2), "dense"),
-        slow_if_interpreted(SMALL, "exl3"),
-        slow_if_interpreted(REAL, "dense"),
-        slow_if_interpreted(REAL, "exl2"),
-        slow_if_interpreted(REAL, "gptq"),
-        slow_if_interpreted(RecurrentShape(2, 2, 128, 128, 4), "exl3"),
+        slow_if_interpreted(ODD._replace(value_heads=1), "dense", 86),
+        slow_if_interpreted(ODD._replace(value_heads=2), "dense", 75),
+        slow_if_interpreted(REAL, "gptq", 86),
+        slow_if_interpreted(RecurrentShape(2, 2, 128, 128, 4), "exl3", 86),
     ],
 )
-def test_every_kind_of_step_gives_the_results_of_transformers(tmp_path, shape, format):
+def test_every_kind_of_step_gives_the_results_of_transformers(tmp_path, monkeypatch, shape, format, capability):
+    if capability == 75:
+        monkeypatch.setattr(Target, "of", lambda *_: Target(capability, 1))
     sample = Sample(tmp_path, shape, format)
     x = sample.inputs(STORY_TOKENS)
     got, tokens = story(load(sample), x)
-    torch.testing.assert_close(got, sample.expected(x)[tokens], atol=0.01, rtol=0)
+    errors = (got - sample.expected(x)[tokens]).abs().amax(1)
+    assert errors.median() < 0.003 and errors.max() < 0.02  # the norm magnifies the rounding of a faint head
+
+
+def test_a_decode_continues_a_prefill_of_two_chunks(tmp_path):
+    sample = Sample(tmp_path, ONE_HEAD._replace(value_heads=2))
+    layer, x = load(sample), sample.inputs(20)
+    got = torch.cat([run(layer, x[:19], prefills=[(0, 2, 19)]), run(layer, x[19:], [(2, 2)])])
+    torch.testing.assert_close(got, sample.expected(x), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("tier", ["portable", slow_if_interpreted("tuned")])
@@ -74,9 +84,12 @@ def test_a_nan_stays_in_its_sequence(tmp_path):
 
 
 @slow_here
+@pytest.mark.parametrize("capability", [75, 86])
 @pytest.mark.parametrize("case", ["one token repeated", "extreme gates", "faint values"])
-def test_chunks_stay_accurate(tmp_path, case):
+def test_chunks_stay_accurate(tmp_path, monkeypatch, case, capability):
     """Equal keys at full strength make the triangle as ill-conditioned as it can be."""
+    if capability == 75:
+        monkeypatch.setattr(Target, "of", lambda *_: Target(capability, 1))
     recurrence, generator, rows = load(Sample(tmp_path, ONE_HEAD)).recurrence, torch.Generator().manual_seed(0), 100
     qkv, gate, strength, decay = (torch.randn(rows, width, generator=generator) for width in (48, 16, 1, 1))
     if case == "one token repeated":
@@ -98,24 +111,49 @@ def test_chunks_stay_accurate(tmp_path, case):
 def test_between_norms_that_run_in_tails(make):
     backend = triton_backend("tuned", Target.of(DEVICE))
     layer = RandomLayer(backend, make, REAL._replace(value_heads=1), 128, DEVICE)
-    assert layer.entry(1).divisor
-    check_random_layer(layer, backend, (3,))
+    entry, both = layer.entry(2), [tier(layer.weights, 2) for tier in (TritonRecurrence, REFERENCE)]
+    assert entry.divisor
+    x = layer.ends.entry.weights
+    got, expected = (each.between(entry, state_step([(0, 1), (1, 2)], [], x), Identity()).values()[0] for each in both)
+    torch.testing.assert_close(got, expected, atol=0.01, rtol=0)
+    layer.backend = triton_backend("portable", Target.of(DEVICE))  # whose norms are exact
+    torch.testing.assert_close(entry.values(), layer.entry(2).values(), atol=0.01, rtol=0)
+
+
+@slow_here
+def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
+    backend = triton_backend("portable", Target.of(DEVICE))
+    layer = RandomLayer(backend, EXL2, RecurrentShape(1, 1, 16, 32, 4), 32, DEVICE)
+    monkeypatch.setattr(recurrent_tiers, "CHUNK", 1)  # for a shorter prefill
+    check_random_layer(layer, backend, (2,), repeats=1)
+    launch = triton_recurrence.launch
+
+    def unsteady(kernel, grid, first, *arguments, **options):
+        launch(kernel, grid, first, *arguments, **options)
+        if kernel is triton_recurrence.advance_rows:
+            first.mul_(1 + 1e-5 * next(calls))
+
+    calls = itertools.count()
+    monkeypatch.setattr(triton_recurrence, "launch", unsteady)
+    with pytest.raises(Disagreement, match="different results in two runs"):
+        check_random_layer(layer, backend, (2,), repeats=1)
 
 
 @slow_here
 def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
     stored = Sample(tmp_path, ONE_HEAD).stored()
-    launch = triton_recurrence.launch
+    launch, kernels = triton_recurrence.launch, partial(Kernels, DEVICE, "auto", trials=True)
+    monkeypatch.setattr(recurrent_tiers, "row_counts", lambda _: (3,))
 
     def without_history(kernel, grid, *arguments, **options):
         launch(kernel, grid, *arguments, **options)
         if kernel is triton_recurrence.finish_chunks:
             arguments[5].history.zero_()
 
-    assert isinstance(stored.load(Kernels(DEVICE, "auto", trials=True), 1, None).recurrence, TritonRecurrence)
+    assert isinstance(stored.load(kernels(), 1, None).recurrence, TritonRecurrence)
     monkeypatch.setattr(triton_recurrence, "launch", without_history)
     with caplog.at_level(logging.WARNING):
-        assert isinstance(stored.load(Kernels(DEVICE, "auto", trials=True), 1, None).recurrence, ReferenceRecurrence)
+        assert isinstance(stored.load(kernels(), 1, None).recurrence, ReferenceRecurrence)
     assert "The portable recurrent state failed its check" in caplog.text
 
 

@@ -72,6 +72,7 @@ class StoredDeltaNet:
             row += 2 * shape.channels + shape.value_heads * (4 * CHUNK + 8)
             once = CHUNK * row
         small = 4 * (shape.taps * shape.channels + 2 * shape.value_heads) + self._norm.nbytes
+        small += 4 * shape.key_dim * shape.value_dim * costs.native  # one head's empty state
         return Footprint(
             weights=sum(linear.nbytes(costs) for linear in self.linears + self.plain_linears) + small,
             state=shape.slot_bytes(costs.item),

@@ -9,6 +9,9 @@ the strengths. Token i adds outer(k[i], u[i]) to the state, and each u depends o
 
 `prepare_chunks` finds the two triangles of all chunks at once, since they do not depend on S. `scan_chunks` is then
 left with five small products for each chunk. Their operands are FP16, and the state is added up in float32.
+
+Triton does not use Turing's tensor cores, and without them those products cost more than the rule itself. There
+`scan_chunks` takes the prepared tokens through the state one by one, with no triangles.
 """
 
 from typing import NamedTuple
@@ -37,8 +40,8 @@ class Prepared(NamedTuple):
     """For one sequence, whose tokens are padded to whole chunks with ones that leave the state as it is."""
 
     mixed: Tensor  # float16 [tokens, channels]: unit queries and keys, and values
-    triangles: Tensor  # float16 [chunks, value_heads, 2, CHUNK, CHUNK]: the inverse of the first, and the second
-    gates: Tensor  # float32 [chunks, value_heads, 2, CHUNK]: b and g
+    triangles: tuple[Tensor, ...]  # if used, float16 [chunks, value_heads, 2, CHUNK, CHUNK]; the first is inverted
+    gates: Tensor  # float32 [chunks, value_heads, 2, CHUNK]: b and g. Without triangles, g is each token's own
 
 
 @triton.jit
@@ -87,13 +90,15 @@ def prepare_chunks(
 ):
     """Grid: chunks, value heads."""
     chunk, head, source = tl.program_id(0), tl.program_id(1), tl.load(sources + sequence)
-    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    i = tl.arange(0, _CHUNK)[:, None]
     token, qkv = chunk * _CHUNK + i, qkv + first_row.to(tl.int64) * stride
     row, present = (first_row + token).to(tl.int64), token < count
     strength = sigmoid(tl.load(strengths + row * strength_stride + head, present, other=0.0).to(tl.float32))
     decay = log_decay(held, head, tl.load(decays + row * decay_stride + head, present, other=0.0).to(tl.float32))
     # Beyond this the state is forgotten anyway, and a larger sum would round away the decays after it.
-    decay = tl.cumsum(tl.where(present, tl.where(decay < -60.0, -60.0, decay), 0.0), 0)
+    decay = tl.where(present, tl.where(decay < -60.0, -60.0, decay), 0.0)
+    if len(prepared.triangles) > 0:
+        decay = tl.cumsum(decay, 0)
     place = chunk * H.count + head
     tl.store(prepared.gates + place * (2 * _CHUNK) + i, strength)
     tl.store(prepared.gates + place * (2 * _CHUNK) + _CHUNK + i, decay)
@@ -101,17 +106,74 @@ def prepare_chunks(
     _mix(qkv, stride, held, prepared.mixed, source, head, token, count, 2, H)
     keys = _mix(qkv, stride, held, prepared.mixed, source, head, token, count, 1, H)
     queries = _mix(qkv, stride, held, prepared.mixed, source, head, token, count, 0, H)
-    between = tl.exp(-tl.abs(decay - tl.trans(decay)))
-    triangles = prepared.triangles + place * (2 * _CHUNK * _CHUNK) + i * _CHUNK + j
-    tl.store(triangles + _CHUNK * _CHUNK, tl.where(j <= i, tl.dot(queries, tl.trans(keys)) * between, 0.0))
+    if len(prepared.triangles) > 0:
+        _store_triangles(prepared.triangles[0] + place * (2 * _CHUNK * _CHUNK), queries, keys, strength, decay)
 
+
+@triton.jit
+def _store_triangles(out, queries, keys, strength, decay):
+    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    between = tl.exp(-tl.abs(decay - tl.trans(decay)))
+    tl.store(out + (i + _CHUNK) * _CHUNK + j, tl.where(j <= i, tl.dot(queries, tl.trans(keys)) * between, 0.0))
     # Forward substitution. The system is transposed, so that one of its rows comes out as a column.
     system = tl.where(i < j, tl.dot(keys, tl.trans(keys)) * between * tl.trans(strength), 0.0)
     inverse = tl.where(i == j, 1.0, 0.0)
     for solved in range(1, _CHUNK):
         factors = tl.sum(tl.where(j == solved, system, 0.0), 1, keep_dims=True)
         inverse -= tl.where(i == solved, tl.sum(factors * inverse, 0, keep_dims=True), 0.0)
-    tl.store(triangles, inverse)
+    tl.store(out + i * _CHUNK + j, inverse)
+
+
+@triton.jit
+def _operand(x):
+    """`to_half` in fewer instructions, which Turing lacks."""
+    return tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL).to(tl.float16)
+
+
+@triton.jit
+def _scan_products(states, prepared, out, source, target, head, count, COLUMNS: tl.constexpr, H: tl.constexpr):
+    """All is transposed here, so that each warp's columns stay in its registers from one product to the next."""
+    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    k, n = tl.arange(0, H.key_block)[None, :], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
+    size = H.key_dim * H.value_dim
+    state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0)
+    for chunk in range(tl.cdiv(count, _CHUNK)):
+        token, place = (j + chunk * _CHUNK).to(tl.int64), head + chunk * H.count
+        mixed = prepared.mixed + (i + chunk * _CHUNK).to(tl.int64) * H.channels + k
+        queries = tl.load(mixed + channel_of(head, 0, H), k < H.key_dim, other=0.0)
+        keys = tl.load(mixed + channel_of(head, 1, H), k < H.key_dim, other=0.0)
+        values = tl.load(prepared.mixed + token * H.channels + channel_of(head, 2, H) + n, n < H.value_dim, other=0.0)
+        gates = prepared.gates + place * (2 * _CHUNK)
+        strength, decay, whole = tl.load(gates + j), tl.load(gates + _CHUNK + j), tl.load(gates + 2 * _CHUNK - 1)
+        triangles = prepared.triangles[0] + place * (2 * _CHUNK * _CHUNK) + j * _CHUNK + i
+
+        rounded, kept = _operand(state), tl.exp(decay)
+        changes = tl.dot(_operand(strength * (values - kept * tl.dot(rounded, tl.trans(keys)))), tl.load(triangles))
+        recalled = kept * tl.dot(rounded, tl.trans(queries))
+        results = tl.dot(_operand(changes), tl.load(triangles + _CHUNK * _CHUNK), recalled)
+        tl.store(out + token * (H.count * H.value_dim) + n, _operand(results), (token < count) & (n < H.value_dim))
+        state = tl.dot(_operand(changes * tl.exp(whole - decay)), keys, state * tl.exp(whole))
+    tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
+
+
+@triton.jit
+def _scan_tokens(states, prepared, out, source, target, head, count, COLUMNS: tl.constexpr, H: tl.constexpr):
+    k, n = tl.arange(0, H.key_block)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
+    size = H.key_dim * H.value_dim
+    state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0)
+    mixed, token = prepared.mixed, head * 0
+    for _ in range(count):
+        query = tl.load(mixed + channel_of(head, 0, H) + k, k < H.key_dim, other=0.0).to(tl.float32)
+        key = tl.load(mixed + channel_of(head, 1, H) + k, k < H.key_dim, other=0.0).to(tl.float32)
+        value = tl.load(mixed + channel_of(head, 2, H) + n, n < H.value_dim, other=0.0)
+        gates = prepared.gates + (head + token // _CHUNK * H.count) * (2 * _CHUNK) + token % _CHUNK
+        state *= tl.exp(tl.load(gates + _CHUNK))
+        state += key * ((value - tl.sum(state * key, 0, keep_dims=True)) * tl.load(gates))
+        tl.store(out + n, to_half(tl.sum(state * query, 0, keep_dims=True)), n < H.value_dim)
+        mixed, out, token = mixed + H.channels, out + H.count * H.value_dim, token + 1
+    tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
 
 
 @triton.jit(do_not_specialize=["sequence", "first_row", "count"])
@@ -120,28 +182,11 @@ def scan_chunks(
 ):
     """The columns of a state do not meet, so programs share them out. Grid: value heads, blocks of columns."""
     head, source, target = tl.program_id(0), tl.load(sources + sequence), tl.load(targets + sequence)
-    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    k, n = tl.arange(0, H.key_block), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    cells, inside = states + k[:, None] * H.value_dim + n, (k[:, None] < H.key_dim) & (n < H.value_dim)
-    size = H.key_dim * H.value_dim
-    state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0)
-    for chunk in range(tl.cdiv(count, _CHUNK)):
-        token, place = (i + chunk * _CHUNK).to(tl.int64), chunk * H.count + head
-        mixed = prepared.mixed + token * H.channels
-        queries = tl.load(mixed + channel_of(head, 0, H) + k[None, :], k[None, :] < H.key_dim, other=0.0)
-        keys = tl.load(mixed + channel_of(head, 1, H) + k[None, :], k[None, :] < H.key_dim, other=0.0)
-        values = tl.load(mixed + channel_of(head, 2, H) + n, n < H.value_dim, other=0.0)
-        gates = prepared.gates + place * (2 * _CHUNK)
-        strength, decay, whole = tl.load(gates + i), tl.load(gates + _CHUNK + i), tl.load(gates + 2 * _CHUNK - 1)
-        triangles = prepared.triangles + place * (2 * _CHUNK * _CHUNK) + i * _CHUNK + j
-
-        rounded, kept = to_half(state), tl.exp(decay)
-        changes = tl.dot(tl.load(triangles), to_half(strength * (values - kept * tl.dot(keys, rounded))))
-        results = tl.dot(tl.load(triangles + _CHUNK * _CHUNK), to_half(changes), kept * tl.dot(queries, rounded))
-        column = (first_row + token) * (H.count * H.value_dim) + head * H.value_dim + n
-        tl.store(out + column, to_half(results), (token < count) & (n < H.value_dim))
-        state = tl.dot(tl.trans(keys), to_half(changes * tl.exp(whole - decay)), state * tl.exp(whole))
-    tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
+    out += (first_row.to(tl.int64) * H.count + head) * H.value_dim
+    if len(prepared.triangles) > 0:
+        _scan_products(states, prepared, out, source, target, head, count, COLUMNS, H)
+    else:
+        _scan_tokens(states, prepared, out, source, target, head, count, COLUMNS, H)
 
 
 @triton.jit
