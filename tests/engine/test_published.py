@@ -19,8 +19,8 @@ from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
 from tests.engine.published import BILLIONS, PUBLISHED
 
-QUICK = ("gemma-3-4b-it", "Phi-4-mini", "Ministral-3-3B", "Qwen3.5-9B")
-NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in PUBLISHED]
+MANY_EXPERTS = ("Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B")
+NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in MANY_EXPERTS else name for name in PUBLISHED]
 VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 
 
