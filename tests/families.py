@@ -100,6 +100,8 @@ def build(folder, name, *, seed=0, **overrides):
                 weight.copy_(weight * ("norm" in key) + noise * (1.0 if key.endswith(("A_log", "dt_bias")) else 0.2))
             else:
                 weight.copy_(noise * weight.shape[-1] ** -0.5 * (3 if re.search("embed_tokens|lm_head", key) else 1))
+            if config.tie_word_embeddings and key.endswith("model.norm.weight"):
+                weight[::2] = -2 * ("gemma" in kind) - weight[::2]  # or the head would all but surely repeat a token
     model.save_pretrained(folder)
     _add_tokenizer(Path(folder))
     return Path(folder)

@@ -33,11 +33,7 @@ def folder_of(tmp_path_factory):
 
     @cache
     def build(name):
-        folder = families.build(root / name, name)
-        if name.startswith("gemma3"):  # or its tied head is so sure of the last token that no error shows
-            final = [key for key in read_tensors(folder) if key.endswith("model.norm.weight")]
-            tiny.edit_tensors(folder, dict.fromkeys(final, torch.full((128,), -0.85)))
-        return folder
+        return families.build(root / name, name)
 
     return build
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kodkod.engine.formats.experts import ExpertReader, find_experts
 from kodkod.engine.graphs import Tape
+from kodkod.engine.layers.expert_reader import ExpertReader, find_experts
 from kodkod.kernels.cpu import expert_costs, experts
 from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
 from kodkod.kernels.cpu.recording import Recording, temporary

@@ -6,8 +6,8 @@ from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.dense import StoredDense
-from kodkod.engine.formats.experts import ExpertReader, find_experts
 from kodkod.engine.layers.exchange import Added, Join, Peers, alone
+from kodkod.engine.layers.expert_reader import ExpertReader, find_experts
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.specs import Matrix, MoeSpec
 from kodkod.engine.placement import Footprint
