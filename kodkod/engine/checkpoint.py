@@ -57,7 +57,7 @@ class Checkpoint:
         outline.folder, outline.config, outline._entries, outline.readable = name, config, _by_name(headers), False
         return outline
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._entries
 
     def __iter__(self) -> Iterator[str]:

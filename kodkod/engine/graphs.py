@@ -139,7 +139,7 @@ class Tape(TorchDispatchMode):
 
     def add(self, work: Work) -> None:
         """Runs work that is to be repeated as a whole."""
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             work()
         self._steps.append(work)
 

@@ -135,7 +135,7 @@ def _smaller_steps(planner: Planner, wanted: Context) -> Change | None:
     if (found := _first(planner, wanted, _steps(options, planner.architecture.recurrent))) is None:
         return None
     for restored in ({"chunk_size": options.chunk_size}, {"max_batch_size": options.max_batch_size}):
-        found = _first(planner, wanted, [replace(found, **restored)]) or found  # type: ignore[arg-type]
+        found = _first(planner, wanted, [replace(found, **restored)]) or found
     return _setting(_changed(options, found), ", for smaller steps")
 
 

@@ -24,7 +24,7 @@ class SyntheticCheckpoint(Checkpoint):
         self.bits = bits  # per weight of the blocks, as the format's converter counts them
         self._recipes = recipes
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._recipes
 
     def __iter__(self) -> Iterator[str]:
