@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import Backend
 from kodkod.kernels.paged import PagedStep, Prefill
 from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm
@@ -98,9 +99,8 @@ def _check_results(got: Tensor, expected: Tensor) -> None:
     """Where a query is almost at right angles to all keys, the norm magnifies a head's rounding. So the median row is
     held to the usual limit, and the worst to a wider one."""
     check_junction([got], [expected], through_cache=True)
-    error = float(((got.float() - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-4)).max())
-    if expected.isfinite().all() and not error <= _WORST_ROW:
-        raise Disagreement(f"one of its rows is off by {error:.1%}")
+    if expected.isfinite().all():
+        selfcheck._compare(got, expected, _WORST_ROW)
 
 
 class RandomLayer:

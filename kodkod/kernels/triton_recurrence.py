@@ -72,7 +72,8 @@ class TritonRecurrence(Recurrence):
         heads = self._heads
         warps = min(max(heads.key_block * heads.value_block // _STATE_PER_WARP, 4), 16)
         arguments = self._held, *slots_of(step), source.sums, source.splits, inlets, *gates, heads
-        launch(advance_rows, (heads.count, step.decodes), self.states, *arguments, num_warps=warps)
+        # One stage, since a draft's rows read what those before them write.
+        launch(advance_rows, (heads.count, step.decodes), self.states, *arguments, num_warps=warps, num_stages=1)
 
     def _scratch(self, tokens: int) -> Prepared:
         chunks, heads = triton.cdiv(tokens, CHUNK), self._heads

@@ -19,6 +19,7 @@ from kodkod.kernels.synthetic import mixed, trellis
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.triton_backends import triton_backend
 from kodkod.kernels.triton_recurrence import TritonRecurrence
+from tests import families
 from tests.delta_nets import (
     ODD,
     REAL,
@@ -160,6 +161,13 @@ def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, capl
 @pytest.mark.slow
 def test_launches_and_variants_do_not_depend_on_the_tokens():
     assert output_of("tests.kernels.recurrent_compiles", "launches").split() == ["3", "3", "3", "3", "0"]
+
+
+@pytest.mark.slow
+def test_a_models_requests_use_only_the_variants_that_were_compiled_at_load(tmp_path):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
+    families.quantized(tmp_path, "qwen3.5", "exl3", **heads, linear_num_value_heads=2)
+    assert output_of("tests.kernels.late_compiles", tmp_path, "tuned", "FP16").split() == []
 
 
 @pytest.mark.slow

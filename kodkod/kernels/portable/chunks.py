@@ -1,4 +1,4 @@
-"""The gated delta rule's prefill, a chunk of tokens at a time (the form of arXiv 2406.06484, with decay).
+"""The gated delta rule's prefill, a chunk of tokens at a time.
 
 Let S be the state before a chunk, g[i] the logarithm of the decay up to its token i, D[i, j] = exp(g[i] - g[j]), and b
 the strengths. Token i adds outer(k[i], u[i]) to the state, and each u depends on those before it:
@@ -59,7 +59,8 @@ def _mix(qkv, stride, held, mixed, source, head, token, count, PART: tl.constexp
     n = tl.arange(0, H.value_block if PART == 2 else H.key_block)[None, :]
     channel, history = channel_of(head, PART, H) + n, history_of(held, source, head, H)
     x, mask = tl.zeros((_CHUNK, n.shape[1]), tl.float32), (token < count) & (n < DIM)
-    for tap in tl.static_range(H.taps):
+    TAPS: tl.constexpr = H.taps
+    for tap in tl.static_range(TAPS):
         position = token + (tap + 1 - H.taps)
         inputs = _inputs(qkv, stride, history, holds(source), position, channel, PART * H.key_dim + n, mask, H)
         x += inputs.to(tl.float32) * tl.load(held.filters + tap * H.channels + channel, n < DIM, other=0.0)

@@ -143,6 +143,13 @@ def _tap(x, weights, sums, row, head, HIDDEN: tl.constexpr, H: tl.constexpr):
     return to_half(strength).to(tl.float32), to_half(decay).to(tl.float32)
 
 
+@triton.jit
+def _continues(sources, targets, row, rows):
+    inside = (row > 0) & (row < rows)
+    source = tl.load(sources + row, inside, other=0)
+    return (source > 0) & (source == tl.load(targets + row - 1, inside, other=0))
+
+
 @triton.jit(do_not_specialize=["splits", "strength_stride", "decay_stride"])
 def advance_rows(
     states,
@@ -161,15 +168,18 @@ def advance_rows(
 ):
     """sums: of qkv and the gate. With HIDDEN, `strengths` and `decays` are a `TappedFeed`'s plain inputs and weights.
     Grid: value heads, decodes."""
-    head, at, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    source = tl.load(sources + at)
-    going = (source == 0) | (source != tl.load(targets + at - 1, at > 0, other=0))
+    head, first, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    start, end = tl.load(sources + first), first
+    if _continues(sources, targets, first, rows) == 0:
+        end += 1
+        while _continues(sources, targets, end, rows):  # Triton 3.6 crashes on a `while` that carries the state
+            end += 1
     k, n = tl.arange(0, H.key_block)[:, None], tl.arange(0, H.value_block)[None, :]
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
-    state = tl.load(cells + head_in(source, head, H) * size, holds(tl.where(going, source, 0)) & inside, other=0.0)
-    while going:
-        target, row = tl.load(targets + at), at + tl.zeros((1, 1), tl.int32)
+    state = tl.load(cells + head_in(start, head, H) * size, holds(start * (end - first)) & inside, other=0.0)
+    for at in range(first, end):
+        source, target, row = tl.load(sources + at), tl.load(targets + at), tl.zeros((1, 1), tl.int32) + at
         if HIDDEN > 0:
             strength, decay = _tap(strengths, decays, sums, row, head, HIDDEN, H)
         else:
@@ -190,8 +200,4 @@ def advance_rows(
         tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
         result = gated_norm(held, tl.sum(state * query, 0, keep_dims=True), gate, H)
         emit(inlets, result, (head + 1) * H.value_dim, row, head * H.value_dim)
-
-        at += 1
-        source = tl.load(sources + at, at < rows, other=0)
-        going = (source > 0) & (source == target)
         tl.debug_barrier()  # the next row reads this one's history
