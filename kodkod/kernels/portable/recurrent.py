@@ -37,8 +37,8 @@ class Heads(NamedTuple):
     def of(cls, shape: RecurrentShape) -> "Heads":
         sizes = shape.value_heads, shape.group, shape.key_dim, shape.value_dim, shape.taps
         channels = shape.key_heads * shape.key_dim, shape.channels, shape.head_channels
-        blocks = (max(triton.next_power_of_2(size), 16) for size in (shape.key_dim, shape.value_dim))
-        return cls(*sizes, *channels, *blocks, triton.next_power_of_2(shape.taps))
+        key_block, value_block = (max(triton.next_power_of_2(size), 16) for size in (shape.key_dim, shape.value_dim))
+        return cls(*sizes, *channels, key_block, value_block, triton.next_power_of_2(shape.taps))
 
 
 class Held(NamedTuple):
@@ -178,7 +178,7 @@ def advance_rows(
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
     state = tl.load(cells + head_in(start, head, H) * size, holds(start * (end - first)) & inside, other=0.0)
-    for at in range(first, end):
+    for at in tl.range(first, end, disable_licm=True):  # mostly one row, so what is hoisted only fills registers
         source, target, row = tl.load(sources + at), tl.load(targets + at), tl.zeros((1, 1), tl.int32) + at
         if HIDDEN > 0:
             strength, decay = _tap(strengths, decays, sums, row, head, HIDDEN, H)

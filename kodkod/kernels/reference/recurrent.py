@@ -46,20 +46,22 @@ def _advance(
     q, k, v = F.silu(mixed, inplace=True).tensor_split([key_dim, 2 * key_dim], 2)
     q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + LENGTH_EPS) for x in (q, k))
     state, results = _read(states, source), []
-    for query, key, value, strength, decay in zip(*(x.split(1, 1) for x in (q, k, v, strengths, decays)), strict=True):
+    tokens = zip(*(torch.split(x, 1, 1) for x in (q, k, v, strengths, decays)), strict=True)
+    for query, key, value, strength, decay in tokens:
         kept = state * decay
         updated = torch.addcmul(kept, key.mT, (value - key @ kept) * strength)
         results.append(query @ updated)
         state = updated.float()
     _write(states, target, state)
-    return torch.cat(results, 1) * key_dim**-0.5
+    return torch.cat(results, 1).mul_(key_dim**-0.5)
 
 
 def _advance_decodes(
     inputs: Tensor, strengths: Tensor, decays: Tensor, held: list[Tensor], sources: Tensor, targets: Tensor
 ) -> Tensor:
     """Rows run in order, which is all that it takes for one to continue another."""
-    rows = zip(*(x.split(1, 1) for x in (inputs, strengths, decays)), sources.split(1), targets.split(1), strict=True)
+    parts = (torch.split(x, 1, 1) for x in (inputs, strengths, decays))
+    rows = zip(*parts, sources[:, None], targets[:, None], strict=True)
     return torch.cat([_advance(x, b, a, held, source, target) for x, b, a, source, target in rows], 1)
 
 
