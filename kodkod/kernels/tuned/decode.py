@@ -30,7 +30,8 @@ _FEW = tl.constexpr(FEW_TERMS)
 def _load_queries(q, real, lane, L: tl.constexpr):
     """For each 128 dimensions, the 16 pairs of head g that match a key run."""
     passes = ()
-    for part in tl.static_range((L.groups + 3) // 4):
+    PASSES: tl.constexpr = (L.groups + 3) // 4
+    for part in tl.static_range(PASSES):
         group = 4 * part + lane % 4
         words = load_planes(q + 16 * tl.minimum(group, L.groups - 1), 4, 4)
         pairs = ()
@@ -46,7 +47,8 @@ def _load_terms(centres, head, kv_head, lane, L: tl.constexpr):
     """For each of the lane's terms, head g's coefficients, and where the lane's waves are in a slab's."""
     coefficients = centres.coefficients.to(tl.pointer_type(tl.int32)) + head * L.terms + lane % 4
     terms = ()
-    for term in tl.static_range(0, L.terms, 4):
+    TERMS: tl.constexpr = L.terms  # Triton 3.6 takes a field of a constant for a plain integer
+    for term in tl.static_range(0, TERMS, 4):
         row = tl.load(centres.terms + kv_head * L.terms + term + lane % 4) if L.terms == _FEW else lane % 4
         terms += ((tl.load(coefficients + term).to(tl.uint32), 32 * row + lane // 4 * 4),)
     return terms
