@@ -7,8 +7,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kodkod.engine.schedule.pages import pages_for
-from kodkod.engine.schedule.windows import window_reach
+from kodkod.engine.schedule.pages import pages_for, window_reach
 from kodkod.engine.types import PAGE_SIZE, Pools
 
 MB = 2**20

@@ -178,7 +178,7 @@ def no_reading(monkeypatch):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ABSENT, "model_type": "mamba"}, "'mamba'"),
         ({"architectures": ABSENT, "model_type": ABSENT}, "names no architecture"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope type 'longrope'"),
+        ({"rope_scaling": {"type": "proportional"}}, "rope type 'proportional'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differs by layer"),
         ({"rope_scaling": {"type": "linear"}}, "under 'rope_scaling', lacks 'factor'"),

@@ -159,10 +159,10 @@ def test_running_out_of_memory_brings_back_the_previous_set(tmp_path, model, mon
     running = live.LiveEngine(base_of(model, adapters=first), Tokenizer(model))
     expected, build, faults = scored(running.engine), live.Engine, [torch.OutOfMemoryError()]
 
-    def failing_once(*arguments):
+    def failing_once(*arguments, **options):
         if faults:
             raise faults.pop()
-        return build(*arguments)
+        return build(*arguments, **options)
 
     monkeypatch.setattr(live, "Engine", failing_once)
     outcome = running.set_adapters(second)

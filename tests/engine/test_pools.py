@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from kodkod.engine.placement import Context, Demand
+from kodkod.engine.schedule.pages import window_reach
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.schedule.windows import window_reach
 from kodkod.engine.types import PAGE_SIZE, Pools, Request
 
 CONTEXT = 24 * PAGE_SIZE

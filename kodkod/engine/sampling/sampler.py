@@ -59,7 +59,7 @@ class Sampler:
         self._bans = _BySeat(lambda sequence: Bans(sequence.request.sampling, known))
         self._windows = _BySeat(Window)
         self._dry = _BySeat(lambda sequence: Dry(sequence.request.sampling, sequence.limit, vocab_size, tokenizer))
-        self._cached: dict[tuple[int | None, ...], Settings] = {}
+        self._cached: dict[tuple[int | None, ...], tuple[list[Sequence | None], Settings]] = {}
 
     def sample(
         self, logits: Tensor, sequences: list[Sequence | None], ahead: list[int] | None = None
@@ -164,12 +164,17 @@ class Sampler:
         return scores.addcmul_(noise, settings.noise).argmax(dim=1)
 
     def _settings(self, sequences: list[Sequence | None]) -> Settings:
-        epochs = tuple(None if sequence is None else sequence.epoch for sequence in sequences)  # each its own
-        if (settings := self._cached.get(epochs)) is None:
-            if len(self._cached) == _KEPT_BATCHES:
-                del self._cached[next(iter(self._cached))]
-            settings = self._cached[epochs] = Settings(sequences, self.known, self.device)
-        return settings
+        if (epochs := _epochs(sequences)) not in self._cached:
+            # A batch cannot come again once one of its sequences has ended or gone back.
+            current = [(key, entry) for key, entry in self._cached.items() if _epochs(entry[0]) == key]
+            self._cached = dict(current[1 - _KEPT_BATCHES :])
+            self._cached[epochs] = list(sequences), Settings(sequences, self.known, self.device)
+        return self._cached[epochs][1]
+
+
+def _epochs(sequences: list[Sequence | None]) -> tuple[int | None, ...]:
+    """No two sequences have the same."""
+    return tuple(None if sequence is None else sequence.epoch for sequence in sequences)
 
 
 def _truncate(scores: Tensor, settings: Settings) -> Tensor:

@@ -10,9 +10,17 @@ from kodkod.engine.types import PAGE_SIZE
 DUMMY_PAGE = 0
 """Takes the writes of the rows that pad a step. It is never handed out."""
 
+BEHIND_WINDOW = 2
+"""Pages that are kept behind a sliding window, so that taking a few tokens back recomputes nothing."""
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+def window_reach(window: int) -> int:
+    """The most window pages that a sequence holds while it generates."""
+    return pages_for(window) + BEHIND_WINDOW + 2
 
 
 def page_key(parent: bytes, tokens: Iterable[int]) -> bytes:

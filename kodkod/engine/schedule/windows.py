@@ -1,15 +1,8 @@
 """The pages of sliding-window layers, of which a sequence holds only those that it can still see."""
 
-from kodkod.engine.schedule.pages import DUMMY_PAGE, PagePool, pages_for
+from kodkod.engine.schedule.pages import BEHIND_WINDOW, DUMMY_PAGE, PagePool, pages_for, window_reach
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.types import PAGE_SIZE
-
-_BEHIND = 2  # pages kept behind the window, so that taking a few tokens back recomputes nothing
-
-
-def window_reach(window: int) -> int:
-    """The most pages that a sequence holds while it generates."""
-    return pages_for(window) + _BEHIND + 2
 
 
 class WindowPages:
@@ -36,7 +29,7 @@ class WindowPages:
         """The pages `filled` are full, and so is every position before `end`."""
         for index in filled:
             self.pool.publish(sequence.window_pages[index], sequence.key(index))
-        while sequence.window_start < self._first_seen(end) - _BEHIND:
+        while sequence.window_start < self._first_seen(end) - BEHIND_WINDOW:
             self.pool.release(sequence.window_pages[sequence.window_start])
             sequence.window_pages[sequence.window_start] = DUMMY_PAGE
             sequence.window_start += 1
