@@ -46,7 +46,9 @@ def test_every_variant_compiles(capability):
 
 
 @pytest.mark.parametrize("tier", ["tuned", pytest.param("portable", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("converter", "cache_mode"), [("exl2", "Q4"), ("exl3", "FP16")])
+@pytest.mark.parametrize(
+    ("converter", "cache_mode"), [("exl2", "Q4"), pytest.param("exl3", "FP16", marks=pytest.mark.slow)]
+)
 def test_requests_use_only_the_variants_that_were_tried_at_load(converter, cache_mode, tier):
     folder = VECTORS / converter / "tiny-llama"
     assert output_of("tests.kernels.late_compiles", folder, tier, cache_mode).split() == []

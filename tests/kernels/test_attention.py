@@ -58,7 +58,7 @@ def random_inputs(spec, tokens):
     [
         spec_of(bits=(16, 16)),
         spec_of(heads=10, head_dim=64, bits=(16, 16), window=37),
-        spec_of(heads=6, kv_heads=2, head_dim=80, bits=(16, 16), page_size=64),
+        pytest.param(spec_of(heads=6, kv_heads=2, head_dim=80, bits=(16, 16), page_size=64), marks=pytest.mark.slow),
         pytest.param(spec_of(head_dim=256, bits=(16, 16), window=5), marks=pytest.mark.slow),
     ],
     ids=lambda spec: f"{spec.heads}x{spec.head_dim}",
@@ -87,8 +87,11 @@ def test_codes_are_exllamav3s(tier, bits):
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize(
     ("bits", "head_dim"),
-    [((4, 4), 128), ((8, 3), 64), ((6, 6), 32), ((2, 7), 16)]
-    + [pytest.param(*case, marks=pytest.mark.slow) for case in [((5, 2), 96), ((7, 8), 256)]],
+    [((4, 4), 128), ((8, 3), 64)]
+    + [
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [((6, 6), 32), ((2, 7), 16), ((5, 2), 96), ((7, 8), 256)]
+    ],
 )
 def test_quantized_decode_matches_the_reference(tier, bits, head_dim):
     spec = spec_of(heads=3, head_dim=head_dim, bits=bits)
