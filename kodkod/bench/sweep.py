@@ -46,7 +46,9 @@ def measure_sweep(source: Source, wishes: Wishes) -> Report:
     if not {"EXL2", "EXL3", "GPTQ"} & set(source.formats):
         raise KodkodError(f"Launch settings are for quantized matrices, and {source.name} has none. Use one that has.")
     plan = wishes.plan(on_cpu=source.device.type == "cpu")
-    layers = min(1 if plan.quick else LAYERS, len(source.architecture.blocks))
+    kinds = [block.attention for block in source.architecture.blocks]
+    fewest = 1 + kinds.index(source.architecture.attentions[0])  # recurrent layers alone are no model
+    layers = min(max(fewest, 1 if plan.quick else LAYERS), len(kinds))
     time = partial(_time, replace(source, checkpoint=first_layers(source.checkpoint, layers)), plan)
     try:
         defaults = [time(Tuning()) for _ in range(1 if plan.quick else 3)]
