@@ -26,7 +26,8 @@ def test_host_costs():
     assert found["passed"] == all(0 < row["ratio"] <= row["limit"] for row in ratios)
 
 
-@pytest.mark.parametrize("model", ["tiny", pytest.param("default", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tiny", "default"])
 def test_streaming_cost(tmp_path, model):
     pytest.importorskip("uvicorn")
     found = report("streaming_cost", *[tiny.dense(tmp_path)] * (model == "tiny"), "--turns", 2, "--tokens", 4)

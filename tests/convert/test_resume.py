@@ -54,7 +54,8 @@ def test_stopping_in_every_stage_changes_nothing(tmp_path, source, name):
     assert digests(out) == digests(convert(source, tmp_path / "unbroken", name))
 
 
-@pytest.mark.parametrize("name", ["exl2", pytest.param("exl3", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["exl2", "exl3"])
 def test_the_command_goes_on_after_kills(tmp_path, name):
     source = tiny.dense(tmp_path / "source", max_position_embeddings=64)
     command = ("convert", "-i", source, "-b", 4.2, *(("--format", "EXL2") if name == "exl2" else ()), "-o")

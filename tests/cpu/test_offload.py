@@ -72,7 +72,8 @@ def test_triton_blocks_run_beside_cpu_blocks(tmp_path, sent, mode):
     assert not sent
 
 
-@pytest.mark.parametrize("adapted", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("adapted", [False, True])
 def test_a_long_prefill_is_multiplied_on_the_gpu(tmp_path, sent, adapted):
     folder = tiny.exl2(tmp_path / "model")
     settings = {"adapters": (Adapter(adapters.random_adapter(tmp_path / "lora", folder)),)} if adapted else {}

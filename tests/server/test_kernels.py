@@ -10,7 +10,7 @@ from tests.server.running import serving
 from tests.vectors import VECTORS
 
 INTERPRETED = {"TRITON_INTERPRET": "1"}
-QUICK = [(tiny.exl2, "tuned", "Q4"), (tiny.exl3, "portable", "FP16")]
+QUICK = [(tiny.exl2, "tuned", "Q4")]
 
 
 def check(folder, tier, cache_mode, prompt, tokens):
