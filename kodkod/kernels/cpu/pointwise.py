@@ -29,26 +29,27 @@ def norm_rows(c: Code, row: Value, width: Value, x: Value, weight: Value, eps: V
 
 
 def swiglu_rows(
-    c: Code, row: Value, width: Value, gate: Value, gate_pitch: Value, up: Value, up_pitch: Value, out: Value
+    c: Code,
+    row: Value,
+    width: Value,
+    gate: Value,
+    gate_pitch: Value,
+    up: Value,
+    up_pitch: Value,
+    out: Value,
+    *,
+    activation: Activation,
 ) -> None:
     for at, lanes in c.strips(0, width, c.isa.panel):
         g, u = (c.load(x + row * step + at * 4, F32, lanes) for x, step in ((gate, gate_pitch), (up, up_pitch)))
-        c.store(out + (row * width + at) * 4, g * u / (exp(c, (g * -1.0).min(60.0)) + 1.0))
-
-
-def geglu_rows(
-    c: Code, row: Value, width: Value, gate: Value, gate_pitch: Value, up: Value, up_pitch: Value, out: Value
-) -> None:
-    for at, lanes in c.strips(0, width, c.isa.panel):
-        g, u = (c.load(x + row * step + at * 4, F32, lanes) for x, step in ((gate, gate_pitch), (up, up_pitch)))
-        closing = g * fma(c, g * g, -GELU_CUBIC, -GELU_LINEAR)
+        closing = g * (-1.0 if activation == "silu" else fma(c, g * g, -GELU_CUBIC, -GELU_LINEAR))
         c.store(out + (row * width + at) * 4, g * u / (exp(c, closing.min(60.0)) + 1.0))
 
 
 class Junctions:
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
-        self._add, self._norm, self._swiglu = (address_of(each, isa) for each in (add_rows, norm_rows, swiglu_rows))
+        self._add, self._norm = (address_of(each, isa) for each in (add_rows, norm_rows))
 
     def add_norm(
         self, residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection
@@ -66,7 +67,7 @@ class Junctions:
         return Residual(total), then.start(x)
 
     def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
-        kernel = self._swiglu if activation == "silu" else address_of(geglu_rows, self._isa)
+        kernel = address_of(swiglu_rows, self._isa, activation=activation)
         gate, up = map(dense_rows, gate_up.values())
         x = temporary(*gate.shape)
         launch(Stage.rows(len(x), call(kernel, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
