@@ -22,9 +22,21 @@ network:
   # Seconds between the comments that keep a quiet stream open through proxies. 0 sends none.
   sse_ping_interval: 15
 
+  # The largest request body, in MB. A larger one gets 413.
+  max_body_mb: 64
+
+  # The most replies that may be under way or waiting. A request past that gets 429.
+  max_queued_requests: 1024
+
+  # Seconds that SIGTERM gives open requests to finish. Ctrl-C stops at once.
+  drain_seconds: 30
+
 logging:
   # DEBUG, INFO, WARNING, ERROR or CRITICAL.
   log_level: INFO
+
+  # text, or json for one object on each line.
+  log_format: text
 
   # true logs each prompt.
   log_prompt: false
@@ -55,6 +67,10 @@ model:
 
   # Unload the model after this many seconds without a request, and load it again for the next. 0 is off.
   idle_unload_seconds: 0
+
+  # Restart an engine that has work but makes no progress for this many seconds.
+  # Blank is 120, or 1800 if part of the model is on the CPU.
+  stall_timeout:
 
   # true lists dummy_model_names among the models, for clients that insist on certain names.
   use_dummy_models: false

@@ -99,6 +99,7 @@ class LoadOptions:
     gpu_layers: int | Literal["auto"] | None = None  # the others stay on the CPU
     cpu_moe_offload_layers: int = 0  # the first so many layers with experts keep those on the CPU
     draft: Drafting | None = None
+    stall_timeout: int | None = None  # seconds without progress, after which a worker gives up
 
     def batch_size(self, recurrent: bool = False) -> int:
         """A recurrent model's default is lower, since each sequence has a large state."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+
 
 class ApiError(Exception):
     """A request that is refused or has failed."""
@@ -24,8 +26,7 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code, **trace}}
 
     def response(self) -> JSONResponse:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}.get(self.status)
-        return JSONResponse({**self.body(), "detail": str(self)}, self.status, headers)
+        return JSONResponse({**self.body(), "detail": str(self)}, self.status, _HEADERS.get(self.status))
 
 
 def own_fault(error: Exception, send_traceback: bool) -> ApiError:

@@ -83,8 +83,14 @@ class Settings:
     )
     send_tracebacks: bool = _off("network", "put the traceback of a server fault in its reply")
     sse_ping_interval: float = _key("network", values.amount, 15, "seconds between a stream's keep-alives; 0 is off")
+    max_body_mb: int = _key("network", values.count, 64, "largest request body, in MB")
+    max_queued_requests: int = _key("network", values.count, 1024, "most replies under way or waiting; more get 429")
+    drain_seconds: float = _key("network", values.amount, 30, "time that SIGTERM gives open requests to finish")
 
     log_level: str = _key("logging", values.log_level, "INFO", "DEBUG, INFO, WARNING, ERROR or CRITICAL")
+    log_format: Literal["text", "json"] = _key(
+        "logging", values.choice("text", "json"), "text", "text, or json for one object on each line"
+    )
     log_prompt: bool = _off("logging", "log each prompt")
     log_generation_params: bool = _off("logging", "log each request's sampling settings")
     log_requests: bool = _off("logging", "log each request's headers, without keys, and its body")
@@ -95,6 +101,9 @@ class Settings:
     revision: str | None = _key("model", str, None, "branch, tag or commit of a Hugging Face model")
     inline_model_loading: bool = _off("model", "load the model that a request with the admin key names")
     idle_unload_seconds: float = _key("model", values.amount, 0, "unload an idle model until it is needed; 0 is off")
+    stall_timeout: int | None = _key(
+        "model", values.count, None, "seconds without progress before a restart; 120 if not set, or 1800 on a CPU"
+    )
     use_dummy_models: bool = _off("model", "list dummy_model_names among the models")
     dummy_model_names: tuple[str, ...] = _key(
         "model", str, ("gpt-3.5-turbo",), "names that stand for the loaded model", "names"
