@@ -37,10 +37,18 @@ def _attend(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Ten
     if whole and count in (1, length):
         return F.scaled_dot_product_attention(q, keys, values, is_causal=count > 1, scale=spec.scale)
     if whole and q.is_cuda:
-        from torch.nn.attention.bias import causal_lower_right  # takes seconds to import, and gains nothing on a CPU
-
-        return F.scaled_dot_product_attention(q, keys, values, causal_lower_right(count, length), scale=spec.scale)
+        return F.scaled_dot_product_attention(q, keys, values, causal_bias(count, length), scale=spec.scale)
     return _attend_masked(spec, q, keys, values)
+
+
+def causal_bias(count: int, length: int) -> Tensor:
+    """torch's `causal_lower_right`, but empty. That one hands its arguments to `Tensor.__new__` as a shape, and so
+    allocates 8 * count * length bytes on the host that nothing reads."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # takes seconds to import, and gains nothing on a CPU
+
+    bias = CausalBias.__new__(CausalBias)
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, count, length)
+    return bias
 
 
 def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:

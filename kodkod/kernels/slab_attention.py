@@ -106,8 +106,9 @@ class SlabAttention(Cache):
         spec = self.spec
         visible = first_visible(spec, span.count, span.length)
         first, end = visible // SLAB, triton.cdiv(span.length, SLAB)
-        shape = 2, (end - first) * SLAB, spec.kv_heads, spec.stored_dim
-        keys, values = self._cache.new_empty(shape, dtype=torch.float16)
+        # torch keeps a freed block but cannot enlarge it, so a new size for each chunk of a prompt would fill the card.
+        room = min(triton.next_power_of_2(end - first), len(table) * self._layout.page_slabs)
+        keys, values = self._cache.new_empty((2, room * SLAB, spec.kv_heads, spec.stored_dim), dtype=torch.float16)
         grid = end - first, spec.kv_heads
         launch(gather_slabs, grid, self._cache, table, keys, values, first, centres, self._layout)
         tokens = slice(visible - first * SLAB, span.length - first * SLAB)

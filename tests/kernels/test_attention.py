@@ -4,12 +4,14 @@ import dataclasses
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from kodkod.kernels import selfcheck
+from kodkod.kernels import selfcheck, slab_attention
 from kodkod.kernels.backends import reference_backend
 from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
+from kodkod.kernels.prefill import causal_bias
 from kodkod.kernels.selfcheck import paged_step
 from kodkod.kernels.triton_backends import triton_backend
 from tests.kernels.device import DEVICE
@@ -132,3 +134,23 @@ def test_the_cache_is_stored_packed(tier, bits, per_value):
     spec = spec_of(heads=4, kv_heads=2, head_dim=64, bits=bits)
     held = sum(x.nbytes for x in vars(unturned(spec, 5, tier)).values() if isinstance(x, torch.Tensor))
     assert held == 5 * spec.page_bytes == 5 * 32 * 2 * 2 * 64 * per_value / 8
+
+
+def test_a_later_chunks_bias_is_causal_and_takes_no_memory():
+    spec = spec_of(kv_heads=2, head_dim=32)
+    inputs = random_inputs(spec, 20)
+    q, k, v = (x.transpose(0, 1)[None].to(DEVICE) for x in inputs)
+    got = F.scaled_dot_product_attention(q[:, :, -6:], k, v, causal_bias(6, 20))
+    assert relative_error(got[0].transpose(0, 1).flatten(1), textbook(spec, *inputs)[-6:]) < 2e-3
+    assert causal_bias(8192, 1 << 20).untyped_storage().nbytes() == 0
+
+
+def test_a_long_prompt_is_unpacked_into_few_sizes_of_block(monkeypatch):
+    """torch keeps a freed block of each size."""
+    spec, pages, sizes = spec_of(head_dim=32, bits=(16, 16)), 100, set()
+    attend, inputs = unturned(spec, pages, "tuned"), random_inputs(spec, 32 * pages)
+    monkeypatch.setattr(slab_attention, "launch", lambda *_, **__: None)
+    monkeypatch.setattr(slab_attention, "attend_span", lambda _, q, k, v: sizes.add(k.untyped_storage().nbytes()) or q)
+    for length in range(64, 32 * pages + 1, 64):
+        run(attend, spec, *inputs, Prefill(64, length), list(range(pages)))
+    assert max(sizes) == pages * spec.page_bytes and sum(sizes) < 3 * max(sizes)
