@@ -21,6 +21,10 @@ TARGETS = (Target(75, 68), Target(80, 108), Target(86, 82), Target(89, 128), Tar
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # per block
 
 
+def target_of(capability: int) -> Target:
+    return next(target for target in TARGETS if target.capability == capability)
+
+
 @dataclass(frozen=True)
 class Compiled:
     shared_bytes: int

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.ahead_of_time import SHARED_BYTES, TARGETS, Compiled, Launch, distinct, recording
+from benchmarks.ahead_of_time import SHARED_BYTES, Compiled, Launch, distinct, recording, target_of
 from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.tracing import pretending
 from kodkod.engine.quantize.trellis import RATES
@@ -27,7 +27,8 @@ from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.portable.viterbi import TritonSearch
 from kodkod.kernels.projection import Identity, Ready
 from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import RandomLayer, recurrence_on, state_step
+from kodkod.kernels.recurrent_check import RandomLayer
+from kodkod.kernels.recurrent_tiers import recurrence_on, state_step
 from kodkod.kernels.selfcheck import crowded_step, row_counts
 from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
@@ -111,7 +112,8 @@ def _every_variant(backend: Backend) -> None:
         _run_attention(backend, spec)
 
 
-def _launches(target: Target, every_variant: bool) -> list[Launch]:
+def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]:
+    """One launch of each kernel, or of each of its variants."""
     with pretending(target), recording() as launches:
         for backend in (triton_backend(tier, target) for tier in ("tuned", "portable")):
             if every_variant:
@@ -133,7 +135,7 @@ def _arguments(launch: Launch) -> int:
     return len(tree_leaves(launch.args))
 
 
-def _faults(launch: Launch, compiled: Compiled, capability: int) -> list[str]:
+def faults_of(launch: Launch, compiled: Compiled, capability: int) -> list[str]:
     faults = []
     if compiled.shared_bytes > SHARED_BYTES[capability]:
         faults.append("too much shared memory")
@@ -153,11 +155,13 @@ def main() -> int:
     choice.add_argument("--experts", action="store_true")
     parser.add_argument("capabilities", nargs="*", type=int, default=list(SHARED_BYTES))
     arguments = parser.parse_args()
+    if unknown := set(arguments.capabilities) - set(SHARED_BYTES):
+        parser.error(f"there is no target {min(unknown)}: choose among {', '.join(map(str, SHARED_BYTES))}")
     failed = False
-    for target in (target for target in TARGETS if target.capability in arguments.capabilities):
-        for launch in _all_experts(target) if arguments.experts else _launches(target, arguments.every_variant):
+    for target in map(target_of, arguments.capabilities):
+        for launch in _all_experts(target) if arguments.experts else kernel_launches(target, arguments.every_variant):
             compiled = launch.compile(target.capability)
-            faults = _faults(launch, compiled, target.capability)
+            faults = faults_of(launch, compiled, target.capability)
             failed |= bool(faults)
             usage = (
                 f"{compiled.registers:4} registers {compiled.spill_bytes:5} spilled {compiled.shared_bytes:6} shared"

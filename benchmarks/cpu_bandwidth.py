@@ -17,8 +17,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.cpu_speed import in_turns
-from benchmarks.turns import parse_with_turns
+from benchmarks.turns import in_turns, parse_with_turns
 from kodkod.bench.device import device_name
 from kodkod.kernels.cpu.backend import cpu_backend
 from kodkod.kernels.cpu.code import I32, Code, Value

@@ -17,8 +17,6 @@ import shutil
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,7 +24,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.serving import model_folder, serving
-from benchmarks.turns import parse_with_turns
+from benchmarks.turns import Rates, in_turns, parse_with_turns
 from kodkod.bench.device import device_name
 from kodkod.bench.endpoint import Endpoint
 from kodkod.bench.remote import Server
@@ -43,8 +41,6 @@ TARGETS = {
     ("decode of 8", "decode"): 1.6,
     ("EXL3 decode", "decode"): 0.35,
 }
-
-Rates = dict[str, Callable[[], float]]
 
 
 def _random_exl3(source: Path, folder: Path) -> Path:
@@ -83,15 +79,6 @@ def _peer(source: Path, scratch: Path) -> tuple[Rates, str]:
         "llama.cpp decode": lambda: max(peer.decode_rate(_PROMPT, _REPLY) for peer in peers),
         "llama.cpp prefill": lambda: max(peer.prefill_rate(_PREFILL) for peer in peers),
     }, llama_peer.describe()
-
-
-def in_turns(sides: Rates, turns: int) -> dict[str, list[float]]:
-    rates: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(-1, turns):  # the first warms up
-        for name in sorted(sides, key=str.lower, reverse=turn % 2 == 1):
-            time.sleep(0.1)  # the other side's threads spin for a while after their last step
-            rates[name] += [sides[name]()] * (turn >= 0)
-    return rates
 
 
 def measure(source: Path, exl2: Path | None, exl3: Path | None, turns: int) -> tuple[dict[str, list[float]], str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks import kernel_costs
-from benchmarks.ahead_of_time import TARGETS, Launch, recording
+from benchmarks.ahead_of_time import SHARED_BYTES, Launch, recording, target_of
 from benchmarks.tracing import pretending
 from kodkod.kernels.expert_check import MakeExpertMatrix, random_experts
 from kodkod.kernels.experts import Routing
@@ -63,11 +63,11 @@ def measure(model: str, name: str, target: Target) -> dict[str, kernel_costs.Cos
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.expert_kernels", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--sm", type=int, default=86, choices=[target.capability for target in TARGETS])
+    parser.add_argument("--sm", type=int, default=86, choices=SHARED_BYTES)
     parser.add_argument("--model", default=next(iter(MODELS)), choices=MODELS)
     parser.add_argument("--format", action="append", choices=FORMATS, help="only this format; may be repeated")
     arguments = parser.parse_args()
-    target = next(target for target in TARGETS if target.capability == arguments.sm)
+    target = target_of(arguments.sm)
     costs = {name: measure(arguments.model, name, target) for name in arguments.format or FORMATS}
     if arguments.json:
         print(json.dumps(costs, default=vars, indent=2))

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import math
 import os
 import re
@@ -21,6 +20,7 @@ from kodkod.bench.table import render
 from kodkod.engine.shapes import BITS, SHAPES
 from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
+from kodkod.fallbacks import warnings_logged
 from kodkod.server.settings import KEYS, flag_for
 
 _LOAD_KEYS = ("cache_mode", "kernels", "devices", "gpu_layers", "cpu_moe_offload_layers")
@@ -68,27 +68,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """The exit status: 1 if every decode cell was skipped."""
     _check_combination(options)
-    warnings = _Warnings()
-    logging.getLogger("kodkod").addHandler(warnings)
-    try:
-        with redirect_stdout(sys.stderr):  # whatever a library prints must stay out of the JSON
-            report = _measure(options)
-    finally:
-        logging.getLogger("kodkod").removeHandler(warnings)
-    report = replace(report, notes=(*warnings.messages, *report.notes, *[_QUICK] * report.quick))
+    with warnings_logged() as warnings, redirect_stdout(sys.stderr):  # what a library prints must stay out of the JSON
+        report = _measure(options)
+    report = replace(report, notes=(*dict.fromkeys(warnings), *report.notes, *[_QUICK] * report.quick))
     print(json.dumps(asdict(report), indent=2) if options.json else render(report))
     return int(report.decode is not None and all(cell.skipped for cell in report.decode))
-
-
-class _Warnings(logging.Handler):
-    """A fallback to slower kernels, or to running without graphs, belongs beside the figures."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: dict[str, None] = {}
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages[record.getMessage()] = None
 
 
 def _measure(options: argparse.Namespace) -> Report:

@@ -12,7 +12,7 @@ from kodkod.kernels.expert_costs import trial_rows
 from kodkod.kernels.experts import Routing
 from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import RandomLayer, check_random_layer
+from kodkod.kernels.recurrent_check import RandomLayer, check_random_layer
 from kodkod.kernels.synthetic import LayerWeights, MakeMatrix, mixed, moved, trellis
 
 Case = Callable[[Backend, torch.device], None]

@@ -97,19 +97,11 @@ def _judge_headers() -> Finding:
 
 def _judge_libcuda(folder: Path | None) -> Finding:
     if folder is None:
-        fix = "Run sudo ldconfig, or set TRITON_LIBCUDA_PATH to the folder of libcuda.so.1 (in WSL: /usr/lib/wsl/lib)."
-        return _finding("libcuda", "fail", "Triton cannot find it", fix)
+        return _finding("libcuda", "fail", "Triton cannot find it", toolchain.NO_LIBCUDA)
     return _finding("libcuda", "ok", str(folder))
 
 
 def _judge_cache(folder: Path) -> Finding:
-    fix = "Set TRITON_CACHE_DIR to a folder that can be written, and that programs can run from."
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
-    try:
-        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
-            file.write(bytes(1 << 16))
-        if os.statvfs(existing).f_flag & getattr(os, "ST_NOEXEC", 0):  # Triton loads its launcher from there
-            return _finding("kernel cache", "fail", f"{folder} is mounted noexec", fix)
-    except OSError as error:
-        return _finding("kernel cache", "fail", f"{folder} cannot be written: {error.strerror}", fix)
+    if fault := toolchain.cache_fault(folder):
+        return _finding("kernel cache", "fail", fault, toolchain.NO_CACHE)
     return _finding("kernel cache", "ok", str(folder))

@@ -9,7 +9,7 @@ from kodkod import __version__
 from kodkod.doctor.facts import Card, CardState, Driver, Torch
 from kodkod.doctor.findings import ENVIRONMENT, Finding
 from kodkod.doctor.pool import Fault
-from kodkod.kernels.toolchain import OLDEST_CAPABILITY
+from kodkod.kernels.toolchain import NO_SCRATCH, OLDEST_CAPABILITY, scratch_fault
 
 OLDEST_TORCH = (2, 11)
 
@@ -34,6 +34,8 @@ def has_gpu(driver: Driver | None, torch: Torch | Fault) -> bool:
 def judge_system() -> Finding:
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     detail = f"kodkod {__version__}, Python {platform.python_version()}, {system}"
+    if fault := scratch_fault():
+        return _finding("system", "fail", f"{detail}: {fault}", NO_SCRATCH)
     if _wsl() == 1:
         return _finding("system", "warn", detail, "WSL 1 has no GPU. In Windows, run: wsl --set-version NAME 2")
     if platform.system() == "Windows":

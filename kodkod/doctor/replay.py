@@ -7,7 +7,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from kodkod.doctor.logs import warnings_logged
 from kodkod.doctor.reference import compare_rows
 from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_checkpoint
@@ -17,6 +16,7 @@ from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.engine.types import PAGE_SIZE, CacheMode, Failed, KernelChoice, LoadOptions, Output, Request, Sampling
+from kodkod.fallbacks import warnings_logged
 from kodkod.kernels.selfcheck import Disagreement
 
 _SEATS = 4

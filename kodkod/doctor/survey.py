@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 
 from kodkod.doctor.facts import Card, CardState, Torch, Triton
-from kodkod.doctor.logs import warnings_logged
+from kodkod.fallbacks import warnings_logged
 from kodkod.kernels import toolchain
 
 

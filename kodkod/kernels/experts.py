@@ -1,6 +1,5 @@
 """A layer's experts as every tier receives them, and what it makes of them."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -29,7 +28,3 @@ class Experts(Protocol):
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         """The weighted sum of each row's experts, from x [rows, hidden] and the router's `scores` [rows, total]. All
         three are in the activation dtype. The host never reads a tensor, so a graph can capture it."""
-
-
-MakeExperts = Callable[[Routing, Sequence[Expert]], Experts]
-"""Takes the `held` experts, which are on the tier's device."""

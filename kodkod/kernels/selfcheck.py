@@ -1,6 +1,6 @@
 """Trials that hold a tier to the reference, at a model's own shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -28,13 +28,20 @@ def row_counts(direct_rows: int) -> tuple[int, ...]:
     return 1, 4, 8, 19, direct_rows + 1
 
 
-def _compare(got: Tensor, expected: Tensor, tolerance: float, of_rows: Callable[[Tensor], Tensor] = torch.max) -> None:
+def compare(got: Tensor, expected: Tensor, tolerance: float, *, by_median: bool = False) -> None:
+    """Judges the worst row, or the median one. `tolerance` is a share of a row's largest value."""
     got, expected = got.float(), expected.to(got.device, torch.float32)
     if got.shape != expected.shape:
         raise Disagreement(f"its result has shape {list(got.shape)}, not {list(expected.shape)}")
-    error = float(of_rows((got - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-4)))
+    errors = (got - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-4)
+    error = float(errors.median() if by_median else errors.max())
     if not error <= tolerance:  # so written that NaN fails
         raise Disagreement(f"its result is off by {error:.1%}")
+
+
+def _cache_tolerance(spec: AttentionSpec) -> float:
+    """A value on the edge between two codes may take either."""
+    return _ROUNDING + 0.5 / (1 << min(spec.key_bits, spec.value_bits))
 
 
 def check_projection(backend: Backend, weights: Sequence[Weights], device: torch.device) -> None:
@@ -43,15 +50,15 @@ def check_projection(backend: Backend, weights: Sequence[Weights], device: torch
     expected, projection = [DequantizingLinear(matrix)(x) for matrix in weights], backend.projection(weights)
     for rows in counts:
         for got, wanted in zip(projection.start(x[:rows]).values(), expected, strict=True):
-            _compare(got, wanted[:rows], _ROUNDING)
+            compare(got, wanted[:rows], _ROUNDING)
 
 
-def check_junction(got: Sequence[Tensor], expected: Sequence[Tensor], *, through_cache: bool = False) -> None:
+def check_junction(got: Sequence[Tensor], expected: Sequence[Tensor], *, by_median: bool = False) -> None:
     """The inputs are a real model's. If its own values are not finite, the kernel is not to blame. Through a quantized
-    cache, a key on the edge between two codes can change a row altogether, so the median row is judged."""
+    cache, a key on the edge between two codes can change a row altogether, so callers then judge `by_median`."""
     for result, wanted in zip(got, expected, strict=True):
         if wanted.isfinite().all():
-            _compare(result, wanted, _ROUNDING, torch.median if through_cache else torch.max)
+            compare(result, wanted, _ROUNDING, by_median=by_median)
 
 
 def check_layer(
@@ -71,7 +78,7 @@ def check_layer(
         step = crowded_step(rows, 0, spec.page_size, device)
         got = run(layer, hidden, step)
         for result, wanted in zip(got, run(reference, hidden, step), strict=True):
-            _compare(result, wanted, _ROUNDING + 0.5 / 2 ** min(spec.key_bits, spec.value_bits))
+            compare(result, wanted, _cache_tolerance(spec))
         for _ in range(repeats):
             if not all(map(torch.equal, run(layer, hidden, step), got)):
                 raise Disagreement(f"the same {rows} rows gave different results in two runs")
@@ -115,8 +122,7 @@ def _check_steps(
         expected = reference(q, k, v, paged_step(spans, decodes, tables, spec.page_size))
         step = paged_step(spans, decodes, tables.to(device), spec.page_size)
         got = candidate(q.to(device), k.to(device), v.to(device), step)
-        # A value on the edge between two codes may take either.
-        _compare(got, expected, _ROUNDING + 0.5 / 2 ** min(spec.key_bits, spec.value_bits))
+        compare(got, expected, _cache_tolerance(spec))
 
 
 def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:

@@ -21,7 +21,7 @@ from kodkod.kernels.costs import Costs
 from kodkod.kernels.paged import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate
 from kodkod.kernels.streamed import Gpu, Movable, Plain, Streamed
-from kodkod.kernels.toolchain import root_cause, triton_obstacle
+from kodkod.kernels.toolchain import folder_advice, root_cause, triton_obstacle
 from kodkod.kernels.tuning import Tuning, tuning_of
 from kodkod.kernels.weights import Linear, Weights
 
@@ -170,7 +170,7 @@ class Kernels:
 
             def trial(backend: Backend) -> None:
                 expected = results(reference_backend(self.dtype))
-                selfcheck.check_junction(results(backend), expected, through_cache=operation == _ATTEND)
+                selfcheck.check_junction(results(backend), expected, by_median=operation == _ATTEND)
 
             self._junctions[key] = self._first_to_pass(operation, trial)
         return self._junctions[key]
@@ -201,12 +201,15 @@ class Kernels:
             raise KodkodError(
                 f"{fault} The GPU cannot go on after that. Start again with --kernels {lower}."
             ) from error
+        advice = folder_advice() if isinstance(error, OSError) else None
         if backend is self._backends[-1]:
-            raise KodkodError(f"{fault} Use --kernels auto, which falls back to kernels that pass.") from error
+            advice = advice or "Use --kernels auto, which falls back to kernels that pass."
+            raise KodkodError(f"{fault} {advice}") from error
         if (backend.name, operation) not in self._warned:
             self._warned.add((backend.name, operation))
             lower = self._backends[self._backends.index(backend) + 1].name
-            log.warning(f"{fault} Using the {lower} one instead, which is slower. Please report this with your card.")
+            advice = advice or "Please report this with your card."
+            log.warning(f"{fault} Using the {lower} one instead, which is slower. {advice}")
 
 
 def _triton_backends(device: torch.device, choice: str, tuning: Tuning, *, wanted: bool) -> list[Backend]:

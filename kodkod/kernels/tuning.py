@@ -33,7 +33,7 @@ CHOICES: dict[str, tuple[int, ...]] = {
 
 
 def tuning_path(card: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # a user may have no home
     return cache / "kodkod" / "tuning" / f"{re.sub(r'[^a-z0-9]+', '-', card.lower()).strip('-')}.json"
 
 

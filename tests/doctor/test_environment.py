@@ -3,6 +3,7 @@
 import os
 import platform
 import sysconfig
+import tempfile
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -187,6 +188,11 @@ def test_a_wrong_cc_is_not_made_up_for_by_clang(machine, monkeypatch):
     machine.program("clang", "")
     monkeypatch.setenv("CC", "absent")
     assert "CC is 'absent'" in machine.problem("C compiler", "fail")
+
+
+def test_a_machine_without_a_temporary_folder(machine, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(machine.folder / "gcc"))
+    assert "Set TMPDIR" in machine.problem("system", "fail")
 
 
 def test_a_cache_that_programs_cannot_run_from(machine, monkeypatch):

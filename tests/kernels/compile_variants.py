@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.ahead_of_time import TARGETS, distinct, recording
-from benchmarks.compile_all import _faults
+from benchmarks.ahead_of_time import distinct, recording, target_of
+from benchmarks.compile_all import faults_of
 from benchmarks.tracing import pretending
 from kodkod.kernels.paged import AttentionSpec, HeadNorms, Rotary
 from kodkod.kernels.projection import Identity, Normed, Ready, Residual, RmsNorm
@@ -41,7 +41,7 @@ def gated_mlp(backend, make):
 
 
 def main():
-    (target,) = (target for target in TARGETS if target.capability == int(sys.argv[1]))
+    target = target_of(int(sys.argv[1]))
     with pretending(target), recording() as launches:
         tuned = triton_backend("tuned", target)
         attend(triton_backend("portable", target), GEMMA2)
@@ -50,7 +50,9 @@ def main():
         for make in (mixed((4, 1, 32)), lambda *shape: trellis("mul1", 4, *shape)):
             gated_mlp(tuned, make)
     for launch in distinct(launches, target.capability):
-        print(launch.name, *_faults(launch, launch.compile(target.capability), target.capability), sep=": ", flush=True)
+        print(
+            launch.name, *faults_of(launch, launch.compile(target.capability), target.capability), sep=": ", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def main(folder, tier, cache_mode):
     with (
         pretending(TARGET),
         mock.patch("kodkod.engine.loader.Kernels", partial(Kernels, trials=True)),
-        mock.patch("kodkod.kernels.selfcheck._compare"),
+        mock.patch("kodkod.kernels.selfcheck.compare"),
         mock.patch("kodkod.kernels.selfcheck.check_junction"),
     ):
         with recording() as loading:

@@ -1,5 +1,6 @@
-"""Takes fused layers through Triton's own compiler and launcher, down to a stand-in for the driver, and checks that
-each parameter arrives. The interpreter has no launcher, and the kernels' arguments are nested tuples.
+"""Takes fused layers, and then every other kernel, through Triton's own compiler and launcher, down to a stand-in for
+the driver, and checks that each parameter arrives. The interpreter has no launcher, and the kernels' arguments are
+nested tuples. Prints Triton's version, and the kernel of each launch.
 
 python -m tests.kernels.real_launches FOLDER, with FOLDER empty and in LD_LIBRARY_PATH
 """
@@ -19,6 +20,8 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia import driver
 from triton.runtime.jit import JITFunction
 
+from benchmarks.ahead_of_time import lanes_kept
+from benchmarks.compile_all import kernel_launches
 from kodkod.kernels.expert_check import random_experts
 from kodkod.kernels.experts import Routing
 from kodkod.kernels.launch import Target
@@ -53,7 +56,7 @@ def bits(value):
     return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
-def checking(library, run):
+def checking(library, run, launched):
     def checked(kernel, *args, grid, warmup, **options):
         binary = run(kernel, *args, grid=grid, warmup=True, **options)
         sizes = [int(width) // 8 for width in re.findall(r"^\s*\.param \.[a-z](\d+)", binary.asm["ptx"], re.MULTILINE)]
@@ -65,14 +68,15 @@ def checking(library, run):
         expected = [bits(value) for value, kind in flat if kind != "constexpr"]
         assert len(sizes) == len(expected) + 2  # Triton adds two pointers to scratch memory
         assert (ctypes.c_uint64 * 256).in_dll(library, "parameters")[: len(expected)] == expected, kernel
-        print(kernel.fn.__name__)
+        assert lanes_kept(binary.asm["ttgir"]), kernel
+        launched.append(kernel.fn.__name__)
 
     return checked
 
 
 def main(folder):
-    spec = AttentionSpec(2, 1, 128, 0.1, None, 4, 4, 64)
-    with mock.patch.object(JITFunction, "run", checking(build_driver(Path(folder)), JITFunction.run)):
+    spec, every, launched = AttentionSpec(2, 1, 128, 0.1, None, 4, 4, 64), kernel_launches(Target(86, 82)), []
+    with mock.patch.object(JITFunction, "run", checking(build_driver(Path(folder)), JITFunction.run, launched)):
         for make in (mixed((4, 1, 128), zero_offset=1), partial(trellis, "mul1", 4)):
             weights = LayerWeights.random(make, spec, 1024, 1024)
             layer = Layer(weights, triton_backend("tuned", Target(86, 82)), 3, CPU)
@@ -81,6 +85,10 @@ def main(folder):
         experts = random_experts(mixed((4, 1, 128), zero_offset=1), 4, 128, 128, CPU)
         layer = triton_experts(Routing(4, 2, True, range(4)), experts, Target(86, 82), tuned=True)
         layer(torch.zeros(2, 128).half(), torch.zeros(2, 4).half())
+        for launch in every:
+            if launch.name not in launched:
+                launch.kernel[(1,)](*launch.args, **launch.options)
+    print(triton.__version__, *launched)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ from functools import partial
 
 import torch
 
-from benchmarks.ahead_of_time import SHARED_BYTES, TARGETS, distinct, recording
+from benchmarks.ahead_of_time import SHARED_BYTES, distinct, recording, target_of
 from benchmarks.tracing import pretending
 from kodkod.kernels.junctions import Source
 from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import RandomLayer, recurrence_on, state_step, trial_steps
+from kodkod.kernels.recurrent_check import RandomLayer
+from kodkod.kernels.recurrent_tiers import recurrence_on, state_step, trial_steps
 from kodkod.kernels.selfcheck import row_counts
 from kodkod.kernels.synthetic import mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
@@ -66,7 +67,7 @@ def counts(backend, layers, capability):
 
 if __name__ == "__main__":
     report, capability = (counts, 86) if sys.argv[1] == "launches" else (costs, int(sys.argv[1]))
-    target = next(target for target in TARGETS if target.capability == capability)
+    target = target_of(capability)
     with pretending(target):
         tier = triton_backend("tuned", target)
         with recording():

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.kernel_costs import late_loads
+from kodkod.kernels.toolchain import TRITON_RELEASES, triton_version
 from tests.vectors import VECTORS
 
 ROOT = Path(__file__).parents[2]
@@ -25,10 +26,14 @@ def output_of(module, *arguments, **variables):
     return result.stdout
 
 
+def kernel_names():
+    sources = "".join(path.read_text() for path in (ROOT / "kodkod/kernels").rglob("*.py"))
+    return set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
+
+
 def compile_all(*arguments):
     lines = output_of("benchmarks.compile_all", *arguments).splitlines()
-    sources = "".join(path.read_text() for path in (ROOT / "kodkod/kernels").rglob("*.py"))
-    assert {line.split()[1] for line in lines} == set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
+    assert {line.split()[1] for line in lines} == kernel_names()
 
 
 # sm_80 and sm_89 run the same code as sm_86.
@@ -55,11 +60,14 @@ def test_requests_use_only_the_variants_that_were_tried_at_load(converter, cache
 
 
 @pytest.mark.slow
-def test_tritons_launcher_delivers_every_parameter(tmp_path):
+@pytest.mark.parametrize("release", [None, "{}.{}.0".format(*TRITON_RELEASES[0])], ids=["installed", "oldest"])
+def test_tritons_launcher_delivers_every_parameter(tmp_path, release):
     variables = {"LD_LIBRARY_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
-    launched = output_of("tests.kernels.real_launches", tmp_path, **variables).split()
-    assert {"grouped_matmul", "trellis_matmul", "relay_rows", "append_tokens", "merge_splits"} <= set(launched)
-    assert {"route_rows", "tuned_experts", "mix_rows"} <= set(launched)
+    if release:
+        variables["PYTHONPATH"] = str(tmp_path / "packages")
+        output_of("pip", "install", "--no-deps", "--no-compile", "-t", variables["PYTHONPATH"], f"triton=={release}")
+    version, *launched = output_of("tests.kernels.real_launches", tmp_path, **variables).split()
+    assert (version, set(launched)) == (release or triton_version(), kernel_names())
 
 
 CEILINGS = {

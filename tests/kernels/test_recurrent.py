@@ -12,7 +12,8 @@ from kodkod.kernels import recurrent_tiers, triton_recurrence
 from kodkod.kernels.launch import Target
 from kodkod.kernels.projection import Identity
 from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import RandomLayer, check_random_layer, state_step
+from kodkod.kernels.recurrent_check import RandomLayer, check_random_layer
+from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 from kodkod.kernels.selfcheck import Disagreement, row_counts
 from kodkod.kernels.synthetic import mixed, trellis

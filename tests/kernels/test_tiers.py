@@ -1,13 +1,17 @@
 """Choosing a tier: the trials at load, and stepping down when a kernel fails them."""
 
+import errno
 import logging
+import tempfile
 
 import pytest
 import torch
 import triton
+from triton.backends.nvidia.driver import CudaDriver
+from triton.runtime.driver import DriverConfig
 
 from kodkod.errors import KodkodError
-from kodkod.kernels import junctions, tiers
+from kodkod.kernels import junctions, tiers, toolchain
 from kodkod.kernels.paged import AttentionSpec, Rotary
 from kodkod.kernels.portable.matmul import PortableMatrices
 from kodkod.kernels.projection import Identity, OnlyMatrix, Ready, Residual, RmsNorm
@@ -146,7 +150,41 @@ def test_a_gpu_without_a_compiler_or_headers_is_told_what_to_install(monkeypatch
     monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
     assert "python3-dev" in triton_obstacle(gpu)
     (tmp_path / "Python.h").touch()
+    monkeypatch.setattr(toolchain, "start_driver", lambda: None)
     assert triton_obstacle(gpu) is None
+
+
+@pytest.mark.parametrize(
+    ("broken", "advice"),
+    [("cache", "Set TRITON_CACHE_DIR"), ("scratch", "Set TMPDIR"), ("libcuda", "set TRITON_LIBCUDA_PATH")],
+)
+def test_a_triton_that_cannot_start_is_noticed_before_any_trial(broken, advice, monkeypatch, tmp_path, caplog):
+    """Triton's own start-up fails here, as it would in a container with a read-only root."""
+    (nowhere := tmp_path / "file").touch()
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    monkeypatch.setattr(triton.runtime, "driver", DriverConfig())
+    monkeypatch.setattr(CudaDriver, "is_active", lambda: True)
+    monkeypatch.setattr(toolchain, "c_compiler", lambda: "cc")
+    monkeypatch.setattr(toolchain, "python_headers", lambda: tmp_path)
+    monkeypatch.setattr("triton.backends.nvidia.driver.libcuda_dirs", lambda: [str(tmp_path)])
+    monkeypatch.setenv("CC", "false")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str((nowhere if broken == "cache" else tmp_path) / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(nowhere if broken == "scratch" else tmp_path))
+    assert not Kernels(torch.device("cuda:0"), "auto", tuning=Tuning()).costs.fused
+    assert advice in caplog.text
+
+
+def test_a_cache_that_takes_no_new_kernel_is_not_blamed_on_the_card(weights, monkeypatch, tmp_path, caplog):
+    def read_only(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    kernels = Kernels(DEVICE, "auto", trials=True)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file/cache"))
+    for matrix in (TunedGrouped, PortableMatrices):
+        monkeypatch.setattr(matrix, "multiply", read_only)
+    assert_right(kernels.linear(weights))
+    assert "Set TRITON_CACHE_DIR" in caplog.text and "report this" not in caplog.text
 
 
 @pytest.mark.parametrize("shape", [(576, 192), (2560, 960)])

@@ -1,5 +1,6 @@
 """The launch settings that are saved for a card."""
 
+import pwd
 import types
 
 import pytest
@@ -46,3 +47,10 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "kodkod").touch()
     with pytest.raises(KodkodError, match="XDG_CACHE_HOME"):
         save_tuning(CARD, SWEPT)
+
+
+def test_a_user_without_a_home_gets_the_defaults(monkeypatch):
+    for name in ("XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert load_tuning(CARD) == Tuning()
