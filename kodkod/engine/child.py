@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import os
 import pickle
@@ -12,6 +13,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from kodkod.engine import wire
+from kodkod.engine.types import EngineStats
 from kodkod.errors import KodkodError, OutOfMemory
 
 _EXIT_SECONDS = 10.0
@@ -42,12 +44,14 @@ class Child(ABC):
 
     def __init__(self, connection: Connection) -> None:
         self._role, self._process, reader, self._writer = connection
+        self.load: EngineStats | None = None  # as of the latest beat
         self._cause: str | None = None
         self._out_of_memory = False
         self._patience = 0.0  # the seconds of silence that are left to a worker that sends beats
         self._watcher: asyncio.Task[None] | None = None
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._listener = asyncio.create_task(self._listen(reader))
+        # In a context of its own, or the worker's log would carry the id of the request that started it.
+        self._listener = asyncio.create_task(self._listen(reader), context=contextvars.Context())
 
     @property
     def alive(self) -> bool:
@@ -91,15 +95,16 @@ class Child(ABC):
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
 
-    async def _watch(self) -> None:
+    async def _watch(self, setting: str) -> None:
         while self._patience > 0:
             await asyncio.sleep(_TICK)
             self._patience -= _TICK
         self._cause = self._cause or (
             f"The {self._role.name}'s process has stalled, and gives no sign of life. "
-            "If the machine is only busy, raise tensor_parallel_timeout."
+            f"If the machine is only busy, raise {setting}."
         )
         self._kill()
+        self._writer.transport.abort()
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
         try:
@@ -110,9 +115,9 @@ class Child(ABC):
                         logging.getLogger(logger).log(level, "%s", text)
                     case wire.Fatal(message, out_of_memory):
                         self._cause, self._out_of_memory = self._cause or message, out_of_memory
-                    case wire.Beat(patience):
-                        self._patience = patience
-                        self._watcher = self._watcher or asyncio.create_task(self._watch())
+                    case wire.Beat(patience, setting, load):
+                        self._patience, self.load = patience, load
+                        self._watcher = self._watcher or asyncio.create_task(self._watch(setting))
                     case report:
                         self._receive(report)
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -124,11 +129,7 @@ class Child(ABC):
             self._writer.transport.abort()
             if self._watcher is not None:
                 self._watcher.cancel()
-        try:
-            status = await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
-        except TimeoutError:
-            self._kill()
-            status = await self._process.wait()
+        status = await self._exit_status()
         if self._watcher is not None:
             await _end_group(self._process.pid)
         out_of_memory = self._out_of_memory or (self._cause is None and status == -signal.SIGKILL)
@@ -137,6 +138,19 @@ class Child(ABC):
             self._loaded.set_exception((OutOfMemory if out_of_memory else KodkodError)(cause))
         self._abandon(cause)
         return cause
+
+    async def _exit_status(self) -> int:
+        """A process that is stuck in a driver outlasts even SIGKILL, and its requests must not wait for it."""
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
+            self._kill()
+        logging.getLogger(__name__).error(
+            "The %s's process, %d, cannot be ended. If its GPU has hung, restart the machine.",
+            self._role.name,
+            self._process.pid,
+        )
+        return -signal.SIGKILL
 
 
 async def connect(role: Role) -> Connection:

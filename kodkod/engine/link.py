@@ -96,7 +96,8 @@ class _Forwarder(logging.Handler):
 
 def link_to_parent() -> Link:
     """Take over the socket that the first argument numbers, and send this process's log and warnings through it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, but the server may want to drain
+        signal.signal(number, signal.SIG_IGN)
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)  # a compiler that outlives this process must not keep the socket open
     link = Link(channel)

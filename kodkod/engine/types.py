@@ -276,3 +276,4 @@ class EngineStats:
     waiting: int
     free_pages: int
     total_pages: int
+    preemptions: int = 0  # since the engine started

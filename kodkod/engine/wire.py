@@ -87,6 +87,8 @@ class Beat:
     """A sign of life. From the first on, a worker that is silent for `patience` seconds has stalled."""
 
     patience: float
+    setting: str  # the one that raises `patience`
+    load: EngineStats | None  # None until the model is loaded
 
 
 Report = Progress | ModelInfo | Stepped | EngineStats | Adapted

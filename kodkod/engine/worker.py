@@ -3,8 +3,6 @@
 import gc
 import logging
 import os
-import threading
-import time
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -12,7 +10,7 @@ from kodkod.engine import wire
 from kodkod.engine.checks import check_draft
 from kodkod.engine.folder import check_folder
 from kodkod.engine.link import Link, link_to_parent
-from kodkod.engine.parallel.channel import LOADING_PATIENCE, TICK
+from kodkod.engine.pulse import Pulse
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Adapter, LoadOptions
 from kodkod.errors import KodkodError, OutOfMemory
@@ -35,17 +33,7 @@ def _fail(link: Link, error: KodkodError) -> NoReturn:
     link.die(str(error), out_of_memory=isinstance(error, OutOfMemory))
 
 
-def _beat(link: Link, timeout: float, loaded: threading.Event) -> NoReturn:
-    """Rank 0 watches the other ranks, and the server watches rank 0."""
-    while True:
-        link.send(wire.Beat(timeout if loaded.is_set() else max(timeout, LOADING_PATIENCE)))
-        time.sleep(TICK)
-
-
-def _load(options: LoadOptions, link: Link) -> "LiveEngine":
-    loaded = threading.Event()
-    if options.tensor_parallel:
-        threading.Thread(target=_beat, args=(link, options.tensor_parallel_timeout, loaded), daemon=True).start()
+def _load(options: LoadOptions, link: Link, pulse: Pulse) -> "LiveEngine":
     check_folder(options.folder)
     tokenizer = Tokenizer(options.folder)
     check_draft(options)
@@ -69,9 +57,8 @@ def _load(options: LoadOptions, link: Link) -> "LiveEngine":
     )
     live = LiveEngine(base, tokenizer, draft.model)
     _freeze()
-    loaded.set()
-    if options.tensor_parallel:
-        link.send(wire.Beat(options.tensor_parallel_timeout))
+    on_cpu = any(segment.device.type == "cpu" for segment in base.model.segments)
+    pulse.loaded(live.engine.stats(), on_cpu or options.cpu_moe_offload_layers > 0)
     link.send(live.info)
     return live
 
@@ -89,22 +76,37 @@ def _set_adapters(live: "LiveEngine", adapters: tuple[Adapter, ...]) -> wire.Ada
     return outcome
 
 
-def _serve(live: "LiveEngine", link: Link) -> NoReturn:
+def _obey(command: object, live: "LiveEngine", link: Link, pulse: Pulse) -> None:
+    match command:
+        case wire.Submit(requests):
+            for request in requests:
+                live.engine.submit(request)
+        case wire.Cancel(ids):
+            for request_id in ids:
+                live.engine.cancel(request_id)
+        case wire.AskStats():
+            link.send(live.engine.stats())
+        case wire.SetAdapters(adapters):
+            pulse.rest(live.engine.stats())
+            link.send(_set_adapters(live, adapters))
+
+
+def _serve(live: "LiveEngine", link: Link, pulse: Pulse) -> NoReturn:
     while True:
-        while not (live.engine.busy and link.commands.empty()):
-            match link.commands.get():
-                case wire.Submit(requests):
-                    for request in requests:
-                        live.engine.submit(request)
-                case wire.Cancel(ids):
-                    for request_id in ids:
-                        live.engine.cancel(request_id)
-                case wire.AskStats():
-                    link.send(live.engine.stats())
-                case wire.SetAdapters(adapters):
-                    link.send(_set_adapters(live, adapters))
-        if events := live.engine.step():
-            link.send(wire.Stepped(events))
+        if not (busy := live.engine.busy):
+            pulse.rest(live.engine.stats())
+        # Only those that have come by now, or a flood of commands would keep the engine from stepping.
+        for _ in range(link.commands.qsize() or int(not busy)):
+            command = link.commands.get()
+            pulse.work(live.engine.stats())
+            _obey(command, live, link, pulse)
+        if live.engine.busy:
+            pulse.work(live.engine.stats())
+            passes = live.engine.passes
+            if events := live.engine.step():
+                link.send(wire.Stepped(events))
+            if live.engine.passes != passes:
+                pulse.progress()
 
 
 def main() -> NoReturn:
@@ -115,7 +117,8 @@ def main() -> NoReturn:
             _check_room(first)
         assert isinstance(first, wire.Load)
         logging.getLogger("kodkod").setLevel(first.log_level)
-        _serve(_load(first.options, link), link)
+        pulse = Pulse(link, first.options)
+        _serve(_load(first.options, link, pulse), link, pulse)
     except KodkodError as error:
         _fail(link, error)
     except Exception as error:
