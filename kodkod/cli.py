@@ -20,7 +20,7 @@ from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
 from kodkod.eval import command as evaluation
 from kodkod.plan import command as plan
-from kodkod.server import flags
+from kodkod.server import flags, logs
 from kodkod.server.source import Repository, locate
 
 INTERRUPTED = 130
@@ -28,7 +28,7 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logs.use_format()
     logging.getLogger("kodkod").setLevel(logging.INFO)
     try:
         status: int | None = options.run(options)
@@ -44,15 +44,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1
 
 
-def _serve(options: argparse.Namespace) -> None:
+def _serve(options: argparse.Namespace) -> NoReturn:
     _on_stop_signal(lambda: _exit_at_once(0))  # until the server takes over, there is nothing to clean up
     from kodkod.server.config import load_settings
 
-    settings = load_settings(flags.given(options), os.environ, options.config)
+    with logs.held_back():  # the settings have warnings, and also say what form those take
+        settings = load_settings(flags.given(options), os.environ, options.config)
+        logs.use_format(as_json=settings.log_format == "json")
+    logging.captureWarnings(True)
     logging.getLogger("kodkod").setLevel(settings.log_level)
     from kodkod.server.serve import serve
 
-    serve(settings)
+    try:
+        serve(settings)
+    except KodkodError as error:
+        if settings.log_format != "json":
+            raise
+        logging.getLogger("kodkod").critical("%s", error)
+        _exit_at_once(1)
     _exit_at_once(0)
 
 

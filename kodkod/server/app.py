@@ -8,9 +8,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kodkod.errors import KodkodError
+from kodkod.server.api.monitoring import monitoring_routes
 from kodkod.server.api.openai.embeddings import embedding_routes
 from kodkod.server.api.openai.routes import generation_routes
 from kodkod.server.api.services import Services
+from kodkod.server.api.spec.document import spec_routes
 from kodkod.server.api.tabby.downloads import download_routes
 from kodkod.server.api.tabby.listings import listing_routes
 from kodkod.server.api.tabby.loading import embedding_load_routes, load_routes, lora_routes
@@ -18,11 +20,14 @@ from kodkod.server.api.tabby.status import status_routes
 from kodkod.server.api.tabby.switches import switch_routes
 from kodkod.server.api.tabby.tokens import token_routes
 from kodkod.server.auth import KeyFile, RequireKey
+from kodkod.server.drain import AdmitUntilDrain
 from kodkod.server.errors import ApiError, own_fault
+from kodkod.server.logs import REQUEST_ID
+from kodkod.server.metrics import CountRequests
 from kodkod.server.origins import guard_origins
-from kodkod.server.request_log import LogRequests
+from kodkod.server.request_log import ID_HEADER, LogRequests
 
-_FOR_ANY_KEY = (generation_routes, embedding_routes, status_routes, listing_routes, token_routes)
+_FOR_ANY_KEY = (generation_routes, embedding_routes, monitoring_routes, status_routes, listing_routes, token_routes)
 _FOR_THE_ADMIN = (load_routes, lora_routes, embedding_load_routes, switch_routes, download_routes)
 _FIELDS_OF_TEXT = ("messages", "text", "tools", "functions")
 _LONGEST_SUMMARY = 300
@@ -32,12 +37,15 @@ def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
     """Without a key file, authentication is off."""
     app, settings = FastAPI(openapi_url=None), services.settings
     admin_routers = [make(services) for make in _FOR_THE_ADMIN]
-    for router in [make(services) for make in _FOR_ANY_KEY] + admin_routers:
+    routers, admin_paths = [make(services) for make in _FOR_ANY_KEY] + admin_routers, _paths(admin_routers)
+    for router in [*routers, spec_routes(routers, admin_paths)]:
         app.include_router(router)
     for kind in (ApiError, KodkodError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, partial(_error_response, settings.send_tracebacks))
-    app.add_middleware(RequireKey, file=key_file, admin_paths=_paths(admin_routers))
+    app.add_middleware(AdmitUntilDrain, drain=services.drain)
+    app.add_middleware(RequireKey, file=key_file, admin_paths=admin_paths)
     guard_origins(app, settings.allowed_origins, key_file is not None)
+    app.add_middleware(CountRequests, metrics=services.metrics)
     app.add_middleware(LogRequests, settings=settings)
     return app
 
@@ -57,7 +65,8 @@ async def _error_response(send_traceback: bool, request: Request, error: Excepti
     elif isinstance(error, KodkodError):
         error = ApiError(400, str(error))
     elif not isinstance(error, ApiError):
-        headers = {"Connection": "close"}  # uvicorn drops the connection once it has logged the traceback
+        # This reply passes no middleware, and uvicorn drops the connection once it has logged the traceback.
+        headers = {"Connection": "close", ID_HEADER: REQUEST_ID.get() or ""}
         error = own_fault(error, send_traceback)
     request.scope["state"].setdefault("summary", _summary(error))
     response = error.response()

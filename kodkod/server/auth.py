@@ -4,6 +4,8 @@ import hmac
 import logging
 import os
 import secrets
+import stat
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from kodkod.server.errors import ApiError
 logger = logging.getLogger(__name__)
 
 KEY_FILE = Path("api_tokens.yml")
-OPEN_PATHS = frozenset({"/health", "/.well-known/serviceinfo"})
+OPEN_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"})
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,24 @@ class KeyFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not path.exists():
+        self.secrets: set[str] = set()  # every key that it has held, for the log to leave out
+        if not os.path.exists(path):
             _create(path)
-        self._stamp = self._current_stamp()
-        self._keys = _read(path)
+        self._load()
 
     def keys(self) -> Keys:
-        if (stamp := self._current_stamp()) != self._stamp:
-            self._stamp = stamp
+        if self._current_stamp() != self._stamp:
             try:
-                self._keys = _read(self.path)
+                self._load()
             except KodkodError as error:
                 logger.warning("%s The previous keys stay in force.", error)
         return self._keys
+
+    def _load(self) -> None:
+        _make_private(self.path)  # at each change, since an editor may replace the file
+        self._stamp = self._current_stamp()
+        self._keys = _read(self.path)
+        self.secrets |= {*self._keys.api, *self._keys.admin}
 
     def _current_stamp(self) -> tuple[int, int] | None:
         try:
@@ -62,6 +69,18 @@ def _create(path: Path) -> None:
         raise KodkodError(
             f"{path.absolute()} cannot be created: {error.strerror}. Start kodkod in a folder that you can write to."
         ) from error
+
+
+def _make_private(path: Path) -> None:
+    """A file that another owns, such as a mounted secret, is theirs to share with a group."""
+    with suppress(OSError):  # reading it says what is wrong
+        status = path.stat()
+        if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and status.st_mode & 0o077:
+            with suppress(OSError):  # a read-only mount
+                path.chmod(status.st_mode & 0o700)
+                logger.info("Other users could open %s, so it is now private to its owner.", path)
+        if path.stat().st_mode & 0o006:
+            logger.warning("Every user of this machine can open %s. Run: chmod 600 %s", path, path.absolute())
 
 
 def _read(path: Path) -> Keys:

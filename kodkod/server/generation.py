@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import MISSING, dataclass, fields, replace
+from typing import Literal
 
 from kodkod.engine.types import Failed, Finished, Output, Request, Sampling
 from kodkod.server.chat.deltas import Choice, Delta
@@ -42,6 +43,7 @@ class Generation:
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
         self.drafts: tuple[int, int] | None = None  # with drafting, the tokens that were accepted and rejected
+        self.outcome: Literal["finished", "cancelled", "failed"] = "cancelled"
         self.scored = pattern.logprobs is not None
         self.legacy_calls = legacy_calls
         self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
@@ -51,7 +53,7 @@ class Generation:
         self._first_tokens = 0  # those that the prompt's time paid for
         self._ended: float | None = None
         self._any_finished = False
-        self._outcome = "cancelled"
+        self._ending: str = self.outcome  # for the log
         if model.settings.log_generation_params:
             logger.info("Parameters: %s", ", ".join(_changes(pattern)) or "the defaults")
         if model.settings.log_prompt:
@@ -101,7 +103,7 @@ class Generation:
                             accepted, rejected = self.drafts or (0, 0)
                             self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
                     elif isinstance(event, Failed):
-                        self._outcome = f"failed: {event.message}"
+                        self.outcome, self._ending = "failed", f"failed: {event.message}"
                         status = 400 if event.own_fault else 500 if engine.alive else 503
                         raise ApiError(status, event.message, code="generation_failed")
                     if self._first_event is None:
@@ -110,7 +112,7 @@ class Generation:
                         if delta.ending:
                             reasons.add(delta.ending.reason)
                         yield delta
-            self._outcome = "/".join(sorted(reasons))
+            self.outcome, self._ending = "finished", "/".join(sorted(reasons))
         finally:
             self._ended = time.monotonic()
             for parts in texts:
@@ -130,6 +132,18 @@ class Generation:
         prompt = self._prompts[number].tokens
         return replace(self._pattern, id=self.model.engine.next_id(), prompt=prompt, sampling=sampling)
 
+    def figures(self) -> dict[str, str | float | None]:
+        """For the request's record in a JSON log."""
+        return {
+            "model": self.model.name,
+            "outcome": self.outcome,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens if self._any_finished else None,
+            "completion_tokens": self.completion_tokens,
+            "time_to_first_token": round(self.prompt_time, 4) or None,
+            "tokens_per_second": round(self.completion_rate, 1) or None,
+        }
+
     def __str__(self) -> str:
         """For the request's line in the log."""
         cached = f" ({self.cached_tokens} cached)" if self._any_finished else ""  # the engine says so only at the end
@@ -142,7 +156,7 @@ class Generation:
             accepted, drafted = self.drafts[0], sum(self.drafts)
             share = f" ({accepted / drafted:.0%})" if drafted else ""
             parts.append(f"{accepted} of {drafted} drafted tokens accepted{share}")
-        return ", ".join([*parts, self._outcome])
+        return ", ".join([*parts, self._ending])
 
 
 def _rate(tokens: int, seconds: float) -> float:

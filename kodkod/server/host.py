@@ -5,6 +5,7 @@ model. A change waits in its turn for the leases to end, so whoever comes later 
 """
 
 import asyncio
+import contextvars
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 from kodkod.engine.client import EngineClient
 from kodkod.errors import KodkodError
 from kodkod.progress import progress_bar
+from kodkod.server.drain import STOPPING
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model, Target, read_files, report
 
@@ -48,6 +50,8 @@ class Host:
         self.starting = True  # the start-up model, if there is one, has not been loaded yet
         self.shortage: str | None = None  # why the start-up model ran out of memory, until a model has been loaded
         self.changed_at = datetime.now(UTC)
+        self.deaths = 0  # of engines that were in use
+        self.failed_restarts = 0  # since an engine last started
         self._asleep = False  # the engine was stopped on purpose, and the next request starts it
         self._engine: EngineClient | None = None  # the latest, which must be gone before the next takes memory
         self._joining: asyncio.Task[EngineClient] | None = None  # a load that waits for other machines
@@ -144,7 +148,7 @@ class Host:
 
     def detach(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """Run `work` even if whoever asked for it leaves. It ends with the host."""
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, context=contextvars.Context())  # so without that request's id
         self._tasks.add(task)
         task.add_done_callback(self._reap)
         return task
@@ -154,7 +158,7 @@ class Host:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._stop_engine("The server is stopping.")
+        await self._stop_engine(STOPPING)
 
     def _refuse_if_unwell(self) -> None:
         if problem := self.problem:
@@ -258,7 +262,7 @@ class Host:
 
     def _serve(self, model: Model) -> None:
         self.model, self._asleep, self.starting, self._used_at = model, False, False, time.monotonic()
-        self.shortage = None
+        self.shortage, self.failed_restarts = None, 0
         self.detach(self._restart_if_dead(model.engine))
         if model.settings.idle_unload_seconds:
             self.detach(self._sleep_when_idle(model.engine, model.settings.idle_unload_seconds))
@@ -294,6 +298,7 @@ class Host:
         if time.monotonic() - started > LONGEST_DELAY or not self._relies_on(engine):
             self._restart_delay = FIRST_DELAY
         self.changed_at = datetime.now(UTC)
+        self.deaths += self._relies_on(engine)
         while self._relies_on(engine):
             logger.error("%s Restarting the engine in %.0f s.", cause, self._restart_delay)
             await asyncio.sleep(self._restart_delay)
@@ -304,6 +309,7 @@ class Host:
                         await self._commit(self._wake())
                 except (KodkodError, OSError) as error:
                     cause = str(error)
+                    self.failed_restarts += 1
 
 
 def _with(model: Model, loras: Loras) -> Model:

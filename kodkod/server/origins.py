@@ -19,6 +19,7 @@ def guard_origins(app: FastAPI, configured: Collection[str], keys_required: bool
         allow_origins=allowed,
         allow_methods=["*"],
         allow_headers=["*"],
+        expose_headers=["X-Request-Id", "Retry-After"],
         allow_credentials=True,
         allow_private_network=True,
     )

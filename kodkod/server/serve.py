@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import logging
 import os
+import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.server.api.services import Services
 from kodkod.server.app import create_app
 from kodkod.server.auth import KEY_FILE, KeyFile
+from kodkod.server.logs import use_format
 from kodkod.server.model import Target
 from kodkod.server.model_settings import settings_for
 from kodkod.server.obtain import obtain, wants_default
@@ -30,10 +32,12 @@ from kodkod.server.welcome import welcome
 logger = logging.getLogger(__name__)
 
 PATIENCE = 5  # seconds that a connection gets to end by itself
+_FILES = 65536
 
 
 def serve(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM."""
+    _allow_many_connections()
     with _listen(settings.host, settings.port) as listener:
         source = None
         if settings.model_name:
@@ -43,9 +47,19 @@ def serve(settings: Settings) -> None:
         if isinstance(source, Path):
             check_folder(source)
         key_file = None if settings.disable_auth else KeyFile(KEY_FILE)
+        use_format(settings.log_format == "json", key_file.secrets if key_file else ())
         if key_file is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning("Authentication is off, so anyone who can reach this machine can use the server.")
         asyncio.run(_run(settings, source, listener, key_file))
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files would be met before the queue is full, and would stop the probes too."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _FILES if hard == resource.RLIM_INFINITY else min(hard, _FILES)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -63,6 +77,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise KodkodError(message) from error
     # Connections inherit this. asyncio sets it only on sockets that it made, and without it tokens leave in clumps.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or a peer that vanished would stay for good
     return listener
 
 
@@ -94,7 +109,7 @@ async def _run(
         try:
             await _load_embedding_model(services)  # first, so that the model is placed in the memory that is left
             await _load_model(services, source)
-            print(welcome(services, url, key_file), flush=True)
+            welcome(services, url, key_file)
             await asyncio.Event().wait()
         finally:
             await services.host.close()
@@ -102,8 +117,9 @@ async def _run(
 
     answering, hosting = asyncio.create_task(server.serve([listener])), asyncio.create_task(keep_models())
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    loop.add_signal_handler(signal.SIGTERM, services.drain.begin, settings.drain_seconds, stop.set)
     for task in (answering, hosting):
         task.add_done_callback(lambda _: stop.set())
     logger.info("Listening on %s", url)

@@ -1,6 +1,7 @@
 """What the server prints once it is ready: the address, the keys, and a command to try."""
 
 import json
+import logging
 import shlex
 
 from kodkod.server.api.services import Services
@@ -8,10 +9,20 @@ from kodkod.server.auth import KeyFile
 from kodkod.server.catalog import model_names
 from kodkod.server.model import Model
 
+logger = logging.getLogger(__name__)
+
 _NAMES_SHOWN = 10
 
 
-def welcome(services: Services, url: str, key_file: KeyFile | None) -> str:
+def welcome(services: Services, url: str, key_file: KeyFile | None) -> None:
+    if services.settings.log_format == "json":  # a collector reads this, so it gets no keys
+        model = services.host.model
+        logger.info("Serving %s at %s/v1", model.name if model else "no model", url)
+    else:
+        print(_text(services, url, key_file), flush=True)
+
+
+def _text(services: Services, url: str, key_file: KeyFile | None) -> str:
     model, names = services.host.model, model_names(services.settings.model_dir)
     route, body = _first_request(model) if model else ("model/load", {"model_name": next(iter(names), "NAME")})
     curl = ["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json"]

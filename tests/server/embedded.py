@@ -62,6 +62,7 @@ class ScriptedEngine:
 
     info = ModelInfo(max_seq_len=4096, cache_size=4096, vocab_size=384, summary="")
     alive = True
+    load = None
 
     def __init__(self, script=say_ok):
         self.requests = []

@@ -84,7 +84,7 @@ class Server(Api):
         self.process = process
         self.key = None
         self._log = log
-        super().__init__(self.expect(r"Listening on (\S+)\n")[1])
+        super().__init__(self.expect(r'Listening on ([^\s"]+)["\n]')[1])
 
     def output(self):
         """Everything printed so far, on either stream."""

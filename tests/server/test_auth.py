@@ -10,7 +10,7 @@ from kodkod.errors import KodkodError
 from kodkod.server.auth import KeyFile
 
 KEYS = "api_key:\n  - first\n  - 0012\nadmin_key: boss\n"
-OPEN = {"/health", "/.well-known/serviceinfo"}
+OPEN = {"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"}
 ADMIN = {"/v1/download", "/v1/template/switch", "/v1/sampling/override/switch"}
 ADMIN |= {f"/v1/{thing}/load" for thing in ("model", "model/embedding", "lora")}
 ADMIN |= {f"/v1/{thing}/unload" for thing in ("model", "model/embedding", "lora", "template", "sampling/override")}
@@ -37,6 +37,27 @@ def test_a_new_file_is_private_and_is_kept(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o600
     assert len(set(re.findall(r"_key: '([0-9a-f]{32})'", path.read_text()))) == 2
     assert KeyFile(path).keys() == keys
+
+
+def test_a_file_that_others_could_read_is_made_private_at_start_and_after_an_edit(tmp_path):
+    path = tmp_path / "api_tokens.yml"
+    path.write_text(KEYS)
+    path.chmod(0o664)
+    file = KeyFile(path)
+    assert path.stat().st_mode & 0o777 == 0o600 and path.read_text() == KEYS
+    path.write_text("api_key: newer\n")
+    path.chmod(0o644)
+    assert file.keys().api == ("newer",) and path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(("mode", "warned"), [(0o440, False), (0o444, True)])
+def test_anothers_file_is_left_alone(tmp_path, monkeypatch, caplog, mode, warned):
+    path = tmp_path / "api_tokens.yml"
+    path.write_text(KEYS)
+    path.chmod(mode)
+    monkeypatch.setattr("os.geteuid", lambda: path.stat().st_uid + 1)
+    assert KeyFile(path).keys().admin == ("boss",) and path.stat().st_mode & 0o777 == mode
+    assert ("chmod 600" in caplog.text) == warned
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,35 @@ def test_p28_a_dead_worker_fails_its_requests_and_is_restarted(folder):
             assert "error" in list(chunks)[-1]
 
 
+def test_a_frozen_worker_is_replaced_and_sigterm_lets_a_reply_finish(folder, tmp_path):
+    (tmp_path / "config.yml").write_text("modle: {}\n")
+    with starting(folder, "--log-format", "json", "--stall-timeout", "5", cwd=tmp_path) as server:
+        server.expect("Serving model")
+        key = (tmp_path / "api_tokens.yml").read_text().split("'")[1]
+        server.http.headers["Authorization"] = f"Bearer {key}"
+        with server.open_stream(**ENDLESS) as response:
+            chunks = events(response)
+            next(chunks)
+            wait_for(lambda: "kodkod_requests_running 1.0" in server.http.get("/metrics").text)
+            children(server)[0].suspend()
+            assert "raise stall_timeout" in list(chunks)[-1]["error"]["message"]
+        wait_for(lambda: server.http.get("/health/ready").status_code == 200)
+        assert "kodkod_engine_restarts_total 1.0" in server.http.get("/metrics").text
+
+        with server.open_stream(**ENDLESS, max_tokens=300, stream_options={"include_usage": True}) as response:
+            chunks, (worker,) = events(response), children(server)
+            next(chunks)
+            worker.suspend()  # so that the reply is still open when the signal has been handled
+            server.process.terminate(), worker.terminate()  # as systemd does
+            server.expect("Stopping once 1 open")
+            worker.resume()
+            *_, usage, last = chunks
+        assert (usage["usage"]["completion_tokens"], last) == (300, "[DONE]")
+        assert server.process.wait(PATIENCE) == 0 and not worker.is_running()
+        records = [json.loads(line) for line in server.output().splitlines()]
+        assert "modle" in records[0]["message"] and key not in server.output()
+
+
 def test_the_first_run_converts_the_default_model_once(tmp_path, hub):
     with starting(env=hub, cwd=tmp_path) as server:
         wait_for(lambda: any(map(is_converting, children(server))))

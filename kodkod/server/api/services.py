@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.presets import Presets
 from kodkod.server.catalog import Catalog
+from kodkod.server.drain import Drain
 from kodkod.server.embedding_host import EmbeddingHost
 from kodkod.server.host import Host
+from kodkod.server.metrics import Metrics
 from kodkod.server.settings import Settings
 
 
@@ -18,8 +20,11 @@ class Services:
     embeddings: EmbeddingHost
     presets: Presets
     notices: Notices
+    metrics: Metrics
+    drain: Drain
 
     @classmethod
     def of(cls, settings: Settings) -> "Services":
         """Raises `KodkodError` if the configured preset is damaged."""
-        return cls(settings, Host(), Catalog(settings), EmbeddingHost(), Presets(settings.override_preset), Notices())
+        host, presets = Host(), Presets(settings.override_preset)
+        return cls(settings, host, Catalog(settings), EmbeddingHost(), presets, Notices(), Metrics(host), Drain())

@@ -1,7 +1,6 @@
 """What the server is, and what it has loaded."""
 
-from fastapi import APIRouter, Request, Response
-from starlette.responses import JSONResponse
+from fastapi import APIRouter, Request
 
 from kodkod import __version__
 from kodkod.server.api.services import Services
@@ -12,14 +11,6 @@ from kodkod.server.auth import is_admin
 
 def status_routes(services: Services) -> APIRouter:
     router, host = APIRouter(), services.host
-
-    @router.get("/health")
-    @router.head("/health")
-    async def health() -> Response:
-        if problem := host.problem or (host.shortage and "The model ran out of memory while loading."):
-            issue = {"time": host.changed_at.isoformat(), "description": problem}
-            return JSONResponse({"status": "unhealthy", "issues": [issue]}, 503)
-        return JSONResponse({"status": "healthy", "issues": []})
 
     @router.get("/.well-known/serviceinfo")
     async def service_info() -> Json:
