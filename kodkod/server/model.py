@@ -9,10 +9,11 @@ from typing import Any
 
 from kodkod.engine.checks import check_draft
 from kodkod.engine.client import EngineClient
-from kodkod.engine.folder import check_folder, read_config, read_json
+from kodkod.engine.folder import check_folder, read_config
 from kodkod.engine.grammar import Grammars
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.tokenizer import Tokenizer
+from kodkod.files import read_optional_json
 from kodkod.server.chat.reasoning import thought_tags
 from kodkod.server.chat.template import ChatTemplate, UnknownTemplate, load_template
 from kodkod.server.settings import Settings
@@ -66,8 +67,7 @@ def read_files(target: Target) -> tuple[Tokenizer, ChatTemplate | None, dict[str
     except UnknownTemplate as error:  # TabbyAPI passes over it too, so configs keep stale names
         logger.warning("%s Meanwhile, %s uses its own.", error, target.name)
         template = load_template(target.folder, tokenizer.special_tokens)
-    path = target.folder / "generation_config.json"
-    config = read_json(path) if path.exists() else {}
+    config = read_optional_json(target.folder / "generation_config.json")
     return tokenizer, template, {name: config[name] for name in _SUGGESTED_SAMPLERS if config.get(name) is not None}
 
 
