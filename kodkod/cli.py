@@ -154,7 +154,7 @@ def _unwind() -> NoReturn:
     raise KeyboardInterrupt
 
 
-def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     # Without abbreviations, a flag added later cannot change what an existing command line means.
     parser = argparse.ArgumentParser(
         "kodkod", description="An OpenAI-compatible server for EXL2, EXL3 and GPTQ models.", allow_abbrev=False
@@ -181,10 +181,15 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     checking = commands.add_parser("doctor", help="check this machine and its GPUs", allow_abbrev=False)
     checking.set_defaults(run=doctor.run)
     doctor.add_flags(checking)
+    return parser
+
+
+def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     if arguments and arguments[0].partition("=")[0] in (*flags.NAMES, "--config"):
         arguments = ["serve", *arguments]  # TabbyAPI serves without a subcommand
     serving = list(arguments[:1]) == ["serve"]
     has_keys = serving or list(arguments[:1]) in (["plan"], ["join"], ["eval"])
+    parser = _parser()
     options, unknown = parser.parse_known_args(flags.attach_values(arguments) if has_keys else arguments or ["--help"])
     if unknown:
         word = unknown[0].partition("=")[0]
