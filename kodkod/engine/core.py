@@ -52,6 +52,13 @@ _NOT_FINITE = (
 _PATIENCE = 0.005
 """Seconds that a step with nothing else to do waits for a grammar, before it lets the caller submit and cancel."""
 
+_CPU_PROMPT_SHARE = 64
+"""Prompt tokens that a CPU reads between two tokens of a reply. A whole chunk would stop the reply for many seconds,
+and a CPU is nearly as efficient on these few. A GPU is not, so it always takes a whole chunk."""
+
+_CPU_DRAFT_CHUNK = 256
+"""The same for a draft model, which is several times smaller, and only ever reads while a reply waits."""
+
 
 class Engine:
     """Serves many requests at once on one model.
@@ -74,12 +81,14 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.info = info = model.info
+        self.passes = 0  # forward passes so far
         self._team = model.team
         device = model.segments[-1].device
         self._known = min(tokenizer.size, info.vocab_size)
         self._overlap = all(each.device.type == "cuda" for each in model.segments) if overlap is None else overlap
         seats = options.batch_size(recurrent=info.pools.states > 0)
-        self._scheduler = scheduler = _scheduler_for(info, options, seats)
+        share = _CPU_PROMPT_SHARE if _on_cpu_kernels(model) else 0
+        self._scheduler = scheduler = _scheduler_for(info, options, seats, share)
         self._drafter: Drafter | None = None
         with torch.inference_mode():
             self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs)
@@ -92,7 +101,8 @@ class Engine:
             assert (draft is None) == (options.draft.folder is None)
             proposer: Proposer = Lookup(options.draft.match_min)
             if draft is not None and draft_runner is not None:
-                own = _scheduler_for(draft.info, options, seats)
+                most = max(_CPU_DRAFT_CHUNK, seats) if _on_cpu_kernels(draft) else options.chunk_size
+                own = _scheduler_for(draft.info, replace(options, chunk_size=min(options.chunk_size, most)), seats)
                 proposer = DraftModel(draft.info, own, draft_runner, self._sampler)
             self._drafter = Drafter(proposer, options.draft, scheduler, self._overlap, clock)
         self._grammars = Grammars(tokenizer, self._known)
@@ -108,9 +118,9 @@ class Engine:
         return bool(self._replies or self._events or self._compiling)
 
     def stats(self) -> EngineStats:
-        scheduler = self._scheduler
+        scheduler, pool = self._scheduler, self._scheduler.pool
         waiting = len(scheduler.waiting) + len(self._compiling)
-        return EngineStats(len(scheduler.running), waiting, scheduler.pool.free, scheduler.pool.total)
+        return EngineStats(len(scheduler.running), waiting, pool.free, pool.total, scheduler.preemptions)
 
     def submit(self, request: Request) -> None:
         """Queue a request, whose id no open request has. One that cannot be served gets `Failed` from the next step."""
@@ -151,6 +161,7 @@ class Engine:
         plan = self._scheduler.plan()
         logits = None
         if plan.spans:
+            self.passes += 1
             try:
                 logits = self._runner.forward(plan)
             except Exception as error:
@@ -325,8 +336,12 @@ class Engine:
             self._end(_failure(sequence.request.id, error))
 
 
-def _scheduler_for(info: ModelInfo, options: LoadOptions, seats: int) -> Scheduler:
-    return Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, seats, options.draft_rows, info.pools)
+def _on_cpu_kernels(model: Model) -> bool:
+    return all(segment.native for segment in model.segments)
+
+
+def _scheduler_for(info: ModelInfo, options: LoadOptions, seats: int, share: int = 0) -> Scheduler:
+    return Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, seats, options.draft_rows, info.pools, share)
 
 
 def _failure(request_id: int, error: Exception) -> Failed:

@@ -1,125 +1,19 @@
-"""The scheduler with window pages, recurrent state and drafts, against a device that remembers whole contexts."""
+"""The scheduler with window pages, recurrent state and drafts."""
 
 import random
-from collections import Counter
+from functools import partial
 
 import pytest
 
 from kodkod.engine.placement import Context, Demand
 from kodkod.engine.schedule.pages import window_reach
-from kodkod.engine.schedule.scheduler import Scheduler
-from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import PAGE_SIZE, Pools, Request
+from kodkod.engine.types import PAGE_SIZE, Pools
+from tests.engine.simulation import Simulation, continuation
 
 CONTEXT = 24 * PAGE_SIZE
 WINDOW = 100
 
-
-def after(state, token):
-    return hash((state, token))
-
-
-def state_of(tokens):
-    state = 0
-    for token in tokens:
-        state = after(state, token)
-    return state
-
-
-def continuation(tokens, count):
-    state, following = state_of(tokens), []
-    for _ in range(count):
-        following.append(state % 1000)
-        state = after(state, following[-1])
-    return following
-
-
-class Device:
-    """Each cell and slot holds a hash of all the tokens so far, so a stale or a stolen one gives other tokens."""
-
-    def __init__(self, pools, pages=48, chunk_size=100, seats=4, draft_rows=0, overlap=False):
-        self.scheduler = Scheduler(pages, chunk_size, seats, draft_rows, pools)
-        self.pools, self.overlap, self.chunk_size = pools, overlap, chunk_size
-        self.cells, self.window_cells, self.slots = {}, {}, {0: 0}
-        self.in_flight, self.sampled, self.open, self.computed = [], [], [], 0
-
-    def add(self, prompt, max_tokens):
-        self.open.append(Sequence(Request(0, tuple(prompt), max_tokens), CONTEXT))
-        self.scheduler.add(self.open[-1])
-        return self.open[-1]
-
-    def remove(self, sequence):
-        self.scheduler.remove(sequence)
-        self.open.remove(sequence)
-
-    def step(self, fail=False):
-        plan = self.scheduler.plan()
-        self.check(plan)
-        launched = [(span, self.compute(span)) for span in plan.spans]
-        self.settle()
-        if fail:
-            self.scheduler.retry_alone(plan)
-            return plan
-        self.in_flight, self.sampled = launched, [token for _, tokens in launched for token in tokens]
-        if not self.overlap or plan.decode_rows > plan.decodes:
-            self.settle()
-        return plan
-
-    def compute(self, span):
-        def cell(pages, at):
-            return pages[at // PAGE_SIZE], at % PAGE_SIZE
-
-        states = [self.cells[cell(span.pages, span.start - 1)] if span.start else 0]
-        if self.pools.states:
-            assert self.slots[span.states[0]] == states[0]
-        for at in range(max(span.start - WINDOW + 1, 0), span.start, 7) if self.pools.window else ():
-            assert self.window_cells[cell(span.window_pages, at)] == self.cells[cell(span.pages, at)]
-        for at, token in enumerate(span.tokens or [self.sampled[span.carried_row]], span.start):
-            states.append(after(states[-1], token))
-            self.cells[cell(span.pages, at)] = states[-1]
-            if self.pools.window:
-                self.window_cells[cell(span.window_pages, at)] = states[-1]
-        self.slots.update(zip(span.states[1:], states[-1 - span.drafted :], strict=False))
-        self.computed += span.end - span.start
-        return [state % 1000 for state in states[len(states) - span.sampled_rows :]]
-
-    def settle(self):
-        for span, tokens in self.in_flight:
-            if (sequence := self.scheduler.owner(span)) is not None:
-                for token, guess in zip(tokens, [*span.tokens[len(span.tokens) - span.drafted :], None], strict=False):
-                    sequence.tokens.append(token)
-                    if token != guess:
-                        break
-                self.scheduler.settle(span)
-                if len(sequence.tokens) == sequence.limit and tokens:
-                    prompt = list(sequence.request.prompt)
-                    assert sequence.tokens[len(prompt) :] == continuation(prompt, sequence.generated)
-                    self.remove(sequence)
-        self.in_flight = []
-
-    def check(self, plan):
-        scheduler = self.scheduler
-        assert plan.decode_rows <= scheduler.rows
-        assert sum(span.end - span.start - span.drafted for span in plan.spans) <= self.chunk_size
-        if scheduler.windows:
-            held = Counter(page for sequence in self.open for page in sequence.window_pages if page)
-            assert scheduler.windows.pool.free == self.pools.window_pages - len(held)
-            for span in plan.spans:
-                assert all(held[span.window_pages[at // PAGE_SIZE]] == 1 for at in (span.start, span.end - 1))
-        if scheduler.states:
-            held = {slot for sequence in self.open for slot in sequence.slots.values()}
-            assert scheduler.states.pool.free == self.pools.states - len(held)
-            used = Counter(slot for span in plan.spans for slot in set(span.states))
-            assert all(used[slot] == 1 for span in plan.spans for slot in span.states[1:])
-
-    def finish(self):
-        for _ in range(20_000):
-            if not self.open:
-                break
-            self.step()
-        assert not self.open
-        for each in (self.scheduler, self.scheduler.windows, self.scheduler.states):
-            assert each is None or each.pool.free == each.pool.total
+simulate = partial(Simulation, pages=48, context=CONTEXT)
 
 
 def tightest(kind, chunk_size, seats):
@@ -134,7 +28,8 @@ def test_random_operations_give_the_right_tokens_and_return_everything(kind, see
     chunk_size, seats, roomy = rng.choice([30, 200]), rng.choice([1, 3, 6]), seed % 2
     tight = tightest(kind, chunk_size, seats)
     pools = Pools(tight.window, tight.window_pages + 12 * roomy, tight.states * (1 + 2 * roomy))
-    device = Device(pools, rng.choice([24, 60]), chunk_size, seats, rng.choice([0, 9]), overlap=seed % 4 > 1)
+    options = {"pages": rng.choice([24, 60]), "draft_rows": rng.choice([0, 9]), "prompt_share": 64 * (seed % 3 == 0)}
+    device = simulate(pools=pools, chunk_size=chunk_size, seats=seats, overlap=seed % 4 > 1, **options)
     stems = [rng.choices(range(1000), k=CONTEXT) for _ in range(2)]
     for _ in range(300):
         action, running = rng.random(), device.scheduler.running
@@ -158,7 +53,7 @@ def test_random_operations_give_the_right_tokens_and_return_everything(kind, see
 def test_a_window_layer_holds_only_its_window():
     pools = Demand(WINDOW, seats=1, chunk_size=128).pools(Context(CONTEXT, CONTEXT))
     assert pools.window_pages == 9
-    device = Device(pools, 24, 128, 1)
+    device = simulate(pools=pools, pages=24, chunk_size=128, seats=1)
     sequence = device.add(range(1000), 500)
     while device.open:
         device.step()
@@ -173,7 +68,7 @@ def test_a_window_that_would_save_nothing_shares_the_pages():
 @pytest.mark.parametrize("pools", [Pools(WINDOW, 30), Pools(states=5)], ids=["window", "state"])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_retry_and_the_next_turn_reuse_the_prefix(pools, overlap):
-    device = Device(pools, chunk_size=200, seats=1, overlap=overlap)
+    device = simulate(pools=pools, chunk_size=200, seats=1, overlap=overlap)
     first = device.add(range(700), 400)
     device.finish()
     edited = device.add([*range(699), 5, 6], 1)
@@ -184,7 +79,7 @@ def test_a_retry_and_the_next_turn_reuse_the_prefix(pools, overlap):
 
 
 def test_a_shared_system_prompt_gets_a_snapshot_once_it_is_seen_to_be_shared():
-    device, cached = Device(Pools(states=8), chunk_size=2048), []
+    device, cached = simulate(pools=Pools(states=8), chunk_size=2048), []
     for question in range(3):
         sequence = device.add([*range(300), *[question] * 200], 1)
         device.finish()
@@ -193,17 +88,31 @@ def test_a_shared_system_prompt_gets_a_snapshot_once_it_is_seen_to_be_shared():
 
 
 def test_copies_of_a_prompt_share_one_recurrent_prefill():
-    device = Device(Pools(states=8), chunk_size=2048)
+    device = simulate(pools=Pools(states=8), chunk_size=2048)
     copies = [device.add(range(200), 5) for _ in range(4)]
     device.finish()
     assert [copy.cached_tokens for copy in copies] == [0, 192, 192, 192]
 
 
 def test_a_rejected_draft_costs_a_recurrent_model_no_recomputation():
-    device = Device(Pools(states=8), seats=1, draft_rows=6)
+    device = simulate(pools=Pools(states=8), seats=1, draft_rows=6)
     sequence = device.add(range(61), 20)
     device.step()
     sequence.draft = [*continuation(sequence.tokens, 3), -1, -1]
     (span,) = device.step().spans
     assert (span.drafted, sequence.generated) == (5, 5)
     assert [(span.start, span.end) for span in device.step().spans] == [(65, 66)]
+
+
+@pytest.mark.parametrize("recurrent", [False, True], ids=["window", "state"])
+def test_a_reply_that_always_drafts_leaves_room_for_a_newcomer(recurrent):
+    demand = Demand(WINDOW * (not recurrent), recurrent, seats=2, chunk_size=64, draft_rows=40)
+    pools = demand.pools(Context(CONTEXT, 2 * CONTEXT))
+    device = simulate(pools=pools, chunk_size=64, seats=2, draft_rows=40)
+    drafting = device.add([1], 1000)
+    device.step()
+    newcomer = device.add(range(120), 20)  # it needs a new slot or page to begin, at 64 and at 128
+    for _ in range(2 + 20):
+        drafting.draft = [-1] * 40
+        assert device.step().spans[0].drafted
+    assert newcomer.generated == 20

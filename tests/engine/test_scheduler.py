@@ -1,111 +1,21 @@
+"""The scheduler and its pages. `Simulation` checks the invariants, progress among them, at every step."""
+
 import random
-from collections import Counter
 
 import pytest
 
 from kodkod.engine.schedule.pages import PagePool
-from kodkod.engine.schedule.scheduler import Scheduler
-from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE, Request
+from kodkod.engine.types import PAGE_SIZE
+from tests.engine.simulation import Simulation
 
 CONTEXT = 8 * PAGE_SIZE
-
-
-def next_token(context):
-    return hash(tuple(context)) % 1000
-
-
-class Simulation:
-    """Plays the engine and the device for a scheduler, and checks its invariants at every step."""
-
-    def __init__(self, pages=8, chunk_size=100, max_batch_size=4, overlap=True):
-        self.scheduler = Scheduler(pages, chunk_size, max_batch_size)
-        self.limits = chunk_size, max_batch_size
-        self.overlap = overlap
-        self.cache = {}  # (page, offset): token
-        self.in_flight = []  # (span, sampled token)
-        self.sampled = []
-        self.scored = {}
-        self.open = []  # oldest first
-
-    def add(self, prompt, max_tokens, **request):
-        sequence = Sequence(Request(0, tuple(prompt), max_tokens, **request), CONTEXT)
-        self.scheduler.add(sequence)
-        self.open.append(sequence)
-        self.scored[sequence] = []
-        return sequence
-
-    def remove(self, sequence):
-        self.scheduler.remove(sequence)
-        self.open.remove(sequence)
-
-    def step(self, fail=False):
-        plan = self.scheduler.plan()
-        self.check(plan)
-        if fail:
-            self.settle()
-            self.scheduler.retry_alone(plan)
-            return plan
-        launched = [(span, self.compute(span)) for span in plan.spans]
-        self.settle()
-        self.in_flight = launched
-        self.sampled = [token for span, token in launched if span.samples]
-        if not self.overlap:
-            self.settle()
-        return plan
-
-    def compute(self, span):
-        cells = [(span.pages[at // PAGE_SIZE], at % PAGE_SIZE) for at in range(span.end)]
-        self.cache.update(zip(cells[span.start :], span.tokens or [self.sampled[span.carried_row]], strict=True))
-        context = [self.cache[cell] for cell in cells]
-        known = self.scheduler.owner(span).tokens[: span.end]
-        assert context[: len(known)] == known
-        return next_token(context)
-
-    def settle(self):
-        for span, token in self.in_flight:
-            if (sequence := self.scheduler.owner(span)) is not None:
-                self.scheduler.settle(span)
-                self.scored[sequence] += span.scored
-                if span.samples:
-                    assert token == next_token(sequence.tokens)
-                    sequence.tokens.append(token)
-                if span.end + span.samples == sequence.limit:
-                    request = sequence.request
-                    assert self.scored[sequence] == list(range(len(request.prompt) - 1)) * request.score_prompt
-                    self.remove(sequence)
-        self.in_flight = []
-
-    def check(self, plan):
-        scheduler, (chunk_size, max_batch_size) = self.scheduler, self.limits
-        assert [*scheduler.running, *scheduler.waiting] == self.open
-        assert len({sequence.seat for sequence in scheduler.running}) == len(scheduler.running) <= max_batch_size
-        assert not any(sequence.pages for sequence in scheduler.waiting)
-        holders = Counter(page for sequence in scheduler.running for page in sequence.pages)
-        assert set(holders) <= set(range(1, scheduler.pool.total + 1))
-        assert scheduler.pool.free == scheduler.pool.total - len(holders)
-        counts = [span.end - span.start for span in plan.spans]
-        assert sum(counts) <= chunk_size
-        assert all(count == 1 for count in counts[: plan.decodes])
-        assert all(count > 1 for count in counts[plan.decodes :])
-        assert sum(len(span.scored) for span in plan.spans) <= MAX_SCORED_ROWS
-        for span in plan.spans:
-            written = span.pages[span.start // PAGE_SIZE : (span.end - 1) // PAGE_SIZE + 1]
-            assert all(holders[page] == 1 for page in written)
-
-    def finish(self):
-        for _ in range(20_000):
-            if not self.open:
-                break
-            self.step()
-        assert not self.open
-        assert self.scheduler.pool.free == self.scheduler.pool.total
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_operations_keep_the_invariants(seed):
     rng = random.Random(seed)
-    simulation = Simulation(rng.choice([8, 10, 30]), rng.choice([3, 50, 700]), rng.choice([1, 3, 8]), seed % 3 > 0)
+    sizes = rng.choice([8, 10, 30]), rng.choice([3, 50, 700]), rng.choice([1, 3, 8])
+    simulation = Simulation(*sizes, seed % 3 > 0, context=CONTEXT, prompt_share=20 * (seed % 2))
     stems = [rng.choices(range(1000), k=CONTEXT) for _ in range(2)]
     for _ in range(400):
         action = rng.random()
@@ -125,16 +35,24 @@ def test_random_operations_keep_the_invariants(seed):
 
 
 def test_a_long_prompt_does_not_stall_a_reply():
-    simulation = Simulation(pages=16, chunk_size=50)
+    simulation = Simulation(pages=16, chunk_size=50, overlap=True)
     simulation.add([1], 100)
     simulation.step()
     simulation.add(range(147), 1)
-    sizes = [[span.end - span.start for span in simulation.step().spans] for _ in range(4)]
-    assert sizes == [[1, 49], [1, 49], [1, 49], [1]]
+    assert [simulation.sizes() for _ in range(4)] == [[1, 49], [1, 49], [1, 49], [1]]
+
+
+def test_prompts_get_their_share_of_a_step_beside_a_reply_and_all_of_it_otherwise():
+    simulation = Simulation(pages=30, chunk_size=500, prompt_share=64)
+    simulation.add(range(300), 4)
+    assert simulation.sizes() == [300]
+    simulation.add([7] * 100, 1)
+    simulation.add([8] * 700, 1)
+    assert [simulation.sizes() for _ in range(5)] == [[1, 64], [1, 36, 28], [1, 64], [500], [108]]
 
 
 def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
-    simulation = Simulation()
+    simulation = Simulation(overlap=True)
     simulation.add([1], 10)
     large = simulation.add(range(CONTEXT - 5), 5)
     for token in range(40):
@@ -143,12 +61,34 @@ def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
     assert large not in simulation.open and large.generated == 5
 
 
+def test_copies_that_wait_for_a_prefix_go_on_when_its_reader_is_cancelled():
+    simulation = Simulation(pages=30, chunk_size=64)
+    first, *copies = [simulation.add(range(300), 2) for _ in range(3)]
+    assert [simulation.sizes() for _ in range(2)] == [[64], [64]]
+    simulation.remove(first)
+    simulation.finish()
+    assert [copy.cached_tokens for copy in copies] == [128, 256]
+
+
+def test_a_request_behind_many_copies_waits_only_for_those_before_it():
+    simulation = Simulation(pages=30, seats=4)
+    for _ in range(16):
+        simulation.add(range(70), 5)
+    late, steps = simulation.add([9], 1), 0
+    while late in simulation.open:
+        simulation.add(range(70), 5)
+        simulation.step()
+        steps += 1
+    assert steps <= 16 // 4 * 5 + 2
+
+
 def test_the_youngest_is_preempted_and_later_finishes():
-    simulation = Simulation()
+    simulation = Simulation(overlap=True)
     old, young = simulation.add([1], 400), simulation.add([2], 400)
     while not (young.generated and young.seat is None):
         simulation.step()
     assert old.seat is not None and young.generated == 4 * PAGE_SIZE - 1
+    assert simulation.scheduler.preemptions == 1
     simulation.finish()
     assert old.generated == young.generated == 400
 
@@ -162,7 +102,7 @@ def test_copies_of_a_prompt_share_one_prefill(overlap):
 
 
 def test_a_page_is_not_reused_after_a_different_prefix():
-    simulation = Simulation(pages=30)
+    simulation = Simulation(pages=30, overlap=True)
     first, second, tail = [1] * PAGE_SIZE, [2] * PAGE_SIZE, [3] * PAGE_SIZE
     simulation.add([*first, *tail, 0], 1)
     simulation.add([*second, 0], 1)
@@ -173,7 +113,7 @@ def test_a_page_is_not_reused_after_a_different_prefix():
 
 
 def test_eviction_takes_the_end_of_a_prefix_first():
-    simulation = Simulation()
+    simulation = Simulation(overlap=True)
     for prompt in (range(4 * PAGE_SIZE + 1), [7] * 5 * PAGE_SIZE, range(4 * PAGE_SIZE + 1)):
         sequence = simulation.add(prompt, 1)
         simulation.finish()
@@ -194,7 +134,7 @@ def test_blank_pages_go_before_the_least_recently_used():
 
 
 def test_a_rewind_disowns_the_step_in_flight():
-    simulation = Simulation()
+    simulation = Simulation(overlap=True)
     sequence = simulation.add(range(10), 5)
     [span] = simulation.step().spans
     simulation.scheduler.rewind(sequence, 4)
@@ -203,7 +143,7 @@ def test_a_rewind_disowns_the_step_in_flight():
 
 
 def test_a_request_waits_for_spare_pages_and_cancelling_it_lets_the_next_in():
-    simulation = Simulation()
+    simulation = Simulation(overlap=True)
     simulation.add([1], 400)
     large, small = simulation.add([2] * 7 * PAGE_SIZE, 1), simulation.add([3], 5)
     simulation.step()

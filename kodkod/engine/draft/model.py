@@ -17,7 +17,7 @@ from kodkod.engine.runner import Runner
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.transfer import Download
+from kodkod.engine.transfer import Download, moved
 from kodkod.engine.types import PAGE_SIZE, ModelInfo, Request
 
 _UNKNOWN_LOGIT = -1e4  # for the ids that only the model has
@@ -168,7 +168,7 @@ class DraftModel(Proposer):
     def _widened(self, logits: Tensor) -> Tensor:
         """As the sampler takes them."""
         known = self._sampler.known
-        logits = logits[:, :known].to(self._sampler.device)
+        logits = moved(logits[:, :known], self._sampler.device)
         missing = known - logits.shape[1]
         return torch.nn.functional.pad(logits, (0, missing), value=_UNKNOWN_LOGIT) if missing else logits
 

@@ -20,10 +20,18 @@ class Scheduler:
 
     Pages are released at once, even if the step in flight writes to them: a device runs steps in order, so whoever
     gets them next writes later.
+
+    With a `prompt_share`, a step in which a reply is under way reads only about so many tokens of prompts.
     """
 
     def __init__(
-        self, pages: int, chunk_size: int, max_batch_size: int, draft_rows: int = 0, pools: Pools | None = None
+        self,
+        pages: int,
+        chunk_size: int,
+        max_batch_size: int,
+        draft_rows: int = 0,
+        pools: Pools | None = None,
+        prompt_share: int = 0,
     ) -> None:
         self.pool, pools = PagePool(pages), pools or Pools()
         self.windows = WindowPages(pools.window, pools.window_pages, chunk_size) if pools.window else None
@@ -34,7 +42,8 @@ class Scheduler:
         self.seats = min(max_batch_size, chunk_size)  # so that every running sequence can decode in every step
         self.rows = self.seats + draft_rows  # the most decodes in a step. Drafts come on top of `chunk_size`
         assert not 0 < pools.states <= self.seats, "a sequence at the end of a page needs a second slot"
-        self._chunk_size = chunk_size
+        self.preemptions = 0
+        self._chunk_size, self._prompt_share = chunk_size, prompt_share
         self._seated: list[Sequence | None] = [None] * self.seats
         self._epochs = itertools.count(1)
         self._suspects: deque[Sequence] = deque()
@@ -121,7 +130,7 @@ class Scheduler:
         # Decodes are served first, so that a long prompt does not stall the replies under way.
         ready.sort(key=lambda sequence: sequence.backlog > 1)
         queue = iter(ready)
-        tokens, rows, drafts = self._chunk_size, MAX_SCORED_ROWS, (self.rows - self.seats) * (alone is None)
+        tokens, rows, drafts = self._budget(ready), MAX_SCORED_ROWS, (self.rows - self.seats) * (alone is None)
         chosen: list[tuple[Sequence, Span]] = []
         while tokens and (sequence := next(queue, None) or (self._admit() if alone is None else None)):
             if (span := self._launch(sequence, tokens, rows, drafts)) is not None:
@@ -139,6 +148,12 @@ class Scheduler:
                 sequence.sample_row = row - 1
         spans = [span for _, span in chosen]
         return Plan(spans, sum(map(_is_decode, spans)))
+
+    def _budget(self, ready: list[Sequence]) -> int:
+        """The step's tokens, without drafts."""
+        if self._prompt_share and (replies := sum(sequence.generating for sequence in ready)):
+            return min(replies + self._prompt_share, self._chunk_size)
+        return self._chunk_size
 
     def _launch(self, sequence: Sequence, tokens: int, rows: int, drafts: int) -> Span | None:
         """As much of a sequence's backlog as fits in `tokens` positions and `rows` scored ones, and of its draft."""
@@ -173,11 +188,13 @@ class Scheduler:
         )
 
     def _fit_draft(self, sequence: Sequence, most: int) -> list[int]:
-        """As much of the draft as free pages and slots hold. Nobody is preempted for a guess."""
+        """As much of the draft as free pages and slots hold. Nobody is preempted, or kept waiting, for a guess."""
         known = len(sequence.tokens)
         end = min(known + min(len(sequence.draft), most), sequence.limit - 1)
         if self.states is not None:
-            end = min(end, known + self.states.room(sequence) - 1)
+            others = [other for other in self.running if other.backlog and other is not sequence]
+            newcomers = min(len(self.waiting), self.seats - len(self.running))
+            end = min(end, known + self.states.room(sequence) - 1 - self.states.wanted(others) - newcomers)
         if self.windows is not None:
             end = self.windows.grow(sequence, end)
         while len(sequence.pages) * PAGE_SIZE < end and self.pool.free:
@@ -191,6 +208,7 @@ class Scheduler:
                 youngest = self.running[-1]
                 self._unseat(youngest)
                 self.waiting.appendleft(youngest)
+                self.preemptions += 1
 
     def _reserve(self, sequence: Sequence) -> bool:
         """Pages for the whole backlog, and window pages for its first position."""

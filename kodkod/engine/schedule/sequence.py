@@ -45,6 +45,11 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def generating(self) -> bool:
+        """Whether its next span is the decode of a token that it generated."""
+        return self.backlog == 1 and self.computed >= len(self.request.prompt)
+
+    @property
     def unscored(self) -> range:
         """The positions whose logits must still score the prompt token that follows."""
         return range(self.scored, len(self.request.prompt) - 1 if self.request.score_prompt else 0)

@@ -29,6 +29,10 @@ class StateSlots:
         """How many states the sequence's next span could leave."""
         return self.pool.free + _in_place(sequence)
 
+    def wanted(self, sequences: list[Sequence]) -> int:
+        """The free slots that their next spans need."""
+        return sum(not _in_place(sequence) for sequence in sequences)
+
     def launch(self, sequence: Sequence, ends: range) -> tuple[int, ...]:
         """The slot that a span starts from, and then one for its state at each of `ends`."""
         start, slots = sequence.computed, sequence.slots
