@@ -1,9 +1,16 @@
 """Reading the user's files, with a clear refusal of whatever only stands in for one."""
 
 import codecs
+import json
+import re
+import stat
 from pathlib import Path
+from typing import Any
 
 from kodkod.errors import KodkodError
+
+_DEEPEST = 64  # printing or copying a value recurses
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def is_present(path: Path) -> bool:
@@ -19,6 +26,8 @@ def read_start(path: Path, count: int = -1) -> bytes:
             "Download the model again, or copy it with its links followed (cp -rL)."
         )
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # a pipe might never open, and a device never end
+            raise KodkodError(f"{path} is not an ordinary file. Put the file itself there.")
         with path.open("rb") as file:
             data = file.read(count)
     except OSError as error:
@@ -36,6 +45,38 @@ def read_text(path: Path) -> str:
         return read_start(path).decode("utf-8-sig")
     except UnicodeError as error:
         raise KodkodError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8, or download it again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = parse_json(read_start(path))
+    except ValueError as error:
+        raise KodkodError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
+    if not isinstance(content, dict):
+        raise KodkodError(f"{path} should hold a JSON object. Download it again.")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if is_present(path) else {}
+
+
+def parse_json(data: bytes) -> Any:
+    """Data that is safe to quote in a message or a reply. Anything else raises a ValueError."""
+    text, too_deep = data.decode(json.detect_encoding(data)), ValueError(f"it is nested more than {_DEEPEST} deep")
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [[content]]
+    for _ in range(_DEEPEST + 1):
+        items = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
+        level = [item for item in items if isinstance(item, (dict, list))]
+    if level:
+        raise too_deep
+    if _SURROGATE.search(text):
+        json.dumps(content, ensure_ascii=False).encode()  # fails on half of a pair
+    return content
 
 
 def read_opening(path: Path, limit: int, flag: str) -> str:

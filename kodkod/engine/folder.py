@@ -1,14 +1,14 @@
 """Says what is wrong with a model folder. Fast and free of torch, so it can run before anything slow."""
 
-import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from kodkod.engine.headers import Entry, read_header
 from kodkod.errors import KodkodError
 from kodkod.files import is_present, read_start
+from kodkod.files import read_json as read_json
 
 WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
 UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing
@@ -44,20 +44,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not is_present(path):
         raise KodkodError(f"{folder} has no config.json. Download the model's whole folder, not only its weights.")
     config = read_json(path)
-    check_quantization(str(folder), config.get("quantization_config") or config.get("quantization"))
+    check_quantization(str(folder), config)
     if is_present(folder / "quantize_config.json") and "quantization_config" not in config:
-        check_quantization(str(folder), {"quant_method": "gptq"} | read_json(folder / "quantize_config.json"))
+        _check_quantizer(str(folder), {"quant_method": "gptq"} | read_json(folder / "quantize_config.json"))
     return config
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_start(path))
-    except ValueError as error:
-        raise KodkodError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
-    if not isinstance(content, dict):
-        raise KodkodError(f"{path} should hold a JSON object. Download it again.")
-    return content
 
 
 def is_weights(name: str) -> bool:
@@ -86,8 +76,12 @@ def check_listing(where: str, names: Collection[str]) -> None:
     )
 
 
-def check_quantization(where: str, settings: object) -> None:
-    """Refuse a `quantization_config` that belongs to another runtime."""
+def check_quantization(where: str, config: Mapping[str, Any]) -> None:
+    """Refuse a config.json whose quantization belongs to another runtime."""
+    _check_quantizer(where, config.get("quantization_config") or config.get("quantization"))
+
+
+def _check_quantizer(where: str, settings: object) -> None:
     if not isinstance(settings, dict) or not settings:
         return
     unnamed = "MLX" if settings.keys() <= {"bits", "group_size", "mode"} and "group_size" in settings else ""

@@ -6,12 +6,13 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kodkod.errors import KodkodError
-from kodkod.files import is_present, read_text
+from kodkod.files import is_present, read_json, read_optional_json, read_text
 
 if TYPE_CHECKING:  # imported where it is used, so that a synthetic model runs without it
     import tokenizers
@@ -19,22 +20,29 @@ if TYPE_CHECKING:  # imported where it is used, so that a synthetic model runs w
 logger = logging.getLogger(__name__)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SUBWORD_PREFIX = re.compile(r'"continuing_subword_prefix"\s*:\s*"[^"]')
 _SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_MOST_TOKENS = 2**22  # tables are made with an entry for every id
 
 
 class Tokenizer:
     """A model's tokenizer, with the habits that its configuration files describe. Threads may share one."""
 
     def __init__(self, folder: Path) -> None:
-        self._backend = _read_backend(folder)
-        settings = _read_settings(folder / "tokenizer_config.json")
+        self._path = folder / "tokenizer.json"
+        self._backend = _read_backend(self._path)
+        settings = read_optional_json(folder / "tokenizer_config.json")
         self.special_tokens: Mapping[str, str] = _special_tokens(
-            _read_settings(folder / "special_tokens_map.json"), settings
+            read_optional_json(folder / "special_tokens_map.json"), settings
         )
         _add_declared_tokens(self._backend, folder, settings)
         _keep_whole(self._backend, self.special_tokens.values())
         self.size: int = max(self._backend.get_vocab(with_added_tokens=True).values()) + 1
+        if self.size > _MOST_TOKENS:
+            raise KodkodError(
+                f"{self._path} is damaged: it has a token with the id {self.size - 1}. Download it again."
+            )
         self.eos_ids: frozenset[int] = frozenset([*_configured_eos(folder), *self._special_id("eos_token")])
 
         opening = self._opening()
@@ -65,7 +73,8 @@ class Tokenizer:
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         backend = self._backend if parse_special else self._plain_backend
         # Only the batch methods release the GIL.
-        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        with _blaming(self._path):
+            ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         width, start = len(self._bos), 0
         while width and ids[start : start + width] == self._bos:
             start += width
@@ -76,7 +85,8 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         """The text of `ids`."""
         kept = [token for token in ids if token not in self.special_ids] if skip_special else list(ids)
-        text: str = self._backend.decode_batch([kept], skip_special_tokens=False)[0]
+        with _blaming(self._path):
+            text: str = self._backend.decode_batch([kept], skip_special_tokens=False)[0]
         return text
 
     def token_bytes(self, token: int) -> bytes:
@@ -117,8 +127,9 @@ class Tokenizer:
         if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes([int(byte[1], 16)])
         # Decoders drop the space before a text's first token, so look at the second of two.
-        once: str = self._backend.decode([token], skip_special_tokens=False)
-        twice: str = self._backend.decode([token, token], skip_special_tokens=False)
+        with _blaming(self._path):
+            once: str = self._backend.decode([token], skip_special_tokens=False)
+            twice: str = self._backend.decode([token, token], skip_special_tokens=False)
         return twice[len(once) :].encode()
 
     def _special_id(self, name: str) -> list[int]:
@@ -127,26 +138,41 @@ class Tokenizer:
 
     def _opening(self) -> list[int]:
         """The ids that tokenizer.json itself puts before a text."""
-        encoding = self._backend.encode("a", add_special_tokens=True)
+        with _blaming(self._path):
+            encoding = self._backend.encode("a", add_special_tokens=True)
         mask = encoding.special_tokens_mask
-        return list(encoding.ids[: mask.index(0) if 0 in mask else 1])
+        opening = list(encoding.ids[: mask.index(0) if 0 in mask else 1])
+        if max(opening, default=0) >= self.size:
+            raise KodkodError(f"{self._path} opens every text with a token that it does not have. Download it again.")
+        return opening
 
 
-def _read_backend(folder: Path) -> tokenizers.Tokenizer:
-    import tokenizers
-
-    path = folder / "tokenizer.json"
-    if not folder.is_dir():
-        raise KodkodError(f"There is no model folder at {folder}. Check the path.")
-    if not is_present(path):
-        raise KodkodError(f"{folder} has no tokenizer.json. Copy it from the repository of the original model.")
-    text = read_text(path)
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """The library checks little of a file until it is used. It then raises a bare Exception, or panics, which is no
+    Exception at all and has no class to import."""
     try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
         raise KodkodError(
             f"{path} cannot be read as a tokenizer ({error}). Download it again, or upgrade the tokenizers package."
         ) from error
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
+    import tokenizers
+
+    if not path.parent.is_dir():
+        raise KodkodError(f"There is no model folder at {path.parent}. Check the path.")
+    if not is_present(path):
+        raise KodkodError(f"{path.parent} has no tokenizer.json. Copy it from the repository of the original model.")
+    text = read_text(path)
+    if _SUBWORD_PREFIX.search(text):
+        _check_merges(path)
+    with _blaming(path):
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
     if not backend.get_vocab_size():
         raise KodkodError(f"{path} has an empty vocabulary. Download it again.")
     # Files saved during training keep these settings, which would silently cut or pad prompts.
@@ -155,17 +181,15 @@ def _read_backend(folder: Path) -> tokenizers.Tokenizer:
     return backend
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
-    """The JSON object in an optional file."""
-    if not is_present(path):
-        return {}
-    try:
-        settings = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise KodkodError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
-    if not isinstance(settings, dict):
-        raise KodkodError(f"{path} does not hold a JSON object. Download it again.")
-    return settings
+def _check_merges(path: Path) -> None:
+    """The library cuts the prefix off each merge's second part unseen. Inside a character, that aborts the process."""
+    match read_json(path):
+        case {"model": {"continuing_subword_prefix": str(prefix), "merges": list(merges)}}:
+            pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+            if not all(isinstance(pair, list) and pair and str(pair[-1]).startswith(prefix) for pair in pairs):
+                raise KodkodError(
+                    f"{path} is damaged: its merges lack its continuing_subword_prefix. Download it again."
+                )
 
 
 def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
@@ -173,27 +197,32 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: 
     import tokenizers
 
     try:
-        declared = {int(n): {"content": text} for text, n in _read_settings(folder / "added_tokens.json").items()}
+        declared = {int(n): {"content": text} for text, n in read_optional_json(folder / "added_tokens.json").items()}
         declared |= {int(n): entry for n, entry in (settings.get("added_tokens_decoder") or {}).items()}
         tokens = {
             n: tokenizers.AddedToken(entry["content"], **{key: entry[key] for key in _MATCHING_FLAGS if key in entry})
             for n, entry in sorted(declared.items())
         }
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise KodkodError(
             f"The added tokens in tokenizer_config.json or added_tokens.json in {folder} are damaged ({error!r}). "
             "Download those files again."
         ) from error
-    present, misfits = _added_texts(backend), []
+    # The library gives a new token the next free id, and no other. Each call goes over all the tokens that it has.
+    present, free = _added_texts(backend) | {""}, backend.get_vocab_size()
+    fitting, misfits = [], []
     for number, token in tokens.items():
         if token.content in present:
             continue
-        # The library gives a new token the next free id, and no other.
         known = backend.token_to_id(token.content)
-        if number == (backend.get_vocab_size() if known is None else known):
-            backend.add_tokens([token])
+        if number == (free if known is None else known):
+            fitting.append(token)
+            present.add(token.content)
+            free += known is None
         else:
             misfits.append(f"{token.content} as {number}")
+    with _blaming(folder / "tokenizer.json"):
+        backend.add_tokens(fitting)
     if misfits:
         logger.warning(
             f"Added tokens whose ids do not fit {folder / 'tokenizer.json'} are ignored: {', '.join(misfits[:5])}. "
@@ -224,10 +253,11 @@ def _special_tokens(*sources: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _configured_eos(folder: Path) -> Iterator[int]:
-    config = _read_settings(folder / "config.json")
-    for source in (config, config.get("text_config"), _read_settings(folder / "generation_config.json")):
+    config = read_optional_json(folder / "config.json")
+    for source in (config, config.get("text_config"), read_optional_json(folder / "generation_config.json")):
         value = source.get("eos_token_id") if isinstance(source, dict) else None
-        yield from (token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int))
+        tokens = value if isinstance(value, list) else [value]
+        yield from (token for token in tokens if type(token) is int and 0 <= token < _MOST_TOKENS)
 
 
 def _component_types(decoder: Mapping[str, Any]) -> Iterator[str]:

@@ -18,10 +18,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from kodkod.engine import hub
-from kodkod.engine.hub import RemoteFile
 from kodkod.errors import KodkodError
 from kodkod.server.source import Repository, inside, repository
-from kodkod.server.transfer import Transfer
+from kodkod.server.transfer import RemoteFile, Transfer, list_files
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +52,9 @@ def download(
     token = (wanted.token or "").strip() or None
     if token and not re.fullmatch(r"[!-~]+", token):
         raise KodkodError("The token holds a space or a character that no token has. Copy it again.")
-    where = f"{source.id} (revision {source.revision})" if source.revision else source.id
+    where = hub.place(source.id, source.revision)
     transfer = Transfer(source.id, where, token, wanted.timeout, cancelled)
-    listed = transfer.ask(lambda: hub.list_files(source.id, source.revision, token))
+    listed = transfer.ask(lambda: list_files(source.id, source.revision, token))
     paths = {file: inside(target, file.name, "listed file") for file in listed}
     files = _choose(listed, wanted, where, lambda: transfer.ask(lambda: hub.branches(source.id, token)))
     paths = {file: paths[file] for file in files}

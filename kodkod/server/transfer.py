@@ -3,18 +3,22 @@
 import hashlib
 import logging
 import os
+import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+import huggingface_hub
+from huggingface_hub import errors
+
 from kodkod.engine import hub
-from kodkod.engine.hub import RemoteFile
 from kodkod.errors import KodkodError
 
 logger = logging.getLogger(__name__)
@@ -24,6 +28,18 @@ T = TypeVar("T")
 RETRY_SECONDS = (0.5, 1, 2, 4, 8)  # the pauses after failures in a row that brought no new byte
 _CONNECTIONS = 4
 _POLL_SECONDS = 0.1
+_LONGEST_RANGE = 8 << 30  # the Hub's file servers refuse to send the largest files in one reply
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """A file of one commit."""
+
+    name: str
+    size: int
+    url: str
+    sha256: str | None  # given for large files
+    git_id: str | None  # given for the others
 
 
 class Transfer:
@@ -111,7 +127,7 @@ class Transfer:
             while (had := output.seek(0, os.SEEK_END)) < file.size and not self._abandoned.is_set():
                 failure = self._copy(file, had, output)
                 failures = 0 if output.seek(0, os.SEEK_END) > had else failures + 1
-                if failures > len(RETRY_SECONDS) or (failure and hub.is_lasting(failure)):
+                if failures > len(RETRY_SECONDS) or (failure and _is_lasting(failure)):
                     raise self._explain(failure or ConnectionError(f"{file.name} ends before its listed size"))
                 if failures:
                     self._abandoned.wait(RETRY_SECONDS[failures - 1])
@@ -119,7 +135,7 @@ class Transfer:
 
     def _copy(self, file: RemoteFile, start: int, output: BinaryIO) -> Exception | None:
         """One request. A fault of the connection is returned, and one of the disk is raised."""
-        with closing(hub.read_file(file, start, self._token)) as pieces:
+        with closing(_read_file(file, start, self._token)) as pieces:
             while True:
                 try:
                     offset, piece = next(pieces)
@@ -157,3 +173,45 @@ class Transfer:
     def _explain(self, error: Exception) -> KodkodError:
         message = str(hub.explain(error, self._repo_id, self._where, self._token))
         return KodkodError(message.replace(self._token, "(the token)") if self._token else message)
+
+
+def list_files(repo_id: str, revision: str | None, token: str | None) -> list[RemoteFile]:
+    """The files of the commit that the revision names now. Raises the client's errors, for `Transfer.ask`."""
+    api, commit = huggingface_hub.HfApi(token=token), hub.model_info(repo_id, revision, token).sha or revision
+    return [
+        RemoteFile(
+            entry.path,
+            entry.lfs.size if entry.lfs else entry.size,
+            huggingface_hub.hf_hub_url(repo_id, entry.path, revision=commit),
+            sha256=_hex(entry.lfs.sha256, 64) if entry.lfs else None,
+            git_id=None if entry.lfs else _hex(entry.blob_id, 40),
+        )
+        for entry in hub.in_time(lambda: list(api.list_repo_tree(repo_id, revision=commit, recursive=True)))
+        if isinstance(entry, huggingface_hub.hf_api.RepoFile)
+    ]
+
+
+def _hex(digest: str | None, length: int) -> str | None:
+    return digest if re.fullmatch(f"[0-9a-f]{{{length}}}", digest or "") else None  # gated models mask theirs
+
+
+def _read_file(file: RemoteFile, start: int, token: str | None) -> Generator[tuple[int, bytes], None, None]:
+    """Pieces of a file with their offsets. They begin at `start`, or at 0 if the server ignores ranges.
+
+    The client's own downloads would start again after an interruption.
+    """
+    last = start + _LONGEST_RANGE - 1 if file.size - start > _LONGEST_RANGE else ""
+    with hub.streamed(file.url, f"{start}-{last}" if start or last else None, token) as response:
+        offset = start if response.status_code == 206 else 0
+        if offset and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+            raise ConnectionError("the server sent another part of the file than was asked for")
+        for piece in response.iter_bytes():
+            yield offset, piece
+            offset += len(piece)
+
+
+def _is_lasting(error: Exception) -> bool:
+    """Whether asking again would be of no use."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code < 500 and error.response.status_code not in (408, 429)
+    return isinstance(error, errors.OfflineModeIsEnabled)

@@ -24,6 +24,17 @@ _PLAIN_TAGS = {
 _MOST_VALUES, _MOST_TEXT, _MOST_DEPTH = 300_000, 20_000_000, 32
 
 
+class _Loader(yaml.SafeLoader):
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        """JSON escapes some characters as two halves, which PyYAML leaves apart."""
+        node = super().compose_scalar_node(anchor)
+        try:
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeError:
+            raise KodkodError(f"{place(node)}: an escape here is no character. {_BACKSLASH_HINT}") from None
+        return node
+
+
 def read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
     """The file's top-level names and values, in order, without the blank ones."""
     try:
@@ -39,9 +50,11 @@ def read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
 def compose(text: str, source: str) -> yaml.Node | None:
     """`source` names the text in messages."""
     try:
-        loader = yaml.SafeLoader(text)
+        loader = _Loader(text)
         loader.name = source
         return loader.get_single_node()
+    except (ValueError, OverflowError) as error:  # an escape or a version number that is out of range
+        raise KodkodError(f"{source}, line {loader.line + 1}: this is not valid YAML. {_BACKSLASH_HINT}") from error
     except yaml.reader.ReaderError as error:
         raise KodkodError(f"{source} is not UTF-8 text. Save it again with the encoding UTF-8.") from error
     except yaml.MarkedYAMLError as error:

@@ -1,16 +1,17 @@
 """Downloads through the real client, from a small hub on loopback."""
 
 import json
+import threading
 
 import pytest
 import torch
 from huggingface_hub import constants
-from safetensors.torch import save
+from safetensors.torch import load, save
 
-from kodkod.engine.hub import fetch_model
+from kodkod.engine.hub import fetch_config, fetch_headers, fetch_model
 from kodkod.errors import KodkodError
 from tests import tiny
-from tests.fake_hub import REPO, hub_with, point_client_at
+from tests.fake_hub import REPO, Handler, hub_with, point_client_at
 
 
 @pytest.fixture
@@ -120,3 +121,53 @@ def test_the_size_is_offered_for_refusal_before_the_weights_come(hub, dtype, sha
     with pytest.raises(KodkodError, match="Too large"):
         fetch_model(REPO, "4.0bpw", refuse)
     assert ("4.0bpw", "model.safetensors") not in hub.fetched
+
+
+def test_every_chat_template_comes(hub):
+    names = ["additional_chat_templates/tool_use.jinja", "tabby_template.jinja"]
+    hub.model |= {name: name.encode() for name in names}
+    folder = fetch_model(REPO, "4.0bpw")
+    assert [(folder / name).read_text() for name in names] == names
+
+
+def test_the_cause_that_the_client_wraps_is_given(hub, monkeypatch):
+    hub.failure = (403, {})
+    with pytest.raises(KodkodError, match=r"denies access \(HTTP 403\).*HF_TOKEN"):
+        fetch_config(REPO, "4.0bpw")
+    hub.failure = (429, {})
+    with pytest.raises(KodkodError, match=r"too many requests.*Wait"):
+        fetch_model(REPO, "4.0bpw")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(KodkodError, match="HF_HUB_OFFLINE is set"):
+        fetch_config(REPO, "4.0bpw")
+
+
+def test_a_silent_list_of_branches_is_not_waited_for(hub, monkeypatch):
+    answer, released = Handler.do_GET, threading.Event()
+    monkeypatch.setattr(Handler, "do_GET", lambda self: released.wait() if "/refs" in self.path else answer(self))
+    monkeypatch.setattr("kodkod.engine.hub._STALL_SECONDS", 0.05)
+    with pytest.raises(KodkodError, match=r"Check the revision's spelling\.$"):
+        fetch_model(REPO, "4bpw")
+    released.set()
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_headers_are_read_without_the_weights(hub, honours_ranges):
+    released = threading.Event()
+
+    def sender(name, body):
+        yield body[:20_000]
+        if len(body) > 20_000:
+            released.wait()
+
+    hub.sender, hub.honours_ranges = sender, honours_ranges
+    _, (header,) = fetch_headers(REPO, "4.0bpw")
+    released.set()
+    tensors = load(hub.model["model.safetensors"])
+    assert {name: entry.shape for name, entry in header.items()} == {name: x.shape for name, x in tensors.items()}
+
+
+def test_a_damaged_header_on_the_hub_is_refused(hub):
+    hub.model["model.safetensors"] = hub.model["model.safetensors"].replace(b"[384,64]", b'["a",64]')
+    with pytest.raises(KodkodError, match=r"owner/model/model\.safetensors is damaged"):
+        fetch_headers(REPO, "4.0bpw")

@@ -84,7 +84,7 @@ def test_a_lone_surrogate_becomes_the_replacement_character():
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\noid sha256:00", "LFS pointer"),
         ("tokenizer.json", '{"model": ', "cannot be read as a tokenizer"),
         ("tokenizer_config.json", "{,}", "tokenizer_config.json is not valid JSON"),
-        ("generation_config.json", "[]", "does not hold a JSON object"),
+        ("generation_config.json", "[]", "should hold a JSON object"),
     ],
 )
 def test_unusable_files_are_named(tmp_path, name, content, message):

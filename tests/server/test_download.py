@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from kodkod.engine import hub as hub_client
 from kodkod.engine.folder import check_folder
 from kodkod.errors import KodkodError
 from kodkod.server import transfer
@@ -185,7 +184,7 @@ def test_a_dropped_connection_is_taken_up_again(hub, models):
 
 
 def test_a_very_large_file_comes_in_ranges(hub, models, monkeypatch):
-    monkeypatch.setattr(hub_client, "_LONGEST_RANGE", 20_000)
+    monkeypatch.setattr("kodkod.server.transfer._LONGEST_RANGE", 20_000)
     assert contents(get(models)) == FILES
     assert hub.ranges[WEIGHTS] == ["bytes=0-19999", "bytes=20000-39999", "bytes=40000-"]
 

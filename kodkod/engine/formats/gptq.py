@@ -1,7 +1,6 @@
 """4-bit GPTQ: an FP16 scale and a zero point for each group, with the groups in any order along the inputs."""
 
 import functools
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
 from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized
 from kodkod.errors import KodkodError
+from kodkod.files import read_optional_json
 from kodkod.kernels.bits import pack, unpack
 from kodkod.kernels.weights import GroupedWeights, column_blocks
 
@@ -26,6 +26,8 @@ def find(layer: Layer) -> StoredQuantized:
     size = layer.require("qweight", (torch.int32,), layer.in_features // 8, layer.out_features)
     size += layer.require("scales", FLOATS, None, layer.out_features)
     size += layer.require("qzeros", (torch.int32,), layer.shape("scales")[0], layer.out_features // 8)
+    if layer.in_features % 8 or layer.out_features % 8 or not layer.shape("scales")[0]:
+        raise layer.damaged("GPTQ needs at least one group, and inputs and outputs in multiples of 8")
     if layer.has("g_idx"):
         layer.require("g_idx", (torch.int32, torch.int64), layer.in_features)
     inputs, outputs = len(layer.part.inputs), len(layer.part.outputs)
@@ -60,15 +62,16 @@ def _refuse_lookalikes(layer: Layer) -> None:
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The quantizer's settings, from config.json and, where that is silent, quantize_config.json."""
-    path = checkpoint.folder / "quantize_config.json"
-    try:
-        return {**(json.loads(path.read_bytes()) if path.exists() else {}), **_embedded(checkpoint)}
-    except (OSError, ValueError, TypeError) as error:
-        raise KodkodError(f"{path} is not a readable JSON object ({error}). Download it again.") from error
+    return read_optional_json(checkpoint.folder / "quantize_config.json") | _embedded(checkpoint)
 
 
 def _embedded(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.config.get("quantization_config") or {}
+    settings = checkpoint.config.get("quantization_config") or {}
+    if not isinstance(settings, dict):
+        raise KodkodError(
+            f"quantization_config in {checkpoint.folder / 'config.json'} is no object. Download it again."
+        )
+    return settings
 
 
 def _read(layer: Layer, device: torch.device) -> GroupedWeights:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kodkod.engine.folder import read_json
-from kodkod.engine.models.config import is_number
+from kodkod.engine.models.config import LARGEST, is_number
 from kodkod.errors import KodkodError
-from kodkod.files import is_present
+from kodkod.files import is_present, read_json
 
 MERGE_INSTEAD = "Merge it into the original model with PEFT, and quantize the result."
 
@@ -28,6 +27,8 @@ _VARIANTS = {
 
 # These take their starting point out of the model's weights, and the adapter then fits only what is left.
 _REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+_MOST_WAYS = 2**20  # see `_ways`
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,32 @@ def read_lora_config(folder: Path) -> LoraConfig:
 
 def _by_module(path: Path, values: dict[str, Any], key: str, patterns_key: str) -> ByModule:
     default, patterns = values.get(key, 8), values.get(patterns_key, {})  # PEFT's defaults
-    if not is_number(default):
-        raise KodkodError(f"{path} sets '{key}' to {default!r}, but it must be a number. Download it again.")
-    if not isinstance(patterns, dict) or not all(map(is_number, patterns.values())):
+    if not _is_amount(default):
+        raise KodkodError(
+            f"{path} sets '{key}' to {default!r:.60}, but it must be a number of a sensible size. Download it again."
+        )
+    if not isinstance(patterns, dict) or not all(map(_is_amount, patterns.values())):
         raise KodkodError(f"'{patterns_key}' in {path} must give a number for each module. Download it again.")
+    if slow := [text for text in patterns if _ways(text) > _MOST_WAYS]:
+        raise KodkodError(
+            f"'{patterns_key}' in {path} has a pattern that could take too long to match, {slow[0]!r:.60}. "
+            "Name its modules one by one."
+        )
     try:
         return ByModule(default, tuple((re.compile(rf"(?:.*\.)?({text})"), n) for text, n in patterns.items()))
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise KodkodError(f"'{patterns_key}' in {path} has a bad pattern: {error}. Download it again.") from error
+
+
+def _is_amount(value: Any) -> bool:
+    return is_number(value) and abs(value) <= LARGEST
+
+
+def _ways(pattern: str) -> float:
+    """Roughly, the most ways in which the pattern can try a module's name. Python's matcher tries them all."""
+    syntax = re.sub(r"\\.|(?<=[(*+])\?", "", pattern)  # without escaped characters, and marks that are no choice
+    if re.search(r"\)[*+{]|\(\?[a-z]*x", pattern):
+        return math.inf  # a repeated group, or free spacing that could hide one
+    repeats = sum(map(syntax.count, "*+{"))
+    bits = 4 * repeats + syntax.count("?") + max(syntax.count("("), 1) * math.log2(syntax.count("|") + 1)
+    return 2 ** min(bits, 64)

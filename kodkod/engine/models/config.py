@@ -1,11 +1,17 @@
 """Typed access to config.json, with errors that name the key."""
 
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kodkod.errors import KodkodError
+
+# Far above any model's. Describing a model takes time and memory for each of these, before any tensor is looked at.
+_MOST = {"num_hidden_layers": 1024, "num_experts": 1024, "num_local_experts": 1024, "head_dim": 4096}
+_INT32 = 2**31 - 1
+SMALLEST, LARGEST = 1e-15, 1e15
+"""Bounds of a positive number. The product of two is still finite in FP32, and not zero."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,16 @@ class Config:
         value = self._get(key, default)
         if not is_number(value) or value != int(value) or value < minimum:
             raise self.wrong(key, f"a whole number, at least {minimum}")
+        if value > (most := _MOST.get(key, _INT32)):
+            raise self.wrong(key, f"at most {most}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if not is_number(value) or value <= 0:
             raise self.wrong(key, "a positive number")
+        if not SMALLEST <= value <= LARGEST:
+            raise self.wrong(key, f"from {SMALLEST:g} to {LARGEST:g}")
         return float(value)
 
     def unless_null(self, key: str) -> float | None:
@@ -75,7 +85,7 @@ class Config:
 
     def wrong(self, key: str, expected: str) -> KodkodError:
         return KodkodError(
-            f"{self.where} sets '{key}' to {self.values.get(key)!r}, but it must be {expected}. "
+            f"{self.where} sets '{key}' to {self.values.get(key)!r:.200}, but it must be {expected}. "
             "Restore the model's own config.json."
         )
 
@@ -88,4 +98,4 @@ class Config:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max

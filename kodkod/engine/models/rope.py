@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kodkod.engine.layers.specs import RopeSpec
-from kodkod.engine.models.config import Config
+from kodkod.engine.models.config import SMALLEST, Config
 from kodkod.errors import KodkodError
 
 
@@ -96,7 +96,7 @@ def _longrope(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
     original = scaling.count("original_max_position_embeddings", plain.positions, minimum=2)
 
     def divided(key: str) -> tuple[float, ...]:
-        if len(factors := scaling.numbers(key)) != len(plain.frequencies) or min(factors) <= 0:
+        if len(factors := scaling.numbers(key)) != len(plain.frequencies) or min(factors) < SMALLEST:
             raise scaling.wrong(key, f"{len(plain.frequencies)} positive numbers")
         return tuple(frequency / factor for frequency, factor in zip(plain.frequencies, factors, strict=True))
 

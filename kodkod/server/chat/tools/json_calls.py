@@ -16,7 +16,8 @@ CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "
 
 
 def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    """Half of a surrogate pair, which a model can write as an escape, stays an escape."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
 
 def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False) -> Steps[None]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kodkod import limits
 from kodkod.errors import KodkodError
 from kodkod.server.chat.tools.schema import Schema, Tool, kinds, listed
 from kodkod.server.chat.tools.xml_calls import Tags
@@ -38,21 +39,48 @@ def named_object(key: str) -> Callable[[str], str]:
 
 def xml_call_rules(tools: Sequence[Tool], head: Callable[[str], str], tags: Tags, gap: str) -> list[str]:
     """`call`: what `head` makes of a tool's name, then its arguments in the schema's order. `gap` follows a value."""
-    choices, rules = [], list[str]()
+    choices, rules = [], _Rules()
     for tool in tools:
         for branch in tool.branches(_closed(tool)):
             properties, required = branch.get("properties", {}), branch.get("required", [])
             if not isinstance(properties, dict) or not isinstance(required, list):
                 raise KodkodError(f"In the parameters of '{tool.name}', make properties an object and required a list.")
-            parts = [head(tool.name)]
-            for key in dict.fromkeys([*properties, *map(str, required)]):
+            parts, needed = [rules.counted(head(tool.name))], dict.fromkeys(map(str, required))
+            rules.spend(len(properties) + len(required))
+            for key in properties | needed:
                 if properties.get(key) is not False:
                     value = _value(tool, properties.get(key, {}), tags, rules)
                     between = f"{gap} {literal(tags.value_open)}" if tags.value_open else ""
                     opening = f"{literal(tags.key_open)} {literal(key + tags.key_close + tags.padding)} {between}"
-                    parts.append(f"({opening} {value} {gap}){'' if key in required else '?'}")
+                    parts.append(rules.counted(f"({opening} {value} {gap}){'' if key in needed else '?'}"))
             choices.append(" ".join(parts))
-    return [f"call: {' | '.join(choices)}", *rules]
+    return [f"call: {' | '.join(choices)}", *rules.lines]
+
+
+class _Rules:
+    """A short schema can stand for an endless grammar, so this stops as soon as one is too long to be taken."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._room = limits.GRAMMAR_LENGTH
+
+    def add(self, prefix: str, expression: str) -> str:
+        """Returns the new rule's name."""
+        name = f"{prefix}{len(self.lines)}"
+        self.lines.append(self.counted(f"{name}: {expression}"))
+        return name
+
+    def counted(self, text: str) -> str:
+        self.spend(len(text))
+        return text
+
+    def spend(self, characters: int) -> None:
+        self._room -= characters
+        if self._room < 0:
+            raise KodkodError(
+                f"Forcing a call to these tools needs a grammar of over {limits.GRAMMAR_LENGTH:,} characters. "
+                "Offer fewer tools or simpler schemas, or set tool_choice to auto."
+            )
 
 
 def _closed(tool: Tool) -> Schema:
@@ -68,20 +96,19 @@ def _closed(tool: Tool) -> Schema:
     return schema
 
 
-def _value(tool: Tool, schema: object, tags: Tags, rules: list[str]) -> str:
+def _value(tool: Tool, schema: object, tags: Tags, rules: _Rules) -> str:
     """An expression for a value and its closing tag. The rules that it needs are added to `rules`."""
     closing = literal(tags.padding + tags.value_close)
     branches = tool.branches(schema)
-    bare = [branch for branch in branches if "string" in kinds(branch) or not (kinds(branch) or "$ref" in branch)]
-    quoted: list[Any] = [branch for branch in branches if branch not in bare] if bare else [schema]
-    choices = []
-    for branch in bare:
-        choices.append(f"TEXT{len(rules)}")
-        rules.append(f"{choices[-1]}: ({_text(branch, tags)}) {closing}")
-    for branch in quoted:
-        choices.append(f"value{len(rules)} {closing}")
-        rules.append(f"value{len(rules)}: {json_rule(_standalone(branch, tool))}")
+    bare = list(filter(_is_bare, branches))
+    quoted: list[Any] = [branch for branch in branches if not _is_bare(branch)] if bare else [schema]
+    choices = [rules.add("TEXT", f"({_text(branch, tags)}) {closing}") for branch in bare]
+    choices += [f"{rules.add('value', json_rule(_standalone(branch, tool)))} {closing}" for branch in quoted]
     return f"({' | '.join(choices)})"
+
+
+def _is_bare(branch: Schema) -> bool:
+    return "string" in kinds(branch) or not (kinds(branch) or "$ref" in branch)
 
 
 def _text(branch: Schema, tags: Tags) -> str:

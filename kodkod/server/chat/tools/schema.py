@@ -1,7 +1,9 @@
 """An offered tool, and what its JSON schema says about its arguments."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,7 +11,7 @@ from kodkod.errors import KodkodError
 
 Schema = dict[str, Any]
 
-_MOST_STEPS = 256  # references can loop, or multiply
+_MOST_WORK = 50_000  # keys and items copied for one question. References can loop, or multiply.
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -17,6 +19,7 @@ _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 class Tool:
     name: str
     function: Mapping[str, Any]  # as it was sent, with a description and parameters even if it had none
+    _kinds: dict[str, set[str]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def parse(cls, offer: Mapping[str, Any]) -> "Tool":
@@ -44,49 +47,84 @@ class Tool:
 
     def branches(self, schema: object) -> list[Schema]:
         """The alternatives that a part of `parameters` allows, each with one type at most, and no reference."""
-        found, waiting = [], [schema if isinstance(schema, dict) else {}]
-        for _ in range(_MOST_STEPS):
-            if not waiting:
-                break
-            current = waiting.pop(0)
-            if (expanded := self._expand(current)) is None:
-                found.append(current)
-            else:
-                waiting[:0] = expanded
-        return found + waiting
+        return _Unfolding(self).branches(schema)
 
     def kinds_of(self, key: str) -> set[str]:
-        """The JSON types that an argument may have. Empty if any will do."""
-        properties = [branch.get("properties") for branch in self.branches(self.parameters)]
-        schemas = [named[key] for named in properties if isinstance(named, dict) and key in named]
-        each = [kinds(branch) for schema in schemas for branch in self.branches(schema)]
-        return set().union(*each) if all(each) else set()
+        """The JSON types that an argument may have. Empty if any will do, or if there is no telling."""
+        if key not in self._kinds:
+            unfolding, each = _Unfolding(self), []
+            schemas = [named[key] for named in self._properties if key in named]
+            with suppress(KodkodError):
+                each = [kinds(branch) for schema in schemas for branch in unfolding.branches(schema)]
+            self._kinds[key] = set().union(*each) if all(each) else set()
+        return self._kinds[key]
+
+    @cached_property
+    def _properties(self) -> list[Schema]:
+        try:
+            branches = self.branches(self.parameters)
+        except KodkodError:
+            branches = [self.parameters]
+        return [named for branch in branches if isinstance(named := branch.get("properties"), dict)]
+
+
+class _Unfolding:
+    """Follows references and unions, within a bound: it may run while other replies wait."""
+
+    def __init__(self, tool: Tool) -> None:
+        self._tool, self._work = tool, _MOST_WORK
+
+    def branches(self, schema: object) -> list[Schema]:
+        found, waiting = [], [schema if isinstance(schema, dict) else {}]
+        while waiting:
+            if (expanded := self._expand(current := waiting.pop())) is None:
+                found.append(current)
+            else:
+                waiting += reversed(expanded)
+        return found
 
     def _expand(self, schema: Schema) -> list[Schema] | None:
-        def without(key: str) -> Schema:
-            return {name: value for name, value in schema.items() if name != key}
-
-        if isinstance(reference := schema.get("$ref"), str) and (target := self._target(reference)) is not None:
-            return [_merged(without("$ref"), target)]
+        if (target := self._target(schema)) is not None:
+            return [self._merged(schema, "$ref", target)]
         if isinstance(parts := schema.get("allOf"), list):
-            return [_merged(without("allOf"), *map(self._followed, parts))]
+            return [self._merged(schema, "allOf", *(self._target(part) or part for part in parts))]
         for key in ("anyOf", "oneOf"):
             if isinstance(schema.get(key), list):
-                return [_merged(without(key), part) for part in schema[key]]
+                return [self._merged(schema, key, part) for part in schema[key]]
         if isinstance(schema.get("type"), list):
-            return [{**schema, "type": kind} for kind in schema["type"]]
+            return [self._merged(schema, "type", {"type": kind}) for kind in schema["type"]]
         return None
 
-    def _followed(self, part: object) -> object:
-        reference = part.get("$ref") if isinstance(part, dict) else None
-        return (self._target(reference) if isinstance(reference, str) else None) or part
-
-    def _target(self, reference: str) -> Schema | None:
+    def _target(self, schema: object) -> Schema | None:
+        if not isinstance(schema, dict) or not isinstance(reference := schema.get("$ref"), str):
+            return None
+        self._spend(1 + len(reference) // 16)
         start, *path = unquote(reference).split("/")
-        target: Any = self.parameters if start == "#" else None
+        target: Any = self._tool.parameters if start == "#" else None
         for step in path:
             target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
         return target if isinstance(target, dict) else None
+
+    def _merged(self, schema: Schema, without: str, *others: object) -> Schema:
+        self._spend(len(schema) + len(others))
+        schema = {name: value for name, value in schema.items() if name != without}
+        for other in others:
+            if isinstance(other, dict):
+                shared = {}
+                for key, kind in (("properties", dict), ("required", list)):
+                    if isinstance(schema.get(key), kind) and isinstance(other.get(key), kind):
+                        shared[key] = schema[key] | other[key] if kind is dict else schema[key] + other[key]
+                schema = schema | other | shared
+                self._spend(len(schema) + sum(map(len, shared.values())))
+        return schema
+
+    def _spend(self, work: int) -> None:
+        self._work -= work
+        if self._work < 0:
+            raise KodkodError(
+                f"The parameters of '{self._tool.name}' have too many alternatives, or references that lead only to "
+                "each other. Simplify the schema."
+            )
 
 
 def kind_of(value: object) -> str:
@@ -105,14 +143,3 @@ def kinds(branch: Schema) -> set[str]:
     if "properties" in branch or "items" in branch:
         return {"object" if "properties" in branch else "array"}
     return set(map(kind_of, listed(branch) or ()))
-
-
-def _merged(schema: Schema, *others: object) -> Schema:
-    for other in others:
-        if isinstance(other, dict):
-            shared = {}
-            for key, kind in (("properties", dict), ("required", list)):
-                if isinstance(schema.get(key), kind) and isinstance(other.get(key), kind):
-                    shared[key] = schema[key] | other[key] if kind is dict else schema[key] + other[key]
-            schema = schema | other | shared
-    return schema

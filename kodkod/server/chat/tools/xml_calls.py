@@ -94,6 +94,6 @@ def _typed(text: str, kinds: set[str]) -> str:
     except (ValueError, RecursionError):
         # Qwen3-Coder's first template writes lists and objects as Python prints them, and so does the model.
         if "string" not in kinds and kinds & {"array", "object"} and len(word) <= _LONGEST_PYTHON:
-            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            with suppress(ValueError, TypeError, SyntaxError, MemoryError, OverflowError, RecursionError):
                 return to_json(ast.literal_eval(word))
     return to_json(text)
