@@ -22,6 +22,7 @@ from kodkod.server.api.tabby.tokens import token_routes
 from kodkod.server.auth import KeyFile, RequireKey
 from kodkod.server.drain import AdmitUntilDrain
 from kodkod.server.errors import ApiError, own_fault
+from kodkod.server.limits import LimitRequests
 from kodkod.server.logs import REQUEST_ID
 from kodkod.server.metrics import CountRequests
 from kodkod.server.origins import guard_origins
@@ -42,6 +43,7 @@ def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
         app.include_router(router)
     for kind in (ApiError, KodkodError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, partial(_error_response, settings.send_tracebacks))
+    app.add_middleware(LimitRequests, settings=settings)
     app.add_middleware(AdmitUntilDrain, drain=services.drain)
     app.add_middleware(RequireKey, file=key_file, admin_paths=admin_paths)
     guard_origins(app, settings.allowed_origins, key_file is not None)

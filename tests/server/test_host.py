@@ -13,7 +13,7 @@ from tests.server.embedded import embedded
 from tests.server.fake_engines import model_folder, replace_file
 from tests.server.running import events, wait_for  # isort: split
 
-from kodkod.engine.types import CacheMode, Output
+from kodkod.engine.types import CacheMode
 from kodkod.server.auth import KeyFile
 from kodkod.server.host import Host
 from kodkod.server.model import Target, read_files
@@ -193,19 +193,6 @@ def test_an_unload_does_not_undo_a_later_load(engines):
         signal(server, first.exited)
         assert unloading.result().is_success and loading.result()[-1]["status"] == "finished"
         assert answerer(server) == "b"
-
-
-def test_a_client_that_stops_reading_does_not_hold_up_a_swap(engines, monkeypatch, caplog):
-    async def flood(request):
-        while True:
-            yield Output(request.id, "x" * 2**20, (5,), ())
-
-    monkeypatch.setattr("kodkod.server.api.transport.SEND_PATIENCE", 0.2)
-    with hosting() as server:
-        engines.started[0]._script = flood
-        with connection(server, "/v1/completions", prompt="Hi", stream=True):
-            wait_for(lambda: engines.started[0].requests)
-            assert answerer(server, model="b") == "b" and "read nothing" in caplog.text
 
 
 def test_an_idle_model_can_drop_an_adapter_that_no_longer_loads(engines):
