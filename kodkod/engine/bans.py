@@ -2,21 +2,14 @@
 
 import codecs
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
-
-@dataclass(slots=True)
-class _Node:
-    """The start of one or more banned strings."""
-
-    after: dict[str, "_Node"] = field(default_factory=dict)
-    banned: str | None = None  # if it is a whole one
+from kodkod.engine.phrases import phrases
 
 
 class _State(NamedTuple):
-    partials: tuple[tuple[_Node, int], ...] = ()  # with the token in which each began, oldest first
+    length: int = 0  # of the case-folded text
+    partial: int = 0  # the last characters of it, which may begin a banned string
     pending: bytes = b""  # an incomplete character
     pending_from: int = 0
 
@@ -26,51 +19,41 @@ class Found(NamedTuple):
     text: str  # case-folded
 
 
-@lru_cache(maxsize=2)  # the copies of a request, and a client's next one, ban the same strings
-def _trie(strings: tuple[str, ...]) -> _Node:
-    root = _Node()
-    for text in map(str.casefold, filter(None, strings)):
-        node = root
-        for char in text:
-            node = node.after.get(char) or node.after.setdefault(char, _Node())
-        node.banned = text
-    return root
-
-
 class BanFinder:
-    """A character costs the same however many strings are banned."""
-
     def __init__(self, strings: Iterable[str]) -> None:
-        self._root = _trie(tuple(strings))
-        self._states = [_State()]  # before each token, and after the last
+        self._phrases = phrases(tuple(strings), casefold=True)
+        self.settle()
 
     @property
     def clear(self) -> bool:
         """Whether no later text can complete a string that began in the tokens so far."""
-        return not (self._states[-1].partials or self._states[-1].pending)
+        return not (self._partial or self._states[-1].pending)
 
     def push(self, data: bytes) -> Found | None:
         """Take the next token's bytes. After a find, the finder is back where the string began."""
-        index = len(self._states) - 1
-        partials, pending, pending_from = self._states[-1]
-        began = pending_from if pending else index
-        data = pending + data
+        index, state = len(self._states) - 1, self._states[-1]
+        began = state.pending_from if state.pending else index
+        data = state.pending + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         for char in text:
             for folded in char.casefold():
-                partials = tuple(
-                    (node.after[folded], token)
-                    for node, token in (*partials, (self._root, began))
-                    if folded in node.after
-                )
-                for node, token in partials:
-                    if node.banned is not None:
-                        del self._states[token + 1 :]
-                        return Found(token, node.banned)
+                self._chars.append((folded, began))
+                self._partial, found = self._phrases.step(self._partial, folded)
+                if found:
+                    _, token = self._chars[-len(found[0])]
+                    self._rewind(token)
+                    return Found(token, found[0])
             began = index
-        self._states.append(_State(partials, data[used:], began))
+        self._states.append(_State(len(self._chars), len(self._partial), data[used:], began))
         return None
 
     def settle(self) -> None:
         """Forget the tokens so far, which will not be taken back."""
-        self._states = [_State()]
+        self._states = [_State()]  # before each token, and after the last
+        self._chars: list[tuple[str, int]] = []  # with the token in which each began
+        self._partial = ""
+
+    def _rewind(self, token: int) -> None:
+        state = self._states[token]
+        del self._states[token + 1 :], self._chars[state.length :]
+        self._partial = "".join(char for char, _ in self._chars[state.length - state.partial :])

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from kodkod.engine.folder import check_folder, read_json
+from kodkod import limits
+from kodkod.engine.folder import check_folder
 from kodkod.engine.types import LONGEST_DRAFT, LoadOptions, ModelInfo, Request, Sampling
 from kodkod.errors import KodkodError
-
-_BREAKERS = 256
-_BREAKER_LENGTH = 128
-_BANNED_CHARACTERS = 200_000
+from kodkod.files import read_json
 
 # Fields of `Sampling`, a test that NaN fails, and what it asks for.
 _RULES: tuple[tuple[tuple[str, ...], Callable[[float], bool], str], ...] = (
@@ -51,8 +49,7 @@ def check_request(request: Request, info: ModelInfo) -> None:
             "Shorten the prompt, or load the model with a larger max_seq_len."
         )
     _check_counts(request)
-    if (total := sum(map(len, request.banned_strings))) > _BANNED_CHARACTERS:
-        raise KodkodError(f"banned_strings has {total} characters in all. Send at most {_BANNED_CHARACTERS}.")
+    _check_strings(request)
     sampling = request.sampling
     lists = {
         "The prompt": request.prompt,
@@ -87,6 +84,18 @@ def _check_counts(request: Request) -> None:
         )
 
 
+def _check_strings(request: Request) -> None:
+    for name, strings in (("stop", request.stop_strings), ("banned_strings", request.banned_strings)):
+        if (total := sum(map(len, strings))) > limits.LISTED_CHARACTERS:
+            raise KodkodError(f"{name} has {total} characters in all. Send at most {limits.LISTED_CHARACTERS}.")
+    breakers = request.sampling.dry_sequence_breakers if request.sampling.dry_multiplier else ()
+    if len(breakers) > limits.BREAKERS or any(len(each) > limits.BREAKER_LENGTH for each in breakers):
+        raise KodkodError(
+            f"dry_sequence_breakers may hold {limits.BREAKERS} strings of up to {limits.BREAKER_LENGTH} characters. "
+            "Send fewer or shorter ones."
+        )
+
+
 def _check_sampling(sampling: Sampling) -> None:
     for names, holds, wanted in _RULES:
         for name in names:
@@ -98,12 +107,6 @@ def _check_sampling(sampling: Sampling) -> None:
     for token, bias in sampling.logit_bias:
         if math.isnan(bias):
             raise KodkodError(f"logit_bias for token {token} is not a number.")
-    breakers = sampling.dry_sequence_breakers
-    if sampling.dry_multiplier and (len(breakers) > _BREAKERS or any(len(each) > _BREAKER_LENGTH for each in breakers)):
-        raise KodkodError(
-            f"dry_sequence_breakers may hold {_BREAKERS} strings of up to {_BREAKER_LENGTH} characters. "
-            "Send fewer or shorter ones."
-        )
 
 
 def check_draft(options: LoadOptions) -> None:

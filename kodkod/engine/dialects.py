@@ -10,6 +10,7 @@ from kodkod.engine.types import Constraint
 _JSON_WHITESPACE = r" |\n[ \t]{0,32}"
 """What may stand between two JSON tokens: enough to pretty-print, and too little to pad with."""
 
+_MOST_COMPARED = 10**6  # many oneOfs can refer to one large definition
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 # Strings, comments and regexes are matched only so that a "%json" inside one is passed over. One that is not closed
@@ -38,8 +39,13 @@ def _prepared(schema: Any) -> str:
         schema = {}
     if not isinstance(schema, dict):
         raise ValueError('it must be an object, such as {"type": "object"}')
+    compared = 0
     for inner in list(_subschemas(schema)):
-        _relax_one_of(inner, schema)
+        if "anyOf" not in inner and isinstance(inner.get("oneOf"), list):
+            branches = [_resolved(branch, schema) for branch in inner["oneOf"]]
+            if (compared := compared + sum(map(_breadth, branches))) > _MOST_COMPARED:
+                raise ValueError("its oneOfs have too much to compare. Use anyOf")
+            _relax_one_of(inner, branches)
     options = schema.setdefault("x-guidance", {})
     if isinstance(options, dict) and "whitespace_flexible" not in options:
         options.setdefault("whitespace_pattern", _JSON_WHITESPACE)
@@ -59,15 +65,19 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
                 yield from _subschemas(list(inner.values()))
 
 
-def _relax_one_of(schema: dict[str, Any], root: dict[str, Any]) -> None:
+def _breadth(branch: dict[str, Any]) -> int:
+    """The names and values that relaxing a `oneOf` may look at in one of its branches."""
+    properties = named.values() if isinstance(named := branch.get("properties"), dict) else ()
+    lists = [branch.get("required"), *(each.get("enum") for each in properties if isinstance(each, dict))]
+    return len(properties) + sum(len(each) for each in lists if isinstance(each, list))
+
+
+def _relax_one_of(schema: dict[str, Any], branches: list[dict[str, Any]]) -> None:
     """Make a `oneOf` an `anyOf` if its branches differ in type or in a tag, which then becomes required.
 
     llguidance refuses a `oneOf` that it cannot prove exclusive. It follows no `$ref` for that, and pydantic leaves a
     tag optional if it has a default.
     """
-    if "anyOf" in schema or not isinstance(schema.get("oneOf"), list):
-        return
-    branches = [_resolved(branch, root) for branch in schema["oneOf"]]
     types = [branch.get("type") for branch in branches]
     objects = [branch for branch in branches if branch.get("type") == "object"]
     others = ["number" if name == "integer" else name for name in types if name != "object"]

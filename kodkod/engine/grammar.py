@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kodkod import limits
 from kodkod.engine.dialects import translate
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Constraint
@@ -28,7 +29,6 @@ if TYPE_CHECKING:  # imported where it is used, so that the engine runs without 
 _KEPT = 16
 """Compiled constraints that are kept for the next request."""
 
-_LONGEST_SOURCE = 500_000
 _STACK_PER_CHARACTER = 2048
 """Bytes. llguidance recurses along a chain of rules, and a stack overflow would kill the process."""
 
@@ -192,13 +192,16 @@ def _build_backend(vocabulary: Vocabulary) -> LLTokenizer:
 
 def _compile(constraint: Constraint, backend: LLTokenizer) -> LLMatcher:
     """Compile on a thread whose stack is deep enough for any source of this length."""
-    if (length := len(constraint.source)) > _LONGEST_SOURCE:
-        raise KodkodError(f"The {_NAMES[constraint.kind]} has {length} characters. Shorten it to {_LONGEST_SOURCE}.")
+    name, length = _NAMES[constraint.kind], len(constraint.source)
+    if length > limits.GRAMMAR_LENGTH:
+        raise KodkodError(f"The {name} has {length} characters. Shorten it to {limits.GRAMMAR_LENGTH}.")
     with ThreadPoolExecutor(1) as thread:
         with _STACK_SIZE_LOCK:
             usual = threading.stack_size((8 + length * _STACK_PER_CHARACTER // 2**20) * 2**20)
             try:
                 start = thread.submit(_start, constraint, backend)
+            except RuntimeError as error:  # the stack is only reserved, but `ulimit -v` counts it
+                raise KodkodError(f"There is no memory to compile a {name} of this length. Shorten it.") from error
             finally:
                 threading.stack_size(usual)
         return start.result()

@@ -1,9 +1,10 @@
 """From sampled tokens to text that is safe to send: whole characters, and no piece of a stop string."""
 
 import codecs
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from kodkod.engine.phrases import phrases
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Output, Request, TokenLogprob
 
@@ -29,9 +30,10 @@ class TextStream:
         self.stopped: str | None = None  # the stop string that was found
         self._tokenizer = tokenizer
         self._request = request
-        self._stops = [stop for stop in request.stop_strings if stop]
-        self._initials = {stop[0] for stop in self._stops}
+        self._stops = phrases(request.stop_strings, casefold=False)
+        self._partial = ""  # the ending that could grow into a stop string
         self._held: list[_Piece] = []
+        self._length = 0  # of their text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt given as ids may end inside a character, which a constrained reply cannot complete.
         if not request.constraints:
@@ -49,19 +51,24 @@ class TextStream:
         `may_stop` can overrule a stop string. It is told how many bytes have come since the string began.
         """
         text = self._decoder.decode(self._tokenizer.token_bytes(token) if data is None else data)
-        if text and not self._held and self._initials.isdisjoint(text):  # as for most tokens
+        if text and not self._held and self._stops.initials.isdisjoint(text):  # as for most tokens
             return [Output(self._request.id, text, (token,), () if logprob is None else (logprob,))]
         self._held.append(_Piece(token, logprob, text))
-        new, text = len(text), "".join(piece.text for piece in self._held)
-        for at, stop in sorted(_new_matches(text, new, self._stops)):
-            if may_stop is None or may_stop(len(text[at:].encode()) + len(self._decoder.getstate()[0])):
+        matches = []
+        for char in text:
+            self._length += 1
+            self._partial, found = self._stops.step(self._partial, char)
+            matches += [(self._length - len(stop), stop) for stop in found]
+        held = "".join(piece.text for piece in self._held) if matches else ""
+        for at, stop in sorted(matches):
+            if may_stop is None or may_stop(len(held[at:].encode()) + len(self._decoder.getstate()[0])):
                 self.stopped = stop
                 return self._release_before(at)
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        count = end = 0
+        count, safe = 0, self._length - len(self._partial)
         for index, piece in enumerate(self._held):
-            end += len(piece.text)
-            if piece.text and end <= safe:
+            if (safe := safe - len(piece.text)) < 0:
+                break
+            if piece.text:
                 count = index + 1
         return self._release(count)
 
@@ -86,7 +93,9 @@ class TextStream:
         return self._release(count)
 
     def _release(self, count: int) -> list[Output]:
-        pieces, self._held = self._held[:count], self._held[count:]
+        pieces = self._held[:count]
+        del self._held[:count]
+        self._length -= sum(len(piece.text) for piece in pieces)
         groups = [pieces] if pieces and self._request.logprobs is None else [[piece] for piece in pieces]
         return [
             Output(
@@ -97,20 +106,3 @@ class TextStream:
             )
             for group in groups
         ]
-
-
-def _new_matches(text: str, new: int, stops: list[str]) -> Iterator[tuple[int, str]]:
-    """Each stop string that ends in the last `new` characters of `text`, after the place where it starts."""
-    for stop in stops:
-        at = text.find(stop, max(0, len(text) - new - len(stop) + 1))
-        while at >= 0:
-            yield at, stop
-            at = text.find(stop, at + 1)
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that could grow into `stop` starts; `len(text)` if none could."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at

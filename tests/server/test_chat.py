@@ -118,7 +118,8 @@ def test_p15_a_cut_call_ends_with_length_and_is_not_offered(server, load):
 def test_a_call_of_no_offered_tool_is_text(server, load, body):
     load(OSLO, "qwen2_5")
     choice = choice_of(server, **body)
-    assert choice["message"] == {"role": "assistant", "content": OSLO, "reasoning_content": None, "tool_calls": None}
+    empty = dict.fromkeys(("refusal", "reasoning_content", "tool_calls"))
+    assert choice["message"] == {"role": "assistant", "content": OSLO, **empty}
     assert (choice["finish_reason"], choice["stop_str"]) == ("stop", "<|im_end|>")
 
 

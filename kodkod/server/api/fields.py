@@ -2,14 +2,33 @@
 
 import json
 import re
+from collections.abc import Sized
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from kodkod import limits
 
 
 def named(*names: str, **constraints: Any) -> Any:
     """A field with several names. If more than one is sent, the first of these wins."""
     return Field(validation_alias=AliasChoices(*names), **constraints)
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Bounds a list or an object before its items are looked at. It goes last in `Annotated`."""
+
+    def check(value: object) -> object:
+        return _counted(value, limit) if isinstance(value, list | dict) else value
+
+    return BeforeValidator(check)
+
+
+def _counted(items: Sized, limit: int) -> Sized:
+    if len(items) > limit:
+        raise ValueError(f"There are {len(items)} items. Send at most {limit}")
+    return items
 
 
 # Unions are checked by hand: pydantic would report one failure for every member, and none of them helpful.
@@ -35,6 +54,7 @@ def _strings(value: object) -> list[str]:
 
 def _ids(value: object) -> list[int]:
     items: list[Any] = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
+    _counted(items, limits.TOKEN_IDS)
     if not all(type(item) in (int, str) for item in items):
         raise ValueError('Send a list of token ids, or a string such as "11,12"')
     return [int(item) for item in items if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", str(item))]
@@ -45,14 +65,12 @@ def _breakers(value: object) -> list[str]:
     if not isinstance(value, str):
         return _strings(value)
     for text in (value, f"[{value}]"):
-        try:
+        with suppress(ValueError, RecursionError):
             return _strings(json.loads(text))
-        except (ValueError, RecursionError):
-            continue
     return _strings([item.strip().replace(r"\n", "\n").replace(r"\t", "\t") for item in value.split(",")])
 
 
-Strings = Annotated[list[str], PlainValidator(_strings)]
+Strings = Annotated[list[str], PlainValidator(_strings), at_most(limits.STRINGS)]
 Ids = Annotated[list[int], PlainValidator(_ids)]
 
 
@@ -65,7 +83,7 @@ class SamplerFields(BaseModel):
         ge=-1,
     )
     min_tokens: int = named("min_tokens", "min_length", default=0, ge=0)
-    stop: Annotated[list[str | int], PlainValidator(_stops)] = named(
+    stop: Annotated[list[str | int], PlainValidator(_stops), at_most(limits.STOPS)] = named(
         "stop", "stop_sequence", "stopping_strings", default=[]
     )
     loop_detect_window: int | None = Field(None, ge=0)
@@ -73,7 +91,7 @@ class SamplerFields(BaseModel):
     token_healing: bool = False
     seed: int = named("seed", "sampler_seed", default=-1)
 
-    logit_bias: dict[int, float] = {}
+    logit_bias: Annotated[dict[int, float], at_most(limits.BIASES)] = {}
     ban_eos_token: bool = named("ban_eos_token", "ignore_eos", default=False)
     banned_tokens: Ids = named("banned_tokens", "custom_token_bans", default=[])
     allowed_tokens: Ids = named("allowed_tokens", "allowed_token_ids", default=[])

@@ -10,7 +10,7 @@ from kodkod.errors import KodkodError
 
 Message = dict[str, Any]
 
-_TEXT_PARTS = ("text", "input_text", "output_text", None)
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", None)
 
 
 class Arguments(dict[str, Any]):
@@ -54,7 +54,8 @@ def _plain_message(message: Mapping[str, Any]) -> Message:
     plain = {key: value for key, value in message.items() if value is not None}  # templates test for presence
     if plain.get("images") or plain.get("audio"):
         raise _not_text("image" if plain.get("images") else "audio")
-    plain["content"] = _text(plain.get("content", ""))
+    refusal = plain.get("refusal")  # OpenAI's models say so in place of content
+    plain["content"] = _text(plain.get("content", refusal if isinstance(refusal, str) else ""))
     if isinstance(plain.get("reasoning"), str):
         plain.setdefault("reasoning_content", plain["reasoning"])
     if plain.get("role") == "function":
@@ -68,12 +69,14 @@ def _plain_message(message: Mapping[str, Any]) -> Message:
 def _text(content: str | Sequence[Mapping[str, Any]]) -> str:
     if isinstance(content, str):
         return content
+    texts = []
     for part in content:
         if part.get("type") not in _TEXT_PARTS or not part.keys().isdisjoint(("image_url", "image")):
             raise _not_text(f"{part.get('type') or 'image'!s:.40}")
-        if not isinstance(part.get("text"), str):
+        if not isinstance(text := part.get("refusal" if part.get("type") == "refusal" else "text"), str):
             raise KodkodError('A part of a message has no text. Send it as {"type": "text", "text": "Hello"}.')
-    return "".join(part["text"] for part in content)
+        texts.append(text)
+    return "".join(texts)
 
 
 def _not_text(kind: str) -> KodkodError:

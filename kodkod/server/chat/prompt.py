@@ -10,6 +10,7 @@ from kodkod.errors import KodkodError
 from kodkod.server.chat import turns
 from kodkod.server.chat.messages import Message
 from kodkod.server.chat.reasoning import ThoughtTags
+from kodkod.server.chat.renderers import TooCostly
 from kodkod.server.chat.template import ChatTemplate
 
 _Render = Callable[[Sequence[Message]], str]
@@ -53,8 +54,8 @@ class Writer:
         )
         try:
             text = render(messages)
-        except KodkodError:
-            if (rearranged := self._rearranged(messages, render)) is None:
+        except KodkodError as error:
+            if isinstance(error, TooCostly) or (rearranged := self._rearranged(messages, render)) is None:
                 raise
             return rearranged
         return (_drops_system_turn(messages, text, render) and self._rearranged(messages, render)) or text
@@ -64,6 +65,8 @@ class Writer:
             rearranged = turns.alternating(messages, keep_system=keep_system)
             try:
                 text = render(rearranged)
+            except TooCostly:
+                raise
             except KodkodError:
                 continue
             # In an otherwise regular conversation, two user turns in a row mean that the caller has lost a reply.

@@ -1,23 +1,18 @@
-"""Finding a model's chat template and rendering it. Templates arrive with downloads, so they run in a sandbox."""
+"""Finding a model's chat template, and what it is given to render."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kodkod.errors import KodkodError
-from kodkod.files import is_present, read_text
+from kodkod.files import is_present, read_optional_json, read_text
+from kodkod.server.chat import renderers
 from kodkod.server.chat.messages import plain_messages, shorten_ids
+from kodkod.server.chat.sandbox import check_syntax, parse
 
 USER_TEMPLATES = Path("templates")
 
@@ -66,17 +61,12 @@ class ChatTemplate:
             "tools": list(tools) if tools else None,
             "add_generation_prompt": add_generation_prompt,
         }
-        try:
-            return (self._for_tools if tools else self._for_chat).render(context)
-        except KodkodError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way that Python can
-            raise KodkodError(f"The chat template could not render these messages: {error}") from error
+        return renderers.render((tools and self.tool_source) or self.source, context)
 
     def syntax_fault(self) -> str | None:
         """Why no conversation can be rendered, if that is so."""
         try:
-            _ = self._for_chat
+            check_syntax(self.source)
         except KodkodError as error:
             return str(error)
         return None
@@ -84,26 +74,18 @@ class ChatTemplate:
     @cached_property
     def reads_tools(self) -> bool:
         """Whether the template tells the model about the tools on offer."""
-        names = _parse(self.tool_source or self.source).find_all(nodes.Name)
+        names = parse(self.tool_source or self.source).find_all(nodes.Name)
         return any(name.name in ("tools", "functions") and name.ctx == "load" for name in names)
 
     @cached_property
     def stop_strings(self) -> tuple[str, ...]:
         """Templates that were written for TabbyAPI may list some."""
-        for assignment in _parse(self.source).find_all(nodes.Assign) if "stop_strings" in self.source else ():
+        for assignment in parse(self.source).find_all(nodes.Assign) if "stop_strings" in self.source else ():
             match assignment:
                 case nodes.Assign(target=nodes.Name(name="stop_strings"), node=nodes.List(items=items)):
                     values = [item.value for item in items if isinstance(item, nodes.Const)]
                     return tuple(value for value in values if value and isinstance(value, str))
         return ()
-
-    @cached_property
-    def _for_chat(self) -> jinja2.Template:
-        return _compile(self.source)
-
-    @cached_property
-    def _for_tools(self) -> jinja2.Template:
-        return _compile(self.tool_source) if self.tool_source else self._for_chat
 
 
 def load_template(folder: Path, special_tokens: Mapping[str, str], name: str | None = None) -> ChatTemplate | None:
@@ -141,60 +123,11 @@ def _templates_in(directory: Path) -> dict[str, str]:
 
 
 def _templates_in_json(path: Path) -> dict[str, str]:
-    if not is_present(path):
-        return {}
-    try:
-        entry = json.loads(read_text(path)).get("chat_template") or []
-        if isinstance(entry, str):
-            return {"default": entry}
-        return dict(entry) if isinstance(entry, dict) else {item["name"]: item["template"] for item in entry}
-    except (ValueError, AttributeError, KeyError, TypeError) as error:
-        raise KodkodError(f"{path} is damaged ({error}). Download it again.") from error
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and only has to render its body here."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json  # Jinja's own sorts keys and escapes for HTML
-    return environment
-
-
-@contextmanager
-def _syntax_reported() -> Iterator[None]:
-    try:
-        yield
-    except jinja2.TemplateSyntaxError as error:
-        raise KodkodError(
-            f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
-            "Put a working one in chat_template.jinja in the model's folder."
-        ) from error
-
-
-def _parse(source: str) -> nodes.Template:
-    with _syntax_reported():
-        return _environment().parse(source)
-
-
-def _compile(source: str) -> jinja2.Template:
-    functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-    with _syntax_reported():
-        return _environment().from_string(source, functions)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise KodkodError(f"The model's chat template refused these messages: {reason}")
+    entry = read_optional_json(path).get("chat_template") or {}
+    if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
+        named = [(item.get("name"), item.get("template")) for item in entry]
+    else:
+        named = list(entry.items()) if isinstance(entry, dict) else [("default", entry)]
+    if not all(isinstance(name, str) and isinstance(source, str) for name, source in named):
+        raise KodkodError(f"{path} is damaged: its chat_template is neither text nor named texts. Download it again.")
+    return dict(named)

@@ -1,6 +1,8 @@
 """Rewrites of a conversation, for templates that cannot take it as it is. All but empty turns keep their text."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from kodkod.server.chat.messages import Arguments, Message
@@ -38,34 +40,35 @@ def merged(messages: Sequence[Message], roles: Sequence[str]) -> list[Message]:
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Each call in a turn of its own, followed by its result."""
     turns: list[Message] = []
-    waiting: list[Message] = []
+    waiting: deque[Message] = deque()
     for turn in messages:
         if turn["role"] == "tool":
-            turns += [turn, *waiting[:1]]
-            del waiting[:1]
+            turns += [turn, waiting.popleft()] if waiting else [turn]
             continue
         calls = _calls(turn)
         turns += [*waiting, {**turn, "tool_calls": calls[:1]} if calls else turn]
-        waiting = [{"role": turn["role"], "content": "", "tool_calls": [call]} for call in calls[1:]]
-    return turns + waiting
+        waiting = deque({"role": turn["role"], "content": "", "tool_calls": [call]} for call in calls[1:])
+    return [*turns, *waiting]
 
 
 def calls_as_text(messages: Sequence[Message], form: Format, *, keep_results: bool) -> list[Message]:
     """Calls written into their turn's content and, unless `keep_results`, their results as the user's turn."""
     turns: list[Message] = []
     called = False
-    for turn in map(_readable, messages):
-        if calls := _calls(turn):
-            functions = [_function(call) for call in calls]
-            written = [form.write(str(function.get("name")), function["arguments"]) for function in functions]
-            turn = {key: value for key, value in turn.items() if key != "tool_calls"}
-            turn["content"] = "\n".join(filter(None, [turn["content"], *written]))
-        elif called and turn["role"] == "tool" and not keep_results:
-            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-            earlier = turns.pop()["content"] + "\n" if turns[-1]["role"] == "user" else ""
-            turn = {"role": "user", "content": earlier + result}
-        called = called or bool(calls)
-        turns.append(turn)
+    for are_results, run in groupby(map(_readable, messages), lambda turn: turn["role"] == "tool" and not _calls(turn)):
+        if are_results and called and not keep_results:
+            results = [f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run]
+            earlier = [turns.pop()["content"]] if turns[-1]["role"] == "user" else []
+            turns.append({"role": "user", "content": "\n".join(earlier + results)})
+            continue
+        for turn in run:
+            if calls := _calls(turn):
+                functions = [_function(call) for call in calls]
+                written = [form.write(str(function.get("name")), function["arguments"]) for function in functions]
+                turn = {key: value for key, value in turn.items() if key != "tool_calls"}
+                turn["content"] = "\n".join(filter(None, [turn["content"], *written]))
+                called = True
+            turns.append(turn)
     return turns
 
 

@@ -4,11 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PlainValidator
 
+from kodkod import limits
 from kodkod.server.api.fields import SamplerFields, Strings, is_token, named
-
-MAX_COPIES = 128
-MAX_CHOICES = 2048
-MAX_ALTERNATIVES = 100
 
 
 def _prompts(value: object) -> list[str | list[int]]:
@@ -20,8 +17,8 @@ def _prompts(value: object) -> list[str | list[int]]:
 
 
 def _logprobs(value: object) -> bool | int:
-    if not isinstance(value, int) or not 0 <= value <= MAX_ALTERNATIVES:
-        raise ValueError(f"Send true, false or a whole number from 0 to {MAX_ALTERNATIVES}")
+    if not isinstance(value, int) or not 0 <= value <= limits.ALTERNATIVES:
+        raise ValueError(f"Send true, false or a whole number from 0 to {limits.ALTERNATIVES}")
     return value
 
 
@@ -33,9 +30,9 @@ class GenerationBody(SamplerFields):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MAX_COPIES)
+    n: int = Field(1, ge=1, le=limits.COPIES)
     logprobs: Annotated[bool | int, PlainValidator(_logprobs)] = named("logprobs", "n_probs", default=False)
-    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    top_logprobs: int = Field(0, ge=0, le=limits.ALTERNATIVES)
 
     response_format: dict[str, Any] = Field(default={})
     json_schema: Any = named("json_schema", "guided_json", default=None)
@@ -43,7 +40,15 @@ class GenerationBody(SamplerFields):
     grammar_string: str = named("grammar_string", "grammar", "guided_grammar", default="")
     guided_choice: Strings = Field(default=[])
 
+    @property
+    def choice_count(self) -> int:
+        return self.n
+
 
 class CompletionBody(GenerationBody):
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
     echo: bool = False
+
+    @property
+    def choice_count(self) -> int:
+        return len(self.prompt) * self.n

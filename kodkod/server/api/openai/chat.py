@@ -9,6 +9,7 @@ from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.chat_body import ChatBody
 from kodkod.server.api.openai.chat_tools import constrain, tool_use
 from kodkod.server.api.openai.pattern import request_pattern
+from kodkod.server.api.openai.sizes import check_copies, prompt_tokens
 from kodkod.server.api.openai.unsupported import review
 from kodkod.server.chat.messages import plain_messages
 from kodkod.server.chat.prompt import Opening, Writer
@@ -46,7 +47,7 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
     except KodkodError as error:
         raise ApiError(400, str(error), param="messages") from error
     opening = replace(opening, begun=opening.begun + body.response_prefix)
-    tokens = model.tokenizer.encode(opening.head + opening.begun, add_bos=bool(body.add_bos_token))
+    prompts = [Prompt(prompt_tokens(model, opening.head + opening.begun, bool(body.add_bos_token), "messages"))]
 
     pattern = request_pattern(body, model, notices, scored=bool(body.logprobs))
     constraints, may_call = constrain(use, pattern.constraints, model, notices)
@@ -65,15 +66,9 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
         pattern = replace(pattern, token_healing=True)
-    return Generation(
-        model,
-        [Prompt(tuple(tokens))],
-        pattern,
-        body.n,
-        "messages",
-        markup if reasoning or may_call else None,
-        body.legacy_calls,
-    )
+    check_copies(prompts, pattern, body.n)
+    split = markup if reasoning or may_call else None
+    return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls)
 
 
 def _continues(body: ChatBody, last: dict[str, Any]) -> bool:

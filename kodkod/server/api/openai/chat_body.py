@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator
 
-from kodkod.server.api.fields import named
+from kodkod import limits
+from kodkod.server.api.fields import at_most, named
 from kodkod.server.api.openai.bodies import GenerationBody
 
 
@@ -21,12 +22,16 @@ def _think(value: object) -> bool | str:
     return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
 
 
+# Without `fail_fast`, pydantic would describe each of a million faults.
+_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+
+
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # such as name and tool_call_id, which templates may use
 
     role: str = "user"
     content: Annotated[Any, PlainValidator(_content)] = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: _Objects | None = None
     function_call: dict[str, Any] | None = None
 
 
@@ -37,7 +42,7 @@ class ReasoningOptions(BaseModel):
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), at_most(limits.MESSAGES)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     response_prefix: str = ""
@@ -52,12 +57,12 @@ class ChatBody(GenerationBody):
     reasoning_budget_tokens: int = named(
         "reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget", default=-1
     )
-    reasoning_budget_message: str | None = None
+    reasoning_budget_message: str | None = Field(None, max_length=limits.BUDGET_MESSAGE_LENGTH)
 
-    tools: list[dict[str, Any]] = Field(default=[])
+    tools: Annotated[_Objects, at_most(limits.TOOLS)] = Field(default=[])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    functions: list[dict[str, Any]] = Field(default=[])
+    functions: Annotated[_Objects, at_most(limits.TOOLS)] = Field(default=[])
     function_call: Any = "auto"
 
     @property

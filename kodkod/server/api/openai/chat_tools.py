@@ -70,6 +70,8 @@ def tool_use(body: ChatBody, model: Model, template: ChatTemplate, notices: Noti
             if template.reads_tools
             else f"The chat template of {model.name} ignores tools, so the model sees them only if a call is required."
         )
+    if not forced and any(tool.function.get("strict") for tool in allowed):
+        notices.warn("A tool's `strict` was ignored: arguments are held to their schema only if a call is required.")
     several = body.parallel_tool_calls and not body.legacy_calls and mode != "named"
     return ToolUse(offered, allowed, forced, several, form or HERMES, taught, param)
 

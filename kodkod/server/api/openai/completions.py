@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from kodkod import limits
+from kodkod.engine.types import Request
 from kodkod.server.api.notices import Notices
-from kodkod.server.api.openai.bodies import MAX_CHOICES, CompletionBody
+from kodkod.server.api.openai.bodies import CompletionBody
 from kodkod.server.api.openai.pattern import request_pattern, vocabulary
+from kodkod.server.api.openai.sizes import check_copies, prompt_tokens
 from kodkod.server.api.openai.unsupported import review
 from kodkod.server.errors import ApiError
 from kodkod.server.generation import Generation, Prompt
@@ -13,8 +16,8 @@ from kodkod.server.model import Model
 
 def prepare_completion(body: CompletionBody, model: Model, notices: Notices) -> Generation:
     review(body.unread(), notices)
-    if len(body.prompt) * body.n > MAX_CHOICES:
-        raise ApiError(400, f"Prompts times n may be at most {MAX_CHOICES}. Split the request.", param="prompt")
+    if body.choice_count > limits.CHOICES:
+        raise ApiError(400, f"Prompts times n may be at most {limits.CHOICES}. Split the request.", param="prompt")
     pattern = request_pattern(body, model, notices, scored=body.logprobs is not False)
     if body.echo:
         pattern = replace(pattern, score_prompt=pattern.logprobs is not None)
@@ -23,15 +26,33 @@ def prepare_completion(body: CompletionBody, model: Model, notices: Notices) -> 
     if pattern.score_prompt and pattern.max_tokens == 1:
         # Evaluation harnesses drop the last entry unseen. An end token has none, so the prompt would lose one.
         pattern = replace(pattern, ignore_eos=True)
-    prompts = [_text_prompt(prompt, body, model) for prompt in body.prompt]
+    prompts = _prompts(body, model, pattern)
+    check_copies(prompts, pattern, body.n)
     return Generation(model, prompts, pattern, body.n, "prompt")
+
+
+def _prompts(body: CompletionBody, model: Model, pattern: Request) -> list[Prompt]:
+    prompts, total = [], 0
+    for given in body.prompt:
+        prompts.append(_text_prompt(given, body, model))
+        length = len(prompts[-1].tokens)
+        if length > model.engine.info.max_seq_len:
+            break  # `Generation` refuses it
+        if (total := total + length) > limits.PROMPT_TOKENS:
+            message = f"The prompts have over {limits.PROMPT_TOKENS} tokens in all. Split the request."
+            raise ApiError(400, message, param="prompt")
+        if pattern.score_prompt and (entries := length * (1 + (pattern.logprobs or 0))) > limits.PROMPT_LOGPROBS:
+            message = f"One prompt would get {entries} logprobs, above {limits.PROMPT_LOGPROBS}. Lower logprobs."
+            raise ApiError(400, message, param="logprobs")
+    return prompts
 
 
 def _text_prompt(prompt: str | list[int], body: CompletionBody, model: Model) -> Prompt:
     if isinstance(prompt, str):
-        return Prompt(tuple(model.tokenizer.encode(prompt, add_bos=body.add_bos_token)), prompt if body.echo else "")
+        return Prompt(prompt_tokens(model, prompt, body.add_bos_token, "prompt"), prompt if body.echo else "")
     if (largest := max(prompt, default=0)) >= (size := vocabulary(model)):
         raise ApiError(
             400, f"The prompt holds token {largest}, but this model's ids end at {size - 1}.", param="prompt"
         )
-    return Prompt(tuple(prompt), model.tokenizer.decode(prompt) if body.echo else "")
+    echo = body.echo and len(prompt) <= model.engine.info.max_seq_len
+    return Prompt(tuple(prompt), model.tokenizer.decode(prompt) if echo else "")

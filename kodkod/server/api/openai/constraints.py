@@ -4,9 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic_core import from_json
+
 from kodkod.engine.types import Constraint
 from kodkod.server.api.openai.bodies import GenerationBody
 from kodkod.server.errors import ApiError
+
+_WRAPPER_KEYS = frozenset({"name", "description", "strict"})
 
 
 def constraints_in(body: GenerationBody) -> Iterator[tuple[str, Constraint]]:
@@ -43,8 +47,8 @@ def _format_schema(body: GenerationBody) -> Any:
 def _schema(schema: Any, param: str) -> Constraint:
     if isinstance(schema, str):
         try:
-            schema = json.loads(schema)
-        except (ValueError, RecursionError) as error:
+            schema = from_json(schema, allow_inf_nan=False)
+        except ValueError as error:
             raise ApiError(400, f"{param} is a string, but not valid JSON: {error}.", param=param) from error
     # OpenAI's wrapper. Its keys mean nothing in a schema, so taking it for one would allow any JSON.
     if isinstance(schema, dict) and ("schema" in schema or ("name" in schema and schema.keys() <= _WRAPPER_KEYS)):
@@ -52,6 +56,3 @@ def _schema(schema: Any, param: str) -> Constraint:
     if not isinstance(schema, dict):
         raise ApiError(400, f'{param} must hold a JSON schema, such as {{"type": "object"}}.', param=param)
     return Constraint("json_schema", json.dumps(schema, ensure_ascii=False))
-
-
-_WRAPPER_KEYS = frozenset({"name", "description", "strict"})

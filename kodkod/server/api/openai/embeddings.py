@@ -3,31 +3,33 @@
 import base64
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, PlainValidator
-from starlette.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field, PlainValidator
 
+from kodkod import limits
 from kodkod.embeddings.client import Embedded
 from kodkod.errors import KodkodError
 from kodkod.server.api.services import Services
-from kodkod.server.api.transport import read_body, to_json, unless_disconnected
+from kodkod.server.api.transport import Json, json_reply, read_body, unless_disconnected
 from kodkod.server.errors import ApiError
-
-MAX_TEXTS = 2048
+from kodkod.server.limits import claims_of
 
 
 def _texts(value: object) -> list[str]:
     texts: list[Any] = value if isinstance(value, list) else [value]
-    if not 0 < len(texts) <= MAX_TEXTS or not all(isinstance(text, str) for text in texts):
+    if not 0 < len(texts) <= limits.EMBEDDING_INPUTS or not all(isinstance(text, str) for text in texts):
         # LangChain sends the ids of OpenAI's tokenizer unless it is told not to.
-        raise ValueError(f"Send a string or a list of 1 to {MAX_TEXTS} strings, not token ids")
+        raise ValueError(f"Send a string or a list of 1 to {limits.EMBEDDING_INPUTS} strings, not token ids")
+    if (length := sum(map(len, texts))) > limits.TEXT_LENGTH:
+        raise ValueError(f"There are {length} characters in all. Send at most {limits.TEXT_LENGTH} at a time")
     return texts
 
 
 class EmbeddingsBody(BaseModel):
     input: Annotated[list[str], PlainValidator(_texts)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
+    dimensions: int | None = Field(None, ge=1)
 
 
 def embedding_routes(services: Services) -> APIRouter:
@@ -36,24 +38,31 @@ def embedding_routes(services: Services) -> APIRouter:
     @router.post("/embeddings")
     async def embeddings(request: Request) -> Response:
         body = await read_body(request, EmbeddingsBody)
+        claims_of(request.scope).places.resize(1)
         model = await services.embeddings.running()
         try:
             embedded = await unless_disconnected(request, model.embedder.embed(body.input))
         except KodkodError as error:
             raise ApiError(500 if model.embedder.alive else 503, str(error), code="embedding_failed") from error
-        if body.dimensions not in (None, width := embedded.vectors.shape[1]):
-            services.notices.warn(f"The request field 'dimensions' was ignored: {model.name} gives {width}.")
+        finally:
+            claims_of(request.scope).places.resize(0)
+        if (body.dimensions or 0) > (width := embedded.vectors.shape[1]):
+            services.notices.warn(f"The request field 'dimensions' was ignored: {model.name} gives only {width}.")
         request.state.summary = f"{len(body.input)} texts, {embedded.tokens} tokens"
-        return Response(await run_in_threadpool(_reply, model.name, embedded, body), media_type="application/json")
+        return await json_reply(request, lambda: _reply(model.name, embedded, body))
 
     return router
 
 
-def _reply(name: str, embedded: Embedded, body: EmbeddingsBody) -> str:
+def _reply(name: str, embedded: Embedded, body: EmbeddingsBody) -> Json:
+    rows = embedded.vectors[:, : body.dimensions]
+    if rows.shape != embedded.vectors.shape:  # each keeps its length, so that dot products stay cosines
+        lengths, kept = (np.linalg.norm(each, axis=1, keepdims=True) for each in (embedded.vectors, rows))
+        rows = rows * (lengths / np.where(kept > 0, kept, 1))
     vectors = [
         base64.b64encode(row.astype("<f4").tobytes()).decode() if body.encoding_format == "base64" else row.tolist()
-        for row in embedded.vectors
+        for row in rows
     ]
     data = [{"object": "embedding", "embedding": vector, "index": index} for index, vector in enumerate(vectors)]
     usage = {"prompt_tokens": embedded.tokens, "completion_tokens": 0, "total_tokens": embedded.tokens}
-    return to_json({"object": "list", "data": data, "model": name, "usage": usage})
+    return {"object": "list", "data": data, "model": name, "usage": usage}

@@ -1,4 +1,4 @@
-"""OpenAI's reply shapes. A whole reply is the stream, folded."""
+"""OpenAI's reply shapes."""
 
 import secrets
 import time
@@ -30,10 +30,9 @@ class Shape:
 
 
 async def chunks(generation: Generation, shape: Shape, include_usage: bool) -> AsyncGenerator[Json, None]:
-    shape = _FUNCTION_CHAT if generation.legacy_calls else shape
-    head = _head(generation, shape, shape.chunk_object) | ({"usage": None} if include_usage else {})
+    shared = head(generation, shape, shape.chunk_object) | ({"usage": None} if include_usage else {})
     if shape is TEXT:
-        head["model_name"] = head["model"]  # TabbyAPI's name for it
+        shared["model_name"] = shared["model"]  # TabbyAPI's name for it
     begun: set[int] = set()
     async with aclosing(generation.deltas()) as deltas:
         async for delta in deltas:
@@ -42,43 +41,23 @@ async def chunks(generation: Generation, shape: Shape, include_usage: bool) -> A
             logprobs = shape.logprobs(delta.tokens) if delta.tokens else None
             choice = {"index": delta.index, **body, "logprobs": logprobs, "finish_reason": None}
             if delta.ending:
-                choice |= _ending(delta.ending, shape)
-            yield {**head, "choices": [choice]}
+                choice |= ending(delta.ending, shape)
+            yield {**shared, "choices": [choice]}
     if include_usage:
-        yield {**head, "choices": [], "usage": _usage(generation)}
+        yield {**shared, "choices": [], "usage": usage(generation)}
 
 
-async def collect(generation: Generation) -> list[list[Delta]]:
-    choices: list[list[Delta]] = [[] for _ in range(generation.choice_count)]
-    async with aclosing(generation.deltas()) as deltas:
-        async for delta in deltas:
-            choices[delta.index].append(delta)
-    return choices
+def ending(end: Ending, shape: Shape) -> Json:
+    reason = shape.calls_reason if end.reason == "tool_calls" else end.reason
+    return {"finish_reason": reason, "eos_reason": end.cause, "stop_str": end.stop_text or None}
 
 
-def whole(generation: Generation, shape: Shape, collected: list[list[Delta]]) -> Json:
-    shape = _FUNCTION_CHAT if generation.legacy_calls else shape
-    choices = []
-    for index, deltas in enumerate(collected):
-        tokens = [token for delta in deltas for token in delta.tokens]
-        logprobs = shape.logprobs(tokens) if generation.scored else None
-        ending = deltas[-1].ending
-        assert ending is not None
-        choices.append({"index": index, **shape.whole_body(deltas), "logprobs": logprobs, **_ending(ending, shape)})
-    return {**_head(generation, shape, shape.whole_object), "choices": choices, "usage": _usage(generation)}
-
-
-def _ending(ending: Ending, shape: Shape) -> Json:
-    reason = shape.calls_reason if ending.reason == "tool_calls" else ending.reason
-    return {"finish_reason": reason, "eos_reason": ending.cause, "stop_str": ending.stop_text or None}
-
-
-def _head(generation: Generation, shape: Shape, kind: str) -> Json:
+def head(generation: Generation, shape: Shape, kind: str) -> Json:
     name = f"{shape.id_prefix}-{uuid.uuid4().hex}"
     return {"id": name, "object": kind, "created": int(time.time()), "model": generation.model.name}
 
 
-def _usage(generation: Generation) -> Json:
+def usage(generation: Generation) -> Json:
     details = dict(zip(_DRAFT_COUNTS, generation.drafts or (), strict=False))
     return {
         "prompt_tokens": generation.prompt_tokens,
@@ -123,7 +102,8 @@ def _chat_logprobs(tokens: Sequence[ScoredToken]) -> Json:
         data = token.data
         return {"token": _spell(data), "token_id": token.token, "logprob": token.logprob, "bytes": list(data)}
 
-    return {"content": [{**entry(token), "top_logprobs": [entry(other) for other in token.top]} for token in tokens]}
+    content = [{**entry(token), "top_logprobs": [entry(other) for other in token.top]} for token in tokens]
+    return {"content": content, "refusal": None}
 
 
 def _call(piece: CallPiece) -> Json:
@@ -153,6 +133,7 @@ def _chat_message(deltas: Sequence[Delta]) -> Json:
     message = {
         "role": "assistant",
         "content": None if calls and not text else text,
+        "refusal": None,
         "reasoning_content": "".join(delta.thought for delta in deltas) or None,
         "tool_calls": calls or None,
     }
@@ -183,7 +164,7 @@ CHAT = Shape(
     chunk_body=_chat_delta,
     logprobs=_chat_logprobs,
 )
-_FUNCTION_CHAT = replace(
+FUNCTION_CHAT = replace(
     CHAT,
     whole_body=lambda deltas: _as_function_call(_chat_message(deltas)),
     chunk_body=lambda delta, first: _as_function_call(_chat_delta(delta, first)),

@@ -1,35 +1,42 @@
 """OpenAI's generation routes."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
 
+from kodkod import limits
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai import replies
 from kodkod.server.api.openai.bodies import CompletionBody, GenerationBody
 from kodkod.server.api.openai.chat import prepare_chat
 from kodkod.server.api.openai.chat_body import ChatBody
 from kodkod.server.api.openai.completions import prepare_completion
+from kodkod.server.api.openai.whole import whole
 from kodkod.server.api.services import Services
-from kodkod.server.api.transport import EventStream, read_body, to_json, unless_disconnected
+from kodkod.server.api.stream import EventStream
+from kodkod.server.api.transport import read_body, unless_disconnected
 from kodkod.server.auth import is_admin
 from kodkod.server.generation import Generation
+from kodkod.server.limits import claims_of
 from kodkod.server.model import Model
 
 Body = TypeVar("Body", bound=GenerationBody)
+
+_PREPARING = 8  # at once on a route, so that a slow template leaves threads for the other routes
 
 
 def generation_routes(services: Services) -> APIRouter:
     router = APIRouter(prefix="/v1")
     settings, notices = services.settings, services.notices
+    turns = {shape: asyncio.Semaphore(_PREPARING) for shape in (replies.TEXT, replies.CHAT)}
 
     async def answer(
         request: Request, kind: type[Body], prepare: Callable[[Body, Model, Notices], Generation], shape: replies.Shape
     ) -> Response:
-        body = await read_body(request, kind)
+        body, claims = await read_body(request, kind), claims_of(request.scope)
         with ExitStack() as held:
 
             async def take_model() -> Model:
@@ -39,14 +46,17 @@ def generation_routes(services: Services) -> APIRouter:
                 held.callback(lease.release)
                 return lease.model
 
+            claims.places.resize(min(body.choice_count, limits.CHOICES))
+            held.callback(claims.places.resize, 0)
             model = await unless_disconnected(request, take_model())
             filled = services.presets.fill(body, model.suggested, notices)
-            generation = request.state.summary = await run_in_threadpool(prepare, filled, model, notices)
+            async with turns[shape]:
+                generation = request.state.summary = await claims.work(lambda: prepare(filled, model, notices))
+            shape = replies.FUNCTION_CHAT if generation.legacy_calls else shape
             if body.stream and not settings.disable_request_streaming:
                 chunks = replies.chunks(generation, shape, bool(body.stream_options.include_usage))
                 return EventStream(chunks, settings, on_end=held.pop_all().close)
-            collected = await unless_disconnected(request, replies.collect(generation))
-        reply = await run_in_threadpool(lambda: to_json(replies.whole(generation, shape, collected)))
+            reply = await unless_disconnected(request, whole(generation, shape, claims.reply))
         return Response(reply, media_type="application/json")
 
     @router.post("/completions")

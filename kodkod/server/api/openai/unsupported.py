@@ -6,7 +6,10 @@ from typing import Any
 from kodkod.server.api.notices import Notices
 
 # Bookkeeping, which asks nothing of the reply.
-_INERT = frozenset({"user", "metadata", "api_type", "api_server", "truncation_length", "num_ctx"})
+_INERT = frozenset(
+    {"user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention"}
+    | {"api_type", "api_server", "truncation_length", "num_ctx"}
+)
 
 # For any other field, zero, false and empty values are neutral.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

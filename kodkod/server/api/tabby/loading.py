@@ -8,12 +8,13 @@ from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field
 
 from kodkod.errors import KodkodError
 from kodkod.server.api.fields import named
 from kodkod.server.api.services import Services
-from kodkod.server.api.transport import EventStream, Json, read_body
+from kodkod.server.api.stream import EventStream
+from kodkod.server.api.transport import Json, read_body
 from kodkod.server.catalog import named_folder, unless_loaded
 from kodkod.server.errors import ApiError
 from kodkod.server.host import Host
@@ -36,7 +37,7 @@ class Lora(BaseModel):
 
 
 class LorasBody(BaseModel):
-    loras: list[Lora] = Field(min_length=1)
+    loras: Annotated[list[Lora], FailFast()] = Field(min_length=1)
     skip_queue: bool = False
 
 

@@ -3,18 +3,18 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field, PlainValidator, TypeAdapter, ValidationError
-from starlette.concurrency import run_in_threadpool
+from pydantic import BaseModel, FailFast, Field, PlainValidator, TypeAdapter, ValidationError
 
+from kodkod import limits
 from kodkod.errors import KodkodError
-from kodkod.server.api.fields import named
+from kodkod.server.api.fields import at_most, named
 from kodkod.server.api.openai.chat_body import Message
 from kodkod.server.api.services import Services
-from kodkod.server.api.transport import read_body, to_json
+from kodkod.server.api.transport import Json, json_reply, read_body
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model
 
-_MESSAGES = TypeAdapter(list[Message])
+_MESSAGES = TypeAdapter[list[Message]](Annotated[list[Message], FailFast()])
 
 
 def _text(value: object) -> str | list[Message]:
@@ -25,14 +25,14 @@ def _text(value: object) -> str | list[Message]:
 
 
 class EncodeBody(BaseModel):
-    text: Annotated[str | list[Message], PlainValidator(_text)]
+    text: Annotated[str | list[Message], PlainValidator(_text), at_most(limits.MESSAGES)]
     add_bos_token: bool = True
     encode_special_tokens: bool = True
     template_vars: dict[str, Any] = named("template_vars", "chat_template_kwargs", default={})
 
 
 class DecodeBody(BaseModel):
-    tokens: list[Annotated[int, Field(ge=0)]]
+    tokens: Annotated[list[Annotated[int, Field(ge=0)]], FailFast()]
     decode_special_tokens: bool = True
 
 
@@ -41,18 +41,18 @@ def token_routes(services: Services) -> APIRouter:
 
     @router.post("/encode")
     async def encode(request: Request) -> Response:
-        body = await read_body(request, EncodeBody)
-        return Response(await run_in_threadpool(_encode, body, services.host.current()), media_type="application/json")
+        body, model = await read_body(request, EncodeBody), services.host.current()
+        return await json_reply(request, lambda: _encode(body, model))
 
     @router.post("/decode")
     async def decode(request: Request) -> Response:
-        body = await read_body(request, DecodeBody)
-        return Response(await run_in_threadpool(_decode, body, services.host.current()), media_type="application/json")
+        body, model = await read_body(request, DecodeBody), services.host.current()
+        return await json_reply(request, lambda: _decode(body, model))
 
     return router
 
 
-def _encode(body: EncodeBody, model: Model) -> str:
+def _encode(body: EncodeBody, model: Model) -> Json:
     text = body.text
     if not isinstance(text, str):
         if model.template is None:
@@ -64,11 +64,17 @@ def _encode(body: EncodeBody, model: Model) -> str:
             text = model.template.render(messages, add_generation_prompt=False, variables=variables)
         except KodkodError as error:
             raise ApiError(400, str(error), param="text") from error
+    if len(text) > limits.TEXT_LENGTH:
+        message = f"The text has {len(text)} characters. Send at most {limits.TEXT_LENGTH} at a time."
+        raise ApiError(400, message, param="text")
     tokens = model.tokenizer.encode(text, body.add_bos_token, parse_special=body.encode_special_tokens)
-    return to_json({"tokens": tokens, "length": len(tokens)})
+    return {"tokens": tokens, "length": len(tokens)}
 
 
-def _decode(body: DecodeBody, model: Model) -> str:
+def _decode(body: DecodeBody, model: Model) -> Json:
     if (largest := max(body.tokens, default=0)) >= (size := model.tokenizer.size):
         raise ApiError(400, f"tokens holds {largest}, but this model's ids end at {size - 1}.", param="tokens")
-    return to_json({"text": model.tokenizer.decode(body.tokens, skip_special=not body.decode_special_tokens)})
+    if (length := sum(map(len, map(model.tokenizer.token_bytes, body.tokens)))) > 4 * limits.TEXT_LENGTH:
+        message = f"The text would have {length} bytes. Decode at most {4 * limits.TEXT_LENGTH} at a time."
+        raise ApiError(400, message, param="tokens")
+    return {"text": model.tokenizer.decode(body.tokens, skip_special=not body.decode_special_tokens)}
