@@ -7,8 +7,7 @@ from typing import Any
 
 from kodkod.engine.headers import Entry, read_header
 from kodkod.errors import KodkodError
-from kodkod.files import is_present, read_start
-from kodkod.files import read_json as read_json
+from kodkod.files import is_present, read_json, read_start
 
 WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
 UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing

@@ -12,6 +12,7 @@ _WORD = re.compile(r"[-+.0-9A-Za-z]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CLOSERS = {"{": "}", "[": "]"}
 _DEEPEST = 200  # clients' parsers recurse
+_LONGEST_NUMBER = 4300  # Python's refuses a longer integer
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
@@ -109,7 +110,7 @@ def _copy_value(reader: Reader, sink: Sink) -> Steps[str]:
 
 def _copy_word(reader: Reader, sink: Sink) -> Steps[None]:
     word = yield from reader.read(_WORD)
-    if word not in CONSTANTS and not _NUMBER.fullmatch(word):
+    if word not in CONSTANTS and not (len(word) <= _LONGEST_NUMBER and _NUMBER.fullmatch(word)):
         raise Mismatch
     sink(CONSTANTS.get(word, word))
 
