@@ -1,12 +1,11 @@
 """Says what is wrong with an embedding model's folder, without importing the library that would load it."""
 
-import json
 from pathlib import Path
 
-from kodkod.engine.folder import is_weights, read_json
+from kodkod.engine.folder import is_weights
 from kodkod.engine.headers import read_header
 from kodkod.errors import KodkodError
-from kodkod.files import is_present, read_text
+from kodkod.files import is_present, parse_json, read_json, read_start
 
 _ANOTHER = "Choose another, such as sentence-transformers/all-MiniLM-L6-v2."
 
@@ -44,7 +43,7 @@ def pickle_refusal(folder: Path) -> KodkodError:
 def _module_folders(folder: Path) -> set[Path]:
     listing = folder / "modules.json"
     try:
-        modules = [(str(module["type"]), folder / module["path"]) for module in json.loads(read_text(listing))]
+        modules = [(str(module["type"]), folder / module["path"]) for module in parse_json(read_start(listing))]
     except (ValueError, TypeError, KeyError) as error:
         raise KodkodError(f"{listing} is not a list of modules. Download it again.") from error
     for kind, _ in modules:

@@ -53,6 +53,8 @@ def main() -> NoReturn:
     try:
         encoder = _load(order)
         dimensions = encoder.embed(["a"]).vectors.shape[1]
+        if encoder.device == "cuda":
+            encoder.reserve()
         logger.info(f"Embedding with {order.folder.name} on {encoder.device}, in {dimensions} dimensions")
         link.send(Ready(dimensions))
         doing = "go on"

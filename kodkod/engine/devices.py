@@ -28,14 +28,36 @@ def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
     gpus = gpu_count()
     if not gpus and not options.devices and driver_installed():
         logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU: {why_no_gpu()}")
+    device_names(options)  # refuses cards that are too old
     return choose_budgets(options, gpus, free_bytes)
 
 
 def device_names(options: LoadOptions, gpus: int | None = None) -> list[str]:
     """Without touching a device, since asking a card for its free memory takes some."""
-    gpus = gpu_count() if gpus is None else gpus
-    quiet = options if gpus or options.devices else replace(options, gpu_split=())
-    return [name for name, _ in choose_budgets(quiet, gpus, lambda name: _UNLIMITED)]
+    count = gpu_count() if gpus is None else gpus
+    quiet = options if count or options.devices else replace(options, gpu_split=())
+    names = [name for name, _ in choose_budgets(quiet, count, lambda name: _UNLIMITED)]
+    return _without_old_cards(options, names) if gpus is None else names
+
+
+def _without_old_cards(options: LoadOptions, names: list[str]) -> list[str]:
+    """Only the automatic split may pass over one."""
+    old = [name for name in names if _too_old(name)]
+    if old and (old == names or options.devices or options.gpu_split or options.tensor_parallel):
+        raise KodkodError(
+            f"{_too_old(old[0])} Hide this card with CUDA_VISIBLE_DEVICES, or set devices to other cards or to cpu."
+        )
+    return [name for name in names if name not in old]
+
+
+def _too_old(name: str) -> str:
+    """Empty unless torch has no kernels for this card. Asking makes no CUDA context."""
+    if name == "cpu" or not (built := re.findall(r"sm_([0-9]+)", " ".join(torch.cuda.get_arch_list()))):
+        return ""
+    (major, minor), oldest = torch.cuda.get_device_capability(name), min(map(int, built))
+    if 10 * major + minor >= oldest:
+        return ""
+    return f"{name} is too old: it is sm_{major}{minor}, and this torch needs sm_{oldest} or later."
 
 
 def own_budget(options: LoadOptions, index: int) -> tuple[int, int]:
@@ -176,6 +198,9 @@ def free_bytes(name: str) -> int:
     """What a model may take there. On a card, asking makes a CUDA context."""
     if name == "cpu":
         return int(available_ram() * _RAM_SHARE)
+    if fault := _too_old(name):
+        logger.warning(f"{fault} It is left out.")
+        return 0
     torch.cuda.empty_cache()
     try:
         free, _ = torch.cuda.mem_get_info(name)

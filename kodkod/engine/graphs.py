@@ -4,8 +4,9 @@ A captured function takes nothing and returns nothing. It reads and writes tenso
 """
 
 import contextlib
+import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -47,12 +48,13 @@ class CudaRecorder:
         torch.cuda.synchronize(self._device)
         # The outer stream context restores the caller's stream even when ending a broken capture raises.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            work()  # compiles kernels and makes this stream's library workspaces, which a capture forbids
+            work()  # compiles kernels and starts the libraries, which a capture forbids
             self._stream.synchronize()
             try:
-                steps = self._pieces(work)
+                with _collector_off(), _pooled_workspaces():
+                    steps = self._pieces(work)
             except Exception as error:
-                self._release_generator()
+                self._tidy()
                 raise CaptureError(str(error)) from error
         torch.cuda.synchronize(self._device)
 
@@ -83,13 +85,42 @@ class CudaRecorder:
             work()
         return steps
 
-    def _release_generator(self) -> None:
-        """After a broken capture, torch's random generator refuses to run until another capture has ended."""
+    def _tidy(self) -> None:
+        """After a broken capture. Torch before 2.13 takes it to be under way still, and so never frees its memory
+        cache. And the random generator refuses to run until another capture has ended."""
+        with contextlib.suppress(RuntimeError):  # it had ended
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
         graph = torch.cuda.CUDAGraph()
         with contextlib.suppress(RuntimeError):  # the first error is the one to report
             target = torch.empty(1, device=self._device)
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 target.zero_()
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    """Freeing a graph or a Triton kernel is a call that breaks a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _pooled_workspaces() -> Iterator[None]:
+    """Makes cuBLAS take its workspace from the graphs' pool, so that it lives exactly as long as they do.
+
+    Otherwise torch keeps one for each stream: for ever, or in later releases until any graph of that stream is freed.
+    And it has only 32 streams, which it hands out again and again, so that graph may be another model's.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class CpuRecorder:

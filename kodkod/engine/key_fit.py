@@ -14,8 +14,9 @@ from torch import Tensor
 from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.moe import Moe
-from kodkod.engine.layers.rotary import rotary_tables
+from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.models.model import Segment
+from kodkod.engine.transfer import moved
 from kodkod.kernels.fitting import fit_keys, query_squares, score_error
 from kodkod.kernels.paged import AttentionSpec, Cache, KeyFit, PagedStep, Prefill, Rotary
 from kodkod.kernels.prefill import attend_span, first_visible
@@ -60,13 +61,14 @@ def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[Key
     hidden = [first.embedding(part) for part in torch.split(tokens, _STEP)]
     fits, errors = [], []
     for segment in segments:
-        hidden = [part.to(segment.device) for part in hidden]
+        hidden = [moved(part, segment.device) for part in hidden]
+        tables = RotaryTables(len(sample), segment.device, len(sample))
         for block in segment.blocks:
             if not isinstance(attention := block.attention, Attention):
                 hidden = _through(block, hidden)
                 errors.append(0.0)
                 continue
-            rotary = rotary_tables(attention.rope.within(len(sample)), len(sample), segment.device)
+            rotary = tables.of(attention.rope)
             witness, share = _Witness(attention.cache, rotary), attention.share
             hidden = _through(replace(block, attention=replace(attention, cache=witness)), hidden)
             spec, q, k = witness.spec, torch.cat(witness.queries), torch.cat(witness.keys)

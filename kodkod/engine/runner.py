@@ -1,6 +1,5 @@
 """Runs a `Plan` through a model's segments: by graph replay where a bucket fits, and eagerly otherwise."""
 
-import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ from kodkod.engine.inputs import Layout, Shape
 from kodkod.engine.models.model import Model, Segment
 from kodkod.engine.schedule.plan import Plan, bucket_sizes
 from kodkod.engine.team import Team
-from kodkod.engine.transfer import copy_into
+from kodkod.engine.transfer import copy_into, moved
 
 if TYPE_CHECKING:
     from kodkod.engine.replays import Replays
@@ -138,7 +137,7 @@ class Runner:
 
     def _run_eagerly(self, segment: Segment, hidden: Tensor | None, shape: Shape) -> Tensor:
         if hidden is not None:
-            hidden = hidden.to(segment.device, non_blocking=segment.device.type == "cuda")
+            hidden = moved(hidden, segment.device)
         return segment(hidden, self._layout.batch(self._buffers[segment.device], shape))
 
     def _try_capture(self, wanted: list[int], buckets: list[int]) -> None:
@@ -152,7 +151,6 @@ class Runner:
 
     def _capture(self, wanted: list[int], buckets: list[int]) -> dict[int, _Graphs]:
         """Capture the `wanted` segments on steps that are all padding, so that only the dummy page is written."""
-        gc.collect()  # freeing an earlier model's graphs in the middle of a capture would break it
         recorders = {device: recorder_for(device) for device in self._buffers}
         graphs: dict[int, _Graphs] = {}
         for size in reversed(buckets):  # largest first: the smaller ones then fit in the memory that it took

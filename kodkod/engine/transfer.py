@@ -1,15 +1,21 @@
-"""Copies between the host and a device that do not make the host wait for the device.
+"""Copies to, from and between devices that do not make the host wait for a device.
 
 Every copy gets a pinned buffer of its own from torch's host allocator, which records the copy's stream and does not
 reuse the memory until the copy has run. So no buffer is ever overwritten in flight.
 """
 
+import logging
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+_TRIAL_SIZES = (16, 2**18)  # the driver may send small and large copies by different ways
 
 
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -19,7 +25,31 @@ def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tenso
 
 def copy_into(target: Tensor, source: Tensor) -> None:
     """Copy between any two devices. Only a copy to the host waits, since the host reads it without a stream."""
-    target.copy_(source, non_blocking=not target.is_cpu)
+    target.copy_(_bound_for(target.device, source), non_blocking=not target.is_cpu)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """The same for a new tensor. One that is already there is not copied."""
+    return _bound_for(device, tensor).to(device, non_blocking=device.type != "cpu")
+
+
+def _bound_for(device: torch.device, tensor: Tensor) -> Tensor:
+    between_cards = tensor.device.type == device.type == "cuda" and tensor.device != device
+    return tensor.cpu() if between_cards and not _copies_arrive(tensor.device, device) else tensor
+
+
+@cache
+def _copies_arrive(source: torch.device, target: torch.device) -> bool:
+    """Behind an IOMMU, and with some drivers, cards claim to reach each other but lose the data without an error."""
+    patterns = [torch.arange(1, 1 + size, dtype=torch.int32) for size in _TRIAL_SIZES]
+    copies = (torch.zeros_like(each, device=target).copy_(each.to(source)) for each in patterns)
+    if all(torch.equal(copy.cpu(), each) for copy, each in zip(copies, patterns, strict=True)):
+        return True
+    logger.warning(
+        f"Direct copies from {source} to {target} lose their data, so they go through system memory, which is slower. "
+        "Turning off IOMMU and ACS in the firmware, or a newer driver, may mend that."
+    )
+    return False
 
 
 class Download:

@@ -6,6 +6,7 @@ import torch
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.models.model import Segment
+from kodkod.engine.transfer import moved
 from kodkod.engine.types import PAGE_SIZE
 from kodkod.kernels.selfcheck import crowded_step
 
@@ -18,7 +19,7 @@ def warm_up(segments: Sequence[Segment], row_counts: Sequence[int], vocab_size: 
         for prefilled in (0, 1):
             hidden: torch.Tensor | None = None
             for segment in segments:
-                given = None if hidden is None else hidden.to(segment.device)
+                given = None if hidden is None else moved(hidden, segment.device)
                 hidden = segment(given, _batch(rows, prefilled, vocab_size, segment.device))
 
 

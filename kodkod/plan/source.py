@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.folder import is_weights, read_json
+from kodkod.engine.folder import is_weights
 from kodkod.engine.synthetic import outline_at
 from kodkod.errors import KodkodError
+from kodkod.files import read_json
 from kodkod.server.source import Repository
 
 _GIVE_BITS = "To plan from config.json alone, add --bpw, such as --bpw 4.0."

@@ -85,6 +85,26 @@ def test_an_embedder_from_start_to_close(wait, processes, folder, caplog):
     assert not embedder.alive and processes[0].returncode == 0
 
 
+def test_no_batch_is_larger_than_the_one_that_is_reserved_for(folder, monkeypatch, caplog):
+    from kodkod.embeddings import encoder
+
+    monkeypatch.setattr(encoder, "_BATCH_TOKENS", 4 * LIMIT)
+    model, shapes = encoder.Encoder(folder, "cpu"), []
+    model._model[0].register_forward_pre_hook(lambda _, given: shapes.append(tuple(given[0]["input_ids"].shape)))
+    model.reserve()
+    assert shapes == [(4, LIMIT)] and "was cut" not in caplog.text
+    texts = ["cat", "ab " * 100, "x y z" * 5] * 3
+    np.testing.assert_allclose(model.embed(texts).vectors, mean_pooled(folder, texts), atol=1e-4)
+    assert [rows for rows, _ in shapes[1:]] == [4, 4, 1]
+
+    def exhausted(*arguments):
+        raise torch.OutOfMemoryError
+
+    model._model[0].register_forward_pre_hook(exhausted)
+    model.reserve()
+    assert "too little memory for long texts" in caplog.text
+
+
 def pickled(folder):
     (folder / "model.safetensors").unlink()
     torch.save({}, folder / "pytorch_model.bin")

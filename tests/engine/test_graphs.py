@@ -1,10 +1,11 @@
+import gc
 from dataclasses import replace
 
 import pytest
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.graphs import CaptureError, CpuRecorder, recorder_for
+from kodkod.engine.graphs import CaptureError, CpuRecorder, CudaRecorder, recorder_for
 from kodkod.engine.inputs import Layout, Shape
 from kodkod.engine.loader import load_model
 from kodkod.engine.runner import Runner
@@ -13,6 +14,7 @@ from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, LoadOptions, Request
 from tests import tiny
+from tests.engine.fake_cuda import fake_cuda
 from tests.engine.scripted import GREEDY, run
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -132,6 +134,34 @@ def test_replay_keeps_python_values_and_addresses(device):
 def test_reading_a_tensor_during_capture_is_refused(read, inference):
     with torch.inference_mode(inference), pytest.raises(CaptureError):
         CpuRecorder().capture(lambda: read(torch.ones(1)))
+
+
+def test_a_capture_has_no_collector_and_a_workspace_of_its_own(monkeypatch):
+    done = fake_cuda(monkeypatch)
+    CudaRecorder(torch.device("cpu")).capture(lambda: done.append(gc.isenabled()))
+    assert done == [True, "workspaces", "begin", False, "end", "workspaces"] and gc.isenabled()
+
+
+def test_a_broken_capture_is_wound_up(monkeypatch):
+    done = fake_cuda(monkeypatch)
+    with pytest.raises(CaptureError, match="makes the host read"):
+        CudaRecorder(torch.device("cpu")).capture(lambda: torch.ones(1).item())
+    assert done == ["workspaces", "begin", "workspaces", "pool", "begin", "end"] and gc.isenabled()
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_a_graph_outlives_those_that_had_its_stream_after_it():
+    device = torch.device("cuda:0")
+    x, out = torch.ones(8, 32768, dtype=torch.half, device=device), torch.zeros(8, 8, dtype=torch.half, device=device)
+    reserved, first = [], recorder_for(device).capture(lambda: out.copy_(x @ x.T))
+    for _ in range(40):  # torch has 32 streams
+        recorder_for(device).capture(lambda: out.copy_(x @ x.T))
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved(device))
+    out.zero_()
+    first()
+    assert out.unique().tolist() == [32768] and reserved[-1] == reserved[1]
 
 
 def test_padding_rows_are_one_token_on_the_dummy_page():

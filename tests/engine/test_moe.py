@@ -1,6 +1,5 @@
 """The mixture-of-experts layer, against transformers' blocks."""
 
-import contextlib
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from kodkod.kernels import expert_tiers
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.tiers import Kernels
 from tests import moes
+from tests.engine.fake_cuda import fake_cuda
 from tests.engine.test_footprint import Peak, held_bytes
 from tests.kernels.device import DEVICE
 from tests.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write
@@ -110,17 +110,6 @@ def test_offloaded_experts_take_and_give_fp16(tmp_path, choice):
 
 
 def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
-    """A tape stands in for each CUDA graph. Like one, it refuses to let the host read a tensor."""
-
-    class Graph(graphs.Tape):
-        def replay(self):
-            order.append("graph")
-            super().replay()
-
-    class Stream(contextlib.nullcontext):
-        def synchronize(self):
-            pass
-
     class Watched:
         def __init__(self, *arguments):
             self.experts = made(*arguments)
@@ -129,12 +118,8 @@ def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
             order.append("host")
             return self.experts(x, scores)
 
-    order, made = [], expert_tiers._make
+    order, made = fake_cuda(monkeypatch), expert_tiers._make
     monkeypatch.setattr(expert_tiers, "_make", Watched)
-    for name in ("Stream", "stream", "device", "synchronize", "graph_pool_handle"):
-        monkeypatch.setattr(torch.cuda, name, Stream)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "graph", lambda graph, *others, **options: graph)
     spec, (first, second) = spec_of("qwen3.5"), inputs(4).chunk(2)
     checkpoint = write(tmp_path, spec, moes.dense)
     moe = stored(checkpoint, spec).load(Kernels(CPU, "reference"), None, Kernels(CPU, "reference"))

@@ -187,3 +187,32 @@ def test_available_ram(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert available_ram(tmp_path) == expected
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Sets their capabilities, for a torch that starts at sm_75."""
+
+    def install(*capabilities):
+        monkeypatch.setattr(devices, "gpu_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_120", "sm_75", "sm_90a", "compute_120"])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: capabilities[int(name[-1])])
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (8 * GB, 8 * GB))
+
+    return install
+
+
+def test_the_automatic_split_passes_over_a_card_that_torch_cannot_run(cards, caplog):
+    cards((6, 1), (7, 5))
+    assert [name for name, budget in find_budgets(options()) if budget] == ["cuda:1"]
+    assert caplog.messages == ["cuda:0 is too old: it is sm_61, and this torch needs sm_75 or later. It is left out."]
+    assert devices.device_names(options()) == devices.device_names(options(gpu_split=(0, 4))) == ["cuda:1"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"gpu_split_auto": False}, {"devices": ("cuda:0",)}, {"gpu_split": (4, 4)}, {"tensor_parallel": True}]
+)
+def test_an_old_card_that_would_be_used_is_refused(cards, settings):
+    cards((6, 1), (8, 6))
+    with pytest.raises(KodkodError, match=r"cuda:0 is too old.*CUDA_VISIBLE_DEVICES"):
+        find_budgets(options(**settings))

@@ -94,6 +94,7 @@ def test_three_uneven_ranks_from_load_to_close(tmp_path, monkeypatch, caplog):
             "127.0.0.1"
         }
 
+        children()[0].terminate()  # as systemd does, while the server is to go on draining
         live = LiveEngine(base, tokenizer)
         (reply,) = run(live.engine, Request(9, tuple(EXPECTED["prompt_ids"]), 16, GREEDY, ignore_eos=True))
         assert reply.tokens == EXPECTED["greedy_ids"]
@@ -150,9 +151,7 @@ def test_one_rank_without_graphs_takes_them_from_all(monkeypatch, caplog, fault)
 
 
 @slow
-@pytest.mark.parametrize(
-    ("number", "cause"), [(signal.SIGKILL, "was killed"), (signal.SIGTERM, "ended with signal 15")]
-)
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "was killed"), (signal.SIGHUP, "ended with signal 1")])
 def test_the_python_api_reports_a_lost_rank_and_can_load_again(number, cause):
     settings = {"devices": "cpu,cpu", "tensor_parallel": True, "max_seq_len": 256}
     threads, variables = torch.get_num_threads(), dict(os.environ)
@@ -224,7 +223,8 @@ def test_two_ranks_on_gpus(folder, caplog):
 @torch.inference_mode()
 def test_a_graph_holds_each_kind_of_collective(backend, name):
     device = torch.device(name)
-    group = Group(open_store("127.0.0.1", 1), backend, 0, 1, device, "127.0.0.1")
+    group = Group(backend, 0, 1, device)
+    group.connect(open_store("127.0.0.1", 1), "127.0.0.1")
     given, result = torch.zeros(2, 8, device=device), torch.zeros(1, 2, 8, device=device)
 
     def work():

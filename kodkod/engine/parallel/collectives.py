@@ -19,13 +19,19 @@ from kodkod.errors import KodkodError
 
 UNCONNECTED = (
     "The ranks could not connect to each other. Between machines, the firewall must let every TCP port through. In "
-    "Docker, add --shm-size 1g. Between GPUs, try NCCL_P2P_DISABLE=1; NCCL_DEBUG=INFO shows more."
+    "Docker, add --shm-size 1g --ulimit memlock=-1. Between GPUs, try NCCL_P2P_DISABLE=1; NCCL_DEBUG=INFO shows more."
 )
 
 _LAST_RESORT = timedelta(minutes=30)  # a rank may wait long for another's compiler; stalls in a step are found sooner
 _ABORT_SECONDS = 10.0
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _ONE_MACHINE = {**dict.fromkeys(_INTERFACES, "lo"), "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+_NCCL_DEFAULTS = {
+    "NCCL_RUNTIME_CONNECT": "0",  # take all buffers and shared memory now, and not when a prompt first needs them
+    "NCCL_GRAPH_REGISTER": "0",  # registered tensors must lie at the same offsets on all ranks, whose shares differ
+}
+_MIXING = {"NCCL_GRAPH_MIXING_SUPPORT": "1"}  # a prefill is launched while a decode step's graph still runs
+_OWN_ABORT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}  # or torch kills rank 0's process before it can name the cause
 
 
 def backend_for(places: list[tuple[str, str]]) -> str:
@@ -55,10 +61,9 @@ def reach_store(host: str, port: int, size: int) -> TCPStore:
 
 
 class Group:
-    """Implements `Peers`. Making one is a collective, and so is its first sum, in which NCCL takes its buffers."""
+    """Implements `Peers`, once it is connected."""
 
-    def __init__(self, store: TCPStore, backend: str, rank: int, size: int, device: torch.device, host: str) -> None:
-        """`host` is this rank's own address."""
+    def __init__(self, backend: str, rank: int, size: int, device: torch.device) -> None:
         if dist.is_initialized():
             raise KodkodError(
                 "This process already uses torch.distributed, perhaps for another model with tensor_parallel. "
@@ -66,21 +71,26 @@ class Group:
             )
         self.calls = 0
         self.capturable = backend == "nccl" or device.type == "cpu"  # gloo moves a GPU's tensors through the host
-        self._size, self._nccl, self._closed = size, backend == "nccl", False
+        self._backend, self._rank, self._size, self._device = backend, rank, size, device
+        self._nccl, self._open = backend == "nccl", False
         self._abort: threading.Thread | None = None
         self._closing = threading.Lock()
         self._all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        hook = sys.excepthook
+
+    def connect(self, store: TCPStore, host: str) -> None:
+        """A collective, in which NCCL takes its buffers. `host` is this rank's own address."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        hook, bound = sys.excepthook, self._device if self._nccl else None
         try:
-            with _variables(_network_variables(host)):
-                bound = device if self._nccl else None
-                dist.init_process_group(backend, None, _LAST_RESORT, size, rank, store, device_id=bound)
-                self._check(device)
+            with _variables(_network_variables(host) | _nccl_variables(self._rank)):
+                dist.init_process_group(
+                    self._backend, None, _LAST_RESORT, self._size, self._rank, store, device_id=bound
+                )
+                self._open = True
+                self._check()
         except BaseException as error:
-            if dist.is_initialized():
-                self.close()
+            self.close()
             if isinstance(error, RuntimeError) and not is_out_of_memory(error):
                 raise KodkodError(f"{UNCONNECTED} torch says: {' '.join(str(error).split())[:500]}") from error
             raise
@@ -107,7 +117,7 @@ class Group:
         An abort frees the kernels at once, but returns only when no graph holds a collective. So it has a thread.
         """
         with self._closing:
-            if self._nccl and self._abort is None:
+            if self._nccl and self._open and self._abort is None:
                 self._abort = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
                 self._abort.start()
 
@@ -115,22 +125,27 @@ class Group:
         self.interrupt()
         if self._abort is not None:
             self._abort.join(_ABORT_SECONDS * graphs_freed)
-        elif not self._closed:
-            self._closed = True
+        elif self._open:
+            self._open = False
             dist.destroy_process_group()
 
-    def _check(self, device: torch.device) -> None:
-        for rows in (1, 4096) if self._nccl else (1,):  # NCCL sets up each of its algorithms when a size first needs it
-            self._check_with(torch.ones(rows, 1024, device=device))
+    def _check(self) -> None:
+        for rows in (1, 4096) if self._nccl else (1,):  # NCCL has other ways for large messages
+            self._check_with(torch.full((rows, 1024), 1.0 + self._rank, device=self._device))
 
-    def _check_with(self, ones: Tensor) -> None:
-        self.broadcast(ones)
-        self.add_up(ones)
-        if not bool((self.gather(ones) == self._size).all()):
+    def _check_with(self, x: Tensor) -> None:
+        self.broadcast(x)
+        self.add_up(x)
+        if not bool((self.gather(x) == self._size).all()):
             raise KodkodError(
                 "The devices exchange wrong data, as some boards do when GPUs copy directly to each other. "
                 "Set NCCL_P2P_DISABLE=1, or turn off IOMMU and ACS in the firmware."
             )
+
+
+def _nccl_variables(rank: int) -> dict[str, str]:
+    defaults = {name: os.environ.get(name, value) for name, value in _NCCL_DEFAULTS.items()}
+    return defaults | _MIXING | (_OWN_ABORT if rank == 0 else {})
 
 
 def _network_variables(host: str) -> dict[str, str]:

@@ -41,7 +41,8 @@ def _ended(post: Post, outcome: messages.End | Exception) -> NoReturn:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or systemd sends these to all, but rank 0 ends it
+        signal.signal(number, signal.SIG_IGN)
     post = Post(**json.loads(sys.argv[2]))
     channel = Channel(socket.socket(fileno=int(sys.argv[1])), lambda _: None, lambda outcome: _ended(post, outcome))
     channel.send(messages.Hello(__version__))

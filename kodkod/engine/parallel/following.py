@@ -64,7 +64,8 @@ def _load(post: Post, channel: Channel, names: list[str]) -> Base:
     channel.patience = max(LOADING_PATIENCE, invite.timeout) if post.remote else math.inf
     share_cores(len(names))
     store = reach_store(post.leader, invite.store_port, invite.size)
-    group = Group(store, invite.backend, invite.rank, invite.size, torch.device(name), post.host)
+    group = Group(invite.backend, invite.rank, invite.size, torch.device(name))
+    group.connect(store, post.host)
     seat = Seat(replace(post.options, kernels=cast(KernelChoice, invite.kernels)), post.index, group)
     channel.send(seat.room)
     base = seat.load(checkpoint, invite.rank, _next(channel, messages.Assign), _Voter(channel), None)

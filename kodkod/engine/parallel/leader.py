@@ -189,8 +189,10 @@ class Leader(Team):
             terms = backend, store.port, options.kernels, options.tensor_parallel_timeout
             member.channel.send(messages.Invite(member.rank, size, *terms))
         share_cores(len(self._names))
+        # Kept before it connects, so that a first collective that hangs, as with broken P2P, can be interrupted.
+        self._group = Group(backend, 0, size, torch.device(self._names[0]))
         with crew.timing(int, crew.loading_patience, UNCONNECTED):
-            self._group = Group(store, backend, 0, size, torch.device(self._names[0]), host)
+            self._group.connect(store, host)
         return self._group
 
     def _explain(self, error: BaseException) -> KodkodError:
