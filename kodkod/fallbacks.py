@@ -1,4 +1,4 @@
-"""Hears the warnings with which the engine falls back to something slower."""
+"""Hears the warnings with which the engine falls back to something slower, for a report to repeat."""
 
 import logging
 from collections.abc import Iterator

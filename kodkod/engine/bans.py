@@ -51,7 +51,7 @@ class BanFinder:
         """Forget the tokens so far, which will not be taken back."""
         self._states = [_State()]  # before each token, and after the last
         self._chars: list[tuple[str, int]] = []  # with the token in which each began
-        self._partial = ""
+        self._partial: str = ""
 
     def _rewind(self, token: int) -> None:
         state = self._states[token]

@@ -21,6 +21,35 @@ def install() -> None:
     # Triton patches the whole language again on every call of a device function, which takes a hundred times as long
     # as the call. Once for each launch is enough.
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    _remember_types()
+
+
+def _remember_types() -> None:
+    """Every operation works out its result's type afresh, which takes longer than its arithmetic. Triton's own code
+    still does that, but once for each type."""
+    make_block, make_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks: dict[Any, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    numpy_types: dict[str, Any] = {}
+
+    def block(self: Any, element: Any, shape: Any) -> None:
+        if (key := (element.name, *(getattr(size, "value", size) for size in shape))) not in blocks:
+            make_block(self, element, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def numpy_type_of(kind: Any) -> Any:
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_type_of
 
 
 def _also_patching(patch: Any) -> Any:
@@ -41,7 +70,9 @@ def _block_type(kind: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _inline_asm(asm: Any, constraints: Any, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
-    operands = np.broadcast_arrays(*(arg.handle.data for arg in args))
+    given = [arg.handle.data for arg in args]
+    threads = max(map(len, given))
+    operands = [x if len(x) == threads else x.repeat(threads) for x in given]
     results = ptx_model.execute(getattr(asm, "value", asm), operands)
     several = isinstance(dtype, tuple)
     tensors = tuple(

@@ -21,6 +21,8 @@ FEW_TERMS = 8
 WAVE_GAIN = 64.0
 """Multiplies `Rotary.waves` and divides their coefficients, so that a large query times a large centre fits FP16."""
 
+_NO_WINDOW = 1 << 30
+
 
 def all_terms(head_dim: int) -> int:
     """The terms of a `KeyFit` that centres every pair. A tensor-core product takes four at a time."""
@@ -51,6 +53,11 @@ class AttentionSpec:
             return None
         pairs = range(self.head_dim // 2)
         return [pair + side * halved if pair < halved else 2 * pair + side for side in (0, 1) for pair in pairs]
+
+    @property
+    def reach(self) -> int:
+        """The window as kernels take it: always a number, and one that fits 32 bits."""
+        return min(self.window or _NO_WINDOW, _NO_WINDOW)
 
     @property
     def stored_dim(self) -> int:

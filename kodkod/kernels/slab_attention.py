@@ -18,7 +18,6 @@ from kodkod.kernels.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.tuned import decode as tuned
 from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
 
-_NO_WINDOW = 1 << 30
 _PORTABLE_HEADS = 16
 _APPEND_VALUES = 2048  # that a program takes in a prefill
 
@@ -88,7 +87,7 @@ class SlabAttention(Cache):
         splits = min(MAX_SPLITS, triton.cdiv(self._target.warps, blocks * sequences))
         partial = queries.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
         stats = partial.new_empty(sequences, spec.heads, splits, 2)
-        window, grid = spec.window or _NO_WINDOW, (blocks, splits, sequences)
+        window, grid = spec.reach, (blocks, splits, sequences)
         buffers = self._cache, queries, step.tables, step.lengths, partial, stats
         numbers = step.tables.stride(0), window, spec.scale * math.log2(math.e), centres, layout
         if self._tuned:

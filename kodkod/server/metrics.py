@@ -27,7 +27,8 @@ class Metrics(Collector):
     """The figures of one server. All counters but that of preemptions run on when the engine is replaced."""
 
     def __init__(self, host: Host) -> None:
-        disable_created_metrics()  # a series beside each counter, which Prometheus would only store
+        # They are a series beside each counter, which Prometheus would only store.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         self._host = host
         self._open: dict[int, State] = {}

@@ -9,7 +9,8 @@ from kodkod.engine import formats
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats import load_projection
 from kodkod.engine.formats.cut import Cut
-from kodkod.engine.layers.exchange import Added, Gathered, Join, Peers, alone, gather_values
+from kodkod.engine.layers.exchange import Join, Peers, alone
+from kodkod.engine.layers.mixing import Mixing, cut_output
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.specs import RopeSpec, SelfAttentionSpec
@@ -82,7 +83,7 @@ class StoredAttention:
         if spec.needs_bias:
             for matrix in (spec.query, spec.key, spec.value):
                 checkpoint.info(f"{matrix.name}.bias")
-        self._gathers: tuple[tuple[range, ...], ...] = ()  # the ranks' runs of the output matrix's inputs and outputs
+        self._mixing = Mixing()
         heads, kv_heads = range(spec.heads), range(spec.kv_heads)
         if divider.ranks > 1:
             heads, kv_heads = self._share(spec, divider)
@@ -114,7 +115,7 @@ class StoredAttention:
         values = paged.stored_dim * (paged.heads + paged.kv_heads) * (4 if costs.fused else 14)
         values += 2 * paged.heads * max(paged.term_counts, default=0)  # the queries' coefficients
         values += 8 * paged.heads * paged.head_dim * self._spec.gated
-        row = (values + sum(map(gather_values, self._gathers))) * costs.item
+        row = (values + self._mixing.row_values) * costs.item
         # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
         unpacked = 2 * costs.item if costs.fused else 6 * costs.item
         masked = paged.window is not None or not costs.on_gpu
@@ -143,14 +144,9 @@ class StoredAttention:
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
         entry, output = load_projection(self.linears[:3], kernels), load_projection(self.linears[3:], kernels)
         cache = kernels.attention(self._in(mode), pages, tables.of(self._spec.rope), norms)
-        own = Attention(kernels, entry, cache, output, self._spec.rope, self._spec.gated)
-        if peers is None:
-            return own
-        share = HeadShare(peers, *self._kv_heads)
-        if not self._gathers:
-            return replace(own, join=Added(peers), share=share)
-        inputs, outputs = self._gathers
-        return replace(own, join=Gathered(peers, outputs), join_heads=Gathered(peers, inputs), share=share)
+        join_heads, join = self._mixing.joins(peers)
+        share = None if peers is None else HeadShare(peers, *self._kv_heads)
+        return Attention(kernels, entry, cache, output, self._spec.rope, self._spec.gated, join, join_heads, share)
 
     def _in(self, mode: CacheMode) -> AttentionSpec:
         return replace(self._paged, key_bits=mode.key_bits, value_bits=mode.value_bits)
@@ -162,13 +158,10 @@ class StoredAttention:
         kv_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
         features = tuple(range(run.start * dim, run.stop * dim) for run in runs)
         hidden, keys = range(spec.output.out_features), range(kv_heads.start * dim, kv_heads.stop * dim)
-        output = Cut(features[rank], hidden, biased=rank == 0)
-        if formats.is_permuted(self.linears[3]):  # its groups mix all heads, so it is cut by outputs instead
-            self._gathers = features, divider.features("attention output", len(hidden))
-            output = Cut(range(spec.output.in_features), self._gathers[1][rank])
+        output, self._mixing = cut_output(self.linears[3], features, divider, "attention")
         queries = range(features[rank].start << spec.gated, features[rank].stop << spec.gated)
-        cuts = Cut(hidden, queries), Cut(hidden, keys), Cut(hidden, keys), output
-        self.linears = list(map(formats.cut_linear, self.linears, cuts))
+        cuts = Cut(hidden, queries), Cut(hidden, keys), Cut(hidden, keys)
+        self.linears = [*map(formats.cut_linear, self.linears[:3], cuts), output]
         return runs[rank], kv_heads
 
 

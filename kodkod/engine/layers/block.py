@@ -58,7 +58,9 @@ class CachePlan:
 
 
 class StoredBlock:
-    def __init__(self, checkpoint: Checkpoint, spec: BlockSpec, divider: Divider) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, spec: BlockSpec, divider: Divider, whole: "StoredBlock | None" = None
+    ) -> None:
         self._hidden = spec.attention_norm.width
         self._norms = [
             StoredNorm(checkpoint, n) for n in (spec.attention_norm, spec.mlp_norm, *(spec.result_norms or ()))
@@ -73,7 +75,8 @@ class StoredBlock:
             self._launches += _GATE_LAUNCHES * spec.attention.gated
         self.mlp: StoredMlp | StoredMoe
         if isinstance(spec.mlp, MoeSpec):
-            self.mlp = StoredMoe(checkpoint, spec.mlp, divider)
+            known = whole.mlp if whole is not None and isinstance(whole.mlp, StoredMoe) else None
+            self.mlp = StoredMoe(checkpoint, spec.mlp, divider, known)
             self._launches += _EXPERT_LAUNCHES
         else:
             self.mlp = StoredMlp(checkpoint, spec.mlp, divider)

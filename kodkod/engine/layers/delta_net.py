@@ -11,7 +11,8 @@ from kodkod.engine.formats.cut import Cut, listed
 from kodkod.engine.formats.dense import StoredDense
 from kodkod.engine.formats.runs import Picked, cut_runs
 from kodkod.engine.formats.stored import FLOATS, Layer
-from kodkod.engine.layers.exchange import Added, Gathered, Join, Peers, alone, gather_values
+from kodkod.engine.layers.exchange import Join, Peers, alone
+from kodkod.engine.layers.mixing import Mixing, cut_output
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.layers.specs import DeltaNetSpec
 from kodkod.engine.placement import Footprint
@@ -52,7 +53,7 @@ class StoredDeltaNet:
         self._tensors = Layer(checkpoint, spec.name, spec.qkv.in_features, spec.output.out_features)
         self._norm = StoredNorm(checkpoint, spec.norm)
         self._check(spec)
-        self._gathers: tuple[tuple[range, ...], ...] = ()  # the ranks' runs of the output matrix's inputs and outputs
+        self._mixing = Mixing()
         self._picks: list[range] = []
         key_heads, self._heads = range(spec.key_heads), range(spec.value_heads)
         if divider.ranks > 1:
@@ -63,7 +64,7 @@ class StoredDeltaNet:
         shape, projections = self._shape, (self.linears[:2], self.plain_linears, self.linears[2:])
         # What is projected, and the result before and after its norm.
         row = (shape.channels + 3 * shape.width + 2 * shape.value_heads) * costs.item
-        row += sum(map(gather_values, self._gathers)) * costs.item
+        row += self._mixing.row_values * costs.item
         once = 0
         if not costs.fused:  # each head's own inputs, in twice the precision, and several copies of one state
             row += 11 * shape.value_heads * shape.head_channels * costs.item
@@ -88,15 +89,11 @@ class StoredDeltaNet:
             main = Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
         strength, decay = (_plain(linear).read(kernels)[0] for linear in self.plain_linears)
         entry = recurrent_entry(main, strength, decay, kernels.dense, triton=kernels.costs.fused and not kernels.native)
-        ends = Ends(entry, self._tensors.in_features, Identity() if self._gathers else output)
+        ends = Ends(entry, self._tensors.in_features, Identity() if self._mixing.inputs else output)
         kinds = tuple((linear.format, linear.shape) for linear in self.linears)
         recurrence = load_recurrence(kernels, self._read(kernels.device), slots, ends, kinds)
-        if peers is None:
-            return DeltaNet(kernels, entry, recurrence, output)
-        if not self._gathers:
-            return DeltaNet(kernels, entry, recurrence, output, Added(peers))
-        inputs, outputs = self._gathers
-        return DeltaNet(kernels, entry, recurrence, output, Gathered(peers, outputs), Gathered(peers, inputs))
+        join_heads, join = self._mixing.joins(peers)
+        return DeltaNet(kernels, entry, recurrence, output, join, join_heads)
 
     def _check(self, spec: DeltaNetSpec) -> None:
         tensors = self._tensors
@@ -131,11 +128,8 @@ class StoredDeltaNet:
         queries_and_keys = [_times(key_heads, spec.key_dim, first) for first in (0, keys)]
         qkv, gate, output = self.linears
         qkv, self._picks = cut_runs(qkv, [*queries_and_keys, _times(runs[rank], spec.value_dim, 2 * keys)])
-        cut = Cut(features[rank], hidden, biased=rank == 0)
-        if formats.is_permuted(output):  # its groups mix all heads, so it is cut by outputs instead
-            self._gathers = features, divider.features("delta-net output", len(hidden))
-            cut = Cut(range(spec.output.in_features), self._gathers[1][rank])
-        self.linears = [qkv, formats.cut_linear(gate, Cut(hidden, features[rank])), formats.cut_linear(output, cut)]
+        output, self._mixing = cut_output(output, features, divider, "delta-net")
+        self.linears = [qkv, formats.cut_linear(gate, Cut(hidden, features[rank])), output]
         self.plain_linears = [formats.cut_linear(linear, Cut(hidden, runs[rank])) for linear in self.plain_linears]
         return key_heads, runs[rank]
 

@@ -7,7 +7,7 @@ from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.dense import StoredDense
 from kodkod.engine.layers.exchange import Added, Join, Peers, alone
-from kodkod.engine.layers.expert_reader import ExpertReader, find_experts
+from kodkod.engine.layers.expert_reader import ExpertReader, StoredExpert, find_experts
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.specs import Matrix, MoeSpec
 from kodkod.engine.placement import Footprint
@@ -47,12 +47,18 @@ class Moe:
 class StoredMoe:
     """A rank holds a run of the experts, some features of the shared one, and the whole router."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: MoeSpec, divider: Divider) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, spec: MoeSpec, divider: Divider, whole: "StoredMoe | None" = None
+    ) -> None:
+        """`whole` is the undivided layer, whose experts need not be checked and measured again."""
         held = divider.experts(len(spec.experts))[divider.rank]
         self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
         self._router = [_find_plain(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
-        self._experts = find_experts(checkpoint, spec.experts[held.start : held.stop])
+        self._whole, self._own = whole, slice(held.start, held.stop)
+        self._experts: list[StoredExpert] = (
+            find_experts(checkpoint, spec.experts[self._own]) if whole is None else whole._experts[self._own]
+        )
         self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, divider)
         self._known_sizes: dict[Costs, list[int]] = {}
         self.linears = [linear for expert in self._experts for linear in expert]
@@ -115,6 +121,8 @@ class StoredMoe:
 
     def _sizes(self, costs: Costs) -> list[int]:
         """Of each expert. A plan asks many times, and a model may have ten thousand."""
+        if self._whole is not None:
+            return self._whole._sizes(costs)[self._own]
         if costs not in self._known_sizes:
             self._known_sizes[costs] = [sum(linear.nbytes(costs) for linear in expert) for expert in self._experts]
         return self._known_sizes[costs]

@@ -36,7 +36,7 @@ class Stack:
 
     def __init__(self, adapters: Sequence[Adapter], model: StoredModel) -> None:
         self.names = [adapter.folder.name for adapter in adapters]
-        self._architecture, self._cuts = model.architecture, model.cuts
+        self._architecture, self._model = model.architecture, model
         self._adapters = [StoredAdapter(adapter, model.architecture) for adapter in adapters]
 
     def added_to(self, parts: Sequence[Footprint], costs: Costs, rows: int, seats: int) -> tuple[Footprint, ...]:
@@ -65,7 +65,7 @@ class Stack:
             return segment
         name, update = self._architecture.embedding, None
         if pairs := self._pairs(name):
-            down, up = _factors(pairs, self._cuts[name], summed=False)
+            down, up = _factors(pairs, self._model.cuts[name], summed=False)
             update = EmbeddingUpdate(_moved(down.T, kernels), _expand(up, kernels))
         table = self._blended(name, segment.embedding.table)
         return replace(segment, embedding=replace(segment.embedding, table=table, update=update))
@@ -73,9 +73,9 @@ class Stack:
     def _cost(self, matrices: Sequence[Matrix], norms: Sequence[NormSpec], rows: int, item: int) -> Footprint:
         weights = sum(4 * norm.width for norm in norms if self._wholes(norm.name))
         ranks = widest = loading = 0
-        for matrix in (matrix for matrix in matrices if matrix.name in self._cuts):  # not other ranks' experts
+        for matrix in (matrix for matrix in matrices if matrix.name in self._model.cuts):  # not other ranks' experts
             pairs, wholes = [pair for _, pair in self._pairs(matrix.name)], self._wholes(matrix.name)
-            cut = self._cuts[matrix.name]
+            cut = self._model.cuts[matrix.name]
             inputs, outputs = len(cut.inputs), len(cut.outputs)
             rank, biased = sum(pair.rank for pair in pairs), cut.biased and any(pair.bias for pair in pairs)
             weights += item * (rank * inputs + (rank + biased) * outputs + inputs * outputs * bool(wholes))
@@ -123,7 +123,7 @@ class Stack:
         updates = []
         for index, matrix in enumerate(matrices):
             if pairs := self._pairs(matrix.name):
-                cut = self._cuts[matrix.name]
+                cut = self._model.cuts[matrix.name]
                 down, up = _factors(pairs, cut, summed=True)
                 biases = [adapter.read(pair.bias).float() * pair.scale for adapter, pair in pairs if pair.bias]
                 bias = None
@@ -143,7 +143,8 @@ class Stack:
     def _replacement(self, module: str, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, float]:
         """The scaled sum of the adapters' versions of a tensor, and the share that they leave to the model's own."""
         adapters = self._wholes(module)
-        rows = index_of(self._cuts[self._architecture.head.name].outputs) if module in self._cuts else ALL  # tokens
+        cuts = self._model.cuts
+        rows = index_of(cuts[self._architecture.head.name].outputs) if module in cuts else ALL  # tokens
         parts = (each.read(each.wholes[module], rows).to(dtype).to(device).mul_(each.scaling) for each in adapters)
         total = next(parts)
         for _ in adapters[1:]:

@@ -25,20 +25,33 @@ class StoredModel:
     """The whole model, or one rank's share of every part. Part 0 is the embedding, the blocks follow, and the last
     is the head."""
 
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, share: Share | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        architecture: Architecture,
+        share: Share | None = None,
+        whole: "StoredModel | None" = None,
+    ) -> None:
+        """A share is found sooner with the `whole`, which matters to a plan that tries many."""
         divider = Divider(share or Share())
         self.architecture, self._hidden = architecture, architecture.hidden_size
         self._head = StoredHead(checkpoint, architecture, divider)
-        self._blocks = [StoredBlock(checkpoint, block, divider) for block in architecture.blocks]
+        self._blocks: list[StoredBlock] = [
+            StoredBlock(checkpoint, block, divider, None if whole is None else whole._blocks[index])
+            for index, block in enumerate(architecture.blocks)
+        ]
         self.parts = len(self._blocks) + 2
         self.mixtures = [part for part, block in enumerate(self._blocks, 1) if isinstance(block.mlp, StoredMoe)]
         """The parts that have experts."""
-        self._linears = linears = [linear for block in self._blocks for linear in block.linears]
-        self.formats = sorted({linear.format for linear in linears})
-        tokens, hidden = self._head.tokens, range(self._hidden)
-        self.cuts = {linear.layer.name: linear.layer.part for linear in linears}
+        self._linears = [linear for block in self._blocks for linear in block.linears]
+        self.formats = sorted({linear.format for linear in self._linears})
+
+    @cached_property
+    def cuts(self) -> dict[str, Cut]:
         """What is held of each matrix. The embedding counts as one whose inputs are the tokens."""
-        self.cuts |= {architecture.embedding: Cut(tokens, hidden), architecture.head.name: Cut(hidden, tokens)}
+        model, tokens, hidden = self.architecture, self._head.tokens, range(self._hidden)
+        ends = {model.embedding: Cut(tokens, hidden), model.head.name: Cut(hidden, tokens)}
+        return {linear.layer.name: linear.layer.part for linear in self._linears} | ends
 
     @cached_property
     def bits_per_weight(self) -> float:

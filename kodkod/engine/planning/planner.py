@@ -77,7 +77,7 @@ class Planner:
         self._models: dict[Share, tuple[StoredModel, Stack]] = {}
         self._hosts: dict[tuple[int, tuple[float, ...] | None], Hosts] = {}  # by rows and fractions; None is `ram`
         self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
-        self.whole = self._model(Share())[0]
+        self.whole: StoredModel = self._model(Share())[0]
         if self.shared and options.cpu_moe_offload_layers and self.whole.mixtures:
             raise KodkodError("cpu_moe_offload_layers does not work with tensor_parallel. Turn one of them off.")
         if self._use_all and not self.shared and len(self.devices) > self.whole.parts:
@@ -181,7 +181,7 @@ class Planner:
 
     def _model(self, share: Share) -> tuple[StoredModel, Stack]:
         if share not in self._models:
-            stored = StoredModel(self.checkpoint, self.architecture, share)
+            stored = StoredModel(self.checkpoint, self.architecture, share, self.whole if share.ranks > 1 else None)
             self._models[share] = stored, Stack(self.options.adapters, stored)
         return self._models[share]
 

@@ -9,6 +9,7 @@ from kodkod.engine.layers.rotary import rotary_tables
 from kodkod.engine.layers.specs import RopeSpec, SelfAttentionSpec
 from kodkod.engine.quantize.past import Past
 from kodkod.engine.quantize.products import PlainWeights, Product
+from kodkod.kernels.paged import Rotary
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ def attend(
         q, gates = q[:, :, 0::2], q[:, :, 1::2]
     if spec.head_norms:
         q, k = weights.norm(q, spec.head_norms[0]), weights.norm(k, spec.head_norms[1])
-    q, k = _rotate(q, spec.rope, positions), _rotate(k, spec.rope, positions)
+    tables = rotary_tables(spec.rope.within(positions.length), positions.length, x.device)
+    q, k = (_rotate(each, spec.rope, tables, positions.first) for each in (q, k))
     if past is not None:
         k, v = past.extend("keys", torch.stack([k, v]).permute(2, 0, 1, 3, 4)).permute(1, 2, 0, 3, 4)
     places = torch.arange(k.shape[1], device=q.device)
@@ -48,12 +50,11 @@ def attend(
     return entry, mixed if gates is None else mixed * gates.flatten(2).sigmoid()
 
 
-def _rotate(x: Tensor, rope: RopeSpec, positions: Positions) -> Tensor:
-    """x is [rows, tokens, heads, head_dim]."""
+def _rotate(x: Tensor, rope: RopeSpec, tables: Rotary, start: int) -> Tensor:
+    """x is [rows, tokens, heads, head_dim], from position `start` on."""
     if not (pairs := len(rope.frequencies)):
         return x
-    tables = rotary_tables(rope.within(positions.length), positions.length, x.device)
-    span = slice(positions.first, positions.first + x.shape[1])
+    span = slice(start, start + x.shape[1])
     cos, sin = tables.cos[span, None, :pairs], tables.sin[span, None, :pairs]
     turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
     # Interleaved pairs come out as two halves, which changes no product of a query and a key.

@@ -1,7 +1,7 @@
 """A checkpoint without files: each tensor is made when the loader reads it, on the device that it is read to."""
 
-import math
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,7 @@ class SyntheticCheckpoint(Checkpoint):
         return iter(self._recipes)
 
     def info(self, name: str) -> TensorInfo:
-        recipe = self._recipes[name]
-        return TensorInfo(recipe.dtype, recipe.shape, math.prod(recipe.shape) * recipe.dtype.itemsize)
+        return self._recipes[name].info
 
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         return self._recipes[name].make(name, device)
@@ -111,6 +110,8 @@ def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict
     if format == "exl3":
         rates, reached = mixes.exl3_rates(blocks, bits)
         rates[head] = mixes.EXL3_HEAD
-        return {matrix: tensors.exl3(matrix, rate) for matrix, rate in rates.items()}, reached
+        shaped = cache(lambda inputs, outputs, rate: tensors.exl3(Matrix("", inputs, outputs), rate))  # for experts
+        recipes = {matrix: shaped(matrix.in_features, matrix.out_features, rate) for matrix, rate in rates.items()}
+        return recipes, reached
     plain = [matrix for block in blocks for matrix in block.matrices] + [head] * (not architecture.tied)
     return {matrix: tensors.dense(matrix) for matrix in plain}, 16.0

@@ -77,8 +77,11 @@ def exl3_rates(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, f
     ordered = _ends_first(blocks)
     units = [unit for b in ordered for unit in (b.attention.matrices[:-1], b.attention.matrices[-1:])]
     units += [unit for b in ordered for unit in mlp_units(b)]
-    ladders = [[(rate, dict.fromkeys(unit, rate)) for rate in _RATES] for unit in units]
-    return _climb(ladders, lambda matrix, rate: matrix.size * rate, bits)
+    # A unit climbs as one matrix of its size, since it may have a thousand.
+    wholes = {Matrix(unit[0].name, sum(matrix.size for matrix in unit), 1): unit for unit in units}
+    ladders = [[(rate, {whole: rate}) for rate in _RATES] for whole in wholes]
+    rates, reached = _climb(ladders, lambda whole, rate: whole.size * rate, bits)
+    return {matrix: rate for whole, rate in rates.items() for matrix in wholes[whole]}, reached
 
 
 def mlp_units(block: BlockSpec) -> tuple[tuple[Matrix, ...], tuple[Matrix, ...]]:

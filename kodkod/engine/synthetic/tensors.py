@@ -4,11 +4,13 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from kodkod.engine.checkpoint import TensorInfo
 from kodkod.engine.formats.stored import round_up
 from kodkod.engine.layers.specs import Matrix
 from kodkod.engine.quantize.exl2 import Group
@@ -26,6 +28,10 @@ class Recipe:
     shape: tuple[int, ...]
     draw: Callable[[int, torch.Generator], Tensor]  # given the most that it needs to, it returns one period
     seed: str = ""  # in place of the tensor's name, for tensors that must be equal
+
+    @cached_property
+    def info(self) -> TensorInfo:
+        return TensorInfo(self.dtype, self.shape, math.prod(self.shape) * self.dtype.itemsize)
 
     def make(self, name: str, device: torch.device | str) -> Tensor:
         count = math.prod(self.shape)

@@ -15,8 +15,6 @@ from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.slabs import Side
 from kodkod.kernels.paged import GROUP, SLAB, AttentionSpec, Cache, HeadNorms, KeyFit, PagedStep, Rotary
 
-_NO_WINDOW = 1 << 30
-
 
 class CpuAttention(Cache):
     def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, isa: Isa) -> None:
@@ -70,7 +68,7 @@ class CpuAttention(Cache):
         """The address of the words that `heads.Layer` names."""
         if self._bound is None or self._bound[0] is not self.fit:
             spec, fit = self.spec, self.fit and self.fit.to(self._slabs.device)
-            sizes = spec.kv_heads, spec.page_size // SLAB, min(spec.window or _NO_WINDOW, _NO_WINDOW), float(spec.scale)
+            sizes = spec.kv_heads, spec.page_size // SLAB, spec.reach, float(spec.scale)
             norms = *self._norms, 0.0 if self.norms is None else float(self.norms.eps)
             fitted = (None,) * 5 if fit is None else (*fit, fit.terms.shape[1])
             words = call(0, self._slabs, *sizes, *self._tables, *norms, self._waves, *fitted)[2:]

@@ -79,5 +79,5 @@ def _warn_uncached(cause: str) -> None:
 def _sources() -> str:
     """Of this folder, and of the layouts and constants that its kernels import."""
     here = Path(__file__).parent
-    paths = [*sorted(here.glob("*.py")), here.parent / "paged.py", here.parent / "weights.py"]
+    paths = [*sorted(here.glob("*.py")), *(here.parent / f"{name}.py" for name in ("activations", "paged", "weights"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -190,10 +190,3 @@ def add_gated(
 def _add_scaled(c: Code, width: Value, x: Value, other: Value, weight: Value, out: Value) -> None:
     for at, lanes in c.strips(0, width, c.isa.lanes):
         c.store(out + at * 4, fma(c, c.load(other + at * 4, F32, lanes), weight, c.load(x + at * 4, F32, lanes)))
-
-
-def activate(c: Code, task: Value, width: Value, gate: Value, up: Value) -> None:
-    """SwiGLU of one row, in place of its gate."""
-    for at, lanes in c.strips(0, width, c.isa.panel):
-        g, u = (c.load(x + at * 4, F32, lanes) for x in (gate, up))
-        c.store(gate + at * 4, g * u / (exp(c, (g * -1.0).min(60.0)) + 1.0))

@@ -16,6 +16,7 @@ from kodkod.kernels.cpu.expert_costs import pass_rows
 from kodkod.kernels.cpu.expert_kernels import Phase
 from kodkod.kernels.cpu.grouped import GroupedMatrix
 from kodkod.kernels.cpu.isa import Isa
+from kodkod.kernels.cpu.pointwise import swiglu_rows
 from kodkod.kernels.cpu.program import Call, Stage, call
 from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.shelves import Allocate, Shelves
@@ -134,7 +135,8 @@ class CpuExperts:
             return matrix.multiply(Blocks(k.ROWS, matrix.panels, k.PARTS), inputs, self._pitches[inputs], out)
 
         shared = _same_inputs(gate, up)
-        activate = call(address_of(k.activate, self._isa), gate.features[1], k.GATE, k.UP)
+        swiglu = address_of(swiglu_rows, self._isa, activation="silu")
+        activate = call(swiglu, gate.features[1], k.GATE, 0, k.UP, 0, k.GATE)  # one row, in place of its gate
         return [
             gate.prepare(k.SOURCE, 0, k.GATE_INPUTS) + ([] if shared else up.prepare(k.SOURCE, 0, k.UP_INPUTS)),
             multiply(gate, k.GATE_INPUTS, k.GATE) + multiply(up, k.GATE_INPUTS if shared else k.UP_INPUTS, k.UP),
