@@ -1,6 +1,7 @@
 """Compiles the launches that the engine really makes, for any card, without a GPU."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -31,7 +32,11 @@ class Compiled:
     registers: int
     spill_bytes: int
     lanes_kept: bool  # every inline PTX instruction finds element i of its operands in thread i
-    loops: list[list[str]]  # the opcodes of each innermost loop
+    cubin: bytes
+
+    def loops(self) -> list[list[str]]:
+        """The opcodes of each innermost loop."""
+        return _loops(_listing(self.cubin, triton.knobs.nvidia.nvdisasm.path, "-c"))
 
 
 @dataclass(frozen=True)
@@ -46,26 +51,28 @@ class Launch:
 
     def source(self, capability: int) -> tuple[Any, dict[str, object]]:
         """Specialised on its arguments by the code that does so at run time."""
-        backend = make_backend(GPUTarget("cuda", capability, 32))
-        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
+        backend, bind = _binder(self.kernel, capability)
         options, *parts = self.kernel._pack_args(backend, self.options, *bind(*self.args, **self.options))
         return ASTSource(self.kernel, *parts), vars(options)
 
     def key(self, capability: int) -> tuple[object, ...]:
         """Equal for launches that share a binary."""
-        return capability, self.source(capability)[0].hash(), self.options.get("num_warps"), self.options.get("maxnreg")
+        _, specialization, options = _binder(self.kernel, capability)[1](*self.args, **self.options)
+        return capability, self.kernel, str(specialization), *sorted(options.items())
 
     def compile(self, capability: int) -> Compiled:
         source, options = self.source(capability)
         binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(binary.asm["cubin"])
-            file.flush()
-            usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
-            listing = _output(triton.knobs.nvidia.nvdisasm.path, "-c", file.name)
+        usage = _listing(binary.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
         registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
         kept = lanes_kept(binary.asm["ttgir"])
-        return Compiled(binary.metadata.shared, int(registers), int(stack), kept, _loops(listing))
+        return Compiled(binary.metadata.shared, int(registers), int(stack), kept, binary.asm["cubin"])
+
+
+@functools.cache
+def _binder(kernel: Any, capability: int) -> tuple[Any, Any]:
+    backend = make_backend(GPUTarget("cuda", capability, 32))
+    return backend, create_function_from_signature(kernel.signature, kernel.params, backend)
 
 
 @contextlib.contextmanager
@@ -86,8 +93,12 @@ def distinct(launches: list[Launch], capability: int) -> list[Launch]:
     return list({launch.key(capability): launch for launch in launches}.values())
 
 
-def _output(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+@functools.lru_cache(16)  # the cases of one format share a binary
+def _listing(cubin: bytes, *command: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.run([*command, file.name], capture_output=True, text=True, check=True).stdout
 
 
 def lanes_kept(module: str) -> bool:

@@ -121,7 +121,7 @@ def _cost(name: str, target: Target) -> Cost:
 
 def cost_of(name: str, launch: Launch, shares: dict[int, float], target: Target) -> Cost:
     compiled = launch.compile(target.capability)
-    loops = [loop for loop in compiled.loops if _weights(loop, launch)]
+    loops = [loop for loop in compiled.loops() if _weights(loop, launch)]
     if not loops:
         raise SystemExit(f"{name} uses no tensor cores on sm_{target.capability}.")
     if shares:
@@ -158,7 +158,7 @@ def main() -> None:
     print("Compiling, which takes minutes unless Triton has the kernels in its cache.", file=sys.stderr)
     # Triton's front end is not safe in threads on Python 3.11.
     with ProcessPoolExecutor(min(len(targets), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        results = pool.map(partial(measure, arguments.case or list(CASES)), targets)
+        results = (pool.map if len(targets) > 1 else map)(partial(measure, arguments.case or list(CASES)), targets)
         costs = {f"sm_{target.capability}": cases for target, cases in zip(targets, results, strict=True)}
     launches = count_launches(targets[0])
     if arguments.json:

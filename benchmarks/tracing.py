@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -23,9 +24,9 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 @contextlib.contextmanager
 def pretending(target: Target) -> Iterator[None]:
-    """The CPU passes for this card. As no kernel will run, weights are not repacked, keys are not fitted and
-    every logit is zero."""
-    head = Head.__call__
+    """The CPU passes for this card. As no kernel will run, weights are not repacked, a prefill's tiles are not
+    multiplied, keys are not fitted and every logit is zero."""
+    head, without_products = Head.__call__, SimpleNamespace(**vars(torch) | {"mm": lambda *_, out: out})
 
     def no_runs(words: torch.Tensor, bits: int) -> torch.Tensor:
         return words.new_empty(-(-words.shape[1] // 64), 64 * len(words))
@@ -35,6 +36,7 @@ def pretending(target: Target) -> Iterator[None]:
         mock.patch("kodkod.kernels.launch.Target.of", return_value=target),
         mock.patch("kodkod.kernels.tuned.grouped._pack_runs", no_runs),
         mock.patch("kodkod.kernels.tuned.trellis._repack", return_value=0),
+        mock.patch("kodkod.kernels.packed_linear.torch", without_products),
         mock.patch("kodkod.engine.loader.Base.fit_cache"),
         mock.patch.object(Head, "__call__", lambda *arguments: head(*arguments).zero_()),
     ):
@@ -45,6 +47,10 @@ class TorchLaunches(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # as in `graphs.Tape`
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         self.count += not func.is_view and func.overloadpacket.__name__ not in _ALLOCATIONS

@@ -99,6 +99,7 @@ def test_the_cache_shrinks_to_the_largest_cell_that_fits(monkeypatch):
     monkeypatch.setattr(devices, "available_ram", lambda: 200 * 2**20)
     monkeypatch.setattr(local, "measure_cells", lambda *_: ([], []))
     monkeypatch.setattr(local, "measure_products", lambda *_: [])
+    monkeypatch.setattr(local, "release_memory", lambda: None)  # collecting a test process's garbage takes seconds
     options = LoadOptions(Path(), devices=("cpu",), autosplit_reserve=(110,))
     report = local.measure_local(synthetic_source("tiny", "exl3", 4, options), wishes)
     assert report.memory.cache_bytes == 256 * 128 * (2 * 2 * 64 * 2)  # not 256 sequences of 1024 tokens

@@ -14,7 +14,7 @@ from kodkod.kernels.ptx_check import PROBES
 from kodkod.kernels.selfcheck import Disagreement
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.triton_backends import triton_backend
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, slow_if_interpreted
 
 GRAPHS = "cpu", False, "graphs", "EXL3, FP16 cache"
 
@@ -38,7 +38,9 @@ def spoiled_backend(*arguments):
     return dataclasses.replace(sound, projection=projection, attention=five_percent_off(sound.attention))
 
 
-@pytest.mark.parametrize("name", [name for name in cases.QUICK if name.startswith(("EXL2", "attention"))])
+@pytest.mark.parametrize(
+    "name", [slow_if_interpreted(name) if "layer" in name else name for name in cases.QUICK if "EXL3" not in name]
+)
 def test_a_spoiled_kernel(name, monkeypatch):
     check = str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name
     if name.startswith("EXL2"):  # a whole pass of attention takes seconds in the interpreter

@@ -14,6 +14,7 @@ from kodkod.kernels.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.tiers import Kernels
 from tests import tiny
+from tests.cases import crossed
 from tests.delta_nets import (
     CPU,
     FORMATS,
@@ -120,9 +121,9 @@ SHARES = [
 ]
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("shape", "split"), SHARES, ids=str)
-def test_shares_add_up_to_the_whole(tmp_path, format, shape, split):
+@pytest.mark.parametrize(("format", "share"), crossed(FORMATS, SHARES), ids=str)
+def test_shares_add_up_to_the_whole(tmp_path, format, share):
+    shape, split = share
     sample = Sample(tmp_path, shape, format)
     x = sample.inputs(STORY_TOKENS)
     expected = sample.expected(x)

@@ -15,6 +15,7 @@ from kodkod.eval import forward
 from kodkod.eval.subject import Subject
 from kodkod.kernels.offloaded_experts import OffloadedExperts
 from tests import families, tiny
+from tests.cases import slow_but
 from tests.engine import adapters
 from tests.engine.forward import load, logits
 from tests.engine.test_family_serving import FP16_TOLERANCE, TOKENS, assert_close, each
@@ -119,7 +120,7 @@ def test_a_wrong_config_is_refused_by_its_key(kind, settings, message):
         read_architecture(families._SIZES | {"model_type": kind} | settings, "tiny")
 
 
-@pytest.mark.parametrize("tier", ["auto", pytest.param("tuned", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tier", slow_but(["reference", "auto", "tuned"], "reference"))
 @pytest.mark.parametrize("name", each("gemma3", "qwen3.5-moe"))
 def test_planned_memory_is_what_an_engine_holds(tmp_path, name, tier):
     folder = families.quantized(tmp_path, name, "exl2")

@@ -13,6 +13,7 @@ from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, LoadOptions, Request
 from tests import families, tiny
+from tests.cases import slow_but
 from tests.engine.forward import load, logits
 from tests.engine.scripted import GREEDY, run
 from tests.kernels.device import DEVICE
@@ -26,7 +27,7 @@ MIXTURES = ("mixtral", "qwen3-moe", "qwen3.5-moe")
 
 def each(*quick):
     """Every family. Only the `quick` ones are not slow."""
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in families.FAMILIES]
+    return slow_but(families.FAMILIES, *quick)
 
 
 @pytest.fixture(scope="module")

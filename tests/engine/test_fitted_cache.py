@@ -14,6 +14,7 @@ from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Adapter, CacheMode, LoadOptions, Request
 from kodkod.errors import KodkodError
 from tests import tiny
+from tests.cases import slow_but
 from tests.engine.adapters import dequantized, random_adapter
 from tests.engine.forward import load, logits
 from tests.engine.scripted import GREEDY, run
@@ -62,7 +63,7 @@ def fits(model):
 
 
 @pytest.mark.parametrize("length", [256, pytest.param(16384, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("pairs", PAIRS)
+@pytest.mark.parametrize("pairs", slow_but(PAIRS, "slow", "all"))
 def test_huge_key_biases_ruin_4_bit_keys_unless_they_are_fitted(tmp_path, caplog, record_property, pairs, length):
     folder = qwen(tmp_path, PAIRS[pairs])
     models = [

@@ -27,6 +27,7 @@ from kodkod.engine.types import CacheMode, Finished, LoadOptions, Pools, Request
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.synthetic import mixed, moved, trellis
 from kodkod.kernels.tiers import Kernels
+from tests.cases import crossed, slow_but
 from tests.engine.scripted import run
 from tests.kernels.device import DEVICE
 from tests.parallel.models import BUILDERS, build
@@ -65,9 +66,9 @@ def planned(base):
     return planner.place(base.context).usages[0]
 
 
-@pytest.mark.parametrize("mode", MODES, ids=str)
-@pytest.mark.parametrize("tier", ["reference", "tuned", "portable"])
-@pytest.mark.parametrize("format", BUILDERS)
+@pytest.mark.parametrize(
+    ("format", "tier", "mode"), crossed(BUILDERS, ["reference", "tuned", "portable"], MODES, rounds=3), ids=str
+)
 def test_planned_memory_is_what_an_engine_holds(tmp_path, format, tier, mode):
     folder = build(tmp_path, format, "qwen3", num_hidden_layers=1, tie_word_embeddings=format in ("plain", "gptq"))
     base = load_base(Checkpoint(folder), options_for(folder, tier, cache_mode=mode))
@@ -75,14 +76,14 @@ def test_planned_memory_is_what_an_engine_holds(tmp_path, format, tier, mode):
     assert held_bytes(engine) == pytest.approx(planned(base).held, rel=0.03)
 
 
-@pytest.mark.parametrize("format", BUILDERS)
+@pytest.mark.parametrize("format", slow_but(BUILDERS, "plain", "exl2"))
 def test_planned_memory_is_what_the_cpu_kernels_hold(tmp_path, format):
     test_planned_memory_is_what_an_engine_holds(tmp_path, format, "auto", CacheMode(4, 4))
 
 
-@pytest.mark.parametrize("split", [(1, 1), (1, 4, 2)], ids=str)
-@pytest.mark.parametrize("tier", ["reference", "tuned"])
-@pytest.mark.parametrize("format", BUILDERS)
+@pytest.mark.parametrize(
+    ("format", "tier", "split"), crossed(BUILDERS, ["tuned", "reference"], [(1, 4, 2), (1, 1)]), ids=str
+)
 def test_each_rank_holds_what_is_planned_for_it_which_is_its_share(tmp_path, format, tier, split):
     sizes = {"hidden_size": 448, "intermediate_size": 1792, "num_attention_heads": 7, "num_key_value_heads": 7}
     folder = build(tmp_path, format, **sizes, head_dim=128, vocab_size=1792, num_hidden_layers=2)

@@ -37,7 +37,11 @@ def accepts(kind, source, text):
         ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
         ("json_schema", {"oneOf": [{"type": "object", "properties": {"k": {"const": 1}}}] * 2}, "Use anyOf"),
         ("json_schema", {"oneOf": [{"type": "object", "properties": 1}] * 2}, "properties"),
-        ("json_schema", {"$defs": {"a": {"required": [""] * 1001}}, "oneOf": [{"$ref": "#/$defs/a"}] * 1000}, "compare"),
+        (
+            "json_schema",
+            {"$defs": {"a": {"required": [""] * 1001}}, "oneOf": [{"$ref": "#/$defs/a"}] * 1000},
+            "compare",
+        ),
         ("json_schema", {"$ref": "#/$defs/gone"}, "gone"),
         ("json_schema", {"$ref": "#"}, "no text matches"),
         ("json_schema", [1], "must be an object"),

@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported card. Each run is a process of its own, without the interpreter."""
+"""Every kernel compiles for every supported card. That takes another process, without the interpreter."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.kernel_costs import late_loads
+from kodkod.doctor.pool import Call, Fault, Pool
 from kodkod.kernels.toolchain import TRITON_RELEASES, triton_version
 from tests.vectors import VECTORS
 
@@ -18,12 +19,30 @@ ROOT = Path(__file__).parents[2]
 CAPABILITIES = ["75", "80", "86", "89", "90", "120"]
 
 
+def uninterpreted():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
 def output_of(module, *arguments, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    """In a process of its own."""
+    environment = uninterpreted() | variables
     command = [sys.executable, "-m", module, *arguments]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+@pytest.fixture(scope="module")
+def run():
+    """As `output_of`, in one process for all, since starting takes longer than most of them."""
+
+    def run(module, *arguments):
+        result = pool.call(Call("tests.kernels.as_main:run", (module, *map(str, arguments))))
+        assert not isinstance(result, Fault), result.log
+        return result
+
+    with Pool(1, 3600, uninterpreted()) as pool:
+        yield run
 
 
 def kernel_names():
@@ -31,8 +50,8 @@ def kernel_names():
     return set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
 
 
-def compile_all(*arguments):
-    lines = output_of("benchmarks.compile_all", *arguments).splitlines()
+def compile_all(run, *arguments):
+    lines = run("benchmarks.compile_all", *arguments).splitlines()
     assert {line.split()[1] for line in lines} == kernel_names()
 
 
@@ -40,23 +59,23 @@ def compile_all(*arguments):
 @pytest.mark.parametrize(
     "capability", ["86", *(pytest.param(sm, marks=pytest.mark.slow) for sm in ("75", "90", "120"))]
 )
-def test_every_kernel_compiles(capability):
-    compile_all(capability)
+def test_every_kernel_compiles(run, capability):
+    compile_all(run, capability)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_every_variant_compiles(capability):
-    compile_all("--every-variant", capability)
+def test_every_variant_compiles(run, capability):
+    compile_all(run, "--every-variant", capability)
 
 
 @pytest.mark.parametrize("tier", ["tuned", pytest.param("portable", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("converter", "cache_mode"), [("exl2", "Q4"), pytest.param("exl3", "FP16", marks=pytest.mark.slow)]
 )
-def test_requests_use_only_the_variants_that_were_tried_at_load(converter, cache_mode, tier):
+def test_requests_use_only_the_variants_that_were_tried_at_load(run, converter, cache_mode, tier):
     folder = VECTORS / converter / "tiny-llama"
-    assert output_of("tests.kernels.late_compiles", folder, tier, cache_mode).split() == []
+    assert run("tests.kernels.late_compiles", folder, tier, cache_mode).split() == []
 
 
 @pytest.mark.slow
@@ -91,20 +110,33 @@ NEAREST = {
 }
 
 
-@pytest.mark.parametrize("chosen", [["86"], pytest.param(CAPABILITIES, marks=pytest.mark.slow)], ids=["sm_86", "all"])
-def test_kernel_costs_stay_under_their_ceilings(chosen):
-    report = json.loads(output_of("benchmarks.kernel_costs", "--json", *(f"--sm={number}" for number in chosen)))
+def costs_under_their_ceilings(output, capabilities, names):
+    report = json.loads(output)
     assert report.pop("launches_per_layer") == {"exl2": 7, "exl3": 7}
-    assert list(report) == [f"sm_{number}" for number in chosen]
+    assert list(report) == [f"sm_{number}" for number in capabilities]
     for target, cases in report.items():
         for name, cost in cases.items():
             assert (cost["spill_bytes"], cost["late_loads"]) == (0, 0), (target, name)
             assert cost["registers"] <= 128 or name not in CEILINGS, (target, name)
+    for name in names:
+        assert 2 < report["sm_86"][name]["instructions_per_weight"] <= CEILINGS[name.removesuffix("-key-bias")], name
+    return report
+
+
+def test_each_tuned_kernel_stays_under_its_ceiling(run):
+    names = "exl2-4bit-rows1", "exl3-mul1-k4-rows1", "attention-q4"
+    output = run("benchmarks.kernel_costs", "--json", "--sm=86", *(f"--case={name}" for name in names))
+    costs_under_their_ceilings(output, ["86"], names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chosen", [["86"], CAPABILITIES], ids=["sm_86", "all"])
+def test_kernel_costs_stay_under_their_ceilings(chosen):
+    output = output_of("benchmarks.kernel_costs", "--json", *(f"--sm={number}" for number in chosen))
+    for target, cases in costs_under_their_ceilings(output, chosen, [*CEILINGS, "attention-q4-key-bias"]).items():
         instructions = {name: cost["instructions_per_weight"] for name, cost in cases.items()}
         for name, nearest in NEAREST.items():
             assert instructions[name] <= 1.25 * instructions[nearest], (target, name)
-    for name, ceiling in (CEILINGS | {"attention-q4-key-bias": CEILINGS["attention-q4"]}).items():
-        assert 2 < report["sm_86"][name]["instructions_per_weight"] <= ceiling, name
 
 
 @pytest.mark.slow
@@ -127,8 +159,8 @@ def test_experts_use_only_the_variants_that_were_tried_at_load():
     assert output_of("tests.kernels.late_experts").split() == []
 
 
-def test_launches_for_each_layer_of_other_models_and_batches():
-    assert output_of("tests.kernels.count_launches").split() == ["7", "7", "7", "7", "10", "10"]
+def test_launches_for_each_layer_of_other_models_and_batches(run):
+    assert run("tests.kernels.count_launches").split() == ["7", "7", "7", "7", "10", "10"]
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,11 @@ from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
 from kodkod.kernels.prefill import causal_bias
 from kodkod.kernels.selfcheck import paged_step
 from kodkod.kernels.triton_backends import triton_backend
-from tests.kernels.device import DEVICE
+from kodkod.kernels.tuning import Tuning
+from tests.kernels.device import DEVICE, slow_if_interpreted
 from tests.vectors import VECTORS, relative_error
 
-TARGET = Target.of(DEVICE)
+TARGET = Target.of(DEVICE, Tuning(direct_rows=8))  # in longer steps a program takes many tokens, so there are fewer
 TIERS = ["tuned", "portable", "reference"]
 
 
@@ -74,16 +75,18 @@ def test_chunks_and_decodes_give_the_textbook_result(tier, spec):
         assert relative_error(got, expected[span.length - span.count : span.length]) < 2e-3
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    ("tier", "decodes"),  # the Triton tiers share their prefill
+    [slow_if_interpreted("tuned", 0), ("portable", 0), ("reference", 0), *((tier, 1) for tier in TIERS)],
+)
 @pytest.mark.parametrize("bits", range(2, 9))
-def test_codes_are_exllamav3s(tier, bits):
+def test_codes_are_exllamav3s(tier, decodes, bits):
     """A token that sees only itself returns its value as the cache holds it."""
     vectors = load_file(VECTORS / "exl3/kv_cache.safetensors")
     spec = spec_of(heads=4, kv_heads=4, bits=(bits, bits))
     x = vectors["x"].half()[None]
-    for decodes in (0, 1):
-        got = run(unturned(spec, 1, tier), spec, x, x, x, Prefill(1, 1), [0], decodes)
-        assert relative_error(got.view(4, 128), vectors[f"b{bits}.expected"]) < 1e-3
+    got = run(unturned(spec, 1, tier), spec, x, x, x, Prefill(1, 1), [0], decodes)
+    assert relative_error(got.view(4, 128), vectors[f"b{bits}.expected"]) < 1e-3
 
 
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
@@ -109,7 +112,7 @@ def test_quantized_decode_matches_the_reference(tier, bits, head_dim):
 @pytest.mark.parametrize(("tier", "capability"), [("tuned", 75), ("portable", 86)])
 def test_positions_norms_and_mixed_steps_with_several_slabs_to_a_split(tier, capability):
     spec = spec_of(heads=2, kv_heads=1, head_dim=32, page_size=64)
-    selfcheck.check_attention(backend(tier, OneSplit(capability, 1)), spec, True, DEVICE)
+    selfcheck.check_attention(backend(tier, OneSplit(capability, 1, TARGET.tuning)), spec, True, DEVICE)
 
 
 class OneSplit(Target):

@@ -2,13 +2,11 @@
 
 import dataclasses
 import itertools
-import random
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from triton.runtime import interpreter
 
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import reference_backend
@@ -20,7 +18,7 @@ from kodkod.kernels.synthetic import LayerWeights, grouped, mixed, moved, trelli
 from kodkod.kernels.triton_backends import triton_backend
 from kodkod.kernels.tuning import Tuning
 from kodkod.kernels.weights import Section
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, shuffle_programs, slow_if_interpreted
 from tests.vectors import relative_error
 
 EXL2, GPTQ = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 64), zero_offset=1)
@@ -61,20 +59,27 @@ def exact(x, weights):
     [
         (EXL2, {"head_dim": 80}, 2),
         (GPTQ, {"bits": 8}, 1),
-        (MUL1, {"head_dim": 128, "heads": 1}, 1),
+        slow_if_interpreted(MUL1, {"head_dim": 128, "heads": 1}, 1),
         (MUL1, {"head_dim": 64, "heads": 3, "bits": 8}, 2),
-        (MUL1, {"head_dim": 80, "bits": 8}, 1),
-        (MCG, {"head_dim": 16}, 2),
-        (MUL1, {"heads": 1}, 5),
+        slow_if_interpreted(MUL1, {"head_dim": 80, "bits": 8}, 1),
+        slow_if_interpreted(MCG, {"head_dim": 16}, 2),
+        slow_if_interpreted(MUL1, {"heads": 1}, 5),
     ],
 )
 def test_a_tuned_layer(make, shape, rows):
     selfcheck.check_layer(backend(), layer(make, **shape), DEVICE, [rows])
 
 
-@pytest.mark.parametrize("make", [EXL2, MUL1])
 @pytest.mark.parametrize(
-    ("tier", "settings"), [("portable", {}), ("tuned", {"fuse_tails": False}), ("tuned", {"direct_rows": 1})]
+    ("make", "tier", "settings"),
+    [
+        slow_if_interpreted(EXL2, "portable", {}),
+        (MUL1, "portable", {}),
+        (EXL2, "tuned", {"fuse_tails": False}),
+        slow_if_interpreted(MUL1, "tuned", {"fuse_tails": False}),
+        (EXL2, "tuned", {"direct_rows": 1}),
+        slow_if_interpreted(MUL1, "tuned", {"direct_rows": 1}),
+    ],
 )
 def test_a_layer_without_tails(make, tier, settings):
     selfcheck.check_layer(backend(tier, **settings), layer(make), DEVICE, [2])
@@ -114,22 +119,13 @@ def test_one_launch_takes_matrices_that_differ(build):
             assert relative_error(got, exact(x[:rows], matrix)) < 2e-3
 
 
-@pytest.mark.parametrize(("make", "rows"), [(EXL2, 19), (MUL1, 2)])
+@pytest.mark.parametrize(("make", "rows"), [(GPTQ, 19), slow_if_interpreted(EXL2, 19), slow_if_interpreted(MUL1, 2)])
 def test_the_tail_runs_last_in_whatever_order_the_programs_do(make, rows, monkeypatch):
     gate, up, down = make(544, 160), make(544, 160), make(160, 32)
     tier = backend(matmul_warps=4)
     gate_up, then, x = project(tier, gate, up), project(tier, down), torch.randn(rows, 544).half()
     assert gate_up.multiply(gate_up.start(x[:1].to(DEVICE)))[1] > 1  # splits
-    builder, order = interpreter.InterpreterBuilder, []
-    set_dim, set_index = builder.set_grid_dim, builder.set_grid_idx
-
-    def shuffle(self, *grid):
-        set_dim(self, *grid)
-        order[:] = itertools.product(*map(range, grid))
-        random.Random(len(order)).shuffle(order)
-
-    monkeypatch.setattr(builder, "set_grid_dim", shuffle)
-    monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: set_index(self, *order.pop()))
+    shuffle_programs(monkeypatch)
     for inputs in (x, -x):  # the first launch must leave its tickets at zero
         (got,) = tier.swiglu(gate_up.start(inputs.to(DEVICE)), then).values()
         assert relative_error(got, exact(F.silu(exact(inputs, gate)) * exact(inputs, up), down)) < 3e-3

@@ -10,11 +10,21 @@ from kodkod.kernels.packed_linear import PackedProjection
 from kodkod.kernels.projection import OnlyMatrix
 from kodkod.kernels.triton_backends import packed_matrices
 from kodkod.kernels.weights import TILE_WEIGHTS
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, slow_if_interpreted
 from tests.vectors import LAYERS, Vector, relative_error
 
 TARGET = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)  # a real card's launch settings
 tiers = pytest.mark.parametrize("tier", ["tuned", "portable"])
+SAMPLE = ["exl2/mix_6_5_bias", "gptq/v2_g32_actorder_bias", "exl3/mul1_k2p5", "exl3/mcg_k3"]
+DISTINCT = [name for name in LAYERS if "3inst" not in name or "3inst_k3" in name]  # it is mcg with other constants
+
+
+def every_layer(**quick):
+    """Takes each tier's layers for the default run."""
+    cases = [
+        (t, name) if name in names else slow_if_interpreted(t, name) for t, names in quick.items() for name in LAYERS
+    ]
+    return pytest.mark.parametrize(("tier", "name"), cases)
 
 
 def build(tier, vector, folder, target=TARGET, tile_weights=TILE_WEIGHTS):
@@ -29,15 +39,13 @@ def check(linear, vector, rows):
     assert max(relative_error(*pair) for pair in zip(got, expected, strict=True)) < tolerance
 
 
-@tiers
-@pytest.mark.parametrize("name", LAYERS)
+@every_layer(tuned=DISTINCT, portable=SAMPLE)  # the portable product decodes with the code that expands
 def test_every_layer_multiplies(tier, name, tmp_path):
     vector = Vector.open(name)
     check(build(tier, vector, tmp_path), vector, rows=3)
 
 
-@tiers
-@pytest.mark.parametrize("name", LAYERS)
+@every_layer(tuned=DISTINCT, portable=DISTINCT)
 def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
     vector = Vector.open(name)
     weights = vector.stored(tmp_path).read(DEVICE)
@@ -52,9 +60,6 @@ def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
     assert sorted(order[order >= 0].tolist()) == list(range(expected.shape[1]))
     assert torch.equal(plain.cpu()[: len(expected), order >= 0], expected[:, order[order >= 0]])
     assert plain.isfinite().all()  # padding meets zeros, which would not cancel a NaN
-
-
-SAMPLE = ["exl2/mix_6_5_bias", "gptq/v2_g32_actorder_bias", "exl3/mul1_k2p5", "exl3/mcg_k3"]
 
 
 @tiers

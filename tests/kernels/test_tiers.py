@@ -167,7 +167,8 @@ def test_a_triton_that_cannot_start_is_noticed_before_any_trial(broken, advice, 
     monkeypatch.setattr(toolchain, "c_compiler", lambda: "cc")
     monkeypatch.setattr(toolchain, "python_headers", lambda: tmp_path)
     monkeypatch.setattr("triton.backends.nvidia.driver.libcuda_dirs", lambda: [str(tmp_path)])
-    monkeypatch.setenv("CC", "false")
+    monkeypatch.setattr("triton.backends.nvidia.driver.library_dirs", list)  # which would remember that
+    monkeypatch.setattr(triton.knobs.build, "impl", lambda name, *_: no_compiler(name))
     monkeypatch.setenv("TRITON_CACHE_DIR", str((nowhere if broken == "cache" else tmp_path) / "cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(nowhere if broken == "scratch" else tmp_path))
     assert not Kernels(torch.device("cuda:0"), "auto", tuning=Tuning()).costs.fused

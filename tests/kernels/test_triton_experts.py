@@ -12,7 +12,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime import interpreter
 from triton.runtime.jit import KernelInterface
 
 from benchmarks.tracing import TorchLaunches
@@ -26,7 +25,7 @@ from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.synthetic import mixed, trellis
 from kodkod.kernels.triton_experts import triton_experts
 from kodkod.kernels.tuning import Tuning
-from tests.kernels.device import DEVICE, slow_if_interpreted
+from tests.kernels.device import DEVICE, shuffle_programs, slow_if_interpreted
 
 TARGET = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)
 EXL2, GPTQ = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 32), zero_offset=1)
@@ -159,16 +158,7 @@ def test_the_order_of_programs_changes_no_bit(monkeypatch):
     x, scores = inputs(routing, 11, 64)
     scores[:, 1] += 4
     expected = [layer(x[:rows], scores[:rows]) for rows in (11, 1)]
-    builder, order = interpreter.InterpreterBuilder, []
-    set_dim, set_index = builder.set_grid_dim, builder.set_grid_idx
-
-    def shuffle(self, *grid):
-        set_dim(self, *grid)
-        order[:] = itertools.product(*map(range, grid))
-        random.Random(len(order)).shuffle(order)
-
-    monkeypatch.setattr(builder, "set_grid_dim", shuffle)
-    monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: set_index(self, *order.pop()))
+    shuffle_programs(monkeypatch)
     for wanted in expected:
         assert wanted.any() and torch.equal(layer(x[: len(wanted)], scores[: len(wanted)]), wanted)
 

@@ -51,12 +51,12 @@ def test_threads_do_not_change_the_result(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "case", [case if case == "mul1_k3p5" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+    ("case", "tiles"), [("mul1_k3p5", 1), *(pytest.param(case, None, marks=pytest.mark.slow) for case in CASES)]
 )
-def test_triton_matches_upstreams_error(case):
+def test_triton_matches_upstreams_error(case, tiles):
     codebook, rate = parse(case)
     search = portable.TritonSearch(codebook_values(codebook, TRITON), step_bits(rate))
-    assert error_ratio(case, search(TILES[case + ".input"].float().to(TRITON))) == pytest.approx(1, abs=0.01)
+    assert error_ratio(case, search(TILES[case + ".input"][:tiles].float().to(TRITON))) == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.slow

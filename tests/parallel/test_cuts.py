@@ -18,7 +18,7 @@ _ON_TRITON = [
 cases = pytest.mark.parametrize(
     ("name", "tier"),
     [(name, "reference") for name in LAYERS if not name.startswith(("exl3/mcg", "exl3/3inst_k")) or "legacy" in name]
-    + [(name, "tuned") for name in _ON_TRITON]
+    + [pytest.param(name, "tuned", marks=() if name in _ON_TRITON[::2] else pytest.mark.slow) for name in _ON_TRITON]
     + [pytest.param(name, "portable", marks=pytest.mark.slow) for name in _ON_TRITON],
 )
 

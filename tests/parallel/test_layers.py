@@ -13,6 +13,7 @@ from kodkod.engine.synthetic import synthetic_checkpoint
 from kodkod.engine.types import Adapter, CacheMode
 from kodkod.errors import KodkodError
 from tests import tiny
+from tests.cases import crossed, slow_but
 from tests.engine.adapters import random_adapter
 from tests.engine.forward import load, logits, step
 from tests.parallel.models import BUILDERS, EXL2, EXL3, ROUNDING, SPLITS, build
@@ -25,9 +26,9 @@ def shared_logits(folder, split, tokens=TOKENS, **settings):
     return Ranks(folder, split, **settings).run(lambda model: logits(model, tokens, chunk=17, decodes=2))
 
 
-@pytest.mark.parametrize("split", SPLITS, ids=str)
-@pytest.mark.parametrize(("folder", "tolerance"), [(EXL2, 0.02), (EXL3, 0.05)], ids=["exl2", "exl3"])
-def test_converted_checkpoints_give_their_logits(folder, tolerance, split):
+@pytest.mark.parametrize(("format", "split"), crossed(["exl2", "exl3"], SPLITS), ids=str)
+def test_converted_checkpoints_give_their_logits(format, split):
+    folder, tolerance = {"exl2": (EXL2, 0.02), "exl3": (EXL3, 0.05)}[format]
     expected = load_file(folder / "expected.safetensors")
     got = shared_logits(folder, split, expected["input_ids"][0].tolist())
     torch.testing.assert_close(got, expected["logits"][0], atol=tolerance, rtol=0)
@@ -45,18 +46,17 @@ def test_the_triton_kernels_give_them_too(folder, split, tier):
     torch.testing.assert_close(got, expected["logits"][0, :20], atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("format", BUILDERS)
-@pytest.mark.parametrize(
-    ("split", "family", "overrides"),
-    [
-        ((1, 1), "qwen3", {"tie_word_embeddings": True}),
-        ((3, 1), "llama", {"attention_bias": True, "mlp_bias": True}),
-        ((1, 1, 1), "qwen2", {"num_key_value_heads": 2}),
-        ((1, 4, 2), "mistral", {"sliding_window": 20, "num_key_value_heads": 1}),
-    ],
-    ids=["tied, head norms", "biases", "two KV heads", "one KV head, a window"],
-)
-def test_shares_add_up_to_the_single_device(tmp_path, format, split, family, overrides):
+MODELS = {
+    "tied, head norms": ((1, 1), "qwen3", {"tie_word_embeddings": True}),
+    "biases": ((3, 1), "llama", {"attention_bias": True, "mlp_bias": True}),
+    "two KV heads": ((1, 1, 1), "qwen2", {"num_key_value_heads": 2}),
+    "one KV head, a window": ((1, 4, 2), "mistral", {"sliding_window": 20, "num_key_value_heads": 1}),
+}
+
+
+@pytest.mark.parametrize(("format", "model"), crossed(BUILDERS, MODELS))
+def test_shares_add_up_to_the_single_device(tmp_path, format, model):
+    split, family, overrides = MODELS[model]
     folder = build(tmp_path, format, family, **overrides)
     torch.testing.assert_close(shared_logits(folder, split), logits(load(folder), TOKENS), atol=ROUNDING, rtol=0)
 
@@ -68,14 +68,14 @@ def test_each_head_keeps_its_own_norm(tmp_path):
     torch.testing.assert_close(shared_logits(folder, (1, 2)), logits(load(folder), TOKENS), atol=ROUNDING, rtol=0)
 
 
-@pytest.mark.parametrize("folder", [EXL2, EXL3], ids=["exl2", "exl3"])
+@pytest.mark.parametrize("folder", slow_but([EXL2, EXL3], EXL2), ids=["exl2", "exl3"])
 def test_a_q4_cache_differs_far_less_than_it_loses(folder):
     exact, alone = (logits(load(folder, cache_mode=CacheMode(bits, bits)), TOKENS) for bits in (16, 4))
     shared = shared_logits(folder, (1, 4, 2), cache_mode=CacheMode(4, 4))
     assert (shared - alone).norm() < 0.1 * (exact - alone).norm()
 
 
-@pytest.mark.parametrize("format", BUILDERS)
+@pytest.mark.parametrize("format", slow_but(BUILDERS, "exl2", "exl3"))
 def test_adapters_are_cut_like_their_matrices(tmp_path, format):
     folder, generator = build(tmp_path / "model", format), torch.Generator().manual_seed(0)
     shapes = {"lm_head.weight": (384, 192), "model.embed_tokens.weight": (384, 192), "model.norm.weight": (192,)}

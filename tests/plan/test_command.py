@@ -13,6 +13,7 @@ from kodkod.engine.loader import load_model
 from kodkod.engine.placement import GB
 from kodkod.engine.types import CacheMode, LoadOptions
 from kodkod.errors import KodkodError
+from tests.cases import slow_but
 from tests.engine.test_footprint import held_bytes
 from tests.fake_hub import REPO, hub_with, point_client_at
 from tests.parallel.models import EXL2, EXL3
@@ -95,7 +96,7 @@ def test_the_bars(text):
     assert re.search(r"\][=+%:]+\n", over) and "too much" in over and "  - Set cache_mode to Q8.\n" in over
 
 
-@pytest.mark.parametrize("folder", [EXL2, EXL3], ids=["exl2", "exl3"])
+@pytest.mark.parametrize("folder", slow_but([EXL2, EXL3], EXL2), ids=["exl2", "exl3"])
 def test_the_plan_is_the_one_that_loading_uses(plan, folder):
     flags = "--devices", "cpu,cpu", "--gpu-split", "0.06,0.06", "--cache-mode", "Q6", "--cache-size", "auto"
     found = plan(folder, *flags, "--max-seq-len", "256", "--chunk-size", "64")
