@@ -54,13 +54,13 @@ class TextStream:
         if text and not self._held and self._stops.initials.isdisjoint(text):  # as for most tokens
             return [Output(self._request.id, text, (token,), () if logprob is None else (logprob,))]
         self._held.append(_Piece(token, logprob, text))
-        matches = []
+        matches = []  # by their ends, so that the tokens' boundaries do not decide between stops that overlap
         for char in text:
             self._length += 1
             self._partial, found = self._stops.step(self._partial, char)
-            matches += [(self._length - len(stop), stop) for stop in found]
+            matches += sorted((self._length - len(stop), stop) for stop in found)
         held = "".join(piece.text for piece in self._held) if matches else ""
-        for at, stop in sorted(matches):
+        for at, stop in matches:
             if may_stop is None or may_stop(len(held[at:].encode()) + len(self._decoder.getstate()[0])):
                 self.stopped = stop
                 return self._release_before(at)

@@ -83,8 +83,9 @@ def test_thoughts_calls_logprobs_and_streams_have_their_shapes(scripted):
 
     scripted.http.post("/v1/model/load", json={"model_name": "a", "reasoning": True})
     scripted.engines.started[-1]._script, seen = script, ""
+    offered = {"tools": WITH_TOOLS["tools"]}
     legacy = {"functions": [tool["function"] for tool in WITH_TOOLS["tools"]]}
-    for path, extra in [("/v1/completions", {}), *(("/v1/chat/completions", x) for x in (WITH_TOOLS, legacy))]:
+    for path, extra in [("/v1/completions", {}), *(("/v1/chat/completions", x) for x in (offered, legacy))]:
         for stream in (False, True):
             options = {"stream": stream, "stream_options": {"include_usage": True}, "logprobs": 1}
             response = scripted.http.post(path, json=BODIES[path] | extra | options)
