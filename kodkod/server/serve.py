@@ -5,7 +5,6 @@ import errno
 import ipaddress
 import logging
 import os
-import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -25,6 +24,7 @@ from kodkod.server.logs import use_format
 from kodkod.server.model import Target
 from kodkod.server.model_settings import settings_for
 from kodkod.server.obtain import obtain, wants_default
+from kodkod.server.resources import allow_many_connections, share_one_heap
 from kodkod.server.settings import Settings
 from kodkod.server.source import Repository, locate
 from kodkod.server.welcome import welcome
@@ -32,12 +32,12 @@ from kodkod.server.welcome import welcome
 logger = logging.getLogger(__name__)
 
 PATIENCE = 5  # seconds that a connection gets to end by itself
-_FILES = 65536
 
 
 def serve(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM."""
-    _allow_many_connections()
+    allow_many_connections()
+    share_one_heap()
     with _listen(settings.host, settings.port) as listener:
         source = None
         if settings.model_name:
@@ -51,15 +51,6 @@ def serve(settings: Settings) -> None:
         if key_file is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             logger.warning("Authentication is off, so anyone who can reach this machine can use the server.")
         asyncio.run(_run(settings, source, listener, key_file))
-
-
-def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files would be met before the queue is full, and would stop the probes too."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _FILES if hard == resource.RLIM_INFINITY else min(hard, _FILES)
-    if 0 <= soft < wanted:
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:
