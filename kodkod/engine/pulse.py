@@ -30,7 +30,7 @@ class Pulse:
         self._load: EngineStats | None = None
         self._marks = 0
         self._timed = False
-        self._limit = options.stall_timeout or _PATIENCE
+        self._limit = _limit(options, _PATIENCE)
         self._silence: float = max(options.tensor_parallel_timeout, LOADING_PATIENCE)
         self._thread = threading.Thread(target=self._run, daemon=True)
         if options.tensor_parallel:  # rank 0 watches the other ranks as they load, so the server must watch rank 0
@@ -41,7 +41,7 @@ class Pulse:
         self._load = load
         self._silence = options.tensor_parallel_timeout if options.tensor_parallel else self._limit
         if on_cpu:
-            self._limit = options.stall_timeout or _CPU_PATIENCE
+            self._limit = _limit(options, _CPU_PATIENCE)
         self._beat()
         if not self._thread.is_alive():
             self._thread.start()
@@ -71,6 +71,11 @@ class Pulse:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         logger.error("The engine is stuck here:\n%s", "".join(traceback.format_stack(frame)).rstrip())
         self._link.die(
-            f"The engine has stalled, and made no progress for {self._limit} seconds. "
+            f"The engine has stalled, and made no progress for {self._limit:g} seconds. "
             "If the machine is only slow, raise stall_timeout or lower chunk_size."
         )
+
+
+def _limit(options: LoadOptions, usual: float) -> float:
+    """Unless it is set, the ranks' own watch comes first, since that names the rank."""
+    return options.stall_timeout or max(usual, 2 * options.tensor_parallel_timeout * options.tensor_parallel)

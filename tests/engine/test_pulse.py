@@ -48,6 +48,13 @@ def test_work_without_progress_ends_the_worker(monkeypatch, caplog, options, sec
     assert "in watch" in caplog.text  # the main thread's stack
 
 
+@pytest.mark.parametrize(("options", "seconds"), [({}, 600), ({"on_cpu": True}, 1800), ({"stall_timeout": 7}, 7)])
+def test_ranks_that_are_given_more_time_get_it(monkeypatch, options, seconds):
+    monkeypatch.setattr(pulse.threading.Thread, "start", lambda _: None)
+    ranks = {"tensor_parallel": True, "tensor_parallel_timeout": 300}
+    assert watch(monkeypatch, lambda watcher, _: watcher.work(LOAD), 10_000, **ranks, **options)[1] == seconds
+
+
 @pytest.mark.parametrize("state", ["idle", "slow", "idle between ticks"])
 def test_rest_and_slow_progress_are_no_stall(monkeypatch, state):
     def each_tick(watcher, tick):

@@ -26,15 +26,18 @@ def seen(monkeypatch):
 
 
 @pytest.mark.parametrize(("rank", "handling"), [(0, "0"), (1, None)])
-def test_nccl_is_set_up_for_graphs_and_the_variables_are_restored(seen, monkeypatch, rank, handling):
+def test_nccl_is_set_up_for_graphs_until_the_group_closes(seen, monkeypatch, rank, handling):
     for name in ("NCCL_RUNTIME_CONNECT", "TORCH_NCCL_ASYNC_ERROR_HANDLING"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NCCL_GRAPH_MIXING_SUPPORT", "0")
     monkeypatch.setenv("NCCL_GRAPH_REGISTER", "1")
     before = dict(os.environ)
-    Group("nccl", rank, 2, CPU).connect(None, "127.0.0.1")
+    group = Group("nccl", rank, 2, CPU)
+    group.connect(None, "127.0.0.1")
     names = "NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_MIXING_SUPPORT", "NCCL_GRAPH_REGISTER"
-    assert [seen[name] for name in names] == ["0", "1", "1"]
+    at_a_capture = [os.environ.get(name) for name in names]
+    group.close()
+    assert [seen[name] for name in names] == at_a_capture == ["0", "1", "1"]
     assert seen.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == handling and dict(os.environ) == before
 
 

@@ -75,6 +75,7 @@ class Group:
         self._nccl, self._open = backend == "nccl", False
         self._abort: threading.Thread | None = None
         self._closing = threading.Lock()
+        self._settings = contextlib.ExitStack()  # NCCL reads a variable when it first needs it, as late as in a capture
         self._all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
 
     def connect(self, store: TCPStore, host: str) -> None:
@@ -83,7 +84,9 @@ class Group:
             torch.cuda.set_device(self._device)
         hook, bound = sys.excepthook, self._device if self._nccl else None
         try:
-            with _variables(_network_variables(host) | _nccl_variables(self._rank)):
+            if self._nccl:
+                self._settings.enter_context(_variables(_nccl_variables(self._rank)))
+            with _variables(_network_variables(host)):
                 dist.init_process_group(
                     self._backend, None, _LAST_RESORT, self._size, self._rank, store, device_id=bound
                 )
@@ -128,6 +131,7 @@ class Group:
         elif self._open:
             self._open = False
             dist.destroy_process_group()
+        self._settings.close()
 
     def _check(self) -> None:
         for rows in (1, 4096) if self._nccl else (1,):  # NCCL has other ways for large messages
@@ -169,5 +173,5 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         for name in values:
-            del os.environ[name]
+            os.environ.pop(name, None)
         os.environ.update(before)
