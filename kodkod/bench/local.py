@@ -12,7 +12,7 @@ from kodkod.bench.plan import Plan, Wishes
 from kodkod.bench.products import measure_products
 from kodkod.bench.report import Decode, Memory, Prefill, Report
 from kodkod.bench.source import Source, tiers_of
-from kodkod.bench.stepping import SteppedEngine, cache_needed
+from kodkod.bench.stepping import SteppedEngine, cache_needed, timed_engine
 from kodkod.bench.traffic import Traffic
 from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_checkpoint
@@ -103,4 +103,4 @@ def _load_largest(source: Source, plan: Plan) -> tuple[Model, Engine]:
 
 def _load(source: Source, options: LoadOptions) -> tuple[Model, Engine]:
     model = load_checkpoint(source.checkpoint, options)
-    return model, Engine(model, source.tokenizer, options)
+    return model, timed_engine(model, source.tokenizer, options)

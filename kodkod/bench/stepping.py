@@ -9,7 +9,9 @@ from kodkod.bench.cells import Skipped
 from kodkod.bench.device import Clock
 from kodkod.bench.plan import Plan, whole_pages
 from kodkod.engine.core import Engine
-from kodkod.engine.types import PAGE_SIZE, Event, Failed, Finished, Request, Sampling
+from kodkod.engine.models.model import Model
+from kodkod.engine.tokenizer import Tokenizer
+from kodkod.engine.types import PAGE_SIZE, Event, Failed, Finished, LoadOptions, Request, Sampling
 from kodkod.errors import KodkodError
 
 _GREEDY = Sampling(temperature=0.0)
@@ -18,6 +20,11 @@ _GREEDY = Sampling(temperature=0.0)
 def cache_needed(plan: Plan, context: int, batch: int) -> int:
     """Tokens of cache in which no sequence of the batch waits or is preempted."""
     return batch * whole_pages(context + plan.reply)
+
+
+def timed_engine(model: Model, tokenizer: Tokenizer, options: LoadOptions) -> Engine:
+    """If it paced prompts, the first replies of a large batch would end before the last had begun."""
+    return Engine(model, tokenizer, options, paced=False)
 
 
 class SteppedEngine:

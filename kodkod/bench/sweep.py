@@ -15,9 +15,8 @@ from kodkod.bench.device import describe_machine, device_clock, device_name, rel
 from kodkod.bench.plan import Plan, Wishes
 from kodkod.bench.report import Report, Sweep, Trial
 from kodkod.bench.source import Source, tiers_of
-from kodkod.bench.stepping import SteppedEngine, cache_needed
+from kodkod.bench.stepping import SteppedEngine, cache_needed, timed_engine
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.core import Engine
 from kodkod.engine.loader import load_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.tuning import CHOICES, Tuning, save_tuning
@@ -120,7 +119,7 @@ def _time(source: Source, plan: Plan, tuning: Tuning) -> Timing:
         devices=(str(source.device),),
     )
     model = load_checkpoint(source.checkpoint, options, tuning=tuning)
-    subject = SteppedEngine(Engine(model, source.tokenizer, options), plan, device_clock([source.device]))
+    subject = SteppedEngine(timed_engine(model, source.tokenizer, options), plan, device_clock([source.device]))
     runs = 1 if plan.quick else 1 + 3 * plan.samples
     prompts = [median_sample([subject.first_token(length)[1] for _ in range(runs)]) for length in lengths]
     steps = [batch / subject.decode_rate(context, batch) for batch in plan.batches]

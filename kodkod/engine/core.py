@@ -66,7 +66,8 @@ class Engine:
     `graphs=None` replays decode steps on GPUs and on the CPU kernels. With `overlap`, a step is launched before the
     host looks at the one before, so its events come one call later; `None` turns it on if every part is on a GPU.
     Neither changes the tokens, and nor does drafting. `draft` is the model that `options.draft` names, if it names
-    one, and `clock` times the steps that a draft's length follows.
+    one, and `clock` times the steps that a draft's length follows. Unless it is `paced`, even a CPU reads whole chunks
+    of prompts while a reply is under way.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Engine:
         overlap: bool | None = None,
         draft: Model | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        paced: bool = True,
     ) -> None:
         self.info = info = model.info
         self.passes = 0  # forward passes so far
@@ -87,7 +89,7 @@ class Engine:
         self._known = min(tokenizer.size, info.vocab_size)
         self._overlap = all(each.device.type == "cuda" for each in model.segments) if overlap is None else overlap
         seats = options.batch_size(recurrent=info.pools.states > 0)
-        share = _CPU_PROMPT_SHARE if _on_cpu_kernels(model) else 0
+        share = _CPU_PROMPT_SHARE if paced and _on_cpu_kernels(model) else 0
         self._scheduler = scheduler = _scheduler_for(info, options, seats, share)
         self._drafter: Drafter | None = None
         with torch.inference_mode():

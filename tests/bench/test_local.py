@@ -1,5 +1,6 @@
 """Timing an engine, on a clock that only its forward passes move."""
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,6 +63,12 @@ def test_rates_count_only_the_steps_in_which_the_whole_batch_decodes(monkeypatch
     # The sequences are equally long, and each has read a long prompt of its own, once.
     assert len(passes[-1]) == 3 and len(set(passes[-1])) == 1
     assert sum(start <= 100 < end for spans in passes for start, end in spans) == 3 + 3
+
+
+def test_on_a_cpu_the_last_of_a_large_batch_joins_before_the_first_ends():
+    plan, source = Plan(batches=(72,), contexts=(64,), warm_steps=1, steps=2, samples=1), tiny("fp16")
+    _, engine = local._load(source, replace(source.options, cache_size=72 * 128, max_batch_size=72, chunk_size=320))
+    assert SteppedEngine(engine, plan, itertools.count().__next__).decode_rate(64, 72)
 
 
 def test_cells_that_are_too_large_or_too_slow_are_skipped(monkeypatch):
