@@ -11,6 +11,7 @@ from kodkod.files import is_present, read_json, read_start
 
 WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
 UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder in the model's
 
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
 

@@ -16,7 +16,14 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from kodkod.engine.folder import check_folder, check_listing, check_quantization, is_weights, read_headers
+from kodkod.engine.folder import (
+    NAMED_TEMPLATES,
+    check_folder,
+    check_listing,
+    check_quantization,
+    is_weights,
+    read_headers,
+)
 from kodkod.engine.headers import Entry, parse_header
 from kodkod.engine.models.families import read_architecture
 from kodkod.errors import KodkodError
@@ -36,7 +43,7 @@ _SMALL_FILES = (
     "chat_template.json",
     "tabby_template.jinja",
 )
-_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w-]+\.jinja")
+_NAMED_TEMPLATE = re.compile(rf"{NAMED_TEMPLATES}/[\w-]+\.jinja")
 WORK_FILES = ("cal_data.safetensors", "hidden_states.safetensors")  # left by the EXL2 converter
 _LISTING_SECONDS = 15
 _STALL_SECONDS = 60
@@ -262,7 +269,7 @@ def explain(error: BaseException, repo_id: str, where: str, token: str | None = 
     else:
         message = (
             f"{where} could not be downloaded: {_cause(error)}. Check the connection and try again; "
-            "it goes on from where it stopped."
+            "finished files are kept."
         )
     return KodkodError(message)
 

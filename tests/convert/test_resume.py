@@ -86,6 +86,12 @@ def test_another_job_is_refused_and_changes_nothing(tmp_path, source, stopped):
     check_folder(convert(source.rename(tmp_path / "moved"), stopped, "exl2"))
 
 
+def test_named_chat_templates_are_copied(source, stopped):
+    (source / "additional_chat_templates").mkdir()
+    (source / (name := "additional_chat_templates/tool_use.jinja")).write_text("{{ tools }}")
+    assert (convert(source, stopped, "exl2") / name).read_text() == "{{ tools }}"
+
+
 def test_a_second_conversion_cannot_share_the_folder(tmp_path, source):
     def intrude(label, done, total):
         if "widths" in label and done == total:

@@ -63,7 +63,7 @@ def test_a_cached_model_needs_no_hub(hub, monkeypatch, caplog):
     hub.failure = (503, {})
     assert fetch_model(REPO, "4.0bpw") == folder
     assert "cached copy" in caplog.text
-    with pytest.raises(KodkodError, match=r"could not be downloaded.*503"):
+    with pytest.raises(KodkodError, match=r"could not be downloaded.*503.*finished files are kept"):
         fetch_model(REPO, "main")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch_model(REPO, "4.0bpw") == folder

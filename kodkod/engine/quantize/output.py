@@ -12,6 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from kodkod.engine.folder import NAMED_TEMPLATES
 from kodkod.engine.headers import Entry, read_header
 from kodkod.engine.quantize.destination import PARTIAL, check_free
 from kodkod.errors import KodkodError
@@ -105,6 +106,9 @@ def write_metadata(folder: Path, source: Path, config: Mapping[str, Any]) -> Non
         wanted = path.suffix in _COPIED_SUFFIXES or path.name in ("LICENSE", "NOTICE")
         if wanted and path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):
             shutil.copyfile(path, folder / path.name)
+    for path in filter(Path.is_file, (source / NAMED_TEMPLATES).glob("*.jinja")):
+        (folder / NAMED_TEMPLATES).mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / NAMED_TEMPLATES / path.name)
     write_json(folder / "config.json", config)
 
 

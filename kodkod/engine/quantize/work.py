@@ -141,7 +141,7 @@ def _check_whole(folder: Path) -> None:
 
 def _commit(written: Path, target: Path) -> None:
     """Renames a file or a folder once it is on the disk, so that a power cut cannot leave an empty one."""
-    for path in written.iterdir() if written.is_dir() else [written]:
+    for path in filter(Path.is_file, written.rglob("*")) if written.is_dir() else [written]:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
     written.rename(target)
