@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from kodkod.engine.types import PAGE_SIZE
+from kodkod.engine.placement import whole_pages
 
 _JOINING_STEPS = 24  # tokens that the first sequence of a batch may generate before the last has begun
 
@@ -55,10 +55,6 @@ class Wishes:
             time_limit=self.time_limit or plan.time_limit,
             adapts=self.contexts is None,
         )
-
-
-def whole_pages(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE) * PAGE_SIZE
 
 
 _CPU = Plan(contexts=(64, 1024), prefill=256, warm_steps=1, steps=4)

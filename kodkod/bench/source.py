@@ -10,7 +10,6 @@ from kodkod.bench.report import ModelFacts
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import check_room, find_budgets
 from kodkod.engine.folder import check_folder
-from kodkod.engine.formats import find_linear
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.models.model import Model
 from kodkod.engine.models.names import architecture_of
@@ -40,17 +39,13 @@ class Source:
         return architecture_of(self.checkpoint)
 
     @property
-    def formats(self) -> list[str]:
-        matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
-        return sorted({find_linear(self.checkpoint, m.name, m.in_features, m.out_features).format for m in matrices})
-
-    @property
-    def bits(self) -> float:
-        return StoredModel(self.checkpoint, self.architecture).bits_per_weight
+    def stored(self) -> StoredModel:
+        return StoredModel(self.checkpoint, self.architecture)
 
     def facts(self, tiers: list[str], tuning: Tuning) -> ModelFacts:
-        formats, cache_mode = " + ".join(self.formats), str(self.options.cache_mode)
-        return ModelFacts(self.name, None, formats, round(self.bits, 2), cache_mode, tiers, asdict(tuning))
+        stored, cache_mode = self.stored, str(self.options.cache_mode)
+        formats, bits = " + ".join(stored.formats), round(stored.bits_per_weight, 2)
+        return ModelFacts(self.name, None, formats, bits, cache_mode, tiers, asdict(tuning))
 
 
 def named_source(name: str, options: LoadOptions) -> Source:

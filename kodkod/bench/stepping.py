@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from kodkod.bench.cells import Skipped
 from kodkod.bench.device import Clock
-from kodkod.bench.plan import Plan, whole_pages
+from kodkod.bench.plan import Plan
 from kodkod.engine.core import Engine
 from kodkod.engine.models.model import Model
+from kodkod.engine.placement import whole_pages
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import PAGE_SIZE, Event, Failed, Finished, LoadOptions, Request, Sampling
 from kodkod.errors import KodkodError

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from kodkod.bench.source import Source
 from kodkod.engine.layers.specs import MoeSpec, SelfAttentionSpec
-from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.types import PAGE_SIZE, Pools
 from kodkod.kernels.tiers import Kernels
 
@@ -19,8 +18,7 @@ class Traffic:
 
     @classmethod
     def of(cls, source: Source, kernels: Kernels) -> "Traffic":
-        architecture = source.architecture
-        stored = StoredModel(source.checkpoint, architecture)
+        architecture, stored = source.architecture, source.stored
         embedding, *blocks, head = stored.footprints(kernels.costs, source.options.cache_mode, 1, 1)
         specs = [block.attention for block in architecture.blocks]
         windows = (spec.window if isinstance(spec, SelfAttentionSpec) else None for spec in specs)

@@ -44,7 +44,6 @@ class TensorInfo:
 
 class Checkpoint:
     readable = True  # False where only the headers are at hand, which is enough for a plan
-    experts_alike = False  # True in an outline for a plan, where a layer's first expert stands for all
     _columns: Mapping[str, tuple[str, range]] = MappingProxyType({})  # see `add_columns`
 
     def __init__(self, folder: Path) -> None:
