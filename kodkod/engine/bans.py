@@ -20,6 +20,8 @@ class Found(NamedTuple):
 
 
 class BanFinder:
+    _partial: str
+
     def __init__(self, strings: Iterable[str]) -> None:
         self._phrases = phrases(tuple(strings), casefold=True)
         self.settle()
@@ -51,7 +53,7 @@ class BanFinder:
         """Forget the tokens so far, which will not be taken back."""
         self._states = [_State()]  # before each token, and after the last
         self._chars: list[tuple[str, int]] = []  # with the token in which each began
-        self._partial: str = ""
+        self._partial = ""
 
     def _rewind(self, token: int) -> None:
         state = self._states[token]
