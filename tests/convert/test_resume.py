@@ -44,6 +44,8 @@ def stopped(tmp_path, source):
 @pytest.mark.parametrize("name", ["exl2", pytest.param("exl3", marks=pytest.mark.slow)])
 def test_stopping_in_every_stage_changes_nothing(tmp_path, source, name):
     out, starts = tmp_path / "out", []
+    (source / "additional_chat_templates").mkdir()
+    (source / (template := "additional_chat_templates/tool_use.jinja")).write_text("{{ tools }}")
     for stop in [("sensitivity", 0.5), ("widths", 0.5), ("Quantizing", 0.5), ("Resuming", 0), ("Quantizing", 0.9)]:
         with pytest.raises(KeyboardInterrupt):
             convert(source, out, name, bars=stop_at(*stop))
@@ -52,6 +54,7 @@ def test_stopping_in_every_stage_changes_nothing(tmp_path, source, name):
     convert(source, out, name, bars=watching(lambda label, done, total: starts.append((label[0], done / total))))
     assert min(share for stage, share in starts if stage == "5") > 0.6 and not {"3", "4"} & dict(starts).keys()
     assert digests(out) == digests(convert(source, tmp_path / "unbroken", name))
+    assert (out / template).read_text() == "{{ tools }}"
 
 
 @pytest.mark.slow
@@ -84,12 +87,6 @@ def test_another_job_is_refused_and_changes_nothing(tmp_path, source, stopped):
         convert_fast(source, stopped, 4.2)
     assert digests(stopped) == before
     check_folder(convert(source.rename(tmp_path / "moved"), stopped, "exl2"))
-
-
-def test_named_chat_templates_are_copied(source, stopped):
-    (source / "additional_chat_templates").mkdir()
-    (source / (name := "additional_chat_templates/tool_use.jinja")).write_text("{{ tools }}")
-    assert (convert(source, stopped, "exl2") / name).read_text() == "{{ tools }}"
 
 
 def test_a_second_conversion_cannot_share_the_folder(tmp_path, source):
