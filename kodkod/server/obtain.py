@@ -15,6 +15,7 @@ from kodkod.engine.client import EngineClient
 from kodkod.engine.folder import check_folder
 from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
+from kodkod.import_path import python_path
 from kodkod.server.settings import Settings
 from kodkod.server.source import Repository
 
@@ -64,7 +65,7 @@ async def _download(repository: Repository, admit: Callable[[int], None] | None 
 async def _convert(source: Path, output: Path) -> None:
     """In a child, so that this process never holds torch."""
     arguments = ["convert", f"--input={source}", f"--output={output}", "--bits=6", "--format=exl2", "--fast"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = {**os.environ, "PYTHONPATH": python_path()}
     child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", "kodkod", *arguments, env=environment)
     try:
         status = await child.wait()

@@ -1,18 +1,21 @@
 """Chat templates that reach for Python, or for all the time or memory there is."""
 
+import enum
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 
 from tests.server.fake_engines import replace_file
 from tests.server.guards import HANG, HELLO, hosting, refusal
-from tests.server.running import environment, wait_for  # isort: split
+from tests.server.running import ROOT, environment, wait_for  # isort: split
 
 from kodkod import limits
 from kodkod.errors import KodkodError
@@ -138,6 +141,34 @@ def test_p42_a_billion_loops_stall_no_other_request(engines, own_renderers, monk
 def test_text_passes_through_a_template_unchanged():
     text = "a\r\n\0\u2028🦊\ud83e" * 20_000
     assert ChatTemplate("{{ messages[0].content }}", {}).render([{"content": text}]) == text
+
+
+def test_a_callers_own_types_reach_a_template_as_plain_data():
+    class Role(str, enum.Enum):  # noqa: UP042
+        USER = "user"
+
+    call = {"function": {"name": "f", "arguments": MappingProxyType({"at": [HTTPStatus.OK, Path("a")]})}}
+    message = {"role": Role.USER, "content": "Hi", "tool_calls": [call], "unused": lambda: None}
+    source = "{% set m = messages[0] %}{{ m.role + ': ' + m.content }} {{ m.tool_calls[0].function.arguments }}"
+    assert ChatTemplate(source, {}).render([message]) == 'user: Hi {"at": [200, "a"]}'
+
+
+@pytest.mark.parametrize("odd", [{"content": 5}, {"content": ["Hi"]}, {"tool_calls": [5]}, {"tool_calls": 5}])
+def test_a_message_of_the_wrong_shape_is_refused(odd):
+    with pytest.raises(KodkodError, match=next(iter(odd))):
+        ChatTemplate("", {}).render([{"role": "user", **odd}])
+
+
+def test_a_renderer_starts_after_a_change_of_folder_and_a_large_noisy_sitecustomize(tmp_path):
+    """Monitoring agents enter every Python process in that way."""
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text("import mmap; held = mmap.mmap(-1, 2**29); print('Agent on', flush=True)")
+    (site / "kodkod.py").write_text("raise ImportError('Another copy')")
+    code = f"import os; from {renderers.__name__} import render; os.chdir('/'); print(render('ok' * 9999, {{}})[:2])"
+    command, variables = [sys.executable, "-c", code], environment({"PYTHONPATH": str(site)})
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=HANG)
+    assert done.stdout == "Agent on\nok\n", done.stderr
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def _plain_message(message: Mapping[str, Any]) -> Message:
         plain["role"] = "tool"
     function, calls = plain.pop("function_call", None), plain.pop("tool_calls", None)
     if calls := calls or (function and [{"type": "function", "function": function}]):
-        plain["tool_calls"] = [_plain_call(call) for call in calls]
+        plain["tool_calls"] = [_plain_call(call) for call in _mappings(calls, "tool_calls must be a list of dicts")]
     return plain
 
 
@@ -70,13 +70,20 @@ def _text(content: str | Sequence[Mapping[str, Any]]) -> str:
     if isinstance(content, str):
         return content
     texts = []
-    for part in content:
+    for part in _mappings(content, "content must be a string, or a list of dicts"):
         if part.get("type") not in _TEXT_PARTS or not part.keys().isdisjoint(("image_url", "image")):
             raise _not_text(f"{part.get('type') or 'image'!s:.40}")
         if not isinstance(text := part.get("refusal" if part.get("type") == "refusal" else "text"), str):
             raise KodkodError('A part of a message has no text. Send it as {"type": "text", "text": "Hello"}.')
         texts.append(text)
     return "".join(texts)
+
+
+def _mappings(items: object, rule: str) -> Sequence[Mapping[str, Any]]:
+    """The server has checked this already, but the Python API passes on whatever it is given."""
+    if not isinstance(items, Sequence) or not all(isinstance(item, Mapping) for item in items):
+        raise KodkodError(f"A message's {rule}.")
+    return items
 
 
 def _not_text(kind: str) -> KodkodError:

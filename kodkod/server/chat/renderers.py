@@ -1,6 +1,7 @@
 """The processes that render chat templates. Each starts when it is first needed, and ends with this one."""
 
 import atexit
+import io
 import os
 import pickle
 import signal
@@ -9,12 +10,15 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
+from numbers import Integral, Real
 from queue import LifoQueue
-from typing import Any
+from typing import IO, Any
 
 from kodkod import limits
 from kodkod.errors import KodkodError
+from kodkod.import_path import python_path
 from kodkod.server.chat import sandbox
+from kodkod.server.chat.messages import Arguments
 
 _PROCESSES = 4
 _ADVICE = f"Send a shorter conversation. If it is short, the template is at fault. {sandbox.REPLACE_IT}"
@@ -26,14 +30,15 @@ class TooCostly(KodkodError):
 
 def render(source: str, context: Mapping[str, Any]) -> str:
     """Threads may call this at once."""
+    order = io.BytesIO()
     try:
-        order = pickle.dumps((source, context), pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError, RecursionError, TypeError) as error:
-        raise KodkodError(f"The messages must be plain data, and not nested deeply: {error}") from error
+        _PlainPickler(order, pickle.HIGHEST_PROTOCOL).dump((source, context))
+    except RecursionError as error:
+        raise KodkodError("The messages are nested too deeply. Flatten them.") from error
     idle = _renderers(os.getpid())
     renderer = idle.get()
     try:
-        answer = renderer.ask(order)
+        answer = renderer.ask(order.getvalue())
     finally:
         idle.put(renderer)
     kind, text = answer[:1], answer[1:].decode(errors="surrogatepass")
@@ -44,19 +49,37 @@ def render(source: str, context: Mapping[str, Any]) -> str:
     return text
 
 
+class _PlainPickler(pickle.Pickler):
+    """A caller of the Python API may use classes of its own, such as an enum of roles, which no renderer can import."""
+
+    def reducer_override(self, value: object) -> Any:
+        """Pickle asks this about everything but instances of the exact built-in types."""
+        if any(value is kind for kind in (Arguments, dict, list, str, int, float)):
+            return NotImplemented
+        if isinstance(value, Mapping):
+            return Arguments if isinstance(value, Arguments) else dict, (dict(value),)
+        if isinstance(value, str):
+            return str, (str.__str__(value),)  # an enum's own would give its name
+        for family, kind in ((list | tuple, list), (Integral, int), (Real, float)):
+            if isinstance(value, family):
+                return kind, (kind(value),)
+        return str, (str(value),)
+
+
 class _Renderer:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._answers: IO[bytes] = io.BytesIO()
 
     def ask(self, order: bytes) -> bytes:
         if self._process is None or self._process.poll() is not None:
             self.stop()
-            self._process = _start()
+            self._process, self._answers = _start()
         process = self._process
-        assert process.stdin and process.stdout
+        assert process.stdin
         try:
             sandbox.write_frame(process.stdin, order)
-            return sandbox.read_frame(process.stdout)
+            return sandbox.read_frame(self._answers)
         except (EOFError, BrokenPipeError):
             status = process.wait()
         except BaseException:  # such as Ctrl-C, after which the next order would get this one's answer
@@ -68,7 +91,7 @@ class _Renderer:
     def stop(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            with suppress(BrokenPipeError), process:
+            with suppress(BrokenPipeError), self._answers, process:
                 process.kill()
 
 
@@ -82,13 +105,22 @@ def _renderers(owner: int) -> LifoQueue[_Renderer]:
     return idle
 
 
-def _start() -> subprocess.Popen[bytes]:
-    """On this process's import path, and in a session that the terminal's Ctrl-C does not reach."""
-    bounds = (str(limits.TEMPLATE_MEMORY), str(limits.TEMPLATE_SECONDS))
-    return subprocess.Popen(
-        (sys.executable, "-P", "-m", sandbox.__name__, *bounds),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        start_new_session=True,
-    )
+def _start() -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+    """A renderer and its answers. Those have a pipe of their own, since a sitecustomize module may print."""
+    ours, theirs = os.pipe()
+    arguments = map(str, (theirs, limits.TEMPLATE_MEMORY, limits.TEMPLATE_SECONDS))
+    try:
+        process = subprocess.Popen(
+            (sys.executable, "-P", "-m", sandbox.__name__, *arguments),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs],
+            env={**os.environ, "PYTHONPATH": python_path()},
+            start_new_session=True,  # which the terminal's Ctrl-C does not reach
+        )
+    except BaseException:
+        os.close(ours)
+        raise
+    finally:
+        os.close(theirs)
+    return process, open(ours, "rb")

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import jinja2
@@ -123,19 +124,27 @@ def _answer(order: bytes) -> bytes:
     return FAULT + fault[:_LONGEST_FAULT].encode(errors="replace")
 
 
+def _address_space() -> int:
+    """What is mapped already. A preloaded allocator or agent may have reserved more than a template is allowed."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+    except OSError:
+        return 0
+
+
 def main() -> None:
-    """The arguments are the bytes that the process may take, and the CPU seconds for one order."""
-    memory, seconds = int(sys.argv[1]), float(sys.argv[2])
+    """The arguments are the answers' pipe, the bytes that templates may take, and the CPU seconds for one order."""
+    pipe, memory, seconds = int(sys.argv[1]), _address_space() + int(sys.argv[2]), float(sys.argv[3])
     for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, but the server may want to drain
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # it ends the process, even within a call to C
     with suppress(ValueError):  # a lower limit holds already
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    with suppress(EOFError):
+    with suppress(EOFError), open(pipe, "wb") as answers:
         while True:
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            write_frame(sys.stdout.buffer, _answer(read_frame(sys.stdin.buffer)))
+            write_frame(answers, _answer(read_frame(sys.stdin.buffer)))
 
 
 if __name__ == "__main__":
