@@ -14,6 +14,10 @@ logger = logging.getLogger(__name__)
 STOPPING = "The server is stopping."
 
 
+def stopping() -> ApiError:
+    return ApiError(503, f"{STOPPING} Send the request again.", code="server_stopping")
+
+
 class Drain:
     """Counts the open requests that do work, which are the POSTs."""
 
@@ -52,7 +56,7 @@ class AdmitUntilDrain:
         if scope.get("method") != "POST":
             await self.app(scope, receive, send)
         elif self.drain.begun:
-            response = ApiError(503, f"{STOPPING} Send the request again.", code="server_stopping").response()
+            response = stopping().response()
             response.headers["Connection"] = "close"  # so that the retry can reach another replica
             await response(scope, receive, send)
         else:

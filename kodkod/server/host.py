@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from kodkod.engine.client import EngineClient
 from kodkod.errors import KodkodError
 from kodkod.progress import progress_bar
-from kodkod.server.drain import STOPPING
+from kodkod.server.drain import STOPPING, stopping
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model, Target, read_files, report
 
@@ -52,6 +52,7 @@ class Host:
         self.changed_at = datetime.now(UTC)
         self.deaths = 0  # of engines that were in use
         self.failed_restarts = 0  # since an engine last started
+        self._closed = False
         self._asleep = False  # the engine was stopped on purpose, and the next request starts it
         self._engine: EngineClient | None = None  # the latest, which must be gone before the next takes memory
         self._joining: asyncio.Task[EngineClient] | None = None  # a load that waits for other machines
@@ -149,18 +150,22 @@ class Host:
     def detach(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """Run `work` even if whoever asked for it leaves. It ends with the host."""
         task = asyncio.create_task(work, context=contextvars.Context())  # so without that request's id
+        if self._closed:
+            task.cancel()
         self._tasks.add(task)
         task.add_done_callback(self._reap)
         return task
 
     async def close(self) -> None:
-        self.model, self.starting = None, False
+        self.model, self.starting, self._closed = None, False, True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._stop_engine(STOPPING)
 
     def _refuse_if_unwell(self) -> None:
+        if self._closed:
+            raise stopping()
         if problem := self.problem:
             raise ApiError(503, f"{problem} Try again when /health answers 200.", code="model_not_ready")
 
@@ -179,8 +184,11 @@ class Host:
 
     async def _commit(self, change: Coroutine[Any, Any, None]) -> None:
         """In a turn. If the caller leaves, the change goes on and the next turn waits for it."""
-        self._change = self.detach(change)
-        await asyncio.shield(self._change)
+        self._change = task = self.detach(change)
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise stopping()
+        task.result()
 
     def _release(self, lease: Lease) -> None:
         self._leases.discard(lease)

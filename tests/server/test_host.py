@@ -349,6 +349,22 @@ def test_restarts_back_off_and_outlast_failed_loads(engines, monkeypatch):
     assert len(engines.started) == 7 and not any(engine.alive for engine in engines.started)
 
 
+@pytest.mark.parametrize("stage", ["waits for a reply", "is loading"])
+def test_a_swap_that_the_servers_end_overtakes_gets_a_503_and_starts_no_engine(engines, stage):
+    with hosting() as server, ThreadPoolExecutor(1) as pool, open_reply(server):
+        engines.gate.clear()
+        swapping = pool.submit(server.post, prompt="Hi", model="b")
+        wait_for(lambda: waiting(server))
+        if stage == "is loading":
+            signal(server, engines.started[0].finish)
+            wait_for(lambda: engines.loading)
+        server.call(server.host.close())
+        signal(server, engines.gate)
+        for reply in (swapping.result(), server.post(prompt="Hi")):
+            assert reply.status_code == 503 and reply.json()["error"]["code"] == "server_stopping"
+        assert engines.names == ["a"]
+
+
 @pytest.mark.parametrize("nested", [{}, {"eos_token_id": 7}])
 def test_a_multimodal_folder_has_its_end_tokens_and_template(tmp_path, nested):
     folder = tiny.dense(tmp_path, "mistral")

@@ -16,6 +16,7 @@ from kodkod.server.api.services import Services
 from kodkod.server.api.stream import EventStream
 from kodkod.server.api.transport import Json, read_body
 from kodkod.server.catalog import named_folder, unless_loaded
+from kodkod.server.drain import STOPPING
 from kodkod.server.errors import ApiError
 from kodkod.server.host import Host
 
@@ -77,7 +78,7 @@ async def _progress(
         if kind == "draft" and done == total:
             yield _step(kind, done, total, "finished")
     if loading.cancelled():
-        raise ApiError(503, "The server is stopping.", code="model_load_failed")
+        raise ApiError(503, STOPPING, code="model_load_failed")
     try:
         loading.result()
     except KodkodError as error:
