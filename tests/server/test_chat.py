@@ -14,8 +14,10 @@ from tests.server.running import serving  # isort: split
 from kodkod.engine.text import TextStream
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Finished, ModelInfo, Output, Reasoning, TokenLogprob
+from kodkod.errors import KodkodError
 from kodkod.server import generation
 from kodkod.server.chat.template import ChatTemplate, load_template
+from kodkod.server.chat.tools.formats import FORMATS
 from kodkod.server.model import Model
 from kodkod.server.settings import Settings
 
@@ -412,3 +414,22 @@ def test_an_untaught_model_is_made_to_call_after_its_budget_of_thought(form):
         assert (name, choice["finish_reason"], choice["message"]["content"]) == ("weather", "tool_calls", None)
         assert choice["message"]["reasoning_content"].endswith("Enough.")
         pytest.importorskip("jsonschema").validate(json.loads(arguments), parameters)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_numbers_that_json_lacks_are_written_into_the_prompt_as_python_sent_them(server, load, form):
+    engine = load(tool_format=form)
+    history = [*HELLO, *calling(("now", {"low": float("nan"), "high": [float("inf")]})), *HELLO]
+    server.complete(messages=history)
+    prompt = TOKENIZER.decode(engine.requests[0].prompt)
+    assert "NaN" in prompt and "[Infinity]" in prompt
+    body = {"messages": HELLO, "tools": [{"function": {"name": "f", "cost": 12345}}], "tool_choice": "required"}
+    assert server.http.post("/v1/chat/completions", content=json.dumps(body).replace("12345", "1e999")).is_success
+
+
+def test_arguments_that_are_too_deep_to_write_are_refused():
+    nested = []
+    for _ in range(100_000):
+        nested = [nested]
+    with pytest.raises(KodkodError, match="nested too deeply"):
+        FORMATS["hermes"].write("f", {"a": nested})

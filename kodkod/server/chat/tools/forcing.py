@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kodkod.engine.types import Constraint
 from kodkod.server.chat.tools.format import Format
-from kodkod.server.chat.tools.json_calls import to_json
+from kodkod.server.chat.tools.json_calls import for_prompt
 from kodkod.server.chat.tools.schema import Tool
 
 
@@ -17,6 +17,6 @@ def call_grammar(form: Format, tools: Sequence[Tool], several: bool, answer: str
 
 def description(form: Format, tools: Sequence[Tool]) -> str:
     """For a prompt whose template does not tell the model how to write a call in this format."""
-    listing = "\n".join(to_json(tool.function) for tool in tools)
+    listing = "\n".join(for_prompt(tool.function) for tool in tools)
     sample = form.write("function_name", {"argument_name": "value"})
     return f"You have these functions:\n{listing}\n\nReply by calling one of them, in this form:\n{sample}"

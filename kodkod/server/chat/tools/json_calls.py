@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from kodkod.errors import KodkodError
 from kodkod.server.chat.reader import Mismatch, Reader, Sink, Steps
 from kodkod.server.chat.tools.calls import Calls
 
@@ -19,6 +20,14 @@ CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "
 def to_json(value: object) -> str:
     """Half of a surrogate pair, which a model can write as an escape, stays an escape."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+
+
+def for_prompt(value: object) -> str:
+    """As a template's tojson writes it. Unlike a reply, a prompt may hold the NaN that a client's arguments had."""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError as error:
+        raise KodkodError("The arguments of a tool call are nested too deeply. Flatten them.") from error
 
 
 def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False) -> Steps[None]:

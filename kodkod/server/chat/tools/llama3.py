@@ -9,7 +9,7 @@ from typing import Any
 from kodkod.server.chat.reader import Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
-from kodkod.server.chat.tools.json_calls import read_call, to_json
+from kodkod.server.chat.tools.json_calls import for_prompt, read_call
 from kodkod.server.chat.tools.lark import json_call_rules, named_object
 from kodkod.server.chat.tools.schema import Tool
 
@@ -25,7 +25,7 @@ def _read(reader: Reader, calls: Calls) -> Steps[None]:
 
 
 def _write(name: str, arguments: Mapping[str, Any]) -> str:
-    return to_json({"name": name, "parameters": arguments})
+    return for_prompt({"name": name, "parameters": arguments})
 
 
 def _rules(tools: Sequence[Tool], several: bool) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from kodkod.server.chat.reader import Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
-from kodkod.server.chat.tools.json_calls import copy_arguments, read_call, to_json
+from kodkod.server.chat.tools.json_calls import copy_arguments, for_prompt, read_call
 from kodkod.server.chat.tools.lark import json_call_rules, literal, named_object, series
 from kodkod.server.chat.tools.schema import Tool
 
@@ -39,11 +39,11 @@ def _read(reader: Reader, calls: Calls) -> Steps[None]:
 
 
 def _write(name: str, arguments: Mapping[str, Any]) -> str:
-    return f"{_OPENER}{name}[ARGS]{to_json(arguments)}"
+    return f"{_OPENER}{name}[ARGS]{for_prompt(arguments)}"
 
 
 def _write_old(name: str, arguments: Mapping[str, Any]) -> str:
-    return _OPENER + to_json([{"name": name, "arguments": arguments}])
+    return _OPENER + for_prompt([{"name": name, "arguments": arguments}])
 
 
 def _rules(tools: Sequence[Tool], several: bool) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from kodkod.server.chat.reader import Mismatch, Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
-from kodkod.server.chat.tools.json_calls import CONSTANTS, to_json
+from kodkod.server.chat.tools.json_calls import CONSTANTS, for_prompt, to_json
 from kodkod.server.chat.tools.schema import Tool, kind_of
 
 NAME = re.compile(r"[^<>\n]*")
@@ -27,7 +27,7 @@ class Tags:
     padding: str = ""  # inside the value's tags, on both sides
 
     def write(self, arguments: Mapping[str, Any]) -> str:
-        texts = {key: value if isinstance(value, str) else to_json(value) for key, value in arguments.items()}
+        texts = {key: value if isinstance(value, str) else for_prompt(value) for key, value in arguments.items()}
         opening, closing = self.value_open + self.padding, self.padding + self.value_close
         return "".join(f"{self.key_open}{key}{self.key_close}{opening}{text}{closing}\n" for key, text in texts.items())
 
