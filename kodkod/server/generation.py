@@ -103,7 +103,6 @@ class Generation:
                             accepted, rejected = self.drafts or (0, 0)
                             self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
                     elif isinstance(event, Failed):
-                        self.outcome, self._ending = "failed", f"failed: {event.message}"
                         status = 400 if event.own_fault else 500 if engine.alive else 503
                         raise ApiError(status, event.message, code="generation_failed")
                     if self._first_event is None:
@@ -113,10 +112,18 @@ class Generation:
                             reasons.add(delta.ending.reason)
                         yield delta
             self.outcome, self._ending = "finished", "/".join(sorted(reasons))
+        except Exception as error:
+            self.fail(error)
+            raise
         finally:
             self._ended = time.monotonic()
             for parts in texts:
                 logger.info("Reply: %r", "".join(parts))
+
+    def fail(self, error: Exception) -> None:
+        """Note for the log and the metrics that the reply ends in an error."""
+        cause = str(error) if isinstance(error, ApiError) else type(error).__name__
+        self.outcome, self._ending = "failed", f"failed: {cause}"
 
     def _choice(self, index: int) -> Choice:
         if self._markup is not None:

@@ -10,6 +10,7 @@ from tests.server.test_host import API_KEY, hosting, load, open_reply, signal  #
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from kodkod import limits
 from kodkod.engine.types import EngineStats, Failed, Finished, Output
 from tests.server.fake_engines import model_folder
 
@@ -95,6 +96,22 @@ def test_the_metrics_count_what_happened(engines):
         **{f"http_requests_total /v1/completions {status}": count for status, count in ((200, 3), (400, 1), (500, 1))},
     }
     assert {name: after[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("fault", ["in a stream", "in a whole reply", "too large"])
+def test_a_generation_that_the_server_ends_counts_as_failed(engines, monkeypatch, caplog, fault):
+    async def script(request):
+        yield Output(request.id, "abc", (5,), ())
+        raise RuntimeError
+
+    caplog.set_level("INFO", "kodkod")
+    monkeypatch.setattr(limits, "WHOLE_REPLY", 2 if fault == "too large" else 100)
+    with hosting() as server:
+        engines.started[0]._script = script
+        server.post(prompt="Hi", stream=fault == "in a stream")
+        figures = settled(server)
+    assert (figures["generations_total failed"], figures["generations_total cancelled"]) == (1, 0)
+    assert ("failed: The reply passed" if fault == "too large" else "failed: RuntimeError") in caplog.text
 
 
 def test_clients_cannot_add_series_or_lines(engines):

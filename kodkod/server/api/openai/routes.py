@@ -19,6 +19,7 @@ from kodkod.server.api.services import Services
 from kodkod.server.api.stream import EventStream
 from kodkod.server.api.transport import read_body, unless_disconnected
 from kodkod.server.auth import is_admin
+from kodkod.server.errors import ApiError
 from kodkod.server.generation import Generation
 from kodkod.server.limits import claims_of
 from kodkod.server.model import Model
@@ -56,7 +57,11 @@ def generation_routes(services: Services) -> APIRouter:
             if body.stream and not settings.disable_request_streaming:
                 chunks = replies.chunks(generation, shape, bool(body.stream_options.include_usage))
                 return EventStream(chunks, settings, on_end=held.pop_all().close)
-            reply = await unless_disconnected(request, whole(generation, shape, claims.reply))
+            try:
+                reply = await unless_disconnected(request, whole(generation, shape, claims.reply))
+            except ApiError as error:  # such as a reply that grew too large
+                generation.fail(error)
+                raise
         return Response(reply, media_type="application/json")
 
     @router.post("/completions")
