@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.server.guards import HELLO, hosting, refusal  # isort: split
+from tests.server.guards import HELLO, hosting  # isort: split
 
 from kodkod.engine.types import Finished, Output, TokenLogprob
 
@@ -73,6 +73,6 @@ def test_dimensions_shortens_a_vector_and_keeps_its_length(engines, caplog):
     with hosting() as server:
         server.services.embeddings.running = running
         short, long = (types.CreateEmbeddingResponse.model_validate(post(n).json(), strict=True).data for n in (2, 9))
-        assert refusal(post(0))["param"] == "dimensions"
+        assert [post(n).json()["data"][0]["embedding"] for n in (0, -1)] == [[3, 4, 12]] * 2
     assert [entry.embedding for entry in short] == [pytest.approx([7.8, 10.4]), [0, 0]]
     assert long[0].embedding == [3, 4, 12] and "gives only 3" in caplog.text

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field, PlainValidator
+from pydantic import BaseModel, PlainValidator
 
 from kodkod import limits
 from kodkod.embeddings.client import Embedded
@@ -29,7 +29,7 @@ def _texts(value: object) -> list[str]:
 class EmbeddingsBody(BaseModel):
     input: Annotated[list[str], PlainValidator(_texts)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
+    dimensions: int = 0  # 0 or less is all of them
 
 
 def embedding_routes(services: Services) -> APIRouter:
@@ -46,7 +46,7 @@ def embedding_routes(services: Services) -> APIRouter:
             raise ApiError(500 if model.embedder.alive else 503, str(error), code="embedding_failed") from error
         finally:
             claims_of(request.scope).places.resize(0)
-        if (body.dimensions or 0) > (width := embedded.vectors.shape[1]):
+        if body.dimensions > (width := embedded.vectors.shape[1]):
             services.notices.warn(f"The request field 'dimensions' was ignored: {model.name} gives only {width}.")
         request.state.summary = f"{len(body.input)} texts, {embedded.tokens} tokens"
         return await json_reply(request, lambda: _reply(model.name, embedded, body))
@@ -55,7 +55,7 @@ def embedding_routes(services: Services) -> APIRouter:
 
 
 def _reply(name: str, embedded: Embedded, body: EmbeddingsBody) -> Json:
-    rows = embedded.vectors[:, : body.dimensions]
+    rows = embedded.vectors[:, : body.dimensions] if body.dimensions > 0 else embedded.vectors
     if rows.shape != embedded.vectors.shape:  # each keeps its length, so that dot products stay cosines
         lengths, kept = (np.linalg.norm(each, axis=1, keepdims=True) for each in (embedded.vectors, rows))
         rows = rows * (lengths / np.where(kept > 0, kept, 1))
