@@ -14,6 +14,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any, Literal
 
+from kodkod.import_path import python_path
+
 _LOG_BYTES = 4000
 _HANGS = 2  # in one family. Each costs the whole time limit, and a wedged driver would hang them all.
 
@@ -37,8 +39,6 @@ class _Child:
         self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         command = [sys.executable, "-P", "-m", "kodkod.doctor.child", str(theirs.fileno())]
-        # The same modules as here, in a checkout that was never installed too.
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             self._process = subprocess.Popen(
                 command,
@@ -46,7 +46,7 @@ class _Child:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env={**environment, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"},
+                env={**environment, "PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"},
             )
 
     def ask(self, call: Call, limit: float) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from kodkod.engine import wire
 from kodkod.engine.types import EngineStats
 from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.import_path import python_path
 
 _EXIT_SECONDS = 10.0
 """How long a worker may take to exit after its socket closes, before it is killed."""
@@ -167,14 +168,13 @@ async def connect(role: Role) -> Connection:
 async def _spawn(role: Role, link: socket.socket) -> asyncio.subprocess.Process:
     """Start the worker on this process's import path, in a session that the terminal's Ctrl-C does not reach."""
     command = (sys.executable, "-P", "-m", role.module, str(link.fileno()))
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     try:
         return await asyncio.create_subprocess_exec(
             *command,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=_STDERR,
             pass_fds=[link.fileno()],
-            env={**os.environ, "PYTHONPATH": path},
+            env={**os.environ, "PYTHONPATH": python_path()},
             start_new_session=True,
         )
     except OSError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
+from kodkod.import_path import python_path
 
 _MODULE = "kodkod.engine.parallel.follower"
 _STDERR = 2
@@ -51,7 +52,7 @@ class Post:
 def start_rank(post: Post, link: socket.socket) -> "subprocess.Popen[bytes]":
     """The rank gets `link` to rank 0, and exits when that closes. It stays in this process's group."""
     command = sys.executable, "-P", "-m", _MODULE, str(link.fileno()), json.dumps(asdict(post))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
+    environment = {**os.environ, "PYTHONPATH": python_path()}
     try:
         with link:
             return subprocess.Popen(
