@@ -11,6 +11,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kodkod.limits import MB
 from kodkod.server.generation import Generation
 from kodkod.server.logs import REQUEST_ID
 from kodkod.server.metrics import PROBES
@@ -24,6 +25,7 @@ _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _SHOWN_HEADERS = ("user-agent", "content-type", "accept", "origin", "host")  # any other may hold a secret
 _SECRET_FIELD = re.compile(r"^(hf_|access_|auth_)?token$|(api|admin)[-_]?key|^authorization$|password|secret", re.I)
 _LONGEST_PATH = 200
+_LARGEST_SHOWN = 4 * MB  # a body is parsed here on the event loop, and before its values have been counted
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ def _logging_request(scope: Scope, receive: Receive) -> Receive:
 
 def _without_secrets(body: bytearray) -> str:
     """A download may carry a Hugging Face token, and some clients send every key that they hold."""
+    if len(body) > _LARGEST_SHOWN:
+        return f"of {len(body)} bytes, which is too large to show"
     try:
         fields = json.loads(body)
         return json.dumps({name: "..." if _SECRET_FIELD.search(name) else value for name, value in fields.items()})

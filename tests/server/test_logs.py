@@ -106,6 +106,12 @@ def test_a_users_text_cannot_forge_a_record_or_steer_a_terminal(engines, as_json
     assert not as_json or f"A library quotes {FORGED}\udc80" in [json.loads(line)["message"] for line in lines]
 
 
+def test_a_large_body_is_neither_parsed_for_the_log_nor_shown():
+    with logged(False) as log, embedded(log_requests=True) as server:
+        server.post(prompt="Hi", padding="x" * 2**22)
+    assert re.search(r"has the body of 41943\d\d bytes", log()) and len(log()) < 2000
+
+
 def test_records_that_are_held_back_come_out_even_after_an_error():
     with logged(False) as log:
         with pytest.raises(ValueError), held_back():
