@@ -7,6 +7,7 @@ _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def python_path() -> str:
-    """For PYTHONPATH. A checkout may have been found through a working directory that the caller has since left."""
-    entries = [os.path.abspath(entry) for entry in sys.path]
+    """For PYTHONPATH. The empty entry of `python -c` or a notebook follows the working directory, which may no longer
+    be the checkout that it found, and may now hold other modules."""
+    entries = [os.path.abspath(entry) for entry in sys.path if entry]
     return os.pathsep.join(entries if _ROOT in entries else [_ROOT, *entries])

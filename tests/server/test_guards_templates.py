@@ -165,8 +165,9 @@ def test_a_renderer_starts_after_a_change_of_folder_and_a_large_noisy_sitecustom
     site.mkdir()
     (site / "sitecustomize.py").write_text("import mmap; held = mmap.mmap(-1, 2**29); print('Agent on', flush=True)")
     (site / "kodkod.py").write_text("raise ImportError('Another copy')")
-    code = f"import os; from {renderers.__name__} import render; os.chdir('/'); print(render('ok' * 9999, {{}})[:2])"
-    command, variables = [sys.executable, "-c", code], environment({"PYTHONPATH": str(site)})
+    (tmp_path / "jinja2.py").write_text("raise ImportError('Not the library')")
+    code = f"import os, sys, {renderers.__name__} as r; os.chdir(sys.argv[1]); print(r.render('ok' * 9999, {{}})[:2])"
+    command, variables = [sys.executable, "-c", code, tmp_path], environment({"PYTHONPATH": str(site)})
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=HANG)
     assert done.stdout == "Agent on\nok\n", done.stderr
 
