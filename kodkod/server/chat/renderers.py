@@ -60,9 +60,10 @@ class _PlainPickler(pickle.Pickler):
             return Arguments if isinstance(value, Arguments) else dict, (dict(value),)
         if isinstance(value, str):
             return str, (str.__str__(value),)  # an enum's own would give its name
-        for family, kind in ((list | tuple, list), (Integral, int), (Real, float)):
-            if isinstance(value, family):
-                return kind, (kind(value),)
+        if isinstance(value, list | tuple):
+            return list, (list(value),)
+        if isinstance(value, Real):
+            return (int, (int(value),)) if isinstance(value, Integral) else (float, (float(value),))
         return str, (str(value),)
 
 
