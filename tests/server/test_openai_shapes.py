@@ -60,7 +60,7 @@ def test_refusals_in_the_history_are_text_and_bookkeeping_is_not_worth_a_warning
     assert "`strict` was ignored" in caplog.text
 
 
-def test_dimensions_shortens_a_vector_and_keeps_its_length(engines, caplog):
+def test_vectors_keep_their_width_whatever_dimensions_says(engines, caplog):
     async def embed(texts):
         return SimpleNamespace(vectors=np.array([[3, 4, 12], [0, 0, 1]], np.float32), tokens=2)
 
@@ -72,7 +72,6 @@ def test_dimensions_shortens_a_vector_and_keeps_its_length(engines, caplog):
 
     with hosting() as server:
         server.services.embeddings.running = running
-        short, long = (types.CreateEmbeddingResponse.model_validate(post(n).json(), strict=True).data for n in (2, 9))
-        assert [post(n).json()["data"][0]["embedding"] for n in (0, -1)] == [[3, 4, 12]] * 2
-    assert [entry.embedding for entry in short] == [pytest.approx([7.8, 10.4]), [0, 0]]
-    assert long[0].embedding == [3, 4, 12] and "gives only 3" in caplog.text
+        replies = [types.CreateEmbeddingResponse.model_validate(post(n).json(), strict=True) for n in (2, 9, 0, -1)]
+    assert [reply.data[0].embedding for reply in replies] == [[3, 4, 12]] * 4
+    assert "'dimensions' was ignored: e gives 3" in caplog.text

@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import nodes
 
+from kodkod.engine.folder import NAMED_TEMPLATES
 from kodkod.errors import KodkodError
 from kodkod.files import is_present, read_optional_json, read_text
 from kodkod.server.chat import renderers
@@ -110,7 +111,7 @@ def user_template_names() -> list[str]:
 def _model_templates(folder: Path) -> tuple[dict[str, str], str]:
     """Sources by name, and the stem of the file that the default came from. Each place overrides those before it."""
     places = {file: _templates_in_json(folder / file) for file in ("tokenizer_config.json", "chat_template.json")}
-    places["default.jinja"] = _templates_in(folder / "additional_chat_templates")
+    places["default.jinja"] = _templates_in(folder / NAMED_TEMPLATES)
     for file in ("chat_template.jinja", "tabby_template.jinja"):
         if is_present(folder / file):
             places[file] = {"default": read_text(folder / file)}

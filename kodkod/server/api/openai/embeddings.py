@@ -3,7 +3,6 @@
 import base64
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, PlainValidator
 
@@ -29,7 +28,7 @@ def _texts(value: object) -> list[str]:
 class EmbeddingsBody(BaseModel):
     input: Annotated[list[str], PlainValidator(_texts)]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int = 0  # 0 or less is all of them
+    dimensions: int | None = None  # never applied, or a client's stored vectors would stop matching its new ones
 
 
 def embedding_routes(services: Services) -> APIRouter:
@@ -46,8 +45,8 @@ def embedding_routes(services: Services) -> APIRouter:
             raise ApiError(500 if model.embedder.alive else 503, str(error), code="embedding_failed") from error
         finally:
             claims_of(request.scope).places.resize(0)
-        if body.dimensions > (width := embedded.vectors.shape[1]):
-            services.notices.warn(f"The request field 'dimensions' was ignored: {model.name} gives only {width}.")
+        if body.dimensions not in (None, width := embedded.vectors.shape[1]):
+            services.notices.warn(f"The request field 'dimensions' was ignored: {model.name} gives {width}.")
         request.state.summary = f"{len(body.input)} texts, {embedded.tokens} tokens"
         return await json_reply(request, lambda: _reply(model.name, embedded, body))
 
@@ -55,13 +54,9 @@ def embedding_routes(services: Services) -> APIRouter:
 
 
 def _reply(name: str, embedded: Embedded, body: EmbeddingsBody) -> Json:
-    rows = embedded.vectors[:, : body.dimensions] if body.dimensions > 0 else embedded.vectors
-    if rows.shape != embedded.vectors.shape:  # each keeps its length, so that dot products stay cosines
-        lengths, kept = (np.linalg.norm(each, axis=1, keepdims=True) for each in (embedded.vectors, rows))
-        rows = rows * (lengths / np.where(kept > 0, kept, 1))
     vectors = [
         base64.b64encode(row.astype("<f4").tobytes()).decode() if body.encoding_format == "base64" else row.tolist()
-        for row in rows
+        for row in embedded.vectors
     ]
     data = [{"object": "embedding", "embedding": vector, "index": index} for index, vector in enumerate(vectors)]
     usage = {"prompt_tokens": embedded.tokens, "completion_tokens": 0, "total_tokens": embedded.tokens}
