@@ -15,8 +15,8 @@ psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.slow
 
 MB = 2**20
-TEMPLATE = (
-    "{% if mood == 'big' %}{{ 'x' * 10**11 }}{% elif mood == 'long' %}{{ 9 ** (9 ** 9) }}{% endif %}"
+TEMPLATE = (  # without constants, which Jinja would work out for every chat as it compiles
+    "{% if mood == 'big' %}{{ mood * 10**11 }}{% elif mood == 'long' %}{{ mood | length ** (9 ** 12) }}{% endif %}"
     "{{ messages[0].content }}"
 )
 

@@ -37,7 +37,7 @@ def _parsed(data: bytearray) -> Json:
         raise ApiError(413, message, code="body_too_large")
     try:
         # Unlike the standard parser, this one refuses lone surrogates and bounds the depth.
-        fields = from_json(data, allow_inf_nan=False)
+        fields = from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         message = f"The body is not valid JSON: {error}. It must be UTF-8, without NaN, Infinity or lone surrogates."
         if str(error).startswith("recursion limit"):

@@ -100,5 +100,6 @@ def _content(operation: Operation) -> Json:
     content: Json = {operation.media_type: {"schema": operation.reply}} if operation.reply else {}
     if operation.event:
         data = {**TEXT, "contentMediaType": _JSON, "contentSchema": either(operation.event, named("ErrorEvent"))}
-        content["text/event-stream"] = {"schema": either(record(data=data), record(data={"const": "[DONE]"}))}
+        events = (record({"event": {"const": "message"}}, data=each) for each in (data, {"const": "[DONE]"}))
+        content["text/event-stream"] = {"schema": either(*events)}
     return content
