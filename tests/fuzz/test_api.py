@@ -117,13 +117,14 @@ def exercise(server, counts):
     headers = {"Authorization": f"Bearer {server.key}"}
     for method, path, _ in operations(server.spec):
         for case in generated(schema[path][method], counts(path)):
+            case.headers.clear()  # its keys would stop the request at the gate
             if path in BODIES:
                 case.body = steered(chance, path, case.body)
             response = case.call(server.url, headers=headers, timeout=PATIENCE)
             fault = response.status_code >= 500 or '"type":"server_error"' in response.text
             assert not fault or "not_loaded" in response.text, (path, case.body, response.text)
             case.validate_response(response, checks=conformance)
-            successes[path] += response.status_code == 200 and '{"error":' not in response.text
+            successes[path] += response.status_code == 200 and 'data: {"error":' not in response.text
             if path == "/v1/sampling/override/switch":
                 assert server.post(**BODIES["/v1/completions"]).status_code in (200, 400), case.body
         if path in ("/v1/model/load", "/v1/model/embedding/load"):
