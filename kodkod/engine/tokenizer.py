@@ -178,6 +178,9 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     # Files saved during training keep these settings, which would silently cut or pad prompts.
     backend.no_truncation()
     backend.no_padding()
+    # Its cache of words takes megabytes in each thread, outlives the tokenizer, and saves only 0.5 us a token.
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(0)
     return backend
 
 

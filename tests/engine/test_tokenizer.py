@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import tokenizers
@@ -148,3 +150,17 @@ def test_plain_text_keeps_the_bos_habit_and_the_normalizer(tmp_path):
     tokenizer = Tokenizer(sentencepiece(tmp_path))
     first, *rest = tokenizer.encode("<s> is", parse_special=False)
     assert (first, b"".join(map(tokenizer.token_bytes, rest))) == (BOS, b" <s> is") and BOS not in rest
+
+
+def test_p30_words_are_not_kept():
+    """With the library's cache, these take several MB. In another process, whose heap has no room to spare."""
+    source = f"""
+import pathlib, random, resource
+from kodkod.engine.tokenizer import Tokenizer
+tokenizer, chance, sizes = Tokenizer(pathlib.Path({str(tiny.TOKENIZER)!r})), random.Random(0), []
+for _ in range(100):
+    tokenizer.encode(" ".join("".join(chance.choices("etaoinshrd", k=20)) for _ in range(100)))
+    sizes.append(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+print(sizes[-1] - sizes[0])
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", source])) < 2**20
