@@ -173,6 +173,7 @@ def test_an_adapter_cannot_take_the_room_for_streaming(tmp_path):
 
 def test_a_download_counts_system_memory_only_when_it_may_be_used(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: (12, 0))
     monkeypatch.setattr(devices, "free_bytes", lambda name: (32 if name == "cpu" else 8) * GB)
     options = LoadOptions(tmp_path)
     with pytest.raises(KodkodError, match="set gpu_layers to auto"):

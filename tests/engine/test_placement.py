@@ -111,9 +111,9 @@ def test_gpu_split_cannot_promise_more_than_is_free(caplog):
     ]
 
 
-def test_a_rank_asks_no_card_but_its_own(monkeypatch):
+def test_a_rank_asks_no_card_but_its_own(cards, monkeypatch):
     asked = []
-    monkeypatch.setattr(devices, "gpu_count", lambda: 3)
+    cards(*[(8, 6)] * 3)
     monkeypatch.setattr(devices, "free_bytes", lambda name: asked.append(name) or 10 * GB)
     shared = options(gpu_split=(8, 0, 12), tensor_parallel=True)
     assert devices.device_names(shared) == ["cuda:0", "cuda:2"] and not asked

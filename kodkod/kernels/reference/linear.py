@@ -1,6 +1,6 @@
 """Matrix products on plain weights."""
 
-from functools import partial
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from kodkod.kernels.reference.dequantize import dequantize_columns
 from kodkod.kernels.weights import Linear, Weights, column_blocks
+
+_DEPTH = 512
 
 
 def dense_linear(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -22,11 +24,11 @@ class BlockedLinear:
 
     BLAS changes its order of summation with the row count. A quantized cache turns those last-bit differences into
     different codes, and so a reply would depend on who else is being served. oneDNN keeps one order for weights in
-    its blocked layout, from two rows up.
+    its blocked layout, from two rows up, and over as many as `_DEPTH` inputs. So a matrix is cut to that depth.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+        self._parts = [torch.ops.mkldnn._reorder_linear_weight(w.contiguous(), None) for w in weight.split(_DEPTH, 1)]
         self._bias = bias
 
     @staticmethod
@@ -35,8 +37,12 @@ class BlockedLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = len(x)
-        padded = F.pad(x, (0, 0, 0, 2 - rows)) if rows < 2 else x.contiguous()
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(padded, self._weight, self._bias, "none", [], "")
+        padded = F.pad(x, (0, 0, 0, 2 - rows)) if rows < 2 else x
+        products = (
+            torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), part, None if at else self._bias, "none", [], "")
+            for at, (inputs, part) in enumerate(zip(padded.split(_DEPTH, 1), self._parts, strict=True))
+        )
+        y: Tensor = reduce(Tensor.add_, products)
         return y[:rows]
 
 
