@@ -28,7 +28,8 @@ class BlockedLinear:
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._parts = [torch.ops.mkldnn._reorder_linear_weight(w.contiguous(), None) for w in weight.split(_DEPTH, 1)]
+        parts = torch.split(weight, _DEPTH, 1)
+        self._parts = [torch.ops.mkldnn._reorder_linear_weight(part.contiguous(), None) for part in parts]
         self._bias = bias
 
     @staticmethod
@@ -40,7 +41,7 @@ class BlockedLinear:
         padded = F.pad(x, (0, 0, 0, 2 - rows)) if rows < 2 else x
         products = (
             torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), part, None if at else self._bias, "none", [], "")
-            for at, (inputs, part) in enumerate(zip(padded.split(_DEPTH, 1), self._parts, strict=True))
+            for at, (inputs, part) in enumerate(zip(torch.split(padded, _DEPTH, 1), self._parts, strict=True))
         )
         y: Tensor = reduce(Tensor.add_, products)
         return y[:rows]
