@@ -90,12 +90,15 @@ class SillyTavern(Window):
         return self._send_and_wait("#option_continue")
 
     def send_and_stop(self, text, words):
+        """The end token is banned meanwhile, so that a short reply cannot finish before the click."""
+        self.ban_end(True)
         self.page.fill("#send_textarea", text)
         self.forget_replies()
         self.page.click("#send_but")
         self.wait_for_words(words)
         self.page.click("#mes_stop")
         self._wait_until_idle()
+        self.ban_end(False)
         return self.reply()
 
     def next_swipe(self, counter):
@@ -131,6 +134,9 @@ class TextCompletion(SillyTavern):
     def sample(self, tokens, temperature=0, seed=-1):
         self.set(amount_gen=tokens, temp_textgenerationwebui=temperature, seed_textgenerationwebui=seed)
 
+    def ban_end(self, banned):
+        self.set(ban_eos_token_textgenerationwebui=banned)
+
 
 class ChatCompletion(SillyTavern):
     def connect(self, server_url, key, model):
@@ -153,3 +159,7 @@ class ChatCompletion(SillyTavern):
 
     def sample(self, tokens, temperature=0, seed=-1):
         self.set(openai_max_tokens=tokens, temp_openai=temperature, seed_openai=seed)
+
+    def ban_end(self, banned):
+        body = "ban_eos_token: true" if banned else ""
+        self.page.evaluate("body => SillyTavern.getContext().chatCompletionSettings.custom_include_body = body", body)
