@@ -1,7 +1,9 @@
 """What the idle server holds after each round, and whether any of it grows."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -12,20 +14,26 @@ WARM_UP = 300
 """Requests that a process answers before its memory counts."""
 
 
+def held_megabytes(pid: int) -> float:
+    """Allocated memory, without mapped files. The kernel drops their idle pages at will, which would hide a leak."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return sum(map(int, re.findall(r"^(?:RssAnon|VmSwap):\s+(\d+) kB", status, re.MULTILINE))) / 1024
+
+
 @dataclass(frozen=True)
 class Usage:
     """Of one process."""
 
     role: str
     pid: int
-    megabytes: float  # resident
+    megabytes: float
     threads: int
     descriptors: int
 
     @classmethod
     def of(cls, role: str, process: psutil.Process, pipes: int = 0) -> "Usage":
         """`pipes` are descriptors that do not count."""
-        megabytes = process.memory_info().rss / 2**20
+        megabytes = held_megabytes(process.pid)
         return cls(role, process.pid, megabytes, process.num_threads(), process.num_fds() - pipes)
 
 

@@ -1,6 +1,8 @@
 """The soak can fail: its judge finds each kind of breach, and accepts only what has a cause."""
 
 import json
+import mmap
+import os
 import socket
 import threading
 import time
@@ -16,7 +18,7 @@ from benchmarks.soak.client import Attempt, Choice, Endpoint, attempt
 from benchmarks.soak.judge import History, Judge, Period
 from benchmarks.soak.quiet import Quiet
 from benchmarks.soak.traffic import CONTEXT, BadCase, Case, traffic
-from benchmarks.soak.vitals import Sample, Usage, leaks
+from benchmarks.soak.vitals import Sample, Usage, held_megabytes, leaks
 from tests import tiny
 
 CASE = Case(("Hello",), 6, stream=True, logprobs=1)
@@ -147,6 +149,16 @@ def test_growth_counts_after_warm_up_and_within_an_engines_life(last, leak):
     samples = [sample(100, 60, 200, 2), sample(400, 100, 200, 2), sample(500, 100, 250, 3), sample(800, 100, 300, 3)]
     found = list(leaks([*samples, replace(sample(2000, 101, 301, 3), **last)], clients=2))
     assert [leak in each for each in found] == [True] * (leak is not None)
+
+
+def test_memory_counts_what_is_allocated_and_not_what_is_mapped(tmp_path):
+    with open(tmp_path / "library", "w+b") as file, mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE) as allocated:
+        file.truncate(len(allocated))
+        before = held_megabytes(os.getpid())
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            allocated.write(mapped)
+            grown = held_megabytes(os.getpid()) - before
+    assert 56 < grown < 72
 
 
 def test_the_traffic_follows_from_its_seed():

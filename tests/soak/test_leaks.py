@@ -125,6 +125,8 @@ def test_p30_ten_real_loads_leave_the_server_as_the_first_did(tmp_path):
     from tests.server.running import serving
 
     psutil = pytest.importorskip("psutil")
+    from benchmarks.soak.vitals import held_megabytes
+
     flags = ("--model-dir", tmp_path, "--tool-format", "hermes", "--use-as-default", "tool_format")
     with serving(tiny.dense(tmp_path / "a"), *flags, cwd=tmp_path) as server:
         server.http.headers["Authorization"] = "Bearer " + server.expect(r"Admin key: +(\S+)")[1]
@@ -134,6 +136,6 @@ def test_p30_ten_real_loads_leave_the_server_as_the_first_did(tmp_path):
                 response = server.post(**varied_body(number))
                 assert response.status_code == 200 and '"error"' not in response.text
             cycle(server, "a")
-            levels.append((process.memory_info().rss / 2**20, process.num_fds(), len(process.children())))
+            levels.append((held_megabytes(process.pid), process.num_fds(), len(process.children())))
     megabytes, descriptors, children = zip(*levels, strict=True)
     assert megabytes[-1] - megabytes[0] < 8 and len(set(descriptors)) == len(set(children)) == 1
