@@ -151,7 +151,9 @@ def test_one_rank_without_graphs_takes_them_from_all(monkeypatch, caplog, fault)
 
 
 @slow
-@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "was killed"), (signal.SIGHUP, "ended with signal 1")])
+@pytest.mark.parametrize(
+    ("number", "cause"), [(signal.SIGKILL, "was killed"), (signal.SIGUSR1, "ended with signal 10")]
+)
 def test_the_python_api_reports_a_lost_rank_and_can_load_again(number, cause):
     settings = {"devices": "cpu,cpu", "tensor_parallel": True, "max_seq_len": 256}
     threads, variables = torch.get_num_threads(), dict(os.environ)
