@@ -11,6 +11,7 @@ from kodkod.engine.quantize.fast import convert_fast
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
 from tests import tiny
+from tests.cases import slow_but
 from tests.convert.decoders import EXL2_SUFFIXES, EXL3_SUFFIXES, decode, read_tensors
 from tests.convert.runs import SCHEMES, TEXT, TOKENS, convert, decoded, divergence, original, scores, watching
 from tests.engine.forward import load, logits
@@ -39,7 +40,7 @@ def test_the_decoder_reads_exllamas_own_layers(name, tolerance):
     assert relative_error(decode(tensors, ""), tensors["expected_weight"]) <= tolerance
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", slow_but(SCHEMES, "exl2"))
 def test_the_files_are_laid_out_as_the_real_converters(tmp_path, name):
     real = tiny.VECTORS / name / "tiny-llama"
     config = read_json(real / "config.json")

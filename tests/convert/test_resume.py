@@ -13,6 +13,7 @@ from kodkod.engine.quantize import gptq
 from kodkod.engine.quantize.fast import convert_fast
 from kodkod.errors import KodkodError, OutOfMemory
 from tests import tiny
+from tests.cases import slow_but
 from tests.convert.decoders import read_tensors
 from tests.convert.runs import SCHEMES, TEXT, TOKENS, convert, digests, divergence, original, scores, stop_at, watching
 from tests.engine.forward import load, logits
@@ -111,7 +112,7 @@ def test_nothing_is_overwritten(source, stopped):
     assert (digests(stopped), digests(source)) == before
 
 
-@pytest.mark.parametrize("file", ["calibration", "plan", "part-0", "part-1"])
+@pytest.mark.parametrize("file", slow_but(["calibration", "plan", "part-0", "part-1"], "part-0"))
 def test_a_damaged_file_is_named_and_made_again_once_deleted(tmp_path, source, stopped, file):
     path = stopped / ".conversion" / f"{file}.safetensors"
     path.write_bytes(path.read_bytes()[:-10])

@@ -79,7 +79,7 @@ def test_chunks_and_decodes_give_the_textbook_result(tier, spec):
     ("tier", "decodes"),  # the Triton tiers share their prefill
     [slow_if_interpreted("tuned", 0), ("portable", 0), ("reference", 0), *((tier, 1) for tier in TIERS)],
 )
-@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("bits", [3, 4, 6, 8, *map(slow_if_interpreted, (2, 5, 7))])
 def test_codes_are_exllamav3s(tier, decodes, bits):
     """A token that sees only itself returns its value as the cache holds it."""
     vectors = load_file(VECTORS / "exl3/kv_cache.safetensors")

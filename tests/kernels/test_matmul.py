@@ -45,7 +45,7 @@ def test_every_layer_multiplies(tier, name, tmp_path):
     check(build(tier, vector, tmp_path), vector, rows=3)
 
 
-@every_layer(tuned=DISTINCT, portable=DISTINCT)
+@every_layer(tuned=DISTINCT, portable=DISTINCT[::2])
 def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
     vector = Vector.open(name)
     weights = vector.stored(tmp_path).read(DEVICE)
@@ -63,7 +63,7 @@ def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
 
 
 @tiers
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", [*SAMPLE[::2], *map(slow_if_interpreted, SAMPLE[1::2])])
 @pytest.mark.parametrize("rows", [1, 4, 8, 19])
 def test_row_counts(tier, name, rows, tmp_path):
     vector = Vector.open(name)

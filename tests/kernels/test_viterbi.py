@@ -9,6 +9,7 @@ from kodkod.kernels.portable import viterbi as portable
 from kodkod.kernels.reference.dequantize import codebook_values, trellis_states
 from kodkod.kernels.viterbi import disagreement, pack_states, step_bits, tile_search
 from tests import tiny
+from tests.kernels.device import slow_if_interpreted
 
 TILES = load_file(tiny.VECTORS / "exl3" / "viterbi_tiles.safetensors")
 CASES = sorted(name.removesuffix(".input") for name in TILES if name.endswith(".input"))
@@ -51,7 +52,8 @@ def test_threads_do_not_change_the_result(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("case", "tiles"), [("mul1_k3p5", 1), *(pytest.param(case, None, marks=pytest.mark.slow) for case in CASES)]
+    ("case", "tiles"),
+    [slow_if_interpreted("mul1_k3p5", 1), *(pytest.param(case, None, marks=pytest.mark.slow) for case in CASES)],
 )
 def test_triton_matches_upstreams_error(case, tiles):
     codebook, rate = parse(case)

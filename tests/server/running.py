@@ -7,6 +7,7 @@ with serving(folder, "--kernels", "tuned", env={"TRITON_INTERPRET": "1"}) as ser
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ httpx = pytest.importorskip("httpx")
 ROOT = Path(__file__).parents[2]
 KODKOD = (sys.executable, "-m", "kodkod")
 PATIENCE = 600  # seconds; only a hang ever takes this long
+_TLS = ssl.create_default_context()  # or each client would read the certificates again
 
 
 def wait_for(condition, patience=PATIENCE):
@@ -52,7 +54,7 @@ class Api:
 
     def __init__(self, url):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=_TLS)
 
     def post(self, **body):
         return self.http.post(_route(body), json=body)

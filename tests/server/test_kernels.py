@@ -1,7 +1,5 @@
 """The server really runs the Triton tiers: in the interpreter, they answer with the reference's tokens."""
 
-from itertools import product
-
 import pytest
 
 import kodkod
@@ -10,7 +8,6 @@ from tests.server.running import serving
 from tests.vectors import VECTORS
 
 INTERPRETED = {"TRITON_INTERPRET": "1"}
-QUICK = [(tiny.exl2, "tuned", "Q4")]
 
 
 def check(folder, tier, cache_mode, prompt, tokens):
@@ -23,13 +20,10 @@ def check(folder, tier, cache_mode, prompt, tokens):
     assert reply["usage"]["completion_tokens"] == 2 * tokens
 
 
-@pytest.mark.parametrize(
-    ("build", "tier", "cache_mode"),
-    [
-        case if case in QUICK else pytest.param(*case, marks=pytest.mark.slow)
-        for case in product([tiny.exl2, tiny.exl3], ["tuned", "portable"], ["Q4", "FP16"])
-    ],
-)
+@pytest.mark.slow  # by default, tests/cpu/test_offload.py runs Triton's blocks in an engine
+@pytest.mark.parametrize("cache_mode", ["Q4", "FP16"])
+@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3])
 def test_a_very_small_model(build, tier, cache_mode, tmp_path):
     check(build(tmp_path), tier, cache_mode, tiny.PROMPT, 4)
 

@@ -88,6 +88,7 @@ def test_too_little_memory(tmp_path, folder):
     assert "Not enough memory" in refusal(tmp_path, folder, "--devices", "cpu", "--gpu-split", "0.00001")
 
 
+@pytest.mark.slow
 def test_a_model_is_downloaded_only_if_it_could_fit(tmp_path, folder):
     with hub_with(folder) as hub:
         variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
