@@ -1,0 +1,131 @@
+"""Launches a kernel's PTX on CPU tensors, and words what went wrong."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import c_char_p, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from tests.virtual_gpu.ptx import native
+from tests.virtual_gpu.ptx.parse import parse
+from tests.virtual_gpu.ptx.program import REGION_BITS, Program, region_address
+
+PROBLEMS = {
+    "outside": "an access outside the tensor",
+    "misaligned": "an address that is not a multiple of the access's width",
+    "shared-outside": "an access outside the program's shared or local memory",
+    "divergent": "a barrier or a warp's collective that not all threads reach together",
+    "endless": "a loop that does not end, or that waits for another program",
+    "unwritten": "a read of shared memory that nothing has written",
+    "in-flight": "a use of shared memory before its asynchronous copy was waited for",
+    "shared-race": "two warps use shared memory, one of them writing, with no barrier between",
+    "warp-race": "two warps use global memory, one of them writing, with no barrier between",
+    "program-race": "two programs use global memory, one of them writing, with no release and acquire between",
+    "lane-race": "lanes of one store write different values to one place in global memory",
+    "stale": "a non-coherent load of data that this launch wrote",
+}
+FATAL = list(PROBLEMS)[:5]  # these end the launch
+_FIRST_WATCH = 1 << 20  # until it is known what a kernel writes, reads are followed in tensors up to this size
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Region(ctypes.Structure):
+    _fields_ = _fields(c_uint64, "data address size") + _fields(c_uint32, "watched written")
+
+
+class _Fault(ctypes.Structure):
+    _fields_ = _fields(c_uint64, "address") + _fields(c_uint32, "problem pc other_pc thread x y z count")
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("code", c_void_p),
+        *_fields(c_char_p, "constants parameters"),
+        *_fields(c_void_p, "regions reached"),
+        *_fields(c_uint64, "seed executed"),
+        *_fields(c_uint32, "region_count constant_bytes frame_bytes shared_bytes local_bytes"),
+        *_fields(c_uint32, "warps x y z global_grain shared_grain fault_count"),
+        ("faults", _Fault * 64),
+    )
+
+
+class Argument(NamedTuple):
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Fault:
+    problem: str
+    kernel: str
+    where: tuple[str, ...]  # innermost first
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.problem} in {self.kernel}: {PROBLEMS[self.problem]}\n{self.detail}"
+
+
+def _extent(x: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size() if x.numel() else 0
+
+
+def _scalar(value: Any, kind: str) -> int:
+    if kind[0] == "f" or isinstance(value, float):
+        return int.from_bytes(struct.pack("<d" if kind.endswith("64") else "<f", value), "little")
+    return int(value) % (1 << 64)
+
+
+class Kernel:
+    def __init__(self, ptx: str, warps: int, shared_bytes: int) -> None:
+        self.module = parse(ptx)
+        self.reached: Any = np.zeros(len(self.module.statements), np.uint8)
+        self._program, self._warps, self._shared_bytes = Program(self.module), warps, shared_bytes
+        self._written: set[int] = set()
+
+    def run(self, grid: Sequence[int], arguments: Sequence[Argument], seed: int) -> list[Fault]:
+        """Parameters beyond the arguments are zero."""
+        program, module = self._program, self.module
+        spans = [(name, t.ctypes.data, t.size) for name, t in zip(module.tables, program.tables, strict=True)]
+        values = [0] * 512
+        for index, (name, value) in enumerate(arguments):
+            if isinstance(value, Tensor):
+                values[index] = region_address(len(spans), value.data_ptr())
+                spans.append((name, value.data_ptr(), _extent(value)))
+            else:
+                values[index] = _scalar(value, module.parameters[index][1])
+        regions = (_Region * len(spans))()
+        for index, (_, data, size) in enumerate(spans):
+            watched = index in self._written or (not self._written and size <= _FIRST_WATCH)
+            regions[index] = _Region(data, region_address(index, data), size, watched, 0)
+        launch = _Launch(
+            *(program.code.ctypes.data, program.constants, struct.pack(f"{len(values)}Q", *values)),
+            *(ctypes.addressof(regions), self.reached.ctypes.data, seed, 0, len(spans)),
+            *(len(program.constants), program.frame_bytes, self._shared_bytes, module.local_bytes, self._warps),
+            *(*grid, 1, 1)[:3],
+            *program.grains,
+        )
+        with _ONE_AT_A_TIME:
+            native.runtime().ptx_run(ctypes.byref(launch))
+        self._written |= {index for index, region in enumerate(regions) if region.written}
+        return [self._describe(fault, spans, grid) for fault in launch.faults[: launch.fault_count]]
+
+    def _describe(self, fault: _Fault, spans: list[tuple[str, int, int]], grid: Sequence[int]) -> Fault:
+        place, index = f"address {fault.address:#x}", (fault.address >> REGION_BITS) - 1
+        if 0 <= index < len(spans):
+            name, data, size = spans[index]
+            place = f"byte {fault.address - region_address(index, data)} of the {size} of `{name}`"
+        lines = [f"  {place}, thread {fault.thread} of program {fault.x, fault.y, fault.z} in {tuple(grid)}"]
+        for word, pc in [("at", fault.pc), ("and", fault.other_pc)][: 1 + (fault.pc != fault.other_pc)]:
+            lines.append(f"  {word} {' '.join(self.module.statements[pc].text.split())}")
+            lines += [f"    {where}" for where in self.module.where(pc)]
+        return Fault(list(PROBLEMS)[fault.problem], self.module.name, (*self.module.where(fault.pc),), "\n".join(lines))
