@@ -134,6 +134,7 @@ case $action in
 esac
 
 gpu=""
+PATH=$PATH:${WSL_LIB:-/usr/lib/wsl/lib} # where WSL has nvidia-smi, which sudo and ssh leave off the PATH
 if nvidia-smi -L 2>/dev/null | grep -q '^GPU '; then
     gpu=yes
 elif command -v nvidia-smi >/dev/null; then

@@ -78,8 +78,6 @@ def _binder(kernel: Any, capability: int) -> tuple[Any, Any]:
 @contextlib.contextmanager
 def recording() -> Iterator[list[Launch]]:
     """Collects Triton launches instead of running them."""
-    if triton.knobs.runtime.interpret:
-        raise SystemExit("Unset TRITON_INTERPRET: interpreted kernels cannot be compiled.")
     launches: list[Launch] = []
 
     def record(kernel: Any, *args: object, grid: object, warmup: bool, **options: object) -> None:

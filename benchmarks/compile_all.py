@@ -32,13 +32,14 @@ from kodkod.kernels.recurrent_tiers import recurrence_on, state_step
 from kodkod.kernels.selfcheck import crowded_step, row_counts
 from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.tuning import Tuning
 from kodkod.kernels.viterbi import step_bits
 from kodkod.kernels.weights import MULTIPLIERS
 
 _CPU = torch.device("cpu")
 _EXL2, _EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
 _GPTQ = mixed((4, 1, 128), zero_offset=1)
-_ALL_ROWS = row_counts(Target.of(_CPU).tuning.direct_rows)
+_ALL_ROWS = row_counts(Tuning().direct_rows)
 
 
 def _spec(heads: int = 32, kv_heads: int = 8, dim: int = 128, key_bits: int = 4, value_bits: int = 4) -> AttentionSpec:
@@ -140,7 +141,7 @@ def faults_of(launch: Launch, compiled: Compiled, capability: int) -> list[str]:
     if compiled.shared_bytes > SHARED_BYTES[capability]:
         faults.append("too much shared memory")
     if launch.kernel.fn.__module__.startswith("kodkod.kernels.tuned"):
-        # Another layout would move values between lanes, which the interpreter cannot see.
+        # Another layout would move values between lanes.
         if not compiled.lanes_kept:
             faults.append("not one element a thread")
         if compiled.spill_bytes:

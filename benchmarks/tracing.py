@@ -28,13 +28,9 @@ def pretending(target: Target) -> Iterator[None]:
     multiplied, keys are not fitted and every logit is zero."""
     head, without_products = Head.__call__, SimpleNamespace(**vars(torch) | {"mm": lambda *_, out: out})
 
-    def no_runs(words: torch.Tensor, bits: int) -> torch.Tensor:
-        return words.new_empty(-(-words.shape[1] // 64), 64 * len(words))
-
     with (
         mock.patch("kodkod.kernels.tiers.triton_obstacle", return_value=None),
         mock.patch("kodkod.kernels.launch.Target.of", return_value=target),
-        mock.patch("kodkod.kernels.tuned.grouped._pack_runs", no_runs),
         mock.patch("kodkod.kernels.tuned.trellis._repack", return_value=0),
         mock.patch("kodkod.kernels.packed_linear.torch", without_products),
         mock.patch("kodkod.engine.loader.Base.fit_cache"),

@@ -1,12 +1,17 @@
 """An OpenAI-compatible inference server for quantized language models, and a small API for running one in process."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from kodkod.errors import KodkodError
 
 __all__ = ["KodkodError", "Model", "__version__", "load"]
 __version__ = "0.1.0"
+
+# CUDA would put the fastest card first, so that cuda:0 and gpu_split would not follow nvidia-smi. It reads this once,
+# when it is first used, and every process that kodkod starts inherits it.
+os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
 if TYPE_CHECKING:
     from kodkod.library import Model, load

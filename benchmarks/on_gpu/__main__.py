@@ -13,7 +13,7 @@ from benchmarks import on_gpu
 from benchmarks.on_gpu.plan import Host, waves
 from benchmarks.on_gpu.schedule import ROOT, Outcome, run_waves
 from benchmarks.on_gpu.summary import REHEARSAL, goals, summary
-from kodkod.doctor.pool import Call, Fault, Pool
+from kodkod.pool import Call, Fault, Pool
 
 
 def find_host() -> Host:

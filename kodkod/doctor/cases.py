@@ -17,7 +17,7 @@ from kodkod.kernels.synthetic import LayerWeights, MakeMatrix, mixed, moved, tre
 
 Case = Callable[[Backend, torch.device], None]
 
-_REPEATS = 200  # of a layer on a GPU, to show a race between its programs
+_REPEATS = 200  # of a layer, to show a race between its programs
 
 
 def _product(make: MakeMatrix, depth: int, width: int) -> Case:
@@ -37,7 +37,7 @@ def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int
     def check(backend: Backend, device: torch.device) -> None:
         spec = AttentionSpec(*heads, heads[2] ** -0.5, None, 16, 16, 64)
         weights = LayerWeights.random(make, spec, hidden, inner)
-        selfcheck.check_layer(backend, weights, device, counts, _REPEATS if device.type == "cuda" else 0)
+        selfcheck.check_layer(backend, weights, device, counts, _REPEATS)
 
     return check
 
@@ -51,7 +51,7 @@ def _experts(make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, 
         layer = triton_experts(routing, experts, Target.of(device), tuned=backend.name == "tuned")
         counts = trial_rows(routing)
         x = torch.randn(max(counts), hidden).half().to(device)
-        check_experts(layer, routing, experts, x, counts, _REPEATS if device.type == "cuda" else 0)
+        check_experts(layer, routing, experts, x, counts, _REPEATS)
 
     return check
 
@@ -59,14 +59,14 @@ def _experts(make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, 
 def _delta_net(make: MakeMatrix, shape: RecurrentShape, hidden: int) -> Case:
     def check(backend: Backend, device: torch.device) -> None:
         layer = RandomLayer(backend, make, shape, hidden, device)
-        check_random_layer(layer, backend, (1, 19), _REPEATS // 4 if device.type == "cuda" else 0)
+        check_random_layer(layer, backend, (1, 19), _REPEATS // 4)
 
     return check
 
 
 _EXL2, _EXL3 = mixed((5, 0.1, 32), (4, 1, 128)), partial(trellis, "mul1", 4)
 
-LARGE: dict[str, Case] = {
+CASES: dict[str, Case] = {
     "EXL2 experts, 32 of 128, 2048x768": _experts(_EXL2, Routing(128, 8, True, range(32, 64)), 2048, 768),
     "EXL3 experts, 8, 4096x2048": _experts(_EXL3, Routing(8, 2, True, range(8)), 4096, 2048),
     "GPTQ experts, 12, 608x352": _experts(
@@ -74,11 +74,6 @@ LARGE: dict[str, Case] = {
     ),
     "EXL3 delta-net, 16/32 heads of 128": _delta_net(_EXL3, RecurrentShape(16, 32, 128, 128, 4), 4096),
     "EXL2 delta-net, 16/48 heads of 128": _delta_net(mixed((4, 1, 128)), RecurrentShape(16, 48, 128, 128, 4), 5120),
-}
-"""Those that are too large for the interpreter."""
-
-CASES: dict[str, Case] = {
-    **LARGE,
     "attention Q4, 32/8 heads of 128": _attention(32, 8, 128, (4, 4), None, False),
     "attention Q4, 28/4 heads of 128, key bias": _attention(28, 4, 128, (4, 4), None, False, bias=True),
     "attention FP16, 8/8 heads of 128": _attention(8, 8, 128, (16, 16), None, False),
@@ -100,11 +95,3 @@ CASES: dict[str, Case] = {
     "EXL3 layer, 576 wide, heads of 64": _layer(partial(trellis, "mul1", 4), 576, 1100, (9, 3, 64), (3, 70)),
     "FP16 experts, 3 of 4, 200x72": _experts(unquantized, Routing(4, 2, True, range(1, 4)), 200, 72),
 }
-
-QUICK = (
-    "attention Q6, 2/1 heads of 32",
-    "EXL2 3/2-bit, 160x96",
-    "EXL3 mul1 3-bit, 128x128",
-    "EXL2 layer, 160 wide, heads of 80",
-)
-"""Those that the interpreter runs where there is no GPU."""

@@ -48,8 +48,6 @@ def run_check(device: str, triton: bool, group: str, name: str) -> Finding:
 def _checks(device: str, triton: bool) -> dict[str, dict[str, Check]]:
     groups: dict[str, dict[str, Check]] = {}
     if device == "cpu":
-        if triton:
-            groups |= {f"{t}, interpreted": {n: partial(_check_case, t, n) for n in cases.QUICK} for t in _TIERS}
         groups["graphs"] = {name: partial(check_replay, replace(s, kernels="reference")) for name, s in _GRAPHS.items()}
         groups["kernels"] = {"replay": partial(check_replay, Setup("exl2", "FP16")), **reference.CPU_CHECKS}
     elif triton:

@@ -10,8 +10,8 @@ from pathlib import Path
 from kodkod.doctor.environment import release, update_driver
 from kodkod.doctor.facts import Card, Driver, Triton
 from kodkod.doctor.findings import ENVIRONMENT, Finding
-from kodkod.doctor.pool import Fault
 from kodkod.kernels import toolchain
+from kodkod.pool import Fault
 
 _finding = partial(Finding, ENVIRONMENT)
 

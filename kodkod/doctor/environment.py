@@ -8,8 +8,8 @@ from functools import partial
 from kodkod import __version__
 from kodkod.doctor.facts import Card, CardState, Driver, Torch
 from kodkod.doctor.findings import ENVIRONMENT, Finding
-from kodkod.doctor.pool import Fault
 from kodkod.kernels.toolchain import NO_SCRATCH, OLDEST_CAPABILITY, scratch_fault
+from kodkod.pool import Fault
 
 OLDEST_TORCH = (2, 11)
 

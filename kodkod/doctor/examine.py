@@ -5,11 +5,11 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from kodkod.doctor import compilers, environment
-from kodkod.doctor.facts import CardState, Driver, Torch, Triton
+from kodkod.doctor.facts import CardState, Driver, Torch
 from kodkod.doctor.findings import Finding
-from kodkod.doctor.pool import Call, Fault, Pool
 from kodkod.doctor.smi import read_driver
 from kodkod.engine.ram import available_ram
+from kodkod.pool import Call, Fault, Pool, usable_cores
 
 _MOST_JOBS = 16
 _CHILD_RAM, _CHILD_GPU_MEMORY = 2 << 30, 1 << 30  # torch, a CUDA context and a compiler; that context and a model
@@ -48,7 +48,7 @@ def examine(limits: Limits, progress: Progress) -> Generator[Finding, None, None
     if system.status == "fail":
         return
     patients: list[_Patient] = []
-    with Pool(2, limits.seconds, _variables(interpret=False)) as pool:
+    with Pool(2, limits.seconds, _variables()) as pool:
         yield from _survey(pool, min(limits.seconds, _PROGRAM_SECONDS), patients)
     if not any(patient.device != "cpu" for patient in patients):
         yield Finding("GPU", "checks", "skip", "no usable GPU: PTX, compiled kernels and CUDA graphs were not checked")
@@ -71,7 +71,7 @@ def _survey(pool: Pool, seconds: float, patients: list[_Patient]) -> Iterator[Fi
     if isinstance(torch, Torch):
         yield from _survey_cards(pool, driver, torch, all(found.status != "fail" for found in toolchain), patients)
         if not patients:
-            patients.append(_Patient("cpu", isinstance(triton, Triton)))
+            patients.append(_Patient("cpu", False))
 
 
 def _survey_cards(
@@ -93,11 +93,11 @@ def _survey_cards(
 
 def _check(patient: _Patient, limits: Limits, progress: Progress) -> Iterator[Finding]:
     device = patient.device
-    if not patient.triton:
-        untried = "the Triton tiers" if device == "cpu" else "PTX, the Triton tiers and CUDA graphs"
+    if device != "cpu" and not patient.triton:
+        untried = "PTX, the Triton tiers and CUDA graphs"
         yield Finding(f"{device} Triton", "checks", "skip", f"Triton cannot run: {untried} were not checked")
-    jobs = limits.jobs or max(min(_MOST_JOBS, _cores(), available_ram() // _CHILD_RAM, patient.room), 1)
-    with Pool(jobs, limits.seconds, _variables(interpret=device == "cpu")) as pool:
+    jobs = limits.jobs or max(min(_MOST_JOBS, usable_cores(), available_ram() // _CHILD_RAM, patient.room), 1)
+    with Pool(jobs, limits.seconds, _variables()) as pool:
         listed = pool.call(Call("kodkod.doctor.checks:list_checks", (device, patient.triton)))
         if isinstance(listed, Fault):
             fix = f"Run ./install.sh. If that does not help: {_REPORT}"
@@ -127,9 +127,5 @@ def _failure(device: str, group: str, name: str, fault: Fault) -> Finding:
     return Finding(f"{device} {group}", name, "fail", fault.reason, fix, fault.log)
 
 
-def _variables(*, interpret: bool) -> dict[str, str]:
-    return {**os.environ, "TRITON_INTERPRET": str(int(interpret))}
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _variables() -> dict[str, str]:
+    return {**os.environ, "TRITON_INTERPRET": "0", "MAX_JOBS": "1"}  # the checks themselves fill the cores

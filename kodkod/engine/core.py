@@ -99,6 +99,8 @@ class Engine:
                 # After the captures, which empty torch's memory cache, and before the sampler takes its own memory.
                 warm_up(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
             self._sampler = Sampler(scheduler.seats, info.vocab_size, self._known, device, tokenizer)
+            for runner in filter(None, (self._runner, draft_runner)):
+                runner.rehearse()
         if options.draft is not None:
             assert (draft is None) == (options.draft.folder is None)
             proposer: Proposer = Lookup(options.draft.match_min)

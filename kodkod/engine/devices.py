@@ -18,8 +18,10 @@ from kodkod.errors import KodkodError
 logger = logging.getLogger(__name__)
 
 CUDA_OVERHEAD = 256 * MB  # library workspaces, compiled kernels and the allocator's rounding
+WSL_RESERVE = GB  # Windows moves what a full card cannot hold into system memory, and then crawls
 _UNLIMITED = 2**62
 _RAM_SHARE = 0.9  # the rest is for the server process and for unpacking while loading
+_WSL_DRIVER = Path("/dev/dxg")
 _NVIDIA_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
 
 
@@ -208,4 +210,11 @@ def free_bytes(name: str) -> int:
         # A card that others have filled has no room even for a context, and the remaining cards may do.
         logger.warning(f"{name} cannot be used: {str(error).splitlines()[0]}")
         return 0
-    return max(free - CUDA_OVERHEAD, 0)
+    return max(free - CUDA_OVERHEAD - WSL_RESERVE * _WSL_DRIVER.exists(), 0)
+
+
+def spare_bytes(options: LoadOptions, name: str) -> int:
+    """What a loaded model could still take on a card. What torch has cached counts as taken, as steps will need it."""
+    names, reserves = device_names(options), (not options.gpu_split and options.autosplit_reserve) or (0.0,)
+    free = torch.cuda.mem_get_info(name)[0] - WSL_RESERVE * _WSL_DRIVER.exists()
+    return free // names.count(name) - int(reserves[min(names.index(name), len(reserves) - 1)] * MB)

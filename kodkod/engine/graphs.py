@@ -12,8 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kodkod.kernels.host_work import diverted
 
@@ -89,12 +88,17 @@ class CudaRecorder:
         """After a broken capture. Torch before 2.13 takes it to be under way still, and so never frees its memory
         cache. And the random generator refuses to run until another capture has ended."""
         with contextlib.suppress(RuntimeError):  # it had ended
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            _private("_cuda_endAllocateToPool")(torch.cuda.current_device(), self._pool)
         graph = torch.cuda.CUDAGraph()
         with contextlib.suppress(RuntimeError):  # the first error is the one to report
             target = torch.empty(1, device=self._device)
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 target.zero_()
+
+
+def _private(name: str) -> Callable[..., object]:
+    """One of torch's private functions, which only save memory. A release that lacks it goes without."""
+    return getattr(torch._C, name, lambda *_: None)
 
 
 @contextlib.contextmanager
@@ -116,11 +120,11 @@ def _pooled_workspaces() -> Iterator[None]:
     Otherwise torch keeps one for each stream: for ever, or in later releases until any graph of that stream is freed.
     And it has only 32 streams, which it hands out again and again, so that graph may be another model's.
     """
-    torch._C._cuda_clearCublasWorkspaces()
+    _private("_cuda_clearCublasWorkspaces")()
     try:
         yield
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        _private("_cuda_clearCublasWorkspaces")()
 
 
 class CpuRecorder:
@@ -145,6 +149,7 @@ class Tape(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._between, self._room = between, most_bytes
         self._steps: list[Work] = []
+        self._adding = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -158,20 +163,24 @@ class Tape(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
+        if self._adding:
+            return result
         if _needs_the_host(func, args, result):
             raise CaptureError(f"{func} makes the host read a tensor, which a graph cannot do")
         if self.overflowed or _is_view(func, args, result):
             return result
-        # Aliases pin each tensor's memory and shape as they are now.
-        call = tree_map_only(Tensor, Tensor.detach, (func, args, kwargs or {}, tree_leaves(result)))
-        self._steps += [*self._between(), partial(_repeat, *call)]
-        self._room -= sum(x.nbytes for x in tree_leaves(result) if isinstance(x, Tensor))
+        options = {name: _pinned(value) for name, value in (kwargs or {}).items()}
+        self._steps += [*self._between(), partial(_repeat, func, _pinned(args), options, _pinned(_leaves(result)))]
+        self._room -= sum(x.nbytes for x in _leaves(result) if isinstance(x, Tensor))
         return result
 
     def add(self, work: Work) -> None:
         """Runs work that is to be repeated as a whole."""
-        with _disable_current_modes():
+        self._adding = True
+        try:
             work()
+        finally:
+            self._adding = False
         self._steps.append(work)
 
     def replay(self) -> None:
@@ -179,9 +188,19 @@ class Tape(TorchDispatchMode):
             step()
 
 
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for each in value for leaf in _leaves(each)] if isinstance(value, list | tuple) else [value]
+
+
+def _pinned(value: Any) -> Any:
+    """With aliases in place of tensors, which keep their memory and shapes as they are now."""
+    if isinstance(value, list | tuple):
+        return list(map(_pinned, value))
+    return value.detach() if isinstance(value, Tensor) else value
+
+
 def _repeat(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recorded: list[Any]) -> None:
-    result = func(*args, **kwargs)
-    results: list[Any] = [result] if isinstance(result, Tensor) else tree_leaves(result)
+    results = _leaves(func(*args, **kwargs))
     if func.namespace == "c10d":  # a collective ends with the handle that its caller waited on
         torch.distributed.Work.unbox(results[-1]).wait()
     for old, new in zip(recorded, results, strict=True):
@@ -194,7 +213,7 @@ def _is_view(func: Any, args: Sequence[Any], result: Any) -> bool:
     if torch.Tag.inplace_view in func.tags:
         return True
     return func.is_view and all(
-        x.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr() for x in tree_leaves(result)
+        x.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr() for x in _leaves(result)
     )
 
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import traceback
+from functools import partial
 
 import torch
 
@@ -22,11 +23,13 @@ class LiveEngine:
     """Keep no reference to `engine` across `set_adapters`, which needs its memory for the next."""
 
     def __init__(self, base: Base, tokenizer: Tokenizer, draft: Model | None = None) -> None:
-        self._base, self._tokenizer, self._draft = base, tokenizer, draft
-        self.info = with_draft(base.model.info, base.options, draft)
-        self._model = base.ready()
+        self._tokenizer, self._draft = tokenizer, draft
+        start_engine = partial(Engine, tokenizer=tokenizer, options=base.options, draft=draft)
         with base.explaining_memory("the model was"):
-            self.engine = Engine(self._model, tokenizer, base.options, draft=draft)
+            self._base = base = base.sized(start_engine)
+            self._model = base.ready()
+            self.engine = start_engine(self._model)
+        self.info = with_draft(base.model.info, base.options, draft)
 
     def set_adapters(self, adapters: tuple[Adapter, ...]) -> Adapted:
         """A new engine takes over, since the graphs and the cached prefixes belong to the adapters that made them.

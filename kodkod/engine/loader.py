@@ -1,52 +1,45 @@
 """From a folder to a runnable model. Whatever can be refused is refused before any weight is read."""
 
 import contextlib
-import itertools
-import logging
+import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.devices import claims, find_budgets
+from kodkod.engine.devices import claims, find_budgets, spare_bytes
 from kodkod.engine.key_fit import measure_fits
 from kodkod.engine.layers.attention import Attention
-from kodkod.engine.layers.block import CachePlan
-from kodkod.engine.layers.exchange import Peers
-from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.lora.stack import Stack
-from kodkod.engine.models.model import Model, Segment
+from kodkod.engine.models.model import Model
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import Context, Placement, size_text, usage
 from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.measured import measured_context, worth_measuring
 from kodkod.engine.planning.offload import find_ram, offloaded_kernels
 from kodkod.engine.planning.planner import Device, Planner, demand_of, host_of, step_rows
+from kodkod.engine.precompile import precompiling
 from kodkod.engine.sample_text import sample_tokens
+from kodkod.engine.schedule.pages import pages_for
 from kodkod.engine.shortage import explaining_memory
-from kodkod.engine.types import PAGE_SIZE, Adapter, CacheMode, LoadOptions, ModelInfo, Pools
+from kodkod.engine.sites import Site, load_segments
+from kodkod.engine.types import Adapter, CacheMode, LoadOptions, ModelInfo
 from kodkod.engine.warmup import warm_up
 from kodkod.errors import KodkodError
 from kodkod.kernels.selfcheck import row_counts
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.tuning import Tuning
-
-logger = logging.getLogger(__name__)
-
-Progress = Callable[[int, int], None]
-
-_ONE_PAGE = Context(PAGE_SIZE, PAGE_SIZE)
+from kodkod.progress import Progress
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where a segment is."""
+class Planned:
+    """What it takes to size the cache of a model on GPUs, once its weights are there."""
 
-    device: Device
-    span: range
-    kernels: Kernels
-    lent: int = 0  # see `Host.lent`
-    offload: tuple[int, Kernels] | None = None  # how many of the model's mixtures keep their experts on the CPU
+    planner: Planner
+    placement: Placement
+    tiers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -59,14 +52,41 @@ class Base:
     sites: tuple[Site, ...]  # one for each segment
     context: Context
     trial_rows: tuple[int, ...]  # the sizes of the steps in which kernels are tried
+    planned: Planned | None = None  # until `sized`, before which a cache on a GPU has only its `first_pages`
 
     def ready(self) -> Model:
-        """The model with the adapters that it was loaded for."""
-        if not self.options.adapters:
-            return self.model
-        model = self.adapted(self.options.adapters)
-        self.warm_up(model)
-        return model
+        """The model with its whole cache, and the adapters that it was loaded for."""
+        return self.sized()._with_own_adapters()
+
+    def sized(self, start_engine: Callable[[Model], object] | None = None) -> "Base":
+        """With its whole cache. Where the plan is tight, `start_engine` makes a trial engine, which runs the largest
+        step, and a context that the settings leave open follows the memory that is then free."""
+        if (planned := self.planned) is None:
+            return self
+        placement = planned.placement
+        if start_engine is not None and worth_measuring(self.options, placement):
+            pages = first_pages(self.options, self.context)
+            context = measured_context(self.options, placement, self._measure(start_engine), pages)
+            placement = replace(placement, context=context)
+        info = describe(planned.planner, placement, planned.tiers)
+        self.model.team.allocate(info)
+        return self.allocated(info)
+
+    def allocated(self, info: ModelInfo) -> "Base":
+        """With the cache that `info` describes, which is no larger than the planned one."""
+        context = Context(info.max_seq_len, info.cache_size)
+        with self.model.team.in_step(), self.explaining_memory("the model was"):
+            gc.collect()
+            torch.cuda.empty_cache()  # or the pages would go into the gaps that loading has left, and pin them
+            for segment in self.model.segments:
+                if segment.device.type == "cuda":
+                    segment.allocate(context, info.pools)
+        return replace(self, model=replace(self.model, info=info), context=context, planned=None)
+
+    def spare_bytes(self) -> list[int | None]:
+        """What each site has left, if it is a GPU."""
+        names = [str(site.kernels.device) for site in self.sites]
+        return [None if name == "cpu" else spare_bytes(self.options, name) for name in names]
 
     def adapted(self, adapters: Sequence[Adapter]) -> Model:
         """A model over the same weights and cache. Nothing is run, so an engine on them can go on."""
@@ -86,30 +106,38 @@ class Base:
         if model is not self.model:
             self.try_kernels(model, "the adapters were")
 
-    def fit_cache(self, sample: Sequence[int], peers: Peers | None = None) -> None:
+    def fit_cache(self, sample: Sequence[int]) -> None:
         """Fit quantized keys to the model without adapters, before anything is cached or captured."""
-        if (mode := self.options.cache_mode).key_bits == 16:
+        if self.options.cache_mode.key_bits == 16:
             return
-        segments = readers = self.model.segments
+        segments = self.model.segments
         with self.model.team.in_step(), self.explaining_memory("the model was"):
-            if any(site.kernels.interpreted for site in self.sites):  # which would take minutes over the sample
-                sites = [replace(site, kernels=Kernels(site.kernels.device, "reference")) for site in self.sites]
-                readers = load_segments(self.stored, sites, mode, _ONE_PAGE, Pools(states=1), None, peers)
-            fits = iter(measure_fits(readers, sample))
+            fits = iter(measure_fits(segments, sample))
             for segment in segments:
                 for block in segment.blocks:
                     if isinstance(block.attention, Attention):
                         block.attention.cache.fit = next(fits).to(segment.device)
 
     def try_kernels(self, model: Model, subject: str = "the model was") -> None:
-        if self.trial_rows:
-            logger.info("Checking the fused kernels. A model's first load compiles them, which can take a minute.")
         with model.team.in_step(), self.explaining_memory(subject):
             warm_up(model.segments, self.trial_rows, model.info.vocab_size)
 
     def explaining_memory(self, subject: str = "the adapters were") -> contextlib.AbstractContextManager[None]:
         devices = " or ".join(dict.fromkeys(site.device.name for site in self.sites))
         return explaining_memory(devices, subject)
+
+    def _with_own_adapters(self) -> Model:
+        if not self.options.adapters:
+            return self.model
+        model = self.adapted(self.options.adapters)
+        self.warm_up(model)
+        return model
+
+    def _measure(self, start_engine: Callable[[Model], object]) -> list[int | None]:
+        engine = start_engine(self._with_own_adapters())
+        spare = [*self.spare_bytes(), *self.model.team.spare_bytes()]
+        del engine
+        return spare
 
     def _with(self, adapters: Sequence[Adapter]) -> Model:
         stack, segments = Stack(adapters, self.stored), []
@@ -164,7 +192,7 @@ def load_base(
     kernels, devices = [], []
     for name, budget, claim in [offer for offer in offers if offer[1]] or offers[:1]:
         kernels.append(Kernels(torch.device(name), options.kernels, tuning=tuning))
-        devices.append(Device(name, budget, kernels[-1].costs, claim))
+        devices.append(Device.found(name, budget, kernels[-1].costs, claim))
     planner = Planner(checkpoint, options, devices, find_ram(options, devices))
     placement = fit(planner)
     if planner.ram is not None and planner.offloads:
@@ -178,43 +206,28 @@ def load_base(
     sites = tuple(site for site in map(Site, devices, placement.spans, kernels, lent) if site.span)
     if planner.offloaded_mixtures:
         offload = planner.offloaded_mixtures, Kernels(torch.device("cpu"), offloaded_kernels(options))
-        sites = tuple(replace(site, offload=offload) if site.kernels.costs.like_gpu else site for site in sites)
+        sites = tuple(replace(site, offload=offload) if site.kernels.costs.on_gpu else site for site in sites)
     info = describe(planner, placement, [""] * len(devices))
-    segments = load_segments(planner.whole, sites, options.cache_mode, context, info.pools, progress)
     rows = trial_rows([site.kernels.tuning.direct_rows for site in sites if site.kernels.trials], options, context)
-    model = Model(info, segments)
-    base = Base(model, planner.whole, options, sites, context, rows)
-    base.fit_cache(sample)
-    base.try_kernels(model)
-    tiers = [each.describe() for each in kernels]  # the trials may have changed them
-    return replace(base, model=replace(model, info=describe(planner, placement, tiers)))
+    stored, mode = planner.whole, options.cache_mode
+    with precompiling(stored, sites, mode, rows, progress) as counted:
+        segments = load_segments(stored, sites, mode, context, info.pools, first_pages(options, context), counted)
+        base = Base(Model(info, segments), stored, options, sites, context, rows)
+        base.fit_cache(sample)
+        base.try_kernels(base.model)
+    return as_planned(base, planner, placement, [each.describe() for each in kernels])
 
 
-def load_segments(
-    stored: StoredModel,
-    sites: Sequence[Site],
-    mode: CacheMode,
-    context: Context,
-    pools: Pools,
-    progress: Progress | None,
-    peers: Peers | None = None,
-) -> tuple[Segment, ...]:
-    done = itertools.count()
+def as_planned(base: Base, planner: Planner, placement: Placement, tiers: Sequence[str]) -> Base:
+    """After the trials, which may have changed the `tiers`."""
+    on_gpu = any(segment.device.type == "cuda" for segment in base.model.segments)
+    model = replace(base.model, info=describe(planner, placement, tiers))
+    return replace(base, model=model, planned=Planned(planner, placement, tuple(tiers)) if on_gpu else None)
 
-    def tick() -> None:
-        if progress is not None:
-            progress(next(done), stored.parts)
 
-    tick()
-    segments = []
-    tables: dict[torch.device, RotaryTables] = {}
-    for site in sites:
-        device = site.kernels.device
-        rotary = tables.setdefault(device, RotaryTables(context.positions, device, context.max_seq_len))
-        plan = CachePlan(mode, context, pools, rotary)
-        with explaining_memory(str(device)):
-            segments.append(stored.load(site.span, site.kernels, plan, tick, peers, site.offload))
-    return tuple(segments)
+def first_pages(options: LoadOptions, context: Context) -> int:
+    """Of a layer's cache, enough for the trials and the largest step. The dummy page is among them."""
+    return pages_for(step_rows(options, context)) + 1
 
 
 def sample_for(stored: StoredModel, checkpoint: Checkpoint, mode: CacheMode) -> list[int]:

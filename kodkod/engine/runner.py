@@ -12,7 +12,9 @@ from kodkod.engine.batch import Batch
 from kodkod.engine.graphs import CaptureError, Recorder, Work, recorder_for
 from kodkod.engine.inputs import Layout, Shape
 from kodkod.engine.models.model import Model, Segment
+from kodkod.engine.rehearsal import largest_step
 from kodkod.engine.schedule.plan import Plan, bucket_sizes
+from kodkod.engine.shortage import is_out_of_memory
 from kodkod.engine.team import Team
 from kodkod.engine.transfer import copy_into, moved
 
@@ -20,6 +22,10 @@ if TYPE_CHECKING:
     from kodkod.engine.replays import Replays
 
 logger = logging.getLogger(__name__)
+
+
+def _close(got: Tensor, expected: Tensor) -> bool:
+    return bool((got - expected).norm() <= 0.02 * expected.norm())  # NaN fails too
 
 
 class _Graphs:
@@ -48,7 +54,7 @@ class _Graphs:
         self._agree(fault)
         self._result.zero_()
         with self._team.in_step(timed=True):
-            close = bool((self.replay(size, hidden) - expected).norm() <= 0.02 * expected.norm())  # NaN fails too
+            close = _close(self.replay(size, hidden), expected)
         self._agree(None if close else f"replaying a batch of {size} does not give the eager result")
 
     def _agree(self, fault: str | None) -> None:
@@ -68,6 +74,7 @@ class Runner:
 
     def __init__(self, model: Model, seats: int, chunk_size: int, graphs: bool | None) -> None:
         self._segments, self._team = model.segments, model.team
+        self._largest_step = partial(largest_step, model.info, seats, chunk_size)
         self._layout = Layout(seats, chunk_size, model.info.max_seq_len, model.info.pools)
         self._buffers = {
             segment.device: torch.zeros(self._layout.size, dtype=torch.int32, device=segment.device)
@@ -120,6 +127,20 @@ class Runner:
         assert hidden is not None
         return hidden
 
+    def rehearse(self) -> None:
+        """Run the largest step, if any segment is on a GPU. Its memory stays in torch's cache, for the real ones."""
+        if not self._pinned:
+            return
+        with self._team.in_step():
+            self._team.rehearse()
+            hidden = None
+            for segment in self._segments:
+                # A CPU would take minutes over a long context. It takes part for the GPU memory that it borrows.
+                plan = self._largest_step(short=segment.device.type == "cpu")
+                self._upload(self._layout.stage(plan, shape := Shape.of(plan), pinned=True))
+                hidden = self._run_eagerly(segment.abridged(), hidden, shape)
+            self.synchronize()
+
     def carry(self, tokens: Tensor) -> None:
         """Keep a step's sampled tokens, int32 [n], where the next step's `carried_row`s look for them."""
         copy_into(self._buffers[self._segments[0].device][: len(tokens)], tokens)
@@ -145,6 +166,8 @@ class Runner:
             self._graphs, self._buckets = self._capture(wanted, buckets), buckets
         except Exception as error:
             if self._team.shared and not isinstance(error, CaptureError):  # the other ranks know nothing of it
+                raise
+            if is_out_of_memory(error):  # so would a step be
                 raise
             logger.warning("Decoding will be slower, since its graphs could not be captured: %s", error)
             self.synchronize()

@@ -32,7 +32,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131072,
         "rope_theta": 500000.0,
     },
-    # Small enough for Triton's interpreter.
+    # For rehearsals and tests.
     "tiny": {
         "hidden_size": 128,
         "intermediate_size": 256,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from kodkod.engine.inputs import Shape
-from kodkod.engine.types import Adapter
+from kodkod.engine.types import Adapter, ModelInfo
 
 
 class Team:
@@ -19,6 +19,16 @@ class Team:
 
     def prepare(self, seats: int, chunk_size: int, graphs: bool | None) -> None:
         """A runner is about to be made."""
+
+    def rehearse(self) -> None:
+        """The runner is about to run the largest step."""
+
+    def spare_bytes(self) -> list[int | None]:
+        """What the other ranks' devices have left."""
+        return []
+
+    def allocate(self, info: ModelInfo) -> None:
+        """The runner is gone, and the caches are about to get the sizes in `info`."""
 
     def step(self, shape: Shape, replayed: bool, staged: Tensor) -> None:
         """A step is about to run, with the inputs `staged`, int32 on the host."""

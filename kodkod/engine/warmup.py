@@ -12,12 +12,14 @@ from kodkod.kernels.selfcheck import crowded_step
 
 
 @torch.inference_mode()
-def warm_up(segments: Sequence[Segment], row_counts: Sequence[int], vocab_size: int) -> None:
+def warm_up(
+    segments: Sequence[Segment], row_counts: Sequence[int], vocab_size: int, inputs: torch.Tensor | None = None
+) -> None:
     """Runs a step of decodes and one that ends in a prefill, at each size. No size may exceed the cache, whose first
-    pages are overwritten."""
+    pages are overwritten. `inputs` stand in for an embedding that the first segment lacks."""
     for rows in row_counts:
         for prefilled in (0, 1):
-            hidden: torch.Tensor | None = None
+            hidden = None if inputs is None else inputs[:rows]
             for segment in segments:
                 given = None if hidden is None else moved(hidden, segment.device)
                 hidden = segment(given, _batch(rows, prefilled, vocab_size, segment.device))

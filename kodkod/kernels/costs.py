@@ -28,14 +28,9 @@ class Costs:
     native: bool = False  # the CPU's own kernels
 
     @property
-    def like_gpu(self) -> bool:
-        """A GPU, or Triton's interpreter in its place. Their activations are FP16, and all others FP32."""
-        return self.packed and not self.native
-
-    @property
     def item(self) -> int:
         """The bytes of an activation, or of an adapter's weight."""
-        return 2 if self.like_gpu else 4
+        return 2 if self.on_gpu else 4
 
     def plain_item(self, stored: int) -> int:
         """The bytes of an unquantized weight that takes `stored` in its file."""

@@ -4,14 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import triton
 
+from kodkod.kernels.dry_run import is_dry
 from kodkod.kernels.tuning import Tuning, tuning_of
-
-if triton.knobs.runtime.interpret:
-    from kodkod.kernels import interpreter
-
-    interpreter.install()
 
 
 @dataclass(frozen=True)
@@ -22,11 +17,8 @@ class Target:
 
     @classmethod
     def of(cls, device: torch.device, tuning: Tuning | None = None) -> "Target":
-        tuning = tuning or tuning_of(device)
-        if device.type != "cuda":
-            return cls(86, 1, tuning)
         card = torch.cuda.get_device_properties(device)
-        return cls(10 * card.major + card.minor, card.multi_processor_count, tuning)
+        return cls(10 * card.major + card.minor, card.multi_processor_count, tuning or tuning_of(device))
 
     @property
     def turing(self) -> bool:
@@ -44,4 +36,5 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, /, *args: ob
     if 0 in grid:
         return
     with torch.cuda.device(first.device if first.is_cuda else -1):
-        kernel[grid](first, *args, enable_fp_fusion=True, **options)  # Triton 3.9 warns unless this is spelled out
+        # Triton 3.9 warns unless fusion is spelled out.
+        kernel.run(first, *args, grid=grid, warmup=is_dry(), enable_fp_fusion=True, **options)

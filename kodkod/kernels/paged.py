@@ -179,5 +179,9 @@ class Cache(ABC):
         self.spec, self.norms = spec, norms
         self.fit = KeyFit.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
 
+    def allocate(self, pages: int) -> None:
+        """Replaces its pages with so many empty ones. Only a cache on a GPU is sized after it is made."""
+        raise NotImplementedError
+
     @abstractmethod
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor: ...

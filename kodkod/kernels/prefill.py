@@ -62,10 +62,17 @@ def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor)
         visible = (age >= 0) & (age < (spec.window or end))
         seen = keys[:, :, start:end], values[:, :, start:end]
         if spec.softcap is None:
-            parts.append(F.scaled_dot_product_attention(rows, *seen, visible, scale=spec.scale))
+            parts.append(_attend_visible(rows, *seen, visible, spec.scale))
         else:
             parts.append(_attend_capped(rows, *seen, visible, spec.scale, spec.softcap))
     return torch.cat(parts, dim=2)
+
+
+def _attend_visible(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """With the stride of 0 on the batch. On the heads, it makes the memory-efficient kernel give a query that is alone
+    in its block the first query's mask (pytorch/pytorch#191937)."""
+    q, keys, values = (x.transpose(0, 1) for x in (q, keys, values))
+    return F.scaled_dot_product_attention(q, keys, values, visible, scale=scale).transpose(0, 1)
 
 
 def _attend_capped(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:

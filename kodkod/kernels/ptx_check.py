@@ -1,4 +1,4 @@
-"""Holds each PTX primitive, as a card runs it, to `ptx_model`, which is what the interpreter ran in its place.
+"""Holds each PTX primitive, as a card runs it, to `ptx_model`, which follows NVIDIA's manual.
 
 A probe gives every thread WORDS random words and takes up to four back. The operands are chosen so that every result
 is exact or has only one correct rounding, and so they are compared to the bit.

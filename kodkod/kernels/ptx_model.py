@@ -1,4 +1,4 @@
-"""The PTX instructions that the tuned kernels use, in NumPy, so that Triton's interpreter can run those kernels.
+"""The PTX instructions that the tuned kernels use, in NumPy: what `ptx_check` holds a card to.
 
 An operand is an array with an element for each thread; 32 consecutive ones are a warp. Operands are found by their
 `$n` in the instruction's text, so a slip in an instruction's operand list fails here as it would on a GPU.

@@ -1,11 +1,13 @@
 """Trials that hold a tier to the reference, at a model's own shapes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from kodkod.kernels.backends import Backend, reference_backend
+from kodkod.kernels.dry_run import is_dry
 from kodkod.kernels.paged import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.linear import DequantizingLinear
@@ -13,6 +15,7 @@ from kodkod.kernels.synthetic import Layer, LayerWeights, random_fit
 from kodkod.kernels.weights import Weights
 
 _ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic is well inside this.
+_WINDOW = 48  # at most, so that it hides some of a trial's tokens. The kernels take it as an argument
 
 
 class Disagreement(Exception):
@@ -30,6 +33,8 @@ def row_counts(direct_rows: int) -> tuple[int, ...]:
 
 def compare(got: Tensor, expected: Tensor, tolerance: float, *, by_median: bool = False) -> None:
     """Judges the worst row, or the median one. `tolerance` is a share of a row's largest value."""
+    if is_dry():
+        return
     got, expected = got.float(), expected.to(got.device, torch.float32)
     if got.shape != expected.shape:
         raise Disagreement(f"its result has shape {list(got.shape)}, not {list(expected.shape)}")
@@ -88,6 +93,7 @@ def check_attention(
     backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device, gains: bool = False
 ) -> None:
     """With each size of key fit that the layer may get."""
+    spec = replace(spec, window=spec.window and min(spec.window, _WINDOW))
     for terms in spec.term_counts or (0,):
         _check_steps(backend, spec, normed, terms, device, gains)
 
@@ -96,13 +102,14 @@ def _check_steps(
     backend: Backend, spec: AttentionSpec, normed: bool, terms: int, device: torch.device, gains: bool
 ) -> None:
     """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
-    are computed on the CPU, so the library's attention on the card is tried as well."""
+    are computed on the CPU, so the library's attention on the card is tried as well. The first two prefills end with
+    a query that is alone in a block of 64 or 32, where the library's kernels take another path."""
     generator = torch.Generator().manual_seed(0)
-    steps = [((Prefill(135, 135), Prefill(30, 30)), 0), ((Prefill(1, 136), Prefill(9, 39)), 1)]
-    steps.append(((Prefill(1, 137), Prefill(1, 40)), 2))
-    pages = -(-137 // spec.page_size)
+    steps = [((Prefill(129, 129), Prefill(33, 33)), 0), ((Prefill(1, 130), Prefill(9, 42)), 1)]
+    steps.append(((Prefill(1, 131), Prefill(1, 43)), 2))
+    pages = -(-131 // spec.page_size)
     tables = torch.arange(2 * pages, 0, -1, dtype=torch.int32).view(pages, 2).T.contiguous()
-    angles = _random(generator, 137, spec.head_dim // 2).float() * 3
+    angles = _random(generator, 131, spec.head_dim // 2).float() * 3
     angles[0] = 0
     weights = [1 + _random(generator, heads, spec.head_dim).float() / 4 for heads in (spec.heads, spec.kv_heads)]
 

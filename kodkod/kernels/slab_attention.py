@@ -33,8 +33,12 @@ class SlabAttention(Cache):
         self._angles = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
         self._waves = () if self.fit is None else (rotary.waves,)
         self._norms = (norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, 0.0)
-        shape = pages * self._layout.page_slabs, spec.kv_heads, self._layout.size
-        self._cache = torch.zeros(shape, dtype=torch.int16, device=rotary.cos.device)  # unused tokens must be finite
+        self.allocate(pages)
+
+    def allocate(self, pages: int) -> None:
+        self._cache = self._angles[0].new_empty(0, dtype=torch.int16)  # frees the old pages first
+        shape = pages * self._layout.page_slabs, self.spec.kv_heads, self._layout.size
+        self._cache = self._cache.new_zeros(shape)  # unused tokens must be finite
 
     @property
     def _layout(self) -> Layout:

@@ -40,12 +40,12 @@ class Kernels:
         tuning: Tuning | None = None,
         helper: "Kernels | None" = None,
     ) -> None:
-        """`trials` defaults to whether the device is a GPU; in the interpreter they would take minutes. `tuning`
-        defaults to what is saved for the card. A CPU's `helper` is a GPU that multiplies its long prefills."""
+        """`trials` defaults to whether the device is a GPU, and `tuning` to what is saved for the card. A CPU's
+        `helper` is a GPU that multiplies its long prefills."""
         self.device, self.choice = device, choice
         self.tuning = tuning or tuning_of(device)
         self.trials = device.type == "cuda" if trials is None else trials
-        self._backends = _triton_backends(device, choice, self.tuning, wanted=choice != "auto" or self.trials)
+        self._backends = _triton_backends(device, choice, self.tuning)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
         if self.dtype == torch.float32 and choice == "auto":
             self._backends = _cpu_backends(_keep if helper is None else helper._borrower())
@@ -59,10 +59,6 @@ class Kernels:
     @property
     def keeps_packed(self) -> bool:
         return self.dtype == torch.float16 or self.native
-
-    @property
-    def interpreted(self) -> bool:
-        return self.dtype == torch.float16 and self.device.type != "cuda"
 
     @property
     def costs(self) -> Costs:
@@ -212,8 +208,8 @@ class Kernels:
             log.warning(f"{fault} Using the {lower} one instead, which is slower. {advice}")
 
 
-def _triton_backends(device: torch.device, choice: str, tuning: Tuning, *, wanted: bool) -> list[Backend]:
-    if choice == "reference" or not wanted:
+def _triton_backends(device: torch.device, choice: str, tuning: Tuning) -> list[Backend]:
+    if choice == "reference" or (choice == "auto" and device.type != "cuda"):
         return []
     if obstacle := triton_obstacle(device):
         if choice != "auto":

@@ -21,19 +21,17 @@ NO_HEADERS = "Triton needs Python's headers. Install them (Debian and Ubuntu: ap
 NO_LIBCUDA = "Run sudo ldconfig, or set TRITON_LIBCUDA_PATH to the folder of libcuda.so.1 (in WSL: /usr/lib/wsl/lib)."
 NO_CACHE = "Set TRITON_CACHE_DIR to a folder that can be written, and that programs can run from."
 NO_SCRATCH = "Set TMPDIR to a folder that can be written."
-INTERPRETING = "TRITON_INTERPRET is set, which emulates the kernels on the CPU. Unset it, or use --devices cpu."
+INTERPRETING = "TRITON_INTERPRET is set, and Triton's interpreter cannot run these kernels. Unset it."
 
 
 def triton_obstacle(device: "torch.device") -> str | None:
     """What keeps the Triton tiers from running, and how to mend it."""
+    if device.type != "cuda":
+        return "Triton needs an NVIDIA GPU. Use --kernels auto."
     if importlib.util.find_spec("triton") is None:
         return NO_TRITON
     import triton
 
-    if device.type != "cuda":
-        if triton.knobs.runtime.interpret:
-            return None
-        return "Triton needs an NVIDIA GPU. Use --kernels auto, or set TRITON_INTERPRET=1 to emulate one, very slowly."
     if triton.knobs.runtime.interpret:
         return INTERPRETING
     if c_compiler() is None:

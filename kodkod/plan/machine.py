@@ -30,7 +30,7 @@ def find_devices(options: LoadOptions, gpus: Sequence[float]) -> list[tuple[Devi
         size = budget
         if name != "cpu" and sum(other == name for other, _ in budgets) == 1:
             size = sizes.get(name) or torch.cuda.get_device_properties(name).total_memory
-        found.append((Device(name, budget, costs, claim), size))
+        found.append((Device.found(name, budget, costs, claim), size))
     return found
 
 

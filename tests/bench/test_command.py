@@ -13,6 +13,7 @@ from kodkod.cli import parse_arguments
 from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.isa import best_isa
 from tests.bench.mock_server import Habits, serving
+from tests.kernels.device import SLOW_IF_VIRTUAL, marked
 from tests.test_cli import ROOT, kodkod
 
 BLOCKED = "sys.modules.update(dict.fromkeys('huggingface_hub jinja2 safetensors tokenizers tqdm yaml {}'.split()))"
@@ -111,7 +112,7 @@ def test_bad_values(line, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.gpu
+@marked(SLOW_IF_VIRTUAL)
 @pytest.mark.parametrize("format", ["exl2", "exl3"])
 def test_nothing_is_skipped_or_falls_back_on_a_gpu(format, capsys):
     assert run(f"--synthetic tiny --format {format} --quick --json") == 0

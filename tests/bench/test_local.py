@@ -146,7 +146,7 @@ def test_repeated_work_is_timed_without_its_warm_up():
     assert seconds == pytest.approx(0.002)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real=True))])
 @pytest.mark.parametrize("contender", [products.fp16, products.int4])
 @pytest.mark.parametrize("depth", [576, 1024])
 def test_a_baseline_is_a_product_of_the_matrixs_shape(device, contender, depth):

@@ -132,7 +132,7 @@ def test_what_a_format_cannot_hold_is_refused_before_any_work(tmp_path, name, bi
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("name", SCHEMES)
 def test_a_gpu_converts_as_well_as_a_cpu_and_repeats_itself(tmp_path, name):
     source = tiny.dense(tmp_path / "source", "qwen2")

@@ -1,4 +1,4 @@
-"""`cpu_moe_offload_layers`. Without a GPU, interpreted Triton blocks stand in for the card's."""
+"""`cpu_moe_offload_layers`."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from kodkod.kernels.offloaded_experts import OffloadedExperts
 from tests import families
 from tests.engine.scripted import run
 from tests.engine.test_family_serving import TOKENS, assert_close, request
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, WIDE, marked, slow_if_virtual, wide
 
 
 def check(folder, name, format, layers, **options):
@@ -28,12 +28,12 @@ def check(folder, name, format, layers, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "format", "layers"), [("mixtral", "exl2", 1), ("qwen3.5-moe", "exl3", 99)])
+@marked(WIDE)
 def test_the_first_layers_keep_their_experts_on_the_cpu(tmp_path, name, format, layers):
     check(tmp_path, name, format, layers, kernels="tuned")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("format", ["exl2", "exl3"])
+@pytest.mark.parametrize("format", [wide("exl2"), slow_if_virtual("exl3")])
 def test_a_cards_graphs_pause_for_them(tmp_path, caplog, format):
     check(tmp_path, "qwen3-moe", format, 1)
     assert not caplog.records

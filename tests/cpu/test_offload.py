@@ -1,4 +1,4 @@
-"""`gpu_layers`. Without a GPU, interpreted Triton blocks stand in for the card's."""
+"""`gpu_layers`."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ from tests.cpu.isas import BEST
 from tests.engine import adapters
 from tests.engine.scripted import GREEDY, run
 from tests.engine.test_generation import random_prompt, start
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, WIDE, marked, slow_if_virtual, wide
 from tests.plan.test_planner import planner
 from tests.vectors import relative_error
 
@@ -61,6 +61,7 @@ def assert_close_to_the_reference(engine, folder, prompt, tolerance=0.2, **setti
 
 
 @pytest.mark.parametrize("mode", [CacheMode(), pytest.param(CacheMode(8, 8), marks=pytest.mark.slow)], ids=str)
+@marked(WIDE)
 def test_triton_blocks_run_beside_cpu_blocks(tmp_path, sent, mode):
     folder = tiny.exl2(tmp_path, num_hidden_layers=3)
     base, engine = offloaded(folder, 1, cache_mode=mode)
@@ -74,16 +75,17 @@ def test_triton_blocks_run_beside_cpu_blocks(tmp_path, sent, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("adapted", [False, True])
+@marked(WIDE)
 def test_a_long_prefill_is_multiplied_on_the_gpu(tmp_path, sent, adapted):
     folder = tiny.exl2(tmp_path / "model")
     settings = {"adapters": (Adapter(adapters.random_adapter(tmp_path / "lora", folder)),)} if adapted else {}
     _, engine = offloaded(folder, 0, **settings)
+    sent.clear()
     assert_close_to_the_reference(engine, folder, random_prompt(STREAMED_ROWS), **settings)
     assert sent == [STREAMED_ROWS] * 4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3, adapters.gptq])
+@pytest.mark.parametrize("build", [wide(tiny.exl2), slow_if_virtual(tiny.exl3), slow_if_virtual(adapters.gptq)])
 def test_a_cards_graphs_follow_the_cpus_replays(tmp_path, caplog, sent, build):
     folder = build(tmp_path, num_hidden_layers=4)
     engine = start(folder, devices=("cuda:0",), gpu_layers=2)
@@ -92,9 +94,10 @@ def test_a_cards_graphs_follow_the_cpus_replays(tmp_path, caplog, sent, build):
 
 
 @pytest.mark.parametrize("format", ["gptq", "exl3", "bf16"])
+@marked(WIDE)
 def test_every_format_is_streamed(format, sent):
     torch.manual_seed(0)
-    kernels, x = Kernels(CPU, "auto", helper=Kernels(DEVICE, "tuned")), torch.randn(STREAMED_ROWS, 96)
+    kernels, x = Kernels(CPU, "auto", helper=Kernels(DEVICE, "tuned", trials=False)), torch.randn(STREAMED_ROWS, 96)
     if format == "bf16":
         weight, bias = torch.randn(40, 96).bfloat16(), torch.randn(40)
         projection = kernels.dense([weight], [bias])
@@ -161,6 +164,7 @@ def test_a_miss_shows_the_split_that_auto_would_use_and_too_few_layers_are_named
         require_fit(with_ram(24, ram=0.01, gpu_layers=2))
 
 
+@marked(WIDE)
 def test_an_adapter_cannot_take_the_room_for_streaming(tmp_path):
     folder = tiny.exl2(tmp_path / "model", num_hidden_layers=2, intermediate_size=2048)
     base, _ = offloaded(folder, 1, max_seq_len=128, max_batch_size=1)

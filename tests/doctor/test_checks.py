@@ -14,7 +14,7 @@ from kodkod.kernels.ptx_check import PROBES
 from kodkod.kernels.selfcheck import Disagreement
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.triton_backends import triton_backend
-from tests.kernels.device import DEVICE, slow_if_interpreted
+from tests.kernels.device import DEVICE, VIRTUAL, WIDE, marked, slow_if_virtual, wide
 
 GRAPHS = "cpu", False, "graphs", "EXL3, FP16 cache"
 
@@ -39,18 +39,19 @@ def spoiled_backend(*arguments):
 
 
 @pytest.mark.parametrize(
-    "name", [slow_if_interpreted(name) if "layer" in name else name for name in cases.QUICK if "EXL3" not in name]
+    "name", [slow_if_virtual(name) if "layer" in name else wide(name) for name in cases.QUICK if "EXL3" not in name]
 )
 def test_a_spoiled_kernel(name, monkeypatch):
-    check = str(DEVICE), True, "tuned" if DEVICE.type == "cuda" else "tuned, interpreted", name
-    if name.startswith("EXL2"):  # a whole pass of attention takes seconds in the interpreter
-        assert checks.run_check(*check).status == "ok"
+    check = str(DEVICE), True, "tuned", name
+    assert checks.run_check(*check).status == "ok"
     monkeypatch.setattr(triton_backends, "triton_backend", spoiled_backend)
     with pytest.raises(Disagreement, match="off by"):
         checks.run_check(*check)
 
 
-@pytest.mark.parametrize(("device", "group"), [(str(DEVICE), "reference"), ("cpu", "kernels")])
+@pytest.mark.parametrize(
+    ("device", "group"), [("cpu", "reference"), wide(str(DEVICE), "reference"), ("cpu", "kernels")]
+)
 @pytest.mark.parametrize("name", reference.CHECKS)
 def test_a_spoiled_reference_or_cpu_kernel(name, device, group, monkeypatch):
     assert checks.run_check(device, False, group, name).status == "ok"
@@ -108,6 +109,7 @@ def test_a_gpu_gets_every_probe_and_every_case_in_both_tiers():
     assert {group for group, _ in checks.list_checks("cuda:0", False)} == {"reference"}
 
 
+@marked(WIDE)
 def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
     monkeypatch.setattr(launch.Target, "of", lambda device: launch.Target(75, 68))
     checks._check_primitive("mma_f16, Turing", DEVICE)
@@ -118,8 +120,9 @@ def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize("name", cases.CASES)
+@marked(WIDE)
 def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, tier):
-    if DEVICE.type == "cpu" and (name in cases.LARGE or (tier == "portable" and "4096x" in name)):
-        pytest.skip("takes minutes in the interpreter")
+    if VIRTUAL and (name in cases.LARGE or (tier == "portable" and "4096x" in name)):
+        pytest.skip("takes minutes on the virtual GPU")
     torch.manual_seed(0)
     checks._check_case(tier, name, DEVICE)

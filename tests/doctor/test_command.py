@@ -35,10 +35,7 @@ def test_a_healthy_cpu_passes_and_is_told_what_was_not_checked(triton, tmp_path)
     assert doctor.returncode == 0 and report["ok"] and set(report) == {"ok", "checks"}, output
     assert {tuple(check) for check in report["checks"]} == {("group", "name", "status", "detail", "fix", "log")}
     statuses = {(check["group"], check["status"]) for check in report["checks"] if check["group"] != ENVIRONMENT}
-    tiers = (
-        {(f"cpu {tier}, interpreted", "ok") for tier in ("tuned", "portable")} if triton else {("cpu Triton", "skip")}
-    )
-    assert statuses == {("GPU", "skip"), ("cpu graphs", "ok"), ("cpu kernels", "ok"), ("cpu reference", "ok"), *tiers}
+    assert statuses == {("GPU", "skip"), ("cpu graphs", "ok"), ("cpu kernels", "ok"), ("cpu reference", "ok")}
     assert "Checking cpu" in progress
 
 

@@ -14,8 +14,8 @@ import torch
 from kodkod.doctor import compilers, environment, examine, smi, survey
 from kodkod.doctor.facts import Card, CardState, Torch, Triton
 from kodkod.doctor.findings import Finding
-from kodkod.doctor.pool import Fault, Pool
 from kodkod.kernels import toolchain, tuning
+from kodkod.pool import Fault, Pool
 
 GB = 1 << 30
 CARD = Card("cuda:0", "NVIDIA GeForce RTX 4090", 89, 24 * GB)

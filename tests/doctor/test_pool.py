@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kodkod.doctor.pool import Call, Fault, Pool
+from kodkod.pool import Call, Fault, Pool
 
 PID = Call("os:getpid")
 

@@ -1,19 +1,17 @@
 import inspect
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from kodkod.kernels import ptx_check, ptx_model
 from kodkod.kernels.launch import Target
 from kodkod.kernels.ptx_check import PROBES, check_primitive
 from kodkod.kernels.selfcheck import Disagreement
 from kodkod.kernels.tuned import ptx
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, WIDE, marked
 
 
 def test_every_modelled_instruction_has_a_probe():
@@ -26,6 +24,7 @@ def test_every_primitive_has_a_probe():
 
 
 @pytest.mark.parametrize("name", PROBES)
+@marked(WIDE)
 def test_a_probe_passes_until_one_bit_of_its_instruction_differs(name, monkeypatch):
     if PROBES[name].capability > Target.of(DEVICE).capability:
         pytest.skip("needs a newer card")
@@ -43,22 +42,26 @@ def test_a_probe_passes_until_one_bit_of_its_instruction_differs(name, monkeypat
         check_primitive(name, DEVICE)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="watches the interpreter")
+@pytest.mark.wide
+@pytest.mark.gpu(virtual=True)
 @pytest.mark.parametrize("name", PROBES)
 def test_a_probe_runs_the_instruction_that_it_names(name, monkeypatch):
-    opcodes, execute = set(), ptx_model.execute
+    from tests.virtual_gpu.cuda import driver
+
+    listings, run = [], driver._Launcher._run
     monkeypatch.setattr(
-        ptx_model, "execute", lambda asm, inputs: (opcodes.add(asm.split()[0]), execute(asm, inputs))[1]
+        driver._Launcher,
+        "_run",
+        lambda self, *rest: listings.append(driver.read_ptx(self._metadata)) or run(self, *rest),
     )
     check_primitive(name, DEVICE)
-    assert opcodes == {PROBES[name].opcode}
+    assert any(PROBES[name].opcode in listing for listing in listings)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])
 def test_every_probe_compiles(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.doctor.compile_probes", str(capability)]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert set(PROBES) - set(result.stdout.splitlines()) == ({"mma_f16", "mma_bytes"} if capability < 80 else set())

@@ -22,6 +22,7 @@ from tests import tiny
 from tests.draft.scripts import TOKENIZER, totals
 from tests.engine.adapters import random_adapter
 from tests.engine.scripted import GREEDY, run
+from tests.kernels.device import WIDE, marked
 
 slow = pytest.mark.slow
 
@@ -133,7 +134,7 @@ def test_ranks_verify_drafts(tmp_path, helper):
     compare(options, graphs=helper)
 
 
-@pytest.mark.gpu
+@marked(WIDE)
 @pytest.mark.parametrize("helper", [False, True])
 def test_on_a_gpu(tmp_path, helper):
     draft = fixed(tiny.exl3(tmp_path / "small") if helper else None)
@@ -141,8 +142,9 @@ def test_on_a_gpu(tmp_path, helper):
         base,
         small,
     ):
-        plain = Engine(base.model, TOKENIZER, replace(base.options, draft=None))
-        check_same(Engine(base.model, TOKENIZER, base.options, draft=small), plain)
+        model = base.ready()
+        plain = Engine(model, TOKENIZER, replace(base.options, draft=None))
+        check_same(Engine(model, TOKENIZER, base.options, draft=small), plain)
 
 
 def test_the_draft_model_outlasts_a_change_of_adapters(tmp_path):

@@ -1,11 +1,12 @@
 """The gated delta-net layer on the reference kernels: against transformers, in graphs, in shares, from bad files."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from kodkod.engine.graphs import CpuRecorder
 from kodkod.errors import KodkodError
@@ -29,7 +30,7 @@ from tests.delta_nets import (
     story,
 )
 from tests.engine.test_footprint import Peak, held_bytes
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, unlaunched, wide
 from tests.parallel.threads import ThreadPeers
 
 
@@ -84,10 +85,11 @@ def test_a_recorded_step_reads_its_slots_from_the_tensors(tmp_path, prefilled):
 
 
 @pytest.mark.parametrize("choice", ["reference", *(pytest.param(c, marks=pytest.mark.slow) for c in ("auto", "tuned"))])
-def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, monkeypatch, choice):
+def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, request, choice):
     if choice == "tuned":
-        monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *args, **options: None)
-    sample, kernels = Sample(tmp_path, REAL), Kernels(DEVICE if choice == "tuned" else CPU, choice)
+        request.addfinalizer((stack := contextlib.ExitStack()).close)
+        stack.enter_context(unlaunched())
+    sample, kernels = Sample(tmp_path, REAL), Kernels(CPU, choice)
     layer, footprint = sample.stored().load(kernels, 3, None), sample.stored().footprint(kernels.costs, 200, 1)
     assert layer.recurrence.states.nbytes + layer.recurrence.history.nbytes == 3 * footprint.state
     assert held_bytes(layer) == pytest.approx(footprint.weights + 3 * footprint.state, rel=0.01)
@@ -100,7 +102,8 @@ def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, monke
 def shared_story(sample, split, choice, x, story=story):
     barrier, turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
     peers = [ThreadPeers(rank, table, barrier, turn) for rank in range(len(split))]
-    layers = [sample.stored(each.rank, split).load(Kernels(CPU, choice), STORY_SLOTS, each) for each in peers]
+    kernels = partial(Kernels, DEVICE if choice == "portable" else CPU, choice, trials=False)
+    layers = [sample.stored(each.rank, split).load(kernels(), STORY_SLOTS, each) for each in peers]
 
     def in_turn(layer):
         with turn:
@@ -138,11 +141,15 @@ def test_shares_add_up_to_the_whole(tmp_path, format, share):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice", "format", "share"),
-    [("auto", "exl3", 0), ("auto", "exl3", 1), ("auto", "exl2", 2), ("portable", "exl3", 0), ("portable", "exl2", 1)],
+    [
+        ("auto", "exl3", 0),
+        ("auto", "exl3", 1),
+        ("auto", "exl2", 2),
+        wide("portable", "exl3", 0),
+        wide("portable", "exl2", 1),
+    ],
 )
 def test_shares_add_up_on_the_other_kernels(tmp_path, choice, format, share):
-    if choice != "auto" and torch.cuda.is_available():
-        pytest.skip("needs Triton's interpreter")
     shape, split = SHARES[share]
     sample = Sample(tmp_path, shape, format)
     x = sample.inputs(4)

@@ -1,5 +1,7 @@
 """The newer families' names and configs, and their way through the planner, adapters and `kodkod eval`."""
 
+import contextlib
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -20,7 +22,7 @@ from tests.engine import adapters
 from tests.engine.forward import load, logits
 from tests.engine.test_family_serving import FP16_TOLERANCE, TOKENS, assert_close, each
 from tests.engine.test_footprint import Peak, heavy_traffic, held_bytes, options_for, planned
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, WIDE, marked, unlaunched
 from tests.parallel.threads import Ranks
 
 PROMPT = TOKENS[:40]
@@ -125,8 +127,9 @@ def test_a_wrong_config_is_refused_by_its_key(kind, settings, message):
 def test_planned_memory_is_what_an_engine_holds(tmp_path, name, tier):
     folder = families.quantized(tmp_path, name, "exl2")
     options = options_for(folder, tier, max_seq_len=1024, max_batch_size=2, cache_mode=CacheMode(8, 4))
-    base = load_base(Checkpoint(folder), options)
-    engine = Engine(base.model, Tokenizer(folder), options, graphs=False)
+    with unlaunched() if tier == "tuned" else contextlib.nullcontext():
+        base = load_base(Checkpoint(folder), options)
+        engine = Engine(base.model, Tokenizer(folder), options, graphs=False)
     assert held_bytes(engine) == pytest.approx(planned(base).held, rel=0.03)
 
 
@@ -176,6 +179,7 @@ def test_eval_sees_every_position(tmp_path, name):
 
 
 @pytest.mark.slow
+@marked(WIDE)
 def test_the_first_mixtures_may_keep_their_experts_on_the_cpu(tmp_path):
     folder = families.build(tmp_path, "mixtral")
     model = load(folder, devices=(str(DEVICE),), kernels="tuned", max_seq_len=64, cpu_moe_offload_layers=1)

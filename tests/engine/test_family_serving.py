@@ -16,7 +16,7 @@ from tests import families, tiny
 from tests.cases import slow_but
 from tests.engine.forward import load, logits
 from tests.engine.scripted import GREEDY, run
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, WIDE, marked, slow_if_virtual
 from tests.parallel.threads import Ranks
 
 TOKENS = random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=600)
@@ -148,6 +148,7 @@ def test_an_eight_bit_cache_stays_close(model, name, kernels):
 @pytest.mark.slow
 @pytest.mark.parametrize(("tier", "format", "bits"), [("tuned", "exl2", 8), ("portable", "exl3", 16)])
 @pytest.mark.parametrize("name", ["gemma2", "phi4-mini", "glm4", "ministral3", "mixtral", "qwen3.5-moe"])
+@marked(WIDE)
 def test_the_triton_tiers_match_transformers(model, name, tier, format, bits):
     folder, twin = model(name, format)
     loaded = load(folder, devices=(str(DEVICE),), max_seq_len=128, kernels=tier, cache_mode=CacheMode(bits, bits))
@@ -164,7 +165,7 @@ def test_two_ranks_match_transformers(model, name, format):
     assert_close(got, families.expected_logits(twin, TOKENS[:80]), name)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "auto", pytest.param("tuned", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernels", ["reference", "auto", slow_if_virtual("tuned")])
 def test_gemmas_residual_may_pass_the_range_of_fp16(tmp_path, kernels):
     folder = families.build(tmp_path, "gemma3")
     norms = [

@@ -109,7 +109,6 @@ def test_no_setting_split_or_adapter_changes_the_fit(tmp_path):
         {"chunk_size": 1, "max_batch_size": 1, "cache_mode": CacheMode(6, 3)},
         {"devices": ("cpu", "cpu")},
         {"adapters": (Adapter(random_adapter(tmp_path / "adapter", folder)),)},
-        {"kernels": "tuned"} if not torch.cuda.is_available() else {},
     ):
         got = fits(load(folder, **{"cache_mode": Q4, "max_seq_len": 64} | options))
         torch.testing.assert_close(got, expected, atol=0, rtol=0)

@@ -1,5 +1,6 @@
 """The memory that the planner counts, against the tensors that a loaded model really holds."""
 
+import contextlib
 import gc
 import weakref
 from dataclasses import replace
@@ -9,12 +10,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.runtime import interpreter
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.layers.block import CachePlan
-from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.loader import load_base
 from kodkod.engine.models.families import read_architecture
@@ -29,7 +28,7 @@ from kodkod.kernels.synthetic import mixed, moved, trellis
 from kodkod.kernels.tiers import Kernels
 from tests.cases import crossed, slow_but
 from tests.engine.scripted import run
-from tests.kernels.device import DEVICE
+from tests.kernels.device import unlaunched
 from tests.parallel.models import BUILDERS, build
 from tests.parallel.threads import CONTEXT, Ranks
 from tests.vectors import VECTORS
@@ -55,10 +54,22 @@ def held_bytes(root):
     return sum(storages.values())
 
 
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def triton_tiers_only_allocate(request):
+    with contextlib.nullcontext() if {"reference", "auto"} & set(map(str, _values(request))) else unlaunched():
+        yield
+
+
+def _values(request):
+    return request.node.callspec.params.values() if hasattr(request.node, "callspec") else ()
+
+
 def options_for(folder, tier, **settings):
     sizes = {"max_seq_len": 512, "cache_size": 2048, "chunk_size": 256, "max_batch_size": 8}
-    device = "cpu" if tier in ("reference", "auto") else str(DEVICE)
-    return LoadOptions(folder, devices=(device,), kernels=tier, **sizes | settings)
+    return LoadOptions(folder, devices=("cpu",), kernels=tier, **sizes | settings)
 
 
 def planned(base):
@@ -165,13 +176,8 @@ class Idle(Peak):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["exl2", "exl3"])
-def test_the_fused_path_stays_within_its_plan_at_an_8b_models_shapes(monkeypatch, format, record_property):
+def test_the_fused_path_stays_within_its_plan_at_an_8b_models_shapes(format, record_property):
     """Every allocation is the real one, from loading to sampling, but no kernel is run."""
-    if DEVICE.type == "cuda":
-        pytest.skip("it stands in for a GPU")
-    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *_, **__: None)
-    monkeypatch.setattr(Kernels, "interpreted", False)  # so the keys are fitted as on a GPU, without a float32 copy
-    monkeypatch.setattr(Head, "__call__", lambda *arguments, head=Head.__call__: head(*arguments).zero_())
     checkpoint = synthetic_checkpoint("llama-3.1-8b", format, 4.0, layers=2)
     options = LoadOptions(checkpoint.folder, 4096, 8192, CacheMode(4, 4), devices=("cpu",), kernels="tuned")
     with Idle() as peak:
@@ -188,11 +194,10 @@ def test_the_fused_path_stays_within_its_plan_at_an_8b_models_shapes(monkeypatch
 @pytest.mark.parametrize(
     "make", [mixed((6, 0.1, 32), (3, 1, 32)), mixed((4, 1, 32), zero_offset=1), partial(trellis, "mul1", 4)]
 )
-def test_a_streamed_product_stays_within_the_room_that_the_gpu_keeps(monkeypatch, make, record_property):
+def test_a_streamed_product_stays_within_the_room_that_the_gpu_keeps(make, record_property):
     """At the shapes of an 8B model's gate and up. The packed copy is added, as a CPU makes none."""
-    monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda *_, **__: None)
     matrix, cpu = make(4096, 14336), torch.device("cpu")
-    projection = Kernels(cpu, "auto", helper=Kernels(DEVICE, "tuned")).projection([matrix, matrix])
+    projection = Kernels(cpu, "auto", helper=Kernels(CPU, "tuned")).projection([matrix, matrix])
     x = torch.zeros(2048, 4096)
     with Idle() as peak:
         projection.start(x)
@@ -208,14 +213,14 @@ def test_packed_weights_take_what_their_files_do(converter, tier):
     folder = VECTORS / converter / "tiny-llama"
     checkpoint = Checkpoint(folder)
     stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"))
-    no_cache = CachePlan(CacheMode(), Context(0, -64), Pools(), RotaryTables(0, DEVICE, 0))
-    segment = stored.load(range(stored.parts), Kernels(DEVICE, tier), no_cache, lambda: None)
+    no_cache = CachePlan(CacheMode(), Context(0, -64), Pools(), RotaryTables(0, CPU, 0))
+    segment = stored.load(range(stored.parts), Kernels(CPU, tier), no_cache, lambda: None)
     files = sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(("model.", "lm_head.")))
     assert held_bytes(segment) == pytest.approx(files, rel=0.03)
 
 
 @pytest.mark.parametrize("make", [mixed((8, 0.05, 32), (5, 0.3, 32), (4, 1, 128)), mixed((4, 1, 128), zero_offset=1)])
 def test_sections_are_not_padded_to_whole_trips(make):
-    weights = moved(make(1056, 512), DEVICE)
-    held = held_bytes(Kernels(DEVICE, "tuned").projection([weights]))
+    weights = moved(make(1056, 512), CPU)
+    held = held_bytes(Kernels(CPU, "tuned").projection([weights]))
     assert held == pytest.approx(held_bytes(weights), rel=0.01)

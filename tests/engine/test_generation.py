@@ -14,6 +14,7 @@ from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import PAGE_SIZE, CacheMode, Constraint, LoadOptions, Request, Sampling
 from tests import tiny
 from tests.engine.scripted import GREEDY, run
+from tests.kernels.device import WIDE, marked
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -121,18 +122,24 @@ def test_nothing_is_reused_across_models(folder, tmp_path):
     assert second.end.cached_tokens == 0 and second.tokens != first.tokens
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("devices", [("cuda:0",), ("cuda:0", "cuda:0"), ("cuda:0", "cuda:1"), ("cuda:0", "cpu")])
+@marked(WIDE)
+@pytest.mark.parametrize(
+    "devices",
+    [
+        ("cuda:0",),
+        ("cuda:0", "cuda:0"),
+        pytest.param(("cuda:0", "cuda:1"), marks=pytest.mark.gpu(cards="3090,3090")),
+        ("cuda:0", "cpu"),
+    ],
+)
 def test_cuda_graphs_and_overlap_equal_eager_steps(folder, devices, caplog):
-    if "cuda:1" in devices and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     requests, options = eight_requests(), {"devices": devices, "cache_size": 1024}
     expected = tokens_of(start(folder, graphs=False, overlap=False, **options), requests)
     assert tokens_of(start(folder, overlap=True, **options), requests) == expected
     assert "could not be captured" not in caplog.text
 
 
-@pytest.mark.gpu
+@marked(WIDE)
 def test_a_step_on_a_gpu_has_no_implicit_sync(folder):
     engine = start(folder, devices=("cuda:0",))
     run(engine, *eight_requests())

@@ -14,7 +14,6 @@ from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import CacheMode, LoadOptions, Request
 from tests import tiny
-from tests.engine.fake_cuda import fake_cuda
 from tests.engine.scripted import GREEDY, run
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -136,17 +135,24 @@ def test_reading_a_tensor_during_capture_is_refused(read, inference):
         CpuRecorder().capture(lambda: read(torch.ones(1)))
 
 
-def test_a_capture_has_no_collector_and_a_workspace_of_its_own(monkeypatch):
-    done = fake_cuda(monkeypatch)
-    CudaRecorder(torch.device("cpu")).capture(lambda: done.append(gc.isenabled()))
-    assert done == [True, "workspaces", "begin", False, "end", "workspaces"] and gc.isenabled()
+@pytest.mark.gpu
+def test_a_capture_has_no_collector():
+    x, collecting = torch.ones(1, device="cuda:0"), []
+    CudaRecorder(x.device).capture(lambda: collecting.append(gc.isenabled()) or x.add_(1))
+    assert collecting == [True, False] and gc.isenabled()
 
 
-def test_a_broken_capture_is_wound_up(monkeypatch):
-    done = fake_cuda(monkeypatch)
-    with pytest.raises(CaptureError, match="makes the host read"):
-        CudaRecorder(torch.device("cpu")).capture(lambda: torch.ones(1).item())
-    assert done == ["workspaces", "begin", "workspaces", "pool", "begin", "end"] and gc.isenabled()
+@pytest.mark.gpu
+@pytest.mark.parametrize("missing", [(), ("_cuda_clearCublasWorkspaces", "_cuda_endAllocateToPool")], ids=len)
+def test_a_capture_works_after_a_broken_one_even_without_torchs_private_functions(monkeypatch, missing):
+    for name in missing:
+        monkeypatch.delattr(torch._C, name)
+    x = torch.ones(1, device="cuda:0")
+    with pytest.raises(CaptureError):
+        CudaRecorder(x.device).capture(x.item)
+    replay = CudaRecorder(x.device).capture(lambda: x.add_(1))
+    replay()
+    assert x.item() == 3 and gc.isenabled()
 
 
 @pytest.mark.gpu

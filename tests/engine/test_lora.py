@@ -1,7 +1,5 @@
 """Adapted models against PEFT, which runs them in transformers on the dequantized weights."""
 
-from functools import partial
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,12 +10,11 @@ from kodkod.engine.quantize.fast import convert_fast
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import PAGE_SIZE, Adapter
 from kodkod.kernels.selfcheck import crowded_step
-from kodkod.kernels.tiers import Kernels
 from tests import tiny
 from tests.engine.adapters import EVERY_MATRIX, dequantized, gptq, peft_adapter, peft_logits, random_adapter
 from tests.engine.forward import load, logits
 from tests.engine.test_graphs import DEVICES, decode_logits
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, WIDE, marked, wide
 from tests.kernels.test_ahead_of_time import output_of
 
 TOKENS = torch.randint(tiny.VOCAB_SIZE, (70,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -114,7 +111,9 @@ def test_saved_modules_scale_as_their_difference_from_the_models_own(peft, tmp_p
 
 
 ON_TRITON = [
-    pytest.param(tier, build, modules, marks=() if (tier, build, modules) == ("tuned", tiny.exl2, "some") else SLOW)
+    pytest.param(
+        tier, build, modules, marks=WIDE if (tier, build, modules) == ("tuned", tiny.exl2, "some") else [*WIDE, SLOW]
+    )
     for tier in ("tuned", "portable")
     for build in (tiny.exl2, tiny.exl3, gptq, tiny.dense)
     for modules in ("some", "others", "all")
@@ -139,19 +138,17 @@ def test_decoding_on_the_triton_tiers(peft, tmp_path, tier, build, modules):
 
 @SLOW
 @pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3])
-def test_prefill_after_the_trials_that_a_gpu_runs(peft, tmp_path, build, monkeypatch, caplog):
-    monkeypatch.setattr("kodkod.engine.loader.Kernels", partial(Kernels, trials=True))
-    monkeypatch.setattr("kodkod.kernels.selfcheck.check_attention", lambda *arguments: None)
-    monkeypatch.setattr("kodkod.kernels.selfcheck.check_projection", lambda *arguments: None)
-    monkeypatch.setattr("kodkod.engine.loader.row_counts", lambda direct_rows: (2,))
+@marked(WIDE)
+def test_prefill_after_the_trials_that_a_gpu_runs(peft, tmp_path, build, caplog):
     folder = build(tmp_path / "model")
     adapters = (Adapter(peft_adapter(tmp_path / "lora", folder, **MODULES["some"])),)
-    model = load(folder, adapters=adapters, kernels="auto", max_seq_len=128)
+    model = load(folder, adapters=adapters, devices=(str(DEVICE),), kernels="auto", max_seq_len=128)
     assert model.segments[0].blocks[0].mlp.kernels.describe() == "tuned" and "failed its check" not in caplog.text
     got = logits(model, TOKENS, chunk=70, decodes=1)
     torch.testing.assert_close(got, peft_logits(folder, adapters, TOKENS), atol=2 * HALF_TOLERANCE, rtol=0)
 
 
+@marked(WIDE)
 def test_the_largest_inputs_make_no_nan(tmp_path):
     """One would stay in the cache, and spoil later requests."""
     folder = tiny.dense(tmp_path / "model")
@@ -189,7 +186,7 @@ def test_a_second_adapter_adds_no_launch():
 
 
 @SLOW
-@pytest.mark.parametrize("kernels", ["reference", "tuned"])
+@pytest.mark.parametrize("kernels", ["reference", wide("tuned")])
 def test_a_real_model(peft, tmp_path, kernels):
     """Its first token has massive activations, which random weights never give."""
     folder = tmp_path / "model"

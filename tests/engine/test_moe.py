@@ -15,9 +15,8 @@ from kodkod.kernels import expert_tiers
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.tiers import Kernels
 from tests import moes
-from tests.engine.fake_cuda import fake_cuda
 from tests.engine.test_footprint import Peak, held_bytes
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, slow_if_virtual
 from tests.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write
 from tests.parallel.threads import ThreadPeers
 
@@ -40,10 +39,10 @@ def test_the_reference_is_transformers_block(tmp_path, family, name):
         ("auto", "fp32", 1e-5),
         pytest.param("auto", "exl3", 2e-3, marks=slow),
         pytest.param("auto", "gptq", 3e-2, marks=slow),
-        pytest.param("tuned", "uneven exl2", 5e-3, marks=slow),
-        pytest.param("tuned", "uneven exl3", 5e-3, marks=slow),
-        pytest.param("portable", "gptq", 5e-3, marks=slow),
-        pytest.param("portable", "fp32", 5e-3, marks=slow),
+        slow_if_virtual("tuned", "uneven exl2", 5e-3),
+        slow_if_virtual("tuned", "uneven exl3", 5e-3),
+        slow_if_virtual("portable", "gptq", 5e-3),
+        slow_if_virtual("portable", "fp32", 5e-3),
     ],
 )
 def test_every_tier_gives_the_same_layer(tmp_path, choice, name, tolerance):
@@ -101,6 +100,7 @@ def test_ranks_take_turns_at_a_spare_expert_and_each_needs_one():
 
 
 @pytest.mark.parametrize("choice", ["auto", "reference"])
+@pytest.mark.gpu
 def test_offloaded_experts_take_and_give_fp16(tmp_path, choice):
     spec, x = spec_of("qwen3.5"), inputs(9)
     checkpoint = write(tmp_path, spec, moes.dense)
@@ -109,6 +109,7 @@ def test_offloaded_experts_take_and_give_fp16(tmp_path, choice):
     assert got.dtype == torch.float16 and error(got, moes.expected("qwen3.5", checkpoint, spec, x)) < 3e-3
 
 
+@pytest.mark.gpu
 def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
     class Watched:
         def __init__(self, *arguments):
@@ -118,19 +119,21 @@ def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
             order.append("host")
             return self.experts(x, scores)
 
-    order, made = fake_cuda(monkeypatch), expert_tiers._make
+    order, made, launch = [], expert_tiers._make, torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(expert_tiers, "_make", Watched)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: order.append("graph") or launch(graph))
     spec, (first, second) = spec_of("qwen3.5"), inputs(4).chunk(2)
     checkpoint = write(tmp_path, spec, moes.dense)
-    moe = stored(checkpoint, spec).load(Kernels(CPU, "reference"), None, Kernels(CPU, "reference"))
-    given, out = first.clone(), torch.zeros_like(first)
-    replay = graphs.CudaRecorder(CPU).capture(lambda: out.copy_(run(moe, run(moe, given))))
+    moe = stored(checkpoint, spec).load(Kernels(DEVICE, "reference"), None, Kernels(CPU, "reference"))
+    given = first.to(DEVICE, torch.float16)
+    out = torch.zeros_like(given)
+    replay = graphs.CudaRecorder(DEVICE).capture(lambda: out.copy_(run(moe, run(moe, given))))
     given.copy_(second)
     order.clear()
     replay()
     assert order == ["graph", "host", "graph", "host", "graph"]
     once = moes.expected("qwen3.5", checkpoint, spec, second)
-    assert error(out, moes.expected("qwen3.5", checkpoint, spec, once)) < 1e-4
+    assert error(out, moes.expected("qwen3.5", checkpoint, spec, once)) < 5e-3
 
 
 @pytest.mark.parametrize("fault", [None, 0, 19])
@@ -204,7 +207,7 @@ def test_planned_weights_are_the_files_and_offloading_moves_the_experts(tmp_path
         ("reference", "exl2"),
         ("auto", "exl2"),
         ("auto", "fp32"),
-        pytest.param("tuned", "exl3", marks=slow),
+        slow_if_virtual("tuned", "exl3"),
     ],
 )
 def test_the_plan_covers_what_a_layer_holds_and_what_a_step_takes(tmp_path, choice, name):

@@ -23,6 +23,7 @@ from kodkod.engine.transfer import Download
 from kodkod.engine.types import Failed, LoadOptions, ModelInfo, Request, Sampling
 from tests import tiny
 from tests.engine.scripted import GREEDY, Reply
+from tests.kernels.device import WIDE, marked
 
 SEATS, VOCAB_SIZE = 4, tiny.VOCAB_SIZE + 16
 SETTINGS = [
@@ -133,7 +134,7 @@ def test_a_planted_sync_is_caught(waits, monkeypatch, sync):
         assert serve_mixed_traffic(engine, settings=[Sampling()])
 
 
-@pytest.mark.gpu
+@marked(WIDE)
 def test_mixed_traffic_on_a_gpu_has_no_implicit_sync():
     engine = start("cuda:0")
     torch.cuda.set_sync_debug_mode("error")

@@ -57,9 +57,7 @@ def test_copies_arrive_on_a_board_that_loses_direct_ones(board, caplog, lost_fro
     assert caplog.text.count("from cuda:0 to cuda:1 lose their data") == (not sound)
 
 
-@pytest.mark.gpu
-def test_copies_between_real_cards():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+@pytest.mark.gpu(cards="3090,3090")
+def test_copies_between_cards():
     values = torch.arange(100_000)
     assert torch.equal(transfer.moved(transfer.moved(values.to(FIRST), SECOND), FIRST).cpu(), values)

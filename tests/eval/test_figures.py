@@ -20,7 +20,7 @@ from kodkod.eval.subject import Subject
 from kodkod.eval.text import first_tokens, read_enough
 from tests import tiny
 from tests.eval.oracle import PASSAGE, TEXT, agreement, divergence, logits_of, on_cpu, perplexity, token_rows
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, slow_if_virtual
 
 Q4 = CacheMode(4, 4)
 
@@ -66,7 +66,7 @@ def test_losses_match_the_reference_checkpoints(format):
     torch.testing.assert_close(found.losses, losses, atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize(("kernels", "rows", "length"), [("reference", 2, 300), ("portable", 1, 6)])
+@pytest.mark.parametrize(("kernels", "rows", "length"), [("reference", 2, 300), slow_if_virtual("portable", 1, 6)])
 def test_every_position_reads_the_quantized_cache(tmp_path, kernels, rows, length):
     folder = tiny.dense(tmp_path, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
     ids, device = token_rows(folder, rows, length), "cpu" if kernels == "reference" else str(DEVICE)

@@ -1,29 +1,43 @@
-"""Where the kernel tests run: on a GPU if there is one, else in Triton's interpreter."""
+"""Where tests of the Triton kernels run: on a GPU if there is one, else on a virtual one."""
 
-import itertools
-import random
+import contextlib
 
 import pytest
 import torch
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+from benchmarks.ahead_of_time import recording, target_of
+from benchmarks.tracing import pretending
+from kodkod.kernels.launch import Target
+
+DEVICE = torch.device("cuda:0")
+VIRTUAL = not torch.cuda.is_available()  # virtual cards are there only during a test
+WIDE = [pytest.mark.gpu, pytest.mark.wide]
+SLOW_IF_VIRTUAL = [*WIDE, *[pytest.mark.slow] * VIRTUAL]
 
 
-def slow_if_interpreted(*values):
-    return pytest.param(*values, marks=[pytest.mark.slow] * (DEVICE.type == "cpu"))
+def wide(*values):
+    return pytest.param(*values, marks=WIDE)
 
 
-def shuffle_programs(monkeypatch):
-    """From now on, the interpreter runs the programs of each launch in a random order."""
-    from triton.runtime import interpreter
+def slow_if_virtual(*values):
+    return pytest.param(*values, marks=SLOW_IF_VIRTUAL)
 
-    builder, order = interpreter.InterpreterBuilder, []
-    set_dim, set_index = builder.set_grid_dim, builder.set_grid_idx
 
-    def shuffle(self, *grid):
-        set_dim(self, *grid)
-        order[:] = itertools.product(*map(range, grid))
-        random.Random(len(order)).shuffle(order)
+def marked(marks):
+    def decorate(test):
+        for mark in marks:
+            test = mark(test)
+        return test
 
-    monkeypatch.setattr(builder, "set_grid_dim", shuffle)
-    monkeypatch.setattr(builder, "set_grid_idx", lambda self, *_: set_index(self, *order.pop()))
+    return decorate
+
+
+def target(tuning=None):
+    return Target.of(DEVICE, tuning)
+
+
+@contextlib.contextmanager
+def unlaunched():
+    """The CPU passes for an RTX 3090 whose kernels are never compiled or run, for tests of memory alone."""
+    with pretending(target_of(86)), recording() as launches:
+        yield launches

@@ -1,5 +1,5 @@
 """Takes fused layers, and then every other kernel, through Triton's own compiler and launcher, down to a stand-in for
-the driver, and checks that each parameter arrives. The interpreter has no launcher, and the kernels' arguments are
+the driver, and checks that each parameter arrives. The virtual GPU has its own launcher, and the kernels' arguments are
 nested tuples. Prints Triton's version, and the kernel of each launch.
 
 python -m tests.kernels.real_launches FOLDER, with FOLDER empty and in LD_LIBRARY_PATH

@@ -1,4 +1,4 @@
-"""Records the recurrent kernels' launches for heads of the real size, without the interpreter.
+"""Records the recurrent kernels' launches for heads of the real size.
 
 With a capability, prints what each kernel's largest variant costs on that card, or with --every-variant all of them.
 With "launches", prints those of a decode step in two formats from one product to the next, those of a short and a long

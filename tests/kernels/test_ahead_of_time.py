@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported card. That takes another process, without the interpreter."""
+"""Every kernel compiles for every supported card."""
 
 import json
 import os
@@ -11,21 +11,18 @@ import pytest
 
 from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.kernel_costs import late_loads
-from kodkod.doctor.pool import Call, Fault, Pool
 from kodkod.kernels.toolchain import TRITON_RELEASES, triton_version
+from kodkod.pool import Call, Fault, Pool
+from tests import families
 from tests.vectors import VECTORS
 
 ROOT = Path(__file__).parents[2]
 CAPABILITIES = ["75", "80", "86", "89", "90", "120"]
 
 
-def uninterpreted():
-    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-
-
 def output_of(module, *arguments, **variables):
     """In a process of its own."""
-    environment = uninterpreted() | variables
+    environment = os.environ | variables
     command = [sys.executable, "-m", module, *arguments]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -41,7 +38,7 @@ def run():
         assert not isinstance(result, Fault), result.log
         return result
 
-    with Pool(1, 3600, uninterpreted()) as pool:
+    with Pool(1, 3600, os.environ) as pool:
         yield run
 
 
@@ -157,6 +154,26 @@ def test_experts_cost_what_a_dense_product_does(capability, name):
 @pytest.mark.slow
 def test_experts_use_only_the_variants_that_were_tried_at_load():
     assert output_of("tests.kernels.late_experts").split() == []
+
+
+@pytest.mark.slow
+def test_a_recurrences_launches_and_variants_do_not_depend_on_the_tokens():
+    assert output_of("tests.kernels.recurrent_compiles", "launches").split() == ["3", "3", "3", "3", "0"]
+
+
+@pytest.mark.slow
+def test_a_recurrent_models_requests_use_only_the_variants_that_were_compiled_at_load(tmp_path):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
+    families.quantized(tmp_path, "qwen3.5", "exl3", **heads, linear_num_value_heads=2)
+    assert output_of("tests.kernels.late_compiles", tmp_path, "tuned", "FP16").split() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["75", "86", "120"])
+def test_the_recurrent_kernels_compile_without_spills(capability):
+    lines = [line.split() for line in output_of("tests.kernels.recurrent_compiles", capability).splitlines()]
+    assert {name for name, *_ in lines} == {"advance_rows", "prepare_chunks", "scan_chunks", "finish_chunks"}
+    assert [line for line in lines if line[line.index("spilled") - 1] != "0"] == []
 
 
 def test_launches_for_each_layer_of_other_models_and_batches(run):

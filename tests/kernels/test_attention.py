@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from kodkod.kernels import selfcheck, slab_attention
+from kodkod.kernels import prefill, selfcheck, slab_attention
 from kodkod.kernels.backends import reference_backend
 from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
@@ -15,25 +15,26 @@ from kodkod.kernels.prefill import causal_bias
 from kodkod.kernels.selfcheck import paged_step
 from kodkod.kernels.triton_backends import triton_backend
 from kodkod.kernels.tuning import Tuning
-from tests.kernels.device import DEVICE, slow_if_interpreted
+from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
 from tests.vectors import VECTORS, relative_error
 
-TARGET = Target.of(DEVICE, Tuning(direct_rows=8))  # in longer steps a program takes many tokens, so there are fewer
+pytestmark = WIDE
+TUNING = Tuning(direct_rows=8)  # so that short steps take the path of long ones too
 TIERS = ["tuned", "portable", "reference"]
 
 
-def backend(tier, target=TARGET):
-    return reference_backend(torch.float16) if tier == "reference" else triton_backend(tier, target)
+def backend(tier, card=None):
+    return reference_backend(torch.float16) if tier == "reference" else triton_backend(tier, card or target(TUNING))
 
 
 def spec_of(heads=2, kv_heads=1, head_dim=128, window=None, bits=(4, 4), page_size=32):
     return AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, window, *bits, page_size)
 
 
-def unturned(spec, pages, tier, target=TARGET):
+def unturned(spec, pages, tier, card=None):
     """Attention whose positions turn nothing."""
     angles = torch.zeros(256, spec.head_dim // 2, device=DEVICE)
-    return backend(tier, target).attention(spec, pages, Rotary(angles.cos(), angles.sin()), None)
+    return backend(tier, card).attention(spec, pages, Rotary(angles.cos(), angles.sin()), None)
 
 
 def run(attend, spec, q, k, v, span, table, decodes=0):
@@ -69,7 +70,7 @@ def random_inputs(spec, tokens):
 def test_chunks_and_decodes_give_the_textbook_result(tier, spec):
     q, k, v = random_inputs(spec, 71)
     expected = textbook(spec, q, k, v)
-    attend = unturned(spec, 4, tier, dataclasses.replace(TARGET, multiprocessors=1))
+    attend = unturned(spec, 4, tier, dataclasses.replace(target(TUNING), multiprocessors=1))
     for span, decodes in [(Prefill(1, 1), 1), (Prefill(63, 64), 0), (Prefill(1, 65), 1), (Prefill(5, 70), 0)]:
         got = run(attend, spec, q, k, v, span, [3, 1, 2], decodes)
         assert relative_error(got, expected[span.length - span.count : span.length]) < 2e-3
@@ -77,9 +78,9 @@ def test_chunks_and_decodes_give_the_textbook_result(tier, spec):
 
 @pytest.mark.parametrize(
     ("tier", "decodes"),  # the Triton tiers share their prefill
-    [slow_if_interpreted("tuned", 0), ("portable", 0), ("reference", 0), *((tier, 1) for tier in TIERS)],
+    [slow_if_virtual("tuned", 0), ("portable", 0), ("reference", 0), *((tier, 1) for tier in TIERS)],
 )
-@pytest.mark.parametrize("bits", [3, 4, 6, 8, *map(slow_if_interpreted, (2, 5, 7))])
+@pytest.mark.parametrize("bits", [3, 4, 6, 8, *map(slow_if_virtual, (2, 5, 7))])
 def test_codes_are_exllamav3s(tier, decodes, bits):
     """A token that sees only itself returns its value as the cache holds it."""
     vectors = load_file(VECTORS / "exl3/kv_cache.safetensors")
@@ -103,8 +104,8 @@ def test_quantized_decode_matches_the_reference(tier, bits, head_dim):
     inputs = random_inputs(spec, 38)
     results = []
     for attend in (unturned(spec, 3, tier), unturned(spec, 3, "reference")):
-        prefill = run(attend, spec, *inputs, Prefill(37, 37), [2, 1])
-        results.append((prefill, run(attend, spec, *inputs, Prefill(1, 38), [2, 1], decodes=1)))
+        first = run(attend, spec, *inputs, Prefill(37, 37), [2, 1])
+        results.append((first, run(attend, spec, *inputs, Prefill(1, 38), [2, 1], decodes=1)))
     for got, expected in zip(*results, strict=True):
         assert relative_error(got, expected) < 4e-3
 
@@ -112,7 +113,7 @@ def test_quantized_decode_matches_the_reference(tier, bits, head_dim):
 @pytest.mark.parametrize(("tier", "capability"), [("tuned", 75), ("portable", 86)])
 def test_positions_norms_and_mixed_steps_with_several_slabs_to_a_split(tier, capability):
     spec = spec_of(heads=2, kv_heads=1, head_dim=32, page_size=64)
-    selfcheck.check_attention(backend(tier, OneSplit(capability, 1, TARGET.tuning)), spec, True, DEVICE)
+    selfcheck.check_attention(backend(tier, OneSplit(capability, 1, TUNING)), spec, True, DEVICE)
 
 
 class OneSplit(Target):
@@ -121,7 +122,6 @@ class OneSplit(Target):
 
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("bits", [(16, 16), (4, 4)])
-@pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_pages_last_owner_cannot_spoil_the_next(tier, bits):
     spec = spec_of(head_dim=32, bits=bits)
     attend, inputs = unturned(spec, 1, tier), random_inputs(spec, 3)
@@ -137,6 +137,27 @@ def test_the_cache_is_stored_packed(tier, bits, per_value):
     spec = spec_of(heads=4, kv_heads=2, head_dim=64, bits=bits)
     held = sum(x.nbytes for x in vars(unturned(spec, 5, tier)).values() if isinstance(x, torch.Tensor))
     assert held == 5 * spec.page_bytes == 5 * 32 * 2 * 2 * 64 * per_value / 8
+
+
+@pytest.mark.parametrize("tokens", [33, 65, 129])
+def test_a_query_that_is_alone_in_its_last_block_has_its_own_window(tokens):
+    """torch's memory-efficient attention gave it the first query's mask, when the heads shared keys by stride 0."""
+    spec = spec_of(heads=4, head_dim=64, bits=(16, 16), window=16)
+    inputs = random_inputs(spec, tokens)
+    got = prefill.attend_span(spec, *(x.to(DEVICE) for x in inputs))
+    assert relative_error(got[-1].flatten(), textbook(spec, *inputs)[-1]) < 2e-3
+
+
+@pytest.mark.gpu(virtual=True)
+@pytest.mark.parametrize("head_dim", [64, pytest.param(256, marks=pytest.mark.slow)])
+def test_the_check_at_load_sees_that_fault(monkeypatch, head_dim):
+    spec = spec_of(head_dim=head_dim, bits=(16, 16), window=4096)
+    selfcheck.check_attention(backend("tuned"), spec, False, DEVICE)
+    monkeypatch.setattr(
+        prefill, "_attend_visible", lambda *tensors: F.scaled_dot_product_attention(*tensors[:4], scale=tensors[4])
+    )
+    with pytest.raises(selfcheck.Disagreement):
+        selfcheck.check_attention(backend("tuned"), spec, False, DEVICE)
 
 
 def test_a_later_chunks_bias_is_causal_and_takes_no_memory():

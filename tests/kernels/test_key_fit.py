@@ -9,8 +9,8 @@ from kodkod.kernels import selfcheck
 from kodkod.kernels.fitting import fit_keys, query_squares, score_error
 from kodkod.kernels.paged import FEW_TERMS, Prefill, Rotary
 from kodkod.kernels.selfcheck import paged_step
-from tests.kernels.device import DEVICE
-from tests.kernels.test_attention import TARGET, TIERS, OneSplit, backend, spec_of, textbook
+from tests.kernels.device import DEVICE, WIDE, marked, target
+from tests.kernels.test_attention import TIERS, TUNING, OneSplit, backend, spec_of, textbook
 from tests.vectors import relative_error
 
 SPEC = dataclasses.replace(spec_of(head_dim=64, window=34, bits=(4, 16)), key_bias=True)
@@ -47,7 +47,7 @@ def errors(tier, inputs, start, fit):
     """Of a prefill and of a decode, for tokens from position `start`. Past 0, only full windows count."""
     angles = angles_to(start + TOKENS)
     rotary = Rotary(*((MAGNITUDE * x).float().to(DEVICE) for x in (angles.cos(), angles.sin())))
-    cache = backend(tier, dataclasses.replace(TARGET, multiprocessors=1)).attention(SPEC, 3, rotary, None)
+    cache = backend(tier, dataclasses.replace(target(TUNING), multiprocessors=1)).attention(SPEC, 3, rotary, None)
     cache.fit = cache.fit if fit is None else fit.to(DEVICE)
     table = torch.tensor([[0] * (start // 32) + [2, 1]], dtype=torch.int32, device=DEVICE)
     got = []
@@ -62,6 +62,7 @@ def errors(tier, inputs, start, fit):
 @pytest.mark.parametrize("start", [pytest.param(0, marks=pytest.mark.slow), FAR])
 @pytest.mark.parametrize("pairs", PAIRS)
 @pytest.mark.parametrize("tier", TIERS)
+@marked(WIDE)
 def test_huge_biases_cost_fitted_keys_nothing_at_any_position(tier, pairs, start):
     inputs = biased(PAIRS[pairs], 0)
     assert max(errors(tier, inputs, start, fit_for(PAIRS[pairs]))) < 0.05  # rounding moves a score by 0.03
@@ -69,6 +70,7 @@ def test_huge_biases_cost_fitted_keys_nothing_at_any_position(tier, pairs, start
 
 
 @pytest.mark.parametrize("tier", TIERS)
+@marked(WIDE)
 def test_the_first_token_gets_its_own_centre_back(tier):
     spec = dataclasses.replace(SPEC, window=None)
     q, k, v = biased([31], 0, 3)
@@ -108,6 +110,7 @@ def test_the_predicted_error_is_that_of_plain_rounding():
 @pytest.mark.slow
 @pytest.mark.parametrize(("tier", "capability"), [("tuned", 75), ("tuned", 86), ("portable", 86)])
 @pytest.mark.parametrize(("head_dim", "bits"), [(8, (4, 4)), (80, (3, 5)), (128, (4, 4)), (256, (8, 4))])
+@marked(WIDE)
 def test_both_sizes_of_fit_pass_the_check_at_load(tier, capability, head_dim, bits):
     spec = dataclasses.replace(spec_of(4, 2, head_dim, bits=bits, page_size=64), key_bias=True)
     selfcheck.check_attention(backend(tier, OneSplit(capability, 1)), spec, True, DEVICE)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import reference_backend
-from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.projection import Identity, Ready, Residual, RmsNorm
 from kodkod.kernels.reference.dequantize import dequantize
@@ -18,9 +17,10 @@ from kodkod.kernels.synthetic import LayerWeights, grouped, mixed, moved, trelli
 from kodkod.kernels.triton_backends import triton_backend
 from kodkod.kernels.tuning import Tuning
 from kodkod.kernels.weights import Section
-from tests.kernels.device import DEVICE, shuffle_programs, slow_if_interpreted
+from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
 from tests.vectors import relative_error
 
+pytestmark = WIDE
 EXL2, GPTQ = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 64), zero_offset=1)
 MUL1, MCG = partial(trellis, "mul1", 4), partial(trellis, "mcg", 3)
 
@@ -35,8 +35,7 @@ def fresh_memory_is_poisoned(monkeypatch):
 
 
 def backend(tier="tuned", **settings):
-    card = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)
-    return triton_backend(tier, dataclasses.replace(card, tuning=Tuning(**settings)))
+    return triton_backend(tier, target(Tuning(**settings)))
 
 
 def layer(make, heads=2, kv_heads=1, head_dim=32, bits=16, hidden=96, inner=160):
@@ -59,11 +58,11 @@ def exact(x, weights):
     [
         (EXL2, {"head_dim": 80}, 2),
         (GPTQ, {"bits": 8}, 1),
-        slow_if_interpreted(MUL1, {"head_dim": 128, "heads": 1}, 1),
+        slow_if_virtual(MUL1, {"head_dim": 128, "heads": 1}, 1),
         (MUL1, {"head_dim": 64, "heads": 3, "bits": 8}, 2),
-        slow_if_interpreted(MUL1, {"head_dim": 80, "bits": 8}, 1),
-        slow_if_interpreted(MCG, {"head_dim": 16}, 2),
-        slow_if_interpreted(MUL1, {"heads": 1}, 5),
+        slow_if_virtual(MUL1, {"head_dim": 80, "bits": 8}, 1),
+        slow_if_virtual(MCG, {"head_dim": 16}, 2),
+        slow_if_virtual(MUL1, {"heads": 1}, 5),
     ],
 )
 def test_a_tuned_layer(make, shape, rows):
@@ -73,19 +72,19 @@ def test_a_tuned_layer(make, shape, rows):
 @pytest.mark.parametrize(
     ("make", "tier", "settings"),
     [
-        slow_if_interpreted(EXL2, "portable", {}),
+        slow_if_virtual(EXL2, "portable", {}),
         (MUL1, "portable", {}),
         (EXL2, "tuned", {"fuse_tails": False}),
-        slow_if_interpreted(MUL1, "tuned", {"fuse_tails": False}),
+        slow_if_virtual(MUL1, "tuned", {"fuse_tails": False}),
         (EXL2, "tuned", {"direct_rows": 1}),
-        slow_if_interpreted(MUL1, "tuned", {"direct_rows": 1}),
+        slow_if_virtual(MUL1, "tuned", {"direct_rows": 1}),
     ],
 )
 def test_a_layer_without_tails(make, tier, settings):
     selfcheck.check_layer(backend(tier, **settings), layer(make), DEVICE, [2])
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("make", [EXL2, MUL1])
 def test_a_full_card_gives_the_same_bits_every_time(make):
     weights = layer(make, heads=32, kv_heads=8, head_dim=128, hidden=4096, inner=14336)
@@ -119,13 +118,12 @@ def test_one_launch_takes_matrices_that_differ(build):
             assert relative_error(got, exact(x[:rows], matrix)) < 2e-3
 
 
-@pytest.mark.parametrize(("make", "rows"), [(GPTQ, 19), slow_if_interpreted(EXL2, 19), slow_if_interpreted(MUL1, 2)])
-def test_the_tail_runs_last_in_whatever_order_the_programs_do(make, rows, monkeypatch):
+@pytest.mark.parametrize(("make", "rows"), [(GPTQ, 19), slow_if_virtual(EXL2, 19), slow_if_virtual(MUL1, 2)])
+def test_the_tail_runs_last_in_whatever_order_the_programs_do(make, rows):
     gate, up, down = make(544, 160), make(544, 160), make(160, 32)
     tier = backend(matmul_warps=4)
     gate_up, then, x = project(tier, gate, up), project(tier, down), torch.randn(rows, 544).half()
     assert gate_up.multiply(gate_up.start(x[:1].to(DEVICE)))[1] > 1  # splits
-    shuffle_programs(monkeypatch)
     for inputs in (x, -x):  # the first launch must leave its tickets at zero
         (got,) = tier.swiglu(gate_up.start(inputs.to(DEVICE)), then).values()
         assert relative_error(got, exact(F.silu(exact(inputs, gate)) * exact(inputs, up), down)) < 3e-3
@@ -134,7 +132,7 @@ def test_the_tail_runs_last_in_whatever_order_the_programs_do(make, rows, monkey
 @pytest.mark.parametrize("make", [EXL2, MUL1, MCG])
 def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
     """Rows: an ordinary one; a tiny one that gets a massive activation; all zeros; one that shrinks a hundredfold."""
-    tier, source, target = backend(), make(128, 256), make(256, 64)
+    tier, source, then = backend(), make(128, 256), make(256, 64)
     weight = torch.randn(256) * 0.02
     x = (torch.randn(4, 128) * torch.tensor([1, 5000, 1, 100])[:, None]).half()
     delta = project(tier, source).start(x.to(DEVICE))
@@ -143,11 +141,11 @@ def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
     before[3] -= added[3].cpu()
     norm = RmsNorm.of(weight.to(DEVICE), 1e-6)
     residual, _ = tier.add_norm(Residual(before.to(DEVICE)), None, norm, Identity())
-    after, product = tier.add_norm(residual, delta, norm, project(tier, dataclasses.replace(target, bias=None)))
+    after, product = tier.add_norm(residual, delta, norm, project(tier, dataclasses.replace(then, bias=None)))
     assert product.divisor
     assert relative_error(after.total, before + added.cpu()) < 1e-3
     expected = exact(
-        F.rms_norm(after.total.cpu().double(), [256], weight.double(), 1e-6), dataclasses.replace(target, bias=None)
+        F.rms_norm(after.total.cpu().double(), [256], weight.double(), 1e-6), dataclasses.replace(then, bias=None)
     )
     assert max(map(relative_error, product.values()[0], expected)) < 5e-3
 

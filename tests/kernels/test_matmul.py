@@ -5,31 +5,28 @@ import dataclasses
 import pytest
 import torch
 
-from kodkod.kernels.launch import Target
 from kodkod.kernels.packed_linear import PackedProjection
 from kodkod.kernels.projection import OnlyMatrix
 from kodkod.kernels.triton_backends import packed_matrices
 from kodkod.kernels.weights import TILE_WEIGHTS
-from tests.kernels.device import DEVICE, slow_if_interpreted
+from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
 from tests.vectors import LAYERS, Vector, relative_error
 
-TARGET = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)  # a real card's launch settings
+pytestmark = WIDE
 tiers = pytest.mark.parametrize("tier", ["tuned", "portable"])
 SAMPLE = ["exl2/mix_6_5_bias", "gptq/v2_g32_actorder_bias", "exl3/mul1_k2p5", "exl3/mcg_k3"]
 DISTINCT = [name for name in LAYERS if "3inst" not in name or "3inst_k3" in name]  # it is mcg with other constants
 
 
 def every_layer(**quick):
-    """Takes each tier's layers for the default run."""
-    cases = [
-        (t, name) if name in names else slow_if_interpreted(t, name) for t, names in quick.items() for name in LAYERS
-    ]
+    """Takes each tier's layers for CI."""
+    cases = [(t, name) if name in names else slow_if_virtual(t, name) for t, names in quick.items() for name in LAYERS]
     return pytest.mark.parametrize(("tier", "name"), cases)
 
 
-def build(tier, vector, folder, target=TARGET, tile_weights=TILE_WEIGHTS):
-    weights = [vector.stored(folder).read(DEVICE)]
-    return OnlyMatrix(PackedProjection(weights, packed_matrices(tier, weights, target), target, tile_weights))
+def build(tier, vector, folder, card=None, tile_weights=TILE_WEIGHTS):
+    weights, card = [vector.stored(folder).read(DEVICE)], card or target()
+    return OnlyMatrix(PackedProjection(weights, packed_matrices(tier, weights, card), card, tile_weights))
 
 
 def check(linear, vector, rows):
@@ -49,7 +46,7 @@ def test_every_layer_multiplies(tier, name, tmp_path):
 def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
     vector = Vector.open(name)
     weights = vector.stored(tmp_path).read(DEVICE)
-    matrices = packed_matrices(tier, [weights], TARGET)
+    matrices = packed_matrices(tier, [weights], target())
     plain = torch.full((matrices.columns[0], weights.depth), torch.nan, dtype=torch.float16, device=DEVICE)
     matrices.expand(0, 0, plain)
     if "expected_inner" in vector.tensors:
@@ -63,7 +60,7 @@ def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
 
 
 @tiers
-@pytest.mark.parametrize("name", [*SAMPLE[::2], *map(slow_if_interpreted, SAMPLE[1::2])])
+@pytest.mark.parametrize("name", [*SAMPLE[::2], *map(slow_if_virtual, SAMPLE[1::2])])
 @pytest.mark.parametrize("rows", [1, 4, 8, 19])
 def test_row_counts(tier, name, rows, tmp_path):
     vector = Vector.open(name)
@@ -74,7 +71,7 @@ def test_row_counts(tier, name, rows, tmp_path):
 @pytest.mark.parametrize("name", [*SAMPLE[:2], "exl3/mul1_k4_in256_out384_bias"])
 def test_prefill_in_several_tiles(tier, name, tmp_path):
     vector = Vector.open(name)
-    check(build(tier, vector, tmp_path, tile_weights=1), vector, TARGET.tuning.direct_rows + 1)
+    check(build(tier, vector, tmp_path, tile_weights=1), vector, target().tuning.direct_rows + 1)
 
 
 @tiers
@@ -88,4 +85,4 @@ def test_no_rows(tier, name, tmp_path):
 @pytest.mark.parametrize("name", SAMPLE)
 def test_turing_instructions(name, tmp_path):
     vector = Vector.open(name)
-    check(build("tuned", vector, tmp_path, dataclasses.replace(TARGET, capability=75)), vector, rows=3)
+    check(build("tuned", vector, tmp_path, dataclasses.replace(target(), capability=75)), vector, rows=3)

@@ -21,6 +21,7 @@ def logprobs(folder, tokens, device, kernels):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_fused_layers_stay_close_to_the_float32_reference(tmp_path):
     folder = tmp_path / "model"
     convert_fast(fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None), folder, 4.2)

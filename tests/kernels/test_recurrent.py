@@ -1,4 +1,4 @@
-"""The gated delta rule in Triton: on a GPU if there is one, else in the interpreter."""
+"""The gated delta rule in Triton."""
 
 import itertools
 import logging
@@ -20,7 +20,6 @@ from kodkod.kernels.synthetic import mixed, trellis
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.triton_backends import triton_backend
 from kodkod.kernels.triton_recurrence import TritonRecurrence
-from tests import families
 from tests.delta_nets import (
     ODD,
     REAL,
@@ -31,17 +30,16 @@ from tests.delta_nets import (
     run,
     story,
 )
-from tests.kernels.device import DEVICE, slow_if_interpreted
-from tests.kernels.test_ahead_of_time import output_of
+from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target
 
 ONE_HEAD = RecurrentShape(1, 1, 16, 16, 4)
 EXL2, EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
 REFERENCE = partial(ReferenceRecurrence, dtype=torch.float16)
-slow_here = pytest.mark.slow if DEVICE.type == "cpu" else lambda test: test
+pytestmark = WIDE
 
 
 def load(sample, tier="portable"):
-    layer = sample.stored().load(Kernels(DEVICE, tier), STORY_SLOTS, None)
+    layer = sample.stored().load(Kernels(DEVICE, tier, trials=False), STORY_SLOTS, None)
     assert isinstance(layer.recurrence, TritonRecurrence)
     return layer
 
@@ -49,10 +47,10 @@ def load(sample, tier="portable"):
 @pytest.mark.parametrize(
     ("shape", "format", "capability"),
     [
-        slow_if_interpreted(ODD._replace(value_heads=1), "dense", 86),
-        slow_if_interpreted(ODD._replace(value_heads=2), "dense", 75),
-        slow_if_interpreted(REAL, "gptq", 86),
-        slow_if_interpreted(RecurrentShape(2, 2, 128, 128, 4), "exl3", 86),
+        slow_if_virtual(ODD._replace(value_heads=1), "dense", 86),
+        slow_if_virtual(ODD._replace(value_heads=2), "dense", 75),
+        slow_if_virtual(REAL, "gptq", 86),
+        slow_if_virtual(RecurrentShape(2, 2, 128, 128, 4), "exl3", 86),
     ],
 )
 def test_every_kind_of_step_gives_the_results_of_transformers(tmp_path, monkeypatch, shape, format, capability):
@@ -72,20 +70,20 @@ def test_a_decode_continues_a_prefill_of_two_chunks(tmp_path):
     torch.testing.assert_close(got, sample.expected(x), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("tier", ["portable", slow_if_interpreted("tuned")])
+@pytest.mark.parametrize("tier", ["portable", slow_if_virtual("tuned")])
 def test_a_decode_reads_one_product_and_feeds_the_next(tmp_path, tier):
     sample = Sample(tmp_path, REAL._replace(value_heads=1), "exl3")
     x = sample.inputs(2)
     torch.testing.assert_close(run(load(sample, tier), x, [(0, 1), (1, 1)]), sample.expected(x), atol=0.01, rtol=0)
 
 
-@slow_here
+@marked(SLOW_IF_VIRTUAL)
 def test_a_nan_stays_in_its_sequence(tmp_path):
     sample = Sample(tmp_path, ONE_HEAD)
     assert_nans_stay_in_their_sequence(load(sample), sample.inputs(9))
 
 
-@slow_here
+@marked(SLOW_IF_VIRTUAL)
 @pytest.mark.parametrize("capability", [75, 86])
 @pytest.mark.parametrize("case", ["one token repeated", "extreme gates", "faint values"])
 def test_chunks_stay_accurate(tmp_path, monkeypatch, case, capability):
@@ -108,23 +106,23 @@ def test_chunks_stay_accurate(tmp_path, monkeypatch, case, capability):
     torch.testing.assert_close(recurrence(*inputs, step), expected, atol=0.005 * float(expected.abs().max()), rtol=0)
 
 
-@slow_here
+@marked(SLOW_IF_VIRTUAL)
 @pytest.mark.parametrize("make", [EXL2, EXL3], ids=["exl2", "exl3"])
 def test_between_norms_that_run_in_tails(make):
-    backend = triton_backend("tuned", Target.of(DEVICE))
+    backend = triton_backend("tuned", target())
     layer = RandomLayer(backend, make, REAL._replace(value_heads=1), 128, DEVICE)
     entry, both = layer.entry(2), [tier(layer.weights, 2) for tier in (TritonRecurrence, REFERENCE)]
     assert entry.divisor
     x = layer.ends.entry.weights
     got, expected = (each.between(entry, state_step([(0, 1), (1, 2)], [], x), Identity()).values()[0] for each in both)
     torch.testing.assert_close(got, expected, atol=0.01, rtol=0)
-    layer.backend = triton_backend("portable", Target.of(DEVICE))  # whose norms are exact
+    layer.backend = triton_backend("portable", target())  # whose norms are exact
     torch.testing.assert_close(entry.values(), layer.entry(2).values(), atol=0.01, rtol=0)
 
 
-@slow_here
+@marked(SLOW_IF_VIRTUAL)
 def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
-    backend = triton_backend("portable", Target.of(DEVICE))
+    backend = triton_backend("portable", target())
     layer = RandomLayer(backend, EXL2, RecurrentShape(1, 1, 16, 32, 4), 32, DEVICE)
     monkeypatch.setattr(recurrent_tiers, "CHUNK", 1)  # for a shorter prefill
     check_random_layer(layer, backend, (2,), repeats=1)
@@ -141,10 +139,10 @@ def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
         check_random_layer(layer, backend, (2,), repeats=1)
 
 
-@slow_here
+@marked(SLOW_IF_VIRTUAL)
 def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
     stored = Sample(tmp_path, ONE_HEAD).stored()
-    launch, kernels = triton_recurrence.launch, partial(Kernels, DEVICE, "auto", trials=True)
+    launch, kernels = triton_recurrence.launch, partial(Kernels, DEVICE, "auto")
     monkeypatch.setattr(recurrent_tiers, "row_counts", lambda _: (3,))
 
     def without_history(kernel, grid, *arguments, **options):
@@ -159,37 +157,17 @@ def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, capl
     assert "The portable recurrent state failed its check" in caplog.text
 
 
-@pytest.mark.slow
-def test_launches_and_variants_do_not_depend_on_the_tokens():
-    assert output_of("tests.kernels.recurrent_compiles", "launches").split() == ["3", "3", "3", "3", "0"]
-
-
-@pytest.mark.slow
-def test_a_models_requests_use_only_the_variants_that_were_compiled_at_load(tmp_path):
-    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
-    families.quantized(tmp_path, "qwen3.5", "exl3", **heads, linear_num_value_heads=2)
-    assert output_of("tests.kernels.late_compiles", tmp_path, "tuned", "FP16").split() == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", ["75", "86", "120"])
-def test_the_kernels_compile_without_spills(capability):
-    lines = [line.split() for line in output_of("tests.kernels.recurrent_compiles", capability).splitlines()]
-    assert {name for name, *_ in lines} == {"advance_rows", "prepare_chunks", "scan_chunks", "finish_chunks"}
-    assert [line for line in lines if line[line.index("spilled") - 1] != "0"] == []
-
-
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize("make", [EXL2, EXL3], ids=["exl2", "exl3"])
 @pytest.mark.parametrize("value_heads", [16, 48])
 def test_real_sizes_match_the_reference_and_have_no_race(tier, make, value_heads):
-    backend = triton_backend(tier, Target.of(DEVICE))
+    backend = triton_backend(tier, target())
     layer = RandomLayer(backend, make, RecurrentShape(16, value_heads, 128, 128, 4), 5120, DEVICE)
     check_random_layer(layer, backend, row_counts(backend.direct_rows), repeats=100)
 
 
-@pytest.mark.gpu
+@marked(SLOW_IF_VIRTUAL)
 def test_a_cuda_graph_reads_its_slots_and_a_prefill_does_not_wait(tmp_path):
     sample = Sample(tmp_path, REAL, "exl3")
     layer, x = load(sample, "tuned"), sample.inputs(302).to(DEVICE).half()

@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.jit import KernelInterface
 
+from benchmarks.ahead_of_time import recording
 from benchmarks.tracing import TorchLaunches
 from kodkod.errors import KodkodError
 from kodkod.kernels.expert_check import random_experts, unquantized
@@ -25,12 +25,11 @@ from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.synthetic import mixed, trellis
 from kodkod.kernels.triton_experts import triton_experts
 from kodkod.kernels.tuning import Tuning
-from tests.kernels.device import DEVICE, shuffle_programs, slow_if_interpreted
+from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target
 
-TARGET = Target(86, 82) if DEVICE.type == "cpu" else Target.of(DEVICE)
+pytestmark = WIDE
 EXL2, GPTQ = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 32), zero_offset=1)
 MUL1, MCG = partial(trellis, "mul1", 3), partial(trellis, "mcg", 4)
-interpreted = pytest.mark.skipif(DEVICE.type != "cpu", reason="reaches into the interpreter")
 
 
 @pytest.fixture(autouse=True)
@@ -39,13 +38,10 @@ def seeded():
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    """The kernels' names, in place of their launches."""
-    names = []
-    monkeypatch.setattr(
-        KernelInterface, "__getitem__", lambda self, grid: lambda *a, **k: names.append(self.fn.__name__)
-    )
-    return names
+def launched():
+    """The launches, which are not made."""
+    with recording() as launches:
+        yield launches
 
 
 def in_turn(*makes):
@@ -75,9 +71,9 @@ def inputs(routing, rows, hidden):
     return (torch.randn(rows, width).half().to(DEVICE) for width in (hidden, routing.total))
 
 
-def check(make, routing, hidden, inner, counts, *, tuned=True, target=TARGET, one_order=True):
+def check(make, routing, hidden, inner, counts, *, tuned=True, card=None, one_order=True):
     experts = random_experts(make, len(routing.held), hidden, inner, DEVICE, one_order=one_order)
-    layer = triton_experts(routing, experts, target, tuned=tuned)
+    layer = triton_experts(routing, experts, card or target(), tuned=tuned)
     for rows in counts:
         x, scores = inputs(routing, rows, hidden)
         scores[:, routing.held[-1]] += 4  # its list takes several blocks
@@ -88,8 +84,7 @@ def test_a_lone_row_through_both_tails():
     check(GPTQ, Routing(3, 2, True, range(2, 3)), 64, 64, [1])
 
 
-@pytest.mark.filterwarnings("ignore:All-NaN")
-@pytest.mark.parametrize("normalised", [True, slow_if_interpreted(False)])
+@pytest.mark.parametrize("normalised", [True, slow_if_virtual(False)])
 def test_ties_signs_and_rows_that_are_not_numbers(normalised):
     routing = Routing(5, 3, normalised, range(1, 4))
     experts = random_experts(unquantized, 3, 24, 8, DEVICE)
@@ -101,7 +96,7 @@ def test_ties_signs_and_rows_that_are_not_numbers(normalised):
     ]
     scores = F.pad(torch.tensor(table), (0, 1), value=9).half().to(DEVICE)[:, :5]
     x = torch.randn(4, 24).half().to(DEVICE)
-    got = triton_experts(routing, experts, TARGET, tuned=True)(x, scores)
+    got = triton_experts(routing, experts, target(), tuned=True)(x, scores)
     assert_close(got[:3], exact(routing, experts, x[:3], scores[:3]))
 
 
@@ -116,8 +111,7 @@ FORMATS = {
 
 @pytest.mark.parametrize(
     ("name", "tuned"),
-    [slow_if_interpreted(name, True) for name in FORMATS]
-    + [slow_if_interpreted(n, False) for n in ("exl2", "exl3 mcg")],
+    [slow_if_virtual(name, True) for name in FORMATS] + [slow_if_virtual(n, False) for n in ("exl2", "exl3 mcg")],
 )
 def test_every_size_of_block(name, tuned):
     """The larger steps give one expert more picks than a block of 16, and then of 32, holds."""
@@ -133,46 +127,43 @@ UNEVEN = {
 
 
 @pytest.mark.parametrize(
-    ("name", "tuned"), [*(slow_if_interpreted(name, True) for name in UNEVEN), slow_if_interpreted("exl3", False)]
+    ("name", "tuned"), [*(slow_if_virtual(name, True) for name in UNEVEN), slow_if_virtual("exl3", False)]
 )
 def test_experts_that_are_packed_differently(name, tuned):
     check(UNEVEN[name](), Routing(2, 2, True, range(2)), 128, 64, [2], tuned=tuned)
 
 
-@pytest.mark.parametrize("tuning", [slow_if_interpreted(Tuning(matmul_warps=4, fuse_tails=False))])
+@pytest.mark.parametrize("tuning", [slow_if_virtual(Tuning(matmul_warps=4, fuse_tails=False))])
 def test_turing_without_tails(tuning):
-    check(GPTQ, Routing(4, 3, True, range(3, 4)), 64, 64, [1, 2], target=Target(75, 68, tuning))
+    check(GPTQ, Routing(4, 3, True, range(3, 4)), 64, 64, [1, 2], card=Target(75, 68, tuning))
 
 
-@pytest.mark.parametrize("tuned", [slow_if_interpreted(True), slow_if_interpreted(False)])
+@pytest.mark.parametrize("tuned", [slow_if_virtual(True), slow_if_virtual(False)])
 @pytest.mark.parametrize(("hidden", "inner"), [(1088, 64), (64, 320)])
 def test_a_depth_in_several_splits(tuned, hidden, inner):
     check(GPTQ, Routing(2, 2, True, range(1)), hidden, inner, [1], tuned=tuned)
 
 
-@interpreted
-@pytest.mark.slow
-def test_the_order_of_programs_changes_no_bit(monkeypatch):
+@marked(SLOW_IF_VIRTUAL)
+def test_the_order_of_programs_changes_no_bit():
     routing = Routing(8, 2, True, range(1, 3))
-    layer = triton_experts(routing, random_experts(GPTQ, 2, 64, 64, DEVICE), TARGET, tuned=True)
+    layer = triton_experts(routing, random_experts(GPTQ, 2, 64, 64, DEVICE), target(), tuned=True)
     x, scores = inputs(routing, 11, 64)
     scores[:, 1] += 4
     expected = [layer(x[:rows], scores[:rows]) for rows in (11, 1)]
-    shuffle_programs(monkeypatch)
     for wanted in expected:
         assert wanted.any() and torch.equal(layer(x[: len(wanted)], scores[: len(wanted)]), wanted)
 
 
-@interpreted
 @pytest.mark.slow
-def test_an_expert_beyond_32_bit_offsets(monkeypatch, tmp_path):
-    """The experts lie 2^30 words apart, in a sparse file."""
-    take, names = Stacker.take, itertools.count()
+def test_an_expert_beyond_32_bit_offsets(monkeypatch):
+    """The experts lie 2^30 words apart."""
+    take = Stacker.take
 
     def spread(self, codes, *, tabled):
         stack, gap = take(self, codes, tabled=tabled), 1 << 30
         words, size = stack.parts[0], stack.sizes[0]
-        far = torch.from_file(str(tmp_path / str(next(names))), True, 2 * gap + size, dtype=words.dtype)
+        far = words.new_empty(2 * gap + size)
         far.as_strided((3, size), (gap, 1)).copy_(words.view(3, size))
         return stack._replace(parts=(far, *stack.parts[1:]), sizes=(gap, *stack.sizes[1:]))
 
@@ -184,7 +175,7 @@ def test_an_expert_beyond_32_bit_offsets(monkeypatch, tmp_path):
 @pytest.mark.parametrize("total", [4, 64])
 def test_launches_do_not_depend_on_the_number_of_experts(make, expected, total, launched):
     routing, counts = Routing(total, 2, True, range(total)), []
-    layer = triton_experts(routing, random_experts(make, total, 64, 64, DEVICE), TARGET, tuned=True)
+    layer = triton_experts(routing, random_experts(make, total, 64, 64, DEVICE), target(), tuned=True)
     for rows in (1, 24, 2048):
         x, scores = inputs(routing, rows, 64)
         launched.clear()
@@ -210,7 +201,7 @@ class Peak(TorchDispatchMode):
 @pytest.mark.parametrize("routing", [Routing(8, 2, True, range(1)), Routing(128, 8, True, range(1))])
 def test_scratch_bytes_bounds_what_a_step_allocates(routing, launched):
     for tuned in (True, False):
-        layer = triton_experts(routing, random_experts(MUL1, 1, 1024, 384, DEVICE), TARGET, tuned=tuned)
+        layer = triton_experts(routing, random_experts(MUL1, 1, 1024, 384, DEVICE), target(), tuned=tuned)
         most = 0
         for rows in (1, 8, 32, 64, 256, 257, 2048):
             x, scores = (torch.empty(rows, n, dtype=torch.float16, device=DEVICE) for n in (1024, routing.total))
@@ -232,28 +223,28 @@ def test_no_choice_of_experts_needs_more_blocks_than_a_launch_has():
 
 def test_no_rows_and_no_experts():
     routing = Routing(2, 1, True, range(1))
-    layer = triton_experts(routing, random_experts(unquantized, 1, 8, 8, DEVICE), TARGET, tuned=True)
+    layer = triton_experts(routing, random_experts(unquantized, 1, 8, 8, DEVICE), target(), tuned=True)
     assert layer(*inputs(routing, 0, 8)).shape == (0, 8)
-    nothing = triton_experts(dataclasses.replace(routing, held=range(0)), [], TARGET, tuned=True)
+    nothing = triton_experts(dataclasses.replace(routing, held=range(0)), [], target(), tuned=True)
     assert nothing(*inputs(routing, 2, 8)).tolist() == [[0] * 8] * 2
 
 
 def test_what_cannot_share_a_launch_is_refused():
     routing = Routing(1, 1, True, range(1))
     with pytest.raises(KodkodError, match=r"gate and up .* EXL3 mul1.* EXL3 mcg.*--kernels reference"):
-        triton_experts(routing, random_experts(in_turn(MUL1, MCG), 1, 128, 128, DEVICE), TARGET, tuned=True)
+        triton_experts(routing, random_experts(in_turn(MUL1, MCG), 1, 128, 128, DEVICE), target(), tuned=True)
     (expert,) = random_experts(MUL1, 1, 128, 128, DEVICE)
     with pytest.raises(KodkodError, match="down matrix has a bias"):
-        triton_experts(routing, [expert._replace(down=MUL1(128, 128))], TARGET, tuned=True)
+        triton_experts(routing, [expert._replace(down=MUL1(128, 128))], target(), tuned=True)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("tuned", [True, False])
 @pytest.mark.parametrize("make", [EXL2, MUL1, unquantized])
 def test_a_graph_follows_new_scores(make, tuned):
     routing = Routing(32, 8, True, range(4, 32))
     experts = random_experts(make, len(routing.held), 2048, 256, DEVICE)
-    layer = triton_experts(routing, experts, TARGET, tuned=tuned)
+    layer = triton_experts(routing, experts, target(), tuned=tuned)
     for rows in trial_rows(routing):
         (x, scores), graph = inputs(routing, rows, 2048), torch.cuda.CUDAGraph()
         layer(x, scores)

@@ -8,11 +8,10 @@ import torch
 from kodkod.kernels import selfcheck
 from kodkod.kernels.backends import reference_backend
 from kodkod.kernels.cpu.backend import cpu_backend
-from kodkod.kernels.launch import Target
 from kodkod.kernels.paged import AttentionSpec
 from kodkod.kernels.projection import Identity, Normed, Ready, Residual, RmsNorm
 from kodkod.kernels.triton_backends import triton_backend
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, WIDE, marked, target, wide
 from tests.kernels.test_ahead_of_time import output_of
 from tests.vectors import relative_error
 
@@ -28,15 +27,16 @@ VARIANTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@marked(WIDE)
 def test_attention_matches_the_reference(tier, variant):
-    selfcheck.check_attention(triton_backend(tier, Target.of(DEVICE)), VARIANTS[variant], True, DEVICE, gains=True)
+    selfcheck.check_attention(triton_backend(tier, target()), VARIANTS[variant], True, DEVICE, gains=True)
 
 
-@pytest.fixture(params=["tuned", "cpu"])
+@pytest.fixture(params=[wide("tuned"), "cpu"])
 def tier(request):
     if request.param == "cpu":
         return cpu_backend(), torch.device("cpu"), torch.float32
-    return triton_backend("tuned", Target.of(DEVICE)), DEVICE, torch.float16
+    return triton_backend("tuned", target()), DEVICE, torch.float16
 
 
 def test_the_gate_may_be_a_gelu(tier):

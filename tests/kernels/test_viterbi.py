@@ -9,12 +9,11 @@ from kodkod.kernels.portable import viterbi as portable
 from kodkod.kernels.reference.dequantize import codebook_values, trellis_states
 from kodkod.kernels.viterbi import disagreement, pack_states, step_bits, tile_search
 from tests import tiny
-from tests.kernels.device import slow_if_interpreted
+from tests.kernels.device import DEVICE, VIRTUAL, WIDE, marked, slow_if_virtual
 
 TILES = load_file(tiny.VECTORS / "exl3" / "viterbi_tiles.safetensors")
 CASES = sorted(name.removesuffix(".input") for name in TILES if name.endswith(".input"))
 CPU = torch.device("cpu")
-TRITON = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def parse(case):
@@ -53,29 +52,25 @@ def test_threads_do_not_change_the_result(monkeypatch):
 
 @pytest.mark.parametrize(
     ("case", "tiles"),
-    [slow_if_interpreted("mul1_k3p5", 1), *(pytest.param(case, None, marks=pytest.mark.slow) for case in CASES)],
+    [
+        slow_if_virtual("mul1_k3p5", 1),
+        *(pytest.param(case, 2 if VIRTUAL else None, marks=pytest.mark.slow) for case in CASES),
+    ],
 )
+@marked(WIDE)
 def test_triton_matches_upstreams_error(case, tiles):
     codebook, rate = parse(case)
-    search = portable.TritonSearch(codebook_values(codebook, TRITON), step_bits(rate))
-    assert error_ratio(case, search(TILES[case + ".input"][:tiles].float().to(TRITON))) == pytest.approx(1, abs=0.01)
+    search = portable.TritonSearch(codebook_values(codebook, DEVICE), step_bits(rate))
+    assert error_ratio(case, search(TILES[case + ".input"][:tiles].float().to(DEVICE))) == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", ["mul1_k3p5", "mul1_k8"])
-def test_triton_in_the_blocks_of_a_gpu(case, monkeypatch):
-    monkeypatch.setattr(portable, "_INTERPRETED_SHAPE", portable._SHAPE)
-    search = portable.TritonSearch(codebook_values("mul1", TRITON), step_bits(parse(case)[1]))
-    assert error_ratio(case, search(TILES[case + ".input"][:1].float().to(TRITON))) == pytest.approx(1, abs=0.01)
-
-
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("rate", [1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8])
 def test_a_gpu_takes_more_tiles_than_it_has_programs(rate):
-    search, values = tile_search("mul1", rate, TRITON), codebook_values("mul1", CPU)
+    search, values = tile_search("mul1", rate, DEVICE), codebook_values("mul1", CPU)
     assert isinstance(search, portable.TritonSearch)
     tiles = torch.randn(1500, 256, generator=torch.Generator().manual_seed(0))
-    found = search(tiles.to(TRITON)).cpu(), tile_search("mul1", rate, CPU)(tiles)
+    found = search(tiles.to(DEVICE)).cpu(), tile_search("mul1", rate, CPU)(tiles)
     error, expected = ((values[trellis_states(pack_states(states, rate))] - tiles).square().sum() for states in found)
     assert error == pytest.approx(expected, rel=0.002)
 

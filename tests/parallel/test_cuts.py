@@ -6,7 +6,7 @@ import torch
 from kodkod.engine.formats import cut_linear, deal_inputs, is_permuted, load_projection
 from kodkod.engine.formats.cut import Cut, Scattered, listed
 from kodkod.kernels.tiers import Kernels
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, slow_if_virtual
 from tests.vectors import LAYERS, Vector, relative_error
 
 _ON_TRITON = [
@@ -18,13 +18,13 @@ _ON_TRITON = [
 cases = pytest.mark.parametrize(
     ("name", "tier"),
     [(name, "reference") for name in LAYERS if not name.startswith(("exl3/mcg", "exl3/3inst_k")) or "legacy" in name]
-    + [pytest.param(name, "tuned", marks=() if name in _ON_TRITON[::2] else pytest.mark.slow) for name in _ON_TRITON]
-    + [pytest.param(name, "portable", marks=pytest.mark.slow) for name in _ON_TRITON],
+    + [pytest.param(name, "tuned", marks=WIDE if name in _ON_TRITON[::2] else SLOW_IF_VIRTUAL) for name in _ON_TRITON]
+    + [slow_if_virtual(name, "portable") for name in _ON_TRITON],
 )
 
 
 def product(linear, cut, x, tier):
-    kernels = Kernels(torch.device("cpu") if tier == "reference" else DEVICE, tier)
+    kernels = Kernels(torch.device("cpu") if tier == "reference" else DEVICE, tier, trials=False)
     given = x[:, listed(cut.inputs)].to(kernels.device, kernels.dtype)
     return load_projection([cut_linear(linear, cut)], kernels).start(given).values()[0].float().cpu()
 

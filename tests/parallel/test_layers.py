@@ -1,6 +1,5 @@
 """Whole models in shares: their logits, their collectives, what each rank reads and what it holds."""
 
-import os
 import subprocess
 import sys
 
@@ -16,6 +15,7 @@ from tests import tiny
 from tests.cases import crossed, slow_but
 from tests.engine.adapters import random_adapter
 from tests.engine.forward import load, logits, step
+from tests.kernels.device import DEVICE, WIDE, marked
 from tests.parallel.models import BUILDERS, EXL2, EXL3, ROUNDING, SPLITS, build
 from tests.parallel.threads import Ranks
 
@@ -38,11 +38,10 @@ def test_converted_checkpoints_give_their_logits(format, split):
 @pytest.mark.parametrize("tier", ["tuned", "portable"])
 @pytest.mark.parametrize("split", [(1, 1), (1, 4, 2)], ids=str)
 @pytest.mark.parametrize("folder", [EXL2, EXL3], ids=["exl2", "exl3"])
+@marked(WIDE)
 def test_the_triton_kernels_give_them_too(folder, split, tier):
-    if torch.cuda.is_available():
-        pytest.skip("its steps are made on the CPU; test_ranks.py has the version for a GPU")
     expected = load_file(folder / "expected.safetensors")
-    got = shared_logits(folder, split, expected["input_ids"][0, :20].tolist(), kernels=tier)
+    got = shared_logits(folder, split, expected["input_ids"][0, :20].tolist(), device=DEVICE, kernels=tier)
     torch.testing.assert_close(got, expected["logits"][0, :20], atol=0.1, rtol=0)
 
 
@@ -150,7 +149,6 @@ def test_exl3_cannot_feed_a_permuted_matrix(tmp_path):
 @pytest.mark.slow
 def test_the_benchmark_counts_what_a_layer_needs():
     command = sys.executable, "-m", "benchmarks.collective_costs", "--shapes", "llama-2-7b", "--ranks", "2"
-    variables = os.environ | {"TRITON_INTERPRET": "0"}
-    table = subprocess.run(command, cwd=tiny.VECTORS.parents[2], env=variables, capture_output=True, text=True).stdout
+    table = subprocess.run(command, cwd=tiny.VECTORS.parents[2], capture_output=True, text=True).stdout
     megabytes = (4 + 2 * 4096 + 32 * 2 * 2 * 4096 + 32000) / 2**20  # the token, its row, the layers, half the logits
     assert f"| EXL3 | 2 | {3 + 32 * 2} | {megabytes:.2f} |" in table and f"| EXL2 | 2 | {3 + 32 * 3} |" in table

@@ -24,6 +24,7 @@ from kodkod.engine.types import Adapter, LoadOptions, Request, Sampling
 from kodkod.errors import KodkodError
 from tests.engine.adapters import random_adapter
 from tests.engine.scripted import GREEDY, run
+from tests.kernels.device import VIRTUAL
 from tests.parallel.models import BUILDERS, EXL2, EXL3, ROUNDING, SPLITS, build
 
 EXPECTED = json.loads((EXL2 / "expected.json").read_text())
@@ -209,16 +210,27 @@ def test_the_backend_follows_the_devices(monkeypatch):
         backend_for([("a", "cuda:0"), ("a", "cpu")])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("folder", [EXL2, EXL3], ids=["exl2", "exl3"])
-def test_two_ranks_on_gpus(folder, caplog):
-    """Over NCCL and in graphs if there are two cards, and otherwise over gloo on the one."""
-    devices = "cuda:0", f"cuda:{min(torch.cuda.device_count() - 1, 1)}"
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("folder", "second"),
+    [
+        pytest.param(EXL2, "cuda:1", marks=pytest.mark.gpu(cards="3090,3090"), id="exl2-nccl"),
+        pytest.param(EXL3, "cuda:1", marks=[pytest.mark.gpu(cards="3090,3090"), *[slow] * VIRTUAL], id="exl3-nccl"),
+        pytest.param(EXL2, "cuda:0", marks=pytest.mark.gpu(real=True), id="exl2-gloo"),
+        pytest.param(EXL3, "cuda:0", marks=pytest.mark.gpu(real=True), id="exl3-gloo"),
+    ],
+)
+def test_two_ranks_on_gpus(folder, second, caplog):
+    """Over NCCL and in graphs on two cards, and over gloo on one."""
+    devices = "cuda:0", second
     options, expected = options_for(folder, (1, 1), devices=devices), load_file(folder / "expected.safetensors")
     ids = expected["input_ids"][0].tolist()
     with loaded(options) as base:
-        (reply,) = run(Engine(base.model, Tokenizer(folder), options), Request(0, tuple(ids[:-8]), 8, GREEDY))
-    assert reply.tokens == ids[-8:] and "could not be captured" not in caplog.text
+        engine = LiveEngine(base, Tokenizer(folder)).engine
+        captured = bool(engine._runner._graphs)
+        (reply,) = run(engine, Request(0, tuple(ids[:-8]), 8, GREEDY))
+        del engine  # NCCL does not end while a graph holds a collective
+    assert reply.tokens == ids[-8:] and captured == (second == "cuda:1") and "failed its check" not in caplog.text
 
 
 @pytest.mark.parametrize(("backend", "name"), [("gloo", "cpu"), pytest.param("nccl", "cuda:0", marks=pytest.mark.gpu)])

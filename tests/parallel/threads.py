@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.loader import Base, Site, load_segments, sample_for
+from kodkod.engine.loader import Base, sample_for
 from kodkod.engine.models.model import Model
 from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
 from kodkod.engine.placement import GB, Context
 from kodkod.engine.planning.planner import Device, demand_of
 from kodkod.engine.shares import Share
+from kodkod.engine.sites import Site, load_segments
 from kodkod.engine.types import LoadOptions, ModelInfo
 from kodkod.kernels.tiers import Kernels
 
@@ -52,7 +53,7 @@ class ThreadPeers:
 class Ranks:
     def __init__(self, source, split, device="cpu", context=CONTEXT, **settings):
         """`source` is a folder, or a function that opens a checkpoint for each rank."""
-        # Only one runs at a time, since Triton's interpreter keeps its state in globals.
+        # Only one runs at a time, since a virtual card serves one thread at once.
         self._barrier, self._turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
         self.peers = [ThreadPeers(rank, table, self._barrier, self._turn) for rank in range(len(split))]
         self.bases = []
@@ -64,11 +65,11 @@ class Ranks:
             kernels = Kernels(torch.device(device), options.kernels)
             site = Site(Device(str(device), 8 * GB, kernels.costs), range(stored.parts), kernels)
             pools = demand_of(stored.architecture, options).pools(context)
-            segments = load_segments(stored, [site], options.cache_mode, context, pools, None, peers)
+            segments = load_segments(stored, [site], options.cache_mode, context, pools, context.pages, None, peers)
             info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "", pools)
             self.bases.append(Base(Model(info, segments), stored, options, (site,), context, ()))
         sample = sample_for(stored, checkpoint, options.cache_mode)
-        self._each(lambda rank: self.bases[rank].fit_cache(sample, self.peers[rank]))
+        self._each(lambda rank: self.bases[rank].fit_cache(sample))
         table[:] = [None] * len(split)  # or its tensors would count as held by the ranks
         self.models = [base.ready() for base in self.bases]
 

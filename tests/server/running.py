@@ -1,6 +1,6 @@
 """A real `kodkod serve` process on a free loopback port. Importing this skips the test module without web packages.
 
-with serving(folder, "--kernels", "tuned", env={"TRITON_INTERPRET": "1"}) as server:
+with serving(folder, "--cache-mode", "Q4") as server:
     server.complete(prompt="Hello", max_tokens=8)["choices"][0]["text"]
 """
 
@@ -16,6 +16,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from tests.virtual_gpu.environment import SITE
 
 for package in ("fastapi", "sse_starlette", "uvicorn"):
     pytest.importorskip(package)
@@ -39,7 +41,8 @@ def wait_for(condition, patience=PATIENCE):
 def environment(extra=None):
     """This checkout on the import path, and none of the caller's own settings."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TABBY_")}
-    return {**inherited, "PYTHONPATH": str(ROOT), **(extra or {})}
+    path = [str(ROOT), *[str(SITE)] * ("VIRTUAL_GPU" in inherited)]
+    return {**inherited, "PYTHONPATH": os.pathsep.join(path), **(extra or {})}
 
 
 def events(response):

@@ -6,7 +6,7 @@ import torch
 
 from kodkod.engine.devices import choose_budgets, free_bytes, gpu_count
 from kodkod.engine.draft.room import plan_draft
-from kodkod.engine.loader import Progress, load_checkpoint
+from kodkod.engine.loader import load_checkpoint
 from kodkod.engine.models.model import Model
 from kodkod.engine.placement import Placement
 from kodkod.engine.planning.advice import require_fit
@@ -14,6 +14,7 @@ from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.types import LoadOptions, ModelInfo
 from kodkod.errors import KodkodError
 from kodkod.kernels.tiers import Kernels
+from kodkod.progress import Progress
 
 
 class DraftLoader:

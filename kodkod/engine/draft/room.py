@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.placement import Context, Placement, size_text, whole_pages
-from kodkod.engine.planning.choice import SHORTEST_USEFUL, choose
+from kodkod.engine.planning.choice import allowed_contexts, choose
 from kodkod.engine.planning.planner import Device, Planner, demand_of
-from kodkod.engine.types import PAGE_SIZE, LoadOptions
+from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable
     def fits(context: Context) -> bool:
         return (both := room(context)).placement.fits and both.rest.fits(context)
 
-    contexts = _contexts(planner)
+    contexts = allowed_contexts(planner.options, choose(planner).placement.context)
     index = len(contexts) if fits(contexts[-1]) else bisect_left(contexts, True, key=lambda each: not fits(each))
     if not (found := room(contexts[max(index - 1, 0)])).placement.fits:
         budgets = ", ".join(f"{size_text(device.budget)} on {device.name}" for device in draft.devices)
@@ -101,20 +101,10 @@ def _draft_options(planner: Planner) -> LoadOptions:
     )
 
 
-def _contexts(planner: Planner) -> list[Context]:
-    """Those that the settings allow, in rising order, up to what the model would get alone."""
-    options, alone = planner.options, choose(planner).placement.context
-    least = min(SHORTEST_USEFUL, alone.cache_size)
-    if isinstance(options.cache_size, int):
-        least = alone.cache_size
-    elif options.max_seq_len:
-        least = whole_pages(alone.max_seq_len)
-    return [Context(min(alone.max_seq_len, size), size) for size in range(least, alone.cache_size + 1, PAGE_SIZE)]
-
-
 def _without(planner: Planner, draft: Placement, spare: dict[str, int]) -> Planner:
     taken = {host.name: -spare.get(host.name, 0) for host in draft.hosts}
     for host, used in zip(draft.hosts, draft.usages, strict=True):
         taken[host.name] += used.total
     left = [replace(d, budget=max(d.budget - max(taken.pop(d.name, 0), 0), 0)) for d in planner.devices]
+    left = [replace(d, margin=min(d.margin, d.budget)) for d in left]
     return planner.varied(planner.options, left)

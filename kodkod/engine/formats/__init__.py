@@ -109,7 +109,7 @@ def loading_scratch(linears: Sequence[StoredLinear], costs: Costs) -> int:
     """What `load_projection` needs for a moment: the file's layout beside the kernels' own."""
     sizes, largest = [linear.nbytes(costs) for linear in linears], max(math.prod(each.shape) for each in linears)
     if all(isinstance(linear, StoredDense) for linear in linears):
-        return sum(sizes) * (len(sizes) > 1) if costs.like_gpu else 2 * max(sizes)
+        return sum(sizes) * (len(sizes) > 1) if costs.on_gpu else 2 * max(sizes)
     # Of act-order GPTQ, a rank reads words that it shares with others.
     shared = max(each.layer.in_features * each.shape[1] // 2 * (each.format == "GPTQ") for each in linears)
     return unpacking_bytes(largest) + (sum(sizes) + shared if costs.packed else 2 * max(sizes))

@@ -1,5 +1,6 @@
 """One decoder block: attention or a delta-net, then an MLP or experts, each behind a norm."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from kodkod.engine.checkpoint import Checkpoint
@@ -55,6 +56,11 @@ class CachePlan:
     context: Context
     pools: Pools
     tables: RotaryTables
+    most_pages: int | None = None
+
+    def pages(self, windowed: bool) -> int:
+        pages = self.context.pages_of(self.pools, windowed)
+        return min(pages, self.most_pages or pages)
 
 
 class StoredBlock:
@@ -81,6 +87,15 @@ class StoredBlock:
         else:
             self.mlp = StoredMlp(checkpoint, spec.mlp, divider)
         self.linears = self._attention.linears + self.mlp.linears
+
+    @property
+    def kind(self) -> Hashable:
+        """Blocks of one kind run the same kernel variants, or nearly."""
+        matrices = frozenset(
+            (each.format, each.shape, each.layer.shape("trellis")[2:] if each.format == "EXL3" else ())
+            for each in self.linears
+        )
+        return type(self._attention), self._windowed, type(self.mlp), matrices
 
     def footprint(self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: bool) -> Footprint:
         """Without its experts, if they are `offloaded`."""
@@ -113,8 +128,7 @@ class StoredBlock:
         if isinstance(self._attention, StoredDeltaNet):
             attention = self._attention.load(kernels, plan.pools.states, peers)
         else:
-            pages = plan.context.pages_of(plan.pools, self._windowed)
-            attention = self._attention.load(kernels, plan.mode, pages, plan.tables, peers)
+            attention = self._attention.load(kernels, plan.mode, plan.pages(self._windowed), plan.tables, peers)
         mlp = (
             self.mlp.load(kernels, peers, offload) if isinstance(self.mlp, StoredMoe) else self.mlp.load(kernels, peers)
         )

@@ -1,16 +1,20 @@
 """A loaded model: runs of blocks, each on one device."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from kodkod.engine.batch import Batch
+from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.mlp import Mlp
+from kodkod.engine.layers.moe import Moe
+from kodkod.engine.placement import Context
 from kodkod.engine.team import Team
-from kodkod.engine.types import ModelInfo
+from kodkod.engine.types import ModelInfo, Pools
 from kodkod.kernels.projection import Residual
 
 
@@ -39,6 +43,22 @@ class Segment:
         if self.head is not None:
             return self.head(residual.total, delta, batch.logit_rows)
         return residual.total if delta is None else residual.total + delta.values()[0]
+
+    def allocate(self, context: Context, pools: Pools) -> None:
+        """Gives each layer of attention its whole cache, empty."""
+        for block in self.blocks:
+            if isinstance(block.attention, Attention):
+                block.attention.cache.allocate(context.pages_of(pools, block.windowed))
+
+    def abridged(self) -> "Segment":
+        """With two blocks of each kind, whose step takes as much memory as that of all."""
+        kinds = [(type(block.attention), block.windowed, _kind_of(block.mlp)) for block in self.blocks]
+        kept = (block for index, block in enumerate(self.blocks) if kinds[:index].count(kinds[index]) < 2)
+        return replace(self, blocks=tuple(kept))
+
+
+def _kind_of(mlp: Mlp | Moe) -> type:
+    return type(mlp.experts if isinstance(mlp, Moe) else mlp)
 
 
 @dataclass(frozen=True)

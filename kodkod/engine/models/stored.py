@@ -1,6 +1,6 @@
 """A model as its headers describe it: checked against the config and measured, but not yet read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -64,7 +64,7 @@ class StoredModel:
     ) -> tuple[Footprint, ...]:
         """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences. On a GPU, the first
         so many mixtures have their experts `offloaded`."""
-        away = self.mixtures[:offloaded] if costs.like_gpu else []
+        away = self.mixtures[:offloaded] if costs.on_gpu else []
         table = self._head.embedding.nbytes(costs)
         parts = (
             Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=table * (not costs.on_gpu)),
@@ -93,12 +93,18 @@ class StoredModel:
         """Of each shape."""
         return list({each.shape: each for each in sorted(self._linears, key=lambda x: x.nbytes(Costs()))}.values())
 
+    def samples(self, span: range) -> list[int]:
+        """Parts that have all of a span's kernels among them: two blocks, any of another kind, and the head."""
+        blocks = [part for part in span if 0 < part < self.parts - 1]
+        firsts = {self._blocks[part - 1].kind: part for part in reversed(blocks)}
+        return sorted({*blocks[:2], *firsts.values(), *(part for part in span if part == self.parts - 1)})
+
     def load(
         self,
-        span: range,
+        span: Iterable[int],
         kernels: Kernels,
         plan: CachePlan,
-        tick: Callable[[], None],
+        tick: Callable[[], object],
         peers: Peers | None = None,
         offload: tuple[int, Kernels] | None = None,
     ) -> Segment:

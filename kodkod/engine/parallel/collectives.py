@@ -76,7 +76,7 @@ class Group:
         self._abort: threading.Thread | None = None
         self._closing = threading.Lock()
         self._settings = contextlib.ExitStack()  # NCCL reads a variable when it first needs it, as late as in a capture
-        self._all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+        self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before torch 2.13
 
     def connect(self, store: TCPStore, host: str) -> None:
         """A collective, in which NCCL takes its buffers. `host` is this rank's own address."""
@@ -121,7 +121,7 @@ class Group:
         """
         with self._closing:
             if self._nccl and self._open and self._abort is None:
-                self._abort = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
+                self._abort = threading.Thread(target=_abort, daemon=True)
                 self._abort.start()
 
     def close(self, *, graphs_freed: bool = True) -> None:
@@ -145,6 +145,15 @@ class Group:
                 "The devices exchange wrong data, as some boards do when GPUs copy directly to each other. "
                 "Set NCCL_P2P_DISABLE=1, or turn off IOMMU and ACS in the firmware."
             )
+
+
+def _abort() -> None:
+    """Torch's own function for this is private. Without it, the group aborts itself and is then forgotten."""
+    if (abort := getattr(dist.distributed_c10d, "_abort_process_group", None)) is not None:
+        abort()
+    elif (world := dist.group.WORLD) is not None:
+        world.abort()
+        dist.destroy_process_group()
 
 
 def _nccl_variables(rank: int) -> dict[str, str]:

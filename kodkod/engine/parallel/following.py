@@ -22,7 +22,7 @@ from kodkod.engine.parallel.seat import Seat, share_cores
 from kodkod.engine.runner import Runner
 from kodkod.engine.shortage import ADVICE, is_out_of_memory
 from kodkod.engine.team import Team
-from kodkod.engine.types import Adapter, KernelChoice
+from kodkod.engine.types import Adapter, KernelChoice, Pools
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.paged import Prefill
 
@@ -94,6 +94,13 @@ class _Follower:
                         self._runner = Runner(self._model, seats, chunk_size, graphs)
                     gc.collect()
                     gc.freeze()  # a full collection in a step would hold up every rank
+                case messages.Rehearse() if self._runner is not None:
+                    with torch.inference_mode():
+                        self._runner.rehearse()
+                case messages.Measure():
+                    channel.send(messages.Spare(*self._base.spare_bytes()))
+                case messages.Allocate() as sizes:
+                    self._allocate(sizes)
                 case messages.Adapt() as order:
                     self._adapt(order)
                 case other:
@@ -106,6 +113,14 @@ class _Follower:
         staged.numpy().data.cast("B")[:] = step.inputs
         shape = Shape(step.decodes, tuple(Prefill(*prefill) for prefill in step.prefills), step.logit_rows)
         self._runner.run(shape, step.replayed, staged)
+
+    def _allocate(self, sizes: messages.Allocate) -> None:
+        self._drop_runner()
+        self._model = self._base.model  # any adapters were the trial engine's
+        pools = Pools(sizes.window, sizes.window_pages, sizes.states)
+        info = replace(self._model.info, max_seq_len=sizes.max_seq_len, cache_size=sizes.cache_size, pools=pools)
+        self._base = self._base.allocated(info)
+        self._model = self._base.model
 
     def _adapt(self, order: messages.Adapt) -> None:
         try:

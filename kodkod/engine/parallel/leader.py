@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import device_names
 from kodkod.engine.inputs import Shape
-from kodkod.engine.loader import Base, Progress, describe, load_base, trial_rows
+from kodkod.engine.loader import Base, as_planned, load_base, trial_rows
 from kodkod.engine.parallel import messages, network
 from kodkod.engine.parallel.collectives import UNCONNECTED, Group, backend_for, open_store
 from kodkod.engine.parallel.crew import Crew
@@ -24,9 +24,10 @@ from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner, demand_of
 from kodkod.engine.shortage import ADVICE, is_out_of_memory
 from kodkod.engine.team import Team
-from kodkod.engine.types import Adapter, LoadOptions
+from kodkod.engine.types import Adapter, LoadOptions, ModelInfo
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.costs import Costs
+from kodkod.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ class Leader(Team):
         tiers = [seat.kernels.describe(), *(loaded.tiers for loaded in crew.hear(messages.Loaded))]
         for member in crew.members:
             member.channel.patience = options.tensor_parallel_timeout
-        return replace(base, model=replace(base.model, info=describe(planner, placement, tiers)))
+        return as_planned(base, planner, placement, tiers)
 
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         remote = any(member.machine for member in self._crew.members)
@@ -119,6 +120,16 @@ class Leader(Team):
 
     def prepare(self, seats: int, chunk_size: int, graphs: bool | None) -> None:
         self._crew.tell(messages.Prepare(seats, chunk_size, graphs))
+
+    def rehearse(self) -> None:
+        self._crew.tell(messages.Rehearse())
+
+    def spare_bytes(self) -> list[int | None]:
+        self._crew.tell(messages.Measure())
+        return [spare.size for spare in self._crew.hear(messages.Spare)]
+
+    def allocate(self, info: ModelInfo) -> None:
+        self._crew.tell(messages.Allocate(info.max_seq_len, info.cache_size, *astuple(info.pools)))
 
     def step(self, shape: Shape, replayed: bool, staged: Tensor) -> None:
         prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)

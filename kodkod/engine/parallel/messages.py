@@ -86,6 +86,32 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class Rehearse:
+    """Run the largest step."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Asks for `Spare`."""
+
+
+@dataclass(frozen=True)
+class Spare:
+    size: int | None  # the bytes that a rank's GPU has left
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """The final sizes of a cache on GPUs."""
+
+    max_seq_len: int
+    cache_size: int
+    window: int  # these three are `Pools`
+    window_pages: int
+    states: int
+
+
+@dataclass(frozen=True)
 class Step:
     decodes: int
     prefills: tuple[tuple[int, ...], ...]  # each a count and a length
@@ -117,7 +143,25 @@ class End:
     out_of_memory: bool = False
 
 
-Message = Hello | Present | Invite | Room | Assign | Loaded | Adapt | Prepare | Step | Vote | Beat | Log | End
+Message = (
+    Hello
+    | Present
+    | Invite
+    | Room
+    | Assign
+    | Loaded
+    | Adapt
+    | Prepare
+    | Rehearse
+    | Measure
+    | Spare
+    | Allocate
+    | Step
+    | Vote
+    | Beat
+    | Log
+    | End
+)
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 

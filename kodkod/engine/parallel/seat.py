@@ -6,7 +6,7 @@ import torch
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import device_names, own_budget
-from kodkod.engine.loader import Base, Progress, Site, load_segments, sample_for
+from kodkod.engine.loader import Base, first_pages, sample_for
 from kodkod.engine.models.model import Model
 from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
@@ -14,17 +14,20 @@ from kodkod.engine.parallel.collectives import Group
 from kodkod.engine.parallel.messages import Assign, Room
 from kodkod.engine.placement import Context
 from kodkod.engine.planning.planner import Device
+from kodkod.engine.precompile import precompiling
 from kodkod.engine.sample_text import SAMPLE_TOKENS
 from kodkod.engine.shares import Share
+from kodkod.engine.sites import Site, load_segments
 from kodkod.engine.team import Team
 from kodkod.engine.types import CacheMode, LoadOptions, ModelInfo, Pools
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.tiers import Kernels
+from kodkod.progress import Progress
 
 
 def device_of(name: str, room: Room) -> Device:
     costs = Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows, room.native)
-    return Device(name, room.budget, costs, room.claim)
+    return Device.found(name, room.budget, costs, room.claim)
 
 
 def share_cores(ranks: int) -> None:
@@ -52,11 +55,13 @@ class Seat:
         site = Site(device_of(self._name, self.room), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
         pools = Pools(task.window, task.window_pages, task.states)
-        (segment,) = load_segments(stored, [site], mode, context, pools, progress, self._group)
-        segment = replace(segment, capturable=segment.capturable and self._group.capturable)
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", pools)
-        base = Base(Model(info, (segment,), team), stored, options, (site,), context, task.trial_rows)
-        team.vote(None)
-        base.fit_cache(sample, self._group)
-        base.try_kernels(base.model)
+        with precompiling(stored, [site], mode, task.trial_rows, progress, len(task.fractions)) as counted:
+            pages = first_pages(options, context)
+            (segment,) = load_segments(stored, [site], mode, context, pools, pages, counted, self._group)
+            segment = replace(segment, capturable=segment.capturable and self._group.capturable)
+            base = Base(Model(info, (segment,), team), stored, options, (site,), context, task.trial_rows)
+            team.vote(None)
+            base.fit_cache(sample)
+            base.try_kernels(base.model)
         return base

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 from kodkod.engine.placement import Context, Placement, whole_pages
 from kodkod.engine.planning.planner import LARGEST_CACHE, Planner
-from kodkod.engine.types import LoadOptions
+from kodkod.engine.types import PAGE_SIZE, LoadOptions
 
 SHORTEST_USEFUL = 256
 """A context is not shortened below this without being asked."""
 
 WORTH_LAYERS = 4096
-"""Unless a length is asked for, `gpu_layers: auto` moves layers to the CPU for no more context than this."""
+"""Unless a length is asked for, `gpu_layers: auto` moves layers to the CPU for no more context than this. Up to it,
+the context also comes before the margin for a desktop."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,17 @@ def choose(planner: Planner) -> Choice:
     shortest = Context(min(context.max_seq_len, SHORTEST_USEFUL), min(context.cache_size, SHORTEST_USEFUL))
     if planner.offloads and options.gpu_layers == "auto":
         least = context if asked else planner.largest(context.max_seq_len, min(context.cache_size, WORTH_LAYERS))
-        planner = planner.varied(replace(options, gpu_layers=planner.gpu_layers(least or shortest)))
-    if not (asked or planner.fits(context)):
-        largest = planner.largest(context.max_seq_len, context.cache_size)
+        if (layers := planner.gpu_layers(least or shortest)) < planner.whole.parts - 2:
+            layers = planner.within_margins().gpu_layers(least or shortest) or layers
+        planner = planner.varied(replace(options, gpu_layers=layers))
+    roomy = planner.within_margins()
+    if not (asked or roomy.fits(context)):
+        largest = roomy.largest(context.max_seq_len, context.cache_size)
+        if roomy is not planner and (largest is None or largest.cache_size < WORTH_LAYERS):
+            largest = planner.largest(context.max_seq_len, min(context.cache_size, WORTH_LAYERS))
         if largest is None or largest.cache_size < SHORTEST_USEFUL:
             context = shortest
-        else:
+        elif largest != context:
             mode, context = options.cache_mode, largest
             hint = ", or set cache_mode to Q4 to fit more" if mode.key_bits + mode.value_bits > 8 else ""
             if planner.shared and planner.without_smallest().fits(replace(context, cache_size=2 * context.cache_size)):
@@ -42,15 +48,33 @@ def choose(planner: Planner) -> Choice:
                 f"The model's own context of {own_length} tokens does not fit in memory, so it is cut to "
                 f"{context.max_seq_len}. Set max_seq_len to choose a length{hint}."
             )
-    placement = planner.place(context)
-    if options.cache_size == "auto" and placement.fits:
+    if not (placement := roomy.place(context)).fits:
+        return Choice(planner.place(context), tuple(warnings))
+    if options.cache_size == "auto":
         # System memory is not the model's alone, so without a limit it gets no more than a full batch can use.
         unlimited_ram = not options.gpu_split and not all(device.costs.on_gpu for device in planner.devices)
         unlimited_ram |= planner.gpu_layers(context) < planner.whole.parts - 2
         seats = options.batch_size(planner.architecture.recurrent)
         most = min(seats * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
-        placement = planner.grown(placement, max(most, context.cache_size))
-    return Choice(placement, tuple(warnings))
+        placement = roomy.grown(placement, max(most, context.cache_size))
+    return Choice(_with_margins(placement, planner), tuple(warnings))
+
+
+def allowed_contexts(options: LoadOptions, largest: Context) -> list[Context]:
+    """Those that the settings allow, in rising order."""
+    least = min(SHORTEST_USEFUL, largest.cache_size)
+    if isinstance(options.cache_size, int):
+        least = largest.cache_size
+    elif options.max_seq_len:
+        least = whole_pages(largest.max_seq_len)
+    return [Context(min(largest.max_seq_len, size), size) for size in range(least, largest.cache_size + 1, PAGE_SIZE)]
+
+
+def _with_margins(placement: Placement, planner: Planner) -> Placement:
+    """Back in the budgets, where adapters that are loaded later may use them."""
+    margins = [0] * (len(placement.hosts) - len(planner.devices)) + [device.margin for device in planner.devices]
+    hosts = (replace(host, budget=host.budget + margin) for host, margin in zip(placement.hosts, margins, strict=True))
+    return replace(placement, hosts=tuple(hosts))
 
 
 def _wanted(options: LoadOptions, own_length: int) -> tuple[Context, list[str]]:

@@ -21,8 +21,8 @@ def offloaded_kernels(options: LoadOptions) -> KernelChoice:
 
 
 def find_ram(options: LoadOptions, devices: Sequence[Device]) -> Device | None:
-    """For the layers that `devices` have no room for. None unless they are all GPUs, or stand in for them."""
-    gpus = [device.costs.like_gpu for device in devices]
+    """For the layers that `devices` have no room for. None unless they are all GPUs."""
+    gpus = [device.costs.on_gpu for device in devices]
     if options.gpu_layers is not None and not all(gpus):
         if any(gpus):
             raise KodkodError("gpu_layers adds the CPU by itself. Remove cpu from devices, or remove gpu_layers.")

@@ -12,7 +12,7 @@ from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.lora.stack import Stack
 from kodkod.engine.models.names import architecture_of
 from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import Context, Demand, Host, Placement, balance, fill, usage
+from kodkod.engine.placement import MB, Context, Demand, Host, Placement, balance, fill, usage
 from kodkod.engine.shares import Share
 from kodkod.engine.types import PAGE_SIZE, LoadOptions, Pools
 from kodkod.errors import KodkodError
@@ -34,6 +34,17 @@ class Device:
     budget: int  # the bytes that the model may take
     costs: Costs
     claim: int = 0  # the bytes that gpu_split gives it, which may be more than is free
+    margin: int = 0  # of the budget, what a plan leaves to a desktop if it can
+
+    @classmethod
+    def found(cls, name: str, budget: int, costs: Costs, claim: int) -> "Device":
+        """One whose budget is its free memory has a margin, if it is a GPU."""
+        return cls(name, budget, costs, claim, desktop_margin(budget) if costs.on_gpu and claim != budget else 0)
+
+
+def desktop_margin(budget: int) -> int:
+    """For the windows that are opened after a load."""
+    return min(512 * MB, budget // 16)
 
 
 def step_rows(options: LoadOptions, context: Context) -> int:
@@ -129,6 +140,11 @@ class Planner:
         other = copy.copy(self)
         other.options, other.devices, other._hosts, other._corrected = options, tuple(devices or self.devices), {}, {}
         return other
+
+    def within_margins(self) -> "Planner":
+        if not any(device.margin for device in self.devices):
+            return self
+        return self.varied(self.options, [replace(d, budget=d.budget - d.margin, margin=0) for d in self.devices])
 
     def without_smallest(self) -> "Planner":
         """Every rank needs scratch and a head of its own, so a very small card limits the others."""

@@ -1,7 +1,6 @@
 """Runs every stage of sampling once. CUDA loads a kernel at its first launch, which would delay the first request."""
 
 import itertools
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,6 @@ from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Request, Sampling
-
-logger = logging.getLogger(__name__)
 
 _COMMON = Sampling(
     temperature=0.7,
@@ -49,14 +46,11 @@ def warm_up(seats: int, vocab_size: int, known: int, device: torch.device, token
     """The arguments are those of `Sampler`. It works on a sampler of its own, so no request can see a trace of it."""
     batches = [[replace(_COMMON, top_k=top_k)] * rows for rows, top_k in itertools.product({1, seats}, _TOP_KS)]
     batches += [[_THE_REST], [_THE_REST] * (seats - 1) + [Sampling()]]  # on a whole batch, and on part of one
-    try:
-        sampler = Sampler(seats, vocab_size, known, device, tokenizer)
-        for epoch, batch in enumerate(batches):
-            logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(len(batch), 1)[:, :known]
-            tokens, states = sampler.sample(logits, [_seated(*each, epoch, known) for each in enumerate(batch)])
-            Readout(logits, torch.cat([tokens[:1], tokens[1:]]), 5, states).wait()  # joined as for scoring
-    except torch.OutOfMemoryError:
-        logger.warning("The GPU lacks the memory to sample a full batch. Lower max_batch_size or cache_size.")
+    sampler = Sampler(seats, vocab_size, known, device, tokenizer)
+    for epoch, batch in enumerate(batches):
+        logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(len(batch), 1)[:, :known]
+        tokens, states = sampler.sample(logits, [_seated(*each, epoch, known) for each in enumerate(batch)])
+        Readout(logits, torch.cat([tokens[:1], tokens[1:]]), 5, states).wait()  # joined as for scoring
 
 
 def _seated(seat: int, sampling: Sampling, epoch: int, known: int) -> Sequence:

@@ -99,7 +99,8 @@ def prepare_chunks(
     # Beyond this the state is forgotten anyway, and a larger sum would round away the decays after it.
     decay = tl.where(present, tl.where(decay < -60.0, -60.0, decay), 0.0)
     if len(prepared.triangles) > 0:
-        decay = tl.cumsum(decay, 0)
+        # Not tl.cumsum, which Triton 3.6 gets wrong for a column that each warp holds part of.
+        decay = tl.sum(tl.where(tl.trans(i) <= i, tl.trans(decay), 0.0), 1, keep_dims=True)
     place = chunk * H.count + head
     tl.store(prepared.gates + place * (2 * _CHUNK) + i, strength)
     tl.store(prepared.gates + place * (2 * _CHUNK) + _CHUNK + i, decay)

@@ -82,7 +82,7 @@ def gated_norm(held, x, gate, H: tl.constexpr):
 
 @triton.jit
 def holds(slot):
-    """As a mask [1, 1]. The interpreter would broadcast a scalar condition as integers."""
+    """As a mask [1, 1]."""
     return slot + tl.zeros((1, 1), tl.int32) > 0
 
 

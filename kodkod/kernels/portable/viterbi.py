@@ -13,7 +13,6 @@ from kodkod.kernels.launch import Target, launch
 
 _SCRATCH_BYTES = 1 << 29
 _SHAPE = 4096, 1024  # the candidates that a program weighs at once, and the most overlaps among them
-_INTERPRETED_SHAPE = 1 << 16, 1 << 16  # the interpreter pays for each operation, and hardly for its size
 
 
 class TritonSearch:
@@ -26,10 +25,9 @@ class TritonSearch:
 
     def __call__(self, tiles: Tensor) -> Tensor:
         states = torch.empty(tiles.shape, dtype=torch.int32, device=tiles.device)
-        shape = _INTERPRETED_SHAPE if triton.knobs.runtime.interpret else _SHAPE
         arguments = tiles.contiguous(), states, self._values, self._costs, self._choices, len(tiles)
         grid = (min(len(tiles), len(self._costs)),)
-        launch(viterbi, grid, *arguments, EVEN=self._bits[0], ODD=self._bits[1], SHAPE=shape, num_warps=8)
+        launch(viterbi, grid, *arguments, EVEN=self._bits[0], ODD=self._bits[1], SHAPE=_SHAPE, num_warps=8)
         return states
 
 

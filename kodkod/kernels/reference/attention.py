@@ -92,12 +92,13 @@ class ReferenceAttention(Cache):
     def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> None:
         super().__init__(spec, rotary, norms)
         self._rotary = rotary
+        self.allocate(pages)
+
+    def allocate(self, pages: int) -> None:
+        spec, empty = self.spec, self._rotary.cos.new_empty(0, dtype=torch.int16)
+        self._keys = self._values = empty  # frees the old pages first
         self._keys, self._values = (
-            torch.zeros(
-                (pages * spec.page_size, spec.kv_heads, spec.stored_dim // GROUP * (2 * bits + (bits < 16))),
-                dtype=torch.int16,
-                device=rotary.cos.device,
-            )
+            empty.new_zeros(pages * spec.page_size, spec.kv_heads, spec.stored_dim // GROUP * (2 * bits + (bits < 16)))
             for bits in (spec.key_bits, spec.value_bits)
         )
 

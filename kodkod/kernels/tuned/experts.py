@@ -28,6 +28,7 @@ from kodkod.kernels.portable.matmul import rate_code
 from kodkod.kernels.portable.routing import member, own_block
 from kodkod.kernels.tuned import grouped, teams, trellis
 from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
+from kodkod.kernels.tuned.repack import repack
 from kodkod.kernels.tuned.trellis import BYTES, PAIRS
 from kodkod.kernels.weights import GroupedWeights, Weights
 
@@ -170,7 +171,7 @@ class TunedExperts:
 
     @staticmethod
     def repack(matrix: Weights) -> tuple[Tensor, ...]:
-        return grouped.repack(matrix) if isinstance(matrix, GroupedWeights) else (trellis.repack(matrix),)
+        return repack(matrix) if isinstance(matrix, GroupedWeights) else (trellis.repack(matrix),)
 
     def codes(self, packing: Packing) -> Sequence[int]:
         if packing.codebook:

@@ -14,12 +14,10 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.bits import pack, unpack
 from kodkod.kernels.intake import Form
 from kodkod.kernels.launch import Target, launch
 from kodkod.kernels.portable.ports import Inlet
@@ -27,8 +25,9 @@ from kodkod.kernels.portable.relay import Relay
 from kodkod.kernels.tuned import fragments, teams
 from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
+from kodkod.kernels.tuned.repack import repack
 from kodkod.kernels.tuned.runs import biased_pair, centred_pair, field_position, load_planes, run_of
-from kodkod.kernels.weights import GroupedWeights, Section, column_blocks
+from kodkod.kernels.weights import GroupedWeights, Section
 
 _EXL2_WIDTHS = (8, 6, 5, 4, 3, 2)
 _HALF = TRIP // 2
@@ -238,33 +237,3 @@ def section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list[
     found = [left.pop(0) if left and left[0].bits == bits else Section(bits, 0, 16) for bits in widths]
     assert not left
     return [16 * (section.rows // _HALF) + section.group_size.bit_length() - 1 for section in found]
-
-
-def repack(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
-    strips = triton.cdiv(weights.columns, STRIP)
-    words = weights.words.new_empty(strips, len(weights.words) * STRIP)
-    nibbles = weights.words.new_empty(strips, len(weights.nibbles), 8)
-    for block in column_blocks(weights.in_features, strips * STRIP):
-        span = slice(block.start // STRIP, block.stop // STRIP)
-        parts = [_pack_runs(weights.words[rows, block], section.bits) for section, _, rows, _ in weights.spans()]
-        words[span] = torch.cat(parts, dim=1)
-        codes = unpack(weights.nibbles[:, block.start // 8 : block.stop // 8], 4, dim=1)
-        nibbles[span] = pack(_by_lane(codes).transpose(-1, -2).flatten(2), 4)
-    scales = weights.scales[:, None].expand(-1, 2) if weights.zero_offset is None else _by_lane(weights.scales)
-    return words, nibbles, scales.contiguous().view(torch.int32)
-
-
-def _pack_runs(words: Tensor, bits: int) -> Tensor:
-    """A section's words [words, columns] as on disk -> [strip, half * plane * g * t * run]."""
-    codes = unpack(words, bits, dim=0)
-    codes = F.pad(codes, (0, -codes.shape[1] % STRIP))
-    # Rows are (half, t, step, parity) and columns (strip, run, h, g). A run's pair 2 * step + h has both parities.
-    codes = codes.view(len(codes) // _HALF, 2, 8, 2, -1, 4, 2, 8).permute(4, 0, 7, 1, 5, 3, 2, 6)
-    halves = pack(codes.flatten(-2), bits, word_bits=16)
-    return (halves[..., 0, :] | halves[..., 1, :] << 16).movedim(-1, 2).flatten(1)
-
-
-def _by_lane(per_column: Tensor) -> Tensor:
-    """[groups, columns] -> [strip, group, g, run, h]."""
-    padded = F.pad(per_column, (0, -per_column.shape[1] % STRIP))
-    return padded.view(len(padded), -1, 4, 2, 8).permute(1, 0, 4, 2, 3)

@@ -1,4 +1,4 @@
-"""The PTX primitives, an instruction each. `ptx_model` runs them in the interpreter. "h2" is two FP16s in a uint32."""
+"""The PTX primitives, an instruction each. `ptx_model` says what they compute. "h2" is two FP16s in a uint32."""
 
 import triton
 import triton.language as tl

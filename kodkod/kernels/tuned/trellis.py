@@ -33,7 +33,7 @@ from kodkod.kernels.portable.relay import Relay
 from kodkod.kernels.tuned import fragments, ptx, teams
 from kodkod.kernels.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.tuned.runs import load_planes, run_of
-from kodkod.kernels.weights import MULTIPLIERS, TrellisWeights, column_blocks
+from kodkod.kernels.weights import BLOCK_WEIGHTS, MULTIPLIERS, TrellisWeights, column_blocks
 
 PAIRS, HALVES, BYTES = (tl.constexpr(form.value) for form in (Form.PAIRS, Form.HALVES, Form.BYTES))
 _MUL1 = tl.constexpr(MULTIPLIERS["mul1"])
@@ -337,7 +337,7 @@ def assembler_options(codebooks: Sequence[tuple[int, int, int]], form: Form, tar
 
 def repack(weights: TrellisWeights) -> Tensor:
     words = weights.tiles.new_empty(weights.columns // STRIP, weights.depth // TRIP, 64 * weights.pair_bits)
-    for block in column_blocks(weights.depth, weights.columns):
+    for block in column_blocks(weights.depth, weights.columns, 16 * BLOCK_WEIGHTS):  # the copies stay packed
         tiles = weights.tiles[:, block.start // 16 : block.stop // 16]
         words[block.start // STRIP : block.stop // STRIP] = _repack(tiles)
     return words

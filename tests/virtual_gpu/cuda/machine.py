@@ -29,6 +29,8 @@ def install() -> None:
     nccl.install()
     if path := os.environ.get("VIRTUAL_GPU_REPORT"):
         atexit.register(_append_report, path)
+        leave = os._exit  # which is how kodkod's children end
+        os._exit = lambda status: (_append_report(path), leave(status))
 
 
 def plug(cards: list[Card]) -> None:

@@ -31,6 +31,7 @@ class _AfterImport:
 
         def execute_and_install(module: ModuleType) -> None:
             execute(module)
+            importlib.import_module("torch")  # first, since Triton's driver needs its backend
             pkgutil.resolve_name(f"tests.virtual_gpu.{_AFTER[name]}")()
 
         spec.loader.exec_module = execute_and_install

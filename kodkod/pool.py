@@ -38,7 +38,7 @@ class _Child:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        command = [sys.executable, "-P", "-m", "kodkod.doctor.child", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "kodkod.pool_child", str(theirs.fileno())]
         with theirs:
             self._process = subprocess.Popen(
                 command,
@@ -133,6 +133,10 @@ class Pool:
                 self._idle.append(child)
             del self._busy[child]
             yield index, result
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _ending(status: int | None) -> str:
