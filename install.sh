@@ -68,10 +68,19 @@ with open(sys.argv[1], "rb") as file:
 END
 }
 
+# The first +cpu build among the versions that is below the requirement's ceiling.
+tested_cpu_build() {
+    "$python" - "$(requirement torch)" "$1" <<'END'
+import re, sys
+ceiling = [int(part) for part in sys.argv[1].rpartition("<")[2].split(".")]
+builds = re.findall(r"([0-9][0-9.]*)\+cpu", sys.argv[2])
+print(next((f"{build}+cpu" for build in builds if [int(part) for part in build.split(".")] < ceiling), ""))
+END
+}
+
 # Installs the newest +cpu build that pip sees with the given options. pip has no way to ask for one by range.
 install_cpu_torch() {
-    versions=$(pip index versions torch "$@" 2>/dev/null | sed -n 's/^Available versions://p')
-    version=$(echo "$versions" | grep -oE '[0-9][0-9.]*\+cpu' | head -n 1)
+    version=$(tested_cpu_build "$(pip index versions torch "$@" 2>/dev/null | sed -n 's/^Available versions://p')")
     [ -n "$version" ] && pip install "$@" "$(requirement torch),==$version"
 }
 

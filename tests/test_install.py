@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tomllib
 from functools import partial
 from pathlib import Path
 
@@ -59,6 +60,7 @@ class Machine:
         """The actions taken. What the script said is left in `said`."""
         self.add("log")
         variables = {"PATH": self.folder, "STATE": self.folder, "REAL_PYTHON": sys.executable}
+        variables["WSL_LIB"] = self.folder / "wsl"
         command = [self.clone / "install.sh", *arguments]
         heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
         result = subprocess.run(
@@ -85,13 +87,13 @@ def test_it_installs_once_and_passes_arguments_on(machine):
     assert machine.run("sever", status=2) == [] and "Usage" in machine.said
 
 
-def test_a_cpu_build_is_preferred_from_the_nearest_source(machine):
+def test_a_tested_cpu_build_is_preferred_from_the_nearest_source(machine):
     machine.add("own-index", "Available versions: 2.14.0, 2.13.0")
     machine.add("pytorch-index", "Available versions: 2.14.0+cpu, 2.13.0+cpu")
-    assert "/whl/cpu" in (action := machine.run()[1]) and action.endswith("==2.14.0+cpu")
+    assert "/whl/cpu" in (action := machine.run()[1]) and action.endswith("==2.13.0+cpu")
     shutil.rmtree(machine.clone / ".venv")
     machine.add("own-index", "Available versions: 2.14.0, 2.13.0+cpu, 2.13.0")
-    assert machine.run()[1] == "install torch>=2.11,==2.13.0+cpu"
+    assert machine.run()[1] == "install torch>=2.11,<2.14,==2.13.0+cpu"
 
 
 def test_ctrl_c_does_not_move_on_to_the_next_source(machine):
@@ -112,7 +114,18 @@ def test_an_interrupted_install_is_taken_up_and_a_damaged_one_rebuilt(machine):
 def test_the_torch_build_suits_the_driver(machine, cuda, build):
     machine.add("nvidia-smi", NVIDIA_SMI.format(cuda=cuda))
     _, *torch, _ = machine.run()
-    assert [f"/whl/{build} torch>=2.11 triton>=3.6,<3.10" in action for action in torch] == [True] * bool(build)
+    assert [f"/whl/{build} torch>=2.11,<2.14 triton>=3.6,<3.10" in action for action in torch] == [True] * bool(build)
+
+
+def test_wsls_nvidia_smi_is_found_though_it_is_not_on_the_path(machine):
+    (machine.folder / "wsl").mkdir()
+    machine.add("wsl/nvidia-smi", NVIDIA_SMI.format(cuda="12.9"))
+    assert "/whl/cu128" in machine.run()[1]
+
+
+def test_every_dependency_has_a_floor_and_a_ceiling():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [line for line in dependencies if ">=" not in line or ",<" not in line] == []
 
 
 @pytest.mark.parametrize(("cuda", "flaw"), [("11.8", "none"), ("13.0", "blind")])

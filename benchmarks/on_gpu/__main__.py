@@ -18,6 +18,8 @@ from kodkod.pool import Call, Fault, Pool
 
 def find_host() -> Host:
     """A child asks, so that this process holds no CUDA context, and outlives a driver that hangs."""
+    if "VIRTUAL_GPU" in os.environ:  # which has no speed to measure
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with Pool(1, 90, os.environ) as pool:
         torch = pool.call(Call("kodkod.doctor.survey:read_torch"))
     if isinstance(torch, Fault):

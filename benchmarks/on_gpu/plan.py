@@ -1,6 +1,7 @@
 """What runs, in which order, and for how long."""
 
 import importlib.util
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +47,8 @@ _MODELS = (
     _Model("exl3-q4", "llama-3.1-8b", "exl3", "Q4", "1,8", True, 7, 50),
     _Model("fp16", "llama-3.1-8b", "fp16", "FP16", "1,8", False, 18, 40),
 )
-_CHECKING_SECONDS, _SWEEP_SECONDS, _SWEEP_LEAST = 220.0, 40.0, 60.0
-_CHECK_SECONDS = 170  # so that a check that hangs is reported, with its traceback, before the wave ends
+_COMPILING_SECONDS, _CHECKING_SECONDS, _SWEEP_SECONDS, _SWEEP_LEAST = 70.0, 150.0, 40.0, 60.0
+_CHECK_SECONDS = 120  # so that a check that hangs is reported, with its traceback, before the wave ends
 
 
 def waves(host: Host, scratch: Path) -> list[Wave]:
@@ -57,25 +58,31 @@ def waves(host: Host, scratch: Path) -> list[Wave]:
     variables = {**_VARIABLES, "XDG_CACHE_HOME": str(scratch)}
     command = (*_loading(_MODELS[0], host), "--batch", "1,8", "--sweep", *(() if host.card else ("--quick",)))
     sweep = Stage("sweep", f"{_MODELS[0].name}.log", command, variables, required=False)
-    return [Wave(_checking(host), _CHECKING_SECONDS), *timing, Wave((sweep,), _SWEEP_SECONDS, _SWEEP_LEAST)]
+    first = Wave(_compiling(host), _COMPILING_SECONDS), Wave(_checking(host), _CHECKING_SECONDS)
+    return [*first, *timing, Wave((sweep,), _SWEEP_SECONDS, _SWEEP_LEAST)]
+
+
+def _compiling(host: Host) -> tuple[Stage, ...]:
+    """Each model is loaded once, and timed later from Triton's cache. Beside the checks, this would starve them."""
+    loads, room = [], host.card_bytes
+    variables = {**_SHARING, "MAX_JOBS": str(max(host.cores // (len(_MODELS) - 1), 1))}  # FP16 has few kernels
+    for model in _MODELS:
+        if not host.card or room >= model.gigabytes * _GB:
+            room -= model.gigabytes * _GB
+            command = (*_loading(model, host), "--batch", model.batches, "--quick")
+            loads.append(Stage(f"compile {model.name}", f"{model.name}.log", command, variables, required=False))
+    return tuple(loads)
 
 
 def _checking(host: Host) -> tuple[Stage, ...]:
-    """A first load compiles its kernels one by one, for longer than the timing takes. So each model is loaded here
-    too, at the highest priority, and is timed later from Triton's cache. The tests get the cores that are left."""
-    loads, room = [], host.card_bytes
-    for model in _MODELS:
-        if not host.card or room - model.gigabytes * _GB >= host.card_bytes // 3:
-            room -= model.gigabytes * _GB
-            command = (*_loading(model, host), "--batch", model.batches, "--quick")
-            loads.append(Stage(f"compile {model.name}", f"{model.name}.log", command, _SHARING, required=False))
-    processes = min(host.cores, room // _PROCESS_BYTES // 2) if host.card else host.cores // 2
+    """The doctor's checks have a time limit, so the tests get only the cores that it leaves."""
+    processes = min(host.cores, host.card_bytes // _PROCESS_BYTES // 2) if host.card else host.cores // 2
     jobs = str(max(min(processes, 16), 1))
-    yielding = 4 if host.card else 0  # a rehearsal compiles nothing, and may share its machine with other work
     command = _kodkod("doctor", "--json", "--jobs", jobs, "--timeout", str(_CHECK_SECONDS))
-    doctor = Stage("doctor", "doctor.log", command, _SHARING, yielding)
     variables = {**_SHARING, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    return doctor, Stage("tests", "tests.log", _pytest(host, jobs), variables, 2 * yielding), *loads
+    yielding = 10 if host.card else 0  # a rehearsal may share its machine with other work
+    tests = Stage("tests", "tests.log", _pytest(host, jobs), variables, yielding)
+    return Stage("doctor", "doctor.log", command, _SHARING), tests
 
 
 def _kodkod(*arguments: str) -> tuple[str, ...]:
@@ -95,18 +102,20 @@ def _bench(model: _Model, host: Host) -> tuple[str, ...]:
 
 
 def selected_files() -> list[str]:
-    """Those with a test that is marked `gpu`, and the kernels'. Any that use `benchmarks` only compile ahead of time.
-    Others are not even collected, since they may import the web packages."""
+    """Those that may have a test for a card. The server's are left out, since they need the web packages."""
     sources = {path.relative_to(ROOT).as_posix(): path.read_text() for path in sorted(ROOT.glob("tests/**/test_*.py"))}
     return [
         name
         for name, text in sources.items()
-        if "mark.gpu" in text or (name.startswith("tests/kernels/") and "benchmarks." not in text)
+        if re.search(r"^from tests.kernels.device |mark\.gpu", text, re.MULTILINE)
+        and not name.startswith(("tests/server/", "tests/virtual_gpu/"))
     ]
 
 
 def _pytest(host: Host, jobs: str) -> tuple[str, ...]:
-    command = [sys.executable, "-m", "benchmarks.on_gpu.testing", *(() if host.card else ("--one-a-file",))]
+    command = [sys.executable, "-m", "benchmarks.on_gpu.testing", "-m", "gpu and not slow"]
+    if not host.card:
+        command[-1] += " and not wide"  # which would spend the time in compiling for the virtual GPU
     if importlib.util.find_spec("xdist"):
         command += ["-p", "xdist.plugin", "-n", jobs, "--maxschedchunk", "2", "--max-worker-restart", "64"]
     return *command, *selected_files()

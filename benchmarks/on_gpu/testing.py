@@ -48,17 +48,10 @@ class _Tally:
         print(json.dumps(tally), file=sys.__stdout__, flush=True)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--one-a-file", action="store_true", help="a rehearsal: collect all, but run few")
-
-
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """The tests of whole models come first: they say the most, and take the longest."""
-    wanted = [item for item in items if item.get_closest_marker("gpu") or item.path.parent.name == "kernels"]
-    if config.getoption("--one-a-file"):
-        wanted = list({item.path: item for item in reversed(wanted)}.values())
-    items[:] = sorted(wanted, key=lambda item: not (item.get_closest_marker("gpu") or "models" in item.path.name))
+    items.sort(key=lambda item: item.path.parent.name in ("kernels", "doctor"))
 
 
 def pytest_runtest_logfinish() -> None:

@@ -50,7 +50,9 @@ def test_a_late_stage_is_ended_with_its_children_and_the_next_keeps_its_budget(t
 def test_the_plan_fits_its_time_and_its_commands_parse(host, tmp_path):
     plan = waves(host, tmp_path)
     assert sum(wave.budget for wave in plan) < 8 * 60 - 10
-    assert all(len(wave.stages) == 1 for wave in plan[1:])
+    assert all(stage.name.startswith("compile") for stage in plan[0].stages)
+    assert [stage.name for stage in plan[1].stages] == ["doctor", "tests"]
+    assert all(len(wave.stages) == 1 for wave in plan[2:])
     stages = [stage for wave in plan for stage in wave.stages]
     assert len({stage.name for stage in stages}) == len(stages)
     for stage in stages:
@@ -88,7 +90,9 @@ def test_the_targets_are_read_from_the_right_cells():
 
 
 DYING_CONTEXT = """
-import sys, types
+import sys, types, pytest
+
+pytestmark = getattr(pytest.mark, "gpu")
 
 def test_a_kills_the_context():
     def synchronize():
@@ -111,7 +115,7 @@ def test_tests_carry_on_after_one_kills_its_context(tmp_path):
     (tmp_path / "kernels/test_it.py").write_text(DYING_CONTEXT)
     (tmp_path / "test_other.py").write_text("def test_not_for_a_gpu():\n    assert False")
     (tmp_path / "test_broken.py").write_text("import absent")
-    (stage,) = (stage for stage in waves(Host("card", 3 << 30, 1), tmp_path)[0].stages if stage.name == "tests")
+    (stage,) = (stage for stage in waves(Host("card", 3 << 30, 1), tmp_path)[1].stages if stage.name == "tests")
     command = (
         *(word for word in stage.command if not word.startswith("tests/")),
         f"--rootdir={tmp_path}",

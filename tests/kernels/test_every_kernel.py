@@ -1,4 +1,4 @@
-"""Every kernel as compiled, against the reference. CI runs this on the oldest Triton too, as each has its own faults."""
+"""Every kernel as compiled, against the reference. CI runs this on the oldest Triton too."""
 
 from functools import partial
 

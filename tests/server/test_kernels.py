@@ -3,16 +3,24 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from kodkod.engine.hub import fetch_model
 from kodkod.engine.quantize.fast import convert_fast
-from tests.kernels.device import VIRTUAL, slow_if_virtual
+from kodkod.engine.types import CacheMode
+from tests.engine.forward import load, logits
+from tests.kernels.device import VIRTUAL, slow_if_virtual, wide
 from tests.server.running import serving
 from tests.vectors import VECTORS
 
 pytestmark = pytest.mark.gpu
 SMALL = "--max-batch-size", 2, "--max-seq-len", 128
+DECODED = range(8, 40, 2)  # positions
+
+
+def token_logprobs(reply):
+    return reply["choices"][0]["logprobs"]["token_logprobs"]
 
 
 def assert_on_the_fast_path(output, tier, report):
@@ -20,31 +28,37 @@ def assert_on_the_fast_path(output, tier, report):
     assert not VIRTUAL or sum(json.loads(line)["replays"] for line in report.read_text().splitlines()) > 8
 
 
+def asked_of(server, ids):
+    """The logprobs of a prefill, and of replayed decode steps. A bias holds those to the token that is named."""
+    scored = token_logprobs(server.complete(prompt=ids, max_tokens=0, echo=True, logprobs=0))[1:]
+    forced = {"max_tokens": 2, "logprobs": 0, "temperature": 0}
+    decoded = [token_logprobs(server.complete(prompt=ids[:n], logit_bias={ids[n]: 100}, **forced))[1] for n in DECODED]
+    return torch.tensor(scored), torch.tensor(decoded)
+
+
+def distance(got, logits, ids):
+    """The mean, of the prefill or of the decodes."""
+    logprobs = logits.log_softmax(-1)
+    expected = logprobs[range(len(ids) - 1), ids[1:]], logprobs[DECODED, [ids[n] for n in DECODED]]
+    return max(float((a - b).abs().mean()) for a, b in zip(got, expected, strict=True))
+
+
 @pytest.mark.parametrize(
-    ("converter", "tier", "cache_mode", "tolerance"),
-    [
-        ("exl2", "tuned", "Q4", 0.35),
-        ("exl3", "tuned", "Q4", 0.35),
-        *(slow_if_virtual(name, tier, "FP16", 0.02) for name in ("exl2", "exl3") for tier in ("tuned", "portable")),
-    ],
+    ("tier", "cache_mode"), [("tuned", "Q4"), wide("tuned", "FP16"), slow_if_virtual("portable", "FP16")]
 )
-def test_a_real_converters_checkpoint_gives_exllamas_logprobs(converter, tier, cache_mode, tolerance, tmp_path):
-    """The tolerance is on the mean. On the reference kernels, a Q4 cache alone moves it by MEASURED."""
+@pytest.mark.parametrize("converter", ["exl2", "exl3"])
+def test_a_real_converters_checkpoint_gives_exllamas_logprobs(converter, tier, cache_mode, tmp_path):
+    """On these random weights, 4 bits in the cache cost 0.4 on any kernels. So the reference's result counts too."""
     folder, report = VECTORS / converter / "tiny-llama", tmp_path / "report"
-    expected, facts = load_file(folder / "expected.safetensors"), json.loads((folder / "expected.json").read_text())
-    ids, logprobs = expected["input_ids"][0], expected["logits"][0].log_softmax(-1)
+    expected = load_file(folder / "expected.safetensors")
+    ids = expected["input_ids"][0].tolist()
     flags = "--kernels", "auto" if tier == "tuned" else tier, "--cache-mode", cache_mode, *SMALL
     with serving(folder, *flags, env={"VIRTUAL_GPU_REPORT": str(report)}) as server:
-        scored = server.complete(prompt=ids.tolist(), max_tokens=0, echo=True, logprobs=0)
-        # Each is a replayed decode step after a prefill, which the bias holds to ExLlama's own next token.
-        decoded = [
-            server.complete(
-                prompt=ids[:end].tolist(), max_tokens=2, logprobs=0, logit_bias={int(ids[end]): 100}, temperature=0
-            )
-            for end in range(len(facts["prompt_ids"]), len(ids) - 1)
-        ]
-        output = server.output()
-    print(scored, decoded)
+        got, output = asked_of(server, ids), server.output()
+    reference = load(folder, devices=("cpu",), kernels="reference", cache_mode=CacheMode.parse(cache_mode))
+    print(distance(got, expected["logits"][0], ids), distance(got, logits(reference, ids), ids))
+    assert distance(got, expected["logits"][0], ids) < (0.6 if cache_mode == "Q4" else 0.02)
+    assert distance(got, logits(reference, ids), ids) < 0.1
     assert_on_the_fast_path(output, tier, report)
 
 
