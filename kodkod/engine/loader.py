@@ -134,7 +134,9 @@ class Base:
         return model
 
     def _measure(self, start_engine: Callable[[Model], object]) -> list[int | None]:
-        engine = start_engine(self._with_own_adapters())
+        model = self._with_own_adapters()
+        torch.cuda.empty_cache()  # as before the real engine, whose steps then take the same blocks
+        engine = start_engine(model)
         spare = [*self.spare_bytes(), *self.model.team.spare_bytes()]
         del engine
         return spare

@@ -1,7 +1,5 @@
 """A load on a GPU runs its largest step, and a context that was left open follows what is then free."""
 
-import gc
-
 import pytest
 import torch
 
@@ -44,8 +42,6 @@ def unplanned(monkeypatch):
         return head(self, total, *others)
 
     monkeypatch.setattr(Head, "__call__", heavy)
-    yield
-    gc.collect()
 
 
 def start(folder, **settings):

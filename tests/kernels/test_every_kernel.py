@@ -59,9 +59,9 @@ CHECKS = {
     "exl3": (partial(layer, "tuned", EXL3), "trellis_matmul trellis_expand relay_rows"),
     "portable": (partial(layer, "portable", EXL3), "portable_matmul portable_expand portable_decode"),
     "attention": (partial(attention, "tuned"), "append_tokens gather_slabs tuned_decode merge_splits"),
-    "gptq experts": (partial(experts, GPTQ), ""),
-    "exl3 experts": (partial(experts, EXL3), ""),
-    "plain experts": (partial(experts, unquantized), ""),
+    "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
+    "exl3 experts": (partial(experts, EXL3), "tuned_experts"),
+    "plain experts": (partial(experts, unquantized), "portable_experts gate_picks"),
     "delta-net": (delta_net, "advance_rows prepare_chunks scan_chunks finish_chunks"),
     "search": (search, "viterbi"),
 }
@@ -79,7 +79,6 @@ def test_a_check_passes_and_launches_its_kernels(name, monkeypatch):
     monkeypatch.setattr(JITFunction, "run", lambda self, *a, **k: launched.add(self.fn.__name__) or run(self, *a, **k))
     torch.manual_seed(0)
     check()
-    print(launched)
     assert launched >= set(kernels.split())
 
 

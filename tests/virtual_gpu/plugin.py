@@ -4,6 +4,7 @@ Other tests see no virtual card. A fault that the virtual GPU finds fails the te
 """
 
 import contextlib
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -85,6 +86,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     stash[_FAULTS].write_text("")
     stack.callback(machine.plug, [])
     stack.enter_context(mock.patch.dict(os.environ, environment.variables(cards, stash[_FAULTS])))
+    if ":" in cards:  # a test that sets a card's size counts on all of it
+        gc.collect()
     machine.plug(parse_cards(cards))
     driver.order.seed(item.nodeid)
 

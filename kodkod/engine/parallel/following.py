@@ -90,6 +90,7 @@ class _Follower:
                     self._step(step)
                 case messages.Prepare(seats, chunk_size, graphs):
                     self._drop_runner()
+                    torch.cuda.empty_cache()
                     with torch.inference_mode():
                         self._runner = Runner(self._model, seats, chunk_size, graphs)
                     gc.collect()
