@@ -1,7 +1,7 @@
 """The vocabulary that the server and the engine share. Everything here is frozen, picklable and free of torch."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -60,6 +60,16 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class RopeScaling:
+    """How the settings stretch a model's rotary positions, beyond what its config.json says. 1 is neutral."""
+
+    scale: float = 1.0  # divides positions
+    alpha: float | Literal["auto"] = 1.0  # raises the base. auto is what `length` needs
+    yarn: float = 1.0  # YaRN's factor
+    length: int | None = None
+
+
+@dataclass(frozen=True)
 class Drafting:
     """How tokens are guessed ahead: by the model in `folder`, or without one by looking them up in the context."""
 
@@ -69,6 +79,9 @@ class Drafting:
     match_min: int = 2  # tokens that a lookup must match
     cache_mode: CacheMode = CacheMode()
     gpu_split: tuple[float, ...] = ()
+    rope_scale: float = 1.0  # these three are the draft model's `RopeScaling`
+    rope_alpha: float | Literal["auto"] = 1.0
+    rope_yarn: float = 1.0
 
     @property
     def longest(self) -> int:
@@ -96,10 +109,18 @@ class LoadOptions:
     tensor_parallel_timeout: float = 30  # seconds without a sign of life or progress, after which a rank has stalled
     tensor_parallel_address: str | None = None  # HOST:PORT, where ranks on other machines join
     tensor_parallel_remote_ranks: int = 0
+    tensor_parallel_secret_file: Path = Path("tensor_parallel.secret")  # what a rank must know to join
     gpu_layers: int | Literal["auto"] | None = None  # the others stay on the CPU
     cpu_moe_offload_layers: int = 0  # the first so many layers with experts keep those on the CPU
     draft: Drafting | None = None
     stall_timeout: int | None = None  # seconds without progress, after which a worker gives up
+    rope_scale: float = 1.0
+    rope_alpha: float | Literal["auto"] = 1.0
+    rope_yarn: float = 1.0
+
+    @property
+    def rope(self) -> RopeScaling:
+        return RopeScaling(self.rope_scale, self.rope_alpha, self.rope_yarn, self.max_seq_len)
 
     def batch_size(self, recurrent: bool = False) -> int:
         """A recurrent model's default is lower, since each sequence has a large state."""
@@ -214,6 +235,13 @@ class Request:
     loop_window: int = 0  # the reply ends when this many of its last tokens only repeat; 0 is off
     constraints: tuple[Constraint, ...] = ()  # all of them hold
     reasoning: Reasoning | None = None
+    cache_salt: bytes = field(default=b"", repr=False)  # cached prefixes are shared only by requests with the same
+    kept_stops: tuple[str, ...] = ()  # stop strings that stay in the text
+    keep_stop_token: bool = False  # one of `stop_tokens` stays in the text, unless it is special
+    skip_special_tokens: bool = False  # they give no text, though stop strings still see them
+    markup: tuple[str, ...] = ()  # the special tokens in these are never skipped, nor those of `reasoning`
+    guidance_scale: float = 1.0  # of classifier-free guidance; 1 is off
+    negative_prompt: tuple[int, ...] = ()  # empty stands for the prompt's last token
 
 
 @dataclass(frozen=True)
