@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kodkod import limits
 from kodkod.engine.folder import check_folder
-from kodkod.engine.types import LONGEST_DRAFT, LoadOptions, ModelInfo, Request, Sampling
+from kodkod.engine.schedule.pages import pages_for
+from kodkod.engine.types import LONGEST_DRAFT, PAGE_SIZE, LoadOptions, ModelInfo, Request, Sampling
 from kodkod.errors import KodkodError
 from kodkod.files import read_json
 
@@ -45,14 +46,23 @@ def check_request(request: Request, info: ModelInfo) -> None:
         raise KodkodError("The prompt is empty. Send at least one token.")
     if length > info.max_seq_len or (length == info.max_seq_len and request.max_tokens != 0):
         raise KodkodError(
-            f"The prompt has {length} tokens, but the context holds {info.max_seq_len}, the reply included. "
-            "Shorten the prompt, or load the model with a larger max_seq_len."
+            f"The prompt is too long: it has {length} tokens, but the context holds {info.max_seq_len}, the reply "
+            "included. Shorten the prompt, or load the model with a larger max_seq_len."
+        )
+    if not 0 <= request.guidance_scale < math.inf:
+        raise KodkodError(f"guidance_scale is {request.guidance_scale}, but it must be 0 or more (1 is off).")
+    if request.guided and guided_room(request, info) <= 0:
+        raise KodkodError(
+            f"With guidance the prompt is too long: its {length} tokens and the {len(request.negative)} of "
+            f"negative_prompt must each fit the maximum context length of {info.max_seq_len}, and together the cache's "
+            f"{info.cache_size}, with the reply twice. Shorten them, or load the model with a larger cache_size."
         )
     _check_counts(request)
     _check_strings(request)
     sampling = request.sampling
     lists = {
         "The prompt": request.prompt,
+        "negative_prompt": request.negative_prompt,
         "logit_bias": [token for token, _ in sampling.logit_bias],
         "banned_tokens": sampling.banned_tokens,
         "allowed_tokens": sampling.allowed_tokens,
@@ -65,6 +75,23 @@ def check_request(request: Request, info: ModelInfo) -> None:
     if banned and banned.issuperset(sampling.allowed_tokens or range(info.vocab_size)):
         raise KodkodError("banned_tokens bans every token that is allowed. Ban fewer, or add to allowed_tokens.")
     _check_sampling(sampling)
+
+
+def guided_room(request: Request, info: ModelInfo) -> int:
+    """The most tokens of a reply under guidance, which follow both prompts in the cache."""
+    lengths = len(request.prompt), len(request.negative)
+    spare = info.cache_size // PAGE_SIZE - sum(map(pages_for, lengths))
+    in_last_pages = min(-length % PAGE_SIZE for length in lengths)
+    return min(info.max_seq_len - max(lengths), spare // 2 * PAGE_SIZE + in_last_pages)
+
+
+def check_seats(request: Request, seats: int) -> None:
+    """Raise `KodkodError` unless a batch of so many sequences can hold `request`."""
+    if request.guided and seats < 2:
+        raise KodkodError(
+            "guidance_scale needs two sequences in a batch. Set it to 1, or load the model with max_batch_size and "
+            "chunk_size of 2 or more."
+        )
 
 
 def _check_counts(request: Request) -> None:

@@ -1,5 +1,6 @@
 """One request's reply: what each sampled token does to it, which tokens may follow, and when it ends."""
 
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,7 +50,10 @@ class Reply:
         self._request = request
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else tokenizer.eos_ids)
         self._bans = BanFinder(request.banned_strings) if any(request.banned_strings) else None
-        self._loops = LoopDetector(request.loop_window, len(request.prompt)) if request.loop_window > 0 else None
+        # A constraint may call for any number of repeats.
+        watched = request.loop_window > 0 and matcher is None
+        self._loops = LoopDetector(request.loop_window, len(request.prompt)) if watched else None
+        self._began: float | None = None  # when its first token came
         self._held: list[_Held] = []
         self._count = 0  # completion tokens that are final
         self._forbidden: dict[int, set[int]] = {}  # by position in the sequence
@@ -66,10 +70,13 @@ class Reply:
 
     def take(self, token: int, logprob: TokenLogprob | None) -> list[Output]:
         """Deal with the token just appended to the sequence, and return what can be sent. It may truncate it."""
-        sequence = self.sequence
+        sequence, self._began = self.sequence, self._began or time.monotonic()
         if token in self._end_tokens and self._may_end:
             outputs = self._release()
-            self._count += self.finished is None
+            if self.finished is None and self._request.keep_stop_token and token not in self._vocabulary.controls:
+                outputs += self._send(token, logprob, self._tokenizer.token_bytes(token))
+            else:
+                self._count += self.finished is None
             return outputs + self._finish("stop", "stop_token", self._tokenizer.decode([token]))
         if self._steered:
             outputs = self._screen(token, logprob)
@@ -83,8 +90,7 @@ class Reply:
         if self._complete or length == sequence.limit:
             return outputs + self.close()
         if (loops := self._loops) and length >= loops.due and not self._too_short and loops.found(sequence.tokens):
-            # "stop" promises that the constraints are met.
-            outputs += self._finish("stop" if self._may_end else "length", "loop_detected")
+            outputs += self._finish("length", "loop_detected")
         return outputs
 
     def count_draft(self, drafted: int, accepted: int) -> None:
@@ -179,7 +185,9 @@ class Reply:
         return outputs
 
     def _record(self, reason: FinishReason, cause: EndCause, text: str | None) -> None:
-        self.finished = Finished(self._request.id, reason, self._count, self.sequence.cached_tokens or 0, cause, text)
+        cached, now = self.sequence.cached_tokens or 0, time.monotonic()
+        times = self._began or now, now
+        self.finished = Finished(self._request.id, reason, self._count, cached, cause, text, times=times)
 
     def _steer(self) -> None:
         sequence, guide, vocabulary = self.sequence, self._guide, self._vocabulary

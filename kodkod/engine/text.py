@@ -18,6 +18,7 @@ class _Piece:
     token: int
     logprob: TokenLogprob | None
     text: str
+    shown: bool
 
 
 class TextStream:
@@ -31,6 +32,8 @@ class TextStream:
         self._tokenizer = tokenizer
         self._request = request
         self._stops = phrases(request.stop_strings, casefold=False)
+        tags = () if request.reasoning is None else (request.reasoning.start, request.reasoning.end)
+        self._markup = *request.markup, *tags
         self._partial = ""  # the ending that could grow into a stop string
         self._held: list[_Piece] = []
         self._length = 0  # of their text
@@ -51,9 +54,10 @@ class TextStream:
         `may_stop` can overrule a stop string. It is told how many bytes have come since the string began.
         """
         text = self._decoder.decode(self._tokenizer.token_bytes(token) if data is None else data)
-        if text and not self._held and self._stops.initials.isdisjoint(text):  # as for most tokens
+        shown = not (self._request.skip_special_tokens and self._is_skipped(token, text))
+        if text and shown and not self._held and self._stops.initials.isdisjoint(text):  # as for most tokens
             return [Output(self._request.id, text, (token,), () if logprob is None else (logprob,))]
-        self._held.append(_Piece(token, logprob, text))
+        self._held.append(_Piece(token, logprob, text, shown))
         matches = []  # by their ends, so that the tokens' boundaries do not decide between stops that overlap
         for char in text:
             self._length += 1
@@ -63,7 +67,7 @@ class TextStream:
         for at, stop in matches:
             if may_stop is None or may_stop(len(held[at:].encode()) + len(self._decoder.getstate()[0])):
                 self.stopped = stop
-                return self._release_before(at)
+                return self._release_before(at + len(stop) * (stop in self._request.kept_stops))
         count, safe = 0, self._length - len(self._partial)
         for index, piece in enumerate(self._held):
             if (safe := safe - len(piece.text)) < 0:
@@ -81,6 +85,9 @@ class TextStream:
             self._held[-1].text += tail
             return self._release(len(self._held))
         return [Output(self._request.id, tail, (), ())] if tail else []
+
+    def _is_skipped(self, token: int, text: str) -> bool:
+        return token in self._tokenizer.special_ids and not any(text in tag for tag in self._markup)
 
     def _release_before(self, cut: int) -> list[Output]:
         """Send the first `cut` held characters, with the tokens that have a part in them."""
@@ -100,7 +107,7 @@ class TextStream:
         return [
             Output(
                 self._request.id,
-                "".join(piece.text for piece in group),
+                "".join(piece.text for piece in group if piece.shown),
                 tuple(piece.token for piece in group),
                 tuple(piece.logprob for piece in group if piece.logprob is not None),
             )

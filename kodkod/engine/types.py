@@ -243,6 +243,15 @@ class Request:
     guidance_scale: float = 1.0  # of classifier-free guidance; 1 is off
     negative_prompt: tuple[int, ...] = ()  # empty stands for the prompt's last token
 
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale != 1 and self.max_tokens != 0
+
+    @property
+    def negative(self) -> tuple[int, ...]:
+        """The prompt that guidance steers away from."""
+        return self.negative_prompt or self.prompt[-1:]
+
 
 @dataclass(frozen=True)
 class TokenLogprob:
@@ -282,6 +291,9 @@ class Finished:
     cause: EndCause | None = None
     stop_text: str | None = None  # the stop string, or the end token's text
     drafts: tuple[int, int] | None = None  # with drafting, the guessed tokens that were accepted and rejected
+    times: tuple[float, float] | None = field(
+        default=None, compare=False
+    )  # `time.monotonic` at its first and last token
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,7 @@ class RequireKey:
         if self.file is not None and scope["path"] not in OPEN_PATHS:
             keys, headers = self.file.keys(), Headers(scope=scope)
             state["admin"] = _is_among(_offered(headers, "x-admin-key", "x-api-key"), keys.admin)
+            state["key"] = _offered(headers, "x-api-key").encode("latin-1")
             check = _admin_refusal if scope["path"] in self.admin_paths else _api_refusal
             if (refusal := check(headers, keys, self.file.path.name)) is not None:
                 await refusal.response()(scope, receive, send)
@@ -118,6 +119,11 @@ class RequireKey:
 def is_admin(request: Request) -> bool:
     """Whether the caller may see everything in lists, and swap the model by naming another."""
     return bool(request.state.admin)
+
+
+def caller(request: Request) -> bytes:
+    """The key that admitted a request. It is empty if authentication is off."""
+    return bytes(getattr(request.state, "key", b""))
 
 
 def _api_refusal(headers: Headers, keys: Keys, file: str) -> ApiError | None:

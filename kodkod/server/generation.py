@@ -7,7 +7,9 @@ from contextlib import aclosing
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Literal
 
+from kodkod.engine.checks import check_request
 from kodkod.engine.types import Failed, Finished, Output, Request, Sampling
+from kodkod.errors import KodkodError
 from kodkod.server.chat.deltas import Choice, Delta
 from kodkod.server.chat.split_choice import SplitChoice
 from kodkod.server.chat.splitter import Markup
@@ -38,6 +40,8 @@ class Generation:
     ) -> None:
         for prompt in prompts:
             _check_length(len(prompt.tokens), pattern.max_tokens, model.engine.info.max_seq_len, param)
+            if pattern.guided:
+                _check_guided(replace(pattern, prompt=prompt.tokens), model, param)
         self.model = model
         self.choice_count = len(prompts) * copies
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -50,7 +54,8 @@ class Generation:
         self._generated = [0] * self.choice_count
         self._started = time.monotonic()
         self._first_event: float | None = None
-        self._first_tokens = 0  # those that the prompt's time paid for
+        # By choice, when the engine made its first and its last token. Events may be held back, and come in bursts.
+        self._times: dict[int, tuple[float, float]] = {}
         self._ended: float | None = None
         self._any_finished = False
         self._ending: str = self.outcome  # for the log
@@ -67,19 +72,35 @@ class Generation:
     @property
     def prompt_time(self) -> float:
         """Seconds to the first token, with any wait in the queue."""
-        return 0 if self._first_event is None else self._first_event - self._started
+        return 0 if self._first_token is None else self._first_token - self._started
 
     @property
     def completion_time(self) -> float:
+        if self._timed:
+            return max(last for _, last in self._times.values()) - min(first for first, _ in self._times.values())
         return 0 if self._first_event is None else (self._ended or time.monotonic()) - self._first_event
 
     @property
     def prompt_rate(self) -> float:
-        return _rate(self.prompt_tokens - self.cached_tokens, self.prompt_time)
+        """Over the time until every prompt had been read. 0 unless the reply is finished."""
+        if not self._timed:
+            return 0
+        read = max(self._times[index][0] for index in range(0, self.choice_count, self._copies))
+        return _rate(self.prompt_tokens - self.cached_tokens, read - self._started)
 
     @property
     def completion_rate(self) -> float:
-        return _rate(self.completion_tokens - self._first_tokens, self.completion_time)
+        """Without each choice's first token, which reading its prompt gave. 0 unless the reply is finished."""
+        later = sum(max(count - 1, 0) for count in self._generated)
+        return _rate(later, self.completion_time) if self._timed else 0
+
+    @property
+    def _timed(self) -> bool:
+        return len(self._times) == self.choice_count
+
+    @property
+    def _first_token(self) -> float | None:
+        return min(first for first, _ in self._times.values()) if self._timed else self._first_event
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Closing this cancels what is unfinished, and so does the failure of any one choice."""
@@ -99,6 +120,8 @@ class Generation:
                     elif isinstance(event, Finished):
                         self._generated[index], self._any_finished = event.completion_tokens, True
                         self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
+                        if event.times is not None:
+                            self._times[index] = event.times
                         if event.drafts is not None:
                             accepted, rejected = self.drafts or (0, 0)
                             self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
@@ -106,7 +129,7 @@ class Generation:
                         status = 400 if event.own_fault else 500 if engine.alive else 503
                         raise ApiError(status, event.message, code="generation_failed")
                     if self._first_event is None:
-                        self._first_event, self._first_tokens = time.monotonic(), self._generated[index]
+                        self._first_event = time.monotonic()
                     for delta in choice.deltas(event):
                         if delta.ending:
                             reasons.add(delta.ending.reason)
@@ -176,7 +199,7 @@ def _changes(settings: Request | Sampling) -> Iterator[str]:
         value = getattr(settings, item.name)
         if isinstance(value, Sampling):
             yield from _changes(value)
-        elif item.default is not MISSING and value != item.default:
+        elif item.repr and item.default is not MISSING and value != item.default:
             yield f"{item.name}={value!r}"
 
 
@@ -186,8 +209,16 @@ def _check_length(length: int, max_tokens: int | None, limit: int, param: str) -
     if length + (max_tokens != 0) > limit:
         raise ApiError(
             400,
-            f"The prompt has {length} tokens, which leaves no room for a reply in the maximum context length of "
+            # Agents and their libraries look for "prompt is too long" or "maximum context length", and then compact.
+            f"The prompt is too long: its {length} tokens leave no room for a reply in the maximum context length of "
             f"{limit} tokens. Shorten the prompt, or start the server with a larger --max-seq-len.",
             param=param,
             code="context_length_exceeded",
         )
+
+
+def _check_guided(request: Request, model: Model, param: str) -> None:
+    try:
+        check_request(request, model.engine.info)
+    except KodkodError as error:
+        raise ApiError(400, str(error), param=param, code="context_length_exceeded") from error

@@ -162,7 +162,7 @@ def test_some_prompts_are_not_healed(prompt, request_):
 
 def test_a_loop_ends_the_reply():
     reply = answer("98" + "123" * 20, loop_window=12)
-    assert (reply.text, reply.end) == ("98" + "123" * 4, Finished(0, "stop", 14, 0, "loop_detected"))
+    assert (reply.text, reply.end) == ("98" + "123" * 4, Finished(0, "length", 14, 0, "loop_detected"))
     assert answer("123" * 20, loop_window=12, min_tokens=20).end.completion_tokens == 20
     assert answer("1234567" * 5, loop_window=12).end.cause == "stop_token"
 

@@ -47,7 +47,7 @@ FIELDS = [
     ("min_tokens min_length", 3, "min_tokens", 3),
     ("stop stop_sequence stopping_strings", "x", "stop_strings", ("x",)),
     ("banned_strings", "the sky", "banned_strings", ("the sky",)),
-    ("banned_tokens custom_token_bans", "11, 12,x,,99999", "banned_tokens", (11, 12)),
+    ("banned_tokens custom_token_bans", "11, 12,,99999", "banned_tokens", (11, 12)),
     ("banned_tokens", [11, 11], "banned_tokens", (11,)),
     ("ban_eos_token ignore_eos", True, "banned_tokens", (2,)),
     ("allowed_tokens allowed_token_ids", "7,8", "allowed_tokens", (7, 8)),
@@ -79,7 +79,7 @@ FIELDS = [
     ("max_temp dynatemp_high", 1.5, "max_temp", 1.5),
     ("dynatemp_range", 0.25, "min_temp", 0.75),
     ("temp_exponent dynatemp_exponent", 2, "temp_exponent", 2),
-    *[("mirostat_mode mirostat", sent, "mirostat", on) for sent, on in ((2, True), (True, True), (1, False))],
+    *[("mirostat_mode mirostat", sent, "mirostat", on) for sent, on in ((2, True), (True, True), (0, False))],
     *[("adaptive_target", sent, "adaptive_target", on) for sent, on in ((0.4, 0.4), (-0.01, None), (1, None))],
     *[("loop_detect_window", sent, "loop_window", n) for sent, n in ((None, 800), (0, 0), (50, 50))],
     ("ignore_eos", True, "loop_window", 0),
@@ -173,15 +173,16 @@ def test_p46_long_lists_and_grammars_are_refused_without_a_stall(server):
         assert server.post(prompt="Hi", grammar_string=f"start: {opening}{filler * 100_000}").status_code == 400
 
 
-def test_omitted_values_come_from_the_preset_and_then_the_model(engines, caplog):
+def test_omitted_values_come_from_the_preset_and_then_the_model(engines):
     suggested = {"temperature": 0.6, "top_p": 0.5, "top_k": 20, "min_p": 7, "max_length": 20, "eos_token_id": 2}
     replace_file(Path("models/a/generation_config.json"), json.dumps(suggested))
     with hosting(engines, override_preset="safe_defaults") as server:
-        request = server.sent(temperature=1, top_p=None)
+        error = server.post(prompt="Hi").json()["error"]
+        assert error["param"] == "min_p" and "generation_config.json" in error["message"]
+        request = server.sent(temperature=1, top_p=None, min_p=0)
         assert (request.sampling, request.max_tokens) == (Sampling(temperature=1, top_p=0.9, top_k=20), None)
-        assert "min_p" in caplog.text
         server.http.post("/v1/sampling/override/unload")
-        assert server.sent().sampling == Sampling(temperature=0.6, top_p=0.5, top_k=20)
+        assert server.sent(min_p=0).sampling == Sampling(temperature=0.6, top_p=0.5, top_k=20)
 
 
 PRESET = """
@@ -193,14 +194,15 @@ logit_bias: {override: {7: 1, 8: 1}, additive: true}
 add_bos_token:
   override:
 cfg_scale: {override: 1}
+generate_window: {override: 512}
+regex_pattern: {override: ""}
 """
 
 
-def test_a_preset_fills_forces_and_adds(server, caplog):
+def test_a_preset_fills_forces_and_adds(server):
     Path("sampler_overrides").mkdir()
     Path("sampler_overrides/mine.yml").write_text(PRESET, encoding="utf-16")
     assert server.http.post("/v1/sampling/override/switch", json={"preset": "mine"}).status_code == 200
-    assert "cfg_scale" in caplog.text
     request = server.sent(temperature=2, token_healing=True, stop="x", logit_bias={"8": 2}, repeat_penalty=2)
     assert request.sampling == Sampling(temperature=0, repetition_penalty=2, logit_bias=((7, 1), (8, 2)))
     assert (request.stop_strings, request.token_healing) == (("END", "x"), False)
@@ -208,6 +210,7 @@ def test_a_preset_fills_forces_and_adds(server, caplog):
         assert (server.sent().stop_strings, server.sent().sampling.repetition_penalty) == (("END",), 1.25)
 
     bad = [{"top_p": {"override": 2}}, {"top_p": 0.5}, {"top_p": {"overide": 0.5}}]
+    bad += [{"temprature": {"override": 0}}, {"num_beams": {"override": 4}}, {"regex_pattern": {"override": "a"}}]
     for body in ({}, {"preset": "absent"}, {"preset": "../api_tokens"}, *({"overrides": one} for one in bad)):
         assert server.http.post("/v1/sampling/override/switch", json=body).status_code == 400
     listed = server.http.get("/v1/sampling/overrides").json()
@@ -220,14 +223,9 @@ def test_a_presets_minimum_yields_to_the_requests_maximum(server):
     assert [server.sent(max_tokens=limit).min_tokens for limit in (8, 30, None)] == [8, 20, 20]
 
 
-def test_a_field_whose_neutral_value_is_not_zero_is_logged_at_zero(server, caplog):
-    server.sent(do_sample=False, cfg_scale=0, best_of=1, min_keep=0)
-    assert [message.split("'")[1] for message in caplog.messages] == ["do_sample", "cfg_scale"]
-
-
-def test_a_configured_preset_that_is_absent_warns_and_a_damaged_one_is_refused(engines, caplog):
-    with embedded(override_preset="mine"):
-        assert "'mine'" in caplog.text
+def test_a_configured_preset_that_is_absent_or_damaged_is_refused(engines):
+    with pytest.raises(KodkodError, match="no sampler preset 'mine'"), embedded(override_preset="mine"):
+        pass
     Path("sampler_overrides").mkdir()
     Path("sampler_overrides/mine.yml").write_text("top_p: {override: high}")
     with pytest.raises(KodkodError, match=r"mine\.yml: top_p"), embedded(override_preset="mine"):

@@ -168,15 +168,15 @@ def test_nulls_mean_absent_and_the_first_name_of_a_field_wins(server, load):
     assert (request.max_tokens, request.sampling, request.logprobs) == (9, Sampling(repetition_penalty=2), None)
 
 
-def test_unsupported_fields_are_logged_once_and_only_when_they_matter(server, load, caplog):
+def test_unknown_fields_are_logged_once_and_only_when_they_matter(server, load, caplog):
     load()
     body = json.loads((DATA / "requests/sillytavern-text-default.json").read_text())["body"]
-    server.complete(**body | {"skip_special_tokens": False})
+    server.complete(**body)
     server.complete(prompt="Hello", response_format={"type": "text"}, grammar_string="", best_of=1, user="me")
     assert not caplog.messages
     for _ in range(2):
-        server.complete(prompt="Hello", guidance_scale=1.5)
-    assert len(caplog.messages) == 1 and "'guidance_scale'" in caplog.text
+        server.complete(prompt="Hello", made_up=1.5)
+    assert len(caplog.messages) == 1 and "'made_up'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ def _prior(run: int) -> float:
 class _Shadow(Sequence):
     """A sequence as the draft model has read it, with its guesses at the end."""
 
-    def __init__(self, tokens: list[int], max_seq_len: int, acceptance: Acceptance) -> None:
-        super().__init__(Request(0, tuple(tokens[:1])), max_seq_len)
+    def __init__(self, tokens: list[int], salt: bytes, max_seq_len: int, acceptance: Acceptance) -> None:
+        super().__init__(Request(0, tuple(tokens[:1]), cache_salt=salt), max_seq_len)
         self.tokens += tokens[1:]
         self.acceptance = acceptance
         self.agreed = self.aged = len(tokens)  # leading tokens that are the sequence's; its length at the last look
@@ -58,7 +58,8 @@ class DraftModel(Proposer):
             self.forget(sequence)
             return iter(())
         if (shadow := self._shadows.get(sequence)) is None:
-            shadow = _Shadow(self._own(sequence.tokens), self._info.max_seq_len, self._acceptance.for_reply())
+            tokens, salt = self._own(sequence.tokens), sequence.request.cache_salt
+            shadow = _Shadow(tokens, salt, self._info.max_seq_len, self._acceptance.for_reply())
             self._shadows[sequence] = shadow
         shadow.acceptance.age(len(sequence.tokens) - shadow.aged)
         shadow.aged = len(sequence.tokens)

@@ -23,20 +23,28 @@ def window_reach(window: int) -> int:
     return pages_for(window) + BEHIND_WINDOW + 2
 
 
+def root_key(salt: bytes) -> bytes:
+    """What a first page's key is made from. Sequences with different roots have no key in common."""
+    return hashlib.blake2b(salt, digest_size=16, person=b"root").digest()
+
+
 def page_key(parent: bytes, tokens: Iterable[int]) -> bytes:
     """A name for a full page. It covers all earlier tokens too, through the key of the page before."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
-    """Pages 1 to `total`. Each is blank, held by sequences, or idle: held by none but still in the prefix index."""
+    """Pages 1 to `total`. Each is blank, held by sequences, or idle: held by none but still in the prefix index.
+
+    Several held pages may have one key, if their sequences each computed it. The last to be released becomes idle.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * (total + 1)
         self._blank = list(range(total, DUMMY_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
-        self._page_of: dict[bytes, int] = {}
+        self._pages_of: dict[bytes, list[int]] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
@@ -52,12 +60,12 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            del self._pages_of[self._key_of.pop(page)]
         self._holders[page] = 1
         return page
 
     def find(self, key: bytes) -> int | None:
-        return self._page_of.get(key)
+        return pages[0] if (pages := self._pages_of.get(key)) else None
 
     def share(self, page: int) -> None:
         """Hold a page that `find` returned."""
@@ -65,10 +73,15 @@ class PagePool:
         self._holders[page] += 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """Enter a full page, which will not be written again, in the index. The first page with a key keeps it."""
-        if key not in self._page_of:
-            self._page_of[key] = page
-            self._key_of[page] = key
+        """Enter a full page, which will not be written again, in the index. It replaces an idle one with its key."""
+        if page in self._key_of:
+            return
+        pages = self._pages_of.setdefault(key, [])
+        if pages and pages[0] in self._idle:
+            del self._idle[pages[0]]
+            self._blank_out(pages[0])
+        pages.append(page)
+        self._key_of[page] = key
 
     def demote(self, key: bytes) -> None:
         """Make the page with this key the next to be evicted, if it is idle."""
@@ -80,7 +93,12 @@ class PagePool:
         assert self._holders[page] > 0
         self._holders[page] -= 1
         if self._holders[page] == 0:
-            if page in self._key_of:
+            if page in self._key_of and len(self._pages_of[self._key_of[page]]) == 1:
                 self._idle[page] = None
             else:
-                self._blank.append(page)
+                self._blank_out(page)
+
+    def _blank_out(self, page: int) -> None:
+        if page in self._key_of:
+            self._pages_of[self._key_of.pop(page)].remove(page)
+        self._blank.append(page)

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from kodkod.engine.schedule.pages import page_key
+from kodkod.engine.schedule.pages import page_key, root_key
 from kodkod.engine.types import PAGE_SIZE, Request
 
 
@@ -76,5 +76,6 @@ class Sequence:
         """The key of a page that `tokens` fill."""
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_SIZE
-            self._keys.append(page_key(self._keys[-1] if self._keys else b"", self.tokens[start : start + PAGE_SIZE]))
+            parent = self._keys[-1] if self._keys else root_key(self.request.cache_salt)
+            self._keys.append(page_key(parent, self.tokens[start : start + PAGE_SIZE]))
         return self._keys[index]

@@ -6,9 +6,13 @@ from collections.abc import Sized
 from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from kodkod import limits
+
+LARGEST_BIAS = 1e4  # certain or impossible already, and still finite in half precision
+
+_ID = re.compile(r"\s*-?[0-9]{1,18}\s*")
 
 
 def named(*names: str, **constraints: Any) -> Any:
@@ -55,9 +59,25 @@ def _strings(value: object) -> list[str]:
 def _ids(value: object) -> list[int]:
     items: list[Any] = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
     _counted(items, limits.TOKEN_IDS)
-    if not all(type(item) in (int, str) for item in items):
-        raise ValueError('Send a list of token ids, or a string such as "11,12"')
-    return [int(item) for item in items if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", str(item))]
+    items = [item for item in items if not isinstance(item, str) or item.strip()]
+    if not all(type(item) is int or (type(item) is str and _ID.fullmatch(item)) for item in items):
+        raise ValueError('Send a list of token ids, or a string such as "11,12". Text to ban goes in banned_strings')
+    return [int(item) for item in items]
+
+
+def _biases(value: object) -> object:
+    """llama.cpp takes a list of pairs too, in which false bans the token."""
+    if not isinstance(value, list):
+        return value
+    if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in value):
+        raise ValueError('Send token ids with their biases, as {"12": -100} or [[12, -100]]')
+    return {token: -LARGEST_BIAS if bias is False else bias for token, bias in value}
+
+
+def _mirostat(mode: int) -> int:
+    if mode not in (0, 2):
+        raise ValueError("Only Mirostat 2 is supported. Send 2, or 0 for none")
+    return mode
 
 
 def _breakers(value: object) -> list[str]:
@@ -79,23 +99,32 @@ class SamplerFields(BaseModel):
 
     max_tokens: int | None = named(
         *("max_tokens", "max_completion_tokens", "max_length", "max_new_tokens", "n_predict", "num_predict"),
+        "max_output_tokens",
         default=None,
         ge=-1,
     )
-    min_tokens: int = named("min_tokens", "min_length", default=0, ge=0)
+    min_tokens: int = named("min_tokens", "min_length", "min_new_tokens", default=0, ge=0)
     stop: Annotated[list[str | int], PlainValidator(_stops), at_most(limits.STOPS)] = named(
-        "stop", "stop_sequence", "stopping_strings", default=[]
+        "stop", "stop_sequence", "stopping_strings", "stop_sequences", default=[]
     )
+    stop_token_ids: Ids = []
+    include_stop_str_in_output: bool = named("include_stop_str_in_output", "no_stop_trim", default=False)
+    skip_special_tokens: bool = False
     loop_detect_window: int | None = Field(None, ge=0)
-    add_bos_token: bool | None = None
+    add_bos_token: bool | None = named("add_bos_token", "add_special_tokens", default=None)
     token_healing: bool = False
-    seed: int = named("seed", "sampler_seed", default=-1)
+    seed: int = named("seed", "sampler_seed", "sampling_seed", default=-1)
+    do_sample: bool = True
 
-    logit_bias: Annotated[dict[int, float], at_most(limits.BIASES)] = {}
-    ban_eos_token: bool = named("ban_eos_token", "ignore_eos", default=False)
+    guidance_scale: float = named("guidance_scale", "cfg_scale", default=1, ge=0, le=100)
+    negative_prompt: str = ""
+
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_biases), at_most(limits.BIASES)] = {}
+    ban_eos_token: bool = named("ban_eos_token", "ignore_eos", "use_default_badwordsids", default=False)
     banned_tokens: Ids = named("banned_tokens", "custom_token_bans", default=[])
     allowed_tokens: Ids = named("allowed_tokens", "allowed_token_ids", default=[])
     banned_strings: Strings = []
+    bad_words: Strings = []
 
     repetition_penalty: float = named("repetition_penalty", "rep_pen", "repeat_penalty", default=1, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-100, le=100)
@@ -114,8 +143,8 @@ class SamplerFields(BaseModel):
     temperature_last: bool = False
     dynamic_temperature: bool = True
     dynatemp_range: float = Field(0, ge=0, le=10)
-    min_temp: float = named("min_temp", "dynatemp_low", default=1, ge=0, le=10)
-    max_temp: float = named("max_temp", "dynatemp_high", default=1, ge=0, le=10)
+    min_temp: float = named("min_temp", "dynatemp_low", "dynatemp_min", default=1, ge=0, le=10)
+    max_temp: float = named("max_temp", "dynatemp_high", "dynatemp_max", default=1, ge=0, le=10)
     temp_exponent: float = named("temp_exponent", "dynatemp_exponent", default=1, ge=0)
     smoothing_factor: float = Field(0, ge=0)
     smoothing_curve: float = Field(1, ge=0)
@@ -131,9 +160,9 @@ class SamplerFields(BaseModel):
     xtc_threshold: float = Field(0.1, ge=0, le=1)
 
     skew: float = 0
-    mirostat_mode: Annotated[int, BeforeValidator(lambda mode: 2 if mode is True else mode)] = named(
-        "mirostat_mode", "mirostat", default=0
-    )
+    mirostat_mode: Annotated[
+        int, BeforeValidator(lambda mode: 2 if mode is True else mode), AfterValidator(_mirostat)
+    ] = named("mirostat_mode", "mirostat", default=0)
     mirostat_tau: float = Field(1.5, ge=0)
     mirostat_eta: float = Field(0.3, ge=0)
     adaptive_target: float = 1

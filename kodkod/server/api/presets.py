@@ -1,6 +1,5 @@
 """What a request leaves out of its sampler fields comes from the preset, and then from the model."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +10,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from kodkod.errors import KodkodError
 from kodkod.server import yamlfile
 from kodkod.server.api.fields import SamplerFields
-from kodkod.server.api.notices import Notices
+from kodkod.server.api.openai.bodies import GenerationBody
+from kodkod.server.api.openai.unsupported import is_neutral
+from kodkod.server.errors import ApiError
 from kodkod.server.source import inside
-
-logger = logging.getLogger(__name__)
 
 FOLDER = Path("sampler_overrides")
 
 # TabbyAPI's sample config selects this one, and its file may not have come along.
 _BUILT_IN = {"safe_defaults": {"temperature": {"override": 0.8}, "top_p": {"override": 0.9}}}
+
+_REQUEST_ONLY = GenerationBody.model_fields.keys() - SamplerFields.model_fields.keys()
 
 Body = TypeVar("Body", bound=SamplerFields)
 
@@ -44,9 +45,7 @@ class Presets:
 
     def __init__(self, name: str | None) -> None:
         self.clear()
-        if name and _find(name) is None and name not in _BUILT_IN:
-            logger.warning("The sampler preset '%s' is not in %s, so none is used.", name, FOLDER.absolute())
-        elif name:
+        if name:
             self.switch(name)
 
     def names(self) -> list[str]:
@@ -70,16 +69,19 @@ class Presets:
     def set(self, overrides: Mapping[str, Any], where: str) -> None:
         self._rules, self.overrides, self.selected = _rules(overrides, where), overrides, None
 
-    def fill(self, body: Body, suggested: Mapping[str, Any], notices: Notices) -> Body:
+    def fill(self, body: Body, suggested: Mapping[str, Any]) -> Body:
         """`suggested` holds the model's own values, unchecked."""
         values: dict[str, Any] = {}
         for name, value in suggested.items():
             try:
                 values |= _checked(name, value)
-            except ValidationError:
-                notices.warn(
-                    f"generation_config.json sets {name} to {value!r:.40}, which is not valid and was ignored."
-                )
+            except ValidationError as error:
+                if (main := name.replace("typical_p", "typical")) not in body.model_fields_set | self._rules.keys():
+                    message = (
+                        f"The model's generation_config.json sets {name} to {value!r:.40}, which is not valid. "
+                        f"Correct that file, or set {main} in the request or a preset."
+                    )
+                    raise ApiError(400, message, param=main) from error
         values = {name: value for name, value in values.items() if name not in body.model_fields_set}
         for name, rule in self._rules.items():
             sent = getattr(body, name)
@@ -118,7 +120,8 @@ def _rules(overrides: Mapping[str, Any], where: str) -> dict[str, _Rule]:
             values = _checked(name, entry.override)
         except ValidationError as error:
             raise KodkodError(f"{where}: {name}: {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from error
-        if not values:
-            logger.warning("%s: %.60r is not a sampler that a preset can set, so it has no effect.", where, name)
+        unset = name in _REQUEST_ONLY and not entry.override  # as TabbyAPI's sample presets have the constraints
+        if not values and not unset and not is_neutral(name, entry.override):
+            raise KodkodError(f"{where}: {name!r:.60} is not a field that a preset can set. Correct or remove it.")
         rules |= {main: _Rule(value, bool(entry.force), bool(entry.additive)) for main, value in values.items()}
     return rules

@@ -7,7 +7,7 @@ from kodkod.engine.types import Request
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.bodies import CompletionBody
 from kodkod.server.api.openai.pattern import request_pattern, vocabulary
-from kodkod.server.api.openai.sizes import check_copies, prompt_tokens
+from kodkod.server.api.openai.sizes import check_copies, kept_tokens, prompt_tokens
 from kodkod.server.api.openai.unsupported import review
 from kodkod.server.errors import ApiError
 from kodkod.server.generation import Generation, Prompt
@@ -48,11 +48,16 @@ def _prompts(body: CompletionBody, model: Model, pattern: Request) -> list[Promp
 
 
 def _text_prompt(prompt: str | list[int], body: CompletionBody, model: Model) -> Prompt:
+    keep = kept_tokens(body, model)
     if isinstance(prompt, str):
-        return Prompt(prompt_tokens(model, prompt, body.add_bos_token, "prompt"), prompt if body.echo else "")
+        tokens = prompt_tokens(model, prompt, body.add_bos_token, "prompt", keep)
+        if len(tokens) != keep:
+            return Prompt(tokens, prompt if body.echo else "")
+        prompt = list(tokens)  # it may have been cut, so its tokens are what is echoed
+    prompt = prompt[-(keep or 0) :]
     if (largest := max(prompt, default=0)) >= (size := vocabulary(model)):
         raise ApiError(
             400, f"The prompt holds token {largest}, but this model's ids end at {size - 1}.", param="prompt"
         )
     echo = body.echo and len(prompt) <= model.engine.info.max_seq_len
-    return Prompt(tuple(prompt), model.tokenizer.decode(prompt) if echo else "")
+    return Prompt(tuple(prompt), model.tokenizer.decode(prompt, skip_special=body.skip_special_tokens) if echo else "")

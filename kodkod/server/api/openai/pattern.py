@@ -1,19 +1,20 @@
 """From the fields that both generation routes share to an engine request."""
 
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
-from kodkod.engine.checks import check_request
+from kodkod.engine.checks import check_request, check_seats
 from kodkod.engine.types import Constraint, Request, Sampling
 from kodkod.errors import KodkodError
+from kodkod.server.api.fields import LARGEST_BIAS
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.bodies import GenerationBody
 from kodkod.server.api.openai.constraints import constraints_in
+from kodkod.server.api.openai.sizes import kept_tokens, prompt_tokens
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model
 
-LARGEST_BIAS = 1e4  # certain or impossible already, and still finite in half precision
 LOOP_WINDOW = 800
 
 
@@ -40,21 +41,39 @@ def request_pattern(body: GenerationBody, model: Model, notices: Notices, *, sco
     if loop_window is None:
         loop_window = 0 if body.ban_eos_token else LOOP_WINDOW  # benchmarks ban the end to get an exact length
     alternatives = body.top_logprobs or (0 if body.logprobs is True else int(body.logprobs))
+    stops = tuple(stop for stop in body.stop if isinstance(stop, str) and stop)
     pattern = Request(
         id=0,
         prompt=(0,),
         max_tokens=max_tokens,
         sampling=_sampling(body, model, notices),
-        stop_strings=tuple(stop for stop in body.stop if isinstance(stop, str) and stop),
-        stop_tokens=tuple(stop for stop in body.stop if isinstance(stop, int)),
+        stop_strings=stops,
+        stop_tokens=(*(stop for stop in body.stop if isinstance(stop, int)), *body.stop_token_ids),
+        kept_stops=stops if body.include_stop_str_in_output else (),
+        keep_stop_token=body.include_stop_str_in_output,
+        skip_special_tokens=body.skip_special_tokens,
+        cache_salt=body.cache_salt.encode(),
         logprobs=min(alternatives, vocabulary(model)) if scored or alternatives else None,
         min_tokens=min(body.min_tokens, context),
-        banned_strings=tuple(body.banned_strings),
+        banned_strings=(*body.banned_strings, *body.bad_words),
         token_healing=body.token_healing,
         loop_window=loop_window if loop_window <= context else 0,
         constraints=tuple(checked(model, constraint, param) for param, constraint in constraints_in(body)),
     )
     check_request(pattern, model.engine.info)  # the engine would refuse only once the stream is open
+    return pattern if body.guidance_scale == 1 else _guided(pattern, body, model)
+
+
+def _guided(pattern: Request, body: GenerationBody, model: Model) -> Request:
+    text = body.negative_prompt
+    negative = (
+        prompt_tokens(model, text, body.add_bos_token, "negative_prompt", kept_tokens(body, model)) if text else ()
+    )
+    pattern = replace(pattern, guidance_scale=body.guidance_scale, negative_prompt=negative)
+    try:
+        check_seats(pattern, min(model.batch_size, model.settings.chunk_size))
+    except KodkodError as error:
+        raise ApiError(400, str(error), param="guidance_scale") from error
     return pattern
 
 
@@ -68,12 +87,11 @@ def _sampling(body: GenerationBody, model: Model, notices: Notices) -> Sampling:
     if (body.allowed_tokens and set(allowed) <= set(banned)) or len(set(banned)) == size:
         message = f"No token is left to choose. Allow one of this model's ids, 0 to {size - 1}, that is not banned."
         raise ApiError(400, message, param="allowed_tokens" if body.allowed_tokens else "banned_tokens")
-    if body.mirostat_mode not in (0, 2):
-        notices.warn("Only Mirostat 2 is supported, so another mirostat_mode was ignored.")
     min_temp, max_temp = _temperature_range(body)
     as_sent = {item.name: getattr(body, item.name) for item in fields(Sampling) if item.name in type(body).model_fields}
     translated: dict[str, Any] = {
         "seed": None if body.seed == -1 else body.seed,
+        "temperature": body.temperature if body.do_sample else 0,
         "logit_bias": tuple((token, max(-LARGEST_BIAS, min(body.logit_bias[token], LARGEST_BIAS))) for token in biased),
         "banned_tokens": banned,
         "allowed_tokens": allowed,

@@ -27,15 +27,18 @@ class Shape:
     chunk_body: Callable[[Delta, bool], Json]  # given whether it is the choice's first chunk
     logprobs: Callable[[Sequence[ScoredToken]], Json]
     calls_reason: str = "tool_calls"
+    thoughts: bool = True  # whether they are sent
 
 
 async def chunks(generation: Generation, shape: Shape, include_usage: bool) -> AsyncGenerator[Json, None]:
     shared = head(generation, shape, shape.chunk_object) | ({"usage": None} if include_usage else {})
-    if shape is TEXT:
+    if shape.chunk_object == TEXT.chunk_object:
         shared["model_name"] = shared["model"]  # TabbyAPI's name for it
     begun: set[int] = set()
     async with aclosing(generation.deltas()) as deltas:
         async for delta in deltas:
+            if delta.thought and not shape.thoughts:
+                continue
             body = shape.chunk_body(delta, delta.index not in begun)
             begun.add(delta.index)
             logprobs = shape.logprobs(delta.tokens) if delta.tokens else None

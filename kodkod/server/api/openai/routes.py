@@ -1,8 +1,11 @@
 """OpenAI's generation routes."""
 
 import asyncio
+import hashlib
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -14,11 +17,12 @@ from kodkod.server.api.openai.bodies import CompletionBody, GenerationBody
 from kodkod.server.api.openai.chat import prepare_chat
 from kodkod.server.api.openai.chat_body import ChatBody
 from kodkod.server.api.openai.completions import prepare_completion
+from kodkod.server.api.openai.unsupported import check_pairs
 from kodkod.server.api.openai.whole import whole
 from kodkod.server.api.services import Services
 from kodkod.server.api.stream import EventStream
 from kodkod.server.api.transport import read_body, unless_disconnected
-from kodkod.server.auth import is_admin
+from kodkod.server.auth import caller, is_admin
 from kodkod.server.errors import ApiError
 from kodkod.server.generation import Generation
 from kodkod.server.limits import claims_of
@@ -38,6 +42,8 @@ def generation_routes(services: Services) -> APIRouter:
         request: Request, kind: type[Body], prepare: Callable[[Body, Model, Notices], Generation], shape: replies.Shape
     ) -> Response:
         body, claims = await read_body(request, kind), claims_of(request.scope)
+        check_pairs(body)
+        body.cache_salt = _cache_salt(request, body)
         with ExitStack() as held:
 
             async def take_model() -> Model:
@@ -50,10 +56,11 @@ def generation_routes(services: Services) -> APIRouter:
             claims.places.resize(min(body.choice_count, limits.CHOICES))
             held.callback(claims.places.resize, 0)
             model = await unless_disconnected(request, take_model())
-            filled = services.presets.fill(body, model.suggested, notices)
+            filled = services.presets.fill(body, model.suggested)
             async with turns[shape]:
                 generation = request.state.summary = await claims.work(lambda: prepare(filled, model, notices))
             shape = replies.FUNCTION_CHAT if generation.legacy_calls else shape
+            shape = replace(shape, thoughts=body.include_reasoning)
             if body.stream and not settings.disable_request_streaming:
                 chunks = replies.chunks(generation, shape, bool(body.stream_options.include_usage))
                 return EventStream(chunks, settings, on_end=held.pop_all().close)
@@ -73,3 +80,10 @@ def generation_routes(services: Services) -> APIRouter:
         return await answer(request, ChatBody, prepare_chat, replies.CHAT)
 
     return router
+
+
+def _cache_salt(request: Request, body: GenerationBody) -> str:
+    """Whether a prefix is cached shows in `cached_tokens` and in the time taken, so keys must not share any."""
+    if not body.cache_prompt:
+        return secrets.token_hex(16)
+    return hashlib.sha256(caller(request)).hexdigest() + hashlib.sha256(body.cache_salt.encode()).hexdigest()

@@ -60,6 +60,8 @@ async def whole(generation: Generation, shape: replies.Shape, claim: Claim) -> b
     choices = [_Choice(index, shape, generation.scored) for index in range(generation.choice_count)]
     async with aclosing(generation.deltas()) as deltas:
         async for delta in deltas:
+            if delta.thought and not shape.thoughts:
+                continue
             choice = choices[delta.index]
             _grow(claim, choice.add(delta))
             for start in range(0, len(delta.tokens), _TOKENS_A_TURN):
