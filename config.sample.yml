@@ -99,6 +99,16 @@ model:
   # The most replies to generate at once. Others wait their turn. Blank is 32, or 4 for a recurrent model.
   max_batch_size:
 
+  # Three ways to reach past the length that a model was trained for. 1 leaves it as its config.json says.
+  # Linear scaling, for a model that was tuned with it. Positions are divided by this.
+  rope_scale: 1.0
+
+  # NTK scaling, which raises RoPE's base. auto takes what max_seq_len needs.
+  rope_alpha: 1.0
+
+  # YaRN's factor, such as 4 for four times the context.
+  rope_yarn: 1.0
+
   # The devices to put layers on, in order, such as [cuda:0, cuda:1] or [cpu].
   # If empty, the NVIDIA GPUs are used, or the CPU where there is none.
   devices: []
@@ -185,6 +195,15 @@ draft_model:
 
   # How the draft model's cache is stored, as for cache_mode.
   draft_cache_mode: FP16
+
+  # The draft model's rope_scale.
+  draft_rope_scale: 1.0
+
+  # Its rope_alpha.
+  draft_rope_alpha: 1.0
+
+  # Its rope_yarn.
+  draft_rope_yarn: 1.0
 
   # GB for the draft model on each device. If empty, it goes on the model's first device.
   draft_gpu_split: []

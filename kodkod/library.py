@@ -36,6 +36,7 @@ from kodkod.engine.types import (
 )
 from kodkod.errors import KodkodError
 from kodkod.server.chat.template import load_template
+from kodkod.server.settings import KEYS
 
 Prompt = str | Sequence[Mapping[str, Any]]
 _Item = TypeVar("_Item")
@@ -47,6 +48,9 @@ def load(
     max_seq_len: int | None = None,
     cache_size: int | Literal["auto"] | None = None,
     cache_mode: str = "FP16",
+    rope_scale: float = 1.0,
+    rope_alpha: float | Literal["auto"] = 1.0,
+    rope_yarn: float = 1.0,
     devices: str | Sequence[str] = (),
     gpu_split: Sequence[float] = (),
     kernels: KernelChoice = "auto",
@@ -56,6 +60,9 @@ def load(
     draft_mode: Literal["model", "ngram", "disabled"] = "model",
     draft_model: str | os.PathLike[str] | None = None,
     draft_cache_mode: str = "FP16",
+    draft_rope_scale: float = 1.0,
+    draft_rope_alpha: float | Literal["auto"] = 1.0,
+    draft_rope_yarn: float = 1.0,
     draft_gpu_split: Sequence[float] = (),
     draft_num_tokens: int | None = None,
     dynamic_draft: bool = True,
@@ -76,6 +83,9 @@ def load(
         match_min=_integer("ngram_match_min", ngram_match_min),
         cache_mode=_cache_mode("draft_cache_mode", draft_cache_mode),
         gpu_split=_sizes("draft_gpu_split", draft_gpu_split),
+        rope_scale=_factor("draft_rope_scale", draft_rope_scale),
+        rope_alpha=_factor("draft_rope_alpha", draft_rope_alpha),
+        rope_yarn=_factor("draft_rope_yarn", draft_rope_yarn),
     )
     names = [name.strip() for name in devices.split(",")] if isinstance(devices, str) else devices
     options = LoadOptions(
@@ -90,6 +100,9 @@ def load(
         gpu_layers=gpu_layers if gpu_layers in (None, "auto") else _integer("gpu_layers", gpu_layers),
         cpu_moe_offload_layers=int(cpu_moe_offload_layers),
         draft=draft if (draft.folder or draft_mode == "ngram") and draft.tokens != 0 else None,
+        rope_scale=_factor("rope_scale", rope_scale),
+        rope_alpha=_factor("rope_alpha", rope_alpha),
+        rope_yarn=_factor("rope_yarn", rope_yarn),
     )
     return Model(options)
 
@@ -285,6 +298,15 @@ def _number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise _wrong(name, value, "a number")
     return float(value)
+
+
+def _factor(name: str, value: object) -> Any:
+    """A factor of rope scaling, within the bounds of the server's key of that name."""
+    text = "auto" if value == "auto" else repr(_number(name, value))
+    try:
+        return KEYS[name].parse(text)
+    except KodkodError as error:
+        raise KodkodError(f"{name}: {error}") from error
 
 
 def _switch(name: str, value: object) -> bool:

@@ -145,6 +145,8 @@ def test_bad_arguments_fail_before_the_stream_is_read(model, arguments, message)
         ({"cache_mode": "Q5"}, "not a cache mode"),
         ({"kernels": "fast"}, "auto, tuned, portable, reference"),
         ({"gpu_split": "20,24"}, "list of sizes"),
+        ({"rope_scale": 0}, "rope_scale: .*above 0"),
+        ({"draft_rope_yarn": "auto"}, "draft_rope_yarn: .*1 or more"),
         ({"max_seq_len": 0}, "max_seq_len"),
     ],
 )

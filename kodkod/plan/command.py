@@ -14,6 +14,7 @@ from kodkod.server import flags, values
 _KEYS = (
     *("max_seq_len", "cache_size", "cache_mode", "chunk_size", "max_batch_size", "tensor_parallel"),
     *("devices", "gpu_split", "gpu_split_auto", "autosplit_reserve", "gpu_layers", "kernels"),
+    *("rope_scale", "rope_alpha", "rope_yarn"),
     *("model_dir", "revision", "lora_dir", "loras", "cpu_moe_offload_layers"),
     *("draft_mode", "draft_model_dir", "draft_model_name", "draft_cache_mode", "draft_gpu_split", "draft_num_tokens"),
 )

@@ -26,7 +26,7 @@ def load_settings(
         layers.from_flags(flags),
     ]
     if warn_inert:
-        layers.warn_inert(sources)
+        layers.review_inert(sources)
     values: dict[str, Any] = {}
     for layer in map(layers.parse, sources):
         if layer.get("model_name") not in (None, values.get("model_name")) and "model_name" in values:

@@ -1,4 +1,4 @@
-"""Which draft a model's settings come to. Configs carry these keys from TabbyAPI, stale ones among them."""
+"""Which draft a model's settings come to."""
 
 import logging
 from dataclasses import replace
@@ -11,9 +11,8 @@ from kodkod.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 
-def usable_draft(settings: Settings, *, requested: bool) -> Settings:
-    """Without a draft model that is not used. One that is missing or cannot run is an error only if a load request
-    named it."""
+def usable_draft(settings: Settings) -> Settings:
+    """The settings without a draft model that is not used. One that is missing or cannot run is an error."""
     mode, name = settings.draft_mode, settings.draft_model_name
     if mode == "mtp":
         logger.warning(
@@ -29,8 +28,5 @@ def usable_draft(settings: Settings, *, requested: bool) -> Settings:
         check_folder(drafting.folder)
         read_architecture(read_config(drafting.folder), str(drafting.folder))
     except KodkodError as error:
-        if requested:
-            raise KodkodError(f"The draft model '{name}' cannot be used. {error}") from error
-        logger.error("The draft model '%s' cannot be used, so the model is loaded without it. %s", name, error)
-        return replace(settings, draft_model_name=None)
+        raise KodkodError(f"The draft model '{name}' cannot be used. {error} Or remove draft_model_name.") from error
     return settings

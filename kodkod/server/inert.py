@@ -17,14 +17,15 @@ RENAMED = {
 
 @dataclass(frozen=True)
 class Inert:
-    """A key that is accepted and ignored."""
+    """A key of TabbyAPI's that kodkod does not apply."""
 
     section: str
     reason: str
     harmless: tuple[object, ...] = ()  # values that ask for nothing that kodkod does not do
     shape: Shape = "single"
+    changes_replies: bool = False  # then any other value is refused, and not merely warned of
 
-    def deserves_warning(self, given: object) -> bool:
+    def asks_for_something(self, given: object) -> bool:
         try:
             return any(self._meaning(word) not in self.harmless for word in values.words(given))
         except KodkodError:
@@ -40,7 +41,10 @@ def _switch(section: str, reason: str, *harmless: bool) -> Inert:
     return Inert(section, reason, harmless or (False,), "switch")
 
 
-_ROPE = "rope scaling is read from the model's config.json"
+def _refused(reason: str, shape: Shape = "single") -> Inert:
+    return Inert("model", reason, (False,) if shape == "switch" else (), shape, changes_replies=True)
+
+
 _PAGES = "a reply always takes cache pages as it grows"
 _ALLOCATOR = "choose torch's allocator with the variable PYTORCH_CUDA_ALLOC_CONF"
 _SEQ = "the log goes to the console only"
@@ -49,26 +53,22 @@ _LAUNCHER = "install and update with ./install.sh"
 INERT = {
     "api_servers": Inert("network", "the OpenAI API is always served, and Kobold's comes later", ("oai",), "list"),
     "disable_fetch_requests": _switch("network", "a request's URLs are never fetched", False, True),
-    "reasoning_parser": _switch("network", "set 'reasoning' under 'model:' instead"),
+    "reasoning_parser": _switch("network", "thoughts are detected; see 'reasoning' under 'model:'"),
     "log_console_width": Inert("logging", "log lines are not wrapped"),
     "backend": Inert("model", "one engine loads EXL2, EXL3 and GPTQ models alike", ("auto",)),
     "vision": _switch("model", "vision comes later"),
     "tensor_parallel_backend": Inert("model", "GPUs always exchange through NCCL", ("native", "nccl")),
-    "rope_scale": Inert("model", _ROPE, (1,)),
-    "rope_alpha": Inert("model", _ROPE, (1, "auto")),
-    "override_base_seq_len": Inert("model", "set max_seq_len instead"),
+    "override_base_seq_len": _refused("the context is set by max_seq_len, and its scaling by rope_alpha"),
     "output_chunking": _switch("model", _PAGES, True),
     "disable_output_chunking": _switch("model", _PAGES),
-    "harmony": _switch("model", "the Harmony format is not parsed"),
-    "muse_glimmer": _switch("model", "the Muse Glimmer format is not parsed"),
-    "reasoning_suppress_header": Inert("model", "thoughts are returned as the model writes them"),
+    "harmony": _refused("the Harmony format is not parsed", "switch"),
+    "muse_glimmer": _refused("the Muse Glimmer format is not parsed", "switch"),
+    "reasoning_suppress_header": _refused("thoughts are returned as the model writes them"),
     "low_mem": _switch("model", "lower chunk_size or cache_size to save memory"),
     "no_flash_attention": _switch("model", "attention uses kodkod's own kernels; see the key 'kernels'"),
-    "use_cfg": _switch("model", "classifier-free guidance is not implemented"),
+    "use_cfg": _switch("model", "a request's guidance_scale needs no setting", False, True),
     "fasttensors": _switch("model", "there is one way to read weights"),
-    "num_experts_per_token": Inert("model", "the number is read from the model's config.json"),
-    "draft_rope_scale": Inert("draft_model", _ROPE, (1,)),
-    "draft_rope_alpha": Inert("draft_model", _ROPE, (1, "auto")),
+    "num_experts_per_token": _refused("the number is num_experts_per_tok in the model's config.json"),
     "sysmem_recurrent_cache": Inert("memory", "no cache is kept in system memory", (0, 4096)),
     "sysmem_kv_cache": Inert("memory", "no cache is kept in system memory", (0,)),
     "cuda_malloc_async": _switch("memory", _ALLOCATOR),

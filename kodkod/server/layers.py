@@ -20,8 +20,6 @@ HOMES = {name: key.section for name, key in KEYS.items()} | {name: key.section f
 SECTIONS = {section: section for section in HOMES.values() if section} | {"draft": "draft_model"}
 # Under these sections `model_name` or `cache_mode` is a slip for the section's own key, not the main model's.
 _PREFIXES = {"draft_model": ("draft_",), "embeddings": ("embedding_", "embeddings_"), "lora": ("lora_",)}
-# Files that have any value at all under these keys once started a server, and still must.
-_FORGIVEN = {name for name, key in KEYS.items() if key.section == "draft_model"} | {"cpu_moe_offload_layers"}
 
 
 @dataclass(frozen=True)
@@ -117,28 +115,25 @@ def _in_draft(name: str) -> str:
 
 def parse(layer: Layer) -> dict[str, Any]:
     """The values of the keys that have an effect."""
-    parsed = {}
-    for name, given in layer.items():
-        try:
-            if name in KEYS:
-                parsed[name] = _parse(name, given)
-        except KodkodError as error:
-            if name not in _FORGIVEN or not isinstance(given.value, yaml.Node):
-                raise
-            logger.warning("%s Until then it is ignored.", error)
-    return parsed
+    return {name: _parse(name, given) for name, given in layer.items() if name in KEYS}
 
 
-def warn_inert(layers: Iterable[Layer]) -> None:
-    """Once for each key, by the value in the strongest layer. Values are not shown, since some are secrets."""
+def review_inert(layers: Iterable[Layer]) -> None:
+    """Warn of each key that has no effect, by its value in the strongest layer, or refuse one that would change
+    replies. Values are not shown, since some are secrets."""
     strongest = {name: given for layer in layers for name, given in layer.items() if name in INERT}
     for name, given in strongest.items():
         try:
             value = yamlfile.spelled(given.value) if isinstance(given.value, yaml.Node) else given.value
         except KodkodError:
             value = "unreadable"
-        if INERT[name].deserves_warning(value):
-            logger.warning("%s has no effect in kodkod: %s.", given.where, INERT[name].reason)
+        if not (key := INERT[name]).asks_for_something(value):
+            continue
+        if key.changes_replies:
+            raise KodkodError(
+                f"{given.where} would change replies, but kodkod cannot apply it: {key.reason}. Remove it."
+            )
+        logger.warning("%s has no effect in kodkod: %s.", given.where, key.reason)
 
 
 def warn_unknown(where: str, suggestion: str | None) -> None:
@@ -155,7 +150,7 @@ def closest(name: str, known: Iterable[str] = HOMES) -> str | None:
 
 
 def _walk(entries: list[tuple[str, yaml.Node]]) -> Iterator[tuple[str, str, str, yaml.Node]]:
-    """The section, dotted label, name and value of each key. Older files have `draft:` and `lora:` inside `model:`."""
+    """The section, dotted label, name and value of each key. `draft:` and `lora:` may be inside `model:`."""
     waiting = [("", "", entry) for entry in entries]
     opened = set()  # aliases could otherwise repeat a section without end
     while waiting:

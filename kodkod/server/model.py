@@ -1,6 +1,7 @@
 """A model being served, with everything that a request needs from it."""
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,9 +14,11 @@ from kodkod.engine.folder import check_folder, read_config
 from kodkod.engine.grammar import Grammars
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.tokenizer import Tokenizer
+from kodkod.errors import KodkodError
 from kodkod.files import read_optional_json
 from kodkod.server.chat.reasoning import thought_tags
-from kodkod.server.chat.template import ChatTemplate, UnknownTemplate, load_template
+from kodkod.server.chat.template import ChatTemplate, load_template
+from kodkod.server.chat.tools.formats import FORMATS, format_named
 from kodkod.server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -62,13 +65,23 @@ def read_files(target: Target) -> tuple[Tokenizer, ChatTemplate | None, dict[str
     read_architecture(read_config(target.folder), str(target.folder))
     tokenizer = Tokenizer(target.folder)
     check_draft(target.settings.load_options(target.folder))
-    try:
-        template = load_template(target.folder, tokenizer.special_tokens, target.settings.prompt_template)
-    except UnknownTemplate as error:  # TabbyAPI passes over it too, so configs keep stale names
-        logger.warning("%s Meanwhile, %s uses its own.", error, target.name)
-        template = load_template(target.folder, tokenizer.special_tokens)
+    check_named(target.settings)
+    template = load_template(target.folder, tokenizer.special_tokens, target.settings.prompt_template)
+    if target.settings.prompt_template and template is not None and (fault := template.syntax_fault()):
+        raise KodkodError(f"prompt_template '{template.name}' cannot be used. {fault}")
     config = read_optional_json(target.folder / "generation_config.json")
     return tokenizer, template, {name: config[name] for name in _SUGGESTED_SAMPLERS if config.get(name) is not None}
+
+
+def check_named(settings: Settings) -> None:
+    """Raise a `KodkodError` unless the adapters and the tool format that the settings name exist."""
+    for name, _ in settings.loras:
+        if not os.path.isdir(settings.lora_dir / name):
+            raise KodkodError(
+                f"There is no adapter '{name}' in {settings.lora_dir}. Put it there, or take it out of loras."
+            )
+    if (form := settings.tool_format) and form != "auto" and format_named(form) is None:
+        raise KodkodError(f"tool_format '{form}' is not one of {', '.join(FORMATS)}. Remove it, and it is detected.")
 
 
 def report(model: Model) -> None:

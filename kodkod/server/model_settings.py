@@ -18,41 +18,58 @@ logger = logging.getLogger(__name__)
 MODEL_FILE = "tabby_config.yml"
 _OF_THE_MACHINE = ("devices", "kernels")  # a model may set these, but inherits them without use_as_default
 _NOT_SETTINGS = ("model_name", "name", "skip_queue")
+_CHOOSE_THE_MODEL = ("model_dir", "revision")
+_FOLDERS_OF = {"lora_dir": "loras", "draft_model_dir": "draft_model_name"}
 
 
 def settings_for(
     base: Settings, folder: Path, requested: Mapping[str, Any] | None = None, *, configured: bool
 ) -> Settings:
     """`requested` is the body of a load request. `configured` is true for the start-up model."""
-    body = {name: value for name, value in (requested or {}).items() if name not in _NOT_SETTINGS}
-    file = folder / MODEL_FILE
-    sources = [layers.from_json(body), layers.from_file(file) if os.path.exists(file) else {}]
-    layers.warn_inert(sources)
+    body = layers.from_json({name: value for name, value in (requested or {}).items() if name not in _NOT_SETTINGS})
+    file = layers.from_file(folder / MODEL_FILE) if os.path.exists(folder / MODEL_FILE) else {}
+    layers.review_inert([body, file])
+    _review_server_keys(body, base, decisive=_CHOOSE_THE_MODEL)
+    _review_server_keys(file, base, decisive=())  # the file is of the model that was chosen
     settings = base if configured else _inherited(base)
-    for layer in sources:
-        settings = _lay_over(settings, _per_model(layer, base.draft_model_dir))
-    return usable_draft(settings, requested="draft_model_name" in sources[0].keys() - sources[1].keys())
+    for layer in (body, file):
+        settings = _lay_over(settings, _per_model(layer, base))
+    return usable_draft(settings)
 
 
 def _inherited(base: Settings) -> Settings:
     kept, defaults = (*base.use_as_default, *_OF_THE_MACHINE), Settings()
     reset = {name: getattr(defaults, name) for name, key in KEYS.items() if key.per_model and name not in kept}
-    return replace(base, loras=(), **reset)
+    return replace(base, **reset)
 
 
-def _per_model(layer: layers.Layer, draft_dir: Path) -> dict[str, Any]:
+def _review_server_keys(layer: layers.Layer, base: Settings, decisive: tuple[str, ...]) -> None:
+    """A key of the whole server cannot differ for one model. That is an error where it would change the replies."""
     for name, given in layer.items():
-        if name in KEYS and not KEYS[name].per_model and name != "model_name":
-            logger.warning("%s cannot be set for one model, and is ignored. Set it in config.yml.", given.where)
+        if name not in KEYS or KEYS[name].per_model or name == "model_name":
+            continue
+        values = layers.parse({key: layer[key] for key in (name, _FOLDERS_OF.get(name, name)) if key in layer})
+        if values[name] == getattr(base, name):
+            continue
+        if name in (*decisive, "override_preset") or values.get(_FOLDERS_OF.get(name, "")):
+            raise KodkodError(f"{given.where} cannot be set for one model. Remove it, and set it in config.yml.")
+        logger.warning("%s cannot be set for one model, and is ignored. Set it in config.yml.", given.where)
+
+
+def _per_model(layer: layers.Layer, base: Settings) -> dict[str, Any]:
     values = layers.parse({name: given for name, given in layer.items() if name in KEYS and KEYS[name].per_model})
     # Neither a client nor a download may name any file.
-    named = {"prompt_template": (Path("templates"), "template"), "draft_model_name": (draft_dir, "draft model")}
-    for name, (directory, what) in named.items():
+    named = [
+        ("prompt_template", Path("templates"), values.get("prompt_template"), "template"),
+        ("draft_model_name", base.draft_model_dir, values.get("draft_model_name"), "draft model"),
+        *(("loras", base.lora_dir, lora, "adapter") for lora, _ in values.get("loras", ())),
+    ]
+    for key, directory, name, what in named:
         try:
-            if values.get(name):
-                inside(directory, values[name], what)
+            if name:
+                inside(directory, name, what)
         except KodkodError as error:
-            raise KodkodError(f"{layer[name].where}: {error}") from error
+            raise KodkodError(f"{layer[key].where}: {error}") from error
     return values
 
 

@@ -9,7 +9,6 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -21,7 +20,7 @@ from kodkod.server.api.services import Services
 from kodkod.server.app import create_app
 from kodkod.server.auth import KEY_FILE, KeyFile
 from kodkod.server.logs import use_format
-from kodkod.server.model import Target
+from kodkod.server.model import Target, check_named
 from kodkod.server.model_settings import settings_for
 from kodkod.server.obtain import obtain, wants_default
 from kodkod.server.resources import allow_many_connections, share_one_heap
@@ -46,6 +45,8 @@ def serve(settings: Settings) -> None:
             raise KodkodError(f"The revision '{settings.revision}' has no model. Run: kodkod serve ORG/NAME@REVISION")
         if isinstance(source, Path):
             check_folder(source)
+        elif source is not None:
+            check_named(settings)  # before the download
         key_file = None if settings.disable_auth else KeyFile(KEY_FILE)
         use_format(settings.log_format == "json", key_file.secrets if key_file else ())
         if key_file is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -140,7 +141,7 @@ async def _load_model(services: Services, source: Path | Repository | None) -> N
     settings = services.settings
     if source is not None or wants_default(settings):
         name, folder = await obtain(source, settings)
-        chosen = settings_for(_without_missing_loras(settings), folder, configured=True)
+        chosen = settings_for(settings, folder, configured=True)
         target = services.catalog.configured = Target(name, folder, chosen)
         try:
             await services.host.load(lambda _: target)
@@ -148,14 +149,6 @@ async def _load_model(services: Services, source: Path | Repository | None) -> N
             services.host.shortage = str(error)
             logger.error("%s was not loaded. %s", name, error)
     services.host.starting = False
-
-
-def _without_missing_loras(settings: Settings) -> Settings:
-    """TabbyAPI starts without them, so configs keep stale names."""
-    missing = [name for name, _ in settings.loras if not os.path.exists(settings.lora_dir / os.path.expanduser(name))]
-    for name in missing:
-        logger.error("There is no adapter '%s' in %s, so the model is loaded without it.", name, settings.lora_dir)
-    return replace(settings, loras=tuple(lora for lora in settings.loras if lora[0] not in missing))
 
 
 def _url(listener: socket.socket) -> str:

@@ -32,7 +32,7 @@ class Key:
         """`given` is text, or JSON-like data."""
         match self.shape:
             case "list":
-                # `gpu_split: auto` is how the oldest files leave the list empty.
+                # `gpu_split: auto` is how TabbyAPI's first files leave the list empty.
                 return tuple(self.parse_item(word) for word in values.words(given) if word.lower() != "auto")
             case "names":
                 return tuple(map(self.parse_item, values.names(given)))
@@ -123,6 +123,11 @@ class Settings:
     max_batch_size: int | None = _per_model(
         values.count, None, "most replies to generate at once; 32 if not set, or 4 for a recurrent model"
     )
+    rope_scale: float = _per_model(values.factor, 1.0, "linear RoPE scaling: positions are divided by it")
+    rope_alpha: float | Literal["auto"] = _per_model(
+        values.factor_or_auto, 1.0, "NTK RoPE scaling: it raises the base; auto takes what max_seq_len needs"
+    )
+    rope_yarn: float = _per_model(values.yarn_factor, 1.0, "YaRN's factor, such as 4 for four times the context")
     devices: tuple[str, ...] = _per_model(values.device, (), "devices to use, such as cuda:0,cuda:1 or cpu", "list")
     gpu_split: tuple[float, ...] = _per_model(values.amount, (), "GB to use on each device, such as 20,24", "list")
     gpu_split_auto: bool = _per_model(values.switch, LoadOptions.gpu_split_auto, "spread over GPUs by free memory")
@@ -172,6 +177,9 @@ class Settings:
     draft_model_dir: Path = _key("draft_model", values.path, Path("models"), "folder that holds draft models")
     draft_model_name: str | None = _draft(str, None, "a small model with the same vocabulary, under draft_model_dir")
     draft_cache_mode: CacheMode = _draft(values.cache_mode, Drafting.cache_mode, "the draft model's cache_mode")
+    draft_rope_scale: float = _draft(values.factor, 1.0, "the draft model's rope_scale")
+    draft_rope_alpha: float | Literal["auto"] = _draft(values.factor_or_auto, 1.0, "the draft model's rope_alpha")
+    draft_rope_yarn: float = _draft(values.yarn_factor, 1.0, "the draft model's rope_yarn")
     draft_gpu_split: tuple[float, ...] = _draft(values.amount, (), "GB for the draft model on each device", "list")
     draft_num_tokens: int | None = _draft(values.draft_length, None, "most tokens in a draft")
     dynamic_draft: bool = _draft(values.switch, Drafting.dynamic, "draft only as many tokens as is measured to pay")
@@ -181,7 +189,7 @@ class Settings:
 
     lora_dir: Path = _key("lora", values.path, Path("loras"), "folder that holds LoRA folders")
     loras: tuple[tuple[str, float], ...] = _key(
-        "lora", values.adapters, (), "LoRAs for the start-up model, each NAME or NAME:SCALING", "adapters"
+        "lora", values.adapters, (), "LoRAs to apply, each NAME or NAME:SCALING", "adapters", per_model=True
     )
 
     embedding_model_dir: Path = _key("embeddings", values.path, Path("models"), "folder that holds embedding models")
@@ -199,7 +207,8 @@ class Settings:
             return None
         folder = self.draft_model_dir / name if name else None
         lengths = self.draft_num_tokens, self.dynamic_draft, self.ngram_match_min
-        return Drafting(folder, *lengths, self.draft_cache_mode, self.draft_gpu_split)
+        rope = self.draft_rope_scale, self.draft_rope_alpha, self.draft_rope_yarn
+        return Drafting(folder, *lengths, self.draft_cache_mode, self.draft_gpu_split, *rope)
 
     def load_options(self, folder: Path) -> LoadOptions:
         shared = {item.name: getattr(self, item.name) for item in fields(LoadOptions) if item.name in KEYS}

@@ -68,6 +68,22 @@ def amount(text: str) -> float:
     return value
 
 
+def factor(text: str) -> float:
+    if (value := number(text)) is None or value <= 0:
+        raise KodkodError(f"'{text}' is not a number above 0. Use a factor such as 2.5, or 1 for no change.")
+    return value
+
+
+def factor_or_auto(text: str) -> float | str:
+    return "auto" if text.lower() == "auto" else factor(text)
+
+
+def yarn_factor(text: str) -> float:
+    if (value := number(text)) is None or value < 1:
+        raise KodkodError(f"'{text}' is not a number of 1 or more. Use 4 for four times the context, or 1 for no YaRN.")
+    return value
+
+
 def count(text: str, advice: str = "Use 1 or more, in digits only.") -> int:
     if (value := _whole(text)) is None or value < 1:
         raise KodkodError(f"'{text}' is not a positive whole number. {advice}")
@@ -148,7 +164,7 @@ def origin(text: str) -> str:
 
 
 def cache_mode(text: str) -> CacheMode:
-    return CacheMode.parse("Q8" if text.upper() == "FP8" else text.strip("[]"))  # older files' 8-bit mode is FP8
+    return CacheMode.parse("Q8" if text.upper() == "FP8" else text.strip("[]"))  # TabbyAPI's first 8-bit mode
 
 
 def key_name(text: str) -> str:

@@ -142,8 +142,7 @@ def test_the_three_sources_agree(count):
         (file := Path("other.yml")).write_text(as_yaml({name: text}), encoding="utf-8")
         flag = read_alone(name, flags={name: text})
         assert read_alone(name, variables={variable(name): text}) == flag
-        forgiven = flag is KodkodError and (KEYS[name].section == "draft_model" or name == "cpu_moe_offload_layers")
-        assert read_alone(name, file=file) == (getattr(Settings(), name) if forgiven else flag)
+        assert read_alone(name, file=file) == flag
         return flag is KodkodError
 
     outcomes = run(trial, count)

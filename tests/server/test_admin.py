@@ -45,16 +45,33 @@ def test_switching_and_unloading_the_template(engines):
         assert server.http.get("/v1/model").json()["parameters"]["prompt_template"] is None
 
 
-def test_stale_settings_of_a_tabbyapi_file_only_warn(engines, caplog):
+def test_the_reasoning_keys_of_tabbyapis_sample_file_suit_any_model(engines, caplog):
     replace_file(Path("models/a/chat_template.jinja"), "{{ messages[0].content }}[THINK]")
     tags = {"reasoning_start_token": "<think>", "reasoning_end_token": "</think>"}
-    with embedded(prompt_template="gone", **tags) as server:
+    with embedded(**tags) as server:
         load(server)
         server.complete(messages=HELLO)
-        assert "'gone'" in caplog.text and engines.started[0].requests[0].reasoning.end == "[/THINK]"
+        assert engines.started[0].requests[0].reasoning.end == "[/THINK]"
     with embedded(reasoning=False) as server:
         load(server)
         assert "reasoning: false" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"prompt_template": "gone"}, "no chat template named 'gone'"),
+        ({"prompt_template": "broken"}, "'broken' cannot be used"),
+        ({"loras": (("gone", 1.0),)}, "no adapter 'gone' in loras"),
+        ({"tool_format": "hermez"}, "'hermez' is not one of .*hermes"),
+    ],
+)
+def test_something_named_that_cannot_be_used_stops_the_load(engines, setting, message):
+    Path("templates").mkdir()
+    Path("templates/broken.jinja").write_text("{% if %}")
+    with pytest.raises(KodkodError, match=message), embedded(**setting) as server:
+        load(server)
+    assert not engines.started
 
 
 def test_a_refusal_is_logged_with_its_reason_unless_that_may_quote_the_user(engines, caplog):

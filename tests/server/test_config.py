@@ -174,6 +174,10 @@ def test_p33_a_key_that_lost_its_indentation_still_applies(caplog):
     [
         ("max_seq_len: 8192.5", "whole number"),
         ("chunk_size: 1e400", "whole number"),
+        ("rope_scale: 0", "above 0"),
+        ("rope_alpha: much", "above 0"),
+        ("rope_yarn: 0.5", "1 or more"),
+        ("cpu_moe_offload_layers: all", "whole number"),
         ("start_in_reasoning: yes", "auto, always, never"),
         ("template_vars_force: true", "names with values"),
         ("allowed_origins: localhost", "not a web origin"),
@@ -254,11 +258,8 @@ def test_slips_in_variables_and_in_use_as_default(caplog):
 NO_EFFECT = {
     "network": "api_servers=[oai]/[OAI,Kobold] reasoning_parser=false/true",
     "model": "backend=/exllamav2 vision=False/true tensor_parallel_backend=Native/mpi "
-    "rope_scale=1.0/2 rope_alpha=auto/2.5 output_chunking=true/false harmony=false/true "
-    "muse_glimmer=false/true low_mem=no/yes no_flash_attention=false/true use_cfg=false/true fasttensors=false/true "
-    "override_base_seq_len=/4096 num_experts_per_token=None/2 disable_output_chunking=false/true "
-    "reasoning_suppress_header=/x",
-    "draft_model": "draft_rope_scale=1/2 draft_rope_alpha=1.0/2",
+    "output_chunking=true/false low_mem=no/yes no_flash_attention=false/true fasttensors=false/true "
+    "disable_output_chunking=false/true",
     "memory": "sysmem_recurrent_cache=4096/1 sysmem_kv_cache=0/512 cuda_malloc_async=false/True",
     "developer": "unsafe_launch=false/true realtime_process_priority=false/true seqlog=false/true "
     "seqlog_server_url=/elsewhere seqlog_api_key=/secret uvloop=false/true cuda_malloc_backend=false/true",
@@ -274,6 +275,26 @@ def test_keys_with_no_effect_are_quiet_when_they_ask_for_nothing(caplog):
     assert load(file_of(2) + "network:\n  disable_fetch_requests: true") == Settings() and not caplog.messages
     load("model:\n  vision: true", {"vision": "false"})
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "value"),
+    [("harmony", "false", "true"), ("muse_glimmer", "", "yes"), ("reasoning_suppress_header", "", "x"),
+     ("override_base_seq_len", "", "4096"), ("num_experts_per_token", "None", "4")],
+)  # fmt: skip
+def test_a_key_that_would_change_replies_and_cannot_apply_is_refused(name, neutral, value, caplog):
+    assert load(f"model:\n  {name}: {neutral}") == Settings() and not caplog.messages
+    for sources in ((f"model:\n  {name}: {value}",), ("", {name: value}), ("", {}, {f"TABBY_MODEL_{name}": value})):
+        with pytest.raises(KodkodError, match=r"would change replies.*Remove it"):
+            load(*sources)
+
+
+def test_rope_scaling_reaches_the_engine():
+    content = "model: {rope_scale: 2, rope_alpha: Auto}\ndraft_model: {draft_model_name: d, draft_rope_scale: 3}"
+    settings = load(content, {"rope_yarn": "4", "draft_rope_yarn": "5"}, {"TABBY_DRAFT_MODEL_DRAFT_ROPE_ALPHA": "2.5"})
+    options = settings.load_options(Path("m"))
+    factors = [(each.rope_scale, each.rope_alpha, each.rope_yarn) for each in (options, options.draft)]
+    assert factors == [(2, "auto", 4), (3, 2.5, 5)]
 
 
 @pytest.mark.parametrize("sources", ["file", "variables", "flags", "file variables flags"])

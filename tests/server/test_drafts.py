@@ -41,17 +41,27 @@ def test_every_key_reaches_the_engine(engines, caplog):
         ("draft_mode: ngram, draft_num_tokens: 0", None, None),
         ("draft_mode: NGRAM, draft_model_name: b", Drafting(), "draft_model_name has no effect"),
         ("draft_mode: mtp", None, "mtp, which has no effect"),
-        ("draft_model_name: gone", None, "'gone' cannot be used, so the model is loaded without it"),
-        ("draft_model_name: huge", None, "'huge' cannot be used"),
-        ("draft_mode: ngram, draft_num_tokens: 999", Drafting(), "Use 1 to 63 tokens"),
-        ("draft_mode: medusa", None, "'medusa' is not one of"),
-        ("draft_model_name: b, draft_rope_alpha: 2", Drafting(Path("models/b")), "draft_rope_alpha has no effect"),
+        ("draft_model_name: b, draft_rope_alpha: 2", Drafting(Path("models/b"), rope_alpha=2), None),
     ],
 )
-def test_no_value_in_a_file_stops_the_server(engines, caplog, text, draft, logged):
-    replace_file(Path("models/huge/config.json"), '{"model_type": "rwkv", "architectures": ["RwkvForCausalLM"]}')
+def test_what_a_file_comes_to(engines, caplog, text, draft, logged):
     assert configured(text).drafting == draft
     assert [logged in message for message in caplog.messages] == [True] * bool(logged)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("draft_model_name: gone", "'gone' cannot be used.*does not exist"),
+        ("draft_model_name: huge", "'huge' cannot be used.*Rwkv"),
+        ("draft_mode: ngram, draft_num_tokens: 999", "line 1.*Use 1 to 63 tokens"),
+        ("draft_mode: medusa", "line 1.*'medusa' is not one of"),
+    ],
+)
+def test_a_draft_in_a_file_that_cannot_be_used_stops_the_load(engines, text, message):
+    replace_file(Path("models/huge/config.json"), '{"model_type": "rwkv", "architectures": ["RwkvForCausalLM"]}')
+    with pytest.raises(KodkodError, match=message):
+        configured(text)
 
 
 def test_a_bad_flag_is_an_error():

@@ -50,19 +50,36 @@ def test_a_request_is_not_undone_by_weaker_keys(tmp_path, base, body, expected):
 
 
 def test_only_per_model_keys_can_be_set_and_the_others_get_one_warning(tmp_path, caplog):
-    (tmp_path / "tabby_config.yml").write_text("network: {disable_auth: true}\ndraft_model: {draft_rope_scale: 2}")
-    body = {"model_dir": "/", "loras": ["x"], "draft": {"draft_model_dir": "/", "draft_rope_alpha": None}}
+    (tmp_path / "tabby_config.yml").write_text("network: {disable_auth: true, port: 5000}\nmodel: {model_dir: there}")
+    body = {"model_dir": "models", "draft": {"draft_model_dir": "/", "draft_rope_alpha": None}}
     body |= {"name": "m", "vision": False, "rope_scale": 1.0, "fasttensors": True, "cache_mod": "Q4"}
     assert settings_for(Settings(), tmp_path, body, configured=False) == Settings()
-    named = ["Did you mean 'cache_mode'", "fasttensors", "draft_rope_scale", "model_dir", "loras"]
-    named += ["draft_model_dir", "disable_auth"]
+    named = ["Did you mean 'cache_mode'", "fasttensors", "draft_model_dir", "disable_auth", "model_dir"]
     assert all(name in message for name, message in zip(named, caplog.messages, strict=True))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"model_dir": "/"}, {"revision": "6.0bpw"}, {"override_preset": "hot"}, {"lora_dir": "/", "loras": ["x"]},
+     {"draft_model_dir": "/", "draft_model_name": "x"}, {"num_experts_per_token": 4}],
+)  # fmt: skip
+def test_a_field_that_would_change_replies_and_cannot_apply_is_refused(tmp_path, body):
+    with pytest.raises(KodkodError, match=f"^{next(iter(body))} .*Remove it"):
+        settings_for(Settings(), tmp_path, body, configured=False)
+
+
+def test_a_request_and_a_folder_set_rope_scaling_and_adapters(tmp_path):
+    (tmp_path / "tabby_config.yml").write_text("model: {rope_yarn: 4}\nlora: {loras: [{name: one, scaling: 0.5}]}")
+    body = {"rope_scale": 2, "rope_alpha": "auto", "draft_model": {"draft_rope_alpha": 3, "rope_scale": 5}}
+    assert settings_for(Settings(), tmp_path, body, configured=False) == Settings(
+        rope_scale=2, rope_alpha="auto", rope_yarn=4, draft_rope_alpha=3, draft_rope_scale=5, loras=(("one", 0.5),)
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [("max_seq_len", True), ("cache_size", 1.5), ("chunk_size", float("nan")), ("cache_mode", {"k": 4}),
-     ("gpu_split", [[1]]), ("template_vars_force", [1]), ("prompt_template", "../x")],
+     ("gpu_split", [[1]]), ("template_vars_force", [1]), ("prompt_template", "../x"), ("loras", ["../x"])],
 )  # fmt: skip
 def test_a_bad_value_names_its_key(tmp_path, name, value):
     with pytest.raises(KodkodError, match=f"^{name}: "):

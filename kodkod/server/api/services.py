@@ -25,6 +25,6 @@ class Services:
 
     @classmethod
     def of(cls, settings: Settings) -> "Services":
-        """Raises `KodkodError` if the configured preset is damaged."""
+        """Raises `KodkodError` if the configured preset is missing or damaged."""
         host, presets = Host(), Presets(settings.override_preset)
         return cls(settings, host, Catalog(settings), EmbeddingHost(), presets, Notices(), Metrics(host), Drain())

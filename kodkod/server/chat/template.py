@@ -24,10 +24,6 @@ _CHATML = (
 )
 
 
-class UnknownTemplate(KodkodError):
-    pass
-
-
 @dataclass(frozen=True)
 class ChatTemplate:
     """Jinja source, compiled on first use so that a model with a broken template can still complete plain text."""
@@ -100,7 +96,7 @@ def load_template(folder: Path, special_tokens: Mapping[str, str], name: str | N
     source = sources.get(name.removesuffix(".jinja"))
     if source is None:
         choices = f"Choose from {', '.join(sorted(sources))}, or save it as {USER_TEMPLATES}/NAME.jinja"
-        raise UnknownTemplate(f"There is no chat template named '{name}'. {choices}.")
+        raise KodkodError(f"There is no chat template named '{name}'. {choices}.")
     return ChatTemplate(source, special_tokens, name=name.removesuffix(".jinja"))
 
 

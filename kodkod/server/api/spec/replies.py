@@ -77,7 +77,8 @@ _PARAMETERS = record(
     cache_size=WHOLE,
     cache_mode=TEXT,
     rope_scale=NUMBER,
-    rope_alpha=NUMBER,
+    rope_alpha=_maybe(NUMBER),
+    rope_yarn=NUMBER,
 )
 _COUNTS = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), WHOLE)
 _CANDIDATE = {"token": TEXT, "token_id": WHOLE, "logprob": NUMBER, "bytes": list_of(WHOLE)}

@@ -22,8 +22,7 @@ def full_card(model: Model) -> Json:
         "max_seq_len": info.max_seq_len,
         "cache_size": info.cache_size,
         "cache_mode": str(settings.cache_mode),
-        "rope_scale": 1.0,
-        "rope_alpha": 1.0,
+        **_rope(settings.rope_scale, settings.rope_alpha, settings.rope_yarn),
         "max_batch_size": model.batch_size,
         "chunk_size": settings.chunk_size,
         "prompt_template": template and template.name,
@@ -35,12 +34,17 @@ def full_card(model: Model) -> Json:
 
 
 def _draft_card(model: Model) -> Json | None:
-    name, info = model.settings.draft_model_name, model.engine.info.draft
-    if name is None or info is None:
+    settings, info = model.settings, model.engine.info.draft
+    if (name := settings.draft_model_name) is None or info is None:
         return None
     sizes = {"max_seq_len": info.max_seq_len, "cache_size": info.cache_size}
-    parameters = {**sizes, "cache_mode": str(model.settings.draft_cache_mode), "rope_scale": 1.0, "rope_alpha": 1.0}
-    return card(name, model.created) | {"parameters": parameters}
+    rope = _rope(settings.draft_rope_scale, settings.draft_rope_alpha, settings.draft_rope_yarn)
+    return card(name, model.created) | {"parameters": {**sizes, "cache_mode": str(settings.draft_cache_mode), **rope}}
+
+
+def _rope(scale: float, alpha: float | str, yarn: float) -> Json:
+    """TabbyAPI's clients read `rope_alpha` as a number or null, so auto is null."""
+    return {"rope_scale": scale, "rope_alpha": None if alpha == "auto" else alpha, "rope_yarn": yarn}
 
 
 def lora_card(name: str, scaling: float | None) -> Json:
