@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
+from kodkod.server.keys import KEY_FILE, KeyFile
 
 
 def model_folder(model: str) -> Path:
@@ -35,11 +36,11 @@ def serving(folder: Path, context: int, *flags: str) -> Iterator[tuple[int, str]
             welcome = ""
             for line in server.stdout or ():
                 welcome += line
-                if found := re.search(r"URL: +\S+:(\d+)/v1\s+API key: +(\S+)\n", welcome):
+                if found := re.search(r"URL: +\S+:(\d+)/v1\n", welcome):
                     break
             else:
                 log.seek(0)
                 raise KodkodError(f"The server did not start:\n{log.read()}")
-            yield int(found[1]), found[2]
+            yield int(found[1]), KeyFile(Path(scratch, KEY_FILE)).keys().api[0]
         finally:
             server.terminate()

@@ -1,8 +1,10 @@
-"""Reading the user's files, with a clear refusal of whatever only stands in for one."""
+"""Reading the user's files, with a clear refusal of whatever only stands in for one, and writing small ones whole."""
 
 import codecs
 import json
+import os
 import re
+import secrets
 import stat
 from pathlib import Path
 from typing import Any
@@ -97,3 +99,23 @@ def read_opening(path: Path, limit: int, flag: str) -> str:
     if "\0" in text:
         raise KodkodError(f"{path} is not UTF-8 text: it holds zero bytes, as UTF-16 and binary files do. {fix}")
     return text.removeprefix("\ufeff")
+
+
+def write_whole(path: Path, text: str, *, mode: int = 0o666, replace: bool = True) -> None:
+    """The file appears whole or not at all, even on a full disk. Raises OSError."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if not replace:
+            try:
+                return os.link(partial, path)
+            except OSError:  # the file exists, or this file system has no links
+                if os.path.lexists(path):
+                    raise
+        partial.replace(path)
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()

@@ -2,6 +2,10 @@
 
 MB = 2**20
 
+# A connection.
+HEAD_PATIENCE = 10.0  # seconds to send a request's line and headers
+IDLE_PATIENCE = 75  # seconds between requests: more than clients keep one, so that none is closed as it is reused
+
 # A body. Its size is a setting.
 BODY_PATIENCE = 30.0  # seconds of silence
 SLOWEST_UPLOAD = 4096  # bytes a second, on average, once that patience is spent

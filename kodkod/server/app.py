@@ -1,8 +1,9 @@
 """The ASGI application: its routes, the gates in front of them, and errors in one shape."""
 
 from functools import partial
+from urllib.parse import quote
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -19,9 +20,10 @@ from kodkod.server.api.tabby.loading import embedding_load_routes, load_routes, 
 from kodkod.server.api.tabby.status import status_routes
 from kodkod.server.api.tabby.switches import switch_routes
 from kodkod.server.api.tabby.tokens import token_routes
-from kodkod.server.auth import KeyFile, RequireKey
+from kodkod.server.auth import RequireKey, require_admin_key, require_api_key
 from kodkod.server.drain import AdmitUntilDrain
 from kodkod.server.errors import ApiError, own_fault
+from kodkod.server.keys import KeyFile
 from kodkod.server.limits import LimitRequests
 from kodkod.server.logs import REQUEST_ID
 from kodkod.server.metrics import CountRequests
@@ -38,14 +40,16 @@ def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
     """Without a key file, authentication is off."""
     app, settings = FastAPI(openapi_url=None), services.settings
     admin_routers = [make(services) for make in _FOR_THE_ADMIN]
-    routers, admin_paths = [make(services) for make in _FOR_ANY_KEY] + admin_routers, _paths(admin_routers)
-    for router in [*routers, spec_routes(routers, admin_paths)]:
-        app.include_router(router)
+    routers = [make(services) for make in _FOR_ANY_KEY]
+    routers.append(spec_routes(routers + admin_routers, _paths(admin_routers)))
+    for gate, gated in ((require_api_key, routers), (require_admin_key, admin_routers)):
+        for router in gated:
+            app.include_router(router, dependencies=[Depends(gate)])
     for kind in (ApiError, KodkodError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, partial(_error_response, settings.send_tracebacks))
     app.add_middleware(LimitRequests, settings=settings)
     app.add_middleware(AdmitUntilDrain, drain=services.drain)
-    app.add_middleware(RequireKey, file=key_file, admin_paths=admin_paths)
+    app.add_middleware(RequireKey, file=key_file)
     guard_origins(app, settings.allowed_origins, key_file is not None)
     app.add_middleware(CountRequests, metrics=services.metrics)
     app.add_middleware(LogRequests, settings=settings)
@@ -53,9 +57,7 @@ def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
 
 
 def _paths(routers: list[APIRouter]) -> frozenset[str]:
-    paths = frozenset(route.path for router in routers for route in router.routes if isinstance(route, APIRoute))
-    assert not any("{" in path for path in paths), "the gate compares whole paths"
-    return paths
+    return frozenset(route.path for router in routers for route in router.routes if isinstance(route, APIRoute))
 
 
 async def _error_response(send_traceback: bool, request: Request, error: Exception) -> Response:
@@ -84,8 +86,9 @@ def _summary(error: ApiError) -> str:
 
 
 def _no_route(request: Request, error: HTTPException) -> ApiError:
-    if request.url.path.startswith(("/api/v1/", "/api/extra/", "/api/latest/")):
+    path = quote(request.scope["path"][:_LONGEST_SUMMARY])
+    if path.startswith(("/api/v1/", "/api/extra/", "/api/latest/")):
         message = "KoboldAI's routes are not supported yet. Set the client to TabbyAPI or to an OpenAI-compatible API."
         return ApiError(404, message, code="not_supported")
     routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models; docs/api.md lists the others"
-    return ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}. There are {routes}.")
+    return ApiError(error.status_code, f"{request.method} {path}: {error.detail}. There are {routes}.")

@@ -39,6 +39,10 @@ class Drain:
             logger.info("Stopping once %d open requests have ended, or in %g seconds", self._open, seconds)
             asyncio.get_running_loop().call_later(seconds, stop)
 
+    def shut(self) -> None:
+        """Turn new requests away and fail the probes, for a server that is stopping already."""
+        self._stop = self._stop or (lambda: None)
+
     def count(self, change: int) -> None:
         self._open += change
         if self._stop is not None and not self._open:

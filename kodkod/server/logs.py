@@ -2,19 +2,17 @@
 
 import json
 import logging
-import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from kodkod.terminal import as_text
+
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 """Set for all that runs on behalf of one HTTP request."""
 
 _SHORTEST_SECRET = 8  # hiding a key such as "1" would garble the log, and so give the key away
-
-# Control characters but the tab and the newline, line separators, what reverses the direction of text, and surrogates.
-_NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class LogFormat(logging.Formatter):
@@ -29,7 +27,7 @@ class LogFormat(logging.Formatter):
         if not self._as_json:
             line = f"[{self._hide(request_id)}] {message}" if request_id else message
             # Only a record's first line starts in the first column.
-            line = _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], line).replace("\n", "\n    ")
+            line = as_text(line).replace("\n", "\n    ")
             return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} {line}"
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         more = ({"request_id": request_id} if request_id else {}) | getattr(record, "fields", {})

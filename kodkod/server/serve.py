@@ -7,18 +7,15 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-
-import uvicorn
-from starlette.types import ASGIApp
 
 from kodkod.engine.folder import check_folder
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.server.api.services import Services
 from kodkod.server.app import create_app
-from kodkod.server.auth import KEY_FILE, KeyFile
+from kodkod.server.connections import HttpServer
+from kodkod.server.keys import KEY_FILE, KeyFile
 from kodkod.server.logs import use_format
 from kodkod.server.model import Target, check_named
 from kodkod.server.model_settings import settings_for
@@ -29,8 +26,6 @@ from kodkod.server.source import Repository, locate
 from kodkod.server.welcome import welcome
 
 logger = logging.getLogger(__name__)
-
-PATIENCE = 5  # seconds that a connection gets to end by itself
 
 
 def serve(settings: Settings) -> None:
@@ -49,8 +44,6 @@ def serve(settings: Settings) -> None:
             check_named(settings)  # before the download
         key_file = None if settings.disable_auth else KeyFile(KEY_FILE)
         use_format(settings.log_format == "json", key_file.secrets if key_file else ())
-        if key_file is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            logger.warning("Authentication is off, so anyone who can reach this machine can use the server.")
         asyncio.run(_run(settings, source, listener, key_file))
 
 
@@ -73,48 +66,31 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
-        config = uvicorn.Config(
-            app,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=75,  # longer than clients keep idle connections, so none is closed as it is reused
-            timeout_graceful_shutdown=PATIENCE,
-        )
-        super().__init__(config)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # _run takes them, to stop the engine first: open streams then end with an error, not in silence
-
-
 async def _run(
     settings: Settings, source: Path | Repository | None, listener: socket.socket, key_file: KeyFile | None
 ) -> None:
-    services, url = Services.of(settings), _url(listener)
-    server = _Server(create_app(services, key_file))
+    services, (address, port) = Services.of(settings), listener.getsockname()[:2]
+    server = HttpServer(create_app(services, key_file), listener)
 
     async def keep_models() -> None:
         try:
             await _load_embedding_model(services)  # first, so that the model is placed in the memory that is left
             await _load_model(services, source)
-            welcome(services, url, key_file)
+            welcome(services, _url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port), key_file)
             await asyncio.Event().wait()
         finally:
+            services.drain.shut()  # or a host that has let go of its model would look healthy
             await services.host.close()
             await services.embeddings.close()
 
-    answering, hosting = asyncio.create_task(server.serve([listener])), asyncio.create_task(keep_models())
+    answering, hosting = asyncio.create_task(server.answer()), asyncio.create_task(keep_models())
     stop = asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, stop.set)
     loop.add_signal_handler(signal.SIGTERM, services.drain.begin, settings.drain_seconds, stop.set)
     for task in (answering, hosting):
         task.add_done_callback(lambda _: stop.set())
-    logger.info("Listening on %s", url)
+    _announce(address, port, key_file is not None)
     await stop.wait()
     hosting.cancel()
     try:
@@ -151,7 +127,14 @@ async def _load_model(services: Services, source: Path | Repository | None) -> N
     services.host.starting = False
 
 
-def _url(listener: socket.socket) -> str:
-    address, port = listener.getsockname()[:2]
-    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+def _announce(address: str, port: int, keys_required: bool) -> None:
+    logger.info("Listening on %s", _url(address, port))
+    if not (bound := ipaddress.ip_address(address)).is_loopback:
+        where = "any address of this one" if bound.is_unspecified else "that address"
+        logger.info("Other machines can connect, at %s. To shut them out, use --host 127.0.0.1.", where)
+        if not keys_required:
+            logger.warning("Authentication is off, so anyone who can reach this machine can use the server.")
+
+
+def _url(address: str, port: int) -> str:
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

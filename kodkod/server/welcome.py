@@ -1,13 +1,15 @@
-"""What the server prints once it is ready: the address, the keys, and a command to try."""
+"""What the server prints once it is ready: the address, the keys or their file, and a command to try."""
 
 import json
 import logging
 import shlex
+from contextlib import suppress
 
 from kodkod.server.api.services import Services
-from kodkod.server.auth import KeyFile
 from kodkod.server.catalog import model_names
+from kodkod.server.keys import KeyFile
 from kodkod.server.model import Model
+from kodkod.terminal import is_watched, show
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +21,8 @@ def welcome(services: Services, url: str, key_file: KeyFile | None) -> None:
         model = services.host.model
         logger.info("Serving %s at %s/v1", model.name if model else "no model", url)
     else:
-        print(_text(services, url, key_file), flush=True)
+        with suppress(OSError):  # a full disk under the log
+            show(_text(services, url, key_file))
 
 
 def _text(services: Services, url: str, key_file: KeyFile | None) -> str:
@@ -32,13 +35,16 @@ def _text(services: Services, url: str, key_file: KeyFile | None) -> str:
         shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
         lines.append(f"  Models:     {shown or 'none yet; see kodkod download --help'}")
     lines.append(f"  URL:        {url}/v1")
-    if key_file:
-        keys = key_file.keys()
+    if key_file is None:
+        lines.append("  API key:    none needed")
+    elif is_watched() and (keys := key_file.keys()).api + keys.admin:
         lines += [f"  API key:    {key}" for key in keys.api] + [f"  Admin key:  {key}" for key in keys.admin]
         lines.append(f"  The keys are kept in {key_file.path.absolute()}")
         curl += ["-H", f"Authorization: Bearer {(keys.api + keys.admin)[0 if model else -1]}"]
-    else:
-        lines.append("  API key:    none needed")
+    else:  # logs are kept, and shared
+        lines.append(f"  The keys are kept in {key_file.path.absolute()}")
+        lines.append(f"  Put its {'api_key' if model else 'admin_key'} in place of KEY below.")
+        curl += ["-H", "Authorization: Bearer KEY"]
     curl += ["-d", json.dumps(body)]
     return "\n".join([*lines, "", "Try it:", f"  {shlex.join(curl)}", ""])
 

@@ -38,12 +38,18 @@ class _Loader(yaml.SafeLoader):
 def read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
     """The file's top-level names and values, in order, without the blank ones."""
     try:
-        text = _decode(path.read_bytes())
-        root = compose(text.replace("\N{NO-BREAK SPACE}", " "), str(path))  # these come with text from web pages
+        data = path.read_bytes()
     except OSError as error:
         raise KodkodError(f"{path} cannot be read: {error.strerror}. Check its path and permissions.") from error
+    return parse_entries(data, str(path))
+
+
+def parse_entries(data: bytes, source: str) -> list[tuple[str, yaml.Node]]:
+    """Like `read_entries`, for the bytes of the file that `source` names."""
+    try:
+        root = compose(_decode(data).replace("\N{NO-BREAK SPACE}", " "), source)  # these come with text from web pages
     except UnicodeError as error:
-        raise KodkodError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from error
+        raise KodkodError(f"{source} is not UTF-8 text. Save it again with the encoding UTF-8.") from error
     return [] if root is None or _is_blank(root) else entries(root)
 
 
@@ -67,7 +73,7 @@ def entries(node: yaml.Node) -> list[tuple[str, yaml.Node]]:
     """The names and values of a mapping, without the blank ones."""
     if not isinstance(node, yaml.MappingNode):
         raise KodkodError(f"{place(node)}: expected lines of the form 'name: value', with a space after the colon.")
-    return [(_scalar(name), value) for name, value in _pairs(node) if not _is_blank(value)]
+    return [(scalar(name), value) for name, value in _pairs(node) if not _is_blank(value)]
 
 
 def plain(node: yaml.Node) -> Any:
@@ -77,13 +83,17 @@ def plain(node: yaml.Node) -> Any:
 
 def spelled(node: yaml.Node) -> Any:
     """The node as lists and mappings of its values' exact text."""
-    return _unfold(node, lambda scalar: None if _is_blank(scalar) else _scalar(scalar))
+    return _unfold(node, lambda leaf: None if _is_blank(leaf) else scalar(leaf))
 
 
-def texts(node: yaml.Node) -> list[str]:
-    """The items of a list, or a single value as a list of one."""
-    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    return [_scalar(item) for item in items if not _is_blank(item)]
+def items(node: yaml.Node) -> list[yaml.Node]:
+    """The items of a list, or a single value as a list of one, without the blank ones."""
+    return [item for item in (node.value if isinstance(node, yaml.SequenceNode) else [node]) if not _is_blank(item)]
+
+
+def has_own_tag(node: yaml.Node) -> bool:
+    """Whether it is marked for some other program to fill in, as `!env NAME` is."""
+    return node.tag not in _PLAIN_TAGS
 
 
 def place(node: yaml.Node) -> str:
@@ -139,7 +149,7 @@ def _unfold(root: yaml.Node, leaf: Callable[[yaml.Node], Any]) -> Any:
         count, characters = count + 1, characters + len(node.value)
         if count > _MOST_VALUES or characters > _MOST_TEXT or depth > _MOST_DEPTH:
             raise KodkodError(f"{place(root)}: this value is too large or too deep. Check its aliases (*name).")
-        if node.tag not in _PLAIN_TAGS:
+        if has_own_tag(node):
             raise KodkodError(f"{place(node)}: tags are not read. Remove this one, or put the value in quotes.")
         if isinstance(node, yaml.MappingNode):
             pairs = pairs_of(node)
@@ -167,7 +177,8 @@ def _typed(node: yaml.Node) -> Any:
     return text
 
 
-def _scalar(node: yaml.Node) -> str:
+def scalar(node: yaml.Node) -> str:
+    """The exact text of a single value."""
     if not isinstance(node, yaml.ScalarNode):
         raise KodkodError(f"{place(node)}: expected a plain value here. Check the indentation.")
     text: str = node.value
@@ -186,7 +197,9 @@ def _explain(source: str, error: yaml.MarkedYAMLError) -> str:
     problem, context = error.problem or "", error.context or ""
     # An unclosed quote or bracket, or a missing colon, is noticed only later; the context has where it began.
     mark = error.problem_mark if "block" in context else error.context_mark or error.problem_mark
-    if "escape" in problem:
+    if "alias" in problem or "tag handle" in problem:  # the rest of the problem is the value, which may be a secret
+        problem, hint = "a value starts with * or !", "Put it in single quotes."
+    elif "escape" in problem:
         hint = _BACKSLASH_HINT
     elif r"'\t'" in problem:
         hint = "Use spaces, not tabs."

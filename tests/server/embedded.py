@@ -8,11 +8,10 @@ from contextlib import contextmanager
 
 from tests.server.running import PATIENCE, Api  # isort: split
 
-import uvicorn
-
 from kodkod.engine.types import Finished, ModelInfo, Output
 from kodkod.server.api.services import Services
 from kodkod.server.app import create_app
+from kodkod.server.connections import HttpServer
 from kodkod.server.settings import Settings
 
 
@@ -31,12 +30,11 @@ class Embedded(Api):
 def embedded(key_file=None, ping_interval=0, **settings):
     services, loop = Services.of(Settings(sse_ping_interval=ping_interval, **settings)), asyncio.new_event_loop()
     app = create_app(services, key_file)
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
-    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = HttpServer(app, listener)
         api = Embedded(f"http://127.0.0.1:{listener.getsockname()[1]}", services, app, loop)
-        thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], daemon=True)
+        thread = threading.Thread(target=loop.run_until_complete, args=[server.answer()], daemon=True)
         thread.start()
         try:
             with api.http:

@@ -21,6 +21,8 @@ for package in ("fastapi", "sse_starlette", "uvicorn"):
     pytest.importorskip(package)
 httpx = pytest.importorskip("httpx")
 
+from kodkod.server.keys import KeyFile  # noqa: E402
+
 ROOT = Path(__file__).parents[2]
 KODKOD = (sys.executable, "-m", "kodkod")
 PATIENCE = 600  # seconds; only a hang ever takes this long
@@ -84,7 +86,7 @@ def _route(body):
 class Server(Api):
     def __init__(self, process, log):
         self.process = process
-        self.key = None
+        self.key = self.admin_key = None
         self._log = log
         super().__init__(self.expect(r'Listening on ([^\s"]+)["\n]')[1])
 
@@ -132,8 +134,11 @@ def starting(*arguments, env=None, cwd=None, command=KODKOD):
 
 @contextmanager
 def serving(*arguments, **options):
-    """Like `starting`, once the model can generate. Requests carry the key that the server printed."""
+    """Like `starting`, once the model can generate. Requests carry an API key from the file that the server named."""
     with starting(*arguments, **options) as server:
-        server.key = server.expect(r"(?s)API key: +(\S+).*Try it:\n.*\n")[1]
+        server.expect(r"Try it:\n.*\n")
+        if named := re.search(r"The keys are kept in (.*)", server.output()):
+            keys = KeyFile(Path(named[1])).keys()
+            server.key, server.admin_key = (keys.api + keys.admin)[0], (keys.api + keys.admin)[-1]
         server.http.headers["Authorization"] = f"Bearer {server.key}"
         yield server

@@ -272,7 +272,7 @@ def test_the_official_client_understands_a_wrong_key(client):
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_printed_curl_line_works(server):
-    command = shlex.split(re.search(r"curl .*", server.output())[0])
+    command = shlex.split(re.search(r"curl .*", server.output())[0].replace("Bearer KEY", f"Bearer {server.key}"))
     result = subprocess.run(command, capture_output=True, check=True, env=environment({"no_proxy": "*"}))
     assert json.loads(result.stdout)["object"] == "chat.completion"
 
@@ -280,9 +280,7 @@ def test_the_printed_curl_line_works(server):
 def test_a_request_is_logged_without_its_key_or_text(server):
     server.complete(prompt="A secret " + "x" * 77, max_tokens=5, ignore_eos=True)
     server.expect(r"POST /v1/completions 200 in .* s: 8\d tokens in \(0 cached\), 5 out, .*length\n")
-    assert (
-        "secret" not in server.output() and server.key not in server.output().partition("Try it:")[2].split("\n", 2)[2]
-    )
+    assert "secret" not in server.output() and server.key not in server.output()
 
 
 def test_the_serving_process_does_not_hold_torch(server):

@@ -1,13 +1,15 @@
-"""api_tokens.yml and the gate in front of the routes."""
+"""The gates in front of the routes."""
 
-import re
+from pathlib import Path
 
 import pytest
 
 from tests.server.embedded import embedded  # isort: split
 
-from kodkod.errors import KodkodError
-from kodkod.server.auth import KeyFile
+from fastapi import Request
+
+from kodkod.server.auth import caller
+from kodkod.server.keys import KeyFile
 
 KEYS = "api_key:\n  - first\n  - 0012\nadmin_key: boss\n"
 OPEN = {"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"}
@@ -31,35 +33,6 @@ def status(server, headers):
     return server.http.get("/v1/models", headers=headers).status_code
 
 
-def test_a_new_file_is_private_and_is_kept(tmp_path):
-    path = tmp_path / "api_tokens.yml"
-    keys = KeyFile(path).keys()
-    assert path.stat().st_mode & 0o777 == 0o600
-    assert len(set(re.findall(r"_key: '([0-9a-f]{32})'", path.read_text()))) == 2
-    assert KeyFile(path).keys() == keys
-
-
-def test_a_file_that_others_could_read_is_made_private_at_start_and_after_an_edit(tmp_path):
-    path = tmp_path / "api_tokens.yml"
-    path.write_text(KEYS)
-    path.chmod(0o664)
-    file = KeyFile(path)
-    assert path.stat().st_mode & 0o777 == 0o600 and path.read_text() == KEYS
-    path.write_text("api_key: newer\n")
-    path.chmod(0o644)
-    assert file.keys().api == ("newer",) and path.stat().st_mode & 0o777 == 0o600
-
-
-@pytest.mark.parametrize(("mode", "warned"), [(0o440, False), (0o444, True)])
-def test_anothers_file_is_left_alone(tmp_path, monkeypatch, caplog, mode, warned):
-    path = tmp_path / "api_tokens.yml"
-    path.write_text(KEYS)
-    path.chmod(mode)
-    monkeypatch.setattr("os.geteuid", lambda: path.stat().st_uid + 1)
-    assert KeyFile(path).keys().admin == ("boss",) and path.stat().st_mode & 0o777 == mode
-    assert ("chmod 600" in caplog.text) == warned
-
-
 @pytest.mark.parametrize(
     ("headers", "expected"),
     [
@@ -67,6 +40,11 @@ def test_anothers_file_is_left_alone(tmp_path, monkeypatch, caplog, mode, warned
         ({"Authorization": "bEARER 0012"}, 200),
         ({"Authorization": "Bearer boss"}, 200),
         ({"x-api-key": "first", "Authorization": "Bearer wrong"}, 200),
+        ({"x-api-key": "wrong", "Authorization": "Bearer first"}, 200),
+        ({"x-admin-key": "wrong", "x-api-key": "first"}, 200),
+        ([("x-api-key", "wrong"), ("x-api-key", "first")], 200),
+        ([("Authorization", "Basic cHJveHk6"), ("Authorization", "Bearer first")], 200),
+        ({"x-api-key": "wrong", "Authorization": "Bearer wrong"}, 401),
         ({}, 401),
         ({"Authorization": "Bearer"}, 401),
         ({"Authorization": "Bearer firs"}, 401),
@@ -97,7 +75,9 @@ def test_p47_each_route_has_its_level(server, path):
         ({"x-api-key": "boss"}, False, "admin"),
         ({"x-api-key": "first", "x-admin-key": "boss"}, True, "admin"),
         ({"x-api-key": "first", "Authorization": "Bearer boss"}, True, "api"),
-        ({"x-admin-key": "first", "Authorization": "Bearer boss"}, False, "api"),
+        ({"x-admin-key": "first", "Authorization": "Bearer boss"}, True, "admin"),
+        ({"x-api-key": "wrong", "Authorization": "Bearer boss"}, True, "admin"),
+        ({"x-admin-key": "first", "Authorization": "Bearer first"}, False, "api"),
     ],
 )
 def test_which_header_counts(server, path, headers, may_change, rank):
@@ -126,14 +106,51 @@ def test_p48_without_keys_only_configured_pages_get_in(allowed):
             assert (preflight(server, origin).status_code, posted.status_code) == (expected, expected)
 
 
-def test_an_edit_takes_effect_and_a_broken_one_does_not(server, path):
-    for content in ("api_key: newer\n", "api_key: [other\n", ""):
-        path.write_text(content)
-        assert [status(server, {"x-api-key": key}) for key in ("newer", "first", "")] == [200, 401, 401]
+@pytest.mark.parametrize(
+    "damage",
+    [
+        Path.unlink,
+        lambda path: path.write_text(""),
+        lambda path: path.write_text("# api_key: first\n# admin_key: boss\n"),
+        lambda path: path.write_text("api_key: [first\nadmin_key: boss\n"),
+        lambda path: path.write_text("api_kye: first\nadmin_key: boss\n"),
+    ],
+)
+def test_no_key_works_while_the_file_is_not_whole_and_the_log_says_why_once(server, path, caplog, damage):
+    def statuses():
+        return [status(server, {"x-api-key": key}) for key in ("first", "boss", "")]
+
+    path.write_text(KEYS)
+    assert statuses() == [200, 200, 401]
+    damage(path)
+    assert statuses() == [401, 401, 401] and server.http.get("/health/live").status_code == 200
+    [said] = [record.message for record in caplog.records if record.levelname == "ERROR"]
+    assert "No key works" in said and "api_tokens.yml" in said
+    path.write_text(KEYS)
+    assert statuses() == [200, 200, 401]
 
 
-@pytest.mark.parametrize("content", ["", "api_key:\nadmin_key: ''\n", "api_key: ['', ~]", "just text"])
-def test_a_file_without_keys_is_refused(tmp_path, content):
-    (tmp_path / "api_tokens.yml").write_text(content)
-    with pytest.raises(KodkodError, match=r"api_tokens\.yml"):
-        KeyFile(tmp_path / "api_tokens.yml")
+def test_an_admin_route_needs_the_admin_key_however_the_router_comes_to_match_it(path):
+    path.write_text(KEYS)
+    with embedded(KeyFile(path)) as server:
+        route = server.app.router.middleware_stack
+
+        async def lenient(scope, receive, send):  # as Starlette was up to 1.11.0
+            await route({**scope, "path": scope["path"].removesuffix("\n")}, receive, send)
+
+        server.app.router.middleware_stack = lenient
+        for each in ADMIN:
+            assert server.http.post(f"{each}%0A", headers={"Authorization": "Bearer first"}).status_code == 401, each
+        assert server.http.post("/v1/sampling/override/unload%0A", headers={"x-admin-key": "boss"}).is_success
+
+
+def test_a_caller_is_known_by_the_key_that_matched(path):
+    path.write_text(KEYS)
+    with embedded(KeyFile(path)) as server:
+
+        @server.app.get("/who")
+        def who(request: Request):
+            return caller(request).decode()
+
+        for headers in ({"x-api-key": "wrong", "Authorization": "Bearer 0012"}, {"x-api-key": "0012"}):
+            assert server.http.get("/who", headers=headers).json() == "0012"

@@ -14,8 +14,8 @@ from tests.server.fake_engines import model_folder, replace_file
 from tests.server.running import events, wait_for  # isort: split
 
 from kodkod.engine.types import CacheMode
-from kodkod.server.auth import KeyFile
 from kodkod.server.host import Host
+from kodkod.server.keys import KeyFile
 from kodkod.server.model import Target, read_files
 from kodkod.server.settings import Settings
 from tests import tiny

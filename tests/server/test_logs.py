@@ -13,7 +13,7 @@ from tests.server.embedded import embedded
 from tests.server.running import wait_for
 from tests.server.test_admin import load  # isort: split
 
-from kodkod.server.auth import KeyFile
+from kodkod.server.keys import KeyFile
 from kodkod.server.logs import LogFormat, held_back
 from tests.server.fake_engines import replace_file
 

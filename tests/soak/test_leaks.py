@@ -129,7 +129,7 @@ def test_p30_ten_real_loads_leave_the_server_as_the_first_did(tmp_path):
 
     flags = ("--model-dir", tmp_path, "--tool-format", "hermes", "--use-as-default", "tool_format")
     with serving(tiny.dense(tmp_path / "a"), *flags, cwd=tmp_path) as server:
-        server.http.headers["Authorization"] = "Bearer " + server.expect(r"Admin key: +(\S+)")[1]
+        server.http.headers["Authorization"] = f"Bearer {server.admin_key}"
         process, levels = psutil.Process(server.process.pid), []
         for turn in range(10):
             for number in range(50 * turn, 50 * turn + 50):

@@ -23,6 +23,8 @@ def monitoring_routes(services: Services) -> APIRouter:
     def illness() -> str | None:
         if services.drain.begun:
             return STOPPING
+        if host.model is None and not host.starting and services.embeddings.failure:
+            return "The embedding model could not be loaded, and there is no other model."
         return host.problem or (host.shortage and "The model ran out of memory while loading.")
 
     @router.get("/health")
