@@ -1,23 +1,29 @@
 """The models that clients can name, and which one a request means."""
 
 import difflib
+import json
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kodkod.embeddings.folder import is_embedding_model
+from kodkod.engine.folder import is_weights
 from kodkod.errors import KodkodError
 from kodkod.server.errors import ApiError
-from kodkod.server.layers import flattened
+from kodkod.server.layers import flattened, present_name
 from kodkod.server.model import Model, Target
 from kodkod.server.model_settings import settings_for
 from kodkod.server.settings import KEYS, Settings
 from kodkod.server.source import inside
 
 logger = logging.getLogger(__name__)
+
+_DEEPEST = 2  # levels below a folder of model_dir in which models are listed, as in org/name/4.0bpw
 
 
 def folder_names(directory: Path) -> list[str]:
@@ -31,14 +37,31 @@ def folder_names(directory: Path) -> list[str]:
 
 def model_names(directory: Path, embedding: bool = False) -> list[str]:
     """The folders of one kind. Both kinds share `models/` by default, and a client may pick any name that it sees."""
+    names = (name for top in folder_names(directory) for name in _models_within(directory, top, _DEEPEST) or [top])
+    return [name for name in names if _is_embedding_model(directory / name) == embedding]
 
-    def is_wanted(name: str) -> bool:
-        try:
-            return is_embedding_model(directory / name) == embedding
-        except OSError:
-            return not embedding  # loading it says what is wrong
 
-    return list(filter(is_wanted, folder_names(directory)))
+def _models_within(directory: Path, name: str, depth: int) -> list[str]:
+    """The folder if it is a model, or else those in it that are, as when it holds one for each bitrate."""
+    folder = directory / name
+    if _is_embedding_model(folder) or _has_weights(folder):
+        return [name]
+    inner = folder_names(folder) if depth else []
+    return [found for each in inner for found in _models_within(directory, f"{name}/{each}", depth - 1)]
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return any(map(is_weights, os.listdir(folder)))
+    except OSError:
+        return False
+
+
+def _is_embedding_model(folder: Path) -> bool:
+    try:
+        return is_embedding_model(folder)
+    except OSError:
+        return False  # loading it says what is wrong
 
 
 def named_folder(directory: Path, name: str, what: str, param: str) -> Path:
@@ -54,23 +77,58 @@ def named_folder(directory: Path, name: str, what: str, param: str) -> Path:
     return folder
 
 
-def _is_in(model: Model | Target | None, folder: Path) -> bool:
-    return model is not None and os.path.abspath(model.folder) == os.path.abspath(folder)
+def _is_same(one: Path, other: Path) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _holds(loaded: Model, folder: Path) -> bool:
+    """Under another name, a folder counts only while it has the files that were read: a link may have been moved."""
+    same_name = os.path.abspath(loaded.folder) == os.path.abspath(folder)
+    return same_name or (_is_same(loaded.folder, folder) and not loaded.is_outdated)
 
 
 def unless_loaded(wanted: Target, requested: Mapping[str, Any], loaded: Model | None) -> Target | None:
-    """None if that model is loaded already, and agrees on the settings that a load request named."""
-    if loaded is None or not _is_in(loaded, wanted.folder):
+    """None if that model is loaded as it is on disk, and agrees on the settings that a load request named."""
+    if loaded is None or not _holds(loaded, wanted.folder):
         return wanted
-    keys = flattened(requested).keys() & KEYS.keys()
-    same = all(getattr(loaded.settings, key) == getattr(wanted.settings, key) for key in keys)
-    return None if same else wanted
+    keys = set(map(present_name, flattened(requested))) & KEYS.keys()
+    if any(getattr(loaded.settings, key) != getattr(wanted.settings, key) for key in keys):
+        return wanted
+    return loaded.target if loaded.is_outdated else None
+
+
+def folder_meant(directory: Path, name: str) -> Path | None:
+    """The folder in `directory` that a request's `model` means, by its name or by its path. Clients send any text."""
+    prefixes = (f"{directory}/", f"./{directory}/", f"{os.path.abspath(directory)}/")
+    for candidate in dict.fromkeys([name, *map(name.removeprefix, prefixes)]):
+        with suppress(KodkodError):
+            if os.path.isdir(folder := inside(directory, candidate, "model")):
+                return folder
+    return None
+
+
+def check_embedding_name(directory: Path, name: str, loaded: Path) -> None:
+    """Refuse an embeddings request whose `model` is another embedding model than the one in the folder `loaded`."""
+    folder = folder_meant(directory, name)
+    if folder is not None and not _is_same(folder, loaded) and _is_embedding_model(folder):
+        fix = f"POST /v1/model/embedding/load with {json.dumps({'embedding_model_name': _name_of(folder, directory)})}"
+        message = f"The embedding model {name!r} is not loaded, but '{loaded.name}' is. Name that one, or send {fix}."
+        raise ApiError(400, message, param="model", code="model_not_loaded")
+
+
+def _name_of(folder: Path, directory: Path) -> str:
+    return folder.relative_to(directory).as_posix()
 
 
 @dataclass
 class Catalog:
     settings: Settings
     configured: Target | None = None  # the start-up model, which need not be under model_dir
+
+    def configure(self, name: str, folder: Path) -> Target:
+        """Make this the start-up model."""
+        self.configured = Target.of(name, folder, partial(settings_for, self.settings, folder, configured=True))
+        return self.configured
 
     def names(self, loaded: Model | None, admin: bool) -> list[str]:
         """The loaded model comes before the others, since clients tend to take the first."""
@@ -80,40 +138,66 @@ class Catalog:
 
     def target(self, name: str, requested: Mapping[str, Any]) -> Target:
         """What a load request asks for."""
-        name, folder = self._find(name, "model_name")
-        return Target(name, folder, settings_for(self.settings, folder, requested, configured=False))
+        folder = self._configured_folder(name) or named_folder(self.settings.model_dir, name, "model", "model_name")
+        return self._target(folder, requested)
 
     def inline(self, loaded: Model | None, name: str, admin: bool) -> Target | None:
         """The model to swap in for a generation request's `model`, or None if the loaded one serves it."""
         settings = self.settings
         dummy = settings.use_dummy_models and name in settings.dummy_model_names
-        if not settings.inline_model_loading or not name or dummy or (loaded is not None and name == loaded.name):
+        if not name or dummy or (loaded is not None and name == loaded.name):
             return None
-        try:
-            name, folder = self._find(name, "model")
-        except ApiError as error:
-            if admin and error.code != "not_found":
-                raise
-            if admin and loaded is None:
-                raise ApiError(503, f"No model is loaded. {error}", param="model", code="model_not_loaded") from error
+        folder = self._configured_folder(name) or folder_meant(settings.model_dir, name)
+        if folder is None:
             if admin:
-                logger.warning("There is no model %.100r, so the loaded one answers.", name)
-                return None
-        else:
-            if _is_in(loaded, folder):
-                return None
-            if admin:
-                if self.configured is not None and _is_in(self.configured, folder):
-                    name, settings = self.configured.name, self.configured.settings
-                    return Target(name, folder, settings_for(settings, folder, configured=True))
-                return Target(name, folder, settings_for(settings, folder, configured=False))
-        instead = f"Name the loaded one, '{loaded.name}', or send" if loaded else "Send"
-        message = f"Only the admin key can load another model. {instead} the admin key."
-        raise ApiError(401, message, param="model", code="admin_key_required")
+                self._review_unknown(name, loaded)
+            return None
+        if loaded is not None and _holds(loaded, folder):
+            return None
+        if settings.inline_model_loading and admin:
+            return self._target(folder, {})
+        if settings.inline_model_loading:
+            instead = f"Name the loaded one, '{loaded.name}', or send" if loaded else "Send"
+            message = f"Only the admin key can load another model. {instead} the admin key."
+            raise ApiError(401, message, param="model", code="admin_key_required")
+        if loaded is None:
+            return None  # the host says that none is loaded
+        raise ApiError(
+            400,
+            f"The model {name!r} is not loaded, but '{loaded.name}' is. Name that one, or load this one with the admin "
+            f"key: POST /v1/model/load with {json.dumps({'model_name': self._name(folder)})}. With "
+            "inline_model_loading: true in config.yml, a request with the admin key loads the model that it names.",
+            param="model",
+            code="model_not_loaded",
+        )
 
-    def _find(self, name: str, param: str) -> tuple[str, Path]:
-        """The name to serve a model under, and its folder."""
-        if self.configured is not None and name == self.configured.name:
-            return name, self.configured.folder
-        folder = named_folder(self.settings.model_dir, name, "model", param)
-        return folder.relative_to(self.settings.model_dir).as_posix(), folder
+    def _review_unknown(self, name: str, loaded: Model | None) -> None:
+        """Refuse an admin's name that leads to a model outside model_dir, or that leaves no model to answer."""
+        swapping = self.settings.inline_model_loading
+        if os.path.isfile(self.settings.model_dir / name / "config.json"):
+            if loaded is None or not _holds(loaded, self.settings.model_dir / name):
+                named_folder(self.settings.model_dir, name, "model", "model")
+        elif swapping and loaded is not None:
+            logger.warning("There is no model %.100r, so the loaded one answers.", name)
+        elif swapping:
+            try:
+                named_folder(self.settings.model_dir, name, "model", "model")
+            except ApiError as error:
+                raise ApiError(503, f"No model is loaded. {error}", param="model", code="model_not_loaded") from error
+
+    def _configured_folder(self, name: str) -> Path | None:
+        """By the name that it is served under, or the one that it was started with."""
+        if self.configured is not None and name in (self.configured.name, self.settings.model_name):
+            return self.configured.folder
+        return None
+
+    def _name(self, folder: Path) -> str:
+        if self.configured is not None and folder == self.configured.folder:
+            return self.configured.name
+        return _name_of(folder, self.settings.model_dir)
+
+    def _target(self, folder: Path, requested: Mapping[str, Any]) -> Target:
+        """The start-up model has the config's settings, by whichever name and route it is asked for."""
+        configured = self.configured is not None and _is_same(self.configured.folder, folder)
+        settle = partial(settings_for, self.settings, folder, requested, configured=configured)
+        return Target.of(self._name(folder), folder, settle)

@@ -9,6 +9,7 @@ from pathlib import Path
 from kodkod.embeddings.client import Embedder
 from kodkod.errors import KodkodError
 from kodkod.server.errors import ApiError
+from kodkod.server.versions import Version, has_changed, version_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class EmbeddingModel:
     device: str
     embedder: Embedder
     created: int
+    version: Version  # of its files, as they were before the load
 
 
 class EmbeddingHost:
@@ -40,7 +42,8 @@ class EmbeddingHost:
         async with self._queue:
             model = self.current()
             try:
-                await self._load(model.name, model.folder, model.device)
+                if not model.embedder.alive:
+                    await self._load(model.name, model.folder, model.device)
             except KodkodError as error:
                 raise ApiError(503, str(error), code="model_load_failed") from error
             return self.current()
@@ -61,10 +64,15 @@ class EmbeddingHost:
 
     async def _load(self, name: str, folder: Path, device: str) -> None:
         previous = self.model
-        if previous is not None and (previous.folder, previous.device) == (folder, device) and previous.embedder.alive:
+        same = previous is not None and (previous.folder, previous.device) == (folder, device)
+        if previous is not None and same and previous.embedder.alive and not has_changed(previous.version):
             return
+        version = version_of(folder, *folder.glob("*/"))  # its modules have folders of their own
         logger.info("Loading the embedding model %s", name)
         embedder = await Embedder.start(folder, device)
-        self.model, self.failure = EmbeddingModel(name, folder, device, embedder, int(time.time())), None
+        if has_changed(version):
+            await embedder.close()
+            raise KodkodError(f"The files of {name} changed while it loaded. Load it again.")
+        self.model, self.failure = EmbeddingModel(name, folder, device, embedder, int(time.time()), version), None
         if previous is not None:
             await previous.embedder.close()

@@ -19,12 +19,14 @@ from kodkod.errors import KodkodError
 from kodkod.progress import progress_bar
 from kodkod.server.drain import STOPPING, stopping
 from kodkod.server.errors import ApiError
-from kodkod.server.model import Model, Target, read_files, report
+from kodkod.server.model import Model, Reading, Target, report
+from kodkod.server.versions import Version, has_changed, version_of
 
 logger = logging.getLogger(__name__)
 
 FIRST_DELAY = 1.0
 LONGEST_DELAY = 60.0  # also how long a worker must live for the delay to start over
+_LOAD_ATTEMPTS = 3  # for a model whose files change while it loads
 
 _UNLOADED = "The model was unloaded."
 
@@ -105,7 +107,7 @@ class Host:
         if skip_queue or self.problem:
             self._stop_joining()
         if skip_queue and (target := choose(self.model)) is not None:
-            await asyncio.to_thread(read_files, target)  # no reply is cut for a model that cannot load
+            await asyncio.to_thread(Reading.of, target)  # no reply is cut for a model that cannot load
             self._revoke_leases()  # or a change that waits for them would hold up the queue
         async with self._turn():
             if (target := choose(self.model)) is not None:
@@ -132,9 +134,10 @@ class Host:
             if self._asleep:
                 await self._wake(loras=loras)
                 return
-            model = _with(self.current(), loras)
+            read = _version_of(self.current(), loras)
+            model = self.current().with_loras(loras, read)
             await model.engine.set_adapters(model.settings.load_options(model.folder).adapters)
-            self.model = _with(self.current(), loras)  # its template may have been switched meanwhile
+            self.model = self.current().with_loras(loras, read)  # its template may have been switched meanwhile
             self._used_at = time.monotonic()
 
         if skip_queue:
@@ -211,13 +214,12 @@ class Host:
 
         async def change() -> None:
             self._asleep = True
-            engine = await self._start_engine(target, progress)
-            created = int(time.time())
-            self._serve(Model(target.name, tokenizer, template, engine, created, target.settings, target.folder, hints))
+            loaded, engine = await self._start_one_version(reading, progress)
+            self._serve(loaded.served_by(engine))
             report(self.current())
 
         try:
-            tokenizer, template, hints = await asyncio.to_thread(read_files, target)
+            reading = await asyncio.to_thread(Reading.of, target)
             await self._drain()
             await self._commit(change())
         except KodkodError as error:
@@ -227,9 +229,37 @@ class Host:
 
     async def _wake(self, progress: Progress | None = None, loras: Loras | None = None) -> None:
         model = self.current()
+        read = _version_of(model, loras or ())
         loras = model.settings.loras if loras is None else loras
-        engine = await self._start_engine(Target(model.name, model.folder, _with(model, loras).settings), progress)
-        self._serve(replace(_with(self.model or model, loras), engine=engine))
+        known = Reading(model.with_loras(loras, read).target, model.tokenizer, model.template, model.suggested)
+        loaded, engine = await self._start_one_version(known, progress)
+        if loaded is known:  # its template may have been switched meanwhile
+            self._serve(replace((self.model or model).with_loras(loras, read), engine=engine))
+        else:
+            self._serve(loaded.served_by(engine))
+            report(self.current())
+
+    async def _start_one_version(self, reading: Reading, progress: Progress | None) -> tuple[Reading, EngineClient]:
+        """An engine, and a reading of the very files that it loaded: the given one, unless they have changed."""
+        name = reading.target.name
+
+        async def outdated() -> bool:
+            return await asyncio.to_thread(has_changed, reading.target.version)
+
+        for _ in range(_LOAD_ATTEMPTS):
+            if await outdated():
+                logger.info("The files of %s have changed, so all of them are read again", name)
+                reading = await asyncio.to_thread(Reading.of, reading.target)
+            try:
+                engine = await self._start_engine(reading.target, progress)
+            except KodkodError:
+                if not await outdated():
+                    raise
+            else:
+                if not await outdated():
+                    return reading, engine
+                await self._stop_engine(_UNLOADED)
+        raise KodkodError(f"The files of {name} keep changing while it loads. Load it when they have been written.")
 
     async def _start_engine(self, target: Target, progress: Progress | None) -> EngineClient:
         await self._stop_engine(f"The model was unloaded to make way for {target.name}.")
@@ -320,8 +350,8 @@ class Host:
                     self.failed_restarts += 1
 
 
-def _with(model: Model, loras: Loras) -> Model:
-    return replace(model, settings=replace(model.settings, loras=tuple(loras)))
+def _version_of(model: Model, loras: Loras) -> Version:
+    return version_of(*(model.settings.lora_dir / name for name, _ in loras))
 
 
 async def _or_status(status: int, loading: Coroutine[Any, Any, None]) -> None:

@@ -2,24 +2,26 @@
 
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kodkod.engine.checks import check_draft
 from kodkod.engine.client import EngineClient
-from kodkod.engine.folder import check_folder, read_config
+from kodkod.engine.folder import NAMED_TEMPLATES, check_folder, read_config
 from kodkod.engine.grammar import Grammars
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
 from kodkod.files import read_optional_json
 from kodkod.server.chat.reasoning import thought_tags
-from kodkod.server.chat.template import ChatTemplate, load_template
+from kodkod.server.chat.template import USER_TEMPLATES, ChatTemplate, load_template
 from kodkod.server.chat.tools.formats import FORMATS, format_named
 from kodkod.server.settings import Settings
+from kodkod.server.versions import Version, has_changed, version_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ _SUGGESTED_SAMPLERS = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+_SWITCHABLE = ("loras", "prompt_template")  # the settings that change without a load
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,46 @@ class Target:
     name: str
     folder: Path
     settings: Settings
+    settle: Callable[[], Settings] | None = None  # works the settings out again, since the folder holds some of them
+    version: Version = field(default_factory=dict)  # of the files, as they were before any was read
+    switched: Mapping[str, Any] = field(default_factory=dict)  # settings that were changed after an earlier load
+
+    @classmethod
+    def of(cls, name: str, folder: Path, settle: Callable[[], Settings]) -> "Target":
+        version = version_of(folder)
+        return cls(name, folder, settle(), settle, version)
+
+    def as_on_disk(self) -> "Target":
+        """With the settings and the version of the files that are there now."""
+        version, settings = version_of(self.folder, self.folder / NAMED_TEMPLATES), self.settings
+        if self.settle is not None and has_changed(self.version):
+            settings = replace(self.settle(), **self.switched)
+        named = [settings.lora_dir / name for name, _ in settings.loras]
+        if settings.drafting and settings.drafting.folder:
+            named.append(settings.drafting.folder)
+        if settings.prompt_template:
+            named.append(USER_TEMPLATES / f"{settings.prompt_template.removesuffix('.jinja')}.jinja")
+        return replace(self, settings=settings, version=version_of(*named) | version)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the server itself has read of one version of a model."""
+
+    target: Target
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    suggested: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, target: Target) -> "Reading":
+        target = target.as_on_disk()
+        return cls(target, *read_files(target))
+
+    def served_by(self, engine: EngineClient) -> "Model":
+        target, created = self.target, int(time.time())
+        files = self.tokenizer, self.template
+        return Model(target.name, *files, engine, created, target.settings, target.folder, self.suggested, target)
 
 
 @dataclass(frozen=True)
@@ -49,6 +92,25 @@ class Model:
     settings: Settings = field(default_factory=Settings)  # as they apply to this model
     folder: Path = Path()
     suggested: Mapping[str, Any] = field(default_factory=dict)  # the sampler values in its generation_config.json
+    origin: Target | None = None  # as it was loaded
+
+    @property
+    def target(self) -> Target:
+        """What loads this model again, with the adapters and the template that it has now."""
+        origin = self.origin or Target(self.name, self.folder, self.settings)
+        now = {key: getattr(self.settings, key) for key in _SWITCHABLE}
+        switched = {key: value for key, value in now.items() if value != getattr(origin.settings, key)}
+        return replace(origin, settings=self.settings, switched={**origin.switched, **switched})
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether any of its files has changed on disk since it was read."""
+        return has_changed(self.target.version)
+
+    def with_loras(self, loras: Sequence[tuple[str, float]], read: Version) -> "Model":
+        """`read` is the version of those adapters' folders."""
+        origin = replace(self.target, version={**self.target.version, **read})
+        return replace(self, settings=replace(self.settings, loras=tuple(loras)), origin=origin)
 
     @cached_property
     def grammars(self) -> Grammars:

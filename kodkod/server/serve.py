@@ -17,8 +17,7 @@ from kodkod.server.app import create_app
 from kodkod.server.connections import HttpServer
 from kodkod.server.keys import KEY_FILE, KeyFile
 from kodkod.server.logs import use_format
-from kodkod.server.model import Target, check_named
-from kodkod.server.model_settings import settings_for
+from kodkod.server.model import check_named
 from kodkod.server.obtain import obtain, wants_default
 from kodkod.server.resources import allow_many_connections, share_one_heap
 from kodkod.server.settings import Settings
@@ -117,8 +116,7 @@ async def _load_model(services: Services, source: Path | Repository | None) -> N
     settings = services.settings
     if source is not None or wants_default(settings):
         name, folder = await obtain(source, settings)
-        chosen = settings_for(settings, folder, configured=True)
-        target = services.catalog.configured = Target(name, folder, chosen)
+        target = services.catalog.configure(name, folder)
         try:
             await services.host.load(lambda _: target)
         except OutOfMemory as error:  # unlike a refusal, it may pass, and the admin routes can load with less

@@ -135,6 +135,26 @@ def test_loading_using_and_unloading_an_embedding_model(engines, monkeypatch):
         assert not embedder.alive and server.http.get("/v1/model/embedding").status_code == 503
 
 
+def test_only_the_embedding_model_that_is_named_and_on_disk_answers(engines, monkeypatch):
+    monkeypatch.setattr("kodkod.server.embedding_host.Embedder", FakeEmbedder)
+    for name in ("one", "two"):
+        Path("models", name, "1_Pooling").mkdir(parents=True)
+        Path("models", name, "modules.json").write_text("[]")
+    with embedded() as server:
+
+        def load_embedder():
+            server.http.post("/v1/model/embedding/load", json={"name": "one"})
+            return server.services.embeddings.model.embedder
+
+        first = load_embedder()
+        names = ("one", "text-embedding-3-small", "a", None, "two")
+        replies = [server.http.post("/v1/embeddings", json={"input": "x", "model": name}) for name in names]
+        assert [reply.status_code for reply in replies] == [200, 200, 200, 200, 400]
+        assert "/v1/model/embedding/load" in replies[-1].text and load_embedder() is first
+        Path("models/one/1_Pooling/config.json").write_text("{}")
+        assert load_embedder() is not first
+
+
 def test_kobold_routes_say_that_they_are_missing():
     with embedded() as server:
         for route in ("/api/v1/generate", "/api/extra/generate/stream", "/api/latest/model"):

@@ -29,7 +29,7 @@ def hosting(first="a", **settings):
     with embedded(KeyFile(Path("api_tokens.yml")), **{"inline_model_loading": True} | settings) as server:
         server.http.headers["Authorization"] = "Bearer boss"
         if first:
-            target = server.services.catalog.configured = Target(first, Path("models", first), server.services.settings)
+            target = server.services.catalog.configure(first, Path("models", first))
             server.call(server.host.load(lambda _: target))
         server.host.starting = False
         yield server
@@ -143,7 +143,7 @@ def test_who_may_swap_by_naming_a_model(engines):
             return server.http.post("/v1/completions", json={"prompt": "Hi", "model": name}, headers=API_KEY)
 
         assert [as_guest(name).status_code for name in ("", "a", "./a", "gpt-3.5-turbo")] == [200] * 4
-        assert [as_guest(name).status_code for name in ("b", "absent", "../a")] == [401] * 3
+        assert [as_guest(name).status_code for name in ("b", "absent", "../a")] == [401, 200, 200]
         assert [answerer(server, model=name) for name in ("absent", "gpt-3.5-turbo", "b", "b")] == ["a", "a", "b", "b"]
         assert [answerer(server, model=name) for name in ("more/c", "./more/c", "c")] == ["more/c"] * 3
         assert server.post(prompt="Hi", model="../models/a").status_code == 400
@@ -151,9 +151,42 @@ def test_who_may_swap_by_naming_a_model(engines):
     assert engines.names == ["a", "b", "c"]
 
 
-def test_without_inline_loading_any_name_gets_the_loaded_model(engines):
+@pytest.mark.parametrize("key", [API_KEY, {}])
+def test_without_inline_loading_another_model_is_refused_and_any_other_name_is_served(engines, key):
+    model_folder(Path("models/more/c"))
+    Path("models/alias").symlink_to("a")
     with hosting(inline_model_loading=False) as server:
-        assert answerer(server, model="b") == "a"
+        server.http.headers.update(key)
+        for name in ("b", "./b/", "models/b", str(Path("models/b").absolute()), "more/c"):
+            for body in ({"prompt": "Hi", "stream": True}, {"messages": [{"role": "user", "content": "Hi"}]}):
+                response = server.post(model=name, **body)
+                assert (response.status_code, response.json()["error"]["param"]) == (400, "model")
+                assert "/v1/model/load" in response.text and "inline_model_loading" in response.text
+        for name in ("gpt-4o", "org/name", "llama3:8b", "/srv/x.gguf", "a\0", "x" * 5000, ".", "alias", "models/a"):
+            assert answerer(server, model=name) == "a"
+    assert engines.names == ["a"]
+
+
+@pytest.mark.parametrize("name", ["a", "./a", "alias"])
+def test_the_start_up_model_keeps_its_settings_by_any_route(engines, name):
+    Path("loras/style").mkdir(parents=True)
+    Path("models/alias").symlink_to("a")
+    with hosting(cache_mode=CacheMode(4, 4), loras=(("style", 1.0),)) as server:
+        for back in (lambda: load(server, name), lambda: server.complete(prompt="Hi", model=name)):
+            load(server, "b")
+            back()
+        load(server, name, max_seq_len=128)
+    seen = [(str(engine.options.cache_mode), len(engine.adapters)) for engine in engines.started]
+    assert seen == [("Q4", 1), ("FP16", 0), ("Q4", 1), ("FP16", 0), ("Q4", 1), ("Q4", 1)]
+
+
+def test_a_folder_for_each_bitrate_is_listed_by_bitrate(engines):
+    for name in ("org/name/4.0bpw", "org/name/6.0bpw", "a/checkpoint-1"):
+        model_folder(Path("models", name))
+    with hosting() as server:
+        names = [card["id"] for card in server.http.get("/v1/models").json()["data"]]
+        assert names == ["a", "b", "huge", "org/name/4.0bpw", "org/name/6.0bpw"]
+        assert answerer(server, model=names[-1]) == names[-1]
 
 
 def test_p29_a_swap_waits_for_the_stream_and_happens_once(engines):

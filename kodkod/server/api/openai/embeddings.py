@@ -11,6 +11,7 @@ from kodkod.embeddings.client import Embedded
 from kodkod.errors import KodkodError
 from kodkod.server.api.services import Services
 from kodkod.server.api.transport import Json, json_reply, read_body, unless_disconnected
+from kodkod.server.catalog import check_embedding_name
 from kodkod.server.errors import ApiError
 from kodkod.server.limits import claims_of
 
@@ -27,6 +28,7 @@ def _texts(value: object) -> list[str]:
 
 class EmbeddingsBody(BaseModel):
     input: Annotated[list[str], PlainValidator(_texts)]
+    model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None  # never applied, or a client's stored vectors would stop matching its new ones
 
@@ -39,6 +41,7 @@ def embedding_routes(services: Services) -> APIRouter:
         body = await read_body(request, EmbeddingsBody)
         claims_of(request.scope).places.resize(1)
         model = await services.embeddings.running()
+        check_embedding_name(services.settings.embedding_model_dir, body.model, model.folder)
         try:
             embedded = await unless_disconnected(request, model.embedder.embed(body.input))
         except KodkodError as error:

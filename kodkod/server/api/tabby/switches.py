@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from kodkod.server.api.fields import named
 from kodkod.server.api.services import Services
 from kodkod.server.api.transport import read_body
-from kodkod.server.chat.template import load_template
+from kodkod.server.chat.template import load_template, user_template_names
 from kodkod.server.errors import ApiError
 
 
@@ -29,6 +29,9 @@ def switch_routes(services: Services) -> APIRouter:
     async def switch_template(request: Request) -> None:
         name = (await read_body(request, TemplateBody)).prompt_template_name
         model = host.current()
+        if name.removesuffix(".jinja") not in user_template_names() and model.is_outdated:
+            message = f"The files of {model.name} have changed. Load it again with POST /v1/model/load, then switch."
+            raise ApiError(400, message, param="prompt_template_name")
         template = load_template(model.folder, model.tokenizer.special_tokens, name)
         if template is not None and (fault := template.syntax_fault()):
             raise ApiError(400, fault, param="prompt_template_name")
