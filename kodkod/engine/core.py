@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kodkod.engine.checks import check_request
+from kodkod.engine.checks import check_request, check_seats, guided_room
 from kodkod.engine.draft.drafter import Drafter
 from kodkod.engine.draft.lookup import Lookup
 from kodkod.engine.draft.model import DraftModel
@@ -21,11 +21,13 @@ from kodkod.engine.grammar import DeadEnd, Grammars, Matcher
 from kodkod.engine.models.model import Model
 from kodkod.engine.reply import Reply
 from kodkod.engine.runner import Runner
+from kodkod.engine.sampling.guidance import Guidance
 from kodkod.engine.sampling.readout import Readout, Rows
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up
 from kodkod.engine.schedule.plan import Plan, Span
 from kodkod.engine.schedule.scheduler import Scheduler
+from kodkod.engine.schedule.sequence import Negative, Sequence
 from kodkod.engine.shortage import ADVICE, is_out_of_memory
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.transfer import upload
@@ -107,6 +109,7 @@ class Engine:
                 own = _scheduler_for(draft.info, replace(options, chunk_size=min(options.chunk_size, most)), seats)
                 proposer = DraftModel(draft.info, own, draft_runner, self._sampler)
             self._drafter = Drafter(proposer, options.draft, scheduler, self._overlap, clock)
+        self._guidance = Guidance()
         self._grammars = Grammars(tokenizer, self._known)
         self._compiler = ThreadPoolExecutor(1, "grammars")  # one thread, so that copies of a request compile once
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}  # oldest first
@@ -121,14 +124,16 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, pool = self._scheduler, self._scheduler.pool
-        waiting = len(scheduler.waiting) + len(self._compiling)
-        return EngineStats(len(scheduler.running), waiting, pool.free, pool.total, scheduler.preemptions)
+        running = sum(sequence.lead is sequence for sequence in scheduler.running)
+        waiting = len(self._replies) - running + len(self._compiling)
+        return EngineStats(running, waiting, pool.free, pool.total, scheduler.preemptions)
 
     def submit(self, request: Request) -> None:
         """Queue a request, whose id no open request has. One that cannot be served gets `Failed` from the next step."""
         assert request.id not in self._replies and request.id not in self._compiling
         try:
             check_request(request, self.info)
+            check_seats(request, self._scheduler.seats)
         except KodkodError as error:
             self._events.append(Failed(request.id, str(error)))
             return
@@ -197,7 +202,10 @@ class Engine:
     def _start(self, request: Request, matcher: Future[Matcher] | None) -> None:
         try:
             compiled = None if matcher is None else matcher.result()
-            reply = Reply(request, self.info.max_seq_len, self._grammars.vocabulary, compiled)
+            room = guided_room(request, self.info) if request.guided else self.info.max_seq_len - len(request.prompt)
+            reply = Reply(request, len(request.prompt) + room, self._grammars.vocabulary, compiled)
+            if request.guided:
+                reply.sequence.negative = Negative(reply.sequence)
         except Exception as error:
             self._events.append(_failure(request.id, error))
         else:
@@ -211,7 +219,7 @@ class Engine:
             return None
         parts, states = [], None
         if sampled := [sequence for span, sequence in owned if span.samples]:
-            tokens, states = self._sampler.sample(logits[: len(sampled)], sampled)
+            tokens, states = self._sampler.sample(*self._guidance.apply(logits[: len(sampled)], sampled))
             parts.append(tokens)
             self._runner.carry(tokens)
         targets: list[int] = []
@@ -270,20 +278,21 @@ class Engine:
         sampled, scored = 0, sum(span.samples for span in plan.spans)
         for span in plan.spans:
             if (sequence := self._scheduler.owner(span)) is not None:
-                reply = self._replies[sequence.request.id]
                 try:
-                    self._advance(reply, span, rows, sampled, range(scored, scored + len(span.scored)))
+                    self._advance(sequence, span, rows, sampled, range(scored, scored + len(span.scored)))
                 except Exception as error:
                     self._end(_failure(sequence.request.id, error))
             sampled += span.samples
             scored += len(span.scored)
 
-    def _advance(self, reply: Reply, span: Span, rows: Rows, sampled: int, scored: range) -> None:
+    def _advance(self, sequence: Sequence, span: Span, rows: Rows, sampled: int, scored: range) -> None:
         """Apply one span's results: row `sampled` if it samples, and the rows `scored`."""
-        sequence, request = reply.sequence, reply.sequence.request
+        reply, request = self._replies[sequence.request.id], sequence.request
         if (span.samples and not rows.finite[sampled]) or not all(rows.finite[scored.start : scored.stop]):
             raise KodkodError(_NOT_FINITE)
         self._scheduler.settle(span)
+        if sequence is not reply.sequence:
+            return
         if reply.prompt_logprobs is not None:
             reply.prompt_logprobs += [rows.logprob(row, request.logprobs or 0) for row in scored]
             if span.end == len(request.prompt):
@@ -304,6 +313,8 @@ class Engine:
         if rows.states:
             sequence.states[length] = rows.states[row]
         self._events += reply.take(rows.tokens[row], None if alternatives is None else rows.logprob(row, alternatives))
+        if sequence.negative is not None:
+            sequence.negative.follow()
         return len(sequence.tokens) == length
 
     def _conclude(self, reply: Reply, span: Span, kept: bool) -> None:
@@ -322,16 +333,18 @@ class Engine:
     def _drop(self, request_id: int) -> None:
         sequence = self._replies.pop(request_id).sequence
         self._scheduler.remove(sequence)
+        self._guidance.forget(request_id)
         if self._drafter is not None:
             self._drafter.proposer.forget(sequence)
 
     def _recover(self, plan: Plan, error: Exception) -> None:
         """Deal with a step that raised. A request fails only if it was alone in it, and had no draft."""
         self._runner.synchronize()
+        owners = [self._scheduler.owner(span) for span in plan.spans]
         self._digest()
         if (drafted := plan.decode_rows > plan.decodes) and self._drafter is not None:
             self._drafter.rest()
-        if len(plan.spans) > 1 or drafted:
+        if len({index if each is None else each.lead for index, each in enumerate(owners)}) > 1 or drafted:
             logger.warning("A step failed, so its requests will be tried one by one: %s", error)
             self._scheduler.retry_alone(plan)
         elif (sequence := self._scheduler.owner(plan.spans[0])) is not None:
@@ -343,7 +356,8 @@ def _on_cpu_kernels(model: Model) -> bool:
 
 
 def _scheduler_for(info: ModelInfo, options: LoadOptions, seats: int, share: int = 0) -> Scheduler:
-    return Scheduler(info.cache_size // PAGE_SIZE, options.chunk_size, seats, options.draft_rows, info.pools, share)
+    pages = info.cache_size // PAGE_SIZE
+    return Scheduler(pages, options.chunk_size, seats, options.draft_rows, info.pools, share, info.short_length)
 
 
 def _failure(request_id: int, error: Exception) -> Failed:

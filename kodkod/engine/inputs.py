@@ -11,7 +11,7 @@ among the S sequences. Recurrent layers add two slots for each of those, and win
 
 import itertools
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -31,15 +31,17 @@ class Shape:
     decodes: int
     prefills: tuple[Prefill, ...]
     logit_rows: int
+    short: bool = field(default=False, compare=False)  # see `Plan`. It changes only what the rotary tables hold
 
     @classmethod
     def of(cls, plan: Plan) -> "Shape":
         prefills = tuple(Prefill(span.end - span.start, span.end) for span in plan.spans[plan.decodes :])
-        return cls(plan.decode_rows, prefills, sum(span.sampled_rows + len(span.scored) for span in plan.spans))
+        rows = sum(span.sampled_rows + len(span.scored) for span in plan.spans)
+        return cls(plan.decode_rows, prefills, rows, plan.short)
 
     @classmethod
-    def bucket(cls, size: int) -> "Shape":
-        return cls(size, (), size)
+    def bucket(cls, size: int, short: bool = False) -> "Shape":
+        return cls(size, (), size, short)
 
 
 def _aligned(count: int) -> int:
@@ -100,8 +102,8 @@ class Layout:
         sources += range(fields.ids.start + len(ids), fields.ids.start + len(ids) + padding)
         lengths += [1] * padding
         written = ids, sources, positions, lengths, sampled + scored, reads, writes
-        for field, values in zip(fields, written, strict=False):
-            memory[field.start : field.start + len(values)] = array("i", values)
+        for place, values in zip(fields, written, strict=False):
+            memory[place.start : place.start + len(values)] = array("i", values)
         return staged[self.carried :]
 
     def batch(self, buffer: Tensor, shape: Shape) -> Batch:

@@ -247,4 +247,5 @@ def describe(planner: Planner, placement: Placement, tiers: Iterable[str]) -> Mo
         f"context {context.max_seq_len}, {planner.options.cache_mode} cache of {context.cache_size} tokens"
     )
     pools = demand_of(planner.architecture, planner.options).pools(context)
-    return ModelInfo(context.max_seq_len, context.cache_size, planner.architecture.vocab_size, summary, pools)
+    info = ModelInfo(context.max_seq_len, context.cache_size, planner.architecture.vocab_size, summary, pools)
+    return replace(info, short_length=planner.architecture.short_length(context.max_seq_len))

@@ -109,7 +109,8 @@ class Reply:
         last = request.prompt[-1]
         if not request.token_healing or len(request.prompt) == 1 or request.max_tokens == 0:
             return b""
-        if request.score_prompt or request.constraints or (self._guide and self._guide.forced is not None):
+        forced = self._guide is not None and self._guide.forced is not None
+        if request.score_prompt or request.constraints or request.guided or forced:
             return b""
         whole = last in self._vocabulary.controls or last >= self._vocabulary.size
         return b"" if whole else self._tokenizer.token_bytes(last)

@@ -68,6 +68,7 @@ class Runner:
 
     def __init__(self, model: Model, seats: int, chunk_size: int, graphs: bool | None) -> None:
         self._segments, self._team = model.segments, model.team
+        self._tables = [each.tables for each in self._segments if each.tables] if model.info.short_length else []
         self._layout = Layout(seats, chunk_size, model.info.max_seq_len, model.info.pools)
         self._buffers = {
             segment.device: torch.zeros(self._layout.size, dtype=torch.int32, device=segment.device)
@@ -100,7 +101,7 @@ class Runner:
         if not shape.prefills:
             size = next((size for size in self._buckets if size >= shape.decodes), None)
         if size is not None:
-            shape = Shape.bucket(size)
+            shape = Shape.bucket(size, shape.short)
         staged = self._layout.stage(plan, shape, pinned=self._pinned)
         self._team.step(shape, size is not None, staged)
         return self.run(shape, size is not None, staged)[:rows]
@@ -108,6 +109,8 @@ class Runner:
     def run(self, shape: Shape, replayed: bool, staged: Tensor) -> Tensor:
         """Launch a step that `Layout.stage` has written, here or on rank 0. A `replayed` one fills a bucket."""
         self._upload(staged)
+        for tables in self._tables:
+            tables.select(short=shape.short)
         hidden = None
         for index, segment in enumerate(self._segments):
             if replayed and index in self._graphs:

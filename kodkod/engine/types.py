@@ -66,7 +66,13 @@ class RopeScaling:
     scale: float = 1.0  # divides positions
     alpha: float | Literal["auto"] = 1.0  # raises the base. auto is what `length` needs
     yarn: float = 1.0  # YaRN's factor
-    length: int | None = None
+    length: int | None = None  # the context that is wanted
+
+    def __post_init__(self) -> None:
+        alpha = 1 if self.alpha == "auto" else self.alpha
+        for name, value, least in (("scale", self.scale, 0.01), ("alpha", alpha, 0.01), ("yarn", self.yarn, 1)):
+            if not least <= value <= 1e4:
+                raise KodkodError(f"rope_{name} is {value}, but it must be from {least} to 10000. 1 is neutral.")
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,10 @@ class LoadOptions:
 
     @property
     def rope(self) -> RopeScaling:
-        return RopeScaling(self.rope_scale, self.rope_alpha, self.rope_yarn, self.max_seq_len)
+        length = self.max_seq_len
+        if length and isinstance(self.cache_size, int):
+            length = min(length, -(-self.cache_size // PAGE_SIZE) * PAGE_SIZE)
+        return RopeScaling(self.rope_scale, self.rope_alpha, self.rope_yarn, length)
 
     def batch_size(self, recurrent: bool = False) -> int:
         """A recurrent model's default is lower, since each sequence has a large state."""
@@ -153,6 +162,7 @@ class ModelInfo:
     summary: str  # one line for the log: formats, devices, kernels, cache
     pools: Pools = Pools()
     draft: "ModelInfo | None" = None
+    short_length: int = 0  # under LongRoPE, a sequence of up to so many tokens has other frequencies than a longer one
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,9 @@ def log_probabilities(subject: Subject, model: Model, rows: Sequence[list[int]])
 
     A prefill stores its keys and values before it attends, so even a row's first token sees the cache's rounding.
     """
-    runner = Runner(model, 1, MAX_SCORED_ROWS, graphs=False)
+    runner, pages = Runner(model, 1, MAX_SCORED_ROWS, graphs=False), model.info.cache_size // PAGE_SIZE
     for index, row in enumerate(rows):
-        scheduler = Scheduler(model.info.cache_size // PAGE_SIZE, MAX_SCORED_ROWS, 1, pools=model.info.pools)
+        scheduler = Scheduler(pages, MAX_SCORED_ROWS, 1, pools=model.info.pools, short_length=model.info.short_length)
         scheduler.add(sequence := Row(Request(index, tuple(row), max_tokens=0), len(row)))
         while sequence.backlog:
             (span,) = (plan := scheduler.plan()).spans

@@ -1,6 +1,6 @@
 """A model to score, and all that can be known or refused of it before its weights are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kodkod.engine.checkpoint import Checkpoint
@@ -27,7 +27,7 @@ class Subject:
         device_names(options)  # refuses devices that are not there
         check_folder(options.folder)
         checkpoint = Checkpoint(options.folder)
-        architecture = architecture_of(checkpoint)
+        architecture = architecture_of(checkpoint, replace(options, max_seq_len=length, cache_size=None).rope)
         if length > (positions := architecture.positions):
             raise KodkodError(
                 f"--length is {length}, but the context of {options.folder} is {positions} tokens. "

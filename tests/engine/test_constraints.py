@@ -174,10 +174,10 @@ def test_a_stop_string_counts_only_if_the_text_before_it_is_complete(pattern, ba
     assert (reply.text, reply.end.cause) == (text, cause)
 
 
-@pytest.mark.parametrize(("pattern", "reason"), [("1+", "stop"), ("1+2", "length")])
-def test_a_loop_says_stop_only_if_the_constraint_is_met(pattern, reason):
+@pytest.mark.parametrize("pattern", ["1+", "1{50}"])
+def test_repeats_under_a_constraint_are_no_loop(pattern):
     reply = answer("1" * 50, constraints=regex(pattern), loop_window=10)
-    assert (reply.text, reply.end.reason, reply.end.cause) == ("1" * 10, reason, "loop_detected")
+    assert (reply.text, reply.end.reason, reply.end.cause) == ("1" * 50, "stop", "stop_token")
 
 
 def test_a_banned_string_rewinds_the_grammar(folder):

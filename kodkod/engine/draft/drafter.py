@@ -84,6 +84,7 @@ class Drafter:
         """The lengths that give the most tokens a second."""
         scheduler = self._scheduler
         ready = [each for each in scheduler.running if each.generated and each.computed >= len(each.tokens) - 1]
+        ready = [each for each in ready if each.lead.negative is None]  # guidance needs two rows for each token
         reach = {sequence: self._reach(sequence) for sequence in ready}
         room = scheduler.rows - scheduler.seats
         if not self._settings.dynamic:

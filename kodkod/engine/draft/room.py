@@ -1,6 +1,7 @@
 """Plans a draft model beside the model, before any weight of either is read."""
 
 import logging
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -51,6 +52,7 @@ def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable
         draft = Planner(checkpoint, options, find_devices(options))
     except KodkodError as error:
         cause = str(error).replace("gpu_split", "draft_gpu_split")
+        cause = re.sub(r"\brope_(?=scale|alpha|yarn)", "draft_rope_", cause)
         raise KodkodError(f"The draft model {options.folder.name} cannot be used. {cause}") from error
     used = {device.name for device in draft.devices}
     # What gpu_split leaves unclaimed goes to the draft model first.
@@ -90,6 +92,7 @@ def _draft_options(planner: Planner) -> LoadOptions:
         split = ()
     return LoadOptions(
         draft.folder,
+        max_seq_len=options.max_seq_len or planner.architecture.positions,  # as far as its rope settings may reach
         cache_mode=draft.cache_mode,
         chunk_size=options.chunk_size,
         max_batch_size=demand_of(planner.architecture, options).seats,
@@ -98,6 +101,9 @@ def _draft_options(planner: Planner) -> LoadOptions:
         autosplit_reserve=options.autosplit_reserve,
         kernels=options.kernels,
         draft=replace(draft, folder=None),  # for the rows in which it catches up
+        rope_scale=draft.rope_scale,
+        rope_alpha=draft.rope_alpha,
+        rope_yarn=draft.rope_yarn,
     )
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from kodkod.engine.layers.specs import RopeSpec
-from kodkod.kernels.paged import Rotary, all_terms
+from kodkod.kernels.paged import SLAB, Rotary, all_terms
 
 
 def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotary:
@@ -23,14 +23,42 @@ def rotary_position_bytes(spec: RopeSpec, *, waves: bool) -> int:
     return 2 * 4 * spec.pairs + 2 * 2 * all_terms(2 * spec.pairs) * waves + 4 * (spec.query_growth is not None)
 
 
+def spare_positions(spec: RopeSpec) -> int:
+    """Those for which LongRoPE keeps a second table."""
+    return 0 if spec.short is None else -(-spec.short[0] // SLAB) * SLAB
+
+
 class RotaryTables:
-    """A device's. Layers with the same encoding share theirs."""
+    """A device's. Layers with the same encoding share theirs.
+
+    Graphs hold the tables' addresses. So where LongRoPE has two sets of frequencies, the first rows of a table are
+    exchanged for the other set's between steps.
+    """
 
     def __init__(self, positions: int, device: torch.device, max_seq_len: int) -> None:
         self._positions, self._device, self._max_seq_len = positions, device, max_seq_len
         self._made: dict[RopeSpec, Rotary] = {}
+        self._spares: dict[RopeSpec, Rotary] = {}
+        self._short = False
 
     def of(self, spec: RopeSpec) -> Rotary:
         if spec not in self._made:
-            self._made[spec] = rotary_tables(spec.within(self._max_seq_len), self._positions, self._device)
+            longest = spec.within(self._max_seq_len)
+            self._made[spec] = rotary_tables(longest, self._positions, self._device)
+            if longest.short is not None:
+                rows = min(spare_positions(spec), self._positions)
+                self._spares[spec] = rotary_tables(spec.within(0), rows, self._device)
         return self._made[spec]
+
+    def select(self, *, short: bool) -> None:
+        """The frequencies for the steps that are launched from here on."""
+        if short == self._short:
+            return
+        self._short = short
+        for spec, spare in self._spares.items():
+            # With the tables that a tier has derived. All are looked up first, as the spare's may be derived now.
+            tables = vars(self._made[spec]).items()
+            for table, other in [(table, getattr(spare, name)) for name, table in tables if table is not None]:
+                kept = table[: len(other)].clone()
+                table[: len(other)] = other
+                other.copy_(kept)

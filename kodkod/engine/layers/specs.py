@@ -45,6 +45,7 @@ class RopeSpec:
     interleaved: bool = False  # pair p is dimensions 2p and 2p + 1, and not p and p + len(frequencies)
     short: tuple[int, tuple[float, ...]] | None = None  # a length, and the frequencies of contexts within it
     query_growth: tuple[float, int] | None = None  # (b, n): queries are multiplied by 1 + b * log(1 + position // n)
+    alpha: float = 1.0  # what rope_alpha came to, which is the same in every layer
 
     def within(self, length: int) -> "RopeSpec":
         """For contexts of up to `length` tokens."""
@@ -212,3 +213,8 @@ class Architecture:
     @property
     def recurrent(self) -> bool:
         return len(self.attentions) < len(self.blocks)
+
+    def short_length(self, max_seq_len: int) -> int:
+        """`ModelInfo.short_length`, which is 0 if no sequence can outgrow it."""
+        short = self.attentions[0].rope.short
+        return short[0] if short is not None and short[0] < max_seq_len else 0

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kodkod.engine.types import RopeScaling
 from kodkod.errors import KodkodError
 
 # Far above any model's. Describing a model takes time and memory for each of these, before any tensor is looked at.
@@ -23,6 +24,7 @@ class Config:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = "model"  # of the decoder's tensors
     head: str = "lm_head"
+    rope: RopeScaling = field(default_factory=RopeScaling)  # from the settings
 
     def with_defaults(self, **defaults: Any) -> "Config":
         return replace(self, defaults={**self.defaults, **defaults})

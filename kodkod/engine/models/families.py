@@ -14,6 +14,7 @@ from kodkod.engine.models.phi import phi3
 from kodkod.engine.models.qwen import qwen2, qwen3, qwen3_moe
 from kodkod.engine.models.qwen3_5 import qwen3_5, qwen3_5_moe
 from kodkod.engine.models.smollm import smollm3
+from kodkod.engine.types import RopeScaling
 from kodkod.errors import KodkodError
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -42,7 +43,9 @@ _WRAPPED = (("language_model.model", "language_model.lm_head"), ("model.language
 """Where a multimodal checkpoint may keep its decoder and its head."""
 
 
-def read_architecture(values: Mapping[str, Any], where: str, tensors: Container[str] = ()) -> Architecture:
+def read_architecture(
+    values: Mapping[str, Any], where: str, tensors: Container[str] = (), rope: RopeScaling | None = None
+) -> Architecture:
     """The layers that a config.json describes. `where` names the model in messages, and the names of its `tensors`
     tell which prefix they have. Of a multimodal model, this is the part for text."""
     config = Config(values, f"The config.json of {where}")
@@ -53,7 +56,7 @@ def read_architecture(values: Mapping[str, Any], where: str, tensors: Container[
     for prefix, head in _WRAPPED:
         if any(f"{prefix}.{name}" in tensors for name in ("embed_tokens.weight", "norm.weight")):
             config = replace(config, prefix=prefix, head=head)
-    return family(config)
+    return family(replace(config, rope=rope or config.rope))
 
 
 def _family(config: Config, where: str) -> Callable[[Config], Architecture]:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from kodkod.engine.layers.specs import Architecture, BlockSpec, SelfAttentionSpec
 from kodkod.engine.models.config import Config
 from kodkod.engine.models.decoder import Decoder
+from kodkod.engine.models.rope import read_rope
 from kodkod.engine.models.window import layer_is, read_window
+from kodkod.engine.types import RopeScaling
 
 # The published text_config of Gemma 3 leaves out whatever has these values.
 _DEFAULTS = {
@@ -48,7 +50,9 @@ def gemma3(config: Config) -> Architecture:
     def attention(parts: Decoder, layer: int) -> SelfAttentionSpec:
         slides = layer_is(parts.config, layer, "sliding_attention", otherwise=(layer + 1) % pattern != 0)
         window = read_window(parts.config, layer, slides)
-        return parts.attention(layer, window, head_norms=True, rope=near if slides else far)
+        # A window never sees far, so only the raised base reaches it, as in ExLlamaV2.
+        local = replace(near, rope=RopeScaling(alpha=read_rope(far, parts.head_dim).alpha))
+        return parts.attention(layer, window, head_norms=True, rope=local if slides else far)
 
     return _gemma("Gemma 3", config, attention)
 

@@ -9,6 +9,7 @@ from kodkod.engine.batch import Batch
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.team import Team
 from kodkod.engine.types import ModelInfo
 from kodkod.kernels.projection import Residual
@@ -24,6 +25,7 @@ class Segment:
     blocks: tuple[Block, ...]
     head: Head | None  # in the last segment
     native: bool = False  # on the CPU's own kernels
+    tables: RotaryTables | None = None
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         """Take and return the float32 residual [T, hidden], which is left unchanged.

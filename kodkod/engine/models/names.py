@@ -4,14 +4,15 @@ from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.formats import has_linear
 from kodkod.engine.layers.specs import Architecture, Fused, Matrix
 from kodkod.engine.models.families import read_architecture
+from kodkod.engine.types import RopeScaling
 from kodkod.errors import KodkodError
 
 _GPTQ_COLUMNS = {"qweight": 1, "scales": 1, "qzeros": 8}  # the outputs that a column holds
 
 
-def architecture_of(checkpoint: Checkpoint) -> Architecture:
+def architecture_of(checkpoint: Checkpoint, rope: RopeScaling | None = None) -> Architecture:
     """Also gives `checkpoint` views of the matrices that it stores fused or stacked."""
-    architecture = read_architecture(checkpoint.config, str(checkpoint.folder), checkpoint)
+    architecture = read_architecture(checkpoint.config, str(checkpoint.folder), checkpoint, rope)
     for block in architecture.blocks:
         wanted = [(m, m.fused) for m in block.matrices if m.fused and not has_linear(checkpoint, m.name)]
         outputs = {fused.name: fused.first + matrix.out_features for matrix, fused in wanted}

@@ -6,10 +6,34 @@ from dataclasses import replace
 
 from kodkod.engine.layers.specs import RopeSpec
 from kodkod.engine.models.config import SMALLEST, Config
+from kodkod.engine.types import RopeScaling
 from kodkod.errors import KodkodError
+
+_ALPHA_CURVE = (-0.13436, 0.80541, 0.28833)
+"""ExLlama's fit of the alpha that a context needs, by powers of its ratio to the model's own."""
 
 
 def read_rope(config: Config, head_dim: int) -> RopeSpec:
+    """With the settings in `config.rope`, which act as ExLlamaV2's do."""
+    wanted = config.rope
+    spec = _read(config, head_dim, 1.0)
+    reach = spec.positions * max(wanted.scale, 1.0)
+    alpha = _alpha_for((wanted.length or 0) / reach) if wanted.alpha == "auto" else wanted.alpha
+    if alpha != 1:
+        spec, reach = _read(config, head_dim, alpha), reach * _ratio_for(alpha)
+    return replace(spec, alpha=alpha, positions=max(spec.positions, min(wanted.length or 0, round(reach))))
+
+
+def _alpha_for(ratio: float) -> float:
+    return max(sum(weight * ratio**power for power, weight in enumerate(_ALPHA_CURVE)), 1.0)
+
+
+def _ratio_for(alpha: float) -> float:
+    constant, linear, square = _ALPHA_CURVE
+    return (math.sqrt(linear**2 - 4 * square * (constant - alpha)) - linear) / (2 * square)
+
+
+def _read(config: Config, head_dim: int, alpha: float) -> RopeSpec:
     parameters = config.section("rope_parameters")
     scaling = config.section("rope_scaling") if config.values.get("rope_scaling") else parameters
     if any(isinstance(value, dict) for value in scaling.values.values()):
@@ -29,6 +53,9 @@ def read_rope(config: Config, head_dim: int) -> RopeSpec:
     theta = scaling.number("rope_theta", parameters.number("rope_theta", config.number("rope_theta", 10000.0)))
     if theta <= 1:
         raise KodkodError(f"{config.where} has a rope_theta of {theta}. Restore the model's own config.json.")
+    theta *= alpha ** (dim / max(dim - 2, 1))
+    if theta <= 1:
+        raise KodkodError(f"rope_alpha is {alpha}, which leaves this model a base of {theta:.2g}. Raise it.")
     plain = RopeSpec(
         frequencies=tuple(theta ** (-index / dim) for index in range(0, dim, 2)),
         pairs=head_dim // 2,
@@ -38,7 +65,22 @@ def read_rope(config: Config, head_dim: int) -> RopeSpec:
     if scaling.values.get("llama_4_scaling_beta"):
         growth = scaling.number("llama_4_scaling_beta"), scaling.count("original_max_position_embeddings")
         plain = replace(plain, query_growth=growth)
-    return _SCALINGS[kind](plain, scaling, theta)
+    return _scaled(plain, kind, scaling, theta, config.rope)
+
+
+def _scaled(plain: RopeSpec, kind: str, scaling: Config, theta: float, wanted: RopeScaling) -> RopeSpec:
+    """A setting replaces the config's factor of the same kind."""
+    if wanted.yarn != 1:
+        if kind not in ("default", "yarn"):
+            raise KodkodError(f"rope_yarn cannot be added to this model's own '{kind}' rope scaling. Set it to 1.")
+        kind, scaling = "yarn", scaling.varied(factor=wanted.yarn)
+    spec = plain if kind == "linear" and wanted.scale != 1 else _SCALINGS[kind](plain, scaling, theta)
+
+    def divided(frequencies: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(frequency / wanted.scale for frequency in frequencies)
+
+    short = None if spec.short is None else (spec.short[0], divided(spec.short[1]))
+    return replace(spec, frequencies=divided(spec.frequencies), short=short)
 
 
 def _turning(config: Config, section: Config, head_dim: int) -> int:

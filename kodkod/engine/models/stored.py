@@ -115,4 +115,4 @@ class StoredModel:
             else:
                 blocks.append(self._blocks[part - 1].load(kernels, plan, peers, away.get(part)))
             tick()
-        return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.native)
+        return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.native, plan.tables)

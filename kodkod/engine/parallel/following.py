@@ -104,7 +104,8 @@ class _Follower:
         assert self._runner is not None
         staged = torch.empty(len(step.inputs) // 4, dtype=torch.int32, pin_memory=self._pinned)
         staged.numpy().data.cast("B")[:] = step.inputs
-        shape = Shape(step.decodes, tuple(Prefill(*prefill) for prefill in step.prefills), step.logit_rows)
+        prefills = tuple(Prefill(*prefill) for prefill in step.prefills)
+        shape = Shape(step.decodes, prefills, step.logit_rows, step.short)
         self._runner.run(shape, step.replayed, staged)
 
     def _adapt(self, order: messages.Adapt) -> None:

@@ -103,7 +103,9 @@ class Leader(Team):
         sizes = context.max_seq_len, context.cache_size, mode.key_bits, mode.value_bits
         demand = demand_of(planner.architecture, options)
         steps, pools = (options.chunk_size, demand.seats + demand.draft_rows, rows), demand.pools(context)
-        task = messages.Assign(placement.fractions, *sizes, *steps, pools.window, pools.window_pages, pools.states)
+        rope = options.rope_scale, planner.architecture.attentions[0].rope.alpha, options.rope_yarn
+        pooled = pools.window, pools.window_pages, pools.states
+        task = messages.Assign(placement.fractions, *sizes, *steps, *pooled, *rope)
         crew.tell(task)
         base = seat.load(checkpoint, 0, task, self, progress)
         tiers = [seat.kernels.describe(), *(loaded.tiers for loaded in crew.hear(messages.Loaded))]
@@ -122,7 +124,8 @@ class Leader(Team):
 
     def step(self, shape: Shape, replayed: bool, staged: Tensor) -> None:
         prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)
-        self._crew.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, staged.numpy().tobytes()))
+        inputs = staged.numpy().tobytes()
+        self._crew.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, shape.short))
 
     def vote(self, objection: str | None) -> str | None:
         for member, vote in zip(self._crew.members, self._crew.hear(messages.Vote), strict=True):

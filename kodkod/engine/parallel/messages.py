@@ -64,6 +64,9 @@ class Assign:
     window: int = 0  # these three are `Pools`
     window_pages: int = 0
     states: int = 0
+    rope_scale: float = 1.0  # these three are `RopeScaling`
+    rope_alpha: float = 1.0
+    rope_yarn: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Step:
     logit_rows: int
     replayed: bool
     inputs: bytes  # int32
+    short: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kodkod.engine.planning.planner import Device
 from kodkod.engine.sample_text import SAMPLE_TOKENS
 from kodkod.engine.shares import Share
 from kodkod.engine.team import Team
-from kodkod.engine.types import CacheMode, LoadOptions, ModelInfo, Pools
+from kodkod.engine.types import CacheMode, LoadOptions, ModelInfo, Pools, RopeScaling
 from kodkod.kernels.costs import Costs
 from kodkod.kernels.tiers import Kernels
 
@@ -47,7 +47,7 @@ class Seat:
         options = replace(
             self._options, cache_mode=mode, chunk_size=task.chunk_size, max_batch_size=task.max_batch_size
         )
-        architecture = architecture_of(checkpoint)
+        architecture = architecture_of(checkpoint, RopeScaling(task.rope_scale, task.rope_alpha, task.rope_yarn))
         stored = StoredModel(checkpoint, architecture, Share(rank, task.fractions))
         site = Site(device_of(self._name, self.room), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
@@ -55,6 +55,7 @@ class Seat:
         (segment,) = load_segments(stored, [site], mode, context, pools, progress, self._group)
         segment = replace(segment, capturable=segment.capturable and self._group.capturable)
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", pools)
+        info = replace(info, short_length=architecture.short_length(context.max_seq_len))
         base = Base(Model(info, (segment,), team), stored, options, (site,), context, task.trial_rows)
         team.vote(None)
         base.fit_cache(sample, self._group)

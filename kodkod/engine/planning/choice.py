@@ -61,6 +61,7 @@ def _wanted(options: LoadOptions, own_length: int) -> tuple[Context, list[str]]:
     length = min(length, cache_size)
     if length > own_length:
         warnings.append(
-            f"max_seq_len is {length}, but the model was made for {own_length} tokens. Expect poor text beyond that."
+            f"max_seq_len is {length}, but the model was made for {own_length} tokens. Expect poor text beyond that, "
+            "unless rope_yarn or rope_alpha stretches it."
         )
     return Context(length, cache_size), warnings

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.inputs import Layout
-from kodkod.engine.layers.rotary import rotary_position_bytes
+from kodkod.engine.layers.rotary import rotary_position_bytes, spare_positions
 from kodkod.engine.layers.specs import Architecture
 from kodkod.engine.lora.stack import Stack
 from kodkod.engine.models.names import architecture_of
@@ -56,6 +56,7 @@ def host_of(device: Device, stored: StoredModel, stack: Stack, options: LoadOpti
     waves = device.costs.fused and options.cache_mode.key_bits < 16
     ropes = {attention.rope for attention in stored.architecture.attentions}
     rotary = sum(rotary_position_bytes(rope, waves=waves) for rope in ropes)
+    inputs += sum(rotary_position_bytes(rope, waves=waves) * spare_positions(rope) for rope in ropes)
     return Host(device.name, device.budget, parts, rotary, inputs, seats, demand=demand)
 
 
@@ -71,7 +72,7 @@ class Planner:
     ) -> None:
         _check_sizes(options)
         self.checkpoint, self.options, self.ram = checkpoint, options, ram
-        self.architecture = architecture_of(checkpoint)
+        self.architecture = architecture_of(checkpoint, options.rope)
         usable = [device for device in devices if device.budget or options.tensor_parallel]
         self.devices = tuple(usable or devices[:1])
         self._models: dict[Share, tuple[StoredModel, Stack]] = {}

@@ -23,9 +23,9 @@ def window_reach(window: int) -> int:
     return pages_for(window) + BEHIND_WINDOW + 2
 
 
-def root_key(salt: bytes) -> bytes:
+def root_key(salt: bytes, short: bool) -> bytes:
     """What a first page's key is made from. Sequences with different roots have no key in common."""
-    return hashlib.blake2b(salt, digest_size=16, person=b"root").digest()
+    return hashlib.blake2b(salt, digest_size=16, person=b"short root" if short else b"root").digest()
 
 
 def page_key(parent: bytes, tokens: Iterable[int]) -> bytes:

@@ -35,6 +35,7 @@ class Plan:
 
     spans: list[Span]
     decodes: int
+    short: bool = False  # its sequences take LongRoPE's short factors
 
     @property
     def decode_rows(self) -> int:

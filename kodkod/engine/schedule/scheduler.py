@@ -22,6 +22,11 @@ class Scheduler:
     gets them next writes later.
 
     With a `prompt_share`, a step in which a reply is under way reads only about so many tokens of prompts.
+
+    With a `short_length`, a step has only sequences within that length or only longer ones, and the two kinds take
+    turns. A sequence that crosses it is computed again.
+
+    A sequence's `negative` comes just before it in the queue, and they are preempted and removed together.
     """
 
     def __init__(
@@ -32,6 +37,7 @@ class Scheduler:
         draft_rows: int = 0,
         pools: Pools | None = None,
         prompt_share: int = 0,
+        short_length: int = 0,
     ) -> None:
         self.pool, pools = PagePool(pages), pools or Pools()
         self.windows = WindowPages(pools.window, pools.window_pages, chunk_size) if pools.window else None
@@ -44,22 +50,27 @@ class Scheduler:
         assert not 0 < pools.states <= self.seats, "a sequence at the end of a page needs a second slot"
         self.preemptions = 0
         self._chunk_size, self._prompt_share = chunk_size, prompt_share
+        self._short_length, self._was_short = short_length, False
         self._seated: list[Sequence | None] = [None] * self.seats
         self._epochs = itertools.count(1)
         self._suspects: deque[Sequence] = deque()
         self._short_of_pages = False  # spares each step the prefix search of a request that still cannot fit
 
     def add(self, sequence: Sequence) -> None:
-        assert pages_for(sequence.limit) <= self.pool.total
-        self.waiting.append(sequence)
+        pair = _with_negative(sequence)
+        assert sum(pages_for(each.limit) for each in pair) <= self.pool.total and len(pair) <= self.seats
+        for each in pair:
+            each.short_length = self._short_length
+        self.waiting += pair
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that ended or was cancelled."""
-        if sequence.seat is None:
-            self.waiting.remove(sequence)
-            self._short_of_pages = False
-        else:
-            self._unseat(sequence)
+        for each in reversed(_with_negative(sequence)):
+            if each.seat is None:
+                self.waiting.remove(each)
+                self._short_of_pages = False
+            else:
+                self._unseat(each)
 
     def owner(self, span: Span) -> Sequence | None:
         """The sequence that a launched span belongs to, unless it was rewound or removed since."""
@@ -97,6 +108,8 @@ class Scheduler:
         """
         self._keep(sequence, min(computed, sequence.computed, len(sequence.tokens) - 1))
         sequence.epoch = next(self._epochs)
+        if (negative := sequence.negative) is not None and negative.seat is not None:
+            self.rewind(negative, negative.computed)  # it may have run ahead on a token that no longer counts
 
     def _keep(self, sequence: Sequence, computed: int) -> None:
         if self.states is not None and sequence.firm and not self.states.holds(sequence, computed):
@@ -116,24 +129,31 @@ class Scheduler:
         self._short_of_pages = False
 
     def retry_alone(self, plan: Plan) -> None:
-        """Undo a step that raised. Each of its sequences gets a step to itself, which shows the one at fault."""
-        for span in plan.spans:
-            if (sequence := self.owner(span)) is not None:
-                self.rewind(sequence, span.start)
-                self._suspects.append(sequence)
+        """Undo a step that raised. Each of its requests gets a step to itself, which shows the one at fault."""
+        owned = [(sequence, span) for span in plan.spans if (sequence := self.owner(span)) is not None]
+        for sequence, span in owned:
+            self.rewind(sequence, span.start)
+        self._suspects += dict.fromkeys(sequence.lead for sequence, _ in owned if sequence.lead.seat is not None)
 
     def plan(self) -> Plan:
         """The next step, which may be empty. Its spans count as launched."""
         alone = self._suspects.popleft() if self._suspects else None
+        for sequence in self.running if self._short_length else ():
+            if sequence.crossed:
+                self.rewind(sequence, 0)
+                sequence.cross()
         self._reserve_pages()
-        ready = [sequence for sequence in self.running if sequence.backlog and alone in (None, sequence)]
+        ready = [each for each in self.running if each.backlog and alone in (None, each.lead)]
+        short = self._turn(ready)
+        ready = [sequence for sequence in ready if short in (None, sequence.short)]
         # Decodes are served first, so that a long prompt does not stall the replies under way.
         ready.sort(key=lambda sequence: sequence.backlog > 1)
         queue = iter(ready)
         tokens, rows, drafts = self._budget(ready), MAX_SCORED_ROWS, (self.rows - self.seats) * (alone is None)
         chosen: list[tuple[Sequence, Span]] = []
         while tokens and (sequence := next(queue, None) or (self._admit() if alone is None else None)):
-            if (span := self._launch(sequence, tokens, rows, drafts)) is not None:
+            if short in (None, sequence.short) and (span := self._launch(sequence, tokens, rows, drafts)) is not None:
+                short = sequence.short
                 chosen.append((sequence, span))
                 tokens -= span.end - span.start - span.drafted
                 drafts -= span.drafted
@@ -147,7 +167,14 @@ class Scheduler:
                 row += span.sampled_rows
                 sequence.sample_row = row - 1
         spans = [span for _, span in chosen]
-        return Plan(spans, sum(map(_is_decode, spans)))
+        self._was_short = bool(short)
+        return Plan(spans, sum(map(_is_decode, spans)), bool(short))
+
+    def _turn(self, ready: list[Sequence]) -> bool | None:
+        """Whether the step is for short sequences, or None if the first to be launched decides."""
+        if self._short_length and any(sequence.short != self._was_short for sequence in ready):
+            return not self._was_short
+        return None
 
     def _budget(self, ready: list[Sequence]) -> int:
         """The step's tokens, without drafts."""
@@ -159,7 +186,7 @@ class Scheduler:
         """As much of a sequence's backlog as fits in `tokens` positions and `rows` scored ones, and of its draft."""
         assert sequence.seat is not None
         start, known = sequence.computed, len(sequence.tokens)
-        end = start + min(sequence.backlog, tokens)
+        end = min(sequence.reach, start + tokens)
         unscored = range(max(start, sequence.unscored.start), sequence.unscored.stop)
         if min(end, unscored.stop) - unscored.start > rows:
             end = unscored.start + rows
@@ -178,7 +205,7 @@ class Scheduler:
             start=start,
             end=sequence.computed,
             tokens=sequence.tokens[start:end] + draft,
-            carried_row=sequence.sample_row if start == known else None,
+            carried_row=sequence.lead.sample_row if start == known else None,
             pages=sequence.pages,
             scored=range(unscored.start, min(end, unscored.stop)),
             samples=known <= end < sequence.limit,
@@ -191,6 +218,8 @@ class Scheduler:
         """As much of the draft as free pages and slots hold. Nobody is preempted, or kept waiting, for a guess."""
         known = len(sequence.tokens)
         end = min(known + min(len(sequence.draft), most), sequence.limit - 1)
+        if sequence.short:
+            end = min(end, self._short_length)
         if self.states is not None:
             others = [other for other in self.running if other.backlog and other is not sequence]
             newcomers = min(len(self.waiting), self.seats - len(self.running))
@@ -205,9 +234,9 @@ class Scheduler:
         """Give each running sequence its pages, preempting the youngest while they run short."""
         for sequence in self.running:  # preemption only shortens the list from its end
             while sequence.seat is not None and not self._reserve(sequence):
-                youngest = self.running[-1]
-                self._unseat(youngest)
-                self.waiting.appendleft(youngest)
+                for youngest in reversed(_with_negative(self.running[-1])):
+                    self._unseat(youngest)
+                    self.waiting.appendleft(youngest)
                 self.preemptions += 1
 
     def _reserve(self, sequence: Sequence) -> bool:
@@ -224,6 +253,8 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.seats or self._short_of_pages:
             return None
         sequence = self.waiting[0]
+        if sequence.crossed:
+            sequence.cross()
         hits: list[int] = []
         while len(hits) < sequence.reusable_pages and (page := self.pool.find(sequence.key(len(hits)))) is not None:
             hits.append(page)
@@ -278,6 +309,10 @@ class Scheduler:
         self.running.remove(sequence)
         if sequence in self._suspects:
             self._suspects.remove(sequence)
+
+
+def _with_negative(sequence: Sequence) -> list[Sequence]:
+    return [sequence] if sequence.negative is None else [sequence.negative, sequence]
 
 
 def _is_decode(span: Span) -> bool:

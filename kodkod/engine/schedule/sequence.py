@@ -38,7 +38,25 @@ class Sequence:
         self.slots: dict[int, int] = {}  # see `StateSlots`
         self.branch = 0  # the pages that it had in common with an earlier prompt
         self.passed: bytes | None = None  # the key of the last snapshot that it left in passing
+        self.negative: Negative | None = None  # under guidance
+        self.short_length = 0  # see `ModelInfo`
+        self.short = False  # whether its pages are computed with LongRoPE's short factors
         self._keys: list[bytes] = []
+
+    @property
+    def lead(self) -> "Sequence":
+        """The sequence whose reply this one serves."""
+        return self
+
+    @property
+    def crossed(self) -> bool:
+        """Whether its length calls for the other LongRoPE factors."""
+        return self.short != ((self.firm or len(self.tokens)) <= self.short_length)
+
+    def cross(self) -> None:
+        """Take the other factors, whose pages have other keys. It must hold no pages."""
+        assert not self.pages
+        self.short, self._keys, self.passed = not self.short, [], None
 
     @property
     def generated(self) -> int:
@@ -64,7 +82,15 @@ class Sequence:
         """Positions that could be launched now."""
         if self.computed < len(self.tokens):
             return len(self.tokens) - self.computed
-        return 1 if len(self.tokens) + 1 < self.limit else 0
+        return 1 if len(self.tokens) + 1 < self.limit and len(self.tokens) != self.short_length else 0
+
+    @property
+    def reach(self) -> int:
+        """The positions that it may have computed after its next span, without a draft."""
+        end, negative = self.computed + self.backlog, self.negative
+        if negative is None or negative.computed - len(negative.request.prompt) == end - len(self.request.prompt):
+            return end
+        return end - 1  # the last position's logits are of no use before the negative's
 
     def truncate(self, length: int) -> None:
         """Take back generated tokens. The scheduler must then rewind the sequence."""
@@ -76,6 +102,36 @@ class Sequence:
         """The key of a page that `tokens` fill."""
         while len(self._keys) <= index:
             start = len(self._keys) * PAGE_SIZE
-            parent = self._keys[-1] if self._keys else root_key(self.request.cache_salt)
+            parent = self._keys[-1] if self._keys else root_key(self.request.cache_salt, self.short)
             self._keys.append(page_key(parent, self.tokens[start : start + PAGE_SIZE]))
         return self._keys[index]
+
+
+class Negative(Sequence):
+    """For classifier-free guidance: the negative prompt, followed by the reply of its `lead`.
+
+    Its logits for a token come in the same step as the lead's, or in an earlier one.
+    """
+
+    def __init__(self, lead: Sequence) -> None:
+        request = lead.request
+        own = Request(request.id, request.negative, cache_salt=request.cache_salt)
+        super().__init__(own, len(own.prompt) + lead.limit - len(request.prompt))
+        self._lead = lead
+
+    @property
+    def lead(self) -> Sequence:
+        return self._lead
+
+    @property
+    def backlog(self) -> int:
+        """It runs ahead only on a token that the lead is sampling."""
+        sampling = self._lead.computed == len(self._lead.tokens)
+        return super().backlog if sampling or self.computed < len(self.tokens) else 0
+
+    def follow(self) -> None:
+        """The lead has one token more, or has had some taken back."""
+        if self._lead.generated > self.generated:
+            self.tokens.append(self._lead.tokens[-1])
+        else:
+            self.truncate(len(self.request.prompt) + self._lead.generated)
