@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kodkod.engine.phrases import phrases
+from kodkod.engine.thoughts import AnswerFinder
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Output, Request, TokenLogprob
 
@@ -34,6 +35,8 @@ class TextStream:
         self._stops = phrases(request.stop_strings, casefold=False)
         tags = () if request.reasoning is None else (request.reasoning.start, request.reasoning.end)
         self._markup = *request.markup, *tags
+        self._answer = AnswerFinder(request.reasoning) if request.reasoning and request.stop_strings else None
+        self._matches: list[tuple[int, str]] = []  # stop strings in the held text that have not been judged yet
         self._partial = ""  # the ending that could grow into a stop string
         self._held: list[_Piece] = []
         self._length = 0  # of their text
@@ -55,14 +58,21 @@ class TextStream:
         """
         text = self._decoder.decode(self._tokenizer.token_bytes(token) if data is None else data)
         shown = not (self._request.skip_special_tokens and self._is_skipped(token, text))
+        if answer := self._answer:
+            answer.push(text)
         if text and shown and not self._held and self._stops.initials.isdisjoint(text):  # as for most tokens
             return [Output(self._request.id, text, (token,), () if logprob is None else (logprob,))]
         self._held.append(_Piece(token, logprob, text, shown))
-        matches = []  # by their ends, so that the tokens' boundaries do not decide between stops that overlap
-        for char in text:
+        for char in text:  # by their ends, so that the tokens' boundaries do not decide between stops that overlap
             self._length += 1
             self._partial, found = self._stops.step(self._partial, char)
-            matches += sorted((self._length - len(stop), stop) for stop in found)
+            self._matches += sorted((self._length - len(stop), stop) for stop in found)
+        if answer and answer.undecided and self._matches:
+            return []
+        matches, self._matches = self._matches, []
+        if answer:
+            start = self._length - answer.answered
+            matches = [(at, stop) for at, stop in matches if at >= start or stop in self._request.turn_stops]
         held = "".join(piece.text for piece in self._held) if matches else ""
         for at, stop in matches:
             if may_stop is None or may_stop(len(held[at:].encode()) + len(self._decoder.getstate()[0])):

@@ -246,6 +246,7 @@ class Request:
     constraints: tuple[Constraint, ...] = ()  # all of them hold
     reasoning: Reasoning | None = None
     cache_salt: bytes = field(default=b"", repr=False)  # cached prefixes are shared only by requests with the same
+    turn_stops: tuple[str, ...] = ()  # stop strings that count in thoughts too; the others count only in the answer
     kept_stops: tuple[str, ...] = ()  # stop strings that stay in the text
     keep_stop_token: bool = False  # one of `stop_tokens` stays in the text, unless it is special
     skip_special_tokens: bool = False  # they give no text, though stop strings still see them

@@ -19,7 +19,7 @@ def reciter(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_the_reply_is_right_whole_and_streamed(reciter, name):
     case = CASES[name]
-    reciter.load(template_named(case["template"]), case.get("reply", ""))
+    reciter.load(template_named(case["template"]), case.get("reply", ""), **case.get("settings", {}))
     reply = reciter.ask({"temperature": 0, **case["request"]}, case.get("route", "/v1/chat/completions"))
     want = {"status": 200, **case["want"]}
     assert reply["status"] == want["status"], reply

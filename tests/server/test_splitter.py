@@ -162,9 +162,9 @@ def test_p17_thoughts(is_open, text, thought, content):
     assert split(text, markup(None, replace(THINK, open=is_open))) == Reply(content, thought)
 
 
-def test_calls_inside_thoughts_are_optional():
+def test_calls_that_end_unclosed_thoughts_are_optional():
     calls = TWO_CALLS["hermes"]
-    text = f"<think>hm {calls}</think>"
+    text = f"<think>hm {calls}"
     assert split(text, markup("hermes", THINK)) == Reply("", "hm", [OSLO, NOW])
     assert split(text, markup("hermes", THINK, calls_in_thought=False)) == Reply("", f"hm {calls}")
 

@@ -1,7 +1,8 @@
 """A cursor over text that is still arriving, for parsers written as generators.
 
 A method yields when it needs more text, so a parser reads as if all of it were there, and cannot tell how it was cut.
-The cursor never moves back, and waits on no more than a marker's length of text, so parsing takes linear time.
+The cursor waits on no more than a marker's length of text, and no text is unread more than a few times, so parsing
+takes linear time.
 """
 
 import re
@@ -27,6 +28,7 @@ class Reader:
         self._at = 0
         self._ended = False
         self._recorded: list[str] | None = None
+        self._marked: list[str] | None = None
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -47,6 +49,23 @@ class Reader:
         text, self._recorded = "".join(self._recorded or ()), None
         return text
 
+    def mark(self) -> None:
+        """Keep what is consumed from here on, however often the recording starts again."""
+        self._marked = []
+
+    def marked(self) -> str:
+        """Remove the mark, and return what was consumed since."""
+        text, self._marked, self._recorded = "".join(self._marked or ()), None, None
+        return text
+
+    def unread(self, text: str) -> None:
+        """Put back the text that was consumed last."""
+        self.position -= len(text)
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
     def advance(self, count: int | None = None) -> str:
         """Consume characters that have arrived: by default, all of them."""
         text = self._text[self._at : None if count is None else self._at + count]
@@ -54,6 +73,8 @@ class Reader:
         self.position += len(text)
         if self._recorded is not None:
             self._recorded.append(text)
+        if self._marked is not None:
+            self._marked.append(text)
         return text
 
     def peek(self) -> Steps[str]:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from kodkod.engine.types import ANSWER_GAP, Reasoning
-from kodkod.server.chat.reader import Mismatch, Reader, Steps
+from kodkod.server.chat.quotes import Quotes
+from kodkod.server.chat.reader import Mismatch, Reader, Sink, Steps
 from kodkod.server.chat.tools.calls import CallPiece, Calls
 from kodkod.server.chat.tools.format import Format
+from kodkod.server.chat.tools.lone import read_lone_calls
 from kodkod.server.chat.tools.schema import Tool
 
 
@@ -20,6 +22,7 @@ class Markup:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True  # otherwise calls after the first are dropped
     calls_in_thought: bool = True
+    shown_thoughts: Reasoning | None = None  # a block that stays in the answer, though its calls are thoughts' calls
     constrained: bool = False  # the answer is held to a grammar, so it is passed on whole, and no call follows it
     resumed: bool = False  # the reply continues a text, so its first whitespace counts
 
@@ -106,19 +109,67 @@ class Splitter:
         if markup.format is None:
             answer.release()
             return
-        openers, called = markup.format.openers, False
-        if markup.format.bare and (yield from reader.peek()) == "{":
-            called = yield from self._call(markup.format, answer)
+        if not (yield from self._answer(markup.format, answer)):
+            answer.release()
+
+    def _answer(self, form: Format, answer: _Channel) -> Steps[bool]:
+        """Returns whether it ends with a call."""
+        reader, constrained, quotes = self._reader, self._markup.constrained, Quotes()
+
+        def say(text: str) -> None:
+            quotes.feed(text)
+            answer.say(text)
+
+        shown = self._markup.shown_thoughts
+        if shown and not constrained and (shown.open or (yield from reader.ahead(shown.start))):
+            if (yield from self._aside(form, answer, (shown.end,))):
+                return True
+            answer.say((yield from reader.take(shown.end)))
+            answer.say((yield from reader.space()))
+        called = yield from self._open(form, answer, say)
         while (yield from reader.peek()):
-            if markup.constrained and not (yield from reader.ahead(*openers)):
+            if constrained and not (yield from reader.ahead(*form.openers)):
                 break
             before = reader.position
-            if (yield from reader.copy_until(openers, answer.say)):
-                called = yield from self._call(markup.format, answer)
-            elif reader.position > before:
-                called = False
-        if not called:
-            answer.release()
+            opener = yield from reader.copy_until(form.openers, say)
+            called &= reader.position == before
+            if not opener:
+                break
+            quotes.settle()
+            if quotes.in_code:
+                called = yield from self._quote(form, answer, quotes)
+            elif quotes.cited:
+                say(reader.advance(len(opener)))
+            elif called := (yield from self._call(form, answer, say)):
+                quotes.feed("\n")
+        return called
+
+    def _open(self, form: Format, answer: _Channel, say: Sink) -> Steps[bool]:
+        """Read any call that the answer begins with, which there may have another notation than `form`'s."""
+        reader, markup = self._reader, self._markup
+        if form.bare or (yield from reader.ahead(*form.openers)):
+            failed: list[str] = []
+            if (yield from self._call(form, answer, failed.append)):
+                return True
+            if self._calls.announced:
+                say(failed[0])
+                return False
+            reader.unread(failed[0])
+        return not (markup.constrained or markup.resumed) and (yield from read_lone_calls(reader, self._calls))
+
+    def _quote(self, form: Format, answer: _Channel, quotes: Quotes) -> Steps[bool]:
+        """Read from an opener to the end of the code that it is in. Returns whether calls ended the reply instead."""
+        reader = self._reader
+        quotes.span_lines()
+        reader.mark()
+        while quotes.in_code and (yield from reader.peek()):
+            quotes.feed(reader.advance(1))
+        quotes.settle()
+        if not quotes.in_code:
+            answer.say(reader.marked())
+            return False
+        reader.unread(reader.marked())
+        return (yield from self._aside(form, answer, ()))
 
     def _think(self, reasoning: Reasoning, space: str) -> Steps[None]:
         reader, markup = self._reader, self._markup
@@ -127,28 +178,60 @@ class Splitter:
             thoughts.say(space)
         elif (yield from reader.take(reasoning.start)):
             yield from reader.space()
-        form = markup.format if markup.calls_in_thought else None
-        markers = (reasoning.end, *(form.openers if form else ()))
-        while (marker := (yield from reader.copy_until(markers, thoughts.say))) != reasoning.end:
-            if not marker or not form:
-                return
-            yield from self._call(form, thoughts)
-        reader.advance(len(reasoning.end))
+        if markup.format and markup.calls_in_thought:
+            yield from self._aside(markup.format, thoughts, (reasoning.end,))
+        else:
+            yield from reader.copy_until((reasoning.end,), thoughts.say)
+        yield from reader.take(reasoning.end)
 
-    def _call(self, form: Format, channel: _Channel) -> Steps[bool]:
-        """Read what starts like a call. If it turns out to be none, it is ordinary text."""
+    def _aside(self, form: Format, channel: _Channel, ends: tuple[str, ...]) -> Steps[bool]:
+        """Read thoughts or code up to one of `ends`. Calls count only if the reply ends with them, as this returns."""
+        reader = self._reader
+        while (marker := (yield from reader.copy_until((*ends, *form.openers), channel.say))) and marker not in ends:
+            reader.mark()
+            self._calls.hold()
+            last = yield from self._calls_to_the_end(form)
+            text = reader.marked()
+            length = min((_length_before(text, end) for end in ends), default=len(text))
+            if last and length == len(text):
+                self._calls.release()
+                return True
+            self._calls.drop()
+            reader.unread(text[length:])
+            channel.say(text[:length])
+        return False
+
+    def _calls_to_the_end(self, form: Format) -> Steps[bool]:
+        reader = self._reader
+        try:
+            while (yield from reader.take(*form.openers)):
+                yield from form.read(reader, self._calls)
+                yield from reader.space()
+        except Mismatch:
+            return False
+        return reader.exhausted and not self._calls.cut
+
+    def _call(self, form: Format, channel: _Channel, otherwise: Sink) -> Steps[bool]:
+        """Read what starts like a call. If it turns out to be none, `otherwise` gets its text."""
         self._reader.record()
         try:
             yield from self._reader.take(*form.openers)
             yield from form.read(self._reader, self._calls)
         except Mismatch:
-            channel.say(self._reader.recording())
+            otherwise(self._reader.recording())
             return False
         self._reader.recording()
         yield from self._reader.space()
         if not channel.begun:
             channel.discard()
         return True
+
+
+def _length_before(text: str, tag: str) -> int:
+    """The characters of `text` before `tag`, or before a beginning of `tag` that it ends with. At least one."""
+    if (at := text.find(tag, 1)) >= 0:
+        return at
+    return next(at for at in range(max(len(text) - len(tag), 1), len(text) + 1) if tag.startswith(text[at:]))
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:

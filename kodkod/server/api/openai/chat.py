@@ -58,17 +58,26 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
         {tool.name: tool for tool in use.allowed},
         parallel=use.several,
         calls_in_thought=settings.tool_calls_in_reasoning and not constraints,  # no grammar holds them to the schema
+        shown_thoughts=_shown_thoughts(model, template.source, opening),
         constrained=bool(constraints),
         resumed=bool(opening.begun),
     )
     stops = pattern.stop_strings + template.stop_strings
-    pattern = replace(pattern, stop_strings=stops, constraints=constraints, reasoning=reasoning)
+    pattern = replace(pattern, stop_strings=stops, turn_stops=template.stop_strings)
+    pattern = replace(pattern, constraints=constraints, reasoning=reasoning)
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
         pattern = replace(pattern, token_healing=True)
     check_copies(prompts, pattern, body.n)
     split = markup if reasoning or may_call else None
     return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls)
+
+
+def _shown_thoughts(model: Model, source: str, opening: Opening) -> Reasoning | None:
+    """The block that `reasoning: false` leaves in the content."""
+    if model.settings.reasoning is not False or not (tags := thought_tags(source, model.tokenizer, None, None, None)):
+        return None
+    return Reasoning(tags.start, tags.end, opening.thinking(tags))
 
 
 def _continues(body: ChatBody, last: dict[str, Any]) -> bool:

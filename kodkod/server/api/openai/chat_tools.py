@@ -16,7 +16,7 @@ from kodkod.server.chat.template import ChatTemplate
 from kodkod.server.chat.tools.forcing import call_grammar, description
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.formats import FORMATS, format_named, format_of
-from kodkod.server.chat.tools.hermes import HERMES
+from kodkod.server.chat.tools.formats.hermes import HERMES
 from kodkod.server.chat.tools.schema import Tool
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model
@@ -62,7 +62,7 @@ def tool_use(body: ChatBody, model: Model, template: ChatTemplate, notices: Noti
     forced = mode in ("required", "named")
     if forced and not allowed:
         raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
-    form = _format(model, template, notices)
+    form = format_named(model.settings.tool_format or "") or format_of(template.tool_source or template.source)
     taught = bool(offered and form and template.reads_tools)
     if offered and not taught and not forced:
         notices.warn(
@@ -98,14 +98,6 @@ def constrain(
                 return (checked(model, either, use.param),), True
         notices.warn("A request's constraint could not be combined with its tools, so it held and no tool was called.")
     return given, False
-
-
-def _format(model: Model, template: ChatTemplate, notices: Notices) -> Format | None:
-    if (name := model.settings.tool_format) and name != "auto":
-        if form := format_named(name):
-            return form
-        notices.warn(f"tool_format {name!r} is not one of {', '.join(FORMATS)}. The template decides instead.")
-    return format_of(template.tool_source or template.source)
 
 
 def _read_choice(choice: Any, param: str) -> tuple[str, Sequence[str] | None]:

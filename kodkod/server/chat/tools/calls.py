@@ -1,6 +1,6 @@
 """Where a format's reader reports the calls that it finds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from kodkod.server.chat.reader import Mismatch, Reader
@@ -27,6 +27,28 @@ class Calls:
         self._tools, self._parallel, self._reader, self._emit = tools, parallel, reader, emit
         self._index = -1
         self._unannounced: str | None = None
+        self._held: list[CallPiece] | None = None
+        self._index_before = -1
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._tools.keys()
+
+    @property
+    def announced(self) -> bool:
+        return self._index >= 0
+
+    def hold(self) -> None:
+        """Report nothing until `release`, since what follows the next calls may show that they are only quoted."""
+        self._held, self._index_before = [], self._index
+
+    def release(self) -> None:
+        pieces, self._held = self._held or [], None
+        for piece in pieces:
+            self._emit(piece)
+
+    def drop(self) -> None:
+        self._held, self._index = None, self._index_before
 
     def begin(self, name: str) -> Tool:
         if name not in self._tools:
@@ -38,7 +60,7 @@ class Calls:
         name, self._unannounced = self._unannounced, None
         self._index += name is not None
         if self._parallel or self._index == 0:
-            self._emit(CallPiece(self._index, text, name, last))
+            (self._emit if self._held is None else self._held.append)(CallPiece(self._index, text, name, last))
 
     def end(self, text: str) -> None:
         self.write(text, last=True)

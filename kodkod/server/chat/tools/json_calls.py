@@ -14,7 +14,8 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CLOSERS = {"{": "}", "[": "]"}
 _DEEPEST = 200  # clients' parsers recurse
 _LONGEST_NUMBER = 4300  # Python's refuses a longer integer
-CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_NAME = re.compile(r"[^\s<>\[{]*")
+_NULLS = ("null", "None")
 
 
 def to_json(value: object) -> str:
@@ -30,8 +31,46 @@ def for_prompt(value: object) -> str:
         raise KodkodError("The arguments of a tool call are nested too deeply. Flatten them.") from error
 
 
-def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False) -> Steps[None]:
-    """Read `{"name": ..., "arguments": {...}}`, with its keys in any order."""
+def mended(text: str) -> str:
+    """One JSON value, with the repairs that arguments get. Raises `ValueError` if they do not make it one."""
+    reader = Reader()
+    reader.feed(text)
+    reader.end()
+    parts: list[str] = []
+
+    def copy() -> Steps[None]:
+        parts.append((yield from _copy_value(reader, parts.append)))
+
+    try:
+        next(copy(), None)  # all of the text is there, so it never waits
+    except Mismatch as error:
+        raise ValueError from error
+    if not reader.exhausted:
+        raise ValueError
+    return "".join(parts)
+
+
+def read_name(reader: Reader, calls: Calls) -> Steps[None]:
+    """Begin a call at a tool's bare name. Other text is given up at its first character that no name has there."""
+    if not (yield from reader.ahead(*calls.names)):
+        raise Mismatch
+    calls.begin((yield from reader.read(_NAME)))
+
+
+def read_list(reader: Reader, calls: Calls, *, needs_arguments: bool = False) -> Steps[None]:
+    """Read calls in a JSON array."""
+    yield from reader.expect("[")
+    while True:
+        yield from read_call(reader, calls, needs_arguments=needs_arguments)
+        yield from reader.space()
+        if not (yield from reader.take(",")):
+            break
+        reader.record()
+    yield from reader.allow("]")
+
+
+def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False, outer: bool = True) -> Steps[None]:
+    """Read `{"name": ..., "arguments": {...}}` with its keys in any order, alone or as OpenAI's `function`."""
     named, complete, early = False, False, None
     yield from reader.expect("{")
     try:
@@ -45,6 +84,9 @@ def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False) ->
                 parts: list[str] = []
                 tail = yield from copy_arguments(reader, calls.write if named else parts.append)
                 early = "".join(parts) + tail
+            elif key == "function" and outer and not named and early is None:
+                yield from read_call(reader, calls, needs_arguments=needs_arguments, outer=False)
+                named = complete = True
             elif key in ("id", "type") or complete:
                 yield from _copy_value(reader, lambda _: None)
             else:
@@ -119,9 +161,12 @@ def _copy_value(reader: Reader, sink: Sink) -> Steps[str]:
 
 def _copy_word(reader: Reader, sink: Sink) -> Steps[None]:
     word = yield from reader.read(_WORD)
-    if word not in CONSTANTS and not (len(word) <= _LONGEST_NUMBER and _NUMBER.fullmatch(word)):
+    if word in _NULLS or word.lower() in ("true", "false"):
+        sink("null" if word in _NULLS else word.lower())
+    elif len(word) <= _LONGEST_NUMBER and _NUMBER.fullmatch(word):
+        sink(word)
+    else:
         raise Mismatch
-    sink(CONSTANTS.get(word, word))
 
 
 def _copy_string(reader: Reader, sink: Sink) -> Steps[None]:

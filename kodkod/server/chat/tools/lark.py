@@ -7,7 +7,7 @@ from typing import Any
 from kodkod import limits
 from kodkod.errors import KodkodError
 from kodkod.server.chat.tools.schema import Schema, Tool, kinds, listed
-from kodkod.server.chat.tools.xml_calls import Tags
+from kodkod.server.chat.tools.tags import Tags
 
 # The spacing that templates write. Free whitespace lets a weak model fill the context with it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

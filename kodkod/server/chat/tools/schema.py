@@ -49,6 +49,13 @@ class Tool:
         """The alternatives that a part of `parameters` allows, each with one type at most, and no reference."""
         return _Unfolding(self).branches(schema)
 
+    def declares(self, key: str) -> bool:
+        return any(key in named for named in self._properties)
+
+    def may_take(self, key: str) -> bool:
+        """Whether an argument is declared, or none is."""
+        return self.declares(key) or not any(self._properties)
+
     def kinds_of(self, key: str) -> set[str]:
         """The JSON types that an argument may have. Empty if any will do, or if there is no telling."""
         if key not in self._kinds:

@@ -12,7 +12,7 @@ from typing import Any
 from kodkod.server.chat.reader import Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
-from kodkod.server.chat.tools.json_calls import copy_arguments, for_prompt, read_call
+from kodkod.server.chat.tools.json_calls import copy_arguments, for_prompt, read_list
 from kodkod.server.chat.tools.lark import json_call_rules, literal, named_object, series
 from kodkod.server.chat.tools.schema import Tool
 
@@ -22,14 +22,8 @@ _NAME = re.compile(r"[^\[{\n]*")
 
 def _read(reader: Reader, calls: Calls) -> Steps[None]:
     yield from reader.space()
-    if not (yield from reader.ahead(_OPENER)) and (yield from reader.take("[")):
-        yield from read_call(reader, calls)
-        yield from reader.space()
-        while (yield from reader.take(",")):
-            reader.record()
-            yield from read_call(reader, calls)
-            yield from reader.space()
-        yield from reader.allow("]")
+    if not (yield from reader.ahead(_OPENER)) and (yield from reader.peek()) == "[":
+        yield from read_list(reader, calls)
         return
     calls.begin((yield from reader.read(_NAME)).strip())
     if (yield from reader.take("[CALL_ID]")):

@@ -14,9 +14,10 @@ from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.lark import literal, xml_call_rules
 from kodkod.server.chat.tools.schema import Tool
-from kodkod.server.chat.tools.xml_calls import NAME, Tags, read_arguments
+from kodkod.server.chat.tools.tags import Tags
+from kodkod.server.chat.tools.xml_calls import NAME, read_arguments
 
-_TAGS = Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", ends=("</tool_call>",))
+_TAGS = Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", ends=("</tool_call>",), openers=("<tool_call>",))
 _GAP = r'"\n"?'
 
 

@@ -12,22 +12,24 @@ Oslo
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kodkod.server.chat.reader import Reader, Steps
+from kodkod.server.chat.reader import Mismatch, Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.lark import literal, series, xml_call_rules
 from kodkod.server.chat.tools.schema import Tool
-from kodkod.server.chat.tools.xml_calls import NAME, Tags, read_arguments
+from kodkod.server.chat.tools.tags import Tags
+from kodkod.server.chat.tools.xml_calls import NAME, read_arguments
 
-_TAGS = Tags("<parameter=", ">", "", "</parameter>", ends=("</function>", "</tool_call>"), padding="\n")
 _OPENERS = ("<tool_call>", "<function=")  # Qwen3-Coder often leaves out the first
+_TAGS = Tags("<parameter=", ">", "", "</parameter>", ("</function>", "</tool_call>"), _OPENERS, padding="\n")
 
 
 def _read(reader: Reader, calls: Calls) -> Steps[None]:
     yield from reader.space()
     yield from reader.take("<function=")
     name = yield from reader.read(NAME)
-    yield from reader.expect(">")
+    if not (yield from reader.take(">")) and (yield from reader.peek()) != "\n":
+        raise Mismatch
     yield from read_arguments(reader, calls, name, _TAGS)
     yield from reader.allow("</function>")
     yield from reader.allow("</tool_call>")

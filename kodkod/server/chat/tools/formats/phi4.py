@@ -1,0 +1,34 @@
+"""Phi-4-mini.
+
+<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]<|/tool_call|>
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kodkod.server.chat.reader import Reader, Steps
+from kodkod.server.chat.tools.calls import Calls
+from kodkod.server.chat.tools.format import Format
+from kodkod.server.chat.tools.json_calls import for_prompt, read_call, read_list
+from kodkod.server.chat.tools.lark import json_call_rules, named_object, series
+from kodkod.server.chat.tools.schema import Tool
+
+_OPENER, _CLOSER = "<|tool_call|>", "<|/tool_call|>"
+
+
+def _read(reader: Reader, calls: Calls) -> Steps[None]:
+    yield from reader.space()
+    yield from (read_list if (yield from reader.peek()) == "[" else read_call)(reader, calls)
+    yield from reader.allow(_CLOSER)
+
+
+def _write(name: str, arguments: Mapping[str, Any]) -> str:
+    return _OPENER + for_prompt([{"name": name, "arguments": arguments}]) + _CLOSER
+
+
+def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
+    calls = f'calls: "{_OPENER}" "[" {series("item", ", ", several)} "]" "{_CLOSER}"'
+    return [calls, 'item: call "}"', *json_call_rules(tools, named_object("arguments"))]
+
+
+PHI4 = Format("phi4_mini", ("<|tool|>", "<|/tool|>"), (_OPENER,), _read, _write, _rules)
