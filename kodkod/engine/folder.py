@@ -14,6 +14,12 @@ UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the fol
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder in the model's
 
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
+_AUTO_ROUND = ("auto-round", "intel/auto-round")
+_AUTO_ROUND_PACKINGS = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+}
+_AUTO_ROUND_ROTATIONS = ("rotation_config", "spinquant_config", "hadamard_config", "transform_config")
 
 
 def check_folder(folder: Path) -> None:
@@ -86,15 +92,36 @@ def _check_quantizer(where: str, settings: object) -> None:
         return
     unnamed = "MLX" if settings.keys() <= {"bits", "group_size", "mode"} and "group_size" in settings else ""
     method = str(settings.get("quant_method") or unnamed)
-    if method.lower() not in ("", "exl2", "exl3", "gptq"):
+    if method.lower() in _AUTO_ROUND:
+        _check_auto_round(where, settings)
+    elif method.lower() not in ("", "exl2", "exl3", "gptq"):
         label = method.upper() if len(method) <= 4 else method
         raise KodkodError(f"{where} is quantized with {label}, which kodkod does not run. {WHAT_RUNS}")
-    if method.lower() == "gptq":
+    if method.lower() in ("gptq", *_AUTO_ROUND):
         if settings.get("bits", 4) != 4:
             raise KodkodError(f"{where} is {settings['bits']}-bit GPTQ, and only 4-bit GPTQ runs. {WHAT_RUNS}")
-        layout = settings.get("checkpoint_format") or "gptq"
-        if layout not in ("gptq", "gptq_v2"):
+        if (layout := gptq_layout(settings)) not in ("gptq", "gptq_v2"):
             raise KodkodError(f"{where} is GPTQ repacked as '{layout}', which kodkod does not run. {WHAT_RUNS}")
+
+
+def gptq_layout(settings: Mapping[str, Any]) -> str:
+    """How a quantizer's settings say that its tensors are packed: gptq, gptq_v2, or another runtime's name."""
+    if str(settings.get("quant_method")).lower() not in _AUTO_ROUND:
+        return str(settings.get("checkpoint_format") or "gptq")
+    packing = str(settings.get("packing_format"))
+    return _AUTO_ROUND_PACKINGS.get(packing, packing)
+
+
+def _check_auto_round(where: str, settings: Mapping[str, Any]) -> None:
+    """Only its integer weights are GPTQ's, and only where the activations are left as they are."""
+    unusual = {
+        "no packing_format": not settings.get("packing_format"),
+        "weights that are not integers": settings.get("data_type") not in (None, "int", "int_sym", "int_asym"),
+        "quantized activations": settings.get("act_bits") not in (None, 16, 32),
+        "rotated activations": any(map(settings.get, _AUTO_ROUND_ROTATIONS)),
+    }
+    if found := [what for what, present in unusual.items() if present]:
+        raise KodkodError(f"{where} is an AutoRound model with {found[0]}, which kodkod does not run. {WHAT_RUNS}")
 
 
 def _list_folder(folder: Path) -> list[str]:

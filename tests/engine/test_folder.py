@@ -13,6 +13,8 @@ from kodkod.engine.folder import check_folder
 from kodkod.errors import KodkodError
 from tests import tiny
 
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round:auto_gptq"}
+
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
 
 
@@ -71,6 +73,12 @@ def test_gguf_says_what_to_download(tmp_path):
         ({"group_size": 64, "bits": 4}, "MLX"),
         ({"quant_method": "gptq", "bits": 8}, "8-bit GPTQ"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        (AUTO_ROUND | {"bits": 8}, "8-bit"),
+        (AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, "auto_awq"),
+        (AUTO_ROUND | {"packing_format": None}, "no packing_format"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "not integers"),
+        (AUTO_ROUND | {"act_bits": 8}, "quantized activations"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotated activations"),
     ],
 )
 def test_foreign_quantization_says_what_to_download(folder, settings, cause):

@@ -96,12 +96,43 @@ def test_gptq_groups_of_any_size_and_zero_point_0(tmp_path):
         ("v2_g128_sym", "gptq", '"checkpoint_format": "gptq_v2"'),
     ],
 )
-def test_p41_symmetric_zeros_that_contradict_the_label_warn(name, label, advice, tmp_path, caplog):
+def test_p41_symmetric_zeros_outrank_the_label(name, label, advice, tmp_path, caplog):
     vector = Vector.open(f"gptq/{name}")
     vector.meta["checkpoint_format"] = label
     with caplog.at_level(logging.WARNING):
-        vector.stored(tmp_path).read(CPU)
+        weights = vector.stored(tmp_path).read(CPU)
     assert advice in caplog.text if advice else not caplog.text
+    assert torch.equal(dequantize(weights).half(), vector.tensors["expected_weight"])
+
+
+def gptq_weights(folder, vector, settings):
+    tensors = {f"layer.{key}": value for key, value in vector.tensors.items()}
+    checkpoint = as_checkpoint(folder, tensors, {"quantization_config": settings})
+    return dequantize(find_linear(checkpoint, "layer", *vector.tensors["expected_weight"].shape[::-1]).read(CPU))
+
+
+def test_an_asymmetric_model_is_read_by_its_label(tmp_path):
+    vector = Vector.open("gptq/v1_g128_sym")
+    weights = gptq_weights(tmp_path, vector, {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "sym": False})
+    one_step = vector.tensors["scales"][vector.tensors["g_idx"].long()].T
+    assert relative_error(weights, vector.tensors["expected_weight"] + one_step) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "packing"),
+    [
+        ("v1_g128_sym", "auto_round:auto_gptq"),
+        ("v2_g128_sym", "auto_round:auto_gptq"),
+        ("v1_g32_asym_bias", "auto_round:auto_gptq"),
+        ("v2_g32_actorder_bias", "auto_round"),
+        ("v2_g32_actorder_bias", "auto_round:gptqmodel"),
+    ],
+)
+def test_auto_round_is_read_as_the_gptq_of_its_packing(tmp_path, name, packing):
+    vector = Vector.open(f"gptq/{name}")
+    vector.tensors["scales"] *= -1  # AutoRound's symmetric scales take either sign
+    weights = gptq_weights(tmp_path, vector, {"quant_method": "auto-round", "bits": 4, "packing_format": packing})
+    assert torch.equal(weights.half(), -vector.tensors["expected_weight"])
 
 
 @pytest.mark.parametrize(

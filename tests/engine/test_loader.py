@@ -108,8 +108,9 @@ def test_gptq_versions_give_the_plain_logits(tmp_path, caplog, label, stored_zer
 
 
 @pytest.mark.parametrize(("label", "stored_zero"), [("gptq", 8), ("gptq_v2", 7)])
-def test_gptq_zeros_that_contradict_the_label_warn_once(tmp_path, caplog, label, stored_zero):
-    load(gptq_pair(tmp_path, label, stored_zero, act_order=False)[0])
+def test_mislabelled_gptq_gives_the_plain_logits_and_one_warning(tmp_path, caplog, label, stored_zero):
+    packed, plain = gptq_pair(tmp_path, label, stored_zero, act_order=False)
+    torch.testing.assert_close(logits(load(packed), TOKENS), logits(load(plain), TOKENS), atol=0.02, rtol=0)
     assert len(caplog.records) == 1 and "zero" in caplog.text
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.checkpoint import ALL, Checkpoint
+from kodkod.engine.folder import gptq_layout
 from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
 from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized
@@ -76,15 +77,11 @@ def _embedded(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _read(layer: Layer, device: torch.device) -> GroupedWeights:
     settings = _settings(layer.checkpoint)
-    # The first format stores each zero point one too low.
-    zero_offset = 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
     inputs, outputs = listed(layer.part.inputs), layer.part.outputs
     order, groups, sizes = _sort_rows(_group_of_each_input(layer, settings.get("group_size"))[inputs])
     sections, sources = regular_sections([4] * len(sizes), sizes)
     columns = padded_index(outputs, 8)
     zeros = read_nibbles(layer, "qzeros", groups[sources], columns)
-    if bool((zeros.view(torch.uint8) == (0x88 if zero_offset else 0x77)).all()):
-        _warn_mislabelled(layer.checkpoint.folder, zero_offset)
     kept = torch.unique(inputs // 8)  # the rows of words that hold any of the inputs
     words = layer.read_part("qweight", kept if layer.cuts_inputs else ALL, columns, device)
     places = torch.searchsorted(kept, inputs // 8) * 8 + inputs % 8
@@ -95,19 +92,29 @@ def _read(layer: Layer, device: torch.device) -> GroupedWeights:
         order=order.to(device),
         nibbles=zeros.to(device),
         scales=scales[sources if layer.cuts_inputs else groups[sources]].to(device, torch.float16),
-        zero_offset=zero_offset,
+        zero_offset=_zero_offset(layer.checkpoint.folder, settings, zeros),
         bias=layer.read_bias(device),
         in_features=len(inputs),
         out_features=len(outputs),
     )
 
 
+def _zero_offset(folder: Path, settings: dict[str, Any], zeros: Tensor) -> int:
+    """The first format stores each zero point one too low. A symmetric model's are all 8, so they show its format
+    whatever its label says."""
+    offset = 0 if gptq_layout(settings) == "gptq_v2" else 1
+    if settings.get("sym") is not False and bool((zeros.view(torch.uint8) == (0x88 if offset else 0x77)).all()):
+        _warn_mislabelled(folder, offset)
+        return 1 - offset
+    return offset
+
+
 @functools.cache  # once for a model, not for each of its layers
-def _warn_mislabelled(folder: Path, zero_offset: int) -> None:
-    labelled, stored = ("gptq", "gptq_v2") if zero_offset else ("gptq_v2", "gptq")
+def _warn_mislabelled(folder: Path, labelled_offset: int) -> None:
+    labelled, stored = ("gptq", "gptq_v2") if labelled_offset else ("gptq_v2", "gptq")
     log.warning(
-        f"{folder} is labelled {labelled}, but its zero points are those of a symmetric {stored} model. If it writes "
-        f'nonsense, set "checkpoint_format": "{stored}" under quantization_config in its config.json.'
+        f"{folder} is labelled {labelled}, but its zero points are those of a symmetric model with "
+        f'"checkpoint_format": "{stored}", so it is read as that.'
     )
 
 
