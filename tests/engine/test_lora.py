@@ -1,19 +1,21 @@
 """Adapted models against PEFT, which runs them in transformers on the dequantized weights."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.hub import fetch_model
 from kodkod.engine.quantize.fast import convert_fast
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import PAGE_SIZE, Adapter
+from kodkod.errors import KodkodError
 from kodkod.kernels.selfcheck import crowded_step
 from kodkod.kernels.tiers import Kernels
-from tests import tiny
+from tests import families, tiny
 from tests.engine.adapters import EVERY_MATRIX, dequantized, gptq, peft_adapter, peft_logits, random_adapter
 from tests.engine.forward import load, logits
 from tests.engine.test_graphs import DEVICES, decode_logits
@@ -65,6 +67,51 @@ def crowded_logits(model, tokens):
 def test_each_format(peft, tmp_path, build):
     folder = build(tmp_path / "model", "qwen2")
     check(folder, [Adapter(peft_adapter(tmp_path / "lora", folder))])
+
+
+def rename_tensors(adapter, rename):
+    """`rename` gives a tensor's new name, or None to drop it."""
+    path = adapter / "adapter_model.safetensors"
+    save_file({rename(name): tensor.clone() for name, tensor in load_file(path).items() if rename(name)}, path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", ["gemma3-vision", "mistral3"])
+def test_a_multimodal_checkpoint_takes_an_adapter_from_transformers_layout(peft, tmp_path, caplog, family):
+    from transformers import AutoModelForImageTextToText
+
+    folder, lora = families.build(tmp_path / "model", family), tmp_path / "lora"
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    pattern = {r"^model\.language_model\.layers\.1\..*": 2}
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj", "lm_head"], rank_pattern=pattern, alpha_pattern=pattern, init_lora_weights=False
+    )
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(model, config).eval()
+    adapted.save_pretrained(lora, save_embedding_layers=False)
+    with torch.no_grad():
+        expected = adapted(torch.tensor([TOKENS])).logits[0]
+    found = logits(load(folder, adapters=(Adapter(lora),)), TOKENS, decodes=0)
+    torch.testing.assert_close(found, expected, atol=TOLERANCE, rtol=0)
+    assert (families.expected_logits(folder, TOKENS) - expected).abs().max() > 50 * TOLERANCE
+    assert caplog.text.count("for the vision tower") == 1
+    rename_tensors(lora, lambda name: name if "vision" in name else None)
+    with pytest.raises(KodkodError, match="only the vision tower"):
+        load(folder, adapters=(Adapter(lora),))
+
+
+@pytest.mark.parametrize(
+    ("decoder", "head"),
+    [("model.language_model.", ""), ("language_model.model.", "language_model."), ("language_model.", ""), ("", "")],
+)
+def test_an_adapter_applies_under_any_prefix(peft, tmp_path, decoder, head):
+    folder = tiny.dense(tmp_path / "model")
+    lora = peft_adapter(tmp_path / "lora", folder, target_modules=["q_proj", *ENDS], modules_to_save=["model.norm"])
+    expected = peft_logits(folder, [Adapter(lora)], TOKENS)
+    moved = partial(re.sub, r"(?<=^base_model\.model\.)model\.", decoder)
+    rename_tensors(lora, lambda name: moved(name).replace("lm_head", f"{head}lm_head"))
+    found = logits(load(folder, adapters=(Adapter(lora),)), TOKENS, decodes=0)
+    torch.testing.assert_close(found, expected, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)

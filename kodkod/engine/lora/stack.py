@@ -4,6 +4,7 @@ A tensor that an adapter replaces whole counts as its difference from the model'
 low-rank update does.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -28,6 +29,8 @@ from kodkod.kernels.costs import Costs
 from kodkod.kernels.projection import OnlyMatrix, Projection, RmsNorm
 from kodkod.kernels.tiers import Kernels
 from kodkod.kernels.weights import Linear
+
+logger = logging.getLogger(__name__)
 
 
 class Stack:
@@ -63,6 +66,10 @@ class Stack:
         segment = replace(segment, blocks=blocks, head=head)
         if segment.embedding is None:
             return segment
+        for each in (each for each in self._adapters if each.skipped):
+            logger.warning(
+                "%d tensors of %s are skipped, since they are for the vision tower.", each.skipped, each.folder
+            )
         name, update = self._architecture.embedding, None
         if pairs := self._pairs(name):
             down, up = _factors(pairs, self._model.cuts[name], summed=False)

@@ -1,5 +1,6 @@
 """An adapter as its header describes it: every tensor matched to a part of the model, but not yet read."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,10 @@ from kodkod.files import is_present
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+# transformers holds a text model under one of several such prefixes, by its class and its release.
+_WRAPPERS = re.compile(r"(?:(?:model|language_model)\.)*")
+_DECODER = ("layers", "embed_tokens", "norm")
+_VISION = ("vision_tower", "vision_model", "visual", "multi_modal_projector")
 _LINEAR_PAIR = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
 _BIAS = "lora_B.bias"
@@ -38,8 +43,21 @@ class Pair:
     scale: float  # of the whole update, with the adapter's `scaling`
 
 
+def _renamed(name: str, architecture: Architecture) -> str | None:
+    """An adapter's tensor under the checkpoint's prefix, or None if it is for the vision tower."""
+    inner = _WRAPPERS.sub("", name, count=1)
+    part = inner.partition(".")[0]
+    if part in _DECODER:
+        return architecture.embedding.removesuffix("embed_tokens") + inner
+    if part == "lm_head":
+        return architecture.head.name.removesuffix("lm_head") + inner
+    return None if part in _VISION else name
+
+
 class _AdapterFile(Checkpoint):
-    def __init__(self, folder: Path) -> None:
+    """Its tensors go by the checkpoint's names."""
+
+    def __init__(self, folder: Path, architecture: Architecture) -> None:
         self.folder, self.config = folder, {}
         if not is_present(folder / _WEIGHTS):
             if is_present(folder / "adapter_model.bin"):
@@ -54,11 +72,21 @@ class _AdapterFile(Checkpoint):
         for name, entry in header.items():
             if entry.dtype not in _FLOATS:
                 raise KodkodError(f"'{name}' in {folder} is {entry.dtype}. Use an adapter in FP16, BF16 or FP32.")
-        self._entries = {name.removeprefix(_PREFIX): [entry] for name, entry in header.items()}
+        self._entries = {}
+        self.own_names: dict[str, str] = {}
+        for stored, entry in header.items():
+            own = stored.removeprefix(_PREFIX)
+            if (renamed := _renamed(own, architecture)) in self._entries:
+                raise KodkodError(f"{folder} holds '{own}' under two prefixes. Save the adapter again.")
+            if renamed is not None:
+                self._entries[renamed], self.own_names[renamed] = [entry], own
+        self.skipped = len(header) - len(self._entries)
+        if not self._entries:
+            raise KodkodError(f"{folder} adapts only the vision tower, which kodkod does not run. Leave it out.")
 
 
 class StoredAdapter:
-    """Raises a KodkodError unless every tensor in the folder has a place in the architecture."""
+    """Raises a KodkodError unless every tensor in the folder has a place in the architecture or its vision tower."""
 
     def __init__(self, adapter: Adapter, architecture: Architecture) -> None:
         self.folder, self.scaling = adapter.folder, adapter.scaling
@@ -71,9 +99,10 @@ class StoredAdapter:
             if not self.folder.is_dir():
                 raise KodkodError(f"The LoRA folder {self.folder} does not exist. Check its name, and lora_dir.")
             self._config = read_lora_config(self.folder)
-            self._file = _AdapterFile(self.folder)
+            self._file = _AdapterFile(self.folder, architecture)
         except OSError as error:
             raise KodkodError(f"{self.folder} cannot be read: {error.strerror}. Check its permissions.") from error
+        self.skipped = self._file.skipped  # the count of tensors for the vision tower
         self._unclaimed = set(self._file)
         self.pairs: dict[str, Pair] = {}
         self.wholes: dict[str, str] = {}  # by module, the tensor that stands in for the model's own
@@ -128,7 +157,8 @@ class StoredAdapter:
             return
         if lost := [name for name in (down, up) if name not in self._file]:
             raise KodkodError(f"{self.folder} lacks '{lost[0]}', which is half of a pair. Download it again.")
-        shape, rank = self._file.info(down).shape, self._config.rank.of(module)
+        own = self._file.own_names[down].removesuffix(f".{suffixes[0]}")  # the config's patterns are for this name
+        shape, rank = self._file.info(down).shape, self._config.rank.of(own)
         if shape[:1] != (rank,) or rank < 1:
             raise KodkodError(
                 f"'{down}' in {self.folder} has shape {list(shape)}, but adapter_config.json gives it rank {rank:g}. "
@@ -139,7 +169,7 @@ class StoredAdapter:
         bias = f"{module}.{_BIAS}" if suffixes == _LINEAR_PAIR and f"{module}.{_BIAS}" in self._file else None
         if bias:
             self._claim(bias, outputs)
-        self.pairs[module] = Pair(down, up, bias, shape[0], self._config.scale(module) * self.scaling)
+        self.pairs[module] = Pair(down, up, bias, shape[0], self._config.scale(own) * self.scaling)
 
     def _claim_whole(self, module: str, *shape: int) -> None:
         if name := next((f"{module}.{suffix}" for suffix in _WHOLE if f"{module}.{suffix}" in self._file), None):
