@@ -1,10 +1,15 @@
 """Telling whether a model's files are still those that were read, without reading them again."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-_SUFFIXES = (".safetensors", ".json", ".jinja", ".yml", ".model", ".txt")
+# Not every file: a log that is written beside the weights would make each load start over.
+_READ = re.compile(
+    r"(?!\.)(.*\.(safetensors|jinja|model)|.*(config|token|template).*\.json"
+    r"|(modules|tekken|vocab)\.json|(merges|vocab)\.txt|tabby_config\.yml)"
+)
 
 Stamp = tuple[str, int, int, int]
 Version = Mapping[Path, frozenset[Stamp]]
@@ -21,7 +26,7 @@ def has_changed(version: Version) -> bool:
 
 def _stamps(path: Path) -> frozenset[Stamp]:
     try:
-        files = [path / name for name in os.listdir(path) if name.endswith(_SUFFIXES) and not name.startswith(".")]
+        files = [path / name for name in os.listdir(path) if _READ.fullmatch(name)]
     except OSError:
         files = [path]
     return frozenset(filter(None, map(_stamp, files)))

@@ -76,7 +76,7 @@ def test_files_that_change_during_a_load_are_read_again(engines):
 def test_files_that_keep_changing_fail_the_load(engines):
     def grow(options):
         if options.folder.name == "b":
-            (options.folder / f"{len(engines.started)}.json").touch()
+            (options.folder / f"{len(engines.started)}.jinja").touch()
 
     with hosting() as server:
         engines.refuse = grow
@@ -90,7 +90,8 @@ def test_a_load_by_name_reads_a_changed_draft_adapter_or_template(engines, file)
         Path(folder).mkdir(parents=True)
     Path("templates/mine.jinja").touch()
     with hosting(draft_model_name="b", loras=(("style", 1.0),), prompt_template="mine") as server:
-        Path("models/a/notes.md").touch()
+        for unread in ("notes.md", "log.txt", "log.json", "api_tokens.yml"):
+            Path("models/a", unread).touch()
         load(server, "a")
         assert len(engines.started) == 1
         replace_file(Path(file), Path("models/a/config.json").read_text() + " ")
