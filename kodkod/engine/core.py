@@ -312,6 +312,7 @@ class Engine:
         length = len(sequence.tokens)
         if rows.states:
             sequence.states[length] = rows.states[row]
+        reply.times = (reply.times or (rows.ready,))[0], rows.ready
         self._events += reply.take(rows.tokens[row], None if alternatives is None else rows.logprob(row, alternatives))
         if sequence.negative is not None:
             sequence.negative.follow()

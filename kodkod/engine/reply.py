@@ -1,6 +1,5 @@
 """One request's reply: what each sampled token does to it, which tokens may follow, and when it ends."""
 
-import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,6 +35,7 @@ class Reply:
         self.finished: Finished | None = None
         self.prompt_logprobs: list[TokenLogprob] | None = [] if request.score_prompt else None  # until they are sent
         self.drafts = 0, 0  # guessed tokens that were accepted, and rejected
+        self.times: tuple[float, float] | None = None  # when its first token was sampled, and its latest
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._max_seq_len = max_seq_len
@@ -53,7 +53,6 @@ class Reply:
         # A constraint may call for any number of repeats.
         watched = request.loop_window > 0 and matcher is None
         self._loops = LoopDetector(request.loop_window, len(request.prompt)) if watched else None
-        self._began: float | None = None  # when its first token came
         self._held: list[_Held] = []
         self._count = 0  # completion tokens that are final
         self._forbidden: dict[int, set[int]] = {}  # by position in the sequence
@@ -70,7 +69,7 @@ class Reply:
 
     def take(self, token: int, logprob: TokenLogprob | None) -> list[Output]:
         """Deal with the token just appended to the sequence, and return what can be sent. It may truncate it."""
-        sequence, self._began = self.sequence, self._began or time.monotonic()
+        sequence = self.sequence
         if token in self._end_tokens and self._may_end:
             outputs = self._release()
             if self.finished is None and self._request.keep_stop_token and token not in self._vocabulary.controls:
@@ -186,9 +185,8 @@ class Reply:
         return outputs
 
     def _record(self, reason: FinishReason, cause: EndCause, text: str | None) -> None:
-        cached, now = self.sequence.cached_tokens or 0, time.monotonic()
-        times = self._began or now, now
-        self.finished = Finished(self._request.id, reason, self._count, cached, cause, text, times=times)
+        cached = self.sequence.cached_tokens or 0
+        self.finished = Finished(self._request.id, reason, self._count, cached, cause, text, times=self.times)
 
     def _steer(self) -> None:
         sequence, guide, vocabulary = self.sequence, self._guide, self._vocabulary

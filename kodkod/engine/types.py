@@ -302,9 +302,8 @@ class Finished:
     cause: EndCause | None = None
     stop_text: str | None = None  # the stop string, or the end token's text
     drafts: tuple[int, int] | None = None  # with drafting, the guessed tokens that were accepted and rejected
-    times: tuple[float, float] | None = field(
-        default=None, compare=False
-    )  # `time.monotonic` at its first and last token
+    # `time.monotonic` at its first and last token, if it has any
+    times: tuple[float, float] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

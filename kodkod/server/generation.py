@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass, fields, replace
 from typing import Literal
 
 from kodkod.engine.checks import check_request
-from kodkod.engine.types import Failed, Finished, Output, Request, Sampling
+from kodkod.engine.types import Failed, Finished, Output, PromptScored, Request, Sampling
 from kodkod.errors import KodkodError
 from kodkod.server.chat.deltas import Choice, Delta
 from kodkod.server.chat.split_choice import SplitChoice
@@ -53,11 +53,8 @@ class Generation:
         self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
         self._generated = [0] * self.choice_count
         self._started = time.monotonic()
-        self._first_event: float | None = None
-        # By choice, when the engine made its first and its last token. Events may be held back, and come in bursts.
-        self._times: dict[int, tuple[float, float]] = {}
-        self._ended: float | None = None
-        self._any_finished = False
+        self._times: dict[int, tuple[float, float]] = {}  # by choice: of its first token and of its latest
+        self._finished = 0  # choices
         self._ending: str = self.outcome  # for the log
         if model.settings.log_generation_params:
             logger.info("Parameters: %s", ", ".join(_changes(pattern)) or "the defaults")
@@ -72,18 +69,16 @@ class Generation:
     @property
     def prompt_time(self) -> float:
         """Seconds to the first token, with any wait in the queue."""
-        return 0 if self._first_token is None else self._first_token - self._started
+        return self._span[0] - self._started
 
     @property
     def completion_time(self) -> float:
-        if self._timed:
-            return max(last for _, last in self._times.values()) - min(first for first, _ in self._times.values())
-        return 0 if self._first_event is None else (self._ended or time.monotonic()) - self._first_event
+        return self._span[1] - self._span[0]
 
     @property
     def prompt_rate(self) -> float:
         """Over the time until every prompt had been read. 0 unless the reply is finished."""
-        if not self._timed:
+        if self._finished < self.choice_count:
             return 0
         read = max(self._times[index][0] for index in range(0, self.choice_count, self._copies))
         return _rate(self.prompt_tokens - self.cached_tokens, read - self._started)
@@ -92,15 +87,13 @@ class Generation:
     def completion_rate(self) -> float:
         """Without each choice's first token, which reading its prompt gave. 0 unless the reply is finished."""
         later = sum(max(count - 1, 0) for count in self._generated)
-        return _rate(later, self.completion_time) if self._timed else 0
+        return _rate(later, self.completion_time) if self._finished == self.choice_count else 0
 
     @property
-    def _timed(self) -> bool:
-        return len(self._times) == self.choice_count
-
-    @property
-    def _first_token(self) -> float | None:
-        return min(first for first, _ in self._times.values()) if self._timed else self._first_event
+    def _span(self) -> tuple[float, float]:
+        """The times of the first token and the latest, over all choices."""
+        times = self._times.values() or [(self._started, self._started)]
+        return min(first for first, _ in times), max(latest for _, latest in times)
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Closing this cancels what is unfinished, and so does the failure of any one choice."""
@@ -113,23 +106,13 @@ class Generation:
             async with aclosing(engine.generate(requests)) as events:
                 async for event in events:
                     index, choice = choices[event.id]
-                    if isinstance(event, Output):
-                        self._generated[index] += len(event.tokens)
-                        if texts:
-                            texts[index].append(event.text)
-                    elif isinstance(event, Finished):
-                        self._generated[index], self._any_finished = event.completion_tokens, True
-                        self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
-                        if event.times is not None:
-                            self._times[index] = event.times
-                        if event.drafts is not None:
-                            accepted, rejected = self.drafts or (0, 0)
-                            self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
-                    elif isinstance(event, Failed):
+                    if isinstance(event, Failed):
                         status = 400 if event.own_fault else 500 if engine.alive else 503
                         raise ApiError(status, event.message, code="generation_failed")
-                    if self._first_event is None:
-                        self._first_event = time.monotonic()
+                    if not isinstance(event, PromptScored):
+                        self._count(index, event)
+                    if texts and isinstance(event, Output):
+                        texts[index].append(event.text)
                     for delta in choice.deltas(event):
                         if delta.ending:
                             reasons.add(delta.ending.reason)
@@ -139,7 +122,6 @@ class Generation:
             self.fail(error)
             raise
         finally:
-            self._ended = time.monotonic()
             for parts in texts:
                 logger.info("Reply: %r", "".join(parts))
 
@@ -147,6 +129,20 @@ class Generation:
         """Note for the log and the metrics that the reply ends in an error."""
         cause = str(error) if isinstance(error, ApiError) else type(error).__name__
         self.outcome, self._ending = "failed", f"failed: {cause}"
+
+    def _count(self, index: int, event: Output | Finished) -> None:
+        now = time.monotonic()
+        self._times[index] = self._times.get(index, (now, now))[0], now
+        if isinstance(event, Output):
+            self._generated[index] += len(event.tokens)
+            return
+        self._finished += 1
+        self._generated[index] = event.completion_tokens
+        self._times[index] = event.times or self._times[index]  # text may be held back, and then come in a burst
+        self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
+        if event.drafts is not None:
+            accepted, rejected = self.drafts or (0, 0)
+            self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
 
     def _choice(self, index: int) -> Choice:
         if self._markup is not None:
@@ -168,7 +164,7 @@ class Generation:
             "model": self.model.name,
             "outcome": self.outcome,
             "prompt_tokens": self.prompt_tokens,
-            "cached_tokens": self.cached_tokens if self._any_finished else None,
+            "cached_tokens": self.cached_tokens if self._finished else None,
             "completion_tokens": self.completion_tokens,
             "time_to_first_token": round(self.prompt_time, 4) or None,
             "tokens_per_second": round(self.completion_rate, 1) or None,
@@ -176,9 +172,9 @@ class Generation:
 
     def __str__(self) -> str:
         """For the request's line in the log."""
-        cached = f" ({self.cached_tokens} cached)" if self._any_finished else ""  # the engine says so only at the end
+        cached = f" ({self.cached_tokens} cached)" if self._finished else ""  # the engine says so only at the end
         parts = [f"{self.prompt_tokens} tokens in{cached}", f"{self.completion_tokens} out"]
-        if self._first_event is not None:
+        if self._times:
             parts.append(f"first after {self.prompt_time:.2f} s")
         if rate := self.completion_rate:
             parts.append(f"{rate:.1f} tokens/s")

@@ -5,6 +5,7 @@ import math
 import random
 import shutil
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -240,3 +241,14 @@ def test_random_traffic_gives_each_request_its_own_continuation(seed):
         end = next((at for at, token in enumerate(expected) if token in request.stop_tokens), None)
         assert replies[request.id].tokens == expected[: cancelled.get(request.id, end)]
         assert request.id in cancelled or replies[request.id].end.reason == ("length" if end is None else "stop")
+
+
+@both_overlaps
+def test_a_replys_times_are_those_of_the_steps_that_gave_its_tokens(monkeypatch, overlap):
+    """Though all of its text is held back as the start of a stop string, and the host may look a step late."""
+    steps = []
+    monkeypatch.setattr("kodkod.engine.sampling.readout.time", SimpleNamespace(monotonic=lambda: len(steps)))
+    script = reciting(PROMPT, TOKENIZER.encode("123"))
+    engine, _ = scripted_engine(lambda context: steps.append(context) or script(context), overlap=overlap)
+    (reply,) = run(engine, Request(0, PROMPT, 3, GREEDY, stop_strings=("1234",)))
+    assert (reply.text, reply.end.times) == ("123", (1, 3))

@@ -78,6 +78,18 @@ def test_a_retry_and_the_next_turn_reuse_the_prefix(pools, overlap):
     assert (edited.cached_tokens, following.cached_tokens) == (640, 1088)
 
 
+def test_a_prefix_that_is_computed_again_stays_cached_for_the_following_turns():
+    """After an edit, the pages before it have the keys of idle ones, which a full cache evicts."""
+    device = Simulation(pages=64, chunk_size=2048, pools=Demand(recurrent=True, seats=4).pools(Context(4096, 4096)))
+    edited = [*range(1900), 7, *range(1901, 3400)]
+    cached = []
+    for prompt in (range(3000), *(edited[:length] for length in range(3000, 3401, 100))):
+        sequence = device.add(prompt, 70)
+        device.finish()
+        cached.append(sequence.cached_tokens)
+    assert cached[2:] == [2944, 3072, 3136, 3264]
+
+
 def test_a_shared_system_prompt_gets_a_snapshot_once_it_is_seen_to_be_shared():
     device, cached = simulate(pools=Pools(states=8), chunk_size=2048), []
     for question in range(3):

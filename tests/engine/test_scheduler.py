@@ -133,6 +133,15 @@ def test_blank_pages_go_before_the_least_recently_used():
     assert (pool.find(b"first"), pool.find(b"second"), pool.free) == (first, None, 1)
 
 
+def test_a_key_outlives_any_one_of_the_pages_that_hold_it():
+    pool = PagePool(2)
+    first, second = pool.allocate(), pool.allocate()
+    for page in (first, second):
+        pool.publish(page, b"key")
+    pool.release(first)
+    assert pool.allocate() == first and pool.find(b"key") == second
+
+
 def test_a_rewind_disowns_the_step_in_flight():
     simulation = Simulation(overlap=True)
     sequence = simulation.add(range(10), 5)

@@ -389,6 +389,15 @@ def test_usage_and_the_log_line_give_times_and_rates(server, load, monkeypatch, 
     assert (last["model_name"], last["choices"][0]["eos_reason"]) == ("scripted", "max_new_tokens")
     assert "100 tokens in (64 cached), 3 out, first after 2.00 s, 4.0 tokens/s, length" in caplog.text
 
+    async def burst(request):
+        clock.now += 5
+        yield Output(request.id, "abc", (5, 5, 5), ())
+        yield Finished(request.id, "length", request.max_tokens, 0, times=(clock.now - 4, clock.now))
+
+    load(script=burst)
+    usages = [server.complete(prompt=[5] * 100, max_tokens=count, echo=True)["usage"] for count in (3, 1)]
+    assert [(usage[names[3]], usage[names[4]]) for usage in usages] == [(100, 2 / 4), (100, 0)]
+
 
 @pytest.mark.parametrize("on", [False, True])
 def test_prompts_replies_and_parameters_are_logged_on_request_and_escaped(server, load, caplog, on):

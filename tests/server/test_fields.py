@@ -51,7 +51,7 @@ FIELDS = [
     ("banned_tokens", [11, 11], "banned_tokens", (11,)),
     ("ban_eos_token ignore_eos", True, "banned_tokens", (2,)),
     ("allowed_tokens allowed_token_ids", "7,8", "allowed_tokens", (7, 8)),
-    ("seed sampler_seed", 4, "seed", 4),
+    ("seed sampler_seed sampling_seed random_seed", 4, "seed", 4),
     ("repetition_penalty rep_pen repeat_penalty", 1.5, "repetition_penalty", 1.5),
     *[
         (

@@ -1,5 +1,6 @@
 """What the host needs from a step's logits: the tokens, their logprobs, and whether the logits were finite."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ class Rows:
     finite: list[bool]
     details: list[NDArray[Any]]  # if asked for: the tokens' logprobs, then the likeliest logprobs and their ids
     states: list[list[float]] = field(default_factory=list)  # of the sampled rows, if the sampler keeps any
+    ready: float = 0.0  # `time.monotonic` when the device had them, which may be a whole step before the host looks
 
     def logprob(self, row: int, alternatives: int) -> TokenLogprob:
         own, values, ids = self.details
@@ -43,8 +45,11 @@ class Readout:
             tensors += logprobs.topk(min(alternatives, known), dim=1)
         self._stateful = states is not None
         self._download = Download(tensors if states is None else [*tensors, states])
+        self._launched = time.monotonic()
 
     def wait(self) -> Rows:
+        asked = time.monotonic()
         tokens, sums, *details = self._download.wait()
+        ready = self._launched + time.monotonic() - asked
         states = details.pop().tolist() if self._stateful else []
-        return Rows(tokens.tolist(), np.isfinite(sums).tolist(), details, states)
+        return Rows(tokens.tolist(), np.isfinite(sums).tolist(), details, states, ready)

@@ -66,12 +66,14 @@ def _ids(value: object) -> list[int]:
 
 
 def _biases(value: object) -> object:
-    """llama.cpp takes a list of pairs too, in which false bans the token."""
-    if not isinstance(value, list):
+    """llama.cpp takes a list of pairs too, and false to ban a token."""
+    if isinstance(value, list):
+        if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in value):
+            raise ValueError('Send token ids with their biases, as {"12": -100} or [[12, -100]]')
+        value = dict(value)
+    if not isinstance(value, dict):
         return value
-    if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in value):
-        raise ValueError('Send token ids with their biases, as {"12": -100} or [[12, -100]]')
-    return {token: -LARGEST_BIAS if bias is False else bias for token, bias in value}
+    return {token: -LARGEST_BIAS if bias is False else bias for token, bias in value.items()}
 
 
 def _mirostat(mode: int) -> int:
@@ -113,7 +115,7 @@ class SamplerFields(BaseModel):
     loop_detect_window: int | None = Field(None, ge=0)
     add_bos_token: bool | None = named("add_bos_token", "add_special_tokens", default=None)
     token_healing: bool = False
-    seed: int = named("seed", "sampler_seed", "sampling_seed", default=-1)
+    seed: int = named("seed", "sampler_seed", "sampling_seed", "random_seed", default=-1)
     do_sample: bool = True
 
     guidance_scale: float = named("guidance_scale", "cfg_scale", default=1, ge=0, le=100)

@@ -97,7 +97,7 @@ class GenerationBody(SamplerFields):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=limits.COPIES)
+    n: int = named("n", "n_cmpl", "num_return_sequences", default=1, ge=1, le=limits.COPIES)
     logprobs: Annotated[bool | int, PlainValidator(_logprobs)] = named("logprobs", "n_probs", default=False)
     top_logprobs: int = Field(0, ge=0, le=limits.ALTERNATIVES)
     best_of: int = 1

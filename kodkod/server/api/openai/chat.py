@@ -68,6 +68,8 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
         pattern = replace(pattern, token_healing=True)
+    if markup.format is not None:
+        pattern = replace(pattern, markup=markup.format.markup)
     check_copies(prompts, pattern, body.n)
     split = markup if reasoning or may_call else None
     return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls)

@@ -1,5 +1,6 @@
 """Request fields that are not implemented. One that would change the reply is refused, and any other is harmless."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ _EMPTY = (0, "", [], {})  # false equals 0
 _NO_BEAMS = "Beam search is not supported"
 _FIXED_ORDER = "The order of the samplers is fixed, but for temperature_last"
 _NO_INFILL = "Fill-in-the-middle is not supported"
+_THOUGHTS_APART = "Thoughts come in reasoning_content, unless the setting `reasoning` is false"
 _TEXT_ONLY = "Only text is supported"
 
 # Each row has fields, their neutral values with the usual one first, and why others are refused.
@@ -34,7 +36,17 @@ _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("sampler_order sampler_priority samplers", _EMPTY, _FIXED_ORDER),
     ("bad_words_ids suppress_tokens sequence_bias", _EMPTY, "Use banned_strings, banned_tokens or logit_bias"),
     ("logits_processors custom_logit_processor", _EMPTY, "A request cannot run code"),
-    ("stop_regex", _EMPTY, "Use stop"),
+    ("stop_regex eos_token_id forced_eos_token_id", _EMPTY, "Use stop"),
+    ("trim_stop", (True,), "Use include_stop_str_in_output"),
+    ("detokenize", (True,), "A reply is always text"),
+    ("truncate max_input_tokens", _EMPTY, "Use truncate_prompt_tokens"),
+    ("truncation_side", ("left",), "truncate_prompt_tokens keeps the prompt's end"),
+    ("penalize_nl penalize_newline", (True,), "The penalties treat all tokens alike"),
+    ("repetition_context_size", (), "Use penalty_range"),
+    ("repetition_detection", _EMPTY, "Use loop_detect_window"),
+    ("options sampling_params", _EMPTY, "Send its fields at the top of the body"),
+    ("reasoning_format", ("auto", "deepseek", "parsed"), _THOUGHTS_APART),
+    ("separate_reasoning", (True,), _THOUGHTS_APART),
     ("max_time auto_max_new_tokens", _EMPTY, "Use max_tokens"),
     ("t_max_predict_ms", (0, -1), "Use max_tokens"),
     ("prompt_logprobs", (), "Use echo with logprobs, in a completion"),
@@ -48,8 +60,8 @@ _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("modalities", (["text"], []), _TEXT_ONLY),
     ("audio images image_data multi_modal_data prompt_embeds", _EMPTY, _TEXT_ONLY),
     ("web_search_options", (), "The server does not search the web"),
-    # These reach here only on the route that lacks them.
-    ("echo", _EMPTY, "Only /v1/completions has it"),
+    # Those of these that a route declares reach here only on the other.
+    ("echo return_full_text", _EMPTY, "Use echo, in a completion"),
     ("messages tools functions response_prefix", _EMPTY, "Only /v1/chat/completions has it"),
     ("thinking", _EMPTY, "Use enable_thinking, in a chat"),
 )
@@ -63,7 +75,7 @@ def review(fields: Mapping[str, Any], notices: Notices) -> None:
             continue
         if name in _REFUSED:
             neutral, reason = _REFUSED[name]
-            usual = f", or send {neutral[0]}" if neutral[:1] == (1,) else ""
+            usual = f", or send {json.dumps(neutral[0])}" if neutral[:1] == (1,) else ""
             raise ApiError(400, f"{name} is not supported. {reason}. Leave {name} out{usual}.", param=name)
         if value not in _EMPTY:
             notices.unknown_field(name)
@@ -81,8 +93,12 @@ def check_pairs(body: GenerationBody) -> None:
             f"best_of above n ({body.n}) is not supported. Raise n, and choose among the replies by their logprobs."
         )
         raise ApiError(400, message, param="best_of")
-    if body.token_healing and body.constrained:
-        message = "token_healing does not work with a schema, regex, grammar or choice. Leave one of them out."
+    scored = getattr(body, "echo", False) and (body.logprobs is not False or body.top_logprobs)
+    if body.token_healing and (body.constrained or body.guidance_scale != 1 or scored):
+        message = (
+            "token_healing does not work with a schema, regex, grammar or choice, with guidance_scale, or with the "
+            "logprobs of an echo. Leave one of them out."
+        )
         raise ApiError(400, message, param="token_healing")
     if body.repetition_penalty != 1 and (body.model_extra or {}).get("rep_pen_slope", 1) not in (0, 1):
         message = "rep_pen_slope is not supported. Send 1, and let the penalty fade with repetition_decay."

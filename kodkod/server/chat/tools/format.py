@@ -19,3 +19,9 @@ class Format:
     rules: Callable[[Sequence[Tool], bool], list[str]]  # Lark for `calls`, given whether there may be several
     bare: bool = False  # a call may open the answer with no opener
     single: bool = False  # a turn holds one call
+    optional: tuple[str, ...] = ()  # tags that `read` knows and `write` may lack
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """Texts that hold all of its tags."""
+        return *self.openers, *self.optional, self.write("name", {"key": 0})

@@ -17,6 +17,7 @@ from kodkod.server.chat.tools.lark import json_call_rules, literal, named_object
 from kodkod.server.chat.tools.schema import Tool
 
 _OPENER = "[TOOL_CALLS]"
+_OPTIONAL = ("[CALL_ID]", "[ARGS]")
 _NAME = re.compile(r"[^\[{\n]*")
 
 
@@ -51,5 +52,5 @@ def _rules_old(tools: Sequence[Tool], several: bool) -> list[str]:
     return [calls, 'item: call "}"', *json_call_rules(tools, named_object("arguments"))]
 
 
-MISTRAL = Format("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules)
-MISTRAL_OLD = Format("mistral_old", (_OPENER,), (_OPENER,), _read, _write_old, _rules_old)
+MISTRAL = Format("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules, optional=_OPTIONAL)
+MISTRAL_OLD = Format("mistral_old", (_OPENER,), (_OPENER,), _read, _write_old, _rules_old, optional=_OPTIONAL)
