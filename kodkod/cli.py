@@ -21,7 +21,7 @@ from kodkod.errors import KodkodError
 from kodkod.eval import command as evaluation
 from kodkod.plan import command as plan
 from kodkod.server import flags, logs
-from kodkod.server.source import Repository, locate
+from kodkod.server.source import fetched, locate
 
 INTERRUPTED = 130
 
@@ -126,11 +126,7 @@ def _join(options: argparse.Namespace) -> None:
     settings = load_settings(flags.given(options), os.environ, options.config, warn_inert=False)
     if not settings.model_name:
         raise KodkodError("No model is given. Run: kodkod join HOST:PORT MODEL, with a copy of the server's model.")
-    folder = locate(settings.model_name, settings.revision, settings.model_dir)
-    if isinstance(folder, Repository):
-        from kodkod.engine.hub import fetch_model
-
-        folder = fetch_model(folder.id, folder.revision)
+    folder = fetched(locate(settings.model_name, settings.revision, settings.model_dir))
     from kodkod.engine.parallel.join import join
 
     _on_stop_signal(_unwind)  # from here on there are ranks to end
@@ -214,7 +210,7 @@ def _add_download_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kodkod download REPO [options]"
     parser.epilog = "A download that was stopped goes on when the command is run again."
     add = parser.add_argument
-    add("repository", nargs="?", metavar="REPO", help="a Hugging Face id: org/name or org/name@branch")
+    add("repository", nargs="?", metavar="REPO", help="a Hugging Face id: org/name, org/name@branch or org/name/folder")
     add("--revision", help="branch, tag or commit (default: main)")
     add("--folder-name", metavar="NAME", help="the folder to create (default: the repository's name)")
     add("--token", help="for a private or gated model (default: HF_TOKEN, or that of 'hf auth login')")

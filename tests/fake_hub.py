@@ -31,7 +31,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.tokens.add(self.headers["Authorization"])
-        match unquote(urlsplit(self.path).path).strip("/").split("/"):
+        match [unquote(part) for part in urlsplit(self.path).path.strip("/").split("/")]:
+            case _ if refusal := hub.refusal(self):
+                self.reply(b"{}", *refusal)
             case _ if hub.failure:
                 self.reply(b"{}", *hub.failure)
             case ["api", "models", "owner", "model", "refs"]:
@@ -65,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(b"{}", 404, {})
         if kind == "tree":
             return self.reply_json([hub.entry(name, data) for name, data in files.items()])
+        if name not in files:
+            return self.reply(b"{}", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
         if name in hub.withheld:
             return self.reply(b"{}", 403, {"X-Error-Code": "GatedRepo"})
         if hub.file_server:
@@ -113,6 +117,7 @@ def hub_with(folder):
     server.model, server.fetched, server.withheld, server.failure = model, set(), set(), None
     server.history, server.ranges, server.tokens = {}, {}, set()
     server.entry, server.honours_ranges, server.lists_trees, server.file_server = entry, True, True, None
+    server.refusal = lambda request: None  # a status and headers to answer one request with
     server.sender = lambda name, body: [body]  # the pieces to write, through which a test can cut, stall or spoil
 
     def commit(branch):
@@ -143,3 +148,10 @@ def point_client_at(server, cache, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+
+
+def busy_once(server, part, status=429, headers=None):
+    """The first request whose path holds `part` is told to wait. Returns a list that is empty once that happened."""
+    left = [(status, headers or {"Retry-After": "25"})]
+    server.refusal = lambda request: left.pop() if left and part in request.path else None
+    return left

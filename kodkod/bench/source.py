@@ -21,7 +21,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.isa import ISAS
 from kodkod.kernels.tuning import Tuning
 from kodkod.server.settings import Settings
-from kodkod.server.source import Repository, locate
+from kodkod.server.source import fetched, locate
 
 _TIERS = ("tuned", "portable", *(isa.name for isa in ISAS), "reference")
 
@@ -52,12 +52,9 @@ def named_source(name: str, options: LoadOptions) -> Source:
     """A folder, a name under models/, or a Hugging Face id."""
     device = _first_device(options)
     found = locate(name, model_dir=Settings.model_dir)
-    if isinstance(found, Repository):
-        from kodkod.engine.hub import fetch_model
-
-        folder = fetch_model(found.id, found.revision, lambda weight_bytes: check_room(options, weight_bytes))
-    else:
-        folder, name = found, Path(os.path.abspath(found)).name
+    folder = fetched(found, lambda weight_bytes: check_room(options, weight_bytes))
+    if isinstance(found, Path):
+        name = Path(os.path.abspath(found)).name
     check_folder(folder)
     return Source(name, Checkpoint(folder), Tokenizer(folder), replace(options, folder=folder), device)
 

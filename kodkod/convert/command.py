@@ -12,7 +12,7 @@ from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
 from kodkod.files import read_opening
 from kodkod.progress import progress_bar
-from kodkod.server.source import Repository, locate
+from kodkod.server.source import fetched, locate
 
 _TEXT_BYTES = 2**26
 
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace, before_writing: Callable[[], None]) -> None
     if options.fast:
         from kodkod.engine.quantize.fast import convert_fast
 
-        source = _fetched(options.input)
+        source = fetched(locate(options.input))
         before_writing()
         with progress_bar("Converting") as progress:
             convert_fast(source, options.output, options.bits, options.head_bits, progress)
@@ -70,7 +70,7 @@ def _calibrated(options: argparse.Namespace, before_writing: Callable[[], None])
     from kodkod.engine.tokenizer import Tokenizer
 
     device = device_names(LoadOptions(Path(), devices=() if options.device is None else (options.device,)))[0]
-    source = Source(_fetched(options.input))
+    source = Source(fetched(locate(options.input)))
     scheme = (Exl2Scheme if options.format == "exl2" else Exl3Scheme)(source, options.bits, options.head_bits)
     tokenizer = Tokenizer(source.folder)
     calibration = (
@@ -81,15 +81,6 @@ def _calibrated(options: argparse.Namespace, before_writing: Callable[[], None])
     print(f"Converting {options.input} to {options.format.upper()} on {device}.", file=sys.stderr)
     before_writing()
     convert_calibrated(scheme, calibration, options.output, torch.device(device), progress_bar)
-
-
-def _fetched(name: str) -> Path:
-    source = locate(name)
-    if isinstance(source, Repository):
-        from kodkod.engine.hub import fetch_model
-
-        return fetch_model(source.id, source.revision)
-    return source
 
 
 def _summary(output: Path) -> str:

@@ -2,12 +2,13 @@
 
 import errno
 import logging
-import re
+import math
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,35 +17,16 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from kodkod.engine.folder import (
-    NAMED_TEMPLATES,
-    check_folder,
-    check_listing,
-    check_quantization,
-    is_weights,
-    read_headers,
-)
+from kodkod.engine.folder import check_folder, check_listing, check_quantization, read_headers
 from kodkod.engine.headers import Entry, parse_header
+from kodkod.engine.listing import WORK_FILES, choose_a_folder, files_of, model_folders, small_files, weight_files
 from kodkod.engine.models.families import read_architecture
+from kodkod.engine.rate_limit import asked_wait, patiently
 from kodkod.errors import KodkodError
 from kodkod.files import read_json
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "quantize_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tabby_template.jinja",
-)
-_NAMED_TEMPLATE = re.compile(rf"{NAMED_TEMPLATES}/[\w-]+\.jinja")
-WORK_FILES = ("cal_data.safetensors", "hidden_states.safetensors")  # left by the EXL2 converter
 _LISTING_SECONDS = 15
 _STALL_SECONDS = 60
 _HEADERS_AT_ONCE = 8
@@ -53,62 +35,83 @@ _GIVE_A_TOKEN = "give a token, as with 'hf auth login' or HF_TOKEN"
 _Answer = TypeVar("_Answer")
 
 
-def fetch_model(repo_id: str, revision: str | None, admit: Callable[[int], None] | None = None) -> Path:
+def fetch_model(
+    repo_id: str, revision: str | None, admit: Callable[[int], None] | None = None, folder: str = ""
+) -> Path:
     """The folder of a model, downloaded unless it is cached. What cannot run is refused before its weights come.
 
-    `admit` may refuse too, by raising. It is given the least memory that the weights could take, in bytes.
+    `admit` may refuse too, by raising. It is given the least memory that the weights could take, in bytes. `folder`
+    is where in the repository the model is.
     """
-    where, cached = place(repo_id, revision), _cached(repo_id, revision)
+    where, cached = place(repo_id, revision, folder), _cached(repo_id, revision, folder)
+    listing = partial(model_info, repo_id, revision)
     # The client's network errors change with its HTTP library from release to release, and share no base class.
     try:
-        info = model_info(repo_id, revision)
+        info = patiently(listing) if cached is None else listing()
     except Exception as error:
         if cached is None:
             raise explain(error, repo_id, where) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             logger.warning(f"Using the cached copy of {where}, since the Hub gave no listing: {_cause(error)}")
         return cached
-    names = [file.rfilename for file in info.siblings or ()]
-    _check_repository(repo_id, where, names)
-    small = [name for name in _SMALL_FILES if name in names] + list(filter(_NAMED_TEMPLATE.fullmatch, names))
-    wanted = small + _weights(names)
-    if cached is not None and cached.name == info.sha and all((cached / name).exists() for name in wanted):
+    paths = _model_files(info, repo_id, revision, folder)
+    small, weights = ([paths[name] for name in kind(paths)] for kind in (small_files, weight_files))
+    wanted = {name: path for name, path in paths.items() if path in small + weights}
+    if cached is not None and info.sha in cached.parts and all((cached / name).exists() for name in wanted):
         return cached
-    config = _checked_config(_download(repo_id, revision, where, small) / "config.json", where)
+    config = _checked_config(_download(repo_id, revision, where, small) / paths["config.json"], where)
     if admit is not None:
-        admit(_least_memory(config, _size(repo_id, revision, where, _weights(names))))
-    folder = _download(repo_id, revision, where, wanted)
-    check_folder(folder)
-    return folder
+        admit(_least_memory(config, _size(repo_id, revision, where, weights)))
+    snapshot = _download(repo_id, revision, where, small + weights)
+    with _explained(repo_id, where):
+        model = _gathered(snapshot, folder, wanted)
+    check_folder(model)
+    return model
 
 
-def fetch_config(repo_id: str, revision: str | None) -> Path:
-    where = place(repo_id, revision)
-    try:
-        return Path(huggingface_hub.hf_hub_download(repo_id, "config.json", revision=revision))
-    except errors.RemoteEntryNotFoundError as error:
-        raise KodkodError(f"{where} has no config.json. Give another revision or upload.{branches(repo_id)}") from error
-    except Exception as error:
-        raise explain(error, repo_id, where) from error
+def fetch_config(repo_id: str, revision: str | None, folder: str = "") -> Path:
+    where = place(repo_id, revision, folder)
+    with _explained(repo_id, where):
+        with suppress(errors.RemoteEntryNotFoundError):
+            return Path(huggingface_hub.hf_hub_download(repo_id, "config.json", subfolder=folder, revision=revision))
+        listed = _listed(patiently(partial(model_info, repo_id, revision)))
+        if path := files_in(listed, repo_id, revision, folder).get("config.json"):
+            return Path(huggingface_hub.hf_hub_download(repo_id, path, revision=revision))
+    if folders := model_folders(listed):
+        raise choose_a_folder(f"{where} has no config.json.", repo_id, revision, folders)
+    raise KodkodError(f"{where} has no config.json. Give another revision or upload.{branches(repo_id)}")
 
 
-def fetch_headers(repo_id: str, revision: str | None) -> tuple[dict[str, Any], list[dict[str, Entry]]]:
+def fetch_headers(
+    repo_id: str, revision: str | None, folder: str = ""
+) -> tuple[dict[str, Any], list[dict[str, Entry]]]:
     """A model's config and the header of each of its files, from the cache or from the first bytes of each."""
-    where = place(repo_id, revision)
-    if (cached := _cached(repo_id, revision)) is not None:
+    where = place(repo_id, revision, folder)
+    if (cached := _cached(repo_id, revision, folder)) is not None:
         return _checked_config(cached / "config.json", where), read_headers(cached)
 
-    def header(name: str) -> dict[str, Entry]:
-        url = huggingface_hub.hf_hub_url(repo_id, name, revision=revision)
+    def header(path: str) -> dict[str, Entry]:
+        url = huggingface_hub.hf_hub_url(repo_id, path, revision=revision)
         size = huggingface_hub.get_hf_file_metadata(url).size or sys.maxsize
-        return parse_header(Path(repo_id, name), size, partial(_first_bytes, url))
+        return parse_header(Path(repo_id, path), size, partial(_first_bytes, url))
 
     with _explained(repo_id, where):
-        names = [file.rfilename for file in model_info(repo_id, revision).siblings or ()]
-        _check_repository(repo_id, where, names)
-        config = _checked_config(fetch_config(repo_id, revision), where)
+        paths = _model_files(patiently(partial(model_info, repo_id, revision)), repo_id, revision, folder)
+        config = _checked_config(fetch_config(repo_id, revision, folder), where)
         with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-            return config, list(pool.map(header, _weights(names)))
+            return config, list(pool.map(patiently, [partial(header, paths[name]) for name in weight_files(paths)]))
+
+
+def files_in(
+    listed: list[str], repo_id: str, revision: str | None, folder: str, token: str | None = None
+) -> dict[str, str]:
+    """Like `files_of`, but a folder that the repository lacks is refused with what it has instead."""
+    if (paths := files_of(listed, folder)) or not folder:
+        return paths
+    fault = f"{place(repo_id, revision)} has no folder '{folder}'."
+    if folders := model_folders(listed):
+        raise choose_a_folder(fault, repo_id, revision, folders)
+    raise KodkodError(f"{fault} A branch is named as in {repo_id}@BRANCH.{branches(repo_id, token)}")
 
 
 def model_info(repo_id: str, revision: str | None, token: str | None = None) -> huggingface_hub.ModelInfo:
@@ -157,9 +160,10 @@ def _first_bytes(url: str, count: int) -> bytes:
     return bytes(data[:count])
 
 
-def place(repo_id: str, revision: str | None) -> str:
+def place(repo_id: str, revision: str | None, folder: str = "") -> str:
     """For messages."""
-    return f"{repo_id} (revision {revision})" if revision else repo_id
+    name = f"{repo_id}/{folder}" if folder else repo_id
+    return f"{name} (revision {revision})" if revision else name
 
 
 def _checked_config(path: Path, where: str) -> dict[str, Any]:
@@ -169,57 +173,83 @@ def _checked_config(path: Path, where: str) -> dict[str, Any]:
     return config
 
 
-def _weights(names: list[str]) -> list[str]:
-    weights = [name for name in names if is_weights(name) and name not in WORK_FILES]
-    # Mistral's repositories hold every weight a second time, under its own names.
-    return [name for name in weights if not name.startswith("consolidated")] or weights
-
-
 def _least_memory(config: Mapping[str, Any], file_bytes: int) -> int:
     """Files may hold tensors that are never loaded, and a GPU halves weights of 32 bits."""
     narrow = config.get("quantization_config") or "16" in str(config.get("dtype") or config.get("torch_dtype"))
     return int(file_bytes * (0.9 if narrow else 0.45))
 
 
-def _check_repository(repo_id: str, where: str, names: list[str]) -> None:
+def _listed(info: huggingface_hub.ModelInfo) -> list[str]:
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _model_files(info: huggingface_hub.ModelInfo, repo_id: str, revision: str | None, folder: str) -> dict[str, str]:
+    """The model's files as `files_of` gives them, or a refusal if they cannot make a model that runs."""
+    where, listed = place(repo_id, revision, folder), _listed(info)
+    paths = files_in(listed, repo_id, revision, folder)
+    if not weight_files(paths) and (folders := model_folders(listed)):
+        raise choose_a_folder(f"{where} holds no weights itself.", repo_id, revision, folders)
     try:
-        check_listing(where, [name for name in names if name not in WORK_FILES] or ["README.md"])
+        check_listing(where, [name for name in paths if name not in WORK_FILES] or ["README.md"])
     except KodkodError as error:
         raise KodkodError(f"{error}{branches(repo_id)}") from None
     for needed in ("config.json", "tokenizer.json"):
-        if needed not in names:
+        if needed not in paths:
             raise KodkodError(
                 f"{where} has no {needed}. Use another upload of the model, or download this one into a folder and "
                 f"add the original model's {needed}."
             )
+    return paths
 
 
-def _download(repo_id: str, revision: str | None, where: str, names: list[str]) -> Path:
-    """File by file, since mirrors may lack the tree that `snapshot_download` asks for. The first fixes the commit."""
+def _download(repo_id: str, revision: str | None, where: str, paths: list[str]) -> Path:
+    """The commit's folder in the cache, which the first file fixes. They come one by one, since mirrors may lack the
+    tree that `snapshot_download` asks for."""
     with _explained(repo_id, where):
-        folder = Path(huggingface_hub.hf_hub_download(repo_id, names[0], revision=revision)).parent
-        for name in names[1:]:
-            huggingface_hub.hf_hub_download(repo_id, name, revision=folder.name)
-        return folder
+        snapshot = _snapshot_of(huggingface_hub.hf_hub_download(repo_id, paths[0], revision=revision), paths[0])
+        for path in paths[1:]:
+            huggingface_hub.hf_hub_download(repo_id, path, revision=snapshot.name)
+        return snapshot
 
 
-def _size(repo_id: str, revision: str | None, where: str, names: list[str]) -> int:
+def _snapshot_of(file: str, path: str) -> Path:
+    return Path(file).parents[path.count("/")]
+
+
+def _gathered(snapshot: Path, folder: str, paths: Mapping[str, str]) -> Path:
+    """One folder with a model's files. Where some lie outside its own, that is a folder of links."""
+    if all(Path(path) == Path(folder, name) for name, path in paths.items()):
+        return snapshot / folder
+    links = _links_folder(snapshot, folder)
+    for name, path in paths.items():
+        (links / name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (links / name).symlink_to(os.path.relpath(snapshot / path, (links / name).parent))
+    return links
+
+
+def _links_folder(snapshot: Path, folder: str) -> Path:
+    """Beside the snapshots, where the client would take a link for a file of the repository."""
+    return snapshot.parents[1] / "gathered" / snapshot.name / folder
+
+
+def _size(repo_id: str, revision: str | None, where: str, paths: list[str]) -> int:
     """Asked file by file, since mirrors leave sizes out of their listings."""
-    urls = [huggingface_hub.hf_hub_url(repo_id, name, revision=revision) for name in names]
+    urls = [huggingface_hub.hf_hub_url(repo_id, path, revision=revision) for path in paths]
     with _explained(repo_id, where):
-        return sum(huggingface_hub.get_hf_file_metadata(url).size or 0 for url in urls)
+        return sum(patiently(partial(huggingface_hub.get_hf_file_metadata, url)).size or 0 for url in urls)
 
 
-def _cached(repo_id: str, revision: str | None) -> Path | None:
-    """The revision's folder in the cache, if its download was finished."""
-    try:
-        config = huggingface_hub.try_to_load_from_cache(repo_id, "config.json", revision=revision)
-        if not isinstance(config, str):
-            return None
-        check_folder(Path(config).parent)
-    except (KodkodError, ValueError, OSError):
-        return None
-    return Path(config).parent
+def _cached(repo_id: str, revision: str | None, folder: str) -> Path | None:
+    """The model's folder in the cache, if its download was finished."""
+    for path in dict.fromkeys([f"{folder}/config.json".lstrip("/"), "config.json"]):
+        with suppress(KodkodError, ValueError, OSError):
+            if isinstance(config := huggingface_hub.try_to_load_from_cache(repo_id, path, revision=revision), str):
+                snapshot = _snapshot_of(config, path)
+                links = _links_folder(snapshot, folder)
+                check_folder(model := links if folder and links.is_dir() else snapshot / folder)
+                return model
+    return None
 
 
 def branches(repo_id: str, token: str | None = None) -> str:
@@ -258,7 +288,8 @@ def explain(error: BaseException, repo_id: str, where: str, token: str | None = 
             f"Check the spelling; for a private model, {_GIVE_A_TOKEN}."
         )
     elif status == 429:
-        message = f"Hugging Face has had too many requests to send {where}. Wait a few minutes, or {_GIVE_A_TOKEN}."
+        span = f"{math.ceil(seconds / 60)} min" if (seconds := asked_wait(error)) else "a few minutes"
+        message = f"Hugging Face has had too many requests to send {where}. Wait {span}, or {_GIVE_A_TOKEN}."
     elif isinstance(error, errors.OfflineModeIsEnabled):
         message = f"{where} is not fully downloaded, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):

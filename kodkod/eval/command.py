@@ -16,7 +16,7 @@ from kodkod.eval.report import Report, render
 from kodkod.eval.text import LENGTH, ROWS, check_shape, read_enough
 from kodkod.server import flags
 from kodkod.server.settings import KEYS
-from kodkod.server.source import Repository, locate
+from kodkod.server.source import Repository, fetched, locate
 
 _PLACEMENT = ("devices", "gpu_split", "autosplit_reserve", "gpu_layers", "cpu_moe_offload_layers", "kernels")
 
@@ -86,12 +86,9 @@ def _for_reference(placed: LoadOptions, options: argparse.Namespace) -> LoadOpti
 
 
 def _fetched(source: Path | Repository, options: LoadOptions) -> LoadOptions:
-    if isinstance(source, Repository):
-        from kodkod.engine.devices import check_room
-        from kodkod.engine.hub import fetch_model
+    from kodkod.engine.devices import check_room
 
-        source = fetch_model(source.id, source.revision, partial(check_room, options))
-    return replace(options, folder=source)
+    return replace(options, folder=fetched(source, partial(check_room, options)))
 
 
 def _whole(flag: str, text: str) -> int:

@@ -28,7 +28,7 @@ def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
 def _remote(source: Repository, bits: float | None) -> Checkpoint:
     from kodkod.engine import hub
 
-    name = f"{source.id}@{source.revision}" if source.revision else source.id
+    name = f"{source.name}@{source.revision}" if source.revision else source.name
     if bits is not None:
-        return outline_at(name, read_json(hub.fetch_config(source.id, source.revision)), bits)
-    return Checkpoint.of_headers(Path(name), *hub.fetch_headers(source.id, source.revision))
+        return outline_at(name, read_json(hub.fetch_config(source.id, source.revision, source.folder)), bits)
+    return Checkpoint.of_headers(Path(name), *hub.fetch_headers(source.id, source.revision, source.folder))

@@ -13,18 +13,18 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from kodkod.engine import hub
+from kodkod.engine.listing import FOREIGN_FOLDERS, WORK_FILES, choose_a_folder, model_folders, weight_files
 from kodkod.errors import KodkodError
 from kodkod.server.source import Repository, inside, repository
 from kodkod.server.transfer import RemoteFile, Transfer, list_files
 
 logger = logging.getLogger(__name__)
 
-_FOREIGN_FOLDERS = ("onnx", "openvino", "coreml", "original", "runs")
 _FOREIGN_WEIGHTS = re.compile(
     r".*\.(onnx(_data)?|gguf|h5|msgpack|ot|tflite|pth?|ckpt)|(pytorch_model|adapter_model|training_args).*\.bin(\..+)?"
 )
@@ -32,7 +32,7 @@ _FOREIGN_WEIGHTS = re.compile(
 
 @dataclass(frozen=True)
 class Download:
-    """`include` and `exclude` are shell patterns for whole paths. `timeout` is in seconds, for everything."""
+    """`include` and `exclude` are shell patterns for paths within the model. `timeout` is in seconds, for it all."""
 
     repo_id: str
     revision: str | None = None
@@ -48,36 +48,85 @@ def download(
 ) -> Path:
     """The new folder in `parent`. `progress` is given the bytes on disk and their total, on the caller's thread."""
     source = repository(wanted.repo_id.strip(), (wanted.revision or "").strip() or None)
-    target = inside(parent, (wanted.folder_name or "").strip() or source.id.split("/")[1], "folder")
+    given = (wanted.folder_name or "").strip()
+    target = inside(parent, given or _joined(source.id.split("/")[1], source.folder), "folder")
     token = (wanted.token or "").strip() or None
     if token and not re.fullmatch(r"[!-~]+", token):
         raise KodkodError("The token holds a space or a character that no token has. Copy it again.")
-    where = hub.place(source.id, source.revision)
+    where = hub.place(source.id, source.revision, source.folder)
     transfer = Transfer(source.id, where, token, wanted.timeout, cancelled)
-    listed = transfer.ask(lambda: list_files(source.id, source.revision, token))
-    paths = {file: inside(target, file.name, "listed file") for file in listed}
-    files = _choose(listed, wanted, where, lambda: transfer.ask(lambda: hub.branches(source.id, token)))
-    paths = {file: paths[file] for file in files}
-    work = target.with_name(f".{target.name}.download")
+
+    def branches() -> str:
+        return transfer.ask(lambda: hub.branches(source.id, token))
+
+    listed = transfer.ask(lambda: _list_model(source, token))
+    for file in listed:
+        inside(target, file.name, "listed file")
+    folder, files = _lifted(_choose(listed, wanted, source, branches))
     try:
-        if not _is_taken(target):
-            with _holding(work, target):
-                if not _is_taken(target):  # unless another download finished just now
-                    _bring(paths, work, target, transfer, progress)
-                    return target
-        _check_same(paths, target, source, transfer)
+        targets = [target]
+        if not given and (source.revision or (_is_taken(target) and branches())):  # room for another branch
+            targets.append(inside(parent, _joined(target.name, source.revision or "main"), "folder"))
+        return _settle(files, [each / folder for each in targets], where, transfer, progress)
     except OSError as error:
         raise KodkodError(
             f"{where} cannot be saved in {target}: {error.strerror or error}. Mend that and try again; "
             "it goes on from where it stopped."
         ) from error
-    logger.info("%s is already in %s.", where, target)
-    return target
 
 
-def _choose(listed: list[RemoteFile], wanted: Download, where: str, branches: Callable[[], str]) -> list[RemoteFile]:
+def _joined(name: str, variant: str) -> str:
+    return f"{name}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', variant)}" if variant else name
+
+
+def _list_model(source: Repository, token: str | None) -> list[RemoteFile]:
+    """The files of the repository or of the folder that it names, under their names within that."""
+    by_path = {file.name: file for file in list_files(source.id, source.revision, token)}
+    paths = hub.files_in(list(by_path), source.id, source.revision, source.folder, token)
+    return [replace(by_path[path], name=name) for name, path in paths.items()]
+
+
+def _lifted(files: list[RemoteFile]) -> tuple[str, list[RemoteFile]]:
+    """Files that all lie in one model's folder make only that folder, so that another can come beside it."""
+    folders = model_folders([file.name for file in files])
+    if len(folders) != 1 or not all(file.name.startswith(f"{folders[0]}/") for file in files):
+        return "", files
+    return folders[0], [replace(file, name=file.name.removeprefix(f"{folders[0]}/")) for file in files]
+
+
+def _settle(
+    files: list[RemoteFile],
+    targets: list[Path],
+    where: str,
+    transfer: Transfer,
+    progress: Callable[[int, int], None] | None,
+) -> Path:
+    """The first of the targets that already has these files, or that is free and is given them."""
+    targets = sorted(targets, key=lambda target: not _is_taken(target))
+    for target in targets:
+        paths = {file: inside(target, file.name, "listed file") for file in files}
+        if not _is_taken(target):
+            with _holding(work := target.with_name(f".{target.name}.download"), target):
+                if not _is_taken(target):  # unless another download finished just now
+                    _bring(paths, work, target, transfer, progress)
+                    return target
+        if (fault := _difference(paths, target, transfer)) is None:
+            logger.info("%s is already in %s.", where, target)
+            return target
+        if target != targets[-1]:
+            logger.info("%s %s, so %s goes in %s.", target, fault, where, targets[-1])
+    raise KodkodError(
+        f"{target} already exists, but {fault}: it may hold another version or choice of files. Nothing was changed. "
+        "Give another folder name, or remove that folder."
+    )
+
+
+def _choose(
+    listed: list[RemoteFile], wanted: Download, source: Repository, branches: Callable[[], str]
+) -> list[RemoteFile]:
+    where = hub.place(source.id, source.revision, source.folder)
     include = [pattern.strip() for pattern in wanted.include if pattern.strip()] or ["*"]
-    names = [file.name for file in listed if PurePosixPath(file.name).name not in hub.WORK_FILES]
+    names = [file.name for file in listed if PurePosixPath(file.name).name not in WORK_FILES]
     if not any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) for name in names):
         _report_no_weights(where, names, branches(), insisted=include != ["*"])
     files = [
@@ -88,15 +137,20 @@ def _choose(listed: list[RemoteFile], wanted: Download, where: str, branches: Ca
     ]
     if not files:
         raise KodkodError(f"No file of {where} is left by include and exclude. It has: {', '.join(names[:20])}.")
-    if include == ["*"] and (unused := _unused(files)):
+    if include != ["*"]:
+        return files
+    names = [file.name for file in files]
+    if not weight_files(names) and len(folders := model_folders(names)) > 1:
+        fault = f"{where} holds {len(folders)} models, and including '**' would fetch them all."
+        raise choose_a_folder(fault, source.name, source.revision, folders)
+    if unused := _unused(files):
         logger.info(
             "Leaving out %d files (%s) that kodkod does not read, such as %s. Include '**' to get everything.",
             len(unused),
             _size(sum(file.size for file in unused)),
             unused[0].name,
         )
-        return [file for file in files if file not in unused]
-    return files
+    return [file for file in files if file not in unused]
 
 
 def _report_no_weights(where: str, names: list[str], branches: str, *, insisted: bool) -> None:
@@ -117,15 +171,16 @@ def _fits(file: RemoteFile, pattern: str) -> bool:
 
 
 def _unused(files: list[RemoteFile]) -> list[RemoteFile]:
-    """Copies of the safetensors weights for other runtimes, and what training and conversion left behind."""
+    """Other runtimes' copies of the weights, other models in folders, and what training and conversion left behind."""
+    others = (*FOREIGN_FOLDERS, *model_folders([file.name for file in files]))
     paths = {file: PurePosixPath(file.name) for file in files}
-    doubles = [path for path in paths.values() if path.name in hub.WORK_FILES or path.name.startswith("consolidated")]
+    doubles = [path for path in paths.values() if path.name in WORK_FILES or path.name.startswith("consolidated")]
     covered = {path.parent for path in paths.values() if path.suffix == ".safetensors" and path not in doubles}
     return [
         file
         for file, path in paths.items()
         if (path.parent in covered and (path in doubles or _FOREIGN_WEIGHTS.fullmatch(path.name)))
-        or (PurePosixPath() in covered and len(path.parts) > 1 and path.parts[0] in _FOREIGN_FOLDERS)
+        or (PurePosixPath() in covered and any(str(parent) in others for parent in path.parents))
     ]
 
 
@@ -133,18 +188,15 @@ def _is_taken(target: Path) -> bool:
     return target.is_symlink() or (target.exists() and (not target.is_dir() or any(target.iterdir())))
 
 
-def _check_same(paths: dict[RemoteFile, Path], target: Path, source: Repository, transfer: Transfer) -> None:
+def _difference(paths: dict[RemoteFile, Path], target: Path, transfer: Transfer) -> str | None:
+    """How the folder differs from these files, in words."""
     different = [file for file, path in paths.items() if not path.is_file() or path.stat().st_size != file.size]
     if not different:
         logger.info("%s exists. Comparing its files with the repository's.", target)
         different = transfer.compare(paths)
-    if different:
-        example = target.name + "-" + re.sub(r"[^\w.-]+", "-", source.revision or "main")
-        fault = "has another" if paths[different[0]].exists() else "lacks"
-        raise KodkodError(
-            f"{target} already exists, but {fault} {different[0].name}: it may hold another revision or choice of "
-            f"files. Nothing was changed. Give another folder name, such as {example}, or remove that folder."
-        )
+    if not different:
+        return None
+    return f"{'has another' if paths[different[0]].exists() else 'lacks'} {different[0].name}"
 
 
 @contextmanager

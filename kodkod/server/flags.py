@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a folder, a name under --model-dir, or a Hugging Face id (org/name or org/name@branch); "
+        help="a folder, a name under --model-dir, or a Hugging Face id (org/name, org/name@branch or org/name/folder); "
         "without one, a small chat model is downloaded and converted",
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")

@@ -13,11 +13,10 @@ from pathlib import Path
 
 from kodkod.engine.client import EngineClient
 from kodkod.engine.folder import check_folder
-from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
 from kodkod.import_path import python_path
 from kodkod.server.settings import Settings
-from kodkod.server.source import Repository
+from kodkod.server.source import Repository, fetched
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +36,8 @@ def wants_default(settings: Settings) -> bool:
 async def obtain(source: Path | Repository | None, settings: Settings) -> tuple[str, Path]:
     """The name to serve the model under, and its folder."""
     if isinstance(source, Path):
-        return Path(os.path.abspath(source)).name, source
+        path, directory = Path(os.path.abspath(source)), Path(os.path.abspath(settings.model_dir))
+        return path.relative_to(directory).as_posix() if directory in path.parents else path.name, source
     check_room = partial(EngineClient.check_room, settings.load_options(Path()))
     if isinstance(source, Repository):
         loop = asyncio.get_running_loop()
@@ -45,7 +45,7 @@ async def obtain(source: Path | Repository | None, settings: Settings) -> tuple[
         def admit(weight_bytes: int) -> None:
             asyncio.run_coroutine_threadsafe(check_room(weight_bytes), loop).result()
 
-        return source.id, await _download(source, admit)
+        return source.name, await _download(source, admit)
     folder = settings.model_dir / DEFAULT_FOLDER
     if not folder.exists():
         logger.info("No model is configured, so a small one is being prepared. This happens once.")
@@ -56,9 +56,9 @@ async def obtain(source: Path | Repository | None, settings: Settings) -> tuple[
 
 
 async def _download(repository: Repository, admit: Callable[[int], None] | None = None) -> Path:
-    logger.info("Fetching %s from Hugging Face", repository.id)
+    logger.info("Fetching %s from Hugging Face", repository.name)
     # Not the loop's own executor, which it waits for when it closes: a download cannot be interrupted.
-    download = ThreadPoolExecutor(1).submit(fetch_model, repository.id, repository.revision, admit)
+    download = ThreadPoolExecutor(1).submit(fetched, repository, admit)
     return await asyncio.wrap_future(download)
 
 

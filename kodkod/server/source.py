@@ -1,17 +1,19 @@
 """What a model's name refers to: a folder, a name under model_dir, or a Hugging Face repository."""
 
 import difflib
-import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from urllib.parse import unquote
 
 from kodkod.errors import KodkodError
 
-logger = logging.getLogger(__name__)
-
-_REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:(?:@|/tree/)(\S+?))?/?")
+_REPOSITORY = re.compile(
+    r"(?:https://huggingface\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/tree/(?P<tree>refs/\w+/\w+|[^\s/@]+))?"
+    r"(?P<folder>(?:/\w[\w.+%=,-]*)*)(?:@(?P<branch>\S+?))?/?"
+)
 _LONGEST_PART, _LONGEST_NAME = 240, 1024  # bytes; a part leaves room for a suffix within a file system's 255
 
 
@@ -19,6 +21,11 @@ _LONGEST_PART, _LONGEST_NAME = 240, 1024  # bytes; a part leaves room for a suff
 class Repository:
     id: str
     revision: str | None = None
+    folder: str = ""  # the model's, where the repository has one for each bitrate
+
+    @property
+    def name(self) -> str:
+        return f"{self.id}/{self.folder}" if self.folder else self.id
 
 
 def locate(name: str, revision: str | None = None, model_dir: Path | None = None) -> Path | Repository:
@@ -30,21 +37,38 @@ def locate(name: str, revision: str | None = None, model_dir: Path | None = None
     for candidate in candidates:
         if os.path.exists(candidate):
             if revision:
-                logger.warning("The revision '%s' has no effect, because %s is on this machine.", revision, candidate)
+                raise KodkodError(
+                    f"The revision '{revision}' cannot apply, since {candidate} is on this machine. Remove the "
+                    f"revision, or take the model from Hugging Face by naming it ORG/NAME@{revision}."
+                )
             return candidate
     # "models/typo" has the form of an id, but was surely meant as a path.
-    if (match := _REPOSITORY.fullmatch(name)) and (match[2] or revision or not os.path.isdir(path.parent)):
-        return repository(name, revision)
+    found = repository(name, revision) if _REPOSITORY.fullmatch(name) else None
+    if found and (found.revision or not os.path.isdir(path.parts[0])):
+        return found
     raise KodkodError(_not_found(name, candidates))
 
 
+def fetched(source: Path | Repository, admit: Callable[[int], None] | None = None) -> Path:
+    """The model's folder, after any download. `admit` is given the weights' bytes before that, and may raise."""
+    if isinstance(source, Path):
+        return source
+    from kodkod.engine.hub import fetch_model
+
+    return fetch_model(source.id, source.revision, admit, source.folder)
+
+
 def repository(name: str, revision: str | None = None) -> Repository:
-    """From `owner/name`, `owner/name@branch` or the address of the repository's page."""
+    """From `owner/name`, to which `/folder` and `@branch` may be added, or from the address of its page."""
     if (match := _REPOSITORY.fullmatch(name)) is None:
         raise KodkodError(f"{name[:200]!r} is not a Hugging Face id, which looks like owner/name or owner/name@branch.")
-    if match[2] and revision and match[2] != revision:
-        raise KodkodError(f"Two revisions are given, '{match[2]}' and '{revision}'. Remove one of them.")
-    return Repository(match[1], match[2] or revision)
+    revisions = list(dict.fromkeys(filter(None, (unquote(match["tree"] or ""), match["branch"], revision))))
+    if len(revisions) > 1:
+        raise KodkodError(f"Two revisions are given, '{revisions[0]}' and '{revisions[1]}'. Remove one of them.")
+    folder = unquote(match["folder"]).strip("/")
+    if folder:
+        inside(Path(match["id"]), folder, "folder")
+    return Repository(match["id"], revisions[0] if revisions else None, folder)
 
 
 def inside(directory: Path, name: str, what: str) -> Path:

@@ -19,6 +19,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from kodkod.engine import hub
+from kodkod.engine.rate_limit import asked_wait, patiently
 from kodkod.errors import KodkodError
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,9 @@ class Transfer:
 
         def answer() -> T:
             try:
-                return question()
+                return patiently(question, self._abandoned.wait)
+            except KodkodError:
+                raise
             except Exception as error:
                 raise self._explain(error) from None
 
@@ -125,7 +128,10 @@ class Transfer:
         with output:
             failures = 0
             while (had := output.seek(0, os.SEEK_END)) < file.size and not self._abandoned.is_set():
-                failure = self._copy(file, had, output)
+                try:
+                    failure = patiently(partial(self._copy, file, had, output), self._abandoned.wait)
+                except errors.HfHubHTTPError as error:
+                    raise self._explain(error) from None
                 failures = 0 if output.seek(0, os.SEEK_END) > had else failures + 1
                 if failures > len(RETRY_SECONDS) or (failure and _is_lasting(failure)):
                     raise self._explain(failure or ConnectionError(f"{file.name} ends before its listed size"))
@@ -134,7 +140,7 @@ class Transfer:
             os.fsync(output.fileno())
 
     def _copy(self, file: RemoteFile, start: int, output: BinaryIO) -> Exception | None:
-        """One request. A fault of the connection is returned, and one of the disk is raised."""
+        """One request. A fault of the connection is returned. One of the disk is raised, as is a demand to wait."""
         with closing(_read_file(file, start, self._token)) as pieces:
             while True:
                 try:
@@ -142,6 +148,8 @@ class Transfer:
                 except StopIteration:
                     return None
                 except Exception as error:  # the client's network errors share no base class
+                    if asked_wait(error) is not None:
+                        raise
                     return error
                 if offset + len(piece) > file.size:
                     raise KodkodError(f"{self._where} sends more of {file.name} than it lists. Try again later.")

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load, save
 from kodkod.engine.hub import fetch_config, fetch_headers, fetch_model
 from kodkod.errors import KodkodError
 from tests import tiny
-from tests.fake_hub import REPO, Handler, hub_with, point_client_at
+from tests.fake_hub import REPO, Handler, busy_once, hub_with, point_client_at
 
 
 @pytest.fixture
@@ -171,3 +172,41 @@ def test_a_damaged_header_on_the_hub_is_refused(hub):
     hub.model["model.safetensors"] = hub.model["model.safetensors"].replace(b"[384,64]", b'["a",64]')
     with pytest.raises(KodkodError, match=r"owner/model/model\.safetensors is damaged"):
         fetch_headers(REPO, "4.0bpw")
+
+
+@pytest.mark.parametrize("shared", [(), ("tokenizer.json",), ("config.json", "tokenizer.json")])
+def test_one_folder_of_a_repository_is_planned_fetched_and_cached(hub, monkeypatch, shared):
+    models = {
+        f"exl2/{rate}": hub.model | {"model.safetensors": save({rate: torch.zeros(1)})} for rate in ("4.0", "6.0")
+    }
+    hub.branches["main"] = {
+        name if name in shared else f"{folder}/{name}": data
+        for folder in models
+        for name, data in models[folder].items()
+    }
+    assert fetch_config(REPO, None, "exl2/6.0").read_bytes() == hub.model["config.json"]
+    assert list(fetch_headers(REPO, None, "exl2/6.0")[1][0]) == ["6.0"]
+    fetch_model(REPO, None, folder="exl2/6.0")
+    assert not [name for _, name in hub.fetched if "4.0" in name]
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        for folder, files in models.items():
+            assert {path.name: path.read_bytes() for path in fetch_model(REPO, None, folder=folder).iterdir()} == files
+
+
+@pytest.mark.parametrize("fetch", [fetch_model, fetch_headers, fetch_config])
+def test_a_missing_folder_is_refused_with_the_names_that_work(hub, fetch):
+    with pytest.raises(KodkodError, match=r"no folder '4\.0bpw'.*@BRANCH.*branches are: 4\.0bpw"):
+        fetch(REPO, None, folder="4.0bpw")
+    hub.branches["next"] = {f"{rate}/{name}": data for rate in ("4.0", "6.0") for name, data in hub.model.items()}
+    for folder in ("", "5.0"):
+        with pytest.raises(KodkodError, match=f"{REPO}/4.0@next, {REPO}/6.0@next"):
+            fetch(REPO, "next", folder=folder)
+
+
+@pytest.mark.parametrize("fetch", [fetch_model, fetch_headers])
+def test_a_busy_hub_is_waited_for(hub, monkeypatch, fetch):
+    pauses = []
+    monkeypatch.setattr("kodkod.engine.rate_limit.time", SimpleNamespace(sleep=pauses.append))
+    busy_once(hub, "/revision/")
+    assert fetch(REPO, "4.0bpw") and pauses == [26]

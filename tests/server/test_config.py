@@ -351,6 +351,11 @@ def test_p39_a_clients_name_may_have_folders_and_follow_the_owners_links(tmp_pat
         ("org/name", "6_5", Repository("org/name", "6_5")),
         ("org/name@4.0bpw", None, Repository("org/name", "4.0bpw")),
         ("https://huggingface.co/org/name/tree/4.0bpw", None, Repository("org/name", "4.0bpw")),
+        ("org/name/6.0bpw/", None, Repository("org/name", None, "6.0bpw")),
+        ("org/name/exl3/6.0bpw@refs/pr/1", None, Repository("org/name", "refs/pr/1", "exl3/6.0bpw")),
+        ("https://huggingface.co/org/name/tree/main/6.0bpw", None, Repository("org/name", "main", "6.0bpw")),
+        ("https://huggingface.co/org/name/tree/exl2%2F6.0", None, Repository("org/name", "exl2/6.0")),
+        ("https://huggingface.co/org/name/tree/refs/pr/1", None, Repository("org/name", "refs/pr/1")),
     ],
 )
 def test_what_a_model_name_refers_to(name, revision, expected):
@@ -364,3 +369,17 @@ def test_a_misspelt_folder_is_not_taken_for_a_repository(name):
     Path("models/llama").mkdir(parents=True)
     with pytest.raises(KodkodError, match=r"not found.*Did you mean 'llama'"):
         locate(name, None, Path("models"))
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("org/name", "6.0bpw", "cannot apply.*ORG/NAME@6.0bpw"),
+        ("models/org/typo/6.0bpw", None, "not found"),
+        ("org/name/a%2F..%2F..", None, "leads out"),
+    ],
+)
+def test_a_name_that_would_give_another_model_is_refused(name, revision, message):
+    Path("models/org/name").mkdir(parents=True)
+    with pytest.raises(KodkodError, match=message):
+        locate(name, revision, Path("models"))

@@ -9,16 +9,19 @@ import subprocess
 import sys
 import threading
 import time
+from email.utils import formatdate
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from kodkod.engine.folder import check_folder
+from kodkod.engine.rate_limit import patiently
 from kodkod.errors import KodkodError
 from kodkod.server import transfer
+from kodkod.server.catalog import model_names
 from kodkod.server.download import Download, download
-from tests.fake_hub import REPO, entry, hub_with, point_client_at
+from tests.fake_hub import REPO, busy_once, entry, hub_with, point_client_at
 
 ROOT = Path(__file__).parents[2]
 WEIGHTS = "model.safetensors"
@@ -228,9 +231,104 @@ def test_a_repeat_fetches_nothing_and_another_revision_overwrites_nothing(hub, m
     hub.fetched.clear()
     assert get(models) == folder
     hub.branches["6.0bpw"] = FILES | {WEIGHTS: FILES[WEIGHTS][::-1]}
-    with pytest.raises(KodkodError, match=r"already exists, but has another model\.safetensors.*such as model-6\.0bpw"):
-        get(models, revision="6.0bpw")
+    with pytest.raises(KodkodError, match=r"already exists, but has another model\.safetensors.*another folder name"):
+        get(models, revision="6.0bpw", folder_name="model")
     assert not hub.fetched and contents(models) == before and os.listdir(models) == ["model"]
+
+
+def at(bitrate):
+    return FILES | {WEIGHTS: bitrate.encode()}
+
+
+def test_further_branches_go_beside_the_first(hub, models):
+    hub.branches |= {"6.0bpw": at("6.0"), "exl3/8.0": at("8.0"), "main": at("16.")}
+    folders = {"4.0bpw": "model", "6.0bpw": "model-6.0bpw", "exl3/8.0": "model-exl3-8.0", None: "model-main"}
+    for _ in range(2):
+        hub.fetched.clear()
+        for revision, name in folders.items():
+            assert get(models, revision=revision) == models / name
+            assert contents(models / name) == hub.branches[revision or "main"]
+    assert not hub.fetched and model_names(models) == list(folders.values())
+    shutil.rmtree(models / "model")
+    assert get(models, revision="6.0bpw") == models / "model-6.0bpw" and not hub.fetched
+
+
+def test_the_only_branch_is_not_fetched_twice_when_it_has_moved(hub, models):
+    hub.branches = {"main": dict(FILES)}
+    get(models, revision=None)
+    hub.branches["main"] = at("4.1")
+    with pytest.raises(KodkodError, match="already exists"):
+        get(models, revision=None)
+
+
+@pytest.fixture
+def bitrates(hub):
+    """The main branch has a folder for each."""
+    inner = {f"{rate}bpw/{name}": data for rate in ("4.0", "6.0") for name, data in at(rate).items()}
+    hub.branches = {"main": {"README.md": b"Two of them."} | inner}
+    return hub
+
+
+def test_one_bitrate_of_a_repository_comes_alone_and_beside_another(bitrates, models):
+    assert contents(get(models, repo_id=f"{REPO}/6.0bpw", revision=None)) == at("6.0")
+    assert all(name.startswith("6.0bpw/") for _, name in bitrates.fetched)
+    assert contents(get(models, repo_id=f"https://huggingface.co/{REPO}/tree/main/4.0bpw", revision=None)) == at("4.0")
+    for rate in ("6.0", "4.0"):
+        assert contents(get(models, revision=None, include=(f"{rate}bpw/*",))) == at(rate)
+    assert model_names(models) == ["model/4.0bpw", "model/6.0bpw", "model-4.0bpw", "model-6.0bpw"]
+
+
+@pytest.mark.parametrize("name", [REPO, f"{REPO}/5.0bpw"])
+def test_a_repository_of_several_models_asks_which(bitrates, models, name):
+    with pytest.raises(KodkodError, match=f"{REPO}/4.0bpw, {REPO}/6.0bpw"):
+        get(models, repo_id=name, revision=None)
+    assert not bitrates.fetched
+    assert contents(get(models, revision=None, include=("**",))) == bitrates.branches["main"]
+
+
+def test_a_model_at_the_top_comes_without_those_in_folders_but_with_its_own_parts(bitrates, models):
+    bitrates.branches["main"] |= FILES
+    assert set(contents(get(models, revision=None))) == {*FILES, "README.md"}
+    bitrates.branches["main"]["modules.json"] = b"[]"
+    assert contents(get(models, revision=None, folder_name="embedder")) == bitrates.branches["main"]
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits for the Hub, which take no time."""
+    asked = []
+    monkeypatch.setattr(transfer, "patiently", lambda question, _: patiently(question, asked.append))
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("part", "status", "headers"),
+    [
+        (WEIGHTS, 429, {"Retry-After": "25"}),
+        (WEIGHTS, 503, {"Retry-After": "25"}),
+        (WEIGHTS, 429, {"RateLimit": '"resolvers";r=0;t=25'}),
+        (WEIGHTS, 429, {"Retry-After": formatdate(1_000_025, usegmt=True)}),
+        ("/revision/", 429, {"Retry-After": "25"}),
+    ],
+)
+def test_a_download_waits_as_long_as_the_hub_asks(hub, models, pauses, monkeypatch, part, status, headers):
+    monkeypatch.setattr("kodkod.engine.rate_limit.time", SimpleNamespace(time=lambda: 1_000_000))
+    busy_once(hub, part, status, headers)
+    assert contents(get(models)) == FILES and pauses == [26]
+
+
+@pytest.mark.parametrize(("seconds", "waits", "advice"), [(25, 5, "Wait 1 min"), (7200, 0, "Wait 120 min")])
+def test_waiting_for_the_hub_has_limits(hub, models, pauses, seconds, waits, advice):
+    hub.refusal = lambda request: (429, {"Retry-After": seconds}) if WEIGHTS in request.path else None
+    with pytest.raises(KodkodError, match=f"too many requests.*{advice}"):
+        get(models)
+    assert len(pauses) == waits
+
+
+def test_a_wait_for_the_hub_can_be_cancelled(hub, models):
+    left, cancelled = busy_once(hub, WEIGHTS, headers={"Retry-After": "500"}), threading.Event()
+    with pytest.raises(KodkodError, match="cancelled"):
+        get(models, lambda *_: left or cancelled.set(), cancelled)
 
 
 def test_a_folder_that_appears_meanwhile_is_kept_and_so_is_the_download(hub, models):

@@ -1,0 +1,46 @@
+"""Waiting for as long as the Hub asks, when it has had too many requests."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from email.utils import mktime_tz, parsedate_tz
+from typing import TypeVar
+
+from huggingface_hub import errors
+
+logger = logging.getLogger(__name__)
+
+LONGEST_WAIT = 600  # seconds; the Hub counts requests over five minutes
+_MOST_WAITS = 5
+
+_Answer = TypeVar("_Answer")
+
+
+def patiently(question: Callable[[], _Answer], pause: Callable[[float], bool | None] | None = None) -> _Answer:
+    """Ask again after each wait that the Hub names. `pause` may end the wait, and the asking, by returning true."""
+    for _ in range(_MOST_WAITS):
+        try:
+            return question()
+        except errors.HfHubHTTPError as error:
+            seconds = asked_wait(error)
+            if seconds is None or seconds > LONGEST_WAIT:
+                raise
+            logger.warning("Hugging Face is busy, and asks for a wait of %.0f s. Waiting.", seconds)
+            if (pause or time.sleep)(seconds + 1):  # its figure is rounded down
+                raise
+    return question()
+
+
+def asked_wait(error: BaseException) -> float | None:
+    """The seconds that a refusal names in Retry-After, as a number or a date, or in the Hub's own RateLimit."""
+    if not isinstance(error, errors.HfHubHTTPError) or error.response.status_code not in (429, 503):
+        return None
+    headers = error.response.headers
+    after = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", after):
+        return float(after)
+    if (date := parsedate_tz(after)) is not None and date[0] <= 9999:
+        return max(mktime_tz(date) - time.time(), 0)
+    exhausted = re.search(r"\br=0\s*;\s*t=([0-9]{1,9})", headers.get("RateLimit", ""))
+    return float(exhausted[1]) if exhausted else None
