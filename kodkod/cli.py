@@ -1,7 +1,6 @@
 """The `kodkod` command. Each subcommand imports what it needs, so that only `serve` needs web packages."""
 
 import argparse
-import difflib
 import logging
 import os
 import signal
@@ -10,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,6 +19,7 @@ from kodkod.convert import command as convert
 from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
 from kodkod.eval import command as evaluation
+from kodkod.foreign_flags import advice_for, known_advice
 from kodkod.plan import command as plan
 from kodkod.server import flags, logs
 from kodkod.server.source import fetched, locate
@@ -181,18 +182,30 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
-    if arguments and arguments[0].partition("=")[0] in (*flags.NAMES, "--config"):
-        arguments = ["serve", *arguments]  # TabbyAPI serves without a subcommand
-    serving = list(arguments[:1]) == ["serve"]
-    has_keys = serving or list(arguments[:1]) in (["plan"], ["join"], ["eval"])
-    parser = _parser()
-    options, unknown = parser.parse_known_args(flags.attach_values(arguments) if has_keys else arguments or ["--help"])
+    parser, words = _parser(), list(arguments or ["--help"])
+    if words[0].startswith("-") and words[0] not in parser._option_string_actions:
+        words.insert(0, "serve")  # TabbyAPI serves without a subcommand
+    command, own = words[0], _flags_of(parser, words[0])
+    if command in ("serve", "plan", "join", "eval"):
+        words = flags.attach_values(words)
+    # Before argparse, which would read -cf as -c f, and would name a missing flag sooner than its stand-in.
+    names = (word.partition("=")[0] for word in takewhile("--".__ne__, words) if own)
+    unknown = [name for name in names if name not in own and _is_foreign(command, own, name)]
+    if not unknown:
+        options, unknown = parser.parse_known_args(words)
     if unknown:
         word = unknown[0].partition("=")[0]
-        close = difflib.get_close_matches(word, flags.NAMES, n=1, cutoff=0.8) if serving else []
-        advice = f"Did you mean {close[0]}?" if close else f"See: kodkod {arguments[0]} --help"
-        parser.exit(2, f"kodkod: '{word}' is not an argument of this command. {advice}\n")
+        parser.exit(2, f"kodkod: '{word}' is not an argument of this command. {advice_for(command, own, word)}\n")
     return options
+
+
+def _flags_of(parser: argparse.ArgumentParser, command: str) -> list[str]:
+    (commands,) = (action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    return list(commands[command]._option_string_actions) if command in commands else []
+
+
+def _is_foreign(command: str, own: list[str], word: str) -> bool:
+    return (word.startswith("--") and " " not in word) or known_advice(command, own, word) is not None
 
 
 def _add_join_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """The command line, in a Python that cannot import the web packages."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -78,6 +79,42 @@ def test_a_misspelt_flag_gets_a_suggestion(capsys):
     with pytest.raises(SystemExit, match="2"):
         parse_arguments(["serve", "--max_seq_len", "5"])
     assert "Did you mean --max-seq-len?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("serve --model x", "as MODEL"),
+        ("-m x", "as MODEL"),
+        ("serve --model_dir x", "as MODEL"),
+        ("serve -hf org/name", "as MODEL"),
+        ("serve x --cache_q4", "--cache-mode Q4"),
+        ("serve x --gpu-split 20 24 -ngl 99", "--gpu-layers"),
+        ("plan x --n_gpu_layers=99", "--gpu-layers"),
+        ("plan x --cache_mode Q4", "--cache-mode"),
+        ("serve x -c 8192", "--max-seq-len"),
+        ("eval x -c 512", "--length"),
+        ("bench x -c 512", "--context"),
+        ("bench x --temp 1", "kodkod bench --help"),
+        ("serve x --flash-attn", "Remove it"),
+        ("download org/name --local-dir x", "--model-dir .*--folder-name"),
+        ("convert --in_dir a --out_dir b -b 4", "--input"),
+        ("convert -i a --out_dir b -b 4", "--output"),
+        ("convert -i a -o work -cf b -b 4", "--output"),
+        ("convert -i a -o b -b 4 -cb mcg", "Remove it"),
+        ("convert -i a -o b --head_bits 6", "--head-bits"),
+    ],
+)
+def test_another_programs_flag_is_answered_with_ours(capsys, line, advice):
+    with pytest.raises(SystemExit, match="2"):
+        parse_arguments(line.split())
+    assert re.fullmatch(f"kodkod: '-.*' is not an argument of this command.* {advice}.*\n", capsys.readouterr().err)
+
+
+def test_values_that_look_like_flags_are_values():
+    assert parse_arguments(["convert", "-ia", "-ob", "-b4"]).bits == 4
+    options = parse_arguments(["serve", "--reasoning-budget-message", "--- Enough", "--", "-m"])
+    assert (options.reasoning_budget_message, options.model) == ("--- Enough", "-m")
 
 
 def test_help_and_version(tmp_path):
