@@ -1,21 +1,26 @@
 """The Python API: a model that runs in the caller's process. Import its names from `kodkod`."""
 
+import difflib
+import functools
 import gc
+import inspect
 import itertools
 import numbers
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, ParamSpec, Self, TypeVar, get_args
 
 import torch
 
 from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.checks import check_draft, check_request
 from kodkod.engine.core import Engine
+from kodkod.engine.devices import check_room
 from kodkod.engine.draft.loading import DraftLoader
 from kodkod.engine.folder import check_folder
 from kodkod.engine.live import LiveEngine
@@ -37,14 +42,39 @@ from kodkod.engine.types import (
 from kodkod.errors import KodkodError
 from kodkod.server.chat.template import load_template
 from kodkod.server.settings import KEYS
+from kodkod.server.source import Repository, fetched, locate
+from kodkod.server.versions import has_changed, version_of
 
 Prompt = str | Sequence[Mapping[str, Any]]
 _Item = TypeVar("_Item")
+_Arguments = ParamSpec("_Arguments")
 
 
+def _checked_call(function: Callable[_Arguments, _Item]) -> Callable[_Arguments, _Item]:
+    """A call that does not fit the signature raises a `KodkodError`, as a bad value does."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Item:
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            names = [name for name in signature.parameters if name != "self"]
+            close = [near for name in keywords if name not in names for near in difflib.get_close_matches(name, names)]
+            advice = (
+                f"Did you mean {close[0]}?" if close else f"It takes {names[0]}, and by name {', '.join(names[1:])}."
+            )
+            raise KodkodError(f"{function.__name__}: {error}. {advice}") from None
+        return function(*arguments, **keywords)
+
+    return call
+
+
+@_checked_call
 def load(
     folder: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     max_seq_len: int | None = None,
     cache_size: int | Literal["auto"] | None = None,
     cache_mode: str = "FP16",
@@ -68,16 +98,18 @@ def load(
     dynamic_draft: bool = True,
     ngram_match_min: int = 2,
 ) -> "Model":
-    """Load the model in `folder`, and any draft model in the folder `draft_model`. The other options mean what they
-    do for `kodkod serve`. Raises `KodkodError`."""
+    """Load the model in `folder`, and any draft model in `draft_model`. Either may be a Hugging Face id, as a string.
+    The other options mean what they do for `kodkod serve`. Raises `KodkodError`."""
     if not isinstance(folder, str | os.PathLike):
-        raise _wrong("folder", folder, "a path")
+        raise _wrong("folder", folder, "a path or a Hugging Face id")
+    if not isinstance(revision, str | None):
+        raise _wrong("revision", revision, "the name of a branch, a tag or a commit")
     if kernels not in get_args(KernelChoice):
         raise _wrong("kernels", kernels, f"one of {', '.join(get_args(KernelChoice))}")
     if _integer("cpu_moe_offload_layers", cpu_moe_offload_layers) < 0:
         raise _wrong("cpu_moe_offload_layers", cpu_moe_offload_layers, "0 or more")
+    _check_draft_choice(draft_mode, draft_model)
     draft = Drafting(
-        folder=_draft_folder(draft_mode, draft_model),
         tokens=None if draft_num_tokens is None else _integer("draft_num_tokens", draft_num_tokens),
         dynamic=_switch("dynamic_draft", dynamic_draft),
         match_min=_integer("ngram_match_min", ngram_match_min),
@@ -89,7 +121,7 @@ def load(
     )
     names = [name.strip() for name in devices.split(",")] if isinstance(devices, str) else devices
     options = LoadOptions(
-        folder=Path(folder).expanduser(),
+        folder=Path(),
         max_seq_len=None if max_seq_len is None else _integer("max_seq_len", max_seq_len),
         cache_size=cache_size if cache_size in (None, "auto") else _integer("cache_size", cache_size),
         cache_mode=_cache_mode("cache_mode", cache_mode),
@@ -99,30 +131,42 @@ def load(
         tensor_parallel=_switch("tensor_parallel", tensor_parallel),
         gpu_layers=gpu_layers if gpu_layers in (None, "auto") else _integer("gpu_layers", gpu_layers),
         cpu_moe_offload_layers=int(cpu_moe_offload_layers),
-        draft=draft if (draft.folder or draft_mode == "ngram") and draft.tokens != 0 else None,
         rope_scale=_factor("rope_scale", rope_scale),
         rope_alpha=_factor("rope_alpha", rope_alpha),
         rope_yarn=_factor("rope_yarn", rope_yarn),
     )
-    return Model(options)
+    source = _located(folder, revision)
+    if (draft_model is not None or draft_mode == "ngram") and draft.tokens != 0:
+        draft_folder = None if draft_model is None else fetched(_located(draft_model, None))
+        options = replace(options, draft=replace(draft, folder=draft_folder))
+    return Model(replace(options, folder=fetched(source, functools.partial(check_room, options))))
 
 
-def _draft_folder(mode: str, folder: str | os.PathLike[str] | None) -> Path | None:
+def _located(name: str | os.PathLike[str], revision: str | None) -> Path | Repository:
+    """A path object is never taken for a Hugging Face id."""
+    if isinstance(name, str):
+        return locate(name, revision)
+    if revision:
+        raise _wrong("revision", revision, "None for a folder on this machine")
+    return Path(name).expanduser()
+
+
+def _check_draft_choice(mode: str, folder: str | os.PathLike[str] | None) -> None:
     if mode not in ("model", "ngram", "disabled"):
         raise _wrong("draft_mode", mode, "one of model, ngram, disabled")
     if folder is None:
-        return None
+        return
     if not isinstance(folder, str | os.PathLike):
-        raise _wrong("draft_model", folder, "a path")
+        raise _wrong("draft_model", folder, "a path or a Hugging Face id")
     if mode != "model":
         raise _wrong("draft_mode", mode, "'model' if a draft_model is given")
-    return Path(folder).expanduser()
 
 
 class Model:
     """A loaded model, made by `kodkod.load`. Streams that are open together, in any threads, run as one batch."""
 
     def __init__(self, options: LoadOptions) -> None:
+        version = version_of(*filter(None, (options.folder, options.draft and options.draft.folder)))
         check_folder(options.folder)
         self._tokenizer = Tokenizer(options.folder)
         self._template = load_template(options.folder, self._tokenizer.special_tokens)
@@ -133,6 +177,8 @@ class Model:
         self._free = weakref.finalize(self, _free, self._engines, base.model.team)
         try:
             self._engines.append(LiveEngine(base, self._tokenizer, draft.model).engine)
+            if has_changed(version):
+                raise KodkodError(f"The files of {options.folder} changed while it loaded. Load it again.")
         except BaseException:
             self._free()
             raise
@@ -142,6 +188,7 @@ class Model:
         # The garbage collector may close a stream in the middle of a step, so that only leaves a note here.
         self._closed_streams: deque[int] = deque()
 
+    @_checked_call
     def generate(
         self,
         prompt: Prompt,
@@ -173,6 +220,7 @@ class Model:
         )
         return "".join(pieces)
 
+    @_checked_call
     def stream(
         self,
         prompt: Prompt,

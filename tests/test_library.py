@@ -10,8 +10,10 @@ import pytest
 import transformers
 
 import kodkod
+import kodkod.library
 from kodkod.engine.core import Engine
 from tests import tiny
+from tests.fake_hub import REPO, hub_with, point_client_at
 
 ROOT = Path(__file__).parents[1]
 EXPECTED = json.loads((tiny.TOKENIZER / "expected.json").read_text())
@@ -130,6 +132,7 @@ def test_closing_frees_the_engine_under_an_open_stream(tmp_path, stepped):
         ({"temperature": "hot"}, "temperature"),
         ({"top_p": 2}, "top_p"),
         ({"stop": [1]}, "stop"),
+        ({"max_new_tokens": 1}, "'max_new_tokens'.*Did you mean max_tokens"),
     ],
 )
 def test_bad_arguments_fail_before_the_stream_is_read(model, arguments, message):
@@ -148,11 +151,41 @@ def test_bad_arguments_fail_before_the_stream_is_read(model, arguments, message)
         ({"rope_scale": 0}, "rope_scale: .*above 0"),
         ({"draft_rope_yarn": "auto"}, "draft_rope_yarn: .*1 or more"),
         ({"max_seq_len": 0}, "max_seq_len"),
+        ({"cache_mod": "Q4"}, "'cache_mod'.*Did you mean cache_mode"),
+        ({"n_ctx": 1}, "'n_ctx'.*takes folder.*max_seq_len"),
+        ({"revision": "4.0bpw"}, "revision"),
     ],
 )
 def test_bad_load_options(arguments, message):
     with pytest.raises(kodkod.KodkodError, match=message):
         kodkod.load(**{"folder": tiny.TOKENIZER} | arguments)
+
+
+def test_a_call_that_does_not_fit_is_a_kodkod_error(model):
+    for call in (kodkod.load, lambda: model.generate(PROMPT, 5), lambda: model.generate(PROMPT, top_a=1)):
+        with pytest.raises(kodkod.KodkodError, match="argument"):
+            call()
+
+
+def test_a_model_and_its_draft_load_by_hugging_face_id(tmp_path, monkeypatch):
+    with hub_with(tiny.TOKENIZER) as hub:
+        point_client_at(hub, tmp_path / "cache", monkeypatch)
+        hub.branches["main"] = {f"small/{name}": data for name, data in hub.model.items()}
+        with kodkod.load(REPO, revision="4.0bpw", draft_model=f"{REPO}/small", devices="cpu") as model:
+            assert model.generate(PROMPT, **GREEDY) == TEXT
+        assert ("main", "small/config.json") in hub.fetched
+
+
+def test_files_that_change_during_a_load_fail_it(tmp_path, monkeypatch):
+    folder, load_any = tiny.dense(tmp_path), kodkod.library.load_any
+
+    def replace_then_load(*arguments, **keywords):
+        (folder / "generation_config.json").write_text("{}")
+        return load_any(*arguments, **keywords)
+
+    monkeypatch.setattr(kodkod.library, "load_any", replace_then_load)
+    with pytest.raises(kodkod.KodkodError, match="changed while it loaded"):
+        kodkod.load(folder, devices="cpu")
 
 
 def test_the_documented_example_runs(capsys):
