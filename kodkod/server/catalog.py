@@ -87,6 +87,18 @@ def _holds(loaded: Model, folder: Path) -> bool:
     return same_name or (_is_same(loaded.folder, folder) and not loaded.is_outdated)
 
 
+def _is_another_choice(folder: Path, loaded: Model | None) -> bool:
+    """Whether a request that names the folder asks for a model other than the loaded one, be it one that cannot run."""
+    if loaded is None:
+        return True
+    if _has_weights(folder):
+        return not _holds(loaded, folder)
+    if Path(os.path.abspath(folder)) in Path(os.path.abspath(loaded.folder)).parents:
+        return False  # such as the folder of its bitrates
+    patterns = ("config.json", "*.gguf", "*/config.json", "*/*/config.json")
+    return any(next(folder.glob(pattern), None) for pattern in patterns)
+
+
 def unless_loaded(wanted: Target, requested: Mapping[str, Any], loaded: Model | None) -> Target | None:
     """None if that model is loaded as it is on disk, and agrees on the settings that a load request named."""
     if loaded is None or not _holds(loaded, wanted.folder):
@@ -148,11 +160,9 @@ class Catalog:
         if not name or dummy or (loaded is not None and name == loaded.name):
             return None
         folder = self._configured_folder(name) or folder_meant(settings.model_dir, name)
-        if folder is None:
-            if admin:
+        if folder is None or not _is_another_choice(folder, loaded):
+            if admin and folder is None:
                 self._review_unknown(name, loaded)
-            return None
-        if loaded is not None and _holds(loaded, folder):
             return None
         if settings.inline_model_loading and admin:
             return self._target(folder, {})

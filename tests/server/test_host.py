@@ -155,15 +155,19 @@ def test_who_may_swap_by_naming_a_model(engines):
 def test_without_inline_loading_another_model_is_refused_and_any_other_name_is_served(engines, key):
     model_folder(Path("models/more/c"))
     Path("models/alias").symlink_to("a")
+    for file in ("notes/README.md", "llama/model.gguf"):
+        Path("models", file).parent.mkdir()
+        Path("models", file).touch()
     with hosting(inline_model_loading=False) as server:
         server.http.headers.update(key)
-        for name in ("b", "./b/", "models/b", str(Path("models/b").absolute()), "more/c"):
+        for name in ("b", "./b/", "models/b", str(Path("models/b").absolute()), "more/c", "more", "llama"):
             for body in ({"prompt": "Hi", "stream": True}, {"messages": [{"role": "user", "content": "Hi"}]}):
                 response = server.post(model=name, **body)
                 assert (response.status_code, response.json()["error"]["param"]) == (400, "model")
                 assert "/v1/model/load" in response.text and "inline_model_loading" in response.text
         for name in ("gpt-4o", "org/name", "llama3:8b", "/srv/x.gguf", "a\0", "x" * 5000, ".", "alias", "models/a"):
             assert answerer(server, model=name) == "a"
+        assert answerer(server, model="notes") == "a"
     assert engines.names == ["a"]
 
 
@@ -186,7 +190,7 @@ def test_a_folder_for_each_bitrate_is_listed_by_bitrate(engines):
     with hosting() as server:
         names = [card["id"] for card in server.http.get("/v1/models").json()["data"]]
         assert names == ["a", "b", "huge", "org/name/4.0bpw", "org/name/6.0bpw"]
-        assert answerer(server, model=names[-1]) == names[-1]
+        assert answerer(server, model=names[-1]) == answerer(server, model="org/name") == names[-1]
 
 
 def test_p29_a_swap_waits_for_the_stream_and_happens_once(engines):
