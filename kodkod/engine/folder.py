@@ -1,6 +1,7 @@
 """Says what is wrong with a model folder. Fast and free of torch, so it can run before anything slow."""
 
 import re
+import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,15 @@ WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its o
 UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder in the model's
 
+# Files that transformers converts to tokenizer.json: what to install, and what those files leave unsaid.
+_CONVERTIBLE = {
+    "tekken.json": (
+        "transformers mistral-common",
+        ', mistral_format=False, bos_token="<s>", eos_token="</s>", add_bos_token=True',
+    ),
+    "tokenizer.model": ("transformers sentencepiece protobuf", ""),
+    "vocab.json": ("transformers", ""),
+}
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
 _AUTO_ROUND = ("auto-round", "intel/auto-round")
 _AUTO_ROUND_PACKINGS = {
@@ -28,12 +38,27 @@ def check_folder(folder: Path) -> None:
     read_config(folder)
     tokenizer = folder / "tokenizer.json"
     if not is_present(tokenizer):
-        raise KodkodError(
-            f"{folder} has no tokenizer.json. Copy it from the original model's repository; "
-            "tokenizer.model or vocab.json alone is not enough."
-        )
+        raise lacks_tokenizer(folder)
     if not isinstance(read_json(tokenizer).get("model"), dict):
         raise KodkodError(f"{tokenizer} does not describe a tokenizer. Download it again.")
+
+
+def lacks_tokenizer(folder: Path) -> KodkodError:
+    names = [name for name in _CONVERTIBLE if is_present(folder / name)]
+    advice = conversion_advice(names, str(folder)) or "Copy it from the original model's repository."
+    return KodkodError(f"{folder} has no tokenizer.json. {advice}")
+
+
+def conversion_advice(names: Collection[str], folder: str) -> str | None:
+    """How to make tokenizer.json from the files called `names`, if one of them holds a vocabulary."""
+    for name, (packages, options) in _CONVERTIBLE.items():
+        if name in names:
+            code = f"import sys, transformers as t; f = sys.argv[1]; t.AutoTokenizer.from_pretrained(f{options})"
+            return (
+                f"Make it from {name}, in any Python environment: pip install {packages} && "
+                f"python -c '{code}.save_pretrained(f)' {shlex.quote(folder)}"
+            )
+    return None
 
 
 def read_headers(folder: Path) -> list[dict[str, Entry]]:

@@ -17,7 +17,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from kodkod.engine.folder import check_folder, check_listing, check_quantization, read_headers
+from kodkod.engine.folder import check_folder, check_listing, check_quantization, conversion_advice, read_headers
 from kodkod.engine.headers import Entry, parse_header
 from kodkod.engine.listing import WORK_FILES, choose_a_folder, files_of, model_folders, small_files, weight_files
 from kodkod.engine.models.families import read_architecture
@@ -193,6 +193,8 @@ def _model_files(info: huggingface_hub.ModelInfo, repo_id: str, revision: str | 
         check_listing(where, [name for name in paths if name not in WORK_FILES] or ["README.md"])
     except KodkodError as error:
         raise KodkodError(f"{error}{branches(repo_id)}") from None
+    if "tokenizer.json" not in paths and (advice := conversion_advice(paths, "FOLDER")):
+        raise KodkodError(f"{where} has no tokenizer.json. Download all of it into a FOLDER. {advice}")
     for needed in ("config.json", "tokenizer.json"):
         if needed not in paths:
             raise KodkodError(

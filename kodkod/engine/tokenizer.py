@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 import logging
 import re
+import secrets
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kodkod.engine.folder import lacks_tokenizer
+from kodkod.engine.tekken import restore_pattern
 from kodkod.errors import KodkodError
 from kodkod.files import is_present, read_json, read_optional_json, read_text
 
@@ -23,6 +27,9 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SUBWORD_PREFIX = re.compile(r'"continuing_subword_prefix"\s*:\s*"[^"]')
 _SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_FOLDED = "A\uff21\u212a"  # what lower case, NFKC and NFC change
+# Tokens that stand in for the one before a stretch of text, by whether that one is matched in normalized text.
+_ANCHORS = {normalized: str(secrets.randbits(128)) for normalized in (False, True)}
 _MOST_TOKENS = 2**22  # tables are made with an entry for every id
 
 
@@ -36,7 +43,8 @@ class Tokenizer:
         self.special_tokens: Mapping[str, str] = _special_tokens(
             read_optional_json(folder / "special_tokens_map.json"), settings
         )
-        _add_declared_tokens(self._backend, folder, settings)
+        # The texts of tokens that the files declare, but that cannot have their ids.
+        self.misfits: Sequence[str] = _add_declared_tokens(self._backend, folder, settings)
         _keep_whole(self._backend, self.special_tokens.values())
         self.size: int = max(self._backend.get_vocab(with_added_tokens=True).values()) + 1
         if self.size > _MOST_TOKENS:
@@ -53,12 +61,18 @@ class Tokenizer:
         decoder = self._backend.decoder
         self._decoders = set(_component_types(json.loads(decoder.__getstate__()))) if decoder else set()
         added = self._backend.get_added_tokens_decoder()
-        self._added = {token: entry.content for token, entry in added.items()}
+        self._entries = added
+        self.added_texts: Mapping[int, str] = {token: entry.content for token, entry in added.items()}
         self.added_ids: frozenset[int] = frozenset(added)
         named = self.special_tokens.values()
         self.special_ids: frozenset[int] = frozenset(
             token for token, entry in added.items() if entry.special or entry.content in named
         )
+        with _blaming(self._path):
+            folds = self._backend.normalizer and _FOLDED not in self._backend.normalizer.normalize_str(_FOLDED)
+        # Whether text can match an added token that it equals only in another case, or in another form of Unicode.
+        self.folds_added_tokens = bool(folds) and any(entry.normalized for entry in added.values())
+        self._plain_backends: dict[frozenset[int], tokenizers.Tokenizer] = {}
         self._alphabet = _byte_alphabet()
         self._bytes: dict[int, bytes] = {}
 
@@ -68,19 +82,35 @@ class Tokenizer:
         Without `parse_special`, the text of a special token is encoded like any other text.
         The result never opens with two BOS tokens, and a model that has no BOS token gets none.
         """
-        if not text.isascii():
-            # JSON can carry half of a surrogate pair, which the backend refuses.
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        backend = self._backend if parse_special else self._plain_backend
-        # Only the batch methods release the GIL.
+        backend = self._backend if parse_special else self._plain_backend(self.special_ids)
+        return self._opened(self._ids(backend, _mended(text)), add_bos)
+
+    def encode_pieces(self, pieces: Sequence[str], controls: frozenset[int], add_bos: bool | None = None) -> list[int]:
+        """Like `encode` for the joined `pieces`, but an added token in `controls` is text if it spans two of them."""
+        if len(pieces) == 1:
+            return self.encode(pieces[0], add_bos=add_bos)
+        pieces = list(map(_mended, pieces))
+        text, cuts = "".join(pieces), list(accumulate(map(len, pieces)))
         with _blaming(self._path):
-            ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        width, start = len(self._bos), 0
-        while width and ids[start : start + width] == self._bos:
-            start += width
-        if start or (self._adds_bos if add_bos is None else add_bos):
-            return self._bos + ids[start:]
-        return ids
+            encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        found, unknown = encoding.ids, self._special_id("unk_token")
+        ids: list[int] = []
+        # Control tokens divide a text into stretches that are encoded apart, so only one with a false token changes.
+        before, first, start, spoiled = None, 0, 0, False
+        for index in (index for index, token in enumerate(found) if token in controls):
+            token, (left, right) = found[index], encoding.token_to_chars(index)
+            spelling = text[left:right]
+            if token in unknown and spelling.strip() != self.added_texts[token]:
+                continue
+            next_cut = cuts[bisect_right(cuts, right - len(spelling.lstrip()), hi=len(cuts) - 1)]
+            if next_cut < left + len(spelling.rstrip()):
+                spoiled = True
+                continue
+            ids += self._plain_ids(text[start:left], controls, before, token) if spoiled else found[first:index]
+            ids.append(token)
+            before, first, start, spoiled = token, index + 1, right, False
+        ids += self._plain_ids(text[start:], controls, before, None) if spoiled else found[first:]
+        return self._opened(ids, add_bos)
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         """The text of `ids`."""
@@ -97,29 +127,66 @@ class Tokenizer:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
-    @cached_property
-    def _plain_backend(self) -> tokenizers.Tokenizer:
-        """A second backend on the same model, because the library's switch is shared by all threads."""
+    def _ids(self, backend: tokenizers.Tokenizer, text: str) -> list[int]:
+        with _blaming(self._path):  # only the batch methods release the GIL
+            ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _opened(self, ids: list[int], add_bos: bool | None) -> list[int]:
+        width, start = len(self._bos), 0
+        while width and ids[start : start + width] == self._bos:
+            start += width
+        if start or (self._adds_bos if add_bos is None else add_bos):
+            return self._bos + ids[start:]
+        return ids
+
+    def _plain_ids(self, text: str, controls: frozenset[int], before: int | None, after: int | None) -> list[int]:
+        """The ids that `text` has between two added tokens, with none of `controls` among them."""
+        if after is not None and self._entries[after].lstrip:
+            text = text.rstrip()
+        if before is None:
+            ids = self._ids(self._plain_backend(controls), text)
+        else:  # SentencePiece may put a space before the start of a text, but not after a token
+            entry = self._entries[before]
+            text = _ANCHORS[entry.normalized] + (text.lstrip() if entry.rstrip else text)
+            ids = self._ids(self._plain_backend(controls), text)[1:]
+        # The model's own vocabulary may hold a control token too.
+        made = controls.intersection(ids).difference(self._special_id("unk_token"))
+        return [part for token in ids for part in (self._characters(token) if token in made else (token,))]
+
+    def _characters(self, token: int) -> list[int]:
+        """The tokens for each character of an added token, or else for each of its bytes."""
+        ids: list[int | None] = []
+        for char in self.added_texts[token]:
+            is_piece = self._backend.token_to_id(char) is not None
+            ids += map(self._backend.token_to_id, [char] if is_piece else map("<0x{:02X}>".format, char.encode()))
+        return [found for found in ids if found is not None]
+
+    def _plain_backend(self, hidden: frozenset[int]) -> tokenizers.Tokenizer:
+        """A second backend, which reads the `hidden` tokens as text. The library's switch is for all threads."""
         import tokenizers
 
-        backend = tokenizers.Tokenizer(self._backend.model)
-        for stage in ("normalizer", "pre_tokenizer"):
-            if (component := getattr(self._backend, stage)) is not None:
-                setattr(backend, stage, component)
-        added = sorted(self._backend.get_added_tokens_decoder().items())
-        for token, entry in added:
-            entry.special = token in self.special_ids
-        backend.add_tokens([entry for _, entry in added])
-        backend.encode_special_tokens = True
-        return backend
+        if hidden not in self._plain_backends:
+            backend = tokenizers.Tokenizer(self._backend.model)
+            for stage in ("normalizer", "pre_tokenizer"):
+                if (component := getattr(self._backend, stage)) is not None:
+                    setattr(backend, stage, component)
+            added = sorted(self._backend.get_added_tokens_decoder().items())
+            for token, entry in added:
+                entry.special = token in hidden
+            anchors = [tokenizers.AddedToken(text, normalized=normalized) for normalized, text in _ANCHORS.items()]
+            backend.add_tokens([entry for _, entry in added] + anchors)
+            backend.encode_special_tokens = True
+            self._plain_backends[hidden] = backend
+        return self._plain_backends[hidden]
 
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)
         if piece is None:
             return b""
         if "ByteLevel" in self._decoders:
-            if token in self._added:
-                return self._added[token].encode()
+            if token in self.added_texts:
+                return self.added_texts[token].encode()
             try:
                 return bytes(map(self._alphabet.__getitem__, piece))
             except KeyError:
@@ -147,6 +214,11 @@ class Tokenizer:
         return opening
 
 
+def _mended(text: str) -> str:
+    """A Python string can hold half of a surrogate pair, which the backend refuses."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
     """The library checks little of a file until it is used. It then raises a bare Exception, or panics, which is no
@@ -167,12 +239,13 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     if not path.parent.is_dir():
         raise KodkodError(f"There is no model folder at {path.parent}. Check the path.")
     if not is_present(path):
-        raise KodkodError(f"{path.parent} has no tokenizer.json. Copy it from the repository of the original model.")
+        raise lacks_tokenizer(path.parent)
     text = read_text(path)
     if _SUBWORD_PREFIX.search(text):
         _check_merges(path)
     with _blaming(path):
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+        restore_pattern(backend, path.parent)
     if not backend.get_vocab_size():
         raise KodkodError(f"{path} has an empty vocabulary. Download it again.")
     # Files saved during training keep these settings, which would silently cut or pad prompts.
@@ -195,8 +268,8 @@ def _check_merges(path: Path) -> None:
                 )
 
 
-def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any]) -> None:
-    """Fine-tunes may add tokens, their end token among them, and leave tokenizer.json as it was."""
+def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any]) -> list[str]:
+    """Fine-tunes may add tokens, their end token among them, and leave tokenizer.json as it was. Gives the misfits."""
     import tokenizers
 
     try:
@@ -213,7 +286,7 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: 
         ) from error
     # The library gives a new token the next free id, and no other. Each call goes over all the tokens that it has.
     present, free = _added_texts(backend) | {""}, backend.get_vocab_size()
-    fitting, misfits = [], []
+    fitting, misfits = [], {}
     for number, token in tokens.items():
         if token.content in present:
             continue
@@ -223,14 +296,16 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: 
             present.add(token.content)
             free += known is None
         else:
-            misfits.append(f"{token.content} as {number}")
+            misfits[token.content] = f"{token.content} as {number}"
     with _blaming(folder / "tokenizer.json"):
         backend.add_tokens(fitting)
     if misfits:
+        some = ", ".join(list(misfits.values())[:5])
         logger.warning(
-            f"Added tokens whose ids do not fit {folder / 'tokenizer.json'} are ignored: {', '.join(misfits[:5])}. "
+            f"Added tokens whose ids do not fit {folder / 'tokenizer.json'} are ignored: {some}. "
             "If the model needs them, take all the tokenizer's files from its original repository."
         )
+    return list(misfits)
 
 
 def _keep_whole(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> None:

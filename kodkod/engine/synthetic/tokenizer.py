@@ -11,7 +11,8 @@ class _Numerals(Tokenizer):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.special_tokens = {}
+        self.special_tokens, self.added_texts = {}, {}
+        self.folds_added_tokens, self.misfits = False, ()
         self.eos_ids = self.special_ids = self.added_ids = frozenset()
 
     def encode(self, text: str, add_bos: bool | None = None, *, parse_special: bool = True) -> list[int]:
