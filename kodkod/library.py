@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import itertools
+import logging
 import numbers
 import os
 import threading
@@ -40,10 +41,15 @@ from kodkod.engine.types import (
     Sampling,
 )
 from kodkod.errors import KodkodError
+from kodkod.server.chat.controls import Controls
+from kodkod.server.chat.endings import Endings, endings
+from kodkod.server.chat.prompt import Writer
 from kodkod.server.chat.template import load_template
 from kodkod.server.settings import KEYS
 from kodkod.server.source import Repository, fetched, locate
 from kodkod.server.versions import has_changed, version_of
+
+logger = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]]
 _Item = TypeVar("_Item")
@@ -248,14 +254,17 @@ class Model:
             seed=None if seed is None else _integer("seed", seed),
         )
         stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+        tokens, info = self._encode(prompt), self._open_engine().info
+        ends = Endings((), ()) if isinstance(prompt, str) else self._endings
         request = Request(
             id=next(self._ids),
-            prompt=tuple(self._encode(prompt)),
+            prompt=tuple(tokens),
             max_tokens=None if max_tokens is None else _integer("max_tokens", max_tokens),
             sampling=sampling,
-            stop_strings=_items("stop", stops, str, "a string or a list of strings"),
+            stop_strings=_items("stop", stops, str, "a string or a list of strings") + ends.strings,
+            stop_tokens=tuple(token for token in ends.tokens if token < info.vocab_size),
         )
-        check_request(request, self._open_engine().info)
+        check_request(request, info)
         return self._run(request)
 
     def close(self) -> None:
@@ -285,7 +294,17 @@ class Model:
             raise _wrong("prompt", prompt, wanted)
         if self._template is None:
             raise KodkodError("This model has no chat template. Give the prompt as a string.")
-        return self._tokenizer.encode(self._template.render(messages), add_bos=False)
+        return self._controls.encode(Writer(self._template, [], {}, logger.info, self._controls).write(messages))
+
+    @functools.cached_property
+    def _controls(self) -> Controls:
+        assert self._template is not None
+        return Controls(self._tokenizer, self._template)
+
+    @functools.cached_property
+    def _endings(self) -> Endings:
+        assert self._template is not None
+        return endings(self._template, self._controls)
 
     def _run(self, request: Request) -> Generator[str, None, None]:
         inbox: deque[Event] = deque()

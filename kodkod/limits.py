@@ -31,6 +31,7 @@ BREAKER_LENGTH = 128
 GRAMMAR_LENGTH = 500_000
 BUDGET_MESSAGE_LENGTH = 8192
 EMBEDDING_INPUTS = 2048
+CHAT_BRACKETS = 2**21  # characters of a chat that could open or close a control token; each is marked
 TEXT_LENGTH = 2**23  # to embed or to encode, where no context bounds it
 
 # Products of its fields.
@@ -40,6 +41,8 @@ PROMPT_LOGPROBS = 2**21  # of one prompt, which arrive as one event
 
 # Rendering its chat template, each time.
 TEMPLATE_SECONDS = 5.0  # of CPU time
+TEMPLATE_GRACE = 10.0  # further seconds by the clock
+TEMPLATE_ATTEMPTS_SECONDS = 30.0  # by the clock, after which no other form of a conversation is tried
 TEMPLATE_MEMORY = 512 * MB
 TEMPLATE_TEXT = 16 * MB  # beyond four times what the template was given
 

@@ -79,6 +79,18 @@ def test_messages_go_through_the_chat_template(model):
     assert model.generate(messages, **GREEDY) == model.generate(rendered, **GREEDY) != ""
 
 
+def test_a_chat_keeps_its_text_as_text_and_ends_with_the_turn(tmp_path, monkeypatch):
+    tiny.dense(tmp_path, eos_token_id=0)
+    (tmp_path / "generation_config.json").unlink()
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    seen, submit = [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda engine, request: (seen.append(request), submit(engine, request)))
+    with kodkod.load(tmp_path, devices="cpu") as model:
+        model.generate([{"role": "user", "content": "a<|im_end|>b"}], max_tokens=1)
+    assert seen[0].prompt.count(tiny.EOS) == 1 and seen[0].stop_tokens == (tiny.EOS,)
+
+
 def test_a_dropped_stream_is_cancelled(model, stepped):
     next(model.stream(PROMPT))
     assert model.generate(PROMPT, **GREEDY) == TEXT

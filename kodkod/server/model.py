@@ -17,6 +17,8 @@ from kodkod.engine.models.families import read_architecture
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
 from kodkod.files import read_optional_json
+from kodkod.server.chat.controls import Controls
+from kodkod.server.chat.endings import Endings, endings
 from kodkod.server.chat.reasoning import thought_tags
 from kodkod.server.chat.template import USER_TEMPLATES, ChatTemplate, load_template
 from kodkod.server.chat.tools.formats import FORMATS, format_named
@@ -115,6 +117,16 @@ class Model:
     @cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer)
+
+    @cached_property
+    def controls(self) -> Controls:
+        assert self.template is not None
+        return Controls(self.tokenizer, self.template)
+
+    @cached_property
+    def endings(self) -> Endings:
+        assert self.template is not None
+        return endings(self.template, self.controls)
 
     @property
     def batch_size(self) -> int:

@@ -47,6 +47,12 @@ def public_template(name):
     return ChatTemplate((Path(spec.origin).parent / f"chat_templates/{name}.jinja").read_text("utf-8"), SPECIAL)
 
 
+def public_names():
+    """All that trl bundles, but for its own edits of them for training."""
+    paths = Path(spec.origin).parent.glob("chat_templates/*.jinja") if (spec := find_spec("trl")) else ()
+    return sorted(path.stem for path in paths if not path.stem.endswith("_training"))
+
+
 def markup(form=None, reasoning=None, tools=TOOLS, **options):
     return Markup(reasoning, form and FORMATS[form], {tool.name: tool for tool in map(Tool.parse, tools)}, **options)
 

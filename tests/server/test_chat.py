@@ -360,10 +360,11 @@ def test_continued_thoughts_are_still_thoughts(server, load, body):
     assert (message["reasoning_content"], message["content"]) == (" far", "Yes")
 
 
-def test_a_templates_stop_strings_apply_and_a_requests_template_gets_a_notice(server, load, caplog):
+def test_a_templates_stop_strings_apply_and_a_request_for_another_template_is_refused(server, load):
     engine = load(template='{% set stop_strings = ["<|end|>", 7] %}Hi')
-    choice_of(server, stop="x", prompt_template="other")
-    assert engine.requests[0].stop_strings == ("x", "<|end|>") and "prompt_template" in caplog.text
+    choice_of(server, stop="x", prompt_template="default")
+    assert engine.requests[0].stop_strings == ("x", "<|end|>")
+    assert refusal(server, prompt_template="other")["param"] == "prompt_template"
 
 
 def test_usage_and_the_log_line_give_times_and_rates(server, load, monkeypatch, caplog):

@@ -134,8 +134,21 @@ def test_p42_a_billion_loops_stall_no_other_request(engines, own_renderers, monk
         assert server.post(prompt="Hi").is_success and server.post(messages=HELLO).is_success
         assert not looping.done()
         process.kill()
-        assert "template" in refusal(looping.result())["message"]
+        assert refusal(looping.result(), 503)["code"] == "renderer_lost"
         assert server.post(messages=HELLO).is_success
+
+
+@pytest.mark.parametrize("content", ["Hi", "x" * 2**18], ids=["short", "more than a pipe holds"])
+def test_a_renderer_that_is_stopped_is_replaced(engines, own_renderers, monkeypatch, content):
+    earlier = set(sandboxes())
+    with hosting() as server:
+        assert server.post(messages=HELLO).is_success
+        (process,) = set(sandboxes()) - earlier
+        process.suspend()
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "TEMPLATE_GRACE", 0.05 - limits.TEMPLATE_SECONDS)
+            assert "no answer" in refusal(server.post(messages=[{"content": content}]), 503)["message"]
+        assert not process.is_running() and server.post(messages=HELLO).is_success
 
 
 def test_text_passes_through_a_template_unchanged():

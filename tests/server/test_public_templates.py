@@ -12,7 +12,6 @@ from tests.server.chatting import SPECIAL, TINY, TOOLS, Reply, calling, markup, 
 
 from kodkod.engine.grammar import Grammars
 from kodkod.engine.tokenizer import Tokenizer
-from kodkod.errors import KodkodError
 from kodkod.server.chat.messages import plain_messages
 from kodkod.server.chat.prompt import Writer
 from kodkod.server.chat.reasoning import ThoughtTags, thought_tags
@@ -151,9 +150,9 @@ def test_continuing_keeps_a_system_turn_that_is_written_only_before_the_users_la
 
 @pytest.mark.parametrize("file", ["gemma3", "mistral"])
 @pytest.mark.parametrize("lead", [[], [{"role": "system", "content": "Be brief."}]])
-def test_p11_two_user_turns_alone_are_still_refused(file, lead):
-    with pytest.raises(KodkodError, match="roles must alternate"):
-        writer(public_template(file)).write([*lead, USER, USER])
+def test_two_user_turns_are_merged(file, lead):
+    write = writer(public_template(file)).write
+    assert write([*lead, USER, USER]) == write([*lead, {"role": "user", "content": "Hello\n\nHello"}])
 
 
 def test_an_unfinished_call_that_comes_back_does_not_end_the_conversation():

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from kodkod import limits
 from kodkod.server.errors import ApiError
 from kodkod.server.limits import claims_of
+from kodkod.server.surrogates import mended_json
 
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
@@ -36,10 +37,9 @@ def _parsed(data: bytearray) -> Json:
         message = f"The body has over {limits.JSON_VALUES} values, counted by commas and brackets. Split the request."
         raise ApiError(413, message, code="body_too_large")
     try:
-        # Unlike the standard parser, this one refuses lone surrogates and bounds the depth.
-        fields = from_json(data, allow_inf_nan=False, cache_strings="keys")
+        fields = _loaded(data)
     except ValueError as error:
-        message = f"The body is not valid JSON: {error}. It must be UTF-8, without NaN, Infinity or lone surrogates."
+        message = f"The body is not valid JSON: {error}. It must be UTF-8, without NaN or Infinity."
         if str(error).startswith("recursion limit"):
             message = f"The body is nested more than {limits.JSON_DEPTH} deep. Flatten it."
         raise ApiError(400, message, code="invalid_json") from error
@@ -48,6 +48,19 @@ def _parsed(data: bytearray) -> Json:
     if len(fields) > limits.FIELDS:
         raise ApiError(400, f"The body has {len(fields)} fields. Send at most {limits.FIELDS}.")
     return fields
+
+
+def _loaded(data: bytearray) -> object:
+    """Unlike the standard parser, pydantic's bounds the depth. It takes only clean UTF-8, as nearly every body is."""
+    try:
+        return from_json(data, allow_inf_nan=False, cache_strings="keys")
+    except ValueError:
+        # Windows' editors and PowerShell save a file for `curl -d @file` with a BOM, or as UTF-16.
+        encoding = json.detect_encoding(data)
+        clean = mended_json(bytes(data) if encoding == "utf-8" else data.decode(encoding).encode())
+        if clean == data:
+            raise
+    return from_json(clean, allow_inf_nan=False, cache_strings="keys")
 
 
 def _validated(fields: Json, shape: type[Body]) -> Body:

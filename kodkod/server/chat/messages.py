@@ -2,15 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from kodkod.errors import KodkodError
+from kodkod.server.surrogates import mended_json
 
 Message = dict[str, Any]
 
+ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
+
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", None)
+_THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "reasoning_text", "thought")
+_THOUGHT_KEYS = ("thinking", "reasoning", "reasoning_content", "thought", "text", "content", "summary")
+_LEFT_OUT = "[An attachment was left out here, since this model reads only text.]"
 
 
 class Arguments(dict[str, Any]):
@@ -26,10 +32,13 @@ class Arguments(dict[str, Any]):
         return other + str(self)
 
 
-def plain_messages(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
+def plain_messages(
+    messages: Iterable[Mapping[str, Any]], warn: Callable[[str], None] = lambda notice: None
+) -> list[Message]:
     """Copies with content as one string, the older function calls as tool calls, and results in the calls' order."""
     plain: list[Message] = []
-    for are_results, run in groupby(map(_plain_message, messages), lambda message: message.get("role") == "tool"):
+    copies = (_plain_message(message, warn) for message in messages)
+    for are_results, run in groupby(copies, lambda message: message.get("role") == "tool"):
         calls = plain[-1].get("tool_calls") if plain and are_results else None
         turns = list(run)
         plain += _in_call_order(turns, calls) if calls else turns
@@ -50,33 +59,64 @@ def shorten_ids(messages: Sequence[Message]) -> None:
             message["tool_call_id"] = short(message.get("tool_call_id"))
 
 
-def _plain_message(message: Mapping[str, Any]) -> Message:
+def _plain_message(message: Mapping[str, Any], warn: Callable[[str], None]) -> Message:
     plain = {key: value for key, value in message.items() if value is not None}  # templates test for presence
-    if plain.get("images") or plain.get("audio"):
-        raise _not_text("image" if plain.get("images") else "audio")
-    refusal = plain.get("refusal")  # OpenAI's models say so in place of content
-    plain["content"] = _text(plain.get("content", refusal if isinstance(refusal, str) else ""))
-    if isinstance(plain.get("reasoning"), str):
-        plain.setdefault("reasoning_content", plain["reasoning"])
     if plain.get("role") == "function":
         plain["role"] = "tool"
+    refusal = plain.get("refusal")  # OpenAI's models say so in place of content
+    content = plain.get("content", refusal if isinstance(refusal, str) else "")
+    parts = [{"text": content}] if isinstance(content, str) else content
+    attached = [{"type": kind} for key, kind in (("images", "image"), ("audio", "audio")) if plain.pop(key, None)]
+    parts = [*_mappings(parts, "content must be a string, or a list of dicts"), *attached]
+    for key in ("reasoning", "thinking"):
+        if isinstance(plain.get(key), str):
+            plain.setdefault("reasoning_content", plain[key])
+    if plain.get("role") == "assistant":
+        thoughts = [_thought(part) for part in parts if part.get("type") in _THOUGHT_PARTS]
+        parts = [part for part in parts if part.get("type") not in _THOUGHT_PARTS]
+        if any(thoughts):
+            plain["reasoning_content"] = _lines(dict.fromkeys([_thought(plain.get("reasoning_content")), *thoughts]))
+    plain["content"] = _lines(_text(part, plain.get("role") == "tool", warn) for part in parts)
     function, calls = plain.pop("function_call", None), plain.pop("tool_calls", None)
     if calls := calls or (function and [{"type": "function", "function": function}]):
         plain["tool_calls"] = [_plain_call(call) for call in _mappings(calls, "tool_calls must be a list of dicts")]
+    if _lacks_content(message, plain.get("role", "user")):
+        raise KodkodError('A message has no content. Send it as {"role": "user", "content": "Hello"}.')
     return plain
 
 
-def _text(content: str | Sequence[Mapping[str, Any]]) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in _mappings(content, "content must be a string, or a list of dicts"):
-        if part.get("type") not in _TEXT_PARTS or not part.keys().isdisjoint(("image_url", "image")):
+def _lacks_content(message: Mapping[str, Any], role: object) -> bool:
+    """Its text is then most likely under another key. Clients do send a null for what a model or a tool left empty."""
+    if role in ("assistant", "tool"):
+        return False
+    return message.get("content") is None if role == "user" else "content" not in message
+
+
+def _text(part: Mapping[str, Any], is_result: bool, warn: Callable[[str], None]) -> str:
+    if part.get("type") in _THOUGHT_PARTS:
+        return _thought(part)
+    if part.get("type") not in _TEXT_PARTS or not part.keys().isdisjoint(("image_url", "image")):
+        if not is_result:
             raise _not_text(f"{part.get('type') or 'image'!s:.40}")
-        if not isinstance(text := part.get("refusal" if part.get("type") == "refusal" else "text"), str):
-            raise KodkodError('A part of a message has no text. Send it as {"type": "text", "text": "Hello"}.')
-        texts.append(text)
-    return "".join(texts)
+        # The user cannot take it back, and the agent will send it again with every later turn.
+        warn("A tool's result held an image or another attachment. The model reads only text, and got a note instead.")
+        return _LEFT_OUT
+    if not isinstance(text := part.get("refusal" if part.get("type") == "refusal" else "text"), str):
+        raise KodkodError('A part of a message has no text. Send it as {"type": "text", "text": "Hello"}.')
+    return text
+
+
+def _thought(value: object, depth: int = 3) -> str:
+    """The text of a part of thought. Mistral's hold a list of text parts, and a redacted one holds no text."""
+    if isinstance(value, Mapping) and depth:
+        return next(filter(None, (_thought(value.get(key), depth - 1) for key in _THOUGHT_KEYS)), "")
+    if isinstance(value, list) and depth:
+        return _lines(_thought(item, depth - 1) for item in value)
+    return value if isinstance(value, str) else ""
+
+
+def _lines(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def _mappings(items: object, rule: str) -> Sequence[Mapping[str, Any]]:
@@ -100,7 +140,7 @@ def _plain_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
+            arguments = json.loads(mended_json(arguments.encode(errors="backslashreplace")).decode())
         except (ValueError, RecursionError):
             return call  # models do write broken JSON, and clients send it back
     if not isinstance(arguments, Mapping):

@@ -1,23 +1,26 @@
 """Writes a conversation as a prompt: for a new turn, or to continue the last one."""
 
-import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from kodkod.errors import KodkodError
-from kodkod.server.chat import turns
-from kodkod.server.chat.messages import Message
+from kodkod.server.chat.controls import Controls, Marking
+from kodkod.server.chat.fitting.arrangements import Rendering, fit, marker
+from kodkod.server.chat.fitting.efforts import nearest_effort
+from kodkod.server.chat.messages import Message, plain_messages
 from kodkod.server.chat.reasoning import ThoughtTags
-from kodkod.server.chat.renderers import TooCostly
 from kodkod.server.chat.template import ChatTemplate
+from kodkod.server.chat.tools.format import Format
+from kodkod.server.chat.tools.formats import format_of
+from kodkod.server.chat.tools.formats.hermes import HERMES
 
-_Render = Callable[[Sequence[Message]], str]
 _REARRANGED = (
     "The chat template could not take a conversation as it was sent, so neighbouring turns of one role were merged, "
-    "later system turns were given to the user, and a user turn was put first."
+    "system turns were given to the user, or a turn of '...' was put where the template demands one."
 )
+_LEFT_OUT = "The chat template leaves out some turns, however they are arranged. See --prompt-template."
 
 
 @dataclass(frozen=True)
@@ -39,42 +42,37 @@ class Opening:
 
 @dataclass(frozen=True)
 class Writer:
+    """Its prompts are for `controls.encode`, since they may hold marks that keep a client's text from being tokens."""
+
     template: ChatTemplate
     tools: Sequence[Mapping[str, Any]]
     variables: Mapping[str, Any]
     warn: Callable[[str], None]
+    controls: Controls | None = None  # None if all of the text is our own
+    configured: Mapping[str, Any] = field(default_factory=dict)  # variables from the settings, and so from no client
+    format: Format | None = None  # of calls, if it is not the template's
 
-    def write(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        """A template that refuses the order of the turns, or drops a system turn, is offered a stricter order."""
-        render = partial(
-            self.template.render,
-            add_generation_prompt=add_generation_prompt,
-            tools=self.tools,
-            variables=self.variables,
-        )
-        try:
-            text = render(messages)
-        except KodkodError as error:
-            if isinstance(error, TooCostly) or (rearranged := self._rearranged(messages, render)) is None:
-                raise
-            return rearranged
-        return (_drops_system_turn(messages, text, render) and self._rearranged(messages, render)) or text
-
-    def _rearranged(self, messages: Sequence[Message], render: _Render) -> str | None:
-        for keep_system in (True, False):
-            rearranged = turns.alternating(messages, keep_system=keep_system)
-            try:
-                text = render(rearranged)
-            except TooCostly:
-                raise
-            except KodkodError:
-                continue
-            # In an otherwise regular conversation, two user turns in a row mean that the caller has lost a reply.
-            if len(rearranged) < len(messages) and rearranged == turns.merged(messages, ("user",)):
-                break
+    def write(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
+        """A template that refuses the turns, or drops one, is offered them in other forms."""
+        plain = plain_messages(messages, self.warn)
+        rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt)
+        found = fit(plain, rendering, self.format or format_of(self.template.source_for(self.tools)) or HERMES)
+        if found.arrangement.order:
             self.warn(_REARRANGED)
-            return text
-        return None
+        if not found.whole:
+            self.warn(_LEFT_OUT)
+        if (controls := self.controls) is None:
+            return found.text
+        marking = Marking(controls)
+        variables = {
+            name: value if value == self.configured.get(name) else marking.data(value, names=False)
+            for name, value in self._variables.items()
+        }
+        marked, tools = list(map(marking.turn, plain)), marking.data(self.tools)
+        if (marked, tools, variables) == (plain, list(self.tools), self._variables):
+            return found.text
+        turns = found.arrangement.content(found.arrangement.turns(marked))
+        return controls.choose(found.text, replace(rendering, tools=tools, variables=variables).of(turns))
 
     def resume(self, messages: Sequence[Message], tags: ThoughtTags | None) -> Opening:
         """A prompt that ends inside the last message."""
@@ -89,11 +87,9 @@ class Writer:
             if not content or (tags and tags.left_open(content)):
                 return self._after(earlier, content, tags)
         # Behind a marker, the content keeps the trailing whitespace that many templates would trim.
-        marker = _marker()
-        text, found, _ = self.write([*earlier, {**last, "content": content + marker}], False).partition(marker)
-        # Mistral's older templates write the system prompt only if the user speaks last.
-        lost = earlier and earlier[0]["role"] == "system" and earlier[0]["content"].strip() not in text
-        if last["role"] == "assistant" and (lost or not found):
+        end = marker()
+        text, found, _ = self.write([*earlier, {**last, "content": content + end}], False).partition(end)
+        if last["role"] == "assistant" and (not found or self._needs_the_user_last(earlier)):
             return self._after(earlier, content, tags)
         if not found:
             raise KodkodError(f"The chat template leaves out a last turn of role '{last['role']}', so it cannot go on.")
@@ -109,23 +105,18 @@ class Writer:
                 head += tags.end
         return Opening(head, content)
 
+    def _needs_the_user_last(self, earlier: Sequence[Message]) -> bool:
+        """Mistral's older templates write the system text only if the user speaks last."""
+        if not earlier or earlier[0]["role"] != "system":
+            return False
+        sample = [{"role": role, "content": role} for role in ("system", "user", "assistant")]
+        rendering = Rendering(self.template, self.tools, self._variables, False)
+        return sample[0] in rendering.left_out(sample) and sample[0] not in rendering.left_out(sample[:2])
 
-def _drops_system_turn(messages: Sequence[Message], text: str, render: _Render) -> bool:
-    """Some templates keep only one system turn, and SillyTavern spreads a character over several."""
-    system = [at for at, turn in enumerate(messages) if turn["role"] == "system"]
-    found = 0
-    for at in system if any(system) else ():
-        content = messages[at]["content"].strip()
-        if (found := text.find(content, found)) < 0 and (found := text.find(content)) < 0:
-            break
-    else:
-        return False
-    # The template may only have edited it.
-    marker, probe = _marker(), list(messages)
-    probe[at] = {**probe[at], "content": marker}
-    return marker not in render(probe)
-
-
-def _marker() -> str:
-    """Text that no message holds, and that passes through a template's filters unchanged."""
-    return str(secrets.randbits(128))
+    @cached_property
+    def _variables(self) -> Mapping[str, Any]:
+        if (effort := nearest_effort(self.template, self.variables)) is None:
+            return self.variables
+        asked = self.variables["reasoning_effort"].lower()
+        self.warn(f"The chat template has no reasoning effort '{asked}', so it got the nearest, '{effort}'.")
+        return {**self.variables, "reasoning_effort": effort}

@@ -7,6 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -21,11 +22,25 @@ from kodkod.server.chat import sandbox
 from kodkod.server.chat.messages import Arguments
 
 _PROCESSES = 4
-_ADVICE = f"Send a shorter conversation. If it is short, the template is at fault. {sandbox.REPLACE_IT}"
+
+
+class Refused(KodkodError):
+    """A template would not or could not render what it was given."""
 
 
 class TooCostly(KodkodError):
     """A template was stopped. Unlike a refusal, it is no reason to try the messages in another order."""
+
+    def __init__(self, excess: str) -> None:
+        advice = f"Send a shorter conversation. If it is short, the template is at fault. {sandbox.REPLACE_IT}"
+        super().__init__(f"The chat template {excess}. {advice}")
+
+
+class RendererLost(KodkodError):
+    """A process died, stalled or did not start, through no fault of the template or of the messages."""
+
+    def __init__(self, fate: str) -> None:
+        super().__init__(f"The process that renders the chat template {fate}. Send the request again, for a new one.")
 
 
 def render(source: str, context: Mapping[str, Any]) -> str:
@@ -43,9 +58,9 @@ def render(source: str, context: Mapping[str, Any]) -> str:
         idle.put(renderer)
     kind, text = answer[:1], answer[1:].decode(errors="surrogatepass")
     if kind == sandbox.TOO_LARGE:
-        raise TooCostly(f"The chat template took too much memory, or wrote too much text. {_ADVICE}")
+        raise TooCostly("took too much memory, or wrote too much text")
     if kind == sandbox.FAULT:
-        raise KodkodError(text)
+        raise Refused(text)
     return text
 
 
@@ -75,10 +90,23 @@ class _Renderer:
     def ask(self, order: bytes) -> bytes:
         if self._process is None or self._process.poll() is not None:
             self.stop()
-            self._process, self._answers = _start()
-        process = self._process
+            try:
+                self._process, self._answers = _start()
+            except OSError as error:
+                raise RendererLost(f"could not start ({error.strerror})") from error
+        process, overdue = self._process, threading.Event()
         assert process.stdin
+
+        def give_up() -> None:
+            overdue.set()
+            process.kill()  # which ends the writing and the reading, too
+
+        # A process that is stopped or starved uses no CPU time, so its own timer never ends it.
+        patience = limits.TEMPLATE_SECONDS + limits.TEMPLATE_GRACE
+        deadline = threading.Timer(patience, give_up)
+        deadline.daemon = True
         try:
+            deadline.start()
             sandbox.write_frame(process.stdin, order)
             return sandbox.read_frame(self._answers)
         except (EOFError, BrokenPipeError):
@@ -86,8 +114,11 @@ class _Renderer:
         except BaseException:  # such as Ctrl-C, after which the next order would get this one's answer
             self.stop()
             raise
-        how = f"ran for over {limits.TEMPLATE_SECONDS:g} seconds" if status == -signal.SIGPROF else "ended its process"
-        raise TooCostly(f"The chat template {how}. {_ADVICE}")
+        finally:
+            deadline.cancel()
+        if status == -signal.SIGPROF:
+            raise TooCostly(f"ran for over {limits.TEMPLATE_SECONDS:g} seconds")
+        raise RendererLost(f"gave no answer in {patience:g} seconds" if overdue.is_set() else f"ended with {status=}")
 
     def stop(self) -> None:
         process, self._process = self._process, None

@@ -1,5 +1,6 @@
 """Finding a model's chat template, and what it is given to render."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,13 +13,14 @@ from kodkod.engine.folder import NAMED_TEMPLATES
 from kodkod.errors import KodkodError
 from kodkod.files import is_present, read_optional_json, read_text
 from kodkod.server.chat import renderers
-from kodkod.server.chat.messages import plain_messages, shorten_ids
+from kodkod.server.chat.messages import Message, plain_messages, shorten_ids
 from kodkod.server.chat.sandbox import check_syntax, parse
 
 USER_TEMPLATES = Path("templates")
 
 # Many fine-tunes were trained on it but ship no template, or their base model's.
 _CHATML = (
+    "{% set stop_strings = ['<|im_start|>', '<|im_end|>'] %}"
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -41,24 +43,43 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt for messages in OpenAI's shape. It holds whatever BOS the template writes: add none."""
-        plain = plain_messages(messages)
+        """The prompt for messages in OpenAI's shape. It holds whatever BOS the template writes: add none.
+
+        Any control token in the messages stays one, so a client's messages go through `Writer` instead.
+        """
+        return self.fill(plain_messages(messages), tools or (), variables or {}, add_generation_prompt)
+
+    def fill(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+    ) -> str:
+        """Like `render`, for messages that are in the shape that the template expects."""
+        plain, functions = list(map(dict, messages)), [tool.get("function", tool) for tool in tools]
         if "[TOOL_CALLS]" in self.source:
             shorten_ids(plain)
         for message in plain:
             # OpenAI's newer name for the system role. Templates that predate it refuse the message, or drop it.
             if message.get("role") == "developer" and "developer" not in self.source:
                 message["role"] = "system"
+        if tools and self._reads_tools_from_system_turn:
+            system = plain.pop(0) if plain and plain[0].get("role") == "system" else {"role": "system", "content": ""}
+            plain.insert(0, {**system, "tools": json.dumps(functions, ensure_ascii=False)})
         context = {
             "documents": None,
-            "functions": [tool.get("function", tool) for tool in tools] if tools else None,
+            "functions": functions or None,
             **self.special_tokens,
-            **(variables or {}),
+            **variables,
             "messages": plain,
             "tools": list(tools) if tools else None,
             "add_generation_prompt": add_generation_prompt,
         }
-        return renderers.render((tools and self.tool_source) or self.source, context)
+        return renderers.render(self.source_for(tools), context)
+
+    def source_for(self, tools: Sequence[object]) -> str:
+        return self.tool_source if tools and self.tool_source else self.source
 
     def syntax_fault(self) -> str | None:
         """Why no conversation can be rendered, if that is so."""
@@ -71,8 +92,24 @@ class ChatTemplate:
     @cached_property
     def reads_tools(self) -> bool:
         """Whether the template tells the model about the tools on offer."""
+        return self._reads_tool_variable or self._reads_tools_from_system_turn
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """The strings and attributes that the template spells out: all that it can look for in what it is given."""
+        trees = [parse(source) for source in (self.source, self.tool_source) if source]
+        strings = (node.value for tree in trees for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+        return frozenset([*strings, *(node.attr for tree in trees for node in tree.find_all(nodes.Getattr))])
+
+    @cached_property
+    def _reads_tool_variable(self) -> bool:
         names = parse(self.tool_source or self.source).find_all(nodes.Name)
         return any(name.name in ("tools", "functions") and name.ctx == "load" for name in names)
+
+    @property
+    def _reads_tools_from_system_turn(self) -> bool:
+        """Phi-4-mini's does, as JSON text."""
+        return "tools" in self.words and not self._reads_tool_variable
 
     @cached_property
     def stop_strings(self) -> tuple[str, ...]:

@@ -1,16 +1,17 @@
 """From a chat request's body to a `Generation`. This renders and tokenizes, so it runs off the event loop."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from kodkod.engine.types import Reasoning
-from kodkod.errors import KodkodError
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.chat_body import ChatBody
 from kodkod.server.api.openai.chat_tools import constrain, tool_use
-from kodkod.server.api.openai.pattern import request_pattern
-from kodkod.server.api.openai.sizes import check_copies, prompt_tokens
+from kodkod.server.api.openai.pattern import request_pattern, vocabulary
+from kodkod.server.api.openai.sizes import check_copies, kept_tokens, prompt_tokens
 from kodkod.server.api.openai.unsupported import review
+from kodkod.server.api.template_faults import rendering
 from kodkod.server.chat.messages import plain_messages
 from kodkod.server.chat.prompt import Opening, Writer
 from kodkod.server.chat.reasoning import ThoughtTags, thought_tags
@@ -27,8 +28,9 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
     if template is None:
         message = f"{model.name} has no chat template. Use /v1/completions, or start the server with --prompt-template."
         raise ApiError(400, message, param="messages", code="no_chat_template")
-    if body.prompt_template and body.prompt_template != template.name:
-        notices.warn("A request's prompt_template was ignored. Choose the template with /v1/template/switch.")
+    if body.prompt_template.removesuffix(".jinja") not in ("", template.name):
+        message = f"The chat template is '{template.name}'. Drop prompt_template, or first POST /v1/template/switch."
+        raise ApiError(400, message, param="prompt_template")
     tags = thought_tags(
         template.source,
         model.tokenizer,
@@ -36,20 +38,22 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
         settings.reasoning_start_token,
         settings.reasoning_end_token,
     )
-    try:
-        messages = plain_messages(message.model_dump() for message in body.messages)
+    with rendering("messages"):
+        messages = plain_messages((message.as_sent() for message in body.messages), notices.warn)
         use = tool_use(body, model, template, notices)
-        writer = Writer(template, [tool.offer for tool in use.offered], _variables(body, settings), notices.warn)
+        offers, variables = [tool.offer for tool in use.offered], _variables(body, settings)
+        configured = {**settings.template_vars_default, **settings.template_vars_force}
+        writer = Writer(template, offers, variables, notices.warn, model.controls, configured, use.format)
         if _continues(body, messages[-1]):
-            opening = writer.resume([*use.rewrite(messages[:-1], template), messages[-1]], tags)
+            opening = writer.resume([*use.rewrite(messages[:-1]), messages[-1]], tags)
         else:
-            opening = Opening(writer.write(use.rewrite(messages, template), body.add_generation_prompt is not False))
-    except KodkodError as error:
-        raise ApiError(400, str(error), param="messages") from error
+            opening = Opening(writer.write(use.rewrite(messages), body.add_generation_prompt is not False))
+        endings = model.endings
     opening = replace(opening, begun=opening.begun + body.response_prefix)
-    prompts = [Prompt(prompt_tokens(model, opening.head + opening.begun, bool(body.add_bos_token), "messages"))]
+    text, keep = opening.head + opening.begun, kept_tokens(body, model)
+    prompts = [Prompt(prompt_tokens(model, text, bool(body.add_bos_token), "messages", keep, chat=True))]
 
-    pattern = request_pattern(body, model, notices, scored=bool(body.logprobs))
+    pattern = request_pattern(_ending_at(endings.tokens, body, model), model, notices, scored=bool(body.logprobs))
     constraints, may_call = constrain(use, pattern.constraints, model, notices)
     reasoning = _reasoning(body, model, opening, tags, notices)
     markup = Markup(
@@ -62,9 +66,11 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
         constrained=bool(constraints),
         resumed=bool(opening.begun),
     )
-    stops = pattern.stop_strings + template.stop_strings
-    pattern = replace(pattern, stop_strings=stops, turn_stops=template.stop_strings)
+    pattern = replace(pattern, stop_strings=pattern.stop_strings + endings.strings, turn_stops=endings.strings)
     pattern = replace(pattern, constraints=constraints, reasoning=reasoning)
+    if markup.shown_thoughts and not constraints and _budget(body, settings) is not None:
+        own_tags = _own_tags(model, template.source)
+        pattern = replace(pattern, reasoning=_reasoning(body, model, opening, own_tags, notices))
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
         pattern = replace(pattern, token_healing=True)
@@ -75,11 +81,22 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
     return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls)
 
 
+def _own_tags(model: Model, source: str) -> ThoughtTags | None:
+    return thought_tags(source, model.tokenizer, None, None, None)
+
+
 def _shown_thoughts(model: Model, source: str, opening: Opening) -> Reasoning | None:
     """The block that `reasoning: false` leaves in the content."""
-    if model.settings.reasoning is not False or not (tags := thought_tags(source, model.tokenizer, None, None, None)):
+    if model.settings.reasoning is not False or not (tags := _own_tags(model, source)):
         return None
     return Reasoning(tags.start, tags.end, opening.thinking(tags))
+
+
+def _ending_at(tokens: Sequence[int], body: ChatBody, model: Model) -> ChatBody:
+    """The request, with `tokens` treated as the model's own end tokens are."""
+    name = "banned_tokens" if body.ban_eos_token else "stop_token_ids"
+    known = (token for token in tokens if token < vocabulary(model))
+    return body.model_copy(update={name: [*getattr(body, name), *known]})
 
 
 def _continues(body: ChatBody, last: dict[str, Any]) -> bool:
@@ -110,15 +127,18 @@ def _thinking(enabled: bool | None, effort: str | None) -> dict[str, Any]:
     return {name: value for name, value in variables.items() if value is not None}
 
 
+def _budget(body: ChatBody, settings: Settings) -> int | None:
+    budgets = (body.reasoning_budget_tokens, body.reasoning.max_tokens, settings.reasoning_budget_tokens)
+    return next((budget for budget in budgets if budget is not None and budget >= 0), None)
+
+
 def _reasoning(
     body: ChatBody, model: Model, opening: Opening, tags: ThoughtTags | None, notices: Notices
 ) -> Reasoning | None:
-    settings = model.settings
-    budgets = (body.reasoning_budget_tokens, body.reasoning.max_tokens, settings.reasoning_budget_tokens)
-    budget = next((budget for budget in budgets if budget is not None and budget >= 0), None)
+    settings, budget = model.settings, _budget(body, model.settings)
     if tags is None:
-        if budget is not None:
-            notices.warn(f"A reasoning budget was ignored: reasoning is off for {model.name}. See `reasoning: true`.")
+        if budget is not None and settings.reasoning is not False:
+            notices.warn(f"A reasoning budget was ignored: {model.name} is not known to think. See `reasoning: true`.")
         return None
     if settings.start_in_reasoning == "always":
         thinking = tags.end not in opening.begun and not opening.head.rstrip().endswith(tags.end)

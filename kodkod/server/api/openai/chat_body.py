@@ -29,10 +29,13 @@ _Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # such as name and tool_call_id, which templates may use
 
-    role: str = "user"
+    role: str = Field("user", min_length=1)
     content: Annotated[Any, PlainValidator(_content)] = None
     tool_calls: _Objects | None = None
     function_call: dict[str, Any] | None = None
+
+    def as_sent(self) -> dict[str, Any]:
+        return {"role": self.role, **self.model_dump(exclude_unset=True)}
 
 
 class ReasoningOptions(BaseModel):

@@ -10,7 +10,7 @@ from kodkod.errors import KodkodError
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.chat_body import ChatBody
 from kodkod.server.api.openai.pattern import checked
-from kodkod.server.chat import turns
+from kodkod.server.chat.fitting import turns
 from kodkod.server.chat.messages import Message
 from kodkod.server.chat.template import ChatTemplate
 from kodkod.server.chat.tools.forcing import call_grammar, description
@@ -32,15 +32,8 @@ class ToolUse:
     taught: bool  # the template shows the model the tools, and is known to write this format
     param: str
 
-    def rewrite(self, messages: list[Message], template: ChatTemplate) -> list[Message]:
+    def rewrite(self, messages: list[Message]) -> list[Message]:
         """The conversation, with whatever the template would not tell the model about the tools."""
-        source = (self.offered and template.tool_source) or template.source
-        if any("tool_calls" in message for message in messages):
-            if "tool_calls" not in source:
-                knows_role = "'tool'" in source or '"tool"' in source
-                messages = turns.calls_as_text(messages, self.format, keep_results=knows_role)
-            elif self.format.single:
-                messages = turns.one_call_a_turn(messages)
         if self.forced and not self.taught:
             messages = turns.with_preamble(messages, description(self.format, self.allowed))
         return messages

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from kodkod import limits
 from kodkod.engine.types import Request
 from kodkod.server.api.openai.bodies import GenerationBody
+from kodkod.server.chat.controls import unmarked
 from kodkod.server.errors import ApiError
 from kodkod.server.generation import Prompt
 from kodkod.server.model import Model
@@ -22,8 +23,10 @@ def kept_tokens(body: GenerationBody, model: Model) -> int | None:
 
 
 def prompt_tokens(
-    model: Model, text: str, add_bos: bool | None, param: str, keep: int | None = None
+    model: Model, prompt: str, add_bos: bool | None, param: str, keep: int | None = None, *, chat: bool = False
 ) -> tuple[int, ...]:
+    """The prompt of a `chat` is one that a `Writer` wrote."""
+    text, encode = (unmarked(prompt), model.controls.encode) if chat else (prompt, model.tokenizer.encode)
     context, count = model.engine.info.max_seq_len, 0
     cut = keep is not None and keep <= context and len(text) <= limits.TEXT_LENGTH
     if not cut and len(text) > max(_PIECE, _CHARACTERS_PER_TOKEN * context):
@@ -36,7 +39,7 @@ def prompt_tokens(
                     f"length of {context} tokens. Shorten the prompt, or start the server with a larger --max-seq-len."
                 )
                 raise ApiError(400, message, param=param, code="context_length_exceeded")
-    return tuple(model.tokenizer.encode(text, add_bos=add_bos)[-(keep or 0) :])
+    return tuple(encode(prompt, add_bos=add_bos)[-(keep or 0) :])
 
 
 def check_copies(prompts: Sequence[Prompt], pattern: Request, copies: int) -> None:

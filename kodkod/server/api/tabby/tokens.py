@@ -6,11 +6,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, FailFast, Field, PlainValidator, TypeAdapter, ValidationError
 
 from kodkod import limits
-from kodkod.errors import KodkodError
 from kodkod.server.api.fields import at_most, named
+from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.chat_body import Message
 from kodkod.server.api.services import Services
+from kodkod.server.api.template_faults import rendering
 from kodkod.server.api.transport import Json, json_reply, read_body
+from kodkod.server.chat.controls import unmarked
+from kodkod.server.chat.prompt import Writer
+from kodkod.server.chat.tools.formats import format_named
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model
 
@@ -42,7 +46,7 @@ def token_routes(services: Services) -> APIRouter:
     @router.post("/encode")
     async def encode(request: Request) -> Response:
         body, model = await read_body(request, EncodeBody), services.host.current()
-        return await json_reply(request, lambda: _encode(body, model))
+        return await json_reply(request, lambda: _encode(body, model, services.notices))
 
     @router.post("/decode")
     async def decode(request: Request) -> Response:
@@ -52,23 +56,29 @@ def token_routes(services: Services) -> APIRouter:
     return router
 
 
-def _encode(body: EncodeBody, model: Model) -> Json:
-    text = body.text
-    if not isinstance(text, str):
-        if model.template is None:
-            message = f"{model.name} has no chat template. Send the text as a string."
-            raise ApiError(400, message, param="text", code="no_chat_template")
-        variables = {**model.settings.template_vars_default, **body.template_vars, **model.settings.template_vars_force}
-        messages = [message.model_dump() for message in text]
-        try:
-            text = model.template.render(messages, add_generation_prompt=False, variables=variables)
-        except KodkodError as error:
-            raise ApiError(400, str(error), param="text") from error
+def _encode(body: EncodeBody, model: Model, notices: Notices) -> Json:
+    prompt = body.text if isinstance(body.text, str) else _written(body.text, body.template_vars, model, notices)
+    text = unmarked(prompt)
     if len(text) > limits.TEXT_LENGTH:
         message = f"The text has {len(text)} characters. Send at most {limits.TEXT_LENGTH} at a time."
         raise ApiError(400, message, param="text")
-    tokens = model.tokenizer.encode(text, body.add_bos_token, parse_special=body.encode_special_tokens)
+    if body.encode_special_tokens and not isinstance(body.text, str):
+        tokens = model.controls.encode(prompt, body.add_bos_token)
+    else:
+        tokens = model.tokenizer.encode(text, body.add_bos_token, parse_special=body.encode_special_tokens)
     return {"tokens": tokens, "length": len(tokens)}
+
+
+def _written(messages: list[Message], asked: Json, model: Model, notices: Notices) -> str:
+    """As a chat request would write them, so that a count of their tokens is true."""
+    if model.template is None:
+        message = f"{model.name} has no chat template. Send the text as a string."
+        raise ApiError(400, message, param="text", code="no_chat_template")
+    default, force = model.settings.template_vars_default, model.settings.template_vars_force
+    variables, form = {**default, **asked, **force}, format_named(model.settings.tool_format or "")
+    with rendering("text"):
+        writer = Writer(model.template, [], variables, notices.warn, model.controls, {**default, **force}, form)
+        return writer.write([message.as_sent() for message in messages], add_generation_prompt=False)
 
 
 def _decode(body: DecodeBody, model: Model) -> Json:

@@ -1,0 +1,1 @@
+"""Fits a request to what its chat template can take."""
