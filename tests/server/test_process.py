@@ -195,6 +195,18 @@ def test_the_first_run_converts_the_default_model_once(tmp_path, hub):
         assert "Fetching" not in server.output()
 
 
+@pytest.mark.slow
+def test_one_bitrate_is_served_from_the_hub_and_from_model_dir(tmp_path):
+    folder = tiny.dense(tmp_path / "models/mine/4.0bpw")
+    with hub_with(folder) as hub:
+        hub.branches["main"] = {f"{rate}bpw/{name}": data for rate in (4.0, 6.0) for name, data in hub.model.items()}
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        for name in (f"{REPO}/6.0bpw", "mine/4.0bpw"):
+            with serving(name, env=variables, cwd=tmp_path) as server:
+                assert server.complete(prompt="Hi", max_tokens=1)["model"] == name
+        assert all(name.startswith("6.0bpw/") for _, name in hub.fetched)
+
+
 def test_a_hugging_face_id_with_a_branch(hub):
     name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     with starting(f"{name}@4.0bpw", env=hub) as server:
