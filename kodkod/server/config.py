@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kodkod.errors import KodkodError
 from kodkod.server import layers
 from kodkod.server.inert import INERT
 from kodkod.server.settings import KEYS, Settings
@@ -42,4 +43,7 @@ def _check_use_as_default(names: tuple[str, ...]) -> None:
     for name in dict.fromkeys(names):
         if name not in usable and name not in INERT:  # those are warned of where they are set
             advice = f"Did you mean '{match}'?" if (match := layers.closest(name, usable)) else "Remove it."
-            logger.warning("use_as_default names '%s', which is not a key that models can inherit. %s", name, advice)
+            message = f"use_as_default names '{name}', which is not a key that models can inherit. {advice}"
+            if name not in KEYS and match in layers.DECISIVE:
+                raise KodkodError(message)
+            logger.warning("%s", message)

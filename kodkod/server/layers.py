@@ -20,6 +20,13 @@ HOMES = {name: key.section for name, key in KEYS.items()} | {name: key.section f
 SECTIONS = {section: section for section in HOMES.values() if section} | {"draft": "draft_model"}
 # Under these sections `model_name` or `cache_mode` is a slip for the section's own key, not the main model's.
 _PREFIXES = {"draft_model": ("draft_",), "embeddings": ("embedding_", "embeddings_"), "lora": ("lora_",)}
+# Passing over a misspelling of these would answer with another model, prompt or sampler than was asked for.
+DECISIVE = (
+    *("model_name", "revision", "loras", "override_preset", "rope_scale", "rope_alpha", "rope_yarn"),
+    *("prompt_template", "template_vars_default", "template_vars_force"),
+)
+# A value written straight after a section's name is meant for this key.
+_MAIN_KEYS = {"draft_model": "draft_model_name", "lora": "loras", "sampling": "override_preset"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ def from_file(path: Path) -> Layer:
     for section, label, written, node in _walk(yamlfile.read_entries(path)):
         name, given = present_name(written), Given(node, f"{yamlfile.place(node)}: {label}")
         if name not in HOMES or _sections_own(section, name):
-            warn_unknown(given.where, _suggest(section, name, isinstance(node, yaml.MappingNode)))
+            _review_unknown(given, name, *_suggest(section, name, isinstance(node, yaml.MappingNode)))
         elif isinstance(node, yaml.ScalarNode) and values.is_unset(node.value):
             continue
         elif name in KEYS and section != HOMES[name]:
@@ -66,8 +73,8 @@ def from_environment(environment: Mapping[str, str]) -> Layer:
         section = next((section for section in SECTIONS if rest.startswith(f"{section}_")), "")
         name = present_name(rest.removeprefix(f"{section}_")) if section else ""
         if name not in HOMES or _sections_own(SECTIONS[section], name):
-            match = _sections_own(section, name) or closest(rest) or closest(rest.partition("_")[2]) or closest(name)
-            warn_unknown(variable, match and _variable(match))
+            match = _sections_own(section, name) or _meant(rest) or closest(rest.partition("_")[2]) or closest(name)
+            _review_unknown(Given(text, variable), rest, match, match and _variable(match))
         elif name in KEYS and section != HOMES[name]:
             strays.append((name, Given(text, variable)))
         else:
@@ -92,16 +99,19 @@ def from_json(body: Mapping[str, Any]) -> Layer:
         if (name := present_name(written)) in HOMES:
             layer[name] = Given(value, name)
         else:
-            warn_unknown(f"The load request's {written[:80]!r}", (match := closest(name)) and f"'{match}'")
+            given, match = Given(value, f"The load request's {written[:80]!r}"), _meant(name)
+            _review_unknown(given, name, match, match and f"'{match}'")
     return layer
 
 
 def flattened(body: Mapping[str, Any]) -> dict[str, Any]:
-    """A load request is flat but for the draft model's keys."""
+    """A load request is flat but for the draft model's keys. Other sections of config.yml may be pasted in too."""
     flat: dict[str, Any] = {}
     for written, value in body.items():
         if SECTIONS.get(written) == "draft_model" and isinstance(value, Mapping):
             flat |= {_in_draft(name): inner for name, inner in value.items()}
+        elif written in SECTIONS and isinstance(value, Mapping):
+            flat |= value
         else:
             flat[written] = value
     return flat
@@ -123,11 +133,7 @@ def review_inert(layers: Iterable[Layer]) -> None:
     replies. Values are not shown, since some are secrets."""
     strongest = {name: given for layer in layers for name, given in layer.items() if name in INERT}
     for name, given in strongest.items():
-        try:
-            value = yamlfile.spelled(given.value) if isinstance(given.value, yaml.Node) else given.value
-        except KodkodError:
-            value = "unreadable"
-        if not (key := INERT[name]).asks_for_something(value):
+        if not (key := INERT[name]).asks_for_something(_spelled(given)):
             continue
         if key.changes_replies:
             raise KodkodError(
@@ -136,8 +142,24 @@ def review_inert(layers: Iterable[Layer]) -> None:
         logger.warning("%s has no effect in kodkod: %s.", given.where, key.reason)
 
 
-def warn_unknown(where: str, suggestion: str | None) -> None:
-    logger.warning("%s has no effect in kodkod.%s", where, f" Did you mean {suggestion}?" if suggestion else "")
+def _spelled(given: Given) -> object:
+    try:
+        return yamlfile.spelled(given.value) if isinstance(given.value, yaml.Node) else given.value
+    except KodkodError:
+        return "unreadable"
+
+
+def _review_unknown(given: Given, name: str, match: str | None, suggestion: str | None) -> None:
+    """Warn of a name that is no key. Refuse it if it asks for something, and `match` is a key that decides replies."""
+    value = _spelled(given)
+    idle = values.is_unset(value) or value in ([], {}) or values.TRUTH.get(str(value).lower()) is False
+    if not idle and (match in DECISIVE or SECTIONS.get(name) in _MAIN_KEYS):
+        raise KodkodError(f"{given.where} is not a setting. Did you mean {suggestion}? Correct or remove it.")
+    logger.warning("%s has no effect in kodkod.%s", given.where, f" Did you mean {suggestion}?" if suggestion else "")
+
+
+def _meant(name: str) -> str | None:
+    return _MAIN_KEYS.get(SECTIONS.get(name, "")) or closest(name)
 
 
 def present_name(written: str) -> str:
@@ -167,14 +189,17 @@ def _sections_own(section: str, name: str) -> str | None:
     return next((prefix + name for prefix in _PREFIXES.get(section, ()) if prefix + name in HOMES), None)
 
 
-def _suggest(section: str, name: str, has_keys: bool) -> str | None:
+def _suggest(section: str, name: str, has_keys: bool) -> tuple[str | None, str | None]:
+    """The key that was probably meant, and the words for it."""
     if has_keys and (match := closest(name, SECTIONS)):
-        return f"the section '{SECTIONS[match]}:'"
+        return _MAIN_KEYS.get(SECTIONS[match]), f"the section '{SECTIONS[match]}:'"
     neighbours = [key for key, home in HOMES.items() if home == section]
-    match = _sections_own(section, name) or closest(name, neighbours) or closest(name)
+    match = _sections_own(section, name) or (name not in SECTIONS and closest(name, neighbours)) or _meant(name)
+    if match is None and section in ("lora", "sampling"):  # all that they hold is about replies
+        match = _MAIN_KEYS[section]
     if match is None or not HOMES[match]:
-        return None
-    return f"'{match}'" if HOMES[match] == section else f"'{match}', indented under '{HOMES[match]}:'"
+        return None, None
+    return match, f"'{match}'" if HOMES[match] == section else f"'{match}', indented under '{HOMES[match]}:'"
 
 
 def _adopt(layer: Layer, name: str, given: Given, advice: str) -> None:

@@ -32,9 +32,10 @@ def settings_for(
     _review_server_keys(body, base, decisive=_CHOOSE_THE_MODEL)
     _review_server_keys(file, base, decisive=())  # the file is of the model that was chosen
     settings = base if configured else _inherited(base)
-    for layer in (body, file):
-        settings = _lay_over(settings, _per_model(layer, base))
-    return usable_draft(settings)
+    asked, own = _per_model(body, base), _per_model(file, base)
+    for name in (name for name in own if asked.get(name, own[name]) != own[name] and KEYS[name].shape != "variables"):
+        logger.warning("%s outranks the load request's value.", file[name].where)
+    return usable_draft(_lay_over(_lay_over(settings, asked), own))
 
 
 def _inherited(base: Settings) -> Settings:

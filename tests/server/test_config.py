@@ -245,6 +245,27 @@ def test_a_slip_gets_one_suggestion_and_changes_nothing(content, suggestion, cap
     assert len(caplog.messages) == 1 and caplog.messages[0].endswith(f"in kodkod. Did you mean {suggestion}?")
 
 
+@pytest.mark.parametrize(
+    ("content", "variables", "meant"),
+    [
+        ("model:\n  prompt_templte: chatml", {}, "prompt_template"),
+        ("model:\n  rope_scaling: 2", {}, "rope_scale"),
+        ("model:\n  lora: mine", {}, "loras"),
+        ("model:\n  draft_model: small", {}, "draft_model_name"),
+        ("lora:\n  name: mine", {}, "loras"),
+        ("sampling:\n  temperature: 0.5", {}, "override_preset"),
+        ("samplng:\n  override_preset: hot", {}, "sampling:"),
+        ("model:\n  use_as_default: [prompt_templat]", {}, "prompt_template"),
+        ("", {"TABBY_MODEL_NAME": "mine"}, "TABBY_MODEL_MODEL_NAME"),
+        ("", {"TABBY_LORA": "mine"}, "TABBY_LORA_LORAS"),
+    ],
+)
+def test_a_slip_that_would_change_replies_is_refused(content, variables, meant):
+    with pytest.raises(KodkodError, match=f"Did you mean .*{meant}"):
+        load(content, variables=variables)
+    assert load("model:\n  prompt_templte:\n  lora: false\n  rope_scaling: None\n  draft_model: []") == Settings()
+
+
 def test_slips_in_variables_and_in_use_as_default(caplog):
     load("model:\n  use_as_default: [cache_mod, vision]", variables={"TABBY_NETWORK_PROT": "1", "TABBY_X": "secret"})
     assert caplog.messages == [

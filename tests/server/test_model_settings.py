@@ -20,7 +20,7 @@ def test_a_later_model_inherits_only_what_is_named_or_not_about_one_model(tmp_pa
     assert later == replace(SERVER, cache_mode=CacheMode(4, 4))
 
 
-def test_the_folder_beats_the_request_which_beats_the_config(tmp_path):
+def test_the_folder_beats_the_request_which_beats_the_config(tmp_path, caplog):
     (tmp_path / "tabby_config.yml").write_text(
         "model:\r\n  chunk_size: '3'\r\n  max_batch_size:\r\n  template_vars_force: {c: 3}", encoding="utf-16"
     )
@@ -29,6 +29,7 @@ def test_the_folder_beats_the_request_which_beats_the_config(tmp_path):
     assert settings_for(base, tmp_path, body, configured=True) == Settings(
         chunk_size=3, max_batch_size=2, max_seq_len=1, template_vars_force={"a": 1, "b": 2, "c": 3}
     )
+    assert len(caplog.messages) == 1 and "model.chunk_size outranks" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -90,3 +91,17 @@ def test_a_bad_value_in_the_folder_names_its_line(tmp_path):
     (tmp_path / "tabby_config.yml").write_text("model:\n  prompt_template: /outside")
     with pytest.raises(KodkodError, match=r"tabby_config\.yml, line 2: model\.prompt_template: .*absolute"):
         settings_for(Settings(), tmp_path, configured=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "meant"),
+    [({"draft_model": "small"}, "draft_model_name"), ({"lora": ["one"]}, "loras"), ({"rope_alfa": 2}, "rope_alpha")],
+)
+def test_a_slip_in_a_request_that_would_change_replies_is_refused(tmp_path, body, meant):
+    with pytest.raises(KodkodError, match=f"Did you mean '{meant}'"):
+        settings_for(Settings(), tmp_path, body, configured=False)
+
+
+def test_a_request_may_hold_a_section_of_the_config(tmp_path):
+    body = {"lora": {"loras": ["one"]}, "model": {"chunk_size": 5}, "draft_model": False}
+    assert settings_for(Settings(), tmp_path, body, configured=False) == Settings(loras=(("one", 1),), chunk_size=5)
