@@ -172,7 +172,7 @@ class Model:
     """A loaded model, made by `kodkod.load`. Streams that are open together, in any threads, run as one batch."""
 
     def __init__(self, options: LoadOptions) -> None:
-        version = version_of(*filter(None, (options.folder, options.draft and options.draft.folder)))
+        version = version_of(options.folder, *filter(None, [options.draft.folder if options.draft else None]))
         check_folder(options.folder)
         self._tokenizer = Tokenizer(options.folder)
         self._template = load_template(options.folder, self._tokenizer.special_tokens)
