@@ -98,7 +98,9 @@ class Tokenizer:
         # Control tokens divide a text into stretches that are encoded apart, so only one with a false token changes.
         before, first, start, spoiled = None, 0, 0, False
         for index in (index for index, token in enumerate(found) if token in controls):
-            token, (left, right) = found[index], encoding.token_to_chars(index)
+            span = encoding.token_to_chars(index)
+            assert span is not None
+            token, (left, right) = found[index], span
             spelling = text[left:right]
             if token in unknown and spelling.strip() != self.added_texts[token]:
                 continue
