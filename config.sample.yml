@@ -138,6 +138,9 @@ model:
   # To use GPUs of other machines too: this machine's address, such as 192.168.1.10:29500.
   tensor_parallel_address:
 
+  # The secret that those machines need a copy of. The server creates the file if it is missing.
+  tensor_parallel_secret_file: tensor_parallel.secret
+
   # And how many devices those machines add, with `kodkod join`.
   tensor_parallel_remote_ranks: 0
 

@@ -211,11 +211,12 @@ def _is_foreign(command: str, own: list[str], word: str) -> bool:
 def _add_join_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_join)
     parser.usage = "kodkod join HOST:PORT MODEL [options]"
-    parser.epilog = "Nothing between the machines is encrypted or authenticated: use a network that you trust."
+    parser.epilog = "Joining needs a copy of the server's secret file. Nothing between the machines is encrypted."
     parser.add_argument("address", metavar="HOST:PORT", help="the server's tensor_parallel_address")
     parser.add_argument("model", metavar="MODEL", help="this machine's copy of the model, or its Hugging Face id")
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
     flags.add_keys(parser, ("devices", "gpu_split", "autosplit_reserve", "model_dir", "revision", "lora_dir"))
+    flags.add_keys(parser, ("tensor_parallel_secret_file",))
 
 
 def _add_download_flags(parser: argparse.ArgumentParser) -> None:

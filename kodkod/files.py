@@ -1,15 +1,19 @@
-"""Reading the user's files, with a clear refusal of whatever only stands in for one, and writing small ones whole."""
+"""Reading the user's files, with a clear refusal of whatever only stands in for one, and keeping small ones safe."""
 
 import codecs
 import json
+import logging
 import os
 import re
 import secrets
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kodkod.errors import KodkodError
+
+logger = logging.getLogger(__name__)
 
 _DEEPEST = 64  # printing or copying a value recurses
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -119,3 +123,19 @@ def write_whole(path: Path, text: str, *, mode: int = 0o666, replace: bool = Tru
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+def shut_out_others(path: Path) -> None:
+    """A group's access is the owner's choice. So is all access to another's file, or to one that a link shares."""
+    with suppress(OSError):  # a symbolic link, or a read-only mount
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            status = os.fstat(descriptor)
+            if status.st_uid == os.geteuid() and status.st_nlink == 1 and status.st_mode & stat.S_IRWXO:
+                os.fchmod(descriptor, stat.S_IMODE(status.st_mode) & ~stat.S_IRWXO)
+                logger.info("Every user of this machine could open %s, so that access was removed.", path)
+        finally:
+            os.close(descriptor)
+    with suppress(OSError):
+        if path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
+            logger.warning("Every user of this machine can open %s. Run: chmod o= %s", path, path.resolve())

@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from kodkod.errors import KodkodError
-from kodkod.files import write_whole
+from kodkod.files import shut_out_others, write_whole
 from kodkod.server import yamlfile
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class KeyFile:
         last, self._seen = self._seen, None
         self._seen = data, _ = _contents(self.path)
         if self._seen != last:
-            _shut_out_others(self.path)  # at each change, since an editor may replace the file
+            shut_out_others(self.path)  # at each change, since an editor may replace the file
             self._keys = _parse(data, self.path)
             self.secrets |= {*self._keys.api, *self._keys.admin}
             if self._fault is not None:
@@ -103,22 +103,6 @@ def _contents(path: Path) -> tuple[bytes, int]:
         raise KodkodError(f"{path.absolute()} {what}. Put it back, or start without it for new keys.") from error
     except OSError as error:
         raise KodkodError(f"{path.absolute()} cannot be read: {error.strerror}. Check its permissions.") from error
-
-
-def _shut_out_others(path: Path) -> None:
-    """A group's access is the owner's choice. So is all access to another's file, or to one that a link shares."""
-    with suppress(OSError):  # a symbolic link, or a read-only mount
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            status = os.fstat(descriptor)
-            if status.st_uid == os.geteuid() and status.st_nlink == 1 and status.st_mode & stat.S_IRWXO:
-                os.fchmod(descriptor, stat.S_IMODE(status.st_mode) & ~stat.S_IRWXO)
-                logger.info("Every user of this machine could open %s, so that access was removed.", path)
-        finally:
-            os.close(descriptor)
-    with suppress(OSError):
-        if path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
-            logger.warning("Every user of this machine can open %s. Run: chmod o= %s", path, path.resolve())
 
 
 def _parse(data: bytes, path: Path) -> Keys:

@@ -145,6 +145,9 @@ class Settings:
     tensor_parallel_address: str | None = _key(
         "model", values.address, None, "this machine's HOST:PORT, where ranks on other machines join"
     )
+    tensor_parallel_secret_file: Path = _key(
+        "model", values.path, LoadOptions.tensor_parallel_secret_file, "file with the secret that ranks need to join"
+    )
     tensor_parallel_remote_ranks: int = _per_model(values.whole, 0, "devices that other machines add with kodkod join")
     kernels: KernelChoice = _per_model(
         values.choice(*get_args(KernelChoice)), LoadOptions.kernels, "auto, tuned, portable or reference"

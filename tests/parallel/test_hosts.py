@@ -28,9 +28,12 @@ except urllib.error.HTTPError as error:
     print(error.read().decode())
 """
 STRANGER = """
-import pickle, socket, struct
-body = pickle.dumps(print)
-socket.create_connection(("10.77.0.1", 29500)).sendall(struct.pack("<II", len(body), 0) + body)
+import socket
+from kodkod import __version__
+from kodkod.engine.parallel import messages
+link = socket.create_connection(("10.77.0.1", 29500))
+link.sendall(messages.encode(messages.Hello(__version__)))
+link.recv(1)
 """
 
 
@@ -70,8 +73,10 @@ def joining(host, folder, *arguments):
         assert process.wait(60) == 0 and not any(rank.is_running() for rank in ranks)
 
 
-def leading(host, *arguments):
+def leading(host, folder, *arguments):
+    """The secret is created in `folder`, where `joining` finds it."""
     flags = "--tensor-parallel", "--tensor-parallel-address", ADDRESS, "--tensor-parallel-timeout", "5"
+    flags += "--tensor-parallel-secret-file", folder / "tensor_parallel.secret"
     return starting(*arguments, *flags, "--disable-auth", command=(*host, *KODKOD))
 
 
@@ -89,10 +94,14 @@ def test_three_ranks_on_two_hosts(hosts, tmp_path):
     here, there = hosts
     copy, adapter = shutil.copytree(EXL2, tmp_path / "copy"), random_adapter(tmp_path / "own" / "style", EXL2)
     flags = "--devices", "cpu", "--gpu-split", "2", "--tensor-parallel-remote-ranks", "2", "--lora-dir", adapter.parent
-    with leading(here, EXL2, *flags, "--model-dir", tmp_path) as server:
+    with leading(here, tmp_path, EXL2, *flags, "--model-dir", tmp_path) as server:
         server.expect(f"run: kodkod join {ADDRESS} MODEL")
-        subprocess.run([*there, sys.executable, "-c", STRANGER], check=True)
+        subprocess.run([*there, sys.executable, "-c", STRANGER], check=True, env=environment())
         server.expect("A connection from 10.77.0.2 was dropped")
+        (guess := tmp_path / "guess").write_text("0" * 64)
+        command = *there, *KODKOD, "join", ADDRESS, copy, "--devices", "cpu", "--tensor-parallel-secret-file", guess
+        refused = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+        assert refused.returncode == 1 and "The server has another secret" in refused.stderr
         with joining(there, tmp_path, copy, "--devices", "cpu,cpu", "--gpu-split", "1,1"):
             server.expect(r"(?s)50% of 2 layers on cpu \(.*25% of 2 layers on cpu on 10\.77\.0\.2.*Try it")
             assert greedy(here, server) == EXPECTED["greedy_text"]
@@ -124,6 +133,8 @@ def test_a_fine_tune_of_the_same_shape_is_refused(hosts, tmp_path):
     model, other = build(tmp_path / "model", "plain"), build(tmp_path / "other", "plain", seed=1)
     assert (model / "config.json").read_text() == (other / "config.json").read_text()
     flags = "--devices", "cpu", "--tensor-parallel-remote-ranks", "1"
-    with leading(hosts[0], model, *flags) as server, joining(hosts[1], tmp_path, other, "--devices", "cpu"):
-        server.expect(r"kodkod: Rank 1 \(cpu on 10\.77\.0\.2\) has another model")
-        wait_for(lambda: "has another model" in (tmp_path / "join.log").read_text())
+    with leading(hosts[0], tmp_path, model, *flags) as server:
+        server.expect("Waiting for 1 more")
+        with joining(hosts[1], tmp_path, other, "--devices", "cpu"):
+            server.expect(r"kodkod: Rank 1 \(cpu on 10\.77\.0\.2\) has another model")
+            wait_for(lambda: "has another model" in (tmp_path / "join.log").read_text())

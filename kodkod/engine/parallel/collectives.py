@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import timedelta
 
 import torch
@@ -49,9 +49,9 @@ def backend_for(places: list[tuple[str, str]]) -> str:
     return backend
 
 
-def open_store(host: str, size: int) -> TCPStore:
-    """torch's rendezvous. Left to itself, it would listen on every interface."""
-    listener = listen(host, 0)
+def open_store(host: str, size: int, machines: Collection[str] = ()) -> TCPStore:
+    """torch's rendezvous, for this machine and `machines`. Left to itself, it would obey anyone on any interface."""
+    listener = listen(host, 0, only=[host, *machines] if machines else ())
     port, timeout = listener.getsockname()[1], timedelta(seconds=LOADING_PATIENCE)
     return TCPStore(host, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
 

@@ -10,9 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from kodkod import __version__
+from kodkod.engine.parallel.admission import Door, server_secret
 from kodkod.engine.parallel.channel import LOADING_PATIENCE, TICK, Channel, Silence, read_message
 from kodkod.engine.parallel.messages import End, Hello, Message
 from kodkod.engine.parallel.post import Post, start_rank
@@ -69,23 +71,22 @@ class Crew:
             self._add(ours, "", start_rank(post, theirs))
         self._check_version(self.members[-1], self._next(self.members[-1], Hello))
 
-    def admit(self, listener: socket.socket, count: int) -> None:
-        """Wait for ranks of other machines. Whatever else connects is dropped."""
+    def admit(self, listener: socket.socket, count: int, secret_file: Path) -> None:
+        """Wait for ranks of other machines. Whatever connects without the secret is dropped."""
         address, deadline = "{}:{}".format(*listener.getsockname()), time.monotonic() + JOIN_SECONDS
-        logger.info("Waiting for %d more rank(s). On each other machine, run: kodkod join %s MODEL", count, address)
-        listener.settimeout(TICK)
+        advice = f"Copy {secret_file.absolute()} to each other machine, and there run: kodkod join {address} MODEL"
         wanted = len(self.members) + count
-        while len(self.members) < wanted:
-            self.check()
-            if time.monotonic() > deadline:
-                raise KodkodError(
-                    f"Only {count - wanted + len(self.members)} of {count} remote ranks joined in {JOIN_SECONDS:g} s. "
-                    f"Run 'kodkod join {address} MODEL' on each other machine, or lower tensor_parallel_remote_ranks."
-                )
-            with contextlib.suppress(TimeoutError, ConnectionError):
-                link, (machine, _) = listener.accept()
-                if (hello := _greeting(link, machine)) is not None:
-                    self._add(link, machine, None)
+        with contextlib.closing(Door(listener, server_secret(secret_file))) as door:
+            logger.info("Waiting for %d more rank(s). %s", count, advice)
+            while len(self.members) < wanted:
+                self.check()
+                if time.monotonic() > deadline:
+                    raise KodkodError(
+                        f"Only {count - wanted + len(self.members)} of {count} remote ranks joined in "
+                        f"{JOIN_SECONDS:g} s. {advice}. Or lower tensor_parallel_remote_ranks."
+                    )
+                if (caller := door.poll()) is not None and (hello := _greeting(*caller)) is not None:
+                    self._add(*caller, None)
                     self._check_version(self.members[-1], hello)
 
     def tell(self, message: Message) -> None:
@@ -175,7 +176,7 @@ def _greeting(link: socket.socket, machine: str) -> Hello | None:
     with contextlib.suppress(Silence, ValueError, EOFError, OSError):
         if isinstance(hello := read_message(link, lambda: _HELLO_SECONDS, longest=0), Hello):
             return hello
-    logger.warning("A connection from %s was dropped, since it did not come from 'kodkod join'.", machine)
+    logger.warning("A rank on %s did not start. See the log of 'kodkod join' there.", machine)
     link.close()
     return None
 

@@ -11,6 +11,7 @@ from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.devices import device_names
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.parallel import network
+from kodkod.engine.parallel.admission import introduce, read_secret
 from kodkod.engine.parallel.post import Post, start_rank
 from kodkod.engine.types import LoadOptions
 
@@ -23,6 +24,7 @@ _CONNECT_SECONDS = 5.0
 def join(address: str, options: LoadOptions, lora_dir: Path) -> NoReturn:
     """Until it is interrupted. Each device gets a process, once the server has accepted a connection for it."""
     leader, port = network.resolve(address)
+    secret = read_secret(options.tensor_parallel_secret_file)
     read_architecture(Checkpoint(options.folder).config, str(options.folder))
     names = device_names(options)
     logger.info("Offering %s to the server at %s:%d", ", ".join(names), leader, port)
@@ -33,9 +35,10 @@ def join(address: str, options: LoadOptions, lora_dir: Path) -> NoReturn:
             ranks = {index: process for index, process in ranks.items() if process.poll() is None}
             try:
                 for index in (index for index in range(len(names)) if index not in ranks):
-                    link = socket.create_connection((leader, port), _CONNECT_SECONDS)
-                    post = Post.of(options, index, link.getsockname()[0], leader, lora_dir)
-                    ranks[index], obstacle = start_rank(post, link), None
+                    with socket.create_connection((leader, port), _CONNECT_SECONDS) as link:
+                        introduce(link, secret)
+                        post = Post.of(options, index, link.getsockname()[0], leader, lora_dir)
+                        ranks[index], obstacle = start_rank(post, link), None
             except OSError as error:
                 if obstacle != (obstacle := error.strerror or str(error)):
                     logger.info("Waiting until the server loads its model (%s)", obstacle)

@@ -174,7 +174,7 @@ class Leader(Team):
             for index in range(1, len(self._names)):
                 crew.start(Post.of(options, index, host, host))
             if listener is not None:
-                crew.admit(listener, remote)
+                crew.admit(listener, remote, options.tensor_parallel_secret_file)
         for member, present in zip(crew.members, crew.hear(messages.Present), strict=True):
             member.device = present.device
             if member.machine and present.fingerprint != model_fingerprint(checkpoint):
@@ -187,7 +187,8 @@ class Leader(Team):
     def _connect(self, host: str) -> Group:
         options, crew, size = self._options, self._crew, len(self._crew.members) + 1
         places = [(member.machine or host, member.device) for member in crew.members]
-        backend, store = backend_for([(host, self._names[0]), *places]), open_store(host, size)
+        backend = backend_for([(host, self._names[0]), *places])
+        store = open_store(host, size, {member.machine for member in crew.members if member.machine})
         for member in crew.members:
             terms = backend, store.port, options.kernels, options.tensor_parallel_timeout
             member.channel.send(messages.Invite(member.rank, size, *terms))

@@ -1,15 +1,20 @@
 """Addresses: where ranks on other machines join, and which interface the collectives may use."""
 
+import ctypes
 import errno
 import fcntl
 import ipaddress
 import socket
 import struct
+from collections.abc import Collection
 
 from kodkod.errors import KodkodError
 
 LOOPBACK = "127.0.0.1"
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
+_ATTACH_FILTER = 26  # SO_ATTACH_FILTER
+_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06  # classic BPF
+_SOURCE = 2**32 - 0x100000 + 12  # SKF_NET_OFF, and the place of the sender's address in an IPv4 header
 
 
 def resolve(address: str) -> tuple[str, int]:
@@ -26,14 +31,35 @@ def resolve(address: str) -> tuple[str, int]:
     return found, int(port)
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, only: Collection[str] = ()) -> socket.socket:
+    """With `only`, it is deaf to every other address, whichever library comes to accept its connections."""
     try:
-        return socket.create_server((host, port))
+        listener = socket.create_server((host, port))
     except OSError as error:
         fix = (
             "Choose another port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "Give this machine's address"
         )
         raise KodkodError(f"Ranks cannot join at {host}:{port}: {error.strerror}. {fix}.") from error
+    if only:
+        _filter_senders(listener, only)
+    return listener
+
+
+def _filter_senders(listener: socket.socket, addresses: Collection[str]) -> None:
+    """Each instruction is a code, how many to skip if true and if false, and a constant."""
+    program = [(_LOAD_WORD, 0, 0, _SOURCE)]
+    for address in addresses:
+        program += [(_JUMP_IF_EQUAL, 0, 1, int(ipaddress.IPv4Address(address))), (_RETURN, 0, 0, 2**32 - 1)]
+    program.append((_RETURN, 0, 0, 0))  # the bytes of the packet that are kept
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))
+    except OSError as error:
+        listener.close()
+        raise KodkodError(
+            f"This system cannot keep other machines from the ranks' rendezvous: {error.strerror}. "
+            "Use a Linux that allows socket filters, or set tensor_parallel_remote_ranks to 0."
+        ) from error
 
 
 def interface_of(address: str) -> str | None:
