@@ -2,17 +2,15 @@
 
 import asyncio
 import importlib.metadata
+import itertools
 import logging
 import shlex
 import sys
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from kodkod.embeddings.folder import check_folder
-from kodkod.embeddings.messages import Embed, Embedded, Load, Ready, Refused
+from kodkod.embeddings.messages import Cancel, Embed, Embedded, Load, Ready, Refused, Turn
 from kodkod.engine.child import Child, Connection, Role, connect
 from kodkod.errors import KodkodError
 
@@ -22,8 +20,8 @@ _EMBEDDER = Role("kodkod.embeddings.worker", "embedder", "a smaller embedding mo
 _DEVICES = ("cpu", "cuda", "auto")
 _OLDEST_LIBRARY = 6  # earlier releases run the code that a local folder names
 
-_TURN = 64
-"""Texts that a call sends at a time. Calls take turns, and one that is cancelled wastes no more than this."""
+_PATIENCE = 30.0  # seconds without a sign of life
+_TURN_PATIENCE, _CPU_TURN_PATIENCE = 120.0, 1800.0  # with work, but without finishing a turn
 
 
 class Embedder(Child):
@@ -31,50 +29,62 @@ class Embedder(Child):
 
     _loaded: asyncio.Future[Ready]
 
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self._answers: deque[asyncio.Future[Embedded]] = deque()
+    def __init__(self, connection: Connection, stall_timeout: float | None) -> None:
+        super().__init__(connection, stall_timeout)
+        self._stall_timeout = stall_timeout
+        self._ids = itertools.count()
+        self._answers: dict[int, asyncio.Future[Embedded]] = {}
 
     @classmethod
-    async def start(cls, folder: Path, device: str) -> "Embedder":
+    async def start(cls, folder: Path, device: str, stall_timeout: float | None = None) -> "Embedder":
         """Load a sentence-transformers folder on cpu, cuda or auto. Raises `KodkodError` if it cannot."""
         if (chosen := device.strip().lower()) not in _DEVICES:
             raise KodkodError(f"embeddings_device is '{device}', but it must be one of: {', '.join(_DEVICES)}.")
         _check_library()
         await asyncio.to_thread(check_folder, folder)
-        embedder = cls(await connect(_EMBEDDER))
+        embedder = cls(await connect(_EMBEDDER), stall_timeout)
         await embedder._load(Load(folder.absolute(), chosen, logging.getLogger("kodkod").getEffectiveLevel()))
         return embedder
 
+    @property
+    def dimensions(self) -> int:
+        return self._loaded.result().dimensions
+
     async def embed(self, texts: Sequence[str]) -> Embedded:
         """A vector for each text, in order. Raises `KodkodError` if the model fails on them or is gone."""
-        parts = [await self._ask(tuple(texts[start : start + _TURN])) for start in range(0, len(texts), _TURN)]
-        none = np.empty((0, self._loaded.result().dimensions), np.float32)
-        return Embedded(np.concatenate([none, *(part.vectors for part in parts)]), sum(part.tokens for part in parts))
+        if not self.alive:
+            raise KodkodError(await self.wait_dead())
+        number = next(self._ids)
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        self._send(Embed(number, tuple(texts)))
+        try:
+            return await answer
+        finally:
+            del self._answers[number]
+            if answer.cancelled():
+                self._send(Cancel(number))
 
     async def close(self, cause: str = "The embedding model was unloaded.") -> None:
         await super().close(cause)
 
-    async def _ask(self, texts: tuple[str, ...]) -> Embedded:
-        if not self.alive:
-            raise KodkodError(await self.wait_dead())
-        answer: asyncio.Future[Embedded] = asyncio.get_running_loop().create_future()
-        self._send(Embed(texts))
-        self._answers.append(answer)
-        return await answer
-
-    def _receive(self, report: Ready | Embedded | Refused) -> None:
+    def _receive(self, report: Ready | Turn) -> None:
         if isinstance(report, Ready):
+            self._patience = self._stall_timeout or _PATIENCE
             if not self._loaded.done():
                 self._loaded.set_result(report)
-        elif not (answer := self._answers.popleft()).done():
-            if isinstance(report, Refused):
-                answer.set_exception(KodkodError(report.message))
-            else:
-                answer.set_result(report)
+        elif (answer := self._answers.get(report.id)) is not None and not answer.done():
+            if isinstance(report.outcome, Refused):
+                answer.set_exception(KodkodError(report.outcome.message))
+            elif report.outcome is not None:
+                answer.set_result(report.outcome)
+
+    def _allowance(self) -> float | None:
+        if not self._answers:
+            return super()._allowance()
+        return self._stall_timeout or (_CPU_TURN_PATIENCE if self._loaded.result().on_cpu else _TURN_PATIENCE)
 
     def _abandon(self, cause: str) -> None:
-        for answer in self._answers:
+        for answer in self._answers.values():
             if not answer.done():
                 answer.set_exception(KodkodError(cause))
 

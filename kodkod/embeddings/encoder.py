@@ -1,21 +1,24 @@
-"""A sentence-transformers model, with a count of the tokens that it reads."""
+"""Texts of any length into vectors, a turn at a time, with a count of the tokens that the model reads."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from sentence_transformers import SentenceTransformer
+from numpy.typing import NDArray
 
 from kodkod.embeddings.messages import Embedded
+from kodkod.embeddings.network import load_network
+from kodkod.embeddings.windows import Cutter, Window, count_tokens
 from kodkod.engine.devices import why_no_gpu
 from kodkod.errors import KodkodError
 
 logger = logging.getLogger(__name__)
 
 _BATCH_TEXTS, _BATCH_TOKENS = 32, 8192  # that pass the model together, which bounds its working memory
+_TURN_WINDOWS, _TURN_TOKENS = 64, 16384  # after which other requests get their turn
 _ADDED_TOKENS = 64  # an allowance for special tokens and a prompt
 
 
@@ -26,65 +29,66 @@ class Encoder:
         self.device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
         self._name = folder.name
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each shape of batch, and keep it
-        self._model = SentenceTransformer(
-            str(folder),
-            device=self.device,
-            local_files_only=True,
-            trust_remote_code=False,
-            model_kwargs={"use_safetensors": True},
-        )
-        # Such a model takes a text that looks like a URL or a path for the thing that it names, and opens it.
-        if media := [kind for kind in ("image", "audio", "video") if kind in self._model.modalities]:
-            raise KodkodError(f"{folder} also embeds {media[0]}, which kodkod does not support. Use a text model.")
+        self._model = load_network(folder, self.device)
+        self._cutter = Cutter(self._model)
+        self._normalizes = any(type(module).__name__ == "Normalize" for module in self._model.modules())
         self._tokens = 0
-        self._warned = False
         self._model[0].register_forward_pre_hook(self._count)
+        self.dimensions: int = self._vectors(["a"]).shape[1]
 
-    def embed(self, texts: Sequence[str]) -> Embedded:
-        # A client that cuts text by UTF-16 units leaves half of a pair at the cut, which no tokenizer takes.
-        texts = [text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for text in texts]
-        self._tokens = 0
-        vectors = np.asarray(self._encode(texts), dtype=np.float32)
-        if not np.isfinite(vectors).all():
-            raise KodkodError(f"{self._name} gave values that are not finite. Download it again, or use another model.")
-        self._warn_if_cut(texts)
-        return Embedded(vectors, self._tokens)
+    def embed(self, texts: Sequence[str]) -> Iterator[Embedded | None]:
+        """None after each turn but the last. A text's vector is the mean of its windows' vectors, by their tokens."""
+        sums = np.zeros((len(texts), self.dimensions))
+        norms, weights, tokens = np.zeros(len(texts)), np.zeros(len(texts)), 0
+        for number, turn in enumerate(self._turns(texts)):
+            if number:
+                yield None
+            self._tokens = 0
+            vectors = self._vectors([window.text for _, window in turn]).astype(np.float64)
+            tokens += self._tokens
+            for (index, window), vector in zip(turn, vectors, strict=True):
+                sums[index] += window.tokens * vector
+                norms[index] += window.tokens * np.linalg.norm(vector)
+                weights[index] += window.tokens
+        if self._normalizes:  # a mean is shorter than its parts
+            sums *= (norms / np.linalg.norm(sums, axis=1).clip(1e-30))[:, None]
+        yield Embedded((sums / weights[:, None]).astype(np.float32), tokens)
 
     def reserve(self) -> None:
         """Runs the largest batch. Torch keeps its memory on a GPU, so a model that is placed later does not take it."""
         tokens = min(self._model.max_seq_length or _BATCH_TOKENS, _BATCH_TOKENS)
         texts = ["a " * tokens] * self._batch_size(tokens)
         try:
-            self._encode(texts if len(texts) == 1 else [*texts[1:], "a"])  # padding takes a mask
+            self._vectors(texts if len(texts) == 1 else [*texts[1:], "a"])  # padding takes a mask
         except torch.OutOfMemoryError:
             logger.warning(
                 f"{self._name} has too little memory for long texts. Set embeddings_device to cpu, or name it under "
                 "embedding_model_name, so that it loads before the language model."
             )
 
-    def _encode(self, texts: list[str]) -> Any:
+    def _turns(self, texts: Sequence[str]) -> Iterator[list[tuple[int, Window]]]:
+        """Each window comes with the index of its text."""
+        turn: list[tuple[int, Window]] = []
+        for index, text in enumerate(texts):
+            # A client that cuts text by UTF-16 units leaves half of a pair at the cut, which no tokenizer takes.
+            for window in self._cutter.windows(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")):
+                turn.append((index, window))
+                if len(turn) == _TURN_WINDOWS or sum(each.tokens for _, each in turn) >= _TURN_TOKENS:
+                    yield turn
+                    turn = []
+        if turn:
+            yield turn
+
+    def _vectors(self, texts: list[str]) -> NDArray[np.float32]:
         tokens = max(len(text.encode()) for text in texts) + _ADDED_TOKENS  # a token has at least a byte
-        return self._model.encode(texts, batch_size=self._batch_size(tokens), show_progress_bar=False)
+        encoded = self._model.encode(texts, batch_size=self._batch_size(tokens), show_progress_bar=False)
+        if not np.isfinite(vectors := np.asarray(encoded, dtype=np.float32)).all():
+            raise KodkodError(f"{self._name} gave values that are not finite. Download it again, or use another model.")
+        return vectors
 
     def _batch_size(self, tokens: int) -> int:
         read = min(tokens, self._model.max_seq_length or tokens)
         return min(max(_BATCH_TOKENS // read, 1), _BATCH_TEXTS)
 
     def _count(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-        features = arguments[0]
-        if "attention_mask" in features:
-            self._tokens += int(features["attention_mask"].sum())
-        elif "input_ids" in features:  # joined without padding
-            self._tokens += features["input_ids"].numel()
-
-    def _warn_if_cut(self, texts: list[str]) -> None:
-        limit = self._model.max_seq_length
-        if self._warned or limit is None or self._tokens < limit:
-            return
-        longest = max(map(len, self._model.tokenizer(texts, truncation=False, verbose=False)["input_ids"]))
-        if longest > limit:
-            self._warned = True
-            logger.warning(
-                f"A text of {longest} tokens was cut to the {limit} that {self._name} reads, as later ones will be. "
-                "Lower the chunk size in the client, or use an embedding model with a longer context."
-            )
+        self._tokens += count_tokens(arguments[0])

@@ -5,7 +5,7 @@ from pathlib import Path
 from kodkod.engine.folder import is_weights
 from kodkod.engine.headers import read_header
 from kodkod.errors import KodkodError
-from kodkod.files import is_present, parse_json, read_json, read_start
+from kodkod.files import is_present, parse_json, read_json, read_optional_json, read_start
 
 _ANOTHER = "Choose another, such as sentence-transformers/all-MiniLM-L6-v2."
 
@@ -17,7 +17,7 @@ def is_embedding_model(folder: Path) -> bool:
 
 
 def check_folder(folder: Path) -> None:
-    """Raise a KodkodError unless the folder holds a dense embedding model that needs no code and no pickles."""
+    """Raise a KodkodError unless the folder holds a dense embedding model, without pickles or its own modules."""
     try:
         if not folder.is_dir():
             raise KodkodError(f"The embedding model's folder {folder} does not exist. Check its name.")
@@ -31,6 +31,16 @@ def check_folder(folder: Path) -> None:
             raise KodkodError(f"{folder} holds no weights (*.safetensors). Download the model's whole folder.")
     except OSError as error:
         raise KodkodError(f"{folder} cannot be read: {error.strerror}. Check the path and permissions.") from error
+
+
+def types_with_own_code(folder: Path) -> list[str]:
+    """The model_type of each module whose config.json names code under auto_map."""
+    configs = (read_optional_json(part / "config.json") for part in sorted(_module_folders(folder)))
+    return [str(config.get("model_type", "")) for config in configs if config.get("auto_map")]
+
+
+def own_code_refusal(folder: Path, sign: str) -> KodkodError:
+    return KodkodError(f"{folder} needs code of its own ({sign}), which is never run. {_ANOTHER}")
 
 
 def pickle_refusal(folder: Path) -> KodkodError:
@@ -48,7 +58,7 @@ def _module_folders(folder: Path) -> set[Path]:
         raise KodkodError(f"{listing} is not a list of modules. Download it again.") from error
     for kind, _ in modules:
         if not kind.startswith("sentence_transformers."):
-            raise KodkodError(f"{folder} needs code of its own ({kind}), which is never run. {_ANOTHER}")
+            raise own_code_refusal(folder, kind)
     # A router keeps its modules one level down.
     return {part for _, path in modules for part in (path, *_routes(path))}
 
@@ -59,9 +69,6 @@ def _routes(folder: Path) -> list[Path]:
 
 def _check_module(folder: Path) -> int:
     """Returns the number of its weight files."""
-    # Without its code, such a model may still load, as a different network with part of its weights random.
-    if is_present(folder / "config.json") and read_json(folder / "config.json").get("auto_map"):
-        raise KodkodError(f"{folder} needs code of its own (auto_map in config.json), which is never run. {_ANOTHER}")
     weights = [path for path in folder.glob("*.safetensors") if is_weights(path.name)]
     if not weights and any(folder.glob("*model*.bin")):
         raise pickle_refusal(folder)

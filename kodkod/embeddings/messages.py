@@ -19,21 +19,34 @@ class Load:
 @dataclass(frozen=True)
 class Ready:
     dimensions: int
+    on_cpu: bool
 
 
 @dataclass(frozen=True)
 class Embed:
-    """Answered in order, with `Embedded` or `Refused`."""
+    """Answered with a `Turn` for each turn that it gets."""
 
+    id: int
     texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: int
 
 
 @dataclass(frozen=True)
 class Embedded:
     vectors: NDArray[np.float32]  # [texts, dimensions]
-    tokens: int  # that the model read: with special tokens, without padding, and after truncation
+    tokens: int  # that the model read: with each window's special tokens, and without padding
 
 
 @dataclass(frozen=True)
 class Refused:
     message: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    id: int
+    outcome: Embedded | Refused | None  # None while there is more to do

@@ -2,11 +2,13 @@
 
 import logging
 import os
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from kodkod.embeddings.folder import pickle_refusal
-from kodkod.embeddings.messages import Embed, Embedded, Load, Ready, Refused
-from kodkod.engine.link import link_to_parent
+from kodkod.embeddings.messages import Cancel, Embed, Embedded, Load, Ready, Refused, Turn
+from kodkod.engine.link import Link, link_to_parent
 from kodkod.errors import KodkodError
 
 if TYPE_CHECKING:
@@ -29,11 +31,28 @@ def _load(order: Load) -> "Encoder":
     return Encoder(order.folder, order.device)
 
 
-def _answer(encoder: "Encoder", order: Embed) -> Embedded | Refused:
+def _serve(encoder: "Encoder", link: Link) -> NoReturn:
+    """Requests take turns, so that a query does not wait for a whole document."""
+    jobs: OrderedDict[int, Iterator[Embedded | None]] = OrderedDict()
+    while True:
+        while not (jobs and link.commands.empty()):
+            match link.commands.get():
+                case Embed(number, texts):
+                    jobs[number] = encoder.embed(texts)
+                case Cancel(number):
+                    jobs.pop(number, None)
+        number, job = jobs.popitem(last=False)
+        if (outcome := _take_turn(encoder, job)) is None:
+            jobs[number] = job
+        del job  # or one that is cancelled would keep its memory until the next request
+        link.send(Turn(number, outcome))
+
+
+def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded | Refused | None:
     import torch
 
     try:
-        return encoder.embed(order.texts)
+        return next(job)
     except KodkodError as error:
         return Refused(str(error))
     except torch.OutOfMemoryError:
@@ -52,14 +71,12 @@ def main() -> NoReturn:
     doing = "be loaded"
     try:
         encoder = _load(order)
-        dimensions = encoder.embed(["a"]).vectors.shape[1]
         if encoder.device == "cuda":
             encoder.reserve()
-        logger.info(f"Embedding with {order.folder.name} on {encoder.device}, in {dimensions} dimensions")
-        link.send(Ready(dimensions))
+        logger.info(f"Embedding with {order.folder.name} on {encoder.device}, in {encoder.dimensions} dimensions")
+        link.send(Ready(encoder.dimensions, encoder.device == "cpu"))
         doing = "go on"
-        while True:
-            link.send(_answer(encoder, link.commands.get()))
+        _serve(encoder, link)
     except KodkodError as error:
         link.die(str(error))
     except Exception as error:

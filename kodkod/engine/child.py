@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import math
 import os
 import pickle
 import signal
@@ -13,12 +14,16 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from kodkod.engine import wire
+from kodkod.engine.parallel.channel import LOADING_PATIENCE
 from kodkod.engine.types import EngineStats
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.import_path import python_path
 
 _EXIT_SECONDS = 10.0
 """How long a worker may take to exit after its socket closes, before it is killed."""
+
+_SLOW_WORK = 1800.0
+"""The least seconds that a load may take from one report to the next. Disks and compilers can be slow."""
 
 _STDERR = 2
 _GROUP_POLLS = 60
@@ -41,15 +46,17 @@ class Connection(NamedTuple):
 
 
 class Child(ABC):
-    """A worker that loads something and then serves it. Use it from one event loop."""
+    """A worker that loads something and then serves it, and is killed if it stalls. Use it from one event loop."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, stall_timeout: float | None) -> None:
         self._role, self._process, reader, self._writer = connection
         self.load: EngineStats | None = None  # as of the latest beat
         self._cause: str | None = None
         self._out_of_memory = False
-        self._patience = 0.0  # the seconds of silence that are left to a worker that sends beats
-        self._watcher: asyncio.Task[None] | None = None
+        self._silence, self._patience = 0.0, max(stall_timeout or 0, LOADING_PATIENCE)  # seconds
+        self._setting = "stall_timeout"  # that raises the patience
+        self._waited = 0.0  # seconds for which a report has been due
+        self._slow_work = max(stall_timeout or 0, _SLOW_WORK)
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         # In a context of its own, or the worker's log would carry the id of the request that started it.
         self._listener = asyncio.create_task(self._listen(reader), context=contextvars.Context())
@@ -77,6 +84,10 @@ class Child(ABC):
     def _abandon(self, cause: str) -> None:
         """Fail everything that waits on the worker, which is gone."""
 
+    def _allowance(self) -> float | None:
+        """The seconds that the worker may now take for a report, whatever its signs of life. None if none is due."""
+        return None if self._loaded.done() else self._slow_work
+
     async def _load(self, command: object) -> None:
         """Send the first command and wait for `_loaded`. If that fails or is cancelled, no process is left."""
         try:
@@ -96,30 +107,36 @@ class Child(ABC):
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
 
-    async def _watch(self, setting: str) -> None:
-        while self._patience > 0:
+    async def _watch(self) -> None:
+        while self._silence < self._patience and self._waited < (self._allowance() or math.inf):
             await asyncio.sleep(_TICK)
-            self._patience -= _TICK
+            self._silence += _TICK
+            self._waited = 0.0 if self._allowance() is None else self._waited + _TICK
+        frozen = self._silence >= self._patience
+        sign, setting = ("gives no sign of life", self._setting) if frozen else ("makes no progress", "stall_timeout")
         self._cause = self._cause or (
-            f"The {self._role.name}'s process has stalled, and gives no sign of life. "
-            f"If the machine is only busy, raise {setting}."
+            f"The {self._role.name}'s process has stalled, and {sign}. If the machine is only busy, raise {setting}."
         )
         self._kill()
         self._writer.transport.abort()
 
     async def _listen(self, reader: asyncio.StreamReader) -> str:
+        watcher = asyncio.create_task(self._watch())
         try:
             while True:
                 (size,) = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+                self._silence = 0.0
                 match pickle.loads(await reader.readexactly(size)):
+                    case wire.Alive():
+                        pass
                     case wire.Log(logger, level, text):
                         logging.getLogger(logger).log(level, "%s", text)
                     case wire.Fatal(message, out_of_memory):
                         self._cause, self._out_of_memory = self._cause or message, out_of_memory
                     case wire.Beat(patience, setting, load):
-                        self._patience, self.load = patience, load
-                        self._watcher = self._watcher or asyncio.create_task(self._watch(setting))
+                        self._patience, self._setting, self.load = patience, setting, load
                     case report:
+                        self._waited = 0.0
                         self._receive(report)
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
@@ -128,11 +145,9 @@ class Child(ABC):
             self._cause = f"The link to the {self._role.name} failed: {error!r}"
         finally:
             self._writer.transport.abort()
-            if self._watcher is not None:
-                self._watcher.cancel()
+            watcher.cancel()
         status = await self._exit_status()
-        if self._watcher is not None:
-            await _end_group(self._process.pid)
+        await _end_group(self._process.pid)
         out_of_memory = self._out_of_memory or (self._cause is None and status == -signal.SIGKILL)
         cause = self._cause = self._cause or _describe_exit(self._role, status, loading=not self._loaded.done())
         if not self._loaded.done():

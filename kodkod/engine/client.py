@@ -32,10 +32,10 @@ class EngineClient(Child):
     _loaded: asyncio.Future[ModelInfo]
 
     def __init__(
-        self, connection: Connection, adapters: tuple[Adapter, ...], progress: Callable[[int, int], None] | None
+        self, connection: Connection, options: LoadOptions, progress: Callable[[int, int], None] | None
     ) -> None:
-        super().__init__(connection)
-        self._adapters = adapters
+        super().__init__(connection, options.stall_timeout)
+        self._adapters = options.adapters
         self._progress = progress
         self._ids = itertools.count()
         self._open: dict[int, asyncio.Queue[Event]] = {}
@@ -48,14 +48,14 @@ class EngineClient(Child):
 
         `progress(done, total)` counts the parts of any draft model, and then starts again with the model's.
         """
-        client = cls(await connect(_ENGINE), options.adapters, progress)
+        client = cls(await connect(_ENGINE), options, progress)
         await client._load(wire.Load(options, logging.getLogger("kodkod").getEffectiveLevel()))
         return client
 
     @classmethod
     async def check_room(cls, options: LoadOptions, weight_bytes: int) -> None:
         """Raises `KodkodError` if the devices are missing or too small for such weights. It reads no folder."""
-        client = cls(await connect(_ENGINE), (), None)
+        client = cls(await connect(_ENGINE), options, None)
         try:
             client._send(wire.CheckRoom(options, weight_bytes))
             await client._loaded  # nothing is loaded, so this ends with the worker
@@ -121,6 +121,10 @@ class EngineClient(Child):
         self._changes.append(change)
         self._send(wire.SetAdapters(adapters))
         await change.done
+
+    def _allowance(self) -> float | None:
+        """The worker times its own steps."""
+        return self._slow_work if self._changes else super()._allowance()
 
     def _receive(self, report: wire.Report) -> None:
         match report:

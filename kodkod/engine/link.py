@@ -13,11 +13,15 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from kodkod.engine import wire
+from kodkod.terminal import guard_output
+
+_ALIVE_SECONDS = 0.5
 
 
 class Link:
@@ -94,6 +98,12 @@ class _Forwarder(logging.Handler):
             self.handleError(record)
 
 
+def _show_life(link: Link) -> NoReturn:
+    while True:
+        time.sleep(_ALIVE_SECONDS)
+        link.send(wire.Alive())
+
+
 def link_to_parent() -> Link:
     """Take over the socket that the first argument numbers, and send this process's log and warnings through it."""
     for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, but the server may want to drain
@@ -101,6 +111,8 @@ def link_to_parent() -> Link:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)  # a compiler that outlives this process must not keep the socket open
     link = Link(channel)
+    threading.Thread(target=_show_life, args=[link], daemon=True).start()
+    guard_output()
     logging.getLogger().addHandler(_Forwarder(link))
     logging.captureWarnings(True)
     return link

@@ -23,7 +23,7 @@ _CPU_PATIENCE = 1800  # one chunk of a long prompt can take a CPU many minutes
 
 
 class Pulse:
-    """Only the main thread calls its methods. A load is not timed, since a disk may be as slow as it likes."""
+    """Only the main thread calls its methods. The server times loads and changes of adapters."""
 
     def __init__(self, link: Link, options: LoadOptions) -> None:
         self._link, self._options = link, options
@@ -47,7 +47,7 @@ class Pulse:
             self._thread.start()
 
     def rest(self, load: EngineStats) -> None:
-        """What comes next may take any time."""
+        """What comes next is not timed here."""
         self._load, self._timed = load, False
         self._marks += 1
 

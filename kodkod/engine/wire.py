@@ -83,6 +83,11 @@ class Fatal:
 
 
 @dataclass(frozen=True)
+class Alive:
+    """Sent by every worker from its start, so that one that is frozen is noticed even while it loads."""
+
+
+@dataclass(frozen=True)
 class Beat:
     """A sign of life. From the first on, a worker that is silent for `patience` seconds has stalled."""
 
@@ -92,7 +97,7 @@ class Beat:
 
 
 Report = Progress | ModelInfo | Stepped | EngineStats | Adapted
-"""What the engine's worker sends, besides the `Log`, `Beat` and `Fatal` of any worker."""
+"""What the engine's worker sends, besides the `Log`, `Alive`, `Beat` and `Fatal` of any worker."""
 
 
 def frame(message: object) -> bytes:

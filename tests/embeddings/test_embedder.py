@@ -4,8 +4,10 @@ import asyncio
 import importlib.metadata
 import json
 import os
+import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 from kodkod.embeddings.client import Embedder
+from kodkod.embeddings.folder import check_folder
 from kodkod.errors import KodkodError
 from tests import tiny
 from tests.embeddings.tiny import DIMENSIONS, LIMIT, embedding_model
@@ -28,24 +31,38 @@ def folder(tmp_path):
     return embedding_model(tmp_path / "model")
 
 
-def mean_pooled(folder, texts):
+def mean_pooled(folder, texts, normalize=True):
+    """For texts that fit."""
     from transformers import AutoModel, AutoTokenizer
 
     model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    inputs = [tokenizer(text, return_tensors="pt") for text in texts]
+    assert all(each.input_ids.numel() <= LIMIT for each in inputs)
     with torch.no_grad():
-        states = [model(**tokenizer(text, truncation=True, max_length=LIMIT, return_tensors="pt")) for text in texts]
-    return torch.nn.functional.normalize(torch.cat([state.last_hidden_state.mean(1) for state in states])).numpy()
+        means = torch.cat([model(**each).last_hidden_state.mean(1) for each in inputs])
+    return (torch.nn.functional.normalize(means) if normalize else means).numpy()
+
+
+def unit(vector):
+    return vector / np.linalg.norm(vector)
+
+
+def encoded(folder, texts):
+    from kodkod.embeddings.encoder import Encoder
+
+    *_, result = Encoder(folder, "cpu").embed(texts)
+    return result
 
 
 def edit_json(path, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
-def test_an_embedder_from_start_to_close(wait, processes, folder, caplog):
+def test_an_embedder_from_start_to_close(wait, processes, folder):
     """One scenario, since each worker costs an import of the library."""
     texts = ["cat", "a long sentence", "", "x" * (LIMIT - 2), "dog \ud83d"]
-    long, many = ["ab " * 100, "cd " * 200], [text for _ in range(50) for text in texts[:3]]
-    expected = mean_pooled(folder, [*texts[:-1], "dog \ufffd", *long])
+    long, many = ["ab " * 100, "ab " * 100 + "cd"], [text for _ in range(50) for text in texts[:3]]
+    expected = mean_pooled(folder, [*texts[:-1], "dog \ufffd", "ab " * 15, "ab " * 10, "ab " * 10 + "cd"])
     embedder = wait(Embedder.start(folder, "Auto"))
 
     result = wait(embedder.embed(texts))
@@ -53,13 +70,10 @@ def test_an_embedder_from_start_to_close(wait, processes, folder, caplog):
     np.testing.assert_allclose(result.vectors, expected[:5], atol=1e-4)
     assert np.abs(expected[0] - expected[1]).max() > 0.05
     assert wait(embedder.embed([])).vectors.shape == (0, DIMENSIONS)
-    assert "was cut" not in caplog.text
 
-    for text, vector in zip(long, expected[5:], strict=True):
-        result = wait(embedder.embed([text]))
-        np.testing.assert_allclose(result.vectors[0], vector, atol=1e-4)
-        assert result.tokens == LIMIT
-    assert caplog.text.count("was cut") == 1 and f"202 tokens was cut to the {LIMIT}" in caplog.text
+    result, (full, rest, other) = wait(embedder.embed(long)), expected[5:]  # six full windows, and what is left
+    np.testing.assert_allclose(result.vectors, [unit(180 * full + 20 * rest), unit(180 * full + 22 * other)], atol=1e-5)
+    assert np.abs(np.diff(result.vectors, axis=0)).max() > 1e-3 and result.tokens == 200 + 202 + 14 * 2
 
     async def crowd():
         big, dropped, small = (asyncio.create_task(embedder.embed(part)) for part in (many, long, texts[1:2]))
@@ -92,9 +106,9 @@ def test_no_batch_is_larger_than_the_one_that_is_reserved_for(folder, monkeypatc
     model, shapes = encoder.Encoder(folder, "cpu"), []
     model._model[0].register_forward_pre_hook(lambda _, given: shapes.append(tuple(given[0]["input_ids"].shape)))
     model.reserve()
-    assert shapes == [(4, LIMIT)] and "was cut" not in caplog.text
-    texts = ["cat", "ab " * 100, "x y z" * 5] * 3
-    np.testing.assert_allclose(model.embed(texts).vectors, mean_pooled(folder, texts), atol=1e-4)
+    assert shapes == [(4, LIMIT)]
+    texts = ["cat", "ab " * 15, "x y z" * 5] * 3
+    np.testing.assert_allclose(next(model.embed(texts)).vectors, mean_pooled(folder, texts), atol=1e-4)
     assert [rows for rows, _ in shapes[1:]] == [4, 4, 1]
 
     def exhausted(*arguments):
@@ -105,13 +119,69 @@ def test_no_batch_is_larger_than_the_one_that_is_reserved_for(folder, monkeypatc
     assert "too little memory for long texts" in caplog.text
 
 
+def test_the_windows_of_a_model_that_does_not_normalise_give_their_plain_mean(folder):
+    edit_json(folder / "modules.json", lambda modules: modules[:2])
+    first, second = mean_pooled(folder, ["x" * 30, "x" * 10], normalize=False)
+    result = encoded(folder, ["x" * 40, "x" * 10])
+    np.testing.assert_allclose(result.vectors, [0.75 * first + 0.25 * second, second], atol=1e-5)
+
+
+def test_each_window_gets_the_default_prompt_and_ends_between_words(folder):
+    settings = {"prompts": {"query": "find "}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    first, second = mean_pooled(folder, ["find " + "abcd " * 6, "find abcd xyz"])
+    result = encoded(folder, ["abcd " * 7 + "xyz"])
+    np.testing.assert_allclose(result.vectors[0], unit(24 * first + 7 * second), atol=1e-5)
+
+
+def test_windows_join_to_their_text_and_each_fits(folder):
+    from kodkod.embeddings.network import load_network
+    from kodkod.embeddings.windows import Cutter
+
+    model, rng = load_network(folder, "cpu"), random.Random(0)
+    cutter, pieces = (
+        Cutter(model),
+        ["a", "word ", " " * 300, "\n", "x" * 70, "\u732b", "\U0001f408", "e\u0301", "[SEP]"],
+    )
+    for _ in range(40):
+        text = "".join(rng.choices(pieces, k=rng.randrange(30)))
+        windows = [window.text for window in cutter.windows(text)]
+        whole, *lengths = map(len, model.tokenizer([text, *windows], truncation=False)["input_ids"])
+        assert "".join(windows) == text and max(lengths) <= LIMIT and (len(windows) == 1) == (whole <= LIMIT)
+
+
+def with_code(folder, **more):
+    (folder / "mine.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    names = {"AutoConfig": "mine.Config", "AutoModel": "mine.Model"}
+    edit_json(folder / "config.json", lambda config: config | {"auto_map": names} | more)
+
+
+def test_a_model_that_brings_code_is_read_without_it(folder):
+    expected = mean_pooled(folder, ["a cat"])
+    with_code(folder)
+    check_folder(folder)
+    np.testing.assert_allclose(encoded(folder, ["a cat"]).vectors, expected, atol=1e-5)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (partial(with_code, model_type="mine"), "needs code of its own .*no model_type 'mine'"),
+        (partial(with_code, num_hidden_layers=2), "needs code of its own .*it lacks encoder.layer.1"),
+        (lambda folder: edit_json(folder / "config.json", lambda c: c | {"num_hidden_layers": 2}), "lacks weights"),
+    ],
+)
+def test_no_weight_is_made_up_and_no_code_is_run(folder, spoil, words):
+    spoil(folder)
+    with pytest.raises(KodkodError, match=words):
+        encoded(folder, ["a cat"])
+    assert not (folder / "ran").exists()
+
+
 def pickled(folder):
     (folder / "model.safetensors").unlink()
     torch.save({}, folder / "pytorch_model.bin")
-
-
-def own_network(folder):
-    edit_json(folder / "config.json", lambda config: config | {"auto_map": {"AutoModel": "mine.Model"}})
 
 
 def own_module(folder):
@@ -127,7 +197,6 @@ def reranker(folder):
     [
         (pickled, "only pickled weights"),
         (lambda folder: torch.save({}, folder / "1_Pooling/pytorch_model.bin"), "only pickled weights"),
-        (own_network, "needs code of its own"),
         (own_module, r"needs code of its own \(mine.Model\)"),
         (reranker, "holds a CrossEncoder"),
         (lambda folder: (folder / "model.safetensors").unlink(), "holds no weights"),
@@ -208,11 +277,14 @@ def test_a_real_model_gives_what_the_library_does(wait):
 
     wanted = ["*.json", "vocab.txt", "model.safetensors"]
     folder = Path(snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=wanted))
-    texts = ["A cat sat on the mat.", "A kitten lies on the rug.", "Interest rates rose.", "word " * 1000, "photo.png"]
+    texts = ["A cat sat on the mat.", "A kitten lies on the rug.", "Interest rates rose.", "word " * 254, "photo.png"]
     library = SentenceTransformer(str(folder), device="cpu")
     embedder = wait(Embedder.start(folder, "cpu"))
     result = wait(embedder.embed(texts))
+    longer = wait(embedder.embed([texts[3] + texts[2]]))
     wait(embedder.close())
+    full, end = library.encode(texts[3:1:-1])
+    np.testing.assert_allclose(longer.vectors[0], unit(254 * full + 4 * end), atol=1e-5)
     np.testing.assert_allclose(result.vectors, library.encode(texts), atol=1e-5)
-    assert result.tokens == sum(min(len(ids), 256) for ids in library.tokenizer(texts)["input_ids"])
+    assert result.tokens == sum(map(len, library.tokenizer(texts)["input_ids"]))
     assert result.vectors[0] @ result.vectors[1] > result.vectors[0] @ result.vectors[2] + 0.3

@@ -1,5 +1,6 @@
 """Templates, the embedding model, logging and other routes and settings that need no real engine."""
 
+import asyncio
 import logging
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,16 +97,19 @@ def test_a_continued_message_that_ends_in_a_space_is_healed(engines):
 
 
 class FakeEmbedder:
-    alive = True
+    alive, dimensions = True, 2
 
     @classmethod
-    async def start(cls, folder, device):
+    async def start(cls, folder, device, stall_timeout):
         if folder.name == "huge":
             raise KodkodError("It is no embedding model.")
         return cls()
 
     async def embed(self, texts):
         return SimpleNamespace(vectors=np.array([[len(text), 1] for text in texts], np.float32), tokens=9)
+
+    async def wait_dead(self):
+        await asyncio.Event().wait()
 
     async def close(self):
         self.alive = False

@@ -1,9 +1,7 @@
 """Requests and replies against OpenAI's API: its client's types, and the keys that its specification requires."""
 
 import json
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from tests.server.guards import HELLO, hosting  # isort: split
@@ -58,20 +56,3 @@ def test_refusals_in_the_history_are_text_and_bookkeeping_is_not_worth_a_warning
         assert not [record for record in caplog.records if record.name.endswith("notices")]
         server.complete(messages=HELLO, tools=[{"function": {"name": "f", "strict": True}}])
     assert "`strict` was ignored" in caplog.text
-
-
-def test_vectors_keep_their_width_whatever_dimensions_says(engines, caplog):
-    async def embed(texts):
-        return SimpleNamespace(vectors=np.array([[3, 4, 12], [0, 0, 1]], np.float32), tokens=2)
-
-    async def running():
-        return SimpleNamespace(name="e", embedder=SimpleNamespace(embed=embed))
-
-    def post(dimensions):
-        return server.http.post("/v1/embeddings", json={"input": ["a", "b"], "dimensions": dimensions})
-
-    with hosting() as server:
-        server.services.embeddings.running = running
-        replies = [types.CreateEmbeddingResponse.model_validate(post(n).json(), strict=True) for n in (2, 9, 0, -1)]
-    assert [reply.data[0].embedding for reply in replies] == [[3, 4, 12]] * 4
-    assert "'dimensions' was ignored: e gives 3" in caplog.text

@@ -30,7 +30,7 @@ def monitoring_routes(services: Services) -> APIRouter:
     @router.get("/health")
     @router.head("/health")
     async def health() -> Response:
-        return verdict(illness())
+        return verdict(illness() or services.embeddings.problem)
 
     @router.get("/health/live")
     @router.head("/health/live")
@@ -41,8 +41,8 @@ def monitoring_routes(services: Services) -> APIRouter:
     @router.get("/health/ready")
     @router.head("/health/ready")
     async def ready() -> Response:
-        empty = host.model is None and services.embeddings.model is None
-        return verdict(illness() or ("No model is loaded." if empty else None))
+        lack = "No model is loaded." if services.embeddings.model is None else services.embeddings.problem
+        return verdict(illness() or (lack if host.model is None else None))
 
     @router.get("/metrics")
     async def metrics() -> Response:

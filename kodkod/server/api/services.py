@@ -27,4 +27,5 @@ class Services:
     def of(cls, settings: Settings) -> "Services":
         """Raises `KodkodError` if the configured preset is missing or damaged."""
         host, presets = Host(), Presets(settings.override_preset)
-        return cls(settings, host, Catalog(settings), EmbeddingHost(), presets, Notices(), Metrics(host), Drain())
+        embeddings = EmbeddingHost(settings.stall_timeout)
+        return cls(settings, host, Catalog(settings), embeddings, presets, Notices(), Metrics(host), Drain())
