@@ -23,12 +23,14 @@ from kodkod.foreign_flags import advice_for, known_advice
 from kodkod.plan import command as plan
 from kodkod.server import flags, logs
 from kodkod.server.source import fetched, locate
+from kodkod.terminal import show, tell, tell_traceback
 
 INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
+    sys.excepthook = tell_traceback
     logs.use_format()
     logging.getLogger("kodkod").setLevel(logging.INFO)
     try:
@@ -41,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     else:
         return status or 0
-    print(f"kodkod: {problem}", file=sys.stderr)
+    tell(f"kodkod: {problem}")
     return 1
 
 
@@ -91,9 +93,9 @@ def _download(options: argparse.Namespace) -> None:
         with ExitStack() as stack:
             folder = download(wanted, parent, report, threading.Event())
     except KeyboardInterrupt:
-        print("Stopped. Run the same command to go on from here.", file=sys.stderr)
+        tell("Stopped. Run the same command to go on from here.")
         raise
-    print(folder)
+    show(str(folder))
 
 
 def _repository_among(patterns: list[str]) -> str:

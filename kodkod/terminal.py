@@ -4,7 +4,9 @@ import io
 import os
 import re
 import sys
+import traceback
 from contextlib import suppress
+from types import TracebackType
 from typing import TextIO
 
 # Control characters but the tab and the newline, line separators, what reverses the direction of text, and surrogates.
@@ -25,6 +27,11 @@ def tell(text: str) -> None:
     """Print a remark or an error on standard error. Only its first line starts in the first column."""
     with suppress(OSError):  # a full disk under the log must not end the work
         print(as_text(text).replace("\n", "\n    "), file=sys.stderr, flush=True)
+
+
+def tell_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """For `sys.excepthook`, since any exception may quote a file."""
+    tell("".join(traceback.format_exception(kind, error, trace)).rstrip())
 
 
 def is_watched() -> bool:

@@ -22,6 +22,7 @@ from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
 from kodkod.fallbacks import warnings_logged
 from kodkod.server.settings import KEYS, flag_for
+from kodkod.terminal import show
 
 _LOAD_KEYS = ("cache_mode", "kernels", "devices", "gpu_layers", "cpu_moe_offload_layers")
 _LARGEST_BATCH = 256
@@ -71,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     with warnings_logged() as warnings, redirect_stdout(sys.stderr):  # what a library prints must stay out of the JSON
         report = _measure(options)
     report = replace(report, notes=(*dict.fromkeys(warnings), *report.notes, *[_QUICK] * report.quick))
-    print(json.dumps(asdict(report), indent=2) if options.json else render(report))
+    show(json.dumps(asdict(report), indent=2) if options.json else render(report))
     return int(report.decode is not None and all(cell.skipped for cell in report.decode))
 
 

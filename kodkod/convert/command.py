@@ -1,7 +1,6 @@
 """The flags of `kodkod convert`, and its entry point. Importing this does not import torch."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from kodkod.errors import KodkodError
 from kodkod.files import read_opening
 from kodkod.progress import progress_bar
 from kodkod.server.source import fetched, locate
+from kodkod.terminal import show, tell
 
 _TEXT_BYTES = 2**26
 
@@ -50,9 +50,9 @@ def run(options: argparse.Namespace, before_writing: Callable[[], None]) -> None
             _calibrated(options, before_writing)
         except KeyboardInterrupt:
             if (options.output / UNFINISHED).exists():
-                print("Stopped. Run the same command to go on from here.", file=sys.stderr)
+                tell("Stopped. Run the same command to go on from here.")
             raise
-    print(_summary(options.output))
+    show(_summary(options.output))
 
 
 def _calibrated(options: argparse.Namespace, before_writing: Callable[[], None]) -> None:
@@ -78,7 +78,7 @@ def _calibrated(options: argparse.Namespace, before_writing: Callable[[], None])
         if text is None
         else UserText(source, tokenizer, options.calibration.name, text)
     )
-    print(f"Converting {options.input} to {options.format.upper()} on {device}.", file=sys.stderr)
+    tell(f"Converting {options.input} to {options.format.upper()} on {device}.")
     before_writing()
     convert_calibrated(scheme, calibration, options.output, torch.device(device), progress_bar)
 

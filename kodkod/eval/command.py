@@ -17,6 +17,7 @@ from kodkod.eval.text import LENGTH, ROWS, check_shape, read_enough
 from kodkod.server import flags
 from kodkod.server.settings import KEYS
 from kodkod.server.source import Repository, fetched, locate
+from kodkod.terminal import show
 
 _PLACEMENT = ("devices", "gpu_split", "autosplit_reserve", "gpu_layers", "cpu_moe_offload_layers", "kernels")
 
@@ -41,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):  # whatever a library prints must stay out of the JSON
         report = _measure(options)
-    print(json.dumps(asdict(report), indent=2) if options.json else render(report))
+    show(json.dumps(asdict(report), indent=2) if options.json else render(report))
 
 
 def _measure(options: argparse.Namespace) -> Report:

@@ -4,6 +4,7 @@ from itertools import accumulate
 
 from kodkod.engine.placement import size_text
 from kodkod.plan.report import DeviceReport, Report
+from kodkod.terminal import as_text
 
 # Each has a sign of its own, so that the bars can be read without colour.
 _KINDS = (("weights", "#", 34), ("cache", "=", 32), ("scratch", "+", 33), ("graphs", "%", 35), ("reserve", ":", 90))
@@ -14,7 +15,7 @@ _WIDEST = 80
 def render(report: Report, columns: int, *, colour: bool) -> str:
     cache = f"{report.cache_mode} cache" + f" of {report.cache_size:,}" * (report.cache_size > report.max_seq_len + 63)
     lines = [
-        f"{report.model}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",
+        f"{as_text(report.model)}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",
         f"Context {report.max_seq_len:,}, {cache}{', tensor parallel' * report.tensor_parallel}",
     ]
     scale = max(max(device.size_bytes, sum(_sizes(device)), 1) for device in report.devices)
@@ -31,8 +32,8 @@ def render(report: Report, columns: int, *, colour: bool) -> str:
         lines.append(_paint("It fits.", 32, colour))
     else:
         lines.append(f"{_paint('It does not fit.', 31, colour)} Any one of these would make it fit:")
-        lines += [f"  - {change.text}" for change in report.changes]
-    return "\n".join([*lines, *report.notes])
+        lines += [f"  - {as_text(change.text)}" for change in report.changes]
+    return "\n".join([*lines, *map(as_text, report.notes)])
 
 
 def _sizes(device: DeviceReport) -> tuple[int, ...]:

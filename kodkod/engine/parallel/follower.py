@@ -14,6 +14,7 @@ from kodkod.engine.parallel import messages
 from kodkod.engine.parallel.channel import Channel, Silence
 from kodkod.engine.parallel.post import Post
 from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.terminal import guard_output, tell
 
 _PEER_SECONDS = 1.0
 
@@ -30,7 +31,7 @@ class _Forwarder(logging.Handler):
 def _leave(post: Post, cause: str, status: int) -> NoReturn:
     """Without running destructors, which can hang on a broken CUDA context or process group."""
     if post.remote:
-        print(f"kodkod: {cause}", file=sys.stderr, flush=True)
+        tell(f"kodkod: {cause}")
     os._exit(status)
 
 
@@ -43,6 +44,7 @@ def _ended(post: Post, outcome: messages.End | Exception) -> NoReturn:
 def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or systemd sends these to all, but rank 0 ends it
         signal.signal(number, signal.SIG_IGN)
+    guard_output()
     post = Post(**json.loads(sys.argv[2]))
     channel = Channel(socket.socket(fileno=int(sys.argv[1])), lambda _: None, lambda outcome: _ended(post, outcome))
     channel.send(messages.Hello(__version__))
