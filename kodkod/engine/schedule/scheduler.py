@@ -138,10 +138,8 @@ class Scheduler:
     def plan(self) -> Plan:
         """The next step, which may be empty. Its spans count as launched."""
         alone = self._suspects.popleft() if self._suspects else None
-        for sequence in self.running if self._short_length else ():
-            if sequence.crossed:
-                self.rewind(sequence, 0)
-                sequence.cross()
+        if self._short_length:
+            self._restart_crossed()
         self._reserve_pages()
         ready = [each for each in self.running if each.backlog and alone in (None, each.lead)]
         short = self._turn(ready)
@@ -169,6 +167,12 @@ class Scheduler:
         spans = [span for _, span in chosen]
         self._was_short = bool(short)
         return Plan(spans, sum(map(_is_decode, spans)), bool(short))
+
+    def _restart_crossed(self) -> None:
+        for sequence in self.running:
+            if sequence.crossed:
+                self.rewind(sequence, 0)
+                sequence.cross()
 
     def _turn(self, ready: list[Sequence]) -> bool | None:
         """Whether the step is for short sequences, or None if the first to be launched decides."""

@@ -39,7 +39,7 @@ class SplitChoice(Choice):
                 self._spans.append(_Span(self._length, self._length + len(delta.text), delta.tokens))
                 self._length += len(delta.text)
             return self._deltas(self._splitter.feed(delta.text))
-        cut = ending.reason == "length" or ending.cause == "loop_detected"
+        cut = ending.reason == "length"
         deltas = self._deltas(self._splitter.finish(cut)) + self._flush()
         if self._called and ending.reason == "stop":
             ending = replace(ending, reason="tool_calls")

@@ -16,7 +16,7 @@ _INERT = frozenset(
     | {"rep_pen_slope"}  # see `check_pairs`
 )
 
-_EMPTY = (0, "", [], {})  # false equals 0
+_EMPTY: tuple[object, ...] = (0, "", [], {})  # false equals 0
 _NO_BEAMS = "Beam search is not supported"
 _FIXED_ORDER = "The order of the samplers is fixed, but for temperature_last"
 _NO_INFILL = "Fill-in-the-middle is not supported"
