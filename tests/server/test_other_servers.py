@@ -16,7 +16,7 @@ from tests.server.reciting import Reciter, base_vocabulary, template_named
 COMPLETIONS = "/v1/completions"
 REQUESTS = Path(__file__).parents[1] / "data/requests"
 HELLO = [{"role": "user", "content": "Hello"}]
-TAGS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<think>", "</think>"]
+TAGS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<think>", "</think>", "<|unused|>"]
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_special_tokens_are_skipped_on_request_and_still_match_stop_strings(reci
 
 
 def test_skipping_special_tokens_loses_no_thought_and_no_call(reciter):
-    said = '<think>Hm.</think>a<|im_start|>b[TOOL_CALLS]now[CALL_ID]abcdefghi[ARGS]{"zone": "UTC"}'
+    said = '<think>Hm.</think>a<|unused|>b[TOOL_CALLS]now[CALL_ID]abcdefghi[ARGS]{"zone": "UTC"}'
     reciter.load(template_named("chatml"), said, tool_format="mistral", reasoning=True)
     tools = [{"type": "function", "function": {"name": "now"}}]
     reply = reciter.ask({"messages": HELLO, "tools": tools, "temperature": 0, "skip_special_tokens": True})

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sized
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
@@ -94,6 +94,10 @@ def _breakers(value: object) -> list[str]:
 
 Strings = Annotated[list[str], PlainValidator(_strings), at_most(limits.STRINGS)]
 Ids = Annotated[list[int], PlainValidator(_ids)]
+_Bias = float | Literal[False]
+_Biases = Annotated[
+    dict[int, float], BeforeValidator(_biases, json_schema_input_type=dict[int, _Bias] | list[tuple[int, _Bias]])
+]
 
 
 class SamplerFields(BaseModel):
@@ -121,7 +125,7 @@ class SamplerFields(BaseModel):
     guidance_scale: float = named("guidance_scale", "cfg_scale", default=1, ge=0, le=100)
     negative_prompt: str = ""
 
-    logit_bias: Annotated[dict[int, float], BeforeValidator(_biases), at_most(limits.BIASES)] = {}
+    logit_bias: Annotated[_Biases, at_most(limits.BIASES)] = {}
     ban_eos_token: bool = named("ban_eos_token", "ignore_eos", "use_default_badwordsids", default=False)
     banned_tokens: Ids = named("banned_tokens", "custom_token_bans", default=[])
     allowed_tokens: Ids = named("allowed_tokens", "allowed_token_ids", default=[])

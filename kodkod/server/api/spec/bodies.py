@@ -1,7 +1,7 @@
 """JSON schemas for request bodies, from the models that check them."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
@@ -22,7 +22,6 @@ CHECKED_BY_HAND: dict[str, Any] = {
         ("banned_strings", "bad_words", "dry_sequence_breakers", "guided_choice", "include", "exclude"), _Strings
     ),
     **dict.fromkeys(("banned_tokens", "allowed_tokens", "stop_token_ids"), str | list[int]),
-    "logit_bias": dict[int, float] | list[tuple[int, float | Literal[False]]],
     "stop": str | list[str | _Token],
     "logprobs": bool | Annotated[int, Field(ge=0, le=limits.ALTERNATIVES)],
     "prompt": str | list[_Token] | list[str | list[_Token]],
