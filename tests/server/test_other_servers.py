@@ -90,6 +90,12 @@ def test_skipping_special_tokens_loses_no_thought_and_no_call(reciter):
     assert reply["calls"] == [{"name": "now", "arguments": {"zone": "UTC"}}]
 
 
+def test_thoughts_are_left_out_on_request(reciter):
+    reciter.load(template_named("chatml"), "<think>Hm.</think>Yes", reasoning=True)
+    replies = [reciter.ask({"messages": HELLO, "temperature": 0, "include_reasoning": on}) for on in (True, False)]
+    assert [(reply["reasoning_content"], reply["content"]) for reply in replies] == [("Hm.", "Yes"), ("", "Yes")]
+
+
 def test_a_prompt_is_cut_to_its_end_on_request(reciter):
     for prompt in ("123456", reciter.tokenizer.encode("123456")):
         assert complete(reciter, "x", prompt=prompt, truncate_prompt_tokens=2, echo=True)["text"] == "56x"
