@@ -35,6 +35,15 @@ link = socket.create_connection(("10.77.0.1", 29500))
 link.sendall(messages.encode(messages.Hello(__version__)))
 link.recv(1)
 """
+PASSER_BY = """
+import contextlib, socket, sys
+for port in sys.argv[1:]:
+    for sent in (b"", b"G", b"GET / HTTP/1.1\\r\\n\\r\\n"):
+        there, here = ("10.77.0.1", port), ("10.77.0.3", 0)
+        with contextlib.suppress(TimeoutError), socket.create_connection(there, 2, here) as link:
+            link.sendall(sent)
+            print(port)
+"""
 
 
 def ip(*arguments):
@@ -107,6 +116,13 @@ def test_three_ranks_on_two_hosts(hosts, tmp_path):
             assert greedy(here, server) == EXPECTED["greedy_text"]
             listening = subprocess.run([*here, "ss", "-Hltn"], capture_output=True, text=True).stdout.splitlines()
             assert {line.split()[3].rpartition(":")[0] for line in listening} == {"127.0.0.1", "10.77.0.1"}
+
+            # A third machine is not heard by the rendezvous, and does no harm at the collectives' own ports.
+            ports = {line.split()[3].rpartition(":")[2] for line in listening if "10.77.0.1:" in line}
+            ip("-n", there[-1], "address", "add", "10.77.0.3/24", "dev", "wire")
+            heard = subprocess.run([*there, sys.executable, "-c", PASSER_BY, *ports], check=True, capture_output=True)
+            assert len(ports - set(heard.stdout.decode().split())) == 1
+            assert greedy(here, server) == EXPECTED["greedy_text"] and "Restarting" not in server.output()
 
             wanted = {"loras": [{"name": "style"}]}
             assert "not a copy of the server's adapter" in str(post(here, server, "lora/load", **wanted))
