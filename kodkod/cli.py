@@ -1,7 +1,6 @@
 """The `kodkod` command. Each subcommand imports what it needs, so that only `serve` needs web packages."""
 
 import argparse
-import difflib
 import logging
 import os
 import signal
@@ -10,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,15 +19,18 @@ from kodkod.convert import command as convert
 from kodkod.doctor import command as doctor
 from kodkod.errors import KodkodError
 from kodkod.eval import command as evaluation
+from kodkod.foreign_flags import advice_for, known_advice
 from kodkod.plan import command as plan
 from kodkod.server import flags, logs
-from kodkod.server.source import Repository, locate
+from kodkod.server.source import fetched, locate
+from kodkod.terminal import show, tell, tell_traceback
 
 INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
+    sys.excepthook = tell_traceback
     logs.use_format()
     logging.getLogger("kodkod").setLevel(logging.INFO)
     try:
@@ -40,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     else:
         return status or 0
-    print(f"kodkod: {problem}", file=sys.stderr)
+    tell(f"kodkod: {problem}")
     return 1
 
 
@@ -90,9 +93,9 @@ def _download(options: argparse.Namespace) -> None:
         with ExitStack() as stack:
             folder = download(wanted, parent, report, threading.Event())
     except KeyboardInterrupt:
-        print("Stopped. Run the same command to go on from here.", file=sys.stderr)
+        tell("Stopped. Run the same command to go on from here.")
         raise
-    print(folder)
+    show(str(folder))
 
 
 def _repository_among(patterns: list[str]) -> str:
@@ -126,11 +129,7 @@ def _join(options: argparse.Namespace) -> None:
     settings = load_settings(flags.given(options), os.environ, options.config, warn_inert=False)
     if not settings.model_name:
         raise KodkodError("No model is given. Run: kodkod join HOST:PORT MODEL, with a copy of the server's model.")
-    folder = locate(settings.model_name, settings.revision, settings.model_dir)
-    if isinstance(folder, Repository):
-        from kodkod.engine.hub import fetch_model
-
-        folder = fetch_model(folder.id, folder.revision)
+    folder = fetched(locate(settings.model_name, settings.revision, settings.model_dir))
     from kodkod.engine.parallel.join import join
 
     _on_stop_signal(_unwind)  # from here on there are ranks to end
@@ -185,28 +184,41 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
-    if arguments and arguments[0].partition("=")[0] in (*flags.NAMES, "--config"):
-        arguments = ["serve", *arguments]  # TabbyAPI serves without a subcommand
-    serving = list(arguments[:1]) == ["serve"]
-    has_keys = serving or list(arguments[:1]) in (["plan"], ["join"], ["eval"])
-    parser = _parser()
-    options, unknown = parser.parse_known_args(flags.attach_values(arguments) if has_keys else arguments or ["--help"])
+    parser, words = _parser(), list(arguments or ["--help"])
+    if words[0].startswith("-") and words[0] not in parser._option_string_actions:
+        words.insert(0, "serve")  # TabbyAPI serves without a subcommand
+    command, own = words[0], _flags_of(parser, words[0])
+    if command in ("serve", "plan", "join", "eval"):
+        words = flags.attach_values(words)
+    # Before argparse, which would read -cf as -c f, and would name a missing flag sooner than its stand-in.
+    names = (word.partition("=")[0] for word in takewhile("--".__ne__, words) if own)
+    unknown = [name for name in names if name not in own and _is_foreign(command, own, name)]
+    if not unknown:
+        options, unknown = parser.parse_known_args(words)
     if unknown:
         word = unknown[0].partition("=")[0]
-        close = difflib.get_close_matches(word, flags.NAMES, n=1, cutoff=0.8) if serving else []
-        advice = f"Did you mean {close[0]}?" if close else f"See: kodkod {arguments[0]} --help"
-        parser.exit(2, f"kodkod: '{word}' is not an argument of this command. {advice}\n")
+        parser.exit(2, f"kodkod: '{word}' is not an argument of this command. {advice_for(command, own, word)}\n")
     return options
+
+
+def _flags_of(parser: argparse.ArgumentParser, command: str) -> list[str]:
+    (commands,) = (action.choices for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    return list(commands[command]._option_string_actions) if command in commands else []
+
+
+def _is_foreign(command: str, own: list[str], word: str) -> bool:
+    return (word.startswith("--") and " " not in word) or known_advice(command, own, word) is not None
 
 
 def _add_join_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_join)
     parser.usage = "kodkod join HOST:PORT MODEL [options]"
-    parser.epilog = "Nothing between the machines is encrypted or authenticated: use a network that you trust."
+    parser.epilog = "Joining needs a copy of the server's secret file. Nothing between the machines is encrypted."
     parser.add_argument("address", metavar="HOST:PORT", help="the server's tensor_parallel_address")
     parser.add_argument("model", metavar="MODEL", help="this machine's copy of the model, or its Hugging Face id")
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
     flags.add_keys(parser, ("devices", "gpu_split", "autosplit_reserve", "model_dir", "revision", "lora_dir"))
+    flags.add_keys(parser, ("tensor_parallel_secret_file",))
 
 
 def _add_download_flags(parser: argparse.ArgumentParser) -> None:
@@ -214,7 +226,7 @@ def _add_download_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kodkod download REPO [options]"
     parser.epilog = "A download that was stopped goes on when the command is run again."
     add = parser.add_argument
-    add("repository", nargs="?", metavar="REPO", help="a Hugging Face id: org/name or org/name@branch")
+    add("repository", nargs="?", metavar="REPO", help="a Hugging Face id: org/name, org/name@branch or org/name/folder")
     add("--revision", help="branch, tag or commit (default: main)")
     add("--folder-name", metavar="NAME", help="the folder to create (default: the repository's name)")
     add("--token", help="for a private or gated model (default: HF_TOKEN, or that of 'hf auth login')")

@@ -35,6 +35,7 @@ class Reply:
         self.finished: Finished | None = None
         self.prompt_logprobs: list[TokenLogprob] | None = [] if request.score_prompt else None  # until they are sent
         self.drafts = 0, 0  # guessed tokens that were accepted, and rejected
+        self.times: tuple[float, float] | None = None  # when its first token was sampled, and its latest
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._max_seq_len = max_seq_len
@@ -49,7 +50,9 @@ class Reply:
         self._request = request
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else tokenizer.eos_ids)
         self._bans = BanFinder(request.banned_strings) if any(request.banned_strings) else None
-        self._loops = LoopDetector(request.loop_window, len(request.prompt)) if request.loop_window > 0 else None
+        # A constraint may call for any number of repeats.
+        watched = request.loop_window > 0 and matcher is None
+        self._loops = LoopDetector(request.loop_window, len(request.prompt)) if watched else None
         self._held: list[_Held] = []
         self._count = 0  # completion tokens that are final
         self._forbidden: dict[int, set[int]] = {}  # by position in the sequence
@@ -69,7 +72,10 @@ class Reply:
         sequence = self.sequence
         if token in self._end_tokens and self._may_end:
             outputs = self._release()
-            self._count += self.finished is None
+            if self.finished is None and self._request.keep_stop_token and token not in self._vocabulary.controls:
+                outputs += self._send(token, logprob, self._tokenizer.token_bytes(token))
+            else:
+                self._count += self.finished is None
             return outputs + self._finish("stop", "stop_token", self._tokenizer.decode([token]))
         if self._steered:
             outputs = self._screen(token, logprob)
@@ -83,8 +89,7 @@ class Reply:
         if self._complete or length == sequence.limit:
             return outputs + self.close()
         if (loops := self._loops) and length >= loops.due and not self._too_short and loops.found(sequence.tokens):
-            # "stop" promises that the constraints are met.
-            outputs += self._finish("stop" if self._may_end else "length", "loop_detected")
+            outputs += self._finish("length", "loop_detected")
         return outputs
 
     def count_draft(self, drafted: int, accepted: int) -> None:
@@ -103,7 +108,8 @@ class Reply:
         last = request.prompt[-1]
         if not request.token_healing or len(request.prompt) == 1 or request.max_tokens == 0:
             return b""
-        if request.score_prompt or request.constraints or (self._guide and self._guide.forced is not None):
+        forced = self._guide is not None and self._guide.forced is not None
+        if request.score_prompt or request.constraints or request.guided or forced:
             return b""
         whole = last in self._vocabulary.controls or last >= self._vocabulary.size
         return b"" if whole else self._tokenizer.token_bytes(last)
@@ -179,7 +185,8 @@ class Reply:
         return outputs
 
     def _record(self, reason: FinishReason, cause: EndCause, text: str | None) -> None:
-        self.finished = Finished(self._request.id, reason, self._count, self.sequence.cached_tokens or 0, cause, text)
+        cached = self.sequence.cached_tokens or 0
+        self.finished = Finished(self._request.id, reason, self._count, cached, cause, text, times=self.times)
 
     def _steer(self) -> None:
         sequence, guide, vocabulary = self.sequence, self._guide, self._vocabulary

@@ -7,7 +7,9 @@ from contextlib import aclosing
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Literal
 
-from kodkod.engine.types import Failed, Finished, Output, Request, Sampling
+from kodkod.engine.checks import check_request
+from kodkod.engine.types import Failed, Finished, Output, PromptScored, Request, Sampling
+from kodkod.errors import KodkodError
 from kodkod.server.chat.deltas import Choice, Delta
 from kodkod.server.chat.split_choice import SplitChoice
 from kodkod.server.chat.splitter import Markup
@@ -38,6 +40,8 @@ class Generation:
     ) -> None:
         for prompt in prompts:
             _check_length(len(prompt.tokens), pattern.max_tokens, model.engine.info.max_seq_len, param)
+            if pattern.guided:
+                _check_guided(replace(pattern, prompt=prompt.tokens), model, param)
         self.model = model
         self.choice_count = len(prompts) * copies
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -49,10 +53,8 @@ class Generation:
         self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
         self._generated = [0] * self.choice_count
         self._started = time.monotonic()
-        self._first_event: float | None = None
-        self._first_tokens = 0  # those that the prompt's time paid for
-        self._ended: float | None = None
-        self._any_finished = False
+        self._times: dict[int, tuple[float, float]] = {}  # by choice: of its first token and of its latest
+        self._finished = 0  # choices
         self._ending: str = self.outcome  # for the log
         if model.settings.log_generation_params:
             logger.info("Parameters: %s", ", ".join(_changes(pattern)) or "the defaults")
@@ -67,19 +69,31 @@ class Generation:
     @property
     def prompt_time(self) -> float:
         """Seconds to the first token, with any wait in the queue."""
-        return 0 if self._first_event is None else self._first_event - self._started
+        return self._span[0] - self._started
 
     @property
     def completion_time(self) -> float:
-        return 0 if self._first_event is None else (self._ended or time.monotonic()) - self._first_event
+        return self._span[1] - self._span[0]
 
     @property
     def prompt_rate(self) -> float:
-        return _rate(self.prompt_tokens - self.cached_tokens, self.prompt_time)
+        """Over the time until every prompt had been read. 0 unless the reply is finished."""
+        if self._finished < self.choice_count:
+            return 0
+        read = max(self._times[index][0] for index in range(0, self.choice_count, self._copies))
+        return _rate(self.prompt_tokens - self.cached_tokens, read - self._started)
 
     @property
     def completion_rate(self) -> float:
-        return _rate(self.completion_tokens - self._first_tokens, self.completion_time)
+        """Without each choice's first token, which reading its prompt gave. 0 unless the reply is finished."""
+        later = sum(max(count - 1, 0) for count in self._generated)
+        return _rate(later, self.completion_time) if self._finished == self.choice_count else 0
+
+    @property
+    def _span(self) -> tuple[float, float]:
+        """The times of the first token and the latest, over all choices."""
+        times = self._times.values() or [(self._started, self._started)]
+        return min(first for first, _ in times), max(latest for _, latest in times)
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Closing this cancels what is unfinished, and so does the failure of any one choice."""
@@ -92,21 +106,13 @@ class Generation:
             async with aclosing(engine.generate(requests)) as events:
                 async for event in events:
                     index, choice = choices[event.id]
-                    if isinstance(event, Output):
-                        self._generated[index] += len(event.tokens)
-                        if texts:
-                            texts[index].append(event.text)
-                    elif isinstance(event, Finished):
-                        self._generated[index], self._any_finished = event.completion_tokens, True
-                        self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
-                        if event.drafts is not None:
-                            accepted, rejected = self.drafts or (0, 0)
-                            self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
-                    elif isinstance(event, Failed):
+                    if isinstance(event, Failed):
                         status = 400 if event.own_fault else 500 if engine.alive else 503
                         raise ApiError(status, event.message, code="generation_failed")
-                    if self._first_event is None:
-                        self._first_event, self._first_tokens = time.monotonic(), self._generated[index]
+                    if not isinstance(event, PromptScored):
+                        self._count(index, event)
+                    if texts and isinstance(event, Output):
+                        texts[index].append(event.text)
                     for delta in choice.deltas(event):
                         if delta.ending:
                             reasons.add(delta.ending.reason)
@@ -116,7 +122,6 @@ class Generation:
             self.fail(error)
             raise
         finally:
-            self._ended = time.monotonic()
             for parts in texts:
                 logger.info("Reply: %r", "".join(parts))
 
@@ -124,6 +129,20 @@ class Generation:
         """Note for the log and the metrics that the reply ends in an error."""
         cause = str(error) if isinstance(error, ApiError) else type(error).__name__
         self.outcome, self._ending = "failed", f"failed: {cause}"
+
+    def _count(self, index: int, event: Output | Finished) -> None:
+        now = time.monotonic()
+        self._times[index] = self._times.get(index, (now, now))[0], now
+        if isinstance(event, Output):
+            self._generated[index] += len(event.tokens)
+            return
+        self._finished += 1
+        self._generated[index] = event.completion_tokens
+        self._times[index] = event.times or self._times[index]  # text may be held back, and then come in a burst
+        self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
+        if event.drafts is not None:
+            accepted, rejected = self.drafts or (0, 0)
+            self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
 
     def _choice(self, index: int) -> Choice:
         if self._markup is not None:
@@ -145,7 +164,7 @@ class Generation:
             "model": self.model.name,
             "outcome": self.outcome,
             "prompt_tokens": self.prompt_tokens,
-            "cached_tokens": self.cached_tokens if self._any_finished else None,
+            "cached_tokens": self.cached_tokens if self._finished else None,
             "completion_tokens": self.completion_tokens,
             "time_to_first_token": round(self.prompt_time, 4) or None,
             "tokens_per_second": round(self.completion_rate, 1) or None,
@@ -153,9 +172,9 @@ class Generation:
 
     def __str__(self) -> str:
         """For the request's line in the log."""
-        cached = f" ({self.cached_tokens} cached)" if self._any_finished else ""  # the engine says so only at the end
+        cached = f" ({self.cached_tokens} cached)" if self._finished else ""  # the engine says so only at the end
         parts = [f"{self.prompt_tokens} tokens in{cached}", f"{self.completion_tokens} out"]
-        if self._first_event is not None:
+        if self._times:
             parts.append(f"first after {self.prompt_time:.2f} s")
         if rate := self.completion_rate:
             parts.append(f"{rate:.1f} tokens/s")
@@ -176,7 +195,7 @@ def _changes(settings: Request | Sampling) -> Iterator[str]:
         value = getattr(settings, item.name)
         if isinstance(value, Sampling):
             yield from _changes(value)
-        elif item.default is not MISSING and value != item.default:
+        elif item.repr and item.default is not MISSING and value != item.default:
             yield f"{item.name}={value!r}"
 
 
@@ -186,8 +205,16 @@ def _check_length(length: int, max_tokens: int | None, limit: int, param: str) -
     if length + (max_tokens != 0) > limit:
         raise ApiError(
             400,
-            f"The prompt has {length} tokens, which leaves no room for a reply in the maximum context length of "
+            # Agents and their libraries look for "prompt is too long" or "maximum context length", and then compact.
+            f"The prompt is too long: its {length} tokens leave no room for a reply in the maximum context length of "
             f"{limit} tokens. Shorten the prompt, or start the server with a larger --max-seq-len.",
             param=param,
             code="context_length_exceeded",
         )
+
+
+def _check_guided(request: Request, model: Model, param: str) -> None:
+    try:
+        check_request(request, model.engine.info)
+    except KodkodError as error:
+        raise ApiError(400, str(error), param=param, code="context_length_exceeded") from error

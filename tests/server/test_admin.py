@@ -1,5 +1,6 @@
 """Templates, the embedding model, logging and other routes and settings that need no real engine."""
 
+import asyncio
 import logging
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,16 +46,33 @@ def test_switching_and_unloading_the_template(engines):
         assert server.http.get("/v1/model").json()["parameters"]["prompt_template"] is None
 
 
-def test_stale_settings_of_a_tabbyapi_file_only_warn(engines, caplog):
+def test_the_reasoning_keys_of_tabbyapis_sample_file_suit_any_model(engines, caplog):
     replace_file(Path("models/a/chat_template.jinja"), "{{ messages[0].content }}[THINK]")
     tags = {"reasoning_start_token": "<think>", "reasoning_end_token": "</think>"}
-    with embedded(prompt_template="gone", **tags) as server:
+    with embedded(**tags) as server:
         load(server)
         server.complete(messages=HELLO)
-        assert "'gone'" in caplog.text and engines.started[0].requests[0].reasoning.end == "[/THINK]"
+        assert engines.started[0].requests[0].reasoning.end == "[/THINK]"
     with embedded(reasoning=False) as server:
         load(server)
         assert "reasoning: false" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"prompt_template": "gone"}, "no chat template named 'gone'"),
+        ({"prompt_template": "broken"}, "'broken' cannot be used"),
+        ({"loras": (("gone", 1.0),)}, "no adapter 'gone' in loras"),
+        ({"tool_format": "hermez"}, "'hermez' is not one of .*hermes"),
+    ],
+)
+def test_something_named_that_cannot_be_used_stops_the_load(engines, setting, message):
+    Path("templates").mkdir()
+    Path("templates/broken.jinja").write_text("{% if %}")
+    with pytest.raises(KodkodError, match=message), embedded(**setting) as server:
+        load(server)
+    assert not engines.started
 
 
 def test_a_refusal_is_logged_with_its_reason_unless_that_may_quote_the_user(engines, caplog):
@@ -79,16 +97,19 @@ def test_a_continued_message_that_ends_in_a_space_is_healed(engines):
 
 
 class FakeEmbedder:
-    alive = True
+    alive, dimensions = True, 2
 
     @classmethod
-    async def start(cls, folder, device):
+    async def start(cls, folder, device, stall_timeout):
         if folder.name == "huge":
             raise KodkodError("It is no embedding model.")
         return cls()
 
     async def embed(self, texts):
         return SimpleNamespace(vectors=np.array([[len(text), 1] for text in texts], np.float32), tokens=9)
+
+    async def wait_dead(self):
+        await asyncio.Event().wait()
 
     async def close(self):
         self.alive = False
@@ -116,6 +137,26 @@ def test_loading_using_and_unloading_an_embedding_model(engines, monkeypatch):
         assert embed([]).status_code == embed([[1, 2]]).status_code == 400
         assert [server.http.post("/v1/model/embedding/unload").status_code for _ in range(2)] == [200, 503]
         assert not embedder.alive and server.http.get("/v1/model/embedding").status_code == 503
+
+
+def test_only_the_embedding_model_that_is_named_and_on_disk_answers(engines, monkeypatch):
+    monkeypatch.setattr("kodkod.server.embedding_host.Embedder", FakeEmbedder)
+    for name in ("one", "two"):
+        Path("models", name, "1_Pooling").mkdir(parents=True)
+        Path("models", name, "modules.json").write_text("[]")
+    with embedded() as server:
+
+        def load_embedder():
+            server.http.post("/v1/model/embedding/load", json={"name": "one"})
+            return server.services.embeddings.model.embedder
+
+        first = load_embedder()
+        names = ("one", "text-embedding-3-small", "a", None, "two")
+        replies = [server.http.post("/v1/embeddings", json={"input": "x", "model": name}) for name in names]
+        assert [reply.status_code for reply in replies] == [200, 200, 200, 200, 400]
+        assert "/v1/model/embedding/load" in replies[-1].text and load_embedder() is first
+        Path("models/one/1_Pooling/config.json").write_text("{}")
+        assert load_embedder() is not first
 
 
 def test_kobold_routes_say_that_they_are_missing():

@@ -360,10 +360,11 @@ def test_continued_thoughts_are_still_thoughts(server, load, body):
     assert (message["reasoning_content"], message["content"]) == (" far", "Yes")
 
 
-def test_a_templates_stop_strings_apply_and_a_requests_template_gets_a_notice(server, load, caplog):
+def test_a_templates_stop_strings_apply_and_a_request_for_another_template_is_refused(server, load):
     engine = load(template='{% set stop_strings = ["<|end|>", 7] %}Hi')
-    choice_of(server, stop="x", prompt_template="other")
-    assert engine.requests[0].stop_strings == ("x", "<|end|>") and "prompt_template" in caplog.text
+    choice_of(server, stop="x", prompt_template="default")
+    assert engine.requests[0].stop_strings == ("x", "<|end|>")
+    assert refusal(server, prompt_template="other")["param"] == "prompt_template"
 
 
 def test_usage_and_the_log_line_give_times_and_rates(server, load, monkeypatch, caplog):
@@ -388,6 +389,15 @@ def test_usage_and_the_log_line_give_times_and_rates(server, load, monkeypatch, 
     last = server.stream(prompt=[5] * 100)[-1]
     assert (last["model_name"], last["choices"][0]["eos_reason"]) == ("scripted", "max_new_tokens")
     assert "100 tokens in (64 cached), 3 out, first after 2.00 s, 4.0 tokens/s, length" in caplog.text
+
+    async def burst(request):
+        clock.now += 5
+        yield Output(request.id, "abc", (5, 5, 5), ())
+        yield Finished(request.id, "length", request.max_tokens, 0, times=(clock.now - 4, clock.now))
+
+    load(script=burst)
+    usages = [server.complete(prompt=[5] * 100, max_tokens=count, echo=True)["usage"] for count in (3, 1)]
+    assert [(usage[names[3]], usage[names[4]]) for usage in usages] == [(100, 2 / 4), (100, 0)]
 
 
 @pytest.mark.parametrize("on", [False, True])

@@ -174,6 +174,10 @@ def test_p33_a_key_that_lost_its_indentation_still_applies(caplog):
     [
         ("max_seq_len: 8192.5", "whole number"),
         ("chunk_size: 1e400", "whole number"),
+        ("rope_scale: 0", "above 0"),
+        ("rope_alpha: much", "above 0"),
+        ("rope_yarn: 0.5", "1 or more"),
+        ("cpu_moe_offload_layers: all", "whole number"),
         ("start_in_reasoning: yes", "auto, always, never"),
         ("template_vars_force: true", "names with values"),
         ("allowed_origins: localhost", "not a web origin"),
@@ -241,6 +245,27 @@ def test_a_slip_gets_one_suggestion_and_changes_nothing(content, suggestion, cap
     assert len(caplog.messages) == 1 and caplog.messages[0].endswith(f"in kodkod. Did you mean {suggestion}?")
 
 
+@pytest.mark.parametrize(
+    ("content", "variables", "meant"),
+    [
+        ("model:\n  prompt_templte: chatml", {}, "prompt_template"),
+        ("model:\n  rope_scaling: 2", {}, "rope_scale"),
+        ("model:\n  lora: mine", {}, "loras"),
+        ("model:\n  draft_model: small", {}, "draft_model_name"),
+        ("lora:\n  name: mine", {}, "loras"),
+        ("sampling:\n  temperature: 0.5", {}, "override_preset"),
+        ("samplng:\n  override_preset: hot", {}, "sampling:"),
+        ("model:\n  use_as_default: [prompt_templat]", {}, "prompt_template"),
+        ("", {"TABBY_MODEL_NAME": "mine"}, "TABBY_MODEL_MODEL_NAME"),
+        ("", {"TABBY_LORA": "mine"}, "TABBY_LORA_LORAS"),
+    ],
+)
+def test_a_slip_that_would_change_replies_is_refused(content, variables, meant):
+    with pytest.raises(KodkodError, match=f"Did you mean .*{meant}"):
+        load(content, variables=variables)
+    assert load("model:\n  prompt_templte:\n  lora: false\n  rope_scaling: None\n  draft_model: []") == Settings()
+
+
 def test_slips_in_variables_and_in_use_as_default(caplog):
     load("model:\n  use_as_default: [cache_mod, vision]", variables={"TABBY_NETWORK_PROT": "1", "TABBY_X": "secret"})
     assert caplog.messages == [
@@ -254,11 +279,8 @@ def test_slips_in_variables_and_in_use_as_default(caplog):
 NO_EFFECT = {
     "network": "api_servers=[oai]/[OAI,Kobold] reasoning_parser=false/true",
     "model": "backend=/exllamav2 vision=False/true tensor_parallel_backend=Native/mpi "
-    "rope_scale=1.0/2 rope_alpha=auto/2.5 output_chunking=true/false harmony=false/true "
-    "muse_glimmer=false/true low_mem=no/yes no_flash_attention=false/true use_cfg=false/true fasttensors=false/true "
-    "override_base_seq_len=/4096 num_experts_per_token=None/2 disable_output_chunking=false/true "
-    "reasoning_suppress_header=/x",
-    "draft_model": "draft_rope_scale=1/2 draft_rope_alpha=1.0/2",
+    "output_chunking=true/false low_mem=no/yes no_flash_attention=false/true fasttensors=false/true "
+    "disable_output_chunking=false/true",
     "memory": "sysmem_recurrent_cache=4096/1 sysmem_kv_cache=0/512 cuda_malloc_async=false/True",
     "developer": "unsafe_launch=false/true realtime_process_priority=false/true seqlog=false/true "
     "seqlog_server_url=/elsewhere seqlog_api_key=/secret uvloop=false/true cuda_malloc_backend=false/true",
@@ -274,6 +296,26 @@ def test_keys_with_no_effect_are_quiet_when_they_ask_for_nothing(caplog):
     assert load(file_of(2) + "network:\n  disable_fetch_requests: true") == Settings() and not caplog.messages
     load("model:\n  vision: true", {"vision": "false"})
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "value"),
+    [("harmony", "false", "true"), ("muse_glimmer", "", "yes"), ("reasoning_suppress_header", "", "x"),
+     ("override_base_seq_len", "", "4096"), ("num_experts_per_token", "None", "4")],
+)  # fmt: skip
+def test_a_key_that_would_change_replies_and_cannot_apply_is_refused(name, neutral, value, caplog):
+    assert load(f"model:\n  {name}: {neutral}") == Settings() and not caplog.messages
+    for sources in ((f"model:\n  {name}: {value}",), ("", {name: value}), ("", {}, {f"TABBY_MODEL_{name}": value})):
+        with pytest.raises(KodkodError, match=r"would change replies.*Remove it"):
+            load(*sources)
+
+
+def test_rope_scaling_reaches_the_engine():
+    content = "model: {rope_scale: 2, rope_alpha: Auto}\ndraft_model: {draft_model_name: d, draft_rope_scale: 3}"
+    settings = load(content, {"rope_yarn": "4", "draft_rope_yarn": "5"}, {"TABBY_DRAFT_MODEL_DRAFT_ROPE_ALPHA": "2.5"})
+    options = settings.load_options(Path("m"))
+    factors = [(each.rope_scale, each.rope_alpha, each.rope_yarn) for each in (options, options.draft)]
+    assert factors == [(2, "auto", 4), (3, 2.5, 5)]
 
 
 @pytest.mark.parametrize("sources", ["file", "variables", "flags", "file variables flags"])
@@ -330,6 +372,11 @@ def test_p39_a_clients_name_may_have_folders_and_follow_the_owners_links(tmp_pat
         ("org/name", "6_5", Repository("org/name", "6_5")),
         ("org/name@4.0bpw", None, Repository("org/name", "4.0bpw")),
         ("https://huggingface.co/org/name/tree/4.0bpw", None, Repository("org/name", "4.0bpw")),
+        ("org/name/6.0bpw/", None, Repository("org/name", None, "6.0bpw")),
+        ("org/name/exl3/6.0bpw@refs/pr/1", None, Repository("org/name", "refs/pr/1", "exl3/6.0bpw")),
+        ("https://huggingface.co/org/name/tree/main/6.0bpw", None, Repository("org/name", "main", "6.0bpw")),
+        ("https://huggingface.co/org/name/tree/exl2%2F6.0", None, Repository("org/name", "exl2/6.0")),
+        ("https://huggingface.co/org/name/tree/refs/pr/1", None, Repository("org/name", "refs/pr/1")),
     ],
 )
 def test_what_a_model_name_refers_to(name, revision, expected):
@@ -343,3 +390,17 @@ def test_a_misspelt_folder_is_not_taken_for_a_repository(name):
     Path("models/llama").mkdir(parents=True)
     with pytest.raises(KodkodError, match=r"not found.*Did you mean 'llama'"):
         locate(name, None, Path("models"))
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("org/name", "6.0bpw", "cannot apply.*ORG/NAME@6.0bpw"),
+        ("models/org/typo/6.0bpw", None, "not found"),
+        ("org/name/a%2F..%2F..", None, "leads out"),
+    ],
+)
+def test_a_name_that_would_give_another_model_is_refused(name, revision, message):
+    Path("models/org/name").mkdir(parents=True)
+    with pytest.raises(KodkodError, match=message):
+        locate(name, revision, Path("models"))

@@ -12,6 +12,7 @@ from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.mlp import Mlp
 from kodkod.engine.layers.moe import Moe
+from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.placement import Context
 from kodkod.engine.team import Team
 from kodkod.engine.types import ModelInfo, Pools
@@ -28,6 +29,7 @@ class Segment:
     blocks: tuple[Block, ...]
     head: Head | None  # in the last segment
     native: bool = False  # on the CPU's own kernels
+    tables: RotaryTables | None = None
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         """Take and return the float32 residual [T, hidden], which is left unchanged.

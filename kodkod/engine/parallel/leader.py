@@ -104,7 +104,9 @@ class Leader(Team):
         sizes = context.max_seq_len, context.cache_size, mode.key_bits, mode.value_bits
         demand = demand_of(planner.architecture, options)
         steps, pools = (options.chunk_size, demand.seats + demand.draft_rows, rows), demand.pools(context)
-        task = messages.Assign(placement.fractions, *sizes, *steps, pools.window, pools.window_pages, pools.states)
+        rope = options.rope_scale, planner.architecture.attentions[0].rope.alpha, options.rope_yarn
+        pooled = pools.window, pools.window_pages, pools.states
+        task = messages.Assign(placement.fractions, *sizes, *steps, *pooled, *rope)
         crew.tell(task)
         base = seat.load(checkpoint, 0, task, self, progress)
         tiers = [seat.kernels.describe(), *(loaded.tiers for loaded in crew.hear(messages.Loaded))]
@@ -133,7 +135,8 @@ class Leader(Team):
 
     def step(self, shape: Shape, replayed: bool, staged: Tensor) -> None:
         prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)
-        self._crew.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, staged.numpy().tobytes()))
+        inputs = staged.numpy().tobytes()
+        self._crew.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, shape.short))
 
     def vote(self, objection: str | None) -> str | None:
         for member, vote in zip(self._crew.members, self._crew.hear(messages.Vote), strict=True):
@@ -182,7 +185,7 @@ class Leader(Team):
             for index in range(1, len(self._names)):
                 crew.start(Post.of(options, index, host, host))
             if listener is not None:
-                crew.admit(listener, remote)
+                crew.admit(listener, remote, options.tensor_parallel_secret_file)
         for member, present in zip(crew.members, crew.hear(messages.Present), strict=True):
             member.device = present.device
             if member.machine and present.fingerprint != model_fingerprint(checkpoint):
@@ -195,7 +198,8 @@ class Leader(Team):
     def _connect(self, host: str) -> Group:
         options, crew, size = self._options, self._crew, len(self._crew.members) + 1
         places = [(member.machine or host, member.device) for member in crew.members]
-        backend, store = backend_for([(host, self._names[0]), *places]), open_store(host, size)
+        backend = backend_for([(host, self._names[0]), *places])
+        store = open_store(host, size, {member.machine for member in crew.members if member.machine})
         for member in crew.members:
             terms = backend, store.port, options.kernels, options.tensor_parallel_timeout
             member.channel.send(messages.Invite(member.rank, size, *terms))

@@ -23,12 +23,14 @@ def monitoring_routes(services: Services) -> APIRouter:
     def illness() -> str | None:
         if services.drain.begun:
             return STOPPING
+        if host.model is None and not host.starting and services.embeddings.failure:
+            return "The embedding model could not be loaded, and there is no other model."
         return host.problem or (host.shortage and "The model ran out of memory while loading.")
 
     @router.get("/health")
     @router.head("/health")
     async def health() -> Response:
-        return verdict(illness())
+        return verdict(illness() or services.embeddings.problem)
 
     @router.get("/health/live")
     @router.head("/health/live")
@@ -39,8 +41,8 @@ def monitoring_routes(services: Services) -> APIRouter:
     @router.get("/health/ready")
     @router.head("/health/ready")
     async def ready() -> Response:
-        empty = host.model is None and services.embeddings.model is None
-        return verdict(illness() or ("No model is loaded." if empty else None))
+        lack = "No model is loaded." if services.embeddings.model is None else services.embeddings.problem
+        return verdict(illness() or (lack if host.model is None else None))
 
     @router.get("/metrics")
     async def metrics() -> Response:

@@ -10,13 +10,13 @@ from kodkod.errors import KodkodError
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.chat_body import ChatBody
 from kodkod.server.api.openai.pattern import checked
-from kodkod.server.chat import turns
+from kodkod.server.chat.fitting import turns
 from kodkod.server.chat.messages import Message
 from kodkod.server.chat.template import ChatTemplate
 from kodkod.server.chat.tools.forcing import call_grammar, description
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.formats import FORMATS, format_named, format_of
-from kodkod.server.chat.tools.hermes import HERMES
+from kodkod.server.chat.tools.formats.hermes import HERMES
 from kodkod.server.chat.tools.schema import Tool
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model
@@ -32,15 +32,8 @@ class ToolUse:
     taught: bool  # the template shows the model the tools, and is known to write this format
     param: str
 
-    def rewrite(self, messages: list[Message], template: ChatTemplate) -> list[Message]:
+    def rewrite(self, messages: list[Message]) -> list[Message]:
         """The conversation, with whatever the template would not tell the model about the tools."""
-        source = (self.offered and template.tool_source) or template.source
-        if any("tool_calls" in message for message in messages):
-            if "tool_calls" not in source:
-                knows_role = "'tool'" in source or '"tool"' in source
-                messages = turns.calls_as_text(messages, self.format, keep_results=knows_role)
-            elif self.format.single:
-                messages = turns.one_call_a_turn(messages)
         if self.forced and not self.taught:
             messages = turns.with_preamble(messages, description(self.format, self.allowed))
         return messages
@@ -62,7 +55,7 @@ def tool_use(body: ChatBody, model: Model, template: ChatTemplate, notices: Noti
     forced = mode in ("required", "named")
     if forced and not allowed:
         raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
-    form = _format(model, template, notices)
+    form = format_named(model.settings.tool_format or "") or format_of(template.tool_source or template.source)
     taught = bool(offered and form and template.reads_tools)
     if offered and not taught and not forced:
         notices.warn(
@@ -98,14 +91,6 @@ def constrain(
                 return (checked(model, either, use.param),), True
         notices.warn("A request's constraint could not be combined with its tools, so it held and no tool was called.")
     return given, False
-
-
-def _format(model: Model, template: ChatTemplate, notices: Notices) -> Format | None:
-    if (name := model.settings.tool_format) and name != "auto":
-        if form := format_named(name):
-            return form
-        notices.warn(f"tool_format {name!r} is not one of {', '.join(FORMATS)}. The template decides instead.")
-    return format_of(template.tool_source or template.source)
 
 
 def _read_choice(choice: Any, param: str) -> tuple[str, Sequence[str] | None]:
