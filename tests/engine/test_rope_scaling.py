@@ -16,7 +16,7 @@ from tests.draft.test_models import loaded, options_for
 from tests.engine.forward import load, logits
 from tests.engine.scripted import GREEDY, run
 from tests.engine.test_family_serving import TOKENS, TOLERANCE
-from tests.kernels.device import DEVICE
+from tests.kernels.device import DEVICE, wide
 
 ORIGINAL = 80
 
@@ -50,7 +50,13 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", slow_but(WAYS, "graphs", "cpu kernels, 8-bit cache", "draft model"))
+@pytest.mark.parametrize(
+    "way",
+    [
+        *slow_but([way for way in WAYS if way != "triton"], "graphs", "cpu kernels, 8-bit cache", "draft model"),
+        wide("triton"),
+    ],
+)
 def test_longrope_takes_its_long_factors_once_a_sequence_outgrows_the_original_length(phi, way):
     settings, how = WAYS[way]
     options = options_for(phi, Drafting(phi, 3, dynamic=False) if way == "draft model" else None, **settings)
@@ -58,7 +64,7 @@ def test_longrope_takes_its_long_factors_once_a_sequence_outgrows_the_original_l
     requests = [ask(0, 10, 4), ask(1, ORIGINAL - 4, 9), ask(2, ORIGINAL + 1, 4), ask(3, ORIGINAL, 2)]
     later = [ask(4, 70, 2), ask(5, 100, 2)]  # their first pages have the same tokens
     with loaded(options) as (base, draft):
-        engine = Engine(base.model, TOKENIZER, options, draft=draft, **how)
+        engine = Engine(base.ready(), TOKENIZER, options, draft=draft, **how)
         replies = run(engine, *requests) + run(engine, *later)
     for request, reply in zip(requests + later, replies, strict=True):
         assert errors(phi, request, reply).max() < (0.15 if "cache_mode" in settings else TOLERANCE)

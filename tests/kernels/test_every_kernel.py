@@ -50,7 +50,7 @@ def delta_net():
 def search():
     values, tiles = codebook_values("mul1", torch.device("cpu")), torch.randn(1, 256)
     found = TritonSearch(values.to(DEVICE), (8, 8))(tiles.to(DEVICE)).cpu(), CpuSearch(values, (8, 8))(tiles)
-    error, expected = ((values[states.long()] - tiles).square().sum() for states in found)
+    error, expected = (float((values[states.long()] - tiles).square().sum()) for states in found)
     assert error == pytest.approx(expected, rel=0.01)
 
 

@@ -72,7 +72,7 @@ def test_a_gpu_takes_more_tiles_than_it_has_programs(rate):
     tiles = torch.randn(1500, 256, generator=torch.Generator().manual_seed(0))
     found = search(tiles.to(DEVICE)).cpu(), tile_search("mul1", rate, CPU)(tiles)
     error, expected = ((values[trellis_states(pack_states(states, rate))] - tiles).square().sum() for states in found)
-    assert error == pytest.approx(expected, rel=0.002)
+    assert float(error) == pytest.approx(float(expected), rel=0.002)
 
 
 def test_a_wrong_or_failing_search_is_noticed():

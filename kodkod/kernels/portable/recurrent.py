@@ -114,7 +114,8 @@ def _convolve(held, sums, splits, rows, row, source, head, PART: tl.constexpr, H
     filters = tl.load(held.filters + tap * H.channels + channel, (tap < H.taps) & (n < DIM), other=0.0)
     newest = finish(sums, 0, splits, rows, row, channel).to(tl.float16)
     inputs = tl.where((tap == H.taps - 1) & (n < DIM), newest, inputs)
-    x = tl.sum(inputs.to(tl.float32) * filters, 0, keep_dims=True)
+    # A plain product would be fused into the sum, and lanes that hold copies of it would differ in the last bit.
+    x = tl.sum(tl.fma(inputs.to(tl.float32), filters, 0.0), 0, keep_dims=True)
     return inputs, x * sigmoid(x)
 
 
