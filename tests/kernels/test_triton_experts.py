@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import JITFunction
 
-from benchmarks.ahead_of_time import recording
 from benchmarks.tracing import TorchLaunches
 from kodkod.errors import KodkodError
 from kodkod.kernels.expert_check import random_experts, unquantized
@@ -38,10 +38,11 @@ def seeded():
 
 
 @pytest.fixture
-def launched():
-    """The launches, which are not made."""
-    with recording() as launches:
-        yield launches
+def launched(monkeypatch):
+    """The kernels' names, in place of their launches."""
+    names = []
+    monkeypatch.setattr(JITFunction, "run", lambda self, *_, **__: names.append(self.fn.__name__))
+    return names
 
 
 def in_turn(*makes):
