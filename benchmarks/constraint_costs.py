@@ -61,7 +61,7 @@ def compile_seconds(grammars: Grammars, constraint: Constraint, token: int) -> t
     reply, stall = Reply(Request(0, (0,)), 2**40, grammars.vocabulary, None), 0.0
     with ThreadPoolExecutor(1) as thread:
         started = last = time.perf_counter()
-        compiled = thread.submit(grammars.check, constraint)
+        compiled = thread.submit(grammars.matcher, [constraint])
         while True:
             done = compiled.done()
             reply.take(token, None)

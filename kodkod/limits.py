@@ -46,6 +46,13 @@ TEMPLATE_ATTEMPTS_SECONDS = 30.0  # by the clock, after which no other form of a
 TEMPLATE_MEMORY = 512 * MB
 TEMPLATE_TEXT = 16 * MB  # beyond four times what the template was given
 
+# Compiling a constraint, and following it.
+GRAMMAR_SECONDS = 3.0  # of CPU time
+GRAMMAR_PATIENCE = 30.0  # seconds by the clock, after which its process counts as lost
+GRAMMAR_MEMORY = 256 * MB
+GRAMMARS_AT_ONCE = 4
+FORCED_TEXT = 2**16  # bytes on end that have no alternative
+
 # The reply.
 SEND_PATIENCE = 30.0  # seconds
 STREAM_BACKLOG = 64 * MB

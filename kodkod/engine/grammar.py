@@ -1,8 +1,4 @@
-"""Constraints, compiled by llguidance. The server checks them here, and the engine matches replies against them.
-
-llguidance sees every token as plain bytes, so a grammar spells a special token like any text. Its end token is an id
-past the vocabulary: the engine decides which real tokens end a reply.
-"""
+"""Matches replies against their constraints."""
 
 from __future__ import annotations
 
@@ -10,36 +6,25 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kodkod import limits
-from kodkod.engine.dialects import translate
+from kodkod.engine.constraints.compiler import Compiler, Spellings, forcing_fault, is_forced, summary
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Constraint
 from kodkod.engine.vocabulary import Mask, Vocabulary
 from kodkod.errors import KodkodError
 
 if TYPE_CHECKING:  # imported where it is used, so that the engine runs without it
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 _KEPT = 16
 """Compiled constraints that are kept for the next request."""
 
-_STACK_PER_CHARACTER = 2048
-"""Bytes. llguidance recurses along a chain of rules, and a stack overflow would kill the process."""
-
-_STACK_SIZE_LOCK = threading.Lock()  # the size of new threads' stacks is a setting of the process
-_LONGEST_FAULT = 300
-_NAMES = {"json_schema": "JSON schema", "regex": "regex", "gbnf": "GBNF grammar", "lark": "Lark grammar"}
-_HINTS = {
-    "oneOf constraints": "the branches of a oneOf may overlap, which cannot be enforced. Use anyOf",
-    "NoExtension": "no text matches it",
-    "unknown special token": 'write special tokens in quotes, as in "<tool_call>"',
-}
+_BY_ID = re.compile(r"<\[\^?[\d,*-]+\]>")
 
 
 class DeadEnd(KodkodError):
@@ -50,6 +35,8 @@ class DeadEnd(KodkodError):
 class _Compiled:
     start: LLMatcher  # only ever copied
     named: frozenset[int]  # the added tokens whose text is in the source
+    by_id: bool  # it names tokens by their ids
+    forced: bool  # llguidance follows its text that has no alternative
 
 
 class Grammars:
@@ -58,29 +45,29 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, size: int | None = None) -> None:
         self.vocabulary = Vocabulary(tokenizer, size)
         self._lock = threading.Lock()
-        self._backend: LLTokenizer | None = None
+        self._compiler: Compiler | None = None
         self._compiled: OrderedDict[Constraint, _Compiled] = OrderedDict()  # least recently used first
 
-    def check(self, constraint: Constraint) -> None:
-        """Raise `KodkodError` unless a reply can start under `constraint`. It may take a second, so use a thread."""
-        self._find(constraint)
-
     def matcher(self, constraints: Iterable[Constraint]) -> Matcher:
-        return Matcher([self._find(constraint) for constraint in constraints], self.vocabulary)
+        """Raises `KodkodError` unless a reply can start under each. It may take seconds, so use a thread."""
+        groups: dict[bool, list[_Compiled]] = {}
+        for constraint in constraints:
+            groups.setdefault(constraint.instead, []).append(self._find(constraint))
+        return Matcher([_Branch(group, self.vocabulary) for group in groups.values()], self.vocabulary)
 
     def _find(self, constraint: Constraint) -> _Compiled:
+        vocabulary, tokenizer = self.vocabulary, self.vocabulary.tokenizer
         with self._lock:
-            if self._backend is None:
-                self._backend = _build_backend(self.vocabulary)
+            if self._compiler is None:
+                self._compiler = Compiler(Spellings(vocabulary.spellings, tokenizer.eos_ids), vocabulary.spell)
             if constraint in self._compiled:
                 self._compiled.move_to_end(constraint)
                 return self._compiled[constraint]
-        start = _compile(constraint, self._backend)
-        tokenizer = self.vocabulary.tokenizer
+        translation, start = self._compiler.compile(constraint)
         source = constraint.source.replace("\\", "").encode(errors="replace")
-        by_id = constraint.kind == "lark" and re.search(rb"<\[[\d,-]+\]>", source)
+        by_id = constraint.kind in ("gbnf", "lark") and bool(_BY_ID.search(translation))
         named = (token for token in tokenizer.added_ids if by_id or tokenizer.token_bytes(token) in source)
-        compiled = _Compiled(start, frozenset(named))
+        compiled = _Compiled(start, frozenset(named), by_id, is_forced(translation))
         with self._lock:
             self._compiled[constraint] = compiled
             if len(self._compiled) > _KEPT:
@@ -89,64 +76,43 @@ class Grammars:
 
 
 class Matcher:
-    """How far one reply has come in all of its constraints."""
+    """How far one reply has come. It has to meet all constraints of any one branch."""
 
-    def __init__(self, compiled: list[_Compiled], vocabulary: Vocabulary) -> None:
+    def __init__(self, branches: list[_Branch], vocabulary: Vocabulary) -> None:
         self.tokens: list[int] = []
-        self._vocabulary = vocabulary
-        self._starts = [each.start for each in compiled]
-        self._parts = [start.deep_copy() for start in self._starts]
-        named = {token for each in compiled for token in each.named}
-        self._text = vocabulary.everything & ~vocabulary.mask(vocabulary.controls - named)
-        spellings = ((vocabulary.tokenizer.token_bytes(token), token) for token in named)
-        self._tags = sorted(((text, token) for text, token in spellings if text.strip()), reverse=True)
+        self._branches, self._vocabulary = branches, vocabulary
+
+    @property
+    def _open(self) -> list[_Branch]:
+        return [branch for branch in self._branches if len(branch.tokens) == len(self.tokens)]
 
     @property
     def accepting(self) -> bool:
         """Whether the reply may end here."""
-        return all(part.is_accepting() for part in self._parts)
+        return any(branch.accepting for branch in self._open)
 
     def mask(self, *, any_spelling: bool = False) -> Mask:
         """The tokens that may come next, which may be none.
 
         Of text that has no alternative, llguidance allows only the tokenizer's own spelling, unless `any_spelling`.
         """
-        mask = self._text
-        for part in self._parts:
-            allowed = np.frombuffer(part.compute_bitmask(), dtype=np.int32, count=len(mask))
-            _raise_if_failed(part)
-            if any_spelling and not part.is_stopped():
-                allowed = allowed | self._vocabulary.mask(self._vocabulary.prefixes_of(part.compute_ff_bytes()))
-            elif self._tags and not part.is_stopped():
-                # llguidance would allow a tag in pieces too, if some token could straddle its end.
-                forced = part.compute_ff_bytes()
-                if whole := [token for text, token in self._tags if forced.startswith(text)]:
-                    allowed = allowed & self._vocabulary.mask(whole[:1])
-            mask = mask & allowed
-        return mask
+        return reduce(np.bitwise_or, [branch.mask(any_spelling) for branch in self._open])
 
     def take(self, tokens: list[int]) -> bool:
-        """Move on by `tokens`, if every constraint allows them all."""
-        for part in self._parts:
-            if tokens and (part.is_stopped() or part.validate_tokens(tokens) < len(tokens)):
-                _raise_if_failed(part)
+        """Move on by `tokens`, if they are all allowed."""
+        length = len(self.tokens)
+        for token in tokens:  # one by one, so that a branch which stays behind is open again after a rewind
+            if not [branch for branch in self._open if branch.take(token)]:
+                self.rewind(length)
                 return False
-        for part in self._parts:
-            part.consume_tokens(tokens)
-            _raise_if_failed(part)
-        self.tokens += tokens
+            self.tokens.append(token)
         return True
 
     def rewind(self, length: int) -> None:
         """Go back to where only `length` tokens were taken."""
-        if not (dropped := len(self.tokens) - length):
-            return
         del self.tokens[length:]
-        for index, part in enumerate(self._parts):
-            if not part.rollback(dropped):  # some Lark options rule it out
-                self._parts[index] = part = self._starts[index].deep_copy()
-                part.consume_tokens(self.tokens)
-                _raise_if_failed(part)
+        for branch in self._branches:
+            branch.rewind(length)
 
     def accepts_without(self, count: int) -> bool:
         """Whether the reply could have ended `count` bytes ago."""
@@ -165,75 +131,81 @@ class Matcher:
         return accepted
 
 
-class _Speller:
-    """A vocabulary in the shape that llguidance asks for."""
+class _Branch:
+    """Constraints that all hold. It stays behind at the first token that one of them refuses."""
 
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokens = [*vocabulary.spellings, b"<end>"]
-        self.eos_token_id = vocabulary.size
-        # No grammar's text matches these.
-        self.special_token_ids = [token for token in vocabulary.tokenizer.eos_ids if 0 <= token < vocabulary.size]
-        self.special_token_ids.append(self.eos_token_id)
+    def __init__(self, compiled: list[_Compiled], vocabulary: Vocabulary) -> None:
+        self.tokens: list[int] = []
         self._vocabulary = vocabulary
+        self._compiled = compiled
+        self._parts = [each.start.deep_copy() for each in compiled]
+        named = {token for each in compiled for token in each.named}
+        self._text = vocabulary.everything & ~vocabulary.mask(vocabulary.controls - named)
+        spellings = ((vocabulary.tokenizer.token_bytes(token), token) for token in named)
+        self._tags = sorted(((text, token) for text, token in spellings if text.strip()), reverse=True)
 
-    def __call__(self, text: bytes | str) -> list[int]:
-        return self._vocabulary.spell(text.encode() if isinstance(text, str) else text)
+    @property
+    def accepting(self) -> bool:
+        return all(part.is_accepting() for part in self._parts)
+
+    def mask(self, any_spelling: bool) -> Mask:
+        mask = self._text
+        for part, compiled in zip(self._parts, self._compiled, strict=True):
+            allowed = self._allowed(part)
+            _raise_if_failed(part, forcing_fault(part) if compiled.forced else "")
+            if part.is_stopped():
+                pass
+            elif any_spelling and compiled.forced:
+                allowed = allowed | self._vocabulary.mask(self._vocabulary.prefixes_of(part.compute_ff_bytes()))
+            elif self._tags and not any_spelling:
+                # llguidance would allow a tag in pieces too, if some token could straddle its end.
+                forced = part.compute_ff_bytes() if compiled.forced else self._forced_tag(part, allowed)
+                if whole := [token for text, token in self._tags if forced.startswith(text)]:
+                    allowed = allowed & self._vocabulary.mask(whole[:1])
+            mask = mask & allowed
+        return mask
+
+    def _allowed(self, part: LLMatcher) -> Mask:
+        return np.frombuffer(part.compute_bitmask(), dtype=np.int32, count=len(self._text))
+
+    def _forced_tag(self, part: LLMatcher, allowed: Mask) -> bytes:
+        """The text that has no alternative, as far as it could be a tag. It is found a byte at a time."""
+        text, probe, singles = b"", part, self._vocabulary.single_bytes
+        while not probe.is_accepting():
+            tokens = singles[(allowed[singles >> 5] >> (singles & 31)) & 1 == 1].tolist()
+            if len({self._vocabulary.spellings[token] for token in tokens}) != 1:
+                break
+            text += self._vocabulary.spellings[tokens[0]]
+            if not any(tag.startswith(text) and tag != text for tag, _ in self._tags):
+                break
+            probe = part.deep_copy() if probe is part else probe
+            probe.consume_token(tokens[0])
+            allowed = self._allowed(probe)
+        return text
+
+    def take(self, token: int) -> bool:
+        for part in self._parts:
+            if part.is_stopped() or not part.validate_tokens([token]):
+                _raise_if_failed(part)
+                return False
+        for part in self._parts:
+            part.consume_token(token)
+            _raise_if_failed(part)
+        self.tokens.append(token)
+        return True
+
+    def rewind(self, length: int) -> None:
+        if (dropped := len(self.tokens) - length) <= 0:
+            return
+        del self.tokens[length:]
+        for index, compiled in enumerate(self._compiled):
+            # Some Lark options rule a rollback out, and it miscounts the bytes of a token that was named by its id.
+            if compiled.by_id or not self._parts[index].rollback(dropped):
+                self._parts[index] = part = compiled.start.deep_copy()
+                part.consume_tokens(self.tokens)
+                _raise_if_failed(part)
 
 
-def _build_backend(vocabulary: Vocabulary) -> LLTokenizer:
-    try:
-        from llguidance import LLTokenizer, TokenizerWrapper
-    except ImportError as error:
-        raise KodkodError("Constraints need the llguidance package. Install it with pip.") from error
-    return LLTokenizer(TokenizerWrapper(_Speller(vocabulary)))
-
-
-def _compile(constraint: Constraint, backend: LLTokenizer) -> LLMatcher:
-    """Compile on a thread whose stack is deep enough for any source of this length."""
-    name, length = _NAMES[constraint.kind], len(constraint.source)
-    if length > limits.GRAMMAR_LENGTH:
-        raise KodkodError(f"The {name} has {length} characters. Shorten it to {limits.GRAMMAR_LENGTH}.")
-    with ThreadPoolExecutor(1) as thread:
-        with _STACK_SIZE_LOCK:
-            usual = threading.stack_size((8 + length * _STACK_PER_CHARACTER // 2**20) * 2**20)
-            try:
-                start = thread.submit(_start, constraint, backend)
-            except RuntimeError as error:  # the stack is only reserved, but `ulimit -v` counts it
-                raise KodkodError(f"There is no memory to compile a {name} of this length. Shorten it.") from error
-            finally:
-                threading.stack_size(usual)
-        return start.result()
-
-
-def _start(constraint: Constraint, backend: LLTokenizer) -> LLMatcher:
-    from llguidance import LLMatcher, LLParserLimits
-
-    try:
-        start = LLMatcher(backend, translate(constraint), log_level=0, limits=LLParserLimits(verbose_errors=False))
-        start.compute_bitmask()  # some faults show only now, and the copies inherit the work
-        fault = start.get_error()
-    except ValueError as error:
-        fault = str(error)
-    except RecursionError:
-        fault = "it is nested too deeply"
-    if fault:
-        raise KodkodError(f"The {_NAMES[constraint.kind]} cannot be used: {_summary(fault)}.")
-    return start
-
-
-def _raise_if_failed(part: LLMatcher) -> None:
-    if part.is_error():
-        raise DeadEnd(f"The reply cannot go on under its constraint: {_summary(part.get_error())}.")
-
-
-def _summary(fault: str) -> str:
-    """llguidance's message on one line, without its listing of the grammar."""
-    for sign, hint in _HINTS.items():
-        if sign in fault.partition("\n")[0]:
-            return hint
-    fault = fault.partition("<backtrace>")[0]
-    lines = [line.strip() for line in fault.splitlines() if not re.match(r"\s*(\d*\s*\||\^+$|<non-verbose)", line)]
-    text = " ".join(filter(None, lines)).rstrip(".")
-    return text if len(text) <= _LONGEST_FAULT else f"{text[: _LONGEST_FAULT // 2]} ... {text[-_LONGEST_FAULT // 2 :]}"
+def _raise_if_failed(part: LLMatcher, fault: str = "") -> None:
+    if fault or part.is_error():
+        raise DeadEnd(f"The reply cannot go on under its constraint: {summary(fault or part.get_error())}.")

@@ -213,6 +213,10 @@ class Constraint:
 
     kind: Literal["json_schema", "regex", "gbnf", "lark"]
     source: str
+    instead: bool = False  # a reply that meets this one need not meet the request's others
+    own: bool = False  # written by kodkod, so that each of its lexemes can be left
+    origin: str = field(default="", compare=False)  # the field of the request that it came from
+    translation: str = field(default="", compare=False, repr=False)  # for llguidance, if a trial has made it already
 
 
 @dataclass(frozen=True)
@@ -243,7 +247,7 @@ class Request:
     banned_strings: tuple[str, ...] = ()
     token_healing: bool = False
     loop_window: int = 0  # the reply ends when this many of its last tokens only repeat; 0 is off
-    constraints: tuple[Constraint, ...] = ()  # all of them hold
+    constraints: tuple[Constraint, ...] = ()  # all of them hold, or else those that are marked `instead`
     reasoning: Reasoning | None = None
     cache_salt: bytes = field(default=b"", repr=False)  # cached prefixes are shared only by requests with the same
     turn_stops: tuple[str, ...] = ()  # stop strings that count in thoughts too; the others count only in the answer

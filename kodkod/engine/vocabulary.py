@@ -34,6 +34,11 @@ class Vocabulary:
     def everything(self) -> Mask:
         return np.packbits(np.arange(32 * self.words) < self.size, bitorder="little").view(np.int32)
 
+    @cached_property
+    def single_bytes(self) -> NDArray[np.int64]:
+        """The ids of the tokens that are one byte."""
+        return np.flatnonzero([len(spelling) == 1 for spelling in self.spellings])
+
     def mask(self, tokens: Iterable[int]) -> Mask:
         """Ids outside the vocabulary are left out."""
         ids = np.array([token for token in tokens if 0 <= token < self.size], dtype=np.int64)

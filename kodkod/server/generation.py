@@ -1,5 +1,6 @@
 """The work behind one HTTP request: checked when it is built, then run as a stream of deltas."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -8,13 +9,14 @@ from dataclasses import MISSING, dataclass, fields, replace
 from typing import Literal
 
 from kodkod.engine.checks import check_request
-from kodkod.engine.types import Failed, Finished, Output, PromptScored, Request, Sampling
+from kodkod.engine.types import Constraint, Failed, Finished, Output, PromptScored, Request, Sampling
 from kodkod.errors import KodkodError
 from kodkod.server.chat.deltas import Choice, Delta
 from kodkod.server.chat.split_choice import SplitChoice
 from kodkod.server.chat.splitter import Markup
 from kodkod.server.errors import ApiError
 from kodkod.server.model import Model
+from kodkod.server.trials import Trials
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,10 @@ class Prompt:
 
 
 class Generation:
-    """`copies` choices for each prompt, numbered prompt by prompt. `pattern` supplies all but id and prompt."""
+    """`copies` choices for each prompt, numbered prompt by prompt. `pattern` supplies all but id and prompt.
+
+    `fallback` replaces the constraints of `pattern` if one of those does not compile.
+    """
 
     def __init__(
         self,
@@ -37,6 +42,7 @@ class Generation:
         param: str,
         markup: Markup | None = None,
         legacy_calls: bool = False,
+        fallback: tuple[Constraint, ...] = (),
     ) -> None:
         for prompt in prompts:
             _check_length(len(prompt.tokens), pattern.max_tokens, model.engine.info.max_seq_len, param)
@@ -51,6 +57,7 @@ class Generation:
         self.scored = pattern.logprobs is not None
         self.legacy_calls = legacy_calls
         self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
+        self._fallback = fallback
         self._generated = [0] * self.choice_count
         self._started = time.monotonic()
         self._times: dict[int, tuple[float, float]] = {}  # by choice: of its first token and of its latest
@@ -94,6 +101,21 @@ class Generation:
         """The times of the first token and the latest, over all choices."""
         times = self._times.values() or [(self._started, self._started)]
         return min(first for first, _ in times), max(latest for _, latest in times)
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self._pattern.constraints)
+
+    async def try_constraints(self, trials: Trials) -> None:
+        """Raise `ApiError` unless they compile within the limits. It must come before `deltas`."""
+        spellings = await asyncio.to_thread(lambda: self.model.spellings)
+        try:
+            passed = [await trials.passed(constraint, spellings) for constraint in self._pattern.constraints]
+        except ApiError as error:
+            if error.status != 400 or not self._fallback:
+                raise
+            passed = [await trials.passed(constraint, spellings) for constraint in self._fallback]
+        self._pattern = replace(self._pattern, constraints=tuple(passed))
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Closing this cancels what is unfinished, and so does the failure of any one choice."""

@@ -11,8 +11,8 @@ from typing import Any
 
 from kodkod.engine.checks import check_draft
 from kodkod.engine.client import EngineClient
+from kodkod.engine.constraints.compiler import Spellings
 from kodkod.engine.folder import NAMED_TEMPLATES, check_folder, read_config
-from kodkod.engine.grammar import Grammars
 from kodkod.engine.models.families import read_architecture
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
@@ -115,8 +115,10 @@ class Model:
         return replace(self, settings=replace(self.settings, loras=tuple(loras)), origin=origin)
 
     @cached_property
-    def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer)
+    def spellings(self) -> Spellings:
+        """It takes up to a second at first, so use a thread."""
+        size = min(self.tokenizer.size, self.engine.info.vocab_size)
+        return Spellings(list(map(self.tokenizer.token_bytes, range(size))), self.tokenizer.eos_ids)
 
     @cached_property
     def controls(self) -> Controls:

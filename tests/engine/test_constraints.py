@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from kodkod.engine import grammar
+from kodkod.engine.constraints.compiler import Compiler
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.engine.types import Constraint, Failed, Reasoning, Request, Sampling
@@ -247,13 +247,13 @@ def test_the_budget_leaves_an_answer_alone():
 
 
 def test_copies_compile_once_while_other_replies_go_on(monkeypatch):
-    compile_, gate, calls = grammar._compile, threading.Event(), []
+    compile_, gate, calls = Compiler.compile, threading.Event(), []
 
     def slow_compile(*arguments):
         calls.append(gate.wait(60))
         return compile_(*arguments)
 
-    monkeypatch.setattr(grammar, "_compile", slow_compile)
+    monkeypatch.setattr(Compiler, "compile", slow_compile)
     engine, _ = scripted_engine(digest)
     for key in range(4):
         engine.submit(Request(key, PROMPT, 5, constraints=regex("[12]")))

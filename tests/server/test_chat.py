@@ -158,11 +158,9 @@ def test_a_template_that_ignores_tools_gets_them_only_when_a_call_is_forced(serv
     assert f"{OSLO}<|im_end|>\n<|im_start|>user\n<tool_response>\nresult0\n" in prompt_of(engine)
 
 
-@pytest.mark.parametrize(("name", "text"), [("GLM4_7", "<tool_call>now</tool_call>"), ("harmony", NOW)])
-def test_tool_format_overrides_the_template_if_it_is_known(server, load, caplog, name, text):
-    load(text, "qwen2_5", tool_format=name.lower())
+def test_tool_format_overrides_the_template(server, load):
+    load("Well. <tool_call>now</tool_call>", "qwen2_5", tool_format="glm4_7")
     assert functions(choice_of(server, tools=TOOLS)["message"]) == [("now", "{}")]
-    assert ("tool_format" in caplog.text) == (name == "harmony")
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3_coder"])
@@ -177,7 +175,8 @@ def test_p19_a_forced_tool_with_a_bad_schema_is_a_400(server, load, template, ba
         assert word in error["message"] and error["param"] == "tools"
     assert not engine.requests
     assert choice_of(server, tools=tools, response_format=JSON_OBJECT)["message"]["content"] == "ok"
-    assert [constraint.kind for constraint in engine.requests[0].constraints] == ["json_schema"]
+    answer, calls = engine.requests[0].constraints
+    assert (answer.kind, answer.instead, calls.instead) == ("json_schema", False, True)
 
 
 @pytest.mark.parametrize(
@@ -201,12 +200,12 @@ def test_tools_beside_a_response_format(server, load, caplog):
     answer = '{"a": "<function=now></function>"}'
     engine = load(answer, "qwen3_coder")
     assert choice_of(server, tools=TOOLS, response_format=JSON_OBJECT)["message"]["content"] == answer
-    assert "answer" in engine.requests[-1].constraints[0].source and not caplog.messages
+    assert len(engine.requests[-1].constraints) == 2 and not caplog.messages
     engine = load(NOW, "qwen2_5")
     assert choice_of(server, tools=TOOLS, response_format=JSON_OBJECT)["finish_reason"] == "tool_calls"
-    assert choice_of(server, tools=TOOLS, regex_pattern="(?s).*")["message"]["content"] == NOW
+    assert choice_of(server, tools=TOOLS, regex_pattern="[a-z]*")["finish_reason"] == "tool_calls"
     choice_of(server, tools=TOOLS, tool_choice="required", response_format=JSON_OBJECT)
-    assert len(engine.requests[-1].constraints) == 1 and len(caplog.messages) == 2
+    assert len(engine.requests[-1].constraints) == 1 and len(caplog.messages) == 1
 
 
 def test_results_are_put_in_call_order_and_llama_gets_one_call_a_turn(server, load):

@@ -54,5 +54,3 @@ def test_refusals_in_the_history_are_text_and_bookkeeping_is_not_worth_a_warning
             server.complete(messages=[*HELLO, {"role": "assistant", **turn}, *HELLO], **notes)
         assert len({request.prompt for request in engines.started[0].requests}) == 1
         assert not [record for record in caplog.records if record.name.endswith("notices")]
-        server.complete(messages=HELLO, tools=[{"function": {"name": "f", "strict": True}}])
-    assert "`strict` was ignored" in caplog.text

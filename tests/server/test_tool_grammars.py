@@ -1,6 +1,6 @@
 """Grammars that force a call: whatever they allow must parse as a call that fits its schema."""
 
-import json
+import itertools
 import random
 
 import numpy as np
@@ -11,7 +11,7 @@ from tests.server.chatting import TINY, TOOLS, fold, markup  # isort: split
 from kodkod.engine.grammar import Grammars
 from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
-from kodkod.server.chat.tools.forcing import call_grammar
+from kodkod.server.chat.tools.forcing import call_grammar, enforceable, strict_grammar
 from kodkod.server.chat.tools.formats import FORMATS
 from kodkod.server.chat.tools.schema import Tool
 
@@ -47,8 +47,8 @@ def grammars():
     return Grammars(Tokenizer(TINY))
 
 
-def grammar(form, offers, several=False, answer=None):
-    return call_grammar(FORMATS[form], [Tool.parse(offer) for offer in offers], several, answer)
+def grammar(form, offers, several=False):
+    return call_grammar(FORMATS[form], [enforceable(Tool.parse(offer), print) for offer in offers], several)
 
 
 def accepts(grammars, constraint, text):
@@ -105,15 +105,57 @@ def test_parameters_may_be_a_reference_and_refer_to_themselves(grammars, form):
     assert not accepts(grammars, constraint, FORMATS[form].write('a."b', {"next": {}, "n": 2}))
 
 
-@pytest.mark.parametrize("form", [name for name, form in FORMATS.items() if not form.bare])
-def test_a_reply_may_be_a_call_or_an_answer_that_fits(grammars, form):
-    constraint = grammar(form, TOOLS, answer=json.dumps({"type": "object", "required": ["n"]}))
-    texts = [FORMATS[form].write("now", {}), '{"n": 1}', "{}", "Hello"]
-    assert [accepts(grammars, constraint, text) for text in texts] == [True, True, False, False]
+@each_format
+def test_arguments_come_in_any_order_and_once_each(grammars, form):
+    constraint, write = grammar(form, TOOLS), FORMATS[form].write
+    for count in range(4):
+        for pairs in itertools.permutations({"city": "Oslo", "days": 3, "hours": [1]}.items(), count):
+            assert accepts(grammars, constraint, write("weather", dict(pairs))) == ("city" in dict(pairs))
+    twice = write("weather", {"city": "a", "zip": "b"}).replace("zip", "city")
+    assert not accepts(grammars, constraint, twice)
+
+
+@each_format
+@pytest.mark.parametrize("count", [64, 65])
+def test_a_tool_may_have_many_arguments(grammars, form, count):
+    properties = {f"a{n}": {"type": "integer"} for n in range(count)}
+    constraint = grammar(form, [{"name": "f", "parameters": {"properties": properties}}])
+    assert accepts(grammars, constraint, FORMATS[form].write("f", dict.fromkeys(properties, 1)))
+
+
+@each_format
+def test_only_a_strict_tool_is_refused_for_what_no_grammar_enforces(grammars, form):
+    properties = {
+        "tags": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+        "mail": {"type": "string", "pattern": "^(?!x)", "maxLength": 3},
+        "size": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+        "blob": {"type": "string", "format": "base64", "pattern": "^$|^(?:[a-z]{4})*$"},
+        "gone": {"not": {}},
+    }
+    offer = {"name": "f", "parameters": {"properties": properties}}
+    constraint, write = grammar(form, [offer]), FORMATS[form].write
+    assert accepts(grammars, constraint, write("f", {"tags": [1], "mail": "a@b", "size": 1.5, "blob": "abcd"}))
+    for wrong in ({"tags": ["a"]}, {"mail": "long"}, {"blob": "abc"}, {"gone": 1}):
+        assert not accepts(grammars, constraint, write("f", wrong))
+    with pytest.raises(KodkodError, match="'f' is strict, but no grammar can enforce its pattern or uniqueItems"):
+        grammar(form, [{**offer, "strict": True}])
+
+
+@each_format
+def test_a_strict_tool_holds_its_own_calls_and_no_other_text(grammars, form):
+    constraint, write = strict_grammar(FORMATS[form], [Tool.parse(TOOLS[0])]), FORMATS[form].write
+    before = "" if FORMATS[form].bare else "Let me see.\n"
+    good, mention = write("weather", {"days": 3, "city": "Oslo"}), f"Begin with `{FORMATS[form].openers[0]}`, weather."
+    for text in ("", mention, before + good, f"{good}\n{good}", write("weather2", {"days": "x"})):
+        assert accepts(grammars, constraint, text), text
+    for arguments in ({}, {"city": "Oslo", "days": "x"}, {"city": "Oslo", "other": 1}):
+        bad = write("weather", arguments)
+        assert not accepts(grammars, constraint, before + bad) and not accepts(grammars, constraint, f"{good}\n{bad}")
+    assert not accepts(grammars, constraint, good.partition("Oslo")[0])
 
 
 @each_format
 @pytest.mark.parametrize("bad", [{"type": "strng"}, {"type": "string", "pattern": "(["}, {"$ref": "#/$defs/Gone"}])
 def test_p19_a_bad_schema_is_refused(grammars, form, bad):
     with pytest.raises(KodkodError):
-        grammars.check(grammar(form, [{"name": "f", "parameters": {"properties": {"a": bad}, "required": ["a"]}}]))
+        grammars.matcher([grammar(form, [{"name": "f", "parameters": {"properties": {"a": bad}, "required": ["a"]}}])])

@@ -54,7 +54,8 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
     prompts = [Prompt(prompt_tokens(model, text, bool(body.add_bos_token), "messages", keep, chat=True))]
 
     pattern = request_pattern(_ending_at(endings.tokens, body, model), model, notices, scored=bool(body.logprobs))
-    constraints, may_call = constrain(use, pattern.constraints, model, notices)
+    bounds = constrain(use, pattern.constraints, notices)
+    constraints, may_call = bounds.constraints, bounds.may_call
     reasoning = _reasoning(body, model, opening, tags, notices)
     markup = Markup(
         reasoning,
@@ -63,12 +64,12 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
         parallel=use.several,
         calls_in_thought=settings.tool_calls_in_reasoning and not constraints,  # no grammar holds them to the schema
         shown_thoughts=_shown_thoughts(model, template.source, opening),
-        constrained=bool(constraints),
+        constrained=not bounds.free_text,
         resumed=bool(opening.begun),
     )
     pattern = replace(pattern, stop_strings=pattern.stop_strings + endings.strings, turn_stops=endings.strings)
     pattern = replace(pattern, constraints=constraints, reasoning=reasoning)
-    if markup.shown_thoughts and not constraints and _budget(body, settings) is not None:
+    if markup.shown_thoughts and bounds.free_text and _budget(body, settings) is not None:
         own_tags = _own_tags(model, template.source)
         pattern = replace(pattern, reasoning=_reasoning(body, model, opening, own_tags, notices))
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
@@ -78,7 +79,7 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
         pattern = replace(pattern, markup=markup.format.markup)
     check_copies(prompts, pattern, body.n)
     split = markup if reasoning or may_call else None
-    return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls)
+    return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls, bounds.fallback)
 
 
 def _own_tags(model: Model, source: str) -> ThoughtTags | None:

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kodkod.engine.types import Constraint
 from kodkod.errors import KodkodError
 from kodkod.server.api.notices import Notices
 from kodkod.server.api.openai.chat_body import ChatBody
-from kodkod.server.api.openai.pattern import checked
 from kodkod.server.chat.fitting import turns
 from kodkod.server.chat.messages import Message
 from kodkod.server.chat.template import ChatTemplate
-from kodkod.server.chat.tools.forcing import call_grammar, description
+from kodkod.server.chat.tools.forcing import call_grammar, description, enforceable, strict_grammar, unchecked
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.formats import FORMATS, format_named, format_of
 from kodkod.server.chat.tools.formats.hermes import HERMES
@@ -63,34 +62,49 @@ def tool_use(body: ChatBody, model: Model, template: ChatTemplate, notices: Noti
             if template.reads_tools
             else f"The chat template of {model.name} ignores tools, so the model sees them only if a call is required."
         )
-    if not forced and any(tool.function.get("strict") for tool in allowed):
-        notices.warn("A tool's `strict` was ignored: arguments are held to their schema only if a call is required.")
     several = body.parallel_tool_calls and not body.legacy_calls and mode != "named"
     return ToolUse(offered, allowed, forced, several, form or HERMES, taught, param)
 
 
-def constrain(
-    use: ToolUse, given: tuple[Constraint, ...], model: Model, notices: Notices
-) -> tuple[tuple[Constraint, ...], bool]:
-    """The constraints of a reply whose answer must obey `given`, and whether it can hold calls."""
-    several = use.several and use.taught  # a model that was not taught to call does not know when to stop either
-    if use.forced:
+@dataclass(frozen=True)
+class Bounds:
+    """What a reply is held to."""
+
+    constraints: tuple[Constraint, ...]
+    may_call: bool
+    free_text: bool  # the constraints hold only the arguments of calls, if there are any
+    fallback: tuple[Constraint, ...] = ()  # for constraints that do not compile
+
+
+def constrain(use: ToolUse, given: tuple[Constraint, ...], notices: Notices) -> Bounds:
+    """For a reply whose answer must obey `given`."""
+    try:
+        if use.forced:
+            if given:
+                notices.warn("A forced tool call leaves no answer, so the response format or grammar did not apply.")
+            return Bounds((_calls(use, [enforceable(tool, notices.warn) for tool in use.allowed]),), True, False)
         if given:
-            notices.warn("A forced tool call leaves no answer, so the response format or grammar did not apply.")
-        try:
-            return (checked(model, call_grammar(use.format, use.allowed, several), use.param),), True
-        except KodkodError as error:
-            raise ApiError(400, f"{use.param}: {error}", param=use.param, code="invalid_constraint") from error
-    if not given or not use.allowed:
-        return given, bool(use.allowed)
-    if use.taught:
-        # A call that is bare JSON could not be told from the answer.
-        if [constraint.kind for constraint in given] == ["json_schema"] and not use.format.bare:
-            with suppress(KodkodError, ApiError):  # no call was demanded, so a tool's schema must not fail the request
-                either = call_grammar(use.format, use.allowed, several, answer=given[0].source)
-                return (checked(model, either, use.param),), True
-        notices.warn("A request's constraint could not be combined with its tools, so it held and no tool was called.")
-    return given, False
+            return _calls_or(given, use, notices) if use.taught and use.allowed else Bounds(given, False, False)
+        strict = [enforceable(tool, notices.warn) for tool in use.allowed if tool.strict]
+        held = (replace(strict_grammar(use.format, strict), origin=use.param),) if strict else ()
+        return Bounds(held, bool(use.allowed), True)
+    except KodkodError as error:
+        raise ApiError(400, f"{use.param}: {error}", param=use.param, code="invalid_constraint") from error
+
+
+def _calls(use: ToolUse, tools: Sequence[Tool]) -> Constraint:
+    several = use.several and use.taught  # a model that was not taught to call does not know when to stop either
+    return replace(call_grammar(use.format, tools, several), origin=use.param, instead=not use.forced)
+
+
+def _calls_or(given: tuple[Constraint, ...], use: ToolUse, notices: Notices) -> Bounds:
+    """No call was demanded, so only the schema of a strict tool may fail the request."""
+    loose = [enforceable(tool, notices.warn) if tool.strict else unchecked(tool) for tool in use.allowed]
+    fallback = (*given, _calls(use, loose))
+    with suppress(KodkodError):
+        calls = _calls(use, [enforceable(tool, notices.warn) for tool in use.allowed])
+        return Bounds((*given, calls), True, False, fallback)
+    return Bounds(fallback, True, False)
 
 
 def _read_choice(choice: Any, param: str) -> tuple[str, Sequence[str] | None]:

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from kodkod.engine.checks import check_request, check_seats
-from kodkod.engine.types import Constraint, Request, Sampling
+from kodkod.engine.types import Request, Sampling
 from kodkod.errors import KodkodError
 from kodkod.server.api.fields import LARGEST_BIAS
 from kodkod.server.api.notices import Notices
@@ -20,14 +20,6 @@ LOOP_WINDOW = 800
 
 def vocabulary(model: Model) -> int:
     return min(model.tokenizer.size, model.engine.info.vocab_size)
-
-
-def checked(model: Model, constraint: Constraint, param: str) -> Constraint:
-    try:
-        model.grammars.check(constraint)
-    except KodkodError as error:
-        raise ApiError(400, f"{param}: {error}", param=param, code="invalid_constraint") from error
-    return constraint
 
 
 def request_pattern(body: GenerationBody, model: Model, notices: Notices, *, scored: bool) -> Request:
@@ -58,7 +50,7 @@ def request_pattern(body: GenerationBody, model: Model, notices: Notices, *, sco
         banned_strings=(*body.banned_strings, *body.bad_words),
         token_healing=body.token_healing,
         loop_window=loop_window if loop_window <= context else 0,
-        constraints=tuple(checked(model, constraint, param) for param, constraint in constraints_in(body)),
+        constraints=tuple(replace(constraint, origin=param) for param, constraint in constraints_in(body)),
     )
     check_request(pattern, model.engine.info)  # the engine would refuse only once the stream is open
     return pattern if body.guidance_scale == 1 else _guided(pattern, body, model)

@@ -27,6 +27,7 @@ from kodkod.server.errors import ApiError
 from kodkod.server.generation import Generation
 from kodkod.server.limits import claims_of
 from kodkod.server.model import Model
+from kodkod.server.trials import Trials
 
 Body = TypeVar("Body", bound=GenerationBody)
 
@@ -37,6 +38,7 @@ def generation_routes(services: Services) -> APIRouter:
     router = APIRouter(prefix="/v1")
     settings, notices = services.settings, services.notices
     turns = {shape: asyncio.Semaphore(_PREPARING) for shape in (replies.TEXT, replies.CHAT)}
+    trials = Trials()
 
     async def answer(
         request: Request, kind: type[Body], prepare: Callable[[Body, Model, Notices], Generation], shape: replies.Shape
@@ -58,7 +60,10 @@ def generation_routes(services: Services) -> APIRouter:
             model = await unless_disconnected(request, take_model())
             filled = services.presets.fill(body, model.suggested)
             async with turns[shape]:
-                generation = request.state.summary = await claims.work(lambda: prepare(filled, model, notices))
+                generation = await claims.work(lambda: prepare(filled, model, notices))
+            if generation.constrained:  # outside the turn, so that a slow one holds up no request without any
+                await unless_disconnected(request, generation.try_constraints(trials))
+            request.state.summary = generation
             shape = replies.FUNCTION_CHAT if generation.legacy_calls else shape
             shape = replace(shape, thoughts=body.include_reasoning)
             if body.stream and not settings.disable_request_streaming:

@@ -17,6 +17,7 @@ class Format:
     read: Callable[[Reader, Calls], Steps[None]]  # what follows an opener; raises Mismatch if that is no call
     write: Callable[[str, Mapping[str, Any]], str]  # one call, from its name and arguments
     rules: Callable[[Sequence[Tool], bool], list[str]]  # Lark for `calls`, given whether there may be several
+    held: Callable[[Sequence[Tool]], list[str]]  # Lark for `held`: any text, up to the end of a call's arguments
     bare: bool = False  # a call may open the answer with no opener
     single: bool = False  # a turn holds one call
     optional: tuple[str, ...] = ()  # tags that `read` knows and `write` may lack

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
 
+from kodkod.engine.constraints.keywords import target
 from kodkod.errors import KodkodError
 
 Schema = dict[str, Any]
@@ -44,6 +44,14 @@ class Tool:
     @property
     def offer(self) -> dict[str, Any]:
         return {"type": "function", "function": self.function}
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.function.get("strict"))
+
+    @property
+    def argument_names(self) -> list[str]:
+        return [key for named in self._properties for key in named]
 
     def branches(self, schema: object) -> list[Schema]:
         """The alternatives that a part of `parameters` allows, each with one type at most, and no reference."""
@@ -91,8 +99,8 @@ class _Unfolding:
         return found
 
     def _expand(self, schema: Schema) -> list[Schema] | None:
-        if (target := self._target(schema)) is not None:
-            return [self._merged(schema, "$ref", target)]
+        if (referred := self._target(schema)) is not None:
+            return [self._merged(schema, "$ref", referred)]
         if isinstance(parts := schema.get("allOf"), list):
             return [self._merged(schema, "allOf", *(self._target(part) or part for part in parts))]
         for key in ("anyOf", "oneOf"):
@@ -106,11 +114,7 @@ class _Unfolding:
         if not isinstance(schema, dict) or not isinstance(reference := schema.get("$ref"), str):
             return None
         self._spend(1 + len(reference) // 16)
-        start, *path = unquote(reference).split("/")
-        target: Any = self._tool.parameters if start == "#" else None
-        for step in path:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target if isinstance(target, dict) else None
+        return target(schema, self._tool.parameters)
 
     def _merged(self, schema: Schema, without: str, *others: object) -> Schema:
         self._spend(len(schema) + len(others))

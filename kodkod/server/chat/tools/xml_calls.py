@@ -88,9 +88,9 @@ class _Arguments:
             padded = bool((yield from reader.take(tags.padding)))
             yield from self._copy_value(key, _Value(self._calls, lead, self._tool.kinds_of(key), padded))
         # Models do end a call without the closing tags. A bare name is too little to go on.
-        if not self._closed and not (yield from reader.ahead(*tags.ends)):
-            if not self._written or not (yield from self._call_is_over()):
-                raise Mismatch
+        ended = self._closed or (yield from reader.ahead(*tags.ends))
+        if not ended and not (self._written and (yield from self._call_is_over())):
+            raise Mismatch
         self._calls.end("}" if self._written else "{}")
 
     def _read_key(self) -> Steps[tuple[str | None, str]]:

@@ -12,7 +12,7 @@ from typing import Any
 from kodkod.server.chat.reader import Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
-from kodkod.server.chat.tools.lark import literal, xml_call_rules
+from kodkod.server.chat.tools.lark import literal, xml_call_rules, xml_held_rules
 from kodkod.server.chat.tools.schema import Tool
 from kodkod.server.chat.tools.tags import Tags
 from kodkod.server.chat.tools.xml_calls import NAME, read_arguments
@@ -31,12 +31,20 @@ def _write(name: str, arguments: Mapping[str, Any]) -> str:
     return f"<tool_call>{name}\n{_TAGS.write(arguments)}</tool_call>"
 
 
+def _call_rules(tools: Sequence[Tool]) -> list[str]:
+    return xml_call_rules(tools, lambda name: f"{literal(name)} {_GAP}", _TAGS, _GAP)
+
+
 def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     return [
         f"calls: block ({_GAP} block)*" if several else "calls: block",
         'block: "<tool_call>" call "</tool_call>"',
-        *xml_call_rules(tools, lambda name: f"{literal(name)} {_GAP}", _TAGS, _GAP),
+        *_call_rules(tools),
     ]
 
 
-GLM = Format("glm4_5", ("<tool_call>", "<arg_key>"), ("<tool_call>",), _read, _write, _rules)
+def _held(tools: Sequence[Tool]) -> list[str]:
+    return [*xml_held_rules(tools, "<tool_call>", "</tool_call>"), *_call_rules(tools)]
+
+
+GLM = Format("glm4_5", ("<tool_call>", "<arg_key>"), ("<tool_call>",), _read, _write, _rules, _held)

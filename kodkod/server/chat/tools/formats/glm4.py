@@ -11,7 +11,7 @@ from kodkod.server.chat.reader import Mismatch, Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.json_calls import copy_arguments, for_prompt, read_name
-from kodkod.server.chat.tools.lark import json_call_rules, literal, series
+from kodkod.server.chat.tools.lark import ANY_TEXT, json_call_rules, json_held_rules, literal, series
 from kodkod.server.chat.tools.schema import Tool
 
 _OPENER = "<|assistant|>"
@@ -38,4 +38,8 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     return ["calls: " + series("call", _OPENER, several), *json_call_rules(tools, lambda name: literal(f"{name}\n"))]
 
 
-GLM4 = Format("glm4", (_OPENER, "observation", "metadata"), (_OPENER,), _read, _write, _rules, bare=True)
+def _held(tools: Sequence[Tool]) -> list[str]:
+    return json_held_rules(tools, lambda name: rf'({ANY_TEXT} "{_OPENER}")? /\s*/ {literal(name)} "\n"')
+
+
+GLM4 = Format("glm4", (_OPENER, "observation", "metadata"), (_OPENER,), _read, _write, _rules, _held, bare=True)

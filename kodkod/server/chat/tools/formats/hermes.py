@@ -12,7 +12,7 @@ from kodkod.server.chat.reader import Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.json_calls import for_prompt, read_call
-from kodkod.server.chat.tools.lark import json_call_rules, named_object, series
+from kodkod.server.chat.tools.lark import after_named_object, json_call_rules, json_held_rules, named_object, series
 from kodkod.server.chat.tools.schema import Tool
 
 
@@ -34,4 +34,8 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     ]
 
 
-HERMES = Format("hermes", ("<tool_call>",), ("<tool_call>",), _read, _write, _rules)
+def _held(tools: Sequence[Tool]) -> list[str]:
+    return json_held_rules(tools, after_named_object("arguments"))
+
+
+HERMES = Format("hermes", ("<tool_call>",), ("<tool_call>",), _read, _write, _rules, _held)

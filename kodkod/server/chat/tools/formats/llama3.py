@@ -10,7 +10,7 @@ from kodkod.server.chat.reader import Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.json_calls import for_prompt, read_call
-from kodkod.server.chat.tools.lark import json_call_rules, named_object
+from kodkod.server.chat.tools.lark import after_named_object, json_call_rules, json_held_rules, named_object
 from kodkod.server.chat.tools.schema import Tool
 
 
@@ -32,6 +32,10 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     return ['calls: call "}"', *json_call_rules(tools, named_object("parameters"))]
 
 
+def _held(tools: Sequence[Tool]) -> list[str]:
+    return json_held_rules(tools, after_named_object("parameters"))
+
+
 LLAMA3 = Format(
     "llama3_json",
     ("<|start_header_id|>", '"parameters": '),
@@ -39,6 +43,7 @@ LLAMA3 = Format(
     _read,
     _write,
     _rules,
+    _held,
     bare=True,
     single=True,
 )

@@ -13,11 +13,20 @@ from kodkod.server.chat.reader import Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
 from kodkod.server.chat.tools.json_calls import copy_arguments, for_prompt, read_list
-from kodkod.server.chat.tools.lark import json_call_rules, literal, named_object, series
+from kodkod.server.chat.tools.lark import (
+    ANY_TEXT,
+    after_named_object,
+    json_call_rules,
+    json_held_rules,
+    literal,
+    named_object,
+    series,
+)
 from kodkod.server.chat.tools.schema import Tool
 
 _OPENER = "[TOOL_CALLS]"
 _OPTIONAL = ("[CALL_ID]", "[ARGS]")
+_CALL_ID = '"[CALL_ID]" /[a-zA-Z0-9]{9}/'  # as in Small 3.2's template
 _NAME = re.compile(r"[^\[{\n]*")
 
 
@@ -43,8 +52,7 @@ def _write_old(name: str, arguments: Mapping[str, Any]) -> str:
 
 def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     calls = "calls: " + series(f'"{_OPENER}" call', "", several)
-    call_id = 'call_id: "[CALL_ID]" /[a-zA-Z0-9]{9}/'  # as in Small 3.2's template
-    return [calls, call_id, *json_call_rules(tools, lambda name: f'{literal(name)} call_id? "[ARGS]"')]
+    return [calls, *json_call_rules(tools, lambda name: f'{literal(name)} ({_CALL_ID})? "[ARGS]"')]
 
 
 def _rules_old(tools: Sequence[Tool], several: bool) -> list[str]:
@@ -52,5 +60,15 @@ def _rules_old(tools: Sequence[Tool], several: bool) -> list[str]:
     return [calls, 'item: call "}"', *json_call_rules(tools, named_object("arguments"))]
 
 
-MISTRAL = Format("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules, optional=_OPTIONAL)
-MISTRAL_OLD = Format("mistral_old", (_OPENER,), (_OPENER,), _read, _write_old, _rules_old, optional=_OPTIONAL)
+def _held(tools: Sequence[Tool]) -> list[str]:
+    return json_held_rules(tools, lambda name: f'{ANY_TEXT} "{_OPENER}" {literal(name)} ({_CALL_ID})? "[ARGS]"')
+
+
+def _held_old(tools: Sequence[Tool]) -> list[str]:
+    return json_held_rules(tools, after_named_object("arguments"))
+
+
+MISTRAL = Format("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules, _held, optional=_OPTIONAL)
+MISTRAL_OLD = Format(
+    "mistral_old", (_OPENER,), (_OPENER,), _read, _write_old, _rules_old, _held_old, optional=_OPTIONAL
+)

@@ -15,7 +15,7 @@ from typing import Any
 from kodkod.server.chat.reader import Mismatch, Reader, Steps
 from kodkod.server.chat.tools.calls import Calls
 from kodkod.server.chat.tools.format import Format
-from kodkod.server.chat.tools.lark import literal, series, xml_call_rules
+from kodkod.server.chat.tools.lark import literal, series, xml_call_rules, xml_held_rules
 from kodkod.server.chat.tools.schema import Tool
 from kodkod.server.chat.tools.tags import Tags
 from kodkod.server.chat.tools.xml_calls import NAME, read_arguments
@@ -39,12 +39,22 @@ def _write(name: str, arguments: Mapping[str, Any]) -> str:
     return f"<tool_call>\n<function={name}>\n{_TAGS.write(arguments)}</function>\n</tool_call>"
 
 
+def _call_rules(tools: Sequence[Tool]) -> list[str]:
+    return xml_call_rules(tools, lambda name: literal(f"{name}>\n"), _TAGS, r'"\n"')
+
+
 def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     return [
         "calls: " + series("block", "\n", several),
         r'block: "<tool_call>" "\n<function=" call "</function>\n" "</tool_call>"',
-        *xml_call_rules(tools, lambda name: literal(f"{name}>\n"), _TAGS, r'"\n"'),
+        *_call_rules(tools),
     ]
 
 
-QWEN3_CODER = Format("qwen3_coder", ("<tool_call>", "<function=", "<parameter="), _OPENERS, _read, _write, _rules)
+def _held(tools: Sequence[Tool]) -> list[str]:
+    return [*xml_held_rules(tools, "<function=", "</function>"), *_call_rules(tools)]
+
+
+QWEN3_CODER = Format(
+    "qwen3_coder", ("<tool_call>", "<function=", "<parameter="), _OPENERS, _read, _write, _rules, _held
+)
