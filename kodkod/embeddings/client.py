@@ -55,7 +55,8 @@ class Embedder(Child):
         if not self.alive:
             raise KodkodError(await self.wait_dead())
         number = next(self._ids)
-        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Embedded] = asyncio.get_running_loop().create_future()
+        self._answers[number] = answer
         self._send(Embed(number, tuple(texts)))
         try:
             return await answer

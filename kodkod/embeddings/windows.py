@@ -37,8 +37,8 @@ class Cutter:
             self._added = self._length("")
             if self._added >= self._limit:
                 raise KodkodError("The embedding model has no room for a text. Raise its max_seq_length.")
-        elif hasattr(tokenizer := getattr(model[0], "tokenizer", None), "no_truncation"):
-            tokenizer.no_truncation()  # a table of vectors takes any length, whatever tokenizer.json says
+        elif stop_cutting := getattr(getattr(model[0], "tokenizer", None), "no_truncation", None):
+            stop_cutting()  # a table of vectors takes any length, whatever tokenizer.json says
 
     def windows(self, text: str) -> Iterator[Window]:
         """They join to `text`, and a text that fits is one. Only about a window is tokenized at a time."""

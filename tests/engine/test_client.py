@@ -172,3 +172,13 @@ def test_closing_fails_open_requests(wait, processes):
 
     assert wait(scenario()).message == "It was idle."
     assert processes[0].returncode == 0
+
+
+@pytest.mark.slow
+def test_a_change_of_adapters_that_is_never_answered_ends_the_worker(wait, tmp_path, monkeypatch):
+    client = wait(EngineClient.start(LoadOptions(tiny.dense(tmp_path), devices=("cpu",))))
+    monkeypatch.setattr(client, "_slow_work", 0.5)
+    monkeypatch.setattr(client, "_send", lambda _: None)
+    with pytest.raises(KodkodError, match="makes no progress"):
+        wait(client.set_adapters(()))
+    assert not client.alive
