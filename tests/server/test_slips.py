@@ -72,12 +72,18 @@ def test_one_tag_dropped_or_damaged_gives_the_intended_call_or_text(form):
     [
         *("", "\n", "\n</parameter", "\n</param>", "\n</parameters>", "\n</paramater>", "\n<parameter>", "\n</city>"),
         *("\n/parameter>", "\n</ parameter>", "\n</parameter=city>", "\n</PARAMETER>", "\n</", "</parameter"),
+        "\n<parameter=city>",
     ],
 )
 def test_a_value_ends_where_the_call_goes_on(closer):
     city, days = f"<parameter=city>\nOslo{closer}", "<parameter=days>\n3\n</parameter>"
     for body in (f"{city}\n{days}", f"{days}\n{city}"):
         assert split(qwen(body), markup("qwen3_coder")) == Reply(calls=[("weather", {"city": "Oslo", "days": 3})])
+
+
+def test_after_a_damaged_closing_tag_even_an_undeclared_parameter_is_one():
+    body = "<parameter=city>\nOslo\n</paramter>\n<parameter=extra>\n3\n</parameter>"
+    assert split(qwen(body), markup("qwen3_coder")) == Reply(calls=[("weather", {"city": "Oslo", "extra": 3})])
 
 
 @pytest.mark.parametrize("closer", ["", "</arg_value", "</argvalue>", "</arg_key>", "</value>", "<arg_value>"])
@@ -118,6 +124,8 @@ def test_an_unclosed_value_keeps_its_own_last_line(code):
     [
         "<parameter=code>\na\nb\n",  # the empty line may or may not be the value's
         "<parameter=code>\na\n<parameter=days>\nb\n</parameter>\n<parameter=days>\n3\n</parameter>",
+        "<parameter=city>\nOslo\n<tool_call>\n<function=now>",
+        "<parameter=city>\nOslo\n<function=weather>\n<parameter=city>\nRome\n</parameter>",
         "<parameter=city>\nOslo\n</parameter>\n3\n</parameter>",
     ],
 )
@@ -208,6 +216,10 @@ def test_a_call_that_thoughts_break_off_does_not_take_in_their_end(form, tags):
         f"```xml\n<function_call>\n{JSON_CALL}\n</function_call>\n```",
         f"<tool_call>\n[{JSON_CALL}]\n</tool_call>",
         f"<tool_call>{JSON_CALL}</tool_call>",
+        f'<function type="json">{JSON_CALL}</function>',
+        f"[TOOL_REQUEST]{JSON_CALL}[END_TOOL_REQUEST]",
+        f"[TOOL_CALLS][{JSON_CALL}]",
+        'weather\n```json\n{"city": "Oslo"}\n```',
         f"functools[{JSON_CALL}]",
         f'{{"type": "function", "function": {JSON_CALL}}}',
         'weather\n{"city": "Oslo"}',

@@ -5,6 +5,7 @@ Qwen2.5-Coder, for one, is shown Hermes's format and writes the JSON alone, in a
 
 import ast
 import re
+import string
 from collections.abc import Callable
 
 from kodkod.server.chat.reader import Mismatch, Reader, Steps
@@ -14,10 +15,12 @@ from kodkod.server.chat.tools.formats.qwen3_coder import QWEN3_CODER
 from kodkod.server.chat.tools.json_calls import copy_arguments, read_call, read_list, read_name, to_json
 from kodkod.server.chat.tools.values import LONGEST_PYTHON, PYTHON_FAULTS
 
-_TAG = re.compile(r"[\w|:-]*", re.ASCII)
+_TAG = re.compile(r"[\w|:/-]*", re.ASCII)
 _TICKS = re.compile(r"[`~]*")
 _NO_TICKS = re.compile(r"[^`]*")
-_LEADS = ("[TOOL_CALLS]", "functools")  # Mistral's, and one of Phi-4-mini's
+_ATTRIBUTES = re.compile(r"[^<>\n]*")
+_BRACKET_TAGS = tuple(f"[{first}" for first in string.ascii_uppercase)  # such as [TOOL_CALLS]
+_LEAD = "functools"  # Phi-4-mini may write it
 _MOST_WRAPPERS = 4
 
 _Notation = Callable[[Reader, Calls], Steps[None]]
@@ -42,7 +45,7 @@ def read_lone_calls(reader: Reader, calls: Calls) -> Steps[bool]:
 
 def _read_all(reader: Reader, calls: Calls, notation: _Notation) -> Steps[None]:
     while True:
-        yield from _skip_opening(reader)
+        yield from _skip_opening(reader, calls)
         yield from notation(reader, calls)
         yield from _skip_closing(reader)
         if not (yield from reader.peek()):
@@ -51,18 +54,18 @@ def _read_all(reader: Reader, calls: Calls, notation: _Notation) -> Steps[None]:
         raise Mismatch
 
 
-def _skip_opening(reader: Reader) -> Steps[None]:
+def _skip_opening(reader: Reader, calls: Calls) -> Steps[None]:
     for _ in range(_MOST_WRAPPERS):
         yield from reader.space()
-        if (yield from reader.ahead("<function=")):
+        if (yield from reader.ahead("<function=", "</", "<|/", *(f"[{name}(" for name in calls.names))):
             return
-        if (yield from reader.take("<")):
+        if (yield from reader.ahead("<", *_BRACKET_TAGS)):
             yield from _skip_tag(reader)
         elif len(ticks := (yield from reader.read(_TICKS))) >= len("```"):
             if (yield from reader.ahead("tool_code")):
                 return
             yield from reader.read(_TAG)
-        elif not ticks and not (yield from reader.take(*_LEADS)):
+        elif not ticks and not (yield from reader.take(_LEAD)):
             return
     yield from reader.space()
 
@@ -70,7 +73,7 @@ def _skip_opening(reader: Reader) -> Steps[None]:
 def _skip_closing(reader: Reader) -> Steps[None]:
     for _ in range(_MOST_WRAPPERS):
         yield from reader.space()
-        if (yield from reader.take("</", "<|/")):
+        if (yield from reader.ahead("</", "<|/", "[/", "[END")):
             yield from _skip_tag(reader)
         elif not (yield from reader.read(_TICKS)) and not (yield from reader.take(",", ";")):
             return
@@ -78,8 +81,12 @@ def _skip_closing(reader: Reader) -> Steps[None]:
 
 
 def _skip_tag(reader: Reader) -> Steps[None]:
-    """What follows its bracket."""
-    if not (yield from reader.read(_TAG)) or not (yield from reader.take(">")):
+    angled = reader.advance(1) == "<"
+    if not (yield from reader.read(_TAG)):
+        raise Mismatch
+    if angled and (yield from reader.take(" ")):
+        yield from reader.read(_ATTRIBUTES)
+    if not (yield from reader.take(">" if angled else "]")):
         raise Mismatch
 
 
@@ -94,6 +101,8 @@ def _named_json(reader: Reader, calls: Calls) -> Steps[None]:
     yield from read_name(reader, calls)
     yield from reader.take(">" if tagged else "[ARGS]")
     yield from reader.space()
+    if (yield from reader.take("```json", "```\n")):
+        yield from reader.space()
     if (yield from reader.peek()) != "{":
         raise Mismatch
     calls.end((yield from copy_arguments(reader, calls.write)))

@@ -1,7 +1,7 @@
 """The tags around arguments in the XML formats, and what is left of them when a model slips."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
@@ -45,7 +45,7 @@ class Tags:
         return None if element else -at
 
     def _likeness(self, text: str, key: str) -> float:
-        if text == f"</{key}>" or self.value_close.startswith(text):
+        if text in (f"</{key}>", self.key_open + key + self.key_close) or self.value_close.startswith(text):
             return 1
         if not any(sign in text for sign in "</>"):
             return 0
@@ -56,6 +56,11 @@ class Tags:
 
     def has_stray_closer(self, text: str) -> bool:
         return text.count(self.value_close) > text.count(self.value_open or self.key_open[:-1])
+
+    def leaves_call_open(self, text: str, names: Iterable[str]) -> bool:
+        """Whether a value has a line that begins another call, whose end was then taken for its own call's."""
+        _, opened, rest = text.rpartition(f"\n{self.openers[-1]}")
+        return bool(opened) and self.ends[0] not in rest and re.split("[<>\n]", rest, maxsplit=1)[0] in names
 
     def ran_on(self, text: str, padded: bool) -> bool:
         """Whether a value has taken in its own closing tag and more, because the tag after that was damaged."""

@@ -125,7 +125,7 @@ class _Arguments:
                 pass
             elif marker == tags.key_open:
                 found, more = yield from self._read_key()
-                if found and found not in self._written and self._tool.may_take(found):
+                if found and found not in self._written and self._goes_on(key, value, found):
                     self._next = found
                     self._guessed.add(found)
                     return self._close(value, self._unclosed(key, value))
@@ -138,6 +138,10 @@ class _Arguments:
                     return self._close(value, self._unclosed(key, value))
             value.add(text)
         raise Mismatch
+
+    def _goes_on(self, key: str, value: _Value, found: str) -> bool:
+        """Whether the key that was found in a value is the next argument's."""
+        return self._tool.may_take(found) or self._tags.damaged_closer(value.tail, key) is not None
 
     def _call_is_over(self) -> Steps[bool]:
         """Whether another call comes next, or the model has ended its turn."""
@@ -163,6 +167,6 @@ class _Arguments:
         return text[:-1]
 
     def _close(self, value: _Value, text: str) -> None:
-        if self._tags.ran_on(text, value.padded):
+        if self._tags.ran_on(text, value.padded) or self._tags.leaves_call_open(text, self._calls.names):
             raise Mismatch
         value.close(text)
