@@ -69,7 +69,7 @@ class Rendering:
             text = replace(self, tools=self.tools[:1]).of(content(list(map(outline, messages))))
         except Refused:  # the messages themselves will show whether it is their shape that is refused
             return []
-        found = set(map(int, re.findall(stem + r"(\d{9})", text)))
+        found = {int(part[:9]) for part in text.split(stem)[1:] if re.match(r"\d{9}", part)}
         return [turn for place, turn in enumerate(owners) if place not in found]
 
 
