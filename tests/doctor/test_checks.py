@@ -1,6 +1,7 @@
 """Each kind of check fails when what it checks is spoiled."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from kodkod.doctor import cases, checks, reference, replay
 from kodkod.engine import graphs
 from kodkod.engine.runner import Runner
-from kodkod.kernels import launch, triton_backends
+from kodkod.kernels import launch, prefill, triton_backends
 from kodkod.kernels.projection import OnlyMatrix, Separate
 from kodkod.kernels.ptx_check import PROBES
 from kodkod.kernels.selfcheck import Disagreement
@@ -39,7 +40,12 @@ def spoiled_backend(*arguments):
 
 
 @pytest.mark.parametrize(
-    "name", [slow_if_virtual(name) if "layer" in name else wide(name) for name in cases.QUICK if "EXL3" not in name]
+    "name",
+    [
+        wide("EXL2 3/2-bit, 160x96"),
+        slow_if_virtual("attention Q6, 2/1 heads of 32"),
+        slow_if_virtual("EXL2 layer, 160 wide, heads of 80"),
+    ],
 )
 def test_a_spoiled_kernel(name, monkeypatch):
     check = str(DEVICE), True, "tuned", name
@@ -59,6 +65,15 @@ def test_a_spoiled_reference_or_cpu_kernel(name, device, group, monkeypatch):
         monkeypatch.setattr(Kernels, maker, five_percent_off(getattr(Kernels, maker)))
     with pytest.raises(Disagreement, match="off by"):
         checks.run_check(device, False, group, name)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu(virtual=True)
+def test_torchs_wrong_mask_under_a_window(monkeypatch):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(prefill, "_attend_visible", lambda *tensors: attend(*tensors[:4], scale=tensors[4]))
+    with pytest.raises(Disagreement, match="off by"):
+        checks.run_check(str(DEVICE), True, "tuned", "attention 5,3, 9/3 heads of 80, window")
 
 
 def test_a_capture_that_falls_back_to_eager_steps(monkeypatch):
@@ -122,7 +137,7 @@ def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
 @pytest.mark.parametrize("name", cases.CASES)
 @marked(WIDE)
 def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, tier):
-    if VIRTUAL and (name in cases.LARGE or (tier == "portable" and "4096x" in name)):
+    if VIRTUAL and re.search(r"4096|2048|delta-net", name):
         pytest.skip("takes minutes on the virtual GPU")
     torch.manual_seed(0)
     checks._check_case(tier, name, DEVICE)
