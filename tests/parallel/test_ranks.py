@@ -221,16 +221,18 @@ def test_the_backend_follows_the_devices(monkeypatch):
     ],
 )
 def test_two_ranks_on_gpus(folder, second, caplog):
-    """Over NCCL and in graphs on two cards, and over gloo on one."""
+    """Over NCCL and in graphs on two cards, and over gloo on one. An open context on 1 GB has each rank measure."""
     devices = "cuda:0", second
-    options, expected = options_for(folder, (1, 1), devices=devices), load_file(folder / "expected.safetensors")
+    options = options_for(folder, (1, 1), "cuda", devices=devices, max_seq_len=None, cache_size=None)
+    expected = load_file(folder / "expected.safetensors")
     ids = expected["input_ids"][0].tolist()
     with loaded(options) as base:
         engine = LiveEngine(base, Tokenizer(folder)).engine
         captured = bool(engine._runner._graphs)
         (reply,) = run(engine, Request(0, tuple(ids[:-8]), 8, GREEDY))
         del engine  # NCCL does not end while a graph holds a collective
-    assert reply.tokens == ids[-8:] and captured == (second == "cuda:1") and "failed its check" not in caplog.text
+    assert reply.tokens == ids[-8:] and captured == (second == "cuda:1")
+    assert base.model.info.summary.count(", tuned)") == 2 and not caplog.records
 
 
 @pytest.mark.parametrize(("backend", "name"), [("gloo", "cpu"), pytest.param("nccl", "cuda:0", marks=pytest.mark.gpu)])

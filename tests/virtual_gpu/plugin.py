@@ -6,6 +6,7 @@ Other tests see no virtual card. A fault that the virtual GPU finds fails the te
 import contextlib
 import gc
 import os
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -86,6 +87,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     stash[_FAULTS].write_text("")
     stack.callback(machine.plug, [])
     stack.enter_context(mock.patch.dict(os.environ, environment.variables(cards, stash[_FAULTS])))
+    stack.enter_context(mock.patch.object(sys, "path", [str(environment.SITE), *sys.path]))  # kodkod's children get it
     if ":" in cards:  # a test that sets a card's size counts on all of it
         gc.collect()
     machine.plug(parse_cards(cards))
