@@ -49,7 +49,7 @@ def test_dimensions_that_the_model_lacks_are_refused(post, dimensions):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("truncate_prompt_tokens", 8), ("output_dtype", "int8"), ("normalize", False), ("prompt_name", "query")],
+    [("truncate_prompt_tokens", 8), ("output_dtype", "int8"), ("normalize", False), ("input_type", "query")],
 )
 def test_a_field_that_would_change_the_vectors_is_refused(post, name, value):
     response = post(**{name: value})

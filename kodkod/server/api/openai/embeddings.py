@@ -31,6 +31,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "embd_normalize": ((2,), _OWN_WAY),
     "prompt_name": (("",), _PREFIX),
     "instruction": (("",), _PREFIX),
+    "input_type": (("",), _PREFIX),
+    "task": (("",), _PREFIX),
     "modality": (("text",), "Only text is supported"),
 }
 
@@ -59,7 +61,7 @@ class EmbeddingsBody(BaseModel, extra="allow"):
 
 def _refuse_unsupported(fields: dict[str, Any]) -> None:
     for name, (neutral, reason) in _UNSUPPORTED.items():
-        if name in fields and fields[name] not in neutral:
+        if fields.get(name) is not None and fields[name] not in neutral:
             raise ApiError(400, f"{name} is not supported. {reason}. Leave {name} out.", param=name)
 
 
