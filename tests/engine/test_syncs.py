@@ -50,6 +50,9 @@ class FlatSegment:
     def __call__(self, hidden, batch):
         return torch.zeros(len(batch.logit_rows), VOCAB_SIZE, device=self.device)
 
+    def abridged(self):
+        return self
+
 
 def start(device, overlap=True):
     model = Model(ModelInfo(256, 1024, VOCAB_SIZE, "flat"), (FlatSegment(device),))

@@ -48,7 +48,7 @@ def distance(got, logits, ids):
 )
 @pytest.mark.parametrize("converter", ["exl2", "exl3"])
 def test_a_real_converters_checkpoint_gives_exllamas_logprobs(converter, tier, cache_mode, tmp_path):
-    """On these random weights, 4 bits in the cache cost up to 0.6 on any kernels. So the reference's result counts too."""
+    """On these random weights, a Q4 cache costs up to 0.6 on any kernels, so the reference's result counts too."""
     folder, report = VECTORS / converter / "tiny-llama", tmp_path / "report"
     expected = load_file(folder / "expected.safetensors")
     ids = expected["input_ids"][0].tolist()

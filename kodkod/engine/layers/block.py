@@ -1,6 +1,5 @@
 """One decoder block: attention or a delta-net, then an MLP or experts, each behind a norm."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from kodkod.engine.checkpoint import Checkpoint
@@ -89,7 +88,7 @@ class StoredBlock:
         self.linears = self._attention.linears + self.mlp.linears
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[object, ...]:
         """Blocks of one kind run the same kernel variants, or nearly."""
         matrices = frozenset(
             (each.format, each.shape, each.layer.shape("trellis")[2:] if each.format == "EXL3" else ())
