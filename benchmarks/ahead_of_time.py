@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from kodkod.kernels.launch import Target
+from kodkod.kernels.gpu.runtime.launch import Target
 
 # A card of each generation: RTX 2080 Ti, A100, RTX 3090, RTX 4090, H100 and RTX 5090.
 TARGETS = (Target(75, 68), Target(80, 108), Target(86, 82), Target(89, 128), Target(90, 132), Target(120, 170))

@@ -15,18 +15,18 @@ from torch import Tensor
 from benchmarks.ahead_of_time import recording
 from benchmarks.tracing import TorchLaunches, pretending
 from kodkod.engine.batch import Batch
+from kodkod.engine.devices.placement import Context
 from kodkod.engine.layers.block import CachePlan
 from kodkod.engine.layers.rotary import RotaryTables
-from kodkod.engine.models.families import read_architecture
-from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import Context
-from kodkod.engine.shapes import SHAPES
-from kodkod.engine.shares import Share
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.sharding.shards import Share
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.engine.types import PAGE_SIZE, CacheMode, Pools
-from kodkod.kernels.launch import Target
-from kodkod.kernels.selfcheck import crowded_step
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.models.registry import read_architecture
+from kodkod.models.shapes import SHAPES
+from kodkod.protocol.types import PAGE_SIZE, CacheMode, Pools
 
 MEMORY_BANDWIDTH = 0.8 * 936e9  # bytes a second that a kernel reads on an RTX 3090
 LAUNCH_SECONDS = 2e-6  # between two kernels of a graph

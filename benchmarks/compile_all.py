@@ -17,24 +17,24 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.ahead_of_time import SHARED_BYTES, Compiled, Launch, distinct, recording, target_of
 from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.tracing import pretending
-from kodkod.engine.quantize.trellis import RATES
-from kodkod.kernels.backends import Backend
-from kodkod.kernels.expert_check import unquantized
-from kodkod.kernels.expert_costs import trial_rows
-from kodkod.kernels.experts import Routing
-from kodkod.kernels.launch import Target
-from kodkod.kernels.paged import AttentionSpec
-from kodkod.kernels.portable.viterbi import TritonSearch
-from kodkod.kernels.projection import Identity, Ready
-from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_check import RandomLayer
+from kodkod.kernels.checks.dense import crowded_step, row_counts
+from kodkod.kernels.checks.experts import unquantized
+from kodkod.kernels.checks.random_weights import Layer, LayerWeights, MakeMatrix, mixed, trellis
+from kodkod.kernels.checks.recurrent import RandomLayer
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.portable.viterbi import TritonSearch
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.expert_costs import trial_rows
+from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.projection import Identity, Ready
+from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.kernels.ops.weights import MULTIPLIERS
 from kodkod.kernels.recurrent_tiers import recurrence_on, state_step
-from kodkod.kernels.selfcheck import crowded_step, row_counts
-from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
-from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.tuning import Tuning
 from kodkod.kernels.viterbi import step_bits
-from kodkod.kernels.weights import MULTIPLIERS
+from kodkod.quantize.exl3.trellis import RATES
 
 _CPU = torch.device("cpu")
 _EXL2, _EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
@@ -140,7 +140,7 @@ def faults_of(launch: Launch, compiled: Compiled, capability: int) -> list[str]:
     faults = []
     if compiled.shared_bytes > SHARED_BYTES[capability]:
         faults.append("too much shared memory")
-    if launch.kernel.fn.__module__.startswith("kodkod.kernels.tuned"):
+    if launch.kernel.fn.__module__.startswith("kodkod.kernels.gpu.tuned"):
         # Another layout would move values between lanes.
         if not compiled.lanes_kept:
             faults.append("not one element a thread")

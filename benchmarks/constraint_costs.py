@@ -16,10 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.turns import parse_with_turns
-from kodkod.engine.grammar import Grammars
-from kodkod.engine.reply import Reply
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Constraint, Request
+from kodkod.engine.output.reply import Reply
+from kodkod.protocol.types import Constraint, Request
+from kodkod.text.grammar import Grammars
+from kodkod.text.tokenizer import Tokenizer
 
 _CAT = {"name": "Kodkod", "kilograms": 2.5, "notes": "The smallest cat in the Americas. It hunts birds."}
 _TEXT = json.dumps({"cats": [_CAT] * 8})

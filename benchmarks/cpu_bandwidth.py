@@ -18,13 +18,13 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.turns import in_turns, parse_with_turns
-from kodkod.bench.device import device_name
+from kodkod.commands.bench.device import device_name
+from kodkod.kernels.checks.random_weights import MakeMatrix, mixed, trellis
 from kodkod.kernels.cpu.backend import cpu_backend
-from kodkod.kernels.cpu.code import I32, Code, Value
-from kodkod.kernels.cpu.compiler import address_of
-from kodkod.kernels.cpu.isa import Isa, processor, usable
-from kodkod.kernels.cpu.program import Program, Stage, call
-from kodkod.kernels.synthetic import MakeMatrix, mixed, trellis
+from kodkod.kernels.cpu.jit.code import I32, Code, Value
+from kodkod.kernels.cpu.jit.compiler import address_of
+from kodkod.kernels.cpu.jit.isa import Isa, processor, usable
+from kodkod.kernels.cpu.jit.program import Program, Stage, call
 
 TARGET = 0.6
 _SHAPES = ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,)))

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.turns import parse_with_turns
-from kodkod.kernels.cpu.recording import Recording
+from kodkod.kernels.checks.random_weights import MakeMatrix, mixed, trellis
+from kodkod.kernels.cpu.jit.recording import Recording
+from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.expert_tiers import make_experts
-from kodkod.kernels.experts import Expert, Routing
-from kodkod.kernels.projection import Projection
-from kodkod.kernels.synthetic import MakeMatrix, mixed, trellis
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import GroupedWeights, Weights
+from kodkod.kernels.ops.experts import Expert, Routing
+from kodkod.kernels.ops.projection import Projection
+from kodkod.kernels.ops.weights import GroupedWeights, Weights
 
 _SHAPES = {  # hidden, inner, total, active
     "Mixtral-8x7B": (4096, 14336, 8, 2),

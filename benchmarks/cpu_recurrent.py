@@ -9,9 +9,9 @@ import time
 
 import torch
 
-from kodkod.kernels.cpu.isa import best_isa, processor
+from kodkod.kernels.cpu.jit.isa import best_isa, processor
 from kodkod.kernels.cpu.recurrent import CpuRecurrence
-from kodkod.kernels.recurrent import Recurrence, RecurrentShape, RecurrentWeights
+from kodkod.kernels.ops.recurrent import Recurrence, RecurrentShape, RecurrentWeights
 from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 

@@ -25,14 +25,14 @@ from safetensors.torch import save_file
 
 from benchmarks.serving import model_folder, serving
 from benchmarks.turns import Rates, in_turns, parse_with_turns
-from kodkod.bench.device import device_name
-from kodkod.bench.endpoint import Endpoint
-from kodkod.bench.remote import Server
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.quantize.fast import convert_fast
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.commands.bench.device import device_name
+from kodkod.commands.bench.http.endpoint import Endpoint
+from kodkod.commands.bench.http.remote import Server
 from kodkod.engine.synthetic import outline_at
-from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.text.tokenizer import Tokenizer
 
 _BITS, _CONTEXT, _PREFILL, _PROMPT, _REPLY = 4.2, 2048, 512, 32, 128
 TARGETS = {

@@ -24,16 +24,15 @@ from pathlib import Path
 
 from benchmarks.serving import model_folder
 from benchmarks.turns import parse_with_turns
-from kodkod.bench.device import device_name
-from kodkod.engine.checks import check_draft
+from kodkod.chat.template import load_template
+from kodkod.checkpoint.folder import check_draft, read_config
+from kodkod.commands.bench.device import device_name
 from kodkod.engine.core import Engine
-from kodkod.engine.folder import read_config
-from kodkod.engine.loader import load_model
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Drafting, Failed, Finished, LoadOptions, Output, Request, Sampling
+from kodkod.engine.loading.loader import load_model
 from kodkod.errors import KodkodError
-from kodkod.server.chat.template import load_template
+from kodkod.protocol.types import Drafting, Failed, Finished, LoadOptions, Output, Request, Sampling
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.text.tokenizer import Tokenizer
 
 _BITS, _CONTEXT, _REPLY = 4.2, 512, 128
 _PLAIN = "plain"

@@ -12,10 +12,10 @@ import torch
 from benchmarks import kernel_costs
 from benchmarks.ahead_of_time import SHARED_BYTES, Launch, recording, target_of
 from benchmarks.tracing import pretending
-from kodkod.kernels.expert_check import MakeExpertMatrix, random_experts
-from kodkod.kernels.experts import Routing
-from kodkod.kernels.launch import Target
-from kodkod.kernels.triton_experts import triton_experts
+from kodkod.kernels.checks.experts import MakeExpertMatrix, random_experts
+from kodkod.kernels.gpu.experts import triton_experts
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.experts import Routing
 
 MODELS = {  # experts, those active, hidden, inner
     "qwen3-30b-a3b": (128, 8, 2048, 768),

@@ -31,9 +31,9 @@ from torch import Tensor
 from benchmarks.turns import parse_with_turns
 from kodkod.engine.batch import Batch
 from kodkod.engine.core import Engine
-from kodkod.engine.models.model import Model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import PAGE_SIZE, LoadOptions, ModelInfo, Output, Request, Sampling
+from kodkod.engine.layers.model import Model
+from kodkod.protocol.types import PAGE_SIZE, LoadOptions, ModelInfo, Output, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 
 _MAX_SEQ_LEN = 32_768
 _SEATS = 32

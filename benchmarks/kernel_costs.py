@@ -20,12 +20,12 @@ import torch
 from benchmarks.ahead_of_time import TARGETS, Launch, recording
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.kernels.launch import Target
-from kodkod.kernels.paged import AttentionSpec, KeyFit
-from kodkod.kernels.selfcheck import crowded_step
-from kodkod.kernels.synthetic import Layer, LayerWeights, MakeMatrix, mixed, trellis
-from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.weights import GroupedWeights
+from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.random_weights import Layer, LayerWeights, MakeMatrix, mixed, trellis
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.attention import AttentionSpec, KeyFit
+from kodkod.kernels.ops.weights import GroupedWeights
 
 _HIDDEN, _INNER = 4096, 14336
 

@@ -30,20 +30,20 @@ import psutil
 import torch
 
 from benchmarks.turns import parse_with_turns
+from kodkod.chat.template import load_template
 from kodkod.embeddings.client import Embedded
-from kodkod.engine import types
-from kodkod.engine.checks import check_request
-from kodkod.engine.grammar import Grammars
-from kodkod.engine.phrases import phrases
-from kodkod.engine.reply import Reply
+from kodkod.engine.output.phrases import phrases
+from kodkod.engine.output.reply import Reply
 from kodkod.engine.sampling.sampler import Sampler
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.server.api.services import Services
+from kodkod.protocol import types
+from kodkod.protocol.validate import check_request
 from kodkod.server.app import create_app
-from kodkod.server.chat.template import load_template
-from kodkod.server.embedding_host import EmbeddingModel
-from kodkod.server.model import Model
-from kodkod.server.settings import Settings
+from kodkod.server.hosting.embedding_host import EmbeddingModel
+from kodkod.server.hosting.served import Model
+from kodkod.server.services import Services
+from kodkod.settings.schema import Settings
+from kodkod.text.grammar import Grammars
+from kodkod.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.errors import KodkodError
 
 

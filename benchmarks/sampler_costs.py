@@ -23,11 +23,11 @@ import numpy as np
 import torch
 
 from benchmarks.turns import parse_with_turns
-from kodkod.engine.sampling.dry import Dry
+from kodkod.engine.sampling.penalties.dry import Dry
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Request, Sampling
+from kodkod.protocol.types import Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 
 _VOCABULARY = 49_152
 _SHORT, _LONG = 3_200, 32_000

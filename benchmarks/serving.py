@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kodkod.engine.hub import fetch_model
 from kodkod.errors import KodkodError
-from kodkod.server.keys import KEY_FILE, KeyFile
+from kodkod.hub.client import fetch_model
+from kodkod.server.http.keys import KEY_FILE, KeyFile
 
 
 def model_folder(model: str) -> Path:

@@ -11,13 +11,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.ahead_of_time import recording
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.layers.head import Head
-from kodkod.engine.loader import load_checkpoint
+from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.synthetic import synthetic_tokenizer
-from kodkod.engine.types import CacheMode, LoadOptions, Request, Sampling
-from kodkod.kernels.launch import Target
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.protocol.types import CacheMode, LoadOptions, Request, Sampling
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
@@ -29,11 +29,11 @@ def pretending(target: Target) -> Iterator[None]:
     head, without_products = Head.__call__, SimpleNamespace(**vars(torch) | {"mm": lambda *_, out: out})
 
     with (
-        mock.patch("kodkod.kernels.tiers.triton_obstacle", return_value=None),
-        mock.patch("kodkod.kernels.launch.Target.of", return_value=target),
-        mock.patch("kodkod.kernels.tuned.trellis._repack", return_value=0),
-        mock.patch("kodkod.kernels.packed_linear.torch", without_products),
-        mock.patch("kodkod.engine.loader.Base.fit_cache"),
+        mock.patch("kodkod.kernels.dispatch.triton_obstacle", return_value=None),
+        mock.patch("kodkod.kernels.gpu.runtime.launch.Target.of", return_value=target),
+        mock.patch("kodkod.kernels.gpu.tuned.trellis._repack", return_value=0),
+        mock.patch("kodkod.kernels.gpu.linear.torch", without_products),
+        mock.patch("kodkod.engine.loading.loader.Base.fit_cache"),
         mock.patch.object(Head, "__call__", lambda *arguments: head(*arguments).zero_()),
     ):
         yield

@@ -8,9 +8,9 @@ import time
 
 import torch
 
-from kodkod.engine.quantize.trellis import RATES
 from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.viterbi import tile_search
+from kodkod.quantize.exl3.trellis import RATES
 
 
 def main() -> None:

@@ -5,9 +5,9 @@ import os
 from typing import TYPE_CHECKING
 
 from kodkod.errors import KodkodError
+from kodkod.version import __version__
 
 __all__ = ["KodkodError", "Model", "__version__", "load"]
-__version__ = "0.1.0"
 
 # CUDA would put the fastest card first, so that cuda:0 and gpu_split would not follow nvidia-smi. It reads this once,
 # when it is first used, and every process that kodkod starts inherits it.

@@ -13,17 +13,18 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
-from kodkod import __version__
-from kodkod.bench import command as bench
-from kodkod.convert import command as convert
-from kodkod.doctor import command as doctor
+from kodkod.commands.bench import command as bench
+from kodkod.commands.convert import command as convert
+from kodkod.commands.doctor import command as doctor
+from kodkod.commands.eval import command as evaluation
+from kodkod.commands.foreign_flags import advice_for, known_advice
+from kodkod.commands.plan import command as plan
 from kodkod.errors import KodkodError
-from kodkod.eval import command as evaluation
-from kodkod.foreign_flags import advice_for, known_advice
-from kodkod.plan import command as plan
-from kodkod.server import flags, logs
-from kodkod.server.source import fetched, locate
+from kodkod.hub.locate import fetched, locate
+from kodkod.settings import flags
+from kodkod.system import logs
 from kodkod.terminal import show, tell, tell_traceback
+from kodkod.version import __version__
 
 INTERRUPTED = 130
 
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _serve(options: argparse.Namespace) -> NoReturn:
     _on_stop_signal(lambda: _exit_at_once(0))  # until the server takes over, there is nothing to clean up
-    from kodkod.server.config import load_settings
+    from kodkod.settings.load import load_settings
 
     with logs.held_back():  # the settings have warnings, and also say what form those take
         settings = load_settings(flags.given(options), os.environ, options.config)
@@ -71,8 +72,8 @@ def _serve(options: argparse.Namespace) -> NoReturn:
 def _download(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from kodkod.server.config import load_settings
-    from kodkod.server.download import Download, download
+    from kodkod.hub.download import Download, download
+    from kodkod.settings.load import load_settings
 
     repo_id = options.repository or _repository_among(options.include + options.exclude)
     include, exclude = (
@@ -124,7 +125,7 @@ def _bench(options: argparse.Namespace) -> int:
 
 def _join(options: argparse.Namespace) -> None:
     _on_stop_signal(lambda: _exit_at_once(0))
-    from kodkod.server.config import load_settings
+    from kodkod.settings.load import load_settings
 
     settings = load_settings(flags.given(options), os.environ, options.config, warn_inert=False)
     if not settings.model_name:

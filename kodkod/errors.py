@@ -13,3 +13,12 @@ class KodkodError(Exception):
 
 class OutOfMemory(KodkodError):
     """Memory ran out although the plan had room. Other programs may have taken it, and may give it back."""
+
+
+def root_cause(error: BaseException) -> str:
+    """The root cause in a line. Triton wraps errors in listings of the kernel's source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    assembler = [line for line in lines if line.startswith("ptxas ")]
+    return (assembler[0] if assembler else lines[0 if isinstance(error, RuntimeError) else -1]).rstrip(".")[:300]

@@ -18,17 +18,22 @@ from typing import Any, Literal, ParamSpec, Self, TypeVar, get_args
 
 import torch
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.checks import check_draft, check_request
+from kodkod.chat.controls import Controls
+from kodkod.chat.endings import Endings, endings
+from kodkod.chat.prompt import Writer
+from kodkod.chat.template import load_template
+from kodkod.checkpoint.folder import check_draft, check_folder
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.checkpoint.versions import has_changed, version_of
 from kodkod.engine.core import Engine
-from kodkod.engine.devices import check_room
+from kodkod.engine.devices.budgets import check_room
 from kodkod.engine.draft.loading import DraftLoader
-from kodkod.engine.folder import check_folder
-from kodkod.engine.live import LiveEngine
 from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.team import Team
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import (
+from kodkod.engine.process.adapter_swap import LiveEngine
+from kodkod.engine.sharding.ranks import Team
+from kodkod.errors import KodkodError
+from kodkod.hub.locate import Repository, fetched, locate
+from kodkod.protocol.types import (
     CacheMode,
     Drafting,
     Event,
@@ -40,14 +45,9 @@ from kodkod.engine.types import (
     Request,
     Sampling,
 )
-from kodkod.errors import KodkodError
-from kodkod.server.chat.controls import Controls
-from kodkod.server.chat.endings import Endings, endings
-from kodkod.server.chat.prompt import Writer
-from kodkod.server.chat.template import load_template
-from kodkod.server.settings import KEYS
-from kodkod.server.source import Repository, fetched, locate
-from kodkod.server.versions import has_changed, version_of
+from kodkod.protocol.validate import check_request
+from kodkod.settings.schema import KEYS
+from kodkod.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

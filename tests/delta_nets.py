@@ -5,14 +5,14 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.checkpoint import Checkpoint
 from kodkod.engine.layers.delta_net import StoredDeltaNet
-from kodkod.engine.layers.specs import DeltaNetSpec, Matrix, NormSpec
-from kodkod.engine.shares import Divider, Share
-from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.engine.sharding.shards import Divider, Share
+from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.dequantize import dequantize
+from kodkod.models.specs import DeltaNetSpec, Matrix, NormSpec
 from tests import tiny
 
 HIDDEN = 128

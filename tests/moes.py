@@ -5,14 +5,14 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.formats.exl2 import Group
 from kodkod.engine.layers.moe import StoredMoe
-from kodkod.engine.layers.specs import Matrix, MlpSpec, MoeSpec
-from kodkod.engine.quantize.exl2 import Group
-from kodkod.engine.shares import Divider, Share
+from kodkod.engine.sharding.shards import Divider, Share
 from kodkod.engine.synthetic import tensors
 from kodkod.kernels.reference.dequantize import dequantize
+from kodkod.models.specs import Matrix, MlpSpec, MoeSpec
 
 CPU = torch.device("cpu")
 

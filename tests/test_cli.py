@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from kodkod import __version__
+from kodkod.checkpoint.folder import check_folder
 from kodkod.cli import parse_arguments
-from kodkod.engine.folder import check_folder
-from kodkod.server import flags
-from kodkod.server.settings import Settings
+from kodkod.settings import flags
+from kodkod.settings.schema import Settings
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -56,7 +56,7 @@ def test_switches_and_lists_leave_the_model_alone(line, expected):
 
 
 def test_a_tabbyapi_command_line_keeps_its_flags_beside_config(tmp_path, monkeypatch, caplog):
-    load_settings = pytest.importorskip("kodkod.server.config").load_settings
+    load_settings = pytest.importorskip("kodkod.settings.load").load_settings
     monkeypatch.chdir(tmp_path)
     Path("other.yml").write_text("network:\n  port: 1\n  host: mine\n")
     line = "--port 2 --config other.yml --vision True --rope-scale 1.0 --prompt true --gpu-lib cu12 -nw"

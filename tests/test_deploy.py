@@ -19,8 +19,8 @@ import yaml
 
 from deploy import healthcheck, requirements
 from kodkod.cli import parse_arguments
-from kodkod.server.config import load_settings
-from kodkod.server.keys import KEY_FILE, KeyFile, Keys
+from kodkod.server.http.keys import KEY_FILE, KeyFile, Keys
+from kodkod.settings.load import load_settings
 
 ROOT = Path(__file__).parents[1]
 STEPS = re.findall(r"^([A-Z]+) +(.*)", (ROOT / "Dockerfile").read_text().replace("\\\n", ""), re.MULTILINE)

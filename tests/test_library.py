@@ -115,7 +115,7 @@ def test_the_model_is_usable_after_ctrl_c(model, monkeypatch):
     bystander = model.stream(PROMPT, **GREEDY)
     next(bystander)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("kodkod.engine.runner.Runner.forward", interrupt)
+        patch.setattr("kodkod.engine.runner.runner.Runner.forward", interrupt)
         model.generate(PROMPT)
     with pytest.raises(kodkod.KodkodError, match="interrupted"):
         list(bystander)

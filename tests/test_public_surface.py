@@ -8,7 +8,7 @@ import pytest
 
 import kodkod
 from kodkod import cli
-from kodkod.server.settings import KEYS, Settings
+from kodkod.settings.schema import KEYS, Settings
 
 RECORD = Path(__file__).parent / "data/public_surface.txt"
 
@@ -33,8 +33,8 @@ def python():
 
 def routes():
     pytest.importorskip("fastapi")
-    from kodkod.server.api.services import Services
     from kodkod.server.app import create_app
+    from kodkod.server.services import Services
 
     paths = create_app(Services.of(Settings()), None).openapi()["paths"]
     return (f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats import find_linear
 
 VECTORS = Path(__file__).parent / "data" / "vectors"

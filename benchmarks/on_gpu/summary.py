@@ -6,8 +6,8 @@ from typing import Any
 
 from benchmarks.on_gpu.plan import Host
 from benchmarks.on_gpu.schedule import Outcome
-from kodkod.doctor.findings import Finding
-from kodkod.doctor.report import as_table
+from kodkod.commands.doctor.findings import Finding
+from kodkod.commands.doctor.report import as_table
 
 REHEARSAL = "This is a rehearsal on the CPU, with tiny shapes. Its figures mean nothing."
 _FAILURES_SHOWN = 10

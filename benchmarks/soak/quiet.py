@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.soak.traffic import CONTEXT, Case
+from kodkod.chat.template import load_template
 from kodkod.engine.core import Engine
-from kodkod.engine.loader import load_model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Constraint, Failed, Finished, LoadOptions, Output, Request, Sampling
+from kodkod.engine.loading.loader import load_model
 from kodkod.errors import KodkodError
-from kodkod.server.chat.template import load_template
+from kodkod.protocol.types import Constraint, Failed, Finished, LoadOptions, Output, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 
 Nudges = tuple[tuple[int, float], ...]
 """Tokens, and what is added to their logits."""

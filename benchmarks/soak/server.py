@@ -58,7 +58,7 @@ class Server:
 
     def engine(self) -> psutil.Process:
         self.family.update(self.process.children(recursive=True))
-        engines = [child for child in self.process.children() if "kodkod.engine.worker" in child.cmdline()]
+        engines = [child for child in self.process.children() if "kodkod.engine.process.worker" in child.cmdline()]
         if len(engines) != 1:
             raise Breach(f"The server has {len(engines)} engines, and should have one.")
         return engines[0]

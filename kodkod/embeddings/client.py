@@ -11,8 +11,8 @@ from pathlib import Path
 
 from kodkod.embeddings.folder import check_folder
 from kodkod.embeddings.messages import Cancel, Embed, Embedded, Load, Ready, Refused, Turn
-from kodkod.engine.child import Child, Connection, Role, connect
 from kodkod.errors import KodkodError
+from kodkod.ipc.parent import Child, Connection, Role, connect
 
 __all__ = ["Embedded", "Embedder"]
 

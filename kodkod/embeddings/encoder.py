@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kodkod.embeddings.messages import Embedded
 from kodkod.embeddings.network import load_network
 from kodkod.embeddings.windows import Cutter, Window, count_tokens
-from kodkod.engine.devices import why_no_gpu
+from kodkod.engine.devices.budgets import why_no_gpu
 from kodkod.errors import KodkodError
 
 logger = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from kodkod.engine.folder import is_weights
-from kodkod.engine.headers import read_header
+from kodkod.checkpoint.folder import is_weights
+from kodkod.checkpoint.headers import read_header
 from kodkod.errors import KodkodError
-from kodkod.files import is_present, parse_json, read_json, read_optional_json, read_start
+from kodkod.system.files import is_present, parse_json, read_json, read_optional_json, read_start
 
 _ANOTHER = "Choose another, such as sentence-transformers/all-MiniLM-L6-v2."
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from kodkod.embeddings.folder import pickle_refusal
 from kodkod.embeddings.messages import Cancel, Embed, Embedded, Load, Ready, Refused, Turn
-from kodkod.engine.link import Link, link_to_parent
 from kodkod.errors import KodkodError
+from kodkod.ipc.child import Link, link_to_parent
 
 if TYPE_CHECKING:
     from kodkod.embeddings.encoder import Encoder

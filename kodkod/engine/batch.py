@@ -1,10 +1,11 @@
 """One step's input to a model, on one device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from kodkod.kernels.paged import PagedStep
+from kodkod.engine.schedule.plan import Plan
+from kodkod.kernels.ops.attention import PagedStep, Prefill
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,23 @@ class Batch:
     paged: PagedStep
     logit_rows: Tensor  # int32 [R]: the tokens that need logits; may be empty
     windowed: PagedStep | None = None  # for window layers, if they have pages of their own
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that the host knows of a step while it runs. Steps of one shape can share a graph."""
+
+    decodes: int
+    prefills: tuple[Prefill, ...]
+    logit_rows: int
+    short: bool = field(default=False, compare=False)  # see `Plan`. It changes only what the rotary tables hold
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Shape":
+        prefills = tuple(Prefill(span.end - span.start, span.end) for span in plan.spans[plan.decodes :])
+        rows = sum(span.sampled_rows + len(span.scored) for span in plan.spans)
+        return cls(plan.decode_rows, prefills, rows, plan.short)
+
+    @classmethod
+    def bucket(cls, size: int, short: bool = False) -> "Shape":
+        return cls(size, (), size, short)

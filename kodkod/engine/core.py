@@ -11,16 +11,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kodkod.engine.checks import check_request, check_seats, guided_room
+from kodkod.engine.devices.copies import upload
+from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
 from kodkod.engine.draft.drafter import Drafter
-from kodkod.engine.draft.lookup import Lookup
 from kodkod.engine.draft.model import DraftModel
+from kodkod.engine.draft.ngram import Lookup
 from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.draft.verify import Trial, select, verify
-from kodkod.engine.grammar import DeadEnd, Grammars, Matcher
-from kodkod.engine.models.model import Model
-from kodkod.engine.reply import Reply
-from kodkod.engine.runner import Runner
+from kodkod.engine.layers.model import Model
+from kodkod.engine.output.reply import Reply
+from kodkod.engine.runner.runner import Runner
 from kodkod.engine.sampling.guidance import Guidance
 from kodkod.engine.sampling.readout import Readout, Rows
 from kodkod.engine.sampling.sampler import Sampler
@@ -28,10 +28,8 @@ from kodkod.engine.sampling.warmup import warm_up
 from kodkod.engine.schedule.plan import Plan, Span
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Negative, Sequence
-from kodkod.engine.shortage import ADVICE, is_out_of_memory
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.transfer import upload
-from kodkod.engine.types import (
+from kodkod.errors import KodkodError
+from kodkod.protocol.types import (
     PAGE_SIZE,
     EngineStats,
     Event,
@@ -42,7 +40,9 @@ from kodkod.engine.types import (
     PromptScored,
     Request,
 )
-from kodkod.errors import KodkodError
+from kodkod.protocol.validate import check_request, check_seats, guided_room
+from kodkod.text.grammar import DeadEnd, Grammars, Matcher
+from kodkod.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kodkod.kernels import selfcheck
-from kodkod.kernels.backends import Backend
-from kodkod.kernels.cpu.isa import best_isa, isa_named
-from kodkod.kernels.expert_costs import trial_rows
-from kodkod.kernels.experts import Expert, Experts, Routing
+from kodkod.kernels.checks import dense
+from kodkod.kernels.cpu.jit.isa import best_isa, isa_named
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.expert_costs import trial_rows
+from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.reference import experts as reference
-from kodkod.kernels.tiers import Kernels
 
 AddShared = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """As `reference.experts.add_shared`."""
@@ -48,8 +48,8 @@ def _make(kernels: Kernels, backend: Backend, routing: Routing, experts: Sequenc
         from kodkod.kernels.cpu.experts import CpuExperts
 
         return CpuExperts(routing, experts, isa_named(backend.name))
-    from kodkod.kernels.launch import Target
-    from kodkod.kernels.triton_experts import triton_experts
+    from kodkod.kernels.gpu.experts import triton_experts
+    from kodkod.kernels.gpu.runtime.launch import Target
 
     return triton_experts(routing, experts, Target.of(kernels.device, kernels.tuning), tuned=backend.name == "tuned")
 
@@ -69,4 +69,4 @@ def _check(kernels: Kernels, candidate: Experts, routing: Routing, experts: Sequ
         alone = replace(routing, held=range(index, index + 1))
         expected += reference.ReferenceExperts(alone, [experts[index - held.start]], kernels.dtype)(x, scores)
     for rows in counts:
-        selfcheck.check_junction([candidate(x[:rows], scores[:rows])], [expected[:rows]])
+        dense.check_junction([candidate(x[:rows], scores[:rows])], [expected[:rows]])

@@ -8,7 +8,7 @@ variance sum(K / s^2) * sum(Q * s^2). That is least at s = (K / Q)^(1/4), where 
 import torch
 from torch import Tensor
 
-from kodkod.kernels.paged import FEW_TERMS, AttentionSpec, KeyFit
+from kodkod.kernels.ops.attention import FEW_TERMS, AttentionSpec, KeyFit
 
 _SCALE_RANGE = 16.0  # either way, so that scaled queries and keys stay well inside FP16
 _FLOOR = 0.01  # of a head's median mean square: a pair that the sample leaves idle may wake up on other text

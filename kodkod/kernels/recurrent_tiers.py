@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kodkod.kernels import selfcheck
-from kodkod.kernels.backends import Backend
-from kodkod.kernels.paged import PagedStep, Prefill
-from kodkod.kernels.projection import Projection
-from kodkod.kernels.recurrent import CHUNK, Beside, Recurrence, RecurrentWeights
+from kodkod.kernels.checks import dense as selfcheck
+from kodkod.kernels.checks.dense import check_junction, row_counts
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.attention import PagedStep, Prefill
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.projection import Projection
+from kodkod.kernels.ops.recurrent import CHUNK, Beside, Recurrence, RecurrentWeights
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
-from kodkod.kernels.selfcheck import check_junction, row_counts
-from kodkod.kernels.tiers import Kernels
 
 TRIAL_SLOTS = 3
 _WORST_ROW = 0.05
@@ -32,8 +32,8 @@ class Ends(NamedTuple):
 def recurrent_entry(main: Projection, strength: Tensor, decay: Tensor, dense: Dense, *, triton: bool) -> Projection:
     """Adds the plain matrices, each [value_heads, hidden], to the projection of qkv and the gate."""
     if triton:
-        from kodkod.kernels.packed_linear import PackedProjection
-        from kodkod.kernels.tapped import Tapped
+        from kodkod.kernels.gpu.linear import PackedProjection
+        from kodkod.kernels.gpu.side_projection import Tapped
 
         if isinstance(main, PackedProjection):
             return Tapped(main, torch.cat([strength, decay]))
@@ -54,10 +54,10 @@ def recurrence_on(backend: Backend, weights: RecurrentWeights, slots: int, dtype
     if backend.name == "reference":
         return ReferenceRecurrence(weights, slots, dtype)
     if dtype == torch.float16:
-        from kodkod.kernels.triton_recurrence import TritonRecurrence
+        from kodkod.kernels.gpu.recurrent import TritonRecurrence
 
         return TritonRecurrence(weights, slots)
-    from kodkod.kernels.cpu.isa import isa_named
+    from kodkod.kernels.cpu.jit.isa import isa_named
     from kodkod.kernels.cpu.recurrent import CpuRecurrence
 
     return CpuRecurrence(weights, slots, isa_named(backend.name))

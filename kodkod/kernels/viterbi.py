@@ -13,10 +13,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kodkod.errors import root_cause
 from kodkod.kernels.cpu.viterbi import CpuSearch
+from kodkod.kernels.gpu.runtime.toolchain import triton_obstacle
+from kodkod.kernels.ops.weights import Codebook
 from kodkod.kernels.reference.dequantize import codebook_values, trellis_states
-from kodkod.kernels.toolchain import root_cause, triton_obstacle
-from kodkod.kernels.weights import Codebook
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def tile_search(codebook: Codebook, rate: float, device: torch.device) -> Search
     if device.type != "cuda":
         return on_cpu
     if (fault := triton_obstacle(device)) is None:
-        from kodkod.kernels.portable.viterbi import TritonSearch
+        from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 
         on_gpu = TritonSearch(values, step_bits(rate))
         if (fault := disagreement(on_gpu, on_cpu, values, rate)) is None:

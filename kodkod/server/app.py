@@ -12,23 +12,23 @@ from kodkod.errors import KodkodError
 from kodkod.server.api.monitoring import monitoring_routes
 from kodkod.server.api.openai.embeddings import embedding_routes
 from kodkod.server.api.openai.routes import generation_routes
-from kodkod.server.api.services import Services
-from kodkod.server.api.spec.document import spec_routes
+from kodkod.server.api.openapi.document import spec_routes
 from kodkod.server.api.tabby.downloads import download_routes
 from kodkod.server.api.tabby.listings import listing_routes
 from kodkod.server.api.tabby.loading import embedding_load_routes, load_routes, lora_routes
 from kodkod.server.api.tabby.status import status_routes
 from kodkod.server.api.tabby.switches import switch_routes
 from kodkod.server.api.tabby.tokens import token_routes
-from kodkod.server.auth import RequireKey, require_admin_key, require_api_key
-from kodkod.server.drain import AdmitUntilDrain
-from kodkod.server.errors import ApiError, own_fault
-from kodkod.server.keys import KeyFile
-from kodkod.server.limits import LimitRequests
-from kodkod.server.logs import REQUEST_ID
-from kodkod.server.metrics import CountRequests
-from kodkod.server.origins import guard_origins
-from kodkod.server.request_log import ID_HEADER, LogRequests
+from kodkod.server.http.admission import LimitRequests
+from kodkod.server.http.auth import RequireKey, require_admin_key, require_api_key
+from kodkod.server.http.drain import AdmitUntilDrain
+from kodkod.server.http.errors import ApiError, own_fault
+from kodkod.server.http.keys import KeyFile
+from kodkod.server.http.origins import guard_origins
+from kodkod.server.monitoring.metrics import CountRequests
+from kodkod.server.monitoring.request_log import ID_HEADER, LogRequests
+from kodkod.server.services import Services
+from kodkod.system.logs import REQUEST_ID
 
 _FOR_ANY_KEY = (generation_routes, embedding_routes, monitoring_routes, status_routes, listing_routes, token_routes)
 _FOR_THE_ADMIN = (load_routes, lora_routes, embedding_load_routes, switch_routes, download_routes)

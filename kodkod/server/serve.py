@@ -10,19 +10,19 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from kodkod.engine.folder import check_folder
+from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError, OutOfMemory
-from kodkod.server.api.services import Services
+from kodkod.hub.locate import Repository, locate
 from kodkod.server.app import create_app
-from kodkod.server.connections import HttpServer
-from kodkod.server.keys import KEY_FILE, KeyFile
-from kodkod.server.logs import use_format
-from kodkod.server.model import check_named
-from kodkod.server.obtain import obtain, wants_default
+from kodkod.server.hosting.obtain import obtain, wants_default
+from kodkod.server.hosting.served import check_named
+from kodkod.server.http.connections import HttpServer
+from kodkod.server.http.keys import KEY_FILE, KeyFile
 from kodkod.server.resources import allow_many_connections, share_one_heap
-from kodkod.server.settings import Settings
-from kodkod.server.source import Repository, locate
+from kodkod.server.services import Services
 from kodkod.server.welcome import welcome
+from kodkod.settings.schema import Settings
+from kodkod.system.logs import use_format
 
 logger = logging.getLogger(__name__)
 

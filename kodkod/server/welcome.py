@@ -5,10 +5,10 @@ import logging
 import shlex
 from contextlib import suppress
 
-from kodkod.server.api.services import Services
-from kodkod.server.catalog import model_names
-from kodkod.server.keys import KeyFile
-from kodkod.server.model import Model
+from kodkod.server.hosting.catalog import model_names
+from kodkod.server.hosting.served import Model
+from kodkod.server.http.keys import KeyFile
+from kodkod.server.services import Services
 from kodkod.terminal import is_watched, show
 
 logger = logging.getLogger(__name__)

@@ -6,12 +6,12 @@ from dataclasses import fields, is_dataclass
 
 import pytest
 
-from kodkod.bench import command, report
-from kodkod.bench.report import Decode, ModelFacts, Prefill, Report
-from kodkod.bench.table import render
 from kodkod.cli import parse_arguments
+from kodkod.commands.bench import command, report
+from kodkod.commands.bench.report import Decode, ModelFacts, Prefill, Report
+from kodkod.commands.bench.table import render
 from kodkod.errors import KodkodError
-from kodkod.kernels.cpu.isa import best_isa
+from kodkod.kernels.cpu.jit.isa import best_isa
 from tests.bench.mock_server import Habits, serving
 from tests.kernels.device import SLOW_IF_VIRTUAL, marked
 from tests.test_cli import ROOT, kodkod

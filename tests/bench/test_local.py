@@ -7,22 +7,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from kodkod.bench import local, products
-from kodkod.bench.cells import measure_cells
-from kodkod.bench.device import repeated_seconds
-from kodkod.bench.plan import Plan, Wishes
-from kodkod.bench.report import Decode
-from kodkod.bench.source import named_source, synthetic_source
-from kodkod.bench.stepping import SteppedEngine
-from kodkod.bench.traffic import Traffic
-from kodkod.engine import devices
+from kodkod.commands.bench import local, products
+from kodkod.commands.bench.cells import measure_cells
+from kodkod.commands.bench.device import repeated_seconds
+from kodkod.commands.bench.plan import Plan, Wishes
+from kodkod.commands.bench.report import Decode
+from kodkod.commands.bench.source import named_source, synthetic_source
+from kodkod.commands.bench.stepping import SteppedEngine
+from kodkod.commands.bench.traffic import Traffic
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.specs import Matrix
-from kodkod.engine.loader import load_checkpoint
-from kodkod.engine.runner import Runner
-from kodkod.engine.types import CacheMode, LoadOptions, Pools
+from kodkod.engine.devices import budgets
+from kodkod.engine.loading.loader import load_checkpoint
+from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
+from kodkod.models.specs import Matrix
+from kodkod.protocol.types import CacheMode, LoadOptions, Pools
 from tests import families
 
 CPU = torch.device("cpu")
@@ -103,14 +103,14 @@ def test_running_out_of_memory_costs_only_that_cell(monkeypatch):
 
 def test_the_cache_shrinks_to_the_largest_cell_that_fits(monkeypatch):
     wishes = Wishes(batches=(1, 2, 256), contexts=(4, 900), quick=True)
-    monkeypatch.setattr(devices, "available_ram", lambda: 200 * 2**20)
+    monkeypatch.setattr(budgets, "available_ram", lambda: 200 * 2**20)
     monkeypatch.setattr(local, "measure_cells", lambda *_: ([], []))
     monkeypatch.setattr(local, "measure_products", lambda *_: [])
     monkeypatch.setattr(local, "release_memory", lambda: None)  # collecting a test process's garbage takes seconds
     options = LoadOptions(Path(), devices=("cpu",), autosplit_reserve=(110,))
     report = local.measure_local(synthetic_source("tiny", "exl3", 4, options), wishes)
     assert report.memory.cache_bytes == 256 * 128 * (2 * 2 * 64 * 2)  # not 256 sequences of 1024 tokens
-    monkeypatch.setattr(devices, "available_ram", lambda: 2**20)
+    monkeypatch.setattr(budgets, "available_ram", lambda: 2**20)
     with pytest.raises(KodkodError, match=r"Not enough memory: the model needs .* smaller model, --batch"):
         local.measure_local(tiny(), wishes)
 

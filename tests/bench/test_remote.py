@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from kodkod.bench import endpoint
-from kodkod.bench.cells import Skipped
-from kodkod.bench.endpoint import Endpoint
-from kodkod.bench.plan import Wishes
-from kodkod.bench.remote import measure_remote
-from kodkod.bench.streams import joint_rate, read_reply
+from kodkod.commands.bench.cells import Skipped
+from kodkod.commands.bench.http import endpoint
+from kodkod.commands.bench.http.endpoint import Endpoint
+from kodkod.commands.bench.http.remote import measure_remote
+from kodkod.commands.bench.http.streams import joint_rate, read_reply
+from kodkod.commands.bench.plan import Wishes
 from kodkod.errors import KodkodError
 from tests.bench.mock_server import Habits, serving
 

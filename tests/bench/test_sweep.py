@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from kodkod.bench import sweep
-from kodkod.bench.plan import Wishes
-from kodkod.bench.source import synthetic_source
-from kodkod.bench.sweep import Timing, choose
-from kodkod.engine.models.families import read_architecture
+from kodkod.commands.bench import sweep
+from kodkod.commands.bench.plan import Wishes
+from kodkod.commands.bench.source import synthetic_source
+from kodkod.commands.bench.sweep import Timing, choose
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.engine.types import LoadOptions
 from kodkod.errors import KodkodError
-from kodkod.kernels.tuning import CHOICES, Tuning, load_tuning
+from kodkod.kernels.ops.tuning import CHOICES, Tuning, load_tuning
+from kodkod.models.registry import read_architecture
+from kodkod.protocol.types import LoadOptions
 
 
 def timing(decode=1.0, prompts=1.0, tiers=("tuned",)):

@@ -2,8 +2,8 @@
 
 import re
 
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.quantize.fast import convert_fast
+from kodkod.hub.client import fetch_model
+from kodkod.quantize.exl2.fast import convert_fast
 from tests.server.running import wait_for
 
 API_KEY, ADMIN_KEY = "the-api-key", "the-admin-key"

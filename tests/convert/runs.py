@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import torch
 import transformers
 
-from kodkod.engine.quantize.calibrated import convert_calibrated
-from kodkod.engine.quantize.calibration import UserText
-from kodkod.engine.quantize.exl2_scheme import Exl2Scheme
-from kodkod.engine.quantize.exl3_scheme import Exl3Scheme
-from kodkod.engine.quantize.source import Source
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.progress import no_bars
+from kodkod.quantize.calibration import UserText
+from kodkod.quantize.exl2.scheme import Exl2Scheme
+from kodkod.quantize.exl3.scheme import Exl3Scheme
+from kodkod.quantize.pipeline import convert_calibrated
+from kodkod.quantize.source import Source
+from kodkod.system.progress import no_bars
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.convert.decoders import decode, read_tensors
 

@@ -5,14 +5,14 @@ import re
 import pytest
 import torch
 
-from kodkod.engine.layers.specs import Matrix
-from kodkod.engine.quantize import forward
-from kodkod.engine.quantize.calibration import tokens_wanted
-from kodkod.engine.quantize.forward import PlainBlock, Stream
-from kodkod.engine.quantize.moments import block_moments
-from kodkod.engine.quantize.rates import choose_rates
-from kodkod.engine.quantize.source import Source
 from kodkod.errors import KodkodError
+from kodkod.models.specs import Matrix
+from kodkod.quantize.calibration import tokens_wanted
+from kodkod.quantize.exl3.rates import choose_rates
+from kodkod.quantize.forward import block
+from kodkod.quantize.forward.block import PlainBlock, Stream
+from kodkod.quantize.moments import block_moments
+from kodkod.quantize.source import Source
 from tests import families, tiny
 from tests.convert.decoders import decode, read_tensors
 from tests.convert.runs import CPU, SCHEMES, TEXT, convert, original
@@ -35,7 +35,7 @@ def shape_of(hessian):
 
 
 def test_an_experts_hessians_are_of_its_own_tokens_by_their_shares(tmp_path, monkeypatch):
-    monkeypatch.setattr(forward, "_EXPERT_BATCHES", 3)
+    monkeypatch.setattr(block, "_EXPERT_BATCHES", 3)
     source = Source(families.build(tmp_path, "qwen3-moe", num_hidden_layers=1))
     tokens = torch.randint(3, tiny.VOCAB_SIZE, (60, 64), generator=torch.Generator().manual_seed(0))
     stream, (spec,) = Stream(source, tokens, CPU), source.architecture.blocks

@@ -8,12 +8,13 @@ import pytest
 import torch
 import transformers
 
-from kodkod.engine.quantize import output, past
-from kodkod.engine.quantize.attention import Positions
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.quantize.forward import PlainBlock, PlainHead
-from kodkod.engine.quantize.source import Source
-from kodkod.engine.tokenizer import Tokenizer
+from kodkod.quantize import output
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.quantize.forward import past
+from kodkod.quantize.forward.attention import Positions
+from kodkod.quantize.forward.block import PlainBlock, PlainHead
+from kodkod.quantize.source import Source
+from kodkod.text.tokenizer import Tokenizer
 from tests import families, tiny
 from tests.convert.decoders import decode, read_tensors
 from tests.convert.runs import CPU, TEXT, TOKENS, convert, digests, divergence, stop_at

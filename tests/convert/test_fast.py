@@ -10,11 +10,11 @@ import transformers
 from safetensors.numpy import load_file as load_arrays
 from safetensors.torch import load_file
 
-from kodkod.engine.folder import check_folder
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.quantize import output
-from kodkod.engine.quantize.fast import convert_fast
+from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError
+from kodkod.hub.client import fetch_model
+from kodkod.quantize import output
+from kodkod.quantize.exl2.fast import convert_fast
 from tests import tiny
 from tests.convert.decoders import EXL2_SUFFIXES, decode
 from tests.engine.forward import load, logits

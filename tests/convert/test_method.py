@@ -6,20 +6,21 @@ import random
 import pytest
 import torch
 
-from kodkod.convert.openings import encode_openings
-from kodkod.engine.layers.specs import Matrix
-from kodkod.engine.quantize import gptq, trellis
-from kodkod.engine.quantize.calibration import SampledText, UserText
-from kodkod.engine.quantize.exl2 import Group
-from kodkod.engine.quantize.forward import PlainBlock, PlainHead, Stream
-from kodkod.engine.quantize.hessian import Moments
-from kodkod.engine.quantize.rates import choose_rates
-from kodkod.engine.quantize.sensitivity import measure_sensitivity
-from kodkod.engine.quantize.source import Source
-from kodkod.engine.tokenizer import Tokenizer
+from kodkod.commands.convert.openings import encode_openings
+from kodkod.engine.formats.exl2 import Group
 from kodkod.errors import KodkodError
 from kodkod.kernels.viterbi import tile_search
-from kodkod.progress import no_progress
+from kodkod.models.specs import Matrix
+from kodkod.quantize.calibration import SampledText, UserText
+from kodkod.quantize.exl2 import gptq
+from kodkod.quantize.exl3 import trellis
+from kodkod.quantize.exl3.rates import choose_rates
+from kodkod.quantize.forward.block import PlainBlock, PlainHead, Stream
+from kodkod.quantize.hessian import Moments
+from kodkod.quantize.sensitivity import measure_sensitivity
+from kodkod.quantize.source import Source
+from kodkod.system.progress import no_progress
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.convert.decoders import decode
 from tests.convert.runs import CPU, TEXT, TOKENS, original, scores

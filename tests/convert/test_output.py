@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.quantize import output
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
+from kodkod.hub.client import fetch_model
+from kodkod.quantize import output
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.cases import slow_but
 from tests.convert.decoders import EXL2_SUFFIXES, EXL3_SUFFIXES, decode, read_tensors

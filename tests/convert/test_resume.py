@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.engine.folder import check_folder
-from kodkod.engine.quantize import gptq
-from kodkod.engine.quantize.fast import convert_fast
+from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.quantize.exl2 import gptq
+from kodkod.quantize.exl2.fast import convert_fast
 from tests import tiny
 from tests.cases import slow_but
 from tests.convert.decoders import read_tensors

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kodkod.kernels.cpu.isa import ISAS, processor, usable
+from kodkod.kernels.cpu.jit.isa import ISAS, processor, usable
 
 BEST, *OTHERS = usable(processor()[2])
 if BEST is ISAS[0] and ISAS[1] not in OTHERS:  # AVX-512 has the same instructions in another encoding

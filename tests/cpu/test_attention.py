@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from kodkod.kernels.cpu.attention import CpuAttention
-from kodkod.kernels.paged import AttentionSpec, HeadNorms, Prefill, Rotary
+from kodkod.kernels.checks.dense import paged_step
+from kodkod.kernels.checks.random_weights import random_fit
+from kodkod.kernels.cpu.attention.cache import CpuAttention
+from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Prefill, Rotary
 from kodkod.kernels.reference.attention import ReferenceAttention
-from kodkod.kernels.selfcheck import paged_step
-from kodkod.kernels.synthetic import random_fit
 from tests.cpu.isas import BEST, every_isa
 
 LENGTH, PAGES = 300, 5

@@ -2,12 +2,12 @@
 
 import pytest
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
-from kodkod.engine.loader import load_base
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import LoadOptions
-from kodkod.kernels.offloaded_experts import OffloadedExperts
+from kodkod.engine.loading.loader import load_base
+from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
+from kodkod.protocol.types import LoadOptions
+from kodkod.text.tokenizer import Tokenizer
 from tests import families
 from tests.engine.scripted import run
 from tests.engine.test_family_serving import TOKENS, assert_close, request

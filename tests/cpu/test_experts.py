@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from kodkod.engine.graphs import Tape
 from kodkod.engine.layers.expert_reader import ExpertReader, find_experts
+from kodkod.engine.runner.graphs import Tape
 from kodkod.kernels.cpu import expert_costs, experts
 from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
-from kodkod.kernels.cpu.recording import Recording, temporary
-from kodkod.kernels.experts import Expert, Routing
+from kodkod.kernels.cpu.jit.recording import Recording, temporary
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.reference.experts import ReferenceExperts
-from kodkod.kernels.tiers import Kernels
 from tests import moes
 from tests.cpu.isas import BEST, every_isa
 from tests.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write

@@ -6,16 +6,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
-from kodkod.engine.graphs import Tape
-from kodkod.engine.hub import fetch_model
 from kodkod.engine.layers.block import Block
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.sample_text import sample_tokens
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Adapter, CacheMode, Request
-from kodkod.kernels.cpu.program import Program
+from kodkod.engine.loading.calibration_text import sample_tokens
+from kodkod.engine.runner.graphs import Tape
+from kodkod.hub.client import fetch_model
+from kodkod.kernels.cpu.jit.program import Program
+from kodkod.protocol.types import Adapter, CacheMode, Request
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.cpu.isas import BEST
 from tests.engine import adapters, forward
@@ -87,7 +87,7 @@ def test_a_replayed_step_is_one_program_for_all_layers_and_runs_no_model_code(tm
 def test_a_step_that_would_keep_too_much_alive_stays_eager(tmp_path, monkeypatch):
     folder = tiny.exl2(tmp_path)
     expected = [reply.logprobs for reply in run(start(folder), *requests())]
-    monkeypatch.setattr("kodkod.engine.replays._KEPT_BYTES", 100)
+    monkeypatch.setattr("kodkod.engine.runner.cpu_graphs._KEPT_BYTES", 100)
     monkeypatch.setattr(Tape, "replay", None)
     assert [reply.logprobs for reply in run(start(folder), *requests())] == expected
 

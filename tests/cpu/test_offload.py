@@ -6,26 +6,27 @@ import pytest
 import torch
 
 import kodkod
-from kodkod.engine import devices
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
-from kodkod.engine.loader import load_base
-from kodkod.engine.placement import GB, Context
+from kodkod.engine.devices import budgets
+from kodkod.engine.devices.placement import Context
+from kodkod.engine.loading.loader import load_base
 from kodkod.engine.planning.advice import advise, require_fit
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Adapter, CacheMode, LoadOptions, Request
 from kodkod.errors import KodkodError
-from kodkod.kernels import streamed
-from kodkod.kernels.costs import STREAMED_ROWS, Costs
-from kodkod.kernels.cpu.attention import CpuAttention
+from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.cpu.attention.cache import CpuAttention
+from kodkod.kernels.cpu.matmul import streamed
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.gpu.attention import SlabAttention
+from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.kernels.slab_attention import SlabAttention
-from kodkod.kernels.synthetic import mixed, trellis
-from kodkod.kernels.tiers import Kernels
-from kodkod.server.settings import KEYS
+from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, Request
+from kodkod.settings.schema import KEYS
+from kodkod.system.units import GB
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.cpu.isas import BEST
 from tests.engine import adapters
@@ -176,18 +177,18 @@ def test_an_adapter_cannot_take_the_room_for_streaming(tmp_path):
 
 
 def test_a_download_counts_system_memory_only_when_it_may_be_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(budgets, "gpu_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: (12, 0))
-    monkeypatch.setattr(devices, "free_bytes", lambda name: (32 if name == "cpu" else 8) * GB)
+    monkeypatch.setattr(budgets, "free_bytes", lambda name: (32 if name == "cpu" else 8) * GB)
     options = LoadOptions(tmp_path)
     with pytest.raises(KodkodError, match="set gpu_layers to auto"):
-        devices.check_room(options, 20 * GB)
+        budgets.check_room(options, 20 * GB)
     with pytest.raises(KodkodError, match="set tensor_parallel to false and gpu_layers"):
-        devices.check_room(replace(options, tensor_parallel=True), 20 * GB)
-    devices.check_room(replace(options, gpu_layers="auto"), 20 * GB)
-    devices.check_room(replace(options, cpu_moe_offload_layers=9), 20 * GB)
+        budgets.check_room(replace(options, tensor_parallel=True), 20 * GB)
+    budgets.check_room(replace(options, gpu_layers="auto"), 20 * GB)
+    budgets.check_room(replace(options, cpu_moe_offload_layers=9), 20 * GB)
     with pytest.raises(KodkodError, match=r"32\.00 GB on cpu"):
-        devices.check_room(replace(options, gpu_layers="auto"), 50 * GB)
+        budgets.check_room(replace(options, gpu_layers="auto"), 50 * GB)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@
 import pytest
 from llvmlite import binding, ir
 
-from kodkod.kernels.cpu.code import I64, Code
-from kodkod.kernels.cpu.compiler import write
-from kodkod.kernels.cpu.grouped_kernels import multiply_section
-from kodkod.kernels.cpu.heads import Shape, append
-from kodkod.kernels.cpu.isa import ISAS
-from kodkod.kernels.cpu.slabs import Side
+from kodkod.kernels.cpu.attention.heads import Shape, append
+from kodkod.kernels.cpu.attention.layout import Side
+from kodkod.kernels.cpu.jit.code import I64, Code
+from kodkod.kernels.cpu.jit.compiler import write
+from kodkod.kernels.cpu.jit.isa import ISAS
+from kodkod.kernels.cpu.matmul.grouped_kernels import multiply_section
 
 
 def assembly(kernel, constants, name, triple, processor):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.cpu.backend import cpu_backend
-from kodkod.kernels.cpu.isa import ISAS, usable
+from kodkod.kernels.cpu.jit.isa import ISAS, usable
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.kernels.synthetic import mixed, trellis
 from tests.cpu.isas import BEST, OTHERS, every_isa
 from tests.vectors import LAYERS, Vector, relative_error
 

@@ -8,14 +8,14 @@ import sys
 import pytest
 import torch
 
-from kodkod.kernels import tiers
-from kodkod.kernels.cpu import program
-from kodkod.kernels.cpu.arithmetic import exp, from_half, to_half
-from kodkod.kernels.cpu.code import F32, I16, I64
-from kodkod.kernels.cpu.compiler import address_of
-from kodkod.kernels.cpu.isa import ISAS
-from kodkod.kernels.cpu.program import Program, Stage, call
-from kodkod.kernels.cpu.recording import Recording, launch, temporary
+from kodkod.kernels import dispatch
+from kodkod.kernels.cpu.jit import program
+from kodkod.kernels.cpu.jit.arithmetic import exp, from_half, to_half
+from kodkod.kernels.cpu.jit.code import F32, I16, I64
+from kodkod.kernels.cpu.jit.compiler import address_of
+from kodkod.kernels.cpu.jit.isa import ISAS
+from kodkod.kernels.cpu.jit.program import Program, Stage, call
+from kodkod.kernels.cpu.jit.recording import Recording, launch, temporary
 from tests.cpu.isas import BEST
 
 
@@ -100,5 +100,5 @@ def test_code_is_cached_and_a_damaged_cache_only_warns(tmp_path):
 
 def test_without_numba_the_reference_runs_and_says_why(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "kodkod.kernels.cpu.backend", None)
-    kernels = tiers.Kernels(torch.device("cpu"), "auto")
+    kernels = dispatch.Kernels(torch.device("cpu"), "auto")
     assert (kernels.describe(), kernels.costs.packed) == ("reference", False) and "upgrade numba" in caplog.text

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kodkod.engine.graphs import Tape
-from kodkod.kernels.cpu.recording import Recording
+from kodkod.engine.runner.graphs import Tape
+from kodkod.kernels.cpu.jit.recording import Recording
 from kodkod.kernels.cpu.recurrent import CpuRecurrence, Head, advance
+from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
-from kodkod.kernels.tiers import Kernels
 from tests.cpu.isas import every_isa
 from tests.cpu.test_other_processors import assembly
 from tests.delta_nets import (

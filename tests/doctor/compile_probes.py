@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.ahead_of_time import recording
-from kodkod.kernels.ptx_check import PROBES, run_probe
+from kodkod.kernels.checks.ptx import PROBES, run_probe
 
 for capability in map(int, sys.argv[1:]):
     for name, probe in PROBES.items():

@@ -6,15 +6,17 @@ import re
 import pytest
 import torch
 
-from kodkod.doctor import cases, checks, reference, replay
-from kodkod.engine import graphs
-from kodkod.engine.runner import Runner
-from kodkod.kernels import launch, prefill, triton_backends
-from kodkod.kernels.projection import OnlyMatrix, Separate
-from kodkod.kernels.ptx_check import PROBES
-from kodkod.kernels.selfcheck import Disagreement
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.triton_backends import triton_backend
+from kodkod.commands.doctor import cases, checks, reference, replay
+from kodkod.engine.runner import graphs
+from kodkod.engine.runner.runner import Runner
+from kodkod.kernels.checks.dense import Disagreement
+from kodkod.kernels.checks.ptx import PROBES
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.gpu import backend
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.runtime import launch
+from kodkod.kernels.ops.projection import OnlyMatrix, Separate
+from kodkod.kernels.reference import sdpa
 from tests.kernels.device import DEVICE, VIRTUAL, WIDE, marked, slow_if_virtual, wide
 
 GRAPHS = "cpu", False, "graphs", "EXL3, FP16 cache"
@@ -50,7 +52,7 @@ def spoiled_backend(*arguments):
 def test_a_spoiled_kernel(name, monkeypatch):
     check = str(DEVICE), True, "tuned", name
     assert checks.run_check(*check).status == "ok"
-    monkeypatch.setattr(triton_backends, "triton_backend", spoiled_backend)
+    monkeypatch.setattr(backend, "triton_backend", spoiled_backend)
     with pytest.raises(Disagreement, match="off by"):
         checks.run_check(*check)
 
@@ -71,7 +73,7 @@ def test_a_spoiled_reference_or_cpu_kernel(name, device, group, monkeypatch):
 @pytest.mark.gpu(virtual=True)
 def test_torchs_wrong_mask_under_a_window(monkeypatch):
     attend = torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(prefill, "_attend_visible", lambda *tensors: attend(*tensors[:4], scale=tensors[4]))
+    monkeypatch.setattr(sdpa, "_attend_visible", lambda *tensors: attend(*tensors[:4], scale=tensors[4]))
     with pytest.raises(Disagreement, match="off by"):
         checks.run_check(str(DEVICE), True, "tuned", "attention 5,3, 9/3 heads of 80, window")
 

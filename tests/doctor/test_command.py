@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from kodkod.cli import parse_arguments
-from kodkod.doctor.findings import ENVIRONMENT, Finding
-from kodkod.doctor.report import as_json, as_table
+from kodkod.commands.doctor.findings import ENVIRONMENT, Finding
+from kodkod.commands.doctor.report import as_json, as_table
 
 ROOT = Path(__file__).parents[2]
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from kodkod.doctor import compilers, environment, examine, smi, survey
-from kodkod.doctor.facts import Card, CardState, Torch, Triton
-from kodkod.doctor.findings import Finding
-from kodkod.kernels import toolchain, tuning
-from kodkod.pool import Fault, Pool
+from kodkod.commands.doctor import compilers, environment, examine, smi, survey
+from kodkod.commands.doctor.facts import Card, CardState, Torch, Triton
+from kodkod.commands.doctor.findings import Finding
+from kodkod.ipc.pool import Fault, Pool
+from kodkod.kernels.gpu.runtime import toolchain
+from kodkod.kernels.ops import tuning
 
 GB = 1 << 30
 CARD = Card("cuda:0", "NVIDIA GeForce RTX 4090", 89, 24 * GB)

@@ -12,8 +12,8 @@ import pytest
 from benchmarks.on_gpu.plan import Host, selected_files, waves
 from benchmarks.on_gpu.schedule import ROOT, Outcome, Stage, Wave, run_waves
 from benchmarks.on_gpu.summary import REHEARSAL, goals, summary
-from kodkod.bench.report import Decode, ModelFacts, Prefill, Report
 from kodkod.cli import parse_arguments
+from kodkod.commands.bench.report import Decode, ModelFacts, Prefill, Report
 
 H100 = Host("NVIDIA H100 80GB HBM3", 79 << 30, 16)
 WEB_PACKAGES = ("fastapi", "pydantic", "pydantic_core", "starlette", "sse_starlette", "uvicorn", "openai")

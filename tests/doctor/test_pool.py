@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kodkod.pool import Call, Fault, Pool
+from kodkod.ipc.pool import Call, Fault, Pool
 
 PID = Call("os:getpid")
 

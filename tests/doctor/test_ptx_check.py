@@ -6,16 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from kodkod.kernels import ptx_check, ptx_model
-from kodkod.kernels.launch import Target
-from kodkod.kernels.ptx_check import PROBES, check_primitive
-from kodkod.kernels.selfcheck import Disagreement
-from kodkod.kernels.tuned import ptx
+from kodkod.kernels.checks import ptx as ptx_check
+from kodkod.kernels.checks.dense import Disagreement
+from kodkod.kernels.checks.ptx import PROBES, check_primitive
+from kodkod.kernels.gpu.runtime import ptx_emulation
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.gpu.tuned import ptx
 from tests.kernels.device import DEVICE, WIDE, marked
 
 
 def test_every_modelled_instruction_has_a_probe():
-    assert {probe.opcode for probe in PROBES.values()} == set(ptx_model._INSTRUCTIONS)
+    assert {probe.opcode for probe in PROBES.values()} == set(ptx_emulation._INSTRUCTIONS)
 
 
 def test_every_primitive_has_a_probe():
@@ -32,8 +33,8 @@ def test_a_probe_passes_until_one_bit_of_its_instruction_differs(name, monkeypat
 
     def spoiled(asm, inputs):
         if asm.startswith("st."):
-            return ptx_model.execute(asm, [*inputs[:-1], inputs[-1] ^ 1])
-        results = ptx_model.execute(asm, inputs)
+            return ptx_emulation.execute(asm, [*inputs[:-1], inputs[-1] ^ 1])
+        results = ptx_emulation.execute(asm, inputs)
         results[-1].view("uint32")[77] += 1 << 20
         return results
 

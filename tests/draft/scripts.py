@@ -6,9 +6,9 @@ from functools import cache
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.models.model import Model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Drafting, Finished, LoadOptions, ModelInfo
+from kodkod.engine.layers.model import Model
+from kodkod.protocol.types import Drafting, Finished, LoadOptions, ModelInfo
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import ScriptedSegment
 

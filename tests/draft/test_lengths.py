@@ -6,8 +6,8 @@ import random
 import pytest
 
 from kodkod.engine.draft.acceptance import LONGEST_RUN, Acceptance
-from kodkod.engine.draft.lookup import Match
-from kodkod.engine.types import Drafting, Request
+from kodkod.engine.draft.ngram import Match
+from kodkod.protocol.types import Drafting, Request
 from tests.draft.scripts import PHRASE, drafting_engine
 from tests.engine.scripted import GREEDY, digest, run
 

@@ -8,16 +8,16 @@ from dataclasses import replace
 import pytest
 
 import kodkod
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.checks import check_draft
+from kodkod.checkpoint.folder import check_draft
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.draft.loading import DraftLoader
-from kodkod.engine.live import LiveEngine
 from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.placement import GB, MB
-from kodkod.engine.runner import Runner
-from kodkod.engine.types import Adapter, CacheMode, Drafting, LoadOptions, Request, Sampling
+from kodkod.engine.process.adapter_swap import LiveEngine
+from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Adapter, CacheMode, Drafting, LoadOptions, Request, Sampling
+from kodkod.system.units import GB, MB
 from tests import tiny
 from tests.draft.scripts import TOKENIZER, totals
 from tests.engine.adapters import random_adapter
@@ -198,7 +198,7 @@ def test_a_pair_that_cannot_fit_is_refused_before_weights_are_read(tmp_path, mem
     options = long_pair(tmp_path, max_seq_len=2**14)
     with loaded(replace(options, draft=None)) as (base, _):
         memory(1.5 * float(base.model.info.summary.partition(" MB")[0].rpartition("(")[2]))
-    monkeypatch.setattr("kodkod.engine.loader.load_segments", lambda *args: pytest.fail("weights were read"))
+    monkeypatch.setattr("kodkod.engine.loading.loader.load_segments", lambda *args: pytest.fail("weights were read"))
     options = replace(options, draft=replace(options.draft, gpu_split=draft_split))
     with pytest.raises(KodkodError, match=message), loaded(options):
         pass

@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 import torch
 
-from kodkod.engine.types import Constraint, Drafting, Failed, Reasoning, Request, Sampling
+from kodkod.protocol.types import Constraint, Drafting, Failed, Reasoning, Request, Sampling
 from tests import tiny
 from tests.draft.scripts import PHRASE, TOKENIZER, drafting_engine, outcome, repeating, totals
 from tests.engine.scripted import GREEDY, Reply, drain, run

@@ -10,8 +10,8 @@ import pytest
 from tests.server.embedded import embedded  # isort: split
 
 from kodkod.embeddings import client
-from kodkod.engine import child
-from kodkod.server import embedding_host
+from kodkod.ipc import parent
+from kodkod.server.hosting import embedding_host
 from tests.embeddings.tiny import embedding_model
 from tests.server.running import httpx, wait_for
 
@@ -78,6 +78,6 @@ def test_a_long_text_lets_others_through_and_is_dropped_when_its_client_leaves(s
 )
 def test_a_load_that_stalls_fails_and_leaves_no_process(server, processes, monkeypatch, fault, limit, words):
     Path("models/tiny", fault).touch()
-    monkeypatch.setattr(child, limit, 0.5)
+    monkeypatch.setattr(parent, limit, 0.5)
     response = load(server)
     assert response.status_code >= 400 and words in response.text and processes[0].returncode == -signal.SIGKILL

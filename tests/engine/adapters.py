@@ -6,10 +6,10 @@ import warnings
 import torch
 from safetensors.torch import save_file
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats import find_linear, has_linear
+from kodkod.engine.formats import views as names
 from kodkod.engine.formats.stored import StoredQuantized
-from kodkod.engine.models import names
 from kodkod.kernels.reference.dequantize import dequantize
 from tests import tiny
 

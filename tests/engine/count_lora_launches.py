@@ -7,8 +7,8 @@ from unittest import mock
 
 from benchmarks import tracing
 from benchmarks.ahead_of_time import TARGETS
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.types import Adapter, LoadOptions
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.protocol.types import Adapter, LoadOptions
 from tests.engine.adapters import random_adapter
 from tests.vectors import VECTORS
 

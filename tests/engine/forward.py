@@ -4,9 +4,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kodkod.engine.batch import Batch
-from kodkod.engine.loader import load_model
-from kodkod.engine.types import PAGE_SIZE, LoadOptions
-from kodkod.kernels.paged import PagedStep, Prefill
+from kodkod.engine.loading.loader import load_model
+from kodkod.kernels.ops.attention import PagedStep, Prefill
+from kodkod.protocol.types import PAGE_SIZE, LoadOptions
 
 
 def load(folder, **options):

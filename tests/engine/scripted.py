@@ -6,18 +6,9 @@ from dataclasses import dataclass, field
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.models.model import Model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import (
-    PAGE_SIZE,
-    Failed,
-    Finished,
-    LoadOptions,
-    ModelInfo,
-    Output,
-    PromptScored,
-    Sampling,
-)
+from kodkod.engine.layers.model import Model
+from kodkod.protocol.types import PAGE_SIZE, Failed, Finished, LoadOptions, ModelInfo, Output, PromptScored, Sampling
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 
 GREEDY = Sampling(temperature=0.0)

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from kodkod.engine.sampling.noise import Noise
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import Request
+from kodkod.protocol.types import Request
 
 CPU = torch.device("cpu")
 VOCAB = 50

@@ -4,7 +4,7 @@ from collections import Counter
 
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, Request
+from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, Request
 
 
 def _after(state, token):

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from kodkod.engine.client import EngineClient
-from kodkod.engine.types import Failed, Finished, LoadOptions, Output, Request
+from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Failed, Finished, LoadOptions, Output, Request
 from tests import tiny
 from tests.engine.scripted import GREEDY
 from tests.engine.workers import PATIENCE
@@ -113,7 +113,7 @@ def test_a_worker_from_start_to_death(wait, processes, tmp_path, monkeypatch, ca
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     wait(scenario())
     assert ticks == sorted(ticks) and ticks[-1] == 1
-    assert ("kodkod.engine.devices", logging.WARNING) in [record[:2] for record in caplog.record_tuples]
+    assert ("kodkod.engine.devices.budgets", logging.WARNING) in [record[:2] for record in caplog.record_tuples]
     printed = capfd.readouterr()
     assert "stray words" in printed.err and not printed.out
 
@@ -143,9 +143,9 @@ def test_a_load_that_is_cut_short_leaves_no_process(wait, processes, how):
 def test_the_worker_ends_with_its_parent_which_never_imports_torch():
     program = f"""
 import asyncio, os, pathlib, sys
-from kodkod.engine.client import EngineClient
-from kodkod.engine.types import LoadOptions
-import kodkod.engine.schedule.scheduler, kodkod.engine.tokenizer
+from kodkod.engine.process.client import EngineClient
+from kodkod.protocol.types import LoadOptions
+import kodkod.engine.schedule.scheduler, kodkod.text.tokenizer
 
 async def main():
     asyncio.create_task(EngineClient.start(LoadOptions(pathlib.Path({str(tiny.TOKENIZER)!r}))))

@@ -6,10 +6,10 @@ from collections import defaultdict
 
 import pytest
 
-from kodkod.engine.constraints.compiler import Compiler
 from kodkod.engine.schedule.scheduler import Scheduler
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Constraint, Failed, Reasoning, Request, Sampling
+from kodkod.protocol.types import Constraint, Failed, Reasoning, Request, Sampling
+from kodkod.text.constraints.compiler import Compiler
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, Reply, babbling, digest, drain, run, scripted_engine, wishing
 from tests.engine.vocabularies import sentencepiece, tagged

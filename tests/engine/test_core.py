@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kodkod.engine.text import TextStream
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import MAX_SCORED_ROWS, Failed, Finished, Request, Sampling
+from kodkod.engine.output.detokenizer import TextStream
+from kodkod.protocol.types import MAX_SCORED_ROWS, Failed, Finished, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, Reply, continuation, digest, drain, reciting, run, scripted_engine
 

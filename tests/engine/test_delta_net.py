@@ -8,12 +8,12 @@ from functools import partial
 import pytest
 import torch
 
-from kodkod.engine.graphs import CpuRecorder
+from kodkod.engine.runner.graphs import CpuRecorder
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.recurrent import RecurrentShape
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import state_step
-from kodkod.kernels.tiers import Kernels
 from tests import tiny
 from tests.cases import crossed
 from tests.delta_nets import (

@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
-from kodkod.engine.sampling.dry import Dry
-from kodkod.engine.types import Sampling
+from kodkod.engine.sampling.penalties.dry import Dry
+from kodkod.protocol.types import Sampling
 from tests.engine.formulas import dry_penalties
 from tests.engine.seated import VOCAB, Letters
 from tests.test_host_benchmarks import report

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from kodkod.engine.core import Engine
-from kodkod.engine.models.model import Model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Constraint, Drafting, LoadOptions, ModelInfo, Request
+from kodkod.engine.layers.model import Model
+from kodkod.protocol.types import Constraint, Drafting, LoadOptions, ModelInfo, Request
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, Reply, ScriptedSegment, continuation, digest, drain, scripted_engine
 

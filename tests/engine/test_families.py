@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.layers.rotary import rotary_tables
-from kodkod.engine.models.families import read_architecture
+from kodkod.models.registry import read_architecture
 from tests import tiny
 from tests.engine.forward import load, logits
 from tests.tiny import ABSENT

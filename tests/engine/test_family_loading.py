@@ -6,16 +6,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.commands.eval import forward
+from kodkod.commands.eval.subject import Subject
 from kodkod.engine.core import Engine
-from kodkod.engine.loader import load_base
-from kodkod.engine.models.families import read_architecture
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Adapter, CacheMode, LoadOptions
+from kodkod.engine.loading.loader import load_base
 from kodkod.errors import KodkodError
-from kodkod.eval import forward
-from kodkod.eval.subject import Subject
-from kodkod.kernels.offloaded_experts import OffloadedExperts
+from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
+from kodkod.models.registry import read_architecture
+from kodkod.protocol.types import Adapter, CacheMode, LoadOptions
+from kodkod.text.tokenizer import Tokenizer
 from tests import families, tiny
 from tests.cases import slow_but
 from tests.engine import adapters

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.loader import load_model
-from kodkod.engine.placement import Context
+from kodkod.engine.devices.placement import Context
+from kodkod.engine.loading.loader import load_model
 from kodkod.engine.schedule.scheduler import Scheduler
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode, LoadOptions, Request
+from kodkod.protocol.types import CacheMode, LoadOptions, Request
+from kodkod.text.tokenizer import Tokenizer
 from tests import families, tiny
 from tests.cases import slow_but
 from tests.engine.forward import load, logits

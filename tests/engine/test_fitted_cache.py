@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file
 
 from kodkod.engine.core import Engine
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.loader import Base
-from kodkod.engine.sample_text import SAMPLE_TOKENS, sample_tokens
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Adapter, CacheMode, LoadOptions, Request
+from kodkod.engine.loading.calibration_text import SAMPLE_TOKENS, sample_tokens
+from kodkod.engine.loading.loader import Base
 from kodkod.errors import KodkodError
+from kodkod.hub.client import fetch_model
+from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, Request
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.cases import slow_but
 from tests.engine.adapters import dequantized, random_adapter
@@ -146,7 +146,7 @@ def test_the_sample_leaves_nothing_in_the_cache_and_requests_leave_nothing_in_th
 
 def test_a_damaged_tokenizer_is_refused_before_any_weight_is_read(tmp_path, monkeypatch):
     (tiny.dense(tmp_path) / "tokenizer.json").write_text("{")
-    monkeypatch.setattr("kodkod.engine.loader.load_segments", lambda *_: pytest.fail("weights were read"))
+    monkeypatch.setattr("kodkod.engine.loading.loader.load_segments", lambda *_: pytest.fail("weights were read"))
     with pytest.raises(KodkodError, match="cannot be read as a tokenizer"):
         load(tmp_path, cache_mode=Q4)
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.folder import check_folder
+from kodkod.checkpoint.folder import check_folder
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.errors import KodkodError
 from tests import tiny
 
@@ -37,7 +37,7 @@ def refusal(path):
 
 def test_diagnosis_and_downloads_need_no_torch(folder):
     code = (
-        "import sys, pathlib, kodkod.engine.hub, kodkod.engine.folder as f;"
+        "import sys, pathlib, kodkod.hub.client, kodkod.checkpoint.folder as f;"
         "f.check_folder(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, folder], check=True, cwd=tiny.VECTORS.parents[2])

@@ -11,21 +11,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
+from kodkod.engine.devices.placement import Context
 from kodkod.engine.layers.block import CachePlan
 from kodkod.engine.layers.rotary import RotaryTables
-from kodkod.engine.loader import load_base
-from kodkod.engine.models.families import read_architecture
-from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import GB, Context
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.loading.loader import load_base
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode, Finished, LoadOptions, Pools, Request, Sampling
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.synthetic import mixed, moved, trellis
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.weights import moved
+from kodkod.models.registry import read_architecture
+from kodkod.protocol.types import CacheMode, Finished, LoadOptions, Pools, Request, Sampling
+from kodkod.system.units import GB
+from kodkod.text.tokenizer import Tokenizer
 from tests.cases import crossed, slow_but
 from tests.engine.scripted import run
 from tests.kernels.device import unlaunched

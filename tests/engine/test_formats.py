@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from kodkod.engine.formats import find_embedding, find_linear, load_projection
 from kodkod.errors import KodkodError
-from kodkod.kernels.projection import OnlyMatrix
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.projection import OnlyMatrix
 from kodkod.kernels.reference.dequantize import codebook_values, dequantize, trellis_inner, trellis_states
-from kodkod.kernels.tiers import Kernels
 from tests.vectors import LAYERS, VECTORS, Vector, as_checkpoint, relative_error
 
 CPU = torch.device("cpu")

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from kodkod.engine.constraints import gbnf, lexemes
-from kodkod.engine.types import Constraint
+from kodkod.protocol.types import Constraint
+from kodkod.text.constraints import gbnf, lexemes
 from tests.engine.test_grammar import GRAMMARS, TOKENIZER, accepts
 
 LETTERS, LONGEST = "aéü", 4  # two of them share their first byte

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from kodkod.engine.core import Engine
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.loader import load_model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import PAGE_SIZE, CacheMode, Constraint, LoadOptions, Request, Sampling
+from kodkod.engine.loading.loader import load_model
+from kodkod.hub.client import fetch_model
+from kodkod.protocol.types import PAGE_SIZE, CacheMode, Constraint, LoadOptions, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, run
 from tests.kernels.device import WIDE, marked

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 import pytest
 
-from kodkod.engine.constraints.compiler import Compiler, Spellings, is_forced
-from kodkod.engine.grammar import Grammars
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Constraint
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Constraint
+from kodkod.text.constraints.compiler import Compiler, Spellings, is_forced
+from kodkod.text.grammar import Grammars
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 
 pytest.importorskip("llguidance")

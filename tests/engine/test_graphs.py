@@ -4,15 +4,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kodkod.engine.batch import Shape
 from kodkod.engine.core import Engine
-from kodkod.engine.graphs import CaptureError, CpuRecorder, CudaRecorder, recorder_for
-from kodkod.engine.inputs import Layout, Shape
-from kodkod.engine.loader import load_model
-from kodkod.engine.runner import Runner
+from kodkod.engine.loading.loader import load_model
+from kodkod.engine.runner.graphs import CaptureError, CpuRecorder, CudaRecorder, recorder_for
+from kodkod.engine.runner.inputs import Layout
+from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode, LoadOptions, Request
+from kodkod.protocol.types import CacheMode, LoadOptions, Request
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, run
 

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kodkod.engine.core import Engine
-from kodkod.engine.models.model import Model
-from kodkod.engine.placement import Context, Demand
-from kodkod.engine.types import PAGE_SIZE, Drafting, Failed, LoadOptions, ModelInfo, Request
+from kodkod.engine.devices.placement import Context, Demand
+from kodkod.engine.layers.model import Model
+from kodkod.protocol.types import PAGE_SIZE, Drafting, Failed, LoadOptions, ModelInfo, Request
 from tests import families, tiny
 from tests.cases import slow_but
 from tests.draft.scripts import TOKENIZER, repeating

@@ -9,8 +9,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load, save
 
-from kodkod.engine.hub import fetch_config, fetch_headers, fetch_model
 from kodkod.errors import KodkodError
+from kodkod.hub.client import fetch_config, fetch_headers, fetch_model
 from tests import tiny
 from tests.fake_hub import REPO, Handler, busy_once, hub_with, point_client_at
 
@@ -146,7 +146,7 @@ def test_the_cause_that_the_client_wraps_is_given(hub, monkeypatch):
 def test_a_silent_list_of_branches_is_not_waited_for(hub, monkeypatch):
     answer, released = Handler.do_GET, threading.Event()
     monkeypatch.setattr(Handler, "do_GET", lambda self: released.wait() if "/refs" in self.path else answer(self))
-    monkeypatch.setattr("kodkod.engine.hub._STALL_SECONDS", 0.05)
+    monkeypatch.setattr("kodkod.hub.client._STALL_SECONDS", 0.05)
     with pytest.raises(KodkodError, match=r"Check the revision's spelling\.$"):
         fetch_model(REPO, "4bpw")
     released.set()
@@ -207,6 +207,6 @@ def test_a_missing_folder_is_refused_with_the_names_that_work(hub, fetch):
 @pytest.mark.parametrize("fetch", [fetch_model, fetch_headers])
 def test_a_busy_hub_is_waited_for(hub, monkeypatch, fetch):
     pauses = []
-    monkeypatch.setattr("kodkod.engine.rate_limit.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("kodkod.hub.rate_limit.time", SimpleNamespace(sleep=pauses.append))
     busy_once(hub, "/revision/")
     assert fetch(REPO, "4.0bpw") and pauses == [26]

@@ -7,11 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kodkod.engine import wire
+from kodkod.ipc import messages as wire
 
 ECHO = """
 import socket, sys
-from kodkod.engine.link import Link
+from kodkod.ipc.child import Link
 
 link = Link(socket.socket(fileno=int(sys.argv[1])))
 while True:

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.loader import load_model
-from kodkod.engine.types import CacheMode, LoadOptions
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.loading.loader import load_model
 from kodkod.errors import KodkodError
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import CacheMode, LoadOptions
 from tests import tiny
 from tests.engine.forward import greedy, load, logits, make_batch, step
 from tests.tiny import ABSENT
@@ -263,6 +263,6 @@ def test_kernels_that_are_checked_on_first_use_fail_the_load(tmp_path, monkeypat
         raise KodkodError("failed its check")
 
     monkeypatch.setattr(Kernels, operation, fail)
-    monkeypatch.setattr("kodkod.engine.loader.Kernels", partial(Kernels, trials=True))
+    monkeypatch.setattr("kodkod.engine.loading.loader.Kernels", partial(Kernels, trials=True))
     with pytest.raises(KodkodError, match="failed its check"):
         load(tiny.dense(tmp_path))

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kodkod.engine.batch import Batch
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import PAGE_SIZE, Adapter
 from kodkod.errors import KodkodError
-from kodkod.kernels.selfcheck import crowded_step
+from kodkod.hub.client import fetch_model
+from kodkod.kernels.checks.dense import crowded_step
+from kodkod.protocol.types import PAGE_SIZE, Adapter
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.text.tokenizer import Tokenizer
 from tests import families, tiny
 from tests.engine.adapters import EVERY_MATRIX, dequantized, gptq, peft_adapter, peft_logits, random_adapter
 from tests.engine.forward import load, logits

@@ -7,18 +7,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kodkod.engine import live, loader
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.client import EngineClient
-from kodkod.engine.layers.adapted import LowRank
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices.placement import Footprint
+from kodkod.engine.layers.lora import LowRank
+from kodkod.engine.loading import loader
 from kodkod.engine.lora.stack import Stack
-from kodkod.engine.placement import Footprint
 from kodkod.engine.planning.planner import Planner
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Adapter, Failed, Finished, LoadOptions, Output, Request
-from kodkod.engine.wire import Adapted
+from kodkod.engine.process import adapter_swap
+from kodkod.engine.process.client import EngineClient
+from kodkod.engine.process.messages import Adapted
 from kodkod.errors import KodkodError
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import Adapter, Failed, Finished, LoadOptions, Output, Request
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.adapters import random_adapter
 from tests.engine.forward import greedy, load
@@ -129,9 +130,12 @@ def scored(engine):
 
 def test_replacing_reads_no_weight_and_forgets_the_cached_prefixes(tmp_path, model):
     first, second = ((Adapter(random_adapter(tmp_path / str(seed), model, seed=seed)),) for seed in (1, 2))
-    fresh = [scored(live.LiveEngine(base_of(model, adapters=a), Tokenizer(model)).engine) for a in (first, second, ())]
+    fresh = [
+        scored(adapter_swap.LiveEngine(base_of(model, adapters=a), Tokenizer(model)).engine)
+        for a in (first, second, ())
+    ]
     assert len({tuple(reply.tokens) for reply in fresh}) == 3
-    running = live.LiveEngine(base_of(model, adapters=second), Tokenizer(model))
+    running = adapter_swap.LiveEngine(base_of(model, adapters=second), Tokenizer(model))
     scored(running.engine)
     (model / "model.safetensors").unlink()
     for adapters, expected in zip((first, second, ()), fresh, strict=True):
@@ -147,7 +151,7 @@ def test_replaced_adapters_are_freed_though_their_kernels_were_tried(tmp_path, m
 
     monkeypatch.setattr(loader, "Kernels", trying)
     base = base_of(model, kernels="reference", adapters=(Adapter(random_adapter(tmp_path / "lora", model)),))
-    running = live.LiveEngine(base, Tokenizer(model))
+    running = adapter_swap.LiveEngine(base, Tokenizer(model))
     projection = weakref.ref(running._model.segments[0].blocks[0].mlp.down)
     assert isinstance(projection(), LowRank)
     running.set_adapters(())
@@ -156,15 +160,15 @@ def test_replaced_adapters_are_freed_though_their_kernels_were_tried(tmp_path, m
 
 def test_running_out_of_memory_brings_back_the_previous_set(tmp_path, model, monkeypatch):
     first, second = ((Adapter(random_adapter(tmp_path / str(seed), model, seed=seed)),) for seed in (1, 2))
-    running = live.LiveEngine(base_of(model, adapters=first), Tokenizer(model))
-    expected, build, faults = scored(running.engine), live.Engine, [torch.OutOfMemoryError()]
+    running = adapter_swap.LiveEngine(base_of(model, adapters=first), Tokenizer(model))
+    expected, build, faults = scored(running.engine), adapter_swap.Engine, [torch.OutOfMemoryError()]
 
     def failing_once(*arguments, **options):
         if faults:
             raise faults.pop()
         return build(*arguments, **options)
 
-    monkeypatch.setattr(live, "Engine", failing_once)
+    monkeypatch.setattr(adapter_swap, "Engine", failing_once)
     outcome = running.set_adapters(second)
     assert outcome.restarted and "ran out of memory while the adapters were loading" in outcome.refusal
     assert scored(running.engine) == expected

@@ -3,19 +3,20 @@
 import pytest
 import torch
 
-from kodkod.engine import devices
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices import budgets
+from kodkod.engine.devices.placement import Context
 from kodkod.engine.layers.head import Head
-from kodkod.engine.live import LiveEngine
 from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.placement import GB, MB, Context
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.planner import Device, desktop_margin
-from kodkod.engine.rehearsal import largest_step
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import MAX_SCORED_ROWS, LoadOptions, ModelInfo, Pools, Request
+from kodkod.engine.process.adapter_swap import LiveEngine
+from kodkod.engine.runner.rehearsal import largest_step
 from kodkod.errors import OutOfMemory
-from kodkod.kernels.costs import Costs
+from kodkod.kernels.ops.costs import Costs
+from kodkod.protocol.types import MAX_SCORED_ROWS, LoadOptions, ModelInfo, Pools, Request
+from kodkod.system.units import GB, MB
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, run
 from tests.plan.test_planner import planner
@@ -70,9 +71,9 @@ def test_a_set_context_whose_largest_step_does_not_fit_fails_at_load(folder, unp
 @SMALL_CARD
 def test_wsl_keeps_a_gigabyte_free(monkeypatch, tmp_path):
     options = LoadOptions(tmp_path)
-    plain = devices.spare_bytes(options, "cuda:0")
-    monkeypatch.setattr(devices, "_WSL_DRIVER", tmp_path)
-    assert devices.spare_bytes(options, "cuda:0") == plain - GB and devices.free_bytes("cuda:0") == 0
+    plain = budgets.spare_bytes(options, "cuda:0")
+    monkeypatch.setattr(budgets, "_WSL_DRIVER", tmp_path)
+    assert budgets.spare_bytes(options, "cuda:0") == plain - GB and budgets.free_bytes("cuda:0") == 0
 
 
 @pytest.mark.parametrize(

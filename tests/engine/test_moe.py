@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kodkod.engine import graphs
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.shares import Divider, Share
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.runner import graphs
+from kodkod.engine.sharding.shards import Divider, Share
 from kodkod.errors import KodkodError
 from kodkod.kernels import expert_tiers
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
 from tests import moes
 from tests.engine.test_footprint import Peak, held_bytes
 from tests.kernels.device import DEVICE, slow_if_virtual

@@ -3,8 +3,8 @@
 import random
 import tracemalloc
 
-from kodkod.engine.bans import BanFinder
-from kodkod.engine.phrases import Phrases
+from kodkod.engine.output.bans import BanFinder
+from kodkod.engine.output.phrases import Phrases
 
 
 def words(draw, count, letters="ab"):

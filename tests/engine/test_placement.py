@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from kodkod.engine import devices
-from kodkod.engine.devices import choose_budgets, find_budgets
-from kodkod.engine.placement import GB, MB, Context, Footprint, Host, balance, fill, usage
-from kodkod.engine.ram import available_ram
-from kodkod.engine.types import LoadOptions
+from kodkod.engine.devices import budgets as devices
+from kodkod.engine.devices.budgets import choose_budgets, find_budgets
+from kodkod.engine.devices.placement import Context, Footprint, Host, balance, fill, usage
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import LoadOptions
+from kodkod.system.ram import available_ram
+from kodkod.system.units import GB, MB
 
 # Ten blocks of 100 MB, each with 1 MB a page; 50 MB at either end; no scratch. 1024 tokens are 17 pages.
 PARTS = (Footprint(50 * MB), *[Footprint(100 * MB, page=MB)] * 10, Footprint(50 * MB))

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from kodkod.engine.placement import Context, Demand
+from kodkod.engine.devices.placement import Context, Demand
 from kodkod.engine.schedule.pages import window_reach
-from kodkod.engine.types import PAGE_SIZE, Pools
+from kodkod.protocol.types import PAGE_SIZE, Pools
 from tests.engine.simulation import Simulation, continuation
 
 CONTEXT = 24 * PAGE_SIZE

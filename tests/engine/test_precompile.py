@@ -4,8 +4,8 @@ import logging
 
 import triton
 
-from kodkod.engine.loader import load_model
-from kodkod.engine.types import LoadOptions
+from kodkod.engine.loading.loader import load_model
+from kodkod.protocol.types import LoadOptions
 from tests import tiny
 from tests.kernels.device import WIDE
 

@@ -11,12 +11,12 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.headers import Entry
-from kodkod.engine.layers.specs import DeltaNetSpec, MoeSpec
-from kodkod.engine.models.families import read_architecture
-from kodkod.engine.models.names import architecture_of
-from kodkod.engine.models.stored import StoredModel
+from kodkod.checkpoint.headers import Entry
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.formats.views import architecture_of
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.models.registry import read_architecture
+from kodkod.models.specs import DeltaNetSpec, MoeSpec
 from tests.engine.published import BILLIONS, PUBLISHED
 
 MANY_EXPERTS = ("Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B")

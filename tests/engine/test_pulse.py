@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kodkod.engine import pulse, wire, worker
-from kodkod.engine.types import EngineStats, LoadOptions
+from kodkod.engine.process import heartbeat, messages, worker
+from kodkod.ipc.messages import Beat
+from kodkod.protocol.types import EngineStats, LoadOptions
 
 LOAD = EngineStats(1, 0, 3, 4)
 
@@ -29,8 +30,8 @@ def watch(monkeypatch, each_tick, ticks, on_cpu=False, **options):
             end("healthy")
         each_tick(watcher, len(slept))
 
-    monkeypatch.setattr(pulse, "time", SimpleNamespace(sleep=sleep))
-    watcher = pulse.Pulse(SimpleNamespace(send=beats.append, die=end), LoadOptions(Path(), **options))
+    monkeypatch.setattr(heartbeat, "time", SimpleNamespace(sleep=sleep))
+    watcher = heartbeat.Pulse(SimpleNamespace(send=beats.append, die=end), LoadOptions(Path(), **options))
     watcher._thread = SimpleNamespace(is_alive=lambda: True)
     watcher.loaded(LOAD, on_cpu)
     with pytest.raises(Ended) as ended:
@@ -44,13 +45,13 @@ def watch(monkeypatch, each_tick, ticks, on_cpu=False, **options):
 )
 def test_work_without_progress_ends_the_worker(monkeypatch, caplog, options, seconds, silence):
     cause, waited, beats = watch(monkeypatch, lambda watcher, _: watcher.work(LOAD), 10_000, **options)
-    assert "stall_timeout" in cause and waited == seconds and set(beats) == {wire.Beat(silence, "stall_timeout", LOAD)}
+    assert "stall_timeout" in cause and waited == seconds and set(beats) == {Beat(silence, "stall_timeout", LOAD)}
     assert "in watch" in caplog.text  # the main thread's stack
 
 
 @pytest.mark.parametrize(("options", "seconds"), [({}, 600), ({"on_cpu": True}, 1800), ({"stall_timeout": 7}, 7)])
 def test_ranks_that_are_given_more_time_get_it(monkeypatch, options, seconds):
-    monkeypatch.setattr(pulse.threading.Thread, "start", lambda _: None)
+    monkeypatch.setattr(heartbeat.threading.Thread, "start", lambda _: None)
     ranks = {"tensor_parallel": True, "tensor_parallel_timeout": 300}
     assert watch(monkeypatch, lambda watcher, _: watcher.work(LOAD), 10_000, **ranks, **options)[1] == seconds
 
@@ -80,7 +81,7 @@ def test_a_flood_of_commands_stops_no_step_and_only_a_forward_pass_is_progress(c
         log.append("cancel")
 
     engine = SimpleNamespace(busy=True, passes=0, stats=lambda: LOAD, step=step, cancel=cancel)
-    link = SimpleNamespace(commands=SimpleNamespace(qsize=lambda: 2, get=lambda: wire.Cancel((1,))))
+    link = SimpleNamespace(commands=SimpleNamespace(qsize=lambda: 2, get=lambda: messages.Cancel((1,))))
     watcher = SimpleNamespace(work=lambda _: None, progress=lambda: log.append("progress"))
     with pytest.raises(Ended):
         worker._serve(SimpleNamespace(engine=engine), link, watcher)

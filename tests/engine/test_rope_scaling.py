@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.types import CacheMode, Drafting, Request
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import CacheMode, Drafting, Request
 from tests import families, tiny
 from tests.cases import slow_but
 from tests.draft.scripts import TOKENIZER, totals

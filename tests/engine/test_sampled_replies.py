@@ -9,13 +9,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kodkod.engine.checks import check_request
 from kodkod.engine.layers.head import _SAMPLER_COPIES
 from kodkod.engine.sampling.noise import chance
 from kodkod.engine.sampling.sampler import Sampler
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Failed, ModelInfo, Reasoning, Request, Sampling
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Failed, ModelInfo, Reasoning, Request, Sampling
+from kodkod.protocol.validate import check_request
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.formulas import Expected
 from tests.engine.scripted import GREEDY, run, scripted_engine

@@ -8,7 +8,7 @@ import torch
 
 from kodkod.engine.sampling.noise import Noise, chance
 from kodkod.engine.sampling.readout import Readout
-from kodkod.engine.types import Sampling
+from kodkod.protocol.types import Sampling
 from tests.engine.formulas import Expected
 from tests.engine.seated import (
     CPU,

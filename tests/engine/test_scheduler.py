@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kodkod.engine.schedule.pages import PagePool
-from kodkod.engine.types import PAGE_SIZE
+from kodkod.protocol.types import PAGE_SIZE
 from tests.engine.simulation import Simulation
 
 CONTEXT = 8 * PAGE_SIZE

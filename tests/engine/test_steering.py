@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from kodkod.engine.loops import LoopDetector
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Finished, Request
+from kodkod.engine.output.loops import LoopDetector
+from kodkod.protocol.types import Finished, Request
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, babbling, continuation, digest, reciting, run, scripted_engine, wishing
 from tests.engine.vocabularies import sentencepiece

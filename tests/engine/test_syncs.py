@@ -14,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kodkod.engine.core import Engine
-from kodkod.engine.models.model import Model
+from kodkod.engine.devices.copies import Download
+from kodkod.engine.layers.model import Model
 from kodkod.engine.sampling import filters
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.transfer import Download
-from kodkod.engine.types import Failed, LoadOptions, ModelInfo, Request, Sampling
+from kodkod.protocol.types import Failed, LoadOptions, ModelInfo, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, Reply
 from tests.kernels.device import WIDE, marked

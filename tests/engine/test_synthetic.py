@@ -5,11 +5,11 @@ import torch
 
 from kodkod.engine.core import Engine
 from kodkod.engine.formats import find_linear
-from kodkod.engine.loader import load_checkpoint
+from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
-from kodkod.engine.types import Finished, LoadOptions, Output, Request
 from kodkod.errors import KodkodError
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import Finished, LoadOptions, Output, Request
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import pytest
 from tokenizers import Regex, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from kodkod.engine.folder import check_folder
-from kodkod.engine.tokenizer import Tokenizer
+from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 
 LLAMA3 = (

@@ -3,9 +3,9 @@ import random
 import pytest
 import tokenizers
 
-from kodkod.engine.text import TextStream
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Request, TokenLogprob
+from kodkod.engine.output.detokenizer import TextStream
+from kodkod.protocol.types import Request, TokenLogprob
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.vocabularies import sentencepiece
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 import tokenizers
 
-from kodkod.engine.tokenizer import Tokenizer
 from kodkod.errors import KodkodError
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.vocabularies import BOS, EOS, sentencepiece, tagged
 
@@ -156,7 +156,7 @@ def test_p30_words_are_not_kept():
     """With the library's cache, these take several MB. In another process, whose heap has no room to spare."""
     source = f"""
 import pathlib, random, resource
-from kodkod.engine.tokenizer import Tokenizer
+from kodkod.text.tokenizer import Tokenizer
 tokenizer, chance, sizes = Tokenizer(pathlib.Path({str(tiny.TOKENIZER)!r})), random.Random(0), []
 for _ in range(100):
     tokenizer.encode(" ".join("".join(chance.choices("etaoinshrd", k=20)) for _ in range(100)))

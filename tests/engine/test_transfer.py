@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kodkod.engine import transfer
+from kodkod.engine.devices import copies
 
 FIRST, SECOND = torch.device("cuda:0"), torch.device("cuda:1")
 
@@ -41,17 +41,17 @@ def board(monkeypatch):
         monkeypatch.setattr(torch, "zeros_like", lambda like, device: place(0 * like, device))
         return direct
 
-    transfer._copies_arrive.cache_clear()
+    copies._copies_arrive.cache_clear()
     yield build
-    transfer._copies_arrive.cache_clear()
+    copies._copies_arrive.cache_clear()
 
 
 @pytest.mark.parametrize("lost_from", [1, 1000, torch.inf])
 def test_copies_arrive_on_a_board_that_loses_direct_ones(board, caplog, lost_from):
     direct, values = board(lost_from), torch.arange(2000)
     source, target = values.to(FIRST), (0 * values).to(SECOND)
-    transfer.copy_into(target, source)
-    assert torch.equal(target.cpu(), values) and torch.equal(transfer.moved(source, SECOND).cpu(), values)
+    copies.copy_into(target, source)
+    assert torch.equal(target.cpu(), values) and torch.equal(copies.moved(source, SECOND).cpu(), values)
     sound = lost_from == torch.inf
     assert direct.count(2000) == 2 * sound
     assert caplog.text.count("from cuda:0 to cuda:1 lose their data") == (not sound)
@@ -60,4 +60,4 @@ def test_copies_arrive_on_a_board_that_loses_direct_ones(board, caplog, lost_fro
 @pytest.mark.gpu(cards="3090,3090")
 def test_copies_between_cards():
     values = torch.arange(100_000)
-    assert torch.equal(transfer.moved(transfer.moved(values.to(FIRST), SECOND), FIRST).cpu(), values)
+    assert torch.equal(copies.moved(copies.moved(values.to(FIRST), SECOND), FIRST).cpu(), values)

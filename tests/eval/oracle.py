@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 
-from kodkod.engine.types import LoadOptions
+from kodkod.protocol.types import LoadOptions
 
 PASSAGE = """\
 The kodkod is the smallest wild cat in the Americas. It lives in the wet forests of central and southern Chile, and in a

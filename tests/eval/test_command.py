@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.runner import Runner
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.commands.eval import command
+from kodkod.commands.eval.report import Report
+from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
-from kodkod.eval import command
-from kodkod.eval.report import Report
 from tests import tiny
 from tests.eval.oracle import TEXT
 from tests.fake_hub import REPO, hub_with, point_client_at

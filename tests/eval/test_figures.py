@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.models.model import Model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode
-from kodkod.eval import forward
-from kodkod.eval.evaluate import evaluate
-from kodkod.eval.scores import score
-from kodkod.eval.spool import open_spool
-from kodkod.eval.subject import Subject
-from kodkod.eval.text import first_tokens, read_enough
+from kodkod.commands.eval import forward
+from kodkod.commands.eval.evaluate import evaluate
+from kodkod.commands.eval.scores import score
+from kodkod.commands.eval.spool import open_spool
+from kodkod.commands.eval.subject import Subject
+from kodkod.commands.eval.text import first_tokens, read_enough
+from kodkod.engine.layers.model import Model
+from kodkod.hub.client import fetch_model
+from kodkod.protocol.types import CacheMode
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.eval.oracle import PASSAGE, TEXT, agreement, divergence, logits_of, on_cpu, perplexity, token_rows
 from tests.kernels.device import DEVICE, slow_if_virtual

@@ -13,7 +13,7 @@ def scripted(engines, monkeypatch):  # noqa: F811
     from tests.server.test_admin import FakeEmbedder
 
     reply = FakeEngine._reply
-    monkeypatch.setattr("kodkod.server.embedding_host.Embedder", FakeEmbedder)
+    monkeypatch.setattr("kodkod.server.hosting.embedding_host.Embedder", FakeEmbedder)
     monkeypatch.setattr(FakeEngine, "_reply", lambda self, request: reply(self, replace(request, min_tokens=0)))
     with site(monkeypatch) as server:
         server.engines = engines

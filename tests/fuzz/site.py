@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.server.embedded import embedded  # isort: split
 
-from kodkod.server.keys import KeyFile
+from kodkod.server.http.keys import KeyFile
 from tests import tiny
 from tests.fake_hub import REPO, hub_with, point_client_at
 from tests.server.chatting import TOOLS

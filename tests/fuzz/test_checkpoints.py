@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import load_file, save
 
 import kodkod
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.folder import check_folder, read_config
-from kodkod.engine.headers import read_header
+from kodkod.checkpoint.folder import check_folder, read_config
+from kodkod.checkpoint.headers import read_header
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.lora.config import read_lora_config
 from kodkod.engine.lora.stored import StoredAdapter
-from kodkod.engine.models.families import FAMILIES, read_architecture
-from kodkod.engine.types import Adapter
 from kodkod.errors import KodkodError
+from kodkod.models.registry import FAMILIES, read_architecture
+from kodkod.protocol.types import Adapter
 from tests import families, tiny
 from tests.engine import adapters, forward
 from tests.fuzz.test_tensors import damaged_tensors

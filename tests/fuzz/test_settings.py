@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from kodkod.errors import KodkodError
-from kodkod.server import yamlfile
-from kodkod.server.config import load_settings
-from kodkod.server.flags import NAMES, attach_values
-from kodkod.server.model_settings import settings_for
-from kodkod.server.settings import KEYS, Settings, flag_for
+from kodkod.settings import yamlfile
+from kodkod.settings.flags import NAMES, attach_values
+from kodkod.settings.load import load_settings
+from kodkod.settings.per_model import settings_for
+from kodkod.settings.schema import KEYS, Settings, flag_for
 from tests.fuzz.trials import DEEP, ODD, counts, run, spliced
 
 TEXTS = ["0", "1", "-1", "7", "4096", "0.5", "1e3", "1e999", "1_0", "9" * 5000, "٣", "²", "true", "Off", "auto", "none"]

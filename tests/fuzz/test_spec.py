@@ -6,10 +6,10 @@ from tests.fuzz.site import BODIES, WITH_TOOLS, operations  # isort: split
 
 from pydantic import BaseModel, PlainValidator
 
-from kodkod.engine.types import Finished, Output, TokenLogprob
-from kodkod.server.api.openai.chat_body import Message
-from kodkod.server.api.spec.bodies import CHECKED_BY_HAND
-from kodkod.server.api.spec.operations import OPERATIONS
+from kodkod.protocol.types import Finished, Output, TokenLogprob
+from kodkod.server.api.openapi.bodies import CHECKED_BY_HAND
+from kodkod.server.api.openapi.operations import OPERATIONS
+from kodkod.server.generation.chat_body import Message
 from tests.server.running import events
 
 jsonschema = pytest.importorskip("jsonschema")

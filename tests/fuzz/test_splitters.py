@@ -9,14 +9,14 @@ import pytest
 
 from tests.server.chatting import THINK, TOOLS, Reply, fold, markup  # isort: split
 
-from kodkod.engine.text import TextStream
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Request
+from kodkod.chat.splitter import Splitter
+from kodkod.chat.tools.forcing import call_grammar
+from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.schema import Tool
+from kodkod.engine.output.detokenizer import TextStream
 from kodkod.errors import KodkodError
-from kodkod.server.chat.splitter import Splitter
-from kodkod.server.chat.tools.forcing import call_grammar
-from kodkod.server.chat.tools.formats import FORMATS
-from kodkod.server.chat.tools.schema import Tool
+from kodkod.protocol.types import Request
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.fuzz.trials import counts, mutated, run, spliced
 

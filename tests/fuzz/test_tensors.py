@@ -5,9 +5,9 @@ import torch
 
 from kodkod.engine.formats import find_linear
 from kodkod.errors import KodkodError
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.weights import TrellisWeights
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import TrellisWeights
 from tests.fuzz.trials import counts, run
 from tests.vectors import LAYERS, Vector, as_checkpoint
 

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.vocabulary import Vocabulary
 from kodkod.errors import KodkodError
+from kodkod.text.tokenizer import Tokenizer
+from kodkod.text.vocabulary import Vocabulary
 from tests import tiny
 from tests.engine.vocabularies import sentencepiece
 from tests.fuzz.test_checkpoints import replaced
@@ -37,7 +37,7 @@ TEXT = "<s>The blue 🦊 is<|im_end|>\n"
 @counts(100, 1500)
 def test_damaged_files(count, tmp_path):
     pytest.importorskip("jinja2")
-    from kodkod.server.chat.template import load_template
+    from kodkod.chat.template import load_template
 
     ignored = shutil.ignore_patterns("*.safetensors")
     folders = [shutil.copytree(tiny.TOKENIZER, tmp_path / "bytes", ignore=ignored), sentencepiece(tmp_path)]

@@ -8,11 +8,11 @@ import torch
 from benchmarks.ahead_of_time import distinct, recording, target_of
 from benchmarks.compile_all import faults_of
 from benchmarks.tracing import pretending
-from kodkod.kernels.paged import AttentionSpec, HeadNorms, Rotary
-from kodkod.kernels.projection import Identity, Normed, Ready, Residual, RmsNorm
-from kodkod.kernels.selfcheck import crowded_step
-from kodkod.kernels.synthetic import mixed, trellis
-from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Rotary
+from kodkod.kernels.ops.projection import Identity, Normed, Ready, Residual, RmsNorm
 
 GEMMA2 = AttentionSpec(16, 8, 256, 1 / 16, 4096, 4, 4, 64, softcap=50.0)
 SPECS = [

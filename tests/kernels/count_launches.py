@@ -4,9 +4,9 @@ import dataclasses
 
 from benchmarks.ahead_of_time import TARGETS
 from benchmarks.tracing import launches_per_layer
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.kernels.tuning import Tuning
+from kodkod.kernels.ops.tuning import Tuning
 from tests.vectors import VECTORS
 
 TARGET = TARGETS[2]

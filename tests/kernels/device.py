@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.ahead_of_time import recording, target_of
 from benchmarks.tracing import pretending
-from kodkod.kernels.launch import Target
+from kodkod.kernels.gpu.runtime.launch import Target
 
 DEVICE = torch.device("cuda:0")
 VIRTUAL = not torch.cuda.is_available()  # virtual cards are there only during a test

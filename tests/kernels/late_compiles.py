@@ -11,10 +11,10 @@ from unittest import mock
 from benchmarks.ahead_of_time import TARGETS, distinct, recording
 from benchmarks.tracing import pretending
 from kodkod.engine.core import Engine
-from kodkod.engine.loader import load_model
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode, Finished, LoadOptions, Request, Sampling
-from kodkod.kernels.tiers import Kernels
+from kodkod.engine.loading.loader import load_model
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import CacheMode, Finished, LoadOptions, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 
 TARGET = TARGETS[2]
 PROMPT_LENGTHS = (1, 2, 5, 16, 17, 33, 64, 65, 100, 300)
@@ -47,9 +47,9 @@ def main(folder, tier, cache_mode):
     )
     with (
         pretending(TARGET),
-        mock.patch("kodkod.engine.loader.Kernels", partial(Kernels, trials=True)),
-        mock.patch("kodkod.kernels.selfcheck.compare"),
-        mock.patch("kodkod.kernels.selfcheck.check_junction"),
+        mock.patch("kodkod.engine.loading.loader.Kernels", partial(Kernels, trials=True)),
+        mock.patch("kodkod.kernels.checks.dense.compare"),
+        mock.patch("kodkod.kernels.checks.dense.check_junction"),
     ):
         with recording() as loading:
             engine = Engine(load_model(options), Tokenizer(options.folder), options)

@@ -4,10 +4,10 @@ from functools import partial
 
 from benchmarks.ahead_of_time import TARGETS, distinct
 from benchmarks.expert_kernels import record_steps
-from kodkod.kernels.expert_check import unquantized
-from kodkod.kernels.expert_costs import trial_rows
-from kodkod.kernels.experts import Routing
-from kodkod.kernels.synthetic import mixed, trellis
+from kodkod.kernels.checks.experts import unquantized
+from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.ops.expert_costs import trial_rows
+from kodkod.kernels.ops.experts import Routing
 
 TARGET = TARGETS[2]
 ROWS = (2, 4, 5, 8, 15, 16, 17, 32, 33, 64, 65, 100, 256, 257, 512, 513, 2048)

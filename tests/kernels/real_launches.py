@@ -22,14 +22,14 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.compile_all import kernel_launches
-from kodkod.kernels.expert_check import random_experts
-from kodkod.kernels.experts import Routing
-from kodkod.kernels.launch import Target
-from kodkod.kernels.paged import AttentionSpec
-from kodkod.kernels.selfcheck import crowded_step
-from kodkod.kernels.synthetic import Layer, LayerWeights, mixed, trellis
-from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.triton_experts import triton_experts
+from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.experts import random_experts
+from kodkod.kernels.checks.random_weights import Layer, LayerWeights, mixed, trellis
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.experts import triton_experts
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.experts import Routing
 
 CPU = torch.device("cpu")
 

@@ -12,13 +12,13 @@ import torch
 
 from benchmarks.ahead_of_time import SHARED_BYTES, distinct, recording, target_of
 from benchmarks.tracing import pretending
-from kodkod.kernels.junctions import Source
-from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_check import RandomLayer
+from kodkod.kernels.checks.dense import row_counts
+from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.checks.recurrent import RandomLayer
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.fused_ops import Source
+from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import recurrence_on, state_step, trial_steps
-from kodkod.kernels.selfcheck import row_counts
-from kodkod.kernels.synthetic import mixed, trellis
-from kodkod.kernels.triton_backends import triton_backend
 
 SHAPE, CPU = RecurrentShape(2, 6, 128, 128, 4), torch.device("cpu")
 MAKERS = mixed((4, 1, 128)), partial(trellis, "mul1", 4)

@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.kernel_costs import late_loads
-from kodkod.kernels.toolchain import TRITON_RELEASES, triton_version
-from kodkod.pool import Call, Fault, Pool
+from kodkod.ipc.pool import Call, Fault, Pool
+from kodkod.kernels.gpu.runtime.toolchain import TRITON_RELEASES, triton_version
 from tests import families
 from tests.vectors import VECTORS
 

@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from kodkod.kernels import prefill, selfcheck, slab_attention
-from kodkod.kernels.backends import reference_backend
-from kodkod.kernels.launch import Target
-from kodkod.kernels.paged import AttentionSpec, Prefill, Rotary
-from kodkod.kernels.prefill import causal_bias
-from kodkod.kernels.selfcheck import paged_step
-from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.tuning import Tuning
+from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.dense import paged_step
+from kodkod.kernels.gpu import attention
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.attention import AttentionSpec, Prefill, Rotary
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.kernels.reference import sdpa
+from kodkod.kernels.reference.backend import reference_backend
+from kodkod.kernels.reference.sdpa import causal_bias
 from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
 from tests.vectors import VECTORS, relative_error
 
@@ -113,7 +115,7 @@ def test_quantized_decode_matches_the_reference(tier, bits, head_dim):
 @pytest.mark.parametrize(("tier", "capability"), [("tuned", 75), ("portable", 86)])
 def test_positions_norms_and_mixed_steps_with_several_slabs_to_a_split(tier, capability):
     spec = spec_of(heads=2, kv_heads=1, head_dim=32, page_size=64)
-    selfcheck.check_attention(backend(tier, OneSplit(capability, 1, TUNING)), spec, True, DEVICE)
+    dense.check_attention(backend(tier, OneSplit(capability, 1, TUNING)), spec, True, DEVICE)
 
 
 class OneSplit(Target):
@@ -144,7 +146,7 @@ def test_a_query_that_is_alone_in_its_last_block_has_its_own_window(tokens):
     """torch's memory-efficient attention gave it the first query's mask, when the heads shared keys by stride 0."""
     spec = spec_of(heads=4, head_dim=64, bits=(16, 16), window=16)
     inputs = random_inputs(spec, tokens)
-    got = prefill.attend_span(spec, *(x.to(DEVICE) for x in inputs))
+    got = sdpa.attend_span(spec, *(x.to(DEVICE) for x in inputs))
     assert relative_error(got[-1].flatten(), textbook(spec, *inputs)[-1]) < 2e-3
 
 
@@ -152,12 +154,12 @@ def test_a_query_that_is_alone_in_its_last_block_has_its_own_window(tokens):
 @pytest.mark.parametrize("head_dim", [64, pytest.param(256, marks=pytest.mark.slow)])
 def test_the_check_at_load_sees_that_fault(monkeypatch, head_dim):
     spec = spec_of(head_dim=head_dim, bits=(16, 16), window=4096)
-    selfcheck.check_attention(backend("tuned"), spec, False, DEVICE)
+    dense.check_attention(backend("tuned"), spec, False, DEVICE)
     monkeypatch.setattr(
-        prefill, "_attend_visible", lambda *tensors: F.scaled_dot_product_attention(*tensors[:4], scale=tensors[4])
+        sdpa, "_attend_visible", lambda *tensors: F.scaled_dot_product_attention(*tensors[:4], scale=tensors[4])
     )
-    with pytest.raises(selfcheck.Disagreement):
-        selfcheck.check_attention(backend("tuned"), spec, False, DEVICE)
+    with pytest.raises(dense.Disagreement):
+        dense.check_attention(backend("tuned"), spec, False, DEVICE)
 
 
 def test_a_later_chunks_bias_is_causal_and_takes_no_memory():
@@ -173,8 +175,8 @@ def test_a_long_prompt_is_unpacked_into_few_sizes_of_block(monkeypatch):
     """torch keeps a freed block of each size."""
     spec, pages, sizes = spec_of(head_dim=32, bits=(16, 16)), 100, set()
     attend, inputs = unturned(spec, pages, "tuned"), random_inputs(spec, 32 * pages)
-    monkeypatch.setattr(slab_attention, "launch", lambda *_, **__: None)
-    monkeypatch.setattr(slab_attention, "attend_span", lambda _, q, k, v: sizes.add(k.untyped_storage().nbytes()) or q)
+    monkeypatch.setattr(attention, "launch", lambda *_, **__: None)
+    monkeypatch.setattr(attention, "attend_span", lambda _, q, k, v: sizes.add(k.untyped_storage().nbytes()) or q)
     for length in range(64, 32 * pages + 1, 64):
         run(attend, spec, *inputs, Prefill(64, length), list(range(pages)))
     assert max(sizes) == pages * spec.page_bytes and sum(sizes) < 3 * max(sizes)

@@ -5,19 +5,19 @@ from functools import partial
 import pytest
 import torch
 
-from kodkod.kernels import selfcheck
+from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.experts import check_experts, random_experts, unquantized
+from kodkod.kernels.checks.random_weights import LayerWeights, mixed, trellis
+from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.cpu.viterbi import CpuSearch
-from kodkod.kernels.expert_check import check_experts, random_experts, unquantized
-from kodkod.kernels.experts import Routing
-from kodkod.kernels.paged import AttentionSpec
-from kodkod.kernels.portable.viterbi import TritonSearch
-from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_check import RandomLayer, check_random_layer
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.experts import triton_experts
+from kodkod.kernels.gpu.portable.viterbi import TritonSearch
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.reference.dequantize import codebook_values
-from kodkod.kernels.synthetic import LayerWeights, mixed, trellis
-from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.triton_experts import triton_experts
-from kodkod.kernels.tuning import Tuning
 from tests.kernels.device import DEVICE, WIDE, target
 from tests.kernels.test_ahead_of_time import kernel_names
 
@@ -28,12 +28,12 @@ EXL2, GPTQ, EXL3 = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 32), zero_offse
 def layer(tier, make, counts=(2, 9)):
     """9 rows take the path of a prefill."""
     weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 128, 128)
-    selfcheck.check_layer(triton_backend(tier, target(Tuning(direct_rows=8))), weights, DEVICE, counts)
+    dense.check_layer(triton_backend(tier, target(Tuning(direct_rows=8))), weights, DEVICE, counts)
 
 
 def attention(tier):
     spec = AttentionSpec(2, 1, 64, 0.125, None, 4, 4, 64)
-    selfcheck.check_attention(triton_backend(tier, target()), spec, False, DEVICE)
+    dense.check_attention(triton_backend(tier, target()), spec, False, DEVICE)
 
 
 def experts(make):

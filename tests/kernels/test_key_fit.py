@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from kodkod.kernels import selfcheck
+from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.fitting import fit_keys, query_squares, score_error
-from kodkod.kernels.paged import FEW_TERMS, Prefill, Rotary
-from kodkod.kernels.selfcheck import paged_step
+from kodkod.kernels.ops.attention import FEW_TERMS, Prefill, Rotary
 from tests.kernels.device import DEVICE, WIDE, marked, target
 from tests.kernels.test_attention import TIERS, TUNING, OneSplit, backend, spec_of, textbook
 from tests.vectors import relative_error
@@ -113,4 +113,4 @@ def test_the_predicted_error_is_that_of_plain_rounding():
 @marked(WIDE)
 def test_both_sizes_of_fit_pass_the_check_at_load(tier, capability, head_dim, bits):
     spec = dataclasses.replace(spec_of(4, 2, head_dim, bits=bits, page_size=64), key_bias=True)
-    selfcheck.check_attention(backend(tier, OneSplit(capability, 1)), spec, True, DEVICE)
+    dense.check_attention(backend(tier, OneSplit(capability, 1)), spec, True, DEVICE)

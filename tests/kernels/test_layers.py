@@ -8,15 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kodkod.kernels import selfcheck
-from kodkod.kernels.backends import reference_backend
-from kodkod.kernels.paged import AttentionSpec
-from kodkod.kernels.projection import Identity, Ready, Residual, RmsNorm
+from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.random_weights import LayerWeights, grouped, mixed, trellis
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.projection import Identity, Ready, Residual, RmsNorm
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.kernels.ops.weights import Section, moved
+from kodkod.kernels.reference.backend import reference_backend
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.kernels.synthetic import LayerWeights, grouped, mixed, moved, trellis
-from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.tuning import Tuning
-from kodkod.kernels.weights import Section
 from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
 from tests.vectors import relative_error
 
@@ -66,7 +66,7 @@ def exact(x, weights):
     ],
 )
 def test_a_tuned_layer(make, shape, rows):
-    selfcheck.check_layer(backend(), layer(make, **shape), DEVICE, [rows])
+    dense.check_layer(backend(), layer(make, **shape), DEVICE, [rows])
 
 
 @pytest.mark.parametrize(
@@ -81,14 +81,14 @@ def test_a_tuned_layer(make, shape, rows):
     ],
 )
 def test_a_layer_without_tails(make, tier, settings):
-    selfcheck.check_layer(backend(tier, **settings), layer(make), DEVICE, [2])
+    dense.check_layer(backend(tier, **settings), layer(make), DEVICE, [2])
 
 
 @pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("make", [EXL2, MUL1])
 def test_a_full_card_gives_the_same_bits_every_time(make):
     weights = layer(make, heads=32, kv_heads=8, head_dim=128, hidden=4096, inner=14336)
-    selfcheck.check_layer(backend(), weights, DEVICE, [1, 32], repeats=500)
+    dense.check_layer(backend(), weights, DEVICE, [1, 32], repeats=500)
 
 
 def rates(*values):

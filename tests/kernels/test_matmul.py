@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from kodkod.kernels.packed_linear import PackedProjection
-from kodkod.kernels.projection import OnlyMatrix
-from kodkod.kernels.triton_backends import packed_matrices
-from kodkod.kernels.weights import TILE_WEIGHTS
+from kodkod.kernels.gpu.backend import packed_matrices
+from kodkod.kernels.gpu.linear import PackedProjection
+from kodkod.kernels.ops.projection import OnlyMatrix
+from kodkod.kernels.ops.weights import TILE_WEIGHTS
 from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
 from tests.vectors import LAYERS, Vector, relative_error
 

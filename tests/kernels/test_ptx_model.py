@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from kodkod.kernels.ptx_model import execute
+from kodkod.kernels.gpu.runtime.ptx_emulation import execute
 
 # CUTLASS's thread-value layouts (include/cute/atom/mma_traits_sm75.hpp and mma_traits_sm80.hpp), as (sizes, strides):
 # two modes for the lane, then those of its values, fastest first. They map to m + M k in A, n + N k in B, m + M n in C.

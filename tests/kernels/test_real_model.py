@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from kodkod.engine.batch import Batch
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.loader import load_model
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import PAGE_SIZE, LoadOptions
-from kodkod.kernels.selfcheck import crowded_step
+from kodkod.engine.loading.loader import load_model
+from kodkod.hub.client import fetch_model
+from kodkod.kernels.checks.dense import crowded_step
+from kodkod.protocol.types import PAGE_SIZE, LoadOptions
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.text.tokenizer import Tokenizer
 from tests.kernels.device import DEVICE
 
 

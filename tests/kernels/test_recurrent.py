@@ -7,19 +7,20 @@ from functools import partial
 import pytest
 import torch
 
-from kodkod.engine.graphs import recorder_for
-from kodkod.kernels import recurrent_tiers, triton_recurrence
-from kodkod.kernels.launch import Target
-from kodkod.kernels.projection import Identity
-from kodkod.kernels.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_check import RandomLayer, check_random_layer
+from kodkod.engine.runner.graphs import recorder_for
+from kodkod.kernels import recurrent_tiers
+from kodkod.kernels.checks.dense import Disagreement, row_counts
+from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.gpu import recurrent
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.recurrent import TritonRecurrence
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.projection import Identity
+from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
-from kodkod.kernels.selfcheck import Disagreement, row_counts
-from kodkod.kernels.synthetic import mixed, trellis
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.triton_backends import triton_backend
-from kodkod.kernels.triton_recurrence import TritonRecurrence
 from tests.delta_nets import (
     ODD,
     REAL,
@@ -126,15 +127,15 @@ def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
     layer = RandomLayer(backend, EXL2, RecurrentShape(1, 1, 16, 32, 4), 32, DEVICE)
     monkeypatch.setattr(recurrent_tiers, "CHUNK", 1)  # for a shorter prefill
     check_random_layer(layer, backend, (2,), repeats=1)
-    launch = triton_recurrence.launch
+    launch = recurrent.launch
 
     def unsteady(kernel, grid, first, *arguments, **options):
         launch(kernel, grid, first, *arguments, **options)
-        if kernel is triton_recurrence.advance_rows:
+        if kernel is recurrent.advance_rows:
             first.mul_(1 + 1e-5 * next(calls))
 
     calls = itertools.count()
-    monkeypatch.setattr(triton_recurrence, "launch", unsteady)
+    monkeypatch.setattr(recurrent, "launch", unsteady)
     with pytest.raises(Disagreement, match="different results in two runs"):
         check_random_layer(layer, backend, (2,), repeats=1)
 
@@ -142,16 +143,16 @@ def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
 @marked(SLOW_IF_VIRTUAL)
 def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
     stored = Sample(tmp_path, ONE_HEAD).stored()
-    launch, kernels = triton_recurrence.launch, partial(Kernels, DEVICE, "auto")
+    launch, kernels = recurrent.launch, partial(Kernels, DEVICE, "auto")
     monkeypatch.setattr(recurrent_tiers, "row_counts", lambda _: (3,))
 
     def without_history(kernel, grid, *arguments, **options):
         launch(kernel, grid, *arguments, **options)
-        if kernel is triton_recurrence.finish_chunks:
+        if kernel is recurrent.finish_chunks:
             arguments[5].history.zero_()
 
     assert isinstance(stored.load(kernels(), 1, None).recurrence, TritonRecurrence)
-    monkeypatch.setattr(triton_recurrence, "launch", without_history)
+    monkeypatch.setattr(recurrent, "launch", without_history)
     with caplog.at_level(logging.WARNING):
         assert isinstance(stored.load(kernels(), 1, None).recurrence, ReferenceRecurrence)
     assert "The portable recurrent state failed its check" in caplog.text

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from kodkod.errors import KodkodError
-from kodkod.kernels import junctions, tiers
-from kodkod.kernels.paged import AttentionSpec, Rotary
-from kodkod.kernels.portable.matmul import PortableMatrices
-from kodkod.kernels.projection import Identity, Ready, Residual, RmsNorm
-from kodkod.kernels.slab_attention import SlabAttention
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.tuned.grouped import TunedGrouped
+from kodkod.kernels import dispatch
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.gpu import fused_ops
+from kodkod.kernels.gpu.attention import SlabAttention
+from kodkod.kernels.gpu.portable.matmul import PortableMatrices
+from kodkod.kernels.gpu.tuned.grouped import TunedGrouped
+from kodkod.kernels.ops.attention import AttentionSpec, Rotary
+from kodkod.kernels.ops.projection import Identity, Ready, Residual, RmsNorm
 from tests.kernels.device import DEVICE, WIDE
 from tests.vectors import Vector, relative_error
 
@@ -92,7 +93,7 @@ def test_a_tier_asked_for_by_name_is_refused_rather_than_replaced(weights, monke
 
 def test_a_fault_that_kills_the_device_says_how_to_start_again(weights, monkeypatch):
     spoil(monkeypatch, TunedGrouped, no_compiler)
-    monkeypatch.setattr(tiers, "_device_survived", lambda device: False)
+    monkeypatch.setattr(dispatch, "_device_survived", lambda device: False)
     with pytest.raises(KodkodError, match="Start again with --kernels portable"):
         Kernels(DEVICE, "auto").linear(weights)
 
@@ -113,8 +114,8 @@ def test_faulty_attention_steps_down(monkeypatch, caplog):
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_norm_and_swiglu(spoiled, monkeypatch):
     if spoiled:
-        monkeypatch.setattr(junctions, "swiglu", lambda gate_up, then, *_, tails: then.start(gate_up.values()[0]))
-        monkeypatch.setattr(junctions, "add_norm", lambda before, delta, *_, tails: (before, delta))
+        monkeypatch.setattr(fused_ops, "swiglu", lambda gate_up, then, *_, tails: then.start(gate_up.values()[0]))
+        monkeypatch.setattr(fused_ops, "add_norm", lambda before, delta, *_, tails: (before, delta))
     kernels = Kernels(DEVICE, "auto")
     residual, delta, weight = (torch.randn(size, device=DEVICE) for size in [(2, 1100), (2, 1100), 1100])
     after, product = kernels.add_norm(Residual(residual), Ready((delta.half(),)), RmsNorm.of(weight, 1e-5), Identity())

@@ -10,11 +10,11 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime.driver import DriverConfig
 
 from kodkod.errors import KodkodError
-from kodkod.kernels import toolchain
-from kodkod.kernels.projection import OnlyMatrix
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.toolchain import triton_obstacle
-from kodkod.kernels.tuning import Tuning
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.gpu.runtime import toolchain
+from kodkod.kernels.gpu.runtime.toolchain import triton_obstacle
+from kodkod.kernels.ops.projection import OnlyMatrix
+from kodkod.kernels.ops.tuning import Tuning
 
 CPU = torch.device("cpu")
 

@@ -16,15 +16,15 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.tracing import TorchLaunches
 from kodkod.errors import KodkodError
-from kodkod.kernels.expert_check import random_experts, unquantized
-from kodkod.kernels.expert_costs import most_blocks, scratch_bytes, trial_rows
-from kodkod.kernels.expert_stacks import Stacker
-from kodkod.kernels.experts import Routing
-from kodkod.kernels.launch import Target
+from kodkod.kernels.checks.experts import random_experts, unquantized
+from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.gpu.experts import triton_experts
+from kodkod.kernels.gpu.fusion.expert_stacks import Stacker
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.expert_costs import most_blocks, scratch_bytes, trial_rows
+from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.kernels.synthetic import mixed, trellis
-from kodkod.kernels.triton_experts import triton_experts
-from kodkod.kernels.tuning import Tuning
 from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target
 
 pytestmark = WIDE

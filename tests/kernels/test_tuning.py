@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kodkod.errors import KodkodError
-from kodkod.kernels.launch import Target
-from kodkod.kernels.tuning import Tuning, load_tuning, save_tuning, tuning_path
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.ops.tuning import Tuning, load_tuning, save_tuning, tuning_path
 
 CARD = "NVIDIA GeForce RTX 3090"
 SWEPT = Tuning(matmul_warps=4, split_fill=32, direct_rows=128, fuse_tails=False)

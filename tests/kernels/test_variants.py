@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kodkod.kernels import selfcheck
-from kodkod.kernels.backends import reference_backend
+from kodkod.kernels.checks import dense
 from kodkod.kernels.cpu.backend import cpu_backend
-from kodkod.kernels.paged import AttentionSpec
-from kodkod.kernels.projection import Identity, Normed, Ready, Residual, RmsNorm
-from kodkod.kernels.triton_backends import triton_backend
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.projection import Identity, Normed, Ready, Residual, RmsNorm
+from kodkod.kernels.reference.backend import reference_backend
 from tests.kernels.device import DEVICE, WIDE, marked, target, wide
 from tests.kernels.test_ahead_of_time import output_of
 from tests.vectors import relative_error
@@ -29,7 +29,7 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 @marked(WIDE)
 def test_attention_matches_the_reference(tier, variant):
-    selfcheck.check_attention(triton_backend(tier, target()), VARIANTS[variant], True, DEVICE, gains=True)
+    dense.check_attention(triton_backend(tier, target()), VARIANTS[variant], True, DEVICE, gains=True)
 
 
 @pytest.fixture(params=[wide("tuned"), "cpu"])

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from kodkod.kernels.cpu.viterbi import CpuSearch
-from kodkod.kernels.portable import viterbi as portable
+from kodkod.kernels.gpu.portable import viterbi as portable
 from kodkod.kernels.reference.dequantize import codebook_values, trellis_states
 from kodkod.kernels.viterbi import disagreement, pack_states, step_bits, tile_search
 from tests import tiny

@@ -12,7 +12,7 @@ import pytest
 from kodkod import __version__
 from kodkod.engine.parallel import admission, messages, network
 from kodkod.engine.parallel.admission import introduce, read_secret, server_secret
-from kodkod.engine.parallel.crew import Crew
+from kodkod.engine.parallel.supervisor import Crew
 from kodkod.errors import KodkodError
 from tests.engine.workers import PATIENCE
 

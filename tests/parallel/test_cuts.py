@@ -5,7 +5,7 @@ import torch
 
 from kodkod.engine.formats import cut_linear, deal_inputs, is_permuted, load_projection
 from kodkod.engine.formats.cut import Cut, Scattered, listed
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
 from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, slow_if_virtual
 from tests.vectors import LAYERS, Vector, relative_error
 

@@ -20,7 +20,7 @@ SABOTAGE = """
 import os, sys, time
 if any(name in " ".join(sys.orig_argv) for name in {targets!r}):
     import torch
-    from kodkod.engine.checkpoint import Checkpoint
+    from kodkod.checkpoint.reader import Checkpoint
     from kodkod.engine.layers.mlp import Mlp
 
     def sabotaged(function):

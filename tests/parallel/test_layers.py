@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.engine.types import Adapter, CacheMode
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Adapter, CacheMode
 from tests import tiny
 from tests.cases import crossed, slow_but
 from tests.engine.adapters import random_adapter

@@ -11,17 +11,17 @@ import torch
 from safetensors.torch import load_file
 
 import kodkod
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
-from kodkod.engine.graphs import recorder_for
-from kodkod.engine.live import LiveEngine
-from kodkod.engine.loader import load_model
-from kodkod.engine.models.model import Segment
+from kodkod.engine.layers.model import Segment
+from kodkod.engine.loading.loader import load_model
 from kodkod.engine.parallel.collectives import Group, backend_for, open_store
 from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Adapter, LoadOptions, Request, Sampling
+from kodkod.engine.process.adapter_swap import LiveEngine
+from kodkod.engine.runner.graphs import recorder_for
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Adapter, LoadOptions, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 from tests.engine.adapters import random_adapter
 from tests.engine.scripted import GREEDY, run
 from tests.kernels.device import VIRTUAL
@@ -128,9 +128,9 @@ def test_kernel_trials_and_adapters_at_load_keep_the_ranks_in_step(tmp_path, mon
     """Only rank 0 tries its kernels, as if the others' had been checked already."""
     from functools import partial
 
-    from kodkod.kernels.tiers import Kernels
+    from kodkod.kernels.dispatch import Kernels
 
-    monkeypatch.setattr("kodkod.engine.parallel.seat.Kernels", partial(Kernels, trials=True))
+    monkeypatch.setattr("kodkod.engine.parallel.rank.Kernels", partial(Kernels, trials=True))
     options = options_for(EXL2, (1, 1), adapters=(Adapter(random_adapter(tmp_path, EXL2), 0.3),), kernels="reference")
     with loaded(options) as base:
         assert base.trial_rows
@@ -175,7 +175,7 @@ def test_the_python_api_reports_a_lost_rank_and_can_load_again(number, cause):
 
 @slow
 def test_a_model_that_does_not_fit_is_refused_before_any_rank_reads(monkeypatch):
-    monkeypatch.setattr("kodkod.engine.parallel.seat.load_segments", lambda *_: pytest.fail("weights were read"))
+    monkeypatch.setattr("kodkod.engine.parallel.rank.load_segments", lambda *_: pytest.fail("weights were read"))
     refusal = r"Not enough memory.* on cpu, .* on cpu.*Lower cache_size to"
     with pytest.raises(KodkodError, match=refusal), loaded(options_for(EXL2, (0.1, 0.1), cache_size=2**20)):
         pass

@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.placement import GB
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import CacheMode, Request
-from kodkod.kernels.bits import pack
+from kodkod.hub.client import fetch_model
+from kodkod.kernels.ops.bits import pack
+from kodkod.kernels.ops.weights import MULTIPLIERS
 from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.reference.hadamard import hadamard
-from kodkod.kernels.weights import MULTIPLIERS
+from kodkod.protocol.types import CacheMode, Request
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.system.units import GB
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.engine.scripted import GREEDY, run
 from tests.engine.test_footprint import held_bytes

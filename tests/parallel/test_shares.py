@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kodkod.engine.formats.groups import deal_rows
-from kodkod.engine.shares import Divider, Share
+from kodkod.engine.sharding.shards import Divider, Share
 from kodkod.errors import KodkodError
 
 

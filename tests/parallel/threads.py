@@ -6,17 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.loader import Base, sample_for
-from kodkod.engine.models.model import Model
-from kodkod.engine.models.names import architecture_of
-from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import GB, Context
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices.placement import Context
+from kodkod.engine.formats.views import architecture_of
+from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.loading.loader import Base, sample_for
+from kodkod.engine.loading.spans import Site, load_segments
 from kodkod.engine.planning.planner import Device, demand_of
-from kodkod.engine.shares import Share
-from kodkod.engine.sites import Site, load_segments
-from kodkod.engine.types import LoadOptions, ModelInfo
-from kodkod.kernels.tiers import Kernels
+from kodkod.engine.sharding.shards import Share
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import LoadOptions, ModelInfo
+from kodkod.system.units import GB
 
 CONTEXT = Context(128, 128)
 

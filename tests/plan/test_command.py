@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from kodkod import cli
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.loader import load_model
-from kodkod.engine.placement import GB
-from kodkod.engine.types import CacheMode, LoadOptions
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.loading.loader import load_model
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import CacheMode, LoadOptions
+from kodkod.system.units import GB
 from tests.cases import slow_but
 from tests.engine.test_footprint import held_bytes
 from tests.fake_hub import REPO, hub_with, point_client_at
@@ -39,7 +39,7 @@ def plan(text):
 
 
 def test_llama_70b_runs_on_one_24_gb_card_with_enough_system_memory(plan, monkeypatch):
-    monkeypatch.setattr("kodkod.engine.devices.available_ram", lambda: 64 * GB)
+    monkeypatch.setattr("kodkod.engine.devices.budgets.available_ram", lambda: 64 * GB)
     flags = LLAMA, "--bpw", "4.0", "--gpus", "24", "--max-seq-len", 8192
     layers = next(c["settings"]["gpu_layers"] for c in plan(*flags)["changes"] if "gpu_layers" in c["settings"])
     found = plan(*flags, "--gpu-layers", "auto")
@@ -48,7 +48,7 @@ def test_llama_70b_runs_on_one_24_gb_card_with_enough_system_memory(plan, monkey
 
 
 def test_llama_70b_needs_two_24_gb_cards(plan, monkeypatch):
-    monkeypatch.setattr("kodkod.engine.devices.available_ram", lambda: 8 * GB)
+    monkeypatch.setattr("kodkod.engine.devices.budgets.available_ram", lambda: 8 * GB)
     one = plan(LLAMA, "--bpw", "4.0", "--gpus", "24")
     assert not one["fits"] and set(one["largest_context"].values()) == {0}
     assert [list(change["settings"]) for change in one["changes"]] == [["bpw"], ["extra_gb"]]

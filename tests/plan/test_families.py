@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from kodkod.engine.placement import GB, MB
 from kodkod.errors import KodkodError
+from kodkod.system.units import GB, MB
 from tests.engine.published import PUBLISHED
 from tests.plan.test_command import plan, text  # noqa: F401
 
@@ -13,7 +13,7 @@ from tests.plan.test_command import plan, text  # noqa: F401
 @pytest.fixture
 def planned(plan, tmp_path, monkeypatch):  # noqa: F811
     def run(name, *flags, ram=64):
-        monkeypatch.setattr("kodkod.engine.devices.available_ram", lambda: ram * GB)
+        monkeypatch.setattr("kodkod.engine.devices.budgets.available_ram", lambda: ram * GB)
         (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
         return plan(tmp_path / "config.json", "--bpw", "4", *flags)
 

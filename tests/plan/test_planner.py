@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from kodkod.engine.placement import GB, Context
+from kodkod.engine.devices.placement import Context
 from kodkod.engine.planning.advice import advise, require_fit
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.synthetic import outline_at
-from kodkod.engine.types import CacheMode, LoadOptions
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
+from kodkod.kernels.ops.costs import Costs
+from kodkod.protocol.types import CacheMode, LoadOptions
+from kodkod.system.units import GB
 
 MISTRAL = json.loads((Path(__file__).parents[1] / "data/configs/mistral-7b-v0.3.json").read_text())
 

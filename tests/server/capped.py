@@ -5,7 +5,7 @@ import resource
 from tests.server.fake_engines import FakeEngines  # isort: split
 
 from kodkod.cli import main
-from kodkod.server import host
+from kodkod.server.hosting import host
 
 MEMORY = 1536 * 2**20  # of address space
 SECONDS = 120

@@ -9,11 +9,11 @@ import pytest
 
 pytest.importorskip("jinja2")
 
-from kodkod.engine.types import Reasoning
-from kodkod.server.chat.splitter import Markup, Splitter, Text
-from kodkod.server.chat.template import ChatTemplate
-from kodkod.server.chat.tools.formats import FORMATS
-from kodkod.server.chat.tools.schema import Tool
+from kodkod.chat.splitter import Markup, Splitter, Text
+from kodkod.chat.template import ChatTemplate
+from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.schema import Tool
+from kodkod.protocol.types import Reasoning
 
 TINY = Path(__file__).parents[1] / "data/vectors/exl2/tiny-llama"
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -15,5 +15,5 @@ def engines(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in ("a", "b", "huge"):
         model_folder(tmp_path / "models" / name)
-    monkeypatch.setattr("kodkod.server.host.EngineClient", engines := FakeEngines())
+    monkeypatch.setattr("kodkod.server.hosting.host.EngineClient", engines := FakeEngines())
     return engines

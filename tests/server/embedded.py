@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 from tests.server.running import PATIENCE, Api  # isort: split
 
-from kodkod.engine.types import Finished, ModelInfo, Output
-from kodkod.server.api.services import Services
+from kodkod.protocol.types import Finished, ModelInfo, Output
 from kodkod.server.app import create_app
-from kodkod.server.connections import HttpServer
-from kodkod.server.settings import Settings
+from kodkod.server.http.connections import HttpServer
+from kodkod.server.services import Services
+from kodkod.settings.schema import Settings
 
 
 class Embedded(Api):

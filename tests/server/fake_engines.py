@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tests.server.embedded import ScriptedEngine  # isort: split
 
-from kodkod.engine.types import Failed, Finished, ModelInfo, Output
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Failed, Finished, ModelInfo, Output
 
 TINY = Path(__file__).parents[1] / "data/vectors/exl2/tiny-llama"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.server.embedded import embedded  # isort: split
 
-from kodkod.server.model import Target
+from kodkod.server.hosting.served import Target
 
 HELLO = [{"role": "user", "content": "Hello"}]
 HANG = 120  # seconds

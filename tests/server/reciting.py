@@ -8,11 +8,11 @@ from tests.server.embedded import ScriptedEngine  # isort: split
 
 import torch
 
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import ModelInfo
-from kodkod.server.chat.template import ChatTemplate, load_template
-from kodkod.server.model import Model
-from kodkod.server.settings import Settings
+from kodkod.chat.template import ChatTemplate, load_template
+from kodkod.protocol.types import ModelInfo
+from kodkod.server.hosting.served import Model
+from kodkod.settings.schema import Settings
+from kodkod.text.tokenizer import Tokenizer
 from tests.engine.scripted import scripted_engine
 
 CHATS = Path(__file__).parents[1] / "data/chats"

@@ -23,7 +23,7 @@ for package in ("fastapi", "sse_starlette", "uvicorn"):
     pytest.importorskip(package)
 httpx = pytest.importorskip("httpx")
 
-from kodkod.server.keys import KeyFile  # noqa: E402
+from kodkod.server.http.keys import KeyFile  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 KODKOD = (sys.executable, "-m", "kodkod")

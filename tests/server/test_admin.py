@@ -13,9 +13,9 @@ from tests.server.fake_engines import replace_file
 from tests.server.running import events  # isort: split
 
 from kodkod.errors import KodkodError
-from kodkod.server.model import Target
-from kodkod.server.obtain import DEFAULT_FOLDER, wants_default
-from kodkod.server.settings import Settings
+from kodkod.server.hosting.obtain import DEFAULT_FOLDER, wants_default
+from kodkod.server.hosting.served import Target
+from kodkod.settings.schema import Settings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -116,7 +116,7 @@ class FakeEmbedder:
 
 
 def test_loading_using_and_unloading_an_embedding_model(engines, monkeypatch):
-    monkeypatch.setattr("kodkod.server.embedding_host.Embedder", FakeEmbedder)
+    monkeypatch.setattr("kodkod.server.hosting.embedding_host.Embedder", FakeEmbedder)
     with embedded() as server:
 
         def embed(texts):
@@ -140,7 +140,7 @@ def test_loading_using_and_unloading_an_embedding_model(engines, monkeypatch):
 
 
 def test_only_the_embedding_model_that_is_named_and_on_disk_answers(engines, monkeypatch):
-    monkeypatch.setattr("kodkod.server.embedding_host.Embedder", FakeEmbedder)
+    monkeypatch.setattr("kodkod.server.hosting.embedding_host.Embedder", FakeEmbedder)
     for name in ("one", "two"):
         Path("models", name, "1_Pooling").mkdir(parents=True)
         Path("models", name, "modules.json").write_text("[]")

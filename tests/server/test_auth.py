@@ -8,8 +8,8 @@ from tests.server.embedded import embedded  # isort: split
 
 from fastapi import Request
 
-from kodkod.server.auth import caller
-from kodkod.server.keys import KeyFile
+from kodkod.server.http.auth import caller
+from kodkod.server.http.keys import KeyFile
 
 KEYS = "api_key:\n  - first\n  - 0012\nadmin_key: boss\n"
 OPEN = {"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"}

@@ -11,15 +11,15 @@ from tests.server.chatting import SPECIAL, TINY, TOOLS, calling, public_template
 from tests.server.embedded import ScriptedEngine, embedded
 from tests.server.running import serving  # isort: split
 
-from kodkod.engine.text import TextStream
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Finished, ModelInfo, Output, Reasoning, TokenLogprob
+from kodkod.chat.template import ChatTemplate, load_template
+from kodkod.chat.tools.formats import FORMATS
+from kodkod.engine.output.detokenizer import TextStream
 from kodkod.errors import KodkodError
-from kodkod.server import generation
-from kodkod.server.chat.template import ChatTemplate, load_template
-from kodkod.server.chat.tools.formats import FORMATS
-from kodkod.server.model import Model
-from kodkod.server.settings import Settings
+from kodkod.protocol.types import Finished, ModelInfo, Output, Reasoning, TokenLogprob
+from kodkod.server.generation import generation
+from kodkod.server.hosting.served import Model
+from kodkod.settings.schema import Settings
+from kodkod.text.tokenizer import Tokenizer
 
 TOKENIZER = Tokenizer(TINY)
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kodkod.engine.types import Adapter, CacheMode, LoadOptions
 from kodkod.errors import KodkodError
-from kodkod.server.config import load_settings
-from kodkod.server.inert import INERT
-from kodkod.server.settings import KEYS, Settings
-from kodkod.server.source import Repository, inside, locate
+from kodkod.hub.locate import Repository, locate
+from kodkod.protocol.types import Adapter, CacheMode, LoadOptions
+from kodkod.settings.ignored import INERT
+from kodkod.settings.load import load_settings
+from kodkod.settings.schema import KEYS, Settings
+from kodkod.system.files import inside
 
 ROOT = Path(__file__).parents[2]
 

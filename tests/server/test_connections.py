@@ -10,11 +10,12 @@ import pytest
 
 from tests.server.guards import HANG, hosting, opened, reply_on  # isort: split
 
-from kodkod import limits
 from kodkod.errors import KodkodError
-from kodkod.server import connections, serve
-from kodkod.server.api.services import Services
-from kodkod.server.settings import Settings
+from kodkod.protocol import limits
+from kodkod.server import serve
+from kodkod.server.http import connections
+from kodkod.server.services import Services
+from kodkod.settings.schema import Settings
 from tests.server.embedded import embedded
 from tests.server.running import Api, starting, wait_for
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Constraint, Reasoning, Request, Sampling
-from kodkod.engine.vocabulary import Vocabulary
+from kodkod.protocol.types import Constraint, Reasoning, Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
+from kodkod.text.vocabulary import Vocabulary
 from tests import tiny
 from tests.engine.scripted import run, scripted_engine, wishing
 from tests.server.chatting import fold, markup

@@ -15,12 +15,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from kodkod.engine.folder import check_folder
-from kodkod.engine.rate_limit import patiently
+from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError
-from kodkod.server import transfer
-from kodkod.server.catalog import model_names
-from kodkod.server.download import Download, download
+from kodkod.hub import transfer
+from kodkod.hub.download import Download, download
+from kodkod.hub.rate_limit import patiently
+from kodkod.server.hosting.catalog import model_names
 from tests.fake_hub import REPO, busy_once, entry, hub_with, point_client_at
 
 ROOT = Path(__file__).parents[2]
@@ -187,7 +187,7 @@ def test_a_dropped_connection_is_taken_up_again(hub, models):
 
 
 def test_a_very_large_file_comes_in_ranges(hub, models, monkeypatch):
-    monkeypatch.setattr("kodkod.server.transfer._LONGEST_RANGE", 20_000)
+    monkeypatch.setattr("kodkod.hub.transfer._LONGEST_RANGE", 20_000)
     assert contents(get(models)) == FILES
     assert hub.ranges[WEIGHTS] == ["bytes=0-19999", "bytes=20000-39999", "bytes=40000-"]
 
@@ -312,7 +312,7 @@ def pauses(monkeypatch):
     ],
 )
 def test_a_download_waits_as_long_as_the_hub_asks(hub, models, pauses, monkeypatch, part, status, headers):
-    monkeypatch.setattr("kodkod.engine.rate_limit.time", SimpleNamespace(time=lambda: 1_000_000))
+    monkeypatch.setattr("kodkod.hub.rate_limit.time", SimpleNamespace(time=lambda: 1_000_000))
     busy_once(hub, part, status, headers)
     assert contents(get(models)) == FILES and pauses == [26]
 

@@ -10,10 +10,10 @@ from tests.server.fake_engines import model_folder, replace_file
 from tests.server.running import serving, wait_for
 from tests.server.test_host import API_KEY, hosting, load  # isort: split
 
-from kodkod.engine.types import CacheMode, Drafting, Finished, ModelInfo, Output, Pools
 from kodkod.errors import KodkodError
-from kodkod.server.config import load_settings
-from kodkod.server.model_settings import settings_for
+from kodkod.protocol.types import CacheMode, Drafting, Finished, ModelInfo, Output, Pools
+from kodkod.settings.load import load_settings
+from kodkod.settings.per_model import settings_for
 from tests import tiny
 
 

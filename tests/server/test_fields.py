@@ -9,9 +9,9 @@ import pytest
 from tests.server.embedded import embedded
 from tests.server.fake_engines import replace_file  # isort: split
 
-from kodkod.engine.types import Constraint, Request, Sampling
 from kodkod.errors import KodkodError
-from kodkod.server.model import Target
+from kodkod.protocol.types import Constraint, Request, Sampling
+from kodkod.server.hosting.served import Target
 
 REQUESTS = Path(__file__).parents[1] / "data/requests"
 SCHEMA = {"type": "object", "required": ["a"]}

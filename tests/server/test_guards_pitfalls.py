@@ -17,8 +17,8 @@ from tests.server.fake_engines import model_folder, replace_file
 from tests.server.guards import HELLO, hosting, opened, refusal, reply_on
 from tests.server.running import wait_for  # isort: split
 
-from kodkod.engine.types import Failed, Finished, Output, TokenLogprob
-from kodkod.server.keys import KeyFile
+from kodkod.protocol.types import Failed, Finished, Output, TokenLogprob
+from kodkod.server.http.keys import KeyFile
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 FORGERY = 'a\n\ndata: [DONE]\n\nb\r\rdata: {"forged": 1}\r\nevent: error\u2028data: 2\u2029\x85\x0b\x0c\x1c\0id: 3'

@@ -10,8 +10,8 @@ import pytest
 from tests.server.guards import HANG, hosting, refusal, reply_on, unread
 from tests.server.running import events, wait_for  # isort: split
 
-from kodkod import limits
-from kodkod.engine.types import Finished, Output, TokenLogprob
+from kodkod.protocol import limits
+from kodkod.protocol.types import Finished, Output, TokenLogprob
 
 BLOCK = 2**18
 BLOCKS = 48  # more than the kernel buffers of a connection

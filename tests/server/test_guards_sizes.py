@@ -11,8 +11,8 @@ import pytest
 from tests.server.guards import HANG, HELLO, chunk, hosting, opened, refusal, reply_on
 from tests.server.running import ROOT, wait_for  # isort: split
 
-from kodkod import limits
-from kodkod.engine.tokenizer import Tokenizer
+from kodkod.protocol import limits
+from kodkod.text.tokenizer import Tokenizer
 
 
 def padded(size):

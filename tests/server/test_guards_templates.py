@@ -17,11 +17,11 @@ from tests.server.fake_engines import replace_file
 from tests.server.guards import HANG, HELLO, hosting, refusal
 from tests.server.running import ROOT, environment, wait_for  # isort: split
 
-from kodkod import limits
+from kodkod.chat import renderers
+from kodkod.chat.prompt import Writer
+from kodkod.chat.template import ChatTemplate
 from kodkod.errors import KodkodError
-from kodkod.server.chat import renderers
-from kodkod.server.chat.prompt import Writer
-from kodkod.server.chat.template import ChatTemplate
+from kodkod.protocol import limits
 
 psutil = pytest.importorskip("psutil")
 
@@ -56,7 +56,7 @@ def sandboxes(parent=None):
     found = []
     for child in psutil.Process(parent).children():
         with suppress(psutil.Error):
-            found += [child] * ("kodkod.server.chat.sandbox" in child.cmdline())
+            found += [child] * ("kodkod.chat.sandbox" in child.cmdline())
     return found
 
 
@@ -188,7 +188,7 @@ def test_a_renderer_starts_after_a_change_of_folder_and_a_large_noisy_sitecustom
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "import os; os._exit(0)"], ids=["exit", "crash"])
 def test_no_renderer_outlives_its_parent(ending):
-    code = f"from kodkod.server.chat.renderers import render; print(render('ok', {{}}), flush=True); input(); {ending}"
+    code = f"from kodkod.chat.renderers import render; print(render('ok', {{}}), flush=True); input(); {ending}"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment()}
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as parent:
         assert parent.stdout.readline() == b"ok\n"

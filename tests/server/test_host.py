@@ -13,11 +13,11 @@ from tests.server.embedded import embedded
 from tests.server.fake_engines import model_folder, replace_file
 from tests.server.running import events, wait_for  # isort: split
 
-from kodkod.engine.types import CacheMode
-from kodkod.server.host import Host
-from kodkod.server.keys import KeyFile
-from kodkod.server.model import Target, read_files
-from kodkod.server.settings import Settings
+from kodkod.protocol.types import CacheMode
+from kodkod.server.hosting.host import Host
+from kodkod.server.hosting.served import Target, read_files
+from kodkod.server.http.keys import KeyFile
+from kodkod.settings.schema import Settings
 from tests import tiny
 
 API_KEY = {"Authorization": "Bearer guest"}

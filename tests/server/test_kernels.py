@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.engine.hub import fetch_model
-from kodkod.engine.quantize.fast import convert_fast
-from kodkod.engine.types import CacheMode
+from kodkod.hub.client import fetch_model
+from kodkod.protocol.types import CacheMode
+from kodkod.quantize.exl2.fast import convert_fast
 from tests.engine.forward import load, logits
 from tests.kernels.device import VIRTUAL, slow_if_virtual, wide
 from tests.server.running import serving

@@ -10,10 +10,10 @@ import pytest
 from tests.server.running import environment  # isort: split
 
 from kodkod.errors import KodkodError
-from kodkod.server.api.services import Services
-from kodkod.server.keys import KeyFile, Keys
-from kodkod.server.settings import Settings
+from kodkod.server.http.keys import KeyFile, Keys
+from kodkod.server.services import Services
 from kodkod.server.welcome import welcome
+from kodkod.settings.schema import Settings
 
 KEYS = "api_key: first\nadmin_key: boss\n"
 PLACEHOLDERS = (
@@ -40,7 +40,7 @@ def test_a_new_file_is_private_and_is_kept(path):
 
 def test_a_disk_that_takes_only_part_of_a_new_file_is_left_without_one(path):
     source = (
-        "import resource as r; from kodkod.server.keys import KEY_FILE, KeyFile\n"
+        "import resource as r; from kodkod.server.http.keys import KEY_FILE, KeyFile\n"
         "r.setrlimit(r.RLIMIT_FSIZE, (20, 20)); KeyFile(KEY_FILE)"
     )
     ended = subprocess.run([sys.executable, "-c", source], cwd=path.parent, env=environment(), capture_output=True)

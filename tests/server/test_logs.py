@@ -13,8 +13,8 @@ from tests.server.embedded import embedded
 from tests.server.running import wait_for
 from tests.server.test_admin import load  # isort: split
 
-from kodkod.server.keys import KeyFile
-from kodkod.server.logs import LogFormat, held_back
+from kodkod.server.http.keys import KeyFile
+from kodkod.system.logs import LogFormat, held_back
 from tests.server.fake_engines import replace_file
 
 KEY, ADMIN_KEY, NEW_KEY = "key-0123456789", "admin-0123456789", "newer-0123456789"

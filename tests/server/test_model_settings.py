@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from kodkod.engine.types import Adapter, CacheMode
 from kodkod.errors import KodkodError
-from kodkod.server.model_settings import settings_for
-from kodkod.server.settings import Settings
+from kodkod.protocol.types import Adapter, CacheMode
+from kodkod.settings.per_model import settings_for
+from kodkod.settings.schema import Settings
 
 SERVER = Settings(port=1, devices=("cpu",), kernels="reference", idle_unload_seconds=5, use_as_default=("cache_mode",))
 CONFIG = replace(SERVER, cache_mode=CacheMode(4, 4), max_seq_len=512, reasoning=False, loras=(("one", 0.5),))

@@ -10,8 +10,8 @@ from tests.server.test_host import API_KEY, hosting, load, open_reply, signal  #
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kodkod import limits
-from kodkod.engine.types import EngineStats, Failed, Finished, Output
+from kodkod.protocol import limits
+from kodkod.protocol.types import EngineStats, Failed, Finished, Output
 from tests.server.fake_engines import model_folder
 
 DOC = Path(__file__).parents[2] / "docs/monitoring.md"
@@ -39,8 +39,8 @@ def settled(server):
 
 
 def test_the_probes_through_a_servers_life(engines, monkeypatch):
-    monkeypatch.setattr("kodkod.server.host.FIRST_DELAY", 0.001)
-    monkeypatch.setattr("kodkod.server.host.LONGEST_DELAY", 0.01)
+    monkeypatch.setattr("kodkod.server.hosting.host.FIRST_DELAY", 0.001)
+    monkeypatch.setattr("kodkod.server.hosting.host.LONGEST_DELAY", 0.01)
     with hosting(None) as server:
         server.host.starting = True
         assert probes(server) == [200, 503, 503]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.server.guards import HELLO, hosting  # isort: split
 
-from kodkod.engine.types import Finished, Output, TokenLogprob
+from kodkod.protocol.types import Finished, Output, TokenLogprob
 
 types = pytest.importorskip("openai.types")
 chat = pytest.importorskip("openai.types.chat")

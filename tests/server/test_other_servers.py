@@ -9,8 +9,8 @@ from tests.server.embedded import embedded  # isort: split
 
 from tokenizers import Tokenizer
 
-from kodkod.server.api.notices import MAX_NOTICES
-from kodkod.server.keys import KeyFile
+from kodkod.server.generation.notices import MAX_NOTICES
+from kodkod.server.http.keys import KeyFile
 from tests.server.reciting import Reciter, base_vocabulary, template_named
 
 COMPLETIONS = "/v1/completions"

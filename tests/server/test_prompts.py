@@ -11,10 +11,10 @@ from tests.server.reciting import Reciter, base_vocabulary, template_named  # is
 
 import tokenizers
 
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.server.chat.controls import Controls
-from kodkod.server.chat.endings import endings
-from kodkod.server.chat.template import ChatTemplate
+from kodkod.chat.controls import Controls
+from kodkod.chat.endings import endings
+from kodkod.chat.template import ChatTemplate
+from kodkod.text.tokenizer import Tokenizer
 
 HELLO = {"role": "user", "content": "Hello"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

@@ -10,15 +10,15 @@ import pytest
 
 from tests.server.chatting import SPECIAL, TINY, TOOLS, Reply, calling, markup, public_template, split  # isort: split
 
-from kodkod.engine.grammar import Grammars
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.server.chat.messages import plain_messages
-from kodkod.server.chat.prompt import Writer
-from kodkod.server.chat.reasoning import ThoughtTags, thought_tags
-from kodkod.server.chat.template import ChatTemplate
-from kodkod.server.chat.tools.forcing import call_grammar
-from kodkod.server.chat.tools.formats import format_of
-from kodkod.server.chat.tools.schema import Tool
+from kodkod.chat.messages import plain_messages
+from kodkod.chat.prompt import Writer
+from kodkod.chat.reasoning import ThoughtTags, thought_tags
+from kodkod.chat.template import ChatTemplate
+from kodkod.chat.tools.forcing import call_grammar
+from kodkod.chat.tools.formats import format_of
+from kodkod.chat.tools.schema import Tool
+from kodkod.text.grammar import Grammars
+from kodkod.text.tokenizer import Tokenizer
 
 pytest.importorskip("llguidance")
 

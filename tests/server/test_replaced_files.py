@@ -13,7 +13,7 @@ from tests.server.fake_engines import model_folder, replace_file
 from tests.server.running import starting, wait_for
 from tests.server.test_host import hosting, load, signal  # isort: split
 
-from kodkod.server.versions import has_changed, version_of
+from kodkod.checkpoint.versions import has_changed, version_of
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "a"}]
@@ -43,7 +43,7 @@ def check_serves(server, engines, ids):
 
 @pytest.mark.parametrize("event", ["load by name", "restart", "idle wake", "failed swap"])
 def test_whatever_starts_the_engine_reads_the_new_version_whole(engines, monkeypatch, event):
-    monkeypatch.setattr("kodkod.server.host.FIRST_DELAY", 0)
+    monkeypatch.setattr("kodkod.server.hosting.host.FIRST_DELAY", 0)
     replace_file(Path("models/a/tabby_config.yml"), "model: {max_batch_size: 3}")
     Path("loras/style").mkdir(parents=True)
     with hosting(idle_unload_seconds=0.05 * (event == "idle wake")) as server:

@@ -14,10 +14,10 @@ import tokenizers
 from tests.server.embedded import ScriptedEngine, embedded, say_ok
 from tests.server.running import events  # isort: split
 
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Failed, Finished, Output, Sampling, TokenLogprob
-from kodkod.server.chat.template import load_template
-from kodkod.server.model import Model
+from kodkod.chat.template import load_template
+from kodkod.protocol.types import Failed, Finished, Output, Sampling, TokenLogprob
+from kodkod.server.hosting.served import Model
+from kodkod.text.tokenizer import Tokenizer
 
 DATA = Path(__file__).parents[1] / "data"
 TINY = DATA / "vectors/exl2/tiny-llama"

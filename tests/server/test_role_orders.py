@@ -12,10 +12,10 @@ from tests.server.chatting import TINY, public_names, public_template  # isort: 
 
 import tokenizers
 
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.server.chat.controls import Controls
-from kodkod.server.chat.prompt import Writer
-from kodkod.server.chat.template import ChatTemplate
+from kodkod.chat.controls import Controls
+from kodkod.chat.prompt import Writer
+from kodkod.chat.template import ChatTemplate
+from kodkod.text.tokenizer import Tokenizer
 
 # Those that other tests name.
 NAMED = (

@@ -9,8 +9,8 @@ import pytest
 
 from tests.server.chatting import THINK, Reply, fold, markup, split  # isort: split
 
-from kodkod.server.chat.splitter import Splitter
-from kodkod.server.chat.tools.formats import FORMATS
+from kodkod.chat.splitter import Splitter
+from kodkod.chat.tools.formats import FORMATS
 
 OSLO = ("weather", {"city": "Oslo"})
 JSON_CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'

@@ -9,7 +9,7 @@ import pytest
 
 from tests.server.chatting import THINK, Reply, fold, markup, split  # isort: split
 
-from kodkod.server.chat.splitter import Splitter
+from kodkod.chat.splitter import Splitter
 
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 TWO_CALLS = {

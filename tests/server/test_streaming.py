@@ -14,8 +14,8 @@ from tests import tiny
 from tests.server.embedded import embedded
 from tests.server.running import wait_for  # isort: split
 
-from kodkod.server.model import Target
-from kodkod.server.settings import Settings
+from kodkod.server.hosting.served import Target
+from kodkod.settings.schema import Settings
 
 TOKENIZER = Tokenizer.from_file(str(tiny.TOKENIZER / "tokenizer.json"))
 RECITALS = {"1": "🦊 日語", "2": "a red fox won"}  # by prompt; each ends with the end token

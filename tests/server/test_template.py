@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from kodkod.chat.template import ChatTemplate, load_template, user_template_names
 from kodkod.errors import KodkodError
-from kodkod.server.chat.template import ChatTemplate, load_template, user_template_names
 
 TINY = Path(__file__).parents[1] / "data/vectors/exl2/tiny-llama"
 SPECIAL = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}

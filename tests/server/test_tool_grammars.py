@@ -8,12 +8,12 @@ import pytest
 
 from tests.server.chatting import TINY, TOOLS, fold, markup  # isort: split
 
-from kodkod.engine.grammar import Grammars
-from kodkod.engine.tokenizer import Tokenizer
+from kodkod.chat.tools.forcing import call_grammar, enforceable, strict_grammar
+from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.schema import Tool
 from kodkod.errors import KodkodError
-from kodkod.server.chat.tools.forcing import call_grammar, enforceable, strict_grammar
-from kodkod.server.chat.tools.formats import FORMATS
-from kodkod.server.chat.tools.schema import Tool
+from kodkod.text.grammar import Grammars
+from kodkod.text.tokenizer import Tokenizer
 
 pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")

@@ -11,7 +11,7 @@ import pytest
 
 from tests.server.embedded import embedded  # isort: split
 
-from kodkod import limits
+from kodkod.protocol import limits
 from tests.server.reciting import Reciter, base_vocabulary
 from tests.server.running import PATIENCE
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from kodkod.errors import KodkodError
-from kodkod.server import yamlfile
+from kodkod.settings import yamlfile
 
 
 def plain(text):

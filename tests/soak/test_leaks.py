@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 
-from kodkod.engine.types import Constraint, Drafting, Finished, Request, Sampling
+from kodkod.protocol.types import Constraint, Drafting, Finished, Request, Sampling
 from tests import tiny
 from tests.draft.scripts import drafting_engine
 from tests.engine.scripted import digest, run
@@ -99,7 +99,7 @@ def test_p30_the_server_keeps_nothing_of_varied_requests_or_of_unloaded_models(c
 
     monkeypatch.chdir(tmp_path)
     model_folder(tmp_path / "models" / "a")
-    monkeypatch.setattr("kodkod.server.host.EngineClient", engines := FakeEngines())
+    monkeypatch.setattr("kodkod.server.hosting.host.EngineClient", engines := FakeEngines())
     caplog.set_level("CRITICAL", "kodkod")  # pytest keeps every record
     with embedded(tool_format="hermes", use_as_default=("tool_format",)) as server:
         server.host.starting = False

@@ -11,7 +11,7 @@ from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.schedule.plan import Plan
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import PAGE_SIZE, Drafting
+from kodkod.protocol.types import PAGE_SIZE, Drafting
 
 logger = logging.getLogger(__name__)
 

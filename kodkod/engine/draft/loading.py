@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from kodkod.engine.devices import choose_budgets, free_bytes, gpu_count
-from kodkod.engine.draft.room import plan_draft
-from kodkod.engine.loader import load_checkpoint
-from kodkod.engine.models.model import Model
-from kodkod.engine.placement import Placement
+from kodkod.engine.devices.budgets import choose_budgets, free_bytes, gpu_count
+from kodkod.engine.devices.placement import Placement
+from kodkod.engine.draft.planning import plan_draft
+from kodkod.engine.layers.model import Model
+from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.engine.types import LoadOptions, ModelInfo
 from kodkod.errors import KodkodError
-from kodkod.kernels.tiers import Kernels
-from kodkod.progress import Progress
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import LoadOptions, ModelInfo
+from kodkod.system.progress import Progress
 
 
 class DraftLoader:

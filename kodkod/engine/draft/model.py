@@ -10,15 +10,15 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from kodkod.engine.devices.copies import Download, moved
 from kodkod.engine.draft.acceptance import Acceptance
 from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.draft.verify import select
-from kodkod.engine.runner import Runner
+from kodkod.engine.runner.runner import Runner
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.transfer import Download, moved
-from kodkod.engine.types import PAGE_SIZE, ModelInfo, Request
+from kodkod.protocol.types import PAGE_SIZE, ModelInfo, Request
 
 _UNKNOWN_LOGIT = -1e4  # for the ids that only the model has
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kodkod.engine.devices.copies import upload
+from kodkod.engine.sampling.params import has_memory
 from kodkod.engine.sampling.readout import Readout, Rows
 from kodkod.engine.sampling.sampler import Sampler
-from kodkod.engine.sampling.settings import has_memory
 from kodkod.engine.schedule.plan import Span
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.transfer import upload
 
 
 @dataclass

@@ -5,17 +5,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats import dense, exl2, exl3, gptq
 from kodkod.engine.formats.cut import Cut, Scattered
 from kodkod.engine.formats.dense import StoredDense
 from kodkod.engine.formats.embedding import StoredEmbedding, find_embedding
 from kodkod.engine.formats.stored import Layer, StoredQuantized
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs, unpacking_bytes
-from kodkod.kernels.projection import OnlyMatrix, Projection, Separate, Trimmed
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import HADAMARD_BLOCK
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs, unpacking_bytes
+from kodkod.kernels.ops.projection import OnlyMatrix, Projection, Separate, Trimmed
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 
 __all__ = [
     "StoredEmbedding",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Index
+from kodkod.checkpoint.reader import Index
 
 
 @dataclass(frozen=True, eq=False)

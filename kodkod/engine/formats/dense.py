@@ -6,9 +6,9 @@ from torch import Tensor
 
 from kodkod.engine.formats.cut import index_of
 from kodkod.engine.formats.stored import FLOATS, Layer, round_up
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import HADAMARD_BLOCK
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.engine.formats.stored import FLOATS, Layer
-from kodkod.kernels.bits import unpack
-from kodkod.kernels.costs import Costs
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.bits import unpack
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.weights import column_blocks
 from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.reference.hadamard import hadamard
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import column_blocks
 
 _RECORD = 256  # values that share a scale, a ring of trellis bits and a Hadamard transform
 

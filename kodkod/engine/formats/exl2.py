@@ -1,16 +1,17 @@
 """EXL2: groups of rows at 2 to 8 bits, in order of importance, with 4-bit scale codes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import ALL, Index
+from kodkod.checkpoint.reader import ALL, Index
 from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
 from kodkod.engine.formats.stored import Layer, StoredQuantized, round_up
-from kodkod.kernels.weights import GroupedWeights
+from kodkod.kernels.ops.weights import GroupedWeights
 
 RUN = 32
 """Stored rows that fill whole words at any width, and the multiple that columns are padded to."""
@@ -100,3 +101,20 @@ def _groups(layer: Layer) -> tuple[list[int], list[int]]:
     if any(section.rows % RUN for section in regular_sections(widths, sizes)[0]):
         raise layer.damaged("its q_groups changes the bit width inside a run of 32 rows")
     return widths, sizes
+
+
+ALIGNMENT = 32  # of input features, of groups and of padded outputs
+
+
+@dataclass(frozen=True)
+class Group:
+    """Consecutive stored rows (input features) that share a width, and a scale in each column."""
+
+    rows: int
+    bits: int
+
+
+def stored_bits(group: Group, out_features: int) -> int:
+    """The group's share of the five tensors."""
+    columns = out_features + -out_features % ALIGNMENT
+    return (group.rows * group.bits + 4) * columns + 32 * group.rows + 32 + 16

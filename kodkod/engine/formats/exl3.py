@@ -6,7 +6,7 @@ from torch import Tensor
 from kodkod.engine.formats.cut import Features
 from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized, round_up
 from kodkod.errors import KodkodError
-from kodkod.kernels.weights import HADAMARD_BLOCK, MULTIPLIERS, Codebook, TrellisWeights
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MULTIPLIERS, Codebook, TrellisWeights
 
 _MARKED: tuple[Codebook, ...] = ("mcg", "mul1")
 _RATES = (1, 2, 3, 4, 5, 6, 7, 8)

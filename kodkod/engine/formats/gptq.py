@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import ALL, Checkpoint
-from kodkod.engine.folder import gptq_layout
+from kodkod.checkpoint.folder import gptq_layout
+from kodkod.checkpoint.reader import ALL, Checkpoint
 from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
 from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized
 from kodkod.errors import KodkodError
-from kodkod.files import read_optional_json
-from kodkod.kernels.bits import pack, unpack
-from kodkod.kernels.weights import GroupedWeights, column_blocks
+from kodkod.kernels.ops.bits import pack, unpack
+from kodkod.kernels.ops.weights import GroupedWeights, column_blocks
+from kodkod.system.files import read_optional_json
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Index
+from kodkod.checkpoint.reader import Index
 from kodkod.engine.formats.stored import Layer
-from kodkod.kernels.bits import pack, unpack
-from kodkod.kernels.weights import Section
+from kodkod.kernels.ops.bits import pack, unpack
+from kodkod.kernels.ops.weights import Section
 
 _LARGEST_GROUP = 32768
 

@@ -10,8 +10,8 @@ from kodkod.engine import formats
 from kodkod.engine.formats import StoredLinear
 from kodkod.engine.formats.cut import Cut, Scattered, listed
 from kodkod.engine.formats.stored import StoredQuantized, round_up
-from kodkod.kernels.projection import Product, Projection, Ready
-from kodkod.kernels.weights import HADAMARD_BLOCK, TrellisWeights
+from kodkod.kernels.ops.projection import Product, Projection, Ready
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK, TrellisWeights
 
 
 @dataclass(frozen=True, eq=False)

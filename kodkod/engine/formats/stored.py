@@ -8,11 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import ALL, Checkpoint, Index
+from kodkod.checkpoint.reader import ALL, Checkpoint, Index
 from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.weights import Weights
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.weights import Weights
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -5,22 +5,23 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats import load_projection
 from kodkod.engine.formats.cut import Cut
-from kodkod.engine.layers.exchange import Join, Peers, alone
-from kodkod.engine.layers.mixing import Mixing, cut_output
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.layers.rotary import RotaryTables
-from kodkod.engine.layers.specs import RopeSpec, SelfAttentionSpec
-from kodkod.engine.placement import MB, Footprint
-from kodkod.engine.shares import Divider
-from kodkod.engine.types import PAGE_SIZE, CacheMode
-from kodkod.kernels.costs import CAPPED_ROWS, SPLIT_HEADS, Costs
-from kodkod.kernels.paged import AttentionSpec, Cache, HeadNorms, PagedStep
-from kodkod.kernels.projection import Identity, Product, Projection, Ready
-from kodkod.kernels.tiers import Kernels
+from kodkod.engine.sharding.exchange import Join, Peers, alone
+from kodkod.engine.sharding.output_shards import Mixing, cut_output
+from kodkod.engine.sharding.shards import Divider
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
+from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS, Costs
+from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
+from kodkod.models.specs import RopeSpec, SelfAttentionSpec
+from kodkod.protocol.types import PAGE_SIZE, CacheMode
+from kodkod.system.units import MB
 
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
 _SPLIT_SUMS = 24 * MB  # of a decode step, which cuts its contexts into enough pieces to fill the largest card

@@ -2,23 +2,23 @@
 
 from dataclasses import dataclass
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices.placement import Context, Footprint
 from kodkod.engine.layers.attention import Attention, StoredAttention
 from kodkod.engine.layers.delta_net import DeltaNet, StoredDeltaNet
-from kodkod.engine.layers.exchange import Peers
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.moe import Moe, StoredMoe
 from kodkod.engine.layers.norm import Norm, StoredNorm
 from kodkod.engine.layers.rotary import RotaryTables
-from kodkod.engine.layers.specs import BlockSpec, DeltaNetSpec, MoeSpec
-from kodkod.engine.placement import Context, Footprint
 from kodkod.engine.schedule.plan import bucket_sizes
-from kodkod.engine.shares import Divider
-from kodkod.engine.types import CacheMode, Pools
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.paged import PagedStep
-from kodkod.kernels.projection import Normed, Product, Residual, RmsNorm
-from kodkod.kernels.tiers import Kernels
+from kodkod.engine.sharding.exchange import Peers
+from kodkod.engine.sharding.shards import Divider
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.projection import Normed, Product, Residual, RmsNorm
+from kodkod.models.specs import BlockSpec, DeltaNetSpec, MoeSpec
+from kodkod.protocol.types import CacheMode, Pools
 
 _LAUNCHES, _SHARED_LAUNCHES = 10, 24  # of a decode step at most, alone and with other ranks
 _GATE_LAUNCHES, _EXPERT_LAUNCHES = 8, 14  # on top of those

@@ -4,27 +4,27 @@ from dataclasses import dataclass, field
 
 import torch
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.cut import Cut, listed
 from kodkod.engine.formats.dense import StoredDense
 from kodkod.engine.formats.runs import Picked, cut_runs
 from kodkod.engine.formats.stored import FLOATS, Layer
-from kodkod.engine.layers.exchange import Join, Peers, alone
-from kodkod.engine.layers.mixing import Mixing, cut_output
 from kodkod.engine.layers.norm import StoredNorm
-from kodkod.engine.layers.specs import DeltaNetSpec
-from kodkod.engine.placement import Footprint
-from kodkod.engine.shares import Divider
+from kodkod.engine.sharding.exchange import Join, Peers, alone
+from kodkod.engine.sharding.output_shards import Mixing, cut_output
+from kodkod.engine.sharding.shards import Divider
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.paged import PagedStep
-from kodkod.kernels.projection import Identity, Product, Projection
-from kodkod.kernels.recurrent import CHUNK, Recurrence, RecurrentShape, RecurrentWeights
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.projection import Identity, Product, Projection
+from kodkod.kernels.ops.recurrent import CHUNK, Recurrence, RecurrentShape, RecurrentWeights
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 from kodkod.kernels.recurrent_tiers import Ends, load_recurrence, recurrent_entry
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import HADAMARD_BLOCK
+from kodkod.models.specs import DeltaNetSpec
 
 
 @dataclass(frozen=True)

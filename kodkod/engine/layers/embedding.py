@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kodkod.engine.layers.adapted import EmbeddingUpdate
-from kodkod.engine.layers.exchange import Peers
+from kodkod.engine.layers.lora import EmbeddingUpdate
+from kodkod.engine.sharding.exchange import Peers
 
 
 @dataclass(frozen=True)

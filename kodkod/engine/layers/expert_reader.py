@@ -7,14 +7,14 @@ from typing import overload
 
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats import StoredLinear, find_linear
 from kodkod.engine.formats.dense import StoredDense
-from kodkod.engine.layers.specs import MlpSpec
 from kodkod.errors import KodkodError
-from kodkod.kernels.experts import Expert
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import Weights
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.experts import Expert
+from kodkod.kernels.ops.weights import Weights
+from kodkod.models.specs import MlpSpec
 
 StoredExpert = tuple[StoredLinear, ...]
 """Gate, up and down."""

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut
-from kodkod.engine.layers.exchange import Gathered, Join, Peers, alone, gather_values
 from kodkod.engine.layers.norm import Norm, StoredNorm
-from kodkod.engine.layers.specs import Architecture
-from kodkod.engine.placement import Footprint
-from kodkod.engine.shares import Divider
-from kodkod.engine.types import MAX_SCORED_ROWS
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.projection import Normed, Product, Projection, Ready, Residual, unwrapped
-from kodkod.kernels.tiers import Kernels
+from kodkod.engine.sharding.exchange import Gathered, Join, Peers, alone, gather_values
+from kodkod.engine.sharding.shards import Divider
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.projection import Normed, Product, Projection, Ready, Residual, unwrapped
+from kodkod.models.specs import Architecture
+from kodkod.protocol.types import MAX_SCORED_ROWS
 
 _SCORING_COPIES = 2  # float32 logits and their log-softmax
 _SAMPLER_COPIES = 9  # penalties, a sort with int64 indices, sums and noise

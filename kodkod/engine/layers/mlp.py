@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.cut import Cut, Features
-from kodkod.engine.layers.exchange import Added, Join, Peers, alone
-from kodkod.engine.layers.specs import MlpSpec
-from kodkod.engine.placement import Footprint
-from kodkod.engine.shares import Divider
-from kodkod.kernels.activations import Activation
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.projection import Product, Projection
-from kodkod.kernels.tiers import Kernels
+from kodkod.engine.sharding.exchange import Added, Join, Peers, alone
+from kodkod.engine.sharding.shards import Divider
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.activations import Activation
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.projection import Product, Projection
+from kodkod.models.specs import MlpSpec
 
 
 @dataclass(frozen=True)

@@ -2,26 +2,26 @@
 
 from dataclasses import dataclass, replace
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.checkpoint import Checkpoint
+from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.dense import StoredDense
-from kodkod.engine.layers.exchange import Added, Join, Peers, alone
 from kodkod.engine.layers.expert_reader import ExpertReader, StoredExpert, find_experts
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
-from kodkod.engine.layers.specs import Matrix, MoeSpec
-from kodkod.engine.placement import Footprint
 from kodkod.engine.schedule.plan import bucket_sizes
-from kodkod.engine.shares import Divider
+from kodkod.engine.sharding.exchange import Added, Join, Peers, alone
+from kodkod.engine.sharding.shards import Divider
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
 from kodkod.kernels.cpu import expert_costs as cpu_costs
-from kodkod.kernels.expert_costs import scratch_bytes, trial_rows
+from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
+from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.expert_tiers import AddShared, make_experts, shared_adder
-from kodkod.kernels.experts import Experts, Routing
-from kodkod.kernels.offloaded_experts import BOUND_ROWS, OffloadedExperts
-from kodkod.kernels.projection import Identity, Product, Projection, Ready
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.expert_costs import scratch_bytes, trial_rows
+from kodkod.kernels.ops.experts import Experts, Routing
+from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
+from kodkod.models.specs import Matrix, MoeSpec
 
 
 @dataclass(frozen=True)

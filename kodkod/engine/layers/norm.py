@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.layers.specs import NormSpec
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.errors import KodkodError
-from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm
+from kodkod.models.specs import NormSpec
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import torch
 
-from kodkod.engine.layers.specs import RopeSpec
-from kodkod.kernels.paged import SLAB, Rotary, all_terms
+from kodkod.kernels.ops.attention import SLAB, Rotary, all_terms
+from kodkod.models.specs import RopeSpec
 
 
 def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotary:

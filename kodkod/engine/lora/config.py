@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kodkod.engine.models.config import LARGEST, is_number
 from kodkod.errors import KodkodError
-from kodkod.files import is_present, read_json
+from kodkod.models.config import LARGEST, is_number
+from kodkod.system.files import is_present, read_json
 
 MERGE_INSTEAD = "Merge it into the original model with PEFT, and quantize the result."
 

@@ -11,24 +11,24 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import ALL
+from kodkod.checkpoint.reader import ALL
+from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut, index_of
-from kodkod.engine.layers.adapted import Apart, Blend, EmbeddingUpdate, Expand, InPlace, LowRank, Update
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.lora import Apart, Blend, EmbeddingUpdate, Expand, InPlace, LowRank, Update
 from kodkod.engine.layers.mlp import Mlp
+from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.norm import Norm
-from kodkod.engine.layers.specs import BlockSpec, Matrix, MlpSpec, NormSpec
+from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.lora.stored import LARGEST, Pair, StoredAdapter
-from kodkod.engine.models.model import Segment
-from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import Footprint
-from kodkod.engine.types import MAX_SCORED_ROWS, Adapter
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.projection import OnlyMatrix, Projection, RmsNorm
-from kodkod.kernels.tiers import Kernels
-from kodkod.kernels.weights import Linear
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.projection import OnlyMatrix, Projection, RmsNorm
+from kodkod.kernels.ops.weights import Linear
+from kodkod.models.specs import BlockSpec, Matrix, MlpSpec, NormSpec
+from kodkod.protocol.types import MAX_SCORED_ROWS, Adapter
 
 logger = logging.getLogger(__name__)
 

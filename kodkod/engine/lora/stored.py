@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import ALL, Checkpoint, Index
-from kodkod.engine.headers import read_header
-from kodkod.engine.layers.specs import Architecture, MoeSpec
+from kodkod.checkpoint.headers import read_header
+from kodkod.checkpoint.reader import ALL, Checkpoint, Index
 from kodkod.engine.lora.config import MERGE_INSTEAD, read_lora_config
-from kodkod.engine.types import Adapter
 from kodkod.errors import KodkodError
-from kodkod.files import is_present
+from kodkod.models.specs import Architecture, MoeSpec
+from kodkod.protocol.types import Adapter
+from kodkod.system.files import is_present
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."

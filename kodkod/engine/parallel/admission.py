@@ -19,7 +19,7 @@ from pathlib import Path
 
 from kodkod.engine.parallel.channel import TICK
 from kodkod.errors import KodkodError
-from kodkod.files import read_start, shut_out_others, write_whole
+from kodkod.system.files import read_start, shut_out_others, write_whole
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,10 @@ from queue import SimpleQueue
 
 from kodkod.engine.parallel import messages
 from kodkod.engine.parallel.messages import Beat, End, Log, Message
+from kodkod.protocol.limits import LOADING_PATIENCE
 
 TICK = 0.25
 """Seconds between signs of life. Waits are counted in these, so a machine that was suspended blames nobody."""
-
-LOADING_PATIENCE = 120.0
-"""The least seconds of silence that count as a stall during a load. Importing torch holds up every thread."""
 
 
 class Silence(Exception):

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from kodkod.engine.parallel.channel import LOADING_PATIENCE
+from kodkod.engine.devices.oom import is_out_of_memory
 from kodkod.engine.parallel.network import LOOPBACK, interface_of, listen
-from kodkod.engine.shortage import is_out_of_memory
 from kodkod.errors import KodkodError
+from kodkod.protocol.limits import LOADING_PATIENCE
 
 UNCONNECTED = (
     "The ranks could not connect to each other. Between machines, the firewall must let every TCP port through. In "

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.models.names import architecture_of
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.formats.views import architecture_of
 
 
 def model_fingerprint(checkpoint: Checkpoint) -> str:

@@ -1,69 +1,154 @@
-"""The process of a rank after the first. It is started with an inherited socket to rank 0 and its `Post`."""
+"""What a rank after the first does: it loads its share, and then repeats whatever rank 0 does."""
 
-import json
-import logging
-import os
-import signal
-import socket
+import gc
+import math
 import sys
-import time
-from typing import NoReturn
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn, TypeVar, cast
 
-from kodkod import __version__
+import torch
+
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.batch import Shape
+from kodkod.engine.devices.budgets import device_names
+from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
+from kodkod.engine.loading.loader import Base
 from kodkod.engine.parallel import messages
-from kodkod.engine.parallel.channel import Channel, Silence
-from kodkod.engine.parallel.post import Post
+from kodkod.engine.parallel.channel import Channel
+from kodkod.engine.parallel.collectives import Group, reach_store
+from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
+from kodkod.engine.parallel.launch import Post
+from kodkod.engine.parallel.rank import Seat, share_cores
+from kodkod.engine.runner.runner import Runner
+from kodkod.engine.sharding.ranks import Team
 from kodkod.errors import KodkodError, OutOfMemory
-from kodkod.terminal import guard_output, tell
+from kodkod.kernels.ops.attention import Prefill
+from kodkod.protocol.limits import LOADING_PATIENCE
+from kodkod.protocol.types import Adapter, KernelChoice, Pools
 
-_PEER_SECONDS = 1.0
+_Order = TypeVar("_Order")
 
 
-class _Forwarder(logging.Handler):
+def _next(channel: Channel, kind: type[_Order]) -> _Order:
+    if not isinstance(message := channel.receive(), kind):
+        raise KodkodError(f"Rank 0 sent {type(message).__name__} where {kind.__name__} was due.")
+    return message
+
+
+class _Voter(Team):
+    shared = True
+
     def __init__(self, channel: Channel) -> None:
-        super().__init__(logging.WARNING)
         self._channel = channel
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(messages.Log(self.format(record)[-10_000:]))
+    def vote(self, objection: str | None) -> str | None:
+        self._channel.send(messages.Vote(objection))
+        return _next(self._channel, messages.Vote).objection
 
 
-def _leave(post: Post, cause: str, status: int) -> NoReturn:
-    """Without running destructors, which can hang on a broken CUDA context or process group."""
-    if post.remote:
-        tell(f"kodkod: {cause}")
-    os._exit(status)
-
-
-def _ended(post: Post, outcome: messages.End | Exception) -> NoReturn:
-    if isinstance(outcome, messages.End):
-        _leave(post, f"The server ended the group: {outcome.cause}", 0)
-    _leave(post, "The server has stalled." if isinstance(outcome, Silence) else "The server is gone.", 0)
-
-
-def main() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or systemd sends these to all, but rank 0 ends it
-        signal.signal(number, signal.SIG_IGN)
-    guard_output()
-    post = Post(**json.loads(sys.argv[2]))
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])), lambda _: None, lambda outcome: _ended(post, outcome))
-    channel.send(messages.Hello(__version__))
-    channel.start()
-    logging.getLogger().addHandler(_Forwarder(channel))
-    logging.captureWarnings(True)
+def follow(post: Post, channel: Channel) -> NoReturn:
+    names = device_names(post.options)
     try:
-        from kodkod.engine.parallel.following import follow  # takes seconds, in which rank 0 may already be gone
-
-        follow(post, channel)
-    except KodkodError as error:
-        last = messages.End(str(error), isinstance(error, OutOfMemory))
-    except Exception as error:
-        time.sleep(_PEER_SECONDS)  # a collective fails too when another rank does, and that one's cause comes first
-        logging.getLogger(__name__).exception("An unexpected error")
-        last = messages.End(f"{type(error).__name__}: {error}"[:10_000])
-    channel.send(last)
-    _leave(post, last.cause, 1)
+        _Follower(_load(post, channel, names), post).serve(channel)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(f"{names[post.index]} ran out of memory. {ADVICE}") from error
+        raise
 
 
-if __name__ == "__main__":
-    main()
+def _load(post: Post, channel: Channel, names: list[str]) -> Base:
+    checkpoint, name = Checkpoint(Path(post.folder)), names[post.index]
+    channel.send(messages.Present(name, model_fingerprint(checkpoint) if post.remote else ""))
+    invite = _next(channel, messages.Invite)
+    # On rank 0's machine, whoever started rank 0 ends this process too.
+    channel.patience = max(LOADING_PATIENCE, invite.timeout) if post.remote else math.inf
+    share_cores(len(names))
+    store = reach_store(post.leader, invite.store_port, invite.size)
+    group = Group(invite.backend, invite.rank, invite.size, torch.device(name))
+    group.connect(store, post.host)
+    seat = Seat(replace(post.options, kernels=cast(KernelChoice, invite.kernels)), post.index, group)
+    channel.send(seat.room)
+    base = seat.load(checkpoint, invite.rank, _next(channel, messages.Assign), _Voter(channel), None)
+    channel.send(messages.Loaded(seat.kernels.describe()))
+    if post.remote:
+        channel.patience = 2 * invite.timeout  # the server is the first to notice that rank 0 has stalled
+        print(f"kodkod: {name} is rank {invite.rank} of {invite.size}, and has loaded its share.", file=sys.stderr)
+    return base
+
+
+class _Follower:
+    def __init__(self, base: Base, post: Post) -> None:
+        self._base, self._post = base, post
+        self._model = base.model
+        self._runner: Runner | None = None
+        self._pinned = base.sites[0].kernels.device.type == "cuda"
+
+    def serve(self, channel: Channel) -> NoReturn:
+        while True:
+            match channel.receive():
+                case messages.Step() as step:
+                    self._step(step)
+                case messages.Prepare(seats, chunk_size, graphs):
+                    self._drop_runner()
+                    torch.cuda.empty_cache()
+                    with torch.inference_mode():
+                        self._runner = Runner(self._model, seats, chunk_size, graphs)
+                    gc.collect()
+                    gc.freeze()  # a full collection in a step would hold up every rank
+                case messages.Rehearse() if self._runner is not None:
+                    with torch.inference_mode():
+                        self._runner.rehearse()
+                case messages.Measure():
+                    channel.send(messages.Spare(*self._base.spare_bytes()))
+                case messages.Allocate() as sizes:
+                    self._allocate(sizes)
+                case messages.Adapt() as order:
+                    self._adapt(order)
+                case other:
+                    raise KodkodError(f"Rank 0 sent {type(other).__name__} between steps.")
+
+    @torch.inference_mode()
+    def _step(self, step: messages.Step) -> None:
+        assert self._runner is not None
+        staged = torch.empty(len(step.inputs) // 4, dtype=torch.int32, pin_memory=self._pinned)
+        staged.numpy().data.cast("B")[:] = step.inputs
+        prefills = tuple(Prefill(*prefill) for prefill in step.prefills)
+        shape = Shape(step.decodes, prefills, step.logit_rows, step.short)
+        self._runner.run(shape, step.replayed, staged)
+
+    def _allocate(self, sizes: messages.Allocate) -> None:
+        self._drop_runner()
+        self._model = self._base.model  # any adapters were the trial engine's
+        pools = Pools(sizes.window, sizes.window_pages, sizes.states)
+        info = replace(self._model.info, max_seq_len=sizes.max_seq_len, cache_size=sizes.cache_size, pools=pools)
+        self._base = self._base.allocated(info)
+        self._model = self._base.model
+
+    def _adapt(self, order: messages.Adapt) -> None:
+        try:
+            adapters = list(map(self._adapter, order.folders, order.scalings, order.digests))
+        except KodkodError as error:
+            self._model.team.vote(str(error))
+            return
+        try:
+            self._model = self._base.adapted(adapters)
+        except Exception:  # it has voted, so rank 0 knows, and the previous adapters stay
+            return
+        self._drop_runner()
+        self._base.warm_up(self._model)
+
+    def _adapter(self, folder: str, scaling: float, digest: str) -> Adapter:
+        if self._post.lora_dir is None:
+            return Adapter(Path(folder), scaling)
+        copy = Path(self._post.lora_dir) / Path(folder).name
+        if copy.name == ".." or not digest or adapter_digest(copy) != digest:
+            raise KodkodError(f"{copy} is not a copy of the server's adapter. Copy it there, or give --lora-dir.")
+        return Adapter(copy, scaling)
+
+    def _drop_runner(self) -> None:
+        if self._runner is not None:
+            self._runner.synchronize()
+            self._runner = None
+        gc.unfreeze()
+        gc.collect()

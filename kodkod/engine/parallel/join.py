@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.devices import device_names
-from kodkod.engine.models.families import read_architecture
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices.budgets import device_names
 from kodkod.engine.parallel import network
 from kodkod.engine.parallel.admission import introduce, read_secret
-from kodkod.engine.parallel.post import Post, start_rank
-from kodkod.engine.types import LoadOptions
+from kodkod.engine.parallel.launch import Post, start_rank
+from kodkod.models.registry import read_architecture
+from kodkod.protocol.types import LoadOptions
 
 logger = logging.getLogger(__name__)
 

@@ -8,26 +8,26 @@ from dataclasses import astuple, replace
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.devices import device_names
-from kodkod.engine.inputs import Shape
-from kodkod.engine.loader import Base, as_planned, load_base, trial_rows
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.batch import Shape
+from kodkod.engine.devices.budgets import device_names
+from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
+from kodkod.engine.devices.placement import Placement
+from kodkod.engine.loading.loader import Base, as_planned, load_base, trial_rows
 from kodkod.engine.parallel import messages, network
 from kodkod.engine.parallel.collectives import UNCONNECTED, Group, backend_for, open_store
-from kodkod.engine.parallel.crew import Crew
 from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
-from kodkod.engine.parallel.post import Post
-from kodkod.engine.parallel.seat import Seat, device_of, share_cores
-from kodkod.engine.placement import Placement
+from kodkod.engine.parallel.launch import Post
+from kodkod.engine.parallel.rank import Seat, device_of, share_cores
+from kodkod.engine.parallel.supervisor import Crew
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner, demand_of
-from kodkod.engine.shortage import ADVICE, is_out_of_memory
-from kodkod.engine.team import Team
-from kodkod.engine.types import Adapter, LoadOptions, ModelInfo
+from kodkod.engine.sharding.ranks import Team
 from kodkod.errors import KodkodError, OutOfMemory
-from kodkod.kernels.costs import Costs
-from kodkod.progress import Progress
+from kodkod.kernels.ops.costs import Costs
+from kodkod.protocol.types import Adapter, LoadOptions, ModelInfo
+from kodkod.system.progress import Progress
 
 logger = logging.getLogger(__name__)
 

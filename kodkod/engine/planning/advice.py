@@ -6,12 +6,13 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kodkod.engine.placement import GB, Context, Placement, size_text
+from kodkod.engine.devices.placement import Context, Placement
 from kodkod.engine.planning.choice import SHORTEST_USEFUL, choose
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.synthetic import outline_at
-from kodkod.engine.types import CacheMode, LoadOptions
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import CacheMode, LoadOptions
+from kodkod.system.units import GB, size_text
 
 logger = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from kodkod.engine.placement import Context, Placement, whole_pages
+from kodkod.engine.devices.placement import Context, Placement, whole_pages
 from kodkod.engine.planning.planner import LARGEST_CACHE, Planner
-from kodkod.engine.types import PAGE_SIZE, LoadOptions
+from kodkod.protocol.types import PAGE_SIZE, LoadOptions
 
 SHORTEST_USEFUL = 256
 """A context is not shortened below this without being asked."""

@@ -4,10 +4,11 @@ import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from kodkod.engine.placement import GB, MB, Context, Host, Placement
+from kodkod.engine.devices.placement import Context, Host, Placement
 from kodkod.engine.planning.choice import WORTH_LAYERS, allowed_contexts
 from kodkod.engine.planning.planner import desktop_margin
-from kodkod.engine.types import LoadOptions
+from kodkod.protocol.types import LoadOptions
+from kodkod.system.units import GB, MB
 
 logger = logging.getLogger(__name__)
 

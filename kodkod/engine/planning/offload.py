@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from kodkod.engine.devices import free_bytes
+from kodkod.engine.devices.budgets import free_bytes
 from kodkod.engine.planning.planner import Device
-from kodkod.engine.types import KernelChoice, LoadOptions
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import Costs
-from kodkod.kernels.tiers import Kernels
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.protocol.types import KernelChoice, LoadOptions
 
 logger = logging.getLogger(__name__)
 

@@ -5,18 +5,19 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.inputs import Layout
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices.placement import Context, Demand, Host, Placement, balance, fill, usage
+from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.rotary import rotary_position_bytes, spare_positions
-from kodkod.engine.layers.specs import Architecture
+from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.lora.stack import Stack
-from kodkod.engine.models.names import architecture_of
-from kodkod.engine.models.stored import StoredModel
-from kodkod.engine.placement import MB, Context, Demand, Host, Placement, balance, fill, usage
-from kodkod.engine.shares import Share
-from kodkod.engine.types import PAGE_SIZE, LoadOptions, Pools
+from kodkod.engine.runner.inputs import Layout
+from kodkod.engine.sharding.shards import Share
 from kodkod.errors import KodkodError
-from kodkod.kernels.costs import STREAMED_ROWS, Costs
+from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
+from kodkod.models.specs import Architecture
+from kodkod.protocol.types import PAGE_SIZE, LoadOptions, Pools
+from kodkod.system.units import MB
 
 LARGEST_CACHE = 2**22
 """Tokens that a search for the largest context stops at. The scheduler keeps lists of the pages."""

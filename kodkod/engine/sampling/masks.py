@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kodkod.engine.transfer import upload
-from kodkod.engine.types import Sampling
-from kodkod.engine.vocabulary import Mask
+from kodkod.engine.devices.copies import upload
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import Sampling
+from kodkod.text.vocabulary import Mask
 
 
 class Bans:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kodkod.engine.transfer import upload
+from kodkod.engine.devices.copies import upload
 
 _KEY = struct.Struct("<QQ")
 _BELOW_ONE = (1 - 2**-20) / 2**31

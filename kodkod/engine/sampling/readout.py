@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kodkod.engine.transfer import Download
-from kodkod.engine.types import TokenLogprob
+from kodkod.engine.devices.copies import Download
+from kodkod.protocol.types import TokenLogprob
 
 LOGPROB_FLOOR = -9999.0
 """Logprobs are never lower, since JSON has no minus infinity."""

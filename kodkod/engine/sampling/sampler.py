@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kodkod.engine.sampling import filters, reshape
-from kodkod.engine.sampling.counts import TokenCounts
-from kodkod.engine.sampling.dry import Dry
-from kodkod.engine.sampling.feedback import Feedback
+from kodkod.engine.devices.copies import upload
+from kodkod.engine.sampling import filters, transforms
+from kodkod.engine.sampling.adaptive import Feedback
 from kodkod.engine.sampling.masks import Bans, Masks
 from kodkod.engine.sampling.noise import Noise, chance
-from kodkod.engine.sampling.settings import Settings
+from kodkod.engine.sampling.params import Settings
+from kodkod.engine.sampling.penalties.counts import TokenCounts
+from kodkod.engine.sampling.penalties.dry import Dry
+from kodkod.engine.sampling.penalties.window import Window, weigh
 from kodkod.engine.sampling.stage import stage
-from kodkod.engine.sampling.window import Window, weigh
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.transfer import upload
-from kodkod.engine.vocabulary import Mask
+from kodkod.text.tokenizer import Tokenizer
+from kodkod.text.vocabulary import Mask
 
 _Kept = TypeVar("_Kept")
 
@@ -145,7 +145,7 @@ class Sampler:
             for row, sequence in settings.xtc.items()
             if chance(settings.seeds[row], positions[row]) < sequence.request.sampling.xtc_probability
         }
-        exclude = stage(reshape.exclude_top_choices, thresholds, len(scores), self.device)
+        exclude = stage(transforms.exclude_top_choices, thresholds, len(scores), self.device)
         return scores if exclude is None else exclude(scores, self._spared)
 
     @cached_property

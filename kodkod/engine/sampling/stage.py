@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kodkod.engine.transfer import upload
+from kodkod.engine.devices.copies import upload
 
 
 @dataclass(frozen=True)

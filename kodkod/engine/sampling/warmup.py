@@ -9,8 +9,8 @@ import torch
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.tokenizer import Tokenizer
-from kodkod.engine.types import Request, Sampling
+from kodkod.protocol.types import Request, Sampling
+from kodkod.text.tokenizer import Tokenizer
 
 _COMMON = Sampling(
     temperature=0.7,

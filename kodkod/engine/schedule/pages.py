@@ -5,17 +5,13 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from kodkod.engine.types import PAGE_SIZE
+from kodkod.protocol.types import pages_for
 
 DUMMY_PAGE = 0
 """Takes the writes of the rows that pad a step. It is never handed out."""
 
 BEHIND_WINDOW = 2
 """Pages that are kept behind a sliding window, so that taking a few tokens back recomputes nothing."""
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
 
 
 def window_reach(window: int) -> int:

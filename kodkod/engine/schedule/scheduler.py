@@ -4,12 +4,12 @@ import itertools
 import operator
 from collections import deque
 
-from kodkod.engine.schedule.pages import PagePool, pages_for
+from kodkod.engine.schedule.pages import PagePool
 from kodkod.engine.schedule.plan import Plan, Span
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.schedule.states import StateSlots
 from kodkod.engine.schedule.windows import WindowPages
-from kodkod.engine.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools
+from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, pages_for
 
 
 class Scheduler:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kodkod.engine.schedule.pages import page_key, root_key
-from kodkod.engine.types import PAGE_SIZE, Request
+from kodkod.protocol.types import PAGE_SIZE, Request
 
 
 class Sequence:

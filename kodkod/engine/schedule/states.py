@@ -2,7 +2,7 @@
 
 from kodkod.engine.schedule.pages import PagePool
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import PAGE_SIZE
+from kodkod.protocol.types import PAGE_SIZE
 
 EMPTY = 0
 """Stands for the state before the first token."""

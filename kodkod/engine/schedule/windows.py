@@ -1,8 +1,8 @@
 """The pages of sliding-window layers, of which a sequence holds only those that it can still see."""
 
-from kodkod.engine.schedule.pages import BEHIND_WINDOW, DUMMY_PAGE, PagePool, pages_for, window_reach
+from kodkod.engine.schedule.pages import BEHIND_WINDOW, DUMMY_PAGE, PagePool, window_reach
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.types import PAGE_SIZE
+from kodkod.protocol.types import PAGE_SIZE, pages_for
 
 
 class WindowPages:

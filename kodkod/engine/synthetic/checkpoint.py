@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import Checkpoint, Index, TensorInfo
-from kodkod.engine.layers.specs import Architecture, BlockSpec, DeltaNetSpec, Matrix, MoeSpec
-from kodkod.engine.models.families import read_architecture
-from kodkod.engine.shapes import BITS, SHAPES
+from kodkod.checkpoint.reader import Checkpoint, Index, TensorInfo
 from kodkod.engine.synthetic import mixes, tensors
 from kodkod.engine.synthetic.tensors import Recipe
 from kodkod.errors import KodkodError
+from kodkod.models.registry import read_architecture
+from kodkod.models.shapes import BITS, SHAPES
+from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, Matrix, MoeSpec
 
 
 class SyntheticCheckpoint(Checkpoint):

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from kodkod.engine.layers.specs import BlockSpec, Matrix
-from kodkod.engine.quantize.exl2 import Group, stored_bits
+from kodkod.engine.formats.exl2 import Group, stored_bits
+from kodkod.models.specs import BlockSpec, Matrix
 
 Layout = TypeVar("Layout")
 

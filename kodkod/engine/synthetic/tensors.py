@@ -10,11 +10,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kodkod.engine.checkpoint import TensorInfo
+from kodkod.checkpoint.reader import TensorInfo
+from kodkod.engine.formats.exl2 import Group
 from kodkod.engine.formats.stored import round_up
-from kodkod.engine.layers.specs import Matrix
-from kodkod.engine.quantize.exl2 import Group
-from kodkod.kernels.weights import HADAMARD_BLOCK, MULTIPLIERS
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MULTIPLIERS
+from kodkod.models.specs import Matrix
 
 _PERIOD = 65521
 """Only so many values are drawn for a tensor, and the device repeats them. Being prime, it shifts from row to row."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kodkod.engine.checkpoint import Checkpoint
-from kodkod.engine.tokenizer import Tokenizer
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.text.tokenizer import Tokenizer
 
 
 class _Numerals(Tokenizer):

@@ -6,16 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kodkod.kernels import streamed
-from kodkod.kernels.backends import Backend, attend_plainly, library_dense
-from kodkod.kernels.cpu.attention import CpuAttention
-from kodkod.kernels.cpu.dense import DenseProjection
-from kodkod.kernels.cpu.grouped import GroupedProjection
-from kodkod.kernels.cpu.isa import Isa, best_isa
+from kodkod.kernels.cpu.attention.cache import CpuAttention
+from kodkod.kernels.cpu.jit.isa import Isa, best_isa
+from kodkod.kernels.cpu.matmul import streamed
+from kodkod.kernels.cpu.matmul.dense import DenseProjection
+from kodkod.kernels.cpu.matmul.grouped import GroupedProjection
+from kodkod.kernels.cpu.matmul.trellis import TrellisProjection
 from kodkod.kernels.cpu.pointwise import Junctions
-from kodkod.kernels.cpu.trellis import TrellisProjection
-from kodkod.kernels.projection import Projection
-from kodkod.kernels.weights import GroupedWeights, TrellisWeights, Weights
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.projection import Projection
+from kodkod.kernels.ops.weights import GroupedWeights, TrellisWeights, Weights
+from kodkod.kernels.reference.backend import attend_plainly, library_dense
 
 Lend = Callable[[streamed.Movable], Projection]
 

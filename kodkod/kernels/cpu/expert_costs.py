@@ -1,6 +1,6 @@
 """The working memory of the CPU's experts. Free of numba, for the planner."""
 
-from kodkod.kernels.experts import Routing
+from kodkod.kernels.ops.experts import Routing
 
 _PAIRS = 4096  # of a row and one of its experts, that are worked on at once
 

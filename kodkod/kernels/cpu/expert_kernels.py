@@ -11,9 +11,9 @@ from enum import IntEnum
 
 from llvmlite import ir
 
-from kodkod.kernels.cpu.arithmetic import exp, fma
-from kodkod.kernels.cpu.blocks import BLOCK_ROWS
-from kodkod.kernels.cpu.code import F32, I32, I64, Code, Value
+from kodkod.kernels.cpu.jit.arithmetic import exp, fma
+from kodkod.kernels.cpu.jit.code import F32, I32, I64, Code, Value
+from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS
 
 _TOP = 56
 SOURCE, ROWS, PARTS = (index << _TOP for index in (1, 2, 3))  # the pair's row of x; a block's rows, and its tasks

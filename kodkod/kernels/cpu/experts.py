@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.cpu import expert_kernels as k
-from kodkod.kernels.cpu.blocks import BLOCK_ROWS, Blocks, parts_for
-from kodkod.kernels.cpu.compiler import address_of
-from kodkod.kernels.cpu.dense import DenseMatrix
 from kodkod.kernels.cpu.expert_costs import pass_rows
 from kodkod.kernels.cpu.expert_kernels import Phase
-from kodkod.kernels.cpu.grouped import GroupedMatrix
-from kodkod.kernels.cpu.isa import Isa
+from kodkod.kernels.cpu.jit.arena import Allocate, Shelves
+from kodkod.kernels.cpu.jit.compiler import address_of
+from kodkod.kernels.cpu.jit.isa import Isa
+from kodkod.kernels.cpu.jit.program import Call, Stage, call
+from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, Blocks, parts_for
+from kodkod.kernels.cpu.matmul.dense import DenseMatrix
+from kodkod.kernels.cpu.matmul.grouped import GroupedMatrix
+from kodkod.kernels.cpu.matmul.trellis import TrellisMatrix
 from kodkod.kernels.cpu.pointwise import swiglu_rows
-from kodkod.kernels.cpu.program import Call, Stage, call
-from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
-from kodkod.kernels.cpu.shelves import Allocate, Shelves
-from kodkod.kernels.cpu.trellis import TrellisMatrix
-from kodkod.kernels.experts import Expert, Routing
-from kodkod.kernels.weights import GroupedWeights, Weights
+from kodkod.kernels.ops.experts import Expert, Routing
+from kodkod.kernels.ops.weights import GroupedWeights, Weights
 
 
 class Matrix(Protocol):

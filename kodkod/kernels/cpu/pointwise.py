@@ -1,13 +1,13 @@
 """The small operations between the matrix products. Each is fused with the rounding of the next product's inputs."""
 
-from kodkod.kernels.activations import GELU_CUBIC, GELU_LINEAR, Activation
-from kodkod.kernels.cpu.arithmetic import exp, fma, fold, inverse_root, real
-from kodkod.kernels.cpu.code import F32, Code, Value
-from kodkod.kernels.cpu.compiler import address_of
-from kodkod.kernels.cpu.isa import Isa
-from kodkod.kernels.cpu.program import Stage, call
-from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
-from kodkod.kernels.projection import Product, Projection, Residual, RmsNorm, unwrapped
+from kodkod.kernels.cpu.jit.arithmetic import exp, fma, fold, inverse_root, real
+from kodkod.kernels.cpu.jit.code import F32, Code, Value
+from kodkod.kernels.cpu.jit.compiler import address_of
+from kodkod.kernels.cpu.jit.isa import Isa
+from kodkod.kernels.cpu.jit.program import Stage, call
+from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
+from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
 
 def add_rows(c: Code, row: Value, width: Value, x: Value, delta: Value, delta_pitch: Value, out: Value) -> None:

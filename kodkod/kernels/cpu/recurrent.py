@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kodkod.kernels.cpu.arithmetic import exp, fma, fold, inverse_root, real
-from kodkod.kernels.cpu.code import F32, I32, I64, Code, Value
-from kodkod.kernels.cpu.compiler import address_of
-from kodkod.kernels.cpu.isa import Isa
-from kodkod.kernels.cpu.program import Stage, call
-from kodkod.kernels.cpu.recording import dense_rows, launch, pitch, temporary
-from kodkod.kernels.paged import PagedStep
-from kodkod.kernels.recurrent import LENGTH_EPS, Recurrence, RecurrentWeights, slots_of
+from kodkod.kernels.cpu.jit.arithmetic import exp, fma, fold, inverse_root, real
+from kodkod.kernels.cpu.jit.code import F32, I32, I64, Code, Value
+from kodkod.kernels.cpu.jit.compiler import address_of
+from kodkod.kernels.cpu.jit.isa import Isa
+from kodkod.kernels.cpu.jit.program import Stage, call
+from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.recurrent import LENGTH_EPS, Recurrence, RecurrentWeights, slots_of
 
 
 class Head(NamedTuple):

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.bits import pack, unpack
-from kodkod.kernels.paged import GROUP, AttentionSpec, Cache, HeadNorms, KeyFit, PagedStep, Rotary
-from kodkod.kernels.prefill import attend_span, first_visible
+from kodkod.kernels.ops.attention import GROUP, AttentionSpec, Cache, HeadNorms, KeyFit, PagedStep, Rotary
+from kodkod.kernels.ops.bits import pack, unpack
+from kodkod.kernels.ops.projection import rms_norm, widen
 from kodkod.kernels.reference.hadamard import hadamard
 from kodkod.kernels.reference.linear import saturate
-from kodkod.kernels.reference.pointwise import rms_norm, widen
+from kodkod.kernels.reference.sdpa import attend_span, first_visible
 
 
 def encode(x: Tensor, bits: int) -> Tensor:

@@ -5,9 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from kodkod.kernels.bits import unpack
-from kodkod.kernels.reference.hadamard import hadamard
-from kodkod.kernels.weights import (
+from kodkod.kernels.ops.bits import unpack
+from kodkod.kernels.ops.weights import (
     HADAMARD_BLOCK,
     HALVES_FLIP,
     HALVES_MASK,
@@ -21,6 +20,7 @@ from kodkod.kernels.weights import (
     Weights,
     column_blocks,
 )
+from kodkod.kernels.reference.hadamard import hadamard
 
 
 def dequantize(weights: Weights) -> Tensor:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kodkod.kernels.experts import Expert, Routing
+from kodkod.kernels.ops.experts import Expert, Routing
+from kodkod.kernels.ops.projection import widen
+from kodkod.kernels.ops.weights import Linear, Weights
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.reference.linear import DequantizingLinear, dense_linear, saturate
-from kodkod.kernels.reference.pointwise import swiglu, widen
-from kodkod.kernels.weights import Linear, Weights
+from kodkod.kernels.reference.pointwise import swiglu
 
 
 def route(routing: Routing, scores: Tensor) -> tuple[Tensor, Tensor]:

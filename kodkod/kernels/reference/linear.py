@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kodkod.kernels.ops.weights import Linear, Weights, column_blocks
 from kodkod.kernels.reference.dequantize import dequantize_columns
-from kodkod.kernels.weights import Linear, Weights, column_blocks
 
 _DEPTH = 512
 

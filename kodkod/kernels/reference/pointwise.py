@@ -4,17 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.activations import Activation
+from kodkod.kernels.ops.activations import Activation
+from kodkod.kernels.ops.projection import rms_norm, widen
 from kodkod.kernels.reference.linear import saturate
-
-
-def widen(x: Tensor) -> Tensor:
-    """Moves to a type so much finer that the order of operations no longer shows once the result is narrowed again."""
-    return x.double() if x.dtype == torch.float32 and x.device.type == "cpu" else x.float()
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
 def add_norm(

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.paged import PagedStep
-from kodkod.kernels.recurrent import LENGTH_EPS, Recurrence, RecurrentShape, slots_of
+from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.projection import rms_norm, widen
+from kodkod.kernels.ops.recurrent import LENGTH_EPS, Recurrence, RecurrentShape, slots_of
 from kodkod.kernels.reference.linear import saturate
-from kodkod.kernels.reference.pointwise import rms_norm, widen
 
 
 def by_head(x: Tensor, shape: RecurrentShape) -> Tensor:

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 from starlette.responses import JSONResponse
 
-from kodkod.server.api.services import Services
-from kodkod.server.drain import STOPPING
+from kodkod.server.http.drain import STOPPING
+from kodkod.server.services import Services
 
 _HOPELESS = 5
 """Failed restarts in a row. A container that has lost its GPU gets it back only by being restarted itself."""

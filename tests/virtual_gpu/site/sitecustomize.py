@@ -10,7 +10,10 @@ from types import ModuleType
 
 _AFTER = {"torch": "cuda.machine:install", "triton": "cuda.driver:install"}
 if os.environ.get("VIRTUAL_GPU_HOLLOW") == "1":
-    _AFTER |= {"kodkod.kernels.selfcheck": "hollow:waive_trials", "kodkod.engine.runner": "hollow:waive_replays"}
+    _AFTER |= {
+        "kodkod.kernels.checks.dense": "hollow:waive_trials",
+        "kodkod.engine.runner.runner": "hollow:waive_replays",
+    }
 
 
 class _AfterImport:

@@ -7,14 +7,14 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BaseModel, Field, PlainValidator
 
-from kodkod import limits
 from kodkod.embeddings.client import Embedded
 from kodkod.errors import KodkodError
-from kodkod.server.api.services import Services
-from kodkod.server.api.transport import Json, json_reply, read_body, unless_disconnected
-from kodkod.server.catalog import check_embedding_name
-from kodkod.server.errors import ApiError
-from kodkod.server.limits import claims_of
+from kodkod.protocol import limits
+from kodkod.server.hosting.catalog import check_embedding_name
+from kodkod.server.http.admission import claims_of
+from kodkod.server.http.body import Json, json_reply, read_body, unless_disconnected
+from kodkod.server.http.errors import ApiError
+from kodkod.server.services import Services
 
 _WHOLE = "All of a text counts"
 _FLOATS = "Vectors are little-endian float32"

@@ -8,10 +8,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from kodkod.server.api.transport import Json
-from kodkod.server.chat.deltas import Candidate, Delta, Ending, ScoredToken
-from kodkod.server.chat.tools.calls import CallPiece
-from kodkod.server.generation import Generation
+from kodkod.chat.deltas import Candidate, Delta, Ending, ScoredToken
+from kodkod.chat.tools.calls import CallPiece
+from kodkod.server.generation.generation import Generation
+from kodkod.server.http.body import Json
 
 _DRAFT_COUNTS = ("accepted_prediction_tokens", "rejected_prediction_tokens")
 

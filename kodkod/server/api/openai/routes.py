@@ -10,24 +10,24 @@ from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 
-from kodkod import limits
-from kodkod.server.api.notices import Notices
+from kodkod.protocol import limits
 from kodkod.server.api.openai import replies
-from kodkod.server.api.openai.bodies import CompletionBody, GenerationBody
-from kodkod.server.api.openai.chat import prepare_chat
-from kodkod.server.api.openai.chat_body import ChatBody
-from kodkod.server.api.openai.completions import prepare_completion
-from kodkod.server.api.openai.unsupported import check_pairs
 from kodkod.server.api.openai.whole import whole
-from kodkod.server.api.services import Services
-from kodkod.server.api.stream import EventStream
-from kodkod.server.api.transport import read_body, unless_disconnected
-from kodkod.server.auth import caller, is_admin
-from kodkod.server.errors import ApiError
-from kodkod.server.generation import Generation
-from kodkod.server.limits import claims_of
-from kodkod.server.model import Model
-from kodkod.server.trials import Trials
+from kodkod.server.generation.bodies import CompletionBody, GenerationBody
+from kodkod.server.generation.chat import prepare_chat
+from kodkod.server.generation.chat_body import ChatBody
+from kodkod.server.generation.completions import prepare_completion
+from kodkod.server.generation.generation import Generation
+from kodkod.server.generation.notices import Notices
+from kodkod.server.generation.unsupported import check_pairs
+from kodkod.server.hosting.constraint_trials import Trials
+from kodkod.server.hosting.served import Model
+from kodkod.server.http.admission import claims_of
+from kodkod.server.http.auth import caller, is_admin
+from kodkod.server.http.body import read_body, unless_disconnected
+from kodkod.server.http.errors import ApiError
+from kodkod.server.http.sse import EventStream
+from kodkod.server.services import Services
 
 Body = TypeVar("Body", bound=GenerationBody)
 

@@ -3,13 +3,13 @@
 import asyncio
 from contextlib import aclosing
 
-from kodkod import limits
+from kodkod.chat.deltas import Delta, Ending, ScoredToken
+from kodkod.protocol import limits
 from kodkod.server.api.openai import replies
-from kodkod.server.api.transport import Json, to_json
-from kodkod.server.chat.deltas import Delta, Ending, ScoredToken
-from kodkod.server.errors import ApiError
-from kodkod.server.generation import Generation
-from kodkod.server.limits import Claim
+from kodkod.server.generation.generation import Generation
+from kodkod.server.http.admission import Claim
+from kodkod.server.http.body import Json, to_json
+from kodkod.server.http.errors import ApiError
 
 _TOKENS_A_TURN = 256  # of a scored prompt, which is one delta
 _CALL_PIECE_BYTES = 200  # besides its text

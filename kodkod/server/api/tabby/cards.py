@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from kodkod.server.api.transport import Json
-from kodkod.server.model import Model
+from kodkod.server.hosting.served import Model
+from kodkod.server.http.body import Json
 
 
 def listing(items: Iterable[Any]) -> Json:

@@ -9,11 +9,11 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from kodkod.progress import progress_bar
-from kodkod.server.api.fields import Strings
-from kodkod.server.api.services import Services
-from kodkod.server.api.transport import read_body, unless_disconnected
-from kodkod.server.download import Download, download
+from kodkod.hub.download import Download, download
+from kodkod.server.generation.sampler_fields import Strings
+from kodkod.server.http.body import read_body, unless_disconnected
+from kodkod.server.services import Services
+from kodkod.system.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

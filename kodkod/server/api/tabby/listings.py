@@ -5,13 +5,13 @@ The handlers are plain functions, which run on a thread: a folder may be on a sl
 
 from fastapi import APIRouter, Request
 
-from kodkod.server.api.services import Services
+from kodkod.chat.template import user_template_names
 from kodkod.server.api.tabby.cards import card, full_card, listing, lora_card
-from kodkod.server.api.transport import Json
-from kodkod.server.auth import is_admin
-from kodkod.server.catalog import folder_names, model_names
-from kodkod.server.chat.template import user_template_names
-from kodkod.server.errors import ApiError
+from kodkod.server.hosting.catalog import folder_names, model_names
+from kodkod.server.http.auth import is_admin
+from kodkod.server.http.body import Json
+from kodkod.server.http.errors import ApiError
+from kodkod.server.services import Services
 
 
 def listing_routes(services: Services) -> APIRouter:

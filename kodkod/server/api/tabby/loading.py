@@ -11,14 +11,14 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field
 
 from kodkod.errors import KodkodError
-from kodkod.server.api.fields import named
-from kodkod.server.api.services import Services
-from kodkod.server.api.stream import EventStream
-from kodkod.server.api.transport import Json, read_body
-from kodkod.server.catalog import named_folder, unless_loaded
-from kodkod.server.drain import STOPPING
-from kodkod.server.errors import ApiError
-from kodkod.server.host import Host
+from kodkod.server.generation.sampler_fields import named
+from kodkod.server.hosting.catalog import named_folder, unless_loaded
+from kodkod.server.hosting.host import Host
+from kodkod.server.http.body import Json, read_body
+from kodkod.server.http.drain import STOPPING
+from kodkod.server.http.errors import ApiError
+from kodkod.server.http.sse import EventStream
+from kodkod.server.services import Services
 
 logger = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter, Request
 
-from kodkod import __version__
-from kodkod.server.api.services import Services
 from kodkod.server.api.tabby.cards import card, full_card, listing, lora_card
-from kodkod.server.api.transport import Json
-from kodkod.server.auth import is_admin
+from kodkod.server.http.auth import is_admin
+from kodkod.server.http.body import Json
+from kodkod.server.services import Services
+from kodkod.version import __version__
 
 
 def status_routes(services: Services) -> APIRouter:

@@ -6,11 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from kodkod.server.api.fields import named
-from kodkod.server.api.services import Services
-from kodkod.server.api.transport import read_body
-from kodkod.server.chat.template import load_template, user_template_names
-from kodkod.server.errors import ApiError
+from kodkod.chat.template import load_template, user_template_names
+from kodkod.server.generation.sampler_fields import named
+from kodkod.server.http.body import read_body
+from kodkod.server.http.errors import ApiError
+from kodkod.server.services import Services
 
 
 class TemplateBody(BaseModel):

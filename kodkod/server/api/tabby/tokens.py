@@ -5,18 +5,18 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, FailFast, Field, PlainValidator, TypeAdapter, ValidationError
 
-from kodkod import limits
-from kodkod.server.api.fields import at_most, named
-from kodkod.server.api.notices import Notices
-from kodkod.server.api.openai.chat_body import Message
-from kodkod.server.api.services import Services
-from kodkod.server.api.template_faults import rendering
-from kodkod.server.api.transport import Json, json_reply, read_body
-from kodkod.server.chat.controls import unmarked
-from kodkod.server.chat.prompt import Writer
-from kodkod.server.chat.tools.formats import format_named
-from kodkod.server.errors import ApiError
-from kodkod.server.model import Model
+from kodkod.chat.controls import unmarked
+from kodkod.chat.prompt import Writer
+from kodkod.chat.tools.formats import format_named
+from kodkod.protocol import limits
+from kodkod.server.generation.chat_body import Message
+from kodkod.server.generation.notices import Notices
+from kodkod.server.generation.sampler_fields import at_most, named
+from kodkod.server.generation.template_faults import rendering
+from kodkod.server.hosting.served import Model
+from kodkod.server.http.body import Json, json_reply, read_body
+from kodkod.server.http.errors import ApiError
+from kodkod.server.services import Services
 
 _MESSAGES = TypeAdapter[list[Message]](Annotated[list[Message], FailFast()])
 

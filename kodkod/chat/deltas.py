@@ -1,0 +1,94 @@
+"""From the engine's events for one sequence to pieces of a reply, in no particular dialect."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Literal
+
+from kodkod.chat.tools.calls import CallPiece
+from kodkod.protocol.types import EndCause, Finished, FinishReason, Output, PromptScored, TokenLogprob
+from kodkod.text.tokenizer import Tokenizer
+
+LOGPROB_FLOOR = -9999.0  # JSON has no infinity
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token: int
+    data: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
+class ScoredToken:
+    token: int
+    data: bytes
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: tuple[Candidate, ...]
+    offset: int  # in the choice's text, in UTF-16 units, as JavaScript clients cut it
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: FinishReason | Literal["tool_calls"]
+    cause: EndCause | None
+    stop_text: str | None
+
+
+@dataclass(slots=True)  # one is made for each token, and freezing would double the cost
+class Delta:
+    index: int
+    text: str = ""
+    tokens: tuple[ScoredToken, ...] = ()
+    thought: str = ""
+    call: CallPiece | None = None
+    ending: Ending | None = None
+
+
+class Choice:
+    """One of a reply's choices, as it grows. All its text is answer."""
+
+    def __init__(self, index: int, tokenizer: Tokenizer, prompt: tuple[int, ...], echo: str) -> None:
+        self._index = index
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._echo = echo
+        self._offset = _units(echo)
+
+    def deltas(self, event: PromptScored | Output | Finished) -> list[Delta]:
+        echo, self._echo = self._echo, ""
+        if isinstance(event, PromptScored):
+            return [Delta(self._index, echo, self._score_prompt(event.logprobs))]
+        deltas = [Delta(self._index, echo)] if echo else []
+        if isinstance(event, Finished):
+            deltas.append(Delta(self._index, ending=Ending(event.reason, event.cause, event.stop_text)))
+        elif event.text or event.logprobs:
+            # With logprobs on, the engine sends each token in an event of its own, which is how clients want them.
+            tokens = tuple(self._scored(entry, self._offset) for entry in event.logprobs)
+            deltas.append(Delta(self._index, event.text, tokens))
+            self._offset += _units(event.text)
+        return deltas
+
+    def _score_prompt(self, entries: tuple[TokenLogprob, ...]) -> tuple[ScoredToken, ...]:
+        pieces = [self._tokenizer.token_bytes(token) for token in self._prompt]
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        widths = [_units(decoder.decode(piece)) for piece in pieces]
+        # The tokens may spell more than the text: a BOS or a leading space that the tokenizer added.
+        offset = min(0, self._offset - sum(widths))
+        tokens = [ScoredToken(self._prompt[0], pieces[0], None, (), 0)]
+        for entry, previous_width in zip(entries, widths[:-1], strict=True):
+            offset += previous_width
+            tokens.append(self._scored(entry, max(0, offset)))
+        return tuple(tokens)
+
+    def _scored(self, entry: TokenLogprob, offset: int) -> ScoredToken:
+        spell = self._tokenizer.token_bytes
+        top = tuple(Candidate(token, spell(token), _finite(logprob)) for token, logprob in entry.top)
+        return ScoredToken(entry.token, spell(entry.token), _finite(entry.logprob), top, offset)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
+
+
+def _units(text: str) -> int:
+    return len(text.encode("utf-16-le")) // 2

@@ -1,0 +1,165 @@
+"""Rewrites of a conversation, for templates that cannot take it as it is. All but empty turns keep their text."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from kodkod.chat.messages import Arguments, Message
+from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.json_calls import for_prompt
+
+_SYSTEM = ("system", "developer")
+_FILLER = "..."  # some templates refuse an empty turn
+
+
+def alternating(messages: Sequence[Message], *, keep_system: bool) -> list[Message]:
+    """One system turn at most, then the user and the assistant in turn. Other system turns become the user's."""
+    turns = [turn for turn in messages if turn["content"] or turn["role"] != "assistant" or _calls(turn)]
+    lead = next((at for at, turn in enumerate(turns) if turn["role"] not in _SYSTEM), len(turns))
+    if not keep_system:
+        lead = 0
+    elif lead > 1 and (lead == len(turns) or turns[lead]["role"] != "user"):
+        lead -= 1  # such as SillyTavern's "[Start a new Chat]", before the character's greeting
+    rest = [{**turn, "role": "user"} if turn["role"] in _SYSTEM else turn for turn in turns[lead:]]
+    if not rest or rest[0]["role"] != "user":
+        rest.insert(0, _filler("user", 0))
+    return _merged([*({**turn, "role": "system"} for turn in turns[:lead]), *rest])
+
+
+def bridged(messages: Sequence[Message]) -> list[Message]:
+    """The user and the assistant in turn as Mistral's templates count them, which is without calls and results."""
+    turns: list[Message] = []
+    previous = "assistant"
+    for turn in messages:
+        if turn["role"] in ("user", "assistant") and not _calls(turn):
+            if turn["role"] == previous:
+                turns.append(_filler("assistant" if previous == "user" else "user", len(turns)))
+            previous = turn["role"]
+        turns.append(turn)
+    return turns
+
+
+def user_last(messages: Sequence[Message]) -> list[Message]:
+    return [*messages, _filler("user", len(messages))] if messages[-1]["role"] == "assistant" else list(messages)
+
+
+def text_apart(messages: Sequence[Message]) -> list[Message]:
+    """What the assistant says before its calls, in a turn of its own. Many templates write only one or the other."""
+    turns: list[Message] = []
+    for turn in messages:
+        if (calls := _calls(turn)) and turn["content"].strip():
+            turns += [_without_calls(turn), {"role": turn["role"], "content": "", "tool_calls": calls}]
+        else:
+            turns.append(turn)
+    return turns
+
+
+def null_beside_calls(messages: Sequence[Message]) -> list[Message]:
+    """DeepSeek's templates know a turn of calls by its content being null."""
+    return [{**turn, "content": None} if _calls(turn) and not turn["content"].strip() else turn for turn in messages]
+
+
+def content_as_parts(messages: Sequence[Message]) -> list[Message]:
+    """Templates of models that see images may read nothing else."""
+    return [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+
+
+def readable(messages: Sequence[Message]) -> list[Message]:
+    """Templates that loop over a call's arguments fail on those that were never finished, so these become one value."""
+
+    def mended(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        function = function_of(call)
+        if not isinstance(arguments := function.get("arguments"), Mapping):
+            arguments = Arguments(arguments=arguments) if arguments else Arguments()
+        return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+
+    return [{**turn, "tool_calls": list(map(mended, _calls(turn)))} if _calls(turn) else turn for turn in messages]
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Each call in a turn of its own, followed by its result."""
+    turns: list[Message] = []
+    waiting: deque[Message] = deque()
+    for turn in messages:
+        if turn["role"] == "tool":
+            turns += [turn, waiting.popleft()] if waiting else [turn]
+            continue
+        calls = _calls(turn)
+        turns += [*waiting, {**turn, "tool_calls": calls[:1]} if calls else turn]
+        waiting = deque({"role": turn["role"], "content": "", "tool_calls": [call]} for call in calls[1:])
+    return [*turns, *waiting]
+
+
+def calls_as_text(messages: Sequence[Message], form: Format, *, keep_results: bool) -> list[Message]:
+    """Calls written into their turn's content and, unless `keep_results`, their results as the user's turn."""
+    turns: list[Message] = []
+    for are_results, run in groupby(readable(messages), lambda turn: turn["role"] == "tool" and not _calls(turn)):
+        if are_results and not keep_results:
+            results = [f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run]
+            earlier = [turns.pop()["content"]] if turns and turns[-1]["role"] == "user" else []
+            turns.append({"role": "user", "content": "\n".join(earlier + results)})
+            continue
+        for turn in run:
+            functions = map(function_of, _calls(turn))
+            written = [form.write(str(function.get("name")), function["arguments"]) for function in functions]
+            turns.append({**_without_calls(turn), "content": "\n".join(filter(None, [turn["content"], *written]))})
+    return turns
+
+
+def calls_as_metadata(messages: Sequence[Message]) -> list[Message]:
+    """As GLM-4-0414 has them: a call is a turn with the tool's name as `metadata`, and a result is an observation."""
+    turns: list[Message] = []
+    for turn in text_apart(one_call_a_turn(readable(messages))):
+        if calls := _calls(turn):
+            function = function_of(calls[0])
+            name, arguments = str(function.get("name")), for_prompt(function["arguments"])
+            turn = {"role": turn["role"], "metadata": name, "content": arguments}
+        turns.append({**turn, "role": "observation"} if turn["role"] == "tool" else turn)
+    return turns
+
+
+def with_preamble(messages: Sequence[Message], text: str) -> list[Message]:
+    """`text` before the user's last words, where no template refuses it and a small model heeds it."""
+    turns = list(messages)
+    for at in reversed(range(len(turns))):
+        if turns[at]["role"] == "user":
+            turns[at] = {**turns[at], "content": f"{text}\n\n{turns[at]['content']}"}
+            return turns
+    return [{"role": "system", "content": text}, *turns]
+
+
+def _calls(turn: Message) -> list[Mapping[str, Any]]:
+    return list(turn.get("tool_calls", ()))
+
+
+def function_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    function = call.get("function")
+    return function if isinstance(function, Mapping) else call
+
+
+def _without_calls(turn: Message) -> Message:
+    return {key: value for key, value in turn.items() if key != "tool_calls"}
+
+
+def _filler(role: str, place: int) -> Message:
+    """Mistral's templates find the user's last turn by comparing turns, so no two of these are equal."""
+    return {"role": role, "content": _FILLER, "place": place}
+
+
+def _merged(messages: Sequence[Message]) -> list[Message]:
+    """Neighbouring turns of the system, of the user or of the assistant, as one turn."""
+    runs: list[list[Message]] = []
+    for turn in messages:
+        last = runs[-1][-1] if runs else {}
+        same = turn["role"] == last.get("role") and turn["role"] in ("system", "user", "assistant")
+        if same and not _calls(last) and "metadata" not in last.keys() | turn.keys():
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [{**run[-1], **_joined(run, "content"), **_joined(run, "reasoning_content")} for run in runs]
+
+
+def _joined(turns: Sequence[Message], key: str) -> Message:
+    texts = [turn[key] for turn in turns if turn.get(key) and isinstance(turn[key], str)]
+    return {key: "\n\n".join(texts)} if texts else {}

@@ -1,0 +1,122 @@
+"""Writes a conversation as a prompt: for a new turn, or to continue the last one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from kodkod.chat.controls import Controls, Marking
+from kodkod.chat.fitting.arrangements import Rendering, fit, marker
+from kodkod.chat.fitting.efforts import nearest_effort
+from kodkod.chat.messages import Message, plain_messages
+from kodkod.chat.reasoning import ThoughtTags
+from kodkod.chat.template import ChatTemplate
+from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.formats import format_of
+from kodkod.chat.tools.formats.hermes import HERMES
+from kodkod.errors import KodkodError
+
+_REARRANGED = (
+    "The chat template could not take a conversation as it was sent, so neighbouring turns of one role were merged, "
+    "system turns were given to the user, or a turn of '...' was put where the template demands one."
+)
+_LEFT_OUT = "The chat template leaves out some turns, however they are arranged. See --prompt-template."
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A prompt, cut where the turn that the model writes begins."""
+
+    head: str
+    begun: str = ""  # of that turn
+
+    def thinking(self, tags: ThoughtTags) -> bool:
+        """Only the last turn counts: earlier ones may merely mention a tag."""
+        opened = self.head.rstrip().endswith(tags.start)
+        return tags.left_open(tags.start + self.begun if opened else self.begun)
+
+    def may_think(self, tags: ThoughtTags) -> bool:
+        """Whether the reply can still begin a block of thought."""
+        return not self.begun.strip() and not self.head.rstrip().endswith(tags.end)
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Its prompts are for `controls.encode`, since they may hold marks that keep a client's text from being tokens."""
+
+    template: ChatTemplate
+    tools: Sequence[Mapping[str, Any]]
+    variables: Mapping[str, Any]
+    warn: Callable[[str], None]
+    controls: Controls | None = None  # None if all of the text is our own
+    configured: Mapping[str, Any] = field(default_factory=dict)  # variables from the settings, and so from no client
+    format: Format | None = None  # of calls, if it is not the template's
+
+    def write(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
+        """A template that refuses the turns, or drops one, is offered them in other forms."""
+        plain = plain_messages(messages, self.warn)
+        rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt)
+        found = fit(plain, rendering, self.format or format_of(self.template.source_for(self.tools)) or HERMES)
+        if found.arrangement.order:
+            self.warn(_REARRANGED)
+        if not found.whole:
+            self.warn(_LEFT_OUT)
+        if (controls := self.controls) is None:
+            return found.text
+        marking = Marking(controls)
+        variables = {
+            name: value if value == self.configured.get(name) else marking.data(value, names=False)
+            for name, value in self._variables.items()
+        }
+        marked, tools = list(map(marking.turn, plain)), marking.data(self.tools)
+        if (marked, tools, variables) == (plain, list(self.tools), self._variables):
+            return found.text
+        turns = found.arrangement.content(found.arrangement.turns(marked))
+        return controls.choose(found.text, replace(rendering, tools=tools, variables=variables).of(turns))
+
+    def resume(self, messages: Sequence[Message], tags: ThoughtTags | None) -> Opening:
+        """A prompt that ends inside the last message."""
+        *earlier, last = messages
+        content, thoughts = last["content"], last.get("reasoning_content")
+        if "tool_calls" in last:
+            raise KodkodError("A message with tool calls cannot be continued. Send their results after it.")
+        if last["role"] == "assistant":
+            if tags and not content and thoughts and isinstance(thoughts, str):
+                content = f"{tags.start}\n{thoughts}"
+            # A template writes past thoughts as a closed block, if at all.
+            if not content or (tags and tags.left_open(content)):
+                return self._after(earlier, content, tags)
+        # Behind a marker, the content keeps the trailing whitespace that many templates would trim.
+        end = marker()
+        text, found, _ = self.write([*earlier, {**last, "content": content + end}], False).partition(end)
+        if last["role"] == "assistant" and (not found or self._needs_the_user_last(earlier)):
+            return self._after(earlier, content, tags)
+        if not found:
+            raise KodkodError(f"The chat template leaves out a last turn of role '{last['role']}', so it cannot go on.")
+        answer = (content.rpartition(tags.end)[2] if tags else content).lstrip()
+        return Opening(text.removesuffix(answer), answer) if text.endswith(answer) else Opening("", text)
+
+    def _after(self, earlier: Sequence[Message], content: str, tags: ThoughtTags | None) -> Opening:
+        head = self.write(earlier)
+        if tags and content and head.rstrip().endswith(tags.start):
+            if content.lstrip().startswith(tags.start):
+                head = head.rstrip().removesuffix(tags.start)
+            else:
+                head += tags.end
+        return Opening(head, content)
+
+    def _needs_the_user_last(self, earlier: Sequence[Message]) -> bool:
+        """Mistral's older templates write the system text only if the user speaks last."""
+        if not earlier or earlier[0]["role"] != "system":
+            return False
+        sample = [{"role": role, "content": role} for role in ("system", "user", "assistant")]
+        rendering = Rendering(self.template, self.tools, self._variables, False)
+        return sample[0] in rendering.left_out(sample) and sample[0] not in rendering.left_out(sample[:2])
+
+    @cached_property
+    def _variables(self) -> Mapping[str, Any]:
+        if (effort := nearest_effort(self.template, self.variables)) is None:
+            return self.variables
+        asked = self.variables["reasoning_effort"].lower()
+        self.warn(f"The chat template has no reasoning effort '{asked}', so it got the nearest, '{effort}'.")
+        return {**self.variables, "reasoning_effort": effort}

@@ -1,0 +1,158 @@
+"""The processes that render chat templates. Each starts when it is first needed, and ends with this one."""
+
+import atexit
+import io
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from numbers import Integral, Real
+from queue import LifoQueue
+from typing import IO, Any
+
+from kodkod.chat import sandbox
+from kodkod.chat.messages import Arguments
+from kodkod.errors import KodkodError
+from kodkod.ipc.spawn import python_path
+from kodkod.protocol import limits
+
+_PROCESSES = 4
+
+
+class Refused(KodkodError):
+    """A template would not or could not render what it was given."""
+
+
+class TooCostly(KodkodError):
+    """A template was stopped. Unlike a refusal, it is no reason to try the messages in another order."""
+
+    def __init__(self, excess: str) -> None:
+        advice = f"Send a shorter conversation. If it is short, the template is at fault. {sandbox.REPLACE_IT}"
+        super().__init__(f"The chat template {excess}. {advice}")
+
+
+class RendererLost(KodkodError):
+    """A process died, stalled or did not start, through no fault of the template or of the messages."""
+
+    def __init__(self, fate: str) -> None:
+        super().__init__(f"The process that renders the chat template {fate}. Send the request again, for a new one.")
+
+
+def render(source: str, context: Mapping[str, Any]) -> str:
+    """Threads may call this at once."""
+    order = io.BytesIO()
+    try:
+        _PlainPickler(order, pickle.HIGHEST_PROTOCOL).dump((source, context))
+    except RecursionError as error:
+        raise KodkodError("The messages are nested too deeply. Flatten them.") from error
+    idle = _renderers(os.getpid())
+    renderer = idle.get()
+    try:
+        answer = renderer.ask(order.getvalue())
+    finally:
+        idle.put(renderer)
+    kind, text = answer[:1], answer[1:].decode(errors="surrogatepass")
+    if kind == sandbox.TOO_LARGE:
+        raise TooCostly("took too much memory, or wrote too much text")
+    if kind == sandbox.FAULT:
+        raise Refused(text)
+    return text
+
+
+class _PlainPickler(pickle.Pickler):
+    """A caller of the Python API may use classes of its own, such as an enum of roles, which no renderer can import."""
+
+    def reducer_override(self, value: object) -> Any:
+        """Pickle asks this about everything but instances of the exact built-in types."""
+        if any(value is kind for kind in (Arguments, dict, list, str, int, float)):
+            return NotImplemented
+        if isinstance(value, Mapping):
+            return Arguments if isinstance(value, Arguments) else dict, (dict(value),)
+        if isinstance(value, str):
+            return str, (str.__str__(value),)  # an enum's own would give its name
+        if isinstance(value, list | tuple):
+            return list, (list(value),)
+        if isinstance(value, Real):
+            return (int, (int(value),)) if isinstance(value, Integral) else (float, (float(value),))
+        return str, (str(value),)
+
+
+class _Renderer:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._answers: IO[bytes] = io.BytesIO()
+
+    def ask(self, order: bytes) -> bytes:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            try:
+                self._process, self._answers = _start()
+            except OSError as error:
+                raise RendererLost(f"could not start ({error.strerror})") from error
+        process, overdue = self._process, threading.Event()
+        assert process.stdin
+
+        def give_up() -> None:
+            overdue.set()
+            process.kill()  # which ends the writing and the reading, too
+
+        # A process that is stopped or starved uses no CPU time, so its own timer never ends it.
+        patience = limits.TEMPLATE_SECONDS + limits.TEMPLATE_GRACE
+        deadline = threading.Timer(patience, give_up)
+        deadline.daemon = True
+        try:
+            deadline.start()
+            sandbox.write_frame(process.stdin, order)
+            return sandbox.read_frame(self._answers)
+        except (EOFError, BrokenPipeError):
+            status = process.wait()
+        except BaseException:  # such as Ctrl-C, after which the next order would get this one's answer
+            self.stop()
+            raise
+        finally:
+            deadline.cancel()
+        if status == -signal.SIGPROF:
+            raise TooCostly(f"ran for over {limits.TEMPLATE_SECONDS:g} seconds")
+        raise RendererLost(f"gave no answer in {patience:g} seconds" if overdue.is_set() else f"ended with {status=}")
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with suppress(BrokenPipeError), self._answers, process:
+                process.kill()
+
+
+@cache
+def _renderers(owner: int) -> LifoQueue[_Renderer]:
+    """Those of the process `owner`, since a fork must not share its pipes. The latest to be used comes first."""
+    idle = LifoQueue[_Renderer]()
+    for _ in range(_PROCESSES):
+        idle.put(renderer := _Renderer())
+        atexit.register(renderer.stop)
+    return idle
+
+
+def _start() -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+    """A renderer and its answers. Those have a pipe of their own, since a sitecustomize module may print."""
+    ours, theirs = os.pipe()
+    arguments = map(str, (theirs, limits.TEMPLATE_MEMORY, limits.TEMPLATE_SECONDS))
+    try:
+        process = subprocess.Popen(
+            (sys.executable, "-P", "-m", sandbox.__name__, *arguments),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs],
+            env={**os.environ, "PYTHONPATH": python_path()},
+            start_new_session=True,  # which the terminal's Ctrl-C does not reach
+        )
+    except BaseException:
+        os.close(ours)
+        raise
+    finally:
+        os.close(theirs)
+    return process, open(ours, "rb")

@@ -1,0 +1,221 @@
+"""Says what is wrong with a model folder. Fast and free of torch, so it can run before anything slow."""
+
+import re
+import shlex
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from kodkod.checkpoint.headers import Entry, read_header
+from kodkod.errors import KodkodError
+from kodkod.protocol.types import LONGEST_DRAFT, LoadOptions
+from kodkod.system.files import is_present, read_json, read_start
+
+WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
+UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing
+NAMED_TEMPLATES = "additional_chat_templates"  # a folder in the model's
+
+# Files that transformers converts to tokenizer.json: what to install, and what those files leave unsaid.
+_CONVERTIBLE = {
+    "tekken.json": (
+        "transformers mistral-common",
+        ', mistral_format=False, bos_token="<s>", eos_token="</s>", add_bos_token=True',
+    ),
+    "tokenizer.model": ("transformers sentencepiece protobuf", ""),
+    "vocab.json": ("transformers", ""),
+}
+_SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
+_AUTO_ROUND = ("auto-round", "intel/auto-round")
+_AUTO_ROUND_PACKINGS = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+}
+_AUTO_ROUND_ROTATIONS = ("rotation_config", "spinquant_config", "hadamard_config", "transform_config")
+
+
+def check_folder(folder: Path) -> None:
+    """Raise a KodkodError unless the folder holds whole weights in a format that runs, a config and a tokenizer."""
+    read_headers(folder)
+    read_config(folder)
+    tokenizer = folder / "tokenizer.json"
+    if not is_present(tokenizer):
+        raise lacks_tokenizer(folder)
+    if not isinstance(read_json(tokenizer).get("model"), dict):
+        raise KodkodError(f"{tokenizer} does not describe a tokenizer. Download it again.")
+
+
+def lacks_tokenizer(folder: Path) -> KodkodError:
+    names = [name for name in _CONVERTIBLE if is_present(folder / name)]
+    advice = conversion_advice(names, str(folder)) or "Copy it from the original model's repository."
+    return KodkodError(f"{folder} has no tokenizer.json. {advice}")
+
+
+def conversion_advice(names: Collection[str], folder: str) -> str | None:
+    """How to make tokenizer.json from the files called `names`, if one of them holds a vocabulary."""
+    for name, (packages, options) in _CONVERTIBLE.items():
+        if name in names:
+            code = f"import sys, transformers as t; f = sys.argv[1]; t.AutoTokenizer.from_pretrained(f{options})"
+            return (
+                f"Make it from {name}, in any Python environment: pip install {packages} && "
+                f"python -c '{code}.save_pretrained(f)' {shlex.quote(folder)}"
+            )
+    return None
+
+
+def read_headers(folder: Path) -> list[dict[str, Entry]]:
+    """The header of every safetensors file. Indexes are ignored, since converters leave stale ones behind."""
+    names = _list_folder(folder)
+    check_listing(str(folder), names)
+    weights = [name for name in names if is_weights(name)]
+    _check_shards(folder, weights)
+    return [read_header(folder / name) for name in weights]
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not is_present(path):
+        raise KodkodError(f"{folder} has no config.json. Download the model's whole folder, not only its weights.")
+    config = read_json(path)
+    check_quantization(str(folder), config)
+    if is_present(folder / "quantize_config.json") and "quantization_config" not in config:
+        _check_quantizer(str(folder), {"quant_method": "gptq"} | read_json(folder / "quantize_config.json"))
+    return config
+
+
+def is_weights(name: str) -> bool:
+    # Archives made on macOS bring a hidden ._ twin of every file.
+    return name.endswith(".safetensors") and not name.startswith(".") and "/" not in name
+
+
+def check_listing(where: str, names: Collection[str]) -> None:
+    """Refuse a folder or a repository whose files, given by relative path, include no safetensors weights."""
+    if any(is_weights(name) for name in names):
+        return
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise _gguf(where)
+    if any(re.fullmatch(r"(pytorch_model|consolidated|model).*\.(bin|pth?)", name) for name in names):
+        raise KodkodError(
+            f"{where} has only pickled weights (such as pytorch_model.bin), which can run code and are never loaded. "
+            "Download a safetensors version of the model."
+        )
+    if inner := sorted({name.split("/")[0] for name in names if "/" in name and name.endswith(".safetensors")}):
+        raise KodkodError(f"{where} holds no weights itself. Choose one of the folders in it: {', '.join(inner[:10])}.")
+    if not names:
+        raise KodkodError(f"{where} is empty. Download a model into it, or give a Hugging Face id instead.")
+    raise KodkodError(
+        f"{where} holds no weights (*.safetensors). EXL2 and EXL3 repositories usually leave the main branch empty "
+        "and keep each bitrate on a branch of its own, such as 4.0bpw: download one by giving it as the revision."
+    )
+
+
+def check_quantization(where: str, config: Mapping[str, Any]) -> None:
+    """Refuse a config.json whose quantization belongs to another runtime."""
+    _check_quantizer(where, config.get("quantization_config") or config.get("quantization"))
+
+
+def _check_quantizer(where: str, settings: object) -> None:
+    if not isinstance(settings, dict) or not settings:
+        return
+    unnamed = "MLX" if settings.keys() <= {"bits", "group_size", "mode"} and "group_size" in settings else ""
+    method = str(settings.get("quant_method") or unnamed)
+    if method.lower() in _AUTO_ROUND:
+        _check_auto_round(where, settings)
+    elif method.lower() not in ("", "exl2", "exl3", "gptq"):
+        label = method.upper() if len(method) <= 4 else method
+        raise KodkodError(f"{where} is quantized with {label}, which kodkod does not run. {WHAT_RUNS}")
+    if method.lower() in ("gptq", *_AUTO_ROUND):
+        if settings.get("bits", 4) != 4:
+            raise KodkodError(f"{where} is {settings['bits']}-bit GPTQ, and only 4-bit GPTQ runs. {WHAT_RUNS}")
+        if (layout := gptq_layout(settings)) not in ("gptq", "gptq_v2"):
+            raise KodkodError(f"{where} is GPTQ repacked as '{layout}', which kodkod does not run. {WHAT_RUNS}")
+
+
+def gptq_layout(settings: Mapping[str, Any]) -> str:
+    """How a quantizer's settings say that its tensors are packed: gptq, gptq_v2, or another runtime's name."""
+    if str(settings.get("quant_method")).lower() not in _AUTO_ROUND:
+        return str(settings.get("checkpoint_format") or "gptq")
+    packing = str(settings.get("packing_format"))
+    return _AUTO_ROUND_PACKINGS.get(packing, packing)
+
+
+def _check_auto_round(where: str, settings: Mapping[str, Any]) -> None:
+    """Only its integer weights are GPTQ's, and only where the activations are left as they are."""
+    unusual = {
+        "no packing_format": not settings.get("packing_format"),
+        "weights that are not integers": settings.get("data_type") not in (None, "int", "int_sym", "int_asym"),
+        "quantized activations": settings.get("act_bits") not in (None, 16, 32),
+        "rotated activations": any(map(settings.get, _AUTO_ROUND_ROTATIONS)),
+    }
+    if found := [what for what, present in unusual.items() if present]:
+        raise KodkodError(f"{where} is an AutoRound model with {found[0]}, which kodkod does not run. {WHAT_RUNS}")
+
+
+def _list_folder(folder: Path) -> list[str]:
+    """The visible names in the folder, and the weights one level down."""
+    try:
+        if folder.is_file():
+            if folder.suffix.lower() == ".gguf" or read_start(folder, 4) == b"GGUF":
+                raise _gguf(str(folder))
+            raise KodkodError(f"{folder} is a file. Give the folder that holds the model, such as {folder.parent}.")
+        if not folder.exists():
+            raise KodkodError(f"The model folder {folder} does not exist. Check the path, or give a Hugging Face id.")
+        names = [path.name for path in folder.iterdir()]
+        if UNFINISHED in names and "config.json" not in names:
+            raise KodkodError(f"{folder} is an unfinished conversion. Run its 'kodkod convert' command to finish it.")
+        names += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.safetensors")]
+    except OSError as error:
+        raise KodkodError(f"{folder} cannot be read: {error.strerror}. Check the path and permissions.") from error
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def _check_shards(folder: Path, weights: list[str]) -> None:
+    for name in weights:
+        if shard := _SHARD.fullmatch(name):
+            stem, digits, total = shard[1], len(shard[2]), shard[3]
+            # Most writers count from 1, a few from 0.
+            first = 0 if f"{stem}-{0:0{digits}}-of-{total}.safetensors" in weights else 1
+            for number in range(first, first + int(total)):
+                if (wanted := f"{stem}-{number:0{digits}}-of-{total}.safetensors") not in weights:
+                    raise KodkodError(f"{folder} lacks the shard {wanted}. Finish the download.")
+
+
+def _gguf(where: str) -> KodkodError:
+    return KodkodError(f"{where} is a GGUF model, which is for llama.cpp and does not run in kodkod. {WHAT_RUNS}")
+
+
+def check_draft(options: LoadOptions) -> None:
+    """Raise `KodkodError` unless `options.draft` can guess for the model.
+
+    Added tokens may differ, as they do between a base model and its fine-tunes. That only costs some guesses.
+    """
+    if (draft := options.draft) is None:
+        return
+    if draft.tokens is not None and not 1 <= draft.tokens <= LONGEST_DRAFT:
+        raise KodkodError(f"draft_num_tokens is {draft.tokens}, but it must be from 1 to {LONGEST_DRAFT}.")
+    if draft.match_min < 1:
+        raise KodkodError(f"ngram_match_min is {draft.match_min}, but it must be at least 1.")
+    if draft.folder is None:
+        return
+    check_folder(draft.folder)
+    (ours, our_added), (theirs, their_added) = _pieces(options.folder), _pieces(draft.folder)
+    ordinary = (ours.keys() | theirs.keys()) - our_added - their_added
+    if differing := [token for token in ordinary if ours.get(token) != theirs.get(token)]:
+        first = min(differing)
+        own, other = (f"{pieces[first]!r:.40}" if first in pieces else "missing" for pieces in (ours, theirs))
+        raise KodkodError(
+            f"The draft model {draft.folder.name} has another vocabulary than {options.folder.name}: "
+            f"{len(differing)} of {len(ordinary)} tokens differ. Token {first} is {other} in the draft, and {own} in "
+            "the model. Choose a smaller model of the same family as the draft, or set draft_mode to ngram."
+        )
+
+
+def _pieces(folder: Path) -> tuple[dict[int, str], set[int]]:
+    """A tokenizer's pieces by id, and the ids of its added tokens."""
+    content = read_json(path := folder / "tokenizer.json")
+    try:
+        added = {entry["id"] for entry in content.get("added_tokens") or ()}
+        if isinstance(vocabulary := content["model"]["vocab"], dict):
+            return {int(token): piece for piece, token in vocabulary.items()}, added
+        return {token: piece for token, (piece, _) in enumerate(vocabulary)}, added
+    except (KeyError, TypeError, ValueError) as error:
+        raise KodkodError(f"{path} has no vocabulary that can be read. Download it again.") from error

@@ -1,0 +1,1 @@
+"""The commands besides `serve`, each in a folder."""

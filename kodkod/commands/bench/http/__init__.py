@@ -1,0 +1,1 @@
+"""Timing a server over HTTP, without torch."""

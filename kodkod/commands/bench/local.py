@@ -1,0 +1,113 @@
+"""A whole run on this machine: load, time the engine, unload, then time the device and the baselines."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from kodkod.commands.bench.cells import measure_cells
+from kodkod.commands.bench.device import (
+    copy_bandwidth,
+    describe_machine,
+    device_clock,
+    device_name,
+    peak_bytes,
+    release_memory,
+)
+from kodkod.commands.bench.plan import Plan, Wishes
+from kodkod.commands.bench.products import measure_products
+from kodkod.commands.bench.report import Decode, Memory, Prefill, Report
+from kodkod.commands.bench.source import Source, tiers_of
+from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
+from kodkod.commands.bench.traffic import Traffic
+from kodkod.engine.core import Engine
+from kodkod.engine.layers.model import Model
+from kodkod.engine.loading.loader import load_checkpoint
+from kodkod.errors import KodkodError
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import LoadOptions, ModelInfo
+from kodkod.version import __version__
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _EngineRun:
+    """What is kept of a model, so that its memory can be freed."""
+
+    prefill: list[Prefill]
+    decode: list[Decode]
+    devices: list[torch.device]
+    tiers: list[str]
+    info: ModelInfo
+    peak_bytes: int
+
+
+def measure_local(source: Source, wishes: Wishes) -> Report:
+    plan = wishes.plan(on_cpu=source.device.type == "cpu").within(source.architecture.positions)
+    run = _run_engine(source, plan)
+    release_memory()
+    kernels = Kernels(source.device if source.device in run.devices else run.devices[0], source.options.kernels)
+    traffic = Traffic.of(source, kernels)
+    logger.info("Timing a copy, and the matrix products")
+    bandwidth = copy_bandwidth(kernels.device, quick=plan.quick)
+    alike = len(set(map(device_name, run.devices))) == 1
+    return Report(
+        __version__,
+        plan.quick,
+        source.facts(run.tiers, kernels.tuning),
+        describe_machine(run.devices, bandwidth),
+        [with_traffic(cell, plan, traffic, bandwidth if alike else None) for cell in run.decode],
+        run.prefill,
+        Memory(run.peak_bytes, traffic.embedding + traffic.weights, traffic.cache(run.info.cache_size, run.info.pools)),
+        measure_products(source, kernels, plan),
+        notes=() if alike else ("The devices differ, so there is no one bandwidth to take a share of.",),
+    )
+
+
+def with_traffic(cell: Decode, plan: Plan, traffic: Traffic, bandwidth: float | None) -> Decode:
+    if cell.tokens_per_second is None:
+        return cell
+    midway = cell.context + plan.warm_steps + plan.steps * plan.samples // 2
+    nbytes = traffic.step(midway, cell.batch)
+    share = None if bandwidth is None else nbytes * cell.tokens_per_second / cell.batch / bandwidth
+    return replace(cell, bytes_per_step=nbytes, bandwidth_share=share)
+
+
+def _run_engine(source: Source, plan: Plan) -> _EngineRun:
+    logger.info("Loading %s", source.name)
+    model, engine = _load_largest(source, plan)
+    logger.info("Loaded %s", model.info.summary)
+    devices = list(dict.fromkeys(segment.device for segment in model.segments))
+    prefill, decode = measure_cells(SteppedEngine(engine, plan, device_clock(devices)), plan)
+    return _EngineRun(prefill, decode, devices, tiers_of(model), model.info, peak_bytes(devices))
+
+
+def _load_largest(source: Source, plan: Plan) -> tuple[Model, Engine]:
+    """With the cache of the largest cell that fits. A second GPU is used only if no cell fits on the first."""
+    lengths = {cache_needed(plan, context, 1) for context in (*plan.contexts, plan.prefill)}
+    sizes = lengths | {cache_needed(plan, context, batch) for context in plan.contexts for batch in plan.batches}
+    spreads = (False, True) if not source.options.devices and torch.cuda.device_count() > 1 else (False,)
+    refusal = ""
+    for spread in spreads:
+        for size in sorted(sizes, reverse=True):
+            options = replace(
+                source.options,
+                max_seq_len=max(length for length in lengths if length <= size),
+                cache_size=size,
+                max_batch_size=plan.batches[-1],
+                gpu_split_auto=spread,
+            )
+            try:
+                return _load(source, options)
+            except (KodkodError, torch.OutOfMemoryError) as error:
+                if "memory" not in (refusal := str(error)):
+                    raise
+            release_memory()
+    # The loader's advice names settings of the server.
+    raise KodkodError(f"{refusal.split('. ')[0]}. Free some memory, or choose a smaller model, --batch or --context.")
+
+
+def _load(source: Source, options: LoadOptions) -> tuple[Model, Engine]:
+    model = load_checkpoint(source.checkpoint, options)
+    return model, timed_engine(model, source.tokenizer, options)

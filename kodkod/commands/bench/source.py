@@ -1,0 +1,80 @@
+"""The model that a local run measures: where it comes from, and what its tensors weigh."""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from kodkod.checkpoint.folder import check_folder
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.commands.bench.report import ModelFacts
+from kodkod.engine.devices.budgets import check_room, find_budgets
+from kodkod.engine.formats.views import architecture_of
+from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
+from kodkod.errors import KodkodError
+from kodkod.hub.locate import fetched, locate
+from kodkod.kernels.cpu.jit.isa import ISAS
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.models.specs import Architecture
+from kodkod.protocol.types import LoadOptions
+from kodkod.settings.schema import Settings
+from kodkod.text.tokenizer import Tokenizer
+
+_TIERS = ("tuned", "portable", *(isa.name for isa in ISAS), "reference")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    options: LoadOptions  # without sizes, which each load chooses
+    device: torch.device  # the first that it may use
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.checkpoint)
+
+    @property
+    def stored(self) -> StoredModel:
+        return StoredModel(self.checkpoint, self.architecture)
+
+    def facts(self, tiers: list[str], tuning: Tuning) -> ModelFacts:
+        stored, cache_mode = self.stored, str(self.options.cache_mode)
+        formats, bits = " + ".join(stored.formats), round(stored.bits_per_weight, 2)
+        return ModelFacts(self.name, None, formats, bits, cache_mode, tiers, asdict(tuning))
+
+
+def named_source(name: str, options: LoadOptions) -> Source:
+    """A folder, a name under models/, or a Hugging Face id."""
+    device = _first_device(options)
+    found = locate(name, model_dir=Settings.model_dir)
+    folder = fetched(found, lambda weight_bytes: check_room(options, weight_bytes))
+    if isinstance(found, Path):
+        name = Path(os.path.abspath(found)).name
+    check_folder(folder)
+    return Source(name, Checkpoint(folder), Tokenizer(folder), replace(options, folder=folder), device)
+
+
+def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions) -> Source:
+    device = _first_device(options)
+    if shape != "tiny" and options.kernels != "auto" and (device.type == "cpu" or "cpu" in options.devices):
+        raise KodkodError(
+            f"With the {options.kernels} kernels, {shape} needs a GPU. "
+            "Leave out --kernels or use --synthetic tiny here, or run 'kodkod doctor' if this machine has a GPU."
+        )
+    checkpoint = synthetic_checkpoint(shape, format, bits)
+    options = replace(options, folder=checkpoint.folder)
+    return Source(str(checkpoint.folder), checkpoint, synthetic_tokenizer(checkpoint), options, device)
+
+
+def tiers_of(model: Model) -> list[str]:
+    return [tier for tier in _TIERS if tier in model.info.summary]
+
+
+def _first_device(options: LoadOptions) -> torch.device:
+    budgets = find_budgets(options)
+    return torch.device(next((name for name, budget in budgets if budget), budgets[0][0]))

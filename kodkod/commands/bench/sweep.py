@@ -1,0 +1,134 @@
+"""Times each launch setting's values on a few layers of a model, and keeps those that win by more than noise."""
+
+import copy
+import logging
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.commands.bench.cells import Skipped, median_sample
+from kodkod.commands.bench.device import describe_machine, device_clock, device_name, release_memory
+from kodkod.commands.bench.plan import Plan, Wishes
+from kodkod.commands.bench.report import Report, Sweep, Trial
+from kodkod.commands.bench.source import Source, tiers_of
+from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
+from kodkod.engine.loading.loader import load_checkpoint
+from kodkod.errors import KodkodError
+from kodkod.kernels.ops.tuning import CHOICES, Tuning, save_tuning
+from kodkod.version import __version__
+
+logger = logging.getLogger(__name__)
+
+LAYERS = 8  # with fewer, a fast GPU would wait for the host, which hides the differences
+_LEAST_NOISE = 0.02
+_PROMPT_SETTING = "direct_rows"  # judged on short prompts; every other setting is judged on decoding
+_PROMPTS = tuple((low + high) // 2 for low, high in pairwise(CHOICES[_PROMPT_SETTING]))  # one between each two values
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One load. The times are geometric means, over the batches and over the prompts."""
+
+    decode: float
+    prompts: float
+    tiers: list[str]
+
+    def seconds(self, setting: str) -> float:
+        return self.prompts if setting == _PROMPT_SETTING else self.decode
+
+
+def measure_sweep(source: Source, wishes: Wishes) -> Report:
+    if not {"EXL2", "EXL3", "GPTQ"} & set(source.stored.formats):
+        raise KodkodError(f"Launch settings are for quantized matrices, and {source.name} has none. Use one that has.")
+    plan = wishes.plan(on_cpu=source.device.type == "cpu")
+    kinds = [block.attention for block in source.architecture.blocks]
+    fewest = 1 + kinds.index(source.architecture.attentions[0])  # recurrent layers alone are no model
+    layers = min(max(fewest, 1 if plan.quick else LAYERS), len(kinds))
+    time = partial(_time, replace(source, checkpoint=first_layers(source.checkpoint, layers)), plan)
+    try:
+        defaults = [time(Tuning()) for _ in range(1 if plan.quick else 3)]
+    except Skipped as cause:
+        raise KodkodError(str(cause)) from cause
+    trials, noise, best = choose(time, defaults)
+    obstacle = _why_not_save(source, plan, defaults[0].tiers)
+    saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
+    return Report(
+        __version__,
+        plan.quick,
+        source.facts(defaults[0].tiers, Tuning()),
+        describe_machine([source.device], None),
+        sweep=Sweep(layers, trials, noise, asdict(best), saved_to),
+        notes=(f"The settings were not saved, since {obstacle}.",) if obstacle else (),
+    )
+
+
+def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
+    shortened = copy.copy(checkpoint)
+    text = checkpoint.config.get("text_config") or checkpoint.config
+    kinds = text.get("layer_types")
+    cut = {**text, "num_hidden_layers": count, "layer_types": kinds and kinds[:count]}
+    shortened.config = cut if text is checkpoint.config else {**checkpoint.config, "text_config": cut}
+    return shortened
+
+
+def choose(time: Callable[[Tuning], Timing], defaults: list[Timing]) -> tuple[list[Trial], dict[str, float], Tuning]:
+    """Settings are tried in turn, each with the winners before it. `defaults` are separate loads of the defaults."""
+    best, incumbents, trials, noise = Tuning(), defaults, [], {}
+    for setting, values in CHOICES.items():
+        spread = [timing.seconds(setting) for timing in defaults]
+        noise[setting] = max(_LEAST_NOISE, max(spread) / min(spread) - 1)
+        base = statistics.median(timing.seconds(setting) for timing in incumbents)
+        start, bar = best, base * (1 - noise[setting])
+        for value in values:
+            if value == getattr(start, setting):
+                trials.append(Trial(setting, value, 1.0))
+                continue
+            change: dict[str, Any] = {setting: value}
+            candidate = replace(start, **change)
+            try:
+                timings = [time(candidate)]
+                if timings[0].tiers != defaults[0].tiers:
+                    raise Skipped(f"It ran on other kernels than the default: {' and '.join(timings[0].tiers)}.")
+                if timings[0].seconds(setting) < bar:  # it must win again on a fresh load
+                    timings.append(time(candidate))
+            except (Skipped, KodkodError) as cause:
+                trials.append(Trial(setting, value, skipped=str(cause)))
+                continue
+            seconds = max(timing.seconds(setting) for timing in timings)
+            trials.append(Trial(setting, value, seconds / base))
+            if seconds < bar:
+                best, incumbents, bar = candidate, timings, seconds
+    return trials, noise, best
+
+
+def _time(source: Source, plan: Plan, tuning: Tuning) -> Timing:
+    release_memory()
+    logger.info("Timing %s", ", ".join(f"{name}={value}" for name, value in asdict(tuning).items()))
+    context = plan.contexts[0]
+    lengths = _PROMPTS[:1] if plan.quick else _PROMPTS
+    longest = cache_needed(plan, max(context, *lengths), 1)
+    options = replace(
+        source.options,
+        max_seq_len=longest,
+        cache_size=max(longest, cache_needed(plan, context, plan.batches[-1])),
+        max_batch_size=plan.batches[-1],
+        devices=(str(source.device),),
+    )
+    model = load_checkpoint(source.checkpoint, options, tuning=tuning)
+    subject = SteppedEngine(timed_engine(model, source.tokenizer, options), plan, device_clock([source.device]))
+    runs = 1 if plan.quick else 1 + 3 * plan.samples
+    prompts = [median_sample([subject.first_token(length)[1] for _ in range(runs)]) for length in lengths]
+    steps = [batch / subject.decode_rate(context, batch) for batch in plan.batches]
+    return Timing(statistics.geometric_mean(steps), statistics.geometric_mean(prompts), tiers_of(model))
+
+
+def _why_not_save(source: Source, plan: Plan, tiers: list[str]) -> str | None:
+    if source.device.type != "cuda":
+        return "they were not timed on a GPU"
+    if plan.quick:
+        return "--quick times too little to choose them"
+    return None if "tuned" in tiers else "the tuned kernels did not run"

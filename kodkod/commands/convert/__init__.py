@@ -1,0 +1,1 @@
+"""`kodkod convert`. The quantizers are in `kodkod.quantize`."""

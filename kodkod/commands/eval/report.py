@@ -1,0 +1,41 @@
+"""The result, in the form that `--json` prints. Programs rely on these names: add fields, and change none."""
+
+from dataclasses import dataclass
+
+from kodkod.system.units import size_text
+
+
+@dataclass(frozen=True)
+class Report:
+    perplexity: float
+    kl: float | None  # nats. None without a reference, as are the other comparisons
+    top1_agreement: float | None
+    bpw: float
+    head_bpw: float
+    file_bytes: int
+    kl_median: float | None
+    kl_p99: float | None
+    reference_perplexity: float | None
+    model: str
+    reference: str | None
+    formats: list[str]
+    cache_mode: str
+    rows: int
+    length: int
+
+
+def render(report: Report) -> str:
+    weights = f"{report.bpw:.2f} bits per weight, head {report.head_bpw:.2f}, {size_text(report.file_bytes)}"
+    lines = {
+        "Model": f"{report.model}: {' + '.join(report.formats)}, {weights}",
+        "Cache": report.cache_mode,
+        "Text": f"{report.rows} row{'s' * (report.rows != 1)} of {report.length} tokens",
+        "Perplexity": f"{report.perplexity:.6g}",
+    }
+    if report.reference is not None:
+        lines |= {
+            "Reference": f"{report.reference}: perplexity {report.reference_perplexity:.6g}",
+            "KL divergence": f"{report.kl:.4g} (median {report.kl_median:.3g}, 99th percentile {report.kl_p99:.3g})",
+            "Top-1 agreement": f"{report.top1_agreement:.1%}",
+        }
+    return "\n".join(f"{label:<17}{value}" for label, value in lines.items())

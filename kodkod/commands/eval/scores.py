@@ -1,0 +1,88 @@
+"""A model's figures at each position of the text."""
+
+import gc
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kodkod.commands.eval.forward import MEMORY_ADVICE, load, log_probabilities
+from kodkod.commands.eval.spool import Spool
+from kodkod.commands.eval.subject import Subject
+from kodkod.engine.devices.oom import is_out_of_memory
+from kodkod.errors import OutOfMemory
+from kodkod.system.progress import Bars, no_bars
+
+_LARGEST_LOSS = 700.0  # its exponential is still a float, and so valid JSON
+
+
+@dataclass(frozen=True)
+class Scores:
+    losses: Tensor  # float64 [rows, length - 1]: minus the log-probability of each next token
+    kl: Tensor | None  # float64 [rows, length]
+    agrees: Tensor | None  # bool [rows, length]: both models have the same likeliest token
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(float(self.losses.mean()), _LARGEST_LOSS))
+
+
+@torch.inference_mode()
+def score(
+    subject: Subject,
+    rows: Sequence[list[int]],
+    *,
+    record: Spool | None = None,
+    against: Spool | None = None,
+    bars: Bars = no_bars,
+) -> Scores:
+    """Loads a model, runs it and frees it. A reference fills `record`, and others are compared `against` that."""
+    try:
+        return _score(_pieces(subject, rows, bars), torch.tensor(rows), record, against)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(f"Memory ran out while {subject.folder} was being scored. {MEMORY_ADVICE}") from error
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()  # does nothing unless CUDA has started
+
+
+def _pieces(subject: Subject, rows: Sequence[list[int]], bars: Bars) -> Iterator[tuple[int, int, Tensor]]:
+    length = len(rows[0])
+    with bars("Loading") as progress:
+        model = load(subject, length, progress)
+    with bars("Scoring") as progress:
+        for row, start, logprobs in log_probabilities(subject, model, rows):
+            yield row, start, logprobs
+            progress(row * length + start + len(logprobs), len(rows) * length)
+
+
+def _score(
+    pieces: Iterator[tuple[int, int, Tensor]], ids: Tensor, record: Spool | None, against: Spool | None
+) -> Scores:
+    """`ids` is int64 [rows, length]."""
+    losses, kl = torch.zeros(2, *ids.shape, dtype=torch.float64)
+    agrees = torch.zeros(ids.shape, dtype=torch.bool)
+    following = ids.roll(-1, 1)  # a row's last position has no next token, and its loss is dropped
+    for row, start, logprobs in pieces:
+        here = row, slice(start, start + len(logprobs))
+        losses[here] = -logprobs.gather(1, following[here].to(logprobs.device)[:, None])[:, 0]
+        if record is not None:
+            record.append(logprobs)
+        if against is not None:
+            expected = against.read(row * ids.shape[1] + start, len(logprobs))
+            kl[here], agrees[here] = _compare(expected.to(logprobs.device), logprobs.float())
+    return Scores(losses[:, :-1], None, None) if against is None else Scores(losses[:, :-1], kl, agrees)
+
+
+def _compare(reference: Tensor, model: Tensor) -> tuple[Tensor, Tensor]:
+    """KL(reference || model) and top-1 agreement, each [n], over the tokens that both float32 [n, any] have.
+
+    Both have been rounded alike, so a model is exactly 0 from itself. Normalising again undoes most of that rounding.
+    """
+    shared = min(reference.shape[1], model.shape[1])
+    reference, model = (each[:, :shared].double().log_softmax(-1) for each in (reference, model))
+    return (reference.exp() * (reference - model)).sum(-1).clamp(min=0), reference.argmax(-1) == model.argmax(-1)

@@ -1,0 +1,85 @@
+"""A model to score, and all that can be known or refused of it before its weights are read."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kodkod.checkpoint.folder import check_folder, is_weights
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.commands.eval.text import first_tokens
+from kodkod.engine.devices.budgets import device_names
+from kodkod.engine.formats import find_linear, has_linear
+from kodkod.engine.formats.views import architecture_of
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.errors import KodkodError
+from kodkod.protocol.types import LoadOptions
+from kodkod.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Subject:
+    options: LoadOptions
+    checkpoint: Checkpoint
+    stored: StoredModel
+
+    @classmethod
+    def open(cls, options: LoadOptions, length: int) -> "Subject":
+        """For rows of `length` tokens."""
+        device_names(options)  # refuses devices that are not there
+        check_folder(options.folder)
+        checkpoint = Checkpoint(options.folder)
+        architecture = architecture_of(checkpoint, replace(options, max_seq_len=length, cache_size=None).rope)
+        if length > (positions := architecture.positions):
+            raise KodkodError(
+                f"--length is {length}, but the context of {options.folder} is {positions} tokens. "
+                f"Use --length {positions} or less."
+            )
+        return cls(options, checkpoint, StoredModel(checkpoint, architecture))
+
+    @property
+    def folder(self) -> Path:
+        return self.options.folder
+
+    @property
+    def vocab_size(self) -> int:
+        return self.stored.architecture.vocab_size
+
+    @property
+    def head_bits(self) -> float:
+        """Those of the embedding, where it stands in for the head."""
+        checkpoint, head = self.checkpoint, self.stored.architecture.head
+        if has_linear(checkpoint, head.name):
+            layer = find_linear(checkpoint, head.name, head.in_features, head.out_features).layer
+            return 8 * layer.stored_bytes / layer.stored_weights
+        prefix = f"{self.stored.architecture.embedding}."
+        return 8 * sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(prefix)) / head.size
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.iterdir() if is_weights(path.name))
+
+    def check_ids(self, ids: list[int]) -> None:
+        if (largest := max(ids)) >= self.vocab_size:
+            raise KodkodError(
+                f"The text has token {largest}, but the weights of {self.folder} have only {self.vocab_size} tokens. "
+                "Restore the model's own tokenizer.json, or take the added tokens out of the text."
+            )
+
+
+def check_same_tokens(folder: Path, other: Path, tokenizer: Tokenizer, text: str, ids: list[int]) -> None:
+    """Refuses a `folder` whose ids mean something else than those of `other`, whose `tokenizer` made `ids` of `text`.
+
+    Added tokens may differ unless the text has them, since fine-tunes rename and append those.
+    """
+    own = Tokenizer(folder)
+    added = own.added_ids | tokenizer.added_ids
+    ordinary = (token for token in range(max(own.size, tokenizer.size)) if token not in added)
+    if (odd := next((t for t in ordinary if own.token_bytes(t) != tokenizer.token_bytes(t)), None)) is not None:
+        fault = f"their vocabularies differ at token {odd}"
+    elif first_tokens(own, text, len(ids)) != ids:
+        fault = "they cut the text into different tokens"
+    else:
+        return
+    raise KodkodError(
+        f"{folder} and {other} have different tokenizers: {fault}. "
+        "Compare a model only with one of the same tokenizer, such as the model that it was quantized from."
+    )

@@ -1,0 +1,117 @@
+"""The answer, in the form that `--json` prints. Programs rely on these names: add fields, and change none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from kodkod.checkpoint.folder import check_draft
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.commands.plan.machine import find_devices, free
+from kodkod.engine.devices.placement import Usage
+from kodkod.engine.draft.planning import plan_draft
+from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, experts_note, remarks
+from kodkod.engine.planning.choice import choose
+from kodkod.engine.planning.offload import find_ram
+from kodkod.engine.planning.planner import Device, Planner
+from kodkod.protocol.types import LoadOptions
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    name: str
+    layers: int
+    share: float  # of each of those layers
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    graph_bytes: int
+    reserve_bytes: int  # of its size, what the model may not use
+    size_bytes: int
+    free_bytes: int  # negative if it does not fit
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    family: str
+    formats: list[str]
+    bpw: float
+    fits: bool
+    tensor_parallel: bool
+    max_seq_len: int
+    cache_size: int
+    cache_mode: str
+    weight_bytes: int
+    cache_bytes: int
+    devices: list[DeviceReport]
+    model_seq_len: int
+    largest_context: dict[str, int]  # by cache mode; 0 if none fits
+    changes: list[Change]
+    notes: list[str]
+
+
+def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[float]) -> Report:
+    found = find_devices(options, gpus)
+    devices = [device for device, _ in found]
+    planner = Planner(checkpoint, options, devices, find_ram(options, devices))
+    placed, draft = list(planner.devices), None
+    if options.draft and options.draft.folder:
+        if checkpoint.readable:
+            check_draft(options)
+        draft = plan_draft(planner, lambda own: [d for d, _ in find_devices(own, gpus)], partial(free, options, gpus))
+        left = {id(before): after for before, after in zip(planner.devices, draft.rest.devices, strict=True)}
+        found = [(left.get(id(device), device), size) for device, size in found]
+        planner, placed = draft.rest, list(draft.rest.devices)
+    if planner.ram is not None and planner.offloads:
+        found.insert(0, (planner.ram, planner.ram.budget))
+        placed.append(planner.ram)
+    choice = choose(planner)
+    placement, last = choice.placement, planner.whole.parts - 1
+    used = iter(zip(placement.usages, placement.spans, placement.fractions or [1.0] * len(found), strict=False))
+    rows = []
+    for device, size in found:
+        usage, span, share = next(used) if any(device is other for other in placed) else (Usage(), (), 1.0)
+        rows.append(_row(device, size, usage, sum(0 < part < last for part in span), share))
+    largest = {}
+    for mode in dict.fromkeys((*CACHE_MODES, options.cache_mode)):
+        context = planner.varied(replace(options, cache_mode=mode)).largest()
+        largest[str(mode)] = 0 if context is None else context.max_seq_len
+    notes = [*choice.warnings, *_notes(planner, gpus), *([] if draft is None else [draft.note])]
+    if not placement.fits:
+        notes += [*remarks(planner), *([] if draft is None else [draft.advice])]
+    elif planner.offloaded_mixtures:
+        notes.append(experts_note(planner, placement.context))
+    return Report(
+        model=str(checkpoint.folder),
+        family=planner.architecture.family,
+        formats=planner.whole.formats,
+        bpw=round(planner.whole.bits_per_weight, 2),
+        fits=placement.fits,
+        tensor_parallel=planner.shared,
+        max_seq_len=placement.context.max_seq_len,
+        cache_size=placement.context.cache_size,
+        cache_mode=str(options.cache_mode),
+        weight_bytes=sum(row.weight_bytes for row in rows),
+        cache_bytes=sum(row.cache_bytes for row in rows),
+        devices=rows,
+        model_seq_len=planner.architecture.positions,
+        largest_context=largest,
+        changes=[] if placement.fits else advise(planner, placement.context),
+        notes=notes,
+    )
+
+
+def _row(device: Device, size: int, usage: Usage, layers: int, share: float) -> DeviceReport:
+    sizes = usage.weights, usage.cache, usage.buffers + usage.scratch, usage.graphs, size - device.budget
+    return DeviceReport(device.name, layers, round(share, 4), *sizes, size, device.budget - usage.total)
+
+
+def _notes(planner: Planner, gpus: Sequence[float]) -> list[str]:
+    options, notes = planner.options, []
+    if not (gpus or options.devices or planner.devices[0].costs.on_gpu):
+        notes.append("No GPU can be used here, so this is for the CPU. Describe your cards with --gpus 24,24.")
+    if options.tensor_parallel_remote_ranks and not gpus:
+        notes.append("The ranks on other machines are not counted. Describe all the cards with --gpus.")
+    elif options.tensor_parallel and not planner.shared:
+        notes.append("tensor_parallel has no effect, since there is only one device.")
+    return notes

@@ -1,0 +1,34 @@
+"""A checkpoint to plan with: a folder's headers, a repository's, or those that a bitrate implies."""
+
+from pathlib import Path
+
+from kodkod.checkpoint.folder import is_weights
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.synthetic import outline_at
+from kodkod.errors import KodkodError
+from kodkod.hub.locate import Repository
+from kodkod.system.files import read_json
+
+_GIVE_BITS = "To plan from config.json alone, add --bpw, such as --bpw 4.0."
+
+
+def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
+    if isinstance(source, Repository):
+        return _remote(source, bits)
+    path = source if source.is_file() and source.suffix == ".json" else source / "config.json"
+    if bits is not None:
+        if not path.is_file():
+            raise KodkodError(f"There is no {path}. Give a model's folder or its config.json, or a Hugging Face id.")
+        return outline_at(str(source), read_json(path), bits)
+    if path == source or (path.is_file() and not any(is_weights(entry.name) for entry in source.glob("*"))):
+        raise KodkodError(f"{source} has no safetensors weights to take the sizes from. {_GIVE_BITS}")
+    return Checkpoint(source)
+
+
+def _remote(source: Repository, bits: float | None) -> Checkpoint:
+    from kodkod.hub import client
+
+    name = f"{source.name}@{source.revision}" if source.revision else source.name
+    if bits is not None:
+        return outline_at(name, read_json(client.fetch_config(source.id, source.revision, source.folder)), bits)
+    return Checkpoint.of_headers(Path(name), *client.fetch_headers(source.id, source.revision, source.folder))

@@ -1,0 +1,60 @@
+"""A plan for people: a bar for each device."""
+
+from itertools import accumulate
+
+from kodkod.commands.plan.report import DeviceReport, Report
+from kodkod.system.units import size_text
+from kodkod.terminal import as_text
+
+# Each has a sign of its own, so that the bars can be read without colour.
+_KINDS = (("weights", "#", 34), ("cache", "=", 32), ("scratch", "+", 33), ("graphs", "%", 35), ("reserve", ":", 90))
+_FREE = "."
+_WIDEST = 80
+
+
+def render(report: Report, columns: int, *, colour: bool) -> str:
+    cache = f"{report.cache_mode} cache" + f" of {report.cache_size:,}" * (report.cache_size > report.max_seq_len + 63)
+    lines = [
+        f"{as_text(report.model)}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",
+        f"Context {report.max_seq_len:,}, {cache}{', tensor parallel' * report.tensor_parallel}",
+    ]
+    scale = max(max(device.size_bytes, sum(_sizes(device)), 1) for device in report.devices)
+    for device in report.devices:
+        legend = (
+            f"{_paint(sign, code, colour)} {kind} {size_text(size)}"
+            for (kind, sign, code), size in zip(_KINDS, _sizes(device), strict=True)
+        )
+        bar = _bar(device, scale / max(min(columns - 6, _WIDEST), 20), colour)
+        lines += ["", _heading(device, report.tensor_parallel), f"  {bar}", f"  {'  '.join(legend)}"]
+    contexts = ", ".join(f"{mode} {f'{size:,}' if size else 'none'}" for mode, size in report.largest_context.items())
+    lines += ["", f"Largest context: {contexts}. The model was made for {report.model_seq_len:,}.", ""]
+    if report.fits:
+        lines.append(_paint("It fits.", 32, colour))
+    else:
+        lines.append(f"{_paint('It does not fit.', 31, colour)} Any one of these would make it fit:")
+        lines += [f"  - {as_text(change.text)}" for change in report.changes]
+    return "\n".join([*lines, *map(as_text, report.notes)])
+
+
+def _sizes(device: DeviceReport) -> tuple[int, ...]:
+    return device.weight_bytes, device.cache_bytes, device.scratch_bytes, device.graph_bytes, device.reserve_bytes
+
+
+def _heading(device: DeviceReport, shared: bool) -> str:
+    held = f"{device.share:.0%} of " * shared + f"{device.layers} layer{'s' * (device.layers != 1)}"
+    left = f"{size_text(abs(device.free_bytes))} {'free' if device.free_bytes >= 0 else 'too much'}"
+    return f"{device.name}, {size_text(device.size_bytes)}: {held if device.weight_bytes else 'not used'}, {left}"
+
+
+def _bar(device: DeviceReport, cell: float, colour: bool) -> str:
+    """The bracket closes where the device ends, so what does not fit lies outside it."""
+    cells: list[str] = []
+    for (_, sign, code), size, end in zip(_KINDS, _sizes(device), accumulate(_sizes(device)), strict=True):
+        cells += [_paint(sign, code, colour)] * max(round(end / cell) - len(cells), size > 0)
+    inside = round(device.size_bytes / cell)
+    inside = max(inside, len(cells)) if device.free_bytes >= 0 else min(inside, len(cells) - 1)
+    return f"[{''.join(cells[:inside])}{_FREE * (inside - len(cells))}]{''.join(cells[inside:])}"
+
+
+def _paint(text: str, code: int, colour: bool) -> str:
+    return f"\x1b[{code}m{text}\x1b[0m" if colour else text

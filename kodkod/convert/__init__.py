@@ -1,1 +1,0 @@
-"""`kodkod convert`. The quantizers are in `kodkod.engine.quantize`."""

@@ -1,0 +1,184 @@
+"""What the parts of a model take on a device, and which device holds which. Arithmetic only.
+
+A model's parts are, in order: the embedding, each block, and the head.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kodkod.engine.schedule.pages import window_reach
+from kodkod.protocol.types import PAGE_SIZE, Pools, pages_for
+
+_BALANCE_STEPS = 2**20
+_WINDOWS = 4  # full windows that have room for each full context that the cache holds
+_SNAPSHOTS, _DRAFT_STATES = 4, 8
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that one part needs. Parts run one at a time, so a device needs only the largest scratch."""
+
+    weights: int
+    page: int = 0  # for each page of the cache
+    scratch: int = 0
+    scratch_per_position: int = 0  # for each token of max_seq_len
+    shared_with_first: int = 0  # weights that are saved beside the first part: a tied head
+    loading: int = 0  # scratch while it is read
+    loading_early: int = 0  # the same for the head, which is read while the blocks' memory is still free
+    buffers: int = 0  # working space that is kept between steps
+    graph: int = 0
+    graph_scratch: int = 0  # graphs have a pool of their own, for the temporaries of a decode step
+    windowed: bool = False  # its pages are those of `Pools.window_pages`, if there are any
+    state: int = 0  # for each slot of recurrent state
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What decides a model's `Pools`, beside its context."""
+
+    window: int = 0  # the widest
+    recurrent: bool = False
+    seats: int = 1
+    chunk_size: int = 1
+    draft_rows: int = 0
+
+    def pools(self, context: "Context") -> Pools:
+        states = (self.seats + _SNAPSHOTS + min(self.draft_rows, _DRAFT_STATES)) * self.recurrent
+        sequences = min(self.seats, _WINDOWS * -(-context.cache_size // context.max_seq_len))
+        pages = sequences * window_reach(self.window) + pages_for(self.chunk_size) + 1
+        if not self.window or pages >= context.cache_size // PAGE_SIZE:  # there is nothing to save
+            return Pools(states=states)
+        return Pools(self.window, pages, states)
+
+
+@dataclass(frozen=True)
+class Host:
+    """A device, with what each part would cost there: kernels differ in how they hold weights."""
+
+    name: str
+    budget: int
+    parts: tuple[Footprint, ...]
+    rotary_per_position: int = 0
+    inputs: int = 0  # the buffer that steps arrive in, without the page tables
+    seats: int = 0  # each has a page table
+    lent: int = 0  # scratch for the prefills of blocks that are on the CPU
+    demand: Demand = Demand()
+
+
+@dataclass(frozen=True)
+class Context:
+    max_seq_len: int
+    cache_size: int
+
+    @property
+    def pages(self) -> int:
+        """With the dummy page."""
+        return self.cache_size // PAGE_SIZE + 1
+
+    def pages_of(self, pools: Pools, windowed: bool) -> int:
+        """Of one layer, with the dummy page."""
+        return pools.window_pages + 1 if windowed and pools.window else self.pages
+
+    @property
+    def positions(self) -> int:
+        return whole_pages(self.max_seq_len)
+
+
+@dataclass(frozen=True)
+class Usage:
+    weights: int = 0
+    cache: int = 0
+    buffers: int = 0
+    scratch: int = 0
+    graphs: int = 0
+
+    @property
+    def held(self) -> int:
+        """The tensors that stay between steps, outside the graphs."""
+        return self.weights + self.cache + self.buffers
+
+    @property
+    def total(self) -> int:
+        return self.held + self.scratch + self.graphs
+
+
+@dataclass(frozen=True)
+class Placement:
+    context: Context
+    hosts: tuple[Host, ...]
+    spans: tuple[range, ...]  # the parts on each host; empty for a host that is not needed
+    fractions: tuple[float, ...] = ()  # if the hosts share every part, how much of it each has
+    experts_fit: bool = True  # those that are offloaded, in system memory
+
+    @property
+    def usages(self) -> list[Usage]:
+        return [usage(host, span, self.context) for host, span in zip(self.hosts, self.spans, strict=True)]
+
+    @property
+    def fits(self) -> bool:
+        pairs = zip(self.hosts, self.usages, strict=True)
+        return self.experts_fit and all(used.total <= host.budget for host, used in pairs)
+
+
+def usage(host: Host, span: range, context: Context) -> Usage:
+    if not (parts := host.parts[span.start : span.stop]):
+        return Usage()
+    pools = host.demand.pools(context)
+    cache = sum(part.page * context.pages_of(pools, part.windowed) + part.state * pools.states for part in parts)
+    tables = 4 * host.seats * -(-context.positions // (16 * PAGE_SIZE)) * 16 * (1 + (pools.window > 0))
+    stepping = max(part.scratch + part.scratch_per_position * context.positions for part in parts)
+    still_free = cache + sum(part.weights for part in parts if part.page or part.state)
+    rotary = host.rotary_per_position * context.positions * any(part.page for part in parts)
+    return Usage(
+        weights=sum(part.weights - (part.shared_with_first if span.start == 0 else 0) for part in parts),
+        cache=cache,
+        buffers=sum(part.buffers for part in parts) + host.inputs + tables + rotary,
+        scratch=max(stepping, host.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free),
+        graphs=sum(part.graph for part in parts) + max(part.graph_scratch for part in parts),
+    )
+
+
+def fill(
+    hosts: Sequence[Host], context: Context, use_all: bool, share: float = 1.0, first: int = 0
+) -> tuple[range, ...] | None:
+    """Fill the hosts in order from the `first` part, each up to `share` of its budget. None if parts are left over."""
+    count = len(hosts[0].parts)
+    # With `use_all`, every host gets a block, or at least a part when blocks are too few.
+    ends = int(use_all and count - 2 >= len(hosts))
+    spans, start = [], first
+    assert not (use_all and first)
+    for index, host in enumerate(hosts):
+        later = len(hosts) - 1 - index
+        limit = count - later - ends if use_all and later else count
+        stop = _reach(host, range(start, limit), context, max(host.budget, 1) * share)
+        if use_all and stop <= max(start, ends):
+            return None
+        spans.append(range(start, stop))
+        start = stop
+    return tuple(spans) if start == count else None
+
+
+def balance(hosts: Sequence[Host], context: Context, use_all: bool, first: int = 0) -> tuple[range, ...]:
+    """The split that leaves the fullest host least full, even if that is more than full."""
+    ceiling = 1.0
+    while fill(hosts, context, use_all, ceiling, first) is None:
+        ceiling *= 2
+
+    def filled(step: int) -> tuple[range, ...] | None:
+        return fill(hosts, context, use_all, ceiling * step / _BALANCE_STEPS, first)
+
+    spans = filled(bisect_left(range(_BALANCE_STEPS), True, key=lambda step: filled(step) is not None))
+    assert spans is not None
+    return spans
+
+
+def _reach(host: Host, parts: range, context: Context, room: float) -> int:
+    """Where the longest run from the start of `parts` that fits ends."""
+    return parts.start + bisect_left(
+        parts, True, key=lambda last: usage(host, range(parts.start, last + 1), context).total > room
+    )
+
+
+def whole_pages(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE) * PAGE_SIZE

@@ -1,0 +1,52 @@
+"""Reads a checkpoint's architecture, and lets every matrix be found under its own name."""
+
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.formats import has_linear
+from kodkod.errors import KodkodError
+from kodkod.models.registry import read_architecture
+from kodkod.models.specs import Architecture, Fused, Matrix
+from kodkod.protocol.types import RopeScaling
+
+_GPTQ_COLUMNS = {"qweight": 1, "scales": 1, "qzeros": 8}  # the outputs that a column holds
+
+
+def architecture_of(checkpoint: Checkpoint, rope: RopeScaling | None = None) -> Architecture:
+    """Also gives `checkpoint` views of the matrices that it stores fused or stacked."""
+    architecture = read_architecture(checkpoint.config, str(checkpoint.folder), checkpoint, rope)
+    for block in architecture.blocks:
+        wanted = [(m, m.fused) for m in block.matrices if m.fused and not has_linear(checkpoint, m.name)]
+        outputs = {fused.name: fused.first + matrix.out_features for matrix, fused in wanted}
+        for matrix, fused in wanted:
+            _add_views(checkpoint, matrix, fused, outputs[fused.name])
+    return architecture
+
+
+def _add_views(checkpoint: Checkpoint, matrix: Matrix, fused: Fused, total: int) -> None:
+    own = range(fused.first, fused.first + matrix.out_features)
+
+    def require(name: str, *shape: int | None) -> None:
+        stored = checkpoint.info(name).shape
+        if len(stored) != len(shape) or any(size not in (None, got) for size, got in zip(shape, stored, strict=True)):
+            raise KodkodError(
+                f"'{name}' in {checkpoint.folder} has shape {list(stored)}, which does not hold {matrix.name} as "
+                "config.json describes it. Check that config.json belongs to these weights."
+            )
+
+    if fused.expert is not None:
+        if fused.name in checkpoint:
+            require(fused.name, None, total, matrix.in_features)
+            require(fused.name, max(checkpoint.info(fused.name).shape[0], fused.expert + 1), None, None)
+            rows = range(fused.expert * total + own.start, fused.expert * total + own.stop)
+            checkpoint.add_rows(f"{matrix.name}.weight", fused.name, rows)
+        return
+    for suffix, shape in (("weight", (total, matrix.in_features)), ("bias", (total,))):
+        if (name := f"{fused.name}.{suffix}") in checkpoint:
+            require(name, *shape)
+            checkpoint.add_rows(f"{matrix.name}.{suffix}", name, own)
+    for suffix, packed in _GPTQ_COLUMNS.items():
+        if (name := f"{fused.name}.{suffix}") in checkpoint:
+            require(name, None, total // packed)
+            checkpoint.add_columns(f"{matrix.name}.{suffix}", name, range(own.start // packed, own.stop // packed))
+    if (name := f"{fused.name}.g_idx") in checkpoint:
+        require(name, matrix.in_features)
+        checkpoint.add_rows(f"{matrix.name}.g_idx", name, range(matrix.in_features))

@@ -1,0 +1,89 @@
+"""A projection or an embedding with an adapter's update beside it.
+
+The junctions treat a projection that they do not know as they do an unquantized one. They give it plain inputs, under
+an exact norm and in the model's own order, and take finished outputs. So an update never sees a permutation, a
+Hadamard transform or a deferred division, and needs no kernel of its own.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.ops.projection import Product, Projection, Ready
+from kodkod.kernels.ops.weights import Linear
+
+
+class Expand(Protocol):
+    def add(self, low: Tensor, y: Tensor) -> None:
+        """Adds the product of `low` [rows, rank] to y [rows, out_features]."""
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """The product and the addition as one operation."""
+
+    up: Tensor  # [out_features, rank]
+
+    def add(self, low: Tensor, y: Tensor) -> None:
+        torch.addmm(y, low, self.up.T, out=y)
+
+
+@dataclass(frozen=True)
+class Apart:
+    """For a CPU, whose `Linear` gives a row the same bits in any batch."""
+
+    up: Linear
+
+    def add(self, low: Tensor, y: Tensor) -> None:
+        y.add_(self.up(low))
+
+
+@dataclass(frozen=True)
+class Update:
+    """What all adapters add to one matrix of a projection."""
+
+    matrix: int
+    ranks: slice  # its columns in the result of `LowRank.down`
+    expand: Expand
+    bias: Tensor | None  # [out_features]
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """One product brings the input down for every matrix and adapter, and one for each matrix brings it up."""
+
+    base: Projection
+    down: Linear
+    updates: tuple[Update, ...]
+
+    def start(self, x: Tensor) -> Product:
+        outputs, low = self.base.start(x).values(), self.down(x)
+        for update in self.updates:
+            update.expand.add(low[:, update.ranks], outputs[update.matrix])
+            if update.bias is not None:
+                outputs[update.matrix].add_(update.bias)
+        return Ready(outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """A matrix that adapters replace in part."""
+
+    base: Projection
+    share: float  # of the base
+    replacement: Linear
+
+    def start(self, x: Tensor) -> Product:
+        return Ready((self.replacement(x).add_(self.base.start(x).values()[0], alpha=self.share),))
+
+
+@dataclass(frozen=True)
+class EmbeddingUpdate:
+    down: Tensor  # [vocab, rank]
+    expand: Expand
+
+    def add(self, tokens: Tensor, embedded: Tensor) -> None:
+        """Adds the update of the int32 `tokens` [T] to their embeddings [T, hidden]."""
+        self.expand.add(self.down.index_select(0, tokens), embedded)

@@ -1,0 +1,72 @@
+"""A loaded model: runs of blocks, each on one device."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.batch import Batch
+from kodkod.engine.devices.placement import Context
+from kodkod.engine.layers.attention import Attention
+from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.embedding import Embedding
+from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.mlp import Mlp
+from kodkod.engine.layers.moe import Moe
+from kodkod.engine.layers.rotary import RotaryTables
+from kodkod.engine.sharding.ranks import Team
+from kodkod.kernels.ops.projection import Residual
+from kodkod.protocol.types import ModelInfo, Pools
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Never waits for its device and never branches on a tensor's values, so that a graph can capture it."""
+
+    device: torch.device
+    capturable: bool
+    embedding: Embedding | None  # in the first segment
+    blocks: tuple[Block, ...]
+    head: Head | None  # in the last segment
+    native: bool = False  # on the CPU's own kernels
+    tables: RotaryTables | None = None
+
+    def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
+        """Take and return the float32 residual [T, hidden], which is left unchanged.
+
+        The first segment takes None instead, and the last returns float32 logits [R, vocab].
+        """
+        if self.embedding is not None:
+            hidden = self.embedding(batch.tokens)
+        assert hidden is not None
+        residual, delta = Residual(hidden), None
+        for block in self.blocks:
+            residual, delta = block(residual, delta, (batch.windowed if block.windowed else None) or batch.paged)
+        if self.head is not None:
+            return self.head(residual.total, delta, batch.logit_rows)
+        return residual.total if delta is None else residual.total + delta.values()[0]
+
+    def allocate(self, context: Context, pools: Pools) -> None:
+        """Gives each layer of attention its whole cache, empty."""
+        for block in self.blocks:
+            if isinstance(block.attention, Attention):
+                block.attention.cache.allocate(context.pages_of(pools, block.windowed))
+
+    def abridged(self) -> "Segment":
+        """With two blocks of each kind, whose step takes as much memory as that of all."""
+        kinds = [(type(block.attention), block.windowed, _kind_of(block.mlp)) for block in self.blocks]
+        kept = (block for index, block in enumerate(self.blocks) if kinds[:index].count(kinds[index]) < 2)
+        return replace(self, blocks=tuple(kept))
+
+
+def _kind_of(mlp: Mlp | Moe) -> type:
+    return type(mlp.experts if isinstance(mlp, Moe) else mlp)
+
+
+@dataclass(frozen=True)
+class Model:
+    """Each block holds its own cache, of the size that `info` gives it and a page more. Page 0 takes graph padding."""
+
+    info: ModelInfo
+    segments: tuple[Segment, ...]
+    team: Team = field(default_factory=Team)  # the processes that hold the other shares of each layer, if any

@@ -1,0 +1,124 @@
+"""A model as its headers describe it: checked against the config and measured, but not yet read."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine import formats
+from kodkod.engine.devices.placement import Footprint
+from kodkod.engine.formats.cut import Cut
+from kodkod.engine.layers.block import CachePlan, StoredBlock
+from kodkod.engine.layers.embedding import Embedding
+from kodkod.engine.layers.head import StoredHead
+from kodkod.engine.layers.model import Segment
+from kodkod.engine.layers.moe import StoredMoe
+from kodkod.engine.sharding.exchange import Peers
+from kodkod.engine.sharding.shards import Divider, Share
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.costs import Costs
+from kodkod.models.specs import Architecture
+from kodkod.protocol.types import CacheMode
+
+
+class StoredModel:
+    """The whole model, or one rank's share of every part. Part 0 is the embedding, the blocks follow, and the last
+    is the head."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        architecture: Architecture,
+        share: Share | None = None,
+        whole: "StoredModel | None" = None,
+    ) -> None:
+        """A share is found sooner with the `whole`, which matters to a plan that tries many."""
+        divider = Divider(share or Share())
+        self.architecture, self._hidden = architecture, architecture.hidden_size
+        self._head = StoredHead(checkpoint, architecture, divider)
+        self._blocks: list[StoredBlock] = [
+            StoredBlock(checkpoint, block, divider, None if whole is None else whole._blocks[index])
+            for index, block in enumerate(architecture.blocks)
+        ]
+        self.parts = len(self._blocks) + 2
+        self.mixtures = [part for part, block in enumerate(self._blocks, 1) if isinstance(block.mlp, StoredMoe)]
+        """The parts that have experts."""
+        self._linears = [linear for block in self._blocks for linear in block.linears]
+        self.formats = sorted({linear.format for linear in self._linears})
+
+    @cached_property
+    def cuts(self) -> dict[str, Cut]:
+        """What is held of each matrix. The embedding counts as one whose inputs are the tokens."""
+        model, tokens, hidden = self.architecture, self._head.tokens, range(self._hidden)
+        ends = {model.embedding: Cut(tokens, hidden), model.head.name: Cut(hidden, tokens)}
+        return {linear.layer.name: linear.layer.part for linear in self._linears} | ends
+
+    @cached_property
+    def bits_per_weight(self) -> float:
+        """Of the blocks' whole matrices as the files hold them, with scales and permutations."""
+        layers = [linear.layer for linear in self._linears]
+        return 8 * sum(layer.stored_bytes for layer in layers) / sum(layer.stored_weights for layer in layers)
+
+    def footprints(
+        self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: int = 0
+    ) -> tuple[Footprint, ...]:
+        """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences. On a GPU, the first
+        so many mixtures have their experts `offloaded`."""
+        away = self.mixtures[:offloaded] if costs.on_gpu else []
+        table = self._head.embedding.nbytes(costs)
+        parts = (
+            Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=table * (not costs.on_gpu)),
+            *(
+                block.footprint(costs, mode, rows, sequences, part in away)
+                for part, block in enumerate(self._blocks, 1)
+            ),
+            self._head.footprint(costs, rows, sequences),
+        )
+        if costs.native:  # a replay's temporaries come in powers of two, and each size of step has its own
+            return tuple(replace(part, graph_scratch=4 * part.graph_scratch) for part in parts)
+        return parts if costs.on_gpu else tuple(replace(part, graph=0, graph_scratch=0) for part in parts)
+
+    def expert_footprint(self, part: int, costs: Costs, rows: int, sequences: int) -> Footprint:
+        """What one of the `mixtures` takes in system memory when its experts are offloaded."""
+        mlp = self._blocks[part - 1].mlp
+        assert isinstance(mlp, StoredMoe)
+        return mlp.expert_footprint(costs, rows, sequences)
+
+    def streaming_scratch(self, costs: Costs, rows: int) -> int:
+        """What a GPU needs to multiply the prefill of a block that is on the CPU."""
+        return max(formats.streaming_scratch(linear, costs, rows) for linear in self._largest)
+
+    @cached_property
+    def _largest(self) -> list[formats.StoredLinear]:
+        """Of each shape."""
+        return list({each.shape: each for each in sorted(self._linears, key=lambda x: x.nbytes(Costs()))}.values())
+
+    def samples(self, span: range) -> list[int]:
+        """Parts that have all of a span's kernels among them: two blocks, any of another kind, and the head."""
+        blocks = [part for part in span if 0 < part < self.parts - 1]
+        firsts = {self._blocks[part - 1].kind: part for part in reversed(blocks)}
+        return sorted({*blocks[:2], *firsts.values(), *(part for part in span if part == self.parts - 1)})
+
+    def load(
+        self,
+        span: Iterable[int],
+        kernels: Kernels,
+        plan: CachePlan,
+        tick: Callable[[], object],
+        peers: Peers | None = None,
+        offload: tuple[int, Kernels] | None = None,
+    ) -> Segment:
+        """Read the parts in `span`, calling `tick` after each. `peers` hold the other shares. `offload` says
+        how many mixtures keep their experts on the CPU, and gives its kernels."""
+        embedding, blocks, head = None, [], None
+        away = dict.fromkeys(self.mixtures[: offload[0]], offload[1]) if offload else {}
+        for part in sorted(span, key=lambda part: 0 < part < self.parts - 1):  # see `Footprint.loading_early`
+            if part == 0:
+                table, scale = self._head.embedding.load(kernels), self.architecture.embedding_scale
+                embedding = Embedding(table, kernels.dtype, self._head.tokens.start, peers, scale=scale)
+            elif part == self.parts - 1:
+                head = self._head.load(kernels, None if embedding is None else embedding.table, peers)
+            else:
+                blocks.append(self._blocks[part - 1].load(kernels, plan, peers, away.get(part)))
+            tick()
+        return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.native, plan.tables)

@@ -1,0 +1,114 @@
+"""Fits a quantized cache to its model, by reading a fixed text as the model loads.
+
+The text goes through one block at a time, with plain attention in place of the cache, which is never written.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.devices.copies import moved
+from kodkod.engine.layers.attention import Attention
+from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.model import Segment
+from kodkod.engine.layers.moe import Moe
+from kodkod.engine.layers.rotary import RotaryTables
+from kodkod.kernels.fitting import fit_keys, query_squares, score_error
+from kodkod.kernels.ops.attention import AttentionSpec, Cache, KeyFit, PagedStep, Prefill, Rotary
+from kodkod.kernels.ops.projection import Residual
+from kodkod.kernels.reference.attention import split_heads, turn, turn_queries
+from kodkod.kernels.reference.linear import saturate
+from kodkod.kernels.reference.sdpa import attend_span, first_visible
+
+logger = logging.getLogger(__name__)
+
+_STEP = 64  # tokens. Fixed, so that no setting changes the fit, and small, so that any plan has room for it
+_USUAL_ERROR, _HARMFUL_ERROR = 0.25, 0.5  # of a score. The worst layer of SmolLM2 has 0.22 with 4-bit keys
+
+
+class _Witness(Cache):
+    """Unquantized attention for one sequence, which keeps the queries and keys that `cache` would be given."""
+
+    def __init__(self, cache: Cache, rotary: Rotary) -> None:
+        super().__init__(cache.spec, rotary, cache.norms)
+        self._rotary = rotary
+        self.queries: list[Tensor] = []
+        self.keys: list[Tensor] = []
+        self._values: list[Tensor] = []
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        dtype, (q, k, v) = q.dtype, split_heads(q, k, v, self.spec, self.norms)
+        self.queries.append(q)
+        self.keys.append(k)
+        self._values.append(v)
+        keys, values = torch.cat(self.keys), torch.cat(self._values)
+        positions = torch.arange(len(keys), device=q.device)
+        q, keys = turn_queries(q, self._rotary, positions[-len(q) :]), turn(keys, self._rotary, positions)
+        start = first_visible(self.spec, len(q), len(keys))
+        return saturate(attend_span(self.spec, q, keys[start:], values[start:]).flatten(1), dtype)
+
+
+@torch.inference_mode()
+def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[KeyFit]:
+    """One for each layer of attention, on the CPU. All ranks call this, and rank 0's `sample` counts."""
+    first = segments[0]
+    assert first.embedding is not None
+    tokens = torch.tensor(sample, dtype=torch.int32, device=first.device)
+    hidden = [first.embedding(part) for part in torch.split(tokens, _STEP)]
+    fits, errors = [], []
+    for segment in segments:
+        hidden = [moved(part, segment.device) for part in hidden]
+        tables = RotaryTables(len(sample), segment.device, len(sample))
+        for block in segment.blocks:
+            if not isinstance(attention := block.attention, Attention):
+                hidden = _through(block, hidden)
+                errors.append(0.0)
+                continue
+            rotary = tables.of(attention.rope)
+            witness, share = _Witness(attention.cache, rotary), attention.share
+            hidden = _through(replace(block, attention=replace(attention, cache=witness)), hidden)
+            spec, q, k = witness.spec, torch.cat(witness.queries), torch.cat(witness.keys)
+            squares = query_squares(spec, q)
+            fit = fit_keys(spec, k, squares if share is None else share.add_up(squares))
+            alike = (rotary.cos[0] == rotary.cos[0, 0]).repeat(2).cpu()
+            fits.append(fit._replace(first=torch.where(alike, fit.first, fit.centre)))
+            errors.append(score_error(spec, fits[-1], q, k))
+    _warn_if_coarse(spec, errors)
+    return fits
+
+
+def _warn_if_coarse(spec: AttentionSpec, errors: list[float]) -> None:
+    worst = max((error for error in errors if math.isfinite(error)), default=0.0)
+    if worst > _HARMFUL_ERROR:
+        bits = spec.key_bits + math.ceil(math.log2(worst / _USUAL_ERROR))
+        logger.warning(
+            f"{spec.key_bits}-bit keys are coarse for this model: they move the attention scores of layer "
+            f"{errors.index(worst)} by about {worst:.1f}. If replies suffer, set cache_mode to "
+            f"{f'{bits},{spec.value_bits}' if bits <= 8 else 'FP16'}."
+        )
+
+
+def _through(block: Block, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Between its products the block runs the reference, as the fused kernels have yet to be tried."""
+    kernels, unused = block.attention.kernels.unfused(), torch.empty(0)
+    if isinstance(mlp := block.mlp, Moe) and mlp.shared is not None:
+        mlp = replace(mlp, shared=replace(mlp.shared, kernels=kernels))
+    plain = Block(
+        replace(block.attention_norm, kernels=kernels),
+        replace(block.attention, kernels=kernels),
+        replace(block.mlp_norm, kernels=kernels),
+        replace(mlp, kernels=kernels),
+        block.result_norms,
+    )
+    results, length = [], 0
+    for hidden in parts:
+        source, target = (hidden.new_full((1,), slot, dtype=torch.int32) for slot in (min(length, 1), 1))
+        length += len(hidden)
+        step = PagedStep(unused, unused, unused, unused, 0, (Prefill(len(hidden), length),), (source, target))
+        residual, delta = plain(Residual(hidden), None, step)
+        results.append(residual.total + delta.values()[0])
+    return results

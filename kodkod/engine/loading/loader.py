@@ -1,0 +1,266 @@
+"""From a folder to a runnable model. Whatever can be refused is refused before any weight is read."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices.budgets import claims, find_budgets, spare_bytes
+from kodkod.engine.devices.oom import explaining_memory
+from kodkod.engine.devices.placement import Context, Placement, usage
+from kodkod.engine.layers.attention import Attention
+from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.loading.calibration_text import sample_tokens
+from kodkod.engine.loading.key_calibration import measure_fits
+from kodkod.engine.loading.precompile import precompiling
+from kodkod.engine.loading.spans import Site, load_segments
+from kodkod.engine.loading.warmup import warm_up
+from kodkod.engine.lora.stack import Stack
+from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.measured import measured_context, worth_measuring
+from kodkod.engine.planning.offload import find_ram, offloaded_kernels
+from kodkod.engine.planning.planner import Device, Planner, demand_of, host_of, step_rows
+from kodkod.errors import KodkodError
+from kodkod.kernels.checks.dense import row_counts
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, ModelInfo, pages_for
+from kodkod.system.progress import Progress
+from kodkod.system.units import size_text
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What it takes to size the cache of a model on GPUs, once its weights are there."""
+
+    planner: Planner
+    placement: Placement
+    tiers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Base:
+    """A loaded model without adapters, and what it takes to give it some."""
+
+    model: Model
+    stored: StoredModel
+    options: LoadOptions
+    sites: tuple[Site, ...]  # one for each segment
+    context: Context
+    trial_rows: tuple[int, ...]  # the sizes of the steps in which kernels are tried
+    planned: Planned | None = None  # until `sized`, before which a cache on a GPU has only its `first_pages`
+
+    def ready(self) -> Model:
+        """The model with its whole cache, and the adapters that it was loaded for."""
+        return self.sized()._with_own_adapters()
+
+    def sized(self, start_engine: Callable[[Model], object] | None = None) -> "Base":
+        """With its whole cache. Where the plan is tight, `start_engine` makes a trial engine, which runs the largest
+        step, and a context that the settings leave open follows the memory that is then free."""
+        if (planned := self.planned) is None:
+            return self
+        placement = planned.placement
+        if start_engine is not None and worth_measuring(self.options, placement):
+            pages = first_pages(self.options, self.context)
+            context = measured_context(self.options, placement, self._measure(start_engine), pages)
+            placement = replace(placement, context=context)
+        info = describe(planned.planner, placement, planned.tiers)
+        self.model.team.allocate(info)
+        return self.allocated(info)
+
+    def allocated(self, info: ModelInfo) -> "Base":
+        """With the cache that `info` describes, which is no larger than the planned one."""
+        context = Context(info.max_seq_len, info.cache_size)
+        with self.model.team.in_step(), self.explaining_memory("the model was"):
+            gc.collect()
+            torch.cuda.empty_cache()  # or the pages would go into the gaps that loading has left, and pin them
+            for segment in self.model.segments:
+                if segment.device.type == "cuda":
+                    segment.allocate(context, info.pools)
+        return replace(self, model=replace(self.model, info=info), context=context, planned=None)
+
+    def spare_bytes(self) -> list[int | None]:
+        """What each site has left, if it is a GPU."""
+        names = [str(site.kernels.device) for site in self.sites]
+        return [None if name == "cpu" else spare_bytes(self.options, name) for name in names]
+
+    def adapted(self, adapters: Sequence[Adapter]) -> Model:
+        """A model over the same weights and cache. Nothing is run, so an engine on them can go on."""
+        team = self.model.team
+        team.adapt(adapters)
+        try:
+            model = self._with(adapters) if adapters else self.model
+        except Exception as error:
+            team.vote(str(error) or type(error).__name__)
+            raise
+        if objection := team.vote(None):
+            raise KodkodError(objection)
+        return model
+
+    def warm_up(self, model: Model) -> None:
+        """Try the kernels of an `adapted` model, which overwrites the cache."""
+        if model is not self.model:
+            self.try_kernels(model, "the adapters were")
+
+    def fit_cache(self, sample: Sequence[int]) -> None:
+        """Fit quantized keys to the model without adapters, before anything is cached or captured."""
+        if self.options.cache_mode.key_bits == 16:
+            return
+        segments = self.model.segments
+        with self.model.team.in_step(), self.explaining_memory("the model was"):
+            fits = iter(measure_fits(segments, sample))
+            for segment in segments:
+                for block in segment.blocks:
+                    if isinstance(block.attention, Attention):
+                        block.attention.cache.fit = next(fits).to(segment.device)
+
+    def try_kernels(self, model: Model, subject: str = "the model was") -> None:
+        with model.team.in_step(), self.explaining_memory(subject):
+            warm_up(model.segments, self.trial_rows, model.info.vocab_size)
+
+    def explaining_memory(self, subject: str = "the adapters were") -> contextlib.AbstractContextManager[None]:
+        devices = " or ".join(dict.fromkeys(site.device.name for site in self.sites))
+        return explaining_memory(devices, subject)
+
+    def _with_own_adapters(self) -> Model:
+        if not self.options.adapters:
+            return self.model
+        model = self.adapted(self.options.adapters)
+        self.warm_up(model)
+        return model
+
+    def _measure(self, start_engine: Callable[[Model], object]) -> list[int | None]:
+        model = self._with_own_adapters()
+        torch.cuda.empty_cache()  # as before the real engine, whose steps then take the same blocks
+        engine = start_engine(model)
+        spare = [*self.spare_bytes(), *self.model.team.spare_bytes()]
+        del engine
+        return spare
+
+    def _with(self, adapters: Sequence[Adapter]) -> Model:
+        stack, segments = Stack(adapters, self.stored), []
+        for site in self.sites:
+            self._check_room(stack, site)
+        for segment, site in zip(self.model.segments, self.sites, strict=True):
+            # Kernels keep each projection that they have tried. New ones try these afresh, and are freed with them.
+            own = site.kernels
+            kernels = Kernels(own.device, own.choice, trials=own.trials, tuning=own.tuning)
+            with self.explaining_memory():
+                segments.append(stack.apply(segment, site.span, kernels))
+        return replace(self.model, segments=tuple(segments))
+
+    def _check_room(self, stack: Stack, site: Site) -> None:
+        rows, budget = step_rows(self.options, self.context), site.device.budget
+        hosts = (
+            host_of(site.device, self.stored, each, self.options, rows) for each in (Stack((), self.stored), stack)
+        )
+        alone, total = (usage(replace(host, lent=site.lent), site.span, self.context).total for host in hosts)
+        if total > budget:
+            raise KodkodError(
+                f"Not enough memory for {' and '.join(stack.names)}: it takes {size_text(total - alone)} on "
+                f"{site.device.name}, where the model leaves {size_text(budget - alone)}. Load the model with "
+                f"max_seq_len and cache_size below {self.context.cache_size}, or name the adapters under loras in "
+                "config.yml, so that room is kept for them at start-up."
+            )
+
+
+def load_model(options: LoadOptions, progress: Progress | None = None) -> Model:
+    """Load `options.folder` with its adapters in this process, calling `progress(done, total)` as its parts arrive."""
+    return load_checkpoint(Checkpoint(options.folder), options, progress)
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint, options: LoadOptions, progress: Progress | None = None, tuning: Tuning | None = None
+) -> Model:
+    """`tuning` replaces the launch settings that are saved for each card."""
+    return load_base(checkpoint, options, progress, tuning).ready()
+
+
+def load_base(
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    progress: Progress | None = None,
+    tuning: Tuning | None = None,
+    fit: Callable[[Planner], Placement] = require_fit,
+) -> Base:
+    """Checks `options.adapters` and leaves room for them, but does not read them. `fit` may set memory aside."""
+    assert not options.tensor_parallel, "parallel.leader loads a model whose layers are shared"
+    budgets = find_budgets(options)
+    offers = [(*entry, claim) for entry, claim in zip(budgets, claims(options, budgets), strict=True)]
+    kernels, devices = [], []
+    for name, budget, claim in [offer for offer in offers if offer[1]] or offers[:1]:
+        kernels.append(Kernels(torch.device(name), options.kernels, tuning=tuning))
+        devices.append(Device.found(name, budget, kernels[-1].costs, claim))
+    planner = Planner(checkpoint, options, devices, find_ram(options, devices))
+    placement = fit(planner)
+    if planner.ram is not None and planner.offloads:
+        helper = next(each for each, span in zip(kernels, placement.spans[1:], strict=True) if span)
+        kernels.insert(0, Kernels(torch.device("cpu"), offloaded_kernels(options), helper=helper))
+        devices.insert(0, planner.ram)
+    devices = [replace(device, budget=host.budget) for device, host in zip(devices, placement.hosts, strict=True)]
+
+    context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
+    lent = (host.lent for host in placement.hosts)
+    sites = tuple(site for site in map(Site, devices, placement.spans, kernels, lent) if site.span)
+    if planner.offloaded_mixtures:
+        offload = planner.offloaded_mixtures, Kernels(torch.device("cpu"), offloaded_kernels(options))
+        sites = tuple(replace(site, offload=offload) if site.kernels.costs.on_gpu else site for site in sites)
+    info = describe(planner, placement, [""] * len(devices))
+    rows = trial_rows([site.kernels.tuning.direct_rows for site in sites if site.kernels.trials], options, context)
+    stored, mode = planner.whole, options.cache_mode
+    with precompiling(stored, sites, mode, rows, progress) as counted:
+        segments = load_segments(stored, sites, mode, context, info.pools, first_pages(options, context), counted)
+        base = Base(Model(info, segments), stored, options, sites, context, rows)
+        base.fit_cache(sample)
+        base.try_kernels(base.model)
+    return as_planned(base, planner, placement, [each.describe() for each in kernels])
+
+
+def as_planned(base: Base, planner: Planner, placement: Placement, tiers: Sequence[str]) -> Base:
+    """After the trials, which may have changed the `tiers`."""
+    on_gpu = any(segment.device.type == "cuda" for segment in base.model.segments)
+    model = replace(base.model, info=describe(planner, placement, tiers))
+    return replace(base, model=model, planned=Planned(planner, placement, tuple(tiers)) if on_gpu else None)
+
+
+def first_pages(options: LoadOptions, context: Context) -> int:
+    """Of a layer's cache, enough for the trials and the largest step. The dummy page is among them."""
+    return pages_for(step_rows(options, context)) + 1
+
+
+def sample_for(stored: StoredModel, checkpoint: Checkpoint, mode: CacheMode) -> list[int]:
+    """What `Base.fit_cache` takes."""
+    return sample_tokens(checkpoint.folder, stored.architecture.vocab_size) if mode.key_bits < 16 else []
+
+
+def trial_rows(direct_rows: Iterable[int], options: LoadOptions, context: Context) -> tuple[int, ...]:
+    """Takes the tuning of each device that tries its kernels."""
+    most = min(step_rows(options, context), context.cache_size)
+    return tuple(sorted({min(count, most) for rows in direct_rows for count in row_counts(rows)}))
+
+
+def describe(planner: Planner, placement: Placement, tiers: Iterable[str]) -> ModelInfo:
+    """`tiers` names the kernels of each host."""
+    context, texts, last = placement.context, [], planner.whole.parts - 1
+    for index, (host, used, tier) in enumerate(zip(placement.hosts, placement.usages, tiers, strict=True)):
+        if span := placement.spans[index]:
+            layers = sum(0 < part < last for part in span)
+            held = f"{layers} layer{'s' * (layers != 1)}"
+            if placement.fractions:
+                held = f"{placement.fractions[index]:.0%} of {held}"
+            texts.append(f"{held} on {host.name} ({size_text(used.total)}, {tier})")
+    if experts := planner.expert_bytes(context):
+        layers = planner.offloaded_mixtures
+        texts.append(f"the experts of {layers} layer{'s' * (layers != 1)} on cpu ({size_text(experts)})")
+    summary = (
+        f"{planner.architecture.family}, {' + '.join(planner.whole.formats)}; "
+        f"{'tensor parallel: ' * planner.shared}{', '.join(texts)}; "
+        f"context {context.max_seq_len}, {planner.options.cache_mode} cache of {context.cache_size} tokens"
+    )
+    pools = demand_of(planner.architecture, planner.options).pools(context)
+    info = ModelInfo(context.max_seq_len, context.cache_size, planner.architecture.vocab_size, summary, pools)
+    return replace(info, short_length=planner.architecture.short_length(context.max_seq_len))

@@ -1,0 +1,106 @@
+"""Compiles a model's kernels on all cores while its weights are read, after a dry run of one block of each kind."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.devices.placement import Context, whole_pages
+from kodkod.engine.layers.block import CachePlan
+from kodkod.engine.layers.rotary import RotaryTables
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.loading.spans import Site
+from kodkod.engine.loading.warmup import warm_up
+from kodkod.ipc.pool import usable_cores
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import PAGE_SIZE, CacheMode, Pools
+from kodkod.system.progress import Progress, no_progress
+from kodkod.system.ram import available_ram
+from kodkod.system.units import GB
+
+_RAM_PER_JOB = 2 * GB  # a compiler takes less than half of that, and the load needs the rest
+
+
+@contextlib.contextmanager
+def precompiling(
+    stored: StoredModel,
+    sites: Sequence[Site],
+    mode: CacheMode,
+    trial_rows: Sequence[int],
+    progress: Progress | None,
+    ranks: int = 1,
+) -> Iterator[Progress | None]:
+    """Around a load. It yields what to call as parts arrive: `progress` counts those and the kernels together."""
+    if not (on_triton := [site for site in sites if site.kernels.costs.on_gpu and site.kernels.costs.fused]):
+        yield progress
+        return
+    from kodkod.kernels.gpu.runtime.compiling import compiling_ahead  # only now, as it imports Triton
+
+    def find_variants() -> None:
+        for site in on_triton:
+            _run_samples(stored, site, mode, trial_rows, ranks)
+
+    tally = _Tally(progress or no_progress)
+    with compiling_ahead(_jobs(ranks), find_variants, tally.count_kernels):
+        yield tally.count_parts
+    tally.finish()
+
+
+def _jobs(ranks: int) -> int:
+    if (wanted := os.environ.get("MAX_JOBS", "")).isdecimal():
+        return max(int(wanted), 1)
+    return max(min(usable_cores(), available_ram() // _RAM_PER_JOB) // ranks, 1)
+
+
+def _run_samples(stored: StoredModel, site: Site, mode: CacheMode, trial_rows: Sequence[int], ranks: int) -> None:
+    own, tokens = site.kernels, whole_pages(max(trial_rows, default=PAGE_SIZE))
+    kernels = Kernels(own.device, own.choice, tuning=own.tuning)  # since a dry run passes every trial
+    plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
+    peers = _AbsentPeers(ranks) if ranks > 1 else None
+    away = stored.mixtures[: site.offload[0]] if site.offload else []
+    segment = stored.load([part for part in stored.samples(site.span) if part not in away], kernels, plan, int, peers)
+    hidden = torch.zeros(tokens, stored.architecture.hidden_size, device=own.device)
+    warm_up([segment], trial_rows, stored.architecture.vocab_size, hidden)
+
+
+class _AbsentPeers:
+    """Gives results of the right shape, so that a rank can make a dry run alone."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+
+    def add_up(self, x: Tensor) -> None:
+        pass
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x.repeat(self._ranks, 1, 1)
+
+    def broadcast(self, x: Tensor) -> None:
+        pass
+
+
+class _Tally:
+    """More kernels may turn up at any time, so only `finish` reports that all is done."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._parts = self._kernels = 0, 0
+
+    def count_parts(self, done: int, total: int) -> None:
+        self._parts = done, total
+        self._report()
+
+    def count_kernels(self, done: int, total: int) -> None:
+        self._kernels = done, total
+        self._report()
+
+    def finish(self) -> None:
+        total = self._parts[1] + self._kernels[1]
+        self._progress(total, total)
+
+    def _report(self) -> None:
+        done, total = map(sum, zip(self._parts, self._kernels, strict=True))
+        if done < total:
+            self._progress(done, total)

@@ -1,0 +1,59 @@
+"""Where each run of a model's parts goes, and reading them there."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kodkod.engine.devices.oom import explaining_memory
+from kodkod.engine.devices.placement import Context
+from kodkod.engine.layers.block import CachePlan
+from kodkod.engine.layers.model import Segment
+from kodkod.engine.layers.rotary import RotaryTables
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.planning.planner import Device
+from kodkod.engine.sharding.exchange import Peers
+from kodkod.kernels.dispatch import Kernels
+from kodkod.protocol.types import CacheMode, Pools
+from kodkod.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a segment is."""
+
+    device: Device
+    span: range
+    kernels: Kernels
+    lent: int = 0  # see `Host.lent`
+    offload: tuple[int, Kernels] | None = None  # how many of the model's mixtures keep their experts on the CPU
+
+
+def load_segments(
+    stored: StoredModel,
+    sites: Sequence[Site],
+    mode: CacheMode,
+    context: Context,
+    pools: Pools,
+    first_pages: int,
+    progress: Progress | None,
+    peers: Peers | None = None,
+) -> tuple[Segment, ...]:
+    """A layer on a GPU gets no more than `first_pages` of its cache, and the rest from `Segment.allocate`."""
+    done = itertools.count()
+
+    def tick() -> None:
+        if progress is not None:
+            progress(next(done), stored.parts)
+
+    tick()
+    segments = []
+    tables: dict[torch.device, RotaryTables] = {}
+    for site in sites:
+        device = site.kernels.device
+        rotary = tables.setdefault(device, RotaryTables(context.positions, device, context.max_seq_len))
+        plan = CachePlan(mode, context, pools, rotary, first_pages if device.type == "cuda" else None)
+        with explaining_memory(str(device)):
+            segments.append(stored.load(site.span, site.kernels, plan, tick, peers, site.offload))
+    return tuple(segments)

@@ -1,0 +1,30 @@
+"""Steps that a model runs as it loads, so that each kernel variant is compiled and tried before a request needs it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kodkod.engine.batch import Batch
+from kodkod.engine.devices.copies import moved
+from kodkod.engine.layers.model import Segment
+from kodkod.kernels.checks.dense import crowded_step
+from kodkod.protocol.types import PAGE_SIZE
+
+
+@torch.inference_mode()
+def warm_up(
+    segments: Sequence[Segment], row_counts: Sequence[int], vocab_size: int, inputs: torch.Tensor | None = None
+) -> None:
+    """Runs a step of decodes and one that ends in a prefill, at each size. No size may exceed the cache, whose first
+    pages are overwritten. `inputs` stand in for an embedding that the first segment lacks."""
+    for rows in row_counts:
+        for prefilled in (0, 1):
+            hidden = None if inputs is None else inputs[:rows]
+            for segment in segments:
+                given = None if hidden is None else moved(hidden, segment.device)
+                hidden = segment(given, _batch(rows, prefilled, vocab_size, segment.device))
+
+
+def _batch(rows: int, prefilled: int, vocab_size: int, device: torch.device) -> Batch:
+    row = torch.arange(rows, dtype=torch.int32, device=device)
+    return Batch((300 + 37 * row) % vocab_size, crowded_step(rows, prefilled, PAGE_SIZE, device), row)

@@ -1,0 +1,1 @@
+"""From sampled tokens to a reply's text: detokenizing, stops, bans and constraints."""

@@ -1,0 +1,156 @@
+"""Follows a reply through its reasoning block and then its constraints, and says which tokens may come next."""
+
+import codecs
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kodkod.engine.output.detokenizer import LONGEST_PARTIAL_CHARACTER
+from kodkod.protocol.types import ANSWER_GAP, Reasoning
+from kodkod.text.grammar import Matcher
+from kodkod.text.vocabulary import Mask, Vocabulary
+
+
+class _Phase(Enum):
+    OPENING = auto()  # the reply so far could still be the start tag
+    THINKING = auto()
+    CLOSING = auto()  # the budget is spent
+    GAP = auto()
+    ANSWER = auto()
+
+
+class Place(NamedTuple):
+    """All that a guide needs to come back to a point."""
+
+    phase: _Phase
+    tail: bytes = b""  # the phase's text; of thought, only enough to find the end tag
+    thought: int = 0  # tokens
+    forced: tuple[int, ...] = ()  # what remains of the closing
+    matched: int | None = 0  # tokens that the matcher has taken; None if the opening is outside the constraints
+
+
+class Guide:
+    """Works on bytes, so a tag may be one token, several, or part of one."""
+
+    def __init__(self, vocabulary: Vocabulary, matcher: Matcher | None, reasoning: Reasoning | None) -> None:
+        self.place = Place(_Phase.ANSWER)
+        self._vocabulary = vocabulary
+        self._matcher = matcher
+        if reasoning is None or not reasoning.end.strip():
+            return
+        self._start = reasoning.start.strip().encode(errors="replace")
+        self._end = reasoning.end.strip().encode(errors="replace")
+        self._budget = reasoning.budget
+        if reasoning.budget is not None:
+            self._closing = tuple(vocabulary.spell(reasoning.budget_message.encode(errors="replace") + self._end))
+        if reasoning.open:
+            self._think(b"", 0)
+        elif self._start:
+            self.place = Place(_Phase.OPENING)
+
+    @property
+    def forced(self) -> int | None:
+        """The next token, if the budget dictates it."""
+        return self.place.forced[0] if self.place.forced else None
+
+    @property
+    def may_end(self) -> bool:
+        if self._matcher is None:
+            return True
+        inside = self.place.phase in (_Phase.THINKING, _Phase.CLOSING)
+        return not inside and self.place.matched is not None and self._matcher.accepting
+
+    def may_end_without(self, count: int) -> bool:
+        """Whether the reply could have ended `count` bytes ago."""
+        return self._matcher is None or (self.place.phase is _Phase.ANSWER and self._matcher.accepts_without(count))
+
+    def mask(self, *, any_spelling: bool = False) -> Mask | None:
+        """The tokens that may come next as text, unless one is `forced`. `None` is all of them."""
+        phase, vocabulary = self.place.phase, self._vocabulary
+        if self._matcher is None or phase is _Phase.THINKING:
+            return None
+        if self.place.matched is None:
+            return vocabulary.mask(self._openers())
+        mask = self._matcher.mask(any_spelling=any_spelling)
+        if phase is _Phase.OPENING:
+            return mask | vocabulary.mask(self._openers())
+        if phase is _Phase.GAP:
+            gaps = (b"\n" * length for length in range(1, ANSWER_GAP - len(self.place.tail) + 1))
+            return mask | vocabulary.mask(token for gap in gaps for token in vocabulary.spelled(gap))
+        return mask
+
+    def take(self, token: int, data: bytes) -> bool:
+        """Move on by a token that adds `data`. It can be refused despite the mask, for what follows a tag in it."""
+        place = self.place
+        match place.phase:
+            case _Phase.OPENING:
+                return self._open(token, place.tail + data)
+            case _Phase.THINKING:
+                return self._think(place.tail + data, place.thought + 1)
+            case _Phase.CLOSING if len(place.forced) > 1:
+                self.place = place._replace(forced=place.forced[1:])
+                return True
+            case _Phase.CLOSING:
+                return self._close(b"")
+            case _Phase.GAP if data.startswith(b"\n") and len(place.tail) < ANSWER_GAP:
+                return self._close(place.tail + data)
+        return self._answer([token])
+
+    def restore(self, place: Place) -> None:
+        if self._matcher is not None:
+            if place.phase is _Phase.OPENING and place.matched:  # the start tag may have reset the matcher since
+                self._matcher.rewind(0)
+                self._matcher.take(self._vocabulary.spell(place.tail))
+                place = place._replace(matched=len(self._matcher.tokens))
+            self._matcher.rewind(place.matched or 0)
+        self.place = place
+
+    def _openers(self) -> list[int]:
+        """The tokens that go on with the start tag. If it has a token of its own, it is not begun in pieces."""
+        rest = self._start[len(self.place.tail.lstrip()) :]
+        whole = self._vocabulary.starting_with(rest)
+        return whole if whole and rest == self._start else whole + self._vocabulary.prefixes_of(rest)
+
+    def _open(self, token: int, text: bytes) -> bool:
+        head = text.lstrip()
+        if head.startswith(self._start):
+            if self._matcher is not None:
+                self._matcher.rewind(0)
+            return self._think(head[len(self._start) :], 0)
+        answers = self.place.matched is not None and self._answer([token])
+        if self._start.startswith(head):
+            self.place = Place(_Phase.OPENING, text, matched=self.place.matched if answers else None)
+            return True
+        return answers
+
+    def _think(self, text: bytes, thought: int) -> bool:
+        end = self._end
+        if end in text:
+            return self._close(text.partition(end)[2])
+        self.place = Place(_Phase.THINKING, text[-max(len(end), LONGEST_PARTIAL_CHARACTER) :], thought)
+        if self._budget is None or thought < self._budget:
+            return True
+        if _ends_inside_character(text) and thought < self._budget + LONGEST_PARTIAL_CHARACTER:
+            return True
+        # A model that has begun the end tag only needs to finish it. One byte, such as "<", could be anything.
+        begun = next((length for length in range(len(end) - 1, 1, -1) if text.endswith(end[:length])), 0)
+        forced = tuple(self._vocabulary.spell(end[begun:])) if begun else self._closing
+        self.place = Place(_Phase.CLOSING, forced=forced)
+        return True
+
+    def _close(self, rest: bytes) -> bool:
+        if self._matcher is None:
+            return self._answer([])
+        if answer := rest[:ANSWER_GAP].lstrip(b"\n") + rest[ANSWER_GAP:]:
+            return self._answer(self._vocabulary.spell(answer))
+        self.place = Place(_Phase.GAP, rest)
+        return True
+
+    def _answer(self, tokens: list[int]) -> bool:
+        if self._matcher is not None and not self._matcher.take(tokens):
+            return False
+        self.place = Place(_Phase.ANSWER, matched=0 if self._matcher is None else len(self._matcher.tokens))
+        return True
+
+
+def _ends_inside_character(text: bytes) -> bool:
+    return codecs.utf_8_decode(text, "ignore", False)[1] < len(text)

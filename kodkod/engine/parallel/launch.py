@@ -1,0 +1,62 @@
+"""Where a rank works, and starting its process. Free of torch."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kodkod.errors import KodkodError
+from kodkod.ipc.spawn import python_path
+from kodkod.protocol.types import LoadOptions
+
+_MODULE = "kodkod.engine.parallel.rank_main"
+_STDERR = 2
+
+
+@dataclass(frozen=True)
+class Post:
+    """What a rank learns from its own machine, and never from rank 0."""
+
+    folder: str
+    devices: tuple[str, ...]  # these three as the settings have them, for all the ranks of this machine
+    gpu_split: tuple[float, ...]
+    autosplit_reserve: tuple[float, ...]
+    index: int  # among those ranks
+    host: str  # this machine's address
+    leader: str  # rank 0's
+    lora_dir: str | None = None  # None on rank 0's own machine
+
+    @classmethod
+    def of(cls, options: LoadOptions, index: int, host: str, leader: str, lora_dir: Path | None = None) -> "Post":
+        places = options.devices, options.gpu_split, options.autosplit_reserve
+        return cls(str(options.folder), *places, index, host, leader, None if lora_dir is None else str(lora_dir))
+
+    @property
+    def remote(self) -> bool:
+        return self.lora_dir is not None
+
+    @property
+    def options(self) -> LoadOptions:
+        return LoadOptions(
+            Path(self.folder),
+            devices=tuple(self.devices),
+            gpu_split=tuple(self.gpu_split),
+            autosplit_reserve=tuple(self.autosplit_reserve),
+            tensor_parallel=True,
+        )
+
+
+def start_rank(post: Post, link: socket.socket) -> "subprocess.Popen[bytes]":
+    """The rank gets `link` to rank 0, and exits when that closes. It stays in this process's group."""
+    command = sys.executable, "-P", "-m", _MODULE, str(link.fileno()), json.dumps(asdict(post))
+    environment = {**os.environ, "PYTHONPATH": python_path()}
+    try:
+        with link:
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=[link.fileno()], env=environment
+            )
+    except OSError as error:
+        raise KodkodError(f"The process of a rank could not be started: {error}") from error

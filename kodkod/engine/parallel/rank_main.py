@@ -1,0 +1,69 @@
+"""The process of a rank after the first. It is started with an inherited socket to rank 0 and its `Post`."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from typing import NoReturn
+
+from kodkod.engine.parallel import messages
+from kodkod.engine.parallel.channel import Channel, Silence
+from kodkod.engine.parallel.launch import Post
+from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.terminal import guard_output, tell
+from kodkod.version import __version__
+
+_PEER_SECONDS = 1.0
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(logging.WARNING)
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._channel.send(messages.Log(self.format(record)[-10_000:]))
+
+
+def _leave(post: Post, cause: str, status: int) -> NoReturn:
+    """Without running destructors, which can hang on a broken CUDA context or process group."""
+    if post.remote:
+        tell(f"kodkod: {cause}")
+    os._exit(status)
+
+
+def _ended(post: Post, outcome: messages.End | Exception) -> NoReturn:
+    if isinstance(outcome, messages.End):
+        _leave(post, f"The server ended the group: {outcome.cause}", 0)
+    _leave(post, "The server has stalled." if isinstance(outcome, Silence) else "The server is gone.", 0)
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or systemd sends these to all, but rank 0 ends it
+        signal.signal(number, signal.SIG_IGN)
+    guard_output()
+    post = Post(**json.loads(sys.argv[2]))
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])), lambda _: None, lambda outcome: _ended(post, outcome))
+    channel.send(messages.Hello(__version__))
+    channel.start()
+    logging.getLogger().addHandler(_Forwarder(channel))
+    logging.captureWarnings(True)
+    try:
+        from kodkod.engine.parallel.follower import follow  # takes seconds, in which rank 0 may already be gone
+
+        follow(post, channel)
+    except KodkodError as error:
+        last = messages.End(str(error), isinstance(error, OutOfMemory))
+    except Exception as error:
+        time.sleep(_PEER_SECONDS)  # a collective fails too when another rank does, and that one's cause comes first
+        logging.getLogger(__name__).exception("An unexpected error")
+        last = messages.End(f"{type(error).__name__}: {error}"[:10_000])
+    channel.send(last)
+    _leave(post, last.cause, 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""An engine whose adapters can be replaced while its weights stay loaded."""
+
+import gc
+import logging
+import traceback
+from functools import partial
+
+import torch
+
+from kodkod.engine.core import Engine
+from kodkod.engine.draft.loading import with_draft
+from kodkod.engine.layers.model import Model
+from kodkod.engine.loading.loader import Base
+from kodkod.engine.process.messages import Adapted
+from kodkod.errors import KodkodError
+from kodkod.protocol.types import Adapter
+from kodkod.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class LiveEngine:
+    """Keep no reference to `engine` across `set_adapters`, which needs its memory for the next."""
+
+    def __init__(self, base: Base, tokenizer: Tokenizer, draft: Model | None = None) -> None:
+        self._tokenizer, self._draft = tokenizer, draft
+        start_engine = partial(Engine, tokenizer=tokenizer, options=base.options, draft=draft)
+        with base.explaining_memory("the model was"):
+            self._base = base = base.sized(start_engine)
+            self._model = base.ready()
+            self.engine = start_engine(self._model)
+        self.info = with_draft(base.model.info, base.options, draft)
+
+    def set_adapters(self, adapters: tuple[Adapter, ...]) -> Adapted:
+        """A new engine takes over, since the graphs and the cached prefixes belong to the adapters that made them.
+        It raises only if the previous adapters cannot be restored."""
+        try:
+            model = self._base.adapted(adapters)
+        except Exception as error:
+            return Adapted(_explain(error), restarted=False)
+        self._synchronize()  # a step may still be running in the graphs that are about to be freed
+        del self.engine
+        gc.collect()
+        try:
+            self._base.warm_up(model)
+            with self._base.explaining_memory():
+                self.engine = Engine(model, self._tokenizer, self._base.options, draft=self._draft)
+        except Exception as error:
+            if model.team.shared:  # the other ranks have dropped the previous adapters
+                raise
+            refusal = _explain(error)
+        else:
+            self._model = model
+            return Adapted(None, restarted=True)
+        del model
+        gc.collect()
+        self._synchronize()
+        self.engine = Engine(self._model, self._tokenizer, self._base.options, draft=self._draft)
+        return Adapted(refusal, restarted=True)
+
+    def _synchronize(self) -> None:
+        for segment in self._model.segments:
+            if segment.device.type == "cuda":
+                torch.cuda.synchronize(segment.device)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, KodkodError):
+        return str(error)
+    # As text, since a log record that held the error would keep the failed attempt's tensors alive.
+    logger.error("The adapters could not be applied\n%s", "".join(traceback.format_exception(error)))
+    return f"The adapters could not be applied: {type(error).__name__}: {error}"

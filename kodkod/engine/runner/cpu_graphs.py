@@ -1,0 +1,63 @@
+"""Decode steps on the CPU kernels, bound once and then run again with no Python of the model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.batch import Batch
+from kodkod.engine.layers.model import Segment
+from kodkod.engine.runner.graphs import Tape, Work
+from kodkod.kernels.cpu.jit.recording import Recording
+from kodkod.kernels.ops.costs import STREAMED_ROWS
+
+_KEPT_BYTES = 4 << 20
+
+
+class Replays:
+    """A segment's. A step is recorded the first time that its size occurs, so none is padded: on a CPU every row costs.
+
+    The kernels' stages become one program, but for any torch operations between them, such as an adapter's. Those keep
+    their tensors alive. A step with much of that is large enough to hide Python's share, and stays eager.
+    """
+
+    def __init__(self, segment: Segment, seats: int) -> None:
+        self._segment, self._seats, self._recording = segment, seats, Recording()
+        self._hidden: Tensor | None = None
+        self._result: Tensor | None = None
+        self._steps: dict[int, Work | None] = {}
+
+    def run(self, size: int, hidden: Tensor | None, batch: Callable[[], Batch]) -> Tensor:
+        """The result is valid until the next call."""
+        if hidden is not None:
+            self._hidden = self._buffer(self._hidden, hidden)
+            hidden = self._hidden[:size].copy_(hidden)
+        if size not in self._steps and size < STREAMED_ROWS:
+            self._steps[size] = self._record(size, hidden, batch)
+        elif (step := self._steps.get(size)) is None:
+            return self._segment(hidden, batch())
+        else:
+            step()
+        assert self._result is not None
+        return self._result[:size]
+
+    def _record(self, size: int, hidden: Tensor | None, batch: Callable[[], Batch]) -> Work | None:
+        tape = Tape(self._recording.cut, _KEPT_BYTES)
+        with self._recording.active(), tape:
+            result = self._segment(hidden, batch())
+        self._result = self._buffer(self._result, result)
+        target = self._result[:size].copy_(result)
+        if tape.overflowed:
+            return None
+        programs, source = self._recording.cut(), self._recording.borrowed(result)
+
+        def step() -> None:
+            tape.replay()
+            for program in programs:
+                program()
+            target.copy_(source)
+
+        return step
+
+    def _buffer(self, kept: Tensor | None, like: Tensor) -> Tensor:
+        return torch.empty(self._seats, like.shape[1]) if kept is None else kept

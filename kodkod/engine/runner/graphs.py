@@ -1,0 +1,224 @@
+"""Capturing a function's device work once and replaying it: CUDA graphs, and an imitation of them for the CPU.
+
+A captured function takes nothing and returns nothing. It reads and writes tensors that outlive the graph.
+"""
+
+import contextlib
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kodkod.kernels.ops.graph_break import diverted
+
+Work = Callable[[], None]
+
+
+class CaptureError(RuntimeError):
+    """The function does something that a graph cannot repeat."""
+
+
+class Recorder(Protocol):
+    def capture(self, work: Work) -> Work:
+        """A function that repeats `work`'s tensor operations on the same memory. `work` may be run several times.
+
+        Raises `CaptureError` if it ran, but could not be recorded.
+        """
+
+
+def recorder_for(device: torch.device) -> Recorder:
+    return CudaRecorder(device) if device.type == "cuda" else CpuRecorder()
+
+
+class CudaRecorder:
+    """The graphs of one GPU. They share a memory pool, which is safe as none leaves a result in it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Work) -> Work:
+        torch.cuda.synchronize(self._device)
+        # The outer stream context restores the caller's stream even when ending a broken capture raises.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            work()  # compiles kernels and starts the libraries, which a capture forbids
+            self._stream.synchronize()
+            try:
+                with _collector_off(), _pooled_workspaces():
+                    steps = self._pieces(work)
+            except Exception as error:
+                self._tidy()
+                raise CaptureError(str(error)) from error
+        torch.cuda.synchronize(self._device)
+
+        def replay() -> None:
+            with torch.cuda.device(self._device):
+                for step in steps:
+                    step()
+
+        return replay
+
+    def _pieces(self, work: Work) -> list[Work]:
+        """One graph, or several with the host's own work between them."""
+        steps: list[Work] = []
+
+        def begin() -> None:
+            graph = torch.cuda.CUDAGraph()
+            steps.append(graph.replay)
+            capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+            piece.enter_context(capture)
+
+        def pause(host: Work) -> None:
+            piece.close()
+            steps.append(host)
+            begin()
+
+        with contextlib.ExitStack() as piece, diverted(pause):
+            begin()
+            work()
+        return steps
+
+    def _tidy(self) -> None:
+        """After a broken capture. Torch before 2.13 takes it to be under way still, and so never frees its memory
+        cache. And the random generator refuses to run until another capture has ended."""
+        with contextlib.suppress(RuntimeError):  # it had ended
+            _private("_cuda_endAllocateToPool")(torch.cuda.current_device(), self._pool)
+        graph = torch.cuda.CUDAGraph()
+        with contextlib.suppress(RuntimeError):  # the first error is the one to report
+            target = torch.empty(1, device=self._device)
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                target.zero_()
+
+
+def _private(name: str) -> Callable[..., object]:
+    """One of torch's private functions, which only save memory. A release that lacks it goes without."""
+    return getattr(torch._C, name, lambda *_: None)
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    """Freeing a graph or a Triton kernel is a call that breaks a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _pooled_workspaces() -> Iterator[None]:
+    """Makes cuBLAS take its workspace from the graphs' pool, so that it lives exactly as long as they do.
+
+    Otherwise torch keeps one for each stream: for ever, or in later releases until any graph of that stream is freed.
+    And it has only 32 streams, which it hands out again and again, so that graph may be another model's.
+    """
+    _private("_cuda_clearCublasWorkspaces")()
+    try:
+        yield
+    finally:
+        _private("_cuda_clearCublasWorkspaces")()
+
+
+class CpuRecorder:
+    """Replays as a CUDA graph would: no Python runs, and every tensor keeps its address.
+
+    It is slower than running eagerly. Its use is to show on any machine that a model can be captured.
+    """
+
+    def capture(self, work: Work) -> Work:
+        work()
+        tape = Tape()
+        with tape, diverted(tape.add):
+            work()
+        return tape.replay
+
+
+class Tape(TorchDispatchMode):
+    """Torch's operations in order. Before each, `between` gives any other work that has been done since the last.
+    It gives up once it would keep more than `most_bytes` of results alive."""
+
+    def __init__(self, between: Callable[[], Sequence[Work]] = tuple, most_bytes: float = math.inf) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._between, self._room = between, most_bytes
+        self._steps: list[Work] = []
+        self._adding = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import torch's compiler, which takes seconds
+
+    @property
+    def overflowed(self) -> bool:
+        return self._room < 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._adding:
+            return result
+        if _needs_the_host(func, args, result):
+            raise CaptureError(f"{func} makes the host read a tensor, which a graph cannot do")
+        if self.overflowed or _is_view(func, args, result):
+            return result
+        options = {name: _pinned(value) for name, value in (kwargs or {}).items()}
+        self._steps += [*self._between(), partial(_repeat, func, _pinned(args), options, _pinned(_leaves(result)))]
+        self._room -= sum(x.nbytes for x in _leaves(result) if isinstance(x, Tensor))
+        return result
+
+    def add(self, work: Work) -> None:
+        """Runs work that is to be repeated as a whole."""
+        self._adding = True
+        try:
+            work()
+        finally:
+            self._adding = False
+        self._steps.append(work)
+
+    def replay(self) -> None:
+        for step in self._steps:
+            step()
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for each in value for leaf in _leaves(each)] if isinstance(value, list | tuple) else [value]
+
+
+def _pinned(value: Any) -> Any:
+    """With aliases in place of tensors, which keep their memory and shapes as they are now."""
+    if isinstance(value, list | tuple):
+        return list(map(_pinned, value))
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _repeat(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recorded: list[Any]) -> None:
+    results = _leaves(func(*args, **kwargs))
+    if func.namespace == "c10d":  # a collective ends with the handle that its caller waited on
+        torch.distributed.Work.unbox(results[-1]).wait()
+    for old, new in zip(recorded, results, strict=True):
+        if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
+            old.copy_(new)
+
+
+def _is_view(func: Any, args: Sequence[Any], result: Any) -> bool:
+    """Operations such as `contiguous` call themselves views, but may copy."""
+    if torch.Tag.inplace_view in func.tags:
+        return True
+    return func.is_view and all(
+        x.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr() for x in _leaves(result)
+    )
+
+
+def _needs_the_host(func: Any, args: Sequence[Any], result: Any) -> bool:
+    """Whether an operation gives Python a tensor's value, or has a shape that depends on one."""
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return torch.Tag.dynamic_output_shape in func.tags or isinstance(result, int | float)

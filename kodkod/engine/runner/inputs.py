@@ -1,0 +1,121 @@
+"""From a `Plan` to a `Batch`, through one flat int32 buffer that takes one copy a step and never moves.
+
+The buffer starts with the tokens that the previous step sampled, which reach it without visiting the host. The host
+writes the rest:
+
+    carried | ids [T] | sources [T] | positions [T] | lengths [S] | logit rows [R] | slots [T] | tables [S, width]
+
+`sources` says where in the buffer each token's id is: among `carried` or among `ids`. Each position of a draft counts
+among the S sequences. Recurrent layers add two slots for each of those, and window layers their own slots and tables.
+"""
+
+import itertools
+from array import array
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.batch import Batch, Shape
+from kodkod.engine.schedule.pages import DUMMY_PAGE
+from kodkod.engine.schedule.plan import Plan, Span
+from kodkod.kernels.ops.attention import PagedStep
+from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, pages_for
+
+
+def _aligned(count: int) -> int:
+    """Triton compiles a kernel again when a pointer or a stride stops being a multiple of 16."""
+    return -(-count // 16) * 16
+
+
+class _Fields(NamedTuple):
+    ids: slice
+    sources: slice
+    positions: slice
+    lengths: slice
+    logit_rows: slice
+    state_sources: slice
+    state_targets: slice
+    slots: slice
+    window_slots: slice
+    tables: slice
+    window_tables: slice
+
+
+class Layout:
+    """Where each field lies in the buffer. `seats` counts the rows of drafts too."""
+
+    def __init__(self, seats: int, chunk_size: int, max_seq_len: int, pools: Pools | None = None) -> None:
+        self.carried, self._pools = _aligned(seats), pools or Pools()
+        self._width = _aligned(pages_for(max_seq_len))
+        self.size = self._fields(chunk_size + seats, seats, seats + MAX_SCORED_ROWS)[-1].stop
+
+    def stage(self, plan: Plan, shape: Shape, *, pinned: bool) -> Tensor:
+        """The buffer's contents after `carried`, on the host. Decodes in `shape` beyond the plan's are padding."""
+        fields = self._fields_of(shape)
+        ids, sources, positions, lengths, sampled, scored, reads, writes = (list[int]() for _ in range(8))
+        staged = torch.zeros(fields[-1].stop, dtype=torch.int32, pin_memory=pinned)
+        memory = staged.numpy().data
+        for span in plan.spans:
+            row = len(ids)
+            if span.carried_row is None:
+                ids += span.tokens
+                sources += range(fields.ids.start + row, fields.ids.start + len(ids))
+            else:
+                ids.append(0)
+                sources.append(span.carried_row)
+            self._write_pages(memory, span, span.pages, fields.slots.start + row, fields.tables, len(lengths))
+            if span.window_pages is not None:
+                first = fields.window_slots.start + row
+                self._write_pages(memory, span, span.window_pages, first, fields.window_tables, len(lengths))
+            positions += range(span.start, span.end)
+            lengths += range(span.end - span.drafted, span.end + 1)
+            sampled += range(len(ids) - span.sampled_rows, len(ids))
+            if span.scored:
+                scored += range(row + span.scored.start - span.start, row + span.scored.stop - span.start)
+            reads += span.states[:-1]
+            writes += span.states[1:]
+        # A padding row is token 0 at position 0 of the dummy page, so most of it is the zeros already there.
+        assert DUMMY_PAGE == 0
+        padding = shape.decodes - plan.decode_rows
+        sources += range(fields.ids.start + len(ids), fields.ids.start + len(ids) + padding)
+        lengths += [1] * padding
+        written = ids, sources, positions, lengths, sampled + scored, reads, writes
+        for place, values in zip(fields, written, strict=False):
+            memory[place.start : place.start + len(values)] = array("i", values)
+        return staged[self.carried :]
+
+    def batch(self, buffer: Tensor, shape: Shape) -> Batch:
+        """The step in `buffer`, int32 [size]."""
+        fields = self._fields_of(shape)
+        states = (buffer[fields.state_sources], buffer[fields.state_targets]) if self._pools.states else None
+        positions, lengths = buffer[fields.positions], buffer[fields.lengths]
+
+        def paged(slots: slice, tables: slice) -> PagedStep:
+            rows = buffer[tables].view(-1, self._width)
+            return PagedStep(positions, buffer[slots], rows, lengths, shape.decodes, shape.prefills, states)
+
+        windowed = paged(fields.window_slots, fields.window_tables) if self._pools.window else None
+        tokens = buffer.index_select(0, buffer[fields.sources])
+        return Batch(tokens, paged(fields.slots, fields.tables), buffer[fields.logit_rows], windowed)
+
+    def _write_pages(
+        self, memory: memoryview, span: Span, pages: "array[int]", first: int, tables: slice, sequence: int
+    ) -> None:
+        """The span's slots from `first` on, and its table in the row `sequence` and in those of its draft."""
+        slots = [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(span.start, span.end)]
+        memory[first : first + len(slots)] = array("i", slots)
+        for row in range(sequence, sequence + span.drafted + 1):
+            start = tables.start + row * self._width
+            memory[start : start + len(pages)] = pages
+
+    def _fields_of(self, shape: Shape) -> _Fields:
+        tokens = shape.decodes + sum(prefill.count for prefill in shape.prefills)
+        return self._fields(tokens, shape.decodes + len(shape.prefills), shape.logit_rows)
+
+    def _fields(self, tokens: int, sequences: int, logit_rows: int) -> _Fields:
+        states, windowed, tables = sequences * (self._pools.states > 0), self._pools.window > 0, sequences * self._width
+        sizes = tokens, tokens, tokens, sequences, logit_rows, states, states
+        paging = tokens, tokens * windowed, tables, tables * windowed
+        starts = itertools.accumulate(map(_aligned, sizes + paging), initial=self.carried)
+        return _Fields(*(slice(start, start + size) for start, size in zip(starts, sizes + paging, strict=False)))

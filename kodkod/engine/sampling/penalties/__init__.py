@@ -1,0 +1,1 @@
+"""The samplers that look at the tokens that a sequence has already used."""

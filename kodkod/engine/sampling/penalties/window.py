@@ -1,0 +1,54 @@
+"""The repetition, presence and frequency penalties of requests that limit their range."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kodkod.engine.devices.copies import upload
+from kodkod.engine.sampling.penalties.history import History
+from kodkod.engine.schedule.sequence import Sequence
+
+
+class Window:
+    """The tokens in one sequence's range and decay, and the weight of each."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        sampling = sequence.request.sampling
+        fade = min(sampling.penalty_decay, 2**53) or 1
+        ages = np.arange(1, min(sampling.penalty_range + fade, sequence.limit + 1))  # the newest token's is 1
+        self._weights = np.minimum(1 - (ages - sampling.penalty_range) / fade, 1).astype(np.float32)
+        self._history = History(sequence.limit)
+
+    def read(self, tokens: list[int]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Newest first."""
+        latest = self._history.newest_first(tokens)[: len(self._weights)]
+        return latest, self._weights[: len(latest)]
+
+
+def weigh(rows: list[tuple[Window, Sequence]], vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each token's weight at its latest use, and the sum of its weights in the reply. float32 [rows, vocab_size]."""
+    cells, weights, replied = [], [], []
+    for row, (window, sequence) in enumerate(rows):
+        latest, fading = window.read(sequence.tokens)
+        cells.append(latest + row * vocab_size)
+        weights.append(fading)
+        replied.append(fading.copy())
+        replied[-1][sequence.generated :] = 0
+    index = upload(np.concatenate(cells), torch.int64, device)
+    values = upload(np.concatenate(weights + replied), torch.float32, device).view(2, -1)
+    strongest, summed = torch.zeros(2, len(rows), vocab_size, dtype=torch.float32, device=device)
+    strongest.view(-1).scatter_reduce_(0, index, values[0], "amax")
+    summed.view(-1).index_add_(0, index, values[1])
+    return strongest, summed
+
+
+def penalize(
+    scores: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor, strongest: Tensor, summed: Tensor
+) -> Tensor:
+    """`scores` must be finite. The last two arguments come from `weigh`."""
+    strongest, summed = strongest[:, : scores.shape[1]], summed[:, : scores.shape[1]]
+    scores = scores.lerp(torch.where(scores < 0, scores * repetition, scores / repetition), strongest)
+    scores.addcmul_(summed, frequency, value=-1)
+    # If the reply has a token at all, it has the token's latest use.
+    return scores.addcmul_(strongest * (summed > 0), presence, value=-1)

@@ -1,0 +1,1 @@
+"""What layers know of tensor parallelism: shards and collectives."""

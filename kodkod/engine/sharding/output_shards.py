@@ -1,0 +1,42 @@
+"""How ranks share the output matrix of attention or of a delta-net, which mixes the heads that they hold apart."""
+
+from dataclasses import dataclass
+
+from kodkod.engine import formats
+from kodkod.engine.formats import StoredLinear
+from kodkod.engine.formats.cut import Cut
+from kodkod.engine.sharding.exchange import Added, Gathered, Join, Peers, alone, gather_values
+from kodkod.engine.sharding.shards import Divider
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """Each rank multiplies its own heads, and the results are added. But the groups of a permuted matrix mix all
+    heads. Its inputs are then gathered, each rank multiplies them by a run of the outputs, and those are gathered."""
+
+    inputs: tuple[range, ...] = ()  # each rank's runs, if they are gathered
+    outputs: tuple[range, ...] = ()
+
+    @property
+    def row_values(self) -> int:
+        """The temporary values of each row."""
+        return gather_values(self.inputs) + gather_values(self.outputs)
+
+    def joins(self, peers: Peers | None) -> tuple[Join | None, Join]:
+        """Before the matrix, if any, and after it."""
+        if peers is None:
+            return None, alone
+        if not self.inputs:
+            return None, Added(peers)
+        return Gathered(peers, self.inputs), Gathered(peers, self.outputs)
+
+
+def cut_output(
+    output: StoredLinear, inputs: tuple[range, ...], divider: Divider, kind: str
+) -> tuple[StoredLinear, Mixing]:
+    """This rank's part of the matrix. `inputs` has the features of each rank's heads."""
+    rank, layer = divider.rank, output.layer
+    if not formats.is_permuted(output):
+        return formats.cut_linear(output, Cut(inputs[rank], range(layer.out_features), biased=rank == 0)), Mixing()
+    outputs = divider.features(f"{kind} output", layer.out_features)
+    return formats.cut_linear(output, Cut(range(layer.in_features), outputs[rank])), Mixing(inputs, outputs)

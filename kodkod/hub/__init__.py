@@ -1,0 +1,1 @@
+"""Finding and downloading models on Hugging Face."""

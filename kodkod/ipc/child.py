@@ -1,0 +1,118 @@
+"""A worker process's end of the socket that it inherits. `child.py` is the other end.
+
+One thread reads commands and another writes the reports that the socket has no room for, so the main thread never
+waits for the client, and the process ends as soon as the socket closes, even in the middle of a load.
+"""
+
+import contextlib
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from kodkod.ipc import messages
+from kodkod.terminal import guard_output
+
+_ALIVE_SECONDS = 0.5
+
+
+class Link:
+    """The worker's end of the socket."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self.commands: SimpleQueue[Any] = SimpleQueue()
+        self.before_exit: list[Callable[[], None]] = []  # run on the reader's thread once the socket closes
+        self._frames: SimpleQueue[bytes | None] = SimpleQueue()
+        self._channel = channel
+        self._backlog = 0  # frames that the writer has not finished
+        self._lock = threading.RLock()  # any thread may log, and so may a finalizer
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, report: object) -> None:
+        """Never blocks. Only what the socket cannot take goes to the writer, since waking it costs GIL handovers."""
+        frame = messages.frame(report)
+        with self._lock:
+            if not self._backlog:
+                with contextlib.suppress(BlockingIOError, ConnectionError):
+                    frame = frame[self._channel.send(frame, socket.MSG_DONTWAIT) :]
+            if frame:
+                self._backlog += 1
+                self._frames.put(frame)
+
+    def die(self, message: str, *, out_of_memory: bool = False) -> NoReturn:
+        """Exit without running destructors, which can hang on a broken CUDA context."""
+        self.send(messages.Fatal(message, out_of_memory))
+        self._frames.put(None)
+        self._writer.join()
+        os._exit(1)
+
+    def _read(self) -> None:
+        try:
+            while True:
+                (size,) = messages.HEADER.unpack(self._receive(messages.HEADER.size))
+                self.commands.put(pickle.loads(self._receive(size)))
+        finally:
+            for action in self.before_exit:
+                with contextlib.suppress(Exception):
+                    action()
+            os._exit(0)
+
+    def _receive(self, size: int) -> bytearray:
+        # Linux wakes a thread that waits in recv whenever the client reads a report, but not one that waits in poll.
+        poll, data = select.poll(), bytearray()
+        poll.register(self._channel, select.POLLIN)
+        while len(data) < size:
+            poll.poll()
+            if not (part := self._channel.recv(size - len(data))):
+                raise EOFError
+            data += part
+        return data
+
+    def _write(self) -> None:
+        with contextlib.suppress(ConnectionError):  # the reader sees it too, and exits
+            while (frame := self._frames.get()) is not None:
+                self._channel.sendall(frame)
+                with self._lock:
+                    self._backlog -= 1
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._link.send(messages.Log(record.name, record.levelno, self.format(record)))
+        except Exception:
+            self.handleError(record)
+
+
+def _show_life(link: Link) -> NoReturn:
+    while True:
+        time.sleep(_ALIVE_SECONDS)
+        link.send(messages.Alive())
+
+
+def link_to_parent() -> Link:
+    """Take over the socket that the first argument numbers, and send this process's log and warnings through it."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, but the server may want to drain
+        signal.signal(number, signal.SIG_IGN)
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)  # a compiler that outlives this process must not keep the socket open
+    link = Link(channel)
+    threading.Thread(target=_show_life, args=[link], daemon=True).start()
+    guard_output()
+    logging.getLogger().addHandler(_Forwarder(link))
+    logging.captureWarnings(True)
+    return link

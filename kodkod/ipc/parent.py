@@ -1,0 +1,217 @@
+"""The parent's end of a worker process: starting it, its messages, and its end. `link.py` is the other end."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import math
+import os
+import pickle
+import signal
+import socket
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.ipc import messages
+from kodkod.ipc.spawn import python_path
+from kodkod.protocol.limits import LOADING_PATIENCE
+from kodkod.protocol.types import EngineStats
+
+_EXIT_SECONDS = 10.0
+"""How long a worker may take to exit after its socket closes, before it is killed."""
+
+_SLOW_WORK = 1800.0
+"""The least seconds that a load may take from one report to the next. Disks and compilers can be slow."""
+
+_STDERR = 2
+_GROUP_POLLS = 60
+_TICK = 0.25  # silence is counted in these, so that a server that was suspended does not blame its worker
+
+
+class Role(NamedTuple):
+    """A kind of worker."""
+
+    module: str
+    name: str  # in messages, after "the"
+    smaller: str  # what takes less memory
+
+
+class Connection(NamedTuple):
+    role: Role
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+
+class Child(ABC):
+    """A worker that loads something and then serves it, and is killed if it stalls. Use it from one event loop."""
+
+    def __init__(self, connection: Connection, stall_timeout: float | None) -> None:
+        self._role, self._process, reader, self._writer = connection
+        self.load: EngineStats | None = None  # as of the latest beat
+        self._cause: str | None = None
+        self._out_of_memory = False
+        self._silence, self._patience = 0.0, max(stall_timeout or 0, LOADING_PATIENCE)  # seconds
+        self._setting = "stall_timeout"  # that raises the patience
+        self._waited = 0.0  # seconds for which a report has been due
+        self._slow_work = max(stall_timeout or 0, _SLOW_WORK)
+        self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        # In a context of its own, or the worker's log would carry the id of the request that started it.
+        self._listener = asyncio.create_task(self._listen(reader), context=contextvars.Context())
+
+    @property
+    def alive(self) -> bool:
+        return self._cause is None and not self._writer.is_closing()
+
+    async def wait_dead(self) -> str:
+        """Wait until the worker has exited, and say why it did."""
+        return await asyncio.shield(self._listener)
+
+    async def close(self, cause: str = "The model was unloaded.") -> None:
+        """End the worker. Whatever is open, or is asked later, fails with `cause`."""
+        if self.alive:
+            self._cause = cause
+        self._writer.transport.abort()
+        await self.wait_dead()
+
+    @abstractmethod
+    def _receive(self, report: Any) -> None:
+        """Act on a report that is neither a log record nor the worker's last word."""
+
+    @abstractmethod
+    def _abandon(self, cause: str) -> None:
+        """Fail everything that waits on the worker, which is gone."""
+
+    def _allowance(self) -> float | None:
+        """The seconds that the worker may now take for a report, whatever its signs of life. None if none is due."""
+        return None if self._loaded.done() else self._slow_work
+
+    async def _load(self, command: object) -> None:
+        """Send the first command and wait for `_loaded`. If that fails or is cancelled, no process is left."""
+        try:
+            self._send(command)
+            await self._loaded
+        except BaseException:
+            self._kill()
+            await self.close()
+            raise
+
+    def _send(self, command: object) -> None:
+        # The transport buffers what the socket cannot take, and a thread of the worker is always reading.
+        if not self._writer.is_closing():
+            self._writer.write(messages.frame(command))
+
+    def _kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+
+    async def _watch(self) -> None:
+        while self._silence < self._patience and self._waited < (self._allowance() or math.inf):
+            await asyncio.sleep(_TICK)
+            self._silence += _TICK
+            self._waited = 0.0 if self._allowance() is None else self._waited + _TICK
+        frozen = self._silence >= self._patience
+        sign, setting = ("gives no sign of life", self._setting) if frozen else ("makes no progress", "stall_timeout")
+        self._cause = self._cause or (
+            f"The {self._role.name}'s process has stalled, and {sign}. If the machine is only busy, raise {setting}."
+        )
+        self._kill()
+        self._writer.transport.abort()
+
+    async def _listen(self, reader: asyncio.StreamReader) -> str:
+        watcher = asyncio.create_task(self._watch())
+        try:
+            while True:
+                (size,) = messages.HEADER.unpack(await reader.readexactly(messages.HEADER.size))
+                self._silence = 0.0
+                match pickle.loads(await reader.readexactly(size)):
+                    case messages.Alive():
+                        pass
+                    case messages.Log(logger, level, text):
+                        logging.getLogger(logger).log(level, "%s", text)
+                    case messages.Fatal(message, out_of_memory):
+                        self._cause, self._out_of_memory = self._cause or message, out_of_memory
+                    case messages.Beat(patience, setting, load):
+                        self._patience, self._setting, self.load = patience, setting, load
+                    case report:
+                        self._waited = 0.0
+                        self._receive(report)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        except Exception as error:
+            logging.getLogger(__name__).exception("A report from the %s could not be handled", self._role.name)
+            self._cause = f"The link to the {self._role.name} failed: {error!r}"
+        finally:
+            self._writer.transport.abort()
+            watcher.cancel()
+        status = await self._exit_status()
+        await _end_group(self._process.pid)
+        out_of_memory = self._out_of_memory or (self._cause is None and status == -signal.SIGKILL)
+        cause = self._cause = self._cause or _describe_exit(self._role, status, loading=not self._loaded.done())
+        if not self._loaded.done():
+            self._loaded.set_exception((OutOfMemory if out_of_memory else KodkodError)(cause))
+        self._abandon(cause)
+        return cause
+
+    async def _exit_status(self) -> int:
+        """A process that is stuck in a driver outlasts even SIGKILL, and its requests must not wait for it."""
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
+            self._kill()
+        logging.getLogger(__name__).error(
+            "The %s's process, %d, cannot be ended. If its GPU has hung, restart the machine.",
+            self._role.name,
+            self._process.pid,
+        )
+        return -signal.SIGKILL
+
+
+async def connect(role: Role) -> Connection:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            return Connection(role, await _spawn(role, theirs), reader, writer)
+        except BaseException:
+            writer.close()
+            raise
+
+
+async def _spawn(role: Role, link: socket.socket) -> asyncio.subprocess.Process:
+    """Start the worker on this process's import path, in a session that the terminal's Ctrl-C does not reach."""
+    command = (sys.executable, "-P", "-m", role.module, str(link.fileno()))
+    try:
+        return await asyncio.create_subprocess_exec(
+            *command,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=_STDERR,
+            pass_fds=[link.fileno()],
+            env={**os.environ, "PYTHONPATH": python_path()},
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise KodkodError(f"The {role.name}'s process could not be started: {error}") from error
+
+
+async def _end_group(worker: int) -> None:
+    """The ranks that a worker started are in its process group. It ends them itself, unless it was killed."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        for _ in range(_GROUP_POLLS):
+            os.killpg(worker, signal.SIGKILL)
+            await asyncio.sleep(_TICK / 5)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(-worker, os.WNOHANG)  # in a container, orphans become this process's children
+
+
+def _describe_exit(role: Role, status: int, *, loading: bool) -> str:
+    when = " while loading the model" if loading else ""
+    if status == -signal.SIGKILL:
+        return (
+            f"The {role.name}'s process was killed{when}, most likely because the machine ran out of memory. "
+            f"Close other programs, or use {role.smaller}."
+        )
+    how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+    return f"The {role.name}'s process ended{when} with {how}. Its last output, if any, is in the log."

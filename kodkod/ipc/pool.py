@@ -1,0 +1,147 @@
+"""Calls functions in child processes, so that one that crashes, hangs or kills its CUDA context stops no other."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from typing import Any, Literal
+
+from kodkod.ipc.spawn import python_path
+
+_LOG_BYTES = 4000
+_HANGS = 2  # in one family. Each costs the whole time limit, and a wedged driver would hang them all.
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str  # "module:name", so that this process need not import it
+    arguments: tuple[object, ...] = ()
+    family: str = ""  # calls that are likely to hang together
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["raised", "died", "hung", "dropped"]
+    reason: str
+    log: str = ""
+
+
+class _Child:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        command = [sys.executable, "-P", "-m", "kodkod.ipc.pool_worker", str(theirs.fileno())]
+        with theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env={**environment, "PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"},
+            )
+
+    def ask(self, call: Call, limit: float) -> None:
+        self._log.truncate(0)
+        with suppress(OSError):  # if it is dead, `answer` says so
+            self.connection.send((call.function, call.arguments, limit))
+
+    def answer(self) -> Any:
+        try:
+            returned, value = self.connection.recv()
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            return Fault("died", f"its process {_ending(self._process.returncode)}", self.log())
+        return value if returned else Fault("raised", value, self.log())
+
+    def log(self) -> str:
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+        return self._log.read().decode(errors="replace").strip()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(subprocess.TimeoutExpired):  # a process inside a wedged driver cannot be killed
+            self._process.wait(5)
+        self.connection.close()
+        self._log.close()
+
+
+class Pool:
+    """Up to `size` children. One whose call went wrong in any way is replaced, since its GPU state is unknown."""
+
+    def __init__(self, size: int, limit: float, environment: Mapping[str, str]) -> None:
+        """`limit` is in seconds, for each call."""
+        self._size, self._limit, self._environment = size, limit, environment
+        self._idle: list[_Child] = []
+        self._busy: dict[_Child, tuple[int, float]] = {}  # the call's index and its deadline
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        children = [*self._idle, *self._busy]
+        for child in children:
+            child.kill()  # all first, as a CUDA context takes a while to go
+        for child in children:
+            child.close()
+
+    def call(self, call: Call) -> Any:
+        return dict(self.run([call]))[0]
+
+    def run(self, calls: Sequence[Call]) -> Iterator[tuple[int, Any]]:
+        """Starts the calls in order. Yields each one's index, with its result or a `Fault`, as it ends."""
+        waiting, hangs = deque(enumerate(calls)), Counter[str]()
+        while waiting or self._busy:
+            while waiting and len(self._busy) < self._size:
+                index, call = waiting.popleft()
+                if call.family and hangs[call.family] >= _HANGS:
+                    yield index, Fault("dropped", "not run, since others of its group hung")
+                    continue
+                child = self._idle.pop() if self._idle else _Child(self._environment)
+                self._busy[child] = index, time.monotonic() + self._limit
+                child.ask(call, self._limit)
+            for index, result in self._collect():
+                hangs[calls[index].family] += isinstance(result, Fault) and result.kind == "hung"
+                yield index, result
+
+    def _collect(self) -> Iterator[tuple[int, Any]]:
+        if self._busy:
+            patience = min(deadline for _, deadline in self._busy.values()) - time.monotonic()
+            wait([child.connection for child in self._busy], min(max(patience, 0), 60))
+        for child, (index, deadline) in list(self._busy.items()):
+            if child.connection.poll():
+                result = child.answer()
+            elif time.monotonic() >= deadline:
+                result = Fault("hung", f"no answer in {self._limit:g} s", child.log())
+            else:
+                continue
+            if isinstance(result, Fault):
+                child.close()
+            else:
+                self._idle.append(child)
+            del self._busy[child]
+            yield index, result
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "stopped answering"
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

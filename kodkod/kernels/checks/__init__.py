@@ -1,0 +1,1 @@
+"""Self-checks, which hold a backend's kernels to the reference."""

@@ -1,0 +1,151 @@
+"""Trials that hold a tier to the reference, at a model's own shapes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.checks.random_weights import Layer, LayerWeights, random_fit
+from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.dry_run import is_dry
+from kodkod.kernels.ops.weights import Weights
+from kodkod.kernels.reference.attention import ReferenceAttention
+from kodkod.kernels.reference.backend import reference_backend
+from kodkod.kernels.reference.linear import DequantizingLinear
+
+_ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic is well inside this.
+_WINDOW = 48  # at most, so that it hides some of a trial's tokens. The kernels take it as an argument
+
+
+class Disagreement(Exception):
+    """A kernel's result is not the reference's."""
+
+
+def _random(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator).half()
+
+
+def row_counts(direct_rows: int) -> tuple[int, ...]:
+    """Steps of these sizes run every variant of a product."""
+    return 1, 4, 8, 19, direct_rows + 1
+
+
+def compare(got: Tensor, expected: Tensor, tolerance: float, *, by_median: bool = False) -> None:
+    """Judges the worst row, or the median one. `tolerance` is a share of a row's largest value."""
+    if is_dry():
+        return
+    got, expected = got.float(), expected.to(got.device, torch.float32)
+    if got.shape != expected.shape:
+        raise Disagreement(f"its result has shape {list(got.shape)}, not {list(expected.shape)}")
+    errors = (got - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-4)
+    error = float(errors.median() if by_median else errors.max())
+    if not error <= tolerance:  # so written that NaN fails
+        raise Disagreement(f"its result is off by {error:.1%}")
+
+
+def _cache_tolerance(spec: AttentionSpec) -> float:
+    """A value on the edge between two codes may take either."""
+    return _ROUNDING + 0.5 / (1 << min(spec.key_bits, spec.value_bits))
+
+
+def check_projection(backend: Backend, weights: Sequence[Weights], device: torch.device) -> None:
+    counts = row_counts(backend.direct_rows)
+    x = _random(torch.Generator().manual_seed(0), max(counts), weights[0].in_features).to(device)
+    expected, projection = [DequantizingLinear(matrix)(x) for matrix in weights], backend.projection(weights)
+    for rows in counts:
+        for got, wanted in zip(projection.start(x[:rows]).values(), expected, strict=True):
+            compare(got, wanted[:rows], _ROUNDING)
+
+
+def check_junction(got: Sequence[Tensor], expected: Sequence[Tensor], *, by_median: bool = False) -> None:
+    """The inputs are a real model's. If its own values are not finite, the kernel is not to blame. Through a quantized
+    cache, a key on the edge between two codes can change a row altogether, so callers then judge `by_median`."""
+    for result, wanted in zip(got, expected, strict=True):
+        if wanted.isfinite().all():
+            compare(result, wanted, _ROUNDING, by_median=by_median)
+
+
+def check_layer(
+    backend: Backend, weights: LayerWeights, device: torch.device, counts: Sequence[int], repeats: int = 0
+) -> None:
+    """A whole block, from junction to junction. Each repeat must give the same bits, which a race would not."""
+    spec = weights.spec
+    pages = 2 + max(counts) // spec.page_size
+    reference, layer = (Layer(weights, tier, pages, device) for tier in (reference_backend(torch.float16), backend))
+
+    def run(which: Layer, hidden: Tensor, step: PagedStep) -> tuple[Tensor, ...]:
+        residual, product = which(hidden, step)
+        return residual.total, *product.values()
+
+    for rows in counts:
+        hidden = _random(torch.Generator().manual_seed(rows), rows, len(weights.norm)).to(device, torch.float32)
+        step = crowded_step(rows, 0, spec.page_size, device)
+        got = run(layer, hidden, step)
+        for result, wanted in zip(got, run(reference, hidden, step), strict=True):
+            compare(result, wanted, _cache_tolerance(spec))
+        for _ in range(repeats):
+            if not all(map(torch.equal, run(layer, hidden, step), got)):
+                raise Disagreement(f"the same {rows} rows gave different results in two runs")
+
+
+def check_attention(
+    backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device, gains: bool = False
+) -> None:
+    """With each size of key fit that the layer may get."""
+    spec = replace(spec, window=spec.window and min(spec.window, _WINDOW))
+    for terms in spec.term_counts or (0,):
+        _check_steps(backend, spec, normed, terms, device, gains)
+
+
+def _check_steps(
+    backend: Backend, spec: AttentionSpec, normed: bool, terms: int, device: torch.device, gains: bool
+) -> None:
+    """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
+    are computed on the CPU, so the library's attention on the card is tried as well. The first two prefills end with
+    a query that is alone in a block of 64 or 32, where the library's kernels take another path."""
+    generator = torch.Generator().manual_seed(0)
+    steps = [((Prefill(129, 129), Prefill(33, 33)), 0), ((Prefill(1, 130), Prefill(9, 42)), 1)]
+    steps.append(((Prefill(1, 131), Prefill(1, 43)), 2))
+    pages = -(-131 // spec.page_size)
+    tables = torch.arange(2 * pages, 0, -1, dtype=torch.int32).view(pages, 2).T.contiguous()
+    angles = _random(generator, 131, spec.head_dim // 2).float() * 3
+    angles[0] = 0
+    weights = [1 + _random(generator, heads, spec.head_dim).float() / 4 for heads in (spec.heads, spec.kv_heads)]
+
+    def state(on: torch.device) -> tuple[AttentionSpec, int, Rotary, HeadNorms | None]:
+        norms = HeadNorms(weights[0].to(on), weights[1].to(on), 1e-6) if normed else None
+        growing = torch.linspace(1, 1.5, len(angles), device=on) if gains else None
+        return spec, 2 * pages + 1, Rotary(angles.cos().to(on), angles.sin().to(on), growing), norms
+
+    cpu = torch.device("cpu")
+    reference, candidate = ReferenceAttention(*state(cpu)), backend.attention(*state(device))
+    if terms:
+        reference.fit = random_fit(spec, terms, generator)
+        candidate.fit = reference.fit.to(device)
+    for spans, decodes in steps:
+        tokens = sum(span.count for span in spans)
+        q, k, v = (_random(generator, tokens, n * spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
+        expected = reference(q, k, v, paged_step(spans, decodes, tables, spec.page_size))
+        step = paged_step(spans, decodes, tables.to(device), spec.page_size)
+        got = candidate(q.to(device), k.to(device), v.to(device), step)
+        compare(got, expected, _cache_tolerance(spec))
+
+
+def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:
+    """The step in which sequence i brings spans[i], on the device of `tables`."""
+    ranges = [torch.arange(s.length - s.count, s.length, dtype=torch.int32, device=tables.device) for s in spans]
+    slots = [table[at // page_size] * page_size + at % page_size for table, at in zip(tables, ranges, strict=False)]
+    lengths = torch.tensor([span.length for span in spans], dtype=torch.int32, device=tables.device)
+    return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
+
+
+def crowded_step(rows: int, prefilled: int, page_size: int, device: torch.device) -> PagedStep:
+    """A sequence for each token, which sees those before it on its page. It fills the pages from 1 on. With
+    `prefilled=1`, the last token is a prefill."""
+    row = torch.arange(rows, dtype=torch.int32, device=device)
+    positions, pages = row % page_size, 1 + row // page_size
+    prefills = (Prefill(1, (rows - 1) % page_size + 1),) * prefilled
+    states = torch.zeros_like(row), torch.zeros_like(row)
+    return PagedStep(positions, page_size + row, pages[:, None], positions + 1, rows - prefilled, prefills, states)

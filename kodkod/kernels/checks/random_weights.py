@@ -1,0 +1,121 @@
+"""Random matrices and layers of any shape, in every format."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, KeyFit, PagedStep, Rotary
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK, Codebook, GroupedWeights, Section, TrellisWeights, Weights, moved
+
+MakeMatrix = Callable[[int, int], Weights]
+"""From in_features and out_features."""
+
+
+def _random_words(*shape: int) -> Tensor:
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def grouped(sections: tuple[Section, ...], columns: int, zero_offset: int | None = None) -> GroupedWeights:
+    """EXL2, or with a zero offset, act-order GPTQ. A product about keeps its input's magnitude."""
+    rows, groups = sum(s.rows for s in sections), sum(s.groups for s in sections)
+    if zero_offset is None:
+        scales = torch.cat([(1 + torch.rand(s.groups)) / (50 * 2**s.bits) for s in sections]) / math.sqrt(rows)
+    else:
+        scales = torch.rand(groups, columns) / (4 * math.sqrt(rows))
+    words, nibbles = _random_words(sum(s.words for s in sections), columns), _random_words(groups, columns // 8)
+    order = torch.randperm(rows, dtype=torch.int32)
+    return GroupedWeights(words, sections, order, nibbles, scales.half(), zero_offset, None, rows, columns)
+
+
+def mixed(*parts: tuple[int, float, int], zero_offset: int | None = None) -> MakeMatrix:
+    """A part is (bits, share of the depth, group size). The last takes what is left."""
+
+    def make(in_features: int, out_features: int) -> Weights:
+        sections, left = [], in_features
+        for bits, share, size in parts:
+            if rows := min(math.ceil(share * in_features / size) * size, left):
+                sections.append(Section(bits, rows, size))
+                left -= rows
+        padded = grouped(tuple(sections), -(-out_features // 32) * 32, zero_offset)
+        return dataclasses.replace(padded, out_features=out_features)
+
+    return make
+
+
+def trellis(codebook: Codebook, rate: float, in_features: int, out_features: int) -> TrellisWeights:
+    depth, columns = (-(-size // HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (in_features, out_features))
+    tiles = _random_words(depth // 16, columns // 16, int(8 * rate))
+    scales = (torch.randn(depth) / math.sqrt(depth)).half(), torch.randn(columns).half()
+    return TrellisWeights(tiles, codebook, *scales, torch.randn(out_features).half(), in_features, out_features)
+
+
+def random_fit(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyFit:
+    """With `count` terms, for keys of about unit size. It is mild, so that their codes are hardly coarser for it."""
+    half, fit = spec.head_dim // 2, KeyFit.neutral(spec, torch.device("cpu"), count)
+    for head in range(spec.kv_heads):
+        pairs = torch.randperm(half, generator=generator)[: count - 1]
+        if count <= half:
+            fit.terms[head, 1:] = 1 + pairs
+        fit.centre.view(-1, 2, half)[head, :, pairs] = torch.randn(2, len(pairs), generator=generator) / 2
+    fit.first.normal_(0, 0.5, generator=generator)
+    if spec.softcap is not None:
+        fit.centre.zero_()
+        fit.first.zero_()
+    fit.scale.uniform_(0.75, 1.25, generator=generator)
+    return fit
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    spec: AttentionSpec
+    projections: tuple[list[Weights], ...]  # query, key and value; output; gate and up; down
+    norm: Tensor
+    head_norms: tuple[Tensor, Tensor] | None
+
+    @classmethod
+    def random(
+        cls, make: MakeMatrix, spec: AttentionSpec, hidden: int, inner: int, *, normed: bool = False
+    ) -> "LayerWeights":
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        shapes = [(hidden, (queries, keys, keys)), (queries, (hidden,)), (hidden, (inner, inner)), (inner, (hidden,))]
+        projections = tuple(_sharing_order([make(depth, width) for width in widths]) for depth, widths in shapes)
+        query_norm, key_norm = (1 + torch.randn(heads, spec.head_dim) / 4 for heads in (spec.heads, spec.kv_heads))
+        return cls(spec, projections, torch.randn(hidden) / 2, (query_norm, key_norm) if normed else None)
+
+
+def _sharing_order(weights: list[Weights]) -> list[Weights]:
+    """As a converter leaves them."""
+    first = weights[0]
+    if not isinstance(first, GroupedWeights):
+        return weights
+    return [dataclasses.replace(w, order=first.order) for w in weights if isinstance(w, GroupedWeights)]
+
+
+class Layer:
+    """A decoder block on one tier, with a cache for one page table of `pages`."""
+
+    def __init__(self, weights: LayerWeights, backend: Backend, pages: int, device: torch.device) -> None:
+        spec, self._backend = weights.spec, backend
+        self.qkv, self.output, self.gate_up, self.down = (
+            backend.projection([moved(matrix, device) for matrix in matrices]) for matrices in weights.projections
+        )
+        self._norm = RmsNorm.of(weights.norm.to(device), 1e-5)
+        angles = torch.outer(torch.arange(pages * spec.page_size), torch.linspace(0, 1, spec.head_dim // 2)).to(device)
+        norms = weights.head_norms
+        head_norms = None if norms is None else HeadNorms(norms[0].to(device), norms[1].to(device), 1e-6)
+        self.cache = backend.attention(spec, pages, Rotary(angles.cos(), angles.sin()), head_norms)
+
+    def __call__(self, hidden: Tensor, step: PagedStep) -> tuple[Residual, Product]:
+        """Takes float32 [rows, hidden]. Goes on into the next block, which is taken to be the same: returns the
+        residual, and that block's query, key and value."""
+        backend = self._backend
+        residual, qkv = backend.add_norm(Residual(hidden), None, self._norm, self.qkv)
+        attended = backend.attend(self.cache, qkv, step, self.output)
+        residual, gate_up = backend.add_norm(residual, attended, self._norm, self.gate_up)
+        return backend.add_norm(residual, backend.swiglu(gate_up, self.down), self._norm, self.qkv)

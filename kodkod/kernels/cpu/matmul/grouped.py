@@ -1,0 +1,144 @@
+"""EXL2 and GPTQ matrices on the CPU."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kodkod.kernels.cpu.jit.arena import Allocate, singly
+from kodkod.kernels.cpu.jit.compiler import address_of
+from kodkod.kernels.cpu.jit.isa import Isa
+from kodkod.kernels.cpu.jit.program import Call, Stage, call
+from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.tiling import Blocks
+from kodkod.kernels.cpu.matmul.grouped_kernels import RECORD_BYTES, multiply_section, rearrange, round_inputs
+from kodkod.kernels.cpu.matmul.packing import QUADS, RUN, quad
+from kodkod.kernels.ops.bits import pack, unpack
+from kodkod.kernels.ops.projection import Product, Ready
+from kodkod.kernels.ops.weights import GroupedWeights, Section, Weights
+
+
+def _in_panels(table: Tensor, width: int) -> Tensor:
+    """[groups, columns] -> [panels, groups, width]."""
+    return torch.unflatten(F.pad(table, (0, -table.shape[1] % width)), 1, (-1, width)).transpose(0, 1).contiguous()
+
+
+def _in_columns(table: Tensor) -> Tensor:
+    return table.transpose(0, 1).flatten(1)
+
+
+class _Section:
+    """`multiply_section` describes the tensors."""
+
+    def __init__(
+        self, weights: GroupedWeights, section: Section, words: slice, groups: slice, isa: Isa, allocate: Allocate
+    ) -> None:
+        self.section, self._affine = section, weights.zero_offset is not None
+        runs, panels = section.rows // RUN, -(-weights.columns // isa.panel)
+        stored = weights.words[words].contiguous()
+        if padding := -weights.columns % isa.panel:
+            stored = F.pad(stored, (0, padding))
+        self.codes = allocate((panels, runs, section.bits, isa.panel), torch.int32)
+        arrange = address_of(rearrange, isa, bits=section.bits)
+        launch(Stage(panels, (call(arrange, stored, pitch(stored), runs, self.codes),)))
+
+        nibbles = unpack(weights.nibbles[groups], 4, dim=1)
+        if weights.zero_offset is None:
+            self._scales = _in_panels(nibbles.add_(1).square_().sub_(1).to(torch.uint8), isa.panel)
+            self._extras = weights.scales[groups].float()
+        else:
+            self._scales = _in_panels(weights.scales[groups], isa.panel)
+            self._extras = _in_panels(nibbles.add_(weights.zero_offset).to(torch.uint8), isa.panel)
+        halves = section.group_size < RUN
+        self.kernel = address_of(multiply_section, isa, bits=section.bits, affine=self._affine, halves=halves)
+        shift = max(section.group_size // RUN, 1).bit_length() - 1
+        self.arguments = self.codes, runs, self._scales, self._extras, section.groups, shift
+
+    def widen(self, out: Tensor, zero_offset: int | None) -> tuple[Tensor, Tensor]:
+        """Writes the words of the same section with 8-bit codes. Returns its nibbles and scales, on their device."""
+        device, (panels, runs, bits, width) = out.device, self.codes.shape
+        words, out = self.codes.to(device).unbind(2), out.view(runs, QUADS, panels, width)
+        for index in range(QUADS):
+            out[:, index] = quad(words, bits, index).transpose(0, 1)
+        scales, extras = _in_columns(self._scales.to(device)), self._extras.to(device)
+        if zero_offset is None:
+            out.view(torch.uint8).add_(128 - (1 << bits - 1))
+            nibbles, scales = (scales.float() + 1).sqrt_().round_().int() - 1, extras.half()
+        else:
+            nibbles = _in_columns(extras).int() - zero_offset
+        return pack(nibbles, 4), scales
+
+
+class GroupedMatrix:
+    def __init__(self, weights: GroupedWeights, order: Tensor, isa: Isa, allocate: Allocate = singly) -> None:
+        self.order, self.features = order, (weights.in_features, weights.out_features)
+        self._zero_offset = weights.zero_offset
+        self._round, self._runs = address_of(round_inputs, isa), len(order) // RUN
+        self.input_bytes = 2 * self._runs * RECORD_BYTES
+        self._sections = [
+            _Section(weights, each, words, groups, isa, allocate) for each, _, words, groups in weights.spans()
+        ]
+        self.panels = len(self._sections[0].codes)
+        self.columns = self.panels * isa.panel
+        self.nbytes = sum(section.codes.nbytes for section in self._sections)
+        self._bias = weights.bias
+        if self._bias is not None:
+            self._bias = F.pad(self._bias.float(), (0, self.columns - weights.out_features))
+
+    def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]:
+        return [call(self._round, x, x_pitch, self.order, self._runs, inputs)]
+
+    def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]:
+        calls = []
+        start: tuple[Tensor | int | None, int] = self._bias, 0
+        for section in self._sections:
+            calls.append(call(section.kernel, *blocks, inputs, inputs_pitch, *start, out, *section.arguments))
+            inputs, start = inputs + section.section.rows // RUN * RECORD_BYTES, (out, 4 * self.columns)
+        return calls
+
+    def finish(self, out: int) -> list[Call]:
+        return []
+
+    def on(self, device: torch.device) -> GroupedWeights:
+        sections = tuple(replace(each.section, bits=8) for each in self._sections)
+        words = torch.empty(len(self.order) // 4, self.columns, dtype=torch.int32, device=device)
+        parts = zip(self._sections, words.split_with_sizes([section.words for section in sections]), strict=True)
+        nibbles, scales = map(torch.cat, zip(*(each.widen(out, self._zero_offset) for each, out in parts), strict=True))
+        bias = None if self._bias is None else self._bias[: self.features[1]].to(device, torch.float16)
+        order = self.order.to(device)
+        return GroupedWeights(words, sections, order, nibbles, scales, self._zero_offset, bias, *self.features)
+
+
+class GroupedProjection:
+    """Matrices with the same permutation, as a converter gives to query, key and value, share their rounded inputs."""
+
+    def __init__(self, weights: Sequence[GroupedWeights], isa: Isa) -> None:
+        self._round = address_of(round_inputs, isa)
+        self._orders: list[Tensor] = []
+        self._matrices: list[tuple[int, GroupedMatrix]] = []
+        for matrix in weights:
+            same = (index for index, order in enumerate(self._orders) if torch.equal(order, matrix.order))
+            if (index := next(same, len(self._orders))) == len(self._orders):
+                self._orders.append(matrix.order.to(torch.int32).contiguous())
+            self._matrices.append((index, GroupedMatrix(matrix, self._orders[index], isa)))
+
+    def start(self, x: Tensor) -> Product:
+        x, (rows, width) = dense_rows(x), x.shape
+        assert width == self._matrices[0][1].features[0]
+        inputs = [temporary(rows, 2 * len(order) // RUN * RECORD_BYTES // 4) for order in self._orders]
+        pairs = zip(self._orders, inputs, strict=True)
+        stages = [Stage.rows(rows, *(call(self._round, x, pitch(x), at, len(at) // RUN, out) for at, out in pairs))]
+        outputs: list[Tensor] = []
+        for index, matrix in self._matrices:
+            blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
+            calls = matrix.multiply(blocks, inputs[index].data_ptr(), matrix.input_bytes, out.data_ptr())
+            stages.append(Stage(blocks.tasks, tuple(calls), waits=not outputs))
+            outputs.append(out if matrix.columns == matrix.features[1] else out[:, : matrix.features[1]])
+        launch(*stages)
+        return Ready(tuple(outputs))
+
+    def on(self, device: torch.device) -> Iterator[Weights]:
+        """The packed bytes are sent, and widened there to 8 bits: a quad is then a word of the files' layout."""
+        return (matrix.on(device) for _, matrix in self._matrices)

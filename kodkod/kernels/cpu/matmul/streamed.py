@@ -1,0 +1,78 @@
+"""Matrices that live on the CPU, and visit a GPU for the products of a long prefill."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.ops.activations import Activation
+from kodkod.kernels.ops.backend import Gating
+from kodkod.kernels.ops.costs import STREAMED_ROWS
+from kodkod.kernels.ops.projection import Product, Projection
+from kodkod.kernels.ops.weights import Weights
+from kodkod.kernels.reference.pointwise import activate
+
+Plain = tuple[Tensor, Tensor | None]
+"""A weight [out_features, in_features], and its bias."""
+
+_LARGEST = torch.finfo(torch.float16).max
+
+
+class Movable(Projection, Protocol):
+    def on(self, device: torch.device) -> Iterator[Weights | Plain]:
+        """Copies of its matrices, each made when it is asked for."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: torch.device
+    projection: Callable[[Weights | Plain], Projection]
+
+
+@dataclass(frozen=True)
+class _Remote:
+    """Results that are fetched only if the CPU needs them."""
+
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def rows(self) -> int:
+        return len(self.outputs[0])
+
+    def values(self) -> tuple[Tensor, ...]:
+        return self._fetched
+
+    @cached_property
+    def _fetched(self) -> tuple[Tensor, ...]:
+        return tuple(y.cpu().float() for y in self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed:
+    own: Movable
+    gpu: Gpu
+
+    def start(self, x: Tensor) -> Product:
+        if len(x) < STREAMED_ROWS:
+            return self.own.start(x)
+        return self.start_there(x.half().to(self.gpu.device))
+
+    def start_there(self, x: Tensor) -> Product:
+        """x: FP16 on the GPU, which may have overflowed. One matrix is there at a time."""
+        x = x.clamp_(-_LARGEST, _LARGEST)
+
+        def multiply(matrix: Weights | Plain) -> Tensor:
+            return self.gpu.projection(matrix).start(x).values()[0]
+
+        return _Remote(tuple(map(multiply, self.own.on(self.gpu.device))))
+
+
+def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, otherwise: Gating) -> Product:
+    """A layer's widest activations stay on the GPU."""
+    if isinstance(gate_up, _Remote) and isinstance(then, Streamed):
+        gate, up = gate_up.outputs
+        return then.start_there(activate(gate, activation).mul_(up))
+    return otherwise(gate_up, then, activation)

@@ -1,0 +1,251 @@
+"""The kernels of one device: which tier runs each operation.
+
+On a GPU, an operation gets the best tier that passes a trial. Projections and caches are tried as they are made.
+Junctions, the operations between two projections, are tried on their first inputs, which the loader provides.
+A CPU has one tier besides the reference.
+"""
+
+import copy
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from kodkod.errors import KodkodError, root_cause
+from kodkod.kernels.checks import dense
+from kodkod.kernels.cpu.matmul.streamed import Gpu, Movable, Plain, Streamed
+from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
+from kodkod.kernels.ops.activations import Activation
+from kodkod.kernels.ops.attention import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate
+from kodkod.kernels.ops.tuning import Tuning, tuning_of
+from kodkod.kernels.ops.weights import Linear, Weights
+from kodkod.kernels.reference.backend import reference_backend
+
+log = logging.getLogger(__name__)
+
+_ATTEND = "step into and out of attention"
+
+
+class Kernels:
+    def __init__(
+        self,
+        device: torch.device,
+        choice: str,
+        *,
+        trials: bool | None = None,
+        tuning: Tuning | None = None,
+        helper: "Kernels | None" = None,
+    ) -> None:
+        """`trials` defaults to whether the device is a GPU, and `tuning` to what is saved for the card. A CPU's
+        `helper` is a GPU that multiplies its long prefills."""
+        self.device, self.choice = device, choice
+        self.tuning = tuning or tuning_of(device)
+        self.trials = device.type == "cuda" if trials is None else trials
+        self._backends = _triton_backends(device, choice, self.tuning)
+        self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
+        if self.dtype == torch.float32 and choice == "auto":
+            self._backends = _cpu_backends(_keep if helper is None else helper._borrower())
+        self.native = self.dtype == torch.float32 and bool(self._backends)
+        if choice == "auto" or not self._backends:
+            self._backends.append(reference_backend(self.dtype))
+        self._chosen: dict[Hashable, Backend] = {}
+        self._junctions: dict[Hashable, Backend] = {}
+        self._warned: set[tuple[str, str]] = set()
+
+    @property
+    def keeps_packed(self) -> bool:
+        return self.dtype == torch.float16 or self.native
+
+    @property
+    def costs(self) -> Costs:
+        fused = self._backends[0].name != "reference"
+        return Costs(self.device.type == "cuda", self.keeps_packed, fused, self.tuning.direct_rows, self.native)
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a decode step can be captured at load. A CUDA graph cannot hold the reference, which reads lengths on
+        the host, and its imitation for the CPU sees only the reference."""
+        if self.device.type != "cuda":
+            return not self.keeps_packed
+        return all(backend.name != "reference" for backend in self._in_use(self._chosen))
+
+    def unfused(self) -> "Kernels":
+        """For the same device and projections, with the reference's junctions."""
+        other = copy.copy(self)
+        other.trials, other._backends = False, [reference_backend(self.dtype)]
+        return other
+
+    def describe(self) -> str:
+        return " and ".join(backend.name for backend in self._in_use(self._chosen | self._junctions))
+
+    def dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
+        """Each weight is [out_features, in_features]."""
+        return self._backends[0].dense(weights, biases)
+
+    def plain_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """What an unquantized weight is held as."""
+        return stored if self.native else self.dtype
+
+    def projection(self, weights: Sequence[Weights]) -> Projection:
+        if len({matrix.family for matrix in weights}) > 1:
+            return Separate([self.linear(matrix) for matrix in weights])
+
+        def trial(backend: Backend) -> None:
+            dense.check_projection(backend, weights, self.device)
+
+        kinds = " and ".join(dict.fromkeys(matrix.kind for matrix in weights))
+        key = tuple(matrix.signature for matrix in weights)
+        return self.choose(key, f"{kinds} matrix product", trial).projection(weights)
+
+    def linear(self, weights: Weights) -> Linear:
+        return OnlyMatrix(self.projection([weights]))
+
+    def attention(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> Cache:
+        """Allocates one layer's cache."""
+        gains = rotary.query_gains is not None
+
+        def trial(backend: Backend) -> None:
+            dense.check_attention(backend, spec, norms is not None, self.device, gains)
+
+        return self.choose((spec, norms is None, gains), "attention", trial).attention(spec, pages, rotary, norms)
+
+    def choose(self, key: Hashable, operation: str, trial: Callable[[Backend], None]) -> Backend:
+        """The best tier for which `trial` does not raise. It runs once for each `key`, and only with `trials`."""
+        if key not in self._chosen:
+            self._chosen[key] = self._first_to_pass(operation, trial)
+        return self._chosen[key]
+
+    def add_norm(
+        self, residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection
+    ) -> tuple[Residual, Product]:
+        """Adds `delta` to the residual. Returns the sum, and the projection of its RMSNorm."""
+
+        def results(backend: Backend) -> tuple[Tensor, ...]:
+            after, product = backend.add_norm(residual, delta, norm, then)
+            return after.total, *product.values()
+
+        return self._junction("RMSNorm", then, len(residual.total), results).add_norm(residual, delta, norm, then)
+
+    def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
+        backend = self._junction("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then, activation).values())
+        return backend.swiglu(gate_up, then, activation)
+
+    def attend(self, cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
+        backend = self._junction(_ATTEND, then, qkv.rows, lambda b: b.attend(cache, qkv, step, then).values())
+        return backend.attend(cache, qkv, step, then)
+
+    def _borrower(self) -> Callable[[Movable], Projection]:
+        """Uses the portable tier, which reads matrices as they arrive, where the tuned one would rearrange them."""
+        kernels = Kernels(self.device, "portable" if self.costs.fused else "reference", tuning=self.tuning)
+        kernels.trials = self.trials
+        kernels._backends.append(reference_backend(self.dtype))
+
+        def projection(matrix: Weights | Plain) -> Projection:
+            return (
+                kernels.dense([matrix[0]], [matrix[1]]) if isinstance(matrix, tuple) else kernels.projection([matrix])
+            )
+
+        def borrow(own: Movable) -> Projection:
+            for matrix in own.on(self.device) if self.trials else ():
+                projection(matrix)  # compiles and tries its kernels now, and not in a request
+            return Streamed(own, Gpu(self.device, projection))
+
+        return borrow
+
+    def _junction(
+        self, operation: str, then: Projection, rows: int, results: Callable[[Backend], Sequence[Tensor]]
+    ) -> Backend:
+        if not self.trials:
+            return self._backends[0]
+        key = operation, then, bisect_left((4, 8, self.tuning.direct_rows), rows)
+        if key not in self._junctions:
+
+            def trial(backend: Backend) -> None:
+                expected = results(reference_backend(self.dtype))
+                dense.check_junction(results(backend), expected, by_median=operation == _ATTEND)
+
+            self._junctions[key] = self._first_to_pass(operation, trial)
+        return self._junctions[key]
+
+    def _in_use(self, choices: dict[Hashable, Backend]) -> list[Backend]:
+        return [backend for backend in self._backends if backend in choices.values()] or self._backends[:1]
+
+    def _first_to_pass(self, operation: str, trial: Callable[[Backend], None]) -> Backend:
+        return next(backend for backend in self._backends if self._passes(backend, operation, trial))
+
+    def _passes(self, backend: Backend, operation: str, trial: Callable[[Backend], None]) -> bool:
+        if backend.name == "reference" or not self.trials:
+            return True
+        try:
+            trial(backend)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton, its assembler and the driver each have their own kinds
+            log.debug("Trial of the %s %s", backend.name, operation, exc_info=True)
+            self._step_down(backend, operation, error)
+            return False
+        return True
+
+    def _step_down(self, backend: Backend, operation: str, error: Exception) -> None:
+        fault = f"The {backend.name} {operation} failed its check on {self.device}: {root_cause(error)}."
+        if not _device_survived(self.device):
+            lower = "portable" if backend.name == "tuned" else "reference"
+            raise KodkodError(
+                f"{fault} The GPU cannot go on after that. Start again with --kernels {lower}."
+            ) from error
+        advice = folder_advice() if isinstance(error, OSError) else None
+        if backend is self._backends[-1]:
+            advice = advice or "Use --kernels auto, which falls back to kernels that pass."
+            raise KodkodError(f"{fault} {advice}") from error
+        if (backend.name, operation) not in self._warned:
+            self._warned.add((backend.name, operation))
+            lower = self._backends[self._backends.index(backend) + 1].name
+            advice = advice or "Please report this with your card."
+            log.warning(f"{fault} Using the {lower} one instead, which is slower. {advice}")
+
+
+def _triton_backends(device: torch.device, choice: str, tuning: Tuning) -> list[Backend]:
+    if choice == "reference" or (choice == "auto" and device.type != "cuda"):
+        return []
+    if obstacle := triton_obstacle(device):
+        if choice != "auto":
+            raise KodkodError(f"The {choice} kernels cannot run on {device}. {obstacle}")
+        log.warning(f"Using the reference kernels on {device}, which are many times slower. {obstacle}")
+        return []
+    from kodkod.kernels.gpu.backend import triton_backend
+    from kodkod.kernels.gpu.runtime.launch import Target
+
+    names = ("tuned", "portable") if choice == "auto" else (choice,)
+    return [triton_backend(name, Target.of(device, tuning)) for name in names]
+
+
+def _keep(projection: Movable) -> Projection:
+    return projection
+
+
+def _cpu_backends(lend: Callable[[Movable], Projection]) -> list[Backend]:
+    try:
+        from kodkod.kernels.cpu.backend import cpu_backend
+
+        return [cpu_backend(lend=lend)]
+    except ImportError as error:
+        log.warning(
+            f"Using the reference kernels on the CPU, which are many times slower and unpack the weights: numba cannot "
+            f"be imported ({root_cause(error)}). Run: pip install --upgrade numba"
+        )
+        return []
+
+
+def _device_survived(device: torch.device) -> bool:
+    """An illegal access leaves a CUDA context unusable until its process ends."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,134 @@
+"""A layer's experts on the Triton tiers. Importing this imports Triton.
+
+    1  `route_rows`        chooses each row's experts, groups the picks by expert, and writes the inputs
+    2  gate and up         its tail, or `gate_picks`, does SwiGLU
+    3  down                its tail for a lone row, or `mix_rows`, adds each row's picks by their weights
+
+Every shape follows from the number of rows. A launch has programs for the most blocks that there could be.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from kodkod.errors import KodkodError
+from kodkod.kernels.gpu.fusion.expert_epilogue import Gating, Mixing, gate_picks, mix_rows
+from kodkod.kernels.gpu.fusion.expert_stacks import ExpertProduct, Job, Stacker
+from kodkod.kernels.gpu.fusion.input_transform import Intake
+from kodkod.kernels.gpu.fusion.operands import Inlet, Outlet
+from kodkod.kernels.gpu.fusion.routing import Picks, route_rows
+from kodkod.kernels.gpu.portable.experts import PortableExperts
+from kodkod.kernels.gpu.runtime.launch import Target, launch
+from kodkod.kernels.gpu.tuned.experts import TunedExperts
+from kodkod.kernels.ops.expert_costs import FEW_BLOCK, Crowd, crowd_of, most_blocks, most_splits
+from kodkod.kernels.ops.experts import Expert, Experts, Routing
+
+_ROW_COLUMNS, _SLOT_COLUMNS = 512, 256  # that a program of a small stage takes: of one row, or of all a row's picks
+
+
+def triton_experts(routing: Routing, experts: Sequence[Expert], target: Target, *, tuned: bool) -> Experts:
+    """Walks `experts` once, and keeps only its own copy of them."""
+    assert len(experts) == len(routing.held) and 0 < routing.active <= routing.total < 1 << 16
+    if not experts:
+        return lambda x, scores: torch.zeros_like(x)
+    stackers = [Stacker(TunedExperts.repack if tuned else PortableExperts.repack) for _ in Expert._fields]
+    for expert in experts:
+        for name, stacker, matrix in zip(Expert._fields, stackers, expert, strict=True):
+            if not isinstance(matrix, Tensor) and matrix.bias is not None:
+                raise KodkodError(f"An expert's {name} matrix has a bias. Start with --kernels reference.")
+            stacker.add(matrix)
+    gate_up, down = (_Projection(some, routing, target, tuned) for some in (stackers[:2], stackers[2:]))
+    assert (gate_up.in_features, gate_up.width) == (down.width, down.in_features)
+    return _TritonExperts(routing, gate_up, down)
+
+
+class _Projection:
+    """Every expert's gate and up, or its down."""
+
+    def __init__(self, stackers: Sequence[Stacker], routing: Routing, target: Target, tuned: bool) -> None:
+        packings = list(dict.fromkeys(packing for stacker in stackers for packing in stacker.packings))
+        first, self.device = packings[0], stackers[0].inputs[0].device
+        if other := next((packing for packing in packings if packing.family != first.family), None):
+            raise KodkodError(
+                f"The {'gate and up' if len(stackers) > 1 else 'down'} matrices of a layer's experts must have one "
+                f"format and shape, but one is {first} and another {other}. Convert the model again, or start with "
+                "--kernels reference."
+            )
+        self.in_features, self.width = first.in_features, first.out_features
+        self.product: ExpertProduct = (
+            TunedExperts(packings, len(stackers), routing, target, self.device)
+            if tuned and first.packed
+            else PortableExperts(packings, len(stackers), target)
+        )
+        tabled = any(len(set(stacker.packings)) > 1 for stacker in stackers)
+        self._stacks = [stacker.take(self.product.codes, tabled=tabled) for stacker in stackers]
+        self._scales = [(torch.stack(stacker.outputs),) if stacker.outputs else () for stacker in stackers]
+        tables = [torch.stack(stacker.inputs) for stacker in stackers]
+        self.alike = len(stackers) > 1 and not first.codebook and all(bool((t == t[0]).all()) for t in tables)
+        """All experts take a row's inputs in one order, so they are written once."""
+        self.intake = Intake([table[0] for table in tables] if self.alike else tables, self.in_features)
+
+    def job(self, picks: Picks, rows: int, crowd: Crowd, inlets: Sequence[Inlet]) -> Job:
+        count, columns = len(picks.experts), len(self._stacks) * self.product.columns
+        if crowd == Crowd.MANY:
+            sums = picks.weights.new_empty((1, count, columns), dtype=torch.float16)
+        else:
+            splits = self.product.splits(crowd, len(picks.blocks), most_splits(count, columns))
+            sums = picks.weights.new_empty(splits, count, columns)
+        sharing = count // rows if self.alike else 1
+        return Job(picks, rows, crowd, self._stacks, self.intake.for_each_matrix(inlets), sharing, sums)
+
+    def outlets(self, job: Job) -> list[Outlet]:
+        parts = zip(job.sums.chunk(len(self._stacks), dim=2), self._scales, strict=True)
+        return [Outlet(sums, job.sums.shape[2], self.width, scales) for sums, scales in parts]
+
+
+class _TritonExperts:
+    def __init__(self, routing: Routing, gate_up: _Projection, down: _Projection) -> None:
+        self._routing, self._gate_up, self._down = routing, gate_up, down
+        self._counters = torch.zeros(routing.total + 1, dtype=torch.int32, device=down.device)
+
+    def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
+        routing, down, rows = self._routing, self._down, len(x)
+        assert (x.shape[1], scores.shape) == (down.width, (rows, routing.total))
+        assert x.dtype == scores.dtype == torch.float16
+        if rows == 0:
+            return torch.empty_like(x)
+        crowd = crowd_of(routing, rows, min(self._block(Crowd.FEW), FEW_BLOCK))
+        picks, inlets = self._activate(x.contiguous(), scores if scores.stride(1) == 1 else scores.contiguous(), crowd)
+        job = down.job(picks, rows, crowd, inlets)
+        mixing = Mixing(down.outlets(job)[0], x.new_empty(x.shape))
+        if not down.product.multiply(job, mixing):
+            grid = rows, triton.cdiv(down.width, _SLOT_COLUMNS)
+            launch(mix_rows, grid, mixing.out, mixing, picks, len(job.sums), routing.active, _SLOT_COLUMNS)
+        return mixing.out
+
+    def _block(self, crowd: Crowd) -> int:
+        return min(self._gate_up.product.block(crowd), self._down.product.block(crowd))
+
+    def _activate(self, x: Tensor, scores: Tensor, crowd: Crowd) -> tuple[Picks, tuple[Inlet, ...]]:
+        """As far as the inputs of down."""
+        gate_up, down = self._gate_up, self._down
+        picks, inlets = self._route(x, scores, crowd)
+        job = gate_up.job(picks, len(x), crowd, inlets)
+        gate, up = gate_up.outlets(job)
+        gating = Gating(gate, up, down.intake.inlets(len(picks.experts), down.product.form(crowd)))
+        if not gate_up.product.multiply(job, gating):
+            grid = len(picks.experts), triton.cdiv(gate_up.width, _ROW_COLUMNS)
+            launch(gate_picks, grid, picks.experts, gating, len(job.sums), _ROW_COLUMNS)
+        return picks, gating.inlets
+
+    def _route(self, x: Tensor, scores: Tensor, crowd: Crowd) -> tuple[Picks, tuple[Inlet, ...]]:
+        routing, alike, (rows, width) = self._routing, self._gate_up.alike, x.shape
+        count, block, new = rows * routing.active, self._block(crowd), self._counters.new_empty
+        blocks = most_blocks(routing, rows, block)
+        picks = Picks(new(count), new(count, dtype=torch.float32), new(len(routing.held), rows), new(blocks, 4))
+        inlets = self._gate_up.intake.inlets(rows if alike else count, self._gate_up.product.form(crowd))
+        columns = _ROW_COLUMNS if alike else _SLOT_COLUMNS
+        numbers = width, scores.stride(0), routing.held.start, len(routing.held), block, blocks
+        constants = routing.total, routing.active, routing.normalised, alike, columns
+        grid = rows, triton.cdiv(width, columns)
+        launch(route_rows, grid, x, scores, picks, inlets, self._counters, *numbers, *constants)
+        return picks, inlets

@@ -1,0 +1,1 @@
+"""Epilogues and routing, which the tuned and the portable kernels share."""

@@ -1,0 +1,104 @@
+"""The stage between two products: it finishes one, applies a norm or SwiGLU, and emits the inputs of the next.
+
+It runs as a kernel of its own, or as the *tail* of a tuned product, on each 128 columns as soon as they are complete.
+
+A norm needs a whole row, which a tail does not have. But the next product is linear, so a tail scales by a stand-in,
+the inverse norm that the residual had before this addition, and whoever finishes that product divides by the rest.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.operands import SHARES, Inlet, Shares, Sums, emit, finish, inverse_root
+from kodkod.kernels.gpu.runtime.launch import launch
+
+_SHARES = tl.constexpr(SHARES)
+_BLOCK = 512  # values of a row that a program takes, if there is no norm
+
+
+class StandIn(NamedTuple):
+    before: Shares  # of the residual before the addition
+    factor: float  # keeps the scaled values well inside FP16
+    divisor: Shares  # written for the next product
+
+
+class InnerNorm(NamedTuple):
+    """Of the product, before it is added."""
+
+    weight: Tensor
+    eps: float
+
+
+class AddNorm(NamedTuple):
+    residual: Tensor  # float32 [rows, width]
+    total: Tensor  # written: the residual plus the product, if there is one
+    shares: Shares  # written: of the total
+    weight: Tensor
+    eps: float
+    stand_in: tuple[StandIn, ...] = ()
+    inner: tuple[InnerNorm, ...] = ()
+
+
+class Relay(NamedTuple):
+    """With two outlets, they are gate and up. With a norm there may be none."""
+
+    sums: Sums
+    norm: tuple[AddNorm, ...]
+    inlets: tuple[Inlet, ...]
+    width: int
+    cubic: tuple[float, ...] = ()  # a and b of `activations`, unless the gate's is SiLU
+
+
+@triton.jit
+def relay_tile(relay, splits, rows, row, first, COLUMNS: tl.constexpr):
+    n = first + tl.arange(0, COLUMNS)[None, :]
+    if len(relay.sums.outlets) > 0:
+        x = finish(relay.sums, 0, splits, rows, row, n)
+    else:
+        x = tl.zeros((row.shape[0], COLUMNS), tl.float32)
+    if len(relay.sums.outlets) == 2:
+        opening = x * (relay.cubic[0] + relay.cubic[1] * x * x) if len(relay.cubic) > 0 else x
+        x = x / (1.0 + tl.exp(tl.minimum(-opening, 80.0))) * finish(relay.sums, 1, splits, rows, row, n)
+    if len(relay.norm) > 0:
+        x = _add_norm(relay.norm[0], x, relay.width, row, first, n, len(relay.sums.outlets) > 0)
+    emit(relay.inlets, x, relay.width, row, first)
+
+
+@triton.jit
+def _add_norm(norm, delta, width, row, first, n, ADDS: tl.constexpr):
+    offsets = row.to(tl.int64) * width + n
+    if len(norm.inner) > 0:
+        inner = norm.inner[0]
+        delta *= tl.rsqrt(tl.sum(delta * delta, 1, keep_dims=True) / width + inner.eps)
+        delta *= tl.load(inner.weight + n, n < width, other=0.0)
+    total = tl.load(norm.residual + offsets, n < width, other=0.0) + delta
+    weighted = total * tl.load(norm.weight + n, n < width, other=0.0)
+    share = tl.sum(total * total, 1, keep_dims=True) / width + tl.where(first == 0, norm.eps, 0.0)
+    if len(norm.stand_in) > 0:
+        stand_in = norm.stand_in[0]
+        scale = inverse_root(stand_in.before, row) * stand_in.factor
+        tl.store(norm.shares.parts + row * _SHARES + first // 128, share)
+        tl.store(stand_in.divisor.parts + row * _SHARES + first // 128, share * scale * scale)
+    else:
+        scale = tl.rsqrt(share)
+        part = tl.arange(0, _SHARES)[None, :]
+        tl.store(norm.shares.parts + row * _SHARES + part, tl.where(part == 0, share, 0.0))
+    if ADDS:
+        tl.store(norm.total + offsets, total, n < width)
+    return weighted * scale
+
+
+@triton.jit(do_not_specialize=["splits"])
+def relay_rows(out, relay, splits, COLUMNS: tl.constexpr):
+    """`out` only names the device. Grid: rows, blocks of columns."""
+    row = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
+    relay_tile(relay, splits, tl.num_programs(0), row, tl.program_id(1) * COLUMNS, COLUMNS)
+
+
+def run_relay(relay: Relay, splits: int, rows: int) -> None:
+    columns = max(triton.next_power_of_2(relay.width), 128) if relay.norm else _BLOCK
+    grid, warps = (rows, triton.cdiv(relay.width, columns)), min(max(columns // 256, 4), 16)
+    launch(relay_rows, grid, relay.inlets[0].out, relay, splits, columns, num_warps=warps)

@@ -1,0 +1,80 @@
+"""The stages that follow the experts' two products: SwiGLU, and the weighted sum of each row's picks.
+
+Each runs as a kernel of its own or as the tail of a tuned product. Rows of sums and inputs are picks, and the tables of
+an `Inlet` or `Outlet` are stacked, with a row for each expert.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.operands import Inlet, Outlet, Sums, emit, finish
+from kodkod.kernels.gpu.fusion.primitives import to_half
+
+
+class Gating(NamedTuple):
+    gate: Outlet
+    up: Outlet
+    inlets: tuple[Inlet, ...]
+
+
+class Mixing(NamedTuple):
+    down: Outlet
+    out: Tensor  # float16 [rows, hidden]
+
+
+@triton.jit
+def emit_for(inlets, expert, x, width, row, first):
+    """`emit`, with one expert, or one for each row."""
+    for index in tl.static_range(len(inlets)):
+        _emit_one_for(inlets[index], expert, x, width, row, first)
+
+
+@triton.jit
+def _emit_one_for(inlet, expert, x, width, row, first):
+    places = (inlet.places[0] + expert * width,) if len(inlet.places) > 0 else ()
+    scales = (inlet.scales[0] + expert * inlet.depth,) if len(inlet.scales) > 0 else ()
+    emit((Inlet(inlet.out, inlet.depth, places, scales, inlet.units),), x, width, row, first)
+
+
+@triton.jit
+def _finish_for(outlet, expert, splits, count, pick, n):
+    """Zero for an expert that is not held, whose sums were never written."""
+    width = tl.where(expert >= 0, outlet.width, 0)
+    scales = (outlet.scales[0] + expert * outlet.width,) if len(outlet.scales) > 0 else ()
+    return finish(Sums((Outlet(outlet.sums, outlet.stride, width, scales, ()),), ()), 0, splits, count, pick, n)
+
+
+@triton.jit
+def gate_tile(gating, expert, splits, count, pick, first, COLUMNS: tl.constexpr):
+    """pick: [R, 1], some of the step's `count`, and all of one expert."""
+    n = first + tl.arange(0, COLUMNS)[None, :]
+    gate = _finish_for(gating.gate, expert, splits, count, pick, n)
+    x = gate / (1.0 + tl.exp(tl.minimum(-gate, 80.0))) * _finish_for(gating.up, expert, splits, count, pick, n)
+    emit_for(gating.inlets, expert, x, gating.gate.width, pick, first)
+
+
+@triton.jit
+def mix_tile(mixing, picks, splits, rows, row, first, ACTIVE: tl.constexpr, COLUMNS: tl.constexpr):
+    n, slot = first + tl.arange(0, COLUMNS)[None, :], tl.arange(0, triton.next_power_of_2(ACTIVE))[:, None]
+    pick = row * ACTIVE + tl.minimum(slot, ACTIVE - 1)
+    expert = tl.load(picks.experts + pick, slot < ACTIVE, other=-1)
+    results = _finish_for(mixing.down, expert, splits, rows * ACTIVE, pick, n)
+    total = tl.sum(results * tl.load(picks.weights + pick), 0, keep_dims=True)
+    tl.store(mixing.out + row.to(tl.int64) * mixing.down.width + n, to_half(total), n < mixing.down.width)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def gate_picks(experts, gating, splits, COLUMNS: tl.constexpr):
+    """experts: those of `Picks`. Grid: picks, blocks of columns."""
+    expert, pick = tl.load(experts + tl.program_id(0)), tl.program_id(0) + tl.zeros((1, 1), tl.int32)
+    if expert >= 0:
+        gate_tile(gating, expert, splits, tl.num_programs(0), pick, tl.program_id(1) * COLUMNS, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def mix_rows(out, mixing, picks, splits, ACTIVE: tl.constexpr, COLUMNS: tl.constexpr):
+    """`out` only names the device. Grid: rows, blocks of columns."""
+    mix_tile(mixing, picks, splits, tl.num_programs(0), tl.program_id(0), tl.program_id(1) * COLUMNS, ACTIVE, COLUMNS)

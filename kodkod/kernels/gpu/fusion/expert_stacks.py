@@ -1,0 +1,136 @@
+"""One projection of all a layer's experts, in a few tensors that a kernel indexes by expert."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.expert_epilogue import Gating, Mixing
+from kodkod.kernels.gpu.fusion.input_transform import Form, input_table
+from kodkod.kernels.gpu.fusion.operands import Inlet
+from kodkod.kernels.gpu.fusion.routing import Picks
+from kodkod.kernels.ops.expert_costs import Crowd
+from kodkod.kernels.ops.weights import Codebook, Section, TrellisWeights, Weights
+
+_ALIGNMENT = 16  # elements, for each part of each expert
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A matrix without its tensors."""
+
+    format: str
+    in_features: int
+    out_features: int
+    depth: int
+    columns: int
+    zero_offset: int | None = None
+    codebook: Codebook | None = None
+    sections: tuple[Section, ...] = ()
+    pair_bits: int = 0
+
+    @classmethod
+    def of(cls, matrix: Weights | Tensor) -> "Packing":
+        if isinstance(matrix, Tensor):
+            columns, depth = matrix.shape
+            return cls("unquantized", depth, columns, depth, columns)
+        sizes = matrix.in_features, matrix.out_features, matrix.depth, matrix.columns
+        if isinstance(matrix, TrellisWeights):
+            return cls(f"EXL3 {matrix.codebook}", *sizes, codebook=matrix.codebook, pair_bits=matrix.pair_bits)
+        name = "EXL2" if matrix.zero_offset is None else f"GPTQ v{2 - matrix.zero_offset}"
+        return cls(name, *sizes, zero_offset=matrix.zero_offset, sections=matrix.sections)
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.sections or self.codebook)
+
+    @property
+    def family(self) -> "Packing":
+        """Equal for matrices that one launch can multiply."""
+        return replace(self, sections=(), pair_bits=0)
+
+    def __str__(self) -> str:
+        return f"{self.format}, {self.in_features} x {self.out_features} stored as {self.depth} x {self.columns}"
+
+
+class Stack(NamedTuple):
+    """If the experts are packed alike, a kernel finds one without a load, and so can ask for its weights sooner."""
+
+    parts: tuple[Tensor, ...]  # flat, one expert after another
+    sizes: tuple[int, ...]  # of the first expert's parts
+    codes: tuple[int, ...]  # that say how it is packed
+    table: tuple[Tensor, ...]  # if they differ, int32 [experts, parts + codes]: where each part starts, over 16
+
+
+@dataclass(frozen=True)
+class Job:
+    """A step's product with gate and up, or with down."""
+
+    picks: Picks
+    rows: int
+    crowd: Crowd
+    stacks: Sequence[Stack]
+    inlets: Sequence[Inlet]  # for each stack
+    sharing: int  # consecutive picks that share a row of the inlets
+    sums: Tensor  # [splits, picks, the stacks' columns side by side]: float16 for MANY, otherwise float32
+
+
+class ExpertProduct(Protocol):
+    """A tier's way to multiply by one or two stacks."""
+
+    columns: int  # of each matrix, padded
+
+    def codes(self, packing: Packing) -> Sequence[int]:
+        """None may be 1, which Triton would turn into a constant."""
+
+    def form(self, crowd: Crowd) -> Form: ...
+
+    def block(self, crowd: Crowd) -> int:
+        """The most picks in a block."""
+
+    def splits(self, crowd: Crowd, blocks: int, most: int) -> int: ...
+
+    def multiply(self, job: Job, ending: Gating | Mixing) -> bool:
+        """Launches the product. Returns whether that also runs the ending."""
+
+
+class Stacker:
+    """Takes the experts' matrices one at a time, and keeps only the tier's form of them."""
+
+    def __init__(self, repack: Callable[[Weights], tuple[Tensor, ...]]) -> None:
+        self._repack = repack
+        self._parts: list[list[Tensor]] = []
+        self.packings: list[Packing] = []
+        self.inputs: list[Tensor] = []  # each one's `input_table`
+        self.outputs: list[Tensor] = []  # EXL3's output scales
+
+    def add(self, matrix: Weights | Tensor) -> None:
+        self.packings.append(Packing.of(matrix))
+        if isinstance(matrix, Tensor):
+            parts: tuple[Tensor, ...] = (matrix.half(),)
+            self.inputs.append(torch.arange(matrix.shape[1], dtype=torch.int32, device=matrix.device))
+        else:
+            parts = self._repack(matrix)
+            self.inputs.append(input_table(matrix))
+        if isinstance(matrix, TrellisWeights):
+            self.outputs.append(matrix.output_scales[: matrix.out_features])
+        self._parts.append([_aligned(part.flatten()) for part in parts])
+
+    def take(self, codes: Callable[[Packing], Sequence[int]], *, tabled: bool) -> Stack:
+        """Lets go of the single matrices, so that only one projection is ever in memory twice."""
+        by_part, self._parts = list(zip(*self._parts, strict=True)), []
+        parts = tuple(map(torch.cat, by_part))
+        stack = Stack(parts, tuple(len(pieces[0]) for pieces in by_part), tuple(codes(self.packings[0])), ())
+        if not tabled:
+            return stack
+        starts = [itertools.accumulate((len(x) // _ALIGNMENT for x in pieces[:-1]), initial=0) for pieces in by_part]
+        entries = [[*own, *codes(packing)] for packing, *own in zip(self.packings, *starts, strict=True)]
+        return stack._replace(table=(torch.tensor(entries, dtype=torch.int32, device=parts[0].device),))
+
+
+def _aligned(part: Tensor) -> Tensor:
+    return F.pad(part, (0, -len(part) % _ALIGNMENT)) if len(part) % _ALIGNMENT else part

@@ -1,0 +1,94 @@
+"""The inputs of a packed projection: a permutation for EXL2 and GPTQ, or scales and a Hadamard transform for EXL3."""
+
+import enum
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.operands import Inlet, gather_inputs
+from kodkod.kernels.gpu.runtime.launch import launch
+from kodkod.kernels.ops.projection import root_mean_square
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK, TrellisWeights, Weights
+
+_BLOCK = 1024
+
+
+class Form(enum.IntEnum):
+    """What a product reads. `Inlet` has the layouts."""
+
+    PAIRS = 0  # FP16
+    HALVES = 1  # each FP16 twice
+    BYTES = 2  # integers
+    PREFILL = 3  # FP16, not yet permuted
+
+
+def plain_inlet(rows: int, width: int, device: torch.device) -> Inlet:
+    return Inlet(torch.empty(rows, width, dtype=torch.float16, device=device), width)
+
+
+def input_table(weights: Weights) -> Tensor:
+    """[depth]: float16 scales, or an int32 order."""
+    return weights.input_scales if isinstance(weights, TrellisWeights) else weights.order
+
+
+class Intake:
+    """Matrices with the same permutation, as a converter gives to query, key and value, share an inlet."""
+
+    def __init__(self, tables: Sequence[Tensor], width: int) -> None:
+        """Takes each matrix's `input_table`. Those of experts are stacked, and so are their inlets' tables."""
+        self._width, self._depth = width, tables[0].shape[-1]
+        firsts = [next(i for i, other in enumerate(tables) if other is t or torch.equal(other, t)) for t in tables]
+        self._inlet_of = [sorted(set(firsts)).index(first) for first in firsts]
+        distinct = [tables[first] for first in sorted(set(firsts))]
+        self._device = tables[0].device
+        self._scales: list[Tensor] = []
+        self._orders: list[Tensor] = []
+        self._places: list[Tensor] = []
+        if tables[0].is_floating_point():
+            self._scales = distinct
+        elif self._depth != width or any(
+            (order != torch.arange(width, device=self._device)).any() for order in distinct
+        ):
+            dtype = torch.int16 if self._depth <= 1 << 15 else torch.int32
+            self._orders = [order.to(dtype) for order in distinct]
+            self._places = [order.argsort()[..., -width:].to(dtype) for order in distinct]  # padding sorts first
+        self.gain = max(map(root_mean_square, self._scales), default=1.0)
+        """How much larger an inlet's values are than the inputs."""
+
+    def is_plain(self, form: Form) -> bool:
+        return not self._scales and (form == Form.PREFILL or not self._places)
+
+    def inlets(self, rows: int, form: Form) -> tuple[Inlet, ...]:
+        if self.is_plain(form):
+            return (plain_inlet(rows, self._width, self._device),)
+        if self._scales:
+            return tuple(self._rotating(scales, rows, form) for scales in self._scales)
+        allocate = torch.empty if self._depth == self._width else torch.zeros  # nothing is emitted to padding
+        return tuple(
+            Inlet(allocate(rows, self._depth, dtype=torch.float16, device=self._device), self._depth, places=(places,))
+            for places in self._places
+        )
+
+    def for_each_matrix(self, inlets: Sequence[Inlet]) -> list[Inlet]:
+        return [inlets[index] for index in self._inlet_of]
+
+    def in_order(self, inlets: Sequence[Inlet]) -> list[Tensor]:
+        """From a prefill's inlets to each matrix's inputs, float16 [rows, depth]."""
+        inputs = [self._gather(inlets[0].out, order) for order in self._orders] or [inlet.out for inlet in inlets]
+        return [inputs[index] for index in self._inlet_of]
+
+    def _rotating(self, scales: Tensor, rows: int, form: Form) -> Inlet:
+        if form == Form.BYTES:
+            out = scales.new_empty((2 * rows, self._depth), dtype=torch.int32)
+            units = scales.new_empty((rows, self._depth // HADAMARD_BLOCK, 2), dtype=torch.float32)
+            return Inlet(out, self._depth, scales=(scales,), units=(units,))
+        out = scales.new_empty((rows, self._depth), dtype=torch.int32 if form == Form.HALVES else torch.float16)
+        return Inlet(out, self._depth, scales=(scales,))
+
+    def _gather(self, x: Tensor, order: Tensor) -> Tensor:
+        out = x.new_empty(len(x), self._depth)
+        grid = len(x), triton.cdiv(self._depth, _BLOCK)
+        launch(gather_inputs, grid, x, order, out, self._width, self._depth, _BLOCK)
+        return out

@@ -1,0 +1,138 @@
+"""The two ends of a product, as parts of whichever kernel comes before or after it.
+
+An *inlet* says how a matrix wants its inputs, and `emit` writes them so. An *outlet* says where its sums are and what
+they still lack, and `finish` reads them. Both work on a tile of rows [R, 1] by columns [1, C]. For EXL3, a tile holds
+whole Hadamard blocks.
+
+Triton 3.6 cannot pass None inside a tuple, so what is optional is a tuple of one or none. No integer in these tuples
+may be 1, which Triton would turn into a constant.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
+from kodkod.kernels.ops.weights import MAX_SPLITS
+
+SHARES = 128
+
+_MAX_SPLITS, _SHARES = tl.constexpr(MAX_SPLITS), tl.constexpr(SHARES)
+_LARGEST_STEP = tl.constexpr(16300.0)  # times 128 inputs and a byte sum of 1020, this still fits an int32
+
+
+class Inlet(NamedTuple):
+    """`out` is one of
+
+    float16 [rows, depth]
+    int32 [rows, depth]       each FP16 value twice
+    int32 [2 * rows, depth]   with `units`: integers as a row of high bytes and one of low, each byte four times
+    """
+
+    out: Tensor
+    depth: int
+    places: tuple[Tensor, ...] = ()  # [in_features]: where each input goes
+    scales: tuple[Tensor, ...] = ()  # float16 [depth]: applied before a Hadamard transform
+    units: tuple[Tensor, ...] = ()  # float32 [rows, depth / 128, 2]: a block's unit, and the sum of its inputs
+
+
+class Outlet(NamedTuple):
+    sums: Tensor  # float32 [splits, rows, stride], or float16 with one split
+    stride: int
+    width: int
+    scales: tuple[Tensor, ...] = ()  # float16 [width]: applied after a Hadamard transform
+    bias: tuple[Tensor, ...] = ()
+
+
+class Shares(NamedTuple):
+    """A mean square in parts, so that each 128 columns can add theirs without waiting for the others."""
+
+    parts: Tensor  # float32 [rows, SHARES]
+    width: int
+
+
+class Sums(NamedTuple):
+    outlets: tuple[Outlet, ...]
+    divisor: tuple[Shares, ...] = ()  # the inputs were not normalised, so the sums are divided by this one's root
+
+
+@triton.jit
+def inverse_root(shares, row):
+    part = tl.arange(0, _SHARES)[None, :]
+    parts = tl.load(shares.parts + row * _SHARES + part, part * 128 < shares.width, other=0.0)
+    return tl.rsqrt(tl.sum(parts, 1, keep_dims=True))
+
+
+@triton.jit
+def finish(sums, INDEX: tl.constexpr, splits, rows, row, n):
+    """A matrix's outputs: float32, but rounded as FP16, and zero past its width. Splits are added in a fixed order."""
+    outlet = sums.outlets[INDEX]
+    inside = n < outlet.width
+    stored = n < (outlet.width + 127) // 128 * 128 if len(outlet.scales) > 0 else inside
+    pointer = outlet.sums + row.to(tl.int64) * outlet.stride + n
+    # Past the L1 cache, since other programs of this very launch may have written them.
+    total = tl.load(pointer, stored, other=0.0, cache_modifier=".cg").to(tl.float32)
+    if outlet.sums.dtype.element_ty == tl.float32:
+        for split in tl.static_range(1, _MAX_SPLITS):
+            present = stored & (tl.zeros_like(n) + split < splits)
+            total += tl.load(pointer + split * rows * outlet.stride, present, other=0.0, cache_modifier=".cg")
+    if len(sums.divisor) > 0:
+        total *= inverse_root(sums.divisor[0], row)
+    if len(outlet.scales) > 0:
+        total = hadamard(total, 128) * tl.load(outlet.scales[0] + n, inside, other=0.0)
+    if len(outlet.bias) > 0:
+        total += tl.load(outlet.bias[0] + n, inside, other=0.0)
+    return to_half(total).to(tl.float32)
+
+
+@triton.jit
+def emit(inlets, x, width, row, first):
+    """x: float32 [R, C], the inputs from column `first` on, and zero past `width`."""
+    n = first + tl.arange(0, x.shape[1])[None, :]
+    row = row.to(tl.int64)
+    for index in tl.static_range(len(inlets)):
+        _emit_one(inlets[index], x, width, row, first, n)
+
+
+@triton.jit
+def _emit_one(inlet, x, width, row, first, n):
+    if len(inlet.scales) > 0:
+        x = hadamard(x * tl.load(inlet.scales[0] + n, n < width, other=0.0), 128)
+        if len(inlet.units) > 0:
+            _emit_bytes(inlet, x, row, first, n)
+        elif inlet.out.dtype.element_ty == tl.int32:
+            twice = to_half(x).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+            tl.store(inlet.out + row * inlet.depth + n, twice, n < inlet.depth)
+        else:
+            tl.store(inlet.out + row * inlet.depth + n, to_half(x), n < inlet.depth)
+    elif len(inlet.places) > 0:
+        tl.store(inlet.out + row * inlet.depth + tl.load(inlet.places[0] + n, n < width), to_half(x), n < width)
+    else:
+        tl.store(inlet.out + row * inlet.depth + n, to_half(x), n < width)
+
+
+@triton.jit
+def _emit_bytes(inlet, x, row, first, n):
+    """Rounds each 128 values to multiples of their own unit, as two signed bytes: 256 * high + low."""
+    blocks = tl.reshape(x, (x.shape[0], x.shape[1] // 128, 128))
+    unit = tl.maximum(tl.max(tl.abs(blocks), 2, keep_dims=True), 1e-30) / _LARGEST_STEP
+    steps = tl.floor(blocks / unit + 0.5)
+    whole = tl.reshape(steps, x.shape).to(tl.int32)
+    high = inlet.out + 2 * row * inlet.depth + n
+    tl.store(high, (((whole + 128) >> 8) & 255) * 0x01010101, n < inlet.depth)
+    tl.store(high + inlet.depth, (whole & 255) * 0x01010101, n < inlet.depth)
+    block = first // 128 + tl.arange(0, x.shape[1] // 128)[None, :, None]
+    entry = inlet.units[0] + 2 * (row[:, :, None] * (inlet.depth // 128) + block)
+    tl.store(entry, unit, 128 * block < inlet.depth)
+    tl.store(entry + 1, tl.sum(steps, 2, keep_dims=True) * unit, 128 * block < inlet.depth)
+
+
+@triton.jit
+def gather_inputs(x, order, out, width, depth, BLOCK: tl.constexpr):
+    """A prefill's way into a matrix's order. Scattered reads hit the L1 cache, which `emit`'s writes would not."""
+    row = tl.program_id(0).to(tl.int64)
+    k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = tl.load(order + k, k < depth, other=-1)
+    tl.store(out + row * depth + k, tl.load(x + row * width + source, source >= 0, other=0.0), k < depth)

@@ -1,0 +1,256 @@
+"""The cache as the Triton tiers store it, and how tokens get in and out. `reference.attention` defines the codes.
+
+A *slab* is 32 tokens of one KV head, and the cache is int16 [slots / 32][kv_heads][slab]. 16 consecutive values of a
+token, a *chunk*, make a little-endian string of B 16-bit words, with word b in plane b. FP16 is the case B = 16.
+
+    key planes    [b][token // 4][group][token % 4][chunk % 2]
+    value planes  [b][chunk][token // 8][token % 4][token // 4 % 2]
+    key scales    [token // 4][group][token % 4]                      float16, if quantized
+    value scales  [group][token // 8][token % 4][token // 4 % 2]      likewise
+
+These orders make 16 aligned bytes a lane's share of a tensor-core operand, while no 16-bit word spans two tokens, so
+appending is plain stores.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kodkod.kernels.gpu.fusion.operands import finish
+from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
+from kodkod.kernels.gpu.portable.key_calibration import fitted, scale_of, slab_centres, store_coefficients, turned
+from kodkod.kernels.ops.attention import GROUP, SLAB, AttentionSpec, all_terms
+
+KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
+
+
+class Layout(NamedTuple):
+    """A kernel's constants. Offsets count 16-bit words, and pairs are for keys and values."""
+
+    kv_heads: int
+    queries: int  # for each KV head
+    head_dim: int
+    groups: int
+    dim_block: int  # 32 * groups, rounded up to a power of two
+    terms: int  # of the key fit
+    term_block: int  # rounded up likewise
+    wave_rows: int
+    page_slabs: int
+    bits: tuple[int, int]
+    planes: tuple[int, int]
+    scales: tuple[int, int]
+    size: int
+    halved: int  # see `AttentionSpec.order`
+    softcap: float  # in base 2, or 0
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, terms: int) -> "Layout":
+        groups, queries = spec.stored_dim // GROUP, spec.heads // spec.kv_heads
+        plane, scales = 2 * groups * SLAB, groups * SLAB
+        codes = (spec.key_bits + spec.value_bits) * plane
+        value_scales = codes + scales * (spec.key_bits < 16)
+        return cls(
+            kv_heads=spec.kv_heads,
+            queries=queries,
+            head_dim=spec.head_dim,
+            groups=groups,
+            dim_block=triton.next_power_of_2(spec.stored_dim),
+            terms=terms,
+            term_block=triton.next_power_of_2(terms),
+            wave_rows=all_terms(spec.head_dim),
+            page_slabs=spec.page_size // SLAB,
+            bits=(spec.key_bits, spec.value_bits),
+            planes=(0, spec.key_bits * plane),
+            scales=(codes, value_scales),
+            size=value_scales + scales * (spec.value_bits < 16),
+            halved=spec.head_dim // 2 if spec.halved is None else spec.halved,
+            softcap=(spec.softcap or 0.0) * math.log2(math.e),
+        )
+
+
+@triton.jit
+def _code_offset(token, chunk, PART: tl.constexpr, L: tl.constexpr):
+    if PART == KEYS:
+        offset = (token // 4 * L.groups + chunk // 2) * 8 + token % 4 * 2 + chunk % 2
+    else:
+        offset = (chunk * 4 + token // 8) * 8 + token % 4 * 2 + token // 4 % 2
+    return L.planes[PART] + offset
+
+
+@triton.jit
+def _scale_offset(token, group, PART: tl.constexpr, L: tl.constexpr):
+    if PART == KEYS:
+        offset = (token // 4 * L.groups + group) * 4 + token % 4
+    else:
+        offset = (group * 4 + token // 8) * 8 + token % 4 * 2 + token // 4 % 2
+    return L.scales[PART] + offset
+
+
+@triton.jit
+def slab_index(page, slab, kv_head, L: tl.constexpr):
+    """Of a sequence's `slab`, which lies in `page`."""
+    return (page.to(tl.int64) * L.page_slabs + slab % L.page_slabs) * L.kv_heads + kv_head
+
+
+@triton.jit
+def read_slab(slab, PART: tl.constexpr, L: tl.constexpr):
+    """float16 [32, dim_block], still rotated if quantized. Values past the last group repeat the last one."""
+    BITS: tl.constexpr = L.bits[PART]
+    token = tl.arange(0, 32)[:, None]
+    dim = tl.minimum(tl.arange(0, L.dim_block), 32 * L.groups - 1)[None, :]
+    chunk = slab + _code_offset(token, dim // 16, PART, L)
+    start = dim % 16 * BITS
+    low = tl.load(chunk + start // 16 * (64 * L.groups))
+    if BITS == 16:
+        values = low.to(tl.float16, bitcast=True)
+    else:
+        high = tl.load(chunk + (start + BITS - 1) // 16 * (64 * L.groups))
+        codes = (((low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)) >> (start % 16)) & ((1 << BITS) - 1)
+        scales = tl.load(slab + _scale_offset(token, dim // 32, PART, L)).to(tl.float16, bitcast=True)
+        values = (((2 * codes + 1).to(tl.float32) / (1 << BITS) - 1.0) * scales).to(tl.float16)
+    return values
+
+
+@triton.jit
+def _write_tokens(slab, token, x, PART: tl.constexpr, L: tl.constexpr):
+    """x: float32 [T, 1, dim_block], zero past the head. slab and token: [T, 1, 1]."""
+    BITS: tl.constexpr = L.bits[PART]
+    CHUNKS: tl.constexpr = L.dim_block // 16
+    chunk, field = tl.arange(0, CHUNKS)[None, :, None], tl.arange(0, 16)[None, None, :]
+    cells = slab + _code_offset(token, chunk, PART, L)
+    # Attention multiplies a slab's stale tokens by zero, so a NaN here would spoil whoever gets the page next.
+    if BITS == 16:
+        halves = to_half(tl.reshape(tl.where(x == x, x, 0.0), (x.shape[0], CHUNKS, 16)))
+        tl.store(cells + field * (64 * L.groups), halves.to(tl.int16, bitcast=True), chunk < 2 * L.groups)
+    else:
+        groups = tl.reshape(hadamard(x, 32), (x.shape[0], CHUNKS // 2, 32))
+        groups = tl.where(groups == groups, groups, 0.0)
+        largest = tl.max(tl.abs(groups), 2, keep_dims=True)
+        group = tl.arange(0, CHUNKS // 2)[None, :, None]
+        scales = to_half(largest).to(tl.int16, bitcast=True)
+        tl.store(slab + _scale_offset(token, group, PART, L), scales, group < L.groups)
+        levels = (groups / tl.maximum(largest, 1e-10) + 1.0) * (1 << (BITS - 1))
+        codes = tl.minimum(tl.maximum(levels, 0.0), (1 << BITS) - 1.0).to(tl.int32)
+        codes = tl.reshape(codes, (x.shape[0], CHUNKS, 16))
+        for plane in tl.static_range(BITS):
+            # A code's place in this plane's word, plus 8 so that one reaching in from the plane below is not negative.
+            # Clamped, the codes of other planes fall off one end or the other.
+            place = tl.minimum(tl.maximum(field * BITS - 16 * plane + 8, 0), 24)
+            word = tl.sum((codes << place) >> 8, 2, keep_dims=True)
+            tl.store(cells + plane * (64 * L.groups), word.to(tl.int16), chunk < 2 * L.groups)
+
+
+@triton.constexpr_function
+def _window(head_dim, dim_block):
+    """Columns that hold a head and start on a Hadamard block, wherever the head lies."""
+    return 128 if 128 % head_dim == 0 else 2 * max(128, dim_block)
+
+
+@triton.jit
+def _load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
+    """float32 [T, dim_block], zero past the head. source: the splits, the rows, and these rows [T, 1]."""
+    splits, rows, row = source
+    start, dim = head * L.head_dim, tl.arange(0, L.dim_block)[None, :]
+    if len(sums.outlets[INDEX].scales) > 0 and L.head_dim % 128 != 0:
+        WINDOW: tl.constexpr = _window(L.head_dim, L.dim_block)
+        blocks = finish(sums, INDEX, splits, rows, row, start // 128 * 128 + tl.arange(0, WINDOW)[None, :])
+        x = tl.gather(blocks, (start % 128 + dim) % WINDOW + tl.zeros_like(row), 1)
+    else:
+        x = finish(sums, INDEX, splits, rows, row, start + dim)
+    return tl.where(dim < L.head_dim, x, 0.0)
+
+
+@triton.jit
+def _normed(x, norm, eps, head, L: tl.constexpr):
+    """And in the order in which dimensions turn together."""
+    if norm is not None:
+        dim = tl.arange(0, L.dim_block)[None, :]
+        weight = tl.load(norm + head * L.head_dim + dim, dim < L.head_dim, other=0.0)
+        x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / L.head_dim + eps) * weight
+    HALF: tl.constexpr = L.head_dim // 2
+    if L.halved < HALF:
+        place = tl.arange(0, L.dim_block)[None, :]
+        pair, side = place % HALF, place // HALF
+        source = tl.where(pair < L.halved, pair + side * L.halved, 2 * pair + side)
+        x = tl.gather(x, tl.broadcast_to(tl.where(side < 2, source, place), x.shape), 1)
+    return x
+
+
+@triton.jit
+def _positioned(x, position, cos, sin, L: tl.constexpr):
+    HALF: tl.constexpr = L.head_dim // 2
+    angle = position * HALF + tl.arange(0, L.dim_block)[None, :] % HALF
+    return turned(x, tl.load(cos + angle), tl.load(sin + angle), L)
+
+
+@triton.jit
+def _write_head(cache, slot, kv_head, x, PART: tl.constexpr, L: tl.constexpr):
+    slab = cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
+    _write_tokens(slab[:, :, None], slot[:, :, None] % 32, x[:, None, :], PART, L)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "splits", "rows"])
+def append_tokens(
+    cache,
+    qkv,
+    q_out,
+    positions,
+    slots,
+    splits,
+    rows,
+    cos,
+    sin,
+    gains,
+    q_norm,
+    k_norm,
+    eps,
+    centres,
+    L: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Finishes the product `qkv`, positions q and k, and stores k and v. q_out: float16 [rows, heads, 32 * groups],
+    scaled and rotated to match quantized keys. Spare tokens of a block repeat the last one. Grid: blocks of T tokens;
+    the heads of q, k and v."""
+    HEADS: tl.constexpr = L.kv_heads * L.queries
+    row = tl.minimum(tl.program_id(0) * T + tl.arange(0, T), rows - 1)[:, None]
+    head, source = tl.program_id(1), (splits, rows, row)
+    position, slot = tl.load(positions + row), tl.load(slots + row)
+    if head < HEADS:
+        queries = _positioned(_normed(_load_head(qkv, 0, source, head, L), q_norm, eps, head, L), position, cos, sin, L)
+        if gains is not None:
+            queries *= tl.load(gains + position)
+        entry = row.to(tl.int64) * HEADS + head
+        if L.bits[KEYS] < 16:
+            store_coefficients(queries, entry, centres[0], head // L.queries, L)
+            queries = hadamard(queries * scale_of(centres[0], head // L.queries, L), 32)
+        dim = tl.arange(0, L.dim_block)[None, :]
+        tl.store(q_out + entry * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
+    elif head < HEADS + L.kv_heads:
+        head -= HEADS
+        keys = _normed(_load_head(qkv, 1, source, head, L), k_norm, eps, head, L)
+        if L.bits[KEYS] < 16:
+            keys = fitted(keys, position, centres[0], head, L)
+        _write_head(cache, slot, head, _positioned(keys, position, cos, sin, L), KEYS, L)
+    else:
+        head -= HEADS + L.kv_heads
+        _write_head(cache, slot, head, _load_head(qkv, 2, source, head, L), VALUES, L)
+
+
+@triton.jit(do_not_specialize=["table", "first_slab"])
+def gather_slabs(cache, table, keys, values, first_slab, centres, L: tl.constexpr):
+    """keys and values: float16 [32 * slabs, kv_heads, 32 * groups]. Keys get their centres back, but stay scaled and
+    rotated to match the queries. Grid: slabs, KV heads."""
+    index, kv_head = first_slab + tl.program_id(0), tl.program_id(1)
+    slab = cache + slab_index(tl.load(table + index // L.page_slabs), index, kv_head, L) * L.size
+    token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]
+    offsets = (token * L.kv_heads + kv_head) * (32 * L.groups) + dim
+    whole = read_slab(slab, KEYS, L)
+    if L.bits[KEYS] < 16:
+        whole = to_half(whole + hadamard(slab_centres(index, centres[0], kv_head, L), 32))
+    tl.store(keys + offsets, whole, dim < 32 * L.groups)
+    plain = read_slab(slab, VALUES, L)
+    if L.bits[VALUES] < 16:
+        plain = to_half(hadamard(plain.to(tl.float32), 32))
+    tl.store(values + offsets, plain, dim < 32 * L.groups)

@@ -1,0 +1,204 @@
+"""The gated delta rule's decode step in one launch, from one product's sums to the next one's inputs.
+
+A program has a value head to itself: its history, and its whole state in registers. So it can work in place and
+normalise its own result. It goes on through the rows that continue its own, and their programs do nothing.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.operands import emit, finish, inverse_root
+from kodkod.kernels.gpu.fusion.primitives import to_half
+from kodkod.kernels.ops.recurrent import LENGTH_EPS, RecurrentShape
+
+_LENGTH_EPS = tl.constexpr(LENGTH_EPS)
+_TAP_BLOCK = tl.constexpr(2048)
+
+
+class Heads(NamedTuple):
+    """A kernel's constants. A block is a size rounded up to a power of two."""
+
+    count: int  # of value heads
+    group: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    keys: int  # the channels of all queries, or of all keys
+    channels: int
+    head_channels: int
+    key_block: int
+    value_block: int
+    tap_block: int
+
+    @classmethod
+    def of(cls, shape: RecurrentShape) -> "Heads":
+        sizes = shape.value_heads, shape.group, shape.key_dim, shape.value_dim, shape.taps
+        channels = shape.key_heads * shape.key_dim, shape.channels, shape.head_channels
+        key_block, value_block = (max(triton.next_power_of_2(size), 16) for size in (shape.key_dim, shape.value_dim))
+        return cls(*sizes, *channels, key_block, value_block, triton.next_power_of_2(shape.taps))
+
+
+class Held(NamedTuple):
+    """What a `Recurrence` and its weights have."""
+
+    history: Tensor
+    filters: Tensor
+    rates: Tensor
+    offsets: Tensor
+    norm: Tensor
+    eps: float
+
+
+@triton.jit
+def sigmoid(x):
+    return 1.0 / (1.0 + tl.exp(tl.where(x < -80.0, 80.0, -x)))
+
+
+@triton.jit
+def log_decay(held, head, x):
+    """A large rate magnifies the softplus of a very negative number, which 1 + exp(x) would round away."""
+    x += tl.load(held.offsets + head)
+    small = tl.exp(-tl.abs(x))
+    rest = tl.where(small < 0.03, small * (1.0 - small * (0.5 - small / 3.0)), tl.log(1.0 + small))
+    return tl.load(held.rates + head) * (tl.maximum(x, 0.0) + rest)
+
+
+@triton.jit
+def unit_rows(x):
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + _LENGTH_EPS)
+
+
+@triton.jit
+def gated_norm(held, x, gate, H: tl.constexpr):
+    """x: float32 [R, value_block], zero past the head, and not yet divided by the root of key_dim."""
+    n = tl.arange(0, H.value_block)[None, :]
+    x *= H.key_dim**-0.5
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / H.value_dim + held.eps)
+    return x * scale * tl.load(held.norm + n, n < H.value_dim, other=0.0) * gate * sigmoid(gate)
+
+
+@triton.jit
+def holds(slot):
+    """As a mask [1, 1]."""
+    return slot + tl.zeros((1, 1), tl.int32) > 0
+
+
+@triton.jit
+def head_in(slot, head, H: tl.constexpr):
+    """Counted over all slots."""
+    return (slot.to(tl.int64) - 1) * H.count + head
+
+
+@triton.jit
+def history_of(held, slot, head, H: tl.constexpr):
+    return held.history + head_in(slot, head, H) * ((H.taps - 1) * H.head_channels)
+
+
+@triton.jit
+def channel_of(head, PART: tl.constexpr, H: tl.constexpr):
+    """Where a value head's query (0), key (1) or value (2) begins."""
+    return PART * H.keys + (head * H.value_dim if PART == 2 else head // H.group * H.key_dim)
+
+
+@triton.jit
+def _convolve(held, sums, splits, rows, row, source, head, PART: tl.constexpr, H: tl.constexpr):
+    """Returns the inputs, [tap_block, block], and their result, [1, block]."""
+    DIM: tl.constexpr = H.value_dim if PART == 2 else H.key_dim
+    n = tl.arange(0, H.value_block if PART == 2 else H.key_block)[None, :]
+    tap, channel = tl.arange(0, H.tap_block)[:, None], channel_of(head, PART, H) + n
+    earlier = history_of(held, source, head, H) + tap * H.head_channels + PART * H.key_dim + n
+    inputs = tl.load(earlier, holds(source) & (tap < H.taps - 1) & (n < DIM), other=0.0)
+    filters = tl.load(held.filters + tap * H.channels + channel, (tap < H.taps) & (n < DIM), other=0.0)
+    newest = finish(sums, 0, splits, rows, row, channel).to(tl.float16)
+    inputs = tl.where((tap == H.taps - 1) & (n < DIM), newest, inputs)
+    # A plain product would be fused into the sum, and lanes that hold copies of it would differ in the last bit.
+    x = tl.sum(tl.fma(inputs.to(tl.float32), filters, 0.0), 0, keep_dims=True)
+    return inputs, x * sigmoid(x)
+
+
+@triton.jit
+def _remember(held, inputs, target, head, PART: tl.constexpr, H: tl.constexpr):
+    tap, n = tl.arange(0, H.tap_block)[:, None], tl.arange(0, inputs.shape[1])[None, :]
+    later = history_of(held, target, head, H) + (tap - 1) * H.head_channels + PART * H.key_dim + n
+    tl.store(
+        later, inputs, holds(target) & (tap > 0) & (tap < H.taps) & (n < (H.value_dim if PART == 2 else H.key_dim))
+    )
+
+
+@triton.jit
+def _tap(x, weights, sums, row, head, HIDDEN: tl.constexpr, H: tl.constexpr):
+    """The head's strength and decay from a `TappedFeed`, each [1, 1] and rounded as a product's results are."""
+    strength, decay = tl.zeros((1, _TAP_BLOCK), tl.float32), tl.zeros((1, _TAP_BLOCK), tl.float32)
+    for first in tl.static_range(0, HIDDEN, _TAP_BLOCK):
+        n = first + tl.arange(0, _TAP_BLOCK)[None, :]
+        inputs = tl.load(x + row * HIDDEN + n, n < HIDDEN, other=0.0).to(tl.float32)
+        strength += inputs * tl.load(weights + head * HIDDEN + n, n < HIDDEN, other=0.0)
+        decay += inputs * tl.load(weights + (H.count + head) * HIDDEN + n, n < HIDDEN, other=0.0)
+    strength, decay = tl.sum(strength, 1, keep_dims=True), tl.sum(decay, 1, keep_dims=True)
+    if len(sums.divisor) > 0:
+        scale = inverse_root(sums.divisor[0], row)
+        strength, decay = strength * scale, decay * scale
+    return to_half(strength).to(tl.float32), to_half(decay).to(tl.float32)
+
+
+@triton.jit
+def _continues(sources, targets, row, rows):
+    inside = (row > 0) & (row < rows)
+    source = tl.load(sources + row, inside, other=0)
+    return (source > 0) & (source == tl.load(targets + row - 1, inside, other=0))
+
+
+@triton.jit(do_not_specialize=["splits", "strength_stride", "decay_stride"])
+def advance_rows(
+    states,
+    held,
+    sources,
+    targets,
+    sums,
+    splits,
+    inlets,
+    strengths,
+    strength_stride,
+    decays,
+    decay_stride,
+    HIDDEN: tl.constexpr,
+    H: tl.constexpr,
+):
+    """sums: of qkv and the gate. With HIDDEN, `strengths` and `decays` are a `TappedFeed`'s plain inputs and weights.
+    Grid: value heads, decodes."""
+    head, first, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    start, end = tl.load(sources + first), first
+    if _continues(sources, targets, first, rows) == 0:
+        end += 1
+        while _continues(sources, targets, end, rows):  # Triton 3.6 crashes on a `while` that carries the state
+            end += 1
+    k, n = tl.arange(0, H.key_block)[:, None], tl.arange(0, H.value_block)[None, :]
+    cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
+    size = H.key_dim * H.value_dim
+    state = tl.load(cells + head_in(start, head, H) * size, holds(start * (end - first)) & inside, other=0.0)
+    for at in tl.range(first, end, disable_licm=True):  # mostly one row, so what is hoisted only fills registers
+        source, target, row = tl.load(sources + at), tl.load(targets + at), tl.zeros((1, 1), tl.int32) + at
+        if HIDDEN > 0:
+            strength, decay = _tap(strengths, decays, sums, row, head, HIDDEN, H)
+        else:
+            strength = tl.load(strengths + row * strength_stride + head).to(tl.float32)
+            decay = tl.load(decays + row * decay_stride + head).to(tl.float32)
+        queries, query = _convolve(held, sums, splits, rows, row, source, head, 0, H)
+        keys, key = _convolve(held, sums, splits, rows, row, source, head, 1, H)
+        values, value = _convolve(held, sums, splits, rows, row, source, head, 2, H)
+        gate = finish(sums, 1, splits, rows, row, head * H.value_dim + n)
+        tl.debug_barrier()  # the history moves in place, so one thread writes what another has read
+        _remember(held, queries, target, head, 0, H)
+        _remember(held, keys, target, head, 1, H)
+        _remember(held, values, target, head, 2, H)
+
+        query, key = tl.trans(unit_rows(query)), tl.trans(unit_rows(key))
+        state *= tl.exp(log_decay(held, head, decay))
+        state += key * ((value - tl.sum(state * key, 0, keep_dims=True)) * sigmoid(strength))
+        tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
+        result = gated_norm(held, tl.sum(state * query, 0, keep_dims=True), gate, H)
+        emit(inlets, result, (head + 1) * H.value_dim, row, head * H.value_dim)
+        tl.debug_barrier()  # the next row reads this one's history

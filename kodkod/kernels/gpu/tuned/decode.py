@@ -1,0 +1,241 @@
+"""Decode attention on the tensor cores, a warp for each split of each KV head. It fills `portable.decode`'s buffers.
+
+Keys and transposed values are both A operands, decoded in registers; the 8 columns are query heads. Of a slab and of
+each 128 dimensions, lane (g, t) holds
+
+    keys     run i: token 4g + i, group t, in pairs of dimensions j and j + 16
+    waves    of terms t, t + 4 and so on: tokens 4g to 4g + 3, each a cosine and a sine (see `portable.centres`)
+    scores   tokens 4g to 4g + 3, for heads 2t and 2t + 1
+    values   run i: chunk g, in pairs of tokens 8t + i and 8t + 4 + i
+    sums     chunk g, for heads 2t and 2t + 1
+
+and a transpose of the weights of token 4g + i gives just the pairs that value run i needs. Where the head is narrower
+than 128, the spare lanes repeat its last group or chunk, against queries of zero.
+"""
+
+import triton
+import triton.language as tl
+
+from kodkod.kernels.gpu.portable.decode import capped, divide_context
+from kodkod.kernels.gpu.portable.kv_cache import KEYS, VALUES, slab_index
+from kodkod.kernels.gpu.tuned import ptx
+from kodkod.kernels.gpu.tuned.unpack import centred_pair, load_planes, run_of
+from kodkod.kernels.ops.attention import FEW_TERMS
+
+HEADS = 8
+_FEW = tl.constexpr(FEW_TERMS)
+
+
+@triton.jit
+def _load_queries(q, real, lane, L: tl.constexpr):
+    """For each 128 dimensions, the 16 pairs of head g that match a key run."""
+    passes = ()
+    PASSES: tl.constexpr = (L.groups + 3) // 4
+    for part in tl.static_range(PASSES):
+        group = 4 * part + lane % 4
+        words = load_planes(q + 16 * tl.minimum(group, L.groups - 1), 4, 4)
+        pairs = ()
+        for j in tl.static_range(16):
+            pair = ptx.pick_bytes(words[j // 8][j // 2 % 4], words[2 + j // 8][j // 2 % 4], 0x5410 + 0x2222 * (j % 2))
+            pairs += (tl.where(real & (group < L.groups), pair, 0),)
+        passes += (pairs,)
+    return passes
+
+
+@triton.jit
+def _load_terms(centres, head, kv_head, lane, L: tl.constexpr):
+    """For each of the lane's terms, head g's coefficients, and where the lane's waves are in a slab's."""
+    coefficients = centres.coefficients.to(tl.pointer_type(tl.int32)) + head * L.terms + lane % 4
+    terms = ()
+    TERMS: tl.constexpr = L.terms  # Triton 3.6 takes a field of a constant for a plain integer
+    for term in tl.static_range(0, TERMS, 4):
+        row = tl.load(centres.terms + kv_head * L.terms + term + lane % 4) if L.terms == _FEW else lane % 4
+        terms += ((tl.load(coefficients + term).to(tl.uint32), 32 * row + lane // 4 * 4),)
+    return terms
+
+
+@triton.jit
+def _score_centres(waves, terms, zero, L: tl.constexpr):
+    """The sums that `_score` starts from. A lane's load is two operands of half depth as it is."""
+    low, high = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    for term in tl.static_range(len(terms)):
+        # All terms come in order, so their loads share one address and differ by a constant.
+        address = waves + terms[term][1] + (0 if L.terms == _FEW else 4 * 32 * term)
+        wave = ptx.load4_early(address) if term < 2 else ptx.load4(address)
+        low = ptx.mma_f16_half_depth(wave[0], wave[1], terms[term][0], low)
+        high = ptx.mma_f16_half_depth(wave[2], wave[3], terms[term][0], high)
+    return low, high
+
+
+@triton.jit
+def _load_keys(slab, lane, PASS: tl.constexpr, L: tl.constexpr):
+    cell = lane // 4 * L.groups + tl.minimum(4 * PASS + lane % 4, L.groups - 1)
+    planes = load_planes(slab + L.planes[KEYS] // 2 + 4 * cell, L.bits[KEYS], 32 * L.groups)
+    scales = ()
+    if L.bits[KEYS] < 16:
+        halves = ptx.load2_early(slab + L.scales[KEYS] // 2 + 2 * cell)
+        scales = ptx.h2_spread(halves[0]) + ptx.h2_spread(halves[1])
+    return planes, scales
+
+
+@triton.jit
+def _load_values(slab, lane, PASS: tl.constexpr, L: tl.constexpr):
+    chunk = tl.minimum(8 * PASS + lane // 4, 2 * L.groups - 1)
+    planes = load_planes(slab + L.planes[VALUES] // 2 + 16 * chunk + lane % 4 * 4, L.bits[VALUES], 32 * L.groups)
+    scales = ()
+    if L.bits[VALUES] < 16:
+        scales = ptx.load4_early(slab + L.scales[VALUES] // 2 + chunk // 2 * 16 + lane % 4 * 4)
+    return planes, scales
+
+
+@triton.jit
+def _decode(loaded, RUN: tl.constexpr):
+    BITS: tl.constexpr = len(loaded[0])
+    run = run_of(loaded[0], RUN)
+    if BITS == 16:
+        pairs = run
+    else:
+        scale = loaded[1][RUN]
+        half_step = ptx.h2_mul(scale, ptx.word(((15 - BITS) << 10) * 0x10001))  # scale / 2^BITS
+        pairs = ()
+        for pair in tl.static_range(16):
+            pairs += (ptx.h2_fma(centred_pair(run, pair, 1 - BITS), scale, half_step),)
+    return pairs
+
+
+@triton.jit
+def _score(keys, queries, start, TURING: tl.constexpr):
+    """scores[2 * i + h] is token 4g + i against head 2t + h."""
+    scores = ()
+    for tile in tl.static_range(2):
+        c = start[tile]
+        for part in tl.static_range(len(keys)):
+            upper, lower = _decode(keys[part], 2 * tile), _decode(keys[part], 2 * tile + 1)
+            for j in tl.static_range(0, 16, 2):
+                a = (upper[j], lower[j], upper[j + 1], lower[j + 1])
+                c = ptx.mma_f16(a, (queries[part][j], queries[part][j + 1]), c, TURING)
+        scores += c
+    return scores
+
+
+@triton.jit
+def _softmax(scores, HEAD: tl.constexpr, seen, scale, largest, total, L: tl.constexpr):
+    """One head's step of the running softmax. `total` stays this lane's share until the end."""
+    scaled = ()
+    top = largest
+    for i in tl.static_range(4):
+        scaled += (tl.where(seen[i], capped(scores[2 * i + HEAD] * scale, L), -1e30),)
+        top = tl.maximum(top, scaled[i])
+    for bit in tl.static_range(2, 5):
+        top = tl.maximum(top, ptx.swap_lanes(top, 1 << bit))
+    decay = tl.exp2(largest - top)
+    total *= decay
+    weights = ()
+    for i in tl.static_range(4):
+        weight = tl.exp2(scaled[i] - top)
+        total += weight
+        weights += (weight.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32),)
+    return weights, decay, top, total
+
+
+@triton.jit
+def _add_values(sums, values, weights, decay, TURING: tl.constexpr):
+    """sums[m][2 * d + h] is dimension 2m + d of the lane's chunk, for head 2t + h."""
+    result = ()
+    for m in tl.static_range(8):
+        result += ((sums[m][0] * decay[0], sums[m][1] * decay[1], sums[m][2] * decay[0], sums[m][3] * decay[1]),)
+    for i in tl.static_range(0, 4, 2):
+        first, second = _decode(values, i), _decode(values, i + 1)
+        before, result = result, ()
+        for m in tl.static_range(8):
+            a = (first[2 * m], first[2 * m + 1], second[2 * m], second[2 * m + 1])
+            result += (ptx.mma_f16(a, (weights[i], weights[i + 1]), before[m], TURING),)
+    return result
+
+
+@triton.jit
+def _attend_slab(slab, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
+    sums, largest, total = state
+    keys, values = (), ()
+    EARLY: tl.constexpr = len(queries) * (L.bits[KEYS] + L.bits[VALUES]) <= 32  # or they would not fit the registers
+    for part in tl.static_range(len(queries) if EARLY else 0):
+        values += (_load_values(slab, lane, part, L),)
+    for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
+        keys += (_load_keys(slab, lane, part, L),)
+    scores = _score(keys, queries, _score_centres(waves, terms, tl.zeros_like(total[0]), L), TURING)
+    even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0], L)
+    odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1], L)
+    weights, result = (), ()
+    for i in tl.static_range(4):
+        weights += (ptx.transpose(even[i] | (odd[i] << 16)),)
+    for part in tl.static_range(len(queries)):
+        loaded = values[part] if EARLY else _load_values(slab, lane, part, L)
+        result += (_add_values(sums[part], loaded, weights, (even_decay, odd_decay), TURING),)
+    return result, (even_largest, odd_largest), (even_total, odd_total)
+
+
+@triton.jit
+def _store_head(partial, stats, state, HEAD: tl.constexpr, real, lane, L: tl.constexpr):
+    total = state[2][HEAD]
+    for bit in tl.static_range(2, 5):
+        total += ptx.swap_lanes(total, 1 << bit)
+    tl.store(stats, state[1][HEAD], real & (lane < 4))
+    tl.store(stats + 1, total, real & (lane < 4))
+    for part in tl.static_range(len(state[0])):
+        chunk = 8 * part + lane // 4
+        for dim in tl.static_range(16):
+            value = state[0][part][dim // 2][dim % 2 * 2 + HEAD]
+            tl.store(partial + 16 * chunk + dim, value, real & (chunk < 2 * L.groups))
+
+
+@triton.jit(do_not_specialize=["tables", "lengths", "table_stride", "window"])
+def tuned_decode(
+    cache,
+    q,
+    tables,
+    lengths,
+    partial,
+    stats,
+    table_stride,
+    window,
+    scale,
+    centres,
+    L: tl.constexpr,
+    TURING: tl.constexpr,
+):
+    """Grid: KV heads times blocks of 8 queries, splits, sequences."""
+    kv_head, split, sequence = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
+    length = tl.load(lengths + sequence)
+    visible, first, end, share = divide_context(length, window, tl.num_programs(1))
+    first += split * share
+    if first < end:
+        lane = tl.arange(0, 32)
+        first_query, first_head = tl.program_id(0) // L.kv_heads * 8, (sequence * L.kv_heads + kv_head) * L.queries
+        query = first_query + lane // 4
+        head = first_head + tl.minimum(query, L.queries - 1)
+        queries = _load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), query < L.queries, lane, L)
+        waves, terms = 0, ()
+        if L.bits[KEYS] < 16:
+            waves = centres[0].waves.to(tl.pointer_type(tl.int32))
+            terms = _load_terms(centres[0], head, kv_head, lane, L)
+        zero = tl.zeros((32,), tl.float32)
+        tile = (zero, zero, zero, zero)
+        sums = ()
+        for _ in tl.static_range(len(queries)):
+            sums += ((tile, tile, tile, tile, tile, tile, tile, tile),)
+        state = sums, (zero - 1e30, zero - 1e30), (zero, zero)
+        table = tables + sequence * table_stride
+        page = tl.load(table + first // L.page_slabs)
+        for index in range(first, tl.minimum(first + share, end)):
+            slab = cache.to(tl.pointer_type(tl.int32)) + slab_index(page, index, kv_head, L) * (L.size // 2)
+            page = tl.load(table + tl.minimum(index + 1, end - 1) // L.page_slabs)  # a trip ahead, to hide its latency
+            seen = ()
+            for i in tl.static_range(4):
+                token = 32 * index + lane // 4 * 4 + i
+                seen += ((token - visible).to(tl.uint32) < (length - visible).to(tl.uint32),)
+            slab_waves = waves + index * (32 * L.wave_rows)
+            state = _attend_slab(slab, slab_waves, queries, terms, state, seen, scale, lane, L, TURING)
+        for parity in tl.static_range(2):
+            query = first_query + lane % 4 * 2 + parity
+            entry = (first_head + query) * tl.num_programs(1) + split
+            _store_head(partial + entry * (32 * L.groups), stats + 2 * entry, state, parity, query < L.queries, lane, L)

@@ -1,0 +1,239 @@
+"""EXL2 and GPTQ matrices in fragment order.
+
+    words    int32 [strip][half][plane][g][t % 2][run]   a half trip has as many planes as its section has bits
+    nibbles  int32 [strip][group][g]                     nibble e + 4h is column 16e + 8h + g
+    scales   int32 [group]                               EXL2: the group's unit, twice
+             int32 [strip][group][g][run]                GPTQ: the scales of the run's two columns
+
+A kernel has a loop for each width, and skips those that a matrix lacks, so one compiled kernel serves every mix. Lanes
+that a round takes past the end of a section repeat its last rows, which a product scales by zero.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.epilogue import Relay
+from kodkod.kernels.gpu.fusion.input_transform import Form
+from kodkod.kernels.gpu.fusion.operands import Inlet
+from kodkod.kernels.gpu.runtime.launch import Target, launch
+from kodkod.kernels.gpu.tuned import fragments, split_k
+from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
+from kodkod.kernels.gpu.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
+from kodkod.kernels.gpu.tuned.repack import repack
+from kodkod.kernels.gpu.tuned.unpack import biased_pair, centred_pair, field_position, load_planes, run_of
+from kodkod.kernels.ops.weights import GroupedWeights, Section
+
+_EXL2_WIDTHS = (8, 6, 5, 4, 3, 2)
+_HALF = TRIP // 2
+
+
+@triton.jit
+def _load_scales(nibbles, scales, group, ZERO_OFFSET: tl.constexpr):
+    codes = tl.load(nibbles + group * 8).to(tl.uint32, bitcast=True)
+    if ZERO_OFFSET is None:
+        loaded = codes, (tl.load(scales + group).to(tl.uint32, bitcast=True),)
+    else:
+        loaded = codes, load4(scales + group * 32)
+    return loaded
+
+
+@triton.jit
+def _decode(planes, scaling, RUN: tl.constexpr, ZERO_OFFSET: tl.constexpr):
+    run = run_of(planes, RUN)
+    nibbles = and_or(scaling[0] >> (4 * RUN), 0x000F000F, word(0x64006400))  # 1024 + each column's nibble
+    pairs = ()
+    if ZERO_OFFSET is None:
+        roots = h2_sub(nibbles, word(0x63FE63FE))  # less 1023
+        scales = h2_spread(h2_mul(h2_mul(roots, roots), scaling[1][0]))
+        for pair in tl.static_range(16):
+            pairs += (h2_mul(centred_pair(run, pair, 0), scales[pair % 2]),)
+    else:
+        # 4-bit codes sit at bit 0 or 4 of the mantissa, on top of 1024 or 64. The zero points take the same bias.
+        zeros = h2_add(nibbles, word(0x3C003C00 * ZERO_OFFSET))
+        biased_zeros = h2_spread(zeros), h2_spread(h2_sub(zeros, word(0x63806380)))  # less 960
+        scales = h2_spread(scaling[1][RUN])
+        for pair in tl.static_range(16):
+            zero = biased_zeros[field_position(pair, 4) // 4][pair % 2]
+            pairs += (h2_mul(h2_sub(biased_pair(run, pair, 0), zero), scales[pair % 2]),)
+    return pairs
+
+
+@triton.jit
+def _measure(section):
+    """Its half trips, the shift from a lane's 16 rows to their group, and its groups."""
+    halves, shift = section >> 4, (section & 15) - 4
+    return halves, shift, ((2 * halves - 1) >> shift) + 1
+
+
+@triton.jit
+def _walk(
+    matrix,
+    strip,
+    thread,
+    span,
+    state,
+    visit: tl.constexpr,
+    context,
+    WIDTHS: tl.constexpr,
+    ZERO_OFFSET: tl.constexpr,
+    WARPS: tl.constexpr,
+):
+    """Folds `visit` over a span of a strip's half trips. matrix: words, nibbles, scales, then a section for each
+    width. `thread` counts within the WARPS that share the strip."""
+    strip_words, strip_groups = 0, 0
+    for index in tl.static_range(len(WIDTHS)):
+        halves, shift, groups = _measure(matrix[3 + index])
+        strip_words += halves * (WIDTHS[index] * 64)
+        strip_groups += groups
+    g, own = thread % 32 // 4, thread // 32 * 2 + thread % 4 // 2
+    words = matrix[0] + strip.to(tl.int64) * strip_words + (2 * g + thread % 2) * 4
+    nibbles = matrix[1] + strip * strip_groups * 8 + g
+    scales = matrix[2] if ZERO_OFFSET is None else matrix[2] + (strip * strip_groups * 8 + g) * 4
+    start, first_group = 0, 0
+    for index in tl.static_range(len(WIDTHS)):
+        halves, shift, groups = _measure(matrix[3 + index])
+        end = tl.minimum(span[1] - start, halves)
+        for first in range(tl.maximum(span[0] - start, 0), end, 2 * WARPS):
+            half = tl.minimum(first + own, end - 1)
+            chunk = 2 * half + thread % 2
+            planes = load_planes(words + half * (WIDTHS[index] * 64), WIDTHS[index], 64)
+            scaling = _load_scales(nibbles, scales, first_group + (chunk >> shift), ZERO_OFFSET)
+            state = visit(state, planes, scaling, 2 * start + chunk, first + own < end, context, ZERO_OFFSET)
+        words += halves * (WIDTHS[index] * 64)
+        start += halves
+        first_group += groups
+    return state
+
+
+@triton.jit
+def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
+    x = context[0]
+    TURING: tl.constexpr = context[1]
+    scales, activations, result = (), (), ()
+    for index in tl.static_range(len(scaling[1])):
+        scales += (tl.where(real, scaling[1][index], 0),)
+    for tile in tl.static_range(len(x)):
+        activations += (fragments.load_words(x[tile] + chunk * 8, 8, tile == 0),)
+    for run in tl.static_range(4):
+        pairs = _decode(planes, (scaling[0], scales), run, ZERO_OFFSET)
+        result += (fragments.accumulate(pairs, activations, sums[run], False, TURING),)
+    return result
+
+
+@triton.jit
+def strip_sums(
+    matrix,
+    strip,
+    thread,
+    span,
+    x,
+    WIDTHS: tl.constexpr,
+    ZERO_OFFSET: tl.constexpr,
+    WARPS: tl.constexpr,
+    TURING: tl.constexpr,
+):
+    """Each warp's share of a span, times the rows that `x` points to: one for each tile and lane."""
+    sums = fragments.zero_sums(thread, len(x), tl.float32)
+    return _walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING), WIDTHS, ZERO_OFFSET, WARPS)
+
+
+@triton.jit
+def _store_trip(state, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
+    out, lane, row_words = context
+    for run in tl.static_range(4):
+        fragments.store_run(out + chunk * 8, _decode(planes, scaling, run, ZERO_OFFSET), run, lane, row_words)
+    return state
+
+
+@triton.jit(do_not_specialize=["rows", "split_halves"])
+def grouped_matmul(
+    out,
+    matrices,
+    tail,
+    tickets,
+    rows,
+    row_words,
+    split_halves,
+    WIDTHS: tl.constexpr,
+    ZERO_OFFSET: tl.constexpr,
+    TILES: tl.constexpr,
+    WARPS: tl.constexpr,
+    TURING: tl.constexpr,
+):
+    """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its inputs, and what `_walk`
+    takes. Grid: blocks of 16 rows, strips, splits."""
+    thread = tl.arange(0, 32 * WARPS)
+    column, stride, split = 64 * tl.program_id(1), 64 * tl.num_programs(1), tl.program_id(2)
+    matrix = split_k.own_matrix(matrices, column)
+    x = fragments.activation_rows(matrix[2], thread % 32, rows, row_words, TILES)
+    span, strip = (split * split_halves, (split + 1) * split_halves), (column - matrix[0]) // 64
+    sums = strip_sums(matrix[3:], strip, thread, span, x, WIDTHS, ZERO_OFFSET, WARPS, TURING)
+    split_k.store_sums(out + split * rows * stride + column, sums, 16 * tl.program_id(0), rows, stride)
+    if len(tail) > 0:
+        split_k.run_tail(tail[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
+
+
+@triton.jit(do_not_specialize=["first_strip"])
+def grouped_expand(out, matrix, row_words, first_strip, WIDTHS: tl.constexpr, ZERO_OFFSET: tl.constexpr):
+    """out: float16 [strips * 64, depth] seen as int32. Grid: fours of trips, strips."""
+    thread, strip = tl.arange(0, 128), tl.program_id(1)
+    span = 8 * tl.program_id(0), 8 * tl.program_id(0) + 8
+    context = out + strip * 64 * row_words, thread % 32, row_words
+    _walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET, 4)
+
+
+class TunedGrouped:
+    runs_tails = True
+
+    def __init__(self, weights: Sequence[GroupedWeights], target: Target) -> None:
+        self.columns = [triton.cdiv(matrix.columns, STRIP) * STRIP for matrix in weights]
+        self._target, self._depth = target, weights[0].depth
+        self._split_depth = split_k.split_depth(target, self._depth, sum(self.columns), TRIP)
+        self._tickets = split_k.new_tickets(target, self.columns[0], weights[0].words.device)
+        widths = loop_widths([matrix.sections for matrix in weights], weights[0].zero_offset)
+        self._format = {"WIDTHS": widths, "ZERO_OFFSET": weights[0].zero_offset}
+        self._matrices = [(*repack(matrix), *section_codes(matrix.sections, widths)) for matrix in weights]
+
+    def form(self, rows: int) -> Form:
+        return Form.PAIRS
+
+    def splits(self, rows: int) -> int:
+        return math.ceil(self._depth / self._split_depth)
+
+    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+        splits, rows, columns = sums.shape
+        starts = itertools.accumulate(self.columns, initial=0)
+        parts = zip(starts, self.columns, inlets, self._matrices, strict=False)
+        matrices = split_k.padded([(start, count, inlet.out, *matrix) for start, count, inlet, matrix in parts])
+        operands = matrices, (tail,) if tail else (), self._tickets, rows, self._depth // 2, self._split_depth // _HALF
+        grid, warps = (triton.cdiv(rows, 16), columns // STRIP, splits), self._target.tuning.matmul_warps
+        options = {"TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}
+        launch(grouped_matmul, grid, sums, *operands, **self._format, **options, maxnreg=MAX_REGISTERS)
+
+    def expand(self, index: int, first_column: int, out: Tensor) -> None:
+        grid = triton.cdiv(self._depth, 4 * TRIP), len(out) // STRIP
+        operands = out.view(torch.int32), self._matrices[index], self._depth // 2, first_column // STRIP
+        launch(grouped_expand, grid, *operands, **self._format, num_warps=4, maxnreg=ALL_REGISTERS)
+
+
+def loop_widths(mixes: Sequence[Sequence[Section]], zero_offset: int | None) -> tuple[int, ...]:
+    """Widths in which each matrix finds its own, in order. A converter's only ever fall."""
+    if zero_offset is not None:
+        return (4,)
+    rises = max(sum(a.bits <= b.bits for a, b in itertools.pairwise(sections)) for sections in mixes)
+    return _EXL2_WIDTHS * (1 + rises)
+
+
+def section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list[int]:
+    """For each width, 16 times its half trips plus the logarithm of its group size. Triton compiles anew for an
+    integer that is 1 or a multiple of 16, and these never are."""
+    left = list(sections)
+    found = [left.pop(0) if left and left[0].bits == bits else Section(bits, 0, 16) for bits in widths]
+    assert not left
+    return [16 * (section.rows // _HALF) + section.group_size.bit_length() - 1 for section in found]

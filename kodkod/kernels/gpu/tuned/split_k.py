@@ -1,0 +1,102 @@
+"""How the warps of a program, and the programs of a launch, come to one result.
+
+A program takes one strip of one matrix, and one split of its depth. Its warps take consecutive trips, a *round* at a
+time, and add up their sums at the end. Then, if there is a tail, the program draws a ticket for its 128 columns.
+Whoever draws the last one knows that all their sums are written, and runs the tail on them. Nobody waits, and the
+order of additions does not depend on who is last.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.epilogue import relay_tile
+from kodkod.kernels.gpu.fusion.primitives import choose, is_last
+from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.gpu.tuned.fragments import STRIP
+from kodkod.kernels.ops.weights import MAX_SPLITS
+
+_MATRICES = 3
+_Item = TypeVar("_Item")
+
+
+def padded(matrices: Sequence[_Item]) -> tuple[_Item, ...]:
+    """Always as many, so that projections of one, two and three matrices share a compiled kernel."""
+    return (*matrices, *[matrices[-1]] * (_MATRICES - len(matrices)))
+
+
+def split_depth(target: Target, depth: int, columns: int, warp_rows: int) -> int:
+    """The rows of a split: whole rounds, and few enough to fill the card. The number of activation rows plays no
+    part, so a row's sum does not depend on how many others are with it."""
+    warps = target.tuning.matmul_warps
+    wanted = target.multiprocessors * target.tuning.split_fill // (columns // STRIP * warps)
+    return math.ceil(depth / (warps * warp_rows * min(max(wanted, 1), MAX_SPLITS))) * warps * warp_rows
+
+
+def new_tickets(target: Target, columns: int, device: torch.device) -> Tensor:
+    """A counter for each 16 rows and 128 columns. A launch leaves them at zero."""
+    count = triton.cdiv(target.tuning.direct_rows, 16) * triton.cdiv(columns, 128)
+    return torch.zeros(count, dtype=torch.int32, device=device)
+
+
+@triton.jit
+def own_matrix(matrices, column):
+    """Each matrix is a flat tuple that starts with its first column among them all, and its number of columns."""
+    matrix = matrices[0]
+    for index in tl.static_range(1, len(matrices)):
+        matrix = choose(matrices[index][0] <= column, matrices[index], matrix)
+    return matrix
+
+
+@triton.constexpr_function
+def _halvings(count):
+    return count.bit_length() - 1
+
+
+@triton.jit
+def add_warps(values):
+    """Takes N registers, and returns their sums over the warps: [32 * N], with a lane's N side by side."""
+    COUNT: tl.constexpr = len(values)
+    for _ in tl.static_range(_halvings(COUNT)):
+        joined = ()
+        for index in tl.static_range(len(values) // 2):
+            joined += (tl.join(values[index], values[index + len(values) // 2]),)
+        values = joined
+    return tl.sum(tl.reshape(values[0], (values[0].numel // (32 * COUNT), 32 * COUNT)), 0)
+
+
+@triton.jit
+def add_tile(sums, TILE: tl.constexpr):
+    """sums[run][tile] are C operands. Returns one tile's sums over the warps, with the row and the column of each."""
+    entry = tl.arange(0, 512)
+    column = entry // 4 % 4 * 16 + entry // 2 % 2 * 8 + entry // 64
+    row = 8 * TILE + entry // 16 % 4 * 2 + entry % 2
+    return add_warps(sums[0][TILE] + sums[1][TILE] + sums[2][TILE] + sums[3][TILE]), row, column
+
+
+@triton.jit
+def store_sums(out, sums, first_row, rows, stride):
+    """out: the strip's place in float32 [rows, stride]."""
+    for tile in tl.static_range(len(sums[0])):
+        total, row, column = add_tile(sums, tile)
+        tl.store(out + (first_row + row) * stride + column, total, first_row + row < rows)
+
+
+@triton.jit
+def run_tail(relay, tickets, column, columns, rows, WARPS: tl.constexpr):
+    """`column` is where this program's strip starts among its matrix's `columns`. All the matrices are as wide.
+    Grid: blocks of 16 rows, strips, splits."""
+    first, splits = column // 128 * 128, tl.num_programs(2)
+    arrivals = tl.minimum(columns - first, 128) // 64 * splits * len(relay.sums.outlets)
+    counter = tickets + first // 128 * tl.num_programs(0) + tl.program_id(0)
+    if is_last(counter, arrivals):
+        tl.store(counter, 0)
+        end = tl.minimum(16 * tl.program_id(0) + 16, rows)
+        for start in range(16 * tl.program_id(0), end, WARPS):
+            row = tl.minimum(start + tl.arange(0, WARPS), end - 1)[:, None]  # spare warps repeat the last row
+            relay_tile(relay, splits, rows, row, first, 128)

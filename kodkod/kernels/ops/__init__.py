@@ -1,0 +1,1 @@
+"""The types and interfaces of each operation, which every backend implements."""

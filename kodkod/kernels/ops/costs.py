@@ -1,0 +1,57 @@
+"""What a device's kernels mean for its memory. Plain numbers, so it can describe a card that is not here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.kernels.ops.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS
+
+SPLIT_HEADS = 32
+"""The most KV heads, over all the sequences of a decode step, whose contexts the CPU kernels share out to threads."""
+
+CAPPED_ROWS = 64
+"""Queries of a prefill whose scores are held at once, in a layer that caps them."""
+
+STREAMED_ROWS = 128
+"""From this many tokens in a step, an offloaded layer's products run on a GPU. Sending a 4-bit weight at 8 GB/s takes
+as long as eight cores need to multiply it by about 60 rows, and the activations have to travel too."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The defaults are those of a GPU."""
+
+    on_gpu: bool = True
+    packed: bool = True  # otherwise weights are FP32
+    fused: bool = True  # not the reference
+    direct_rows: int = Tuning.direct_rows
+    native: bool = False  # the CPU's own kernels
+
+    @property
+    def item(self) -> int:
+        """The bytes of an activation, or of an adapter's weight."""
+        return 2 if self.on_gpu else 4
+
+    def plain_item(self, stored: int) -> int:
+        """The bytes of an unquantized weight that takes `stored` in its file."""
+        return stored if self.native else self.item
+
+    def product_bytes(self, in_features: int, widths: Sequence[int], rows: int) -> int:
+        """An upper estimate of the temporaries of multiplying up to `rows` rows by quantized matrices."""
+        columns, direct, largest = sum(widths), min(rows, self.direct_rows), in_features * max(widths)
+        if not self.packed:
+            return 0
+        if self.native:
+            return 4 * rows * len(widths) * in_features
+        if not self.fused:
+            return unpacking_bytes(largest) + 4 * rows * (in_features + 3 * max(widths))
+        split_sums = 4 * direct * columns * min(MAX_SPLITS, -(-in_features // 256))
+        need = split_sums + 8 * direct * len(widths) * in_features
+        if rows > direct:
+            need = max(need, 2 * min(largest, TILE_WEIGHTS) + 2 * rows * ((1 + len(widths)) * in_features + columns))
+        return need
+
+
+def unpacking_bytes(weights: int) -> int:
+    """The temporaries of decoding or repacking a matrix, a block of columns at a time."""
+    return 48 * min(weights, BLOCK_WEIGHTS)

@@ -1,0 +1,72 @@
+"""How the Triton tiers cut up a step of experts, and the memory that it takes. Plain numbers, free of Triton.
+
+A *pick* is one row's use of one expert. A *block* is some picks of one expert, for which its weights are decoded once.
+"""
+
+import enum
+
+from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MAX_SPLITS
+
+FEW_BLOCK = 8
+"""The picks in a block of FEW, unless a format takes fewer."""
+
+_SPLIT_BYTES = 8 << 20  # a product with more sums than this fills any card without splitting its depth
+
+
+class Crowd(enum.IntEnum):
+    """How many picks an expert can expect in a step. Each has kernels of its own."""
+
+    FEW = 0
+    SOME = 1
+    MANY = 2
+
+
+def most_rows(routing: Routing, crowd: Crowd, few_block: int = FEW_BLOCK) -> int:
+    """The largest step of FEW or SOME. FEW's blocks are half full on average, so that an expert seldom needs two."""
+    if crowd == Crowd.FEW:
+        return max(few_block, few_block * routing.total // (2 * routing.active))
+    return 16 * routing.total // routing.active
+
+
+def crowd_of(routing: Routing, rows: int, few_block: int) -> Crowd:
+    fitting = (crowd for crowd in (Crowd.FEW, Crowd.SOME) if rows <= most_rows(routing, crowd, few_block))
+    return next(fitting, Crowd.MANY)
+
+
+def trial_rows(routing: Routing) -> tuple[int, ...]:
+    """Steps of these sizes run every kernel variant, whichever experts are held."""
+    return 1, 3, most_rows(routing, Crowd.FEW) + 1, most_rows(routing, Crowd.SOME) + 1
+
+
+def most_blocks(routing: Routing, rows: int, block: int) -> int:
+    """However the rows choose. A lone row has a block for each pick, held or not."""
+    if rows == 1:
+        return routing.active
+    picks = rows * min(routing.active, len(routing.held))
+    used = min(len(routing.held), picks)
+    return min(used + (picks - used) // block, used * -(-rows // block))
+
+
+def most_splits(picks: int, columns: int) -> int:
+    return min(max(_SPLIT_BYTES // (4 * picks * columns), 1), MAX_SPLITS)
+
+
+def scratch_bytes(routing: Routing, hidden: int, inner: int, rows: int) -> int:
+    """An upper estimate of what a call with up to `rows` rows allocates, its result included, in any format."""
+    hidden, inner = (-(-size // HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (hidden, inner))
+
+    def need(rows: int, crowd: Crowd) -> int:
+        picks = rows * routing.active
+        item = 9 if crowd == Crowd.FEW else 2  # EXL3's integer inputs take 8 bytes, and their units a little
+
+        def sums(columns: int) -> int:
+            once = 4 * picks * columns
+            return once // 2 if crowd == Crowd.MANY else max(once, min(once * MAX_SPLITS, _SPLIT_BYTES))
+
+        lists = 4 * rows * len(routing.held) + 24 * picks
+        gate_up, down = 2 * item * picks * hidden + sums(2 * inner), sums(hidden) + 2 * rows * hidden
+        return lists + item * picks * inner + max(gate_up, down)
+
+    needs = [need(min(rows, most_rows(routing, crowd)), crowd) for crowd in (Crowd.FEW, Crowd.SOME)]
+    return max(*needs, need(rows, Crowd.MANY))

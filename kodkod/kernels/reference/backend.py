@@ -1,0 +1,60 @@
+"""What a tier provides, and the reference's way of providing it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.ops.activations import Activation
+from kodkod.kernels.ops.attention import Attend, PagedStep
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
+from kodkod.kernels.ops.weights import Linear, Weights
+from kodkod.kernels.reference import pointwise
+from kodkod.kernels.reference.attention import ReferenceAttention
+from kodkod.kernels.reference.dequantize import dequantize
+from kodkod.kernels.reference.linear import DequantizingLinear, dense_linear
+
+
+def reference_backend(dtype: torch.dtype) -> Backend:
+    """With float32 activations, which only a CPU uses, weights are dequantized once."""
+    linear = _dequantize_once if dtype == torch.float32 else DequantizingLinear
+
+    def projection(weights: Sequence[Weights]) -> Projection:
+        return Separate([linear(matrix) for matrix in weights])
+
+    dense, add_norm = partial(library_dense, dtype=dtype), partial(_add_norm, dtype=dtype)
+    return Backend("reference", projection, dense, ReferenceAttention, add_norm, _swiglu, attend_plainly)
+
+
+def library_dense(weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype) -> Projection:
+    weights = [weight.to(dtype) for weight in weights]
+    biases = [None if bias is None else bias.to(dtype) for bias in biases]
+    present = [bias for bias in biases if bias is not None]
+    if len(weights) == 1 or dtype == torch.float32 or 0 < len(present) < len(biases):
+        return Separate([dense_linear(*pair) for pair in zip(weights, biases, strict=True)])
+    stack = dense_linear(torch.cat(weights), torch.cat(present) if present else None)
+    return Stacked(stack, [len(weight) for weight in weights])
+
+
+def attend_plainly(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
+    q, k, v = qkv.values()
+    return then.start(cache(q, k, v, step))
+
+
+def _add_norm(
+    residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection, dtype: torch.dtype
+) -> tuple[Residual, Product]:
+    added = None if delta is None else delta.values()[0]
+    total, x = pointwise.add_norm(residual.total, added, norm.weight, norm.eps, dtype)
+    return Residual(total), then.start(x)
+
+
+def _swiglu(gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
+    gate, up = gate_up.values()
+    return then.start(pointwise.swiglu(gate, up, activation))
+
+
+def _dequantize_once(weights: Weights) -> Linear:
+    return dense_linear(dequantize(weights), None if weights.bias is None else weights.bias.float())

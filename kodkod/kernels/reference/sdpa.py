@@ -1,0 +1,83 @@
+"""Attention for a span of new tokens over plain keys and values, through the library's fused kernels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.costs import CAPPED_ROWS
+
+# Not cuDNN's, which plans anew for every length.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MASKED_ROWS = 256  # queries that share an explicit mask, which grows with rows x context
+
+
+def first_visible(spec: AttentionSpec, count: int, length: int) -> int:
+    """The earliest token that any of the last `count` of `length` tokens can see."""
+    return 0 if spec.window is None else max(0, length - count - spec.window + 1)
+
+
+def attend_span(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """q [count, heads, dim] are the last tokens of keys and values [length, kv_heads, dim]. Returns q's shape."""
+    # KV heads become the batch, and a stride of 0 repeats each for its queries. Unlike `enable_gqa`, this also suits
+    # the memory-efficient kernel, which is the only fused one on Turing.
+    q = torch.unflatten(q, 1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
+    keys, values = (x.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (keys, values))
+    with sdpa_kernel(_BACKENDS):
+        out = _attend(spec, q, keys, values)
+    return out.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _attend(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    count, length = q.shape[2], keys.shape[2]
+    if spec.softcap is not None:
+        return _attend_masked(spec, q, keys, values)
+    whole = spec.window is None or length <= spec.window
+    if whole and count in (1, length):
+        return F.scaled_dot_product_attention(q, keys, values, is_causal=count > 1, scale=spec.scale)
+    if whole and q.is_cuda:
+        return F.scaled_dot_product_attention(q, keys, values, causal_bias(count, length), scale=spec.scale)
+    return _attend_masked(spec, q, keys, values)
+
+
+def causal_bias(count: int, length: int) -> Tensor:
+    """torch's `causal_lower_right`, but empty. That one hands its arguments to `Tensor.__new__` as a shape, and so
+    allocates 8 * count * length bytes on the host that nothing reads."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # takes seconds to import, and gains nothing on a CPU
+
+    bias = CausalBias.__new__(CausalBias)
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, count, length)
+    return bias
+
+
+def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    parts = []
+    end = keys.shape[2] - q.shape[2]
+    for rows in torch.split(q, _MASKED_ROWS if spec.softcap is None else CAPPED_ROWS, dim=2):
+        count = rows.shape[2]
+        end += count
+        start = first_visible(spec, count, end)
+        age = torch.arange(end - count, end, device=q.device)[:, None] - torch.arange(start, end, device=q.device)
+        visible = (age >= 0) & (age < (spec.window or end))
+        seen = keys[:, :, start:end], values[:, :, start:end]
+        if spec.softcap is None:
+            parts.append(_attend_visible(rows, *seen, visible, spec.scale))
+        else:
+            parts.append(_attend_capped(rows, *seen, visible, spec.scale, spec.softcap))
+    return torch.cat(parts, dim=2)
+
+
+def _attend_visible(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """With the stride of 0 on the batch. On the heads, it makes the memory-efficient kernel give a query that is alone
+    in its block the first query's mask (pytorch/pytorch#191937)."""
+    q, keys, values = (x.transpose(0, 1) for x in (q, keys, values))
+    return F.scaled_dot_product_attention(q, keys, values, visible, scale=scale).transpose(0, 1)
+
+
+def _attend_capped(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
+    """The library's fused kernels have no cap, so the scores are written out."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = (q.flatten(1, 2).to(wide) * (scale / cap)) @ keys[:, 0].mT.to(wide)
+    scores = torch.unflatten(scores.tanh_().mul_(cap), 1, q.shape[1:3]).masked_fill_(~visible, -torch.inf)
+    return (scores.softmax(-1).flatten(1, 2).to(q.dtype) @ values[:, 0]).view(q.shape)

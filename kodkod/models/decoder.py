@@ -1,0 +1,109 @@
+"""The parts that families are composed of, under Llama's tensor names."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kodkod.errors import KodkodError
+from kodkod.kernels.ops.activations import Activation
+from kodkod.models.config import Config
+from kodkod.models.rope import read_rope
+from kodkod.models.specs import (
+    Architecture,
+    BlockSpec,
+    DeltaNetSpec,
+    Fused,
+    Matrix,
+    MlpSpec,
+    MoeSpec,
+    NormSpec,
+    SelfAttentionSpec,
+)
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+class Decoder:
+    """Each method describes one part as Llama has it. A family varies the result with `replace`."""
+
+    def __init__(self, config: Config, norm_offset: float = 0.0, activation_key: str = "hidden_act") -> None:
+        self.config, self._norm_offset = config, norm_offset
+        self.hidden, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_dim = config.count("head_dim", self.hidden // self.heads)
+        if self.heads % self.kv_heads:
+            raise config.wrong("num_key_value_heads", f"a divisor of num_attention_heads ({self.heads})")
+        if self.head_dim % 2:
+            raise config.wrong("head_dim", "even")
+        if (activation := config.text(activation_key, "silu")) not in _ACTIVATIONS:
+            raise KodkodError(
+                f"{config.where} asks for the activation '{activation}', which kodkod does not support. "
+                "Use a model with 'silu' or 'gelu_pytorch_tanh'."
+            )
+        self.activation = _ACTIVATIONS[activation]
+
+    def name(self, layer: int, part: str) -> str:
+        return f"{self.config.prefix}.layers.{layer}.{part}"
+
+    def norm(self, name: str, width: int | None = None) -> NormSpec:
+        return NormSpec(name, width or self.hidden, self.config.number("rms_norm_eps", 1e-6), self._norm_offset)
+
+    def attention(
+        self, layer: int, window: int | None = None, *, head_norms: bool = False, rope: Config | None = None
+    ) -> SelfAttentionSpec:
+        """`rope` is a config to read the position encoding from, in place of the model's."""
+        name, dim = self.name(layer, "self_attn"), self.head_dim
+        query_norm, key_norm = (self.norm(f"{name}.{part}_norm", dim) for part in "qk")
+        return SelfAttentionSpec(
+            query=Matrix(f"{name}.q_proj", self.hidden, self.heads * dim),
+            key=Matrix(f"{name}.k_proj", self.hidden, self.kv_heads * dim),
+            value=Matrix(f"{name}.v_proj", self.hidden, self.kv_heads * dim),
+            output=Matrix(f"{name}.o_proj", self.heads * dim, self.hidden),
+            head_dim=dim,
+            rope=read_rope(rope or self.config, dim),
+            scale=dim**-0.5,
+            window=window,
+            head_norms=(query_norm, key_norm) if head_norms else None,
+        )
+
+    def mlp(self, layer: int, part: str = "mlp", width_key: str = "intermediate_size") -> MlpSpec:
+        name, inner = self.name(layer, part), self.config.count(width_key)
+        gate, up = (Matrix(f"{name}.{matrix}_proj", self.hidden, inner) for matrix in ("gate", "up"))
+        return MlpSpec(gate, up, Matrix(f"{name}.down_proj", inner, self.hidden), self.activation)
+
+    def fused_mlp(self, layer: int) -> MlpSpec:
+        mlp = self.mlp(layer)
+        gate, up = fuse(self.name(layer, "mlp.gate_up_proj"), mlp.gate, mlp.up)
+        return replace(mlp, gate=gate, up=up)
+
+    def block(
+        self, layer: int, attention: SelfAttentionSpec | DeltaNetSpec, mlp: MlpSpec | MoeSpec | None = None
+    ) -> BlockSpec:
+        before, between = (self.norm(self.name(layer, f"{part}_layernorm")) for part in ("input", "post_attention"))
+        return BlockSpec(before, attention, between, mlp or self.mlp(layer))
+
+    def model(self, family: str, block: Callable[[int], BlockSpec]) -> Architecture:
+        config = self.config
+        blocks = tuple(map(block, range(config.count("num_hidden_layers"))))
+        lengths = [each.attention.rope.positions for each in blocks if isinstance(each.attention, SelfAttentionSpec)]
+        if not lengths:
+            raise config.wrong("layer_types", "a list with at least one full_attention")
+        return Architecture(
+            family=family,
+            embedding=f"{config.prefix}.embed_tokens",
+            blocks=blocks,
+            norm=self.norm(f"{config.prefix}.norm"),
+            head=Matrix(config.head, self.hidden, config.count("vocab_size")),
+            tied=config.flag("tie_word_embeddings", False),
+            positions=max(lengths),
+        )
+
+
+def fuse(name: str, *matrices: Matrix) -> list[Matrix]:
+    """The matrices, which may also be stored as one, with their outputs in this order."""
+    starts = (sum(before.out_features for before in matrices[:index]) for index in range(len(matrices)))
+    return [replace(each, fused=Fused(name, first)) for each, first in zip(matrices, starts, strict=True)]

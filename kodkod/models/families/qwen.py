@@ -1,0 +1,48 @@
+"""Qwen2 and 2.5, which bias queries, keys and values, and Qwen3, which normalises each query and key head."""
+
+from dataclasses import replace
+
+from kodkod.models.config import Config
+from kodkod.models.decoder import Decoder
+from kodkod.models.moe import mixture
+from kodkod.models.specs import Architecture, BlockSpec
+from kodkod.models.window import read_window
+
+
+def qwen2(config: Config) -> Architecture:
+    parts = Decoder(config.with_defaults(max_position_embeddings=32768))
+
+    def block(layer: int) -> BlockSpec:
+        return parts.block(layer, replace(parts.attention(layer, _window(config, layer)), needs_bias=True))
+
+    return parts.model("Qwen2", block)
+
+
+def qwen3(config: Config) -> Architecture:
+    parts = Decoder(config.with_defaults(max_position_embeddings=32768, head_dim=128))
+
+    def block(layer: int) -> BlockSpec:
+        return parts.block(layer, parts.attention(layer, _window(config, layer), head_norms=True))
+
+    return parts.model("Qwen3", block)
+
+
+def qwen3_moe(config: Config) -> Architecture:
+    parts = Decoder(config.with_defaults(max_position_embeddings=32768, num_experts=128, num_experts_per_tok=8))
+    dense, step = config.numbers("mlp_only_layers"), config.count("decoder_sparse_step", 1)
+
+    def block(layer: int) -> BlockSpec:
+        window = _window(config, layer, first_sliding=0)
+        experts = None
+        if layer not in dense and (layer + 1) % step == 0:
+            experts = mixture(parts, layer, "moe_intermediate_size", normalised=config.flag("norm_topk_prob", False))
+        return parts.block(layer, parts.attention(layer, window, head_norms=True), experts)
+
+    return parts.model("Qwen3-MoE", block)
+
+
+def _window(config: Config, layer: int, first_sliding: int | None = None) -> int | None:
+    if not config.flag("use_sliding_window", False):
+        return None
+    first = config.count("max_window_layers", 28, minimum=0) if first_sliding is None else first_sliding
+    return read_window(config.with_defaults(sliding_window=4096), layer, slides=layer >= first)

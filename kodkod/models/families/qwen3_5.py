@@ -1,0 +1,62 @@
+"""Qwen3.5: gated delta-nets, with gated attention in every fourth layer. The MLPs may be mixtures of experts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kodkod.models.config import Config
+from kodkod.models.decoder import Decoder
+from kodkod.models.moe import mixture
+from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, Matrix, MlpSpec, MoeSpec
+from kodkod.models.window import layer_is
+
+
+def qwen3_5(config: Config) -> Architecture:
+    return _hybrid("Qwen3.5", config, Decoder.mlp)
+
+
+def qwen3_5_moe(config: Config) -> Architecture:
+    return _hybrid("Qwen3.5-MoE", config.with_defaults(num_experts=256, num_experts_per_tok=8), _experts)
+
+
+def _hybrid(family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec | MoeSpec]) -> Architecture:
+    config = config.with_defaults(max_position_embeddings=32768, head_dim=256, partial_rotary_factor=0.25)
+    parts, interval = Decoder(config, norm_offset=1.0), config.count("full_attention_interval", 4)
+    if parts.activation != "silu":
+        raise config.wrong("hidden_act", "silu in this family")
+
+    def block(layer: int) -> BlockSpec:
+        if layer_is(config, layer, "linear_attention", otherwise=(layer + 1) % interval != 0):
+            return parts.block(layer, _delta_net(parts, layer), mlp(parts, layer))
+        attention = parts.attention(layer, head_norms=True)
+        query = replace(attention.query, out_features=2 * attention.query.out_features)
+        return parts.block(layer, replace(attention, query=query, gated=True), mlp(parts, layer))
+
+    return parts.model(family, block)
+
+
+def _delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
+    config, hidden, name = parts.config, parts.hidden, parts.name(layer, "linear_attn")
+    key_heads, value_heads = config.count("linear_num_key_heads", 16), config.count("linear_num_value_heads", 32)
+    key_dim, value_dim = config.count("linear_key_head_dim", 128), config.count("linear_value_head_dim", 128)
+    if value_heads % key_heads:
+        raise config.wrong("linear_num_key_heads", f"a divisor of linear_num_value_heads ({value_heads})")
+    return DeltaNetSpec(
+        name=name,
+        qkv=Matrix(f"{name}.in_proj_qkv", hidden, 2 * key_heads * key_dim + value_heads * value_dim),
+        gate=Matrix(f"{name}.in_proj_z", hidden, value_heads * value_dim),
+        output=Matrix(f"{name}.out_proj", value_heads * value_dim, hidden),
+        strength=Matrix(f"{name}.in_proj_b", hidden, value_heads),
+        decay=Matrix(f"{name}.in_proj_a", hidden, value_heads),
+        norm=replace(parts.norm(f"{name}.norm", value_dim), offset=0.0),
+        key_heads=key_heads,
+        key_dim=key_dim,
+        taps=config.count("linear_conv_kernel_dim", 4, minimum=2),
+    )
+
+
+def _experts(parts: Decoder, layer: int) -> MoeSpec:
+    return replace(
+        mixture(parts, layer, "moe_intermediate_size", normalised=True),
+        shared=parts.mlp(layer, "mlp.shared_expert", "shared_expert_intermediate_size"),
+        shared_gate=Matrix(parts.name(layer, "mlp.shared_expert_gate"), parts.hidden, 1),
+    )

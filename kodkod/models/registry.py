@@ -1,0 +1,74 @@
+"""Finds a config's family. Free of torch, so a download can be refused from its config alone."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kodkod.errors import KodkodError
+from kodkod.models.config import Config
+from kodkod.models.families.gemma import gemma2, gemma3
+from kodkod.models.families.glm import glm, glm4
+from kodkod.models.families.llama import llama
+from kodkod.models.families.mistral import ministral3, mistral, mistral3, mixtral
+from kodkod.models.families.phi import phi3
+from kodkod.models.families.qwen import qwen2, qwen3, qwen3_moe
+from kodkod.models.families.qwen3_5 import qwen3_5, qwen3_5_moe
+from kodkod.models.families.smollm import smollm3
+from kodkod.models.specs import Architecture
+from kodkod.protocol.types import RopeScaling
+
+FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "Gemma2ForCausalLM": gemma2,
+    "Gemma3ForCausalLM": gemma3,
+    "Gemma3ForConditionalGeneration": gemma3,
+    "GlmForCausalLM": glm,
+    "Glm4ForCausalLM": glm4,
+    "LlamaForCausalLM": llama,
+    "Ministral3ForCausalLM": ministral3,
+    "MistralForCausalLM": mistral,
+    "Mistral3ForConditionalGeneration": mistral3,
+    "MixtralForCausalLM": mixtral,
+    "Phi3ForCausalLM": phi3,
+    "Qwen2ForCausalLM": qwen2,
+    "Qwen3ForCausalLM": qwen3,
+    "Qwen3MoeForCausalLM": qwen3_moe,
+    "Qwen3_5ForCausalLM": qwen3_5,
+    "Qwen3_5ForConditionalGeneration": qwen3_5,
+    "Qwen3_5MoeForCausalLM": qwen3_5_moe,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe,
+    "SmolLM3ForCausalLM": smollm3,
+}
+
+_WRAPPED = (("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head"))
+"""Where a multimodal checkpoint may keep its decoder and its head."""
+
+
+def read_architecture(
+    values: Mapping[str, Any], where: str, tensors: Container[str] = (), rope: RopeScaling | None = None
+) -> Architecture:
+    """The layers that a config.json describes. `where` names the model in messages, and the names of its `tensors`
+    tell which prefix they have. Of a multimodal model, this is the part for text."""
+    config = Config(values, f"The config.json of {where}")
+    family = _family(config, where)
+    if config.has("text_config"):
+        text = config.section("text_config")
+        config = text.varied(tie_word_embeddings=True) if config.flag("tie_word_embeddings", False) else text
+    for prefix, head in _WRAPPED:
+        if any(f"{prefix}.{name}" in tensors for name in ("embed_tokens.weight", "norm.weight")):
+            config = replace(config, prefix=prefix, head=head)
+    return family(replace(config, rope=rope or config.rope))
+
+
+def _family(config: Config, where: str) -> Callable[[Config], Architecture]:
+    model_type, names = config.text("model_type", ""), config.texts("architectures")
+    if not names and not model_type:
+        raise KodkodError(f"{config.where} names no architecture. Restore the model's own config.json.")
+    stem = model_type.removesuffix("_text").replace("_", "")
+    for name, family in FAMILIES.items():
+        # model_type alone cannot tell a language model from a classifier, so it is only the fallback.
+        if name.lower() == names[0].lower() if names else name.split("For")[0].replace("_", "").lower() == stem:
+            return family
+    raise KodkodError(
+        f"{where} has the architecture '{names[0] if names else model_type}', which kodkod does not support. "
+        f"Use a model with one of: {', '.join(FAMILIES)}."
+    )

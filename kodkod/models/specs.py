@@ -1,0 +1,220 @@
+"""What a family says about its layers: names and sizes, with no tensors and no torch."""
+
+from dataclasses import dataclass, field, replace
+
+from kodkod.kernels.ops.activations import Activation
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Where a model that no ExLlama converter has touched keeps a matrix: among the outputs of a larger one."""
+
+    name: str
+    first: int
+    expert: int | None = None  # the larger one is then a tensor [experts, outputs, inputs], named without ".weight"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer, in whatever format it is stored."""
+
+    name: str
+    in_features: int
+    out_features: int
+    fused: Fused | None = field(default=None, compare=False)
+
+    @property
+    def size(self) -> int:
+        return self.in_features * self.out_features
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    name: str
+    width: int
+    eps: float
+    offset: float = 0.0  # added to the stored weight
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    frequencies: tuple[float, ...]  # radians per position, for each pair that turns. They are a head's first
+    pairs: int  # of a head, turning or not
+    magnitude: float  # multiplies the pairs that turn
+    positions: int  # the length that the model is meant for
+    interleaved: bool = False  # pair p is dimensions 2p and 2p + 1, and not p and p + len(frequencies)
+    short: tuple[int, tuple[float, ...]] | None = None  # a length, and the frequencies of contexts within it
+    query_growth: tuple[float, int] | None = None  # (b, n): queries are multiplied by 1 + b * log(1 + position // n)
+    alpha: float = 1.0  # what rope_alpha came to, which is the same in every layer
+
+    def within(self, length: int) -> "RopeSpec":
+        """For contexts of up to `length` tokens."""
+        if self.short is None or length > self.short[0]:
+            return self
+        return replace(self, frequencies=self.short[1], short=None)
+
+
+@dataclass(frozen=True)
+class SelfAttentionSpec:
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    output: Matrix
+    head_dim: int
+    rope: RopeSpec
+    scale: float  # multiplies q.k
+    window: int | None = None
+    head_norms: tuple[NormSpec, NormSpec] | None = None  # of queries and of keys
+    needs_bias: bool = False  # on query, key and value; a bias that is stored is used either way
+    softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
+    gated: bool = False  # in `query`, each head is followed by as many gates, whose sigmoids multiply its result
+
+    @property
+    def heads(self) -> int:
+        return self.output.in_features // self.head_dim
+
+    @property
+    def kv_heads(self) -> int:
+        return self.key.out_features // self.head_dim
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.query, self.key, self.value, self.output
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return self.head_norms or ()
+
+    @property
+    def plain(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """Gated delta-net (arXiv 2412.06464), which keeps a state of fixed size in place of keys and values."""
+
+    name: str
+    qkv: Matrix  # all queries, then all keys, then all values
+    gate: Matrix
+    output: Matrix
+    strength: Matrix  # of each value head's update, before a sigmoid. Never quantized
+    decay: Matrix  # of each value head's state, before a softplus. Never quantized
+    norm: NormSpec  # of each value head's result
+    key_heads: int
+    key_dim: int
+    taps: int  # of the causal convolution over `qkv`
+
+    @property
+    def value_heads(self) -> int:
+        return self.decay.out_features
+
+    @property
+    def value_dim(self) -> int:
+        return self.norm.width
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.qkv, self.gate, self.output
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return (self.norm,)
+
+    @property
+    def plain(self) -> tuple[str, ...]:
+        own = (f"{self.name}.{part}" for part in ("conv1d.weight", "A_log", "dt_bias"))
+        return f"{self.strength.name}.weight", f"{self.decay.name}.weight", *own
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation = "silu"
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.gate, self.up, self.down
+
+    @property
+    def plain(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """Each token goes through the `active` experts that the router scores highest, weighted by a softmax."""
+
+    router: Matrix  # never quantized
+    experts: tuple[MlpSpec, ...]
+    active: int
+    normalised: bool  # the softmax is over the chosen experts, and not over all
+    shared: MlpSpec | None = None  # takes every token
+    shared_gate: Matrix | None = None  # one output, whose sigmoid weights `shared`. Never quantized
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return tuple(matrix for mlp in (*self.experts, self.shared) if mlp for matrix in mlp.matrices)
+
+    @property
+    def plain(self) -> tuple[str, ...]:
+        return tuple(f"{matrix.name}.weight" for matrix in (self.router, self.shared_gate) if matrix)
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    attention_norm: NormSpec
+    attention: SelfAttentionSpec | DeltaNetSpec
+    mlp_norm: NormSpec
+    mlp: MlpSpec | MoeSpec
+    result_norms: tuple[NormSpec, NormSpec] | None = None  # of what each half adds to the residual
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        """Those that converters quantize."""
+        return self.attention.matrices + self.mlp.matrices
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return self.attention_norm, self.mlp_norm, *self.attention.norms, *(self.result_norms or ())
+
+    @property
+    def plain(self) -> tuple[str, ...]:
+        """The names of its other tensors, but for biases."""
+        return self.attention.plain + self.mlp.plain
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    embedding: str
+    blocks: tuple[BlockSpec, ...]
+    norm: NormSpec
+    head: Matrix
+    tied: bool  # the embedding may stand in for a head that is not stored
+    positions: int  # the length that the model is meant for
+    embedding_scale: float = 1.0
+    softcap: float | None = None  # a logit s becomes softcap * tanh(s / softcap)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.head.in_features
+
+    @property
+    def vocab_size(self) -> int:
+        return self.head.out_features
+
+    @property
+    def attentions(self) -> list[SelfAttentionSpec]:
+        return [block.attention for block in self.blocks if isinstance(block.attention, SelfAttentionSpec)]
+
+    @property
+    def recurrent(self) -> bool:
+        return len(self.attentions) < len(self.blocks)
+
+    def short_length(self, max_seq_len: int) -> int:
+        """`ModelInfo.short_length`, which is 0 if no sequence can outgrow it."""
+        short = self.attentions[0].rope.short
+        return short[0] if short is not None and short[0] < max_seq_len else 0

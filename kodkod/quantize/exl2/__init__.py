@@ -1,0 +1,1 @@
+"""Quantizing to EXL2."""

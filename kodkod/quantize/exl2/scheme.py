@@ -1,0 +1,74 @@
+"""EXL2 as ExLlamaV2's converter lays it out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.formats.exl2 import ALIGNMENT, Group
+from kodkod.errors import KodkodError
+from kodkod.models.specs import BlockSpec, Matrix, SelfAttentionSpec
+from kodkod.quantize.exl2 import gptq
+from kodkod.quantize.exl2.allocate import allocate, head_layout, narrowest
+from kodkod.quantize.hessian import Moments
+from kodkod.quantize.output import join_parts, write_metadata
+from kodkod.quantize.scheme import Tensors
+from kodkod.quantize.source import Source
+
+_FORMAT_VERSION = "0.3.2"  # the release of ExLlamaV2 whose files these match
+
+
+class Exl2Scheme:
+    """A layout is int32 [groups, 2]: each group's rows and bits."""
+
+    name, alignment = "exl2", ALIGNMENT
+
+    def __init__(self, source: Source, bits: float, head_bits: int) -> None:
+        self.source, self.bits, self.head_bits = source, bits, head_bits
+        for matrix in source.matrices:
+            if matrix.in_features % ALIGNMENT:
+                raise KodkodError(
+                    f"{matrix.name} in {source.folder} has {matrix.in_features} inputs, but EXL2 needs a multiple of "
+                    f"{ALIGNMENT}. Convert this model to EXL3."
+                )
+        narrowest(source.copies, bits)
+
+    def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
+        return gptq.run_harms(weight, moments, sensitivity)
+
+    def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
+        head = self.source.architecture.head
+        layouts = allocate({matrix: runs.tolist() for matrix, runs in harms.items()}, self.source.copies, self.bits)
+        layouts[head] = head_layout(head, self.head_bits)
+        return {matrix: torch.tensor([(g.rows, g.bits) for g in groups]).int() for matrix, groups in layouts.items()}
+
+    def effort(self, matrix: Matrix) -> int:
+        return matrix.size
+
+    def quantize(
+        self, weight: Tensor, moments: Moments, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
+    ) -> Tensors:
+        return gptq.quantize(weight, moments, [Group(*pair) for pair in layout.tolist()], advance)
+
+    def plain(self, module: str) -> Tensors:
+        return {f"{module}.weight": self.source.plain(module).half()}
+
+    def norms(self, block: BlockSpec) -> Tensors:
+        tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
+        if isinstance(block.attention, SelfAttentionSpec) and (norms := block.attention.head_norms):
+            # EXL2 has a row for each head.
+            for norm, heads in zip(norms, (block.attention.heads, block.attention.kv_heads), strict=True):
+                tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}
+        return tensors
+
+    def write(self, folder: Path, parts: Sequence[Path], calibration: str, shape: tuple[int, int]) -> None:
+        notes = {"rows": shape[0], "length": shape[1], "dataset": calibration}
+        self.write_with(folder, parts, {"calibration": notes, "converter": "kodkod"})
+
+    def write_with(self, folder: Path, parts: Sequence[Path], notes: Mapping[str, Any]) -> None:
+        join_parts(folder, parts, self.source.carried, "output")
+        settings = {"quant_method": "exl2", "version": _FORMAT_VERSION, "bits": float(self.bits)}
+        settings |= {"head_bits": self.head_bits, **notes}
+        write_metadata(folder, self.source.folder, self.source.checkpoint.config | {"quantization_config": settings})

@@ -1,0 +1,1 @@
+"""The converter's own forward pass, which has gradients."""

@@ -1,0 +1,152 @@
+"""A model's parts in plain float32 torch. Unlike the engine's, they show what each matrix sees, and have gradients."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kodkod.models.specs import BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec
+from kodkod.quantize.forward.attention import Positions, attend
+from kodkod.quantize.forward.delta_net import recur
+from kodkod.quantize.forward.experts import Routed, mix
+from kodkod.quantize.forward.past import Past
+from kodkod.quantize.forward.weights import PlainWeights, Product, ReadMatrix, norm_weight, rms_norm
+from kodkod.quantize.source import Source
+
+_BATCH_TOKENS = 1024
+_EXPERT_BATCHES = 16  # pass a mixture together, since each pass reads every expert
+
+
+@dataclass(frozen=True)
+class Trace:
+    result: Tensor
+    products: tuple[Product, ...]  # routed experts have them only if the input wants a gradient
+    routed: Routed | None = None
+
+
+@dataclass(frozen=True)
+class PlainBlock:
+    spec: BlockSpec
+    weights: PlainWeights
+
+    @classmethod
+    def read(
+        cls, source: Source, spec: BlockSpec, device: torch.device, matrices: ReadMatrix | None = None
+    ) -> "PlainBlock":
+        """`matrices` stands in for the source's."""
+        return cls(spec, PlainWeights(source, spec, device, matrices or source.weight))
+
+    def __call__(self, x: Tensor, positions: Positions, past: Past | None = None) -> Trace:
+        """x is [rows, tokens, hidden]."""
+        first = self.attention(x, positions, past)
+        second = self.mlp(first.result)
+        return replace(second, products=first.products + second.products)
+
+    def attention(self, x: Tensor, positions: Positions, past: Past | None = None) -> Trace:
+        spec, normed = self.spec.attention, self.weights.norm(x, self.spec.attention_norm)
+        if isinstance(spec, DeltaNetSpec):
+            entry, mixed = recur(self.weights, spec, normed, past)
+        else:
+            entry, mixed = attend(self.weights, spec, normed, positions, past)
+        output = self.weights.multiply(mixed, spec.output)
+        total, magnitude = self._add(x, output.outputs[spec.output], half=0)
+        return Trace(total, (entry, replace(output, magnitude=magnitude)))
+
+    def mlp(self, x: Tensor) -> Trace:
+        spec, normed = self.spec.mlp, self.weights.norm(x, self.spec.mlp_norm)
+        if isinstance(spec, MoeSpec):
+            return self._mixture(spec, x, normed)
+        widening, narrowing = self._dense(spec, normed)
+        total, magnitude = self._add(x, narrowing.outputs[spec.down], half=1)
+        return Trace(total, (widening, replace(narrowing, magnitude=magnitude)))
+
+    def _dense(self, spec: MlpSpec, normed: Tensor) -> tuple[Product, Product]:
+        widening, wide = self.weights.widen(normed, spec)
+        return widening, self.weights.multiply(wide, spec.down)
+
+    def _mixture(self, spec: MoeSpec, x: Tensor, normed: Tensor) -> Trace:
+        mixture = mix(self.weights, spec, normed)
+        delta, shared = mixture.result, None
+        if spec.shared is not None:
+            shared = self._dense(spec.shared, normed)
+            share = 1.0 if spec.shared_gate is None else self.weights.unquantized(normed, spec.shared_gate).sigmoid()
+            delta = delta + share * shared[1].outputs[spec.shared.down]
+        total, magnitude = self._add(x, delta, half=1)
+        routed, products = mixture.beside(magnitude)
+        if shared is not None:
+            products += [shared[0], replace(shared[1], magnitude=magnitude)]
+        return Trace(total, tuple(products), routed)
+
+    def _add(self, residual: Tensor, delta: Tensor, half: int) -> tuple[Tensor, Tensor]:
+        """The new residual, and the magnitude of the product that gave `delta`."""
+        norm = self.spec.result_norms[half] if self.spec.result_norms else None
+        total = residual + (delta if norm is None else self.weights.norm(delta, norm))
+        magnitude = total.detach().norm(dim=-1, keepdim=True).clamp_(min=1e-6)
+        if norm is not None:  # which divides an error by the size of delta
+            magnitude *= (delta.detach().square().mean(-1, keepdim=True) + norm.eps).sqrt()
+        return total, magnitude
+
+
+class PlainHead:
+    def __init__(self, source: Source, device: torch.device) -> None:
+        model = source.architecture
+        self._spec, self._norm, self._softcap = model.norm, norm_weight(source, model.norm, device), model.softcap
+        self._weight, bias = source.weight(model.head).to(device), source.bias(model.head)
+        self._bias = 0.0 if bias is None else bias.to(device).float()
+
+    def inputs(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self._norm, self._spec)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocabulary]. The weight is widened in pieces, since it may dwarf a block."""
+        inputs = self.inputs(x)
+        logits = torch.cat([inputs @ part.float().T for part in self._parts()], 1) + self._bias
+        return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
+
+    def gradient(self, x: Tensor, logits: Tensor, of_logits: Tensor) -> Tensor:
+        """At x [tokens, hidden], from that at its logits."""
+        if self._softcap:
+            of_logits = of_logits * (1 - (logits / self._softcap).square())
+        pieces = zip(torch.split(of_logits, len(self._parts()[0]), 1), self._parts(), strict=True)
+        of_inputs = torch.stack([piece @ part.float() for piece, part in pieces]).sum(0)
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(self.inputs(x), x, of_inputs)[0]
+
+    def _parts(self) -> tuple[Tensor, ...]:
+        return torch.split(self._weight, 4096)
+
+
+class Stream:
+    """The calibration rows between two blocks. They wait on the CPU, and pass a block in batches."""
+
+    def __init__(self, source: Source, tokens: Tensor, device: torch.device) -> None:
+        self.positions, self.device = Positions(tokens.shape[1]), device
+        self.batches = [source.embed(rows) for rows in torch.split(tokens, max(_BATCH_TOKENS // tokens.shape[1], 1))]
+
+    def traces(self, block: PlainBlock, *, advance: bool = False) -> Iterator[Trace]:
+        """Of each half of the block. With `advance`, the rows become its results."""
+        count = _EXPERT_BATCHES if isinstance(block.spec.mlp, MoeSpec) else 1
+        for first in range(0, len(self.batches), count):
+            batches, middles = self.batches[first : first + count], []
+            for batch in batches:
+                yield (trace := block.attention(batch.to(self.device), self.positions))
+                middles.append(trace.result)
+            yield (trace := block.mlp(torch.cat(middles)))
+            if advance:
+                for batch, result in zip(batches, torch.split(trace.result, len(batches[0])), strict=True):
+                    batch.copy_(result)
+
+    def advance(self, block: PlainBlock) -> None:
+        for _ in self.traces(block, advance=True):
+            pass
+
+
+def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    """A token for each row of [rows, vocabulary], on the CPU."""
+    sums = probabilities.cpu().double().cumsum_(-1)
+    if not sums[:, -1].isfinite().all():
+        raise FloatingPointError("its logits are not finite")
+    levels = torch.rand(len(sums), 1, generator=generator, dtype=torch.float64) * sums[:, -1:]
+    return torch.searchsorted(sums, levels)[:, 0]

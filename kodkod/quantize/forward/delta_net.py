@@ -1,0 +1,74 @@
+"""The gated delta-net in plain float32 torch, between its entry and its output matrix.
+
+For each token, a head's state S [key_dim, value_dim] decays, and then gains k u', where the *correction* u is
+strength * (v - S' k). The result is S' q. Within a chunk, the corrections solve one triangular system, so the way back
+keeps a state for each chunk and not for each token.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kodkod.models.specs import DeltaNetSpec
+from kodkod.quantize.forward.past import Past
+from kodkod.quantize.forward.weights import PlainWeights, Product
+
+_CHUNK = 64
+_UNIT_EPS = 1e-6
+
+
+def recur(weights: PlainWeights, spec: DeltaNetSpec, x: Tensor, past: Past | None) -> tuple[Product, Tensor]:
+    """From normed x [rows, tokens, hidden]: the entry's product, and the input of `spec.output`."""
+    entry = weights.multiply(x, spec.qkv, spec.gate)
+    taps, log_rate, step_bias = (weights.plain[f"{spec.name}.{part}"] for part in ("conv1d.weight", "A_log", "dt_bias"))
+    mixed, keys = _convolve(entry.outputs[spec.qkv], taps.flatten(1), past), spec.key_heads * spec.key_dim
+    q, k = (_unit_heads(mixed[..., first : first + keys], spec) for first in (0, keys))
+    v = torch.unflatten(mixed[..., 2 * keys :], -1, (spec.value_heads, -1))
+    strength = weights.unquantized(x, spec.strength).sigmoid()
+    log_decay = -log_rate.exp() * F.softplus(weights.unquantized(x, spec.decay) + step_bias)
+
+    state, results = x.new_zeros(len(x), spec.value_heads, spec.key_dim, spec.value_dim), []
+    if past is not None:
+        state = past.recall("state", state)
+    by_head = (each.transpose(1, 2) for each in (q, k, v, strength[..., None], log_decay[..., None]))
+    for chunk in zip(*(torch.split(each, _CHUNK, 2) for each in by_head), strict=True):
+        result, state = _chunk(state, *chunk)
+        results.append(result)
+    if past is not None:
+        past.keep("state", state)
+    normed = weights.norm(torch.cat(results, 2).transpose(1, 2) * spec.key_dim**-0.5, spec.norm)
+    return entry, normed.flatten(2) * F.silu(entry.outputs[spec.gate])
+
+
+def _convolve(x: Tensor, taps: Tensor, past: Past | None) -> Tensor:
+    """x is [rows, tokens, channels], and `taps` [channels, count] ends with that of the token itself."""
+    tokens, before = x.shape[1], x.new_zeros(len(x), taps.shape[1] - 1, x.shape[2])
+    x = torch.cat([before if past is None else past.recall("taps", before), x], 1)
+    if past is not None:
+        past.keep("taps", x[:, tokens:])
+    total = x[:, :tokens] * taps[:, 0]
+    for tap in range(1, taps.shape[1]):
+        total = torch.addcmul(total, x[:, tap : tap + tokens], taps[:, tap])
+    return F.silu(total)
+
+
+def _unit_heads(x: Tensor, spec: DeltaNetSpec) -> Tensor:
+    """Queries or keys of length 1, each repeated for the value heads that it serves."""
+    x = torch.unflatten(x, -1, (spec.key_heads, 1, -1))
+    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _UNIT_EPS)
+    return x.expand(-1, -1, -1, spec.value_heads // spec.key_heads, -1).flatten(2, 3)
+
+
+def _chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The results and the next state. All but the state are [rows, heads, tokens, width]."""
+    earlier = torch.ones(q.shape[2], q.shape[2], device=q.device).tril()
+    # [t, s] is what is left at token t of a change at token s. A difference of two running sums would lose digits.
+    left = (earlier @ (log_decay * earlier.tril(-1))).exp() * earlier
+    of_state = (earlier @ log_decay).exp()
+    overlaps = (strength * k @ k.mT * left).tril(-1)
+    wanted = strength * (v - of_state * k @ state)
+    corrections = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
+    results = of_state * q @ state + (q @ k.mT * left) @ corrections
+    return results, of_state[:, :, -1:] * state + (k.mT * left[:, :, -1:]) @ corrections

@@ -1,0 +1,67 @@
+"""What a conversion asks of a format."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from kodkod.models.specs import BlockSpec, Matrix
+from kodkod.quantize.hessian import Moments
+from kodkod.quantize.source import Source
+
+Tensors = dict[str, Tensor]
+
+
+class Scheme(Protocol):
+    """Building one refuses a model or a bitrate that the format cannot hold.
+
+    A *layout* says how wide each part of a matrix is stored. It is a tensor, so that a stopped conversion can keep it.
+    """
+
+    source: Source
+    bits: float
+    head_bits: int
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def alignment(self) -> int:
+        """Outputs are padded to a multiple of this."""
+
+    def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
+        """What `allocate` needs to know of a matrix [out, in]."""
+
+    def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
+        """The layouts of these matrices, and the head's. Each has the mean harm of the copies that it leads."""
+
+    def effort(self, matrix: Matrix) -> int:
+        """What the calls of `advance` add up to."""
+
+    def quantize(
+        self, weight: Tensor, moments: Moments, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
+    ) -> Tensors:
+        """By suffix."""
+
+    def plain(self, module: str) -> Tensors:
+        """The embedding or a norm, as the format stores it."""
+
+    def norms(self, block: BlockSpec) -> Tensors: ...
+
+    def write(self, folder: Path, parts: Sequence[Path], calibration: str, shape: tuple[int, int]) -> None:
+        """Fills a model's folder. `calibration` names the text, which had `shape` rows and tokens in each."""
+
+
+def unquantized_tensors(scheme: Scheme, block: BlockSpec) -> Tensors:
+    """A block's norms and other small tensors. Matrices become FP16, and a delta-net's constants keep their type."""
+    tensors = {name: scheme.source.checkpoint.read(name) for name in block.plain}
+    return scheme.norms(block) | {name: x.half() if x.ndim == 2 else x for name, x in tensors.items()}
+
+
+def linear_tensors(scheme: Scheme, matrix: Matrix, packed: Tensors) -> Tensors:
+    """A quantized matrix and its bias, under their full names."""
+    if (bias := scheme.source.bias(matrix)) is not None:
+        packed = packed | {"bias": F.pad(bias.half(), (0, -len(bias) % scheme.alignment))}
+    return {f"{matrix.name}.{suffix}": tensor.cpu() for suffix, tensor in packed.items()}

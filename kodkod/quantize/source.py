@@ -1,0 +1,120 @@
+"""The unquantized model that a conversion reads, a tensor at a time."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kodkod.checkpoint.folder import check_folder, read_headers
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.formats.views import architecture_of
+from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.errors import KodkodError
+from kodkod.models.specs import BlockSpec, Matrix, MoeSpec
+from kodkod.system.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+Copies = Mapping[Matrix, int]
+"""The matrices that get a layout of their own, and how many are stored in each."""
+
+_VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
+_RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
+
+
+def expert_sets(block: BlockSpec) -> list[tuple[Matrix, ...]]:
+    """The gates, the ups and the downs of its routed experts, if it has any."""
+    experts = block.mlp.experts if isinstance(block.mlp, MoeSpec) else ()
+    return list(zip(*(expert.matrices for expert in experts), strict=True))
+
+
+class Source:
+    def __init__(self, folder: Path) -> None:
+        check_folder(folder)
+        self.folder, self.checkpoint = folder, Checkpoint(folder)
+        if any(name.endswith((".q_weight", ".trellis", ".qweight")) for name in self.checkpoint):
+            raise KodkodError(
+                f"{folder} is already quantized, and rounding it again would add to its error. "
+                "Convert the original FP16 or BF16 model."
+            )
+        self.architecture = architecture_of(self.checkpoint)
+        StoredModel(self.checkpoint, self.architecture)  # checks every tensor's header
+        self.matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
+        """Those that a bitrate counts, so not the head."""
+        self.leaders = {matrix: matrix for matrix in self.matrices}
+        """Whose layout each takes. Kernels for experts want one for all of a layer's gates, ups or downs."""
+        for block in self.architecture.blocks:
+            self.leaders |= {matrix: alike[0] for alike in expert_sets(block) for matrix in alike}
+        self.copies: Copies = Counter(self.leaders.values())
+        stored = {name: entry for header in read_headers(folder) for name, entry in header.items()}
+        vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
+        self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
+        """Copied as they are, since config.json still describes them."""
+        self.left_out = sorted(stored.keys() - {*vision, *self._names(), *self._fused_names()})
+
+    def weight(self, matrix: Matrix) -> Tensor:
+        """[out_features, in_features], in the stored type."""
+        return self.checkpoint.read(self._weight_name(matrix))[: matrix.out_features, : matrix.in_features]
+
+    def bias(self, matrix: Matrix) -> Tensor | None:
+        name = f"{matrix.name}.bias"
+        return self.checkpoint.read(name)[: matrix.out_features] if name in self.checkpoint else None
+
+    def plain(self, module: str) -> Tensor:
+        """The weight of the embedding or of a norm."""
+        return self.checkpoint.read(f"{module}.weight")
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """int64 [...] -> float32 [..., hidden], on the CPU."""
+        rows = self.checkpoint.read_part(f"{self.architecture.embedding}.weight", tokens.flatten())
+        return rows.float().view(*tokens.shape, -1) * self.architecture.embedding_scale
+
+    def inspect(self, progress: Progress) -> str:
+        """Refuses weights that cannot be stored, and returns a digest of the model."""
+        sizes = {name: self.checkpoint.info(name).nbytes for name in sorted(set(self._names()))}
+        digest = hashlib.sha256(json.dumps(self.checkpoint.config, sort_keys=True).encode())
+        done, total = 0, sum(sizes.values())
+        for name, size in sizes.items():
+            tensor = self.checkpoint.read(name)
+            if not all(abs(float(extreme)) <= torch.finfo(torch.float16).max for extreme in tensor.aminmax()):
+                raise KodkodError(
+                    f"'{name}' in {self.folder} holds NaN or values beyond FP16's range, which cannot be stored. "
+                    "The weights are probably damaged: download them again."
+                )
+            digest.update(tensor.view(-1).view(torch.uint8).numpy().data)
+            progress(done := done + size, total)
+        return digest.hexdigest()
+
+    def announce(self) -> None:
+        """Says what becomes of the tensors that the text model does not use."""
+        if self.carried:
+            size = sum(entry.nbytes for entry in self.carried.values())
+            logger.info(f"The vision tower ({size / 1e6:,.0f} MB) is copied unquantized. kodkod does not run it.")
+        if self.left_out:
+            more = f" and {len(self.left_out) - 1:,} more" if len(self.left_out) > 1 else ""
+            logger.warning(f"The output leaves out tensors that kodkod does not use: {self.left_out[0]}{more}.")
+
+    def _weight_name(self, matrix: Matrix) -> str:
+        name = f"{matrix.name}.weight"
+        tied = matrix == self.architecture.head and name not in self.checkpoint
+        return f"{self.architecture.embedding}.weight" if tied else name
+
+    def _names(self) -> Iterator[str]:
+        model = self.architecture
+        norms = [model.norm, *(norm for block in model.blocks for norm in block.norms)]
+        yield from (f"{module}.weight" for module in (model.embedding, *(norm.name for norm in norms)))
+        yield from (name for block in model.blocks for name in block.plain)
+        for matrix in (*self.matrices, model.head):
+            yield self._weight_name(matrix)
+            if f"{matrix.name}.bias" in self.checkpoint:
+                yield f"{matrix.name}.bias"
+
+    def _fused_names(self) -> Iterator[str]:
+        for matrix in self.matrices:
+            if matrix.fused is not None:
+                yield from (matrix.fused.name + suffix for suffix in ("", ".weight", ".bias"))

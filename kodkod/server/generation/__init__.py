@@ -1,0 +1,1 @@
+"""From a request's body to the engine's requests and back to deltas, for every dialect."""

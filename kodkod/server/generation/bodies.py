@@ -1,0 +1,147 @@
+"""The bodies of generation requests."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    model_validator,
+)
+
+from kodkod.protocol import limits
+from kodkod.server.generation.sampler_fields import SamplerFields, at_most, is_token, named
+
+# llama.cpp knows none of these, and SillyTavern sends them beside llama.cpp's.
+_TABBY_NAMES = frozenset(
+    {"repetition_penalty", "rep_pen", "dry_range"}
+    | {"penalty_range", "repetition_range", "repetition_penalty_range", "rep_pen_range"}
+)
+
+# What llama.cpp turns off when one of its windows is 0. To TabbyAPI's clients, that is the whole context.
+_EMPTY_WINDOWS = {
+    "repeat_last_n": {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+    "dry_penalty_last_n": {"dry_multiplier": 0.0},
+}
+
+
+def _prompts(value: object) -> list[str | list[int]]:
+    one = not isinstance(value, list) or all(map(is_token, value))
+    prompts: list[Any] = value if isinstance(value, list) and not one else [value]
+    if not all(isinstance(item, str) or (isinstance(item, list) and all(map(is_token, item))) for item in prompts):
+        raise ValueError("Send a string, a list of token ids, or a list of either")
+    return prompts
+
+
+def _logprobs(value: object) -> bool | int:
+    if not isinstance(value, int) or not 0 <= value <= limits.ALTERNATIVES:
+        raise ValueError(f"Send true, false or a whole number from 0 to {limits.ALTERNATIVES}")
+    return value
+
+
+def _choices(value: object) -> list[str]:
+    """The empty string may be one of a list's."""
+    choices: list[Any] = value if isinstance(value, list) else [value] * (value != "")
+    if not all(isinstance(choice, str) for choice in choices):
+        raise ValueError("Send a string or a list of strings")
+    return choices
+
+
+def _truncation(value: int | None) -> int | None:
+    if value == 0:
+        raise ValueError("Send how many of the prompt's last tokens to keep, or -1 for as many as fit")
+    return value
+
+
+_Choices = Annotated[list[str], PlainValidator(_choices), at_most(limits.STRINGS)]
+
+
+class StructuredOutputs(BaseModel):
+    """vLLM's form of the constraints."""
+
+    model_config = ConfigDict(extra="allow")
+
+    json_schema: Any = named("json", default=None)
+    json_object: bool | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True), at_most(limits.STRINGS)] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_others(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value and name != "disable_fallback":
+                raise ValueError(f"{name!r:.60} is not supported. Send json, json_object, regex, grammar or choice")
+        return self
+
+    def as_fields(self) -> dict[str, Any]:
+        """Under the names of `GenerationBody`."""
+        schema = self.json_schema or ({"type": "object"} if self.json_object or self.json_schema == {} else None)
+        given = {
+            "json_schema": schema,
+            "regex_pattern": self.regex,
+            "grammar_string": self.grammar,
+            "guided_choice": self.choice,
+        }
+        return {name: value for name, value in given.items() if value}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class GenerationBody(SamplerFields):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = named("n", "n_cmpl", "num_return_sequences", default=1, ge=1, le=limits.COPIES)
+    logprobs: Annotated[bool | int, PlainValidator(_logprobs)] = named("logprobs", "n_probs", default=False)
+    top_logprobs: int = Field(0, ge=0, le=limits.ALTERNATIVES)
+    best_of: int = 1
+    include_reasoning: bool = True
+    truncate_prompt_tokens: Annotated[int | None, Field(ge=-1), AfterValidator(_truncation)] = None
+    cache_prompt: bool = True
+    cache_salt: str = ""
+
+    response_format: dict[str, Any] = Field(default={})
+    json_schema: Any = named("json_schema", "guided_json", default=None)
+    regex_pattern: str = named("regex_pattern", "guided_regex", "regex", default="")
+    grammar_string: str = named("grammar_string", "grammar", "guided_grammar", "ebnf", default="")
+    guided_choice: _Choices = Field(default=[])
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_dialects(cls, sent: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Put what other servers' clients mean into this one's fields."""
+        body = validate(sent)
+        for name, value in body.structured_outputs.as_fields().items():
+            if getattr(body, name) and getattr(body, name) != value:
+                raise ValueError(f"structured_outputs and {name} set the same kind of constraint. Send only one")
+            setattr(body, name, value)
+        if isinstance(sent, dict) and _TABBY_NAMES.isdisjoint(sent):
+            for window, neutral in _EMPTY_WINDOWS.items():
+                for name, value in neutral.items() if sent.get(window) in (0, "0") else ():
+                    setattr(body, name, value)
+        return body
+
+    @property
+    def constrained(self) -> bool:
+        formatted = self.response_format.get("type", "text") != "text"
+        return formatted or any((self.json_schema, self.regex_pattern, self.grammar_string.strip(), self.guided_choice))
+
+    @property
+    def choice_count(self) -> int:
+        return self.n
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    echo: bool = False
+
+    @property
+    def choice_count(self) -> int:
+        return len(self.prompt) * self.n

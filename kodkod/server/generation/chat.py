@@ -1,0 +1,153 @@
+"""From a chat request's body to a `Generation`. This renders and tokenizes, so it runs off the event loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from kodkod.chat.messages import plain_messages
+from kodkod.chat.prompt import Opening, Writer
+from kodkod.chat.reasoning import ThoughtTags, thought_tags
+from kodkod.chat.splitter import Markup
+from kodkod.protocol.types import Reasoning
+from kodkod.server.generation.chat_body import ChatBody
+from kodkod.server.generation.chat_tools import constrain, tool_use
+from kodkod.server.generation.generation import Generation, Prompt
+from kodkod.server.generation.notices import Notices
+from kodkod.server.generation.request import request_pattern, vocabulary
+from kodkod.server.generation.sizes import check_copies, kept_tokens, prompt_tokens
+from kodkod.server.generation.template_faults import rendering
+from kodkod.server.generation.unsupported import review
+from kodkod.server.hosting.served import Model
+from kodkod.server.http.errors import ApiError
+from kodkod.settings.schema import Settings
+
+
+def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
+    review(body.unread(), notices)
+    settings, template = model.settings, model.template
+    if template is None:
+        message = f"{model.name} has no chat template. Use /v1/completions, or start the server with --prompt-template."
+        raise ApiError(400, message, param="messages", code="no_chat_template")
+    if body.prompt_template.removesuffix(".jinja") not in ("", template.name):
+        message = f"The chat template is '{template.name}'. Drop prompt_template, or first POST /v1/template/switch."
+        raise ApiError(400, message, param="prompt_template")
+    tags = thought_tags(
+        template.source,
+        model.tokenizer,
+        settings.reasoning,
+        settings.reasoning_start_token,
+        settings.reasoning_end_token,
+    )
+    with rendering("messages"):
+        messages = plain_messages((message.as_sent() for message in body.messages), notices.warn)
+        use = tool_use(body, model, template, notices)
+        offers, variables = [tool.offer for tool in use.offered], _variables(body, settings)
+        configured = {**settings.template_vars_default, **settings.template_vars_force}
+        writer = Writer(template, offers, variables, notices.warn, model.controls, configured, use.format)
+        if _continues(body, messages[-1]):
+            opening = writer.resume([*use.rewrite(messages[:-1]), messages[-1]], tags)
+        else:
+            opening = Opening(writer.write(use.rewrite(messages), body.add_generation_prompt is not False))
+        endings = model.endings
+    opening = replace(opening, begun=opening.begun + body.response_prefix)
+    text, keep = opening.head + opening.begun, kept_tokens(body, model)
+    prompts = [Prompt(prompt_tokens(model, text, bool(body.add_bos_token), "messages", keep, chat=True))]
+
+    pattern = request_pattern(_ending_at(endings.tokens, body, model), model, notices, scored=bool(body.logprobs))
+    bounds = constrain(use, pattern.constraints, notices)
+    constraints, may_call = bounds.constraints, bounds.may_call
+    reasoning = _reasoning(body, model, opening, tags, notices)
+    markup = Markup(
+        reasoning,
+        use.format if may_call else None,
+        {tool.name: tool for tool in use.allowed},
+        parallel=use.several,
+        calls_in_thought=settings.tool_calls_in_reasoning and not constraints,  # no grammar holds them to the schema
+        shown_thoughts=_shown_thoughts(model, template.source, opening),
+        constrained=not bounds.free_text,
+        resumed=bool(opening.begun),
+    )
+    pattern = replace(pattern, stop_strings=pattern.stop_strings + endings.strings, turn_stops=endings.strings)
+    pattern = replace(pattern, constraints=constraints, reasoning=reasoning)
+    if markup.shown_thoughts and bounds.free_text and _budget(body, settings) is not None:
+        own_tags = _own_tags(model, template.source)
+        pattern = replace(pattern, reasoning=_reasoning(body, model, opening, own_tags, notices))
+    if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
+        # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
+        pattern = replace(pattern, token_healing=True)
+    if markup.format is not None:
+        pattern = replace(pattern, markup=markup.format.markup)
+    check_copies(prompts, pattern, body.n)
+    split = markup if reasoning or may_call else None
+    return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls, bounds.fallback)
+
+
+def _own_tags(model: Model, source: str) -> ThoughtTags | None:
+    return thought_tags(source, model.tokenizer, None, None, None)
+
+
+def _shown_thoughts(model: Model, source: str, opening: Opening) -> Reasoning | None:
+    """The block that `reasoning: false` leaves in the content."""
+    if model.settings.reasoning is not False or not (tags := _own_tags(model, source)):
+        return None
+    return Reasoning(tags.start, tags.end, opening.thinking(tags))
+
+
+def _ending_at(tokens: Sequence[int], body: ChatBody, model: Model) -> ChatBody:
+    """The request, with `tokens` treated as the model's own end tokens are."""
+    name = "banned_tokens" if body.ban_eos_token else "stop_token_ids"
+    known = (token for token in tokens if token < vocabulary(model))
+    return body.model_copy(update={name: [*getattr(body, name), *known]})
+
+
+def _continues(body: ChatBody, last: dict[str, Any]) -> bool:
+    if body.continue_final_message is not None:
+        return body.continue_final_message
+    return last["role"] == "assistant" and "tool_calls" not in last and not body.add_generation_prompt
+
+
+def _variables(body: ChatBody, settings: Settings) -> dict[str, Any]:
+    think = body.think
+    layers = [
+        settings.template_vars_default,
+        _thinking(body.reasoning.enabled, body.reasoning.effort),
+        _thinking(think != "none", think) if isinstance(think, str) else _thinking(think, None),
+        _thinking(body.enable_thinking, body.reasoning_effort),
+        {"verbosity": body.verbosity} if body.verbosity else {},
+        body.template_vars,
+        {"enable_thinking": True} if settings.force_enable_thinking else {},
+        settings.template_vars_force,
+    ]
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+def _thinking(enabled: bool | None, effort: str | None) -> dict[str, Any]:
+    if enabled is None and effort == "none":  # OpenAI's way to say so, which most templates do not read
+        enabled = False
+    variables = {"enable_thinking": enabled, "reasoning_effort": effort or None}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _budget(body: ChatBody, settings: Settings) -> int | None:
+    budgets = (body.reasoning_budget_tokens, body.reasoning.max_tokens, settings.reasoning_budget_tokens)
+    return next((budget for budget in budgets if budget is not None and budget >= 0), None)
+
+
+def _reasoning(
+    body: ChatBody, model: Model, opening: Opening, tags: ThoughtTags | None, notices: Notices
+) -> Reasoning | None:
+    settings, budget = model.settings, _budget(body, model.settings)
+    if tags is None:
+        if budget is not None and settings.reasoning is not False:
+            notices.warn(f"A reasoning budget was ignored: {model.name} is not known to think. See `reasoning: true`.")
+        return None
+    if settings.start_in_reasoning == "always":
+        thinking = tags.end not in opening.begun and not opening.head.rstrip().endswith(tags.end)
+    else:
+        thinking = settings.start_in_reasoning == "auto" and opening.thinking(tags)
+    if not thinking and not opening.may_think(tags):
+        return None
+    message = body.reasoning_budget_message
+    if message is None:
+        message = settings.reasoning_budget_message or ""
+    return Reasoning(tags.start, tags.end, thinking, budget, message)

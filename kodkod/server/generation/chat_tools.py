@@ -1,0 +1,127 @@
+"""What a chat request's tools, and its choice among them, mean for the prompt, the constraints and the reply."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kodkod.chat.fitting import turns
+from kodkod.chat.messages import Message
+from kodkod.chat.template import ChatTemplate
+from kodkod.chat.tools.forcing import call_grammar, description, enforceable, strict_grammar, unchecked
+from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.formats import FORMATS, format_named, format_of
+from kodkod.chat.tools.formats.hermes import HERMES
+from kodkod.chat.tools.schema import Tool
+from kodkod.errors import KodkodError
+from kodkod.protocol.types import Constraint
+from kodkod.server.generation.chat_body import ChatBody
+from kodkod.server.generation.notices import Notices
+from kodkod.server.hosting.served import Model
+from kodkod.server.http.errors import ApiError
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    offered: tuple[Tool, ...]  # to the template
+    allowed: tuple[Tool, ...]  # in the reply
+    forced: bool
+    several: bool  # a reply may hold more than one call
+    format: Format
+    taught: bool  # the template shows the model the tools, and is known to write this format
+    param: str
+
+    def rewrite(self, messages: list[Message]) -> list[Message]:
+        """The conversation, with whatever the template would not tell the model about the tools."""
+        if self.forced and not self.taught:
+            messages = turns.with_preamble(messages, description(self.format, self.allowed))
+        return messages
+
+
+def tool_use(body: ChatBody, model: Model, template: ChatTemplate, notices: Notices) -> ToolUse:
+    param = "functions" if body.legacy_calls else "tools"
+    choice_param = "function_call" if body.tool_choice == "auto" else "tool_choice"
+    try:
+        tools = {tool.name: tool for tool in map(Tool.parse, body.tools or body.functions)}
+    except KodkodError as error:
+        raise ApiError(400, f"{param}: {error}", param=param) from error
+    mode, names = _read_choice(getattr(body, choice_param) or "auto", choice_param)
+    if missing := [name for name in names or () if name not in tools]:
+        message = f"{choice_param} names {missing[0]!r:.80}, which is not in {param}. Add it there, or name another."
+        raise ApiError(400, message, param=choice_param)
+    offered = () if mode == "none" else tuple(tools.values())
+    allowed = offered if names is None else tuple(tools[name] for name in dict.fromkeys(names))
+    forced = mode in ("required", "named")
+    if forced and not allowed:
+        raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
+    form = format_named(model.settings.tool_format or "") or format_of(template.tool_source or template.source)
+    taught = bool(offered and form and template.reads_tools)
+    if offered and not taught and not forced:
+        notices.warn(
+            f"The tool format of {model.name} is not one of {', '.join(FORMATS)}, so its calls may come back as text."
+            if template.reads_tools
+            else f"The chat template of {model.name} ignores tools, so the model sees them only if a call is required."
+        )
+    several = body.parallel_tool_calls and not body.legacy_calls and mode != "named"
+    return ToolUse(offered, allowed, forced, several, form or HERMES, taught, param)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What a reply is held to."""
+
+    constraints: tuple[Constraint, ...]
+    may_call: bool
+    free_text: bool  # the constraints hold only the arguments of calls, if there are any
+    fallback: tuple[Constraint, ...] = ()  # for constraints that do not compile
+
+
+def constrain(use: ToolUse, given: tuple[Constraint, ...], notices: Notices) -> Bounds:
+    """For a reply whose answer must obey `given`."""
+    try:
+        if use.forced:
+            if given:
+                notices.warn("A forced tool call leaves no answer, so the response format or grammar did not apply.")
+            return Bounds((_calls(use, [enforceable(tool, notices.warn) for tool in use.allowed]),), True, False)
+        if given:
+            return _calls_or(given, use, notices) if use.taught and use.allowed else Bounds(given, False, False)
+        strict = [enforceable(tool, notices.warn) for tool in use.allowed if tool.strict]
+        held = (replace(strict_grammar(use.format, strict), origin=use.param),) if strict else ()
+        return Bounds(held, bool(use.allowed), True)
+    except KodkodError as error:
+        raise ApiError(400, f"{use.param}: {error}", param=use.param, code="invalid_constraint") from error
+
+
+def _calls(use: ToolUse, tools: Sequence[Tool]) -> Constraint:
+    several = use.several and use.taught  # a model that was not taught to call does not know when to stop either
+    return replace(call_grammar(use.format, tools, several), origin=use.param, instead=not use.forced)
+
+
+def _calls_or(given: tuple[Constraint, ...], use: ToolUse, notices: Notices) -> Bounds:
+    """No call was demanded, so only the schema of a strict tool may fail the request."""
+    loose = [enforceable(tool, notices.warn) if tool.strict else unchecked(tool) for tool in use.allowed]
+    fallback = (*given, _calls(use, loose))
+    with suppress(KodkodError):
+        calls = _calls(use, [enforceable(tool, notices.warn) for tool in use.allowed])
+        return Bounds((*given, calls), True, False, fallback)
+    return Bounds(fallback, True, False)
+
+
+def _read_choice(choice: Any, param: str) -> tuple[str, Sequence[str] | None]:
+    """The mode, and the only tools that may be called if it names any."""
+    match choice:
+        case "auto" | "none" | "required":
+            return choice, None
+        case "any":
+            return "required", None
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            return mode, [_name_in(tool, param) for tool in tools]
+    return "named", [_name_in(choice, param)]
+
+
+def _name_in(choice: Any, param: str) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    message = f'{param} must be auto, none, required or {{"type": "function", "function": {{"name": "..."}}}}.'
+    raise ApiError(400, message, param=param)

@@ -1,0 +1,213 @@
+"""The models that clients can name, and which one a request means."""
+
+import difflib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kodkod.checkpoint.folder import is_weights
+from kodkod.embeddings.folder import is_embedding_model
+from kodkod.errors import KodkodError
+from kodkod.server.hosting.served import Model, Target
+from kodkod.server.http.errors import ApiError
+from kodkod.settings.per_model import settings_for
+from kodkod.settings.schema import KEYS, Settings
+from kodkod.settings.sources import flattened, present_name
+from kodkod.system.files import inside
+
+logger = logging.getLogger(__name__)
+
+_DEEPEST = 2  # levels below a folder of model_dir in which models are listed, as in org/name/4.0bpw
+
+
+def folder_names(directory: Path) -> list[str]:
+    try:
+        names = [entry.name for entry in os.scandir(directory) if entry.is_dir()]
+    except OSError:
+        return []
+    # A name that is not text could be neither sent nor asked for.
+    return sorted((name for name in names if not name.startswith(".") and name.isprintable()), key=str.casefold)
+
+
+def model_names(directory: Path, embedding: bool = False) -> list[str]:
+    """The folders of one kind. Both kinds share `models/` by default, and a client may pick any name that it sees."""
+    names = (name for top in folder_names(directory) for name in _models_within(directory, top, _DEEPEST) or [top])
+    return [name for name in names if _is_embedding_model(directory / name) == embedding]
+
+
+def _models_within(directory: Path, name: str, depth: int) -> list[str]:
+    """The folder if it is a model, or else those in it that are, as when it holds one for each bitrate."""
+    folder = directory / name
+    if _is_embedding_model(folder) or _has_weights(folder):
+        return [name]
+    inner = folder_names(folder) if depth else []
+    return [found for each in inner for found in _models_within(directory, f"{name}/{each}", depth - 1)]
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return any(map(is_weights, os.listdir(folder)))
+    except OSError:
+        return False
+
+
+def _is_embedding_model(folder: Path) -> bool:
+    try:
+        return is_embedding_model(folder)
+    except OSError:
+        return False  # loading it says what is wrong
+
+
+def named_folder(directory: Path, name: str, what: str, param: str) -> Path:
+    """The existing folder that a client named, or a 400."""
+    try:
+        folder = inside(directory, name, what)
+    except KodkodError as error:
+        raise ApiError(400, str(error), param=param) from error
+    if not os.path.isdir(folder):
+        close = difflib.get_close_matches(name, folder_names(directory), n=1)
+        advice = f"Did you mean '{close[0]}'?" if close else "Put it there, or download it."
+        raise ApiError(400, f"There is no {what} '{name}' in {directory}. {advice}", param=param, code="not_found")
+    return folder
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _holds(loaded: Model, folder: Path) -> bool:
+    """Under another name, a folder counts only while it has the files that were read: a link may have been moved."""
+    same_name = os.path.abspath(loaded.folder) == os.path.abspath(folder)
+    return same_name or (_is_same(loaded.folder, folder) and not loaded.is_outdated)
+
+
+def _is_another_choice(folder: Path, loaded: Model | None) -> bool:
+    """Whether a request that names the folder asks for a model other than the loaded one, be it one that cannot run."""
+    if loaded is None:
+        return True
+    if _has_weights(folder):
+        return not _holds(loaded, folder)
+    if Path(os.path.abspath(folder)) in Path(os.path.abspath(loaded.folder)).parents:
+        return False  # such as the folder of its bitrates
+    patterns = ("config.json", "*.gguf", "*/config.json", "*/*/config.json")
+    return any(next(folder.glob(pattern), None) for pattern in patterns)
+
+
+def unless_loaded(wanted: Target, requested: Mapping[str, Any], loaded: Model | None) -> Target | None:
+    """None if that model is loaded as it is on disk, and agrees on the settings that a load request named."""
+    if loaded is None or not _holds(loaded, wanted.folder):
+        return wanted
+    keys = set(map(present_name, flattened(requested))) & KEYS.keys()
+    if any(getattr(loaded.settings, key) != getattr(wanted.settings, key) for key in keys):
+        return wanted
+    return loaded.target if loaded.is_outdated else None
+
+
+def folder_meant(directory: Path, name: str) -> Path | None:
+    """The folder in `directory` that a request's `model` means, by its name or by its path. Clients send any text."""
+    prefixes = (f"{directory}/", f"./{directory}/", f"{os.path.abspath(directory)}/")
+    for candidate in dict.fromkeys([name, *map(name.removeprefix, prefixes)]):
+        with suppress(KodkodError):
+            if os.path.isdir(folder := inside(directory, candidate, "model")):
+                return folder
+    return None
+
+
+def check_embedding_name(directory: Path, name: str, loaded: Path) -> None:
+    """Refuse an embeddings request whose `model` is another embedding model than the one in the folder `loaded`."""
+    folder = folder_meant(directory, name)
+    if folder is not None and not _is_same(folder, loaded) and _is_embedding_model(folder):
+        fix = f"POST /v1/model/embedding/load with {json.dumps({'embedding_model_name': _name_of(folder, directory)})}"
+        message = f"The embedding model {name!r} is not loaded, but '{loaded.name}' is. Name that one, or send {fix}."
+        raise ApiError(400, message, param="model", code="model_not_loaded")
+
+
+def _name_of(folder: Path, directory: Path) -> str:
+    return folder.relative_to(directory).as_posix()
+
+
+@dataclass
+class Catalog:
+    settings: Settings
+    configured: Target | None = None  # the start-up model, which need not be under model_dir
+
+    def configure(self, name: str, folder: Path) -> Target:
+        """Make this the start-up model."""
+        self.configured = Target.of(name, folder, partial(settings_for, self.settings, folder, configured=True))
+        return self.configured
+
+    def names(self, loaded: Model | None, admin: bool) -> list[str]:
+        """The loaded model comes before the others, since clients tend to take the first."""
+        names = list(self.settings.dummy_model_names) if self.settings.use_dummy_models else []
+        names += [model.name for model in (loaded, self.configured if admin else None) if model is not None]
+        return list(dict.fromkeys(names + (model_names(self.settings.model_dir) if admin else [])))
+
+    def target(self, name: str, requested: Mapping[str, Any]) -> Target:
+        """What a load request asks for."""
+        folder = self._configured_folder(name) or named_folder(self.settings.model_dir, name, "model", "model_name")
+        return self._target(folder, requested)
+
+    def inline(self, loaded: Model | None, name: str, admin: bool) -> Target | None:
+        """The model to swap in for a generation request's `model`, or None if the loaded one serves it."""
+        settings = self.settings
+        dummy = settings.use_dummy_models and name in settings.dummy_model_names
+        if not name or dummy or (loaded is not None and name == loaded.name):
+            return None
+        folder = self._configured_folder(name) or folder_meant(settings.model_dir, name)
+        if folder is None or not _is_another_choice(folder, loaded):
+            if admin and folder is None:
+                self._review_unknown(name, loaded)
+            return None
+        if settings.inline_model_loading and admin:
+            return self._target(folder, {})
+        if settings.inline_model_loading:
+            instead = f"Name the loaded one, '{loaded.name}', or send" if loaded else "Send"
+            message = f"Only the admin key can load another model. {instead} the admin key."
+            raise ApiError(401, message, param="model", code="admin_key_required")
+        if loaded is None:
+            return None  # the host says that none is loaded
+        raise ApiError(
+            400,
+            f"The model {name!r} is not loaded, but '{loaded.name}' is. Name that one, or load this one with the admin "
+            f"key: POST /v1/model/load with {json.dumps({'model_name': self._name(folder)})}. With "
+            "inline_model_loading: true in config.yml, a request with the admin key loads the model that it names.",
+            param="model",
+            code="model_not_loaded",
+        )
+
+    def _review_unknown(self, name: str, loaded: Model | None) -> None:
+        """Refuse an admin's name that leads to a model outside model_dir, or that leaves no model to answer."""
+        swapping = self.settings.inline_model_loading
+        if os.path.isfile(self.settings.model_dir / name / "config.json"):
+            if loaded is None or not _holds(loaded, self.settings.model_dir / name):
+                named_folder(self.settings.model_dir, name, "model", "model")
+        elif swapping and loaded is not None:
+            logger.warning("There is no model %.100r, so the loaded one answers.", name)
+        elif swapping:
+            try:
+                named_folder(self.settings.model_dir, name, "model", "model")
+            except ApiError as error:
+                raise ApiError(503, f"No model is loaded. {error}", param="model", code="model_not_loaded") from error
+
+    def _configured_folder(self, name: str) -> Path | None:
+        """By the name that it is served under, or the one that it was started with."""
+        if self.configured is not None and name in (self.configured.name, self.settings.model_name):
+            return self.configured.folder
+        return None
+
+    def _name(self, folder: Path) -> str:
+        if self.configured is not None and folder == self.configured.folder:
+            return self.configured.name
+        return _name_of(folder, self.settings.model_dir)
+
+    def _target(self, folder: Path, requested: Mapping[str, Any]) -> Target:
+        """The start-up model has the config's settings, by whichever name and route it is asked for."""
+        configured = self.configured is not None and _is_same(self.configured.folder, folder)
+        settle = partial(settings_for, self.settings, folder, requested, configured=configured)
+        return Target.of(self._name(folder), folder, settle)

@@ -1,0 +1,1 @@
+"""What every route needs of HTTP: errors, keys, admission, bodies and streams."""

@@ -1,0 +1,162 @@
+"""What open requests may hold: places in the queue, and memory for their bodies and for replies not yet read."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kodkod.protocol import limits
+from kodkod.server.http.errors import ApiError
+from kodkod.settings.schema import Settings
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+PIECE = 2**16
+"""Bytes handed to a connection at a time. It would buffer any amount, for as long as its client stays."""
+
+_LARGE_AT_ONCE = 2
+
+
+@dataclass
+class _Room:
+    """It admits until it is full, and not only what fits, so that small claims cannot starve a large one."""
+
+    size: int
+    exempt: int
+    refusal: str
+    used: int = 0
+
+
+@dataclass
+class Claim:
+    """One request's share of a room."""
+
+    _room: _Room
+    amount: int = 0
+
+    def resize(self, amount: int) -> None:
+        room = self._room
+        if room.used >= room.size and amount > max(self.amount, room.exempt):
+            raise ApiError(429, room.refusal, code="server_busy")
+        room.used += amount - self.amount
+        self.amount = amount
+
+
+@dataclass(frozen=True)
+class Claims:
+    """All that one request holds. It is given back when the request ends."""
+
+    places: Claim
+    body: Claim
+    reply: Claim
+    _large_turns: asyncio.Semaphore
+
+    async def work(self, job: Callable[[], Result]) -> Result:
+        """Run `job` on a thread. Parsing and tokenizing take many times a body's size, so large ones take turns."""
+        if self.body.amount <= limits.SMALL:
+            return await run_in_threadpool(job)
+        async with self._large_turns:
+            return await run_in_threadpool(job)
+
+
+def claims_of(scope: Scope) -> Claims:
+    claims: Claims = scope["state"]["claims"]
+    return claims
+
+
+def log_silent_reader() -> None:
+    logger.warning("A reply was dropped, because its client read nothing for %g seconds.", limits.SEND_PATIENCE)
+
+
+class LimitRequests:
+    """Middleware that gives each request its `Claims`, and bounds the size and the pace of what it sends and reads."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._largest = settings.max_body_mb * limits.MB
+        self._large_turns = asyncio.Semaphore(_LARGE_AT_ONCE)
+        queued, later = settings.max_queued_requests, "Send the request again later"
+        self._rooms = (
+            _Room(queued, 0, f"The queue is full, at {queued} replies. {later}, or raise max_queued_requests."),
+            _Room(limits.BODIES_HELD * self._largest, limits.SMALL, f"Too many large requests are open. {later}."),
+            _Room(limits.REPLIES_HELD, limits.SMALL, f"Too many large replies are waiting to be read. {later}."),
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        places, body, reply = map(Claim, self._rooms)
+        scope.setdefault("state", {})["claims"] = Claims(places, body, reply, self._large_turns)
+        try:
+            await self._app(scope, _Upload(scope, receive, body, self._largest), _in_pieces(send))
+        finally:
+            for claim in (places, body, reply):
+                claim.resize(0)
+
+
+class _Hangup(ApiError):
+    """The rest of a refused body is otherwise read and dropped, so that its sender gets as far as the reply."""
+
+    def response(self) -> JSONResponse:
+        response = super().response()
+        response.headers["Connection"] = "close"
+        return response
+
+
+class _Upload:
+    """A `receive` that raises `ApiError` once the body is too large or too slow."""
+
+    def __init__(self, scope: Scope, receive: Receive, claim: Claim, largest: int) -> None:
+        self._receive, self._claim, self._largest = receive, claim, largest
+        self._declared = int(Headers(scope=scope).get("content-length", 0))  # the HTTP parser has checked it
+        self._started = time.monotonic()
+        self._complete = False
+
+    async def __call__(self) -> Message:
+        if self._complete:
+            return await self._receive()
+        if self._declared > self._largest:
+            raise self._too_large(ApiError)
+        behind = time.monotonic() - self._started - self._claim.amount / limits.SLOWEST_UPLOAD
+        try:
+            async with asyncio.timeout(limits.BODY_PATIENCE - max(behind, 0)):
+                message = await self._receive()
+        except TimeoutError:
+            problem = f"The body stopped, or came too slowly, after {self._claim.amount} bytes. Send it again."
+            raise _Hangup(408, problem, code="body_timeout") from None
+        if (size := self._claim.amount + len(message.get("body", b""))) > self._largest:
+            raise self._too_large(_Hangup)  # it may never end
+        try:
+            self._claim.resize(size)
+        except ApiError as error:
+            raise error if self._declared else _Hangup(error.status, str(error), code=error.code) from None
+        self._complete = not message.get("more_body")
+        return message
+
+    def _too_large(self, kind: type[ApiError]) -> ApiError:
+        problem = f"The body is larger than {self._largest // limits.MB} MB. Send less, or raise max_body_mb."
+        return kind(413, problem, code="body_too_large")
+
+
+def _in_pieces(send: Send) -> Send:
+    """A whole reply leaves as fast as it is read, or is cut short of its Content-Length. Streams see to themselves."""
+
+    async def paced(message: Message) -> None:
+        if message.get("more_body") or len(body := message.get("body", b"")) <= PIECE:
+            await send(message)
+            return
+        try:
+            for end in range(PIECE, len(body) + PIECE, PIECE):
+                async with asyncio.timeout(limits.SEND_PATIENCE):
+                    await send({**message, "body": body[end - PIECE : end], "more_body": end < len(body)})
+        except TimeoutError:
+            log_silent_reader()
+
+    return paced

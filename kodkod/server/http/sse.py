@@ -1,0 +1,109 @@
+"""Server-sent events. They are made as fast as the engine runs, so a slow reader holds neither it nor the model."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from sse_starlette import EventSourceResponse
+from sse_starlette.sse import SendTimeoutError
+from starlette.types import Receive, Scope, Send
+
+from kodkod.protocol import limits
+from kodkod.server.http.admission import PIECE, Claim, claims_of, log_silent_reader
+from kodkod.server.http.body import Json, to_json
+from kodkod.server.http.errors import ApiError, own_fault
+from kodkod.settings.schema import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class EventStream(EventSourceResponse):
+    """Ends with `last`, or else with an error event. A disconnect closes `chunks`.
+
+    `on_end` is called as soon as `chunks` has ended, however much is still to be read, and perhaps again later.
+    """
+
+    def __init__(
+        self,
+        chunks: AsyncGenerator[Json, None],
+        settings: Settings,
+        last: str | None = "[DONE]",
+        on_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._chunks, self._last, self._on_end = chunks, last, on_end
+        self._send_traceback = settings.send_tracebacks
+        self._backlog: deque[bytes] = deque()
+        self._unsent = 0  # bytes
+        self._more = asyncio.Event()
+        self._ended = False
+        super().__init__(self._batches(), ping=settings.sse_ping_interval, sep="\n", send_timeout=limits.SEND_PATIENCE)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._claim: Claim = claims_of(scope).reply
+        filling = asyncio.create_task(self._fill())
+        filling.add_done_callback(self._end)  # not in the task, which a client that leaves at once never starts
+        try:
+            await super().__call__(scope, receive, send)
+        except SendTimeoutError:
+            log_silent_reader()
+        finally:
+            filling.cancel()
+            await asyncio.wait([filling])
+
+    async def _fill(self) -> None:
+        try:
+            async with aclosing(self._chunks) as chunks:
+                async for chunk in chunks:
+                    self._check_backlog()
+                    self._put(to_json(chunk))
+                    if self._unsent > PIECE:
+                        await asyncio.sleep(0)  # the engine may have more at once, and the reader be quick
+        except ApiError as error:
+            self._put(to_json(error.body()))
+        except Exception as error:
+            logger.exception("A stream failed")
+            self._put(to_json(own_fault(error, self._send_traceback).body()))
+        else:
+            if self._last is not None:
+                self._put(self._last)
+
+    def _check_backlog(self) -> None:
+        """What has been sent is the start of the reply, so dropping the rest leaves no gap before the error."""
+        try:
+            if self._unsent > limits.STREAM_BACKLOG:
+                message = f"The client fell over {limits.STREAM_BACKLOG // limits.MB} MB behind the stream."
+                raise ApiError(400, f"{message} Read it faster, or ask for fewer logprobs.", code="reader_too_slow")
+            self._claim.resize(self._unsent)
+        except ApiError as error:
+            logger.warning("A stream was ended. %s", error)
+            self._backlog.clear()
+            self._unsent = 0
+            self._claim.resize(0)
+            raise
+
+    def _put(self, line: str) -> None:
+        """Framed here, since the library would search each token's event for line breaks that JSON cannot have."""
+        self._backlog.append(event := f"data: {line}\n\n".encode())
+        self._unsent += len(event)
+        self._more.set()
+
+    def _end(self, _: object) -> None:
+        self._ended = True
+        self._more.set()
+        self._on_end()
+
+    async def _batches(self) -> AsyncGenerator[bytes, None]:
+        """Whole events, since a ping may come between two batches."""
+        while self._backlog or not self._ended:
+            await self._more.wait()
+            batch = bytearray()
+            while self._backlog and len(batch) < PIECE:
+                batch += self._backlog.popleft()
+            self._unsent -= len(batch)
+            self._claim.resize(min(self._claim.amount, self._unsent))
+            if not self._backlog and not self._ended:
+                self._more.clear()
+            if batch:
+                yield bytes(batch)

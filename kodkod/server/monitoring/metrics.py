@@ -1,0 +1,120 @@
+"""What Prometheus scrapes. Nothing here runs for each token, and a scrape never waits for the engine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kodkod.protocol.types import EngineStats
+from kodkod.server.generation.generation import Generation
+from kodkod.server.hosting.host import Host
+from kodkod.version import __version__
+
+PROBES = frozenset({"/health", "/health/live", "/health/ready", "/metrics"})
+"""Routes that watch the server, and are left out of its figures and its log."""
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_TOKENS_A_SECOND = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500)
+
+State = dict[str, Any]
+
+
+class Metrics(Collector):
+    """The figures of one server. All counters but that of preemptions run on when the engine is replaced."""
+
+    def __init__(self, host: Host) -> None:
+        # They are a series beside each counter, which Prometheus would only store.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        self._host = host
+        self._open: dict[int, State] = {}
+        self._written = 0  # tokens of the requests that have ended
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, namespace="kodkod", registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(name, meaning, namespace="kodkod", registry=registry, buckets=buckets)
+
+        self._requests = counter("http_requests", "Requests that have ended", "route", "status")
+        self._generations = counter("generations", "Generation requests, by how they ended", "outcome")
+        self._read = counter("prompt_tokens", "Prompt tokens of the generations that finished")
+        self._cached = counter("prompt_tokens_cached", "Those of them that the prefix cache supplied")
+        self._drafted = counter("draft_tokens", "Drafted tokens of the generations that finished", "outcome")
+        self._first = histogram("time_to_first_token_seconds", "With any wait in the queue", _SECONDS)
+        self._rate = histogram("completion_tokens_per_second", "Of a request, after its first", _TOKENS_A_SECOND)
+        for outcome in ("finished", "cancelled", "failed"):  # or the first failure would not show as an increase
+            self._generations.labels(outcome)
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def begin(self, state: State) -> None:
+        self._open[id(state)] = state
+
+    def end(self, state: State, route: str, status: int) -> None:
+        del self._open[id(state)]
+        self._requests.labels(route, status).inc()
+        if not isinstance(generation := state.get("summary"), Generation):
+            return
+        self._written += generation.completion_tokens
+        self._generations.labels(generation.outcome).inc()
+        if generation.prompt_time:
+            self._first.observe(generation.prompt_time)
+        if generation.outcome == "finished":  # the engine tells the rest only at the end
+            self._read.inc(generation.prompt_tokens)
+            self._cached.inc(generation.cached_tokens)
+            if generation.completion_rate:
+                self._rate.observe(generation.completion_rate)
+            for outcome, tokens in zip(("accepted", "rejected"), generation.drafts or (), strict=False):
+                self._drafted.labels(outcome).inc(tokens)
+
+    def collect(self) -> Iterator[Metric]:
+        model = self._host.model
+        running = model is not None and model.engine.alive
+        load = (model.engine.load if model is not None and running else None) or EngineStats(0, 0, 0, 0)
+        for name, meaning, value in (
+            ("engine_up", "1 while an engine has a model loaded", int(running)),
+            ("http_requests_open", "Requests that have not ended", len(self._open)),
+            ("requests_running", "Sequences that the engine is working on", load.running),
+            ("requests_waiting", "Sequences in the engine's queue", load.waiting),
+            ("cache_pages", "Pages of 64 tokens in the cache", load.total_pages),
+            ("cache_pages_used", "Pages that open requests hold", load.total_pages - load.free_pages),
+        ):
+            yield GaugeMetricFamily(f"kodkod_{name}", meaning, value)
+        summaries = (state.get("summary") for state in self._open.values())
+        written = self._written + sum(each.completion_tokens for each in summaries if isinstance(each, Generation))
+        yield CounterMetricFamily("kodkod_completion_tokens", "Tokens generated, by open requests too", written)
+        yield CounterMetricFamily("kodkod_engine_restarts", "Times that the engine died or stalled", self._host.deaths)
+        yield CounterMetricFamily("kodkod_preemptions", "Sequences that had to give up their pages", load.preemptions)
+        name = model.name.encode(errors="replace").decode() if model else ""  # a folder's name may not be UTF-8
+        yield InfoMetricFamily("kodkod", "The version, and the loaded model", {"version": __version__, "model": name})
+
+
+@dataclass(frozen=True)
+class CountRequests:
+    """Middleware that tells `metrics` of each request."""
+
+    app: ASGIApp
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in PROBES:
+            await self.app(scope, receive, send)
+            return
+        status, state = 500, scope.setdefault("state", {})
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        self.metrics.begin(state)
+        try:
+            await self.app(scope, receive, watch)
+        finally:
+            # The route's pattern and never the path, or clients could add series without end.
+            self.metrics.end(state, getattr(scope.get("route"), "path", "none"), status)

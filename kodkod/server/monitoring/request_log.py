@@ -1,0 +1,101 @@
+"""Each request's id, its line in the log, and the request itself where the settings ask for it."""
+
+import json
+import logging
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kodkod.protocol.limits import MB
+from kodkod.server.generation.generation import Generation
+from kodkod.server.monitoring.metrics import PROBES
+from kodkod.settings.schema import Settings
+from kodkod.system.logs import REQUEST_ID
+
+logger = logging.getLogger(__name__)
+
+ID_HEADER = "X-Request-Id"
+
+_PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_SHOWN_HEADERS = ("user-agent", "content-type", "accept", "origin", "host")  # any other may hold a secret
+_SECRET_FIELD = re.compile(r"^(hf_|access_|auth_)?token$|(api|admin)[-_]?key|^authorization$|password|secret", re.I)
+_LONGEST_PATH = 200
+_LARGEST_SHOWN = 4 * MB  # a body is parsed here on the event loop, and before its values have been counted
+
+
+@dataclass(frozen=True)
+class LogRequests:
+    """Middleware that logs a line as each request ends, with the `summary` that its handler left in the state."""
+
+    app: ASGIApp
+    settings: Settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, state = time.monotonic(), scope.setdefault("state", {})
+        offered = Headers(scope=scope).get(ID_HEADER, "")
+        request_id = offered if _PLAIN_ID.fullmatch(offered) else secrets.token_hex(8)
+        REQUEST_ID.set(request_id)  # not reset: the task is this request's, and uvicorn logs a fault in it later
+        status = 500
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (ID_HEADER.lower().encode(), request_id.encode())]
+            await send(message)
+
+        probe, chat = scope["path"] in PROBES, scope["path"] == "/v1/chat/completions"
+        if (self.settings.log_requests and not probe) or (chat and self.settings.log_chat_completion_requests):
+            receive = _logging_request(scope, receive)
+        try:
+            await self.app(scope, receive, watch)
+        finally:
+            if not probe or status == 401:  # probes would drown the rest
+                _log_end(scope, status, time.monotonic() - started, state.get("summary"))
+
+
+def _log_end(scope: Scope, status: int, seconds: float, summary: Generation | str | None) -> None:
+    method, path = scope["method"], _path(scope)
+    fields = {"method": method, "path": path, "status": status, "seconds": round(seconds, 4)}
+    if isinstance(summary, Generation):
+        fields |= summary.figures()
+    ending = f": {summary}" if summary else ""
+    logger.info("%s %s %d in %.2f s%s", method, path, status, seconds, ending, extra={"fields": fields})
+
+
+def _path(scope: Scope) -> str:
+    """Without the query, where some clients put a key."""
+    return quote(scope["path"][:_LONGEST_PATH])
+
+
+def _logging_request(scope: Scope, receive: Receive) -> Receive:
+    headers, body = Headers(scope=scope), bytearray()
+    shown = {name: value if name in _SHOWN_HEADERS else "..." for name, value in headers.items()}
+    logger.info("%s %s has the headers %s", scope["method"], _path(scope), json.dumps(shown))
+
+    async def tee() -> Message:
+        message = await receive()
+        if message["type"] == "http.request":
+            body.extend(message.get("body", b""))
+            if body and not message.get("more_body"):
+                logger.info("%s %s has the body %s", scope["method"], _path(scope), _without_secrets(body))
+                body.clear()
+        return message
+
+    return tee
+
+
+def _without_secrets(body: bytearray) -> str:
+    """A download may carry a Hugging Face token, and some clients send every key that they hold."""
+    if len(body) > _LARGEST_SHOWN:
+        return f"of {len(body)} bytes, which is too large to show"
+    try:
+        fields = json.loads(body)
+        return json.dumps({name: "..." if _SECRET_FIELD.search(name) else value for name, value in fields.items()})
+    except (ValueError, AttributeError, RecursionError):
+        return f"of {len(body)} bytes, which is not a JSON object"

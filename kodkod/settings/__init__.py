@@ -1,0 +1,1 @@
+"""One schema of settings, behind files, variables and flags."""

@@ -1,0 +1,49 @@
+"""Gathering settings. Weakest first: config.yml, TABBY_* variables, the file named by --config, flags."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kodkod.errors import KodkodError
+from kodkod.settings import sources as layers
+from kodkod.settings.ignored import INERT
+from kodkod.settings.schema import KEYS, Settings
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_FILE = Path("config.yml")
+
+
+def load_settings(
+    flags: Mapping[str, str], environment: Mapping[str, str], file: Path | None = None, *, warn_inert: bool = True
+) -> Settings:
+    """`flags` maps key names to their text on the command line."""
+    read_default = DEFAULT_FILE.exists() and not (file and file.resolve() == DEFAULT_FILE.resolve())
+    sources = [
+        layers.from_file(DEFAULT_FILE) if read_default else {},
+        layers.from_environment(environment),
+        layers.from_file(file) if file else {},
+        layers.from_flags(flags),
+    ]
+    if warn_inert:
+        layers.review_inert(sources)
+    values: dict[str, Any] = {}
+    for layer in map(layers.parse, sources):
+        if layer.get("model_name") not in (None, values.get("model_name")) and "model_name" in values:
+            values.pop("revision", None)  # it belonged to the model that is being replaced
+        values |= layer
+    settings = Settings(**values)
+    _check_use_as_default(settings.use_as_default)
+    return settings
+
+
+def _check_use_as_default(names: tuple[str, ...]) -> None:
+    usable = [name for name, key in KEYS.items() if key.per_model]
+    for name in dict.fromkeys(names):
+        if name not in usable and name not in INERT:  # those are warned of where they are set
+            advice = f"Did you mean '{match}'?" if (match := layers.closest(name, usable)) else "Remove it."
+            message = f"use_as_default names '{name}', which is not a key that models can inherit. {advice}"
+            if name not in KEYS and match in layers.DECISIVE:
+                raise KodkodError(message)
+            logger.warning("%s", message)

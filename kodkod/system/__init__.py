@@ -1,0 +1,1 @@
+"""Files, memory, logs, units and progress bars."""

@@ -1,0 +1,10 @@
+"""Sizes in bytes, and how they are written."""
+
+MB = 2**20
+
+
+GB = 2**30
+
+
+def size_text(nbytes: float) -> str:
+    return f"{nbytes / GB:.2f} GB" if nbytes >= GB else f"{nbytes / MB:.1f} MB"
