@@ -13,7 +13,7 @@ import kodkod
 import kodkod.library
 from kodkod.engine.core import Engine
 from tests import tiny
-from tests.fake_hub import REPO, hub_with, point_client_at
+from tests.hub.fake_hub import REPO, hub_with, point_client_at
 
 ROOT = Path(__file__).parents[1]
 EXPECTED = json.loads((tiny.TOKENIZER / "expected.json").read_text())

@@ -1,1 +1,4 @@
-from tests.engine.workers import processes, wait  # noqa: F401
+from tests.engine.process.workers import (
+    processes,  # noqa: F401
+    wait,  # noqa: F401
+)

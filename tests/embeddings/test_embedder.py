@@ -19,7 +19,7 @@ from kodkod.embeddings.folder import check_folder
 from kodkod.errors import KodkodError
 from tests import tiny
 from tests.embeddings.tiny import DIMENSIONS, LIMIT, embedding_model
-from tests.engine.workers import PATIENCE
+from tests.engine.process.workers import PATIENCE
 
 pytestmark = pytest.mark.skipif(
     not any(importlib.metadata.distributions(name="sentence-transformers")), reason="needs the embeddings extra"

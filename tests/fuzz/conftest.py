@@ -10,7 +10,7 @@ def scripted(engines, monkeypatch):  # noqa: F811
     """A `site` whose engines are scripted, and keep no request open."""
     from tests.fuzz.site import site
     from tests.server.fake_engines import FakeEngine
-    from tests.server.test_admin import FakeEmbedder
+    from tests.server.hosting.test_admin import FakeEmbedder
 
     reply = FakeEngine._reply
     monkeypatch.setattr("kodkod.server.hosting.embedding_host.Embedder", FakeEmbedder)

@@ -7,8 +7,8 @@ from tests.server.embedded import embedded  # isort: split
 
 from kodkod.server.http.keys import KeyFile
 from tests import tiny
-from tests.fake_hub import REPO, hub_with, point_client_at
-from tests.server.chatting import TOOLS
+from tests.chat.chatting import TOOLS
+from tests.hub.fake_hub import REPO, hub_with, point_client_at
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 BODIES = {

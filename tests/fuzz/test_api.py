@@ -14,11 +14,11 @@ import pytest
 from tests.fuzz.site import BODIES, MESSAGES, WITH_TOOLS, operations, site  # isort: split
 
 from tests import tiny
+from tests.chat.chatting import WEATHER, calling
 from tests.embeddings.tiny import embedding_model
-from tests.engine.adapters import random_adapter
+from tests.engine.lora.adapters import random_adapter
 from tests.fuzz.test_settings import TEXTS
 from tests.fuzz.trials import DEEP, mutated
-from tests.server.chatting import WEATHER, calling
 
 pytestmark = pytest.mark.slow
 

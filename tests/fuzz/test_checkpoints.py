@@ -19,7 +19,8 @@ from kodkod.errors import KodkodError
 from kodkod.models.registry import FAMILIES, read_architecture
 from kodkod.protocol.types import Adapter
 from tests import families, tiny
-from tests.engine import adapters, forward
+from tests.engine import forward
+from tests.engine.lora import adapters
 from tests.fuzz.test_tensors import damaged_tensors
 from tests.fuzz.trials import counts, damaged_json, run, spliced
 

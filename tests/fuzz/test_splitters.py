@@ -7,7 +7,15 @@ from itertools import pairwise
 
 import pytest
 
-from tests.server.chatting import THINK, TOOLS, Reply, fold, markup  # isort: split
+from tests.chat.chatting import THINK  # isort: split
+
+from tests.chat.chatting import TOOLS  # isort: split
+
+from tests.chat.chatting import Reply  # isort: split
+
+from tests.chat.chatting import fold  # isort: split
+
+from tests.chat.chatting import markup  # isort: split
 
 from kodkod.chat.splitter import Splitter
 from kodkod.chat.tools.forcing import call_grammar

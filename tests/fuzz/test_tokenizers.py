@@ -9,9 +9,9 @@ from kodkod.errors import KodkodError
 from kodkod.text.tokenizer import Tokenizer
 from kodkod.text.vocabulary import Vocabulary
 from tests import tiny
-from tests.engine.vocabularies import sentencepiece
 from tests.fuzz.test_checkpoints import replaced
 from tests.fuzz.trials import counts, damaged_json, run
+from tests.text.vocabularies import sentencepiece
 
 FILES = {
     "tokenizer_config.json": {},

@@ -11,8 +11,8 @@ from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.projection import Identity, Normed, Ready, Residual, RmsNorm
 from kodkod.kernels.reference.backend import reference_backend
+from tests.kernels.compiling.test_ahead_of_time import output_of
 from tests.kernels.device import DEVICE, WIDE, marked, target, wide
-from tests.kernels.test_ahead_of_time import output_of
 from tests.vectors import relative_error
 
 SPEC = AttentionSpec(2, 1, 64, 0.2, 50, 16, 16, 64)
@@ -63,6 +63,6 @@ def test_a_normed_result_may_pass_the_range_of_fp16(tier):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["75", "86", "120"])
 def test_the_variants_compile_without_faults(capability):
-    lines = set(output_of("tests.kernels.compile_variants", capability).splitlines())
+    lines = set(output_of("tests.kernels.compiling.compile_variants", capability).splitlines())
     assert {"append_tokens", "tuned_decode", "portable_decode", "relay_rows", "grouped_matmul"} <= lines
     assert not any(":" in line for line in lines)

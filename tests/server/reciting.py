@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.server.chatting import SPECIAL, TINY, public_template
+from tests.chat.chatting import SPECIAL, TINY, public_template
 from tests.server.embedded import ScriptedEngine  # isort: split
 
 import torch

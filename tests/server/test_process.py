@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests import tiny
-from tests.fake_hub import REPO, hub_with
+from tests.hub.fake_hub import REPO, hub_with
 from tests.server.running import KODKOD, PATIENCE, environment, events, serving, starting, wait_for
 
 psutil = pytest.importorskip("psutil")

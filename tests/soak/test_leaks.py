@@ -11,7 +11,7 @@ import pytest
 
 from kodkod.protocol.types import Constraint, Drafting, Finished, Request, Sampling
 from tests import tiny
-from tests.draft.scripts import drafting_engine
+from tests.engine.draft.scripts import drafting_engine
 from tests.engine.scripted import digest, run
 
 COUNTS = [40, pytest.param(500, marks=pytest.mark.slow)]

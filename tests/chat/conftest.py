@@ -1,0 +1,1 @@
+from tests.server.conftest import empty_working_directory, engines  # noqa: F401

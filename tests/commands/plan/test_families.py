@@ -1,0 +1,63 @@
+"""`kodkod plan` on the newer families' published configs, against sizes worked out by hand."""
+
+import json
+
+import pytest
+
+from kodkod.errors import KodkodError
+from kodkod.system.units import GB, MB
+from tests.commands.plan.test_command import (
+    plan,  # noqa: F401
+    text,  # noqa: F401
+)
+from tests.models.published import PUBLISHED
+
+
+@pytest.fixture
+def planned(plan, tmp_path, monkeypatch):  # noqa: F811
+    def run(name, *flags, ram=64):
+        monkeypatch.setattr("kodkod.engine.devices.budgets.available_ram", lambda: ram * GB)
+        (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+        return plan(tmp_path / "config.json", "--bpw", "4", *flags)
+
+    return run
+
+
+def test_gemmas_window_layers_do_not_grow_with_the_context(planned):
+    short, long = (planned("gemma-3-27b-it", "--gpus", "48", "--max-seq-len", length) for length in (32768, 65536))
+    assert long["cache_bytes"] - short["cache_bytes"] == 10 * 32768 * 16 * 128 * 2 * 2  # 10 of its 62 layers
+
+
+def test_a_recurrent_model_has_a_state_for_each_sequence_and_four_more(planned):
+    few, many = (
+        planned("Qwen3.5-9B", "--gpus", "24", "--max-seq-len", 4096, *f) for f in ([], ["--max-batch-size", 6])
+    )
+    state = (many["cache_bytes"] - few["cache_bytes"]) / 2
+    assert state == pytest.approx(24 * 32 * 128 * 128 * 4, rel=0.06)
+    assert few["cache_bytes"] == 8 * state + 8 * (4096 + 64) * 4 * 256 * 2 * 2
+
+
+def test_the_advice_to_offload_experts_is_the_least_that_fits(planned):
+    flags = "Mixtral-8x7B", "--gpus", "12", "--max-seq-len", 8192
+    (layers,) = (c["settings"]["cpu_moe_offload_layers"] for c in planned(*flags)["changes"] if "cpu_moe" in c["text"])
+    enough, short = (planned(*flags, "--cpu-moe-offload-layers", count) for count in (layers, layers - 1))
+    assert enough["fits"] and not short["fits"]
+    assert short["weight_bytes"] - enough["weight_bytes"] == pytest.approx(8 * 3 * 4096 * 14336 / 2, abs=4 * MB)
+    assert f"The experts of {layers} layers stay on the CPU" in " ".join(enough["notes"])
+
+
+def test_offloaded_experts_must_fit_in_system_memory(planned):
+    found = planned("Mixtral-8x7B", "--gpus", "12", "--max-seq-len", 8192, "--cpu-moe-offload-layers", 32, ram=8)
+    assert not found["fits"] and "more of system memory" in found["changes"][-1]["text"]
+
+
+def test_offloaded_experts_are_refused_beside_tensor_parallelism(planned):
+    with pytest.raises(KodkodError, match="cpu_moe_offload_layers does not work with tensor_parallel"):
+        planned("Mixtral-8x7B", "--gpus", "12,12", "--tensor-parallel", "--cpu-moe-offload-layers", 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if "A10B" not in name and "A3B" not in name])
+def test_every_family_can_be_shared_by_unequal_cards(planned, name):
+    found = planned(name, "--gpus", "24,16", "--tensor-parallel", "--max-seq-len", 4096, "--cache-mode", "Q4")
+    assert found["fits"] and found["tensor_parallel"]

@@ -1,0 +1,4 @@
+from tests.engine.process.workers import (
+    processes,  # noqa: F401
+    wait,  # noqa: F401
+)

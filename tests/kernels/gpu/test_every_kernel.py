@@ -1,0 +1,92 @@
+"""Every kernel as compiled, against the reference. CI runs this on the oldest Triton too."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.experts import check_experts, random_experts, unquantized
+from kodkod.kernels.checks.random_weights import LayerWeights, mixed, trellis
+from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
+from kodkod.kernels.cpu.viterbi import CpuSearch
+from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.experts import triton_experts
+from kodkod.kernels.gpu.portable.viterbi import TritonSearch
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.kernels.reference.dequantize import codebook_values
+from tests.kernels.compiling.test_ahead_of_time import kernel_names
+from tests.kernels.device import DEVICE, WIDE, target
+
+pytestmark = WIDE
+EXL2, GPTQ, EXL3 = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 32), zero_offset=1), partial(trellis, "mul1", 4)
+
+
+def layer(tier, make, counts=(2, 9)):
+    """9 rows take the path of a prefill."""
+    weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 128, 128)
+    dense.check_layer(triton_backend(tier, target(Tuning(direct_rows=8))), weights, DEVICE, counts)
+
+
+def attention(tier):
+    spec = AttentionSpec(2, 1, 64, 0.125, None, 4, 4, 64)
+    dense.check_attention(triton_backend(tier, target()), spec, False, DEVICE)
+
+
+def experts(make):
+    routing, x = Routing(4, 2, True, range(4)), torch.randn(3, 128).half().to(DEVICE)
+    weights = random_experts(make, 4, 128, 128, DEVICE)
+    check_experts(triton_experts(routing, weights, target(), tuned=True), routing, weights, x, (1, 3))
+
+
+def delta_net():
+    backend = triton_backend("portable", target())
+    check_random_layer(RandomLayer(backend, EXL2, RecurrentShape(1, 2, 16, 16, 4), 128, DEVICE), backend, (2,), 1)
+
+
+def search():
+    values, tiles = codebook_values("mul1", torch.device("cpu")), torch.randn(1, 256)
+    found = TritonSearch(values.to(DEVICE), (8, 8))(tiles.to(DEVICE)).cpu(), CpuSearch(values, (8, 8))(tiles)
+    error, expected = (float((values[states.long()] - tiles).square().sum()) for states in found)
+    assert error == pytest.approx(expected, rel=0.01)
+
+
+CHECKS = {
+    "exl2": (partial(layer, "tuned", EXL2), "grouped_matmul grouped_expand repack_words repack_nibbles gather_inputs"),
+    "exl3": (partial(layer, "tuned", EXL3), "trellis_matmul trellis_expand relay_rows"),
+    "portable": (partial(layer, "portable", EXL3), "portable_matmul portable_expand portable_decode"),
+    "attention": (partial(attention, "tuned"), "append_tokens gather_slabs tuned_decode merge_splits"),
+    "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
+    "exl3 experts": (partial(experts, EXL3), "tuned_experts"),
+    "plain experts": (partial(experts, unquantized), "portable_experts gate_picks"),
+    "delta-net": (delta_net, "advance_rows prepare_chunks scan_chunks finish_chunks"),
+    "search": (search, "viterbi"),
+}
+
+
+def test_each_kernel_has_a_check():
+    assert {name for _, names in CHECKS.values() for name in names.split()} == kernel_names()
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_check_passes_and_launches_its_kernels(name, monkeypatch):
+    from triton.runtime.jit import JITFunction
+
+    (check, kernels), launched, run = CHECKS[name], set(), JITFunction.run
+    monkeypatch.setattr(JITFunction, "run", lambda self, *a, **k: launched.add(self.fn.__name__) or run(self, *a, **k))
+    torch.manual_seed(0)
+    check()
+    assert launched >= set(kernels.split())
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [pytest.param(card, marks=pytest.mark.gpu(cards=card, virtual=True)) for card in ("2080ti", "h100", "5090")],
+)
+@pytest.mark.parametrize("make", [EXL2, EXL3], ids=["exl2", "exl3"])
+def test_a_decode_step_on_other_generations(generation, make):
+    torch.manual_seed(0)
+    layer("tuned", make, (2,))

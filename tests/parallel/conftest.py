@@ -1,1 +1,0 @@
-from tests.engine.workers import processes, wait  # noqa: F401
