@@ -19,7 +19,7 @@ from kodkod.engine.devices.placement import Context
 from kodkod.engine.layers.block import CachePlan
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
-from kodkod.engine.sharding.shards import Share
+from kodkod.engine.sharding.shards import Shard
 from kodkod.engine.synthetic import synthetic_checkpoint
 from kodkod.kernels.checks.dense import crowded_step
 from kodkod.kernels.dispatch import Kernels
@@ -47,7 +47,7 @@ class Tally:
         return self.read_bytes / MEMORY_BANDWIDTH + self.launches * LAUNCH_SECONDS + exchanging
 
 
-class _CountingPeers:
+class _CountingCollectives:
     """The bytes are those that one rank sends around a ring."""
 
     def __init__(self, ranks: int) -> None:
@@ -68,20 +68,24 @@ class _CountingPeers:
 def count(shape: str, format: str, ranks: int) -> Tally:
     """For one token of one sequence, at 4 bits per weight."""
     checkpoint = synthetic_checkpoint(shape, format, 4.0, layers=2)
-    architecture, target, peers = read_architecture(checkpoint.config, shape), Target(86, 82), _CountingPeers(ranks)
-    stored = StoredModel(checkpoint, architecture, Share(0, (1 / ranks,) * ranks))
+    architecture, target, collectives = (
+        read_architecture(checkpoint.config, shape),
+        Target(86, 82),
+        _CountingCollectives(ranks),
+    )
+    stored = StoredModel(checkpoint, architecture, Shard(0, (1 / ranks,) * ranks))
     row, counts = torch.zeros(1, dtype=torch.int32), []
     batch = Batch(row, crowded_step(1, 0, PAGE_SIZE, _CPU), row)
     with pretending(target), recording() as launches:
         plan = CachePlan(_MODE, Context(PAGE_SIZE, PAGE_SIZE), Pools(), RotaryTables(PAGE_SIZE, _CPU, PAGE_SIZE))
         kernels = Kernels(_CPU, "tuned")
-        segment = stored.load(range(stored.parts), kernels, plan, lambda: None, peers if ranks > 1 else None)
+        segment = stored.load(range(stored.parts), kernels, plan, lambda: None, collectives if ranks > 1 else None)
         for depth in (1, 2):
             launches.clear()
-            peers.sent.clear()
+            collectives.sent.clear()
             with TorchLaunches() as others:
                 replace(segment, blocks=segment.blocks[:depth])(None, batch)
-            counts.append((len(peers.sent), sum(peers.sent), len(launches) + others.count))
+            counts.append((len(collectives.sent), sum(collectives.sent), len(launches) + others.count))
     layers = SHAPES[shape]["num_hidden_layers"]
     collectives, sent, launched = (one + (two - one) * (layers - 1) for one, two in zip(*counts, strict=True))
     _, *blocks, head = stored.footprints(kernels.costs, _MODE, 1, 1)

@@ -19,7 +19,7 @@ from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import crowded_step, row_counts
 from kodkod.kernels.checks.experts import unquantized
-from kodkod.kernels.checks.random_weights import Layer, LayerWeights, MakeMatrix, mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
@@ -47,7 +47,7 @@ def _spec(heads: int = 32, kv_heads: int = 8, dim: int = 128, key_bits: int = 4,
 
 
 def _run_layer(backend: Backend, make: MakeMatrix, spec: AttentionSpec, counts: tuple[int, ...], hidden: int) -> None:
-    layer = Layer(LayerWeights.random(make, spec, hidden, 1024, normed=spec.head_dim != 128), backend, 3, _CPU)
+    layer = RandomBlock(LayerWeights.random(make, spec, hidden, 1024, normed=spec.head_dim != 128), backend, 3, _CPU)
     for rows in counts:
         layer(torch.zeros(rows, hidden), crowded_step(rows, int(rows == max(_ALL_ROWS)), 64, _CPU))[1].values()
 
@@ -60,7 +60,7 @@ def _run_swiglu(backend: Backend, make: MakeMatrix) -> None:
 
 
 def _run_attention(backend: Backend, spec: AttentionSpec) -> None:
-    layer = Layer(LayerWeights.random(_EXL3, spec, 128, 128, normed=spec.head_dim != 128), backend, 3, _CPU)
+    layer = RandomBlock(LayerWeights.random(_EXL3, spec, 128, 128, normed=spec.head_dim != 128), backend, 3, _CPU)
     for rows, prefilled in ((1, 0), (max(_ALL_ROWS), 1)):
         qkv = Ready(tuple(torch.zeros(rows, width).half() for width in layer.qkv.widths))
         backend.attend(layer.cache, qkv, crowded_step(rows, prefilled, 64, _CPU), Identity())

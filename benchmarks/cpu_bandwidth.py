@@ -24,7 +24,7 @@ from kodkod.kernels.cpu.backend import cpu_backend
 from kodkod.kernels.cpu.jit.code import I32, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa, processor, usable
-from kodkod.kernels.cpu.jit.program import Program, Stage, call
+from kodkod.kernels.cpu.jit.program import KernelStage, Program, call
 
 TARGET = 0.6
 _SHAPES = ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,)))
@@ -78,7 +78,7 @@ def main() -> int:
     plain = {
         "sum": _rate(memory.sum, memory.nbytes),
         "copy": _rate(lambda: copy.copy_(memory), 2 * memory.nbytes),
-        "read": _rate(Program([Stage(pieces, (call(address_of(read, isa), memory, out),))]), memory.nbytes),
+        "read": _rate(Program([KernelStage(pieces, (call(address_of(read, isa), memory, out),))]), memory.nbytes),
     }
     products = {name: _products(make, isa, arguments.layers) for name, make in CASES.items()}
     rates = in_turns(plain | products, arguments.turns)

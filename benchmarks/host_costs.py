@@ -31,12 +31,12 @@ from torch import Tensor
 from benchmarks.turns import parse_with_turns
 from kodkod.engine.batch import Batch
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.protocol.types import PAGE_SIZE, LoadOptions, ModelInfo, Output, Request, Sampling
 from kodkod.text.tokenizer import Tokenizer
 
 _MAX_SEQ_LEN = 32_768
-_SEATS = 32
+_BATCH_SLOTS = 32
 _BYTES = 256  # the first ids, one for each byte
 _TEXT = (
     "The kodkod is the smallest cat in the Americas. It lives in the forests of Chile, where it hunts birds and "
@@ -68,11 +68,11 @@ class Load:
         return f"{self.sequences} x {self.context}"
 
 
-LOADS = (Load(1, 3_200), Load(1, 32_000), Load(_SEATS, 3_200), Load(_SEATS, 32_000))
+LOADS = (Load(1, 3_200), Load(1, 32_000), Load(_BATCH_SLOTS, 3_200), Load(_BATCH_SLOTS, 32_000))
 LIMITS = (  # a load, the one that it is compared with, and the highest ratio allowed
     (Load(1, 32_000), Load(1, 3_200), 1.3),
-    (Load(_SEATS, 32_000), Load(_SEATS, 3_200), 1.3),
-    (Load(_SEATS, 3_200), Load(1, 3_200), 6.0),
+    (Load(_BATCH_SLOTS, 32_000), Load(_BATCH_SLOTS, 3_200), 1.3),
+    (Load(_BATCH_SLOTS, 3_200), Load(1, 3_200), 6.0),
 )
 
 
@@ -94,7 +94,7 @@ class _InstantSegment:
     capturable = native = False
 
     def __init__(self, vocab_size: int) -> None:
-        logits = 2 * torch.randn(61, _SEATS, vocab_size, generator=torch.Generator().manual_seed(0))
+        logits = 2 * torch.randn(61, _BATCH_SLOTS, vocab_size, generator=torch.Generator().manual_seed(0))
         logits[..., :_BYTES] -= 4
         self._logits = itertools.cycle(logits.unbind())
 
@@ -113,8 +113,8 @@ def instant_engine() -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = _train_tokenizer(Path(folder))
     info = ModelInfo(_MAX_SEQ_LEN, 2 * _MAX_SEQ_LEN, tokenizer.size, "instant")
-    model = Model(info, (_InstantSegment(tokenizer.size),))  # type: ignore[arg-type]
-    return Engine(model, tokenizer, LoadOptions(Path(folder), max_batch_size=_SEATS), overlap=True)
+    model = Transformer(info, (_InstantSegment(tokenizer.size),))  # type: ignore[arg-type]
+    return Engine(model, tokenizer, LoadOptions(Path(folder), max_batch_size=_BATCH_SLOTS), overlap=True)
 
 
 def step_seconds(engine: Engine, style: Style, load: Load) -> float:

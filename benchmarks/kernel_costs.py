@@ -21,10 +21,10 @@ from benchmarks.ahead_of_time import TARGETS, Launch, recording
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic import synthetic_checkpoint
 from kodkod.kernels.checks.dense import crowded_step
-from kodkod.kernels.checks.random_weights import Layer, LayerWeights, MakeMatrix, mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.runtime.launch import Target
-from kodkod.kernels.ops.attention import AttentionSpec, KeyFit
+from kodkod.kernels.ops.attention import AttentionSpec, KeyCalibration
 from kodkod.kernels.ops.weights import GroupedWeights
 
 _HIDDEN, _INNER = 4096, 14336
@@ -77,9 +77,9 @@ def _record(case: Case, target: Target) -> tuple[Launch, dict[int, float]]:
     """The case's launch; and for a kernel with a loop for each width, each width's share of the rows."""
     weights, cpu = case.layer(), torch.device("cpu")
     with pretending(target), recording() as launches:
-        layer = Layer(weights, triton_backend("tuned", target), 2, cpu)
+        layer = RandomBlock(weights, triton_backend("tuned", target), 2, cpu)
         if case.key_bias:
-            layer.cache.fit = KeyFit.neutral(weights.spec, cpu, max(weights.spec.term_counts))
+            layer.cache.fit = KeyCalibration.neutral(weights.spec, cpu, max(weights.spec.term_counts))
         layer(torch.zeros(case.rows, _HIDDEN), crowded_step(case.rows, 0, 64, cpu))
     if case.cache_bits:
         return next(launch for launch in launches if launch.name == "tuned_decode"), {}

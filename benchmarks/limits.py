@@ -39,7 +39,7 @@ from kodkod.protocol import types
 from kodkod.protocol.validate import check_request
 from kodkod.server.app import create_app
 from kodkod.server.hosting.embedding_host import EmbeddingModel
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.services import Services
 from kodkod.settings.schema import Settings
 from kodkod.text.grammar import Grammars
@@ -146,7 +146,7 @@ class Sides:
         self.tokenizer = tokenizer = Tokenizer(folder)
         self._engine, services = _FreeEngine(tokenizer.size), Services.of(Settings())
         template = load_template(folder, tokenizer.special_tokens)
-        services.host.model = Model("free", tokenizer, template, self._engine, 0)
+        services.host.model = ServedModel("free", tokenizer, template, self._engine, 0)
         services.embeddings.model = EmbeddingModel("free", folder, "cpu", _FreeEmbedder(), 0)
         self._client = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(services, None)), base_url="http://x")
         self._loop = asyncio.new_event_loop()
@@ -185,7 +185,7 @@ class Sides:
 
     def _finish(self, reply: Reply) -> None:
         sequence = reply.sequence
-        sequence.seat, sequence.epoch = 0, next(self._epochs)
+        sequence.batch_slot, sequence.epoch = 0, next(self._epochs)
         while reply.finished is None:
             token, length = int(self._sampler.sample(self._logits, [sequence])[0]), len(sequence.tokens)
             sequence.tokens.append(token)

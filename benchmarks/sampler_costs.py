@@ -95,7 +95,7 @@ def sample_seconds(sampler: Sampler, sampling: Sampling, prompt: list[int], epoc
     """The mean cost of a token after the first."""
     logits = 3 * torch.randn(1, _VOCABULARY, generator=torch.Generator().manual_seed(0))
     sequence = Sequence(Request(0, tuple(prompt), sampling=sampling), 2 * len(prompt))
-    sequence.seat, sequence.epoch = 0, epoch
+    sequence.batch_slot, sequence.epoch = 0, epoch
     times = []
     for _ in range(1 + _STEPS):
         tokens, states = sampler.sample(logits, [sequence])

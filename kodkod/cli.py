@@ -80,7 +80,7 @@ def _download(options: argparse.Namespace) -> None:
         tuple(word for word in words if word != repo_id) for words in (options.include, options.exclude)
     )
     wanted = Download(repo_id, options.revision, options.folder_name, options.token, include or ("*",), exclude)
-    parent = load_settings({"model_dir": options.model_dir}, os.environ, options.config, warn_inert=False).model_dir
+    parent = load_settings({"model_dir": options.model_dir}, os.environ, options.config, warn_ignored=False).model_dir
     _on_stop_signal(_unwind)
     bar = None
 
@@ -127,7 +127,7 @@ def _join(options: argparse.Namespace) -> None:
     _on_stop_signal(lambda: _exit_at_once(0))
     from kodkod.settings.load import load_settings
 
-    settings = load_settings(flags.given(options), os.environ, options.config, warn_inert=False)
+    settings = load_settings(flags.given(options), os.environ, options.config, warn_ignored=False)
     if not settings.model_name:
         raise KodkodError("No model is given. Run: kodkod join HOST:PORT MODEL, with a copy of the server's model.")
     folder = fetched(locate(settings.model_name, settings.revision, settings.model_dir))

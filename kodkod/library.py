@@ -29,8 +29,8 @@ from kodkod.engine.core import Engine
 from kodkod.engine.devices.budgets import check_room
 from kodkod.engine.draft.loading import DraftLoader
 from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.process.adapter_swap import LiveEngine
-from kodkod.engine.sharding.ranks import Team
+from kodkod.engine.process.adapter_swap import AdapterSwapper
+from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import Repository, fetched, locate
 from kodkod.protocol.types import (
@@ -180,9 +180,9 @@ class Model:
         draft = DraftLoader()
         base = load_any(Checkpoint(options.folder), options, fit=draft.fit)
         self._engines: list[Engine] = []  # one, until the model is closed
-        self._free = weakref.finalize(self, _free, self._engines, base.model.team)
+        self._free = weakref.finalize(self, _free, self._engines, base.model.rank_group)
         try:
-            self._engines.append(LiveEngine(base, self._tokenizer, draft.model).engine)
+            self._engines.append(AdapterSwapper(base, self._tokenizer, draft.model).engine)
             if has_changed(version):
                 raise KodkodError(f"The files of {options.folder} changed while it loaded. Load it again.")
         except BaseException:
@@ -343,12 +343,12 @@ class Model:
             raise
 
 
-def _free(engines: list[Engine], team: Team) -> None:
+def _free(engines: list[Engine], rank_group: RankGroup) -> None:
     """When a model is closed or dropped, and at exit. The engine's graphs must go before the ranks' group does."""
     engines.clear()
-    if team.shared:
+    if rank_group.shared:
         gc.collect()
-        team.close()
+        rank_group.close()
 
 
 def _wrong(name: str, value: object, wanted: str) -> KodkodError:

@@ -13,7 +13,7 @@ from benchmarks import on_gpu
 from benchmarks.on_gpu.plan import Host, waves
 from benchmarks.on_gpu.schedule import ROOT, Outcome, run_waves
 from benchmarks.on_gpu.summary import REHEARSAL, goals, summary
-from kodkod.ipc.pool import Call, Fault, Pool
+from kodkod.ipc.pool import Fault, Pool, PoolCall
 
 
 def find_host() -> Host:
@@ -21,7 +21,7 @@ def find_host() -> Host:
     if "VIRTUAL_GPU" in os.environ:  # which has no speed to measure
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with Pool(1, 90, os.environ) as pool:
-        torch = pool.call(Call("kodkod.commands.doctor.survey:read_torch"))
+        torch = pool.call(PoolCall("kodkod.commands.doctor.survey:read_torch"))
     if isinstance(torch, Fault):
         raise SystemExit(f"torch cannot be loaded: {torch.reason}. Run: python -m kodkod doctor")
     cores = len(os.sched_getaffinity(0))

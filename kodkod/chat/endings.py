@@ -7,7 +7,7 @@ from kodkod.chat.controls import Controls
 from kodkod.chat.fitting.arrangements import marker
 from kodkod.chat.messages import Message
 from kodkod.chat.prompt import Writer
-from kodkod.chat.renderers import Refused
+from kodkod.chat.renderers import TemplateRefused
 from kodkod.chat.template import ChatTemplate
 
 _TAG = re.compile(r"\s*(<[^\s<>]{2,40}>)")
@@ -30,7 +30,7 @@ def endings(template: ChatTemplate, controls: Controls) -> Endings:
             if fitted:
                 return Writer(template, [], {}, lambda notice: None).write([asked, *turns], False)
             return template.render([asked, *turns], add_generation_prompt=False)
-        except Refused:
+        except TemplateRefused:
             return ""
 
     tails = [written(answered).partition(answer)[2]]

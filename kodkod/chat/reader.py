@@ -12,7 +12,7 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 Steps = Generator[None, None, _Result]
-Sink = Callable[[str], object]
+TextSink = Callable[[str], object]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -109,7 +109,7 @@ class Reader:
         if not (yield from self.take(literal)) and self._may_begin([literal], self._at):
             self.advance()
 
-    def copy(self, run: re.Pattern[str], sink: Sink) -> Steps[None]:
+    def copy(self, run: re.Pattern[str], sink: TextSink) -> Steps[None]:
         """Pass on the characters that `run` matches as they arrive. It must be one repeated character class."""
         while True:
             if (match := run.match(self._text, self._at)) and match[0]:
@@ -126,7 +126,7 @@ class Reader:
     def space(self) -> Steps[str]:
         return self.read(_SPACE)
 
-    def copy_until(self, markers: tuple[str, ...], sink: Sink) -> Steps[str]:
+    def copy_until(self, markers: tuple[str, ...], sink: TextSink) -> Steps[str]:
         """Pass on text up to the first marker, and return that without consuming it; or nothing, at the end."""
         whole, initials, longest = _search_for(markers)
         while True:

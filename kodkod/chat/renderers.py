@@ -24,7 +24,7 @@ from kodkod.protocol import limits
 _PROCESSES = 4
 
 
-class Refused(KodkodError):
+class TemplateRefused(KodkodError):
     """A template would not or could not render what it was given."""
 
 
@@ -60,7 +60,7 @@ def render(source: str, context: Mapping[str, Any]) -> str:
     if kind == sandbox.TOO_LARGE:
         raise TooCostly("took too much memory, or wrote too much text")
     if kind == sandbox.FAULT:
-        raise Refused(text)
+        raise TemplateRefused(text)
     return text
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from kodkod.chat.quotes import Quotes
-from kodkod.chat.reader import Mismatch, Reader, Sink, Steps
+from kodkod.chat.reader import Mismatch, Reader, Steps, TextSink
 from kodkod.chat.tools.calls import CallPiece, Calls
 from kodkod.chat.tools.format import Format
 from kodkod.chat.tools.lone import read_lone_calls
@@ -144,7 +144,7 @@ class Splitter:
                 quotes.feed("\n")
         return called
 
-    def _open(self, form: Format, answer: _Channel, say: Sink) -> Steps[bool]:
+    def _open(self, form: Format, answer: _Channel, say: TextSink) -> Steps[bool]:
         """Read any call that the answer begins with, which there may have another notation than `form`'s."""
         reader, markup = self._reader, self._markup
         if form.bare or (yield from reader.ahead(*form.openers)):
@@ -211,7 +211,7 @@ class Splitter:
             return False
         return reader.exhausted and not self._calls.cut
 
-    def _call(self, form: Format, channel: _Channel, otherwise: Sink) -> Steps[bool]:
+    def _call(self, form: Format, channel: _Channel, otherwise: TextSink) -> Steps[bool]:
         """Read what starts like a call. If it turns out to be none, `otherwise` gets its text."""
         self._reader.record()
         try:

@@ -10,7 +10,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kodkod.embeddings.folder import check_folder
-from kodkod.embeddings.messages import Cancel, Embed, Embedded, Load, Ready, Refused, Turn
+from kodkod.embeddings.messages import (
+    CancelEmbedding,
+    Embed,
+    Embedded,
+    EmbedderReady,
+    EmbeddingRefused,
+    LoadEmbedder,
+    Turn,
+)
 from kodkod.errors import KodkodError
 from kodkod.ipc.parent import Child, Connection, Role, connect
 
@@ -27,7 +35,7 @@ _TURN_PATIENCE, _CPU_TURN_PATIENCE = 120.0, 1800.0  # with work, but without fin
 class Embedder(Child):
     """One loaded embedding model. Make it with `start`, and use it from one event loop."""
 
-    _loaded: asyncio.Future[Ready]
+    _loaded: asyncio.Future[EmbedderReady]
 
     def __init__(self, connection: Connection, stall_timeout: float | None) -> None:
         super().__init__(connection, stall_timeout)
@@ -43,7 +51,7 @@ class Embedder(Child):
         _check_library()
         await asyncio.to_thread(check_folder, folder)
         embedder = cls(await connect(_EMBEDDER), stall_timeout)
-        await embedder._load(Load(folder.absolute(), chosen, logging.getLogger("kodkod").getEffectiveLevel()))
+        await embedder._load(LoadEmbedder(folder.absolute(), chosen, logging.getLogger("kodkod").getEffectiveLevel()))
         return embedder
 
     @property
@@ -63,18 +71,18 @@ class Embedder(Child):
         finally:
             del self._answers[number]
             if answer.cancelled():
-                self._send(Cancel(number))
+                self._send(CancelEmbedding(number))
 
     async def close(self, cause: str = "The embedding model was unloaded.") -> None:
         await super().close(cause)
 
-    def _receive(self, report: Ready | Turn) -> None:
-        if isinstance(report, Ready):
+    def _receive(self, report: EmbedderReady | Turn) -> None:
+        if isinstance(report, EmbedderReady):
             self._patience = self._stall_timeout or _PATIENCE
             if not self._loaded.done():
                 self._loaded.set_result(report)
         elif (answer := self._answers.get(report.id)) is not None and not answer.done():
-            if isinstance(report.outcome, Refused):
+            if isinstance(report.outcome, EmbeddingRefused):
                 answer.set_exception(KodkodError(report.outcome.message))
             elif report.outcome is not None:
                 answer.set_result(report.outcome)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kodkod.embeddings.messages import Embedded
 from kodkod.embeddings.network import load_network
-from kodkod.embeddings.windows import Cutter, Window, count_tokens
+from kodkod.embeddings.windows import Cutter, TextWindow, count_tokens
 from kodkod.engine.devices.budgets import why_no_gpu
 from kodkod.errors import KodkodError
 
@@ -66,9 +66,9 @@ class Encoder:
                 "embedding_model_name, so that it loads before the language model."
             )
 
-    def _turns(self, texts: Sequence[str]) -> Iterator[list[tuple[int, Window]]]:
+    def _turns(self, texts: Sequence[str]) -> Iterator[list[tuple[int, TextWindow]]]:
         """Each window comes with the index of its text."""
-        turn: list[tuple[int, Window]] = []
+        turn: list[tuple[int, TextWindow]] = []
         for index, text in enumerate(texts):
             # A client that cuts text by UTF-16 units leaves half of a pair at the cut, which no tokenizer takes.
             for window in self._cutter.windows(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")):

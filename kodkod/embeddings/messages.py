@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Load:
-    """The client's first message, answered with `Ready`."""
+class LoadEmbedder:
+    """The client's first message, answered with `EmbedderReady`."""
 
     folder: Path
     device: str
@@ -17,7 +17,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Ready:
+class EmbedderReady:
     dimensions: int
     on_cpu: bool
 
@@ -31,7 +31,7 @@ class Embed:
 
 
 @dataclass(frozen=True)
-class Cancel:
+class CancelEmbedding:
     id: int
 
 
@@ -42,11 +42,11 @@ class Embedded:
 
 
 @dataclass(frozen=True)
-class Refused:
+class EmbeddingRefused:
     message: str
 
 
 @dataclass(frozen=True)
 class Turn:
     id: int
-    outcome: Embedded | Refused | None  # None while there is more to do
+    outcome: Embedded | EmbeddingRefused | None  # None while there is more to do

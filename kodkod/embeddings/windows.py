@@ -13,7 +13,7 @@ _CHARACTERS = 8  # for each token, in a first look at what follows
 _UNCUT = {"text": {"truncation": False, "max_length": None, "verbose": False}}
 
 
-class Window(NamedTuple):
+class TextWindow(NamedTuple):
     text: str
     tokens: int  # without the special tokens and the prompt, which each window gets
 
@@ -40,26 +40,26 @@ class Cutter:
         elif stop_cutting := getattr(getattr(model[0], "tokenizer", None), "no_truncation", None):
             stop_cutting()  # a table of vectors takes any length, whatever tokenizer.json says
 
-    def windows(self, text: str) -> Iterator[Window]:
+    def windows(self, text: str) -> Iterator[TextWindow]:
         """They join to `text`, and a text that fits is one. Only about a window is tokenized at a time."""
         if not self._limit:
-            yield Window(text, 1)
+            yield TextWindow(text, 1)
             return
         yield (window := self._first(text, 0))
         start = 0
         while (start := start + len(window.text)) < len(text):
             yield (window := self._first(text, start))
 
-    def _first(self, text: str, start: int) -> Window:
+    def _first(self, text: str, start: int) -> TextWindow:
         span = _CHARACTERS * self._limit
         while (length := self._length(piece := text[start : start + span])) <= self._limit:
             if start + span >= len(text):
-                return Window(piece, max(length - self._added, 1))
+                return TextWindow(piece, max(length - self._added, 1))
             span *= 2
         piece = piece[: self._end(piece)]
         while (length := self._length(piece)) > self._limit and len(piece) > 1:  # a cut can change the tokens at it
             piece = piece[: max(len(piece) * (self._limit - self._added) // (length - self._added), 1)]
-        return Window(piece, max(length - self._added, 1))
+        return TextWindow(piece, max(length - self._added, 1))
 
     def _end(self, piece: str) -> int:
         """Where a full window ends: between two words, unless that would waste half of it."""

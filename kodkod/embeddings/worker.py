@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from kodkod.embeddings.folder import pickle_refusal
-from kodkod.embeddings.messages import Cancel, Embed, Embedded, Load, Ready, Refused, Turn
+from kodkod.embeddings.messages import (
+    CancelEmbedding,
+    Embed,
+    Embedded,
+    EmbedderReady,
+    EmbeddingRefused,
+    LoadEmbedder,
+    Turn,
+)
 from kodkod.errors import KodkodError
 from kodkod.ipc.child import Link, link_to_parent
 
@@ -17,7 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("kodkod.embeddings.worker")
 
 
-def _load(order: Load) -> "Encoder":
+def _load(order: LoadEmbedder) -> "Encoder":
     # The libraries read these as they are imported, which takes seconds and so comes after the link is up.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     import torch
@@ -39,7 +47,7 @@ def _serve(encoder: "Encoder", link: Link) -> NoReturn:
             match link.commands.get():
                 case Embed(number, texts):
                     jobs[number] = encoder.embed(texts)
-                case Cancel(number):
+                case CancelEmbedding(number):
                     jobs.pop(number, None)
         number, job = jobs.popitem(last=False)
         if (outcome := _take_turn(encoder, job)) is None:
@@ -48,20 +56,22 @@ def _serve(encoder: "Encoder", link: Link) -> NoReturn:
         link.send(Turn(number, outcome))
 
 
-def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded | Refused | None:
+def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded | EmbeddingRefused | None:
     import torch
 
     try:
         return next(job)
     except KodkodError as error:
-        return Refused(str(error))
+        return EmbeddingRefused(str(error))
     except torch.OutOfMemoryError:
-        return Refused("The embedding model ran out of memory. Send shorter texts, or set embeddings_device to cpu.")
+        return EmbeddingRefused(
+            "The embedding model ran out of memory. Send shorter texts, or set embeddings_device to cpu."
+        )
     except Exception as error:
         if encoder.device == "cuda":
             torch.cuda.synchronize()  # raises if the fault has left the GPU unusable
         logger.exception("Embedding failed")
-        return Refused(f"Embedding failed: {type(error).__name__}: {error}")
+        return EmbeddingRefused(f"Embedding failed: {type(error).__name__}: {error}")
 
 
 def main() -> NoReturn:
@@ -74,7 +84,7 @@ def main() -> NoReturn:
         if encoder.device == "cuda":
             encoder.reserve()
         logger.info(f"Embedding with {order.folder.name} on {encoder.device}, in {encoder.dimensions} dimensions")
-        link.send(Ready(encoder.dimensions, encoder.device == "cpu"))
+        link.send(EmbedderReady(encoder.dimensions, encoder.device == "cpu"))
         doing = "go on"
         _serve(encoder, link)
     except KodkodError as error:

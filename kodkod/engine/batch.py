@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from kodkod.engine.schedule.plan import Plan
+from kodkod.engine.schedule.plan import StepPlan
 from kodkod.kernels.ops.attention import PagedStep, Prefill
 
 
@@ -17,20 +17,20 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Shape:
+class StepShape:
     """All that the host knows of a step while it runs. Steps of one shape can share a graph."""
 
     decodes: int
     prefills: tuple[Prefill, ...]
     logit_rows: int
-    short: bool = field(default=False, compare=False)  # see `Plan`. It changes only what the rotary tables hold
+    short: bool = field(default=False, compare=False)  # see `StepPlan`. It changes only what the rotary tables hold
 
     @classmethod
-    def of(cls, plan: Plan) -> "Shape":
+    def of(cls, plan: StepPlan) -> "StepShape":
         prefills = tuple(Prefill(span.end - span.start, span.end) for span in plan.spans[plan.decodes :])
         rows = sum(span.sampled_rows + len(span.scored) for span in plan.spans)
         return cls(plan.decode_rows, prefills, rows, plan.short)
 
     @classmethod
-    def bucket(cls, size: int, short: bool = False) -> "Shape":
+    def bucket(cls, size: int, short: bool = False) -> "StepShape":
         return cls(size, (), size, short)

@@ -17,15 +17,15 @@ from kodkod.engine.draft.drafter import Drafter
 from kodkod.engine.draft.model import DraftModel
 from kodkod.engine.draft.ngram import Lookup
 from kodkod.engine.draft.proposer import Proposer
-from kodkod.engine.draft.verify import Trial, select, verify
-from kodkod.engine.layers.model import Model
+from kodkod.engine.draft.verify import DraftedSpan, select, verify
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.output.reply import Reply
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.sampling.guidance import Guidance
-from kodkod.engine.sampling.readout import Readout, Rows
+from kodkod.engine.sampling.readout import Readout, SampledRows
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up
-from kodkod.engine.schedule.plan import Plan, Span
+from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Negative, Sequence
 from kodkod.errors import KodkodError
@@ -40,7 +40,7 @@ from kodkod.protocol.types import (
     PromptScored,
     Request,
 )
-from kodkod.protocol.validate import check_request, check_seats, guided_room
+from kodkod.protocol.validate import check_batch_slots, check_request, guided_room
 from kodkod.text.grammar import DeadEnd, Grammars, Matcher
 from kodkod.text.tokenizer import Tokenizer
 
@@ -74,25 +74,25 @@ class Engine:
 
     def __init__(
         self,
-        model: Model,
+        model: Transformer,
         tokenizer: Tokenizer,
         options: LoadOptions,
         *,
         graphs: bool | None = None,
         overlap: bool | None = None,
-        draft: Model | None = None,
+        draft: Transformer | None = None,
         clock: Callable[[], float] = time.perf_counter,
         paced: bool = True,
     ) -> None:
         self.info = info = model.info
         self.passes = 0  # forward passes so far
-        self._team = model.team
+        self._rank_group = model.rank_group
         device = model.segments[-1].device
         self._known = min(tokenizer.size, info.vocab_size)
         self._overlap = all(each.device.type == "cuda" for each in model.segments) if overlap is None else overlap
-        seats = options.batch_size(recurrent=info.pools.states > 0)
+        batch_slots = options.batch_size(recurrent=info.pools.states > 0)
         share = _CPU_PROMPT_SHARE if paced and _on_cpu_kernels(model) else 0
-        self._scheduler = scheduler = _scheduler_for(info, options, seats, share)
+        self._scheduler = scheduler = _scheduler_for(info, options, batch_slots, share)
         self._drafter: Drafter | None = None
         with torch.inference_mode():
             self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs)
@@ -100,15 +100,17 @@ class Engine:
             if device.type == "cuda":
                 # After the captures, which empty torch's memory cache, and before the sampler takes its own memory.
                 warm_up(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
-            self._sampler = Sampler(scheduler.seats, info.vocab_size, self._known, device, tokenizer)
+            self._sampler = Sampler(scheduler.batch_slots, info.vocab_size, self._known, device, tokenizer)
             for runner in filter(None, (self._runner, draft_runner)):
                 runner.rehearse()
         if options.draft is not None:
             assert (draft is None) == (options.draft.folder is None)
             proposer: Proposer = Lookup(options.draft.match_min)
             if draft is not None and draft_runner is not None:
-                most = max(_CPU_DRAFT_CHUNK, seats) if _on_cpu_kernels(draft) else options.chunk_size
-                own = _scheduler_for(draft.info, replace(options, chunk_size=min(options.chunk_size, most)), seats)
+                most = max(_CPU_DRAFT_CHUNK, batch_slots) if _on_cpu_kernels(draft) else options.chunk_size
+                own = _scheduler_for(
+                    draft.info, replace(options, chunk_size=min(options.chunk_size, most)), batch_slots
+                )
                 proposer = DraftModel(draft.info, own, draft_runner, self._sampler)
             self._drafter = Drafter(proposer, options.draft, scheduler, self._overlap, clock)
         self._guidance = Guidance()
@@ -117,7 +119,7 @@ class Engine:
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}  # oldest first
         self._replies: dict[int, Reply] = {}
         self._events: list[Event] = []
-        self._in_flight: tuple[Plan, Readout | None] | None = None
+        self._in_flight: tuple[StepPlan, Readout | None] | None = None
 
     @property
     def busy(self) -> bool:
@@ -135,7 +137,7 @@ class Engine:
         assert request.id not in self._replies and request.id not in self._compiling
         try:
             check_request(request, self.info)
-            check_seats(request, self._scheduler.seats)
+            check_batch_slots(request, self._scheduler.batch_slots)
         except KodkodError as error:
             self._events.append(Failed(request.id, str(error)))
             return
@@ -159,7 +161,7 @@ class Engine:
         """Advance the open requests. It raises only if the engine cannot go on."""
         if self._compiling:
             self._start_compiled()
-        with self._team.in_step(timed=True):
+        with self._rank_group.in_step(timed=True):
             self._advance_all()
         events, self._events = self._events, []
         return events
@@ -174,7 +176,7 @@ class Engine:
             try:
                 logits = self._runner.forward(plan)
             except Exception as error:
-                if self._team.shared:  # the other ranks are somewhere in this step
+                if self._rank_group.shared:  # the other ranks are somewhere in this step
                     raise
                 self._recover(plan, error)
         # Between forward and sampling, so that the device is busy and the sampler knows every earlier token.
@@ -214,7 +216,7 @@ class Engine:
             self._replies[request.id] = reply
             self._scheduler.add(reply.sequence)
 
-    def _sample(self, plan: Plan, logits: Tensor) -> Readout | None:
+    def _sample(self, plan: StepPlan, logits: Tensor) -> Readout | None:
         """Launch the work on a step's logits. Rows whose sequence has just ended keep their place, and are ignored."""
         owned = [(span, self._scheduler.owner(span)) for span in plan.spans]
         if not len(logits) or all(sequence is None for _, sequence in owned):
@@ -236,7 +238,7 @@ class Engine:
             parts.append(upload(targets, torch.int32, logits.device))
         return Readout(logits, parts[0] if len(parts) == 1 else torch.cat(parts), max(wanted, default=None), states)
 
-    def _verify(self, plan: Plan, logits: Tensor) -> None:
+    def _verify(self, plan: StepPlan, logits: Tensor) -> None:
         """Finish a step that has drafts. Nothing of it stays in flight, as the next depends on what is accepted."""
         trials, others, rows = [], [], list[int]()
         starts = list(itertools.accumulate((span.sampled_rows for span in plan.spans), initial=0))
@@ -245,14 +247,14 @@ class Engine:
                 others.append(span)
                 rows += [start] * span.samples
             elif (sequence := self._scheduler.owner(span)) is not None:
-                trials.append(Trial(span, sequence, start))
+                trials.append(DraftedSpan(span, sequence, start))
         if others:
-            rest, rows = Plan(others, 0), [*rows, *range(starts[-1], len(logits))]
+            rest, rows = StepPlan(others, 0), [*rows, *range(starts[-1], len(logits))]
             self._in_flight = rest, self._sample(rest, select(logits, rows) if rows else logits[:0])
             self._digest()
         verify(trials, logits, self._sampler, self._take_drafted, ahead=self._overlap)
 
-    def _take_drafted(self, trial: Trial, rows: Rows, row: int) -> bool:
+    def _take_drafted(self, trial: DraftedSpan, rows: SampledRows, row: int) -> bool:
         sequence, span, guess = trial.sequence, trial.span, trial.guess
         reply = self._replies[sequence.request.id]
         assert self._drafter is not None
@@ -276,7 +278,7 @@ class Engine:
         if self._in_flight is None:
             return
         (plan, readout), self._in_flight = self._in_flight, None
-        rows = Rows([], [], []) if readout is None else readout.wait()
+        rows = SampledRows([], [], []) if readout is None else readout.wait()
         sampled, scored = 0, sum(span.samples for span in plan.spans)
         for span in plan.spans:
             if (sequence := self._scheduler.owner(span)) is not None:
@@ -287,7 +289,7 @@ class Engine:
             sampled += span.samples
             scored += len(span.scored)
 
-    def _advance(self, sequence: Sequence, span: Span, rows: Rows, sampled: int, scored: range) -> None:
+    def _advance(self, sequence: Sequence, span: Span, rows: SampledRows, sampled: int, scored: range) -> None:
         """Apply one span's results: row `sampled` if it samples, and the rows `scored`."""
         reply, request = self._replies[sequence.request.id], sequence.request
         if (span.samples and not rows.finite[sampled]) or not all(rows.finite[scored.start : scored.stop]):
@@ -305,7 +307,7 @@ class Engine:
             self._events += reply.close()
         self._conclude(reply, span, kept)
 
-    def _take(self, reply: Reply, rows: Rows, row: int) -> bool:
+    def _take(self, reply: Reply, rows: SampledRows, row: int) -> bool:
         """Give a row's token to the reply. False if it took that back, and perhaps others."""
         sequence, alternatives = reply.sequence, reply.sequence.request.logprobs
         if not rows.finite[row]:
@@ -340,7 +342,7 @@ class Engine:
         if self._drafter is not None:
             self._drafter.proposer.forget(sequence)
 
-    def _recover(self, plan: Plan, error: Exception) -> None:
+    def _recover(self, plan: StepPlan, error: Exception) -> None:
         """Deal with a step that raised. A request fails only if it was alone in it, and had no draft."""
         self._runner.synchronize()
         owners = [self._scheduler.owner(span) for span in plan.spans]
@@ -354,13 +356,13 @@ class Engine:
             self._end(_failure(sequence.request.id, error))
 
 
-def _on_cpu_kernels(model: Model) -> bool:
+def _on_cpu_kernels(model: Transformer) -> bool:
     return all(segment.native for segment in model.segments)
 
 
-def _scheduler_for(info: ModelInfo, options: LoadOptions, seats: int, share: int = 0) -> Scheduler:
+def _scheduler_for(info: ModelInfo, options: LoadOptions, batch_slots: int, share: int = 0) -> Scheduler:
     pages = info.cache_size // PAGE_SIZE
-    return Scheduler(pages, options.chunk_size, seats, options.draft_rows, info.pools, share, info.short_length)
+    return Scheduler(pages, options.chunk_size, batch_slots, options.draft_rows, info.pools, share, info.short_length)
 
 
 def _failure(request_id: int, error: Exception) -> Failed:

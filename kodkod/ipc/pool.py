@@ -21,7 +21,7 @@ _HANGS = 2  # in one family. Each costs the whole time limit, and a wedged drive
 
 
 @dataclass(frozen=True)
-class Call:
+class PoolCall:
     function: str  # "module:name", so that this process need not import it
     arguments: tuple[object, ...] = ()
     family: str = ""  # calls that are likely to hang together
@@ -49,7 +49,7 @@ class _Child:
                 env={**environment, "PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"},
             )
 
-    def ask(self, call: Call, limit: float) -> None:
+    def ask(self, call: PoolCall, limit: float) -> None:
         self._log.truncate(0)
         with suppress(OSError):  # if it is dead, `answer` says so
             self.connection.send((call.function, call.arguments, limit))
@@ -97,10 +97,10 @@ class Pool:
         for child in children:
             child.close()
 
-    def call(self, call: Call) -> Any:
+    def call(self, call: PoolCall) -> Any:
         return dict(self.run([call]))[0]
 
-    def run(self, calls: Sequence[Call]) -> Iterator[tuple[int, Any]]:
+    def run(self, calls: Sequence[PoolCall]) -> Iterator[tuple[int, Any]]:
         """Starts the calls in order. Yields each one's index, with its result or a `Fault`, as it ends."""
         waiting, hangs = deque(enumerate(calls)), Counter[str]()
         while waiting or self._busy:

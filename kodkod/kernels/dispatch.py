@@ -54,7 +54,7 @@ class Kernels:
         if choice == "auto" or not self._backends:
             self._backends.append(reference_backend(self.dtype))
         self._chosen: dict[Hashable, Backend] = {}
-        self._junctions: dict[Hashable, Backend] = {}
+        self._fused_ops: dict[Hashable, Backend] = {}
         self._warned: set[tuple[str, str]] = set()
 
     @property
@@ -81,7 +81,7 @@ class Kernels:
         return other
 
     def describe(self) -> str:
-        return " and ".join(backend.name for backend in self._in_use(self._chosen | self._junctions))
+        return " and ".join(backend.name for backend in self._in_use(self._chosen | self._fused_ops))
 
     def dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
         """Each weight is [out_features, in_features]."""
@@ -129,14 +129,14 @@ class Kernels:
             after, product = backend.add_norm(residual, delta, norm, then)
             return after.total, *product.values()
 
-        return self._junction("RMSNorm", then, len(residual.total), results).add_norm(residual, delta, norm, then)
+        return self._fused_op("RMSNorm", then, len(residual.total), results).add_norm(residual, delta, norm, then)
 
     def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
-        backend = self._junction("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then, activation).values())
+        backend = self._fused_op("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then, activation).values())
         return backend.swiglu(gate_up, then, activation)
 
     def attend(self, cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
-        backend = self._junction(_ATTEND, then, qkv.rows, lambda b: b.attend(cache, qkv, step, then).values())
+        backend = self._fused_op(_ATTEND, then, qkv.rows, lambda b: b.attend(cache, qkv, step, then).values())
         return backend.attend(cache, qkv, step, then)
 
     def _borrower(self) -> Callable[[Movable], Projection]:
@@ -157,20 +157,20 @@ class Kernels:
 
         return borrow
 
-    def _junction(
+    def _fused_op(
         self, operation: str, then: Projection, rows: int, results: Callable[[Backend], Sequence[Tensor]]
     ) -> Backend:
         if not self.trials:
             return self._backends[0]
         key = operation, then, bisect_left((4, 8, self.tuning.direct_rows), rows)
-        if key not in self._junctions:
+        if key not in self._fused_ops:
 
             def trial(backend: Backend) -> None:
                 expected = results(reference_backend(self.dtype))
-                dense.check_junction(results(backend), expected, by_median=operation == _ATTEND)
+                dense.check_fused_op(results(backend), expected, by_median=operation == _ATTEND)
 
-            self._junctions[key] = self._first_to_pass(operation, trial)
-        return self._junctions[key]
+            self._fused_ops[key] = self._first_to_pass(operation, trial)
+        return self._fused_ops[key]
 
     def _in_use(self, choices: dict[Hashable, Backend]) -> list[Backend]:
         return [backend for backend in self._backends if backend in choices.values()] or self._backends[:1]

@@ -69,4 +69,4 @@ def _check(kernels: Kernels, candidate: Experts, routing: Routing, experts: Sequ
         alone = replace(routing, held=range(index, index + 1))
         expected += reference.ReferenceExperts(alone, [experts[index - held.start]], kernels.dtype)(x, scores)
     for rows in counts:
-        dense.check_junction([candidate(x[:rows], scores[:rows])], [expected[:rows]])
+        dense.check_fused_op([candidate(x[:rows], scores[:rows])], [expected[:rows]])

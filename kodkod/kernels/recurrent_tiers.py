@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.checks import dense as selfcheck
-from kodkod.kernels.checks.dense import check_junction, row_counts
+from kodkod.kernels.checks.dense import check_fused_op, row_counts
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep, Prefill
 from kodkod.kernels.ops.backend import Backend
@@ -33,10 +33,10 @@ def recurrent_entry(main: Projection, strength: Tensor, decay: Tensor, dense: De
     """Adds the plain matrices, each [value_heads, hidden], to the projection of qkv and the gate."""
     if triton:
         from kodkod.kernels.gpu.linear import PackedProjection
-        from kodkod.kernels.gpu.side_projection import Tapped
+        from kodkod.kernels.gpu.side_projection import SideProjection
 
         if isinstance(main, PackedProjection):
-            return Tapped(main, torch.cat([strength, decay]))
+            return SideProjection(main, torch.cat([strength, decay]))
     return Beside(main, dense([strength, decay], [None, None]))
 
 
@@ -91,12 +91,12 @@ def check_recurrence(backend: Backend, weights: RecurrentWeights, ends: Ends, co
     for rows, step in trial_steps(counts, weights.norm):
         entry = ends.entry.start(trial_inputs(rows, ends.hidden, weights.norm.device).to(dtype))
         check_results(*(each.between(entry, step, ends.then).values()[0] for each in both))
-        check_junction(*([each.states.flatten(1)] for each in both))
+        check_fused_op(*([each.states.flatten(1)] for each in both))
 
 
 def check_results(got: Tensor, expected: Tensor) -> None:
     """Where a query is almost at right angles to all keys, the norm magnifies a head's rounding. So the median row is
     held to the usual limit, and the worst to a wider one."""
-    check_junction([got], [expected], by_median=True)
+    check_fused_op([got], [expected], by_median=True)
     if expected.isfinite().all():
         selfcheck.compare(got, expected, _WORST_ROW)

@@ -12,7 +12,7 @@ from kodkod.models.specs import (
     BlockSpec,
     DeltaNetSpec,
     Fused,
-    Matrix,
+    MatrixSpec,
     MlpSpec,
     MoeSpec,
     NormSpec,
@@ -59,10 +59,10 @@ class Decoder:
         name, dim = self.name(layer, "self_attn"), self.head_dim
         query_norm, key_norm = (self.norm(f"{name}.{part}_norm", dim) for part in "qk")
         return SelfAttentionSpec(
-            query=Matrix(f"{name}.q_proj", self.hidden, self.heads * dim),
-            key=Matrix(f"{name}.k_proj", self.hidden, self.kv_heads * dim),
-            value=Matrix(f"{name}.v_proj", self.hidden, self.kv_heads * dim),
-            output=Matrix(f"{name}.o_proj", self.heads * dim, self.hidden),
+            query=MatrixSpec(f"{name}.q_proj", self.hidden, self.heads * dim),
+            key=MatrixSpec(f"{name}.k_proj", self.hidden, self.kv_heads * dim),
+            value=MatrixSpec(f"{name}.v_proj", self.hidden, self.kv_heads * dim),
+            output=MatrixSpec(f"{name}.o_proj", self.heads * dim, self.hidden),
             head_dim=dim,
             rope=read_rope(rope or self.config, dim),
             scale=dim**-0.5,
@@ -72,8 +72,8 @@ class Decoder:
 
     def mlp(self, layer: int, part: str = "mlp", width_key: str = "intermediate_size") -> MlpSpec:
         name, inner = self.name(layer, part), self.config.count(width_key)
-        gate, up = (Matrix(f"{name}.{matrix}_proj", self.hidden, inner) for matrix in ("gate", "up"))
-        return MlpSpec(gate, up, Matrix(f"{name}.down_proj", inner, self.hidden), self.activation)
+        gate, up = (MatrixSpec(f"{name}.{matrix}_proj", self.hidden, inner) for matrix in ("gate", "up"))
+        return MlpSpec(gate, up, MatrixSpec(f"{name}.down_proj", inner, self.hidden), self.activation)
 
     def fused_mlp(self, layer: int) -> MlpSpec:
         mlp = self.mlp(layer)
@@ -97,13 +97,13 @@ class Decoder:
             embedding=f"{config.prefix}.embed_tokens",
             blocks=blocks,
             norm=self.norm(f"{config.prefix}.norm"),
-            head=Matrix(config.head, self.hidden, config.count("vocab_size")),
+            head=MatrixSpec(config.head, self.hidden, config.count("vocab_size")),
             tied=config.flag("tie_word_embeddings", False),
             positions=max(lengths),
         )
 
 
-def fuse(name: str, *matrices: Matrix) -> list[Matrix]:
+def fuse(name: str, *matrices: MatrixSpec) -> list[MatrixSpec]:
     """The matrices, which may also be stored as one, with their outputs in this order."""
     starts = (sum(before.out_features for before in matrices[:index]) for index in range(len(matrices)))
     return [replace(each, fused=Fused(name, first)) for each, first in zip(matrices, starts, strict=True)]

@@ -1,7 +1,7 @@
 """A mixture of experts in place of a block's MLP."""
 
 from kodkod.models.decoder import Decoder
-from kodkod.models.specs import Fused, Matrix, MlpSpec, MoeSpec
+from kodkod.models.specs import Fused, MatrixSpec, MlpSpec, MoeSpec
 
 
 def mixture(
@@ -25,9 +25,9 @@ def mixture(
     def expert(index: int) -> MlpSpec:
         gate, up, down = (f"{name}.experts.{index}.{matrix}" for matrix in matrices)
         return MlpSpec(
-            Matrix(gate, hidden, inner, Fused(entries, 0, index)),
-            Matrix(up, hidden, inner, Fused(entries, inner, index)),
-            Matrix(down, inner, hidden, Fused(exits, 0, index)),
+            MatrixSpec(gate, hidden, inner, Fused(entries, 0, index)),
+            MatrixSpec(up, hidden, inner, Fused(entries, inner, index)),
+            MatrixSpec(down, inner, hidden, Fused(exits, 0, index)),
         )
 
-    return MoeSpec(Matrix(f"{name}.gate", hidden, total), tuple(map(expert, range(total))), active, normalised)
+    return MoeSpec(MatrixSpec(f"{name}.gate", hidden, total), tuple(map(expert, range(total))), active, normalised)

@@ -15,7 +15,7 @@ class Fused:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixSpec:
     """A linear layer, in whatever format it is stored."""
 
     name: str
@@ -56,10 +56,10 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class SelfAttentionSpec:
-    query: Matrix
-    key: Matrix
-    value: Matrix
-    output: Matrix
+    query: MatrixSpec
+    key: MatrixSpec
+    value: MatrixSpec
+    output: MatrixSpec
     head_dim: int
     rope: RopeSpec
     scale: float  # multiplies q.k
@@ -78,7 +78,7 @@ class SelfAttentionSpec:
         return self.key.out_features // self.head_dim
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
+    def matrices(self) -> tuple[MatrixSpec, ...]:
         return self.query, self.key, self.value, self.output
 
     @property
@@ -95,11 +95,11 @@ class DeltaNetSpec:
     """Gated delta-net (arXiv 2412.06464), which keeps a state of fixed size in place of keys and values."""
 
     name: str
-    qkv: Matrix  # all queries, then all keys, then all values
-    gate: Matrix
-    output: Matrix
-    strength: Matrix  # of each value head's update, before a sigmoid. Never quantized
-    decay: Matrix  # of each value head's state, before a softplus. Never quantized
+    qkv: MatrixSpec  # all queries, then all keys, then all values
+    gate: MatrixSpec
+    output: MatrixSpec
+    strength: MatrixSpec  # of each value head's update, before a sigmoid. Never quantized
+    decay: MatrixSpec  # of each value head's state, before a softplus. Never quantized
     norm: NormSpec  # of each value head's result
     key_heads: int
     key_dim: int
@@ -114,7 +114,7 @@ class DeltaNetSpec:
         return self.norm.width
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
+    def matrices(self) -> tuple[MatrixSpec, ...]:
         return self.qkv, self.gate, self.output
 
     @property
@@ -129,13 +129,13 @@ class DeltaNetSpec:
 
 @dataclass(frozen=True)
 class MlpSpec:
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: MatrixSpec
+    up: MatrixSpec
+    down: MatrixSpec
     activation: Activation = "silu"
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
+    def matrices(self) -> tuple[MatrixSpec, ...]:
         return self.gate, self.up, self.down
 
     @property
@@ -147,15 +147,15 @@ class MlpSpec:
 class MoeSpec:
     """Each token goes through the `active` experts that the router scores highest, weighted by a softmax."""
 
-    router: Matrix  # never quantized
+    router: MatrixSpec  # never quantized
     experts: tuple[MlpSpec, ...]
     active: int
     normalised: bool  # the softmax is over the chosen experts, and not over all
     shared: MlpSpec | None = None  # takes every token
-    shared_gate: Matrix | None = None  # one output, whose sigmoid weights `shared`. Never quantized
+    shared_gate: MatrixSpec | None = None  # one output, whose sigmoid weights `shared`. Never quantized
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
+    def matrices(self) -> tuple[MatrixSpec, ...]:
         return tuple(matrix for mlp in (*self.experts, self.shared) if mlp for matrix in mlp.matrices)
 
     @property
@@ -172,7 +172,7 @@ class BlockSpec:
     result_norms: tuple[NormSpec, NormSpec] | None = None  # of what each half adds to the residual
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
+    def matrices(self) -> tuple[MatrixSpec, ...]:
         """Those that converters quantize."""
         return self.attention.matrices + self.mlp.matrices
 
@@ -192,7 +192,7 @@ class Architecture:
     embedding: str
     blocks: tuple[BlockSpec, ...]
     norm: NormSpec
-    head: Matrix
+    head: MatrixSpec
     tied: bool  # the embedding may stand in for a head that is not stored
     positions: int  # the length that the model is meant for
     embedding_scale: float = 1.0

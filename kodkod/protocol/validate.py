@@ -81,9 +81,9 @@ def guided_room(request: Request, info: ModelInfo) -> int:
     return min(info.max_seq_len - max(lengths), spare // 2 * PAGE_SIZE + in_last_pages)
 
 
-def check_seats(request: Request, seats: int) -> None:
+def check_batch_slots(request: Request, batch_slots: int) -> None:
     """Raise `KodkodError` unless a batch of so many sequences can hold `request`."""
-    if request.guided and seats < 2:
+    if request.guided and batch_slots < 2:
         raise KodkodError(
             "guidance_scale needs two sequences in a batch. Set it to 1, or load the model with max_batch_size and "
             "chunk_size of 2 or more."

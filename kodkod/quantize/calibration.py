@@ -17,7 +17,7 @@ from kodkod.models.specs import MoeSpec
 from kodkod.quantize.forward.attention import Positions
 from kodkod.quantize.forward.block import PlainBlock, PlainHead, draw
 from kodkod.quantize.forward.past import Past
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 from kodkod.system.progress import Progress
 from kodkod.text.tokenizer import Tokenizer
 
@@ -42,7 +42,7 @@ class Calibration(Protocol):
         """int64 [rows, length]."""
 
 
-def tokens_wanted(source: Source) -> int:
+def tokens_wanted(source: SourceModel) -> int:
     """Enough to estimate the covariance of the widest input, and for an expert from its part of the tokens."""
     widths = [matrix.in_features for matrix in source.matrices]
     for block in source.architecture.blocks:
@@ -54,7 +54,7 @@ def tokens_wanted(source: Source) -> int:
 class UserText:
     """Rows from all over a text."""
 
-    def __init__(self, source: Source, tokenizer: Tokenizer, name: str, text: str) -> None:
+    def __init__(self, source: SourceModel, tokenizer: Tokenizer, name: str, text: str) -> None:
         self.name, self.identity = name, hashlib.sha256(text.encode()).hexdigest()
         wanted, model = tokens_wanted(source), source.architecture
         count, span = -(-wanted // _TEXT_LENGTH), _TEXT_LENGTH * _WIDE_TOKEN
@@ -85,7 +85,7 @@ class UserText:
 class SampledText:
     """Each row continues one of `openings`, and takes the next one when the model ends its text."""
 
-    source: Source
+    source: SourceModel
     tokenizer: Tokenizer
     openings: Sequence[Sequence[int]]
     name = identity = "sampled by the model"

@@ -6,21 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kodkod.models.specs import Matrix, MlpSpec, MoeSpec
+from kodkod.models.specs import MatrixSpec, MlpSpec, MoeSpec
 from kodkod.quantize.forward.block import PlainBlock, Stream
 from kodkod.quantize.forward.experts import Routed
-from kodkod.quantize.forward.weights import PlainWeights, Product
+from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 from kodkod.quantize.hessian import ENOUGH_TOKENS, Moments, damped
 
 _STAND_IN = 0.25  # of the weight of a token that chose the expert
 _PIECE_TOKENS = 4096
 
 
-def block_moments(block: PlainBlock, stream: Stream, *, advance: bool = False) -> Iterator[tuple[Matrix, Moments]]:
+def block_moments(block: PlainBlock, stream: Stream, *, advance: bool = False) -> Iterator[tuple[MatrixSpec, Moments]]:
     """Routed experts come last, and one at a time: the Hessians of 256 would not fit together."""
     parts: list[list[Tensor]] = []
 
-    def products() -> Iterator[Product]:
+    def products() -> Iterator[LinearActivations]:
         for trace in stream.traces(block, advance=advance):
             yield from trace.products
             if routed := trace.routed:
@@ -33,10 +33,10 @@ def block_moments(block: PlainBlock, stream: Stream, *, advance: bool = False) -
         yield from _Experts(block.weights, block.spec.mlp, whole).moments()
 
 
-def gather_moments(products: Iterable[Product]) -> Iterator[tuple[Matrix, Moments]]:
+def gather_moments(products: Iterable[LinearActivations]) -> Iterator[tuple[MatrixSpec, Moments]]:
     """Matrices that share an input share their moments."""
-    sums: dict[tuple[Matrix, ...], Tensor] = {}
-    tokens: Counter[tuple[Matrix, ...]] = Counter()
+    sums: dict[tuple[MatrixSpec, ...], Tensor] = {}
+    tokens: Counter[tuple[MatrixSpec, ...]] = Counter()
     for product in products:
         x = (product.inputs / product.magnitude).flatten(0, 1)
         if (matrices := tuple(product.outputs)) not in sums:
@@ -62,7 +62,7 @@ class _Experts:
         pieces = (piece.to(weights.device) for piece in torch.split(routed.inputs, _PIECE_TOKENS))
         self._pooled = self._squares(pieces, hidden).div_(self._total)
 
-    def moments(self) -> Iterator[tuple[Matrix, Moments]]:
+    def moments(self) -> Iterator[tuple[MatrixSpec, Moments]]:
         for index, expert in enumerate(self._spec.experts):
             tokens = self._routed.tokens_of(index)
             # ExLlamaV2 permutes a layer's input once for all its gates and ups.
@@ -88,10 +88,10 @@ class _Experts:
         wide = (self._weights.widen(x, expert)[1] * factors for x, factors in pieces)
         return self._hessian(self._squares(wide, expert.down.in_features), len(tokens), missing, expert.down)
 
-    def _missing(self, matrix: Matrix, tokens: Tensor) -> int:
+    def _missing(self, matrix: MatrixSpec, tokens: Tensor) -> int:
         return max(min(ENOUGH_TOKENS * matrix.in_features, self._total) - len(tokens), 0)
 
-    def _hessian(self, sums: Tensor, own: int, missing: int, matrix: Matrix) -> Tensor:
+    def _hessian(self, sums: Tensor, own: int, missing: int, matrix: MatrixSpec) -> Tensor:
         """Stand-ins add to its shape but not to its size, which says how much the expert is used."""
         size = max(own, 1) / (own + _STAND_IN * missing) / self._total
         return damped(sums.mul_(size), own + missing, matrix.name)

@@ -15,13 +15,13 @@ from kodkod.engine.formats import find_linear
 from kodkod.engine.formats.stored import StoredQuantized
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.models.specs import BlockSpec, Matrix
+from kodkod.models.specs import BlockSpec, MatrixSpec
 from kodkod.quantize.calibration import Calibration
 from kodkod.quantize.forward.block import PlainBlock, PlainHead, Stream
-from kodkod.quantize.forward.weights import Product
+from kodkod.quantize.forward.weights import LinearActivations
 from kodkod.quantize.hessian import Moments
 from kodkod.quantize.moments import block_moments, gather_moments
-from kodkod.quantize.resume import Job, Work, open_work
+from kodkod.quantize.resume import ConversionJob, WorkFolder, open_work
 from kodkod.quantize.scheme import Scheme, Tensors, linear_tensors, unquantized_tensors
 from kodkod.quantize.sensitivity import measure_sensitivity
 from kodkod.system.progress import Bars, no_bars
@@ -34,7 +34,7 @@ def convert_calibrated(
     scheme.source.announce()
     with bars("1/5 Checking the weights") as progress:
         digest = scheme.source.inspect(progress)
-    job = Job(scheme.name, float(scheme.bits), scheme.head_bits, digest, calibration.identity)
+    job = ConversionJob(scheme.name, float(scheme.bits), scheme.head_bits, digest, calibration.identity)
     with _explained(scheme.source.folder, device), torch.no_grad(), open_work(output, job) as work:
         if not work.is_joined:
             if not work.has("calibration"):
@@ -48,7 +48,7 @@ def convert_calibrated(
 @dataclass(frozen=True)
 class _Conversion:
     scheme: Scheme
-    work: Work
+    work: WorkFolder
     tokens: Tensor
     device: torch.device
     bars: Bars
@@ -71,7 +71,7 @@ class _Conversion:
         with self.bars("3/5 Measuring sensitivity") as progress, self.work.scratch() as scratch:
             sensitivity = measure_sensitivity(source, self.tokens, self.device, scratch, progress)
         stream, done = Stream(source, self.tokens, self.device), 0
-        harms: dict[Matrix, Tensor] = {}
+        harms: dict[MatrixSpec, Tensor] = {}
         with self.bars("4/5 Choosing widths") as progress:
             progress(done, len(source.matrices))
             for spec in source.architecture.blocks:
@@ -114,7 +114,7 @@ class _Conversion:
             self.work.save(last, self.scheme.plain(source.architecture.norm.name) | tensors)
 
     def _matrices(
-        self, gathered: Iterator[tuple[Matrix, Moments]], plan: Mapping[str, Tensor], advance: Callable[[int], None]
+        self, gathered: Iterator[tuple[MatrixSpec, Moments]], plan: Mapping[str, Tensor], advance: Callable[[int], None]
     ) -> Tensors:
         tensors: Tensors = {}
         for matrix, moments in gathered:
@@ -130,7 +130,7 @@ class _Conversion:
         path = self.work.path(part)
         stored = Checkpoint.of_headers(path, {}, [read_header(path)])
 
-        def read(matrix: Matrix) -> Tensor:
+        def read(matrix: MatrixSpec) -> Tensor:
             linear = find_linear(stored, matrix.name, matrix.in_features, matrix.out_features)
             assert isinstance(linear, StoredQuantized)
             return dequantize(linear.read(self.device))
@@ -138,9 +138,9 @@ class _Conversion:
         return PlainBlock.read(self.scheme.source, spec, self.device, read)
 
 
-def _head_products(head: PlainHead, matrix: Matrix, stream: Stream) -> Iterator[Product]:
+def _head_products(head: PlainHead, matrix: MatrixSpec, stream: Stream) -> Iterator[LinearActivations]:
     for batch in stream.batches:
-        yield Product(head.inputs(batch.to(stream.device)), {matrix: torch.empty(0)})
+        yield LinearActivations(head.inputs(batch.to(stream.device)), {matrix: torch.empty(0)})
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 Version 1, which every later release must open:
 
-    job.json                  the version, and the fields of `Job`
+    job.json                  the version, and the fields of `ConversionJob`
     calibration.safetensors   "tokens": int64 [rows, length]
     plan.safetensors          for each matrix, "NAME.sensitivity": float32 [out_features], and "NAME.layout"
     part-N.safetensors        finished tensors: 0 is the embedding, the blocks follow, and the last is the head
@@ -36,7 +36,7 @@ _FLAGS = {"format": "--format", "bits": "-b", "head_bits": "-hb"}
 
 
 @dataclass(frozen=True)
-class Job:
+class ConversionJob:
     format: str
     bits: float
     head_bits: int
@@ -44,7 +44,7 @@ class Job:
     calibration: str
 
 
-class Work:
+class WorkFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -88,7 +88,7 @@ class Work:
 
 
 @contextmanager
-def open_work(output: Path, job: Job) -> Iterator[Work]:
+def open_work(output: Path, job: ConversionJob) -> Iterator[WorkFolder]:
     """The work so far on this job, which nobody else may touch meanwhile. It is removed if the block succeeds."""
     folder = output / UNFINISHED
     with writing(output):
@@ -99,7 +99,7 @@ def open_work(output: Path, job: Job) -> Iterator[Work]:
         except Timeout:
             raise KodkodError(f"Another conversion is writing {output}. Wait for it, or choose another -o.") from None
         with lock:
-            work = Work(folder)
+            work = WorkFolder(folder)
             if (folder / "job.json").exists():
                 _check_same(folder / "job.json", job)
                 _check_whole(folder)
@@ -114,7 +114,7 @@ def open_work(output: Path, job: Job) -> Iterator[Work]:
         shutil.rmtree(spent)
 
 
-def _check_same(path: Path, job: Job) -> None:
+def _check_same(path: Path, job: ConversionJob) -> None:
     output = path.parents[1]
     try:
         stored = json.loads(path.read_bytes())

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.models.specs import BlockSpec, Matrix
+from kodkod.models.specs import BlockSpec, MatrixSpec
 from kodkod.quantize.hessian import Moments
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 
 Tensors = dict[str, Tensor]
 
@@ -20,7 +20,7 @@ class Scheme(Protocol):
     A *layout* says how wide each part of a matrix is stored. It is a tensor, so that a stopped conversion can keep it.
     """
 
-    source: Source
+    source: SourceModel
     bits: float
     head_bits: int
 
@@ -34,10 +34,10 @@ class Scheme(Protocol):
     def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
         """What `allocate` needs to know of a matrix [out, in]."""
 
-    def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
+    def allocate(self, harms: Mapping[MatrixSpec, Tensor]) -> dict[MatrixSpec, Tensor]:
         """The layouts of these matrices, and the head's. Each has the mean harm of the copies that it leads."""
 
-    def effort(self, matrix: Matrix) -> int:
+    def effort(self, matrix: MatrixSpec) -> int:
         """What the calls of `advance` add up to."""
 
     def quantize(
@@ -60,7 +60,7 @@ def unquantized_tensors(scheme: Scheme, block: BlockSpec) -> Tensors:
     return scheme.norms(block) | {name: x.half() if x.ndim == 2 else x for name, x in tensors.items()}
 
 
-def linear_tensors(scheme: Scheme, matrix: Matrix, packed: Tensors) -> Tensors:
+def linear_tensors(scheme: Scheme, matrix: MatrixSpec, packed: Tensors) -> Tensors:
     """A quantized matrix and its bias, under their full names."""
     if (bias := scheme.source.bias(matrix)) is not None:
         packed = packed | {"bias": F.pad(bias.half(), (0, -len(bias) % scheme.alignment))}

@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from kodkod.models.specs import Matrix
+from kodkod.models.specs import MatrixSpec
 from kodkod.quantize.forward.block import PlainBlock, PlainHead, Stream, draw
-from kodkod.quantize.source import Source, expert_sets
+from kodkod.quantize.source import SourceModel, expert_sets
 from kodkod.system.progress import Progress
 
 _TOKENS = 4096
@@ -26,13 +26,13 @@ _PRIOR_TOKENS = 128  # an expert's own tokens count beside this many at its laye
 
 @dataclass(frozen=True)
 class _Sums:
-    squares: dict[Matrix, Tensor]  # of the gradients at each output
-    tokens: Counter[Matrix]
+    squares: dict[MatrixSpec, Tensor]  # of the gradients at each output
+    tokens: Counter[MatrixSpec]
 
 
 def measure_sensitivity(
-    source: Source, tokens: Tensor, device: torch.device, scratch: Path, progress: Progress
-) -> dict[Matrix, Tensor]:
+    source: SourceModel, tokens: Tensor, device: torch.device, scratch: Path, progress: Progress
+) -> dict[MatrixSpec, Tensor]:
     """float32 [out_features] for each matrix. The head's are all 1, since each token matters in some text."""
     model = source.architecture
     count = min(max(_TOKENS // tokens.shape[1], 1), len(tokens))
@@ -56,7 +56,7 @@ def measure_sensitivity(
     return found
 
 
-def _lean_on_layer(sums: _Sums, alike: Sequence[Matrix], *, same_outputs: bool) -> None:
+def _lean_on_layer(sums: _Sums, alike: Sequence[MatrixSpec], *, same_outputs: bool) -> None:
     """An expert sees few of the tokens, or none. Only the outputs of `down` mean the same in every expert."""
     mean = torch.stack([sums.squares[matrix] for matrix in alike]).sum(0) / sum(sums.tokens[each] for each in alike)
     for matrix in alike:

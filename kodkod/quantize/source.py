@@ -15,25 +15,25 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, Matrix, MoeSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec, MoeSpec
 from kodkod.system.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-Copies = Mapping[Matrix, int]
+Copies = Mapping[MatrixSpec, int]
 """The matrices that get a layout of their own, and how many are stored in each."""
 
 _VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
 
 
-def expert_sets(block: BlockSpec) -> list[tuple[Matrix, ...]]:
+def expert_sets(block: BlockSpec) -> list[tuple[MatrixSpec, ...]]:
     """The gates, the ups and the downs of its routed experts, if it has any."""
     experts = block.mlp.experts if isinstance(block.mlp, MoeSpec) else ()
     return list(zip(*(expert.matrices for expert in experts), strict=True))
 
 
-class Source:
+class SourceModel:
     def __init__(self, folder: Path) -> None:
         check_folder(folder)
         self.folder, self.checkpoint = folder, Checkpoint(folder)
@@ -57,11 +57,11 @@ class Source:
         """Copied as they are, since config.json still describes them."""
         self.left_out = sorted(stored.keys() - {*vision, *self._names(), *self._fused_names()})
 
-    def weight(self, matrix: Matrix) -> Tensor:
+    def weight(self, matrix: MatrixSpec) -> Tensor:
         """[out_features, in_features], in the stored type."""
         return self.checkpoint.read(self._weight_name(matrix))[: matrix.out_features, : matrix.in_features]
 
-    def bias(self, matrix: Matrix) -> Tensor | None:
+    def bias(self, matrix: MatrixSpec) -> Tensor | None:
         name = f"{matrix.name}.bias"
         return self.checkpoint.read(name)[: matrix.out_features] if name in self.checkpoint else None
 
@@ -99,7 +99,7 @@ class Source:
             more = f" and {len(self.left_out) - 1:,} more" if len(self.left_out) > 1 else ""
             logger.warning(f"The output leaves out tensors that kodkod does not use: {self.left_out[0]}{more}.")
 
-    def _weight_name(self, matrix: Matrix) -> str:
+    def _weight_name(self, matrix: MatrixSpec) -> str:
         name = f"{matrix.name}.weight"
         tied = matrix == self.architecture.head and name not in self.checkpoint
         return f"{self.architecture.embedding}.weight" if tied else name

@@ -6,7 +6,7 @@ from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.presets import Presets
 from kodkod.server.hosting.catalog import Catalog
 from kodkod.server.hosting.embedding_host import EmbeddingHost
-from kodkod.server.hosting.host import Host
+from kodkod.server.hosting.host import ModelHost
 from kodkod.server.http.drain import Drain
 from kodkod.server.monitoring.metrics import Metrics
 from kodkod.settings.schema import Settings
@@ -15,7 +15,7 @@ from kodkod.settings.schema import Settings
 @dataclass(frozen=True)
 class Services:
     settings: Settings
-    host: Host
+    host: ModelHost
     catalog: Catalog
     embeddings: EmbeddingHost
     presets: Presets
@@ -26,6 +26,6 @@ class Services:
     @classmethod
     def of(cls, settings: Settings) -> "Services":
         """Raises `KodkodError` if the configured preset is missing or damaged."""
-        host, presets = Host(), Presets(settings.override_preset)
+        host, presets = ModelHost(), Presets(settings.override_preset)
         embeddings = EmbeddingHost(settings.stall_timeout)
         return cls(settings, host, Catalog(settings), embeddings, presets, Notices(), Metrics(host), Drain())

@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 
 from kodkod.server.hosting.catalog import model_names
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.keys import KeyFile
 from kodkod.server.services import Services
 from kodkod.terminal import is_watched, show
@@ -49,7 +49,7 @@ def _text(services: Services, url: str, key_file: KeyFile | None) -> str:
     return "\n".join([*lines, "", "Try it:", f"  {shlex.join(curl)}", ""])
 
 
-def _first_request(model: Model) -> tuple[str, dict[str, object]]:
+def _first_request(model: ServedModel) -> tuple[str, dict[str, object]]:
     if model.template and not model.template.syntax_fault():
         question = {"role": "user", "content": "What is the capital of France?"}
         return "chat/completions", {"messages": [question], "max_tokens": 40, "temperature": 0}

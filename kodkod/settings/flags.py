@@ -6,10 +6,10 @@ from pathlib import Path
 
 from kodkod.errors import KodkodError
 from kodkod.settings import values
-from kodkod.settings.ignored import INERT, RENAMED, SHORT_FLAGS
+from kodkod.settings.ignored import IGNORED, RENAMED, SHORT_FLAGS
 from kodkod.settings.schema import KEYS, Settings, flag_for
 
-_SHAPES = {name: key.shape for name, key in KEYS.items()} | {name: key.shape for name, key in INERT.items()}
+_SHAPES = {name: key.shape for name, key in KEYS.items()} | {name: key.shape for name, key in IGNORED.items()}
 _SHAPES |= {old: _SHAPES[new] for old, new in RENAMED.items()}
 _METAVARS = {"switch": "true|false", "list": "A,B", "names": "A,B", "adapters": "A,B", "variables": "JSON"}
 
@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
     for section in dict.fromkeys(key.section for key in KEYS.values()):
         add_keys(parser.add_argument_group(section), [name for name, key in KEYS.items() if key.section == section])
-    for name in (*INERT, *RENAMED):
+    for name in (*IGNORED, *RENAMED):
         parser.add_argument(flag_for(name), help=argparse.SUPPRESS)
 
 

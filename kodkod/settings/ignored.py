@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kodkod.errors import KodkodError
 from kodkod.settings import values
-from kodkod.settings.schema import Shape
+from kodkod.settings.schema import ValueShape
 
 RENAMED = {
     "prompt": "log_prompt",
@@ -16,13 +16,13 @@ RENAMED = {
 
 
 @dataclass(frozen=True)
-class Inert:
+class IgnoredKey:
     """A key of TabbyAPI's that kodkod does not apply."""
 
     section: str
     reason: str
     harmless: tuple[object, ...] = ()  # values that ask for nothing that kodkod does not do
-    shape: Shape = "single"
+    shape: ValueShape = "single"
     changes_replies: bool = False  # then any other value is refused, and not merely warned of
 
     def asks_for_something(self, given: object) -> bool:
@@ -37,12 +37,12 @@ class Inert:
         return word.lower() if (number := values.number(word)) is None else number
 
 
-def _switch(section: str, reason: str, *harmless: bool) -> Inert:
-    return Inert(section, reason, harmless or (False,), "switch")
+def _switch(section: str, reason: str, *harmless: bool) -> IgnoredKey:
+    return IgnoredKey(section, reason, harmless or (False,), "switch")
 
 
-def _refused(reason: str, shape: Shape = "single") -> Inert:
-    return Inert("model", reason, (False,) if shape == "switch" else (), shape, changes_replies=True)
+def _refused(reason: str, shape: ValueShape = "single") -> IgnoredKey:
+    return IgnoredKey("model", reason, (False,) if shape == "switch" else (), shape, changes_replies=True)
 
 
 _PAGES = "a reply always takes cache pages as it grows"
@@ -50,14 +50,14 @@ _ALLOCATOR = "choose torch's allocator with the variable PYTORCH_CUDA_ALLOC_CONF
 _SEQ = "the log goes to the console only"
 _LAUNCHER = "install and update with ./install.sh"
 
-INERT = {
-    "api_servers": Inert("network", "the OpenAI API is always served, and Kobold's comes later", ("oai",), "list"),
+IGNORED = {
+    "api_servers": IgnoredKey("network", "the OpenAI API is always served, and Kobold's comes later", ("oai",), "list"),
     "disable_fetch_requests": _switch("network", "a request's URLs are never fetched", False, True),
     "reasoning_parser": _switch("network", "thoughts are detected; see 'reasoning' under 'model:'"),
-    "log_console_width": Inert("logging", "log lines are not wrapped"),
-    "backend": Inert("model", "one engine loads EXL2, EXL3 and GPTQ models alike", ("auto",)),
+    "log_console_width": IgnoredKey("logging", "log lines are not wrapped"),
+    "backend": IgnoredKey("model", "one engine loads EXL2, EXL3 and GPTQ models alike", ("auto",)),
     "vision": _switch("model", "vision comes later"),
-    "tensor_parallel_backend": Inert("model", "GPUs always exchange through NCCL", ("native", "nccl")),
+    "tensor_parallel_backend": IgnoredKey("model", "GPUs always exchange through NCCL", ("native", "nccl")),
     "override_base_seq_len": _refused("the context is set by max_seq_len, and its scaling by rope_alpha"),
     "output_chunking": _switch("model", _PAGES, True),
     "disable_output_chunking": _switch("model", _PAGES),
@@ -69,18 +69,18 @@ INERT = {
     "use_cfg": _switch("model", "a request's guidance_scale needs no setting", False, True),
     "fasttensors": _switch("model", "there is one way to read weights"),
     "num_experts_per_token": _refused("the number is num_experts_per_tok in the model's config.json"),
-    "sysmem_recurrent_cache": Inert("memory", "no cache is kept in system memory", (0, 4096)),
-    "sysmem_kv_cache": Inert("memory", "no cache is kept in system memory", (0,)),
+    "sysmem_recurrent_cache": IgnoredKey("memory", "no cache is kept in system memory", (0, 4096)),
+    "sysmem_kv_cache": IgnoredKey("memory", "no cache is kept in system memory", (0,)),
     "cuda_malloc_async": _switch("memory", _ALLOCATOR),
     "cuda_malloc_backend": _switch("developer", _ALLOCATOR),
     "unsafe_launch": _switch("developer", "there is no ExLlama version to check"),
     "uvloop": _switch("developer", "the server runs on asyncio's own loop"),
     "realtime_process_priority": _switch("developer", "start kodkod with 'nice' to change its priority"),
     "seqlog": _switch("developer", _SEQ),
-    "seqlog_server_url": Inert("developer", _SEQ, ("http://localhost:5341",)),
-    "seqlog_api_key": Inert("developer", _SEQ),
+    "seqlog_server_url": IgnoredKey("developer", _SEQ, ("http://localhost:5341",)),
+    "seqlog_api_key": IgnoredKey("developer", _SEQ),
     # These are flags of TabbyAPI's start script, and belong to no section.
-    "gpu_lib": Inert("", _LAUNCHER),
+    "gpu_lib": IgnoredKey("", _LAUNCHER),
     "update_deps": _switch("", _LAUNCHER),
     "update_repository": _switch("", _LAUNCHER),
     "force_reinstall": _switch("", _LAUNCHER),

@@ -7,7 +7,7 @@ from typing import Any
 
 from kodkod.errors import KodkodError
 from kodkod.settings import sources as layers
-from kodkod.settings.ignored import INERT
+from kodkod.settings.ignored import IGNORED
 from kodkod.settings.schema import KEYS, Settings
 
 logger = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ DEFAULT_FILE = Path("config.yml")
 
 
 def load_settings(
-    flags: Mapping[str, str], environment: Mapping[str, str], file: Path | None = None, *, warn_inert: bool = True
+    flags: Mapping[str, str], environment: Mapping[str, str], file: Path | None = None, *, warn_ignored: bool = True
 ) -> Settings:
     """`flags` maps key names to their text on the command line."""
     read_default = DEFAULT_FILE.exists() and not (file and file.resolve() == DEFAULT_FILE.resolve())
@@ -26,8 +26,8 @@ def load_settings(
         layers.from_file(file) if file else {},
         layers.from_flags(flags),
     ]
-    if warn_inert:
-        layers.review_inert(sources)
+    if warn_ignored:
+        layers.review_ignored(sources)
     values: dict[str, Any] = {}
     for layer in map(layers.parse, sources):
         if layer.get("model_name") not in (None, values.get("model_name")) and "model_name" in values:
@@ -41,7 +41,7 @@ def load_settings(
 def _check_use_as_default(names: tuple[str, ...]) -> None:
     usable = [name for name, key in KEYS.items() if key.per_model]
     for name in dict.fromkeys(names):
-        if name not in usable and name not in INERT:  # those are warned of where they are set
+        if name not in usable and name not in IGNORED:  # those are warned of where they are set
             advice = f"Did you mean '{match}'?" if (match := layers.closest(name, usable)) else "Remove it."
             message = f"use_as_default names '{name}', which is not a key that models can inherit. {advice}"
             if name not in KEYS and match in layers.DECISIVE:

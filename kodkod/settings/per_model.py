@@ -28,7 +28,7 @@ def settings_for(
     """`requested` is the body of a load request. `configured` is true for the start-up model."""
     body = sources.from_json({name: value for name, value in (requested or {}).items() if name not in _NOT_SETTINGS})
     file = sources.from_file(folder / MODEL_FILE) if os.path.exists(folder / MODEL_FILE) else {}
-    sources.review_inert([body, file])
+    sources.review_ignored([body, file])
     _review_server_keys(body, base, decisive=_CHOOSE_THE_MODEL)
     _review_server_keys(file, base, decisive=())  # the file is of the model that was chosen
     settings = base if configured else _inherited(base)
@@ -44,7 +44,7 @@ def _inherited(base: Settings) -> Settings:
     return replace(base, **reset)
 
 
-def _review_server_keys(layer: sources.Layer, base: Settings, decisive: tuple[str, ...]) -> None:
+def _review_server_keys(layer: sources.SettingSource, base: Settings, decisive: tuple[str, ...]) -> None:
     """A key of the whole server cannot differ for one model. That is an error where it would change the replies."""
     for name, given in layer.items():
         if name not in KEYS or KEYS[name].per_model or name == "model_name":
@@ -57,7 +57,7 @@ def _review_server_keys(layer: sources.Layer, base: Settings, decisive: tuple[st
         logger.warning("%s cannot be set for one model, and is ignored. Set it in config.yml.", given.where)
 
 
-def _per_model(layer: sources.Layer, base: Settings) -> dict[str, Any]:
+def _per_model(layer: sources.SettingSource, base: Settings) -> dict[str, Any]:
     values = sources.parse({name: given for name, given in layer.items() if name in KEYS and KEYS[name].per_model})
     # Neither a client nor a download may name any file.
     named = [

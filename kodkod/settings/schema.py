@@ -15,7 +15,7 @@ from kodkod.protocol.types import Adapter, CacheMode, Drafting, KernelChoice, Lo
 from kodkod.settings import values
 
 # "text" keeps its outer whitespace. The items of "names" may hold spaces, and those of "list" may not.
-Shape = Literal["single", "text", "switch", "list", "names", "variables", "adapters"]
+ValueShape = Literal["single", "text", "switch", "list", "names", "variables", "adapters"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Key:
     section: str
     parse_item: Callable[[Any], Any]
     help: str
-    shape: Shape
+    shape: ValueShape
     per_model: bool  # a load request or a model's tabby_config.yml may set it
 
     def parse(self, given: object) -> Any:
@@ -51,7 +51,12 @@ class Key:
 
 
 def _key(
-    section: str, parse: Callable[[Any], Any], default: Any, help: str, shape: Shape = "single", per_model: bool = False
+    section: str,
+    parse: Callable[[Any], Any],
+    default: Any,
+    help: str,
+    shape: ValueShape = "single",
+    per_model: bool = False,
 ) -> Any:
     key = Key(section, parse, help, "switch" if parse in (values.switch, values.switch_or_auto) else shape, per_model)
     if shape == "variables":
@@ -63,11 +68,11 @@ def _off(section: str, help: str) -> Any:
     return _key(section, values.switch, False, help)
 
 
-def _per_model(parse: Callable[[Any], Any], default: Any, help: str, shape: Shape = "single") -> Any:
+def _per_model(parse: Callable[[Any], Any], default: Any, help: str, shape: ValueShape = "single") -> Any:
     return _key("model", parse, default, help, shape, per_model=True)
 
 
-def _draft(parse: Callable[[Any], Any], default: Any, help: str, shape: Shape = "single") -> Any:
+def _draft(parse: Callable[[Any], Any], default: Any, help: str, shape: ValueShape = "single") -> Any:
     return _key("draft_model", parse, default, help, shape, per_model=True)
 
 

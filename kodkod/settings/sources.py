@@ -11,12 +11,12 @@ import yaml
 
 from kodkod.errors import KodkodError
 from kodkod.settings import values, yamlfile
-from kodkod.settings.ignored import INERT, RENAMED
+from kodkod.settings.ignored import IGNORED, RENAMED
 from kodkod.settings.schema import KEYS, flag_for
 
 logger = logging.getLogger(__name__)
 
-HOMES = {name: key.section for name, key in KEYS.items()} | {name: key.section for name, key in INERT.items()}
+HOMES = {name: key.section for name, key in KEYS.items()} | {name: key.section for name, key in IGNORED.items()}
 SECTIONS = {section: section for section in HOMES.values() if section} | {"draft": "draft_model"}
 # Under these sections `model_name` or `cache_mode` is a slip for the section's own key, not the main model's.
 _PREFIXES = {"draft_model": ("draft_",), "embeddings": ("embedding_", "embeddings_"), "lora": ("lora_",)}
@@ -37,12 +37,12 @@ class Given:
     where: str
 
 
-Layer = dict[str, Given]
+SettingSource = dict[str, Given]
 """By the key's present name. Keys with no effect are among them."""
 
 
-def from_file(path: Path) -> Layer:
-    layer: Layer = {}
+def from_file(path: Path) -> SettingSource:
+    layer: SettingSource = {}
     strays: list[tuple[str, Given]] = []
     for section, label, written, node in _walk(yamlfile.read_entries(path)):
         name, given = present_name(written), Given(node, f"{yamlfile.place(node)}: {label}")
@@ -61,8 +61,8 @@ def from_file(path: Path) -> Layer:
     return layer
 
 
-def from_environment(environment: Mapping[str, str]) -> Layer:
-    layer: Layer = {}
+def from_environment(environment: Mapping[str, str]) -> SettingSource:
+    layer: SettingSource = {}
     strays: list[tuple[str, Given]] = []
     for variable, text in environment.items():
         if not variable.startswith("TABBY_") or values.is_unset(text):
@@ -84,13 +84,13 @@ def from_environment(environment: Mapping[str, str]) -> Layer:
     return layer
 
 
-def from_flags(flags: Mapping[str, str]) -> Layer:
+def from_flags(flags: Mapping[str, str]) -> SettingSource:
     return {
         present_name(name): Given(text, flag_for(name)) for name, text in flags.items() if not values.is_unset(text)
     }
 
 
-def from_json(body: Mapping[str, Any]) -> Layer:
+def from_json(body: Mapping[str, Any]) -> SettingSource:
     """A load request."""
     layer = {}
     for written, value in flattened(body).items():
@@ -123,17 +123,17 @@ def _in_draft(name: str) -> str:
     return name if "draft" in name or HOMES.get(name) == "draft_model" else f"draft_{name}"
 
 
-def parse(layer: Layer) -> dict[str, Any]:
+def parse(layer: SettingSource) -> dict[str, Any]:
     """The values of the keys that have an effect."""
     return {name: _parse(name, given) for name, given in layer.items() if name in KEYS}
 
 
-def review_inert(layers: Iterable[Layer]) -> None:
+def review_ignored(layers: Iterable[SettingSource]) -> None:
     """Warn of each key that has no effect, by its value in the strongest layer, or refuse one that would change
     replies. Values are not shown, since some are secrets."""
-    strongest = {name: given for layer in layers for name, given in layer.items() if name in INERT}
+    strongest = {name: given for layer in layers for name, given in layer.items() if name in IGNORED}
     for name, given in strongest.items():
-        if not (key := INERT[name]).asks_for_something(_spelled(given)):
+        if not (key := IGNORED[name]).asks_for_something(_spelled(given)):
             continue
         if key.changes_replies:
             raise KodkodError(
@@ -202,7 +202,7 @@ def _suggest(section: str, name: str, has_keys: bool) -> tuple[str | None, str |
     return match, f"'{match}'" if HOMES[match] == section else f"'{match}', indented under '{HOMES[match]}:'"
 
 
-def _adopt(layer: Layer, name: str, given: Given, advice: str) -> None:
+def _adopt(layer: SettingSource, name: str, given: Given, advice: str) -> None:
     """A key outside its section applies, unless its section has it too."""
     if name in layer:
         logger.warning("%s is ignored in favour of %s.", given.where, layer[name].where)

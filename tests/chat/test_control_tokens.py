@@ -16,7 +16,7 @@ from kodkod.chat.prompt import Writer
 from kodkod.chat.template import ChatTemplate
 from kodkod.errors import KodkodError
 from kodkod.protocol import limits
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 from tests.text.vocabularies import BOS, EOS, sentencepiece
@@ -56,7 +56,7 @@ def ask(server, vocabulary):
         template = ChatTemplate(template, {}) if isinstance(template, str) else template
         engine = ScriptedEngine()
         engine.info = replace(engine.info, vocab_size=tokenizer.size)
-        server.host.model = Model("scripted", tokenizer, template, engine, 0, settings or Settings())
+        server.host.model = ServedModel("scripted", tokenizer, template, engine, 0, settings or Settings())
         server.complete(**body)
         ask.ids = list(engine.requests[0].prompt)
         found = [piece for piece in map(reference.id_to_token, ask.ids) if piece in controls]

@@ -75,7 +75,7 @@ def test_an_embedder_from_start_to_close(wait, processes, folder):
     np.testing.assert_allclose(result.vectors, [unit(180 * full + 20 * rest), unit(180 * full + 22 * other)], atol=1e-5)
     assert np.abs(np.diff(result.vectors, axis=0)).max() > 1e-3 and result.tokens == 200 + 202 + 14 * 2
 
-    async def crowd():
+    async def expert_load():
         big, dropped, small = (asyncio.create_task(embedder.embed(part)) for part in (many, long, texts[1:2]))
         await asyncio.sleep(0)
         dropped.cancel()
@@ -83,7 +83,7 @@ def test_an_embedder_from_start_to_close(wait, processes, folder):
         assert not big.done()
         return first, await big
 
-    small, big = wait(crowd())
+    small, big = wait(expert_load())
     np.testing.assert_allclose(small.vectors, expected[1:2], atol=1e-4)
     np.testing.assert_allclose(big.vectors, np.tile(expected[:3], (50, 1)), atol=1e-4)
     assert (small.tokens, big.tokens) == (15, 50 * 22)

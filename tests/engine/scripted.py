@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.protocol.types import PAGE_SIZE, Failed, Finished, LoadOptions, ModelInfo, Output, PromptScored, Sampling
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -54,7 +54,7 @@ def scripted_engine(script, *, folder=tiny.TOKENIZER, vocab_size=None, overlap=T
     tokenizer = Tokenizer(folder)
     info = ModelInfo(max_seq_len, options.pop("cache_size", 1024), vocab_size or tokenizer.size, "scripted")
     segment = ScriptedSegment(script, info)
-    return Engine(Model(info, (segment,)), tokenizer, LoadOptions(folder, **options), overlap=overlap), segment
+    return Engine(Transformer(info, (segment,)), tokenizer, LoadOptions(folder, **options), overlap=overlap), segment
 
 
 def reciting(prompt, reply, then=tiny.EOS):

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kodkod.engine.batch import Shape
+from kodkod.engine.batch import StepShape
 from kodkod.engine.core import Engine
 from kodkod.engine.loading.loader import load_model
 from kodkod.engine.runner.graphs import CaptureError, CpuRecorder, CudaRecorder, recorder_for
-from kodkod.engine.runner.inputs import Layout
+from kodkod.engine.runner.inputs import InputLayout
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
@@ -172,7 +172,7 @@ def test_a_graph_outlives_those_that_had_its_stream_after_it():
 
 
 def test_padding_rows_are_one_token_on_the_dummy_page():
-    scheduler, layout, shape = Scheduler(8, 16, 4), Layout(4, 16, 512), Shape.bucket(4)
+    scheduler, layout, shape = Scheduler(8, 16, 4), InputLayout(4, 16, 512), StepShape.bucket(4)
     scheduler.add(Sequence(Request(0, (9,)), 512))
     buffer = torch.full((layout.size,), 77, dtype=torch.int32)
     staged = layout.stage(scheduler.plan(), shape, pinned=False)

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kodkod.engine.core import Engine
-from kodkod.engine.devices.copies import Download
-from kodkod.engine.layers.model import Model
+from kodkod.engine.devices.copies import HostCopy
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.sampling import filters
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up
@@ -25,7 +25,7 @@ from tests import tiny
 from tests.engine.scripted import GREEDY, Reply
 from tests.kernels.device import WIDE, marked
 
-SEATS, VOCAB_SIZE = 4, tiny.VOCAB_SIZE + 16
+BATCH_SLOTS, VOCAB_SIZE = 4, tiny.VOCAB_SIZE + 16
 SETTINGS = [
     GREEDY,
     Sampling(),
@@ -55,8 +55,8 @@ class FlatSegment:
 
 
 def start(device, overlap=True):
-    model = Model(ModelInfo(256, 1024, VOCAB_SIZE, "flat"), (FlatSegment(device),))
-    options = LoadOptions(tiny.TOKENIZER, chunk_size=16, max_batch_size=SEATS)
+    model = Transformer(ModelInfo(256, 1024, VOCAB_SIZE, "flat"), (FlatSegment(device),))
+    options = LoadOptions(tiny.TOKENIZER, chunk_size=16, max_batch_size=BATCH_SLOTS)
     return Engine(model, Tokenizer(tiny.TOKENIZER), options, overlap=overlap)
 
 
@@ -100,7 +100,7 @@ def waits(monkeypatch):
         waited.append(download)
         return [torch.ones(tensor.shape, dtype=tensor.dtype).numpy() for tensor in download._tensors]
 
-    monkeypatch.setattr(Download, "wait", wait)
+    monkeypatch.setattr(HostCopy, "wait", wait)
     return waited
 
 
@@ -130,8 +130,8 @@ def test_a_step_waits_once_and_reads_nothing_else(waits, overlap):
     ],
 )
 def test_a_planted_sync_is_caught(waits, monkeypatch, sync):
-    centre, engine = filters.centre, start("meta")
-    monkeypatch.setattr(filters, "centre", lambda scores: (sync(scores), centre(scores))[1])
+    key_mean, engine = filters.key_mean, start("meta")
+    monkeypatch.setattr(filters, "key_mean", lambda scores: (sync(scores), key_mean(scores))[1])
     sync(torch.ones(1, 2))  # it is the device that makes it a fault
     with NoBlockingCopies():
         assert serve_mixed_traffic(engine, settings=[Sampling()])
@@ -172,13 +172,13 @@ def test_the_warm_up_launches_all_that_sampling_does(waits, monkeypatch):
     monkeypatch.setattr(engine, "_sample", watched)
     assert serve_mixed_traffic(engine) == []
     with torch.inference_mode(), warmed:
-        warm_up(SEATS, VOCAB_SIZE, tiny.VOCAB_SIZE, torch.device("meta"), Tokenizer(tiny.TOKENIZER))
+        warm_up(BATCH_SLOTS, VOCAB_SIZE, tiny.VOCAB_SIZE, torch.device("meta"), Tokenizer(tiny.TOKENIZER))
     assert served.seen and served.seen - warmed.seen == set()
 
 
-@pytest.mark.parametrize(("seats", "known"), [(1, 1), (3, 50)])
-def test_the_warm_up_runs_on_any_size(seats, known):
-    warm_up(seats, known + 2, known, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
+@pytest.mark.parametrize(("batch_slots", "known"), [(1, 1), (3, 50)])
+def test_the_warm_up_runs_on_any_size(batch_slots, known):
+    warm_up(batch_slots, known + 2, known, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
 
 
 def test_a_warm_up_that_runs_out_of_memory_only_warns(monkeypatch, caplog):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, PlainValidator
 from kodkod.protocol.types import Finished, Output, TokenLogprob
 from kodkod.server.api.openapi.bodies import CHECKED_BY_HAND
 from kodkod.server.api.openapi.operations import OPERATIONS
-from kodkod.server.generation.chat_body import Message
+from kodkod.server.generation.chat_body import BodyMessage
 from tests.server.running import events
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -97,7 +97,7 @@ def test_thoughts_calls_logprobs_and_streams_have_their_shapes(scripted):
 
 
 def test_each_field_that_is_checked_by_hand_has_a_type():
-    models = {Message, *(operation.body for operation in OPERATIONS.values() if operation.body)}
+    models = {BodyMessage, *(operation.body for operation in OPERATIONS.values() if operation.body)}
     fields = [entry for model in models for entry in model.model_fields.items()]
     by_hand = {name for name, field in fields if any(isinstance(item, PlainValidator) for item in field.metadata)}
     assert by_hand == CHECKED_BY_HAND.keys()

@@ -2,13 +2,13 @@ import os
 
 import pytest
 
-from kodkod.ipc.pool import Call, Fault, Pool
+from kodkod.ipc.pool import Fault, Pool, PoolCall
 
-PID = Call("os:getpid")
+PID = PoolCall("os:getpid")
 
 
 def faulty(name, *arguments, family=""):
-    return Call(f"tests.ipc.faults:{name}", arguments, family)
+    return PoolCall(f"tests.ipc.faults:{name}", arguments, family)
 
 
 def is_gone(pid):

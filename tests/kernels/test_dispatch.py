@@ -10,7 +10,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels import dispatch
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.gpu import fused_ops
-from kodkod.kernels.gpu.attention import SlabAttention
+from kodkod.kernels.gpu.attention import TritonAttention
 from kodkod.kernels.gpu.portable.matmul import PortableMatrices
 from kodkod.kernels.gpu.tuned.grouped import TunedGrouped
 from kodkod.kernels.ops.attention import AttentionSpec, Rotary
@@ -35,8 +35,8 @@ def assert_right(linear):
 def spoil(monkeypatch, matrix, fault):
     multiply = matrix.multiply
 
-    def spoiled(self, inlets, sums, tail):
-        multiply(self, inlets, sums, tail)
+    def spoiled(self, input_buffers, sums, tail):
+        multiply(self, input_buffers, sums, tail)
         sums.copy_(fault(sums))
 
     monkeypatch.setattr(matrix, "multiply", spoiled)
@@ -99,13 +99,13 @@ def test_a_fault_that_kills_the_device_says_how_to_start_again(weights, monkeypa
 
 
 def test_faulty_attention_steps_down(monkeypatch, caplog):
-    decode = SlabAttention._decode
+    decode = TritonAttention._decode
 
-    def lose_the_tuned_result(self, queries, step, centres, inlets):
-        decode(self, queries, step, centres, inlets)
-        inlets[0].out[: step.decodes] *= 1.2 if self._tuned else 1
+    def lose_the_tuned_result(self, queries, step, key_means, input_buffers):
+        decode(self, queries, step, key_means, input_buffers)
+        input_buffers[0].out[: step.decodes] *= 1.2 if self._tuned else 1
 
-    monkeypatch.setattr(SlabAttention, "_decode", lose_the_tuned_result)
+    monkeypatch.setattr(TritonAttention, "_decode", lose_the_tuned_result)
     kernels, angles = Kernels(DEVICE, "auto"), torch.zeros(1, 16, device=DEVICE)
     kernels.attention(AttentionSpec(1, 1, 32, 0.2, None, 4, 4, 64), 1, Rotary(angles, angles), None)
     assert kernels.describe() == "portable" and "tuned attention failed" in caplog.text

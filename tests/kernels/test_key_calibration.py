@@ -85,7 +85,7 @@ def test_the_first_token_gets_its_own_centre_back(tier):
 
 
 def test_every_pair_gets_a_term_only_where_a_few_would_not_do():
-    assert sorted(fit_for(PAIRS["few"]).centre[0, :32].abs().topk(6).indices.tolist()) == PAIRS["few"]
+    assert sorted(fit_for(PAIRS["few"]).key_mean[0, :32].abs().topk(6).indices.tolist()) == PAIRS["few"]
     assert fit_for(PAIRS["few"]).terms.shape[1] == FEW_TERMS < 32 < fit_for(PAIRS["all"]).terms.shape[1]
     unbiased = dataclasses.replace(SPEC, key_bias=False)  # whose kernels are tried with few terms alone
     assert fit_for(PAIRS["all"], unbiased).terms.shape[1] == FEW_TERMS

@@ -64,5 +64,5 @@ def test_a_normed_result_may_pass_the_range_of_fp16(tier):
 @pytest.mark.parametrize("capability", ["75", "86", "120"])
 def test_the_variants_compile_without_faults(capability):
     lines = set(output_of("tests.kernels.compiling.compile_variants", capability).splitlines())
-    assert {"append_tokens", "tuned_decode", "portable_decode", "relay_rows", "grouped_matmul"} <= lines
+    assert {"append_tokens", "tuned_decode", "portable_decode", "epilogue_rows", "grouped_matmul"} <= lines
     assert not any(":" in line for line in lines)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.eval import forward
-from kodkod.commands.eval.subject import Subject
+from kodkod.commands.eval.subject import EvalSubject
 from kodkod.engine.core import Engine
 from kodkod.engine.loading.loader import load_base
 from kodkod.errors import KodkodError
@@ -172,7 +172,7 @@ def test_an_adapter_of_experts_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
 def test_eval_sees_every_position(tmp_path, name):
     folder = families.build(tmp_path, name)
-    subject = Subject.open(LoadOptions(folder, devices=("cpu",), kernels="reference"), 800)
+    subject = EvalSubject.open(LoadOptions(folder, devices=("cpu",), kernels="reference"), 800)
     model, row = forward.load(subject, 800, lambda done, total: None), TOKENS + TOKENS[:200]
     got = torch.cat([piece for _, _, piece in forward.log_probabilities(subject, model, [row, row])])
     assert_close(got, families.expected_logits(folder, row).log_softmax(-1).repeat(2, 1), name)

@@ -22,7 +22,7 @@ from tests.kernels.device import DEVICE, WIDE, marked, slow_if_virtual
 TOKENS = random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=600)
 TOLERANCE = 0.02  # the cache rounds keys and values to FP16; logits have a spread of 3
 FP16_TOLERANCE = 0.08  # with FP16 activations too
-MIXTURES = ("mixtral", "qwen3-moe", "qwen3.5-moe")
+MOE_FAMILIES = ("mixtral", "qwen3-moe", "qwen3.5-moe")
 
 
 def each(*quick):
@@ -50,13 +50,13 @@ def model(tmp_path_factory):
 def assert_close(got, expected, name, tolerance=TOLERANCE):
     """Where a router's scores all but tie, rounding may choose another expert, which changes that token altogether."""
     errors = (got.cpu() - expected).abs().reshape(len(got), -1).amax(1).sort().values
-    assert errors[-1 - (len(errors) // 25 if name in MIXTURES else 0)] < tolerance
+    assert errors[-1 - (len(errors) // 25 if name in MOE_FAMILIES else 0)] < tolerance
 
 
 def assert_near(got, expected, name):
     """Under 8-bit activations or an 8-bit cache, where a Llama of this size is off by 1%. Many routers then tie."""
     errors = (got.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
-    assert (errors.median() if name in MIXTURES else errors.mean()) < 0.02
+    assert (errors.median() if name in MOE_FAMILIES else errors.mean()) < 0.02
 
 
 def assert_replies_match(requests, replies, twin, name):

@@ -10,7 +10,7 @@ import torch
 
 from kodkod.chat.template import ChatTemplate, load_template
 from kodkod.protocol.types import ModelInfo
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 from tests.engine.scripted import scripted_engine
@@ -51,7 +51,7 @@ class Reciter:
         client = ScriptedEngine(self._generate)
         client.info = ModelInfo(_CONTEXT, _CONTEXT, self.tokenizer.size, "")
         self.requests = client.requests
-        self.server.host.model = Model("scripted", self.tokenizer, template, client, 0, Settings(**settings))
+        self.server.host.model = ServedModel("scripted", self.tokenizer, template, client, 0, Settings(**settings))
 
     @property
     def prompt(self):

@@ -10,7 +10,7 @@ import yaml
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import Repository, locate
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions
-from kodkod.settings.ignored import INERT
+from kodkod.settings.ignored import IGNORED
 from kodkod.settings.load import load_settings
 from kodkod.settings.schema import KEYS, Settings
 from kodkod.system.files import inside
@@ -39,7 +39,7 @@ def test_the_sample_explains_every_key_and_shows_its_default(caplog):
 def test_the_manual_lists_every_key():
     manual = (ROOT / "docs/configuration.md").read_text()
     assert [name for name in KEYS if f"| `{name}` |" not in manual] == []
-    assert [name for name, key in INERT.items() if key.section and f"`{name}`" not in manual] == []
+    assert [name for name, key in IGNORED.items() if key.section and f"`{name}`" not in manual] == []
 
 
 def test_stronger_sources_win():

@@ -10,7 +10,7 @@ from typing import Any
 
 from kodkod.chat.fitting import turns
 from kodkod.chat.messages import ROLES, Arguments, Message
-from kodkod.chat.renderers import Refused, TooCostly
+from kodkod.chat.renderers import TemplateRefused, TooCostly
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.format import Format
 from kodkod.protocol import limits
@@ -67,7 +67,7 @@ class Rendering:
 
         try:
             text = replace(self, tools=self.tools[:1]).of(content(list(map(outline, messages))))
-        except Refused:  # the messages themselves will show whether it is their shape that is refused
+        except TemplateRefused:  # the messages themselves will show whether it is their shape that is refused
             return []
         found = {int(part[:9]) for part in text.split(stem)[1:] if re.match(r"\d{9}", part)}
         return [turn for place, turn in enumerate(owners) if place not in found]
@@ -86,7 +86,7 @@ def fit(messages: Sequence[Message], rendering: Rendering, form: Format) -> Fit:
         return Fit(Arrangement(), rendering.of(messages))
     deadline = time.monotonic() + limits.TEMPLATE_ATTEMPTS_SECONDS
     tried: list[list[Message]] = []
-    refusal: Refused | None = None
+    refusal: TemplateRefused | None = None
     losses: list[tuple[int, Arrangement]] = []
     for style in _styles(messages, rendering, form):
         for arrangement in _orders(style, rendering.add_generation_prompt):
@@ -103,7 +103,7 @@ def fit(messages: Sequence[Message], rendering: Rendering, form: Format) -> Fit:
                 continue
             try:
                 return Fit(arrangement, rendering.of(given))
-            except Refused as error:
+            except TemplateRefused as error:
                 refusal = refusal or error
     if refusal and not losses:
         raise refusal
@@ -121,7 +121,7 @@ def _least_loss(messages: Sequence[Message], rendering: Rendering, arrangement: 
     for turn in rendering.left_out(arranged, arrangement.content):
         if turn["role"] not in ROLES:
             advice = "Send system, user, assistant or tool."
-            raise Refused(f"The chat template leaves out turns of role {turn['role']!r:.40}. {advice}")
+            raise TemplateRefused(f"The chat template leaves out turns of role {turn['role']!r:.40}. {advice}")
     return Fit(arrangement, rendering.of(arrangement.content(arranged)), whole=False)
 
 
@@ -154,7 +154,7 @@ def _reads_only_parts(rendering: Rendering) -> bool:
     text = marker()
     try:
         return text not in rendering.of([{"role": "user", "content": text}])
-    except Refused:
+    except TemplateRefused:
         return True
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kodkod.chat.renderers import Refused
+from kodkod.chat.renderers import TemplateRefused
 from kodkod.chat.template import ChatTemplate
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's
@@ -21,7 +21,7 @@ def nearest_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> str 
             return template.render(
                 [{"role": "user", "content": "Hi"}], variables={**variables, "reasoning_effort": effort}
             )
-        except Refused:
+        except TemplateRefused:
             return None
 
     as_asked = sample(asked)

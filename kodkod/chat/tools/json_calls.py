@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from kodkod.chat.reader import Mismatch, Reader, Sink, Steps
+from kodkod.chat.reader import Mismatch, Reader, Steps, TextSink
 from kodkod.chat.tools.calls import Calls
 from kodkod.errors import KodkodError
 
@@ -108,7 +108,7 @@ def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False, ou
         calls.end("{}")
 
 
-def copy_arguments(reader: Reader, sink: Sink) -> Steps[str]:
+def copy_arguments(reader: Reader, sink: TextSink) -> Steps[str]:
     """Pass on an object, and return its end instead of passing that on."""
     yield from reader.space()
     first = yield from reader.peek()
@@ -125,7 +125,7 @@ def copy_arguments(reader: Reader, sink: Sink) -> Steps[str]:
     raise Mismatch
 
 
-def _copy_value(reader: Reader, sink: Sink) -> Steps[str]:
+def _copy_value(reader: Reader, sink: TextSink) -> Steps[str]:
     """Keys and punctuation wait for the next value, so nothing is passed on until a first value has begun well."""
     waiting: list[str] = []
     closers: list[str] = []
@@ -159,7 +159,7 @@ def _copy_value(reader: Reader, sink: Sink) -> Steps[str]:
             return "".join(waiting)
 
 
-def _copy_word(reader: Reader, sink: Sink) -> Steps[None]:
+def _copy_word(reader: Reader, sink: TextSink) -> Steps[None]:
     word = yield from reader.read(_WORD)
     if word in _NULLS or word.lower() in ("true", "false"):
         sink("null" if word in _NULLS else word.lower())
@@ -169,7 +169,7 @@ def _copy_word(reader: Reader, sink: Sink) -> Steps[None]:
         raise Mismatch
 
 
-def _copy_string(reader: Reader, sink: Sink) -> Steps[None]:
+def _copy_string(reader: Reader, sink: TextSink) -> Steps[None]:
     """Raw line breaks and lone backslashes, which models often write, are escaped."""
     yield from reader.expect('"')
     sink('"')

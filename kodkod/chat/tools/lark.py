@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kodkod.chat.tools.schema import Schema, Tool, kinds, listed
+from kodkod.chat.tools.schema import Tool, ToolSchema, kinds, listed
 from kodkod.chat.tools.tags import Tags
 from kodkod.errors import KodkodError
 from kodkod.protocol import limits
@@ -127,7 +127,7 @@ def _in_any_order(needed: list[str], optional: list[str], separator: str, rules:
     return f"{one}::0x0" if needed else f"({one}::0x0)?"
 
 
-def _closed(tool: Tool) -> Schema:
+def _closed(tool: Tool) -> ToolSchema:
     """A function takes the arguments that it lists, though JSON schema would allow any others."""
     for branch in tool.branches(tool.parameters):
         if branch.get("type", "object") != "object":
@@ -140,7 +140,7 @@ def _closed(tool: Tool) -> Schema:
     return schema
 
 
-def _arguments(tool: Tool, branch: Schema, rules: _Rules) -> tuple[Schema, Schema]:
+def _arguments(tool: Tool, branch: ToolSchema, rules: _Rules) -> tuple[ToolSchema, ToolSchema]:
     """The schemas of the required arguments, and of the others that can be written."""
     properties, required = branch.get("properties", {}), branch.get("required", [])
     if not isinstance(properties, dict) or not isinstance(required, list):
@@ -170,7 +170,7 @@ def _json_arguments(tool: Tool, rules: _Rules) -> str:
     return '"{" ' + _in_any_order(first, others, '", "', rules) + ' "}"'
 
 
-def _comes_apart(schema: Schema) -> bool:
+def _comes_apart(schema: ToolSchema) -> bool:
     """Whether it is no more than its listed properties, and they can be compiled one by one."""
     if schema.get("additionalProperties") is not False or _OF_THE_WHOLE & schema.keys():
         return False
@@ -178,7 +178,7 @@ def _comes_apart(schema: Schema) -> bool:
     return declared and all(target(each, schema) is not None for each in subschemas(schema) if "$ref" in each)
 
 
-def _json_value(schema: Schema, rules: _Rules) -> str:
+def _json_value(schema: ToolSchema, rules: _Rules) -> str:
     return rules.add("value", "%json " + json.dumps({**schema, "x-guidance": _SPACING}, ensure_ascii=False))
 
 
@@ -194,11 +194,11 @@ def _xml_value(tool: Tool, schema: object, tags: Tags, rules: _Rules) -> str:
     return rules.counted(f"({' | '.join(dict.fromkeys(choices))})")
 
 
-def _is_bare(branch: Schema) -> bool:
+def _is_bare(branch: ToolSchema) -> bool:
     return "string" in kinds(branch) or not (kinds(branch) or "$ref" in branch)
 
 
-def _text(branch: Schema, tags: Tags) -> str:
+def _text(branch: ToolSchema, tags: Tags) -> str:
     if values := listed(branch):
         return " | ".join(literal(value if isinstance(value, str) else json.dumps(value)) for value in values)
     shortest, longest = branch.get("minLength", 0), branch.get("maxLength")
@@ -221,10 +221,10 @@ def _search(pattern: str) -> str:
     return f"/{before}({regex_to_lark(pattern.removeprefix('^'), 'dw')}){after}/"
 
 
-def _standalone(part: object, root: Schema) -> Schema:
+def _standalone(part: object, root: ToolSchema) -> ToolSchema:
     """A part of `root`, with the definitions that it refers to."""
     names: dict[int, str] = {}
-    wanted: list[Schema] = []
+    wanted: list[ToolSchema] = []
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):
@@ -239,6 +239,6 @@ def _standalone(part: object, root: Schema) -> Schema:
             copy["$ref"] = f"#/$defs/{names[id(found)]}"
         return copy
 
-    result: Schema = moved(part) if isinstance(part, dict) else {"allOf": [part]}
+    result: ToolSchema = moved(part) if isinstance(part, dict) else {"allOf": [part]}
     definitions = {names[id(each)]: moved(each) for each in wanted}  # which grows meanwhile
     return result | {key: value for key, value in (("$defs", definitions), ("$schema", root.get("$schema"))) if value}

@@ -9,7 +9,7 @@ from typing import Any
 from kodkod.errors import KodkodError
 from kodkod.text.constraints.keywords import target
 
-Schema = dict[str, Any]
+ToolSchema = dict[str, Any]
 
 _MOST_WORK = 50_000  # keys and items copied for one question. References can loop, or multiply.
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -37,8 +37,8 @@ class Tool:
         return cls(name, filled)
 
     @property
-    def parameters(self) -> Schema:
-        schema: Schema = self.function["parameters"]
+    def parameters(self) -> ToolSchema:
+        schema: ToolSchema = self.function["parameters"]
         return schema
 
     @property
@@ -53,7 +53,7 @@ class Tool:
     def argument_names(self) -> list[str]:
         return [key for named in self._properties for key in named]
 
-    def branches(self, schema: object) -> list[Schema]:
+    def branches(self, schema: object) -> list[ToolSchema]:
         """The alternatives that a part of `parameters` allows, each with one type at most, and no reference."""
         return _Unfolding(self).branches(schema)
 
@@ -75,7 +75,7 @@ class Tool:
         return self._kinds[key]
 
     @cached_property
-    def _properties(self) -> list[Schema]:
+    def _properties(self) -> list[ToolSchema]:
         try:
             branches = self.branches(self.parameters)
         except KodkodError:
@@ -89,7 +89,7 @@ class _Unfolding:
     def __init__(self, tool: Tool) -> None:
         self._tool, self._work = tool, _MOST_WORK
 
-    def branches(self, schema: object) -> list[Schema]:
+    def branches(self, schema: object) -> list[ToolSchema]:
         found, waiting = [], [schema if isinstance(schema, dict) else {}]
         while waiting:
             if (expanded := self._expand(current := waiting.pop())) is None:
@@ -98,7 +98,7 @@ class _Unfolding:
                 waiting += reversed(expanded)
         return found
 
-    def _expand(self, schema: Schema) -> list[Schema] | None:
+    def _expand(self, schema: ToolSchema) -> list[ToolSchema] | None:
         if (referred := self._target(schema)) is not None:
             return [self._merged(schema, "$ref", referred)]
         if isinstance(parts := schema.get("allOf"), list):
@@ -110,13 +110,13 @@ class _Unfolding:
             return [self._merged(schema, "type", {"type": kind}) for kind in schema["type"]]
         return None
 
-    def _target(self, schema: object) -> Schema | None:
+    def _target(self, schema: object) -> ToolSchema | None:
         if not isinstance(schema, dict) or not isinstance(reference := schema.get("$ref"), str):
             return None
         self._spend(1 + len(reference) // 16)
         return target(schema, self._tool.parameters)
 
-    def _merged(self, schema: Schema, without: str, *others: object) -> Schema:
+    def _merged(self, schema: ToolSchema, without: str, *others: object) -> ToolSchema:
         self._spend(len(schema) + len(others))
         schema = {name: value for name, value in schema.items() if name != without}
         for other in others:
@@ -142,13 +142,13 @@ def kind_of(value: object) -> str:
     return _KINDS.get(type(value), "null")
 
 
-def listed(branch: Schema) -> list[Any] | None:
+def listed(branch: ToolSchema) -> list[Any] | None:
     """The values that a branch allows, if it lists them."""
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     return values if isinstance(values, list) else None
 
 
-def kinds(branch: Schema) -> set[str]:
+def kinds(branch: ToolSchema) -> set[str]:
     if "type" in branch:
         return {str(branch["type"])}
     if "properties" in branch or "items" in branch:

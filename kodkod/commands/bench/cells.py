@@ -4,8 +4,8 @@ import logging
 import statistics
 from typing import Protocol
 
-from kodkod.commands.bench.plan import Plan
-from kodkod.commands.bench.report import Decode, Prefill
+from kodkod.commands.bench.plan import BenchPlan
+from kodkod.commands.bench.report import Decode, PrefillTiming
 
 logger = logging.getLogger(__name__)
 
@@ -16,11 +16,11 @@ class Skipped(Exception):
     """A figure cannot be had. The message gives the cause, and the fix if there is one."""
 
 
-class Refused(Skipped):
+class PromptRefused(Skipped):
     """The prompt may be longer than a server allows."""
 
 
-class Subject(Protocol):
+class BenchSubject(Protocol):
     def check_room(self, context: int, batch: int) -> None:
         """Raises `Skipped` if so many sequences are known not to fit."""
 
@@ -31,7 +31,7 @@ class Subject(Protocol):
         """Tokens per second over a batch of sequences. The prompts of an earlier batch are used again."""
 
 
-def measure_cells(subject: Subject, plan: Plan) -> tuple[list[Prefill], list[Decode]]:
+def measure_cells(subject: BenchSubject, plan: BenchPlan) -> tuple[list[PrefillTiming], list[Decode]]:
     standard, _ = _prefill(subject, plan, plan.prefill, None)
     prefills, decodes = {plan.prefill: standard}, []
     contexts = list(plan.contexts)
@@ -55,11 +55,11 @@ def median_sample(seconds: list[float]) -> float:
     return statistics.median(seconds[1:] or seconds)
 
 
-def _best_rate(cells: list[Prefill]) -> float | None:
+def _best_rate(cells: list[PrefillTiming]) -> float | None:
     return max((cell.tokens_per_second for cell in cells if cell.tokens_per_second), default=None)
 
 
-def _prefill(subject: Subject, plan: Plan, context: int, rate: float | None) -> tuple[Prefill, bool]:
+def _prefill(subject: BenchSubject, plan: BenchPlan, context: int, rate: float | None) -> tuple[PrefillTiming, bool]:
     """The cell, and whether the prompt was refused."""
     runs: list[tuple[int, float]] = []
     try:
@@ -69,12 +69,12 @@ def _prefill(subject: Subject, plan: Plan, context: int, rate: float | None) -> 
         while len(runs) < (1 if plan.quick else 1 + plan.samples) and sum(s for _, s in runs) < plan.patience:
             runs.append(subject.first_token(context))
     except Skipped as cause:
-        return Prefill(context, skipped=str(cause)), isinstance(cause, Refused)
+        return PrefillTiming(context, skipped=str(cause)), isinstance(cause, PromptRefused)
     per_token = median_sample([seconds / tokens for tokens, seconds in runs])
-    return Prefill(context, 1 / per_token, median_sample([seconds for _, seconds in runs])), False
+    return PrefillTiming(context, 1 / per_token, median_sample([seconds for _, seconds in runs])), False
 
 
-def _decodes(subject: Subject, plan: Plan, prefill: Prefill, rate: float | None) -> list[Decode]:
+def _decodes(subject: BenchSubject, plan: BenchPlan, prefill: PrefillTiming, rate: float | None) -> list[Decode]:
     context, cells, cached = prefill.context, [], 0
     for batch in plan.batches:
         try:
@@ -90,7 +90,7 @@ def _decodes(subject: Subject, plan: Plan, prefill: Prefill, rate: float | None)
     return cells
 
 
-def _check_time(plan: Plan, tokens: int, rate: float | None) -> None:
+def _check_time(plan: BenchPlan, tokens: int, rate: float | None) -> None:
     if rate is not None and tokens / rate > plan.time_limit:
         raise Skipped(
             f"Reading {tokens} tokens of prompt would take about {tokens / rate:.0f} s. "

@@ -15,7 +15,7 @@ from typing import Any
 from kodkod.commands.bench.http.endpoint import KEY_VARIABLE, Endpoint
 from kodkod.commands.bench.http.remote import measure_remote
 from kodkod.commands.bench.plan import Wishes
-from kodkod.commands.bench.report import Report
+from kodkod.commands.bench.report import BenchReport
 from kodkod.commands.bench.table import render
 from kodkod.errors import KodkodError
 from kodkod.models.shapes import BITS, SHAPES
@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
     return int(report.decode is not None and all(cell.skipped for cell in report.decode))
 
 
-def _measure(options: argparse.Namespace) -> Report:
+def _measure(options: argparse.Namespace) -> BenchReport:
     wishes = Wishes(options.batch, options.context, options.time_limit, options.quick)
     if options.url is not None:
         endpoint = Endpoint(options.url, options.api_key or os.environ.get(KEY_VARIABLE))

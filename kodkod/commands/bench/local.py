@@ -14,14 +14,14 @@ from kodkod.commands.bench.device import (
     peak_bytes,
     release_memory,
 )
-from kodkod.commands.bench.plan import Plan, Wishes
+from kodkod.commands.bench.plan import BenchPlan, Wishes
 from kodkod.commands.bench.products import measure_products
-from kodkod.commands.bench.report import Decode, Memory, Prefill, Report
-from kodkod.commands.bench.source import Source, tiers_of
+from kodkod.commands.bench.report import BenchReport, Decode, Memory, PrefillTiming
+from kodkod.commands.bench.source import BenchModel, tiers_of
 from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
 from kodkod.commands.bench.traffic import Traffic
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 class _EngineRun:
     """What is kept of a model, so that its memory can be freed."""
 
-    prefill: list[Prefill]
+    prefill: list[PrefillTiming]
     decode: list[Decode]
     devices: list[torch.device]
     tiers: list[str]
@@ -43,7 +43,7 @@ class _EngineRun:
     peak_bytes: int
 
 
-def measure_local(source: Source, wishes: Wishes) -> Report:
+def measure_local(source: BenchModel, wishes: Wishes) -> BenchReport:
     plan = wishes.plan(on_cpu=source.device.type == "cpu").within(source.architecture.positions)
     run = _run_engine(source, plan)
     release_memory()
@@ -52,7 +52,7 @@ def measure_local(source: Source, wishes: Wishes) -> Report:
     logger.info("Timing a copy, and the matrix products")
     bandwidth = copy_bandwidth(kernels.device, quick=plan.quick)
     alike = len(set(map(device_name, run.devices))) == 1
-    return Report(
+    return BenchReport(
         __version__,
         plan.quick,
         source.facts(run.tiers, kernels.tuning),
@@ -65,7 +65,7 @@ def measure_local(source: Source, wishes: Wishes) -> Report:
     )
 
 
-def with_traffic(cell: Decode, plan: Plan, traffic: Traffic, bandwidth: float | None) -> Decode:
+def with_traffic(cell: Decode, plan: BenchPlan, traffic: Traffic, bandwidth: float | None) -> Decode:
     if cell.tokens_per_second is None:
         return cell
     midway = cell.context + plan.warm_steps + plan.steps * plan.samples // 2
@@ -74,7 +74,7 @@ def with_traffic(cell: Decode, plan: Plan, traffic: Traffic, bandwidth: float | 
     return replace(cell, bytes_per_step=nbytes, bandwidth_share=share)
 
 
-def _run_engine(source: Source, plan: Plan) -> _EngineRun:
+def _run_engine(source: BenchModel, plan: BenchPlan) -> _EngineRun:
     logger.info("Loading %s", source.name)
     model, engine = _load_largest(source, plan)
     logger.info("Loaded %s", model.info.summary)
@@ -83,7 +83,7 @@ def _run_engine(source: Source, plan: Plan) -> _EngineRun:
     return _EngineRun(prefill, decode, devices, tiers_of(model), model.info, peak_bytes(devices))
 
 
-def _load_largest(source: Source, plan: Plan) -> tuple[Model, Engine]:
+def _load_largest(source: BenchModel, plan: BenchPlan) -> tuple[Transformer, Engine]:
     """With the cache of the largest cell that fits. A second GPU is used only if no cell fits on the first."""
     lengths = {cache_needed(plan, context, 1) for context in (*plan.contexts, plan.prefill)}
     sizes = lengths | {cache_needed(plan, context, batch) for context in plan.contexts for batch in plan.batches}
@@ -108,6 +108,6 @@ def _load_largest(source: Source, plan: Plan) -> tuple[Model, Engine]:
     raise KodkodError(f"{refusal.split('. ')[0]}. Free some memory, or choose a smaller model, --batch or --context.")
 
 
-def _load(source: Source, options: LoadOptions) -> tuple[Model, Engine]:
+def _load(source: BenchModel, options: LoadOptions) -> tuple[Transformer, Engine]:
     model = load_checkpoint(source.checkpoint, options)
     return model, timed_engine(model, source.tokenizer, options)

@@ -9,7 +9,7 @@ _JOINING_STEPS = 24  # tokens that the first sequence of a batch may generate be
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     batches: tuple[int, ...] = (1, 8, 32)  # rising
     contexts: tuple[int, ...] = (128, 16384)  # tokens in each prompt, rising
     prefill: int = 2048  # the prompt that is always timed, and whose rate predicts the others
@@ -30,7 +30,7 @@ class Plan:
         """Seconds after which a figure is good enough without more samples."""
         return self.time_limit / 5
 
-    def within(self, positions: int) -> "Plan":
+    def within(self, positions: int) -> "BenchPlan":
         """For a model that was made for so many tokens."""
         longest = max(positions - self.reply, positions // 2)
         contexts = tuple(sorted({min(context, longest) for context in self.contexts})) if self.adapts else self.contexts
@@ -46,8 +46,8 @@ class Wishes:
     time_limit: float | None = None
     quick: bool = False
 
-    def plan(self, *, on_cpu: bool) -> Plan:
-        plan = _QUICK if self.quick else _CPU if on_cpu else Plan()
+    def plan(self, *, on_cpu: bool) -> BenchPlan:
+        plan = _QUICK if self.quick else _CPU if on_cpu else BenchPlan()
         return replace(
             plan,
             batches=self.batches or plan.batches,
@@ -57,6 +57,6 @@ class Wishes:
         )
 
 
-_CPU = Plan(contexts=(64, 1024), prefill=256, warm_steps=1, steps=4)
+_CPU = BenchPlan(contexts=(64, 1024), prefill=256, warm_steps=1, steps=4)
 # 72 tokens fill a page and pass the prefill threshold, so that a rehearsal takes every path.
-_QUICK = Plan((1, 2), (4, 72), prefill=72, warm_steps=0, steps=1, samples=1, time_limit=math.inf, quick=True)
+_QUICK = BenchPlan((1, 2), (4, 72), prefill=72, warm_steps=0, steps=1, samples=1, time_limit=math.inf, quick=True)

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 
 from kodkod.commands.bench.cells import Skipped
 from kodkod.commands.bench.device import graph_seconds, last_cache_bytes
-from kodkod.commands.bench.plan import Plan
-from kodkod.commands.bench.report import Product
-from kodkod.commands.bench.source import Source
+from kodkod.commands.bench.plan import BenchPlan
+from kodkod.commands.bench.report import ProductTiming
+from kodkod.commands.bench.source import BenchModel
 from kodkod.engine.formats import find_linear, has_linear
 from kodkod.engine.formats.stored import StoredQuantized
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.weights import Linear
-from kodkod.models.specs import Architecture, Matrix
+from kodkod.models.specs import Architecture, MatrixSpec
 
 _CACHE_FILLS = 3  # the copies of a matrix are this many times the device's last cache
 _MOST_COPIES = 128
@@ -30,9 +30,9 @@ class Contender:
     dtype: torch.dtype
 
 
-def measure_products(source: Source, kernels: Kernels, plan: Plan) -> list[Product]:
+def measure_products(source: BenchModel, kernels: Kernels, plan: BenchPlan) -> list[ProductTiming]:
     architecture, device = source.architecture, kernels.device
-    contenders: dict[str, Callable[[Matrix], Contender]] = {
+    contenders: dict[str, Callable[[MatrixSpec], Contender]] = {
         "kodkod": partial(_ours, source, kernels),
         "fp16": partial(fp16, device=device),
         "int4": partial(int4, device=device),
@@ -42,7 +42,7 @@ def measure_products(source: Source, kernels: Kernels, plan: Plan) -> list[Produ
         # A prefill sends only its last token through the head.
         counts = sorted({*plan.batches} if matrix == architecture.head else {*plan.batches, plan.prefill})
         for kernel, contender in contenders.items():
-            cell = partial(Product, matrix.name.rpartition(".")[2], matrix.in_features, matrix.out_features)
+            cell = partial(ProductTiming, matrix.name.rpartition(".")[2], matrix.in_features, matrix.out_features)
             try:
                 with _skipping():
                     times = _time(contender(matrix), matrix, counts, device, plan.quick)
@@ -52,7 +52,7 @@ def measure_products(source: Source, kernels: Kernels, plan: Plan) -> list[Produ
     return products
 
 
-def fp16(matrix: Matrix, device: torch.device) -> Contender:
+def fp16(matrix: MatrixSpec, device: torch.device) -> Contender:
     def make() -> Linear:
         weight = torch.empty(matrix.out_features, matrix.in_features, dtype=torch.float16, device=device)
         return partial(F.linear, weight=weight.uniform_(-0.03, 0.03))
@@ -60,7 +60,7 @@ def fp16(matrix: Matrix, device: torch.device) -> Contender:
     return Contender(make, 2 * matrix.size, torch.float16)
 
 
-def int4(matrix: Matrix, device: torch.device) -> Contender:
+def int4(matrix: MatrixSpec, device: torch.device) -> Contender:
     """Groups of 128 where the depth allows, each with a BF16 scale and zero: 4.25 bits per weight."""
     depth, columns, aten = matrix.in_features, matrix.out_features, torch.ops.aten
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
@@ -82,7 +82,7 @@ def int4(matrix: Matrix, device: torch.device) -> Contender:
     return Contender(make, matrix.size // 2 + 4 * matrix.size // group, torch.bfloat16)
 
 
-def _ours(source: Source, kernels: Kernels, matrix: Matrix) -> Contender:
+def _ours(source: BenchModel, kernels: Kernels, matrix: MatrixSpec) -> Contender:
     if has_linear(source.checkpoint, matrix.name):
         stored = find_linear(source.checkpoint, matrix.name, matrix.in_features, matrix.out_features)
         if isinstance(stored, StoredQuantized):
@@ -91,9 +91,9 @@ def _ours(source: Source, kernels: Kernels, matrix: Matrix) -> Contender:
     raise Skipped("The matrix is not quantized, so kodkod uses torch's own product.")
 
 
-def _distinct(architecture: Architecture) -> list[Matrix]:
+def _distinct(architecture: Architecture) -> list[MatrixSpec]:
     """The first matrix of each shape in the middle layer, since converters give the outer layers more bits."""
-    shapes: dict[tuple[int, int], Matrix] = {}
+    shapes: dict[tuple[int, int], MatrixSpec] = {}
     for matrix in architecture.blocks[len(architecture.blocks) // 2].matrices:
         shapes.setdefault((matrix.in_features, matrix.out_features), matrix)
     return [*shapes.values(), architecture.head]
@@ -101,7 +101,7 @@ def _distinct(architecture: Architecture) -> list[Matrix]:
 
 @torch.inference_mode()
 def _time(
-    contender: Contender, matrix: Matrix, counts: Sequence[int], device: torch.device, quick: bool
+    contender: Contender, matrix: MatrixSpec, counts: Sequence[int], device: torch.device, quick: bool
 ) -> list[float]:
     """Seconds for each count of rows. Copies take turns, so that weights come from memory as they do in a model."""
     copies = 1 if quick else min(-(-_CACHE_FILLS * last_cache_bytes(device) // contender.nbytes), _MOST_COPIES)

@@ -35,7 +35,7 @@ class Decode:
 
 
 @dataclass(frozen=True)
-class Prefill:
+class PrefillTiming:
     context: int
     tokens_per_second: float | None = None
     first_token_seconds: float | None = None
@@ -50,7 +50,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductTiming:
     matrix: str
     in_features: int
     out_features: int
@@ -61,7 +61,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SweepTrial:
     setting: str
     value: int
     relative_time: float | None = None
@@ -71,21 +71,21 @@ class Trial:
 @dataclass(frozen=True)
 class Sweep:
     layers: int
-    trials: list[Trial]
+    trials: list[SweepTrial]
     noise: dict[str, float]
     best: dict[str, int]
     saved_to: str | None
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     kodkod: str
     quick: bool
     model: ModelFacts
     machine: Machine | None = None
     decode: list[Decode] | None = None
-    prefill: list[Prefill] | None = None
+    prefill: list[PrefillTiming] | None = None
     memory: Memory | None = None
-    products: list[Product] | None = None
+    products: list[ProductTiming] | None = None
     sweep: Sweep | None = None
     notes: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.bench.report import ModelFacts
 from kodkod.engine.devices.budgets import check_room, find_budgets
 from kodkod.engine.formats.views import architecture_of
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.errors import KodkodError
@@ -27,7 +27,7 @@ _TIERS = ("tuned", "portable", *(isa.name for isa in ISAS), "reference")
 
 
 @dataclass(frozen=True)
-class Source:
+class BenchModel:
     name: str
     checkpoint: Checkpoint
     tokenizer: Tokenizer
@@ -48,7 +48,7 @@ class Source:
         return ModelFacts(self.name, None, formats, bits, cache_mode, tiers, asdict(tuning))
 
 
-def named_source(name: str, options: LoadOptions) -> Source:
+def named_source(name: str, options: LoadOptions) -> BenchModel:
     """A folder, a name under models/, or a Hugging Face id."""
     device = _first_device(options)
     found = locate(name, model_dir=Settings.model_dir)
@@ -56,10 +56,10 @@ def named_source(name: str, options: LoadOptions) -> Source:
     if isinstance(found, Path):
         name = Path(os.path.abspath(found)).name
     check_folder(folder)
-    return Source(name, Checkpoint(folder), Tokenizer(folder), replace(options, folder=folder), device)
+    return BenchModel(name, Checkpoint(folder), Tokenizer(folder), replace(options, folder=folder), device)
 
 
-def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions) -> Source:
+def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions) -> BenchModel:
     device = _first_device(options)
     if shape != "tiny" and options.kernels != "auto" and (device.type == "cpu" or "cpu" in options.devices):
         raise KodkodError(
@@ -68,10 +68,10 @@ def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions)
         )
     checkpoint = synthetic_checkpoint(shape, format, bits)
     options = replace(options, folder=checkpoint.folder)
-    return Source(str(checkpoint.folder), checkpoint, synthetic_tokenizer(checkpoint), options, device)
+    return BenchModel(str(checkpoint.folder), checkpoint, synthetic_tokenizer(checkpoint), options, device)
 
 
-def tiers_of(model: Model) -> list[str]:
+def tiers_of(model: Transformer) -> list[str]:
     return [tier for tier in _TIERS if tier in model.info.summary]
 
 

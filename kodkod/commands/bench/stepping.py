@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from kodkod.commands.bench.cells import Skipped
 from kodkod.commands.bench.device import Clock
-from kodkod.commands.bench.plan import Plan
+from kodkod.commands.bench.plan import BenchPlan
 from kodkod.engine.core import Engine
 from kodkod.engine.devices.placement import whole_pages
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import PAGE_SIZE, Event, Failed, Finished, LoadOptions, Request, Sampling
 from kodkod.text.tokenizer import Tokenizer
@@ -18,18 +18,18 @@ from kodkod.text.tokenizer import Tokenizer
 _GREEDY = Sampling(temperature=0.0)
 
 
-def cache_needed(plan: Plan, context: int, batch: int) -> int:
+def cache_needed(plan: BenchPlan, context: int, batch: int) -> int:
     """Tokens of cache in which no sequence of the batch waits or is preempted."""
     return batch * whole_pages(context + plan.reply)
 
 
-def timed_engine(model: Model, tokenizer: Tokenizer, options: LoadOptions) -> Engine:
+def timed_engine(model: Transformer, tokenizer: Tokenizer, options: LoadOptions) -> Engine:
     """If it paced prompts, the first replies of a large batch would end before the last had begun."""
     return Engine(model, tokenizer, options, paced=False)
 
 
 class SteppedEngine:
-    def __init__(self, engine: Engine, plan: Plan, clock: Clock) -> None:
+    def __init__(self, engine: Engine, plan: BenchPlan, clock: Clock) -> None:
         self._engine = engine
         self._plan = plan
         self._clock = clock

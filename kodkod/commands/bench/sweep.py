@@ -12,9 +12,9 @@ from typing import Any
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.bench.cells import Skipped, median_sample
 from kodkod.commands.bench.device import describe_machine, device_clock, device_name, release_memory
-from kodkod.commands.bench.plan import Plan, Wishes
-from kodkod.commands.bench.report import Report, Sweep, Trial
-from kodkod.commands.bench.source import Source, tiers_of
+from kodkod.commands.bench.plan import BenchPlan, Wishes
+from kodkod.commands.bench.report import BenchReport, Sweep, SweepTrial
+from kodkod.commands.bench.source import BenchModel, tiers_of
 from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
@@ -41,7 +41,7 @@ class Timing:
         return self.prompts if setting == _PROMPT_SETTING else self.decode
 
 
-def measure_sweep(source: Source, wishes: Wishes) -> Report:
+def measure_sweep(source: BenchModel, wishes: Wishes) -> BenchReport:
     if not {"EXL2", "EXL3", "GPTQ"} & set(source.stored.formats):
         raise KodkodError(f"Launch settings are for quantized matrices, and {source.name} has none. Use one that has.")
     plan = wishes.plan(on_cpu=source.device.type == "cpu")
@@ -56,7 +56,7 @@ def measure_sweep(source: Source, wishes: Wishes) -> Report:
     trials, noise, best = choose(time, defaults)
     obstacle = _why_not_save(source, plan, defaults[0].tiers)
     saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
-    return Report(
+    return BenchReport(
         __version__,
         plan.quick,
         source.facts(defaults[0].tiers, Tuning()),
@@ -75,7 +75,9 @@ def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
     return shortened
 
 
-def choose(time: Callable[[Tuning], Timing], defaults: list[Timing]) -> tuple[list[Trial], dict[str, float], Tuning]:
+def choose(
+    time: Callable[[Tuning], Timing], defaults: list[Timing]
+) -> tuple[list[SweepTrial], dict[str, float], Tuning]:
     """Settings are tried in turn, each with the winners before it. `defaults` are separate loads of the defaults."""
     best, incumbents, trials, noise = Tuning(), defaults, [], {}
     for setting, values in CHOICES.items():
@@ -85,7 +87,7 @@ def choose(time: Callable[[Tuning], Timing], defaults: list[Timing]) -> tuple[li
         start, bar = best, base * (1 - noise[setting])
         for value in values:
             if value == getattr(start, setting):
-                trials.append(Trial(setting, value, 1.0))
+                trials.append(SweepTrial(setting, value, 1.0))
                 continue
             change: dict[str, Any] = {setting: value}
             candidate = replace(start, **change)
@@ -96,16 +98,16 @@ def choose(time: Callable[[Tuning], Timing], defaults: list[Timing]) -> tuple[li
                 if timings[0].seconds(setting) < bar:  # it must win again on a fresh load
                     timings.append(time(candidate))
             except (Skipped, KodkodError) as cause:
-                trials.append(Trial(setting, value, skipped=str(cause)))
+                trials.append(SweepTrial(setting, value, skipped=str(cause)))
                 continue
             seconds = max(timing.seconds(setting) for timing in timings)
-            trials.append(Trial(setting, value, seconds / base))
+            trials.append(SweepTrial(setting, value, seconds / base))
             if seconds < bar:
                 best, incumbents, bar = candidate, timings, seconds
     return trials, noise, best
 
 
-def _time(source: Source, plan: Plan, tuning: Tuning) -> Timing:
+def _time(source: BenchModel, plan: BenchPlan, tuning: Tuning) -> Timing:
     release_memory()
     logger.info("Timing %s", ", ".join(f"{name}={value}" for name, value in asdict(tuning).items()))
     context = plan.contexts[0]
@@ -126,7 +128,7 @@ def _time(source: Source, plan: Plan, tuning: Tuning) -> Timing:
     return Timing(statistics.geometric_mean(steps), statistics.geometric_mean(prompts), tiers_of(model))
 
 
-def _why_not_save(source: Source, plan: Plan, tiers: list[str]) -> str | None:
+def _why_not_save(source: BenchModel, plan: BenchPlan, tiers: list[str]) -> str | None:
     if source.device.type != "cuda":
         return "they were not timed on a GPU"
     if plan.quick:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from kodkod.commands.bench.report import Decode, Prefill, Product, Report, Sweep
+from kodkod.commands.bench.report import BenchReport, Decode, PrefillTiming, ProductTiming, Sweep
 from kodkod.system.units import size_text
 
 
@@ -18,7 +18,7 @@ class _Causes:
         return "-" if figure is None else format(figure * scale, layout)
 
 
-def render(report: Report) -> str:
+def render(report: BenchReport) -> str:
     causes = _Causes()
     parts = [_heading(report)]
     if report.decode:
@@ -33,7 +33,7 @@ def render(report: Report) -> str:
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def _heading(report: Report) -> list[str]:
+def _heading(report: BenchReport) -> list[str]:
     model, machine, memory = report.model, report.machine, report.memory
     if machine is None:
         return [f"Model      {model.name} at {model.url}", f"Versions   kodkod {report.kodkod}, as the client"]
@@ -69,7 +69,7 @@ def _decode(cells: Sequence[Decode], causes: _Causes) -> list[str]:
     return _table("Decode", ("context", "batch", "tokens/s", "each", "bandwidth"), rows)
 
 
-def _prefill(cells: Sequence[Prefill], causes: _Causes) -> list[str]:
+def _prefill(cells: Sequence[PrefillTiming], causes: _Causes) -> list[str]:
     rows = [
         (
             str(cell.context),
@@ -78,11 +78,11 @@ def _prefill(cells: Sequence[Prefill], causes: _Causes) -> list[str]:
         )
         for cell in cells
     ]
-    return _table("Prefill", ("context", "tokens/s", "first token, ms"), rows)
+    return _table("PrefillTiming", ("context", "tokens/s", "first token, ms"), rows)
 
 
-def _products(cells: Sequence[Product], causes: _Causes) -> list[str]:
-    lines: dict[tuple[str, str, str], dict[str, Product]] = {}
+def _products(cells: Sequence[ProductTiming], causes: _Causes) -> list[str]:
+    lines: dict[tuple[str, str, str], dict[str, ProductTiming]] = {}
     for cell in cells:
         key = (cell.matrix, f"{cell.in_features} x {cell.out_features}", str(cell.rows))
         lines.setdefault(key, {})[cell.kernel] = cell

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kodkod.commands.bench.source import Source
+from kodkod.commands.bench.source import BenchModel
 from kodkod.kernels.dispatch import Kernels
 from kodkod.models.specs import MoeSpec, SelfAttentionSpec
 from kodkod.protocol.types import PAGE_SIZE, Pools
@@ -14,15 +14,15 @@ class Traffic:
     weights: int
     layers: tuple[tuple[int, int | None], ...]  # the bytes of a cache page, and the attention window
     state: int = 0  # of one sequence, in all recurrent layers
-    mixtures: tuple[tuple[int, float], ...] = ()  # the bytes of a layer's experts, and the share that a token skips
+    moe_layers: tuple[tuple[int, float], ...] = ()  # the bytes of a layer's experts, and the share that a token skips
 
     @classmethod
-    def of(cls, source: Source, kernels: Kernels) -> "Traffic":
+    def of(cls, source: BenchModel, kernels: Kernels) -> "Traffic":
         architecture, stored = source.architecture, source.stored
         embedding, *blocks, head = stored.footprints(kernels.costs, source.options.cache_mode, 1, 1)
         specs = [block.attention for block in architecture.blocks]
         windows = (spec.window if isinstance(spec, SelfAttentionSpec) else None for spec in specs)
-        mixtures = (
+        moe_layers = (
             (stored.expert_footprint(part, kernels.costs, 1, 1).weights, 1 - block.mlp.active / len(block.mlp.experts))
             for part, block in enumerate(architecture.blocks, 1)
             if isinstance(block.mlp, MoeSpec)
@@ -32,7 +32,7 @@ class Traffic:
             sum(part.weights for part in (*blocks, head)),
             tuple(zip((block.page for block in blocks), windows, strict=True)),
             sum(block.state for block in blocks),
-            tuple(mixtures),
+            tuple(moe_layers),
         )
 
     def cache(self, tokens: int, pools: Pools | None = None) -> int:
@@ -44,5 +44,5 @@ class Traffic:
     def step(self, length: int, batch: int) -> int:
         """A state is read and written. Tokens are taken to choose their experts evenly and independently."""
         seen = sum(page * min(length, window or length) for page, window in self.layers)
-        unread = sum(nbytes * skipped**batch for nbytes, skipped in self.mixtures)
+        unread = sum(nbytes * skipped**batch for nbytes, skipped in self.moe_layers)
         return self.weights - int(unread) + batch * seen // PAGE_SIZE + 2 * batch * self.state

@@ -66,11 +66,11 @@ def _calibrated(options: argparse.Namespace, before_writing: Callable[[], None])
     from kodkod.quantize.exl2.scheme import Exl2Scheme
     from kodkod.quantize.exl3.scheme import Exl3Scheme
     from kodkod.quantize.pipeline import convert_calibrated
-    from kodkod.quantize.source import Source
+    from kodkod.quantize.source import SourceModel
     from kodkod.text.tokenizer import Tokenizer
 
     device = device_names(LoadOptions(Path(), devices=() if options.device is None else (options.device,)))[0]
-    source = Source(fetched(locate(options.input)))
+    source = SourceModel(fetched(locate(options.input)))
     scheme = (Exl2Scheme if options.format == "exl2" else Exl3Scheme)(source, options.bits, options.head_bits)
     tokenizer = Tokenizer(source.folder)
     calibration = (

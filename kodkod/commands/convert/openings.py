@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from kodkod.chat.template import load_template
 from kodkod.errors import KodkodError
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 from kodkod.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ _REQUESTS = (
 _NOISE_EVERY, _NOISE_TOKENS = 24, 64  # random tokens stand in for what the model would never write
 
 
-def encode_openings(source: Source, tokenizer: Tokenizer) -> list[list[int]]:
+def encode_openings(source: SourceModel, tokenizer: Tokenizer) -> list[list[int]]:
     """In an order in which any few are varied."""
     documents = [tokenizer.encode(text) for text in _DOCUMENTS]
     mixed = zip_longest(documents[::2], documents[1::2], _chats(source, tokenizer))
@@ -79,7 +79,7 @@ def encode_openings(source: Source, tokenizer: Tokenizer) -> list[list[int]]:
     return [ids for ids in openings if ids]
 
 
-def _chats(source: Source, tokenizer: Tokenizer) -> list[list[int]]:
+def _chats(source: SourceModel, tokenizer: Tokenizer) -> list[list[int]]:
     try:
         if template := load_template(source.folder, tokenizer.special_tokens):
             prompts = (template.render([{"role": "user", "content": request}]) for request in _REQUESTS)

@@ -8,7 +8,7 @@ from kodkod.commands.doctor import compilers, environment
 from kodkod.commands.doctor.facts import CardState, Driver, Torch
 from kodkod.commands.doctor.findings import Finding
 from kodkod.commands.doctor.smi import read_driver
-from kodkod.ipc.pool import Call, Fault, Pool, usable_cores
+from kodkod.ipc.pool import Fault, Pool, PoolCall, usable_cores
 from kodkod.system.ram import available_ram
 
 _MOST_JOBS = 16
@@ -38,11 +38,11 @@ class _Patient:
     room: int = _MOST_JOBS  # the processes that it can hold
 
 
-Progress = Callable[[str, int, int], None]
+CheckProgress = Callable[[str, int, int], None]
 """Takes a device, its checks that have ended, and their total."""
 
 
-def examine(limits: Limits, progress: Progress) -> Generator[Finding, None, None]:
+def examine(limits: Limits, progress: CheckProgress) -> Generator[Finding, None, None]:
     system = environment.judge_system()
     yield system
     if system.status == "fail":
@@ -59,7 +59,7 @@ def examine(limits: Limits, progress: Progress) -> Generator[Finding, None, None
 def _survey(pool: Pool, seconds: float, patients: list[_Patient]) -> Iterator[Finding]:
     """Judges the environment, and adds the devices that can be checked to `patients`."""
     driver = read_driver(seconds)
-    facts = dict(pool.run([Call(f"kodkod.commands.doctor.survey:read_{name}") for name in ("torch", "triton")]))
+    facts = dict(pool.run([PoolCall(f"kodkod.commands.doctor.survey:read_{name}") for name in ("torch", "triton")]))
     torch, triton = facts[0], facts[1]
     gpu = environment.has_gpu(driver, torch)
     yield environment.judge_driver(driver, torch)
@@ -81,30 +81,33 @@ def _survey_cards(
         if obstacle := environment.card_obstacle(card, torch):
             yield obstacle
             continue
-        state = pool.call(Call("kodkod.commands.doctor.survey:read_card", (card.device,)))
+        state = pool.call(PoolCall("kodkod.commands.doctor.survey:read_card", (card.device,)))
         yield from environment.judge_card(card, state)
         if isinstance(state, CardState):
             if compiles:
-                version = pool.call(Call("kodkod.kernels.gpu.runtime.toolchain:assembler_version", (card.capability,)))
+                version = pool.call(
+                    PoolCall("kodkod.kernels.gpu.runtime.toolchain:assembler_version", (card.capability,))
+                )
                 yield compilers.judge_assembler(card, version, driver, torch.cuda)
             room = 1 if driver and driver.exclusive else state.free // _CHILD_GPU_MEMORY
             patients.append(_Patient(card.device, compiles, room))
 
 
-def _check(patient: _Patient, limits: Limits, progress: Progress) -> Iterator[Finding]:
+def _check(patient: _Patient, limits: Limits, progress: CheckProgress) -> Iterator[Finding]:
     device = patient.device
     if device != "cpu" and not patient.triton:
         untried = "PTX, the Triton tiers and CUDA graphs"
         yield Finding(f"{device} Triton", "checks", "skip", f"Triton cannot run: {untried} were not checked")
     jobs = limits.jobs or max(min(_MOST_JOBS, usable_cores(), available_ram() // _CHILD_RAM, patient.room), 1)
     with Pool(jobs, limits.seconds, _variables()) as pool:
-        listed = pool.call(Call("kodkod.commands.doctor.checks:list_checks", (device, patient.triton)))
+        listed = pool.call(PoolCall("kodkod.commands.doctor.checks:list_checks", (device, patient.triton)))
         if isinstance(listed, Fault):
             fix = f"Run ./install.sh. If that does not help: {_REPORT}"
             yield Finding(device, "checks", "fail", f"kodkod cannot be loaded: {listed.reason}", fix, listed.log)
             return
         calls = [
-            Call("kodkod.commands.doctor.checks:run_check", (device, patient.triton, *key), key[0]) for key in listed
+            PoolCall("kodkod.commands.doctor.checks:run_check", (device, patient.triton, *key), key[0])
+            for key in listed
         ]
         progress(device, 0, len(calls))
         unfinished = dict(enumerate(listed))

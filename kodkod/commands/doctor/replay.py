@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kodkod.commands.doctor.reference import compare_rows
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.model import Model, Segment
+from kodkod.engine.layers.model import Segment, Transformer
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
@@ -19,7 +19,7 @@ from kodkod.kernels.checks.dense import Disagreement
 from kodkod.protocol.types import PAGE_SIZE, CacheMode, Failed, KernelChoice, LoadOptions, Output, Request, Sampling
 from kodkod.system.fallbacks import warnings_logged
 
-_SEATS = 4
+_BATCH_SLOTS = 4
 _PROMPTS = (3, 60, 20)  # the second crosses into a new page as it decodes
 
 
@@ -52,7 +52,7 @@ def check_replay(setup: Setup, device: torch.device) -> None:
         cache_size=512,
         cache_mode=CacheMode.parse(setup.cache_mode),
         chunk_size=128,
-        max_batch_size=_SEATS,
+        max_batch_size=_BATCH_SLOTS,
         devices=(str(device),),
         kernels=setup.kernels,
     )
@@ -68,7 +68,7 @@ def check_replay(setup: Setup, device: torch.device) -> None:
         logits = []
         with torch.inference_mode():
             for graphs in (False, True):
-                runner = Runner(model, _SEATS, options.chunk_size, graphs)
+                runner = Runner(model, _BATCH_SLOTS, options.chunk_size, graphs)
                 counted.calls = 0
                 logits.append(_forced_logits(runner, model))
         require_replay(counted.calls)
@@ -89,9 +89,9 @@ def _prompts(vocab_size: int) -> list[tuple[int, ...]]:
     return [tuple(source.choices(range(vocab_size), k=length)) for length in _PROMPTS]
 
 
-def _forced_logits(runner: Runner, model: Model) -> Tensor:
+def _forced_logits(runner: Runner, model: Transformer) -> Tensor:
     """Of sequences that end at different times, and so use each bucket. Fixed tokens keep a near tie from mattering."""
-    scheduler, steps = Scheduler(model.info.cache_size // PAGE_SIZE, 128, _SEATS), []
+    scheduler, steps = Scheduler(model.info.cache_size // PAGE_SIZE, 128, _BATCH_SLOTS), []
     for key, prompt in enumerate(_prompts(model.info.vocab_size)):
         scheduler.add(Sequence(Request(key, prompt, 4 + 3 * key), model.info.max_seq_len))
     while (plan := scheduler.plan()).spans:

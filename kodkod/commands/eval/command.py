@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from kodkod.commands.eval.report import Report, render
+from kodkod.commands.eval.report import EvalReport, render
 from kodkod.commands.eval.text import LENGTH, ROWS, check_shape, read_enough
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import Repository, fetched, locate
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
     show(json.dumps(asdict(report), indent=2) if options.json else render(report))
 
 
-def _measure(options: argparse.Namespace) -> Report:
+def _measure(options: argparse.Namespace) -> EvalReport:
     from kodkod.settings.load import load_settings
 
     rows, length = _whole("--rows", options.rows), _whole("--length", options.length)
@@ -55,7 +55,7 @@ def _measure(options: argparse.Namespace) -> Report:
         if name is not None and not name.strip():
             raise KodkodError(f"{flag} is empty. Give a model's folder or its Hugging Face id.")
     text = read_enough(options.text, rows * length)
-    settings = load_settings(flags.given(options), os.environ, options.config, warn_inert=False)
+    settings = load_settings(flags.given(options), os.environ, options.config, warn_ignored=False)
     # Only where to run is taken from the settings: a server's cache mode or adapters would change the figures unseen.
     placed = LoadOptions(Path(), **{name: getattr(settings, name) for name in _PLACEMENT})
     if options.devices is not None and options.gpu_split is None:  # the config's sizes are for its own devices

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kodkod.commands.eval.report import Report
+from kodkod.commands.eval.report import EvalReport
 from kodkod.commands.eval.scores import Scores, score
 from kodkod.commands.eval.spool import open_spool
-from kodkod.commands.eval.subject import Subject, check_same_tokens
+from kodkod.commands.eval.subject import EvalSubject, check_same_tokens
 from kodkod.commands.eval.text import LENGTH, ROWS, check_shape, cut_rows
 from kodkod.protocol.types import CacheMode, LoadOptions
 from kodkod.system.progress import Bars, no_bars
@@ -21,19 +21,19 @@ def evaluate(
     rows: int = ROWS,
     length: int = LENGTH,
     bars: Bars = no_bars,
-) -> list[Report]:
+) -> list[EvalReport]:
     """A report for each of `models`, which share a tokenizer. All are checked first, and then loaded one at a time.
 
     The options' sizes and `tensor_parallel` are not used, and neither is the reference's cache mode.
     """
     check_shape(rows, length)
-    subjects = [Subject.open(options, length) for options in models]
+    subjects = [EvalSubject.open(options, length) for options in models]
     if not subjects:
         return []
     if reference is None:
         ids = _shared_rows(subjects, text, rows, length)
         return [_report(subject, score(subject, ids, bars=bars)) for subject in subjects]
-    standard = Subject.open(replace(reference, cache_mode=CacheMode()), length)
+    standard = EvalSubject.open(replace(reference, cache_mode=CacheMode()), length)
     ids = _shared_rows([*subjects, standard], text, rows, length)
     with open_spool(rows * length, standard.vocab_size) as spool:
         perplexity = score(standard, ids, record=spool, bars=bars).perplexity
@@ -41,7 +41,7 @@ def evaluate(
     return [replace(report, reference=str(standard.folder), reference_perplexity=perplexity) for report in reports]
 
 
-def _shared_rows(subjects: Sequence[Subject], text: str, rows: int, length: int) -> list[list[int]]:
+def _shared_rows(subjects: Sequence[EvalSubject], text: str, rows: int, length: int) -> list[list[int]]:
     first, *others = dict.fromkeys(subject.folder for subject in subjects)
     tokenizer = Tokenizer(first)
     cut = cut_rows(tokenizer, text, rows, length)
@@ -53,9 +53,9 @@ def _shared_rows(subjects: Sequence[Subject], text: str, rows: int, length: int)
     return cut
 
 
-def _report(subject: Subject, scores: Scores) -> Report:
+def _report(subject: EvalSubject, scores: Scores) -> EvalReport:
     kl, agrees = scores.kl, scores.agrees
-    return Report(
+    return EvalReport(
         perplexity=scores.perplexity,
         kl=None if kl is None else float(kl.mean()),
         top1_agreement=None if agrees is None else float(agrees.double().mean()),

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from kodkod.commands.eval.subject import Subject
-from kodkod.engine.layers.model import Model
+from kodkod.commands.eval.subject import EvalSubject
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
@@ -22,7 +22,7 @@ MEMORY_ADVICE = "Free some memory, lower --length, or choose other devices with 
 _PIECE = 16  # positions whose float64 temporaries fit in the room that a plan keeps for scoring a step
 
 
-def load(subject: Subject, length: int, progress: Callable[[int, int], None]) -> Model:
+def load(subject: EvalSubject, length: int, progress: Callable[[int, int], None]) -> Transformer:
     """With a cache for one row."""
     options = replace(
         subject.options,
@@ -43,7 +43,9 @@ def load(subject: Subject, length: int, progress: Callable[[int, int], None]) ->
     return model
 
 
-def log_probabilities(subject: Subject, model: Model, rows: Sequence[list[int]]) -> Iterator[tuple[int, int, Tensor]]:
+def log_probabilities(
+    subject: EvalSubject, model: Transformer, rows: Sequence[list[int]]
+) -> Iterator[tuple[int, int, Tensor]]:
     """In order: a row's index, a position in it, and float64 [n, vocab_size] for the n positions from there.
 
     A prefill stores its keys and values before it attends, so even a row's first token sees the cache's rounding.
@@ -65,7 +67,7 @@ def log_probabilities(subject: Subject, model: Model, rows: Sequence[list[int]])
                 yield index, start + offset, piece.double().log_softmax(-1)
 
 
-def _not_finite(subject: Subject, row: int, position: int) -> KodkodError:
+def _not_finite(subject: EvalSubject, row: int, position: int) -> KodkodError:
     return KodkodError(
         f"{subject.folder} gives NaN or infinite logits at token {position + 1} of row {row + 1}. Its weights are "
         "damaged or overflow FP16: try --devices cpu, and if that fails too, download or convert the model again."

@@ -6,7 +6,7 @@ from kodkod.system.units import size_text
 
 
 @dataclass(frozen=True)
-class Report:
+class EvalReport:
     perplexity: float
     kl: float | None  # nats. None without a reference, as are the other comparisons
     top1_agreement: float | None
@@ -24,7 +24,7 @@ class Report:
     length: int
 
 
-def render(report: Report) -> str:
+def render(report: EvalReport) -> str:
     weights = f"{report.bpw:.2f} bits per weight, head {report.head_bpw:.2f}, {size_text(report.file_bytes)}"
     lines = {
         "Model": f"{report.model}: {' + '.join(report.formats)}, {weights}",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kodkod.commands.eval.forward import MEMORY_ADVICE, load, log_probabilities
 from kodkod.commands.eval.spool import Spool
-from kodkod.commands.eval.subject import Subject
+from kodkod.commands.eval.subject import EvalSubject
 from kodkod.engine.devices.oom import is_out_of_memory
 from kodkod.errors import OutOfMemory
 from kodkod.system.progress import Bars, no_bars
@@ -31,7 +31,7 @@ class Scores:
 
 @torch.inference_mode()
 def score(
-    subject: Subject,
+    subject: EvalSubject,
     rows: Sequence[list[int]],
     *,
     record: Spool | None = None,
@@ -50,7 +50,7 @@ def score(
         torch.cuda.empty_cache()  # does nothing unless CUDA has started
 
 
-def _pieces(subject: Subject, rows: Sequence[list[int]], bars: Bars) -> Iterator[tuple[int, int, Tensor]]:
+def _pieces(subject: EvalSubject, rows: Sequence[list[int]], bars: Bars) -> Iterator[tuple[int, int, Tensor]]:
     length = len(rows[0])
     with bars("Loading") as progress:
         model = load(subject, length, progress)

@@ -16,13 +16,13 @@ from kodkod.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvalSubject:
     options: LoadOptions
     checkpoint: Checkpoint
     stored: StoredModel
 
     @classmethod
-    def open(cls, options: LoadOptions, length: int) -> "Subject":
+    def open(cls, options: LoadOptions, length: int) -> "EvalSubject":
         """For rows of `length` tokens."""
         device_names(options)  # refuses devices that are not there
         check_folder(options.folder)

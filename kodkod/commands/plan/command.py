@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
     from kodkod.settings.per_model import settings_for
 
     gpus, bits, given = _gpus(options.gpus), _bits(options.bpw), flags.given(options)
-    settings = load_settings(given, os.environ, options.config, warn_inert=False)
+    settings = load_settings(given, os.environ, options.config, warn_ignored=False)
     if not settings.model_name:
         raise KodkodError("No model is given. Run: kodkod plan MODEL, with a folder or a Hugging Face id.")
     source = locate(settings.model_name, settings.revision, settings.model_dir)

@@ -31,7 +31,7 @@ class DeviceReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class PlanReport:
     model: str
     family: str
     formats: list[str]
@@ -50,7 +50,7 @@ class Report:
     notes: list[str]
 
 
-def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[float]) -> Report:
+def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[float]) -> PlanReport:
     found = find_devices(options, gpus)
     devices = [device for device, _ in found]
     planner = Planner(checkpoint, options, devices, find_ram(options, devices))
@@ -79,9 +79,9 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
     notes = [*choice.warnings, *_notes(planner, gpus), *([] if draft is None else [draft.note])]
     if not placement.fits:
         notes += [*remarks(planner), *([] if draft is None else [draft.advice])]
-    elif planner.offloaded_mixtures:
+    elif planner.offloaded_moe_layers:
         notes.append(experts_note(planner, placement.context))
-    return Report(
+    return PlanReport(
         model=str(checkpoint.folder),
         family=planner.architecture.family,
         formats=planner.whole.formats,

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from kodkod.commands.plan.report import DeviceReport, Report
+from kodkod.commands.plan.report import DeviceReport, PlanReport
 from kodkod.system.units import size_text
 from kodkod.terminal import as_text
 
@@ -12,7 +12,7 @@ _FREE = "."
 _WIDEST = 80
 
 
-def render(report: Report, columns: int, *, colour: bool) -> str:
+def render(report: PlanReport, columns: int, *, colour: bool) -> str:
     cache = f"{report.cache_mode} cache" + f" of {report.cache_size:,}" * (report.cache_size > report.max_seq_len + 63)
     lines = [
         f"{as_text(report.model)}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",

@@ -52,7 +52,7 @@ def _copies_arrive(source: torch.device, target: torch.device) -> bool:
     return False
 
 
-class Download:
+class HostCopy:
     """Tensors of one device, on their way to the host."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

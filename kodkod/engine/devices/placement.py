@@ -39,13 +39,13 @@ class Demand:
 
     window: int = 0  # the widest
     recurrent: bool = False
-    seats: int = 1
+    batch_slots: int = 1
     chunk_size: int = 1
     draft_rows: int = 0
 
     def pools(self, context: "Context") -> Pools:
-        states = (self.seats + _SNAPSHOTS + min(self.draft_rows, _DRAFT_STATES)) * self.recurrent
-        sequences = min(self.seats, _WINDOWS * -(-context.cache_size // context.max_seq_len))
+        states = (self.batch_slots + _SNAPSHOTS + min(self.draft_rows, _DRAFT_STATES)) * self.recurrent
+        sequences = min(self.batch_slots, _WINDOWS * -(-context.cache_size // context.max_seq_len))
         pages = sequences * window_reach(self.window) + pages_for(self.chunk_size) + 1
         if not self.window or pages >= context.cache_size // PAGE_SIZE:  # there is nothing to save
             return Pools(states=states)
@@ -53,7 +53,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Host:
+class DeviceLoad:
     """A device, with what each part would cost there: kernels differ in how they hold weights."""
 
     name: str
@@ -61,7 +61,7 @@ class Host:
     parts: tuple[Footprint, ...]
     rotary_per_position: int = 0
     inputs: int = 0  # the buffer that steps arrive in, without the page tables
-    seats: int = 0  # each has a page table
+    batch_slots: int = 0  # each has a page table
     lent: int = 0  # scratch for the prefills of blocks that are on the CPU
     demand: Demand = Demand()
 
@@ -106,7 +106,7 @@ class Usage:
 @dataclass(frozen=True)
 class Placement:
     context: Context
-    hosts: tuple[Host, ...]
+    hosts: tuple[DeviceLoad, ...]
     spans: tuple[range, ...]  # the parts on each host; empty for a host that is not needed
     fractions: tuple[float, ...] = ()  # if the hosts share every part, how much of it each has
     experts_fit: bool = True  # those that are offloaded, in system memory
@@ -121,12 +121,12 @@ class Placement:
         return self.experts_fit and all(used.total <= host.budget for host, used in pairs)
 
 
-def usage(host: Host, span: range, context: Context) -> Usage:
+def usage(host: DeviceLoad, span: range, context: Context) -> Usage:
     if not (parts := host.parts[span.start : span.stop]):
         return Usage()
     pools = host.demand.pools(context)
     cache = sum(part.page * context.pages_of(pools, part.windowed) + part.state * pools.states for part in parts)
-    tables = 4 * host.seats * -(-context.positions // (16 * PAGE_SIZE)) * 16 * (1 + (pools.window > 0))
+    tables = 4 * host.batch_slots * -(-context.positions // (16 * PAGE_SIZE)) * 16 * (1 + (pools.window > 0))
     stepping = max(part.scratch + part.scratch_per_position * context.positions for part in parts)
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)
     rotary = host.rotary_per_position * context.positions * any(part.page for part in parts)
@@ -140,7 +140,7 @@ def usage(host: Host, span: range, context: Context) -> Usage:
 
 
 def fill(
-    hosts: Sequence[Host], context: Context, use_all: bool, share: float = 1.0, first: int = 0
+    hosts: Sequence[DeviceLoad], context: Context, use_all: bool, share: float = 1.0, first: int = 0
 ) -> tuple[range, ...] | None:
     """Fill the hosts in order from the `first` part, each up to `share` of its budget. None if parts are left over."""
     count = len(hosts[0].parts)
@@ -159,7 +159,7 @@ def fill(
     return tuple(spans) if start == count else None
 
 
-def balance(hosts: Sequence[Host], context: Context, use_all: bool, first: int = 0) -> tuple[range, ...]:
+def balance(hosts: Sequence[DeviceLoad], context: Context, use_all: bool, first: int = 0) -> tuple[range, ...]:
     """The split that leaves the fullest host least full, even if that is more than full."""
     ceiling = 1.0
     while fill(hosts, context, use_all, ceiling, first) is None:
@@ -173,7 +173,7 @@ def balance(hosts: Sequence[Host], context: Context, use_all: bool, first: int =
     return spans
 
 
-def _reach(host: Host, parts: range, context: Context, room: float) -> int:
+def _reach(host: DeviceLoad, parts: range, context: Context, room: float) -> int:
     """Where the longest run from the start of `parts` that fits ends."""
     return parts.start + bisect_left(
         parts, True, key=lambda last: usage(host, range(parts.start, last + 1), context).total > room

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from kodkod.engine.draft.costs import StepCosts
 from kodkod.engine.draft.proposer import Proposer
-from kodkod.engine.schedule.plan import Plan
+from kodkod.engine.schedule.plan import StepPlan
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.protocol.types import PAGE_SIZE, Drafting
@@ -57,7 +57,7 @@ class Drafter:
             logger.exception("Drafting failed, and is off until the model is loaded again")
             self._resting = float("inf")
 
-    def end(self, plan: Plan) -> None:
+    def end(self, plan: StepPlan) -> None:
         seconds = self._clock() - self._started
         size = sum(span.drafted for span in plan.spans)
         decoding = bool(plan.spans) and all(span.end - span.start == 1 + span.drafted for span in plan.spans)
@@ -86,7 +86,7 @@ class Drafter:
         ready = [each for each in scheduler.running if each.generated and each.computed >= len(each.tokens) - 1]
         ready = [each for each in ready if each.lead.negative is None]  # guidance needs two rows for each token
         reach = {sequence: self._reach(sequence) for sequence in ready}
-        room = scheduler.rows - scheduler.seats
+        room = scheduler.rows - scheduler.batch_slots
         if not self._settings.dynamic:
             turns = [(depth, sequence) for sequence in ready for depth in range(len(reach[sequence]))]
             return Counter(sequence for _, sequence in sorted(turns, key=operator.itemgetter(0))[:room])

@@ -7,7 +7,7 @@ import torch
 from kodkod.engine.devices.budgets import choose_budgets, free_bytes, gpu_count
 from kodkod.engine.devices.placement import Placement
 from kodkod.engine.draft.planning import plan_draft
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.planner import Device, Planner
@@ -21,7 +21,7 @@ class DraftLoader:
     """Give `fit` to the model's loader. Afterwards `model` is the draft model, if the options name one."""
 
     def __init__(self, progress: Progress | None = None) -> None:
-        self.model: Model | None = None
+        self.model: Transformer | None = None
         self._progress = progress
 
     def fit(self, planner: Planner) -> Placement:
@@ -36,7 +36,7 @@ class DraftLoader:
         return placement
 
 
-def with_draft(info: ModelInfo, options: LoadOptions, model: Model | None) -> ModelInfo:
+def with_draft(info: ModelInfo, options: LoadOptions, model: Transformer | None) -> ModelInfo:
     if (draft := options.draft) is None:
         return info
     source = f"n-gram matches of {draft.match_min} or more"

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from kodkod.engine.devices.copies import Download, moved
+from kodkod.engine.devices.copies import HostCopy, moved
 from kodkod.engine.draft.acceptance import Acceptance
 from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.draft.verify import select
@@ -51,7 +51,9 @@ class DraftModel(Proposer):
         self._info, self._scheduler, self._runner, self._sampler = info, scheduler, runner, sampler
         self._acceptance = Acceptance(_prior)
         self._shadows: dict[Sequence, _Shadow] = {}
-        self._riders = 1 + scheduler.rows - scheduler.seats  # unread tokens that fit in the step of the first guess
+        self._riders = (
+            1 + scheduler.rows - scheduler.batch_slots
+        )  # unread tokens that fit in the step of the first guess
 
     def chances(self, sequence: Sequence) -> Iterator[float]:
         if (room := self._info.max_seq_len - len(sequence.tokens)) <= 0:
@@ -77,7 +79,7 @@ class DraftModel(Proposer):
 
     def lag(self, sequence: Sequence) -> int:
         shadow = self._shadows[sequence]
-        if shadow.seat is None:
+        if shadow.batch_slot is None:
             keys = map(shadow.key, range((shadow.agreed - 1) // PAGE_SIZE))
             cached = sum(1 for _ in itertools.takewhile(self._scheduler.pool.find, keys))
             return len(sequence.tokens) - cached * PAGE_SIZE
@@ -86,7 +88,7 @@ class DraftModel(Proposer):
         return unread if unread - max(shadow.computed - shadow.agreed, 0) > self._riders else 0
 
     def read(self, sequences: list[Sequence]) -> int:
-        for preempted in [sequence for sequence in self._shadows if sequence.seat is None]:
+        for preempted in [sequence for sequence in self._shadows if sequence.batch_slot is None]:
             self.forget(preempted)
         for sequence in sequences:
             shadow = self._align(sequence)
@@ -131,7 +133,7 @@ class DraftModel(Proposer):
         shadow.tokens += self._own([tokens[kept]])
         if shadow.computed > kept:
             self._scheduler.rewind(shadow, kept)
-        if shadow.seat is not None and len(tokens) - shadow.computed <= self._riders:
+        if shadow.batch_slot is not None and len(tokens) - shadow.computed <= self._riders:
             shadow.truncate(shadow.computed + 1)
         shadow.agreed, shadow.firm = len(shadow.tokens), len(tokens)
         return shadow
@@ -160,7 +162,7 @@ class DraftModel(Proposer):
         if rows:
             ahead = [len(drafts[sequence]) for sequence in rows]
             tokens, _ = self._sampler.sample(self._widened(select(logits, list(rows.values()))), list(rows), ahead)
-            for sequence, token in zip(rows, Download([tokens]).wait()[0].tolist(), strict=True):
+            for sequence, token in zip(rows, HostCopy([tokens]).wait()[0].tolist(), strict=True):
                 drafts[sequence].append(token)
                 self._shadows[sequence].tokens += self._own([token])
         for span in plan.spans:

@@ -20,7 +20,7 @@ FindDevices = Callable[[LoadOptions], list[Device]]
 
 
 @dataclass(frozen=True)
-class Room:
+class DraftPlan:
     checkpoint: Checkpoint
     options: LoadOptions  # that load the draft model as planned
     placement: Placement  # the draft model's
@@ -42,7 +42,7 @@ class Room:
         return f"To make it take less, {coarser}choose a smaller one, or set draft_mode to ngram, which needs no model."
 
 
-def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable[[str], int]) -> Room:
+def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable[[str], int]) -> DraftPlan:
     """For the draft model in `planner.options`. Its cache follows the model's, so both shrink if the model's may.
 
     Raises `KodkodError` if the draft model does not fit even alone. Whether the model then fits is for `rest` to say.
@@ -59,12 +59,12 @@ def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable
     # What gpu_split leaves unclaimed goes to the draft model first.
     spare = {d.name: max(free_bytes(d.name) - d.budget, 0) for d in planner.devices if d.claim and d.name in used}
 
-    def room(context: Context) -> Room:
+    def room(context: Context) -> DraftPlan:
         length = min(context.max_seq_len, draft.architecture.positions)
         own = Context(length, min(context.cache_size, whole_pages(length) * options.batch_size()))
         placement = draft.place(own)
         sized = replace(options, max_seq_len=own.max_seq_len, cache_size=own.cache_size)
-        return Room(checkpoint, sized, placement, _without(planner, placement, spare))
+        return DraftPlan(checkpoint, sized, placement, _without(planner, placement, spare))
 
     def fits(context: Context) -> bool:
         return (both := room(context)).placement.fits and both.rest.fits(context)
@@ -96,7 +96,7 @@ def _draft_options(planner: Planner) -> LoadOptions:
         max_seq_len=options.max_seq_len or planner.architecture.positions,  # as far as its rope settings may reach
         cache_mode=draft.cache_mode,
         chunk_size=options.chunk_size,
-        max_batch_size=demand_of(planner.architecture, options).seats,
+        max_batch_size=demand_of(planner.architecture, options).batch_slots,
         devices=options.devices if split else (planner.devices[0].name,),
         gpu_split=split,
         autosplit_reserve=options.autosplit_reserve,

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.sampling.params import has_memory
-from kodkod.engine.sampling.readout import Readout, Rows
+from kodkod.engine.sampling.readout import Readout, SampledRows
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.plan import Span
 from kodkod.engine.schedule.sequence import Sequence
 
 
 @dataclass
-class Trial:
+class DraftedSpan:
     """A drafted span that has run."""
 
     span: Span
@@ -34,11 +34,11 @@ class Trial:
         return self.span.tokens[1 + self.accepted] if self.accepted < self.span.drafted else None
 
 
-Take = Callable[[Trial, Rows, int], bool]
+Take = Callable[[DraftedSpan, SampledRows, int], bool]
 """Gives a row's token to the reply, and says whether the trial goes on to its next position."""
 
 
-def verify(trials: list[Trial], logits: Tensor, sampler: Sampler, take: Take, *, ahead: bool) -> None:
+def verify(trials: list[DraftedSpan], logits: Tensor, sampler: Sampler, take: Take, *, ahead: bool) -> None:
     """With `ahead`, a sequence whose sampling does not depend on its latest tokens has all its positions in one round.
     That saves a GPU the syncs, where a CPU would only sample rows in vain."""
     while trials:
@@ -60,7 +60,7 @@ def verify(trials: list[Trial], logits: Tensor, sampler: Sampler, take: Take, *,
         trials = going
 
 
-def _left(trial: Trial) -> int:
+def _left(trial: DraftedSpan) -> int:
     """The positions after the next that can be sampled with it."""
     if trial.sequence.mask is not None or has_memory(trial.sequence.request.sampling):
         return 0

@@ -10,7 +10,7 @@ from kodkod.engine.formats import dense, exl2, exl3, gptq
 from kodkod.engine.formats.cut import Cut, Scattered
 from kodkod.engine.formats.dense import StoredDense
 from kodkod.engine.formats.embedding import StoredEmbedding, find_embedding
-from kodkod.engine.formats.stored import Layer, StoredQuantized
+from kodkod.engine.formats.stored import LayerTensors, StoredQuantized
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs, unpacking_bytes
@@ -35,7 +35,7 @@ __all__ = [
 
 StoredLinear = StoredDense | StoredQuantized
 
-_FORMATS: dict[str, Callable[[Layer], StoredLinear]] = {
+_FORMATS: dict[str, Callable[[LayerTensors], StoredLinear]] = {
     "q_weight": exl2.find,
     "trellis": exl3.find,
     "qweight": gptq.find,
@@ -49,7 +49,7 @@ def has_linear(checkpoint: Checkpoint, name: str) -> bool:
 
 def find_linear(checkpoint: Checkpoint, name: str, in_features: int, out_features: int) -> StoredLinear:
     """Recognises the layer and checks its tensors' types and shapes, without reading its weights."""
-    layer = Layer(checkpoint, name, in_features, out_features)
+    layer = LayerTensors(checkpoint, name, in_features, out_features)
     for suffix, find in _FORMATS.items():
         if layer.has(suffix):
             return find(layer)

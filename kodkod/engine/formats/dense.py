@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kodkod.engine.formats.cut import index_of
-from kodkod.engine.formats.stored import FLOATS, Layer, round_up
+from kodkod.engine.formats.stored import FLOATS, LayerTensors, round_up
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
@@ -14,7 +14,7 @@ from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 @dataclass(frozen=True)
 class StoredDense:
     format: str
-    layer: Layer
+    layer: LayerTensors
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -34,7 +34,7 @@ class StoredDense:
         return weight.to(kernels.device), layer.read_bias(kernels.device, kernels.dtype)
 
 
-def find(layer: Layer) -> StoredDense:
+def find(layer: LayerTensors) -> StoredDense:
     shape = (layer.out_features, layer.in_features)
     padded = (round_up(shape[0], HADAMARD_BLOCK), round_up(shape[1], HADAMARD_BLOCK))
     if layer.shape("weight") == padded:  # EXL3's converter pads even the layers that it leaves at 16 bits

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.cut import Cut, index_of
-from kodkod.engine.formats.stored import FLOATS, Layer
+from kodkod.engine.formats.stored import FLOATS, LayerTensors
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.bits import unpack
 from kodkod.kernels.ops.costs import Costs
@@ -20,7 +20,7 @@ _RECORD = 256  # values that share a scale, a ring of trellis bits and a Hadamar
 
 @dataclass(frozen=True)
 class StoredEmbedding:
-    layer: Layer  # seen as the head that it can be tied to: hidden size in, vocabulary out
+    layer: LayerTensors  # seen as the head that it can be tied to: hidden size in, vocabulary out
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,7 +45,7 @@ class StoredEmbedding:
 def find_embedding(
     checkpoint: Checkpoint, name: str, vocab_size: int, hidden: int, cut: Cut | None = None
 ) -> StoredEmbedding:
-    layer = Layer(checkpoint, name, hidden, vocab_size, cut)
+    layer = LayerTensors(checkpoint, name, hidden, vocab_size, cut)
     if layer.has("weight") or not layer.has("trellis"):
         layer.require("weight", FLOATS, vocab_size, hidden)
         return StoredEmbedding(layer)

@@ -10,7 +10,7 @@ from torch import Tensor
 from kodkod.checkpoint.reader import ALL, Index
 from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
-from kodkod.engine.formats.stored import Layer, StoredQuantized, round_up
+from kodkod.engine.formats.stored import LayerTensors, StoredQuantized, round_up
 from kodkod.kernels.ops.weights import GroupedWeights
 
 RUN = 32
@@ -19,7 +19,7 @@ RUN = 32
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 
 
-def find(layer: Layer) -> StoredQuantized:
+def find(layer: LayerTensors) -> StoredQuantized:
     columns, part = round_up(layer.out_features, RUN), layer.part
     size = layer.require("q_weight", (torch.int32,), None, columns)
     size += layer.require("q_scale", (torch.int32,), None, columns // 8)
@@ -32,7 +32,7 @@ def find(layer: Layer) -> StoredQuantized:
     return StoredQuantized("EXL2", layer, size, lambda device: _read(layer, device))
 
 
-def deal(layer: Layer, counts: Sequence[int], rank: int) -> Tensor:
+def deal(layer: LayerTensors, counts: Sequence[int], rank: int) -> Tensor:
     """The inputs that a rank can hold, in stored order. Each count is a multiple of `RUN`."""
     widths, sizes = list[int](), list[int]()
     for width, size in zip(*_groups(layer), strict=True):
@@ -44,7 +44,7 @@ def deal(layer: Layer, counts: Sequence[int], rank: int) -> Tensor:
     return _stored_rows(layer).argsort()[deal_rows(widths, sizes, counts, rank)]
 
 
-def _read(layer: Layer, device: torch.device) -> GroupedWeights:
+def _read(layer: LayerTensors, device: torch.device) -> GroupedWeights:
     part, (widths, sizes) = layer.part, _groups(layer)
     words: Index = ALL
     groups, order = torch.arange(len(sizes)), _stored_rows(layer).argsort()
@@ -79,7 +79,7 @@ def _keep(widths: list[int], sizes: list[int], rows: Tensor) -> tuple[Tensor, In
     return groups, words, counts.tolist()
 
 
-def _stored_rows(layer: Layer) -> Tensor:
+def _stored_rows(layer: LayerTensors) -> Tensor:
     """int64 [in_features]: where each input is stored."""
     rows = layer.read("q_invperm")
     rows = rows.long() & 0xFFFF if rows.dtype == torch.int16 else rows.long()
@@ -88,7 +88,7 @@ def _stored_rows(layer: Layer) -> Tensor:
     return rows
 
 
-def _groups(layer: Layer) -> tuple[list[int], list[int]]:
+def _groups(layer: LayerTensors) -> tuple[list[int], list[int]]:
     """Each group's bit width and rows. The file gives the width and the first word."""
     table = (layer.read("q_groups").int() & 0xFFFF).tolist()
     widths, starts = table[::2], [*table[1::2], layer.shape("q_weight")[0]]
@@ -107,14 +107,14 @@ ALIGNMENT = 32  # of input features, of groups and of padded outputs
 
 
 @dataclass(frozen=True)
-class Group:
+class QuantGroup:
     """Consecutive stored rows (input features) that share a width, and a scale in each column."""
 
     rows: int
     bits: int
 
 
-def stored_bits(group: Group, out_features: int) -> int:
+def stored_bits(group: QuantGroup, out_features: int) -> int:
     """The group's share of the five tensors."""
     columns = out_features + -out_features % ALIGNMENT
     return (group.rows * group.bits + 4) * columns + 32 * group.rows + 32 + 16

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.formats.cut import Features
-from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized, round_up
+from kodkod.engine.formats.stored import FLOATS, LayerTensors, StoredQuantized, round_up
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MULTIPLIERS, Codebook, TrellisWeights
 
@@ -13,7 +13,7 @@ _RATES = (1, 2, 3, 4, 5, 6, 7, 8)
 _HALF_RATES = (1.5, 2.5, 3.5)  # with mul1 only
 
 
-def find(layer: Layer) -> StoredQuantized:
+def find(layer: LayerTensors) -> StoredQuantized:
     depth, columns = round_up(layer.in_features, HADAMARD_BLOCK), round_up(layer.out_features, HADAMARD_BLOCK)
     layer.require("trellis", (torch.int16,), depth // 16, columns // 16, None)
     for signs, channels in (("su", depth), ("sv", columns)):
@@ -39,7 +39,7 @@ def _blocks(features: Features) -> tuple[range, int]:
     return range(features.start - margin, round_up(features.stop, HADAMARD_BLOCK)), margin
 
 
-def _codebook(layer: Layer) -> Codebook:
+def _codebook(layer: LayerTensors) -> Codebook:
     marked = [name for name in _MARKED if layer.has(name)]
     if len(marked) > 1:
         raise layer.damaged("it names two codebooks")
@@ -56,7 +56,7 @@ def _codebook(layer: Layer) -> Codebook:
     return "3inst"
 
 
-def _read(layer: Layer, codebook: Codebook, device: torch.device) -> TrellisWeights:
+def _read(layer: LayerTensors, codebook: Codebook, device: torch.device) -> TrellisWeights:
     part = layer.part
     (inputs, input_margin), (outputs, output_margin) = _blocks(part.inputs), _blocks(part.outputs)
     tiles = (slice(span.start // 16, span.stop // 16) for span in (inputs, outputs))
@@ -72,7 +72,7 @@ def _read(layer: Layer, codebook: Codebook, device: torch.device) -> TrellisWeig
     )
 
 
-def _scales(layer: Layer, signs: str) -> Tensor:
+def _scales(layer: LayerTensors, signs: str) -> Tensor:
     """Channel scales, or in the oldest files a bit for each channel that is set where the scale is -1."""
     if layer.has(signs + "h"):
         return layer.read(signs + "h").half()

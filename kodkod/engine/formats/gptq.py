@@ -13,7 +13,7 @@ from kodkod.checkpoint.folder import gptq_layout
 from kodkod.checkpoint.reader import ALL, Checkpoint
 from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
-from kodkod.engine.formats.stored import FLOATS, Layer, StoredQuantized
+from kodkod.engine.formats.stored import FLOATS, LayerTensors, StoredQuantized
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import GroupedWeights, column_blocks
@@ -22,7 +22,7 @@ from kodkod.system.files import read_optional_json
 log = logging.getLogger(__name__)
 
 
-def find(layer: Layer) -> StoredQuantized:
+def find(layer: LayerTensors) -> StoredQuantized:
     _refuse_lookalikes(layer)
     size = layer.require("qweight", (torch.int32,), layer.in_features // 8, layer.out_features)
     size += layer.require("scales", FLOATS, None, layer.out_features)
@@ -37,21 +37,21 @@ def find(layer: Layer) -> StoredQuantized:
     return StoredQuantized("GPTQ", layer, size, lambda device: _read(layer, device))
 
 
-def is_permuted(layer: Layer) -> bool:
+def is_permuted(layer: LayerTensors) -> bool:
     """Whether a group's inputs lie apart, as after act-order."""
     if not layer.checkpoint.readable:
         return bool(_embedded(layer.checkpoint).get("desc_act"))
     return layer.has("g_idx") and bool((layer.read("g_idx").diff() < 0).any())
 
 
-def deal(layer: Layer, counts: Sequence[int], rank: int) -> Tensor:
+def deal(layer: LayerTensors, counts: Sequence[int], rank: int) -> Tensor:
     """The inputs that a rank can hold without sharing groups with another."""
     ranked, inputs = _group_of_each_input(layer, None).sort(stable=True)
     sizes = torch.unique_consecutive(ranked, return_counts=True)[1].tolist()
     return inputs[deal_rows([4] * len(sizes), sizes, counts, rank)]
 
 
-def _refuse_lookalikes(layer: Layer) -> None:
+def _refuse_lookalikes(layer: LayerTensors) -> None:
     shape, folder = layer.shape("qweight"), layer.checkpoint.folder
     advice = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model instead."
     if shape == (layer.in_features, layer.out_features // 8):
@@ -75,7 +75,7 @@ def _embedded(checkpoint: Checkpoint) -> dict[str, Any]:
     return settings
 
 
-def _read(layer: Layer, device: torch.device) -> GroupedWeights:
+def _read(layer: LayerTensors, device: torch.device) -> GroupedWeights:
     settings = _settings(layer.checkpoint)
     inputs, outputs = listed(layer.part.inputs), layer.part.outputs
     order, groups, sizes = _sort_rows(_group_of_each_input(layer, settings.get("group_size"))[inputs])
@@ -118,7 +118,7 @@ def _warn_mislabelled(folder: Path, labelled_offset: int) -> None:
     )
 
 
-def _group_of_each_input(layer: Layer, group_size: object) -> Tensor:
+def _group_of_each_input(layer: LayerTensors, group_size: object) -> Tensor:
     inputs, groups = layer.in_features, layer.shape("scales")[0]
     if layer.has("g_idx") and (index := layer.read("g_idx").long()).any():
         if index.min() < 0 or index.max() >= groups:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Index
-from kodkod.engine.formats.stored import Layer
+from kodkod.engine.formats.stored import LayerTensors
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import Section
 
@@ -50,7 +50,7 @@ def deal_rows(widths: Sequence[int], sizes: Sequence[int], counts: Sequence[int]
     return torch.cat([torch.arange(start, start - negated) for _, negated, start in sorted(own)])
 
 
-def read_nibbles(layer: Layer, suffix: str, groups: Tensor, columns: Index) -> Tensor:
+def read_nibbles(layer: LayerTensors, suffix: str, groups: Tensor, columns: Index) -> Tensor:
     """From a table of 4-bit numbers for each group and column, int32 [len(groups), columns / 8]."""
     if isinstance(columns, slice):
         return layer.read_part(suffix, groups, slice(columns.start // 8, columns.stop // 8))

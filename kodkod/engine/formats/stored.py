@@ -29,7 +29,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerTensors:
     """The tensors under one name, and the widths that config.json gives them."""
 
     checkpoint: Checkpoint
@@ -107,7 +107,7 @@ class Layer:
 @dataclass(frozen=True)
 class StoredQuantized:
     format: str
-    layer: Layer
+    layer: LayerTensors
     packed_bytes: int
     read: Callable[[torch.device], Weights]
     # Where a cut falls inside a block that can only be read whole: the inputs and the outputs of it that come before.

@@ -4,7 +4,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats import has_linear
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
-from kodkod.models.specs import Architecture, Fused, Matrix
+from kodkod.models.specs import Architecture, Fused, MatrixSpec
 from kodkod.protocol.types import RopeScaling
 
 _GPTQ_COLUMNS = {"qweight": 1, "scales": 1, "qzeros": 8}  # the outputs that a column holds
@@ -21,7 +21,7 @@ def architecture_of(checkpoint: Checkpoint, rope: RopeScaling | None = None) -> 
     return architecture
 
 
-def _add_views(checkpoint: Checkpoint, matrix: Matrix, fused: Fused, total: int) -> None:
+def _add_views(checkpoint: Checkpoint, matrix: MatrixSpec, fused: Fused, total: int) -> None:
     own = range(fused.first, fused.first + matrix.out_features)
 
     def require(name: str, *shape: int | None) -> None:

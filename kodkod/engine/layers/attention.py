@@ -12,9 +12,9 @@ from kodkod.engine.formats import load_projection
 from kodkod.engine.formats.cut import Cut
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.layers.rotary import RotaryTables
-from kodkod.engine.sharding.exchange import Join, Peers, alone
-from kodkod.engine.sharding.output_shards import Mixing, cut_output
-from kodkod.engine.sharding.shards import Divider
+from kodkod.engine.sharding.exchange import Collectives, Join, alone
+from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
+from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
 from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS, Costs
@@ -28,10 +28,10 @@ _SPLIT_SUMS = 24 * MB  # of a decode step, which cuts its contexts into enough p
 
 
 @dataclass(frozen=True)
-class HeadShare:
+class HeadShard:
     """A rank's KV heads. Another rank may hold some of them too, for other queries."""
 
-    peers: Peers
+    collectives: Collectives
     own: range
     total: int
 
@@ -39,7 +39,7 @@ class HeadShare:
         """The sum of each row of x [own heads, width] over the ranks that hold its head."""
         whole, rows = x.new_zeros(self.total, x.shape[1]), slice(self.own.start, self.own.stop)
         whole[rows] = x
-        self.peers.add_up(whole)
+        self.collectives.add_up(whole)
         return whole[rows]
 
 
@@ -53,7 +53,7 @@ class Attention:
     gated: bool = False  # see `SelfAttentionSpec`
     join: Join = alone
     join_heads: Join | None = None  # for an output matrix that needs every rank's heads
-    share: HeadShare | None = None
+    share: HeadShard | None = None
     _unprojected: Projection = field(default_factory=Identity)
 
     def __call__(self, entry: Product, step: PagedStep) -> Product:
@@ -79,15 +79,15 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 
 class StoredAttention:
-    def __init__(self, checkpoint: Checkpoint, spec: SelfAttentionSpec, divider: Divider) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: SelfAttentionSpec, sharder: Sharder) -> None:
         self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
         if spec.needs_bias:
             for matrix in (spec.query, spec.key, spec.value):
                 checkpoint.info(f"{matrix.name}.bias")
-        self._mixing = Mixing()
+        self._mixing = OutputSharding()
         heads, kv_heads = range(spec.heads), range(spec.kv_heads)
-        if divider.ranks > 1:
-            heads, kv_heads = self._share(spec, divider)
+        if sharder.ranks > 1:
+            heads, kv_heads = self._share(spec, sharder)
         self._spec, self._kv_heads = spec, (kv_heads, spec.kv_heads)
         self._norms = []
         if spec.head_norms:
@@ -137,7 +137,7 @@ class StoredAttention:
         )
 
     def load(
-        self, kernels: Kernels, mode: CacheMode, pages: int, tables: RotaryTables, peers: Peers | None
+        self, kernels: Kernels, mode: CacheMode, pages: int, tables: RotaryTables, collectives: Collectives | None
     ) -> Attention:
         norms = None
         if self._norms:
@@ -145,21 +145,21 @@ class StoredAttention:
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
         entry, output = load_projection(self.linears[:3], kernels), load_projection(self.linears[3:], kernels)
         cache = kernels.attention(self._in(mode), pages, tables.of(self._spec.rope), norms)
-        join_heads, join = self._mixing.joins(peers)
-        share = None if peers is None else HeadShare(peers, *self._kv_heads)
+        join_heads, join = self._mixing.joins(collectives)
+        share = None if collectives is None else HeadShard(collectives, *self._kv_heads)
         return Attention(kernels, entry, cache, output, self._spec.rope, self._spec.gated, join, join_heads, share)
 
     def _in(self, mode: CacheMode) -> AttentionSpec:
         return replace(self._paged, key_bits=mode.key_bits, value_bits=mode.value_bits)
 
-    def _share(self, spec: SelfAttentionSpec, divider: Divider) -> tuple[range, range]:
+    def _share(self, spec: SelfAttentionSpec, sharder: Sharder) -> tuple[range, range]:
         """Cuts the matrices to this rank's heads. Returns its query heads and its KV heads."""
-        rank, dim, group = divider.rank, spec.head_dim, spec.heads // spec.kv_heads
-        runs = divider.heads(spec.heads, spec.kv_heads, dim, max(formats.units_of(each)[0] for each in self.linears))
+        rank, dim, group = sharder.rank, spec.head_dim, spec.heads // spec.kv_heads
+        runs = sharder.heads(spec.heads, spec.kv_heads, dim, max(formats.units_of(each)[0] for each in self.linears))
         kv_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
         features = tuple(range(run.start * dim, run.stop * dim) for run in runs)
         hidden, keys = range(spec.output.out_features), range(kv_heads.start * dim, kv_heads.stop * dim)
-        output, self._mixing = cut_output(self.linears[3], features, divider, "attention")
+        output, self._mixing = cut_output(self.linears[3], features, sharder, "attention")
         queries = range(features[rank].start << spec.gated, features[rank].stop << spec.gated)
         cuts = Cut(hidden, queries), Cut(hidden, keys), Cut(hidden, keys)
         self.linears = [*map(formats.cut_linear, self.linears[:3], cuts), output]

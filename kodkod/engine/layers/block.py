@@ -11,8 +11,8 @@ from kodkod.engine.layers.moe import Moe, StoredMoe
 from kodkod.engine.layers.norm import Norm, StoredNorm
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.schedule.plan import bucket_sizes
-from kodkod.engine.sharding.exchange import Peers
-from kodkod.engine.sharding.shards import Divider
+from kodkod.engine.sharding.exchange import Collectives
+from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.costs import Costs
@@ -64,27 +64,27 @@ class CachePlan:
 
 class StoredBlock:
     def __init__(
-        self, checkpoint: Checkpoint, spec: BlockSpec, divider: Divider, whole: "StoredBlock | None" = None
+        self, checkpoint: Checkpoint, spec: BlockSpec, sharder: Sharder, whole: "StoredBlock | None" = None
     ) -> None:
         self._hidden = spec.attention_norm.width
         self._norms = [
             StoredNorm(checkpoint, n) for n in (spec.attention_norm, spec.mlp_norm, *(spec.result_norms or ()))
         ]
-        self._launches = _LAUNCHES if divider.ranks == 1 else _SHARED_LAUNCHES
+        self._launches = _LAUNCHES if sharder.ranks == 1 else _SHARED_LAUNCHES
         self._attention: StoredAttention | StoredDeltaNet
         if isinstance(spec.attention, DeltaNetSpec):
-            self._attention, self._windowed = StoredDeltaNet(checkpoint, spec.attention, divider), False
+            self._attention, self._windowed = StoredDeltaNet(checkpoint, spec.attention, sharder), False
         else:
-            self._attention = StoredAttention(checkpoint, spec.attention, divider)
+            self._attention = StoredAttention(checkpoint, spec.attention, sharder)
             self._windowed = spec.attention.window is not None
             self._launches += _GATE_LAUNCHES * spec.attention.gated
         self.mlp: StoredMlp | StoredMoe
         if isinstance(spec.mlp, MoeSpec):
             known = whole.mlp if whole is not None and isinstance(whole.mlp, StoredMoe) else None
-            self.mlp = StoredMoe(checkpoint, spec.mlp, divider, known)
+            self.mlp = StoredMoe(checkpoint, spec.mlp, sharder, known)
             self._launches += _EXPERT_LAUNCHES
         else:
-            self.mlp = StoredMlp(checkpoint, spec.mlp, divider)
+            self.mlp = StoredMlp(checkpoint, spec.mlp, sharder)
         self.linears = self._attention.linears + self.mlp.linears
 
     @property
@@ -121,15 +121,19 @@ class StoredBlock:
             state=attention.state,
         )
 
-    def load(self, kernels: Kernels, plan: CachePlan, peers: Peers | None, offload: Kernels | None) -> Block:
+    def load(
+        self, kernels: Kernels, plan: CachePlan, collectives: Collectives | None, offload: Kernels | None
+    ) -> Block:
         """With `offload`, its experts are on those kernels of the CPU."""
         attention: Attention | DeltaNet
         if isinstance(self._attention, StoredDeltaNet):
-            attention = self._attention.load(kernels, plan.pools.states, peers)
+            attention = self._attention.load(kernels, plan.pools.states, collectives)
         else:
-            attention = self._attention.load(kernels, plan.mode, plan.pages(self._windowed), plan.tables, peers)
+            attention = self._attention.load(kernels, plan.mode, plan.pages(self._windowed), plan.tables, collectives)
         mlp = (
-            self.mlp.load(kernels, peers, offload) if isinstance(self.mlp, StoredMoe) else self.mlp.load(kernels, peers)
+            self.mlp.load(kernels, collectives, offload)
+            if isinstance(self.mlp, StoredMoe)
+            else self.mlp.load(kernels, collectives)
         )
         before, between, *results = self._norms
         result_norms = tuple(norm.weights(kernels.device) for norm in results)

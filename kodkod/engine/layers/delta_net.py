@@ -11,11 +11,11 @@ from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.cut import Cut, listed
 from kodkod.engine.formats.dense import StoredDense
 from kodkod.engine.formats.runs import Picked, cut_runs
-from kodkod.engine.formats.stored import FLOATS, Layer
+from kodkod.engine.formats.stored import FLOATS, LayerTensors
 from kodkod.engine.layers.norm import StoredNorm
-from kodkod.engine.sharding.exchange import Join, Peers, alone
-from kodkod.engine.sharding.output_shards import Mixing, cut_output
-from kodkod.engine.sharding.shards import Divider
+from kodkod.engine.sharding.exchange import Collectives, Join, alone
+from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
+from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
@@ -45,19 +45,19 @@ class DeltaNet:
 
 
 class StoredDeltaNet:
-    def __init__(self, checkpoint: Checkpoint, spec: DeltaNetSpec, divider: Divider) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: DeltaNetSpec, sharder: Sharder) -> None:
         self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
         self.plain_linears = [
             formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in (spec.strength, spec.decay)
         ]
-        self._tensors = Layer(checkpoint, spec.name, spec.qkv.in_features, spec.output.out_features)
+        self._tensors = LayerTensors(checkpoint, spec.name, spec.qkv.in_features, spec.output.out_features)
         self._norm = StoredNorm(checkpoint, spec.norm)
         self._check(spec)
-        self._mixing = Mixing()
+        self._mixing = OutputSharding()
         self._picks: list[range] = []
         key_heads, self._heads = range(spec.key_heads), range(spec.value_heads)
-        if divider.ranks > 1:
-            key_heads, self._heads = self._share(spec, divider)
+        if sharder.ranks > 1:
+            key_heads, self._heads = self._share(spec, sharder)
         self._shape = RecurrentShape(len(key_heads), len(self._heads), spec.key_dim, spec.value_dim, spec.taps)
 
     def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
@@ -83,7 +83,7 @@ class StoredDeltaNet:
             + sum(formats.product_scratch(each, costs, sequences) for each in projections),
         )
 
-    def load(self, kernels: Kernels, slots: int, peers: Peers | None) -> DeltaNet:
+    def load(self, kernels: Kernels, slots: int, collectives: Collectives | None) -> DeltaNet:
         main, output = load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels)
         if self._picks:
             main = Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
@@ -92,7 +92,7 @@ class StoredDeltaNet:
         ends = Ends(entry, self._tensors.in_features, Identity() if self._mixing.inputs else output)
         kinds = tuple((linear.format, linear.shape) for linear in self.linears)
         recurrence = load_recurrence(kernels, self._read(kernels.device), slots, ends, kinds)
-        join_heads, join = self._mixing.joins(peers)
+        join_heads, join = self._mixing.joins(collectives)
         return DeltaNet(kernels, entry, recurrence, output, join, join_heads)
 
     def _check(self, spec: DeltaNetSpec) -> None:
@@ -119,28 +119,28 @@ class StoredDeltaNet:
         filters, rates, offsets = (x.float().contiguous().to(device, copy=True) for x in (filters, rates, offsets))
         return RecurrentWeights(self._shape, filters, rates, offsets, self._norm.read(device), self._norm.eps)
 
-    def _share(self, spec: DeltaNetSpec, divider: Divider) -> tuple[range, range]:
+    def _share(self, spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, range]:
         """Cuts the matrices to this rank's heads. Returns its key heads and its value heads."""
-        rank, group, runs = divider.rank, spec.value_heads // spec.key_heads, _value_heads(spec, divider)
+        rank, group, runs = sharder.rank, spec.value_heads // spec.key_heads, _value_heads(spec, sharder)
         key_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
         features = tuple(_times(run, spec.value_dim) for run in runs)
         hidden, keys = range(spec.output.out_features), spec.key_heads * spec.key_dim
         queries_and_keys = [_times(key_heads, spec.key_dim, first) for first in (0, keys)]
         qkv, gate, output = self.linears
         qkv, self._picks = cut_runs(qkv, [*queries_and_keys, _times(runs[rank], spec.value_dim, 2 * keys)])
-        output, self._mixing = cut_output(output, features, divider, "delta-net")
+        output, self._mixing = cut_output(output, features, sharder, "delta-net")
         self.linears = [qkv, formats.cut_linear(gate, Cut(hidden, features[rank])), output]
         self.plain_linears = [formats.cut_linear(linear, Cut(hidden, runs[rank])) for linear in self.plain_linears]
         return key_heads, runs[rank]
 
 
-def _value_heads(spec: DeltaNetSpec, divider: Divider) -> tuple[range, ...]:
+def _value_heads(spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, ...]:
     """Each rank's: those of whole key heads, or, if these are too few, some of those of one."""
-    if spec.key_heads < divider.ranks:
-        return divider.heads(spec.value_heads, spec.key_heads, spec.value_dim)
+    if spec.key_heads < sharder.ranks:
+        return sharder.heads(spec.value_heads, spec.key_heads, spec.value_dim)
     # Counted apart from attention's heads, whose turns balance the cache.
     unit, group = HADAMARD_BLOCK, spec.value_heads // spec.key_heads
-    runs = divider.features("delta-net", spec.key_heads * unit, unit, unit)
+    runs = sharder.features("delta-net", spec.key_heads * unit, unit, unit)
     return tuple(range(run.start // unit * group, run.stop // unit * group) for run in runs)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.layers.lora import EmbeddingUpdate
-from kodkod.engine.sharding.exchange import Peers
+from kodkod.engine.sharding.exchange import Collectives
 
 
 @dataclass(frozen=True)
@@ -14,19 +14,19 @@ class Embedding:
     table: Tensor  # [tokens, hidden]
     dtype: torch.dtype  # of the activations
     first: int = 0  # the token of its first row
-    peers: Peers | None = None  # which have the other tokens' rows
+    collectives: Collectives | None = None  # which have the other tokens' rows
     update: EmbeddingUpdate | None = None
     scale: float = 1.0
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Float32 [T, hidden] for the int32 `tokens` [T]."""
-        if self.peers is None:
+        if self.collectives is None:
             return self._widened(self._rows(tokens))
-        self.peers.broadcast(tokens)  # those just sampled are on rank 0's device alone
+        self.collectives.broadcast(tokens)  # those just sampled are on rank 0's device alone
         offsets = tokens - self.first
         own = offsets.clamp(0, len(self.table) - 1)
         embedded = self._rows(own).masked_fill_((own != offsets)[:, None], 0)
-        self.peers.add_up(embedded)
+        self.collectives.add_up(embedded)
         return self._widened(embedded)
 
     def _widened(self, embedded: Tensor) -> Tensor:

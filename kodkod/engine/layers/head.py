@@ -9,8 +9,8 @@ from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut
 from kodkod.engine.layers.norm import Norm, StoredNorm
-from kodkod.engine.sharding.exchange import Gathered, Join, Peers, alone, gather_values
-from kodkod.engine.sharding.shards import Divider
+from kodkod.engine.sharding.exchange import Collectives, Gathered, Join, alone, gather_values
+from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Normed, Product, Projection, Ready, Residual, unwrapped
@@ -50,7 +50,7 @@ def _chosen(delta: Product | None, rows: Tensor) -> Product | None:
 class StoredHead:
     """With the embedding, which may stand in for it, and of which a rank holds the same tokens."""
 
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, divider: Divider) -> None:
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, sharder: Sharder) -> None:
         self._matrix = matrix = architecture.head
         self._softcap = architecture.softcap
         hidden, vocab = matrix.in_features, matrix.out_features
@@ -60,16 +60,16 @@ class StoredHead:
         self._linear = None
         if formats.has_linear(checkpoint, matrix.name) or not architecture.tied:
             self._linear = formats.find_linear(checkpoint, matrix.name, hidden, vocab)
-        self._samples = divider.rank == 0
+        self._samples = sharder.rank == 0
         self._runs: tuple[range, ...] = (range(vocab),)
-        if divider.ranks > 1:
-            self._runs = divider.features(
+        if sharder.ranks > 1:
+            self._runs = sharder.features(
                 "vocabulary", vocab, 1 if self._linear is None else formats.units_of(self._linear)[0]
             )
-            cut = Cut(range(hidden), self._runs[divider.rank])
+            cut = Cut(range(hidden), self._runs[sharder.rank])
             self.embedding = formats.find_embedding(checkpoint, architecture.embedding, vocab, hidden, cut)
             self._linear = None if self._linear is None else formats.cut_linear(self._linear, cut)
-        self.tokens = self._runs[divider.rank]
+        self.tokens = self._runs[sharder.rank]
 
     def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
         hidden, own = self._matrix.in_features, len(self.tokens)
@@ -94,11 +94,11 @@ class StoredHead:
             + formats.product_scratch(linears, costs, sequences),
         )
 
-    def load(self, kernels: Kernels, table: Tensor | None, peers: Peers | None) -> Head:
+    def load(self, kernels: Kernels, table: Tensor | None, collectives: Collectives | None) -> Head:
         """`table` is the embedding, if this segment already holds it."""
         if self._linear is not None:
             projection = formats.load_projection([self._linear], kernels)
         else:
             projection = kernels.dense([self.embedding.load(kernels) if table is None else table], [None])
-        join = alone if peers is None else Gathered(peers, self._runs, wanted=self._samples)
+        join = alone if collectives is None else Gathered(collectives, self._runs, wanted=self._samples)
         return Head(self._norm.load(kernels), projection, self._matrix.out_features, join, self._softcap)

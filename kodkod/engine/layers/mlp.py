@@ -7,8 +7,8 @@ from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.cut import Cut, Features
-from kodkod.engine.sharding.exchange import Added, Join, Peers, alone
-from kodkod.engine.sharding.shards import Divider
+from kodkod.engine.sharding.exchange import Added, Collectives, Join, alone
+from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.costs import Costs
@@ -29,11 +29,11 @@ class Mlp:
 
 
 class StoredMlp:
-    def __init__(self, checkpoint: Checkpoint, spec: MlpSpec, divider: Divider) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: MlpSpec, sharder: Sharder) -> None:
         self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
         self._activation = spec.activation
-        if divider.ranks > 1:
-            self.linears = _shared(self.linears, divider)
+        if sharder.ranks > 1:
+            self.linears = _shared(self.linears, sharder)
 
     def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
         projections = self.linears[:2], self.linears[2:]
@@ -47,20 +47,20 @@ class StoredMlp:
             + sum(formats.product_scratch(each, costs, sequences) for each in projections),
         )
 
-    def load(self, kernels: Kernels, peers: Peers | None) -> Mlp:
+    def load(self, kernels: Kernels, collectives: Collectives | None) -> Mlp:
         entry, down = load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels)
-        return Mlp(kernels, entry, down, alone if peers is None else Added(peers), self._activation)
+        return Mlp(kernels, entry, down, alone if collectives is None else Added(collectives), self._activation)
 
 
-def _shared(linears: list[StoredLinear], divider: Divider) -> list[StoredLinear]:
+def _shared(linears: list[StoredLinear], sharder: Sharder) -> list[StoredLinear]:
     """A rank computes some of the inner features from start to end. They may be any, so where `down` has an order of
     its own, they are picked to suit it, and nothing has to be permuted between the ranks."""
     gate, up, down = linears
     best, least = map(max, zip(*map(formats.units_of, linears), strict=True))
-    runs = divider.features("MLP", down.layer.in_features, best, least)
-    inner: Features = runs[divider.rank]
+    runs = sharder.features("MLP", down.layer.in_features, best, least)
+    inner: Features = runs[sharder.rank]
     if formats.is_permuted(down):
-        inner = formats.deal_inputs(down, [len(run) for run in runs], divider.rank)
+        inner = formats.deal_inputs(down, [len(run) for run in runs], sharder.rank)
     hidden = range(down.layer.out_features)
     entry = [formats.cut_linear(linear, Cut(hidden, inner)) for linear in (gate, up)]
-    return [*entry, formats.cut_linear(down, Cut(inner, hidden, biased=divider.rank == 0))]
+    return [*entry, formats.cut_linear(down, Cut(inner, hidden, biased=sharder.rank == 0))]

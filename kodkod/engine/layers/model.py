@@ -14,7 +14,7 @@ from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.mlp import Mlp
 from kodkod.engine.layers.moe import Moe
 from kodkod.engine.layers.rotary import RotaryTables
-from kodkod.engine.sharding.ranks import Team
+from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.ops.projection import Residual
 from kodkod.protocol.types import ModelInfo, Pools
 
@@ -64,9 +64,11 @@ def _kind_of(mlp: Mlp | Moe) -> type:
 
 
 @dataclass(frozen=True)
-class Model:
+class Transformer:
     """Each block holds its own cache, of the size that `info` gives it and a page more. Page 0 takes graph padding."""
 
     info: ModelInfo
     segments: tuple[Segment, ...]
-    team: Team = field(default_factory=Team)  # the processes that hold the other shares of each layer, if any
+    rank_group: RankGroup = field(
+        default_factory=RankGroup
+    )  # the processes that hold the other shares of each layer, if any

@@ -10,8 +10,8 @@ from kodkod.engine.formats.dense import StoredDense
 from kodkod.engine.layers.expert_reader import ExpertReader, StoredExpert, find_experts
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.schedule.plan import bucket_sizes
-from kodkod.engine.sharding.exchange import Added, Join, Peers, alone
-from kodkod.engine.sharding.shards import Divider
+from kodkod.engine.sharding.exchange import Added, Collectives, Join, alone
+from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.cpu import expert_costs as cpu_costs
 from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
@@ -21,7 +21,7 @@ from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.expert_costs import scratch_bytes, trial_rows
 from kodkod.kernels.ops.experts import Experts, Routing
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
-from kodkod.models.specs import Matrix, MoeSpec
+from kodkod.models.specs import MatrixSpec, MoeSpec
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class StoredMoe:
     """A rank holds a run of the experts, some features of the shared one, and the whole router."""
 
     def __init__(
-        self, checkpoint: Checkpoint, spec: MoeSpec, divider: Divider, whole: "StoredMoe | None" = None
+        self, checkpoint: Checkpoint, spec: MoeSpec, sharder: Sharder, whole: "StoredMoe | None" = None
     ) -> None:
         """`whole` is the undivided layer, whose experts need not be checked and measured again."""
-        held = divider.experts(len(spec.experts))[divider.rank]
+        held = sharder.experts(len(spec.experts))[sharder.rank]
         self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
         self._router = [_find_plain(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
@@ -59,7 +59,7 @@ class StoredMoe:
         self._experts: list[StoredExpert] = (
             find_experts(checkpoint, spec.experts[self._own]) if whole is None else whole._experts[self._own]
         )
-        self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, divider)
+        self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, sharder)
         self._known_sizes: dict[Costs, list[int]] = {}
         self.linears = [linear for expert in self._experts for linear in expert]
         self.linears += self._shared.linears if self._shared else []
@@ -92,7 +92,7 @@ class StoredMoe:
         bound = sum(2 * self._scratch(costs, size) for size in range(1, BOUND_ROWS + 1))  # in powers of two
         return replace(own, scratch=own.scratch + fetched, buffers=bound * costs.native, graph_scratch=0)
 
-    def load(self, kernels: Kernels, peers: Peers | None, offload: Kernels | None = None) -> Moe:
+    def load(self, kernels: Kernels, collectives: Collectives | None, offload: Kernels | None = None) -> Moe:
         """With `offload`, the experts are on those kernels of the CPU."""
         home = offload or kernels
         experts = make_experts(home, self._routing, ExpertReader(self._experts, home))
@@ -103,7 +103,7 @@ class StoredMoe:
             experts if offload is None else OffloadedExperts(experts, native=offload.native),
             None if self._shared is None else self._shared.load(kernels, None),
             shared_adder(kernels),
-            alone if peers is None else Added(peers),
+            alone if collectives is None else Added(collectives),
         )
 
     def _footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
@@ -138,7 +138,7 @@ class StoredMoe:
         return product + rows * (10 * (hidden + inner) * costs.item + 32 * routing.total)
 
 
-def _find_plain(checkpoint: Checkpoint, matrix: Matrix) -> StoredLinear:
+def _find_plain(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
     linear = formats.find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
     if not isinstance(linear, StoredDense):
         raise KodkodError(

@@ -2,7 +2,7 @@
 
 import torch
 
-from kodkod.kernels.ops.attention import SLAB, Rotary, all_terms
+from kodkod.kernels.ops.attention import KV_TILE, Rotary, all_terms
 from kodkod.models.specs import RopeSpec
 
 
@@ -25,7 +25,7 @@ def rotary_position_bytes(spec: RopeSpec, *, waves: bool) -> int:
 
 def spare_positions(spec: RopeSpec) -> int:
     """Those for which LongRoPE keeps a second table."""
-    return 0 if spec.short is None else -(-spec.short[0] // SLAB) * SLAB
+    return 0 if spec.short is None else -(-spec.short[0] // KV_TILE) * KV_TILE
 
 
 class RotaryTables:

@@ -13,8 +13,8 @@ from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import StoredHead
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.moe import StoredMoe
-from kodkod.engine.sharding.exchange import Peers
-from kodkod.engine.sharding.shards import Divider, Share
+from kodkod.engine.sharding.exchange import Collectives
+from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.models.specs import Architecture
@@ -29,19 +29,19 @@ class StoredModel:
         self,
         checkpoint: Checkpoint,
         architecture: Architecture,
-        share: Share | None = None,
+        share: Shard | None = None,
         whole: "StoredModel | None" = None,
     ) -> None:
         """A share is found sooner with the `whole`, which matters to a plan that tries many."""
-        divider = Divider(share or Share())
+        sharder = Sharder(share or Shard())
         self.architecture, self._hidden = architecture, architecture.hidden_size
-        self._head = StoredHead(checkpoint, architecture, divider)
+        self._head = StoredHead(checkpoint, architecture, sharder)
         self._blocks: list[StoredBlock] = [
-            StoredBlock(checkpoint, block, divider, None if whole is None else whole._blocks[index])
+            StoredBlock(checkpoint, block, sharder, None if whole is None else whole._blocks[index])
             for index, block in enumerate(architecture.blocks)
         ]
         self.parts = len(self._blocks) + 2
-        self.mixtures = [part for part, block in enumerate(self._blocks, 1) if isinstance(block.mlp, StoredMoe)]
+        self.moe_layers = [part for part, block in enumerate(self._blocks, 1) if isinstance(block.mlp, StoredMoe)]
         """The parts that have experts."""
         self._linears = [linear for block in self._blocks for linear in block.linears]
         self.formats = sorted({linear.format for linear in self._linears})
@@ -64,7 +64,7 @@ class StoredModel:
     ) -> tuple[Footprint, ...]:
         """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences. On a GPU, the first
         so many mixtures have their experts `offloaded`."""
-        away = self.mixtures[:offloaded] if costs.on_gpu else []
+        away = self.moe_layers[:offloaded] if costs.on_gpu else []
         table = self._head.embedding.nbytes(costs)
         parts = (
             Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=table * (not costs.on_gpu)),
@@ -79,7 +79,7 @@ class StoredModel:
         return parts if costs.on_gpu else tuple(replace(part, graph=0, graph_scratch=0) for part in parts)
 
     def expert_footprint(self, part: int, costs: Costs, rows: int, sequences: int) -> Footprint:
-        """What one of the `mixtures` takes in system memory when its experts are offloaded."""
+        """What one of the `moe_layers` takes in system memory when its experts are offloaded."""
         mlp = self._blocks[part - 1].mlp
         assert isinstance(mlp, StoredMoe)
         return mlp.expert_footprint(costs, rows, sequences)
@@ -105,20 +105,20 @@ class StoredModel:
         kernels: Kernels,
         plan: CachePlan,
         tick: Callable[[], object],
-        peers: Peers | None = None,
+        collectives: Collectives | None = None,
         offload: tuple[int, Kernels] | None = None,
     ) -> Segment:
-        """Read the parts in `span`, calling `tick` after each. `peers` hold the other shares. `offload` says
+        """Read the parts in `span`, calling `tick` after each. `collectives` hold the other shares. `offload` says
         how many mixtures keep their experts on the CPU, and gives its kernels."""
         embedding, blocks, head = None, [], None
-        away = dict.fromkeys(self.mixtures[: offload[0]], offload[1]) if offload else {}
+        away = dict.fromkeys(self.moe_layers[: offload[0]], offload[1]) if offload else {}
         for part in sorted(span, key=lambda part: 0 < part < self.parts - 1):  # see `Footprint.loading_early`
             if part == 0:
                 table, scale = self._head.embedding.load(kernels), self.architecture.embedding_scale
-                embedding = Embedding(table, kernels.dtype, self._head.tokens.start, peers, scale=scale)
+                embedding = Embedding(table, kernels.dtype, self._head.tokens.start, collectives, scale=scale)
             elif part == self.parts - 1:
-                head = self._head.load(kernels, None if embedding is None else embedding.table, peers)
+                head = self._head.load(kernels, None if embedding is None else embedding.table, collectives)
             else:
-                blocks.append(self._blocks[part - 1].load(kernels, plan, peers, away.get(part)))
+                blocks.append(self._blocks[part - 1].load(kernels, plan, collectives, away.get(part)))
             tick()
         return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.native, plan.tables)

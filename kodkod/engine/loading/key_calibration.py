@@ -18,7 +18,7 @@ from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.moe import Moe
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.kernels.fitting import fit_keys, query_squares, score_error
-from kodkod.kernels.ops.attention import AttentionSpec, Cache, KeyFit, PagedStep, Prefill, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, Cache, KeyCalibration, PagedStep, Prefill, Rotary
 from kodkod.kernels.ops.projection import Residual
 from kodkod.kernels.reference.attention import split_heads, turn, turn_queries
 from kodkod.kernels.reference.linear import saturate
@@ -53,7 +53,7 @@ class _Witness(Cache):
 
 
 @torch.inference_mode()
-def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[KeyFit]:
+def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[KeyCalibration]:
     """One for each layer of attention, on the CPU. All ranks call this, and rank 0's `sample` counts."""
     first = segments[0]
     assert first.embedding is not None
@@ -75,7 +75,7 @@ def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[Key
             squares = query_squares(spec, q)
             fit = fit_keys(spec, k, squares if share is None else share.add_up(squares))
             alike = (rotary.cos[0] == rotary.cos[0, 0]).repeat(2).cpu()
-            fits.append(fit._replace(first=torch.where(alike, fit.first, fit.centre)))
+            fits.append(fit._replace(first=torch.where(alike, fit.first, fit.key_mean)))
             errors.append(score_error(spec, fits[-1], q, k))
     _warn_if_coarse(spec, errors)
     return fits

@@ -12,14 +12,14 @@ from kodkod.engine.devices.budgets import claims, find_budgets, spare_bytes
 from kodkod.engine.devices.oom import explaining_memory
 from kodkod.engine.devices.placement import Context, Placement, usage
 from kodkod.engine.layers.attention import Attention
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.calibration_text import sample_tokens
 from kodkod.engine.loading.key_calibration import measure_fits
 from kodkod.engine.loading.precompile import precompiling
-from kodkod.engine.loading.spans import Site, load_segments
+from kodkod.engine.loading.spans import DeviceSpan, load_segments
 from kodkod.engine.loading.warmup import warm_up
-from kodkod.engine.lora.stack import Stack
+from kodkod.engine.lora.stack import AdapterStack
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.measured import measured_context, worth_measuring
 from kodkod.engine.planning.offload import find_ram, offloaded_kernels
@@ -43,22 +43,22 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class Base:
+class LoadedModel:
     """A loaded model without adapters, and what it takes to give it some."""
 
-    model: Model
+    model: Transformer
     stored: StoredModel
     options: LoadOptions
-    sites: tuple[Site, ...]  # one for each segment
+    sites: tuple[DeviceSpan, ...]  # one for each segment
     context: Context
     trial_rows: tuple[int, ...]  # the sizes of the steps in which kernels are tried
     planned: Planned | None = None  # until `sized`, before which a cache on a GPU has only its `first_pages`
 
-    def ready(self) -> Model:
+    def ready(self) -> Transformer:
         """The model with its whole cache, and the adapters that it was loaded for."""
         return self.sized()._with_own_adapters()
 
-    def sized(self, start_engine: Callable[[Model], object] | None = None) -> "Base":
+    def sized(self, start_engine: Callable[[Transformer], object] | None = None) -> "LoadedModel":
         """With its whole cache. Where the plan is tight, `start_engine` makes a trial engine, which runs the largest
         step, and a context that the settings leave open follows the memory that is then free."""
         if (planned := self.planned) is None:
@@ -69,13 +69,13 @@ class Base:
             context = measured_context(self.options, placement, self._measure(start_engine), pages)
             placement = replace(placement, context=context)
         info = describe(planned.planner, placement, planned.tiers)
-        self.model.team.allocate(info)
+        self.model.rank_group.allocate(info)
         return self.allocated(info)
 
-    def allocated(self, info: ModelInfo) -> "Base":
+    def allocated(self, info: ModelInfo) -> "LoadedModel":
         """With the cache that `info` describes, which is no larger than the planned one."""
         context = Context(info.max_seq_len, info.cache_size)
-        with self.model.team.in_step(), self.explaining_memory("the model was"):
+        with self.model.rank_group.in_step(), self.explaining_memory("the model was"):
             gc.collect()
             torch.cuda.empty_cache()  # or the pages would go into the gaps that loading has left, and pin them
             for segment in self.model.segments:
@@ -88,20 +88,20 @@ class Base:
         names = [str(site.kernels.device) for site in self.sites]
         return [None if name == "cpu" else spare_bytes(self.options, name) for name in names]
 
-    def adapted(self, adapters: Sequence[Adapter]) -> Model:
+    def adapted(self, adapters: Sequence[Adapter]) -> Transformer:
         """A model over the same weights and cache. Nothing is run, so an engine on them can go on."""
-        team = self.model.team
-        team.adapt(adapters)
+        rank_group = self.model.rank_group
+        rank_group.adapt(adapters)
         try:
             model = self._with(adapters) if adapters else self.model
         except Exception as error:
-            team.vote(str(error) or type(error).__name__)
+            rank_group.vote(str(error) or type(error).__name__)
             raise
-        if objection := team.vote(None):
+        if objection := rank_group.vote(None):
             raise KodkodError(objection)
         return model
 
-    def warm_up(self, model: Model) -> None:
+    def warm_up(self, model: Transformer) -> None:
         """Try the kernels of an `adapted` model, which overwrites the cache."""
         if model is not self.model:
             self.try_kernels(model, "the adapters were")
@@ -111,38 +111,38 @@ class Base:
         if self.options.cache_mode.key_bits == 16:
             return
         segments = self.model.segments
-        with self.model.team.in_step(), self.explaining_memory("the model was"):
+        with self.model.rank_group.in_step(), self.explaining_memory("the model was"):
             fits = iter(measure_fits(segments, sample))
             for segment in segments:
                 for block in segment.blocks:
                     if isinstance(block.attention, Attention):
                         block.attention.cache.fit = next(fits).to(segment.device)
 
-    def try_kernels(self, model: Model, subject: str = "the model was") -> None:
-        with model.team.in_step(), self.explaining_memory(subject):
+    def try_kernels(self, model: Transformer, subject: str = "the model was") -> None:
+        with model.rank_group.in_step(), self.explaining_memory(subject):
             warm_up(model.segments, self.trial_rows, model.info.vocab_size)
 
     def explaining_memory(self, subject: str = "the adapters were") -> contextlib.AbstractContextManager[None]:
         devices = " or ".join(dict.fromkeys(site.device.name for site in self.sites))
         return explaining_memory(devices, subject)
 
-    def _with_own_adapters(self) -> Model:
+    def _with_own_adapters(self) -> Transformer:
         if not self.options.adapters:
             return self.model
         model = self.adapted(self.options.adapters)
         self.warm_up(model)
         return model
 
-    def _measure(self, start_engine: Callable[[Model], object]) -> list[int | None]:
+    def _measure(self, start_engine: Callable[[Transformer], object]) -> list[int | None]:
         model = self._with_own_adapters()
         torch.cuda.empty_cache()  # as before the real engine, whose steps then take the same blocks
         engine = start_engine(model)
-        spare = [*self.spare_bytes(), *self.model.team.spare_bytes()]
+        spare = [*self.spare_bytes(), *self.model.rank_group.spare_bytes()]
         del engine
         return spare
 
-    def _with(self, adapters: Sequence[Adapter]) -> Model:
-        stack, segments = Stack(adapters, self.stored), []
+    def _with(self, adapters: Sequence[Adapter]) -> Transformer:
+        stack, segments = AdapterStack(adapters, self.stored), []
         for site in self.sites:
             self._check_room(stack, site)
         for segment, site in zip(self.model.segments, self.sites, strict=True):
@@ -153,10 +153,11 @@ class Base:
                 segments.append(stack.apply(segment, site.span, kernels))
         return replace(self.model, segments=tuple(segments))
 
-    def _check_room(self, stack: Stack, site: Site) -> None:
+    def _check_room(self, stack: AdapterStack, site: DeviceSpan) -> None:
         rows, budget = step_rows(self.options, self.context), site.device.budget
         hosts = (
-            host_of(site.device, self.stored, each, self.options, rows) for each in (Stack((), self.stored), stack)
+            host_of(site.device, self.stored, each, self.options, rows)
+            for each in (AdapterStack((), self.stored), stack)
         )
         alone, total = (usage(replace(host, lent=site.lent), site.span, self.context).total for host in hosts)
         if total > budget:
@@ -168,14 +169,14 @@ class Base:
             )
 
 
-def load_model(options: LoadOptions, progress: Progress | None = None) -> Model:
+def load_model(options: LoadOptions, progress: Progress | None = None) -> Transformer:
     """Load `options.folder` with its adapters in this process, calling `progress(done, total)` as its parts arrive."""
     return load_checkpoint(Checkpoint(options.folder), options, progress)
 
 
 def load_checkpoint(
     checkpoint: Checkpoint, options: LoadOptions, progress: Progress | None = None, tuning: Tuning | None = None
-) -> Model:
+) -> Transformer:
     """`tuning` replaces the launch settings that are saved for each card."""
     return load_base(checkpoint, options, progress, tuning).ready()
 
@@ -186,7 +187,7 @@ def load_base(
     progress: Progress | None = None,
     tuning: Tuning | None = None,
     fit: Callable[[Planner], Placement] = require_fit,
-) -> Base:
+) -> LoadedModel:
     """Checks `options.adapters` and leaves room for them, but does not read them. `fit` may set memory aside."""
     assert not options.tensor_parallel, "parallel.leader loads a model whose layers are shared"
     budgets = find_budgets(options)
@@ -205,22 +206,22 @@ def load_base(
 
     context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
     lent = (host.lent for host in placement.hosts)
-    sites = tuple(site for site in map(Site, devices, placement.spans, kernels, lent) if site.span)
-    if planner.offloaded_mixtures:
-        offload = planner.offloaded_mixtures, Kernels(torch.device("cpu"), offloaded_kernels(options))
+    sites = tuple(site for site in map(DeviceSpan, devices, placement.spans, kernels, lent) if site.span)
+    if planner.offloaded_moe_layers:
+        offload = planner.offloaded_moe_layers, Kernels(torch.device("cpu"), offloaded_kernels(options))
         sites = tuple(replace(site, offload=offload) if site.kernels.costs.on_gpu else site for site in sites)
     info = describe(planner, placement, [""] * len(devices))
     rows = trial_rows([site.kernels.tuning.direct_rows for site in sites if site.kernels.trials], options, context)
     stored, mode = planner.whole, options.cache_mode
     with precompiling(stored, sites, mode, rows, progress) as counted:
         segments = load_segments(stored, sites, mode, context, info.pools, first_pages(options, context), counted)
-        base = Base(Model(info, segments), stored, options, sites, context, rows)
+        base = LoadedModel(Transformer(info, segments), stored, options, sites, context, rows)
         base.fit_cache(sample)
         base.try_kernels(base.model)
     return as_planned(base, planner, placement, [each.describe() for each in kernels])
 
 
-def as_planned(base: Base, planner: Planner, placement: Placement, tiers: Sequence[str]) -> Base:
+def as_planned(base: LoadedModel, planner: Planner, placement: Placement, tiers: Sequence[str]) -> LoadedModel:
     """After the trials, which may have changed the `tiers`."""
     on_gpu = any(segment.device.type == "cuda" for segment in base.model.segments)
     model = replace(base.model, info=describe(planner, placement, tiers))
@@ -233,7 +234,7 @@ def first_pages(options: LoadOptions, context: Context) -> int:
 
 
 def sample_for(stored: StoredModel, checkpoint: Checkpoint, mode: CacheMode) -> list[int]:
-    """What `Base.fit_cache` takes."""
+    """What `LoadedModel.fit_cache` takes."""
     return sample_tokens(checkpoint.folder, stored.architecture.vocab_size) if mode.key_bits < 16 else []
 
 
@@ -254,7 +255,7 @@ def describe(planner: Planner, placement: Placement, tiers: Iterable[str]) -> Mo
                 held = f"{placement.fractions[index]:.0%} of {held}"
             texts.append(f"{held} on {host.name} ({size_text(used.total)}, {tier})")
     if experts := planner.expert_bytes(context):
-        layers = planner.offloaded_mixtures
+        layers = planner.offloaded_moe_layers
         texts.append(f"the experts of {layers} layer{'s' * (layers != 1)} on cpu ({size_text(experts)})")
     summary = (
         f"{planner.architecture.family}, {' + '.join(planner.whole.formats)}; "

@@ -11,7 +11,7 @@ from kodkod.engine.devices.placement import Context, whole_pages
 from kodkod.engine.layers.block import CachePlan
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
-from kodkod.engine.loading.spans import Site
+from kodkod.engine.loading.spans import DeviceSpan
 from kodkod.engine.loading.warmup import warm_up
 from kodkod.ipc.pool import usable_cores
 from kodkod.kernels.dispatch import Kernels
@@ -26,7 +26,7 @@ _RAM_PER_JOB = 2 * GB  # a compiler takes less than half of that, and the load n
 @contextlib.contextmanager
 def precompiling(
     stored: StoredModel,
-    sites: Sequence[Site],
+    sites: Sequence[DeviceSpan],
     mode: CacheMode,
     trial_rows: Sequence[int],
     progress: Progress | None,
@@ -54,18 +54,20 @@ def _jobs(ranks: int) -> int:
     return max(min(usable_cores(), available_ram() // _RAM_PER_JOB) // ranks, 1)
 
 
-def _run_samples(stored: StoredModel, site: Site, mode: CacheMode, trial_rows: Sequence[int], ranks: int) -> None:
+def _run_samples(stored: StoredModel, site: DeviceSpan, mode: CacheMode, trial_rows: Sequence[int], ranks: int) -> None:
     own, tokens = site.kernels, whole_pages(max(trial_rows, default=PAGE_SIZE))
     kernels = Kernels(own.device, own.choice, tuning=own.tuning)  # since a dry run passes every trial
     plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
-    peers = _AbsentPeers(ranks) if ranks > 1 else None
-    away = stored.mixtures[: site.offload[0]] if site.offload else []
-    segment = stored.load([part for part in stored.samples(site.span) if part not in away], kernels, plan, int, peers)
+    collectives = _NoCollectives(ranks) if ranks > 1 else None
+    away = stored.moe_layers[: site.offload[0]] if site.offload else []
+    segment = stored.load(
+        [part for part in stored.samples(site.span) if part not in away], kernels, plan, int, collectives
+    )
     hidden = torch.zeros(tokens, stored.architecture.hidden_size, device=own.device)
     warm_up([segment], trial_rows, stored.architecture.vocab_size, hidden)
 
 
-class _AbsentPeers:
+class _NoCollectives:
     """Gives results of the right shape, so that a rank can make a dry run alone."""
 
     def __init__(self, ranks: int) -> None:

@@ -13,14 +13,14 @@ from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.planning.planner import Device
-from kodkod.engine.sharding.exchange import Peers
+from kodkod.engine.sharding.exchange import Collectives
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import CacheMode, Pools
 from kodkod.system.progress import Progress
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceSpan:
     """Where a segment is."""
 
     device: Device
@@ -32,13 +32,13 @@ class Site:
 
 def load_segments(
     stored: StoredModel,
-    sites: Sequence[Site],
+    sites: Sequence[DeviceSpan],
     mode: CacheMode,
     context: Context,
     pools: Pools,
     first_pages: int,
     progress: Progress | None,
-    peers: Peers | None = None,
+    collectives: Collectives | None = None,
 ) -> tuple[Segment, ...]:
     """A layer on a GPU gets no more than `first_pages` of its cache, and the rest from `Segment.allocate`."""
     done = itertools.count()
@@ -55,5 +55,5 @@ def load_segments(
         rotary = tables.setdefault(device, RotaryTables(context.positions, device, context.max_seq_len))
         plan = CachePlan(mode, context, pools, rotary, first_pages if device.type == "cuda" else None)
         with explaining_memory(str(device)):
-            segments.append(stored.load(site.span, site.kernels, plan, tick, peers, site.offload))
+            segments.append(stored.load(site.span, site.kernels, plan, tick, collectives, site.offload))
     return tuple(segments)

@@ -27,13 +27,13 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import OnlyMatrix, Projection, RmsNorm
 from kodkod.kernels.ops.weights import Linear
-from kodkod.models.specs import BlockSpec, Matrix, MlpSpec, NormSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec, MlpSpec, NormSpec
 from kodkod.protocol.types import MAX_SCORED_ROWS, Adapter
 
 logger = logging.getLogger(__name__)
 
 
-class Stack:
+class AdapterStack:
     """Making one checks each adapter against the architecture, from headers alone. A rank holds the same
     part of an update as of its matrix."""
 
@@ -42,16 +42,16 @@ class Stack:
         self._architecture, self._model = model.architecture, model
         self._adapters = [StoredAdapter(adapter, model.architecture) for adapter in adapters]
 
-    def added_to(self, parts: Sequence[Footprint], costs: Costs, rows: int, seats: int) -> tuple[Footprint, ...]:
+    def added_to(self, parts: Sequence[Footprint], costs: Costs, rows: int, batch_slots: int) -> tuple[Footprint, ...]:
         """The footprints of the model's parts, with the adapters."""
         if not self._adapters:
             return tuple(parts)
         model, item = self._architecture, costs.item
-        table = Matrix(model.embedding, model.vocab_size, model.hidden_size)
+        table = MatrixSpec(model.embedding, model.vocab_size, model.hidden_size)
         added = [
             self._cost([table], [], rows, item),
             *(self._cost(b.matrices, [b.attention_norm, b.mlp_norm], rows, item) for b in model.blocks),
-            self._cost([model.head], [model.norm], seats + MAX_SCORED_ROWS, item),
+            self._cost([model.head], [model.norm], batch_slots + MAX_SCORED_ROWS, item),
         ]
         return tuple(
             replace(part, weights=part.weights + cost.weights, scratch=part.scratch + cost.scratch)
@@ -77,7 +77,7 @@ class Stack:
         table = self._blended(name, segment.embedding.table)
         return replace(segment, embedding=replace(segment.embedding, table=table, update=update))
 
-    def _cost(self, matrices: Sequence[Matrix], norms: Sequence[NormSpec], rows: int, item: int) -> Footprint:
+    def _cost(self, matrices: Sequence[MatrixSpec], norms: Sequence[NormSpec], rows: int, item: int) -> Footprint:
         weights = sum(4 * norm.width for norm in norms if self._wholes(norm.name))
         ranks = widest = loading = 0
         for matrix in (matrix for matrix in matrices if matrix.name in self._model.cuts):  # not other ranks' experts
@@ -125,7 +125,7 @@ class Stack:
             weight += spec.offset * sum(adapter.scaling for adapter in adapters)
         return Norm(kernels, norm.weights if weight is norm.weights.weight else RmsNorm.of(weight, spec.eps))
 
-    def _projection(self, base: Projection, matrices: Sequence[Matrix], kernels: Kernels) -> Projection:
+    def _projection(self, base: Projection, matrices: Sequence[MatrixSpec], kernels: Kernels) -> Projection:
         downs: list[Tensor] = []
         updates = []
         for index, matrix in enumerate(matrices):

@@ -18,7 +18,7 @@ class _Phase(Enum):
     ANSWER = auto()
 
 
-class Place(NamedTuple):
+class GuideState(NamedTuple):
     """All that a guide needs to come back to a point."""
 
     phase: _Phase
@@ -32,7 +32,7 @@ class Guide:
     """Works on bytes, so a tag may be one token, several, or part of one."""
 
     def __init__(self, vocabulary: Vocabulary, matcher: Matcher | None, reasoning: Reasoning | None) -> None:
-        self.place = Place(_Phase.ANSWER)
+        self.place = GuideState(_Phase.ANSWER)
         self._vocabulary = vocabulary
         self._matcher = matcher
         if reasoning is None or not reasoning.end.strip():
@@ -45,7 +45,7 @@ class Guide:
         if reasoning.open:
             self._think(b"", 0)
         elif self._start:
-            self.place = Place(_Phase.OPENING)
+            self.place = GuideState(_Phase.OPENING)
 
     @property
     def forced(self) -> int | None:
@@ -95,7 +95,7 @@ class Guide:
                 return self._close(place.tail + data)
         return self._answer([token])
 
-    def restore(self, place: Place) -> None:
+    def restore(self, place: GuideState) -> None:
         if self._matcher is not None:
             if place.phase is _Phase.OPENING and place.matched:  # the start tag may have reset the matcher since
                 self._matcher.rewind(0)
@@ -118,7 +118,7 @@ class Guide:
             return self._think(head[len(self._start) :], 0)
         answers = self.place.matched is not None and self._answer([token])
         if self._start.startswith(head):
-            self.place = Place(_Phase.OPENING, text, matched=self.place.matched if answers else None)
+            self.place = GuideState(_Phase.OPENING, text, matched=self.place.matched if answers else None)
             return True
         return answers
 
@@ -126,7 +126,7 @@ class Guide:
         end = self._end
         if end in text:
             return self._close(text.partition(end)[2])
-        self.place = Place(_Phase.THINKING, text[-max(len(end), LONGEST_PARTIAL_CHARACTER) :], thought)
+        self.place = GuideState(_Phase.THINKING, text[-max(len(end), LONGEST_PARTIAL_CHARACTER) :], thought)
         if self._budget is None or thought < self._budget:
             return True
         if _ends_inside_character(text) and thought < self._budget + LONGEST_PARTIAL_CHARACTER:
@@ -134,7 +134,7 @@ class Guide:
         # A model that has begun the end tag only needs to finish it. One byte, such as "<", could be anything.
         begun = next((length for length in range(len(end) - 1, 1, -1) if text.endswith(end[:length])), 0)
         forced = tuple(self._vocabulary.spell(end[begun:])) if begun else self._closing
-        self.place = Place(_Phase.CLOSING, forced=forced)
+        self.place = GuideState(_Phase.CLOSING, forced=forced)
         return True
 
     def _close(self, rest: bytes) -> bool:
@@ -142,13 +142,13 @@ class Guide:
             return self._answer([])
         if answer := rest[:ANSWER_GAP].lstrip(b"\n") + rest[ANSWER_GAP:]:
             return self._answer(self._vocabulary.spell(answer))
-        self.place = Place(_Phase.GAP, rest)
+        self.place = GuideState(_Phase.GAP, rest)
         return True
 
     def _answer(self, tokens: list[int]) -> bool:
         if self._matcher is not None and not self._matcher.take(tokens):
             return False
-        self.place = Place(_Phase.ANSWER, matched=0 if self._matcher is None else len(self._matcher.tokens))
+        self.place = GuideState(_Phase.ANSWER, matched=0 if self._matcher is None else len(self._matcher.tokens))
         return True
 
 

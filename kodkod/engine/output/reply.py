@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kodkod.engine.output.bans import BanFinder
-from kodkod.engine.output.constrained import Guide, Place
+from kodkod.engine.output.constrained import Guide, GuideState
 from kodkod.engine.output.detokenizer import TextStream
 from kodkod.engine.output.loops import LoopDetector
 from kodkod.engine.schedule.sequence import Sequence
@@ -22,7 +22,7 @@ class _Held(NamedTuple):
     token: int
     logprob: TokenLogprob | None
     data: bytes
-    place: Place | None  # the guide's, before it
+    place: GuideState | None  # the guide's, before it
 
 
 class Reply:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from kodkod.engine.parallel import messages
-from kodkod.engine.parallel.messages import Beat, End, Log, Message
+from kodkod.engine.parallel.messages import End, RankBeat, RankLog, RankMessage
 from kodkod.protocol.limits import LOADING_PATIENCE
 
 TICK = 0.25
@@ -20,7 +20,9 @@ class Silence(Exception):
     """The other end is connected, but has sent nothing for too long."""
 
 
-def read_message(link: socket.socket, patience: Callable[[], float], longest: int = messages.LONGEST_INPUTS) -> Message:
+def read_message(
+    link: socket.socket, patience: Callable[[], float], longest: int = messages.LONGEST_INPUTS
+) -> RankMessage:
     """Raises Silence, ValueError for anything but a message, and EOFError or OSError once the socket is closed."""
     text, inputs = messages.HEADER.unpack(_read(link, messages.HEADER.size, patience))
     if text > messages.LONGEST_TEXT or inputs > longest:
@@ -50,7 +52,7 @@ class Channel:
     ) -> None:
         self.patience = LOADING_PATIENCE
         self._link, self._on_log, self._on_end = link, on_log, on_end
-        self._inbox: SimpleQueue[Message | None] = SimpleQueue()
+        self._inbox: SimpleQueue[RankMessage | None] = SimpleQueue()
         self._sending = threading.RLock()
         self._open = True
         link.setblocking(True)
@@ -62,12 +64,12 @@ class Channel:
         for work in (self._listen, self._beat):
             threading.Thread(target=work, daemon=True).start()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: RankMessage) -> None:
         """A closed socket is no error here, since the listener reports it."""
         with self._sending, contextlib.suppress(OSError):
             self._link.sendall(messages.encode(message))
 
-    def receive(self) -> Message | None:
+    def receive(self) -> RankMessage | None:
         """None once the channel has ended."""
         if (message := self._inbox.get()) is None:
             self._inbox.put(None)
@@ -87,9 +89,9 @@ class Channel:
         outcome: End | Exception
         try:
             while not isinstance(message := read_message(self._link, lambda: self.patience), End):
-                if isinstance(message, Log):
+                if isinstance(message, RankLog):
                     self._on_log(message.text)
-                elif not isinstance(message, Beat):
+                elif not isinstance(message, RankBeat):
                     self._inbox.put(message)
             outcome = message
         except Exception as error:
@@ -104,5 +106,5 @@ class Channel:
 
     def _beat(self) -> None:
         while self._open:
-            self.send(Beat())
+            self.send(RankBeat())
             time.sleep(TICK)

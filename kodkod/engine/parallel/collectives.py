@@ -60,7 +60,7 @@ def reach_store(host: str, port: int, size: int) -> TCPStore:
     return TCPStore(host, port, size, False, timedelta(seconds=LOADING_PATIENCE))
 
 
-class Group:
+class ProcessGroup:
     """Implements `Peers`, once it is connected."""
 
     def __init__(self, backend: str, rank: int, size: int, device: torch.device) -> None:

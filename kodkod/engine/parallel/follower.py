@@ -10,18 +10,18 @@ from typing import NoReturn, TypeVar, cast
 import torch
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.batch import Shape
+from kodkod.engine.batch import StepShape
 from kodkod.engine.devices.budgets import device_names
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
-from kodkod.engine.loading.loader import Base
+from kodkod.engine.loading.loader import LoadedModel
 from kodkod.engine.parallel import messages
 from kodkod.engine.parallel.channel import Channel
-from kodkod.engine.parallel.collectives import Group, reach_store
+from kodkod.engine.parallel.collectives import ProcessGroup, reach_store
 from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
-from kodkod.engine.parallel.launch import Post
-from kodkod.engine.parallel.rank import Seat, share_cores
+from kodkod.engine.parallel.launch import RankConfig
+from kodkod.engine.parallel.rank import Rank, share_cores
 from kodkod.engine.runner.runner import Runner
-from kodkod.engine.sharding.ranks import Team
+from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.ops.attention import Prefill
 from kodkod.protocol.limits import LOADING_PATIENCE
@@ -36,7 +36,7 @@ def _next(channel: Channel, kind: type[_Order]) -> _Order:
     return message
 
 
-class _Voter(Team):
+class _Voter(RankGroup):
     shared = True
 
     def __init__(self, channel: Channel) -> None:
@@ -47,7 +47,7 @@ class _Voter(Team):
         return _next(self._channel, messages.Vote).objection
 
 
-def follow(post: Post, channel: Channel) -> NoReturn:
+def follow(post: RankConfig, channel: Channel) -> NoReturn:
     names = device_names(post.options)
     try:
         _Follower(_load(post, channel, names), post).serve(channel)
@@ -57,7 +57,7 @@ def follow(post: Post, channel: Channel) -> NoReturn:
         raise
 
 
-def _load(post: Post, channel: Channel, names: list[str]) -> Base:
+def _load(post: RankConfig, channel: Channel, names: list[str]) -> LoadedModel:
     checkpoint, name = Checkpoint(Path(post.folder)), names[post.index]
     channel.send(messages.Present(name, model_fingerprint(checkpoint) if post.remote else ""))
     invite = _next(channel, messages.Invite)
@@ -65,12 +65,12 @@ def _load(post: Post, channel: Channel, names: list[str]) -> Base:
     channel.patience = max(LOADING_PATIENCE, invite.timeout) if post.remote else math.inf
     share_cores(len(names))
     store = reach_store(post.leader, invite.store_port, invite.size)
-    group = Group(invite.backend, invite.rank, invite.size, torch.device(name))
+    group = ProcessGroup(invite.backend, invite.rank, invite.size, torch.device(name))
     group.connect(store, post.host)
-    seat = Seat(replace(post.options, kernels=cast(KernelChoice, invite.kernels)), post.index, group)
-    channel.send(seat.room)
-    base = seat.load(checkpoint, invite.rank, _next(channel, messages.Assign), _Voter(channel), None)
-    channel.send(messages.Loaded(seat.kernels.describe()))
+    own = Rank(replace(post.options, kernels=cast(KernelChoice, invite.kernels)), post.index, group)
+    channel.send(own.room)
+    base = own.load(checkpoint, invite.rank, _next(channel, messages.Assign), _Voter(channel), None)
+    channel.send(messages.Loaded(own.kernels.describe()))
     if post.remote:
         channel.patience = 2 * invite.timeout  # the server is the first to notice that rank 0 has stalled
         print(f"kodkod: {name} is rank {invite.rank} of {invite.size}, and has loaded its share.", file=sys.stderr)
@@ -78,7 +78,7 @@ def _load(post: Post, channel: Channel, names: list[str]) -> Base:
 
 
 class _Follower:
-    def __init__(self, base: Base, post: Post) -> None:
+    def __init__(self, base: LoadedModel, post: RankConfig) -> None:
         self._base, self._post = base, post
         self._model = base.model
         self._runner: Runner | None = None
@@ -89,11 +89,11 @@ class _Follower:
             match channel.receive():
                 case messages.Step() as step:
                     self._step(step)
-                case messages.Prepare(seats, chunk_size, graphs):
+                case messages.Prepare(batch_slots, chunk_size, graphs):
                     self._drop_runner()
                     torch.cuda.empty_cache()
                     with torch.inference_mode():
-                        self._runner = Runner(self._model, seats, chunk_size, graphs)
+                        self._runner = Runner(self._model, batch_slots, chunk_size, graphs)
                     gc.collect()
                     gc.freeze()  # a full collection in a step would hold up every rank
                 case messages.Rehearse() if self._runner is not None:
@@ -101,7 +101,7 @@ class _Follower:
                         self._runner.rehearse()
                 case messages.Measure():
                     channel.send(messages.Spare(*self._base.spare_bytes()))
-                case messages.Allocate() as sizes:
+                case messages.AllocateCache() as sizes:
                     self._allocate(sizes)
                 case messages.Adapt() as order:
                     self._adapt(order)
@@ -114,10 +114,10 @@ class _Follower:
         staged = torch.empty(len(step.inputs) // 4, dtype=torch.int32, pin_memory=self._pinned)
         staged.numpy().data.cast("B")[:] = step.inputs
         prefills = tuple(Prefill(*prefill) for prefill in step.prefills)
-        shape = Shape(step.decodes, prefills, step.logit_rows, step.short)
+        shape = StepShape(step.decodes, prefills, step.logit_rows, step.short)
         self._runner.run(shape, step.replayed, staged)
 
-    def _allocate(self, sizes: messages.Allocate) -> None:
+    def _allocate(self, sizes: messages.AllocateCache) -> None:
         self._drop_runner()
         self._model = self._base.model  # any adapters were the trial engine's
         pools = Pools(sizes.window, sizes.window_pages, sizes.states)
@@ -129,7 +129,7 @@ class _Follower:
         try:
             adapters = list(map(self._adapter, order.folders, order.scalings, order.digests))
         except KodkodError as error:
-            self._model.team.vote(str(error))
+            self._model.rank_group.vote(str(error))
             return
         try:
             self._model = self._base.adapted(adapters)

@@ -11,7 +11,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.budgets import device_names
 from kodkod.engine.parallel import network
 from kodkod.engine.parallel.admission import introduce, read_secret
-from kodkod.engine.parallel.launch import Post, start_rank
+from kodkod.engine.parallel.launch import RankConfig, start_rank
 from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import LoadOptions
 
@@ -37,7 +37,7 @@ def join(address: str, options: LoadOptions, lora_dir: Path) -> NoReturn:
                 for index in (index for index in range(len(names)) if index not in ranks):
                     with socket.create_connection((leader, port), _CONNECT_SECONDS) as link:
                         introduce(link, secret)
-                        post = Post.of(options, index, link.getsockname()[0], leader, lora_dir)
+                        post = RankConfig.of(options, index, link.getsockname()[0], leader, lora_dir)
                         ranks[index], obstacle = start_rank(post, link), None
             except OSError as error:
                 if obstacle != (obstacle := error.strerror or str(error)):

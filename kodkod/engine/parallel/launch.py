@@ -17,7 +17,7 @@ _STDERR = 2
 
 
 @dataclass(frozen=True)
-class Post:
+class RankConfig:
     """What a rank learns from its own machine, and never from rank 0."""
 
     folder: str
@@ -30,7 +30,7 @@ class Post:
     lora_dir: str | None = None  # None on rank 0's own machine
 
     @classmethod
-    def of(cls, options: LoadOptions, index: int, host: str, leader: str, lora_dir: Path | None = None) -> "Post":
+    def of(cls, options: LoadOptions, index: int, host: str, leader: str, lora_dir: Path | None = None) -> "RankConfig":
         places = options.devices, options.gpu_split, options.autosplit_reserve
         return cls(str(options.folder), *places, index, host, leader, None if lora_dir is None else str(lora_dir))
 
@@ -49,7 +49,7 @@ class Post:
         )
 
 
-def start_rank(post: Post, link: socket.socket) -> "subprocess.Popen[bytes]":
+def start_rank(post: RankConfig, link: socket.socket) -> "subprocess.Popen[bytes]":
     """The rank gets `link` to rank 0, and exits when that closes. It stays in this process's group."""
     command = sys.executable, "-P", "-m", _MODULE, str(link.fileno()), json.dumps(asdict(post))
     environment = {**os.environ, "PYTHONPATH": python_path()}

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.batch import Shape
+from kodkod.engine.batch import StepShape
 from kodkod.engine.devices.budgets import device_names
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
 from kodkod.engine.devices.placement import Placement
-from kodkod.engine.loading.loader import Base, as_planned, load_base, trial_rows
+from kodkod.engine.loading.loader import LoadedModel, as_planned, load_base, trial_rows
 from kodkod.engine.parallel import messages, network
-from kodkod.engine.parallel.collectives import UNCONNECTED, Group, backend_for, open_store
+from kodkod.engine.parallel.collectives import UNCONNECTED, ProcessGroup, backend_for, open_store
 from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
-from kodkod.engine.parallel.launch import Post
-from kodkod.engine.parallel.rank import Seat, device_of, share_cores
-from kodkod.engine.parallel.supervisor import Crew
+from kodkod.engine.parallel.launch import RankConfig
+from kodkod.engine.parallel.rank import Rank, device_of, share_cores
+from kodkod.engine.parallel.supervisor import RankSupervisor
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner, demand_of
-from kodkod.engine.sharding.ranks import Team
+from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.ops.costs import Costs
 from kodkod.protocol.types import Adapter, LoadOptions, ModelInfo
@@ -36,11 +36,11 @@ def load_any(
     checkpoint: Checkpoint,
     options: LoadOptions,
     progress: Progress | None = None,
-    on_start: Callable[[Team], None] | None = None,
+    on_start: Callable[[RankGroup], None] | None = None,
     on_failure: Callable[[KodkodError], None] | None = None,
     fit: Callable[[Planner], Placement] = require_fit,
-) -> Base:
-    """Like `load_base`, and with other ranks if the options ask for them. Close `model.team` to end those.
+) -> LoadedModel:
+    """Like `load_base`, and with other ranks if the options ask for them. Close `model.rank_group` to end those.
 
     `on_start` is given the team before it has a process. `on_failure` is called from any thread if the team fails.
     """
@@ -68,15 +68,15 @@ def check_remote(options: LoadOptions) -> None:
         logger.warning("tensor_parallel_address has no effect, since tensor_parallel_remote_ranks is 0.")
 
 
-class Leader(Team):
+class Leader(RankGroup):
     shared = True
 
     def __init__(self, options: LoadOptions, on_failure: Callable[[KodkodError], None] | None) -> None:
         self._options, self._on_failure = options, on_failure
         self._names = device_names(options)
         self._threads = torch.get_num_threads()
-        self._group: Group | None = None
-        self._crew = Crew(options.tensor_parallel_timeout, self._failed)
+        self._group: ProcessGroup | None = None
+        self._supervisor = RankSupervisor(options.tensor_parallel_timeout, self._failed)
         self._stall = (
             f"A step has stalled: the ranks made no progress for {options.tensor_parallel_timeout:g} s. "
             "If the devices are only slow, raise tensor_parallel_timeout. If GPUs do this again, set "
@@ -85,17 +85,17 @@ class Leader(Team):
 
     def load(
         self, checkpoint: Checkpoint, progress: Progress | None, fit: Callable[[Planner], Placement] = require_fit
-    ) -> Base:
-        options, crew = self._options, self._crew
+    ) -> LoadedModel:
+        options, supervisor = self._options, self._supervisor
         ranks = len(self._names) + options.tensor_parallel_remote_ranks
         # Whatever is wrong with the headers, or cannot be cut, is refused before a process starts.
         Planner(checkpoint, options, [Device("", 1, Costs())] * ranks).check_division()
         backend_for([("", name) for name in self._names])
-        seat = Seat(options, 0, self._connect(self._gather(checkpoint)))
-        rooms = [seat.room, *crew.hear(messages.Room)]
+        own = Rank(options, 0, self._connect(self._gather(checkpoint)))
+        rooms = [own.room, *supervisor.hear(messages.RankBudget)]
         if len({room.packed for room in rooms}) > 1:
             raise KodkodError("Only some of the ranks can run Triton's kernels. Set kernels to reference.")
-        places = [self._names[0], *(member.place for member in crew.members)]
+        places = [self._names[0], *(member.place for member in supervisor.members)]
         devices = list(map(device_of, places, rooms))
         planner = Planner(checkpoint, options, devices, find_ram(options, devices))
         placement = fit(planner)
@@ -103,69 +103,71 @@ class Leader(Team):
         rows = trial_rows([room.direct_rows for room in rooms if room.trials], options, context)
         sizes = context.max_seq_len, context.cache_size, mode.key_bits, mode.value_bits
         demand = demand_of(planner.architecture, options)
-        steps, pools = (options.chunk_size, demand.seats + demand.draft_rows, rows), demand.pools(context)
+        steps, pools = (options.chunk_size, demand.batch_slots + demand.draft_rows, rows), demand.pools(context)
         rope = options.rope_scale, planner.architecture.attentions[0].rope.alpha, options.rope_yarn
         pooled = pools.window, pools.window_pages, pools.states
         task = messages.Assign(placement.fractions, *sizes, *steps, *pooled, *rope)
-        crew.tell(task)
-        base = seat.load(checkpoint, 0, task, self, progress)
-        tiers = [seat.kernels.describe(), *(loaded.tiers for loaded in crew.hear(messages.Loaded))]
-        for member in crew.members:
+        supervisor.tell(task)
+        base = own.load(checkpoint, 0, task, self, progress)
+        tiers = [own.kernels.describe(), *(loaded.tiers for loaded in supervisor.hear(messages.Loaded))]
+        for member in supervisor.members:
             member.channel.patience = options.tensor_parallel_timeout
         return as_planned(base, planner, placement, tiers)
 
     def adapt(self, adapters: Sequence[Adapter]) -> None:
-        remote = any(member.machine for member in self._crew.members)
+        remote = any(member.machine for member in self._supervisor.members)
         folders = tuple(str(adapter.folder.absolute()) for adapter in adapters)
         digests = tuple(adapter_digest(adapter.folder) if remote else "" for adapter in adapters)
-        self._crew.tell(messages.Adapt(folders, tuple(adapter.scaling for adapter in adapters), digests))
+        self._supervisor.tell(messages.Adapt(folders, tuple(adapter.scaling for adapter in adapters), digests))
 
-    def prepare(self, seats: int, chunk_size: int, graphs: bool | None) -> None:
-        self._crew.tell(messages.Prepare(seats, chunk_size, graphs))
+    def prepare(self, batch_slots: int, chunk_size: int, graphs: bool | None) -> None:
+        self._supervisor.tell(messages.Prepare(batch_slots, chunk_size, graphs))
 
     def rehearse(self) -> None:
-        self._crew.tell(messages.Rehearse())
+        self._supervisor.tell(messages.Rehearse())
 
     def spare_bytes(self) -> list[int | None]:
-        self._crew.tell(messages.Measure())
-        return [spare.size for spare in self._crew.hear(messages.Spare)]
+        self._supervisor.tell(messages.Measure())
+        return [spare.size for spare in self._supervisor.hear(messages.Spare)]
 
     def allocate(self, info: ModelInfo) -> None:
-        self._crew.tell(messages.Allocate(info.max_seq_len, info.cache_size, *astuple(info.pools)))
+        self._supervisor.tell(messages.AllocateCache(info.max_seq_len, info.cache_size, *astuple(info.pools)))
 
-    def step(self, shape: Shape, replayed: bool, staged: Tensor) -> None:
+    def step(self, shape: StepShape, replayed: bool, staged: Tensor) -> None:
         prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)
         inputs = staged.numpy().tobytes()
-        self._crew.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, shape.short))
+        self._supervisor.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, shape.short))
 
     def vote(self, objection: str | None) -> str | None:
-        for member, vote in zip(self._crew.members, self._crew.hear(messages.Vote), strict=True):
+        for member, vote in zip(self._supervisor.members, self._supervisor.hear(messages.Vote), strict=True):
             if objection is None and vote.objection is not None:
                 objection = f"{member.name}: {vote.objection}"
-        self._crew.tell(messages.Vote(objection))
+        self._supervisor.tell(messages.Vote(objection))
         return objection
 
     @contextlib.contextmanager
     def in_step(self, *, timed: bool = False) -> Iterator[None]:
-        crew, group, timeout = self._crew, self._group, self._options.tensor_parallel_timeout
+        supervisor, group, timeout = self._supervisor, self._group, self._options.tensor_parallel_timeout
         try:
-            crew.check()
+            supervisor.check()
             with (
-                crew.timing(lambda: group.calls, timeout, self._stall) if timed and group else contextlib.nullcontext()
+                supervisor.timing(lambda: group.calls, timeout, self._stall)
+                if timed and group
+                else contextlib.nullcontext()
             ):
                 yield
-            crew.check()  # collectives that were interrupted return, with anything
+            supervisor.check()  # collectives that were interrupted return, with anything
         except BaseException as error:
             if isinstance(error, RuntimeError) and not is_out_of_memory(error):
-                crew.await_cause()
-            crew.end(self._explain(error))
+                supervisor.await_cause()
+            supervisor.end(self._explain(error))
             self._release(graphs_freed=False)
             if isinstance(error, Exception):
-                crew.check()
+                supervisor.check()
             raise
 
     def dismiss(self) -> None:
-        self._crew.end(KodkodError("The model was unloaded."), failed=False)
+        self._supervisor.end(KodkodError("The model was unloaded."), failed=False)
 
     def close(self) -> None:
         self.dismiss()
@@ -178,15 +180,15 @@ class Leader(Team):
 
     def _gather(self, checkpoint: Checkpoint) -> str:
         """Returns the address at which the ranks reach this one."""
-        options, crew = self._options, self._crew
+        options, supervisor = self._options, self._supervisor
         remote = options.tensor_parallel_remote_ranks
         host, port = network.resolve(options.tensor_parallel_address or "") if remote else (network.LOOPBACK, 0)
         with network.listen(host, port) if remote else contextlib.nullcontext() as listener:
             for index in range(1, len(self._names)):
-                crew.start(Post.of(options, index, host, host))
+                supervisor.start(RankConfig.of(options, index, host, host))
             if listener is not None:
-                crew.admit(listener, remote, options.tensor_parallel_secret_file)
-        for member, present in zip(crew.members, crew.hear(messages.Present), strict=True):
+                supervisor.admit(listener, remote, options.tensor_parallel_secret_file)
+        for member, present in zip(supervisor.members, supervisor.hear(messages.Present), strict=True):
             member.device = present.device
             if member.machine and present.fingerprint != model_fingerprint(checkpoint):
                 raise KodkodError(
@@ -195,18 +197,18 @@ class Leader(Team):
                 )
         return host
 
-    def _connect(self, host: str) -> Group:
-        options, crew, size = self._options, self._crew, len(self._crew.members) + 1
-        places = [(member.machine or host, member.device) for member in crew.members]
+    def _connect(self, host: str) -> ProcessGroup:
+        options, supervisor, size = self._options, self._supervisor, len(self._supervisor.members) + 1
+        places = [(member.machine or host, member.device) for member in supervisor.members]
         backend = backend_for([(host, self._names[0]), *places])
-        store = open_store(host, size, {member.machine for member in crew.members if member.machine})
-        for member in crew.members:
+        store = open_store(host, size, {member.machine for member in supervisor.members if member.machine})
+        for member in supervisor.members:
             terms = backend, store.port, options.kernels, options.tensor_parallel_timeout
             member.channel.send(messages.Invite(member.rank, size, *terms))
         share_cores(len(self._names))
         # Kept before it connects, so that a first collective that hangs, as with broken P2P, can be interrupted.
-        self._group = Group(backend, 0, size, torch.device(self._names[0]))
-        with crew.timing(int, crew.loading_patience, UNCONNECTED):
+        self._group = ProcessGroup(backend, 0, size, torch.device(self._names[0]))
+        with supervisor.timing(int, supervisor.loading_patience, UNCONNECTED):
             self._group.connect(store, host)
         return self._group
 
@@ -215,7 +217,7 @@ class Leader(Team):
             return error
         if is_out_of_memory(error):
             return OutOfMemory(f"{self._names[0]} ran out of memory. {ADVICE}")
-        if isinstance(error, Exception) and not self._crew.ended:
+        if isinstance(error, Exception) and not self._supervisor.ended:
             logger.error("Rank 0 failed", exc_info=error)
         return KodkodError(f"Rank 0 ({self._names[0]}) stopped: {type(error).__name__}: {error}".removesuffix(": "))
 

@@ -39,7 +39,7 @@ class Invite:
 
 
 @dataclass(frozen=True)
-class Room:
+class RankBudget:
     """What a rank's device has to offer, measured once the collectives have taken their buffers."""
 
     budget: int
@@ -83,7 +83,7 @@ class Adapt:
 
 @dataclass(frozen=True)
 class Prepare:
-    seats: int
+    batch_slots: int
     chunk_size: int
     graphs: bool | None
 
@@ -104,7 +104,7 @@ class Spare:
 
 
 @dataclass(frozen=True)
-class Allocate:
+class AllocateCache:
     """The final sizes of a cache on GPUs."""
 
     max_seq_len: int
@@ -130,12 +130,12 @@ class Vote:
 
 
 @dataclass(frozen=True)
-class Beat:
+class RankBeat:
     """A sign of life."""
 
 
 @dataclass(frozen=True)
-class Log:
+class RankLog:
     text: str
 
 
@@ -147,11 +147,11 @@ class End:
     out_of_memory: bool = False
 
 
-Message = (
+RankMessage = (
     Hello
     | Present
     | Invite
-    | Room
+    | RankBudget
     | Assign
     | Loaded
     | Adapt
@@ -159,24 +159,24 @@ Message = (
     | Rehearse
     | Measure
     | Spare
-    | Allocate
+    | AllocateCache
     | Step
     | Vote
-    | Beat
-    | Log
+    | RankBeat
+    | RankLog
     | End
 )
-_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
+_KINDS: dict[str, type[RankMessage]] = {kind.__name__: kind for kind in get_args(RankMessage)}
 
 
-def encode(message: Message) -> bytes:
+def encode(message: RankMessage) -> bytes:
     values = dict(vars(message))
     inputs: bytes = values.pop("inputs", b"")
     text = json.dumps([type(message).__name__, values]).encode()
     return HEADER.pack(len(text), len(inputs)) + text + inputs
 
 
-def decode(text: bytes, inputs: bytes) -> Message:
+def decode(text: bytes, inputs: bytes) -> RankMessage:
     """Raises ValueError unless it is one of the messages, with every field of its type."""
     try:
         name, values = json.loads(text)

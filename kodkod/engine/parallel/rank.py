@@ -8,24 +8,24 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.budgets import device_names, own_budget
 from kodkod.engine.devices.placement import Context
 from kodkod.engine.formats.views import architecture_of
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.calibration_text import SAMPLE_TOKENS
-from kodkod.engine.loading.loader import Base, first_pages, sample_for
+from kodkod.engine.loading.loader import LoadedModel, first_pages, sample_for
 from kodkod.engine.loading.precompile import precompiling
-from kodkod.engine.loading.spans import Site, load_segments
-from kodkod.engine.parallel.collectives import Group
-from kodkod.engine.parallel.messages import Assign, Room
+from kodkod.engine.loading.spans import DeviceSpan, load_segments
+from kodkod.engine.parallel.collectives import ProcessGroup
+from kodkod.engine.parallel.messages import Assign, RankBudget
 from kodkod.engine.planning.planner import Device
-from kodkod.engine.sharding.ranks import Team
-from kodkod.engine.sharding.shards import Share
+from kodkod.engine.sharding.ranks import RankGroup
+from kodkod.engine.sharding.shards import Shard
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.protocol.types import CacheMode, LoadOptions, ModelInfo, Pools, RopeScaling
 from kodkod.system.progress import Progress
 
 
-def device_of(name: str, room: Room) -> Device:
+def device_of(name: str, room: RankBudget) -> Device:
     costs = Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows, room.native)
     return Device.found(name, room.budget, costs, room.claim)
 
@@ -35,24 +35,26 @@ def share_cores(ranks: int) -> None:
     torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
 
 
-class Seat:
-    def __init__(self, options: LoadOptions, index: int, group: Group) -> None:
+class Rank:
+    def __init__(self, options: LoadOptions, index: int, group: ProcessGroup) -> None:
         """`index` is this rank's place among the devices of its machine."""
         self._options, self._group = options, group
         self._name = device_names(options)[index]
         self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
         costs, sizes = kernels.costs, own_budget(options, index)
-        self.room = Room(*sizes, costs.packed, costs.fused, costs.direct_rows, costs.native, kernels.trials)
+        self.room = RankBudget(*sizes, costs.packed, costs.fused, costs.direct_rows, costs.native, kernels.trials)
 
-    def load(self, checkpoint: Checkpoint, rank: int, task: Assign, team: Team, progress: Progress | None) -> Base:
+    def load(
+        self, checkpoint: Checkpoint, rank: int, task: Assign, rank_group: RankGroup, progress: Progress | None
+    ) -> LoadedModel:
         """Read this rank's share, wait for the others, and try the kernels together."""
         mode, context = CacheMode(task.key_bits, task.value_bits), Context(task.max_seq_len, task.cache_size)
         options = replace(
             self._options, cache_mode=mode, chunk_size=task.chunk_size, max_batch_size=task.max_batch_size
         )
         architecture = architecture_of(checkpoint, RopeScaling(task.rope_scale, task.rope_alpha, task.rope_yarn))
-        stored = StoredModel(checkpoint, architecture, Share(rank, task.fractions))
-        site = Site(device_of(self._name, self.room), range(stored.parts), self.kernels)
+        stored = StoredModel(checkpoint, architecture, Shard(rank, task.fractions))
+        site = DeviceSpan(device_of(self._name, self.room), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
         pools = Pools(task.window, task.window_pages, task.states)
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", pools)
@@ -61,8 +63,10 @@ class Seat:
             pages = first_pages(options, context)
             (segment,) = load_segments(stored, [site], mode, context, pools, pages, counted, self._group)
             segment = replace(segment, capturable=segment.capturable and self._group.capturable)
-            base = Base(Model(info, (segment,), team), stored, options, (site,), context, task.trial_rows)
-            team.vote(None)
+            base = LoadedModel(
+                Transformer(info, (segment,), rank_group), stored, options, (site,), context, task.trial_rows
+            )
+            rank_group.vote(None)
             base.fit_cache(sample)
             base.try_kernels(base.model)
         return base

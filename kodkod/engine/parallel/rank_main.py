@@ -1,4 +1,4 @@
-"""The process of a rank after the first. It is started with an inherited socket to rank 0 and its `Post`."""
+"""The process of a rank after the first. It is started with an inherited socket to rank 0 and its `RankConfig`."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from kodkod.engine.parallel import messages
 from kodkod.engine.parallel.channel import Channel, Silence
-from kodkod.engine.parallel.launch import Post
+from kodkod.engine.parallel.launch import RankConfig
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.terminal import guard_output, tell
 from kodkod.version import __version__
@@ -25,17 +25,17 @@ class _Forwarder(logging.Handler):
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(messages.Log(self.format(record)[-10_000:]))
+        self._channel.send(messages.RankLog(self.format(record)[-10_000:]))
 
 
-def _leave(post: Post, cause: str, status: int) -> NoReturn:
+def _leave(post: RankConfig, cause: str, status: int) -> NoReturn:
     """Without running destructors, which can hang on a broken CUDA context or process group."""
     if post.remote:
         tell(f"kodkod: {cause}")
     os._exit(status)
 
 
-def _ended(post: Post, outcome: messages.End | Exception) -> NoReturn:
+def _ended(post: RankConfig, outcome: messages.End | Exception) -> NoReturn:
     if isinstance(outcome, messages.End):
         _leave(post, f"The server ended the group: {outcome.cause}", 0)
     _leave(post, "The server has stalled." if isinstance(outcome, Silence) else "The server is gone.", 0)
@@ -45,7 +45,7 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or systemd sends these to all, but rank 0 ends it
         signal.signal(number, signal.SIG_IGN)
     guard_output()
-    post = Post(**json.loads(sys.argv[2]))
+    post = RankConfig(**json.loads(sys.argv[2]))
     channel = Channel(socket.socket(fileno=int(sys.argv[1])), lambda _: None, lambda outcome: _ended(post, outcome))
     channel.send(messages.Hello(__version__))
     channel.start()

@@ -15,8 +15,8 @@ from typing import TypeVar
 
 from kodkod.engine.parallel.admission import Door, server_secret
 from kodkod.engine.parallel.channel import TICK, Channel, Silence, read_message
-from kodkod.engine.parallel.launch import Post, start_rank
-from kodkod.engine.parallel.messages import End, Hello, Message
+from kodkod.engine.parallel.launch import RankConfig, start_rank
+from kodkod.engine.parallel.messages import End, Hello, RankMessage
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.protocol.limits import LOADING_PATIENCE
 from kodkod.version import __version__
@@ -48,7 +48,7 @@ class Member:
         return f"Rank {self.rank} ({self.place})" if self.place else f"Rank {self.rank}"
 
 
-class Crew:
+class RankSupervisor:
     """`on_failure` is called on whichever thread finds the fault, once the other ranks are gone."""
 
     def __init__(self, timeout: float, on_failure: Callable[[KodkodError], None]) -> None:
@@ -64,7 +64,7 @@ class Crew:
     def ended(self) -> bool:
         return self._cause is not None
 
-    def start(self, post: Post) -> None:
+    def start(self, post: RankConfig) -> None:
         """A rank on this machine, over a socket pair that nobody else can reach."""
         with self._ending:
             self.check()
@@ -90,7 +90,7 @@ class Crew:
                     self._add(*caller, None)
                     self._check_version(self.members[-1], hello)
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: RankMessage) -> None:
         self.check()
         for member in self.members:
             member.channel.send(message)

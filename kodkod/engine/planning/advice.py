@@ -21,13 +21,13 @@ _BITRATES = (8.0, 6.5, 6.0, 5.5, 5.0, 4.5, 4.25, 4.0, 3.75, 3.5, 3.25, 3.0, 2.75
 _CHUNKS = (1024, 512, 256, 128)
 _BATCHES = (16, 8, 4, 2, 1)
 
-Settings = dict[str, int | float | str]
+ChangedSettings = dict[str, int | float | str]
 
 
 @dataclass(frozen=True)
 class Change:
     text: str
-    settings: Settings  # by their keys; `bpw` and `extra_gb` stand for another model and for more memory
+    settings: ChangedSettings  # by their keys; `bpw` and `extra_gb` stand for another model and for more memory
 
 
 def require_fit(planner: Planner) -> Placement:
@@ -80,7 +80,7 @@ def _refusal(planner: Planner, miss: Placement) -> str:
 def remarks(planner: Planner) -> list[str]:
     """Why there is less room than the user may expect."""
     options, found = planner.options, []
-    if planner.offloaded_mixtures and planner.ram is not None:
+    if planner.offloaded_moe_layers and planner.ram is not None:
         found.append(experts_note(planner, Context(SHORTEST_USEFUL, SHORTEST_USEFUL)))
     if not all(device.costs.packed for device in planner.devices):
         found.append("On a CPU, the reference kernels hold weights unpacked, at 4 bytes each.")
@@ -94,7 +94,7 @@ def remarks(planner: Planner) -> list[str]:
 def experts_note(planner: Planner, context: Context) -> str:
     assert planner.ram is not None
     return (
-        f"The experts of {planner.offloaded_mixtures} layers stay on the CPU, and take "
+        f"The experts of {planner.offloaded_moe_layers} layers stay on the CPU, and take "
         f"{size_text(planner.expert_bytes(context))} of the {size_text(planner.ram.budget)} of free system memory."
     )
 
@@ -120,13 +120,13 @@ def _steps(options: LoadOptions, recurrent: bool) -> list[LoadOptions]:
     return list(dict.fromkeys(ladder))[1:]
 
 
-def _changed(before: LoadOptions, after: LoadOptions) -> Settings:
+def _changed(before: LoadOptions, after: LoadOptions) -> ChangedSettings:
     keys = ("cache_mode", "chunk_size", "max_batch_size")
     changed = {key: getattr(after, key) for key in keys if getattr(after, key) != getattr(before, key)}
     return {key: value if isinstance(value, int) else str(value) for key, value in changed.items()}
 
 
-def _setting(settings: Settings, price: str = "") -> Change:
+def _setting(settings: ChangedSettings, price: str = "") -> Change:
     *others, last = [f"{key} to {value}" for key, value in settings.items()]
     return Change(f"Set {', '.join(others)}{' and ' * bool(others)}{last}{price}.", settings)
 
@@ -150,10 +150,10 @@ def _coarser_cache(planner: Planner, wanted: Context) -> Change | None:
     return None if found is None else _setting(_changed(planner.options, found))
 
 
-def _shortening(planner: Planner, wanted: Context) -> Settings:
+def _shortening(planner: Planner, wanted: Context) -> ChangedSettings:
     if (largest := planner.largest(wanted.max_seq_len, wanted.cache_size)) is None:
         return {}
-    sizes: Settings = {"max_seq_len": largest.max_seq_len} if largest.max_seq_len < wanted.max_seq_len else {}
+    sizes: ChangedSettings = {"max_seq_len": largest.max_seq_len} if largest.max_seq_len < wanted.max_seq_len else {}
     if isinstance(planner.options.cache_size, int) and largest.cache_size < wanted.cache_size:
         sizes["cache_size"] = largest.cache_size
     return sizes
@@ -180,7 +180,7 @@ def _everything(planner: Planner, wanted: Context) -> Change | None:
 def _fewer_ranks(planner: Planner, wanted: Context) -> Change | None:
     while planner.shared:
         if (planner := planner.without_smallest()).fits(wanted):
-            settings: Settings = {"devices": ",".join(device.name for device in planner.devices)}
+            settings: ChangedSettings = {"devices": ",".join(device.name for device in planner.devices)}
             if planner.options.gpu_split:
                 settings["gpu_split"] = ",".join(f"{device.claim / GB:.4g}" for device in planner.devices)
             return _setting(settings, ", since a device with too little memory holds the others back")
@@ -199,7 +199,7 @@ def _offloading(planner: Planner, wanted: Context) -> Change | None:
         return None
     if layers == blocks:
         return _setting({"gpu_layers": "auto"}, ", since all the layers fit on the GPUs") if planner.offloads else None
-    settings: Settings = {"tensor_parallel": False} if planner.options.tensor_parallel else {}
+    settings: ChangedSettings = {"tensor_parallel": False} if planner.options.tensor_parallel else {}
     price = f" (or auto), which leaves {blocks - layers} of the {blocks} layers to the CPU and is slower"
     return Change(
         f"Set {'tensor_parallel to false and ' * bool(settings)}gpu_layers to {layers}{price}.",
@@ -210,7 +210,7 @@ def _offloading(planner: Planner, wanted: Context) -> Change | None:
 def _offloading_experts(planner: Planner, wanted: Context) -> Change | None:
     if planner.ram is None or planner.shared:
         return None
-    roomy, counts = planner.varied(planner.options), range(len(planner.whole.mixtures) + 1)
+    roomy, counts = planner.varied(planner.options), range(len(planner.whole.moe_layers) + 1)
     roomy.ram = replace(planner.ram, budget=2**62)
     found = _first(roomy, wanted, (replace(planner.options, cpu_moe_offload_layers=count) for count in counts))
     if found is None or not planner.varied(found).fits(wanted):

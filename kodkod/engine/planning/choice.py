@@ -15,15 +15,15 @@ the context also comes before the margin for a desktop."""
 
 
 @dataclass(frozen=True)
-class Choice:
+class ContextChoice:
     placement: Placement  # which may not fit
     warnings: tuple[str, ...]
 
 
-def choose(planner: Planner) -> Choice:
+def choose(planner: Planner) -> ContextChoice:
     options, own_length = planner.options, planner.architecture.positions
     context, warnings = _wanted(options, own_length)
-    if options.cpu_moe_offload_layers and not planner.whole.mixtures:
+    if options.cpu_moe_offload_layers and not planner.whole.moe_layers:
         warnings.append("cpu_moe_offload_layers is ignored, since this model has no experts.")
     asked = options.max_seq_len or isinstance(options.cache_size, int)
     shortest = Context(min(context.max_seq_len, SHORTEST_USEFUL), min(context.cache_size, SHORTEST_USEFUL))
@@ -49,15 +49,15 @@ def choose(planner: Planner) -> Choice:
                 f"{context.max_seq_len}. Set max_seq_len to choose a length{hint}."
             )
     if not (placement := roomy.place(context)).fits:
-        return Choice(planner.place(context), tuple(warnings))
+        return ContextChoice(planner.place(context), tuple(warnings))
     if options.cache_size == "auto":
         # System memory is not the model's alone, so without a limit it gets no more than a full batch can use.
         unlimited_ram = not options.gpu_split and not all(device.costs.on_gpu for device in planner.devices)
         unlimited_ram |= planner.gpu_layers(context) < planner.whole.parts - 2
-        seats = options.batch_size(planner.architecture.recurrent)
-        most = min(seats * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
+        batch_slots = options.batch_size(planner.architecture.recurrent)
+        most = min(batch_slots * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
         placement = roomy.grown(placement, max(most, context.cache_size))
-    return Choice(_with_margins(placement, planner), tuple(warnings))
+    return ContextChoice(_with_margins(placement, planner), tuple(warnings))
 
 
 def allowed_contexts(options: LoadOptions, largest: Context) -> list[Context]:

@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from kodkod.engine.devices.placement import Context, Host, Placement
+from kodkod.engine.devices.placement import Context, DeviceLoad, Placement
 from kodkod.engine.planning.choice import WORTH_LAYERS, allowed_contexts
 from kodkod.engine.planning.planner import desktop_margin
 from kodkod.protocol.types import LoadOptions
@@ -49,7 +49,7 @@ def measured_context(
     return context
 
 
-def _growth(host: Host, span: range, planned: Context, context: Context, first_pages: int) -> int:
+def _growth(host: DeviceLoad, span: range, planned: Context, context: Context, first_pages: int) -> int:
     before, after = host.demand.pools(planned), host.demand.pools(context)
     return sum(
         part.page * (context.pages_of(after, part.windowed) - min(planned.pages_of(before, part.windowed), first_pages))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.devices.placement import Context, Demand, Host, Placement, balance, fill, usage
+from kodkod.engine.devices.placement import Context, Demand, DeviceLoad, Placement, balance, fill, usage
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.rotary import rotary_position_bytes, spare_positions
 from kodkod.engine.layers.stored_model import StoredModel
-from kodkod.engine.lora.stack import Stack
-from kodkod.engine.runner.inputs import Layout
-from kodkod.engine.sharding.shards import Share
+from kodkod.engine.lora.stack import AdapterStack
+from kodkod.engine.runner.inputs import InputLayout
+from kodkod.engine.sharding.shards import Shard
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
 from kodkod.models.specs import Architecture
@@ -26,7 +26,7 @@ _ALIKE = 0.9  # cards whose free memory is this close get equal shares, since th
 _CORRECTIONS = 2
 _SAVING = 0.98
 
-Hosts = tuple[Host, ...]
+Hosts = tuple[DeviceLoad, ...]
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,21 @@ def step_rows(options: LoadOptions, context: Context) -> int:
 
 def demand_of(architecture: Architecture, options: LoadOptions) -> Demand:
     window = max(attention.window or 0 for attention in architecture.attentions)
-    seats = min(options.batch_size(architecture.recurrent), options.chunk_size)
-    return Demand(window, architecture.recurrent, seats, options.chunk_size, options.draft_rows)
+    batch_slots = min(options.batch_size(architecture.recurrent), options.chunk_size)
+    return Demand(window, architecture.recurrent, batch_slots, options.chunk_size, options.draft_rows)
 
 
-def host_of(device: Device, stored: StoredModel, stack: Stack, options: LoadOptions, rows: int) -> Host:
+def host_of(device: Device, stored: StoredModel, stack: AdapterStack, options: LoadOptions, rows: int) -> DeviceLoad:
     demand = demand_of(stored.architecture, options)
-    seats = demand.seats + demand.draft_rows
-    own = stored.footprints(device.costs, options.cache_mode, rows, seats, options.cpu_moe_offload_layers)
-    parts = stack.added_to(own, device.costs, rows, seats)
-    inputs = 4 * Layout(seats, options.chunk_size, 0, Pools(demand.window, 0, demand.recurrent)).size
+    batch_slots = demand.batch_slots + demand.draft_rows
+    own = stored.footprints(device.costs, options.cache_mode, rows, batch_slots, options.cpu_moe_offload_layers)
+    parts = stack.added_to(own, device.costs, rows, batch_slots)
+    inputs = 4 * InputLayout(batch_slots, options.chunk_size, 0, Pools(demand.window, 0, demand.recurrent)).size
     waves = device.costs.fused and options.cache_mode.key_bits < 16
     ropes = {attention.rope for attention in stored.architecture.attentions}
     rotary = sum(rotary_position_bytes(rope, waves=waves) for rope in ropes)
     inputs += sum(rotary_position_bytes(rope, waves=waves) * spare_positions(rope) for rope in ropes)
-    return Host(device.name, device.budget, parts, rotary, inputs, seats, demand=demand)
+    return DeviceLoad(device.name, device.budget, parts, rotary, inputs, batch_slots, demand=demand)
 
 
 class Planner:
@@ -87,11 +87,11 @@ class Planner:
         self.architecture = architecture_of(checkpoint, options.rope)
         usable = [device for device in devices if device.budget or options.tensor_parallel]
         self.devices = tuple(usable or devices[:1])
-        self._models: dict[Share, tuple[StoredModel, Stack]] = {}
+        self._models: dict[Shard, tuple[StoredModel, AdapterStack]] = {}
         self._hosts: dict[tuple[int, tuple[float, ...] | None], Hosts] = {}  # by rows and fractions; None is `ram`
         self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
-        self.whole: StoredModel = self._model(Share())[0]
-        if self.shared and options.cpu_moe_offload_layers and self.whole.mixtures:
+        self.whole: StoredModel = self._model(Shard())[0]
+        if self.shared and options.cpu_moe_offload_layers and self.whole.moe_layers:
             raise KodkodError("cpu_moe_offload_layers does not work with tensor_parallel. Turn one of them off.")
         if self._use_all and not self.shared and len(self.devices) > self.whole.parts:
             raise KodkodError(
@@ -108,16 +108,16 @@ class Planner:
         return self.ram is not None and self.options.gpu_layers is not None and not self.shared
 
     @property
-    def offloaded_mixtures(self) -> int:
+    def offloaded_moe_layers(self) -> int:
         """The layers whose experts stay on the CPU."""
-        return 0 if self.ram is None else min(self.options.cpu_moe_offload_layers, len(self.whole.mixtures))
+        return 0 if self.ram is None else min(self.options.cpu_moe_offload_layers, len(self.whole.moe_layers))
 
     def expert_bytes(self, context: Context) -> int:
         """The system memory that those take, where the rest of their layer is on a GPU."""
-        if self.ram is None or not self.offloaded_mixtures:
+        if self.ram is None or not self.offloaded_moe_layers:
             return 0
         first, rows = self._first_on_gpu(self.gpu_layers(context)), step_rows(self.options, context)
-        away = [part for part in self.whole.mixtures[: self.offloaded_mixtures] if part >= first]
+        away = [part for part in self.whole.moe_layers[: self.offloaded_moe_layers] if part >= first]
         parts = [self.whole.expert_footprint(part, self.ram.costs, rows, rows) for part in away]
         return sum(p.weights + p.buffers for p in parts) + max((max(p.scratch, p.loading) for p in parts), default=0)
 
@@ -155,7 +155,7 @@ class Planner:
 
     def check_division(self) -> None:
         """Refuses a model that cannot be cut into so many shares."""
-        self._model(Share(0, next(self._divisions())))
+        self._model(Shard(0, next(self._divisions())))
 
     def fits(self, context: Context) -> bool:
         if self.shared:
@@ -197,17 +197,17 @@ class Planner:
             return self._sharing(context or placement.context, fractions)
         return self.place(self.largest(length, cache_size) or placement.context)
 
-    def _model(self, share: Share) -> tuple[StoredModel, Stack]:
+    def _model(self, share: Shard) -> tuple[StoredModel, AdapterStack]:
         if share not in self._models:
             stored = StoredModel(self.checkpoint, self.architecture, share, self.whole if share.ranks > 1 else None)
-            self._models[share] = stored, Stack(self.options.adapters, stored)
+            self._models[share] = stored, AdapterStack(self.options.adapters, stored)
         return self._models[share]
 
     def _hosts_for(self, context: Context, fractions: tuple[float, ...] = ()) -> Hosts:
         rows = step_rows(self.options, context)
         if (rows, fractions) not in self._hosts:
             self._hosts[rows, fractions] = tuple(
-                host_of(device, *self._model(Share(rank, fractions) if fractions else Share()), self.options, rows)
+                host_of(device, *self._model(Shard(rank, fractions) if fractions else Shard()), self.options, rows)
                 for rank, device in enumerate(self.devices)
             )
         return self._hosts[rows, fractions]
@@ -232,7 +232,7 @@ class Planner:
             return ()
         experts = self.expert_bytes(context)
         if ((rows := step_rows(self.options, context)), None) not in self._hosts:
-            self._hosts[rows, None] = (host_of(self.ram, *self._model(Share()), self.options, rows),)
+            self._hosts[rows, None] = (host_of(self.ram, *self._model(Shard()), self.options, rows),)
         return tuple(replace(host, budget=host.budget - experts) for host in self._hosts[rows, None])
 
     def _sharing(self, context: Context, fractions: tuple[float, ...]) -> Placement:

@@ -9,8 +9,8 @@ import torch
 
 from kodkod.engine.core import Engine
 from kodkod.engine.draft.loading import with_draft
-from kodkod.engine.layers.model import Model
-from kodkod.engine.loading.loader import Base
+from kodkod.engine.layers.model import Transformer
+from kodkod.engine.loading.loader import LoadedModel
 from kodkod.engine.process.messages import Adapted
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Adapter
@@ -19,10 +19,10 @@ from kodkod.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-class LiveEngine:
+class AdapterSwapper:
     """Keep no reference to `engine` across `set_adapters`, which needs its memory for the next."""
 
-    def __init__(self, base: Base, tokenizer: Tokenizer, draft: Model | None = None) -> None:
+    def __init__(self, base: LoadedModel, tokenizer: Tokenizer, draft: Transformer | None = None) -> None:
         self._tokenizer, self._draft = tokenizer, draft
         start_engine = partial(Engine, tokenizer=tokenizer, options=base.options, draft=draft)
         with base.explaining_memory("the model was"):
@@ -46,7 +46,7 @@ class LiveEngine:
             with self._base.explaining_memory():
                 self.engine = Engine(model, self._tokenizer, self._base.options, draft=self._draft)
         except Exception as error:
-            if model.team.shared:  # the other ranks have dropped the previous adapters
+            if model.rank_group.shared:  # the other ranks have dropped the previous adapters
                 raise
             refusal = _explain(error)
         else:

@@ -126,7 +126,7 @@ class EngineClient(Child):
         """The worker times its own steps."""
         return self._slow_work if self._changes else super()._allowance()
 
-    def _receive(self, report: messages.Report) -> None:
+    def _receive(self, report: messages.WorkerReport) -> None:
         match report:
             case messages.Stepped(events):
                 for event in events:
@@ -139,7 +139,7 @@ class EngineClient(Child):
                     answer.set_result(report)
             case messages.Adapted():
                 self._settle(self._changes.popleft(), report)
-            case messages.Progress(done, total):
+            case messages.LoadStep(done, total):
                 if self._progress is not None:
                     self._progress(done, total)
             case ModelInfo():

@@ -23,7 +23,7 @@ _PATIENCE = 120
 _CPU_PATIENCE = 1800  # one chunk of a long prompt can take a CPU many minutes
 
 
-class Pulse:
+class Heartbeat:
     """Only the main thread calls its methods. The server times loads and changes of adapters."""
 
     def __init__(self, link: Link, options: LoadOptions) -> None:

@@ -50,7 +50,7 @@ class Adapted:
 
 
 @dataclass(frozen=True)
-class Progress:
+class LoadStep:
     done: int
     total: int
 
@@ -60,5 +60,5 @@ class Stepped:
     events: list[Event]
 
 
-Report = Progress | ModelInfo | Stepped | EngineStats | Adapted
+WorkerReport = LoadStep | ModelInfo | Stepped | EngineStats | Adapted
 """What the engine's worker sends, besides the `Log`, `Alive`, `Beat` and `Fatal` of any worker."""

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from kodkod.checkpoint.folder import check_draft, check_folder
 from kodkod.engine.process import messages
-from kodkod.engine.process.heartbeat import Pulse
+from kodkod.engine.process.heartbeat import Heartbeat
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.ipc.child import Link, link_to_parent
 from kodkod.protocol.types import Adapter, LoadOptions
 from kodkod.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from kodkod.engine.process.adapter_swap import LiveEngine
+    from kodkod.engine.process.adapter_swap import AdapterSwapper
 
 logger = logging.getLogger("kodkod.engine.process.worker")
 
@@ -32,7 +32,7 @@ def _fail(link: Link, error: KodkodError) -> NoReturn:
     link.die(str(error), out_of_memory=isinstance(error, OutOfMemory))
 
 
-def _load(options: LoadOptions, link: Link, pulse: Pulse) -> "LiveEngine":
+def _load(options: LoadOptions, link: Link, heartbeat: Heartbeat) -> "AdapterSwapper":
     check_folder(options.folder)
     tokenizer = Tokenizer(options.folder)
     check_draft(options)
@@ -40,24 +40,24 @@ def _load(options: LoadOptions, link: Link, pulse: Pulse) -> "LiveEngine":
     from kodkod.checkpoint.reader import Checkpoint
     from kodkod.engine.draft.loading import DraftLoader
     from kodkod.engine.parallel.leader import load_any
-    from kodkod.engine.process.adapter_swap import LiveEngine
+    from kodkod.engine.process.adapter_swap import AdapterSwapper
 
     def progress(done: int, total: int) -> None:
-        link.send(messages.Progress(done, total))
+        link.send(messages.LoadStep(done, total))
 
     draft = DraftLoader(progress)
     base = load_any(
         Checkpoint(options.folder),
         options,
         progress,
-        on_start=lambda team: link.before_exit.append(team.dismiss),
+        on_start=lambda rank_group: link.before_exit.append(rank_group.dismiss),
         on_failure=partial(_fail, link),
         fit=draft.fit,
     )
-    live = LiveEngine(base, tokenizer, draft.model)
+    live = AdapterSwapper(base, tokenizer, draft.model)
     _freeze()
     on_cpu = any(segment.device.type == "cpu" for segment in base.model.segments)
-    pulse.loaded(live.engine.stats(), on_cpu or options.cpu_moe_offload_layers > 0)
+    heartbeat.loaded(live.engine.stats(), on_cpu or options.cpu_moe_offload_layers > 0)
     link.send(live.info)
     return live
 
@@ -68,14 +68,14 @@ def _freeze() -> None:
     gc.freeze()
 
 
-def _set_adapters(live: "LiveEngine", adapters: tuple[Adapter, ...]) -> messages.Adapted:
+def _set_adapters(live: "AdapterSwapper", adapters: tuple[Adapter, ...]) -> messages.Adapted:
     gc.unfreeze()  # or the cycles of the engine that is replaced would never be freed
     outcome = live.set_adapters(adapters)
     _freeze()
     return outcome
 
 
-def _obey(command: object, live: "LiveEngine", link: Link, pulse: Pulse) -> None:
+def _obey(command: object, live: "AdapterSwapper", link: Link, heartbeat: Heartbeat) -> None:
     match command:
         case messages.Submit(requests):
             for request in requests:
@@ -86,26 +86,26 @@ def _obey(command: object, live: "LiveEngine", link: Link, pulse: Pulse) -> None
         case messages.AskStats():
             link.send(live.engine.stats())
         case messages.SetAdapters(adapters):
-            pulse.rest(live.engine.stats())
+            heartbeat.rest(live.engine.stats())
             link.send(_set_adapters(live, adapters))
 
 
-def _serve(live: "LiveEngine", link: Link, pulse: Pulse) -> NoReturn:
+def _serve(live: "AdapterSwapper", link: Link, heartbeat: Heartbeat) -> NoReturn:
     while True:
         if not (busy := live.engine.busy):
-            pulse.rest(live.engine.stats())
+            heartbeat.rest(live.engine.stats())
         # Only those that have come by now, or a flood of commands would keep the engine from stepping.
         for _ in range(link.commands.qsize() or int(not busy)):
             command = link.commands.get()
-            pulse.work(live.engine.stats())
-            _obey(command, live, link, pulse)
+            heartbeat.work(live.engine.stats())
+            _obey(command, live, link, heartbeat)
         if live.engine.busy:
-            pulse.work(live.engine.stats())
+            heartbeat.work(live.engine.stats())
             passes = live.engine.passes
             if events := live.engine.step():
                 link.send(messages.Stepped(events))
             if live.engine.passes != passes:
-                pulse.progress()
+                heartbeat.progress()
 
 
 def main() -> NoReturn:
@@ -116,8 +116,8 @@ def main() -> NoReturn:
             _check_room(first)
         assert isinstance(first, messages.Load)
         logging.getLogger("kodkod").setLevel(first.log_level)
-        pulse = Pulse(link, first.options)
-        _serve(_load(first.options, link, pulse), link, pulse)
+        heartbeat = Heartbeat(link, first.options)
+        _serve(_load(first.options, link, heartbeat), link, heartbeat)
     except KodkodError as error:
         _fail(link, error)
     except Exception as error:

@@ -21,8 +21,8 @@ class Replays:
     their tensors alive. A step with much of that is large enough to hide Python's share, and stays eager.
     """
 
-    def __init__(self, segment: Segment, seats: int) -> None:
-        self._segment, self._seats, self._recording = segment, seats, Recording()
+    def __init__(self, segment: Segment, batch_slots: int) -> None:
+        self._segment, self._batch_slots, self._recording = segment, batch_slots, Recording()
         self._hidden: Tensor | None = None
         self._result: Tensor | None = None
         self._steps: dict[int, Work | None] = {}
@@ -60,4 +60,4 @@ class Replays:
         return step
 
     def _buffer(self, kept: Tensor | None, like: Tensor) -> Tensor:
-        return torch.empty(self._seats, like.shape[1]) if kept is None else kept
+        return torch.empty(self._batch_slots, like.shape[1]) if kept is None else kept

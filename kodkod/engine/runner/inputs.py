@@ -1,4 +1,4 @@
-"""From a `Plan` to a `Batch`, through one flat int32 buffer that takes one copy a step and never moves.
+"""From a `StepPlan` to a `Batch`, through one flat int32 buffer that takes one copy a step and never moves.
 
 The buffer starts with the tokens that the previous step sampled, which reach it without visiting the host. The host
 writes the rest:
@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kodkod.engine.batch import Batch, Shape
+from kodkod.engine.batch import Batch, StepShape
 from kodkod.engine.schedule.pages import DUMMY_PAGE
-from kodkod.engine.schedule.plan import Plan, Span
+from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, pages_for
 
@@ -42,15 +42,15 @@ class _Fields(NamedTuple):
     window_tables: slice
 
 
-class Layout:
-    """Where each field lies in the buffer. `seats` counts the rows of drafts too."""
+class InputLayout:
+    """Where each field lies in the buffer. `batch_slots` counts the rows of drafts too."""
 
-    def __init__(self, seats: int, chunk_size: int, max_seq_len: int, pools: Pools | None = None) -> None:
-        self.carried, self._pools = _aligned(seats), pools or Pools()
+    def __init__(self, batch_slots: int, chunk_size: int, max_seq_len: int, pools: Pools | None = None) -> None:
+        self.carried, self._pools = _aligned(batch_slots), pools or Pools()
         self._width = _aligned(pages_for(max_seq_len))
-        self.size = self._fields(chunk_size + seats, seats, seats + MAX_SCORED_ROWS)[-1].stop
+        self.size = self._fields(chunk_size + batch_slots, batch_slots, batch_slots + MAX_SCORED_ROWS)[-1].stop
 
-    def stage(self, plan: Plan, shape: Shape, *, pinned: bool) -> Tensor:
+    def stage(self, plan: StepPlan, shape: StepShape, *, pinned: bool) -> Tensor:
         """The buffer's contents after `carried`, on the host. Decodes in `shape` beyond the plan's are padding."""
         fields = self._fields_of(shape)
         ids, sources, positions, lengths, sampled, scored, reads, writes = (list[int]() for _ in range(8))
@@ -85,7 +85,7 @@ class Layout:
             memory[place.start : place.start + len(values)] = array("i", values)
         return staged[self.carried :]
 
-    def batch(self, buffer: Tensor, shape: Shape) -> Batch:
+    def batch(self, buffer: Tensor, shape: StepShape) -> Batch:
         """The step in `buffer`, int32 [size]."""
         fields = self._fields_of(shape)
         states = (buffer[fields.state_sources], buffer[fields.state_targets]) if self._pools.states else None
@@ -109,7 +109,7 @@ class Layout:
             start = tables.start + row * self._width
             memory[start : start + len(pages)] = pages
 
-    def _fields_of(self, shape: Shape) -> _Fields:
+    def _fields_of(self, shape: StepShape) -> _Fields:
         tokens = shape.decodes + sum(prefill.count for prefill in shape.prefills)
         return self._fields(tokens, shape.decodes + len(shape.prefills), shape.logit_rows)
 

@@ -1,4 +1,4 @@
-"""Runs a `Plan` through a model's segments: by graph replay where a bucket fits, and eagerly otherwise."""
+"""Runs a `StepPlan` through a model's segments: by graph replay where a bucket fits, and eagerly otherwise."""
 
 import logging
 from collections.abc import Callable
@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from kodkod.engine.batch import Batch, Shape
+from kodkod.engine.batch import Batch, StepShape
 from kodkod.engine.devices.copies import copy_into, moved
 from kodkod.engine.devices.oom import is_out_of_memory
-from kodkod.engine.layers.model import Model, Segment
+from kodkod.engine.layers.model import Segment, Transformer
 from kodkod.engine.runner.graphs import CaptureError, Recorder, Work, recorder_for
-from kodkod.engine.runner.inputs import Layout
+from kodkod.engine.runner.inputs import InputLayout
 from kodkod.engine.runner.rehearsal import largest_step
-from kodkod.engine.schedule.plan import Plan, bucket_sizes
-from kodkod.engine.sharding.ranks import Team
+from kodkod.engine.schedule.plan import StepPlan, bucket_sizes
+from kodkod.engine.sharding.ranks import RankGroup
 
 if TYPE_CHECKING:
     from kodkod.engine.runner.cpu_graphs import Replays
@@ -31,10 +31,12 @@ def _close(got: Tensor, expected: Tensor) -> bool:
 class _Graphs:
     """A segment's graphs. All buckets share one input and one output tensor."""
 
-    def __init__(self, segment: Segment, recorder: Recorder, team: Team, hidden: Tensor | None, result: Tensor) -> None:
+    def __init__(
+        self, segment: Segment, recorder: Recorder, rank_group: RankGroup, hidden: Tensor | None, result: Tensor
+    ) -> None:
         """`hidden` and `result` are the segment's input and output for the largest bucket."""
         self._segment = segment
-        self._recorder, self._team = recorder, team
+        self._recorder, self._rank_group = recorder, rank_group
         self._hidden = None if hidden is None else torch.zeros_like(hidden, device=segment.device)
         self._result = torch.zeros_like(result)
         self._replays: dict[int, Work] = {}
@@ -53,13 +55,13 @@ class _Graphs:
             fault = str(error)
         self._agree(fault)
         self._result.zero_()
-        with self._team.in_step(timed=True):
+        with self._rank_group.in_step(timed=True):
             close = _close(self.replay(size, hidden), expected)
         self._agree(None if close else f"replaying a batch of {size} does not give the eager result")
 
     def _agree(self, fault: str | None) -> None:
         """No rank may go on to collectives that another has given up."""
-        if (objection := self._team.vote(fault)) is not None:
+        if (objection := self._rank_group.vote(fault)) is not None:
             raise CaptureError(objection)
 
     def replay(self, size: int, hidden: Tensor | None) -> Tensor:
@@ -72,11 +74,11 @@ class _Graphs:
 class Runner:
     """Launches steps without waiting for them. `graphs=None` captures on GPUs, and binds the CPU kernels' steps."""
 
-    def __init__(self, model: Model, seats: int, chunk_size: int, graphs: bool | None) -> None:
-        self._segments, self._team = model.segments, model.team
-        self._largest_step = partial(largest_step, model.info, seats, chunk_size)
+    def __init__(self, model: Transformer, batch_slots: int, chunk_size: int, graphs: bool | None) -> None:
+        self._segments, self._rank_group = model.segments, model.rank_group
+        self._largest_step = partial(largest_step, model.info, batch_slots, chunk_size)
         self._tables = [each.tables for each in self._segments if each.tables] if model.info.short_length else []
-        self._layout = Layout(seats, chunk_size, model.info.max_seq_len, model.info.pools)
+        self._layout = InputLayout(batch_slots, chunk_size, model.info.max_seq_len, model.info.pools)
         self._buffers = {
             segment.device: torch.zeros(self._layout.size, dtype=torch.int32, device=segment.device)
             for segment in self._segments
@@ -89,32 +91,32 @@ class Runner:
             if segment.native and graphs is not False:
                 from kodkod.engine.runner import cpu_graphs  # only now, as it imports numba
 
-                self._replays[index] = cpu_graphs.Replays(segment, seats)
+                self._replays[index] = cpu_graphs.Replays(segment, batch_slots)
         wanted = [
             index
             for index, segment in enumerate(self._segments)
             if segment.capturable and (segment.device.type == "cuda" if graphs is None else graphs)
         ]
-        with self._team.in_step():
-            self._team.prepare(seats, chunk_size, graphs)
-            if self._team.vote(None if wanted else "") is None:
-                self._try_capture(wanted, bucket_sizes(seats))
+        with self._rank_group.in_step():
+            self._rank_group.prepare(batch_slots, chunk_size, graphs)
+            if self._rank_group.vote(None if wanted else "") is None:
+                self._try_capture(wanted, bucket_sizes(batch_slots))
 
-    def forward(self, plan: Plan) -> Tensor:
+    def forward(self, plan: StepPlan) -> Tensor:
         """Launch a step. Its logits, float32 [R, vocab_size], are valid until the next call."""
-        shape = Shape.of(plan)
+        shape = StepShape.of(plan)
         rows = shape.logit_rows
         size = None
         if not shape.prefills:
             size = next((size for size in self._buckets if size >= shape.decodes), None)
         if size is not None:
-            shape = Shape.bucket(size, shape.short)
+            shape = StepShape.bucket(size, shape.short)
         staged = self._layout.stage(plan, shape, pinned=self._pinned)
-        self._team.step(shape, size is not None, staged)
+        self._rank_group.step(shape, size is not None, staged)
         return self.run(shape, size is not None, staged)[:rows]
 
-    def run(self, shape: Shape, replayed: bool, staged: Tensor) -> Tensor:
-        """Launch a step that `Layout.stage` has written, here or on rank 0. A `replayed` one fills a bucket."""
+    def run(self, shape: StepShape, replayed: bool, staged: Tensor) -> Tensor:
+        """Launch a step that `InputLayout.stage` has written, here or on rank 0. A `replayed` one fills a bucket."""
         self._upload(staged)
         for tables in self._tables:
             tables.select(short=shape.short)
@@ -122,7 +124,7 @@ class Runner:
         for index, segment in enumerate(self._segments):
             if replayed and index in self._graphs:
                 hidden = self._graphs[index].replay(shape.decodes, hidden)
-            elif index in self._replays and shape == Shape.bucket(shape.decodes):
+            elif index in self._replays and shape == StepShape.bucket(shape.decodes):
                 batch = partial(self._layout.batch, self._buffers[segment.device], shape)
                 hidden = self._replays[index].run(shape.decodes, hidden, batch)
             else:
@@ -134,13 +136,13 @@ class Runner:
         """Run the largest step, if any segment is on a GPU. Its memory stays in torch's cache, for the real ones."""
         if not self._pinned:
             return
-        with self._team.in_step():
-            self._team.rehearse()
+        with self._rank_group.in_step():
+            self._rank_group.rehearse()
             hidden = None
             for segment in self._segments:
                 # A CPU would take minutes over a long context. It takes part for the GPU memory that it borrows.
                 plan = self._largest_step(short=segment.device.type == "cpu")
-                self._upload(self._layout.stage(plan, shape := Shape.of(plan), pinned=True))
+                self._upload(self._layout.stage(plan, shape := StepShape.of(plan), pinned=True))
                 hidden = self._run_eagerly(segment.abridged(), hidden, shape)
             self.synchronize()
 
@@ -159,7 +161,7 @@ class Runner:
         for buffer in self._buffers.values():
             copy_into(buffer[start : start + len(staged)], staged)
 
-    def _run_eagerly(self, segment: Segment, hidden: Tensor | None, shape: Shape) -> Tensor:
+    def _run_eagerly(self, segment: Segment, hidden: Tensor | None, shape: StepShape) -> Tensor:
         if hidden is not None:
             hidden = moved(hidden, segment.device)
         return segment(hidden, self._layout.batch(self._buffers[segment.device], shape))
@@ -168,7 +170,7 @@ class Runner:
         try:
             self._graphs, self._buckets = self._capture(wanted, buckets), buckets
         except Exception as error:
-            if self._team.shared and not isinstance(error, CaptureError):  # the other ranks know nothing of it
+            if self._rank_group.shared and not isinstance(error, CaptureError):  # the other ranks know nothing of it
                 raise
             if is_out_of_memory(error):  # so would a step be
                 raise
@@ -180,14 +182,14 @@ class Runner:
         recorders = {device: recorder_for(device) for device in self._buffers}
         graphs: dict[int, _Graphs] = {}
         for size in reversed(buckets):  # largest first: the smaller ones then fit in the memory that it took
-            shape = Shape.bucket(size)
-            self._upload(self._layout.stage(Plan([], 0), shape, pinned=self._pinned))
+            shape = StepShape.bucket(size)
+            self._upload(self._layout.stage(StepPlan([], 0), shape, pinned=self._pinned))
             hidden = None
             for index, segment in enumerate(self._segments[: wanted[-1] + 1]):
                 result = self._run_eagerly(segment, hidden, shape)
                 if index in wanted:
                     if index not in graphs:
-                        graphs[index] = _Graphs(segment, recorders[segment.device], self._team, hidden, result)
+                        graphs[index] = _Graphs(segment, recorders[segment.device], self._rank_group, hidden, result)
                     batch = partial(self._layout.batch, self._buffers[segment.device], shape)
                     graphs[index].capture(size, hidden, batch, result)
                 hidden = result

@@ -27,7 +27,7 @@ def penalize_presence(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor
     return torch.addcmul(scores, counts > 1, penalty, value=-1)
 
 
-def centre(scores: Tensor) -> Tensor:
+def key_mean(scores: Tensor) -> Tensor:
     """A copy in which each row's best score is 0, so that a small temperature cannot overflow it."""
     return scores - scores.amax(dim=1, keepdim=True)
 

@@ -28,7 +28,7 @@ def clamp(value: float, low: float = -_LARGEST, high: float = _LARGEST) -> float
     return min(max(value, low), high)
 
 
-class Settings:
+class SamplingParams:
     """Kept while the batch stays the same. A stage that no row needs is None, or has no rows."""
 
     def __init__(self, sequences: list[Sequence | None], known: int, device: torch.device) -> None:
@@ -36,7 +36,9 @@ class Settings:
         rows = [_UNUSED_ROW if sequence is None else sequence.request.sampling for sequence in sequences]
         present = {index: sequence for index, sequence in enumerate(sequences) if sequence is not None}
         self.seeds = [row.seed or 0 for row in rows]
-        self.seats = upload([(sequence and sequence.seat) or 0 for sequence in sequences], torch.int64, device)
+        self.batch_slots = upload(
+            [(sequence and sequence.batch_slot) or 0 for sequence in sequences], torch.int64, device
+        )
         self.bias = _bias(rows, known, device)
         self.banning = {at: each for at, each in present.items() if rows[at].banned_tokens or rows[at].allowed_tokens}
         self.dry = {at: each for at, each in present.items() if rows[at].dry_multiplier}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kodkod.engine.devices.copies import Download
+from kodkod.engine.devices.copies import HostCopy
 from kodkod.protocol.types import TokenLogprob
 
 LOGPROB_FLOOR = -9999.0
@@ -16,7 +16,7 @@ LOGPROB_FLOOR = -9999.0
 
 
 @dataclass(frozen=True)
-class Rows:
+class SampledRows:
     """A step's results on the host, with an entry for each row of its logits."""
 
     tokens: list[int]
@@ -44,12 +44,12 @@ class Readout:
             tensors.append(logprobs.gather(1, ids.clamp(max=known - 1)).masked_fill_(ids >= known, LOGPROB_FLOOR))
             tensors += logprobs.topk(min(alternatives, known), dim=1)
         self._stateful = states is not None
-        self._download = Download(tensors if states is None else [*tensors, states])
+        self._download = HostCopy(tensors if states is None else [*tensors, states])
         self._launched = time.monotonic()
 
-    def wait(self) -> Rows:
+    def wait(self) -> SampledRows:
         asked = time.monotonic()
         tokens, sums, *details = self._download.wait()
         ready = self._launched + time.monotonic() - asked
         states = details.pop().tolist() if self._stateful else []
-        return Rows(tokens.tolist(), np.isfinite(sums).tolist(), details, states, ready)
+        return SampledRows(tokens.tolist(), np.isfinite(sums).tolist(), details, states, ready)

@@ -14,10 +14,10 @@ from kodkod.engine.sampling import filters, transforms
 from kodkod.engine.sampling.adaptive import Feedback
 from kodkod.engine.sampling.masks import Bans, Masks
 from kodkod.engine.sampling.noise import Noise, chance
-from kodkod.engine.sampling.params import Settings
+from kodkod.engine.sampling.params import SamplingParams
 from kodkod.engine.sampling.penalties.counts import TokenCounts
 from kodkod.engine.sampling.penalties.dry import Dry
-from kodkod.engine.sampling.penalties.window import Window, weigh
+from kodkod.engine.sampling.penalties.window import PenaltyWindow, weigh
 from kodkod.engine.sampling.stage import stage
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ _KEPT_BATCHES = 16
 """Steps with drafts go back and forth between a few batches."""
 
 
-class _BySeat(Generic[_Kept]):
+class _ByBatchSlot(Generic[_Kept]):
     """Something for each seat, built anew when its sequence changes or has tokens taken back."""
 
     def __init__(self, build: Callable[[Sequence], _Kept]) -> None:
@@ -37,9 +37,9 @@ class _BySeat(Generic[_Kept]):
         self._kept: dict[int | None, tuple[int, _Kept]] = {}
 
     def __getitem__(self, sequence: Sequence) -> _Kept:
-        kept = self._kept.get(sequence.seat)
+        kept = self._kept.get(sequence.batch_slot)
         if kept is None or kept[0] != sequence.epoch:
-            kept = self._kept[sequence.seat] = sequence.epoch, self._build(sequence)
+            kept = self._kept[sequence.batch_slot] = sequence.epoch, self._build(sequence)
         return kept[1]
 
 
@@ -49,17 +49,19 @@ class Sampler:
     It sees only the first `known` of the model's `vocab_size` columns: the ids that the tokenizer can spell.
     """
 
-    def __init__(self, seats: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, batch_slots: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer
+    ) -> None:
         self._vocab_size = vocab_size
         self.known, self.device = known, device
         self._tokenizer = tokenizer
-        self._counts = TokenCounts(seats, vocab_size, device)
+        self._counts = TokenCounts(batch_slots, vocab_size, device)
         self._noise = Noise(known, device)
         self._masks = Masks(known, device)
-        self._bans = _BySeat(lambda sequence: Bans(sequence.request.sampling, known))
-        self._windows = _BySeat(Window)
-        self._dry = _BySeat(lambda sequence: Dry(sequence.request.sampling, sequence.limit, vocab_size, tokenizer))
-        self._cached: dict[tuple[int | None, ...], tuple[list[Sequence | None], Settings]] = {}
+        self._bans = _ByBatchSlot(lambda sequence: Bans(sequence.request.sampling, known))
+        self._windows = _ByBatchSlot(PenaltyWindow)
+        self._dry = _ByBatchSlot(lambda sequence: Dry(sequence.request.sampling, sequence.limit, vocab_size, tokenizer))
+        self._cached: dict[tuple[int | None, ...], tuple[list[Sequence | None], SamplingParams]] = {}
 
     def sample(
         self, logits: Tensor, sequences: list[Sequence | None], ahead: list[int] | None = None
@@ -80,7 +82,7 @@ class Sampler:
         scores = self._mask(self._adjust(logits, settings), masks, settings)
         if settings.noise is None:
             return scores.argmax(dim=1).int(), None
-        scores = filters.centre(scores)
+        scores = filters.key_mean(scores)
         for early in settings.before_top_k:
             scores = early(scores)
         if settings.temperature is not None:
@@ -99,14 +101,14 @@ class Sampler:
         tokens = self._draw(scores, positions, settings)
         return tokens.int(), feedback.states(logprobs, tokens)
 
-    def _adjust(self, logits: Tensor, settings: Settings) -> Tensor:
+    def _adjust(self, logits: Tensor, settings: SamplingParams) -> Tensor:
         """Apply bias, the penalties and DRY. The logits stay as they are, for the logprobs."""
         scores = logits
         if settings.bias is not None:
             scores = scores.flatten().index_add(0, *settings.bias).view(scores.shape)
         if settings.counted:
             self._counts.update(settings.counted)
-            counts = self._counts.rows(settings.seats)[:, : self.known]
+            counts = self._counts.rows(settings.batch_slots)[:, : self.known]
             if settings.repetition is not None:
                 scores = filters.penalize_repetition(scores, counts, settings.repetition)
             if settings.frequency is not None:
@@ -120,7 +122,7 @@ class Sampler:
             scores = settings.window(scores, *weigh(windows, self._vocab_size, self.device))
         return self._penalize_repeats(scores, settings) if settings.dry else scores
 
-    def _penalize_repeats(self, scores: Tensor, settings: Settings) -> Tensor:
+    def _penalize_repeats(self, scores: Tensor, settings: SamplingParams) -> Tensor:
         cells, amounts = [], []
         for row, sequence in settings.dry.items():
             tokens, penalties = self._dry[sequence].penalties(sequence.tokens)
@@ -134,12 +136,12 @@ class Sampler:
         values = upload(np.concatenate(amounts), torch.float32, self.device)
         return scores.flatten().index_add(0, index, values).view(scores.shape)
 
-    def _mask(self, scores: Tensor, masks: list[Mask | None], settings: Settings) -> Tensor:
+    def _mask(self, scores: Tensor, masks: list[Mask | None], settings: SamplingParams) -> Tensor:
         for row, sequence in settings.banning.items():
             masks[row] = self._bans[sequence].narrow(masks[row])
         return scores if all(mask is None for mask in masks) else self._masks.apply(scores, masks)
 
-    def _exclude_top_choices(self, scores: Tensor, positions: list[int], settings: Settings) -> Tensor:
+    def _exclude_top_choices(self, scores: Tensor, positions: list[int], settings: SamplingParams) -> Tensor:
         thresholds = {
             row: (sequence.request.sampling.xtc_threshold,)
             for row, sequence in settings.xtc.items()
@@ -156,19 +158,19 @@ class Sampler:
         flags = [token in special or b"\n" in tokenizer.token_bytes(token) for token in range(self.known)]
         return upload(flags, torch.bool, self.device)
 
-    def _draw(self, scores: Tensor, positions: list[int], settings: Settings) -> Tensor:
+    def _draw(self, scores: Tensor, positions: list[int], settings: SamplingParams) -> Tensor:
         assert settings.noise is not None
         if settings.skew is not None:
             scores = settings.skew(scores)
         noise = self._noise.draw(list(zip(settings.seeds, positions, strict=True)))
         return scores.addcmul_(noise, settings.noise).argmax(dim=1)
 
-    def _settings(self, sequences: list[Sequence | None]) -> Settings:
+    def _settings(self, sequences: list[Sequence | None]) -> SamplingParams:
         if (epochs := _epochs(sequences)) not in self._cached:
             # A batch cannot come again once one of its sequences has ended or gone back.
             current = [(key, entry) for key, entry in self._cached.items() if _epochs(entry[0]) == key]
             self._cached = dict(current[1 - _KEPT_BATCHES :])
-            self._cached[epochs] = list(sequences), Settings(sequences, self.known, self.device)
+            self._cached[epochs] = list(sequences), SamplingParams(sequences, self.known, self.device)
         return self._cached[epochs][1]
 
 
@@ -177,7 +179,7 @@ def _epochs(sequences: list[Sequence | None]) -> tuple[int | None, ...]:
     return tuple(None if sequence is None else sequence.epoch for sequence in sequences)
 
 
-def _truncate(scores: Tensor, settings: Settings) -> Tensor:
+def _truncate(scores: Tensor, settings: SamplingParams) -> Tensor:
     """Apply top-k, top-p, top-a and min-p, in place, to scores whose best is 0."""
     floor = None
     if settings.depth:

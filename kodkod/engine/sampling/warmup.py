@@ -42,21 +42,21 @@ _THE_REST = replace(
 )
 
 
-def warm_up(seats: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
+def warm_up(batch_slots: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
     """The arguments are those of `Sampler`. It works on a sampler of its own, so no request can see a trace of it."""
-    batches = [[replace(_COMMON, top_k=top_k)] * rows for rows, top_k in itertools.product({1, seats}, _TOP_KS)]
-    batches += [[_THE_REST], [_THE_REST] * (seats - 1) + [Sampling()]]  # on a whole batch, and on part of one
-    sampler = Sampler(seats, vocab_size, known, device, tokenizer)
+    batches = [[replace(_COMMON, top_k=top_k)] * rows for rows, top_k in itertools.product({1, batch_slots}, _TOP_KS)]
+    batches += [[_THE_REST], [_THE_REST] * (batch_slots - 1) + [Sampling()]]  # on a whole batch, and on part of one
+    sampler = Sampler(batch_slots, vocab_size, known, device, tokenizer)
     for epoch, batch in enumerate(batches):
         logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(len(batch), 1)[:, :known]
         tokens, states = sampler.sample(logits, [_seated(*each, epoch, known) for each in enumerate(batch)])
         Readout(logits, torch.cat([tokens[:1], tokens[1:]]), 5, states).wait()  # joined as for scoring
 
 
-def _seated(seat: int, sampling: Sampling, epoch: int, known: int) -> Sequence:
-    sequence = Sequence(Request(seat, (0, 0), sampling=sampling), max_seq_len=4)
+def _seated(batch_slot: int, sampling: Sampling, epoch: int, known: int) -> Sequence:
+    sequence = Sequence(Request(batch_slot, (0, 0), sampling=sampling), max_seq_len=4)
     sequence.tokens.append(0)  # for the penalties to count
-    sequence.seat, sequence.epoch = seat, epoch
+    sequence.batch_slot, sequence.epoch = batch_slot, epoch
     if sampling is _THE_REST:
         sequence.mask = np.full(known // 32 + 1, -1, dtype=np.int32)
     return sequence

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Span:
     """The consecutive positions that one sequence computes in a step."""
 
-    seat: int
+    batch_slot: int
     epoch: int
     start: int
     end: int
@@ -27,7 +27,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     """The first `decodes` spans have one token each, besides their drafts.
 
     The step's logits have the `sampled_rows` of each span in order, and then one for each scored position.
@@ -42,6 +42,8 @@ class Plan:
         return self.decodes + sum(span.drafted for span in self.spans)
 
 
-def bucket_sizes(seats: int) -> list[int]:
+def bucket_sizes(batch_slots: int) -> list[int]:
     """The decode batch sizes that get a graph, in rising order."""
-    return [size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, seats, 32)) if size < seats] + [seats]
+    return [size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, batch_slots, 32)) if size < batch_slots] + [
+        batch_slots
+    ]

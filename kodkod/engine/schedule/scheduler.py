@@ -5,7 +5,7 @@ import operator
 from collections import deque
 
 from kodkod.engine.schedule.pages import PagePool
-from kodkod.engine.schedule.plan import Plan, Span
+from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.schedule.states import StateSlots
 from kodkod.engine.schedule.windows import WindowPages
@@ -45,20 +45,20 @@ class Scheduler:
         self._others = [each for each in (self.windows, self.states) if each is not None]
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
-        self.seats = min(max_batch_size, chunk_size)  # so that every running sequence can decode in every step
-        self.rows = self.seats + draft_rows  # the most decodes in a step. Drafts come on top of `chunk_size`
-        assert not 0 < pools.states <= self.seats, "a sequence at the end of a page needs a second slot"
+        self.batch_slots = min(max_batch_size, chunk_size)  # so that every running sequence can decode in every step
+        self.rows = self.batch_slots + draft_rows  # the most decodes in a step. Drafts come on top of `chunk_size`
+        assert not 0 < pools.states <= self.batch_slots, "a sequence at the end of a page needs a second slot"
         self.preemptions = 0
         self._chunk_size, self._prompt_share = chunk_size, prompt_share
         self._short_length, self._was_short = short_length, False
-        self._seated: list[Sequence | None] = [None] * self.seats
+        self._seated: list[Sequence | None] = [None] * self.batch_slots
         self._epochs = itertools.count(1)
         self._suspects: deque[Sequence] = deque()
         self._short_of_pages = False  # spares each step the prefix search of a request that still cannot fit
 
     def add(self, sequence: Sequence) -> None:
         pair = _with_negative(sequence)
-        assert sum(pages_for(each.limit) for each in pair) <= self.pool.total and len(pair) <= self.seats
+        assert sum(pages_for(each.limit) for each in pair) <= self.pool.total and len(pair) <= self.batch_slots
         for each in pair:
             each.short_length = self._short_length
         self.waiting += pair
@@ -66,7 +66,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that ended or was cancelled."""
         for each in reversed(_with_negative(sequence)):
-            if each.seat is None:
+            if each.batch_slot is None:
                 self.waiting.remove(each)
                 self._short_of_pages = False
             else:
@@ -74,7 +74,7 @@ class Scheduler:
 
     def owner(self, span: Span) -> Sequence | None:
         """The sequence that a launched span belongs to, unless it was rewound or removed since."""
-        sequence = self._seated[span.seat]
+        sequence = self._seated[span.batch_slot]
         return sequence if sequence is not None and sequence.epoch == span.epoch else None
 
     def settle(self, span: Span) -> None:
@@ -108,7 +108,7 @@ class Scheduler:
         """
         self._keep(sequence, min(computed, sequence.computed, len(sequence.tokens) - 1))
         sequence.epoch = next(self._epochs)
-        if (negative := sequence.negative) is not None and negative.seat is not None:
+        if (negative := sequence.negative) is not None and negative.batch_slot is not None:
             self.rewind(negative, negative.computed)  # it may have run ahead on a token that no longer counts
 
     def _keep(self, sequence: Sequence, computed: int) -> None:
@@ -128,14 +128,14 @@ class Scheduler:
         sequence.computed = computed
         self._short_of_pages = False
 
-    def retry_alone(self, plan: Plan) -> None:
+    def retry_alone(self, plan: StepPlan) -> None:
         """Undo a step that raised. Each of its requests gets a step to itself, which shows the one at fault."""
         owned = [(sequence, span) for span in plan.spans if (sequence := self.owner(span)) is not None]
         for sequence, span in owned:
             self.rewind(sequence, span.start)
-        self._suspects += dict.fromkeys(sequence.lead for sequence, _ in owned if sequence.lead.seat is not None)
+        self._suspects += dict.fromkeys(sequence.lead for sequence, _ in owned if sequence.lead.batch_slot is not None)
 
-    def plan(self) -> Plan:
+    def plan(self) -> StepPlan:
         """The next step, which may be empty. Its spans count as launched."""
         alone = self._suspects.popleft() if self._suspects else None
         if self._short_length:
@@ -147,7 +147,7 @@ class Scheduler:
         # Decodes are served first, so that a long prompt does not stall the replies under way.
         ready.sort(key=lambda sequence: sequence.backlog > 1)
         queue = iter(ready)
-        tokens, rows, drafts = self._budget(ready), MAX_SCORED_ROWS, (self.rows - self.seats) * (alone is None)
+        tokens, rows, drafts = self._budget(ready), MAX_SCORED_ROWS, (self.rows - self.batch_slots) * (alone is None)
         chosen: list[tuple[Sequence, Span]] = []
         while tokens and (sequence := next(queue, None) or (self._admit() if alone is None else None)):
             if short in (None, sequence.short) and (span := self._launch(sequence, tokens, rows, drafts)) is not None:
@@ -166,7 +166,7 @@ class Scheduler:
                 sequence.sample_row = row - 1
         spans = [span for _, span in chosen]
         self._was_short = bool(short)
-        return Plan(spans, sum(map(_is_decode, spans)), bool(short))
+        return StepPlan(spans, sum(map(_is_decode, spans)), bool(short))
 
     def _restart_crossed(self) -> None:
         for sequence in self.running:
@@ -188,7 +188,7 @@ class Scheduler:
 
     def _launch(self, sequence: Sequence, tokens: int, rows: int, drafts: int) -> Span | None:
         """As much of a sequence's backlog as fits in `tokens` positions and `rows` scored ones, and of its draft."""
-        assert sequence.seat is not None
+        assert sequence.batch_slot is not None
         start, known = sequence.computed, len(sequence.tokens)
         end = min(sequence.reach, start + tokens)
         unscored = range(max(start, sequence.unscored.start), sequence.unscored.stop)
@@ -204,7 +204,7 @@ class Scheduler:
         states = () if self.states is None else self.states.launch(sequence, range(end, end + len(draft) + 1))
         sequence.computed = end + len(draft)
         return Span(
-            seat=sequence.seat,
+            batch_slot=sequence.batch_slot,
             epoch=sequence.epoch,
             start=start,
             end=sequence.computed,
@@ -226,7 +226,7 @@ class Scheduler:
             end = min(end, self._short_length)
         if self.states is not None:
             others = [other for other in self.running if other.backlog and other is not sequence]
-            newcomers = min(len(self.waiting), self.seats - len(self.running))
+            newcomers = min(len(self.waiting), self.batch_slots - len(self.running))
             end = min(end, known + self.states.room(sequence) - 1 - self.states.wanted(others) - newcomers)
         if self.windows is not None:
             end = self.windows.grow(sequence, end)
@@ -237,7 +237,7 @@ class Scheduler:
     def _reserve_pages(self) -> None:
         """Give each running sequence its pages, preempting the youngest while they run short."""
         for sequence in self.running:  # preemption only shortens the list from its end
-            while sequence.seat is not None and not self._reserve(sequence):
+            while sequence.batch_slot is not None and not self._reserve(sequence):
                 for youngest in reversed(_with_negative(self.running[-1])):
                     self._unseat(youngest)
                     self.waiting.appendleft(youngest)
@@ -254,7 +254,7 @@ class Scheduler:
 
     def _admit(self) -> Sequence | None:
         """Seat the oldest waiting sequence on the longest cached prefix, if there is room."""
-        if not self.waiting or len(self.running) == self.seats or self._short_of_pages:
+        if not self.waiting or len(self.running) == self.batch_slots or self._short_of_pages:
             return None
         sequence = self.waiting[0]
         if sequence.crossed:
@@ -279,9 +279,9 @@ class Scheduler:
         sequence.computed = self._resume(sequence, len(hits))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        sequence.seat = self._seated.index(None)
+        sequence.batch_slot = self._seated.index(None)
         sequence.epoch = next(self._epochs)
-        self._seated[sequence.seat] = sequence
+        self._seated[sequence.batch_slot] = sequence
         self.running.append(self.waiting.popleft())
         return sequence
 
@@ -306,10 +306,10 @@ class Scheduler:
         )
 
     def _unseat(self, sequence: Sequence) -> None:
-        assert sequence.seat is not None
+        assert sequence.batch_slot is not None
         self.rewind(sequence, 0)
-        self._seated[sequence.seat] = None
-        sequence.seat, sequence.draft = None, []
+        self._seated[sequence.batch_slot] = None
+        sequence.batch_slot, sequence.draft = None, []
         self.running.remove(sequence)
         if sequence in self._suspects:
             self._suspects.remove(sequence)

@@ -26,7 +26,7 @@ class Sequence:
         self.published = 0  # leading pages that are, or duplicate, pages of the prefix index, and so are read-only
         self.scored = 0  # positions whose prompt logprobs have reached the host
         self.cached_tokens: int | None = None  # what the prefix index supplied at the first admission
-        self.seat: int | None = None  # while running: an index that no other running sequence has
+        self.batch_slot: int | None = None  # while running: an index that no other running sequence has
         self.epoch = 0  # changes when the steps in flight stop counting
         self.sample_row = 0  # among the tokens sampled by the last step that sampled for this sequence
         self.mask: NDArray[np.int32] | None = None  # the ids that may come next: bit id % 32 of word id // 32

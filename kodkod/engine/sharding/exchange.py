@@ -13,7 +13,7 @@ from torch import Tensor
 from kodkod.kernels.ops.projection import Product, Ready
 
 
-class Peers(Protocol):
+class Collectives(Protocol):
     """Collectives, which every rank calls in the same order. None makes the host wait for a GPU."""
 
     def add_up(self, x: Tensor) -> None:
@@ -39,11 +39,11 @@ def alone(own: Product) -> Product:
 class Added:
     """Each rank had some of the inputs."""
 
-    peers: Peers
+    collectives: Collectives
 
     def __call__(self, own: Product) -> Product:
         partial = own.values()[0].contiguous()
-        self.peers.add_up(partial)
+        self.collectives.add_up(partial)
         return Ready((partial,))
 
 
@@ -51,14 +51,14 @@ class Added:
 class Gathered:
     """Each rank has a run of the outputs."""
 
-    peers: Peers
+    collectives: Collectives
     runs: tuple[range, ...]
     wanted: bool = True  # a rank with no use for the whole keeps its own
 
     def __call__(self, own: Product) -> Product:
         (x,) = own.values()
         widest = max(map(len, self.runs))
-        parts = self.peers.gather(F.pad(x, (0, widest - x.shape[1])) if x.shape[1] < widest else x.contiguous())
+        parts = self.collectives.gather(F.pad(x, (0, widest - x.shape[1])) if x.shape[1] < widest else x.contiguous())
         if not self.wanted:
             return Ready((x,))
         if all(len(run) == widest for run in self.runs):

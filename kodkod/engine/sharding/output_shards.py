@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from kodkod.engine import formats
 from kodkod.engine.formats import StoredLinear
 from kodkod.engine.formats.cut import Cut
-from kodkod.engine.sharding.exchange import Added, Gathered, Join, Peers, alone, gather_values
-from kodkod.engine.sharding.shards import Divider
+from kodkod.engine.sharding.exchange import Added, Collectives, Gathered, Join, alone, gather_values
+from kodkod.engine.sharding.shards import Sharder
 
 
 @dataclass(frozen=True)
-class Mixing:
+class OutputSharding:
     """Each rank multiplies its own heads, and the results are added. But the groups of a permuted matrix mix all
     heads. Its inputs are then gathered, each rank multiplies them by a run of the outputs, and those are gathered."""
 
@@ -22,21 +22,23 @@ class Mixing:
         """The temporary values of each row."""
         return gather_values(self.inputs) + gather_values(self.outputs)
 
-    def joins(self, peers: Peers | None) -> tuple[Join | None, Join]:
+    def joins(self, collectives: Collectives | None) -> tuple[Join | None, Join]:
         """Before the matrix, if any, and after it."""
-        if peers is None:
+        if collectives is None:
             return None, alone
         if not self.inputs:
-            return None, Added(peers)
-        return Gathered(peers, self.inputs), Gathered(peers, self.outputs)
+            return None, Added(collectives)
+        return Gathered(collectives, self.inputs), Gathered(collectives, self.outputs)
 
 
 def cut_output(
-    output: StoredLinear, inputs: tuple[range, ...], divider: Divider, kind: str
-) -> tuple[StoredLinear, Mixing]:
+    output: StoredLinear, inputs: tuple[range, ...], sharder: Sharder, kind: str
+) -> tuple[StoredLinear, OutputSharding]:
     """This rank's part of the matrix. `inputs` has the features of each rank's heads."""
-    rank, layer = divider.rank, output.layer
+    rank, layer = sharder.rank, output.layer
     if not formats.is_permuted(output):
-        return formats.cut_linear(output, Cut(inputs[rank], range(layer.out_features), biased=rank == 0)), Mixing()
-    outputs = divider.features(f"{kind} output", layer.out_features)
-    return formats.cut_linear(output, Cut(range(layer.in_features), outputs[rank])), Mixing(inputs, outputs)
+        return formats.cut_linear(
+            output, Cut(inputs[rank], range(layer.out_features), biased=rank == 0)
+        ), OutputSharding()
+    outputs = sharder.features(f"{kind} output", layer.out_features)
+    return formats.cut_linear(output, Cut(range(layer.in_features), outputs[rank])), OutputSharding(inputs, outputs)

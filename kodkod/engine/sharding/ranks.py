@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kodkod.engine.batch import Shape
+from kodkod.engine.batch import StepShape
 from kodkod.protocol.types import Adapter, ModelInfo
 
 
-class Team:
+class RankGroup:
     """A model that one process holds alone. Only rank 0 gives orders, and the others repeat what it does next."""
 
     shared = False
@@ -17,7 +17,7 @@ class Team:
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         """These adapters are about to be read."""
 
-    def prepare(self, seats: int, chunk_size: int, graphs: bool | None) -> None:
+    def prepare(self, batch_slots: int, chunk_size: int, graphs: bool | None) -> None:
         """A runner is about to be made."""
 
     def rehearse(self) -> None:
@@ -30,7 +30,7 @@ class Team:
     def allocate(self, info: ModelInfo) -> None:
         """The runner is gone, and the caches are about to get the sizes in `info`."""
 
-    def step(self, shape: Shape, replayed: bool, staged: Tensor) -> None:
+    def step(self, shape: StepShape, replayed: bool, staged: Tensor) -> None:
         """A step is about to run, with the inputs `staged`, int32 on the host."""
 
     def vote(self, objection: str | None) -> str | None:

@@ -11,7 +11,7 @@ _UNITS = (128, 64, 32, 16, 8)  # the kernels work best on multiples of the first
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One rank's view of a division."""
 
     rank: int = 0
@@ -22,11 +22,11 @@ class Share:
         return len(self.fractions)
 
 
-class Divider:
+class Sharder:
     """Divides one layer after another. What a rank is short of in one, it gets in a later one, so that three ranks
     hold 8 heads as 3, 3 and 2 in turn, and a third of the whole each."""
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Shard) -> None:
         self.rank, self.ranks, self._fractions = share.rank, share.ranks, share.fractions
         self._owed: dict[str, list[float]] = {}
 

@@ -14,7 +14,7 @@ from kodkod.engine.synthetic.tensors import Recipe
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.models.shapes import BITS, SHAPES
-from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, Matrix, MoeSpec
+from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, MatrixSpec, MoeSpec
 
 
 class SyntheticCheckpoint(Checkpoint):
@@ -97,7 +97,7 @@ def _plain(block: BlockSpec) -> dict[str, Recipe]:
     return recipes | {f"{matrix.name}.weight": tensors.dense(matrix)["weight"] for matrix in matrices}
 
 
-def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict[Matrix, dict[str, Recipe]], float]:
+def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict[MatrixSpec, dict[str, Recipe]], float]:
     blocks, head = architecture.blocks, architecture.head
     if format == "exl2":
         chosen, reached = mixes.exl2_mixes(blocks, bits)
@@ -110,7 +110,7 @@ def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict
     if format == "exl3":
         rates, reached = mixes.exl3_rates(blocks, bits)
         rates[head] = mixes.EXL3_HEAD
-        shaped = cache(lambda inputs, outputs, rate: tensors.exl3(Matrix("", inputs, outputs), rate))  # for experts
+        shaped = cache(lambda inputs, outputs, rate: tensors.exl3(MatrixSpec("", inputs, outputs), rate))  # for experts
         recipes = {matrix: shaped(matrix.in_features, matrix.out_features, rate) for matrix, rate in rates.items()}
         return recipes, reached
     plain = [matrix for block in blocks for matrix in block.matrices] + [head] * (not architecture.tied)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from kodkod.engine.formats.exl2 import Group, stored_bits
-from kodkod.models.specs import BlockSpec, Matrix
+from kodkod.engine.formats.exl2 import QuantGroup, stored_bits
+from kodkod.models.specs import BlockSpec, MatrixSpec
 
 Layout = TypeVar("Layout")
 
@@ -39,18 +39,18 @@ _MLP = (  # gate, up, down
 _RATES = (1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 7.0, 8.0)
 
 
-def exl2_groups(matrix: Matrix, mix: str) -> list[Group]:
+def exl2_groups(matrix: MatrixSpec, mix: str) -> list[QuantGroup]:
     groups, left = [], matrix.in_features
     for part in mix.split():
         shape, _, percent = part.partition(":")
         bits, size = map(int, shape.split("/"))
         for _ in range(math.ceil(min(matrix.in_features * int(percent or 100) / 100, left) / size)):
-            groups.append(Group(min(size, left), bits))
+            groups.append(QuantGroup(min(size, left), bits))
             left -= groups[-1].rows
     return groups
 
 
-def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, str], float]:
+def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[MatrixSpec, str], float]:
     """Each matrix's mix, and the bits per weight that they come to, with scales and permutations."""
     ladders = [
         [
@@ -64,7 +64,7 @@ def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, s
     ]
     sizes: dict[tuple[int, int, str], int] = {}
 
-    def size(matrix: Matrix, mix: str) -> int:
+    def size(matrix: MatrixSpec, mix: str) -> int:
         if (key := (matrix.in_features, matrix.out_features, mix)) not in sizes:
             sizes[key] = sum(stored_bits(group, matrix.out_features) for group in exl2_groups(matrix, mix))
         return sizes[key]
@@ -72,19 +72,19 @@ def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, s
     return _climb(ladders, size, bits)
 
 
-def exl3_rates(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[Matrix, float], float]:
+def exl3_rates(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[MatrixSpec, float], float]:
     """Each matrix's rate, and their average. Attention moves up before the MLP does."""
     ordered = _ends_first(blocks)
     units = [unit for b in ordered for unit in (b.attention.matrices[:-1], b.attention.matrices[-1:])]
     units += [unit for b in ordered for unit in mlp_units(b)]
     # A unit climbs as one matrix of its size, since it may have a thousand.
-    wholes = {Matrix(unit[0].name, sum(matrix.size for matrix in unit), 1): unit for unit in units}
+    wholes = {MatrixSpec(unit[0].name, sum(matrix.size for matrix in unit), 1): unit for unit in units}
     ladders = [[(rate, {whole: rate}) for rate in _RATES] for whole in wholes]
     rates, reached = _climb(ladders, lambda whole, rate: whole.size * rate, bits)
     return {matrix: rate for whole, rate in rates.items() for matrix in wholes[whole]}, reached
 
 
-def mlp_units(block: BlockSpec) -> tuple[tuple[Matrix, ...], tuple[Matrix, ...]]:
+def mlp_units(block: BlockSpec) -> tuple[tuple[MatrixSpec, ...], tuple[MatrixSpec, ...]]:
     """Every gate and up matrix, and every down matrix."""
     matrices = block.mlp.matrices
     return tuple(matrix for index, matrix in enumerate(matrices) if index % 3 < 2), matrices[2::3]
@@ -95,10 +95,10 @@ def _ends_first(blocks: Sequence[BlockSpec]) -> list[BlockSpec]:
 
 
 def _climb(
-    ladders: Sequence[Sequence[tuple[float, dict[Matrix, Layout]]]],
-    size: Callable[[Matrix, Layout], float],
+    ladders: Sequence[Sequence[tuple[float, dict[MatrixSpec, Layout]]]],
+    size: Callable[[MatrixSpec, Layout], float],
     bits: float,
-) -> tuple[dict[Matrix, Layout], float]:
+) -> tuple[dict[MatrixSpec, Layout], float]:
     """A ladder holds the ranked layouts of some matrices. Take rungs, lowest first, while they near the target."""
     chosen = {matrix: layout for ladder in ladders for matrix, layout in ladder[0][1].items()}
     weights = sum(matrix.size for matrix in chosen)

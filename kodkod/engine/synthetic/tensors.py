@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import TensorInfo
-from kodkod.engine.formats.exl2 import Group
+from kodkod.engine.formats.exl2 import QuantGroup
 from kodkod.engine.formats.stored import round_up
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MULTIPLIERS
-from kodkod.models.specs import Matrix
+from kodkod.models.specs import MatrixSpec
 
 _PERIOD = 65521
 """Only so many values are drawn for a tensor, and the device repeats them. Being prime, it shifts from row to row."""
@@ -58,11 +58,11 @@ def signs(magnitude: float, width: int) -> Recipe:
 # Every format's weights have a variance of 1 / in_features, so that a product keeps its input's magnitude.
 
 
-def dense(matrix: Matrix) -> dict[str, Recipe]:
+def dense(matrix: MatrixSpec) -> dict[str, Recipe]:
     return {"weight": normal(matrix.in_features**-0.5, matrix.out_features, matrix.in_features)}
 
 
-def exl2(matrix: Matrix, groups: list[Group], inputs: str) -> dict[str, Recipe]:
+def exl2(matrix: MatrixSpec, groups: list[QuantGroup], inputs: str) -> dict[str, Recipe]:
     """Matrices that name the same `inputs` get the same act-order permutation."""
     depth, columns = matrix.in_features, round_up(matrix.out_features, 32)
     starts = list(accumulate((group.rows * group.bits // 32 for group in groups), initial=0))
@@ -77,7 +77,7 @@ def exl2(matrix: Matrix, groups: list[Group], inputs: str) -> dict[str, Recipe]:
     }
 
 
-def exl3(matrix: Matrix, rate: float) -> dict[str, Recipe]:
+def exl3(matrix: MatrixSpec, rate: float) -> dict[str, Recipe]:
     depth, columns = round_up(matrix.in_features, HADAMARD_BLOCK), round_up(matrix.out_features, HADAMARD_BLOCK)
     return {
         "trellis": _noise(torch.int16, depth // 16, columns // 16, int(16 * rate)),

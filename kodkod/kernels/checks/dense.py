@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kodkod.kernels.checks.random_weights import Layer, LayerWeights, random_fit
+from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, random_fit
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.dry_run import is_dry
@@ -59,7 +59,7 @@ def check_projection(backend: Backend, weights: Sequence[Weights], device: torch
             compare(got, wanted[:rows], _ROUNDING)
 
 
-def check_junction(got: Sequence[Tensor], expected: Sequence[Tensor], *, by_median: bool = False) -> None:
+def check_fused_op(got: Sequence[Tensor], expected: Sequence[Tensor], *, by_median: bool = False) -> None:
     """The inputs are a real model's. If its own values are not finite, the kernel is not to blame. Through a quantized
     cache, a key on the edge between two codes can change a row altogether, so callers then judge `by_median`."""
     for result, wanted in zip(got, expected, strict=True):
@@ -73,9 +73,11 @@ def check_layer(
     """A whole block, from junction to junction. Each repeat must give the same bits, which a race would not."""
     spec = weights.spec
     pages = 2 + max(counts) // spec.page_size
-    reference, layer = (Layer(weights, tier, pages, device) for tier in (reference_backend(torch.float16), backend))
+    reference, layer = (
+        RandomBlock(weights, tier, pages, device) for tier in (reference_backend(torch.float16), backend)
+    )
 
-    def run(which: Layer, hidden: Tensor, step: PagedStep) -> tuple[Tensor, ...]:
+    def run(which: RandomBlock, hidden: Tensor, step: PagedStep) -> tuple[Tensor, ...]:
         residual, product = which(hidden, step)
         return residual.total, *product.values()
 

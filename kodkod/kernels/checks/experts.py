@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kodkod.kernels.checks.dense import Disagreement, check_junction
+from kodkod.kernels.checks.dense import Disagreement, check_fused_op
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.ops.weights import GroupedWeights, Weights, moved
 from kodkod.kernels.reference.experts import ReferenceExperts
@@ -49,6 +49,6 @@ def check_experts(
         raise Disagreement("the reference's own result is not finite")
     for rows in counts:
         got = candidate(x[:rows], scores[:rows])
-        check_junction([got], [expected[:rows]])
+        check_fused_op([got], [expected[:rows]])
         if not all(torch.equal(candidate(x[:rows], scores[:rows]), got) for _ in range(repeats)):
             raise Disagreement(f"the same {rows} rows gave different results in two runs")

@@ -19,21 +19,21 @@ import triton.language as tl
 
 from kodkod.kernels.checks.dense import Disagreement
 from kodkod.kernels.gpu.runtime.launch import launch
-from kodkod.kernels.gpu.runtime.ptx_emulation import Operand, Register, execute
+from kodkod.kernels.gpu.runtime.ptx_emulation import PtxOperand, Register, execute
 from kodkod.kernels.gpu.tuned import ptx
 
 WORDS = 12
 _WARPS, _PROGRAMS = 4, 8
 _THREADS = 32 * _WARPS * _PROGRAMS
 
-Instruction = Callable[..., Operand]
+Instruction = Callable[..., PtxOperand]
 """The model of one opcode. It takes the sources, each a register, a list of them or a number."""
 
 
 @dataclass(frozen=True)
 class Probe:
     opcode: str
-    expected: Callable[[Instruction, Operand], Operand]  # from the model of the opcode, and the threads' words
+    expected: Callable[[Instruction, PtxOperand], PtxOperand]  # from the model of the opcode, and the threads' words
     operands: Callable[[np.random.Generator], Register]  # uint32 [threads, WORDS]
     outputs: int = 1  # registers that one instruction writes
     capability: int = 75  # the oldest card that has the instruction
@@ -145,30 +145,30 @@ def _addresses(rows: Register) -> Register:
     return np.uint64(rows.ctypes.data) + np.arange(len(rows), dtype=np.uint64) * np.uint64(rows.strides[0])
 
 
-def _loaded(first: int, load: Instruction, w: Operand) -> Operand:
+def _loaded(first: int, load: Instruction, w: PtxOperand) -> PtxOperand:
     memory = np.stack(w, axis=1)
     return load(_addresses(memory[:, first:]))
 
 
-def _stored(store: Instruction, w: Operand) -> Operand:
+def _stored(store: Instruction, w: PtxOperand) -> PtxOperand:
     memory = np.zeros((_THREADS, 4), np.uint32)
     store(_addresses(memory), w[:4])
     return list(memory.T)
 
 
-def _whole(mma: Instruction, w: Operand) -> Operand:
+def _whole(mma: Instruction, w: PtxOperand) -> PtxOperand:
     return mma(w[0:4], w[4:6], w[6:10])
 
 
-def _half(mma: Instruction, w: Operand) -> Operand:
+def _half(mma: Instruction, w: PtxOperand) -> PtxOperand:
     return mma(w[0:2], w[4], w[6:10])
 
 
-def _in_halves(mma: Instruction, w: Operand) -> Operand:
+def _in_halves(mma: Instruction, w: PtxOperand) -> PtxOperand:
     return mma(w[2:4], w[5], _half(mma, w))
 
 
-def _in_quarters(mma: Instruction, w: Operand) -> Operand:
+def _in_quarters(mma: Instruction, w: PtxOperand) -> PtxOperand:
     return mma(w[2], w[5], mma(w[0], w[4], w[6:8])) + mma(w[3], w[5], mma(w[1], w[4], w[8:10]))
 
 
@@ -222,7 +222,7 @@ def check_primitive(name: str, device: torch.device) -> None:
         )
 
 
-def _model(probe: Probe, *sources: Register | Operand | int) -> Operand:
+def _model(probe: Probe, *sources: Register | PtxOperand | int) -> PtxOperand:
     numbers = itertools.count()
 
     def vector(count: int) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, KeyFit, PagedStep, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, KeyCalibration, PagedStep, Rotary
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, Codebook, GroupedWeights, Section, TrellisWeights, Weights, moved
@@ -55,17 +55,17 @@ def trellis(codebook: Codebook, rate: float, in_features: int, out_features: int
     return TrellisWeights(tiles, codebook, *scales, torch.randn(out_features).half(), in_features, out_features)
 
 
-def random_fit(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyFit:
+def random_fit(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyCalibration:
     """With `count` terms, for keys of about unit size. It is mild, so that their codes are hardly coarser for it."""
-    half, fit = spec.head_dim // 2, KeyFit.neutral(spec, torch.device("cpu"), count)
+    half, fit = spec.head_dim // 2, KeyCalibration.neutral(spec, torch.device("cpu"), count)
     for head in range(spec.kv_heads):
         pairs = torch.randperm(half, generator=generator)[: count - 1]
         if count <= half:
             fit.terms[head, 1:] = 1 + pairs
-        fit.centre.view(-1, 2, half)[head, :, pairs] = torch.randn(2, len(pairs), generator=generator) / 2
+        fit.key_mean.view(-1, 2, half)[head, :, pairs] = torch.randn(2, len(pairs), generator=generator) / 2
     fit.first.normal_(0, 0.5, generator=generator)
     if spec.softcap is not None:
-        fit.centre.zero_()
+        fit.key_mean.zero_()
         fit.first.zero_()
     fit.scale.uniform_(0.75, 1.25, generator=generator)
     return fit
@@ -97,7 +97,7 @@ def _sharing_order(weights: list[Weights]) -> list[Weights]:
     return [dataclasses.replace(w, order=first.order) for w in weights if isinstance(w, GroupedWeights)]
 
 
-class Layer:
+class RandomBlock:
     """A decoder block on one tier, with a cache for one page table of `pages`."""
 
     def __init__(self, weights: LayerWeights, backend: Backend, pages: int, device: torch.device) -> None:

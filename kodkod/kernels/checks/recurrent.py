@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kodkod.kernels.checks.dense import Disagreement, check_junction
+from kodkod.kernels.checks.dense import Disagreement, check_fused_op
 from kodkod.kernels.checks.random_weights import MakeMatrix
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
@@ -61,7 +61,7 @@ def check_random_layer(layer: RandomLayer, backend: Backend, counts: Sequence[in
     got = results(recurrence_on(backend, weights, TRIAL_SLOTS, torch.float16))
     expected = results(ReferenceRecurrence(weights, TRIAL_SLOTS, torch.float16))
     check_results(got[0], expected[0])
-    check_junction(got[1:], expected[1:])
+    check_fused_op(got[1:], expected[1:])
     for _ in range(repeats):
         if not all(map(torch.equal, results(recurrence_on(backend, weights, TRIAL_SLOTS, torch.float16)), got)):
             raise Disagreement("the same steps gave different results in two runs")

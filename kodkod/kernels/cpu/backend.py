@@ -12,7 +12,7 @@ from kodkod.kernels.cpu.matmul import streamed
 from kodkod.kernels.cpu.matmul.dense import DenseProjection
 from kodkod.kernels.cpu.matmul.grouped import GroupedProjection
 from kodkod.kernels.cpu.matmul.trellis import TrellisProjection
-from kodkod.kernels.cpu.pointwise import Junctions
+from kodkod.kernels.cpu.pointwise import FusedOps
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Projection
 from kodkod.kernels.ops.weights import GroupedWeights, TrellisWeights, Weights
@@ -24,7 +24,7 @@ Lend = Callable[[streamed.Movable], Projection]
 def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projection) -> Backend:
     """`lend` is given each projection that a GPU could borrow."""
     chosen = isa or best_isa()
-    junctions = Junctions(chosen)
+    junctions = FusedOps(chosen)
 
     def projection(weights: Sequence[Weights]) -> Projection:
         if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:

@@ -11,10 +11,10 @@ from torch import Tensor
 from kodkod.kernels.cpu import expert_kernels as k
 from kodkod.kernels.cpu.expert_costs import pass_rows
 from kodkod.kernels.cpu.expert_kernels import Phase
-from kodkod.kernels.cpu.jit.arena import Allocate, Shelves
+from kodkod.kernels.cpu.jit.arena import Allocate, Arena
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Call, Stage, call
+from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, Blocks, parts_for
 from kodkod.kernels.cpu.matmul.dense import DenseMatrix
@@ -25,7 +25,7 @@ from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.ops.weights import GroupedWeights, Weights
 
 
-class Matrix(Protocol):
+class ExpertMatrix(Protocol):
     """A product in three steps. The first and the last have a task for each row."""
 
     features: tuple[int, int]  # in and out
@@ -39,7 +39,7 @@ class Matrix(Protocol):
     def finish(self, out: int) -> list[Call]: ...
 
 
-def _matrix(weights: Weights | Tensor, isa: Isa, allocate: Allocate) -> Matrix:
+def _matrix(weights: Weights | Tensor, isa: Isa, allocate: Allocate) -> ExpertMatrix:
     if isinstance(weights, Tensor):
         return DenseMatrix(weights, None, isa)
     if isinstance(weights, GroupedWeights):
@@ -47,7 +47,7 @@ def _matrix(weights: Weights | Tensor, isa: Isa, allocate: Allocate) -> Matrix:
     return TrellisMatrix(weights, isa, allocate)
 
 
-def _same_inputs(gate: Matrix, up: Matrix) -> bool:
+def _same_inputs(gate: ExpertMatrix, up: ExpertMatrix) -> bool:
     if isinstance(gate, GroupedMatrix) and isinstance(up, GroupedMatrix):
         return torch.equal(gate.order, up.order)
     return isinstance(gate, DenseMatrix) and isinstance(up, DenseMatrix)
@@ -59,9 +59,9 @@ class CpuExperts:
     def __init__(self, routing: Routing, experts: Sequence[Expert], isa: Isa) -> None:
         assert len(experts) == len(routing.held)
         self._routing, self._isa = routing, isa
-        self._experts, shelves = list[list[Matrix]](), Shelves()
+        self._experts, arena = list[list[ExpertMatrix]](), Arena()
         for index, expert in enumerate(experts):
-            allocate = partial(shelves.take, expected=len(experts) - index)
+            allocate = partial(arena.take, expected=len(experts) - index)
             self._experts.append([_matrix(weights, isa, allocate) for weights in expert])
         gates, ups, downs = roles = list(zip(*self._experts, strict=True))
         assert all(len({(type(m), m.features, m.columns) for m in role}) == 1 for role in roles)
@@ -94,29 +94,29 @@ class CpuExperts:
             launch(*self._stages(min(len(x) - first, step), places, space.data_ptr(), records.data_ptr()))
         return out
 
-    def _stages(self, rows: int, places: list[tuple[int, int]], space: int, pairs: int) -> list[Stage]:
+    def _stages(self, rows: int, places: list[tuple[int, int]], space: int, pairs: int) -> list[KernelStage]:
         """places: the address and the pitch of the pass's rows of x, of the scores and of the result."""
         routing, (x, scores, (out, _)), (gate, _, down) = self._routing, places, self._experts[0]
         active, held, slots = routing.active, len(routing.held), rows * routing.active
         most, blocks = self._most_blocks(slots), pairs + slots * k.RECORD_BYTES
         work, expected = (self._table.data_ptr(), space, slots), max(min(slots * held // routing.total, held), 1)
 
-        def by_pair(phase: Phase) -> Stage:
-            return Stage(slots, (call(self._pair, *work, phase, pairs, active, *x),))
+        def by_pair(phase: Phase) -> KernelStage:
+            return KernelStage(slots, (call(self._pair, *work, phase, pairs, active, *x),))
 
-        def by_block(phase: Phase, matrix: Matrix) -> Stage:
+        def by_block(phase: Phase, matrix: ExpertMatrix) -> KernelStage:
             parts = parts_for(expected, matrix.panels, matrix.nbytes * max(slots // routing.total, 1))
-            return Stage(most * parts, (call(self._block, *work, phase, blocks, parts),))
+            return KernelStage(most * parts, (call(self._block, *work, phase, blocks, parts),))
 
         choice = routing.total, active, routing.normalised, routing.held.start, held
         return [
-            Stage.rows(rows, call(self._route, *scores, *choice, pairs)),
-            Stage(1, (call(self._sort, pairs, slots, held, blocks + most * k.RECORD_BYTES, blocks, most),)),
+            KernelStage.rows(rows, call(self._route, *scores, *choice, pairs)),
+            KernelStage(1, (call(self._sort, pairs, slots, held, blocks + most * k.RECORD_BYTES, blocks, most),)),
             by_pair(Phase.PREPARE),
             by_block(Phase.GATE_UP, gate),
             by_pair(Phase.ACTIVATE),
             by_block(Phase.DOWN, down),
-            Stage.rows(rows, call(self._add, *work, pairs, active, self._hidden, out)),
+            KernelStage.rows(rows, call(self._add, *work, pairs, active, self._hidden, out)),
         ]
 
     def _most_blocks(self, slots: int) -> int:
@@ -130,8 +130,8 @@ class CpuExperts:
         firsts = itertools.accumulate(map(len, words), initial=k.STARTS + len(words) + 1)
         return torch.tensor([*areas, *firsts, *itertools.chain.from_iterable(words)], dtype=torch.int64)
 
-    def _phases(self, gate: Matrix, up: Matrix, down: Matrix) -> list[list[Call]]:
-        def multiply(matrix: Matrix, inputs: int, out: int) -> list[Call]:
+    def _phases(self, gate: ExpertMatrix, up: ExpertMatrix, down: ExpertMatrix) -> list[list[Call]]:
+        def multiply(matrix: ExpertMatrix, inputs: int, out: int) -> list[Call]:
             return matrix.multiply(Blocks(k.ROWS, matrix.panels, k.PARTS), inputs, self._pitches[inputs], out)
 
         shared = _same_inputs(gate, up)
@@ -156,5 +156,5 @@ class SharedAdder:
         routed, shared, out = dense_rows(routed).contiguous(), dense_rows(shared), temporary(*routed.shape)
         assert shared.shape == routed.shape and (gate is None or gate.dtype == torch.float32)
         gates = gate, 0 if gate is None else pitch(gate)
-        launch(Stage.rows(len(out), call(self._kernel, out.shape[1], routed, shared, pitch(shared), *gates, out)))
+        launch(KernelStage.rows(len(out), call(self._kernel, out.shape[1], routed, shared, pitch(shared), *gates, out)))
         return out

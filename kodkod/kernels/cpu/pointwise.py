@@ -4,7 +4,7 @@ from kodkod.kernels.cpu.jit.arithmetic import exp, fma, fold, inverse_root, real
 from kodkod.kernels.cpu.jit.code import F32, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Stage, call
+from kodkod.kernels.cpu.jit.program import KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
@@ -46,7 +46,7 @@ def swiglu_rows(
         c.store(out + (row * width + at) * 4, g * u / (exp(c, closing.min(60.0)) + 1.0))
 
 
-class Junctions:
+class FusedOps:
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
         self._add, self._norm = (address_of(each, isa) for each in (add_rows, norm_rows))
@@ -63,12 +63,12 @@ class Junctions:
                 calls.append(call(self._norm, width, plain, inner.weight, float(inner.eps), added))
             calls.append(call(self._add, width, before, added, pitch(added), total))
         x = temporary(rows, width)
-        launch(Stage.rows(rows, *calls, call(self._norm, width, total, norm.weight, float(norm.eps), x)))
+        launch(KernelStage.rows(rows, *calls, call(self._norm, width, total, norm.weight, float(norm.eps), x)))
         return Residual(total), then.start(x)
 
     def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
         kernel = address_of(swiglu_rows, self._isa, activation=activation)
         gate, up = map(dense_rows, gate_up.values())
         x = temporary(*gate.shape)
-        launch(Stage.rows(len(x), call(kernel, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
+        launch(KernelStage.rows(len(x), call(kernel, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
         return then.start(x)

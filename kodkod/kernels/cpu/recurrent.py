@@ -12,13 +12,13 @@ from kodkod.kernels.cpu.jit.arithmetic import exp, fma, fold, inverse_root, real
 from kodkod.kernels.cpu.jit.code import F32, I32, I64, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Stage, call
+from kodkod.kernels.cpu.jit.program import KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.recurrent import LENGTH_EPS, Recurrence, RecurrentWeights, slots_of
 
 
-class Head(NamedTuple):
+class HeadShape(NamedTuple):
     """What the code depends on. Counts of heads are arguments, so that the ranks' uneven shares use one kernel."""
 
     key_dim: int
@@ -60,7 +60,13 @@ def _sum_of_squares(c: Code, x: Value, count: int) -> Value:
 
 
 def _convolve(
-    c: Code, head: Head, count: Value, x: Value, filters: tuple[Value, Value], history: tuple[Value, Value], out: Value
+    c: Code,
+    head: HeadShape,
+    count: Value,
+    x: Value,
+    filters: tuple[Value, Value],
+    history: tuple[Value, Value],
+    out: Value,
 ) -> None:
     """`count` channels. filters: their address and pitch. history: the old and the new, which may be one."""
     for at, lanes in c.strips(0, count, c.isa.lanes):
@@ -74,7 +80,7 @@ def _convolve(
         c.store(out + at * 4, total * _sigmoid(c, total))
 
 
-def _update(c: Code, head: Head, mixed: Value, gates: tuple[Value, Value], state: tuple[Value, Value]) -> None:
+def _update(c: Code, head: HeadShape, mixed: Value, gates: tuple[Value, Value], state: tuple[Value, Value]) -> None:
     """mixed: the query, the key and the value, which the result replaces. state: the old and the new."""
     (strength, decay), query, key = gates, mixed, mixed + 4 * head.key_dim
     # The lengths are applied to a row of results, and not to each value of the query and the key.
@@ -120,7 +126,7 @@ class _Layer(NamedTuple):
 
 
 def _token(
-    c: Code, head: Head, layer: _Layer, own: Value, rows: list[Value], old: list[Value], new: list[Value]
+    c: Code, head: HeadShape, layer: _Layer, own: Value, rows: list[Value], old: list[Value], new: list[Value]
 ) -> None:
     """rows: the token's qkv, gate, strength, decay and result. old and new: value head `own`'s history and state."""
     (qkv, gate, strength, decay, out), mixed = rows, c.stack(4 * head.channels)
@@ -156,7 +162,7 @@ def advance(
     decay_pitch: Value,
     out: Value,
     *,
-    head: Head,
+    head: HeadShape,
 ) -> None:
     """Each of `sequences` has `tokens` rows. One that continues another is left to that one's task."""
     layer = _Layer(*(c.load(words + 8 * index, I64) for index in range(len(_Layer._fields))))
@@ -193,7 +199,7 @@ class CpuRecurrence(Recurrence):
     def __init__(self, weights: RecurrentWeights, slots: int, isa: Isa) -> None:
         super().__init__(weights, slots, torch.float32)
         shape = weights.shape
-        head = Head(shape.key_dim, shape.value_dim, shape.taps)
+        head = HeadShape(shape.key_dim, shape.value_dim, shape.taps)
         self._kernel, self._zeros = address_of(advance, isa, head=head), torch.zeros(max(head.sizes), dtype=torch.uint8)
         tensors = weights.filters, weights.rates, weights.offsets, weights.norm
         words = call(0, *shape[:2], *tensors, float(weights.eps), self.history, self.states, self._zeros)[2:]
@@ -202,12 +208,12 @@ class CpuRecurrence(Recurrence):
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
         inputs, shape = [dense_rows(x) for x in (qkv, gate, strength, decay)], self.weights.shape
         arrays, out = [word for x in inputs for word in (x.data_ptr(), pitch(x))], temporary(len(qkv), shape.width)
-        stages, row, index = list[Stage](), 0, 0
+        stages, row, index = list[KernelStage](), 0, 0
         for sequences, tokens in [(step.decodes, 1), *((1, span.count) for span in step.prefills)]:
             ends = (x.data_ptr() + 4 * index for x in slots_of(step))
             work = call(self._kernel, self._layer, row, sequences, tokens, *ends, *arrays, out)
             if sequences:
-                stages.append(Stage(sequences * shape.value_heads, (work,), waits=not stages))
+                stages.append(KernelStage(sequences * shape.value_heads, (work,), waits=not stages))
             row, index = row + sequences * tokens, index + sequences
         launch(*stages)
         return out

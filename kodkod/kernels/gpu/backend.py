@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from kodkod.kernels.gpu import fused_ops
-from kodkod.kernels.gpu.attention import SlabAttention
+from kodkod.kernels.gpu.attention import TritonAttention
 from kodkod.kernels.gpu.linear import PackedMatrices, PackedProjection
 from kodkod.kernels.gpu.portable.matmul import PortableMatrices
 from kodkod.kernels.gpu.runtime.launch import Target
@@ -25,7 +25,7 @@ def triton_backend(name: str, target: Target) -> Backend:
         name,
         projection=lambda weights: PackedProjection(weights, packed_matrices(name, weights, target), target),
         dense=partial(library_dense, dtype=torch.float16),
-        attention=partial(SlabAttention, target=target, tuned=tuned),
+        attention=partial(TritonAttention, target=target, tuned=tuned),
         add_norm=partial(fused_ops.add_norm, tails=tuned),
         swiglu=partial(fused_ops.swiglu, tails=tuned),
         attend=_attend,
@@ -43,6 +43,6 @@ def packed_matrices(tier: str, weights: Sequence[Weights], target: Target) -> Pa
 
 
 def _attend(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
-    if isinstance(cache, SlabAttention):
+    if isinstance(cache, TritonAttention):
         return cache.between(qkv, step, then)
     return attend_plainly(cache, qkv, step, then)

@@ -14,15 +14,15 @@ import triton
 from torch import Tensor
 
 from kodkod.errors import KodkodError
-from kodkod.kernels.gpu.fusion.expert_epilogue import Gating, Mixing, gate_picks, mix_rows
-from kodkod.kernels.gpu.fusion.expert_stacks import ExpertProduct, Job, Stacker
-from kodkod.kernels.gpu.fusion.input_transform import Intake
-from kodkod.kernels.gpu.fusion.operands import Inlet, Outlet
+from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue, gate_picks, mix_rows
+from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, ExpertProduct, Stacker
+from kodkod.kernels.gpu.fusion.input_transform import InputTransform
+from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer
 from kodkod.kernels.gpu.fusion.routing import Picks, route_rows
 from kodkod.kernels.gpu.portable.experts import PortableExperts
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned.experts import TunedExperts
-from kodkod.kernels.ops.expert_costs import FEW_BLOCK, Crowd, crowd_of, most_blocks, most_splits
+from kodkod.kernels.ops.expert_costs import FEW_BLOCK, ExpertLoad, expert_load_of, most_blocks, most_splits
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 
 _ROW_COLUMNS, _SLOT_COLUMNS = 512, 256  # that a program of a small stage takes: of one row, or of all a row's picks
@@ -68,21 +68,25 @@ class _Projection:
         tables = [torch.stack(stacker.inputs) for stacker in stackers]
         self.alike = len(stackers) > 1 and not first.codebook and all(bool((t == t[0]).all()) for t in tables)
         """All experts take a row's inputs in one order, so they are written once."""
-        self.intake = Intake([table[0] for table in tables] if self.alike else tables, self.in_features)
+        self.input_transform = InputTransform(
+            [table[0] for table in tables] if self.alike else tables, self.in_features
+        )
 
-    def job(self, picks: Picks, rows: int, crowd: Crowd, inlets: Sequence[Inlet]) -> Job:
+    def job(self, picks: Picks, rows: int, expert_load: ExpertLoad, input_buffers: Sequence[InputBuffer]) -> ExpertJob:
         count, columns = len(picks.experts), len(self._stacks) * self.product.columns
-        if crowd == Crowd.MANY:
+        if expert_load == ExpertLoad.MANY:
             sums = picks.weights.new_empty((1, count, columns), dtype=torch.float16)
         else:
-            splits = self.product.splits(crowd, len(picks.blocks), most_splits(count, columns))
+            splits = self.product.splits(expert_load, len(picks.blocks), most_splits(count, columns))
             sums = picks.weights.new_empty(splits, count, columns)
         sharing = count // rows if self.alike else 1
-        return Job(picks, rows, crowd, self._stacks, self.intake.for_each_matrix(inlets), sharing, sums)
+        return ExpertJob(
+            picks, rows, expert_load, self._stacks, self.input_transform.for_each_matrix(input_buffers), sharing, sums
+        )
 
-    def outlets(self, job: Job) -> list[Outlet]:
+    def accumulators(self, job: ExpertJob) -> list[Accumulator]:
         parts = zip(job.sums.chunk(len(self._stacks), dim=2), self._scales, strict=True)
-        return [Outlet(sums, job.sums.shape[2], self.width, scales) for sums, scales in parts]
+        return [Accumulator(sums, job.sums.shape[2], self.width, scales) for sums, scales in parts]
 
 
 class _TritonExperts:
@@ -96,39 +100,45 @@ class _TritonExperts:
         assert x.dtype == scores.dtype == torch.float16
         if rows == 0:
             return torch.empty_like(x)
-        crowd = crowd_of(routing, rows, min(self._block(Crowd.FEW), FEW_BLOCK))
-        picks, inlets = self._activate(x.contiguous(), scores if scores.stride(1) == 1 else scores.contiguous(), crowd)
-        job = down.job(picks, rows, crowd, inlets)
-        mixing = Mixing(down.outlets(job)[0], x.new_empty(x.shape))
+        expert_load = expert_load_of(routing, rows, min(self._block(ExpertLoad.FEW), FEW_BLOCK))
+        picks, input_buffers = self._activate(
+            x.contiguous(), scores if scores.stride(1) == 1 else scores.contiguous(), expert_load
+        )
+        job = down.job(picks, rows, expert_load, input_buffers)
+        mixing = MixEpilogue(down.accumulators(job)[0], x.new_empty(x.shape))
         if not down.product.multiply(job, mixing):
             grid = rows, triton.cdiv(down.width, _SLOT_COLUMNS)
             launch(mix_rows, grid, mixing.out, mixing, picks, len(job.sums), routing.active, _SLOT_COLUMNS)
         return mixing.out
 
-    def _block(self, crowd: Crowd) -> int:
-        return min(self._gate_up.product.block(crowd), self._down.product.block(crowd))
+    def _block(self, expert_load: ExpertLoad) -> int:
+        return min(self._gate_up.product.block(expert_load), self._down.product.block(expert_load))
 
-    def _activate(self, x: Tensor, scores: Tensor, crowd: Crowd) -> tuple[Picks, tuple[Inlet, ...]]:
+    def _activate(self, x: Tensor, scores: Tensor, expert_load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
         """As far as the inputs of down."""
         gate_up, down = self._gate_up, self._down
-        picks, inlets = self._route(x, scores, crowd)
-        job = gate_up.job(picks, len(x), crowd, inlets)
-        gate, up = gate_up.outlets(job)
-        gating = Gating(gate, up, down.intake.inlets(len(picks.experts), down.product.form(crowd)))
+        picks, input_buffers = self._route(x, scores, expert_load)
+        job = gate_up.job(picks, len(x), expert_load, input_buffers)
+        gate, up = gate_up.accumulators(job)
+        gating = GateEpilogue(
+            gate, up, down.input_transform.input_buffers(len(picks.experts), down.product.form(expert_load))
+        )
         if not gate_up.product.multiply(job, gating):
             grid = len(picks.experts), triton.cdiv(gate_up.width, _ROW_COLUMNS)
             launch(gate_picks, grid, picks.experts, gating, len(job.sums), _ROW_COLUMNS)
-        return picks, gating.inlets
+        return picks, gating.input_buffers
 
-    def _route(self, x: Tensor, scores: Tensor, crowd: Crowd) -> tuple[Picks, tuple[Inlet, ...]]:
+    def _route(self, x: Tensor, scores: Tensor, expert_load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
         routing, alike, (rows, width) = self._routing, self._gate_up.alike, x.shape
-        count, block, new = rows * routing.active, self._block(crowd), self._counters.new_empty
+        count, block, new = rows * routing.active, self._block(expert_load), self._counters.new_empty
         blocks = most_blocks(routing, rows, block)
         picks = Picks(new(count), new(count, dtype=torch.float32), new(len(routing.held), rows), new(blocks, 4))
-        inlets = self._gate_up.intake.inlets(rows if alike else count, self._gate_up.product.form(crowd))
+        input_buffers = self._gate_up.input_transform.input_buffers(
+            rows if alike else count, self._gate_up.product.form(expert_load)
+        )
         columns = _ROW_COLUMNS if alike else _SLOT_COLUMNS
         numbers = width, scores.stride(0), routing.held.start, len(routing.held), block, blocks
         constants = routing.total, routing.active, routing.normalised, alike, columns
         grid = rows, triton.cdiv(width, columns)
-        launch(route_rows, grid, x, scores, picks, inlets, self._counters, *numbers, *constants)
-        return picks, inlets
+        launch(route_rows, grid, x, scores, picks, input_buffers, self._counters, *numbers, *constants)
+        return picks, input_buffers

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kodkod.kernels.gpu.fusion.epilogue import AddNorm, InnerNorm, Relay, StandIn, run_relay
-from kodkod.kernels.gpu.fusion.input_transform import plain_inlet
-from kodkod.kernels.gpu.fusion.operands import SHARES, Inlet, Outlet, Shares, Sums
-from kodkod.kernels.gpu.linear import Feed, PackedProjection
-from kodkod.kernels.gpu.side_projection import Tapped
+from kodkod.kernels.gpu.fusion.epilogue import AddNorm, Epilogue, InnerNorm, StandIn, run_epilogue
+from kodkod.kernels.gpu.fusion.input_transform import plain_input_buffer
+from kodkod.kernels.gpu.fusion.operands import SHARES, Accumulator, InputBuffer, PartialSquares, Sums
+from kodkod.kernels.gpu.linear import PackedProjection, PendingProduct
+from kodkod.kernels.gpu.side_projection import SideProjection
 from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
@@ -18,7 +18,7 @@ overflows, and shrink 16 times before its rounding gets coarser."""
 
 
 @dataclass(frozen=True)
-class Source:
+class ProductSource:
     """A product as a kernel reads it. Making one launches the product."""
 
     sums: Sums
@@ -26,24 +26,26 @@ class Source:
     rows: int
 
     @classmethod
-    def of(cls, product: Product) -> "Source":
-        if isinstance(product, Feed):
+    def of(cls, product: Product) -> "ProductSource":
+        if isinstance(product, PendingProduct):
             return cls(*product.projection.multiply(product), product.rows)
         values = [x if x.stride(1) == 1 else x.contiguous() for x in product.values()]
-        return cls(Sums(tuple(Outlet(x, x.stride(0), x.shape[1]) for x in values)), 1, len(values[0]))
+        return cls(Sums(tuple(Accumulator(x, x.stride(0), x.shape[1]) for x in values)), 1, len(values[0]))
 
 
-class Sink:
+class ProjectionSink:
     """A projection as a kernel writes to it."""
 
     def __init__(self, projection: Projection, rows: int, width: int, device: torch.device) -> None:
         self._projection = projection
-        self.feed = projection.feed(rows) if isinstance(projection, PackedProjection | Tapped) else None
-        self.inlets: tuple[Inlet, ...] = self.feed.inlets if self.feed else (plain_inlet(rows, width, device),)
+        self.feed = projection.feed(rows) if isinstance(projection, PackedProjection | SideProjection) else None
+        self.input_buffers: tuple[InputBuffer, ...] = (
+            self.feed.input_buffers if self.feed else (plain_input_buffer(rows, width, device),)
+        )
 
     def product(self) -> Product:
         """Once the inlets are written."""
-        return self.feed or self._projection.start(self.inlets[0].out)
+        return self.feed or self._projection.start(self.input_buffers[0].out)
 
 
 def add_norm(
@@ -51,8 +53,8 @@ def add_norm(
 ) -> tuple[Residual, Product]:
     before, (delta, inner) = residual.total.contiguous(), unwrapped(delta)
     rows, width = before.shape
-    sink = Sink(then, rows, width, before.device)
-    shares, divisor = (Shares(parts, width) for parts in before.new_empty(2, rows, SHARES))
+    sink = ProjectionSink(then, rows, width, before.device)
+    shares, divisor = (PartialSquares(parts, width) for parts in before.new_empty(2, rows, SHARES))
     stage = AddNorm(before, before if delta is None else torch.empty_like(before), shares, norm.weight, norm.eps)
     if inner is not None:  # which needs whole rows too, so there is no tail
         stage, tails = stage._replace(inner=(InnerNorm(inner.weight, inner.eps),)), False
@@ -61,12 +63,12 @@ def add_norm(
     # The library's product has FP16 results, which a stand-in's would not fit.
     defers = feed is not None and feed.projection.is_direct(rows) and width <= 128 * SHARES
     if tails and feed and defers and residual.shares is not None and (source := _with_tail(delta)):
-        factor = _HEADROOM / (norm.gain * feed.projection.intake.gain)
-        stage = stage._replace(stand_in=(StandIn(Shares(residual.shares, width), factor, divisor),))
-        source.projection.multiply(source, Relay(Sums(()), (stage,), sink.inlets, width))
+        factor = _HEADROOM / (norm.gain * feed.projection.input_transform.gain)
+        stage = stage._replace(stand_in=(StandIn(PartialSquares(residual.shares, width), factor, divisor),))
+        source.projection.multiply(source, Epilogue(Sums(()), (stage,), sink.input_buffers, width))
         return result, replace(feed, divisor=(divisor,))
-    launched = Source(Sums(()), 1, rows) if delta is None else Source.of(delta)
-    run_relay(Relay(launched.sums, (stage,), sink.inlets, width), launched.splits, rows)
+    launched = ProductSource(Sums(()), 1, rows) if delta is None else ProductSource.of(delta)
+    run_epilogue(Epilogue(launched.sums, (stage,), sink.input_buffers, width), launched.splits, rows)
     return result, sink.product()
 
 
@@ -74,15 +76,15 @@ def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", 
     cubic = () if activation == "silu" else (GELU_LINEAR, GELU_CUBIC)
     if tails and (source := _with_tail(gate_up)):
         width = source.projection.widths[0]
-        sink = Sink(then, source.rows, width, source.inlets[0].out.device)
-        source.projection.multiply(source, Relay(Sums(()), (), sink.inlets, width, cubic))
+        sink = ProjectionSink(then, source.rows, width, source.input_buffers[0].out.device)
+        source.projection.multiply(source, Epilogue(Sums(()), (), sink.input_buffers, width, cubic))
         return sink.product()
-    launched = Source.of(gate_up)
-    gate = launched.sums.outlets[0]
-    sink = Sink(then, launched.rows, gate.width, gate.sums.device)
-    run_relay(Relay(launched.sums, (), sink.inlets, gate.width, cubic), launched.splits, launched.rows)
+    launched = ProductSource.of(gate_up)
+    gate = launched.sums.accumulators[0]
+    sink = ProjectionSink(then, launched.rows, gate.width, gate.sums.device)
+    run_epilogue(Epilogue(launched.sums, (), sink.input_buffers, gate.width, cubic), launched.splits, launched.rows)
     return sink.product()
 
 
-def _with_tail(product: Product | None) -> Feed | None:
-    return product if isinstance(product, Feed) and product.projection.runs_tail(product.rows) else None
+def _with_tail(product: Product | None) -> PendingProduct | None:
+    return product if isinstance(product, PendingProduct) and product.projection.runs_tail(product.rows) else None

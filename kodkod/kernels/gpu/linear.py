@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.epilogue import Relay, run_relay
-from kodkod.kernels.gpu.fusion.input_transform import Form, Intake, input_table, plain_inlet
-from kodkod.kernels.gpu.fusion.operands import Inlet, Outlet, Shares, Sums
+from kodkod.kernels.gpu.fusion.epilogue import Epilogue, run_epilogue
+from kodkod.kernels.gpu.fusion.input_transform import Form, InputTransform, input_table, plain_input_buffer
+from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer, PartialSquares, Sums
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.projection import Product
 from kodkod.kernels.ops.weights import TILE_WEIGHTS, TrellisWeights, Weights, column_blocks
@@ -25,7 +25,7 @@ class PackedMatrices(Protocol):
 
     def splits(self, rows: int) -> int: ...
 
-    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
         """Takes an inlet for each matrix. sums: float32 [splits, rows, the matrices' columns side by side]."""
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
@@ -33,21 +33,23 @@ class PackedMatrices(Protocol):
 
 
 @dataclass(frozen=True)
-class Feed:
+class PendingProduct:
     """A projection's inputs for one step. They are allocated here, and filled by the kernel before."""
 
     projection: "PackedProjection"
     rows: int
-    inlets: tuple[Inlet, ...]
-    divisor: tuple[Shares, ...] = ()
+    input_buffers: tuple[InputBuffer, ...]
+    divisor: tuple[PartialSquares, ...] = ()
 
     def values(self) -> tuple[Tensor, ...]:
         sums, splits = self.projection.multiply(self)
         outputs = []
-        for outlet in sums.outlets:
-            inlet = plain_inlet(self.rows, outlet.width, outlet.sums.device)
-            run_relay(Relay(Sums((outlet,), self.divisor), (), (inlet,), outlet.width), splits, self.rows)
-            outputs.append(inlet.out)
+        for accumulator in sums.accumulators:
+            input_buffer = plain_input_buffer(self.rows, accumulator.width, accumulator.sums.device)
+            run_epilogue(
+                Epilogue(Sums((accumulator,), self.divisor), (), (input_buffer,), accumulator.width), splits, self.rows
+            )
+            outputs.append(input_buffer.out)
         return tuple(outputs)
 
 
@@ -55,7 +57,7 @@ class PackedProjection:
     def __init__(
         self, weights: Sequence[Weights], matrices: PackedMatrices, target: Target, tile_weights: int = TILE_WEIGHTS
     ) -> None:
-        self.intake = Intake([input_table(matrix) for matrix in weights], weights[0].in_features)
+        self.input_transform = InputTransform([input_table(matrix) for matrix in weights], weights[0].in_features)
         self._matrices, self._direct_rows, self._tile_weights = matrices, target.tuning.direct_rows, tile_weights
         self._tails = matrices.runs_tails and target.tuning.fuse_tails
         self.widths = [matrix.out_features for matrix in weights]
@@ -74,33 +76,33 @@ class PackedProjection:
     def runs_tail(self, rows: int) -> bool:
         return self._tails and self.is_direct(rows)
 
-    def feed(self, rows: int) -> Feed:
-        return Feed(self, rows, self.intake.inlets(rows, self._form(rows)))
+    def feed(self, rows: int) -> PendingProduct:
+        return PendingProduct(self, rows, self.input_transform.input_buffers(rows, self._form(rows)))
 
     def start(self, x: Tensor) -> Product:
         rows, width = x.shape
         x = x.contiguous()
-        if self.intake.is_plain(self._form(rows)):
-            return Feed(self, rows, (Inlet(x, width),))
+        if self.input_transform.is_plain(self._form(rows)):
+            return PendingProduct(self, rows, (InputBuffer(x, width),))
         feed = self.feed(rows)
-        run_relay(Relay(Sums((Outlet(x, width, width),)), (), feed.inlets, width), 1, rows)
+        run_epilogue(Epilogue(Sums((Accumulator(x, width, width),)), (), feed.input_buffers, width), 1, rows)
         return feed
 
-    def multiply(self, feed: Feed, tail: Relay | None = None) -> tuple[Sums, int]:
+    def multiply(self, feed: PendingProduct, tail: Epilogue | None = None) -> tuple[Sums, int]:
         """Launches the product, and returns its sums and their splits. A tail is given those sums."""
         direct = self.is_direct(feed.rows)
         splits, columns = self._matrices.splits(feed.rows) if direct else 1, self._matrices.columns
-        buffer = feed.inlets[0].out.new_empty(
+        buffer = feed.input_buffers[0].out.new_empty(
             (splits, feed.rows, sum(columns)), dtype=torch.float32 if direct else torch.float16
         )
         parts = buffer.split_with_sizes(columns, dim=2)
-        outlets = tuple(Outlet(part, sum(columns), *end) for part, end in zip(parts, self._ends, strict=True))
-        sums = Sums(outlets, feed.divisor)
+        accumulators = tuple(Accumulator(part, sum(columns), *end) for part, end in zip(parts, self._ends, strict=True))
+        sums = Sums(accumulators, feed.divisor)
         if direct:
-            inlets = self.intake.for_each_matrix(feed.inlets)
-            self._matrices.multiply(inlets, buffer, tail and tail._replace(sums=sums))
+            input_buffers = self.input_transform.for_each_matrix(feed.input_buffers)
+            self._matrices.multiply(input_buffers, buffer, tail and tail._replace(sums=sums))
         else:
-            for index, x in enumerate(self.intake.in_order(feed.inlets)):
+            for index, x in enumerate(self.input_transform.in_order(feed.input_buffers)):
                 self._multiply_in_tiles(index, x, parts[index][0])
         return sums, splits
 

@@ -4,12 +4,12 @@ import torch
 import triton
 from torch import Tensor
 
-from kodkod.kernels.gpu.fused_ops import Sink, Source
-from kodkod.kernels.gpu.fusion.operands import Inlet
+from kodkod.kernels.gpu.fused_ops import ProductSource, ProjectionSink
+from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.portable.recurrent import Heads, Held, advance_rows
 from kodkod.kernels.gpu.portable.recurrent_prefill import Prepared, finish_chunks, prepare_chunks, scan_chunks
 from kodkod.kernels.gpu.runtime.launch import Target, launch
-from kodkod.kernels.gpu.side_projection import TappedFeed
+from kodkod.kernels.gpu.side_projection import PendingSideProduct
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.kernels.ops.recurrent import CHUNK, Recurrence, RecurrentWeights, slots_of
@@ -36,7 +36,7 @@ class TritonRecurrence(Recurrence):
         qkv, gate, strength, decay = (x if x.stride(1) == 1 else x.contiguous() for x in (qkv, gate, strength, decay))
         gates = strength, strength.stride(0), decay, decay.stride(0)
         out, row = qkv.new_empty(gate.shape), step.decodes
-        self._decode(Source.of(Ready((qkv, gate))), (*gates, 0), step, (Inlet(out, out.shape[1]),))
+        self._decode(ProductSource.of(Ready((qkv, gate))), (*gates, 0), step, (InputBuffer(out, out.shape[1]),))
         if not step.prefills:
             return out
         heads, ends, inputs = self._heads, slots_of(step), (qkv, qkv.stride(0))
@@ -57,21 +57,23 @@ class TritonRecurrence(Recurrence):
         if step.prefills or not self._whole_blocks:
             return super().between(entry, step, then)
         source, gates = self._source(entry)
-        sink = Sink(then, source.rows, self.weights.shape.width, self.states.device)
-        self._decode(source, gates, step, sink.inlets)
+        sink = ProjectionSink(then, source.rows, self.weights.shape.width, self.states.device)
+        self._decode(source, gates, step, sink.input_buffers)
         return sink.product()
 
-    def _source(self, entry: Product) -> tuple[Source, _Gates]:
-        if isinstance(entry, TappedFeed):
-            return Source.of(entry), (entry.inlets[-1].out, 0, entry.weights, 0, entry.weights.shape[1])
+    def _source(self, entry: Product) -> tuple[ProductSource, _Gates]:
+        if isinstance(entry, PendingSideProduct):
+            return ProductSource.of(entry), (entry.input_buffers[-1].out, 0, entry.weights, 0, entry.weights.shape[1])
         qkv, gate, strength, decay = entry.values()
         assert strength.stride(1) == decay.stride(1) == 1
-        return Source.of(Ready((qkv, gate))), (strength, strength.stride(0), decay, decay.stride(0), 0)
+        return ProductSource.of(Ready((qkv, gate))), (strength, strength.stride(0), decay, decay.stride(0), 0)
 
-    def _decode(self, source: Source, gates: _Gates, step: PagedStep, inlets: tuple[Inlet, ...]) -> None:
+    def _decode(
+        self, source: ProductSource, gates: _Gates, step: PagedStep, input_buffers: tuple[InputBuffer, ...]
+    ) -> None:
         heads = self._heads
         warps = min(max(heads.key_block * heads.value_block // _STATE_PER_WARP, 4), 16)
-        arguments = self._held, *slots_of(step), source.sums, source.splits, inlets, *gates, heads
+        arguments = self._held, *slots_of(step), source.sums, source.splits, input_buffers, *gates, heads
         # One stage, since a draft's rows read what those before them write.
         launch(advance_rows, (heads.count, step.decodes), self.states, *arguments, num_warps=warps, num_stages=1)
 

@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.input_transform import plain_inlet
-from kodkod.kernels.gpu.fusion.operands import Inlet
-from kodkod.kernels.gpu.linear import Feed, PackedProjection
+from kodkod.kernels.gpu.fusion.input_transform import plain_input_buffer
+from kodkod.kernels.gpu.fusion.operands import InputBuffer
+from kodkod.kernels.gpu.linear import PackedProjection, PendingProduct
 from kodkod.kernels.ops.projection import Product
 from kodkod.kernels.reference.linear import saturate
 
 
 @dataclass(frozen=True)
-class TappedFeed(Feed):
+class PendingSideProduct(PendingProduct):
     """The last inlet has the plain inputs. As with the others, their products have to be divided by `divisor`."""
 
     weights: Tensor = field(kw_only=True)
 
     def values(self) -> tuple[Tensor, ...]:
-        x = self.inlets[-1].out
+        x = self.input_buffers[-1].out
         if self.divisor:
             (shares,) = self.divisor
             scale = shares.parts[:, : -(-shares.width // 128)].sum(1, keepdim=True).rsqrt()
@@ -33,18 +33,20 @@ class TappedFeed(Feed):
 
 
 @dataclass(frozen=True, eq=False)
-class Tapped:
+class SideProjection:
     packed: PackedProjection
     weights: Tensor  # contiguous float16 [outputs, in_features]: one plain matrix above the other
 
-    def feed(self, rows: int) -> Feed:
-        inlets = self.packed.feed(rows).inlets
-        if inlets[-1].places or inlets[-1].scales:
-            inlets += (plain_inlet(rows, self.weights.shape[1], self.weights.device),)
-        return TappedFeed(self.packed, rows, inlets, weights=self.weights)
+    def feed(self, rows: int) -> PendingProduct:
+        input_buffers = self.packed.feed(rows).input_buffers
+        if input_buffers[-1].places or input_buffers[-1].scales:
+            input_buffers += (plain_input_buffer(rows, self.weights.shape[1], self.weights.device),)
+        return PendingSideProduct(self.packed, rows, input_buffers, weights=self.weights)
 
     def start(self, x: Tensor) -> Product:
         x = x.contiguous()
         feed = self.packed.start(x)
-        assert isinstance(feed, Feed)
-        return TappedFeed(self.packed, len(x), (*feed.inlets, Inlet(x, x.shape[1])), weights=self.weights)
+        assert isinstance(feed, PendingProduct)
+        return PendingSideProduct(
+            self.packed, len(x), (*feed.input_buffers, InputBuffer(x, x.shape[1])), weights=self.weights
+        )

@@ -12,11 +12,11 @@ from torch import Tensor
 GROUP = 32
 """Cached values that share a Hadamard rotation and a scale."""
 
-SLAB = 32
+KV_TILE = 32
 """Tokens that the Triton tiers store, and attend to, together."""
 
 FEW_TERMS = 8
-"""The terms of a `KeyFit` that centres the first token and only some rotary pairs."""
+"""The terms of a `KeyCalibration` that centres the first token and only some rotary pairs."""
 
 WAVE_GAIN = 64.0
 """Multiplies `Rotary.waves` and divides their coefficients, so that a large query times a large centre fits FP16."""
@@ -25,7 +25,7 @@ _NO_WINDOW = 1 << 30
 
 
 def all_terms(head_dim: int) -> int:
-    """The terms of a `KeyFit` that centres every pair. A tensor-core product takes four at a time."""
+    """The terms of a `KeyCalibration` that centres every pair. A tensor-core product takes four at a time."""
     return max(FEW_TERMS, (head_dim // 2 + 4) // 4 * 4)
 
 
@@ -72,7 +72,7 @@ class AttentionSpec:
 
     @property
     def term_counts(self) -> tuple[int, ...]:
-        """What its `KeyFit` may have, fewest first. Each count is a variant of the kernels."""
+        """What its `KeyCalibration` may have, fewest first. Each count is a variant of the kernels."""
         if self.key_bits == 16:
             return ()
         return tuple(sorted({FEW_TERMS, all_terms(self.head_dim) if self.key_bias else FEW_TERMS}))
@@ -98,34 +98,34 @@ class Rotary:
         its sine. A softmax does not see that constant, and slow pairs round far better without it.
         """
         positions, pairs = self.cos.shape
-        waves = self.cos.new_zeros((-(-positions // SLAB) * SLAB, all_terms(2 * pairs), 2), dtype=torch.float16)
+        waves = self.cos.new_zeros((-(-positions // KV_TILE) * KV_TILE, all_terms(2 * pairs), 2), dtype=torch.float16)
         waves[:1, 0, 0] = self.cos[:1, 0] * WAVE_GAIN
         waves[:positions, 1 : 1 + pairs, 0] = (self.cos - self.cos[:1]).mul_(WAVE_GAIN)
         waves[:positions, 1 : 1 + pairs, 1] = self.sin * WAVE_GAIN
-        return torch.unflatten(waves, 0, (-1, SLAB)).transpose(1, 2).contiguous()
+        return torch.unflatten(waves, 0, (-1, KV_TILE)).transpose(1, 2).contiguous()
 
 
-class KeyFit(NamedTuple):
+class KeyCalibration(NamedTuple):
     """Quantized keys are stored as (key - centre) / scale, taken before they are turned to their position.
 
     Attention gives both back in full, so any fit is right at any position, and a good one leaves less to round. Each
     rotary pair with a centre adds a *term* to the scores, as does the first token, which has a centre of its own.
-    That one term has one magnitude, so `first` must equal `centre` in any pair whose magnitude is not pair 0's.
+    That one term has one magnitude, so `first` must equal `key_mean` in any pair whose magnitude is not pair 0's.
     """
 
-    centre: Tensor  # float32 [kv_heads, head_dim], zero in pairs that have no term
+    key_mean: Tensor  # float32 [kv_heads, head_dim], zero in pairs that have no term
     first: Tensor  # float32 [kv_heads, head_dim]: the centre at position 0
     scale: Tensor  # float32 [kv_heads, head_dim / 2], for both dimensions of a pair
     terms: Tensor  # int32 [kv_heads, count]: distinct rows of `Rotary.waves`. Above FEW_TERMS, all of them in order
 
     @classmethod
-    def neutral(cls, spec: AttentionSpec, device: torch.device, count: int = FEW_TERMS) -> "KeyFit":
-        centre, first = (torch.zeros(spec.kv_heads, spec.head_dim, device=device) for _ in range(2))
+    def neutral(cls, spec: AttentionSpec, device: torch.device, count: int = FEW_TERMS) -> "KeyCalibration":
+        key_mean, first = (torch.zeros(spec.kv_heads, spec.head_dim, device=device) for _ in range(2))
         terms = torch.arange(count, dtype=torch.int32, device=device).repeat(spec.kv_heads, 1)
-        return cls(centre, first, torch.ones(spec.kv_heads, spec.head_dim // 2, device=device), terms)
+        return cls(key_mean, first, torch.ones(spec.kv_heads, spec.head_dim // 2, device=device), terms)
 
-    def to(self, device: torch.device) -> "KeyFit":
-        return KeyFit(*(x.to(device).contiguous() for x in self))
+    def to(self, device: torch.device) -> "KeyCalibration":
+        return KeyCalibration(*(x.to(device).contiguous() for x in self))
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Cache(ABC):
 
     def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
         self.spec, self.norms = spec, norms
-        self.fit = KeyFit.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
+        self.fit = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
 
     def allocate(self, pages: int) -> None:
         """Replaces its pages with so many empty ones. Only a cache on a GPU is sized after it is made."""

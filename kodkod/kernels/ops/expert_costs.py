@@ -14,7 +14,7 @@ FEW_BLOCK = 8
 _SPLIT_BYTES = 8 << 20  # a product with more sums than this fills any card without splitting its depth
 
 
-class Crowd(enum.IntEnum):
+class ExpertLoad(enum.IntEnum):
     """How many picks an expert can expect in a step. Each has kernels of its own."""
 
     FEW = 0
@@ -22,21 +22,25 @@ class Crowd(enum.IntEnum):
     MANY = 2
 
 
-def most_rows(routing: Routing, crowd: Crowd, few_block: int = FEW_BLOCK) -> int:
+def most_rows(routing: Routing, expert_load: ExpertLoad, few_block: int = FEW_BLOCK) -> int:
     """The largest step of FEW or SOME. FEW's blocks are half full on average, so that an expert seldom needs two."""
-    if crowd == Crowd.FEW:
+    if expert_load == ExpertLoad.FEW:
         return max(few_block, few_block * routing.total // (2 * routing.active))
     return 16 * routing.total // routing.active
 
 
-def crowd_of(routing: Routing, rows: int, few_block: int) -> Crowd:
-    fitting = (crowd for crowd in (Crowd.FEW, Crowd.SOME) if rows <= most_rows(routing, crowd, few_block))
-    return next(fitting, Crowd.MANY)
+def expert_load_of(routing: Routing, rows: int, few_block: int) -> ExpertLoad:
+    fitting = (
+        expert_load
+        for expert_load in (ExpertLoad.FEW, ExpertLoad.SOME)
+        if rows <= most_rows(routing, expert_load, few_block)
+    )
+    return next(fitting, ExpertLoad.MANY)
 
 
 def trial_rows(routing: Routing) -> tuple[int, ...]:
     """Steps of these sizes run every kernel variant, whichever experts are held."""
-    return 1, 3, most_rows(routing, Crowd.FEW) + 1, most_rows(routing, Crowd.SOME) + 1
+    return 1, 3, most_rows(routing, ExpertLoad.FEW) + 1, most_rows(routing, ExpertLoad.SOME) + 1
 
 
 def most_blocks(routing: Routing, rows: int, block: int) -> int:
@@ -56,17 +60,20 @@ def scratch_bytes(routing: Routing, hidden: int, inner: int, rows: int) -> int:
     """An upper estimate of what a call with up to `rows` rows allocates, its result included, in any format."""
     hidden, inner = (-(-size // HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (hidden, inner))
 
-    def need(rows: int, crowd: Crowd) -> int:
+    def need(rows: int, expert_load: ExpertLoad) -> int:
         picks = rows * routing.active
-        item = 9 if crowd == Crowd.FEW else 2  # EXL3's integer inputs take 8 bytes, and their units a little
+        item = 9 if expert_load == ExpertLoad.FEW else 2  # EXL3's integer inputs take 8 bytes, and their units a little
 
         def sums(columns: int) -> int:
             once = 4 * picks * columns
-            return once // 2 if crowd == Crowd.MANY else max(once, min(once * MAX_SPLITS, _SPLIT_BYTES))
+            return once // 2 if expert_load == ExpertLoad.MANY else max(once, min(once * MAX_SPLITS, _SPLIT_BYTES))
 
         lists = 4 * rows * len(routing.held) + 24 * picks
         gate_up, down = 2 * item * picks * hidden + sums(2 * inner), sums(hidden) + 2 * rows * hidden
         return lists + item * picks * inner + max(gate_up, down)
 
-    needs = [need(min(rows, most_rows(routing, crowd)), crowd) for crowd in (Crowd.FEW, Crowd.SOME)]
-    return max(*needs, need(rows, Crowd.MANY))
+    needs = [
+        need(min(rows, most_rows(routing, expert_load)), expert_load)
+        for expert_load in (ExpertLoad.FEW, ExpertLoad.SOME)
+    ]
+    return max(*needs, need(rows, ExpertLoad.MANY))

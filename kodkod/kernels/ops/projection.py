@@ -99,7 +99,9 @@ class OnlyMatrix:
 @dataclass(frozen=True)
 class Residual:
     total: Tensor  # float32 [rows, hidden]
-    shares: Tensor | None = None  # of its mean square, if a Triton norm has just seen it; see `portable.ports.Shares`
+    shares: Tensor | None = (
+        None  # of its mean square, if a Triton norm has just seen it; see `portable.ports.PartialSquares`
+    )
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@
 
 Each 32 values of a head are rotated by a Hadamard matrix, which spreads outliers, and share an FP16 scale `a`, their
 largest magnitude. A b-bit code c stands for a * ((2c + 1) / 2^b - 1). Groups never span tokens. Keys first
-go through their `KeyFit`.
+go through their `KeyCalibration`.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.ops.attention import GROUP, AttentionSpec, Cache, HeadNorms, KeyFit, PagedStep, Rotary
+from kodkod.kernels.ops.attention import GROUP, AttentionSpec, Cache, HeadNorms, KeyCalibration, PagedStep, Rotary
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.projection import rms_norm, widen
 from kodkod.kernels.reference.hadamard import hadamard
@@ -47,18 +47,18 @@ def _attend_pages(spec: AttentionSpec, q: Tensor, held: list[Tensor], table: Ten
     slots = table[tokens // spec.page_size] * spec.page_size + tokens % spec.page_size
     keys = decode(held[0].index_select(0, slots), spec.key_bits, q.dtype)
     if spec.key_bits < 16:
-        keys = _restored(hadamard(keys, GROUP), tokens, Rotary(*held[2:4]), KeyFit(*held[4:]))
+        keys = _restored(hadamard(keys, GROUP), tokens, Rotary(*held[2:4]), KeyCalibration(*held[4:]))
     return attend_span(spec, q, keys, decode(held[1].index_select(0, slots), spec.value_bits, q.dtype))
 
 
-def _centres(fit: KeyFit, positions: Tensor) -> Tensor:
-    return torch.where(positions[:, None, None] == 0, fit.first, fit.centre)
+def _key_means(fit: KeyCalibration, positions: Tensor) -> Tensor:
+    return torch.where(positions[:, None, None] == 0, fit.first, fit.key_mean)
 
 
-def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, fit: KeyFit) -> Tensor:
+def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, fit: KeyCalibration) -> Tensor:
     """Undoes the fit, in place. stored: [tokens, kv_heads, stored_dim]."""
-    centres = turn(_centres(fit, positions).to(stored.dtype), rotary, positions)
-    stored[..., : centres.shape[-1]].mul_(fit.scale.repeat(1, 2)).add_(centres)
+    key_means = turn(_key_means(fit, positions).to(stored.dtype), rotary, positions)
+    stored[..., : key_means.shape[-1]].mul_(fit.scale.repeat(1, 2)).add_(key_means)
     return stored
 
 
@@ -106,7 +106,7 @@ class ReferenceAttention(Cache):
         spec, dtype = self.spec, q.dtype
         q, k, v = split_heads(q, k, v, spec, self.norms)
         if self.fit is not None:
-            k = (k - _centres(self.fit, step.positions)) / self.fit.scale.repeat(1, 2)
+            k = (k - _key_means(self.fit, step.positions)) / self.fit.scale.repeat(1, 2)
         q, k = turn_queries(q, self._rotary, step.positions), turn(k, self._rotary, step.positions)
         q, k, v = (F.pad(x, (0, spec.stored_dim - spec.head_dim)) for x in (q, k, v))
         self._keys[step.slots] = encode(k, spec.key_bits)

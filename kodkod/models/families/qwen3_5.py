@@ -6,7 +6,7 @@ from dataclasses import replace
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
 from kodkod.models.moe import mixture
-from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, Matrix, MlpSpec, MoeSpec
+from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec
 from kodkod.models.window import layer_is
 
 
@@ -42,11 +42,11 @@ def _delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
         raise config.wrong("linear_num_key_heads", f"a divisor of linear_num_value_heads ({value_heads})")
     return DeltaNetSpec(
         name=name,
-        qkv=Matrix(f"{name}.in_proj_qkv", hidden, 2 * key_heads * key_dim + value_heads * value_dim),
-        gate=Matrix(f"{name}.in_proj_z", hidden, value_heads * value_dim),
-        output=Matrix(f"{name}.out_proj", value_heads * value_dim, hidden),
-        strength=Matrix(f"{name}.in_proj_b", hidden, value_heads),
-        decay=Matrix(f"{name}.in_proj_a", hidden, value_heads),
+        qkv=MatrixSpec(f"{name}.in_proj_qkv", hidden, 2 * key_heads * key_dim + value_heads * value_dim),
+        gate=MatrixSpec(f"{name}.in_proj_z", hidden, value_heads * value_dim),
+        output=MatrixSpec(f"{name}.out_proj", value_heads * value_dim, hidden),
+        strength=MatrixSpec(f"{name}.in_proj_b", hidden, value_heads),
+        decay=MatrixSpec(f"{name}.in_proj_a", hidden, value_heads),
         norm=replace(parts.norm(f"{name}.norm", value_dim), offset=0.0),
         key_heads=key_heads,
         key_dim=key_dim,
@@ -58,5 +58,5 @@ def _experts(parts: Decoder, layer: int) -> MoeSpec:
     return replace(
         mixture(parts, layer, "moe_intermediate_size", normalised=True),
         shared=parts.mlp(layer, "mlp.shared_expert", "shared_expert_intermediate_size"),
-        shared_gate=Matrix(parts.name(layer, "mlp.shared_expert_gate"), parts.hidden, 1),
+        shared_gate=MatrixSpec(parts.name(layer, "mlp.shared_expert_gate"), parts.hidden, 1),
     )

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from kodkod.engine.formats.exl2 import ALIGNMENT, Group, stored_bits
+from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup, stored_bits
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, DeltaNetSpec, Matrix, MoeSpec
+from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec, MoeSpec
 from kodkod.quantize.exl2.pack import WIDTHS
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
 
-Layouts = dict[Matrix, list[Group]]
+Layouts = dict[MatrixSpec, list[QuantGroup]]
 
 _HEAD_MIXES = {2: (4, 0.3), 3: (4, 0.15), 4: (6, 0.15), 5: (6, 0.15), 6: (8, 0.15), 8: (8, 0.0)}
 """For each head_bits: a wider width, and the share of the head's inputs that get it."""
@@ -25,9 +25,9 @@ _MLP_HARM = (3.0, 6.0, 8.0)  # gate, up and down
 _DELTA_NET_HARM = (sum(_ATTENTION_HARM[:3]), _MLP_HARM[0], _ATTENTION_HARM[3])
 
 
-def usual_harms(blocks: Sequence[BlockSpec]) -> dict[Matrix, list[float]]:
+def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
     """For `allocate`, where nothing was measured. A layer's routed experts together count as one MLP."""
-    harms: dict[Matrix, float] = {}
+    harms: dict[MatrixSpec, float] = {}
     for block in blocks:
         first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
         harms |= zip(block.attention.matrices, first, strict=True)
@@ -40,7 +40,7 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[Matrix, list[float]]:
     return {matrix: [harm / matrix.size] * -(-matrix.in_features // ALIGNMENT) for matrix, harm in harms.items()}
 
 
-def allocate(harms: Mapping[Matrix, Sequence[float]], copies: Copies, bits: float) -> Layouts:
+def allocate(harms: Mapping[MatrixSpec, Sequence[float]], copies: Copies, bits: float) -> Layouts:
     """Start every group at 2 bits, then widen those that save the most harm for their cost.
 
     `harms` has the harm of one weight at a given width, for each run of 32 stored rows.
@@ -59,7 +59,7 @@ def allocate(harms: Mapping[Matrix, Sequence[float]], copies: Copies, bits: floa
     finished = set()
     for _, index, matrix, wider in steps:
         old = layouts[matrix][index]
-        new = Group(old.rows, wider)
+        new = QuantGroup(old.rows, wider)
         cost = copies[matrix] * (stored_bits(new, matrix.out_features) - stored_bits(old, matrix.out_features))
         if matrix in finished or cost > 2 * spare:  # it would land further from the target
             finished.add(matrix)
@@ -69,10 +69,10 @@ def allocate(harms: Mapping[Matrix, Sequence[float]], copies: Copies, bits: floa
     return layouts
 
 
-def head_layout(head: Matrix, head_bits: int) -> list[Group]:
+def head_layout(head: MatrixSpec, head_bits: int) -> list[QuantGroup]:
     wide, share = _HEAD_MIXES[head_bits]
     count = head.in_features // ALIGNMENT
-    return [Group(ALIGNMENT, wide if index < share * count else head_bits) for index in range(count)]
+    return [QuantGroup(ALIGNMENT, wide if index < share * count else head_bits) for index in range(count)]
 
 
 def bits_per_weight(layouts: Layouts, copies: Copies) -> float:
@@ -84,7 +84,7 @@ def narrowest(copies: Copies, bits: float) -> Layouts:
     """All at 2 bits, in the smallest groups that the target can afford."""
     for rows in _GROUP_ROWS:
         layouts = {
-            matrix: [Group(min(rows, left), WIDTHS[0]) for left in range(matrix.in_features, 0, -rows)]
+            matrix: [QuantGroup(min(rows, left), WIDTHS[0]) for left in range(matrix.in_features, 0, -rows)]
             for matrix in copies
         }
         if (least := bits_per_weight(layouts, copies)) <= bits:

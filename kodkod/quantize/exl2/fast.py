@@ -11,7 +11,7 @@ from kodkod.quantize.exl2.pack import quantize
 from kodkod.quantize.exl2.scheme import Exl2Scheme
 from kodkod.quantize.output import staged
 from kodkod.quantize.scheme import Tensors, linear_tensors, unquantized_tensors
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 from kodkod.quantize.targets import check_target
 from kodkod.system.progress import Progress, no_progress
 
@@ -25,7 +25,7 @@ def convert_fast(
     and permutations. The embedding and the head do not count.
     """
     check_target("exl2", bits, head_bits)
-    scheme = Exl2Scheme(Source(source), bits, head_bits)
+    scheme = Exl2Scheme(SourceModel(source), bits, head_bits)
     model, copies = scheme.source.architecture, scheme.source.copies
     led = allocate(usual_harms(model.blocks), copies, bits)
     layouts = {matrix: led[leader] for matrix, leader in scheme.source.leaders.items()}

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.engine.formats.exl2 import ALIGNMENT, Group
+from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 from kodkod.quantize.exl2.pack import Rounded, assemble, round_to, scale_of, scale_trials
 from kodkod.quantize.hessian import Moments, factor
 
@@ -19,7 +19,7 @@ def run_harms(weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
 
 
 def quantize(
-    weight: Tensor, moments: Moments, groups: Sequence[Group], advance: Callable[[int], None]
+    weight: Tensor, moments: Moments, groups: Sequence[QuantGroup], advance: Callable[[int], None]
 ) -> dict[str, Tensor]:
     """The tensors for `weight` [out, in], by suffix. `advance` is told of each number of weights that is done."""
     order, feedback, pivots = _act_order(moments)

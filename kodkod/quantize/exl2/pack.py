@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.engine.formats.exl2 import ALIGNMENT, Group
+from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 
@@ -33,7 +33,7 @@ class Rounded:
         return cls(_pack((codes + 2 ** (bits - 1)).byte(), bits), steps.byte(), units.flatten())
 
 
-def quantize(weight: Tensor, groups: list[Group]) -> dict[str, Tensor]:
+def quantize(weight: Tensor, groups: list[QuantGroup]) -> dict[str, Tensor]:
     """The tensors for `weight` [out, in], by suffix, with each value rounded to the nearest."""
     stored = F.pad(weight.T, (0, -len(weight) % ALIGNMENT)).contiguous()
     rounded = []
@@ -47,7 +47,7 @@ def quantize(weight: Tensor, groups: list[Group]) -> dict[str, Tensor]:
     return assemble(rounded, groups, torch.arange(len(stored)))
 
 
-def assemble(rounded: Sequence[Rounded], groups: Sequence[Group], places: Tensor) -> dict[str, Tensor]:
+def assemble(rounded: Sequence[Rounded], groups: Sequence[QuantGroup], places: Tensor) -> dict[str, Tensor]:
     """The five tensors. `places` has the stored row of each input."""
     starts = accumulate((group.rows * group.bits // 32 for group in groups[:-1]), initial=0)
     pairs = [(group.bits, start) for group, start in zip(groups, starts, strict=True)]
@@ -60,7 +60,7 @@ def assemble(rounded: Sequence[Rounded], groups: Sequence[Group], places: Tensor
     }
 
 
-def _runs(stored: Tensor, groups: list[Group]) -> Iterator[tuple[Tensor, int]]:
+def _runs(stored: Tensor, groups: list[QuantGroup]) -> Iterator[tuple[Tensor, int]]:
     """The weights [G, rows, N] of each run of like groups, and their width."""
     start = 0
     for group, run in groupby(groups):

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kodkod.engine.formats.exl2 import ALIGNMENT, Group
+from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, Matrix, SelfAttentionSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec, SelfAttentionSpec
 from kodkod.quantize.exl2 import gptq
 from kodkod.quantize.exl2.allocate import allocate, head_layout, narrowest
 from kodkod.quantize.hessian import Moments
 from kodkod.quantize.output import join_parts, write_metadata
 from kodkod.quantize.scheme import Tensors
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 
 _FORMAT_VERSION = "0.3.2"  # the release of ExLlamaV2 whose files these match
 
@@ -25,7 +25,7 @@ class Exl2Scheme:
 
     name, alignment = "exl2", ALIGNMENT
 
-    def __init__(self, source: Source, bits: float, head_bits: int) -> None:
+    def __init__(self, source: SourceModel, bits: float, head_bits: int) -> None:
         self.source, self.bits, self.head_bits = source, bits, head_bits
         for matrix in source.matrices:
             if matrix.in_features % ALIGNMENT:
@@ -38,19 +38,19 @@ class Exl2Scheme:
     def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
         return gptq.run_harms(weight, moments, sensitivity)
 
-    def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
+    def allocate(self, harms: Mapping[MatrixSpec, Tensor]) -> dict[MatrixSpec, Tensor]:
         head = self.source.architecture.head
         layouts = allocate({matrix: runs.tolist() for matrix, runs in harms.items()}, self.source.copies, self.bits)
         layouts[head] = head_layout(head, self.head_bits)
         return {matrix: torch.tensor([(g.rows, g.bits) for g in groups]).int() for matrix, groups in layouts.items()}
 
-    def effort(self, matrix: Matrix) -> int:
+    def effort(self, matrix: MatrixSpec) -> int:
         return matrix.size
 
     def quantize(
         self, weight: Tensor, moments: Moments, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
     ) -> Tensors:
-        return gptq.quantize(weight, moments, [Group(*pair) for pair in layout.tolist()], advance)
+        return gptq.quantize(weight, moments, [QuantGroup(*pair) for pair in layout.tolist()], advance)
 
     def plain(self, module: str) -> Tensors:
         return {f"{module}.weight": self.source.plain(module).half()}

@@ -9,7 +9,7 @@ import numpy as np
 from kodkod.engine.formats.stored import round_up
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
-from kodkod.models.specs import Matrix
+from kodkod.models.specs import MatrixSpec
 from kodkod.quantize.exl3.trellis import RATES
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
@@ -17,22 +17,22 @@ from kodkod.quantize.targets import TOLERANCE
 _NEAR = 0.02  # bits per weight
 
 
-def padded_shape(matrix: Matrix) -> tuple[int, int]:
+def padded_shape(matrix: MatrixSpec) -> tuple[int, int]:
     return round_up(matrix.in_features, HADAMARD_BLOCK), round_up(matrix.out_features, HADAMARD_BLOCK)
 
 
-def padded_size(matrix: Matrix) -> int:
+def padded_size(matrix: MatrixSpec) -> int:
     return math.prod(padded_shape(matrix))
 
 
-def choose_rates(harms: Mapping[Matrix, float], copies: Copies, bits: float) -> dict[Matrix, float]:
+def choose_rates(harms: Mapping[MatrixSpec, float], copies: Copies, bits: float) -> dict[MatrixSpec, float]:
     """The rates of least total harm whose size, with scales and markers, is near `bits` for each padded weight."""
     harms = {matrix: copies[matrix] * harm for matrix, harm in harms.items()}
     sizes = {matrix: copies[matrix] * padded_size(matrix) for matrix in harms}
     total = sum(sizes.values())
     budget = bits * total - sum(copies[matrix] * (16 * sum(padded_shape(matrix)) + 32) for matrix in harms)
 
-    def excess(rates: Mapping[Matrix, float]) -> float:
+    def excess(rates: Mapping[MatrixSpec, float]) -> float:
         return (sum(sizes[matrix] * rate for matrix, rate in rates.items()) - budget) / total
 
     rates = _greedy(harms, sizes, budget)
@@ -51,7 +51,9 @@ def check_reachable(copies: Copies, bits: float) -> None:
     choose_rates({matrix: float(matrix.size) for matrix in copies}, copies, bits)
 
 
-def _greedy(harms: Mapping[Matrix, float], sizes: Mapping[Matrix, int], budget: float) -> dict[Matrix, float]:
+def _greedy(
+    harms: Mapping[MatrixSpec, float], sizes: Mapping[MatrixSpec, int], budget: float
+) -> dict[MatrixSpec, float]:
     """From the lowest rate, takes the steps that save the most harm for their cost."""
     rates = dict.fromkeys(harms, min(RATES))
     spare = budget - min(RATES) * sum(sizes.values())
@@ -66,7 +68,9 @@ def _greedy(harms: Mapping[Matrix, float], sizes: Mapping[Matrix, int], budget: 
     return rates
 
 
-def _exact(harms: Mapping[Matrix, float], sizes: Mapping[Matrix, int], budget: float) -> dict[Matrix, float]:
+def _exact(
+    harms: Mapping[MatrixSpec, float], sizes: Mapping[MatrixSpec, int], budget: float
+) -> dict[MatrixSpec, float]:
     """A knapsack over every size that the matrices can add up to."""
     unit, choices = math.gcd(*sizes.values()) // 2, list(RATES)
     total = sum(sizes.values())

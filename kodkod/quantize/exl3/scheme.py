@@ -13,14 +13,14 @@ from kodkod.checkpoint.headers import read_header
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MULTIPLIERS
 from kodkod.kernels.viterbi import tile_search
-from kodkod.models.specs import BlockSpec, DeltaNetSpec, Matrix
+from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec
 from kodkod.quantize.exl3 import trellis
 from kodkod.quantize.exl3.rates import check_reachable, choose_rates, padded_size
 from kodkod.quantize.exl3.trellis import CODEBOOK
 from kodkod.quantize.hessian import Moments
 from kodkod.quantize.output import join_parts, write_json, write_metadata
 from kodkod.quantize.scheme import Tensors
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 
 _FORMAT_VERSION = "1.6.5"  # the release of ExLlamaV3 whose files these match
 
@@ -30,7 +30,7 @@ class Exl3Scheme:
 
     name, alignment = "exl3", HADAMARD_BLOCK
 
-    def __init__(self, source: Source, bits: float, head_bits: int) -> None:
+    def __init__(self, source: SourceModel, bits: float, head_bits: int) -> None:
         self.source, self.bits, self.head_bits = source, bits, head_bits
         self._search = cache(partial(tile_search, CODEBOOK))
         check_reachable(source.copies, bits)
@@ -38,12 +38,12 @@ class Exl3Scheme:
     def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
         return trellis.matrix_harm(weight, moments.hessian, sensitivity)
 
-    def allocate(self, harms: Mapping[Matrix, Tensor]) -> dict[Matrix, Tensor]:
+    def allocate(self, harms: Mapping[MatrixSpec, Tensor]) -> dict[MatrixSpec, Tensor]:
         rates = choose_rates({matrix: float(harm) for matrix, harm in harms.items()}, self.source.copies, self.bits)
         rates[self.source.architecture.head] = float(self.head_bits)
         return {matrix: torch.tensor(rate) for matrix, rate in rates.items()}
 
-    def effort(self, matrix: Matrix) -> int:
+    def effort(self, matrix: MatrixSpec) -> int:
         return padded_size(matrix)
 
     def quantize(

@@ -9,7 +9,7 @@ from kodkod.engine.layers.rotary import rotary_tables
 from kodkod.kernels.ops.attention import Rotary
 from kodkod.models.specs import RopeSpec, SelfAttentionSpec
 from kodkod.quantize.forward.past import Past
-from kodkod.quantize.forward.weights import PlainWeights, Product
+from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Positions:
 
 def attend(
     weights: PlainWeights, spec: SelfAttentionSpec, x: Tensor, positions: Positions, past: Past | None
-) -> tuple[Product, Tensor]:
+) -> tuple[LinearActivations, Tensor]:
     """From normed x [rows, tokens, hidden]: the entry's product, and the input of `spec.output`."""
     entry = weights.multiply(x, spec.query, spec.key, spec.value)
     q, k, v = (torch.unflatten(each, -1, (-1, spec.head_dim)) for each in entry.outputs.values())

@@ -11,8 +11,8 @@ from kodkod.quantize.forward.attention import Positions, attend
 from kodkod.quantize.forward.delta_net import recur
 from kodkod.quantize.forward.experts import Routed, mix
 from kodkod.quantize.forward.past import Past
-from kodkod.quantize.forward.weights import PlainWeights, Product, ReadMatrix, norm_weight, rms_norm
-from kodkod.quantize.source import Source
+from kodkod.quantize.forward.weights import LinearActivations, PlainWeights, ReadMatrix, norm_weight, rms_norm
+from kodkod.quantize.source import SourceModel
 
 _BATCH_TOKENS = 1024
 _EXPERT_BATCHES = 16  # pass a mixture together, since each pass reads every expert
@@ -21,7 +21,7 @@ _EXPERT_BATCHES = 16  # pass a mixture together, since each pass reads every exp
 @dataclass(frozen=True)
 class Trace:
     result: Tensor
-    products: tuple[Product, ...]  # routed experts have them only if the input wants a gradient
+    products: tuple[LinearActivations, ...]  # routed experts have them only if the input wants a gradient
     routed: Routed | None = None
 
 
@@ -32,7 +32,7 @@ class PlainBlock:
 
     @classmethod
     def read(
-        cls, source: Source, spec: BlockSpec, device: torch.device, matrices: ReadMatrix | None = None
+        cls, source: SourceModel, spec: BlockSpec, device: torch.device, matrices: ReadMatrix | None = None
     ) -> "PlainBlock":
         """`matrices` stands in for the source's."""
         return cls(spec, PlainWeights(source, spec, device, matrices or source.weight))
@@ -56,16 +56,16 @@ class PlainBlock:
     def mlp(self, x: Tensor) -> Trace:
         spec, normed = self.spec.mlp, self.weights.norm(x, self.spec.mlp_norm)
         if isinstance(spec, MoeSpec):
-            return self._mixture(spec, x, normed)
+            return self._moe(spec, x, normed)
         widening, narrowing = self._dense(spec, normed)
         total, magnitude = self._add(x, narrowing.outputs[spec.down], half=1)
         return Trace(total, (widening, replace(narrowing, magnitude=magnitude)))
 
-    def _dense(self, spec: MlpSpec, normed: Tensor) -> tuple[Product, Product]:
+    def _dense(self, spec: MlpSpec, normed: Tensor) -> tuple[LinearActivations, LinearActivations]:
         widening, wide = self.weights.widen(normed, spec)
         return widening, self.weights.multiply(wide, spec.down)
 
-    def _mixture(self, spec: MoeSpec, x: Tensor, normed: Tensor) -> Trace:
+    def _moe(self, spec: MoeSpec, x: Tensor, normed: Tensor) -> Trace:
         mixture = mix(self.weights, spec, normed)
         delta, shared = mixture.result, None
         if spec.shared is not None:
@@ -89,7 +89,7 @@ class PlainBlock:
 
 
 class PlainHead:
-    def __init__(self, source: Source, device: torch.device) -> None:
+    def __init__(self, source: SourceModel, device: torch.device) -> None:
         model = source.architecture
         self._spec, self._norm, self._softcap = model.norm, norm_weight(source, model.norm, device), model.softcap
         self._weight, bias = source.weight(model.head).to(device), source.bias(model.head)
@@ -121,7 +121,7 @@ class PlainHead:
 class Stream:
     """The calibration rows between two blocks. They wait on the CPU, and pass a block in batches."""
 
-    def __init__(self, source: Source, tokens: Tensor, device: torch.device) -> None:
+    def __init__(self, source: SourceModel, tokens: Tensor, device: torch.device) -> None:
         self.positions, self.device = Positions(tokens.shape[1]), device
         self.batches = [source.embed(rows) for rows in torch.split(tokens, max(_BATCH_TOKENS // tokens.shape[1], 1))]
 

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from kodkod.models.specs import DeltaNetSpec
 from kodkod.quantize.forward.past import Past
-from kodkod.quantize.forward.weights import PlainWeights, Product
+from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 
 _CHUNK = 64
 _UNIT_EPS = 1e-6
 
 
-def recur(weights: PlainWeights, spec: DeltaNetSpec, x: Tensor, past: Past | None) -> tuple[Product, Tensor]:
+def recur(weights: PlainWeights, spec: DeltaNetSpec, x: Tensor, past: Past | None) -> tuple[LinearActivations, Tensor]:
     """From normed x [rows, tokens, hidden]: the entry's product, and the input of `spec.output`."""
     entry = weights.multiply(x, spec.qkv, spec.gate)
     taps, log_rate, step_bias = (weights.plain[f"{spec.name}.{part}"] for part in ("conv1d.weight", "A_log", "dt_bias"))

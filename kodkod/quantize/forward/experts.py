@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kodkod.models.specs import MoeSpec
-from kodkod.quantize.forward.weights import PlainWeights, Product
+from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 
 _LEAST_SHARE = 1e-6
 
@@ -18,21 +18,23 @@ class Routed:
     inputs: Tensor  # [tokens, hidden]
     scores: Tensor  # [tokens, experts]: the log-softmax of the router's
     shares: Tensor  # [tokens, experts]: of each expert in the result, and 0 if it was not chosen
-    magnitude: Tensor  # [tokens, 1], as in `Product`
+    magnitude: Tensor  # [tokens, 1], as in `LinearActivations`
 
     def tokens_of(self, expert: int) -> Tensor:
         return self.shares[:, expert].nonzero()[:, 0]
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoeResult:
     """What a mixture adds to the residual, before the size of that sum is known."""
 
     result: Tensor
     routed: Routed
-    products: tuple[tuple[int, Product, Product], ...]  # of each expert, only if there are gradients to find
+    products: tuple[
+        tuple[int, LinearActivations, LinearActivations], ...
+    ]  # of each expert, only if there are gradients to find
 
-    def beside(self, magnitude: Tensor) -> tuple[Routed, list[Product]]:
+    def beside(self, magnitude: Tensor) -> tuple[Routed, list[LinearActivations]]:
         """An expert's error counts by its share, and that of its last matrix also beside `magnitude`."""
         routed, products = replace(self.routed, magnitude=magnitude.reshape(-1, 1)), []
         for expert, widening, narrowing in self.products:
@@ -43,7 +45,7 @@ class Mixture:
         return routed, products
 
 
-def mix(weights: PlainWeights, spec: MoeSpec, x: Tensor) -> Mixture:
+def mix(weights: PlainWeights, spec: MoeSpec, x: Tensor) -> MoeResult:
     """Of the routed experts alone, from normed x [rows, tokens, hidden]."""
     flat = x.flatten(0, 1)
     scores = weights.unquantized(flat, spec.router).log_softmax(-1)
@@ -61,4 +63,4 @@ def mix(weights: PlainWeights, spec: MoeSpec, x: Tensor) -> Mixture:
             result.index_add_(0, tokens, narrowing.outputs[expert.down][0] * shares[tokens, index, None])
             if x.requires_grad:
                 products.append((index, widening, narrowing))
-    return Mixture(result.view_as(x), routed, tuple(products))
+    return MoeResult(result.view_as(x), routed, tuple(products))

@@ -9,21 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.models.specs import BlockSpec, Matrix, MlpSpec, NormSpec
-from kodkod.quantize.source import Source, expert_sets
+from kodkod.models.specs import BlockSpec, MatrixSpec, MlpSpec, NormSpec
+from kodkod.quantize.source import SourceModel, expert_sets
 
-ReadMatrix = Callable[[Matrix], Tensor]
+ReadMatrix = Callable[[MatrixSpec], Tensor]
 """Gives [out_features, in_features], of any float type and on any device."""
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 @dataclass(frozen=True)
-class Product:
+class LinearActivations:
     """One input [rows, tokens, in_features], and the output of each matrix that takes it."""
 
     inputs: Tensor
-    outputs: Mapping[Matrix, Tensor]
+    outputs: Mapping[MatrixSpec, Tensor]
     # The size [rows, tokens, 1] beside which an error in the outputs counts. A few tokens, such as the first, have a
     # residual hundreds of times the usual size, and would otherwise be all that the calibration sees.
     magnitude: Tensor | float = 1.0
@@ -32,7 +32,7 @@ class Product:
 class PlainWeights:
     """Experts are read each time that they are used, since one block's can exceed a GPU's memory."""
 
-    def __init__(self, source: Source, spec: BlockSpec, device: torch.device, read: ReadMatrix) -> None:
+    def __init__(self, source: SourceModel, spec: BlockSpec, device: torch.device, read: ReadMatrix) -> None:
         self.device, self._read = device, read
         experts = {matrix for alike in expert_sets(spec) for matrix in alike}
         self._held = {matrix: read(matrix).to(device).float() for matrix in spec.matrices if matrix not in experts}
@@ -41,24 +41,24 @@ class PlainWeights:
         self._norms = {norm: norm_weight(source, norm, device) for norm in spec.norms}
         self.plain = {name: source.checkpoint.read(name, device).float() for name in spec.plain}
 
-    def matrix(self, matrix: Matrix) -> Tensor:
+    def matrix(self, matrix: MatrixSpec) -> Tensor:
         return self._held[matrix] if matrix in self._held else self._read(matrix).to(self.device).float()
 
-    def multiply(self, x: Tensor, *matrices: Matrix) -> Product:
-        return Product(x, {matrix: self._linear(x, matrix) for matrix in matrices})
+    def multiply(self, x: Tensor, *matrices: MatrixSpec) -> LinearActivations:
+        return LinearActivations(x, {matrix: self._linear(x, matrix) for matrix in matrices})
 
-    def unquantized(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def unquantized(self, x: Tensor, matrix: MatrixSpec) -> Tensor:
         return F.linear(x, self.plain[f"{matrix.name}.weight"][: matrix.out_features, : matrix.in_features])
 
     def norm(self, x: Tensor, spec: NormSpec) -> Tensor:
         return rms_norm(x, self._norms[spec], spec)
 
-    def widen(self, x: Tensor, mlp: MlpSpec) -> tuple[Product, Tensor]:
+    def widen(self, x: Tensor, mlp: MlpSpec) -> tuple[LinearActivations, Tensor]:
         """The gate's and up's product, and the input of `mlp.down`."""
         product = self.multiply(x, mlp.gate, mlp.up)
         return product, _ACTIVATIONS[mlp.activation](product.outputs[mlp.gate]) * product.outputs[mlp.up]
 
-    def _linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _linear(self, x: Tensor, matrix: MatrixSpec) -> Tensor:
         if matrix in self._held:
             return F.linear(x, self._held[matrix], self._biases.get(matrix))
         y: Tensor = _Rereading.apply(x, partial(self.matrix, matrix))  # type: ignore[no-untyped-call]
@@ -78,7 +78,7 @@ class _Rereading(torch.autograd.Function):
         return gradients[0] @ context.read(), None
 
 
-def norm_weight(source: Source, spec: NormSpec, device: torch.device) -> Tensor:
+def norm_weight(source: SourceModel, spec: NormSpec, device: torch.device) -> Tensor:
     return source.plain(spec.name).to(device).float() + spec.offset
 
 

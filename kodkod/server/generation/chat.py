@@ -11,18 +11,18 @@ from kodkod.chat.splitter import Markup
 from kodkod.protocol.types import Reasoning
 from kodkod.server.generation.chat_body import ChatBody
 from kodkod.server.generation.chat_tools import constrain, tool_use
-from kodkod.server.generation.generation import Generation, Prompt
+from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.request import request_pattern, vocabulary
 from kodkod.server.generation.sizes import check_copies, kept_tokens, prompt_tokens
 from kodkod.server.generation.template_faults import rendering
 from kodkod.server.generation.unsupported import review
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError
 from kodkod.settings.schema import Settings
 
 
-def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
+def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Generation:
     review(body.unread(), notices)
     settings, template = model.settings, model.template
     if template is None:
@@ -51,7 +51,7 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
         endings = model.endings
     opening = replace(opening, begun=opening.begun + body.response_prefix)
     text, keep = opening.head + opening.begun, kept_tokens(body, model)
-    prompts = [Prompt(prompt_tokens(model, text, bool(body.add_bos_token), "messages", keep, chat=True))]
+    prompts = [EncodedPrompt(prompt_tokens(model, text, bool(body.add_bos_token), "messages", keep, chat=True))]
 
     pattern = request_pattern(_ending_at(endings.tokens, body, model), model, notices, scored=bool(body.logprobs))
     bounds = constrain(use, pattern.constraints, notices)
@@ -82,18 +82,18 @@ def prepare_chat(body: ChatBody, model: Model, notices: Notices) -> Generation:
     return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls, bounds.fallback)
 
 
-def _own_tags(model: Model, source: str) -> ThoughtTags | None:
+def _own_tags(model: ServedModel, source: str) -> ThoughtTags | None:
     return thought_tags(source, model.tokenizer, None, None, None)
 
 
-def _shown_thoughts(model: Model, source: str, opening: Opening) -> Reasoning | None:
+def _shown_thoughts(model: ServedModel, source: str, opening: Opening) -> Reasoning | None:
     """The block that `reasoning: false` leaves in the content."""
     if model.settings.reasoning is not False or not (tags := _own_tags(model, source)):
         return None
     return Reasoning(tags.start, tags.end, opening.thinking(tags))
 
 
-def _ending_at(tokens: Sequence[int], body: ChatBody, model: Model) -> ChatBody:
+def _ending_at(tokens: Sequence[int], body: ChatBody, model: ServedModel) -> ChatBody:
     """The request, with `tokens` treated as the model's own end tokens are."""
     name = "banned_tokens" if body.ban_eos_token else "stop_token_ids"
     known = (token for token in tokens if token < vocabulary(model))
@@ -134,7 +134,7 @@ def _budget(body: ChatBody, settings: Settings) -> int | None:
 
 
 def _reasoning(
-    body: ChatBody, model: Model, opening: Opening, tags: ThoughtTags | None, notices: Notices
+    body: ChatBody, model: ServedModel, opening: Opening, tags: ThoughtTags | None, notices: Notices
 ) -> Reasoning | None:
     settings, budget = model.settings, _budget(body, model.settings)
     if tags is None:

@@ -26,7 +26,7 @@ def _think(value: object) -> bool | str:
 _Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
-class Message(BaseModel):
+class BodyMessage(BaseModel):
     model_config = ConfigDict(extra="allow")  # such as name and tool_call_id, which templates may use
 
     role: str = Field("user", min_length=1)
@@ -45,7 +45,7 @@ class ReasoningOptions(BaseModel):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), at_most(limits.MESSAGES)]
+    messages: Annotated[list[BodyMessage], Field(min_length=1, fail_fast=True), at_most(limits.MESSAGES)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     response_prefix: str = ""

@@ -17,7 +17,7 @@ from kodkod.errors import KodkodError
 from kodkod.protocol.types import Constraint
 from kodkod.server.generation.chat_body import ChatBody
 from kodkod.server.generation.notices import Notices
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError
 
 
@@ -38,7 +38,7 @@ class ToolUse:
         return messages
 
 
-def tool_use(body: ChatBody, model: Model, template: ChatTemplate, notices: Notices) -> ToolUse:
+def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices: Notices) -> ToolUse:
     param = "functions" if body.legacy_calls else "tools"
     choice_param = "function_call" if body.tool_choice == "auto" else "tool_choice"
     try:

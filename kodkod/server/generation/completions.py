@@ -5,16 +5,16 @@ from dataclasses import replace
 from kodkod.protocol import limits
 from kodkod.protocol.types import Request
 from kodkod.server.generation.bodies import CompletionBody
-from kodkod.server.generation.generation import Generation, Prompt
+from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.request import request_pattern, vocabulary
 from kodkod.server.generation.sizes import check_copies, kept_tokens, prompt_tokens
 from kodkod.server.generation.unsupported import review
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError
 
 
-def prepare_completion(body: CompletionBody, model: Model, notices: Notices) -> Generation:
+def prepare_completion(body: CompletionBody, model: ServedModel, notices: Notices) -> Generation:
     review(body.unread(), notices)
     if body.choice_count > limits.CHOICES:
         raise ApiError(400, f"Prompts times n may be at most {limits.CHOICES}. Split the request.", param="prompt")
@@ -31,7 +31,7 @@ def prepare_completion(body: CompletionBody, model: Model, notices: Notices) -> 
     return Generation(model, prompts, pattern, body.n, "prompt")
 
 
-def _prompts(body: CompletionBody, model: Model, pattern: Request) -> list[Prompt]:
+def _prompts(body: CompletionBody, model: ServedModel, pattern: Request) -> list[EncodedPrompt]:
     prompts, total = [], 0
     for given in body.prompt:
         prompts.append(_text_prompt(given, body, model))
@@ -47,12 +47,12 @@ def _prompts(body: CompletionBody, model: Model, pattern: Request) -> list[Promp
     return prompts
 
 
-def _text_prompt(prompt: str | list[int], body: CompletionBody, model: Model) -> Prompt:
+def _text_prompt(prompt: str | list[int], body: CompletionBody, model: ServedModel) -> EncodedPrompt:
     keep = kept_tokens(body, model)
     if isinstance(prompt, str):
         tokens = prompt_tokens(model, prompt, body.add_bos_token, "prompt", keep)
         if len(tokens) != keep:
-            return Prompt(tokens, prompt if body.echo else "")
+            return EncodedPrompt(tokens, prompt if body.echo else "")
         prompt = list(tokens)  # it may have been cut, so its tokens are what is echoed
     prompt = prompt[-(keep or 0) :]
     if (largest := max(prompt, default=0)) >= (size := vocabulary(model)):
@@ -60,4 +60,6 @@ def _text_prompt(prompt: str | list[int], body: CompletionBody, model: Model) ->
             400, f"The prompt holds token {largest}, but this model's ids end at {size - 1}.", param="prompt"
         )
     echo = body.echo and len(prompt) <= model.engine.info.max_seq_len
-    return Prompt(tuple(prompt), model.tokenizer.decode(prompt, skip_special=body.skip_special_tokens) if echo else "")
+    return EncodedPrompt(
+        tuple(prompt), model.tokenizer.decode(prompt, skip_special=body.skip_special_tokens) if echo else ""
+    )

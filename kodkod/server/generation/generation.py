@@ -15,14 +15,14 @@ from kodkod.errors import KodkodError
 from kodkod.protocol.types import Constraint, Failed, Finished, Output, PromptScored, Request, Sampling
 from kodkod.protocol.validate import check_request
 from kodkod.server.hosting.constraint_trials import Trials
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Prompt:
+class EncodedPrompt:
     tokens: tuple[int, ...]
     echo: str = ""  # text to put in front of each of its choices
 
@@ -35,8 +35,8 @@ class Generation:
 
     def __init__(
         self,
-        model: Model,
-        prompts: Sequence[Prompt],
+        model: ServedModel,
+        prompts: Sequence[EncodedPrompt],
         pattern: Request,
         copies: int,
         param: str,
@@ -235,7 +235,7 @@ def _check_length(length: int, max_tokens: int | None, limit: int, param: str) -
         )
 
 
-def _check_guided(request: Request, model: Model, param: str) -> None:
+def _check_guided(request: Request, model: ServedModel, param: str) -> None:
     try:
         check_request(request, model.engine.info)
     except KodkodError as error:

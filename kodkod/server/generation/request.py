@@ -6,23 +6,23 @@ from typing import Any
 
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Request, Sampling
-from kodkod.protocol.validate import check_request, check_seats
+from kodkod.protocol.validate import check_batch_slots, check_request
 from kodkod.server.generation.bodies import GenerationBody
 from kodkod.server.generation.constraints import constraints_in
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import LARGEST_BIAS
 from kodkod.server.generation.sizes import kept_tokens, prompt_tokens
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError
 
 LOOP_WINDOW = 800
 
 
-def vocabulary(model: Model) -> int:
+def vocabulary(model: ServedModel) -> int:
     return min(model.tokenizer.size, model.engine.info.vocab_size)
 
 
-def request_pattern(body: GenerationBody, model: Model, notices: Notices, *, scored: bool) -> Request:
+def request_pattern(body: GenerationBody, model: ServedModel, notices: Notices, *, scored: bool) -> Request:
     """All but the id and the prompt."""
     context = model.engine.info.max_seq_len
     max_tokens = body.max_tokens if body.max_tokens and body.max_tokens > 0 else None
@@ -56,20 +56,20 @@ def request_pattern(body: GenerationBody, model: Model, notices: Notices, *, sco
     return pattern if body.guidance_scale == 1 else _guided(pattern, body, model)
 
 
-def _guided(pattern: Request, body: GenerationBody, model: Model) -> Request:
+def _guided(pattern: Request, body: GenerationBody, model: ServedModel) -> Request:
     text = body.negative_prompt
     negative = (
         prompt_tokens(model, text, body.add_bos_token, "negative_prompt", kept_tokens(body, model)) if text else ()
     )
     pattern = replace(pattern, guidance_scale=body.guidance_scale, negative_prompt=negative)
     try:
-        check_seats(pattern, min(model.batch_size, model.settings.chunk_size))
+        check_batch_slots(pattern, min(model.batch_size, model.settings.chunk_size))
     except KodkodError as error:
         raise ApiError(400, str(error), param="guidance_scale") from error
     return pattern
 
 
-def _sampling(body: GenerationBody, model: Model, notices: Notices) -> Sampling:
+def _sampling(body: GenerationBody, model: ServedModel, notices: Notices) -> Sampling:
     size, context = vocabulary(model), model.engine.info.max_seq_len
     biased = _known(body.logit_bias, size, "logit_bias", notices)
     banned = _known(body.banned_tokens, size, "banned_tokens", notices)

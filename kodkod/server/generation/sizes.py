@@ -6,15 +6,15 @@ from kodkod.chat.controls import unmarked
 from kodkod.protocol import limits
 from kodkod.protocol.types import Request
 from kodkod.server.generation.bodies import GenerationBody
-from kodkod.server.generation.generation import Prompt
-from kodkod.server.hosting.served import Model
+from kodkod.server.generation.generation import EncodedPrompt
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError
 
 _PIECE = 2**15  # characters
 _CHARACTERS_PER_TOKEN = 6  # more than most text has
 
 
-def kept_tokens(body: GenerationBody, model: Model) -> int | None:
+def kept_tokens(body: GenerationBody, model: ServedModel) -> int | None:
     """How many of a prompt's last tokens the request wants kept, if it wants the others cut."""
     if body.truncate_prompt_tokens != -1:
         return body.truncate_prompt_tokens
@@ -23,7 +23,7 @@ def kept_tokens(body: GenerationBody, model: Model) -> int | None:
 
 
 def prompt_tokens(
-    model: Model, prompt: str, add_bos: bool | None, param: str, keep: int | None = None, *, chat: bool = False
+    model: ServedModel, prompt: str, add_bos: bool | None, param: str, keep: int | None = None, *, chat: bool = False
 ) -> tuple[int, ...]:
     """The prompt of a `chat` is one that a `Writer` wrote."""
     text, encode = (unmarked(prompt), model.controls.encode) if chat else (prompt, model.tokenizer.encode)
@@ -42,7 +42,7 @@ def prompt_tokens(
     return tuple(encode(prompt, add_bos=add_bos)[-(keep or 0) :])
 
 
-def check_copies(prompts: Sequence[Prompt], pattern: Request, copies: int) -> None:
+def check_copies(prompts: Sequence[EncodedPrompt], pattern: Request, copies: int) -> None:
     sampling = pattern.sampling
     lists = (pattern.stop_strings, pattern.stop_tokens, pattern.banned_strings, sampling.dry_sequence_breakers)
     listed = sum(map(len, (*lists, sampling.logit_bias, sampling.banned_tokens, sampling.allowed_tokens)))

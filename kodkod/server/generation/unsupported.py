@@ -9,7 +9,7 @@ from kodkod.server.generation.notices import Notices
 from kodkod.server.http.errors import ApiError
 
 # Bookkeeping and hints about speed, which ask nothing of the reply.
-_INERT = frozenset(
+_IGNORED = frozenset(
     {"user", "metadata", "store", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention"}
     | {"api_type", "api_server", "truncation_length", "num_ctx", "n_keep", "num_keep", "id_slot", "keep_alive"}
     | {"prediction", "speculative_ngram", "generate_window", "max_tokens_second", "spaces_between_special_tokens"}
@@ -83,7 +83,7 @@ def review(fields: Mapping[str, Any], notices: Notices) -> None:
 
 def is_neutral(name: str, value: Any) -> bool:
     """Whether a field is a known one that is not implemented, and asks for nothing."""
-    return name in _INERT or (name in _REFUSED and value in _REFUSED[name][0])
+    return name in _IGNORED or (name in _REFUSED and value in _REFUSED[name][0])
 
 
 def check_pairs(body: GenerationBody) -> None:

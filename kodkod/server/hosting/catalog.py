@@ -14,7 +14,7 @@ from typing import Any
 from kodkod.checkpoint.folder import is_weights
 from kodkod.embeddings.folder import is_embedding_model
 from kodkod.errors import KodkodError
-from kodkod.server.hosting.served import Model, Target
+from kodkod.server.hosting.served import LoadTarget, ServedModel
 from kodkod.server.http.errors import ApiError
 from kodkod.settings.per_model import settings_for
 from kodkod.settings.schema import KEYS, Settings
@@ -81,13 +81,13 @@ def _is_same(one: Path, other: Path) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _holds(loaded: Model, folder: Path) -> bool:
+def _holds(loaded: ServedModel, folder: Path) -> bool:
     """Under another name, a folder counts only while it has the files that were read: a link may have been moved."""
     same_name = os.path.abspath(loaded.folder) == os.path.abspath(folder)
     return same_name or (_is_same(loaded.folder, folder) and not loaded.is_outdated)
 
 
-def _is_another_choice(folder: Path, loaded: Model | None) -> bool:
+def _is_another_choice(folder: Path, loaded: ServedModel | None) -> bool:
     """Whether a request that names the folder asks for a model other than the loaded one, be it one that cannot run."""
     if loaded is None:
         return True
@@ -99,7 +99,7 @@ def _is_another_choice(folder: Path, loaded: Model | None) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in patterns)
 
 
-def unless_loaded(wanted: Target, requested: Mapping[str, Any], loaded: Model | None) -> Target | None:
+def unless_loaded(wanted: LoadTarget, requested: Mapping[str, Any], loaded: ServedModel | None) -> LoadTarget | None:
     """None if that model is loaded as it is on disk, and agrees on the settings that a load request named."""
     if loaded is None or not _holds(loaded, wanted.folder):
         return wanted
@@ -135,25 +135,25 @@ def _name_of(folder: Path, directory: Path) -> str:
 @dataclass
 class Catalog:
     settings: Settings
-    configured: Target | None = None  # the start-up model, which need not be under model_dir
+    configured: LoadTarget | None = None  # the start-up model, which need not be under model_dir
 
-    def configure(self, name: str, folder: Path) -> Target:
+    def configure(self, name: str, folder: Path) -> LoadTarget:
         """Make this the start-up model."""
-        self.configured = Target.of(name, folder, partial(settings_for, self.settings, folder, configured=True))
+        self.configured = LoadTarget.of(name, folder, partial(settings_for, self.settings, folder, configured=True))
         return self.configured
 
-    def names(self, loaded: Model | None, admin: bool) -> list[str]:
+    def names(self, loaded: ServedModel | None, admin: bool) -> list[str]:
         """The loaded model comes before the others, since clients tend to take the first."""
         names = list(self.settings.dummy_model_names) if self.settings.use_dummy_models else []
         names += [model.name for model in (loaded, self.configured if admin else None) if model is not None]
         return list(dict.fromkeys(names + (model_names(self.settings.model_dir) if admin else [])))
 
-    def target(self, name: str, requested: Mapping[str, Any]) -> Target:
+    def target(self, name: str, requested: Mapping[str, Any]) -> LoadTarget:
         """What a load request asks for."""
         folder = self._configured_folder(name) or named_folder(self.settings.model_dir, name, "model", "model_name")
         return self._target(folder, requested)
 
-    def inline(self, loaded: Model | None, name: str, admin: bool) -> Target | None:
+    def inline(self, loaded: ServedModel | None, name: str, admin: bool) -> LoadTarget | None:
         """The model to swap in for a generation request's `model`, or None if the loaded one serves it."""
         settings = self.settings
         dummy = settings.use_dummy_models and name in settings.dummy_model_names
@@ -181,7 +181,7 @@ class Catalog:
             code="model_not_loaded",
         )
 
-    def _review_unknown(self, name: str, loaded: Model | None) -> None:
+    def _review_unknown(self, name: str, loaded: ServedModel | None) -> None:
         """Refuse an admin's name that leads to a model outside model_dir, or that leaves no model to answer."""
         swapping = self.settings.inline_model_loading
         if os.path.isfile(self.settings.model_dir / name / "config.json"):
@@ -206,8 +206,8 @@ class Catalog:
             return self.configured.name
         return _name_of(folder, self.settings.model_dir)
 
-    def _target(self, folder: Path, requested: Mapping[str, Any]) -> Target:
+    def _target(self, folder: Path, requested: Mapping[str, Any]) -> LoadTarget:
         """The start-up model has the config's settings, by whichever name and route it is asked for."""
         configured = self.configured is not None and _is_same(self.configured.folder, folder)
         settle = partial(settings_for, self.settings, folder, requested, configured=configured)
-        return Target.of(self._name(folder), folder, settle)
+        return LoadTarget.of(self._name(folder), folder, settle)

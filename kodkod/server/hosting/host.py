@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
-from kodkod.server.hosting.served import Model, Reading, Target, report
+from kodkod.server.hosting.served import LoadTarget, Reading, ServedModel, report
 from kodkod.server.http.drain import STOPPING, stopping
 from kodkod.server.http.errors import ApiError
 from kodkod.system.progress import progress_bar
@@ -30,7 +30,7 @@ _LOAD_ATTEMPTS = 3  # for a model whose files change while it loads
 
 _UNLOADED = "The model was unloaded."
 
-Progress = Callable[[str, int, int], None]  # "draft" or "model", then its parts that are done, and all of them
+LoadProgress = Callable[[str, int, int], None]  # "draft" or "model", then its parts that are done, and all of them
 Loras = Sequence[tuple[str, float]]  # names and scalings
 Result = TypeVar("Result")
 
@@ -39,16 +39,16 @@ Result = TypeVar("Result")
 class Lease:
     """Until it is released, only an unload or a change that skips the queue takes the model away."""
 
-    model: Model
+    model: ServedModel
     _on_release: Callable[["Lease"], None]
 
     def release(self) -> None:
         self._on_release(self)
 
 
-class Host:
+class ModelHost:
     def __init__(self) -> None:
-        self.model: Model | None = None
+        self.model: ServedModel | None = None
         self.starting = True  # the start-up model, if there is one, has not been loaded yet
         self.shortage: str | None = None  # why the start-up model ran out of memory, until a model has been loaded
         self.changed_at = datetime.now(UTC)
@@ -73,7 +73,7 @@ class Host:
             return "The model is still loading." if self.starting else None
         return None if self._asleep or self.model.engine.alive else "The engine has stopped and is being restarted."
 
-    def current(self) -> Model:
+    def current(self) -> ServedModel:
         """The model for its tokenizer, template and settings. Its engine may not be running."""
         if self.model is None:
             self._refuse_if_unwell()
@@ -83,7 +83,7 @@ class Host:
             raise ApiError(503, message, code="model_not_loaded")
         return self.model
 
-    async def lease(self, choose: Callable[[Model | None], Target | None]) -> Lease:
+    async def lease(self, choose: Callable[[ServedModel | None], LoadTarget | None]) -> Lease:
         """A running model. In this request's turn, `choose` is shown the loaded one and may name another."""
         if self.model is None or self._joining is not None:
             self._refuse_if_unwell()
@@ -99,8 +99,8 @@ class Host:
 
     async def load(
         self,
-        choose: Callable[[Model | None], Target | None],
-        progress: Progress | None = None,
+        choose: Callable[[ServedModel | None], LoadTarget | None],
+        progress: LoadProgress | None = None,
         skip_queue: bool = False,
     ) -> None:
         """Like `lease`, for a caller that only wants the model loaded. Raises `KodkodError`."""
@@ -209,7 +209,7 @@ class Host:
             self._unleased.clear()
             await self._unleased.wait()
 
-    async def _swap(self, target: Target, progress: Progress | None) -> None:
+    async def _swap(self, target: LoadTarget, progress: LoadProgress | None) -> None:
         """If the new model fails to load, the old one stays, asleep."""
 
         async def change() -> None:
@@ -227,7 +227,7 @@ class Host:
                 logger.error("%s was not loaded. %s", target.name, error)
             raise
 
-    async def _wake(self, progress: Progress | None = None, loras: Loras | None = None) -> None:
+    async def _wake(self, progress: LoadProgress | None = None, loras: Loras | None = None) -> None:
         model = self.current()
         read = _version_of(model, loras or ())
         loras = model.settings.loras if loras is None else loras
@@ -239,7 +239,7 @@ class Host:
             self._serve(loaded.served_by(engine))
             report(self.current())
 
-    async def _start_one_version(self, reading: Reading, progress: Progress | None) -> tuple[Reading, EngineClient]:
+    async def _start_one_version(self, reading: Reading, progress: LoadProgress | None) -> tuple[Reading, EngineClient]:
         """An engine, and a reading of the very files that it loaded: the given one, unless they have changed."""
         name = reading.target.name
 
@@ -261,7 +261,7 @@ class Host:
                 await self._stop_engine(_UNLOADED)
         raise KodkodError(f"The files of {name} keep changing while it loads. Load it when they have been written.")
 
-    async def _start_engine(self, target: Target, progress: Progress | None) -> EngineClient:
+    async def _start_engine(self, target: LoadTarget, progress: LoadProgress | None) -> EngineClient:
         await self._stop_engine(f"The model was unloaded to make way for {target.name}.")
         logger.info("Loading %s", target.name)
         options = target.settings.load_options(target.folder)
@@ -298,7 +298,7 @@ class Host:
         if self._joining is not None and not self.starting:
             self._joining.cancel()
 
-    def _serve(self, model: Model) -> None:
+    def _serve(self, model: ServedModel) -> None:
         self.model, self._asleep, self.starting, self._used_at = model, False, False, time.monotonic()
         self.shortage, self.failed_restarts = None, 0
         self.detach(self._restart_if_dead(model.engine))
@@ -350,7 +350,7 @@ class Host:
                     self.failed_restarts += 1
 
 
-def _version_of(model: Model, loras: Loras) -> Version:
+def _version_of(model: ServedModel, loras: Loras) -> Version:
     return version_of(*(model.settings.lora_dir / name for name, _ in loras))
 
 

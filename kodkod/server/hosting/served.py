@@ -35,7 +35,7 @@ _SWITCHABLE = ("loras", "prompt_template")  # the settings that change without a
 
 
 @dataclass(frozen=True)
-class Target:
+class LoadTarget:
     """A model to load."""
 
     name: str
@@ -46,11 +46,11 @@ class Target:
     switched: Mapping[str, Any] = field(default_factory=dict)  # settings that were changed after an earlier load
 
     @classmethod
-    def of(cls, name: str, folder: Path, settle: Callable[[], Settings]) -> "Target":
+    def of(cls, name: str, folder: Path, settle: Callable[[], Settings]) -> "LoadTarget":
         version = version_of(folder)
         return cls(name, folder, settle(), settle, version)
 
-    def as_on_disk(self) -> "Target":
+    def as_on_disk(self) -> "LoadTarget":
         """With the settings and the version of the files that are there now."""
         version, settings = version_of(self.folder, self.folder / NAMED_TEMPLATES), self.settings
         if self.settle is not None and has_changed(self.version):
@@ -67,24 +67,24 @@ class Target:
 class Reading:
     """What the server itself has read of one version of a model."""
 
-    target: Target
+    target: LoadTarget
     tokenizer: Tokenizer
     template: ChatTemplate | None
     suggested: Mapping[str, Any]
 
     @classmethod
-    def of(cls, target: Target) -> "Reading":
+    def of(cls, target: LoadTarget) -> "Reading":
         target = target.as_on_disk()
         return cls(target, *read_files(target))
 
-    def served_by(self, engine: EngineClient) -> "Model":
+    def served_by(self, engine: EngineClient) -> "ServedModel":
         target, created = self.target, int(time.time())
         files = self.tokenizer, self.template
-        return Model(target.name, *files, engine, created, target.settings, target.folder, self.suggested, target)
+        return ServedModel(target.name, *files, engine, created, target.settings, target.folder, self.suggested, target)
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     name: str
     tokenizer: Tokenizer
     template: ChatTemplate | None
@@ -93,12 +93,12 @@ class Model:
     settings: Settings = field(default_factory=Settings)  # as they apply to this model
     folder: Path = Path()
     suggested: Mapping[str, Any] = field(default_factory=dict)  # the sampler values in its generation_config.json
-    origin: Target | None = None  # as it was loaded
+    origin: LoadTarget | None = None  # as it was loaded
 
     @property
-    def target(self) -> Target:
+    def target(self) -> LoadTarget:
         """What loads this model again, with the adapters and the template that it has now."""
-        origin = self.origin or Target(self.name, self.folder, self.settings)
+        origin = self.origin or LoadTarget(self.name, self.folder, self.settings)
         now = {key: getattr(self.settings, key) for key in _SWITCHABLE}
         switched = {key: value for key, value in now.items() if value != getattr(origin.settings, key)}
         return replace(origin, settings=self.settings, switched={**origin.switched, **switched})
@@ -108,7 +108,7 @@ class Model:
         """Whether any of its files has changed on disk since it was read."""
         return has_changed(self.target.version)
 
-    def with_loras(self, loras: Sequence[tuple[str, float]], read: Version) -> "Model":
+    def with_loras(self, loras: Sequence[tuple[str, float]], read: Version) -> "ServedModel":
         """`read` is the version of those adapters' folders."""
         origin = replace(self.target, version={**self.target.version, **read})
         return replace(self, settings=replace(self.settings, loras=tuple(loras)), origin=origin)
@@ -134,7 +134,7 @@ class Model:
         return self.settings.load_options(self.folder).batch_size(recurrent=self.engine.info.pools.states > 0)
 
 
-def read_files(target: Target) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any]]:
+def read_files(target: LoadTarget) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any]]:
     """The tokenizer, the template and the suggested samplers. It finds most faults without touching a device."""
     check_folder(target.folder)
     read_architecture(read_config(target.folder), str(target.folder))
@@ -159,7 +159,7 @@ def check_named(settings: Settings) -> None:
         raise KodkodError(f"tool_format '{form}' is not one of {', '.join(FORMATS)}. Remove it, and it is detected.")
 
 
-def report(model: Model) -> None:
+def report(model: ServedModel) -> None:
     """Log what a user should know about a model that has just been loaded."""
     if model.suggested:
         values = ", ".join(f"{name} {value!r:.20}" for name, value in model.suggested.items())

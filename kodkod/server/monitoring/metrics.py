@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kodkod.protocol.types import EngineStats
 from kodkod.server.generation.generation import Generation
-from kodkod.server.hosting.host import Host
+from kodkod.server.hosting.host import ModelHost
 from kodkod.version import __version__
 
 PROBES = frozenset({"/health", "/health/live", "/health/ready", "/metrics"})
@@ -26,7 +26,7 @@ State = dict[str, Any]
 class Metrics(Collector):
     """The figures of one server. All counters but that of preemptions run on when the engine is replaced."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: ModelHost) -> None:
         # They are a series beside each counter, which Prometheus would only store.
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()

@@ -41,7 +41,7 @@ class Series:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Choice:
+class Alternatives:
     items: tuple["Node", ...]
 
 
@@ -52,7 +52,7 @@ class Repeat:
     most: int | None
 
 
-Node = Characters | Token | Reference | Series | Choice | Repeat
+Node = Characters | Token | Reference | Series | Alternatives | Repeat
 Rules = dict[str, Node]
 
 
@@ -72,7 +72,7 @@ def parse(source: str, token_id: Callable[[int | str], int]) -> Rules:
 
 
 def children(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, Series | Choice):
+    if isinstance(node, Series | Alternatives):
         return node.items
     return (node.item,) if isinstance(node, Repeat) else ()
 
@@ -97,11 +97,13 @@ def _split_tail(name: str, node: Node) -> tuple[Node | None, Node | None]:
         case Reference() if node.name == name:
             return Series(()), None
         case Repeat(item, 0, 1):
-            return _split_tail(name, Choice((item, Series(()))))
-        case Choice(items):
+            return _split_tail(name, Alternatives((item, Series(()))))
+        case Alternatives(items):
             loops, rests = zip(*(_split_tail(name, item) for item in items), strict=True)
             if any(loops):
-                return Choice(tuple(filter(None, loops))), Choice(tuple(filter(None, rests))) if any(rests) else None
+                return Alternatives(tuple(filter(None, loops))), Alternatives(tuple(filter(None, rests))) if any(
+                    rests
+                ) else None
         case Series((*head, last)):
             loop, rest = _split_tail(name, last)
             if loop:
@@ -153,7 +155,7 @@ class _Parser:
         options = [self._series(space)]
         while self._take("|"):
             options.append(self._series(space))
-        return options[0] if len(options) == 1 else Choice(tuple(options))
+        return options[0] if len(options) == 1 else Alternatives(tuple(options))
 
     def _series(self, space: re.Pattern[str]) -> Node:
         items: list[Node] = []

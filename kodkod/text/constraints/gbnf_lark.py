@@ -4,7 +4,17 @@ import json
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
-from kodkod.text.constraints.gbnf import Characters, Choice, Node, Reference, Repeat, Rules, Series, Token, descend
+from kodkod.text.constraints.gbnf import (
+    Alternatives,
+    Characters,
+    Node,
+    Reference,
+    Repeat,
+    Rules,
+    Series,
+    Token,
+    descend,
+)
 from kodkod.text.constraints.lexemes import Place, cuts
 
 
@@ -40,7 +50,7 @@ class _Writer:
                 return _either([f"<[^{','.join(map(str, self._tokens))}]>", *others])
             case Reference(name):
                 return self._names[name]
-            case Choice(items):
+            case Alternatives(items):
                 return _either(map(part, items))
             case Repeat(item, least, most):
                 return f"({part(item)}){{{least},{'' if most is None else most}}}"

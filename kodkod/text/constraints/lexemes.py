@@ -13,8 +13,8 @@ from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
 from kodkod.text.constraints.gbnf import (
+    Alternatives,
     Characters,
-    Choice,
     Node,
     Reference,
     Repeat,
@@ -170,7 +170,7 @@ class _Automaton:
                 return False, [self._doors[name][0]], [self._doors[name][1]]
             case Reference(name):
                 return self._add(self._rules[name])
-            case Choice(items):
+            case Alternatives(items):
                 empties, firsts, lasts = zip(*map(self._add, items), strict=True)
                 return any(empties), [at for each in firsts for at in each], [at for each in lasts for at in each]
             case Repeat(item, least, most):

@@ -8,7 +8,7 @@ import pytest
 
 from kodkod.cli import parse_arguments
 from kodkod.commands.bench import command, report
-from kodkod.commands.bench.report import Decode, ModelFacts, Prefill, Report
+from kodkod.commands.bench.report import BenchReport, Decode, ModelFacts, PrefillTiming
 from kodkod.commands.bench.table import render
 from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.jit.isa import best_isa
@@ -57,14 +57,16 @@ def test_a_name_under_models_with_warnings_among_the_notes(tmp_path, monkeypatch
 
 def test_the_table():
     decode = [Decode(128, 8, 1000.04, 1, 0.5), Decode(16384, 8, skipped="No room.")]
-    text = render(Report("1", False, ModelFacts("m", "u"), None, decode, [Prefill(128, 6400.2, 0.02)], notes=("Hm.",)))
+    text = render(
+        BenchReport("1", False, ModelFacts("m", "u"), None, decode, [PrefillTiming(128, 6400.2, 0.02)], notes=("Hm.",))
+    )
     assert text.splitlines()[3:] == [
         "Decode",
         "  context  batch     tokens/s   each  bandwidth",
         "      128      8       1000.0  125.0        50%",
         "    16384      8  skipped [1]      -          -",
         "",
-        "Prefill",
+        "PrefillTiming",
         "  context  tokens/s  first token, ms",
         "      128      6400             20.0",
         "",

@@ -10,7 +10,7 @@ import torch
 from kodkod.commands.bench import local, products
 from kodkod.commands.bench.cells import measure_cells
 from kodkod.commands.bench.device import repeated_seconds
-from kodkod.commands.bench.plan import Plan, Wishes
+from kodkod.commands.bench.plan import BenchPlan, Wishes
 from kodkod.commands.bench.report import Decode
 from kodkod.commands.bench.source import named_source, synthetic_source
 from kodkod.commands.bench.stepping import SteppedEngine
@@ -21,12 +21,12 @@ from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
-from kodkod.models.specs import Matrix
+from kodkod.models.specs import MatrixSpec
 from kodkod.protocol.types import CacheMode, LoadOptions, Pools
 from tests import families
 
 CPU = torch.device("cpu")
-PLAN = Plan(batches=(1, 3), contexts=(8, 130), prefill=40, warm_steps=1, steps=2, samples=2)
+PLAN = BenchPlan(batches=(1, 3), contexts=(8, 130), prefill=40, warm_steps=1, steps=2, samples=2)
 
 
 def tiny(format="exl3", **options):
@@ -66,7 +66,7 @@ def test_rates_count_only_the_steps_in_which_the_whole_batch_decodes(monkeypatch
 
 
 def test_on_a_cpu_the_last_of_a_large_batch_joins_before_the_first_ends():
-    plan, source = Plan(batches=(72,), contexts=(64,), warm_steps=1, steps=2, samples=1), tiny("fp16")
+    plan, source = BenchPlan(batches=(72,), contexts=(64,), warm_steps=1, steps=2, samples=1), tiny("fp16")
     _, engine = local._load(source, replace(source.options, cache_size=72 * 128, max_batch_size=72, chunk_size=320))
     assert SteppedEngine(engine, plan, itertools.count().__next__).decode_rate(64, 72)
 
@@ -153,7 +153,7 @@ def test_a_baseline_is_a_product_of_the_matrixs_shape(device, contender, depth):
     device = torch.device(device)
     if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("torch's int4 product needs compute capability 8.0")
-    made = contender(Matrix("m", depth, 192), device)
+    made = contender(MatrixSpec("m", depth, 192), device)
     linear, x = made.make(), torch.randn(3, depth, device=device).to(made.dtype)
     y = linear(x)
     assert y.shape == (3, 192) and y.abs().sum() > 0

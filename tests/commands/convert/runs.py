@@ -10,7 +10,7 @@ from kodkod.quantize.calibration import UserText
 from kodkod.quantize.exl2.scheme import Exl2Scheme
 from kodkod.quantize.exl3.scheme import Exl3Scheme
 from kodkod.quantize.pipeline import convert_calibrated
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 from kodkod.system.progress import no_bars
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -23,7 +23,7 @@ TOKENS = torch.randint(3, tiny.VOCAB_SIZE, (200,), generator=torch.Generator().m
 
 
 def convert(folder, output, name, bits=4.2, head_bits=6, *, text=TEXT, bars=no_bars, device=CPU):
-    source = Source(folder)
+    source = SourceModel(folder)
     calibration = UserText(source, Tokenizer(folder), "notes.txt", text)
     convert_calibrated(SCHEMES[name](source, bits, head_bits), calibration, output, device, bars)
     return output

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from kodkod.errors import KodkodError
-from kodkod.models.specs import Matrix
+from kodkod.models.specs import MatrixSpec
 from kodkod.quantize.calibration import tokens_wanted
 from kodkod.quantize.exl3.rates import choose_rates
 from kodkod.quantize.forward import block
 from kodkod.quantize.forward.block import PlainBlock, Stream
 from kodkod.quantize.moments import block_moments
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 from tests import families, tiny
 from tests.commands.convert.decoders import decode, read_tensors
 from tests.commands.convert.runs import CPU, SCHEMES, TEXT, convert, original
@@ -36,7 +36,7 @@ def shape_of(hessian):
 
 def test_an_experts_hessians_are_of_its_own_tokens_by_their_shares(tmp_path, monkeypatch):
     monkeypatch.setattr(block, "_EXPERT_BATCHES", 3)
-    source = Source(families.build(tmp_path, "qwen3-moe", num_hidden_layers=1))
+    source = SourceModel(families.build(tmp_path, "qwen3-moe", num_hidden_layers=1))
     tokens = torch.randint(3, tiny.VOCAB_SIZE, (60, 64), generator=torch.Generator().manual_seed(0))
     stream, (spec,) = Stream(source, tokens, CPU), source.architecture.blocks
     found = dict(block_moments(PlainBlock.read(source, spec, CPU), stream, advance=True))
@@ -87,7 +87,7 @@ def test_an_idle_expert_is_calibrated_on_the_tokens_that_nearly_chose_it(tmp_pat
     tiny.edit_tensors(
         tmp_path, {k.replace(first, LAYER + "experts.2."): x.clone() for k, x in tensors.items() if first in k}
     )
-    source = Source(tmp_path)
+    source = SourceModel(tmp_path)
     tokens = torch.randint(3, tiny.VOCAB_SIZE, (12, 64), generator=torch.Generator().manual_seed(0))
     (spec,) = source.architecture.blocks
     found = dict(block_moments(PlainBlock.read(source, spec, CPU), Stream(source, tokens, CPU)))
@@ -99,13 +99,13 @@ def test_an_idle_expert_is_calibrated_on_the_tokens_that_nearly_chose_it(tmp_pat
 
 
 def test_many_experts_get_more_text(tmp_path):
-    assert tokens_wanted(Source(families.build(tmp_path, "qwen3-moe", num_experts=32))) == 10 * 64 * 32 // 2
+    assert tokens_wanted(SourceModel(families.build(tmp_path, "qwen3-moe", num_experts=32))) == 10 * 64 * 32 // 2
 
 
 def test_rates_count_every_copy():
-    attention, expert = Matrix("attention", 2048, 4096), Matrix("expert", 2048, 512)
+    attention, expert = MatrixSpec("attention", 2048, 4096), MatrixSpec("expert", 2048, 512)
     copies = {
-        Matrix(f"{m.name}{n}", m.in_features, m.out_features): count
+        MatrixSpec(f"{m.name}{n}", m.in_features, m.out_features): count
         for n in range(40)
         for m, count in ((attention, 1), (expert, 256))
     }

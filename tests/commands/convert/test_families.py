@@ -13,7 +13,7 @@ from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.quantize.forward import past
 from kodkod.quantize.forward.attention import Positions
 from kodkod.quantize.forward.block import PlainBlock, PlainHead
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 from kodkod.text.tokenizer import Tokenizer
 from tests import families, tiny
 from tests.commands.convert.decoders import decode, read_tensors
@@ -51,7 +51,7 @@ def layout(folder):
 
 @pytest.mark.parametrize("name", slow_but("gemma2", "glm4", "phi4-mini", "ministral3", "qwen3.5-moe"))
 def test_hidden_states_logits_and_gradients_are_those_of_transformers(folder_of, name):
-    source, tokens = Source(folder_of(name)), torch.tensor([TOKENS[:150], TOKENS[50:]])
+    source, tokens = SourceModel(folder_of(name)), torch.tensor([TOKENS[:150], TOKENS[50:]])
     auto = transformers.AutoModelForImageTextToText if source.carried else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(source.folder, dtype=torch.float32, attn_implementation="eager")
     expected = model(tokens, output_hidden_states=True)
@@ -72,7 +72,7 @@ def test_hidden_states_logits_and_gradients_are_those_of_transformers(folder_of,
 @pytest.mark.parametrize("name", slow_but("ministral3", "qwen3.5-moe"))
 def test_a_token_at_a_time_gives_the_same_logits(tmp_path, monkeypatch, folder_of, name):
     monkeypatch.setattr(past, "_STORED", torch.float32)  # rounding could tip a choice of experts
-    source, tokens = Source(folder_of(name)), TOKENS[:70]
+    source, tokens = SourceModel(folder_of(name)), TOKENS[:70]
     blocks, head = [PlainBlock.read(source, spec, CPU) for spec in source.architecture.blocks], PlainHead(source, CPU)
     rows = []
     for step, token in enumerate(tokens):

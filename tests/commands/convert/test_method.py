@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from kodkod.commands.convert.openings import encode_openings
-from kodkod.engine.formats.exl2 import Group
+from kodkod.engine.formats.exl2 import QuantGroup
 from kodkod.errors import KodkodError
 from kodkod.kernels.viterbi import tile_search
-from kodkod.models.specs import Matrix
+from kodkod.models.specs import MatrixSpec
 from kodkod.quantize.calibration import SampledText, UserText
 from kodkod.quantize.exl2 import gptq
 from kodkod.quantize.exl3 import trellis
@@ -18,7 +18,7 @@ from kodkod.quantize.exl3.rates import choose_rates
 from kodkod.quantize.forward.block import PlainBlock, PlainHead, Stream
 from kodkod.quantize.hessian import Moments
 from kodkod.quantize.sensitivity import measure_sensitivity
-from kodkod.quantize.source import Source
+from kodkod.quantize.source import SourceModel
 from kodkod.system.progress import no_progress
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -41,7 +41,7 @@ def noise(*shape):
 def quantized(name, weight, hessian, bits):
     if name == "exl2":
         tensors = gptq.quantize(
-            weight, Moments(hessian, hessian.diag()), [Group(32, bits)] * (len(hessian) // 32), lambda _: None
+            weight, Moments(hessian, hessian.diag()), [QuantGroup(32, bits)] * (len(hessian) // 32), lambda _: None
         )
     else:
         search = tile_search(trellis.CODEBOOK, bits, CPU)
@@ -51,7 +51,7 @@ def quantized(name, weight, hessian, bits):
 
 @pytest.mark.parametrize(("family", "overrides"), FAMILIES)
 def test_the_converters_forward_pass_is_that_of_transformers(tmp_path, family, overrides):
-    source = Source(tiny.dense(tmp_path, family, **overrides))
+    source = SourceModel(tiny.dense(tmp_path, family, **overrides))
     stream = Stream(source, torch.tensor([TOKENS]), CPU)
     for spec in source.architecture.blocks:
         stream.advance(PlainBlock.read(source, spec, CPU))
@@ -60,7 +60,7 @@ def test_the_converters_forward_pass_is_that_of_transformers(tmp_path, family, o
 
 
 def test_sensitivity_is_the_fisher_information(tmp_path):
-    source = Source(tiny.dense(tmp_path / "source"))
+    source = SourceModel(tiny.dense(tmp_path / "source"))
     tokens = torch.randint(3, tiny.VOCAB_SIZE, (64, 64), generator=torch.Generator().manual_seed(0))
     found = measure_sensitivity(source, tokens, CPU, tmp_path, no_progress)
 
@@ -78,7 +78,7 @@ def test_sensitivity_is_the_fisher_information(tmp_path):
 
 @pytest.mark.parametrize(("family", "overrides"), FAMILIES[1:3])
 def test_sampled_text_is_as_likely_as_the_models_own(tmp_path, family, overrides):
-    source = Source(tiny.dense(tmp_path / "source", family, max_position_embeddings=64, **overrides))
+    source = SourceModel(tiny.dense(tmp_path / "source", family, max_position_embeddings=64, **overrides))
     rows = SampledText(source, Tokenizer(source.folder), [[5, 6], [7, 8]]).rows(CPU, tmp_path, no_progress)
     assert rows[:3, :2].tolist() == [[5, 6], [7, 8], [5, 6]] and len(rows.unique(dim=0)) == len(rows) == 64
     with torch.no_grad():
@@ -92,13 +92,13 @@ def test_openings_use_the_chat_template_if_it_works(tmp_path, caplog, template):
     tokenizer = Tokenizer(tiny.dense(tmp_path))
     if template:
         (tmp_path / "chat_template.jinja").write_text(template)
-    first = encode_openings(Source(tmp_path), tokenizer)[:3]
+    first = encode_openings(SourceModel(tmp_path), tokenizer)[:3]
     assert first[2][0] == tokenizer.encode("Question" if template else "<|im_start|>")[0]
     assert ("will not use the chat template" in caplog.text) == bool(template)
 
 
 def test_a_long_text_is_read_all_over_and_a_short_one_is_remarked_on(tmp_path, caplog):
-    source, tokenizer = Source(tiny.dense(tmp_path)), Tokenizer(tmp_path)
+    source, tokenizer = SourceModel(tiny.dense(tmp_path)), Tokenizer(tmp_path)
     rows = UserText(source, tokenizer, "a.txt", "a " * 100_000 + "7 " * 100_000).rows(CPU, tmp_path, no_progress)
     assert rows.shape == (8, 512) and not set(rows[0].tolist()) >= set(rows[-1].tolist()) and not caplog.records
     UserText(source, tokenizer, "a.txt", TEXT[:300])
@@ -134,7 +134,7 @@ def test_a_wide_matrix_is_the_same_in_pieces(monkeypatch):
 def test_rates_meet_any_target_and_follow_harm(blocks):
     chance = random.Random(blocks)
     shapes = [(640, 640), (640, 256), (640, 256), (640, 640), (640, 1536), (640, 1536), (1536, 640)] * blocks
-    harms = {Matrix(str(index), *shape): 10 ** chance.uniform(0, 3) for index, shape in enumerate(shapes)}
+    harms = {MatrixSpec(str(index), *shape): 10 ** chance.uniform(0, 3) for index, shape in enumerate(shapes)}
     for bits in [1.1, 8.0, *(chance.uniform(1.1, 8) for _ in range(8))]:
         rates = choose_rates(harms, dict.fromkeys(harms, 1), bits)
         stored = sum(m.size * rate + 16 * (m.in_features + m.out_features) + 32 for m, rate in rates.items())

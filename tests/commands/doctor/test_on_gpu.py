@@ -13,7 +13,7 @@ from benchmarks.on_gpu.plan import Host, selected_files, waves
 from benchmarks.on_gpu.schedule import ROOT, Outcome, Stage, Wave, run_waves
 from benchmarks.on_gpu.summary import REHEARSAL, goals, summary
 from kodkod.cli import parse_arguments
-from kodkod.commands.bench.report import Decode, ModelFacts, Prefill, Report
+from kodkod.commands.bench.report import BenchReport, Decode, ModelFacts, PrefillTiming
 
 H100 = Host("NVIDIA H100 80GB HBM3", 79 << 30, 16)
 WEB_PACKAGES = ("fastapi", "pydantic", "pydantic_core", "starlette", "sse_starlette", "uvicorn", "openai")
@@ -71,8 +71,8 @@ def test_the_selection_leaves_out_the_server_and_compiling_ahead_of_time():
 
 def bench(name, decodes, prefills=()):
     facts = ModelFacts("synthetic", kernels=["tuned"])
-    cells = {"decode": [Decode(*cell) for cell in decodes], "prefill": [Prefill(*cell) for cell in prefills]}
-    return Outcome(shell(name, ""), "ok", 1, asdict(Report("0", False, facts, **cells)))
+    cells = {"decode": [Decode(*cell) for cell in decodes], "prefill": [PrefillTiming(*cell) for cell in prefills]}
+    return Outcome(shell(name, ""), "ok", 1, asdict(BenchReport("0", False, facts, **cells)))
 
 
 def test_the_targets_are_read_from_the_right_cells():

@@ -15,7 +15,7 @@ import torch
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.eval import command
-from kodkod.commands.eval.report import Report
+from kodkod.commands.eval.report import EvalReport
 from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
 from tests import tiny
@@ -100,7 +100,7 @@ def test_a_servers_config_gives_the_folder_but_changes_no_figure(tmp_path, capsy
 
 def test_every_json_key_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/eval.md").read_text()))
-    assert {field.name for field in fields(Report)} <= documented
+    assert {field.name for field in fields(EvalReport)} <= documented
 
 
 @pytest.mark.parametrize(

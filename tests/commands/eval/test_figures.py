@@ -12,9 +12,9 @@ from kodkod.commands.eval import forward
 from kodkod.commands.eval.evaluate import evaluate
 from kodkod.commands.eval.scores import score
 from kodkod.commands.eval.spool import open_spool
-from kodkod.commands.eval.subject import Subject
+from kodkod.commands.eval.subject import EvalSubject
 from kodkod.commands.eval.text import first_tokens, read_enough
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.hub.client import fetch_model
 from kodkod.protocol.types import CacheMode
 from kodkod.text.tokenizer import Tokenizer
@@ -34,7 +34,7 @@ def disturbed(folder, **overrides):
 
 
 def kl_by_position(reference, model, ids):
-    standard, subject = (Subject.open(options, ids.shape[1]) for options in (reference, model))
+    standard, subject = (EvalSubject.open(options, ids.shape[1]) for options in (reference, model))
     with open_spool(ids.numel(), standard.vocab_size) as spool:
         score(standard, ids.tolist(), record=spool)
         return score(subject, ids.tolist(), against=spool).kl
@@ -61,7 +61,7 @@ def test_losses_match_the_reference_checkpoints(format):
     folder = tiny.VECTORS / format / "tiny-llama"
     expected = load_file(folder / "expected.safetensors")
     ids = expected["input_ids"]
-    found = score(Subject.open(replace(on_cpu(folder), kernels="reference"), ids.shape[1]), ids.tolist())
+    found = score(EvalSubject.open(replace(on_cpu(folder), kernels="reference"), ids.shape[1]), ids.tolist())
     losses = -expected["logits"].double().log_softmax(-1)[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
     torch.testing.assert_close(found.losses, losses, atol=0.03, rtol=0)
 
@@ -85,7 +85,7 @@ def test_one_unquantized_reference_serves_every_cache_mode_and_is_unloaded_first
     folder, loads, load = tiny.dense(tmp_path), [], forward.load_checkpoint
 
     def count_models():
-        return Counter(map(type, gc.get_objects()))[Model]
+        return Counter(map(type, gc.get_objects()))[Transformer]
 
     def watched(checkpoint, options, progress):
         loads.append((str(options.cache_mode), count_models() - before))
@@ -122,7 +122,7 @@ def test_bits_of_plain_weights_leave_out_biases(tmp_path):
 @pytest.mark.parametrize("format", ["exl2", "exl3"])
 def test_bits_count_every_tensor_of_a_matrix_and_only_exl3s_padding(format):
     folder = tiny.VECTORS / format / "tiny-llama"
-    subject = Subject.open(on_cpu(folder), 2)
+    subject = EvalSubject.open(on_cpu(folder), 2)
     tensors = load_file(next(path for path in folder.glob("*.safetensors") if path.stem != "expected"))
     architecture, unit = subject.stored.architecture, 128 if format == "exl3" else 1
 

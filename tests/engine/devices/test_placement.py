@@ -9,7 +9,7 @@ import torch
 
 from kodkod.engine.devices import budgets as devices
 from kodkod.engine.devices.budgets import choose_budgets, find_budgets
-from kodkod.engine.devices.placement import Context, Footprint, Host, balance, fill, usage
+from kodkod.engine.devices.placement import Context, DeviceLoad, Footprint, balance, fill, usage
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import LoadOptions
 from kodkod.system.ram import available_ram
@@ -25,7 +25,7 @@ def options(**settings):
 
 
 def hosts(budgets, parts=PARTS):
-    return [Host(f"cuda:{index}", budget * MB, parts) for index, budget in enumerate(budgets)]
+    return [DeviceLoad(f"cuda:{index}", budget * MB, parts) for index, budget in enumerate(budgets)]
 
 
 def test_devices_fill_in_order():
@@ -45,7 +45,7 @@ def test_balanced_devices_are_all_used_in_proportion():
 
 def test_scratch_is_counted_once_and_a_tied_head_only_apart():
     block = Footprint(100, page=10, scratch=7, scratch_per_position=1)
-    host = Host("cuda:0", 0, (Footprint(50), block, block, Footprint(53, scratch=90, shared_with_first=50)), 2)
+    host = DeviceLoad("cuda:0", 0, (Footprint(50), block, block, Footprint(53, scratch=90, shared_with_first=50)), 2)
     context = Context(max_seq_len=64, cache_size=128)
     assert usage(host, range(4), context).total == 253 + 2 * 3 * 10 + 90 + 2 * 64
     assert usage(host, range(3), context).total == 250 + 2 * 3 * 10 + 71 + 2 * 64

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.protocol.types import Drafting, Finished, LoadOptions, ModelInfo
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -63,9 +63,9 @@ def drafting_engine(script, draft=None, guesser=None, *, cost=None, draft_cost=N
     if guesser is not None:
         own = replace(info, **draft_info or {})
         helper = TimedSegment(guesser, own, clock, draft_cost or (lambda tokens: 0.05))
-        small, draft = Model(own, (helper,)), replace(draft or Drafting(), folder=tiny.TOKENIZER)
+        small, draft = Transformer(own, (helper,)), replace(draft or Drafting(), folder=tiny.TOKENIZER)
     options = LoadOptions(tiny.TOKENIZER, draft=draft, **options)
-    engine = Engine(Model(info, (segment,)), TOKENIZER, options, overlap=overlap, draft=small, clock=clock)
+    engine = Engine(Transformer(info, (segment,)), TOKENIZER, options, overlap=overlap, draft=small, clock=clock)
     return engine, segment, helper
 
 

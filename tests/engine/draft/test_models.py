@@ -13,7 +13,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.draft.loading import DraftLoader
 from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.process.adapter_swap import LiveEngine
+from kodkod.engine.process.adapter_swap import AdapterSwapper
 from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Adapter, CacheMode, Drafting, LoadOptions, Request, Sampling
@@ -47,7 +47,7 @@ def loaded(options):
     try:
         yield base, loader.model
     finally:
-        base.model.team.close()
+        base.model.rank_group.close()
 
 
 def check_same(engine, plain, requests=REQUESTS):
@@ -151,7 +151,7 @@ def test_the_draft_model_outlasts_a_change_of_adapters(tmp_path):
     model = tiny.dense(tmp_path / "model", num_hidden_layers=1)
     adapters, request = (Adapter(random_adapter(tmp_path / "lora", model)),), Request(0, FEW, 9, GREEDY)
     with loaded(options_for(model, fixed(model))) as (base, draft):
-        live = LiveEngine(base, TOKENIZER, draft)
+        live = AdapterSwapper(base, TOKENIZER, draft)
         (before,) = run(live.engine, request)
         assert live.set_adapters(adapters).refusal is None
         (after,) = run(live.engine, request)

@@ -8,11 +8,11 @@ from safetensors.torch import save_file
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
 from kodkod.engine.layers.delta_net import StoredDeltaNet
-from kodkod.engine.sharding.shards import Divider, Share
+from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.models.specs import DeltaNetSpec, Matrix, NormSpec
+from kodkod.models.specs import DeltaNetSpec, MatrixSpec, NormSpec
 from tests import tiny
 
 HIDDEN = 128
@@ -44,7 +44,7 @@ class Sample:
         self.folder, self.shape, self.hidden, heads = folder, shape, hidden, shape.value_heads
         sizes = {"in_proj_qkv": (hidden, shape.channels), "in_proj_z": (hidden, shape.width)}
         sizes |= {"out_proj": (shape.width, hidden), "in_proj_b": (hidden, heads), "in_proj_a": (hidden, heads)}
-        matrices = [Matrix(f"layer.{name}", *size) for name, size in sizes.items()]
+        matrices = [MatrixSpec(f"layer.{name}", *size) for name, size in sizes.items()]
         norm = NormSpec("layer.norm", shape.value_dim, 1e-6)
         self.spec = DeltaNetSpec("layer", *matrices, norm, shape.key_heads, shape.key_dim, shape.taps)
         generator = torch.Generator().manual_seed(0)
@@ -65,8 +65,8 @@ class Sample:
         (folder / "config.json").write_text(json.dumps({}))
 
     def stored(self, rank=0, split=(1,)):
-        divider = Divider(Share(rank, tuple(size / sum(split) for size in split)))
-        return StoredDeltaNet(Checkpoint(self.folder), self.spec, divider)
+        sharder = Sharder(Shard(rank, tuple(size / sum(split) for size in split)))
+        return StoredDeltaNet(Checkpoint(self.folder), self.spec, sharder)
 
     def inputs(self, rows, seed=1):
         return torch.randn(rows, self.hidden, generator=torch.Generator().manual_seed(seed)).half().float()

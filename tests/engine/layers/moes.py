@@ -7,24 +7,26 @@ from safetensors.torch import save_file
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
-from kodkod.engine.formats.exl2 import Group
+from kodkod.engine.formats.exl2 import QuantGroup
 from kodkod.engine.layers.moe import StoredMoe
-from kodkod.engine.sharding.shards import Divider, Share
+from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.engine.synthetic import tensors
 from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.models.specs import Matrix, MlpSpec, MoeSpec
+from kodkod.models.specs import MatrixSpec, MlpSpec, MoeSpec
 
 CPU = torch.device("cpu")
 
 
 def spec_of(family, total=6, active=2, hidden=128, inner=128):
     def mlp(name, width):
-        entries = (Matrix(f"{name}.{part}_proj", hidden, width) for part in ("gate", "up"))
-        return MlpSpec(*entries, Matrix(f"{name}.down_proj", width, hidden))
+        entries = (MatrixSpec(f"{name}.{part}_proj", hidden, width) for part in ("gate", "up"))
+        return MlpSpec(*entries, MatrixSpec(f"{name}.down_proj", width, hidden))
 
     experts = tuple(mlp(f"experts.{index}", inner) for index in range(total))
-    shared = (mlp("shared_expert", 3 * inner), Matrix("shared_expert_gate", hidden, 1)) if family == "qwen3.5" else ()
-    return MoeSpec(Matrix("gate", hidden, total), experts, active, family != "qwen3", *shared)
+    shared = (
+        (mlp("shared_expert", 3 * inner), MatrixSpec("shared_expert_gate", hidden, 1)) if family == "qwen3.5" else ()
+    )
+    return MoeSpec(MatrixSpec("gate", hidden, total), experts, active, family != "qwen3", *shared)
 
 
 def made(name, recipes):
@@ -37,7 +39,7 @@ def dense(matrix, dtype=torch.float16):
 
 def exl2(matrix, bits=4, shared=True):
     """As from a converter, gates and ups share a permutation."""
-    groups = [Group(bits=8 if first == 0 else bits, rows=32) for first in range(0, matrix.in_features, 32)]
+    groups = [QuantGroup(bits=8 if first == 0 else bits, rows=32) for first in range(0, matrix.in_features, 32)]
     return made(matrix.name, tensors.exl2(matrix, groups, "entry" if shared and "down" not in matrix.name else ""))
 
 
@@ -79,7 +81,7 @@ def write(folder, spec, make, changes=None):
 
 
 def stored(checkpoint, spec, share=None):
-    return StoredMoe(checkpoint, spec, Divider(share or Share()))
+    return StoredMoe(checkpoint, spec, Sharder(share or Shard()))
 
 
 def run(moe, x):

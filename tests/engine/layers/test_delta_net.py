@@ -30,7 +30,7 @@ from tests.engine.layers.delta_nets import (
     story,
 )
 from tests.engine.loading.test_footprint import Peak, held_bytes
-from tests.engine.parallel.threads import ThreadPeers
+from tests.engine.parallel.threads import ThreadCollectives
 from tests.kernels.device import DEVICE, unlaunched, wide
 
 
@@ -101,9 +101,9 @@ def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, reque
 
 def shared_story(sample, split, choice, x, story=story):
     barrier, turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
-    peers = [ThreadPeers(rank, table, barrier, turn) for rank in range(len(split))]
+    collectives = [ThreadCollectives(rank, table, barrier, turn) for rank in range(len(split))]
     kernels = partial(Kernels, DEVICE if choice == "portable" else CPU, choice, trials=False)
-    layers = [sample.stored(each.rank, split).load(kernels(), STORY_SLOTS, each) for each in peers]
+    layers = [sample.stored(each.rank, split).load(kernels(), STORY_SLOTS, each) for each in collectives]
 
     def in_turn(layer):
         with turn:

@@ -9,7 +9,7 @@ import torch
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.runner import graphs
-from kodkod.engine.sharding.shards import Divider, Share
+from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels import expert_tiers
 from kodkod.kernels.dispatch import Kernels
@@ -17,7 +17,7 @@ from kodkod.kernels.ops.costs import Costs
 from tests.engine.layers import moes
 from tests.engine.layers.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write
 from tests.engine.loading.test_footprint import Peak, held_bytes
-from tests.engine.parallel.threads import ThreadPeers
+from tests.engine.parallel.threads import ThreadCollectives
 from tests.kernels.device import DEVICE, slow_if_virtual
 
 slow = pytest.mark.slow
@@ -73,10 +73,10 @@ def test_ranks_split_by_expert_and_add_up_once(tmp_path, name, choice, split):
     spec, x = spec_of("qwen3.5", total=7), inputs(9)
     checkpoint = write(tmp_path, spec, FORMATS[name])
     table, barrier, turn = [None] * len(split), threading.Barrier(len(split), timeout=60), threading.Lock()
-    peers = [ThreadPeers(rank, table, barrier, turn) for rank in range(len(split))]
+    collectives = [ThreadCollectives(rank, table, barrier, turn) for rank in range(len(split))]
     fractions = tuple(size / sum(split) for size in split)
-    shares = [stored(checkpoint, spec, Share(rank, fractions)) for rank in range(len(split))]
-    layers = [share.load(Kernels(CPU, choice), own) for share, own in zip(shares, peers, strict=True)]
+    shares = [stored(checkpoint, spec, Shard(rank, fractions)) for rank in range(len(split))]
+    layers = [share.load(Kernels(CPU, choice), own) for share, own in zip(shares, collectives, strict=True)]
 
     def in_turn(moe):
         with turn:
@@ -85,18 +85,18 @@ def test_ranks_split_by_expert_and_add_up_once(tmp_path, name, choice, split):
     with ThreadPoolExecutor(len(split)) as pool:
         results = list(pool.map(in_turn, layers))
     assert max(error(got, moes.expected("qwen3.5", checkpoint, spec, x)) for got in results) < 1e-5
-    assert all(own.calls == {"add_up": 1} for own in peers)
+    assert all(own.calls == {"add_up": 1} for own in collectives)
     for share, fraction in zip(shares, fractions, strict=True):
         assert abs(len(share.linears) // 3 - 1 - 7 * fraction) < 1
 
 
 def test_ranks_take_turns_at_a_spare_expert_and_each_needs_one():
-    divider = Divider(Share(0, (1 / 3,) * 3))
-    layers = [divider.experts(8) for _ in range(3)]
+    sharder = Sharder(Shard(0, (1 / 3,) * 3))
+    layers = [sharder.experts(8) for _ in range(3)]
     assert all([index for held in runs for index in held] == list(range(8)) for runs in layers)
     assert [sum(map(len, held)) for held in zip(*layers, strict=True)] == [8, 8, 8]
     with pytest.raises(KodkodError, match="between 3 devices, since its layers have only 2 experts"):
-        divider.experts(2)
+        sharder.experts(2)
 
 
 @pytest.mark.parametrize("choice", ["auto", "reference"])

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from kodkod.engine.core import Engine
 from kodkod.engine.loading.calibration_text import SAMPLE_TOKENS, sample_tokens
-from kodkod.engine.loading.loader import Base
+from kodkod.engine.loading.loader import LoadedModel
 from kodkod.errors import KodkodError
 from kodkod.hub.client import fetch_model
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, Request
@@ -54,7 +54,7 @@ def divergences(folder, tokens, *models):
 
 def unfitted(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Base, "fit_cache", lambda *_: None)
+        patch.setattr(LoadedModel, "fit_cache", lambda *_: None)
         return load(folder, **options)
 
 
@@ -96,9 +96,9 @@ def test_the_centres_are_the_means_of_transformers_keys(tmp_path, family, overri
     with torch.inference_mode():
         reference(torch.tensor([sample_tokens(folder, tiny.VOCAB_SIZE)]))
     keys, fit = seen[0].view(SAMPLE_TOKENS, 2, -1), fits(load(folder, cache_mode=Q4))[1]
-    centred = fit.centre != 0
+    centred = fit.key_mean != 0
     assert centred.sum(1).tolist() == [14, 14]
-    torch.testing.assert_close(fit.centre[centred], keys[1:].mean(0)[centred], atol=1e-4, rtol=0)
+    torch.testing.assert_close(fit.key_mean[centred], keys[1:].mean(0)[centred], atol=1e-4, rtol=0)
     torch.testing.assert_close(fit.first, keys[0], atol=1e-4, rtol=0)
 
 

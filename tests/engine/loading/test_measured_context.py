@@ -10,7 +10,7 @@ from kodkod.engine.layers.head import Head
 from kodkod.engine.parallel.leader import load_any
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.planner import Device, desktop_margin
-from kodkod.engine.process.adapter_swap import LiveEngine
+from kodkod.engine.process.adapter_swap import AdapterSwapper
 from kodkod.engine.runner.rehearsal import largest_step
 from kodkod.errors import OutOfMemory
 from kodkod.kernels.ops.costs import Costs
@@ -48,7 +48,7 @@ def unplanned(monkeypatch):
 def start(folder, **settings):
     options = LoadOptions(folder, chunk_size=16, max_batch_size=1, kernels="reference", **settings)
     base = load_any(Checkpoint(folder), options)
-    return base.context, LiveEngine(base, Tokenizer(folder))
+    return base.context, AdapterSwapper(base, Tokenizer(folder))
 
 
 @SMALL_CARD

@@ -20,7 +20,7 @@ from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.cpu.attention.cache import CpuAttention
 from kodkod.kernels.cpu.matmul import streamed
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.gpu.attention import SlabAttention
+from kodkod.kernels.gpu.attention import TritonAttention
 from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, Request
@@ -67,7 +67,7 @@ def test_triton_blocks_run_beside_cpu_blocks(tmp_path, sent, mode):
     folder = tiny.exl2(tmp_path, num_hidden_layers=3)
     base, engine = offloaded(folder, 1, cache_mode=mode)
     caches = [[type(block.attention.cache) for block in segment.blocks] for segment in base.model.segments]
-    assert caches == [[CpuAttention] * 2, [SlabAttention]]
+    assert caches == [[CpuAttention] * 2, [TritonAttention]]
     assert "2 layers on cpu" in engine.info.summary and BEST.name in engine.info.summary
     sent.clear()
     assert_close_to_the_reference(engine, folder, random_prompt(5), cache_mode=mode)

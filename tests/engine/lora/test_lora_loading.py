@@ -11,7 +11,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.layers.lora import LowRank
 from kodkod.engine.loading import loader
-from kodkod.engine.lora.stack import Stack
+from kodkod.engine.lora.stack import AdapterStack
 from kodkod.engine.planning.planner import Planner
 from kodkod.engine.process import adapter_swap
 from kodkod.engine.process.client import EngineClient
@@ -107,7 +107,7 @@ def test_planned_memory_is_what_is_held(tmp_path, model):
     extras |= {"model.embed_tokens.lora_embedding_B": torch.ones(64, 4)}
     first, second = random_adapter(tmp_path / "a", model, tensors=extras), random_adapter(tmp_path / "b", model, rank=9)
     adapters, base = (Adapter(first), Adapter(second)), base_of(model)
-    parts = Stack(adapters, base.stored).added_to([Footprint(0)] * 4, base.sites[0].kernels.costs, 1, 1)
+    parts = AdapterStack(adapters, base.stored).added_to([Footprint(0)] * 4, base.sites[0].kernels.costs, 1, 1)
     held = held_bytes((base.model, base.adapted(adapters))) - held_bytes(base.model)
     assert held == sum(part.weights for part in parts)
 
@@ -131,11 +131,11 @@ def scored(engine):
 def test_replacing_reads_no_weight_and_forgets_the_cached_prefixes(tmp_path, model):
     first, second = ((Adapter(random_adapter(tmp_path / str(seed), model, seed=seed)),) for seed in (1, 2))
     fresh = [
-        scored(adapter_swap.LiveEngine(base_of(model, adapters=a), Tokenizer(model)).engine)
+        scored(adapter_swap.AdapterSwapper(base_of(model, adapters=a), Tokenizer(model)).engine)
         for a in (first, second, ())
     ]
     assert len({tuple(reply.tokens) for reply in fresh}) == 3
-    running = adapter_swap.LiveEngine(base_of(model, adapters=second), Tokenizer(model))
+    running = adapter_swap.AdapterSwapper(base_of(model, adapters=second), Tokenizer(model))
     scored(running.engine)
     (model / "model.safetensors").unlink()
     for adapters, expected in zip((first, second, ()), fresh, strict=True):
@@ -151,7 +151,7 @@ def test_replaced_adapters_are_freed_though_their_kernels_were_tried(tmp_path, m
 
     monkeypatch.setattr(loader, "Kernels", trying)
     base = base_of(model, kernels="reference", adapters=(Adapter(random_adapter(tmp_path / "lora", model)),))
-    running = adapter_swap.LiveEngine(base, Tokenizer(model))
+    running = adapter_swap.AdapterSwapper(base, Tokenizer(model))
     projection = weakref.ref(running._model.segments[0].blocks[0].mlp.down)
     assert isinstance(projection(), LowRank)
     running.set_adapters(())
@@ -160,7 +160,7 @@ def test_replaced_adapters_are_freed_though_their_kernels_were_tried(tmp_path, m
 
 def test_running_out_of_memory_brings_back_the_previous_set(tmp_path, model, monkeypatch):
     first, second = ((Adapter(random_adapter(tmp_path / str(seed), model, seed=seed)),) for seed in (1, 2))
-    running = adapter_swap.LiveEngine(base_of(model, adapters=first), Tokenizer(model))
+    running = adapter_swap.AdapterSwapper(base_of(model, adapters=first), Tokenizer(model))
     expected, build, faults = scored(running.engine), adapter_swap.Engine, [torch.OutOfMemoryError()]
 
     def failing_once(*arguments, **options):

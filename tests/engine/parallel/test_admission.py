@@ -12,7 +12,7 @@ import pytest
 from kodkod import __version__
 from kodkod.engine.parallel import admission, messages, network
 from kodkod.engine.parallel.admission import introduce, read_secret, server_secret
-from kodkod.engine.parallel.supervisor import Crew
+from kodkod.engine.parallel.supervisor import RankSupervisor
 from kodkod.errors import KodkodError
 from tests.engine.process.workers import PATIENCE
 
@@ -25,18 +25,20 @@ class Waiting:
     def __init__(self, stack, path):
         self._stack, self.secret, self.failures = stack, server_secret(path), []
         self._listener = stack.enter_context(network.listen(network.LOOPBACK, 0))
-        self.crew = Crew(PATIENCE, self.failures.append)
-        self._admitting = stack.enter_context(ThreadPoolExecutor()).submit(self.crew.admit, self._listener, 1, path)
+        self.supervisor = RankSupervisor(PATIENCE, self.failures.append)
+        self._admitting = stack.enter_context(ThreadPoolExecutor()).submit(
+            self.supervisor.admit, self._listener, 1, path
+        )
 
     def connect(self):
         return self._stack.enter_context(socket.create_connection(self._listener.getsockname(), PATIENCE))
 
     def assert_that_a_rank_joins(self):
-        assert not self.crew.members
+        assert not self.supervisor.members
         introduce(link := self.connect(), self.secret)
         link.sendall(HELLO)
         self._admitting.result(PATIENCE)
-        assert len(self.crew.members) == 1 and not self.failures
+        assert len(self.supervisor.members) == 1 and not self.failures
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def path(tmp_path):
 def server(path):
     with ExitStack() as stack:
         yield (server := Waiting(stack, path))
-        server.crew.end(KodkodError("The test is over."), failed=False)
+        server.supervisor.end(KodkodError("The test is over."), failed=False)
 
 
 def heard_until_closed(link):
@@ -82,7 +84,7 @@ def test_silent_strangers_hold_up_no_rank(server, monkeypatch):
 def test_a_silent_stranger_is_dropped(server, monkeypatch):
     monkeypatch.setattr(admission, "PROOF_SECONDS", 0)
     heard_until_closed(server.connect())
-    assert not server.crew.members
+    assert not server.supervisor.members
 
 
 def test_a_recorded_proof_lets_nobody_in_and_a_server_without_the_secret_is_refused(server):

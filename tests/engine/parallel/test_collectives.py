@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from kodkod.engine.parallel.collectives import Group
+from kodkod.engine.parallel.collectives import ProcessGroup
 from kodkod.errors import KodkodError
 
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ def seen(monkeypatch):
     monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: variables.update(os.environ))
     monkeypatch.setattr(dist, "broadcast", lambda x, source: x.fill_(1))
     monkeypatch.setattr(dist, "all_reduce", lambda x: x.add_(1))
-    monkeypatch.setattr(Group, "gather", lambda self, x: torch.stack([x, x]))
+    monkeypatch.setattr(ProcessGroup, "gather", lambda self, x: torch.stack([x, x]))
     monkeypatch.setattr(dist.distributed_c10d, "_abort_process_group", lambda: None)
     return variables
 
@@ -32,7 +32,7 @@ def test_nccl_is_set_up_for_graphs_until_the_group_closes(seen, monkeypatch, ran
     monkeypatch.setenv("NCCL_GRAPH_MIXING_SUPPORT", "0")
     monkeypatch.setenv("NCCL_GRAPH_REGISTER", "1")
     before = dict(os.environ)
-    group = Group("nccl", rank, 2, CPU)
+    group = ProcessGroup("nccl", rank, 2, CPU)
     group.connect(None, "127.0.0.1")
     names = "NCCL_RUNTIME_CONNECT", "NCCL_GRAPH_MIXING_SUPPORT", "NCCL_GRAPH_REGISTER"
     at_a_capture = [os.environ.get(name) for name in names]
@@ -45,11 +45,11 @@ def test_nccl_is_set_up_for_graphs_until_the_group_closes(seen, monkeypatch, ran
 def test_a_collective_that_moves_nothing_is_found_at_once(seen, monkeypatch, lost):
     monkeypatch.setattr(dist, lost, lambda *_: None)
     with pytest.raises(KodkodError, match="exchange wrong data"):
-        Group("nccl", 1, 2, CPU).connect(None, "127.0.0.1")
+        ProcessGroup("nccl", 1, 2, CPU).connect(None, "127.0.0.1")
 
 
 def test_a_first_collective_that_hangs_can_be_interrupted(seen, monkeypatch):
-    aborted, group = threading.Event(), Group("nccl", 0, 2, CPU)
+    aborted, group = threading.Event(), ProcessGroup("nccl", 0, 2, CPU)
 
     def hang(*arguments):
         assert not aborted.is_set()

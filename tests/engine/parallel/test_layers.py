@@ -94,7 +94,7 @@ def test_adapters_are_cut_like_their_matrices(tmp_path, format):
 def test_two_collectives_a_layer_and_a_gather_for_act_order(tmp_path, format, sums, gathers):
     ranks = Ranks(build(tmp_path, format, num_hidden_layers=3), (1, 1))
     ranks.run(lambda model: step(model, [5]))
-    assert ranks.peers[1].calls == {"broadcast": 1, "add_up": 1 + 3 * sums, "gather": 3 * gathers + 1}
+    assert ranks.collectives[1].calls == {"broadcast": 1, "add_up": 1 + 3 * sums, "gather": 3 * gathers + 1}
 
 
 class Metered(Checkpoint):

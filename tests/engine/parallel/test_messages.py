@@ -29,7 +29,7 @@ def framed(text):
         messages.Assign((1 / 3, 2 / 3), 100, 128, 4, 16, 2048, 32, ()),
         messages.Prepare(4, 64, None),
         messages.Vote("n\u00e9e \ud800"),
-        messages.Beat(),
+        messages.RankBeat(),
     ],
 )
 def test_a_message_arrives_as_it_was_sent(message):
@@ -49,7 +49,7 @@ class Trap:
     "data",
     [
         framed(pickle.dumps(Trap())),
-        framed(pickle.dumps(messages.Beat())),
+        framed(pickle.dumps(messages.RankBeat())),
         b"GET / HTTP/1.1\r\n\r\n",
         framed(b"[" * 50_000),
         *(
@@ -61,7 +61,7 @@ class Trap:
                 ["HEADER", {}],
                 ["Vote", {}],
                 ["Vote", {"objection": 1}],
-                ["Prepare", {"seats": True, "chunk_size": 1, "graphs": None}],
+                ["Prepare", {"batch_slots": True, "chunk_size": 1, "graphs": None}],
                 ["Adapt", {"folders": "a", "scalings": [], "digests": []}],
                 ["Adapt", {"folders": [], "scalings": [float("nan")], "digests": []}],
                 ["Adapt", {"folders": [], "scalings": [10**400], "digests": []}],
@@ -77,7 +77,7 @@ def test_anything_else_is_refused(data):
 
 def test_half_a_message_is_silence():
     with pytest.raises(Silence):
-        received(messages.encode(messages.Beat())[:-1], patience=0.1)
+        received(messages.encode(messages.RankBeat())[:-1], patience=0.1)
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.loading.loader import load_model
-from kodkod.engine.parallel.collectives import Group, backend_for, open_store
+from kodkod.engine.parallel.collectives import ProcessGroup, backend_for, open_store
 from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.process.adapter_swap import LiveEngine
+from kodkod.engine.process.adapter_swap import AdapterSwapper
 from kodkod.engine.runner.graphs import recorder_for
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Adapter, LoadOptions, Request, Sampling
@@ -44,7 +44,7 @@ def loaded(options):
     try:
         yield base
     finally:
-        base.model.team.close()
+        base.model.rank_group.close()
 
 
 def children():
@@ -96,7 +96,7 @@ def test_three_uneven_ranks_from_load_to_close(tmp_path, monkeypatch, caplog):
         }
 
         children()[0].terminate()  # as systemd does, while the server is to go on draining
-        live = LiveEngine(base, tokenizer)
+        live = AdapterSwapper(base, tokenizer)
         (reply,) = run(live.engine, Request(9, tuple(EXPECTED["prompt_ids"]), 16, GREEDY, ignore_eos=True))
         assert reply.tokens == EXPECTED["greedy_ids"]
         assert live.set_adapters(adapters).refusal is None
@@ -134,7 +134,7 @@ def test_kernel_trials_and_adapters_at_load_keep_the_ranks_in_step(tmp_path, mon
     options = options_for(EXL2, (1, 1), adapters=(Adapter(random_adapter(tmp_path, EXL2), 0.3),), kernels="reference")
     with loaded(options) as base:
         assert base.trial_rows
-        assert_same(busy_batch(LiveEngine(base, Tokenizer(EXL2)).engine), alone(options))
+        assert_same(busy_batch(AdapterSwapper(base, Tokenizer(EXL2)).engine), alone(options))
 
 
 @slow
@@ -199,7 +199,7 @@ def test_refusals_that_need_no_rank(monkeypatch, settings, message):
 
 def test_one_device_loads_as_usual(caplog):
     with loaded(options_for(EXL2, tensor_parallel=True)) as base:
-        assert not base.model.team.shared and "only one device" in caplog.text
+        assert not base.model.rank_group.shared and "only one device" in caplog.text
 
 
 def test_the_backend_follows_the_devices(monkeypatch):
@@ -227,7 +227,7 @@ def test_two_ranks_on_gpus(folder, second, caplog):
     expected = load_file(folder / "expected.safetensors")
     ids = expected["input_ids"][0].tolist()
     with loaded(options) as base:
-        engine = LiveEngine(base, Tokenizer(folder)).engine
+        engine = AdapterSwapper(base, Tokenizer(folder)).engine
         captured = bool(engine._runner._graphs)
         (reply,) = run(engine, Request(0, tuple(ids[:-8]), 8, GREEDY))
         del engine  # NCCL does not end while a graph holds a collective
@@ -239,7 +239,7 @@ def test_two_ranks_on_gpus(folder, second, caplog):
 @torch.inference_mode()
 def test_a_graph_holds_each_kind_of_collective(backend, name):
     device = torch.device(name)
-    group = Group(backend, 0, 1, device)
+    group = ProcessGroup(backend, 0, 1, device)
     group.connect(open_store("127.0.0.1", 1), "127.0.0.1")
     given, result = torch.zeros(2, 8, device=device), torch.zeros(1, 2, 8, device=device)
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from kodkod.engine.formats.groups import deal_rows
-from kodkod.engine.sharding.shards import Divider, Share
+from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
 
 
-def divider(*split):
-    return Divider(Share(0, tuple(size / sum(split) for size in split)))
+def sharder(*split):
+    return Sharder(Shard(0, tuple(size / sum(split) for size in split)))
 
 
 def sizes(runs):
@@ -23,7 +23,7 @@ def test_every_division_is_whole_and_suits_the_attention_kernels():
     rng = random.Random(0)
     for _ in range(300):
         kv_heads, group, dim = rng.choice([1, 2, 3, 4, 8]), rng.choice([1, 2, 3, 7]), rng.choice([32, 64, 96, 128])
-        dividing = divider(*(rng.choice([1, 1, 2, 5, 40]) for _ in range(rng.randint(1, min(kv_heads * group, 8)))))
+        dividing = sharder(*(rng.choice([1, 1, 2, 5, 40]) for _ in range(rng.randint(1, min(kv_heads * group, 8)))))
         for _ in range(4):
             heads = dividing.heads(kv_heads * group, kv_heads, dim, rng.choice([1, 128]))
             assert list(itertools.chain(*heads)) == list(range(kv_heads * group)) and all(heads)
@@ -36,7 +36,7 @@ def test_every_division_is_whole_and_suits_the_attention_kernels():
 
 @pytest.mark.parametrize("split", [(1, 1), (1, 1, 1), (24, 12), (24, 16, 10), (24, 24, 12, 12)])
 def test_remainders_even_out_over_the_layers_of_a_70b_model(split):
-    dividing = divider(*split)
+    dividing = sharder(*split)
     layers = [(dividing.heads(64, 8, 128, 128), dividing.features("MLP", 28672, 128)) for _ in range(80)]
     for rank, size in enumerate(split):
         assert sum(len(heads[rank]) for heads, _ in layers) == pytest.approx(80 * 64 * size / sum(split), abs=8)
@@ -45,21 +45,21 @@ def test_remainders_even_out_over_the_layers_of_a_70b_model(split):
 
 
 def test_narrow_exl3_heads_travel_in_pairs():
-    assert sizes(divider(5, 3).heads(32, 8, 64)) == [20, 12]
-    assert sizes(divider(5, 3).heads(32, 8, 64, 128)) in ([24, 8], [16, 16])
+    assert sizes(sharder(5, 3).heads(32, 8, 64)) == [20, 12]
+    assert sizes(sharder(5, 3).heads(32, 8, 64, 128)) in ([24, 8], [16, 16])
 
 
 def test_kv_heads_are_repeated_where_they_are_too_few():
-    assert sizes(divider(1, 1, 1, 1).heads(16, 2, 128)) == [4, 4, 4, 4]
-    assert sizes(divider(2, 1, 1).heads(16, 2, 128)) == [8, 4, 4]
-    assert sizes(divider(3, 1).heads(8, 1, 128)) == [6, 2]
+    assert sizes(sharder(1, 1, 1, 1).heads(16, 2, 128)) == [4, 4, 4, 4]
+    assert sizes(sharder(2, 1, 1).heads(16, 2, 128)) == [8, 4, 4]
+    assert sizes(sharder(3, 1).heads(8, 1, 128)) == [6, 2]
 
 
 def test_too_many_ranks_are_refused():
     with pytest.raises(KodkodError, match=r"between 3 devices, since it has only 2 attention heads.*tensor_parallel"):
-        divider(1, 1, 1).heads(2, 1, 64)
+        sharder(1, 1, 1).heads(2, 1, 64)
     with pytest.raises(KodkodError, match="its MLP has only 64 features"):
-        divider(1, 1, 1).features("MLP", 64, least=32)
+        sharder(1, 1, 1).features("MLP", 64, least=32)
 
 
 @pytest.mark.parametrize("counts", [(7168, 7168), (4864, 4736, 4736), (10752, 3584)])

@@ -9,12 +9,12 @@ import torch
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Context
 from kodkod.engine.formats.views import architecture_of
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
-from kodkod.engine.loading.loader import Base, sample_for
-from kodkod.engine.loading.spans import Site, load_segments
+from kodkod.engine.loading.loader import LoadedModel, sample_for
+from kodkod.engine.loading.spans import DeviceSpan, load_segments
 from kodkod.engine.planning.planner import Device, demand_of
-from kodkod.engine.sharding.shards import Share
+from kodkod.engine.sharding.shards import Shard
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import LoadOptions, ModelInfo
 from kodkod.system.units import GB
@@ -22,7 +22,7 @@ from kodkod.system.units import GB
 CONTEXT = Context(128, 128)
 
 
-class ThreadPeers:
+class ThreadCollectives:
     def __init__(self, rank, table, barrier, turn):
         self.rank, self.table, self.barrier, self.turn = rank, table, barrier, turn
         self.calls = Counter()
@@ -56,19 +56,21 @@ class Ranks:
         """`source` is a folder, or a function that opens a checkpoint for each rank."""
         # Only one runs at a time, since a virtual card serves one thread at once.
         self._barrier, self._turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
-        self.peers = [ThreadPeers(rank, table, self._barrier, self._turn) for rank in range(len(split))]
+        self.collectives = [ThreadCollectives(rank, table, self._barrier, self._turn) for rank in range(len(split))]
         self.bases = []
-        for rank, peers in enumerate(self.peers):
+        for rank, collectives in enumerate(self.collectives):
             checkpoint = source() if callable(source) else Checkpoint(source)
             options = LoadOptions(checkpoint.folder, **{"kernels": "reference"} | settings)
-            share = Share(rank, tuple(size / sum(split) for size in split))
+            share = Shard(rank, tuple(size / sum(split) for size in split))
             stored = StoredModel(checkpoint, architecture_of(checkpoint), share)
             kernels = Kernels(torch.device(device), options.kernels)
-            site = Site(Device(str(device), 8 * GB, kernels.costs), range(stored.parts), kernels)
+            site = DeviceSpan(Device(str(device), 8 * GB, kernels.costs), range(stored.parts), kernels)
             pools = demand_of(stored.architecture, options).pools(context)
-            segments = load_segments(stored, [site], options.cache_mode, context, pools, context.pages, None, peers)
+            segments = load_segments(
+                stored, [site], options.cache_mode, context, pools, context.pages, None, collectives
+            )
             info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "", pools)
-            self.bases.append(Base(Model(info, segments), stored, options, (site,), context, ()))
+            self.bases.append(LoadedModel(Transformer(info, segments), stored, options, (site,), context, ()))
         sample = sample_for(stored, checkpoint, options.cache_mode)
         self._each(lambda rank: self.bases[rank].fit_cache(sample))
         table[:] = [None] * len(split)  # or its tensors would count as held by the ranks
@@ -87,8 +89,8 @@ class Ranks:
                     self._barrier.abort()
                     raise
 
-        with ThreadPoolExecutor(len(self.peers)) as pool:
-            futures = [pool.submit(in_turn, rank) for rank in range(len(self.peers))]
+        with ThreadPoolExecutor(len(self.collectives)) as pool:
+            futures = [pool.submit(in_turn, rank) for rank in range(len(self.collectives))]
         for future in sorted(futures, key=lambda f: isinstance(f.exception(), threading.BrokenBarrierError)):
             future.result()
         return futures[0].result()

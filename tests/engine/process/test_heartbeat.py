@@ -31,7 +31,7 @@ def watch(monkeypatch, each_tick, ticks, on_cpu=False, **options):
         each_tick(watcher, len(slept))
 
     monkeypatch.setattr(heartbeat, "time", SimpleNamespace(sleep=sleep))
-    watcher = heartbeat.Pulse(SimpleNamespace(send=beats.append, die=end), LoadOptions(Path(), **options))
+    watcher = heartbeat.Heartbeat(SimpleNamespace(send=beats.append, die=end), LoadOptions(Path(), **options))
     watcher._thread = SimpleNamespace(is_alive=lambda: True)
     watcher.loaded(LOAD, on_cpu)
     with pytest.raises(Ended) as ended:

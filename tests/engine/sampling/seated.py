@@ -29,14 +29,14 @@ class Letters:
         return b"".join(map(self.token_bytes, ids)).decode("latin-1")
 
 
-def sampler(seats=1, device=CPU, known=VOCAB):
-    return Sampler(seats, VOCAB + 6, known, device, Letters())
+def sampler(batch_slots=1, device=CPU, known=VOCAB):
+    return Sampler(batch_slots, VOCAB + 6, known, device, Letters())
 
 
-def seated(seat, sampling, completion=COMPLETION, prompt=PROMPT, allowed=None):
-    sequence = Sequence(Request(seat, prompt, sampling=sampling), len(prompt) + 1000)
+def seated(batch_slot, sampling, completion=COMPLETION, prompt=PROMPT, allowed=None):
+    sequence = Sequence(Request(batch_slot, prompt, sampling=sampling), len(prompt) + 1000)
     sequence.tokens += completion
-    sequence.seat, sequence.epoch, sequence.mask = seat, next(EPOCHS), packed(allowed)
+    sequence.batch_slot, sequence.epoch, sequence.mask = batch_slot, next(EPOCHS), packed(allowed)
     return sequence
 
 

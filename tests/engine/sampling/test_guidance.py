@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from kodkod.engine.core import Engine
 from kodkod.engine.devices.placement import Context, Demand
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.protocol.types import PAGE_SIZE, Drafting, Failed, LoadOptions, ModelInfo, Request
 from tests import families, tiny
 from tests.cases import slow_but
@@ -83,16 +83,16 @@ class TwoTables(ScriptedSegment):
 @pytest.mark.parametrize("seed", slow_but(range(400), *range(6)))
 def test_mixed_traffic_gives_each_request_its_own_tokens(seed):
     rng = random.Random(seed)
-    seats, chunk, pages = rng.choice([2, 3, 8]), rng.choice([20, 200]), rng.choice([7, 16])
-    demand = Demand(window=40 * (seed % 4 == 3), recurrent=seed % 4 == 2, seats=seats, chunk_size=chunk)
+    batch_slots, chunk, pages = rng.choice([2, 3, 8]), rng.choice([20, 200]), rng.choice([7, 16])
+    demand = Demand(window=40 * (seed % 4 == 3), recurrent=seed % 4 == 2, batch_slots=batch_slots, chunk_size=chunk)
     pages += 30 * bool(demand.window)
     pools = demand.pools(Context(256, pages * PAGE_SIZE))
     info = ModelInfo(256, pages * PAGE_SIZE, tiny.VOCAB_SIZE, "", pools, short_length=70 * (seed % 3 > 0))
     draft = Drafting(dynamic=False, match_min=1) if seed % 5 in (1, 2) else None
-    options = LoadOptions(tiny.TOKENIZER, chunk_size=chunk, max_batch_size=seats, draft=draft)
+    options = LoadOptions(tiny.TOKENIZER, chunk_size=chunk, max_batch_size=batch_slots, draft=draft)
     segment = TwoTables(info, rng)
     engine, replies, requests = (
-        Engine(Model(info, (segment,)), TOKENIZER, options, overlap=seed % 2 == 0 or seed % 7 > 3),
+        Engine(Transformer(info, (segment,)), TOKENIZER, options, overlap=seed % 2 == 0 or seed % 7 > 3),
         defaultdict(Reply),
         [],
     )

@@ -155,7 +155,7 @@ def footprint(samplings, size=4096):
     """Of a batch's second step, on the meta device, which takes a GPU's paths. The peak is in copies of the logits."""
     logits = torch.empty(len(samplings), size, device="meta")
     tested = Sampler(len(samplings), size, size, logits.device, Letters())
-    sequences = [seated(seat, sampling) for seat, sampling in enumerate(samplings)]
+    sequences = [seated(batch_slot, sampling) for batch_slot, sampling in enumerate(samplings)]
     tested.sample(logits, sequences)
     for sequence in sequences:
         sequence.tokens.append(4)

@@ -122,7 +122,7 @@ def test_a_field_does_what_its_formula_says(name, value):
 def test_mixed_batches_follow_the_formulas():
     rng, tested = random.Random(0), sampler(4)
     for round_ in range(80):
-        sequences = [seated(seat, random_sampling(rng)) for seat in rng.sample(range(4), rng.randint(1, 4))]
+        sequences = [seated(batch_slot, random_sampling(rng)) for batch_slot in rng.sample(range(4), rng.randint(1, 4))]
         references = [Expected(sequence.request.sampling, len(PROMPT), Letters()) for sequence in sequences]
         for position in range(4):
             masks = [{5, *rng.sample(range(VOCAB), 20)} if rng.random() < 0.2 else None for _ in sequences]
@@ -134,7 +134,7 @@ def test_mixed_batches_follow_the_formulas():
 def test_a_row_does_not_depend_on_its_batch():
     rng, together, alone = random.Random(1), sampler(6), sampler(6)
     for round_ in range(25):
-        sequences = [seated(seat, random_sampling(rng)) for seat in range(6)]
+        sequences = [seated(batch_slot, random_sampling(rng)) for batch_slot in range(6)]
         twins = copy.deepcopy(sequences)
         for position in range(3):
             logits = racing_logits(6, 3 * round_ + position).half().float().round(decimals=1)  # with ties
@@ -247,7 +247,7 @@ def test_a_row_that_is_not_finite_gets_a_valid_id_and_harms_no_other():
     for round_ in range(40):
         sampling, logits = random_sampling(rng), racing_logits(4, round_)
         logits[1], logits[2, 7] = math.nan, math.inf
-        tokens, _ = sampler(3).sample(logits, [*(seated(seat, sampling) for seat in range(3)), None])
+        tokens, _ = sampler(3).sample(logits, [*(seated(batch_slot, sampling) for batch_slot in range(3)), None])
         assert all(0 <= token < VOCAB for token in tokens)
         assert tokens[0] == sampler().sample(logits[:1], [seated(0, sampling)])[0]
 
@@ -305,7 +305,10 @@ def test_logprobs_have_a_floor():
 @pytest.mark.gpu
 def test_a_gpu_samples_like_the_cpu_without_a_sync():
     rng, gpu = random.Random(0), torch.device("cuda:0")
-    sequences = [seated(seat, random_sampling(rng), allowed=range(2, 40) if seat % 5 else None) for seat in range(64)]
+    sequences = [
+        seated(batch_slot, random_sampling(rng), allowed=range(2, 40) if batch_slot % 5 else None)
+        for batch_slot in range(64)
+    ]
     logits = racing_logits(64, 0)
     tested, on_gpu = sampler(64, gpu), logits.to(gpu)
     torch.cuda.set_sync_debug_mode("error")

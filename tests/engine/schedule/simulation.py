@@ -28,9 +28,9 @@ def _cell(pages, at):
 class Simulation:
     """Each cell and slot holds a hash of all the tokens so far, so a stale or a stolen one gives other tokens."""
 
-    def __init__(self, pages=8, chunk_size=100, seats=4, overlap=False, *, pools=None, context=None, **options):
+    def __init__(self, pages=8, chunk_size=100, batch_slots=4, overlap=False, *, pools=None, context=None, **options):
         self.pools, self.overlap, self.chunk_size = pools or Pools(), overlap, chunk_size
-        self.scheduler = Scheduler(pages, chunk_size, seats, pools=pools, **options)
+        self.scheduler = Scheduler(pages, chunk_size, batch_slots, pools=pools, **options)
         self.context, self.share = context or pages * PAGE_SIZE, options.get("prompt_share")
         self.cells, self.window_cells, self.slots = {}, {}, {0: 0}
         self.in_flight, self.sampled, self.computed = [], [], 0
@@ -55,7 +55,7 @@ class Simulation:
         plan = self.scheduler.plan()
         self._check_plan(plan)
         self._check_pools(plan)
-        self._check_progress(plan, [each for each in generating if each.seat is not None])
+        self._check_progress(plan, [each for each in generating if each.batch_slot is not None])
         launched = [(span, self._compute(span)) for span in plan.spans]
         self.settle()
         if fail:
@@ -119,7 +119,7 @@ class Simulation:
     def _check_plan(self, plan):
         scheduler = self.scheduler
         assert [*scheduler.running, *scheduler.waiting] == self.open
-        assert len({each.seat for each in scheduler.running}) == len(scheduler.running) <= scheduler.seats
+        assert len({each.batch_slot for each in scheduler.running}) == len(scheduler.running) <= scheduler.batch_slots
         counts = [span.end - span.start - span.drafted for span in plan.spans]
         assert sum(counts) <= self.chunk_size and plan.decode_rows <= scheduler.rows
         assert all(count == 1 for count in counts[: plan.decodes])
@@ -153,8 +153,8 @@ class Simulation:
         self.passed_over = Counter(
             {each: self.passed_over[each] + 1 for each in {*self.open[:1], *generating} - served}
         )
-        turns = 2 * self.scheduler.seats if self.pools.states else 0
+        turns = 2 * self.scheduler.batch_slots if self.pools.states else 0
         assert all(steps <= turns + (each not in generating) for each, steps in self.passed_over.items())
         if self.share and generating:
             read = sum(span.end - span.start for span in plan.spans[plan.decodes :])
-            assert read <= self.share + self.scheduler.seats
+            assert read <= self.share + self.scheduler.batch_slots

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from kodkod.engine.core import Engine
-from kodkod.engine.layers.model import Model
+from kodkod.engine.layers.model import Transformer
 from kodkod.protocol.types import Constraint, Drafting, LoadOptions, ModelInfo, Request
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -24,8 +24,8 @@ def segment(native):
 
 def engine_of(segments, draft=None):
     options = LoadOptions(tiny.TOKENIZER, draft=draft and Drafting(tiny.TOKENIZER, 2, dynamic=False))
-    small = draft and Model(INFO, (draft,))
-    return Engine(Model(INFO, segments), Tokenizer(tiny.TOKENIZER), options, graphs=False, draft=small)
+    small = draft and Transformer(INFO, (draft,))
+    return Engine(Transformer(INFO, segments), Tokenizer(tiny.TOKENIZER), options, graphs=False, draft=small)
 
 
 @pytest.mark.parametrize(

@@ -16,20 +16,20 @@ WINDOW = 100
 simulate = partial(Simulation, pages=48, context=CONTEXT)
 
 
-def tightest(kind, chunk_size, seats):
+def tightest(kind, chunk_size, batch_slots):
     pages = window_reach(WINDOW) + -(-chunk_size // PAGE_SIZE) + 1
-    return Pools(WINDOW * ("window" in kind), pages, (seats + 1) * ("state" in kind))
+    return Pools(WINDOW * ("window" in kind), pages, (batch_slots + 1) * ("state" in kind))
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "state", "window and state"])
 @pytest.mark.parametrize("seed", range(8))
 def test_random_operations_give_the_right_tokens_and_return_everything(kind, seed):
     rng = random.Random(seed)
-    chunk_size, seats, roomy = rng.choice([30, 200]), rng.choice([1, 3, 6]), seed % 2
-    tight = tightest(kind, chunk_size, seats)
+    chunk_size, batch_slots, roomy = rng.choice([30, 200]), rng.choice([1, 3, 6]), seed % 2
+    tight = tightest(kind, chunk_size, batch_slots)
     pools = Pools(tight.window, tight.window_pages + 12 * roomy, tight.states * (1 + 2 * roomy))
     options = {"pages": rng.choice([24, 60]), "draft_rows": rng.choice([0, 9]), "prompt_share": 64 * (seed % 3 == 0)}
-    device = simulate(pools=pools, chunk_size=chunk_size, seats=seats, overlap=seed % 4 > 1, **options)
+    device = simulate(pools=pools, chunk_size=chunk_size, batch_slots=batch_slots, overlap=seed % 4 > 1, **options)
     stems = [rng.choices(range(1000), k=CONTEXT) for _ in range(2)]
     for _ in range(300):
         action, running = rng.random(), device.scheduler.running
@@ -51,9 +51,9 @@ def test_random_operations_give_the_right_tokens_and_return_everything(kind, see
 
 
 def test_a_window_layer_holds_only_its_window():
-    pools = Demand(WINDOW, seats=1, chunk_size=128).pools(Context(CONTEXT, CONTEXT))
+    pools = Demand(WINDOW, batch_slots=1, chunk_size=128).pools(Context(CONTEXT, CONTEXT))
     assert pools.window_pages == 9
-    device = simulate(pools=pools, pages=24, chunk_size=128, seats=1)
+    device = simulate(pools=pools, pages=24, chunk_size=128, batch_slots=1)
     sequence = device.add(range(1000), 500)
     while device.open:
         device.step()
@@ -62,13 +62,13 @@ def test_a_window_layer_holds_only_its_window():
 
 
 def test_a_window_that_would_save_nothing_shares_the_pages():
-    assert Demand(4096, seats=4, chunk_size=2048).pools(Context(8192, 8192)) == Pools()
+    assert Demand(4096, batch_slots=4, chunk_size=2048).pools(Context(8192, 8192)) == Pools()
 
 
 @pytest.mark.parametrize("pools", [Pools(WINDOW, 30), Pools(states=5)], ids=["window", "state"])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_retry_and_the_next_turn_reuse_the_prefix(pools, overlap):
-    device = simulate(pools=pools, chunk_size=200, seats=1, overlap=overlap)
+    device = simulate(pools=pools, chunk_size=200, batch_slots=1, overlap=overlap)
     first = device.add(range(700), 400)
     device.finish()
     edited = device.add([*range(699), 5, 6], 1)
@@ -80,7 +80,9 @@ def test_a_retry_and_the_next_turn_reuse_the_prefix(pools, overlap):
 
 def test_a_prefix_that_is_computed_again_stays_cached_for_the_following_turns():
     """After an edit, the pages before it have the keys of idle ones, which a full cache evicts."""
-    device = Simulation(pages=64, chunk_size=2048, pools=Demand(recurrent=True, seats=4).pools(Context(4096, 4096)))
+    device = Simulation(
+        pages=64, chunk_size=2048, pools=Demand(recurrent=True, batch_slots=4).pools(Context(4096, 4096))
+    )
     edited = [*range(1900), 7, *range(1901, 3400)]
     cached = []
     for prompt in (range(3000), *(edited[:length] for length in range(3000, 3401, 100))):
@@ -107,7 +109,7 @@ def test_copies_of_a_prompt_share_one_recurrent_prefill():
 
 
 def test_a_rejected_draft_costs_a_recurrent_model_no_recomputation():
-    device = simulate(pools=Pools(states=8), seats=1, draft_rows=6)
+    device = simulate(pools=Pools(states=8), batch_slots=1, draft_rows=6)
     sequence = device.add(range(61), 20)
     device.step()
     sequence.draft = [*continuation(sequence.tokens, 3), -1, -1]
@@ -118,9 +120,9 @@ def test_a_rejected_draft_costs_a_recurrent_model_no_recomputation():
 
 @pytest.mark.parametrize("recurrent", [False, True], ids=["window", "state"])
 def test_a_reply_that_always_drafts_leaves_room_for_a_newcomer(recurrent):
-    demand = Demand(WINDOW * (not recurrent), recurrent, seats=2, chunk_size=64, draft_rows=40)
+    demand = Demand(WINDOW * (not recurrent), recurrent, batch_slots=2, chunk_size=64, draft_rows=40)
     pools = demand.pools(Context(CONTEXT, 2 * CONTEXT))
-    device = simulate(pools=pools, chunk_size=64, seats=2, draft_rows=40)
+    device = simulate(pools=pools, chunk_size=64, batch_slots=2, draft_rows=40)
     drafting = device.add([1], 1000)
     device.step()
     newcomer = device.add(range(120), 20)  # it needs a new slot or page to begin, at 64 and at 128

@@ -71,7 +71,7 @@ def test_copies_that_wait_for_a_prefix_go_on_when_its_reader_is_cancelled():
 
 
 def test_a_request_behind_many_copies_waits_only_for_those_before_it():
-    simulation = Simulation(pages=30, seats=4)
+    simulation = Simulation(pages=30, batch_slots=4)
     for _ in range(16):
         simulation.add(range(70), 5)
     late, steps = simulation.add([9], 1), 0
@@ -85,9 +85,9 @@ def test_a_request_behind_many_copies_waits_only_for_those_before_it():
 def test_the_youngest_is_preempted_and_later_finishes():
     simulation = Simulation(overlap=True)
     old, young = simulation.add([1], 400), simulation.add([2], 400)
-    while not (young.generated and young.seat is None):
+    while not (young.generated and young.batch_slot is None):
         simulation.step()
-    assert old.seat is not None and young.generated == 4 * PAGE_SIZE - 1
+    assert old.batch_slot is not None and young.generated == 4 * PAGE_SIZE - 1
     assert simulation.scheduler.preemptions == 1
     simulation.finish()
     assert old.generated == young.generated == 400

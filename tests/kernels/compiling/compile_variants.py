@@ -1,4 +1,4 @@
-"""Compiles what the newer families add to the dense kernels: python -m tests.kernels.compiling.compile_variants CAPABILITY."""
+"""Compiles what the newer families add to the dense kernels, for the capability in its argument."""
 
 import sys
 from dataclasses import replace

@@ -49,7 +49,7 @@ def main(folder, tier, cache_mode):
         pretending(TARGET),
         mock.patch("kodkod.engine.loading.loader.Kernels", partial(Kernels, trials=True)),
         mock.patch("kodkod.kernels.checks.dense.compare"),
-        mock.patch("kodkod.kernels.checks.dense.check_junction"),
+        mock.patch("kodkod.kernels.checks.dense.check_fused_op"),
     ):
         with recording() as loading:
             engine = Engine(load_model(options), Tokenizer(options.folder), options)

@@ -24,7 +24,7 @@ from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.compile_all import kernel_launches
 from kodkod.kernels.checks.dense import crowded_step
 from kodkod.kernels.checks.experts import random_experts
-from kodkod.kernels.checks.random_weights import Layer, LayerWeights, mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, mixed, trellis
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.runtime.launch import Target
@@ -79,7 +79,7 @@ def main(folder):
     with mock.patch.object(JITFunction, "run", checking(build_driver(Path(folder)), JITFunction.run, launched)):
         for make in (mixed((4, 1, 128), zero_offset=1), partial(trellis, "mul1", 4)):
             weights = LayerWeights.random(make, spec, 1024, 1024)
-            layer = Layer(weights, triton_backend("tuned", Target(86, 82)), 3, CPU)
+            layer = RandomBlock(weights, triton_backend("tuned", Target(86, 82)), 3, CPU)
             for rows, prefilled in ((1, 0), (65, 1)):
                 layer(torch.zeros(rows, 1024), crowded_step(rows, prefilled, 64, CPU))[1].values()
         experts = random_experts(mixed((4, 1, 128), zero_offset=1), 4, 128, 128, CPU)

@@ -16,7 +16,7 @@ from kodkod.kernels.checks.dense import row_counts
 from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer
 from kodkod.kernels.gpu.backend import triton_backend
-from kodkod.kernels.gpu.fused_ops import Source
+from kodkod.kernels.gpu.fused_ops import ProductSource
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.recurrent_tiers import recurrence_on, state_step, trial_steps
 
@@ -30,7 +30,7 @@ def launches_of(layer, backend, steps, whole=False):
         with recording():
             entry = layer.entry(rows)
         with recording() as launches:
-            Source.of(recurrence.between(entry, step, layer.ends.then))
+            ProductSource.of(recurrence.between(entry, step, layer.ends.then))
         kept += [each for each in launches if whole or each.name.endswith(("advance_rows", "_chunks"))]
     return kept
 

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.kernel_costs import late_loads
-from kodkod.ipc.pool import Call, Fault, Pool
+from kodkod.ipc.pool import Fault, Pool, PoolCall
 from kodkod.kernels.gpu.runtime.toolchain import TRITON_RELEASES, triton_version
 from tests import families
 from tests.vectors import VECTORS
@@ -34,7 +34,7 @@ def run():
     """As `output_of`, in one process for all, since starting takes longer than most of them."""
 
     def run(module, *arguments):
-        result = pool.call(Call("tests.kernels.compiling.as_main:run", (module, *map(str, arguments))))
+        result = pool.call(PoolCall("tests.kernels.compiling.as_main:run", (module, *map(str, arguments))))
         assert not isinstance(result, Fault), result.log
         return result
 

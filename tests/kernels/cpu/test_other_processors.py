@@ -3,7 +3,7 @@
 import pytest
 from llvmlite import binding, ir
 
-from kodkod.kernels.cpu.attention.heads import Shape, append
+from kodkod.kernels.cpu.attention.heads import AttentionShape, append
 from kodkod.kernels.cpu.attention.layout import Side
 from kodkod.kernels.cpu.jit.code import I64, Code
 from kodkod.kernels.cpu.jit.compiler import write
@@ -39,6 +39,6 @@ def assembly(kernel, constants, name, triple, processor):
 )
 def test_products_use_vectors_and_nothing_calls_a_library(name, triple, processor, instruction):
     product = assembly(multiply_section, {"bits": 4, "affine": True, "halves": False}, name, triple, processor)
-    cache = assembly(append, {"shape": Shape(32, 1, Side(4, 1), Side(16, 1), True)}, name, triple, processor)
+    cache = assembly(append, {"shape": AttentionShape(32, 1, Side(4, 1), Side(16, 1), True)}, name, triple, processor)
     assert instruction in product
     assert not [line for line in (product + cache).splitlines() if line.startswith(("\tcall", "\tbl\t"))]

@@ -7,7 +7,7 @@ import torch
 
 from kodkod.engine.runner.graphs import Tape
 from kodkod.kernels.cpu.jit.recording import Recording
-from kodkod.kernels.cpu.recurrent import CpuRecurrence, Head, advance
+from kodkod.kernels.cpu.recurrent import CpuRecurrence, HeadShape, advance
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
@@ -109,6 +109,6 @@ def test_a_decode_step_replays_with_no_torch_operation(tmp_path):
     [("avx2", "x86_64-linux-gnu", "haswell", "vfmadd231ps"), ("neon-dot", "aarch64-linux-gnu", "neoverse-n1", "fmla")],
 )
 def test_other_processors_use_vectors_and_call_no_library(name, triple, processor, instruction):
-    code = assembly(advance, {"head": Head(128, 128, 4)}, name, triple, processor)
+    code = assembly(advance, {"head": HeadShape(128, 128, 4)}, name, triple, processor)
     assert instruction in code
     assert not [line for line in code.splitlines() if line.startswith(("\tcall", "\tbl\t"))]

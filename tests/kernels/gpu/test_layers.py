@@ -152,9 +152,9 @@ def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
 
 @pytest.mark.parametrize("tiers", list(itertools.permutations(["tuned", "portable", "reference"])))
 def test_any_tiers_can_meet_at_a_junction(tiers):
-    first, junction, second = (reference_backend(torch.float16) if t == "reference" else backend(t) for t in tiers)
+    first, fused_op, second = (reference_backend(torch.float16) if t == "reference" else backend(t) for t in tiers)
     gate, up, down, x = EXL2(64, 64), EXL2(64, 64), MUL1(64, 32), torch.randn(1, 64).half()
-    (got,) = junction.swiglu(project(first, gate, up).start(x.to(DEVICE)), project(second, down)).values()
+    (got,) = fused_op.swiglu(project(first, gate, up).start(x.to(DEVICE)), project(second, down)).values()
     assert relative_error(got, exact(F.silu(exact(x, gate)) * exact(x, up), down)) < 3e-3
 
 

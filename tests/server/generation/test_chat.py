@@ -17,7 +17,7 @@ from kodkod.engine.output.detokenizer import TextStream
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Finished, ModelInfo, Output, Reasoning, TokenLogprob
 from kodkod.server.generation import generation
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ def load(server):
         engine = ScriptedEngine(script or say)
         engine.info = ModelInfo(16384, 16384, tokenizer.size, "")
         server.services.notices._given.clear()
-        server.host.model = Model("scripted", tokenizer, template, engine, 0, Settings(**settings))
+        server.host.model = ServedModel("scripted", tokenizer, template, engine, 0, Settings(**settings))
         return engine
 
     return load

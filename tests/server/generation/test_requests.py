@@ -16,7 +16,7 @@ from tests.server.running import events  # isort: split
 
 from kodkod.chat.template import load_template
 from kodkod.protocol.types import Failed, Finished, Output, Sampling, TokenLogprob
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.text.tokenizer import Tokenizer
 
 DATA = Path(__file__).parents[2] / "data"
@@ -41,7 +41,9 @@ def load(server, tmp_path):
         config = json.loads((TINY / "tokenizer_config.json").read_text()) | changes
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
         tokenizer, engine = Tokenizer(tmp_path), ScriptedEngine(script)
-        server.host.model = Model("scripted", tokenizer, load_template(tmp_path, tokenizer.special_tokens), engine, 0)
+        server.host.model = ServedModel(
+            "scripted", tokenizer, load_template(tmp_path, tokenizer.special_tokens), engine, 0
+        )
         return engine
 
     return load

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from kodkod.commands.bench.cells import Refused, Skipped
-from kodkod.commands.bench.http.streams import Reply, error_text, read_reply
+from kodkod.commands.bench.cells import PromptRefused, Skipped
+from kodkod.commands.bench.http.streams import TimedReply, error_text, read_reply
 from kodkod.errors import KodkodError
 
 KEY_VARIABLE = "KODKOD_API_KEY"
@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 600
 
 
-class HttpError(Refused):
+class HttpError(PromptRefused):
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(f"The server answered HTTP {status}: {error_text(body)}")
         self.status = status
@@ -74,7 +74,7 @@ class Endpoint:
         except (ValueError, LookupError, TypeError) as error:
             raise Skipped(f"The server sent something other than a list of models: {error_text(body)}") from error
 
-    def complete(self, dialect: Dialect, prompt: str, max_tokens: int, *, stream: bool = True) -> Reply:
+    def complete(self, dialect: Dialect, prompt: str, max_tokens: int, *, stream: bool = True) -> TimedReply:
         route = "/chat/completions" if dialect.chat else "/completions"
         with self._request(route, dialect.body(prompt, max_tokens, stream=stream)) as (sent, response):
             if "json" in response.headers.get_content_type():

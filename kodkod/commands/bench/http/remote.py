@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from kodkod.commands.bench.cells import Skipped, measure_cells
 from kodkod.commands.bench.http.endpoint import Dialect, Endpoint, HttpError
-from kodkod.commands.bench.http.streams import Reply, joint_rate
+from kodkod.commands.bench.http.streams import TimedReply, joint_rate
 from kodkod.commands.bench.plan import Wishes
-from kodkod.commands.bench.report import ModelFacts, Report
+from kodkod.commands.bench.report import BenchReport, ModelFacts
 from kodkod.errors import KodkodError
 from kodkod.version import __version__
 
@@ -25,7 +25,7 @@ _PROBES = (16, 80)  # words
 _UNSEEN = "The format, the hardware, memory, the bandwidth share and the baselines cannot be known over HTTP."
 
 
-def measure_remote(endpoint: Endpoint, model: str | None, wishes: Wishes) -> Report:
+def measure_remote(endpoint: Endpoint, model: str | None, wishes: Wishes) -> BenchReport:
     plan = wishes.plan(on_cpu=False)
     try:
         server = Server(endpoint, model, 16 if plan.quick else plan.reply)
@@ -33,7 +33,7 @@ def measure_remote(endpoint: Endpoint, model: str | None, wishes: Wishes) -> Rep
         raise KodkodError(str(cause)) from cause
     prefill, decode = measure_cells(server, plan)
     facts = ModelFacts(server.dialect.model, endpoint.url)
-    return Report(__version__, plan.quick, facts, decode=decode, prefill=prefill, notes=tuple(server.notes))
+    return BenchReport(__version__, plan.quick, facts, decode=decode, prefill=prefill, notes=tuple(server.notes))
 
 
 class Server:
@@ -69,7 +69,7 @@ class Server:
             self._note("The server ended some replies early, so their rates rest on fewer tokens.")
         return joint_rate(replies)
 
-    def _together(self, prompts: Sequence[str], max_tokens: int) -> list[Reply]:
+    def _together(self, prompts: Sequence[str], max_tokens: int) -> list[TimedReply]:
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(lambda prompt: self._endpoint.complete(self.dialect, prompt, max_tokens), prompts))
 

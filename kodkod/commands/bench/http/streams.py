@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from kodkod.commands.bench.cells import Refused, Skipped
+from kodkod.commands.bench.cells import PromptRefused, Skipped
 
 _LEAST_SHARED = 4  # tokens of each reply that must arrive while all are generating
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     sent: float
     first: float  # when the first text came, or for an empty reply, its end
     times: tuple[float, ...]  # of the chunks that held text
@@ -32,7 +32,7 @@ class Reply:
         return low + (high - low) * (time - start) / (end - start)
 
 
-def read_reply(sent: float, events: Iterable[tuple[float, bytes]], max_tokens: int) -> Reply:
+def read_reply(sent: float, events: Iterable[tuple[float, bytes]], max_tokens: int) -> TimedReply:
     """`events` holds the arrival time and the JSON of each event of a text or chat completion."""
     times, sizes, reason, ended = [], [], None, None
     usage: dict[str, Any] = {}
@@ -40,7 +40,7 @@ def read_reply(sent: float, events: Iterable[tuple[float, bytes]], max_tokens: i
         try:
             event = json.loads(data)
             if event.get("error"):
-                raise Refused(f"The server failed in mid-reply: {error_text(data)}")
+                raise PromptRefused(f"The server failed in mid-reply: {error_text(data)}")
             usage = dict(event.get("usage") or usage)
             for choice in event.get("choices") or ():
                 if text := _text(choice):
@@ -60,10 +60,10 @@ def read_reply(sent: float, events: Iterable[tuple[float, bytes]], max_tokens: i
         counts = list(accumulate(1 + extra * size for size in sizes))
     cached = _count(usage.get("prompt_tokens_details"), "cached_tokens") or 0
     prompt_tokens, early = _count(usage, "prompt_tokens"), (total or len(times)) < max_tokens
-    return Reply(sent, first, tuple(times), tuple(counts), prompt_tokens, cached, total is not None, early)
+    return TimedReply(sent, first, tuple(times), tuple(counts), prompt_tokens, cached, total is not None, early)
 
 
-def joint_rate(replies: Sequence[Reply]) -> float:
+def joint_rate(replies: Sequence[TimedReply]) -> float:
     """Tokens per second over all the replies, from the last one's first token until the first one ends."""
     if all(len(reply.times) > 1 for reply in replies):
         start, end = max(reply.times[0] for reply in replies), min(reply.times[-1] for reply in replies)

@@ -15,8 +15,8 @@ class TokenCounts:
     tokens are added, so a step costs the same at any length.
     """
 
-    def __init__(self, seats: int, vocab_size: int, device: torch.device) -> None:
-        self._table = torch.zeros(seats, vocab_size, dtype=torch.int32, device=device)
+    def __init__(self, batch_slots: int, vocab_size: int, device: torch.device) -> None:
+        self._table = torch.zeros(batch_slots, vocab_size, dtype=torch.int32, device=device)
         self._two = torch.full((), 2, dtype=torch.int32, device=device)
         self._marks: dict[int, tuple[int, int]] = {}  # seat: (epoch, tokens counted)
 
@@ -24,20 +24,20 @@ class TokenCounts:
         width = self._table.shape[1]
         cells: list[int] = []
         for sequence in sequences:
-            seat = sequence.seat
-            assert seat is not None
-            epoch, counted = self._marks.get(seat, (None, 0))
+            batch_slot = sequence.batch_slot
+            assert batch_slot is not None
+            epoch, counted = self._marks.get(batch_slot, (None, 0))
             if epoch != sequence.epoch:
                 counted = len(sequence.request.prompt)
                 row = np.zeros(width, dtype=np.int32)
                 row[list(sequence.request.prompt)] = 1
-                self._table[seat] = upload(row, torch.int32, self._table.device)
-            cells += [seat * width + token for token in sequence.tokens[counted:]]
-            self._marks[seat] = (sequence.epoch, len(sequence.tokens))
+                self._table[batch_slot] = upload(row, torch.int32, self._table.device)
+            cells += [batch_slot * width + token for token in sequence.tokens[counted:]]
+            self._marks[batch_slot] = (sequence.epoch, len(sequence.tokens))
         if cells:
             index = upload(cells, torch.int64, self._table.device)
             self._table.view(-1).index_add_(0, index, self._two.expand(len(cells)))
 
-    def rows(self, seats: Tensor) -> Tensor:
-        """int32 [rows, vocab_size] for `seats`, int64 [rows]."""
-        return self._table.index_select(0, seats)
+    def rows(self, batch_slots: Tensor) -> Tensor:
+        """int32 [rows, vocab_size] for `batch_slots`, int64 [rows]."""
+        return self._table.index_select(0, batch_slots)

@@ -10,7 +10,7 @@ from kodkod.engine.sampling.penalties.history import History
 from kodkod.engine.schedule.sequence import Sequence
 
 
-class Window:
+class PenaltyWindow:
     """The tokens in one sequence's range and decay, and the weight of each."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -26,7 +26,7 @@ class Window:
         return latest, self._weights[: len(latest)]
 
 
-def weigh(rows: list[tuple[Window, Sequence]], vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def weigh(rows: list[tuple[PenaltyWindow, Sequence]], vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each token's weight at its latest use, and the sum of its weights in the reply. float32 [rows, vocab_size]."""
     cells, weights, replied = [], [], []
     for row, (window, sequence) in enumerate(rows):

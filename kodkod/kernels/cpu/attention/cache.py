@@ -5,44 +5,55 @@ from array import array
 import torch
 from torch import Tensor
 
-from kodkod.kernels.cpu.attention.heads import APPENDED, Shape, append
+from kodkod.kernels.cpu.attention.heads import APPENDED, AttentionShape, append
 from kodkod.kernels.cpu.attention.layout import Side
 from kodkod.kernels.cpu.attention.softmax import SPAN, attend, block_tokens, merge, partial_bytes
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Stage, call
+from kodkod.kernels.cpu.jit.program import KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
-from kodkod.kernels.ops.attention import GROUP, SLAB, AttentionSpec, Cache, HeadNorms, KeyFit, PagedStep, Rotary
+from kodkod.kernels.ops.attention import (
+    GROUP,
+    KV_TILE,
+    AttentionSpec,
+    Cache,
+    HeadNorms,
+    KeyCalibration,
+    PagedStep,
+    Rotary,
+)
 from kodkod.kernels.ops.costs import SPLIT_HEADS
 
 
 class CpuAttention(Cache):
     def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, isa: Isa) -> None:
         super().__init__(spec, rotary, norms)
-        assert spec.page_size % SLAB == 0
+        assert spec.page_size % KV_TILE == 0
         keys, values = (Side(bits, spec.stored_dim // GROUP) for bits in (spec.key_bits, spec.value_bits))
         variant = norms is not None, tuple(spec.order or ()), spec.softcap or 0.0, rotary.query_gains is not None
-        self._shape = shape = Shape(spec.head_dim, spec.heads // spec.kv_heads, keys, values, *variant)
-        self._slabs = torch.zeros(pages * spec.page_size // SLAB, spec.kv_heads, shape.slab_bytes, dtype=torch.uint8)
+        self._shape = shape = AttentionShape(spec.head_dim, spec.heads // spec.kv_heads, keys, values, *variant)
+        self._kv_tiles = torch.zeros(
+            pages * spec.page_size // KV_TILE, spec.kv_heads, shape.tile_bytes, dtype=torch.uint8
+        )
         self._tables = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
         self._waves = rotary.waves if shape.fitted else None
         self._norms = (None, None) if norms is None else (norms.query.contiguous(), norms.key.contiguous())
         self._append, self._attend, self._merge = (address_of(k, isa, shape=shape) for k in (append, attend, merge))
-        self._bound: tuple[KeyFit | None, KeyFit | None, array[int]] | None = None
+        self._bound: tuple[KeyCalibration | None, KeyCalibration | None, array[int]] | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         (q, k, v), rows, heads = map(dense_rows, (q, k, v)), len(q), self.spec.kv_heads
         assert all(x.dtype == torch.int32 and x.stride(-1) == 1 for x in (step.positions, step.slots, step.tables))
         layer, out = self._layer(), temporary(*q.shape)
         adding = call(self._append, layer, rows, step.positions, step.slots, k, pitch(k), v, pitch(v))
-        stages = [Stage(-(-rows // APPENDED) * heads, (adding,))]
+        stages = [KernelStage(-(-rows // APPENDED) * heads, (adding,))]
 
         def add(
             row: int, count: int, block: int, table: tuple[int, int], split: tuple[int, Tensor | None, int]
         ) -> None:
             positions, queries, target = (x.data_ptr() + row * pitch(x) for x in (step.positions, q, out))
             work = call(self._attend, layer, count, block, positions, *table, queries, pitch(q), target, *split)
-            stages.append(Stage(-(-count // block) * heads * split[0], (work,), waits=len(stages) == 1))
+            stages.append(KernelStage(-(-count // block) * heads * split[0], (work,), waits=len(stages) == 1))
 
         row, table = step.decodes, step.tables.data_ptr()
         for index, prefill in enumerate(step.prefills, step.decodes):
@@ -52,7 +63,7 @@ class CpuAttention(Cache):
             split = self._split(step)
             add(0, step.decodes, 1, (table, pitch(step.tables)), split)
             if split[0] > 1:
-                stages.append(Stage.rows(step.decodes, call(self._merge, layer, step.positions, out, *split[1:])))
+                stages.append(KernelStage.rows(step.decodes, call(self._merge, layer, step.positions, out, *split[1:])))
         launch(*stages)
         return out
 
@@ -67,10 +78,10 @@ class CpuAttention(Cache):
     def _layer(self) -> int:
         """The address of the words that `heads.Layer` names."""
         if self._bound is None or self._bound[0] is not self.fit:
-            spec, fit = self.spec, self.fit and self.fit.to(self._slabs.device)
-            sizes = spec.kv_heads, spec.page_size // SLAB, spec.reach, float(spec.scale)
+            spec, fit = self.spec, self.fit and self.fit.to(self._kv_tiles.device)
+            sizes = spec.kv_heads, spec.page_size // KV_TILE, spec.reach, float(spec.scale)
             norms = *self._norms, 0.0 if self.norms is None else float(self.norms.eps)
             fitted = (None,) * 5 if fit is None else (*fit, fit.terms.shape[1])
-            words = call(0, self._slabs, *sizes, *self._tables, *norms, self._waves, *fitted)[2:]
+            words = call(0, self._kv_tiles, *sizes, *self._tables, *norms, self._waves, *fitted)[2:]
             self._bound = self.fit, fit, array("q", words)
         return self._bound[2].buffer_info()[0]

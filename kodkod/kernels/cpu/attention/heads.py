@@ -1,4 +1,4 @@
-"""What happens to a head on its way into attention: its norm, the `KeyFit`, its position, and then the cache."""
+"""A head's way into attention: its norm, the `KeyCalibration`, its position, and then the cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 from kodkod.kernels.cpu.attention.layout import Side
 from kodkod.kernels.cpu.jit.arithmetic import fold, hadamard, inverse_root, real
 from kodkod.kernels.cpu.jit.code import F32, I32, I64, Code, Value
-from kodkod.kernels.ops.attention import GROUP, SLAB, WAVE_GAIN
+from kodkod.kernels.ops.attention import GROUP, KV_TILE, WAVE_GAIN
 
 APPENDED = 16
 """Tokens that one task appends."""
 
 
 @dataclass(frozen=True)
-class Shape:
+class AttentionShape:
     """What the attention kernels are compiled for."""
 
     head_dim: int
@@ -30,7 +30,7 @@ class Shape:
         return self.keys.groups * GROUP
 
     @property
-    def slab_bytes(self) -> int:
+    def tile_bytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
     @property
@@ -38,12 +38,12 @@ class Shape:
         return self.keys.bits < 16
 
 
-class Layer(NamedTuple):
+class CacheArguments(NamedTuple):
     """The arguments that stay the same from step to step. A kernel is given the address of these words."""
 
     cache: Value  # [slabs, kv_heads, slab_bytes]
     kv_heads: Value
-    page_slabs: Value
+    page_tiles: Value
     window: Value
     scale: Value
     cos: Value
@@ -53,30 +53,30 @@ class Layer(NamedTuple):
     key_norm: Value
     eps: Value
     waves: Value
-    centre: Value
+    key_mean: Value
     first: Value
     key_scale: Value
     terms: Value
     term_count: Value
 
     @classmethod
-    def at(cls, c: Code, address: Value) -> "Layer":
+    def at(cls, c: Code, address: Value) -> "CacheArguments":
         return cls(*(c.load(address + 8 * index, I64) for index in range(len(cls._fields))))
 
-    def slab(self, shape: Shape, index: Value, head: Value) -> Value:
-        return self.cache + (index * self.kv_heads + head) * shape.slab_bytes
+    def kv_tile(self, shape: AttentionShape, index: Value, head: Value) -> Value:
+        return self.cache + (index * self.kv_heads + head) * shape.tile_bytes
 
 
 Halves = tuple[Value, Value]
 """A head. Lane i of the first turns with lane i of the second."""
 
 
-def _halves(c: Code, shape: Shape, table: Value, head: Value) -> Halves:
+def _halves(c: Code, shape: AttentionShape, table: Value, head: Value) -> Halves:
     first, half = table + head * (4 * shape.head_dim), shape.head_dim // 2
     return c.load(first, F32, half), c.load(first + 4 * half, F32, half)
 
 
-def _normed(c: Code, shape: Shape, layer: Layer, row: Value, weights: Value, head: Value) -> Halves:
+def _normed(c: Code, shape: AttentionShape, layer: CacheArguments, row: Value, weights: Value, head: Value) -> Halves:
     a, b = _halves(c, shape, row, head)
     if shape.normed:
         factor = inverse_root(c, fold(a * a + b * b) * (1 / shape.head_dim) + real(layer.eps))
@@ -87,13 +87,13 @@ def _normed(c: Code, shape: Shape, layer: Layer, row: Value, weights: Value, hea
     return a, b
 
 
-def _turned(c: Code, layer: Layer, x: Halves, position: Value) -> Halves:
+def _turned(c: Code, layer: CacheArguments, x: Halves, position: Value) -> Halves:
     a, b = x
     cos, sin = (c.load(table + position * (4 * len(a)), F32, len(a)) for table in (layer.cos, layer.sin))
     return a * cos - b * sin, b * cos + a * sin
 
 
-def _put(c: Code, shape: Shape, place: Value, x: Halves) -> None:
+def _put(c: Code, shape: AttentionShape, place: Value, x: Halves) -> None:
     """As whole groups."""
     if shape.dim > shape.head_dim:
         c.store(place + 4 * (shape.dim - GROUP), c.constant(0.0, F32, GROUP))
@@ -101,7 +101,7 @@ def _put(c: Code, shape: Shape, place: Value, x: Halves) -> None:
     c.store(place + 2 * shape.head_dim, x[1])
 
 
-def _key_scale(c: Code, shape: Shape, layer: Layer, kv_head: Value) -> Value:
+def _key_scale(c: Code, shape: AttentionShape, layer: CacheArguments, kv_head: Value) -> Value:
     return c.load(layer.key_scale + kv_head * (2 * shape.head_dim), F32, shape.head_dim // 2)
 
 
@@ -117,28 +117,30 @@ def append(
     v: Value,
     v_pitch: Value,
     *,
-    shape: Shape,
+    shape: AttentionShape,
 ) -> None:
-    layer, padded = Layer.at(c, constants), c.stack(8 * shape.dim)
+    layer, padded = CacheArguments.at(c, constants), c.stack(8 * shape.dim)
     head, first = task % layer.kv_heads, task // layer.kv_heads * APPENDED
     for row in c.range(first, (first + APPENDED).min(rows)):
         position, slot = (c.load(table + row * 4, I32).to(I64) for table in (positions, slots))
         key = _normed(c, shape, layer, k + row * k_pitch, layer.key_norm, head)
         if shape.fitted:
-            centre = _halves(c, shape, layer.centre.unless(position.equals(0), layer.first), head)
+            key_mean = _halves(c, shape, layer.key_mean.unless(position.equals(0), layer.first), head)
             scale = _key_scale(c, shape, layer, head)
-            key = (key[0] - centre[0]) / scale, (key[1] - centre[1]) / scale
+            key = (key[0] - key_mean[0]) / scale, (key[1] - key_mean[1]) / scale
         _put(c, shape, padded, _turned(c, layer, key, position))
         _put(c, shape, padded + 4 * shape.dim, _halves(c, shape, v + row * v_pitch, head))
-        slab, token = layer.slab(shape, slot // SLAB, head), slot % SLAB
+        kv_tile, token = layer.kv_tile(shape, slot // KV_TILE, head), slot % KV_TILE
         for group in c.range(0, shape.keys.groups):
             own = padded + group * (4 * GROUP)
-            shape.keys.store_key(c, slab, token, group, c.load(own, F32, GROUP))
+            shape.keys.store_key(c, kv_tile, token, group, c.load(own, F32, GROUP))
             value = c.load(own + 4 * shape.dim, F32, GROUP)
-            shape.values.store_value(c, slab + shape.keys.nbytes, token, group, value)
+            shape.values.store_value(c, kv_tile + shape.keys.nbytes, token, group, value)
 
 
-def prepare_query(c: Code, shape: Shape, layer: Layer, row: Value, position: Value, head: Value, out: Value) -> None:
+def prepare_query(
+    c: Code, shape: AttentionShape, layer: CacheArguments, row: Value, position: Value, head: Value, out: Value
+) -> None:
     """Writes what a decoded key is to be multiplied by: `dim` values, and if keys are fitted, the coefficients of each
     term's two waves."""
     query = _turned(c, layer, _normed(c, shape, layer, row, layer.query_norm, head), position)
@@ -152,7 +154,7 @@ def prepare_query(c: Code, shape: Shape, layer: Layer, row: Value, position: Val
     for at in c.range(out, out + 4 * shape.dim, 4 * GROUP):
         c.store(at, hadamard(c, c.load(at, F32, GROUP)))
     # The coefficients of every row of the waves, and zeros for the rows that are only padding.
-    (u, w), first = _halves(c, shape, layer.centre, kv_head), _halves(c, shape, layer.first, kv_head)
+    (u, w), first = _halves(c, shape, layer.key_mean, kv_head), _halves(c, shape, layer.first, kv_head)
     every, zero = c.stack(8 * (pairs + 2)), c.constant(0.0, F32)
     c.store(every, fold(a * (first[0] - u) + b * (first[1] - w)))
     c.store(every + 4, zero)
@@ -163,5 +165,5 @@ def prepare_query(c: Code, shape: Shape, layer: Layer, row: Value, position: Val
         c.store(out + 4 * shape.dim + term * 8, c.load(every + index * 8, F32, 2) * (1 / WAVE_GAIN))
 
 
-def term_row(c: Code, layer: Layer, kv_head: Value, term: Value) -> Value:
+def term_row(c: Code, layer: CacheArguments, kv_head: Value, term: Value) -> Value:
     return c.load(layer.terms + (kv_head * layer.term_count + term) * 4, I32).to(I64)

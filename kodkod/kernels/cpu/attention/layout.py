@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from kodkod.kernels.cpu.jit.arithmetic import TILE, fma, fold, from_half, hadamard, largest_magnitude, to_half
 from kodkod.kernels.cpu.jit.code import F32, I16, I32, Code, Value
 from kodkod.kernels.cpu.matmul.grouped_kernels import field
-from kodkod.kernels.ops.attention import GROUP, SLAB
+from kodkod.kernels.ops.attention import GROUP, KV_TILE
 
-assert GROUP == SLAB == TILE
+assert GROUP == KV_TILE == TILE
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Side:
 
     @property
     def nbytes(self) -> int:
-        return SLAB * self.groups * (4 * self.bits + 2 * (self.bits < 16))
+        return KV_TILE * self.groups * (4 * self.bits + 2 * (self.bits < 16))
 
     def store_key(self, c: Code, side: Value, token: Value, group: Value, x: Value) -> None:
         units, size = self._encode(c, side, token, group, x), 2 if self.bits == 16 else 4
         for index in range(len(units)):
-            c.store(side + ((group * len(units) + index) * SLAB + token) * size, units.lane(index))
+            c.store(side + ((group * len(units) + index) * KV_TILE + token) * size, units.lane(index))
 
     def store_value(self, c: Code, side: Value, token: Value, group: Value, x: Value) -> None:
         c.store(side + (token * self.groups + group) * (4 * self.bits), self._encode(c, side, token, group, x))
@@ -38,16 +38,16 @@ class Side:
         """tile: float32 [dimensions, SLAB]."""
         if self.bits == 16:
             for row in c.range(0, self.groups * GROUP):
-                c.store(tile + row * (4 * SLAB), from_half(c, c.load(side + row * (2 * SLAB), I16, SLAB)))
+                c.store(tile + row * (4 * KV_TILE), from_half(c, c.load(side + row * (2 * KV_TILE), I16, KV_TILE)))
             return
         lanes = c.isa.lanes
         for group in c.range(0, self.groups):
-            for token in c.range(0, SLAB, lanes):
-                first = side + (group * self.bits * SLAB + token) * 4
-                words = [c.load(first + 4 * SLAB * word, I32, lanes) for word in range(self.bits)]
+            for token in c.range(0, KV_TILE, lanes):
+                first = side + (group * self.bits * KV_TILE + token) * 4
+                words = [c.load(first + 4 * KV_TILE * word, I32, lanes) for word in range(self.bits)]
                 scale = from_half(c, c.load(self._scale(side, token, group), I16, lanes))
                 for index in range(GROUP):
-                    place = tile + ((group * GROUP + index) * SLAB + token) * 4
+                    place = tile + ((group * GROUP + index) * KV_TILE + token) * 4
                     c.store(place, self._levels(c, field(words, self.bits, index), scale))
 
     def decode_value(self, c: Code, side: Value, token: Value, group: Value) -> Value:
@@ -63,7 +63,7 @@ class Side:
         return self._levels(c, codes & (1 << self.bits) - 1, scale)
 
     def _scale(self, side: Value, token: Value, group: Value) -> Value:
-        return side + SLAB * self.groups * 4 * self.bits + (group * SLAB + token) * 2
+        return side + KV_TILE * self.groups * 4 * self.bits + (group * KV_TILE + token) * 2
 
     def _levels(self, c: Code, codes: Value, scale: Value) -> Value:
         return fma(c, codes.to(F32), scale * 2.0 ** (1 - self.bits), scale * (2.0**-self.bits - 1))

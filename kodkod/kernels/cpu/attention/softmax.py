@@ -5,22 +5,22 @@ score and the sum of its weights. Partials are merged in order, whichever thread
 same to the bit in a prefill, in a decode step, and with any number of threads.
 """
 
-from kodkod.kernels.cpu.attention.heads import Layer, Shape, prepare_query, term_row
+from kodkod.kernels.cpu.attention.heads import AttentionShape, CacheArguments, prepare_query, term_row
 from kodkod.kernels.cpu.jit.arithmetic import TILE, exp, fma, fold, from_half, hadamard, multiply_tile
 from kodkod.kernels.cpu.jit.code import F32, I16, I32, I64, Code, Value
-from kodkod.kernels.ops.attention import GROUP, SLAB, all_terms
+from kodkod.kernels.ops.attention import GROUP, KV_TILE, all_terms
 
 SPAN = 128
 _QUERIES = 64  # that share the decoding of a slab, about
 _UNSEEN = -1e30
 
 
-def block_tokens(shape: Shape) -> int:
+def block_tokens(shape: AttentionShape) -> int:
     """Of a prefill, in one task."""
     return max(_QUERIES // shape.queries // 8 * 8, 2)
 
 
-def partial_bytes(shape: Shape) -> int:
+def partial_bytes(shape: AttentionShape) -> int:
     return 4 * shape.dim + 64
 
 
@@ -40,14 +40,14 @@ def attend(
     partials: Value,
     spans: Value,
     *,
-    shape: Shape,
+    shape: AttentionShape,
 ) -> None:
     """A task has one KV head and a `block` of consecutive tokens, and each block has the next of the `tables`.
 
     With several `parts`, blocks are single tokens, and a task takes every so-manyth span. It leaves them for `merge` in
     `partials`, [rows, kv_heads, spans, queries].
     """
-    layer, size, most = Layer.at(c, constants), partial_bytes(shape), block_tokens(shape) * shape.queries
+    layer, size, most = CacheArguments.at(c, constants), partial_bytes(shape), block_tokens(shape) * shape.queries
     part, head = task % parts, task // parts % layer.kv_heads
     index = (rows - 1) // block - task // parts // layer.kv_heads  # the last tokens take longest, so they go first
     first, tokens = index * block, (rows - index * block).min(block)
@@ -77,9 +77,17 @@ def attend(
 
 
 def merge(
-    c: Code, row: Value, constants: Value, positions: Value, out: Value, partials: Value, spans: Value, *, shape: Shape
+    c: Code,
+    row: Value,
+    constants: Value,
+    positions: Value,
+    out: Value,
+    partials: Value,
+    spans: Value,
+    *,
+    shape: AttentionShape,
 ) -> None:
-    layer, size = Layer.at(c, constants), partial_bytes(shape)
+    layer, size = CacheArguments.at(c, constants), partial_bytes(shape)
     position, total = c.load(positions + row * 4, I32).to(I64), c.stack(size)
     for head in c.range(0, layer.kv_heads * shape.queries):
         _clear(c, shape, total)
@@ -92,7 +100,9 @@ def merge(
 class _Work:
     """The memory of one task, and the code for one span."""
 
-    def __init__(self, c: Code, shape: Shape, layer: Layer, head: Value, table: Value, most: int) -> None:
+    def __init__(
+        self, c: Code, shape: AttentionShape, layer: CacheArguments, head: Value, table: Value, most: int
+    ) -> None:
         self._c, self._shape, self._layer, self._head, self._table = c, shape, layer, head, table
         width = shape.dim + 2 * all_terms(shape.head_dim) * shape.fitted
         self.query_bytes = 4 * width
@@ -103,69 +113,69 @@ class _Work:
         """For the tokens from `start` to `stop`. The first of the `count` queries is at `position`."""
         c, shape, size = self._c, self._shape, partial_bytes(self._shape)
         scores = self._scores - start // SPAN * (4 * SPAN)  # so that a position indexes them
-        slabs = start // SLAB * SLAB, stop, SLAB
-        for token in c.range(*slabs):
+        kv_tiles = start // KV_TILE * KV_TILE, stop, KV_TILE
+        for token in c.range(*kv_tiles):
             self._score(token, count, scores + token * 4)
         for query in c.range(0, count):
             last = position + query // shape.queries
-            self._weigh(scores + query * (4 * SPAN), slabs, last, partials + query * size + 4 * shape.dim)
+            self._weigh(scores + query * (4 * SPAN), kv_tiles, last, partials + query * size + 4 * shape.dim)
         for group in c.range(0, shape.values.groups):
-            for slab in c.range(*slabs):
-                side = self._slab(slab) + shape.keys.nbytes
-                for token in c.range(slab.max(start), (slab + SLAB).min(stop)):
-                    values = shape.values.decode_value(c, side, token - slab, group)
+            for kv_tile in c.range(*kv_tiles):
+                side = self._kv_tile(kv_tile) + shape.keys.nbytes
+                for token in c.range(kv_tile.max(start), (kv_tile + KV_TILE).min(stop)):
+                    values = shape.values.decode_value(c, side, token - kv_tile, group)
                     c.store(self._tile + (token - start) * (4 * TILE), values)
             out, weights = (partials + group * (4 * GROUP), size), (scores + start * 4, 4 * SPAN)
             multiply_tile(c, out, weights, self._tile, count, stop - start, adding=False, unit=shape.queries)
 
-    def _slab(self, token: Value) -> Value:
-        index, layer = token // SLAB, self._layer
-        page = self._c.load(self._table + index // layer.page_slabs * 4, I32).to(I64)
-        return layer.slab(self._shape, page * layer.page_slabs + index % layer.page_slabs, self._head)
+    def _kv_tile(self, token: Value) -> Value:
+        index, layer = token // KV_TILE, self._layer
+        page = self._c.load(self._table + index // layer.page_tiles * 4, I32).to(I64)
+        return layer.kv_tile(self._shape, page * layer.page_tiles + index % layer.page_tiles, self._head)
 
     def _score(self, token: Value, count: Value, scores: Value) -> None:
         c, shape, layer = self._c, self._shape, self._layer
-        slab = self._slab(token)
-        for offset in c.range(shape.keys.nbytes, shape.slab_bytes, 256):
-            c.prefetch(slab + offset, 256)
-        shape.keys.decode_keys(c, slab, self._tile)
+        kv_tile = self._kv_tile(token)
+        for offset in c.range(shape.keys.nbytes, shape.tile_bytes, 256):
+            c.prefetch(kv_tile + offset, 256)
+        shape.keys.decode_keys(c, kv_tile, self._tile)
         if shape.fitted:
             for term in c.range(0, layer.term_count):
-                row = token // SLAB * all_terms(shape.head_dim) + term_row(c, layer, self._head, term)
-                waves = c.load(layer.waves + row * (4 * SLAB), I32, SLAB)
+                row = token // KV_TILE * all_terms(shape.head_dim) + term_row(c, layer, self._head, term)
+                waves = c.load(layer.waves + row * (4 * KV_TILE), I32, KV_TILE)
                 for index, bits in enumerate((waves, waves >> 16)):
                     c.store(self._tile + (term * 2 + shape.dim + index) * (4 * TILE), from_half(c, bits.to(I16)))
         queries, depth = (self.queries, self.query_bytes), layer.term_count * 2 + shape.dim
         multiply_tile(c, (scores, 4 * SPAN), queries, self._tile, count, depth, adding=False, unit=shape.queries)
 
-    def _weigh(self, scores: Value, slabs: tuple[Value, Value, int], last: Value, summary: Value) -> None:
+    def _weigh(self, scores: Value, kv_tiles: tuple[Value, Value, int], last: Value, summary: Value) -> None:
         """Turns the scores of the query at `last` into weights, which are 0 for the tokens that it does not see."""
         c = self._c
 
         def hidden(token: Value) -> Value:
-            age = (last - token).to(I32).spread(SLAB) - list(range(SLAB))
+            age = (last - token).to(I32).spread(KV_TILE) - list(range(KV_TILE))
             return (age < 0) | (age >= self._layer.window.to(I32))
 
-        highest, total = (c.variable(c.constant(value, F32, SLAB)) for value in (_UNSEEN, 0.0))
-        for token in c.range(*slabs):
+        highest, total = (c.variable(c.constant(value, F32, KV_TILE)) for value in (_UNSEEN, 0.0))
+        for token in c.range(*kv_tiles):
             if cap := self._shape.softcap:
-                grown = exp(c, (c.load(scores + token * 4, F32, SLAB) * (2 / cap)).min(60.0))
+                grown = exp(c, (c.load(scores + token * 4, F32, KV_TILE) * (2 / cap)).min(60.0))
                 c.store(scores + token * 4, (grown - 1.0) / (grown + 1.0) * cap)
-            highest.value = highest.value.max(c.load(scores + token * 4, F32, SLAB).unless(hidden(token), _UNSEEN))
+            highest.value = highest.value.max(c.load(scores + token * 4, F32, KV_TILE).unless(hidden(token), _UNSEEN))
         top = fold(highest.value, Value.max)
-        for token in c.range(*slabs):
-            weights = exp(c, c.load(scores + token * 4, F32, SLAB) - top).unless(hidden(token), 0.0)
+        for token in c.range(*kv_tiles):
+            weights = exp(c, c.load(scores + token * 4, F32, KV_TILE) - top).unless(hidden(token), 0.0)
             c.store(scores + token * 4, weights)
             total.value += weights
         c.store(summary, top)
         c.store(summary + 4, fold(total.value))
 
 
-def _clear(c: Code, shape: Shape, total: Value) -> None:
+def _clear(c: Code, shape: AttentionShape, total: Value) -> None:
     c.store(total, c.constant(0.0, F32, shape.dim + 2).with_lane(shape.dim, c.constant(_UNSEEN, F32)))
 
 
-def _merge(c: Code, shape: Shape, total: Value, partial: Value) -> None:
+def _merge(c: Code, shape: AttentionShape, total: Value, partial: Value) -> None:
     end = 4 * shape.dim
     tops = c.load(total + end, F32).spread(2).with_lane(1, c.load(partial + end, F32))
     top = fold(tops, Value.max)
@@ -176,7 +186,7 @@ def _merge(c: Code, shape: Shape, total: Value, partial: Value) -> None:
     c.store(total + end, top)
 
 
-def _finish(c: Code, shape: Shape, total: Value, out: Value) -> None:
+def _finish(c: Code, shape: AttentionShape, total: Value, out: Value) -> None:
     if shape.values.bits < 16:  # a sum of rotated values is rotated back once
         for at in c.range(total, total + 4 * shape.dim, 4 * GROUP):
             c.store(at, hadamard(c, c.load(at, F32, GROUP)))
@@ -184,5 +194,5 @@ def _finish(c: Code, shape: Shape, total: Value, out: Value) -> None:
     c.store(out, c.load(total, F32, shape.head_dim) * (weight.like(1.0) / weight))
 
 
-def _output(shape: Shape, layer: Layer, out: Value, row: Value, head: Value) -> Value:
+def _output(shape: AttentionShape, layer: CacheArguments, out: Value, row: Value, head: Value) -> Value:
     return out + (row * layer.kv_heads * shape.queries + head) * (4 * shape.head_dim)

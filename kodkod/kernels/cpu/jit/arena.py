@@ -12,14 +12,14 @@ from torch import Tensor
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
-_SHELF_BYTES = 64 << 20
+_ARENA_BYTES = 64 << 20
 
 
 def singly(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype)
 
 
-class Shelves:
+class Arena:
     """Allocates several tensors of a shape at once."""
 
     def __init__(self) -> None:
@@ -28,6 +28,6 @@ class Shelves:
     def take(self, shape: tuple[int, ...], dtype: torch.dtype, *, expected: int) -> Tensor:
         """expected: how many are likely to be taken from now on, with this one."""
         if not self._spare.get((shape, dtype)):
-            count = min(expected, -(-_SHELF_BYTES // (math.prod(shape) * dtype.itemsize)))
+            count = min(expected, -(-_ARENA_BYTES // (math.prod(shape) * dtype.itemsize)))
             self._spare[shape, dtype] = list(torch.empty(count, *shape, dtype=dtype).unbind())[::-1]
         return self._spare[shape, dtype].pop()

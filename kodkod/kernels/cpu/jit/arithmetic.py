@@ -134,12 +134,20 @@ def add_pairs(c: Code, sums: Value, factors: Value | None = None) -> Value:
     return (sums.view(I32) << 16).signed_shift(16) + sums.view(I32).signed_shift(16)
 
 
-Rows = tuple[Value, Value | int]
+RowPointer = tuple[Value, Value | int]
 """Of float32 values: the first row's address, and the bytes from one to the next."""
 
 
 def multiply_tile(
-    c: Code, out: Rows, x: Rows, tile: Value, rows: Value, depth: Value | int, *, adding: bool, unit: int = 1
+    c: Code,
+    out: RowPointer,
+    x: RowPointer,
+    tile: Value,
+    rows: Value,
+    depth: Value | int,
+    *,
+    adding: bool,
+    unit: int = 1,
 ) -> None:
     """out [rows, TILE] = x [rows, depth] @ tile [depth, TILE]. `rows` is a multiple of `unit`.
 

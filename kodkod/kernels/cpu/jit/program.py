@@ -45,19 +45,19 @@ def _word(argument: Tensor | int | float | None) -> int:
 
 
 @dataclass(frozen=True)
-class Stage:
+class KernelStage:
     tasks: int
     calls: tuple[Call, ...]  # a task makes them all, in order
     waits: bool = True  # if not, it may run beside the stage before
     by_row: bool = False  # task i touches only row i, so such stages in succession are fused into one
 
     @classmethod
-    def rows(cls, count: int, *calls: Call) -> "Stage":
+    def rows(cls, count: int, *calls: Call) -> "KernelStage":
         return cls(count, calls, by_row=True)
 
 
 class Program:
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[KernelStage]) -> None:
         self.stages = _fused(stages)
         words, first, after = [0] * _STAGES, 0, 0
         for stage in self.stages:
@@ -71,11 +71,11 @@ class Program:
     def __call__(self) -> None:
         words = self._words
         words[_TAKEN] = words[_DONE] = 0
-        _team()(words.buffer_info()[0], max(min(torch.get_num_threads(), words[_TOTAL]), 1))
+        _rank_group()(words.buffer_info()[0], max(min(torch.get_num_threads(), words[_TOTAL]), 1))
 
 
-def _fused(stages: Sequence[Stage]) -> list[Stage]:
-    fused: list[Stage] = []
+def _fused(stages: Sequence[KernelStage]) -> list[KernelStage]:
+    fused: list[KernelStage] = []
     for stage in stages:
         if fused and stage.by_row and fused[-1].by_row and fused[-1].tasks == stage.tasks:
             fused[-1] = replace(fused[-1], calls=fused[-1].calls + stage.calls)
@@ -85,7 +85,7 @@ def _fused(stages: Sequence[Stage]) -> list[Stage]:
 
 
 @functools.cache
-def _team() -> Callable[[int, int], None]:
+def _rank_group() -> Callable[[int, int], None]:
     """Runs a program on a number of threads. They are torch's own where possible: those spin for a while after each
     of its operations, and would take the cores from any others."""
     worker = address_of(work, ISAS[-1])

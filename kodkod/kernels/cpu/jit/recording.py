@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kodkod.kernels.cpu.jit.program import Program, Stage
+from kodkod.kernels.cpu.jit.program import KernelStage, Program
 
 _ALIGNMENT = 64
 
@@ -21,7 +21,7 @@ class Recording:
     """The stages of one step after another. Their temporaries share memory, so only one step may run at a time."""
 
     def __init__(self) -> None:
-        self._stages: list[Stage] = []
+        self._stages: list[KernelStage] = []
         self._blocks: list[NDArray[np.uint8]] = []
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, a power of two
         self._dropped: list[NDArray[np.uint8]] = []  # which stages since the last barrier may still be reading
@@ -41,7 +41,7 @@ class Recording:
         self._release()
         return [Program(stages)] if stages else []
 
-    def add(self, stages: tuple[Stage, ...]) -> None:
+    def add(self, stages: tuple[KernelStage, ...]) -> None:
         self._stages += stages
         if any(stage.waits and not stage.by_row for stage in stages):
             self._release()
@@ -84,7 +84,7 @@ def temporary(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32) if recording is None else recording.take(shape)
 
 
-def launch(*stages: Stage) -> None:
+def launch(*stages: KernelStage) -> None:
     """Returns when they have run."""
     Program(stages)()
     if (recording := _ACTIVE.get()) is not None:

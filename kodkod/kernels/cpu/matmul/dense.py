@@ -9,7 +9,7 @@ from kodkod.kernels.cpu.jit.arithmetic import fma, fold, from_half
 from kodkod.kernels.cpu.jit.code import F32, I16, I32, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Call, Stage, call
+from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import Blocks, block_of
 from kodkod.kernels.cpu.matmul.streamed import Plain
@@ -95,12 +95,12 @@ class DenseProjection:
 
     def start(self, x: Tensor) -> Product:
         x, (rows, depth) = dense_rows(x), x.shape
-        stages, outputs = list[Stage](), []
+        stages, outputs = list[KernelStage](), []
         for matrix in self._matrices:
             assert matrix.features[0] == depth
             blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
             calls = matrix.multiply(blocks, x.data_ptr(), pitch(x), out.data_ptr())
-            stages.append(Stage(blocks.tasks, tuple(calls), waits=not stages))
+            stages.append(KernelStage(blocks.tasks, tuple(calls), waits=not stages))
             outputs.append(out)
         launch(*stages)
         return Ready(tuple(outputs))

@@ -10,11 +10,11 @@ from torch import Tensor
 from kodkod.kernels.cpu.jit.arena import Allocate, singly
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Call, Stage, call
+from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.grouped_kernels import RECORD_BYTES, multiply_section, rearrange, round_inputs
-from kodkod.kernels.cpu.matmul.packing import QUADS, RUN, quad
+from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.projection import Product, Ready
 from kodkod.kernels.ops.weights import GroupedWeights, Section, Weights
@@ -42,7 +42,7 @@ class _Section:
             stored = F.pad(stored, (0, padding))
         self.codes = allocate((panels, runs, section.bits, isa.panel), torch.int32)
         arrange = address_of(rearrange, isa, bits=section.bits)
-        launch(Stage(panels, (call(arrange, stored, pitch(stored), runs, self.codes),)))
+        launch(KernelStage(panels, (call(arrange, stored, pitch(stored), runs, self.codes),)))
 
         nibbles = unpack(weights.nibbles[groups], 4, dim=1)
         if weights.zero_offset is None:
@@ -59,9 +59,9 @@ class _Section:
     def widen(self, out: Tensor, zero_offset: int | None) -> tuple[Tensor, Tensor]:
         """Writes the words of the same section with 8-bit codes. Returns its nibbles and scales, on their device."""
         device, (panels, runs, bits, width) = out.device, self.codes.shape
-        words, out = self.codes.to(device).unbind(2), out.view(runs, QUADS, panels, width)
-        for index in range(QUADS):
-            out[:, index] = quad(words, bits, index).transpose(0, 1)
+        words, out = self.codes.to(device).unbind(2), out.view(runs, DOT4_GROUPS, panels, width)
+        for index in range(DOT4_GROUPS):
+            out[:, index] = dot4(words, bits, index).transpose(0, 1)
         scales, extras = _in_columns(self._scales.to(device)), self._extras.to(device)
         if zero_offset is None:
             out.view(torch.uint8).add_(128 - (1 << bits - 1))
@@ -129,12 +129,14 @@ class GroupedProjection:
         assert width == self._matrices[0][1].features[0]
         inputs = [temporary(rows, 2 * len(order) // RUN * RECORD_BYTES // 4) for order in self._orders]
         pairs = zip(self._orders, inputs, strict=True)
-        stages = [Stage.rows(rows, *(call(self._round, x, pitch(x), at, len(at) // RUN, out) for at, out in pairs))]
+        stages = [
+            KernelStage.rows(rows, *(call(self._round, x, pitch(x), at, len(at) // RUN, out) for at, out in pairs))
+        ]
         outputs: list[Tensor] = []
         for index, matrix in self._matrices:
             blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
             calls = matrix.multiply(blocks, inputs[index].data_ptr(), matrix.input_bytes, out.data_ptr())
-            stages.append(Stage(blocks.tasks, tuple(calls), waits=not outputs))
+            stages.append(KernelStage(blocks.tasks, tuple(calls), waits=not outputs))
             outputs.append(out if matrix.columns == matrix.features[1] else out[:, : matrix.features[1]])
         launch(*stages)
         return Ready(tuple(outputs))

@@ -3,7 +3,7 @@
 from kodkod.kernels.cpu.jit.arithmetic import ROUNDER, dot, fma, fold, from_half, largest_magnitude
 from kodkod.kernels.cpu.jit.code import F32, I8, I16, I32, I64, Code, Value, Variable
 from kodkod.kernels.cpu.jit.tiling import block_of
-from kodkod.kernels.cpu.matmul.packing import QUADS, RUN, pieces, quad
+from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4, pieces
 
 # A record: a run's 32 signed bytes, their float32 scale, the int32 sums of all and of the first half, and how many
 # bytes further on the record of its remainder is, or 0 if it has none.
@@ -139,15 +139,18 @@ def _add_products(
     zero: Value | None,
 ) -> None:
     """Of a run, or of one half of it. No `zero` stands for the middle code."""
-    bits, indices = len(words), range(QUADS) if half is None else range(half * QUADS // 2, (half + 1) * QUADS // 2)
-    quads = [quad(words, bits, index) for index in indices]
+    bits, indices = (
+        len(words),
+        range(DOT4_GROUPS) if half is None else range(half * DOT4_GROUPS // 2, (half + 1) * DOT4_GROUPS // 2),
+    )
+    dot4s = [dot4(words, bits, index) for index in indices]
 
     def add(total: Variable, record: Value) -> None:
         input_sum = c.load(record + (_HALF_SUM if half == 0 else _SUM), I32)
         if half == 1:
             input_sum -= c.load(record + _HALF_SUM, I32)
-        first = quads[0].like(0 if zero is not None else input_sum * -(1 << bits - 1))
-        terms = [(codes, c.load(record + 4 * index, I32)) for codes, index in zip(quads, indices, strict=True)]
+        first = dot4s[0].like(0 if zero is not None else input_sum * -(1 << bits - 1))
+        terms = [(codes, c.load(record + 4 * index, I32)) for codes, index in zip(dot4s, indices, strict=True)]
         product = dot(c, first, terms, (1 << bits) - 1).to(F32)
         if zero is not None:
             product = fma(c, zero, (input_sum * -1).to(F32), product)

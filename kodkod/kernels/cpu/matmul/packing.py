@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 RUN = 32
-QUADS = RUN // 4
+DOT4_GROUPS = RUN // 4
 
 
-class Piece(NamedTuple):
+class PackedPiece(NamedTuple):
     word: int
     start: int  # the lowest bit in each byte of that word
     length: int
@@ -31,20 +31,24 @@ _W = TypeVar("_W", bound=_Words)
 
 
 @functools.cache
-def pieces(bits: int) -> tuple[tuple[Piece, ...], ...]:
+def pieces(bits: int) -> tuple[tuple[PackedPiece, ...], ...]:
     """Of each quad."""
     whole = 8 // bits
-    quads: list[tuple[Piece, ...]] = [(Piece(w, at * bits, bits, 0),) for w in range(bits) for at in range(whole)]
+    dot4s: list[tuple[PackedPiece, ...]] = [
+        (PackedPiece(w, at * bits, bits, 0),) for w in range(bits) for at in range(whole)
+    ]
     spare = [(word, bit) for word in range(bits) for bit in range(whole * bits, 8)]
     for first in range(0, len(spare), bits):
         own = spare[first : first + bits]
         starts = [place for place, (word, _) in enumerate(own) if place == 0 or own[place - 1][0] != word]
         ends = [*starts[1:], bits]
-        quads.append(tuple(Piece(*own[start], end - start, start) for start, end in zip(starts, ends, strict=True)))
-    return tuple(quads)
+        dot4s.append(
+            tuple(PackedPiece(*own[start], end - start, start) for start, end in zip(starts, ends, strict=True))
+        )
+    return tuple(dot4s)
 
 
-def quad(words: Sequence[_W], bits: int, index: int) -> _W:
+def dot4(words: Sequence[_W], bits: int, index: int) -> _W:
     """From a run's int32 words, which may be a kernel's vectors or tensors."""
     parts = []
     for word, start, length, place in pieces(bits)[index]:

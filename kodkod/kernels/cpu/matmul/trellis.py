@@ -11,7 +11,7 @@ from kodkod.kernels.cpu.jit.arena import Allocate, singly
 from kodkod.kernels.cpu.jit.arithmetic import TILE
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Call, Stage, call
+from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.trellis_avx2 import multiply_mul1, round_blocks
@@ -65,12 +65,14 @@ class TrellisMatrix:
     def finish(self, out: int) -> list[Call]:
         return [call(self._after, out, self.columns, self.rest.output_scales, self._bias)]
 
-    def stages(self, x: Tensor, inputs: Tensor, out: Tensor, waits: bool) -> tuple[Stage, Stage, Stage]:
+    def stages(
+        self, x: Tensor, inputs: Tensor, out: Tensor, waits: bool
+    ) -> tuple[KernelStage, KernelStage, KernelStage]:
         blocks, given, result = Blocks.of(len(x), self.panels, self.nbytes), inputs.data_ptr(), out.data_ptr()
         return (
-            Stage.rows(len(x), *self.prepare(x.data_ptr(), pitch(x), given)),
-            Stage(blocks.tasks, tuple(self.multiply(blocks, given, self.input_bytes, result)), waits),
-            Stage.rows(len(x), *self.finish(result)),
+            KernelStage.rows(len(x), *self.prepare(x.data_ptr(), pitch(x), given)),
+            KernelStage(blocks.tasks, tuple(self.multiply(blocks, given, self.input_bytes, result)), waits),
+            KernelStage.rows(len(x), *self.finish(result)),
         )
 
     def on(self, device: torch.device) -> Weights:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import SHARES, Inlet, Shares, Sums, emit, finish, inverse_root
+from kodkod.kernels.gpu.fusion.operands import SHARES, InputBuffer, PartialSquares, Sums, emit, finish, inverse_root
 from kodkod.kernels.gpu.runtime.launch import launch
 
 _SHARES = tl.constexpr(SHARES)
@@ -20,9 +20,9 @@ _BLOCK = 512  # values of a row that a program takes, if there is no norm
 
 
 class StandIn(NamedTuple):
-    before: Shares  # of the residual before the addition
+    before: PartialSquares  # of the residual before the addition
     factor: float  # keeps the scaled values well inside FP16
-    divisor: Shares  # written for the next product
+    divisor: PartialSquares  # written for the next product
 
 
 class InnerNorm(NamedTuple):
@@ -35,36 +35,36 @@ class InnerNorm(NamedTuple):
 class AddNorm(NamedTuple):
     residual: Tensor  # float32 [rows, width]
     total: Tensor  # written: the residual plus the product, if there is one
-    shares: Shares  # written: of the total
+    shares: PartialSquares  # written: of the total
     weight: Tensor
     eps: float
     stand_in: tuple[StandIn, ...] = ()
     inner: tuple[InnerNorm, ...] = ()
 
 
-class Relay(NamedTuple):
+class Epilogue(NamedTuple):
     """With two outlets, they are gate and up. With a norm there may be none."""
 
     sums: Sums
     norm: tuple[AddNorm, ...]
-    inlets: tuple[Inlet, ...]
+    input_buffers: tuple[InputBuffer, ...]
     width: int
     cubic: tuple[float, ...] = ()  # a and b of `activations`, unless the gate's is SiLU
 
 
 @triton.jit
-def relay_tile(relay, splits, rows, row, first, COLUMNS: tl.constexpr):
+def epilogue_tile(relay, splits, rows, row, first, COLUMNS: tl.constexpr):
     n = first + tl.arange(0, COLUMNS)[None, :]
-    if len(relay.sums.outlets) > 0:
+    if len(relay.sums.accumulators) > 0:
         x = finish(relay.sums, 0, splits, rows, row, n)
     else:
         x = tl.zeros((row.shape[0], COLUMNS), tl.float32)
-    if len(relay.sums.outlets) == 2:
+    if len(relay.sums.accumulators) == 2:
         opening = x * (relay.cubic[0] + relay.cubic[1] * x * x) if len(relay.cubic) > 0 else x
         x = x / (1.0 + tl.exp(tl.minimum(-opening, 80.0))) * finish(relay.sums, 1, splits, rows, row, n)
     if len(relay.norm) > 0:
-        x = _add_norm(relay.norm[0], x, relay.width, row, first, n, len(relay.sums.outlets) > 0)
-    emit(relay.inlets, x, relay.width, row, first)
+        x = _add_norm(relay.norm[0], x, relay.width, row, first, n, len(relay.sums.accumulators) > 0)
+    emit(relay.input_buffers, x, relay.width, row, first)
 
 
 @triton.jit
@@ -92,13 +92,13 @@ def _add_norm(norm, delta, width, row, first, n, ADDS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["splits"])
-def relay_rows(out, relay, splits, COLUMNS: tl.constexpr):
+def epilogue_rows(out, relay, splits, COLUMNS: tl.constexpr):
     """`out` only names the device. Grid: rows, blocks of columns."""
     row = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
-    relay_tile(relay, splits, tl.num_programs(0), row, tl.program_id(1) * COLUMNS, COLUMNS)
+    epilogue_tile(relay, splits, tl.num_programs(0), row, tl.program_id(1) * COLUMNS, COLUMNS)
 
 
-def run_relay(relay: Relay, splits: int, rows: int) -> None:
+def run_epilogue(relay: Epilogue, splits: int, rows: int) -> None:
     columns = max(triton.next_power_of_2(relay.width), 128) if relay.norm else _BLOCK
     grid, warps = (rows, triton.cdiv(relay.width, columns)), min(max(columns // 256, 4), 16)
-    launch(relay_rows, grid, relay.inlets[0].out, relay, splits, columns, num_warps=warps)
+    launch(epilogue_rows, grid, relay.input_buffers[0].out, relay, splits, columns, num_warps=warps)

@@ -1,7 +1,7 @@
 """The stages that follow the experts' two products: SwiGLU, and the weighted sum of each row's picks.
 
 Each runs as a kernel of its own or as the tail of a tuned product. Rows of sums and inputs are picks, and the tables of
-an `Inlet` or `Outlet` are stacked, with a row for each expert.
+an `InputBuffer` or `Accumulator` are stacked, with a row for each expert.
 """
 
 from typing import NamedTuple
@@ -10,41 +10,43 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import Inlet, Outlet, Sums, emit, finish
+from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer, Sums, emit, finish
 from kodkod.kernels.gpu.fusion.primitives import to_half
 
 
-class Gating(NamedTuple):
-    gate: Outlet
-    up: Outlet
-    inlets: tuple[Inlet, ...]
+class GateEpilogue(NamedTuple):
+    gate: Accumulator
+    up: Accumulator
+    input_buffers: tuple[InputBuffer, ...]
 
 
-class Mixing(NamedTuple):
-    down: Outlet
+class MixEpilogue(NamedTuple):
+    down: Accumulator
     out: Tensor  # float16 [rows, hidden]
 
 
 @triton.jit
-def emit_for(inlets, expert, x, width, row, first):
+def emit_for(input_buffers, expert, x, width, row, first):
     """`emit`, with one expert, or one for each row."""
-    for index in tl.static_range(len(inlets)):
-        _emit_one_for(inlets[index], expert, x, width, row, first)
+    for index in tl.static_range(len(input_buffers)):
+        _emit_one_for(input_buffers[index], expert, x, width, row, first)
 
 
 @triton.jit
-def _emit_one_for(inlet, expert, x, width, row, first):
-    places = (inlet.places[0] + expert * width,) if len(inlet.places) > 0 else ()
-    scales = (inlet.scales[0] + expert * inlet.depth,) if len(inlet.scales) > 0 else ()
-    emit((Inlet(inlet.out, inlet.depth, places, scales, inlet.units),), x, width, row, first)
+def _emit_one_for(input_buffer, expert, x, width, row, first):
+    places = (input_buffer.places[0] + expert * width,) if len(input_buffer.places) > 0 else ()
+    scales = (input_buffer.scales[0] + expert * input_buffer.depth,) if len(input_buffer.scales) > 0 else ()
+    emit((InputBuffer(input_buffer.out, input_buffer.depth, places, scales, input_buffer.units),), x, width, row, first)
 
 
 @triton.jit
-def _finish_for(outlet, expert, splits, count, pick, n):
+def _finish_for(accumulator, expert, splits, count, pick, n):
     """Zero for an expert that is not held, whose sums were never written."""
-    width = tl.where(expert >= 0, outlet.width, 0)
-    scales = (outlet.scales[0] + expert * outlet.width,) if len(outlet.scales) > 0 else ()
-    return finish(Sums((Outlet(outlet.sums, outlet.stride, width, scales, ()),), ()), 0, splits, count, pick, n)
+    width = tl.where(expert >= 0, accumulator.width, 0)
+    scales = (accumulator.scales[0] + expert * accumulator.width,) if len(accumulator.scales) > 0 else ()
+    return finish(
+        Sums((Accumulator(accumulator.sums, accumulator.stride, width, scales, ()),), ()), 0, splits, count, pick, n
+    )
 
 
 @triton.jit
@@ -53,7 +55,7 @@ def gate_tile(gating, expert, splits, count, pick, first, COLUMNS: tl.constexpr)
     n = first + tl.arange(0, COLUMNS)[None, :]
     gate = _finish_for(gating.gate, expert, splits, count, pick, n)
     x = gate / (1.0 + tl.exp(tl.minimum(-gate, 80.0))) * _finish_for(gating.up, expert, splits, count, pick, n)
-    emit_for(gating.inlets, expert, x, gating.gate.width, pick, first)
+    emit_for(gating.input_buffers, expert, x, gating.gate.width, pick, first)
 
 
 @triton.jit

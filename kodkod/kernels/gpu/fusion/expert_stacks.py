@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.expert_epilogue import Gating, Mixing
+from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue
 from kodkod.kernels.gpu.fusion.input_transform import Form, input_table
-from kodkod.kernels.gpu.fusion.operands import Inlet
+from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.fusion.routing import Picks
-from kodkod.kernels.ops.expert_costs import Crowd
+from kodkod.kernels.ops.expert_costs import ExpertLoad
 from kodkod.kernels.ops.weights import Codebook, Section, TrellisWeights, Weights
 
 _ALIGNMENT = 16  # elements, for each part of each expert
@@ -57,7 +57,7 @@ class Packing:
         return f"{self.format}, {self.in_features} x {self.out_features} stored as {self.depth} x {self.columns}"
 
 
-class Stack(NamedTuple):
+class ExpertStack(NamedTuple):
     """If the experts are packed alike, a kernel finds one without a load, and so can ask for its weights sooner."""
 
     parts: tuple[Tensor, ...]  # flat, one expert after another
@@ -67,14 +67,14 @@ class Stack(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class ExpertJob:
     """A step's product with gate and up, or with down."""
 
     picks: Picks
     rows: int
-    crowd: Crowd
-    stacks: Sequence[Stack]
-    inlets: Sequence[Inlet]  # for each stack
+    expert_load: ExpertLoad
+    stacks: Sequence[ExpertStack]
+    input_buffers: Sequence[InputBuffer]  # for each stack
     sharing: int  # consecutive picks that share a row of the inlets
     sums: Tensor  # [splits, picks, the stacks' columns side by side]: float16 for MANY, otherwise float32
 
@@ -87,14 +87,14 @@ class ExpertProduct(Protocol):
     def codes(self, packing: Packing) -> Sequence[int]:
         """None may be 1, which Triton would turn into a constant."""
 
-    def form(self, crowd: Crowd) -> Form: ...
+    def form(self, expert_load: ExpertLoad) -> Form: ...
 
-    def block(self, crowd: Crowd) -> int:
+    def block(self, expert_load: ExpertLoad) -> int:
         """The most picks in a block."""
 
-    def splits(self, crowd: Crowd, blocks: int, most: int) -> int: ...
+    def splits(self, expert_load: ExpertLoad, blocks: int, most: int) -> int: ...
 
-    def multiply(self, job: Job, ending: Gating | Mixing) -> bool:
+    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
         """Launches the product. Returns whether that also runs the ending."""
 
 
@@ -120,11 +120,11 @@ class Stacker:
             self.outputs.append(matrix.output_scales[: matrix.out_features])
         self._parts.append([_aligned(part.flatten()) for part in parts])
 
-    def take(self, codes: Callable[[Packing], Sequence[int]], *, tabled: bool) -> Stack:
+    def take(self, codes: Callable[[Packing], Sequence[int]], *, tabled: bool) -> ExpertStack:
         """Lets go of the single matrices, so that only one projection is ever in memory twice."""
         by_part, self._parts = list(zip(*self._parts, strict=True)), []
         parts = tuple(map(torch.cat, by_part))
-        stack = Stack(parts, tuple(len(pieces[0]) for pieces in by_part), tuple(codes(self.packings[0])), ())
+        stack = ExpertStack(parts, tuple(len(pieces[0]) for pieces in by_part), tuple(codes(self.packings[0])), ())
         if not tabled:
             return stack
         starts = [itertools.accumulate((len(x) // _ALIGNMENT for x in pieces[:-1]), initial=0) for pieces in by_part]

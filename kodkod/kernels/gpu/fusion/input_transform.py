@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import Inlet, gather_inputs
+from kodkod.kernels.gpu.fusion.operands import InputBuffer, gather_inputs
 from kodkod.kernels.gpu.runtime.launch import launch
 from kodkod.kernels.ops.projection import root_mean_square
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, TrellisWeights, Weights
@@ -16,7 +16,7 @@ _BLOCK = 1024
 
 
 class Form(enum.IntEnum):
-    """What a product reads. `Inlet` has the layouts."""
+    """What a product reads. `InputBuffer` has the layouts."""
 
     PAIRS = 0  # FP16
     HALVES = 1  # each FP16 twice
@@ -24,8 +24,8 @@ class Form(enum.IntEnum):
     PREFILL = 3  # FP16, not yet permuted
 
 
-def plain_inlet(rows: int, width: int, device: torch.device) -> Inlet:
-    return Inlet(torch.empty(rows, width, dtype=torch.float16, device=device), width)
+def plain_input_buffer(rows: int, width: int, device: torch.device) -> InputBuffer:
+    return InputBuffer(torch.empty(rows, width, dtype=torch.float16, device=device), width)
 
 
 def input_table(weights: Weights) -> Tensor:
@@ -33,14 +33,14 @@ def input_table(weights: Weights) -> Tensor:
     return weights.input_scales if isinstance(weights, TrellisWeights) else weights.order
 
 
-class Intake:
+class InputTransform:
     """Matrices with the same permutation, as a converter gives to query, key and value, share an inlet."""
 
     def __init__(self, tables: Sequence[Tensor], width: int) -> None:
         """Takes each matrix's `input_table`. Those of experts are stacked, and so are their inlets' tables."""
         self._width, self._depth = width, tables[0].shape[-1]
         firsts = [next(i for i, other in enumerate(tables) if other is t or torch.equal(other, t)) for t in tables]
-        self._inlet_of = [sorted(set(firsts)).index(first) for first in firsts]
+        self._input_buffer_of = [sorted(set(firsts)).index(first) for first in firsts]
         distinct = [tables[first] for first in sorted(set(firsts))]
         self._device = tables[0].device
         self._scales: list[Tensor] = []
@@ -60,32 +60,36 @@ class Intake:
     def is_plain(self, form: Form) -> bool:
         return not self._scales and (form == Form.PREFILL or not self._places)
 
-    def inlets(self, rows: int, form: Form) -> tuple[Inlet, ...]:
+    def input_buffers(self, rows: int, form: Form) -> tuple[InputBuffer, ...]:
         if self.is_plain(form):
-            return (plain_inlet(rows, self._width, self._device),)
+            return (plain_input_buffer(rows, self._width, self._device),)
         if self._scales:
             return tuple(self._rotating(scales, rows, form) for scales in self._scales)
         allocate = torch.empty if self._depth == self._width else torch.zeros  # nothing is emitted to padding
         return tuple(
-            Inlet(allocate(rows, self._depth, dtype=torch.float16, device=self._device), self._depth, places=(places,))
+            InputBuffer(
+                allocate(rows, self._depth, dtype=torch.float16, device=self._device), self._depth, places=(places,)
+            )
             for places in self._places
         )
 
-    def for_each_matrix(self, inlets: Sequence[Inlet]) -> list[Inlet]:
-        return [inlets[index] for index in self._inlet_of]
+    def for_each_matrix(self, input_buffers: Sequence[InputBuffer]) -> list[InputBuffer]:
+        return [input_buffers[index] for index in self._input_buffer_of]
 
-    def in_order(self, inlets: Sequence[Inlet]) -> list[Tensor]:
+    def in_order(self, input_buffers: Sequence[InputBuffer]) -> list[Tensor]:
         """From a prefill's inlets to each matrix's inputs, float16 [rows, depth]."""
-        inputs = [self._gather(inlets[0].out, order) for order in self._orders] or [inlet.out for inlet in inlets]
-        return [inputs[index] for index in self._inlet_of]
+        inputs = [self._gather(input_buffers[0].out, order) for order in self._orders] or [
+            input_buffer.out for input_buffer in input_buffers
+        ]
+        return [inputs[index] for index in self._input_buffer_of]
 
-    def _rotating(self, scales: Tensor, rows: int, form: Form) -> Inlet:
+    def _rotating(self, scales: Tensor, rows: int, form: Form) -> InputBuffer:
         if form == Form.BYTES:
             out = scales.new_empty((2 * rows, self._depth), dtype=torch.int32)
             units = scales.new_empty((rows, self._depth // HADAMARD_BLOCK, 2), dtype=torch.float32)
-            return Inlet(out, self._depth, scales=(scales,), units=(units,))
+            return InputBuffer(out, self._depth, scales=(scales,), units=(units,))
         out = scales.new_empty((rows, self._depth), dtype=torch.int32 if form == Form.HALVES else torch.float16)
-        return Inlet(out, self._depth, scales=(scales,))
+        return InputBuffer(out, self._depth, scales=(scales,))
 
     def _gather(self, x: Tensor, order: Tensor) -> Tensor:
         out = x.new_empty(len(x), self._depth)

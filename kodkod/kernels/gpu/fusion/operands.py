@@ -23,7 +23,7 @@ _MAX_SPLITS, _SHARES = tl.constexpr(MAX_SPLITS), tl.constexpr(SHARES)
 _LARGEST_STEP = tl.constexpr(16300.0)  # times 128 inputs and a byte sum of 1020, this still fits an int32
 
 
-class Inlet(NamedTuple):
+class InputBuffer(NamedTuple):
     """`out` is one of
 
     float16 [rows, depth]
@@ -38,7 +38,7 @@ class Inlet(NamedTuple):
     units: tuple[Tensor, ...] = ()  # float32 [rows, depth / 128, 2]: a block's unit, and the sum of its inputs
 
 
-class Outlet(NamedTuple):
+class Accumulator(NamedTuple):
     sums: Tensor  # float32 [splits, rows, stride], or float16 with one split
     stride: int
     width: int
@@ -46,7 +46,7 @@ class Outlet(NamedTuple):
     bias: tuple[Tensor, ...] = ()
 
 
-class Shares(NamedTuple):
+class PartialSquares(NamedTuple):
     """A mean square in parts, so that each 128 columns can add theirs without waiting for the others."""
 
     parts: Tensor  # float32 [rows, SHARES]
@@ -54,8 +54,10 @@ class Shares(NamedTuple):
 
 
 class Sums(NamedTuple):
-    outlets: tuple[Outlet, ...]
-    divisor: tuple[Shares, ...] = ()  # the inputs were not normalised, so the sums are divided by this one's root
+    accumulators: tuple[Accumulator, ...]
+    divisor: tuple[
+        PartialSquares, ...
+    ] = ()  # the inputs were not normalised, so the sums are divided by this one's root
 
 
 @triton.jit
@@ -68,65 +70,69 @@ def inverse_root(shares, row):
 @triton.jit
 def finish(sums, INDEX: tl.constexpr, splits, rows, row, n):
     """A matrix's outputs: float32, but rounded as FP16, and zero past its width. Splits are added in a fixed order."""
-    outlet = sums.outlets[INDEX]
-    inside = n < outlet.width
-    stored = n < (outlet.width + 127) // 128 * 128 if len(outlet.scales) > 0 else inside
-    pointer = outlet.sums + row.to(tl.int64) * outlet.stride + n
+    accumulator = sums.accumulators[INDEX]
+    inside = n < accumulator.width
+    stored = n < (accumulator.width + 127) // 128 * 128 if len(accumulator.scales) > 0 else inside
+    pointer = accumulator.sums + row.to(tl.int64) * accumulator.stride + n
     # Past the L1 cache, since other programs of this very launch may have written them.
     total = tl.load(pointer, stored, other=0.0, cache_modifier=".cg").to(tl.float32)
-    if outlet.sums.dtype.element_ty == tl.float32:
+    if accumulator.sums.dtype.element_ty == tl.float32:
         for split in tl.static_range(1, _MAX_SPLITS):
             present = stored & (tl.zeros_like(n) + split < splits)
-            total += tl.load(pointer + split * rows * outlet.stride, present, other=0.0, cache_modifier=".cg")
+            total += tl.load(pointer + split * rows * accumulator.stride, present, other=0.0, cache_modifier=".cg")
     if len(sums.divisor) > 0:
         total *= inverse_root(sums.divisor[0], row)
-    if len(outlet.scales) > 0:
-        total = hadamard(total, 128) * tl.load(outlet.scales[0] + n, inside, other=0.0)
-    if len(outlet.bias) > 0:
-        total += tl.load(outlet.bias[0] + n, inside, other=0.0)
+    if len(accumulator.scales) > 0:
+        total = hadamard(total, 128) * tl.load(accumulator.scales[0] + n, inside, other=0.0)
+    if len(accumulator.bias) > 0:
+        total += tl.load(accumulator.bias[0] + n, inside, other=0.0)
     return to_half(total).to(tl.float32)
 
 
 @triton.jit
-def emit(inlets, x, width, row, first):
+def emit(input_buffers, x, width, row, first):
     """x: float32 [R, C], the inputs from column `first` on, and zero past `width`."""
     n = first + tl.arange(0, x.shape[1])[None, :]
     row = row.to(tl.int64)
-    for index in tl.static_range(len(inlets)):
-        _emit_one(inlets[index], x, width, row, first, n)
+    for index in tl.static_range(len(input_buffers)):
+        _emit_one(input_buffers[index], x, width, row, first, n)
 
 
 @triton.jit
-def _emit_one(inlet, x, width, row, first, n):
-    if len(inlet.scales) > 0:
-        x = hadamard(x * tl.load(inlet.scales[0] + n, n < width, other=0.0), 128)
-        if len(inlet.units) > 0:
-            _emit_bytes(inlet, x, row, first, n)
-        elif inlet.out.dtype.element_ty == tl.int32:
+def _emit_one(input_buffer, x, width, row, first, n):
+    if len(input_buffer.scales) > 0:
+        x = hadamard(x * tl.load(input_buffer.scales[0] + n, n < width, other=0.0), 128)
+        if len(input_buffer.units) > 0:
+            _emit_bytes(input_buffer, x, row, first, n)
+        elif input_buffer.out.dtype.element_ty == tl.int32:
             twice = to_half(x).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
-            tl.store(inlet.out + row * inlet.depth + n, twice, n < inlet.depth)
+            tl.store(input_buffer.out + row * input_buffer.depth + n, twice, n < input_buffer.depth)
         else:
-            tl.store(inlet.out + row * inlet.depth + n, to_half(x), n < inlet.depth)
-    elif len(inlet.places) > 0:
-        tl.store(inlet.out + row * inlet.depth + tl.load(inlet.places[0] + n, n < width), to_half(x), n < width)
+            tl.store(input_buffer.out + row * input_buffer.depth + n, to_half(x), n < input_buffer.depth)
+    elif len(input_buffer.places) > 0:
+        tl.store(
+            input_buffer.out + row * input_buffer.depth + tl.load(input_buffer.places[0] + n, n < width),
+            to_half(x),
+            n < width,
+        )
     else:
-        tl.store(inlet.out + row * inlet.depth + n, to_half(x), n < width)
+        tl.store(input_buffer.out + row * input_buffer.depth + n, to_half(x), n < width)
 
 
 @triton.jit
-def _emit_bytes(inlet, x, row, first, n):
+def _emit_bytes(input_buffer, x, row, first, n):
     """Rounds each 128 values to multiples of their own unit, as two signed bytes: 256 * high + low."""
     blocks = tl.reshape(x, (x.shape[0], x.shape[1] // 128, 128))
     unit = tl.maximum(tl.max(tl.abs(blocks), 2, keep_dims=True), 1e-30) / _LARGEST_STEP
     steps = tl.floor(blocks / unit + 0.5)
     whole = tl.reshape(steps, x.shape).to(tl.int32)
-    high = inlet.out + 2 * row * inlet.depth + n
-    tl.store(high, (((whole + 128) >> 8) & 255) * 0x01010101, n < inlet.depth)
-    tl.store(high + inlet.depth, (whole & 255) * 0x01010101, n < inlet.depth)
+    high = input_buffer.out + 2 * row * input_buffer.depth + n
+    tl.store(high, (((whole + 128) >> 8) & 255) * 0x01010101, n < input_buffer.depth)
+    tl.store(high + input_buffer.depth, (whole & 255) * 0x01010101, n < input_buffer.depth)
     block = first // 128 + tl.arange(0, x.shape[1] // 128)[None, :, None]
-    entry = inlet.units[0] + 2 * (row[:, :, None] * (inlet.depth // 128) + block)
-    tl.store(entry, unit, 128 * block < inlet.depth)
-    tl.store(entry + 1, tl.sum(steps, 2, keep_dims=True) * unit, 128 * block < inlet.depth)
+    entry = input_buffer.units[0] + 2 * (row[:, :, None] * (input_buffer.depth // 128) + block)
+    tl.store(entry, unit, 128 * block < input_buffer.depth)
+    tl.store(entry + 1, tl.sum(steps, 2, keep_dims=True) * unit, 128 * block < input_buffer.depth)
 
 
 @triton.jit

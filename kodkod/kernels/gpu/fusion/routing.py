@@ -92,7 +92,7 @@ def route_rows(
     x,
     scores,
     picks,
-    inlets,
+    input_buffers,
     counters,
     width,
     score_stride,
@@ -113,7 +113,7 @@ def route_rows(
     n = first + tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + row.to(tl.int64) * width + n, n < width, other=0.0).to(tl.float32)
     if ALIKE:
-        emit_for(inlets, 0, values, width, row + tl.zeros((1, 1), tl.int32), first)
+        emit_for(input_buffers, 0, values, width, row + tl.zeros((1, 1), tl.int32), first)
     if not ALIKE or first == 0:
         slot = tl.arange(0, triton.next_power_of_2(ACTIVE))  # spare slots repeat the last
         pick = row * ACTIVE + tl.minimum(slot, ACTIVE - 1)
@@ -122,7 +122,12 @@ def route_rows(
         expert = tl.minimum(tl.maximum(expert - first_held, 0), held - 1)
         if not ALIKE:
             emit_for(
-                inlets, expert[:, None], tl.broadcast_to(values, (slot.numel, COLUMNS)), width, pick[:, None], first
+                input_buffers,
+                expert[:, None],
+                tl.broadcast_to(values, (slot.numel, COLUMNS)),
+                width,
+                pick[:, None],
+                first,
             )
         if first == 0:
             tl.store(picks.experts + pick, tl.where(here, expert, -1), slot < ACTIVE)

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from kodkod.kernels.gpu.fusion.operands import emit
 from kodkod.kernels.gpu.fusion.primitives import hadamard
-from kodkod.kernels.gpu.portable.kv_cache import KEYS, VALUES, read_slab, slab_index
+from kodkod.kernels.gpu.portable.kv_cache import KEYS, VALUES, read_kv_tile, tile_index
 
 MAX_SPLITS = 64
 
@@ -34,12 +34,12 @@ def capped(scores, L: tl.constexpr):
 
 
 @triton.jit
-def _load_terms(centres, head, real, kv_head, L: tl.constexpr):
+def _load_terms(key_means, head, real, kv_head, L: tl.constexpr):
     """The coefficients [heads, 2 * term_block], and their waves in the first slab [2 * term_block, 32]."""
     across, down = tl.arange(0, 2 * L.term_block)[None, :], tl.arange(0, 2 * L.term_block)[:, None]
-    entries = centres.coefficients + head * (2 * L.terms) + across
-    row = tl.load(centres.terms + kv_head * L.terms + down // 2, down < 2 * L.terms, other=0)
-    waves = centres.waves + 2 * (32 * row + tl.arange(0, 32)[None, :]) + down % 2
+    entries = key_means.coefficients + head * (2 * L.terms) + across
+    row = tl.load(key_means.terms + kv_head * L.terms + down // 2, down < 2 * L.terms, other=0)
+    waves = key_means.waves + 2 * (32 * row + tl.arange(0, 32)[None, :]) + down % 2
     return tl.load(entries, real & (across < 2 * L.terms), other=0.0), waves
 
 
@@ -54,7 +54,7 @@ def portable_decode(
     table_stride,
     window,
     scale,
-    centres,
+    key_means,
     L: tl.constexpr,
     HEADS: tl.constexpr,
 ):
@@ -70,22 +70,22 @@ def portable_decode(
         real = (query < L.queries) & (dim < 32 * L.groups)
         queries = tl.load(q + head * (32 * L.groups) + dim, real, other=0.0)
         if L.bits[KEYS] < 16:
-            coefficients, waves = _load_terms(centres[0], head, query < L.queries, kv_head, L)
+            coefficients, waves = _load_terms(key_means[0], head, query < L.queries, kv_head, L)
         largest = tl.full((HEADS, 1), -1e30, tl.float32)
         total = tl.zeros((HEADS, 1), tl.float32)
         sums = tl.zeros_like(queries).to(tl.float32)
         for index in range(first, tl.minimum(first + share, end)):
-            page = tl.load(tables + sequence * table_stride + index // L.page_slabs)
-            slab = cache + slab_index(page, index, kv_head, L) * L.size
+            page = tl.load(tables + sequence * table_stride + index // L.page_tiles)
+            kv_tile = cache + tile_index(page, index, kv_head, L) * L.size
             token = 32 * index + tl.arange(0, 32)[None, :]
-            scores = tl.dot(queries, tl.trans(read_slab(slab, KEYS, L)))
+            scores = tl.dot(queries, tl.trans(read_kv_tile(kv_tile, KEYS, L)))
             if L.bits[KEYS] < 16:
                 scores = tl.dot(coefficients, tl.load(waves + index * (2 * 32 * L.wave_rows)), scores)
             scores = tl.where((token >= visible) & (token < length), capped(scores * scale, L), -1e30)
             new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
             decay, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
             total = total * decay + tl.sum(weights, 1, keep_dims=True)
-            sums = tl.dot(weights.to(tl.float16), read_slab(slab, VALUES, L), sums * decay)
+            sums = tl.dot(weights.to(tl.float16), read_kv_tile(kv_tile, VALUES, L), sums * decay)
             largest = new_largest
         entry = head * tl.num_programs(1) + split
         tl.store(partial + entry * (32 * L.groups) + dim, sums, real)
@@ -108,7 +108,7 @@ def _stored(n, L: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["lengths", "window", "splits"])
-def merge_splits(partial, stats, lengths, inlets, window, splits, L: tl.constexpr, MAX_SPLITS: tl.constexpr):
+def merge_splits(partial, stats, lengths, input_buffers, window, splits, L: tl.constexpr, MAX_SPLITS: tl.constexpr):
     """Emits the heads side by side, as the next product's inputs. Grid: sequences, 128 outputs."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     GROUPS: tl.constexpr = _merged_groups(HEADS, L.head_dim, L.groups)
@@ -130,4 +130,4 @@ def merge_splits(partial, stats, lengths, inlets, window, splits, L: tl.constexp
     if L.head_dim % 32 != 0:
         merged = tl.gather(merged, (_stored(n, L) - 32 * first_group) % (32 * GROUPS), 1)
     merged = tl.where(n < HEADS * L.head_dim, merged, 0.0)
-    emit(inlets, merged, HEADS * L.head_dim, sequence + tl.zeros((1, 1), tl.int32), start)
+    emit(input_buffers, merged, HEADS * L.head_dim, sequence + tl.zeros((1, 1), tl.int32), start)

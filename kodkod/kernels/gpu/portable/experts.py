@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.expert_epilogue import Gating, Mixing
-from kodkod.kernels.gpu.fusion.expert_stacks import Job, Packing
+from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue
+from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, Packing
 from kodkod.kernels.gpu.fusion.input_transform import Form
 from kodkod.kernels.gpu.fusion.primitives import choose, to_half
 from kodkod.kernels.gpu.fusion.routing import member, own_block
 from kodkod.kernels.gpu.portable.matmul import codebook_of, decode_tile, operands_of, rate_code
 from kodkod.kernels.gpu.runtime.launch import Target, launch
-from kodkod.kernels.ops.expert_costs import Crowd
+from kodkod.kernels.ops.expert_costs import ExpertLoad
 from kodkod.kernels.ops.weights import Weights
 
 _COLUMNS, _SPLIT_DEPTH = 64, 256
@@ -126,23 +126,28 @@ class PortableExperts:
     def codes(self, packing: Packing) -> Sequence[int]:
         return [rate_code(packing.pair_bits)] if packing.codebook else []
 
-    def form(self, crowd: Crowd) -> Form:
+    def form(self, expert_load: ExpertLoad) -> Form:
         return Form.PAIRS
 
-    def block(self, crowd: Crowd) -> int:
-        return 64 if crowd == Crowd.MANY else 16
+    def block(self, expert_load: ExpertLoad) -> int:
+        return 64 if expert_load == ExpertLoad.MANY else 16
 
-    def splits(self, crowd: Crowd, blocks: int, most: int) -> int:
+    def splits(self, expert_load: ExpertLoad, blocks: int, most: int) -> int:
         programs = blocks * self._count * math.ceil(self.columns / _COLUMNS)
         wanted = min(math.ceil(self._target.warps / 4 / programs), most)  # a program has 4 warps
         return math.ceil(self._depth / (_SPLIT_DEPTH * math.ceil(self._depth / (_SPLIT_DEPTH * wanted))))
 
-    def multiply(self, job: Job, ending: Gating | Mixing) -> bool:
+    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
         splits, count, stride = job.sums.shape
         grid = len(job.picks.blocks), self._count * triton.cdiv(self.columns, _COLUMNS), splits
-        buffers = job.sums, (job.stacks[0], job.stacks[-1]), (job.inlets[0].out, job.inlets[-1].out), job.picks
+        buffers = (
+            job.sums,
+            (job.stacks[0], job.stacks[-1]),
+            (job.input_buffers[0].out, job.input_buffers[-1].out),
+            job.picks,
+        )
         numbers = job.rows, job.sharing, self._depth, self.columns, stride, count // job.rows
         pipelined = not self._packed and not self._target.turing
-        tile = {"ROWS": self.block(job.crowd), "DEPTH": 64 if pipelined else 32, "COLUMNS": _COLUMNS}
+        tile = {"ROWS": self.block(job.expert_load), "DEPTH": 64 if pipelined else 32, "COLUMNS": _COLUMNS}
         launch(portable_experts, grid, *buffers, *numbers, **self._format, **tile, num_stages=3 if pipelined else 1)
         return False

@@ -1,4 +1,4 @@
-"""A `KeyFit` in the Triton kernels.
+"""A `KeyCalibration` in the Triton kernels.
 
 With a rotary pair as a complex number, a centre c adds Re(conj(q) c e^(i angle)) to the score of a query q. That is the
 cosine and sine of the key's angle, a *wave*, times two *coefficients* that depend on the query alone. So decoding gives
@@ -17,10 +17,10 @@ from kodkod.kernels.ops.attention import WAVE_GAIN
 _GAIN = tl.constexpr(WAVE_GAIN)
 
 
-class Centres(NamedTuple):
-    """A `KeyFit` and `Rotary.waves`. Kernels take a tuple of one, or of none for FP16 keys."""
+class KeyMeans(NamedTuple):
+    """A `KeyCalibration` and `Rotary.waves`. Kernels take a tuple of one, or of none for FP16 keys."""
 
-    centre: Tensor
+    key_mean: Tensor
     first: Tensor
     scale: Tensor
     terms: Tensor
@@ -45,50 +45,50 @@ def _head_of(table, kv_head, L: tl.constexpr):
 
 
 @triton.jit
-def scale_of(centres, kv_head, L: tl.constexpr):
+def scale_of(key_means, kv_head, L: tl.constexpr):
     HALF: tl.constexpr = L.head_dim // 2
-    return tl.load(centres.scale + kv_head * HALF + tl.arange(0, L.dim_block)[None, :] % HALF)
+    return tl.load(key_means.scale + kv_head * HALF + tl.arange(0, L.dim_block)[None, :] % HALF)
 
 
 @triton.jit
-def fitted(keys, position, centres, kv_head, L: tl.constexpr):
+def fitted(keys, position, key_means, kv_head, L: tl.constexpr):
     """keys: float32 [T, dim_block], not yet turned. position: [T, 1]."""
-    centre = tl.where(position == 0, _head_of(centres.first, kv_head, L), _head_of(centres.centre, kv_head, L))
-    return (keys - centre) / scale_of(centres, kv_head, L)
+    key_mean = tl.where(position == 0, _head_of(key_means.first, kv_head, L), _head_of(key_means.key_mean, kv_head, L))
+    return (keys - key_mean) / scale_of(key_means, kv_head, L)
 
 
 @triton.jit
-def _centre_parts(centres, kv_head, L: tl.constexpr):
+def _mean_parts(key_means, kv_head, L: tl.constexpr):
     """The real and imaginary parts of each dimension's pair."""
     HALF: tl.constexpr = L.head_dim // 2
-    real = centres.centre + kv_head * L.head_dim + tl.arange(0, L.dim_block)[None, :] % HALF
+    real = key_means.key_mean + kv_head * L.head_dim + tl.arange(0, L.dim_block)[None, :] % HALF
     return tl.load(real), tl.load(real + HALF)
 
 
 @triton.jit
-def store_coefficients(queries, entry, centres, kv_head, L: tl.constexpr):
+def store_coefficients(queries, entry, key_means, kv_head, L: tl.constexpr):
     """queries: float32 [T, dim_block], turned. entry [T, 1]: their index among the rows and heads."""
     HALF: tl.constexpr = L.head_dim // 2
-    real, imaginary = _centre_parts(centres, kv_head, L)
+    real, imaginary = _mean_parts(key_means, kv_head, L)
     every_pair = turned(queries, real, -imaginary, L)
     index = tl.arange(0, 2 * L.term_block)[None, :]
-    pair = tl.load(centres.terms + kv_head * L.terms + index // 2, index < 2 * L.terms, other=0) - 1
+    pair = tl.load(key_means.terms + kv_head * L.terms + index // 2, index < 2 * L.terms, other=0) - 1
     dim = tl.minimum(tl.maximum(pair, 0), HALF - 1) + index % 2 * HALF  # rows past the last pair have no waves
     chosen = tl.gather(every_pair, dim + tl.zeros(entry.shape, tl.int32), 1)
-    apart = _head_of(centres.first, kv_head, L) - _head_of(centres.centre, kv_head, L)
+    apart = _head_of(key_means.first, kv_head, L) - _head_of(key_means.key_mean, kv_head, L)
     coefficients = to_half(tl.where(pair < 0, tl.sum(queries * apart, 1, keep_dims=True), chosen) / _GAIN)
-    tl.store(centres.coefficients + entry * (2 * L.terms) + index, coefficients, index < 2 * L.terms)
+    tl.store(key_means.coefficients + entry * (2 * L.terms) + index, coefficients, index < 2 * L.terms)
 
 
 @triton.jit
-def slab_centres(index, centres, kv_head, L: tl.constexpr):
+def tile_means(index, key_means, kv_head, L: tl.constexpr):
     """What the stored keys of a sequence's slab `index` lack, but for a constant: float32 [32, dim_block]."""
     HALF: tl.constexpr = L.head_dim // 2
     dim = tl.arange(0, L.dim_block)[None, :]
-    at_start = centres.waves + 2 * (index * (32 * L.wave_rows) + tl.arange(0, 32)[:, None])
+    at_start = key_means.waves + 2 * (index * (32 * L.wave_rows) + tl.arange(0, 32)[:, None])
     wave = at_start + 2 * 32 * (1 + dim % HALF)
-    centre, parts = _head_of(centres.centre, kv_head, L), _centre_parts(centres, kv_head, L)
+    key_mean, parts = _head_of(key_means.key_mean, kv_head, L), _mean_parts(key_means, kv_head, L)
     ahead = tl.where(dim < HALF, -parts[1], tl.where(dim < L.head_dim, parts[0], 0.0))  # the centre times i
-    apart = _head_of(centres.first, kv_head, L) - centre
-    lack = centre * tl.load(wave) + ahead * tl.load(wave + 1) + apart * tl.load(at_start)
-    return lack * (1.0 / (_GAIN * scale_of(centres, kv_head, L)))
+    apart = _head_of(key_means.first, kv_head, L) - key_mean
+    lack = key_mean * tl.load(wave) + ahead * tl.load(wave + 1) + apart * tl.load(at_start)
+    return lack * (1.0 / (_GAIN * scale_of(key_means, kv_head, L)))

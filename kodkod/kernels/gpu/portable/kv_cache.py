@@ -20,13 +20,13 @@ import triton.language as tl
 
 from kodkod.kernels.gpu.fusion.operands import finish
 from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
-from kodkod.kernels.gpu.portable.key_calibration import fitted, scale_of, slab_centres, store_coefficients, turned
-from kodkod.kernels.ops.attention import GROUP, SLAB, AttentionSpec, all_terms
+from kodkod.kernels.gpu.portable.key_calibration import fitted, scale_of, store_coefficients, tile_means, turned
+from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, all_terms
 
 KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
 
 
-class Layout(NamedTuple):
+class CacheLayout(NamedTuple):
     """A kernel's constants. Offsets count 16-bit words, and pairs are for keys and values."""
 
     kv_heads: int
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     terms: int  # of the key fit
     term_block: int  # rounded up likewise
     wave_rows: int
-    page_slabs: int
+    page_tiles: int
     bits: tuple[int, int]
     planes: tuple[int, int]
     scales: tuple[int, int]
@@ -46,9 +46,9 @@ class Layout(NamedTuple):
     softcap: float  # in base 2, or 0
 
     @classmethod
-    def of(cls, spec: AttentionSpec, terms: int) -> "Layout":
+    def of(cls, spec: AttentionSpec, terms: int) -> "CacheLayout":
         groups, queries = spec.stored_dim // GROUP, spec.heads // spec.kv_heads
-        plane, scales = 2 * groups * SLAB, groups * SLAB
+        plane, scales = 2 * groups * KV_TILE, groups * KV_TILE
         codes = (spec.key_bits + spec.value_bits) * plane
         value_scales = codes + scales * (spec.key_bits < 16)
         return cls(
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
             terms=terms,
             term_block=triton.next_power_of_2(terms),
             wave_rows=all_terms(spec.head_dim),
-            page_slabs=spec.page_size // SLAB,
+            page_tiles=spec.page_size // KV_TILE,
             bits=(spec.key_bits, spec.value_bits),
             planes=(0, spec.key_bits * plane),
             scales=(codes, value_scales),
@@ -89,18 +89,18 @@ def _scale_offset(token, group, PART: tl.constexpr, L: tl.constexpr):
 
 
 @triton.jit
-def slab_index(page, slab, kv_head, L: tl.constexpr):
-    """Of a sequence's `slab`, which lies in `page`."""
-    return (page.to(tl.int64) * L.page_slabs + slab % L.page_slabs) * L.kv_heads + kv_head
+def tile_index(page, kv_tile, kv_head, L: tl.constexpr):
+    """Of a sequence's `kv_tile`, which lies in `page`."""
+    return (page.to(tl.int64) * L.page_tiles + kv_tile % L.page_tiles) * L.kv_heads + kv_head
 
 
 @triton.jit
-def read_slab(slab, PART: tl.constexpr, L: tl.constexpr):
+def read_kv_tile(kv_tile, PART: tl.constexpr, L: tl.constexpr):
     """float16 [32, dim_block], still rotated if quantized. Values past the last group repeat the last one."""
     BITS: tl.constexpr = L.bits[PART]
     token = tl.arange(0, 32)[:, None]
     dim = tl.minimum(tl.arange(0, L.dim_block), 32 * L.groups - 1)[None, :]
-    chunk = slab + _code_offset(token, dim // 16, PART, L)
+    chunk = kv_tile + _code_offset(token, dim // 16, PART, L)
     start = dim % 16 * BITS
     low = tl.load(chunk + start // 16 * (64 * L.groups))
     if BITS == 16:
@@ -108,18 +108,18 @@ def read_slab(slab, PART: tl.constexpr, L: tl.constexpr):
     else:
         high = tl.load(chunk + (start + BITS - 1) // 16 * (64 * L.groups))
         codes = (((low.to(tl.int32) & 0xFFFF) | (high.to(tl.int32) << 16)) >> (start % 16)) & ((1 << BITS) - 1)
-        scales = tl.load(slab + _scale_offset(token, dim // 32, PART, L)).to(tl.float16, bitcast=True)
+        scales = tl.load(kv_tile + _scale_offset(token, dim // 32, PART, L)).to(tl.float16, bitcast=True)
         values = (((2 * codes + 1).to(tl.float32) / (1 << BITS) - 1.0) * scales).to(tl.float16)
     return values
 
 
 @triton.jit
-def _write_tokens(slab, token, x, PART: tl.constexpr, L: tl.constexpr):
+def _write_tokens(kv_tile, token, x, PART: tl.constexpr, L: tl.constexpr):
     """x: float32 [T, 1, dim_block], zero past the head. slab and token: [T, 1, 1]."""
     BITS: tl.constexpr = L.bits[PART]
     CHUNKS: tl.constexpr = L.dim_block // 16
     chunk, field = tl.arange(0, CHUNKS)[None, :, None], tl.arange(0, 16)[None, None, :]
-    cells = slab + _code_offset(token, chunk, PART, L)
+    cells = kv_tile + _code_offset(token, chunk, PART, L)
     # Attention multiplies a slab's stale tokens by zero, so a NaN here would spoil whoever gets the page next.
     if BITS == 16:
         halves = to_half(tl.reshape(tl.where(x == x, x, 0.0), (x.shape[0], CHUNKS, 16)))
@@ -130,7 +130,7 @@ def _write_tokens(slab, token, x, PART: tl.constexpr, L: tl.constexpr):
         largest = tl.max(tl.abs(groups), 2, keep_dims=True)
         group = tl.arange(0, CHUNKS // 2)[None, :, None]
         scales = to_half(largest).to(tl.int16, bitcast=True)
-        tl.store(slab + _scale_offset(token, group, PART, L), scales, group < L.groups)
+        tl.store(kv_tile + _scale_offset(token, group, PART, L), scales, group < L.groups)
         levels = (groups / tl.maximum(largest, 1e-10) + 1.0) * (1 << (BITS - 1))
         codes = tl.minimum(tl.maximum(levels, 0.0), (1 << BITS) - 1.0).to(tl.int32)
         codes = tl.reshape(codes, (x.shape[0], CHUNKS, 16))
@@ -153,7 +153,7 @@ def _load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
     """float32 [T, dim_block], zero past the head. source: the splits, the rows, and these rows [T, 1]."""
     splits, rows, row = source
     start, dim = head * L.head_dim, tl.arange(0, L.dim_block)[None, :]
-    if len(sums.outlets[INDEX].scales) > 0 and L.head_dim % 128 != 0:
+    if len(sums.accumulators[INDEX].scales) > 0 and L.head_dim % 128 != 0:
         WINDOW: tl.constexpr = _window(L.head_dim, L.dim_block)
         blocks = finish(sums, INDEX, splits, rows, row, start // 128 * 128 + tl.arange(0, WINDOW)[None, :])
         x = tl.gather(blocks, (start % 128 + dim) % WINDOW + tl.zeros_like(row), 1)
@@ -187,8 +187,8 @@ def _positioned(x, position, cos, sin, L: tl.constexpr):
 
 @triton.jit
 def _write_head(cache, slot, kv_head, x, PART: tl.constexpr, L: tl.constexpr):
-    slab = cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
-    _write_tokens(slab[:, :, None], slot[:, :, None] % 32, x[:, None, :], PART, L)
+    kv_tile = cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
+    _write_tokens(kv_tile[:, :, None], slot[:, :, None] % 32, x[:, None, :], PART, L)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "splits", "rows"])
@@ -206,7 +206,7 @@ def append_tokens(
     q_norm,
     k_norm,
     eps,
-    centres,
+    key_means,
     L: tl.constexpr,
     T: tl.constexpr,
 ):
@@ -223,15 +223,15 @@ def append_tokens(
             queries *= tl.load(gains + position)
         entry = row.to(tl.int64) * HEADS + head
         if L.bits[KEYS] < 16:
-            store_coefficients(queries, entry, centres[0], head // L.queries, L)
-            queries = hadamard(queries * scale_of(centres[0], head // L.queries, L), 32)
+            store_coefficients(queries, entry, key_means[0], head // L.queries, L)
+            queries = hadamard(queries * scale_of(key_means[0], head // L.queries, L), 32)
         dim = tl.arange(0, L.dim_block)[None, :]
         tl.store(q_out + entry * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
     elif head < HEADS + L.kv_heads:
         head -= HEADS
         keys = _normed(_load_head(qkv, 1, source, head, L), k_norm, eps, head, L)
         if L.bits[KEYS] < 16:
-            keys = fitted(keys, position, centres[0], head, L)
+            keys = fitted(keys, position, key_means[0], head, L)
         _write_head(cache, slot, head, _positioned(keys, position, cos, sin, L), KEYS, L)
     else:
         head -= HEADS + L.kv_heads
@@ -239,18 +239,18 @@ def append_tokens(
 
 
 @triton.jit(do_not_specialize=["table", "first_slab"])
-def gather_slabs(cache, table, keys, values, first_slab, centres, L: tl.constexpr):
+def gather_kv_tiles(cache, table, keys, values, first_tile, key_means, L: tl.constexpr):
     """keys and values: float16 [32 * slabs, kv_heads, 32 * groups]. Keys get their centres back, but stay scaled and
     rotated to match the queries. Grid: slabs, KV heads."""
-    index, kv_head = first_slab + tl.program_id(0), tl.program_id(1)
-    slab = cache + slab_index(tl.load(table + index // L.page_slabs), index, kv_head, L) * L.size
+    index, kv_head = first_tile + tl.program_id(0), tl.program_id(1)
+    kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
     token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]
     offsets = (token * L.kv_heads + kv_head) * (32 * L.groups) + dim
-    whole = read_slab(slab, KEYS, L)
+    whole = read_kv_tile(kv_tile, KEYS, L)
     if L.bits[KEYS] < 16:
-        whole = to_half(whole + hadamard(slab_centres(index, centres[0], kv_head, L), 32))
+        whole = to_half(whole + hadamard(tile_means(index, key_means[0], kv_head, L), 32))
     tl.store(keys + offsets, whole, dim < 32 * L.groups)
-    plain = read_slab(slab, VALUES, L)
+    plain = read_kv_tile(kv_tile, VALUES, L)
     if L.bits[VALUES] < 16:
         plain = to_half(hadamard(plain.to(tl.float32), 32))
     tl.store(values + offsets, plain, dim < 32 * L.groups)

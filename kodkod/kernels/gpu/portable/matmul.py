@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.epilogue import Relay
+from kodkod.kernels.gpu.fusion.epilogue import Epilogue
 from kodkod.kernels.gpu.fusion.input_transform import Form
-from kodkod.kernels.gpu.fusion.operands import Inlet
+from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.ops import weights as formats
 from kodkod.kernels.ops.weights import INCREMENTS, MAX_SPLITS, MULTIPLIERS, GroupedWeights, TrellisWeights, Weights
@@ -143,13 +143,15 @@ class PortableMatrices:
     def splits(self, rows: int) -> int:
         return math.ceil(self._depth / self._split_depth)
 
-    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
         assert tail is None
         splits, rows, stride = sums.shape
         outs = sums.split_with_sizes(self.columns, dim=2)
-        for inlet, out, columns, (matrix, *codes) in zip(inlets, outs, self.columns, self._matrices, strict=True):
+        for input_buffer, out, columns, (matrix, *codes) in zip(
+            input_buffers, outs, self.columns, self._matrices, strict=True
+        ):
             grid = triton.cdiv(rows, _ROWS), triton.cdiv(columns, _COLUMNS), splits
-            operands = inlet.out, out, matrix, self._depth, columns, stride, rows, self._split_depth
+            operands = input_buffer.out, out, matrix, self._depth, columns, stride, rows, self._split_depth
             launch(portable_matmul, grid, *operands, *codes, _ROWS, _DEPTH, _COLUMNS, num_stages=1)
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:

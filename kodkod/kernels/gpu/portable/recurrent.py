@@ -130,7 +130,7 @@ def _remember(held, inputs, target, head, PART: tl.constexpr, H: tl.constexpr):
 
 @triton.jit
 def _tap(x, weights, sums, row, head, HIDDEN: tl.constexpr, H: tl.constexpr):
-    """The head's strength and decay from a `TappedFeed`, each [1, 1] and rounded as a product's results are."""
+    """The head's strength and decay from a `PendingSideProduct`, each [1, 1] and rounded as a product's results are."""
     strength, decay = tl.zeros((1, _TAP_BLOCK), tl.float32), tl.zeros((1, _TAP_BLOCK), tl.float32)
     for first in tl.static_range(0, HIDDEN, _TAP_BLOCK):
         n = first + tl.arange(0, _TAP_BLOCK)[None, :]
@@ -159,7 +159,7 @@ def advance_rows(
     targets,
     sums,
     splits,
-    inlets,
+    input_buffers,
     strengths,
     strength_stride,
     decays,
@@ -167,8 +167,8 @@ def advance_rows(
     HIDDEN: tl.constexpr,
     H: tl.constexpr,
 ):
-    """sums: of qkv and the gate. With HIDDEN, `strengths` and `decays` are a `TappedFeed`'s plain inputs and weights.
-    Grid: value heads, decodes."""
+    """sums: of qkv and the gate. With HIDDEN, `strengths` and `decays` are a `PendingSideProduct`'s plain inputs
+    and weights. Grid: value heads, decodes."""
     head, first, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     start, end = tl.load(sources + first), first
     if _continues(sources, targets, first, rows) == 0:
@@ -200,5 +200,5 @@ def advance_rows(
         state += key * ((value - tl.sum(state * key, 0, keep_dims=True)) * sigmoid(strength))
         tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
         result = gated_norm(held, tl.sum(state * query, 0, keep_dims=True), gate, H)
-        emit(inlets, result, (head + 1) * H.value_dim, row, head * H.value_dim)
+        emit(input_buffers, result, (head + 1) * H.value_dim, row, head * H.value_dim)
         tl.debug_barrier()  # the next row reads this one's history

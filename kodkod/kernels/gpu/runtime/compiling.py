@@ -22,7 +22,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import get_cache_key, get_cache_manager
 
-from kodkod.ipc.pool import Call, Fault, Pool
+from kodkod.ipc.pool import Fault, Pool, PoolCall
 from kodkod.kernels.ops.dry_run import dry_run, is_dry
 from kodkod.system.progress import Progress
 
@@ -125,7 +125,7 @@ class _Compiler:
     def _compile(self, variant: Variant) -> None:
         if not hasattr(self._own, "pool"):
             self._own.pool = self._stack.enter_context(Pool(1, _PATIENCE, os.environ))
-        if isinstance(fault := self._own.pool.call(Call(f"{__name__}:compile_variant", (variant,))), Fault):
+        if isinstance(fault := self._own.pool.call(PoolCall(f"{__name__}:compile_variant", (variant,))), Fault):
             log.debug("Compiling %s in another process: %s\n%s", variant.kernel, fault.reason, fault.log)
 
 

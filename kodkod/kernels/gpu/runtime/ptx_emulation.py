@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Register = NDArray[Any]
-Operand = list[Register]  # one register, or the several of a {vector}
+PtxOperand = list[Register]  # one register, or the several of a {vector}
 
 
 def execute(asm: str, inputs: Sequence[Register]) -> list[Register]:
@@ -51,18 +51,18 @@ def _join(parts: Register) -> Register:
     return np.ascontiguousarray(parts).view(np.uint32).reshape(-1)
 
 
-def _prmt(a: Operand, b: Operand, selector: Operand) -> Operand:
+def _prmt(a: PtxOperand, b: PtxOperand, selector: PtxOperand) -> PtxOperand:
     picks = (selector[0][:, None] >> np.array([0, 4, 8, 12], np.uint32)) & 15
     assert picks.max() < 8, "sign replication is not modelled"
     source = np.concatenate([_parts(a[0], np.uint8), _parts(b[0], np.uint8)], axis=1)
     return [_join(np.take_along_axis(source, picks, axis=1))]
 
 
-def _funnel_right(low: Operand, high: Operand, shift: Operand) -> Operand:
+def _funnel_right(low: PtxOperand, high: PtxOperand, shift: PtxOperand) -> PtxOperand:
     return [((high[0].astype(np.uint64) << np.uint64(32) | low[0]) >> (shift[0] & 31)).astype(np.uint32)]
 
 
-def _lop3(a: Operand, b: Operand, c: Operand, table: Operand) -> Operand:
+def _lop3(a: PtxOperand, b: PtxOperand, c: PtxOperand, table: PtxOperand) -> PtxOperand:
     result = np.zeros_like(a[0])
     for row in range(8):
         if int(table[0][0]) >> row & 1:
@@ -70,12 +70,12 @@ def _lop3(a: Operand, b: Operand, c: Operand, table: Operand) -> Operand:
     return [result]
 
 
-def _dot(part: type, a: Operand, b: Operand, c: Operand) -> Operand:
+def _dot(part: type, a: PtxOperand, b: PtxOperand, c: PtxOperand) -> PtxOperand:
     left = _parts(a[0], part).astype(np.uint32)
     return [(left * _parts(b[0], np.uint8)[:, : left.shape[1]]).sum(axis=1, dtype=np.uint32) + c[0]]
 
 
-def _half2(function: Callable[..., Register], *operands: Operand) -> Operand:
+def _half2(function: Callable[..., Register], *operands: PtxOperand) -> PtxOperand:
     exact = function(*(_parts(operand[0], np.float16).astype(np.float64) for operand in operands))
     return [_join(exact.astype(np.float16))]
 
@@ -88,19 +88,19 @@ def _memory(address: Register, words: int) -> tuple[Register, Register]:
     return memory, (address - np.uint64(first)).astype(np.int64) // 4
 
 
-def _load(words: int, address: Operand) -> Operand:
+def _load(words: int, address: PtxOperand) -> PtxOperand:
     memory, index = _memory(address[0], words)
     return [memory[index + word] for word in range(words)]
 
 
-def _store(address: Operand, words: Operand) -> Operand:
+def _store(address: PtxOperand, words: PtxOperand) -> PtxOperand:
     memory, index = _memory(address[0], len(words))
     for offset, word in enumerate(words):
         memory[index + offset] = word
     return [np.zeros_like(words[0])]
 
 
-def _butterfly(value: Operand, mask: Operand, clamp: Operand, members: Operand) -> Operand:
+def _butterfly(value: PtxOperand, mask: PtxOperand, clamp: PtxOperand, members: PtxOperand) -> PtxOperand:
     assert (clamp[0] == 31).all() and (members[0] == 0xFFFFFFFF).all(), "only whole warps are modelled"
     return [value[0][np.arange(len(mask[0])) ^ mask[0]]]
 
@@ -113,17 +113,17 @@ def _tile(register: Register, dtype: type) -> Register:
     return register.view(dtype).reshape(len(register) // 32, 8, -1)
 
 
-def _transpose(a: Operand) -> Operand:
+def _transpose(a: PtxOperand) -> PtxOperand:
     return [_join(_tile(a[0], np.uint16).transpose(0, 2, 1))]
 
 
-def _mma(types: tuple[type, type, type], a: Operand, b: Operand, c: Operand) -> Operand:
+def _mma(types: tuple[type, type, type], a: PtxOperand, b: PtxOperand, c: PtxOperand) -> PtxOperand:
     """D = A B + C. A's tiles run down the rows first, then along the depth; B is held transposed, a tile for each step
     along the depth; a tile of C or D takes two registers, for its even and its odd columns."""
     a_type, b_type, sum_type = types
     row_tiles = len(c) // 2
     right = np.concatenate([_tile(register, b_type) for register in b], axis=2).astype(np.float64)
-    results: Operand = []
+    results: PtxOperand = []
     for tile in range(row_tiles):
         left = np.concatenate([_tile(register, a_type) for register in a[tile::row_tiles]], axis=2).astype(np.float64)
         product = left @ right.transpose(0, 2, 1)
@@ -133,8 +133,8 @@ def _mma(types: tuple[type, type, type], a: Operand, b: Operand, c: Operand) -> 
     return results
 
 
-def _shaped_mma(counts: tuple[int, int, int], types: tuple[type, type, type]) -> Callable[..., Operand]:
-    def mma(a: Operand, b: Operand, c: Operand) -> Operand:
+def _shaped_mma(counts: tuple[int, int, int], types: tuple[type, type, type]) -> Callable[..., PtxOperand]:
+    def mma(a: PtxOperand, b: PtxOperand, c: PtxOperand) -> PtxOperand:
         assert (len(a), len(b), len(c)) == counts and len(a[0]) % 32 == 0
         return _mma(types, a, b, c)
 
@@ -142,7 +142,7 @@ def _shaped_mma(counts: tuple[int, int, int], types: tuple[type, type, type]) ->
 
 
 _HALF, _BYTE = (np.float16, np.float16, np.float32), (np.uint8, np.int8, np.int32)
-_INSTRUCTIONS: dict[str, Callable[..., Operand]] = {
+_INSTRUCTIONS: dict[str, Callable[..., PtxOperand]] = {
     "prmt.b32": _prmt,
     "shf.r.wrap.b32": _funnel_right,
     "lop3.b32": _lop3,

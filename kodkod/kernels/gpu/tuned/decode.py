@@ -4,7 +4,7 @@ Keys and transposed values are both A operands, decoded in registers; the 8 colu
 each 128 dimensions, lane (g, t) holds
 
     keys     run i: token 4g + i, group t, in pairs of dimensions j and j + 16
-    waves    of terms t, t + 4 and so on: tokens 4g to 4g + 3, each a cosine and a sine (see `portable.centres`)
+    waves    of terms t, t + 4 and so on: tokens 4g to 4g + 3, each a cosine and a sine (see `portable.key_means`)
     scores   tokens 4g to 4g + 3, for heads 2t and 2t + 1
     values   run i: chunk g, in pairs of tokens 8t + i and 8t + 4 + i
     sums     chunk g, for heads 2t and 2t + 1
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from kodkod.kernels.gpu.portable.decode import capped, divide_context
-from kodkod.kernels.gpu.portable.kv_cache import KEYS, VALUES, slab_index
+from kodkod.kernels.gpu.portable.kv_cache import KEYS, VALUES, tile_index
 from kodkod.kernels.gpu.tuned import ptx
 from kodkod.kernels.gpu.tuned.unpack import centred_pair, load_planes, run_of
 from kodkod.kernels.ops.attention import FEW_TERMS
@@ -43,19 +43,19 @@ def _load_queries(q, real, lane, L: tl.constexpr):
 
 
 @triton.jit
-def _load_terms(centres, head, kv_head, lane, L: tl.constexpr):
+def _load_terms(key_means, head, kv_head, lane, L: tl.constexpr):
     """For each of the lane's terms, head g's coefficients, and where the lane's waves are in a slab's."""
-    coefficients = centres.coefficients.to(tl.pointer_type(tl.int32)) + head * L.terms + lane % 4
+    coefficients = key_means.coefficients.to(tl.pointer_type(tl.int32)) + head * L.terms + lane % 4
     terms = ()
     TERMS: tl.constexpr = L.terms  # Triton 3.6 takes a field of a constant for a plain integer
     for term in tl.static_range(0, TERMS, 4):
-        row = tl.load(centres.terms + kv_head * L.terms + term + lane % 4) if L.terms == _FEW else lane % 4
+        row = tl.load(key_means.terms + kv_head * L.terms + term + lane % 4) if L.terms == _FEW else lane % 4
         terms += ((tl.load(coefficients + term).to(tl.uint32), 32 * row + lane // 4 * 4),)
     return terms
 
 
 @triton.jit
-def _score_centres(waves, terms, zero, L: tl.constexpr):
+def _score_means(waves, terms, zero, L: tl.constexpr):
     """The sums that `_score` starts from. A lane's load is two operands of half depth as it is."""
     low, high = (zero, zero, zero, zero), (zero, zero, zero, zero)
     for term in tl.static_range(len(terms)):
@@ -68,23 +68,23 @@ def _score_centres(waves, terms, zero, L: tl.constexpr):
 
 
 @triton.jit
-def _load_keys(slab, lane, PASS: tl.constexpr, L: tl.constexpr):
+def _load_keys(kv_tile, lane, PASS: tl.constexpr, L: tl.constexpr):
     cell = lane // 4 * L.groups + tl.minimum(4 * PASS + lane % 4, L.groups - 1)
-    planes = load_planes(slab + L.planes[KEYS] // 2 + 4 * cell, L.bits[KEYS], 32 * L.groups)
+    planes = load_planes(kv_tile + L.planes[KEYS] // 2 + 4 * cell, L.bits[KEYS], 32 * L.groups)
     scales = ()
     if L.bits[KEYS] < 16:
-        halves = ptx.load2_early(slab + L.scales[KEYS] // 2 + 2 * cell)
+        halves = ptx.load2_early(kv_tile + L.scales[KEYS] // 2 + 2 * cell)
         scales = ptx.h2_spread(halves[0]) + ptx.h2_spread(halves[1])
     return planes, scales
 
 
 @triton.jit
-def _load_values(slab, lane, PASS: tl.constexpr, L: tl.constexpr):
+def _load_values(kv_tile, lane, PASS: tl.constexpr, L: tl.constexpr):
     chunk = tl.minimum(8 * PASS + lane // 4, 2 * L.groups - 1)
-    planes = load_planes(slab + L.planes[VALUES] // 2 + 16 * chunk + lane % 4 * 4, L.bits[VALUES], 32 * L.groups)
+    planes = load_planes(kv_tile + L.planes[VALUES] // 2 + 16 * chunk + lane % 4 * 4, L.bits[VALUES], 32 * L.groups)
     scales = ()
     if L.bits[VALUES] < 16:
-        scales = ptx.load4_early(slab + L.scales[VALUES] // 2 + chunk // 2 * 16 + lane % 4 * 4)
+        scales = ptx.load4_early(kv_tile + L.scales[VALUES] // 2 + chunk // 2 * 16 + lane % 4 * 4)
     return planes, scales
 
 
@@ -154,22 +154,22 @@ def _add_values(sums, values, weights, decay, TURING: tl.constexpr):
 
 
 @triton.jit
-def _attend_slab(slab, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
+def _attend_tile(kv_tile, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
     sums, largest, total = state
     keys, values = (), ()
     EARLY: tl.constexpr = len(queries) * (L.bits[KEYS] + L.bits[VALUES]) <= 32  # or they would not fit the registers
     for part in tl.static_range(len(queries) if EARLY else 0):
-        values += (_load_values(slab, lane, part, L),)
+        values += (_load_values(kv_tile, lane, part, L),)
     for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
-        keys += (_load_keys(slab, lane, part, L),)
-    scores = _score(keys, queries, _score_centres(waves, terms, tl.zeros_like(total[0]), L), TURING)
+        keys += (_load_keys(kv_tile, lane, part, L),)
+    scores = _score(keys, queries, _score_means(waves, terms, tl.zeros_like(total[0]), L), TURING)
     even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0], L)
     odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1], L)
     weights, result = (), ()
     for i in tl.static_range(4):
         weights += (ptx.transpose(even[i] | (odd[i] << 16)),)
     for part in tl.static_range(len(queries)):
-        loaded = values[part] if EARLY else _load_values(slab, lane, part, L)
+        loaded = values[part] if EARLY else _load_values(kv_tile, lane, part, L)
         result += (_add_values(sums[part], loaded, weights, (even_decay, odd_decay), TURING),)
     return result, (even_largest, odd_largest), (even_total, odd_total)
 
@@ -199,7 +199,7 @@ def tuned_decode(
     table_stride,
     window,
     scale,
-    centres,
+    key_means,
     L: tl.constexpr,
     TURING: tl.constexpr,
 ):
@@ -216,8 +216,8 @@ def tuned_decode(
         queries = _load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), query < L.queries, lane, L)
         waves, terms = 0, ()
         if L.bits[KEYS] < 16:
-            waves = centres[0].waves.to(tl.pointer_type(tl.int32))
-            terms = _load_terms(centres[0], head, kv_head, lane, L)
+            waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
+            terms = _load_terms(key_means[0], head, kv_head, lane, L)
         zero = tl.zeros((32,), tl.float32)
         tile = (zero, zero, zero, zero)
         sums = ()
@@ -225,16 +225,16 @@ def tuned_decode(
             sums += ((tile, tile, tile, tile, tile, tile, tile, tile),)
         state = sums, (zero - 1e30, zero - 1e30), (zero, zero)
         table = tables + sequence * table_stride
-        page = tl.load(table + first // L.page_slabs)
+        page = tl.load(table + first // L.page_tiles)
         for index in range(first, tl.minimum(first + share, end)):
-            slab = cache.to(tl.pointer_type(tl.int32)) + slab_index(page, index, kv_head, L) * (L.size // 2)
-            page = tl.load(table + tl.minimum(index + 1, end - 1) // L.page_slabs)  # a trip ahead, to hide its latency
+            kv_tile = cache.to(tl.pointer_type(tl.int32)) + tile_index(page, index, kv_head, L) * (L.size // 2)
+            page = tl.load(table + tl.minimum(index + 1, end - 1) // L.page_tiles)  # a trip ahead, to hide its latency
             seen = ()
             for i in tl.static_range(4):
                 token = 32 * index + lane // 4 * 4 + i
                 seen += ((token - visible).to(tl.uint32) < (length - visible).to(tl.uint32),)
-            slab_waves = waves + index * (32 * L.wave_rows)
-            state = _attend_slab(slab, slab_waves, queries, terms, state, seen, scale, lane, L, TURING)
+            tile_waves = waves + index * (32 * L.wave_rows)
+            state = _attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
         for parity in tl.static_range(2):
             query = first_query + lane % 4 * 2 + parity
             entry = (first_head + query) * tl.num_programs(1) + split

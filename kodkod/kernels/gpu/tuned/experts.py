@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.expert_epilogue import Gating, Mixing, gate_tile, mix_tile
-from kodkod.kernels.gpu.fusion.expert_stacks import Job, Packing
+from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue, gate_tile, mix_tile
+from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, Packing
 from kodkod.kernels.gpu.fusion.input_transform import Form
 from kodkod.kernels.gpu.fusion.primitives import choose, is_last, to_half
 from kodkod.kernels.gpu.fusion.routing import member, own_block
@@ -28,11 +28,11 @@ from kodkod.kernels.gpu.tuned import grouped, split_k, trellis
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.gpu.tuned.repack import repack
 from kodkod.kernels.gpu.tuned.trellis import BYTES, PAIRS
-from kodkod.kernels.ops.expert_costs import Crowd, most_blocks, most_rows
+from kodkod.kernels.ops.expert_costs import ExpertLoad, most_blocks, most_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.weights import GroupedWeights, Weights
 
-_TILES = {Crowd.FEW: 1, Crowd.SOME: 2, Crowd.MANY: 4}
+_TILES = {ExpertLoad.FEW: 1, ExpertLoad.SOME: 2, ExpertLoad.MANY: 4}
 _SHORT = 1024  # a depth that would leave some of eight warps idle
 
 
@@ -165,7 +165,11 @@ class TunedExperts:
             "CODEBOOKS": self._codebooks or None,
         }
         self._few = {None: Form.PAIRS, "mul1": Form.BYTES}.get(first.codebook, Form.HALVES)
-        blocks = max(self._most_blocks(routing, crowd) for crowd in (Crowd.FEW, Crowd.SOME)) if stacks > 1 else 1
+        blocks = (
+            max(self._most_blocks(routing, expert_load) for expert_load in (ExpertLoad.FEW, ExpertLoad.SOME))
+            if stacks > 1
+            else 1
+        )
         self._tickets = torch.zeros(blocks * triton.cdiv(self.columns, 128), dtype=torch.int32, device=device)
         self._zeros = self._tickets.new_zeros(16)
 
@@ -178,47 +182,54 @@ class TunedExperts:
             return [rate_code(packing.pair_bits)]
         return grouped.section_codes(packing.sections, self._widths)
 
-    def form(self, crowd: Crowd) -> Form:
-        return self._few if crowd == Crowd.FEW else Form.PAIRS
+    def form(self, expert_load: ExpertLoad) -> Form:
+        return self._few if expert_load == ExpertLoad.FEW else Form.PAIRS
 
-    def block(self, crowd: Crowd) -> int:
-        return 4 if self.form(crowd) == Form.BYTES else 8 * _TILES[crowd]
+    def block(self, expert_load: ExpertLoad) -> int:
+        return 4 if self.form(expert_load) == Form.BYTES else 8 * _TILES[expert_load]
 
-    def splits(self, crowd: Crowd, blocks: int, most: int) -> int:
-        filling = split_k.split_depth(self._target, self._depth, blocks * self._count * self.columns, self._trip(crowd))
-        return math.ceil(self._depth / max(filling, self._split_depth(crowd, most)))
+    def splits(self, expert_load: ExpertLoad, blocks: int, most: int) -> int:
+        filling = split_k.split_depth(
+            self._target, self._depth, blocks * self._count * self.columns, self._trip(expert_load)
+        )
+        return math.ceil(self._depth / max(filling, self._split_depth(expert_load, most)))
 
-    def multiply(self, job: Job, ending: Gating | Mixing) -> bool:
+    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
         splits, count, stride = job.sums.shape
-        form, strips, own_strips = self.form(job.crowd), self.columns // STRIP, job.crowd == Crowd.MANY
+        form, strips, own_strips = self.form(job.expert_load), self.columns // STRIP, job.expert_load == ExpertLoad.MANY
         warps = 4 if own_strips else self._target.tuning.matmul_warps
         tails = self._target.tuning.fuse_tails and not own_strips
-        gating = (ending,) if tails and isinstance(ending, Gating) else ()
-        mixing = (ending,) if tails and isinstance(ending, Mixing) and job.crowd == Crowd.FEW else ()
-        inputs = [(inlet.out, *(inlet.units or (self._zeros,))) for inlet in job.inlets]
+        gating = (ending,) if tails and isinstance(ending, GateEpilogue) else ()
+        mixing = (ending,) if tails and isinstance(ending, MixEpilogue) and job.expert_load == ExpertLoad.FEW else ()
+        inputs = [(input_buffer.out, *(input_buffer.units or (self._zeros,))) for input_buffer in job.input_buffers]
         matrices = (job.stacks[0], job.stacks[-1]), (inputs[0], inputs[-1])
         buffers = job.sums, *matrices, job.picks, gating, mixing, self._tickets
-        depths = self._depth, self._split_depth(job.crowd, splits)
+        depths = self._depth, self._split_depth(job.expert_load, splits)
         numbers = job.rows, job.sharing, *depths, strips, stride, count // job.rows
-        shape = {"FORM": form.value, "TILES": _TILES[job.crowd], "WARPS": warps, "TEAM": 1 if own_strips else warps}
-        options = self._format | shape | self._limits(job.crowd) | {"TURING": self._target.turing}
+        shape = {
+            "FORM": form.value,
+            "TILES": _TILES[job.expert_load],
+            "WARPS": warps,
+            "TEAM": 1 if own_strips else warps,
+        }
+        options = self._format | shape | self._limits(job.expert_load) | {"TURING": self._target.turing}
         grid = len(job.picks.blocks), self._count * (triton.cdiv(strips, warps) if own_strips else strips), splits
         launch(tuned_experts, grid, *buffers, *numbers, **options, num_warps=warps)
         return bool(gating or (mixing and job.rows == 1))
 
-    def _limits(self, crowd: Crowd) -> dict[str, object]:
+    def _limits(self, expert_load: ExpertLoad) -> dict[str, object]:
         limits: dict[str, object] = {"maxnreg": MAX_REGISTERS}
         if self._codebooks:
-            limits = trellis.assembler_options(self._codebooks, self.form(crowd), self._target)
-        return limits | {"maxnreg": ALL_REGISTERS} if crowd == Crowd.MANY else limits
+            limits = trellis.assembler_options(self._codebooks, self.form(expert_load), self._target)
+        return limits | {"maxnreg": ALL_REGISTERS} if expert_load == ExpertLoad.MANY else limits
 
-    def _most_blocks(self, routing: Routing, crowd: Crowd) -> int:
-        return max(most_blocks(routing, rows, self.block(crowd)) for rows in (1, most_rows(routing, crowd)))
+    def _most_blocks(self, routing: Routing, expert_load: ExpertLoad) -> int:
+        return max(most_blocks(routing, rows, self.block(expert_load)) for rows in (1, most_rows(routing, expert_load)))
 
-    def _trip(self, crowd: Crowd) -> int:
-        return 2 * TRIP if self.form(crowd) == Form.BYTES else TRIP
+    def _trip(self, expert_load: ExpertLoad) -> int:
+        return 2 * TRIP if self.form(expert_load) == Form.BYTES else TRIP
 
-    def _split_depth(self, crowd: Crowd, splits: int) -> int:
+    def _split_depth(self, expert_load: ExpertLoad, splits: int) -> int:
         """Whole rounds."""
-        round_rows = self._target.tuning.matmul_warps * self._trip(crowd)
+        round_rows = self._target.tuning.matmul_warps * self._trip(expert_load)
         return math.ceil(self._depth / (round_rows * splits)) * round_rows

@@ -18,9 +18,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.epilogue import Relay
+from kodkod.kernels.gpu.fusion.epilogue import Epilogue
 from kodkod.kernels.gpu.fusion.input_transform import Form
-from kodkod.kernels.gpu.fusion.operands import Inlet
+from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import fragments, split_k
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
@@ -206,11 +206,13 @@ class TunedGrouped:
     def splits(self, rows: int) -> int:
         return math.ceil(self._depth / self._split_depth)
 
-    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
         splits, rows, columns = sums.shape
         starts = itertools.accumulate(self.columns, initial=0)
-        parts = zip(starts, self.columns, inlets, self._matrices, strict=False)
-        matrices = split_k.padded([(start, count, inlet.out, *matrix) for start, count, inlet, matrix in parts])
+        parts = zip(starts, self.columns, input_buffers, self._matrices, strict=False)
+        matrices = split_k.padded(
+            [(start, count, input_buffer.out, *matrix) for start, count, input_buffer, matrix in parts]
+        )
         operands = matrices, (tail,) if tail else (), self._tickets, rows, self._depth // 2, self._split_depth // _HALF
         grid, warps = (triton.cdiv(rows, 16), columns // STRIP, splits), self._target.tuning.matmul_warps
         options = {"TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}

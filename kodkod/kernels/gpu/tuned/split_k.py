@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.epilogue import relay_tile
+from kodkod.kernels.gpu.fusion.epilogue import epilogue_tile
 from kodkod.kernels.gpu.fusion.primitives import choose, is_last
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.tuned.fragments import STRIP
@@ -92,11 +92,11 @@ def run_tail(relay, tickets, column, columns, rows, WARPS: tl.constexpr):
     """`column` is where this program's strip starts among its matrix's `columns`. All the matrices are as wide.
     Grid: blocks of 16 rows, strips, splits."""
     first, splits = column // 128 * 128, tl.num_programs(2)
-    arrivals = tl.minimum(columns - first, 128) // 64 * splits * len(relay.sums.outlets)
+    arrivals = tl.minimum(columns - first, 128) // 64 * splits * len(relay.sums.accumulators)
     counter = tickets + first // 128 * tl.num_programs(0) + tl.program_id(0)
     if is_last(counter, arrivals):
         tl.store(counter, 0)
         end = tl.minimum(16 * tl.program_id(0) + 16, rows)
         for start in range(16 * tl.program_id(0), end, WARPS):
             row = tl.minimum(start + tl.arange(0, WARPS), end - 1)[:, None]  # spare warps repeat the last row
-            relay_tile(relay, splits, rows, row, first, 128)
+            epilogue_tile(relay, splits, rows, row, first, 128)

@@ -24,9 +24,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.epilogue import Relay
+from kodkod.kernels.gpu.fusion.epilogue import Epilogue
 from kodkod.kernels.gpu.fusion.input_transform import Form
-from kodkod.kernels.gpu.fusion.operands import Inlet
+from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.portable.matmul import codebook_of, rate_code
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import fragments, ptx, split_k
@@ -297,11 +297,11 @@ class TunedTrellis:
     def splits(self, rows: int) -> int:
         return math.ceil(self._depth / self._split_depth(rows))
 
-    def multiply(self, inlets: Sequence[Inlet], sums: Tensor, tail: Relay | None) -> None:
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
         splits, rows, columns = sums.shape
         form, warps = self.form(rows), self._target.tuning.matmul_warps
         starts = itertools.accumulate(self.columns, initial=0)
-        parts = zip(starts, self.columns, self._words, self._codebooks, inlets, strict=False)
+        parts = zip(starts, self.columns, self._words, self._codebooks, input_buffers, strict=False)
         matrices = [(start, n, words, rate_code(book[0]), x.out, *x.units) for start, n, words, book, x in parts]
         buffers = sums, split_k.padded(matrices), (tail,) if tail else (), self._tickets, self._zeros
         numbers = rows, self._depth // TRIP, self._split_depth(rows) // TRIP, tuple(sorted(set(self._codebooks)))

@@ -17,7 +17,7 @@ _DRAFT_COUNTS = ("accepted_prediction_tokens", "rejected_prediction_tokens")
 
 
 @dataclass(frozen=True)
-class Shape:
+class ReplyShape:
     """How text completions and chat completions differ."""
 
     id_prefix: str
@@ -30,7 +30,7 @@ class Shape:
     thoughts: bool = True  # whether they are sent
 
 
-async def chunks(generation: Generation, shape: Shape, include_usage: bool) -> AsyncGenerator[Json, None]:
+async def chunks(generation: Generation, shape: ReplyShape, include_usage: bool) -> AsyncGenerator[Json, None]:
     shared = head(generation, shape, shape.chunk_object) | ({"usage": None} if include_usage else {})
     if shape.chunk_object == TEXT.chunk_object:
         shared["model_name"] = shared["model"]  # TabbyAPI's name for it
@@ -50,12 +50,12 @@ async def chunks(generation: Generation, shape: Shape, include_usage: bool) -> A
         yield {**shared, "choices": [], "usage": usage(generation)}
 
 
-def ending(end: Ending, shape: Shape) -> Json:
+def ending(end: Ending, shape: ReplyShape) -> Json:
     reason = shape.calls_reason if end.reason == "tool_calls" else end.reason
     return {"finish_reason": reason, "eos_reason": end.cause, "stop_str": end.stop_text or None}
 
 
-def head(generation: Generation, shape: Shape, kind: str) -> Json:
+def head(generation: Generation, shape: ReplyShape, kind: str) -> Json:
     name = f"{shape.id_prefix}-{uuid.uuid4().hex}"
     return {"id": name, "object": kind, "created": int(time.time()), "model": generation.model.name}
 
@@ -151,7 +151,7 @@ def _as_function_call(body: Json) -> Json:
     return body
 
 
-TEXT = Shape(
+TEXT = ReplyShape(
     id_prefix="cmpl",
     whole_object="text_completion",
     chunk_object="text_completion",
@@ -159,7 +159,7 @@ TEXT = Shape(
     chunk_body=lambda delta, _: {"text": delta.text},
     logprobs=_text_logprobs,
 )
-CHAT = Shape(
+CHAT = ReplyShape(
     id_prefix="chatcmpl",
     whole_object="chat.completion",
     chunk_object="chat.completion.chunk",

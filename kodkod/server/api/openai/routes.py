@@ -21,7 +21,7 @@ from kodkod.server.generation.generation import Generation
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.unsupported import check_pairs
 from kodkod.server.hosting.constraint_trials import Trials
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.admission import claims_of
 from kodkod.server.http.auth import caller, is_admin
 from kodkod.server.http.body import read_body, unless_disconnected
@@ -41,14 +41,17 @@ def generation_routes(services: Services) -> APIRouter:
     trials = Trials()
 
     async def answer(
-        request: Request, kind: type[Body], prepare: Callable[[Body, Model, Notices], Generation], shape: replies.Shape
+        request: Request,
+        kind: type[Body],
+        prepare: Callable[[Body, ServedModel, Notices], Generation],
+        shape: replies.ReplyShape,
     ) -> Response:
         body, claims = await read_body(request, kind), claims_of(request.scope)
         check_pairs(body)
         body.cache_salt = _cache_salt(request, body)
         with ExitStack() as held:
 
-            async def take_model() -> Model:
+            async def take_model() -> ServedModel:
                 lease = await services.host.lease(
                     lambda now: services.catalog.inline(now, body.model, is_admin(request))
                 )

@@ -16,7 +16,7 @@ _CALL_PIECE_BYTES = 200  # besides its text
 
 
 class _Choice:
-    def __init__(self, index: int, shape: replies.Shape, scored: bool) -> None:
+    def __init__(self, index: int, shape: replies.ReplyShape, scored: bool) -> None:
         self._index, self._shape = index, shape
         self._text, self._thought = bytearray(), bytearray()
         self._calls: list[Delta] = []
@@ -56,7 +56,7 @@ class _Choice:
         return [*parts, b"}}"]
 
 
-async def whole(generation: Generation, shape: replies.Shape, claim: Claim) -> bytes:
+async def whole(generation: Generation, shape: replies.ReplyShape, claim: Claim) -> bytes:
     choices = [_Choice(index, shape, generation.scored) for index in range(generation.choice_count)]
     async with aclosing(generation.deltas()) as deltas:
         async for delta in deltas:

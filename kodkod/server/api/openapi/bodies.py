@@ -8,7 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from kodkod.protocol import limits
 from kodkod.server.api.tabby.loading import LoadBody
-from kodkod.server.generation.chat_body import Message
+from kodkod.server.generation.chat_body import BodyMessage
 from kodkod.server.http.body import Json
 from kodkod.settings.schema import KEYS
 
@@ -28,7 +28,7 @@ CHECKED_BY_HAND: dict[str, Any] = {
     "content": str | list[Json] | None,
     "think": bool | str,
     "input": str | Annotated[list[str], Field(min_length=1)],
-    "text": str | list[Message],
+    "text": str | list[BodyMessage],
 }
 """What the fields with a plain validator take, which pydantic cannot see."""
 

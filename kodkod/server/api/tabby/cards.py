@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.body import Json
 
 
@@ -16,7 +16,7 @@ def card(name: str, created: int | None = None) -> Json:
     return _head(name, "model", created) | {"logging": None, "parameters": None}
 
 
-def full_card(model: Model) -> Json:
+def full_card(model: ServedModel) -> Json:
     info, settings, template = model.engine.info, model.settings, model.template
     parameters = {
         "max_seq_len": info.max_seq_len,
@@ -33,7 +33,7 @@ def full_card(model: Model) -> Json:
     return card(model.name, model.created) | {"parameters": parameters}
 
 
-def _draft_card(model: Model) -> Json | None:
+def _draft_card(model: ServedModel) -> Json | None:
     settings, info = model.settings, model.engine.info.draft
     if (name := settings.draft_model_name) is None or info is None:
         return None

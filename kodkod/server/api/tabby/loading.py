@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field
 from kodkod.errors import KodkodError
 from kodkod.server.generation.sampler_fields import named
 from kodkod.server.hosting.catalog import named_folder, unless_loaded
-from kodkod.server.hosting.host import Host
+from kodkod.server.hosting.host import ModelHost
 from kodkod.server.http.body import Json, read_body
 from kodkod.server.http.drain import STOPPING
 from kodkod.server.http.errors import ApiError
@@ -119,7 +119,7 @@ def lora_routes(services: Services) -> APIRouter:
     return router
 
 
-async def _apply(host: Host, loras: list[tuple[str, float]], skip_queue: bool) -> dict[str, str]:
+async def _apply(host: ModelHost, loras: list[tuple[str, float]], skip_queue: bool) -> dict[str, str]:
     """Replace the adapters with those of `loras` that load, if any does. Returns why each of the others did not."""
     if len(loras) > 1:
         with suppress(KodkodError):

@@ -9,19 +9,19 @@ from kodkod.chat.controls import unmarked
 from kodkod.chat.prompt import Writer
 from kodkod.chat.tools.formats import format_named
 from kodkod.protocol import limits
-from kodkod.server.generation.chat_body import Message
+from kodkod.server.generation.chat_body import BodyMessage
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import at_most, named
 from kodkod.server.generation.template_faults import rendering
-from kodkod.server.hosting.served import Model
+from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.body import Json, json_reply, read_body
 from kodkod.server.http.errors import ApiError
 from kodkod.server.services import Services
 
-_MESSAGES = TypeAdapter[list[Message]](Annotated[list[Message], FailFast()])
+_MESSAGES = TypeAdapter[list[BodyMessage]](Annotated[list[BodyMessage], FailFast()])
 
 
-def _text(value: object) -> str | list[Message]:
+def _text(value: object) -> str | list[BodyMessage]:
     try:
         return value if isinstance(value, str) else _MESSAGES.validate_python(value)
     except ValidationError as error:
@@ -29,7 +29,7 @@ def _text(value: object) -> str | list[Message]:
 
 
 class EncodeBody(BaseModel):
-    text: Annotated[str | list[Message], PlainValidator(_text), at_most(limits.MESSAGES)]
+    text: Annotated[str | list[BodyMessage], PlainValidator(_text), at_most(limits.MESSAGES)]
     add_bos_token: bool = True
     encode_special_tokens: bool = True
     template_vars: dict[str, Any] = named("template_vars", "chat_template_kwargs", default={})
@@ -56,7 +56,7 @@ def token_routes(services: Services) -> APIRouter:
     return router
 
 
-def _encode(body: EncodeBody, model: Model, notices: Notices) -> Json:
+def _encode(body: EncodeBody, model: ServedModel, notices: Notices) -> Json:
     prompt = body.text if isinstance(body.text, str) else _written(body.text, body.template_vars, model, notices)
     text = unmarked(prompt)
     if len(text) > limits.TEXT_LENGTH:
@@ -69,7 +69,7 @@ def _encode(body: EncodeBody, model: Model, notices: Notices) -> Json:
     return {"tokens": tokens, "length": len(tokens)}
 
 
-def _written(messages: list[Message], asked: Json, model: Model, notices: Notices) -> str:
+def _written(messages: list[BodyMessage], asked: Json, model: ServedModel, notices: Notices) -> str:
     """As a chat request would write them, so that a count of their tokens is true."""
     if model.template is None:
         message = f"{model.name} has no chat template. Send the text as a string."
@@ -81,7 +81,7 @@ def _written(messages: list[Message], asked: Json, model: Model, notices: Notice
         return writer.write([message.as_sent() for message in messages], add_generation_prompt=False)
 
 
-def _decode(body: DecodeBody, model: Model) -> Json:
+def _decode(body: DecodeBody, model: ServedModel) -> Json:
     if (largest := max(body.tokens, default=0)) >= (size := model.tokenizer.size):
         raise ApiError(400, f"tokens holds {largest}, but this model's ids end at {size - 1}.", param="tokens")
     if (length := sum(map(len, map(model.tokenizer.token_bytes, body.tokens)))) > 4 * limits.TEXT_LENGTH:
