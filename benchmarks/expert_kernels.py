@@ -36,7 +36,7 @@ def record_steps(
     make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, target: Target, *counts: int, tuned: bool = True
 ) -> Iterator[list[Launch]]:
     """The launches of a step of each size."""
-    with pretending(target):
+    with pretending(target), recording():
         experts = random_experts(make, len(routing.held), hidden, inner, torch.device("cpu"))
         layer = triton_experts(routing, experts, target, tuned=tuned)
     for rows in counts:

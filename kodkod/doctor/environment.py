@@ -11,7 +11,7 @@ from kodkod.doctor.findings import ENVIRONMENT, Finding
 from kodkod.kernels.toolchain import NO_SCRATCH, OLDEST_CAPABILITY, scratch_fault
 from kodkod.pool import Fault
 
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH, UNTESTED_TORCH = (2, 11), (2, 14)
 
 _finding = partial(Finding, ENVIRONMENT)
 _REINSTALL = "Run ./install.sh, which picks the build of torch that suits the driver."
@@ -66,10 +66,9 @@ def judge_torch(torch: Torch | Fault) -> Finding:
     if torch.rocm:
         return _finding("torch", "warn", f"{torch.version}, for ROCm", "AMD GPUs are not supported. Use --devices cpu.")
     detail = f"{torch.version}, " + (f"for CUDA {torch.cuda}" if torch.cuda else "without CUDA")
-    if release(torch.version) < OLDEST_TORCH:
-        return _finding(
-            "torch", "warn", detail, f"kodkod needs {'.'.join(map(str, OLDEST_TORCH))} or later. {_REINSTALL}"
-        )
+    if not OLDEST_TORCH <= release(torch.version) < UNTESTED_TORCH:
+        tested = "kodkod needs {}.{} or later, and is untested from {}.{} on.".format(*OLDEST_TORCH, *UNTESTED_TORCH)
+        return _finding("torch", "warn", detail, f"{tested} {_REINSTALL}")
     return _finding("torch", "ok", detail)
 
 

@@ -30,7 +30,7 @@ class Costs:
     @property
     def item(self) -> int:
         """The bytes of an activation, or of an adapter's weight."""
-        return 2 if self.on_gpu else 4
+        return 2 if self.packed and not self.native else 4
 
     def plain_item(self, stored: int) -> int:
         """The bytes of an unquantized weight that takes `stored` in its file."""

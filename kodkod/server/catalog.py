@@ -64,13 +64,16 @@ def _is_embedding_model(folder: Path) -> bool:
         return False  # loading it says what is wrong
 
 
-def named_folder(directory: Path, name: str, what: str, param: str) -> Path:
-    """The existing folder that a client named, or a 400."""
+def _path_of(directory: Path, name: str, what: str, param: str) -> Path:
     try:
-        folder = inside(directory, name, what)
+        return inside(directory, name, what)
     except KodkodError as error:
         raise ApiError(400, str(error), param=param) from error
-    if not os.path.isdir(folder):
+
+
+def named_folder(directory: Path, name: str, what: str, param: str) -> Path:
+    """The existing folder that a client named, or a 400."""
+    if not os.path.isdir(folder := _path_of(directory, name, what, param)):
         close = difflib.get_close_matches(name, folder_names(directory), n=1)
         advice = f"Did you mean '{close[0]}'?" if close else "Put it there, or download it."
         raise ApiError(400, f"There is no {what} '{name}' in {directory}. {advice}", param=param, code="not_found")
@@ -188,6 +191,7 @@ class Catalog:
             if loaded is None or not _holds(loaded, self.settings.model_dir / name):
                 named_folder(self.settings.model_dir, name, "model", "model")
         elif swapping and loaded is not None:
+            _path_of(self.settings.model_dir, name, "model", "model")
             logger.warning("There is no model %.100r, so the loaded one answers.", name)
         elif swapping:
             try:

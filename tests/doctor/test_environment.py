@@ -202,7 +202,7 @@ def test_a_cache_that_programs_cannot_run_from(machine, monkeypatch):
 
 @pytest.mark.parametrize(("mode", "jobs"), [("Default", 3), ("Exclusive_Process", 1)])
 def test_no_more_children_start_than_the_card_holds(machine, monkeypatch, mode, jobs):
-    monkeypatch.setattr(examine, "_cores", lambda: 16)
+    monkeypatch.setattr(examine, "usable_cores", lambda: 16)
     monkeypatch.setattr(examine, "available_ram", lambda: 128 * GB)
     machine.driver(mode=mode)
     machine.findings()
@@ -238,7 +238,7 @@ def test_the_supported_versions_are_those_that_the_package_asks_for():
     declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["dependencies"]
     requirements = [line.partition(";")[0] for line in declared]
     assert toolchain.INSTALL_TRITON.split("'")[1] in requirements
-    assert "torch>={}.{}".format(*environment.OLDEST_TORCH) in requirements
+    assert "torch>={}.{},<{}.{}".format(*environment.OLDEST_TORCH, *environment.UNTESTED_TORCH) in requirements
 
 
 def test_triton_has_an_assembler_for_old_cards_and_for_new():

@@ -236,7 +236,7 @@ def test_the_python_api_drafts(tmp_path, caplog):
         ({"draft_mode": "mtp"}, "draft_mode is 'mtp'"),
         ({"draft_mode": "ngram", "draft_model": "x"}, "'model' if a draft_model is given"),
         ({"draft_model": 3}, "draft_model is 3"),
-        ({"draft_model": "nowhere"}, "nowhere does not exist"),
+        ({"draft_model": "nowhere"}, "'nowhere' was not found"),
         ({"draft_mode": "ngram", "draft_num_tokens": -1}, "draft_num_tokens is -1"),
         ({"draft_mode": "ngram", "ngram_match_min": 0}, "ngram_match_min is 0"),
         ({"dynamic_draft": "no"}, "True or False"),

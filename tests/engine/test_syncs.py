@@ -181,10 +181,10 @@ def test_the_warm_up_runs_on_any_size(seats, known):
     warm_up(seats, known + 2, known, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
 
 
-def test_a_warm_up_that_runs_out_of_memory_only_warns(monkeypatch, caplog):
+def test_a_warm_up_that_runs_out_of_memory_fails_the_load(monkeypatch):
     def exhausted(*arguments):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Sampler, "sample", exhausted)
-    warm_up(1, 8, 8, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
-    assert "max_batch_size" in caplog.text
+    with pytest.raises(torch.OutOfMemoryError):
+        warm_up(1, 8, 8, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))

@@ -97,7 +97,8 @@ def test_any_file(count):
         lines = [(name, chance.choice(YAML)) for name in chance.sample(list(KEYS), 2)]
         text = "".join(f"{KEYS[name].section}:\n  {name}: {text}\n" for name, text in lines[: chance.randrange(3)])
         text += "model: &a\n  template_vars_force: {a: [1, b]}\nlora:\n  loras:\n  - name: a\n    scaling: 1\n"
-        data = spliced(chance, text, YAML).encode(chance.choice(["utf-8"] * 5 + ["utf-16", "utf-16-be"]))
+        text = spliced(chance, text, YAML) if chance.random() < 0.9 else text
+        data = text.encode(chance.choice(["utf-8"] * 5 + ["utf-16", "utf-16-be"]))
         Path("config.yml").write_bytes(spliced(chance, data, [b"\xff", b"\0"]) if chance.random() < 0.1 else data)
         check_usable(load_settings({}, {}))
         return "read"

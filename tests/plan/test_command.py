@@ -44,6 +44,7 @@ def test_llama_70b_runs_on_one_24_gb_card_with_enough_system_memory(plan, monkey
     layers = next(c["settings"]["gpu_layers"] for c in plan(*flags)["changes"] if "gpu_layers" in c["settings"])
     found = plan(*flags, "--gpu-layers", "auto")
     assert found["fits"] and 40 < layers < 52  # a layer and its cache take 0.43 GB
+    layers -= 1  # auto leaves the margin for a desktop
     assert [(row["name"], row["layers"]) for row in found["devices"]] == [("cpu", 80 - layers), ("cuda:0", layers)]
 
 
