@@ -1,4 +1,4 @@
-"""Sizes in bytes, and how they are written."""
+"""Sizes: their units, their rounding, and how they are written."""
 
 MB = 2**20
 
@@ -8,3 +8,7 @@ GB = 2**30
 
 def size_text(nbytes: float) -> str:
     return f"{nbytes / GB:.2f} GB" if nbytes >= GB else f"{nbytes / MB:.1f} MB"
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
