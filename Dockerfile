@@ -1,4 +1,4 @@
-# docs/docker.md describes the image. BASE may be any Debian image with Python, its headers and pip.
+# docs/guide/docker.md describes the image. BASE may be any Debian image with Python, its headers and pip.
 ARG BASE=python:3.12-slim
 
 # The list is made in a stage of its own, so that torch is installed again only when the list itself changes.

@@ -1,4 +1,4 @@
-# kodkod on this machine's GPUs, and Open WebUI at http://localhost:3000. See docs/docker.md.
+# kodkod on this machine's GPUs, and Open WebUI at http://localhost:3000. See docs/guide/docker.md.
 # It needs two keys in a file named .env, beside this one:
 #   (umask 077; printf 'KODKOD_API_KEY=%s\nKODKOD_ADMIN_KEY=%s\n' $(openssl rand -hex 16) $(openssl rand -hex 16) >>.env)
 name: kodkod

@@ -1,6 +1,6 @@
 # Copy this to config.yml in the directory where you start kodkod. Every value shown is the default,
 # and a blank value means the default too. Each key is also a flag (--max-seq-len 8192) and a
-# variable (TABBY_MODEL_MAX_SEQ_LEN=8192). See docs/configuration.md.
+# variable (TABBY_MODEL_MAX_SEQ_LEN=8192). See docs/reference/configuration.md.
 
 network:
   # The address to listen on. 0.0.0.0 serves other machines too.

@@ -1,4 +1,4 @@
-"""Draws KL divergence against size, from the bitrate table in docs/quality.md.
+"""Draws KL divergence against size, from the bitrate table in docs/guide/quality.md.
 
 python -m benchmarks.quality_plot
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-_PAGE = Path(__file__).parents[1] / "docs" / "quality.md"
+_PAGE = Path(__file__).parents[1] / "docs/guide/quality.md"
 
 
 def _rows(page: str) -> list[dict[str, str]]:

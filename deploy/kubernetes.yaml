@@ -1,4 +1,4 @@
-# Replicas of one model, each on a GPU of its own. See docs/docker.md.
+# Replicas of one model, each on a GPU of its own. See docs/guide/docker.md.
 # Set the image and the model below, and make the Secret that all replicas share:
 #   kubectl create secret generic kodkod-keys --from-file=api_tokens.yml
 apiVersion: apps/v1

@@ -13,7 +13,7 @@ MarkdownIt = pytest.importorskip("markdown_it").MarkdownIt
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = sorted(ROOT.glob("docs/*.md"))
+PAGES = sorted(ROOT.glob("docs/**/*.md"))
 
 
 @cache
@@ -88,6 +88,6 @@ def texts_in(path):
 def test_troubleshooting_quotes_real_messages():
     texts = [text for path in ROOT.glob("kodkod/**/*.py") for text in texts_in(path)]
     said = re.sub(r"…+|\$\w+", "…", "\n".join([*texts, (ROOT / "install.sh").read_text()]))
-    quotes = list(quoted_messages(ROOT / "docs/troubleshooting.md"))
+    quotes = list(quoted_messages(ROOT / "docs/guide/troubleshooting.md"))
     assert quotes
     assert [quote for quote in quotes if quote.strip("… ") not in said] == []

@@ -201,6 +201,6 @@ def test_files_that_change_during_a_load_fail_it(tmp_path, monkeypatch):
 
 
 def test_the_documented_example_runs(capsys):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.DOTALL)[1]
     exec(re.sub(r'load\("[^"]*"', f"load({str(tiny.TOKENIZER)!r}", example), {})
     assert capsys.readouterr().out

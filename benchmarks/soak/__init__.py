@@ -1,4 +1,4 @@
-"""Loads a server of its own with mixed requests and faults, and judges every reply. docs/soak.md has the method.
+"""Loads its own server with mixed requests and faults, and judges each reply. See docs/internals/testing.md.
 
 python -m benchmarks.soak [--model FOLDER] [--requests N] [--clients N] [--kills N] [--swaps N] [--seed N]
 """

@@ -1,4 +1,4 @@
-"""Every fixed limit on a request and its reply. docs/limits.md states them, and a test holds that page to these."""
+"""Every fixed limit on a request and its reply. A test holds docs/reference/limits.md to these."""
 
 MB = 2**20
 

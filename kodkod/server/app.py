@@ -90,5 +90,5 @@ def _no_route(request: Request, error: HTTPException) -> ApiError:
     if path.startswith(("/api/v1/", "/api/extra/", "/api/latest/")):
         message = "KoboldAI's routes are not supported yet. Set the client to TabbyAPI or to an OpenAI-compatible API."
         return ApiError(404, message, code="not_supported")
-    routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models; docs/api.md lists the others"
+    routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models; docs/reference/api.md lists the rest"
     return ApiError(error.status_code, f"{request.method} {path}: {error.detail}. There are {routes}.")

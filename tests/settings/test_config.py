@@ -37,7 +37,7 @@ def test_the_sample_explains_every_key_and_shows_its_default(caplog):
 
 
 def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = (ROOT / "docs/reference/configuration.md").read_text()
     assert [name for name in KEYS if f"| `{name}` |" not in manual] == []
     assert [name for name, key in IGNORED.items() if key.section and f"`{name}`" not in manual] == []
 

@@ -1,4 +1,4 @@
-"""The soak itself, on real servers. docs/soak.md has the full run."""
+"""The soak itself, on real servers. docs/internals/testing.md has the full run."""
 
 import pytest
 

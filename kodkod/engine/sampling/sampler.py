@@ -44,7 +44,7 @@ class _ByBatchSlot(Generic[_Kept]):
 
 
 class Sampler:
-    """Applies each row's `Sampling`, in the order that docs/sampling.md gives, and then draws.
+    """Applies each row's `Sampling`, in the order that docs/reference/sampling.md gives, and then draws.
 
     It sees only the first `known` of the model's `vocab_size` columns: the ids that the tokenizer can spell.
     """

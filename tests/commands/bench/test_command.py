@@ -76,7 +76,7 @@ def test_the_table():
 
 
 def test_every_json_key_is_documented():
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/bench.md").read_text()))
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/bench.md").read_text()))
     keys = {field.name for kind in vars(report).values() if is_dataclass(kind) for field in fields(kind)}
     assert keys <= documented
 

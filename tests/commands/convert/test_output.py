@@ -152,7 +152,7 @@ def test_a_real_model_beats_plain_rounding(tmp_path, name, ratio):
     model.resize_token_embeddings(8192)
     model.save_pretrained(source)
     (source / "tokenizer.json").write_bytes((whole / "tokenizer.json").read_bytes())
-    docs = sorted((tiny.VECTORS.parents[2] / "docs").glob("*.md"))
+    docs = sorted((tiny.VECTORS.parents[2] / "docs").rglob("*.md"))
     out = convert(source, tmp_path / "out", name, 4.2, 8, text="\n".join(path.read_text("utf-8") for path in docs))
     convert_fast(source, tmp_path / "fast", 4.2, 8)
     tokens = [token for token in Tokenizer(whole).encode(json.__doc__) if token < 8192][:512]

@@ -99,7 +99,7 @@ def test_a_servers_config_gives_the_folder_but_changes_no_figure(tmp_path, capsy
 
 
 def test_every_json_key_is_documented():
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/eval.md").read_text()))
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/guide/quality.md").read_text()))
     assert {field.name for field in fields(EvalReport)} <= documented
 
 

@@ -178,7 +178,7 @@ def test_a_long_prompt_of_long_tokens_still_fits(engines):
 
 
 def test_the_manual_states_every_limit():
-    page = (ROOT / "docs/limits.md").read_text().partition("\n## Growth")[0]
+    page = (ROOT / "docs/reference/limits.md").read_text().partition("\n## Growth")[0]
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", page)}
     stated |= {int(number) * 2**20 for number in re.findall(r"(\d+) MB", page)}
     assert not [name for name, value in vars(limits).items() if name.isupper() and value not in stated]

@@ -22,7 +22,7 @@ from kodkod.protocol.types import EngineStats, Failed, Finished, Output
 from tests.server.fake_engines import model_folder
 from tests.server.running import wait_for
 
-DOC = Path(__file__).parents[3] / "docs/monitoring.md"
+DOC = Path(__file__).parents[3] / "docs/reference/monitoring.md"
 
 
 def probes(server):
