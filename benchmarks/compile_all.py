@@ -20,7 +20,7 @@ from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import crowded_step, row_counts
 from kodkod.kernels.checks.experts import unquantized
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
-from kodkod.kernels.checks.recurrent import RandomLayer
+from kodkod.kernels.checks.recurrent import RandomLayer, state_step
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.gpu.runtime.launch import Target
@@ -32,7 +32,6 @@ from kodkod.kernels.ops.projection import Identity, Ready
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import MULTIPLIERS
-from kodkod.kernels.recurrent_tiers import recurrence_on, state_step
 from kodkod.kernels.viterbi import step_bits
 from kodkod.quantize.exl3.trellis import RATES
 
@@ -69,7 +68,7 @@ def _run_attention(backend: Backend, spec: AttentionSpec) -> None:
 def _run_recurrence(backend: Backend) -> None:
     """Small heads compile fastest. The recurrence's own tests compile real sizes."""
     layer, x = RandomLayer(backend, _EXL3, RecurrentShape(1, 2, 16, 16, 4), 128, _CPU), torch.zeros(3, 128).half()
-    recurrence = recurrence_on(backend, layer.weights, 1, torch.float16)
+    recurrence = backend.recurrence(layer.weights, 1)
     recurrence.between(layer.ends.entry.start(x), state_step([(0, 1)], [(0, 0, 2)], x), Identity())
 
 

@@ -20,7 +20,6 @@ from benchmarks.turns import parse_with_turns
 from kodkod.kernels.checks.random_weights import MakeMatrix, mixed, trellis
 from kodkod.kernels.cpu.jit.recording import Recording
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.expert_tiers import make_experts
 from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.ops.projection import Projection
 from kodkod.kernels.ops.weights import GroupedWeights, Weights
@@ -53,7 +52,7 @@ def _bound(work: Callable[[], object], recording: Recording) -> Callable[[], obj
 def measure(make: MakeMatrix, hidden: int, inner: int, total: int, active: int, turns: int) -> list[float]:
     """The experts' time over the dense MLP's, for each of `_ROWS`."""
     kernels, routing = Kernels(torch.device("cpu"), "auto"), Routing(total, active, True, range(total))
-    experts = make_experts(kernels, routing, [Expert(*_matrices(make, hidden, inner)) for _ in range(total)])
+    experts = kernels.experts(routing, [Expert(*_matrices(make, hidden, inner)) for _ in range(total)])
     router = kernels.dense([torch.randn(total, hidden).half() / hidden**0.5], [None])
     wide = (_matrices(make, hidden, active * inner) for _ in range(total // active))
     mlps = [(kernels.projection(each[:2]), kernels.projection(each[2:])) for each in wide]

@@ -9,10 +9,10 @@ import time
 
 import torch
 
+from kodkod.kernels.checks.recurrent import state_step
 from kodkod.kernels.cpu.jit.isa import best_isa, processor
 from kodkod.kernels.cpu.recurrent import CpuRecurrence
 from kodkod.kernels.ops.recurrent import Recurrence, RecurrentShape, RecurrentWeights
-from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 
 _SHAPE, _SLOTS, _PREFILL = RecurrentShape(16, 32, 128, 128, 4), 24, 64

@@ -1,34 +1,44 @@
-"""The kernels of one device: which tier runs each operation.
+"""The kernels of one device: which backend runs each operation.
 
-On a GPU, an operation gets the best tier that passes a trial. Projections and caches are tried as they are made.
-Junctions, the operations between two projections, are tried on their first inputs, which the loader provides.
-A CPU has one tier besides the reference.
+On a GPU, an operation gets the best backend that passes a self-check against the reference. A layer's parts are checked
+as they are built. Fused operations, which run between two projections, are checked on their first inputs, which the
+loader provides. A CPU has one backend besides the reference.
 """
 
 import copy
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kodkod.errors import KodkodError, root_cause
-from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.comparison import IF_FINITE, ROUNDING, Tolerance, check_results
+from kodkod.kernels.checks.dense import check_attention, check_projection
+from kodkod.kernels.checks.experts import checked_experts
+from kodkod.kernels.checks.recurrent import check_recurrence
 from kodkod.kernels.cpu.matmul.streamed import Gpu, Movable, Plain, Streamed
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
 from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.attention import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
 from kodkod.kernels.ops.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate
+from kodkod.kernels.ops.recurrent import Ends, Recurrence, RecurrentWeights
 from kodkod.kernels.ops.tuning import Tuning, tuning_of
 from kodkod.kernels.ops.weights import Linear, Weights
 from kodkod.kernels.reference.backend import reference_backend
 
 log = logging.getLogger(__name__)
 
-_ATTEND = "step into and out of attention"
+_Check = Callable[[Backend], object]
+"""Raises if the backend gets an operation wrong."""
+
+# In a quantized cache, a key on the edge between two codes can change a row altogether.
+_THROUGH_CACHE = Tolerance(worst=None, median=ROUNDING, if_finite=True)
 
 
 class Kernels:
@@ -49,10 +59,11 @@ class Kernels:
         self._backends = _triton_backends(device, choice, self.tuning)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
         if self.dtype == torch.float32 and choice == "auto":
-            self._backends = _cpu_backends(_keep if helper is None else helper._borrower())
+            self._backends = _cpu_backends(helper)
         self.native = self.dtype == torch.float32 and bool(self._backends)
+        self._reference = reference_backend(self.dtype)
         if choice == "auto" or not self._backends:
-            self._backends.append(reference_backend(self.dtype))
+            self._backends.append(self._reference)
         self._chosen: dict[Hashable, Backend] = {}
         self._fused_ops: dict[Hashable, Backend] = {}
         self._warned: set[tuple[str, str]] = set()
@@ -63,8 +74,13 @@ class Kernels:
 
     @property
     def costs(self) -> Costs:
-        fused = self._backends[0].name != "reference"
-        return Costs(self.device.type == "cuda", self.keeps_packed, fused, self.tuning.direct_rows, self.native)
+        return Costs(
+            on_gpu=self.device.type == "cuda",
+            packed=self.keeps_packed,
+            fused=self._backends[0] is not self._reference,
+            direct_rows=self.tuning.direct_rows,
+            native=self.native,
+        )
 
     @property
     def capturable(self) -> bool:
@@ -72,12 +88,12 @@ class Kernels:
         the host, and its imitation for the CPU sees only the reference."""
         if self.device.type != "cuda":
             return not self.keeps_packed
-        return all(backend.name != "reference" for backend in self._in_use(self._chosen))
+        return self._reference not in self._in_use(self._chosen)
 
     def unfused(self) -> "Kernels":
-        """For the same device and projections, with the reference's junctions."""
+        """A copy that runs the reference's fused operations between the same projections."""
         other = copy.copy(self)
-        other.trials, other._backends = False, [reference_backend(self.dtype)]
+        other.trials, other._backends = False, [self._reference]
         return other
 
     def describe(self) -> str:
@@ -94,13 +110,10 @@ class Kernels:
     def projection(self, weights: Sequence[Weights]) -> Projection:
         if len({matrix.family for matrix in weights}) > 1:
             return Separate([self.linear(matrix) for matrix in weights])
-
-        def trial(backend: Backend) -> None:
-            dense.check_projection(backend, weights, self.device)
-
         kinds = " and ".join(dict.fromkeys(matrix.kind for matrix in weights))
         key = tuple(matrix.signature for matrix in weights)
-        return self.choose(key, f"{kinds} matrix product", trial).projection(weights)
+        check = partial(check_projection, weights=weights, device=self.device)
+        return self._choose(key, f"{kinds} matrix product", check).projection(weights)
 
     def linear(self, weights: Weights) -> Linear:
         return OnlyMatrix(self.projection([weights]))
@@ -108,17 +121,30 @@ class Kernels:
     def attention(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None) -> Cache:
         """Allocates one layer's cache."""
         gains = rotary.query_gains is not None
+        check = partial(check_attention, spec=spec, normed=norms is not None, device=self.device, gains=gains)
+        return self._choose((spec, norms is None, gains), "attention", check).attention(spec, pages, rotary, norms)
 
-        def trial(backend: Backend) -> None:
-            dense.check_attention(backend, spec, norms is not None, self.device, gains)
+    def experts(self, routing: Routing, experts: Sequence[Expert]) -> Experts:
+        """`experts` may read each one when it is asked for. Every layer is checked, and is built only once for that."""
+        passed: list[Experts] = []
 
-        return self.choose((spec, norms is None, gains), "attention", trial).attention(spec, pages, rotary, norms)
+        def check(backend: Backend) -> None:
+            passed.append(checked_experts(backend, routing, experts, self.device))
 
-    def choose(self, key: Hashable, operation: str, trial: Callable[[Backend], None]) -> Backend:
-        """The best tier for which `trial` does not raise. It runs once for each `key`, and only with `trials`."""
-        if key not in self._chosen:
-            self._chosen[key] = self._first_to_pass(operation, trial)
-        return self._chosen[key]
+        backend = self._choose(object(), "mixture of experts", check)
+        return passed.pop() if passed else backend.experts(routing, experts)
+
+    def shared_adder(self) -> AddShared:
+        return self._backends[0].shared_adder()
+
+    def recurrent_entry(self, main: Projection, strength: Tensor, decay: Tensor) -> Projection:
+        """Adds the plain matrices, each [value_heads, hidden], to the projection of qkv and the gate."""
+        return self._backends[0].recurrent_entry(main, strength, decay)
+
+    def recurrence(self, weights: RecurrentWeights, slots: int, ends: Ends, kinds: Hashable) -> Recurrence:
+        """Allocates one layer's states. `kinds` is equal for layers whose ends make the kernels run the same code."""
+        check = partial(check_recurrence, weights=weights, ends=ends)
+        return self._choose((weights.shape, kinds), "recurrent state", check).recurrence(weights, slots)
 
     def add_norm(
         self, residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection
@@ -136,14 +162,17 @@ class Kernels:
         return backend.swiglu(gate_up, then, activation)
 
     def attend(self, cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
-        backend = self._fused_op(_ATTEND, then, qkv.rows, lambda b: b.attend(cache, qkv, step, then).values())
+        def results(backend: Backend) -> tuple[Tensor, ...]:
+            return backend.attend(cache, qkv, step, then).values()
+
+        backend = self._fused_op("step into and out of attention", then, qkv.rows, results, _THROUGH_CACHE)
         return backend.attend(cache, qkv, step, then)
 
     def _borrower(self) -> Callable[[Movable], Projection]:
-        """Uses the portable tier, which reads matrices as they arrive, where the tuned one would rearrange them."""
+        """Lets this GPU multiply a CPU's matrices, on the portable backend, which need not repack them."""
         kernels = Kernels(self.device, "portable" if self.costs.fused else "reference", tuning=self.tuning)
         kernels.trials = self.trials
-        kernels._backends.append(reference_backend(self.dtype))
+        kernels._backends.append(kernels._reference)
 
         def projection(matrix: Weights | Plain) -> Projection:
             return (
@@ -152,41 +181,51 @@ class Kernels:
 
         def borrow(own: Movable) -> Projection:
             for matrix in own.on(self.device) if self.trials else ():
-                projection(matrix)  # compiles and tries its kernels now, and not in a request
+                projection(matrix)  # compiles and checks its kernels now, and not in a request
             return Streamed(own, Gpu(self.device, projection))
 
         return borrow
 
+    def _choose(self, key: Hashable, operation: str, check: _Check) -> Backend:
+        """The best backend that passes `check`, which runs once for each `key`."""
+        if key not in self._chosen:
+            self._chosen[key] = self._first_to_pass(operation, check)
+        return self._chosen[key]
+
     def _fused_op(
-        self, operation: str, then: Projection, rows: int, results: Callable[[Backend], Sequence[Tensor]]
+        self,
+        operation: str,
+        then: Projection,
+        rows: int,
+        results: Callable[[Backend], Sequence[Tensor]],
+        tolerance: Tolerance = IF_FINITE,
     ) -> Backend:
         if not self.trials:
             return self._backends[0]
         key = operation, then, bisect_left((4, 8, self.tuning.direct_rows), rows)
         if key not in self._fused_ops:
 
-            def trial(backend: Backend) -> None:
-                expected = results(reference_backend(self.dtype))
-                dense.check_fused_op(results(backend), expected, by_median=operation == _ATTEND)
+            def check(backend: Backend) -> None:
+                check_results(partial(results, backend), results(self._reference), tolerance)
 
-            self._fused_ops[key] = self._first_to_pass(operation, trial)
+            self._fused_ops[key] = self._first_to_pass(operation, check)
         return self._fused_ops[key]
 
     def _in_use(self, choices: dict[Hashable, Backend]) -> list[Backend]:
         return [backend for backend in self._backends if backend in choices.values()] or self._backends[:1]
 
-    def _first_to_pass(self, operation: str, trial: Callable[[Backend], None]) -> Backend:
-        return next(backend for backend in self._backends if self._passes(backend, operation, trial))
+    def _first_to_pass(self, operation: str, check: _Check) -> Backend:
+        return next(backend for backend in self._backends if self._passes(backend, operation, check))
 
-    def _passes(self, backend: Backend, operation: str, trial: Callable[[Backend], None]) -> bool:
-        if backend.name == "reference" or not self.trials:
+    def _passes(self, backend: Backend, operation: str, check: _Check) -> bool:
+        if backend is self._reference or not self.trials:
             return True
         try:
-            trial(backend)
+            check(backend)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton, its assembler and the driver each have their own kinds
-            log.debug("Trial of the %s %s", backend.name, operation, exc_info=True)
+            log.debug("Self-check of the %s %s", backend.name, operation, exc_info=True)
             self._step_down(backend, operation, error)
             return False
         return True
@@ -194,10 +233,8 @@ class Kernels:
     def _step_down(self, backend: Backend, operation: str, error: Exception) -> None:
         fault = f"The {backend.name} {operation} failed its check on {self.device}: {root_cause(error)}."
         if not _device_survived(self.device):
-            lower = "portable" if backend.name == "tuned" else "reference"
-            raise KodkodError(
-                f"{fault} The GPU cannot go on after that. Start again with --kernels {lower}."
-            ) from error
+            restart = f"Start again with --kernels {backend.fallback}."
+            raise KodkodError(f"{fault} The GPU cannot go on after that. {restart}") from error
         advice = folder_advice() if isinstance(error, OSError) else None
         if backend is self._backends[-1]:
             advice = advice or "Use --kernels auto, which falls back to kernels that pass."
@@ -224,15 +261,11 @@ def _triton_backends(device: torch.device, choice: str, tuning: Tuning) -> list[
     return [triton_backend(name, Target.of(device, tuning)) for name in names]
 
 
-def _keep(projection: Movable) -> Projection:
-    return projection
-
-
-def _cpu_backends(lend: Callable[[Movable], Projection]) -> list[Backend]:
+def _cpu_backends(helper: Kernels | None) -> list[Backend]:
     try:
         from kodkod.kernels.cpu.backend import cpu_backend
 
-        return [cpu_backend(lend=lend)]
+        return [cpu_backend() if helper is None else cpu_backend(lend=helper._borrower())]
     except ImportError as error:
         log.warning(
             f"Using the reference kernels on the CPU, which are many times slower and unpack the weights: numba cannot "

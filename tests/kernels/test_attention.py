@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.comparison import Disagreement
 from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.gpu import attention
 from kodkod.kernels.gpu.backend import triton_backend
@@ -158,7 +159,7 @@ def test_the_check_at_load_sees_that_fault(monkeypatch, head_dim):
     monkeypatch.setattr(
         sdpa, "_attend_visible", lambda *tensors: F.scaled_dot_product_attention(*tensors[:4], scale=tensors[4])
     )
-    with pytest.raises(dense.Disagreement):
+    with pytest.raises(Disagreement):
         dense.check_attention(backend("tuned"), spec, False, DEVICE)
 
 

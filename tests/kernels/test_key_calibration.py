@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
+from kodkod.engine.loading.key_calibration import fit_keys, query_squares, score_error
 from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.dense import paged_step
-from kodkod.kernels.fitting import fit_keys, query_squares, score_error
 from kodkod.kernels.ops.attention import FEW_TERMS, Prefill, Rotary
 from tests.kernels.device import DEVICE, WIDE, marked, target
 from tests.kernels.test_attention import TIERS, TUNING, OneSplit, backend, spec_of, textbook

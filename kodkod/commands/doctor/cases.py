@@ -45,14 +45,10 @@ def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int
 
 def _experts(make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, *, one_order: bool = True) -> Case:
     def check(backend: Backend, device: torch.device) -> None:
-        from kodkod.kernels.gpu.experts import triton_experts
-        from kodkod.kernels.gpu.runtime.launch import Target
-
         experts = random_experts(make, len(routing.held), hidden, inner, device, one_order=one_order)
-        layer = triton_experts(routing, experts, Target.of(device), tuned=backend.name == "tuned")
         counts = trial_rows(routing)
         x = torch.randn(max(counts), hidden).half().to(device)
-        check_experts(layer, routing, experts, x, counts, _REPEATS)
+        check_experts(backend, routing, experts, x, counts, _REPEATS)
 
     return check
 

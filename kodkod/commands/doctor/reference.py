@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kodkod.kernels.checks.dense import Disagreement, paged_step
+from kodkod.kernels.checks.comparison import Disagreement
+from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.checks.random_weights import grouped, trellis
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import AttentionSpec, Prefill, Rotary

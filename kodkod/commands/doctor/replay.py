@@ -15,7 +15,7 @@ from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
-from kodkod.kernels.checks.dense import Disagreement
+from kodkod.kernels.checks.comparison import Disagreement
 from kodkod.protocol.types import PAGE_SIZE, CacheMode, Failed, KernelChoice, LoadOptions, Output, Request, Sampling
 from kodkod.system.fallbacks import warnings_logged
 

@@ -21,9 +21,8 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Identity, Product, Projection
-from kodkod.kernels.ops.recurrent import CHUNK, Recurrence, RecurrentShape, RecurrentWeights
+from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
-from kodkod.kernels.recurrent_tiers import Ends, load_recurrence, recurrent_entry
 from kodkod.models.specs import DeltaNetSpec
 
 
@@ -88,10 +87,10 @@ class StoredDeltaNet:
         if self._picks:
             main = Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
         strength, decay = (_plain(linear).read(kernels)[0] for linear in self.plain_linears)
-        entry = recurrent_entry(main, strength, decay, kernels.dense, triton=kernels.costs.fused and not kernels.native)
+        entry = kernels.recurrent_entry(main, strength, decay)
         ends = Ends(entry, self._tensors.in_features, Identity() if self._mixing.inputs else output)
         kinds = tuple((linear.format, linear.shape) for linear in self.linears)
-        recurrence = load_recurrence(kernels, self._read(kernels.device), slots, ends, kinds)
+        recurrence = kernels.recurrence(self._read(kernels.device), slots, ends, kinds)
         join_heads, join = self._mixing.joins(collectives)
         return DeltaNet(kernels, entry, recurrence, output, join, join_heads)
 

@@ -16,10 +16,9 @@ from kodkod.errors import KodkodError
 from kodkod.kernels.cpu import expert_costs as cpu_costs
 from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.expert_tiers import AddShared, make_experts, shared_adder
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.expert_costs import scratch_bytes, trial_rows
-from kodkod.kernels.ops.experts import Experts, Routing
+from kodkod.kernels.ops.experts import AddShared, Experts, Routing
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.models.specs import MatrixSpec, MoeSpec
 
@@ -95,14 +94,14 @@ class StoredMoe:
     def load(self, kernels: Kernels, collectives: Collectives | None, offload: Kernels | None = None) -> Moe:
         """With `offload`, the experts are on those kernels of the CPU."""
         home = offload or kernels
-        experts = make_experts(home, self._routing, ExpertReader(self._experts, home))
+        experts = home.experts(self._routing, ExpertReader(self._experts, home))
         return Moe(
             kernels,
             Identity(),
             load_projection(self._router, kernels),
             experts if offload is None else OffloadedExperts(experts, native=offload.native),
             None if self._shared is None else self._shared.load(kernels, None),
-            shared_adder(kernels),
+            kernels.shared_adder(),
             alone if collectives is None else Added(collectives),
         )
 

@@ -1,26 +1,23 @@
-"""Trials that hold a tier to the reference, at a model's own shapes."""
+"""Self-checks of projections, attention and whole blocks, at a model's own shapes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, random_fit
+from kodkod.kernels.checks import comparison
+from kodkod.kernels.checks.comparison import ROUNDING, Tolerance, check_results
+from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, random_fit, random_rows
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.ops.backend import Backend
-from kodkod.kernels.ops.dry_run import is_dry
 from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.backend import reference_backend
 from kodkod.kernels.reference.linear import DequantizingLinear
 
-_ROUNDING = 1e-2  # of a row's largest value. FP16 arithmetic is well inside this.
 _WINDOW = 48  # at most, so that it hides some of a trial's tokens. The kernels take it as an argument
-
-
-class Disagreement(Exception):
-    """A kernel's result is not the reference's."""
 
 
 def _random(generator: torch.Generator, *shape: int) -> Tensor:
@@ -32,22 +29,9 @@ def row_counts(direct_rows: int) -> tuple[int, ...]:
     return 1, 4, 8, 19, direct_rows + 1
 
 
-def compare(got: Tensor, expected: Tensor, tolerance: float, *, by_median: bool = False) -> None:
-    """Judges the worst row, or the median one. `tolerance` is a share of a row's largest value."""
-    if is_dry():
-        return
-    got, expected = got.float(), expected.to(got.device, torch.float32)
-    if got.shape != expected.shape:
-        raise Disagreement(f"its result has shape {list(got.shape)}, not {list(expected.shape)}")
-    errors = (got - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-4)
-    error = float(errors.median() if by_median else errors.max())
-    if not error <= tolerance:  # so written that NaN fails
-        raise Disagreement(f"its result is off by {error:.1%}")
-
-
-def _cache_tolerance(spec: AttentionSpec) -> float:
+def _cache_tolerance(spec: AttentionSpec) -> Tolerance:
     """A value on the edge between two codes may take either."""
-    return _ROUNDING + 0.5 / (1 << min(spec.key_bits, spec.value_bits))
+    return Tolerance(ROUNDING + 0.5 / (1 << min(spec.key_bits, spec.value_bits)))
 
 
 def check_projection(backend: Backend, weights: Sequence[Weights], device: torch.device) -> None:
@@ -55,22 +39,13 @@ def check_projection(backend: Backend, weights: Sequence[Weights], device: torch
     x = _random(torch.Generator().manual_seed(0), max(counts), weights[0].in_features).to(device)
     expected, projection = [DequantizingLinear(matrix)(x) for matrix in weights], backend.projection(weights)
     for rows in counts:
-        for got, wanted in zip(projection.start(x[:rows]).values(), expected, strict=True):
-            compare(got, wanted[:rows], _ROUNDING)
-
-
-def check_fused_op(got: Sequence[Tensor], expected: Sequence[Tensor], *, by_median: bool = False) -> None:
-    """The inputs are a real model's. If its own values are not finite, the kernel is not to blame. Through a quantized
-    cache, a key on the edge between two codes can change a row altogether, so callers then judge `by_median`."""
-    for result, wanted in zip(got, expected, strict=True):
-        if wanted.isfinite().all():
-            compare(result, wanted, _ROUNDING, by_median=by_median)
+        check_results(projection.start(x[:rows]).values, [wanted[:rows] for wanted in expected], Tolerance())
 
 
 def check_layer(
     backend: Backend, weights: LayerWeights, device: torch.device, counts: Sequence[int], repeats: int = 0
 ) -> None:
-    """A whole block, from junction to junction. Each repeat must give the same bits, which a race would not."""
+    """Checks a whole decoder block with its fused operations, in a step of each of `counts` rows."""
     spec = weights.spec
     pages = 2 + max(counts) // spec.page_size
     reference, layer = (
@@ -82,14 +57,12 @@ def check_layer(
         return residual.total, *product.values()
 
     for rows in counts:
-        hidden = _random(torch.Generator().manual_seed(rows), rows, len(weights.norm)).to(device, torch.float32)
-        step = crowded_step(rows, 0, spec.page_size, device)
-        got = run(layer, hidden, step)
-        for result, wanted in zip(got, run(reference, hidden, step), strict=True):
-            compare(result, wanted, _cache_tolerance(spec))
-        for _ in range(repeats):
-            if not all(map(torch.equal, run(layer, hidden, step), got)):
-                raise Disagreement(f"the same {rows} rows gave different results in two runs")
+        hidden, step = (
+            random_rows(rows, len(weights.norm), device).float(),
+            crowded_step(rows, 0, spec.page_size, device),
+        )
+        expected, tolerance = run(reference, hidden, step), _cache_tolerance(spec)
+        check_results(partial(run, layer, hidden, step), expected, tolerance, repeats=repeats, inputs=f"{rows} rows")
 
 
 def check_attention(
@@ -132,7 +105,7 @@ def _check_steps(
         expected = reference(q, k, v, paged_step(spans, decodes, tables, spec.page_size))
         step = paged_step(spans, decodes, tables.to(device), spec.page_size)
         got = candidate(q.to(device), k.to(device), v.to(device), step)
-        compare(got, expected, _cache_tolerance(spec))
+        comparison.compare(got, expected, _cache_tolerance(spec))
 
 
 def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:

@@ -1,19 +1,24 @@
-"""Random experts of any shape, and holding a Triton tier to the reference on them."""
+"""Self-checks of a layer's experts: a model's own, and random ones of any shape."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kodkod.kernels.checks.dense import Disagreement, check_fused_op
+from kodkod.kernels.checks.comparison import IF_FINITE, Disagreement, check_results
+from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.expert_costs import trial_rows
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.ops.weights import GroupedWeights, Weights, moved
 from kodkod.kernels.reference.experts import ReferenceExperts
 
 MakeExpertMatrix = Callable[[int, int], Weights | Tensor]
-"""From in_features and out_features."""
+"""Makes a matrix from in_features and out_features."""
+
+_SPARE_EXPERTS = 4  # that a self-check uses beside those that one row does
 
 
 def unquantized(in_features: int, out_features: int) -> Tensor:
@@ -39,16 +44,41 @@ def random_experts(
     return [Expert(*(matrix(*shape) for shape in shapes)) for _ in range(count)]
 
 
+def checked_experts(backend: Backend, routing: Routing, experts: Sequence[Expert], device: torch.device) -> Experts:
+    """Builds a model's layer and checks it. To save memory, the scores pick only a few of the experts that are here,
+    and the reference holds one of those at a time."""
+    layer, held, counts, gate = backend.experts(routing, experts), routing.held, trial_rows(routing), experts[0].gate
+    few = sorted({round(at) for at in torch.linspace(held[0], held[-1], routing.active + _SPARE_EXPERTS).tolist()})
+    hidden = gate.shape[1] if isinstance(gate, Tensor) else gate.in_features
+    generator = torch.Generator().manual_seed(0)
+    x, scores = (torch.randn(max(counts), width, generator=generator) for width in (hidden, routing.total))
+    scores[:, held.start : held.stop] -= 32
+    scores[:, few] += 34
+    x, scores = x.to(device, backend.dtype), scores.to(device, backend.dtype)
+    expected = torch.zeros_like(x, dtype=torch.float32)
+    for index in few:
+        alone = dataclasses.replace(routing, held=range(index, index + 1))
+        expected += ReferenceExperts(alone, [experts[index - held.start]], backend.dtype)(x, scores)
+    _check_rows(layer, x, scores, expected, counts)
+    return layer
+
+
 def check_experts(
-    candidate: Experts, routing: Routing, experts: Sequence[Expert], x: Tensor, counts: Sequence[int], repeats: int = 0
+    backend: Backend, routing: Routing, experts: Sequence[Expert], x: Tensor, counts: Sequence[int], repeats: int = 0
 ) -> None:
-    """On the first rows of x. Each repeat must give the same bits, which a race or an unreset counter would not."""
+    """Checks all the experts with random scores, on each of `counts` first rows of x."""
     scores = torch.randn(len(x), routing.total, generator=torch.Generator().manual_seed(0)).to(x)
     expected = ReferenceExperts(routing, experts, x.dtype)(x, scores)
     if not expected.isfinite().all():
         raise Disagreement("the reference's own result is not finite")
+    _check_rows(backend.experts(routing, experts), x, scores, expected, counts, repeats)
+
+
+def _check_rows(
+    layer: Experts, x: Tensor, scores: Tensor, expected: Tensor, counts: Sequence[int], repeats: int = 0
+) -> None:
+    def run(rows: int) -> list[Tensor]:
+        return [layer(x[:rows], scores[:rows])]
+
     for rows in counts:
-        got = candidate(x[:rows], scores[:rows])
-        check_fused_op([got], [expected[:rows]])
-        if not all(torch.equal(candidate(x[:rows], scores[:rows]), got) for _ in range(repeats)):
-            raise Disagreement(f"the same {rows} rows gave different results in two runs")
+        check_results(partial(run, rows), [expected[:rows]], IF_FINITE, repeats=repeats, inputs=f"{rows} rows")

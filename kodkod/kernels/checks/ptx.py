@@ -17,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kodkod.kernels.checks.dense import Disagreement
+from kodkod.kernels.checks.comparison import Disagreement
 from kodkod.kernels.gpu.runtime.launch import launch
 from kodkod.kernels.gpu.runtime.ptx_emulation import PtxOperand, Register, execute
 from kodkod.kernels.gpu.tuned import ptx

@@ -21,6 +21,11 @@ def _random_words(*shape: int) -> Tensor:
     return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
 
 
+def random_rows(rows: int, width: int, device: torch.device) -> Tensor:
+    """float16 inputs, which are the same for the same sizes."""
+    return torch.randn(rows, width, generator=torch.Generator().manual_seed(rows)).half().to(device)
+
+
 def grouped(sections: tuple[Section, ...], columns: int, zero_offset: int | None = None) -> GroupedWeights:
     """EXL2, or with a zero offset, act-order GPTQ. A product about keeps its input's magnitude."""
     rows, groups = sum(s.rows for s in sections), sum(s.groups for s in sections)

@@ -1,26 +1,54 @@
-"""Random delta-nets of any shape, and holding a Triton tier to the reference on them."""
+"""Self-checks of a recurrent layer: a model's own, and random delta-nets of any shape."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kodkod.kernels.checks.dense import Disagreement, check_fused_op
-from kodkod.kernels.checks.random_weights import MakeMatrix
+from kodkod.kernels.checks.comparison import IF_FINITE, ROUNDING, Tolerance, check_results
+from kodkod.kernels.checks.dense import row_counts
+from kodkod.kernels.checks.random_weights import MakeMatrix, random_rows
+from kodkod.kernels.ops.attention import PagedStep, Prefill
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
-from kodkod.kernels.ops.recurrent import Recurrence, RecurrentShape, RecurrentWeights
+from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights
 from kodkod.kernels.ops.weights import moved
-from kodkod.kernels.recurrent_tiers import (
-    TRIAL_SLOTS,
-    Ends,
-    check_results,
-    recurrence_on,
-    recurrent_entry,
-    trial_inputs,
-    trial_steps,
-)
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
+
+_SLOTS = 3
+# Where a query is almost at right angles to all keys, the norm magnifies a head's rounding.
+_OUTPUTS = Tolerance(worst=0.05, median=ROUNDING, if_finite=True)
+
+
+def state_step(decodes: Sequence[tuple[int, int]], prefills: Sequence[tuple[int, int, int]], on: Tensor) -> PagedStep:
+    """A step for recurrent layers, on the device of `on`. A sequence is a source, a target, and a prefill's length."""
+    sources, targets = (
+        torch.tensor([each[end] for each in (*decodes, *prefills)], dtype=torch.int32, device=on.device)
+        for end in (0, 1)
+    )
+    spans, unused = tuple(Prefill(count, count) for _, _, count in prefills), sources[:0]
+    return PagedStep(unused, unused, unused, unused, len(decodes), spans, (sources, targets))
+
+
+def variant_steps(counts: Sequence[int], on: Tensor) -> list[tuple[int, PagedStep]]:
+    """Prefills, a step that mixes both kinds, and decode steps of these sizes. Each comes with its rows."""
+    steps = [state_step([], [(0, 1, 2 * CHUNK + 3), (0, 2, 2)], on), state_step([(1, 1)], [(2, 2, 2), (0, 3, 5)], on)]
+    for rows in counts:  # a draft that begins in place, then rows that share a source, and padding
+        steps.append(state_step([(1, 1), (1, 2), (2, 0), *[(3, 0), (0, 0)] * rows][:rows], [], on))
+    return [(step.decodes + sum(span.count for span in step.prefills), step) for step in steps]
+
+
+def check_recurrence(backend: Backend, weights: RecurrentWeights, ends: Ends) -> None:
+    """Compares the outputs and the states after each step."""
+    candidate, reference = backend.recurrence(weights, _SLOTS), ReferenceRecurrence(weights, _SLOTS, backend.dtype)
+
+    def run(recurrence: Recurrence, entry: Product, step: PagedStep) -> list[Tensor]:
+        return [recurrence.between(entry, step, ends.then).values()[0], recurrence.states.flatten(1)]
+
+    for rows, step in variant_steps(row_counts(backend.direct_rows), weights.norm):
+        entry = ends.entry.start(random_rows(rows, ends.hidden, weights.norm.device).to(backend.dtype))
+        check_results(partial(run, candidate, entry, step), run(reference, entry, step), _OUTPUTS, IF_FINITE)
 
 
 class RandomLayer:
@@ -37,31 +65,29 @@ class RandomLayer:
         self.weights = RecurrentWeights(shape, noise(shape.taps, shape.channels) / 2, rates, noise(heads), norm, 1e-6)
         main = backend.projection([moved(make(hidden, width), device) for width in (shape.channels, shape.width)])
         strength, decay = (noise(2, heads, hidden) * hidden**-0.5).half()
-        entry = recurrent_entry(main, strength, decay, backend.dense, triton=True)
+        entry = backend.recurrent_entry(main, strength, decay)
         self.ends = Ends(entry, hidden, backend.projection([moved(make(shape.width, hidden), device)]))
         self.backend, self._norm = backend, RmsNorm.of(1 + noise(hidden) / 4, 1e-6)
 
     def entry(self, rows: int) -> Product:
-        """As it comes in a model: from a norm that adds the product before it, and may run in that one's tail."""
+        """The layer's input as a model gives it: from a norm that may be fused into the product before it."""
         device, backend, (entry, hidden, then) = self._norm.weight.device, self.backend, self.ends
-        residual, _ = backend.add_norm(Residual(trial_inputs(rows, hidden, device).float()), None, self._norm, entry)
-        delta = then.start(trial_inputs(rows, self.weights.shape.width, device))
+        residual, _ = backend.add_norm(Residual(random_rows(rows, hidden, device).float()), None, self._norm, entry)
+        delta = then.start(random_rows(rows, self.weights.shape.width, device))
         return backend.add_norm(residual, delta, self._norm, entry)[1]
 
 
 def check_random_layer(layer: RandomLayer, backend: Backend, counts: Sequence[int], repeats: int = 0) -> None:
-    """Each repeat must give the same bits, which a race would not."""
+    """Compares the outputs of all `variant_steps`, and the states and histories that they leave."""
     weights, then = layer.weights, layer.ends.then
-    steps = [(layer.entry(rows), step) for rows, step in trial_steps(counts, weights.norm)]
+    steps = [(layer.entry(rows), step) for rows, step in variant_steps(counts, weights.norm)]
 
     def results(recurrence: Recurrence) -> list[Tensor]:
         outputs = [recurrence.between(entry, step, then).values()[0] for entry, step in steps]
         return [torch.cat(outputs), recurrence.states.flatten(1), recurrence.history.flatten(1)]
 
-    got = results(recurrence_on(backend, weights, TRIAL_SLOTS, torch.float16))
-    expected = results(ReferenceRecurrence(weights, TRIAL_SLOTS, torch.float16))
-    check_results(got[0], expected[0])
-    check_fused_op(got[1:], expected[1:])
-    for _ in range(repeats):
-        if not all(map(torch.equal, results(recurrence_on(backend, weights, TRIAL_SLOTS, torch.float16)), got)):
-            raise Disagreement("the same steps gave different results in two runs")
+    def run() -> list[Tensor]:
+        return results(backend.recurrence(weights, _SLOTS))
+
+    expected = results(ReferenceRecurrence(weights, _SLOTS, backend.dtype))
+    check_results(run, expected, _OUTPUTS, IF_FINITE, IF_FINITE, repeats=repeats, inputs="steps")

@@ -1,4 +1,4 @@
-"""The tier for processors. Importing this imports numba."""
+"""The CPU backend's table of operations. Importing this imports numba."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.cpu.attention.cache import CpuAttention
+from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
 from kodkod.kernels.cpu.jit.isa import Isa, best_isa
 from kodkod.kernels.cpu.matmul import streamed
 from kodkod.kernels.cpu.matmul.dense import DenseProjection
 from kodkod.kernels.cpu.matmul.grouped import GroupedProjection
 from kodkod.kernels.cpu.matmul.trellis import TrellisProjection
 from kodkod.kernels.cpu.pointwise import FusedOps
+from kodkod.kernels.cpu.recurrent import CpuRecurrence
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Projection
+from kodkod.kernels.ops.recurrent import Beside
 from kodkod.kernels.ops.weights import GroupedWeights, TrellisWeights, Weights
 from kodkod.kernels.reference.backend import attend_plainly, library_dense
 
@@ -24,7 +27,7 @@ Lend = Callable[[streamed.Movable], Projection]
 def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projection) -> Backend:
     """`lend` is given each projection that a GPU could borrow."""
     chosen = isa or best_isa()
-    junctions = FusedOps(chosen)
+    fused_ops = FusedOps(chosen)
 
     def projection(weights: Sequence[Weights]) -> Projection:
         if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:
@@ -36,5 +39,17 @@ def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projecti
             return lend(DenseProjection(weights, biases, chosen))
         return library_dense(weights, biases, torch.float32)
 
-    attention, swiglu = partial(CpuAttention, isa=chosen), partial(streamed.swiglu, otherwise=junctions.swiglu)
-    return Backend(chosen.name, projection, dense, attention, junctions.add_norm, swiglu, attend_plainly)
+    return Backend(
+        chosen.name,
+        torch.float32,
+        projection=projection,
+        dense=dense,
+        attention=partial(CpuAttention, isa=chosen),
+        experts=partial(CpuExperts, isa=chosen),
+        shared_adder=partial(SharedAdder, chosen),
+        recurrent_entry=partial(Beside.of, dense=dense),
+        recurrence=partial(CpuRecurrence, isa=chosen),
+        add_norm=fused_ops.add_norm,
+        swiglu=partial(streamed.swiglu, otherwise=fused_ops.swiglu),
+        attend=attend_plainly,
+    )

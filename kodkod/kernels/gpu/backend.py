@@ -1,45 +1,66 @@
-"""The two Triton tiers. Importing this imports Triton."""
+"""The two Triton backends' tables of operations. Importing this imports Triton."""
 
 from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from kodkod.kernels.gpu import fused_ops
 from kodkod.kernels.gpu.attention import TritonAttention
+from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.linear import PackedMatrices, PackedProjection
 from kodkod.kernels.gpu.portable.matmul import PortableMatrices
+from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.gpu.side_projection import SideProjection
 from kodkod.kernels.gpu.tuned.grouped import TunedGrouped
 from kodkod.kernels.gpu.tuned.trellis import TunedTrellis
 from kodkod.kernels.ops.attention import Attend, PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection
+from kodkod.kernels.ops.recurrent import Beside
 from kodkod.kernels.ops.weights import GroupedWeights, TrellisWeights, Weights
 from kodkod.kernels.reference.backend import attend_plainly, library_dense
+from kodkod.kernels.reference.experts import add_shared
+
+_dense = partial(library_dense, dtype=torch.float16)
 
 
 def triton_backend(name: str, target: Target) -> Backend:
+    """`name` is the user's choice: tuned or portable."""
     tuned = name == "tuned"
     return Backend(
         name,
-        projection=lambda weights: PackedProjection(weights, packed_matrices(name, weights, target), target),
-        dense=partial(library_dense, dtype=torch.float16),
+        torch.float16,
+        projection=lambda weights: PackedProjection(weights, packed_matrices(weights, target, tuned=tuned), target),
+        dense=_dense,
         attention=partial(TritonAttention, target=target, tuned=tuned),
+        experts=partial(triton_experts, target=target, tuned=tuned),
+        shared_adder=lambda: add_shared,
+        recurrent_entry=_recurrent_entry,
+        recurrence=TritonRecurrence,
         add_norm=partial(fused_ops.add_norm, tails=tuned),
         swiglu=partial(fused_ops.swiglu, tails=tuned),
         attend=_attend,
         direct_rows=target.tuning.direct_rows,
+        fallback="portable" if tuned else "reference",
     )
 
 
-def packed_matrices(tier: str, weights: Sequence[Weights], target: Target) -> PackedMatrices:
+def packed_matrices(weights: Sequence[Weights], target: Target, *, tuned: bool) -> PackedMatrices:
     assert len({matrix.family for matrix in weights}) == 1
-    if tier == "portable":
+    if not tuned:
         return PortableMatrices(weights, target)
     if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:
         return TunedGrouped(grouped, target)
     return TunedTrellis([matrix for matrix in weights if isinstance(matrix, TrellisWeights)], target)
+
+
+def _recurrent_entry(main: Projection, strength: Tensor, decay: Tensor) -> Projection:
+    if isinstance(main, PackedProjection):
+        return SideProjection(main, torch.cat([strength, decay]))
+    return Beside.of(main, strength, decay, _dense)
 
 
 def _attend(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:

@@ -1,14 +1,17 @@
-"""What a backend provides."""
+"""A backend: one implementation of every operation. `Kernels` chooses among them, and describes each operation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.attention import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
-from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm
+from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
+from kodkod.kernels.ops.projection import MakeDense, Product, Projection, Residual, RmsNorm
+from kodkod.kernels.ops.recurrent import Recurrence, RecurrentWeights
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import Weights
 
@@ -19,12 +22,19 @@ class Gating(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Backend:
-    name: str
+    name: str  # for messages and reports alone
+    dtype: torch.dtype  # of activations
+    # These build a layer's parts as it loads.
     projection: Callable[[Sequence[Weights]], Projection]  # of matrices of one family
-    dense: Callable[[Sequence[Tensor], Sequence[Tensor | None]], Projection]  # from weights and biases
+    dense: MakeDense
     attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Cache]
-    # The junctions, which `Kernels` describes.
+    experts: Callable[[Routing, Sequence[Expert]], Experts]
+    shared_adder: Callable[[], AddShared]
+    recurrent_entry: Callable[[Projection, Tensor, Tensor], Projection]
+    recurrence: Callable[[RecurrentWeights, int], Recurrence]
+    # The fused operations, which run between two projections in every step.
     add_norm: Callable[[Residual, Product | None, RmsNorm, Projection], tuple[Residual, Product]]
     swiglu: Gating
     attend: Callable[[Attend, Product, PagedStep, Projection], Product]
     direct_rows: int = Tuning.direct_rows
+    fallback: str = "reference"  # the `--kernels` to advise after a fault that the GPU does not survive

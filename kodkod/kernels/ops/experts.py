@@ -1,5 +1,6 @@
 """A layer's experts as every tier receives them, and what it makes of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -28,3 +29,7 @@ class Experts(Protocol):
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         """The weighted sum of each row's experts, from x [rows, hidden] and the router's `scores` [rows, total]. All
         three are in the activation dtype. The host never reads a tensor, so a graph can capture it."""
+
+
+AddShared = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Adds the shared expert's result to the others', as `reference.experts.add_shared` defines."""

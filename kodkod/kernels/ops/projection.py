@@ -4,7 +4,7 @@ Each small operation of a layer stands between two projections, and is given bot
 product, the operation and the start of the next product as one piece.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +32,10 @@ class Projection(Protocol):
         """x: [rows, in_features], in the activation dtype."""
 
     def __hash__(self) -> int: ...
+
+
+MakeDense = Callable[[Sequence[Tensor], Sequence[Tensor | None]], Projection]
+"""Makes a projection from unquantized weights, each [out_features, in_features], and their biases."""
 
 
 @dataclass(frozen=True)

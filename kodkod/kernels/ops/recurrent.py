@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.attention import PagedStep
-from kodkod.kernels.ops.projection import Product, Projection
+from kodkod.kernels.ops.projection import MakeDense, Product, Projection
 
 LENGTH_EPS = 1e-6
 """Added to the squared length of a query or a key."""
@@ -67,12 +67,24 @@ class RecurrentWeights:
     eps: float
 
 
+class Ends(NamedTuple):
+    """The projections on either side of a recurrent layer, which its kernel may read from and write to."""
+
+    entry: Projection
+    hidden: int
+    then: Projection
+
+
 @dataclass(frozen=True, eq=False)
 class Beside:
     """Two projections of one input. Strengths and decays are never quantized, so they cannot share a product."""
 
     main: Projection
     plain: Projection
+
+    @classmethod
+    def of(cls, main: Projection, strength: Tensor, decay: Tensor, dense: MakeDense) -> "Beside":
+        return cls(main, dense([strength, decay], [None, None]))
 
     def start(self, x: Tensor) -> Product:
         return _Both(self.main.start(x), self.plain.start(x))

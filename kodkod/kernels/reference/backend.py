@@ -1,4 +1,4 @@
-"""What a tier provides, and the reference's way of providing it."""
+"""The reference backend's table of operations."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,11 +10,14 @@ from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.attention import Attend, PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
+from kodkod.kernels.ops.recurrent import Beside
 from kodkod.kernels.ops.weights import Linear, Weights
 from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.dequantize import dequantize
+from kodkod.kernels.reference.experts import ReferenceExperts, add_shared
 from kodkod.kernels.reference.linear import DequantizingLinear, dense_linear
+from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 
 
 def reference_backend(dtype: torch.dtype) -> Backend:
@@ -24,8 +27,21 @@ def reference_backend(dtype: torch.dtype) -> Backend:
     def projection(weights: Sequence[Weights]) -> Projection:
         return Separate([linear(matrix) for matrix in weights])
 
-    dense, add_norm = partial(library_dense, dtype=dtype), partial(_add_norm, dtype=dtype)
-    return Backend("reference", projection, dense, ReferenceAttention, add_norm, _swiglu, attend_plainly)
+    dense = partial(library_dense, dtype=dtype)
+    return Backend(
+        "reference",
+        dtype,
+        projection=projection,
+        dense=dense,
+        attention=ReferenceAttention,
+        experts=partial(ReferenceExperts, dtype=dtype),
+        shared_adder=lambda: add_shared,
+        recurrent_entry=partial(Beside.of, dense=dense),
+        recurrence=partial(ReferenceRecurrence, dtype=dtype),
+        add_norm=partial(_add_norm, dtype=dtype),
+        swiglu=_swiglu,
+        attend=attend_plainly,
+    )
 
 
 def library_dense(weights: Sequence[Tensor], biases: Sequence[Tensor | None], dtype: torch.dtype) -> Projection:

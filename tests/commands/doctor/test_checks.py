@@ -9,7 +9,7 @@ import torch
 from kodkod.commands.doctor import cases, checks, reference, replay
 from kodkod.engine.runner import graphs
 from kodkod.engine.runner.runner import Runner
-from kodkod.kernels.checks.dense import Disagreement
+from kodkod.kernels.checks.comparison import Disagreement
 from kodkod.kernels.checks.ptx import PROBES
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.gpu import backend

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kodkod.kernels.checks import ptx as ptx_check
-from kodkod.kernels.checks.dense import Disagreement
+from kodkod.kernels.checks.comparison import Disagreement
 from kodkod.kernels.checks.ptx import PROBES, check_primitive
 from kodkod.kernels.gpu.runtime import ptx_emulation
 from kodkod.kernels.gpu.runtime.launch import Target

@@ -9,8 +9,8 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine import formats
 from kodkod.engine.layers.delta_net import StoredDeltaNet
 from kodkod.engine.sharding.shards import Shard, Sharder
+from kodkod.kernels.checks.recurrent import state_step
 from kodkod.kernels.ops.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.models.specs import DeltaNetSpec, MatrixSpec, NormSpec
 from tests import tiny

@@ -10,10 +10,10 @@ import torch
 
 from kodkod.engine.runner.graphs import CpuRecorder
 from kodkod.errors import KodkodError
+from kodkod.kernels.checks.recurrent import state_step
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import state_step
 from tests import tiny
 from tests.cases import crossed
 from tests.engine.layers.delta_nets import (

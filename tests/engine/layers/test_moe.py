@@ -11,9 +11,10 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.runner import graphs
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
-from kodkod.kernels import expert_tiers
+from kodkod.kernels.cpu.experts import CpuExperts
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.reference.experts import ReferenceExperts
 from tests.engine.layers import moes
 from tests.engine.layers.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write
 from tests.engine.loading.test_footprint import Peak, held_bytes
@@ -112,15 +113,15 @@ def test_offloaded_experts_take_and_give_fp16(tmp_path, choice):
 @pytest.mark.gpu
 def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
     class Watched:
-        def __init__(self, *arguments):
-            self.experts = made(*arguments)
+        def __init__(self, *arguments, dtype):
+            self.experts = ReferenceExperts(*arguments, dtype)
 
         def __call__(self, x, scores):
             order.append("host")
             return self.experts(x, scores)
 
-    order, made, launch = [], expert_tiers._make, torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(expert_tiers, "_make", Watched)
+    order, launch = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr("kodkod.kernels.reference.backend.ReferenceExperts", Watched)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: order.append("graph") or launch(graph))
     spec, (first, second) = spec_of("qwen3.5"), inputs(4).chunk(2)
     checkpoint = write(tmp_path, spec, moes.dense)
@@ -138,13 +139,13 @@ def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", [None, 0, 19])
 def test_a_tier_that_gets_an_expert_wrong_steps_down(tmp_path, monkeypatch, caplog, fault):
-    def make(kernels, backend, routing, experts):
-        if backend.name != "reference" and fault is not None:
+    def make(routing, experts, isa):
+        if fault is not None:
             experts = [each._replace(up=each.gate) if index == fault else each for index, each in enumerate(experts)]
-        return made(kernels, backend, routing, experts)
+        return CpuExperts(routing, experts, isa)
 
-    made, spec, x = expert_tiers._make, spec_of("mixtral", total=20, hidden=32, inner=32), inputs(40, 32)
-    monkeypatch.setattr(expert_tiers, "_make", make)
+    spec, x = spec_of("mixtral", total=20, hidden=32, inner=32), inputs(40, 32)
+    monkeypatch.setattr("kodkod.kernels.cpu.backend.CpuExperts", make)
     checkpoint, kernels = write(tmp_path, spec, moes.dense), Kernels(CPU, "auto")
     kernels.trials = True
     with caplog.at_level(logging.WARNING):

@@ -48,8 +48,7 @@ def main(folder, tier, cache_mode):
     with (
         pretending(TARGET),
         mock.patch("kodkod.engine.loading.loader.Kernels", partial(Kernels, trials=True)),
-        mock.patch("kodkod.kernels.checks.dense.compare"),
-        mock.patch("kodkod.kernels.checks.dense.check_fused_op"),
+        mock.patch("kodkod.kernels.checks.comparison.compare"),
     ):
         with recording() as loading:
             engine = Engine(load_model(options), Tokenizer(options.folder), options)

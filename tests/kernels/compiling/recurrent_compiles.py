@@ -14,18 +14,17 @@ from benchmarks.ahead_of_time import SHARED_BYTES, distinct, recording, target_o
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import row_counts
 from kodkod.kernels.checks.random_weights import mixed, trellis
-from kodkod.kernels.checks.recurrent import RandomLayer
+from kodkod.kernels.checks.recurrent import RandomLayer, state_step, variant_steps
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.fused_ops import ProductSource
 from kodkod.kernels.ops.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import recurrence_on, state_step, trial_steps
 
 SHAPE, CPU = RecurrentShape(2, 6, 128, 128, 4), torch.device("cpu")
 MAKERS = mixed((4, 1, 128)), partial(trellis, "mul1", 4)
 
 
 def launches_of(layer, backend, steps, whole=False):
-    recurrence, kept = recurrence_on(backend, layer.weights, 3, torch.float16), []
+    recurrence, kept = backend.recurrence(layer.weights, 3), []
     for rows, step in steps:
         with recording():
             entry = layer.entry(rows)
@@ -37,7 +36,7 @@ def launches_of(layer, backend, steps, whole=False):
 
 def costs(backend, layers, capability):
     every = "--every-variant" in sys.argv
-    steps = trial_steps(row_counts(backend.direct_rows) if every else (1,), torch.empty(0))
+    steps = variant_steps(row_counts(backend.direct_rows) if every else (1,), torch.empty(0))
     launches = [each for layer in layers for each in launches_of(layer, backend, steps)]
     for launch in distinct(launches, capability) if every else {each.name: each for each in launches}.values():
         cost = launch.compile(capability)
@@ -60,7 +59,7 @@ def counts(backend, layers, capability):
     ]
     tried, used = (
         {launch.key(capability) for launch in launches_of(layers[1], backend, steps)}
-        for steps in (trial_steps(row_counts(backend.direct_rows), torch.empty(0)), odd)
+        for steps in (variant_steps(row_counts(backend.direct_rows), torch.empty(0)), odd)
     )
     print(len(used - tried))
 

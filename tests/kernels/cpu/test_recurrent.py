@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from kodkod.engine.runner.graphs import Tape
+from kodkod.kernels.checks.recurrent import state_step
 from kodkod.kernels.cpu.jit.recording import Recording
 from kodkod.kernels.cpu.recurrent import CpuRecurrence, HeadShape, advance
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 from tests.engine.layers.delta_nets import (
     CPU,

@@ -11,7 +11,6 @@ from kodkod.kernels.checks.random_weights import LayerWeights, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.cpu.viterbi import CpuSearch
 from kodkod.kernels.gpu.backend import triton_backend
-from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.experts import Routing
@@ -39,7 +38,7 @@ def attention(tier):
 def experts(make):
     routing, x = Routing(4, 2, True, range(4)), torch.randn(3, 128).half().to(DEVICE)
     weights = random_experts(make, 4, 128, 128, DEVICE)
-    check_experts(triton_experts(routing, weights, target(), tuned=True), routing, weights, x, (1, 3))
+    check_experts(triton_backend("tuned", target()), routing, weights, x, (1, 3))
 
 
 def delta_net():

@@ -26,7 +26,9 @@ def every_layer(**quick):
 
 def build(tier, vector, folder, card=None, tile_weights=TILE_WEIGHTS):
     weights, card = [vector.stored(folder).read(DEVICE)], card or target()
-    return OnlyMatrix(PackedProjection(weights, packed_matrices(tier, weights, card), card, tile_weights))
+    return OnlyMatrix(
+        PackedProjection(weights, packed_matrices(weights, card, tuned=tier == "tuned"), card, tile_weights)
+    )
 
 
 def check(linear, vector, rows):
@@ -46,7 +48,7 @@ def test_every_layer_multiplies(tier, name, tmp_path):
 def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
     vector = Vector.open(name)
     weights = vector.stored(tmp_path).read(DEVICE)
-    matrices = packed_matrices(tier, [weights], target())
+    matrices = packed_matrices([weights], target(), tuned=tier == "tuned")
     plain = torch.full((matrices.columns[0], weights.depth), torch.nan, dtype=torch.float16, device=DEVICE)
     matrices.expand(0, 0, plain)
     if "expected_inner" in vector.tensors:

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from kodkod.engine.runner.graphs import recorder_for
-from kodkod.kernels import recurrent_tiers
-from kodkod.kernels.checks.dense import Disagreement, row_counts
+from kodkod.kernels.checks.comparison import Disagreement
+from kodkod.kernels.checks.dense import row_counts
 from kodkod.kernels.checks.random_weights import mixed, trellis
-from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
+from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer, state_step
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.gpu import recurrent
 from kodkod.kernels.gpu.backend import triton_backend
@@ -19,7 +19,6 @@ from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.projection import Identity
 from kodkod.kernels.ops.recurrent import RecurrentShape
-from kodkod.kernels.recurrent_tiers import state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 from tests.engine.layers.delta_nets import (
     ODD,
@@ -125,7 +124,7 @@ def test_between_norms_that_run_in_tails(make):
 def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
     backend = triton_backend("portable", target())
     layer = RandomLayer(backend, EXL2, RecurrentShape(1, 1, 16, 32, 4), 32, DEVICE)
-    monkeypatch.setattr(recurrent_tiers, "CHUNK", 1)  # for a shorter prefill
+    monkeypatch.setattr("kodkod.kernels.checks.recurrent.CHUNK", 1)  # for a shorter prefill
     check_random_layer(layer, backend, (2,), repeats=1)
     launch = recurrent.launch
 
@@ -144,7 +143,7 @@ def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
 def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, caplog):
     stored = Sample(tmp_path, ONE_HEAD).stored()
     launch, kernels = recurrent.launch, partial(Kernels, DEVICE, "auto")
-    monkeypatch.setattr(recurrent_tiers, "row_counts", lambda _: (3,))
+    monkeypatch.setattr("kodkod.kernels.checks.recurrent.row_counts", lambda _: (3,))
 
     def without_history(kernel, grid, *arguments, **options):
         launch(kernel, grid, *arguments, **options)

@@ -51,9 +51,5 @@ def processor() -> tuple[str, str, str]:
     return triple, name, features
 
 
-def isa_named(name: str) -> Isa:
-    return next(isa for isa in ISAS if isa.name == name)
-
-
 def best_isa() -> Isa:
     return usable(processor()[2])[0]
