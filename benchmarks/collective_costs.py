@@ -21,7 +21,7 @@ from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.sharding.shards import Shard
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.models.registry import read_architecture
@@ -75,7 +75,7 @@ def count(shape: str, format: str, ranks: int) -> Tally:
     )
     stored = StoredModel(checkpoint, architecture, Shard(0, (1 / ranks,) * ranks))
     row, counts = torch.zeros(1, dtype=torch.int32), []
-    batch = Batch(row, crowded_step(1, 0, PAGE_SIZE, _CPU), row)
+    batch = Batch(row, synthetic_step(1, 0, PAGE_SIZE, _CPU), row)
     with pretending(target), recording() as launches:
         plan = CachePlan(_MODE, Context(PAGE_SIZE, PAGE_SIZE), Pools(), RotaryTables(PAGE_SIZE, _CPU, PAGE_SIZE))
         kernels = Kernels(_CPU, "tuned")

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.ahead_of_time import SHARED_BYTES, Compiled, Launch, distinct, recording, target_of
 from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.tracing import pretending
-from kodkod.kernels.checks.dense import crowded_step, row_counts
+from kodkod.kernels.checks.dense import row_counts, synthetic_step
 from kodkod.kernels.checks.experts import unquantized
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, state_step
@@ -26,7 +26,7 @@ from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
-from kodkod.kernels.ops.expert_costs import trial_rows
+from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.projection import Identity, Ready
 from kodkod.kernels.ops.recurrent import RecurrentShape
@@ -48,7 +48,7 @@ def _spec(heads: int = 32, kv_heads: int = 8, dim: int = 128, key_bits: int = 4,
 def _run_layer(backend: Backend, make: MakeMatrix, spec: AttentionSpec, counts: tuple[int, ...], hidden: int) -> None:
     layer = RandomBlock(LayerWeights.random(make, spec, hidden, 1024, normed=spec.head_dim != 128), backend, 3, _CPU)
     for rows in counts:
-        layer(torch.zeros(rows, hidden), crowded_step(rows, int(rows == max(_ALL_ROWS)), 64, _CPU))[1].values()
+        layer(torch.zeros(rows, hidden), synthetic_step(rows, int(rows == max(_ALL_ROWS)), 64, _CPU))[1].values()
 
 
 def _run_swiglu(backend: Backend, make: MakeMatrix) -> None:
@@ -62,7 +62,7 @@ def _run_attention(backend: Backend, spec: AttentionSpec) -> None:
     layer = RandomBlock(LayerWeights.random(_EXL3, spec, 128, 128, normed=spec.head_dim != 128), backend, 3, _CPU)
     for rows, prefilled in ((1, 0), (max(_ALL_ROWS), 1)):
         qkv = Ready(tuple(torch.zeros(rows, width).half() for width in layer.qkv.widths))
-        backend.attend(layer.cache, qkv, crowded_step(rows, prefilled, 64, _CPU), Identity())
+        backend.attend(layer.cache, qkv, synthetic_step(rows, prefilled, 64, _CPU), Identity())
 
 
 def _run_recurrence(backend: Backend) -> None:
@@ -90,7 +90,7 @@ def _all_experts(target: Target) -> list[Launch]:
         launch
         for tuned, makes in ((True, common + others), (False, common))
         for make in makes
-        for step in record_steps(make, routing, hidden, inner, target, *trial_rows(routing), tuned=tuned)
+        for step in record_steps(make, routing, hidden, inner, target, *variant_rows(routing), tuned=tuned)
         for launch in step
     ]
     return distinct(launches, target.capability)
@@ -115,7 +115,7 @@ def _every_variant(backend: Backend) -> None:
 def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]:
     """One launch of each kernel, or of each of its variants."""
     with pretending(target), recording() as launches:
-        for backend in (triton_backend(tier, target) for tier in ("tuned", "portable")):
+        for backend in (triton_backend(backend_name, target) for backend_name in ("tuned", "portable")):
             if every_variant:
                 _every_variant(backend)
             else:

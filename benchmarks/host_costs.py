@@ -91,7 +91,7 @@ class _InstantSegment:
     """A model that takes no time. Its logits favour words over single bytes, and change from step to step."""
 
     device = torch.device("cpu")
-    capturable = native = False
+    capturable = on_cpu_backend = False
 
     def __init__(self, vocab_size: int) -> None:
         logits = 2 * torch.randn(61, _BATCH_SLOTS, vocab_size, generator=torch.Generator().manual_seed(0))

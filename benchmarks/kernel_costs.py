@@ -1,6 +1,6 @@
 """What the tuned kernels cost at Llama-3.1-8B's shapes, found without a GPU.
 
-Each case runs a layer through the tuned tier, and compiles the launch that it makes for gate and up, or for attention.
+Each case runs a layer on the tuned backend, and compiles the launch that it makes for gate and up, or for attention.
 The figure is the machine instructions of the main loop, for each weight or cached value that a thread takes in it. For
 a mix of widths, each width's loop counts by its share of the rows.
 """
@@ -20,7 +20,7 @@ import torch
 from benchmarks.ahead_of_time import TARGETS, Launch, recording
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic import synthetic_checkpoint
-from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.runtime.launch import Target
@@ -80,7 +80,7 @@ def _record(case: Case, target: Target) -> tuple[Launch, dict[int, float]]:
         layer = RandomBlock(weights, triton_backend("tuned", target), 2, cpu)
         if case.key_bias:
             layer.cache.fit = KeyCalibration.neutral(weights.spec, cpu, max(weights.spec.term_counts))
-        layer(torch.zeros(case.rows, _HIDDEN), crowded_step(case.rows, 0, 64, cpu))
+        layer(torch.zeros(case.rows, _HIDDEN), synthetic_step(case.rows, 0, 64, cpu))
     if case.cache_bits:
         return next(launch for launch in launches if launch.name == "tuned_decode"), {}
     gate, gate_up = weights.projections[2][0], [launch for launch in launches if launch.name.endswith("_matmul")][2]

@@ -357,7 +357,7 @@ class Engine:
 
 
 def _on_cpu_kernels(model: Transformer) -> bool:
-    return all(segment.native for segment in model.segments)
+    return all(segment.on_cpu_backend for segment in model.segments)
 
 
 def _scheduler_for(info: ModelInfo, options: LoadOptions, batch_slots: int, share: int = 0) -> Scheduler:

@@ -47,20 +47,20 @@ class Kernels:
         device: torch.device,
         choice: str,
         *,
-        trials: bool | None = None,
+        self_check: bool | None = None,
         tuning: Tuning | None = None,
         helper: "Kernels | None" = None,
     ) -> None:
-        """`trials` defaults to whether the device is a GPU, and `tuning` to what is saved for the card. A CPU's
+        """`self_check` defaults to whether the device is a GPU, and `tuning` to what is saved for the card. A CPU's
         `helper` is a GPU that multiplies its long prefills."""
         self.device, self.choice = device, choice
         self.tuning = tuning or tuning_of(device)
-        self.trials = device.type == "cuda" if trials is None else trials
+        self.self_check = device.type == "cuda" if self_check is None else self_check
         self._backends = _triton_backends(device, choice, self.tuning)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
         if self.dtype == torch.float32 and choice == "auto":
             self._backends = _cpu_backends(helper)
-        self.native = self.dtype == torch.float32 and bool(self._backends)
+        self.on_cpu_backend = self.dtype == torch.float32 and bool(self._backends)
         self._reference = reference_backend(self.dtype)
         if choice == "auto" or not self._backends:
             self._backends.append(self._reference)
@@ -70,7 +70,7 @@ class Kernels:
 
     @property
     def keeps_packed(self) -> bool:
-        return self.dtype == torch.float16 or self.native
+        return self.dtype == torch.float16 or self.on_cpu_backend
 
     @property
     def costs(self) -> Costs:
@@ -79,7 +79,7 @@ class Kernels:
             packed=self.keeps_packed,
             fused=self._backends[0] is not self._reference,
             direct_rows=self.tuning.direct_rows,
-            native=self.native,
+            on_cpu_backend=self.on_cpu_backend,
         )
 
     @property
@@ -93,7 +93,7 @@ class Kernels:
     def unfused(self) -> "Kernels":
         """A copy that runs the reference's fused operations between the same projections."""
         other = copy.copy(self)
-        other.trials, other._backends = False, [self._reference]
+        other.self_check, other._backends = False, [self._reference]
         return other
 
     def describe(self) -> str:
@@ -105,7 +105,7 @@ class Kernels:
 
     def plain_dtype(self, stored: torch.dtype) -> torch.dtype:
         """What an unquantized weight is held as."""
-        return stored if self.native else self.dtype
+        return stored if self.on_cpu_backend else self.dtype
 
     def projection(self, weights: Sequence[Weights]) -> Projection:
         if len({matrix.family for matrix in weights}) > 1:
@@ -171,7 +171,7 @@ class Kernels:
     def _borrower(self) -> Callable[[Movable], Projection]:
         """Lets this GPU multiply a CPU's matrices, on the portable backend, which need not repack them."""
         kernels = Kernels(self.device, "portable" if self.costs.fused else "reference", tuning=self.tuning)
-        kernels.trials = self.trials
+        kernels.self_check = self.self_check
         kernels._backends.append(kernels._reference)
 
         def projection(matrix: Weights | Plain) -> Projection:
@@ -180,7 +180,7 @@ class Kernels:
             )
 
         def borrow(own: Movable) -> Projection:
-            for matrix in own.on(self.device) if self.trials else ():
+            for matrix in own.on(self.device) if self.self_check else ():
                 projection(matrix)  # compiles and checks its kernels now, and not in a request
             return Streamed(own, Gpu(self.device, projection))
 
@@ -200,7 +200,7 @@ class Kernels:
         results: Callable[[Backend], Sequence[Tensor]],
         tolerance: Tolerance = IF_FINITE,
     ) -> Backend:
-        if not self.trials:
+        if not self.self_check:
             return self._backends[0]
         key = operation, then, bisect_left((4, 8, self.tuning.direct_rows), rows)
         if key not in self._fused_ops:
@@ -218,7 +218,7 @@ class Kernels:
         return next(backend for backend in self._backends if self._passes(backend, operation, check))
 
     def _passes(self, backend: Backend, operation: str, check: _Check) -> bool:
-        if backend is self._reference or not self.trials:
+        if backend is self._reference or not self.self_check:
             return True
         try:
             check(backend)

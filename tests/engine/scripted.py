@@ -21,7 +21,7 @@ class ScriptedSegment:
     """
 
     device = torch.device("cpu")
-    capturable = native = False
+    capturable = on_cpu_backend = False
 
     def __init__(self, script, info):
         self.batches = []  # (tokens, sequences, logit rows) of each step

@@ -23,7 +23,7 @@ DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 class Watched:
     """A segment that counts its calls and lets `fault` tamper with its batch."""
 
-    native = False
+    on_cpu_backend = False
 
     def __init__(self, segment, fault=lambda batch: batch, capturable=True):
         self.device, self.capturable, self.calls = segment.device, capturable and segment.capturable, 0

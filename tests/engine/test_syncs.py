@@ -42,7 +42,7 @@ SETTINGS = [
 
 
 class FlatSegment:
-    capturable = native = False
+    capturable = on_cpu_backend = False
 
     def __init__(self, device):
         self.device = torch.device(device)

@@ -119,7 +119,7 @@ def test_a_damaged_matrix_keeps_the_kernels_within_bounds(count, vectors, tmp_pa
 @pytest.mark.slow
 def test_the_cpu_kernels_multiply_a_damaged_matrix_as_the_reference_does(vectors, tmp_path):
     kernels = Kernels(CPU, "auto")
-    assert kernels.native
+    assert kernels.on_cpu_backend
 
     def trial(chance):
         if not (weights := read_damaged(chance, vectors, tmp_path)):

@@ -1,4 +1,4 @@
-"""Paged attention in every tier, against the textbook formula and ExLlamaV3's cache codec."""
+"""Paged attention in every backend, against the textbook formula and ExLlamaV3's cache codec."""
 
 import dataclasses
 
@@ -23,21 +23,25 @@ from tests.vectors import VECTORS, relative_error
 
 pytestmark = WIDE
 TUNING = Tuning(direct_rows=8)  # so that short steps take the path of long ones too
-TIERS = ["tuned", "portable", "reference"]
+BACKENDS = ["tuned", "portable", "reference"]
 
 
-def backend(tier, card=None):
-    return reference_backend(torch.float16) if tier == "reference" else triton_backend(tier, card or target(TUNING))
+def backend(backend_name, card=None):
+    return (
+        reference_backend(torch.float16)
+        if backend_name == "reference"
+        else triton_backend(backend_name, card or target(TUNING))
+    )
 
 
 def spec_of(heads=2, kv_heads=1, head_dim=128, window=None, bits=(4, 4), page_size=32):
     return AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, window, *bits, page_size)
 
 
-def unturned(spec, pages, tier, card=None):
+def unturned(spec, pages, backend_name, card=None):
     """Attention whose positions turn nothing."""
     angles = torch.zeros(256, spec.head_dim // 2, device=DEVICE)
-    return backend(tier, card).attention(spec, pages, Rotary(angles.cos(), angles.sin()), None)
+    return backend(backend_name, card).attention(spec, pages, Rotary(angles.cos(), angles.sin()), None)
 
 
 def run(attend, spec, q, k, v, span, table, decodes=0):
@@ -59,7 +63,7 @@ def random_inputs(spec, tokens):
     return [torch.randn(tokens, n, spec.head_dim).half() for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("backend_name", BACKENDS)
 @pytest.mark.parametrize(
     "spec",
     [
@@ -70,30 +74,30 @@ def random_inputs(spec, tokens):
     ],
     ids=lambda spec: f"{spec.heads}x{spec.head_dim}",
 )
-def test_chunks_and_decodes_give_the_textbook_result(tier, spec):
+def test_chunks_and_decodes_give_the_textbook_result(backend_name, spec):
     q, k, v = random_inputs(spec, 71)
     expected = textbook(spec, q, k, v)
-    attend = unturned(spec, 4, tier, dataclasses.replace(target(TUNING), multiprocessors=1))
+    attend = unturned(spec, 4, backend_name, dataclasses.replace(target(TUNING), multiprocessors=1))
     for span, decodes in [(Prefill(1, 1), 1), (Prefill(63, 64), 0), (Prefill(1, 65), 1), (Prefill(5, 70), 0)]:
         got = run(attend, spec, q, k, v, span, [3, 1, 2], decodes)
         assert relative_error(got, expected[span.length - span.count : span.length]) < 2e-3
 
 
 @pytest.mark.parametrize(
-    ("tier", "decodes"),  # the Triton tiers share their prefill
-    [slow_if_virtual("tuned", 0), ("portable", 0), ("reference", 0), *((tier, 1) for tier in TIERS)],
+    ("backend_name", "decodes"),  # the Triton backends share their prefill
+    [slow_if_virtual("tuned", 0), ("portable", 0), ("reference", 0), *((backend_name, 1) for backend_name in BACKENDS)],
 )
 @pytest.mark.parametrize("bits", [3, 4, 6, 8, *map(slow_if_virtual, (2, 5, 7))])
-def test_codes_are_exllamav3s(tier, decodes, bits):
+def test_codes_are_exllamav3s(backend_name, decodes, bits):
     """A token that sees only itself returns its value as the cache holds it."""
     vectors = load_file(VECTORS / "exl3/kv_cache.safetensors")
     spec = spec_of(heads=4, kv_heads=4, bits=(bits, bits))
     x = vectors["x"].half()[None]
-    got = run(unturned(spec, 1, tier), spec, x, x, x, Prefill(1, 1), [0], decodes)
+    got = run(unturned(spec, 1, backend_name), spec, x, x, x, Prefill(1, 1), [0], decodes)
     assert relative_error(got.view(4, 128), vectors[f"b{bits}.expected"]) < 1e-3
 
 
-@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 @pytest.mark.parametrize(
     ("bits", "head_dim"),
     [((4, 4), 128), ((8, 3), 64)]
@@ -102,43 +106,43 @@ def test_codes_are_exllamav3s(tier, decodes, bits):
         for case in [((6, 6), 32), ((2, 7), 16), ((5, 2), 96), ((7, 8), 256)]
     ],
 )
-def test_quantized_decode_matches_the_reference(tier, bits, head_dim):
+def test_quantized_decode_matches_the_reference(backend_name, bits, head_dim):
     spec = spec_of(heads=3, head_dim=head_dim, bits=bits)
     inputs = random_inputs(spec, 38)
     results = []
-    for attend in (unturned(spec, 3, tier), unturned(spec, 3, "reference")):
+    for attend in (unturned(spec, 3, backend_name), unturned(spec, 3, "reference")):
         first = run(attend, spec, *inputs, Prefill(37, 37), [2, 1])
         results.append((first, run(attend, spec, *inputs, Prefill(1, 38), [2, 1], decodes=1)))
     for got, expected in zip(*results, strict=True):
         assert relative_error(got, expected) < 4e-3
 
 
-@pytest.mark.parametrize(("tier", "capability"), [("tuned", 75), ("portable", 86)])
-def test_positions_norms_and_mixed_steps_with_several_slabs_to_a_split(tier, capability):
+@pytest.mark.parametrize(("backend_name", "capability"), [("tuned", 75), ("portable", 86)])
+def test_positions_norms_and_mixed_steps_with_several_slabs_to_a_split(backend_name, capability):
     spec = spec_of(heads=2, kv_heads=1, head_dim=32, page_size=64)
-    dense.check_attention(backend(tier, OneSplit(capability, 1, TUNING)), spec, True, DEVICE)
+    dense.check_attention(backend(backend_name, OneSplit(capability, 1, TUNING)), spec, True, DEVICE)
 
 
 class OneSplit(Target):
     warps = 1
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("backend_name", BACKENDS)
 @pytest.mark.parametrize("bits", [(16, 16), (4, 4)])
-def test_a_pages_last_owner_cannot_spoil_the_next(tier, bits):
+def test_a_pages_last_owner_cannot_spoil_the_next(backend_name, bits):
     spec = spec_of(head_dim=32, bits=bits)
-    attend, inputs = unturned(spec, 1, tier), random_inputs(spec, 3)
+    attend, inputs = unturned(spec, 1, backend_name), random_inputs(spec, 3)
     clean = run(attend, spec, *inputs, Prefill(1, 1), [0], decodes=1)
     spoiled = torch.tensor([torch.nan, torch.inf, torch.nan]).half()[:, None, None].expand(3, 1, 32)
     run(attend, spec, inputs[0], spoiled, spoiled, Prefill(3, 3), [0])
     assert torch.equal(run(attend, spec, *inputs, Prefill(1, 1), [0], decodes=1), clean)
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("backend_name", BACKENDS)
 @pytest.mark.parametrize(("bits", "per_value"), [((16, 16), 16), ((8, 8), 8.5), ((4, 4), 4.5), ((5, 3), 4.5)])
-def test_the_cache_is_stored_packed(tier, bits, per_value):
+def test_the_cache_is_stored_packed(backend_name, bits, per_value):
     spec = spec_of(heads=4, kv_heads=2, head_dim=64, bits=bits)
-    held = sum(x.nbytes for x in vars(unturned(spec, 5, tier)).values() if isinstance(x, torch.Tensor))
+    held = sum(x.nbytes for x in vars(unturned(spec, 5, backend_name)).values() if isinstance(x, torch.Tensor))
     assert held == 5 * spec.page_bytes == 5 * 32 * 2 * 2 * 64 * per_value / 8
 
 

@@ -1,4 +1,4 @@
-"""Choosing a tier: the trials at load, and stepping down when a kernel fails them."""
+"""Choosing a backend: the self-checks at load, and stepping down when a kernel fails them."""
 
 import errno
 import logging
@@ -85,7 +85,7 @@ def test_the_reference_is_the_last_resort(weights, monkeypatch, caplog):
     assert "Using the reference one instead" in caplog.text
 
 
-def test_a_tier_asked_for_by_name_is_refused_rather_than_replaced(weights, monkeypatch):
+def test_a_backend_asked_for_by_name_is_refused_rather_than_replaced(weights, monkeypatch):
     spoil(monkeypatch, TunedGrouped, one_column_off)
     with pytest.raises(KodkodError, match="Use --kernels auto"):
         Kernels(DEVICE, "tuned").linear(weights)

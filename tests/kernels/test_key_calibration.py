@@ -1,4 +1,4 @@
-"""Fitted keys in every tier, against plain attention in float64."""
+"""Fitted keys in every backend, against plain attention in float64."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.ops.attention import FEW_TERMS, Prefill, Rotary
 from tests.kernels.device import DEVICE, WIDE, marked, target
-from tests.kernels.test_attention import TIERS, TUNING, OneSplit, backend, spec_of, textbook
+from tests.kernels.test_attention import BACKENDS, TUNING, OneSplit, backend, spec_of, textbook
 from tests.vectors import relative_error
 
 SPEC = dataclasses.replace(spec_of(head_dim=64, window=34, bits=(4, 16)), key_bias=True)
@@ -43,11 +43,13 @@ def turned(x, angles):
     return torch.cat([pairs.real, pairs.imag], -1)
 
 
-def errors(tier, inputs, start, fit):
+def errors(backend_name, inputs, start, fit):
     """Of a prefill and of a decode, for tokens from position `start`. Past 0, only full windows count."""
     angles = angles_to(start + TOKENS)
     rotary = Rotary(*((MAGNITUDE * x).float().to(DEVICE) for x in (angles.cos(), angles.sin())))
-    cache = backend(tier, dataclasses.replace(target(TUNING), multiprocessors=1)).attention(SPEC, 3, rotary, None)
+    cache = backend(backend_name, dataclasses.replace(target(TUNING), multiprocessors=1)).attention(
+        SPEC, 3, rotary, None
+    )
     cache.fit = cache.fit if fit is None else fit.to(DEVICE)
     table = torch.tensor([[0] * (start // 32) + [2, 1]], dtype=torch.int32, device=DEVICE)
     got = []
@@ -61,23 +63,23 @@ def errors(tier, inputs, start, fit):
 
 @pytest.mark.parametrize("start", [pytest.param(0, marks=pytest.mark.slow), FAR])
 @pytest.mark.parametrize("pairs", PAIRS)
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("backend_name", BACKENDS)
 @marked(WIDE)
-def test_huge_biases_cost_fitted_keys_nothing_at_any_position(tier, pairs, start):
+def test_huge_biases_cost_fitted_keys_nothing_at_any_position(backend_name, pairs, start):
     inputs = biased(PAIRS[pairs], 0)
-    assert max(errors(tier, inputs, start, fit_for(PAIRS[pairs]))) < 0.05  # rounding moves a score by 0.03
+    assert max(errors(backend_name, inputs, start, fit_for(PAIRS[pairs]))) < 0.05  # rounding moves a score by 0.03
     assert errors("reference", inputs, start, None)[0] > 0.15
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("backend_name", BACKENDS)
 @marked(WIDE)
-def test_the_first_token_gets_its_own_centre_back(tier):
+def test_the_first_token_gets_its_own_centre_back(backend_name):
     spec = dataclasses.replace(SPEC, window=None)
     q, k, v = biased([31], 0, 3)
     q[:, 1] = -q[:, 0]  # so that one head prefers the first token, and the other avoids it
     angles = angles_to(32)
     rotary = Rotary(*((MAGNITUDE * x).float().to(DEVICE) for x in (angles.cos(), angles.sin())))
-    cache = backend(tier).attention(spec, 1, rotary, None)
+    cache = backend(backend_name).attention(spec, 1, rotary, None)
     cache.fit, table = fit_for([31]).to(DEVICE), torch.zeros(1, 1, dtype=torch.int32, device=DEVICE)
     steps = [paged_step((span,), decodes, table, 32) for span, decodes in ((Prefill(2, 2), 0), (Prefill(1, 3), 1))]
     got = [cache(*(x[step.positions.cpu()].flatten(1).to(DEVICE) for x in (q, k, v)), step) for step in steps]
@@ -108,9 +110,9 @@ def test_the_predicted_error_is_that_of_plain_rounding():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tier", "capability"), [("tuned", 75), ("tuned", 86), ("portable", 86)])
+@pytest.mark.parametrize(("backend_name", "capability"), [("tuned", 75), ("tuned", 86), ("portable", 86)])
 @pytest.mark.parametrize(("head_dim", "bits"), [(8, (4, 4)), (80, (3, 5)), (128, (4, 4)), (256, (8, 4))])
 @marked(WIDE)
-def test_both_sizes_of_fit_pass_the_check_at_load(tier, capability, head_dim, bits):
+def test_both_sizes_of_fit_pass_the_check_at_load(backend_name, capability, head_dim, bits):
     spec = dataclasses.replace(spec_of(4, 2, head_dim, bits=bits, page_size=64), key_bias=True)
-    dense.check_attention(backend(tier, OneSplit(capability, 1)), spec, True, DEVICE)
+    dense.check_attention(backend(backend_name, OneSplit(capability, 1)), spec, True, DEVICE)

@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 
 def test_a_cpu_gets_its_own_kernels_and_never_tritons():
-    assert Kernels(CPU, "auto").native and not Kernels(CPU, "reference").native
+    assert Kernels(CPU, "auto").on_cpu_backend and not Kernels(CPU, "reference").on_cpu_backend
     with pytest.raises(KodkodError, match="NVIDIA GPU"):
         Kernels(CPU, "tuned")
 
@@ -42,7 +42,7 @@ def test_a_gpu_without_a_compiler_or_headers_is_told_what_to_install(monkeypatch
     ("broken", "advice"),
     [("cache", "Set TRITON_CACHE_DIR"), ("scratch", "Set TMPDIR"), ("libcuda", "set TRITON_LIBCUDA_PATH")],
 )
-def test_a_triton_that_cannot_start_is_noticed_before_any_trial(broken, advice, monkeypatch, tmp_path, caplog):
+def test_a_triton_that_cannot_start_is_noticed_before_any_self_check(broken, advice, monkeypatch, tmp_path, caplog):
     """Triton's own start-up fails here, as it would in a container with a read-only root."""
     (nowhere := tmp_path / "file").touch()
     monkeypatch.setattr(triton.runtime, "driver", DriverConfig())

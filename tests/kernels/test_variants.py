@@ -1,4 +1,4 @@
-"""What the newer families add to attention and to the junctions, on each tier against the reference."""
+"""What the newer families add to attention and to the fused operations, on each backend against the reference."""
 
 from dataclasses import replace
 
@@ -25,22 +25,22 @@ VARIANTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 @pytest.mark.parametrize("variant", VARIANTS)
 @marked(WIDE)
-def test_attention_matches_the_reference(tier, variant):
-    dense.check_attention(triton_backend(tier, target()), VARIANTS[variant], True, DEVICE, gains=True)
+def test_attention_matches_the_reference(backend_name, variant):
+    dense.check_attention(triton_backend(backend_name, target()), VARIANTS[variant], True, DEVICE, gains=True)
 
 
 @pytest.fixture(params=[wide("tuned"), "cpu"])
-def tier(request):
+def on_backend(request):
     if request.param == "cpu":
         return cpu_backend(), torch.device("cpu"), torch.float32
     return triton_backend("tuned", target()), DEVICE, torch.float16
 
 
-def test_the_gate_may_be_a_gelu(tier):
-    backend, device, dtype = tier
+def test_the_gate_may_be_a_gelu(on_backend):
+    backend, device, dtype = on_backend
     gate, up = (torch.randn(2, 3, 200, generator=torch.Generator().manual_seed(0)) * 3).to(device, dtype)
     gate[0, :2] = torch.tensor([300, -300])
     (got,) = backend.swiglu(Ready((gate, up)), Identity(), "gelu_tanh").values()
@@ -49,8 +49,8 @@ def test_the_gate_may_be_a_gelu(tier):
     )
 
 
-def test_a_normed_result_may_pass_the_range_of_fp16(tier):
-    backend, device, dtype = tier
+def test_a_normed_result_may_pass_the_range_of_fp16(on_backend):
+    backend, device, dtype = on_backend
     before, delta, weight = torch.randn(3, 3, 200, generator=torch.Generator().manual_seed(0)).to(device)
     delta, large, norm = delta.to(dtype), RmsNorm.of(1e5 * weight[0], 1e-6), RmsNorm.of(weight[1], 1e-6)
     total = before + torch.nn.functional.rms_norm(delta.float(), (200,), large.weight, 1e-6)

@@ -122,23 +122,23 @@ def test_a_wrong_config_is_refused_by_its_key(kind, settings, message):
         read_architecture(families._SIZES | {"model_type": kind} | settings, "tiny")
 
 
-@pytest.mark.parametrize("tier", slow_but(["reference", "auto", "tuned"], "reference"))
+@pytest.mark.parametrize("backend_name", slow_but(["reference", "auto", "tuned"], "reference"))
 @pytest.mark.parametrize("name", each("gemma3", "qwen3.5-moe"))
-def test_planned_memory_is_what_an_engine_holds(tmp_path, name, tier):
+def test_planned_memory_is_what_an_engine_holds(tmp_path, name, backend_name):
     folder = families.quantized(tmp_path, name, "exl2")
-    options = options_for(folder, tier, max_seq_len=1024, max_batch_size=2, cache_mode=CacheMode(8, 4))
-    with unlaunched() if tier == "tuned" else contextlib.nullcontext():
+    options = options_for(folder, backend_name, max_seq_len=1024, max_batch_size=2, cache_mode=CacheMode(8, 4))
+    with unlaunched() if backend_name == "tuned" else contextlib.nullcontext():
         base = load_base(Checkpoint(folder), options)
         engine = Engine(base.model, Tokenizer(folder), options, graphs=False)
     assert held_bytes(engine) == pytest.approx(planned(base).held, rel=0.03)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tier", ["auto", "reference"])
+@pytest.mark.parametrize("backend_name", ["auto", "reference"])
 @pytest.mark.parametrize("name", ["gemma2", "mixtral", "qwen3.5-moe"])
-def test_steps_stay_within_the_planned_scratch(tmp_path, name, tier):
+def test_steps_stay_within_the_planned_scratch(tmp_path, name, backend_name):
     folder = families.quantized(tmp_path, name, "exl2")
-    base = load_base(Checkpoint(folder), options_for(folder, tier))
+    base = load_base(Checkpoint(folder), options_for(folder, backend_name))
     with Peak() as peak:
         heavy_traffic(Engine(base.model, Tokenizer(folder), base.options, graphs=False), 0)
     assert peak.bytes <= planned(base).scratch

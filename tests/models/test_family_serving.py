@@ -1,4 +1,4 @@
-"""Each newer family against transformers, through the whole engine and on every tier."""
+"""Each newer family against transformers, through the whole engine and on every backend."""
 
 import random
 from functools import partial
@@ -146,12 +146,14 @@ def test_an_eight_bit_cache_stays_close(model, name, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tier", "format", "bits"), [("tuned", "exl2", 8), ("portable", "exl3", 16)])
+@pytest.mark.parametrize(("backend_name", "format", "bits"), [("tuned", "exl2", 8), ("portable", "exl3", 16)])
 @pytest.mark.parametrize("name", ["gemma2", "phi4-mini", "glm4", "ministral3", "mixtral", "qwen3.5-moe"])
 @marked(WIDE)
-def test_the_triton_tiers_match_transformers(model, name, tier, format, bits):
+def test_the_triton_backends_match_transformers(model, name, backend_name, format, bits):
     folder, twin = model(name, format)
-    loaded = load(folder, devices=(str(DEVICE),), max_seq_len=128, kernels=tier, cache_mode=CacheMode(bits, bits))
+    loaded = load(
+        folder, devices=(str(DEVICE),), max_seq_len=128, kernels=backend_name, cache_mode=CacheMode(bits, bits)
+    )
     got = logits(loaded, TOKENS[:70], chunk=68, decodes=2)
     check = assert_near if bits < 16 else partial(assert_close, tolerance=FP16_TOLERANCE)
     check(got, families.expected_logits(twin, TOKENS[:70]), name)

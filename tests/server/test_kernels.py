@@ -23,8 +23,8 @@ def token_logprobs(reply):
     return reply["choices"][0]["logprobs"]["token_logprobs"]
 
 
-def assert_on_the_fast_path(output, tier, report):
-    assert " on cuda:0 (" in output and f", {tier})" in output and "WARNING" not in output, output
+def assert_on_the_fast_path(output, backend_name, report):
+    assert " on cuda:0 (" in output and f", {backend_name})" in output and "WARNING" not in output, output
     assert not VIRTUAL or sum(json.loads(line)["replays"] for line in report.read_text().splitlines()) > 8
 
 
@@ -44,21 +44,21 @@ def distance(got, logits, ids):
 
 
 @pytest.mark.parametrize(
-    ("tier", "cache_mode"), [("tuned", "Q4"), wide("tuned", "FP16"), slow_if_virtual("portable", "FP16")]
+    ("backend_name", "cache_mode"), [("tuned", "Q4"), wide("tuned", "FP16"), slow_if_virtual("portable", "FP16")]
 )
 @pytest.mark.parametrize("converter", ["exl2", "exl3"])
-def test_a_real_converters_checkpoint_gives_exllamas_logprobs(converter, tier, cache_mode, tmp_path):
+def test_a_real_converters_checkpoint_gives_exllamas_logprobs(converter, backend_name, cache_mode, tmp_path):
     """On these random weights, a Q4 cache costs up to 0.6 on any kernels, so the reference's result counts too."""
     folder, report = VECTORS / converter / "tiny-llama", tmp_path / "report"
     expected = load_file(folder / "expected.safetensors")
     ids = expected["input_ids"][0].tolist()
-    flags = "--kernels", "auto" if tier == "tuned" else tier, "--cache-mode", cache_mode, *SMALL
+    flags = "--kernels", "auto" if backend_name == "tuned" else backend_name, "--cache-mode", cache_mode, *SMALL
     with serving(folder, *flags, env={"VIRTUAL_GPU_REPORT": str(report)}) as server:
         got, output = asked_of(server, ids), server.output()
     reference = load(folder, devices=("cpu",), kernels="reference", cache_mode=CacheMode.parse(cache_mode))
     assert distance(got, expected["logits"][0], ids) < (0.7 if cache_mode == "Q4" else 0.02)
     assert distance(got, logits(reference, ids), ids) < 0.1
-    assert_on_the_fast_path(output, tier, report)
+    assert_on_the_fast_path(output, backend_name, report)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from kodkod.commands.bench.device import (
 from kodkod.commands.bench.plan import BenchPlan, Wishes
 from kodkod.commands.bench.products import measure_products
 from kodkod.commands.bench.report import BenchReport, Decode, Memory, PrefillTiming
-from kodkod.commands.bench.source import BenchModel, tiers_of
+from kodkod.commands.bench.source import BenchModel, backends_of
 from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
 from kodkod.commands.bench.traffic import Traffic
 from kodkod.engine.core import Engine
@@ -38,7 +38,7 @@ class _EngineRun:
     prefill: list[PrefillTiming]
     decode: list[Decode]
     devices: list[torch.device]
-    tiers: list[str]
+    backends: list[str]
     info: ModelInfo
     peak_bytes: int
 
@@ -55,7 +55,7 @@ def measure_local(source: BenchModel, wishes: Wishes) -> BenchReport:
     return BenchReport(
         __version__,
         plan.quick,
-        source.facts(run.tiers, kernels.tuning),
+        source.facts(run.backends, kernels.tuning),
         describe_machine(run.devices, bandwidth),
         [with_traffic(cell, plan, traffic, bandwidth if alike else None) for cell in run.decode],
         run.prefill,
@@ -80,7 +80,7 @@ def _run_engine(source: BenchModel, plan: BenchPlan) -> _EngineRun:
     logger.info("Loaded %s", model.info.summary)
     devices = list(dict.fromkeys(segment.device for segment in model.segments))
     prefill, decode = measure_cells(SteppedEngine(engine, plan, device_clock(devices)), plan)
-    return _EngineRun(prefill, decode, devices, tiers_of(model), model.info, peak_bytes(devices))
+    return _EngineRun(prefill, decode, devices, backends_of(model), model.info, peak_bytes(devices))
 
 
 def _load_largest(source: BenchModel, plan: BenchPlan) -> tuple[Transformer, Engine]:

@@ -23,7 +23,7 @@ from kodkod.protocol.types import LoadOptions
 from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 
-_TIERS = ("tuned", "portable", *(isa.name for isa in ISAS), "reference")
+_BACKENDS = ("tuned", "portable", *(isa.name for isa in ISAS), "reference")
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class BenchModel:
     def stored(self) -> StoredModel:
         return StoredModel(self.checkpoint, self.architecture)
 
-    def facts(self, tiers: list[str], tuning: Tuning) -> ModelFacts:
+    def facts(self, backends: list[str], tuning: Tuning) -> ModelFacts:
         stored, cache_mode = self.stored, str(self.options.cache_mode)
         formats, bits = " + ".join(stored.formats), round(stored.bits_per_weight, 2)
-        return ModelFacts(self.name, None, formats, bits, cache_mode, tiers, asdict(tuning))
+        return ModelFacts(self.name, None, formats, bits, cache_mode, backends, asdict(tuning))
 
 
 def named_source(name: str, options: LoadOptions) -> BenchModel:
@@ -71,8 +71,8 @@ def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions)
     return BenchModel(str(checkpoint.folder), checkpoint, synthetic_tokenizer(checkpoint), options, device)
 
 
-def tiers_of(model: Transformer) -> list[str]:
-    return [tier for tier in _TIERS if tier in model.info.summary]
+def backends_of(model: Transformer) -> list[str]:
+    return [backend for backend in _BACKENDS if backend in model.info.summary]
 
 
 def _first_device(options: LoadOptions) -> torch.device:

@@ -14,7 +14,7 @@ from kodkod.commands.bench.cells import Skipped, median_sample
 from kodkod.commands.bench.device import describe_machine, device_clock, device_name, release_memory
 from kodkod.commands.bench.plan import BenchPlan, Wishes
 from kodkod.commands.bench.report import BenchReport, Sweep, SweepTrial
-from kodkod.commands.bench.source import BenchModel, tiers_of
+from kodkod.commands.bench.source import BenchModel, backends_of
 from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
@@ -35,7 +35,7 @@ class Timing:
 
     decode: float
     prompts: float
-    tiers: list[str]
+    backends: list[str]
 
     def seconds(self, setting: str) -> float:
         return self.prompts if setting == _PROMPT_SETTING else self.decode
@@ -54,12 +54,12 @@ def measure_sweep(source: BenchModel, wishes: Wishes) -> BenchReport:
     except Skipped as cause:
         raise KodkodError(str(cause)) from cause
     trials, noise, best = choose(time, defaults)
-    obstacle = _why_not_save(source, plan, defaults[0].tiers)
+    obstacle = _why_not_save(source, plan, defaults[0].backends)
     saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
     return BenchReport(
         __version__,
         plan.quick,
-        source.facts(defaults[0].tiers, Tuning()),
+        source.facts(defaults[0].backends, Tuning()),
         describe_machine([source.device], None),
         sweep=Sweep(layers, trials, noise, asdict(best), saved_to),
         notes=(f"The settings were not saved, since {obstacle}.",) if obstacle else (),
@@ -93,8 +93,8 @@ def choose(
             candidate = replace(start, **change)
             try:
                 timings = [time(candidate)]
-                if timings[0].tiers != defaults[0].tiers:
-                    raise Skipped(f"It ran on other kernels than the default: {' and '.join(timings[0].tiers)}.")
+                if timings[0].backends != defaults[0].backends:
+                    raise Skipped(f"It ran on other kernels than the default: {' and '.join(timings[0].backends)}.")
                 if timings[0].seconds(setting) < bar:  # it must win again on a fresh load
                     timings.append(time(candidate))
             except (Skipped, KodkodError) as cause:
@@ -125,12 +125,12 @@ def _time(source: BenchModel, plan: BenchPlan, tuning: Tuning) -> Timing:
     runs = 1 if plan.quick else 1 + 3 * plan.samples
     prompts = [median_sample([subject.first_token(length)[1] for _ in range(runs)]) for length in lengths]
     steps = [batch / subject.decode_rate(context, batch) for batch in plan.batches]
-    return Timing(statistics.geometric_mean(steps), statistics.geometric_mean(prompts), tiers_of(model))
+    return Timing(statistics.geometric_mean(steps), statistics.geometric_mean(prompts), backends_of(model))
 
 
-def _why_not_save(source: BenchModel, plan: BenchPlan, tiers: list[str]) -> str | None:
+def _why_not_save(source: BenchModel, plan: BenchPlan, backends: list[str]) -> str | None:
     if source.device.type != "cuda":
         return "they were not timed on a GPU"
     if plan.quick:
         return "--quick times too little to choose them"
-    return None if "tuned" in tiers else "the tuned kernels did not run"
+    return None if "tuned" in backends else "the tuned kernels did not run"

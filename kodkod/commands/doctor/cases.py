@@ -1,4 +1,4 @@
-"""The cases on which each Triton tier is held to the reference. A case raises if the tier is wrong."""
+"""The cases on which each Triton backend is held to the reference. A case raises if the backend is wrong."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,7 @@ from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, mixed
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
-from kodkod.kernels.ops.expert_costs import trial_rows
+from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.weights import moved
@@ -46,7 +46,7 @@ def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int
 def _experts(make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, *, one_order: bool = True) -> Case:
     def check(backend: Backend, device: torch.device) -> None:
         experts = random_experts(make, len(routing.held), hidden, inner, device, one_order=one_order)
-        counts = trial_rows(routing)
+        counts = variant_rows(routing)
         x = torch.randn(max(counts), hidden).half().to(device)
         check_experts(backend, routing, experts, x, counts, _REPEATS)
 

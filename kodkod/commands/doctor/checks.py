@@ -12,7 +12,7 @@ from kodkod.commands.doctor.replay import Setup, check_replay
 
 Check = Callable[[torch.device], None]
 
-_TIERS = ("tuned", "portable")
+_BACKENDS = ("tuned", "portable")
 _GRAPHS = {"EXL2, Q4 cache": Setup("exl2", "Q4"), "EXL3, FP16 cache": Setup("exl3", "FP16")}
 _GPU_GRAPHS = {**_GRAPHS, "FP16, Q8 cache, portable": Setup("fp16", "Q8", "portable")}
 
@@ -54,16 +54,18 @@ def _checks(device: str, triton: bool) -> dict[str, dict[str, Check]]:
         from kodkod.kernels.checks.ptx import PROBES
 
         groups["graphs"] = {name: partial(check_replay, setup) for name, setup in _GPU_GRAPHS.items()}
-        groups |= {tier: {name: partial(_check_case, tier, name) for name in cases.CASES} for tier in _TIERS}
+        groups |= {
+            backend: {name: partial(_check_case, backend, name) for name in cases.CASES} for backend in _BACKENDS
+        }
         groups["PTX"] = {name: partial(_check_primitive, name) for name in PROBES}
     return groups | {"reference": reference.CHECKS}
 
 
-def _check_case(tier: str, name: str, device: torch.device) -> None:
+def _check_case(backend: str, name: str, device: torch.device) -> None:
     from kodkod.kernels.gpu.backend import triton_backend
     from kodkod.kernels.gpu.runtime.launch import Target
 
-    cases.CASES[name](triton_backend(tier, Target.of(device)), device)
+    cases.CASES[name](triton_backend(backend, Target.of(device)), device)
 
 
 def _check_primitive(name: str, device: torch.device) -> None:

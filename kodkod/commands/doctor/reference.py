@@ -1,4 +1,4 @@
-"""Holds the reference tier, which rests on torch's libraries for the device, and the CPU kernels to float64."""
+"""Holds the reference backend, which rests on torch's libraries for the device, and the CPU kernels to float64."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,8 +26,9 @@ def _check_linear(weights: Weights, kernels: Kernels) -> None:
     device = kernels.device
     linear, x = kernels.linear(moved(weights, device)), torch.randn(19, weights.in_features).to(kernels.dtype)
     expected = x.double() @ dequantize(weights).double().T + (0 if weights.bias is None else weights.bias)
+    tolerance = 1e-2 if kernels.on_cpu_backend else 5e-3  # the CPU backend rounds inputs to 8 bits
     for rows in (1, 19):
-        compare_rows(linear(x[:rows].to(device)), expected[:rows], 1e-2 if kernels.native else 5e-3)  # 8-bit inputs
+        compare_rows(linear(x[:rows].to(device)), expected[:rows], tolerance)
 
 
 def _check_attention(bits: int, kernels: Kernels) -> None:
@@ -57,7 +58,7 @@ _CHECKS: dict[str, Callable[[Kernels], None]] = {
 
 def _check(name: str, choice: str, device: torch.device) -> None:
     kernels = Kernels(device, choice)
-    if choice == "auto" and not kernels.native:
+    if choice == "auto" and not kernels.on_cpu_backend:
         raise Disagreement("numba cannot be imported")
     _CHECKS[name](kernels)
 

@@ -62,7 +62,8 @@ def check_replay(setup: Setup, device: torch.device) -> None:
         model = replace(model, segments=(cast(Segment, counted),))
 
         def require_replay(steps_with_python: int) -> None:
-            if steps_with_python > 1 + len(_PROMPTS) * counted.native:  # the prefill, and a CPU's first of each size
+            recorded = len(_PROMPTS) if counted.on_cpu_backend else 0  # a CPU records its first step of each size
+            if steps_with_python > 1 + recorded:  # the 1 is the prefill
                 raise Disagreement(f"decoding fell back to eager steps. {' '.join(warnings)}".strip())
 
         logits = []

@@ -122,7 +122,7 @@ class StoredQuantized:
     def nbytes(self, costs: Costs) -> int:
         """The memory that it takes once loaded."""
         inputs, outputs = self.shape
-        if costs.native and self.format != "EXL3":  # each group has a byte where the files have a nibble
+        if costs.on_cpu_backend and self.format != "EXL3":  # each group has a byte where the files have a nibble
             groups = self.layer.shape("q_scale" if self.format == "EXL2" else "scales")[0]
             return self.packed_bytes + groups * inputs // self.layer.in_features * outputs // 2
         return self.packed_bytes if costs.packed else (inputs + self.layer.has("bias")) * outputs * costs.item

@@ -123,7 +123,7 @@ class StoredAttention:
         position = paged.kv_heads * paged.stored_dim * unpacked + _MASK_BYTES * masked
         if paged.softcap is not None:  # scores, their softmax, and that narrowed
             position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
-        if costs.native:  # which holds only what each span of a split context adds up to
+        if costs.on_cpu_backend:  # which holds only what each span of a split context adds up to
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
         products = sum(formats.product_scratch(linears, costs, sequences) for linears in projections)
         return Footprint(

@@ -68,11 +68,11 @@ class StoredDeltaNet:
         if not costs.fused:  # each head's own inputs, in twice the precision, and several copies of one state
             row += 11 * shape.value_heads * shape.head_channels * costs.item
             once = 5 * costs.item * shape.slot_bytes(costs.item) // 2
-        elif not costs.native:  # convolved inputs, and two triangles for each chunk
+        elif not costs.on_cpu_backend:  # convolved inputs, and two triangles for each chunk
             row += 2 * shape.channels + shape.value_heads * (4 * CHUNK + 8)
             once = CHUNK * row
         small = 4 * (shape.taps * shape.channels + 2 * shape.value_heads) + self._norm.nbytes
-        small += 4 * shape.key_dim * shape.value_dim * costs.native  # one head's empty state
+        small += 4 * shape.key_dim * shape.value_dim * costs.on_cpu_backend  # one head's empty state
         return Footprint(
             weights=sum(linear.nbytes(costs) for linear in self.linears + self.plain_linears) + small,
             state=shape.slot_bytes(costs.item),

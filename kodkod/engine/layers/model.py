@@ -28,7 +28,7 @@ class Segment:
     embedding: Embedding | None  # in the first segment
     blocks: tuple[Block, ...]
     head: Head | None  # in the last segment
-    native: bool = False  # on the CPU's own kernels
+    on_cpu_backend: bool = False
     tables: RotaryTables | None = None
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:

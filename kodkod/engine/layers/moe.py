@@ -17,7 +17,7 @@ from kodkod.kernels.cpu import expert_costs as cpu_costs
 from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
-from kodkod.kernels.ops.expert_costs import scratch_bytes, trial_rows
+from kodkod.kernels.ops.expert_costs import scratch_bytes, variant_rows
 from kodkod.kernels.ops.experts import AddShared, Experts, Routing
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.models.specs import MatrixSpec, MoeSpec
@@ -89,7 +89,7 @@ class StoredMoe:
         own = self._footprint(costs, rows, sequences)
         fetched = 4 * rows * (self._hidden + self._routing.total)
         bound = sum(2 * self._scratch(costs, size) for size in range(1, BOUND_ROWS + 1))  # in powers of two
-        return replace(own, scratch=own.scratch + fetched, buffers=bound * costs.native, graph_scratch=0)
+        return replace(own, scratch=own.scratch + fetched, buffers=bound * costs.on_cpu_backend, graph_scratch=0)
 
     def load(self, kernels: Kernels, collectives: Collectives | None, offload: Kernels | None = None) -> Moe:
         """With `offload`, the experts are on those kernels of the CPU."""
@@ -99,7 +99,7 @@ class StoredMoe:
             kernels,
             Identity(),
             load_projection(self._router, kernels),
-            experts if offload is None else OffloadedExperts(experts, native=offload.native),
+            experts if offload is None else OffloadedExperts(experts, on_cpu_backend=offload.on_cpu_backend),
             None if self._shared is None else self._shared.load(kernels, None),
             kernels.shared_adder(),
             alone if collectives is None else Added(collectives),
@@ -109,12 +109,13 @@ class StoredMoe:
         """Of the experts alone."""
         sizes = self._sizes(costs)
         reading = 2 * max(sizes) + max(formats.loading_scratch([linear], costs) for linear in self._experts[0])
-        stacking = sum(sizes) // 2 * (costs.fused and not costs.native)  # Triton's tiers copy gates, ups or downs
-        trial = self._scratch(costs, max(trial_rows(self._routing))) * costs.on_gpu
+        on_triton = costs.fused and not costs.on_cpu_backend
+        stacking = sum(sizes) // 2 if on_triton else 0  # a copy of the gates, the ups or the downs
+        self_check = self._scratch(costs, max(variant_rows(self._routing))) * costs.on_gpu
         return Footprint(
-            weights=sum(sizes) + len(sizes) * cpu_costs.TABLE_BYTES * costs.native,
+            weights=sum(sizes) + len(sizes) * cpu_costs.TABLE_BYTES * costs.on_cpu_backend,
             scratch=self._scratch(costs, rows),
-            loading=reading + max(stacking, trial),
+            loading=reading + max(stacking, self_check),
             graph_scratch=self._scratch(costs, sequences),
         )
 
@@ -128,7 +129,7 @@ class StoredMoe:
 
     def _scratch(self, costs: Costs, rows: int) -> int:
         routing, hidden, inner = self._routing, self._hidden, self._inner
-        if costs.native:
+        if costs.on_cpu_backend:
             return cpu_costs.scratch_bytes(routing, hidden, inner, rows)
         if costs.fused:
             return scratch_bytes(routing, hidden, inner, rows)

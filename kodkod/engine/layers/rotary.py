@@ -19,7 +19,7 @@ def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotar
 
 
 def rotary_position_bytes(spec: RopeSpec, *, waves: bool) -> int:
-    """`waves`: with `Rotary.waves`, which the Triton tiers read for quantized keys."""
+    """`waves`: with `Rotary.waves`, which the Triton backends read for quantized keys."""
     return 2 * 4 * spec.pairs + 2 * 2 * all_terms(2 * spec.pairs) * waves + 4 * (spec.query_growth is not None)
 
 
@@ -56,7 +56,7 @@ class RotaryTables:
             return
         self._short = short
         for spec, spare in self._spares.items():
-            # With the tables that a tier has derived. All are looked up first, as the spare's may be derived now.
+            # With the tables that a backend has derived. All are looked up first, as the spare's may be derived now.
             tables = vars(self._made[spec]).items()
             for table, other in [(table, getattr(spare, name)) for name, table in tables if table is not None]:
                 kept = table[: len(other)].clone()

@@ -74,7 +74,7 @@ class StoredModel:
             ),
             self._head.footprint(costs, rows, sequences),
         )
-        if costs.native:  # a replay's temporaries come in powers of two, and each size of step has its own
+        if costs.on_cpu_backend:  # a replay's temporaries come in powers of two, and each size of step has its own
             return tuple(replace(part, graph_scratch=4 * part.graph_scratch) for part in parts)
         return parts if costs.on_gpu else tuple(replace(part, graph=0, graph_scratch=0) for part in parts)
 
@@ -121,4 +121,6 @@ class StoredModel:
             else:
                 blocks.append(self._blocks[part - 1].load(kernels, plan, collectives, away.get(part)))
             tick()
-        return Segment(kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.native, plan.tables)
+        return Segment(
+            kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.on_cpu_backend, plan.tables
+        )

@@ -39,7 +39,7 @@ class Planned:
 
     planner: Planner
     placement: Placement
-    tiers: tuple[str, ...]
+    backends: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class LoadedModel:
     options: LoadOptions
     sites: tuple[DeviceSpan, ...]  # one for each segment
     context: Context
-    trial_rows: tuple[int, ...]  # the sizes of the steps in which kernels are tried
+    self_check_rows: tuple[int, ...]  # the sizes of the steps in which kernels are checked
     planned: Planned | None = None  # until `sized`, before which a cache on a GPU has only its `first_pages`
 
     def ready(self) -> Transformer:
@@ -68,7 +68,7 @@ class LoadedModel:
             pages = first_pages(self.options, self.context)
             context = measured_context(self.options, placement, self._measure(start_engine), pages)
             placement = replace(placement, context=context)
-        info = describe(planned.planner, placement, planned.tiers)
+        info = describe(planned.planner, placement, planned.backends)
         self.model.rank_group.allocate(info)
         return self.allocated(info)
 
@@ -120,7 +120,7 @@ class LoadedModel:
 
     def try_kernels(self, model: Transformer, subject: str = "the model was") -> None:
         with model.rank_group.in_step(), self.explaining_memory(subject):
-            warm_up(model.segments, self.trial_rows, model.info.vocab_size)
+            warm_up(model.segments, self.self_check_rows, model.info.vocab_size)
 
     def explaining_memory(self, subject: str = "the adapters were") -> contextlib.AbstractContextManager[None]:
         devices = " or ".join(dict.fromkeys(site.device.name for site in self.sites))
@@ -148,7 +148,7 @@ class LoadedModel:
         for segment, site in zip(self.model.segments, self.sites, strict=True):
             # Kernels keep each projection that they have tried. New ones try these afresh, and are freed with them.
             own = site.kernels
-            kernels = Kernels(own.device, own.choice, trials=own.trials, tuning=own.tuning)
+            kernels = Kernels(own.device, own.choice, self_check=own.self_check, tuning=own.tuning)
             with self.explaining_memory():
                 segments.append(stack.apply(segment, site.span, kernels))
         return replace(self.model, segments=tuple(segments))
@@ -211,7 +211,9 @@ def load_base(
         offload = planner.offloaded_moe_layers, Kernels(torch.device("cpu"), offloaded_kernels(options))
         sites = tuple(replace(site, offload=offload) if site.kernels.costs.on_gpu else site for site in sites)
     info = describe(planner, placement, [""] * len(devices))
-    rows = trial_rows([site.kernels.tuning.direct_rows for site in sites if site.kernels.trials], options, context)
+    rows = self_check_rows(
+        [site.kernels.tuning.direct_rows for site in sites if site.kernels.self_check], options, context
+    )
     stored, mode = planner.whole, options.cache_mode
     with precompiling(stored, sites, mode, rows, progress) as counted:
         segments = load_segments(stored, sites, mode, context, info.pools, first_pages(options, context), counted)
@@ -221,15 +223,15 @@ def load_base(
     return as_planned(base, planner, placement, [each.describe() for each in kernels])
 
 
-def as_planned(base: LoadedModel, planner: Planner, placement: Placement, tiers: Sequence[str]) -> LoadedModel:
-    """After the trials, which may have changed the `tiers`."""
+def as_planned(base: LoadedModel, planner: Planner, placement: Placement, backends: Sequence[str]) -> LoadedModel:
+    """After the self-checks, which may have changed the `backends`."""
     on_gpu = any(segment.device.type == "cuda" for segment in base.model.segments)
-    model = replace(base.model, info=describe(planner, placement, tiers))
-    return replace(base, model=model, planned=Planned(planner, placement, tuple(tiers)) if on_gpu else None)
+    model = replace(base.model, info=describe(planner, placement, backends))
+    return replace(base, model=model, planned=Planned(planner, placement, tuple(backends)) if on_gpu else None)
 
 
 def first_pages(options: LoadOptions, context: Context) -> int:
-    """Of a layer's cache, enough for the trials and the largest step. The dummy page is among them."""
+    """Of a layer's cache, enough for the self-checks and the largest step. The dummy page is among them."""
     return pages_for(step_rows(options, context)) + 1
 
 
@@ -238,22 +240,22 @@ def sample_for(stored: StoredModel, checkpoint: Checkpoint, mode: CacheMode) -> 
     return sample_tokens(checkpoint.folder, stored.architecture.vocab_size) if mode.key_bits < 16 else []
 
 
-def trial_rows(direct_rows: Iterable[int], options: LoadOptions, context: Context) -> tuple[int, ...]:
+def self_check_rows(direct_rows: Iterable[int], options: LoadOptions, context: Context) -> tuple[int, ...]:
     """Takes the tuning of each device that tries its kernels."""
     most = min(step_rows(options, context), context.cache_size)
     return tuple(sorted({min(count, most) for rows in direct_rows for count in row_counts(rows)}))
 
 
-def describe(planner: Planner, placement: Placement, tiers: Iterable[str]) -> ModelInfo:
-    """`tiers` names the kernels of each host."""
+def describe(planner: Planner, placement: Placement, backends: Iterable[str]) -> ModelInfo:
+    """`backends` names the kernels of each host."""
     context, texts, last = placement.context, [], planner.whole.parts - 1
-    for index, (host, used, tier) in enumerate(zip(placement.hosts, placement.usages, tiers, strict=True)):
+    for index, (host, used, backend) in enumerate(zip(placement.hosts, placement.usages, backends, strict=True)):
         if span := placement.spans[index]:
             layers = sum(0 < part < last for part in span)
             held = f"{layers} layer{'s' * (layers != 1)}"
             if placement.fractions:
                 held = f"{placement.fractions[index]:.0%} of {held}"
-            texts.append(f"{held} on {host.name} ({size_text(used.total)}, {tier})")
+            texts.append(f"{held} on {host.name} ({size_text(used.total)}, {backend})")
     if experts := planner.expert_bytes(context):
         layers = planner.offloaded_moe_layers
         texts.append(f"the experts of {layers} layer{'s' * (layers != 1)} on cpu ({size_text(experts)})")

@@ -28,7 +28,7 @@ def precompiling(
     stored: StoredModel,
     sites: Sequence[DeviceSpan],
     mode: CacheMode,
-    trial_rows: Sequence[int],
+    self_check_rows: Sequence[int],
     progress: Progress | None,
     ranks: int = 1,
 ) -> Iterator[Progress | None]:
@@ -40,7 +40,7 @@ def precompiling(
 
     def find_variants() -> None:
         for site in on_triton:
-            _run_samples(stored, site, mode, trial_rows, ranks)
+            _run_samples(stored, site, mode, self_check_rows, ranks)
 
     tally = _Tally(progress or no_progress)
     with compiling_ahead(_jobs(ranks), find_variants, tally.count_kernels):
@@ -54,9 +54,11 @@ def _jobs(ranks: int) -> int:
     return max(min(usable_cores(), available_ram() // _RAM_PER_JOB) // ranks, 1)
 
 
-def _run_samples(stored: StoredModel, site: DeviceSpan, mode: CacheMode, trial_rows: Sequence[int], ranks: int) -> None:
-    own, tokens = site.kernels, whole_pages(max(trial_rows, default=PAGE_SIZE))
-    kernels = Kernels(own.device, own.choice, tuning=own.tuning)  # since a dry run passes every trial
+def _run_samples(
+    stored: StoredModel, site: DeviceSpan, mode: CacheMode, self_check_rows: Sequence[int], ranks: int
+) -> None:
+    own, tokens = site.kernels, whole_pages(max(self_check_rows, default=PAGE_SIZE))
+    kernels = Kernels(own.device, own.choice, tuning=own.tuning)  # since a dry run passes every self-check
     plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
     collectives = _NoCollectives(ranks) if ranks > 1 else None
     away = stored.moe_layers[: site.offload[0]] if site.offload else []
@@ -64,7 +66,7 @@ def _run_samples(stored: StoredModel, site: DeviceSpan, mode: CacheMode, trial_r
         [part for part in stored.samples(site.span) if part not in away], kernels, plan, int, collectives
     )
     hidden = torch.zeros(tokens, stored.architecture.hidden_size, device=own.device)
-    warm_up([segment], trial_rows, stored.architecture.vocab_size, hidden)
+    warm_up([segment], self_check_rows, stored.architecture.vocab_size, hidden)
 
 
 class _NoCollectives:

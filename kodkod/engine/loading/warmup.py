@@ -7,7 +7,7 @@ import torch
 from kodkod.engine.batch import Batch
 from kodkod.engine.devices.copies import moved
 from kodkod.engine.layers.model import Segment
-from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.protocol.types import PAGE_SIZE
 
 
@@ -27,4 +27,4 @@ def warm_up(
 
 def _batch(rows: int, prefilled: int, vocab_size: int, device: torch.device) -> Batch:
     row = torch.arange(rows, dtype=torch.int32, device=device)
-    return Batch((300 + 37 * row) % vocab_size, crowded_step(rows, prefilled, PAGE_SIZE, device), row)
+    return Batch((300 + 37 * row) % vocab_size, synthetic_step(rows, prefilled, PAGE_SIZE, device), row)

@@ -13,7 +13,7 @@ from kodkod.engine.batch import StepShape
 from kodkod.engine.devices.budgets import device_names
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
 from kodkod.engine.devices.placement import Placement
-from kodkod.engine.loading.loader import LoadedModel, as_planned, load_base, trial_rows
+from kodkod.engine.loading.loader import LoadedModel, as_planned, load_base, self_check_rows
 from kodkod.engine.parallel import messages, network
 from kodkod.engine.parallel.collectives import UNCONNECTED, ProcessGroup, backend_for, open_store
 from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
@@ -100,7 +100,7 @@ class Leader(RankGroup):
         planner = Planner(checkpoint, options, devices, find_ram(options, devices))
         placement = fit(planner)
         context, mode = placement.context, options.cache_mode
-        rows = trial_rows([room.direct_rows for room in rooms if room.trials], options, context)
+        rows = self_check_rows([room.direct_rows for room in rooms if room.self_check], options, context)
         sizes = context.max_seq_len, context.cache_size, mode.key_bits, mode.value_bits
         demand = demand_of(planner.architecture, options)
         steps, pools = (options.chunk_size, demand.batch_slots + demand.draft_rows, rows), demand.pools(context)
@@ -109,10 +109,10 @@ class Leader(RankGroup):
         task = messages.Assign(placement.fractions, *sizes, *steps, *pooled, *rope)
         supervisor.tell(task)
         base = own.load(checkpoint, 0, task, self, progress)
-        tiers = [own.kernels.describe(), *(loaded.tiers for loaded in supervisor.hear(messages.Loaded))]
+        backends = [own.kernels.describe(), *(loaded.backends for loaded in supervisor.hear(messages.Loaded))]
         for member in supervisor.members:
             member.channel.patience = options.tensor_parallel_timeout
-        return as_planned(base, planner, placement, tiers)
+        return as_planned(base, planner, placement, backends)
 
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         remote = any(member.machine for member in self._supervisor.members)

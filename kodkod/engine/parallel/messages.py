@@ -47,8 +47,8 @@ class RankBudget:
     packed: bool
     fused: bool
     direct_rows: int
-    native: bool
-    trials: bool
+    on_cpu_backend: bool
+    self_check: bool
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Assign:
     value_bits: int
     chunk_size: int
     max_batch_size: int
-    trial_rows: tuple[int, ...]
+    self_check_rows: tuple[int, ...]
     window: int = 0  # these three are `Pools`
     window_pages: int = 0
     states: int = 0
@@ -71,7 +71,7 @@ class Assign:
 
 @dataclass(frozen=True)
 class Loaded:
-    tiers: str
+    backends: str
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from kodkod.system.progress import Progress
 
 
 def device_of(name: str, room: RankBudget) -> Device:
-    costs = Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows, room.native)
+    costs = Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows, room.on_cpu_backend)
     return Device.found(name, room.budget, costs, room.claim)
 
 
@@ -42,7 +42,9 @@ class Rank:
         self._name = device_names(options)[index]
         self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
         costs, sizes = kernels.costs, own_budget(options, index)
-        self.room = RankBudget(*sizes, costs.packed, costs.fused, costs.direct_rows, costs.native, kernels.trials)
+        self.room = RankBudget(
+            *sizes, costs.packed, costs.fused, costs.direct_rows, costs.on_cpu_backend, kernels.self_check
+        )
 
     def load(
         self, checkpoint: Checkpoint, rank: int, task: Assign, rank_group: RankGroup, progress: Progress | None
@@ -59,12 +61,12 @@ class Rank:
         pools = Pools(task.window, task.window_pages, task.states)
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", pools)
         info = replace(info, short_length=architecture.short_length(context.max_seq_len))
-        with precompiling(stored, [site], mode, task.trial_rows, progress, len(task.fractions)) as counted:
+        with precompiling(stored, [site], mode, task.self_check_rows, progress, len(task.fractions)) as counted:
             pages = first_pages(options, context)
             (segment,) = load_segments(stored, [site], mode, context, pools, pages, counted, self._group)
             segment = replace(segment, capturable=segment.capturable and self._group.capturable)
             base = LoadedModel(
-                Transformer(info, (segment,), rank_group), stored, options, (site,), context, task.trial_rows
+                Transformer(info, (segment,), rank_group), stored, options, (site,), context, task.self_check_rows
             )
             rank_group.vote(None)
             base.fit_cache(sample)

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def offloaded_kernels(options: LoadOptions) -> KernelChoice:
-    """Triton's tiers are for the other devices."""
+    """Triton's backends are for the other devices."""
     return "reference" if options.kernels == "reference" else "auto"
 
 
@@ -33,8 +33,8 @@ def find_ram(options: LoadOptions, devices: Sequence[Device]) -> Device | None:
         logger.warning("cpu_moe_offload_layers is ignored, since no GPU is used.")
     if not all(gpus):
         return None
-    native = offloaded_kernels(options) == "auto"
-    costs = Costs(False, native, native, native=native)  # enough for advice, which is not worth importing numba for
+    fast = offloaded_kernels(options) == "auto"  # enough for advice, which is not worth importing numba for
+    costs = Costs(on_gpu=False, packed=fast, fused=fast, on_cpu_backend=fast)
     if options.gpu_layers is not None or options.cpu_moe_offload_layers:
         costs = Kernels(torch.device("cpu"), offloaded_kernels(options)).costs
     return Device("cpu", free_bytes("cpu"), costs)

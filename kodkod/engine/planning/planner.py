@@ -222,7 +222,7 @@ class Planner:
 
     def _gpu_hosts(self, context: Context, first: int) -> Hosts:
         hosts, rows = self._hosts_for(context), step_rows(self.options, context)
-        if not (first and self.ram is not None and self.ram.costs.native and rows >= STREAMED_ROWS):
+        if not (first and self.ram is not None and self.ram.costs.on_cpu_backend and rows >= STREAMED_ROWS):
             return hosts
         lent = self.whole.streaming_scratch(self.devices[0].costs, rows)
         return tuple(replace(host, lent=lent) for host in hosts)

@@ -88,7 +88,7 @@ class Runner:
         self._buckets: list[int] = []
         self._replays: dict[int, Replays] = {}
         for index, segment in enumerate(self._segments):
-            if segment.native and graphs is not False:
+            if segment.on_cpu_backend and graphs is not False:
                 from kodkod.engine.runner import cpu_graphs  # only now, as it imports numba
 
                 self._replays[index] = cpu_graphs.Replays(segment, batch_slots)

@@ -17,7 +17,7 @@ from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.backend import reference_backend
 from kodkod.kernels.reference.linear import DequantizingLinear
 
-_WINDOW = 48  # at most, so that it hides some of a trial's tokens. The kernels take it as an argument
+_WINDOW = 48  # at most, so that it hides some of a self-check's tokens. The kernels take it as an argument
 
 
 def _random(generator: torch.Generator, *shape: int) -> Tensor:
@@ -49,7 +49,7 @@ def check_layer(
     spec = weights.spec
     pages = 2 + max(counts) // spec.page_size
     reference, layer = (
-        RandomBlock(weights, tier, pages, device) for tier in (reference_backend(torch.float16), backend)
+        RandomBlock(weights, backend, pages, device) for backend in (reference_backend(torch.float16), backend)
     )
 
     def run(which: RandomBlock, hidden: Tensor, step: PagedStep) -> tuple[Tensor, ...]:
@@ -59,7 +59,7 @@ def check_layer(
     for rows in counts:
         hidden, step = (
             random_rows(rows, len(weights.norm), device).float(),
-            crowded_step(rows, 0, spec.page_size, device),
+            synthetic_step(rows, 0, spec.page_size, device),
         )
         expected, tolerance = run(reference, hidden, step), _cache_tolerance(spec)
         check_results(partial(run, layer, hidden, step), expected, tolerance, repeats=repeats, inputs=f"{rows} rows")
@@ -116,7 +116,7 @@ def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_si
     return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
 
 
-def crowded_step(rows: int, prefilled: int, page_size: int, device: torch.device) -> PagedStep:
+def synthetic_step(rows: int, prefilled: int, page_size: int, device: torch.device) -> PagedStep:
     """A sequence for each token, which sees those before it on its page. It fills the pages from 1 on. With
     `prefilled=1`, the last token is a prefill."""
     row = torch.arange(rows, dtype=torch.int32, device=device)

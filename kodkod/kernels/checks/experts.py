@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kodkod.kernels.checks.comparison import IF_FINITE, Disagreement, check_results
 from kodkod.kernels.ops.backend import Backend
-from kodkod.kernels.ops.expert_costs import trial_rows
+from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.ops.weights import GroupedWeights, Weights, moved
 from kodkod.kernels.reference.experts import ReferenceExperts
@@ -47,7 +47,7 @@ def random_experts(
 def checked_experts(backend: Backend, routing: Routing, experts: Sequence[Expert], device: torch.device) -> Experts:
     """Builds a model's layer and checks it. To save memory, the scores pick only a few of the experts that are here,
     and the reference holds one of those at a time."""
-    layer, held, counts, gate = backend.experts(routing, experts), routing.held, trial_rows(routing), experts[0].gate
+    layer, held, counts, gate = backend.experts(routing, experts), routing.held, variant_rows(routing), experts[0].gate
     few = sorted({round(at) for at in torch.linspace(held[0], held[-1], routing.active + _SPARE_EXPERTS).tolist()})
     hidden = gate.shape[1] if isinstance(gate, Tensor) else gate.in_features
     generator = torch.Generator().manual_seed(0)

@@ -103,7 +103,7 @@ def _sharing_order(weights: list[Weights]) -> list[Weights]:
 
 
 class RandomBlock:
-    """A decoder block on one tier, with a cache for one page table of `pages`."""
+    """A decoder block on one backend, with a cache for one page table of `pages`."""
 
     def __init__(self, weights: LayerWeights, backend: Backend, pages: int, device: torch.device) -> None:
         spec, self._backend = weights.spec, backend

@@ -27,8 +27,8 @@ class _Bound:
 
 
 class OffloadedExperts:
-    def __init__(self, experts: Experts, *, native: bool) -> None:
-        self._experts, self._native = experts, native
+    def __init__(self, experts: Experts, *, on_cpu_backend: bool) -> None:
+        self._experts, self._on_cpu_backend = experts, on_cpu_backend
         self._bound: dict[int, _Bound] = {}
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class OffloadedExperts:
 
     def _run(self, both: Tensor, out: Tensor) -> None:
         rows, hidden = out.shape
-        if not (self._native and rows <= BOUND_ROWS):
+        if not (self._on_cpu_backend and rows <= BOUND_ROWS):
             out.copy_(self._mix(both.cpu(), hidden))
             return
         if rows not in self._bound:

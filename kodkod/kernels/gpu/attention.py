@@ -1,4 +1,4 @@
-"""One layer's cache and attention on the Triton tiers, which differ only in the decode kernel."""
+"""One layer's cache and attention on the Triton backends, which differ only in the decode kernel."""
 
 import math
 

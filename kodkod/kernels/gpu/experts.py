@@ -1,4 +1,4 @@
-"""A layer's experts on the Triton tiers. Importing this imports Triton.
+"""A layer's experts on the Triton backends. Importing this imports Triton.
 
     1  `route_rows`        chooses each row's experts, groups the picks by expert, and writes the inputs
     2  gate and up         its tail, or `gate_picks`, does SwiGLU

@@ -1,4 +1,4 @@
-"""The Triton tiers' way from one projection to the next. Either of them may belong to another tier."""
+"""The Triton backends' way from one projection to the next. Either of them may belong to another backend."""
 
 from dataclasses import dataclass, replace
 

@@ -16,7 +16,7 @@ from kodkod.kernels.ops.weights import TILE_WEIGHTS, TrellisWeights, Weights, co
 
 
 class PackedMatrices(Protocol):
-    """A tier's form of matrices that have one depth and one kind of codes."""
+    """A backend's form of matrices that have one depth and one kind of codes."""
 
     columns: list[int]  # of each, padded
     runs_tails: bool

@@ -1,4 +1,4 @@
-"""One layer's recurrent state on the Triton tiers, which share its kernels."""
+"""One layer's recurrent state on the Triton backends, which share its kernels."""
 
 import torch
 import triton

@@ -13,7 +13,7 @@ GROUP = 32
 """Cached values that share a Hadamard rotation and a scale."""
 
 KV_TILE = 32
-"""Tokens that the Triton tiers store, and attend to, together."""
+"""Tokens that the Triton backends store, and attend to, together."""
 
 FEW_TERMS = 8
 """The terms of a `KeyCalibration` that centres the first token and only some rotary pairs."""
@@ -66,7 +66,7 @@ class AttentionSpec:
 
     @property
     def page_bytes(self) -> int:
-        """One page of one layer, in every tier."""
+        """One page of one layer, in every backend."""
         group_bytes = sum(4 * bits + (2 if bits < 16 else 0) for bits in (self.key_bits, self.value_bits))
         return self.page_size * self.kv_heads * self.stored_dim // GROUP * group_bytes
 
@@ -173,7 +173,7 @@ applies head norms and positions, appends to the cache, and returns q's shape.""
 
 
 class Cache(ABC):
-    """A tier's `Attend`. Replacing `fit` spoils the tokens that it holds, and any graph that has captured it."""
+    """A backend's `Attend`. Replacing `fit` spoils the tokens that it holds, and any graph that has captured it."""
 
     def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
         self.spec, self.norms = spec, norms

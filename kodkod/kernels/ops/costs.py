@@ -25,23 +25,23 @@ class Costs:
     packed: bool = True  # otherwise weights are FP32
     fused: bool = True  # not the reference
     direct_rows: int = Tuning.direct_rows
-    native: bool = False  # the CPU's own kernels
+    on_cpu_backend: bool = False  # the CPU's own kernels
 
     @property
     def item(self) -> int:
         """The bytes of an activation, or of an adapter's weight."""
-        return 2 if self.packed and not self.native else 4
+        return 2 if self.packed and not self.on_cpu_backend else 4
 
     def plain_item(self, stored: int) -> int:
         """The bytes of an unquantized weight that takes `stored` in its file."""
-        return stored if self.native else self.item
+        return stored if self.on_cpu_backend else self.item
 
     def product_bytes(self, in_features: int, widths: Sequence[int], rows: int) -> int:
         """An upper estimate of the temporaries of multiplying up to `rows` rows by quantized matrices."""
         columns, direct, largest = sum(widths), min(rows, self.direct_rows), in_features * max(widths)
         if not self.packed:
             return 0
-        if self.native:
+        if self.on_cpu_backend:
             return 4 * rows * len(widths) * in_features
         if not self.fused:
             return unpacking_bytes(largest) + 4 * rows * (in_features + 3 * max(widths))

@@ -1,4 +1,4 @@
-"""How the Triton tiers cut up a step of experts, and the memory that it takes. Plain numbers, free of Triton.
+"""How the Triton backends cut up a step of experts, and the memory that it takes. Plain numbers, free of Triton.
 
 A *pick* is one row's use of one expert. A *block* is some picks of one expert, for which its weights are decoded once.
 """
@@ -38,7 +38,7 @@ def expert_load_of(routing: Routing, rows: int, few_block: int) -> ExpertLoad:
     return next(fitting, ExpertLoad.MANY)
 
 
-def trial_rows(routing: Routing) -> tuple[int, ...]:
+def variant_rows(routing: Routing) -> tuple[int, ...]:
     """Steps of these sizes run every kernel variant, whichever experts are held."""
     return 1, 3, most_rows(routing, ExpertLoad.FEW) + 1, most_rows(routing, ExpertLoad.SOME) + 1
 

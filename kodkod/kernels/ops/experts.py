@@ -1,4 +1,4 @@
-"""A layer's experts as every tier receives them, and what it makes of them."""
+"""A layer's experts as every backend receives them, and what it makes of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
-"""What a layer is made of, in every tier: projections, and the values that pass between them.
+"""What a layer is made of, in every backend: projections, and the values that pass between them.
 
-Each small operation of a layer stands between two projections, and is given both. A tier can then run the end of one
+Each small operation of a layer stands between two projections, and is given both. A backend can then run the end of one
 product, the operation and the start of the next product as one piece.
 """
 

@@ -51,7 +51,7 @@ class RecurrentShape(NamedTuple):
         return 2 * self.key_dim + self.value_dim
 
     def slot_bytes(self, item: int) -> int:
-        """In every tier. `item` is the size of an activation."""
+        """In every backend. `item` is the size of an activation."""
         return 4 * self.key_dim * self.width + item * self.value_heads * (self.taps - 1) * self.head_channels
 
 
@@ -104,7 +104,7 @@ class _Both:
 
 
 class Recurrence(ABC):
-    """One layer's slots, and a tier's way of advancing them. Slot s is at index s - 1.
+    """One layer's slots, and a backend's way of advancing them. Slot s is at index s - 1.
 
     Each value head keeps its own copy of its query's and key's history. That makes a slot a few percent larger, and
     lets heads be updated in place without waiting for each other.

@@ -1,4 +1,4 @@
-"""Quantized matrices as every kernel tier receives them: still packed, close to their layout on disk."""
+"""Quantized matrices as every kernel backend receives them: still packed, close to their layout on disk."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator

@@ -1,1 +1,1 @@
-"""The reference tier: PyTorch alone. It defines what every kernel must compute, and serves on a CPU."""
+"""The reference backend: PyTorch alone. It defines what every kernel must compute, and serves on a CPU."""

@@ -17,8 +17,8 @@ from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import LoadOptions
 
 
-def timing(decode=1.0, prompts=1.0, tiers=("tuned",)):
-    return Timing(decode, prompts, list(tiers))
+def timing(decode=1.0, prompts=1.0, backends=("tuned",)):
+    return Timing(decode, prompts, list(backends))
 
 
 def card(tuning):
@@ -49,7 +49,7 @@ def test_a_value_that_fails_or_falls_back_cannot_win():
     def time(tuning):
         if tuning.split_fill == 64:
             raise KodkodError("It failed its check.")
-        return timing() if tuning.fuse_tails else timing(0.5, tiers=["portable"])
+        return timing() if tuning.fuse_tails else timing(0.5, backends=["portable"])
 
     trials, _, best = choose(time, [timing()])
     assert best == Tuning()

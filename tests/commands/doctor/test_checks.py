@@ -119,10 +119,10 @@ def test_a_full_card_is_not_a_failure(monkeypatch):
     assert checks.run_check("cpu", False, "reference", "EXL2").status == "warn"
 
 
-def test_a_gpu_gets_every_probe_and_every_case_in_both_tiers():
+def test_a_gpu_gets_every_probe_and_every_case_in_both_backends():
     listed = set(checks.list_checks("cuda:0", True))
     assert {("PTX", name) for name in PROBES} < listed
-    assert {(tier, name) for tier in ("tuned", "portable") for name in cases.CASES} < listed
+    assert {(backend_name, name) for backend_name in ("tuned", "portable") for name in cases.CASES} < listed
     assert {group for group, _ in checks.list_checks("cuda:0", False)} == {"reference"}
 
 
@@ -135,11 +135,11 @@ def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 @pytest.mark.parametrize("name", cases.CASES)
 @marked(WIDE)
-def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, tier):
+def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, backend_name):
     if VIRTUAL and re.search(r"4096|2048|delta-net", name):
         pytest.skip("takes minutes on the virtual GPU")
     torch.manual_seed(0)
-    checks._check_case(tier, name, DEVICE)
+    checks._check_case(backend_name, name, DEVICE)

@@ -102,7 +102,7 @@ def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, reque
 def shared_story(sample, split, choice, x, story=story):
     barrier, turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
     collectives = [ThreadCollectives(rank, table, barrier, turn) for rank in range(len(split))]
-    kernels = partial(Kernels, DEVICE if choice == "portable" else CPU, choice, trials=False)
+    kernels = partial(Kernels, DEVICE if choice == "portable" else CPU, choice, self_check=False)
     layers = [sample.stored(each.rank, split).load(kernels(), STORY_SLOTS, each) for each in collectives]
 
     def in_turn(layer):

@@ -46,7 +46,7 @@ def test_the_reference_is_transformers_block(tmp_path, family, name):
         slow_if_virtual("portable", "fp32", 5e-3),
     ],
 )
-def test_every_tier_gives_the_same_layer(tmp_path, choice, name, tolerance):
+def test_every_backend_gives_the_same_layer(tmp_path, choice, name, tolerance):
     spec, x = spec_of("qwen3.5", total=4), inputs(3)
     checkpoint, kernels = write(tmp_path, spec, FORMATS[name]), Kernels(CPU if choice == "auto" else DEVICE, choice)
     got = run(stored(checkpoint, spec).load(kernels, None), x.to(kernels.device, kernels.dtype))
@@ -138,7 +138,7 @@ def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [None, 0, 19])
-def test_a_tier_that_gets_an_expert_wrong_steps_down(tmp_path, monkeypatch, caplog, fault):
+def test_a_backend_that_gets_an_expert_wrong_steps_down(tmp_path, monkeypatch, caplog, fault):
     def make(routing, experts, isa):
         if fault is not None:
             experts = [each._replace(up=each.gate) if index == fault else each for index, each in enumerate(experts)]
@@ -147,7 +147,7 @@ def test_a_tier_that_gets_an_expert_wrong_steps_down(tmp_path, monkeypatch, capl
     spec, x = spec_of("mixtral", total=20, hidden=32, inner=32), inputs(40, 32)
     monkeypatch.setattr("kodkod.kernels.cpu.backend.CpuExperts", make)
     checkpoint, kernels = write(tmp_path, spec, moes.dense), Kernels(CPU, "auto")
-    kernels.trials = True
+    kernels.self_check = True
     with caplog.at_level(logging.WARNING):
         moe = stored(checkpoint, spec).load(kernels, None)
     assert ("mixture of experts failed its check" in caplog.text) == (fault is not None)
@@ -196,10 +196,10 @@ def test_planned_weights_are_the_files_and_offloading_moves_the_experts(tmp_path
     checkpoint = Checkpoint(tmp_path)
     sizes = {name: checkpoint.info(name).nbytes for name in checkpoint if not name.endswith("mul1")}
     experts = sum(size for name, size in sizes.items() if name.startswith("experts."))
-    layer, native = stored(checkpoint, spec), Costs(False, native=True)
+    layer, costs = stored(checkpoint, spec), Costs(False, on_cpu_backend=True)
     assert layer.footprint(Costs(), 64, 4).weights == sum(sizes.values())
     assert layer.footprint(Costs(), 64, 4, offloaded=True).weights == sum(sizes.values()) - experts
-    assert experts < layer.expert_footprint(native, 64, 4).weights < 1.1 * experts
+    assert experts < layer.expert_footprint(costs, 64, 4).weights < 1.1 * experts
 
 
 @pytest.mark.parametrize(

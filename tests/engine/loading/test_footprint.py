@@ -60,7 +60,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def triton_tiers_only_allocate(request):
+def triton_backends_only_allocate(request):
     with contextlib.nullcontext() if {"reference", "auto"} & set(map(str, _values(request))) else unlaunched():
         yield
 
@@ -69,9 +69,9 @@ def _values(request):
     return request.node.callspec.params.values() if hasattr(request.node, "callspec") else ()
 
 
-def options_for(folder, tier, **settings):
+def options_for(folder, backend_name, **settings):
     sizes = {"max_seq_len": 512, "cache_size": 2048, "chunk_size": 256, "max_batch_size": 8}
-    return LoadOptions(folder, devices=("cpu",), kernels=tier, **sizes | settings)
+    return LoadOptions(folder, devices=("cpu",), kernels=backend_name, **sizes | settings)
 
 
 def planned(base):
@@ -80,11 +80,11 @@ def planned(base):
 
 
 @pytest.mark.parametrize(
-    ("format", "tier", "mode"), crossed(BUILDERS, ["reference", "tuned", "portable"], MODES, rounds=3), ids=str
+    ("format", "backend_name", "mode"), crossed(BUILDERS, ["reference", "tuned", "portable"], MODES, rounds=3), ids=str
 )
-def test_planned_memory_is_what_an_engine_holds(tmp_path, format, tier, mode):
+def test_planned_memory_is_what_an_engine_holds(tmp_path, format, backend_name, mode):
     folder = build(tmp_path, format, "qwen3", num_hidden_layers=1, tie_word_embeddings=format in ("plain", "gptq"))
-    base = load_base(Checkpoint(folder), options_for(folder, tier, cache_mode=mode))
+    base = load_base(Checkpoint(folder), options_for(folder, backend_name, cache_mode=mode))
     engine = Engine(base.model, Tokenizer(folder), base.options, graphs=False)
     assert held_bytes(engine) == pytest.approx(planned(base).held, rel=0.03)
 
@@ -95,17 +95,17 @@ def test_planned_memory_is_what_the_cpu_kernels_hold(tmp_path, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "tier", "split"), crossed(BUILDERS, ["tuned", "reference"], [(1, 4, 2), (1, 1)]), ids=str
+    ("format", "backend_name", "split"), crossed(BUILDERS, ["tuned", "reference"], [(1, 4, 2), (1, 1)]), ids=str
 )
-def test_each_rank_holds_what_is_planned_for_it_which_is_its_share(tmp_path, format, tier, split):
+def test_each_rank_holds_what_is_planned_for_it_which_is_its_share(tmp_path, format, backend_name, split):
     sizes = {"hidden_size": 448, "intermediate_size": 1792, "num_attention_heads": 7, "num_key_value_heads": 7}
     folder = build(tmp_path, format, **sizes, head_dim=128, vocab_size=1792, num_hidden_layers=2)
-    options = options_for(folder, tier, cache_mode=CacheMode(4, 4), tensor_parallel=True)
-    ranks = Ranks(folder, split, options.devices[0], kernels=tier, cache_mode=options.cache_mode)
+    options = options_for(folder, backend_name, cache_mode=CacheMode(4, 4), tensor_parallel=True)
+    ranks = Ranks(folder, split, options.devices[0], kernels=backend_name, cache_mode=options.cache_mode)
     costs = ranks.bases[0].sites[0].kernels.costs
     placement = Planner(Checkpoint(folder), options, [Device("", GB, costs, size) for size in split]).place(CONTEXT)
     held = [held_bytes(model.segments) for model in ranks.models]
-    rotary = 128 * (128 + 68 * (tier == "tuned")) * 4
+    rotary = 128 * (128 + 68 * (backend_name == "tuned")) * 4
     assert held == pytest.approx([used.weights + used.cache + rotary for used in placement.usages], rel=0.03)
     assert [size / sum(held) for size in held] == pytest.approx([size / sum(split) for size in split], abs=0.02)
 
@@ -209,14 +209,14 @@ def test_a_streamed_product_stays_within_the_room_that_the_gpu_keeps(make, recor
     assert room / 2 < peak.bytes + held_bytes(matrix) <= room
 
 
-@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 @pytest.mark.parametrize("converter", ["exl2", "exl3"])
-def test_packed_weights_take_what_their_files_do(converter, tier):
+def test_packed_weights_take_what_their_files_do(converter, backend_name):
     folder = VECTORS / converter / "tiny-llama"
     checkpoint = Checkpoint(folder)
     stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"))
     no_cache = CachePlan(CacheMode(), Context(0, -64), Pools(), RotaryTables(0, CPU, 0))
-    segment = stored.load(range(stored.parts), Kernels(CPU, tier), no_cache, lambda: None)
+    segment = stored.load(range(stored.parts), Kernels(CPU, backend_name), no_cache, lambda: None)
     files = sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(("model.", "lm_head.")))
     assert held_bytes(segment) == pytest.approx(files, rel=0.03)
 

@@ -263,6 +263,6 @@ def test_kernels_that_are_checked_on_first_use_fail_the_load(tmp_path, monkeypat
         raise KodkodError("failed its check")
 
     monkeypatch.setattr(Kernels, operation, fail)
-    monkeypatch.setattr("kodkod.engine.loading.loader.Kernels", partial(Kernels, trials=True))
+    monkeypatch.setattr("kodkod.engine.loading.loader.Kernels", partial(Kernels, self_check=True))
     with pytest.raises(KodkodError, match="failed its check"):
         load(tiny.dense(tmp_path))

@@ -98,7 +98,7 @@ def test_a_cards_graphs_follow_the_cpus_replays(tmp_path, caplog, sent, build):
 @marked(WIDE)
 def test_every_format_is_streamed(format, sent):
     torch.manual_seed(0)
-    kernels, x = Kernels(CPU, "auto", helper=Kernels(DEVICE, "tuned", trials=False)), torch.randn(STREAMED_ROWS, 96)
+    kernels, x = Kernels(CPU, "auto", helper=Kernels(DEVICE, "tuned", self_check=False)), torch.randn(STREAMED_ROWS, 96)
     if format == "bf16":
         weight, bias = torch.randn(40, 96).bfloat16(), torch.randn(40)
         projection = kernels.dense([weight], [bias])
@@ -111,7 +111,7 @@ def test_every_format_is_streamed(format, sent):
 
 
 def with_ram(*cards, ram=64, **settings):
-    plain, cpu = planner(*cards, **settings), Device("cpu", int(ram * GB), Costs(on_gpu=False, native=True))
+    plain, cpu = planner(*cards, **settings), Device("cpu", int(ram * GB), Costs(on_gpu=False, on_cpu_backend=True))
     return Planner(plain.checkpoint, plain.options, plain.devices, cpu)
 
 
@@ -210,7 +210,7 @@ def test_without_a_gpu_it_is_ignored_with_a_warning(tmp_path, caplog):
 
 
 def test_the_cpu_cannot_be_named_beside_a_gpu(tmp_path):
-    named = [Device("cuda:0", GB, Costs()), Device("cpu", GB, Costs(on_gpu=False, native=True))]
+    named = [Device("cuda:0", GB, Costs()), Device("cpu", GB, Costs(on_gpu=False, on_cpu_backend=True))]
     with pytest.raises(KodkodError, match="Remove cpu from devices"):
         find_ram(LoadOptions(tmp_path, gpu_layers=1), named)
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from kodkod.engine.batch import Batch
 from kodkod.errors import KodkodError
 from kodkod.hub.client import fetch_model
-from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.protocol.types import PAGE_SIZE, Adapter
 from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.text.tokenizer import Tokenizer
@@ -56,7 +56,7 @@ def check(folder, adapters, **options):
 def crowded_logits(model, tokens):
     """As one step of decodes, which is the step that the fused kernels serve."""
     ids, hidden = torch.tensor(tokens, dtype=torch.int32, device=DEVICE), None
-    batch = Batch(ids, crowded_step(len(ids), 0, PAGE_SIZE, DEVICE), torch.arange(len(ids), device=DEVICE).int())
+    batch = Batch(ids, synthetic_step(len(ids), 0, PAGE_SIZE, DEVICE), torch.arange(len(ids), device=DEVICE).int())
     for segment in model.segments:
         hidden = segment(hidden, batch)
     return hidden.cpu()
@@ -161,9 +161,12 @@ def test_saved_modules_scale_as_their_difference_from_the_models_own(peft, tmp_p
 
 ON_TRITON = [
     pytest.param(
-        tier, build, modules, marks=WIDE if (tier, build, modules) == ("tuned", tiny.exl2, "some") else [*WIDE, SLOW]
+        backend_name,
+        build,
+        modules,
+        marks=WIDE if (backend_name, build, modules) == ("tuned", tiny.exl2, "some") else [*WIDE, SLOW],
     )
-    for tier in ("tuned", "portable")
+    for backend_name in ("tuned", "portable")
     for build in (tiny.exl2, tiny.exl3, gptq, tiny.dense)
     for modules in ("some", "others", "all")
 ]
@@ -174,12 +177,12 @@ MODULES = {
 }
 
 
-@pytest.mark.parametrize(("tier", "build", "modules"), ON_TRITON)
-def test_decoding_on_the_triton_tiers(peft, tmp_path, tier, build, modules):
+@pytest.mark.parametrize(("backend_name", "build", "modules"), ON_TRITON)
+def test_decoding_on_the_triton_backends(peft, tmp_path, backend_name, build, modules):
     """With some modules left out, adapted projections stand before and after fused ones."""
     folder = build(tmp_path / "model", num_hidden_layers=1 if modules == "some" else 2)
     adapters, tokens = (Adapter(peft_adapter(tmp_path / "lora", folder, **MODULES[modules])),), TOKENS[:2]
-    model = load(folder, adapters=adapters, devices=(str(DEVICE),), kernels=tier, max_seq_len=64)
+    model = load(folder, adapters=adapters, devices=(str(DEVICE),), kernels=backend_name, max_seq_len=64)
     expected = peft_logits(folder, adapters, tokens)
     torch.testing.assert_close(crowded_logits(model, tokens), expected, atol=HALF_TOLERANCE, rtol=0)
     assert (logits(load(folder), tokens, decodes=0) - expected).abs().max() > 20 * HALF_TOLERANCE
@@ -188,7 +191,7 @@ def test_decoding_on_the_triton_tiers(peft, tmp_path, tier, build, modules):
 @SLOW
 @pytest.mark.parametrize("build", [tiny.exl2, tiny.exl3])
 @marked(WIDE)
-def test_prefill_after_the_trials_that_a_gpu_runs(peft, tmp_path, build, caplog):
+def test_prefill_after_the_self_checks_that_a_gpu_runs(peft, tmp_path, build, caplog):
     folder = build(tmp_path / "model")
     adapters = (Adapter(peft_adapter(tmp_path / "lora", folder, **MODULES["some"])),)
     model = load(folder, adapters=adapters, devices=(str(DEVICE),), kernels="auto", max_seq_len=128)
@@ -217,7 +220,7 @@ def test_graphs_replay_the_adapters(tmp_path, device, caplog):
     adapters = (Adapter(random_adapter(tmp_path / "lora", folder, tensors=ends), 0.5),)
     model = load(folder, adapters=adapters, devices=(device, device), kernels="auto")
     replayed = decode_logits(model, graphs=True)
-    assert all(s.capturable or s.native for s in model.segments) and "could not be captured" not in caplog.text
+    assert all(s.capturable or s.on_cpu_backend for s in model.segments) and "could not be captured" not in caplog.text
     torch.testing.assert_close(replayed, decode_logits(model, graphs=False), atol=TOLERANCE, rtol=0)
     assert (replayed - decode_logits(load(folder), graphs=False)).abs().max() > 1
 

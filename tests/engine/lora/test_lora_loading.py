@@ -147,7 +147,7 @@ def test_replacing_reads_no_weight_and_forgets_the_cached_prefixes(tmp_path, mod
 
 def test_replaced_adapters_are_freed_though_their_kernels_were_tried(tmp_path, model, monkeypatch):
     def trying(*arguments, **options):
-        return Kernels(*arguments, **options | {"trials": True})
+        return Kernels(*arguments, **options | {"self_check": True})
 
     monkeypatch.setattr(loader, "Kernels", trying)
     base = base_of(model, kernels="reference", adapters=(Adapter(random_adapter(tmp_path / "lora", model)),))

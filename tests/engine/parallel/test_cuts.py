@@ -16,21 +16,21 @@ _ON_TRITON = [
     "gptq/v1_no_g_idx_short_last",
 ]
 cases = pytest.mark.parametrize(
-    ("name", "tier"),
+    ("name", "backend_name"),
     [(name, "reference") for name in LAYERS if not name.startswith(("exl3/mcg", "exl3/3inst_k")) or "legacy" in name]
     + [pytest.param(name, "tuned", marks=WIDE if name in _ON_TRITON[::2] else SLOW_IF_VIRTUAL) for name in _ON_TRITON]
     + [slow_if_virtual(name, "portable") for name in _ON_TRITON],
 )
 
 
-def product(linear, cut, x, tier):
-    kernels = Kernels(torch.device("cpu") if tier == "reference" else DEVICE, tier, trials=False)
+def product(linear, cut, x, backend_name):
+    kernels = Kernels(torch.device("cpu") if backend_name == "reference" else DEVICE, backend_name, self_check=False)
     given = x[:, listed(cut.inputs)].to(kernels.device, kernels.dtype)
     return load_projection([cut_linear(linear, cut)], kernels).start(given).values()[0].float().cpu()
 
 
 @cases
-def test_cut_by_outputs(tmp_path, name, tier):
+def test_cut_by_outputs(tmp_path, name, backend_name):
     vector = Vector.open(name)
     linear, (x, expected, tolerance) = vector.stored(tmp_path), vector.product(3)
     inputs, outputs = range(x.shape[1]), expected.shape[1]
@@ -39,11 +39,11 @@ def test_cut_by_outputs(tmp_path, name, tier):
         picked = torch.randperm(outputs, generator=torch.Generator().manual_seed(0))[: outputs // 2 + 1]
         cuts.append(Scattered(len(picked), lambda: picked))
     for own in cuts:
-        assert relative_error(product(linear, Cut(inputs, own), x, tier), expected[:, listed(own)]) < tolerance
+        assert relative_error(product(linear, Cut(inputs, own), x, backend_name), expected[:, listed(own)]) < tolerance
 
 
 @cases
-def test_cut_by_inputs(tmp_path, name, tier):
+def test_cut_by_inputs(tmp_path, name, backend_name):
     vector = Vector.open(name)
     linear, (x, expected, tolerance) = vector.stored(tmp_path), vector.product(3)
     inputs, outputs = x.shape[1], range(expected.shape[1])
@@ -51,5 +51,7 @@ def test_cut_by_inputs(tmp_path, name, tier):
     shares = list(map(range, edges, edges[1:]))
     if is_permuted(linear):
         shares = [deal_inputs(linear, list(map(len, shares)), rank) for rank in range(len(shares))]
-    total = sum(product(linear, Cut(own, outputs, biased=rank == 0), x, tier) for rank, own in enumerate(shares))
+    total = sum(
+        product(linear, Cut(own, outputs, biased=rank == 0), x, backend_name) for rank, own in enumerate(shares)
+    )
     assert relative_error(total, expected) < tolerance

@@ -35,13 +35,13 @@ def test_converted_checkpoints_give_their_logits(format, split):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 @pytest.mark.parametrize("split", [(1, 1), (1, 4, 2)], ids=str)
 @pytest.mark.parametrize("folder", [EXL2, EXL3], ids=["exl2", "exl3"])
 @marked(WIDE)
-def test_the_triton_kernels_give_them_too(folder, split, tier):
+def test_the_triton_kernels_give_them_too(folder, split, backend_name):
     expected = load_file(folder / "expected.safetensors")
-    got = shared_logits(folder, split, expected["input_ids"][0, :20].tolist(), device=DEVICE, kernels=tier)
+    got = shared_logits(folder, split, expected["input_ids"][0, :20].tolist(), device=DEVICE, kernels=backend_name)
     torch.testing.assert_close(got, expected["logits"][0, :20], atol=0.1, rtol=0)
 
 

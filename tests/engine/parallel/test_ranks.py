@@ -124,16 +124,16 @@ def test_the_tokens_of_a_single_device(tmp_path, model, split):
 
 
 @slow
-def test_kernel_trials_and_adapters_at_load_keep_the_ranks_in_step(tmp_path, monkeypatch):
+def test_kernel_self_checks_and_adapters_at_load_keep_the_ranks_in_step(tmp_path, monkeypatch):
     """Only rank 0 tries its kernels, as if the others' had been checked already."""
     from functools import partial
 
     from kodkod.kernels.dispatch import Kernels
 
-    monkeypatch.setattr("kodkod.engine.parallel.rank.Kernels", partial(Kernels, trials=True))
+    monkeypatch.setattr("kodkod.engine.parallel.rank.Kernels", partial(Kernels, self_check=True))
     options = options_for(EXL2, (1, 1), adapters=(Adapter(random_adapter(tmp_path, EXL2), 0.3),), kernels="reference")
     with loaded(options) as base:
-        assert base.trial_rows
+        assert base.self_check_rows
         assert_same(busy_batch(AdapterSwapper(base, Tokenizer(EXL2)).engine), alone(options))
 
 

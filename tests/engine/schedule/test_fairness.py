@@ -16,9 +16,9 @@ INFO = ModelInfo(1024, 2048, tiny.VOCAB_SIZE, "scripted")
 LONG = tuple(continuation(digest, [5], 600))
 
 
-def segment(native):
+def segment(on_cpu_backend):
     scripted = ScriptedSegment(digest, INFO)
-    scripted.native = native
+    scripted.on_cpu_backend = on_cpu_backend
     return scripted
 
 

@@ -8,7 +8,7 @@ import torch
 from benchmarks.ahead_of_time import distinct, recording, target_of
 from benchmarks.compile_all import faults_of
 from benchmarks.tracing import pretending
-from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Rotary
@@ -29,7 +29,7 @@ def attend(backend, spec):
     cache = backend.attention(spec, 3, Rotary(tables, tables, torch.ones(64)), norms)
     for rows, prefilled in ((1, 0), (70, 1)):
         qkv = tuple(torch.zeros(rows, n * spec.head_dim).half() for n in (spec.heads, spec.kv_heads, spec.kv_heads))
-        backend.attend(cache, Ready(qkv), crowded_step(rows, prefilled, 64, torch.device("cpu")), Identity())
+        backend.attend(cache, Ready(qkv), synthetic_step(rows, prefilled, 64, torch.device("cpu")), Identity())
 
 
 def gated_mlp(backend, make):

@@ -1,6 +1,6 @@
-"""Lists the kernel variants that requests need and the trials at load did not compile. Nothing is launched.
+"""Lists the kernel variants that requests need and the self-checks at load did not compile. Nothing is launched.
 
-python -m tests.kernels.compiling.late_compiles FOLDER TIER CACHE_MODE
+python -m tests.kernels.compiling.late_compiles FOLDER BACKEND CACHE_MODE
 """
 
 import sys
@@ -35,7 +35,7 @@ def serve(engine):
     assert sum(isinstance(event, Finished) for event in events) == len(requests), events
 
 
-def main(folder, tier, cache_mode):
+def main(folder, backend_name, cache_mode):
     options = LoadOptions(
         Path(folder),
         max_seq_len=512,
@@ -43,11 +43,11 @@ def main(folder, tier, cache_mode):
         chunk_size=128,
         cache_mode=CacheMode.parse(cache_mode),
         devices=("cpu",),
-        kernels=tier,
+        kernels=backend_name,
     )
     with (
         pretending(TARGET),
-        mock.patch("kodkod.engine.loading.loader.Kernels", partial(Kernels, trials=True)),
+        mock.patch("kodkod.engine.loading.loader.Kernels", partial(Kernels, self_check=True)),
         mock.patch("kodkod.kernels.checks.comparison.compare"),
     ):
         with recording() as loading:

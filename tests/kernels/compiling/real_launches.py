@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.ahead_of_time import lanes_kept
 from benchmarks.compile_all import kernel_launches
-from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.checks.experts import random_experts
 from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, mixed, trellis
 from kodkod.kernels.gpu.backend import triton_backend
@@ -81,7 +81,7 @@ def main(folder):
             weights = LayerWeights.random(make, spec, 1024, 1024)
             layer = RandomBlock(weights, triton_backend("tuned", Target(86, 82)), 3, CPU)
             for rows, prefilled in ((1, 0), (65, 1)):
-                layer(torch.zeros(rows, 1024), crowded_step(rows, prefilled, 64, CPU))[1].values()
+                layer(torch.zeros(rows, 1024), synthetic_step(rows, prefilled, 64, CPU))[1].values()
         experts = random_experts(mixed((4, 1, 128), zero_offset=1), 4, 128, 128, CPU)
         layer = triton_experts(Routing(4, 2, True, range(4)), experts, Target(86, 82), tuned=True)
         layer(torch.zeros(2, 128).half(), torch.zeros(2, 4).half())

@@ -2,7 +2,7 @@
 
 With a capability, prints what each kernel's largest variant costs on that card, or with --every-variant all of them.
 With "launches", prints those of a decode step in two formats from one product to the next, those of a short and a long
-prefill, and the number of variants that the trial does not run.
+prefill, and the number of variants that the self-check does not run.
 """
 
 import sys
@@ -68,7 +68,7 @@ if __name__ == "__main__":
     report, capability = (counts, 86) if sys.argv[1] == "launches" else (costs, int(sys.argv[1]))
     target = target_of(capability)
     with pretending(target):
-        tier = triton_backend("tuned", target)
+        backend = triton_backend("tuned", target)
         with recording():
-            built = [RandomLayer(tier, make, SHAPE, 128 if report is counts else 5120, CPU) for make in MAKERS]
-        report(tier, built, capability)
+            built = [RandomLayer(backend, make, SHAPE, 128 if report is counts else 5120, CPU) for make in MAKERS]
+        report(backend, built, capability)

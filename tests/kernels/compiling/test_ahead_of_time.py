@@ -66,13 +66,13 @@ def test_every_variant_compiles(run, capability):
     compile_all(run, "--every-variant", capability)
 
 
-@pytest.mark.parametrize("tier", ["tuned", pytest.param("portable", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend_name", ["tuned", pytest.param("portable", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("converter", "cache_mode"), [("exl2", "Q4"), pytest.param("exl3", "FP16", marks=pytest.mark.slow)]
 )
-def test_requests_use_only_the_variants_that_were_tried_at_load(run, converter, cache_mode, tier):
+def test_requests_use_only_the_variants_that_were_tried_at_load(run, converter, cache_mode, backend_name):
     folder = VECTORS / converter / "tiny-llama"
-    assert run("tests.kernels.compiling.late_compiles", folder, tier, cache_mode).split() == []
+    assert run("tests.kernels.compiling.late_compiles", folder, backend_name, cache_mode).split() == []
 
 
 @pytest.mark.slow

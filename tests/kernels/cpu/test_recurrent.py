@@ -76,15 +76,15 @@ def test_a_nan_stays_in_its_sequence(tmp_path):
 
 
 def test_extreme_strengths_and_decays(tmp_path):
-    native = load(Sample(tmp_path, REAL)).recurrence
+    recurrence = load(Sample(tmp_path, REAL)).recurrence
     generator = torch.Generator().manual_seed(0)
-    native.weights.rates[0] = -3e4
+    recurrence.weights.rates[0] = -3e4
     qkv, gate = (30 * torch.randn(40, width, generator=generator) for width in (REAL.channels, REAL.width))
     levels = torch.tensor([-1e4, -90, -20, -12, -3, 0, 3, 25, 90, 1e4])
     strength, decay = levels[torch.randint(len(levels), (2, 40, 2), generator=generator)]
     inputs = qkv, gate, strength, decay, state_step([], [(0, 1, 40)], qkv)
-    expected = ReferenceRecurrence(native.weights, 1, torch.float32)(*inputs)
-    torch.testing.assert_close(native(*inputs), expected, atol=2e-3, rtol=1e-3)
+    expected = ReferenceRecurrence(recurrence.weights, 1, torch.float32)(*inputs)
+    torch.testing.assert_close(recurrence(*inputs), expected, atol=2e-3, rtol=1e-3)
 
 
 def test_a_decode_step_replays_with_no_torch_operation(tmp_path):

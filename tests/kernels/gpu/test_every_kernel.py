@@ -24,15 +24,15 @@ pytestmark = WIDE
 EXL2, GPTQ, EXL3 = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 32), zero_offset=1), partial(trellis, "mul1", 4)
 
 
-def layer(tier, make, counts=(2, 9)):
+def layer(backend_name, make, counts=(2, 9)):
     """9 rows take the path of a prefill."""
     weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 128, 128)
-    dense.check_layer(triton_backend(tier, target(Tuning(direct_rows=8))), weights, DEVICE, counts)
+    dense.check_layer(triton_backend(backend_name, target(Tuning(direct_rows=8))), weights, DEVICE, counts)
 
 
-def attention(tier):
+def attention(backend_name):
     spec = AttentionSpec(2, 1, 64, 0.125, None, 4, 4, 64)
-    dense.check_attention(triton_backend(tier, target()), spec, False, DEVICE)
+    dense.check_attention(triton_backend(backend_name, target()), spec, False, DEVICE)
 
 
 def experts(make):

@@ -1,4 +1,4 @@
-"""The Triton tiers' experts, against float64 arithmetic on the dequantized weights."""
+"""The Triton backends' experts, against float64 arithmetic on the dequantized weights."""
 
 import dataclasses
 import itertools
@@ -21,7 +21,7 @@ from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.fusion.expert_stacks import Stacker
 from kodkod.kernels.gpu.runtime.launch import Target
-from kodkod.kernels.ops.expert_costs import most_blocks, scratch_bytes, trial_rows
+from kodkod.kernels.ops.expert_costs import most_blocks, scratch_bytes, variant_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.reference.dequantize import dequantize
@@ -246,7 +246,7 @@ def test_a_graph_follows_new_scores(make, tuned):
     routing = Routing(32, 8, True, range(4, 32))
     experts = random_experts(make, len(routing.held), 2048, 256, DEVICE)
     layer = triton_experts(routing, experts, target(), tuned=tuned)
-    for rows in trial_rows(routing):
+    for rows in variant_rows(routing):
         (x, scores), graph = inputs(routing, rows, 2048), torch.cuda.CUDAGraph()
         layer(x, scores)
         with torch.cuda.graph(graph):

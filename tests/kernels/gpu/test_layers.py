@@ -1,4 +1,4 @@
-"""Whole layers on the Triton tiers, with their small operations fused into the products, against the reference."""
+"""Whole layers on the Triton backends, with their small operations fused into the products, against the reference."""
 
 import dataclasses
 import itertools
@@ -34,8 +34,8 @@ def fresh_memory_is_poisoned(monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-def backend(tier="tuned", **settings):
-    return triton_backend(tier, target(Tuning(**settings)))
+def backend(chosen="tuned", **settings):
+    return triton_backend(chosen, target(Tuning(**settings)))
 
 
 def layer(make, heads=2, kv_heads=1, head_dim=32, bits=16, hidden=96, inner=160):
@@ -43,8 +43,8 @@ def layer(make, heads=2, kv_heads=1, head_dim=32, bits=16, hidden=96, inner=160)
     return LayerWeights.random(make, spec, hidden, inner, normed=head_dim == 64)
 
 
-def project(tier, *weights):
-    return tier.projection([moved(matrix, DEVICE) for matrix in weights])
+def project(chosen, *weights):
+    return chosen.projection([moved(matrix, DEVICE) for matrix in weights])
 
 
 def exact(x, weights):
@@ -70,7 +70,7 @@ def test_a_tuned_layer(make, shape, rows):
 
 
 @pytest.mark.parametrize(
-    ("make", "tier", "settings"),
+    ("make", "chosen", "settings"),
     [
         slow_if_virtual(EXL2, "portable", {}),
         (MUL1, "portable", {}),
@@ -80,8 +80,8 @@ def test_a_tuned_layer(make, shape, rows):
         slow_if_virtual(MUL1, "tuned", {"direct_rows": 1}),
     ],
 )
-def test_a_layer_without_tails(make, tier, settings):
-    dense.check_layer(backend(tier, **settings), layer(make), DEVICE, [2])
+def test_a_layer_without_tails(make, chosen, settings):
+    dense.check_layer(backend(chosen, **settings), layer(make), DEVICE, [2])
 
 
 @pytest.mark.gpu(real=True)
@@ -121,27 +121,27 @@ def test_one_launch_takes_matrices_that_differ(build):
 @pytest.mark.parametrize(("make", "rows"), [(GPTQ, 19), slow_if_virtual(EXL2, 19), slow_if_virtual(MUL1, 2)])
 def test_the_tail_runs_last_in_whatever_order_the_programs_do(make, rows):
     gate, up, down = make(544, 160), make(544, 160), make(160, 32)
-    tier = backend(matmul_warps=4)
-    gate_up, then, x = project(tier, gate, up), project(tier, down), torch.randn(rows, 544).half()
+    chosen = backend(matmul_warps=4)
+    gate_up, then, x = project(chosen, gate, up), project(chosen, down), torch.randn(rows, 544).half()
     assert gate_up.multiply(gate_up.start(x[:1].to(DEVICE)))[1] > 1  # splits
     for inputs in (x, -x):  # the first launch must leave its tickets at zero
-        (got,) = tier.swiglu(gate_up.start(inputs.to(DEVICE)), then).values()
+        (got,) = chosen.swiglu(gate_up.start(inputs.to(DEVICE)), then).values()
         assert relative_error(got, exact(F.silu(exact(inputs, gate)) * exact(inputs, up), down)) < 3e-3
 
 
 @pytest.mark.parametrize("make", [EXL2, MUL1, MCG])
 def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
     """Rows: an ordinary one; a tiny one that gets a massive activation; all zeros; one that shrinks a hundredfold."""
-    tier, source, then = backend(), make(128, 256), make(256, 64)
+    chosen, source, then = backend(), make(128, 256), make(256, 64)
     weight = torch.randn(256) * 0.02
     x = (torch.randn(4, 128) * torch.tensor([1, 5000, 1, 100])[:, None]).half()
-    delta = project(tier, source).start(x.to(DEVICE))
+    delta = project(chosen, source).start(x.to(DEVICE))
     (added,) = delta.values()
     before = torch.randn(4, 256) * torch.tensor([1, 0.002, 0, 1])[:, None]
     before[3] -= added[3].cpu()
     norm = RmsNorm.of(weight.to(DEVICE), 1e-6)
-    residual, _ = tier.add_norm(Residual(before.to(DEVICE)), None, norm, Identity())
-    after, product = tier.add_norm(residual, delta, norm, project(tier, dataclasses.replace(then, bias=None)))
+    residual, _ = chosen.add_norm(Residual(before.to(DEVICE)), None, norm, Identity())
+    after, product = chosen.add_norm(residual, delta, norm, project(chosen, dataclasses.replace(then, bias=None)))
     assert product.divisor
     assert relative_error(after.total, before + added.cpu()) < 1e-3
     expected = exact(
@@ -150,9 +150,9 @@ def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
     assert max(map(relative_error, product.values()[0], expected)) < 5e-3
 
 
-@pytest.mark.parametrize("tiers", list(itertools.permutations(["tuned", "portable", "reference"])))
-def test_any_tiers_can_meet_at_a_junction(tiers):
-    first, fused_op, second = (reference_backend(torch.float16) if t == "reference" else backend(t) for t in tiers)
+@pytest.mark.parametrize("backends", list(itertools.permutations(["tuned", "portable", "reference"])))
+def test_any_backends_can_meet_at_a_junction(backends):
+    first, fused_op, second = (reference_backend(torch.float16) if t == "reference" else backend(t) for t in backends)
     gate, up, down, x = EXL2(64, 64), EXL2(64, 64), MUL1(64, 32), torch.randn(1, 64).half()
     (got,) = fused_op.swiglu(project(first, gate, up).start(x.to(DEVICE)), project(second, down)).values()
     assert relative_error(got, exact(F.silu(exact(x, gate)) * exact(x, up), down)) < 3e-3

@@ -13,21 +13,21 @@ from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
 from tests.vectors import LAYERS, Vector, relative_error
 
 pytestmark = WIDE
-tiers = pytest.mark.parametrize("tier", ["tuned", "portable"])
+backends = pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 SAMPLE = ["exl2/mix_6_5_bias", "gptq/v2_g32_actorder_bias", "exl3/mul1_k2p5", "exl3/mcg_k3"]
 DISTINCT = [name for name in LAYERS if "3inst" not in name or "3inst_k3" in name]  # it is mcg with other constants
 
 
 def every_layer(**quick):
-    """Takes each tier's layers for CI."""
+    """Takes each backend's layers for CI."""
     cases = [(t, name) if name in names else slow_if_virtual(t, name) for t, names in quick.items() for name in LAYERS]
-    return pytest.mark.parametrize(("tier", "name"), cases)
+    return pytest.mark.parametrize(("backend_name", "name"), cases)
 
 
-def build(tier, vector, folder, card=None, tile_weights=TILE_WEIGHTS):
+def build(backend_name, vector, folder, card=None, tile_weights=TILE_WEIGHTS):
     weights, card = [vector.stored(folder).read(DEVICE)], card or target()
     return OnlyMatrix(
-        PackedProjection(weights, packed_matrices(weights, card, tuned=tier == "tuned"), card, tile_weights)
+        PackedProjection(weights, packed_matrices(weights, card, tuned=backend_name == "tuned"), card, tile_weights)
     )
 
 
@@ -39,16 +39,16 @@ def check(linear, vector, rows):
 
 
 @every_layer(tuned=DISTINCT, portable=SAMPLE)  # the portable product decodes with the code that expands
-def test_every_layer_multiplies(tier, name, tmp_path):
+def test_every_layer_multiplies(backend_name, name, tmp_path):
     vector = Vector.open(name)
-    check(build(tier, vector, tmp_path), vector, rows=3)
+    check(build(backend_name, vector, tmp_path), vector, rows=3)
 
 
 @every_layer(tuned=DISTINCT, portable=DISTINCT[::2])
-def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
+def test_every_layer_expands_to_the_bit(backend_name, name, tmp_path):
     vector = Vector.open(name)
     weights = vector.stored(tmp_path).read(DEVICE)
-    matrices = packed_matrices([weights], target(), tuned=tier == "tuned")
+    matrices = packed_matrices([weights], target(), tuned=backend_name == "tuned")
     plain = torch.full((matrices.columns[0], weights.depth), torch.nan, dtype=torch.float16, device=DEVICE)
     matrices.expand(0, 0, plain)
     if "expected_inner" in vector.tensors:
@@ -61,27 +61,27 @@ def test_every_layer_expands_to_the_bit(tier, name, tmp_path):
     assert plain.isfinite().all()  # padding meets zeros, which would not cancel a NaN
 
 
-@tiers
+@backends
 @pytest.mark.parametrize("name", [*SAMPLE[::2], *map(slow_if_virtual, SAMPLE[1::2])])
 @pytest.mark.parametrize("rows", [1, 4, 8, 19])
-def test_row_counts(tier, name, rows, tmp_path):
+def test_row_counts(backend_name, name, rows, tmp_path):
     vector = Vector.open(name)
-    check(build(tier, vector, tmp_path), vector, rows)
+    check(build(backend_name, vector, tmp_path), vector, rows)
 
 
-@tiers
+@backends
 @pytest.mark.parametrize("name", [*SAMPLE[:2], "exl3/mul1_k4_in256_out384_bias"])
-def test_prefill_in_several_tiles(tier, name, tmp_path):
+def test_prefill_in_several_tiles(backend_name, name, tmp_path):
     vector = Vector.open(name)
-    check(build(tier, vector, tmp_path, tile_weights=1), vector, target().tuning.direct_rows + 1)
+    check(build(backend_name, vector, tmp_path, tile_weights=1), vector, target().tuning.direct_rows + 1)
 
 
-@tiers
+@backends
 @pytest.mark.parametrize("name", SAMPLE)
-def test_no_rows(tier, name, tmp_path):
+def test_no_rows(backend_name, name, tmp_path):
     vector = Vector.open(name)
     x, expected, _ = vector.product(0)
-    assert build(tier, vector, tmp_path)(x.to(DEVICE)).shape == expected.shape
+    assert build(backend_name, vector, tmp_path)(x.to(DEVICE)).shape == expected.shape
 
 
 @pytest.mark.parametrize("name", SAMPLE)

@@ -1,4 +1,4 @@
-"""A real model on the tuned tier. Its first token has massive activations, which random weights never give."""
+"""A real model on the tuned backend. Its first token has massive activations, which random weights never give."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from kodkod.engine.batch import Batch
 from kodkod.engine.loading.loader import load_model
 from kodkod.hub.client import fetch_model
-from kodkod.kernels.checks.dense import crowded_step
+from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.protocol.types import PAGE_SIZE, LoadOptions
 from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.text.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ def logprobs(folder, tokens, device, kernels):
     (segment,) = load_model(LoadOptions(folder, max_seq_len=64, devices=(str(device),), kernels=kernels)).segments
     ids = torch.tensor(tokens, dtype=torch.int32, device=device)
     rows = torch.arange(len(tokens), dtype=torch.int32, device=device)
-    return segment(None, Batch(ids, crowded_step(len(tokens), 0, PAGE_SIZE, device), rows)).log_softmax(-1).cpu()
+    return segment(None, Batch(ids, synthetic_step(len(tokens), 0, PAGE_SIZE, device), rows)).log_softmax(-1).cpu()
 
 
 @pytest.mark.slow

@@ -38,8 +38,8 @@ REFERENCE = partial(ReferenceRecurrence, dtype=torch.float16)
 pytestmark = WIDE
 
 
-def load(sample, tier="portable"):
-    layer = sample.stored().load(Kernels(DEVICE, tier, trials=False), STORY_SLOTS, None)
+def load(sample, backend_name="portable"):
+    layer = sample.stored().load(Kernels(DEVICE, backend_name, self_check=False), STORY_SLOTS, None)
     assert isinstance(layer.recurrence, TritonRecurrence)
     return layer
 
@@ -70,11 +70,13 @@ def test_a_decode_continues_a_prefill_of_two_chunks(tmp_path):
     torch.testing.assert_close(got, sample.expected(x), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("tier", ["portable", slow_if_virtual("tuned")])
-def test_a_decode_reads_one_product_and_feeds_the_next(tmp_path, tier):
+@pytest.mark.parametrize("backend_name", ["portable", slow_if_virtual("tuned")])
+def test_a_decode_reads_one_product_and_feeds_the_next(tmp_path, backend_name):
     sample = Sample(tmp_path, REAL._replace(value_heads=1), "exl3")
     x = sample.inputs(2)
-    torch.testing.assert_close(run(load(sample, tier), x, [(0, 1), (1, 1)]), sample.expected(x), atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        run(load(sample, backend_name), x, [(0, 1), (1, 1)]), sample.expected(x), atol=0.01, rtol=0
+    )
 
 
 @marked(SLOW_IF_VIRTUAL)
@@ -111,7 +113,7 @@ def test_chunks_stay_accurate(tmp_path, monkeypatch, case, capability):
 def test_between_norms_that_run_in_tails(make):
     backend = triton_backend("tuned", target())
     layer = RandomLayer(backend, make, REAL._replace(value_heads=1), 128, DEVICE)
-    entry, both = layer.entry(2), [tier(layer.weights, 2) for tier in (TritonRecurrence, REFERENCE)]
+    entry, both = layer.entry(2), [make(layer.weights, 2) for make in (TritonRecurrence, REFERENCE)]
     assert entry.divisor
     x = layer.ends.entry.weights
     got, expected = (each.between(entry, state_step([(0, 1), (1, 2)], [], x), Identity()).values()[0] for each in both)
@@ -158,11 +160,11 @@ def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, capl
 
 
 @pytest.mark.gpu(real=True)
-@pytest.mark.parametrize("tier", ["tuned", "portable"])
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 @pytest.mark.parametrize("make", [EXL2, EXL3], ids=["exl2", "exl3"])
 @pytest.mark.parametrize("value_heads", [16, 48])
-def test_real_sizes_match_the_reference_and_have_no_race(tier, make, value_heads):
-    backend = triton_backend(tier, target())
+def test_real_sizes_match_the_reference_and_have_no_race(backend_name, make, value_heads):
+    backend = triton_backend(backend_name, target())
     layer = RandomLayer(backend, make, RecurrentShape(16, value_heads, 128, 128, 4), 5120, DEVICE)
     check_random_layer(layer, backend, row_counts(backend.direct_rows), repeats=100)
 

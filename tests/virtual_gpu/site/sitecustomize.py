@@ -11,7 +11,7 @@ from types import ModuleType
 _AFTER = {"torch": "cuda.machine:install", "triton": "cuda.driver:install"}
 if os.environ.get("VIRTUAL_GPU_HOLLOW") == "1":
     _AFTER |= {
-        "kodkod.kernels.checks.dense": "hollow:waive_trials",
+        "kodkod.kernels.checks.comparison": "hollow:waive_self_checks",
         "kodkod.engine.runner.runner": "hollow:waive_replays",
     }
 

@@ -80,7 +80,7 @@ class ExpertJob:
 
 
 class ExpertProduct(Protocol):
-    """A tier's way to multiply by one or two stacks."""
+    """A backend's way to multiply by one or two stacks."""
 
     columns: int  # of each matrix, padded
 
@@ -99,7 +99,7 @@ class ExpertProduct(Protocol):
 
 
 class Stacker:
-    """Takes the experts' matrices one at a time, and keeps only the tier's form of them."""
+    """Takes the experts' matrices one at a time, and keeps only the backend's form of them."""
 
     def __init__(self, repack: Callable[[Weights], tuple[Tensor, ...]]) -> None:
         self._repack = repack

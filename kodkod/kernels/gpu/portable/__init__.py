@@ -1,1 +1,1 @@
-"""The portable tier: plain Triton, with no inline PTX. The tuned tier shares its small kernels."""
+"""The portable backend: plain Triton, with no inline PTX. The tuned backend shares its small kernels."""

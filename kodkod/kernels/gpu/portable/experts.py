@@ -1,4 +1,4 @@
-"""Products with stacked experts in plain Triton. Unquantized experts come here in both tiers."""
+"""Products with stacked experts in plain Triton. Unquantized experts come here in both backends."""
 
 import math
 from collections.abc import Sequence

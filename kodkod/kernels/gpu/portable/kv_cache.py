@@ -1,4 +1,4 @@
-"""The cache as the Triton tiers store it, and how tokens get in and out. `reference.attention` defines the codes.
+"""The cache as the Triton backends store it, and how tokens get in and out. `reference.attention` defines the codes.
 
 A *slab* is 32 tokens of one KV head, and the cache is int16 [slots / 32][kv_heads][slab]. 16 consecutive values of a
 token, a *chunk*, make a little-endian string of B 16-bit words, with word b in plane b. FP16 is the case B = 16.

@@ -27,7 +27,7 @@ INTERPRETING = "TRITON_INTERPRET is set, and Triton's interpreter cannot run the
 
 
 def triton_obstacle(device: "torch.device") -> str | None:
-    """What keeps the Triton tiers from running, and how to mend it."""
+    """What keeps the Triton backends from running, and how to mend it."""
     if device.type != "cuda":
         return "Triton needs an NVIDIA GPU. Use --kernels auto."
     if importlib.util.find_spec("triton") is None:
