@@ -95,7 +95,7 @@ class Server:
         wait_for(lambda: len(self.process.net_connections("tcp")) == 1, _SETTLING)
         engine = self.engine()
         renderers = tuple(Usage.of("renderer", child) for child in self.process.children() if child != engine)
-        server = Usage.of("server", self.process, pipes=2 * len(renderers))
+        server = Usage.of("server", self.process, pipes=len(renderers))
         return Sample(requests, server, Usage.of("engine", engine), pages, running + waiting, preemptions, renderers)
 
     def stop(self) -> Iterator[str]:

@@ -6,19 +6,17 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from numbers import Integral, Real
 from queue import LifoQueue
-from typing import IO, Any
+from typing import Any
 
 from kodkod.chat import sandbox
 from kodkod.chat.messages import Arguments
 from kodkod.errors import KodkodError
-from kodkod.ipc.spawn import python_path
+from kodkod.ipc.blocking import BlockingChild
 from kodkod.protocol import limits
 
 _PROCESSES = 4
@@ -84,22 +82,21 @@ class _PlainPickler(pickle.Pickler):
 
 class _Renderer:
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._answers: IO[bytes] = io.BytesIO()
+        self._child: BlockingChild | None = None
 
     def ask(self, order: bytes) -> bytes:
-        if self._process is None or self._process.poll() is not None:
+        if self._child is None or self._child.process.poll() is not None:
             self.stop()
-            try:
-                self._process, self._answers = _start()
+            arguments = sandbox.__name__, limits.TEMPLATE_MEMORY, limits.TEMPLATE_SECONDS
+            try:  # in a session that the terminal's Ctrl-C does not reach
+                self._child = BlockingChild(*arguments, stdout=subprocess.DEVNULL, start_new_session=True)
             except OSError as error:
                 raise RendererLost(f"could not start ({error.strerror})") from error
-        process, overdue = self._process, threading.Event()
-        assert process.stdin
+        child, overdue = self._child, threading.Event()
 
         def give_up() -> None:
             overdue.set()
-            process.kill()  # which ends the writing and the reading, too
+            child.process.kill()  # which ends the writing and the reading, too
 
         # A process that is stopped or starved uses no CPU time, so its own timer never ends it.
         patience = limits.TEMPLATE_SECONDS + limits.TEMPLATE_GRACE
@@ -107,10 +104,11 @@ class _Renderer:
         deadline.daemon = True
         try:
             deadline.start()
-            sandbox.write_frame(process.stdin, order)
-            return sandbox.read_frame(self._answers)
-        except (EOFError, BrokenPipeError):
-            status = process.wait()
+            child.connection.send_bytes(order)
+            return child.connection.recv_bytes()
+        except (EOFError, OSError):
+            status = child.exit_status()
+            self.stop()
         except BaseException:  # such as Ctrl-C, after which the next order would get this one's answer
             self.stop()
             raise
@@ -121,38 +119,16 @@ class _Renderer:
         raise RendererLost(f"gave no answer in {patience:g} seconds" if overdue.is_set() else f"ended with {status=}")
 
     def stop(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            with suppress(BrokenPipeError), self._answers, process:
-                process.kill()
+        child, self._child = self._child, None
+        if child is not None:
+            child.close()
 
 
 @cache
 def _renderers(owner: int) -> LifoQueue[_Renderer]:
-    """Those of the process `owner`, since a fork must not share its pipes. The latest to be used comes first."""
+    """The idle renderers of the process `owner`, latest used first. A fork must not share its parent's."""
     idle = LifoQueue[_Renderer]()
     for _ in range(_PROCESSES):
         idle.put(renderer := _Renderer())
         atexit.register(renderer.stop)
     return idle
-
-
-def _start() -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-    """A renderer and its answers. Those have a pipe of their own, since a sitecustomize module may print."""
-    ours, theirs = os.pipe()
-    arguments = map(str, (theirs, limits.TEMPLATE_MEMORY, limits.TEMPLATE_SECONDS))
-    try:
-        process = subprocess.Popen(
-            (sys.executable, "-P", "-m", sandbox.__name__, *arguments),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs],
-            env={**os.environ, "PYTHONPATH": python_path()},
-            start_new_session=True,  # which the terminal's Ctrl-C does not reach
-        )
-    except BaseException:
-        os.close(ours)
-        raise
-    finally:
-        os.close(theirs)
-    return process, open(ours, "rb")

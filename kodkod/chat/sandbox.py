@@ -6,15 +6,13 @@ expression can take any amount of either, without releasing the GIL. So the kern
 
 import json
 import pickle
-import resource
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
-from typing import IO, Any, NoReturn
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -23,28 +21,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kodkod.errors import KodkodError
+from kodkod.ipc.spawn import inherited_channel, limit_cpu_time, limit_memory
 from kodkod.protocol import limits
 
 TEXT, FAULT, TOO_LARGE = b"T", b"F", b"L"  # the first byte of an answer, whose rest is UTF-8
 
 REPLACE_IT = "Put a working one in chat_template.jinja in the model's folder."
 _LONGEST_FAULT = 2000
-_HEADER = 8
-
-
-def write_frame(pipe: IO[bytes], data: bytes) -> None:
-    pipe.write(len(data).to_bytes(_HEADER, "little"))
-    pipe.write(data)
-    pipe.flush()
-
-
-def read_frame(pipe: IO[bytes]) -> bytes:
-    """Raises `EOFError` if the writer is gone."""
-    header = pipe.read(_HEADER)
-    size = int.from_bytes(header, "little")
-    if len(header) < _HEADER or len(data := pipe.read(size)) < size:
-        raise EOFError
-    return data
 
 
 def parse(source: str) -> nodes.Template:
@@ -124,27 +107,13 @@ def _answer(order: bytes) -> bytes:
     return FAULT + fault[:_LONGEST_FAULT].encode(errors="replace")
 
 
-def _address_space() -> int:
-    """What is mapped already. A preloaded allocator or agent may have reserved more than a template is allowed."""
-    try:
-        return int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-    except OSError:
-        return 0
-
-
 def main() -> None:
-    """The arguments are the answers' pipe, the bytes that templates may take, and the CPU seconds for one order."""
-    pipe, memory, seconds = int(sys.argv[1]), _address_space() + int(sys.argv[2]), float(sys.argv[3])
-    for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, but the server may want to drain
-        signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # it ends the process, even within a call to C
-    with suppress(ValueError):  # a lower limit holds already
-        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    with suppress(EOFError), open(pipe, "wb") as answers:
+    """The arguments are the channel, the bytes that templates may take, and the CPU seconds for one order."""
+    limit_memory(int(sys.argv[2]))
+    with suppress(EOFError, OSError), Connection(inherited_channel()) as parent:
         while True:
-            signal.setitimer(signal.ITIMER_PROF, seconds)
-            write_frame(answers, _answer(read_frame(sys.stdin.buffer)))
+            limit_cpu_time(float(sys.argv[3]))
+            parent.send_bytes(_answer(parent.recv_bytes()))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,14 @@
-"""A worker process's end of the socket that it inherits. `child.py` is the other end.
+"""A worker process's end of the socket that it inherits. `parent.py` is the other end.
 
 One thread reads commands and another writes the reports that the socket has no room for, so the main thread never
 waits for the client, and the process ends as soon as the socket closes, even in the middle of a load.
 """
 
 import contextlib
-import logging
 import os
 import pickle
 import select
-import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from kodkod.ipc import messages
-from kodkod.terminal import guard_output
+from kodkod.ipc.spawn import forward_log, inherited_channel
 
 _ALIVE_SECONDS = 0.5
 
@@ -86,18 +83,6 @@ class Link:
                     self._backlog -= 1
 
 
-class _Forwarder(logging.Handler):
-    def __init__(self, link: Link) -> None:
-        super().__init__()
-        self._link = link
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._link.send(messages.Log(record.name, record.levelno, self.format(record)))
-        except Exception:
-            self.handleError(record)
-
-
 def _show_life(link: Link) -> NoReturn:
     while True:
         time.sleep(_ALIVE_SECONDS)
@@ -105,14 +90,8 @@ def _show_life(link: Link) -> NoReturn:
 
 
 def link_to_parent() -> Link:
-    """Take over the socket that the first argument numbers, and send this process's log and warnings through it."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, but the server may want to drain
-        signal.signal(number, signal.SIG_IGN)
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    channel.set_inheritable(False)  # a compiler that outlives this process must not keep the socket open
-    link = Link(channel)
+    """Take over the inherited socket, and send this process's log and warnings through it."""
+    link = Link(socket.socket(fileno=inherited_channel()))
     threading.Thread(target=_show_life, args=[link], daemon=True).start()
-    guard_output()
-    logging.getLogger().addHandler(_Forwarder(link))
-    logging.captureWarnings(True)
+    forward_log(lambda record, text: link.send(messages.Log(record.name, record.levelno, text)))
     return link

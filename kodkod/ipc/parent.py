@@ -1,4 +1,4 @@
-"""The parent's end of a worker process: starting it, its messages, and its end. `link.py` is the other end."""
+"""The parent's end of a worker process: starting it, its messages, and its end. `child.py` is the other end."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,12 @@ import os
 import pickle
 import signal
 import socket
-import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.ipc import messages
-from kodkod.ipc.spawn import python_path
+from kodkod.ipc.spawn import describe_exit, spawn_async
 from kodkod.protocol.limits import LOADING_PATIENCE
 from kodkod.protocol.types import EngineStats
 
@@ -25,7 +24,6 @@ _EXIT_SECONDS = 10.0
 _SLOW_WORK = 1800.0
 """The least seconds that a load may take from one report to the next. Disks and compilers can be slow."""
 
-_STDERR = 2
 _GROUP_POLLS = 60
 _TICK = 0.25  # silence is counted in these, so that a server that was suspended does not blame its worker
 
@@ -149,7 +147,8 @@ class Child(ABC):
         status = await self._exit_status()
         await _end_group(self._process.pid)
         out_of_memory = self._out_of_memory or (self._cause is None and status == -signal.SIGKILL)
-        cause = self._cause = self._cause or _describe_exit(self._role, status, loading=not self._loaded.done())
+        subject, when = f"The {self._role.name}'s process", "" if self._loaded.done() else " while loading the model"
+        cause = self._cause = self._cause or describe_exit(subject, status, self._role.smaller, when)
         if not self._loaded.done():
             self._loaded.set_exception((OutOfMemory if out_of_memory else KodkodError)(cause))
         self._abandon(cause)
@@ -170,30 +169,17 @@ class Child(ABC):
 
 
 async def connect(role: Role) -> Connection:
+    """Start a worker, in a session that the terminal's Ctrl-C does not reach."""
     ours, theirs = socket.socketpair()
-    with theirs:
+    with theirs, contextlib.ExitStack() as on_failure:
         reader, writer = await asyncio.open_connection(sock=ours)
+        on_failure.callback(writer.close)
         try:
-            return Connection(role, await _spawn(role, theirs), reader, writer)
-        except BaseException:
-            writer.close()
-            raise
-
-
-async def _spawn(role: Role, link: socket.socket) -> asyncio.subprocess.Process:
-    """Start the worker on this process's import path, in a session that the terminal's Ctrl-C does not reach."""
-    command = (sys.executable, "-P", "-m", role.module, str(link.fileno()))
-    try:
-        return await asyncio.create_subprocess_exec(
-            *command,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=_STDERR,
-            pass_fds=[link.fileno()],
-            env={**os.environ, "PYTHONPATH": python_path()},
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise KodkodError(f"The {role.name}'s process could not be started: {error}") from error
+            process = await spawn_async(role.module, channel=theirs.fileno(), start_new_session=True)
+        except OSError as error:
+            raise KodkodError(f"The {role.name}'s process could not be started: {error}") from error
+        on_failure.pop_all()
+    return Connection(role, process, reader, writer)
 
 
 async def _end_group(worker: int) -> None:
@@ -204,14 +190,3 @@ async def _end_group(worker: int) -> None:
             await asyncio.sleep(_TICK / 5)
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(-worker, os.WNOHANG)  # in a container, orphans become this process's children
-
-
-def _describe_exit(role: Role, status: int, *, loading: bool) -> str:
-    when = " while loading the model" if loading else ""
-    if status == -signal.SIGKILL:
-        return (
-            f"The {role.name}'s process was killed{when}, most likely because the machine ran out of memory. "
-            f"Close other programs, or use {role.smaller}."
-        )
-    how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-    return f"The {role.name}'s process ended{when} with {how}. Its last output, if any, is in the log."

@@ -2,19 +2,16 @@
 
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from typing import Any, Literal
 
-from kodkod.ipc.spawn import python_path
+from kodkod.ipc.blocking import BlockingChild
 
 _LOG_BYTES = 4000
 _HANGS = 2  # in one family. Each costs the whole time limit, and a wedged driver would hang them all.
@@ -34,20 +31,11 @@ class Fault:
     log: str = ""
 
 
-class _Child:
+class _Child(BlockingChild):
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        command = [sys.executable, "-P", "-m", "kodkod.ipc.pool_worker", str(theirs.fileno())]
-        with theirs:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env={**environment, "PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"},
-            )
+        variables = {**environment, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+        super().__init__("kodkod.ipc.pool_worker", stdout=self._log, stderr=self._log, env=variables)
 
     def ask(self, call: PoolCall, limit: float) -> None:
         self._log.truncate(0)
@@ -58,23 +46,15 @@ class _Child:
         try:
             returned, value = self.connection.recv()
         except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(5)
-            return Fault("died", f"its process {_ending(self._process.returncode)}", self.log())
+            return Fault("died", f"its process {_ending(self.exit_status())}", self.log())
         return value if returned else Fault("raised", value, self.log())
 
     def log(self) -> str:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
         return self._log.read().decode(errors="replace").strip()
 
-    def kill(self) -> None:
-        self._process.kill()
-
     def close(self) -> None:
-        self.kill()
-        with suppress(subprocess.TimeoutExpired):  # a process inside a wedged driver cannot be killed
-            self._process.wait(5)
-        self.connection.close()
+        super().close()
         self._log.close()
 
 
@@ -93,7 +73,7 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         children = [*self._idle, *self._busy]
         for child in children:
-            child.kill()  # all first, as a CUDA context takes a while to go
+            child.process.kill()  # all first, as a CUDA context takes a while to go
         for child in children:
             child.close()
 

@@ -1,15 +1,14 @@
 """The program of a `Pool`'s child: it answers calls until its parent goes away."""
 
 import faulthandler
-import os
 import pkgutil
 import signal
-import sys
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from kodkod.errors import root_cause
+from kodkod.ipc.spawn import inherited_channel
 
 
 def serve(connection: Connection) -> None:
@@ -26,8 +25,6 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     faulthandler.enable()
-    os.set_inheritable(int(sys.argv[1]), False)
     with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        serve(Connection(inherited_channel(ignored=(signal.SIGINT,))))

@@ -1,19 +1,16 @@
 """Where a rank works, and starting its process. Free of torch."""
 
 import json
-import os
 import socket
 import subprocess
-import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kodkod.errors import KodkodError
-from kodkod.ipc.spawn import python_path
+from kodkod.ipc.spawn import spawn
 from kodkod.protocol.types import LoadOptions
 
 _MODULE = "kodkod.engine.parallel.rank_main"
-_STDERR = 2
 
 
 @dataclass(frozen=True)
@@ -49,14 +46,10 @@ class RankConfig:
         )
 
 
-def start_rank(post: RankConfig, link: socket.socket) -> "subprocess.Popen[bytes]":
+def start_rank(post: RankConfig, link: socket.socket) -> subprocess.Popen[bytes]:
     """The rank gets `link` to rank 0, and exits when that closes. It stays in this process's group."""
-    command = sys.executable, "-P", "-m", _MODULE, str(link.fileno()), json.dumps(asdict(post))
-    environment = {**os.environ, "PYTHONPATH": python_path()}
     try:
         with link:
-            return subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=[link.fileno()], env=environment
-            )
+            return spawn(_MODULE, json.dumps(asdict(post)), channel=link.fileno())
     except OSError as error:
         raise KodkodError(f"The process of a rank could not be started: {error}") from error

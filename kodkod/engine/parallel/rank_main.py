@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import signal
 import socket
 import sys
 import time
@@ -13,19 +12,11 @@ from kodkod.engine.parallel import messages
 from kodkod.engine.parallel.channel import Channel, Silence
 from kodkod.engine.parallel.launch import RankConfig
 from kodkod.errors import KodkodError, OutOfMemory
-from kodkod.terminal import guard_output, tell
+from kodkod.ipc.spawn import forward_log, inherited_channel
+from kodkod.terminal import tell
 from kodkod.version import __version__
 
 _PEER_SECONDS = 1.0
-
-
-class _Forwarder(logging.Handler):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(logging.WARNING)
-        self._channel = channel
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(messages.RankLog(self.format(record)[-10_000:]))
 
 
 def _leave(post: RankConfig, cause: str, status: int) -> NoReturn:
@@ -42,15 +33,12 @@ def _ended(post: RankConfig, outcome: messages.End | Exception) -> NoReturn:
 
 
 def main() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or systemd sends these to all, but rank 0 ends it
-        signal.signal(number, signal.SIG_IGN)
-    guard_output()
+    link = socket.socket(fileno=inherited_channel())
     post = RankConfig(**json.loads(sys.argv[2]))
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])), lambda _: None, lambda outcome: _ended(post, outcome))
+    channel = Channel(link, lambda _: None, lambda outcome: _ended(post, outcome))
     channel.send(messages.Hello(__version__))
     channel.start()
-    logging.getLogger().addHandler(_Forwarder(channel))
-    logging.captureWarnings(True)
+    forward_log(lambda _, text: channel.send(messages.RankLog(text[-10_000:])), logging.WARNING)
     try:
         from kodkod.engine.parallel.follower import follow  # takes seconds, in which rank 0 may already be gone
 

@@ -18,6 +18,7 @@ from kodkod.engine.parallel.channel import TICK, Channel, Silence, read_message
 from kodkod.engine.parallel.launch import RankConfig, start_rank
 from kodkod.engine.parallel.messages import End, Hello, RankMessage
 from kodkod.errors import KodkodError, OutOfMemory
+from kodkod.ipc.spawn import describe_exit
 from kodkod.protocol.limits import LOADING_PATIENCE
 from kodkod.version import __version__
 
@@ -198,10 +199,5 @@ def _explain(member: Member, outcome: End | Exception) -> KodkodError:
         status = member.process.wait(_CAUSE_SECONDS / 2)
     except subprocess.TimeoutExpired:
         return KodkodError(f"{member.name} closed its connection.")
-    if status == -signal.SIGKILL:
-        return OutOfMemory(
-            f"{member.name} was killed, most likely because the machine ran out of memory. "
-            "Close other programs, or use a smaller model or cache_size."
-        )
-    how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-    return KodkodError(f"{member.name} ended with {how}. Its last output, if any, is in the log.")
+    cause = describe_exit(member.name, status, "a smaller model or cache_size")
+    return OutOfMemory(cause) if status == -signal.SIGKILL else KodkodError(cause)

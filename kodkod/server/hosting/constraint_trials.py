@@ -6,7 +6,6 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from kodkod.errors import KodkodError
-from kodkod.ipc.spawn import python_path
+from kodkod.ipc.spawn import spawn
 from kodkod.protocol import limits
 from kodkod.protocol.types import Constraint
 from kodkod.server.http.errors import ApiError
@@ -69,13 +68,13 @@ class _Process:
         self._orders, theirs = socket.socketpair()
         self._orders.setblocking(False)
         with theirs, _as_file(spellings) as vocabulary:
-            self._process = subprocess.Popen(
-                (sys.executable, "-P", "-m", trial.__name__, str(theirs.fileno())),
+            self._process = spawn(
+                trial.__name__,
+                channel=theirs.fileno(),
                 stdin=vocabulary,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
                 # glibc would reserve 64 MB at a time for a thread, and the limit on memory counts what is reserved.
-                env={**os.environ, "PYTHONPATH": python_path(), "MALLOC_ARENA_MAX": "1"},
+                env={**os.environ, "MALLOC_ARENA_MAX": "1"},
                 start_new_session=True,
             )
         self._stop = weakref.finalize(self, _stop, self._process, self._orders)

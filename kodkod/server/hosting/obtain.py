@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +14,7 @@ from kodkod.checkpoint.folder import check_folder
 from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import Repository, fetched
-from kodkod.ipc.spawn import python_path
+from kodkod.ipc.spawn import spawn_async
 from kodkod.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
@@ -65,8 +64,7 @@ async def _download(repository: Repository, admit: Callable[[int], None] | None 
 async def _convert(source: Path, output: Path) -> None:
     """In a child, so that this process never holds torch."""
     arguments = ["convert", f"--input={source}", f"--output={output}", "--bits=6", "--format=exl2", "--fast"]
-    environment = {**os.environ, "PYTHONPATH": python_path()}
-    child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", "kodkod", *arguments, env=environment)
+    child = await spawn_async("kodkod", *arguments)
     try:
         status = await child.wait()
     except asyncio.CancelledError:

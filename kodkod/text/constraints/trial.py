@@ -13,11 +13,10 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from kodkod.errors import KodkodError
+from kodkod.ipc.spawn import inherited_channel, limit_cpu_time, limit_memory
 from kodkod.protocol.types import Constraint
 from kodkod.text.constraints.compiler import NAMES, Compiler, Spellings, stack_size
 
@@ -30,14 +29,13 @@ _LONGEST_SPELLING = 64
 def main() -> None:
     """The input is pickled `Spellings`. The argument is a socket that brings two descriptors for each trial: the
     verdict's socket, and a file with the pickled constraint, its CPU seconds and its bytes of memory."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # systemd signals every process, but the server may want to drain
-        signal.signal(number, signal.SIG_IGN)
+    channel = inherited_channel()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no zombies
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     spellings: Spellings = pickle.load(sys.stdin.buffer)
     ids = {text: token for token, text in enumerate(spellings.tokens) if token not in spellings.ends}
     compiler = Compiler(spellings, partial(_spell, ids))
-    with socket.socket(fileno=int(sys.argv[1])) as orders:
+    with socket.socket(fileno=channel) as orders:
         while descriptors := socket.recv_fds(orders, 1, 2)[1]:
             _fork(partial(_supervise, compiler, *descriptors))
             for descriptor in descriptors:
@@ -83,18 +81,15 @@ def _supervise(compiler: Compiler, verdict: int, order: int) -> None:
 
 def _try(compiler: Compiler, constraint: Constraint, seconds: float, memory: int, verdict: int) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust's last words are no news for the log
-    mapped = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-    with suppress(ValueError):  # a lower limit holds already
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + stack_size(constraint) + memory,) * 2)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # it ends the process, even within a call to Rust
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    limit_memory(stack_size(constraint) + memory)
+    limit_cpu_time(seconds)
     try:
         kind, text = TRANSLATION, compiler.compile(constraint)[0]
     except KodkodError as error:
         kind, text = FAULT, str(error)
     except MemoryError:
         os.abort()
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    limit_cpu_time(0)
     _send(verdict, kind, text)
 
 
