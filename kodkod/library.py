@@ -23,13 +23,10 @@ from kodkod.chat.endings import Endings, endings
 from kodkod.chat.prompt import Writer
 from kodkod.chat.template import load_template
 from kodkod.checkpoint.folder import check_draft, check_folder
-from kodkod.checkpoint.reader import Checkpoint
 from kodkod.checkpoint.versions import has_changed, version_of
 from kodkod.engine.core import Engine
 from kodkod.engine.devices.budgets import check_room
-from kodkod.engine.draft.loading import DraftLoader
-from kodkod.engine.parallel.leader import load_any
-from kodkod.engine.process.adapter_swap import AdapterSwapper
+from kodkod.engine.process.adapter_swap import load_engine
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import Repository, fetched, locate
@@ -177,12 +174,11 @@ class Model:
         self._tokenizer = Tokenizer(options.folder)
         self._template = load_template(options.folder, self._tokenizer.special_tokens)
         check_draft(options)
-        draft = DraftLoader()
-        base = load_any(Checkpoint(options.folder), options, fit=draft.fit)
         self._engines: list[Engine] = []  # one, until the model is closed
-        self._free = weakref.finalize(self, _free, self._engines, base.model.rank_group)
+        rank_groups: list[RankGroup] = []  # one, with tensor parallelism
+        self._free = weakref.finalize(self, _free, self._engines, rank_groups)
         try:
-            self._engines.append(AdapterSwapper(base, self._tokenizer, draft.model).engine)
+            self._engines.append(load_engine(options, self._tokenizer, on_start=rank_groups.append).engine)
             if has_changed(version):
                 raise KodkodError(f"The files of {options.folder} changed while it loaded. Load it again.")
         except BaseException:
@@ -343,10 +339,10 @@ class Model:
             raise
 
 
-def _free(engines: list[Engine], rank_group: RankGroup) -> None:
+def _free(engines: list[Engine], rank_groups: list[RankGroup]) -> None:
     """When a model is closed or dropped, and at exit. The engine's graphs must go before the ranks' group does."""
     engines.clear()
-    if rank_group.shared:
+    for rank_group in rank_groups:
         gc.collect()
         rank_group.close()
 

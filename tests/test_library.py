@@ -189,13 +189,13 @@ def test_a_model_and_its_draft_load_by_hugging_face_id(tmp_path, monkeypatch):
 
 
 def test_files_that_change_during_a_load_fail_it(tmp_path, monkeypatch):
-    folder, load_any = tiny.dense(tmp_path), kodkod.library.load_any
+    folder, load_engine = tiny.dense(tmp_path), kodkod.library.load_engine
 
     def replace_then_load(*arguments, **keywords):
         (folder / "generation_config.json").write_text("{}")
-        return load_any(*arguments, **keywords)
+        return load_engine(*arguments, **keywords)
 
-    monkeypatch.setattr(kodkod.library, "load_any", replace_then_load)
+    monkeypatch.setattr(kodkod.library, "load_engine", replace_then_load)
     with pytest.raises(kodkod.KodkodError, match="changed while it loaded"):
         kodkod.load(folder, devices="cpu")
 

@@ -1,19 +1,24 @@
-"""An engine whose adapters can be replaced while its weights stay loaded."""
+"""Loads an engine, for the worker or the library, and replaces its adapters while the weights stay loaded."""
 
 import gc
 import logging
 import traceback
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
-from kodkod.engine.draft.loading import with_draft
+from kodkod.engine.draft.loading import DraftLoader, with_draft
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import LoadedModel
+from kodkod.engine.parallel.leader import load_any
 from kodkod.engine.process.messages import Adapted
+from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError
-from kodkod.protocol.types import Adapter
+from kodkod.protocol.types import Adapter, LoadOptions
+from kodkod.system.progress import Progress
 from kodkod.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -30,6 +35,9 @@ class AdapterSwapper:
             self._model = base.ready()
             self.engine = start_engine(self._model)
         self.info = with_draft(base.model.info, base.options, draft)
+        self.on_cpu = base.options.cpu_moe_offload_layers > 0 or any(
+            segment.device.type == "cpu" for segment in base.model.segments
+        )
 
     def set_adapters(self, adapters: tuple[Adapter, ...]) -> Adapted:
         """A new engine takes over, since the graphs and the cached prefixes belong to the adapters that made them.
@@ -62,6 +70,19 @@ class AdapterSwapper:
         for segment in self._model.segments:
             if segment.device.type == "cuda":
                 torch.cuda.synchronize(segment.device)
+
+
+def load_engine(
+    options: LoadOptions,
+    tokenizer: Tokenizer,
+    on_start: Callable[[RankGroup], None],
+    on_failure: Callable[[KodkodError], None] | None = None,
+    progress: Progress | None = None,
+) -> AdapterSwapper:
+    """Load the model and any draft model, from folders that have been checked. The callbacks are `load_any`'s."""
+    draft = DraftLoader(progress)
+    loaded = load_any(Checkpoint(options.folder), options, progress, on_start, on_failure, draft.fit)
+    return AdapterSwapper(loaded, tokenizer, draft.model)
 
 
 def _explain(error: Exception) -> str:

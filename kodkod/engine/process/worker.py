@@ -37,29 +37,19 @@ def _load(options: LoadOptions, link: Link, heartbeat: Heartbeat) -> "AdapterSwa
     tokenizer = Tokenizer(options.folder)
     check_draft(options)
     # Importing torch takes seconds, so it comes after the checks, and after the link can report its failure.
-    from kodkod.checkpoint.reader import Checkpoint
-    from kodkod.engine.draft.loading import DraftLoader
-    from kodkod.engine.parallel.leader import load_any
-    from kodkod.engine.process.adapter_swap import AdapterSwapper
+    from kodkod.engine.process.adapter_swap import load_engine
 
-    def progress(done: int, total: int) -> None:
-        link.send(messages.LoadStep(done, total))
-
-    draft = DraftLoader(progress)
-    base = load_any(
-        Checkpoint(options.folder),
+    swapper = load_engine(
         options,
-        progress,
+        tokenizer,
         on_start=lambda rank_group: link.before_exit.append(rank_group.dismiss),
         on_failure=partial(_fail, link),
-        fit=draft.fit,
+        progress=lambda done, total: link.send(messages.LoadStep(done, total)),
     )
-    live = AdapterSwapper(base, tokenizer, draft.model)
     _freeze()
-    on_cpu = any(segment.device.type == "cpu" for segment in base.model.segments)
-    heartbeat.loaded(live.engine.stats(), on_cpu or options.cpu_moe_offload_layers > 0)
-    link.send(live.info)
-    return live
+    heartbeat.loaded(swapper.engine.stats(), swapper.on_cpu)
+    link.send(swapper.info)
+    return swapper
 
 
 def _freeze() -> None:
@@ -68,43 +58,43 @@ def _freeze() -> None:
     gc.freeze()
 
 
-def _set_adapters(live: "AdapterSwapper", adapters: tuple[Adapter, ...]) -> messages.Adapted:
+def _set_adapters(swapper: "AdapterSwapper", adapters: tuple[Adapter, ...]) -> messages.Adapted:
     gc.unfreeze()  # or the cycles of the engine that is replaced would never be freed
-    outcome = live.set_adapters(adapters)
+    outcome = swapper.set_adapters(adapters)
     _freeze()
     return outcome
 
 
-def _obey(command: object, live: "AdapterSwapper", link: Link, heartbeat: Heartbeat) -> None:
+def _obey(command: object, swapper: "AdapterSwapper", link: Link, heartbeat: Heartbeat) -> None:
     match command:
         case messages.Submit(requests):
             for request in requests:
-                live.engine.submit(request)
+                swapper.engine.submit(request)
         case messages.Cancel(ids):
             for request_id in ids:
-                live.engine.cancel(request_id)
+                swapper.engine.cancel(request_id)
         case messages.AskStats():
-            link.send(live.engine.stats())
+            link.send(swapper.engine.stats())
         case messages.SetAdapters(adapters):
-            heartbeat.rest(live.engine.stats())
-            link.send(_set_adapters(live, adapters))
+            heartbeat.rest(swapper.engine.stats())
+            link.send(_set_adapters(swapper, adapters))
 
 
-def _serve(live: "AdapterSwapper", link: Link, heartbeat: Heartbeat) -> NoReturn:
+def _serve(swapper: "AdapterSwapper", link: Link, heartbeat: Heartbeat) -> NoReturn:
     while True:
-        if not (busy := live.engine.busy):
-            heartbeat.rest(live.engine.stats())
+        if not (busy := swapper.engine.busy):
+            heartbeat.rest(swapper.engine.stats())
         # Only those that have come by now, or a flood of commands would keep the engine from stepping.
         for _ in range(link.commands.qsize() or int(not busy)):
             command = link.commands.get()
-            heartbeat.work(live.engine.stats())
-            _obey(command, live, link, heartbeat)
-        if live.engine.busy:
-            heartbeat.work(live.engine.stats())
-            passes = live.engine.passes
-            if events := live.engine.step():
+            heartbeat.work(swapper.engine.stats())
+            _obey(command, swapper, link, heartbeat)
+        if swapper.engine.busy:
+            heartbeat.work(swapper.engine.stats())
+            passes = swapper.engine.passes
+            if events := swapper.engine.step():
                 link.send(messages.Stepped(events))
-            if live.engine.passes != passes:
+            if swapper.engine.passes != passes:
                 heartbeat.progress()
 
 
