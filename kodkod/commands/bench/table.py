@@ -78,7 +78,7 @@ def _prefill(cells: Sequence[PrefillTiming], causes: _Causes) -> list[str]:
         )
         for cell in cells
     ]
-    return _table("PrefillTiming", ("context", "tokens/s", "first token, ms"), rows)
+    return _table("Prefill", ("context", "tokens/s", "first token, ms"), rows)
 
 
 def _products(cells: Sequence[ProductTiming], causes: _Causes) -> list[str]:

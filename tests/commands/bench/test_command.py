@@ -66,7 +66,7 @@ def test_the_table():
         "      128      8       1000.0  125.0        50%",
         "    16384      8  skipped [1]      -          -",
         "",
-        "PrefillTiming",
+        "Prefill",
         "  context  tokens/s  first token, ms",
         "      128      6400             20.0",
         "",
