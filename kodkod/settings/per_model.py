@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kodkod.checkpoint.folder import check_folder, read_config
 from kodkod.errors import KodkodError
+from kodkod.models.registry import read_architecture
 from kodkod.settings import sources
-from kodkod.settings.drafts import usable_draft
 from kodkod.settings.schema import KEYS, Settings
 from kodkod.system.files import inside
 
@@ -35,7 +36,7 @@ def settings_for(
     asked, own = _per_model(body, base), _per_model(file, base)
     for name in (name for name in own if asked.get(name, own[name]) != own[name] and KEYS[name].shape != "variables"):
         logger.warning("%s outranks the load request's value.", file[name].where)
-    return usable_draft(_lay_over(_lay_over(settings, asked), own))
+    return _usable_draft(_lay_over(_lay_over(settings, asked), own))
 
 
 def _inherited(base: Settings) -> Settings:
@@ -90,3 +91,24 @@ def _lay_over(weaker: Settings, values: dict[str, Any]) -> Settings:
         name: {**getattr(weaker, name), **value} for name, value in values.items() if KEYS[name].shape == "variables"
     }
     return replace(weaker, **(implied | values | merged))
+
+
+def _usable_draft(settings: Settings) -> Settings:
+    """The settings without a draft model that is not used. One that is missing or cannot run is an error."""
+    mode, name = settings.draft_mode, settings.draft_model_name
+    if mode == "mtp":
+        logger.warning(
+            "draft_mode is mtp, which has no effect in kodkod: multi-token prediction heads are not loaded. "
+            "Use ngram, or model with a draft_model_name."
+        )
+    elif name and mode != "model":
+        logger.warning("draft_model_name has no effect, since draft_mode is %s. Set that to model.", mode)
+    drafting = settings.drafting
+    if drafting is None or drafting.folder is None:
+        return replace(settings, draft_model_name=None)
+    try:
+        check_folder(drafting.folder)
+        read_architecture(read_config(drafting.folder), str(drafting.folder))
+    except KodkodError as error:
+        raise KodkodError(f"The draft model '{name}' cannot be used. {error} Or remove draft_model_name.") from error
+    return settings

@@ -68,3 +68,20 @@ def held_back() -> Iterator[None]:
             handler.removeFilter(hold)
             for record in held:
                 handler.handle(record)
+
+
+@contextmanager
+def warnings_logged() -> Iterator[list[str]]:
+    """Collect the warnings of this block, such as a fallback to slower kernels, for a report to repeat."""
+    messages: list[str] = []
+
+    class Listener(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    logger, listener = logging.getLogger("kodkod"), Listener(logging.WARNING)
+    logger.addHandler(listener)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(listener)

@@ -21,7 +21,7 @@ from kodkod.errors import KodkodError
 from kodkod.models.shapes import BITS, SHAPES
 from kodkod.protocol.types import LoadOptions
 from kodkod.settings.schema import KEYS, flag_for
-from kodkod.system.fallbacks import warnings_logged
+from kodkod.system.logs import warnings_logged
 from kodkod.terminal import show
 
 _LOAD_KEYS = ("cache_mode", "kernels", "devices", "gpu_layers", "cpu_moe_offload_layers")

@@ -17,7 +17,7 @@ from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.kernels.checks.comparison import Disagreement
 from kodkod.protocol.types import PAGE_SIZE, CacheMode, Failed, KernelChoice, LoadOptions, Output, Request, Sampling
-from kodkod.system.fallbacks import warnings_logged
+from kodkod.system.logs import warnings_logged
 
 _BATCH_SLOTS = 4
 _PROMPTS = (3, 60, 20)  # the second crosses into a new page as it decodes

@@ -5,7 +5,7 @@ import importlib.util
 
 from kodkod.commands.doctor.facts import Card, CardState, Torch, Triton
 from kodkod.kernels.gpu.runtime import toolchain
-from kodkod.system.fallbacks import warnings_logged
+from kodkod.system.logs import warnings_logged
 
 
 def read_torch() -> Torch:
