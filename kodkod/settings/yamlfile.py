@@ -4,7 +4,6 @@ Files are composed into nodes and never constructed. Values thus keep their line
 read the branch name 6_5 as the number 65), and no tag can build an object.
 """
 
-import codecs
 import math
 import re
 from collections.abc import Callable
@@ -46,23 +45,22 @@ def read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
 
 def parse_entries(data: bytes, source: str) -> list[tuple[str, yaml.Node]]:
     """Like `read_entries`, for the bytes of the file that `source` names."""
-    try:
-        root = compose(_decode(data).replace("\N{NO-BREAK SPACE}", " "), source)  # these come with text from web pages
-    except UnicodeError as error:
-        raise KodkodError(f"{source} is not UTF-8 text. Save it again with the encoding UTF-8.") from error
+    root = compose(data, source)
     return [] if root is None or _is_blank(root) else entries(root)
 
 
-def compose(text: str, source: str) -> yaml.Node | None:
-    """`source` names the text in messages."""
+def compose(text: str | bytes, source: str) -> yaml.Node | None:
+    """The root node of a text, or of a file's bytes. `source` names them in messages."""
     try:
         loader = _Loader(text)
         loader.name = source
+        if isinstance(text, bytes):  # settings that were copied from a web page are indented with these
+            loader.buffer = loader.buffer.replace("\N{NO-BREAK SPACE}", " ")
         return loader.get_single_node()
     except (ValueError, OverflowError) as error:  # an escape or a version number that is out of range
         raise KodkodError(f"{source}, line {loader.line + 1}: this is not valid YAML. {_BACKSLASH_HINT}") from error
     except yaml.reader.ReaderError as error:
-        raise KodkodError(f"{source} is not UTF-8 text. Save it again with the encoding UTF-8.") from error
+        raise KodkodError(_explain_unreadable(source, error)) from error
     except yaml.MarkedYAMLError as error:
         raise KodkodError(_explain(source, error)) from error
     except RecursionError as error:
@@ -98,22 +96,6 @@ def has_own_tag(node: yaml.Node) -> bool:
 
 def place(node: yaml.Node) -> str:
     return f"{node.start_mark.name}, line {node.start_mark.line + 1}"
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data:  # UTF-16 without its mark: the zero is the high byte of an ASCII character
-        return data.decode("utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le")
-    # Line by line, since a UTF-8 file may have been given a comment by an editor that writes Windows-1252.
-    return "".join(map(_decode_line, data.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)))
-
-
-def _decode_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeError:
-        return line.decode("cp1252", errors="replace")
 
 
 def _pairs(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
@@ -191,6 +173,15 @@ def _is_blank(node: yaml.Node) -> bool:
     if not isinstance(node, yaml.ScalarNode):
         return False
     return node.tag == _STANDARD + "null" or not node.value.strip() or (node.value, node.style) == ("None", None)
+
+
+def _explain_unreadable(source: str, error: yaml.reader.ReaderError) -> str:
+    """PyYAML reads UTF-8, and UTF-16 with a byte order mark. It calls the encoding "unicode" once it has decoded."""
+    if error.encoding == "unicode" and error.character:
+        return f"{source} holds the control character U+{error.character:04X}, which YAML forbids. Remove it."
+    zeros = "it holds zero bytes, as UTF-16 without a byte order mark does"
+    cause = f"byte {error.position} is invalid" if error.character else zeros
+    return f"{source} is not UTF-8 text: {cause}. Save it again with the encoding UTF-8."
 
 
 def _explain(source: str, error: yaml.MarkedYAMLError) -> str:

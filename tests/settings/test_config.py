@@ -99,7 +99,7 @@ def test_p34_blank_means_default(content, caplog):
     assert load(content, {"port": ""}, {"TABBY_NETWORK_HOST": ""}) == Settings() and not caplog.messages
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_p34_files_from_windows_and_web_pages(encoding):
     content = "network:\r\n\xa0 port:\xa05001\r\n# it\u2019s\u2026\r\nmodel:\r\n  model_name: modèle\r\n".encode(
         encoding
@@ -108,8 +108,18 @@ def test_p34_files_from_windows_and_web_pages(encoding):
     assert Path("config.yml").read_bytes() == content and os.listdir() == ["config.yml"]
 
 
-def test_a_windows_1252_comment_leaves_utf_8_values_alone():
-    assert load("# été\n".encode("cp1252") + "model:\n  model_name: été\n".encode()).model_name == "été"
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("# été\n".encode("cp1252"), "not UTF-8 text: byte 2 is invalid. Save it again"),
+        ("model:\n".encode("utf-16-le"), "not UTF-8 text: .*UTF-16 without a byte order mark.* Save it again"),
+        ("model:\n".encode("utf-16-be"), "not UTF-8 text: .*UTF-16 without a byte order mark.* Save it again"),
+        (b"model:\n  model_name: \x1b[1ma\n", r"control character U\+001B.* Remove it"),
+    ],
+)
+def test_a_file_that_is_not_text_names_the_cause_and_the_fix(content, message):
+    with pytest.raises(KodkodError, match=rf"config\.yml .*{message}"):
+        load(content)
 
 
 @pytest.mark.parametrize(

@@ -91,9 +91,9 @@ def test_a_placeholder_is_never_a_key(path, caplog, placeholder):
         "\ufeffapi_key: a\r\nApi Key: b\r\n",
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_every_key_counts(path, content, encoding):
-    path.write_text(content, encoding=encoding)
+    path.write_text(content.removeprefix("\ufeff") if encoding == "utf-16" else content, encoding=encoding)
     assert KeyFile(path).keys() == Keys(("a", "b"), ())
 
 
