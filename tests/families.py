@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from kodkod.engine.formats import find_linear
+from kodkod.engine.formats.registry import find_linear
 from kodkod.kernels.reference.dequantize import dequantize
 from tests import tiny
 from tests.vectors import as_checkpoint

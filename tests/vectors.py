@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats import find_linear
+from kodkod.engine.formats.registry import find_linear
 
 VECTORS = Path(__file__).parent / "data" / "vectors"
 LAYERS = sorted(

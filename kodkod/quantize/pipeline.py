@@ -11,8 +11,7 @@ from torch import Tensor
 from kodkod.checkpoint.headers import read_header
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.oom import is_out_of_memory
-from kodkod.engine.formats import find_linear
-from kodkod.engine.formats.stored import StoredQuantized
+from kodkod.engine.formats.registry import find_linear
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.models.specs import BlockSpec, MatrixSpec
@@ -132,7 +131,6 @@ class _Conversion:
 
         def read(matrix: MatrixSpec) -> Tensor:
             linear = find_linear(stored, matrix.name, matrix.in_features, matrix.out_features)
-            assert isinstance(linear, StoredQuantized)
             return dequantize(linear.read(self.device))
 
         return PlainBlock.read(self.scheme.source, spec, self.device, read)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kodkod.checkpoint.folder import check_folder, read_headers
 from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.formats.registry import FORMATS
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 Copies = Mapping[MatrixSpec, int]
 """The matrices that get a layout of their own, and how many are stored in each."""
 
+_QUANTIZED = tuple(f".{format.tensors[0]}" for format in FORMATS if format.quantized)
 _VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
 
@@ -37,7 +39,7 @@ class SourceModel:
     def __init__(self, folder: Path) -> None:
         check_folder(folder)
         self.folder, self.checkpoint = folder, Checkpoint(folder)
-        if any(name.endswith((".q_weight", ".trellis", ".qweight")) for name in self.checkpoint):
+        if any(name.endswith(_QUANTIZED) for name in self.checkpoint):
             raise KodkodError(
                 f"{folder} is already quantized, and rounding it again would add to its error. "
                 "Convert the original FP16 or BF16 model."

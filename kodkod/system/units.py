@@ -12,3 +12,7 @@ def size_text(nbytes: float) -> str:
 
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit

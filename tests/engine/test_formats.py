@@ -7,7 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.engine.formats import find_embedding, find_linear, load_projection
+from kodkod.engine.formats.embedding import find_embedding
+from kodkod.engine.formats.projection import load_projection
+from kodkod.engine.formats.registry import find_linear
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.projection import OnlyMatrix

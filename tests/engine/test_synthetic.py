@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kodkod.engine.core import Engine
-from kodkod.engine.formats import find_linear
+from kodkod.engine.formats.registry import find_linear
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
 from kodkod.errors import KodkodError

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kodkod.engine.formats import find_linear
+from kodkod.engine.formats.registry import find_linear
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.weights import TrellisWeights
@@ -102,7 +102,7 @@ def read_damaged(chance, vectors, folder):
     else:
         tensors = damaged_tensors(chance, tensors)
     linear = find_linear(as_checkpoint(folder, tensors), "layer", *widths)
-    return linear.read(CPU) if linear.format in ("EXL2", "EXL3", "GPTQ") else None
+    return linear.read(CPU) if linear.format.quantized else None
 
 
 @counts(150, 2000)

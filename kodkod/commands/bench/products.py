@@ -13,8 +13,7 @@ from kodkod.commands.bench.device import graph_seconds, last_cache_bytes
 from kodkod.commands.bench.plan import BenchPlan
 from kodkod.commands.bench.report import ProductTiming
 from kodkod.commands.bench.source import BenchModel
-from kodkod.engine.formats import find_linear, has_linear
-from kodkod.engine.formats.stored import StoredQuantized
+from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.weights import Linear
 from kodkod.models.specs import Architecture, MatrixSpec
@@ -85,7 +84,7 @@ def int4(matrix: MatrixSpec, device: torch.device) -> Contender:
 def _ours(source: BenchModel, kernels: Kernels, matrix: MatrixSpec) -> Contender:
     if has_linear(source.checkpoint, matrix.name):
         stored = find_linear(source.checkpoint, matrix.name, matrix.in_features, matrix.out_features)
-        if isinstance(stored, StoredQuantized):
+        if stored.format.quantized:
             size = stored.nbytes(kernels.costs)
             return Contender(lambda: kernels.linear(stored.read(kernels.device)), size, kernels.dtype)
     raise Skipped("The matrix is not quantized, so kodkod uses torch's own product.")

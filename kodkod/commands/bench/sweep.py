@@ -42,7 +42,7 @@ class Timing:
 
 
 def measure_sweep(source: BenchModel, wishes: Wishes) -> BenchReport:
-    if not {"EXL2", "EXL3", "GPTQ"} & set(source.stored.formats):
+    if not source.stored.quantized:
         raise KodkodError(f"Launch settings are for quantized matrices, and {source.name} has none. Use one that has.")
     plan = wishes.plan(on_cpu=source.device.type == "cpu")
     kinds = [block.attention for block in source.architecture.blocks]

@@ -7,7 +7,7 @@ from kodkod.checkpoint.folder import check_folder, is_weights
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.eval.text import first_tokens
 from kodkod.engine.devices.budgets import device_names
-from kodkod.engine.formats import find_linear, has_linear
+from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
@@ -48,8 +48,8 @@ class EvalSubject:
         """Those of the embedding, where it stands in for the head."""
         checkpoint, head = self.checkpoint, self.stored.architecture.head
         if has_linear(checkpoint, head.name):
-            layer = find_linear(checkpoint, head.name, head.in_features, head.out_features).layer
-            return 8 * layer.stored_bytes / layer.stored_weights
+            linear = find_linear(checkpoint, head.name, head.in_features, head.out_features)
+            return 8 * linear.stored_bytes / linear.stored_weights
         prefix = f"{self.stored.architecture.embedding}."
         return 8 * sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(prefix)) / head.size
 

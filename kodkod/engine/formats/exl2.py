@@ -10,33 +10,33 @@ from torch import Tensor
 from kodkod.checkpoint.reader import ALL, Index
 from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
-from kodkod.engine.formats.stored import LayerTensors, StoredQuantized, round_up
+from kodkod.engine.formats.stored import LayerTensors, WeightFormat
 from kodkod.kernels.ops.weights import GroupedWeights
+from kodkod.system.units import round_up
 
-RUN = 32
+ALIGNMENT = 32
 """Stored rows that fill whole words at any width, and the multiple that columns are padded to."""
 
-_WIDTHS = (2, 3, 4, 5, 6, 8)
+WIDTHS = (2, 3, 4, 5, 6, 8)
 
 
-def find(layer: LayerTensors) -> StoredQuantized:
-    columns, part = round_up(layer.out_features, RUN), layer.part
+def _check(layer: LayerTensors) -> int:
+    columns, part = round_up(layer.out_features, ALIGNMENT), layer.part
     size = layer.require("q_weight", (torch.int32,), None, columns)
     size += layer.require("q_scale", (torch.int32,), None, columns // 8)
-    size = size * round_up(len(part.outputs), RUN) // columns
+    size = size * round_up(len(part.outputs), ALIGNMENT) // columns
     groups = layer.shape("q_scale")[0]
     size += layer.require("q_scale_max", (torch.float16,), groups)
     size += layer.require("q_groups", (torch.int16,), 2 * groups)
     size += layer.require("q_invperm", (torch.int32, torch.int16), layer.in_features)
-    size = size * len(part.inputs) // layer.in_features + 2 * layer.require_bias(columns)
-    return StoredQuantized("EXL2", layer, size, lambda device: _read(layer, device))
+    return size * len(part.inputs) // layer.in_features + 2 * layer.require_bias(columns)
 
 
-def deal(layer: LayerTensors, counts: Sequence[int], rank: int) -> Tensor:
-    """The inputs that a rank can hold, in stored order. Each count is a multiple of `RUN`."""
+def _deal(layer: LayerTensors, counts: Sequence[int], rank: int) -> Tensor:
+    """The inputs that a rank can hold, in stored order. Each count is a multiple of `ALIGNMENT`."""
     widths, sizes = list[int](), list[int]()
     for width, size in zip(*_groups(layer), strict=True):
-        if sizes and sizes[-1] % RUN:
+        if sizes and sizes[-1] % ALIGNMENT:
             sizes[-1] += size
         else:
             widths.append(width)
@@ -53,7 +53,7 @@ def _read(layer: LayerTensors, device: torch.device) -> GroupedWeights:
         order = torch.arange(len(part.inputs))
     sections, sources = regular_sections([widths[group] for group in groups.tolist()], sizes)
     whole = part.outputs == range(layer.out_features)
-    columns = slice(0, round_up(layer.out_features, RUN)) if whole else padded_index(part.outputs, RUN)
+    columns = slice(0, round_up(layer.out_features, ALIGNMENT)) if whole else padded_index(part.outputs, ALIGNMENT)
     return GroupedWeights(
         words=layer.read_part("q_weight", words, columns, device),
         sections=sections,
@@ -69,11 +69,11 @@ def _read(layer: LayerTensors, device: torch.device) -> GroupedWeights:
 
 
 def _keep(widths: list[int], sizes: list[int], rows: Tensor) -> tuple[Tensor, Index, list[int]]:
-    """For stored rows that come in whole runs: their groups, their rows of q_weight, and the rows of each group."""
+    """The groups of stored rows that come in whole runs, their rows of q_weight, and the rows of each group."""
     group_of = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    assert torch.equal(rows, (rows[::RUN, None] // RUN * RUN + torch.arange(RUN)).flatten())
-    bits = torch.tensor(widths)[group_of[::RUN]]  # of each run, and so its words
-    runs, offsets = rows[::RUN] // RUN, torch.arange(max(_WIDTHS))
+    assert torch.equal(rows, (rows[::ALIGNMENT, None] // ALIGNMENT * ALIGNMENT + torch.arange(ALIGNMENT)).flatten())
+    bits = torch.tensor(widths)[group_of[::ALIGNMENT]]  # of each run, and so its words
+    runs, offsets = rows[::ALIGNMENT] // ALIGNMENT, torch.arange(max(WIDTHS))
     words = ((bits.cumsum(0) - bits)[runs, None] + offsets)[offsets < bits[runs, None]]
     groups, counts = torch.unique_consecutive(group_of[rows], return_counts=True)
     return groups, words, counts.tolist()
@@ -93,17 +93,14 @@ def _groups(layer: LayerTensors) -> tuple[list[int], list[int]]:
     table = (layer.read("q_groups").int() & 0xFFFF).tolist()
     widths, starts = table[::2], [*table[1::2], layer.shape("q_weight")[0]]
     bits = [32 * (end - start) for start, end in pairwise(starts)]
-    if any(width not in _WIDTHS or n <= 0 or n % (16 * width) for width, n in zip(widths, bits, strict=True)):
+    if any(width not in WIDTHS or n <= 0 or n % (16 * width) for width, n in zip(widths, bits, strict=True)):
         raise layer.damaged("its q_groups is not a table of EXL2 groups")
     sizes = [n // width for width, n in zip(widths, bits, strict=True)]
     if starts[0] != 0 or sum(sizes) != layer.in_features:
         raise layer.damaged(f"its groups hold {sum(sizes)} inputs where {layer.in_features} are expected")
-    if any(section.rows % RUN for section in regular_sections(widths, sizes)[0]):
+    if any(section.rows % ALIGNMENT for section in regular_sections(widths, sizes)[0]):
         raise layer.damaged("its q_groups changes the bit width inside a run of 32 rows")
     return widths, sizes
-
-
-ALIGNMENT = 32  # of input features, of groups and of padded outputs
 
 
 @dataclass(frozen=True)
@@ -115,6 +112,18 @@ class QuantGroup:
 
 
 def stored_bits(group: QuantGroup, out_features: int) -> int:
-    """The group's share of the five tensors."""
-    columns = out_features + -out_features % ALIGNMENT
+    """The bits that a group takes in the five tensors."""
+    columns = round_up(out_features, ALIGNMENT)
     return (group.rows * group.bits + 4) * columns + 32 * group.rows + 32 + 16
+
+
+EXL2 = WeightFormat(
+    name="EXL2",
+    tensors=("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
+    check=_check,
+    read=_read,
+    group_table="q_scale",
+    input_unit=ALIGNMENT,
+    permuted=lambda layer: True,
+    deal=_deal,
+)

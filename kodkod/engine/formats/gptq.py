@@ -13,16 +13,16 @@ from kodkod.checkpoint.folder import gptq_layout
 from kodkod.checkpoint.reader import ALL, Checkpoint
 from kodkod.engine.formats.cut import listed, padded_index
 from kodkod.engine.formats.groups import deal_rows, read_nibbles, regular_sections
-from kodkod.engine.formats.stored import FLOATS, LayerTensors, StoredQuantized
+from kodkod.engine.formats.stored import FLOATS, LayerTensors, WeightFormat
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import GroupedWeights, column_blocks
 from kodkod.system.files import read_optional_json
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-def find(layer: LayerTensors) -> StoredQuantized:
+def _check(layer: LayerTensors) -> int:
     _refuse_lookalikes(layer)
     size = layer.require("qweight", (torch.int32,), layer.in_features // 8, layer.out_features)
     size += layer.require("scales", FLOATS, None, layer.out_features)
@@ -33,18 +33,17 @@ def find(layer: LayerTensors) -> StoredQuantized:
         layer.require("g_idx", (torch.int32, torch.int64), layer.in_features)
     inputs, outputs = len(layer.part.inputs), len(layer.part.outputs)
     size = size * inputs * outputs // (layer.in_features * layer.out_features)
-    size += 4 * inputs + 2 * layer.require_bias(layer.out_features)
-    return StoredQuantized("GPTQ", layer, size, lambda device: _read(layer, device))
+    return size + 4 * inputs + 2 * layer.require_bias(layer.out_features)
 
 
-def is_permuted(layer: LayerTensors) -> bool:
+def _is_permuted(layer: LayerTensors) -> bool:
     """Whether a group's inputs lie apart, as after act-order."""
     if not layer.checkpoint.readable:
         return bool(_embedded(layer.checkpoint).get("desc_act"))
     return layer.has("g_idx") and bool((layer.read("g_idx").diff() < 0).any())
 
 
-def deal(layer: LayerTensors, counts: Sequence[int], rank: int) -> Tensor:
+def _deal(layer: LayerTensors, counts: Sequence[int], rank: int) -> Tensor:
     """The inputs that a rank can hold without sharing groups with another."""
     ranked, inputs = _group_of_each_input(layer, None).sort(stable=True)
     sizes = torch.unique_consecutive(ranked, return_counts=True)[1].tolist()
@@ -112,7 +111,7 @@ def _zero_offset(folder: Path, settings: dict[str, Any], zeros: Tensor) -> int:
 @functools.cache  # once for a model, not for each of its layers
 def _warn_mislabelled(folder: Path, labelled_offset: int) -> None:
     labelled, stored = ("gptq", "gptq_v2") if labelled_offset else ("gptq_v2", "gptq")
-    log.warning(
+    logger.warning(
         f"{folder} is labelled {labelled}, but its zero points are those of a symmetric model with "
         f'"checkpoint_format": "{stored}", so it is read as that.'
     )
@@ -149,3 +148,18 @@ def _reorder(words: Tensor, order: Tensor) -> Tensor:
     for columns in column_blocks(8 * len(words), words.shape[1]):
         reordered[:, columns] = pack(unpack(words[:, columns], 4, dim=0)[order].T, 4).T
     return reordered
+
+
+GPTQ = WeightFormat(
+    name="GPTQ",
+    tensors=("qweight", "qzeros", "scales", "g_idx"),
+    check=_check,
+    read=_read,
+    # After act-order, a rank reads words that also hold other ranks' inputs.
+    read_scratch=lambda layer: layer.in_features * len(layer.part.outputs) // 2,
+    group_table="scales",
+    fused_columns={"qweight": 1, "scales": 1, "qzeros": 8},
+    fused_inputs=("g_idx",),
+    permuted=_is_permuted,
+    deal=_deal,
+)

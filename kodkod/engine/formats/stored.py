@@ -1,31 +1,22 @@
-"""What the formats have in common: a layer's tensors in a checkpoint, and a matrix that is ready to be loaded."""
+"""What a weight format must say about itself, and a matrix in a checkpoint that is checked but not yet read."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import ALL, Checkpoint, Index
-from kodkod.engine.formats.cut import Cut, index_of
+from kodkod.engine.formats.cut import Cut, Scattered, index_of, listed
 from kodkod.errors import KodkodError
+from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.weights import Weights
+from kodkod.system.units import round_up
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-
-_MATRIX_TENSORS = (
-    "weight",
-    *("q_weight", "q_scale", "q_scale_max", "q_groups", "q_invperm"),
-    *("trellis", "suh", "svh", "su", "sv", "mcg", "mul1"),
-    *("qweight", "qzeros", "scales", "g_idx"),
-)
-
-
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -45,18 +36,6 @@ class LayerTensors:
     @property
     def cuts_inputs(self) -> bool:
         return self.part.inputs != range(self.in_features)
-
-    @cached_property
-    def stored_bytes(self) -> int:
-        """Of the whole matrix in the files, without its bias."""
-        return sum(self.checkpoint.info(f"{self.name}.{part}").nbytes for part in _MATRIX_TENSORS if self.has(part))
-
-    @property
-    def stored_weights(self) -> int:
-        """What a bitrate divides by. EXL3's converter pads matrices, plain ones too, and counts the padding."""
-        if self.has("trellis"):
-            return 16 * 16 * math.prod(self.shape("trellis")[:2])
-        return math.prod(self.shape("weight")) if self.has("weight") else self.in_features * self.out_features
 
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.checkpoint
@@ -104,25 +83,115 @@ class LayerTensors:
         )
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WeightFormat:
+    """One way of storing a matrix. Its functions work on the part of the matrix that `LayerTensors.cut` keeps."""
+
+    name: str
+    tensors: tuple[str, ...]  # the suffixes, without the bias. Every matrix has the first
+    matches: Callable[[LayerTensors], bool] = lambda layer: True  # tells apart formats that share that first one
+    check: Callable[[LayerTensors], int]  # checks the headers, and returns the bytes of what `read` gives
+    read: Callable[[LayerTensors, torch.device], Weights] | None  # None if it is not quantized
+
+    # For planning memory and compiling kernels.
+    read_scratch: Callable[[LayerTensors], int] = lambda layer: 0  # bytes that `read` holds beside its result
+    group_table: str | None = None  # the suffix of a tensor with a row for each group of inputs
+    codebook: Callable[[LayerTensors], str] = lambda layer: ""  # a layer's experts must agree on it
+    rate: Callable[[LayerTensors], float] = lambda layer: 0  # bits per weight, if each rate has its own kernel
+
+    # For checkpoints that fuse several matrices along their outputs.
+    fused_columns: Mapping[str, int] = field(default_factory=dict)  # by suffix, the outputs that a column holds
+    fused_inputs: tuple[str, ...] = ()  # suffixes with an entry for each input, which the matrices share
+
+    # For tensor parallelism.
+    input_unit: int = 8  # inputs can be cut only at multiples of this
+    block: int = 1  # inputs and outputs are padded to, and read in, blocks of this size
+    join_runs: "Callable[[StoredLinear, Cut, Sequence[range]], tuple[StoredLinear, list[range]]] | None" = None
+    permuted: Callable[[LayerTensors], bool] = lambda layer: False  # a run of inputs is then no run of stored rows
+    deal: Callable[[LayerTensors, Sequence[int], int], Tensor] | None = None  # a rank's inputs, if permuted
+
+    @property
+    def quantized(self) -> bool:
+        return self.read is not None
+
+
 @dataclass(frozen=True)
-class StoredQuantized:
-    format: str
+class StoredLinear:
+    format: WeightFormat
     layer: LayerTensors
     packed_bytes: int
-    read: Callable[[torch.device], Weights]
-    # Where a cut falls inside a block that can only be read whole: the inputs and the outputs of it that come before.
-    margins: tuple[int, int] = (0, 0)
+
+    @cached_property
+    def margins(self) -> tuple[int, int]:
+        """Where a cut starts inside a block, the inputs and the outputs of that block that come before it."""
+        sides = self.layer.part.inputs, self.layer.part.outputs
+        inputs, outputs = (side.start % self.format.block if isinstance(side, range) else 0 for side in sides)
+        return inputs, outputs
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        """The inputs and outputs of what `read` gives."""
-        part = self.layer.part
-        return self.margins[0] + len(part.inputs), self.margins[1] + len(part.outputs)
+        """The inputs and outputs that are loaded, with the margins."""
+        return self.margins[0] + len(self.layer.part.inputs), self.margins[1] + len(self.layer.part.outputs)
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the whole matrix in the files, without its bias."""
+        layer = self.layer
+        return sum(layer.checkpoint.info(f"{layer.name}.{x}").nbytes for x in self.format.tensors if layer.has(x))
+
+    @property
+    def stored_weights(self) -> int:
+        """The count that a bitrate divides by. EXL3's converter pads matrices, unquantized too, and counts that."""
+        layer, block = self.layer, self.format.block
+        if not self.format.quantized:
+            return math.prod(layer.shape("weight"))
+        return round_up(layer.in_features, block) * round_up(layer.out_features, block)
 
     def nbytes(self, costs: Costs) -> int:
-        """The memory that it takes once loaded."""
-        inputs, outputs = self.shape
-        if costs.on_cpu_backend and self.format != "EXL3":  # each group has a byte where the files have a nibble
-            groups = self.layer.shape("q_scale" if self.format == "EXL2" else "scales")[0]
-            return self.packed_bytes + groups * inputs // self.layer.in_features * outputs // 2
-        return self.packed_bytes if costs.packed else (inputs + self.layer.has("bias")) * outputs * costs.item
+        """The memory that the matrix takes once loaded."""
+        (inputs, outputs), layer = self.shape, self.layer
+        if costs.on_cpu_backend and self.format.group_table:  # each group has a byte where the files have a nibble
+            groups = layer.shape(self.format.group_table)[0]
+            return self.packed_bytes + groups * inputs // layer.in_features * outputs // 2
+        if self.format.quantized and costs.packed:
+            return self.packed_bytes
+        item = costs.item if self.format.quantized else costs.plain_item(layer.dtype("weight").itemsize)
+        return (inputs * item + (costs.item if layer.has("bias") else 0)) * outputs
+
+    def read(self, device: torch.device) -> Weights:
+        assert self.format.read is not None
+        return self.format.read(self.layer, device)
+
+    def read_dense(self, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias of an unquantized matrix."""
+        layer = self.layer
+        via = kernels.device if layer.dtype("weight") == torch.float16 else "cpu"  # or a card would hold both types
+        weight = layer.read_part("weight", index_of(layer.part.outputs), index_of(layer.part.inputs), via)
+        weight = weight.to(kernels.plain_dtype(weight.dtype))
+        return weight.to(kernels.device), layer.read_bias(kernels.device, kernels.dtype)
+
+    def cut(self, cut: Cut) -> "StoredLinear":
+        """A rank's shard. Any run of outputs can be cut, and any run of inputs unless they are permuted."""
+        layer = replace(self.layer, cut=cut)
+        if self.format.block > 1 and not (isinstance(cut.inputs, range) and isinstance(cut.outputs, range)):
+            raise KodkodError(
+                f"{layer.name} in {layer.checkpoint.folder} is {self.format.name}, but feeds a matrix in another "
+                "format, so it cannot be shared between devices. Turn tensor_parallel off."
+            )
+        return StoredLinear(self.format, layer, self.format.check(layer))
+
+    def cut_runs(self, runs: Sequence[range]) -> tuple["StoredLinear", list[range]]:
+        """Several runs of outputs as one matrix. A format with blocks joins them itself, and if the runs do not fill
+        their blocks, the second result says where they lie among the outputs. Otherwise it is empty."""
+        outputs = Scattered(sum(map(len, runs)), lambda: torch.cat([listed(run) for run in runs]))
+        cut = Cut(range(self.layer.in_features), outputs)
+        return (self.cut(cut), []) if self.format.join_runs is None else self.format.join_runs(self, cut, runs)
+
+    @property
+    def permuted(self) -> bool:
+        return self.format.permuted(self.layer)
+
+    def deal_inputs(self, counts: Sequence[int], rank: int) -> Scattered:
+        """A rank's inputs of a permuted matrix, when each rank takes its count of them."""
+        assert self.format.deal is not None
+        return Scattered(counts[rank], cache(partial(self.format.deal, self.layer, counts, rank)))

@@ -1,17 +1,16 @@
 """Reads a checkpoint's architecture, and lets every matrix be found under its own name."""
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats import has_linear
+from kodkod.engine.formats.registry import format_of, has_linear
+from kodkod.engine.formats.stored import LayerTensors
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.models.specs import Architecture, Fused, MatrixSpec
 from kodkod.protocol.types import RopeScaling
 
-_GPTQ_COLUMNS = {"qweight": 1, "scales": 1, "qzeros": 8}  # the outputs that a column holds
-
 
 def architecture_of(checkpoint: Checkpoint, rope: RopeScaling | None = None) -> Architecture:
-    """Also gives `checkpoint` views of the matrices that it stores fused or stacked."""
+    """Reads the architecture, and gives `checkpoint` views of the matrices that it stores fused or stacked."""
     architecture = read_architecture(checkpoint.config, str(checkpoint.folder), checkpoint, rope)
     for block in architecture.blocks:
         wanted = [(m, m.fused) for m in block.matrices if m.fused and not has_linear(checkpoint, m.name)]
@@ -43,10 +42,13 @@ def _add_views(checkpoint: Checkpoint, matrix: MatrixSpec, fused: Fused, total: 
         if (name := f"{fused.name}.{suffix}") in checkpoint:
             require(name, *shape)
             checkpoint.add_rows(f"{matrix.name}.{suffix}", name, own)
-    for suffix, packed in _GPTQ_COLUMNS.items():
+    if not (format := format_of(LayerTensors(checkpoint, fused.name, matrix.in_features, total))):
+        return
+    for suffix, packed in format.fused_columns.items():
         if (name := f"{fused.name}.{suffix}") in checkpoint:
             require(name, None, total // packed)
             checkpoint.add_columns(f"{matrix.name}.{suffix}", name, range(own.start // packed, own.stop // packed))
-    if (name := f"{fused.name}.g_idx") in checkpoint:
-        require(name, matrix.in_features)
-        checkpoint.add_rows(f"{matrix.name}.g_idx", name, range(matrix.in_features))
+    for suffix in format.fused_inputs:
+        if (name := f"{fused.name}.{suffix}") in checkpoint:
+            require(name, matrix.in_features)
+            checkpoint.add_rows(f"{matrix.name}.{suffix}", name, range(matrix.in_features))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
-from kodkod.engine.formats import load_projection
 from kodkod.engine.formats.cut import Cut
+from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
+from kodkod.engine.formats.registry import find_linears
+from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.sharding.exchange import Collectives, Join, alone
@@ -80,7 +81,7 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 class StoredAttention:
     def __init__(self, checkpoint: Checkpoint, spec: SelfAttentionSpec, sharder: Sharder) -> None:
-        self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
+        self.linears = find_linears(checkpoint, spec.matrices)
         if spec.needs_bias:
             for matrix in (spec.query, spec.key, spec.value):
                 checkpoint.info(f"{matrix.name}.bias")
@@ -125,13 +126,13 @@ class StoredAttention:
             position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
         if costs.on_cpu_backend:  # which holds only what each span of a split context adds up to
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
-        products = sum(formats.product_scratch(linears, costs, sequences) for linears in projections)
+        products = sum(product_scratch(linears, costs, sequences) for linears in projections)
         return Footprint(
             weights=sum(linear.nbytes(costs) for linear in self.linears) + sum(norm.nbytes for norm in self._norms),
             page=paged.page_bytes,
-            scratch=rows * row + max(formats.product_scratch(linears, costs, rows) for linears in projections),
+            scratch=rows * row + max(product_scratch(linears, costs, rows) for linears in projections),
             scratch_per_position=position,
-            loading=max(formats.loading_scratch(linears, costs) for linears in projections),
+            loading=max(loading_scratch(linears, costs) for linears in projections),
             buffers=paged.fit_bytes,
             graph_scratch=sequences * row + products + _SPLIT_SUMS * costs.on_gpu,
         )
@@ -155,14 +156,14 @@ class StoredAttention:
     def _share(self, spec: SelfAttentionSpec, sharder: Sharder) -> tuple[range, range]:
         """Cuts the matrices to this rank's heads. Returns its query heads and its KV heads."""
         rank, dim, group = sharder.rank, spec.head_dim, spec.heads // spec.kv_heads
-        runs = sharder.heads(spec.heads, spec.kv_heads, dim, max(formats.units_of(each)[0] for each in self.linears))
+        runs = sharder.heads(spec.heads, spec.kv_heads, dim, max(each.format.block for each in self.linears))
         kv_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
         features = tuple(range(run.start * dim, run.stop * dim) for run in runs)
         hidden, keys = range(spec.output.out_features), range(kv_heads.start * dim, kv_heads.stop * dim)
         output, self._mixing = cut_output(self.linears[3], features, sharder, "attention")
         queries = range(features[rank].start << spec.gated, features[rank].stop << spec.gated)
         cuts = Cut(hidden, queries), Cut(hidden, keys), Cut(hidden, keys)
-        self.linears = [*map(formats.cut_linear, self.linears[:3], cuts), output]
+        self.linears = [*map(StoredLinear.cut, self.linears[:3], cuts), output]
         return runs[rank], kv_heads
 
 

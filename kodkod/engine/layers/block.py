@@ -90,10 +90,7 @@ class StoredBlock:
     @property
     def kind(self) -> tuple[object, ...]:
         """Blocks of one kind run the same kernel variants, or nearly."""
-        matrices = frozenset(
-            (each.format, each.shape, each.layer.shape("trellis")[2:] if each.format == "EXL3" else ())
-            for each in self.linears
-        )
+        matrices = frozenset((each.format.name, each.shape, each.format.rate(each.layer)) for each in self.linears)
         return type(self._attention), self._windowed, type(self.mlp), matrices
 
     def footprint(self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: bool) -> Footprint:

@@ -3,15 +3,14 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
-from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.cut import Cut, listed
-from kodkod.engine.formats.dense import StoredDense
-from kodkod.engine.formats.runs import Picked, cut_runs
-from kodkod.engine.formats.stored import FLOATS, LayerTensors
+from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
+from kodkod.engine.formats.registry import find_linears
+from kodkod.engine.formats.stored import FLOATS, LayerTensors, StoredLinear
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.sharding.exchange import Collectives, Join, alone
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
@@ -20,7 +19,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.costs import Costs
-from kodkod.kernels.ops.projection import Identity, Product, Projection
+from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 from kodkod.models.specs import DeltaNetSpec
@@ -43,12 +42,22 @@ class DeltaNet:
         return self.join(self.output.start(heads))
 
 
+@dataclass(frozen=True, eq=False)
+class _Picked:
+    """A projection with only some of its first matrix's outputs."""
+
+    whole: Projection
+    columns: Tensor  # int64
+
+    def start(self, x: Tensor) -> Product:
+        first, *others = self.whole.start(x).values()
+        return Ready((first.index_select(1, self.columns), *others))
+
+
 class StoredDeltaNet:
     def __init__(self, checkpoint: Checkpoint, spec: DeltaNetSpec, sharder: Sharder) -> None:
-        self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
-        self.plain_linears = [
-            formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in (spec.strength, spec.decay)
-        ]
+        self.linears = find_linears(checkpoint, spec.matrices)
+        self.plain_linears = find_linears(checkpoint, (spec.strength, spec.decay))
         self._tensors = LayerTensors(checkpoint, spec.name, spec.qkv.in_features, spec.output.out_features)
         self._norm = StoredNorm(checkpoint, spec.norm)
         self._check(spec)
@@ -76,20 +85,19 @@ class StoredDeltaNet:
         return Footprint(
             weights=sum(linear.nbytes(costs) for linear in self.linears + self.plain_linears) + small,
             state=shape.slot_bytes(costs.item),
-            scratch=rows * row + once + max(formats.product_scratch(each, costs, rows) for each in projections),
-            loading=max(formats.loading_scratch(linears, costs) for linears in projections),
-            graph_scratch=sequences * row
-            + sum(formats.product_scratch(each, costs, sequences) for each in projections),
+            scratch=rows * row + once + max(product_scratch(each, costs, rows) for each in projections),
+            loading=max(loading_scratch(linears, costs) for linears in projections),
+            graph_scratch=sequences * row + sum(product_scratch(each, costs, sequences) for each in projections),
         )
 
     def load(self, kernels: Kernels, slots: int, collectives: Collectives | None) -> DeltaNet:
         main, output = load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels)
         if self._picks:
-            main = Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
-        strength, decay = (_plain(linear).read(kernels)[0] for linear in self.plain_linears)
+            main = _Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
+        strength, decay = (linear.read_dense(kernels)[0] for linear in self.plain_linears)
         entry = kernels.recurrent_entry(main, strength, decay)
         ends = Ends(entry, self._tensors.in_features, Identity() if self._mixing.inputs else output)
-        kinds = tuple((linear.format, linear.shape) for linear in self.linears)
+        kinds = tuple((linear.format.name, linear.shape) for linear in self.linears)
         recurrence = kernels.recurrence(self._read(kernels.device), slots, ends, kinds)
         join_heads, join = self._mixing.joins(collectives)
         return DeltaNet(kernels, entry, recurrence, output, join, join_heads)
@@ -126,10 +134,10 @@ class StoredDeltaNet:
         hidden, keys = range(spec.output.out_features), spec.key_heads * spec.key_dim
         queries_and_keys = [_times(key_heads, spec.key_dim, first) for first in (0, keys)]
         qkv, gate, output = self.linears
-        qkv, self._picks = cut_runs(qkv, [*queries_and_keys, _times(runs[rank], spec.value_dim, 2 * keys)])
+        qkv, self._picks = qkv.cut_runs([*queries_and_keys, _times(runs[rank], spec.value_dim, 2 * keys)])
         output, self._mixing = cut_output(output, features, sharder, "delta-net")
-        self.linears = [qkv, formats.cut_linear(gate, Cut(hidden, features[rank])), output]
-        self.plain_linears = [formats.cut_linear(linear, Cut(hidden, runs[rank])) for linear in self.plain_linears]
+        self.linears = [qkv, gate.cut(Cut(hidden, features[rank])), output]
+        self.plain_linears = [linear.cut(Cut(hidden, runs[rank])) for linear in self.plain_linears]
         return key_heads, runs[rank]
 
 
@@ -147,10 +155,10 @@ def _times(heads: range, dim: int, first: int = 0) -> range:
     return range(first + heads.start * dim, first + heads.stop * dim)
 
 
-def _plain(linear: StoredLinear) -> StoredDense:
-    if not isinstance(linear, StoredDense):
+def _plain(linear: StoredLinear) -> StoredLinear:
+    if linear.format.quantized:
         raise KodkodError(
-            f"{linear.layer.name} in {linear.layer.checkpoint.folder} is quantized as {linear.format}, but kodkod "
+            f"{linear.layer.name} in {linear.layer.checkpoint.folder} is quantized as {linear.format.name}, but kodkod "
             "needs this small matrix in FP16, BF16 or FP32. Download a conversion that leaves it unquantized."
         )
     return linear

@@ -8,8 +8,8 @@ from typing import overload
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats import StoredLinear, find_linear
-from kodkod.engine.formats.dense import StoredDense
+from kodkod.engine.formats.registry import find_linears
+from kodkod.engine.formats.stored import StoredLinear
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.experts import Expert
@@ -23,9 +23,7 @@ StoredExpert = tuple[StoredLinear, ...]
 def find_experts(checkpoint: Checkpoint, specs: Sequence[MlpSpec]) -> list[StoredExpert]:
     """Checks their headers."""
     assert all(spec.activation == "silu" for spec in specs)
-    experts = [
-        tuple(find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices) for spec in specs
-    ]
+    experts = [tuple(find_linears(checkpoint, spec.matrices)) for spec in specs]
     first = experts[0][0]
     wanted = _family(first)
     for linear in itertools.chain.from_iterable(experts):
@@ -39,9 +37,8 @@ def find_experts(checkpoint: Checkpoint, specs: Sequence[MlpSpec]) -> list[Store
 
 
 def _family(linear: StoredLinear) -> str:
-    if linear.format == "EXL3":
-        return f"EXL3 {next(filter(linear.layer.has, ('mcg', 'mul1')), '3inst')}"
-    return "unquantized" if isinstance(linear, StoredDense) else linear.format
+    format = linear.format
+    return f"{format.name} {format.codebook(linear.layer)}".strip() if format.quantized else "unquantized"
 
 
 @dataclass(frozen=True)
@@ -70,6 +67,6 @@ class ExpertReader(Sequence[Expert]):
         layer = linear.layer
         if layer.has("bias") and layer.read("bias").any():  # GPTQ's older quantizers give every matrix one of zeros
             raise layer.damaged("it has a bias, which no expert of this family has")
-        if isinstance(linear, StoredDense):
-            return linear.read(self.kernels)[0]
+        if not linear.format.quantized:
+            return linear.read_dense(self.kernels)[0]
         return replace(linear.read(self.kernels.device), bias=None)

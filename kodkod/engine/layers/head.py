@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut
+from kodkod.engine.formats.embedding import find_embedding
+from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
+from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.engine.layers.norm import Norm, StoredNorm
 from kodkod.engine.sharding.exchange import Collectives, Gathered, Join, alone, gather_values
 from kodkod.engine.sharding.shards import Sharder
@@ -54,21 +56,19 @@ class StoredHead:
         self._matrix = matrix = architecture.head
         self._softcap = architecture.softcap
         hidden, vocab = matrix.in_features, matrix.out_features
-        self.embedding = formats.find_embedding(checkpoint, architecture.embedding, vocab, hidden)
+        self.embedding = find_embedding(checkpoint, architecture.embedding, vocab, hidden)
         self._norm = StoredNorm(checkpoint, architecture.norm)
         # Converters store a head of its own and leave the tie flag set, so a stored head wins.
         self._linear = None
-        if formats.has_linear(checkpoint, matrix.name) or not architecture.tied:
-            self._linear = formats.find_linear(checkpoint, matrix.name, hidden, vocab)
+        if has_linear(checkpoint, matrix.name) or not architecture.tied:
+            self._linear = find_linear(checkpoint, matrix.name, hidden, vocab)
         self._samples = sharder.rank == 0
         self._runs: tuple[range, ...] = (range(vocab),)
         if sharder.ranks > 1:
-            self._runs = sharder.features(
-                "vocabulary", vocab, 1 if self._linear is None else formats.units_of(self._linear)[0]
-            )
+            self._runs = sharder.features("vocabulary", vocab, 1 if self._linear is None else self._linear.format.block)
             cut = Cut(range(hidden), self._runs[sharder.rank])
-            self.embedding = formats.find_embedding(checkpoint, architecture.embedding, vocab, hidden, cut)
-            self._linear = None if self._linear is None else formats.cut_linear(self._linear, cut)
+            self.embedding = find_embedding(checkpoint, architecture.embedding, vocab, hidden, cut)
+            self._linear = None if self._linear is None else self._linear.cut(cut)
         self.tokens = self._runs[sharder.rank]
 
     def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
@@ -78,7 +78,7 @@ class StoredHead:
         row = (own + gather_values(self._runs)) * costs.item
         # The product's temporaries are gone by the time its logits are scored and sampled.
         linears = [] if self._linear is None else [self._linear]
-        multiplying = formats.product_scratch(linears, costs, logit_rows)
+        multiplying = product_scratch(linears, costs, logit_rows)
         copies = logit_rows * _SCORING_COPIES + sequences * _SAMPLER_COPIES if self._samples else logit_rows
         projection = (self.embedding if self._linear is None else self._linear).nbytes(costs)
         # The library lays a float32 matrix out anew, so a tied head is then a copy.
@@ -87,17 +87,17 @@ class StoredHead:
             weights=self._norm.nbytes + projection,
             scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * hidden,
             shared_with_first=projection if shared else 0,
-            loading_early=formats.loading_scratch(linears, costs) if linears else projection * (not shared),
+            loading_early=loading_scratch(linears, costs) if linears else projection * (not shared),
             buffers=4 * vocab * (sequences + 1) * self._samples,  # the sampler's token counts, and its noise
             graph=4 * vocab * sequences,  # where a replay leaves its logits
             graph_scratch=sequences * (row + (8 if self._softcap else 4) * vocab)
-            + formats.product_scratch(linears, costs, sequences),
+            + product_scratch(linears, costs, sequences),
         )
 
     def load(self, kernels: Kernels, table: Tensor | None, collectives: Collectives | None) -> Head:
         """`table` is the embedding, if this segment already holds it."""
         if self._linear is not None:
-            projection = formats.load_projection([self._linear], kernels)
+            projection = load_projection([self._linear], kernels)
         else:
             projection = kernels.dense([self.embedding.load(kernels) if table is None else table], [None])
         join = alone if collectives is None else Gathered(collectives, self._runs, wanted=self._samples)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
-from kodkod.engine.formats import StoredLinear, load_projection
 from kodkod.engine.formats.cut import Cut, Features
+from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
+from kodkod.engine.formats.registry import find_linears
+from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.sharding.exchange import Added, Collectives, Join, alone
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
@@ -30,7 +31,7 @@ class Mlp:
 
 class StoredMlp:
     def __init__(self, checkpoint: Checkpoint, spec: MlpSpec, sharder: Sharder) -> None:
-        self.linears = [formats.find_linear(checkpoint, m.name, m.in_features, m.out_features) for m in spec.matrices]
+        self.linears = find_linears(checkpoint, spec.matrices)
         self._activation = spec.activation
         if sharder.ranks > 1:
             self.linears = _shared(self.linears, sharder)
@@ -41,10 +42,9 @@ class StoredMlp:
         row = (3 if costs.fused else 10) * self.linears[1].shape[1] * costs.item
         return Footprint(
             weights=sum(linear.nbytes(costs) for linear in self.linears),
-            scratch=rows * row + max(formats.product_scratch(linears, costs, rows) for linears in projections),
-            loading=max(formats.loading_scratch(linears, costs) for linears in projections),
-            graph_scratch=sequences * row
-            + sum(formats.product_scratch(each, costs, sequences) for each in projections),
+            scratch=rows * row + max(product_scratch(linears, costs, rows) for linears in projections),
+            loading=max(loading_scratch(linears, costs) for linears in projections),
+            graph_scratch=sequences * row + sum(product_scratch(each, costs, sequences) for each in projections),
         )
 
     def load(self, kernels: Kernels, collectives: Collectives | None) -> Mlp:
@@ -56,11 +56,11 @@ def _shared(linears: list[StoredLinear], sharder: Sharder) -> list[StoredLinear]
     """A rank computes some of the inner features from start to end. They may be any, so where `down` has an order of
     its own, they are picked to suit it, and nothing has to be permuted between the ranks."""
     gate, up, down = linears
-    best, least = map(max, zip(*map(formats.units_of, linears), strict=True))
+    best, least = max(each.format.block for each in linears), max(each.format.input_unit for each in linears)
     runs = sharder.features("MLP", down.layer.in_features, best, least)
     inner: Features = runs[sharder.rank]
-    if formats.is_permuted(down):
-        inner = formats.deal_inputs(down, [len(run) for run in runs], sharder.rank)
+    if down.permuted:
+        inner = down.deal_inputs([len(run) for run in runs], sharder.rank)
     hidden = range(down.layer.out_features)
-    entry = [formats.cut_linear(linear, Cut(hidden, inner)) for linear in (gate, up)]
-    return [*entry, formats.cut_linear(down, Cut(inner, hidden, biased=sharder.rank == 0))]
+    entry = [linear.cut(Cut(hidden, inner)) for linear in (gate, up)]
+    return [*entry, down.cut(Cut(inner, hidden, biased=sharder.rank == 0))]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
-from kodkod.engine.formats import StoredLinear, load_projection
-from kodkod.engine.formats.dense import StoredDense
+from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
+from kodkod.engine.formats.registry import find_linear
+from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.expert_reader import ExpertReader, StoredExpert, find_experts
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.schedule.plan import bucket_sizes
@@ -78,7 +78,7 @@ class StoredMoe:
         return Footprint(
             weights=own.weights + shared.weights + sum(linear.nbytes(costs) for linear in self._router),
             scratch=rows * row + max(own.scratch, shared.scratch),
-            loading=max(own.loading, shared.loading, formats.loading_scratch(self._router, costs)),
+            loading=max(own.loading, shared.loading, loading_scratch(self._router, costs)),
             buffers=own.buffers,
             graph=own.graph,
             graph_scratch=sequences * row + own.graph_scratch + shared.graph_scratch,
@@ -108,7 +108,7 @@ class StoredMoe:
     def _footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
         """Of the experts alone."""
         sizes = self._sizes(costs)
-        reading = 2 * max(sizes) + max(formats.loading_scratch([linear], costs) for linear in self._experts[0])
+        reading = 2 * max(sizes) + max(loading_scratch([linear], costs) for linear in self._experts[0])
         on_triton = costs.fused and not costs.on_cpu_backend
         stacking = sum(sizes) // 2 if on_triton else 0  # a copy of the gates, the ups or the downs
         self_check = self._scratch(costs, max(variant_rows(self._routing))) * costs.on_gpu
@@ -134,15 +134,15 @@ class StoredMoe:
         if costs.fused:
             return scratch_bytes(routing, hidden, inner, rows)
         # One expert may get every row. The reference computes in twice the precision.
-        product = max(formats.product_scratch([linear], costs, rows) for linear in self._experts[0])
+        product = max(product_scratch([linear], costs, rows) for linear in self._experts[0])
         return product + rows * (10 * (hidden + inner) * costs.item + 32 * routing.total)
 
 
 def _find_plain(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
-    linear = formats.find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
-    if not isinstance(linear, StoredDense):
+    linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
+    if linear.format.quantized:
         raise KodkodError(
-            f"{matrix.name} in {checkpoint.folder} is {linear.format}, and kodkod loads only unquantized routers. "
+            f"{matrix.name} in {checkpoint.folder} is {linear.format.name}, and kodkod loads only unquantized routers. "
             "Use an EXL2 or EXL3 version of the model."
         )
     return linear

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut
+from kodkod.engine.formats.projection import streaming_scratch
+from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.block import CachePlan, StoredBlock
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import StoredHead
@@ -44,7 +45,8 @@ class StoredModel:
         self.moe_layers = [part for part, block in enumerate(self._blocks, 1) if isinstance(block.mlp, StoredMoe)]
         """The parts that have experts."""
         self._linears = [linear for block in self._blocks for linear in block.linears]
-        self.formats = sorted({linear.format for linear in self._linears})
+        self.formats = sorted({linear.format.name for linear in self._linears})
+        self.quantized = any(linear.format.quantized for linear in self._linears)
 
     @cached_property
     def cuts(self) -> dict[str, Cut]:
@@ -56,8 +58,7 @@ class StoredModel:
     @cached_property
     def bits_per_weight(self) -> float:
         """Of the blocks' whole matrices as the files hold them, with scales and permutations."""
-        layers = [linear.layer for linear in self._linears]
-        return 8 * sum(layer.stored_bytes for layer in layers) / sum(layer.stored_weights for layer in layers)
+        return 8 * sum(x.stored_bytes for x in self._linears) / sum(x.stored_weights for x in self._linears)
 
     def footprints(
         self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: int = 0
@@ -86,10 +87,10 @@ class StoredModel:
 
     def streaming_scratch(self, costs: Costs, rows: int) -> int:
         """What a GPU needs to multiply the prefill of a block that is on the CPU."""
-        return max(formats.streaming_scratch(linear, costs, rows) for linear in self._largest)
+        return max(streaming_scratch(linear, costs, rows) for linear in self._largest)
 
     @cached_property
-    def _largest(self) -> list[formats.StoredLinear]:
+    def _largest(self) -> list[StoredLinear]:
         """Of each shape."""
         return list({each.shape: each for each in sorted(self._linears, key=lambda x: x.nbytes(Costs()))}.values())
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from kodkod.engine import formats
-from kodkod.engine.formats import StoredLinear
 from kodkod.engine.formats.cut import Cut
+from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.sharding.exchange import Added, Collectives, Gathered, Join, alone, gather_values
 from kodkod.engine.sharding.shards import Sharder
 
@@ -36,9 +35,7 @@ def cut_output(
 ) -> tuple[StoredLinear, OutputSharding]:
     """This rank's part of the matrix. `inputs` has the features of each rank's heads."""
     rank, layer = sharder.rank, output.layer
-    if not formats.is_permuted(output):
-        return formats.cut_linear(
-            output, Cut(inputs[rank], range(layer.out_features), biased=rank == 0)
-        ), OutputSharding()
+    if not output.permuted:
+        return output.cut(Cut(inputs[rank], range(layer.out_features), biased=rank == 0)), OutputSharding()
     outputs = sharder.features(f"{kind} output", layer.out_features)
-    return formats.cut_linear(output, Cut(range(layer.in_features), outputs[rank])), OutputSharding(inputs, outputs)
+    return output.cut(Cut(range(layer.in_features), outputs[rank])), OutputSharding(inputs, outputs)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from kodkod.checkpoint.reader import TensorInfo
 from kodkod.engine.formats.exl2 import QuantGroup
-from kodkod.engine.formats.stored import round_up
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MULTIPLIERS
 from kodkod.models.specs import MatrixSpec
+from kodkod.system.units import round_up
 
 _PERIOD = 65521
 """Only so many values are drawn for a tensor, and the device repeats them. Being prime, it shifts from row to row."""

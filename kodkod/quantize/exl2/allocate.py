@@ -4,10 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup, stored_bits
+from kodkod.engine.formats.exl2 import ALIGNMENT, WIDTHS, QuantGroup, stored_bits
 from kodkod.errors import KodkodError
 from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec, MoeSpec
-from kodkod.quantize.exl2.pack import WIDTHS
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
 

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 
-WIDTHS = (2, 3, 4, 5, 6, 8)
-
 _BATCH = 2**17  # weights searched at a time, few enough to stay in the processor's cache
 _SMALLEST_HALF = 2.0**-24
 

@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from kodkod.engine.formats.stored import round_up
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 from kodkod.models.specs import MatrixSpec
 from kodkod.quantize.exl3.trellis import RATES
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
+from kodkod.system.units import round_up
 
 _NEAR = 0.02  # bits per weight
 

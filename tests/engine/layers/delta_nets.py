@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
+from kodkod.engine.formats.registry import find_linear
 from kodkod.engine.layers.delta_net import StoredDeltaNet
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.kernels.checks.recurrent import state_step
@@ -81,8 +81,8 @@ class Sample:
         layer = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(hidden_size=self.hidden, rms_norm_eps=1e-6, **sizes), 0)
         weights, checkpoint = dict(self.tensors), Checkpoint(self.folder)
         for matrix in self.spec.matrices:
-            linear = formats.find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
-            weight = linear.layer.read("weight") if linear.format == "FP16" else dequantize(linear.read(CPU))
+            linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
+            weight = linear.layer.read("weight") if linear.format.name == "FP16" else dequantize(linear.read(CPU))
             weights[f"{matrix.name.removeprefix('layer.')}.weight"] = weight
         layer.load_state_dict(weights)
         with torch.no_grad():

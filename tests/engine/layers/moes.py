@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine import formats
 from kodkod.engine.formats.exl2 import QuantGroup
+from kodkod.engine.formats.registry import find_linear
 from kodkod.engine.layers.moe import StoredMoe
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.engine.synthetic import tensors
@@ -99,7 +99,7 @@ def inputs(rows, hidden=128):
 
 def expected(family, checkpoint, spec, x):
     def plain(matrix):
-        linear = formats.find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
+        linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
         return linear.layer.read("weight").float() if linear.layer.has("weight") else dequantize(linear.read(CPU))
 
     others = (spec.router, spec.shared_gate, *spec.shared.matrices) if spec.shared else (spec.router,)

@@ -7,9 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats import find_linear, has_linear
 from kodkod.engine.formats import views as names
-from kodkod.engine.formats.stored import StoredQuantized
+from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.kernels.reference.dequantize import dequantize
 from tests import tiny
 
@@ -67,7 +66,7 @@ def dequantized(folder):
     weights = {}
     for matrix in matrices + [architecture.head] * stored_head:
         linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
-        if isinstance(linear, StoredQuantized):
+        if linear.format.quantized:
             weights[f"{matrix.name}.weight"] = dequantize(linear.read(torch.device("cpu")))
     with torch.no_grad():
         for name, parameter in model.named_parameters():

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kodkod.engine.formats import cut_linear, deal_inputs, is_permuted, load_projection
 from kodkod.engine.formats.cut import Cut, Scattered, listed
+from kodkod.engine.formats.projection import load_projection
 from kodkod.kernels.dispatch import Kernels
 from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, slow_if_virtual
 from tests.vectors import LAYERS, Vector, relative_error
@@ -26,7 +26,7 @@ cases = pytest.mark.parametrize(
 def product(linear, cut, x, backend_name):
     kernels = Kernels(torch.device("cpu") if backend_name == "reference" else DEVICE, backend_name, self_check=False)
     given = x[:, listed(cut.inputs)].to(kernels.device, kernels.dtype)
-    return load_projection([cut_linear(linear, cut)], kernels).start(given).values()[0].float().cpu()
+    return load_projection([linear.cut(cut)], kernels).start(given).values()[0].float().cpu()
 
 
 @cases
@@ -35,7 +35,7 @@ def test_cut_by_outputs(tmp_path, name, backend_name):
     linear, (x, expected, tolerance) = vector.stored(tmp_path), vector.product(3)
     inputs, outputs = range(x.shape[1]), expected.shape[1]
     cuts = [range(outputs // 16 * 8), range(outputs // 16 * 8, outputs), range(3, outputs - 5)]
-    if linear.format != "EXL3":
+    if linear.format.name != "EXL3":
         picked = torch.randperm(outputs, generator=torch.Generator().manual_seed(0))[: outputs // 2 + 1]
         cuts.append(Scattered(len(picked), lambda: picked))
     for own in cuts:
@@ -49,8 +49,8 @@ def test_cut_by_inputs(tmp_path, name, backend_name):
     inputs, outputs = x.shape[1], range(expected.shape[1])
     edges = sorted({0, 32, inputs // 64 * 32, inputs})
     shares = list(map(range, edges, edges[1:]))
-    if is_permuted(linear):
-        shares = [deal_inputs(linear, list(map(len, shares)), rank) for rank in range(len(shares))]
+    if linear.permuted:
+        shares = [linear.deal_inputs(list(map(len, shares)), rank) for rank in range(len(shares))]
     total = sum(
         product(linear, Cut(own, outputs, biased=rank == 0), x, backend_name) for rank, own in enumerate(shares)
     )
