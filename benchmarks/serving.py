@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kodkod.errors import KodkodError
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.server.http.keys import KEY_FILE, KeyFile
 
 
 def model_folder(model: str) -> Path:
-    return Path(model) if Path(model).is_dir() else fetch_model(model, None)
+    return Path(model) if Path(model).is_dir() else fetch_model(Repository(model))
 
 
 @contextmanager

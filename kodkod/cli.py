@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -23,6 +23,7 @@ from kodkod.errors import KodkodError
 from kodkod.hub.locate import fetched, locate
 from kodkod.settings import flags
 from kodkod.system import logs
+from kodkod.system.progress import progress_bar
 from kodkod.terminal import show, tell, tell_traceback
 from kodkod.version import __version__
 
@@ -70,8 +71,6 @@ def _serve(options: argparse.Namespace) -> NoReturn:
 
 
 def _download(options: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from kodkod.hub.download import Download, download
     from kodkod.settings.load import load_settings
 
@@ -82,17 +81,9 @@ def _download(options: argparse.Namespace) -> None:
     wanted = Download(repo_id, options.revision, options.folder_name, options.token, include or ("*",), exclude)
     parent = load_settings({"model_dir": options.model_dir}, os.environ, options.config, warn_ignored=False).model_dir
     _on_stop_signal(_unwind)
-    bar = None
-
-    def report(done: int, total: int) -> None:
-        nonlocal bar
-        if bar is None:  # from `initial`, so that the bytes of an earlier attempt do not count towards the rate
-            bar = stack.enter_context(tqdm(desc="Downloading", total=total, initial=done, unit="B", unit_scale=True))
-        bar.update(done - bar.n)
-
     try:
-        with ExitStack() as stack:
-            folder = download(wanted, parent, report, threading.Event())
+        with progress_bar("Downloading", in_bytes=True) as progress:
+            folder = download(wanted, parent, progress, threading.Event())
     except KeyboardInterrupt:
         tell("Stopped. Run the same command to go on from here.")
         raise

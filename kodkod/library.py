@@ -29,7 +29,8 @@ from kodkod.engine.devices.budgets import check_room
 from kodkod.engine.process.adapter_swap import load_engine
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError
-from kodkod.hub.locate import Repository, fetched, locate
+from kodkod.hub.locate import fetched, locate
+from kodkod.hub.repository import Repository
 from kodkod.protocol.types import (
     CacheMode,
     Drafting,

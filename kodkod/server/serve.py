@@ -12,7 +12,8 @@ from pathlib import Path
 
 from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError, OutOfMemory
-from kodkod.hub.locate import Repository, locate
+from kodkod.hub.locate import locate
+from kodkod.hub.repository import Repository
 from kodkod.server.app import create_app
 from kodkod.server.hosting.obtain import obtain, wants_default
 from kodkod.server.hosting.served import check_named

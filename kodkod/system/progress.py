@@ -22,8 +22,8 @@ def no_bars(label: str) -> AbstractContextManager[Progress]:
 
 
 @contextmanager
-def progress_bar(label: str, *, terminal_only: bool = False) -> Iterator[Progress]:
-    """The bar appears at the first call, so an early error is printed alone. Its time left counts from there."""
+def progress_bar(label: str, *, terminal_only: bool = False, in_bytes: bool = False) -> Iterator[Progress]:
+    """A bar that appears at the first report, so an early error is printed alone. Its rate counts from there."""
     from tqdm import tqdm
 
     bar = None
@@ -36,7 +36,9 @@ def progress_bar(label: str, *, terminal_only: bool = False) -> Iterator[Progres
                     desc=label,
                     total=total,
                     initial=done,
-                    bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+                    bar_format=None if in_bytes else "{l_bar}{bar}| {elapsed}<{remaining}",
+                    unit="B",
+                    unit_scale=True,
                     disable=None if terminal_only else False,
                     mininterval=0.1 if sys.stderr.isatty() else _LOG_SECONDS,
                     miniters=0,

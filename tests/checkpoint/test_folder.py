@@ -37,7 +37,7 @@ def refusal(path):
 
 def test_diagnosis_and_downloads_need_no_torch(folder):
     code = (
-        "import sys, pathlib, kodkod.hub.client, kodkod.checkpoint.folder as f;"
+        "import sys, pathlib, kodkod.hub.cache, kodkod.checkpoint.folder as f;"
         "f.check_folder(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, folder], check=True, cwd=tiny.VECTORS.parents[2])

@@ -2,7 +2,8 @@
 
 import re
 
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.quantize.exl2.fast import convert_fast
 from tests.server.running import wait_for
 
@@ -23,7 +24,7 @@ model:
 
 
 def furnish(home):
-    source = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    source = fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct"))
     (home / "models").mkdir()
     for name, bits in BITS.items():
         convert_fast(source, home / "models" / name, bits)

@@ -9,7 +9,8 @@ import transformers
 
 from kodkod.engine.core import Engine
 from kodkod.engine.loading.loader import load_model
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.protocol.types import PAGE_SIZE, CacheMode, Constraint, LoadOptions, Request, Sampling
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -153,7 +154,7 @@ def test_a_step_on_a_gpu_has_no_implicit_sync(folder):
 
 @pytest.fixture(scope="module")
 def smollm():
-    folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    folder = fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct"))
     tokenizer = Tokenizer(folder)
     prompts = [f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n" for question in QUESTIONS]
     return folder, [Request(key, tuple(tokenizer.encode(prompt)), 24, GREEDY) for key, prompt in enumerate(prompts)]

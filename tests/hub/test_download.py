@@ -19,7 +19,7 @@ from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError
 from kodkod.hub import transfer
 from kodkod.hub.download import Download, download
-from kodkod.hub.rate_limit import patiently
+from kodkod.hub.waiting import patiently
 from kodkod.server.hosting.catalog import model_names
 from tests.hub.fake_hub import REPO, busy_once, entry, hub_with, point_client_at
 
@@ -312,7 +312,7 @@ def pauses(monkeypatch):
     ],
 )
 def test_a_download_waits_as_long_as_the_hub_asks(hub, models, pauses, monkeypatch, part, status, headers):
-    monkeypatch.setattr("kodkod.hub.rate_limit.time", SimpleNamespace(time=lambda: 1_000_000))
+    monkeypatch.setattr("kodkod.hub.waiting.time", SimpleNamespace(time=lambda: 1_000_000))
     busy_once(hub, part, status, headers)
     assert contents(get(models)) == FILES and pauses == [26]
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.protocol.types import CacheMode
 from kodkod.quantize.exl2.fast import convert_fast
 from tests.engine.forward import load, logits
@@ -64,7 +65,7 @@ def test_a_real_converters_checkpoint_gives_exllamas_logprobs(converter, backend
 @pytest.mark.slow
 def test_a_real_model_streams_the_right_answer(tmp_path):
     folder, report = tmp_path / "model", tmp_path / "report"
-    convert_fast(fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None), folder, 4.2)
+    convert_fast(fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct")), folder, 4.2)
     question = [{"role": "user", "content": "What is the capital of France?"}]
     with serving(folder, "--cache-mode", "Q4", env={"VIRTUAL_GPU_REPORT": str(report)}) as server:
         chunks = server.stream(messages=question, max_tokens=12, temperature=0)

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from kodkod.errors import KodkodError
-from kodkod.hub.locate import Repository, locate
+from kodkod.hub.locate import locate
+from kodkod.hub.repository import Repository
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions
 from kodkod.settings.ignored import IGNORED
 from kodkod.settings.load import load_settings

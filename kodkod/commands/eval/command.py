@@ -13,7 +13,8 @@ from pathlib import Path
 from kodkod.commands.eval.report import EvalReport, render
 from kodkod.commands.eval.text import LENGTH, ROWS, check_shape, read_enough
 from kodkod.errors import KodkodError
-from kodkod.hub.locate import Repository, fetched, locate
+from kodkod.hub.locate import fetched, locate
+from kodkod.hub.repository import Repository
 from kodkod.protocol.types import CacheMode, LoadOptions
 from kodkod.settings import flags
 from kodkod.settings.schema import KEYS

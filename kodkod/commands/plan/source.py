@@ -6,7 +6,7 @@ from kodkod.checkpoint.folder import is_weights
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.synthetic import outline_at
 from kodkod.errors import KodkodError
-from kodkod.hub.locate import Repository
+from kodkod.hub.repository import Repository
 from kodkod.system.files import read_json
 
 _GIVE_BITS = "To plan from config.json alone, add --bpw, such as --bpw 4.0."
@@ -26,9 +26,8 @@ def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
 
 
 def _remote(source: Repository, bits: float | None) -> Checkpoint:
-    from kodkod.hub import client
+    from kodkod.hub.cache import fetch_config, fetch_headers
 
-    name = f"{source.name}@{source.revision}" if source.revision else source.name
     if bits is not None:
-        return outline_at(name, read_json(client.fetch_config(source.id, source.revision, source.folder)), bits)
-    return Checkpoint.of_headers(Path(name), *client.fetch_headers(source.id, source.revision, source.folder))
+        return outline_at(source.full_name, read_json(fetch_config(source)), bits)
+    return Checkpoint.of_headers(Path(source.full_name), *fetch_headers(source))

@@ -13,7 +13,8 @@ from pathlib import Path
 from kodkod.checkpoint.folder import check_folder
 from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
-from kodkod.hub.locate import Repository, fetched
+from kodkod.hub.locate import fetched
+from kodkod.hub.repository import Repository
 from kodkod.ipc.spawn import spawn_async
 from kodkod.settings.schema import Settings
 

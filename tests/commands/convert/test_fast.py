@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 
 from kodkod.checkpoint.folder import check_folder
 from kodkod.errors import KodkodError
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.quantize import output
 from kodkod.quantize.exl2.fast import convert_fast
 from tests import tiny
@@ -180,7 +181,7 @@ def test_nan_weights_are_refused(tmp_path, source):
 
 @pytest.mark.slow
 def test_a_real_model_at_six_bits_stays_close_to_transformers(tmp_path):
-    source = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    source = fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct"))
     assert convert_fast(source, tmp_path / "out", 6.0) == pytest.approx(6.0, abs=0.005)
     text = (tiny.VECTORS.parents[2] / "LICENSE").read_text()
     tokens = transformers.AutoTokenizer.from_pretrained(source).encode(text)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from kodkod.errors import KodkodError
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.quantize import output
 from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.text.tokenizer import Tokenizer
@@ -146,7 +147,7 @@ def test_a_gpu_converts_as_well_as_a_cpu_and_repeats_itself(tmp_path, name):
 @pytest.mark.parametrize(("name", "ratio"), [("exl2", 0.8), ("exl3", 0.4)])
 def test_a_real_model_beats_plain_rounding(tmp_path, name, ratio):
     """Its first three blocks, and the first tokens of its vocabulary, which are the commonest."""
-    whole = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    whole = fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct"))
     model, source = original(whole), tmp_path / "source"
     model.model.layers, model.config.num_hidden_layers = model.model.layers[:3], 3
     model.resize_token_embeddings(8192)

@@ -15,7 +15,8 @@ from kodkod.commands.eval.spool import open_spool
 from kodkod.commands.eval.subject import EvalSubject
 from kodkod.commands.eval.text import first_tokens, read_enough
 from kodkod.engine.layers.model import Transformer
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.protocol.types import CacheMode
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -147,7 +148,7 @@ def test_the_opening_of_a_long_file_gives_the_tokens_of_the_whole(tmp_path):
 
 @pytest.mark.slow
 def test_a_real_model_matches_transformers():
-    folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    folder = fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct"))
     ids = token_rows(folder, 2, 112, PASSAGE)
     models = [on_cpu(folder, cache_mode=mode) for mode in (CacheMode(), CacheMode(8, 8), Q4)]
     plain, fine, coarse = evaluate(models, PASSAGE, on_cpu(folder), rows=2, length=112)

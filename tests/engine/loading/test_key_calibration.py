@@ -10,7 +10,8 @@ from kodkod.engine.core import Engine
 from kodkod.engine.loading.calibration_text import SAMPLE_TOKENS, sample_tokens
 from kodkod.engine.loading.loader import LoadedModel
 from kodkod.errors import KodkodError
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, Request
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -153,7 +154,7 @@ def test_a_damaged_tokenizer_is_refused_before_any_weight_is_read(tmp_path, monk
 
 @pytest.mark.slow
 def test_the_fit_takes_a_third_off_a_real_models_loss(caplog):
-    folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    folder = fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct"))
     tokens = Tokenizer(folder).encode(difflib.SequenceMatcher.__doc__)[:256]
     before, after = divergences(folder, tokens, *(f(folder, cache_mode=Q4, max_seq_len=256) for f in (unfitted, load)))
     assert after < min(0.021, before / 1.5)

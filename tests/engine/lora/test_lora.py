@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from kodkod.engine.batch import Batch
 from kodkod.errors import KodkodError
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.protocol.types import PAGE_SIZE, Adapter
 from kodkod.quantize.exl2.fast import convert_fast
@@ -242,7 +243,7 @@ def test_a_second_adapter_adds_no_launch():
 def test_a_real_model(peft, tmp_path, kernels):
     """Its first token has massive activations, which random weights never give."""
     folder = tmp_path / "model"
-    convert_fast(fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None), folder, 4.2)
+    convert_fast(fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct")), folder, 4.2)
     modules = EVERY_MATRIX if kernels == "reference" else MODULES["some"]["target_modules"]
     adapters = (
         Adapter(peft_adapter(tmp_path / "lora", folder, spread=0.03, r=16, lora_alpha=32, target_modules=modules)),

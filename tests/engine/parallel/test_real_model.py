@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.kernels.ops.bits import pack
 from kodkod.kernels.ops.weights import MULTIPLIERS
 from kodkod.kernels.reference.dequantize import codebook_values
@@ -75,7 +76,10 @@ def greedy_exl3(weight, generator):
 
 @pytest.fixture(scope="module", params=["plain", "exl2", "gptq", "exl3"])
 def folder(request, tmp_path_factory):
-    source, folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None), tmp_path_factory.mktemp("real") / "model"
+    source, folder = (
+        fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct")),
+        tmp_path_factory.mktemp("real") / "model",
+    )
     if request.param == "exl2":
         convert_fast(source, folder, 4.2)
     elif request.param != "plain":

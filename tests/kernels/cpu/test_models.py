@@ -11,7 +11,8 @@ from kodkod.engine.core import Engine
 from kodkod.engine.layers.block import Block
 from kodkod.engine.loading.calibration_text import sample_tokens
 from kodkod.engine.runner.graphs import Tape
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.kernels.cpu.jit.program import Program
 from kodkod.protocol.types import Adapter, CacheMode, Request
 from kodkod.quantize.exl2.fast import convert_fast
@@ -97,7 +98,7 @@ def test_a_step_that_would_keep_too_much_alive_stays_eager(tmp_path, monkeypatch
 @pytest.mark.parametrize("size", ["135M", "360M"])
 def test_rounded_activations_cost_a_real_model_little(tmp_path, size, record_property):
     folder = tmp_path / "model"
-    convert_fast(fetch_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", None), folder, 4.2)
+    convert_fast(fetch_model(Repository(f"HuggingFaceTB/SmolLM2-{size}-Instruct")), folder, 4.2)
     models = [forward.load(folder, kernels=kernels, max_seq_len=1024) for kernels in ("reference", "auto")]
     tokens = sample_tokens(folder, models[0].info.vocab_size)
     expected, got = (forward.logits(model, tokens, chunk=256).log_softmax(-1) for model in models)

@@ -5,7 +5,8 @@ import torch
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.loading.loader import load_model
-from kodkod.hub.client import fetch_model
+from kodkod.hub.cache import fetch_model
+from kodkod.hub.repository import Repository
 from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.protocol.types import PAGE_SIZE, LoadOptions
 from kodkod.quantize.exl2.fast import convert_fast
@@ -24,7 +25,7 @@ def logprobs(folder, tokens, device, kernels):
 @pytest.mark.gpu
 def test_fused_layers_stay_close_to_the_float32_reference(tmp_path):
     folder = tmp_path / "model"
-    convert_fast(fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", None), folder, 4.2)
+    convert_fast(fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct")), folder, 4.2)
     tokens = Tokenizer(folder).encode("<|im_start|>user\nThe capital of France is", add_bos=False)
     expected = logprobs(folder, tokens, torch.device("cpu"), "reference")
     got = logprobs(folder, tokens, DEVICE, "tuned")

@@ -10,7 +10,8 @@ from huggingface_hub import constants
 from safetensors.torch import load, save
 
 from kodkod.errors import KodkodError
-from kodkod.hub.client import fetch_config, fetch_headers, fetch_model
+from kodkod.hub.cache import fetch_config, fetch_headers, fetch_model
+from kodkod.hub.repository import Repository
 from tests import tiny
 from tests.hub.fake_hub import REPO, Handler, busy_once, hub_with, point_client_at
 
@@ -28,14 +29,14 @@ def test_only_needed_files_come_and_all_from_the_revision(hub):
         hub.model[name] = name.encode()
     hub.model["onnx/model.safetensors"] = b"nested"
     hub.branches["main"]["config.json"] = b"{}"
-    folder = fetch_model(REPO, "4.0bpw")
+    folder = fetch_model(Repository(REPO, "4.0bpw"))
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == wanted
     assert hub.fetched == {("4.0bpw", name) for name in wanted}
 
 
 def test_a_mirror_need_not_list_trees(hub):
     hub.lists_trees = False
-    assert {path.name: path.read_bytes() for path in fetch_model(REPO, "4.0bpw").iterdir()} == hub.model
+    assert {path.name: path.read_bytes() for path in fetch_model(Repository(REPO, "4.0bpw")).iterdir()} == hub.model
 
 
 def test_a_branch_that_moves_during_a_download_gives_one_commit(hub):
@@ -47,36 +48,36 @@ def test_a_branch_that_moves_during_a_download_gives_one_commit(hub):
         return [body]
 
     hub.model["second.safetensors"], hub.sender = (second := save({"extra": torch.zeros(1)})), sender
-    folder = fetch_model(REPO, "4.0bpw")
+    folder = fetch_model(Repository(REPO, "4.0bpw"))
     assert [(folder / f"{name}.safetensors").read_bytes() for name in ("model", "second")] == [weights, second]
 
 
 def test_a_cached_model_is_completed_and_follows_its_branch(hub):
-    folder = fetch_model(REPO, "4.0bpw")
+    folder = fetch_model(Repository(REPO, "4.0bpw"))
     (folder / "generation_config.json").unlink()
-    assert (fetch_model(REPO, "4.0bpw") / "generation_config.json").exists()
+    assert (fetch_model(Repository(REPO, "4.0bpw")) / "generation_config.json").exists()
     hub.model["generation_config.json"] = b'{"eos_token_id": 7}'
-    assert (fetch_model(REPO, "4.0bpw") / "generation_config.json").read_bytes() == b'{"eos_token_id": 7}'
+    assert (fetch_model(Repository(REPO, "4.0bpw")) / "generation_config.json").read_bytes() == b'{"eos_token_id": 7}'
 
 
 def test_a_cached_model_needs_no_hub(hub, monkeypatch, caplog):
-    folder = fetch_model(REPO, "4.0bpw")
+    folder = fetch_model(Repository(REPO, "4.0bpw"))
     hub.failure = (503, {})
-    assert fetch_model(REPO, "4.0bpw") == folder
+    assert fetch_model(Repository(REPO, "4.0bpw")) == folder
     assert "cached copy" in caplog.text
     with pytest.raises(KodkodError, match=r"could not be downloaded.*503.*finished files are kept"):
-        fetch_model(REPO, "main")
+        fetch_model(Repository(REPO, "main"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert fetch_model(REPO, "4.0bpw") == folder
+    assert fetch_model(Repository(REPO, "4.0bpw")) == folder
 
 
 def test_an_unfinished_download_is_not_taken_for_a_model(hub, monkeypatch):
     hub.withheld = {"model.safetensors"}
     with pytest.raises(KodkodError, match=r"gated.*HF_TOKEN"):
-        fetch_model(REPO, "4.0bpw")
+        fetch_model(Repository(REPO, "4.0bpw"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(KodkodError, match="not fully downloaded, and HF_HUB_OFFLINE"):
-        fetch_model(REPO, "4.0bpw")
+        fetch_model(Repository(REPO, "4.0bpw"))
 
 
 @pytest.mark.parametrize(
@@ -90,14 +91,14 @@ def test_an_unfinished_download_is_not_taken_for_a_model(hub, monkeypatch):
 )
 def test_wrong_names_say_what_exists(hub, repo, revision, message):
     with pytest.raises(KodkodError, match=message):
-        fetch_model(repo, revision)
+        fetch_model(Repository(repo, revision))
     assert not hub.fetched
 
 
 def test_gguf_is_refused_from_the_listing(hub):
     hub.branches = {"main": {"Q4_K_M/model.gguf": b"GGUF", "config.json": b"{}"}}
     with pytest.raises(KodkodError, match=r"GGUF.*Download an EXL3"):
-        fetch_model(REPO, None)
+        fetch_model(Repository(REPO, None))
     assert not hub.fetched
 
 
@@ -108,7 +109,7 @@ def test_gguf_is_refused_from_the_listing(hub):
 def test_a_model_that_cannot_run_is_refused_before_its_weights(hub, changes, message):
     hub.model["config.json"] = json.dumps(json.loads(hub.model["config.json"]) | changes).encode()
     with pytest.raises(KodkodError, match=message):
-        fetch_model(REPO, "4.0bpw")
+        fetch_model(Repository(REPO, "4.0bpw"))
     assert ("4.0bpw", "model.safetensors") not in hub.fetched
 
 
@@ -120,27 +121,27 @@ def test_the_size_is_offered_for_refusal_before_the_weights_come(hub, dtype, sha
 
     hub.model["config.json"] = json.dumps(json.loads(hub.model["config.json"]) | {"torch_dtype": dtype}).encode()
     with pytest.raises(KodkodError, match="Too large"):
-        fetch_model(REPO, "4.0bpw", refuse)
+        fetch_model(Repository(REPO, "4.0bpw"), refuse)
     assert ("4.0bpw", "model.safetensors") not in hub.fetched
 
 
 def test_every_chat_template_comes(hub):
     names = ["additional_chat_templates/tool_use.jinja", "tabby_template.jinja"]
     hub.model |= {name: name.encode() for name in names}
-    folder = fetch_model(REPO, "4.0bpw")
+    folder = fetch_model(Repository(REPO, "4.0bpw"))
     assert [(folder / name).read_text() for name in names] == names
 
 
 def test_the_cause_that_the_client_wraps_is_given(hub, monkeypatch):
     hub.failure = (403, {})
     with pytest.raises(KodkodError, match=r"denies access \(HTTP 403\).*HF_TOKEN"):
-        fetch_config(REPO, "4.0bpw")
+        fetch_config(Repository(REPO, "4.0bpw"))
     hub.failure = (429, {})
     with pytest.raises(KodkodError, match=r"too many requests.*Wait"):
-        fetch_model(REPO, "4.0bpw")
+        fetch_model(Repository(REPO, "4.0bpw"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(KodkodError, match="HF_HUB_OFFLINE is set"):
-        fetch_config(REPO, "4.0bpw")
+        fetch_config(Repository(REPO, "4.0bpw"))
 
 
 def test_a_silent_list_of_branches_is_not_waited_for(hub, monkeypatch):
@@ -148,7 +149,7 @@ def test_a_silent_list_of_branches_is_not_waited_for(hub, monkeypatch):
     monkeypatch.setattr(Handler, "do_GET", lambda self: released.wait() if "/refs" in self.path else answer(self))
     monkeypatch.setattr("kodkod.hub.client._STALL_SECONDS", 0.05)
     with pytest.raises(KodkodError, match=r"Check the revision's spelling\.$"):
-        fetch_model(REPO, "4bpw")
+        fetch_model(Repository(REPO, "4bpw"))
     released.set()
 
 
@@ -162,7 +163,7 @@ def test_headers_are_read_without_the_weights(hub, honours_ranges):
             released.wait()
 
     hub.sender, hub.honours_ranges = sender, honours_ranges
-    _, (header,) = fetch_headers(REPO, "4.0bpw")
+    _, (header,) = fetch_headers(Repository(REPO, "4.0bpw"))
     released.set()
     tensors = load(hub.model["model.safetensors"])
     assert {name: entry.shape for name, entry in header.items()} == {name: x.shape for name, x in tensors.items()}
@@ -171,7 +172,7 @@ def test_headers_are_read_without_the_weights(hub, honours_ranges):
 def test_a_damaged_header_on_the_hub_is_refused(hub):
     hub.model["model.safetensors"] = hub.model["model.safetensors"].replace(b"[384,64]", b'["a",64]')
     with pytest.raises(KodkodError, match=r"owner/model/model\.safetensors is damaged"):
-        fetch_headers(REPO, "4.0bpw")
+        fetch_headers(Repository(REPO, "4.0bpw"))
 
 
 @pytest.mark.parametrize("shared", [(), ("tokenizer.json",), ("config.json", "tokenizer.json")])
@@ -184,29 +185,31 @@ def test_one_folder_of_a_repository_is_planned_fetched_and_cached(hub, monkeypat
         for folder in models
         for name, data in models[folder].items()
     }
-    assert fetch_config(REPO, None, "exl2/6.0").read_bytes() == hub.model["config.json"]
-    assert list(fetch_headers(REPO, None, "exl2/6.0")[1][0]) == ["6.0"]
-    fetch_model(REPO, None, folder="exl2/6.0")
+    assert fetch_config(Repository(REPO, None, "exl2/6.0")).read_bytes() == hub.model["config.json"]
+    assert list(fetch_headers(Repository(REPO, None, "exl2/6.0"))[1][0]) == ["6.0"]
+    fetch_model(Repository(REPO, None, folder="exl2/6.0"))
     assert not [name for _, name in hub.fetched if "4.0" in name]
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         for folder, files in models.items():
-            assert {path.name: path.read_bytes() for path in fetch_model(REPO, None, folder=folder).iterdir()} == files
+            assert {
+                path.name: path.read_bytes() for path in fetch_model(Repository(REPO, None, folder=folder)).iterdir()
+            } == files
 
 
 @pytest.mark.parametrize("fetch", [fetch_model, fetch_headers, fetch_config])
 def test_a_missing_folder_is_refused_with_the_names_that_work(hub, fetch):
     with pytest.raises(KodkodError, match=r"no folder '4\.0bpw'.*@BRANCH.*branches are: 4\.0bpw"):
-        fetch(REPO, None, folder="4.0bpw")
+        fetch(Repository(REPO, None, folder="4.0bpw"))
     hub.branches["next"] = {f"{rate}/{name}": data for rate in ("4.0", "6.0") for name, data in hub.model.items()}
     for folder in ("", "5.0"):
         with pytest.raises(KodkodError, match=f"{REPO}/4.0@next, {REPO}/6.0@next"):
-            fetch(REPO, "next", folder=folder)
+            fetch(Repository(REPO, "next", folder=folder))
 
 
 @pytest.mark.parametrize("fetch", [fetch_model, fetch_headers])
 def test_a_busy_hub_is_waited_for(hub, monkeypatch, fetch):
     pauses = []
-    monkeypatch.setattr("kodkod.hub.rate_limit.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("kodkod.hub.waiting.time", SimpleNamespace(sleep=pauses.append))
     busy_once(hub, "/revision/")
-    assert fetch(REPO, "4.0bpw") and pauses == [26]
+    assert fetch(Repository(REPO, "4.0bpw")) and pauses == [26]

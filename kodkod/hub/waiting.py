@@ -1,9 +1,12 @@
-"""Waiting for as long as the Hub asks, when it has had too many requests."""
+"""Waiting for the Hub: as long as its rate limit asks, and never for ever on a silent connection."""
 
 import logging
 import re
+import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
@@ -13,8 +16,42 @@ logger = logging.getLogger(__name__)
 
 LONGEST_WAIT = 600  # seconds; the Hub counts requests over five minutes
 _MOST_WAITS = 5
+_CONNECTIONS = 4
+_POLL_SECONDS = 0.1
 
 _Answer = TypeVar("_Answer")
+
+
+def run_watched(jobs: Sequence[Callable[[], _Answer]], watch: Callable[[], None]) -> list[_Answer]:
+    """Run jobs on other threads, a few at a time. `watch` is called meanwhile, and raises to leave them behind."""
+    futures: list[Future[_Answer]] = [Future() for _ in jobs]
+    waiting = deque(zip(jobs, futures, strict=True))
+
+    def work() -> None:
+        while True:
+            try:
+                job, future = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)
+
+    try:
+        watch()
+        for _ in range(min(_CONNECTIONS, len(jobs))):
+            # Not an executor, whose threads Python waits for when it exits.
+            threading.Thread(target=work, name="hub", daemon=True).start()
+        while True:
+            done, unfinished = wait(futures, _POLL_SECONDS, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            watch()
+            if not unfinished:
+                return [future.result() for future in futures]
+    finally:
+        waiting.clear()
 
 
 def patiently(question: Callable[[], _Answer], pause: Callable[[float], bool | None] | None = None) -> _Answer:
