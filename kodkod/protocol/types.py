@@ -1,11 +1,13 @@
 """The vocabulary that the server and the engine share. Everything here is frozen, picklable and free of torch."""
 
+import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from kodkod.errors import KodkodError
+from kodkod.system.units import ceil_div
 
 PAGE_SIZE = 64
 """Tokens in a cache page: the unit of allocation and of prefix reuse."""
@@ -128,7 +130,7 @@ class LoadOptions:
     def rope(self) -> RopeScaling:
         length = self.max_seq_len
         if length and isinstance(self.cache_size, int):
-            length = min(length, -(-self.cache_size // PAGE_SIZE) * PAGE_SIZE)
+            length = min(length, pages_for(self.cache_size) * PAGE_SIZE)
         return RopeScaling(self.rope_scale, self.rope_alpha, self.rope_yarn, length)
 
     def batch_size(self, recurrent: bool = False) -> int:
@@ -166,45 +168,70 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class Range:
+    """The finite numbers from `low` to `high`, and how a message says that."""
+
+    wording: str
+    low: float = -math.inf
+    high: float = math.inf
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value <= self.high and abs(value) < math.inf  # NaN fails
+
+
+_FINITE = Range("a finite number")
+_NOT_NEGATIVE = Range("0 or more", 0)
+_FRACTION = Range("from 0 to 1", 0, 1)
+_LATEST_TOKENS = Range("0 (the whole context) or more", 0)
+
+
+def _within(allowed: Range, default: float | None) -> Any:
+    return field(default=default, metadata={"range": allowed})
+
+
+@dataclass(frozen=True)
 class Sampling:
     """How to choose each token. The defaults are neutral."""
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: float = _within(_NOT_NEGATIVE, 1.0)
+    top_k: int = _within(Range("0 (off) or more", 0), 0)
+    top_p: float = _within(_FRACTION, 1.0)
+    min_p: float = _within(_FRACTION, 0.0)
+    repetition_penalty: float = _within(Range("above 0 (1 is off)", math.nextafter(0, 1)), 1.0)
+    presence_penalty: float = _within(_FINITE, 0.0)
+    frequency_penalty: float = _within(_FINITE, 0.0)
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int | None = None
-    penalty_range: int = 0  # latest tokens that the three penalties see; 0 is all of them
-    penalty_decay: int = 0  # tokens before the range, over which the penalties fade to nothing
+    penalty_range: int = _within(_LATEST_TOKENS, 0)  # that the three penalties see
+    penalty_decay: int = _within(_NOT_NEGATIVE, 0)  # tokens before the range, over which the penalties fade to nothing
     banned_tokens: tuple[int, ...] = ()
     allowed_tokens: tuple[int, ...] = ()  # empty allows all
     temperature_last: bool = False
-    typical: float = 1.0
-    tfs: float = 1.0
-    top_a: float = 0.0
-    top_n_sigma: float = 0.0
-    min_temp: float = 1.0  # dynamic temperature replaces `temperature` when max_temp is above min_temp
-    max_temp: float = 1.0
-    temp_exponent: float = 1.0
-    smoothing_factor: float = 0.0
-    smoothing_curve: float = 1.0
-    skew: float = 0.0
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_range: int = 0  # 0 is the whole context
+    typical: float = _within(_FRACTION, 1.0)
+    tfs: float = _within(_FRACTION, 1.0)
+    top_a: float = _within(_NOT_NEGATIVE, 0.0)
+    top_n_sigma: float = _within(_NOT_NEGATIVE, 0.0)
+    min_temp: float = _within(_NOT_NEGATIVE, 1.0)
+    max_temp: float = _within(_NOT_NEGATIVE, 1.0)  # above min_temp, dynamic temperature replaces `temperature`
+    temp_exponent: float = _within(_NOT_NEGATIVE, 1.0)
+    smoothing_factor: float = _within(_NOT_NEGATIVE, 0.0)
+    smoothing_curve: float = _within(_FINITE, 1.0)
+    skew: float = _within(_FINITE, 0.0)
+    xtc_probability: float = _within(_FRACTION, 0.0)
+    xtc_threshold: float = _within(_FRACTION, 0.1)
+    dry_multiplier: float = _within(_NOT_NEGATIVE, 0.0)
+    dry_base: float = _within(_NOT_NEGATIVE, 1.75)
+    dry_allowed_length: int = _within(_NOT_NEGATIVE, 2)
+    dry_range: int = _within(_LATEST_TOKENS, 0)
     dry_sequence_breakers: tuple[str, ...] = ()
     mirostat: bool = False  # version 2
-    mirostat_tau: float = 1.5
-    mirostat_eta: float = 0.3
-    adaptive_target: float | None = None  # a probability
-    adaptive_decay: float = 0.9
+    mirostat_tau: float = _within(_NOT_NEGATIVE, 1.5)
+    mirostat_eta: float = _within(_NOT_NEGATIVE, 0.3)
+    adaptive_target: float | None = _within(_FRACTION, None)  # a probability
+    adaptive_decay: float = _within(_FRACTION, 0.9)
+
+
+SAMPLING_RANGES: dict[str, Range] = {each.name: each.metadata["range"] for each in fields(Sampling) if each.metadata}
 
 
 @dataclass(frozen=True)
@@ -334,4 +361,4 @@ class EngineStats:
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+    return ceil_div(tokens, PAGE_SIZE)

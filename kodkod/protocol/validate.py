@@ -1,38 +1,10 @@
-"""What a request, or a draft, must satisfy before any of it reaches a tensor."""
+"""What a request must satisfy before any of it reaches a tensor."""
 
 import math
-from collections.abc import Callable
 
 from kodkod.errors import KodkodError
 from kodkod.protocol import limits
-from kodkod.protocol.types import PAGE_SIZE, ModelInfo, Request, Sampling, pages_for
-
-# Fields of `Sampling`, a test that NaN fails, and what it asks for.
-_RULES: tuple[tuple[tuple[str, ...], Callable[[float], bool], str], ...] = (
-    (
-        ("temperature", "min_temp", "max_temp", "temp_exponent", "top_a", "top_n_sigma", "smoothing_factor"),
-        lambda value: 0 <= value < math.inf,
-        "0 or more",
-    ),
-    (
-        ("penalty_decay", "dry_multiplier", "dry_base", "dry_allowed_length", "mirostat_tau", "mirostat_eta"),
-        lambda value: 0 <= value < math.inf,
-        "0 or more",
-    ),
-    (("top_k",), lambda value: value >= 0, "0 (off) or more"),
-    (("penalty_range", "dry_range"), lambda value: value >= 0, "0 (the whole context) or more"),
-    (
-        ("top_p", "min_p", "typical", "tfs", "xtc_probability", "xtc_threshold", "adaptive_target", "adaptive_decay"),
-        lambda value: 0 <= value <= 1,
-        "from 0 to 1",
-    ),
-    (("repetition_penalty",), lambda value: 0 < value < math.inf, "above 0 (1 is off)"),
-    (
-        ("presence_penalty", "frequency_penalty", "skew", "smoothing_curve"),
-        lambda value: abs(value) < math.inf,
-        "a finite number",
-    ),
-)
+from kodkod.protocol.types import PAGE_SIZE, SAMPLING_RANGES, ModelInfo, Request, Sampling, pages_for
 
 
 def check_request(request: Request, info: ModelInfo) -> None:
@@ -120,10 +92,9 @@ def _check_strings(request: Request) -> None:
 
 
 def _check_sampling(sampling: Sampling) -> None:
-    for names, holds, wanted in _RULES:
-        for name in names:
-            if (value := getattr(sampling, name)) is not None and not holds(value):
-                raise KodkodError(f"{name} is {value}, but it must be {wanted}.")
+    for name, allowed in SAMPLING_RANGES.items():
+        if (value := getattr(sampling, name)) is not None and value not in allowed:
+            raise KodkodError(f"{name} is {value}, but it must be {allowed.wording}.")
     # Below 1, the curve would make the least likely tokens the likeliest. Clients send it with smoothing off too.
     if sampling.smoothing_factor and sampling.smoothing_curve < 1:
         raise KodkodError(f"smoothing_curve is {sampling.smoothing_curve}, but it must be 1 or more.")

@@ -130,8 +130,8 @@ def test_a_step_waits_once_and_reads_nothing_else(waits, overlap):
     ],
 )
 def test_a_planted_sync_is_caught(waits, monkeypatch, sync):
-    key_mean, engine = filters.key_mean, start("meta")
-    monkeypatch.setattr(filters, "key_mean", lambda scores: (sync(scores), key_mean(scores))[1])
+    subtract_max, engine = filters.subtract_max, start("meta")
+    monkeypatch.setattr(filters, "subtract_max", lambda scores: (sync(scores), subtract_max(scores))[1])
     sync(torch.ones(1, 2))  # it is the device that makes it a fault
     with NoBlockingCopies():
         assert serve_mixed_traffic(engine, settings=[Sampling()])

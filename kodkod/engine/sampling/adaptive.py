@@ -11,8 +11,7 @@ from torch import Tensor
 
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.sampling import transforms
-from kodkod.engine.sampling.params import clamp
-from kodkod.engine.sampling.stage import stage
+from kodkod.engine.sampling.stage import clamp, stage
 from kodkod.engine.schedule.sequence import Sequence
 
 _SLOWEST_DECAY = 0.99

@@ -15,19 +15,19 @@ COLDEST = 1e-5
 """A temperature below this means greedy."""
 
 
-def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+def penalize_repetition(scores: Tensor, penalty: Tensor, counts: Tensor) -> Tensor:
     return torch.where(counts > 0, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
 
 
-def penalize_frequency(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+def penalize_frequency(scores: Tensor, penalty: Tensor, counts: Tensor) -> Tensor:
     return scores - (counts >> 1) * penalty
 
 
-def penalize_presence(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+def penalize_presence(scores: Tensor, penalty: Tensor, counts: Tensor) -> Tensor:
     return torch.addcmul(scores, counts > 1, penalty, value=-1)
 
 
-def key_mean(scores: Tensor) -> Tensor:
+def subtract_max(scores: Tensor) -> Tensor:
     """A copy in which each row's best score is 0, so that a small temperature cannot overflow it."""
     return scores - scores.amax(dim=1, keepdim=True)
 

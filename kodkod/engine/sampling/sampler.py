@@ -1,6 +1,5 @@
 """Chooses a token for each row of a step's logits, without a host sync."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -77,54 +76,43 @@ class Sampler:
         ahead = ahead or [0] * len(sequences)
         positions = [0 if each is None else len(each.tokens) + by for each, by in zip(sequences, ahead, strict=True)]
         masks = [None if each is None or by else each.mask for each, by in zip(sequences, ahead, strict=True)]
-        settings = self._settings(sequences)
+        params = self._params(sequences)
         # Bias and penalties are finite and act on each token alone, so it is as if the masks came before them.
-        scores = self._mask(self._adjust(logits, settings), masks, settings)
-        if settings.noise is None:
+        scores = self._mask(self._adjust(logits, params), masks, params)
+        if params.noise is None:
             return scores.argmax(dim=1).int(), None
-        scores = filters.key_mean(scores)
-        for early in settings.before_top_k:
-            scores = early(scores)
-        if settings.temperature is not None:
-            scores.div_(settings.temperature)
-        scores = _truncate(scores, settings)
-        for late in settings.after_min_p:
-            scores = late(scores)
-        if settings.last_temperature is not None:
-            scores.div_(settings.last_temperature)
-        if settings.xtc:
-            scores = self._exclude_top_choices(scores, positions, settings)
-        if not settings.steered:
-            return self._draw(scores, positions, settings).int(), None
-        feedback = Feedback(settings.steered, len(sequences), self.device)
+        scores = filters.subtract_max(scores)
+        for transform in params.stages:
+            scores = transform(scores)
+        if params.xtc:
+            scores = self._exclude_top_choices(scores, positions, params)
+        if not params.steered:
+            return self._draw(scores, positions, params).int(), None
+        feedback = Feedback(params.steered, len(sequences), self.device)
         scores, logprobs = feedback.steer(scores)
-        tokens = self._draw(scores, positions, settings)
+        tokens = self._draw(scores, positions, params)
         return tokens.int(), feedback.states(logprobs, tokens)
 
-    def _adjust(self, logits: Tensor, settings: SamplingParams) -> Tensor:
+    def _adjust(self, logits: Tensor, params: SamplingParams) -> Tensor:
         """Apply bias, the penalties and DRY. The logits stay as they are, for the logprobs."""
         scores = logits
-        if settings.bias is not None:
-            scores = scores.flatten().index_add(0, *settings.bias).view(scores.shape)
-        if settings.counted:
-            self._counts.update(settings.counted)
-            counts = self._counts.rows(settings.batch_slots)[:, : self.known]
-            if settings.repetition is not None:
-                scores = filters.penalize_repetition(scores, counts, settings.repetition)
-            if settings.frequency is not None:
-                scores = filters.penalize_frequency(scores, counts, settings.frequency)
-            if settings.presence is not None:
-                scores = filters.penalize_presence(scores, counts, settings.presence)
+        if params.bias is not None:
+            scores = scores.flatten().index_add(0, *params.bias).view(scores.shape)
+        if params.counted:
+            self._counts.update(params.counted)
+            counts = self._counts.rows(params.batch_slots)[:, : self.known]
+            for penalize in params.penalties:
+                scores = penalize(scores, counts)
             del counts
-        if settings.window is not None:
-            windows = [(self._windows[sequence], sequence) for sequence in settings.windowed.values()]
+        if params.window is not None:
+            windows = [(self._windows[sequence], sequence) for sequence in params.windowed.values()]
             scores = scores.clone() if scores is logits else scores
-            scores = settings.window(scores, *weigh(windows, self._vocab_size, self.device))
-        return self._penalize_repeats(scores, settings) if settings.dry else scores
+            scores = params.window(scores, *weigh(windows, self._vocab_size, self.device))
+        return self._penalize_repeats(scores, params) if params.dry else scores
 
-    def _penalize_repeats(self, scores: Tensor, settings: SamplingParams) -> Tensor:
+    def _penalize_repeats(self, scores: Tensor, params: SamplingParams) -> Tensor:
         cells, amounts = [], []
-        for row, sequence in settings.dry.items():
+        for row, sequence in params.dry.items():
             tokens, penalties = self._dry[sequence].penalties(sequence.tokens)
             if len(tokens):
                 known = tokens < self.known
@@ -136,16 +124,16 @@ class Sampler:
         values = upload(np.concatenate(amounts), torch.float32, self.device)
         return scores.flatten().index_add(0, index, values).view(scores.shape)
 
-    def _mask(self, scores: Tensor, masks: list[Mask | None], settings: SamplingParams) -> Tensor:
-        for row, sequence in settings.banning.items():
+    def _mask(self, scores: Tensor, masks: list[Mask | None], params: SamplingParams) -> Tensor:
+        for row, sequence in params.banning.items():
             masks[row] = self._bans[sequence].narrow(masks[row])
         return scores if all(mask is None for mask in masks) else self._masks.apply(scores, masks)
 
-    def _exclude_top_choices(self, scores: Tensor, positions: list[int], settings: SamplingParams) -> Tensor:
+    def _exclude_top_choices(self, scores: Tensor, positions: list[int], params: SamplingParams) -> Tensor:
         thresholds = {
             row: (sequence.request.sampling.xtc_threshold,)
-            for row, sequence in settings.xtc.items()
-            if chance(settings.seeds[row], positions[row]) < sequence.request.sampling.xtc_probability
+            for row, sequence in params.xtc.items()
+            if chance(params.seeds[row], positions[row]) < sequence.request.sampling.xtc_probability
         }
         exclude = stage(transforms.exclude_top_choices, thresholds, len(scores), self.device)
         return scores if exclude is None else exclude(scores, self._spared)
@@ -158,14 +146,14 @@ class Sampler:
         flags = [token in special or b"\n" in tokenizer.token_bytes(token) for token in range(self.known)]
         return upload(flags, torch.bool, self.device)
 
-    def _draw(self, scores: Tensor, positions: list[int], settings: SamplingParams) -> Tensor:
-        assert settings.noise is not None
-        if settings.skew is not None:
-            scores = settings.skew(scores)
-        noise = self._noise.draw(list(zip(settings.seeds, positions, strict=True)))
-        return scores.addcmul_(noise, settings.noise).argmax(dim=1)
+    def _draw(self, scores: Tensor, positions: list[int], params: SamplingParams) -> Tensor:
+        assert params.noise is not None
+        if params.skew is not None:
+            scores = params.skew(scores)
+        noise = self._noise.draw(list(zip(params.seeds, positions, strict=True)))
+        return scores.addcmul_(noise, params.noise).argmax(dim=1)
 
-    def _settings(self, sequences: list[Sequence | None]) -> SamplingParams:
+    def _params(self, sequences: list[Sequence | None]) -> SamplingParams:
         if (epochs := _epochs(sequences)) not in self._cached:
             # A batch cannot come again once one of its sequences has ended or gone back.
             current = [(key, entry) for key, entry in self._cached.items() if _epochs(entry[0]) == key]
@@ -177,21 +165,3 @@ class Sampler:
 def _epochs(sequences: list[Sequence | None]) -> tuple[int | None, ...]:
     """No two sequences have the same."""
     return tuple(None if sequence is None else sequence.epoch for sequence in sequences)
-
-
-def _truncate(scores: Tensor, settings: SamplingParams) -> Tensor:
-    """Apply top-k, top-p, top-a and min-p, in place, to scores whose best is 0."""
-    floor = None
-    if settings.depth:
-        ordered = filters.best(scores, settings.depth)
-        if settings.top_k is not None:
-            ranks, exempt = settings.top_k
-            filters.drop_below(scores, ordered.gather(1, ranks).masked_fill_(exempt, -math.inf))
-        if settings.top_p is not None:
-            top_p, exempt = settings.top_p
-            floor = filters.top_p_floor(scores, ordered, top_p).masked_fill_(exempt, -math.inf)
-    if settings.top_a is not None:  # it depends on what top-p leaves, where min-p does not
-        scores, floor = settings.top_a(scores if floor is None else filters.drop_below(scores, floor)), None
-    if settings.log_min_p is not None:
-        floor = settings.log_min_p if floor is None else torch.maximum(floor, settings.log_min_p)
-    return scores if floor is None else filters.drop_below(scores, floor)

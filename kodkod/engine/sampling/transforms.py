@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from kodkod.engine.sampling.filters import COLDEST, best, drop_below, key_mean, rising_order
+from kodkod.engine.sampling.filters import COLDEST, best, drop_below, rising_order, subtract_max
 
 _OUTLIER = -100.0
 """Below the best score. Only bias and penalties put a token there, and one such token could decide the deviation."""
@@ -32,7 +32,7 @@ def smooth(scores: Tensor, square: Tensor, cube: Tensor) -> Tensor:
     """A polynomial with these coefficients. The best score must be 0, and is 0 afterwards."""
     gaps = scores.clamp(min=-1e6)  # whose cube is finite
     smoothed = torch.addcmul(square, gaps, cube).mul_(gaps).mul_(gaps)
-    return key_mean(smoothed.masked_fill_(scores == -math.inf, -math.inf))
+    return subtract_max(smoothed.masked_fill_(scores == -math.inf, -math.inf))
 
 
 def dynamic_temperature(scores: Tensor, low: Tensor, span: Tensor, exponent: Tensor) -> Tensor:
@@ -65,14 +65,14 @@ def typical(scores: Tensor, mass: Tensor) -> Tensor:
     order = rising_order(distances)
     reached = logprobs.gather(1, order[:, :-1]).exp_().cumsum_(dim=1)
     furthest = distances.gather(1, order.gather(1, torch.searchsorted(reached, mass)))
-    return key_mean(logprobs.masked_fill_(distances > furthest, -math.inf))
+    return subtract_max(logprobs.masked_fill_(distances > furthest, -math.inf))
 
 
 def exclude_top_choices(scores: Tensor, threshold: Tensor, spared: Tensor) -> Tensor:
     """`spared` is bool [vocabulary]. Those tokens are neither removed nor counted among the choices."""
     passed_over = (scores.softmax(dim=1) < threshold.clamp(min=_NEGLIGIBLE)).logical_or_(spared)
     least = scores.masked_fill(passed_over, math.inf).amin(dim=1, keepdim=True)
-    return key_mean(scores.masked_fill_((scores > least).masked_fill_(passed_over, False), -math.inf))
+    return subtract_max(scores.masked_fill_((scores > least).masked_fill_(passed_over, False), -math.inf))
 
 
 def limit_surprise(scores: Tensor, bits: Tensor) -> Tensor:

@@ -2,43 +2,28 @@
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
+from kodkod.engine.sampling.table import PENALTIES, SAMPLERS, SKEW
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.protocol.types import Request, Sampling
 from kodkod.text.tokenizer import Tokenizer
 
-_COMMON = Sampling(
-    temperature=0.7,
-    top_p=0.9,
-    min_p=0.05,
-    repetition_penalty=1.1,
-    presence_penalty=0.1,
-    frequency_penalty=0.1,
-    logit_bias=((0, 1.0),),
-)
+_EXAMPLES: dict[str, Any] = {
+    name: value for sampler in (*PENALTIES, *SAMPLERS, SKEW) for name, value in sampler.fields.items()
+}
+_USUAL = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_COMMON = Sampling(logit_bias=((0, 1.0),), **{name: _EXAMPLES[name] for name in _USUAL})
 _TOP_KS = (0, 20, 100)
 """Without top-k the whole row is sorted. With it, torch picks a kernel by k, as it does by the number of rows."""
 
-_THE_REST = replace(
-    _COMMON,
-    logit_bias=(),
-    penalty_range=2,
-    dry_multiplier=1.0,
-    top_n_sigma=1.0,
-    smoothing_factor=0.5,
-    max_temp=2.0,
-    top_a=0.1,
-    tfs=0.9,
-    typical=0.9,
-    xtc_probability=1.0,
-    mirostat=True,
-    adaptive_target=0.5,
-    skew=1.0,
+_THE_REST = Sampling(
+    penalty_range=2, dry_multiplier=1.0, xtc_probability=1.0, mirostat=True, adaptive_target=0.5, **_EXAMPLES
 )
 
 

@@ -1,6 +1,7 @@
 """The sampler fields of a request or a preset, under all the names that clients use for them."""
 
 import json
+import math
 import re
 from collections.abc import Sized
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from kodkod.protocol import limits
+from kodkod.protocol.types import SAMPLING_RANGES, Sampling
 
 LARGEST_BIAS = 1e4  # certain or impossible already, and still finite in half precision
 
@@ -18,6 +20,14 @@ _ID = re.compile(r"\s*-?[0-9]{1,18}\s*")
 def named(*names: str, **constraints: Any) -> Any:
     """A field with several names. If more than one is sent, the first of these wins."""
     return Field(validation_alias=AliasChoices(*names), **constraints)
+
+
+def _sampler(name: str, *aliases: str, **differences: float) -> Any:
+    """A field with the default and range of `Sampling`'s field `name`, but for the API's `differences`."""
+    allowed = SAMPLING_RANGES[name]
+    bounds = {key: bound for key, bound in (("ge", allowed.low), ("le", allowed.high)) if math.isfinite(bound)}
+    options: dict[str, Any] = {"default": getattr(Sampling, name), **bounds, **differences}
+    return named(name, *aliases, **options) if aliases else Field(**options)
 
 
 def at_most(limit: int) -> BeforeValidator:
@@ -132,47 +142,47 @@ class SamplerFields(BaseModel):
     banned_strings: Strings = []
     bad_words: Strings = []
 
-    repetition_penalty: float = named("repetition_penalty", "rep_pen", "repeat_penalty", default=1, ge=0.01, le=100)
-    presence_penalty: float = Field(0, ge=-100, le=100)
-    frequency_penalty: float = Field(0, ge=-100, le=100)
+    repetition_penalty: float = _sampler("repetition_penalty", "rep_pen", "repeat_penalty", ge=0.01, le=100)
+    presence_penalty: float = _sampler("presence_penalty", ge=-100, le=100)
+    frequency_penalty: float = _sampler("frequency_penalty", ge=-100, le=100)
     penalty_range: int = named(
         "penalty_range", "repetition_range", "repetition_penalty_range", "rep_pen_range", "repeat_last_n", default=0
     )
     repetition_decay: int = 0
-    dry_multiplier: float = Field(0, ge=0)
-    dry_base: float = Field(0, ge=0)
-    dry_allowed_length: int = Field(0, ge=0)
+    dry_multiplier: float = _sampler("dry_multiplier")
+    dry_base: float = _sampler("dry_base", default=0)
+    dry_allowed_length: int = _sampler("dry_allowed_length", default=0)
     dry_range: int = named("dry_range", "dry_penalty_last_n", default=0)
     dry_sequence_breakers: Annotated[list[str], PlainValidator(_breakers)] = []
 
-    temperature: float = Field(1, ge=0, le=10)
+    temperature: float = _sampler("temperature", le=10)
     temperature_last: bool = False
     dynamic_temperature: bool = True
     dynatemp_range: float = Field(0, ge=0, le=10)
-    min_temp: float = named("min_temp", "dynatemp_low", "dynatemp_min", default=1, ge=0, le=10)
-    max_temp: float = named("max_temp", "dynatemp_high", "dynatemp_max", default=1, ge=0, le=10)
-    temp_exponent: float = named("temp_exponent", "dynatemp_exponent", default=1, ge=0)
-    smoothing_factor: float = Field(0, ge=0)
-    smoothing_curve: float = Field(1, ge=0)
+    min_temp: float = _sampler("min_temp", "dynatemp_low", "dynatemp_min", le=10)
+    max_temp: float = _sampler("max_temp", "dynatemp_high", "dynatemp_max", le=10)
+    temp_exponent: float = _sampler("temp_exponent", "dynatemp_exponent")
+    smoothing_factor: float = _sampler("smoothing_factor")
+    smoothing_curve: float = _sampler("smoothing_curve", ge=0)
 
-    top_k: int = Field(0, ge=-1)
-    top_p: float = Field(1, ge=0, le=1)
-    min_p: float = Field(0, ge=0, le=1)
-    top_a: float = Field(0, ge=0)
-    top_n_sigma: float = named("top_n_sigma", "nsigma", default=0)
-    typical: float = named("typical", "typical_p", default=1, ge=0, le=1)
-    tfs: float = named("tfs", "tfs_z", default=1, ge=0)
-    xtc_probability: float = Field(0, ge=0, le=1)
-    xtc_threshold: float = Field(0.1, ge=0, le=1)
+    top_k: int = _sampler("top_k", ge=-1)
+    top_p: float = _sampler("top_p")
+    min_p: float = _sampler("min_p")
+    top_a: float = _sampler("top_a")
+    top_n_sigma: float = named("top_n_sigma", "nsigma", default=0)  # below 0 is off
+    typical: float = _sampler("typical", "typical_p")
+    tfs: float = named("tfs", "tfs_z", default=1, ge=0)  # above 1 is off
+    xtc_probability: float = _sampler("xtc_probability")
+    xtc_threshold: float = _sampler("xtc_threshold")
 
-    skew: float = 0
+    skew: float = _sampler("skew")
     mirostat_mode: Annotated[
         int, BeforeValidator(lambda mode: 2 if mode is True else mode), AfterValidator(_mirostat)
     ] = named("mirostat_mode", "mirostat", default=0)
-    mirostat_tau: float = Field(1.5, ge=0)
-    mirostat_eta: float = Field(0.3, ge=0)
-    adaptive_target: float = 1
-    adaptive_decay: float = Field(0.9, ge=0, le=1)
+    mirostat_tau: float = _sampler("mirostat_tau")
+    mirostat_eta: float = _sampler("mirostat_eta")
+    adaptive_target: float = 1  # below 0, and from 1 on, is off
+    adaptive_decay: float = _sampler("adaptive_decay")
 
     def unread(self) -> dict[str, Any]:
         """What was sent besides the fields and their other names."""
