@@ -165,7 +165,7 @@ def memory(monkeypatch):
     """Sets the megabytes that are free."""
 
     def limit(size):
-        for module in ("devices", "draft.loading"):
+        for module in ("devices.budgets", "draft.loading"):
             monkeypatch.setattr(f"kodkod.engine.{module}.free_bytes", lambda name: int(size * MB))
 
     return limit

@@ -101,9 +101,9 @@ def test_a_rank_that_dies_or_stalls(rank, number, cause):
 @pytest.mark.parametrize(
     ("target", "fault", "cause"),
     [
-        ("follower", "hang", "made no progress for 5 s"),
+        ("rank_main", "hang", "made no progress for 5 s"),
         ("worker", "hang", "made no progress for 5 s"),
-        ("follower", "memory", "(cpu) stopped: cpu ran out of memory. Close other programs"),
+        ("rank_main", "memory", "(cpu) stopped: cpu ran out of memory. Close other programs"),
         ("worker", "memory", "cpu ran out of memory. Close other programs"),
     ],
 )
@@ -143,7 +143,7 @@ def test_nothing_listens_beyond_loopback_and_unloading_ends_the_ranks():
         assert not any(rank.is_running() for rank in old)
 
 
-@pytest.mark.parametrize(("target", "devices"), [("worker", "cpu"), ("follower", "cpu,cpu")])
+@pytest.mark.parametrize(("target", "devices"), [("worker", "cpu"), ("rank_main", "cpu,cpu")])
 def test_running_out_of_memory_at_start_leaves_the_server_up(tmp_path, target, devices):
     variables, trigger = sabotage(tmp_path, target)
     trigger.write_text("memory")

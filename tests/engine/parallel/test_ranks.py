@@ -53,7 +53,7 @@ def children():
     return [
         child
         for child in psutil.Process().children()
-        if child.status() == "zombie" or "follower" in str(child.cmdline())
+        if child.status() == "zombie" or "rank_main" in str(child.cmdline())
     ]
 
 
