@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
-from pathlib import Path
 from typing import NoReturn
 
 from kodkod.commands.bench import command as bench
@@ -22,6 +21,7 @@ from kodkod.commands.plan import command as plan
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import fetched, locate
 from kodkod.settings import flags
+from kodkod.settings.schema import keys_of
 from kodkod.system import logs
 from kodkod.system.progress import progress_bar
 from kodkod.terminal import show, tell, tell_traceback
@@ -152,26 +152,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kodkod {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    server = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
-    server.set_defaults(run=_serve)
-    flags.add_flags(server)
-    planning = commands.add_parser("plan", help="see whether a model fits, without loading it", allow_abbrev=False)
-    planning.set_defaults(run=plan.run)
-    plan.add_flags(planning)
-    _add_join_flags(commands.add_parser("join", help="lend GPUs to a server on another machine", allow_abbrev=False))
-    _add_download_flags(commands.add_parser("download", help="download a model into model_dir", allow_abbrev=False))
-    converting = commands.add_parser("convert", help="quantize a model to EXL3 or EXL2", allow_abbrev=False)
-    converting.set_defaults(run=_convert)
-    convert.add_flags(converting)
-    scoring = commands.add_parser("eval", help="measure perplexity and KL divergence", allow_abbrev=False)
-    scoring.set_defaults(run=_eval)
-    evaluation.add_flags(scoring)
-    timing = commands.add_parser("bench", help="measure a model's or a server's speed", allow_abbrev=False)
-    timing.set_defaults(run=_bench)
-    bench.add_flags(timing)
-    checking = commands.add_parser("doctor", help="check this machine and its GPUs", allow_abbrev=False)
-    checking.set_defaults(run=doctor.run)
-    doctor.add_flags(checking)
+    for name, summary, add_flags, run in (
+        ("serve", "serve a model over HTTP", flags.add_flags, _serve),
+        ("plan", "see whether a model fits, without loading it", plan.add_flags, plan.run),
+        ("join", "lend GPUs to a server on another machine", _add_join_flags, _join),
+        ("download", "download a model into model_dir", _add_download_flags, _download),
+        ("convert", "quantize a model to EXL3 or EXL2", convert.add_flags, _convert),
+        ("eval", "measure perplexity and KL divergence", evaluation.add_flags, _eval),
+        ("bench", "measure a model's or a server's speed", bench.add_flags, _bench),
+        ("doctor", "check this machine and its GPUs", doctor.add_flags, doctor.run),
+    ):
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        add_flags(command)
     return parser
 
 
@@ -182,7 +175,7 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     command, own = words[0], _flags_of(parser, words[0])
     if command in ("serve", "plan", "join", "eval"):
         words = flags.attach_values(words)
-    # Before argparse, which would read -cf as -c f, and would name a missing flag sooner than its stand-in.
+    # Before argparse, which would read -cf as -c f, and would name a missing flag sooner than the foreign one.
     names = (word.partition("=")[0] for word in takewhile("--".__ne__, words) if own)
     unknown = [name for name in names if name not in own and _is_foreign(command, own, name)]
     if not unknown:
@@ -203,18 +196,15 @@ def _is_foreign(command: str, own: list[str], word: str) -> bool:
 
 
 def _add_join_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=_join)
     parser.usage = "kodkod join HOST:PORT MODEL [options]"
     parser.epilog = "Joining needs a copy of the server's secret file. Nothing between the machines is encrypted."
     parser.add_argument("address", metavar="HOST:PORT", help="the server's tensor_parallel_address")
     parser.add_argument("model", metavar="MODEL", help="this machine's copy of the model, or its Hugging Face id")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
-    flags.add_keys(parser, ("devices", "gpu_split", "autosplit_reserve", "model_dir", "revision", "lora_dir"))
-    flags.add_keys(parser, ("tensor_parallel_secret_file",))
+    flags.add_config(parser)
+    flags.add_keys(parser, keys_of("join"))
 
 
 def _add_download_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=_download)
     parser.usage = "kodkod download REPO [options]"
     parser.epilog = "A download that was stopped goes on when the command is run again."
     add = parser.add_argument
@@ -225,4 +215,4 @@ def _add_download_flags(parser: argparse.ArgumentParser) -> None:
     add("--include", nargs="+", action="extend", default=[], metavar="GLOB", help="only the files that match")
     add("--exclude", nargs="+", action="extend", default=[], metavar="GLOB", help="not the files that match")
     add("--model-dir", default="", metavar="DIR", help="where to create the folder (default: the config's model_dir)")
-    add("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
+    flags.add_config(parser)

@@ -1,20 +1,17 @@
 """The Python API: a model that runs in the caller's process. Import its names from `kodkod`."""
 
-import difflib
 import functools
 import gc
-import inspect
 import itertools
 import logging
-import numbers
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, Self, TypeVar, get_args
+from typing import Any, Literal, Self
 
 import torch
 
@@ -31,50 +28,18 @@ from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import fetched, locate
 from kodkod.hub.repository import Repository
-from kodkod.protocol.types import (
-    CacheMode,
-    Drafting,
-    Event,
-    Failed,
-    Finished,
-    KernelChoice,
-    LoadOptions,
-    Output,
-    Request,
-    Sampling,
-)
+from kodkod.protocol.types import Event, Failed, Finished, KernelChoice, LoadOptions, Output, Request, Sampling
 from kodkod.protocol.validate import check_request
+from kodkod.settings.arguments import as_integer, as_number, as_settings, as_tuple, checked_call, wrong_value
 from kodkod.settings.schema import KEYS
 from kodkod.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]]
-_Item = TypeVar("_Item")
-_Arguments = ParamSpec("_Arguments")
 
 
-def _checked_call(function: Callable[_Arguments, _Item]) -> Callable[_Arguments, _Item]:
-    """A call that does not fit the signature raises a `KodkodError`, as a bad value does."""
-    signature = inspect.signature(function)
-
-    @functools.wraps(function)
-    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Item:
-        try:
-            signature.bind(*arguments, **keywords)
-        except TypeError as error:
-            names = [name for name in signature.parameters if name != "self"]
-            close = [near for name in keywords if name not in names for near in difflib.get_close_matches(name, names)]
-            advice = (
-                f"Did you mean {close[0]}?" if close else f"It takes {names[0]}, and by name {', '.join(names[1:])}."
-            )
-            raise KodkodError(f"{function.__name__}: {error}. {advice}") from None
-        return function(*arguments, **keywords)
-
-    return call
-
-
-@_checked_call
+@checked_call
 def load(
     folder: str | os.PathLike[str],
     *,
@@ -104,45 +69,17 @@ def load(
 ) -> "Model":
     """Load the model in `folder`, and any draft model in `draft_model`. Either may be a Hugging Face id, as a string.
     The other options mean what they do for `kodkod serve`. Raises `KodkodError`."""
+    given = {name: value for name, value in locals().items() if name in KEYS and KEYS[name].per_model}
     if not isinstance(folder, str | os.PathLike):
-        raise _wrong("folder", folder, "a path or a Hugging Face id")
+        raise wrong_value("folder", folder, "a path or a Hugging Face id")
     if not isinstance(revision, str | None):
-        raise _wrong("revision", revision, "the name of a branch, a tag or a commit")
-    if kernels not in get_args(KernelChoice):
-        raise _wrong("kernels", kernels, f"one of {', '.join(get_args(KernelChoice))}")
-    if _integer("cpu_moe_offload_layers", cpu_moe_offload_layers) < 0:
-        raise _wrong("cpu_moe_offload_layers", cpu_moe_offload_layers, "0 or more")
+        raise wrong_value("revision", revision, "the name of a branch, a tag or a commit")
     _check_draft_choice(draft_mode, draft_model)
-    draft = Drafting(
-        tokens=None if draft_num_tokens is None else _integer("draft_num_tokens", draft_num_tokens),
-        dynamic=_switch("dynamic_draft", dynamic_draft),
-        match_min=_integer("ngram_match_min", ngram_match_min),
-        cache_mode=_cache_mode("draft_cache_mode", draft_cache_mode),
-        gpu_split=_sizes("draft_gpu_split", draft_gpu_split),
-        rope_scale=_factor("draft_rope_scale", draft_rope_scale),
-        rope_alpha=_factor("draft_rope_alpha", draft_rope_alpha),
-        rope_yarn=_factor("draft_rope_yarn", draft_rope_yarn),
-    )
-    names = [name.strip() for name in devices.split(",")] if isinstance(devices, str) else devices
-    options = LoadOptions(
-        folder=Path(),
-        max_seq_len=None if max_seq_len is None else _integer("max_seq_len", max_seq_len),
-        cache_size=cache_size if cache_size in (None, "auto") else _integer("cache_size", cache_size),
-        cache_mode=_cache_mode("cache_mode", cache_mode),
-        devices=_items("devices", names, str, "a list of names such as 'cuda:0'"),
-        gpu_split=_sizes("gpu_split", gpu_split),
-        kernels=kernels,
-        tensor_parallel=_switch("tensor_parallel", tensor_parallel),
-        gpu_layers=gpu_layers if gpu_layers in (None, "auto") else _integer("gpu_layers", gpu_layers),
-        cpu_moe_offload_layers=int(cpu_moe_offload_layers),
-        rope_scale=_factor("rope_scale", rope_scale),
-        rope_alpha=_factor("rope_alpha", rope_alpha),
-        rope_yarn=_factor("rope_yarn", rope_yarn),
-    )
-    source = _located(folder, revision)
-    if (draft_model is not None or draft_mode == "ngram") and draft.tokens != 0:
-        draft_folder = None if draft_model is None else fetched(_located(draft_model, None))
-        options = replace(options, draft=replace(draft, folder=draft_folder))
+    settings, source = as_settings(given), _located(folder, revision)
+    if draft_model is not None and settings.draft_num_tokens != 0:
+        draft_folder = fetched(_located(draft_model, None))
+        settings = replace(settings, draft_model_dir=Path(), draft_model_name=str(draft_folder))
+    options = settings.load_options(Path())
     return Model(replace(options, folder=fetched(source, functools.partial(check_room, options))))
 
 
@@ -151,19 +88,19 @@ def _located(name: str | os.PathLike[str], revision: str | None) -> Path | Repos
     if isinstance(name, str):
         return locate(name, revision)
     if revision:
-        raise _wrong("revision", revision, "None for a folder on this machine")
+        raise wrong_value("revision", revision, "None for a folder on this machine")
     return Path(name).expanduser()
 
 
 def _check_draft_choice(mode: str, folder: str | os.PathLike[str] | None) -> None:
     if mode not in ("model", "ngram", "disabled"):
-        raise _wrong("draft_mode", mode, "one of model, ngram, disabled")
+        raise wrong_value("draft_mode", mode, "one of model, ngram, disabled")
     if folder is None:
         return
     if not isinstance(folder, str | os.PathLike):
-        raise _wrong("draft_model", folder, "a path or a Hugging Face id")
+        raise wrong_value("draft_model", folder, "a path or a Hugging Face id")
     if mode != "model":
-        raise _wrong("draft_mode", mode, "'model' if a draft_model is given")
+        raise wrong_value("draft_mode", mode, "'model' if a draft_model is given")
 
 
 class Model:
@@ -191,7 +128,7 @@ class Model:
         # The garbage collector may close a stream in the middle of a step, so that only leaves a note here.
         self._closed_streams: deque[int] = deque()
 
-    @_checked_call
+    @checked_call
     def generate(
         self,
         prompt: Prompt,
@@ -208,22 +145,10 @@ class Model:
         stop: str | Sequence[str] | None = None,
     ) -> str:
         """The continuation of a string, or the reply to a list of chat messages."""
-        pieces = self.stream(
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            seed=seed,
-            stop=stop,
-        )
-        return "".join(pieces)
+        given = {name: value for name, value in locals().items() if name != "self"}
+        return "".join(self.stream(**given))
 
-    @_checked_call
+    @checked_call
     def stream(
         self,
         prompt: Prompt,
@@ -241,14 +166,14 @@ class Model:
     ) -> Generator[str, None, None]:
         """What `generate` returns, in pieces as they are made. Closing or dropping the stream cancels the rest."""
         sampling = Sampling(
-            temperature=_number("temperature", temperature),
-            top_k=_integer("top_k", top_k),
-            top_p=_number("top_p", top_p),
-            min_p=_number("min_p", min_p),
-            repetition_penalty=_number("repetition_penalty", repetition_penalty),
-            presence_penalty=_number("presence_penalty", presence_penalty),
-            frequency_penalty=_number("frequency_penalty", frequency_penalty),
-            seed=None if seed is None else _integer("seed", seed),
+            temperature=as_number("temperature", temperature),
+            top_k=as_integer("top_k", top_k),
+            top_p=as_number("top_p", top_p),
+            min_p=as_number("min_p", min_p),
+            repetition_penalty=as_number("repetition_penalty", repetition_penalty),
+            presence_penalty=as_number("presence_penalty", presence_penalty),
+            frequency_penalty=as_number("frequency_penalty", frequency_penalty),
+            seed=None if seed is None else as_integer("seed", seed),
         )
         stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
         tokens, info = self._encode(prompt), self._open_engine().info
@@ -256,9 +181,9 @@ class Model:
         request = Request(
             id=next(self._ids),
             prompt=tuple(tokens),
-            max_tokens=None if max_tokens is None else _integer("max_tokens", max_tokens),
+            max_tokens=None if max_tokens is None else as_integer("max_tokens", max_tokens),
             sampling=sampling,
-            stop_strings=_items("stop", stops, str, "a string or a list of strings") + ends.strings,
+            stop_strings=as_tuple("stop", stops, str, "a string or a list of strings") + ends.strings,
             stop_tokens=tuple(token for token in ends.tokens if token < info.vocab_size),
         )
         check_request(request, info)
@@ -286,9 +211,9 @@ class Model:
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt)
         wanted = "a string, or a list of messages such as {'role': 'user', 'content': 'Hi'}"
-        messages = _items("prompt", prompt, Mapping, wanted)
+        messages = as_tuple("prompt", prompt, Mapping, wanted)
         if not messages or not all(isinstance(message.get("role"), str) for message in messages):
-            raise _wrong("prompt", prompt, wanted)
+            raise wrong_value("prompt", prompt, wanted)
         if self._template is None:
             raise KodkodError("This model has no chat template. Give the prompt as a string.")
         return self._controls.encode(Writer(self._template, [], {}, logger.info, self._controls).write(messages))
@@ -346,50 +271,3 @@ def _free(engines: list[Engine], rank_groups: list[RankGroup]) -> None:
     for rank_group in rank_groups:
         gc.collect()
         rank_group.close()
-
-
-def _wrong(name: str, value: object, wanted: str) -> KodkodError:
-    return KodkodError(f"{name} is {value!r:.80}, but it must be {wanted}.")
-
-
-def _integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise _wrong(name, value, "a whole number")
-    return int(value)
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise _wrong(name, value, "a number")
-    return float(value)
-
-
-def _factor(name: str, value: object) -> Any:
-    """A factor of rope scaling, within the bounds of the server's key of that name."""
-    text = "auto" if value == "auto" else repr(_number(name, value))
-    try:
-        return KEYS[name].parse(text)
-    except KodkodError as error:
-        raise KodkodError(f"{name}: {error}") from error
-
-
-def _switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise _wrong(name, value, "True or False")
-    return value
-
-
-def _cache_mode(name: str, value: object) -> CacheMode:
-    if not isinstance(value, str):
-        raise _wrong(name, value, "a string such as 'Q4' or '8,4'")
-    return CacheMode.parse(value)
-
-
-def _sizes(name: str, values: Sequence[float]) -> tuple[float, ...]:
-    return tuple(map(float, _items(name, values, numbers.Real, "a list of sizes in GB")))
-
-
-def _items(name: str, values: Sequence[_Item], kind: type, wanted: str) -> tuple[_Item, ...]:
-    if not isinstance(values, Sequence) or not all(isinstance(value, kind) for value in values):
-        raise _wrong(name, values, wanted)
-    return tuple(values)

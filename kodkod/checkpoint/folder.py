@@ -8,7 +8,7 @@ from typing import Any
 
 from kodkod.checkpoint.headers import Entry, read_header
 from kodkod.errors import KodkodError
-from kodkod.protocol.types import LONGEST_DRAFT, LoadOptions
+from kodkod.protocol.types import LoadOptions
 from kodkod.system.files import is_present, read_json, read_start
 
 WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
@@ -188,13 +188,7 @@ def check_draft(options: LoadOptions) -> None:
 
     Added tokens may differ, as they do between a base model and its fine-tunes. That only costs some guesses.
     """
-    if (draft := options.draft) is None:
-        return
-    if draft.tokens is not None and not 1 <= draft.tokens <= LONGEST_DRAFT:
-        raise KodkodError(f"draft_num_tokens is {draft.tokens}, but it must be from 1 to {LONGEST_DRAFT}.")
-    if draft.match_min < 1:
-        raise KodkodError(f"ngram_match_min is {draft.match_min}, but it must be at least 1.")
-    if draft.folder is None:
+    if (draft := options.draft) is None or draft.folder is None:
         return
     check_folder(draft.folder)
     (ours, our_added), (theirs, their_added) = _pieces(options.folder), _pieces(draft.folder)

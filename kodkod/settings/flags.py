@@ -26,11 +26,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="a folder, a name under --model-dir, or a Hugging Face id (org/name, org/name@branch or org/name/folder); "
         "without one, a small chat model is downloaded and converted",
     )
-    parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
+    add_config(parser)
     for section in dict.fromkeys(key.section for key in KEYS.values()):
         add_keys(parser.add_argument_group(section), [name for name, key in KEYS.items() if key.section == section])
     for name in (*IGNORED, *RENAMED):
         parser.add_argument(flag_for(name), help=argparse.SUPPRESS)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
 
 
 def add_keys(group: argparse._ActionsContainer, names: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kodkod.errors import KodkodError
-from kodkod.settings import sources as layers
+from kodkod.settings import sources
 from kodkod.settings.ignored import IGNORED
 from kodkod.settings.schema import KEYS, Settings
 
@@ -20,19 +20,19 @@ def load_settings(
 ) -> Settings:
     """`flags` maps key names to their text on the command line."""
     read_default = DEFAULT_FILE.exists() and not (file and file.resolve() == DEFAULT_FILE.resolve())
-    sources = [
-        layers.from_file(DEFAULT_FILE) if read_default else {},
-        layers.from_environment(environment),
-        layers.from_file(file) if file else {},
-        layers.from_flags(flags),
+    given = [
+        sources.from_file(DEFAULT_FILE) if read_default else {},
+        sources.from_environment(environment),
+        sources.from_file(file) if file else {},
+        sources.from_flags(flags),
     ]
     if warn_ignored:
-        layers.review_ignored(sources)
+        sources.review_ignored(given)
     values: dict[str, Any] = {}
-    for layer in map(layers.parse, sources):
-        if layer.get("model_name") not in (None, values.get("model_name")) and "model_name" in values:
+    for parsed in map(sources.parse, given):
+        if parsed.get("model_name") not in (None, values.get("model_name")) and "model_name" in values:
             values.pop("revision", None)  # it belonged to the model that is being replaced
-        values |= layer
+        values |= parsed
     settings = Settings(**values)
     _check_use_as_default(settings.use_as_default)
     return settings
@@ -42,8 +42,8 @@ def _check_use_as_default(names: tuple[str, ...]) -> None:
     usable = [name for name, key in KEYS.items() if key.per_model]
     for name in dict.fromkeys(names):
         if name not in usable and name not in IGNORED:  # those are warned of where they are set
-            advice = f"Did you mean '{match}'?" if (match := layers.closest(name, usable)) else "Remove it."
+            advice = f"Did you mean '{match}'?" if (match := sources.closest(name, usable)) else "Remove it."
             message = f"use_as_default names '{name}', which is not a key that models can inherit. {advice}"
-            if name not in KEYS and match in layers.DECISIVE:
+            if name not in KEYS and match in sources.DECISIVE:
                 raise KodkodError(message)
             logger.warning("%s", message)

@@ -45,12 +45,12 @@ def _inherited(base: Settings) -> Settings:
     return replace(base, **reset)
 
 
-def _review_server_keys(layer: sources.SettingSource, base: Settings, decisive: tuple[str, ...]) -> None:
+def _review_server_keys(source: sources.SettingSource, base: Settings, decisive: tuple[str, ...]) -> None:
     """A key of the whole server cannot differ for one model. That is an error where it would change the replies."""
-    for name, given in layer.items():
+    for name, given in source.items():
         if name not in KEYS or KEYS[name].per_model or name == "model_name":
             continue
-        values = sources.parse({key: layer[key] for key in (name, _FOLDERS_OF.get(name, name)) if key in layer})
+        values = sources.parse({key: source[key] for key in (name, _FOLDERS_OF.get(name, name)) if key in source})
         if values[name] == getattr(base, name):
             continue
         if name in (*decisive, "override_preset") or values.get(_FOLDERS_OF.get(name, "")):
@@ -58,8 +58,8 @@ def _review_server_keys(layer: sources.SettingSource, base: Settings, decisive: 
         logger.warning("%s cannot be set for one model, and is ignored. Set it in config.yml.", given.where)
 
 
-def _per_model(layer: sources.SettingSource, base: Settings) -> dict[str, Any]:
-    values = sources.parse({name: given for name, given in layer.items() if name in KEYS and KEYS[name].per_model})
+def _per_model(source: sources.SettingSource, base: Settings) -> dict[str, Any]:
+    values = sources.parse({name: given for name, given in source.items() if name in KEYS and KEYS[name].per_model})
     # Neither a client nor a download may name any file.
     named = [
         ("prompt_template", Path("templates"), values.get("prompt_template"), "template"),
@@ -71,12 +71,12 @@ def _per_model(layer: sources.SettingSource, base: Settings) -> dict[str, Any]:
             if name:
                 inside(directory, name, what)
         except KodkodError as error:
-            raise KodkodError(f"{layer[key].where}: {error}") from error
+            raise KodkodError(f"{source[key].where}: {error}") from error
     return values
 
 
 def _lay_over(weaker: Settings, values: dict[str, Any]) -> Settings:
-    """What a layer asks for is not undone by a related key that it left out."""
+    """What a source asks for is not undone by a related key that it left out."""
     implied: dict[str, Any] = {}
     length, cache = values.get("max_seq_len"), values.get("cache_size")
     if length and isinstance(weaker.cache_size, int) and length > weaker.cache_size:

@@ -1,12 +1,13 @@
 """Every setting, described once. config.yml, TABBY_* variables and flags are all read through this schema.
 
-It uses only the standard library, so that the command line can be built where the web packages are missing.
+The schema uses only the standard library, so that the command line can be built where the web packages are missing.
 """
 
 # ruff: noqa: RUF009 (_key and its kin return a dataclass field)
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -27,9 +28,10 @@ class Key:
     help: str
     shape: ValueShape
     per_model: bool  # a load request or a model's tabby_config.yml may set it
+    commands: tuple[str, ...]  # those besides `serve` that have a flag for it
 
     def parse(self, given: object) -> Any:
-        """`given` is text, or JSON-like data."""
+        """The value of what was `given` as text or as JSON-like data."""
         match self.shape:
             case "list":
                 # `gpu_split: auto` is how TabbyAPI's first files leave the list empty.
@@ -56,9 +58,12 @@ def _key(
     default: Any,
     help: str,
     shape: ValueShape = "single",
+    *,
     per_model: bool = False,
+    also: str = "",
 ) -> Any:
-    key = Key(section, parse, help, "switch" if parse in (values.switch, values.switch_or_auto) else shape, per_model)
+    shape = "switch" if parse in (values.switch, values.switch_or_auto) else shape
+    key = Key(section, parse, help, shape, per_model=per_model, commands=tuple(also.split()))
     if shape == "variables":
         return field(default_factory=dict, hash=False, metadata={"key": key})
     return field(default=default, metadata={"key": key})
@@ -68,17 +73,14 @@ def _off(section: str, help: str) -> Any:
     return _key(section, values.switch, False, help)
 
 
-def _per_model(parse: Callable[[Any], Any], default: Any, help: str, shape: ValueShape = "single") -> Any:
-    return _key("model", parse, default, help, shape, per_model=True)
-
-
-def _draft(parse: Callable[[Any], Any], default: Any, help: str, shape: ValueShape = "single") -> Any:
-    return _key("draft_model", parse, default, help, shape, per_model=True)
+_per_model = partial(_key, "model", per_model=True)
+_draft = partial(_key, "draft_model", per_model=True)
+_planned, _planned_draft = partial(_per_model, also="plan"), partial(_draft, also="plan")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Flat, because a key's name is also its flag and so must be unique across sections."""
+    """All settings. They are flat, because a key's name is also its flag and so is unique across sections."""
 
     host: str = _key("network", str, "127.0.0.1", "address to listen on; 0.0.0.0 serves other machines too")
     port: int = _key("network", values.port, 5000, "port to listen on; 0 takes any free one")
@@ -101,9 +103,11 @@ class Settings:
     log_requests: bool = _off("logging", "log each request's headers, without keys, and its body")
     log_chat_completion_requests: bool = _off("logging", "the same, for chat requests only")
 
-    model_dir: Path = _key("model", values.path, Path("models"), "folder that holds model folders")
+    model_dir: Path = _key(
+        "model", values.path, Path("models"), "folder that holds model folders", also="plan eval join"
+    )
     model_name: str | None = _key("model", str, None, "the same as MODEL")
-    revision: str | None = _key("model", str, None, "branch, tag or commit of a Hugging Face model")
+    revision: str | None = _key("model", str, None, "branch, tag or commit of a Hugging Face model", also="plan join")
     inline_model_loading: bool = _off("model", "load the model that a request with the admin key names")
     idle_unload_seconds: float = _key("model", values.amount, 0, "unload an idle model until it is needed; 0 is off")
     stall_timeout: int | None = _key(
@@ -117,33 +121,49 @@ class Settings:
         "model", values.key_name, (), "keys that also apply to models loaded later, such as cache_mode", "list"
     )
 
-    max_seq_len: int | None = _per_model(values.length, None, "most tokens in a prompt and its reply; -1: the model's")
-    cache_size: int | Literal["auto"] | None = _per_model(
+    max_seq_len: int | None = _planned(values.length, None, "most tokens in a prompt and its reply; -1: the model's")
+    cache_size: int | Literal["auto"] | None = _planned(
         values.cache_size, None, "tokens of cache that all requests share; auto takes the memory that is left"
     )
     cache_mode: CacheMode = _per_model(
-        values.cache_mode, LoadOptions.cache_mode, "FP16, Q8, Q6, Q4, or key and value bits such as 8,4"
+        values.cache_mode,
+        LoadOptions.cache_mode,
+        "FP16, Q8, Q6, Q4, or key and value bits such as 8,4",
+        also="plan bench",
     )
-    chunk_size: int = _per_model(values.count, LoadOptions.chunk_size, "most prompt tokens to read in one step")
-    max_batch_size: int | None = _per_model(
+    chunk_size: int = _planned(values.count, LoadOptions.chunk_size, "most prompt tokens to read in one step")
+    max_batch_size: int | None = _planned(
         values.count, None, "most replies to generate at once; 32 if not set, or 4 for a recurrent model"
     )
-    rope_scale: float = _per_model(values.factor, 1.0, "linear RoPE scaling: positions are divided by it")
-    rope_alpha: float | Literal["auto"] = _per_model(
+    rope_scale: float = _planned(values.factor, 1.0, "linear RoPE scaling: positions are divided by it")
+    rope_alpha: float | Literal["auto"] = _planned(
         values.factor_or_auto, 1.0, "NTK RoPE scaling: it raises the base; auto takes what max_seq_len needs"
     )
-    rope_yarn: float = _per_model(values.yarn_factor, 1.0, "YaRN's factor, such as 4 for four times the context")
-    devices: tuple[str, ...] = _per_model(values.device, (), "devices to use, such as cuda:0,cuda:1 or cpu", "list")
-    gpu_split: tuple[float, ...] = _per_model(values.amount, (), "GB to use on each device, such as 20,24", "list")
-    gpu_split_auto: bool = _per_model(values.switch, LoadOptions.gpu_split_auto, "spread over GPUs by free memory")
+    rope_yarn: float = _planned(values.yarn_factor, 1.0, "YaRN's factor, such as 4 for four times the context")
+    devices: tuple[str, ...] = _per_model(
+        values.device, (), "devices to use, such as cuda:0,cuda:1 or cpu", "list", also="plan eval bench join"
+    )
+    gpu_split: tuple[float, ...] = _per_model(
+        values.amount, (), "GB to use on each device, such as 20,24", "list", also="plan eval join"
+    )
+    gpu_split_auto: bool = _planned(values.switch, LoadOptions.gpu_split_auto, "spread over GPUs by free memory")
     autosplit_reserve: tuple[float, ...] = _per_model(
-        values.amount, LoadOptions.autosplit_reserve, "MB that the automatic split leaves free on each GPU", "list"
+        values.amount,
+        LoadOptions.autosplit_reserve,
+        "MB that the automatic split leaves free on each GPU",
+        "list",
+        also="plan eval join",
     )
     gpu_layers: int | Literal["auto"] | None = _per_model(
-        values.layers, None, "layers to put on GPUs, with the rest on the CPU; auto takes as many as fit"
+        values.layers,
+        None,
+        "layers to put on GPUs, with the rest on the CPU; auto takes as many as fit",
+        also="plan eval bench",
     )
-    cpu_moe_offload_layers: int = _per_model(values.whole, 0, "layers whose experts stay on the CPU, from the first")
-    tensor_parallel: bool = _per_model(values.switch, False, "share every layer between the devices, for speed")
+    cpu_moe_offload_layers: int = _per_model(
+        values.whole, 0, "layers whose experts stay on the CPU, from the first", also="plan eval bench"
+    )
+    tensor_parallel: bool = _planned(values.switch, False, "share every layer between the devices, for speed")
     tensor_parallel_timeout: float = _per_model(
         values.count, LoadOptions.tensor_parallel_timeout, "seconds after which a silent rank counts as stalled"
     )
@@ -151,11 +171,18 @@ class Settings:
         "model", values.address, None, "this machine's HOST:PORT, where ranks on other machines join"
     )
     tensor_parallel_secret_file: Path = _key(
-        "model", values.path, LoadOptions.tensor_parallel_secret_file, "file with the secret that ranks need to join"
+        "model",
+        values.path,
+        LoadOptions.tensor_parallel_secret_file,
+        "file with the secret that ranks need to join",
+        also="join",
     )
     tensor_parallel_remote_ranks: int = _per_model(values.whole, 0, "devices that other machines add with kodkod join")
     kernels: KernelChoice = _per_model(
-        values.choice(*get_args(KernelChoice)), LoadOptions.kernels, "auto, tuned, portable or reference"
+        values.choice(*get_args(KernelChoice)),
+        LoadOptions.kernels,
+        "auto, tuned, portable or reference",
+        also="plan eval bench",
     )
 
     prompt_template: str | None = _per_model(str, None, "chat template to use instead of the model's default")
@@ -179,25 +206,37 @@ class Settings:
     reasoning_budget_message: str | None = _per_model(str, None, "text that ends thoughts cut by the budget", "text")
     tool_format: str | None = _per_model(str.lower, None, "how the model writes tool calls; detected if not set")
 
-    draft_mode: Literal["model", "ngram", "disabled", "mtp"] = _draft(
+    draft_mode: Literal["model", "ngram", "disabled", "mtp"] = _planned_draft(
         values.draft_mode, "model", "what guesses tokens ahead: model (if one is named), ngram or disabled"
     )
-    draft_model_dir: Path = _key("draft_model", values.path, Path("models"), "folder that holds draft models")
-    draft_model_name: str | None = _draft(str, None, "a small model with the same vocabulary, under draft_model_dir")
-    draft_cache_mode: CacheMode = _draft(values.cache_mode, Drafting.cache_mode, "the draft model's cache_mode")
+    draft_model_dir: Path = _key(
+        "draft_model", values.path, Path("models"), "folder that holds draft models", also="plan"
+    )
+    draft_model_name: str | None = _planned_draft(
+        str, None, "a small model with the same vocabulary, under draft_model_dir"
+    )
+    draft_cache_mode: CacheMode = _planned_draft(values.cache_mode, Drafting.cache_mode, "the draft model's cache_mode")
     draft_rope_scale: float = _draft(values.factor, 1.0, "the draft model's rope_scale")
     draft_rope_alpha: float | Literal["auto"] = _draft(values.factor_or_auto, 1.0, "the draft model's rope_alpha")
     draft_rope_yarn: float = _draft(values.yarn_factor, 1.0, "the draft model's rope_yarn")
-    draft_gpu_split: tuple[float, ...] = _draft(values.amount, (), "GB for the draft model on each device", "list")
-    draft_num_tokens: int | None = _draft(values.draft_length, None, "most tokens in a draft")
+    draft_gpu_split: tuple[float, ...] = _planned_draft(
+        values.amount, (), "GB for the draft model on each device", "list"
+    )
+    draft_num_tokens: int | None = _planned_draft(values.draft_length, None, "most tokens in a draft")
     dynamic_draft: bool = _draft(values.switch, Drafting.dynamic, "draft only as many tokens as is measured to pay")
     ngram_match_min: int = _draft(values.count, Drafting.match_min, "fewest tokens that an n-gram lookup must match")
 
     override_preset: str | None = _key("sampling", str, None, "sampler preset, by its name in sampler_overrides")
 
-    lora_dir: Path = _key("lora", values.path, Path("loras"), "folder that holds LoRA folders")
+    lora_dir: Path = _key("lora", values.path, Path("loras"), "folder that holds LoRA folders", also="plan join")
     loras: tuple[tuple[str, float], ...] = _key(
-        "lora", values.adapters, (), "LoRAs to apply, each NAME or NAME:SCALING", "adapters", per_model=True
+        "lora",
+        values.adapters,
+        (),
+        "LoRAs to apply, each NAME or NAME:SCALING",
+        "adapters",
+        per_model=True,
+        also="plan",
     )
 
     embedding_model_dir: Path = _key("embeddings", values.path, Path("models"), "folder that holds embedding models")
@@ -213,10 +252,17 @@ class Settings:
         name = self.draft_model_name if self.draft_mode == "model" else None
         if not (name or self.draft_mode == "ngram") or self.draft_num_tokens == 0:
             return None
-        folder = self.draft_model_dir / name if name else None
-        lengths = self.draft_num_tokens, self.dynamic_draft, self.ngram_match_min
-        rope = self.draft_rope_scale, self.draft_rope_alpha, self.draft_rope_yarn
-        return Drafting(folder, *lengths, self.draft_cache_mode, self.draft_gpu_split, *rope)
+        return Drafting(
+            folder=self.draft_model_dir / name if name else None,
+            tokens=self.draft_num_tokens,
+            dynamic=self.dynamic_draft,
+            match_min=self.ngram_match_min,
+            cache_mode=self.draft_cache_mode,
+            gpu_split=self.draft_gpu_split,
+            rope_scale=self.draft_rope_scale,
+            rope_alpha=self.draft_rope_alpha,
+            rope_yarn=self.draft_rope_yarn,
+        )
 
     def load_options(self, folder: Path) -> LoadOptions:
         shared = {item.name: getattr(self, item.name) for item in fields(LoadOptions) if item.name in KEYS}
@@ -225,6 +271,11 @@ class Settings:
 
 
 KEYS: dict[str, Key] = {item.name: item.metadata["key"] for item in fields(Settings)}
+
+
+def keys_of(command: str) -> list[str]:
+    """The keys that `kodkod COMMAND` has flags for, as `serve` has for all."""
+    return [name for name, key in KEYS.items() if command in key.commands]
 
 
 def flag_for(name: str) -> str:

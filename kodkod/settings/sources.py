@@ -1,4 +1,4 @@
-"""One source of settings (a file, the variables, the flags or a request) as a layer, and the merging of layers."""
+"""One source of settings (a file, the variables, the flags or a request), with the review of its keys."""
 
 import difflib
 import logging
@@ -42,7 +42,7 @@ SettingSource = dict[str, Given]
 
 
 def from_file(path: Path) -> SettingSource:
-    layer: SettingSource = {}
+    source: SettingSource = {}
     strays: list[tuple[str, Given]] = []
     for section, label, written, node in _walk(yamlfile.read_entries(path)):
         name, given = present_name(written), Given(node, f"{yamlfile.place(node)}: {label}")
@@ -53,16 +53,16 @@ def from_file(path: Path) -> SettingSource:
         elif name in KEYS and section != HOMES[name]:
             strays.append((name, given))
         else:
-            if name in layer and name in KEYS:
+            if name in source and name in KEYS:
                 logger.warning("%s is set twice. This later value is used.", given.where)
-            layer[name] = given
+            source[name] = given
     for name, given in strays:
-        _adopt(layer, name, given, f"belongs indented under '{HOMES[name]}:'")
-    return layer
+        _adopt(source, name, given, f"belongs indented under '{HOMES[name]}:'")
+    return source
 
 
 def from_environment(environment: Mapping[str, str]) -> SettingSource:
-    layer: SettingSource = {}
+    source: SettingSource = {}
     strays: list[tuple[str, Given]] = []
     for variable, text in environment.items():
         if not variable.startswith("TABBY_") or values.is_unset(text):
@@ -78,10 +78,10 @@ def from_environment(environment: Mapping[str, str]) -> SettingSource:
         elif name in KEYS and section != HOMES[name]:
             strays.append((name, Given(text, variable)))
         else:
-            layer[name] = Given(text, variable)
+            source[name] = Given(text, variable)
     for name, given in strays:
-        _adopt(layer, name, given, f"should be named {_variable(name)}")
-    return layer
+        _adopt(source, name, given, f"should be named {_variable(name)}")
+    return source
 
 
 def from_flags(flags: Mapping[str, str]) -> SettingSource:
@@ -92,16 +92,16 @@ def from_flags(flags: Mapping[str, str]) -> SettingSource:
 
 def from_json(body: Mapping[str, Any]) -> SettingSource:
     """A load request."""
-    layer = {}
+    source = {}
     for written, value in flattened(body).items():
         if values.is_unset(value):
             continue
         if (name := present_name(written)) in HOMES:
-            layer[name] = Given(value, name)
+            source[name] = Given(value, name)
         else:
             given, match = Given(value, f"The load request's {written[:80]!r}"), _meant(name)
             _review_unknown(given, name, match, match and f"'{match}'")
-    return layer
+    return source
 
 
 def flattened(body: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,15 +123,15 @@ def _in_draft(name: str) -> str:
     return name if "draft" in name or HOMES.get(name) == "draft_model" else f"draft_{name}"
 
 
-def parse(layer: SettingSource) -> dict[str, Any]:
+def parse(source: SettingSource) -> dict[str, Any]:
     """The values of the keys that have an effect."""
-    return {name: _parse(name, given) for name, given in layer.items() if name in KEYS}
+    return {name: _parse(name, given) for name, given in source.items() if name in KEYS}
 
 
-def review_ignored(layers: Iterable[SettingSource]) -> None:
-    """Warn of each key that has no effect, by its value in the strongest layer, or refuse one that would change
+def review_ignored(sources: Iterable[SettingSource]) -> None:
+    """Warn of each key that has no effect, by its value in the strongest source, or refuse one that would change
     replies. Values are not shown, since some are secrets."""
-    strongest = {name: given for layer in layers for name, given in layer.items() if name in IGNORED}
+    strongest = {name: given for source in sources for name, given in source.items() if name in IGNORED}
     for name, given in strongest.items():
         if not (key := IGNORED[name]).asks_for_something(_spelled(given)):
             continue
@@ -202,13 +202,13 @@ def _suggest(section: str, name: str, has_keys: bool) -> tuple[str | None, str |
     return match, f"'{match}'" if HOMES[match] == section else f"'{match}', indented under '{HOMES[match]}:'"
 
 
-def _adopt(layer: SettingSource, name: str, given: Given, advice: str) -> None:
+def _adopt(source: SettingSource, name: str, given: Given, advice: str) -> None:
     """A key outside its section applies, unless its section has it too."""
-    if name in layer:
-        logger.warning("%s is ignored in favour of %s.", given.where, layer[name].where)
+    if name in source:
+        logger.warning("%s is ignored in favour of %s.", given.where, source[name].where)
     else:
         logger.warning("%s is used, but %s.", given.where, advice)
-        layer[name] = given
+        source[name] = given
 
 
 def _variable(name: str) -> str | None:

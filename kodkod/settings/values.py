@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -84,40 +85,36 @@ def yarn_factor(text: str) -> float:
     return value
 
 
-def count(text: str, advice: str = "Use 1 or more, in digits only.") -> int:
-    if (value := _whole(text)) is None or value < 1:
-        raise KodkodError(f"'{text}' is not a positive whole number. {advice}")
-    return value
+@dataclass(frozen=True)
+class Integers:
+    """A parser of the whole numbers in a range, and of a few `special` words or numbers with a meaning of their own."""
+
+    least: int
+    advice: str
+    most: float = math.inf
+    special: Mapping[str | int, str | None] = field(default_factory=dict, hash=False)
+    noun: str = "a positive whole number"
+
+    def __call__(self, text: str) -> Any:
+        value = _whole(text)
+        if (word := text.lower() if value is None else value) in self.special:
+            return self.special[word]
+        if value is None or not self.least <= value <= self.most:
+            raise KodkodError(f"'{text}' is not {self.noun}. {self.advice}")
+        return value
 
 
-def length(text: str) -> int | None:
-    return None if _whole(text) == -1 else count(text, "Use a number of tokens such as 8192, or -1 for the default.")
+_AUTO_OR_DEFAULT: Mapping[str | int, str | None] = {"auto": "auto", -1: None}  # llama.cpp's users write -1 for all
 
-
-def cache_size(text: str) -> int | str | None:
-    if text.lower() == "auto":
-        return "auto"
-    return (
-        None if _whole(text) == -1 else count(text, "Use a number of tokens such as 8192, auto, or -1 for the default.")
-    )
-
-
-def layers(text: str) -> int | str | None:
-    if text.lower() == "auto":
-        return "auto"
-    if _whole(text) in (0, -1):  # -1 is how llama.cpp's users ask for all
-        return None if _whole(text) else 0
-    return count(text, "Use a number of layers such as 20, auto, or -1 for all.")
-
-
-def whole(text: str) -> int:
-    return 0 if _whole(text) == 0 else count(text, "Use 0 or more, in digits only.")
-
-
-def draft_length(text: str) -> int:
-    if (value := _whole(text)) is None or not 0 <= value <= LONGEST_DRAFT:
-        raise KodkodError(f"'{text}' is not a draft's length. Use 1 to {LONGEST_DRAFT} tokens, or 0 for no drafts.")
-    return value
+count = Integers(1, "Use 1 or more, in digits only.")
+whole = Integers(0, "Use 0 or more, in digits only.")
+length = Integers(1, "Use a number of tokens such as 8192, or -1 for the default.", special={-1: None})
+cache_size = Integers(1, "Use a number of tokens such as 8192, auto, or -1 for the default.", special=_AUTO_OR_DEFAULT)
+layers = Integers(0, "Use a number of layers such as 20, auto, or -1 for all.", special=_AUTO_OR_DEFAULT)
+port = Integers(0, "Use 1 to 65535, or 0 for any free one.", most=65535, noun="a port")
+draft_length = Integers(
+    0, f"Use 1 to {LONGEST_DRAFT} tokens, or 0 for no drafts.", most=LONGEST_DRAFT, noun="a draft's length"
+)
 
 
 def draft_mode(text: str) -> str:
@@ -137,12 +134,6 @@ def budget(text: str) -> int | None:
     return None if value < 0 else value
 
 
-def port(text: str) -> int:
-    if (value := _whole(text)) is None or not 0 <= value <= 65535:
-        raise KodkodError(f"'{text}' is not a port. Use 1 to 65535, or 0 for any free one.")
-    return value
-
-
 def path(text: str) -> Path:
     try:
         return Path(text).expanduser()
@@ -157,7 +148,7 @@ def device(text: str) -> str:
 
 
 def origin(text: str) -> str:
-    """As a browser sends it: in lower case, without a final slash or the scheme's own port."""
+    """A web origin as a browser sends it: in lower case, without a final slash or the scheme's own port."""
     if text != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*@]+/?", text.lower()):
         raise KodkodError(f"'{text}' is not a web origin. Give a scheme, host and port only: http://localhost:8000.")
     return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", text.lower().rstrip("/"))
@@ -192,7 +183,7 @@ def variables(given: object) -> dict[str, Any]:
 
 
 def adapters(given: object) -> tuple[tuple[str, float], ...]:
-    """From mappings of name and scaling, or from text such as `one,two:0.5`."""
+    """LoRAs, from mappings of name and scaling or from text such as `one,two:0.5`."""
     items = [given] if isinstance(given, Mapping) else given if isinstance(given, list) else names(given)
     return tuple(adapter for item in items if (adapter := _adapter(item)))
 

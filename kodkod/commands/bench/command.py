@@ -20,11 +20,11 @@ from kodkod.commands.bench.table import render
 from kodkod.errors import KodkodError
 from kodkod.models.shapes import BITS, SHAPES
 from kodkod.protocol.types import LoadOptions
-from kodkod.settings.schema import KEYS, flag_for
+from kodkod.settings.schema import KEYS, flag_for, keys_of
 from kodkod.system.logs import warnings_logged
 from kodkod.terminal import show
 
-_LOAD_KEYS = ("cache_mode", "kernels", "devices", "gpu_layers", "cpu_moe_offload_layers")
+_LOAD_KEYS = keys_of("bench")
 _LARGEST_BATCH = 256
 _LONGEST_CONTEXT = 2**20
 _RESERVE = 512.0  # MB; the cache is made as large as fits, so an estimate that is a little low must do no harm

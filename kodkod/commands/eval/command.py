@@ -17,10 +17,9 @@ from kodkod.hub.locate import fetched, locate
 from kodkod.hub.repository import Repository
 from kodkod.protocol.types import CacheMode, LoadOptions
 from kodkod.settings import flags
-from kodkod.settings.schema import KEYS
+from kodkod.settings.schema import KEYS, keys_of
+from kodkod.system.progress import progress_bar
 from kodkod.terminal import show
-
-_PLACEMENT = ("devices", "gpu_split", "autosplit_reserve", "gpu_layers", "cpu_moe_offload_layers", "kernels")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +33,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--rows", default=str(ROWS), metavar="N", help=f"pieces of the text, each scored alone (default: {ROWS})")
     add("--length", default=str(LENGTH), metavar="N", help=f"tokens in each row (default: {LENGTH})")
     add("--json", action="store_true", help="print the result as JSON")
-    add("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
+    flags.add_config(parser)
     loading = parser.add_argument_group("loading, as in serve")
-    flags.add_keys(loading, (*_PLACEMENT, "model_dir"))
+    flags.add_keys(loading, keys_of("eval"))
     loading.add_argument("--reference-devices", metavar="A,B", help="other devices for the reference, such as cpu")
 
 
@@ -58,7 +57,7 @@ def _measure(options: argparse.Namespace) -> EvalReport:
     text = read_enough(options.text, rows * length)
     settings = load_settings(flags.given(options), os.environ, options.config, warn_ignored=False)
     # Only where to run is taken from the settings: a server's cache mode or adapters would change the figures unseen.
-    placed = LoadOptions(Path(), **{name: getattr(settings, name) for name in _PLACEMENT})
+    placed = LoadOptions(Path(), **{name: getattr(settings, name) for name in keys_of("eval") if KEYS[name].per_model})
     if options.devices is not None and options.gpu_split is None:  # the config's sizes are for its own devices
         placed = replace(placed, gpu_split=())
     placed_reference = _for_reference(placed, options)
@@ -66,7 +65,6 @@ def _measure(options: argparse.Namespace) -> EvalReport:
     reference_source = None if options.reference is None else locate(options.reference, model_dir=settings.model_dir)
 
     from kodkod.commands.eval.evaluate import evaluate
-    from kodkod.system.progress import progress_bar
 
     model = _fetched(source, replace(placed, cache_mode=mode))
     reference = None if reference_source is None else _fetched(reference_source, placed_reference)

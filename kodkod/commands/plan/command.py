@@ -10,14 +10,8 @@ from pathlib import Path
 
 from kodkod.errors import KodkodError
 from kodkod.settings import flags, values
+from kodkod.settings.schema import keys_of
 
-_KEYS = (
-    *("max_seq_len", "cache_size", "cache_mode", "chunk_size", "max_batch_size", "tensor_parallel"),
-    *("devices", "gpu_split", "gpu_split_auto", "autosplit_reserve", "gpu_layers", "kernels"),
-    *("rope_scale", "rope_alpha", "rope_yarn"),
-    *("model_dir", "revision", "lora_dir", "loras", "cpu_moe_offload_layers"),
-    *("draft_mode", "draft_model_dir", "draft_model_name", "draft_cache_mode", "draft_gpu_split", "draft_num_tokens"),
-)
 _MOST_GPUS, _LARGEST_GPU = 64, 4096
 
 
@@ -29,8 +23,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--gpus", metavar="GB,GB", help="plan for empty cards of these sizes (default: the cards here, as they are)")
     add("--bpw", metavar="BITS", help="plan from config.json alone, for this many bits per weight: 1 to 8, or 16")
     add("--json", action="store_true", help="print the plan as JSON")
-    add("--config", type=Path, metavar="FILE", help="settings to lay over config.yml")
-    flags.add_keys(parser.add_argument_group("loading, as in serve"), _KEYS)
+    flags.add_config(parser)
+    flags.add_keys(parser.add_argument_group("loading, as in serve"), keys_of("plan"))
 
 
 def run(options: argparse.Namespace) -> None:
