@@ -1,4 +1,4 @@
-"""Holds each PTX primitive, as a card runs it, to `ptx_model`, which follows NVIDIA's manual.
+"""Holds each PTX primitive, as a card runs it, to `ptx_emulation`, which follows NVIDIA's manual.
 
 A probe gives every thread WORDS random words and takes up to four back. The operands are chosen so that every result
 is exact or has only one correct rounding, and so they are compared to the bit.
@@ -8,7 +8,6 @@ is exact or has only one correct rounding, and so they are compared to the bit.
 # mypy: disable-error-code="assignment, no-untyped-call, no-untyped-def, untyped-decorator"
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -35,7 +34,6 @@ class Probe:
     opcode: str
     expected: Callable[[Instruction, PtxOperand], PtxOperand]  # from the model of the opcode, and the threads' words
     operands: Callable[[np.random.Generator], Register]  # uint32 [threads, WORDS]
-    outputs: int = 1  # registers that one instruction writes
     capability: int = 75  # the oldest card that has the instruction
 
 
@@ -184,17 +182,17 @@ PROBES = {
     "h2_sub": Probe("sub.rn.f16x2", lambda op, w: op(*w[:2]), _halves),
     "h2_mul": Probe("mul.rn.f16x2", lambda op, w: op(*w[:2]), _halves),
     "h2_fma": Probe("fma.rn.f16x2", lambda op, w: op(*w[:3]), _halves),
-    "load4_early": Probe("ld.relaxed.cta.global.v4.b32", functools.partial(_loaded, 4), _any_bits, 4),
-    "load2_early": Probe("ld.relaxed.cta.global.v2.b32", functools.partial(_loaded, 2), _any_bits, 2),
-    "load4": Probe("ld.global.nc.v4.b32", functools.partial(_loaded, 4), _any_bits, 4),
+    "load4_early": Probe("ld.relaxed.cta.global.v4.b32", functools.partial(_loaded, 4), _any_bits),
+    "load2_early": Probe("ld.relaxed.cta.global.v2.b32", functools.partial(_loaded, 2), _any_bits),
+    "load4": Probe("ld.global.nc.v4.b32", functools.partial(_loaded, 4), _any_bits),
     "store4": Probe("st.global.v4.b32", _stored, _any_bits),
     "swap_lanes": Probe("shfl.sync.bfly.b32", lambda op, w: [op(w[0], n, 31, -1)[0] for n in (1, 2, 12, 16)], _halves),
     "transpose": Probe("movmatrix.sync.aligned.m8n8.trans.b16", lambda op, w: op(w[0]), _any_bits),
-    "mma_f16": Probe("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", _whole, _half_matrices, 4, 80),
-    "mma_f16, Turing": Probe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", _in_halves, _half_matrices, 4),
-    "mma_f16_half_depth": Probe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", _half, _half_matrices, 4),
-    "mma_bytes": Probe("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", _whole, _byte_matrices, 4, 80),
-    "mma_bytes, Turing": Probe("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32", _in_quarters, _byte_matrices, 2),
+    "mma_f16": Probe("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", _whole, _half_matrices, capability=80),
+    "mma_f16, Turing": Probe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", _in_halves, _half_matrices),
+    "mma_f16_half_depth": Probe("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32", _half, _half_matrices),
+    "mma_bytes": Probe("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", _whole, _byte_matrices, capability=80),
+    "mma_bytes, Turing": Probe("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32", _in_quarters, _byte_matrices),
 }
 """By the name of the primitive in `tuned/ptx.py`. A new one needs a line here and a branch in `_apply`."""
 
@@ -211,7 +209,7 @@ def check_primitive(name: str, device: torch.device) -> None:
     probe = PROBES[name]
     words = probe.operands(np.random.default_rng(0))
     expected = np.zeros((_THREADS, 4), np.uint32)
-    for index, register in enumerate(probe.expected(functools.partial(_model, probe), list(words.T))):
+    for index, register in enumerate(probe.expected(functools.partial(execute, probe.opcode), list(words.T))):
         expected[:, index] = register.view(np.uint32)
     got = run_probe(name, words, device)
     if len(wrong := np.argwhere(got != expected)):
@@ -220,21 +218,3 @@ def check_primitive(name: str, device: torch.device) -> None:
             f"{probe.opcode} differs from its model in {len(wrong)} words, first in result {index} of thread {thread}: "
             f"{got[thread, index]:#010x}, not {expected[thread, index]:#010x}"
         )
-
-
-def _model(probe: Probe, *sources: Register | PtxOperand | int) -> PtxOperand:
-    numbers = itertools.count()
-
-    def vector(count: int) -> str:
-        return "{" + ", ".join(f"${next(numbers)}" for _ in range(count)) + "}"
-
-    target = vector(probe.outputs)
-    texts, registers = [] if probe.opcode.startswith("st.") else [target], []
-    for source in sources:
-        if isinstance(source, int):
-            texts.append(str(source))
-        else:
-            operand = source if isinstance(source, list) else [source]
-            texts.append(vector(len(operand)))
-            registers += operand
-    return execute(f"{probe.opcode} {', '.join(texts)};", registers)

@@ -10,15 +10,14 @@ from kodkod.kernels.cpu.attention.cache import CpuAttention
 from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
 from kodkod.kernels.cpu.jit.isa import Isa, best_isa
 from kodkod.kernels.cpu.matmul import streamed
-from kodkod.kernels.cpu.matmul.dense import DenseProjection
-from kodkod.kernels.cpu.matmul.grouped import GroupedProjection
-from kodkod.kernels.cpu.matmul.trellis import TrellisProjection
+from kodkod.kernels.cpu.matmul.dense import DenseMatrix
+from kodkod.kernels.cpu.matmul.projection import CpuProjection, cpu_matrix
 from kodkod.kernels.cpu.pointwise import FusedOps
 from kodkod.kernels.cpu.recurrent import CpuRecurrence
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Projection
 from kodkod.kernels.ops.recurrent import Beside
-from kodkod.kernels.ops.weights import GroupedWeights, TrellisWeights, Weights
+from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.backend import attend_plainly, library_dense
 
 Lend = Callable[[streamed.Movable], Projection]
@@ -30,13 +29,11 @@ def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projecti
     fused_ops = FusedOps(chosen)
 
     def projection(weights: Sequence[Weights]) -> Projection:
-        if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:
-            return lend(GroupedProjection(grouped, chosen))
-        return lend(TrellisProjection([matrix for matrix in weights if isinstance(matrix, TrellisWeights)], chosen))
+        return lend(CpuProjection([cpu_matrix(matrix, chosen) for matrix in weights]))
 
     def dense(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
         if all(weight.element_size() == 2 for weight in weights):
-            return lend(DenseProjection(weights, biases, chosen))
+            return lend(CpuProjection([DenseMatrix(*pair, chosen) for pair in zip(weights, biases, strict=True)]))
         return library_dense(weights, biases, torch.float32)
 
     return Backend(

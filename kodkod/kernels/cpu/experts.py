@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,46 +10,15 @@ from torch import Tensor
 from kodkod.kernels.cpu import expert_kernels as k
 from kodkod.kernels.cpu.expert_costs import pass_rows
 from kodkod.kernels.cpu.expert_kernels import Phase
-from kodkod.kernels.cpu.jit.arena import Allocate, Arena
+from kodkod.kernels.cpu.jit.arena import Arena
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, Blocks, parts_for
-from kodkod.kernels.cpu.matmul.dense import DenseMatrix
-from kodkod.kernels.cpu.matmul.grouped import GroupedMatrix
-from kodkod.kernels.cpu.matmul.trellis import TrellisMatrix
+from kodkod.kernels.cpu.matmul.projection import CpuMatrix, cpu_matrix, same_inputs
 from kodkod.kernels.cpu.pointwise import swiglu_rows
 from kodkod.kernels.ops.experts import Expert, Routing
-from kodkod.kernels.ops.weights import GroupedWeights, Weights
-
-
-class ExpertMatrix(Protocol):
-    """A product in three steps. The first and the last have a task for each row."""
-
-    features: tuple[int, int]  # in and out
-    input_bytes: int  # of a prepared row
-    columns: int  # with padding
-    panels: int
-    nbytes: int
-
-    def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]: ...
-    def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]: ...
-    def finish(self, out: int) -> list[Call]: ...
-
-
-def _matrix(weights: Weights | Tensor, isa: Isa, allocate: Allocate) -> ExpertMatrix:
-    if isinstance(weights, Tensor):
-        return DenseMatrix(weights, None, isa)
-    if isinstance(weights, GroupedWeights):
-        return GroupedMatrix(weights, weights.order.to(torch.int32).contiguous(), isa, allocate)
-    return TrellisMatrix(weights, isa, allocate)
-
-
-def _same_inputs(gate: ExpertMatrix, up: ExpertMatrix) -> bool:
-    if isinstance(gate, GroupedMatrix) and isinstance(up, GroupedMatrix):
-        return torch.equal(gate.order, up.order)
-    return isinstance(gate, DenseMatrix) and isinstance(up, DenseMatrix)
 
 
 class CpuExperts:
@@ -59,17 +27,17 @@ class CpuExperts:
     def __init__(self, routing: Routing, experts: Sequence[Expert], isa: Isa) -> None:
         assert len(experts) == len(routing.held)
         self._routing, self._isa = routing, isa
-        self._experts, arena = list[list[ExpertMatrix]](), Arena()
+        self._experts, arena = list[list[CpuMatrix]](), Arena()
         for index, expert in enumerate(experts):
             allocate = partial(arena.take, expected=len(experts) - index)
-            self._experts.append([_matrix(weights, isa, allocate) for weights in expert])
+            self._experts.append([cpu_matrix(weights, isa, allocate) for weights in expert])
         gates, ups, downs = roles = list(zip(*self._experts, strict=True))
         assert all(len({(type(m), m.features, m.columns) for m in role}) == 1 for role in roles)
         self._hidden = gates[0].features[0]
         inputs = max(matrix.input_bytes for matrix in gates + ups)
         self._pitches = {
             k.GATE_INPUTS: inputs,
-            k.UP_INPUTS: 0 if all(map(_same_inputs, gates, ups)) else inputs,
+            k.UP_INPUTS: 0 if all(map(same_inputs, gates, ups)) else inputs,
             k.GATE: 4 * gates[0].columns,
             k.UP: 4 * ups[0].columns,
             k.DOWN_INPUTS: max(matrix.input_bytes for matrix in downs),
@@ -104,7 +72,7 @@ class CpuExperts:
         def by_pair(phase: Phase) -> KernelStage:
             return KernelStage(slots, (call(self._pair, *work, phase, pairs, active, *x),))
 
-        def by_block(phase: Phase, matrix: ExpertMatrix) -> KernelStage:
+        def by_block(phase: Phase, matrix: CpuMatrix) -> KernelStage:
             parts = parts_for(expected, matrix.panels, matrix.nbytes * max(slots // routing.total, 1))
             return KernelStage(most * parts, (call(self._block, *work, phase, blocks, parts),))
 
@@ -130,11 +98,11 @@ class CpuExperts:
         firsts = itertools.accumulate(map(len, words), initial=k.STARTS + len(words) + 1)
         return torch.tensor([*areas, *firsts, *itertools.chain.from_iterable(words)], dtype=torch.int64)
 
-    def _phases(self, gate: ExpertMatrix, up: ExpertMatrix, down: ExpertMatrix) -> list[list[Call]]:
-        def multiply(matrix: ExpertMatrix, inputs: int, out: int) -> list[Call]:
+    def _phases(self, gate: CpuMatrix, up: CpuMatrix, down: CpuMatrix) -> list[list[Call]]:
+        def multiply(matrix: CpuMatrix, inputs: int, out: int) -> list[Call]:
             return matrix.multiply(Blocks(k.ROWS, matrix.panels, k.PARTS), inputs, self._pitches[inputs], out)
 
-        shared = _same_inputs(gate, up)
+        shared = same_inputs(gate, up)
         swiglu = address_of(swiglu_rows, self._isa, activation="silu")
         activate = call(swiglu, gate.features[1], k.GATE, 0, k.UP, 0, k.GATE)  # one row, in place of its gate
         return [

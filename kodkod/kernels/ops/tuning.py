@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from kodkod.errors import KodkodError
+from kodkod.system.files import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +57,9 @@ def load_tuning(card: str) -> Tuning:
 
 def save_tuning(card: str, tuning: Tuning) -> Path:
     path = tuning_path(card)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(dataclasses.asdict(tuning), indent=2) + "\n")
-        partial.replace(path)
+        write_whole(path, json.dumps(dataclasses.asdict(tuning), indent=2) + "\n")
     except OSError as error:
         raise KodkodError(
             f"The launch settings cannot be saved in {path}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder."

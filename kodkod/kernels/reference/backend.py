@@ -11,21 +11,17 @@ from kodkod.kernels.ops.attention import Attend, PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.ops.recurrent import Beside
-from kodkod.kernels.ops.weights import Linear, Weights
+from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
-from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.reference.experts import ReferenceExperts, add_shared
-from kodkod.kernels.reference.linear import DequantizingLinear, dense_linear
+from kodkod.kernels.reference.linear import dense_linear, reference_linear
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 
 
 def reference_backend(dtype: torch.dtype) -> Backend:
-    """With float32 activations, which only a CPU uses, weights are dequantized once."""
-    linear = _dequantize_once if dtype == torch.float32 else DequantizingLinear
-
     def projection(weights: Sequence[Weights]) -> Projection:
-        return Separate([linear(matrix) for matrix in weights])
+        return Separate([reference_linear(matrix, dtype) for matrix in weights])
 
     dense = partial(library_dense, dtype=dtype)
     return Backend(
@@ -70,7 +66,3 @@ def _add_norm(
 def _swiglu(gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
     gate, up = gate_up.values()
     return then.start(pointwise.swiglu(gate, up, activation))
-
-
-def _dequantize_once(weights: Weights) -> Linear:
-    return dense_linear(dequantize(weights), None if weights.bias is None else weights.bias.float())

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.ops.projection import widen
-from kodkod.kernels.ops.weights import Linear, Weights
-from kodkod.kernels.reference.dequantize import dequantize
-from kodkod.kernels.reference.linear import DequantizingLinear, dense_linear, saturate
+from kodkod.kernels.reference.linear import reference_linear, saturate
 from kodkod.kernels.reference.pointwise import swiglu
 
 
@@ -29,12 +27,10 @@ def add_shared(routed: Tensor, shared: Tensor, gate: Tensor | None) -> Tensor:
 
 
 class ReferenceExperts:
-    """With float32 activations, which only a CPU uses, weights are dequantized once."""
-
     def __init__(self, routing: Routing, experts: Sequence[Expert], dtype: torch.dtype) -> None:
         assert len(experts) == len(routing.held)
         self._routing = routing
-        self._linears = [[_linear(matrix, dtype) for matrix in expert] for expert in experts]
+        self._linears = [[reference_linear(matrix, dtype) for matrix in expert] for expert in experts]
         _LIVING[id(self)] = self
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
@@ -50,12 +46,6 @@ class ReferenceExperts:
             given = x[rows]
             total[rows] += down(swiglu(gate(given), up(given))) * weights[rows, places, None]
         return saturate(total, x.dtype)
-
-
-def _linear(matrix: Weights | Tensor, dtype: torch.dtype) -> Linear:
-    if isinstance(matrix, Tensor):
-        return dense_linear(matrix.to(dtype), None)
-    return dense_linear(dequantize(matrix), None) if dtype == torch.float32 else DequantizingLinear(matrix)
 
 
 def _mix(x: Tensor, scores: Tensor, layer: int) -> Tensor:

@@ -7,9 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.kernels.ops.weights import Linear, Weights, column_blocks
-from kodkod.kernels.reference.dequantize import dequantize_columns
+from kodkod.kernels.reference.dequantize import dequantize, dequantize_columns
 
 _DEPTH = 512
+
+
+def reference_linear(matrix: Weights | Tensor, dtype: torch.dtype) -> Linear:
+    """With float32 activations, which only a CPU uses, weights are dequantized once, and otherwise in every call."""
+    if isinstance(matrix, Tensor):
+        return dense_linear(matrix.to(dtype), None)
+    if dtype == torch.float32:
+        return dense_linear(dequantize(matrix), None if matrix.bias is None else matrix.bias.float())
+    return DequantizingLinear(matrix)
 
 
 def dense_linear(weight: Tensor, bias: Tensor | None) -> Linear:

@@ -31,10 +31,11 @@ def test_a_probe_passes_until_one_bit_of_its_instruction_differs(name, monkeypat
         pytest.skip("needs a newer card")
     check_primitive(name, DEVICE)
 
-    def spoiled(asm, inputs):
-        if asm.startswith("st."):
-            return ptx_emulation.execute(asm, [*inputs[:-1], inputs[-1] ^ 1])
-        results = ptx_emulation.execute(asm, inputs)
+    def spoiled(opcode, *sources):
+        if opcode.startswith("st."):
+            address, words = sources
+            return ptx_emulation.execute(opcode, address, [*words[:-1], words[-1] ^ 1])
+        results = ptx_emulation.execute(opcode, *sources)
         results[-1].view("uint32")[77] += 1 << 20
         return results
 

@@ -42,30 +42,28 @@ def test_mma_fragments_are_those_of_cutlass(shape):
     a = random.integers(0, 256, (2, m, k))
     b, c = random.integers(-128, 128, (2, 8, k)), random.integers(-999, 999, (2, m, 8))
     operands = [registers(x.astype(t), layout) for x, t, layout in zip((a, b, c), types, LAYOUTS[shape], strict=True)]
-    numbers = itertools.count()
-    vectors = ["{" + ", ".join(f"${next(numbers)}" for _ in operand) + "}" for operand in (operands[2], *operands)]
-    got = execute(f"mma.sync.aligned.{shape} {', '.join(vectors)};", [r for operand in operands for r in operand])
+    got = execute(f"mma.sync.aligned.{shape}", *operands)
     expected = registers((a @ b.transpose(0, 2, 1) + c).astype(types[2]), LAYOUTS[shape][2])
     assert np.array_equal(np.stack(got).view(np.uint32), np.stack(expected))
 
 
 def test_movmatrix_transposes_a_fragment():
     matrix, layout = np.arange(64, dtype=np.uint16).reshape(1, 8, 8), ((4, 8, 2), (16, 1, 8))
-    got = execute("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", registers(matrix, layout))
+    got = execute("movmatrix.sync.aligned.m8n8.trans.b16", registers(matrix, layout))
     assert np.array_equal(got, registers(matrix.transpose(0, 2, 1), layout))
 
 
 @pytest.mark.parametrize(
-    ("asm", "inputs", "expected"),
+    ("opcode", "inputs", "expected"),
     [
-        ("prmt.b32 $0, $1, $2, $3;", [0x33221100, 0x77665544, 0x0473], 0x00447733),
-        ("shf.r.wrap.b32 $0, $1, $2, $3;", [0x89ABCDEF, 0x01234567, 36], 0x789ABCDE),
-        ("lop3.b32 $0, $1, $2, $3, 0x6a;", [0xF0, 0xCC, 0xAA], 0x6A),
-        ("dp4a.u32.u32 $0, $1, $2, $3;", [0xFF020304, 0x01010102, 1000], 1268),
-        ("dp2a.lo.u32.u32 $0, $1, $2, 0;", [0xFFFF0003, 0x09090102], 0xFFFF + 6),
-        ("sub.rn.f16x2 $0, $1, $2;", [0x42003C00, 0x3C004000], 0x4000BC00),  # (3, 1) - (1, 2)
-        ("fma.rn.f16x2 $0, $1, $2, $3;", [0x3C01, 0x3C01, 0xBC02], 0x0010),  # 2^-20, which rounding twice would lose
+        ("prmt.b32", [0x33221100, 0x77665544, 0x0473], 0x00447733),
+        ("shf.r.wrap.b32", [0x89ABCDEF, 0x01234567, 36], 0x789ABCDE),
+        ("lop3.b32", [0xF0, 0xCC, 0xAA, 0x6A], 0x6A),
+        ("dp4a.u32.u32", [0xFF020304, 0x01010102, 1000], 1268),
+        ("dp2a.lo.u32.u32", [0xFFFF0003, 0x09090102, 0], 0xFFFF + 6),
+        ("sub.rn.f16x2", [0x42003C00, 0x3C004000], 0x4000BC00),  # (3, 1) - (1, 2)
+        ("fma.rn.f16x2", [0x3C01, 0x3C01, 0xBC02], 0x0010),  # 2^-20, which rounding twice would lose
     ],
 )
-def test_scalar_instructions(asm, inputs, expected):
-    assert execute(asm, [np.array([value], np.uint32) for value in inputs])[0][0] == expected
+def test_scalar_instructions(opcode, inputs, expected):
+    assert execute(opcode, *(np.array([value], np.uint32) for value in inputs))[0][0] == expected

@@ -198,9 +198,7 @@ class Code:
     def wrap(self, raw: Any) -> Value:
         return Value(self.builder, raw)
 
-    def constant(self, value: int | float | Sequence[int], kind: Kind = I64, lanes: int | None = None) -> Value:
-        if isinstance(value, Sequence):
-            return self.wrap(ir.Constant(ir.VectorType(kind, len(value)), list(value)))
+    def constant(self, value: int | float, kind: Kind = I64, lanes: int | None = None) -> Value:
         return self.wrap(ir.Constant(_shaped(kind, lanes), value if lanes is None else [value] * lanes))
 
     def variable(self, initial: Value) -> Variable:

@@ -1,7 +1,5 @@
 """Unquantized matrices on the CPU, read where they lie. So a tied head shares the embedding's memory."""
 
-from collections.abc import Iterator, Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,11 +7,9 @@ from kodkod.kernels.cpu.jit.arithmetic import fma, fold, from_half
 from kodkod.kernels.cpu.jit.code import F32, I16, I32, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.program import Call, call
 from kodkod.kernels.cpu.jit.tiling import Blocks, block_of
 from kodkod.kernels.cpu.matmul.streamed import Plain
-from kodkod.kernels.ops.projection import Product, Ready
 
 _PANEL = 4
 
@@ -87,24 +83,5 @@ class DenseMatrix:
     def finish(self, out: int) -> list[Call]:
         return []
 
-
-class DenseProjection:
-    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], isa: Isa) -> None:
-        """Each weight is [out_features, in_features]."""
-        self._matrices = [DenseMatrix(weight, bias, isa) for weight, bias in zip(weights, biases, strict=True)]
-
-    def start(self, x: Tensor) -> Product:
-        x, (rows, depth) = dense_rows(x), x.shape
-        stages, outputs = list[KernelStage](), []
-        for matrix in self._matrices:
-            assert matrix.features[0] == depth
-            blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
-            calls = matrix.multiply(blocks, x.data_ptr(), pitch(x), out.data_ptr())
-            stages.append(KernelStage(blocks.tasks, tuple(calls), waits=not stages))
-            outputs.append(out)
-        launch(*stages)
-        return Ready(tuple(outputs))
-
-    def on(self, device: torch.device) -> Iterator[Plain]:
-        for matrix in self._matrices:
-            yield matrix.weight.to(device), None if matrix.bias is None else matrix.bias.to(device)
+    def on(self, device: torch.device) -> Plain:
+        return self.weight.to(device), None if self.bias is None else self.bias.to(device)

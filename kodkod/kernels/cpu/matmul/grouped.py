@@ -1,23 +1,21 @@
 """EXL2 and GPTQ matrices on the CPU."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.cpu.jit.arena import Allocate, singly
+from kodkod.kernels.cpu.jit.arena import Allocate
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.recording import launch, pitch
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.grouped_kernels import RECORD_BYTES, multiply_section, rearrange, round_inputs
 from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4
 from kodkod.kernels.ops.bits import pack, unpack
-from kodkod.kernels.ops.projection import Product, Ready
-from kodkod.kernels.ops.weights import GroupedWeights, Section, Weights
+from kodkod.kernels.ops.weights import GroupedWeights, Section
 
 
 def _in_panels(table: Tensor, width: int) -> Tensor:
@@ -72,10 +70,10 @@ class _Section:
 
 
 class GroupedMatrix:
-    def __init__(self, weights: GroupedWeights, order: Tensor, isa: Isa, allocate: Allocate = singly) -> None:
-        self.order, self.features = order, (weights.in_features, weights.out_features)
-        self._zero_offset = weights.zero_offset
-        self._round, self._runs = address_of(round_inputs, isa), len(order) // RUN
+    def __init__(self, weights: GroupedWeights, isa: Isa, allocate: Allocate) -> None:
+        self.order, self._zero_offset = weights.order.to(torch.int32).contiguous(), weights.zero_offset
+        self.features = weights.in_features, weights.out_features
+        self._round, self._runs = address_of(round_inputs, isa), weights.depth // RUN
         self.input_bytes = 2 * self._runs * RECORD_BYTES
         self._sections = [
             _Section(weights, each, words, groups, isa, allocate) for each, _, words, groups in weights.spans()
@@ -102,6 +100,7 @@ class GroupedMatrix:
         return []
 
     def on(self, device: torch.device) -> GroupedWeights:
+        """Sends the packed bytes, and widens them there to 8 bits. A dot4 group is then a word of the files' layout."""
         sections = tuple(replace(each.section, bits=8) for each in self._sections)
         words = torch.empty(len(self.order) // 4, self.columns, dtype=torch.int32, device=device)
         parts = zip(self._sections, words.split_with_sizes([section.words for section in sections]), strict=True)
@@ -109,38 +108,3 @@ class GroupedMatrix:
         bias = None if self._bias is None else self._bias[: self.features[1]].to(device, torch.float16)
         order = self.order.to(device)
         return GroupedWeights(words, sections, order, nibbles, scales, self._zero_offset, bias, *self.features)
-
-
-class GroupedProjection:
-    """Matrices with the same permutation, as a converter gives to query, key and value, share their rounded inputs."""
-
-    def __init__(self, weights: Sequence[GroupedWeights], isa: Isa) -> None:
-        self._round = address_of(round_inputs, isa)
-        self._orders: list[Tensor] = []
-        self._matrices: list[tuple[int, GroupedMatrix]] = []
-        for matrix in weights:
-            same = (index for index, order in enumerate(self._orders) if torch.equal(order, matrix.order))
-            if (index := next(same, len(self._orders))) == len(self._orders):
-                self._orders.append(matrix.order.to(torch.int32).contiguous())
-            self._matrices.append((index, GroupedMatrix(matrix, self._orders[index], isa)))
-
-    def start(self, x: Tensor) -> Product:
-        x, (rows, width) = dense_rows(x), x.shape
-        assert width == self._matrices[0][1].features[0]
-        inputs = [temporary(rows, 2 * len(order) // RUN * RECORD_BYTES // 4) for order in self._orders]
-        pairs = zip(self._orders, inputs, strict=True)
-        stages = [
-            KernelStage.rows(rows, *(call(self._round, x, pitch(x), at, len(at) // RUN, out) for at, out in pairs))
-        ]
-        outputs: list[Tensor] = []
-        for index, matrix in self._matrices:
-            blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
-            calls = matrix.multiply(blocks, inputs[index].data_ptr(), matrix.input_bytes, out.data_ptr())
-            stages.append(KernelStage(blocks.tasks, tuple(calls), waits=not outputs))
-            outputs.append(out if matrix.columns == matrix.features[1] else out[:, : matrix.features[1]])
-        launch(*stages)
-        return Ready(tuple(outputs))
-
-    def on(self, device: torch.device) -> Iterator[Weights]:
-        """The packed bytes are sent, and widened there to 8 bits: a quad is then a word of the files' layout."""
-        return (matrix.on(device) for _, matrix in self._matrices)

@@ -11,7 +11,7 @@ from torch import Tensor
 from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.backend import Gating
 from kodkod.kernels.ops.costs import STREAMED_ROWS
-from kodkod.kernels.ops.projection import Product, Projection
+from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.pointwise import activate
 
@@ -32,15 +32,8 @@ class Gpu:
     projection: Callable[[Weights | Plain], Projection]
 
 
-@dataclass(frozen=True)
-class _Remote:
-    """Results that are fetched only if the CPU needs them."""
-
-    outputs: tuple[Tensor, ...]
-
-    @property
-    def rows(self) -> int:
-        return len(self.outputs[0])
+class _Remote(Ready):
+    """Results on the GPU, which are fetched only if the CPU needs them."""
 
     def values(self) -> tuple[Tensor, ...]:
         return self._fetched

@@ -1,22 +1,19 @@
 """EXL3 matrices on the CPU."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.kernels.cpu.jit.arena import Allocate, singly
+from kodkod.kernels.cpu.jit.arena import Allocate
 from kodkod.kernels.cpu.jit.arithmetic import TILE
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.program import Call, call
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.trellis_avx2 import multiply_mul1, round_blocks
 from kodkod.kernels.cpu.matmul.trellis_kernels import ARCS, gain, multiply_trellis, rotate_inputs, rotate_outputs
-from kodkod.kernels.ops.projection import Product, Ready
 from kodkod.kernels.ops.weights import TrellisWeights, Weights, moved
 
 
@@ -29,19 +26,15 @@ def _layout(pair_bits: int) -> Tensor:
 
 
 class TrellisMatrix:
-    def __init__(self, weights: TrellisWeights, isa: Isa, allocate: Allocate = singly) -> None:
+    def __init__(self, weights: TrellisWeights, isa: Isa, allocate: Allocate) -> None:
         self.depth, self.columns, self._pair_bits = weights.depth, weights.columns, weights.pair_bits
         halves = weights.tiles.contiguous().view(torch.int16).view(self.depth // 16, self.columns // TILE, -1)
         self._arcs = allocate((halves.shape[1], halves.shape[0], halves.shape[2]), halves.dtype)
         torch.gather(halves.transpose(0, 1), 2, _layout(self._pair_bits).expand_as(self._arcs), out=self._arcs)
         self.features, self.input_bytes = (weights.in_features, weights.out_features), 4 * self.depth
         self.panels, self.nbytes = len(self._arcs), 2 * self._arcs.nbytes  # decoding takes as long as reading them
-        self.rest = replace(
-            weights,
-            tiles=torch.empty(0),
-            input_scales=weights.input_scales.contiguous(),
-            output_scales=weights.output_scales.contiguous(),
-        )
+        inputs, outputs = weights.input_scales.contiguous(), weights.output_scales.contiguous()
+        self._rest = replace(weights, tiles=torch.empty(0), input_scales=inputs, output_scales=outputs)
         self._bias = weights.bias
         if self._bias is not None:
             self._bias = F.pad(self._bias.float(), (0, self.columns - weights.out_features))
@@ -55,7 +48,7 @@ class TrellisMatrix:
         self._after = address_of(rotate_outputs, isa, gain=gain(weights.codebook))
 
     def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]:
-        rotating = call(self._before, x, x_pitch, self.features[0], self.rest.input_scales, inputs)
+        rotating = call(self._before, x, x_pitch, self.features[0], self._rest.input_scales, inputs)
         return [rotating, *(call(kernel, inputs, self.depth) for kernel in self._rounding)]
 
     def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]:
@@ -63,35 +56,9 @@ class TrellisMatrix:
         return [call(self._multiply, *blocks, inputs, self.depth, self._arcs, out)]
 
     def finish(self, out: int) -> list[Call]:
-        return [call(self._after, out, self.columns, self.rest.output_scales, self._bias)]
-
-    def stages(
-        self, x: Tensor, inputs: Tensor, out: Tensor, waits: bool
-    ) -> tuple[KernelStage, KernelStage, KernelStage]:
-        blocks, given, result = Blocks.of(len(x), self.panels, self.nbytes), inputs.data_ptr(), out.data_ptr()
-        return (
-            KernelStage.rows(len(x), *self.prepare(x.data_ptr(), pitch(x), given)),
-            KernelStage(blocks.tasks, tuple(self.multiply(blocks, given, self.input_bytes, result)), waits),
-            KernelStage.rows(len(x), *self.finish(result)),
-        )
+        return [call(self._after, out, self.columns, self._rest.output_scales, self._bias)]
 
     def on(self, device: torch.device) -> Weights:
         halves = self._arcs.to(device).transpose(0, 1).index_select(2, _layout(self._pair_bits).argsort().to(device))
         tiles = halves.contiguous().view(torch.int32).view(self.depth // 16, self.columns // 16, -1)
-        return moved(replace(self.rest, tiles=tiles), device)
-
-
-class TrellisProjection:
-    def __init__(self, weights: Sequence[TrellisWeights], isa: Isa) -> None:
-        self._matrices = [TrellisMatrix(matrix, isa) for matrix in weights]
-
-    def start(self, x: Tensor) -> Product:
-        x, matrices = dense_rows(x), self._matrices
-        assert x.shape[1] == matrices[0].rest.in_features
-        buffers = [(temporary(len(x), matrix.depth), temporary(len(x), matrix.columns)) for matrix in matrices]
-        stages = [matrix.stages(x, *buffers[index], waits=index == 0) for index, matrix in enumerate(matrices)]
-        launch(*(stage for phase in zip(*stages, strict=True) for stage in phase))
-        return Ready(tuple(out[:, : m.rest.out_features] for m, (_, out) in zip(matrices, buffers, strict=True)))
-
-    def on(self, device: torch.device) -> Iterator[Weights]:
-        return (matrix.on(device) for matrix in self._matrices)
+        return moved(replace(self._rest, tiles=tiles), device)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def _log2(size):
+def log2(size):
     return size.bit_length() - 1
 
 
@@ -14,7 +14,7 @@ def hadamard(x, SIZE: tl.constexpr):
     """The orthonormal Walsh-Hadamard transform of each run of SIZE values in float32 x."""
     flat = tl.reshape(x, (x.numel,))
     twice_second = 2.0 * tl.arange(0, 2)[None, :, None]
-    for stage in tl.static_range(_log2(SIZE)):
+    for stage in tl.static_range(log2(SIZE)):
         # (a, b) -> (a + b, a + b - 2b). As a reduction, this needs no change of layout: at most a shuffle.
         pairs = tl.reshape(flat, (x.numel >> (stage + 1), 2, 1 << stage))
         flat = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - twice_second * pairs, (x.numel,))

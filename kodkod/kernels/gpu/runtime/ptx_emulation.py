@@ -1,13 +1,11 @@
-"""The PTX instructions that the tuned kernels use, in NumPy: what `ptx_check` holds a card to.
+"""The PTX instructions that the tuned kernels use, in NumPy: what `checks.ptx` holds a card to.
 
-An operand is an array with an element for each thread; 32 consecutive ones are a warp. Operands are found by their
-`$n` in the instruction's text, so a slip in an instruction's operand list fails here as it would on a GPU.
+A register is an array with an element for each thread; 32 consecutive ones are a warp.
 """
 
 import ctypes
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,25 +15,16 @@ Register = NDArray[Any]
 PtxOperand = list[Register]  # one register, or the several of a {vector}
 
 
-def execute(asm: str, inputs: Sequence[Register]) -> list[Register]:
-    """Runs one instruction. As in inline assembly, the outputs are numbered first and the inputs follow."""
-    opcode, targets, sources = _parse(asm)
-    registers = {f"${len(targets) + n}": _bits(value) for n, value in enumerate(inputs)}
-    shape = inputs[0].shape
-    operands = [
-        [registers[name] if name[0] == "$" else np.full(shape, int(name, 0) & 0xFFFFFFFF, np.uint32) for name in names]
-        for names in sources
-    ]
+def execute(opcode: str, *sources: Register | PtxOperand | int) -> PtxOperand:
+    """Runs one instruction, and returns its output registers. A source is a register, a vector of them or a number."""
+    operands: list[PtxOperand] = []
+    for source in sources:
+        if isinstance(source, int):  # never the first
+            operands.append([np.full(operands[0][0].shape, source & 0xFFFFFFFF, np.uint32)])
+        else:
+            operands.append([_bits(register) for register in (source if isinstance(source, list) else [source])])
     with np.errstate(all="ignore"):
-        results = _INSTRUCTIONS[opcode](*operands)
-    return [np.ascontiguousarray(results[targets.index(f"${n}")]) for n in range(len(targets))]
-
-
-@functools.cache
-def _parse(asm: str) -> tuple[str, list[str], list[list[str]]]:
-    opcode, text = asm.rstrip(";").split(maxsplit=1)
-    operands = [re.findall(r"[-$\w]+", operand) for operand in re.findall(r"\{.*?\}|[^,\s]+", text)]
-    return (opcode, ["$0"], operands) if opcode.startswith("st.") else (opcode, operands[0], operands[1:])
+        return _INSTRUCTIONS[opcode](*operands)
 
 
 def _bits(value: Register) -> Register:
@@ -117,9 +106,10 @@ def _transpose(a: PtxOperand) -> PtxOperand:
     return [_join(_tile(a[0], np.uint16).transpose(0, 2, 1))]
 
 
-def _mma(types: tuple[type, type, type], a: PtxOperand, b: PtxOperand, c: PtxOperand) -> PtxOperand:
+def _mma(counts: tuple[int, ...], types: tuple[type, ...], a: PtxOperand, b: PtxOperand, c: PtxOperand) -> PtxOperand:
     """D = A B + C. A's tiles run down the rows first, then along the depth; B is held transposed, a tile for each step
     along the depth; a tile of C or D takes two registers, for its even and its odd columns."""
+    assert (len(a), len(b), len(c)) == counts and len(a[0]) % 32 == 0
     a_type, b_type, sum_type = types
     row_tiles = len(c) // 2
     right = np.concatenate([_tile(register, b_type) for register in b], axis=2).astype(np.float64)
@@ -131,14 +121,6 @@ def _mma(types: tuple[type, type, type], a: PtxOperand, b: PtxOperand, c: PtxOpe
             total = product[:, :, parity::2].reshape(-1) + c[2 * tile + parity].view(sum_type)
             results.append(total.astype(sum_type))
     return results
-
-
-def _shaped_mma(counts: tuple[int, int, int], types: tuple[type, type, type]) -> Callable[..., PtxOperand]:
-    def mma(a: PtxOperand, b: PtxOperand, c: PtxOperand) -> PtxOperand:
-        assert (len(a), len(b), len(c)) == counts and len(a[0]) % 32 == 0
-        return _mma(types, a, b, c)
-
-    return mma
 
 
 _HALF, _BYTE = (np.float16, np.float16, np.float32), (np.uint8, np.int8, np.int32)
@@ -158,8 +140,8 @@ _INSTRUCTIONS: dict[str, Callable[..., PtxOperand]] = {
     "st.global.v4.b32": _store,
     "shfl.sync.bfly.b32": _butterfly,
     "movmatrix.sync.aligned.m8n8.trans.b16": _transpose,
-    "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": _shaped_mma((2, 1, 4), _HALF),
-    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": _shaped_mma((4, 2, 4), _HALF),
-    "mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32": _shaped_mma((1, 1, 2), _BYTE),
-    "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32": _shaped_mma((4, 2, 4), _BYTE),
+    "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": functools.partial(_mma, (2, 1, 4), _HALF),
+    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32": functools.partial(_mma, (4, 2, 4), _HALF),
+    "mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32": functools.partial(_mma, (1, 1, 2), _BYTE),
+    "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32": functools.partial(_mma, (4, 2, 4), _BYTE),
 }

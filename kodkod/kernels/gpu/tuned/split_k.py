@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.epilogue import epilogue_tile
-from kodkod.kernels.gpu.fusion.primitives import choose, is_last
+from kodkod.kernels.gpu.fusion.primitives import choose, is_last, log2
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.tuned.fragments import STRIP
 from kodkod.kernels.ops.weights import MAX_SPLITS
@@ -53,16 +53,11 @@ def own_matrix(matrices, column):
     return matrix
 
 
-@triton.constexpr_function
-def _halvings(count):
-    return count.bit_length() - 1
-
-
 @triton.jit
 def add_warps(values):
     """Takes N registers, and returns their sums over the warps: [32 * N], with a lane's N side by side."""
     COUNT: tl.constexpr = len(values)
-    for _ in tl.static_range(_halvings(COUNT)):
+    for _ in tl.static_range(log2(COUNT)):
         joined = ()
         for index in tl.static_range(len(values) // 2):
             joined += (tl.join(values[index], values[index + len(values) // 2]),)
