@@ -52,7 +52,7 @@ def _run_layer(backend: Backend, make: MakeMatrix, spec: AttentionSpec, counts: 
 
 
 def _run_swiglu(backend: Backend, make: MakeMatrix) -> None:
-    """The product whose tail takes the most registers."""
+    """The product whose fused epilogue takes the most registers."""
     gate_up, down = backend.projection([make(1024, 1024)] * 2), backend.projection([make(1024, 1024)])
     for rows in _ALL_ROWS:
         backend.swiglu(gate_up.start(torch.zeros(rows, 1024).half()), down)

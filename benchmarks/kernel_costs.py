@@ -79,7 +79,7 @@ def _record(case: Case, target: Target) -> tuple[Launch, dict[int, float]]:
     with pretending(target), recording() as launches:
         layer = RandomBlock(weights, triton_backend("tuned", target), 2, cpu)
         if case.key_bias:
-            layer.cache.fit = KeyCalibration.neutral(weights.spec, cpu, max(weights.spec.term_counts))
+            layer.cache.calibration = KeyCalibration.neutral(weights.spec, cpu, max(weights.spec.term_counts))
         layer(torch.zeros(case.rows, _HIDDEN), synthetic_step(case.rows, 0, 64, cpu))
     if case.cache_bits:
         return next(launch for launch in launches if launch.name == "tuned_decode"), {}

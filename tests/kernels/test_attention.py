@@ -118,7 +118,7 @@ def test_quantized_decode_matches_the_reference(backend_name, bits, head_dim):
 
 
 @pytest.mark.parametrize(("backend_name", "capability"), [("tuned", 75), ("portable", 86)])
-def test_positions_norms_and_mixed_steps_with_several_slabs_to_a_split(backend_name, capability):
+def test_positions_norms_and_mixed_steps_with_several_kv_tiles_to_a_split(backend_name, capability):
     spec = spec_of(heads=2, kv_heads=1, head_dim=32, page_size=64)
     dense.check_attention(backend(backend_name, OneSplit(capability, 1, TUNING)), spec, True, DEVICE)
 

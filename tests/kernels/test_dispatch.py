@@ -35,8 +35,8 @@ def assert_right(linear):
 def spoil(monkeypatch, matrix, fault):
     multiply = matrix.multiply
 
-    def spoiled(self, input_buffers, sums, tail):
-        multiply(self, input_buffers, sums, tail)
+    def spoiled(self, input_buffers, sums, epilogue):
+        multiply(self, input_buffers, sums, epilogue)
         sums.copy_(fault(sums))
 
     monkeypatch.setattr(matrix, "multiply", spoiled)
@@ -114,8 +114,8 @@ def test_faulty_attention_steps_down(monkeypatch, caplog):
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_norm_and_swiglu(spoiled, monkeypatch):
     if spoiled:
-        monkeypatch.setattr(fused_ops, "swiglu", lambda gate_up, then, *_, tails: then.start(gate_up.values()[0]))
-        monkeypatch.setattr(fused_ops, "add_norm", lambda before, delta, *_, tails: (before, delta))
+        monkeypatch.setattr(fused_ops, "swiglu", lambda gate_up, then, *_, fuse: then.start(gate_up.values()[0]))
+        monkeypatch.setattr(fused_ops, "add_norm", lambda before, delta, *_, fuse: (before, delta))
     kernels = Kernels(DEVICE, "auto")
     residual, delta, weight = (torch.randn(size, device=DEVICE) for size in [(2, 1100), (2, 1100), 1100])
     after, product = kernels.add_norm(Residual(residual), Ready((delta.half(),)), RmsNorm.of(weight, 1e-5), Identity())

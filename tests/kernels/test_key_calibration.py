@@ -50,7 +50,7 @@ def errors(backend_name, inputs, start, fit):
     cache = backend(backend_name, dataclasses.replace(target(TUNING), multiprocessors=1)).attention(
         SPEC, 3, rotary, None
     )
-    cache.fit = cache.fit if fit is None else fit.to(DEVICE)
+    cache.calibration = cache.calibration if fit is None else fit.to(DEVICE)
     table = torch.tensor([[0] * (start // 32) + [2, 1]], dtype=torch.int32, device=DEVICE)
     got = []
     for rows, decodes in ((slice(0, TOKENS - 1), 0), (slice(TOKENS - 1, TOKENS), 1)):
@@ -80,7 +80,7 @@ def test_the_first_token_gets_its_own_centre_back(backend_name):
     angles = angles_to(32)
     rotary = Rotary(*((MAGNITUDE * x).float().to(DEVICE) for x in (angles.cos(), angles.sin())))
     cache = backend(backend_name).attention(spec, 1, rotary, None)
-    cache.fit, table = fit_for([31]).to(DEVICE), torch.zeros(1, 1, dtype=torch.int32, device=DEVICE)
+    cache.calibration, table = fit_for([31]).to(DEVICE), torch.zeros(1, 1, dtype=torch.int32, device=DEVICE)
     steps = [paged_step((span,), decodes, table, 32) for span, decodes in ((Prefill(2, 2), 0), (Prefill(1, 3), 1))]
     got = [cache(*(x[step.positions.cpu()].flatten(1).to(DEVICE) for x in (q, k, v)), step) for step in steps]
     assert relative_error(torch.cat(got), textbook(spec, turned(q, angles[:3]), turned(k, angles[:3]), v)) < 0.03

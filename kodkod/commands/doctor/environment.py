@@ -9,13 +9,13 @@ from kodkod.commands.doctor.facts import Card, CardState, Driver, Torch
 from kodkod.commands.doctor.findings import ENVIRONMENT, Finding
 from kodkod.ipc.pool import Fault
 from kodkod.kernels.gpu.runtime.toolchain import NO_SCRATCH, OLDEST_CAPABILITY, scratch_fault
+from kodkod.system.units import GB
 from kodkod.version import __version__
 
 OLDEST_TORCH, UNTESTED_TORCH = (2, 11), (2, 14)
 
 _finding = partial(Finding, ENVIRONMENT)
 _REINSTALL = "Run ./install.sh, which picks the build of torch that suits the driver."
-_GB = 1 << 30
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -113,7 +113,7 @@ def judge_card(card: Card, state: CardState | Fault) -> list[Finding]:
             return [_finding(card.device, "warn", f"{_describe(card)}: in use", "Close the programs that use it.")]
         fix = f"torch itself cannot compute on this card. Reboot. If that does not help: {_REINSTALL}"
         return [_finding(card.device, "fail", f"{_describe(card)}: {state.reason}", fix, state.log)]
-    usable = _finding(card.device, "ok", f"{_describe(card)}, {state.free / _GB:.1f} GB free")
+    usable = _finding(card.device, "ok", f"{_describe(card)}, {state.free / GB:.1f} GB free")
     name = f"{card.device} tuning"
     if state.tuning_problem:
         return [usable, _finding(name, "warn", "the saved file is unusable", state.tuning_problem)]
@@ -121,7 +121,7 @@ def judge_card(card: Card, state: CardState | Fault) -> list[Finding]:
 
 
 def _describe(card: Card) -> str:
-    return f"{card.name}, sm_{card.capability}, {card.memory / _GB:.1f} GB"
+    return f"{card.name}, sm_{card.capability}, {card.memory / GB:.1f} GB"
 
 
 def _runs_on(code: str, capability: int) -> bool:

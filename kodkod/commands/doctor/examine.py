@@ -10,9 +10,10 @@ from kodkod.commands.doctor.findings import Finding
 from kodkod.commands.doctor.smi import read_driver
 from kodkod.ipc.pool import Fault, Pool, PoolCall, usable_cores
 from kodkod.system.ram import available_ram
+from kodkod.system.units import GB
 
 _MOST_JOBS = 16
-_CHILD_RAM, _CHILD_GPU_MEMORY = 2 << 30, 1 << 30  # torch, a CUDA context and a compiler; that context and a model
+_CHILD_RAM, _CHILD_GPU_MEMORY = 2 * GB, GB  # torch, a CUDA context and a compiler; that context and a model
 _PROGRAM_SECONDS = 30.0  # for nvidia-smi and the C compiler
 
 _REPORT = "Please report this, with the output of kodkod doctor --json."
@@ -32,10 +33,10 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class _Patient:
+class _Device:
     device: str
     triton: bool  # whether its kernels can run there
-    room: int = _MOST_JOBS  # the processes that it can hold
+    capacity: int = _MOST_JOBS  # the processes that it can hold
 
 
 CheckProgress = Callable[[str, int, int], None]
@@ -47,17 +48,17 @@ def examine(limits: Limits, progress: CheckProgress) -> Generator[Finding, None,
     yield system
     if system.status == "fail":
         return
-    patients: list[_Patient] = []
+    devices: list[_Device] = []
     with Pool(2, limits.seconds, _variables()) as pool:
-        yield from _survey(pool, min(limits.seconds, _PROGRAM_SECONDS), patients)
-    if not any(patient.device != "cpu" for patient in patients):
+        yield from _survey(pool, min(limits.seconds, _PROGRAM_SECONDS), devices)
+    if not any(each.device != "cpu" for each in devices):
         yield Finding("GPU", "checks", "skip", "no usable GPU: PTX, compiled kernels and CUDA graphs were not checked")
-    for patient in patients:
-        yield from _check(patient, limits, progress)
+    for each in devices:
+        yield from _check(each, limits, progress)
 
 
-def _survey(pool: Pool, seconds: float, patients: list[_Patient]) -> Iterator[Finding]:
-    """Judges the environment, and adds the devices that can be checked to `patients`."""
+def _survey(pool: Pool, seconds: float, devices: list[_Device]) -> Iterator[Finding]:
+    """Judges the environment, and adds the devices that can be checked to `devices`."""
     driver = read_driver(seconds)
     facts = dict(pool.run([PoolCall(f"kodkod.commands.doctor.survey:read_{name}") for name in ("torch", "triton")]))
     torch, triton = facts[0], facts[1]
@@ -69,13 +70,13 @@ def _survey(pool: Pool, seconds: float, patients: list[_Patient]) -> Iterator[Fi
     toolchain = compilers.judge_toolchain(triton, gpu, seconds)
     yield from toolchain + compilers.judge_interpreter(gpu)
     if isinstance(torch, Torch):
-        yield from _survey_cards(pool, driver, torch, all(found.status != "fail" for found in toolchain), patients)
-        if not patients:
-            patients.append(_Patient("cpu", False))
+        yield from _survey_cards(pool, driver, torch, all(found.status != "fail" for found in toolchain), devices)
+        if not devices:
+            devices.append(_Device("cpu", False))
 
 
 def _survey_cards(
-    pool: Pool, driver: Driver | None, torch: Torch, compiles: bool, patients: list[_Patient]
+    pool: Pool, driver: Driver | None, torch: Torch, compiles: bool, devices: list[_Device]
 ) -> Iterator[Finding]:
     for card in torch.cards:
         if obstacle := environment.card_obstacle(card, torch):
@@ -89,25 +90,24 @@ def _survey_cards(
                     PoolCall("kodkod.kernels.gpu.runtime.toolchain:assembler_version", (card.capability,))
                 )
                 yield compilers.judge_assembler(card, version, driver, torch.cuda)
-            room = 1 if driver and driver.exclusive else state.free // _CHILD_GPU_MEMORY
-            patients.append(_Patient(card.device, compiles, room))
+            capacity = 1 if driver and driver.exclusive else state.free // _CHILD_GPU_MEMORY
+            devices.append(_Device(card.device, compiles, capacity))
 
 
-def _check(patient: _Patient, limits: Limits, progress: CheckProgress) -> Iterator[Finding]:
-    device = patient.device
-    if device != "cpu" and not patient.triton:
+def _check(target: _Device, limits: Limits, progress: CheckProgress) -> Iterator[Finding]:
+    device = target.device
+    if device != "cpu" and not target.triton:
         untried = "PTX, the Triton tiers and CUDA graphs"
         yield Finding(f"{device} Triton", "checks", "skip", f"Triton cannot run: {untried} were not checked")
-    jobs = limits.jobs or max(min(_MOST_JOBS, usable_cores(), available_ram() // _CHILD_RAM, patient.room), 1)
+    jobs = limits.jobs or max(min(_MOST_JOBS, usable_cores(), available_ram() // _CHILD_RAM, target.capacity), 1)
     with Pool(jobs, limits.seconds, _variables()) as pool:
-        listed = pool.call(PoolCall("kodkod.commands.doctor.checks:list_checks", (device, patient.triton)))
+        listed = pool.call(PoolCall("kodkod.commands.doctor.checks:list_checks", (device, target.triton)))
         if isinstance(listed, Fault):
             fix = f"Run ./install.sh. If that does not help: {_REPORT}"
             yield Finding(device, "checks", "fail", f"kodkod cannot be loaded: {listed.reason}", fix, listed.log)
             return
         calls = [
-            PoolCall("kodkod.commands.doctor.checks:run_check", (device, patient.triton, *key), key[0])
-            for key in listed
+            PoolCall("kodkod.commands.doctor.checks:run_check", (device, target.triton, *key), key[0]) for key in listed
         ]
         progress(device, 0, len(calls))
         unfinished = dict(enumerate(listed))

@@ -133,7 +133,7 @@ class StoredAttention:
             scratch=rows * row + max(product_scratch(linears, costs, rows) for linears in projections),
             scratch_per_position=position,
             loading=max(loading_scratch(linears, costs) for linears in projections),
-            buffers=paged.fit_bytes,
+            buffers=paged.calibration_bytes,
             graph_scratch=sequences * row + products + _SPLIT_SUMS * costs.on_gpu,
         )
 

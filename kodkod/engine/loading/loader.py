@@ -116,7 +116,7 @@ class LoadedModel:
             for segment in segments:
                 for block in segment.blocks:
                     if isinstance(block.attention, Attention):
-                        block.attention.cache.fit = next(fits).to(segment.device)
+                        block.attention.cache.calibration = next(fits).to(segment.device)
 
     def try_kernels(self, model: Transformer, subject: str = "the model was") -> None:
         with model.rank_group.in_step(), self.explaining_memory(subject):

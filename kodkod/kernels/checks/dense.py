@@ -9,13 +9,14 @@ from torch import Tensor
 
 from kodkod.kernels.checks import comparison
 from kodkod.kernels.checks.comparison import ROUNDING, Tolerance, check_results
-from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, random_fit, random_rows
+from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, random_calibration, random_rows
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.backend import reference_backend
 from kodkod.kernels.reference.linear import DequantizingLinear
+from kodkod.system.units import ceil_div
 
 _WINDOW = 48  # at most, so that it hides some of a self-check's tokens. The kernels take it as an argument
 
@@ -83,7 +84,7 @@ def _check_steps(
     generator = torch.Generator().manual_seed(0)
     steps = [((Prefill(129, 129), Prefill(33, 33)), 0), ((Prefill(1, 130), Prefill(9, 42)), 1)]
     steps.append(((Prefill(1, 131), Prefill(1, 43)), 2))
-    pages = -(-131 // spec.page_size)
+    pages = ceil_div(131, spec.page_size)
     tables = torch.arange(2 * pages, 0, -1, dtype=torch.int32).view(pages, 2).T.contiguous()
     angles = _random(generator, 131, spec.head_dim // 2).float() * 3
     angles[0] = 0
@@ -97,8 +98,8 @@ def _check_steps(
     cpu = torch.device("cpu")
     reference, candidate = ReferenceAttention(*state(cpu)), backend.attention(*state(device))
     if terms:
-        reference.fit = random_fit(spec, terms, generator)
-        candidate.fit = reference.fit.to(device)
+        reference.calibration = random_calibration(spec, terms, generator)
+        candidate.calibration = reference.calibration.to(device)
     for spans, decodes in steps:
         tokens = sum(span.count for span in spans)
         q, k, v = (_random(generator, tokens, n * spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))

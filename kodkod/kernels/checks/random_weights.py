@@ -12,6 +12,7 @@ from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, KeyCalibratio
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, Codebook, GroupedWeights, Section, TrellisWeights, Weights, moved
+from kodkod.system.units import ceil_div
 
 MakeMatrix = Callable[[int, int], Weights]
 """From in_features and out_features."""
@@ -47,33 +48,33 @@ def mixed(*parts: tuple[int, float, int], zero_offset: int | None = None) -> Mak
             if rows := min(math.ceil(share * in_features / size) * size, left):
                 sections.append(Section(bits, rows, size))
                 left -= rows
-        padded = grouped(tuple(sections), -(-out_features // 32) * 32, zero_offset)
+        padded = grouped(tuple(sections), ceil_div(out_features, 32) * 32, zero_offset)
         return dataclasses.replace(padded, out_features=out_features)
 
     return make
 
 
 def trellis(codebook: Codebook, rate: float, in_features: int, out_features: int) -> TrellisWeights:
-    depth, columns = (-(-size // HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (in_features, out_features))
+    depth, columns = (ceil_div(size, HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (in_features, out_features))
     tiles = _random_words(depth // 16, columns // 16, int(8 * rate))
     scales = (torch.randn(depth) / math.sqrt(depth)).half(), torch.randn(columns).half()
     return TrellisWeights(tiles, codebook, *scales, torch.randn(out_features).half(), in_features, out_features)
 
 
-def random_fit(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyCalibration:
+def random_calibration(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyCalibration:
     """With `count` terms, for keys of about unit size. It is mild, so that their codes are hardly coarser for it."""
-    half, fit = spec.head_dim // 2, KeyCalibration.neutral(spec, torch.device("cpu"), count)
+    half, calibration = spec.head_dim // 2, KeyCalibration.neutral(spec, torch.device("cpu"), count)
     for head in range(spec.kv_heads):
         pairs = torch.randperm(half, generator=generator)[: count - 1]
         if count <= half:
-            fit.terms[head, 1:] = 1 + pairs
-        fit.key_mean.view(-1, 2, half)[head, :, pairs] = torch.randn(2, len(pairs), generator=generator) / 2
-    fit.first.normal_(0, 0.5, generator=generator)
+            calibration.terms[head, 1:] = 1 + pairs
+        calibration.key_mean.view(-1, 2, half)[head, :, pairs] = torch.randn(2, len(pairs), generator=generator) / 2
+    calibration.first.normal_(0, 0.5, generator=generator)
     if spec.softcap is not None:
-        fit.key_mean.zero_()
-        fit.first.zero_()
-    fit.scale.uniform_(0.75, 1.25, generator=generator)
-    return fit
+        calibration.key_mean.zero_()
+        calibration.first.zero_()
+    calibration.scale.uniform_(0.75, 1.25, generator=generator)
+    return calibration
 
 
 @dataclass(frozen=True)

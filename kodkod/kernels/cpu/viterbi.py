@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from kodkod.system.units import ceil_div
+
 _LANES = 32
 _NEVER = 1e30  # the cost of an overlap that a path may not start on
 
@@ -43,7 +45,7 @@ class CpuSearch:
             finally:
                 self._histories.put(history)
 
-        size = min(-(-len(targets) // self._threads), 64)  # short enough for Ctrl-C
+        size = min(ceil_div(len(targets), self._threads), 64)  # short enough for Ctrl-C
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(search, [slice(first, first + size) for first in range(0, len(targets), size)]))
         return torch.from_numpy(states).to(tiles.device)

@@ -31,7 +31,7 @@ class TritonAttention(Cache):
         self._target, self._tuned = target, tuned
         self._layouts = {terms: CacheLayout.of(spec, terms) for terms in (FEW_TERMS, *spec.term_counts)}
         self._angles = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
-        self._waves = () if self.fit is None else (rotary.waves,)
+        self._waves = () if self.calibration is None else (rotary.waves,)
         self._norms = (norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, 0.0)
         self.allocate(pages)
 
@@ -43,37 +43,35 @@ class TritonAttention(Cache):
     @property
     def _layout(self) -> CacheLayout:
         """The slabs are the same in each."""
-        return self._layouts[FEW_TERMS if self.fit is None else self.fit.terms.shape[1]]
+        return self._layouts[FEW_TERMS if self.calibration is None else self.calibration.terms.shape[1]]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         return self.between(Ready((q, k, v)), step, Identity()).values()[0]
 
     def between(self, qkv: Product, step: PagedStep, then: Projection) -> Product:
         """A decode step takes three launches after the product: append, attend and merge."""
-        spec, row = self.spec, step.decodes
+        spec, dim, row = self.spec, self.spec.head_dim, step.decodes
         key_means = self._key_means(qkv.rows)
         queries = self._append(ProductSource.of(qkv), step, key_means)
-        rows, width = len(queries), spec.heads * spec.head_dim
+        rows, width = len(queries), spec.heads * dim
         if not step.prefills:
             sink = ProjectionSink(then, rows, width, queries.device)
             self._decode(queries, step, key_means, sink.input_buffers)
             return sink.product()
-        out = queries.new_empty(rows, spec.heads, spec.head_dim)
+        out = queries.new_empty(rows, spec.heads, dim)
         if row:
             self._decode(queries, step, key_means, (InputBuffer(out, width),))
         for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
             tokens = slice(row, row + span.count)
-            out[tokens] = attend_span(spec, queries[tokens], *self._gather(table, span, key_means))[
-                ..., : spec.head_dim
-            ]
+            out[tokens] = attend_span(spec, queries[tokens], *self._gather(table, span, key_means))[..., :dim]
             row += span.count
         return then.start(out.flatten(1))
 
     def _key_means(self, rows: int) -> tuple[KeyMeans, ...]:
-        if self.fit is None:
+        if self.calibration is None:
             return ()
         coefficients = self._cache.new_empty((rows, self.spec.heads, self._layout.terms, 2), dtype=torch.float16)
-        return tuple(KeyMeans(*self.fit, waves, coefficients) for waves in self._waves)
+        return tuple(KeyMeans(*self.calibration, waves, coefficients) for waves in self._waves)
 
     def _append(self, qkv: ProductSource, step: PagedStep, key_means: tuple[KeyMeans, ...]) -> Tensor:
         """Returns the positioned queries, [T, heads, stored_dim], and fills in their coefficients."""
@@ -102,27 +100,19 @@ class TritonAttention(Cache):
             launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1, maxnreg=registers)
         else:
             launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)
-        blocks = triton.cdiv(spec.heads * spec.head_dim, 128)
-        launch(
-            merge_splits,
-            (sequences, blocks),
-            partial,
-            stats,
-            step.lengths,
-            input_buffers,
-            window,
-            splits,
-            layout,
-            MAX_SPLITS,
-        )
+        merge_grid = sequences, triton.cdiv(spec.heads * spec.head_dim, 128)
+        arguments = partial, stats, step.lengths, input_buffers, window, splits, layout, MAX_SPLITS
+        launch(merge_splits, merge_grid, *arguments)
 
     def _gather(self, table: Tensor, span: Prefill, key_means: tuple[KeyMeans, ...]) -> tuple[Tensor, Tensor]:
         spec = self.spec
         visible = first_visible(spec, span.count, span.length)
         first, end = visible // KV_TILE, triton.cdiv(span.length, KV_TILE)
         # torch keeps a freed block but cannot enlarge it, so a new size for each chunk of a prompt would fill the card.
-        room = min(triton.next_power_of_2(end - first), len(table) * self._layout.page_tiles)
-        keys, values = self._cache.new_empty((2, room * KV_TILE, spec.kv_heads, spec.stored_dim), dtype=torch.float16)
+        capacity = min(triton.next_power_of_2(end - first), len(table) * self._layout.page_tiles)
+        keys, values = self._cache.new_empty(
+            (2, capacity * KV_TILE, spec.kv_heads, spec.stored_dim), dtype=torch.float16
+        )
         grid = end - first, spec.kv_heads
         launch(gather_kv_tiles, grid, self._cache, table, keys, values, first, key_means, self._layout)
         tokens = slice(visible - first * KV_TILE, span.length - first * KV_TILE)

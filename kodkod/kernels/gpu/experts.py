@@ -72,17 +72,16 @@ class _Projection:
             [table[0] for table in tables] if self.alike else tables, self.in_features
         )
 
-    def job(self, picks: Picks, rows: int, expert_load: ExpertLoad, input_buffers: Sequence[InputBuffer]) -> ExpertJob:
+    def job(self, picks: Picks, rows: int, load: ExpertLoad, input_buffers: Sequence[InputBuffer]) -> ExpertJob:
         count, columns = len(picks.experts), len(self._stacks) * self.product.columns
-        if expert_load == ExpertLoad.MANY:
+        if load == ExpertLoad.MANY:
             sums = picks.weights.new_empty((1, count, columns), dtype=torch.float16)
         else:
-            splits = self.product.splits(expert_load, len(picks.blocks), most_splits(count, columns))
+            splits = self.product.splits(load, len(picks.blocks), most_splits(count, columns))
             sums = picks.weights.new_empty(splits, count, columns)
         sharing = count // rows if self.alike else 1
-        return ExpertJob(
-            picks, rows, expert_load, self._stacks, self.input_transform.for_each_matrix(input_buffers), sharing, sums
-        )
+        inputs = self.input_transform.for_each_matrix(input_buffers)
+        return ExpertJob(picks, rows, load, self._stacks, inputs, sharing, sums)
 
     def accumulators(self, job: ExpertJob) -> list[Accumulator]:
         parts = zip(job.sums.chunk(len(self._stacks), dim=2), self._scales, strict=True)
@@ -100,42 +99,37 @@ class _TritonExperts:
         assert x.dtype == scores.dtype == torch.float16
         if rows == 0:
             return torch.empty_like(x)
-        expert_load = expert_load_of(routing, rows, min(self._block(ExpertLoad.FEW), FEW_BLOCK))
-        picks, input_buffers = self._activate(
-            x.contiguous(), scores if scores.stride(1) == 1 else scores.contiguous(), expert_load
-        )
-        job = down.job(picks, rows, expert_load, input_buffers)
+        load = expert_load_of(routing, rows, min(self._block(ExpertLoad.FEW), FEW_BLOCK))
+        scores = scores if scores.stride(1) == 1 else scores.contiguous()
+        picks, input_buffers = self._activate(x.contiguous(), scores, load)
+        job = down.job(picks, rows, load, input_buffers)
         mixing = MixEpilogue(down.accumulators(job)[0], x.new_empty(x.shape))
         if not down.product.multiply(job, mixing):
             grid = rows, triton.cdiv(down.width, _SLOT_COLUMNS)
             launch(mix_rows, grid, mixing.out, mixing, picks, len(job.sums), routing.active, _SLOT_COLUMNS)
         return mixing.out
 
-    def _block(self, expert_load: ExpertLoad) -> int:
-        return min(self._gate_up.product.block(expert_load), self._down.product.block(expert_load))
+    def _block(self, load: ExpertLoad) -> int:
+        return min(self._gate_up.product.block(load), self._down.product.block(load))
 
-    def _activate(self, x: Tensor, scores: Tensor, expert_load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
+    def _activate(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
         """As far as the inputs of down."""
         gate_up, down = self._gate_up, self._down
-        picks, input_buffers = self._route(x, scores, expert_load)
-        job = gate_up.job(picks, len(x), expert_load, input_buffers)
+        picks, input_buffers = self._route(x, scores, load)
+        job = gate_up.job(picks, len(x), load, input_buffers)
         gate, up = gate_up.accumulators(job)
-        gating = GateEpilogue(
-            gate, up, down.input_transform.input_buffers(len(picks.experts), down.product.form(expert_load))
-        )
+        gating = GateEpilogue(gate, up, down.input_transform.input_buffers(len(picks.experts), down.product.form(load)))
         if not gate_up.product.multiply(job, gating):
             grid = len(picks.experts), triton.cdiv(gate_up.width, _ROW_COLUMNS)
             launch(gate_picks, grid, picks.experts, gating, len(job.sums), _ROW_COLUMNS)
         return picks, gating.input_buffers
 
-    def _route(self, x: Tensor, scores: Tensor, expert_load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
-        routing, alike, (rows, width) = self._routing, self._gate_up.alike, x.shape
-        count, block, new = rows * routing.active, self._block(expert_load), self._counters.new_empty
+    def _route(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
+        routing, gate_up, alike, (rows, width) = self._routing, self._gate_up, self._gate_up.alike, x.shape
+        count, block, new = rows * routing.active, self._block(load), self._counters.new_empty
         blocks = most_blocks(routing, rows, block)
         picks = Picks(new(count), new(count, dtype=torch.float32), new(len(routing.held), rows), new(blocks, 4))
-        input_buffers = self._gate_up.input_transform.input_buffers(
-            rows if alike else count, self._gate_up.product.form(expert_load)
-        )
+        input_buffers = gate_up.input_transform.input_buffers(rows if alike else count, gate_up.product.form(load))
         columns = _ROW_COLUMNS if alike else _SLOT_COLUMNS
         numbers = width, scores.stride(0), routing.held.start, len(routing.held), block, blocks
         constants = routing.total, routing.active, routing.normalised, alike, columns

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kodkod.kernels.gpu.fusion.epilogue import AddNorm, Epilogue, InnerNorm, StandIn, run_epilogue
+from kodkod.kernels.gpu.fusion.epilogue import AddNorm, DeferredNorm, Epilogue, InnerNorm, run_epilogue
 from kodkod.kernels.gpu.fusion.input_transform import plain_input_buffer
-from kodkod.kernels.gpu.fusion.operands import SHARES, Accumulator, InputBuffer, PartialSquares, Sums
+from kodkod.kernels.gpu.fusion.operands import SQUARE_PARTS, Accumulator, InputBuffer, PartialSquares, Sums
 from kodkod.kernels.gpu.linear import PackedProjection, PendingProduct
 from kodkod.kernels.gpu.side_projection import SideProjection
 from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
@@ -38,43 +38,43 @@ class ProjectionSink:
 
     def __init__(self, projection: Projection, rows: int, width: int, device: torch.device) -> None:
         self._projection = projection
-        self.feed = projection.feed(rows) if isinstance(projection, PackedProjection | SideProjection) else None
+        self.pending = projection.pending(rows) if isinstance(projection, PackedProjection | SideProjection) else None
         self.input_buffers: tuple[InputBuffer, ...] = (
-            self.feed.input_buffers if self.feed else (plain_input_buffer(rows, width, device),)
+            self.pending.input_buffers if self.pending else (plain_input_buffer(rows, width, device),)
         )
 
     def product(self) -> Product:
         """Once the inlets are written."""
-        return self.feed or self._projection.start(self.input_buffers[0].out)
+        return self.pending or self._projection.start(self.input_buffers[0].out)
 
 
 def add_norm(
-    residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection, *, tails: bool
+    residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection, *, fuse: bool
 ) -> tuple[Residual, Product]:
     before, (delta, inner) = residual.total.contiguous(), unwrapped(delta)
     rows, width = before.shape
     sink = ProjectionSink(then, rows, width, before.device)
-    shares, divisor = (PartialSquares(parts, width) for parts in before.new_empty(2, rows, SHARES))
-    stage = AddNorm(before, before if delta is None else torch.empty_like(before), shares, norm.weight, norm.eps)
+    squares, divisor = (PartialSquares(parts, width) for parts in before.new_empty(2, rows, SQUARE_PARTS))
+    stage = AddNorm(before, before if delta is None else torch.empty_like(before), squares, norm.weight, norm.eps)
     if inner is not None:  # which needs whole rows too, so there is no tail
-        stage, tails = stage._replace(inner=(InnerNorm(inner.weight, inner.eps),)), False
-    result = Residual(stage.total, shares.parts)
-    feed = sink.feed
+        stage, fuse = stage._replace(inner=(InnerNorm(inner.weight, inner.eps),)), False
+    result = Residual(stage.total, squares.parts)
+    pending = sink.pending
     # The library's product has FP16 results, which a stand-in's would not fit.
-    defers = feed is not None and feed.projection.is_direct(rows) and width <= 128 * SHARES
-    if tails and feed and defers and residual.shares is not None and (source := _with_tail(delta)):
-        factor = _HEADROOM / (norm.gain * feed.projection.input_transform.gain)
-        stage = stage._replace(stand_in=(StandIn(PartialSquares(residual.shares, width), factor, divisor),))
+    defers = pending is not None and pending.projection.is_direct(rows) and width <= 128 * SQUARE_PARTS
+    if fuse and pending and defers and residual.squares is not None and (source := _fusible(delta)):
+        factor = _HEADROOM / (norm.gain * pending.projection.input_transform.gain)
+        stage = stage._replace(deferred=(DeferredNorm(PartialSquares(residual.squares, width), factor, divisor),))
         source.projection.multiply(source, Epilogue(Sums(()), (stage,), sink.input_buffers, width))
-        return result, replace(feed, divisor=(divisor,))
+        return result, replace(pending, divisor=(divisor,))
     launched = ProductSource(Sums(()), 1, rows) if delta is None else ProductSource.of(delta)
     run_epilogue(Epilogue(launched.sums, (stage,), sink.input_buffers, width), launched.splits, rows)
     return result, sink.product()
 
 
-def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, tails: bool) -> Product:
+def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, fuse: bool) -> Product:
     cubic = () if activation == "silu" else (GELU_LINEAR, GELU_CUBIC)
-    if tails and (source := _with_tail(gate_up)):
+    if fuse and (source := _fusible(gate_up)):
         width = source.projection.widths[0]
         sink = ProjectionSink(then, source.rows, width, source.input_buffers[0].out.device)
         source.projection.multiply(source, Epilogue(Sums(()), (), sink.input_buffers, width, cubic))
@@ -86,5 +86,5 @@ def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", 
     return sink.product()
 
 
-def _with_tail(product: Product | None) -> PendingProduct | None:
-    return product if isinstance(product, PendingProduct) and product.projection.runs_tail(product.rows) else None
+def _fusible(product: Product | None) -> PendingProduct | None:
+    return product if isinstance(product, PendingProduct) and product.projection.fuses_epilogue(product.rows) else None

@@ -19,13 +19,13 @@ class PackedMatrices(Protocol):
     """A backend's form of matrices that have one depth and one kind of codes."""
 
     columns: list[int]  # of each, padded
-    runs_tails: bool
+    fuses_epilogues: bool
 
     def form(self, rows: int) -> Form: ...
 
     def splits(self, rows: int) -> int: ...
 
-    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         """Takes an inlet for each matrix. sums: float32 [splits, rows, the matrices' columns side by side]."""
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
@@ -45,11 +45,10 @@ class PendingProduct:
         sums, splits = self.projection.multiply(self)
         outputs = []
         for accumulator in sums.accumulators:
-            input_buffer = plain_input_buffer(self.rows, accumulator.width, accumulator.sums.device)
-            run_epilogue(
-                Epilogue(Sums((accumulator,), self.divisor), (), (input_buffer,), accumulator.width), splits, self.rows
-            )
-            outputs.append(input_buffer.out)
+            buffer = plain_input_buffer(self.rows, accumulator.width, accumulator.sums.device)
+            epilogue = Epilogue(Sums((accumulator,), self.divisor), (), (buffer,), accumulator.width)
+            run_epilogue(epilogue, splits, self.rows)
+            outputs.append(buffer.out)
         return tuple(outputs)
 
 
@@ -59,7 +58,7 @@ class PackedProjection:
     ) -> None:
         self.input_transform = InputTransform([input_table(matrix) for matrix in weights], weights[0].in_features)
         self._matrices, self._direct_rows, self._tile_weights = matrices, target.tuning.direct_rows, tile_weights
-        self._tails = matrices.runs_tails and target.tuning.fuse_tails
+        self._fuses = matrices.fuses_epilogues and target.tuning.fuse_tails
         self.widths = [matrix.out_features for matrix in weights]
         self._ends = [
             (
@@ -73,10 +72,10 @@ class PackedProjection:
     def is_direct(self, rows: int) -> bool:
         return rows <= self._direct_rows
 
-    def runs_tail(self, rows: int) -> bool:
-        return self._tails and self.is_direct(rows)
+    def fuses_epilogue(self, rows: int) -> bool:
+        return self._fuses and self.is_direct(rows)
 
-    def feed(self, rows: int) -> PendingProduct:
+    def pending(self, rows: int) -> PendingProduct:
         return PendingProduct(self, rows, self.input_transform.input_buffers(rows, self._form(rows)))
 
     def start(self, x: Tensor) -> Product:
@@ -84,25 +83,24 @@ class PackedProjection:
         x = x.contiguous()
         if self.input_transform.is_plain(self._form(rows)):
             return PendingProduct(self, rows, (InputBuffer(x, width),))
-        feed = self.feed(rows)
-        run_epilogue(Epilogue(Sums((Accumulator(x, width, width),)), (), feed.input_buffers, width), 1, rows)
-        return feed
+        pending = self.pending(rows)
+        run_epilogue(Epilogue(Sums((Accumulator(x, width, width),)), (), pending.input_buffers, width), 1, rows)
+        return pending
 
-    def multiply(self, feed: PendingProduct, tail: Epilogue | None = None) -> tuple[Sums, int]:
+    def multiply(self, pending: PendingProduct, epilogue: Epilogue | None = None) -> tuple[Sums, int]:
         """Launches the product, and returns its sums and their splits. A tail is given those sums."""
-        direct = self.is_direct(feed.rows)
-        splits, columns = self._matrices.splits(feed.rows) if direct else 1, self._matrices.columns
-        buffer = feed.input_buffers[0].out.new_empty(
-            (splits, feed.rows, sum(columns)), dtype=torch.float32 if direct else torch.float16
-        )
+        direct = self.is_direct(pending.rows)
+        splits, columns = self._matrices.splits(pending.rows) if direct else 1, self._matrices.columns
+        dtype = torch.float32 if direct else torch.float16
+        buffer = pending.input_buffers[0].out.new_empty((splits, pending.rows, sum(columns)), dtype=dtype)
         parts = buffer.split_with_sizes(columns, dim=2)
         accumulators = tuple(Accumulator(part, sum(columns), *end) for part, end in zip(parts, self._ends, strict=True))
-        sums = Sums(accumulators, feed.divisor)
+        sums = Sums(accumulators, pending.divisor)
         if direct:
-            input_buffers = self.input_transform.for_each_matrix(feed.input_buffers)
-            self._matrices.multiply(input_buffers, buffer, tail and tail._replace(sums=sums))
+            input_buffers = self.input_transform.for_each_matrix(pending.input_buffers)
+            self._matrices.multiply(input_buffers, buffer, epilogue and epilogue._replace(sums=sums))
         else:
-            for index, x in enumerate(self.input_transform.in_order(feed.input_buffers)):
+            for index, x in enumerate(self.input_transform.in_order(pending.input_buffers)):
                 self._multiply_in_tiles(index, x, parts[index][0])
         return sums, splits
 

@@ -13,6 +13,7 @@ from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.linear import PackedProjection, PendingProduct
 from kodkod.kernels.ops.projection import Product
 from kodkod.kernels.reference.linear import saturate
+from kodkod.system.units import ceil_div
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class PendingSideProduct(PendingProduct):
     def values(self) -> tuple[Tensor, ...]:
         x = self.input_buffers[-1].out
         if self.divisor:
-            (shares,) = self.divisor
-            scale = shares.parts[:, : -(-shares.width // 128)].sum(1, keepdim=True).rsqrt()
+            (squares,) = self.divisor
+            scale = squares.parts[:, : ceil_div(squares.width, 128)].sum(1, keepdim=True).rsqrt()
             plain = saturate(F.linear(x.float(), self.weights.float()) * scale, x.dtype)
         else:
             plain = F.linear(x, self.weights)
@@ -37,16 +38,15 @@ class SideProjection:
     packed: PackedProjection
     weights: Tensor  # contiguous float16 [outputs, in_features]: one plain matrix above the other
 
-    def feed(self, rows: int) -> PendingProduct:
-        input_buffers = self.packed.feed(rows).input_buffers
+    def pending(self, rows: int) -> PendingProduct:
+        input_buffers = self.packed.pending(rows).input_buffers
         if input_buffers[-1].places or input_buffers[-1].scales:
             input_buffers += (plain_input_buffer(rows, self.weights.shape[1], self.weights.device),)
         return PendingSideProduct(self.packed, rows, input_buffers, weights=self.weights)
 
     def start(self, x: Tensor) -> Product:
         x = x.contiguous()
-        feed = self.packed.start(x)
-        assert isinstance(feed, PendingProduct)
-        return PendingSideProduct(
-            self.packed, len(x), (*feed.input_buffers, InputBuffer(x, x.shape[1])), weights=self.weights
-        )
+        pending = self.packed.start(x)
+        assert isinstance(pending, PendingProduct)
+        input_buffers = *pending.input_buffers, InputBuffer(x, x.shape[1])
+        return PendingSideProduct(self.packed, len(x), input_buffers, weights=self.weights)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kodkod.system.units import ceil_div
+
 GROUP = 32
 """Cached values that share a Hadamard rotation and a scale."""
 
@@ -62,7 +64,7 @@ class AttentionSpec:
     @property
     def stored_dim(self) -> int:
         """A head's width in the cache: whole groups, padded with zeros."""
-        return -(-self.head_dim // GROUP) * GROUP
+        return ceil_div(self.head_dim, GROUP) * GROUP
 
     @property
     def page_bytes(self) -> int:
@@ -78,7 +80,7 @@ class AttentionSpec:
         return tuple(sorted({FEW_TERMS, all_terms(self.head_dim) if self.key_bias else FEW_TERMS}))
 
     @property
-    def fit_bytes(self) -> int:
+    def calibration_bytes(self) -> int:
         return max((4 * self.kv_heads * (5 * self.head_dim // 2 + terms) for terms in self.term_counts), default=0)
 
 
@@ -98,7 +100,8 @@ class Rotary:
         its sine. A softmax does not see that constant, and slow pairs round far better without it.
         """
         positions, pairs = self.cos.shape
-        waves = self.cos.new_zeros((-(-positions // KV_TILE) * KV_TILE, all_terms(2 * pairs), 2), dtype=torch.float16)
+        padded = ceil_div(positions, KV_TILE) * KV_TILE
+        waves = self.cos.new_zeros((padded, all_terms(2 * pairs), 2), dtype=torch.float16)
         waves[:1, 0, 0] = self.cos[:1, 0] * WAVE_GAIN
         waves[:positions, 1 : 1 + pairs, 0] = (self.cos - self.cos[:1]).mul_(WAVE_GAIN)
         waves[:positions, 1 : 1 + pairs, 1] = self.sin * WAVE_GAIN
@@ -173,11 +176,11 @@ applies head norms and positions, appends to the cache, and returns q's shape.""
 
 
 class Cache(ABC):
-    """A backend's `Attend`. Replacing `fit` spoils the tokens that it holds, and any graph that has captured it."""
+    """A backend's `Attend`. Replacing `calibration` spoils the cached tokens, and any graph that has captured it."""
 
     def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
         self.spec, self.norms = spec, norms
-        self.fit = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
+        self.calibration = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
 
     def allocate(self, pages: int) -> None:
         """Replaces its pages with so many empty ones. Only a cache on a GPU is sized after it is made."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS
+from kodkod.system.units import ceil_div
 
 SPLIT_HEADS = 32
 """The most KV heads, over all the sequences of a decode step, whose contexts the CPU kernels share out to threads."""
@@ -45,7 +46,7 @@ class Costs:
             return 4 * rows * len(widths) * in_features
         if not self.fused:
             return unpacking_bytes(largest) + 4 * rows * (in_features + 3 * max(widths))
-        split_sums = 4 * direct * columns * min(MAX_SPLITS, -(-in_features // 256))
+        split_sums = 4 * direct * columns * min(MAX_SPLITS, ceil_div(in_features, 256))
         need = split_sums + 8 * direct * len(widths) * in_features
         if rows > direct:
             need = max(need, 2 * min(largest, TILE_WEIGHTS) + 2 * rows * ((1 + len(widths)) * in_features + columns))

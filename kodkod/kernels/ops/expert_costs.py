@@ -7,6 +7,7 @@ import enum
 
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, MAX_SPLITS
+from kodkod.system.units import ceil_div
 
 FEW_BLOCK = 8
 """The picks in a block of FEW, unless a format takes fewer."""
@@ -22,19 +23,15 @@ class ExpertLoad(enum.IntEnum):
     MANY = 2
 
 
-def most_rows(routing: Routing, expert_load: ExpertLoad, few_block: int = FEW_BLOCK) -> int:
+def most_rows(routing: Routing, load: ExpertLoad, few_block: int = FEW_BLOCK) -> int:
     """The largest step of FEW or SOME. FEW's blocks are half full on average, so that an expert seldom needs two."""
-    if expert_load == ExpertLoad.FEW:
+    if load == ExpertLoad.FEW:
         return max(few_block, few_block * routing.total // (2 * routing.active))
     return 16 * routing.total // routing.active
 
 
 def expert_load_of(routing: Routing, rows: int, few_block: int) -> ExpertLoad:
-    fitting = (
-        expert_load
-        for expert_load in (ExpertLoad.FEW, ExpertLoad.SOME)
-        if rows <= most_rows(routing, expert_load, few_block)
-    )
+    fitting = (load for load in (ExpertLoad.FEW, ExpertLoad.SOME) if rows <= most_rows(routing, load, few_block))
     return next(fitting, ExpertLoad.MANY)
 
 
@@ -49,7 +46,7 @@ def most_blocks(routing: Routing, rows: int, block: int) -> int:
         return routing.active
     picks = rows * min(routing.active, len(routing.held))
     used = min(len(routing.held), picks)
-    return min(used + (picks - used) // block, used * -(-rows // block))
+    return min(used + (picks - used) // block, used * ceil_div(rows, block))
 
 
 def most_splits(picks: int, columns: int) -> int:
@@ -58,22 +55,19 @@ def most_splits(picks: int, columns: int) -> int:
 
 def scratch_bytes(routing: Routing, hidden: int, inner: int, rows: int) -> int:
     """An upper estimate of what a call with up to `rows` rows allocates, its result included, in any format."""
-    hidden, inner = (-(-size // HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (hidden, inner))
+    hidden, inner = (ceil_div(size, HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (hidden, inner))
 
-    def need(rows: int, expert_load: ExpertLoad) -> int:
+    def need(rows: int, load: ExpertLoad) -> int:
         picks = rows * routing.active
-        item = 9 if expert_load == ExpertLoad.FEW else 2  # EXL3's integer inputs take 8 bytes, and their units a little
+        item = 9 if load == ExpertLoad.FEW else 2  # EXL3's integer inputs take 8 bytes, and their units a little
 
         def sums(columns: int) -> int:
             once = 4 * picks * columns
-            return once // 2 if expert_load == ExpertLoad.MANY else max(once, min(once * MAX_SPLITS, _SPLIT_BYTES))
+            return once // 2 if load == ExpertLoad.MANY else max(once, min(once * MAX_SPLITS, _SPLIT_BYTES))
 
         lists = 4 * rows * len(routing.held) + 24 * picks
         gate_up, down = 2 * item * picks * hidden + sums(2 * inner), sums(hidden) + 2 * rows * hidden
         return lists + item * picks * inner + max(gate_up, down)
 
-    needs = [
-        need(min(rows, most_rows(routing, expert_load)), expert_load)
-        for expert_load in (ExpertLoad.FEW, ExpertLoad.SOME)
-    ]
+    needs = [need(min(rows, most_rows(routing, load)), load) for load in (ExpertLoad.FEW, ExpertLoad.SOME)]
     return max(*needs, need(rows, ExpertLoad.MANY))

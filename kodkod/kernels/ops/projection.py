@@ -103,9 +103,7 @@ class OnlyMatrix:
 @dataclass(frozen=True)
 class Residual:
     total: Tensor  # float32 [rows, hidden]
-    shares: Tensor | None = (
-        None  # of its mean square, if a Triton norm has just seen it; see `portable.ports.PartialSquares`
-    )
+    squares: Tensor | None = None  # the tensor of its `PartialSquares`, if a Triton norm has just computed them
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from kodkod.system.units import ceil_div
+
 Linear = Callable[[Tensor], Tensor]
 """[rows, in_features] -> [rows, out_features], in the activation dtype."""
 
@@ -42,7 +44,7 @@ class Section:
 
     @property
     def groups(self) -> int:
-        return -(-self.rows // self.group_size)
+        return ceil_div(self.rows, self.group_size)
 
 
 @dataclass(frozen=True)

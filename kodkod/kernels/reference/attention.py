@@ -24,9 +24,8 @@ def encode(x: Tensor, bits: int) -> Tensor:
     groups = torch.unflatten(hadamard(x, GROUP), -1, (-1, GROUP))
     largest = groups.abs().amax(-1)
     scales = saturate(largest, torch.float16)
-    codes = (
-        ((groups / largest[..., None].clamp(min=1e-10) + 1) * (1 << (bits - 1))).floor().clamp(0, (1 << bits) - 1).int()
-    )
+    codes = (groups / largest[..., None].clamp(min=1e-10) + 1) * (1 << (bits - 1))
+    codes = codes.floor_().clamp_(0, (1 << bits) - 1).int()
     return torch.cat([pack(codes.flatten(-2), bits).view(torch.int16), scales.view(torch.int16)], -1)
 
 
@@ -51,14 +50,14 @@ def _attend_pages(spec: AttentionSpec, q: Tensor, held: list[Tensor], table: Ten
     return attend_span(spec, q, keys, decode(held[1].index_select(0, slots), spec.value_bits, q.dtype))
 
 
-def _key_means(fit: KeyCalibration, positions: Tensor) -> Tensor:
-    return torch.where(positions[:, None, None] == 0, fit.first, fit.key_mean)
+def _key_means(calibration: KeyCalibration, positions: Tensor) -> Tensor:
+    return torch.where(positions[:, None, None] == 0, calibration.first, calibration.key_mean)
 
 
-def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, fit: KeyCalibration) -> Tensor:
+def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, calibration: KeyCalibration) -> Tensor:
     """Undoes the fit, in place. stored: [tokens, kv_heads, stored_dim]."""
-    key_means = turn(_key_means(fit, positions).to(stored.dtype), rotary, positions)
-    stored[..., : key_means.shape[-1]].mul_(fit.scale.repeat(1, 2)).add_(key_means)
+    key_means = turn(_key_means(calibration, positions).to(stored.dtype), rotary, positions)
+    stored[..., : key_means.shape[-1]].mul_(calibration.scale.repeat(1, 2)).add_(key_means)
     return stored
 
 
@@ -68,12 +67,8 @@ def _attend_decodes(
     window, key_bits, value_bits, page_size = shape
     heads = q.shape[1], held[0].shape[1]
     spec = AttentionSpec(*heads, q.shape[2], scale, window or None, key_bits, value_bits, page_size, softcap=cap)
-    return torch.cat(
-        [
-            _attend_pages(spec, q[row : row + 1], held, tables[row], length)
-            for row, length in enumerate(lengths.tolist())
-        ]
-    )
+    rows = enumerate(lengths.tolist())
+    return torch.cat([_attend_pages(spec, q[row : row + 1], held, tables[row], length) for row, length in rows])
 
 
 # As an operator, decoding is one opaque step that reads its lengths from a tensor, just as a kernel launch is. That
@@ -105,8 +100,8 @@ class ReferenceAttention(Cache):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         spec, dtype = self.spec, q.dtype
         q, k, v = split_heads(q, k, v, spec, self.norms)
-        if self.fit is not None:
-            k = (k - _key_means(self.fit, step.positions)) / self.fit.scale.repeat(1, 2)
+        if self.calibration is not None:
+            k = (k - _key_means(self.calibration, step.positions)) / self.calibration.scale.repeat(1, 2)
         q, k = turn_queries(q, self._rotary, step.positions), turn(k, self._rotary, step.positions)
         q, k, v = (F.pad(x, (0, spec.stored_dim - spec.head_dim)) for x in (q, k, v))
         self._keys[step.slots] = encode(k, spec.key_bits)
@@ -118,8 +113,8 @@ class ReferenceAttention(Cache):
     def _attend(self, q: Tensor, step: PagedStep) -> Tensor:
         spec, row = self.spec, step.decodes
         held, parts = [self._keys, self._values], []
-        if self.fit is not None:
-            held += [self._rotary.cos, self._rotary.sin, *self.fit]
+        if self.calibration is not None:
+            held += [self._rotary.cos, self._rotary.sin, *self.calibration]
         if row:
             shape = [spec.window or 0, spec.key_bits, spec.value_bits, spec.page_size]
             pages = held, step.tables[:row], step.lengths[:row]

@@ -60,7 +60,7 @@ def unfitted(folder, **options):
 
 
 def fits(model):
-    return [block.attention.cache.fit for segment in model.segments for block in segment.blocks]
+    return [block.attention.cache.calibration for segment in model.segments for block in segment.blocks]
 
 
 @pytest.mark.parametrize("length", [256, pytest.param(16384, marks=pytest.mark.slow)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kodkod.kernels.checks.dense import paged_step
-from kodkod.kernels.checks.random_weights import random_fit
+from kodkod.kernels.checks.random_weights import random_calibration
 from kodkod.kernels.cpu.attention.cache import CpuAttention
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Prefill, Rotary
 from kodkod.kernels.reference.attention import ReferenceAttention
@@ -42,7 +42,7 @@ def caches(spec, normed, isa):
     state = spec, 2 * PAGES + 1, Rotary(angles.cos(), angles.sin()), HeadNorms(*weights, 1e-6) if normed else None
     reference, ours = ReferenceAttention(*state), CpuAttention(*state, isa)
     if spec.term_counts:
-        reference.fit = ours.fit = random_fit(spec, spec.term_counts[-1], generator)
+        reference.calibration = ours.calibration = random_calibration(spec, spec.term_counts[-1], generator)
     widths = [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
     return reference, ours, torch.randn(2, LENGTH, sum(widths), generator=generator), widths
 

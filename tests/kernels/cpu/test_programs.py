@@ -31,7 +31,7 @@ def test_a_stage_sees_all_of_the_one_before(monkeypatch, openmp):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     if not openmp:
         monkeypatch.setattr(program, "_openmp", lambda: None)
-        monkeypatch.setattr(program, "_rank_group", program._rank_group.__wrapped__)
+        monkeypatch.setattr(program, "_thread_team", program._thread_team.__wrapped__)
     sizes = random.Random(0).choices(range(1, 200), k=200)
     rows, expected = torch.zeros(201, 200, dtype=torch.int64), torch.zeros(1)
     kernel = address_of(add_up, BEST)

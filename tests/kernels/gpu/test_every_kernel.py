@@ -55,9 +55,9 @@ def search():
 
 CHECKS = {
     "exl2": (partial(layer, "tuned", EXL2), "grouped_matmul grouped_expand repack_words repack_nibbles gather_inputs"),
-    "exl3": (partial(layer, "tuned", EXL3), "trellis_matmul trellis_expand relay_rows"),
+    "exl3": (partial(layer, "tuned", EXL3), "trellis_matmul trellis_expand epilogue_rows"),
     "portable": (partial(layer, "portable", EXL3), "portable_matmul portable_expand portable_decode"),
-    "attention": (partial(attention, "tuned"), "append_tokens gather_slabs tuned_decode merge_splits"),
+    "attention": (partial(attention, "tuned"), "append_tokens gather_kv_tiles tuned_decode merge_splits"),
     "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
     "exl3 experts": (partial(experts, EXL3), "tuned_experts"),
     "plain experts": (partial(experts, unquantized), "portable_experts gate_picks"),

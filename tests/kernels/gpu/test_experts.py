@@ -81,7 +81,7 @@ def check(make, routing, hidden, inner, counts, *, tuned=True, card=None, one_or
         assert_close(layer(x, scores), exact(routing, experts, x, scores))
 
 
-def test_a_lone_row_through_both_tails():
+def test_a_lone_row_through_both_fused_epilogues():
     check(GPTQ, Routing(3, 2, True, range(2, 3)), 64, 64, [1])
 
 
@@ -135,7 +135,7 @@ def test_experts_that_are_packed_differently(name, tuned):
 
 
 @pytest.mark.parametrize("tuning", [slow_if_virtual(Tuning(matmul_warps=4, fuse_tails=False))])
-def test_turing_without_tails(tuning):
+def test_turing_without_fused_epilogues(tuning):
     check(GPTQ, Routing(4, 3, True, range(3, 4)), 64, 64, [1, 2], card=Target(75, 68, tuning))
 
 

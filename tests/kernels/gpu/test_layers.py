@@ -80,7 +80,7 @@ def test_a_tuned_layer(make, shape, rows):
         slow_if_virtual(MUL1, "tuned", {"direct_rows": 1}),
     ],
 )
-def test_a_layer_without_tails(make, chosen, settings):
+def test_a_layer_without_fused_epilogues(make, chosen, settings):
     dense.check_layer(backend(chosen, **settings), layer(make), DEVICE, [2])
 
 
@@ -130,7 +130,7 @@ def test_the_tail_runs_last_in_whatever_order_the_programs_do(make, rows):
 
 
 @pytest.mark.parametrize("make", [EXL2, MUL1, MCG])
-def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
+def test_a_deferred_norm_survives_a_residual_that_leaps_or_collapses(make):
     """Rows: an ordinary one; a tiny one that gets a massive activation; all zeros; one that shrinks a hundredfold."""
     chosen, source, then = backend(), make(128, 256), make(256, 64)
     weight = torch.randn(256) * 0.02
@@ -151,7 +151,7 @@ def test_a_stand_in_norm_survives_a_residual_that_leaps_or_collapses(make):
 
 
 @pytest.mark.parametrize("backends", list(itertools.permutations(["tuned", "portable", "reference"])))
-def test_any_backends_can_meet_at_a_junction(backends):
+def test_any_backends_can_meet_at_a_fused_operation(backends):
     first, fused_op, second = (reference_backend(torch.float16) if t == "reference" else backend(t) for t in backends)
     gate, up, down, x = EXL2(64, 64), EXL2(64, 64), MUL1(64, 32), torch.randn(1, 64).half()
     (got,) = fused_op.swiglu(project(first, gate, up).start(x.to(DEVICE)), project(second, down)).values()

@@ -110,7 +110,7 @@ def test_chunks_stay_accurate(tmp_path, monkeypatch, case, capability):
 
 @marked(SLOW_IF_VIRTUAL)
 @pytest.mark.parametrize("make", [EXL2, EXL3], ids=["exl2", "exl3"])
-def test_between_norms_that_run_in_tails(make):
+def test_between_norms_that_run_in_fused_epilogues(make):
     backend = triton_backend("tuned", target())
     layer = RandomLayer(backend, make, REAL._replace(value_heads=1), 128, DEVICE)
     entry, both = layer.entry(2), [make(layer.weights, 2) for make in (TritonRecurrence, REFERENCE)]

@@ -23,6 +23,7 @@ from kodkod.kernels.ops.attention import (
     Rotary,
 )
 from kodkod.kernels.ops.costs import SPLIT_HEADS
+from kodkod.system.units import ceil_div
 
 
 class CpuAttention(Cache):
@@ -36,7 +37,7 @@ class CpuAttention(Cache):
             pages * spec.page_size // KV_TILE, spec.kv_heads, shape.tile_bytes, dtype=torch.uint8
         )
         self._tables = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
-        self._waves = rotary.waves if shape.fitted else None
+        self._waves = rotary.waves if shape.calibrated else None
         self._norms = (None, None) if norms is None else (norms.query.contiguous(), norms.key.contiguous())
         self._append, self._attend, self._merge = (address_of(k, isa, shape=shape) for k in (append, attend, merge))
         self._bound: tuple[KeyCalibration | None, KeyCalibration | None, array[int]] | None = None
@@ -46,14 +47,14 @@ class CpuAttention(Cache):
         assert all(x.dtype == torch.int32 and x.stride(-1) == 1 for x in (step.positions, step.slots, step.tables))
         layer, out = self._layer(), temporary(*q.shape)
         adding = call(self._append, layer, rows, step.positions, step.slots, k, pitch(k), v, pitch(v))
-        stages = [KernelStage(-(-rows // APPENDED) * heads, (adding,))]
+        stages = [KernelStage(ceil_div(rows, APPENDED) * heads, (adding,))]
 
         def add(
             row: int, count: int, block: int, table: tuple[int, int], split: tuple[int, Tensor | None, int]
         ) -> None:
             positions, queries, target = (x.data_ptr() + row * pitch(x) for x in (step.positions, q, out))
             work = call(self._attend, layer, count, block, positions, *table, queries, pitch(q), target, *split)
-            stages.append(KernelStage(-(-count // block) * heads * split[0], (work,), waits=len(stages) == 1))
+            stages.append(KernelStage(ceil_div(count, block) * heads * split[0], (work,), waits=len(stages) == 1))
 
         row, table = step.decodes, step.tables.data_ptr()
         for index, prefill in enumerate(step.prefills, step.decodes):
@@ -72,16 +73,16 @@ class CpuAttention(Cache):
         threads, heads = torch.get_num_threads(), step.decodes * self.spec.kv_heads
         if threads == 1 or heads > min(4 * threads, SPLIT_HEADS):
             return 1, None, 0
-        spans = -(-step.tables.shape[1] * self.spec.page_size // SPAN)
+        spans = ceil_div(step.tables.shape[1] * self.spec.page_size, SPAN)
         return threads, temporary(heads * spans * self._shape.queries, partial_bytes(self._shape) // 4), spans
 
     def _layer(self) -> int:
         """The address of the words that `heads.Layer` names."""
-        if self._bound is None or self._bound[0] is not self.fit:
-            spec, fit = self.spec, self.fit and self.fit.to(self._kv_tiles.device)
+        if self._bound is None or self._bound[0] is not self.calibration:
+            spec, calibration = self.spec, self.calibration and self.calibration.to(self._kv_tiles.device)
             sizes = spec.kv_heads, spec.page_size // KV_TILE, spec.reach, float(spec.scale)
             norms = *self._norms, 0.0 if self.norms is None else float(self.norms.eps)
-            fitted = (None,) * 5 if fit is None else (*fit, fit.terms.shape[1])
-            words = call(0, self._kv_tiles, *sizes, *self._tables, *norms, self._waves, *fitted)[2:]
-            self._bound = self.fit, fit, array("q", words)
+            calibrated = (None,) * 5 if calibration is None else (*calibration, calibration.terms.shape[1])
+            words = call(0, self._kv_tiles, *sizes, *self._tables, *norms, self._waves, *calibrated)[2:]
+            self._bound = self.calibration, calibration, array("q", words)
         return self._bound[2].buffer_info()[0]

@@ -34,7 +34,7 @@ class AttentionShape:
         return self.keys.nbytes + self.values.nbytes
 
     @property
-    def fitted(self) -> bool:
+    def calibrated(self) -> bool:
         return self.keys.bits < 16
 
 
@@ -124,7 +124,7 @@ def append(
     for row in c.range(first, (first + APPENDED).min(rows)):
         position, slot = (c.load(table + row * 4, I32).to(I64) for table in (positions, slots))
         key = _normed(c, shape, layer, k + row * k_pitch, layer.key_norm, head)
-        if shape.fitted:
+        if shape.calibrated:
             key_mean = _halves(c, shape, layer.key_mean.unless(position.equals(0), layer.first), head)
             scale = _key_scale(c, shape, layer, head)
             key = (key[0] - key_mean[0]) / scale, (key[1] - key_mean[1]) / scale
@@ -146,7 +146,7 @@ def prepare_query(
     query = _turned(c, layer, _normed(c, shape, layer, row, layer.query_norm, head), position)
     gain = real(layer.scale) * c.load(layer.gains + position * 4, F32) if shape.gains else real(layer.scale)
     a, b = (half * gain for half in query)
-    if not shape.fitted:
+    if not shape.calibrated:
         return _put(c, shape, out, (a, b))
     kv_head, pairs = head // shape.queries, shape.head_dim // 2
     scale = _key_scale(c, shape, layer, kv_head)

@@ -104,7 +104,7 @@ class _Work:
         self, c: Code, shape: AttentionShape, layer: CacheArguments, head: Value, table: Value, most: int
     ) -> None:
         self._c, self._shape, self._layer, self._head, self._table = c, shape, layer, head, table
-        width = shape.dim + 2 * all_terms(shape.head_dim) * shape.fitted
+        width = shape.dim + 2 * all_terms(shape.head_dim) * shape.calibrated
         self.query_bytes = 4 * width
         self.queries, self._scores = c.stack(most * self.query_bytes), c.stack(most * 4 * SPAN)
         self._tile = c.stack(4 * TILE * max(width, SPAN))
@@ -139,7 +139,7 @@ class _Work:
         for offset in c.range(shape.keys.nbytes, shape.tile_bytes, 256):
             c.prefetch(kv_tile + offset, 256)
         shape.keys.decode_keys(c, kv_tile, self._tile)
-        if shape.fitted:
+        if shape.calibrated:
             for term in c.range(0, layer.term_count):
                 row = token // KV_TILE * all_terms(shape.head_dim) + term_row(c, layer, self._head, term)
                 waves = c.load(layer.waves + row * (4 * KV_TILE), I32, KV_TILE)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kodkod.system.units import ceil_div
+
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 _ARENA_BYTES = 64 << 20
@@ -28,6 +30,6 @@ class Arena:
     def take(self, shape: tuple[int, ...], dtype: torch.dtype, *, expected: int) -> Tensor:
         """expected: how many are likely to be taken from now on, with this one."""
         if not self._spare.get((shape, dtype)):
-            count = min(expected, -(-_ARENA_BYTES // (math.prod(shape) * dtype.itemsize)))
+            count = min(expected, ceil_div(_ARENA_BYTES, math.prod(shape) * dtype.itemsize))
             self._spare[shape, dtype] = list(torch.empty(count, *shape, dtype=dtype).unbind())[::-1]
         return self._spare[shape, dtype].pop()

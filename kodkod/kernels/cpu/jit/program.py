@@ -71,7 +71,7 @@ class Program:
     def __call__(self) -> None:
         words = self._words
         words[_TAKEN] = words[_DONE] = 0
-        _rank_group()(words.buffer_info()[0], max(min(torch.get_num_threads(), words[_TOTAL]), 1))
+        _thread_team()(words.buffer_info()[0], max(min(torch.get_num_threads(), words[_TOTAL]), 1))
 
 
 def _fused(stages: Sequence[KernelStage]) -> list[KernelStage]:
@@ -85,7 +85,7 @@ def _fused(stages: Sequence[KernelStage]) -> list[KernelStage]:
 
 
 @functools.cache
-def _rank_group() -> Callable[[int, int], None]:
+def _thread_team() -> Callable[[int, int], None]:
     """Runs a program on a number of threads. They are torch's own where possible: those spin for a while after each
     of its operations, and would take the cores from any others."""
     worker = address_of(work, ISAS[-1])

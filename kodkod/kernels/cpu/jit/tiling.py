@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from kodkod.kernels.cpu.jit.code import Value
+from kodkod.system.units import ceil_div
 
 BLOCK_ROWS = 64  # that share a pass over the weights. Their inputs stay in a core's own cache
 _TASK_BYTES = 32 << 10  # of weights, below which handing a task out shows
@@ -27,12 +28,12 @@ class Blocks(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return -(-self.rows // BLOCK_ROWS) * self.runs
+        return ceil_div(self.rows, BLOCK_ROWS) * self.runs
 
 
 def parts_for(blocks: int, panels: int, nbytes: int) -> int:
     """The runs to cut each of about so many blocks into, when every block has a matrix of its own to get through."""
-    return max(min(-(-_TASKS_A_THREAD * torch.get_num_threads() // blocks), nbytes // _TASK_BYTES, panels), 1)
+    return max(min(ceil_div(_TASKS_A_THREAD * torch.get_num_threads(), blocks), nbytes // _TASK_BYTES, panels), 1)
 
 
 def block_of(task: Value, rows: Value, panels: Value, runs: Value) -> tuple[tuple[Value, Value], tuple[Value, Value]]:

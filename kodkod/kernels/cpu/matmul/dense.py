@@ -10,6 +10,7 @@ from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, call
 from kodkod.kernels.cpu.jit.tiling import Blocks, block_of
 from kodkod.kernels.cpu.matmul.streamed import Plain
+from kodkod.system.units import ceil_div
 
 _PANEL = 4
 
@@ -70,7 +71,7 @@ class DenseMatrix:
         self.weight, self.bias = weight.contiguous(), None if bias is None else bias.float().contiguous()
         self.columns, depth = weight.shape
         self.features, self.input_bytes = (depth, self.columns), 4 * depth
-        self.panels, self.nbytes = -(-self.columns // _PANEL), weight.nbytes
+        self.panels, self.nbytes = ceil_div(self.columns, _PANEL), weight.nbytes
         self._isa, self._kernel = isa, address_of(multiply_dense, isa, dtype=weight.dtype)
 
     def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]:

@@ -16,6 +16,7 @@ from kodkod.kernels.cpu.matmul.grouped_kernels import RECORD_BYTES, multiply_sec
 from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import GroupedWeights, Section
+from kodkod.system.units import ceil_div
 
 
 def _in_panels(table: Tensor, width: int) -> Tensor:
@@ -34,7 +35,7 @@ class _Section:
         self, weights: GroupedWeights, section: Section, words: slice, groups: slice, isa: Isa, allocate: Allocate
     ) -> None:
         self.section, self._affine = section, weights.zero_offset is not None
-        runs, panels = section.rows // RUN, -(-weights.columns // isa.panel)
+        runs, panels = section.rows // RUN, ceil_div(weights.columns, isa.panel)
         stored = weights.words[words].contiguous()
         if padding := -weights.columns % isa.panel:
             stored = F.pad(stored, (0, padding))

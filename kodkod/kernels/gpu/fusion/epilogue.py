@@ -12,14 +12,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import SHARES, InputBuffer, PartialSquares, Sums, emit, finish, inverse_root
+from kodkod.kernels.gpu.fusion.operands import (
+    SQUARE_PARTS,
+    InputBuffer,
+    PartialSquares,
+    Sums,
+    emit,
+    finish,
+    inverse_root,
+)
 from kodkod.kernels.gpu.runtime.launch import launch
 
-_SHARES = tl.constexpr(SHARES)
+_PARTS = tl.constexpr(SQUARE_PARTS)
 _BLOCK = 512  # values of a row that a program takes, if there is no norm
 
 
-class StandIn(NamedTuple):
+class DeferredNorm(NamedTuple):
     before: PartialSquares  # of the residual before the addition
     factor: float  # keeps the scaled values well inside FP16
     divisor: PartialSquares  # written for the next product
@@ -35,10 +43,10 @@ class InnerNorm(NamedTuple):
 class AddNorm(NamedTuple):
     residual: Tensor  # float32 [rows, width]
     total: Tensor  # written: the residual plus the product, if there is one
-    shares: PartialSquares  # written: of the total
+    squares: PartialSquares  # written: of the total
     weight: Tensor
     eps: float
-    stand_in: tuple[StandIn, ...] = ()
+    deferred: tuple[DeferredNorm, ...] = ()
     inner: tuple[InnerNorm, ...] = ()
 
 
@@ -53,18 +61,18 @@ class Epilogue(NamedTuple):
 
 
 @triton.jit
-def epilogue_tile(relay, splits, rows, row, first, COLUMNS: tl.constexpr):
+def epilogue_tile(epilogue, splits, rows, row, first, COLUMNS: tl.constexpr):
     n = first + tl.arange(0, COLUMNS)[None, :]
-    if len(relay.sums.accumulators) > 0:
-        x = finish(relay.sums, 0, splits, rows, row, n)
+    if len(epilogue.sums.accumulators) > 0:
+        x = finish(epilogue.sums, 0, splits, rows, row, n)
     else:
         x = tl.zeros((row.shape[0], COLUMNS), tl.float32)
-    if len(relay.sums.accumulators) == 2:
-        opening = x * (relay.cubic[0] + relay.cubic[1] * x * x) if len(relay.cubic) > 0 else x
-        x = x / (1.0 + tl.exp(tl.minimum(-opening, 80.0))) * finish(relay.sums, 1, splits, rows, row, n)
-    if len(relay.norm) > 0:
-        x = _add_norm(relay.norm[0], x, relay.width, row, first, n, len(relay.sums.accumulators) > 0)
-    emit(relay.input_buffers, x, relay.width, row, first)
+    if len(epilogue.sums.accumulators) == 2:
+        opening = x * (epilogue.cubic[0] + epilogue.cubic[1] * x * x) if len(epilogue.cubic) > 0 else x
+        x = x / (1.0 + tl.exp(tl.minimum(-opening, 80.0))) * finish(epilogue.sums, 1, splits, rows, row, n)
+    if len(epilogue.norm) > 0:
+        x = _add_norm(epilogue.norm[0], x, epilogue.width, row, first, n, len(epilogue.sums.accumulators) > 0)
+    emit(epilogue.input_buffers, x, epilogue.width, row, first)
 
 
 @triton.jit
@@ -76,29 +84,29 @@ def _add_norm(norm, delta, width, row, first, n, ADDS: tl.constexpr):
         delta *= tl.load(inner.weight + n, n < width, other=0.0)
     total = tl.load(norm.residual + offsets, n < width, other=0.0) + delta
     weighted = total * tl.load(norm.weight + n, n < width, other=0.0)
-    share = tl.sum(total * total, 1, keep_dims=True) / width + tl.where(first == 0, norm.eps, 0.0)
-    if len(norm.stand_in) > 0:
-        stand_in = norm.stand_in[0]
-        scale = inverse_root(stand_in.before, row) * stand_in.factor
-        tl.store(norm.shares.parts + row * _SHARES + first // 128, share)
-        tl.store(stand_in.divisor.parts + row * _SHARES + first // 128, share * scale * scale)
+    mean_square = tl.sum(total * total, 1, keep_dims=True) / width + tl.where(first == 0, norm.eps, 0.0)
+    if len(norm.deferred) > 0:
+        deferred = norm.deferred[0]
+        scale = inverse_root(deferred.before, row) * deferred.factor
+        tl.store(norm.squares.parts + row * _PARTS + first // 128, mean_square)
+        tl.store(deferred.divisor.parts + row * _PARTS + first // 128, mean_square * scale * scale)
     else:
-        scale = tl.rsqrt(share)
-        part = tl.arange(0, _SHARES)[None, :]
-        tl.store(norm.shares.parts + row * _SHARES + part, tl.where(part == 0, share, 0.0))
+        scale = tl.rsqrt(mean_square)
+        part = tl.arange(0, _PARTS)[None, :]
+        tl.store(norm.squares.parts + row * _PARTS + part, tl.where(part == 0, mean_square, 0.0))
     if ADDS:
         tl.store(norm.total + offsets, total, n < width)
     return weighted * scale
 
 
 @triton.jit(do_not_specialize=["splits"])
-def epilogue_rows(out, relay, splits, COLUMNS: tl.constexpr):
+def epilogue_rows(out, epilogue, splits, COLUMNS: tl.constexpr):
     """`out` only names the device. Grid: rows, blocks of columns."""
     row = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
-    epilogue_tile(relay, splits, tl.num_programs(0), row, tl.program_id(1) * COLUMNS, COLUMNS)
+    epilogue_tile(epilogue, splits, tl.num_programs(0), row, tl.program_id(1) * COLUMNS, COLUMNS)
 
 
-def run_epilogue(relay: Epilogue, splits: int, rows: int) -> None:
-    columns = max(triton.next_power_of_2(relay.width), 128) if relay.norm else _BLOCK
-    grid, warps = (rows, triton.cdiv(relay.width, columns)), min(max(columns // 256, 4), 16)
-    launch(epilogue_rows, grid, relay.input_buffers[0].out, relay, splits, columns, num_warps=warps)
+def run_epilogue(epilogue: Epilogue, splits: int, rows: int) -> None:
+    columns = max(triton.next_power_of_2(epilogue.width), 128) if epilogue.norm else _BLOCK
+    grid, warps = (rows, triton.cdiv(epilogue.width, columns)), min(max(columns // 256, 4), 16)
+    launch(epilogue_rows, grid, epilogue.input_buffers[0].out, epilogue, splits, columns, num_warps=warps)

@@ -33,10 +33,10 @@ def emit_for(input_buffers, expert, x, width, row, first):
 
 
 @triton.jit
-def _emit_one_for(input_buffer, expert, x, width, row, first):
-    places = (input_buffer.places[0] + expert * width,) if len(input_buffer.places) > 0 else ()
-    scales = (input_buffer.scales[0] + expert * input_buffer.depth,) if len(input_buffer.scales) > 0 else ()
-    emit((InputBuffer(input_buffer.out, input_buffer.depth, places, scales, input_buffer.units),), x, width, row, first)
+def _emit_one_for(buffer, expert, x, width, row, first):
+    places = (buffer.places[0] + expert * width,) if len(buffer.places) > 0 else ()
+    scales = (buffer.scales[0] + expert * buffer.depth,) if len(buffer.scales) > 0 else ()
+    emit((InputBuffer(buffer.out, buffer.depth, places, scales, buffer.units),), x, width, row, first)
 
 
 @triton.jit

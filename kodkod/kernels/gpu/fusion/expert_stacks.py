@@ -72,7 +72,7 @@ class ExpertJob:
 
     picks: Picks
     rows: int
-    expert_load: ExpertLoad
+    load: ExpertLoad
     stacks: Sequence[ExpertStack]
     input_buffers: Sequence[InputBuffer]  # for each stack
     sharing: int  # consecutive picks that share a row of the inlets
@@ -87,12 +87,12 @@ class ExpertProduct(Protocol):
     def codes(self, packing: Packing) -> Sequence[int]:
         """None may be 1, which Triton would turn into a constant."""
 
-    def form(self, expert_load: ExpertLoad) -> Form: ...
+    def form(self, load: ExpertLoad) -> Form: ...
 
-    def block(self, expert_load: ExpertLoad) -> int:
+    def block(self, load: ExpertLoad) -> int:
         """The most picks in a block."""
 
-    def splits(self, expert_load: ExpertLoad, blocks: int, most: int) -> int: ...
+    def splits(self, load: ExpertLoad, blocks: int, most: int) -> int: ...
 
     def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
         """Launches the product. Returns whether that also runs the ending."""

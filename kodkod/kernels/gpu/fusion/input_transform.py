@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import triton
@@ -40,7 +41,7 @@ class InputTransform:
         """Takes each matrix's `input_table`. Those of experts are stacked, and so are their inlets' tables."""
         self._width, self._depth = width, tables[0].shape[-1]
         firsts = [next(i for i, other in enumerate(tables) if other is t or torch.equal(other, t)) for t in tables]
-        self._input_buffer_of = [sorted(set(firsts)).index(first) for first in firsts]
+        self._buffer_of = [sorted(set(firsts)).index(first) for first in firsts]
         distinct = [tables[first] for first in sorted(set(firsts))]
         self._device = tables[0].device
         self._scales: list[Tensor] = []
@@ -66,22 +67,18 @@ class InputTransform:
         if self._scales:
             return tuple(self._rotating(scales, rows, form) for scales in self._scales)
         allocate = torch.empty if self._depth == self._width else torch.zeros  # nothing is emitted to padding
-        return tuple(
-            InputBuffer(
-                allocate(rows, self._depth, dtype=torch.float16, device=self._device), self._depth, places=(places,)
-            )
-            for places in self._places
-        )
+        out = partial(allocate, rows, self._depth, dtype=torch.float16, device=self._device)
+        return tuple(InputBuffer(out(), self._depth, places=(places,)) for places in self._places)
 
     def for_each_matrix(self, input_buffers: Sequence[InputBuffer]) -> list[InputBuffer]:
-        return [input_buffers[index] for index in self._input_buffer_of]
+        return [input_buffers[index] for index in self._buffer_of]
 
     def in_order(self, input_buffers: Sequence[InputBuffer]) -> list[Tensor]:
         """From a prefill's inlets to each matrix's inputs, float16 [rows, depth]."""
         inputs = [self._gather(input_buffers[0].out, order) for order in self._orders] or [
-            input_buffer.out for input_buffer in input_buffers
+            buffer.out for buffer in input_buffers
         ]
-        return [inputs[index] for index in self._input_buffer_of]
+        return [inputs[index] for index in self._buffer_of]
 
     def _rotating(self, scales: Tensor, rows: int, form: Form) -> InputBuffer:
         if form == Form.BYTES:

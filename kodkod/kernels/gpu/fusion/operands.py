@@ -17,9 +17,9 @@ from torch import Tensor
 from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
 from kodkod.kernels.ops.weights import MAX_SPLITS
 
-SHARES = 128
+SQUARE_PARTS = 128
 
-_MAX_SPLITS, _SHARES = tl.constexpr(MAX_SPLITS), tl.constexpr(SHARES)
+_MAX_SPLITS, _PARTS = tl.constexpr(MAX_SPLITS), tl.constexpr(SQUARE_PARTS)
 _LARGEST_STEP = tl.constexpr(16300.0)  # times 128 inputs and a byte sum of 1020, this still fits an int32
 
 
@@ -55,15 +55,13 @@ class PartialSquares(NamedTuple):
 
 class Sums(NamedTuple):
     accumulators: tuple[Accumulator, ...]
-    divisor: tuple[
-        PartialSquares, ...
-    ] = ()  # the inputs were not normalised, so the sums are divided by this one's root
+    divisor: tuple[PartialSquares, ...] = ()  # after a deferred norm, the sums are divided by this one's root
 
 
 @triton.jit
-def inverse_root(shares, row):
-    part = tl.arange(0, _SHARES)[None, :]
-    parts = tl.load(shares.parts + row * _SHARES + part, part * 128 < shares.width, other=0.0)
+def inverse_root(squares, row):
+    part = tl.arange(0, _PARTS)[None, :]
+    parts = tl.load(squares.parts + row * _PARTS + part, part * 128 < squares.width, other=0.0)
     return tl.rsqrt(tl.sum(parts, 1, keep_dims=True))
 
 
@@ -99,40 +97,36 @@ def emit(input_buffers, x, width, row, first):
 
 
 @triton.jit
-def _emit_one(input_buffer, x, width, row, first, n):
-    if len(input_buffer.scales) > 0:
-        x = hadamard(x * tl.load(input_buffer.scales[0] + n, n < width, other=0.0), 128)
-        if len(input_buffer.units) > 0:
-            _emit_bytes(input_buffer, x, row, first, n)
-        elif input_buffer.out.dtype.element_ty == tl.int32:
+def _emit_one(buffer, x, width, row, first, n):
+    if len(buffer.scales) > 0:
+        x = hadamard(x * tl.load(buffer.scales[0] + n, n < width, other=0.0), 128)
+        if len(buffer.units) > 0:
+            _emit_bytes(buffer, x, row, first, n)
+        elif buffer.out.dtype.element_ty == tl.int32:
             twice = to_half(x).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
-            tl.store(input_buffer.out + row * input_buffer.depth + n, twice, n < input_buffer.depth)
+            tl.store(buffer.out + row * buffer.depth + n, twice, n < buffer.depth)
         else:
-            tl.store(input_buffer.out + row * input_buffer.depth + n, to_half(x), n < input_buffer.depth)
-    elif len(input_buffer.places) > 0:
-        tl.store(
-            input_buffer.out + row * input_buffer.depth + tl.load(input_buffer.places[0] + n, n < width),
-            to_half(x),
-            n < width,
-        )
+            tl.store(buffer.out + row * buffer.depth + n, to_half(x), n < buffer.depth)
+    elif len(buffer.places) > 0:
+        tl.store(buffer.out + row * buffer.depth + tl.load(buffer.places[0] + n, n < width), to_half(x), n < width)
     else:
-        tl.store(input_buffer.out + row * input_buffer.depth + n, to_half(x), n < width)
+        tl.store(buffer.out + row * buffer.depth + n, to_half(x), n < width)
 
 
 @triton.jit
-def _emit_bytes(input_buffer, x, row, first, n):
+def _emit_bytes(buffer, x, row, first, n):
     """Rounds each 128 values to multiples of their own unit, as two signed bytes: 256 * high + low."""
     blocks = tl.reshape(x, (x.shape[0], x.shape[1] // 128, 128))
     unit = tl.maximum(tl.max(tl.abs(blocks), 2, keep_dims=True), 1e-30) / _LARGEST_STEP
     steps = tl.floor(blocks / unit + 0.5)
     whole = tl.reshape(steps, x.shape).to(tl.int32)
-    high = input_buffer.out + 2 * row * input_buffer.depth + n
-    tl.store(high, (((whole + 128) >> 8) & 255) * 0x01010101, n < input_buffer.depth)
-    tl.store(high + input_buffer.depth, (whole & 255) * 0x01010101, n < input_buffer.depth)
+    high = buffer.out + 2 * row * buffer.depth + n
+    tl.store(high, (((whole + 128) >> 8) & 255) * 0x01010101, n < buffer.depth)
+    tl.store(high + buffer.depth, (whole & 255) * 0x01010101, n < buffer.depth)
     block = first // 128 + tl.arange(0, x.shape[1] // 128)[None, :, None]
-    entry = input_buffer.units[0] + 2 * (row[:, :, None] * (input_buffer.depth // 128) + block)
-    tl.store(entry, unit, 128 * block < input_buffer.depth)
-    tl.store(entry + 1, tl.sum(steps, 2, keep_dims=True) * unit, 128 * block < input_buffer.depth)
+    entry = buffer.units[0] + 2 * (row[:, :, None] * (buffer.depth // 128) + block)
+    tl.store(entry, unit, 128 * block < buffer.depth)
+    tl.store(entry + 1, tl.sum(steps, 2, keep_dims=True) * unit, 128 * block < buffer.depth)
 
 
 @triton.jit

@@ -57,9 +57,9 @@ def _choose(scores, slot, TOTAL: tl.constexpr, ACTIVE: tl.constexpr, NORMALISED:
         keys, chosen = tl.where(keys == best, _TAKEN, keys), tl.where(slot >= place, best, chosen)
     values = _ordered(chosen >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     top = tl.max(values, 0)
-    shares = tl.exp(values - top)
-    counted = tl.where(slot < ACTIVE, shares, 0.0) if NORMALISED else tl.exp(score.to(tl.float32) - top)
-    return 0xFFFF - (chosen & 0xFFFF), shares / tl.sum(counted, 0)
+    exponentials = tl.exp(values - top)
+    counted = tl.where(slot < ACTIVE, exponentials, 0.0) if NORMALISED else tl.exp(score.to(tl.float32) - top)
+    return 0xFFFF - (chosen & 0xFFFF), exponentials / tl.sum(counted, 0)
 
 
 @triton.jit

@@ -126,13 +126,13 @@ class PortableExperts:
     def codes(self, packing: Packing) -> Sequence[int]:
         return [rate_code(packing.pair_bits)] if packing.codebook else []
 
-    def form(self, expert_load: ExpertLoad) -> Form:
+    def form(self, load: ExpertLoad) -> Form:
         return Form.PAIRS
 
-    def block(self, expert_load: ExpertLoad) -> int:
-        return 64 if expert_load == ExpertLoad.MANY else 16
+    def block(self, load: ExpertLoad) -> int:
+        return 64 if load == ExpertLoad.MANY else 16
 
-    def splits(self, expert_load: ExpertLoad, blocks: int, most: int) -> int:
+    def splits(self, load: ExpertLoad, blocks: int, most: int) -> int:
         programs = blocks * self._count * math.ceil(self.columns / _COLUMNS)
         wanted = min(math.ceil(self._target.warps / 4 / programs), most)  # a program has 4 warps
         return math.ceil(self._depth / (_SPLIT_DEPTH * math.ceil(self._depth / (_SPLIT_DEPTH * wanted))))
@@ -140,14 +140,10 @@ class PortableExperts:
     def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
         splits, count, stride = job.sums.shape
         grid = len(job.picks.blocks), self._count * triton.cdiv(self.columns, _COLUMNS), splits
-        buffers = (
-            job.sums,
-            (job.stacks[0], job.stacks[-1]),
-            (job.input_buffers[0].out, job.input_buffers[-1].out),
-            job.picks,
-        )
+        stacks, inputs = (job.stacks[0], job.stacks[-1]), (job.input_buffers[0].out, job.input_buffers[-1].out)
+        buffers = job.sums, stacks, inputs, job.picks
         numbers = job.rows, job.sharing, self._depth, self.columns, stride, count // job.rows
         pipelined = not self._packed and not self._target.turing
-        tile = {"ROWS": self.block(job.expert_load), "DEPTH": 64 if pipelined else 32, "COLUMNS": _COLUMNS}
+        tile = {"ROWS": self.block(job.load), "DEPTH": 64 if pipelined else 32, "COLUMNS": _COLUMNS}
         launch(portable_experts, grid, *buffers, *numbers, **self._format, **tile, num_stages=3 if pipelined else 1)
         return False

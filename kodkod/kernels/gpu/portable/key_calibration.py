@@ -51,7 +51,7 @@ def scale_of(key_means, kv_head, L: tl.constexpr):
 
 
 @triton.jit
-def fitted(keys, position, key_means, kv_head, L: tl.constexpr):
+def calibrated(keys, position, key_means, kv_head, L: tl.constexpr):
     """keys: float32 [T, dim_block], not yet turned. position: [T, 1]."""
     key_mean = tl.where(position == 0, _head_of(key_means.first, kv_head, L), _head_of(key_means.key_mean, kv_head, L))
     return (keys - key_mean) / scale_of(key_means, kv_head, L)

@@ -20,7 +20,7 @@ import triton.language as tl
 
 from kodkod.kernels.gpu.fusion.operands import finish
 from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
-from kodkod.kernels.gpu.portable.key_calibration import fitted, scale_of, store_coefficients, tile_means, turned
+from kodkod.kernels.gpu.portable.key_calibration import calibrated, scale_of, store_coefficients, tile_means, turned
 from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, all_terms
 
 KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
@@ -231,14 +231,14 @@ def append_tokens(
         head -= HEADS
         keys = _normed(_load_head(qkv, 1, source, head, L), k_norm, eps, head, L)
         if L.bits[KEYS] < 16:
-            keys = fitted(keys, position, key_means[0], head, L)
+            keys = calibrated(keys, position, key_means[0], head, L)
         _write_head(cache, slot, head, _positioned(keys, position, cos, sin, L), KEYS, L)
     else:
         head -= HEADS + L.kv_heads
         _write_head(cache, slot, head, _load_head(qkv, 2, source, head, L), VALUES, L)
 
 
-@triton.jit(do_not_specialize=["table", "first_slab"])
+@triton.jit(do_not_specialize=["table", "first_tile"])
 def gather_kv_tiles(cache, table, keys, values, first_tile, key_means, L: tl.constexpr):
     """keys and values: float16 [32 * slabs, kv_heads, 32 * groups]. Keys get their centres back, but stay scaled and
     rotated to match the queries. Grid: slabs, KV heads."""

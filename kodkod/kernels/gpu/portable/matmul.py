@@ -129,7 +129,7 @@ def portable_expand(
 class PortableMatrices:
     """A launch for each matrix."""
 
-    runs_tails = False
+    fuses_epilogues = False
 
     def __init__(self, weights: Sequence[Weights], target: Target) -> None:
         self.columns, self._depth = [matrix.columns for matrix in weights], weights[0].depth
@@ -143,15 +143,15 @@ class PortableMatrices:
     def splits(self, rows: int) -> int:
         return math.ceil(self._depth / self._split_depth)
 
-    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
-        assert tail is None
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
+        assert epilogue is None
         splits, rows, stride = sums.shape
         outs = sums.split_with_sizes(self.columns, dim=2)
-        for input_buffer, out, columns, (matrix, *codes) in zip(
+        for buffer, out, columns, (matrix, *codes) in zip(
             input_buffers, outs, self.columns, self._matrices, strict=True
         ):
             grid = triton.cdiv(rows, _ROWS), triton.cdiv(columns, _COLUMNS), splits
-            operands = input_buffer.out, out, matrix, self._depth, columns, stride, rows, self._split_depth
+            operands = buffer.out, out, matrix, self._depth, columns, stride, rows, self._split_depth
             launch(portable_matmul, grid, *operands, *codes, _ROWS, _DEPTH, _COLUMNS, num_stages=1)
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:

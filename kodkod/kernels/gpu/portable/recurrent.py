@@ -15,7 +15,7 @@ from kodkod.kernels.gpu.fusion.primitives import to_half
 from kodkod.kernels.ops.recurrent import LENGTH_EPS, RecurrentShape
 
 _LENGTH_EPS = tl.constexpr(LENGTH_EPS)
-_TAP_BLOCK = tl.constexpr(2048)
+_SIDE_BLOCK = tl.constexpr(2048)
 
 
 class Heads(NamedTuple):
@@ -129,11 +129,11 @@ def _remember(held, inputs, target, head, PART: tl.constexpr, H: tl.constexpr):
 
 
 @triton.jit
-def _tap(x, weights, sums, row, head, HIDDEN: tl.constexpr, H: tl.constexpr):
+def _side_products(x, weights, sums, row, head, HIDDEN: tl.constexpr, H: tl.constexpr):
     """The head's strength and decay from a `PendingSideProduct`, each [1, 1] and rounded as a product's results are."""
-    strength, decay = tl.zeros((1, _TAP_BLOCK), tl.float32), tl.zeros((1, _TAP_BLOCK), tl.float32)
-    for first in tl.static_range(0, HIDDEN, _TAP_BLOCK):
-        n = first + tl.arange(0, _TAP_BLOCK)[None, :]
+    strength, decay = tl.zeros((1, _SIDE_BLOCK), tl.float32), tl.zeros((1, _SIDE_BLOCK), tl.float32)
+    for first in tl.static_range(0, HIDDEN, _SIDE_BLOCK):
+        n = first + tl.arange(0, _SIDE_BLOCK)[None, :]
         inputs = tl.load(x + row * HIDDEN + n, n < HIDDEN, other=0.0).to(tl.float32)
         strength += inputs * tl.load(weights + head * HIDDEN + n, n < HIDDEN, other=0.0)
         decay += inputs * tl.load(weights + (H.count + head) * HIDDEN + n, n < HIDDEN, other=0.0)
@@ -182,7 +182,7 @@ def advance_rows(
     for at in tl.range(first, end, disable_licm=True):  # mostly one row, so what is hoisted only fills registers
         source, target, row = tl.load(sources + at), tl.load(targets + at), tl.zeros((1, 1), tl.int32) + at
         if HIDDEN > 0:
-            strength, decay = _tap(strengths, decays, sums, row, head, HIDDEN, H)
+            strength, decay = _side_products(strengths, decays, sums, row, head, HIDDEN, H)
         else:
             strength = tl.load(strengths + row * strength_stride + head).to(tl.float32)
             decay = tl.load(decays + row * decay_stride + head).to(tl.float32)

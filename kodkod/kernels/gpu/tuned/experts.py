@@ -110,17 +110,17 @@ def tuned_experts(
     FORM: tl.constexpr,
     TILES: tl.constexpr,
     WARPS: tl.constexpr,
-    TEAM: tl.constexpr,
+    STRIP_WARPS: tl.constexpr,
     TURING: tl.constexpr,
 ):
-    """out: [splits, picks, stride]. Each of the two stacks has its `inputs`: an inlet's tensor, then its units or 16
-    zeros. TEAM warps share a strip: all of them, or one. `gating` and `mixing` hold a tail or nothing. Grid: blocks of
-    picks, each matrix's strips in the numbers that a program takes, splits."""
+    """out: [splits, picks, stride]. Each of the two stacks has its `inputs`: a buffer's tensor, then its units or 16
+    zeros. STRIP_WARPS share a strip: all warps, or one. `gating` and `mixing` hold a fused epilogue or nothing. Grid:
+    blocks of picks, each matrix's strips in the numbers that a program takes, splits."""
     block, thread = own_block(picks), tl.arange(0, 32 * WARPS)
-    across = strips if TEAM == WARPS else tl.cdiv(strips, WARPS)
+    across = strips if STRIP_WARPS == WARPS else tl.cdiv(strips, WARPS)
     second, split, lane = tl.program_id(1) >= across, tl.program_id(2), thread % 32
     strip = tl.program_id(1) - tl.where(second, across, 0)
-    if TEAM < WARPS:
+    if STRIP_WARPS < WARPS:
         strip, thread = tl.minimum(strip * WARPS + thread // 32, strips - 1), lane  # spare warps repeat the last
     if block[2] > 0:
         matrix = own_expert(stacks, second, block[0])
@@ -129,15 +129,15 @@ def tuned_experts(
         first, end = split * split_depth, tl.minimum((split + 1) * split_depth, depth)
         if CODEBOOKS is None:
             span = first // 32, end // 32
-            sums = grouped.strip_sums(matrix, strip, thread, span, x, WIDTHS, ZERO_OFFSET, TEAM, TURING)
+            sums = grouped.strip_sums(matrix, strip, thread, span, x, WIDTHS, ZERO_OFFSET, STRIP_WARPS, TURING)
         else:
             trips, span = depth // 64, (first // 64, end // 64)
             words = matrix[0] + (64 * strip).to(tl.int64) * (trips * (matrix[1] // 2))
             if FORM == BYTES:
                 extra += member(picks, block, lane % 4, rows) // sharing * trips
-            sums = trellis.strip_sums(words, matrix[1], x, extra, thread, span, CODEBOOKS, FORM, TEAM, TURING)
+            sums = trellis.strip_sums(words, matrix[1], x, extra, thread, span, CODEBOOKS, FORM, STRIP_WARPS, TURING)
         place = out + split * rows * ACTIVE * stride + 64 * (strip + tl.where(second, strips, 0))
-        if TEAM < WARPS:
+        if STRIP_WARPS < WARPS:
             _store_own(place, sums, picks, block, lane, rows, stride)
         else:
             _store_shared(place, sums, picks, block, rows, stride, FORM, TILES)
@@ -165,11 +165,8 @@ class TunedExperts:
             "CODEBOOKS": self._codebooks or None,
         }
         self._few = {None: Form.PAIRS, "mul1": Form.BYTES}.get(first.codebook, Form.HALVES)
-        blocks = (
-            max(self._most_blocks(routing, expert_load) for expert_load in (ExpertLoad.FEW, ExpertLoad.SOME))
-            if stacks > 1
-            else 1
-        )
+        fused_loads = ExpertLoad.FEW, ExpertLoad.SOME
+        blocks = max(self._most_blocks(routing, load) for load in fused_loads) if stacks > 1 else 1
         self._tickets = torch.zeros(blocks * triton.cdiv(self.columns, 128), dtype=torch.int32, device=device)
         self._zeros = self._tickets.new_zeros(16)
 
@@ -182,54 +179,52 @@ class TunedExperts:
             return [rate_code(packing.pair_bits)]
         return grouped.section_codes(packing.sections, self._widths)
 
-    def form(self, expert_load: ExpertLoad) -> Form:
-        return self._few if expert_load == ExpertLoad.FEW else Form.PAIRS
+    def form(self, load: ExpertLoad) -> Form:
+        return self._few if load == ExpertLoad.FEW else Form.PAIRS
 
-    def block(self, expert_load: ExpertLoad) -> int:
-        return 4 if self.form(expert_load) == Form.BYTES else 8 * _TILES[expert_load]
+    def block(self, load: ExpertLoad) -> int:
+        return 4 if self.form(load) == Form.BYTES else 8 * _TILES[load]
 
-    def splits(self, expert_load: ExpertLoad, blocks: int, most: int) -> int:
-        filling = split_k.split_depth(
-            self._target, self._depth, blocks * self._count * self.columns, self._trip(expert_load)
-        )
-        return math.ceil(self._depth / max(filling, self._split_depth(expert_load, most)))
+    def splits(self, load: ExpertLoad, blocks: int, most: int) -> int:
+        filling = split_k.split_depth(self._target, self._depth, blocks * self._count * self.columns, self._trip(load))
+        return math.ceil(self._depth / max(filling, self._split_depth(load, most)))
 
     def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
         splits, count, stride = job.sums.shape
-        form, strips, own_strips = self.form(job.expert_load), self.columns // STRIP, job.expert_load == ExpertLoad.MANY
+        form, strips, own_strips = self.form(job.load), self.columns // STRIP, job.load == ExpertLoad.MANY
         warps = 4 if own_strips else self._target.tuning.matmul_warps
-        tails = self._target.tuning.fuse_tails and not own_strips
-        gating = (ending,) if tails and isinstance(ending, GateEpilogue) else ()
-        mixing = (ending,) if tails and isinstance(ending, MixEpilogue) and job.expert_load == ExpertLoad.FEW else ()
-        inputs = [(input_buffer.out, *(input_buffer.units or (self._zeros,))) for input_buffer in job.input_buffers]
+        fuse = self._target.tuning.fuse_tails and not own_strips
+        gating = (ending,) if fuse and isinstance(ending, GateEpilogue) else ()
+        mixing = (ending,) if fuse and isinstance(ending, MixEpilogue) and job.load == ExpertLoad.FEW else ()
+        inputs = [(buffer.out, *(buffer.units or (self._zeros,))) for buffer in job.input_buffers]
         matrices = (job.stacks[0], job.stacks[-1]), (inputs[0], inputs[-1])
         buffers = job.sums, *matrices, job.picks, gating, mixing, self._tickets
-        depths = self._depth, self._split_depth(job.expert_load, splits)
+        depths = self._depth, self._split_depth(job.load, splits)
         numbers = job.rows, job.sharing, *depths, strips, stride, count // job.rows
         shape = {
             "FORM": form.value,
-            "TILES": _TILES[job.expert_load],
+            "TILES": _TILES[job.load],
             "WARPS": warps,
-            "TEAM": 1 if own_strips else warps,
+            "STRIP_WARPS": 1 if own_strips else warps,
         }
-        options = self._format | shape | self._limits(job.expert_load) | {"TURING": self._target.turing}
+        options = self._format | shape | self._limits(job.load) | {"TURING": self._target.turing}
         grid = len(job.picks.blocks), self._count * (triton.cdiv(strips, warps) if own_strips else strips), splits
         launch(tuned_experts, grid, *buffers, *numbers, **options, num_warps=warps)
         return bool(gating or (mixing and job.rows == 1))
 
-    def _limits(self, expert_load: ExpertLoad) -> dict[str, object]:
+    def _limits(self, load: ExpertLoad) -> dict[str, object]:
         limits: dict[str, object] = {"maxnreg": MAX_REGISTERS}
         if self._codebooks:
-            limits = trellis.assembler_options(self._codebooks, self.form(expert_load), self._target)
-        return limits | {"maxnreg": ALL_REGISTERS} if expert_load == ExpertLoad.MANY else limits
+            limits = trellis.assembler_options(self._codebooks, self.form(load), self._target)
+        return limits | {"maxnreg": ALL_REGISTERS} if load == ExpertLoad.MANY else limits
 
-    def _most_blocks(self, routing: Routing, expert_load: ExpertLoad) -> int:
-        return max(most_blocks(routing, rows, self.block(expert_load)) for rows in (1, most_rows(routing, expert_load)))
+    def _most_blocks(self, routing: Routing, load: ExpertLoad) -> int:
+        return max(most_blocks(routing, rows, self.block(load)) for rows in (1, most_rows(routing, load)))
 
-    def _trip(self, expert_load: ExpertLoad) -> int:
-        return 2 * TRIP if self.form(expert_load) == Form.BYTES else TRIP
+    def _trip(self, load: ExpertLoad) -> int:
+        return 2 * TRIP if self.form(load) == Form.BYTES else TRIP
 
-    def _split_depth(self, expert_load: ExpertLoad, splits: int) -> int:
+    def _split_depth(self, load: ExpertLoad, splits: int) -> int:
         """Whole rounds."""
-        round_rows = self._target.tuning.matmul_warps * self._trip(expert_load)
+        round_rows = self._target.tuning.matmul_warps * self._trip(load)
         return math.ceil(self._depth / (round_rows * splits)) * round_rows

@@ -42,8 +42,8 @@ def activation_rows(x, lane, rows, row_words, TILES: tl.constexpr):
 def load_words(pointer, COUNT: tl.constexpr, FIRST: tl.constexpr):
     """A loop's FIRST activations follow all its weight loads, and so hold them at its top."""
     words = load4_early(pointer) if FIRST else load4(pointer)
-    for dot4 in tl.static_range(1, COUNT // 4):
-        words += load4(pointer + 4 * dot4)
+    for i in tl.static_range(1, COUNT // 4):
+        words += load4(pointer + 4 * i)
     return words
 
 
@@ -67,8 +67,8 @@ def store_run(out, run, RUN: tl.constexpr, lane, row_words):
     column."""
     for half in tl.static_range(2):
         pointer = out + (16 * RUN + 8 * half + lane // 4) * row_words
-        for dot4 in tl.static_range(2):
+        for i in tl.static_range(2):
             store4(
-                pointer + 4 * dot4,
-                (run[8 * dot4 + half], run[8 * dot4 + 2 + half], run[8 * dot4 + 4 + half], run[8 * dot4 + 6 + half]),
+                pointer + 4 * i,
+                (run[8 * i + half], run[8 * i + 2 + half], run[8 * i + 4 + half], run[8 * i + 6 + half]),
             )

@@ -155,7 +155,7 @@ def _store_trip(state, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.co
 def grouped_matmul(
     out,
     matrices,
-    tail,
+    epilogue,
     tickets,
     rows,
     row_words,
@@ -175,8 +175,8 @@ def grouped_matmul(
     span, strip = (split * split_halves, (split + 1) * split_halves), (column - matrix[0]) // 64
     sums = strip_sums(matrix[3:], strip, thread, span, x, WIDTHS, ZERO_OFFSET, WARPS, TURING)
     split_k.store_sums(out + split * rows * stride + column, sums, 16 * tl.program_id(0), rows, stride)
-    if len(tail) > 0:
-        split_k.run_tail(tail[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
+    if len(epilogue) > 0:
+        split_k.run_fused_epilogue(epilogue[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
 
 
 @triton.jit(do_not_specialize=["first_strip"])
@@ -189,7 +189,7 @@ def grouped_expand(out, matrix, row_words, first_strip, WIDTHS: tl.constexpr, ZE
 
 
 class TunedGrouped:
-    runs_tails = True
+    fuses_epilogues = True
 
     def __init__(self, weights: Sequence[GroupedWeights], target: Target) -> None:
         self.columns = [triton.cdiv(matrix.columns, STRIP) * STRIP for matrix in weights]
@@ -206,17 +206,16 @@ class TunedGrouped:
     def splits(self, rows: int) -> int:
         return math.ceil(self._depth / self._split_depth)
 
-    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         splits, rows, columns = sums.shape
         starts = itertools.accumulate(self.columns, initial=0)
         parts = zip(starts, self.columns, input_buffers, self._matrices, strict=False)
-        matrices = split_k.padded(
-            [(start, count, input_buffer.out, *matrix) for start, count, input_buffer, matrix in parts]
-        )
-        operands = matrices, (tail,) if tail else (), self._tickets, rows, self._depth // 2, self._split_depth // _HALF
+        matrices = split_k.padded([(start, count, buffer.out, *matrix) for start, count, buffer, matrix in parts])
+        operands = matrices, (epilogue,) if epilogue else (), self._tickets
+        numbers = rows, self._depth // 2, self._split_depth // _HALF
         grid, warps = (triton.cdiv(rows, 16), columns // STRIP, splits), self._target.tuning.matmul_warps
         options = {"TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}
-        launch(grouped_matmul, grid, sums, *operands, **self._format, **options, maxnreg=MAX_REGISTERS)
+        launch(grouped_matmul, grid, sums, *operands, *numbers, **self._format, **options, maxnreg=MAX_REGISTERS)
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         grid = triton.cdiv(self._depth, 4 * TRIP), len(out) // STRIP

@@ -83,15 +83,15 @@ def store_sums(out, sums, first_row, rows, stride):
 
 
 @triton.jit
-def run_tail(relay, tickets, column, columns, rows, WARPS: tl.constexpr):
+def run_fused_epilogue(epilogue, tickets, column, columns, rows, WARPS: tl.constexpr):
     """`column` is where this program's strip starts among its matrix's `columns`. All the matrices are as wide.
     Grid: blocks of 16 rows, strips, splits."""
     first, splits = column // 128 * 128, tl.num_programs(2)
-    arrivals = tl.minimum(columns - first, 128) // 64 * splits * len(relay.sums.accumulators)
+    arrivals = tl.minimum(columns - first, 128) // 64 * splits * len(epilogue.sums.accumulators)
     counter = tickets + first // 128 * tl.num_programs(0) + tl.program_id(0)
     if is_last(counter, arrivals):
         tl.store(counter, 0)
         end = tl.minimum(16 * tl.program_id(0) + 16, rows)
         for start in range(16 * tl.program_id(0), end, WARPS):
             row = tl.minimum(start + tl.arange(0, WARPS), end - 1)[:, None]  # spare warps repeat the last row
-            epilogue_tile(relay, splits, rows, row, first, 128)
+            epilogue_tile(epilogue, splits, rows, row, first, 128)

@@ -229,7 +229,7 @@ def add_totals(totals):
 def trellis_matmul(
     out,
     matrices,
-    tail,
+    epilogue,
     tickets,
     zeros,
     rows,
@@ -262,8 +262,8 @@ def trellis_matmul(
         tl.store(out + row * stride + place, total, row < rows)
     else:
         split_k.store_sums(out, sums, 16 * tl.program_id(0), rows, stride)
-    if len(tail) > 0:
-        split_k.run_tail(tail[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
+    if len(epilogue) > 0:
+        split_k.run_fused_epilogue(epilogue[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
 
 
 @triton.jit(do_not_specialize=["trips", "first_strip"])
@@ -279,7 +279,7 @@ def trellis_expand(out, words, trips, first_strip, CODEBOOK: tl.constexpr):
 
 
 class TunedTrellis:
-    runs_tails = True
+    fuses_epilogues = True
 
     def __init__(self, weights: Sequence[TrellisWeights], target: Target) -> None:
         self.columns = [matrix.columns for matrix in weights]
@@ -297,13 +297,13 @@ class TunedTrellis:
     def splits(self, rows: int) -> int:
         return math.ceil(self._depth / self._split_depth(rows))
 
-    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, tail: Epilogue | None) -> None:
+    def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         splits, rows, columns = sums.shape
         form, warps = self.form(rows), self._target.tuning.matmul_warps
         starts = itertools.accumulate(self.columns, initial=0)
         parts = zip(starts, self.columns, self._words, self._codebooks, input_buffers, strict=False)
         matrices = [(start, n, words, rate_code(book[0]), x.out, *x.units) for start, n, words, book, x in parts]
-        buffers = sums, split_k.padded(matrices), (tail,) if tail else (), self._tickets, self._zeros
+        buffers = sums, split_k.padded(matrices), (epilogue,) if epilogue else (), self._tickets, self._zeros
         numbers = rows, self._depth // TRIP, self._split_depth(rows) // TRIP, tuple(sorted(set(self._codebooks)))
         options = {"FORM": form.value, "TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing}
         limits = assembler_options(self._codebooks, form, self._target)
