@@ -144,7 +144,7 @@ class Sides:
 
     def __init__(self, folder: Path) -> None:
         self.tokenizer = tokenizer = Tokenizer(folder)
-        self._engine, services = _FreeEngine(tokenizer.size), Services.of(Settings())
+        self._engine, services = _FreeEngine(tokenizer.size), Services(Settings())
         template = load_template(folder, tokenizer.special_tokens)
         services.host.model = ServedModel("free", tokenizer, template, self._engine, 0)
         services.embeddings.model = EmbeddingModel("free", folder, "cpu", _FreeEmbedder(), 0)

@@ -36,7 +36,7 @@ def routes():
     from kodkod.server.app import create_app
     from kodkod.server.services import Services
 
-    paths = create_app(Services.of(Settings()), None).openapi()["paths"]
+    paths = create_app(Services(Settings()), None).openapi()["paths"]
     return (f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
 
 

@@ -3,8 +3,7 @@
 from functools import partial
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -12,15 +11,17 @@ from kodkod.errors import KodkodError
 from kodkod.server.api.monitoring import monitoring_routes
 from kodkod.server.api.openai.embeddings import embedding_routes
 from kodkod.server.api.openai.routes import generation_routes
-from kodkod.server.api.openapi.document import spec_routes
+from kodkod.server.api.openapi import openapi_route
+from kodkod.server.api.routes import Routes
 from kodkod.server.api.tabby.downloads import download_routes
 from kodkod.server.api.tabby.listings import listing_routes
-from kodkod.server.api.tabby.loading import embedding_load_routes, load_routes, lora_routes
+from kodkod.server.api.tabby.loading import load_routes
 from kodkod.server.api.tabby.status import status_routes
 from kodkod.server.api.tabby.switches import switch_routes
 from kodkod.server.api.tabby.tokens import token_routes
 from kodkod.server.http.admission import LimitRequests
-from kodkod.server.http.auth import RequireKey, require_admin_key, require_api_key
+from kodkod.server.http.auth import RequireKey
+from kodkod.server.http.dialect import error_response
 from kodkod.server.http.drain import AdmitUntilDrain
 from kodkod.server.http.errors import ApiError, own_fault
 from kodkod.server.http.keys import KeyFile
@@ -31,7 +32,7 @@ from kodkod.server.services import Services
 from kodkod.system.logs import REQUEST_ID
 
 _FOR_ANY_KEY = (generation_routes, embedding_routes, monitoring_routes, status_routes, listing_routes, token_routes)
-_FOR_THE_ADMIN = (load_routes, lora_routes, embedding_load_routes, switch_routes, download_routes)
+_FOR_THE_ADMIN = (load_routes, switch_routes, download_routes)
 _FIELDS_OF_TEXT = ("messages", "text", "tools", "functions")
 _LONGEST_SUMMARY = 300
 
@@ -39,14 +40,14 @@ _LONGEST_SUMMARY = 300
 def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
     """Without a key file, authentication is off."""
     app, settings = FastAPI(openapi_url=None), services.settings
-    admin_routers = [make(services) for make in _FOR_THE_ADMIN]
-    routers = [make(services) for make in _FOR_ANY_KEY]
-    routers.append(spec_routes(routers + admin_routers, _paths(admin_routers)))
-    for gate, gated in ((require_api_key, routers), (require_admin_key, admin_routers)):
-        for router in gated:
-            app.include_router(router, dependencies=[Depends(gate)])
+    app.state.dialects = {}  # by path
+    routes, admin_routes = Routes(app, admin=False), Routes(app, admin=True)
+    for group, adders in ((routes, _FOR_ANY_KEY), (admin_routes, _FOR_THE_ADMIN)):
+        for add in adders:
+            add(group, services)
+    openapi_route(routes, admin_routes)
     for kind in (ApiError, KodkodError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, partial(_error_response, settings.send_tracebacks))
+        app.add_exception_handler(kind, partial(_handle_error, settings.send_tracebacks))
     app.add_middleware(LimitRequests, settings=settings)
     app.add_middleware(AdmitUntilDrain, drain=services.drain)
     app.add_middleware(RequireKey, file=key_file)
@@ -56,11 +57,7 @@ def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
     return app
 
 
-def _paths(routers: list[APIRouter]) -> frozenset[str]:
-    return frozenset(route.path for router in routers for route in router.routes if isinstance(route, APIRoute))
-
-
-async def _error_response(send_traceback: bool, request: Request, error: Exception) -> Response:
+async def _handle_error(send_traceback: bool, request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         headers, error = error.headers, _no_route(request, error)
@@ -73,9 +70,7 @@ async def _error_response(send_traceback: bool, request: Request, error: Excepti
         headers = {"Connection": "close", ID_HEADER: REQUEST_ID.get() or ""}
         error = own_fault(error, send_traceback)
     request.scope["state"].setdefault("summary", _summary(error))
-    response = error.response()
-    response.headers.update(headers or {})
-    return response
+    return error_response(request.scope, error, headers)
 
 
 def _summary(error: ApiError) -> str:

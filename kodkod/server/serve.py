@@ -69,7 +69,7 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _run(
     settings: Settings, source: Path | Repository | None, listener: socket.socket, key_file: KeyFile | None
 ) -> None:
-    services, (address, port) = Services.of(settings), listener.getsockname()[:2]
+    services, (address, port) = Services(settings), listener.getsockname()[:2]
     server = HttpServer(create_app(services, key_file), listener)
 
     async def keep_models() -> None:

@@ -1,31 +1,32 @@
 """The state that the routes share."""
 
-from dataclasses import dataclass
+import asyncio
+from collections import defaultdict
 
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.presets import Presets
 from kodkod.server.hosting.catalog import Catalog
+from kodkod.server.hosting.constraint_trials import Trials
 from kodkod.server.hosting.embedding_host import EmbeddingHost
 from kodkod.server.hosting.host import ModelHost
 from kodkod.server.http.drain import Drain
 from kodkod.server.monitoring.metrics import Metrics
 from kodkod.settings.schema import Settings
 
+_PREPARING = 8  # chats at once, and as many completions, so that a slow template leaves threads for the other routes
 
-@dataclass(frozen=True)
+
 class Services:
-    settings: Settings
-    host: ModelHost
-    catalog: Catalog
-    embeddings: EmbeddingHost
-    presets: Presets
-    notices: Notices
-    metrics: Metrics
-    drain: Drain
+    """Building it raises `KodkodError` if the configured preset is missing or damaged."""
 
-    @classmethod
-    def of(cls, settings: Settings) -> "Services":
-        """Raises `KodkodError` if the configured preset is missing or damaged."""
-        host, presets = ModelHost(), Presets(settings.override_preset)
-        embeddings = EmbeddingHost(settings.stall_timeout)
-        return cls(settings, host, Catalog(settings), embeddings, presets, Notices(), Metrics(host), Drain())
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.host = ModelHost()
+        self.catalog = Catalog(settings)
+        self.embeddings = EmbeddingHost(settings.stall_timeout)
+        self.presets = Presets(settings.override_preset)
+        self.notices = Notices()
+        self.trials = Trials()
+        self.preparing = defaultdict[object, asyncio.Semaphore](lambda: asyncio.Semaphore(_PREPARING))
+        self.metrics = Metrics(self.host)
+        self.drain = Drain()

@@ -56,5 +56,5 @@ def closed(schema):
     if not isinstance(schema, dict):
         return schema
     copy = {key: closed(value) for key, value in schema.items()}
-    is_record = "properties" in schema and "required" in schema and "title" not in schema
+    is_record = "properties" in schema and "title" not in schema
     return copy | {"additionalProperties": False} if is_record else copy

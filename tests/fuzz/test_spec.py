@@ -1,5 +1,7 @@
 """The OpenAPI document says what the routes do."""
 
+from typing import Any
+
 import pytest
 
 from tests.fuzz.site import BODIES, WITH_TOOLS, operations  # isort: split
@@ -7,9 +9,6 @@ from tests.fuzz.site import BODIES, WITH_TOOLS, operations  # isort: split
 from pydantic import BaseModel, PlainValidator
 
 from kodkod.protocol.types import Finished, Output, TokenLogprob
-from kodkod.server.api.openapi.bodies import CHECKED_BY_HAND
-from kodkod.server.api.openapi.operations import OPERATIONS
-from kodkod.server.generation.chat_body import BodyMessage
 from tests.server.running import events
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -38,7 +37,6 @@ def test_every_route_is_described_with_its_body_and_its_reply(scripted, monkeypa
     assert {path: set(methods) for path, methods in spec["paths"].items()} == {
         path: set(methods) for path, methods in scripted.app.openapi()["paths"].items()
     }
-    assert spec["paths"].keys() == OPERATIONS.keys()
     note = classmethod(lambda cls, *given, **named: checked.append(cls.__name__) or validate(cls, *given, **named))
     monkeypatch.setattr(BaseModel, "model_validate", note)
     for method, path, operation in operations(spec):
@@ -97,10 +95,13 @@ def test_thoughts_calls_logprobs_and_streams_have_their_shapes(scripted):
 
 
 def test_each_field_that_is_checked_by_hand_has_a_type():
-    models = {BodyMessage, *(operation.body for operation in OPERATIONS.values() if operation.body)}
-    fields = [entry for model in models for entry in model.model_fields.items()]
-    by_hand = {name for name, field in fields if any(isinstance(item, PlainValidator) for item in field.metadata)}
-    assert by_hand == CHECKED_BY_HAND.keys()
+    def below(model):
+        return [each for kind in model.__subclasses__() for each in (kind, *below(kind))]
+
+    models = [model for model in below(BaseModel) if model.__module__.startswith("kodkod.")]
+    checks = [check for model in models for field in model.model_fields.values() for check in field.metadata]
+    types = [check.json_schema_input_type for check in checks if isinstance(check, PlainValidator)]
+    assert types and Any not in types
 
 
 def test_a_body_has_its_bounds_and_other_names(scripted):

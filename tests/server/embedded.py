@@ -28,7 +28,7 @@ class Embedded(Api):
 
 @contextmanager
 def embedded(key_file=None, ping_interval=0, **settings):
-    services, loop = Services.of(Settings(sse_ping_interval=ping_interval, **settings)), asyncio.new_event_loop()
+    services, loop = Services(Settings(sse_ping_interval=ping_interval, **settings)), asyncio.new_event_loop()
     app = create_app(services, key_file)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

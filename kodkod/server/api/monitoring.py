@@ -1,9 +1,13 @@
 """The routes that watch the server: probes and metrics."""
 
-from fastapi import APIRouter, Response
+from typing import Literal
+
+from fastapi import Response
 from prometheus_client import generate_latest
 from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
 
+from kodkod.server.api.routes import Routes
 from kodkod.server.http.drain import STOPPING
 from kodkod.server.services import Services
 
@@ -11,14 +15,24 @@ _HOPELESS = 5
 """Failed restarts in a row. A container that has lost its GPU gets it back only by being restarted itself."""
 
 
-def monitoring_routes(services: Services) -> APIRouter:
-    router, host = APIRouter(), services.host
+class HealthIssue(TypedDict):
+    time: str
+    description: str
+
+
+class Health(TypedDict):
+    status: Literal["healthy", "unhealthy"]
+    issues: list[HealthIssue]
+
+
+def monitoring_routes(routes: Routes, services: Services) -> None:
+    host = services.host
 
     def verdict(problem: str | None) -> Response:
         if problem:
-            issue = {"time": host.changed_at.isoformat(), "description": problem}
-            return JSONResponse({"status": "unhealthy", "issues": [issue]}, 503)
-        return JSONResponse({"status": "healthy", "issues": []})
+            issue = HealthIssue(time=host.changed_at.isoformat(), description=problem)
+            return JSONResponse(Health(status="unhealthy", issues=[issue]), 503)
+        return JSONResponse(Health(status="healthy", issues=[]))
 
     def illness() -> str | None:
         if services.drain.begun:
@@ -27,25 +41,20 @@ def monitoring_routes(services: Services) -> APIRouter:
             return "The embedding model could not be loaded, and there is no other model."
         return host.problem or (host.shortage and "The model ran out of memory while loading.")
 
-    @router.get("/health")
-    @router.head("/health")
+    @routes.add("GET", "/health", "Whether anything is wrong", reply=Health, probe=True)
     async def health() -> Response:
         return verdict(illness() or services.embeddings.problem)
 
-    @router.get("/health/live")
-    @router.head("/health/live")
+    @routes.add("GET", "/health/live", "Whether the server can go on without a restart", reply=Health, probe=True)
     async def live() -> Response:
         hopeless = host.problem and host.failed_restarts >= _HOPELESS
         return verdict("The engine has stopped, and cannot be restarted." if hopeless else None)
 
-    @router.get("/health/ready")
-    @router.head("/health/ready")
+    @routes.add("GET", "/health/ready", "Whether a model can take requests", reply=Health, probe=True)
     async def ready() -> Response:
         lack = "No model is loaded." if services.embeddings.model is None else services.embeddings.problem
         return verdict(illness() or (lack if host.model is None else None))
 
-    @router.get("/metrics")
+    @routes.add("GET", "/metrics", "Metrics for Prometheus", reply=str, media_type="text/plain")
     async def metrics() -> Response:
         return Response(generate_latest(services.metrics.registry), media_type="text/plain; version=0.0.4")
-
-    return router

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from kodkod.protocol import limits
-from kodkod.server.generation.sampler_fields import SamplerFields, at_most, is_token, named
+from kodkod.server.generation.sampler_fields import SamplerFields, TokenId, at_most, is_token, named
 
 # llama.cpp knows none of these, and SillyTavern sends them beside llama.cpp's.
 _TABBY_NAMES = frozenset(
@@ -56,7 +56,8 @@ def _truncation(value: int | None) -> int | None:
     return value
 
 
-_Choices = Annotated[list[str], PlainValidator(_choices), at_most(limits.STRINGS)]
+_Choices = Annotated[list[str], PlainValidator(_choices, str | list[str]), at_most(limits.STRINGS)]
+_Logprobs = Annotated[bool | int, PlainValidator(_logprobs, bool | Annotated[int, Field(ge=0, le=limits.ALTERNATIVES)])]
 
 
 class StructuredOutputs(BaseModel):
@@ -98,7 +99,7 @@ class GenerationBody(SamplerFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = named("n", "n_cmpl", "num_return_sequences", default=1, ge=1, le=limits.COPIES)
-    logprobs: Annotated[bool | int, PlainValidator(_logprobs)] = named("logprobs", "n_probs", default=False)
+    logprobs: _Logprobs = named("logprobs", "n_probs", default=False)
     top_logprobs: int = Field(0, ge=0, le=limits.ALTERNATIVES)
     best_of: int = 1
     include_reasoning: bool = True
@@ -139,7 +140,7 @@ class GenerationBody(SamplerFields):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts, str | list[TokenId] | list[str | list[TokenId]])]
     echo: bool = False
 
     @property

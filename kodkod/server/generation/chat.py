@@ -79,7 +79,7 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
         pattern = replace(pattern, markup=markup.format.markup)
     check_copies(prompts, pattern, body.n)
     split = markup if reasoning or may_call else None
-    return Generation(model, prompts, pattern, body.n, "messages", split, body.legacy_calls, bounds.fallback)
+    return Generation(model, prompts, pattern, body.n, "messages", split, bounds.fallback)
 
 
 def _own_tags(model: ServedModel, source: str) -> ThoughtTags | None:

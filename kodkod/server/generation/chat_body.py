@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator
+from pydantic import BaseModel, Field, PlainValidator
 
 from kodkod.protocol import limits
 from kodkod.server.generation.bodies import GenerationBody
@@ -26,11 +26,9 @@ def _think(value: object) -> bool | str:
 _Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
-class BodyMessage(BaseModel):
-    model_config = ConfigDict(extra="allow")  # such as name and tool_call_id, which templates may use
-
+class BodyMessage(BaseModel, extra="allow", title="Message"):  # templates may use extras, such as name and tool_call_id
     role: str = Field("user", min_length=1)
-    content: Annotated[Any, PlainValidator(_content)] = None
+    content: Annotated[Any, PlainValidator(_content, str | list[dict[str, Any]] | None)] = None
     tool_calls: _Objects | None = None
     function_call: dict[str, Any] | None = None
 
@@ -55,7 +53,7 @@ class ChatBody(GenerationBody):
     reasoning: ReasoningOptions = ReasoningOptions()
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
-    think: Annotated[bool | str | None, PlainValidator(_think)] = None
+    think: Annotated[bool | str | None, PlainValidator(_think, bool | str)] = None
     verbosity: str | None = None
     reasoning_budget_tokens: int = named(
         "reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget", default=-1

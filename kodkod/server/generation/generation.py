@@ -41,7 +41,6 @@ class Generation:
         copies: int,
         param: str,
         markup: Markup | None = None,
-        legacy_calls: bool = False,
         fallback: tuple[Constraint, ...] = (),
     ) -> None:
         for prompt in prompts:
@@ -55,7 +54,6 @@ class Generation:
         self.drafts: tuple[int, int] | None = None  # with drafting, the tokens that were accepted and rejected
         self.outcome: Literal["finished", "cancelled", "failed"] = "cancelled"
         self.scored = pattern.logprobs is not None
-        self.legacy_calls = legacy_calls
         self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
         self._fallback = fallback
         self._generated = [0] * self.choice_count
@@ -117,7 +115,7 @@ class Generation:
             passed = [await trials.passed(constraint, spellings) for constraint in self._fallback]
         self._pattern = replace(self._pattern, constraints=tuple(passed))
 
-    async def deltas(self) -> AsyncGenerator[Delta, None]:
+    async def deltas(self, with_thoughts: bool) -> AsyncGenerator[Delta, None]:
         """Closing this cancels what is unfinished, and so does the failure of any one choice."""
         engine = self.model.engine
         requests = [self._request(index) for index in range(self.choice_count)]
@@ -138,7 +136,8 @@ class Generation:
                     for delta in choice.deltas(event):
                         if delta.ending:
                             reasons.add(delta.ending.reason)
-                        yield delta
+                        if with_thoughts or not delta.thought:
+                            yield delta
             self.outcome, self._ending = "finished", "/".join(sorted(reasons))
         except Exception as error:
             self.fail(error)

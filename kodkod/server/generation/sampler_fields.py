@@ -102,8 +102,10 @@ def _breakers(value: object) -> list[str]:
     return _strings([item.strip().replace(r"\n", "\n").replace(r"\t", "\t") for item in value.split(",")])
 
 
-Strings = Annotated[list[str], PlainValidator(_strings), at_most(limits.STRINGS)]
-Ids = Annotated[list[int], PlainValidator(_ids)]
+TokenId = Annotated[int, Field(ge=0)]
+Strings = Annotated[list[str], PlainValidator(_strings, str | list[str]), at_most(limits.STRINGS)]
+Ids = Annotated[list[int], PlainValidator(_ids, str | list[int])]
+_Stops = Annotated[list[str | int], PlainValidator(_stops, str | list[str | TokenId]), at_most(limits.STOPS)]
 _Bias = float | Literal[False]
 _Biases = Annotated[
     dict[int, float], BeforeValidator(_biases, json_schema_input_type=dict[int, _Bias] | list[tuple[int, _Bias]])
@@ -120,9 +122,7 @@ class SamplerFields(BaseModel):
         ge=-1,
     )
     min_tokens: int = named("min_tokens", "min_length", "min_new_tokens", default=0, ge=0)
-    stop: Annotated[list[str | int], PlainValidator(_stops), at_most(limits.STOPS)] = named(
-        "stop", "stop_sequence", "stopping_strings", "stop_sequences", default=[]
-    )
+    stop: _Stops = named("stop", "stop_sequence", "stopping_strings", "stop_sequences", default=[])
     stop_token_ids: Ids = []
     include_stop_str_in_output: bool = named("include_stop_str_in_output", "no_stop_trim", default=False)
     skip_special_tokens: bool = False
@@ -153,7 +153,7 @@ class SamplerFields(BaseModel):
     dry_base: float = _sampler("dry_base", default=0)
     dry_allowed_length: int = _sampler("dry_allowed_length", default=0)
     dry_range: int = named("dry_range", "dry_penalty_last_n", default=0)
-    dry_sequence_breakers: Annotated[list[str], PlainValidator(_breakers)] = []
+    dry_sequence_breakers: Annotated[list[str], PlainValidator(_breakers, str | list[str])] = []
 
     temperature: float = _sampler("temperature", le=10)
     temperature_last: bool = False

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.engine.process.client import EngineClient
@@ -30,7 +30,8 @@ _LOAD_ATTEMPTS = 3  # for a model whose files change while it loads
 
 _UNLOADED = "The model was unloaded."
 
-LoadProgress = Callable[[str, int, int], None]  # "draft" or "model", then its parts that are done, and all of them
+_Kind = Literal["draft", "model"]
+LoadProgress = Callable[[_Kind, int, int], None]  # which model is loading, its parts that are done, and all its parts
 Loras = Sequence[tuple[str, float]]  # names and scalings
 Result = TypeVar("Result")
 
@@ -265,7 +266,7 @@ class ModelHost:
         await self._stop_engine(f"The model was unloaded to make way for {target.name}.")
         logger.info("Loading %s", target.name)
         options = target.settings.load_options(target.folder)
-        kinds = ["draft", "model"] if options.draft and options.draft.folder else ["model"]
+        kinds: list[_Kind] = ["draft", "model"] if options.draft and options.draft.folder else ["model"]
         with progress_bar("Loading", terminal_only=True) as bar:
 
             def advance(done: int, total: int) -> None:

@@ -4,12 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kodkod.protocol import limits
@@ -101,15 +100,6 @@ class LimitRequests:
                 claim.resize(0)
 
 
-class _Hangup(ApiError):
-    """The rest of a refused body is otherwise read and dropped, so that its sender gets as far as the reply."""
-
-    def response(self) -> JSONResponse:
-        response = super().response()
-        response.headers["Connection"] = "close"
-        return response
-
-
 class _Upload:
     """A `receive` that raises `ApiError` once the body is too large or too slow."""
 
@@ -123,26 +113,26 @@ class _Upload:
         if self._complete:
             return await self._receive()
         if self._declared > self._largest:
-            raise self._too_large(ApiError)
+            raise self._too_large(hang_up=False)  # it is read and dropped, so that its sender sees the reply
         behind = time.monotonic() - self._started - self._claim.amount / limits.SLOWEST_UPLOAD
         try:
             async with asyncio.timeout(limits.BODY_PATIENCE - max(behind, 0)):
                 message = await self._receive()
         except TimeoutError:
             problem = f"The body stopped, or came too slowly, after {self._claim.amount} bytes. Send it again."
-            raise _Hangup(408, problem, code="body_timeout") from None
+            raise ApiError(408, problem, code="body_timeout", hang_up=True) from None
         if (size := self._claim.amount + len(message.get("body", b""))) > self._largest:
-            raise self._too_large(_Hangup)  # it may never end
+            raise self._too_large(hang_up=True)  # it may never end
         try:
             self._claim.resize(size)
         except ApiError as error:
-            raise error if self._declared else _Hangup(error.status, str(error), code=error.code) from None
+            raise replace(error, hang_up=not self._declared) from None
         self._complete = not message.get("more_body")
         return message
 
-    def _too_large(self, kind: type[ApiError]) -> ApiError:
+    def _too_large(self, *, hang_up: bool) -> ApiError:
         problem = f"The body is larger than {self._largest // limits.MB} MB. Send less, or raise max_body_mb."
-        return kind(413, problem, code="body_too_large")
+        return ApiError(413, problem, code="body_too_large", hang_up=hang_up)
 
 
 def _in_pieces(send: Send) -> Send:

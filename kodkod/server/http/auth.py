@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kodkod.server.http.dialect import error_response
 from kodkod.server.http.errors import ApiError
 from kodkod.server.http.keys import KEY_FILE, KeyFile, Keys
 
@@ -47,7 +48,7 @@ class RequireKey:
             try:
                 state["caller"] = _identify(Headers(scope=scope), self.file.keys())
             except ApiError as refusal:
-                await refusal.response()(scope, receive, send)
+                await error_response(scope, refusal)(scope, receive, send)
                 return
         await self.app(scope, receive, send)
 

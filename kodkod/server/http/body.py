@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -16,6 +16,7 @@ from kodkod.server.http.errors import ApiError
 from kodkod.system.surrogates import mended_json
 
 Json = dict[str, Any]
+JsonObject = Mapping[str, object]  # to which a `TypedDict` belongs too
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
 
@@ -29,7 +30,7 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
     data = bytearray()
     async for piece in request.stream():  # `body()` would keep a copy for as long as the request is open
         data += piece
-    return await claims_of(request.scope).work(lambda: _validated(_parsed(data), shape))
+    return await claims_of(request.scope).work(lambda: validated(_parsed(data), shape))
 
 
 def _parsed(data: bytearray) -> Json:
@@ -63,7 +64,8 @@ def _loaded(data: bytearray) -> object:
     return from_json(clean, allow_inf_nan=False, cache_strings="keys")
 
 
-def _validated(fields: Json, shape: type[Body]) -> Body:
+def validated(fields: Json, shape: type[Body]) -> Body:
+    """The checked body, or an `ApiError` that names the first wrong field. A null counts as left out."""
     try:
         return shape.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
@@ -76,7 +78,7 @@ def to_json(value: object) -> str:
     return _ENCODER.encode(value)
 
 
-async def json_reply(request: Request, make: Callable[[], Json]) -> Response:
+async def json_reply(request: Request, make: Callable[[], JsonObject]) -> Response:
     """For a reply that may be large: it is made off the event loop, and counted until it has been read."""
     claims = claims_of(request.scope)
     data = await claims.work(lambda: to_json(make()).encode())

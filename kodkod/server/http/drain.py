@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kodkod.server.http.dialect import error_response
 from kodkod.server.http.errors import ApiError
 
 logger = logging.getLogger(__name__)
@@ -59,10 +60,8 @@ class AdmitUntilDrain:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             await self.app(scope, receive, send)
-        elif self.drain.begun:
-            response = stopping().response()
-            response.headers["Connection"] = "close"  # so that the retry can reach another replica
-            await response(scope, receive, send)
+        elif self.drain.begun:  # hang up, so that the retry can reach another replica
+            await error_response(scope, replace(stopping(), hang_up=True))(scope, receive, send)
         else:
             self.drain.count(1)
             try:

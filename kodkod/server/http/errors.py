@@ -1,32 +1,34 @@
-"""Errors as OpenAI's clients expect them, and TabbyAPI's too."""
+"""The error of a request that is refused or has failed. Each dialect words it in its own way."""
 
 import traceback
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
 
-from starlette.responses import JSONResponse
-
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+from kodkod.errors import KodkodError
 
 
+@dataclass(eq=False)
 class ApiError(Exception):
-    """A request that is refused or has failed."""
+    status: int
+    message: str
+    _: KW_ONLY
+    param: str | None = None
+    code: str | None = None
+    trace: str | None = None
+    hang_up: bool = False  # the connection is closed after the reply
 
-    def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None, trace: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.param = param
-        self.code = code
-        self._trace = trace
+    def __str__(self) -> str:
+        return self.message
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        trace = {"trace": self._trace} if self._trace else {}
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code, **trace}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse({**self.body(), "detail": str(self)}, self.status, _HEADERS.get(self.status))
+@contextmanager
+def as_api_error(status: int, param: str | None = None, *, code: str | None = None, lead: str = "") -> Iterator[None]:
+    """Turn a `KodkodError` into an `ApiError` with the same message, after `lead`."""
+    try:
+        yield
+    except KodkodError as error:
+        raise ApiError(status, f"{lead}{error}", param=param, code=code) from error
 
 
 def own_fault(error: Exception, send_traceback: bool) -> ApiError:

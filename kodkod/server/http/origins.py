@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kodkod.server.http.dialect import error_response
 from kodkod.server.http.errors import ApiError
 
 
@@ -40,4 +41,4 @@ class _RefuseOthers:
             await self.app(scope, receive, send)
             return
         message = f"Pages from {origin[:100]} may not call this server. Add it to allowed_origins under network."
-        await ApiError(403, message, code="origin_not_allowed").response()(scope, receive, send)
+        await error_response(scope, ApiError(403, message, code="origin_not_allowed"))(scope, receive, send)

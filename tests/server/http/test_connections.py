@@ -144,7 +144,7 @@ def test_the_log_says_whether_other_machines_can_connect(caplog, address, open_)
 
 
 def test_a_server_whose_first_load_has_failed_is_never_healthy(monkeypatch):
-    services, statuses = Services.of(Settings()), []
+    services, statuses = Services(Settings()), []
 
     async def fail(*_):
         raise KodkodError("It is damaged.")
@@ -154,7 +154,7 @@ def test_a_server_whose_first_load_has_failed_is_never_healthy(monkeypatch):
         with api.http:
             statuses.append((await serve.asyncio.to_thread(api.http.get, "/health")).status_code)
 
-    monkeypatch.setattr(Services, "of", lambda _: services)
+    monkeypatch.setattr(serve, "Services", lambda _: services)
     monkeypatch.setattr(serve, "_load_model", fail)
     monkeypatch.setattr(services.embeddings, "close", probe_while_stopping)
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.raises(KodkodError, match="damaged"):

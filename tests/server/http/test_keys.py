@@ -143,7 +143,7 @@ def test_what_only_stands_in_for_the_file_is_refused(path, make):
 
 
 def test_keys_go_to_a_terminal_and_a_log_gets_the_name_of_their_file(path, monkeypatch, capsys):
-    file, services = KeyFile(path), Services.of(Settings())
+    file, services = KeyFile(path), Services(Settings())
     welcome(services, "http://here", file)
     logged = capsys.readouterr().out
     assert str(path) in logged and not any(key in logged for key in file.secrets)

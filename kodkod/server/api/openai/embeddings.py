@@ -4,15 +4,17 @@ import base64
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import AliasChoices, BaseModel, Field, PlainValidator
 
 from kodkod.embeddings.client import Embedded
 from kodkod.errors import KodkodError
 from kodkod.protocol import limits
+from kodkod.server.api.openai.shapes import Embeddings
+from kodkod.server.api.routes import Routes
 from kodkod.server.hosting.catalog import check_embedding_name
 from kodkod.server.http.admission import claims_of
-from kodkod.server.http.body import Json, json_reply, read_body, unless_disconnected
+from kodkod.server.http.body import Json, json_reply, unless_disconnected
 from kodkod.server.http.errors import ApiError
 from kodkod.server.services import Services
 
@@ -52,7 +54,7 @@ def _texts(value: object) -> list[str]:
 
 
 class EmbeddingsBody(BaseModel, extra="allow"):
-    input: Annotated[list[str], PlainValidator(_texts)]
+    input: Annotated[list[str], PlainValidator(_texts, str | Annotated[list[str], Field(min_length=1)])]
     model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
     normalize: Literal[True] | None = None  # false would have to undo the model's own normalisation
@@ -65,12 +67,9 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
             raise ApiError(400, f"{name} is not supported. {reason}. Leave {name} out.", param=name)
 
 
-def embedding_routes(services: Services) -> APIRouter:
-    router = APIRouter(prefix="/v1")
-
-    @router.post("/embeddings")
-    async def embeddings(request: Request) -> Response:
-        body = await read_body(request, EmbeddingsBody)
+def embedding_routes(routes: Routes, services: Services) -> None:
+    @routes.add("POST", "/v1/embeddings", "Embed texts", reply=Embeddings)
+    async def embeddings(request: Request, body: EmbeddingsBody) -> Response:
         _refuse_unsupported(body.model_extra or {})
         claims_of(request.scope).places.resize(1)
         model = await services.embeddings.running()
@@ -87,8 +86,6 @@ def embedding_routes(services: Services) -> APIRouter:
             claims_of(request.scope).places.resize(0)
         request.state.summary = f"{len(body.input)} texts, {embedded.tokens} tokens"
         return await json_reply(request, lambda: _reply(model.name, embedded, body))
-
-    return router
 
 
 def _reply(name: str, embedded: Embedded, body: EmbeddingsBody) -> Json:

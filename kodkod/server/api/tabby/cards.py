@@ -2,54 +2,94 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Generic, Literal, NotRequired, TypeVar
+
+from typing_extensions import TypedDict
 
 from kodkod.server.hosting.served import ServedModel
-from kodkod.server.http.body import Json
+
+Item = TypeVar("Item")
 
 
-def listing(items: Iterable[Any]) -> Json:
+class Listing(TypedDict, Generic[Item]):
+    object: Literal["list"]
+    data: list[Item]
+
+
+class ModelParameters(TypedDict):
+    max_seq_len: int
+    cache_size: int
+    cache_mode: str
+    rope_scale: float
+    rope_alpha: float | None  # TabbyAPI's clients read a number or null, so auto is null
+    rope_yarn: float
+    max_batch_size: NotRequired[int]  # a draft model has none of the rest
+    chunk_size: NotRequired[int]
+    prompt_template: NotRequired[str | None]
+    prompt_template_content: NotRequired[str | None]
+    use_vision: NotRequired[bool]
+    draft: NotRequired["ModelCard | None"]
+
+
+class _Card(TypedDict):
+    id: str
+    created: int
+    owned_by: str
+
+
+class ModelCard(_Card):
+    object: Literal["model"]
+    logging: None
+    parameters: ModelParameters | None
+
+
+class LoraCard(_Card):
+    object: Literal["lora"]
+    scaling: float | None
+
+
+def listing(items: Iterable[Item]) -> Listing[Item]:
     return {"object": "list", "data": list(items)}
 
 
-def card(name: str, created: int | None = None) -> Json:
-    return _head(name, "model", created) | {"logging": None, "parameters": None}
+def lora_card(name: str, scaling: float | None) -> LoraCard:
+    return LoraCard(id=name, object="lora", created=int(time.time()), owned_by="kodkod", scaling=scaling)
 
 
-def full_card(model: ServedModel) -> Json:
+def card(name: str, created: int | None = None, parameters: ModelParameters | None = None) -> ModelCard:
+    created = created or int(time.time())
+    return ModelCard(id=name, object="model", created=created, owned_by="kodkod", logging=None, parameters=parameters)
+
+
+def full_card(model: ServedModel) -> ModelCard:
     info, settings, template = model.engine.info, model.settings, model.template
-    parameters = {
-        "max_seq_len": info.max_seq_len,
-        "cache_size": info.cache_size,
-        "cache_mode": str(settings.cache_mode),
-        **_rope(settings.rope_scale, settings.rope_alpha, settings.rope_yarn),
-        "max_batch_size": model.batch_size,
-        "chunk_size": settings.chunk_size,
-        "prompt_template": template and template.name,
-        "prompt_template_content": template and template.source,
-        "use_vision": False,
-        "draft": _draft_card(model),
-    }
-    return card(model.name, model.created) | {"parameters": parameters}
+    parameters = ModelParameters(
+        max_seq_len=info.max_seq_len,
+        cache_size=info.cache_size,
+        cache_mode=str(settings.cache_mode),
+        rope_scale=settings.rope_scale,
+        rope_alpha=None if isinstance(settings.rope_alpha, str) else settings.rope_alpha,
+        rope_yarn=settings.rope_yarn,
+        max_batch_size=model.batch_size,
+        chunk_size=settings.chunk_size,
+        prompt_template=template.name if template else None,
+        prompt_template_content=template.source if template else None,
+        use_vision=False,
+        draft=_draft_card(model),
+    )
+    return card(model.name, model.created, parameters)
 
 
-def _draft_card(model: ServedModel) -> Json | None:
+def _draft_card(model: ServedModel) -> ModelCard | None:
     settings, info = model.settings, model.engine.info.draft
-    if (name := settings.draft_model_name) is None or info is None:
+    if settings.draft_model_name is None or info is None:
         return None
-    sizes = {"max_seq_len": info.max_seq_len, "cache_size": info.cache_size}
-    rope = _rope(settings.draft_rope_scale, settings.draft_rope_alpha, settings.draft_rope_yarn)
-    return card(name, model.created) | {"parameters": {**sizes, "cache_mode": str(settings.draft_cache_mode), **rope}}
-
-
-def _rope(scale: float, alpha: float | str, yarn: float) -> Json:
-    """TabbyAPI's clients read `rope_alpha` as a number or null, so auto is null."""
-    return {"rope_scale": scale, "rope_alpha": None if alpha == "auto" else alpha, "rope_yarn": yarn}
-
-
-def lora_card(name: str, scaling: float | None) -> Json:
-    return _head(name, "lora", None) | {"scaling": scaling}
-
-
-def _head(name: str, kind: str, created: int | None) -> Json:
-    return {"id": name, "object": kind, "created": created or int(time.time()), "owned_by": "kodkod"}
+    parameters = ModelParameters(
+        max_seq_len=info.max_seq_len,
+        cache_size=info.cache_size,
+        cache_mode=str(settings.draft_cache_mode),
+        rope_scale=settings.draft_rope_scale,
+        rope_alpha=None if isinstance(settings.draft_rope_alpha, str) else settings.draft_rope_alpha,
+        rope_yarn=settings.draft_rope_yarn,
+    )
+    return card(settings.draft_model_name, model.created, parameters)

@@ -6,12 +6,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
 
 from kodkod.hub.download import Download, download
+from kodkod.server.api.routes import Routes
 from kodkod.server.generation.sampler_fields import Strings
-from kodkod.server.http.body import read_body, unless_disconnected
+from kodkod.server.http.body import unless_disconnected
 from kodkod.server.services import Services
 from kodkod.system.progress import progress_bar
 
@@ -29,12 +31,15 @@ class DownloadBody(BaseModel):
     timeout: float = Field(0, ge=0)
 
 
-def download_routes(services: Services) -> APIRouter:
-    router, settings = APIRouter(prefix="/v1"), services.settings
+class Downloaded(TypedDict):
+    download_path: str
 
-    @router.post("/download")
-    async def fetch(request: Request) -> dict[str, str]:
-        body = await read_body(request, DownloadBody)
+
+def download_routes(routes: Routes, services: Services) -> None:
+    settings = services.settings
+
+    @routes.add("POST", "/v1/download", "Download a model or an adapter")
+    async def fetch(request: Request, body: DownloadBody) -> Downloaded:
         parent = settings.lora_dir if body.repo_type == "lora" else settings.model_dir
         wanted = Download(
             repo_id=body.repo_id,
@@ -60,5 +65,3 @@ def download_routes(services: Services) -> APIRouter:
             return {"download_path": await unless_disconnected(request, wait())}
         finally:
             cancelled.set()
-
-    return router

@@ -7,25 +7,37 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field
+from fastapi import Request, Response
+from pydantic import BaseModel, BeforeValidator, FailFast, Field
+from typing_extensions import TypedDict
 
 from kodkod.errors import KodkodError
+from kodkod.server.api.routes import Routes
 from kodkod.server.generation.sampler_fields import named
 from kodkod.server.hosting.catalog import named_folder, unless_loaded
 from kodkod.server.hosting.host import ModelHost
-from kodkod.server.http.body import Json, read_body
+from kodkod.server.http.body import Json
+from kodkod.server.http.dialect import Dialect
 from kodkod.server.http.drain import STOPPING
 from kodkod.server.http.errors import ApiError
-from kodkod.server.http.sse import EventStream
+from kodkod.server.http.stream import EventStream
 from kodkod.server.services import Services
+from kodkod.settings.schema import KEYS
 
 logger = logging.getLogger(__name__)
 
+_Steps = asyncio.Queue[tuple[Literal["draft", "model"], int, int] | None]  # None follows the last
 
-class LoadBody(BaseModel):
-    model_config = ConfigDict(extra="allow")  # the model's settings
 
+class _Tabby(Dialect):
+    stream_end = ""
+
+
+def _describe_settings(schema: Json) -> None:
+    schema["properties"] |= {name: {"description": key.help} for name, key in KEYS.items() if key.per_model}
+
+
+class LoadBody(BaseModel, extra="allow", json_schema_extra=_describe_settings):  # the extras are the model's settings
     model_name: str = named("model_name", "name")
     skip_queue: bool = False
 
@@ -47,61 +59,43 @@ class EmbeddingLoadBody(BaseModel):
     embeddings_device: Literal["cpu", "auto", "cuda"] | None = None
 
 
-def load_routes(services: Services) -> APIRouter:
-    router, host, catalog = APIRouter(prefix="/v1/model"), services.host, services.catalog
+class LoadEvent(TypedDict):
+    model_type: Literal["model", "draft", "embedding_model"]
+    module: int
+    modules: int
+    status: Literal["processing", "finished"]
 
-    @router.post("/load")
-    async def load(request: Request) -> Response:
-        body = await read_body(request, LoadBody)
+
+class LorasLoaded(TypedDict):
+    success: list[str]
+    failure: list[str]
+    errors: dict[str, str]
+
+
+def load_routes(routes: Routes, services: Services) -> None:
+    host, catalog, settings = services.host, services.catalog, services.settings
+
+    @routes.add("POST", "/v1/model/load", "Load a model", event=LoadEvent, dialect=_Tabby())
+    async def load(request: Request, body: LoadBody) -> Response:
         requested = {key: value for key, value in (body.model_extra or {}).items() if key != "name"}
         choose = partial(unless_loaded, catalog.target(body.model_name, requested), requested)
-        steps: asyncio.Queue[tuple[str, int, int] | None] = asyncio.Queue()
+        steps: _Steps = asyncio.Queue()
         loading = host.detach(host.load(choose, lambda *step: steps.put_nowait(step), body.skip_queue))
         loading.add_done_callback(lambda _: steps.put_nowait(None))
-        return EventStream(_progress(loading, steps), services.settings, last=None)
+        return EventStream(request, _progress(loading, steps), settings)
 
-    @router.post("/unload")
+    @routes.add("POST", "/v1/model/unload", "Unload the model")
     async def unload() -> None:
         await host.unload()
 
-    return router
-
-
-async def _progress(
-    loading: asyncio.Task[None], steps: asyncio.Queue[tuple[str, int, int] | None]
-) -> AsyncGenerator[Json, None]:
-    total = 1
-    while (step := await steps.get()) is not None:
-        kind, done, total = step
-        if done:
-            yield _step(kind, done, total, "processing")
-        if kind == "draft" and done == total:
-            yield _step(kind, done, total, "finished")
-    if loading.cancelled():
-        raise ApiError(503, STOPPING, code="model_load_failed")
-    try:
-        loading.result()
-    except KodkodError as error:
-        raise ApiError(400, str(error), code="model_load_failed") from error
-    yield _step("model", total, total, "finished")
-
-
-def _step(kind: str, done: int, total: int, status: str) -> Json:
-    return {"model_type": kind, "module": done, "modules": total, "status": status}
-
-
-def lora_routes(services: Services) -> APIRouter:
-    router, host = APIRouter(prefix="/v1/lora"), services.host
-
-    @router.post("/load")
-    async def load(request: Request) -> Json:
-        body = await read_body(request, LorasBody)
+    @routes.add("POST", "/v1/lora/load", "Replace the adapters")
+    async def load_loras(body: LorasBody) -> LorasLoaded:
         host.current()
         wanted = {lora.name: lora.scaling for lora in body.loras}
         errors: dict[str, str] = {}
         for name in wanted:
             try:
-                named_folder(services.settings.lora_dir, name, "adapter", "loras")
+                named_folder(settings.lora_dir, name, "adapter", "loras")
             except ApiError as error:
                 if error.code != "not_found":
                     raise
@@ -111,12 +105,39 @@ def lora_routes(services: Services) -> APIRouter:
             logger.error("The adapter %.100r was not loaded. %s", name, cause)
         return {"success": [name for name in wanted if name not in errors], "failure": list(errors), "errors": errors}
 
-    @router.post("/unload")
-    async def unload() -> None:
+    @routes.add("POST", "/v1/lora/unload", "Remove the adapters")
+    async def unload_loras() -> None:
         if host.current().settings.loras:
             await host.set_loras([])
 
-    return router
+    @routes.add("POST", "/v1/model/embedding/load", "Load an embedding model")
+    async def load_embedding_model(body: EmbeddingLoadBody) -> LoadEvent:
+        name = body.embedding_model_name
+        folder = named_folder(settings.embedding_model_dir, name, "embedding model", "embedding_model_name")
+        await services.embeddings.load(folder.name, folder, body.embeddings_device or settings.embeddings_device)
+        return LoadEvent(model_type="embedding_model", module=1, modules=1, status="finished")
+
+    @routes.add("POST", "/v1/model/embedding/unload", "Unload the embedding model")
+    async def unload_embedding_model() -> None:
+        services.embeddings.current()
+        await services.embeddings.unload()
+
+
+async def _progress(loading: asyncio.Task[None], steps: _Steps) -> AsyncGenerator[LoadEvent, None]:
+    total = 1
+    while (step := await steps.get()) is not None:
+        kind, done, total = step
+        if done:
+            yield LoadEvent(model_type=kind, module=done, modules=total, status="processing")
+        if kind == "draft" and done == total:
+            yield LoadEvent(model_type=kind, module=done, modules=total, status="finished")
+    if loading.cancelled():
+        raise ApiError(503, STOPPING, code="model_load_failed")
+    try:
+        loading.result()
+    except KodkodError as error:
+        raise ApiError(400, str(error), code="model_load_failed") from error
+    yield LoadEvent(model_type="model", module=total, modules=total, status="finished")
 
 
 async def _apply(host: ModelHost, loras: list[tuple[str, float]], skip_queue: bool) -> dict[str, str]:
@@ -133,22 +154,3 @@ async def _apply(host: ModelHost, loras: list[tuple[str, float]], skip_queue: bo
         except KodkodError as error:
             errors[name] = str(error)
     return errors
-
-
-def embedding_load_routes(services: Services) -> APIRouter:
-    router, settings = APIRouter(prefix="/v1/model/embedding"), services.settings
-
-    @router.post("/load")
-    async def load(request: Request) -> Json:
-        body = await read_body(request, EmbeddingLoadBody)
-        name = body.embedding_model_name
-        folder = named_folder(settings.embedding_model_dir, name, "embedding model", "embedding_model_name")
-        await services.embeddings.load(folder.name, folder, body.embeddings_device or settings.embeddings_device)
-        return _step("embedding_model", 1, 1, "finished")
-
-    @router.post("/unload")
-    async def unload() -> None:
-        services.embeddings.current()
-        await services.embeddings.unload()
-
-    return router

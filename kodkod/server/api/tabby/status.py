@@ -1,25 +1,62 @@
 """What the server is, and what it has loaded."""
 
-from fastapi import APIRouter, Request
+from typing import Literal
 
-from kodkod.server.api.tabby.cards import card, full_card, listing, lora_card
+from fastapi import Request
+from typing_extensions import TypedDict
+
+from kodkod.server.api.routes import Routes
+from kodkod.server.api.tabby.cards import Listing, LoraCard, ModelCard, card, full_card, listing, lora_card
 from kodkod.server.http.auth import is_admin
-from kodkod.server.http.body import Json
 from kodkod.server.services import Services
 from kodkod.version import __version__
 
 
-def status_routes(services: Services) -> APIRouter:
-    router, host = APIRouter(), services.host
+class Software(TypedDict):
+    name: str
+    version: str
+    repository: str | None
+    homepage: str | None
 
-    @router.get("/.well-known/serviceinfo")
-    async def service_info() -> Json:
-        openai = {"name": "OpenAI API", "relative_url": "/v1", "documentation": None, "version": 1}
-        software = {"name": "kodkod", "version": __version__, "repository": None, "homepage": None}
+
+class ApiInfo(TypedDict):
+    name: str
+    relative_url: str
+    documentation: str | None
+    version: float
+
+
+class ServiceInfo(TypedDict):
+    version: float
+    software: Software
+    api: dict[str, ApiInfo]
+
+
+class GenerationSettings(TypedDict):
+    n_ctx: int
+
+
+class Properties(TypedDict):
+    total_slots: int
+    chat_template: str
+    default_generation_settings: GenerationSettings
+
+
+class Permission(TypedDict):
+    permission: Literal["admin", "api"]
+
+
+def status_routes(routes: Routes, services: Services) -> None:
+    host = services.host
+
+    @routes.add("GET", "/.well-known/serviceinfo", "The server's name, version and APIs")
+    async def service_info() -> ServiceInfo:
+        openai = ApiInfo(name="OpenAI API", relative_url="/v1", documentation=None, version=1)
+        software = Software(name="kodkod", version=__version__, repository=None, homepage=None)
         return {"version": 0.1, "software": software, "api": {"openai": openai}}
 
-    @router.get("/props")
-    async def props() -> Json:
+    @routes.add("GET", "/props", "The context length, batch size and template")
+    async def props() -> Properties:
         model = host.current()
         return {
             "total_slots": model.batch_size,
@@ -27,21 +64,19 @@ def status_routes(services: Services) -> APIRouter:
             "default_generation_settings": {"n_ctx": model.engine.info.max_seq_len},
         }
 
-    @router.get("/v1/auth/permission")
-    async def permission(request: Request) -> Json:
+    @routes.add("GET", "/v1/auth/permission", "What the key may do")
+    async def permission(request: Request) -> Permission:
         return {"permission": "admin" if is_admin(request) else "api"}
 
-    @router.get("/v1/model")
-    async def loaded_model() -> Json:
+    @routes.add("GET", "/v1/model", "The loaded model")
+    async def loaded_model() -> ModelCard:
         return full_card(host.current())
 
-    @router.get("/v1/model/embedding")
-    async def loaded_embedding_model() -> Json:
+    @routes.add("GET", "/v1/model/embedding", "The loaded embedding model")
+    async def loaded_embedding_model() -> ModelCard:
         model = services.embeddings.current()
         return card(model.name, model.created)
 
-    @router.get("/v1/lora")
-    async def loaded_loras() -> Json:
+    @routes.add("GET", "/v1/lora", "The loaded adapters")
+    async def loaded_loras() -> Listing[LoraCard]:
         return listing(lora_card(name, scaling) for name, scaling in host.current().settings.loras)
-
-    return router

@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from kodkod.chat.template import load_template, user_template_names
+from kodkod.server.api.routes import Routes
 from kodkod.server.generation.sampler_fields import named
-from kodkod.server.http.body import read_body
 from kodkod.server.http.errors import ApiError
 from kodkod.server.services import Services
 
@@ -22,13 +21,12 @@ class PresetBody(BaseModel):
     overrides: dict[str, Any] = {}
 
 
-def switch_routes(services: Services) -> APIRouter:
-    router, host = APIRouter(prefix="/v1"), services.host
+def switch_routes(routes: Routes, services: Services) -> None:
+    host = services.host
 
-    @router.post("/template/switch")
-    async def switch_template(request: Request) -> None:
-        name = (await read_body(request, TemplateBody)).prompt_template_name
-        model = host.current()
+    @routes.add("POST", "/v1/template/switch", "Change the chat template")
+    async def switch_template(body: TemplateBody) -> None:
+        name, model = body.prompt_template_name, host.current()
         if name.removesuffix(".jinja") not in user_template_names() and model.is_outdated:
             message = f"The files of {model.name} have changed. Load it again with POST /v1/model/load, then switch."
             raise ApiError(400, message, param="prompt_template_name")
@@ -37,14 +35,13 @@ def switch_routes(services: Services) -> APIRouter:
             raise ApiError(400, fault, param="prompt_template_name")
         host.model = replace(model, template=template, settings=replace(model.settings, prompt_template=name))
 
-    @router.post("/template/unload")
+    @routes.add("POST", "/v1/template/unload", "Remove the chat template")
     async def unload_template() -> None:
         model = host.current()
         host.model = replace(model, template=None, settings=replace(model.settings, prompt_template=None))
 
-    @router.post("/sampling/override/switch")
-    async def switch_preset(request: Request) -> None:
-        body = await read_body(request, PresetBody)
+    @routes.add("POST", "/v1/sampling/override/switch", "Change the sampler preset")
+    async def switch_preset(body: PresetBody) -> None:
         if body.preset:
             services.presets.switch(body.preset)
         elif body.overrides:
@@ -52,8 +49,6 @@ def switch_routes(services: Services) -> APIRouter:
         else:
             raise ApiError(400, "Send preset, a file's name in sampler_overrides, or else overrides.", param="preset")
 
-    @router.post("/sampling/override/unload")
+    @routes.add("POST", "/v1/sampling/override/unload", "Remove the sampler preset")
     async def unload_preset() -> None:
         services.presets.clear()
-
-    return router

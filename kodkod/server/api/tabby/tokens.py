@@ -1,20 +1,23 @@
 """Text to tokens and back. Neither needs the engine, so an idle model stays unloaded."""
 
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, FailFast, Field, PlainValidator, TypeAdapter, ValidationError
+from fastapi import Request, Response
+from pydantic import BaseModel, FailFast, PlainValidator, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from kodkod.chat.controls import unmarked
 from kodkod.chat.prompt import Writer
 from kodkod.chat.tools.formats import format_named
 from kodkod.protocol import limits
+from kodkod.server.api.routes import Routes
 from kodkod.server.generation.chat_body import BodyMessage
 from kodkod.server.generation.notices import Notices
-from kodkod.server.generation.sampler_fields import at_most, named
+from kodkod.server.generation.sampler_fields import TokenId, at_most, named
 from kodkod.server.generation.template_faults import rendering
 from kodkod.server.hosting.served import ServedModel
-from kodkod.server.http.body import Json, json_reply, read_body
+from kodkod.server.http.body import Json, json_reply
 from kodkod.server.http.errors import ApiError
 from kodkod.server.services import Services
 
@@ -29,34 +32,37 @@ def _text(value: object) -> str | list[BodyMessage]:
 
 
 class EncodeBody(BaseModel):
-    text: Annotated[str | list[BodyMessage], PlainValidator(_text), at_most(limits.MESSAGES)]
+    text: Annotated[str | list[BodyMessage], PlainValidator(_text, str | list[BodyMessage]), at_most(limits.MESSAGES)]
     add_bos_token: bool = True
     encode_special_tokens: bool = True
     template_vars: dict[str, Any] = named("template_vars", "chat_template_kwargs", default={})
 
 
 class DecodeBody(BaseModel):
-    tokens: Annotated[list[Annotated[int, Field(ge=0)]], FailFast()]
+    tokens: Annotated[list[TokenId], FailFast()]
     decode_special_tokens: bool = True
 
 
-def token_routes(services: Services) -> APIRouter:
-    router = APIRouter(prefix="/v1/token")
-
-    @router.post("/encode")
-    async def encode(request: Request) -> Response:
-        body, model = await read_body(request, EncodeBody), services.host.current()
-        return await json_reply(request, lambda: _encode(body, model, services.notices))
-
-    @router.post("/decode")
-    async def decode(request: Request) -> Response:
-        body, model = await read_body(request, DecodeBody), services.host.current()
-        return await json_reply(request, lambda: _decode(body, model))
-
-    return router
+class Encoded(TypedDict):
+    tokens: list[int]
+    length: int
 
 
-def _encode(body: EncodeBody, model: ServedModel, notices: Notices) -> Json:
+class Decoded(TypedDict):
+    text: str
+
+
+def token_routes(routes: Routes, services: Services) -> None:
+    @routes.add("POST", "/v1/token/encode", "Turn text into tokens", reply=Encoded)
+    async def encode(request: Request, body: EncodeBody) -> Response:
+        return await json_reply(request, partial(_encode, body, services.host.current(), services.notices))
+
+    @routes.add("POST", "/v1/token/decode", "Turn tokens into text", reply=Decoded)
+    async def decode(request: Request, body: DecodeBody) -> Response:
+        return await json_reply(request, partial(_decode, body, services.host.current()))
+
+
+def _encode(body: EncodeBody, model: ServedModel, notices: Notices) -> Encoded:
     prompt = body.text if isinstance(body.text, str) else _written(body.text, body.template_vars, model, notices)
     text = unmarked(prompt)
     if len(text) > limits.TEXT_LENGTH:
@@ -81,7 +87,7 @@ def _written(messages: list[BodyMessage], asked: Json, model: ServedModel, notic
         return writer.write([message.as_sent() for message in messages], add_generation_prompt=False)
 
 
-def _decode(body: DecodeBody, model: ServedModel) -> Json:
+def _decode(body: DecodeBody, model: ServedModel) -> Decoded:
     if (largest := max(body.tokens, default=0)) >= (size := model.tokenizer.size):
         raise ApiError(400, f"tokens holds {largest}, but this model's ids end at {size - 1}.", param="tokens")
     if (length := sum(map(len, map(model.tokenizer.token_bytes, body.tokens)))) > 4 * limits.TEXT_LENGTH:

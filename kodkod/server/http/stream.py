@@ -1,4 +1,4 @@
-"""Server-sent events. They are made as fast as the engine runs, so a slow reader holds neither it nor the model."""
+"""Streamed replies. Events are made as fast as the engine runs, so a slow reader holds neither it nor the model."""
 
 import asyncio
 import logging
@@ -8,11 +8,13 @@ from contextlib import aclosing
 
 from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
+from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from kodkod.protocol import limits
-from kodkod.server.http.admission import PIECE, Claim, claims_of, log_silent_reader
-from kodkod.server.http.body import Json, to_json
+from kodkod.server.http.admission import PIECE, claims_of, log_silent_reader
+from kodkod.server.http.body import JsonObject
+from kodkod.server.http.dialect import SSE, dialect_of
 from kodkod.server.http.errors import ApiError, own_fault
 from kodkod.settings.schema import Settings
 
@@ -20,28 +22,30 @@ logger = logging.getLogger(__name__)
 
 
 class EventStream(EventSourceResponse):
-    """Ends with `last`, or else with an error event. A disconnect closes `chunks`.
+    """Sends `chunks` in the framing of the request's dialect, and an error event if they fail.
 
-    `on_end` is called as soon as `chunks` has ended, however much is still to be read, and perhaps again later.
+    A disconnect closes `chunks`. `on_end` is called as soon as they have ended, however much is still to be read.
     """
 
     def __init__(
         self,
-        chunks: AsyncGenerator[Json, None],
+        request: Request,
+        chunks: AsyncGenerator[JsonObject, None],
         settings: Settings,
-        last: str | None = "[DONE]",
         on_end: Callable[[], None] = lambda: None,
     ) -> None:
-        self._chunks, self._last, self._on_end = chunks, last, on_end
+        self._chunks, self._on_end = chunks, on_end
+        self._dialect, self._claim = dialect_of(request.scope), claims_of(request.scope).reply
         self._send_traceback = settings.send_tracebacks
         self._backlog: deque[bytes] = deque()
         self._unsent = 0  # bytes
         self._more = asyncio.Event()
         self._ended = False
-        super().__init__(self._batches(), ping=settings.sse_ping_interval, sep="\n", send_timeout=limits.SEND_PATIENCE)
+        kind = self._dialect.stream_type
+        ping = settings.sse_ping_interval if kind == SSE else 0  # a ping is a comment, which only SSE has
+        super().__init__(self._batches(), media_type=kind, ping=ping, sep="\n", send_timeout=limits.SEND_PATIENCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._claim: Claim = claims_of(scope).reply
         filling = asyncio.create_task(self._fill())
         filling.add_done_callback(self._end)  # not in the task, which a client that leaves at once never starts
         try:
@@ -53,21 +57,21 @@ class EventStream(EventSourceResponse):
             await asyncio.wait([filling])
 
     async def _fill(self) -> None:
+        dialect = self._dialect
         try:
             async with aclosing(self._chunks) as chunks:
                 async for chunk in chunks:
                     self._check_backlog()
-                    self._put(to_json(chunk))
+                    self._put(dialect.frame(chunk))
                     if self._unsent > PIECE:
                         await asyncio.sleep(0)  # the engine may have more at once, and the reader be quick
         except ApiError as error:
-            self._put(to_json(error.body()))
+            self._put(dialect.frame(dialect.error_event(error)))
         except Exception as error:
             logger.exception("A stream failed")
-            self._put(to_json(own_fault(error, self._send_traceback).body()))
+            self._put(dialect.frame(dialect.error_event(own_fault(error, self._send_traceback))))
         else:
-            if self._last is not None:
-                self._put(self._last)
+            self._put(dialect.stream_end)
 
     def _check_backlog(self) -> None:
         """What has been sent is the start of the reply, so dropping the rest leaves no gap before the error."""
@@ -83,9 +87,8 @@ class EventStream(EventSourceResponse):
             self._claim.resize(0)
             raise
 
-    def _put(self, line: str) -> None:
-        """Framed here, since the library would search each token's event for line breaks that JSON cannot have."""
-        self._backlog.append(event := f"data: {line}\n\n".encode())
+    def _put(self, frame: str) -> None:
+        self._backlog.append(event := frame.encode())
         self._unsent += len(event)
         self._more.set()
 
