@@ -16,7 +16,7 @@ from benchmarks.ahead_of_time import recording
 from benchmarks.tracing import TorchLaunches, pretending
 from kodkod.engine.batch import Batch
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.block import CachePlan
+from kodkod.engine.layers.interface import CachePlan
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.sharding.shards import Shard

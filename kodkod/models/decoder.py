@@ -10,11 +10,11 @@ from kodkod.models.rope import read_rope
 from kodkod.models.specs import (
     Architecture,
     BlockSpec,
-    DeltaNetSpec,
+    FeedForwardSpec,
     Fused,
     MatrixSpec,
+    MixerSpec,
     MlpSpec,
-    MoeSpec,
     NormSpec,
     SelfAttentionSpec,
 )
@@ -80,16 +80,14 @@ class Decoder:
         gate, up = fuse(self.name(layer, "mlp.gate_up_proj"), mlp.gate, mlp.up)
         return replace(mlp, gate=gate, up=up)
 
-    def block(
-        self, layer: int, attention: SelfAttentionSpec | DeltaNetSpec, mlp: MlpSpec | MoeSpec | None = None
-    ) -> BlockSpec:
+    def block(self, layer: int, attention: MixerSpec, mlp: FeedForwardSpec | None = None) -> BlockSpec:
         before, between = (self.norm(self.name(layer, f"{part}_layernorm")) for part in ("input", "post_attention"))
         return BlockSpec(before, attention, between, mlp or self.mlp(layer))
 
     def model(self, family: str, block: Callable[[int], BlockSpec]) -> Architecture:
         config = self.config
         blocks = tuple(map(block, range(config.count("num_hidden_layers"))))
-        lengths = [each.attention.rope.positions for each in blocks if isinstance(each.attention, SelfAttentionSpec)]
+        lengths = [each.attention.rope.positions for each in blocks if each.attention.cache == "pages"]
         if not lengths:
             raise config.wrong("layer_types", "a list with at least one full_attention")
         return Architecture(

@@ -1,8 +1,13 @@
 """What a family says about its layers: names and sizes, with no tensors and no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal
 
 from kodkod.kernels.ops.activations import Activation
+
+Shapes = Mapping[str, tuple[int, ...]]
+"""Tensors by name. A layer's `plain` ones are those that are neither its `matrices`, nor norms, nor biases."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,8 @@ class SelfAttentionSpec:
     needs_bias: bool = False  # on query, key and value; a bias that is stored is used either way
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
     gated: bool = False  # in `query`, each head is followed by as many gates, whose sigmoids multiply its result
+    cache: ClassVar[Literal["pages"]] = "pages"
+    plain: ClassVar[Shapes] = {}
 
     @property
     def heads(self) -> int:
@@ -85,10 +92,6 @@ class SelfAttentionSpec:
     def norms(self) -> tuple[NormSpec, ...]:
         return self.head_norms or ()
 
-    @property
-    def plain(self) -> tuple[str, ...]:
-        return ()
-
 
 @dataclass(frozen=True)
 class DeltaNetSpec:
@@ -104,6 +107,8 @@ class DeltaNetSpec:
     key_heads: int
     key_dim: int
     taps: int  # of the causal convolution over `qkv`
+    cache: ClassVar[Literal["state"]] = "state"
+    window: ClassVar[None] = None
 
     @property
     def value_heads(self) -> int:
@@ -122,9 +127,12 @@ class DeltaNetSpec:
         return (self.norm,)
 
     @property
-    def plain(self) -> tuple[str, ...]:
-        own = (f"{self.name}.{part}" for part in ("conv1d.weight", "A_log", "dt_bias"))
-        return f"{self.strength.name}.weight", f"{self.decay.name}.weight", *own
+    def plain(self) -> Shapes:
+        own = {f"{self.name}.{part}": (self.value_heads,) for part in ("A_log", "dt_bias")}
+        return _weights(self.strength, self.decay) | {
+            f"{self.name}.conv1d.weight": (self.qkv.out_features, 1, self.taps),
+            **own,
+        }
 
 
 @dataclass(frozen=True)
@@ -133,14 +141,12 @@ class MlpSpec:
     up: MatrixSpec
     down: MatrixSpec
     activation: Activation = "silu"
+    experts: ClassVar[None] = None
+    plain: ClassVar[Shapes] = {}
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
         return self.gate, self.up, self.down
-
-    @property
-    def plain(self) -> tuple[str, ...]:
-        return ()
 
 
 @dataclass(frozen=True)
@@ -159,16 +165,20 @@ class MoeSpec:
         return tuple(matrix for mlp in (*self.experts, self.shared) if mlp for matrix in mlp.matrices)
 
     @property
-    def plain(self) -> tuple[str, ...]:
-        return tuple(f"{matrix.name}.weight" for matrix in (self.router, self.shared_gate) if matrix)
+    def plain(self) -> Shapes:
+        return _weights(self.router, self.shared_gate)
+
+
+MixerSpec = SelfAttentionSpec | DeltaNetSpec
+FeedForwardSpec = MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
 class BlockSpec:
     attention_norm: NormSpec
-    attention: SelfAttentionSpec | DeltaNetSpec
+    attention: MixerSpec
     mlp_norm: NormSpec
-    mlp: MlpSpec | MoeSpec
+    mlp: FeedForwardSpec
     result_norms: tuple[NormSpec, NormSpec] | None = None  # of what each half adds to the residual
 
     @property
@@ -181,9 +191,8 @@ class BlockSpec:
         return self.attention_norm, self.mlp_norm, *self.attention.norms, *(self.result_norms or ())
 
     @property
-    def plain(self) -> tuple[str, ...]:
-        """The names of its other tensors, but for biases."""
-        return self.attention.plain + self.mlp.plain
+    def plain(self) -> Shapes:
+        return {**self.attention.plain, **self.mlp.plain}
 
 
 @dataclass(frozen=True)
@@ -208,7 +217,7 @@ class Architecture:
 
     @property
     def attentions(self) -> list[SelfAttentionSpec]:
-        return [block.attention for block in self.blocks if isinstance(block.attention, SelfAttentionSpec)]
+        return [block.attention for block in self.blocks if block.attention.cache == "pages"]
 
     @property
     def recurrent(self) -> bool:
@@ -218,3 +227,7 @@ class Architecture:
         """`ModelInfo.short_length`, which is 0 if no sequence can outgrow it."""
         short = self.attentions[0].rope.short
         return short[0] if short is not None and short[0] < max_seq_len else 0
+
+
+def _weights(*matrices: MatrixSpec | None) -> dict[str, tuple[int, ...]]:
+    return {f"{matrix.name}.weight": (matrix.out_features, matrix.in_features) for matrix in matrices if matrix}

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from kodkod.errors import KodkodError
-from kodkod.models.specs import MoeSpec
 from kodkod.quantize.forward.attention import Positions
 from kodkod.quantize.forward.block import PlainBlock, PlainHead, draw
 from kodkod.quantize.forward.past import Past
@@ -46,7 +45,7 @@ def tokens_wanted(source: SourceModel) -> int:
     """Enough to estimate the covariance of the widest input, and for an expert from its part of the tokens."""
     widths = [matrix.in_features for matrix in source.matrices]
     for block in source.architecture.blocks:
-        if isinstance(mlp := block.mlp, MoeSpec):
+        if (mlp := block.mlp).experts:
             widths.append(mlp.experts[0].down.in_features * len(mlp.experts) // mlp.active)
     return min(max(10 * max(widths), 4096), 65536)
 

@@ -27,7 +27,7 @@ def block_moments(block: PlainBlock, stream: Stream, *, advance: bool = False) -
                 parts.append([each.cpu() for each in (routed.inputs, routed.scores, routed.shares, routed.magnitude)])
 
     yield from gather_moments(products())
-    if isinstance(block.spec.mlp, MoeSpec):
+    if block.spec.mlp.experts:
         whole = Routed(*(torch.cat(each) for each in zip(*parts, strict=True)))
         parts.clear()
         yield from _Experts(block.weights, block.spec.mlp, whole).moments()

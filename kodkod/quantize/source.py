@@ -16,7 +16,7 @@ from kodkod.engine.formats.registry import FORMATS
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, MatrixSpec, MoeSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec
 from kodkod.system.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by 
 
 def expert_sets(block: BlockSpec) -> list[tuple[MatrixSpec, ...]]:
     """The gates, the ups and the downs of its routed experts, if it has any."""
-    experts = block.mlp.experts if isinstance(block.mlp, MoeSpec) else ()
-    return list(zip(*(expert.matrices for expert in experts), strict=True))
+    return list(zip(*(expert.matrices for expert in block.mlp.experts or ()), strict=True))
 
 
 class SourceModel:

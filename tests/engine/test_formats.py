@@ -7,9 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kodkod.engine.formats import registry
 from kodkod.engine.formats.embedding import find_embedding
 from kodkod.engine.formats.projection import load_projection
 from kodkod.engine.formats.registry import find_linear
+from kodkod.engine.formats.stored import WeightFormat
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.projection import OnlyMatrix
@@ -158,3 +160,14 @@ def test_a_bad_layer_is_refused_with_its_cause(name, key, change, message, tmp_p
     vector.tensors[key] = change(vector.tensors[key]).contiguous()
     with pytest.raises(KodkodError, match=message):
         vector.stored(tmp_path).read(CPU)
+
+
+def test_a_registered_format_may_share_a_suffix_with_another(tmp_path, monkeypatch):
+    def packs_outputs(layer):
+        return layer.shape("qweight")[0] == layer.in_features
+
+    other = WeightFormat(name="Other", tensors=("qweight",), matches=packs_outputs, check=lambda layer: 7, read=None)
+    monkeypatch.setattr(registry, "FORMATS", (other, *registry.FORMATS))
+    checkpoint = as_checkpoint(tmp_path / "other", {"a.qweight": torch.zeros(32, 4, dtype=torch.int32)})
+    assert find_linear(checkpoint, "a", 32, 32).format is other
+    assert Vector.open("gptq/v1_g128_sym").stored(tmp_path / "gptq").format.name == "GPTQ"

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from kodkod.commands.bench.source import BenchModel
 from kodkod.kernels.dispatch import Kernels
-from kodkod.models.specs import MoeSpec, SelfAttentionSpec
 from kodkod.protocol.types import PAGE_SIZE, Pools
 
 
@@ -20,12 +19,11 @@ class Traffic:
     def of(cls, source: BenchModel, kernels: Kernels) -> "Traffic":
         architecture, stored = source.architecture, source.stored
         embedding, *blocks, head = stored.footprints(kernels.costs, source.options.cache_mode, 1, 1)
-        specs = [block.attention for block in architecture.blocks]
-        windows = (spec.window if isinstance(spec, SelfAttentionSpec) else None for spec in specs)
+        windows = (block.attention.window for block in architecture.blocks)
         moe_layers = (
             (stored.expert_footprint(part, kernels.costs, 1, 1).weights, 1 - block.mlp.active / len(block.mlp.experts))
             for part, block in enumerate(architecture.blocks, 1)
-            if isinstance(block.mlp, MoeSpec)
+            if block.mlp.experts
         )
         return cls(
             embedding.weights - head.shared_with_first,

@@ -5,7 +5,7 @@ A model's parts are, in order: the embedding, each block, and the head.
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kodkod.engine.schedule.pages import window_reach
 from kodkod.protocol.types import PAGE_SIZE, Pools, pages_for
@@ -19,7 +19,7 @@ _SNAPSHOTS, _DRAFT_STATES = 4, 8
 class Footprint:
     """The bytes that one part needs. Parts run one at a time, so a device needs only the largest scratch."""
 
-    weights: int
+    weights: int = 0
     page: int = 0  # for each page of the cache
     scratch: int = 0
     scratch_per_position: int = 0  # for each token of max_seq_len
@@ -31,6 +31,15 @@ class Footprint:
     graph_scratch: int = 0  # graphs have a pool of their own, for the temporaries of a decode step
     windowed: bool = False  # its pages are those of `Pools.window_pages`, if there are any
     state: int = 0  # for each slot of recurrent state
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        """The memory of both at once."""
+        sums = {name: size + getattr(other, name) for name, size in vars(self).items()}
+        return Footprint(**sums | {"windowed": self.windowed or other.windowed})
+
+    def then(self, other: "Footprint") -> "Footprint":
+        """The memory of running both in turn, which reuses the scratch."""
+        return replace(self + other, scratch=max(self.scratch, other.scratch), loading=max(self.loading, other.loading))
 
 
 @dataclass(frozen=True)

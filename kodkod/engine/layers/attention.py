@@ -1,6 +1,6 @@
 """Grouped-query self-attention over a paged cache."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,22 +8,22 @@ from torch import Tensor
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut
-from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
+from kodkod.engine.formats.projection import load_projection
 from kodkod.engine.formats.registry import find_linears
 from kodkod.engine.formats.stored import StoredLinear
+from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.norm import StoredNorm
-from kodkod.engine.layers.rotary import RotaryTables
-from kodkod.engine.sharding.exchange import Collectives, Join, alone
+from kodkod.engine.sharding.exchange import Collectives
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
 from kodkod.engine.sharding.shards import Sharder
-from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
-from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS, Costs
-from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
+from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS
+from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.models.specs import RopeSpec, SelfAttentionSpec
 from kodkod.protocol.types import PAGE_SIZE, CacheMode
 from kodkod.system.units import MB
 
+_GATE_LAUNCHES = 8
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
 _SPLIT_SUMS = 24 * MB  # of a decode step, which cuts its contexts into enough pieces to fill the largest card
 
@@ -44,34 +44,24 @@ class HeadShard:
         return whole[rows]
 
 
-@dataclass(frozen=True)
-class Attention:
-    kernels: Kernels
-    entry: Projection  # query, key and value
+@dataclass(frozen=True, kw_only=True)
+class Attention(TokenMixer):
+    """Its entry gives the queries, keys and values."""
+
     cache: Cache
-    output: Projection
     rope: RopeSpec
-    gated: bool = False  # see `SelfAttentionSpec`
-    join: Join = alone
-    join_heads: Join | None = None  # for an output matrix that needs every rank's heads
-    share: HeadShard | None = None
-    _unprojected: Projection = field(default_factory=Identity)
+    gated: bool  # see `SelfAttentionSpec`
+    head_shard: HeadShard | None
 
-    def __call__(self, entry: Product, step: PagedStep) -> Product:
-        if self.join_heads is None and not self.gated:
-            return self.join(self.kernels.attend(self.cache, entry, step, self.output))
-        (heads,) = (self.join_heads or alone)(self._heads(entry, step)).values()
-        return self.join(self.output.start(heads))
-
-    def _heads(self, entry: Product, step: PagedStep) -> Product:
+    def _mix(self, entry: Product, step: PagedStep, then: Projection) -> Product:
         if not self.gated:
-            return self.kernels.attend(self.cache, entry, step, self._unprojected)
+            return self.kernels.attend(self.cache, entry, step, then)
         both, k, v = entry.values()
         q, gates = (
             torch.unflatten(both, 1, (-1, 2, self.cache.spec.head_dim)).permute(2, 0, 1, 3).contiguous().flatten(2)
         )
         (heads,) = self.kernels.attend(self.cache, Ready((q, k, v)), step, self._unprojected).values()
-        return Ready((heads * _sigmoid(gates),))
+        return then.start(heads * _sigmoid(gates))
 
 
 def _sigmoid(x: Tensor) -> Tensor:
@@ -79,24 +69,19 @@ def _sigmoid(x: Tensor) -> Tensor:
     return x.sigmoid() if x.is_cuda else x.double().sigmoid().to(x.dtype)
 
 
-class StoredAttention:
-    def __init__(self, checkpoint: Checkpoint, spec: SelfAttentionSpec, sharder: Sharder) -> None:
+class StoredAttention(StoredLayer[Attention]):
+    def __init__(self, checkpoint: Checkpoint, spec: SelfAttentionSpec, sharder: Sharder, whole: object = None) -> None:
         self.linears = find_linears(checkpoint, spec.matrices)
         if spec.needs_bias:
             for matrix in (spec.query, spec.key, spec.value):
                 checkpoint.info(f"{matrix.name}.bias")
-        self._mixing = OutputSharding()
+        self._mixing, self.launches = OutputSharding(), _GATE_LAUNCHES if spec.gated else 0
         heads, kv_heads = range(spec.heads), range(spec.kv_heads)
         if sharder.ranks > 1:
             heads, kv_heads = self._share(spec, sharder)
         self._spec, self._kv_heads = spec, (kv_heads, spec.kv_heads)
-        self._norms = []
-        if spec.head_norms:
-            query, key = spec.head_norms
-            self._norms = [
-                StoredNorm(checkpoint, query, spec.heads, heads),
-                StoredNorm(checkpoint, key, spec.kv_heads, kv_heads),
-            ]
+        norms = zip(spec.norms, (spec.heads, spec.kv_heads), (heads, kv_heads), strict=False)
+        self._norms = [StoredNorm(checkpoint, norm, total, kept) for norm, total, kept in norms]
         self._paged = AttentionSpec(
             heads=len(heads),
             kv_heads=len(kv_heads),
@@ -111,44 +96,49 @@ class StoredAttention:
             halved=_halved(spec.rope),
         )
 
-    def footprint(self, costs: Costs, mode: CacheMode, rows: int, sequences: int) -> Footprint:
-        paged, projections = self._in(mode), (self.linears[:3], self.linears[3:])
+    def footprint(self, work: Workload) -> Footprint:
+        paged, costs = self._in(work.mode), work.costs
         # Queries, keys and values as projected and as rotated; the output by sequence and joined.
         values = paged.stored_dim * (paged.heads + paged.kv_heads) * (4 if costs.fused else 14)
         values += 2 * paged.heads * max(paged.term_counts, default=0)  # the queries' coefficients
-        values += 8 * paged.heads * paged.head_dim * self._spec.gated
+        values += 8 * paged.heads * paged.head_dim if self._spec.gated else 0
         row = (values + self._mixing.row_values) * costs.item
         # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
         unpacked = 2 * costs.item if costs.fused else 6 * costs.item
         masked = paged.window is not None or not costs.on_gpu
-        position = paged.kv_heads * paged.stored_dim * unpacked + _MASK_BYTES * masked
+        position = paged.kv_heads * paged.stored_dim * unpacked + (_MASK_BYTES if masked else 0)
         if paged.softcap is not None:  # scores, their softmax, and that narrowed
             position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
         if costs.on_cpu_backend:  # which holds only what each span of a split context adds up to
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
-        products = sum(product_scratch(linears, costs, sequences) for linears in projections)
-        return Footprint(
-            weights=sum(linear.nbytes(costs) for linear in self.linears) + sum(norm.nbytes for norm in self._norms),
+        own = Footprint(
+            weights=sum(norm.nbytes for norm in self._norms),
             page=paged.page_bytes,
-            scratch=rows * row + max(product_scratch(linears, costs, rows) for linears in projections),
+            windowed=paged.window is not None,
             scratch_per_position=position,
-            loading=max(loading_scratch(linears, costs) for linears in projections),
             buffers=paged.calibration_bytes,
-            graph_scratch=sequences * row + products + _SPLIT_SUMS * costs.on_gpu,
+            graph_scratch=_SPLIT_SUMS if costs.on_gpu else 0,
         )
+        return own + work.activations(row) + work.projections(self.linears[:3], self.linears[3:])
 
-    def load(
-        self, kernels: Kernels, mode: CacheMode, pages: int, tables: RotaryTables, collectives: Collectives | None
-    ) -> Attention:
+    def load(self, target: LoadTarget) -> Attention:
+        kernels, caches, collectives, spec = target.kernels, target.caches, target.collectives, self._spec
         norms = None
         if self._norms:
             query_norm, key_norm = self._norms
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
-        entry, output = load_projection(self.linears[:3], kernels), load_projection(self.linears[3:], kernels)
-        cache = kernels.attention(self._in(mode), pages, tables.of(self._spec.rope), norms)
-        join_heads, join = self._mixing.joins(collectives)
-        share = None if collectives is None else HeadShard(collectives, *self._kv_heads)
-        return Attention(kernels, entry, cache, output, self._spec.rope, self._spec.gated, join, join_heads, share)
+        pages, (join_heads, join) = caches.pages(spec.window is not None), self._mixing.joins(collectives)
+        return Attention(
+            kernels=kernels,
+            entry=load_projection(self.linears[:3], kernels),
+            output=load_projection(self.linears[3:], kernels),
+            join=join,
+            join_heads=join_heads,
+            cache=kernels.attention(self._in(caches.mode), pages, caches.tables.of(spec.rope), norms),
+            rope=spec.rope,
+            gated=spec.gated,
+            head_shard=None if collectives is None else HeadShard(collectives, *self._kv_heads),
+        )
 
     def _in(self, mode: CacheMode) -> AttentionSpec:
         return replace(self._paged, key_bits=mode.key_bits, value_bits=mode.value_bits)
@@ -161,7 +151,8 @@ class StoredAttention:
         features = tuple(range(run.start * dim, run.stop * dim) for run in runs)
         hidden, keys = range(spec.output.out_features), range(kv_heads.start * dim, kv_heads.stop * dim)
         output, self._mixing = cut_output(self.linears[3], features, sharder, "attention")
-        queries = range(features[rank].start << spec.gated, features[rank].stop << spec.gated)
+        width = 2 if spec.gated else 1  # each query is followed by its gate
+        queries = range(features[rank].start * width, features[rank].stop * width)
         cuts = Cut(hidden, queries), Cut(hidden, keys), Cut(hidden, keys)
         self.linears = [*map(StoredLinear.cut, self.linears[:3], cuts), output]
         return runs[rank], kv_heads

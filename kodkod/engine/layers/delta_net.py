@@ -1,6 +1,7 @@
 """Gated delta-net: a layer that keeps a state of fixed size for each sequence, where attention keeps its tokens."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -8,38 +9,30 @@ from torch import Tensor
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut, listed
-from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
+from kodkod.engine.formats.projection import load_projection
 from kodkod.engine.formats.registry import find_linears
-from kodkod.engine.formats.stored import FLOATS, LayerTensors, StoredLinear
+from kodkod.engine.formats.stored import FLOATS, LayerTensors
+from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.norm import StoredNorm
-from kodkod.engine.sharding.exchange import Collectives, Join, alone
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
-from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
-from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 from kodkod.models.specs import DeltaNetSpec
 
 
-@dataclass(frozen=True)
-class DeltaNet:
-    kernels: Kernels
-    entry: Projection  # qkv, gate, strength and decay
-    recurrence: Recurrence
-    output: Projection
-    join: Join = alone
-    join_heads: Join | None = None  # for an output matrix that needs every rank's heads
-    _unprojected: Projection = field(default_factory=Identity)
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(TokenMixer):
+    """Its entry gives qkv, the gate, the strength and the decay."""
 
-    def __call__(self, entry: Product, step: PagedStep) -> Product:
-        if self.join_heads is None:
-            return self.join(self.recurrence.between(entry, step, self.output))
-        (heads,) = self.join_heads(self.recurrence.between(entry, step, self._unprojected)).values()
-        return self.join(self.output.start(heads))
+    recurrence: Recurrence
+    cache: ClassVar[None] = None  # it has no pages
+
+    def _mix(self, entry: Product, step: PagedStep, then: Projection) -> Product:
+        return self.recurrence.between(entry, step, then)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +47,8 @@ class _Picked:
         return Ready((first.index_select(1, self.columns), *others))
 
 
-class StoredDeltaNet:
-    def __init__(self, checkpoint: Checkpoint, spec: DeltaNetSpec, sharder: Sharder) -> None:
+class StoredDeltaNet(StoredLayer[DeltaNet]):
+    def __init__(self, checkpoint: Checkpoint, spec: DeltaNetSpec, sharder: Sharder, whole: object = None) -> None:
         self.linears = find_linears(checkpoint, spec.matrices)
         self.plain_linears = find_linears(checkpoint, (spec.strength, spec.decay))
         self._tensors = LayerTensors(checkpoint, spec.name, spec.qkv.in_features, spec.output.out_features)
@@ -68,8 +61,8 @@ class StoredDeltaNet:
             key_heads, self._heads = self._share(spec, sharder)
         self._shape = RecurrentShape(len(key_heads), len(self._heads), spec.key_dim, spec.value_dim, spec.taps)
 
-    def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
-        shape, projections = self._shape, (self.linears[:2], self.plain_linears, self.linears[2:])
+    def footprint(self, work: Workload) -> Footprint:
+        shape, costs = self._shape, work.costs
         # What is projected, and the result before and after its norm.
         row = (shape.channels + 3 * shape.width + 2 * shape.value_heads) * costs.item
         row += self._mixing.row_values * costs.item
@@ -81,16 +74,12 @@ class StoredDeltaNet:
             row += 2 * shape.channels + shape.value_heads * (4 * CHUNK + 8)
             once = CHUNK * row
         small = 4 * (shape.taps * shape.channels + 2 * shape.value_heads) + self._norm.nbytes
-        small += 4 * shape.key_dim * shape.value_dim * costs.on_cpu_backend  # one head's empty state
-        return Footprint(
-            weights=sum(linear.nbytes(costs) for linear in self.linears + self.plain_linears) + small,
-            state=shape.slot_bytes(costs.item),
-            scratch=rows * row + once + max(product_scratch(each, costs, rows) for each in projections),
-            loading=max(loading_scratch(linears, costs) for linears in projections),
-            graph_scratch=sequences * row + sum(product_scratch(each, costs, sequences) for each in projections),
-        )
+        small += 4 * shape.key_dim * shape.value_dim if costs.on_cpu_backend else 0  # one head's empty state
+        own = Footprint(weights=small, state=shape.slot_bytes(costs.item), scratch=once) + work.activations(row)
+        return own + work.projections(self.linears[:2], self.plain_linears, self.linears[2:])
 
-    def load(self, kernels: Kernels, slots: int, collectives: Collectives | None) -> DeltaNet:
+    def load(self, target: LoadTarget) -> DeltaNet:
+        kernels = target.kernels
         main, output = load_projection(self.linears[:2], kernels), load_projection(self.linears[2:], kernels)
         if self._picks:
             main = _Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
@@ -98,9 +87,11 @@ class StoredDeltaNet:
         entry = kernels.recurrent_entry(main, strength, decay)
         ends = Ends(entry, self._tensors.in_features, Identity() if self._mixing.inputs else output)
         kinds = tuple((linear.format.name, linear.shape) for linear in self.linears)
-        recurrence = kernels.recurrence(self._read(kernels.device), slots, ends, kinds)
-        join_heads, join = self._mixing.joins(collectives)
-        return DeltaNet(kernels, entry, recurrence, output, join, join_heads)
+        recurrence = kernels.recurrence(self._read(kernels.device), target.caches.pools.states, ends, kinds)
+        join_heads, join = self._mixing.joins(target.collectives)
+        return DeltaNet(
+            kernels=kernels, entry=entry, output=output, join=join, join_heads=join_heads, recurrence=recurrence
+        )
 
     def _check(self, spec: DeltaNetSpec) -> None:
         tensors = self._tensors
@@ -114,7 +105,12 @@ class StoredDeltaNet:
         for suffix in ("A_log", "dt_bias"):
             tensors.require(suffix, FLOATS, spec.value_heads)
         for linear in self.plain_linears:
-            _plain(linear)
+            if linear.format.quantized:
+                raise KodkodError(
+                    f"{linear.layer.name} in {tensors.checkpoint.folder} is quantized as {linear.format.name}, but "
+                    "kodkod needs this small matrix in FP16, BF16 or FP32. Download a conversion that leaves it "
+                    "unquantized."
+                )
         for name in (f"{spec.name}.conv1d", spec.strength.name, spec.decay.name):
             if f"{name}.bias" in tensors.checkpoint:
                 raise tensors.damaged(f"{name} has a bias, which this architecture does not have")
@@ -153,12 +149,3 @@ def _value_heads(spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, ...]:
 
 def _times(heads: range, dim: int, first: int = 0) -> range:
     return range(first + heads.start * dim, first + heads.stop * dim)
-
-
-def _plain(linear: StoredLinear) -> StoredLinear:
-    if linear.format.quantized:
-        raise KodkodError(
-            f"{linear.layer.name} in {linear.layer.checkpoint.folder} is quantized as {linear.format.name}, but kodkod "
-            "needs this small matrix in FP16, BF16 or FP32. Download a conversion that leaves it unquantized."
-        )
-    return linear

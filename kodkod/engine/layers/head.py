@@ -10,11 +10,11 @@ from kodkod.engine.formats.cut import Cut
 from kodkod.engine.formats.embedding import find_embedding
 from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
 from kodkod.engine.formats.registry import find_linear, has_linear
+from kodkod.engine.layers.interface import Workload
 from kodkod.engine.layers.norm import Norm, StoredNorm
 from kodkod.engine.sharding.exchange import Collectives, Gathered, Join, alone, gather_values
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Normed, Product, Projection, Ready, Residual, unwrapped
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import MAX_SCORED_ROWS
@@ -71,7 +71,8 @@ class StoredHead:
             self._linear = None if self._linear is None else self._linear.cut(cut)
         self.tokens = self._runs[sharder.rank]
 
-    def footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
+    def footprint(self, work: Workload) -> Footprint:
+        costs, rows, sequences = work.costs, work.rows, work.sequences
         hidden, own = self._matrix.in_features, len(self.tokens)
         vocab = self._matrix.out_features if self._samples else own
         logit_rows = min(sequences + MAX_SCORED_ROWS, rows)

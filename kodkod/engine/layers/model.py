@@ -7,12 +7,9 @@ from torch import Tensor
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head
-from kodkod.engine.layers.mlp import Mlp
-from kodkod.engine.layers.moe import Moe
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.ops.projection import Residual
@@ -49,18 +46,14 @@ class Segment:
     def allocate(self, context: Context, pools: Pools) -> None:
         """Gives each layer of attention its whole cache, empty."""
         for block in self.blocks:
-            if isinstance(block.attention, Attention):
+            if block.attention.cache is not None:
                 block.attention.cache.allocate(context.pages_of(pools, block.windowed))
 
     def abridged(self) -> "Segment":
         """With two blocks of each kind, whose step takes as much memory as that of all."""
-        kinds = [(type(block.attention), block.windowed, _kind_of(block.mlp)) for block in self.blocks]
+        kinds = [(block.attention.kind, block.windowed, block.mlp.kind) for block in self.blocks]
         kept = (block for index, block in enumerate(self.blocks) if kinds[:index].count(kinds[index]) < 2)
         return replace(self, blocks=tuple(kept))
-
-
-def _kind_of(mlp: Mlp | Moe) -> type:
-    return type(mlp.experts if isinstance(mlp, Moe) else mlp)
 
 
 @dataclass(frozen=True)
@@ -69,6 +62,4 @@ class Transformer:
 
     info: ModelInfo
     segments: tuple[Segment, ...]
-    rank_group: RankGroup = field(
-        default_factory=RankGroup
-    )  # the processes that hold the other shares of each layer, if any
+    rank_group: RankGroup = field(default_factory=RankGroup)  # the processes that hold the other shards, if any

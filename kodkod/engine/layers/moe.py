@@ -1,16 +1,21 @@
 """The mixture-of-experts layer: a router, the experts that it picks for each token, and perhaps one that all share."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self, overload
+
+from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
-from kodkod.engine.formats.registry import find_linear
+from kodkod.engine.formats.registry import find_linear, find_linears
 from kodkod.engine.formats.stored import StoredLinear
-from kodkod.engine.layers.expert_reader import ExpertReader, StoredExpert, find_experts
+from kodkod.engine.layers.interface import Layer, LoadTarget, StoredLayer, Workload
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.schedule.plan import bucket_sizes
-from kodkod.engine.sharding.exchange import Added, Collectives, Join, alone
+from kodkod.engine.sharding.exchange import summed
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.cpu import expert_costs as cpu_costs
@@ -18,20 +23,29 @@ from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.expert_costs import scratch_bytes, variant_rows
-from kodkod.kernels.ops.experts import AddShared, Experts, Routing
+from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
-from kodkod.models.specs import MatrixSpec, MoeSpec
+from kodkod.kernels.ops.weights import Weights
+from kodkod.models.specs import MatrixSpec, MlpSpec, MoeSpec
+
+StoredExpert = list[StoredLinear]  # gate, up and down
 
 
-@dataclass(frozen=True)
-class Moe:
-    kernels: Kernels
-    entry: Projection  # gives the normed rows as they are
+@dataclass(frozen=True, kw_only=True)
+class Moe(Layer):
+    """Its entry and its output change nothing, since each expert has its own."""
+
     router: Projection  # the experts' scores, and the shared one's gate if it has one
     experts: Experts
     shared: Mlp | None
     add_shared: AddShared
-    join: Join
+
+    @property
+    def kind(self) -> type:
+        return type(self.experts)
+
+    def with_kernels(self, kernels: Kernels) -> Self:
+        return replace(self, kernels=kernels, shared=self.shared and self.shared.with_kernels(kernels))
 
     def __call__(self, entry: Product) -> Product:
         (x,) = entry.values()
@@ -43,8 +57,10 @@ class Moe:
         return self.join(Ready((total,)))
 
 
-class StoredMoe:
+class StoredMoe(StoredLayer[Moe]):
     """A rank holds a run of the experts, some features of the shared one, and the whole router."""
+
+    launches = 14
 
     def __init__(
         self, checkpoint: Checkpoint, spec: MoeSpec, sharder: Sharder, whole: "StoredMoe | None" = None
@@ -53,7 +69,7 @@ class StoredMoe:
         held = sharder.experts(len(spec.experts))[sharder.rank]
         self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
-        self._router = [_find_plain(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
+        self._router = [_find_router(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
         self._whole, self._own = whole, slice(held.start, held.stop)
         self._experts: list[StoredExpert] = (
             find_experts(checkpoint, spec.experts[self._own]) if whole is None else whole._experts[self._own]
@@ -63,64 +79,55 @@ class StoredMoe:
         self.linears = [linear for expert in self._experts for linear in expert]
         self.linears += self._shared.linears if self._shared else []
 
-    def footprint(self, costs: Costs, rows: int, sequences: int, offloaded: bool = False) -> Footprint:
-        """Without the experts if they are `offloaded`."""
-        routed = (self._hidden + self._routing.total + 1) * costs.item
-        if offloaded:  # every graph keeps what it sends and what it gets back
+    def footprint(self, work: Workload) -> Footprint:
+        costs, row = work.costs, 2 * (self._hidden + self._routing.total + 1) * work.costs.item
+        if work.offloaded:  # every graph keeps what it sends and what it gets back
             sent = 4 * (2 * self._hidden + self._routing.total)
-            kept = sent * sum(bucket_sizes(sequences)) * costs.on_gpu
-            own = Footprint(0, scratch=2 * sent * rows, graph=kept, graph_scratch=sent * sequences)
+            kept = sent * sum(bucket_sizes(work.sequences)) if costs.on_gpu else 0
+            total = Footprint(scratch=2 * sent * work.rows, graph=kept, graph_scratch=sent * work.sequences)
         else:
-            own = self._footprint(costs, rows, sequences)
-        shared, row = Footprint(0), 2 * routed
+            total = self._footprint(work)
         if self._shared is not None:
-            shared, row = self._shared.footprint(costs, rows, sequences), row + 8 * self._hidden * costs.item
-        return Footprint(
-            weights=own.weights + shared.weights + sum(linear.nbytes(costs) for linear in self._router),
-            scratch=rows * row + max(own.scratch, shared.scratch),
-            loading=max(own.loading, shared.loading, loading_scratch(self._router, costs)),
-            buffers=own.buffers,
-            graph=own.graph,
-            graph_scratch=sequences * row + own.graph_scratch + shared.graph_scratch,
-        )
+            total, row = total.then(self._shared.footprint(work)), row + 8 * self._hidden * costs.item
+        return total.then(work.projections(self._router)) + work.activations(row)
 
-    def expert_footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
-        """What offloaded experts take in system memory, whose `costs` these are."""
-        own = self._footprint(costs, rows, sequences)
-        fetched = 4 * rows * (self._hidden + self._routing.total)
-        bound = sum(2 * self._scratch(costs, size) for size in range(1, BOUND_ROWS + 1))  # in powers of two
-        return replace(own, scratch=own.scratch + fetched, buffers=bound * costs.on_cpu_backend, graph_scratch=0)
+    def expert_footprint(self, work: Workload) -> Footprint:
+        fetched = 4 * work.rows * (self._hidden + self._routing.total)
+        bound = sum(2 * self._scratch(work.costs, size) for size in range(1, BOUND_ROWS + 1))  # in powers of two
+        own = replace(self._footprint(work), graph_scratch=0)
+        return own + Footprint(scratch=fetched, buffers=bound if work.costs.on_cpu_backend else 0)
 
-    def load(self, kernels: Kernels, collectives: Collectives | None, offload: Kernels | None = None) -> Moe:
-        """With `offload`, the experts are on those kernels of the CPU."""
+    def load(self, target: LoadTarget) -> Moe:
+        kernels, offload = target.kernels, target.offload
         home = offload or kernels
         experts = home.experts(self._routing, ExpertReader(self._experts, home))
         return Moe(
-            kernels,
-            Identity(),
-            load_projection(self._router, kernels),
-            experts if offload is None else OffloadedExperts(experts, on_cpu_backend=offload.on_cpu_backend),
-            None if self._shared is None else self._shared.load(kernels, None),
-            kernels.shared_adder(),
-            alone if collectives is None else Added(collectives),
+            kernels=kernels,
+            entry=Identity(),
+            output=Identity(),
+            join=summed(target.collectives),
+            router=load_projection(self._router, kernels),
+            experts=experts if offload is None else OffloadedExperts(experts, on_cpu_backend=offload.on_cpu_backend),
+            shared=None if self._shared is None else self._shared.load(replace(target, collectives=None)),
+            add_shared=kernels.shared_adder(),
         )
 
-    def _footprint(self, costs: Costs, rows: int, sequences: int) -> Footprint:
-        """Of the experts alone."""
-        sizes = self._sizes(costs)
+    def _footprint(self, work: Workload) -> Footprint:
+        """The footprint of the routed experts alone."""
+        costs, sizes = work.costs, self._sizes(work.costs)
         reading = 2 * max(sizes) + max(loading_scratch([linear], costs) for linear in self._experts[0])
         on_triton = costs.fused and not costs.on_cpu_backend
         stacking = sum(sizes) // 2 if on_triton else 0  # a copy of the gates, the ups or the downs
-        self_check = self._scratch(costs, max(variant_rows(self._routing))) * costs.on_gpu
+        self_check = self._scratch(costs, max(variant_rows(self._routing))) if costs.on_gpu else 0
         return Footprint(
-            weights=sum(sizes) + len(sizes) * cpu_costs.TABLE_BYTES * costs.on_cpu_backend,
-            scratch=self._scratch(costs, rows),
+            weights=sum(sizes) + (len(sizes) * cpu_costs.TABLE_BYTES if costs.on_cpu_backend else 0),
+            scratch=self._scratch(costs, work.rows),
             loading=reading + max(stacking, self_check),
-            graph_scratch=self._scratch(costs, sequences),
+            graph_scratch=self._scratch(costs, work.sequences),
         )
 
     def _sizes(self, costs: Costs) -> list[int]:
-        """Of each expert. A plan asks many times, and a model may have ten thousand."""
+        """The bytes of each expert, cached. A plan asks many times, and a model may have ten thousand."""
         if self._whole is not None:
             return self._whole._sizes(costs)[self._own]
         if costs not in self._known_sizes:
@@ -138,7 +145,7 @@ class StoredMoe:
         return product + rows * (10 * (hidden + inner) * costs.item + 32 * routing.total)
 
 
-def _find_plain(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
+def _find_router(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
     linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
     if linear.format.quantized:
         raise KodkodError(
@@ -146,3 +153,55 @@ def _find_plain(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
             "Use an EXL2 or EXL3 version of the model."
         )
     return linear
+
+
+def find_experts(checkpoint: Checkpoint, specs: Sequence[MlpSpec]) -> list[StoredExpert]:
+    """Checks the experts' headers. One kernel multiplies them all, so they must have one format."""
+    assert all(spec.activation == "silu" for spec in specs)
+    experts = [find_linears(checkpoint, spec.matrices) for spec in specs]
+    first = experts[0][0]
+    wanted = _family(first)
+    for linear in itertools.chain.from_iterable(experts):
+        if _family(linear) != wanted:
+            raise KodkodError(
+                f"In {checkpoint.folder}, {first.layer.name} is {wanted}, but {linear.layer.name} is "
+                f"{_family(linear)}. The experts of a layer may differ in bits, but not in format or codebook. "
+                "Use a version of the model as its converter wrote it, or make one with kodkod convert."
+            )
+    return experts
+
+
+def _family(linear: StoredLinear) -> str:
+    format = linear.format
+    return f"{format.name} {format.codebook(linear.layer)}".strip() if format.quantized else "unquantized"
+
+
+@dataclass(frozen=True)
+class ExpertReader(Sequence[Expert]):
+    """Reads an expert whenever it is asked for, so that the files' layout of a layer is never held whole."""
+
+    stored: Sequence[StoredExpert]
+    kernels: Kernels
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __iter__(self) -> Iterator[Expert]:
+        return (self[index] for index in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Expert: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Expert]: ...
+    def __getitem__(self, index: int | slice) -> Expert | Sequence[Expert]:
+        if isinstance(index, slice):
+            return ExpertReader(self.stored[index], self.kernels)
+        return Expert(*map(self._read, self.stored[index]))
+
+    def _read(self, linear: StoredLinear) -> Weights | Tensor:
+        layer = linear.layer
+        if layer.has("bias") and layer.read("bias").any():  # GPTQ's older quantizers give every matrix one of zeros
+            raise layer.damaged("it has a bias, which no expert of this family has")
+        if not linear.format.quantized:
+            return linear.read_dense(self.kernels)[0]
+        return replace(linear.read(self.kernels.device), bias=None)

@@ -9,11 +9,11 @@ from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut
 from kodkod.engine.formats.projection import streaming_scratch
 from kodkod.engine.formats.stored import StoredLinear
-from kodkod.engine.layers.block import CachePlan, StoredBlock
+from kodkod.engine.layers.block import StoredBlock
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import StoredHead
+from kodkod.engine.layers.interface import CachePlan, LoadTarget, Workload
 from kodkod.engine.layers.model import Segment
-from kodkod.engine.layers.moe import StoredMoe
 from kodkod.engine.sharding.exchange import Collectives
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.kernels.dispatch import Kernels
@@ -42,7 +42,7 @@ class StoredModel:
             for index, block in enumerate(architecture.blocks)
         ]
         self.parts = len(self._blocks) + 2
-        self.moe_layers = [part for part, block in enumerate(self._blocks, 1) if isinstance(block.mlp, StoredMoe)]
+        self.moe_layers = [part for part, block in enumerate(architecture.blocks, 1) if block.mlp.experts]
         """The parts that have experts."""
         self._linears = [linear for block in self._blocks for linear in block.linears]
         self.formats = sorted({linear.format.name for linear in self._linears})
@@ -66,14 +66,11 @@ class StoredModel:
         """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences. On a GPU, the first
         so many mixtures have their experts `offloaded`."""
         away = self.moe_layers[:offloaded] if costs.on_gpu else []
-        table = self._head.embedding.nbytes(costs)
+        table, work = self._head.embedding.nbytes(costs), Workload(costs, rows, sequences, mode)
         parts = (
-            Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=table * (not costs.on_gpu)),
-            *(
-                block.footprint(costs, mode, rows, sequences, part in away)
-                for part, block in enumerate(self._blocks, 1)
-            ),
-            self._head.footprint(costs, rows, sequences),
+            Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=0 if costs.on_gpu else table),
+            *(block.footprint(replace(work, offloaded=part in away)) for part, block in enumerate(self._blocks, 1)),
+            self._head.footprint(work),
         )
         if costs.on_cpu_backend:  # a replay's temporaries come in powers of two, and each size of step has its own
             return tuple(replace(part, graph_scratch=4 * part.graph_scratch) for part in parts)
@@ -81,9 +78,7 @@ class StoredModel:
 
     def expert_footprint(self, part: int, costs: Costs, rows: int, sequences: int) -> Footprint:
         """What one of the `moe_layers` takes in system memory when its experts are offloaded."""
-        mlp = self._blocks[part - 1].mlp
-        assert isinstance(mlp, StoredMoe)
-        return mlp.expert_footprint(costs, rows, sequences)
+        return self._blocks[part - 1].mlp.expert_footprint(Workload(costs, rows, sequences))
 
     def streaming_scratch(self, costs: Costs, rows: int) -> int:
         """What a GPU needs to multiply the prefill of a block that is on the CPU."""
@@ -120,7 +115,7 @@ class StoredModel:
             elif part == self.parts - 1:
                 head = self._head.load(kernels, None if embedding is None else embedding.table, collectives)
             else:
-                blocks.append(self._blocks[part - 1].load(kernels, plan, collectives, away.get(part)))
+                blocks.append(self._blocks[part - 1].load(LoadTarget(kernels, plan, collectives, away.get(part))))
             tick()
         return Segment(
             kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.on_cpu_backend, plan.tables

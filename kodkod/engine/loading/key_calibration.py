@@ -16,10 +16,8 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.devices.copies import moved
-from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.model import Segment
-from kodkod.engine.layers.moe import Moe
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.kernels.ops.attention import FEW_TERMS, AttentionSpec, Cache, KeyCalibration, PagedStep, Prefill, Rotary
 from kodkod.kernels.ops.projection import Residual
@@ -71,12 +69,12 @@ def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[Key
         hidden = [moved(part, segment.device) for part in hidden]
         tables = RotaryTables(len(sample), segment.device, len(sample))
         for block in segment.blocks:
-            if not isinstance(attention := block.attention, Attention):
+            if (attention := block.attention).cache is None:
                 hidden = _through(block, hidden)
                 errors.append(0.0)
                 continue
             rotary = tables.of(attention.rope)
-            witness, share = _Witness(attention.cache, rotary), attention.share
+            witness, share = _Witness(attention.cache, rotary), attention.head_shard
             hidden = _through(replace(block, attention=replace(attention, cache=witness)), hidden)
             spec, q, k = witness.spec, torch.cat(witness.queries), torch.cat(witness.keys)
             squares = query_squares(spec, q)
@@ -101,16 +99,7 @@ def _warn_if_coarse(spec: AttentionSpec, errors: list[float]) -> None:
 
 def _through(block: Block, parts: Sequence[Tensor]) -> list[Tensor]:
     """Between its products the block runs the reference, as the fused kernels have yet to be tried."""
-    kernels, unused = block.attention.kernels.unfused(), torch.empty(0)
-    if isinstance(mlp := block.mlp, Moe) and mlp.shared is not None:
-        mlp = replace(mlp, shared=replace(mlp.shared, kernels=kernels))
-    plain = Block(
-        replace(block.attention_norm, kernels=kernels),
-        replace(block.attention, kernels=kernels),
-        replace(block.mlp_norm, kernels=kernels),
-        replace(mlp, kernels=kernels),
-        block.result_norms,
-    )
+    plain, unused = block.with_kernels(block.attention.kernels.unfused()), torch.empty(0)
     results, length = [], 0
     for hidden in parts:
         source, target = (hidden.new_full((1,), slot, dtype=torch.int32) for slot in (min(length, 1), 1))

@@ -11,7 +11,6 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.budgets import claims, find_budgets, spare_bytes
 from kodkod.engine.devices.oom import explaining_memory
 from kodkod.engine.devices.placement import Context, Placement, usage
-from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.calibration_text import sample_tokens
@@ -115,7 +114,7 @@ class LoadedModel:
             fits = iter(measure_fits(segments, sample))
             for segment in segments:
                 for block in segment.blocks:
-                    if isinstance(block.attention, Attention):
+                    if block.attention.cache is not None:
                         block.attention.cache.calibration = next(fits).to(segment.device)
 
     def try_kernels(self, model: Transformer, subject: str = "the model was") -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.devices.placement import Context, whole_pages
-from kodkod.engine.layers.block import CachePlan
+from kodkod.engine.layers.interface import CachePlan
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.spans import DeviceSpan

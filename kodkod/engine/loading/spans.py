@@ -8,7 +8,7 @@ import torch
 
 from kodkod.engine.devices.oom import explaining_memory
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.block import CachePlan
+from kodkod.engine.layers.interface import CachePlan
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel

@@ -16,8 +16,8 @@ from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.interface import AnyLayer
 from kodkod.engine.layers.lora import Apart, Blend, EmbeddingUpdate, Expand, InPlace, LowRank, Update
-from kodkod.engine.layers.mlp import Mlp
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.norm import Norm
 from kodkod.engine.layers.stored_model import StoredModel
@@ -27,7 +27,7 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import OnlyMatrix, Projection, RmsNorm
 from kodkod.kernels.ops.weights import Linear
-from kodkod.models.specs import BlockSpec, MatrixSpec, MlpSpec, NormSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec, NormSpec
 from kodkod.protocol.types import MAX_SCORED_ROWS, Adapter
 
 logger = logging.getLogger(__name__)
@@ -53,10 +53,7 @@ class AdapterStack:
             *(self._cost(b.matrices, [b.attention_norm, b.mlp_norm], rows, item) for b in model.blocks),
             self._cost([model.head], [model.norm], batch_slots + MAX_SCORED_ROWS, item),
         ]
-        return tuple(
-            replace(part, weights=part.weights + cost.weights, scratch=part.scratch + cost.scratch)
-            for part, cost in zip(parts, added, strict=True)
-        )
+        return tuple(part + cost for part, cost in zip(parts, added, strict=True))
 
     def apply(self, segment: Segment, span: range, kernels: Kernels) -> Segment:
         """A segment that shares the weights and the cache of this one, which holds the parts in `span`."""
@@ -93,21 +90,18 @@ class AdapterStack:
         return Footprint(weights, scratch=max(loading, item * rows * (ranks + 2 * widest)))
 
     def _block(self, block: Block, spec: BlockSpec, kernels: Kernels) -> Block:
-        attention, mlp = block.attention, block.mlp
-        if isinstance(mlp, Mlp) and isinstance(spec.mlp, MlpSpec):
-            entry = self._projection(mlp.entry, spec.mlp.matrices[:2], kernels)
-            mlp = replace(mlp, kernels=kernels, entry=entry, down=self._projection(mlp.down, [spec.mlp.down], kernels))
         return Block(
             self._norm(block.attention_norm, spec.attention_norm, kernels),
-            replace(
-                attention,
-                kernels=kernels,
-                entry=self._projection(attention.entry, spec.attention.matrices[:-1], kernels),
-                output=self._projection(attention.output, [spec.attention.output], kernels),
-            ),
+            self._layer(block.attention, spec.attention.matrices, kernels),
             self._norm(block.mlp_norm, spec.mlp_norm, kernels),
-            mlp,
+            block.mlp if spec.mlp.experts else self._layer(block.mlp, spec.mlp.matrices, kernels),
             block.result_norms,
+        )
+
+    def _layer(self, layer: AnyLayer, matrices: Sequence[MatrixSpec], kernels: Kernels) -> AnyLayer:
+        entry = self._projection(layer.entry, matrices[:-1], kernels)
+        return replace(
+            layer, kernels=kernels, entry=entry, output=self._projection(layer.output, matrices[-1:], kernels)
         )
 
     def _head(self, head: Head, kernels: Kernels) -> Head:

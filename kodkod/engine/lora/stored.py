@@ -11,7 +11,7 @@ from kodkod.checkpoint.headers import read_header
 from kodkod.checkpoint.reader import ALL, Checkpoint, Index
 from kodkod.engine.lora.config import MERGE_INSTEAD, read_lora_config
 from kodkod.errors import KodkodError
-from kodkod.models.specs import Architecture, MoeSpec
+from kodkod.models.specs import Architecture
 from kodkod.protocol.types import Adapter
 from kodkod.system.files import is_present
 
@@ -120,8 +120,8 @@ class StoredAdapter:
 
     def _match(self, architecture: Architecture) -> None:
         hidden, vocab, head = architecture.hidden_size, architecture.vocab_size, architecture.head
-        dense = [half for b in architecture.blocks for half in (b.attention, b.mlp) if not isinstance(half, MoeSpec)]
-        matrices = [head, *(matrix for half in dense for matrix in half.matrices)]
+        adaptable_in = (block.attention if block.mlp.experts else block for block in architecture.blocks)
+        matrices = [head, *(matrix for each in adaptable_in for matrix in each.matrices)]
         norms = [architecture.norm, *(n for b in architecture.blocks for n in (b.attention_norm, b.mlp_norm))]
         for matrix in matrices:
             self._claim_pair(matrix.name, _LINEAR_PAIR, matrix.in_features, matrix.out_features)

@@ -47,6 +47,10 @@ class Added:
         return Ready((partial,))
 
 
+def summed(collectives: Collectives | None) -> Join:
+    return alone if collectives is None else Added(collectives)
+
+
 @dataclass(frozen=True)
 class Gathered:
     """Each rank has a run of the outputs."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kodkod.engine.formats.cut import Cut
 from kodkod.engine.formats.stored import StoredLinear
-from kodkod.engine.sharding.exchange import Added, Collectives, Gathered, Join, alone, gather_values
+from kodkod.engine.sharding.exchange import Collectives, Gathered, Join, gather_values, summed
 from kodkod.engine.sharding.shards import Sharder
 
 
@@ -23,10 +23,8 @@ class OutputSharding:
 
     def joins(self, collectives: Collectives | None) -> tuple[Join | None, Join]:
         """Before the matrix, if any, and after it."""
-        if collectives is None:
-            return None, alone
-        if not self.inputs:
-            return None, Added(collectives)
+        if collectives is None or not self.inputs:
+            return None, summed(collectives)
         return Gathered(collectives, self.inputs), Gathered(collectives, self.outputs)
 
 

@@ -14,7 +14,7 @@ from kodkod.engine.synthetic.tensors import Recipe
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.models.shapes import BITS, SHAPES
-from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, MatrixSpec, MoeSpec
+from kodkod.models.specs import Architecture, MatrixSpec
 
 
 class SyntheticCheckpoint(Checkpoint):
@@ -78,23 +78,12 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
     for norm in (architecture.norm, *(norm for block in architecture.blocks for norm in block.norms)):
         recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
     for block in architecture.blocks:
-        recipes |= _plain(block)
+        for tensor, shape in block.plain.items():
+            recipes[tensor] = tensors.normal(shape[-1] ** -0.5 if len(shape) > 1 else 1.0, *shape)
     for attention in architecture.attentions:
         for matrix in attention.matrices[:3] if attention.needs_bias else ():
             recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
     return SyntheticCheckpoint(name, config, recipes, reached)
-
-
-def _plain(block: BlockSpec) -> dict[str, Recipe]:
-    """Those of `BlockSpec.plain`."""
-    recipes, matrices = {}, []
-    if isinstance(net := block.attention, DeltaNetSpec):
-        matrices += [net.strength, net.decay]
-        recipes[f"{net.name}.conv1d.weight"] = tensors.normal(net.taps**-0.5, net.qkv.out_features, 1, net.taps)
-        recipes |= {f"{net.name}.{part}": tensors.normal(1.0, net.value_heads) for part in ("A_log", "dt_bias")}
-    if isinstance(block.mlp, MoeSpec):
-        matrices += [matrix for matrix in (block.mlp.router, block.mlp.shared_gate) if matrix]
-    return recipes | {f"{matrix.name}.weight": tensors.dense(matrix)["weight"] for matrix in matrices}
 
 
 def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict[MatrixSpec, dict[str, Recipe]], float]:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from kodkod.engine.formats.exl2 import ALIGNMENT, WIDTHS, QuantGroup, stored_bits
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec, MoeSpec
+from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
 
@@ -31,9 +31,7 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
         first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
         harms |= zip(block.attention.matrices, first, strict=True)
         mlp = block.mlp
-        for each, count in (
-            [(mlp.experts[0], len(mlp.experts)), (mlp.shared, 1)] if isinstance(mlp, MoeSpec) else [(mlp, 1)]
-        ):
+        for each, count in [(mlp.experts[0], len(mlp.experts)), (mlp.shared, 1)] if mlp.experts else [(mlp, 1)]:
             if each is not None:
                 harms |= {matrix: harm / count for matrix, harm in zip(each.matrices, _MLP_HARM, strict=True)}
     return {matrix: [harm / matrix.size] * -(-matrix.in_features // ALIGNMENT) for matrix, harm in harms.items()}

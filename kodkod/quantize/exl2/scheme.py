@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, MatrixSpec, SelfAttentionSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec
 from kodkod.quantize.exl2 import gptq
 from kodkod.quantize.exl2.allocate import allocate, head_layout, narrowest
 from kodkod.quantize.hessian import Moments
@@ -57,7 +57,7 @@ class Exl2Scheme:
 
     def norms(self, block: BlockSpec) -> Tensors:
         tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
-        if isinstance(block.attention, SelfAttentionSpec) and (norms := block.attention.head_norms):
+        if block.attention.cache == "pages" and (norms := block.attention.head_norms):
             # EXL2 has a row for each head.
             for norm, heads in zip(norms, (block.attention.heads, block.attention.kv_heads), strict=True):
                 tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}

@@ -127,7 +127,7 @@ class Stream:
 
     def traces(self, block: PlainBlock, *, advance: bool = False) -> Iterator[Trace]:
         """Of each half of the block. With `advance`, the rows become its results."""
-        count = _EXPERT_BATCHES if isinstance(block.spec.mlp, MoeSpec) else 1
+        count = _EXPERT_BATCHES if block.spec.mlp.experts else 1
         for first in range(0, len(self.batches), count):
             batches, middles = self.batches[first : first + count], []
             for batch in batches:

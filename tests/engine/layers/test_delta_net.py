@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+from kodkod.engine.layers.interface import Workload
 from kodkod.engine.runner.graphs import CpuRecorder
 from kodkod.errors import KodkodError
 from kodkod.kernels.checks.recurrent import state_step
@@ -29,13 +30,14 @@ from tests.engine.layers.delta_nets import (
     run,
     story,
 )
+from tests.engine.layers.targets import load_target
 from tests.engine.loading.test_footprint import Peak, held_bytes
 from tests.engine.parallel.threads import ThreadCollectives
 from tests.kernels.device import DEVICE, unlaunched, wide
 
 
 def load(sample, slots=STORY_SLOTS):
-    return sample.stored().load(Kernels(CPU, "reference"), slots, None)
+    return sample.stored().load(load_target(Kernels(CPU, "reference"), slots=slots))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,10 @@ def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, reque
         request.addfinalizer((stack := contextlib.ExitStack()).close)
         stack.enter_context(unlaunched())
     sample, kernels = Sample(tmp_path, REAL), Kernels(CPU, choice)
-    layer, footprint = sample.stored().load(kernels, 3, None), sample.stored().footprint(kernels.costs, 200, 1)
+    layer, footprint = (
+        sample.stored().load(load_target(kernels, slots=3)),
+        sample.stored().footprint(Workload(kernels.costs, 200, 1)),
+    )
     assert layer.recurrence.states.nbytes + layer.recurrence.history.nbytes == 3 * footprint.state
     assert held_bytes(layer) == pytest.approx(footprint.weights + 3 * footprint.state, rel=0.01)
     x = sample.inputs(200).to(kernels.device, kernels.dtype)
@@ -103,7 +108,9 @@ def shared_story(sample, split, choice, x, story=story):
     barrier, turn, table = threading.Barrier(len(split)), threading.Lock(), [None] * len(split)
     collectives = [ThreadCollectives(rank, table, barrier, turn) for rank in range(len(split))]
     kernels = partial(Kernels, DEVICE if choice == "portable" else CPU, choice, self_check=False)
-    layers = [sample.stored(each.rank, split).load(kernels(), STORY_SLOTS, each) for each in collectives]
+    layers = [
+        sample.stored(each.rank, split).load(load_target(kernels(), each, slots=STORY_SLOTS)) for each in collectives
+    ]
 
     def in_turn(layer):
         with turn:
@@ -132,8 +139,8 @@ def test_shares_add_up_to_the_whole(tmp_path, format, share):
     expected = sample.expected(x)
     for got, tokens in shared_story(sample, split, "reference", x):
         torch.testing.assert_close(got, expected[tokens], atol=1e-4, rtol=0)
-    whole = sample.stored().footprint(Costs(), 8, 1)
-    shares = [sample.stored(rank, split).footprint(Costs(), 8, 1) for rank in range(len(split))]
+    whole = sample.stored().footprint(Workload(Costs(), 8, 1))
+    shares = [sample.stored(rank, split).footprint(Workload(Costs(), 8, 1)) for rank in range(len(split))]
     assert sum(share.state for share in shares) == whole.state
     assert shape.key_dim < 128 or sum(share.weights for share in shares) < 1.02 * whole.weights
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.layers.interface import Workload
 from kodkod.engine.runner import graphs
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
@@ -17,6 +18,7 @@ from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.reference.experts import ReferenceExperts
 from tests.engine.layers import moes
 from tests.engine.layers.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write
+from tests.engine.layers.targets import load_target
 from tests.engine.loading.test_footprint import Peak, held_bytes
 from tests.engine.parallel.threads import ThreadCollectives
 from tests.kernels.device import DEVICE, slow_if_virtual
@@ -29,7 +31,7 @@ slow = pytest.mark.slow
 def test_the_reference_is_transformers_block(tmp_path, family, name):
     spec, x = spec_of(family, total=4, inner=96), inputs(9)
     checkpoint = write(tmp_path, spec, FORMATS[name])
-    got = run(stored(checkpoint, spec).load(Kernels(CPU, "reference"), None), x)
+    got = run(stored(checkpoint, spec).load(load_target(Kernels(CPU, "reference"))), x)
     assert error(got, moes.expected(family, checkpoint, spec, x)) < 1e-5
 
 
@@ -49,7 +51,7 @@ def test_the_reference_is_transformers_block(tmp_path, family, name):
 def test_every_backend_gives_the_same_layer(tmp_path, choice, name, tolerance):
     spec, x = spec_of("qwen3.5", total=4), inputs(3)
     checkpoint, kernels = write(tmp_path, spec, FORMATS[name]), Kernels(CPU if choice == "auto" else DEVICE, choice)
-    got = run(stored(checkpoint, spec).load(kernels, None), x.to(kernels.device, kernels.dtype))
+    got = run(stored(checkpoint, spec).load(load_target(kernels)), x.to(kernels.device, kernels.dtype))
     assert "reference" not in kernels.describe()
     assert error(got, moes.expected("qwen3.5", checkpoint, spec, x)) < tolerance
 
@@ -58,7 +60,7 @@ def test_every_backend_gives_the_same_layer(tmp_path, choice, name, tolerance):
 def test_a_recorded_step_follows_new_routes(tmp_path, offload):
     spec, (first, second) = spec_of("qwen3.5"), inputs(4).chunk(2)
     checkpoint, kernels = write(tmp_path, spec, moes.dense), Kernels(CPU, "reference")
-    moe = stored(checkpoint, spec).load(kernels, None, offload and Kernels(CPU, offload))
+    moe = stored(checkpoint, spec).load(load_target(kernels, offload=offload and Kernels(CPU, offload)))
     given, out = first.clone(), torch.zeros_like(first)
     replay = graphs.CpuRecorder().capture(lambda: out.copy_(run(moe, given)))
     given.copy_(second)
@@ -77,7 +79,9 @@ def test_ranks_split_by_expert_and_add_up_once(tmp_path, name, choice, split):
     collectives = [ThreadCollectives(rank, table, barrier, turn) for rank in range(len(split))]
     fractions = tuple(size / sum(split) for size in split)
     shares = [stored(checkpoint, spec, Shard(rank, fractions)) for rank in range(len(split))]
-    layers = [share.load(Kernels(CPU, choice), own) for share, own in zip(shares, collectives, strict=True)]
+    layers = [
+        share.load(load_target(Kernels(CPU, choice), own)) for share, own in zip(shares, collectives, strict=True)
+    ]
 
     def in_turn(moe):
         with turn:
@@ -105,7 +109,9 @@ def test_ranks_take_turns_at_a_spare_expert_and_each_needs_one():
 def test_offloaded_experts_take_and_give_fp16(tmp_path, choice):
     spec, x = spec_of("qwen3.5"), inputs(9)
     checkpoint = write(tmp_path, spec, moes.dense)
-    moe = stored(checkpoint, spec).load(Kernels(DEVICE, "portable").unfused(), None, Kernels(CPU, choice))
+    moe = stored(checkpoint, spec).load(
+        load_target(Kernels(DEVICE, "portable").unfused(), offload=Kernels(CPU, choice))
+    )
     got = torch.cat([run(moe, part) for part in x.to(DEVICE, torch.float16).split([2, 5, 2])])
     assert got.dtype == torch.float16 and error(got, moes.expected("qwen3.5", checkpoint, spec, x)) < 3e-3
 
@@ -125,7 +131,7 @@ def test_a_graph_is_cut_at_offloaded_experts(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: order.append("graph") or launch(graph))
     spec, (first, second) = spec_of("qwen3.5"), inputs(4).chunk(2)
     checkpoint = write(tmp_path, spec, moes.dense)
-    moe = stored(checkpoint, spec).load(Kernels(DEVICE, "reference"), None, Kernels(CPU, "reference"))
+    moe = stored(checkpoint, spec).load(load_target(Kernels(DEVICE, "reference"), offload=Kernels(CPU, "reference")))
     given = first.to(DEVICE, torch.float16)
     out = torch.zeros_like(given)
     replay = graphs.CudaRecorder(DEVICE).capture(lambda: out.copy_(run(moe, run(moe, given))))
@@ -149,7 +155,7 @@ def test_a_backend_that_gets_an_expert_wrong_steps_down(tmp_path, monkeypatch, c
     checkpoint, kernels = write(tmp_path, spec, moes.dense), Kernels(CPU, "auto")
     kernels.self_check = True
     with caplog.at_level(logging.WARNING):
-        moe = stored(checkpoint, spec).load(kernels, None)
+        moe = stored(checkpoint, spec).load(load_target(kernels))
     assert ("mixture of experts failed its check" in caplog.text) == (fault is not None)
     assert (kernels.describe() == "reference") == (fault is not None)
     assert error(run(moe, x), moes.expected("mixtral", checkpoint, spec, x)) < 1e-5
@@ -186,7 +192,7 @@ def test_an_experts_bias_is_not_dropped_in_silence(tmp_path):
     spec = spec_of("mixtral")
     checkpoint = write(tmp_path, spec, moes.gptq, {"experts.2.up_proj.bias": torch.ones(128).half()})
     with pytest.raises(KodkodError, match=r"experts\.2\.up_proj .* has a bias"):
-        stored(checkpoint, spec).load(Kernels(CPU, "reference"), None)
+        stored(checkpoint, spec).load(load_target(Kernels(CPU, "reference")))
 
 
 @pytest.mark.parametrize("name", ["uneven exl2", "uneven exl3", "fp16"])
@@ -197,9 +203,9 @@ def test_planned_weights_are_the_files_and_offloading_moves_the_experts(tmp_path
     sizes = {name: checkpoint.info(name).nbytes for name in checkpoint if not name.endswith("mul1")}
     experts = sum(size for name, size in sizes.items() if name.startswith("experts."))
     layer, costs = stored(checkpoint, spec), Costs(False, on_cpu_backend=True)
-    assert layer.footprint(Costs(), 64, 4).weights == sum(sizes.values())
-    assert layer.footprint(Costs(), 64, 4, offloaded=True).weights == sum(sizes.values()) - experts
-    assert experts < layer.expert_footprint(costs, 64, 4).weights < 1.1 * experts
+    assert layer.footprint(Workload(Costs(), 64, 4)).weights == sum(sizes.values())
+    assert layer.footprint(Workload(Costs(), 64, 4, offloaded=True)).weights == sum(sizes.values()) - experts
+    assert experts < layer.expert_footprint(Workload(costs, 64, 4)).weights < 1.1 * experts
 
 
 @pytest.mark.parametrize(
@@ -214,7 +220,7 @@ def test_planned_weights_are_the_files_and_offloading_moves_the_experts(tmp_path
 def test_the_plan_covers_what_a_layer_holds_and_what_a_step_takes(tmp_path, choice, name):
     spec, kernels = spec_of("qwen3.5", hidden=256), Kernels(DEVICE if choice == "tuned" else CPU, choice)
     layer, x = stored(write(tmp_path, spec, FORMATS[name]), spec), inputs(12, 256).to(kernels.device, kernels.dtype)
-    planned, moe = layer.footprint(kernels.costs, len(x), 1), layer.load(kernels, None)
+    planned, moe = layer.footprint(Workload(kernels.costs, len(x), 1)), layer.load(load_target(kernels))
     with Peak() as peak:
         run(moe, x)
     assert held_bytes(moe) == pytest.approx(planned.weights, rel=0.03)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.block import CachePlan
+from kodkod.engine.layers.interface import CachePlan
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.loader import load_base

@@ -210,7 +210,7 @@ def test_the_largest_inputs_make_no_nan(tmp_path):
     adapters = (Adapter(random_adapter(tmp_path / "lora", folder, tensors=tensors)),)
     model = load(folder, adapters=adapters, devices=(str(DEVICE),), kernels="portable")
     x = torch.full((1, 96), 60000.0, dtype=torch.float16, device=DEVICE)
-    assert not model.segments[0].blocks[0].mlp.down.start(x).values()[0].isnan().any()
+    assert not model.segments[0].blocks[0].mlp.output.start(x).values()[0].isnan().any()
 
 
 @pytest.mark.parametrize("device", DEVICES)

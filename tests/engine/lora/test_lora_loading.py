@@ -152,7 +152,7 @@ def test_replaced_adapters_are_freed_though_their_kernels_were_tried(tmp_path, m
     monkeypatch.setattr(loader, "Kernels", trying)
     base = base_of(model, kernels="reference", adapters=(Adapter(random_adapter(tmp_path / "lora", model)),))
     running = adapter_swap.AdapterSwapper(base, Tokenizer(model))
-    projection = weakref.ref(running._model.segments[0].blocks[0].mlp.down)
+    projection = weakref.ref(running._model.segments[0].blocks[0].mlp.output)
     assert isinstance(projection(), LowRank)
     running.set_adapters(())
     assert projection() is None

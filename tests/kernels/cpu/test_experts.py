@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kodkod.engine.layers.expert_reader import ExpertReader, find_experts
+from kodkod.engine.layers.moe import ExpertReader, find_experts
 from kodkod.engine.runner.graphs import Tape
 from kodkod.kernels.cpu import expert_costs, experts
 from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
@@ -13,6 +13,7 @@ from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.reference.experts import ReferenceExperts
 from tests.engine.layers import moes
 from tests.engine.layers.moes import CPU, FORMATS, error, inputs, run, spec_of, stored, write
+from tests.engine.layers.targets import load_target
 from tests.kernels.cpu.isas import BEST, every_isa
 
 TOLERANCES = {"fp32": 1e-5, "uneven exl2": 3e-2, "uneven exl3": 2e-3, "gptq": 3e-2}
@@ -71,7 +72,7 @@ def test_a_step_is_one_program_of_as_many_stages_for_any_number_of_experts(tmp_p
     for total in (3, 24):
         (folder := tmp_path / str(total)).mkdir()
         spec, (first, second) = spec_of("qwen3.5", total, hidden=64, inner=32), inputs(6, 64).chunk(2)
-        moe = stored(write(folder, spec, moes.exl2), spec).load(Kernels(CPU, "auto"), None)
+        moe = stored(write(folder, spec, moes.exl2), spec).load(load_target(Kernels(CPU, "auto")))
         recording, given = Recording(), first.clone()
         with recording.active(), Tape(lambda: pytest.fail("torch has work between the stages")):
             out = run(moe, run(moe, given))

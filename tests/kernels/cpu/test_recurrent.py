@@ -23,12 +23,13 @@ from tests.engine.layers.delta_nets import (
     run,
     story,
 )
+from tests.engine.layers.targets import load_target
 from tests.kernels.cpu.isas import every_isa
 from tests.kernels.cpu.test_other_processors import assembly
 
 
 def load(sample):
-    layer = sample.stored().load(Kernels(CPU, "auto"), STORY_SLOTS, None)
+    layer = sample.stored().load(load_target(Kernels(CPU, "auto"), slots=STORY_SLOTS))
     assert isinstance(layer.recurrence, CpuRecurrence)
     return layer
 

@@ -30,6 +30,7 @@ from tests.engine.layers.delta_nets import (
     run,
     story,
 )
+from tests.engine.layers.targets import load_target
 from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target
 
 ONE_HEAD = RecurrentShape(1, 1, 16, 16, 4)
@@ -39,7 +40,7 @@ pytestmark = WIDE
 
 
 def load(sample, backend_name="portable"):
-    layer = sample.stored().load(Kernels(DEVICE, backend_name, self_check=False), STORY_SLOTS, None)
+    layer = sample.stored().load(load_target(Kernels(DEVICE, backend_name, self_check=False), slots=STORY_SLOTS))
     assert isinstance(layer.recurrence, TritonRecurrence)
     return layer
 
@@ -152,10 +153,10 @@ def test_a_wrong_kernel_is_replaced_by_the_reference(tmp_path, monkeypatch, capl
         if kernel is recurrent.finish_chunks:
             arguments[5].history.zero_()
 
-    assert isinstance(stored.load(kernels(), 1, None).recurrence, TritonRecurrence)
+    assert isinstance(stored.load(load_target(kernels(), slots=1)).recurrence, TritonRecurrence)
     monkeypatch.setattr(recurrent, "launch", without_history)
     with caplog.at_level(logging.WARNING):
-        assert isinstance(stored.load(kernels(), 1, None).recurrence, ReferenceRecurrence)
+        assert isinstance(stored.load(load_target(kernels(), slots=1)).recurrence, ReferenceRecurrence)
     assert "The portable recurrent state failed its check" in caplog.text
 
 
