@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import NoReturn
 
@@ -51,10 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _serve(options: argparse.Namespace) -> NoReturn:
     _on_stop_signal(lambda: _exit_at_once(0))  # until the server takes over, there is nothing to clean up
-    from kodkod.settings.load import load_settings
-
     with logs.held_back():  # the settings have warnings, and also say what form those take
-        settings = load_settings(flags.given(options), os.environ, options.config)
+        settings = flags.settings_of(options, warn_ignored=True)
         logs.use_format(as_json=settings.log_format == "json")
     logging.captureWarnings(True)
     logging.getLogger("kodkod").setLevel(settings.log_level)
@@ -91,7 +90,7 @@ def _download(options: argparse.Namespace) -> None:
 
 
 def _repository_among(patterns: list[str]) -> str:
-    """argparse gives REPO to --include or --exclude when it comes after them."""
+    """Find REPO, which argparse gives to --include or --exclude when it follows them."""
     if len(patterns) > 1:
         for word in reversed(patterns):
             if "/" in word and not set("*?[") & set(word):
@@ -104,21 +103,14 @@ def _convert(options: argparse.Namespace) -> None:
     convert.run(options, before_writing=lambda: _on_stop_signal(_unwind))  # from then on there are files to tidy
 
 
-def _eval(options: argparse.Namespace) -> None:
-    _on_stop_signal(lambda: _exit_at_once(INTERRUPTED))
-    evaluation.run(options)
-
-
-def _bench(options: argparse.Namespace) -> int:
-    _on_stop_signal(lambda: _exit_at_once(INTERRUPTED))  # rather than wait for open streams
-    return bench.run(options)
+def _stoppable(run: Callable[[argparse.Namespace], int | None], options: argparse.Namespace) -> int | None:
+    _on_stop_signal(lambda: _exit_at_once(INTERRUPTED))  # nothing needs tidying, and open streams would delay the exit
+    return run(options)
 
 
 def _join(options: argparse.Namespace) -> None:
     _on_stop_signal(lambda: _exit_at_once(0))
-    from kodkod.settings.load import load_settings
-
-    settings = load_settings(flags.given(options), os.environ, options.config, warn_ignored=False)
+    settings = flags.settings_of(options)
     if not settings.model_name:
         raise KodkodError("No model is given. Run: kodkod join HOST:PORT MODEL, with a copy of the server's model.")
     folder = fetched(locate(settings.model_name, settings.revision, settings.model_dir))
@@ -135,7 +127,7 @@ def _on_stop_signal(action: Callable[[], None]) -> None:
 
 
 def _exit_at_once(status: int) -> NoReturn:
-    """A normal exit would wait for the threads of an unfinished download."""
+    """Exit without clean-up, since a normal exit would wait for the threads of an unfinished download."""
     sys.stdout.flush()
     os._exit(status)
 
@@ -158,8 +150,8 @@ def _parser() -> argparse.ArgumentParser:
         ("join", "lend GPUs to a server on another machine", _add_join_flags, _join),
         ("download", "download a model into model_dir", _add_download_flags, _download),
         ("convert", "quantize a model to EXL3 or EXL2", convert.add_flags, _convert),
-        ("eval", "measure perplexity and KL divergence", evaluation.add_flags, _eval),
-        ("bench", "measure a model's or a server's speed", bench.add_flags, _bench),
+        ("eval", "measure perplexity and KL divergence", evaluation.add_flags, partial(_stoppable, evaluation.run)),
+        ("bench", "measure a model's or a server's speed", bench.add_flags, partial(_stoppable, bench.run)),
         ("doctor", "check this machine and its GPUs", doctor.add_flags, doctor.run),
     ):
         command = commands.add_parser(name, help=summary, allow_abbrev=False)

@@ -7,7 +7,7 @@ class KodkodError(Exception):
     """A failure that the user can mend. The message names the cause and the fix, and is shown without a traceback."""
 
     def __str__(self) -> str:
-        """It may quote a download, and whoever catches it may print it."""
+        """The message, escaped: it may quote a download, and whoever catches the error may print it."""
         return as_text(super().__str__())
 
 

@@ -13,8 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import torch
-
 from kodkod.chat.controls import Controls
 from kodkod.chat.endings import Endings, endings
 from kodkod.chat.prompt import Writer
@@ -23,6 +21,7 @@ from kodkod.checkpoint.folder import check_draft, check_folder
 from kodkod.checkpoint.versions import has_changed, version_of
 from kodkod.engine.core import Engine
 from kodkod.engine.devices.budgets import check_room
+from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.process.adapter_swap import load_engine
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError
@@ -70,37 +69,29 @@ def load(
     """Load the model in `folder`, and any draft model in `draft_model`. Either may be a Hugging Face id, as a string.
     The other options mean what they do for `kodkod serve`. Raises `KodkodError`."""
     given = {name: value for name, value in locals().items() if name in KEYS and KEYS[name].per_model}
-    if not isinstance(folder, str | os.PathLike):
-        raise wrong_value("folder", folder, "a path or a Hugging Face id")
-    if not isinstance(revision, str | None):
-        raise wrong_value("revision", revision, "the name of a branch, a tag or a commit")
-    _check_draft_choice(draft_mode, draft_model)
-    settings, source = as_settings(given), _located(folder, revision)
+    if draft_mode not in ("model", "ngram", "disabled"):
+        raise wrong_value("draft_mode", draft_mode, "one of model, ngram, disabled")
+    if draft_model is not None and draft_mode != "model":
+        raise wrong_value("draft_mode", draft_mode, "'model' if a draft_model is given")
+    settings, source = as_settings(given), _located("folder", folder, revision)
     if draft_model is not None and settings.draft_num_tokens != 0:
-        draft_folder = fetched(_located(draft_model, None))
+        draft_folder = fetched(_located("draft_model", draft_model))
         settings = replace(settings, draft_model_dir=Path(), draft_model_name=str(draft_folder))
     options = settings.load_options(Path())
     return Model(replace(options, folder=fetched(source, functools.partial(check_room, options))))
 
 
-def _located(name: str | os.PathLike[str], revision: str | None) -> Path | Repository:
-    """A path object is never taken for a Hugging Face id."""
+def _located(argument: str, name: object, revision: object = None) -> Path | Repository:
+    """Where a model is. A path object is never taken for a Hugging Face id."""
+    if not isinstance(name, str | os.PathLike):
+        raise wrong_value(argument, name, "a path or a Hugging Face id")
+    if not isinstance(revision, str | None):
+        raise wrong_value("revision", revision, "the name of a branch, a tag or a commit")
     if isinstance(name, str):
         return locate(name, revision)
     if revision:
         raise wrong_value("revision", revision, "None for a folder on this machine")
     return Path(name).expanduser()
-
-
-def _check_draft_choice(mode: str, folder: str | os.PathLike[str] | None) -> None:
-    if mode not in ("model", "ngram", "disabled"):
-        raise wrong_value("draft_mode", mode, "one of model, ngram, disabled")
-    if folder is None:
-        return
-    if not isinstance(folder, str | os.PathLike):
-        raise wrong_value("draft_model", folder, "a path or a Hugging Face id")
-    if mode != "model":
-        raise wrong_value("draft_mode", mode, "'model' if a draft_model is given")
 
 
 class Model:
@@ -164,7 +155,7 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
     ) -> Generator[str, None, None]:
-        """What `generate` returns, in pieces as they are made. Closing or dropping the stream cancels the rest."""
+        """Yield the text of `generate` in pieces as they are made. Closing or dropping the stream cancels it."""
         sampling = Sampling(
             temperature=as_number("temperature", temperature),
             top_k=as_integer("top_k", top_k),
@@ -193,8 +184,7 @@ class Model:
         """Free the model's memory. Its open streams, and later calls, raise `KodkodError`."""
         with self._lock:
             self._free()
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -266,7 +256,7 @@ class Model:
 
 
 def _free(engines: list[Engine], rank_groups: list[RankGroup]) -> None:
-    """When a model is closed or dropped, and at exit. The engine's graphs must go before the ranks' group does."""
+    """Free a model when it is closed or dropped, and at exit. Its graphs must go before the rank group does."""
     engines.clear()
     for rank_group in rank_groups:
         gc.collect()

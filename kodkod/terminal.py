@@ -14,7 +14,7 @@ _NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\
 
 
 def as_text(text: str) -> str:
-    """With an escape such as \\x1b in place of each character that a terminal would obey."""
+    """The text, with an escape such as \\x1b in place of each character that a terminal would obey."""
     return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -30,12 +30,12 @@ def tell(text: str) -> None:
 
 
 def tell_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """For `sys.excepthook`, since any exception may quote a file."""
+    """A `sys.excepthook` that escapes the traceback, since any exception may quote a file."""
     tell("".join(traceback.format_exception(kind, error, trace)).rstrip())
 
 
 def is_watched() -> bool:
-    """Whether standard output is a terminal and nothing more. That of a container's first process is also its log."""
+    """Whether standard output is only a terminal. The output of a container's first process is also its log."""
     if not sys.stdout.isatty():
         return False
     with suppress(OSError):
@@ -50,7 +50,7 @@ class _TextOnly(io.TextIOWrapper):
 
 
 def guard_output() -> None:
-    """Escape all that Python code prints from here on. For a worker, whose libraries quote a model's files."""
+    """Escape all that Python code prints from here on, as a worker must: its libraries quote a model's files."""
 
     def guarded(stream: TextIO) -> TextIO:
         file = open(stream.fileno(), "wb", closefd=False)  # noqa: SIM115

@@ -78,7 +78,7 @@ _BY_COMMAND = {"convert": _CONVERTING, "download": _DOWNLOADING, "doctor": {}}
 
 
 def known_advice(command: str, own: Collection[str], flag: str) -> str | None:
-    """For another program's flag. `own` are the command's."""
+    """The advice for another program's flag, if there is any. `own` are the flags of this command."""
     for advice, flags in _BY_COMMAND.get(command, _LOADING).items():
         if {flag, flag.replace("_", "-")} & set(flags.split()) and set(re.findall(r"--[a-z-]+", advice)) <= set(own):
             return advice

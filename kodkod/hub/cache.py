@@ -89,7 +89,7 @@ def _size(source: Repository, path: str) -> int | None:
 
 
 def _first_bytes(source: Repository, path: str, count: int) -> bytes:
-    """huggingface_hub's own reader of headers would take in a whole file from a server that ignores ranges."""
+    """The start of a file. huggingface_hub's reader would take in all of it from a server that ignores ranges."""
     data = bytearray()
     with streamed(file_url(source, path), f"0-{count - 1}", source.token) as response:
         for piece in response.iter_bytes():
@@ -107,7 +107,7 @@ def _checked_config(path: Path, source: Repository) -> dict[str, Any]:
 
 
 def _least_memory(config: Mapping[str, Any], file_bytes: int) -> int:
-    """Files may hold tensors that are never loaded, and a GPU halves weights of 32 bits."""
+    """A lower bound on the weights' memory: some tensors are never loaded, and a GPU halves those of 32 bits."""
     narrow = config.get("quantization_config") or "16" in str(config.get("dtype") or config.get("torch_dtype"))
     return int(file_bytes * (0.9 if narrow else 0.45))
 

@@ -80,7 +80,7 @@ def _choose(source: Repository, wanted: Download, target: Path) -> list[RemoteFi
 
 
 def _lifted(files: list[RemoteFile]) -> tuple[str, list[RemoteFile]]:
-    """Files that all lie in one model's folder make only that folder, so that another can come beside it."""
+    """Split off the model's folder if all files lie in it, so that another model can later come beside it."""
     folders = model_folders([file.name for file in files])
     if len(folders) != 1 or not all(file.name.startswith(f"{folders[0]}/") for file in files):
         return "", files

@@ -39,21 +39,11 @@ class Transfer:
 
     def ask(self, question: Callable[[], T]) -> T:
         """Make one call to the Hub that can be cancelled, and explain its errors."""
-
-        def answer() -> T:
-            with explained(self.source):
-                return patiently(question, self._abandoned.wait)
-
-        return self._run([answer])[0]
+        return self._run([explained(self.source)(partial(patiently, question, self._abandoned.wait))])[0]
 
     def fetch(self, parts: dict[RemoteFile, Path], tick: Callable[[], None]) -> list[RemoteFile]:
         """Complete each file at its path, and return those that came out damaged."""
-
-        def complete(file: RemoteFile) -> bool:
-            self._fill(file, parts[file])
-            return self._matches(file, parts[file])
-
-        return self._damaged(list(parts), self._run([partial(complete, file) for file in parts], tick))
+        return self._damaged(list(parts), self._run([partial(self._complete, *pair) for pair in parts.items()], tick))
 
     def compare(self, paths: dict[RemoteFile, Path]) -> list[RemoteFile]:
         """The files whose copies have other contents."""
@@ -74,10 +64,11 @@ class Transfer:
                 self._abandoned.set()
             raise
 
-    def _fill(self, file: RemoteFile, part: Path) -> None:
+    def _complete(self, file: RemoteFile, part: Path) -> bool:
+        """Fetch what `part` lacks, and say whether it then has the listed hash."""
         with self._writing:
             if self._abandoned.is_set():
-                return
+                return False
             output = open(os.open(part, os.O_WRONLY | os.O_CREAT, 0o666), "wb")  # noqa: SIM115
         with output:
             failures = 0
@@ -92,6 +83,7 @@ class Transfer:
                 if failures:
                     self._abandoned.wait(RETRY_SECONDS[failures - 1])
             os.fsync(output.fileno())
+        return self._matches(file, part)
 
     def _copy(self, file: RemoteFile, start: int, output: BinaryIO) -> Exception | None:
         """Make one request. A connection's fault is returned, while a disk's fault or a demand to wait is raised."""

@@ -1,6 +1,7 @@
 """The flags of `kodkod serve`: one for each key, TabbyAPI's included. Only the standard library is used."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -57,6 +58,13 @@ def given(options: argparse.Namespace) -> dict[str, str]:
             raise KodkodError(f"Two models are given, '{options.model}' and '{flags['model_name']}'. Remove one.")
         flags["model_name"] = options.model
     return flags
+
+
+def settings_of(options: argparse.Namespace, *, warn_ignored: bool = False) -> Settings:
+    """The settings that a command runs with: its flags, over the variables and the files."""
+    from kodkod.settings.load import load_settings  # needs PyYAML, which `bench` runs without
+
+    return load_settings(given(options), os.environ, options.config, warn_ignored=warn_ignored)
 
 
 def attach_values(arguments: Sequence[str]) -> list[str]:

@@ -18,7 +18,7 @@ DEFAULT_FILE = Path("config.yml")
 def load_settings(
     flags: Mapping[str, str], environment: Mapping[str, str], file: Path | None = None, *, warn_ignored: bool = True
 ) -> Settings:
-    """`flags` maps key names to their text on the command line."""
+    """Merge all sources. `flags` maps key names to their text on the command line."""
     read_default = DEFAULT_FILE.exists() and not (file and file.resolve() == DEFAULT_FILE.resolve())
     given = [
         sources.from_file(DEFAULT_FILE) if read_default else {},

@@ -26,7 +26,7 @@ _FOLDERS_OF = {"lora_dir": "loras", "draft_model_dir": "draft_model_name"}
 def settings_for(
     base: Settings, folder: Path, requested: Mapping[str, Any] | None = None, *, configured: bool
 ) -> Settings:
-    """`requested` is the body of a load request. `configured` is true for the start-up model."""
+    """The settings for the model in `folder`, given a load request's body. The start-up model is `configured`."""
     body = sources.from_json({name: value for name, value in (requested or {}).items() if name not in _NOT_SETTINGS})
     file = sources.from_file(folder / MODEL_FILE) if os.path.exists(folder / MODEL_FILE) else {}
     sources.review_ignored([body, file])
@@ -76,7 +76,7 @@ def _per_model(source: sources.SettingSource, base: Settings) -> dict[str, Any]:
 
 
 def _lay_over(weaker: Settings, values: dict[str, Any]) -> Settings:
-    """What a source asks for is not undone by a related key that it left out."""
+    """Apply a stronger source's values, so that no related key that it left out undoes them."""
     implied: dict[str, Any] = {}
     length, cache = values.get("max_seq_len"), values.get("cache_size")
     if length and isinstance(weaker.cache_size, int) and length > weaker.cache_size:

@@ -41,8 +41,8 @@ class Key:
             case "variables" | "adapters":
                 return self.parse_item(given)
             case "text":
-                return self.parse_item(values.as_text(given))
-        return self.parse_item(values.as_text(given).strip())
+                return self.parse_item(values.flag_text(given))
+        return self.parse_item(values.flag_text(given).strip())
 
     def accepts(self, text: str) -> bool:
         try:
@@ -252,16 +252,10 @@ class Settings:
         name = self.draft_model_name if self.draft_mode == "model" else None
         if not (name or self.draft_mode == "ngram") or self.draft_num_tokens == 0:
             return None
+        folder = self.draft_model_dir / name if name else None
+        own = {item.name: getattr(self, key) for item in fields(Drafting) if (key := f"draft_{item.name}") in KEYS}
         return Drafting(
-            folder=self.draft_model_dir / name if name else None,
-            tokens=self.draft_num_tokens,
-            dynamic=self.dynamic_draft,
-            match_min=self.ngram_match_min,
-            cache_mode=self.draft_cache_mode,
-            gpu_split=self.draft_gpu_split,
-            rope_scale=self.draft_rope_scale,
-            rope_alpha=self.draft_rope_alpha,
-            rope_yarn=self.draft_rope_yarn,
+            folder, tokens=self.draft_num_tokens, dynamic=self.dynamic_draft, match_min=self.ngram_match_min, **own
         )
 
     def load_options(self, folder: Path) -> LoadOptions:

@@ -38,7 +38,7 @@ class Given:
 
 
 SettingSource = dict[str, Given]
-"""By the key's present name. Keys with no effect are among them."""
+"""What one source sets, by each key's present name. Ignored keys are included."""
 
 
 def from_file(path: Path) -> SettingSource:
@@ -91,7 +91,7 @@ def from_flags(flags: Mapping[str, str]) -> SettingSource:
 
 
 def from_json(body: Mapping[str, Any]) -> SettingSource:
-    """A load request."""
+    """The settings in the body of a load request."""
     source = {}
     for written, value in flattened(body).items():
         if values.is_unset(value):
@@ -105,7 +105,7 @@ def from_json(body: Mapping[str, Any]) -> SettingSource:
 
 
 def flattened(body: Mapping[str, Any]) -> dict[str, Any]:
-    """A load request is flat but for the draft model's keys. Other sections of config.yml may be pasted in too."""
+    """A load request's keys without sections. The draft model has one, and others may be pasted from config.yml."""
     flat: dict[str, Any] = {}
     for written, value in body.items():
         if SECTIONS.get(written) == "draft_model" and isinstance(value, Mapping):
@@ -203,7 +203,7 @@ def _suggest(section: str, name: str, has_keys: bool) -> tuple[str | None, str |
 
 
 def _adopt(source: SettingSource, name: str, given: Given, advice: str) -> None:
-    """A key outside its section applies, unless its section has it too."""
+    """Apply a key that stands outside its section, unless its section has it too."""
     if name in source:
         logger.warning("%s is ignored in favour of %s.", given.where, source[name].where)
     else:

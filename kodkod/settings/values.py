@@ -20,7 +20,7 @@ def is_unset(given: object) -> bool:
     return given is None or (isinstance(given, str) and given.strip().lower() in ("", "none", "null"))
 
 
-def as_text(given: object) -> str:
+def flag_text(given: object) -> str:
     """A JSON value as it would be written in a flag. A list is joined, as in `cache_mode: [8, 4]`."""
     items = given if isinstance(given, list | tuple) else [given]
     if any(isinstance(item, Mapping | list | tuple) for item in items):
@@ -30,16 +30,16 @@ def as_text(given: object) -> str:
 
 def words(given: object) -> list[str]:
     """The items of a list whose items hold no spaces."""
-    return [word for word in re.findall(r"[^\s,\[\]'\"]+", as_text(given)) if not is_unset(word)]
+    return [word for word in re.findall(r"[^\s,\[\]'\"]+", flag_text(given)) if not is_unset(word)]
 
 
 def names(given: object) -> list[str]:
     """The items of a list whose items may hold spaces."""
     if not isinstance(given, list | tuple):
-        text = as_text(given).strip()
+        text = flag_text(given).strip()
         inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
         given = [item.strip().strip("'\"") for item in inner.split(",")]
-    return [as_text(item).strip() for item in given if not is_unset(item)]
+    return [flag_text(item).strip() for item in given if not is_unset(item)]
 
 
 def number(text: str) -> float | None:
@@ -193,9 +193,9 @@ def _adapter(item: object) -> tuple[str, float] | None:
         parts = {key_name(str(key)): value for key, value in item.items() if not is_unset(value)}
         if other := sorted(parts.keys() - {"name", "scaling"}):
             raise KodkodError(f"a LoRA has a name and a scaling, but no '{other[0]}'.")
-        name, scaling = as_text(parts.get("name", "")), as_text(parts.get("scaling", 1))
+        name, scaling = flag_text(parts.get("name", "")), flag_text(parts.get("scaling", 1))
     else:
-        name, colon, scaling = as_text(item).rpartition(":")
+        name, colon, scaling = flag_text(item).rpartition(":")
         if not colon or number(scaling.strip()) is None:
-            name, scaling = as_text(item), "1"
+            name, scaling = flag_text(item), "1"
     return None if is_unset(name) else (name.strip(), amount(scaling.strip()))

@@ -25,7 +25,7 @@ _MOST_VALUES, _MOST_TEXT, _MOST_DEPTH = 300_000, 20_000_000, 32
 
 class _Loader(yaml.SafeLoader):
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
-        """JSON escapes some characters as two halves, which PyYAML leaves apart."""
+        """Join the surrogate pairs in which JSON escapes some characters, since PyYAML leaves them apart."""
         node = super().compose_scalar_node(anchor)
         try:
             node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
@@ -44,7 +44,7 @@ def read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
 
 
 def parse_entries(data: bytes, source: str) -> list[tuple[str, yaml.Node]]:
-    """Like `read_entries`, for the bytes of the file that `source` names."""
+    """The top-level names and values in the bytes of the file that `source` names."""
     root = compose(data, source)
     return [] if root is None or _is_blank(root) else entries(root)
 
@@ -90,7 +90,7 @@ def items(node: yaml.Node) -> list[yaml.Node]:
 
 
 def has_own_tag(node: yaml.Node) -> bool:
-    """Whether it is marked for some other program to fill in, as `!env NAME` is."""
+    """Whether the node is marked for some other program to fill in, as `!env NAME` is."""
     return node.tag not in _PLAIN_TAGS
 
 
@@ -122,7 +122,7 @@ def _pairs(node: yaml.MappingNode) -> list[tuple[yaml.Node, yaml.Node]]:
 
 
 def _unfold(root: yaml.Node, leaf: Callable[[yaml.Node], Any]) -> Any:
-    """Aliases are expanded, so a short file can stand for endless data. Hence the limits."""
+    """Expand a node into plain data, within limits: through aliases a short file can stand for endless data."""
     count = characters = 0
     pairs_of = cache(_pairs)
 

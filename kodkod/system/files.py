@@ -1,4 +1,4 @@
-"""Reading the user's files, with a clear refusal of whatever only stands in for one, and keeping small ones safe."""
+"""Reading the user's files, with clear refusals of broken links and LFS pointers, and writing small ones safely."""
 
 import codecs
 import json
@@ -20,7 +20,7 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def is_present(path: Path) -> bool:
-    """True for a dangling link too, which has a message of its own."""
+    """Whether the path exists. A dangling link counts, since reading it has a message of its own."""
     return path.exists() or path.is_symlink()
 
 
@@ -68,7 +68,7 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(data: bytes) -> Any:
-    """Data that is safe to quote in a message or a reply. Anything else raises a ValueError."""
+    """Parse JSON into data that is safe to quote in a message or a reply, or raise a ValueError."""
     text, too_deep = data.decode(json.detect_encoding(data)), ValueError(f"it is nested more than {_DEEPEST} deep")
     try:
         content = json.loads(text)
@@ -106,7 +106,7 @@ def read_opening(path: Path, limit: int, flag: str) -> str:
 
 
 def write_whole(path: Path, text: str, *, mode: int = 0o666, replace: bool = True) -> None:
-    """The file appears whole or not at all, even on a full disk. Raises OSError."""
+    """Write a file so that it appears whole or not at all, even on a full disk. Raises OSError."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
@@ -126,7 +126,7 @@ def write_whole(path: Path, text: str, *, mode: int = 0o666, replace: bool = Tru
 
 
 def shut_out_others(path: Path) -> None:
-    """A group's access is the owner's choice. So is all access to another's file, or to one that a link shares."""
+    """Remove other users' access to a file. Group access stays, and a linked or foreign file only gets a warning."""
     with suppress(OSError):  # a symbolic link, or a read-only mount
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:

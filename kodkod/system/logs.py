@@ -16,7 +16,7 @@ _SHORTEST_SECRET = 8  # hiding a key such as "1" would garble the log, and so gi
 
 
 class LogFormat(logging.Formatter):
-    """`secrets` may grow later. In JSON, a record's `fields` attribute adds keys."""
+    """Formats records and hides `secrets`, which may grow later. In JSON, a record's `fields` add keys."""
 
     def __init__(self, as_json: bool = False, secrets: Collection[str] = ()) -> None:
         super().__init__()

@@ -17,10 +17,10 @@ _V1 = (
 def available_ram(root: Path = Path("/")) -> int:
     kilobytes = _table(root / "proc/meminfo").get("MemAvailable:")
     system = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if kilobytes is None else kilobytes * 1024
-    return max(min([system, *_cgroup_room(root)]), 0)
+    return max(min([system, *_cgroup_free(root)]), 0)
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
+def _cgroup_free(root: Path) -> Iterator[int]:
     """What is left under each limit, from this process's own group up to the root."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, own = line.split(":", 2)
@@ -41,7 +41,7 @@ def _table(path: Path) -> dict[str, int]:
 
 
 def _text(path: Path) -> str:
-    """Empty where this system has no such file."""
+    """A file's text, or nothing where this system has no such file."""
     try:
         return path.read_text()
     except OSError:

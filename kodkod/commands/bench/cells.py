@@ -25,7 +25,7 @@ class BenchSubject(Protocol):
         """Raises `Skipped` if so many sequences are known not to fit."""
 
     def first_token(self, context: int) -> tuple[int, float]:
-        """Sends a prompt that it has never seen. Returns the tokens that were read, and the seconds to the reply."""
+        """Sends a prompt that is not cached. Returns the tokens that were read, and the seconds to the reply."""
 
     def decode_rate(self, context: int, batch: int) -> float:
         """Tokens per second over a batch of sequences. The prompts of an earlier batch are used again."""
@@ -51,7 +51,7 @@ def measure_cells(subject: BenchSubject, plan: BenchPlan) -> tuple[list[PrefillT
 
 
 def median_sample(seconds: list[float]) -> float:
-    """The first run is a warm-up, unless there was time for no other."""
+    """The median time without the first run, a warm-up, unless there was time for no other."""
     return statistics.median(seconds[1:] or seconds)
 
 
@@ -60,7 +60,7 @@ def _best_rate(cells: list[PrefillTiming]) -> float | None:
 
 
 def _prefill(subject: BenchSubject, plan: BenchPlan, context: int, rate: float | None) -> tuple[PrefillTiming, bool]:
-    """The cell, and whether the prompt was refused."""
+    """Time a prefill. Returns its cell, and whether the prompt was refused."""
     runs: list[tuple[int, float]] = []
     try:
         subject.check_room(context, 1)

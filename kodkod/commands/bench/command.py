@@ -14,7 +14,7 @@ from typing import Any
 
 from kodkod.commands.bench.http.endpoint import KEY_VARIABLE, Endpoint
 from kodkod.commands.bench.http.remote import measure_remote
-from kodkod.commands.bench.plan import Wishes
+from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.commands.bench.report import BenchReport
 from kodkod.commands.bench.table import render
 from kodkod.errors import KodkodError
@@ -67,20 +67,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """The exit status: 1 if every decode cell was skipped."""
+    """Measure and print. The exit status is 1 if every decode cell was skipped."""
     _check_combination(options)
     with warnings_logged() as warnings, redirect_stdout(sys.stderr):  # what a library prints must stay out of the JSON
         report = _measure(options)
-    report = replace(report, notes=(*dict.fromkeys(warnings), *report.notes, *[_QUICK] * report.quick))
+    report = replace(report, notes=(*dict.fromkeys(warnings), *report.notes, *([_QUICK] if report.quick else [])))
     show(json.dumps(asdict(report), indent=2) if options.json else render(report))
-    return int(report.decode is not None and all(cell.skipped for cell in report.decode))
+    return 1 if report.decode is not None and all(cell.skipped for cell in report.decode) else 0
 
 
 def _measure(options: argparse.Namespace) -> BenchReport:
-    wishes = Wishes(options.batch, options.context, options.time_limit, options.quick)
+    overrides = PlanOverrides(options.batch, options.context, options.time_limit, options.quick)
     if options.url is not None:
         endpoint = Endpoint(options.url, options.api_key or os.environ.get(KEY_VARIABLE))
-        return measure_remote(endpoint, options.model, wishes)
+        return measure_remote(endpoint, options.model, overrides)
     from kodkod.commands.bench.local import measure_local
     from kodkod.commands.bench.source import named_source, synthetic_source
     from kodkod.commands.bench.sweep import measure_sweep
@@ -92,7 +92,7 @@ def _measure(options: argparse.Namespace) -> BenchReport:
         source = synthetic_source(options.synthetic, options.format or "exl3", bits, load)
     else:
         source = named_source(options.model, load)
-    return measure_sweep(source, wishes) if options.sweep else measure_local(source, wishes)
+    return measure_sweep(source, overrides) if options.sweep else measure_local(source, overrides)
 
 
 def _check_combination(options: argparse.Namespace) -> None:

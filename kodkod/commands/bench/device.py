@@ -1,6 +1,5 @@
 """Timing work on a device, and what the device itself can do."""
 
-import gc
 import importlib.metadata
 import platform
 import resource
@@ -14,7 +13,7 @@ import torch
 
 from kodkod.commands.bench.report import Machine
 from kodkod.engine.runner.graphs import CudaRecorder, Work
-from kodkod.system.units import GB, MB
+from kodkod.system.units import GB, MB, counted
 
 Clock = Callable[[], float]
 
@@ -56,7 +55,7 @@ def repeated_seconds(work: Work, clock: Clock, *, quick: bool) -> float:
 
 
 def graph_seconds(work: Work, device: torch.device, *, quick: bool) -> float:
-    """On a GPU, `work` is replayed as a graph, so that Python's launches do not count."""
+    """The time of one call of `work`. On a GPU it is replayed as a graph, so that launches do not count."""
     if device.type == "cuda":
         work = CudaRecorder(device).capture(work)
     return repeated_seconds(work, device_clock([device]), quick=quick)
@@ -85,11 +84,6 @@ def peak_bytes(devices: Sequence[torch.device]) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()  # does nothing unless CUDA has started
-
-
 def describe_machine(devices: Sequence[torch.device], bandwidth: float | None) -> Machine:
     try:
         triton = importlib.metadata.version("triton")
@@ -105,5 +99,4 @@ def device_name(device: torch.device) -> str:
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
     model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
-    threads = torch.get_num_threads()
-    return f"CPU ({model or platform.machine()}, {threads} thread{'s' * (threads != 1)})"
+    return f"CPU ({model or platform.machine()}, {counted(torch.get_num_threads(), 'thread')})"

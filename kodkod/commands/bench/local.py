@@ -6,21 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from kodkod.commands.bench.cells import measure_cells
-from kodkod.commands.bench.device import (
-    copy_bandwidth,
-    describe_machine,
-    device_clock,
-    device_name,
-    peak_bytes,
-    release_memory,
-)
-from kodkod.commands.bench.plan import BenchPlan, Wishes
+from kodkod.commands.bench.device import copy_bandwidth, describe_machine, device_clock, device_name, peak_bytes
+from kodkod.commands.bench.plan import BenchPlan, PlanOverrides
 from kodkod.commands.bench.products import measure_products
 from kodkod.commands.bench.report import BenchReport, Decode, Memory, PrefillTiming
 from kodkod.commands.bench.source import BenchModel, backends_of
 from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
 from kodkod.commands.bench.traffic import Traffic
 from kodkod.engine.core import Engine
+from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
@@ -43,24 +37,25 @@ class _EngineRun:
     peak_bytes: int
 
 
-def measure_local(source: BenchModel, wishes: Wishes) -> BenchReport:
-    plan = wishes.plan(on_cpu=source.device.type == "cpu").within(source.architecture.positions)
+def measure_local(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
+    plan = overrides.plan(on_cpu=source.device.type == "cpu").within(source.architecture.positions)
     run = _run_engine(source, plan)
     release_memory()
     kernels = Kernels(source.device if source.device in run.devices else run.devices[0], source.options.kernels)
     traffic = Traffic.of(source, kernels)
     logger.info("Timing a copy, and the matrix products")
     bandwidth = copy_bandwidth(kernels.device, quick=plan.quick)
+    cache_bytes = traffic.cache(run.info.cache_size, run.info.pools)
     alike = len(set(map(device_name, run.devices))) == 1
     return BenchReport(
-        __version__,
-        plan.quick,
-        source.facts(run.backends, kernels.tuning),
-        describe_machine(run.devices, bandwidth),
-        [with_traffic(cell, plan, traffic, bandwidth if alike else None) for cell in run.decode],
-        run.prefill,
-        Memory(run.peak_bytes, traffic.embedding + traffic.weights, traffic.cache(run.info.cache_size, run.info.pools)),
-        measure_products(source, kernels, plan),
+        kodkod=__version__,
+        quick=plan.quick,
+        model=source.facts(run.backends, kernels.tuning),
+        machine=describe_machine(run.devices, bandwidth),
+        decode=[with_traffic(cell, plan, traffic, bandwidth if alike else None) for cell in run.decode],
+        prefill=run.prefill,
+        memory=Memory(run.peak_bytes, traffic.embedding + traffic.weights, cache_bytes),
+        products=measure_products(source, kernels, plan),
         notes=() if alike else ("The devices differ, so there is no one bandwidth to take a share of.",),
     )
 
@@ -84,7 +79,7 @@ def _run_engine(source: BenchModel, plan: BenchPlan) -> _EngineRun:
 
 
 def _load_largest(source: BenchModel, plan: BenchPlan) -> tuple[Transformer, Engine]:
-    """With the cache of the largest cell that fits. A second GPU is used only if no cell fits on the first."""
+    """Load with the cache of the largest cell that fits. A second GPU is used only if none fits on the first."""
     lengths = {cache_needed(plan, context, 1) for context in (*plan.contexts, plan.prefill)}
     sizes = lengths | {cache_needed(plan, context, batch) for context in plan.contexts for batch in plan.batches}
     spreads = (False, True) if not source.options.devices and torch.cuda.device_count() > 1 else (False,)

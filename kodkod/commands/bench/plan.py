@@ -31,14 +31,14 @@ class BenchPlan:
         return self.time_limit / 5
 
     def within(self, positions: int) -> "BenchPlan":
-        """For a model that was made for so many tokens."""
+        """This plan, shortened for a model that was made for `positions` tokens."""
         longest = max(positions - self.reply, positions // 2)
         contexts = tuple(sorted({min(context, longest) for context in self.contexts})) if self.adapts else self.contexts
         return replace(self, contexts=contexts, prefill=min(self.prefill, longest))
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlanOverrides:
     """What the command line says about the plan."""
 
     batches: tuple[int, ...] | None = None

@@ -1,4 +1,4 @@
-"""Our matrix product beside torch's FP16 and int4 products, at a model's shapes."""
+"""kodkod's matrix product beside torch's FP16 and int4 products, at a model's shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.weights import Linear
 from kodkod.models.specs import Architecture, MatrixSpec
+from kodkod.system.units import ceil_div
 
 _CACHE_FILLS = 3  # the copies of a matrix are this many times the device's last cache
 _MOST_COPIES = 128
@@ -60,7 +61,7 @@ def fp16(matrix: MatrixSpec, device: torch.device) -> Contender:
 
 
 def int4(matrix: MatrixSpec, device: torch.device) -> Contender:
-    """Groups of 128 where the depth allows, each with a BF16 scale and zero: 4.25 bits per weight."""
+    """torch's int4 product, in groups of up to 128 with a BF16 scale and zero each: 4.25 bits per weight."""
     depth, columns, aten = matrix.in_features, matrix.out_features, torch.ops.aten
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         raise Skipped("torch's int4 product needs compute capability 8.0.")
@@ -103,7 +104,7 @@ def _time(
     contender: Contender, matrix: MatrixSpec, counts: Sequence[int], device: torch.device, quick: bool
 ) -> list[float]:
     """Seconds for each count of rows. Copies take turns, so that weights come from memory as they do in a model."""
-    copies = 1 if quick else min(-(-_CACHE_FILLS * last_cache_bytes(device) // contender.nbytes), _MOST_COPIES)
+    copies = 1 if quick else min(ceil_div(_CACHE_FILLS * last_cache_bytes(device), contender.nbytes), _MOST_COPIES)
     linears = [contender.make() for _ in range(copies)]
 
     def multiply(x: torch.Tensor, turns: list[Linear]) -> None:

@@ -49,7 +49,7 @@ class BenchModel:
 
 
 def named_source(name: str, options: LoadOptions) -> BenchModel:
-    """A folder, a name under models/, or a Hugging Face id."""
+    """Open the model in a folder, under models/, or at a Hugging Face id."""
     device = _first_device(options)
     found = locate(name, model_dir=Settings.model_dir)
     folder = fetched(found, lambda weight_bytes: check_room(options, weight_bytes))

@@ -24,7 +24,7 @@ def cache_needed(plan: BenchPlan, context: int, batch: int) -> int:
 
 
 def timed_engine(model: Transformer, tokenizer: Tokenizer, options: LoadOptions) -> Engine:
-    """If it paced prompts, the first replies of a large batch would end before the last had begun."""
+    """An engine that does not pace prompts, or a large batch's first replies would end before the last began."""
     return Engine(model, tokenizer, options, paced=False)
 
 

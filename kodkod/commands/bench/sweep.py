@@ -11,11 +11,12 @@ from typing import Any
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.bench.cells import Skipped, median_sample
-from kodkod.commands.bench.device import describe_machine, device_clock, device_name, release_memory
-from kodkod.commands.bench.plan import BenchPlan, Wishes
+from kodkod.commands.bench.device import describe_machine, device_clock, device_name
+from kodkod.commands.bench.plan import BenchPlan, PlanOverrides
 from kodkod.commands.bench.report import BenchReport, Sweep, SweepTrial
 from kodkod.commands.bench.source import BenchModel, backends_of
 from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_engine
+from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.tuning import CHOICES, Tuning, save_tuning
@@ -31,7 +32,7 @@ _PROMPTS = tuple((low + high) // 2 for low, high in pairwise(CHOICES[_PROMPT_SET
 
 @dataclass(frozen=True)
 class Timing:
-    """One load. The times are geometric means, over the batches and over the prompts."""
+    """The times of one load. They are geometric means, over the batches and over the prompts."""
 
     decode: float
     prompts: float
@@ -41,10 +42,10 @@ class Timing:
         return self.prompts if setting == _PROMPT_SETTING else self.decode
 
 
-def measure_sweep(source: BenchModel, wishes: Wishes) -> BenchReport:
+def measure_sweep(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
     if not source.stored.quantized:
         raise KodkodError(f"Launch settings are for quantized matrices, and {source.name} has none. Use one that has.")
-    plan = wishes.plan(on_cpu=source.device.type == "cpu")
+    plan = overrides.plan(on_cpu=source.device.type == "cpu")
     kinds = [block.attention for block in source.architecture.blocks]
     fewest = 1 + kinds.index(source.architecture.attentions[0])  # recurrent layers alone are no model
     layers = min(max(fewest, 1 if plan.quick else LAYERS), len(kinds))
@@ -57,10 +58,10 @@ def measure_sweep(source: BenchModel, wishes: Wishes) -> BenchReport:
     obstacle = _why_not_save(source, plan, defaults[0].backends)
     saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
     return BenchReport(
-        __version__,
-        plan.quick,
-        source.facts(defaults[0].backends, Tuning()),
-        describe_machine([source.device], None),
+        kodkod=__version__,
+        quick=plan.quick,
+        model=source.facts(defaults[0].backends, Tuning()),
+        machine=describe_machine([source.device], None),
         sweep=Sweep(layers, trials, noise, asdict(best), saved_to),
         notes=(f"The settings were not saved, since {obstacle}.",) if obstacle else (),
     )
@@ -78,7 +79,7 @@ def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
 def choose(
     time: Callable[[Tuning], Timing], defaults: list[Timing]
 ) -> tuple[list[SweepTrial], dict[str, float], Tuning]:
-    """Settings are tried in turn, each with the winners before it. `defaults` are separate loads of the defaults."""
+    """Try each setting in turn, with the winners before it. `defaults` are separate loads of the defaults."""
     best, incumbents, trials, noise = Tuning(), defaults, [], {}
     for setting, values in CHOICES.items():
         spread = [timing.seconds(setting) for timing in defaults]

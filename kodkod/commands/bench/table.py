@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from kodkod.commands.bench.report import BenchReport, Decode, PrefillTiming, ProductTiming, Sweep
-from kodkod.system.units import size_text
+from kodkod.system.units import counted, size_text
 
 
 class _Causes:
@@ -105,7 +105,7 @@ def _sweep(sweep: Sweep, causes: _Causes) -> list[str]:
         )
         for trial in sweep.trials
     ]
-    title = f"Launch settings, on {sweep.layers} layer{'s' * (sweep.layers != 1)}"
+    title = f"Launch settings, on {counted(sweep.layers, 'layer')}"
     lines = _table(title, ("setting", "value", "relative time", "noise", "chosen"), rows)
     return [*lines, f"Saved to {sweep.saved_to}"] if sweep.saved_to else lines
 

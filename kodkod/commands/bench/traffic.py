@@ -40,7 +40,7 @@ class Traffic:
         return pages // PAGE_SIZE + self.state * pools.states
 
     def step(self, length: int, batch: int) -> int:
-        """A state is read and written. Tokens are taken to choose their experts evenly and independently."""
+        """The bytes of a decode step. A state counts twice, and tokens choose experts evenly and independently."""
         seen = sum(page * min(length, window or length) for page, window in self.layers)
         unread = sum(nbytes * skipped**batch for nbytes, skipped in self.moe_layers)
         return self.weights - int(unread) + batch * seen // PAGE_SIZE + 2 * batch * self.state

@@ -69,7 +69,7 @@ _NOISE_EVERY, _NOISE_TOKENS = 24, 64  # random tokens stand in for what the mode
 
 
 def encode_openings(source: SourceModel, tokenizer: Tokenizer) -> list[list[int]]:
-    """In an order in which any few are varied."""
+    """The openings' tokens, ordered so that any few in a row are varied."""
     documents = [tokenizer.encode(text) for text in _DOCUMENTS]
     mixed = zip_longest(documents[::2], documents[1::2], _chats(source, tokenizer))
     size, chance = min(tokenizer.size, source.architecture.vocab_size), random.Random(0)

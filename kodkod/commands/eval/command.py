@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 from contextlib import redirect_stdout
@@ -46,8 +45,6 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _measure(options: argparse.Namespace) -> EvalReport:
-    from kodkod.settings.load import load_settings
-
     rows, length = _whole("--rows", options.rows), _whole("--length", options.length)
     check_shape(rows, length)
     mode = CacheMode.parse(options.cache_mode)
@@ -55,7 +52,7 @@ def _measure(options: argparse.Namespace) -> EvalReport:
         if name is not None and not name.strip():
             raise KodkodError(f"{flag} is empty. Give a model's folder or its Hugging Face id.")
     text = read_enough(options.text, rows * length)
-    settings = load_settings(flags.given(options), os.environ, options.config, warn_ignored=False)
+    settings = flags.settings_of(options)
     # Only where to run is taken from the settings: a server's cache mode or adapters would change the figures unseen.
     placed = LoadOptions(Path(), **{name: getattr(settings, name) for name in keys_of("eval") if KEYS[name].per_model})
     if options.devices is not None and options.gpu_split is None:  # the config's sizes are for its own devices

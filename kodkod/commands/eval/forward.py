@@ -23,7 +23,7 @@ _PIECE = 16  # positions whose float64 temporaries fit in the room that a plan k
 
 
 def load(subject: EvalSubject, length: int, progress: Callable[[int, int], None]) -> Transformer:
-    """With a cache for one row."""
+    """Load the subject with a cache for one row."""
     options = replace(
         subject.options,
         max_seq_len=length,
@@ -46,7 +46,7 @@ def load(subject: EvalSubject, length: int, progress: Callable[[int, int], None]
 def log_probabilities(
     subject: EvalSubject, model: Transformer, rows: Sequence[list[int]]
 ) -> Iterator[tuple[int, int, Tensor]]:
-    """In order: a row's index, a position in it, and float64 [n, vocab_size] for the n positions from there.
+    """Yield a row's index, a position in it, and float64 [n, vocab_size] for the n positions from there.
 
     A prefill stores its keys and values before it attends, so even a row's first token sees the cache's rounding.
     """

@@ -1,8 +1,8 @@
-"""The result, in the form that `--json` prints. Programs rely on these names: add fields, and change none."""
+"""An evaluation, in the form that `--json` prints. Programs rely on these names: add fields, and change none."""
 
 from dataclasses import dataclass
 
-from kodkod.system.units import size_text
+from kodkod.system.units import counted, size_text
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def render(report: EvalReport) -> str:
     lines = {
         "Model": f"{report.model}: {' + '.join(report.formats)}, {weights}",
         "Cache": report.cache_mode,
-        "Text": f"{report.rows} row{'s' * (report.rows != 1)} of {report.length} tokens",
+        "Text": f"{counted(report.rows, 'row')} of {report.length} tokens",
         "Perplexity": f"{report.perplexity:.6g}",
     }
     if report.reference is not None:

@@ -1,6 +1,5 @@
 """A model's figures at each position of the text."""
 
-import gc
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from torch import Tensor
 from kodkod.commands.eval.forward import MEMORY_ADVICE, load, log_probabilities
 from kodkod.commands.eval.spool import Spool
 from kodkod.commands.eval.subject import EvalSubject
-from kodkod.engine.devices.oom import is_out_of_memory
+from kodkod.engine.devices.oom import is_out_of_memory, release_memory
 from kodkod.errors import OutOfMemory
 from kodkod.system.progress import Bars, no_bars
 
@@ -46,8 +45,7 @@ def score(
             raise
         raise OutOfMemory(f"Memory ran out while {subject.folder} was being scored. {MEMORY_ADVICE}") from error
     finally:
-        gc.collect()
-        torch.cuda.empty_cache()  # does nothing unless CUDA has started
+        release_memory()
 
 
 def _pieces(subject: EvalSubject, rows: Sequence[list[int]], bars: Bars) -> Iterator[tuple[int, int, Tensor]]:
@@ -63,7 +61,7 @@ def _pieces(subject: EvalSubject, rows: Sequence[list[int]], bars: Bars) -> Iter
 def _score(
     pieces: Iterator[tuple[int, int, Tensor]], ids: Tensor, record: Spool | None, against: Spool | None
 ) -> Scores:
-    """`ids` is int64 [rows, length]."""
+    """Reduce log-probabilities to figures for each position. `ids` is int64 [rows, length]."""
     losses, kl = torch.zeros(2, *ids.shape, dtype=torch.float64)
     agrees = torch.zeros(ids.shape, dtype=torch.bool)
     following = ids.roll(-1, 1)  # a row's last position has no next token, and its loss is dropped

@@ -23,14 +23,14 @@ class Spool:
         self._file, self._width = file, width
 
     def append(self, values: Tensor) -> None:
-        """`values` is [n, width], on any device."""
+        """Append `values`, which is [n, width] on any device."""
         data = values.float().cpu().flatten().view(torch.uint8).numpy().data
         with _explaining():
             while data:  # the file is unbuffered, so a write may be partial
                 data = data[self._file.write(data) :]
 
     def read(self, start: int, count: int) -> Tensor:
-        """float32 [count, width]."""
+        """The rows from `start`, as float32 [count, width]."""
         self._file.seek(start * self._width * _ITEM)
         data = bytearray(self._file.read(count * self._width * _ITEM))
         return torch.frombuffer(data, dtype=torch.float32).view(count, self._width)
@@ -38,7 +38,7 @@ class Spool:
 
 @contextmanager
 def open_spool(positions: int, width: int) -> Iterator[Spool]:
-    """The file has no name, so it goes with the process however that ends."""
+    """A spool in a file without a name, which goes with the process however it ends."""
     with ExitStack() as stack:
         with _explaining():
             folder = tempfile.gettempdir()

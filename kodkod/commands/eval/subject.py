@@ -23,7 +23,7 @@ class EvalSubject:
 
     @classmethod
     def open(cls, options: LoadOptions, length: int) -> "EvalSubject":
-        """For rows of `length` tokens."""
+        """Check that the model can score rows of `length` tokens."""
         device_names(options)  # refuses devices that are not there
         check_folder(options.folder)
         checkpoint = Checkpoint(options.folder)
@@ -45,7 +45,7 @@ class EvalSubject:
 
     @property
     def head_bits(self) -> float:
-        """Those of the embedding, where it stands in for the head."""
+        """Bits per weight of the head, or of the embedding if the two are tied."""
         checkpoint, head = self.checkpoint, self.stored.architecture.head
         if has_linear(checkpoint, head.name):
             linear = find_linear(checkpoint, head.name, head.in_features, head.out_features)

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from kodkod.errors import KodkodError
+from kodkod.hub.locate import locate
 from kodkod.settings import flags, values
 from kodkod.settings.schema import keys_of
 
@@ -28,12 +29,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from kodkod.hub.locate import locate
-    from kodkod.settings.load import load_settings
     from kodkod.settings.per_model import settings_for
 
     gpus, bits, given = _gpus(options.gpus), _bits(options.bpw), flags.given(options)
-    settings = load_settings(given, os.environ, options.config, warn_ignored=False)
+    settings = flags.settings_of(options)
     if not settings.model_name:
         raise KodkodError("No model is given. Run: kodkod plan MODEL, with a folder or a Hugging Face id.")
     source = locate(settings.model_name, settings.revision, settings.model_dir)

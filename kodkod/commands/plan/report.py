@@ -1,4 +1,4 @@
-"""The answer, in the form that `--json` prints. Programs rely on these names: add fields, and change none."""
+"""A plan, in the form that `--json` prints. Programs rely on these names: add fields, and change none."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import partial
 
 from kodkod.checkpoint.folder import check_draft
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.commands.plan.machine import find_devices, free
+from kodkod.commands.plan.machine import find_devices, planned_free
 from kodkod.engine.devices.placement import Usage
 from kodkod.engine.draft.planning import plan_draft
 from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, experts_note, remarks
@@ -58,7 +58,8 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
     if options.draft and options.draft.folder:
         if checkpoint.readable:
             check_draft(options)
-        draft = plan_draft(planner, lambda own: [d for d, _ in find_devices(own, gpus)], partial(free, options, gpus))
+        free = partial(planned_free, options, gpus)
+        draft = plan_draft(planner, lambda own: [device for device, _ in find_devices(own, gpus)], free)
         left = {id(before): after for before, after in zip(planner.devices, draft.rest.devices, strict=True)}
         found = [(left.get(id(device), device), size) for device, size in found]
         planner, placed = draft.rest, list(draft.rest.devices)

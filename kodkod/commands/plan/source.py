@@ -14,7 +14,11 @@ _GIVE_BITS = "To plan from config.json alone, add --bpw, such as --bpw 4.0."
 
 def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
     if isinstance(source, Repository):
-        return _remote(source, bits)
+        from kodkod.hub.cache import fetch_config, fetch_headers
+
+        if bits is not None:
+            return outline_at(source.full_name, read_json(fetch_config(source)), bits)
+        return Checkpoint.of_headers(Path(source.full_name), *fetch_headers(source))
     path = source if source.is_file() and source.suffix == ".json" else source / "config.json"
     if bits is not None:
         if not path.is_file():
@@ -23,11 +27,3 @@ def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
     if path == source or (path.is_file() and not any(is_weights(entry.name) for entry in source.glob("*"))):
         raise KodkodError(f"{source} has no safetensors weights to take the sizes from. {_GIVE_BITS}")
     return Checkpoint(source)
-
-
-def _remote(source: Repository, bits: float | None) -> Checkpoint:
-    from kodkod.hub.cache import fetch_config, fetch_headers
-
-    if bits is not None:
-        return outline_at(source.full_name, read_json(fetch_config(source)), bits)
-    return Checkpoint.of_headers(Path(source.full_name), *fetch_headers(source))

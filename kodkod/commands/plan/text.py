@@ -3,7 +3,8 @@
 from itertools import accumulate
 
 from kodkod.commands.plan.report import DeviceReport, PlanReport
-from kodkod.system.units import size_text
+from kodkod.protocol.types import PAGE_SIZE
+from kodkod.system.units import counted, size_text
 from kodkod.terminal import as_text
 
 # Each has a sign of its own, so that the bars can be read without colour.
@@ -13,10 +14,11 @@ _WIDEST = 80
 
 
 def render(report: PlanReport, columns: int, *, colour: bool) -> str:
-    cache = f"{report.cache_mode} cache" + f" of {report.cache_size:,}" * (report.cache_size > report.max_seq_len + 63)
+    tokens = f" of {report.cache_size:,}" if report.cache_size >= report.max_seq_len + PAGE_SIZE else ""
+    parallel = ", tensor parallel" if report.tensor_parallel else ""
     lines = [
         f"{as_text(report.model)}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",
-        f"Context {report.max_seq_len:,}, {cache}{', tensor parallel' * report.tensor_parallel}",
+        f"Context {report.max_seq_len:,}, {report.cache_mode} cache{tokens}{parallel}",
     ]
     scale = max(max(device.size_bytes, sum(_sizes(device)), 1) for device in report.devices)
     for device in report.devices:
@@ -41,16 +43,16 @@ def _sizes(device: DeviceReport) -> tuple[int, ...]:
 
 
 def _heading(device: DeviceReport, shared: bool) -> str:
-    held = f"{device.share:.0%} of " * shared + f"{device.layers} layer{'s' * (device.layers != 1)}"
+    held = (f"{device.share:.0%} of " if shared else "") + counted(device.layers, "layer")
     left = f"{size_text(abs(device.free_bytes))} {'free' if device.free_bytes >= 0 else 'too much'}"
     return f"{device.name}, {size_text(device.size_bytes)}: {held if device.weight_bytes else 'not used'}, {left}"
 
 
 def _bar(device: DeviceReport, cell: float, colour: bool) -> str:
-    """The bracket closes where the device ends, so what does not fit lies outside it."""
+    """A device's bar. Its bracket closes where the device ends, so what does not fit lies outside it."""
     cells: list[str] = []
     for (_, sign, code), size, end in zip(_KINDS, _sizes(device), accumulate(_sizes(device)), strict=True):
-        cells += [_paint(sign, code, colour)] * max(round(end / cell) - len(cells), size > 0)
+        cells += [_paint(sign, code, colour)] * max(round(end / cell) - len(cells), 1 if size else 0)
     inside = round(device.size_bytes / cell)
     inside = max(inside, len(cells)) if device.free_bytes >= 0 else min(inside, len(cells) - 1)
     return f"[{''.join(cells[:inside])}{_FREE * (inside - len(cells))}]{''.join(cells[inside:])}"

@@ -1,6 +1,7 @@
 """Running out of memory in spite of the plan: recognising it, and what to tell the user."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +13,11 @@ ADVICE = (
     "Close other programs that use it, or keep more of it free: raise autosplit_reserve, or lower gpu_split if that is "
     "set. If the model then no longer fits, lower cache_size and max_seq_len."
 )
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()  # does nothing unless CUDA has started
 
 
 def is_out_of_memory(error: BaseException) -> bool:

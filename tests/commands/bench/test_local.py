@@ -10,7 +10,7 @@ import torch
 from kodkod.commands.bench import local, products
 from kodkod.commands.bench.cells import measure_cells
 from kodkod.commands.bench.device import repeated_seconds
-from kodkod.commands.bench.plan import BenchPlan, Wishes
+from kodkod.commands.bench.plan import BenchPlan, PlanOverrides
 from kodkod.commands.bench.report import Decode
 from kodkod.commands.bench.source import named_source, synthetic_source
 from kodkod.commands.bench.stepping import SteppedEngine
@@ -102,17 +102,17 @@ def test_running_out_of_memory_costs_only_that_cell(monkeypatch):
 
 
 def test_the_cache_shrinks_to_the_largest_cell_that_fits(monkeypatch):
-    wishes = Wishes(batches=(1, 2, 256), contexts=(4, 900), quick=True)
+    overrides = PlanOverrides(batches=(1, 2, 256), contexts=(4, 900), quick=True)
     monkeypatch.setattr(budgets, "available_ram", lambda: 200 * 2**20)
     monkeypatch.setattr(local, "measure_cells", lambda *_: ([], []))
     monkeypatch.setattr(local, "measure_products", lambda *_: [])
     monkeypatch.setattr(local, "release_memory", lambda: None)  # collecting a test process's garbage takes seconds
     options = LoadOptions(Path(), devices=("cpu",), autosplit_reserve=(110,))
-    report = local.measure_local(synthetic_source("tiny", "exl3", 4, options), wishes)
+    report = local.measure_local(synthetic_source("tiny", "exl3", 4, options), overrides)
     assert report.memory.cache_bytes == 256 * 128 * (2 * 2 * 64 * 2)  # not 256 sequences of 1024 tokens
     monkeypatch.setattr(budgets, "available_ram", lambda: 2**20)
     with pytest.raises(KodkodError, match=r"Not enough memory: the model needs .* smaller model, --batch"):
-        local.measure_local(tiny(), wishes)
+        local.measure_local(tiny(), overrides)
 
 
 @pytest.mark.parametrize(("mode", "bits"), [("FP16", 16), ("Q4", 4.5)])
@@ -135,9 +135,9 @@ def test_a_step_reads_only_the_chosen_experts_and_rewrites_each_state(tmp_path):
 
 
 def test_default_contexts_stay_within_the_model_but_chosen_ones_do_not():
-    assert Wishes().plan(on_cpu=False).within(131072).contexts == (128, 16384)
-    assert Wishes().plan(on_cpu=False).within(4096).contexts == (128, 3968)
-    assert Wishes(contexts=(16384,)).plan(on_cpu=False).within(4096).contexts == (16384,)
+    assert PlanOverrides().plan(on_cpu=False).within(131072).contexts == (128, 16384)
+    assert PlanOverrides().plan(on_cpu=False).within(4096).contexts == (128, 3968)
+    assert PlanOverrides(contexts=(16384,)).plan(on_cpu=False).within(4096).contexts == (16384,)
 
 
 def test_repeated_work_is_timed_without_its_warm_up():
@@ -165,7 +165,7 @@ def test_a_missing_baseline_is_reported_beside_the_others(monkeypatch):
         raise NotImplementedError("Not in this build.\nDetails")
 
     monkeypatch.setattr(products, "int4", missing)
-    cells = products.measure_products(tiny(), Kernels(CPU, "reference"), Wishes(quick=True).plan(on_cpu=True))
+    cells = products.measure_products(tiny(), Kernels(CPU, "reference"), PlanOverrides(quick=True).plan(on_cpu=True))
     assert {(cell.kernel, cell.skipped) for cell in cells} == {
         ("kodkod", None),
         ("fp16", None),

@@ -12,7 +12,7 @@ from kodkod.commands.bench.http import endpoint
 from kodkod.commands.bench.http.endpoint import Endpoint
 from kodkod.commands.bench.http.remote import measure_remote
 from kodkod.commands.bench.http.streams import joint_rate, read_reply
-from kodkod.commands.bench.plan import Wishes
+from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.errors import KodkodError
 from tests.commands.bench.mock_server import Habits, serving
 
@@ -29,7 +29,7 @@ class Ticks(threading.local):
 
 @pytest.fixture
 def measure(monkeypatch):
-    def run(habits, model=None, key=None, **wishes):
+    def run(habits, model=None, key=None, **overrides):
         ticks, complete = Ticks(), Endpoint.complete
 
         def from_zero(*arguments, **options):
@@ -39,7 +39,9 @@ def measure(monkeypatch):
         monkeypatch.setattr(endpoint, "time", SimpleNamespace(perf_counter=ticks))
         monkeypatch.setattr(Endpoint, "complete", from_zero)
         with serving(habits) as url:
-            return measure_remote(Endpoint(url, key), model, Wishes(**{"batches": (1, 3), "contexts": (101,)} | wishes))
+            return measure_remote(
+                Endpoint(url, key), model, PlanOverrides(**{"batches": (1, 3), "contexts": (101,)} | overrides)
+            )
 
     return run
 
@@ -113,7 +115,7 @@ def test_keys_and_model_names(measure):
 def test_a_server_that_is_down():
     with socket.socket() as deaf, pytest.raises(KodkodError, match="Check that the server is running"):
         deaf.bind(("127.0.0.1", 0))
-        measure_remote(Endpoint(f"127.0.0.1:{deaf.getsockname()[1]}", None), None, Wishes())
+        measure_remote(Endpoint(f"127.0.0.1:{deaf.getsockname()[1]}", None), None, PlanOverrides())
 
 
 @pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions", "/v1/models"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kodkod.commands.bench import sweep
-from kodkod.commands.bench.plan import Wishes
+from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.commands.bench.source import synthetic_source
 from kodkod.commands.bench.sweep import Timing, choose
 from kodkod.engine.synthetic import synthetic_checkpoint
@@ -83,7 +83,7 @@ def test_every_value_reaches_the_loader_and_a_cpu_saves_nothing(source, tmp_path
         return load(checkpoint, options, tuning=tuning)
 
     monkeypatch.setattr(sweep, "load_checkpoint", recording)
-    report = sweep.measure_sweep(source, Wishes(quick=True))
+    report = sweep.measure_sweep(source, PlanOverrides(quick=True))
     assert all({getattr(tuning, name) for tuning in loads} == set(values) for name, values in CHOICES.items())
     assert report.sweep.saved_to is None and not list(tmp_path.iterdir()) and "not timed on a GPU" in report.notes[0]
 
@@ -92,5 +92,5 @@ def test_every_value_reaches_the_loader_and_a_cpu_saves_nothing(source, tmp_path
 def test_a_gpu_saves_the_winners_under_its_name(source, monkeypatch, quick, saved):
     monkeypatch.setattr(sweep, "_time", lambda source, plan, tuning: card(tuning))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Some Card")
-    sweep.measure_sweep(replace(source, device=torch.device("cuda:0")), Wishes(quick=quick))
+    sweep.measure_sweep(replace(source, device=torch.device("cuda:0")), PlanOverrides(quick=quick))
     assert load_tuning("Some Card") == saved

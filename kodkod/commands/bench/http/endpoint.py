@@ -26,8 +26,8 @@ class HttpError(PromptRefused):
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """What a server accepts."""
+class RequestStyle:
+    """The route and the optional fields that a server accepts."""
 
     model: str
     chat: bool = False
@@ -45,7 +45,7 @@ class Dialect:
 
 
 class Endpoint:
-    """It uses no proxy and follows no redirect, so the key goes only where the URL says."""
+    """A server's URL and key. No proxy is used and no redirect followed, so the key goes only to that URL."""
 
     def __init__(self, url: str, key: str | None) -> None:
         try:
@@ -74,9 +74,9 @@ class Endpoint:
         except (ValueError, LookupError, TypeError) as error:
             raise Skipped(f"The server sent something other than a list of models: {error_text(body)}") from error
 
-    def complete(self, dialect: Dialect, prompt: str, max_tokens: int, *, stream: bool = True) -> TimedReply:
-        route = "/chat/completions" if dialect.chat else "/completions"
-        with self._request(route, dialect.body(prompt, max_tokens, stream=stream)) as (sent, response):
+    def complete(self, style: RequestStyle, prompt: str, max_tokens: int, *, stream: bool = True) -> TimedReply:
+        route = "/chat/completions" if style.chat else "/completions"
+        with self._request(route, style.body(prompt, max_tokens, stream=stream)) as (sent, response):
             if "json" in response.headers.get_content_type():
                 whole = response.read()
                 events = [(time.perf_counter(), whole)]

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kodkod.commands.bench.cells import Skipped, measure_cells
-from kodkod.commands.bench.http.endpoint import Dialect, Endpoint, HttpError
+from kodkod.commands.bench.http.endpoint import Endpoint, HttpError, RequestStyle
 from kodkod.commands.bench.http.streams import TimedReply, joint_rate
-from kodkod.commands.bench.plan import Wishes
+from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.commands.bench.report import BenchReport, ModelFacts
 from kodkod.errors import KodkodError
 from kodkod.version import __version__
@@ -25,14 +25,14 @@ _PROBES = (16, 80)  # words
 _UNSEEN = "The format, the hardware, memory, the bandwidth share and the baselines cannot be known over HTTP."
 
 
-def measure_remote(endpoint: Endpoint, model: str | None, wishes: Wishes) -> BenchReport:
-    plan = wishes.plan(on_cpu=False)
+def measure_remote(endpoint: Endpoint, model: str | None, overrides: PlanOverrides) -> BenchReport:
+    plan = overrides.plan(on_cpu=False)
     try:
         server = Server(endpoint, model, 16 if plan.quick else plan.reply)
     except Skipped as cause:
         raise KodkodError(str(cause)) from cause
     prefill, decode = measure_cells(server, plan)
-    facts = ModelFacts(server.dialect.model, endpoint.url)
+    facts = ModelFacts(server.style.model, endpoint.url)
     return BenchReport(__version__, plan.quick, facts, decode=decode, prefill=prefill, notes=tuple(server.notes))
 
 
@@ -43,14 +43,14 @@ class Server:
         self._reply_tokens = reply_tokens
         self._random = random.Random()  # unseeded, or a second run would find its prompts cached
         self._prompts: dict[int, list[str]] = {}  # of the batches so far, by context
-        self.dialect = self._negotiate(model or self._first_model())
+        self.style = self._negotiate(model or self._first_model())
         self._overhead, self._tokens_per_word = self._calibrate()
 
     def check_room(self, context: int, batch: int) -> None:
-        """A server's limits show only in its answers."""
+        """Nothing can be checked ahead, since a server's limits show only in its answers."""
 
     def first_token(self, context: int) -> tuple[int, float]:
-        reply = self._endpoint.complete(self.dialect, self._prompt(context), 1)
+        reply = self._endpoint.complete(self.style, self._prompt(context), 1)
         tokens = reply.prompt_tokens or context
         if abs(tokens - context) > max(0.1 * context, 32):
             self._note(f"The server counted about {round(tokens, -1)} tokens in the prompts meant to have {context}.")
@@ -71,7 +71,7 @@ class Server:
 
     def _together(self, prompts: Sequence[str], max_tokens: int) -> list[TimedReply]:
         with ThreadPoolExecutor(len(prompts)) as pool:
-            return list(pool.map(lambda prompt: self._endpoint.complete(self.dialect, prompt, max_tokens), prompts))
+            return list(pool.map(lambda prompt: self._endpoint.complete(self.style, prompt, max_tokens), prompts))
 
     def _first_model(self) -> str:
         advice = f"Check the URL, or name the model: kodkod bench NAME --url {self._endpoint.url}"
@@ -87,28 +87,28 @@ class Server:
             self._note(f"The server lists {len(names)} models, and the first was asked for. Give MODEL for another.")
         return names[0]
 
-    def _negotiate(self, model: str) -> Dialect:
-        """Text completions with every optional field, or the nearest that the server takes."""
-        dialect = Dialect(model)
+    def _negotiate(self, model: str) -> RequestStyle:
+        """Find what the server accepts: text completions with every optional field, or the nearest to that."""
+        style = RequestStyle(model)
         while True:
             try:
-                self._endpoint.complete(dialect, self._text(_PROBES[0]), 2)
+                self._endpoint.complete(style, self._text(_PROBES[0]), 2)
             except HttpError as error:
-                if error.status in (404, 405, 501) and not dialect.chat:
-                    dialect = replace(dialect, chat=True)
-                elif error.status in (400, 422) and dialect.usage_option:
-                    dialect = replace(dialect, ignore_eos=False, usage_option=dialect.ignore_eos)
+                if error.status in (404, 405, 501) and not style.chat:
+                    style = replace(style, chat=True)
+                elif error.status in (400, 422) and style.usage_option:
+                    style = replace(style, ignore_eos=False, usage_option=style.ignore_eos)
                 else:
                     raise
             else:
-                return dialect
+                return style
 
     def _calibrate(self) -> tuple[float, float]:
         """The tokens that a prompt has besides its words, and those for each word."""
         for stream in (True, False):  # some servers count only in whole replies
             with suppress(Skipped):
                 short, long = (
-                    self._endpoint.complete(self.dialect, self._text(words), 1, stream=stream).prompt_tokens
+                    self._endpoint.complete(self.style, self._text(words), 1, stream=stream).prompt_tokens
                     for words in _PROBES
                 )
                 if short and long and long > short:

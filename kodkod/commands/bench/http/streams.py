@@ -24,7 +24,7 @@ class TimedReply:
     stopped_early: bool
 
     def tokens_at(self, time: float) -> float:
-        """Tokens are taken to come evenly between chunks. `time` lies within the reply."""
+        """The tokens that had come by `time`, which lies within the reply. They come evenly between chunks."""
         after = bisect_right(self.times, time)
         if after == len(self.times):
             return self.counts[-1]
@@ -33,7 +33,7 @@ class TimedReply:
 
 
 def read_reply(sent: float, events: Iterable[tuple[float, bytes]], max_tokens: int) -> TimedReply:
-    """`events` holds the arrival time and the JSON of each event of a text or chat completion."""
+    """Read a text or chat completion from the arrival time and the JSON of each of its events."""
     times, sizes, reason, ended = [], [], None, None
     usage: dict[str, Any] = {}
     for time, data in events:
