@@ -19,7 +19,7 @@ from kodkod.kernels.checks.comparison import IF_FINITE, ROUNDING, Tolerance, che
 from kodkod.kernels.checks.dense import check_attention, check_projection
 from kodkod.kernels.checks.experts import checked_experts
 from kodkod.kernels.checks.recurrent import check_recurrence
-from kodkod.kernels.cpu.matmul.streamed import Gpu, Movable, Plain, Streamed
+from kodkod.kernels.cpu.matmul.streamed import Movable, Plain, Streamed
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
 from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.attention import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
@@ -175,14 +175,14 @@ class Kernels:
         kernels._backends.append(kernels._reference)
 
         def projection(matrix: Weights | Plain) -> Projection:
-            return (
-                kernels.dense([matrix[0]], [matrix[1]]) if isinstance(matrix, tuple) else kernels.projection([matrix])
-            )
+            if isinstance(matrix, tuple):
+                return kernels.dense([matrix[0]], [matrix[1]])
+            return kernels.projection([matrix])
 
         def borrow(own: Movable) -> Projection:
             for matrix in own.on(self.device) if self.self_check else ():
                 projection(matrix)  # compiles and checks its kernels now, and not in a request
-            return Streamed(own, Gpu(self.device, projection))
+            return Streamed(own, self.device, projection)
 
         return borrow
 

@@ -1,14 +1,19 @@
-"""Judges the system, the driver, torch and the cards, and says what to do about each mismatch."""
+"""Judges the system, the driver, torch, Triton and the cards, and says what to do about each mismatch."""
 
 import os
 import platform
 import re
+import subprocess
+import tempfile
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from kodkod.commands.doctor.facts import Card, CardState, Driver, Torch
+from kodkod.commands.doctor.facts import Card, CardState, Driver, Torch, Triton
 from kodkod.commands.doctor.findings import ENVIRONMENT, Finding
 from kodkod.ipc.pool import Fault
-from kodkod.kernels.gpu.runtime.toolchain import NO_SCRATCH, OLDEST_CAPABILITY, scratch_fault
+from kodkod.kernels.gpu.runtime import toolchain
+from kodkod.kernels.gpu.runtime.toolchain import INSTALL_TRITON, OLDEST_CAPABILITY
 from kodkod.system.units import GB
 from kodkod.version import __version__
 
@@ -23,7 +28,7 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
-def update_driver() -> str:
+def _update_driver() -> str:
     return f"Update the NVIDIA driver{_driver_place()} to version 580 or later"
 
 
@@ -34,8 +39,8 @@ def has_gpu(driver: Driver | None, torch: Torch | Fault) -> bool:
 def judge_system() -> Finding:
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     detail = f"kodkod {__version__}, Python {platform.python_version()}, {system}"
-    if fault := scratch_fault():
-        return _finding("system", "fail", f"{detail}: {fault}", NO_SCRATCH)
+    if fault := toolchain.scratch_fault():
+        return _finding("system", "fail", f"{detail}: {fault}", toolchain.NO_SCRATCH)
     if _wsl() == 1:
         return _finding("system", "warn", detail, "WSL 1 has no GPU. In Windows, run: wsl --set-version NAME 2")
     if platform.system() == "Windows":
@@ -54,7 +59,7 @@ def judge_driver(driver: Driver | None, torch: Torch | Fault) -> Finding:
     if driver.problem:
         # The utilities are often installed where there is no card.
         broken = not works and isinstance(torch, Torch) and torch.driver_installed
-        fix = f"After a driver update, reboot. A container needs --gpus all. Otherwise: {update_driver()}."
+        fix = f"After a driver update, reboot. A container needs --gpus all. Otherwise: {_update_driver()}."
         return _finding("driver", "fail" if broken else "warn", f"nvidia-smi failed: {driver.problem}", fix)
     cuda = f", for CUDA {driver.cuda}" if driver.cuda else ""
     return _finding("driver", "ok", f"{driver.version}{cuda}: {', '.join(driver.cards)}")
@@ -90,7 +95,7 @@ def judge_cuda(driver: Driver | None, torch: Torch) -> Finding:
     if driver and driver.cuda and release(driver.cuda)[0] < release(torch.cuda)[0]:
         detail = f"torch needs CUDA {torch.cuda}, but the driver supports {driver.cuda}"
         other = " Or run ./install.sh, which picks a torch for this driver." if release(driver.cuda)[0] >= 12 else ""
-        return _finding("CUDA", "fail", detail, f"{update_driver()}.{other}")
+        return _finding("CUDA", "fail", detail, f"{_update_driver()}.{other}")
     if visible in ("", "-1"):  # the usual ways of asking for none
         return _finding("CUDA", "warn", seen, "Unset CUDA_VISIBLE_DEVICES to use the GPU.")
     return _finding("CUDA", "fail", f"{seen}, but nvidia-smi lists {listed}", torch.why_no_gpu)
@@ -103,7 +108,7 @@ def card_obstacle(card: Card, torch: Torch) -> Finding | None:
         return _finding(card.device, "fail", f"{_describe(card)}: too old", fix)
     if torch.architectures and not any(_runs_on(code, card.capability) for code in torch.architectures):
         detail = f"{_describe(card)}: torch was built only for {' '.join(torch.architectures)}"
-        return _finding(card.device, "fail", detail, f"{update_driver()}, and install torch's default build.")
+        return _finding(card.device, "fail", detail, f"{_update_driver()}, and install torch's default build.")
     return None
 
 
@@ -118,6 +123,93 @@ def judge_card(card: Card, state: CardState | Fault) -> list[Finding]:
     if state.tuning_problem:
         return [usable, _finding(name, "warn", "the saved file is unusable", state.tuning_problem)]
     return [usable, _finding(name, "ok", f"saved: {state.tuning}" if state.tuning else "the defaults")]
+
+
+def judge_toolchain(triton: Triton | Fault | None, gpu: bool, limit: float) -> list[Finding]:
+    """Judges Triton and what it compiles with. All of it must pass for a GPU, and none is needed without one."""
+    findings = [_judge_triton(triton), _judge_compiler(limit), _judge_headers()]
+    if isinstance(triton, Triton):
+        findings += [_judge_libcuda(triton.libcuda), _judge_cache(triton.cache)]
+    if gpu:
+        return findings
+    return [
+        replace(found, status="skip", detail=f"{found.detail} (needed only with a GPU)", fix="")
+        if found.status == "fail"
+        else found
+        for found in findings
+    ]
+
+
+def judge_interpreter(gpu: bool) -> list[Finding]:
+    if gpu and os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        return [_finding("TRITON_INTERPRET", "warn", "set; the checks below ignore it", toolchain.INTERPRETING)]
+    return []
+
+
+def judge_assembler(card: Card, version: str | Fault, driver: Driver | None, torch_cuda: str | None) -> Finding:
+    name = f"{card.device} ptxas"
+    if isinstance(version, Fault):
+        fix = f"Unset TRITON_PTXAS_PATH and TRITON_PTXAS_BLACKWELL_PATH, or: {INSTALL_TRITON} --force-reinstall"
+        return _finding(name, "fail", version.reason, fix, version.log)
+    # torch runs on this card, so its CUDA does too, perhaps through a compatibility package.
+    supported = max(release(text)[:1] for text in (driver.cuda if driver else "", torch_cuda or ""))
+    if driver and driver.cuda and release(version)[:1] > supported:
+        fix = (
+            f"The driver may refuse Triton's kernels. {_update_driver()}, or point TRITON_PTXAS_PATH and "
+            f"TRITON_PTXAS_BLACKWELL_PATH at a ptxas of CUDA {supported[0]}."
+        )
+        return _finding(name, "warn", f"CUDA {version}, but the driver supports {driver.cuda}", fix)
+    return _finding(name, "ok", f"CUDA {version}")
+
+
+def _judge_triton(triton: Triton | Fault | None) -> Finding:
+    if triton is None:
+        return _finding("Triton", "fail", "not installed", toolchain.NO_TRITON)
+    if isinstance(triton, Fault):
+        fix = f"Run: {INSTALL_TRITON} --force-reinstall"
+        return _finding("Triton", "fail", f"cannot be loaded: {triton.reason}", fix, triton.log)
+    first, beyond = toolchain.TRITON_RELEASES
+    if not first <= release(triton.version) < beyond:
+        return _finding("Triton", "warn", f"{triton.version}, which is not supported", f"Run: {INSTALL_TRITON}")
+    return _finding("Triton", "ok", triton.version)
+
+
+def _judge_compiler(limit: float) -> Finding:
+    """Builds a library, as Triton will. A compiler can be installed without the C library's headers or a linker."""
+    if (compiler := toolchain.c_compiler()) is None:
+        detail = f"CC is '{os.environ['CC']}', which is not a program" if "CC" in os.environ else "none found"
+        return _finding("C compiler", "fail", detail, toolchain.NO_COMPILER)
+    run = partial(subprocess.run, capture_output=True, text=True, errors="replace", timeout=limit)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text("#include <stdlib.h>\nint probe(void) { return rand(); }\n")
+            built = run([compiler, source, "-shared", "-fPIC", "-o", source.with_suffix(".so")])
+        if built.returncode == 0:
+            return _finding("C compiler", "ok", run([compiler, "--version"]).stdout.partition("\n")[0] or compiler)
+        problem = built.stderr.strip().partition("\n")[0] or f"it exited with status {built.returncode}"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        problem = str(error)
+    fix = "Install a whole toolchain (Debian and Ubuntu: apt install build-essential), or point CC at one."
+    return _finding("C compiler", "fail", f"{compiler} cannot build a library: {problem}", fix)
+
+
+def _judge_headers() -> Finding:
+    if (folder := toolchain.python_headers()) is None:
+        return _finding("Python headers", "fail", "no Python.h", toolchain.NO_HEADERS)
+    return _finding("Python headers", "ok", str(folder))
+
+
+def _judge_libcuda(folder: Path | None) -> Finding:
+    if folder is None:
+        return _finding("libcuda", "fail", "Triton cannot find it", toolchain.NO_LIBCUDA)
+    return _finding("libcuda", "ok", str(folder))
+
+
+def _judge_cache(folder: Path) -> Finding:
+    if fault := toolchain.cache_fault(folder):
+        return _finding("kernel cache", "fail", fault, toolchain.NO_CACHE)
+    return _finding("kernel cache", "ok", str(folder))
 
 
 def _describe(card: Card) -> str:

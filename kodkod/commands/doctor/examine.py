@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
-from kodkod.commands.doctor import compilers, environment
+from kodkod.commands.doctor import environment
 from kodkod.commands.doctor.facts import CardState, Driver, Torch
 from kodkod.commands.doctor.findings import Finding
 from kodkod.commands.doctor.smi import read_driver
@@ -67,8 +67,8 @@ def _survey(pool: Pool, seconds: float, devices: list[_Device]) -> Iterator[Find
     yield environment.judge_torch(torch)
     if isinstance(torch, Torch):
         yield environment.judge_cuda(driver, torch)
-    toolchain = compilers.judge_toolchain(triton, gpu, seconds)
-    yield from toolchain + compilers.judge_interpreter(gpu)
+    toolchain = environment.judge_toolchain(triton, gpu, seconds)
+    yield from toolchain + environment.judge_interpreter(gpu)
     if isinstance(torch, Torch):
         yield from _survey_cards(pool, driver, torch, all(found.status != "fail" for found in toolchain), devices)
         if not devices:
@@ -89,7 +89,7 @@ def _survey_cards(
                 version = pool.call(
                     PoolCall("kodkod.kernels.gpu.runtime.toolchain:assembler_version", (card.capability,))
                 )
-                yield compilers.judge_assembler(card, version, driver, torch.cuda)
+                yield environment.judge_assembler(card, version, driver, torch.cuda)
             capacity = 1 if driver and driver.exclusive else state.free // _CHILD_GPU_MEMORY
             devices.append(_Device(card.device, compiles, capacity))
 

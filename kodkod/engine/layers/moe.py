@@ -18,11 +18,10 @@ from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.sharding.exchange import summed
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
-from kodkod.kernels.cpu import expert_costs as cpu_costs
 from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
-from kodkod.kernels.ops.expert_costs import scratch_bytes, variant_rows
+from kodkod.kernels.ops.expert_costs import CPU_TABLE_BYTES, cpu_scratch_bytes, scratch_bytes, variant_rows
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.ops.weights import Weights
@@ -120,7 +119,7 @@ class StoredMoe(StoredLayer[Moe]):
         stacking = sum(sizes) // 2 if on_triton else 0  # a copy of the gates, the ups or the downs
         self_check = self._scratch(costs, max(variant_rows(self._routing))) if costs.on_gpu else 0
         return Footprint(
-            weights=sum(sizes) + (len(sizes) * cpu_costs.TABLE_BYTES if costs.on_cpu_backend else 0),
+            weights=sum(sizes) + (len(sizes) * CPU_TABLE_BYTES if costs.on_cpu_backend else 0),
             scratch=self._scratch(costs, work.rows),
             loading=reading + max(stacking, self_check),
             graph_scratch=self._scratch(costs, work.sequences),
@@ -137,7 +136,7 @@ class StoredMoe(StoredLayer[Moe]):
     def _scratch(self, costs: Costs, rows: int) -> int:
         routing, hidden, inner = self._routing, self._hidden, self._inner
         if costs.on_cpu_backend:
-            return cpu_costs.scratch_bytes(routing, hidden, inner, rows)
+            return cpu_scratch_bytes(routing, hidden, inner, rows)
         if costs.fused:
             return scratch_bytes(routing, hidden, inner, rows)
         # One expert may get every row. The reference computes in twice the precision.

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.cpu import expert_kernels as k
-from kodkod.kernels.cpu.expert_costs import pass_rows
 from kodkod.kernels.cpu.expert_kernels import Phase
 from kodkod.kernels.cpu.jit.arena import Arena
 from kodkod.kernels.cpu.jit.compiler import address_of
@@ -18,6 +17,7 @@ from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporar
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, Blocks, parts_for
 from kodkod.kernels.cpu.matmul.projection import CpuMatrix, cpu_matrix, same_inputs
 from kodkod.kernels.cpu.pointwise import swiglu_rows
+from kodkod.kernels.ops.expert_costs import cpu_pass_rows
 from kodkod.kernels.ops.experts import Expert, Routing
 
 
@@ -53,7 +53,7 @@ class CpuExperts:
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         x, scores, routing = dense_rows(x), dense_rows(scores), self._routing
         assert x.shape[1] == self._hidden and scores.shape == (len(x), routing.total)
-        step, out = pass_rows(routing), temporary(*x.shape)
+        step, out = cpu_pass_rows(routing), temporary(*x.shape)
         slots = min(len(x), step) * routing.active
         space = temporary(slots * self._slot_bytes // 4)
         records = temporary((slots + self._most_blocks(slots)) * k.RECORD_BYTES // 4 + len(routing.held))

@@ -1,4 +1,4 @@
-"""How the Triton backends cut up a step of experts, and the memory that it takes. Plain numbers, free of Triton.
+"""How the backends cut up a step of experts, and the memory that it takes. Plain numbers, free of Triton and numba.
 
 A *pick* is one row's use of one expert. A *block* is some picks of one expert, for which its weights are decoded once.
 """
@@ -12,6 +12,8 @@ from kodkod.system.units import ceil_div
 FEW_BLOCK = 8
 """The picks in a block of FEW, unless a format takes fewer."""
 
+CPU_TABLE_BYTES = 1024  # about what the kernel calls of one expert take
+_CPU_PICKS = 4096  # that the CPU backend works on at once
 _SPLIT_BYTES = 8 << 20  # a product with more sums than this fills any card without splitting its depth
 
 
@@ -54,7 +56,7 @@ def most_splits(picks: int, columns: int) -> int:
 
 
 def scratch_bytes(routing: Routing, hidden: int, inner: int, rows: int) -> int:
-    """An upper estimate of what a call with up to `rows` rows allocates, its result included, in any format."""
+    """An upper estimate of what a Triton call with up to `rows` rows allocates, its result included, in any format."""
     hidden, inner = (ceil_div(size, HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (hidden, inner))
 
     def need(rows: int, load: ExpertLoad) -> int:
@@ -71,3 +73,15 @@ def scratch_bytes(routing: Routing, hidden: int, inner: int, rows: int) -> int:
 
     needs = [need(min(rows, most_rows(routing, load)), load) for load in (ExpertLoad.FEW, ExpertLoad.SOME)]
     return max(*needs, need(rows, ExpertLoad.MANY))
+
+
+def cpu_pass_rows(routing: Routing) -> int:
+    """The rows of a pass on the CPU backend. A larger step takes several."""
+    return max(_CPU_PICKS // routing.active, 1)
+
+
+def cpu_scratch_bytes(routing: Routing, hidden: int, inner: int, rows: int) -> int:
+    """An upper estimate for the CPU backend, which takes both widths to be padded as in EXL3."""
+    hidden, inner = (ceil_div(size, HADAMARD_BLOCK) * HADAMARD_BLOCK for size in (hidden, inner))
+    picks = min(rows, cpu_pass_rows(routing)) * routing.active
+    return 4 * (picks * (2 * hidden + 3 * inner + 8) + rows * hidden + 4 * len(routing.held))

@@ -25,7 +25,8 @@ from kodkod.kernels.reference.hadamard import hadamard
 
 def dequantize(weights: Weights) -> Tensor:
     """float32 [out_features, in_features]."""
-    plain = torch.empty(weights.columns, weights.in_features, device=_device(weights))
+    device = (weights.words if isinstance(weights, GroupedWeights) else weights.tiles).device
+    plain = torch.empty(weights.columns, weights.in_features, device=device)
     for columns in column_blocks(weights.in_features, weights.columns):
         plain[columns] = dequantize_columns(weights, columns).T
     return plain[: weights.out_features]
@@ -38,10 +39,6 @@ def dequantize_columns(weights: Weights, columns: slice) -> Tensor:
     inner = trellis_inner(weights, columns).float()
     rotated = hadamard(hadamard(inner, HADAMARD_BLOCK).T, HADAMARD_BLOCK).T
     return (rotated * weights.input_scales[:, None] * weights.output_scales[columns])[: weights.in_features]
-
-
-def _device(weights: Weights) -> torch.device:
-    return (weights.words if isinstance(weights, GroupedWeights) else weights.tiles).device
 
 
 def _grouped(weights: GroupedWeights, columns: slice) -> Tensor:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kodkod.commands.doctor import compilers, environment, examine, smi, survey
+from kodkod.commands.doctor import environment, examine, smi, survey
 from kodkod.commands.doctor.facts import Card, CardState, Torch, Triton
 from kodkod.commands.doctor.findings import Finding
 from kodkod.ipc.pool import Fault, Pool
@@ -197,7 +197,7 @@ def test_a_machine_without_a_temporary_folder(machine, monkeypatch):
 
 
 def test_a_cache_that_programs_cannot_run_from(machine, monkeypatch):
-    monkeypatch.setattr(compilers.os, "statvfs", lambda _: os.statvfs_result([0] * 8 + [os.ST_NOEXEC, 0]))
+    monkeypatch.setattr(environment.os, "statvfs", lambda _: os.statvfs_result([0] * 8 + [os.ST_NOEXEC, 0]))
     assert "noexec" in machine.problem("kernel cache", "fail")
 
 

@@ -5,10 +5,11 @@ import torch
 
 from kodkod.engine.layers.moe import ExpertReader, find_experts
 from kodkod.engine.runner.graphs import Tape
-from kodkod.kernels.cpu import expert_costs, experts
+from kodkod.kernels.cpu import experts
 from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
 from kodkod.kernels.cpu.jit.recording import Recording, temporary
 from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops import expert_costs
 from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.reference.experts import ReferenceExperts
 from tests.engine.layers import moes
@@ -33,7 +34,7 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(tmp_path, 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     for rows in (0, 2, 7, 150):
         assert torch.equal(layer(x[:rows], scores[:rows]), alone[:rows])
-    monkeypatch.setattr(expert_costs, "_PAIRS", 200)
+    monkeypatch.setattr(expert_costs, "_CPU_PICKS", 200)
     assert torch.equal(layer(x, scores), alone)
 
 
@@ -94,4 +95,4 @@ def test_the_plan_covers_the_working_memory(monkeypatch, rows):
     monkeypatch.setattr(experts, "temporary", counted)
     CpuExperts(routing, random_experts(6, 128, 128), BEST)(inputs(rows), inputs(rows, 6))
     used = sum(x.nbytes for x in taken)
-    assert used <= expert_costs.scratch_bytes(routing, 128, 128, rows) < 1.3 * used
+    assert used <= expert_costs.cpu_scratch_bytes(routing, 128, 128, rows) < 1.3 * used

@@ -90,9 +90,6 @@ class Value:
     def __lt__(self, other: "Operand") -> "Value":
         return self._compare("<", other)
 
-    def __le__(self, other: "Operand") -> "Value":
-        return self._compare("<=", other)
-
     def __gt__(self, other: "Operand") -> "Value":
         return self._compare(">", other)
 

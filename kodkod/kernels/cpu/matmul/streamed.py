@@ -26,12 +26,6 @@ class Movable(Projection, Protocol):
         """Copies of its matrices, each made when it is asked for."""
 
 
-@dataclass(frozen=True)
-class Gpu:
-    device: torch.device
-    projection: Callable[[Weights | Plain], Projection]
-
-
 class _Remote(Ready):
     """Results on the GPU, which are fetched only if the CPU needs them."""
 
@@ -46,21 +40,22 @@ class _Remote(Ready):
 @dataclass(frozen=True, eq=False)
 class Streamed:
     own: Movable
-    gpu: Gpu
+    device: torch.device
+    projection: Callable[[Weights | Plain], Projection]  # builds a matrix on that GPU
 
     def start(self, x: Tensor) -> Product:
         if len(x) < STREAMED_ROWS:
             return self.own.start(x)
-        return self.start_there(x.half().to(self.gpu.device))
+        return self.start_there(x.half().to(self.device))
 
     def start_there(self, x: Tensor) -> Product:
         """x: FP16 on the GPU, which may have overflowed. One matrix is there at a time."""
         x = x.clamp_(-_LARGEST, _LARGEST)
 
         def multiply(matrix: Weights | Plain) -> Tensor:
-            return self.gpu.projection(matrix).start(x).values()[0]
+            return self.projection(matrix).start(x).values()[0]
 
-        return _Remote(tuple(map(multiply, self.own.on(self.gpu.device))))
+        return _Remote(tuple(map(multiply, self.own.on(self.device))))
 
 
 def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, otherwise: Gating) -> Product:
