@@ -100,11 +100,11 @@ class Kernels:
         return " and ".join(backend.name for backend in self._in_use(self._chosen | self._fused_ops))
 
     def dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
-        """Each weight is [out_features, in_features]."""
+        """A projection of unquantized weights, each [out_features, in_features]."""
         return self._backends[0].dense(weights, biases)
 
     def plain_dtype(self, stored: torch.dtype) -> torch.dtype:
-        """What an unquantized weight is held as."""
+        """The dtype in which an unquantized weight is held."""
         return stored if self.on_cpu_backend else self.dtype
 
     def projection(self, weights: Sequence[Weights]) -> Projection:
@@ -125,7 +125,7 @@ class Kernels:
         return self._choose((spec, norms is None, gains), "attention", check).attention(spec, pages, rotary, norms)
 
     def experts(self, routing: Routing, experts: Sequence[Expert]) -> Experts:
-        """`experts` may read each one when it is asked for. Every layer is checked, and is built only once for that."""
+        """Builds one layer's experts, reusing what the self-check built. `experts` may read each one on demand."""
         passed: list[Experts] = []
 
         def check(backend: Backend) -> None:
@@ -275,7 +275,7 @@ def _cpu_backends(helper: Kernels | None) -> list[Backend]:
 
 
 def _device_survived(device: torch.device) -> bool:
-    """An illegal access leaves a CUDA context unusable until its process ends."""
+    """Whether the device still works. An illegal access leaves a CUDA context unusable until its process ends."""
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)

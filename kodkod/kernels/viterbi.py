@@ -31,7 +31,7 @@ def step_bits(rate: float) -> tuple[int, int]:
 
 
 def tile_search(codebook: Codebook, rate: float, device: torch.device) -> Search:
-    """On a GPU, the Triton kernel is used once it has agreed with the CPU on a few tiles."""
+    """The search for a device. A GPU gets the Triton kernel once that has agreed with the CPU on a few tiles."""
     values = codebook_values(codebook, device)
     on_cpu = CpuSearch(values, step_bits(rate))
     if device.type != "cuda":

@@ -33,7 +33,7 @@ def _attention(
 
 
 def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int], counts: tuple[int, ...]) -> Case:
-    """heads: those of the queries and of the keys, and their width."""
+    """The case of a whole block. heads: the counts of the queries' heads and of the keys', and their width."""
 
     def check(backend: Backend, device: torch.device) -> None:
         spec = AttentionSpec(*heads, heads[2] ** -0.5, None, 16, 16, 64)

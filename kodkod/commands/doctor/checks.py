@@ -22,12 +22,12 @@ class _NotApplicable(Exception):
 
 
 def list_checks(device: str, triton: bool) -> list[tuple[str, str]]:
-    """Each one's group and name, the slowest first."""
+    """The group and name of each check, the slowest first."""
     return [(group, name) for group, checks in _checks(device, triton).items() for name in checks]
 
 
 def run_check(device: str, triton: bool, group: str, name: str) -> Finding:
-    """Raises if it fails."""
+    """Runs one check, and raises if it fails."""
     torch.manual_seed(0)
     target = torch.device(device)
     if target.type == "cuda":

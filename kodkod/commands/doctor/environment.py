@@ -217,7 +217,7 @@ def _describe(card: Card) -> str:
 
 
 def _runs_on(code: str, capability: int) -> bool:
-    """Machine code runs on later cards of its generation, and PTX on any later card. With an "a", on its own only."""
+    """Whether `code` runs on a card. "sm" runs on later ones of its generation, PTX on all, and "a" on its own only."""
     match = re.fullmatch(r"(sm|compute)_(\d+)([a-z]?)", code)
     if match is None or int(match[2]) > capability:
         return False
@@ -231,6 +231,6 @@ def _driver_place() -> str:
 
 
 def _wsl() -> int:
-    """Its version, or 0."""
+    """The version of WSL, or 0 outside it."""
     kernel = platform.release()
     return 1 if kernel.endswith("-Microsoft") else 2 * ("microsoft" in kernel.lower())

@@ -1,4 +1,4 @@
-"""The order of an examination: the environment, then each device. Nothing here imports torch."""
+"""Runs the doctor's checks in order: the environment, then each device. Nothing here imports torch."""
 
 import os
 from collections.abc import Callable, Generator, Iterator

@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Driver:
-    """As nvidia-smi tells it."""
+    """The NVIDIA driver, as nvidia-smi describes it."""
 
     version: str
     cuda: str  # the newest CUDA release that it supports; empty if unknown

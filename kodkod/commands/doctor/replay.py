@@ -91,7 +91,7 @@ def _prompts(vocab_size: int) -> list[tuple[int, ...]]:
 
 
 def _forced_logits(runner: Runner, model: Transformer) -> Tensor:
-    """Of sequences that end at different times, and so use each bucket. Fixed tokens keep a near tie from mattering."""
+    """Logits of sequences that end at different times, and so use each bucket. Fixed tokens make near ties harmless."""
     scheduler, steps = Scheduler(model.info.cache_size // PAGE_SIZE, 128, _BATCH_SLOTS), []
     for key, prompt in enumerate(_prompts(model.info.vocab_size)):
         scheduler.add(Sequence(Request(key, prompt, 4 + 3 * key), model.info.max_seq_len))
@@ -107,7 +107,7 @@ def _forced_logits(runner: Runner, model: Transformer) -> Tensor:
 
 
 def _sampled_tokens(engine: Engine) -> dict[int, list[int]]:
-    """The sequences end together, so every step has the same shape with overlap and without, and the same bits."""
+    """Samples sequences that end together, so every step has the same shape and bits with overlap and without."""
     tokens: dict[int, list[int]] = {}
     for key, prompt in enumerate(_prompts(engine.info.vocab_size)):
         sampling = Sampling(temperature=0.8 * key, top_k=20 * key, top_p=0.9, repetition_penalty=1.1, seed=key)

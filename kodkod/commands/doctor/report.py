@@ -50,7 +50,7 @@ def _label(finding: Finding) -> str:
 
 
 def _rows(findings: Sequence[Finding]) -> Iterator[tuple[str, str, str]]:
-    """The checks of a group that ended in the same way share a row."""
+    """The table's rows. The checks of a group that ended in the same way share one."""
     alike: dict[tuple[str, str, str], list[str]] = {}
     for found in findings:
         if found.group == ENVIRONMENT:

@@ -10,7 +10,7 @@ _WSL_FOLDER = "/usr/lib/wsl/lib"  # not on the PATH under sudo or ssh
 
 
 def read_driver(limit: float) -> Driver | None:
-    """None if there is no nvidia-smi."""
+    """Describes the driver, or returns None if there is no nvidia-smi."""
     program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=_WSL_FOLDER)
     if program is None:
         return None

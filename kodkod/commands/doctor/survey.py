@@ -29,7 +29,7 @@ def read_triton() -> Triton | None:
 
 
 def read_card(name: str) -> CardState:
-    """Raises unless torch can compute on it."""
+    """A card's free memory and tuning. Raises unless torch can compute on it."""
     import torch
 
     from kodkod.kernels.ops.tuning import Tuning, tuning_of

@@ -1,6 +1,6 @@
 """A projection or an embedding with an adapter's update beside it.
 
-The junctions treat a projection that they do not know as they do an unquantized one. They give it plain inputs, under
+Fused operations treat a projection that they do not know like an unquantized one. They give it plain inputs, under
 an exact norm and in the model's own order, and take finished outputs. So an update never sees a permutation, a
 Hadamard transform or a deferred division, and needs no kernel of its own.
 """

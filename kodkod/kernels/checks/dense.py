@@ -26,12 +26,12 @@ def _random(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 def row_counts(direct_rows: int) -> tuple[int, ...]:
-    """Steps of these sizes run every variant of a product."""
+    """The step sizes that run every variant of a product."""
     return 1, 4, 8, 19, direct_rows + 1
 
 
 def _cache_tolerance(spec: AttentionSpec) -> Tolerance:
-    """A value on the edge between two codes may take either."""
+    """The tolerance through a cache, where a value on the edge between two codes may take either."""
     return Tolerance(ROUNDING + 0.5 / (1 << min(spec.key_bits, spec.value_bits)))
 
 
@@ -69,7 +69,7 @@ def check_layer(
 def check_attention(
     backend: Backend, spec: AttentionSpec, normed: bool, device: torch.device, gains: bool = False
 ) -> None:
-    """With each size of key fit that the layer may get."""
+    """Checks attention with each size of key calibration that the layer may get."""
     spec = replace(spec, window=spec.window and min(spec.window, _WINDOW))
     for terms in spec.term_counts or (0,):
         _check_steps(backend, spec, normed, terms, device, gains)
@@ -118,8 +118,8 @@ def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_si
 
 
 def synthetic_step(rows: int, prefilled: int, page_size: int, device: torch.device) -> PagedStep:
-    """A sequence for each token, which sees those before it on its page. It fills the pages from 1 on. With
-    `prefilled=1`, the last token is a prefill."""
+    """A step with a sequence for each token, which sees those before it on its page. It fills the pages from 1 on.
+    With `prefilled=1`, the last token is a prefill."""
     row = torch.arange(rows, dtype=torch.int32, device=device)
     positions, pages = row % page_size, 1 + row // page_size
     prefills = (Prefill(1, (rows - 1) % page_size + 1),) * prefilled

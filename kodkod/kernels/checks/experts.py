@@ -28,7 +28,7 @@ def unquantized(in_features: int, out_features: int) -> Tensor:
 def random_experts(
     make: MakeExpertMatrix, count: int, hidden: int, inner: int, device: torch.device, *, one_order: bool = True
 ) -> list[Expert]:
-    """With `one_order`, all gates and ups have the same permutation, as EXL2's converter leaves them."""
+    """Random experts. With `one_order`, all gates and ups have one permutation, as EXL2's converter leaves them."""
     orders: list[Tensor] = []
 
     def matrix(in_features: int, out_features: int, shares_order: bool) -> Weights | Tensor:

@@ -194,7 +194,7 @@ PROBES = {
     "mma_bytes": Probe("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", _whole, _byte_matrices, capability=80),
     "mma_bytes, Turing": Probe("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32", _in_quarters, _byte_matrices),
 }
-"""By the name of the primitive in `tuned/ptx.py`. A new one needs a line here and a branch in `_apply`."""
+"""The probes, by the name of the primitive in `tuned/ptx.py`. A new one needs a line here and a branch in `_apply`."""
 
 
 def run_probe(name: str, words: Register, device: torch.device) -> Register:

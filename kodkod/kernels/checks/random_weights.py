@@ -15,7 +15,7 @@ from kodkod.kernels.ops.weights import HADAMARD_BLOCK, Codebook, GroupedWeights,
 from kodkod.system.units import ceil_div
 
 MakeMatrix = Callable[[int, int], Weights]
-"""From in_features and out_features."""
+"""Makes a matrix from in_features and out_features."""
 
 
 def _random_words(*shape: int) -> Tensor:
@@ -28,7 +28,7 @@ def random_rows(rows: int, width: int, device: torch.device) -> Tensor:
 
 
 def grouped(sections: tuple[Section, ...], columns: int, zero_offset: int | None = None) -> GroupedWeights:
-    """EXL2, or with a zero offset, act-order GPTQ. A product about keeps its input's magnitude."""
+    """A random EXL2 matrix, or with a zero offset, act-order GPTQ. A product about keeps its input's magnitude."""
     rows, groups = sum(s.rows for s in sections), sum(s.groups for s in sections)
     if zero_offset is None:
         scales = torch.cat([(1 + torch.rand(s.groups)) / (50 * 2**s.bits) for s in sections]) / math.sqrt(rows)
@@ -40,7 +40,7 @@ def grouped(sections: tuple[Section, ...], columns: int, zero_offset: int | None
 
 
 def mixed(*parts: tuple[int, float, int], zero_offset: int | None = None) -> MakeMatrix:
-    """A part is (bits, share of the depth, group size). The last takes what is left."""
+    """Makes grouped matrices. A part is (bits, fraction of the depth, group size), and the last takes what is left."""
 
     def make(in_features: int, out_features: int) -> Weights:
         sections, left = [], in_features
@@ -62,7 +62,7 @@ def trellis(codebook: Codebook, rate: float, in_features: int, out_features: int
 
 
 def random_calibration(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyCalibration:
-    """With `count` terms, for keys of about unit size. It is mild, so that their codes are hardly coarser for it."""
+    """A calibration of `count` terms for keys of about unit size, so mild that their codes are hardly coarser."""
     half, calibration = spec.head_dim // 2, KeyCalibration.neutral(spec, torch.device("cpu"), count)
     for head in range(spec.kv_heads):
         pairs = torch.randperm(half, generator=generator)[: count - 1]
@@ -96,7 +96,7 @@ class LayerWeights:
 
 
 def _sharing_order(weights: list[Weights]) -> list[Weights]:
-    """As a converter leaves them."""
+    """Gives grouped matrices the first one's permutation, as a converter does."""
     first = weights[0]
     if not isinstance(first, GroupedWeights):
         return weights

@@ -24,7 +24,7 @@ Lend = Callable[[streamed.Movable], Projection]
 
 
 def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projection) -> Backend:
-    """`lend` is given each projection that a GPU could borrow."""
+    """The backend for an instruction set, by default the best. `lend` wraps each projection that a GPU could borrow."""
     chosen = isa or best_isa()
     fused_ops = FusedOps(chosen)
 

@@ -110,7 +110,7 @@ def sort_pairs(
 
 
 class _Work:
-    """On the slot of a pair's or a block's record."""
+    """Runs an expert's calls on the slot of a pair's or a block's record."""
 
     def __init__(self, c: Code, table: Value, space: Value, slots: Value, record: Value) -> None:
         self._c, self._table, self._record = c, table, record

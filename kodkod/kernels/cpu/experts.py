@@ -22,7 +22,7 @@ from kodkod.kernels.ops.experts import Expert, Routing
 
 
 class CpuExperts:
-    """Each expert may have its own mix or rate. All have one format."""
+    """One layer's experts. Each may have its own mix or rate, but all have one format."""
 
     def __init__(self, routing: Routing, experts: Sequence[Expert], isa: Isa) -> None:
         assert len(experts) == len(routing.held)
@@ -115,7 +115,7 @@ class CpuExperts:
 
 
 class SharedAdder:
-    """As `reference.experts.add_shared`."""
+    """The CPU backend's form of `reference.experts.add_shared`."""
 
     def __init__(self, isa: Isa) -> None:
         self._kernel = address_of(k.add_gated, isa)

@@ -19,7 +19,7 @@ from kodkod.kernels.ops.recurrent import LENGTH_EPS, Recurrence, RecurrentWeight
 
 
 class HeadShape(NamedTuple):
-    """What the code depends on. Counts of heads are arguments, so that the ranks' uneven shares use one kernel."""
+    """What the kernel is compiled for. Counts of heads are arguments, so that uneven shards use one kernel."""
 
     key_dim: int
     value_dim: int
@@ -32,7 +32,7 @@ class HeadShape(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """The bytes of its history and of its state."""
+        """The bytes of a head's history and of its state."""
         return 4 * (self.taps - 1) * self.channels, 4 * self.key_dim * self.value_dim
 
 
@@ -68,7 +68,7 @@ def _convolve(
     history: tuple[Value, Value],
     out: Value,
 ) -> None:
-    """`count` channels. filters: their address and pitch. history: the old and the new, which may be one."""
+    """Convolves `count` channels. filters: their address and pitch. history: the old and the new, which may be one."""
     for at, lanes in c.strips(0, count, c.isa.lanes):
         inputs = [c.load(history[0] + (at + tap * head.channels) * 4, F32, lanes) for tap in range(head.taps - 1)]
         inputs.append(c.load(x + at * 4, F32, lanes))

@@ -42,7 +42,7 @@ class TritonAttention(Cache):
 
     @property
     def _layout(self) -> CacheLayout:
-        """The slabs are the same in each."""
+        """The layout for the current calibration. KV tiles are stored alike in all of them."""
         return self._layouts[FEW_TERMS if self.calibration is None else self.calibration.terms.shape[1]]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:

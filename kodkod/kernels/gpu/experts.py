@@ -1,8 +1,8 @@
 """A layer's experts on the Triton backends. Importing this imports Triton.
 
     1  `route_rows`        chooses each row's experts, groups the picks by expert, and writes the inputs
-    2  gate and up         its tail, or `gate_picks`, does SwiGLU
-    3  down                its tail for a lone row, or `mix_rows`, adds each row's picks by their weights
+    2  gate and up         its fused epilogue, or `gate_picks`, does SwiGLU
+    3  down                its fused epilogue for a lone row, or `mix_rows`, adds each row's picks by their weights
 
 Every shape follows from the number of rows. A launch has programs for the most blocks that there could be.
 """
@@ -29,7 +29,7 @@ _ROW_COLUMNS, _SLOT_COLUMNS = 512, 256  # that a program of a small stage takes:
 
 
 def triton_experts(routing: Routing, experts: Sequence[Expert], target: Target, *, tuned: bool) -> Experts:
-    """Walks `experts` once, and keeps only its own copy of them."""
+    """Builds a layer. It reads each of `experts` once, and keeps only its own copy of them."""
     assert len(experts) == len(routing.held) and 0 < routing.active <= routing.total < 1 << 16
     if not experts:
         return lambda x, scores: torch.zeros_like(x)
@@ -113,7 +113,7 @@ class _TritonExperts:
         return min(self._gate_up.product.block(load), self._down.product.block(load))
 
     def _activate(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
-        """As far as the inputs of down."""
+        """Routes the rows, and runs gate, up and SwiGLU. Returns the picks and the inputs of down."""
         gate_up, down = self._gate_up, self._down
         picks, input_buffers = self._route(x, scores, load)
         job = gate_up.job(picks, len(x), load, input_buffers)

@@ -1,4 +1,4 @@
-"""The Triton backends' way from one projection to the next. Either of them may belong to another backend."""
+"""The Triton backends' fused operations between two projections, either of which may belong to another backend."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
 _HEADROOM = 2.0**-10
-"""The size of a typical input under a stand-in norm. The residual may grow 2^26 times in one addition before FP16
+"""The size of a typical input under a deferred norm. The residual may grow 2^26 times in one addition before FP16
 overflows, and shrink 16 times before its rounding gets coarser."""
 
 
@@ -44,7 +44,7 @@ class ProjectionSink:
         )
 
     def product(self) -> Product:
-        """Once the inlets are written."""
+        """The projection's product, once the input buffers are written."""
         return self.pending or self._projection.start(self.input_buffers[0].out)
 
 
@@ -56,11 +56,11 @@ def add_norm(
     sink = ProjectionSink(then, rows, width, before.device)
     squares, divisor = (PartialSquares(parts, width) for parts in before.new_empty(2, rows, SQUARE_PARTS))
     stage = AddNorm(before, before if delta is None else torch.empty_like(before), squares, norm.weight, norm.eps)
-    if inner is not None:  # which needs whole rows too, so there is no tail
+    if inner is not None:  # which needs whole rows too, so the epilogue cannot be fused
         stage, fuse = stage._replace(inner=(InnerNorm(inner.weight, inner.eps),)), False
     result = Residual(stage.total, squares.parts)
     pending = sink.pending
-    # The library's product has FP16 results, which a stand-in's would not fit.
+    # The library's product has FP16 results, which a deferred norm's would not fit.
     defers = pending is not None and pending.projection.is_direct(rows) and width <= 128 * SQUARE_PARTS
     if fuse and pending and defers and residual.squares is not None and (source := _fusible(delta)):
         factor = _HEADROOM / (norm.gain * pending.projection.input_transform.gain)

@@ -26,7 +26,7 @@ class PackedMatrices(Protocol):
     def splits(self, rows: int) -> int: ...
 
     def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
-        """Takes an inlet for each matrix. sums: float32 [splits, rows, the matrices' columns side by side]."""
+        """Takes an input buffer for each matrix. sums: float32 [splits, rows, the matrices' columns side by side]."""
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         """Decodes one of a matrix's `column_blocks` into out, float16 [its columns, depth]."""
@@ -88,7 +88,7 @@ class PackedProjection:
         return pending
 
     def multiply(self, pending: PendingProduct, epilogue: Epilogue | None = None) -> tuple[Sums, int]:
-        """Launches the product, and returns its sums and their splits. A tail is given those sums."""
+        """Launches the product, and returns its sums and their splits. An `epilogue` is fused into it."""
         direct = self.is_direct(pending.rows)
         splits, columns = self._matrices.splits(pending.rows) if direct else 1, self._matrices.columns
         dtype = torch.float32 if direct else torch.float16

@@ -1,6 +1,6 @@
 """A packed projection with two small plain matrices beside it, which the kernel after it multiplies itself.
 
-The kernel before writes one more inlet for them. They then cost no launch, and a norm can still run in a tail.
+The kernel before writes one more input buffer for them. They then cost no launch, and a norm can still be fused.
 """
 
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from kodkod.system.units import ceil_div
 
 @dataclass(frozen=True)
 class PendingSideProduct(PendingProduct):
-    """The last inlet has the plain inputs. As with the others, their products have to be divided by `divisor`."""
+    """A product whose last input buffer holds the plain inputs. Their products, too, are divided by `divisor`."""
 
     weights: Tensor = field(kw_only=True)
 

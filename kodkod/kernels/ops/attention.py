@@ -1,4 +1,4 @@
-"""What paged attention is told: the shape of a layer, its position encoding, and where a step's tokens live."""
+"""The inputs of paged attention: the shape of a layer, its position encoding, and where a step's tokens live."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,16 +18,16 @@ KV_TILE = 32
 """Tokens that the Triton backends store, and attend to, together."""
 
 FEW_TERMS = 8
-"""The terms of a `KeyCalibration` that centres the first token and only some rotary pairs."""
+"""The terms of a `KeyCalibration` with key means for the first token and only some rotary pairs."""
 
 WAVE_GAIN = 64.0
-"""Multiplies `Rotary.waves` and divides their coefficients, so that a large query times a large centre fits FP16."""
+"""Multiplies `Rotary.waves` and divides their coefficients, so that a large query times a large key mean fits FP16."""
 
 _NO_WINDOW = 1 << 30
 
 
 def all_terms(head_dim: int) -> int:
-    """The terms of a `KeyCalibration` that centres every pair. A tensor-core product takes four at a time."""
+    """The terms of a `KeyCalibration` with a key mean for every pair. A tensor-core product takes four at a time."""
     return max(FEW_TERMS, (head_dim // 2 + 4) // 4 * 4)
 
 
@@ -42,7 +42,7 @@ class AttentionSpec:
     value_bits: int
     page_size: int
     key_bias: bool = False
-    softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap). Keys then get no centres
+    softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap). Keys then get no means
     halved: int | None = None  # see `order`
 
     @property
@@ -68,13 +68,13 @@ class AttentionSpec:
 
     @property
     def page_bytes(self) -> int:
-        """One page of one layer, in every backend."""
+        """The size of one page of one layer, which is the same in every backend."""
         group_bytes = sum(4 * bits + (2 if bits < 16 else 0) for bits in (self.key_bits, self.value_bits))
         return self.page_size * self.kv_heads * self.stored_dim // GROUP * group_bytes
 
     @property
     def term_counts(self) -> tuple[int, ...]:
-        """What its `KeyCalibration` may have, fewest first. Each count is a variant of the kernels."""
+        """The counts of terms that a `KeyCalibration` may have, fewest first. Each is a variant of the kernels."""
         if self.key_bits == 16:
             return ()
         return tuple(sorted({FEW_TERMS, all_terms(self.head_dim) if self.key_bias else FEW_TERMS}))
@@ -94,7 +94,7 @@ class Rotary:
 
     @cached_property
     def waves(self) -> Tensor:
-        """How a key's centre moves with its position: float16 [slabs, all_terms, SLAB, 2].
+        """How a key mean turns with its position: float16 [KV tiles, all_terms, KV_TILE, 2].
 
         Row 0 is zero but for the cosine at position 0. Row 1 + p has pair p's cosine less its value at position 0, and
         its sine. A softmax does not see that constant, and slow pairs round far better without it.
@@ -109,15 +109,15 @@ class Rotary:
 
 
 class KeyCalibration(NamedTuple):
-    """Quantized keys are stored as (key - centre) / scale, taken before they are turned to their position.
+    """Quantized keys are stored as (key - key_mean) / scale, taken before they are turned to their position.
 
-    Attention gives both back in full, so any fit is right at any position, and a good one leaves less to round. Each
-    rotary pair with a centre adds a *term* to the scores, as does the first token, which has a centre of its own.
+    Attention gives both back in full, so any calibration is right at any position, and a good one leaves less to round.
+    Each rotary pair with a mean adds a *term* to the scores, as does the first token, which has a mean of its own.
     That one term has one magnitude, so `first` must equal `key_mean` in any pair whose magnitude is not pair 0's.
     """
 
     key_mean: Tensor  # float32 [kv_heads, head_dim], zero in pairs that have no term
-    first: Tensor  # float32 [kv_heads, head_dim]: the centre at position 0
+    first: Tensor  # float32 [kv_heads, head_dim]: the key mean at position 0
     scale: Tensor  # float32 [kv_heads, head_dim / 2], for both dimensions of a pair
     terms: Tensor  # int32 [kv_heads, count]: distinct rows of `Rotary.waves`. Above FEW_TERMS, all of them in order
 
@@ -183,7 +183,7 @@ class Cache(ABC):
         self.calibration = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
 
     def allocate(self, pages: int) -> None:
-        """Replaces its pages with so many empty ones. Only a cache on a GPU is sized after it is made."""
+        """Replaces the cache with `pages` empty ones. Only a cache on a GPU is sized after it is made."""
         raise NotImplementedError
 
     @abstractmethod

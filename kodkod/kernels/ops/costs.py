@@ -1,4 +1,4 @@
-"""What a device's kernels mean for its memory. Plain numbers, so it can describe a card that is not here."""
+"""The memory costs of a device's kernels. They are plain numbers, so they can describe a card that is not here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ as long as eight cores need to multiply it by about 60 rows, and the activations
 
 @dataclass(frozen=True)
 class Costs:
-    """The defaults are those of a GPU."""
+    """The facts about a device's backend that planning needs. The defaults are those of a GPU."""
 
     on_gpu: bool = True
     packed: bool = True  # otherwise weights are FP32
     fused: bool = True  # not the reference
     direct_rows: int = Tuning.direct_rows
-    on_cpu_backend: bool = False  # the CPU's own kernels
+    on_cpu_backend: bool = False
 
     @property
     def item(self) -> int:

@@ -26,7 +26,7 @@ class ExpertLoad(enum.IntEnum):
 
 
 def most_rows(routing: Routing, load: ExpertLoad, few_block: int = FEW_BLOCK) -> int:
-    """The largest step of FEW or SOME. FEW's blocks are half full on average, so that an expert seldom needs two."""
+    """The most rows under FEW or SOME. FEW's blocks are half full on average, so an expert seldom needs two."""
     if load == ExpertLoad.FEW:
         return max(few_block, few_block * routing.total // (2 * routing.active))
     return 16 * routing.total // routing.active
@@ -38,12 +38,12 @@ def expert_load_of(routing: Routing, rows: int, few_block: int) -> ExpertLoad:
 
 
 def variant_rows(routing: Routing) -> tuple[int, ...]:
-    """Steps of these sizes run every kernel variant, whichever experts are held."""
+    """The step sizes that run every kernel variant, whichever experts are held."""
     return 1, 3, most_rows(routing, ExpertLoad.FEW) + 1, most_rows(routing, ExpertLoad.SOME) + 1
 
 
 def most_blocks(routing: Routing, rows: int, block: int) -> int:
-    """However the rows choose. A lone row has a block for each pick, held or not."""
+    """The most blocks that any routing of `rows` needs. A lone row has a block for each pick, held or not."""
     if rows == 1:
         return routing.active
     picks = rows * min(routing.active, len(routing.held))

@@ -1,4 +1,4 @@
-"""A layer's experts as every backend receives them, and what it makes of them."""
+"""An MoE layer's experts and routing as every backend receives them, and the interface of what it builds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ _TAKER: ContextVar[Callable[[Work], None] | None] = ContextVar("taker", default=
 
 
 def on_host(work: Work) -> None:
-    """`work` may wait for the device. It must keep alive the tensors that it reads and writes."""
+    """Runs `work` outside any graph. It may wait for the device, and must keep alive the tensors that it uses."""
     if (taker := _TAKER.get()) is None:
         work()
     else:
@@ -19,7 +19,7 @@ def on_host(work: Work) -> None:
 
 @contextlib.contextmanager
 def diverted(taker: Callable[[Work], None]) -> Iterator[None]:
-    """Gives such work to `taker`, and does not run it."""
+    """Makes `on_host` hand its work to `taker`, and not run it."""
     token = _TAKER.set(taker)
     try:
         yield

@@ -52,7 +52,7 @@ class Ready:
 
 @dataclass(frozen=True, eq=False)
 class Separate:
-    """Matrices that are multiplied one by one."""
+    """A projection whose matrices are multiplied one by one."""
 
     linears: Sequence[Linear]
 
@@ -62,7 +62,7 @@ class Separate:
 
 @dataclass(frozen=True, eq=False)
 class Stacked:
-    """Matrices that are stored as one."""
+    """A projection whose matrices are stored as one."""
 
     linear: Linear
     widths: list[int]
@@ -133,12 +133,12 @@ class Normed:
 
 
 def unwrapped(delta: Product | None) -> tuple[Product | None, RmsNorm | None]:
-    """For a junction that applies the norm itself."""
+    """Splits a `Normed` into its product and its norm, for a fused operation that applies the norm itself."""
     return (delta.product, delta.norm) if isinstance(delta, Normed) else (delta, None)
 
 
 def root_mean_square(scales: Tensor) -> float:
-    """Never 0, so that it can be divided by."""
+    """The root mean square, kept above 0 so that it can be a divisor."""
     return max(float(scales.float().square().mean().sqrt()), 1e-9)
 
 

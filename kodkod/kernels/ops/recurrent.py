@@ -1,4 +1,4 @@
-"""What the gated delta rule (arXiv 2412.06464) is told, and what it keeps between steps.
+"""The inputs of the gated delta rule (arXiv 2412.06464), and the state that it keeps between steps.
 
 Queries, keys and values first pass through a causal convolution of each channel and a SiLU. Queries and keys are then
 scaled to unit length. Each value head has a state S [key_dim, value_dim], and a token does this to it:
@@ -38,7 +38,7 @@ class RecurrentShape(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """All queries, then all keys, then all values."""
+        """The width of qkv: all queries, then all keys, then all values."""
         return 2 * self.key_heads * self.key_dim + self.width
 
     @property
@@ -47,17 +47,17 @@ class RecurrentShape(NamedTuple):
 
     @property
     def head_channels(self) -> int:
-        """The query, key and value that one value head reads."""
+        """The channels of the query, key and value that one value head reads."""
         return 2 * self.key_dim + self.value_dim
 
     def slot_bytes(self, item: int) -> int:
-        """In every backend. `item` is the size of an activation."""
+        """The size of one sequence's state and history, in every backend. `item` is the size of an activation."""
         return 4 * self.key_dim * self.width + item * self.value_heads * (self.taps - 1) * self.head_channels
 
 
 @dataclass(frozen=True)
 class RecurrentWeights:
-    """All are contiguous float32."""
+    """A delta-net's small weights, all contiguous float32."""
 
     shape: RecurrentShape
     filters: Tensor  # [taps, channels]: the last tap takes the newest token

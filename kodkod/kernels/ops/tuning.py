@@ -21,7 +21,7 @@ class Tuning:
     matmul_warps: int = 8  # warps that share 64 columns in a program of a tuned product
     split_fill: int = 16  # split-K: the depth is split until each multiprocessor has this many warps
     direct_rows: int = 64  # the prefill threshold: above it, a matrix is decoded once for the library's product
-    fuse_tails: bool = True  # a product's last program runs the stage that follows, which saves its launch
+    fuse_tails: bool = True  # a product's last program runs its epilogue, which saves a launch
 
 
 CHOICES: dict[str, tuple[int, ...]] = {
@@ -39,7 +39,7 @@ def tuning_path(card: str) -> Path:
 
 
 def load_tuning(card: str) -> Tuning:
-    """What was saved for the card of this name. Settings that the file lacks, or that are unknown, do no harm."""
+    """The settings saved for the card of this name. Any that the file lacks, or that are unknown, do no harm."""
     path = tuning_path(card)
     try:
         saved = json.loads(path.read_bytes())

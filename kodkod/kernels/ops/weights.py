@@ -24,7 +24,7 @@ BLOCK_WEIGHTS = 1 << 22
 """Weights that are unpacked at once when a matrix is decoded or rearranged, which bounds the temporaries."""
 
 MAX_SPLITS = 8
-"""Of a product's depth. Reading them is unrolled, so that all the loads wait together."""
+"""The most splits of a product's depth. Reading them is unrolled, so that all the loads wait together."""
 
 TILE_WEIGHTS = 1 << 26
 """Weights that a prefill holds in FP16 at once. A narrower product would leave much of a large card idle."""
@@ -75,7 +75,7 @@ class GroupedWeights:
 
     @property
     def family(self) -> Hashable:
-        """Equal for matrices that one launch can multiply."""
+        """A key that is equal for matrices that one launch can multiply."""
         return self.zero_offset, self.depth
 
     @property
@@ -86,7 +86,7 @@ class GroupedWeights:
 
     @property
     def signature(self) -> Hashable:
-        """Equal for matrices that run the very same kernels."""
+        """A key that is equal for matrices that run the very same kernels."""
         in_order = bool((self.order.diff() == 1).all())
         return self.sections, self.zero_offset, in_order, self.bias is None, self.in_features, self.out_features
 
@@ -120,7 +120,7 @@ class TrellisWeights:
 
     @property
     def family(self) -> Hashable:
-        """Equal for matrices that one launch can multiply."""
+        """A key that is equal for matrices that one launch can multiply."""
         return self.codebook, self.depth
 
     @property
@@ -134,7 +134,7 @@ class TrellisWeights:
 
     @property
     def signature(self) -> Hashable:
-        """Equal for matrices that run the very same kernels."""
+        """A key that is equal for matrices that run the very same kernels."""
         return self.codebook, self.pair_bits, self.bias is None, self.in_features, self.out_features
 
 

@@ -41,7 +41,7 @@ def decode(records: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
 
 
 def _attend_pages(spec: AttentionSpec, q: Tensor, held: list[Tensor], table: Tensor, length: int) -> Tensor:
-    """held: the records of keys and of values, and if keys are quantized, the rotary tables and the fit."""
+    """held: the records of keys and of values, and if keys are quantized, the rotary tables and the calibration."""
     tokens = torch.arange(first_visible(spec, len(q), length), length, device=q.device)
     slots = table[tokens // spec.page_size] * spec.page_size + tokens % spec.page_size
     keys = decode(held[0].index_select(0, slots), spec.key_bits, q.dtype)
@@ -55,7 +55,7 @@ def _key_means(calibration: KeyCalibration, positions: Tensor) -> Tensor:
 
 
 def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, calibration: KeyCalibration) -> Tensor:
-    """Undoes the fit, in place. stored: [tokens, kv_heads, stored_dim]."""
+    """Undoes the key calibration, in place. stored: [tokens, kv_heads, stored_dim]."""
     key_means = turn(_key_means(calibration, positions).to(stored.dtype), rotary, positions)
     stored[..., : key_means.shape[-1]].mul_(calibration.scale.repeat(1, 2)).add_(key_means)
     return stored
@@ -128,7 +128,7 @@ class ReferenceAttention(Cache):
 def split_heads(
     q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, norms: HeadNorms | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From projections to widened and normalised heads, [T, heads, head_dim]."""
+    """Turns projections into widened and normalised heads, [T, heads, head_dim]."""
     q, k, v = (torch.unflatten(widen(x), 1, (-1, spec.head_dim)) for x in (q, k, v))
     if norms is not None:
         q, k = rms_norm(q, norms.query, norms.eps), rms_norm(k, norms.key, norms.eps)
@@ -138,7 +138,7 @@ def split_heads(
 
 
 def _paired(x: Tensor, halved: int) -> Tensor:
-    """In `AttentionSpec.order`."""
+    """Rearranges a head's dimensions into `AttentionSpec.order`."""
     first, second, rest = x.split_with_sizes([halved, halved, x.shape[-1] - 2 * halved], -1)
     return torch.cat([first, rest[..., 0::2], second, rest[..., 1::2]], -1)
 
@@ -149,7 +149,7 @@ def turn_queries(q: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
 
 
 def turn(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
-    """x: [T, heads, head_dim]."""
+    """Applies the rotary position encoding to x [T, heads, head_dim]."""
     cos, sin = (table.index_select(0, positions)[:, None] for table in (rotary.cos, rotary.sin))
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

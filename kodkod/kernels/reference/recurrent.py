@@ -22,7 +22,7 @@ def by_head(x: Tensor, shape: RecurrentShape) -> Tensor:
 
 
 def _read(held: Tensor, slot: Tensor) -> Tensor:
-    """slot: int32 [1]. Selecting, and not multiplying by 0, keeps another sequence's NaN out of the empty state."""
+    """Reads `slot`, int32 [1]. Selecting, and not multiplying by 0, keeps another's NaN out of the empty state."""
     return torch.where(slot > 0, held.index_select(0, (slot - 1).clamp(min=0))[0], 0)
 
 
@@ -34,7 +34,7 @@ def _write(held: Tensor, slot: Tensor, x: Tensor) -> None:
 def _advance(
     inputs: Tensor, strengths: Tensor, decays: Tensor, held: list[Tensor], source: Tensor, target: Tensor
 ) -> Tensor:
-    """One sequence, with heads first and tokens second. held: the filters by head, the history and the states."""
+    """Advances one sequence, with heads first and tokens second. held: the filters by head, history and states."""
     filters, history, states = held
     count, key_dim = inputs.shape[1], states.shape[2]
     inputs = torch.cat([_read(history, source), inputs], 1)
@@ -59,7 +59,7 @@ def _advance(
 def _advance_decodes(
     inputs: Tensor, strengths: Tensor, decays: Tensor, held: list[Tensor], sources: Tensor, targets: Tensor
 ) -> Tensor:
-    """Rows run in order, which is all that it takes for one to continue another."""
+    """Advances the rows in order, which is all that it takes for one to continue another."""
     parts = (torch.split(x, 1, 1) for x in (inputs, strengths, decays))
     rows = zip(*parts, sources[:, None], targets[:, None], strict=True)
     return torch.cat([_advance(x, b, a, held, source, target) for x, b, a, source, target in rows], 1)

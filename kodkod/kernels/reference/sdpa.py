@@ -69,14 +69,14 @@ def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor)
 
 
 def _attend_visible(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
-    """With the stride of 0 on the batch. On the heads, it makes the memory-efficient kernel give a query that is alone
-    in its block the first query's mask (pytorch/pytorch#191937)."""
+    """Masked attention, with the stride of 0 on the batch. On the heads, it makes the memory-efficient kernel give a
+    query that is alone in its block the first query's mask (pytorch/pytorch#191937)."""
     q, keys, values = (x.transpose(0, 1) for x in (q, keys, values))
     return F.scaled_dot_product_attention(q, keys, values, visible, scale=scale).transpose(0, 1)
 
 
 def _attend_capped(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
-    """The library's fused kernels have no cap, so the scores are written out."""
+    """Attention with a soft cap. The library's fused kernels have none, so the scores are written out."""
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = (q.flatten(1, 2).to(wide) * (scale / cap)) @ keys[:, 0].mT.to(wide)
     scores = torch.unflatten(scores.tanh_().mul_(cap), 1, q.shape[1:3]).masked_fill_(~visible, -torch.inf)

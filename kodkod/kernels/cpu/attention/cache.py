@@ -77,7 +77,7 @@ class CpuAttention(Cache):
         return threads, temporary(heads * spans * self._shape.queries, partial_bytes(self._shape) // 4), spans
 
     def _layer(self) -> int:
-        """The address of the words that `heads.Layer` names."""
+        """The address of the words that `CacheArguments` names."""
         if self._bound is None or self._bound[0] is not self.calibration:
             spec, calibration = self.spec, self.calibration and self.calibration.to(self._kv_tiles.device)
             sizes = spec.kv_heads, spec.page_size // KV_TILE, spec.reach, float(spec.scale)

@@ -1,4 +1,4 @@
-"""A head's way into attention: its norm, the `KeyCalibration`, its position, and then the cache."""
+"""Prepares heads for attention: the norm, the `KeyCalibration` and the position, and then the write to the cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class AttentionShape:
 class CacheArguments(NamedTuple):
     """The arguments that stay the same from step to step. A kernel is given the address of these words."""
 
-    cache: Value  # [slabs, kv_heads, slab_bytes]
+    cache: Value  # [KV tiles, kv_heads, tile_bytes]
     kv_heads: Value
     page_tiles: Value
     window: Value
@@ -68,7 +68,7 @@ class CacheArguments(NamedTuple):
 
 
 Halves = tuple[Value, Value]
-"""A head. Lane i of the first turns with lane i of the second."""
+"""A head in two halves. Lane i of the first turns with lane i of the second."""
 
 
 def _halves(c: Code, shape: AttentionShape, table: Value, head: Value) -> Halves:
@@ -94,7 +94,7 @@ def _turned(c: Code, layer: CacheArguments, x: Halves, position: Value) -> Halve
 
 
 def _put(c: Code, shape: AttentionShape, place: Value, x: Halves) -> None:
-    """As whole groups."""
+    """Stores a head, padded with zeros to whole groups."""
     if shape.dim > shape.head_dim:
         c.store(place + 4 * (shape.dim - GROUP), c.constant(0.0, F32, GROUP))
     c.store(place, x[0])
@@ -141,8 +141,8 @@ def append(
 def prepare_query(
     c: Code, shape: AttentionShape, layer: CacheArguments, row: Value, position: Value, head: Value, out: Value
 ) -> None:
-    """Writes what a decoded key is to be multiplied by: `dim` values, and if keys are fitted, the coefficients of each
-    term's two waves."""
+    """Writes what a decoded key is to be multiplied by: `dim` values, and if keys are calibrated, the coefficients of
+    each term's two waves."""
     query = _turned(c, layer, _normed(c, shape, layer, row, layer.query_norm, head), position)
     gain = real(layer.scale) * c.load(layer.gains + position * 4, F32) if shape.gains else real(layer.scale)
     a, b = (half * gain for half in query)

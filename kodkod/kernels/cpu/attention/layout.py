@@ -1,6 +1,6 @@
 """How the CPU holds a cache, whose codes `reference.attention` defines.
 
-Each slab of 32 tokens and KV head has a *side* of keys and a side of values. A token's record is, for each group of 32
+A KV tile, 32 tokens of one head, has a *side* of keys and a side of values. A token's record is, for each group of 32
 dimensions, 32 FP16 values, or the codes' words. The groups' FP16 scales follow all the records. Values keep a record
 together, and in keys each word or number is followed by the other tokens'. So both decode to a tile with the lanes that
 their product needs.
@@ -35,7 +35,7 @@ class Side:
         c.store(side + (token * self.groups + group) * (4 * self.bits), self._encode(c, side, token, group, x))
 
     def decode_keys(self, c: Code, side: Value, tile: Value) -> None:
-        """tile: float32 [dimensions, SLAB]."""
+        """tile: float32 [dimensions, KV_TILE]."""
         if self.bits == 16:
             for row in c.range(0, self.groups * GROUP):
                 c.store(tile + row * (4 * KV_TILE), from_half(c, c.load(side + row * (2 * KV_TILE), I16, KV_TILE)))

@@ -1,4 +1,4 @@
-"""Attention over the cache as it is stored. A slab is decoded into a tile that never leaves the core's own cache.
+"""Attention over the cache as it is stored. A KV tile is decoded into memory that never leaves the core's own cache.
 
 The context is cut into fixed *spans*. Each gives a *partial* for a query: the weighted sum of its values, its highest
 score and the sum of its weights. Partials are merged in order, whichever thread made them. So a token's result is the
@@ -11,12 +11,12 @@ from kodkod.kernels.cpu.jit.code import F32, I16, I32, I64, Code, Value
 from kodkod.kernels.ops.attention import GROUP, KV_TILE, all_terms
 
 SPAN = 128
-_QUERIES = 64  # that share the decoding of a slab, about
+_QUERIES = 64  # that share the decoding of a KV tile, about
 _UNSEEN = -1e30
 
 
 def block_tokens(shape: AttentionShape) -> int:
-    """Of a prefill, in one task."""
+    """The tokens of a prefill that one task takes."""
     return max(_QUERIES // shape.queries // 8 * 8, 2)
 
 
@@ -110,7 +110,7 @@ class _Work:
         self._tile = c.stack(4 * TILE * max(width, SPAN))
 
     def span(self, start: Value, stop: Value, position: Value, count: Value, partials: Value) -> None:
-        """For the tokens from `start` to `stop`. The first of the `count` queries is at `position`."""
+        """Attends to the tokens from `start` to `stop`. The first of the `count` queries is at `position`."""
         c, shape, size = self._c, self._shape, partial_bytes(self._shape)
         scores = self._scores - start // SPAN * (4 * SPAN)  # so that a position indexes them
         kv_tiles = start // KV_TILE * KV_TILE, stop, KV_TILE

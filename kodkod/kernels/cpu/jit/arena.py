@@ -28,7 +28,7 @@ class Arena:
         self._spare: dict[tuple[tuple[int, ...], torch.dtype], list[Tensor]] = {}
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype, *, expected: int) -> Tensor:
-        """expected: how many are likely to be taken from now on, with this one."""
+        """A new tensor. `expected` is how many are likely to be taken from now on, with this one."""
         if not self._spare.get((shape, dtype)):
             count = min(expected, ceil_div(_ARENA_BYTES, math.prod(shape) * dtype.itemsize))
             self._spare[shape, dtype] = list(torch.empty(count, *shape, dtype=dtype).unbind())[::-1]

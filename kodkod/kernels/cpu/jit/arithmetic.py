@@ -38,7 +38,7 @@ def fold(x: Value, combine: Callable[[Value, Value], Value] = operator.add) -> V
 
 
 def largest_magnitude(x: Value) -> Value:
-    """NaN if any lane is."""
+    """The largest magnitude among the lanes, or NaN if any lane is."""
     return fold(x.view(I32) & 0x7FFFFFFF, Value.max).view(F32)
 
 
@@ -47,7 +47,7 @@ def inverse_root(c: Code, x: Value) -> Value:
 
 
 def exp(c: Code, x: Value) -> Value:
-    """Within 3e-7 up to x = 87. It is exactly 1 at 0, and 0 below -60, so that no product with it is subnormal."""
+    """e^x, within 3e-7 up to x = 87. It is exactly 1 at 0, and 0 below -60, so that no product with it is subnormal."""
     bounded = x.max(-60.0).min(87.0)
     shifted = fma(c, bounded, math.log2(math.e), ROUNDER)
     power = shifted - ROUNDER
@@ -59,7 +59,7 @@ def exp(c: Code, x: Value) -> Value:
 
 
 def hadamard(c: Code, x: Value) -> Value:
-    """The orthonormal transform of all its lanes."""
+    """The orthonormal Walsh-Hadamard transform across all the lanes."""
     lanes, stride = range(len(x)), 1
     while stride < len(x):
         signs = x.like([-1.0 if lane & stride else 1.0 for lane in lanes])
@@ -125,7 +125,7 @@ def multiply_pairs(c: Code, codes: Value, x: Value) -> Value:
 
 
 def add_pairs(c: Code, sums: Value, factors: Value | None = None) -> Value:
-    """Neighbouring 16-bit lanes, in 32 bits. Only AVX2 takes `factors` for them."""
+    """Adds neighbouring 16-bit lanes, in 32 bits. Only AVX2 takes `factors` for them."""
     if c.isa.dot == "pairs":
         return c.call(
             "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, sums.like(1 if factors is None else factors)
@@ -135,7 +135,7 @@ def add_pairs(c: Code, sums: Value, factors: Value | None = None) -> Value:
 
 
 RowPointer = tuple[Value, Value | int]
-"""Of float32 values: the first row's address, and the bytes from one to the next."""
+"""Rows of float32 values: the first row's address, and the bytes from one to the next."""
 
 
 def multiply_tile(

@@ -63,7 +63,7 @@ class Value:
         return self._apply("", "fdiv", other)
 
     def __floordiv__(self, other: "Operand") -> "Value":
-        """Of integers that are not negative, as is `%`."""
+        """Divides integers that are not negative, as does `%`."""
         return self._apply("udiv", "", other)
 
     def __mod__(self, other: "Operand") -> "Value":
@@ -104,7 +104,7 @@ class Value:
         return self._new(self._builder.select(condition.raw, self.like(other).raw, self.raw))
 
     def max(self, other: "Operand") -> "Value":
-        """A NaN of its own is kept, as by `min`."""
+        """The larger value. A NaN in `self` is kept, as it is by `min`."""
         return self.unless(self < other, other)
 
     def min(self, other: "Operand") -> "Value":
@@ -116,7 +116,7 @@ class Value:
         return self._new(self._builder.bitcast(self.raw, _shaped(kind, lanes)))
 
     def to(self, kind: Kind) -> "Value":
-        """A float becomes an integer by dropping its fraction."""
+        """Converts each lane. A float becomes an integer by dropping its fraction."""
         grows = _bits(kind) > _bits(self.kind)
         if isinstance(self.kind, ir.IntType):
             name = ("sext" if grows else "trunc") if isinstance(kind, ir.IntType) else "sitofp"
@@ -138,7 +138,7 @@ class Value:
         return self._new(self._builder.insert_element(self.raw, value.raw, I32(index)))
 
     def pick(self, lanes: Sequence[int], then: "Value | None" = None) -> "Value":
-        """The lanes of `then`, which has the same type, are counted after its own."""
+        """Shuffles lanes. Those of `then`, which has the same type, are counted after this value's."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return self._new(self._builder.shuffle_vector(self.raw, (self if then is None else then).raw, mask))
 
@@ -160,7 +160,7 @@ Operand = Value | int | float | Sequence[int] | Sequence[float]
 
 
 def joined(parts: Sequence[Value]) -> Value:
-    """Takes a power of two of vectors of one type."""
+    """Concatenates vectors of one type. Their count is a power of two."""
     if len(parts) == 1:
         return parts[0]
     first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
@@ -218,7 +218,7 @@ class Code:
         self.builder.store(value.raw, self.pointer(address, value.raw.type), align=1)
 
     def prefetch(self, address: Value, nbytes: int = 64) -> None:
-        """Any address will do, as it cannot fault."""
+        """Prefetches cache lines. Any address will do, as this cannot fault."""
         for offset in range(0, nbytes, 64):
             line = self.wrap(self.pointer(address + offset, I8))
             self.call("llvm.prefetch.p0", ir.VoidType(), line, *(self.constant(flag, I32) for flag in (0, 3, 1)))
@@ -229,14 +229,14 @@ class Code:
         return self.wrap(self.builder.call(function, raw))
 
     def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        """Python runs the loop's body once, to write it. It must not leave it early."""
+        """A loop in the kernel. Python runs its body once, to write it, and must not leave it early."""
         index = self.variable(self.constant(start) if isinstance(start, int) else start)
         for _ in self.repeat(lambda: index.value < stop):
             yield index.value
             index.value += step
 
     def repeat(self, condition: Any) -> Iterator[None]:
-        """For as long as `condition()` holds."""
+        """A loop in the kernel that runs for as long as `condition()` holds."""
         test, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)

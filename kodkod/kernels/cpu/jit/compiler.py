@@ -33,7 +33,7 @@ def write(c: Code, kernel: Kernel, constants: dict[str, Hashable], arguments: An
 
 
 def address_of(kernel: Kernel, isa: Isa, **constants: Hashable) -> int:
-    """Valid for as long as the process lives. A constant's repr must say all that matters of it."""
+    """Compiles a kernel. Its address is valid while the process lives. A constant's repr must say all that matters."""
     return int(_compiled(kernel, isa, tuple(constants.items())).address)
 
 

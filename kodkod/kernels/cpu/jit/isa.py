@@ -20,7 +20,7 @@ class Isa:
 
     @property
     def modern(self) -> bool:
-        """Whether it is sure to have a fused multiply-add, and conversions from and to FP16."""
+        """Whether the processor is sure to have a fused multiply-add, and conversions from and to FP16."""
         return self.dot != "plain"
 
 
@@ -33,11 +33,11 @@ ISAS = (
     Isa("neon-dot", frozenset({"neon", "dotprod"}), 4, 32, "sdot"),
     Isa("generic", frozenset(), 4, 16, "plain"),
 )
-"""Best first."""
+"""The instruction sets, best first."""
 
 
 def usable(features: str) -> list[Isa]:
-    """features: as LLVM lists them, such as "+avx2,-avx512f"."""
+    """The instruction sets that these features allow. They are listed as by LLVM, such as "+avx2,-avx512f"."""
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     return [isa for isa in ISAS if isa.needs <= present]
 

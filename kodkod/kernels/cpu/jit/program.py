@@ -32,7 +32,7 @@ _PATIENCE = 2000  # spins, after which a waiting thread offers its core to the o
 
 
 def call(address: int, *arguments: Tensor | int | float | None) -> Call:
-    """A tensor becomes its address, and None becomes 0. The caller keeps the tensors alive."""
+    """Packs a kernel call. A tensor becomes its address, and None becomes 0. The caller keeps the tensors alive."""
     return address, len(arguments), *map(_word, arguments)
 
 
@@ -117,7 +117,7 @@ def _openmp() -> Callable[[int, int, int, int], None] | None:
 
 
 def work(c: Code, unused: Value, program: Value) -> None:
-    """What every thread runs."""
+    """The kernel that every thread runs: it takes tasks until none is left."""
 
     def word(base: Value, index: int) -> Value:
         return c.load(base + 8 * index, I64)

@@ -85,7 +85,7 @@ def temporary(*shape: int) -> Tensor:
 
 
 def launch(*stages: KernelStage) -> None:
-    """Returns when they have run."""
+    """Runs the stages to their end, and adds them to the active recording, if any."""
     Program(stages)()
     if (recording := _ACTIVE.get()) is not None:
         recording.add(stages)

@@ -13,7 +13,7 @@ _TASKS_A_THREAD = 8
 
 
 class Blocks(NamedTuple):
-    """A kernel takes these as its first three arguments."""
+    """The division of a product into tasks, which a kernel takes as its first three arguments."""
 
     rows: int
     panels: int
@@ -21,7 +21,7 @@ class Blocks(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, panels: int, nbytes: int) -> "Blocks":
-        """nbytes: of all the panels."""
+        """`nbytes` is the size of all the panels."""
         threads = torch.get_num_threads()
         each = min(max(nbytes * min(rows, BLOCK_ROWS) // _TASK_BYTES // threads, 1), _TASKS_A_THREAD)
         return cls(rows, panels, min(each * threads, panels))

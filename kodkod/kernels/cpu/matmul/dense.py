@@ -75,7 +75,7 @@ class DenseMatrix:
         self._isa, self._kernel = isa, address_of(multiply_dense, isa, dtype=weight.dtype)
 
     def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]:
-        """Needed only to bring rows together."""
+        """Copies rows, which is needed only to bring an expert's together."""
         return [call(address_of(copy_rows, self._isa), x, x_pitch, self.features[0], inputs)]
 
     def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]:

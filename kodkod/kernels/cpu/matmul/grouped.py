@@ -29,7 +29,7 @@ def _in_columns(table: Tensor) -> Tensor:
 
 
 class _Section:
-    """`multiply_section` describes the tensors."""
+    """The rows of one bit width, in the tensors that `multiply_section` describes."""
 
     def __init__(
         self, weights: GroupedWeights, section: Section, words: slice, groups: slice, isa: Isa, allocate: Allocate

@@ -37,7 +37,7 @@ def round_inputs(c: Code, row: Value, x: Value, pitch: Value, order: Value, runs
 
 
 def _store_record(c: Code, record: Value, steps: Value, scale: Value) -> Value:
-    """Returns the rounded steps."""
+    """Stores a run's record, and returns the rounded steps."""
     shifted = steps + ROUNDER
     codes = shifted.view(I32) - 0x4B400000  # the rounder's own bits
     first, second = map(fold, codes.parts(RUN // 2))
@@ -47,7 +47,7 @@ def _store_record(c: Code, record: Value, steps: Value, scale: Value) -> Value:
 
 
 def rearrange(c: Code, panel: Value, words: Value, pitch: Value, runs: Value, out: Value, *, bits: int) -> None:
-    """From a section's words as files hold them to out, int32 [panels, runs, bits, panel]."""
+    """Repacks a section's words from the files' layout into out, int32 [panels, runs, bits, panel]."""
     width = c.isa.panel
     for run in c.range(0, runs):
         for lane in c.range(0, 4 * width, 4 * c.isa.lanes):
@@ -63,7 +63,7 @@ def rearrange(c: Code, panel: Value, words: Value, pitch: Value, runs: Value, ou
 
 
 def field(words: list[Value], bits: int, index: int) -> Value:
-    """Of the little-endian bit string in each lane."""
+    """The index-th code of the little-endian bit string in each lane."""
     word, shift = divmod(index * bits, 32)
     code = words[word] >> shift
     if shift + bits > 32:
@@ -138,7 +138,7 @@ def _add_products(
     scale: Value,
     zero: Value | None,
 ) -> None:
-    """Of a run, or of one half of it. No `zero` stands for the middle code."""
+    """Adds the products of a run, or of one half of it. No `zero` stands for the middle code."""
     bits, per_half = len(words), DOT4_GROUPS // 2
     indices = range(DOT4_GROUPS) if half is None else range(half * per_half, (half + 1) * per_half)
     dot4s = [dot4(words, bits, index) for index in indices]

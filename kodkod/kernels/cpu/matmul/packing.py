@@ -1,8 +1,8 @@
 """How the CPU holds EXL2 and GPTQ codes.
 
-A byte dot product wants a *quad* in each lane: the codes of four consecutive rows of one column, a byte each. A *run*
-of 32 rows is 8 quads, and takes one word for each bit of its width. Quads lie whole in those words as far as they fit,
-so that a shift and a mask give them, and the rest are pieced together from the bits that are left.
+A byte dot product wants a *dot4 group* in each lane: the codes of four consecutive rows of one column, a byte each. A
+*run* of 32 rows is 8 of them, and takes one word for each bit of its width. They lie whole in those words as far as
+they fit, so that a shift and a mask give them, and the rest are pieced together from the bits that are left.
 """
 
 import functools
@@ -32,7 +32,7 @@ _W = TypeVar("_W", bound=_Words)
 
 @functools.cache
 def pieces(bits: int) -> tuple[tuple[PackedPiece, ...], ...]:
-    """Of each quad."""
+    """Where the bits of each dot4 group lie in a run's words."""
     whole = 8 // bits
     dot4s: list[tuple[PackedPiece, ...]] = [
         (PackedPiece(w, at * bits, bits, 0),) for w in range(bits) for at in range(whole)
@@ -49,7 +49,7 @@ def pieces(bits: int) -> tuple[tuple[PackedPiece, ...], ...]:
 
 
 def dot4(words: Sequence[_W], bits: int, index: int) -> _W:
-    """From a run's int32 words, which may be a kernel's vectors or tensors."""
+    """Extracts a dot4 group from a run's int32 words, which may be a kernel's vectors or tensors."""
     parts = []
     for word, start, length, place in pieces(bits)[index]:
         moved = words[word] >> (start - place) if start >= place else words[word] << (place - start)

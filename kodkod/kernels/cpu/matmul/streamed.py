@@ -23,7 +23,7 @@ _LARGEST = torch.finfo(torch.float16).max
 
 class Movable(Projection, Protocol):
     def on(self, device: torch.device) -> Iterator[Weights | Plain]:
-        """Copies of its matrices, each made when it is asked for."""
+        """Copies of the matrices on `device`, each made when it is asked for."""
 
 
 class _Remote(Ready):
@@ -49,7 +49,7 @@ class Streamed:
         return self.start_there(x.half().to(self.device))
 
     def start_there(self, x: Tensor) -> Product:
-        """x: FP16 on the GPU, which may have overflowed. One matrix is there at a time."""
+        """Multiplies x, FP16 on the GPU and perhaps overflowed. One matrix is there at a time."""
         x = x.clamp_(-_LARGEST, _LARGEST)
 
         def multiply(matrix: Weights | Plain) -> Tensor:
@@ -59,7 +59,7 @@ class Streamed:
 
 
 def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, otherwise: Gating) -> Product:
-    """A layer's widest activations stay on the GPU."""
+    """SwiGLU that keeps a streamed layer's widest activations on the GPU."""
     if isinstance(gate_up, _Remote) and isinstance(then, Streamed):
         gate, up = gate_up.outputs
         return then.start_there(activate(gate, activation).mul_(up))

@@ -1,9 +1,9 @@
-"""The stage between two products: it finishes one, applies a norm or SwiGLU, and emits the inputs of the next.
+"""The epilogue of a product: it finishes the sums, applies a norm or SwiGLU, and emits the inputs of the next.
 
-It runs as a kernel of its own, or as the *tail* of a tuned product, on each 128 columns as soon as they are complete.
+It runs as a kernel of its own, or *fused* into a tuned product, on each 128 columns as soon as they are complete.
 
-A norm needs a whole row, which a tail does not have. But the next product is linear, so a tail scales by a stand-in,
-the inverse norm that the residual had before this addition, and whoever finishes that product divides by the rest.
+A norm needs a whole row, which a fused epilogue does not have. But the next product is linear, so the norm is
+*deferred*: the epilogue scales by the residual's inverse norm before this addition, and the next divides by the rest.
 """
 
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class DeferredNorm(NamedTuple):
 
 
 class InnerNorm(NamedTuple):
-    """Of the product, before it is added."""
+    """A norm of the product, applied before it is added."""
 
     weight: Tensor
     eps: float
@@ -51,7 +51,7 @@ class AddNorm(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """With two outlets, they are gate and up. With a norm there may be none."""
+    """The operands of an epilogue. Two accumulators are gate and up. With a norm there may be none."""
 
     sums: Sums
     norm: tuple[AddNorm, ...]

@@ -1,6 +1,6 @@
-"""The stages that follow the experts' two products: SwiGLU, and the weighted sum of each row's picks.
+"""The epilogues of the experts' two products: SwiGLU, and the weighted sum of each row's picks.
 
-Each runs as a kernel of its own or as the tail of a tuned product. Rows of sums and inputs are picks, and the tables of
+Each runs as a kernel of its own or fused into a tuned product. Rows of sums and inputs are picks, and the tables of
 an `InputBuffer` or `Accumulator` are stacked, with a row for each expert.
 """
 
@@ -41,7 +41,7 @@ def _emit_one_for(buffer, expert, x, width, row, first):
 
 @triton.jit
 def _finish_for(accumulator, expert, splits, count, pick, n):
-    """Zero for an expert that is not held, whose sums were never written."""
+    """`finish` for one expert. It gives zero for one that is not held, whose sums were never written."""
     width = tl.where(expert >= 0, accumulator.width, 0)
     scales = (accumulator.scales[0] + expert * accumulator.width,) if len(accumulator.scales) > 0 else ()
     return finish(

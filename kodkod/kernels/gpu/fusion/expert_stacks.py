@@ -50,7 +50,7 @@ class Packing:
 
     @property
     def family(self) -> "Packing":
-        """Equal for matrices that one launch can multiply."""
+        """A key that is equal for matrices that one launch can multiply."""
         return replace(self, sections=(), pair_bits=0)
 
     def __str__(self) -> str:
@@ -58,7 +58,7 @@ class Packing:
 
 
 class ExpertStack(NamedTuple):
-    """If the experts are packed alike, a kernel finds one without a load, and so can ask for its weights sooner."""
+    """One matrix of every expert. If all are packed alike, a kernel finds one without a load, and so starts sooner."""
 
     parts: tuple[Tensor, ...]  # flat, one expert after another
     sizes: tuple[int, ...]  # of the first expert's parts
@@ -75,7 +75,7 @@ class ExpertJob:
     load: ExpertLoad
     stacks: Sequence[ExpertStack]
     input_buffers: Sequence[InputBuffer]  # for each stack
-    sharing: int  # consecutive picks that share a row of the inlets
+    sharing: int  # consecutive picks that share a row of the input buffers
     sums: Tensor  # [splits, picks, the stacks' columns side by side]: float16 for MANY, otherwise float32
 
 
@@ -85,7 +85,7 @@ class ExpertProduct(Protocol):
     columns: int  # of each matrix, padded
 
     def codes(self, packing: Packing) -> Sequence[int]:
-        """None may be 1, which Triton would turn into a constant."""
+        """The numbers that tell a kernel the packing. None may be 1, which Triton would turn into a constant."""
 
     def form(self, load: ExpertLoad) -> Form: ...
 
@@ -95,7 +95,7 @@ class ExpertProduct(Protocol):
     def splits(self, load: ExpertLoad, blocks: int, most: int) -> int: ...
 
     def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
-        """Launches the product. Returns whether that also runs the ending."""
+        """Launches the product. Returns whether the epilogue `ending` was fused into it."""
 
 
 class Stacker:
@@ -121,7 +121,7 @@ class Stacker:
         self._parts.append([_aligned(part.flatten()) for part in parts])
 
     def take(self, codes: Callable[[Packing], Sequence[int]], *, tabled: bool) -> ExpertStack:
-        """Lets go of the single matrices, so that only one projection is ever in memory twice."""
+        """Joins the single matrices and frees them, so that only one projection is ever in memory twice."""
         by_part, self._parts = list(zip(*self._parts, strict=True)), []
         parts = tuple(map(torch.cat, by_part))
         stack = ExpertStack(parts, tuple(len(pieces[0]) for pieces in by_part), tuple(codes(self.packings[0])), ())

@@ -17,7 +17,7 @@ _BLOCK = 1024
 
 
 class Form(enum.IntEnum):
-    """What a product reads. `InputBuffer` has the layouts."""
+    """The form in which a product reads its inputs. `InputBuffer` has the layouts."""
 
     PAIRS = 0  # FP16
     HALVES = 1  # each FP16 twice
@@ -35,10 +35,10 @@ def input_table(weights: Weights) -> Tensor:
 
 
 class InputTransform:
-    """Matrices with the same permutation, as a converter gives to query, key and value, share an inlet."""
+    """Makes a projection's input buffers. Matrices with one permutation, such as query, key and value, share one."""
 
     def __init__(self, tables: Sequence[Tensor], width: int) -> None:
-        """Takes each matrix's `input_table`. Those of experts are stacked, and so are their inlets' tables."""
+        """Takes each matrix's `input_table`. Those of experts are stacked, and so are their buffers' tables."""
         self._width, self._depth = width, tables[0].shape[-1]
         firsts = [next(i for i, other in enumerate(tables) if other is t or torch.equal(other, t)) for t in tables]
         self._buffer_of = [sorted(set(firsts)).index(first) for first in firsts]
@@ -56,7 +56,7 @@ class InputTransform:
             self._orders = [order.to(dtype) for order in distinct]
             self._places = [order.argsort()[..., -width:].to(dtype) for order in distinct]  # padding sorts first
         self.gain = max(map(root_mean_square, self._scales), default=1.0)
-        """How much larger an inlet's values are than the inputs."""
+        """How much larger a buffer's values are than the inputs."""
 
     def is_plain(self, form: Form) -> bool:
         return not self._scales and (form == Form.PREFILL or not self._places)
@@ -74,7 +74,7 @@ class InputTransform:
         return [input_buffers[index] for index in self._buffer_of]
 
     def in_order(self, input_buffers: Sequence[InputBuffer]) -> list[Tensor]:
-        """From a prefill's inlets to each matrix's inputs, float16 [rows, depth]."""
+        """Turns a prefill's input buffers into each matrix's inputs, float16 [rows, depth]."""
         inputs = [self._gather(input_buffers[0].out, order) for order in self._orders] or [
             buffer.out for buffer in input_buffers
         ]

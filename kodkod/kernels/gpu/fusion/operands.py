@@ -1,8 +1,8 @@
 """The two ends of a product, as parts of whichever kernel comes before or after it.
 
-An *inlet* says how a matrix wants its inputs, and `emit` writes them so. An *outlet* says where its sums are and what
-they still lack, and `finish` reads them. Both work on a tile of rows [R, 1] by columns [1, C]. For EXL3, a tile holds
-whole Hadamard blocks.
+An `InputBuffer` says how a matrix wants its inputs, and `emit` writes them so. An `Accumulator` says where its sums are
+and what they still lack, and `finish` reads them. Both work on a tile of rows [R, 1] by columns [1, C]. For EXL3, a
+tile holds whole Hadamard blocks.
 
 Triton 3.6 cannot pass None inside a tuple, so what is optional is a tuple of one or none. No integer in these tuples
 may be 1, which Triton would turn into a constant.
@@ -24,7 +24,7 @@ _LARGEST_STEP = tl.constexpr(16300.0)  # times 128 inputs and a byte sum of 1020
 
 
 class InputBuffer(NamedTuple):
-    """`out` is one of
+    """Where a matrix's inputs go, and in what form. `out` is one of
 
     float16 [rows, depth]
     int32 [rows, depth]       each FP16 value twice
@@ -49,7 +49,7 @@ class Accumulator(NamedTuple):
 class PartialSquares(NamedTuple):
     """A mean square in parts, so that each 128 columns can add theirs without waiting for the others."""
 
-    parts: Tensor  # float32 [rows, SHARES]
+    parts: Tensor  # float32 [rows, SQUARE_PARTS]
     width: int
 
 
@@ -89,7 +89,7 @@ def finish(sums, INDEX: tl.constexpr, splits, rows, row, n):
 
 @triton.jit
 def emit(input_buffers, x, width, row, first):
-    """x: float32 [R, C], the inputs from column `first` on, and zero past `width`."""
+    """Writes x, float32 [R, C]: the inputs from column `first` on, and zero past `width`."""
     n = first + tl.arange(0, x.shape[1])[None, :]
     row = row.to(tl.int64)
     for index in tl.static_range(len(input_buffers)):
@@ -131,7 +131,7 @@ def _emit_bytes(buffer, x, row, first, n):
 
 @triton.jit
 def gather_inputs(x, order, out, width, depth, BLOCK: tl.constexpr):
-    """A prefill's way into a matrix's order. Scattered reads hit the L1 cache, which `emit`'s writes would not."""
+    """Permutes a prefill into a matrix's order. Scattered reads hit the L1 cache, which `emit`'s writes would not."""
     row = tl.program_id(0).to(tl.int64)
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = tl.load(order + k, k < depth, other=-1)

@@ -40,7 +40,7 @@ def member(picks, block, index, rows):
 
 @triton.jit
 def _ordered(bits):
-    """Between the sign-extended bits of FP16 numbers and integers of the same order, either way."""
+    """Converts between the sign-extended bits of FP16 numbers and integers of the same order, either way."""
     return bits ^ ((bits >> 15) & 0x7FFF)
 
 
@@ -71,7 +71,7 @@ def _set_blocks(picks, index, expert, start, length, mask):
 
 @triton.jit
 def _cut_lists(picks, lengths, rows, block_picks, blocks, TOTAL: tl.constexpr):
-    """An expert's blocks are neighbours, so that all but one find its weights in the L2 cache."""
+    """Cuts the lists into blocks. An expert's are neighbours, so that all but one find its weights in the L2 cache."""
     expert = tl.arange(0, triton.next_power_of_2(TOTAL))
     length = tl.load(lengths + expert, expert < TOTAL, other=0, cache_modifier=".cg")
     count = tl.cdiv(length, block_picks)
@@ -107,8 +107,8 @@ def route_rows(
     COLUMNS: tl.constexpr,
 ):
     """counters: int32 [TOTAL + 1], each list's length and then a ticket; a launch leaves them at zero. If all experts
-    want their inputs ALIKE, the inlets have a row for each row, and otherwise for each pick. Grid: rows, blocks of
-    columns."""
+    want their inputs ALIKE, the input buffers have a row for each row, and otherwise for each pick. Grid: rows,
+    blocks of columns."""
     row, rows, first = tl.program_id(0), tl.num_programs(0), tl.program_id(1) * COLUMNS
     n = first + tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + row.to(tl.int64) * width + n, n < width, other=0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""Decode attention straight from the slabs, split along the context, and the merge of the splits.
+"""Decode attention straight from the KV tiles, split along the context, and the merge of the splits.
 
 A split leaves, for each head, its largest score (base 2), its sum of weights, and its weighted sum of values:
 
@@ -20,7 +20,7 @@ MAX_SPLITS = 64
 
 @triton.jit
 def divide_context(length, window, splits):
-    """The first visible token, and the slabs: the first, the end, and how many a split takes."""
+    """The first visible token, and the KV tiles: the first, the end, and how many a split takes."""
     visible = tl.maximum(length - window, 0)
     first, end = visible // 32, (length + 31) // 32
     return visible, first, end, (end - first + splits - 1) // splits
@@ -35,7 +35,7 @@ def capped(scores, L: tl.constexpr):
 
 @triton.jit
 def _load_terms(key_means, head, real, kv_head, L: tl.constexpr):
-    """The coefficients [heads, 2 * term_block], and their waves in the first slab [2 * term_block, 32]."""
+    """The coefficients [heads, 2 * term_block], and their waves in the first KV tile [2 * term_block, 32]."""
     across, down = tl.arange(0, 2 * L.term_block)[None, :], tl.arange(0, 2 * L.term_block)[:, None]
     entries = key_means.coefficients + head * (2 * L.terms) + across
     row = tl.load(key_means.terms + kv_head * L.terms + down // 2, down < 2 * L.terms, other=0)

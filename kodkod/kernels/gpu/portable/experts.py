@@ -113,7 +113,7 @@ def codebooks_of(packings: Sequence[Packing]) -> tuple[tuple[int, int, int], ...
 
 class PortableExperts:
     def __init__(self, packings: Sequence[Packing], stacks: int, target: Target) -> None:
-        """packings: all that the stacks hold."""
+        """`packings` lists every packing that occurs in the stacks."""
         first, self._target, self._count = packings[0], target, stacks
         self._depth, self.columns, self._packed = first.depth, first.columns, first.packed
         codebooks = codebooks_of(packings) or None

@@ -1,8 +1,8 @@
 """A `KeyCalibration` in the Triton kernels.
 
-With a rotary pair as a complex number, a centre c adds Re(conj(q) c e^(i angle)) to the score of a query q. That is the
-cosine and sine of the key's angle, a *wave*, times two *coefficients* that depend on the query alone. So decoding gives
-the centres back with one more small product, and never forms a whole key.
+With a rotary pair as a complex number, a key mean c adds Re(conj(q) c e^(i angle)) to the score of a query q. That is
+the cosine and sine of the key's angle, a *wave*, times two *coefficients* that depend on the query alone. So decoding
+gives the means back with one more small product, and never forms a whole key.
 """
 
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class KeyMeans(NamedTuple):
 
 @triton.jit
 def turned(x, cos, sin, L: tl.constexpr):
-    """x: float32 [T, dim_block], zero past the head. cos and sin are given for both dimensions of each pair."""
+    """Rotates x, float32 [T, dim_block] and zero past the head. cos and sin cover both dimensions of each pair."""
     HALF: tl.constexpr = L.head_dim // 2
     dim = tl.arange(0, L.dim_block)[None, :]
     partner = tl.where(dim < L.head_dim, (dim + HALF) % L.head_dim, dim)
@@ -52,7 +52,7 @@ def scale_of(key_means, kv_head, L: tl.constexpr):
 
 @triton.jit
 def calibrated(keys, position, key_means, kv_head, L: tl.constexpr):
-    """keys: float32 [T, dim_block], not yet turned. position: [T, 1]."""
+    """Applies the calibration to keys, float32 [T, dim_block] and not yet turned. position: [T, 1]."""
     key_mean = tl.where(position == 0, _head_of(key_means.first, kv_head, L), _head_of(key_means.key_mean, kv_head, L))
     return (keys - key_mean) / scale_of(key_means, kv_head, L)
 
@@ -82,13 +82,13 @@ def store_coefficients(queries, entry, key_means, kv_head, L: tl.constexpr):
 
 @triton.jit
 def tile_means(index, key_means, kv_head, L: tl.constexpr):
-    """What the stored keys of a sequence's slab `index` lack, but for a constant: float32 [32, dim_block]."""
+    """What the stored keys of a sequence's KV tile `index` lack, but for a constant: float32 [32, dim_block]."""
     HALF: tl.constexpr = L.head_dim // 2
     dim = tl.arange(0, L.dim_block)[None, :]
     at_start = key_means.waves + 2 * (index * (32 * L.wave_rows) + tl.arange(0, 32)[:, None])
     wave = at_start + 2 * 32 * (1 + dim % HALF)
     key_mean, parts = _head_of(key_means.key_mean, kv_head, L), _mean_parts(key_means, kv_head, L)
-    ahead = tl.where(dim < HALF, -parts[1], tl.where(dim < L.head_dim, parts[0], 0.0))  # the centre times i
+    ahead = tl.where(dim < HALF, -parts[1], tl.where(dim < L.head_dim, parts[0], 0.0))  # the key mean times i
     apart = _head_of(key_means.first, kv_head, L) - key_mean
     lack = key_mean * tl.load(wave) + ahead * tl.load(wave + 1) + apart * tl.load(at_start)
     return lack * (1.0 / (_GAIN * scale_of(key_means, kv_head, L)))

@@ -1,6 +1,6 @@
 """The cache as the Triton backends store it, and how tokens get in and out. `reference.attention` defines the codes.
 
-A *slab* is 32 tokens of one KV head, and the cache is int16 [slots / 32][kv_heads][slab]. 16 consecutive values of a
+A *KV tile* is 32 tokens of one KV head, and the cache is int16 [slots / 32][kv_heads][tile]. 16 consecutive values of a
 token, a *chunk*, make a little-endian string of B 16-bit words, with word b in plane b. FP16 is the case B = 16.
 
     key planes    [b][token // 4][group][token % 4][chunk % 2]
@@ -34,7 +34,7 @@ class CacheLayout(NamedTuple):
     head_dim: int
     groups: int
     dim_block: int  # 32 * groups, rounded up to a power of two
-    terms: int  # of the key fit
+    terms: int  # of the key calibration
     term_block: int  # rounded up likewise
     wave_rows: int
     page_tiles: int
@@ -90,7 +90,7 @@ def _scale_offset(token, group, PART: tl.constexpr, L: tl.constexpr):
 
 @triton.jit
 def tile_index(page, kv_tile, kv_head, L: tl.constexpr):
-    """Of a sequence's `kv_tile`, which lies in `page`."""
+    """The index in the cache of a sequence's `kv_tile`, which lies in `page`."""
     return (page.to(tl.int64) * L.page_tiles + kv_tile % L.page_tiles) * L.kv_heads + kv_head
 
 
@@ -115,12 +115,12 @@ def read_kv_tile(kv_tile, PART: tl.constexpr, L: tl.constexpr):
 
 @triton.jit
 def _write_tokens(kv_tile, token, x, PART: tl.constexpr, L: tl.constexpr):
-    """x: float32 [T, 1, dim_block], zero past the head. slab and token: [T, 1, 1]."""
+    """x: float32 [T, 1, dim_block], zero past the head. kv_tile and token: [T, 1, 1]."""
     BITS: tl.constexpr = L.bits[PART]
     CHUNKS: tl.constexpr = L.dim_block // 16
     chunk, field = tl.arange(0, CHUNKS)[None, :, None], tl.arange(0, 16)[None, None, :]
     cells = kv_tile + _code_offset(token, chunk, PART, L)
-    # Attention multiplies a slab's stale tokens by zero, so a NaN here would spoil whoever gets the page next.
+    # Attention multiplies a tile's stale tokens by zero, so a NaN here would spoil whoever gets the page next.
     if BITS == 16:
         halves = to_half(tl.reshape(tl.where(x == x, x, 0.0), (x.shape[0], CHUNKS, 16)))
         tl.store(cells + field * (64 * L.groups), halves.to(tl.int16, bitcast=True), chunk < 2 * L.groups)
@@ -164,7 +164,7 @@ def _load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
 
 @triton.jit
 def _normed(x, norm, eps, head, L: tl.constexpr):
-    """And in the order in which dimensions turn together."""
+    """Applies the head's norm, if any, and puts the dimensions that turn together in `Rotary`'s order."""
     if norm is not None:
         dim = tl.arange(0, L.dim_block)[None, :]
         weight = tl.load(norm + head * L.head_dim + dim, dim < L.head_dim, other=0.0)
@@ -240,8 +240,8 @@ def append_tokens(
 
 @triton.jit(do_not_specialize=["table", "first_tile"])
 def gather_kv_tiles(cache, table, keys, values, first_tile, key_means, L: tl.constexpr):
-    """keys and values: float16 [32 * slabs, kv_heads, 32 * groups]. Keys get their centres back, but stay scaled and
-    rotated to match the queries. Grid: slabs, KV heads."""
+    """keys and values: float16 [32 * tiles, kv_heads, 32 * groups]. Keys get their means back, but stay scaled and
+    rotated to match the queries. Grid: KV tiles, KV heads."""
     index, kv_head = first_tile + tl.program_id(0), tl.program_id(1)
     kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
     token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]

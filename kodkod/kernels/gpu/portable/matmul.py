@@ -127,7 +127,7 @@ def portable_expand(
 
 
 class PortableMatrices:
-    """A launch for each matrix."""
+    """The portable backend's `PackedMatrices`, which take a launch for each matrix."""
 
     fuses_epilogues = False
 
@@ -166,12 +166,12 @@ def codebook_of(name: formats.Codebook, pair_bits: int) -> tuple[int, int, int]:
 
 
 def rate_code(pair_bits: int) -> int:
-    """Odd, since Triton would compile anew for 16."""
+    """Encodes a rate as an odd number, since Triton would compile anew for 16."""
     return 2 * pair_bits + 1
 
 
 def operands_of(weights: Weights) -> tuple[tuple[Tensor, ...], int | None, tuple[int, int, int] | None]:
-    """The matrix, ZERO_OFFSET and CODEBOOK."""
+    """A kernel's arguments for these weights: the matrix, ZERO_OFFSET and CODEBOOK."""
     if isinstance(weights, TrellisWeights):
         return (weights.tiles,), None, codebook_of(weights.codebook, weights.pair_bits)
     return (weights.words, weights.nibbles, weights.scales, _index(weights)), weights.zero_offset, None

@@ -42,7 +42,7 @@ class Heads(NamedTuple):
 
 
 class Held(NamedTuple):
-    """What a `Recurrence` and its weights have."""
+    """A `Recurrence`'s history and weights, as kernels take them."""
 
     history: Tensor
     filters: Tensor
@@ -59,7 +59,7 @@ def sigmoid(x):
 
 @triton.jit
 def log_decay(held, head, x):
-    """A large rate magnifies the softplus of a very negative number, which 1 + exp(x) would round away."""
+    """rate * softplus(x + offset). A large rate magnifies a tiny softplus, which 1 + exp(x) would round away."""
     x += tl.load(held.offsets + head)
     small = tl.exp(-tl.abs(x))
     rest = tl.where(small < 0.03, small * (1.0 - small * (0.5 - small / 3.0)), tl.log(1.0 + small))
@@ -82,13 +82,13 @@ def gated_norm(held, x, gate, H: tl.constexpr):
 
 @triton.jit
 def holds(slot):
-    """As a mask [1, 1]."""
+    """Whether `slot` is a real one, as a mask [1, 1]."""
     return slot + tl.zeros((1, 1), tl.int32) > 0
 
 
 @triton.jit
 def head_in(slot, head, H: tl.constexpr):
-    """Counted over all slots."""
+    """The index of a slot's head among the heads of all slots."""
     return (slot.to(tl.int64) - 1) * H.count + head
 
 

@@ -37,7 +37,7 @@ _CHUNK = tl.constexpr(CHUNK)
 
 
 class Prepared(NamedTuple):
-    """For one sequence, whose tokens are padded to whole chunks with ones that leave the state as it is."""
+    """The scratch of one sequence, whose tokens are padded to whole chunks with ones that leave the state as it is."""
 
     mixed: Tensor  # float16 [tokens, channels]: unit queries and keys, and values
     triangles: tuple[Tensor, ...]  # if used, float16 [chunks, value_heads, 2, CHUNK, CHUNK]; the first is inverted
@@ -134,7 +134,7 @@ def _operand(x):
 
 @triton.jit
 def _scan_products(states, prepared, out, source, target, head, count, COLUMNS: tl.constexpr, H: tl.constexpr):
-    """All is transposed here, so that each warp's columns stay in its registers from one product to the next."""
+    """Scans by chunks. All is transposed, so that each warp's columns stay in its registers between products."""
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     k, n = tl.arange(0, H.key_block)[None, :], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)

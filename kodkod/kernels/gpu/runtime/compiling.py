@@ -42,7 +42,7 @@ class Variant:
 
     @classmethod
     def of(cls, function: Any, facts: dict[str, Any]) -> "Variant":
-        """From the arguments of Triton's hook."""
+        """Builds a variant from the arguments of Triton's hook."""
         options = json.loads(facts["specialization_data"])["options"]
         return cls(
             f"{function.module}:{function.name}",
@@ -56,7 +56,7 @@ class Variant:
         return ASTSource(pkgutil.resolve_name(self.kernel), *self.specialization)
 
     def digest(self) -> str:
-        """The name of its entry in Triton's cache."""
+        """The name of the variant's entry in Triton's cache."""
         backend = make_backend(self.target)
         options = backend.parse_options(dict(self.options))
         key = get_cache_key(self.source, backend, options, get_cache_invalidating_env_vars())
@@ -68,7 +68,7 @@ def _as_tuples(value: Any) -> Any:
 
 
 def compile_variant(variant: Variant) -> None:
-    """Runs in a child."""
+    """Compiles a variant into Triton's cache. This runs in a child."""
     binary = triton.compile(variant.source, variant.target, variant.options)
     triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)  # Triton 3.6 builds one for each signature
 
@@ -131,7 +131,7 @@ class _Compiler:
 
 @contextmanager
 def compiling_ahead(jobs: int, find_variants: Callable[[], None], progress: Progress) -> Iterator[None]:
-    """Around a load. `find_variants` makes the load's launches, in the order in which it will need them."""
+    """Compiles in parallel during a load. `find_variants` makes its launches, in the order that it will need them."""
     with ExitStack() as stack:
         compiler, before = _Compiler(jobs, find_variants, progress, stack), triton.knobs.runtime.jit_cache_hook
         triton.knobs.runtime.jit_cache_hook = compiler.before_compiling

@@ -52,7 +52,7 @@ def triton_obstacle(device: "torch.device") -> str | None:
 
 
 def c_compiler() -> str | None:
-    """The one that Triton builds its launcher with. If CC is set, it tries no other."""
+    """The compiler that Triton builds its launcher with. If CC is set, it tries no other."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     return next(filter(None, map(shutil.which, names)), None)
 
@@ -105,7 +105,7 @@ def start_driver() -> None:
 
 
 def folder_advice() -> str | None:
-    """For a failure to compile, if a folder is to blame. Kernels that are cached already need none to be writable."""
+    """Advice for a failure to compile, if a folder is to blame. Cached kernels need none to be writable."""
     if fault := cache_fault(kernel_cache()):
         return f"Triton's cache {fault}. {NO_CACHE}"
     if fault := scratch_fault():

@@ -1,10 +1,10 @@
 """Decode attention on the tensor cores, a warp for each split of each KV head. It fills `portable.decode`'s buffers.
 
-Keys and transposed values are both A operands, decoded in registers; the 8 columns are query heads. Of a slab and of
-each 128 dimensions, lane (g, t) holds
+Keys and transposed values are both A operands, decoded in registers; the 8 columns are query heads. Of a KV tile and
+of each 128 dimensions, lane (g, t) holds
 
     keys     run i: token 4g + i, group t, in pairs of dimensions j and j + 16
-    waves    of terms t, t + 4 and so on: tokens 4g to 4g + 3, each a cosine and a sine (see `portable.key_means`)
+    waves    of terms t, t + 4 and so on: tokens 4g to 4g + 3, each a cosine and a sine (see `portable.key_calibration`)
     scores   tokens 4g to 4g + 3, for heads 2t and 2t + 1
     values   run i: chunk g, in pairs of tokens 8t + i and 8t + 4 + i
     sums     chunk g, for heads 2t and 2t + 1
@@ -44,7 +44,7 @@ def _load_queries(q, real, lane, L: tl.constexpr):
 
 @triton.jit
 def _load_terms(key_means, head, kv_head, lane, L: tl.constexpr):
-    """For each of the lane's terms, head g's coefficients, and where the lane's waves are in a slab's."""
+    """For each of the lane's terms, head g's coefficients, and where the lane's waves are among a KV tile's."""
     coefficients = key_means.coefficients.to(tl.pointer_type(tl.int32)) + head * L.terms + lane % 4
     terms = ()
     TERMS: tl.constexpr = L.terms  # Triton 3.6 takes a field of a constant for a plain integer

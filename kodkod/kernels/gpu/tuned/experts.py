@@ -2,7 +2,7 @@
 
 A program reads its block to learn whose weights to take, and points each lane at one of the block's picks.
 
-    FEW, SOME   4, 8 or 16 picks   as in a dense product: the warps share a strip, and the next stage is a tail
+    FEW, SOME   4, 8 or 16 picks   as in a dense product: the warps share a strip, and the epilogue is fused
     MANY        32 picks           each warp has a strip of its own and all of its depth, so nothing is added up
                                    afterwards, and the warps find each other's inputs in the L1 cache
 """
@@ -58,7 +58,7 @@ def _store_shared(out, sums, picks, block, rows, stride, FORM: tl.constexpr, TIL
 
 @triton.jit
 def _store_own(out, sums, picks, block, lane, rows, stride):
-    """Each thread's C operands, as float16."""
+    """Stores each thread's C operands, as float16."""
     for tile in tl.static_range(len(sums[0])):
         for parity in tl.static_range(2):
             index = 8 * tile + lane % 4 * 2 + parity
@@ -70,7 +70,7 @@ def _store_own(out, sums, picks, block, lane, rows, stride):
 
 @triton.jit
 def _run_gating(gating, tickets, picks, block, rows, strip, strips, ACTIVE: tl.constexpr, WARPS: tl.constexpr):
-    """A ticket for each block and 128 columns."""
+    """The fused SwiGLU epilogue, with a ticket for each block and 128 columns."""
     splits, counter = tl.num_programs(2), tickets + strip // 2 * tl.num_programs(0) + tl.program_id(0)
     if is_last(counter, 2 * tl.minimum(strips - strip // 2 * 2, 2) * splits):
         tl.store(counter, 0)
@@ -81,7 +81,7 @@ def _run_gating(gating, tickets, picks, block, rows, strip, strips, ACTIVE: tl.c
 
 @triton.jit
 def _run_mixing(mixing, tickets, picks, strip, strips, ACTIVE: tl.constexpr):
-    """For a lone row: a ticket for each 128 columns, which all its blocks draw, held or not."""
+    """The fused sum of a lone row's picks. Each 128 columns have a ticket, which all its blocks draw, held or not."""
     splits, counter = tl.num_programs(2), tickets + strip // 2
     if is_last(counter, ACTIVE * tl.minimum(strips - strip // 2 * 2, 2) * splits):
         tl.store(counter, 0)
@@ -152,7 +152,7 @@ class TunedExperts:
     def __init__(
         self, packings: Sequence[Packing], stacks: int, routing: Routing, target: Target, device: torch.device
     ) -> None:
-        """packings: all that the stacks hold."""
+        """`packings` lists every packing that occurs in the stacks."""
         first, self._count, self._depth = packings[0], stacks, packings[0].depth
         self.columns = triton.cdiv(first.columns, STRIP) * STRIP
         warps = min(target.tuning.matmul_warps, 4) if self._depth <= _SHORT else target.tuning.matmul_warps
@@ -225,6 +225,6 @@ class TunedExperts:
         return 2 * TRIP if self.form(load) == Form.BYTES else TRIP
 
     def _split_depth(self, load: ExpertLoad, splits: int) -> int:
-        """Whole rounds."""
+        """The depth of a split, in whole rounds."""
         round_rows = self._target.tuning.matmul_warps * self._trip(load)
         return math.ceil(self._depth / (round_rows * splits)) * round_rows

@@ -66,7 +66,7 @@ def _decode(planes, scaling, RUN: tl.constexpr, ZERO_OFFSET: tl.constexpr):
 
 @triton.jit
 def _measure(section):
-    """Its half trips, the shift from a lane's 16 rows to their group, and its groups."""
+    """A section's half trips, the shift from a lane's 16 rows to their group, and its groups."""
     halves, shift = section >> 4, (section & 15) - 4
     return halves, shift, ((2 * halves - 1) >> shift) + 1
 

@@ -1,4 +1,4 @@
-"""The PTX primitives, an instruction each. `ptx_model` says what they compute. "h2" is two FP16s in a uint32."""
+"""The PTX primitives, an instruction each. `ptx_emulation` says what they compute. "h2" is two FP16s in a uint32."""
 
 import triton
 import triton.language as tl
@@ -133,7 +133,7 @@ def swap_lanes(value, MASK: tl.constexpr):
 
 @triton.jit
 def transpose(tile):
-    """Of an 8x8 FP16 matrix in which lane (g, t) holds columns 2t and 2t + 1 of row g."""
+    """Transposes an 8x8 FP16 matrix in which lane (g, t) holds columns 2t and 2t + 1 of row g."""
     return tl.inline_asm_elementwise(
         "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "=r,r", [tile], tl.uint32, False, 1
     )

@@ -1,9 +1,9 @@
-"""How the warps of a program, and the programs of a launch, come to one result.
+"""Split-K: how the warps of a program, and the programs of a launch, add up to one result.
 
 A program takes one strip of one matrix, and one split of its depth. Its warps take consecutive trips, a *round* at a
-time, and add up their sums at the end. Then, if there is a tail, the program draws a ticket for its 128 columns.
-Whoever draws the last one knows that all their sums are written, and runs the tail on them. Nobody waits, and the
-order of additions does not depend on who is last.
+time, and add up their sums at the end. With a fused epilogue, the program then draws a ticket for its 128 columns.
+Whoever draws the last one knows that all their sums are written, and runs the epilogue on them. Nobody waits, and
+the order of additions does not depend on who is last.
 """
 
 import math
@@ -26,7 +26,7 @@ _Item = TypeVar("_Item")
 
 
 def padded(matrices: Sequence[_Item]) -> tuple[_Item, ...]:
-    """Always as many, so that projections of one, two and three matrices share a compiled kernel."""
+    """Repeats the last matrix, so that projections of one, two and three matrices share a compiled kernel."""
     return (*matrices, *[matrices[-1]] * (_MATRICES - len(matrices)))
 
 
@@ -46,7 +46,7 @@ def new_tickets(target: Target, columns: int, device: torch.device) -> Tensor:
 
 @triton.jit
 def own_matrix(matrices, column):
-    """Each matrix is a flat tuple that starts with its first column among them all, and its number of columns."""
+    """The matrix that holds `column`. Each is a flat tuple that starts with its first column, then their count."""
     matrix = matrices[0]
     for index in tl.static_range(1, len(matrices)):
         matrix = choose(matrices[index][0] <= column, matrices[index], matrix)

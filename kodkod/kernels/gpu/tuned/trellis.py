@@ -217,7 +217,7 @@ def strip_sums(
 
 @triton.jit
 def add_totals(totals):
-    """As `teams.add_tile`, for BYTES."""
+    """As `split_k.add_tile`, for BYTES."""
     values = ()
     for index in tl.static_range(8):
         values += (totals[index] * _STEP + totals[8] * (1024 * _STEP + _BIAS),)
@@ -321,7 +321,7 @@ class TunedTrellis:
 
 
 def assembler_options(codebooks: Sequence[tuple[int, int, int]], form: Form, target: Target) -> dict[str, object]:
-    """Two programs share a multiprocessor, unless they would spill."""
+    """Register limits that let two programs share a multiprocessor, unless they would spill."""
     pair_bits = [codebook[0] for codebook in codebooks]
     if form == Form.PAIRS:  # those of the other codebooks, and of half rates, take more temporaries
         lean = codebooks[0][1] == MULTIPLIERS["mul1"] and all(bits % 2 == 0 for bits in pair_bits)
