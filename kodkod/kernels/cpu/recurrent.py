@@ -183,8 +183,10 @@ def advance(
 
     going = c.variable(c.constant(1).unless(continues(sequence.value), 0))
     for _ in c.repeat(lambda: going.value > 0):
-        old = places(slot(sources, sequence.value), [layer.zeros] * 2)
-        new = places(slot(targets, sequence.value), dropped)
+        old, new = (
+            places(slot(sources, sequence.value), [layer.zeros] * 2),
+            places(slot(targets, sequence.value), dropped),
+        )
         for token in c.range(0, tokens):
             row = first_row + sequence.value * tokens + token
             rows = [x + row * step for x, step in (*arrays, (out, layer.value_heads * (4 * head.value_dim)))]

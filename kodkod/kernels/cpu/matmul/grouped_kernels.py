@@ -139,8 +139,10 @@ def _add_products(
     zero: Value | None,
 ) -> None:
     """Adds the products of a run, or of one half of it. No `zero` stands for the middle code."""
-    bits, per_half = len(words), DOT4_GROUPS // 2
-    indices = range(DOT4_GROUPS) if half is None else range(half * per_half, (half + 1) * per_half)
+    bits, indices = (
+        len(words),
+        range(DOT4_GROUPS) if half is None else range(half * DOT4_GROUPS // 2, (half + 1) * DOT4_GROUPS // 2),
+    )
     dot4s = [dot4(words, bits, index) for index in indices]
 
     def add(total: Variable, record: Value) -> None:
