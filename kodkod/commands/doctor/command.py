@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
 def _show_progress(device: str, done: int, total: int) -> None:
     text = f"Checking {device}: {done} of {total}"
     if sys.stderr.isatty():
-        print(f"\r{text}", end="\n" * (done == total), file=sys.stderr, flush=True)
+        print(f"\r{text}", end="\n" if done == total else "", file=sys.stderr, flush=True)
     elif done % 10 == 0 or done == total:
         print(text, file=sys.stderr, flush=True)
 

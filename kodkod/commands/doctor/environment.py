@@ -80,7 +80,7 @@ def judge_torch(torch: Torch | Fault) -> Finding:
 def judge_cuda(driver: Driver | None, torch: Torch) -> Finding:
     """Whether torch and the driver fit together."""
     listed, visible = len(driver.cards) if driver else 0, os.environ.get("CUDA_VISIBLE_DEVICES")
-    seen = f"torch sees {len(torch.cards)} GPU{'s' * (len(torch.cards) != 1)}"
+    seen = f"torch sees {len(torch.cards)} GPU{'' if len(torch.cards) == 1 else 's'}"
     if visible is not None:
         seen += f" with CUDA_VISIBLE_DEVICES='{visible}'"
     if torch.cards:
@@ -233,4 +233,4 @@ def _driver_place() -> str:
 def _wsl() -> int:
     """The version of WSL, or 0 outside it."""
     kernel = platform.release()
-    return 1 if kernel.endswith("-Microsoft") else 2 * ("microsoft" in kernel.lower())
+    return 1 if kernel.endswith("-Microsoft") else 2 if "microsoft" in kernel.lower() else 0

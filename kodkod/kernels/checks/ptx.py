@@ -200,8 +200,8 @@ PROBES = {
 def run_probe(name: str, words: Register, device: torch.device) -> Register:
     """uint32 [threads, WORDS] -> uint32 [threads, 4], with zeros where the primitive has no result."""
     results = torch.zeros(len(words), 4, dtype=torch.int32, device=device)
-    given = torch.tensor(words.view(np.int32), device=device)
-    launch(_probe, (_PROGRAMS,), given, results, name, WORDS, _WARPS, num_warps=_WARPS)
+    probe = functools.partial(launch, _probe, (_PROGRAMS,), num_warps=_WARPS)
+    probe(torch.tensor(words.view(np.int32), device=device), results, name, WORDS, _WARPS)
     return results.cpu().numpy().view(np.uint32)
 
 

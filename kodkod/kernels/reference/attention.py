@@ -91,9 +91,10 @@ class ReferenceAttention(Cache):
 
     def allocate(self, pages: int) -> None:
         spec, empty = self.spec, self._rotary.cos.new_empty(0, dtype=torch.int16)
+        slots, groups = pages * spec.page_size, spec.stored_dim // GROUP
         self._keys = self._values = empty  # frees the old pages first
         self._keys, self._values = (
-            empty.new_zeros(pages * spec.page_size, spec.kv_heads, spec.stored_dim // GROUP * (2 * bits + (bits < 16)))
+            empty.new_zeros(slots, spec.kv_heads, groups * (2 * bits + (1 if bits < 16 else 0)))
             for bits in (spec.key_bits, spec.value_bits)
         )
 

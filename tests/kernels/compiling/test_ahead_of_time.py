@@ -47,6 +47,15 @@ def kernel_names():
     return set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
 
 
+def test_unspecialized_arguments_exist():
+    """Triton ignores a name that is no parameter, and would compile anew for some of its values."""
+    sources = "".join(path.read_text() for path in (ROOT / "kodkod/kernels").rglob("*.py"))
+    kernels = re.findall(r"do_not_specialize=\[(.*?)\]\)\ndef (\w+)\((.*?)\):", sources, re.DOTALL)
+    assert len(kernels) == sources.count("do_not_specialize")
+    for names, kernel, parameters in kernels:
+        assert set(re.findall(r"\w+", names)) <= set(re.findall(r"\w+", parameters)), kernel
+
+
 def compile_all(run, *arguments):
     lines = run("benchmarks.compile_all", *arguments).splitlines()
     assert {line.split()[1] for line in lines} == kernel_names()

@@ -24,7 +24,7 @@ class Side:
 
     @property
     def nbytes(self) -> int:
-        return KV_TILE * self.groups * (4 * self.bits + 2 * (self.bits < 16))
+        return KV_TILE * self.groups * (4 * self.bits + (2 if self.bits < 16 else 0))
 
     def store_key(self, c: Code, side: Value, token: Value, group: Value, x: Value) -> None:
         units, size = self._encode(c, side, token, group, x), 2 if self.bits == 16 else 4

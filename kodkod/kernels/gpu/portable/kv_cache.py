@@ -50,7 +50,7 @@ class CacheLayout(NamedTuple):
         groups, queries = spec.stored_dim // GROUP, spec.heads // spec.kv_heads
         plane, scales = 2 * groups * KV_TILE, groups * KV_TILE
         codes = (spec.key_bits + spec.value_bits) * plane
-        value_scales = codes + scales * (spec.key_bits < 16)
+        value_scales = codes + (scales if spec.key_bits < 16 else 0)
         return cls(
             kv_heads=spec.kv_heads,
             queries=queries,
@@ -64,7 +64,7 @@ class CacheLayout(NamedTuple):
             bits=(spec.key_bits, spec.value_bits),
             planes=(0, spec.key_bits * plane),
             scales=(codes, value_scales),
-            size=value_scales + scales * (spec.value_bits < 16),
+            size=value_scales + (scales if spec.value_bits < 16 else 0),
             halved=spec.head_dim // 2 if spec.halved is None else spec.halved,
             softcap=(spec.softcap or 0.0) * math.log2(math.e),
         )
