@@ -3,26 +3,15 @@
 import asyncio
 import importlib.metadata
 import itertools
-import logging
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from kodkod.embeddings.folder import check_folder
-from kodkod.embeddings.messages import (
-    CancelEmbedding,
-    Embed,
-    Embedded,
-    EmbedderReady,
-    EmbeddingRefused,
-    LoadEmbedder,
-    Turn,
-)
+from kodkod.embeddings.messages import CancelEmbedding, Embed, Embedded, EmbedderReady, LoadEmbedder, Turn
 from kodkod.errors import KodkodError
 from kodkod.ipc.parent import Child, Connection, Role, connect
-
-__all__ = ["Embedded", "Embedder"]
 
 _EMBEDDER = Role("kodkod.embeddings.worker", "embedder", "a smaller embedding model")
 _DEVICES = ("cpu", "cuda", "auto")
@@ -51,7 +40,7 @@ class Embedder(Child):
         _check_library()
         await asyncio.to_thread(check_folder, folder)
         embedder = cls(await connect(_EMBEDDER), stall_timeout)
-        await embedder._load(LoadEmbedder(folder.absolute(), chosen, logging.getLogger("kodkod").getEffectiveLevel()))
+        await embedder._load(LoadEmbedder(folder.absolute(), chosen))
         return embedder
 
     @property
@@ -60,12 +49,9 @@ class Embedder(Child):
 
     async def embed(self, texts: Sequence[str]) -> Embedded:
         """A vector for each text, in order. Raises `KodkodError` if the model fails on them or is gone."""
-        if not self.alive:
-            raise KodkodError(await self.wait_dead())
         number = next(self._ids)
-        answer: asyncio.Future[Embedded] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Embedded] = await self._ask(Embed(number, tuple(texts)))
         self._answers[number] = answer
-        self._send(Embed(number, tuple(texts)))
         try:
             return await answer
         finally:
@@ -82,8 +68,8 @@ class Embedder(Child):
             if not self._loaded.done():
                 self._loaded.set_result(report)
         elif (answer := self._answers.get(report.id)) is not None and not answer.done():
-            if isinstance(report.outcome, EmbeddingRefused):
-                answer.set_exception(KodkodError(report.outcome.message))
+            if isinstance(report.outcome, KodkodError):
+                answer.set_exception(report.outcome)
             elif report.outcome is not None:
                 answer.set_result(report.outcome)
 
@@ -91,11 +77,6 @@ class Embedder(Child):
         if not self._answers:
             return super()._allowance()
         return self._stall_timeout or (_CPU_TURN_PATIENCE if self._loaded.result().on_cpu else _TURN_PATIENCE)
-
-    def _abandon(self, cause: str) -> None:
-        for answer in self._answers.values():
-            if not answer.done():
-                answer.set_exception(KodkodError(cause))
 
 
 def _check_library() -> None:

@@ -14,6 +14,7 @@ from kodkod.embeddings.network import load_network
 from kodkod.embeddings.windows import Cutter, TextWindow, count_tokens
 from kodkod.engine.devices.budgets import why_no_gpu
 from kodkod.errors import KodkodError
+from kodkod.text.tokenizer import without_lone_surrogates
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +71,7 @@ class Encoder:
         """Each window comes with the index of its text."""
         turn: list[tuple[int, TextWindow]] = []
         for index, text in enumerate(texts):
-            # A client that cuts text by UTF-16 units leaves half of a pair at the cut, which no tokenizer takes.
-            for window in self._cutter.windows(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")):
+            for window in self._cutter.windows(without_lone_surrogates(text)):
                 turn.append((index, window))
                 if len(turn) == _TURN_WINDOWS or sum(each.tokens for _, each in turn) >= _TURN_TOKENS:
                     yield turn

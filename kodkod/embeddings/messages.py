@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from kodkod.errors import KodkodError
+
 
 @dataclass(frozen=True)
 class LoadEmbedder:
@@ -13,7 +15,6 @@ class LoadEmbedder:
 
     folder: Path
     device: str
-    log_level: int
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,6 @@ class Embedded:
 
 
 @dataclass(frozen=True)
-class EmbeddingRefused:
-    message: str
-
-
-@dataclass(frozen=True)
 class Turn:
     id: int
-    outcome: Embedded | EmbeddingRefused | None  # None while there is more to do
+    outcome: Embedded | KodkodError | None  # None while there is more to do

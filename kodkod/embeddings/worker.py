@@ -7,15 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from kodkod.embeddings.folder import pickle_refusal
-from kodkod.embeddings.messages import (
-    CancelEmbedding,
-    Embed,
-    Embedded,
-    EmbedderReady,
-    EmbeddingRefused,
-    LoadEmbedder,
-    Turn,
-)
+from kodkod.embeddings.messages import CancelEmbedding, Embed, Embedded, EmbedderReady, LoadEmbedder, Turn
 from kodkod.errors import KodkodError
 from kodkod.ipc.child import Link, link_to_parent
 
@@ -56,28 +48,27 @@ def _serve(encoder: "Encoder", link: Link) -> NoReturn:
         link.send(Turn(number, outcome))
 
 
-def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded | EmbeddingRefused | None:
+def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded | KodkodError | None:
     import torch
 
     try:
         return next(job)
     except KodkodError as error:
-        return EmbeddingRefused(str(error))
+        return KodkodError(str(error))  # without the traceback, which holds the job's memory
     except torch.OutOfMemoryError:
-        return EmbeddingRefused(
+        return KodkodError(
             "The embedding model ran out of memory. Send shorter texts, or set embeddings_device to cpu."
         )
     except Exception as error:
         if encoder.device == "cuda":
             torch.cuda.synchronize()  # raises if the fault has left the GPU unusable
         logger.exception("Embedding failed")
-        return EmbeddingRefused(f"Embedding failed: {type(error).__name__}: {error}")
+        return KodkodError(f"Embedding failed: {type(error).__name__}: {error}")
 
 
 def main() -> NoReturn:
     link = link_to_parent()
     order = link.commands.get()
-    logging.getLogger("kodkod").setLevel(order.log_level)
     doing = "be loaded"
     try:
         encoder = _load(order)

@@ -5,10 +5,12 @@ waits for the client, and the process ends as soon as the socket closes, even in
 """
 
 import contextlib
+import logging
 import os
 import pickle
 import select
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -90,8 +92,9 @@ def _show_life(link: Link) -> NoReturn:
 
 
 def link_to_parent() -> Link:
-    """Take over the inherited socket, and send this process's log and warnings through it."""
+    """Take over the inherited socket, and send the log through it, from the level that the second argument gives."""
     link = Link(socket.socket(fileno=inherited_channel()))
     threading.Thread(target=_show_life, args=[link], daemon=True).start()
+    logging.getLogger("kodkod").setLevel(int(sys.argv[2]))
     forward_log(lambda record, text: link.send(messages.Log(record.name, record.levelno, text)))
     return link

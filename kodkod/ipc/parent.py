@@ -56,6 +56,7 @@ class Child(ABC):
         self._waited = 0.0  # seconds for which a report has been due
         self._slow_work = max(stall_timeout or 0, _SLOW_WORK)
         self._loaded: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._awaited: set[asyncio.Future[Any]] = set()
         # In a context of its own, or the worker's log would carry the id of the request that started it.
         self._listener = asyncio.create_task(self._listen(reader), context=contextvars.Context())
 
@@ -78,9 +79,20 @@ class Child(ABC):
     def _receive(self, report: Any) -> None:
         """Act on a report that is neither a log record nor the worker's last word."""
 
-    @abstractmethod
+    async def _ask(self, command: object) -> asyncio.Future[Any]:
+        """Send a command. `_receive` must resolve the future that this returns, which fails if the worker ends."""
+        if not self.alive:
+            raise KodkodError(await self.wait_dead())
+        self._awaited.add(answer := asyncio.get_running_loop().create_future())
+        answer.add_done_callback(self._awaited.discard)
+        self._send(command)
+        return answer
+
     def _abandon(self, cause: str) -> None:
         """Fail everything that waits on the worker, which is gone."""
+        for answer in self._awaited:
+            if not answer.done():
+                answer.set_exception(KodkodError(cause))
 
     def _allowance(self) -> float | None:
         """The seconds that the worker may now take for a report, whatever its signs of life. None if none is due."""
@@ -174,8 +186,9 @@ async def connect(role: Role) -> Connection:
     with theirs, contextlib.ExitStack() as on_failure:
         reader, writer = await asyncio.open_connection(sock=ours)
         on_failure.callback(writer.close)
+        level = logging.getLogger("kodkod").getEffectiveLevel()
         try:
-            process = await spawn_async(role.module, channel=theirs.fileno(), start_new_session=True)
+            process = await spawn_async(role.module, level, channel=theirs.fileno(), start_new_session=True)
         except OSError as error:
             raise KodkodError(f"The {role.name}'s process could not be started: {error}") from error
         on_failure.pop_all()

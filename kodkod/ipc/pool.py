@@ -1,17 +1,22 @@
 """Calls functions in child processes, so that one that crashes, hangs or kills its CUDA context stops no other."""
 
+import faulthandler
 import os
+import pkgutil
 import signal
 import tempfile
 import time
+import traceback
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
+from kodkod.errors import root_cause
 from kodkod.ipc.blocking import BlockingChild
+from kodkod.ipc.spawn import inherited_channel
 
 _LOG_BYTES = 4000
 _HANGS = 2  # in one family. Each costs the whole time limit, and a wedged driver would hang them all.
@@ -35,7 +40,7 @@ class _Child(BlockingChild):
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         variables = {**environment, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
-        super().__init__("kodkod.ipc.pool_worker", stdout=self._log, stderr=self._log, env=variables)
+        super().__init__(__name__, stdout=self._log, stderr=self._log, env=variables)
 
     def ask(self, call: PoolCall, limit: float) -> None:
         self._log.truncate(0)
@@ -125,3 +130,23 @@ def _ending(status: int | None) -> str:
     if status < 0:
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status}"
+
+
+def _serve(parent: Connection) -> None:
+    """The program of a child: it answers calls until its parent goes away."""
+    while True:
+        function, arguments, limit = parent.recv()
+        faulthandler.dump_traceback_later(0.95 * limit)  # shows where it hung, before the parent gives up
+        try:
+            reply = True, pkgutil.resolve_name(function)(*arguments)
+        except Exception as error:
+            traceback.print_exc()
+            reply = False, root_cause(error)
+        faulthandler.cancel_dump_traceback_later()
+        parent.send(reply)
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(inherited_channel(ignored=(signal.SIGINT,))))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -46,7 +45,7 @@ class Grammars:
         self.vocabulary = Vocabulary(tokenizer, size)
         self._lock = threading.Lock()
         self._compiler: Compiler | None = None
-        self._compiled: OrderedDict[Constraint, _Compiled] = OrderedDict()  # least recently used first
+        self._find = lru_cache(_KEPT)(self._compile)
 
     def matcher(self, constraints: Iterable[Constraint]) -> Matcher:
         """Raises `KodkodError` unless a reply can start under each. It may take seconds, so use a thread."""
@@ -55,24 +54,16 @@ class Grammars:
             groups.setdefault(constraint.instead, []).append(self._find(constraint))
         return Matcher([_Branch(group, self.vocabulary) for group in groups.values()], self.vocabulary)
 
-    def _find(self, constraint: Constraint) -> _Compiled:
+    def _compile(self, constraint: Constraint) -> _Compiled:
         vocabulary, tokenizer = self.vocabulary, self.vocabulary.tokenizer
         with self._lock:
             if self._compiler is None:
                 self._compiler = Compiler(Spellings(vocabulary.spellings, tokenizer.eos_ids), vocabulary.spell)
-            if constraint in self._compiled:
-                self._compiled.move_to_end(constraint)
-                return self._compiled[constraint]
         translation, start = self._compiler.compile(constraint)
         source = constraint.source.replace("\\", "").encode(errors="replace")
         by_id = constraint.kind in ("gbnf", "lark") and bool(_BY_ID.search(translation))
         named = (token for token in tokenizer.added_ids if by_id or tokenizer.token_bytes(token) in source)
-        compiled = _Compiled(start, frozenset(named), by_id, is_forced(translation))
-        with self._lock:
-            self._compiled[constraint] = compiled
-            if len(self._compiled) > _KEPT:
-                self._compiled.popitem(last=False)
-        return compiled
+        return _Compiled(start, named=frozenset(named), by_id=by_id, forced=is_forced(translation))
 
 
 class Matcher:

@@ -1,15 +1,11 @@
 """Mends Mistral's Tekken tokenizers that were published with another model's rule for splitting text into words."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import tokenizers
 
 from kodkod.system.files import is_present, read_json
-
-if TYPE_CHECKING:
-    import tokenizers
 
 _CONTRACTIONS = "(?i:'s|'t|'re|"  # how Llama 3's pattern begins, which transformers' converter gave them by default
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -18,9 +14,7 @@ _PATTERN = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+
 
 
 def restore_pattern(backend: tokenizers.Tokenizer, folder: Path) -> None:
-    """Any other tokenizer is left as it is."""
-    import tokenizers
-
+    """Give a Tekken tokenizer its own splitting rule. Any other tokenizer is left as it is."""
     match json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else None:
         case {"pretokenizers": [{"type": "Split", "pattern": {"Regex": str(pattern)}}, {"type": "ByteLevel"}]}:
             if pattern.startswith(_CONTRACTIONS) and (right := _own_pattern(backend, folder)):

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 from kodkod.checkpoint.folder import lacks_tokenizer
 from kodkod.errors import KodkodError
 from kodkod.system.files import is_present, read_json, read_optional_json, read_text
-from kodkod.text.tekken import restore_pattern
 
 if TYPE_CHECKING:  # imported where it is used, so that a synthetic model runs without it
     import tokenizers
@@ -83,13 +82,13 @@ class Tokenizer:
         The result never opens with two BOS tokens, and a model that has no BOS token gets none.
         """
         backend = self._backend if parse_special else self._plain_backend(self.special_ids)
-        return self._opened(self._ids(backend, _mended(text)), add_bos)
+        return self._opened(self._ids(backend, without_lone_surrogates(text)), add_bos)
 
     def encode_pieces(self, pieces: Sequence[str], controls: frozenset[int], add_bos: bool | None = None) -> list[int]:
         """Like `encode` for the joined `pieces`, but an added token in `controls` is text if it spans two of them."""
         if len(pieces) == 1:
             return self.encode(pieces[0], add_bos=add_bos)
-        pieces = list(map(_mended, pieces))
+        pieces = list(map(without_lone_surrogates, pieces))
         text, cuts = "".join(pieces), list(accumulate(map(len, pieces)))
         with _blaming(self._path):
             encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
@@ -216,8 +215,8 @@ class Tokenizer:
         return opening
 
 
-def _mended(text: str) -> str:
-    """A Python string can hold half of a surrogate pair, which the backend refuses."""
+def without_lone_surrogates(text: str) -> str:
+    """A client that cuts text by UTF-16 units leaves half of a pair at the cut, which no tokenizer takes."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -237,6 +236,8 @@ def _blaming(path: Path) -> Iterator[None]:
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
     import tokenizers
+
+    from kodkod.text.tekken import restore_pattern
 
     if not path.parent.is_dir():
         raise KodkodError(f"There is no model folder at {path.parent}. Check the path.")

@@ -1,13 +1,14 @@
 """Finds tokens by their bytes, and packs sets of tokens into the masks that the sampler takes."""
 
-from bisect import bisect_left
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kodkod.errors import KodkodError
+from kodkod.system.units import ceil_div
 from kodkod.text.tokenizer import Tokenizer
 
 Mask = NDArray[np.int32]
@@ -23,7 +24,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int | None = None) -> None:
         self.tokenizer = tokenizer
         self.size = tokenizer.size if size is None else size
-        self.words = -(-self.size // 32)
+        self.words = ceil_div(self.size, 32)
         self.controls = tokenizer.special_ids | tokenizer.eos_ids
 
     @cached_property
@@ -47,16 +48,11 @@ class Vocabulary:
         return packed.view(np.int32)
 
     def starting_with(self, prefix: bytes) -> list[int]:
-        def head(token: int) -> bytes:
-            return self.spellings[token][: len(prefix)]
-
-        start = bisect_left(self._sorted, prefix, key=head)
-        return self._sorted[start : bisect_left(self._sorted, prefix + b"\0", start, key=head)]
+        return self._matching(prefix, lambda token: self.spellings[token][: len(prefix)])
 
     def spelled(self, text: bytes) -> list[int]:
         """The tokens that are exactly `text`, lowest id first. With byte fallback there may be two."""
-        start = bisect_left(self._sorted, text, key=self.spellings.__getitem__)
-        return self._sorted[start : bisect_left(self._sorted, text + b"\0", start, key=self.spellings.__getitem__)]
+        return self._matching(text, self.spellings.__getitem__)
 
     def prefixes_of(self, text: bytes) -> list[int]:
         return [token for end in range(1, min(len(text), self._longest) + 1) for token in self.spelled(text[:end])]
@@ -78,6 +74,9 @@ class Vocabulary:
             if usable and b"".join(map(self.tokenizer.token_bytes, ids)) == text:
                 return ids
         return self._spell_greedily(text)
+
+    def _matching(self, text: bytes, key: Callable[[int], bytes]) -> list[int]:
+        return self._sorted[bisect_left(self._sorted, text, key=key) : bisect_right(self._sorted, text, key=key)]
 
     def _spell_greedily(self, text: bytes) -> list[int]:
         ids: list[int] = []

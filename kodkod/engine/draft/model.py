@@ -5,6 +5,7 @@ token, where independent draws would often differ.
 """
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -51,9 +52,7 @@ class DraftModel(Proposer):
         self._info, self._scheduler, self._runner, self._sampler = info, scheduler, runner, sampler
         self._acceptance = Acceptance(_prior)
         self._shadows: dict[Sequence, _Shadow] = {}
-        self._riders = (
-            1 + scheduler.rows - scheduler.batch_slots
-        )  # unread tokens that fit in the step of the first guess
+        self._catch_up = 1 + scheduler.rows - scheduler.batch_slots  # unread tokens that fit in the first guess's step
 
     def chances(self, sequence: Sequence) -> Iterator[float]:
         if (room := self._info.max_seq_len - len(sequence.tokens)) <= 0:
@@ -85,7 +84,7 @@ class DraftModel(Proposer):
             return len(sequence.tokens) - cached * PAGE_SIZE
         unread = len(sequence.tokens) - min(shadow.computed, shadow.agreed)
         # The last draft's guesses are as good as read: at least the accepted ones were.
-        return unread if unread - max(shadow.computed - shadow.agreed, 0) > self._riders else 0
+        return unread if unread - max(shadow.computed - shadow.agreed, 0) > self._catch_up else 0
 
     def read(self, sequences: list[Sequence]) -> int:
         for preempted in [sequence for sequence in self._shadows if sequence.batch_slot is None]:
@@ -127,13 +126,13 @@ class DraftModel(Proposer):
     def _align(self, sequence: Sequence) -> _Shadow:
         """Drop the wrong guesses. The shadow is left with a token to compute, and perhaps without the latest ones."""
         shadow, tokens = self._shadows[sequence], sequence.tokens
-        pairs = zip(shadow.tokens[shadow.agreed :], self._own(tokens[shadow.agreed : len(shadow.tokens)]), strict=False)
-        kept = min(shadow.agreed + sum(1 for _ in itertools.takewhile(_same, pairs)), len(tokens) - 1)
+        hits = map(operator.eq, shadow.tokens[shadow.agreed :], self._own(tokens[shadow.agreed : len(shadow.tokens)]))
+        kept = min(shadow.agreed + sum(itertools.takewhile(bool, hits)), len(tokens) - 1)
         shadow.truncate(kept)
         shadow.tokens += self._own([tokens[kept]])
         if shadow.computed > kept:
             self._scheduler.rewind(shadow, kept)
-        if shadow.batch_slot is not None and len(tokens) - shadow.computed <= self._riders:
+        if shadow.batch_slot is not None and len(tokens) - shadow.computed <= self._catch_up:
             shadow.truncate(shadow.computed + 1)
         shadow.agreed, shadow.firm = len(shadow.tokens), len(tokens)
         return shadow
@@ -174,7 +173,3 @@ class DraftModel(Proposer):
         logits = moved(logits[:, :known], self._sampler.device)
         missing = known - logits.shape[1]
         return torch.nn.functional.pad(logits, (0, missing), value=_UNKNOWN_LOGIT) if missing else logits
-
-
-def _same(pair: tuple[int, int]) -> bool:
-    return pair[0] == pair[1]

@@ -56,7 +56,6 @@ class Channel:
         self._sending = threading.RLock()
         self._open = True
         link.setblocking(True)
-        link.set_inheritable(False)  # a compiler that outlives this process must not keep the socket open
         if link.family != socket.AF_UNIX:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 

@@ -25,7 +25,7 @@ from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.ops.attention import Prefill
 from kodkod.protocol.limits import LOADING_PATIENCE
-from kodkod.protocol.types import Adapter, KernelChoice, Pools
+from kodkod.protocol.types import Adapter, KernelChoice
 
 _Order = TypeVar("_Order")
 
@@ -120,8 +120,7 @@ class _Follower:
     def _allocate(self, sizes: messages.AllocateCache) -> None:
         self._drop_runner()
         self._model = self._base.model  # any adapters were the trial engine's
-        pools = Pools(sizes.window, sizes.window_pages, sizes.states)
-        info = replace(self._model.info, max_seq_len=sizes.max_seq_len, cache_size=sizes.cache_size, pools=pools)
+        info = replace(self._model.info, max_seq_len=sizes.max_seq_len, cache_size=sizes.cache_size, pools=sizes.pools)
         self._base = self._base.allocated(info)
         self._model = self._base.model
 

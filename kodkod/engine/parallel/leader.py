@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -83,9 +83,7 @@ class Leader(RankGroup):
             "NCCL_P2P_DISABLE=1, or turn tensor_parallel off."
         )
 
-    def load(
-        self, checkpoint: Checkpoint, progress: Progress | None, fit: Callable[[Planner], Placement] = require_fit
-    ) -> LoadedModel:
+    def load(self, checkpoint: Checkpoint, progress: Progress | None, fit: Callable[[Planner], Placement]) -> LoadedModel:
         options, supervisor = self._options, self._supervisor
         ranks = len(self._names) + options.tensor_parallel_remote_ranks
         # Whatever is wrong with the headers, or cannot be cut, is refused before a process starts.
@@ -99,14 +97,18 @@ class Leader(RankGroup):
         devices = list(map(device_of, places, rooms))
         planner = Planner(checkpoint, options, devices, find_ram(options, devices))
         placement = fit(planner)
-        context, mode = placement.context, options.cache_mode
-        rows = self_check_rows([room.direct_rows for room in rooms if room.self_check], options, context)
-        sizes = context.max_seq_len, context.cache_size, mode.key_bits, mode.value_bits
-        demand = demand_of(planner.architecture, options)
-        steps, pools = (options.chunk_size, demand.batch_slots + demand.draft_rows, rows), demand.pools(context)
-        rope = options.rope_scale, planner.architecture.attentions[0].rope.alpha, options.rope_yarn
-        pooled = pools.window, pools.window_pages, pools.states
-        task = messages.Assign(placement.fractions, *sizes, *steps, *pooled, *rope)
+        context, demand = placement.context, demand_of(planner.architecture, options)
+        task = messages.Assign(
+            fractions=placement.fractions,
+            max_seq_len=context.max_seq_len,
+            cache_size=context.cache_size,
+            cache_mode=options.cache_mode,
+            chunk_size=options.chunk_size,
+            max_batch_size=demand.batch_slots + demand.draft_rows,
+            self_check_rows=self_check_rows([room.direct_rows for room in rooms if room.self_check], options, context),
+            pools=demand.pools(context),
+            rope=(options.rope_scale, planner.architecture.attentions[0].rope.alpha, options.rope_yarn),
+        )
         supervisor.tell(task)
         base = own.load(checkpoint, 0, task, self, progress)
         backends = [own.kernels.describe(), *(loaded.backends for loaded in supervisor.hear(messages.Loaded))]
@@ -131,7 +133,7 @@ class Leader(RankGroup):
         return [spare.size for spare in self._supervisor.hear(messages.Spare)]
 
     def allocate(self, info: ModelInfo) -> None:
-        self._supervisor.tell(messages.AllocateCache(info.max_seq_len, info.cache_size, *astuple(info.pools)))
+        self._supervisor.tell(messages.AllocateCache(info.max_seq_len, info.cache_size, info.pools))
 
     def step(self, shape: StepShape, replayed: bool, staged: Tensor) -> None:
         prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)

@@ -4,8 +4,10 @@ import json
 import math
 import struct
 import types
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, get_args, get_origin
+
+from kodkod.protocol.types import CacheMode, Pools
 
 HEADER = struct.Struct("<II")
 """The bytes of JSON that follow, and of the inputs after them."""
@@ -14,14 +16,19 @@ LONGEST_TEXT, LONGEST_INPUTS = 1 << 20, 1 << 30
 
 
 @dataclass(frozen=True)
-class Hello:
+class RankMessage:
+    """Only its subclasses in this module can be decoded."""
+
+
+@dataclass(frozen=True)
+class Hello(RankMessage):
     """A rank's first message. Its form must never change, so that any two versions can tell that they differ."""
 
     version: str
 
 
 @dataclass(frozen=True)
-class Present:
+class Present(RankMessage):
     """It has imported torch and opened the model."""
 
     device: str
@@ -29,7 +36,7 @@ class Present:
 
 
 @dataclass(frozen=True)
-class Invite:
+class Invite(RankMessage):
     rank: int
     size: int
     backend: str
@@ -39,7 +46,7 @@ class Invite:
 
 
 @dataclass(frozen=True)
-class RankBudget:
+class RankBudget(RankMessage):
     """What a rank's device has to offer, measured once the collectives have taken their buffers."""
 
     budget: int
@@ -52,70 +59,63 @@ class RankBudget:
 
 
 @dataclass(frozen=True)
-class Assign:
+class Assign(RankMessage):
     fractions: tuple[float, ...]
     max_seq_len: int
     cache_size: int
-    key_bits: int
-    value_bits: int
+    cache_mode: CacheMode
     chunk_size: int
     max_batch_size: int
     self_check_rows: tuple[int, ...]
-    window: int = 0  # these three are `Pools`
-    window_pages: int = 0
-    states: int = 0
-    rope_scale: float = 1.0  # these three are `RopeScaling`
-    rope_alpha: float = 1.0
-    rope_yarn: float = 1.0
+    pools: Pools
+    rope: tuple[float, ...]  # the scale, alpha and yarn of `RopeScaling`
 
 
 @dataclass(frozen=True)
-class Loaded:
+class Loaded(RankMessage):
     backends: str
 
 
 @dataclass(frozen=True)
-class Adapt:
+class Adapt(RankMessage):
     folders: tuple[str, ...]
     scalings: tuple[float, ...]
     digests: tuple[str, ...]  # for ranks on other machines, which have copies
 
 
 @dataclass(frozen=True)
-class Prepare:
+class Prepare(RankMessage):
     batch_slots: int
     chunk_size: int
     graphs: bool | None
 
 
 @dataclass(frozen=True)
-class Rehearse:
+class Rehearse(RankMessage):
     """Run the largest step."""
 
 
 @dataclass(frozen=True)
-class Measure:
+class Measure(RankMessage):
     """Asks for `Spare`."""
 
 
 @dataclass(frozen=True)
-class Spare:
+class Spare(RankMessage):
     size: int | None  # the bytes that a rank's GPU has left
 
 
 @dataclass(frozen=True)
-class AllocateCache:
+class AllocateCache(RankMessage):
     """The final sizes of a cache on GPUs."""
 
     max_seq_len: int
     cache_size: int
-    window: int  # these three are `Pools`
-    window_pages: int
-    states: int
+    pools: Pools
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(RankMessage):
     decodes: int
     prefills: tuple[tuple[int, ...], ...]  # each a count and a length
     logit_rows: int
@@ -125,54 +125,35 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Vote:
+class Vote(RankMessage):
     objection: str | None
 
 
 @dataclass(frozen=True)
-class RankBeat:
+class RankBeat(RankMessage):
     """A sign of life."""
 
 
 @dataclass(frozen=True)
-class RankLog:
+class RankLog(RankMessage):
     text: str
 
 
 @dataclass(frozen=True)
-class End:
+class End(RankMessage):
     """A last message, in either direction."""
 
     cause: str
     out_of_memory: bool = False
 
 
-RankMessage = (
-    Hello
-    | Present
-    | Invite
-    | RankBudget
-    | Assign
-    | Loaded
-    | Adapt
-    | Prepare
-    | Rehearse
-    | Measure
-    | Spare
-    | AllocateCache
-    | Step
-    | Vote
-    | RankBeat
-    | RankLog
-    | End
-)
-_KINDS: dict[str, type[RankMessage]] = {kind.__name__: kind for kind in get_args(RankMessage)}
+_KINDS = {kind.__name__: kind for kind in RankMessage.__subclasses__()}
 
 
 def encode(message: RankMessage) -> bytes:
     values = dict(vars(message))
     inputs: bytes = values.pop("inputs", b"")
-    text = json.dumps([type(message).__name__, values]).encode()
+    text = json.dumps([type(message).__name__, values], default=vars).encode()
     return HEADER.pack(len(text), len(inputs)) + text + inputs
 
 
@@ -180,13 +161,15 @@ def decode(text: bytes, inputs: bytes) -> RankMessage:
     """Raises ValueError unless it is one of the messages, with every field of its type."""
     try:
         name, values = json.loads(text)
-        kind, given = _KINDS[name], {**values, "inputs": inputs}
-        return kind(**{field.name: _checked(given[field.name], field.type) for field in fields(kind)})
+        message: RankMessage = _checked({**values, "inputs": inputs}, _KINDS[name])
+        return message
     except (KeyError, TypeError, RecursionError, OverflowError) as error:
         raise ValueError(f"it is no message of kodkod ({type(error).__name__})") from error
 
 
 def _checked(value: Any, kind: Any) -> Any:
+    if isinstance(kind, type) and is_dataclass(kind):
+        return kind(**{field.name: _checked(value[field.name], field.type) for field in fields(kind)})
     if get_origin(kind) is tuple and type(value) is list:
         return tuple(_checked(item, get_args(kind)[0]) for item in value)
     if kind is float and type(value) in (int, float) and math.isfinite(value):

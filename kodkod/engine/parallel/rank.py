@@ -21,7 +21,7 @@ from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.engine.sharding.shards import Shard
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
-from kodkod.protocol.types import CacheMode, LoadOptions, ModelInfo, Pools, RopeScaling
+from kodkod.protocol.types import CacheMode, LoadOptions, ModelInfo, RopeScaling
 from kodkod.system.progress import Progress
 
 
@@ -50,20 +50,20 @@ class Rank:
         self, checkpoint: Checkpoint, rank: int, task: Assign, rank_group: RankGroup, progress: Progress | None
     ) -> LoadedModel:
         """Read this rank's share, wait for the others, and try the kernels together."""
-        mode, context = CacheMode(task.key_bits, task.value_bits), Context(task.max_seq_len, task.cache_size)
+        mode, context = task.cache_mode, Context(task.max_seq_len, task.cache_size)
         options = replace(
             self._options, cache_mode=mode, chunk_size=task.chunk_size, max_batch_size=task.max_batch_size
         )
-        architecture = architecture_of(checkpoint, RopeScaling(task.rope_scale, task.rope_alpha, task.rope_yarn))
+        scale, alpha, yarn = task.rope
+        architecture = architecture_of(checkpoint, RopeScaling(scale=scale, alpha=alpha, yarn=yarn))
         stored = StoredModel(checkpoint, architecture, Shard(rank, task.fractions))
         site = DeviceSpan(device_of(self._name, self.room), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
-        pools = Pools(task.window, task.window_pages, task.states)
-        info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", pools)
+        info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", task.pools)
         info = replace(info, short_length=architecture.short_length(context.max_seq_len))
         with precompiling(stored, [site], mode, task.self_check_rows, progress, len(task.fractions)) as counted:
             pages = first_pages(options, context)
-            (segment,) = load_segments(stored, [site], mode, context, pools, pages, counted, self._group)
+            (segment,) = load_segments(stored, [site], mode, context, task.pools, pages, counted, self._group)
             segment = replace(segment, capturable=segment.capturable and self._group.capturable)
             base = LoadedModel(
                 Transformer(info, (segment,), rank_group), stored, options, (site,), context, task.self_check_rows

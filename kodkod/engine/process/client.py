@@ -6,7 +6,6 @@ import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from kodkod.engine.process import messages
 from kodkod.errors import KodkodError
@@ -35,7 +34,7 @@ class EngineClient(Child):
         self, connection: Connection, options: LoadOptions, progress: Callable[[int, int], None] | None
     ) -> None:
         super().__init__(connection, options.stall_timeout)
-        self._adapters = options.adapters
+        self.adapters = options.adapters  # those that the worker last said it applies
         self._progress = progress
         self._ids = itertools.count()
         self._open: dict[int, asyncio.Queue[Event]] = {}
@@ -49,7 +48,7 @@ class EngineClient(Child):
         `progress(done, total)` counts the parts of any draft model, and then starts again with the model's.
         """
         client = cls(await connect(_ENGINE), options, progress)
-        await client._load(messages.Load(options, logging.getLogger("kodkod").getEffectiveLevel()))
+        await client._load(options)
         return client
 
     @classmethod
@@ -68,11 +67,6 @@ class EngineClient(Child):
     @property
     def info(self) -> ModelInfo:
         return self._loaded.result()
-
-    @property
-    def adapters(self) -> tuple[Adapter, ...]:
-        """Those that the worker last said it applies."""
-        return self._adapters
 
     def next_id(self) -> int:
         """An id for a `Request` that no other has."""
@@ -102,11 +96,8 @@ class EngineClient(Child):
 
     async def stats(self) -> EngineStats:
         """The engine's load once it has acted on everything sent so far, which may take the rest of a step."""
-        if not self.alive:
-            raise KodkodError(await self.wait_dead())
-        answer: asyncio.Future[EngineStats] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[EngineStats] = await self._ask(messages.AskStats())
         self._questions.append(answer)
-        self._send(messages.AskStats())
         return await answer
 
     async def set_adapters(self, adapters: tuple[Adapter, ...]) -> None:
@@ -115,12 +106,9 @@ class EngineClient(Child):
         On a `KodkodError`, the previous adapters stay. Cancelling the caller does not stop the change, whose outcome
         then shows in `adapters`.
         """
-        if not self.alive:
-            raise KodkodError(await self.wait_dead())
-        change = _Change(adapters, tuple(self._open), asyncio.get_running_loop().create_future())
-        self._changes.append(change)
-        self._send(messages.SetAdapters(adapters))
-        await change.done
+        done = await self._ask(messages.SetAdapters(adapters))
+        self._changes.append(_Change(adapters, tuple(self._open), done))
+        await done
 
     def _allowance(self) -> float | None:
         """The worker times its own steps."""
@@ -150,7 +138,7 @@ class EngineClient(Child):
         if outcome.restarted:
             self._fail(change.earlier, _INTERRUPTED)
         if outcome.refusal is None:
-            self._adapters = change.adapters
+            self.adapters = change.adapters
         if change.done.cancelled():
             if outcome.refusal is not None:
                 logging.getLogger(__name__).warning("%s", outcome.refusal)
@@ -166,7 +154,4 @@ class EngineClient(Child):
 
     def _abandon(self, cause: str) -> None:
         self._fail(tuple(self._open), cause)
-        waiters: list[asyncio.Future[Any]] = [*self._questions, *(change.done for change in self._changes)]
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_exception(KodkodError(cause))
+        super()._abandon(cause)

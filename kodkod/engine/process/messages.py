@@ -1,4 +1,4 @@
-"""The messages between the engine's client and its worker."""
+"""The messages between the engine's client and its worker. The client's first is the `LoadOptions`."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,8 @@ from kodkod.protocol.types import Adapter, EngineStats, Event, LoadOptions, Mode
 
 
 @dataclass(frozen=True)
-class Load:
-    """The client's first message."""
-
-    options: LoadOptions
-    log_level: int
-
-
-@dataclass(frozen=True)
 class CheckRoom:
-    """Instead of `Load`. The worker exits with status 0 if the devices exist and could hold that much."""
+    """Sent in place of the first message. The worker exits with status 0 if its devices could hold that much."""
 
     options: LoadOptions
     weight_bytes: int

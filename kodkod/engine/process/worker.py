@@ -104,10 +104,8 @@ def main() -> NoReturn:
     try:
         if isinstance(first, messages.CheckRoom):
             _check_room(first)
-        assert isinstance(first, messages.Load)
-        logging.getLogger("kodkod").setLevel(first.log_level)
-        heartbeat = Heartbeat(link, first.options)
-        _serve(_load(first.options, link, heartbeat), link, heartbeat)
+        heartbeat = Heartbeat(link, first)
+        _serve(_load(first, link, heartbeat), link, heartbeat)
     except KodkodError as error:
         _fail(link, error)
     except Exception as error:

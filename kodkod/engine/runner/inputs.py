@@ -11,6 +11,7 @@ among the S sequences. Recurrent layers add two slots for each of those, and win
 
 import itertools
 from array import array
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,11 +22,10 @@ from kodkod.engine.schedule.pages import DUMMY_PAGE
 from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, pages_for
+from kodkod.system.units import round_up
 
-
-def _aligned(count: int) -> int:
-    """Triton compiles a kernel again when a pointer or a stride stops being a multiple of 16."""
-    return -(-count // 16) * 16
+_aligned = partial(round_up, unit=16)
+"""Triton compiles a kernel again when a pointer or a stride stops being a multiple of 16."""
 
 
 class _Fields(NamedTuple):
@@ -114,8 +114,8 @@ class InputLayout:
         return self._fields(tokens, shape.decodes + len(shape.prefills), shape.logit_rows)
 
     def _fields(self, tokens: int, sequences: int, logit_rows: int) -> _Fields:
-        states, windowed, tables = sequences * (self._pools.states > 0), self._pools.window > 0, sequences * self._width
+        states, tables = sequences if self._pools.states else 0, sequences * self._width
         sizes = tokens, tokens, tokens, sequences, logit_rows, states, states
-        paging = tokens, tokens * windowed, tables, tables * windowed
+        paging = (tokens, tokens, tables, tables) if self._pools.window else (tokens, 0, tables, 0)
         starts = itertools.accumulate(map(_aligned, sizes + paging), initial=self.carried)
         return _Fields(*(slice(start, start + size) for start, size in zip(starts, sizes + paging, strict=False)))

@@ -9,6 +9,7 @@ from torch import Tensor
 from kodkod.engine.devices.copies import upload
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Sampling
+from kodkod.system.units import ceil_div, round_up
 from kodkod.text.vocabulary import Mask
 
 
@@ -36,7 +37,7 @@ class Bans:
 
 def _pack(tokens: tuple[int, ...], known: int, listed: bool) -> Mask:
     """The known ids that are in `tokens`, or with `listed=False` those that are not."""
-    flags = np.zeros(known + -known % 32, dtype=np.bool_)
+    flags = np.zeros(round_up(known, 32), dtype=np.bool_)
     flags[:known] = not listed
     flags[[token for token in tokens if token < known]] = listed
     return np.packbits(flags, bitorder="little").view(np.int32)
@@ -45,7 +46,7 @@ def _pack(tokens: tuple[int, ...], known: int, listed: bool) -> Mask:
 class Masks:
     def __init__(self, known: int, device: torch.device) -> None:
         self._known = known
-        self._words = -(-known // 32)
+        self._words = ceil_div(known, 32)
         self._bits = upload((np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.int32), torch.int32, device)
 
     def apply(self, scores: Tensor, masks: list[Mask | None]) -> Tensor:

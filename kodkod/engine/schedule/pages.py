@@ -68,6 +68,11 @@ class PagePool:
         self._idle.pop(page, None)
         self._holders[page] += 1
 
+    def share_key(self, key: bytes) -> int:
+        """Hold the page with this key, which must be in the index."""
+        self.share(page := self._pages_of[key][0])
+        return page
+
     def publish(self, page: int, key: bytes) -> None:
         """Enter a full page, which will not be written again, in the index. It replaces an idle one with its key."""
         if page in self._key_of:
@@ -81,8 +86,7 @@ class PagePool:
 
     def demote(self, key: bytes) -> None:
         """Make the page with this key the next to be evicted, if it is idle."""
-        if (page := self.find(key)) in self._idle:
-            assert page is not None
+        if (page := self.find(key)) is not None and page in self._idle:
             self._idle.move_to_end(page, last=False)
 
     def release(self, page: int) -> None:

@@ -44,6 +44,5 @@ class StepPlan:
 
 def bucket_sizes(batch_slots: int) -> list[int]:
     """The decode batch sizes that get a graph, in rising order."""
-    return [size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, batch_slots, 32)) if size < batch_slots] + [
-        batch_slots
-    ]
+    sizes = 1, 2, 4, 8, *range(16, 64, 8), *range(64, batch_slots, 32)
+    return [*(size for size in sizes if size < batch_slots), batch_slots]

@@ -67,10 +67,7 @@ class StateSlots:
         """Hold what `finds` found, and nothing else."""
         self.keep(sequence, 0)
         if count:
-            slot = self.pool.find(sequence.key(count - 1))
-            assert slot is not None
-            self.pool.share(slot)
-            sequence.slots[count * PAGE_SIZE] = slot
+            sequence.slots[count * PAGE_SIZE] = self.pool.share_key(sequence.key(count - 1))
 
     def _marks(self, sequence: Sequence) -> tuple[int, ...]:
         """Where it leaves another prompt, as after a shared system prompt; and where its next turn or a retry would."""

@@ -54,11 +54,7 @@ class WindowPages:
         self.keep(sequence, 0)
         sequence.window_start = self._seen(count).start
         sequence.window_pages.extend([DUMMY_PAGE] * sequence.window_start)
-        for index in self._seen(count):
-            page = self.pool.find(sequence.key(index))
-            assert page is not None
-            self.pool.share(page)
-            sequence.window_pages.append(page)
+        sequence.window_pages.extend(self.pool.share_key(sequence.key(index)) for index in self._seen(count))
 
     def _seen(self, count: int) -> range:
         return range(self._first_seen(count * PAGE_SIZE), count)

@@ -101,9 +101,8 @@ def _split_tail(name: str, node: Node) -> tuple[Node | None, Node | None]:
         case Alternatives(items):
             loops, rests = zip(*(_split_tail(name, item) for item in items), strict=True)
             if any(loops):
-                return Alternatives(tuple(filter(None, loops))), Alternatives(tuple(filter(None, rests))) if any(
-                    rests
-                ) else None
+                others = tuple(filter(None, rests))
+                return Alternatives(tuple(filter(None, loops))), Alternatives(others) if others else None
         case Series((*head, last)):
             loop, rest = _split_tail(name, last)
             if loop:
@@ -222,7 +221,7 @@ class _Parser:
 
     def _take(self, text: str) -> bool:
         found = self._source.startswith(text, self._at)
-        self._at += found * len(text)
+        self._at += len(text) if found else 0
         return found
 
     def _expect(self, text: str) -> None:

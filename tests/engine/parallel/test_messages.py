@@ -9,6 +9,7 @@ import pytest
 from kodkod.engine.parallel import messages, network
 from kodkod.engine.parallel.channel import Silence, read_message
 from kodkod.errors import KodkodError
+from kodkod.protocol.types import CacheMode, Pools
 
 
 def received(data, patience=5.0):
@@ -26,7 +27,7 @@ def framed(text):
     "message",
     [
         messages.Step(2, ((17, 300), (1, 9)), 4, False, bytes(range(8))),
-        messages.Assign((1 / 3, 2 / 3), 100, 128, 4, 16, 2048, 32, ()),
+        messages.Assign((1 / 3, 2 / 3), 100, 128, CacheMode(4, 16), 2048, 32, (), Pools(64, 8, 0), (1.0, 2.5, 1.0)),
         messages.Prepare(4, 64, None),
         messages.Vote("n\u00e9e \ud800"),
         messages.RankBeat(),

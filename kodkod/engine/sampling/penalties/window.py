@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kodkod.engine.devices.copies import upload
@@ -17,20 +16,16 @@ class PenaltyWindow:
         sampling = sequence.request.sampling
         fade = min(sampling.penalty_decay, 2**53) or 1
         ages = np.arange(1, min(sampling.penalty_range + fade, sequence.limit + 1))  # the newest token's is 1
-        self._weights = np.minimum(1 - (ages - sampling.penalty_range) / fade, 1).astype(np.float32)
-        self._history = History(sequence.limit)
-
-    def read(self, tokens: list[int]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Newest first."""
-        latest = self._history.newest_first(tokens)[: len(self._weights)]
-        return latest, self._weights[: len(latest)]
+        self.weights = np.minimum(1 - (ages - sampling.penalty_range) / fade, 1).astype(np.float32)
+        self.history = History(sequence.limit)
 
 
 def weigh(rows: list[tuple[PenaltyWindow, Sequence]], vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each token's weight at its latest use, and the sum of its weights in the reply. float32 [rows, vocab_size]."""
     cells, weights, replied = [], [], []
     for row, (window, sequence) in enumerate(rows):
-        latest, fading = window.read(sequence.tokens)
+        latest = window.history.newest_first(sequence.tokens)[: len(window.weights)]
+        fading = window.weights[: len(latest)]
         cells.append(latest + row * vocab_size)
         weights.append(fading)
         replied.append(fading.copy())
