@@ -31,7 +31,7 @@ import torch
 
 from benchmarks.turns import parse_with_turns
 from kodkod.chat.template import load_template
-from kodkod.embeddings.client import Embedded
+from kodkod.embeddings.messages import Embedded
 from kodkod.engine.output.phrases import phrases
 from kodkod.engine.output.reply import Reply
 from kodkod.engine.sampling.sampler import Sampler

@@ -38,7 +38,7 @@ class Encoder:
         self.dimensions: int = self._vectors(["a"]).shape[1]
 
     def embed(self, texts: Sequence[str]) -> Iterator[Embedded | None]:
-        """None after each turn but the last. A text's vector is the mean of its windows' vectors, by their tokens."""
+        """Yields None after each turn, and at last the vectors. A text's is the mean of its windows', by their tokens."""
         sums = np.zeros((len(texts), self.dimensions))
         norms, weights, tokens = np.zeros(len(texts)), np.zeros(len(texts)), 0
         for number, turn in enumerate(self._turns(texts)):
@@ -68,7 +68,7 @@ class Encoder:
             )
 
     def _turns(self, texts: Sequence[str]) -> Iterator[list[tuple[int, TextWindow]]]:
-        """Each window comes with the index of its text."""
+        """The windows of each turn, each with the index of its text."""
         turn: list[tuple[int, TextWindow]] = []
         for index, text in enumerate(texts):
             for window in self._cutter.windows(without_lone_surrogates(text)):

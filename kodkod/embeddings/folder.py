@@ -11,7 +11,7 @@ _ANOTHER = "Choose another, such as sentence-transformers/all-MiniLM-L6-v2."
 
 
 def is_embedding_model(folder: Path) -> bool:
-    """Whether sentence-transformers saved it. The library would take any folder, and invent the weights that it
+    """Whether sentence-transformers saved the folder. The library would take any, and invent the weights that it
     cannot find in a quantized chat model."""
     return is_present(folder / "modules.json")
 
@@ -68,7 +68,7 @@ def _routes(folder: Path) -> list[Path]:
 
 
 def _check_module(folder: Path) -> int:
-    """Returns the number of its weight files."""
+    """Check a module's weight files, and return their number."""
     weights = [path for path in folder.glob("*.safetensors") if is_weights(path.name)]
     if not weights and any(folder.glob("*model*.bin")):
         raise pickle_refusal(folder)

@@ -13,7 +13,7 @@ from kodkod.errors import KodkodError
 
 
 def load_network(folder: Path, device: str) -> SentenceTransformer:
-    """A folder that brings code is read without it. Under a known model_type, that code may yet be another network."""
+    """Load a folder without any code that it brings. Under a known model_type, that code may yet be another network."""
     kinds = types_with_own_code(folder)
     if unknown := [kind for kind in kinds if kind not in CONFIG_MAPPING]:
         raise own_code_refusal(folder, f"transformers has no model_type '{unknown[0]}'")
@@ -38,7 +38,7 @@ def load_network(folder: Path, device: str) -> SentenceTransformer:
 
 @contextmanager
 def _noting_missing_weights() -> Iterator[list[str]]:
-    """transformers fills them with random numbers, and sentence-transformers has no way to ask which they were."""
+    """Collect the weights that transformers fills with random numbers, which sentence-transformers does not report."""
     missing: list[str] = []
     original = vars(PreTrainedModel)["from_pretrained"]
 

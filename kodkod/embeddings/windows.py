@@ -19,14 +19,14 @@ class TextWindow(NamedTuple):
 
 
 def count_tokens(features: dict[str, Any]) -> int:
-    """Those in a batch of the model's inputs, without padding."""
+    """The tokens in a batch of the model's inputs, without padding."""
     if "attention_mask" in features:
         return int(features["attention_mask"].sum())
     return int(features["input_ids"].numel()) if "input_ids" in features else 0
 
 
 class Cutter:
-    """Lengths are measured with the model's own preparation of a text, so a prompt or a template counts."""
+    """Cuts texts into windows, measured with the model's own preparation, so that a prompt or a template counts."""
 
     def __init__(self, model: "SentenceTransformer") -> None:
         self._model = model
@@ -41,7 +41,7 @@ class Cutter:
             stop_cutting()  # a table of vectors takes any length, whatever tokenizer.json says
 
     def windows(self, text: str) -> Iterator[TextWindow]:
-        """They join to `text`, and a text that fits is one. Only about a window is tokenized at a time."""
+        """Windows that join to `text`: one, if it fits. Only about a window is tokenized at a time."""
         if not self._limit:
             yield TextWindow(text, 1)
             return

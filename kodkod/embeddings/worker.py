@@ -32,7 +32,7 @@ def _load(order: LoadEmbedder) -> "Encoder":
 
 
 def _serve(encoder: "Encoder", link: Link) -> NoReturn:
-    """Requests take turns, so that a query does not wait for a whole document."""
+    """Serve the requests in turns, so that a query does not wait for a whole document."""
     jobs: OrderedDict[int, Iterator[Embedded | None]] = OrderedDict()
     while True:
         while not (jobs and link.commands.empty()):

@@ -23,7 +23,7 @@ class StepShape:
     decodes: int
     prefills: tuple[Prefill, ...]
     logit_rows: int
-    short: bool = field(default=False, compare=False)  # see `StepPlan`. It changes only what the rotary tables hold
+    short: bool = field(default=False, compare=False)  # LongRoPE's short factors, which change only the rotary tables
 
     @classmethod
     def of(cls, plan: StepPlan) -> "StepShape":

@@ -59,7 +59,7 @@ _CPU_PROMPT_SHARE = 64
 and a CPU is nearly as efficient on these few. A GPU is not, so it always takes a whole chunk."""
 
 _CPU_DRAFT_CHUNK = 256
-"""The same for a draft model, which is several times smaller, and only ever reads while a reply waits."""
+"""Prompt tokens that a draft model on a CPU reads in a step. It is much smaller, and reads only while a reply waits."""
 
 
 class Engine:
@@ -68,7 +68,7 @@ class Engine:
     `graphs=None` replays decode steps on GPUs and on the CPU kernels. With `overlap`, a step is launched before the
     host looks at the one before, so its events come one call later; `None` turns it on if every part is on a GPU.
     Neither changes the tokens, and nor does drafting. `draft` is the model that `options.draft` names, if it names
-    one, and `clock` times the steps that a draft's length follows. Unless it is `paced`, even a CPU reads whole chunks
+    one, and `clock` times the steps that a draft's length follows. Without `paced`, even a CPU reads whole chunks
     of prompts while a reply is under way.
     """
 
@@ -308,7 +308,7 @@ class Engine:
         self._conclude(reply, span, kept)
 
     def _take(self, reply: Reply, rows: SampledRows, row: int) -> bool:
-        """Give a row's token to the reply. False if it took that back, and perhaps others."""
+        """Give a row's token to the reply. False if the reply took it back, and perhaps earlier ones."""
         sequence, alternatives = reply.sequence, reply.sequence.request.logprobs
         if not rows.finite[row]:
             raise KodkodError(_NOT_FINITE)
@@ -323,7 +323,7 @@ class Engine:
         return len(sequence.tokens) == length
 
     def _conclude(self, reply: Reply, span: Span, kept: bool) -> None:
-        """After a span is settled, and its tokens are taken."""
+        """Rewind or end a reply as needed, after its span is settled and its tokens are taken."""
         if not kept:
             self._scheduler.rewind(reply.sequence, span.end)
             if self._drafter is not None:

@@ -38,7 +38,7 @@ class Link:
         threading.Thread(target=self._read, daemon=True).start()
 
     def send(self, report: object) -> None:
-        """Never blocks. Only what the socket cannot take goes to the writer, since waking it costs GIL handovers."""
+        """Send without blocking. The writer gets only what the socket cannot take: waking it costs GIL handovers."""
         frame = messages.frame(report)
         with self._lock:
             if not self._backlog:

@@ -167,7 +167,7 @@ class Child(ABC):
         return cause
 
     async def _exit_status(self) -> int:
-        """A process that is stuck in a driver outlasts even SIGKILL, and its requests must not wait for it."""
+        """Wait a while for the worker's exit. One stuck in a driver outlasts SIGKILL, and its requests must not wait."""
         for _ in range(2):
             with contextlib.suppress(TimeoutError):
                 return await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
@@ -196,7 +196,7 @@ async def connect(role: Role) -> Connection:
 
 
 async def _end_group(worker: int) -> None:
-    """The ranks that a worker started are in its process group. It ends them itself, unless it was killed."""
+    """Kill the ranks in a worker's process group. The worker ends them itself, unless it was killed."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         for _ in range(_GROUP_POLLS):
             os.killpg(worker, signal.SIGKILL)

@@ -98,7 +98,8 @@ class Pool:
                 self._busy[child] = index, time.monotonic() + self._limit
                 child.ask(call, self._limit)
             for index, result in self._collect():
-                hangs[calls[index].family] += isinstance(result, Fault) and result.kind == "hung"
+                if isinstance(result, Fault) and result.kind == "hung":
+                    hangs[calls[index].family] += 1
                 yield index, result
 
     def _collect(self) -> Iterator[tuple[int, Any]]:

@@ -93,7 +93,7 @@ class Drafting:
 
     @property
     def longest(self) -> int:
-        """With the token before them, the dynamic defaults fill a graph."""
+        """The longest draft. With the token before them, the dynamic defaults fill a graph."""
         return self.tokens or (4 if not self.dynamic else 15 if self.folder is None else 7)
 
 
@@ -134,7 +134,7 @@ class LoadOptions:
         return RopeScaling(self.rope_scale, self.rope_alpha, self.rope_yarn, length)
 
     def batch_size(self, recurrent: bool = False) -> int:
-        """A recurrent model's default is lower, since each sequence has a large state."""
+        """The most running sequences. A recurrent model's default is lower, since each sequence has a large state."""
         return self.max_batch_size or (4 if recurrent else 32)
 
     @property

@@ -22,7 +22,7 @@ def restore_pattern(backend: tokenizers.Tokenizer, folder: Path) -> None:
 
 
 def _own_pattern(backend: tokenizers.Tokenizer, folder: Path) -> str | None:
-    """Quantized copies seldom keep tekken.json, and fine-tunes rename special tokens, so any one sign will do."""
+    """The rule of a Tekken tokenizer. Any one sign will do: copies lack tekken.json, and fine-tunes rename tokens."""
     if is_present(path := folder / "tekken.json"):
         match read_json(path):
             case {"config": {"pattern": str(pattern)}}:

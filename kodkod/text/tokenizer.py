@@ -216,14 +216,14 @@ class Tokenizer:
 
 
 def without_lone_surrogates(text: str) -> str:
-    """A client that cuts text by UTF-16 units leaves half of a pair at the cut, which no tokenizer takes."""
+    """Replace the half of a pair that is left where a client cuts by UTF-16 units. No tokenizer takes one."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """The library checks little of a file until it is used. It then raises a bare Exception, or panics, which is no
-    Exception at all and has no class to import."""
+    """Blame the file for the library's faults. It checks little until it is used, and then raises a bare Exception, or
+    panics, which is no Exception at all and has no class to import."""
     try:
         yield
     except BaseException as error:
@@ -261,7 +261,7 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
 
 
 def _check_merges(path: Path) -> None:
-    """The library cuts the prefix off each merge's second part unseen. Inside a character, that aborts the process."""
+    """Refuse merges that lack the prefix. The library cuts it off unseen, and inside a character that is fatal."""
     match read_json(path):
         case {"model": {"continuing_subword_prefix": str(prefix), "merges": list(merges)}}:
             pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
@@ -272,7 +272,7 @@ def _check_merges(path: Path) -> None:
 
 
 def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any]) -> list[str]:
-    """Fine-tunes may add tokens, their end token among them, and leave tokenizer.json as it was. Gives the misfits."""
+    """Add the tokens, such as an end token, that a fine-tune declares outside tokenizer.json. Returns the misfits."""
     import tokenizers
 
     try:
@@ -312,7 +312,7 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: 
 
 
 def _keep_whole(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> None:
-    """A special token that is only in the ordinary vocabulary would be cut into pieces when a template writes it."""
+    """Register special tokens that are only in the ordinary vocabulary, or a template's would be cut into pieces."""
     missing = sorted(set(texts) - _added_texts(backend))
     backend.add_special_tokens([text for text in missing if backend.token_to_id(text) is not None])
 

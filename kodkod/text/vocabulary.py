@@ -41,7 +41,7 @@ class Vocabulary:
         return np.flatnonzero([len(spelling) == 1 for spelling in self.spellings])
 
     def mask(self, tokens: Iterable[int]) -> Mask:
-        """Ids outside the vocabulary are left out."""
+        """The mask of `tokens`. Ids outside the vocabulary are left out."""
         ids = np.array([token for token in tokens if 0 <= token < self.size], dtype=np.int64)
         packed = np.zeros(4 * self.words, dtype=np.uint8)
         np.bitwise_or.at(packed, ids >> 3, (1 << (ids & 7)).astype(np.uint8))

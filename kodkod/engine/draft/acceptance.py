@@ -15,8 +15,8 @@ def _kind(run: int) -> int:
 
 
 class Acceptance:
-    """Rates that start at `prior(run)`, and return to it as what they have seen grows old. So a kind of guess that
-    was given up is tried again."""
+    """Acceptance rates that start at `prior(run)`, and return to it as what they have seen grows old. So a kind of
+    guess that was given up is tried again."""
 
     def __init__(self, prior: Callable[[int], float], shared: "Acceptance | None" = None) -> None:
         self._prior, self._shared = prior, shared

@@ -31,7 +31,7 @@ class _Samples:
 
 @dataclass
 class StepCosts:
-    """Sizes are numbers of drafted tokens in a step. Batches within a power of two share their figures."""
+    """Step times by size, which is a step's drafted tokens. Batches within a power of two share their figures."""
 
     _step: int = 0
     _measured_at: int = 0
@@ -44,11 +44,11 @@ class StepCosts:
         return self._step - self._measured_at
 
     def tick(self) -> None:
-        """Another step begins."""
+        """Count a step that begins."""
         self._step += 1
 
     def record(self, sequences: int, context: int, size: int, seconds: float) -> None:
-        """The time of a step of decodes, whose sequences had `context` tokens in all."""
+        """Record the time of a step of decodes, whose sequences had `context` tokens in all."""
         if sequences + size not in self._rows_seen:  # the first of a shape may record, compile or allocate
             self._rows_seen.add(sequences + size)
         elif not size:
@@ -97,15 +97,16 @@ class StepCosts:
         return plain if 1 / _DRIFT < (context + _SHORT) / (plain.context + _SHORT) < _DRIFT else None
 
     def _measured(self, sequences: int) -> dict[int, _Samples]:
-        """One ratio proves nothing."""
+        """The sizes that have two ratios or more, since one proves nothing."""
         table = self._ratios.get(sequences.bit_length(), {})
         return {size: ratios for size, ratios in table.items() if len(ratios.values) > 1}
 
     def _trust(self, ratios: _Samples) -> float:
-        """1, and then ever less. So a size that is avoided gets a new try, the sooner the nearer it was to paying."""
+        """A weight that fades from 1 with age, so an avoided size is tried again: the nearer it came to paying, the
+        sooner."""
         return 1 / max((self._step - ratios.step) / (_LIFE * len(ratios.values) ** 2), 1)
 
 
 def _extra(ratios: _Samples) -> float:
-    """Of two ratios the lower counts, since disturbances only add time."""
+    """The median extra time. Of two ratios the lower counts, since disturbances only add time."""
     return max(statistics.median_low(ratios.values) - 1, 0.0)

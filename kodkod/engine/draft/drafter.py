@@ -25,7 +25,7 @@ _REST = 64  # steps without drafts after a step with some has failed
 
 
 class Drafter:
-    """Call `begin` before each step is planned, and `end` when it is over."""
+    """Sets the sequences' drafts. Call `begin` before each step is planned, and `end` when it is over."""
 
     def __init__(
         self, proposer: Proposer, settings: Drafting, scheduler: Scheduler, overlap: bool, clock: Callable[[], float]
@@ -66,7 +66,7 @@ class Drafter:
         self._plain_steps = self._plain_steps + 1 if decoding else 0
 
     def rest(self) -> None:
-        """A step with drafts has failed. Its requests may succeed without."""
+        """Pause drafting, since a step with drafts has failed. Its requests may succeed without."""
         self._resting = max(self._resting, _REST)
 
     def _propose(self, lengths: dict[Sequence, int]) -> None:
@@ -81,7 +81,7 @@ class Drafter:
             sequence.draft = draft
 
     def _choose(self) -> dict[Sequence, int]:
-        """The lengths that give the most tokens a second."""
+        """The draft lengths that give the most tokens a second."""
         scheduler = self._scheduler
         ready = [each for each in scheduler.running if each.generated and each.computed >= len(each.tokens) - 1]
         ready = [each for each in ready if each.lead.negative is None]  # guidance needs two rows for each token
@@ -107,7 +107,7 @@ class Drafter:
         return {each: length for each, length in lengths.items() if self._repays(each, saving, count, context)}
 
     def _sizes(self, count: int, most: int) -> list[int]:
-        """Kernels and graphs take rows in fours or more, and on a CPU each new number of rows has to be recorded."""
+        """The sizes worth trying. Kernels and graphs take rows in fours, and a CPU must record each number of rows."""
         sizes = [size for size in range(most + 1) if not size or count + size < 4 or (count + size) % 4 == 0]
         return [*sizes, most] if count > 1 or most == self._settings.longest else sizes
 

@@ -18,7 +18,7 @@ from kodkod.system.progress import Progress
 
 
 class DraftLoader:
-    """Give `fit` to the model's loader. Afterwards `model` is the draft model, if the options name one."""
+    """Loads any draft model into `model`, when the main model's loader calls `fit`."""
 
     def __init__(self, progress: Progress | None = None) -> None:
         self.model: Transformer | None = None
@@ -42,7 +42,8 @@ def with_draft(info: ModelInfo, options: LoadOptions, model: Transformer | None)
     source = f"n-gram matches of {draft.match_min} or more"
     if model is not None and draft.folder is not None:
         source = f"{draft.folder.name} ({model.info.summary})"
-    summary = f"{info.summary}; drafts of {'up to ' * draft.dynamic}{draft.longest} tokens from {source}"
+    length = f"up to {draft.longest}" if draft.dynamic else draft.longest
+    summary = f"{info.summary}; drafts of {length} tokens from {source}"
     return replace(info, summary=summary, draft=None if model is None else model.info)
 
 

@@ -46,7 +46,7 @@ class _Shadow(Sequence):
 
 
 class DraftModel(Proposer):
-    """It reads a sequence only when a draft is wanted, so one for which drafting does not pay costs it nothing."""
+    """Proposes with a small model. It reads a sequence only when a draft is wanted, so others cost it nothing."""
 
     def __init__(self, info: ModelInfo, scheduler: Scheduler, runner: Runner, sampler: Sampler) -> None:
         self._info, self._scheduler, self._runner, self._sampler = info, scheduler, runner, sampler
@@ -68,7 +68,7 @@ class DraftModel(Proposer):
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         if (shadow := self._shadows.get(sequence)) is not None:
-            for hit in [True] * accepted + [False] * (accepted < drafted):
+            for hit in [True] * accepted + ([False] if accepted < drafted else []):
                 shadow.acceptance.record(shadow.run, hit)
                 shadow.run = shadow.run + 1 if hit else 0
 
@@ -119,7 +119,7 @@ class DraftModel(Proposer):
         return drafts
 
     def _own(self, tokens: list[int]) -> list[int]:
-        """Any id will do for one that the draft model lacks."""
+        """The tokens in the draft model's vocabulary. Any id will do for one that it lacks."""
         size = self._info.vocab_size
         return [token if token < size else 0 for token in tokens]
 
@@ -168,7 +168,7 @@ class DraftModel(Proposer):
             self._scheduler.settle(span)
 
     def _widened(self, logits: Tensor) -> Tensor:
-        """As the sampler takes them."""
+        """The draft model's logits, at the sampler's width and on its device."""
         known = self._sampler.known
         logits = moved(logits[:, :known], self._sampler.device)
         missing = known - logits.shape[1]

@@ -16,7 +16,7 @@ def _prior(run: int) -> float:
 
 
 class Match:
-    """Follows a list of tokens that only grows. Its last `run` tokens also end at `source`, unless `run` is 0.
+    """The longest match in a growing list of tokens. The last `run` also end at `source`, unless `run` is 0.
 
     The tokens are kept as a string, a character each, which Python searches faster than it could build an index.
     """
@@ -43,7 +43,7 @@ class Match:
                 self._search()
 
     def guesses(self, count: int) -> list[int]:
-        """A copy that reaches the context's end goes on into itself, as a repetition does."""
+        """The tokens after the match. A copy that reaches the context's end goes on into itself, as a repetition does."""
         following = self._tokens[self._source : self._source + count] if self.run else []
         return list(itertools.islice(itertools.cycle(following), count))
 

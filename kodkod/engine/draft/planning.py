@@ -38,12 +38,12 @@ class DraftPlan:
     @property
     def advice(self) -> str:
         mode = self.options.cache_mode
-        coarser = "set draft_cache_mode to Q4, " * (mode.key_bits + mode.value_bits > 8)
+        coarser = "set draft_cache_mode to Q4, " if mode.key_bits + mode.value_bits > 8 else ""
         return f"To make it take less, {coarser}choose a smaller one, or set draft_mode to ngram, which needs no model."
 
 
 def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable[[str], int]) -> DraftPlan:
-    """For the draft model in `planner.options`. Its cache follows the model's, so both shrink if the model's may.
+    """Plan the draft model in `planner.options`. Its cache follows the model's, so both shrink if the model's may.
 
     Raises `KodkodError` if the draft model does not fit even alone. Whether the model then fits is for `rest` to say.
     """

@@ -1,4 +1,4 @@
-"""What a source of guesses does."""
+"""The interface of a source of draft tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from kodkod.engine.schedule.sequence import Sequence
 class Proposer(ABC):
     @abstractmethod
     def chances(self, sequence: Sequence) -> Iterator[float]:
-        """For each token that it could guess next, the chance that it is right if those before it are."""
+        """For each token that could be guessed next, the chance that it is right if those before it are."""
 
     @abstractmethod
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
@@ -17,16 +17,16 @@ class Proposer(ABC):
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None:
-        """The sequence has ended, or has had tokens taken back."""
+        """Drop what is kept for a sequence that has ended, or has had tokens taken back."""
 
     def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        """The outcome of a draft."""
+        """Take note of the outcome of a draft."""
         return
 
     def lag(self, sequence: Sequence) -> int:
-        """The tokens that it must `read` before it can propose."""
+        """The tokens that the proposer must `read` before it can propose."""
         return 0
 
     def read(self, sequences: list[Sequence]) -> int:
-        """Work off up to a chunk of their lag, and say how many tokens that was."""
+        """Work off up to a chunk of these sequences' lag, and say how many tokens that was."""
         return 0

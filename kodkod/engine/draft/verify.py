@@ -30,17 +30,17 @@ class DraftedSpan:
 
     @property
     def guess(self) -> int | None:
-        """For the position that is sampled next. The last has none."""
+        """The drafted token for the position that is sampled next. The last has none."""
         return self.span.tokens[1 + self.accepted] if self.accepted < self.span.drafted else None
 
 
 Take = Callable[[DraftedSpan, SampledRows, int], bool]
-"""Gives a row's token to the reply, and says whether the trial goes on to its next position."""
+"""Gives a row's token to the reply, and says whether the draft goes on to its next position."""
 
 
 def verify(trials: list[DraftedSpan], logits: Tensor, sampler: Sampler, take: Take, *, ahead: bool) -> None:
-    """With `ahead`, a sequence whose sampling does not depend on its latest tokens has all its positions in one round.
-    That saves a GPU the syncs, where a CPU would only sample rows in vain."""
+    """Sample each draft up to its first wrong guess. With `ahead`, one whose sampling does not depend on its latest
+    tokens takes one round. That saves a GPU the syncs, where a CPU would only sample rows in vain."""
     while trials:
         widths = [1 + (_left(trial) if ahead else 0) for trial in trials]
         cells = [(trial, step) for trial, width in zip(trials, widths, strict=True) for step in range(width)]
@@ -68,7 +68,7 @@ def _left(trial: DraftedSpan) -> int:
 
 
 def select(logits: Tensor, rows: list[int]) -> Tensor:
-    """`rows` rise."""
+    """These rows of `logits`, which must be in rising order. Consecutive ones are not copied."""
     if rows[-1] - rows[0] == len(rows) - 1:
         return logits[rows[0] : rows[-1] + 1]
     return logits.index_select(0, upload(rows, torch.int64, logits.device))

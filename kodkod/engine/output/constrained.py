@@ -29,7 +29,7 @@ class GuideState(NamedTuple):
 
 
 class Guide:
-    """Works on bytes, so a tag may be one token, several, or part of one."""
+    """Tracks one reply's phase and constraints. It works on bytes, so a tag may be one token, several, or part of one."""
 
     def __init__(self, vocabulary: Vocabulary, matcher: Matcher | None, reasoning: Reasoning | None) -> None:
         self.place = GuideState(_Phase.ANSWER)

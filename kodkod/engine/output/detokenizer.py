@@ -77,7 +77,7 @@ class TextStream:
         for at, stop in matches:
             if may_stop is None or may_stop(len(held[at:].encode()) + len(self._decoder.getstate()[0])):
                 self.stopped = stop
-                return self._release_before(at + len(stop) * (stop in self._request.kept_stops))
+                return self._release_before(at + len(stop) if stop in self._request.kept_stops else at)
         count, safe = 0, self._length - len(self._partial)
         for index, piece in enumerate(self._held):
             if (safe := safe - len(piece.text)) < 0:

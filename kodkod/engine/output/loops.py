@@ -21,5 +21,5 @@ class LoopDetector:
         return period > 0 and text[period:] == text[:-period]
 
     def rewind(self) -> None:
-        """Some tokens were taken back."""
+        """Look again from the start, since some tokens were taken back."""
         self.due = self._first

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 
 class Phrases:
-    """A character costs a binary search, however many strings there are. A sorted list is quicker to build than a trie.
+    """A set of strings, searched at one bisection a character. A sorted list is quicker to build than a trie.
 
     A search's state is its *partial*: the longest ending of the text that could still grow into one of the strings.
     """

@@ -26,9 +26,9 @@ class _Held(NamedTuple):
 
 
 class Reply:
-    """A token passes the guide and the banned strings, which may take it back, and only then becomes text.
+    """Turns tokens into text, once they pass the guide and the banned strings, which may take them back.
 
-    It keeps `sequence.mask` ready for the next token.
+    The reply keeps `sequence.mask` ready for the next token.
     """
 
     def __init__(self, request: Request, max_seq_len: int, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
@@ -68,14 +68,14 @@ class Reply:
                 self.sequence.limit = len(request.prompt)
 
     def take(self, token: int, logprob: TokenLogprob | None) -> list[Output]:
-        """Deal with the token just appended to the sequence, and return what can be sent. It may truncate it."""
+        """Deal with the token just appended to the sequence, which may be truncated. Returns what can be sent."""
         sequence = self.sequence
         if token in self._end_tokens and self._may_end:
             outputs = self._release()
             if self.finished is None and self._request.keep_stop_token and token not in self._vocabulary.controls:
                 outputs += self._send(token, logprob, self._tokenizer.token_bytes(token))
-            else:
-                self._count += self.finished is None
+            elif self.finished is None:
+                self._count += 1
             return outputs + self._finish("stop", "stop_token", self._tokenizer.decode([token]))
         if self._steered:
             outputs = self._screen(token, logprob)
@@ -104,7 +104,7 @@ class Reply:
         return self._count + len(self._held) < self._request.min_tokens
 
     def _healable(self, request: Request) -> bytes:
-        """Healing is left out where it would change what is scored, or compete with another rule for the token."""
+        """The bytes for token healing: none where it would change what is scored, or compete with another rule."""
         last = request.prompt[-1]
         if not request.token_healing or len(request.prompt) == 1 or request.max_tokens == 0:
             return b""

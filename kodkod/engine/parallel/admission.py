@@ -34,7 +34,7 @@ _MOST_NAMED = 16  # machines whose connections the log mentions
 
 
 def server_secret(path: Path) -> bytes:
-    """The file is created if it is absent."""
+    """The server's secret. Its file is created if it is absent."""
     if not os.path.lexists(path):
         try:
             with suppress(FileExistsError):  # another server in this folder was quicker
@@ -63,7 +63,7 @@ def read_secret(path: Path) -> bytes:
 
 
 def introduce(link: socket.socket, secret: bytes) -> None:
-    """A rank's side. Raises OSError if the server may yet take it, and `KodkodError` if it never will."""
+    """Prove the secret to the server. Raises OSError if the server may yet take it, and `KodkodError` if it never will."""
     link.settimeout(PROOF_SECONDS)
     if _receive(link, len(_MARK)) != _MARK:
         raise KodkodError("What answers there is no kodkod of this version. Give the server's tensor_parallel_address.")
@@ -95,7 +95,7 @@ class _Caller:
 
 
 class Door:
-    """The server's side. It hears all callers at once, so that a silent one holds up nobody."""
+    """Admits the connections that prove the secret. It hears all callers at once, so that a silent one holds up nobody."""
 
     def __init__(self, listener: socket.socket, secret: bytes) -> None:
         self._listener, self._secret = listener, secret

@@ -23,7 +23,7 @@ class Silence(Exception):
 def read_message(
     link: socket.socket, patience: Callable[[], float], longest: int = messages.LONGEST_INPUTS
 ) -> RankMessage:
-    """Raises Silence, ValueError for anything but a message, and EOFError or OSError once the socket is closed."""
+    """The next message. Raises Silence, ValueError for anything else, and EOFError or OSError on a closed socket."""
     text, inputs = messages.HEADER.unpack(_read(link, messages.HEADER.size, patience))
     if text > messages.LONGEST_TEXT or inputs > longest:
         raise ValueError("it is no message of kodkod")
@@ -45,7 +45,7 @@ def _read(link: socket.socket, size: int, patience: Callable[[], float]) -> byte
 
 
 class Channel:
-    """`on_end` is called once, on another thread, with the other end's last message or with what went wrong."""
+    """Sends and receives a rank's messages. Another thread calls `on_end` once, with the last one or the fault."""
 
     def __init__(
         self, link: socket.socket, on_log: Callable[[str], None], on_end: Callable[[End | Exception], None]
@@ -64,18 +64,18 @@ class Channel:
             threading.Thread(target=work, daemon=True).start()
 
     def send(self, message: RankMessage) -> None:
-        """A closed socket is no error here, since the listener reports it."""
+        """Send a message. A closed socket is no error here, since the listener reports it."""
         with self._sending, contextlib.suppress(OSError):
             self._link.sendall(messages.encode(message))
 
     def receive(self) -> RankMessage | None:
-        """None once the channel has ended."""
+        """The next message, or None once the channel has ended."""
         if (message := self._inbox.get()) is None:
             self._inbox.put(None)
         return message
 
     def close(self, last: End | None = None) -> None:
-        """Never waits for the other end, which may have stalled."""
+        """End the channel, without waiting for the other end, which may have stalled."""
         self._open = False
         if last is not None and self._sending.acquire(timeout=TICK):
             with contextlib.suppress(OSError):

@@ -28,14 +28,14 @@ _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _ONE_MACHINE = {**dict.fromkeys(_INTERFACES, "lo"), "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 _NCCL_DEFAULTS = {
     "NCCL_RUNTIME_CONNECT": "0",  # take all buffers and shared memory now, and not when a prompt first needs them
-    "NCCL_GRAPH_REGISTER": "0",  # registered tensors must lie at the same offsets on all ranks, whose shares differ
+    "NCCL_GRAPH_REGISTER": "0",  # registered tensors must lie at the same offsets on all ranks, whose shards differ
 }
 _MIXING = {"NCCL_GRAPH_MIXING_SUPPORT": "1"}  # a prefill is launched while a decode step's graph still runs
 _OWN_ABORT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}  # or torch kills rank 0's process before it can name the cause
 
 
 def backend_for(places: list[tuple[str, str]]) -> str:
-    """Takes each rank's machine and device."""
+    """The torch.distributed backend for ranks at these (machine, device) places."""
     on_cpu = [device == "cpu" for _, device in places]
     if any(on_cpu) and not all(on_cpu):
         names = ", ".join(device for _, device in places)
@@ -61,7 +61,7 @@ def reach_store(host: str, port: int, size: int) -> TCPStore:
 
 
 class ProcessGroup:
-    """Implements `Peers`, once it is connected."""
+    """Implements `Collectives`, once it is connected."""
 
     def __init__(self, backend: str, rank: int, size: int, device: torch.device) -> None:
         if dist.is_initialized():
@@ -79,7 +79,7 @@ class ProcessGroup:
         self._all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before torch 2.13
 
     def connect(self, store: TCPStore, host: str) -> None:
-        """A collective, in which NCCL takes its buffers. `host` is this rank's own address."""
+        """Join the group: a collective, in which NCCL takes its buffers. `host` is this rank's own address."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         hook, bound = sys.excepthook, self._device if self._nccl else None
@@ -115,7 +115,7 @@ class ProcessGroup:
         dist.broadcast(x, 0)
 
     def interrupt(self) -> None:
-        """From any thread. NCCL's kernels would wait for a lost rank for ever; gloo sees its socket close.
+        """Abort the collectives, from any thread. NCCL would wait for a lost rank for ever; gloo sees its socket close.
 
         An abort frees the kernels at once, but returns only when no graph holds a collective. So it has a thread.
         """
@@ -127,7 +127,7 @@ class ProcessGroup:
     def close(self, *, graphs_freed: bool = True) -> None:
         self.interrupt()
         if self._abort is not None:
-            self._abort.join(_ABORT_SECONDS * graphs_freed)
+            self._abort.join(_ABORT_SECONDS if graphs_freed else 0)
         elif self._open:
             self._open = False
             dist.destroy_process_group()
@@ -148,7 +148,7 @@ class ProcessGroup:
 
 
 def _abort() -> None:
-    """Torch's own function for this is private. Without it, the group aborts itself and is then forgotten."""
+    """Abort the process group. Without torch's private function, the group aborts itself and is then forgotten."""
     if (abort := getattr(dist.distributed_c10d, "_abort_process_group", None)) is not None:
         abort()
     elif (world := dist.group.WORLD) is not None:

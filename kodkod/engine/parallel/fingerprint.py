@@ -11,7 +11,7 @@ from kodkod.engine.formats.views import architecture_of
 
 
 def model_fingerprint(checkpoint: Checkpoint) -> str:
-    """Of the config, and of the matrices' shapes. Fine-tunes share those, so one block's first rows count too."""
+    """A hash of the config and the matrices' shapes. Fine-tunes share those, so one block's first rows count too."""
     blocks = architecture_of(checkpoint).blocks
     matrices, sampled = ({m.name for b in some for m in b.matrices} for some in (blocks, [blocks[len(blocks) // 2]]))
     digest = hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode())
@@ -24,7 +24,7 @@ def model_fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def adapter_digest(folder: Path) -> str:
-    """Empty if the files cannot be read."""
+    """A hash of an adapter's files, or empty if the files cannot be read."""
     digest = hashlib.sha256()
     try:
         for name in ("adapter_config.json", "adapter_model.safetensors"):

@@ -1,4 +1,4 @@
-"""What a rank after the first does: it loads its share, and then repeats whatever rank 0 does."""
+"""What a rank after the first does: it loads its shard, and then repeats whatever rank 0 does."""
 
 import gc
 import math
@@ -119,7 +119,7 @@ class _Follower:
 
     def _allocate(self, sizes: messages.AllocateCache) -> None:
         self._drop_runner()
-        self._model = self._base.model  # any adapters were the trial engine's
+        self._model = self._base.model  # any adapters were those of the engine that was measured
         info = replace(self._model.info, max_seq_len=sizes.max_seq_len, cache_size=sizes.cache_size, pools=sizes.pools)
         self._base = self._base.allocated(info)
         self._model = self._base.model

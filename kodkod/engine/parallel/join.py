@@ -22,7 +22,7 @@ _CONNECT_SECONDS = 5.0
 
 
 def join(address: str, options: LoadOptions, lora_dir: Path) -> NoReturn:
-    """Until it is interrupted. Each device gets a process, once the server has accepted a connection for it."""
+    """Offer the devices until interrupted. Each gets a process, once the server has accepted a connection for it."""
     leader, port = network.resolve(address)
     secret = read_secret(options.tensor_parallel_secret_file)
     read_architecture(Checkpoint(options.folder).config, str(options.folder))

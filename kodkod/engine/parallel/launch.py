@@ -47,7 +47,7 @@ class RankConfig:
 
 
 def start_rank(post: RankConfig, link: socket.socket) -> subprocess.Popen[bytes]:
-    """The rank gets `link` to rank 0, and exits when that closes. It stays in this process's group."""
+    """Start a rank in this process's group. It gets `link` to rank 0, and exits when that closes."""
     try:
         with link:
             return spawn(_MODULE, json.dumps(asdict(post)), channel=link.fileno())

@@ -42,7 +42,7 @@ def load_any(
 ) -> LoadedModel:
     """Like `load_base`, and with other ranks if the options ask for them. Close `model.rank_group` to end those.
 
-    `on_start` is given the team before it has a process. `on_failure` is called from any thread if the team fails.
+    `on_start` is given the rank group before it has a process. `on_failure` is called from any thread if that fails.
     """
     check_remote(options)
     if options.tensor_parallel and len(device_names(options)) + options.tensor_parallel_remote_ranks == 1:
@@ -83,7 +83,9 @@ class Leader(RankGroup):
             "NCCL_P2P_DISABLE=1, or turn tensor_parallel off."
         )
 
-    def load(self, checkpoint: Checkpoint, progress: Progress | None, fit: Callable[[Planner], Placement]) -> LoadedModel:
+    def load(
+        self, checkpoint: Checkpoint, progress: Progress | None, fit: Callable[[Planner], Placement]
+    ) -> LoadedModel:
         options, supervisor = self._options, self._supervisor
         ranks = len(self._names) + options.tensor_parallel_remote_ranks
         # Whatever is wrong with the headers, or cannot be cut, is refused before a process starts.
@@ -181,7 +183,7 @@ class Leader(RankGroup):
         torch.set_num_threads(self._threads)
 
     def _gather(self, checkpoint: Checkpoint) -> str:
-        """Returns the address at which the ranks reach this one."""
+        """Start or admit the other ranks, and return the address at which they reach this one."""
         options, supervisor = self._options, self._supervisor
         remote = options.tensor_parallel_remote_ranks
         host, port = network.resolve(options.tensor_parallel_address or "") if remote else (network.LOOPBACK, 0)

@@ -29,7 +29,7 @@ class Hello(RankMessage):
 
 @dataclass(frozen=True)
 class Present(RankMessage):
-    """It has imported torch and opened the model."""
+    """The rank has imported torch and opened the model."""
 
     device: str
     fingerprint: str  # of the model; empty on rank 0's own machine
@@ -158,7 +158,7 @@ def encode(message: RankMessage) -> bytes:
 
 
 def decode(text: bytes, inputs: bytes) -> RankMessage:
-    """Raises ValueError unless it is one of the messages, with every field of its type."""
+    """The message in `text`. Raises ValueError unless it is a `RankMessage`, with every field of its type."""
     try:
         name, values = json.loads(text)
         message: RankMessage = _checked({**values, "inputs": inputs}, _KINDS[name])

@@ -32,7 +32,7 @@ def resolve(address: str) -> tuple[str, int]:
 
 
 def listen(host: str, port: int, only: Collection[str] = ()) -> socket.socket:
-    """With `only`, it is deaf to every other address, whichever library comes to accept its connections."""
+    """A listening socket. With `only`, it is deaf to every other address, whichever library accepts its connections."""
     try:
         listener = socket.create_server((host, port))
     except OSError as error:
@@ -46,7 +46,7 @@ def listen(host: str, port: int, only: Collection[str] = ()) -> socket.socket:
 
 
 def _filter_senders(listener: socket.socket, addresses: Collection[str]) -> None:
-    """Each instruction is a code, how many to skip if true and if false, and a constant."""
+    """Attach a BPF filter. Each instruction is a code, how many to skip if true and if false, and a constant."""
     program = [(_LOAD_WORD, 0, 0, _SOURCE)]
     for address in addresses:
         program += [(_JUMP_IF_EQUAL, 0, 1, int(ipaddress.IPv4Address(address))), (_RETURN, 0, 0, 2**32 - 1)]

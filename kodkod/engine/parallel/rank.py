@@ -21,7 +21,7 @@ from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.engine.sharding.shards import Shard
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
-from kodkod.protocol.types import CacheMode, LoadOptions, ModelInfo, RopeScaling
+from kodkod.protocol.types import LoadOptions, ModelInfo, RopeScaling
 from kodkod.system.progress import Progress
 
 
@@ -31,7 +31,7 @@ def device_of(name: str, room: RankBudget) -> Device:
 
 
 def share_cores(ranks: int) -> None:
-    """Between the ranks of one machine. More threads than cores would spin while a peer waits for its turn."""
+    """Divide the threads between one machine's ranks. More than cores would spin while a rank waits for its turn."""
     torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
 
 
@@ -41,15 +41,21 @@ class Rank:
         self._options, self._group = options, group
         self._name = device_names(options)[index]
         self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
-        costs, sizes = kernels.costs, own_budget(options, index)
+        costs, (budget, claim) = kernels.costs, own_budget(options, index)
         self.room = RankBudget(
-            *sizes, costs.packed, costs.fused, costs.direct_rows, costs.on_cpu_backend, kernels.self_check
+            budget=budget,
+            claim=claim,
+            packed=costs.packed,
+            fused=costs.fused,
+            direct_rows=costs.direct_rows,
+            on_cpu_backend=costs.on_cpu_backend,
+            self_check=kernels.self_check,
         )
 
     def load(
         self, checkpoint: Checkpoint, rank: int, task: Assign, rank_group: RankGroup, progress: Progress | None
     ) -> LoadedModel:
-        """Read this rank's share, wait for the others, and try the kernels together."""
+        """Read this rank's shard, wait for the others, and try the kernels together."""
         mode, context = task.cache_mode, Context(task.max_seq_len, task.cache_size)
         options = replace(
             self._options, cache_mode=mode, chunk_size=task.chunk_size, max_batch_size=task.max_batch_size

@@ -20,7 +20,7 @@ _PEER_SECONDS = 1.0
 
 
 def _leave(post: RankConfig, cause: str, status: int) -> NoReturn:
-    """Without running destructors, which can hang on a broken CUDA context or process group."""
+    """Exit without running destructors, which can hang on a broken CUDA context or process group."""
     if post.remote:
         tell(f"kodkod: {cause}")
     os._exit(status)

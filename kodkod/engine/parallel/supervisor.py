@@ -50,7 +50,7 @@ class Member:
 
 
 class RankSupervisor:
-    """`on_failure` is called on whichever thread finds the fault, once the other ranks are gone."""
+    """Watches the other ranks. `on_failure` is called on whichever thread finds a fault, once they are gone."""
 
     def __init__(self, timeout: float, on_failure: Callable[[KodkodError], None]) -> None:
         self.members: list[Member] = []
@@ -66,7 +66,7 @@ class RankSupervisor:
         return self._cause is not None
 
     def start(self, post: RankConfig) -> None:
-        """A rank on this machine, over a socket pair that nobody else can reach."""
+        """Start a rank on this machine, over a socket pair that nobody else can reach."""
         with self._ending:
             self.check()
             ours, theirs = socket.socketpair()
@@ -118,7 +118,7 @@ class RankSupervisor:
         self._ended.wait(_CAUSE_SECONDS)
 
     def end(self, cause: KodkodError, *, failed: bool = True) -> None:
-        """Only the first call counts. When any returns, no rank of this machine is left."""
+        """End the other ranks. Only the first call counts, and when any returns, none of this machine's is left."""
         with self._ending:
             if self._cause is not None:
                 return

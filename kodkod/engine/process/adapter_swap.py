@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class AdapterSwapper:
-    """Keep no reference to `engine` across `set_adapters`, which needs its memory for the next."""
+    """Holds the current `engine`. Keep no reference to that across `set_adapters`, which needs its memory."""
 
     def __init__(self, base: LoadedModel, tokenizer: Tokenizer, draft: Transformer | None = None) -> None:
         self._tokenizer, self._draft = tokenizer, draft
@@ -40,8 +40,8 @@ class AdapterSwapper:
         )
 
     def set_adapters(self, adapters: tuple[Adapter, ...]) -> Adapted:
-        """A new engine takes over, since the graphs and the cached prefixes belong to the adapters that made them.
-        It raises only if the previous adapters cannot be restored."""
+        """Start a new engine with these adapters, since graphs and cached prefixes belong to the ones that made them.
+        Raises only if the previous adapters cannot be restored."""
         try:
             model = self._base.adapted(adapters)
         except Exception as error:

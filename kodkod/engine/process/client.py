@@ -111,7 +111,7 @@ class EngineClient(Child):
         await done
 
     def _allowance(self) -> float | None:
-        """The worker times its own steps."""
+        """Only a load or a change of adapters is timed here, since the worker times its own steps."""
         return self._slow_work if self._changes else super()._allowance()
 
     def _receive(self, report: messages.WorkerReport) -> None:

@@ -24,7 +24,7 @@ _CPU_PATIENCE = 1800  # one chunk of a long prompt can take a CPU many minutes
 
 
 class Heartbeat:
-    """Only the main thread calls its methods. The server times loads and changes of adapters."""
+    """Sends beats and times steps; the server times loads and changes of adapters. Call it from the main thread."""
 
     def __init__(self, link: Link, options: LoadOptions) -> None:
         self._link, self._options = link, options
@@ -48,7 +48,7 @@ class Heartbeat:
             self._thread.start()
 
     def rest(self, load: EngineStats) -> None:
-        """What comes next is not timed here."""
+        """Stop timing, until the next `work`."""
         self._load, self._timed = load, False
         self._marks += 1
 
@@ -78,5 +78,5 @@ class Heartbeat:
 
 
 def _limit(options: LoadOptions, usual: float) -> float:
-    """Unless it is set, the ranks' own watch comes first, since that names the rank."""
-    return options.stall_timeout or max(usual, 2 * options.tensor_parallel_timeout * options.tensor_parallel)
+    """The seconds that make a stall. By default the ranks' own watch comes first, since that names the rank."""
+    return options.stall_timeout or max(usual, 2 * options.tensor_parallel_timeout if options.tensor_parallel else 0)

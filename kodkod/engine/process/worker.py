@@ -53,7 +53,7 @@ def _load(options: LoadOptions, link: Link, heartbeat: Heartbeat) -> "AdapterSwa
 
 
 def _freeze() -> None:
-    """Full collections would otherwise walk every object of torch and the model in the middle of a step."""
+    """Freeze the heap, or a full collection would walk every object of torch and the model in the middle of a step."""
     gc.collect()
     gc.freeze()
 
@@ -85,7 +85,7 @@ def _serve(swapper: "AdapterSwapper", link: Link, heartbeat: Heartbeat) -> NoRet
         if not (busy := swapper.engine.busy):
             heartbeat.rest(swapper.engine.stats())
         # Only those that have come by now, or a flood of commands would keep the engine from stepping.
-        for _ in range(link.commands.qsize() or int(not busy)):
+        for _ in range(link.commands.qsize() or (0 if busy else 1)):
             command = link.commands.get()
             heartbeat.work(swapper.engine.stats())
             _obey(command, swapper, link, heartbeat)

@@ -15,7 +15,7 @@ _KEPT_BYTES = 4 << 20
 
 
 class Replays:
-    """A segment's. A step is recorded the first time that its size occurs, so none is padded: on a CPU every row costs.
+    """Records a segment's decode step for each batch size, and replays it. None is padded: on a CPU every row costs.
 
     The kernels' stages become one program, but for any torch operations between them, such as an adapter's. Those keep
     their tensors alive. A step with much of that is large enough to hide Python's share, and stays eager.
@@ -28,7 +28,7 @@ class Replays:
         self._steps: dict[int, Work | None] = {}
 
     def run(self, size: int, hidden: Tensor | None, batch: Callable[[], Batch]) -> Tensor:
-        """The result is valid until the next call."""
+        """Run a step of `size` decodes. The result is valid until the next call."""
         if hidden is not None:
             self._hidden = self._buffer(self._hidden, hidden)
             hidden = self._hidden[:size].copy_(hidden)

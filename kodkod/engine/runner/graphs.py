@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kodkod.kernels.ops.graph_break import diverted
-
-Work = Callable[[], None]
+from kodkod.kernels.ops.graph_break import Work, diverted
 
 
 class CaptureError(RuntimeError):
@@ -85,8 +83,8 @@ class CudaRecorder:
         return steps
 
     def _tidy(self) -> None:
-        """After a broken capture. Torch before 2.13 takes it to be under way still, and so never frees its memory
-        cache. And the random generator refuses to run until another capture has ended."""
+        """Clean up after a broken capture. Torch before 2.13 takes it to be under way still, and so never frees its
+        memory cache. And the random generator refuses to run until another capture has ended."""
         with contextlib.suppress(RuntimeError):  # it had ended
             _private("_cuda_endAllocateToPool")(torch.cuda.current_device(), self._pool)
         graph = torch.cuda.CUDAGraph()
@@ -103,7 +101,7 @@ def _private(name: str) -> Callable[..., object]:
 
 @contextlib.contextmanager
 def _collector_off() -> Iterator[None]:
-    """Freeing a graph or a Triton kernel is a call that breaks a capture."""
+    """Pause the garbage collector, since freeing a graph or a Triton kernel breaks a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -142,7 +140,7 @@ class CpuRecorder:
 
 
 class Tape(TorchDispatchMode):
-    """Torch's operations in order. Before each, `between` gives any other work that has been done since the last.
+    """Records torch's operations. Before each, `between` gives any other work that has been done since the last.
     It gives up once it would keep more than `most_bytes` of results alive."""
 
     def __init__(self, between: Callable[[], Sequence[Work]] = tuple, most_bytes: float = math.inf) -> None:
@@ -193,7 +191,7 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _pinned(value: Any) -> Any:
-    """With aliases in place of tensors, which keep their memory and shapes as they are now."""
+    """`value` with aliases in place of its tensors, which keep their memory and shapes as they are now."""
     if isinstance(value, list | tuple):
         return list(map(_pinned, value))
     return value.detach() if isinstance(value, Tensor) else value
@@ -209,7 +207,7 @@ def _repeat(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recorded: li
 
 
 def _is_view(func: Any, args: Sequence[Any], result: Any) -> bool:
-    """Operations such as `contiguous` call themselves views, but may copy."""
+    """Whether an operation only makes a view. Some, such as `contiguous`, call themselves views, but may copy."""
     if torch.Tag.inplace_view in func.tags:
         return True
     return func.is_view and all(

@@ -86,7 +86,7 @@ class InputLayout:
         return staged[self.carried :]
 
     def batch(self, buffer: Tensor, shape: StepShape) -> Batch:
-        """The step in `buffer`, int32 [size]."""
+        """The `Batch` of the step in `buffer`, int32 [size]."""
         fields = self._fields_of(shape)
         states = (buffer[fields.state_sources], buffer[fields.state_targets]) if self._pools.states else None
         positions, lengths = buffer[fields.positions], buffer[fields.lengths]
@@ -102,7 +102,7 @@ class InputLayout:
     def _write_pages(
         self, memory: memoryview, span: Span, pages: "array[int]", first: int, tables: slice, sequence: int
     ) -> None:
-        """The span's slots from `first` on, and its table in the row `sequence` and in those of its draft."""
+        """Write the span's slots from `first` on, and its table in the row `sequence` and in those of its draft."""
         slots = [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in range(span.start, span.end)]
         memory[first : first + len(slots)] = array("i", slots)
         for row in range(sequence, sequence + span.drafted + 1):

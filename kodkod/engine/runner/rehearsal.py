@@ -17,7 +17,18 @@ def largest_step(info: ModelInfo, batch_slots: int, chunk_size: int, *, short: b
     spans = []
     for batch_slot in range(min(batch_slots, pages // each)):  # several only if a prompt cannot fill the chunk
         table = array("i", (1 + batch_slot * each + index % each for index in range(pages_for(end))))
-        scored = range(0) if batch_slot else range(end - count, end - 1)[:MAX_SCORED_ROWS]
-        windowed, states = table if info.pools.window else None, (0, 0) if info.pools.states else ()
-        spans.append(Span(batch_slot, 0, end - count, end, [0] * count, None, table, scored, True, 0, windowed, states))
+        span = Span(
+            batch_slot=batch_slot,
+            epoch=0,
+            start=end - count,
+            end=end,
+            tokens=[0] * count,
+            carried_row=None,
+            pages=table,
+            scored=range(0) if batch_slot else range(end - count, end - 1)[:MAX_SCORED_ROWS],
+            samples=True,
+            window_pages=table if info.pools.window else None,
+            states=(0, 0) if info.pools.states else (),
+        )
+        spans.append(span)
     return StepPlan(spans, 0)

@@ -60,7 +60,7 @@ class _Graphs:
         self._agree(None if close else f"replaying a batch of {size} does not give the eager result")
 
     def _agree(self, fault: str | None) -> None:
-        """No rank may go on to collectives that another has given up."""
+        """Raise on every rank if any has a fault, so that none goes on to collectives that another has given up."""
         if (objection := self._rank_group.vote(fault)) is not None:
             raise CaptureError(objection)
 

@@ -1,6 +1,6 @@
 """Mirostat and adaptive-P, which steer each draw by the draws before it.
 
-They keep nothing here. A row's state is (Mirostat's limit on surprise, adaptive-P's mean probability): it goes to the
+Neither is stateful here. A row's state is (Mirostat's limit on surprise, adaptive-P's mean probability): it goes to the
 host with the token, and comes back from `Sequence.states`, so it follows a sequence through preemption and rewinds.
 """
 
@@ -18,7 +18,7 @@ _SLOWEST_DECAY = 0.99
 
 
 class Feedback:
-    """One step of a batch of `batch` rows, of which `steered` use either sampler."""
+    """Mirostat and adaptive-P for one step of a batch of `batch` rows, of which `steered` use either."""
 
     def __init__(self, steered: dict[int, Sequence], batch: int, device: torch.device) -> None:
         limits: dict[int, tuple[float]] = {}

@@ -33,12 +33,12 @@ def subtract_max(scores: Tensor) -> Tensor:
 
 
 def drop_below(scores: Tensor, floor: Tensor) -> Tensor:
-    """In place. Tokens that tie with the floor are kept."""
+    """Rule out the scores below `floor`, in place. Tokens that tie with it are kept."""
     return scores.masked_fill_(scores < floor, -math.inf)
 
 
 def top_p_floor(scores: Tensor, ordered: Tensor, top_p: Tensor) -> Tensor:
-    """The lowest of the fewest tempered scores whose probabilities reach `top_p`. It is among `ordered`, the `best`."""
+    """The lowest of the fewest scores whose probabilities reach `top_p`. `ordered` comes from `best`, and holds it."""
     log_total = scores.exp().sum(dim=1, keepdim=True).log_()  # the best score is 0, so this cannot overflow
     reached = (ordered[:, :-1] - log_total).exp_().cumsum(dim=1)
     return ordered.gather(1, torch.searchsorted(reached, top_p))

@@ -15,7 +15,7 @@ _UNUSED_ROW = Sampling(temperature=0.0, seed=0)
 
 
 class SamplingParams:
-    """Kept while the batch stays the same. A stage that no row needs is None, or is left out."""
+    """A batch's stages, kept while the batch stays the same. One that no row needs is None, or is left out."""
 
     def __init__(self, sequences: list[Sequence | None], known: int, device: torch.device) -> None:
         rows = [_UNUSED_ROW if sequence is None else sequence.request.sampling for sequence in sequences]
@@ -66,7 +66,7 @@ def _penalties(row: Sampling) -> tuple[float, ...]:
 
 
 def _bias(rows: list[Sampling], known: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
-    """Cells of the flattened scores, and what to add to them."""
+    """The logit bias: cells of the flattened scores, and what to add to them."""
     cells = {
         index * known + token: clamp(bias)
         for index, row in enumerate(rows)

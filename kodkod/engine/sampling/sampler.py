@@ -29,7 +29,7 @@ _KEPT_BATCHES = 16
 
 
 class _ByBatchSlot(Generic[_Kept]):
-    """Something for each seat, built anew when its sequence changes or has tokens taken back."""
+    """An object for each batch slot, built anew when its sequence changes or has tokens taken back."""
 
     def __init__(self, build: Callable[[Sequence], _Kept]) -> None:
         self._build = build
@@ -65,7 +65,7 @@ class Sampler:
     def sample(
         self, logits: Tensor, sequences: list[Sequence | None], ahead: list[int] | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The next token, int32 [rows], of each seated sequence from its `logits`, float32 [rows, known].
+        """The next token, int32 [rows], of each running sequence from its `logits`, float32 [rows, known].
 
         With them come the states, float32 [rows, 2], that `Sequence.states` must keep, if any row has one.
         A row whose sequence is None, or whose logits are not finite, gets some valid id.
@@ -163,5 +163,5 @@ class Sampler:
 
 
 def _epochs(sequences: list[Sequence | None]) -> tuple[int | None, ...]:
-    """No two sequences have the same."""
+    """A key for the batch, since no two sequences have the same epoch."""
     return tuple(None if sequence is None else sequence.epoch for sequence in sequences)

@@ -22,28 +22,28 @@ _ADAPTIVE_SHARPNESS = 10.0
 
 
 def top_n_sigma(scores: Tensor, sigmas: Tensor) -> Tensor:
-    """The best score must be 0."""
+    """Keep the scores within so many standard deviations of the best. The best score must be 0."""
     counted = scores.masked_fill(scores < _OUTLIER, math.nan)
     variance = counted.sub_(counted.nanmean(dim=1, keepdim=True)).square_().nanmean(dim=1, keepdim=True)
     return drop_below(scores, variance.sqrt_().mul_(sigmas).neg_())
 
 
 def smooth(scores: Tensor, square: Tensor, cube: Tensor) -> Tensor:
-    """A polynomial with these coefficients. The best score must be 0, and is 0 afterwards."""
+    """Bend the scores by a polynomial with these coefficients. The best score must be 0, and is 0 afterwards."""
     gaps = scores.clamp(min=-1e6)  # whose cube is finite
     smoothed = torch.addcmul(square, gaps, cube).mul_(gaps).mul_(gaps)
     return subtract_max(smoothed.masked_fill_(scores == -math.inf, -math.inf))
 
 
 def dynamic_temperature(scores: Tensor, low: Tensor, span: Tensor, exponent: Tensor) -> Tensor:
-    """The best score must be 0."""
+    """Apply a temperature that rises from `low` by up to `span` with the row's entropy. The best score must be 0."""
     most = _candidates(scores).clamp_(min=2).float().log_()
     share = _entropy(scores.log_softmax(dim=1)).div_(most).clamp_(0, 1)
     return scores.div_(torch.addcmul(low, span, share.pow_(exponent)).clamp_(min=COLDEST))
 
 
 def top_a(scores: Tensor, factor: Tensor) -> Tensor:
-    """The best score must be 0, which makes its probability 1 / sum(exp(scores))."""
+    """Drop the tokens below `factor` times the square of the best probability. The best score must be 0."""
     return drop_below(scores, (factor / scores.exp().sum(dim=1, keepdim=True)).log_().clamp_(max=0))
 
 
@@ -59,7 +59,7 @@ def tail_free(scores: Tensor, mass: Tensor) -> Tensor:
 
 
 def typical(scores: Tensor, mass: Tensor) -> Tensor:
-    """The best token may go. The best score is 0 afterwards."""
+    """Keep the `mass` whose surprise is nearest the entropy. The best token may go. The best score stays 0."""
     logprobs = scores.sub_(scores.logsumexp(dim=1, keepdim=True))
     distances = (logprobs + _entropy(logprobs)).abs_()
     order = rising_order(distances)
@@ -69,7 +69,7 @@ def typical(scores: Tensor, mass: Tensor) -> Tensor:
 
 
 def exclude_top_choices(scores: Tensor, threshold: Tensor, spared: Tensor) -> Tensor:
-    """`spared` is bool [vocabulary]. Those tokens are neither removed nor counted among the choices."""
+    """XTC's cut. The `spared` tokens, bool [vocabulary], are neither removed nor counted among the choices."""
     passed_over = (scores.softmax(dim=1) < threshold.clamp(min=_NEGLIGIBLE)).logical_or_(spared)
     least = scores.masked_fill(passed_over, math.inf).amin(dim=1, keepdim=True)
     return subtract_max(scores.masked_fill_((scores > least).masked_fill_(passed_over, False), -math.inf))

@@ -28,7 +28,7 @@ _THE_REST = Sampling(
 
 
 def warm_up(batch_slots: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
-    """The arguments are those of `Sampler`. It works on a sampler of its own, so no request can see a trace of it."""
+    """Run every stage on a throwaway `Sampler` with these arguments, so that no request can see a trace of it."""
     batches = [[replace(_COMMON, top_k=top_k)] * rows for rows, top_k in itertools.product({1, batch_slots}, _TOP_KS)]
     batches += [[_THE_REST], [_THE_REST] * (batch_slots - 1) + [Sampling()]]  # on a whole batch, and on part of one
     sampler = Sampler(batch_slots, vocab_size, known, device, tokenizer)

@@ -20,7 +20,7 @@ def window_reach(window: int) -> int:
 
 
 def root_key(salt: bytes, short: bool) -> bytes:
-    """What a first page's key is made from. Sequences with different roots have no key in common."""
+    """The parent key of a sequence's first page. Sequences with different roots have no key in common."""
     return hashlib.blake2b(salt, digest_size=16, person=b"short root" if short else b"root").digest()
 
 

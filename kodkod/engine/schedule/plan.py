@@ -23,12 +23,12 @@ class Span:
 
     @property
     def sampled_rows(self) -> int:
-        return self.samples + self.drafted
+        return self.drafted + 1 if self.samples else self.drafted
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The first `decodes` spans have one token each, besides their drafts.
+    """The spans of one step. The first `decodes` have one token each, besides their drafts.
 
     The step's logits have the `sampled_rows` of each span in order, and then one for each scored position.
     """

@@ -147,7 +147,11 @@ class Scheduler:
         # Decodes are served first, so that a long prompt does not stall the replies under way.
         ready.sort(key=lambda sequence: sequence.backlog > 1)
         queue = iter(ready)
-        tokens, rows, drafts = self._budget(ready), MAX_SCORED_ROWS, (self.rows - self.batch_slots) * (alone is None)
+        tokens, rows, drafts = (
+            self._budget(ready),
+            MAX_SCORED_ROWS,
+            self.rows - self.batch_slots if alone is None else 0,
+        )
         chosen: list[tuple[Sequence, Span]] = []
         while tokens and (sequence := next(queue, None) or (self._admit() if alone is None else None)):
             if short in (None, sequence.short) and (span := self._launch(sequence, tokens, rows, drafts)) is not None:
@@ -187,7 +191,7 @@ class Scheduler:
         return self._chunk_size
 
     def _launch(self, sequence: Sequence, tokens: int, rows: int, drafts: int) -> Span | None:
-        """As much of a sequence's backlog as fits in `tokens` positions and `rows` scored ones, and of its draft."""
+        """A span for as much of a sequence's backlog and draft as fits in `tokens` positions and `rows` scored ones."""
         assert sequence.batch_slot is not None
         start, known = sequence.computed, len(sequence.tokens)
         end = min(sequence.reach, start + tokens)
@@ -244,7 +248,7 @@ class Scheduler:
                 self.preemptions += 1
 
     def _reserve(self, sequence: Sequence) -> bool:
-        """Pages for the whole backlog, and window pages for its first position."""
+        """Take pages for the whole backlog, and window pages for its first position. False if they run short."""
         while len(sequence.pages) * PAGE_SIZE < sequence.computed + sequence.backlog:
             if not self.pool.free:
                 return False
@@ -253,7 +257,7 @@ class Scheduler:
         return self.windows is None or self.windows.grow(sequence, least) == least
 
     def _admit(self) -> Sequence | None:
-        """Seat the oldest waiting sequence on the longest cached prefix, if there is room."""
+        """Give the oldest waiting sequence a batch slot and its longest cached prefix, if there is room."""
         if not self.waiting or len(self.running) == self.batch_slots or self._short_of_pages:
             return None
         sequence = self.waiting[0]
@@ -269,8 +273,8 @@ class Scheduler:
         needed = pages_for(len(sequence.tokens))
         # Leave a page for each sequence that can still grow, or the newcomer would be preempted at once.
         spare = sum(len(other.pages) < pages_for(other.limit - 1) for other in self.running)
-        crowded = self.windows is not None and not self.windows.admits([*self.running, sequence])
-        if crowded or needed - sum(map(self.pool.is_held, hits)) + spare > self.pool.free:
+        windows_full = self.windows is not None and not self.windows.admits([*self.running, sequence])
+        if windows_full or needed - sum(map(self.pool.is_held, hits)) + spare > self.pool.free:
             self._short_of_pages = True
             return None
         for page in hits:

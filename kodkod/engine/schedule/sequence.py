@@ -35,7 +35,7 @@ class Sequence:
         self.firm: int | None = None  # in a draft model: the tokens after so many are guesses, and cheap to take back
         self.window_pages = array("i")  # see `WindowPages`
         self.window_start = 0  # the first of them that is held
-        self.slots: dict[int, int] = {}  # see `StateSlots`
+        self.slots: dict[int, int] = {}  # of recurrent state, by position. See `StateSlots`
         self.branch = 0  # the pages that it had in common with an earlier prompt
         self.passed: bytes | None = None  # the key of the last snapshot that it left in passing
         self.negative: Negative | None = None  # under guidance
@@ -50,11 +50,11 @@ class Sequence:
 
     @property
     def crossed(self) -> bool:
-        """Whether its length calls for the other LongRoPE factors."""
+        """Whether the sequence's length calls for the other LongRoPE factors."""
         return self.short != ((self.firm or len(self.tokens)) <= self.short_length)
 
     def cross(self) -> None:
-        """Take the other factors, whose pages have other keys. It must hold no pages."""
+        """Switch to the other LongRoPE factors, whose pages have other keys. The sequence must hold no pages."""
         assert not self.pages
         self.short, self._keys, self.passed = not self.short, [], None
 
@@ -64,7 +64,7 @@ class Sequence:
 
     @property
     def generating(self) -> bool:
-        """Whether its next span is the decode of a token that it generated."""
+        """Whether the sequence's next span is the decode of a token that it generated."""
         return self.backlog == 1 and self.computed >= len(self.request.prompt)
 
     @property
@@ -74,7 +74,7 @@ class Sequence:
 
     @property
     def reusable_pages(self) -> int:
-        """The most that a prefix hit may supply. A position that needs logits must go through the model."""
+        """The most pages that a prefix hit may supply. A position that needs logits must go through the model."""
         return (self.scored if self.unscored else len(self.tokens) - 1) // PAGE_SIZE
 
     @property
@@ -86,7 +86,7 @@ class Sequence:
 
     @property
     def reach(self) -> int:
-        """The positions that it may have computed after its next span, without a draft."""
+        """The positions that the sequence may have computed after its next span, without a draft."""
         end, negative = self.computed + self.backlog, self.negative
         if negative is None or negative.computed - len(negative.request.prompt) == end - len(self.request.prompt):
             return end
@@ -125,12 +125,12 @@ class Negative(Sequence):
 
     @property
     def backlog(self) -> int:
-        """It runs ahead only on a token that the lead is sampling."""
+        """A negative sequence runs ahead only on a token that the lead is sampling."""
         sampling = self._lead.computed == len(self._lead.tokens)
         return super().backlog if sampling or self.computed < len(self.tokens) else 0
 
     def follow(self) -> None:
-        """The lead has one token more, or has had some taken back."""
+        """Catch up with the lead, which has one token more, or has had some taken back."""
         if self._lead.generated > self.generated:
             self.tokens.append(self._lead.tokens[-1])
         else:

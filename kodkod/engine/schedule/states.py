@@ -9,7 +9,7 @@ EMPTY = 0
 
 
 class StateSlots:
-    """`Sequence.slots` has the slot of the state after so many positions: one, and more while a step is unsettled.
+    """Hands out state slots. `Sequence.slots` has them by position: one, and more while a step is unsettled.
 
     A state is updated in place, except at the end of a page. There it stays behind as a *snapshot*, under that page's
     key, and the next token writes to another slot. So nothing is ever copied.
@@ -30,7 +30,7 @@ class StateSlots:
         return self.pool.free + _in_place(sequence)
 
     def wanted(self, sequences: list[Sequence]) -> int:
-        """The free slots that their next spans need."""
+        """The free slots that these sequences' next spans need."""
         return sum(not _in_place(sequence) for sequence in sequences)
 
     def launch(self, sequence: Sequence, ends: range) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ class StateSlots:
         return source, *(slots[end] for end in ends)
 
     def settle(self, sequence: Sequence, filled: range, end: int) -> None:
-        """The pages `filled` are full, and so is every position before `end`."""
+        """Publish the snapshots of the pages `filled`, and release the states before position `end`."""
         for position in [position for position in sequence.slots if position <= filled.start * PAGE_SIZE < end]:
             self.pool.release(sequence.slots.pop(position))  # first, so that it can be demoted
         for position in sorted(sequence.slots):
@@ -70,7 +70,7 @@ class StateSlots:
             sequence.slots[count * PAGE_SIZE] = self.pool.share_key(sequence.key(count - 1))
 
     def _marks(self, sequence: Sequence) -> tuple[int, ...]:
-        """Where it leaves another prompt, as after a shared system prompt; and where its next turn or a retry would."""
+        """The positions worth a snapshot: where the prompt leaves an earlier one, and where a next turn or retry would."""
         return sequence.branch * PAGE_SIZE, (len(sequence.request.prompt) - 1) // PAGE_SIZE * PAGE_SIZE
 
     def _publish(self, sequence: Sequence, position: int) -> None:

@@ -6,7 +6,7 @@ from kodkod.protocol.types import PAGE_SIZE, pages_for
 
 
 class WindowPages:
-    """`Sequence.window_pages` has the dummy page for those left behind, which stay in the index until evicted."""
+    """Hands out window pages. One that is left behind becomes the dummy page, but stays in the index until evicted."""
 
     def __init__(self, window: int, total: int, chunk_size: int) -> None:
         self.pool, self._window = PagePool(total), window
@@ -14,7 +14,7 @@ class WindowPages:
         assert total > self._room
 
     def admits(self, sequences: list[Sequence]) -> bool:
-        """Whether they could all generate, and leave pages for a chunk of a prompt."""
+        """Whether these sequences could all generate, and leave pages for a chunk of a prompt."""
         reach = window_reach(self._window)
         return sum(min(pages_for(len(each.tokens)) + 1, reach) for each in sequences) <= self._room
 
@@ -26,7 +26,7 @@ class WindowPages:
         return min(end, len(pages) * PAGE_SIZE)
 
     def settle(self, sequence: Sequence, filled: range, end: int) -> None:
-        """The pages `filled` are full, and so is every position before `end`."""
+        """Publish the pages `filled`, and release those that the window has left behind at position `end`."""
         for index in filled:
             self.pool.publish(sequence.window_pages[index], sequence.key(index))
         while sequence.window_start < self._first_seen(end) - BEHIND_WINDOW:
@@ -35,7 +35,7 @@ class WindowPages:
             sequence.window_start += 1
 
     def holds(self, sequence: Sequence, computed: int) -> bool:
-        """Whether the sequence's own pages are enough to go on from there."""
+        """Whether the sequence's own pages are enough to go on from position `computed`."""
         return sequence.window_start <= self._first_seen(computed)
 
     def keep(self, sequence: Sequence, computed: int) -> None:

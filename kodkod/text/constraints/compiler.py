@@ -69,7 +69,7 @@ class Spellings:
 
 
 class Compiler:
-    """`spell` gives tokens whose bytes are a text. Threads may share one."""
+    """Compiles constraints for one vocabulary. `spell` gives tokens whose bytes are a text. Threads may share one."""
 
     def __init__(self, spellings: Spellings, spell: Callable[[bytes], list[int]]) -> None:
         try:
@@ -80,7 +80,7 @@ class Compiler:
         self._backend = LLTokenizer(TokenizerWrapper(_Speller(spellings, spell)))
 
     def compile(self, constraint: Constraint) -> tuple[str, LLMatcher]:
-        """Its translation, and a matcher at its start. Only a trial bounds the time and the memory that this takes."""
+        """The constraint's translation, and a matcher at its start. Only `trial.py` bounds the time and the memory."""
         check_length(constraint)
         with ThreadPoolExecutor(1) as thread:
             with _STACK_SIZE_LOCK:
@@ -155,7 +155,7 @@ def check_length(constraint: Constraint) -> None:
 
 
 def stack_size(constraint: Constraint) -> int:
-    """Bytes that are deep enough for any source of this length."""
+    """The bytes of a stack that is deep enough for any source of this length."""
     return (8 + len(constraint.source) * _STACK_PER_CHARACTER // limits.MB) * limits.MB
 
 
@@ -165,7 +165,7 @@ def is_forced(translation: str) -> bool:
 
 
 def forcing_fault(matcher: LLMatcher) -> str:
-    """llguidance works out all text that has no alternative at once, and a short regex can ask for gigabytes."""
+    """Why the forced text is too long, if it is. llguidance builds all of it, and a regex can ask for gigabytes."""
     if matcher.is_stopped() or len(matcher.compute_ff_bytes()) <= limits.FORCED_TEXT:
         return ""
     return f"it leaves no choice for over {limits.FORCED_TEXT:,} bytes on end. Lower its counts"
@@ -183,7 +183,7 @@ def summary(fault: str) -> str:
 
 
 def _is_finite(lark: str) -> bool:
-    """Whether nothing but its strings holds a sign that could make a lexeme of any length."""
+    """Whether nothing but the grammar's strings holds a sign that could make a lexeme of any length."""
     return not re.search("[+*{~%]", _LARK_PARTS.sub(lambda part: "" if part[0][0] == '"' else part[0], lark))
 
 

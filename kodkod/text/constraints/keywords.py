@@ -115,7 +115,7 @@ def _asserts_nothing(keyword: str, schema: Schema) -> bool:
 
 
 def _allows_all(schema: object, kind: str | None = None) -> bool:
-    """Whether it allows every value, or every one of that type."""
+    """Whether a schema allows every value, or every one of that type."""
     if not isinstance(schema, dict):
         return schema is True
     idle = {"type": kind, "minLength": 0}
@@ -123,7 +123,7 @@ def _allows_all(schema: object, kind: str | None = None) -> bool:
 
 
 def _rewrite_names(schema: Schema, names: Schema) -> None:
-    """A record whose keys are listed, or match a pattern, as an object with just those properties."""
+    """Rewrite a record whose keys are listed, or match a pattern, as an object with just those properties."""
     keywords = {key: value for key, value in names.items() if not _asserts_nothing(key, names)}
     if keywords.pop("type", "string") != "string" or schema.get("properties") or schema.get("patternProperties"):
         return
@@ -142,5 +142,5 @@ def _rewrite_names(schema: Schema, names: Schema) -> None:
 
 
 def _is_beyond_regular(pattern: object) -> bool:
-    """Whether it looks around, or refers back."""
+    """Whether a regex looks around, or refers back."""
     return isinstance(pattern, str) and any(found[1] for found in _REGEX_PARTS.finditer(pattern))

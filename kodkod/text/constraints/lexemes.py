@@ -95,7 +95,7 @@ def _consequences(node: Node, rules: Rules) -> Iterator[tuple[Place, Place]]:
 
 @lru_cache(maxsize=1024)
 def _first_bytes(ranges: tuple[tuple[int, int], ...]) -> int:
-    """A bit for each. The lexer decides on a character's first byte whether a lexeme goes on."""
+    """A bit for each first byte of these characters, on which the lexer decides whether a lexeme goes on."""
     bits = 0
     for low, high in ranges:
         for start, end in _LEAD_BYTES:
@@ -106,8 +106,8 @@ def _first_bytes(ranges: tuple[tuple[int, int], ...]) -> int:
 
 
 class _Automaton:
-    """Glushkov's: a position for each character class. A rule is copied to where it is used, unless it is `shared`;
-    then it may return to any of those places. Counts are ignored."""
+    """A Glushkov automaton: a position for each character class. A rule is copied to where it is used, unless it is
+    `shared`; then it may return to any of those places. Counts are ignored."""
 
     def __init__(self, rules: Rules, shared: set[str]) -> None:
         self._rules, self._work = rules, _MOST_WORK

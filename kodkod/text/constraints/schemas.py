@@ -12,7 +12,7 @@ _MOST_COMPARED = 10**6  # many oneOfs can refer to one large definition
 
 
 def prepared(schema: Any) -> str:
-    """Raises `ValueError` for a fault that shows before llguidance compiles the result."""
+    """The schema as JSON for llguidance. Raises `ValueError` for a fault that shows before that compiles it."""
     if schema is True:
         schema = {}
     if not isinstance(schema, dict):

@@ -36,7 +36,7 @@ class Breakers:
         return [self._contains[token] or (bool(rests) and spell(token).startswith(rests)) for token in candidates]
 
     def _rests(self, beginning: bytes) -> Iterator[bytes]:
-        """Of the strings that begin so."""
+        """What follows `beginning` in each string that starts with it."""
         at = bisect_right(self._texts, beginning)
         while at < len(self._texts) and self._texts[at].startswith(beginning):
             yield self._texts[at][len(beginning) :]

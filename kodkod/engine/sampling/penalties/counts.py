@@ -9,7 +9,7 @@ from kodkod.engine.schedule.sequence import Sequence
 
 
 class TokenCounts:
-    """A row for each seat, in the encoding that the penalties in `filters` read.
+    """A row of counts for each batch slot, in the encoding that the penalties in `filters` read.
 
     A row is a function of its sequence's tokens. It is rebuilt when the epoch changes, and otherwise only the new
     tokens are added, so a step costs the same at any length.
@@ -18,7 +18,7 @@ class TokenCounts:
     def __init__(self, batch_slots: int, vocab_size: int, device: torch.device) -> None:
         self._table = torch.zeros(batch_slots, vocab_size, dtype=torch.int32, device=device)
         self._two = torch.full((), 2, dtype=torch.int32, device=device)
-        self._marks: dict[int, tuple[int, int]] = {}  # seat: (epoch, tokens counted)
+        self._marks: dict[int, tuple[int, int]] = {}  # batch slot: (epoch, tokens counted)
 
     def update(self, sequences: list[Sequence]) -> None:
         width = self._table.shape[1]
@@ -39,5 +39,5 @@ class TokenCounts:
             self._table.view(-1).index_add_(0, index, self._two.expand(len(cells)))
 
     def rows(self, batch_slots: Tensor) -> Tensor:
-        """int32 [rows, vocab_size] for `batch_slots`, int64 [rows]."""
+        """The counts, int32 [rows, vocab_size], of `batch_slots`, int64 [rows]."""
         return self._table.index_select(0, batch_slots)

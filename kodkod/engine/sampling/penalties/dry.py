@@ -1,6 +1,6 @@
 """DRY: a penalty on each token that would extend a repetition, growing with the repetition's length.
 
-It is found on the host. `latest` is the context, newest first, and `runs[i]` is the number of tokens for which
+The host computes it. `latest` is the context, newest first, and `runs[i]` is the number of tokens for which
 `latest[i + 1:]` agrees with `latest`: the length of the repetition that the token `latest[i]` would extend.
 """
 
@@ -19,7 +19,7 @@ _LOG_HARSHEST = math.log(1e9)
 
 
 class Dry:
-    """Follows a list of at most `limit` tokens that only grows. A step is a few array passes over the range."""
+    """DRY for one growing list of at most `limit` tokens. A step is a few array passes over the range."""
 
     def __init__(self, sampling: Sampling, limit: int, vocab_size: int, tokenizer: Tokenizer) -> None:
         self._range = min(sampling.dry_range or limit, limit)
@@ -66,7 +66,7 @@ class Dry:
 
 
 def _runs(latest: NDArray[np.int64]) -> NDArray[np.int32]:
-    """`runs` from nothing, in linear time: the Z algorithm, visiting only the places that hold the newest token."""
+    """Compute `runs` anew, in linear time: the Z algorithm, visiting only the places that hold the newest token."""
     starts = (np.flatnonzero(latest[1:] == latest[0]) + 1).tolist()
     tokens, size = latest.tolist(), len(latest)
     found: dict[int, int] = {}

@@ -41,7 +41,7 @@ def weigh(rows: list[tuple[PenaltyWindow, Sequence]], vocab_size: int, device: t
 def penalize(
     scores: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor, strongest: Tensor, summed: Tensor
 ) -> Tensor:
-    """`scores` must be finite. The last two arguments come from `weigh`."""
+    """Apply the three penalties to finite `scores`. The last two arguments come from `weigh`."""
     strongest, summed = strongest[:, : scores.shape[1]], summed[:, : scores.shape[1]]
     scores = scores.lerp(torch.where(scores < 0, scores * repetition, scores / repetition), strongest)
     scores.addcmul_(summed, frequency, value=-1)

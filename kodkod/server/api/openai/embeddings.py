@@ -7,7 +7,7 @@ import numpy as np
 from fastapi import Request, Response
 from pydantic import AliasChoices, BaseModel, Field, PlainValidator
 
-from kodkod.embeddings.client import Embedded
+from kodkod.embeddings.messages import Embedded
 from kodkod.errors import KodkodError
 from kodkod.protocol import limits
 from kodkod.server.api.openai.shapes import Embeddings
