@@ -38,7 +38,7 @@ class Encoder:
         self.dimensions: int = self._vectors(["a"]).shape[1]
 
     def embed(self, texts: Sequence[str]) -> Iterator[Embedded | None]:
-        """Yields None after each turn, and at last the vectors. A text's is the mean of its windows', by their tokens."""
+        """Yields None after each turn, and then the vectors. A text's is the mean of its windows', by their tokens."""
         sums = np.zeros((len(texts), self.dimensions))
         norms, weights, tokens = np.zeros(len(texts)), np.zeros(len(texts)), 0
         for number, turn in enumerate(self._turns(texts)):

@@ -15,7 +15,7 @@ from kodkod.engine.devices.copies import upload
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
 from kodkod.engine.draft.drafter import Drafter
 from kodkod.engine.draft.model import DraftModel
-from kodkod.engine.draft.ngram import Lookup
+from kodkod.engine.draft.ngram import NgramLookup
 from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.draft.verify import DraftedSpan, select, verify
 from kodkod.engine.layers.model import Transformer
@@ -105,7 +105,7 @@ class Engine:
                 runner.rehearse()
         if options.draft is not None:
             assert (draft is None) == (options.draft.folder is None)
-            proposer: Proposer = Lookup(options.draft.match_min)
+            proposer: Proposer = NgramLookup(options.draft.match_min)
             if draft is not None and draft_runner is not None:
                 most = max(_CPU_DRAFT_CHUNK, batch_slots) if _on_cpu_kernels(draft) else options.chunk_size
                 own = _scheduler_for(
@@ -240,22 +240,22 @@ class Engine:
 
     def _verify(self, plan: StepPlan, logits: Tensor) -> None:
         """Finish a step that has drafts. Nothing of it stays in flight, as the next depends on what is accepted."""
-        trials, others, rows = [], [], list[int]()
+        drafts, others, rows = [], [], list[int]()
         starts = list(itertools.accumulate((span.sampled_rows for span in plan.spans), initial=0))
         for span, start in zip(plan.spans, starts, strict=False):
             if not span.drafted:
                 others.append(span)
                 rows += [start] * span.samples
             elif (sequence := self._scheduler.owner(span)) is not None:
-                trials.append(DraftedSpan(span, sequence, start))
+                drafts.append(DraftedSpan(span, sequence, start))
         if others:
             rest, rows = StepPlan(others, 0), [*rows, *range(starts[-1], len(logits))]
             self._in_flight = rest, self._sample(rest, select(logits, rows) if rows else logits[:0])
             self._digest()
-        verify(trials, logits, self._sampler, self._take_drafted, ahead=self._overlap)
+        verify(drafts, logits, self._sampler, self._take_drafted, ahead=self._overlap)
 
-    def _take_drafted(self, trial: DraftedSpan, rows: SampledRows, row: int) -> bool:
-        sequence, span, guess = trial.sequence, trial.span, trial.guess
+    def _take_drafted(self, draft: DraftedSpan, rows: SampledRows, row: int) -> bool:
+        sequence, span, guess = draft.sequence, draft.span, draft.guess
         reply = self._replies[sequence.request.id]
         assert self._drafter is not None
         try:
@@ -264,11 +264,11 @@ class Engine:
             self._end(_failure(sequence.request.id, error))
             return False
         if kept and rows.tokens[row] == guess:
-            trial.accepted += 1
+            draft.accepted += 1
             if reply.finished is None:
                 return True
-        reply.count_draft(span.drafted, trial.accepted)
-        self._drafter.proposer.learn(sequence, span.drafted, trial.accepted)
+        reply.count_draft(span.drafted, draft.accepted)
+        self._drafter.proposer.learn(sequence, span.drafted, draft.accepted)
         self._scheduler.settle(span)
         self._conclude(reply, span, kept)
         return False

@@ -167,7 +167,7 @@ class Child(ABC):
         return cause
 
     async def _exit_status(self) -> int:
-        """Wait a while for the worker's exit. One stuck in a driver outlasts SIGKILL, and its requests must not wait."""
+        """Wait a while for the exit. A process stuck in a driver outlasts SIGKILL, and its requests must not wait."""
         for _ in range(2):
             with contextlib.suppress(TimeoutError):
                 return await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)

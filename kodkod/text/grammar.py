@@ -48,7 +48,7 @@ class Grammars:
         self._find = lru_cache(_KEPT)(self._compile)
 
     def matcher(self, constraints: Iterable[Constraint]) -> Matcher:
-        """A new reply's matcher, or `KodkodError` if a constraint allows no start. It may take seconds: use a thread."""
+        """A new reply's matcher, or `KodkodError` if no reply can start. It may take seconds, so use a thread."""
         groups: dict[bool, list[_Compiled]] = {}
         for constraint in constraints:
             groups.setdefault(constraint.instead, []).append(self._find(constraint))

@@ -105,9 +105,9 @@ def test_packed_weights_run_on_the_cpu_kernels(model, name, format):
 @pytest.mark.parametrize("name", each("gemma2", "qwen3.5-moe"))
 def test_chunks_prefix_reuse_preemption_and_rewinds_change_nothing(model, name, monkeypatch):
     folder, twin = model(name)
-    engine, preempted, unseat = start(folder, overlap=True, max_batch_size=2, max_seq_len=1024), [], Scheduler._unseat
+    engine, preempted, vacate = start(folder, overlap=True, max_batch_size=2, max_seq_len=1024), [], Scheduler._vacate
     assert bool(engine.info.pools.window) == (name in ("gemma2", "gemma3", "gemma3-vision", "phi3", "mixtral"))
-    monkeypatch.setattr(Scheduler, "_unseat", lambda self, each: (preempted.append(each), unseat(self, each)))
+    monkeypatch.setattr(Scheduler, "_vacate", lambda self, each: (preempted.append(each), vacate(self, each)))
     requests = [request(0, TOKENS[:500], 90), request(1, TOKENS[150:590], 90)]
     replies = run(engine, *requests)
     assert len(preempted) > len(requests)

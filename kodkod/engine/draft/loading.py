@@ -27,12 +27,12 @@ class DraftLoader:
     def fit(self, planner: Planner) -> Placement:
         if planner.options.draft is None or planner.options.draft.folder is None:
             return require_fit(planner)
-        room = plan_draft(planner, _find_devices, free_bytes)
+        plan = plan_draft(planner, _find_devices, free_bytes)
         try:
-            placement = require_fit(room.rest)
+            placement = require_fit(plan.rest)
         except KodkodError as error:
-            raise KodkodError(f"{error} {room.note} {room.advice}") from error
-        self.model = load_checkpoint(room.checkpoint, room.options, self._progress)
+            raise KodkodError(f"{error} {plan.note} {plan.advice}") from error
+        self.model = load_checkpoint(plan.checkpoint, plan.options, self._progress)
         return placement
 
 

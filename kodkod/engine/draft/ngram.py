@@ -43,7 +43,7 @@ class Match:
                 self._search()
 
     def guesses(self, count: int) -> list[int]:
-        """The tokens after the match. A copy that reaches the context's end goes on into itself, as a repetition does."""
+        """The tokens after the match. A copy that reaches the context's end goes on into itself, like a repetition."""
         following = self._tokens[self._source : self._source + count] if self.run else []
         return list(itertools.islice(itertools.cycle(following), count))
 
@@ -56,7 +56,7 @@ class Match:
             wanted, end = wanted + 1, self._source
 
 
-class Lookup(Proposer):
+class NgramLookup(Proposer):
     def __init__(self, shortest: int) -> None:
         self._shortest = shortest
         self._acceptance = Acceptance(_prior)

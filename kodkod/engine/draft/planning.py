@@ -59,7 +59,7 @@ def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable
     # What gpu_split leaves unclaimed goes to the draft model first.
     spare = {d.name: max(free_bytes(d.name) - d.budget, 0) for d in planner.devices if d.claim and d.name in used}
 
-    def room(context: Context) -> DraftPlan:
+    def plan_for(context: Context) -> DraftPlan:
         length = min(context.max_seq_len, draft.architecture.positions)
         own = Context(length, min(context.cache_size, whole_pages(length) * options.batch_size()))
         placement = draft.place(own)
@@ -67,11 +67,11 @@ def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable
         return DraftPlan(checkpoint, sized, placement, _without(planner, placement, spare))
 
     def fits(context: Context) -> bool:
-        return (both := room(context)).placement.fits and both.rest.fits(context)
+        return (both := plan_for(context)).placement.fits and both.rest.fits(context)
 
     contexts = allowed_contexts(planner.options, choose(planner).placement.context)
     index = len(contexts) if fits(contexts[-1]) else bisect_left(contexts, True, key=lambda each: not fits(each))
-    if not (found := room(contexts[max(index - 1, 0)])).placement.fits:
+    if not (found := plan_for(contexts[max(index - 1, 0)])).placement.fits:
         budgets = ", ".join(f"{size_text(device.budget)} on {device.name}" for device in draft.devices)
         more = "raise draft_gpu_split" if options.gpu_split else "give it room elsewhere with draft_gpu_split"
         raise KodkodError(

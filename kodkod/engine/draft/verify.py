@@ -38,33 +38,33 @@ Take = Callable[[DraftedSpan, SampledRows, int], bool]
 """Gives a row's token to the reply, and says whether the draft goes on to its next position."""
 
 
-def verify(trials: list[DraftedSpan], logits: Tensor, sampler: Sampler, take: Take, *, ahead: bool) -> None:
+def verify(drafts: list[DraftedSpan], logits: Tensor, sampler: Sampler, take: Take, *, ahead: bool) -> None:
     """Sample each draft up to its first wrong guess. With `ahead`, one whose sampling does not depend on its latest
     tokens takes one round. That saves a GPU the syncs, where a CPU would only sample rows in vain."""
-    while trials:
-        widths = [1 + (_left(trial) if ahead else 0) for trial in trials]
-        cells = [(trial, step) for trial, width in zip(trials, widths, strict=True) for step in range(width)]
-        chosen = select(logits, [trial.first_row + trial.accepted + step for trial, step in cells])
-        tokens, states = sampler.sample(chosen, [trial.sequence for trial, _ in cells], [step for _, step in cells])
-        wanted = [count for trial in trials if (count := trial.sequence.request.logprobs) is not None]
+    while drafts:
+        widths = [1 + (_left(draft) if ahead else 0) for draft in drafts]
+        cells = [(draft, step) for draft, width in zip(drafts, widths, strict=True) for step in range(width)]
+        chosen = select(logits, [draft.first_row + draft.accepted + step for draft, step in cells])
+        tokens, states = sampler.sample(chosen, [draft.sequence for draft, _ in cells], [step for _, step in cells])
+        wanted = [count for draft in drafts if (count := draft.sequence.request.logprobs) is not None]
         rows = Readout(chosen, tokens, max(wanted, default=None), states).wait()
         going, start = [], 0
-        for trial, width in zip(trials, widths, strict=True):
+        for draft, width in zip(drafts, widths, strict=True):
             for row in range(start, start + width):
-                if not take(trial, rows, row):
+                if not take(draft, rows, row):
                     break
-                if row == start + width - 1 or trial.sequence.mask is not None:  # later rows were drawn without it
-                    going.append(trial)
+                if row == start + width - 1 or draft.sequence.mask is not None:  # later rows were drawn without it
+                    going.append(draft)
                     break
             start += width
-        trials = going
+        drafts = going
 
 
-def _left(trial: DraftedSpan) -> int:
+def _left(draft: DraftedSpan) -> int:
     """The positions after the next that can be sampled with it."""
-    if trial.sequence.mask is not None or has_memory(trial.sequence.request.sampling):
+    if draft.sequence.mask is not None or has_memory(draft.sequence.request.sampling):
         return 0
-    return trial.span.drafted - trial.accepted
+    return draft.span.drafted - draft.accepted
 
 
 def select(logits: Tensor, rows: list[int]) -> Tensor:

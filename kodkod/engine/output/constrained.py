@@ -29,7 +29,7 @@ class GuideState(NamedTuple):
 
 
 class Guide:
-    """Tracks one reply's phase and constraints. It works on bytes, so a tag may be one token, several, or part of one."""
+    """Tracks a reply's phase and constraints by its bytes, so a tag may be one token, several, or part of one."""
 
     def __init__(self, vocabulary: Vocabulary, matcher: Matcher | None, reasoning: Reasoning | None) -> None:
         self.place = GuideState(_Phase.ANSWER)

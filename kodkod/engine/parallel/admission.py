@@ -63,7 +63,7 @@ def read_secret(path: Path) -> bytes:
 
 
 def introduce(link: socket.socket, secret: bytes) -> None:
-    """Prove the secret to the server. Raises OSError if the server may yet take it, and `KodkodError` if it never will."""
+    """Prove a rank's secret. Raises OSError if the server may yet take it, and `KodkodError` if it never will."""
     link.settimeout(PROOF_SECONDS)
     if _receive(link, len(_MARK)) != _MARK:
         raise KodkodError("What answers there is no kodkod of this version. Give the server's tensor_parallel_address.")
@@ -94,8 +94,8 @@ class _Caller:
     answer: bytes = b""
 
 
-class Door:
-    """Admits the connections that prove the secret. It hears all callers at once, so that a silent one holds up nobody."""
+class Admission:
+    """Admits those that prove the secret. It hears all callers at once, so that a silent one holds up nobody."""
 
     def __init__(self, listener: socket.socket, secret: bytes) -> None:
         self._listener, self._secret = listener, secret

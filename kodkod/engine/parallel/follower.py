@@ -47,42 +47,42 @@ class _Voter(RankGroup):
         return _next(self._channel, messages.Vote).objection
 
 
-def follow(post: RankConfig, channel: Channel) -> NoReturn:
-    names = device_names(post.options)
+def follow(config: RankConfig, channel: Channel) -> NoReturn:
+    names = device_names(config.options)
     try:
-        _Follower(_load(post, channel, names), post).serve(channel)
+        _Follower(_load(config, channel, names), config).serve(channel)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise OutOfMemory(f"{names[post.index]} ran out of memory. {ADVICE}") from error
+            raise OutOfMemory(f"{names[config.index]} ran out of memory. {ADVICE}") from error
         raise
 
 
-def _load(post: RankConfig, channel: Channel, names: list[str]) -> LoadedModel:
-    checkpoint, name = Checkpoint(Path(post.folder)), names[post.index]
-    channel.send(messages.Present(name, model_fingerprint(checkpoint) if post.remote else ""))
+def _load(config: RankConfig, channel: Channel, names: list[str]) -> LoadedModel:
+    checkpoint, name = Checkpoint(Path(config.folder)), names[config.index]
+    channel.send(messages.Present(name, model_fingerprint(checkpoint) if config.remote else ""))
     invite = _next(channel, messages.Invite)
     # On rank 0's machine, whoever started rank 0 ends this process too.
-    channel.patience = max(LOADING_PATIENCE, invite.timeout) if post.remote else math.inf
+    channel.patience = max(LOADING_PATIENCE, invite.timeout) if config.remote else math.inf
     share_cores(len(names))
-    store = reach_store(post.leader, invite.store_port, invite.size)
+    store = reach_store(config.leader, invite.store_port, invite.size)
     group = ProcessGroup(invite.backend, invite.rank, invite.size, torch.device(name))
-    group.connect(store, post.host)
-    own = Rank(replace(post.options, kernels=cast(KernelChoice, invite.kernels)), post.index, group)
-    channel.send(own.room)
-    base = own.load(checkpoint, invite.rank, _next(channel, messages.Assign), _Voter(channel), None)
+    group.connect(store, config.host)
+    own = Rank(replace(config.options, kernels=cast(KernelChoice, invite.kernels)), config.index, group)
+    channel.send(own.offer)
+    loaded = own.load(checkpoint, invite.rank, _next(channel, messages.Assign), _Voter(channel), None)
     channel.send(messages.Loaded(own.kernels.describe()))
-    if post.remote:
+    if config.remote:
         channel.patience = 2 * invite.timeout  # the server is the first to notice that rank 0 has stalled
         print(f"kodkod: {name} is rank {invite.rank} of {invite.size}, and has loaded its share.", file=sys.stderr)
-    return base
+    return loaded
 
 
 class _Follower:
-    def __init__(self, base: LoadedModel, post: RankConfig) -> None:
-        self._base, self._post = base, post
-        self._model = base.model
+    def __init__(self, loaded: LoadedModel, config: RankConfig) -> None:
+        self._loaded, self._config = loaded, config
+        self._model = loaded.model
         self._runner: Runner | None = None
-        self._pinned = base.sites[0].kernels.device.type == "cuda"
+        self._pinned = loaded.sites[0].kernels.device.type == "cuda"
 
     def serve(self, channel: Channel) -> NoReturn:
         while True:
@@ -100,7 +100,7 @@ class _Follower:
                     with torch.inference_mode():
                         self._runner.rehearse()
                 case messages.Measure():
-                    channel.send(messages.Spare(*self._base.spare_bytes()))
+                    channel.send(messages.Spare(*self._loaded.spare_bytes()))
                 case messages.AllocateCache() as sizes:
                     self._allocate(sizes)
                 case messages.Adapt() as order:
@@ -119,10 +119,10 @@ class _Follower:
 
     def _allocate(self, sizes: messages.AllocateCache) -> None:
         self._drop_runner()
-        self._model = self._base.model  # any adapters were those of the engine that was measured
+        self._model = self._loaded.model  # any adapters were those of the engine that was measured
         info = replace(self._model.info, max_seq_len=sizes.max_seq_len, cache_size=sizes.cache_size, pools=sizes.pools)
-        self._base = self._base.allocated(info)
-        self._model = self._base.model
+        self._loaded = self._loaded.allocated(info)
+        self._model = self._loaded.model
 
     def _adapt(self, order: messages.Adapt) -> None:
         try:
@@ -131,16 +131,16 @@ class _Follower:
             self._model.rank_group.vote(str(error))
             return
         try:
-            self._model = self._base.adapted(adapters)
+            self._model = self._loaded.adapted(adapters)
         except Exception:  # it has voted, so rank 0 knows, and the previous adapters stay
             return
         self._drop_runner()
-        self._base.warm_up(self._model)
+        self._loaded.warm_up(self._model)
 
     def _adapter(self, folder: str, scaling: float, digest: str) -> Adapter:
-        if self._post.lora_dir is None:
+        if self._config.lora_dir is None:
             return Adapter(Path(folder), scaling)
-        copy = Path(self._post.lora_dir) / Path(folder).name
+        copy = Path(self._config.lora_dir) / Path(folder).name
         if copy.name == ".." or not digest or adapter_digest(copy) != digest:
             raise KodkodError(f"{copy} is not a copy of the server's adapter. Copy it there, or give --lora-dir.")
         return Adapter(copy, scaling)

@@ -37,8 +37,8 @@ def join(address: str, options: LoadOptions, lora_dir: Path) -> NoReturn:
                 for index in (index for index in range(len(names)) if index not in ranks):
                     with socket.create_connection((leader, port), _CONNECT_SECONDS) as link:
                         introduce(link, secret)
-                        post = RankConfig.of(options, index, link.getsockname()[0], leader, lora_dir)
-                        ranks[index], obstacle = start_rank(post, link), None
+                        config = RankConfig.of(options, index, link.getsockname()[0], leader, lora_dir)
+                        ranks[index], obstacle = start_rank(config, link), None
             except OSError as error:
                 if obstacle != (obstacle := error.strerror or str(error)):
                     logger.info("Waiting until the server loads its model (%s)", obstacle)

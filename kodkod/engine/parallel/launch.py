@@ -46,10 +46,10 @@ class RankConfig:
         )
 
 
-def start_rank(post: RankConfig, link: socket.socket) -> subprocess.Popen[bytes]:
+def start_rank(config: RankConfig, link: socket.socket) -> subprocess.Popen[bytes]:
     """Start a rank in this process's group. It gets `link` to rank 0, and exits when that closes."""
     try:
         with link:
-            return spawn(_MODULE, json.dumps(asdict(post)), channel=link.fileno())
+            return spawn(_MODULE, json.dumps(asdict(config)), channel=link.fileno())
     except OSError as error:
         raise KodkodError(f"The process of a rank could not be started: {error}") from error

@@ -92,11 +92,11 @@ class Leader(RankGroup):
         Planner(checkpoint, options, [Device("", 1, Costs())] * ranks).check_division()
         backend_for([("", name) for name in self._names])
         own = Rank(options, 0, self._connect(self._gather(checkpoint)))
-        rooms = [own.room, *supervisor.hear(messages.RankBudget)]
-        if len({room.packed for room in rooms}) > 1:
+        offers = [own.offer, *supervisor.hear(messages.RankBudget)]
+        if len({offer.packed for offer in offers}) > 1:
             raise KodkodError("Only some of the ranks can run Triton's kernels. Set kernels to reference.")
         places = [self._names[0], *(member.place for member in supervisor.members)]
-        devices = list(map(device_of, places, rooms))
+        devices = list(map(device_of, places, offers))
         planner = Planner(checkpoint, options, devices, find_ram(options, devices))
         placement = fit(planner)
         context, demand = placement.context, demand_of(planner.architecture, options)
@@ -107,16 +107,18 @@ class Leader(RankGroup):
             cache_mode=options.cache_mode,
             chunk_size=options.chunk_size,
             max_batch_size=demand.batch_slots + demand.draft_rows,
-            self_check_rows=self_check_rows([room.direct_rows for room in rooms if room.self_check], options, context),
+            self_check_rows=self_check_rows(
+                [offer.direct_rows for offer in offers if offer.self_check], options, context
+            ),
             pools=demand.pools(context),
             rope=(options.rope_scale, planner.architecture.attentions[0].rope.alpha, options.rope_yarn),
         )
         supervisor.tell(task)
-        base = own.load(checkpoint, 0, task, self, progress)
-        backends = [own.kernels.describe(), *(loaded.backends for loaded in supervisor.hear(messages.Loaded))]
+        loaded = own.load(checkpoint, 0, task, self, progress)
+        backends = [own.kernels.describe(), *(each.backends for each in supervisor.hear(messages.Loaded))]
         for member in supervisor.members:
             member.channel.patience = options.tensor_parallel_timeout
-        return as_planned(base, planner, placement, backends)
+        return as_planned(loaded, planner, placement, backends)
 
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         remote = any(member.machine for member in self._supervisor.members)

@@ -25,9 +25,9 @@ from kodkod.protocol.types import LoadOptions, ModelInfo, RopeScaling
 from kodkod.system.progress import Progress
 
 
-def device_of(name: str, room: RankBudget) -> Device:
-    costs = Costs(name.startswith("cuda"), room.packed, room.fused, room.direct_rows, room.on_cpu_backend)
-    return Device.found(name, room.budget, costs, room.claim)
+def device_of(name: str, offer: RankBudget) -> Device:
+    costs = Costs(name.startswith("cuda"), offer.packed, offer.fused, offer.direct_rows, offer.on_cpu_backend)
+    return Device.found(name, offer.budget, costs, offer.claim)
 
 
 def share_cores(ranks: int) -> None:
@@ -42,7 +42,7 @@ class Rank:
         self._name = device_names(options)[index]
         self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
         costs, (budget, claim) = kernels.costs, own_budget(options, index)
-        self.room = RankBudget(
+        self.offer = RankBudget(
             budget=budget,
             claim=claim,
             packed=costs.packed,
@@ -63,18 +63,18 @@ class Rank:
         scale, alpha, yarn = task.rope
         architecture = architecture_of(checkpoint, RopeScaling(scale=scale, alpha=alpha, yarn=yarn))
         stored = StoredModel(checkpoint, architecture, Shard(rank, task.fractions))
-        site = DeviceSpan(device_of(self._name, self.room), range(stored.parts), self.kernels)
+        span = DeviceSpan(device_of(self._name, self.offer), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", task.pools)
         info = replace(info, short_length=architecture.short_length(context.max_seq_len))
-        with precompiling(stored, [site], mode, task.self_check_rows, progress, len(task.fractions)) as counted:
+        with precompiling(stored, [span], mode, task.self_check_rows, progress, len(task.fractions)) as counted:
             pages = first_pages(options, context)
-            (segment,) = load_segments(stored, [site], mode, context, task.pools, pages, counted, self._group)
+            (segment,) = load_segments(stored, [span], mode, context, task.pools, pages, counted, self._group)
             segment = replace(segment, capturable=segment.capturable and self._group.capturable)
-            base = LoadedModel(
-                Transformer(info, (segment,), rank_group), stored, options, (site,), context, task.self_check_rows
+            loaded = LoadedModel(
+                Transformer(info, (segment,), rank_group), stored, options, (span,), context, task.self_check_rows
             )
             rank_group.vote(None)
-            base.fit_cache(sample)
-            base.try_kernels(base.model)
-        return base
+            loaded.fit_cache(sample)
+            loaded.try_kernels(loaded.model)
+        return loaded

@@ -19,30 +19,30 @@ from kodkod.version import __version__
 _PEER_SECONDS = 1.0
 
 
-def _leave(post: RankConfig, cause: str, status: int) -> NoReturn:
+def _leave(config: RankConfig, cause: str, status: int) -> NoReturn:
     """Exit without running destructors, which can hang on a broken CUDA context or process group."""
-    if post.remote:
+    if config.remote:
         tell(f"kodkod: {cause}")
     os._exit(status)
 
 
-def _ended(post: RankConfig, outcome: messages.End | Exception) -> NoReturn:
+def _ended(config: RankConfig, outcome: messages.End | Exception) -> NoReturn:
     if isinstance(outcome, messages.End):
-        _leave(post, f"The server ended the group: {outcome.cause}", 0)
-    _leave(post, "The server has stalled." if isinstance(outcome, Silence) else "The server is gone.", 0)
+        _leave(config, f"The server ended the group: {outcome.cause}", 0)
+    _leave(config, "The server has stalled." if isinstance(outcome, Silence) else "The server is gone.", 0)
 
 
 def main() -> NoReturn:
     link = socket.socket(fileno=inherited_channel())
-    post = RankConfig(**json.loads(sys.argv[2]))
-    channel = Channel(link, lambda _: None, lambda outcome: _ended(post, outcome))
+    config = RankConfig(**json.loads(sys.argv[2]))
+    channel = Channel(link, lambda _: None, lambda outcome: _ended(config, outcome))
     channel.send(messages.Hello(__version__))
     channel.start()
     forward_log(lambda _, text: channel.send(messages.RankLog(text[-10_000:])), logging.WARNING)
     try:
         from kodkod.engine.parallel.follower import follow  # takes seconds, in which rank 0 may already be gone
 
-        follow(post, channel)
+        follow(config, channel)
     except KodkodError as error:
         last = messages.End(str(error), isinstance(error, OutOfMemory))
     except Exception as error:
@@ -50,7 +50,7 @@ def main() -> NoReturn:
         logging.getLogger(__name__).exception("An unexpected error")
         last = messages.End(f"{type(error).__name__}: {error}"[:10_000])
     channel.send(last)
-    _leave(post, last.cause, 1)
+    _leave(config, last.cause, 1)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from kodkod.engine.parallel.admission import Door, server_secret
+from kodkod.engine.parallel.admission import Admission, server_secret
 from kodkod.engine.parallel.channel import TICK, Channel, Silence, read_message
 from kodkod.engine.parallel.launch import RankConfig, start_rank
 from kodkod.engine.parallel.messages import End, Hello, RankMessage
@@ -65,12 +65,12 @@ class RankSupervisor:
     def ended(self) -> bool:
         return self._cause is not None
 
-    def start(self, post: RankConfig) -> None:
+    def start(self, config: RankConfig) -> None:
         """Start a rank on this machine, over a socket pair that nobody else can reach."""
         with self._ending:
             self.check()
             ours, theirs = socket.socketpair()
-            self._add(ours, "", start_rank(post, theirs))
+            self._add(ours, "", start_rank(config, theirs))
         self._check_version(self.members[-1], self._next(self.members[-1], Hello))
 
     def admit(self, listener: socket.socket, count: int, secret_file: Path) -> None:
@@ -78,7 +78,7 @@ class RankSupervisor:
         address, deadline = "{}:{}".format(*listener.getsockname()), time.monotonic() + JOIN_SECONDS
         advice = f"Copy {secret_file.absolute()} to each other machine, and there run: kodkod join {address} MODEL"
         wanted = len(self.members) + count
-        with contextlib.closing(Door(listener, server_secret(secret_file))) as door:
+        with contextlib.closing(Admission(listener, server_secret(secret_file))) as admission:
             logger.info("Waiting for %d more rank(s). %s", count, advice)
             while len(self.members) < wanted:
                 self.check()
@@ -87,7 +87,7 @@ class RankSupervisor:
                         f"Only {count - wanted + len(self.members)} of {count} remote ranks joined in "
                         f"{JOIN_SECONDS:g} s. {advice}. Or lower tensor_parallel_remote_ranks."
                     )
-                if (caller := door.poll()) is not None and (hello := _greeting(*caller)) is not None:
+                if (caller := admission.poll()) is not None and (hello := _greeting(*caller)) is not None:
                     self._add(*caller, None)
                     self._check_version(self.members[-1], hello)
 

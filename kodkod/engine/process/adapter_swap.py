@@ -27,32 +27,32 @@ logger = logging.getLogger(__name__)
 class AdapterSwapper:
     """Holds the current `engine`. Keep no reference to that across `set_adapters`, which needs its memory."""
 
-    def __init__(self, base: LoadedModel, tokenizer: Tokenizer, draft: Transformer | None = None) -> None:
+    def __init__(self, loaded: LoadedModel, tokenizer: Tokenizer, draft: Transformer | None = None) -> None:
         self._tokenizer, self._draft = tokenizer, draft
-        start_engine = partial(Engine, tokenizer=tokenizer, options=base.options, draft=draft)
-        with base.explaining_memory("the model was"):
-            self._base = base = base.sized(start_engine)
-            self._model = base.ready()
+        start_engine = partial(Engine, tokenizer=tokenizer, options=loaded.options, draft=draft)
+        with loaded.explaining_memory("the model was"):
+            self._loaded = loaded = loaded.sized(start_engine)
+            self._model = loaded.ready()
             self.engine = start_engine(self._model)
-        self.info = with_draft(base.model.info, base.options, draft)
-        self.on_cpu = base.options.cpu_moe_offload_layers > 0 or any(
-            segment.device.type == "cpu" for segment in base.model.segments
+        self.info = with_draft(loaded.model.info, loaded.options, draft)
+        self.on_cpu = loaded.options.cpu_moe_offload_layers > 0 or any(
+            segment.device.type == "cpu" for segment in loaded.model.segments
         )
 
     def set_adapters(self, adapters: tuple[Adapter, ...]) -> Adapted:
         """Start a new engine with these adapters, since graphs and cached prefixes belong to the ones that made them.
         Raises only if the previous adapters cannot be restored."""
         try:
-            model = self._base.adapted(adapters)
+            model = self._loaded.adapted(adapters)
         except Exception as error:
             return Adapted(_explain(error), restarted=False)
         self._synchronize()  # a step may still be running in the graphs that are about to be freed
         del self.engine
         gc.collect()
         try:
-            self._base.warm_up(model)
-            with self._base.explaining_memory():
-                self.engine = Engine(model, self._tokenizer, self._base.options, draft=self._draft)
+            self._loaded.warm_up(model)
+            with self._loaded.explaining_memory():
+                self.engine = Engine(model, self._tokenizer, self._loaded.options, draft=self._draft)
         except Exception as error:
             if model.rank_group.shared:  # the other ranks have dropped the previous adapters
                 raise
@@ -63,7 +63,7 @@ class AdapterSwapper:
         del model
         gc.collect()
         self._synchronize()
-        self.engine = Engine(self._model, self._tokenizer, self._base.options, draft=self._draft)
+        self.engine = Engine(self._model, self._tokenizer, self._loaded.options, draft=self._draft)
         return Adapted(refusal, restarted=True)
 
     def _synchronize(self) -> None:

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.layers.model import Segment
-from kodkod.engine.runner.graphs import Tape, Work
+from kodkod.engine.runner.graphs import Tape
 from kodkod.kernels.cpu.jit.recording import Recording
 from kodkod.kernels.ops.costs import STREAMED_ROWS
+from kodkod.kernels.ops.graph_break import Work
 
 _KEPT_BYTES = 4 << 20
 
 
-class Replays:
+class CpuGraphs:
     """Records a segment's decode step for each batch size, and replays it. None is padded: on a CPU every row costs.
 
     The kernels' stages become one program, but for any torch operations between them, such as an adapter's. Those keep

@@ -12,14 +12,15 @@ from kodkod.engine.batch import Batch, StepShape
 from kodkod.engine.devices.copies import copy_into, moved
 from kodkod.engine.devices.oom import is_out_of_memory
 from kodkod.engine.layers.model import Segment, Transformer
-from kodkod.engine.runner.graphs import CaptureError, Recorder, Work, recorder_for
+from kodkod.engine.runner.graphs import CaptureError, Recorder, recorder_for
 from kodkod.engine.runner.inputs import InputLayout
 from kodkod.engine.runner.rehearsal import largest_step
 from kodkod.engine.schedule.plan import StepPlan, bucket_sizes
 from kodkod.engine.sharding.ranks import RankGroup
+from kodkod.kernels.ops.graph_break import Work
 
 if TYPE_CHECKING:
-    from kodkod.engine.runner.cpu_graphs import Replays
+    from kodkod.engine.runner.cpu_graphs import CpuGraphs
 
 logger = logging.getLogger(__name__)
 
@@ -86,12 +87,12 @@ class Runner:
         self._pinned = any(device.type == "cuda" for device in self._buffers)
         self._graphs: dict[int, _Graphs] = {}  # by segment
         self._buckets: list[int] = []
-        self._replays: dict[int, Replays] = {}
+        self._cpu_graphs: dict[int, CpuGraphs] = {}
         for index, segment in enumerate(self._segments):
             if segment.on_cpu_backend and graphs is not False:
                 from kodkod.engine.runner import cpu_graphs  # only now, as it imports numba
 
-                self._replays[index] = cpu_graphs.Replays(segment, batch_slots)
+                self._cpu_graphs[index] = cpu_graphs.CpuGraphs(segment, batch_slots)
         wanted = [
             index
             for index, segment in enumerate(self._segments)
@@ -124,9 +125,9 @@ class Runner:
         for index, segment in enumerate(self._segments):
             if replayed and index in self._graphs:
                 hidden = self._graphs[index].replay(shape.decodes, hidden)
-            elif index in self._replays and shape == StepShape.bucket(shape.decodes):
+            elif index in self._cpu_graphs and shape == StepShape.bucket(shape.decodes):
                 batch = partial(self._layout.batch, self._buffers[segment.device], shape)
-                hidden = self._replays[index].run(shape.decodes, hidden, batch)
+                hidden = self._cpu_graphs[index].run(shape.decodes, hidden, batch)
             else:
                 hidden = self._run_eagerly(segment, hidden, shape)
         assert hidden is not None

@@ -33,12 +33,12 @@ class SamplingParams:
         self.window = stage(window.penalize, {at: _penalties(rows[at]) for at in self.windowed}, len(rows), device)
         self.counted = [each for at, each in penalized.items() if at not in self.windowed]
         whole = [NEUTRAL if at in self.windowed else row for at, row in enumerate(rows)]
-        self.penalties = [each for penalty in PENALTIES if (each := penalty.stage(whole, known, device))]
+        self.penalties = list(filter(None, (penalty.stage(whole, known, device) for penalty in PENALTIES)))
 
         noise = [[float(not _is_greedy(row))] for row in rows]
         self.noise = None if all(map(_is_greedy, rows)) else upload(noise, torch.float32, device)
         drawn = [NEUTRAL if _is_greedy(row) else row for row in rows]
-        self.stages = [each for sampler in SAMPLERS if (each := sampler.stage(drawn, known, device))]
+        self.stages = list(filter(None, (sampler.stage(drawn, known, device) for sampler in SAMPLERS)))
         self.xtc = {at: each for at, each in present.items() if drawn[at].xtc_probability}
         self.steered = {at: each for at, each in present.items() if _is_steered(drawn[at])}
         self.skew = SKEW.stage(drawn, known, device)

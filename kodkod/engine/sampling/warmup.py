@@ -34,11 +34,11 @@ def warm_up(batch_slots: int, vocab_size: int, known: int, device: torch.device,
     sampler = Sampler(batch_slots, vocab_size, known, device, tokenizer)
     for epoch, batch in enumerate(batches):
         logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(len(batch), 1)[:, :known]
-        tokens, states = sampler.sample(logits, [_seated(*each, epoch, known) for each in enumerate(batch)])
+        tokens, states = sampler.sample(logits, [_running(*each, epoch, known) for each in enumerate(batch)])
         Readout(logits, torch.cat([tokens[:1], tokens[1:]]), 5, states).wait()  # joined as for scoring
 
 
-def _seated(batch_slot: int, sampling: Sampling, epoch: int, known: int) -> Sequence:
+def _running(batch_slot: int, sampling: Sampling, epoch: int, known: int) -> Sequence:
     sequence = Sequence(Request(batch_slot, (0, 0), sampling=sampling), max_seq_len=4)
     sequence.tokens.append(0)  # for the penalties to count
     sequence.batch_slot, sequence.epoch = batch_slot, epoch

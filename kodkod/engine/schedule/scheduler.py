@@ -51,7 +51,7 @@ class Scheduler:
         self.preemptions = 0
         self._chunk_size, self._prompt_share = chunk_size, prompt_share
         self._short_length, self._was_short = short_length, False
-        self._seated: list[Sequence | None] = [None] * self.batch_slots
+        self._occupants: list[Sequence | None] = [None] * self.batch_slots
         self._epochs = itertools.count(1)
         self._suspects: deque[Sequence] = deque()
         self._short_of_pages = False  # spares each step the prefix search of a request that still cannot fit
@@ -70,11 +70,11 @@ class Scheduler:
                 self.waiting.remove(each)
                 self._short_of_pages = False
             else:
-                self._unseat(each)
+                self._vacate(each)
 
     def owner(self, span: Span) -> Sequence | None:
         """The sequence that a launched span belongs to, unless it was rewound or removed since."""
-        sequence = self._seated[span.batch_slot]
+        sequence = self._occupants[span.batch_slot]
         return sequence if sequence is not None and sequence.epoch == span.epoch else None
 
     def settle(self, span: Span) -> None:
@@ -243,7 +243,7 @@ class Scheduler:
         for sequence in self.running:  # preemption only shortens the list from its end
             while sequence.batch_slot is not None and not self._reserve(sequence):
                 for youngest in reversed(_with_negative(self.running[-1])):
-                    self._unseat(youngest)
+                    self._vacate(youngest)
                     self.waiting.appendleft(youngest)
                 self.preemptions += 1
 
@@ -283,9 +283,9 @@ class Scheduler:
         sequence.computed = self._resume(sequence, len(hits))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        sequence.batch_slot = self._seated.index(None)
+        sequence.batch_slot = self._occupants.index(None)
         sequence.epoch = next(self._epochs)
-        self._seated[sequence.batch_slot] = sequence
+        self._occupants[sequence.batch_slot] = sequence
         self.running.append(self.waiting.popleft())
         return sequence
 
@@ -309,10 +309,10 @@ class Scheduler:
             for other in self.running
         )
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def _vacate(self, sequence: Sequence) -> None:
         assert sequence.batch_slot is not None
         self.rewind(sequence, 0)
-        self._seated[sequence.batch_slot] = None
+        self._occupants[sequence.batch_slot] = None
         sequence.batch_slot, sequence.draft = None, []
         self.running.remove(sequence)
         if sequence in self._suspects:

@@ -70,7 +70,7 @@ class StateSlots:
             sequence.slots[count * PAGE_SIZE] = self.pool.share_key(sequence.key(count - 1))
 
     def _marks(self, sequence: Sequence) -> tuple[int, ...]:
-        """The positions worth a snapshot: where the prompt leaves an earlier one, and where a next turn or retry would."""
+        """Where a snapshot pays: where the prompt leaves an earlier one, and where a next turn or a retry would."""
         return sequence.branch * PAGE_SIZE, (len(sequence.request.prompt) - 1) // PAGE_SIZE * PAGE_SIZE
 
     def _publish(self, sequence: Sequence, position: int) -> None:

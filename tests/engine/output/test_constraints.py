@@ -58,8 +58,8 @@ def test_p18_every_sample_validates_through_preemption_and_despite_stops(folder,
     tokenizer = Tokenizer(folder)
     script = babbling(tokenizer.size, favoured=tokenizer.special_ids)
     engine, _ = scripted_engine(script, folder=folder, overlap=overlap, cache_size=384)
-    unseat, unseated = Scheduler._unseat, []
-    monkeypatch.setattr(Scheduler, "_unseat", lambda *arguments: unseated.append(unseat(*arguments)))
+    vacate, vacated = Scheduler._vacate, []
+    monkeypatch.setattr(Scheduler, "_vacate", lambda *arguments: vacated.append(vacate(*arguments)))
     shared = {
         "constraints": (Constraint("json_schema", json.dumps(SCHEMA)),),
         "stop_strings": ("\n", "me"),
@@ -75,7 +75,7 @@ def test_p18_every_sample_validates_through_preemption_and_despite_stops(folder,
         assert reply.end.reason == "stop"
         jsonschema.validate(json.loads(reply.text.split("</think>")[key % 2]), SCHEMA)
     assert len({reply.text for reply in replies}) == 20 and replies[-1].end.cached_tokens == 64
-    assert len(unseated) > 20, "no one was preempted"
+    assert len(vacated) > 20, "no one was preempted"
     assert run(engine, requests[3])[0].tokens == replies[3].tokens
 
 

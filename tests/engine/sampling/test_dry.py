@@ -6,8 +6,8 @@ import pytest
 
 from kodkod.engine.sampling.penalties.dry import Dry
 from kodkod.protocol.types import Sampling
+from tests.engine.sampling.bare_sampler import VOCAB, Letters
 from tests.engine.sampling.formulas import dry_penalties
-from tests.engine.sampling.seated import VOCAB, Letters
 from tests.test_host_benchmarks import report
 
 

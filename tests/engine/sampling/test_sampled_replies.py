@@ -17,8 +17,8 @@ from kodkod.protocol.types import Failed, ModelInfo, Reasoning, Request, Samplin
 from kodkod.protocol.validate import check_request
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
+from tests.engine.sampling.bare_sampler import Letters, noise, random_logits, running
 from tests.engine.sampling.formulas import Expected
-from tests.engine.sampling.seated import Letters, noise, random_logits, seated
 from tests.engine.scripted import GREEDY, run, scripted_engine
 
 SIZE = tiny.VOCAB_SIZE
@@ -155,7 +155,7 @@ def footprint(samplings, size=4096):
     """Of a batch's second step, on the meta device, which takes a GPU's paths. The peak is in copies of the logits."""
     logits = torch.empty(len(samplings), size, device="meta")
     tested = Sampler(len(samplings), size, size, logits.device, Letters())
-    sequences = [seated(batch_slot, sampling) for batch_slot, sampling in enumerate(samplings)]
+    sequences = [running(batch_slot, sampling) for batch_slot, sampling in enumerate(samplings)]
     tested.sample(logits, sequences)
     for sequence in sequences:
         sequence.tokens.append(4)

@@ -9,8 +9,7 @@ import torch
 from kodkod.engine.sampling.noise import Noise, chance
 from kodkod.engine.sampling.readout import Readout
 from kodkod.protocol.types import Sampling
-from tests.engine.sampling.formulas import Expected
-from tests.engine.sampling.seated import (
+from tests.engine.sampling.bare_sampler import (
     CPU,
     EPOCHS,
     PROMPT,
@@ -19,10 +18,11 @@ from tests.engine.sampling.seated import (
     noise,
     packed,
     random_logits,
+    running,
     sampler,
-    seated,
     step,
 )
+from tests.engine.sampling.formulas import Expected
 
 PENALTIES = {"repetition_penalty": 2.0, "presence_penalty": 1.5, "frequency_penalty": 1.0}
 DRY = {"dry_multiplier": 0.8, "dry_allowed_length": 1}
@@ -106,13 +106,13 @@ def test_every_field_is_tried():
 @pytest.mark.parametrize(("name", "value"), [(name, each) for name in COMPANIONS for each in COMPANIONS[name][0]])
 def test_a_field_does_what_its_formula_says(name, value):
     without = Sampling(**COMPANIONS[name][1], seed=4)
-    sequence, tested = seated(0, dataclasses.replace(without, **{name: value})), sampler()
+    sequence, tested = running(0, dataclasses.replace(without, **{name: value})), sampler()
     reference, neutral = (Expected(each, len(PROMPT), Letters()) for each in (sequence.request.sampling, without))
     matters = False
     for position in range(6):
         logits = racing_logits(1, position)
         if not matters:
-            otherwise = expect(neutral, logits[0], seated(0, without, sequence.tokens[len(PROMPT) :]))
+            otherwise = expect(neutral, logits[0], running(0, without, sequence.tokens[len(PROMPT) :]))
         (wanted,) = check_step(tested, logits, [sequence], [reference], [None])
         if not (matters := matters or not torch.allclose(wanted, otherwise, atol=1e-3)):
             neutral.accept(sequence.tokens[-1])
@@ -122,7 +122,9 @@ def test_a_field_does_what_its_formula_says(name, value):
 def test_mixed_batches_follow_the_formulas():
     rng, tested = random.Random(0), sampler(4)
     for round_ in range(80):
-        sequences = [seated(batch_slot, random_sampling(rng)) for batch_slot in rng.sample(range(4), rng.randint(1, 4))]
+        sequences = [
+            running(batch_slot, random_sampling(rng)) for batch_slot in rng.sample(range(4), rng.randint(1, 4))
+        ]
         references = [Expected(sequence.request.sampling, len(PROMPT), Letters()) for sequence in sequences]
         for position in range(4):
             masks = [{5, *rng.sample(range(VOCAB), 20)} if rng.random() < 0.2 else None for _ in sequences]
@@ -134,7 +136,7 @@ def test_mixed_batches_follow_the_formulas():
 def test_a_row_does_not_depend_on_its_batch():
     rng, together, alone = random.Random(1), sampler(6), sampler(6)
     for round_ in range(25):
-        sequences = [seated(batch_slot, random_sampling(rng)) for batch_slot in range(6)]
+        sequences = [running(batch_slot, random_sampling(rng)) for batch_slot in range(6)]
         twins = copy.deepcopy(sequences)
         for position in range(3):
             logits = racing_logits(6, 3 * round_ + position).half().float().round(decimals=1)  # with ties
@@ -146,7 +148,7 @@ def test_tokens_that_are_taken_back_are_forgotten():
     settings = PENALTIES | DRY | {"mirostat": True, "adaptive_target": 0.3, "seed": 5}
     for penalty_range in (0, 5):
         sampling, tested = Sampling(**settings, penalty_range=penalty_range), sampler()
-        sequence = seated(0, sampling)
+        sequence = running(0, sampling)
         first = [step(tested, racing_logits(1, position), [sequence])[1] for position in range(8)]
         del sequence.tokens[-5:]
         sequence.epoch = next(EPOCHS)
@@ -164,7 +166,7 @@ def assert_distribution(counts, probabilities):
 
 
 def draws(settings, logits, count):
-    sequences = [seated(0, Sampling(**settings, seed=seed), (), (7,)) for seed in range(count)]
+    sequences = [running(0, Sampling(**settings, seed=seed), (), (7,)) for seed in range(count)]
     return sampler().sample(logits.expand(count, -1), sequences)[0].bincount(minlength=VOCAB)
 
 
@@ -203,13 +205,13 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
 def test_cold_settings_are_greedy_at_the_edge_of_fp16(settings):
     logits = random_logits(20, VOCAB).mul(6000).clamp(-65504, 60000).half().float()
     logits[:, 17] = 65504
-    sequences = [seated(0, Sampling(**settings, seed=seed)) for seed in range(20)]
+    sequences = [running(0, Sampling(**settings, seed=seed)) for seed in range(20)]
     assert sampler().sample(logits, sequences)[0].tolist() == [17] * 20
 
 
 def test_extreme_settings_do_not_overflow():
     sampling = Sampling(repetition_penalty=1e-300, frequency_penalty=1e300, logit_bias=((2, math.inf), (0, -math.inf)))
-    assert step(sampler(), random_logits(1, VOCAB), [seated(0, sampling)])[0] == [2]
+    assert step(sampler(), random_logits(1, VOCAB), [running(0, sampling)])[0] == [2]
 
 
 ENDS = {
@@ -235,7 +237,7 @@ def test_any_mix_of_extremes_leaves_a_token_of_the_mask(known):
     for round_ in range(60 if known == VOCAB else 10):
         masks = [rng.sample(range(known), min(rng.choice([1, 2, 3, VOCAB]), known)) for _ in range(8)]
         settings = [{name: rng.choice(ends) for name, ends in ENDS.items() if rng.random() < 0.4} for _ in masks]
-        sequences = [seated(at, Sampling(**settings[at], seed=at), allowed=mask) for at, mask in enumerate(masks)]
+        sequences = [running(at, Sampling(**settings[at], seed=at), allowed=mask) for at, mask in enumerate(masks)]
         for scale in (0, 1, 8000):
             tokens, scores = step(tested, scale * random_logits(8, known, seed=round_), sequences)
             assert not scores.isnan().any() and scores.amax(1).isfinite().all()
@@ -247,9 +249,9 @@ def test_a_row_that_is_not_finite_gets_a_valid_id_and_harms_no_other():
     for round_ in range(40):
         sampling, logits = random_sampling(rng), racing_logits(4, round_)
         logits[1], logits[2, 7] = math.nan, math.inf
-        tokens, _ = sampler(3).sample(logits, [*(seated(batch_slot, sampling) for batch_slot in range(3)), None])
+        tokens, _ = sampler(3).sample(logits, [*(running(batch_slot, sampling) for batch_slot in range(3)), None])
         assert all(0 <= token < VOCAB for token in tokens)
-        assert tokens[0] == sampler().sample(logits[:1], [seated(0, sampling)])[0]
+        assert tokens[0] == sampler().sample(logits[:1], [running(0, sampling)])[0]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1e6])
@@ -266,7 +268,7 @@ def test_a_row_that_is_not_finite_gets_a_valid_id_and_harms_no_other():
     ],
 )
 def test_bans_beat_bias_and_the_mask_beats_both(temperature, settings, mask, possible):
-    sequences = [seated(0, Sampling(temperature, **settings, seed=seed), allowed=mask) for seed in range(20)]
+    sequences = [running(0, Sampling(temperature, **settings, seed=seed), allowed=mask) for seed in range(20)]
     assert set(step(sampler(), random_logits(20, VOCAB), sequences)[0]) <= possible
 
 
@@ -281,7 +283,7 @@ def test_samplers_that_promote_rare_tokens_respect_a_strong_bias(settings):
 def test_a_huge_penalty_does_not_widen_top_n_sigma():
     logits = racing_logits(1, 0)
     kept = [
-        step(sampler(), logits, [seated(0, Sampling(top_n_sigma=1.0, **settings))])[1].isfinite()
+        step(sampler(), logits, [running(0, Sampling(top_n_sigma=1.0, **settings))])[1].isfinite()
         for settings in ({"logit_bias": ((20, -1e6),)}, {"banned_tokens": (20,)})
     ]
     assert torch.equal(*kept) and 1 < kept[0].sum() < VOCAB // 2
@@ -291,7 +293,7 @@ def test_nothing_overrides_greedy():
     settings = {"max_temp": 5.0, "xtc_probability": 1, "xtc_threshold": 0, "typical": 0, "skew": 5, "mirostat": True}
     sampling = Sampling(0.0, **settings, adaptive_target=0.0, smoothing_factor=1, smoothing_curve=10)
     logits = random_logits(9, VOCAB)
-    sequences = [*(seated(0, sampling) for _ in range(8)), seated(0, Sampling(**settings))]
+    sequences = [*(running(0, sampling) for _ in range(8)), running(0, Sampling(**settings))]
     assert step(sampler(), logits, sequences)[0][:8] == logits.argmax(1).tolist()[:8]
 
 
@@ -306,7 +308,7 @@ def test_logprobs_have_a_floor():
 def test_a_gpu_samples_like_the_cpu_without_a_sync():
     rng, gpu = random.Random(0), torch.device("cuda:0")
     sequences = [
-        seated(batch_slot, random_sampling(rng), allowed=range(2, 40) if batch_slot % 5 else None)
+        running(batch_slot, random_sampling(rng), allowed=range(2, 40) if batch_slot % 5 else None)
         for batch_slot in range(64)
     ]
     logits = racing_logits(64, 0)

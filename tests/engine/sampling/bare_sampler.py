@@ -33,7 +33,7 @@ def sampler(batch_slots=1, device=CPU, known=VOCAB):
     return Sampler(batch_slots, VOCAB + 6, known, device, Letters())
 
 
-def seated(batch_slot, sampling, completion=COMPLETION, prompt=PROMPT, allowed=None):
+def running(batch_slot, sampling, completion=COMPLETION, prompt=PROMPT, allowed=None):
     sequence = Sequence(Request(batch_slot, prompt, sampling=sampling), len(prompt) + 1000)
     sequence.tokens += completion
     sequence.batch_slot, sequence.epoch, sequence.mask = batch_slot, next(EPOCHS), packed(allowed)
