@@ -19,12 +19,12 @@ _KNOWN = (ThoughtTags("<think>", "</think>"), ThoughtTags("[THINK]", "[/THINK]")
 
 
 def thought_tags(
-    source: str, tokenizer: Tokenizer, enabled: bool | None, start: str | None, end: str | None
+    source: str, tokenizer: Tokenizer, enabled: bool | None = None, start: str | None = None, end: str | None = None
 ) -> ThoughtTags | None:
     """The configured tags, or else those that the template's source or the vocabulary holds."""
     if enabled is False:
         return None
-    if (start, end) == (_KNOWN[0].start, _KNOWN[0].end) and (own := thought_tags(source, tokenizer, None, None, None)):
+    if (start, end) == (_KNOWN[0].start, _KNOWN[0].end) and (own := thought_tags(source, tokenizer)):
         return own  # TabbyAPI's sample file spells these two out, whatever the model
     named = (tags for tags in _KNOWN if tags.start == start or tags.end == end)
     written = (tags for tags in _KNOWN if tags.start in source or tags.end in source)

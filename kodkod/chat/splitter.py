@@ -6,8 +6,7 @@ from itertools import groupby
 
 from kodkod.chat.quotes import Quotes
 from kodkod.chat.reader import Mismatch, Reader, Steps, TextSink
-from kodkod.chat.tools.calls import CallPiece, Calls
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import CallPiece, Calls, Format
 from kodkod.chat.tools.lone import read_lone_calls
 from kodkod.chat.tools.schema import Tool
 from kodkod.protocol.types import ANSWER_GAP, Reasoning

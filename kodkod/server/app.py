@@ -26,8 +26,7 @@ from kodkod.server.http.drain import AdmitUntilDrain
 from kodkod.server.http.errors import ApiError, own_fault
 from kodkod.server.http.keys import KeyFile
 from kodkod.server.http.origins import guard_origins
-from kodkod.server.monitoring.metrics import CountRequests
-from kodkod.server.monitoring.request_log import ID_HEADER, LogRequests
+from kodkod.server.monitoring.request_log import ID_HEADER, RecordRequests
 from kodkod.server.services import Services
 from kodkod.system.logs import REQUEST_ID
 
@@ -52,8 +51,7 @@ def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
     app.add_middleware(AdmitUntilDrain, drain=services.drain)
     app.add_middleware(RequireKey, file=key_file)
     guard_origins(app, settings.allowed_origins, key_file is not None)
-    app.add_middleware(CountRequests, metrics=services.metrics)
-    app.add_middleware(LogRequests, settings=settings)
+    app.add_middleware(RecordRequests, settings=settings, metrics=services.metrics)
     return app
 
 

@@ -1,10 +1,12 @@
 """The life of the serving process: check what is quick to check, listen, get the model, announce it, stop."""
 
 import asyncio
+import ctypes
 import errno
 import ipaddress
 import logging
 import os
+import resource
 import signal
 import socket
 from contextlib import suppress
@@ -19,13 +21,15 @@ from kodkod.server.hosting.obtain import obtain, wants_default
 from kodkod.server.hosting.served import check_named
 from kodkod.server.http.connections import HttpServer
 from kodkod.server.http.keys import KEY_FILE, KeyFile
-from kodkod.server.resources import allow_many_connections, share_one_heap
 from kodkod.server.services import Services
 from kodkod.server.welcome import welcome
 from kodkod.settings.schema import Settings
 from kodkod.system.logs import use_format
 
 logger = logging.getLogger(__name__)
+
+_FILES = 65536
+_M_ARENA_MAX = -8  # in glibc's malloc.h
 
 
 def serve(settings: Settings) -> None:
@@ -45,6 +49,24 @@ def serve(settings: Settings) -> None:
         key_file = None if settings.disable_auth else KeyFile(KEY_FILE)
         use_format(settings.log_format == "json", key_file.secrets if key_file else ())
         asyncio.run(_run(settings, source, listener, key_file))
+
+
+def allow_many_connections() -> None:
+    """The usual limit of 1,024 open files would be met before the queue is full, and would stop the probes too."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _FILES if hard == resource.RLIM_INFINITY else min(hard, _FILES)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def share_one_heap() -> None:
+    """glibc spreads threads over eight heaps a core, and each keeps the most that it ever held, such as a tokenizer.
+
+    Unlike the variable, this does not reach the engine's process.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _listen(host: str, port: int) -> socket.socket:

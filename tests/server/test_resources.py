@@ -10,7 +10,7 @@ import pytest
 # Eight threads are alive at once, and glibc then lists its heaps.
 HEAPS = """
 import ctypes, threading
-from kodkod.server.resources import share_one_heap
+from kodkod.server.serve import share_one_heap
 share_one_heap()
 together = threading.Barrier(8)
 threads = [threading.Thread(target=lambda: (bytearray(5000), together.wait())) for _ in range(8)]
@@ -32,7 +32,7 @@ def test_threads_share_one_heap_unless_the_user_says_otherwise(variables, heaps)
 
 def test_the_limit_on_open_files_is_raised_as_far_as_it_may_be():
     source = (
-        "from kodkod.server.resources import allow_many_connections, resource as r\n"
+        "from kodkod.server.serve import allow_many_connections, resource as r\n"
         "r.setrlimit(r.RLIMIT_NOFILE, (256, 1000)), allow_many_connections(), print(*r.getrlimit(r.RLIMIT_NOFILE))"
     )
     assert run(source).stdout.split() == ["1000", "1000"]

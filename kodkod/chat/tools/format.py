@@ -1,12 +1,71 @@
-"""What a format of tool calls has to supply."""
+"""What a format of tool calls has to supply, and where its reader reports the calls that it finds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.calls import Calls
+from kodkod.chat.reader import Mismatch, Reader, Steps
 from kodkod.chat.tools.schema import Tool
+
+
+@dataclass(slots=True)
+class CallPiece:
+    """More of a call's arguments. They become valid JSON with the last piece, and never before."""
+
+    index: int
+    text: str
+    name: str | None  # in the first piece only
+    last: bool
+
+
+class Calls:
+    """A call is announced with its first arguments, as late as streaming allows: what is sent cannot be taken back."""
+
+    def __init__(
+        self, tools: Mapping[str, Tool], parallel: bool, reader: Reader, emit: Callable[[CallPiece], None]
+    ) -> None:
+        self.cut = False  # the reply ended at a limit, so a missing closing tag does not close a call
+        self._tools, self._parallel, self._reader, self._emit = tools, parallel, reader, emit
+        self._index = -1
+        self._unannounced: str | None = None
+        self._held: list[CallPiece] | None = None
+        self._index_before = -1
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._tools.keys()
+
+    @property
+    def announced(self) -> bool:
+        return self._index >= 0
+
+    def hold(self) -> None:
+        """Report nothing until `release`, since what follows the next calls may show that they are only quoted."""
+        self._held, self._index_before = [], self._index
+
+    def release(self) -> None:
+        pieces, self._held = self._held or [], None
+        for piece in pieces:
+            self._emit(piece)
+
+    def drop(self) -> None:
+        self._held, self._index = None, self._index_before
+
+    def begin(self, name: str) -> Tool:
+        if name not in self._tools:
+            raise Mismatch
+        self._unannounced = name
+        return self._tools[name]
+
+    def write(self, text: str, last: bool = False) -> None:
+        name, self._unannounced = self._unannounced, None
+        self._index += name is not None
+        if self._parallel or self._index == 0:
+            (self._emit if self._held is None else self._held.append)(CallPiece(self._index, text, name, last))
+
+    def end(self, text: str) -> None:
+        self.write(text, last=True)
+        self._reader.record()  # a later mismatch returns only the text after this call
 
 
 @dataclass(frozen=True)

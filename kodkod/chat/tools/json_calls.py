@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from kodkod.chat.reader import Mismatch, Reader, Steps, TextSink
-from kodkod.chat.tools.calls import Calls
+from kodkod.chat.tools.format import Calls
 from kodkod.errors import KodkodError
 
 _CHARACTERS = re.compile(r'[^"\\\x00-\x1f]*')

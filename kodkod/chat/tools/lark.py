@@ -34,11 +34,11 @@ def named_object(key: str) -> _Head:
     return lambda name: literal(f'{{"name": {literal(name)}, "{key}": ')
 
 
-def after_named_object(key: str) -> _Head:
-    """Any text that ends as `named_object` does, however it is spaced."""
+def named_object_held(key: str, tools: Sequence[Tool]) -> list[str]:
+    """`held`, for calls that begin as `named_object` has them, however they are spaced."""
     colon, comma = r"/\s*:\s*/", r"/\s*,\s*/"
     start, end = (literal(f'"{word}"') for word in ("name", key))
-    return lambda name: f'{ANY_TEXT} {start} {colon} {literal(literal(name))} {comma} {end} ":"'
+    return json_held_rules(tools, lambda name: f'{ANY_TEXT} {start} {colon} {literal(literal(name))} {comma} {end} ":"')
 
 
 def json_call_rules(tools: Sequence[Tool], head: _Head) -> list[str]:

@@ -9,7 +9,7 @@ import string
 from collections.abc import Callable
 
 from kodkod.chat.reader import Mismatch, Reader, Steps
-from kodkod.chat.tools.calls import Calls
+from kodkod.chat.tools.format import Calls
 from kodkod.chat.tools.formats.glm import GLM
 from kodkod.chat.tools.formats.qwen3_coder import QWEN3_CODER
 from kodkod.chat.tools.json_calls import copy_arguments, read_call, read_list, read_name, to_json

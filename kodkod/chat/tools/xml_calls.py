@@ -7,7 +7,7 @@ of the tool's parameters, or that closes the call. In a call that is written wit
 import re
 
 from kodkod.chat.reader import Mismatch, Reader, Steps
-from kodkod.chat.tools.calls import Calls
+from kodkod.chat.tools.format import Calls
 from kodkod.chat.tools.json_calls import to_json
 from kodkod.chat.tools.schema import Tool
 from kodkod.chat.tools.tags import TAIL, Tags

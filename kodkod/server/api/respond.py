@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Generic, TypeVar
 
 from fastapi import Request, Response
 
 from kodkod.chat.deltas import Delta, Ending, ScoredToken
-from kodkod.chat.tools.calls import CallPiece
+from kodkod.chat.tools.format import CallPiece
 from kodkod.protocol import limits
 from kodkod.server.generation.bodies import GenerationBody
 from kodkod.server.generation.generation import Generation
@@ -93,16 +94,11 @@ async def respond(
     claims = claims_of(request.scope)
     check_pairs(body)
     body.cache_salt = _cache_salt(request, body)
+    choose = partial(services.catalog.inline, name=body.model, admin=is_admin(request))
     with ExitStack() as held:
-
-        async def take_model() -> ServedModel:
-            lease = await services.host.lease(lambda now: services.catalog.inline(now, body.model, is_admin(request)))
-            held.callback(lease.release)
-            return lease.model
-
         claims.places.resize(min(body.choice_count, limits.CHOICES))
         held.callback(claims.places.resize, 0)
-        model = await unless_disconnected(request, take_model())
+        model = await unless_disconnected(request, services.host.lease(choose, held))
         filled = services.presets.fill(body, model.suggested)
         async with services.preparing[prepare]:
             generation = await claims.work(lambda: prepare(filled, model, services.notices))

@@ -1,21 +1,23 @@
 """From a chat request's body to a `Generation`. This renders and tokenizes, so it runs off the event loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from kodkod.chat.messages import plain_messages
-from kodkod.chat.prompt import Opening, Writer
+from kodkod.chat.prompt import Opening
 from kodkod.chat.reasoning import ThoughtTags, thought_tags
+from kodkod.chat.renderers import RendererLost
 from kodkod.chat.splitter import Markup
+from kodkod.errors import KodkodError
 from kodkod.protocol.types import Reasoning
-from kodkod.server.generation.chat_body import ChatBody
+from kodkod.server.generation.bodies import ChatBody
 from kodkod.server.generation.chat_tools import constrain, tool_use
 from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
-from kodkod.server.generation.request import request_pattern, vocabulary
+from kodkod.server.generation.request import request_pattern
 from kodkod.server.generation.sizes import check_copies, kept_tokens, prompt_tokens
-from kodkod.server.generation.template_faults import rendering
 from kodkod.server.generation.unsupported import review
 from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError
@@ -42,8 +44,7 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
         messages = plain_messages((message.as_sent() for message in body.messages), notices.warn)
         use = tool_use(body, model, template, notices)
         offers, variables = [tool.offer for tool in use.offered], _variables(body, settings)
-        configured = {**settings.template_vars_default, **settings.template_vars_force}
-        writer = Writer(template, offers, variables, notices.warn, model.controls, configured, use.format)
+        writer = model.prompt_writer(offers, variables, notices.warn, use.format)
         if _continues(body, messages[-1]):
             opening = writer.resume([*use.rewrite(messages[:-1]), messages[-1]], tags)
         else:
@@ -70,7 +71,7 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
     pattern = replace(pattern, stop_strings=pattern.stop_strings + endings.strings, turn_stops=endings.strings)
     pattern = replace(pattern, constraints=constraints, reasoning=reasoning)
     if markup.shown_thoughts and bounds.free_text and _budget(body, settings) is not None:
-        own_tags = _own_tags(model, template.source)
+        own_tags = thought_tags(template.source, model.tokenizer)
         pattern = replace(pattern, reasoning=_reasoning(body, model, opening, own_tags, notices))
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
@@ -82,13 +83,20 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
     return Generation(model, prompts, pattern, body.n, "messages", split, bounds.fallback)
 
 
-def _own_tags(model: ServedModel, source: str) -> ThoughtTags | None:
-    return thought_tags(source, model.tokenizer, None, None, None)
+@contextmanager
+def rendering(param: str) -> Iterator[None]:
+    """Give a status to each way in which the messages in the field `param` may fail to become a prompt."""
+    try:
+        yield
+    except RendererLost as error:
+        raise ApiError(503, str(error), code="renderer_lost") from error
+    except KodkodError as error:
+        raise ApiError(400, str(error), param=param) from error
 
 
 def _shown_thoughts(model: ServedModel, source: str, opening: Opening) -> Reasoning | None:
     """The block that `reasoning: false` leaves in the content."""
-    if model.settings.reasoning is not False or not (tags := _own_tags(model, source)):
+    if model.settings.reasoning is not False or not (tags := thought_tags(source, model.tokenizer)):
         return None
     return Reasoning(tags.start, tags.end, opening.thinking(tags))
 
@@ -96,7 +104,7 @@ def _shown_thoughts(model: ServedModel, source: str, opening: Opening) -> Reason
 def _ending_at(tokens: Sequence[int], body: ChatBody, model: ServedModel) -> ChatBody:
     """The request, with `tokens` treated as the model's own end tokens are."""
     name = "banned_tokens" if body.ban_eos_token else "stop_token_ids"
-    known = (token for token in tokens if token < vocabulary(model))
+    known = (token for token in tokens if token < model.vocab_size)
     return body.model_copy(update={name: [*getattr(body, name), *known]})
 
 
@@ -108,7 +116,7 @@ def _continues(body: ChatBody, last: dict[str, Any]) -> bool:
 
 def _variables(body: ChatBody, settings: Settings) -> dict[str, Any]:
     think = body.think
-    layers = [
+    sources = [
         settings.template_vars_default,
         _thinking(body.reasoning.enabled, body.reasoning.effort),
         _thinking(think != "none", think) if isinstance(think, str) else _thinking(think, None),
@@ -118,7 +126,7 @@ def _variables(body: ChatBody, settings: Settings) -> dict[str, Any]:
         {"enable_thinking": True} if settings.force_enable_thinking else {},
         settings.template_vars_force,
     ]
-    return {name: value for layer in layers for name, value in layer.items()}
+    return {name: value for source in sources for name, value in source.items()}
 
 
 def _thinking(enabled: bool | None, effort: str | None) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from kodkod.chat.tools.formats.hermes import HERMES
 from kodkod.chat.tools.schema import Tool
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Constraint
-from kodkod.server.generation.chat_body import ChatBody
+from kodkod.server.generation.bodies import ChatBody
 from kodkod.server.generation.notices import Notices
 from kodkod.server.hosting.served import ServedModel
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, as_api_error
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,8 @@ class ToolUse:
 def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices: Notices) -> ToolUse:
     param = "functions" if body.legacy_calls else "tools"
     choice_param = "function_call" if body.tool_choice == "auto" else "tool_choice"
-    try:
+    with as_api_error(400, param, lead=f"{param}: "):
         tools = {tool.name: tool for tool in map(Tool.parse, body.tools or body.functions)}
-    except KodkodError as error:
-        raise ApiError(400, f"{param}: {error}", param=param) from error
     mode, names = _read_choice(getattr(body, choice_param) or "auto", choice_param)
     if missing := [name for name in names or () if name not in tools]:
         message = f"{choice_param} names {missing[0]!r:.80}, which is not in {param}. Add it there, or name another."
@@ -78,7 +76,7 @@ class Bounds:
 
 def constrain(use: ToolUse, given: tuple[Constraint, ...], notices: Notices) -> Bounds:
     """For a reply whose answer must obey `given`."""
-    try:
+    with as_api_error(400, use.param, code="invalid_constraint", lead=f"{use.param}: "):
         if use.forced:
             if given:
                 notices.warn("A forced tool call leaves no answer, so the response format or grammar did not apply.")
@@ -88,8 +86,6 @@ def constrain(use: ToolUse, given: tuple[Constraint, ...], notices: Notices) -> 
         strict = [enforceable(tool, notices.warn) for tool in use.allowed if tool.strict]
         held = (replace(strict_grammar(use.format, strict), origin=use.param),) if strict else ()
         return Bounds(held, bool(use.allowed), True)
-    except KodkodError as error:
-        raise ApiError(400, f"{use.param}: {error}", param=use.param, code="invalid_constraint") from error
 
 
 def _calls(use: ToolUse, tools: Sequence[Tool]) -> Constraint:

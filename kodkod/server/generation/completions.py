@@ -7,7 +7,7 @@ from kodkod.protocol.types import Request
 from kodkod.server.generation.bodies import CompletionBody
 from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
-from kodkod.server.generation.request import request_pattern, vocabulary
+from kodkod.server.generation.request import request_pattern
 from kodkod.server.generation.sizes import check_copies, kept_tokens, prompt_tokens
 from kodkod.server.generation.unsupported import review
 from kodkod.server.hosting.served import ServedModel
@@ -55,11 +55,9 @@ def _text_prompt(prompt: str | list[int], body: CompletionBody, model: ServedMod
             return EncodedPrompt(tokens, prompt if body.echo else "")
         prompt = list(tokens)  # it may have been cut, so its tokens are what is echoed
     prompt = prompt[-(keep or 0) :]
-    if (largest := max(prompt, default=0)) >= (size := vocabulary(model)):
-        raise ApiError(
-            400, f"The prompt holds token {largest}, but this model's ids end at {size - 1}.", param="prompt"
-        )
+    if (largest := max(prompt, default=0)) >= model.vocab_size:
+        message = f"The prompt holds token {largest}, but this model's ids end at {model.vocab_size - 1}."
+        raise ApiError(400, message, param="prompt")
     echo = body.echo and len(prompt) <= model.engine.info.max_seq_len
-    return EncodedPrompt(
-        tuple(prompt), model.tokenizer.decode(prompt, skip_special=body.skip_special_tokens) if echo else ""
-    )
+    text = model.tokenizer.decode(prompt, skip_special=body.skip_special_tokens) if echo else ""
+    return EncodedPrompt(tuple(prompt), text)

@@ -8,15 +8,13 @@ from contextlib import aclosing
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Literal
 
-from kodkod.chat.deltas import Choice, Delta
-from kodkod.chat.split_choice import SplitChoice
+from kodkod.chat.deltas import Choice, Delta, SplitChoice
 from kodkod.chat.splitter import Markup
-from kodkod.errors import KodkodError
 from kodkod.protocol.types import Constraint, Failed, Finished, Output, PromptScored, Request, Sampling
 from kodkod.protocol.validate import check_request
 from kodkod.server.hosting.constraint_trials import Trials
 from kodkod.server.hosting.served import ServedModel
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, as_api_error
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +44,8 @@ class Generation:
         for prompt in prompts:
             _check_length(len(prompt.tokens), pattern.max_tokens, model.engine.info.max_seq_len, param)
             if pattern.guided:
-                _check_guided(replace(pattern, prompt=prompt.tokens), model, param)
+                with as_api_error(400, param, code="context_length_exceeded"):
+                    check_request(replace(pattern, prompt=prompt.tokens), model.engine.info)
         self.model = model
         self.choice_count = len(prompts) * copies
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
@@ -224,18 +223,9 @@ def _check_length(length: int, max_tokens: int | None, limit: int, param: str) -
     if length == 0:
         raise ApiError(400, "The prompt is empty, so there is nothing to continue. Send some text.", param=param)
     if length + (max_tokens != 0) > limit:
-        raise ApiError(
-            400,
-            # Agents and their libraries look for "prompt is too long" or "maximum context length", and then compact.
+        # Agents and their libraries look for "prompt is too long" or "maximum context length", and then compact.
+        message = (
             f"The prompt is too long: its {length} tokens leave no room for a reply in the maximum context length of "
-            f"{limit} tokens. Shorten the prompt, or start the server with a larger --max-seq-len.",
-            param=param,
-            code="context_length_exceeded",
+            f"{limit} tokens. Shorten the prompt, or start the server with a larger --max-seq-len."
         )
-
-
-def _check_guided(request: Request, model: ServedModel, param: str) -> None:
-    try:
-        check_request(request, model.engine.info)
-    except KodkodError as error:
-        raise ApiError(400, str(error), param=param, code="context_length_exceeded") from error
+        raise ApiError(400, message, param=param, code="context_length_exceeded")

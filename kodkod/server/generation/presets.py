@@ -1,11 +1,10 @@
 """What a request leaves out of its sampler fields comes from the preset, and then from the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from kodkod.errors import KodkodError
 from kodkod.server.generation.bodies import GenerationBody
@@ -25,19 +24,10 @@ _REQUEST_ONLY = GenerationBody.model_fields.keys() - SamplerFields.model_fields.
 Body = TypeVar("Body", bound=SamplerFields)
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Rule(BaseModel, extra="forbid"):
     override: Any = None
     force: bool | None = None
     additive: bool | None = None
-
-
-@dataclass(frozen=True)
-class _Rule:
-    value: Any
-    force: bool
-    additive: bool
 
 
 class Presets:
@@ -86,9 +76,9 @@ class Presets:
         for name, rule in self._rules.items():
             sent = getattr(body, name)
             if rule.force or name not in body.model_fields_set:
-                values[name] = rule.value
+                values[name] = rule.override
             elif rule.additive and isinstance(sent, list | dict):
-                values[name] = rule.value + sent if isinstance(sent, list) else rule.value | sent
+                values[name] = rule.override + sent if isinstance(sent, list) else rule.override | sent
         filled = body.model_copy(update=values) if values else body
         if values.keys() & {"min_tokens", "max_tokens"} and 0 < (filled.max_tokens or 0) < filled.min_tokens:
             return filled.model_copy(update={"min_tokens": filled.max_tokens})  # the client is not to blame
@@ -110,7 +100,7 @@ def _rules(overrides: Mapping[str, Any], where: str) -> dict[str, _Rule]:
     rules: dict[str, _Rule] = {}
     for name, given in overrides.items():
         try:
-            entry = _Entry.model_validate(given)
+            entry = _Rule.model_validate(given)
         except ValidationError as error:
             example = "{override: 0.8, force: false}"
             raise KodkodError(f"{where}: {name} takes override, force and additive, as in {example}.") from error
@@ -123,5 +113,5 @@ def _rules(overrides: Mapping[str, Any], where: str) -> dict[str, _Rule]:
         unset = name in _REQUEST_ONLY and not entry.override  # as TabbyAPI's sample presets have the constraints
         if not values and not unset and not is_neutral(name, entry.override):
             raise KodkodError(f"{where}: {name!r:.60} is not a field that a preset can set. Correct or remove it.")
-        rules |= {main: _Rule(value, bool(entry.force), bool(entry.additive)) for main, value in values.items()}
+        rules |= {main: entry.model_copy(update={"override": value}) for main, value in values.items()}
     return rules

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
-from kodkod.errors import KodkodError
 from kodkod.protocol.types import Request, Sampling
 from kodkod.protocol.validate import check_batch_slots, check_request
 from kodkod.server.generation.bodies import GenerationBody
@@ -13,13 +12,9 @@ from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import LARGEST_BIAS
 from kodkod.server.generation.sizes import kept_tokens, prompt_tokens
 from kodkod.server.hosting.served import ServedModel
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, as_api_error
 
 LOOP_WINDOW = 800
-
-
-def vocabulary(model: ServedModel) -> int:
-    return min(model.tokenizer.size, model.engine.info.vocab_size)
 
 
 def request_pattern(body: GenerationBody, model: ServedModel, notices: Notices, *, scored: bool) -> Request:
@@ -45,7 +40,7 @@ def request_pattern(body: GenerationBody, model: ServedModel, notices: Notices, 
         keep_stop_token=body.include_stop_str_in_output,
         skip_special_tokens=body.skip_special_tokens,
         cache_salt=body.cache_salt.encode(),
-        logprobs=min(alternatives, vocabulary(model)) if scored or alternatives else None,
+        logprobs=min(alternatives, model.vocab_size) if scored or alternatives else None,
         min_tokens=min(body.min_tokens, context),
         banned_strings=(*body.banned_strings, *body.bad_words),
         token_healing=body.token_healing,
@@ -57,20 +52,16 @@ def request_pattern(body: GenerationBody, model: ServedModel, notices: Notices, 
 
 
 def _guided(pattern: Request, body: GenerationBody, model: ServedModel) -> Request:
-    text = body.negative_prompt
-    negative = (
-        prompt_tokens(model, text, body.add_bos_token, "negative_prompt", kept_tokens(body, model)) if text else ()
-    )
+    text, keep = body.negative_prompt, kept_tokens(body, model)
+    negative = prompt_tokens(model, text, body.add_bos_token, "negative_prompt", keep) if text else ()
     pattern = replace(pattern, guidance_scale=body.guidance_scale, negative_prompt=negative)
-    try:
+    with as_api_error(400, "guidance_scale"):
         check_batch_slots(pattern, min(model.batch_size, model.settings.chunk_size))
-    except KodkodError as error:
-        raise ApiError(400, str(error), param="guidance_scale") from error
     return pattern
 
 
 def _sampling(body: GenerationBody, model: ServedModel, notices: Notices) -> Sampling:
-    size, context = vocabulary(model), model.engine.info.max_seq_len
+    size, context = model.vocab_size, model.engine.info.max_seq_len
     biased = _known(body.logit_bias, size, "logit_bias", notices)
     banned = _known(body.banned_tokens, size, "banned_tokens", notices)
     if body.ban_eos_token:

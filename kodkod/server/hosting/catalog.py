@@ -15,7 +15,7 @@ from kodkod.checkpoint.folder import is_weights
 from kodkod.embeddings.folder import is_embedding_model
 from kodkod.errors import KodkodError
 from kodkod.server.hosting.served import LoadTarget, ServedModel
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, as_api_error
 from kodkod.settings.per_model import settings_for
 from kodkod.settings.schema import KEYS, Settings
 from kodkod.settings.sources import flattened, present_name
@@ -65,10 +65,8 @@ def _is_embedding_model(folder: Path) -> bool:
 
 
 def _path_of(directory: Path, name: str, what: str, param: str) -> Path:
-    try:
+    with as_api_error(400, param):
         return inside(directory, name, what)
-    except KodkodError as error:
-        raise ApiError(400, str(error), param=param) from error
 
 
 def named_folder(directory: Path, name: str, what: str, param: str) -> Path:

@@ -10,7 +10,7 @@ from pathlib import Path
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.embeddings.client import Embedder
 from kodkod.errors import KodkodError
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, as_api_error
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +51,9 @@ class EmbeddingHost:
         """Waits for a load that is under way, and restarts a process that has died."""
         async with self._queue:
             model = self.current()
-            try:
+            with as_api_error(503, code="model_load_failed"):
                 if not model.embedder.alive:
                     await self._load(model.name, model.folder, model.device)
-            except KodkodError as error:
-                raise ApiError(503, str(error), code="model_load_failed") from error
             return self.current()
 
     async def load(self, name: str, folder: Path, device: str) -> None:

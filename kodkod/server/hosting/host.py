@@ -9,8 +9,8 @@ import contextvars
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar
 
@@ -19,7 +19,7 @@ from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
 from kodkod.server.hosting.served import LoadTarget, Reading, ServedModel, report
 from kodkod.server.http.drain import STOPPING, stopping
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, as_api_error
 from kodkod.system.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -32,19 +32,9 @@ _UNLOADED = "The model was unloaded."
 
 _Kind = Literal["draft", "model"]
 LoadProgress = Callable[[_Kind, int, int], None]  # which model is loading, its parts that are done, and all its parts
+_Chooser = Callable[[ServedModel | None], LoadTarget | None]  # shown the loaded model in its turn, it may name another
 Loras = Sequence[tuple[str, float]]  # names and scalings
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True, eq=False)
-class Lease:
-    """Until it is released, only an unload or a change that skips the queue takes the model away."""
-
-    model: ServedModel
-    _on_release: Callable[["Lease"], None]
-
-    def release(self) -> None:
-        self._on_release(self)
 
 
 class ModelHost:
@@ -62,7 +52,7 @@ class ModelHost:
         self._queue = asyncio.Lock()
         self._change: asyncio.Task[Any] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._leases: set[Lease] = set()
+        self._leases: set[object] = set()
         self._unleased = asyncio.Event()
         self._used_at = time.monotonic()
         self._restart_delay = FIRST_DELAY
@@ -84,26 +74,24 @@ class ModelHost:
             raise ApiError(503, message, code="model_not_loaded")
         return self.model
 
-    async def lease(self, choose: Callable[[ServedModel | None], LoadTarget | None]) -> Lease:
-        """A running model. In this request's turn, `choose` is shown the loaded one and may name another."""
+    async def lease(self, choose: _Chooser, held: ExitStack) -> ServedModel:
+        """A running model. Until `held` closes, only an unload or a change that skips the queue takes it away."""
         if self.model is None or self._joining is not None:
             self._refuse_if_unwell()
         async with self._turn():
             if (target := choose(self.model)) is not None:
-                await _or_status(400, self._swap(target, None))
+                with as_api_error(400, "model", code="model_load_failed"):
+                    await self._swap(target, None)
             elif self._asleep and self.model is not None:
-                await _or_status(503, self._commit(self._wake()))
+                with as_api_error(503, "model", code="model_load_failed"):
+                    await self._commit(self._wake())
             self._refuse_if_unwell()
-            lease = Lease(self.current(), self._release)
+            model, lease = self.current(), object()
             self._leases.add(lease)
-            return lease
+            held.callback(self._release, lease)
+            return model
 
-    async def load(
-        self,
-        choose: Callable[[ServedModel | None], LoadTarget | None],
-        progress: LoadProgress | None = None,
-        skip_queue: bool = False,
-    ) -> None:
+    async def load(self, choose: _Chooser, progress: LoadProgress | None = None, skip_queue: bool = False) -> None:
         """Like `lease`, for a caller that only wants the model loaded. Raises `KodkodError`."""
         if skip_queue or self.problem:
             self._stop_joining()
@@ -194,7 +182,7 @@ class ModelHost:
             raise stopping()
         task.result()
 
-    def _release(self, lease: Lease) -> None:
+    def _release(self, lease: object) -> None:
         self._leases.discard(lease)
         self._used_at = time.monotonic()
         self._unleased.set()
@@ -353,10 +341,3 @@ class ModelHost:
 
 def _version_of(model: ServedModel, loras: Loras) -> Version:
     return version_of(*(model.settings.lora_dir / name for name, _ in loras))
-
-
-async def _or_status(status: int, loading: Coroutine[Any, Any, None]) -> None:
-    try:
-        await loading
-    except KodkodError as error:
-        raise ApiError(status, str(error), param="model", code="model_load_failed") from error

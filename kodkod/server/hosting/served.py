@@ -11,14 +11,17 @@ from typing import Any
 
 from kodkod.chat.controls import Controls
 from kodkod.chat.endings import Endings, endings
+from kodkod.chat.prompt import Writer
 from kodkod.chat.reasoning import thought_tags
 from kodkod.chat.template import USER_TEMPLATES, ChatTemplate, load_template
+from kodkod.chat.tools.format import Format
 from kodkod.chat.tools.formats import FORMATS, format_named
 from kodkod.checkpoint.folder import NAMED_TEMPLATES, check_draft, check_folder, read_config
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
+from kodkod.server.http.body import Json
 from kodkod.settings.schema import Settings
 from kodkod.system.files import read_optional_json
 from kodkod.text.constraints.compiler import Spellings
@@ -113,11 +116,22 @@ class ServedModel:
         origin = replace(self.target, version={**self.target.version, **read})
         return replace(self, settings=replace(self.settings, loras=tuple(loras)), origin=origin)
 
+    def prompt_writer(
+        self, tools: Sequence[Json], variables: Json, warn: Callable[[str], None], form: Format | None
+    ) -> Writer:
+        assert self.template is not None
+        configured = {**self.settings.template_vars_default, **self.settings.template_vars_force}
+        return Writer(self.template, tools, variables, warn, self.controls, configured, form)
+
+    @property
+    def vocab_size(self) -> int:
+        """The ids that both the tokenizer and the model have."""
+        return min(self.tokenizer.size, self.engine.info.vocab_size)
+
     @cached_property
     def spellings(self) -> Spellings:
-        """It takes up to a second at first, so use a thread."""
-        size = min(self.tokenizer.size, self.engine.info.vocab_size)
-        return Spellings(list(map(self.tokenizer.token_bytes, range(size))), self.tokenizer.eos_ids)
+        """The bytes of every token, for grammars. The first use takes up to a second, so make it on a thread."""
+        return Spellings(list(map(self.tokenizer.token_bytes, range(self.vocab_size))), self.tokenizer.eos_ids)
 
     @cached_property
     def controls(self) -> Controls:
@@ -168,5 +182,5 @@ def report(model: ServedModel) -> None:
         logger.warning("%s has no chat template, so it serves /v1/completions only. See --prompt-template.", model.name)
     elif fault := model.template.syntax_fault():
         logger.warning("%s serves /v1/completions only. %s", model.name, fault)
-    elif model.settings.reasoning is False and thought_tags(model.template.source, model.tokenizer, None, None, None):
+    elif model.settings.reasoning is False and thought_tags(model.template.source, model.tokenizer):
         logger.warning("%s can think, but `reasoning: false` leaves thoughts in the content. Remove it.", model.name)

@@ -1,21 +1,16 @@
 """What Prometheus scrapes. Nothing here runs for each token, and a scrape never waits for the engine."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 from prometheus_client.registry import Collector
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kodkod.protocol.types import EngineStats
 from kodkod.server.generation.generation import Generation
 from kodkod.server.hosting.host import ModelHost
 from kodkod.version import __version__
-
-PROBES = frozenset({"/health", "/health/live", "/health/ready", "/metrics"})
-"""Routes that watch the server, and are left out of its figures and its log."""
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _TOKENS_A_SECOND = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500)
@@ -92,29 +87,3 @@ class Metrics(Collector):
         yield CounterMetricFamily("kodkod_preemptions", "Sequences that had to give up their pages", load.preemptions)
         name = model.name.encode(errors="replace").decode() if model else ""  # a folder's name may not be UTF-8
         yield InfoMetricFamily("kodkod", "The version, and the loaded model", {"version": __version__, "model": name})
-
-
-@dataclass(frozen=True)
-class CountRequests:
-    """Middleware that tells `metrics` of each request."""
-
-    app: ASGIApp
-    metrics: Metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in PROBES:
-            await self.app(scope, receive, send)
-            return
-        status, state = 500, scope.setdefault("state", {})
-
-        async def watch(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        self.metrics.begin(state)
-        try:
-            await self.app(scope, receive, watch)
-        finally:
-            # The route's pattern and never the path, or clients could add series without end.
-            self.metrics.end(state, getattr(scope.get("route"), "path", "none"), status)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kodkod.protocol.limits import MB
 from kodkod.server.generation.generation import Generation
-from kodkod.server.monitoring.metrics import PROBES
+from kodkod.server.monitoring.metrics import Metrics
 from kodkod.settings.schema import Settings
 from kodkod.system.logs import REQUEST_ID
 
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 ID_HEADER = "X-Request-Id"
 
+_PROBES = frozenset({"/health", "/health/live", "/health/ready", "/metrics"})  # neither counted nor logged
 _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _SHOWN_HEADERS = ("user-agent", "content-type", "accept", "origin", "host")  # any other may hold a secret
 _SECRET_FIELD = re.compile(r"^(hf_|access_|auth_)?token$|(api|admin)[-_]?key|^authorization$|password|secret", re.I)
@@ -29,11 +30,12 @@ _LARGEST_SHOWN = 4 * MB  # a body is parsed here on the event loop, and before i
 
 
 @dataclass(frozen=True)
-class LogRequests:
-    """Middleware that logs a line as each request ends, with the `summary` that its handler left in the state."""
+class RecordRequests:
+    """Middleware that counts each request and logs its end, with the `summary` that its handler left in the state."""
 
     app: ASGIApp
     settings: Settings
+    metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, state = time.monotonic(), scope.setdefault("state", {})
@@ -49,12 +51,16 @@ class LogRequests:
                 message["headers"] = [*message.get("headers", ()), (ID_HEADER.lower().encode(), request_id.encode())]
             await send(message)
 
-        probe, chat = scope["path"] in PROBES, scope["path"] == "/v1/chat/completions"
+        probe, chat = scope["path"] in _PROBES, scope["path"] == "/v1/chat/completions"
         if (self.settings.log_requests and not probe) or (chat and self.settings.log_chat_completion_requests):
             receive = _logging_request(scope, receive)
+        if not probe:
+            self.metrics.begin(state)
         try:
             await self.app(scope, receive, watch)
         finally:
+            if not probe:  # by the route's pattern and never the path, or clients could add series without end
+                self.metrics.end(state, getattr(scope.get("route"), "path", "none"), status)
             if not probe or status == 401:  # probes would drown the rest
                 _log_end(scope, status, time.monotonic() - started, state.get("summary"))
 

@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.calls import Calls
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import Calls, Format
 from kodkod.chat.tools.lark import literal, xml_call_rules, xml_held_rules
 from kodkod.chat.tools.schema import Tool
 from kodkod.chat.tools.tags import Tags

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kodkod.chat.reader import Mismatch, Reader, Steps
-from kodkod.chat.tools.calls import Calls
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import Calls, Format
 from kodkod.chat.tools.json_calls import copy_arguments, for_prompt, read_name
 from kodkod.chat.tools.lark import ANY_TEXT, json_call_rules, json_held_rules, literal, series
 from kodkod.chat.tools.schema import Tool

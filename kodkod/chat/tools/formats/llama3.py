@@ -4,13 +4,13 @@
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.calls import Calls
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import Calls, Format
 from kodkod.chat.tools.json_calls import for_prompt, read_call
-from kodkod.chat.tools.lark import after_named_object, json_call_rules, json_held_rules, named_object
+from kodkod.chat.tools.lark import json_call_rules, named_object, named_object_held
 from kodkod.chat.tools.schema import Tool
 
 
@@ -32,10 +32,7 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     return ['calls: call "}"', *json_call_rules(tools, named_object("parameters"))]
 
 
-def _held(tools: Sequence[Tool]) -> list[str]:
-    return json_held_rules(tools, after_named_object("parameters"))
-
-
+_held = partial(named_object_held, "parameters")
 LLAMA3 = Format(
     "llama3_json",
     ("<|start_header_id|>", '"parameters": '),

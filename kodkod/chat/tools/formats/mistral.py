@@ -7,19 +7,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.calls import Calls
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import Calls, Format
 from kodkod.chat.tools.json_calls import copy_arguments, for_prompt, read_list
 from kodkod.chat.tools.lark import (
     ANY_TEXT,
-    after_named_object,
     json_call_rules,
     json_held_rules,
     literal,
     named_object,
+    named_object_held,
     series,
 )
 from kodkod.chat.tools.schema import Tool
@@ -64,10 +64,7 @@ def _held(tools: Sequence[Tool]) -> list[str]:
     return json_held_rules(tools, lambda name: f'{ANY_TEXT} "{_OPENER}" {literal(name)} ({_CALL_ID})? "[ARGS]"')
 
 
-def _held_old(tools: Sequence[Tool]) -> list[str]:
-    return json_held_rules(tools, after_named_object("arguments"))
-
-
+_held_old = partial(named_object_held, "arguments")
 MISTRAL = Format("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules, _held, optional=_OPTIONAL)
 MISTRAL_OLD = Format(
     "mistral_old", (_OPENER,), (_OPENER,), _read, _write_old, _rules_old, _held_old, optional=_OPTIONAL

@@ -4,13 +4,13 @@
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.calls import Calls
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import Calls, Format
 from kodkod.chat.tools.json_calls import for_prompt, read_call, read_list
-from kodkod.chat.tools.lark import after_named_object, json_call_rules, json_held_rules, named_object, series
+from kodkod.chat.tools.lark import json_call_rules, named_object, named_object_held, series
 from kodkod.chat.tools.schema import Tool
 
 _OPENER, _CLOSER = "<|tool_call|>", "<|/tool_call|>"
@@ -31,8 +31,5 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
     return [calls, 'item: call "}"', *json_call_rules(tools, named_object("arguments"))]
 
 
-def _held(tools: Sequence[Tool]) -> list[str]:
-    return json_held_rules(tools, after_named_object("arguments"))
-
-
+_held = partial(named_object_held, "arguments")
 PHI4 = Format("phi4_mini", ("<|tool|>", "<|/tool|>"), (_OPENER,), _read, _write, _rules, _held)

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from kodkod.chat.deltas import Candidate, Delta, Ending, ScoredToken
-from kodkod.chat.tools.calls import CallPiece
+from kodkod.chat.tools.format import CallPiece
 from kodkod.server.api.respond import Body, ReplyWriter, WholeChoice
-from kodkod.server.generation.bodies import CompletionBody
-from kodkod.server.generation.chat_body import ChatBody
+from kodkod.server.generation.bodies import ChatBody, CompletionBody
 from kodkod.server.generation.generation import Generation
 from kodkod.server.http.body import Json, to_json
 

@@ -6,9 +6,8 @@ from kodkod.server.api.openai.replies import ChatWriter, CompletionWriter
 from kodkod.server.api.openai.shapes import ChatCompletion, ChatCompletionChunk, Completion, CompletionChunk
 from kodkod.server.api.respond import respond
 from kodkod.server.api.routes import Routes
-from kodkod.server.generation.bodies import CompletionBody
+from kodkod.server.generation.bodies import ChatBody, CompletionBody
 from kodkod.server.generation.chat import prepare_chat
-from kodkod.server.generation.chat_body import ChatBody
 from kodkod.server.generation.completions import prepare_completion
 from kodkod.server.services import Services
 

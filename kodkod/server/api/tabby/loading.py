@@ -19,7 +19,7 @@ from kodkod.server.hosting.host import ModelHost
 from kodkod.server.http.body import Json
 from kodkod.server.http.dialect import Dialect
 from kodkod.server.http.drain import STOPPING
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, as_api_error
 from kodkod.server.http.stream import EventStream
 from kodkod.server.services import Services
 from kodkod.settings.schema import KEYS
@@ -133,10 +133,8 @@ async def _progress(loading: asyncio.Task[None], steps: _Steps) -> AsyncGenerato
             yield LoadEvent(model_type=kind, module=done, modules=total, status="finished")
     if loading.cancelled():
         raise ApiError(503, STOPPING, code="model_load_failed")
-    try:
+    with as_api_error(400, code="model_load_failed"):
         loading.result()
-    except KodkodError as error:
-        raise ApiError(400, str(error), code="model_load_failed") from error
     yield LoadEvent(model_type="model", module=total, modules=total, status="finished")
 
 

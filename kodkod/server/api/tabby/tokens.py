@@ -8,14 +8,13 @@ from pydantic import BaseModel, FailFast, PlainValidator, TypeAdapter, Validatio
 from typing_extensions import TypedDict
 
 from kodkod.chat.controls import unmarked
-from kodkod.chat.prompt import Writer
 from kodkod.chat.tools.formats import format_named
 from kodkod.protocol import limits
 from kodkod.server.api.routes import Routes
-from kodkod.server.generation.chat_body import BodyMessage
+from kodkod.server.generation.bodies import BodyMessage
+from kodkod.server.generation.chat import rendering
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import TokenId, at_most, named
-from kodkod.server.generation.template_faults import rendering
 from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.body import Json, json_reply
 from kodkod.server.http.errors import ApiError
@@ -80,10 +79,10 @@ def _written(messages: list[BodyMessage], asked: Json, model: ServedModel, notic
     if model.template is None:
         message = f"{model.name} has no chat template. Send the text as a string."
         raise ApiError(400, message, param="text", code="no_chat_template")
-    default, force = model.settings.template_vars_default, model.settings.template_vars_force
-    variables, form = {**default, **asked, **force}, format_named(model.settings.tool_format or "")
+    settings = model.settings
+    variables = {**settings.template_vars_default, **asked, **settings.template_vars_force}
     with rendering("text"):
-        writer = Writer(model.template, [], variables, notices.warn, model.controls, {**default, **force}, form)
+        writer = model.prompt_writer([], variables, notices.warn, format_named(settings.tool_format or ""))
         return writer.write([message.as_sent() for message in messages], add_generation_prompt=False)
 
 
