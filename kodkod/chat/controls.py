@@ -56,7 +56,7 @@ class Controls:
         return sum(map(text.count, self._edges)) + sum(len(word) * text.count(word) for word in self._edgeless)
 
     def marked(self, text: str, may_be_name: bool) -> str:
-        """A client's text. One that `may_be_name` could be put between brackets by the template, as a role is."""
+        """Mark a client's text. If it `may_be_name`, the template could put it between brackets, as it does a role."""
         is_name = may_be_name and len(text) <= _LONGEST and _name(text) in self._names and text not in self._read_words
         text = _without_false_marks(text)
         for word in self._edgeless:
@@ -87,7 +87,7 @@ class Marking:
         self._count = 0
 
     def turn(self, turn: Message) -> Message:
-        """What the assistant wrote may hold control tokens. The names and arguments of its calls may not."""
+        """Mark a turn. The assistant's own text may hold control tokens, but its calls may not."""
         own = _OWN_WORDS if turn.get("role") == "assistant" else ()
         return {
             self.data(key): _without_false_marks(value)
@@ -124,7 +124,7 @@ def unmarked(prompt: str) -> str:
 
 
 def _check_written_tokens(tokenizer: Tokenizer, template: ChatTemplate, source: str) -> None:
-    """The model would get the letters of a token that it was trained to get whole."""
+    """Refuse a template that writes a token which the tokenizer would spell out in letters."""
     named = [text for name, text in template.special_tokens.items() if name in source]
     for text in tokenizer.misfits:
         if text in named or (_TAG.fullmatch(text) and text in source):
@@ -135,18 +135,18 @@ def _check_written_tokens(tokenizer: Tokenizer, template: ChatTemplate, source: 
 
 
 def _without_false_marks(text: str) -> str:
-    """A text may spell a mark's escape. A real mark inside that keeps it from being taken for one."""
+    """The text with no mark of its own. A real mark goes inside any escape of one that it spells."""
     return text.replace(_MARK, "\ufffd").replace(_ESCAPED_MARK, _MARK.join(_ESCAPED_MARK))
 
 
 def _is_markup(text: str, source: str) -> bool:
-    """Other added tokens are ordinary text: Gemma has some for HTML's tags, and many models for runs of spaces."""
+    """Whether an added token is markup. Gemma has ordinary ones for HTML's tags, and many models for spaces."""
     tag = _TAG.fullmatch(text)
     return bool(tag and (text in source or text.replace("/", "", 1) in source or _MARKUP_NAME.search(tag[1])))
 
 
 def _name(text: str) -> str:
-    """`think`, for `</THINK>`."""
+    """A tag's bare name: `think` for `</THINK>`."""
     found = re.search(r"(?s)\w(.*\w)?", text)
     return found[0].casefold() if found else text
 

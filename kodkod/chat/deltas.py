@@ -98,7 +98,7 @@ class _Span:
 
 
 class SplitChoice(Choice):
-    """Logprobs are kept for the tokens that have a part in the answer, each in an event with that part."""
+    """A choice that may hold thoughts and calls. Only the answer's tokens keep logprobs, each beside its text."""
 
     def __init__(self, index: int, tokenizer: Tokenizer, markup: Markup, scored: bool) -> None:
         super().__init__(index, tokenizer, (), "")

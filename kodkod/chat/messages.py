@@ -35,7 +35,7 @@ class Arguments(dict[str, Any]):
 def plain_messages(
     messages: Iterable[Mapping[str, Any]], warn: Callable[[str], None] = lambda notice: None
 ) -> list[Message]:
-    """Copies with content as one string, the older function calls as tool calls, and results in the calls' order."""
+    """Copy messages, with content as one string, `function_call` as a tool call, and results in the calls' order."""
     plain: list[Message] = []
     copies = (_plain_message(message, warn) for message in messages)
     for are_results, run in groupby(copies, lambda message: message.get("role") == "tool"):
@@ -46,7 +46,7 @@ def plain_messages(
 
 
 def shorten_ids(messages: Sequence[Message]) -> None:
-    """Mistral's templates refuse any id but nine letters and digits. A hash gives the same one in every request."""
+    """Hash call ids, in place, to the nine letters and digits that Mistral's templates demand."""
 
     def short(name: object) -> str:
         valid = isinstance(name, str) and len(name) == 9 and name.isascii() and name.isalnum()
@@ -86,7 +86,7 @@ def _plain_message(message: Mapping[str, Any], warn: Callable[[str], None]) -> M
 
 
 def _lacks_content(message: Mapping[str, Any], role: object) -> bool:
-    """Its text is then most likely under another key. Clients do send a null for what a model or a tool left empty."""
+    """Whether a message's text is missing, or under another key. A model's or a tool's may rightly be null."""
     if role in ("assistant", "tool"):
         return False
     return message.get("content") is None if role == "user" else "content" not in message
@@ -120,7 +120,7 @@ def _lines(texts: Iterable[str]) -> str:
 
 
 def _mappings(items: object, rule: str) -> Sequence[Mapping[str, Any]]:
-    """The server has checked this already, but the Python API passes on whatever it is given."""
+    """Check for a list of mappings. The server has done so already, but the Python API has not."""
     if not isinstance(items, Sequence) or not all(isinstance(item, Mapping) for item in items):
         raise KodkodError(f"A message's {rule}.")
     return items
@@ -149,6 +149,6 @@ def _plain_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _in_call_order(results: list[Message], calls: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Most templates leave ids out, so only its position ties a result to its call."""
+    """Sort results by their calls. Most templates leave ids out, so only position ties a result to its call."""
     places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
     return sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))

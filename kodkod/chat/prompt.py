@@ -11,7 +11,7 @@ from kodkod.chat.fitting.efforts import nearest_effort
 from kodkod.chat.messages import Message, plain_messages
 from kodkod.chat.reasoning import ThoughtTags
 from kodkod.chat.template import ChatTemplate
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.formats import format_of
 from kodkod.chat.tools.formats.hermes import HERMES
 from kodkod.errors import KodkodError
@@ -31,7 +31,7 @@ class Opening:
     begun: str = ""  # of that turn
 
     def thinking(self, tags: ThoughtTags) -> bool:
-        """Only the last turn counts: earlier ones may merely mention a tag."""
+        """Whether the reply starts inside a thought. Only the last turn counts: others may mention a tag."""
         opened = self.head.rstrip().endswith(tags.start)
         return tags.left_open(tags.start + self.begun if opened else self.begun)
 
@@ -42,7 +42,7 @@ class Opening:
 
 @dataclass(frozen=True)
 class Writer:
-    """Its prompts are for `controls.encode`, since they may hold marks that keep a client's text from being tokens."""
+    """Renders conversations. Encode its prompts with `controls.encode`, since a client's text in them may be marked."""
 
     template: ChatTemplate
     tools: Sequence[Mapping[str, Any]]
@@ -50,10 +50,10 @@ class Writer:
     warn: Callable[[str], None]
     controls: Controls | None = None  # None if all of the text is our own
     configured: Mapping[str, Any] = field(default_factory=dict)  # variables from the settings, and so from no client
-    format: Format | None = None  # of calls, if it is not the template's
+    format: ToolFormat | None = None  # of calls, if it is not the template's
 
     def write(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
-        """A template that refuses the turns, or drops one, is offered them in other forms."""
+        """The prompt for `messages`. A template that refuses or drops turns is offered them in other forms."""
         plain = plain_messages(messages, self.warn)
         rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt)
         found = fit(plain, rendering, self.format or format_of(self.template.source_for(self.tools)) or HERMES)
@@ -106,7 +106,7 @@ class Writer:
         return Opening(head, content)
 
     def _needs_the_user_last(self, earlier: Sequence[Message]) -> bool:
-        """Mistral's older templates write the system text only if the user speaks last."""
+        """Whether the template writes the system text only if the user speaks last, as Mistral's older ones do."""
         if not earlier or earlier[0]["role"] != "system":
             return False
         sample = [{"role": role, "content": role} for role in ("system", "user", "assistant")]

@@ -7,7 +7,7 @@ _FENCE = 3
 
 
 class Quotes:
-    """Looser than CommonMark, as models are: a fence may open or close at the end of a line of text."""
+    """Tracks quoting more loosely than CommonMark, as models write it: a fence may open or close at a line's end."""
 
     def __init__(self) -> None:
         self._mark, self._length = "", 0  # the run of backticks or tildes that is open

@@ -42,7 +42,7 @@ class RendererLost(KodkodError):
 
 
 def render(source: str, context: Mapping[str, Any]) -> str:
-    """Threads may call this at once."""
+    """Render a template in a sandboxed process. Threads may call this at once."""
     order = io.BytesIO()
     try:
         _PlainPickler(order, pickle.HIGHEST_PROTOCOL).dump((source, context))
@@ -63,10 +63,10 @@ def render(source: str, context: Mapping[str, Any]) -> str:
 
 
 class _PlainPickler(pickle.Pickler):
-    """A caller of the Python API may use classes of its own, such as an enum of roles, which no renderer can import."""
+    """Pickles plain data only. The Python API may be given classes that no renderer can import, such as an enum."""
 
     def reducer_override(self, value: object) -> Any:
-        """Pickle asks this about everything but instances of the exact built-in types."""
+        """Reduce a value to a built-in type. Pickle asks about everything but instances of those exact types."""
         if any(value is kind for kind in (Arguments, dict, list, str, int, float)):
             return NotImplemented
         if isinstance(value, Mapping):

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from kodkod.chat.quotes import Quotes
 from kodkod.chat.reader import Mismatch, Reader, Steps, TextSink
-from kodkod.chat.tools.format import CallPiece, Calls, Format
+from kodkod.chat.tools.format import CallPiece, Calls, ToolFormat
 from kodkod.chat.tools.lone import read_lone_calls
 from kodkod.chat.tools.schema import Tool
 from kodkod.protocol.types import ANSWER_GAP, Reasoning
@@ -14,10 +14,10 @@ from kodkod.protocol.types import ANSWER_GAP, Reasoning
 
 @dataclass(frozen=True)
 class Markup:
-    """What to look for in a reply."""
+    """The thoughts and tool calls to look for in a reply."""
 
     reasoning: Reasoning | None = None
-    format: Format | None = None  # None looks for no calls
+    format: ToolFormat | None = None  # None looks for no calls
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True  # otherwise calls after the first are dropped
     calls_in_thought: bool = True
@@ -65,7 +65,7 @@ class _Channel:
 
 
 class Splitter:
-    """However the reply is cut into chunks, the pieces add up to the same thoughts, answer and calls."""
+    """Splits a reply into thoughts, answer and calls, which are the same however it is cut into chunks."""
 
     def __init__(self, markup: Markup) -> None:
         self.done = False  # all further text is answer
@@ -111,8 +111,8 @@ class Splitter:
         if not (yield from self._answer(markup.format, answer)):
             answer.release()
 
-    def _answer(self, form: Format, answer: _Channel) -> Steps[bool]:
-        """Returns whether it ends with a call."""
+    def _answer(self, form: ToolFormat, answer: _Channel) -> Steps[bool]:
+        """Read the answer and the calls in it. Returns whether it ends with a call."""
         reader, constrained, quotes = self._reader, self._markup.constrained, Quotes()
 
         def say(text: str) -> None:
@@ -143,8 +143,8 @@ class Splitter:
                 quotes.feed("\n")
         return called
 
-    def _open(self, form: Format, answer: _Channel, say: TextSink) -> Steps[bool]:
-        """Read any call that the answer begins with, which there may have another notation than `form`'s."""
+    def _open(self, form: ToolFormat, answer: _Channel, say: TextSink) -> Steps[bool]:
+        """Read any call that the answer begins with. There it may be in another notation than `form`'s."""
         reader, markup = self._reader, self._markup
         if form.bare or (yield from reader.ahead(*form.openers)):
             failed: list[str] = []
@@ -156,7 +156,7 @@ class Splitter:
             reader.unread(failed[0])
         return not (markup.constrained or markup.resumed) and (yield from read_lone_calls(reader, self._calls))
 
-    def _quote(self, form: Format, answer: _Channel, quotes: Quotes) -> Steps[bool]:
+    def _quote(self, form: ToolFormat, answer: _Channel, quotes: Quotes) -> Steps[bool]:
         """Read from an opener to the end of the code that it is in. Returns whether calls ended the reply instead."""
         reader = self._reader
         quotes.span_lines()
@@ -183,8 +183,8 @@ class Splitter:
             yield from reader.copy_until((reasoning.end,), thoughts.say)
         yield from reader.take(reasoning.end)
 
-    def _aside(self, form: Format, channel: _Channel, ends: tuple[str, ...]) -> Steps[bool]:
-        """Read thoughts or code up to one of `ends`. Calls count only if the reply ends with them, as this returns."""
+    def _aside(self, form: ToolFormat, channel: _Channel, ends: tuple[str, ...]) -> Steps[bool]:
+        """Read thoughts or code up to one of `ends`. Returns whether the reply ends with calls, as only those count."""
         reader = self._reader
         while (marker := (yield from reader.copy_until((*ends, *form.openers), channel.say))) and marker not in ends:
             reader.mark()
@@ -200,7 +200,7 @@ class Splitter:
             channel.say(text[:length])
         return False
 
-    def _calls_to_the_end(self, form: Format) -> Steps[bool]:
+    def _calls_to_the_end(self, form: ToolFormat) -> Steps[bool]:
         reader = self._reader
         try:
             while (yield from reader.take(*form.openers)):
@@ -210,7 +210,7 @@ class Splitter:
             return False
         return reader.exhausted and not self._calls.cut
 
-    def _call(self, form: Format, channel: _Channel, otherwise: TextSink) -> Steps[bool]:
+    def _call(self, form: ToolFormat, channel: _Channel, otherwise: TextSink) -> Steps[bool]:
         """Read what starts like a call. If it turns out to be none, `otherwise` gets its text."""
         self._reader.record()
         try:

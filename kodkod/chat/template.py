@@ -82,7 +82,7 @@ class ChatTemplate:
         return self.tool_source if tools and self.tool_source else self.source
 
     def syntax_fault(self) -> str | None:
-        """Why no conversation can be rendered, if that is so."""
+        """The template's syntax error, if it has one."""
         try:
             check_syntax(self.source)
         except KodkodError as error:
@@ -108,12 +108,12 @@ class ChatTemplate:
 
     @property
     def _reads_tools_from_system_turn(self) -> bool:
-        """Phi-4-mini's does, as JSON text."""
+        """Whether the template wants the tools as JSON text in the system turn, as Phi-4-mini's does."""
         return "tools" in self.words and not self._reads_tool_variable
 
     @cached_property
     def stop_strings(self) -> tuple[str, ...]:
-        """Templates that were written for TabbyAPI may list some."""
+        """The stop strings that the template sets, as one that was written for TabbyAPI may."""
         for assignment in parse(self.source).find_all(nodes.Assign) if "stop_strings" in self.source else ():
             match assignment:
                 case nodes.Assign(target=nodes.Name(name="stop_strings"), node=nodes.List(items=items)):

@@ -1,1 +1,1 @@
-"""The HTTP server. It imports nothing here, so that `chat` is usable without the web packages."""
+"""The HTTP server."""

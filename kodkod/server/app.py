@@ -37,7 +37,7 @@ _LONGEST_SUMMARY = 300
 
 
 def create_app(services: Services, key_file: KeyFile | None) -> FastAPI:
-    """Without a key file, authentication is off."""
+    """Build the application. Without a key file, authentication is off."""
     app, settings = FastAPI(openapi_url=None), services.settings
     app.state.dialects = {}  # by path
     routes, admin_routes = Routes(app, admin=False), Routes(app, admin=True)
@@ -72,7 +72,7 @@ async def _handle_error(send_traceback: bool, request: Request, error: Exception
 
 
 def _summary(error: ApiError) -> str:
-    """For the log, since some clients show only the status. A message that may quote the user's text is left out."""
+    """An error's text for the log, since some clients show only the status. It never quotes the user's text."""
     if error.code == "invalid_constraint" or (error.code is None and error.param in _FIELDS_OF_TEXT):
         return " ".join(filter(None, (error.code, error.param)))
     return repr(str(error)[:_LONGEST_SUMMARY])

@@ -52,7 +52,7 @@ def serve(settings: Settings) -> None:
 
 
 def allow_many_connections() -> None:
-    """The usual limit of 1,024 open files would be met before the queue is full, and would stop the probes too."""
+    """Raise the limit on open files. The usual 1,024 would be met before the queue is full, and stop the probes too."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _FILES if hard == resource.RLIM_INFINITY else min(hard, _FILES)
     if 0 <= soft < wanted:
@@ -61,7 +61,7 @@ def allow_many_connections() -> None:
 
 
 def share_one_heap() -> None:
-    """glibc spreads threads over eight heaps a core, and each keeps the most that it ever held, such as a tokenizer.
+    """Limit glibc to one heap. It would use eight a core, each of which keeps the most that it ever held.
 
     Unlike the variable, this does not reach the engine's process.
     """
@@ -124,7 +124,7 @@ async def _run(
 
 
 async def _load_embedding_model(services: Services) -> None:
-    """The server is of use without it, so a failure is only reported."""
+    """Load the configured embedding model. The server is of use without it, so a failure is only logged."""
     settings = services.settings
     if name := settings.embedding_model_name:
         folder = settings.embedding_model_dir / os.path.expanduser(name)
@@ -143,7 +143,7 @@ async def _load_model(services: Services, source: Path | Repository | None) -> N
         try:
             await services.host.load(lambda _: target)
         except OutOfMemory as error:  # unlike a refusal, it may pass, and the admin routes can load with less
-            services.host.shortage = str(error)
+            services.host.out_of_memory = str(error)
             logger.error("%s was not loaded. %s", name, error)
     services.host.starting = False
 

@@ -17,7 +17,7 @@ _PREPARING = 8  # chats at once, and as many completions, so that a slow templat
 
 
 class Services:
-    """Building it raises `KodkodError` if the configured preset is missing or damaged."""
+    """The models, presets and counters of one server. Raises `KodkodError` if the configured preset is unusable."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

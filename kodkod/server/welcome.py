@@ -29,10 +29,10 @@ def _text(services: Services, url: str, key_file: KeyFile | None) -> str:
     model, names = services.host.model, model_names(services.settings.model_dir)
     route, body = _first_request(model) if model else ("model/load", {"model_name": next(iter(names), "NAME")})
     curl = ["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json"]
-    reason = "it ran out of memory" if services.host.shortage else "none is named"
+    reason = "it ran out of memory" if services.host.out_of_memory else "none is named"
     lines = ["", f"Serving {model.name}" if model else f"Serving with no model loaded, as {reason}"]
     if model is None:
-        shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+        shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
         lines.append(f"  Models:     {shown or 'none yet; see kodkod download --help'}")
     lines.append(f"  URL:        {url}/v1")
     if key_file is None:

@@ -11,7 +11,7 @@ pytest.importorskip("jinja2")
 
 from kodkod.chat.splitter import Markup, Splitter, Text
 from kodkod.chat.template import ChatTemplate
-from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.formats import TOOL_FORMATS
 from kodkod.chat.tools.schema import Tool
 from kodkod.protocol.types import Reasoning
 
@@ -54,7 +54,9 @@ def public_names():
 
 
 def markup(form=None, reasoning=None, tools=TOOLS, **options):
-    return Markup(reasoning, form and FORMATS[form], {tool.name: tool for tool in map(Tool.parse, tools)}, **options)
+    return Markup(
+        reasoning, form and TOOL_FORMATS[form], {tool.name: tool for tool in map(Tool.parse, tools)}, **options
+    )
 
 
 def calling(*calls, content=None):

@@ -18,18 +18,18 @@ from tests.chat.chatting import markup  # isort: split
 from tests.chat.chatting import split  # isort: split
 
 from kodkod.chat.splitter import Splitter
-from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.formats import TOOL_FORMATS
 
 OSLO = ("weather", {"city": "Oslo"})
 JSON_CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 OPEN = replace(THINK, open=True)
 TAG = re.compile(r"</?\w+(=\w+)?>|<\|/?\w+\|>|\[[A-Z_]+\]")
-each_format = pytest.mark.parametrize("form", FORMATS)
+each_format = pytest.mark.parametrize("form", TOOL_FORMATS)
 
 
 def written(form, *calls):
     """Each call after its opener, which some formats may leave out."""
-    texts, opener = [FORMATS[form].write(*call) for call in calls], FORMATS[form].openers[0]
+    texts, opener = [TOOL_FORMATS[form].write(*call) for call in calls], TOOL_FORMATS[form].openers[0]
     return "\n".join(text if text.startswith(opener) else opener + text for text in texts)
 
 
@@ -54,7 +54,7 @@ def slip(chance, text, tag):
     return chance.choice(slips)
 
 
-@pytest.mark.parametrize("form", [*FORMATS, "glm4_5 without line breaks"])
+@pytest.mark.parametrize("form", [*TOOL_FORMATS, "glm4_5 without line breaks"])
 def test_one_tag_dropped_or_damaged_gives_the_intended_call_or_text(form):
     chance, (form, _, compact) = random.Random(form), form.partition(" ")
     every = {"city": "Oslo", "zip": "0150", "code": "if a < b:\n    <br/>\nend", "days": 3, "hours": [1.5], "note": ""}

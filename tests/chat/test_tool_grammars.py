@@ -15,7 +15,7 @@ from tests.chat.chatting import fold  # isort: split
 from tests.chat.chatting import markup  # isort: split
 
 from kodkod.chat.tools.forcing import call_grammar, enforceable, strict_grammar
-from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.formats import TOOL_FORMATS
 from kodkod.chat.tools.schema import Tool
 from kodkod.errors import KodkodError
 from kodkod.text.grammar import Grammars
@@ -23,7 +23,7 @@ from kodkod.text.tokenizer import Tokenizer
 
 pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")
-each_format = pytest.mark.parametrize("form", FORMATS)
+each_format = pytest.mark.parametrize("form", TOOL_FORMATS)
 
 SHORT = {"type": "string", "maxLength": 4}
 ORDER = {
@@ -54,7 +54,7 @@ def grammars():
 
 
 def grammar(form, offers, several=False):
-    return call_grammar(FORMATS[form], [enforceable(Tool.parse(offer), print) for offer in offers], several)
+    return call_grammar(TOOL_FORMATS[form], [enforceable(Tool.parse(offer), print) for offer in offers], several)
 
 
 def accepts(grammars, constraint, text):
@@ -90,7 +90,7 @@ def test_random_tokens_under_the_grammar_make_valid_calls(grammars, form, severa
 
 @each_format
 def test_names_required_keys_and_types_are_enforced(grammars, form):
-    constraint, write = grammar(form, TOOLS), FORMATS[form].write
+    constraint, write = grammar(form, TOOLS), TOOL_FORMATS[form].write
     assert accepts(grammars, constraint, write("weather", {"city": "a <b>\nc", "days": 3, "place": {"at": "sea"}}))
     for name, arguments in [
         ("other", {}),
@@ -107,13 +107,13 @@ def test_names_required_keys_and_types_are_enforced(grammars, form):
 def test_parameters_may_be_a_reference_and_refer_to_themselves(grammars, form):
     node = {"type": "object", "properties": {"next": {"$ref": "#"}, "n": {"type": "integer"}}, "required": ["n"]}
     constraint = grammar(form, [{"name": 'a."b', "parameters": {"$ref": "#/$defs/Node", "$defs": {"Node": node}}}])
-    assert accepts(grammars, constraint, FORMATS[form].write('a."b', {"next": {"n": 1}, "n": 2}))
-    assert not accepts(grammars, constraint, FORMATS[form].write('a."b', {"next": {}, "n": 2}))
+    assert accepts(grammars, constraint, TOOL_FORMATS[form].write('a."b', {"next": {"n": 1}, "n": 2}))
+    assert not accepts(grammars, constraint, TOOL_FORMATS[form].write('a."b', {"next": {}, "n": 2}))
 
 
 @each_format
 def test_arguments_come_in_any_order_and_once_each(grammars, form):
-    constraint, write = grammar(form, TOOLS), FORMATS[form].write
+    constraint, write = grammar(form, TOOLS), TOOL_FORMATS[form].write
     for count in range(4):
         for pairs in itertools.permutations({"city": "Oslo", "days": 3, "hours": [1]}.items(), count):
             assert accepts(grammars, constraint, write("weather", dict(pairs))) == ("city" in dict(pairs))
@@ -126,7 +126,7 @@ def test_arguments_come_in_any_order_and_once_each(grammars, form):
 def test_a_tool_may_have_many_arguments(grammars, form, count):
     properties = {f"a{n}": {"type": "integer"} for n in range(count)}
     constraint = grammar(form, [{"name": "f", "parameters": {"properties": properties}}])
-    assert accepts(grammars, constraint, FORMATS[form].write("f", dict.fromkeys(properties, 1)))
+    assert accepts(grammars, constraint, TOOL_FORMATS[form].write("f", dict.fromkeys(properties, 1)))
 
 
 @each_format
@@ -139,7 +139,7 @@ def test_only_a_strict_tool_is_refused_for_what_no_grammar_enforces(grammars, fo
         "gone": {"not": {}},
     }
     offer = {"name": "f", "parameters": {"properties": properties}}
-    constraint, write = grammar(form, [offer]), FORMATS[form].write
+    constraint, write = grammar(form, [offer]), TOOL_FORMATS[form].write
     assert accepts(grammars, constraint, write("f", {"tags": [1], "mail": "a@b", "size": 1.5, "blob": "abcd"}))
     for wrong in ({"tags": ["a"]}, {"mail": "long"}, {"blob": "abc"}, {"gone": 1}):
         assert not accepts(grammars, constraint, write("f", wrong))
@@ -149,9 +149,12 @@ def test_only_a_strict_tool_is_refused_for_what_no_grammar_enforces(grammars, fo
 
 @each_format
 def test_a_strict_tool_holds_its_own_calls_and_no_other_text(grammars, form):
-    constraint, write = strict_grammar(FORMATS[form], [Tool.parse(TOOLS[0])]), FORMATS[form].write
-    before = "" if FORMATS[form].bare else "Let me see.\n"
-    good, mention = write("weather", {"days": 3, "city": "Oslo"}), f"Begin with `{FORMATS[form].openers[0]}`, weather."
+    constraint, write = strict_grammar(TOOL_FORMATS[form], [Tool.parse(TOOLS[0])]), TOOL_FORMATS[form].write
+    before = "" if TOOL_FORMATS[form].bare else "Let me see.\n"
+    good, mention = (
+        write("weather", {"days": 3, "city": "Oslo"}),
+        f"Begin with `{TOOL_FORMATS[form].openers[0]}`, weather.",
+    )
     for text in ("", mention, before + good, f"{good}\n{good}", write("weather2", {"days": "x"})):
         assert accepts(grammars, constraint, text), text
     for arguments in ({}, {"city": "Oslo", "days": "x"}, {"city": "Oslo", "other": 1}):

@@ -19,7 +19,7 @@ from tests.chat.chatting import markup  # isort: split
 
 from kodkod.chat.splitter import Splitter
 from kodkod.chat.tools.forcing import call_grammar
-from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.formats import TOOL_FORMATS
 from kodkod.chat.tools.schema import Tool
 from kodkod.engine.output.detokenizer import TextStream
 from kodkod.errors import KodkodError
@@ -70,7 +70,7 @@ SCHEMA_KEYS = {
     "const": "a",
     "required": ["city"],
 }
-each_format = pytest.mark.parametrize("form", FORMATS)
+each_format = pytest.mark.parametrize("form", TOOL_FORMATS)
 
 
 def chunked(chance, whole):
@@ -89,7 +89,7 @@ def some_arguments(chance):
 def test_what_a_format_writes_is_read_back_in_any_chunks(form, count):
     def trial(chance):
         calls = [("weather", some_arguments(chance)) for _ in range(chance.randint(1, 3))]
-        text = "<think>hm</think>\n" + "\n".join(FORMATS[form].write(*call) for call in calls)
+        text = "<think>hm</think>\n" + "\n".join(TOOL_FORMATS[form].write(*call) for call in calls)
         assert fold(chunked(chance, text), markup(form, THINK)) == Reply("", "hm", calls)
 
     run(trial, count)
@@ -99,7 +99,7 @@ def test_what_a_format_writes_is_read_back_in_any_chunks(form, count):
 @counts(80, 1000)
 def test_a_damaged_reply_splits_alike_in_any_chunks(form, count):
     def trial(chance):
-        calls = (FORMATS[form].write(chance.choice(["weather", "now"]), some_arguments(chance)) for _ in range(2))
+        calls = (TOOL_FORMATS[form].write(chance.choice(["weather", "now"]), some_arguments(chance)) for _ in range(2))
         parts = [*calls, *chance.choices(["<think>", "</think>", " text ", "\n"], k=3)]
         text = spliced(chance, "".join(chance.sample(parts, chance.randint(1, 5))), WORDS)
         options = {name: chance.random() < 0.7 for name in ("parallel", "calls_in_thought")}
@@ -124,7 +124,7 @@ def test_any_schema_of_a_tool_gives_a_grammar_and_reads_a_call(count):
     pytest.importorskip("llguidance")
 
     def trial(chance):
-        offer, form = TOOLS[0], FORMATS[chance.choice(list(FORMATS))]
+        offer, form = TOOLS[0], TOOL_FORMATS[chance.choice(list(TOOL_FORMATS))]
         for _ in range(chance.randint(1, 4)):
             parameters = mutated(chance, offer["function"]["parameters"], SCHEMA_KEYS)
             offer = {"function": {"name": "weather", "parameters": parameters}}
@@ -143,7 +143,7 @@ def test_any_schema_of_a_tool_gives_a_grammar_and_reads_a_call(count):
 def test_p46_a_schema_that_refers_to_itself_many_times_costs_little(union):
     loop = {union: [{"$ref": "#"}] * 100}
     tool = {"name": "now", "parameters": loop | {"properties": {"a": loop}, "required": ["a"] * 100}}
-    form = FORMATS["glm4_5"]
+    form = TOOL_FORMATS["glm4_5"]
 
     def trial(_):
         assert (
@@ -157,7 +157,7 @@ def test_p46_a_schema_that_refers_to_itself_many_times_costs_little(union):
 def test_a_grammar_is_given_up_once_it_is_too_long():
     parameters = {"properties": {f"a{n}": {"items": {"$ref": "#"}} for n in range(1000)}}
     with pytest.raises(KodkodError, match="grammar of over 500,000 characters"):
-        call_grammar(FORMATS["qwen3_coder"], [Tool.parse({"name": "now", "parameters": parameters})], several=True)
+        call_grammar(TOOL_FORMATS["qwen3_coder"], [Tool.parse({"name": "now", "parameters": parameters})], several=True)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def calls_made(work):
 @counts(4, 50)
 def test_p46_any_stretch_of_a_call_can_repeat_at_a_linear_cost(form, count):
     def trial(chance):
-        call = FORMATS[form].write("weather", some_arguments(chance))
+        call = TOOL_FORMATS[form].write("weather", some_arguments(chance))
         at = chance.randrange(len(call))
         unit = chance.choice([call[at : at + chance.randint(1, 30)], "".join(chance.choices(WORDS[:32], k=2))])
         texts = [call[:at] + unit * repeats for repeats in (50, 200)]

@@ -12,7 +12,7 @@ from kodkod.chat.fitting import turns
 from kodkod.chat.messages import ROLES, Arguments, Message
 from kodkod.chat.renderers import TemplateRefused, TooCostly
 from kodkod.chat.template import ChatTemplate
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import ToolFormat
 from kodkod.protocol import limits
 
 _Rewrite = Callable[[Sequence[Message]], list[Message]]
@@ -20,7 +20,7 @@ _Rewrite = Callable[[Sequence[Message]], list[Message]]
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Rewrites, in the order in which they apply. They go by the turns' shape, and never by their words."""
+    """A conversation's rewrites, in the order in which they apply. They go by the turns' shape, never their words."""
 
     calls: tuple[_Rewrite, ...] = ()
     order: _Rewrite | None = None
@@ -80,7 +80,7 @@ class Fit:
     whole: bool = True  # the template left nothing out
 
 
-def fit(messages: Sequence[Message], rendering: Rendering, form: Format) -> Fit:
+def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat) -> Fit:
     """The first arrangement that works, or else the one that loses least. If all are refused, the first says why."""
     if not messages:
         return Fit(Arrangement(), rendering.of(messages))
@@ -116,7 +116,7 @@ def marker() -> str:
 
 
 def _least_loss(messages: Sequence[Message], rendering: Rendering, arrangement: Arrangement) -> Fit:
-    """A template may mean to write only some turns, as a classifier's does."""
+    """The fit for a template that drops turns in every arrangement, as a classifier's means to."""
     arranged = arrangement.turns(messages)
     for turn in rendering.left_out(arranged, arrangement.content):
         if turn["role"] not in ROLES:
@@ -125,16 +125,16 @@ def _least_loss(messages: Sequence[Message], rendering: Rendering, arrangement: 
     return Fit(arrangement, rendering.of(arrangement.content(arranged)), whole=False)
 
 
-def _styles(messages: Sequence[Message], rendering: Rendering, form: Format) -> Iterator[Arrangement]:
+def _styles(messages: Sequence[Message], rendering: Rendering, form: ToolFormat) -> Iterator[Arrangement]:
     """Ways to write calls and content, the template's own first."""
     source = rendering.template.source_for(rendering.tools)
     as_text = partial(turns.calls_as_text, form=form, keep_results=False)
     if not any("tool_calls" in turn for turn in messages):
         yield Arrangement()
     elif "tool_calls" in source:
-        native = (turns.one_call_a_turn,) if form.single else ()
-        yield Arrangement(native)
-        for calls in ((*native, turns.readable), (turns.readable, turns.one_call_a_turn)):
+        own = (turns.one_call_a_turn,) if form.single else ()
+        yield Arrangement(own)
+        for calls in ((*own, turns.readable), (turns.readable, turns.one_call_a_turn)):
             for apart in (False, True):
                 yield Arrangement(calls, apart=apart)
                 yield Arrangement(calls, apart=apart, content=turns.null_beside_calls)
@@ -148,7 +148,7 @@ def _styles(messages: Sequence[Message], rendering: Rendering, form: Format) -> 
 
 
 def _reads_only_parts(rendering: Rendering) -> bool:
-    """Any other template might print a list of parts as Python does, or fail to see what it means to refuse."""
+    """Whether the template shows text only from a list of parts. Another might print such a list as Python does."""
     if "text" not in rendering.template.words:
         return False
     text = marker()

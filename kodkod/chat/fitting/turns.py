@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from kodkod.chat.messages import Arguments, Message
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.json_calls import for_prompt
 
 _SYSTEM = ("system", "developer")
@@ -28,7 +28,7 @@ def alternating(messages: Sequence[Message], *, keep_system: bool) -> list[Messa
 
 
 def bridged(messages: Sequence[Message]) -> list[Message]:
-    """The user and the assistant in turn as Mistral's templates count them, which is without calls and results."""
+    """Add fillers until the user and the assistant alternate. Mistral's templates count no calls or results."""
     turns: list[Message] = []
     previous = "assistant"
     for turn in messages:
@@ -45,7 +45,7 @@ def user_last(messages: Sequence[Message]) -> list[Message]:
 
 
 def text_apart(messages: Sequence[Message]) -> list[Message]:
-    """What the assistant says before its calls, in a turn of its own. Many templates write only one or the other."""
+    """Give the assistant's text before its calls a turn of its own. Many templates write only one or the other."""
     turns: list[Message] = []
     for turn in messages:
         if (calls := _calls(turn)) and turn["content"].strip():
@@ -56,17 +56,17 @@ def text_apart(messages: Sequence[Message]) -> list[Message]:
 
 
 def null_beside_calls(messages: Sequence[Message]) -> list[Message]:
-    """DeepSeek's templates know a turn of calls by its content being null."""
+    """Make the empty content beside calls null, by which DeepSeek's templates know such a turn."""
     return [{**turn, "content": None} if _calls(turn) and not turn["content"].strip() else turn for turn in messages]
 
 
 def content_as_parts(messages: Sequence[Message]) -> list[Message]:
-    """Templates of models that see images may read nothing else."""
+    """Make each content a list of parts. Templates of models that see images may read nothing else."""
     return [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
 
 
 def readable(messages: Sequence[Message]) -> list[Message]:
-    """Templates that loop over a call's arguments fail on those that were never finished, so these become one value."""
+    """Wrap a call's unparsed arguments in a mapping, since templates that loop over arguments fail on text."""
 
     def mended(call: Mapping[str, Any]) -> Mapping[str, Any]:
         function = function_of(call)
@@ -91,7 +91,7 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return [*turns, *waiting]
 
 
-def calls_as_text(messages: Sequence[Message], form: Format, *, keep_results: bool) -> list[Message]:
+def calls_as_text(messages: Sequence[Message], form: ToolFormat, *, keep_results: bool) -> list[Message]:
     """Calls written into their turn's content and, unless `keep_results`, their results as the user's turn."""
     turns: list[Message] = []
     for are_results, run in groupby(readable(messages), lambda turn: turn["role"] == "tool" and not _calls(turn)):
@@ -108,7 +108,7 @@ def calls_as_text(messages: Sequence[Message], form: Format, *, keep_results: bo
 
 
 def calls_as_metadata(messages: Sequence[Message]) -> list[Message]:
-    """As GLM-4-0414 has them: a call is a turn with the tool's name as `metadata`, and a result is an observation."""
+    """Calls as GLM-4-0414 has them: a turn with the tool's name as `metadata`. A result is an observation."""
     turns: list[Message] = []
     for turn in text_apart(one_call_a_turn(readable(messages))):
         if calls := _calls(turn):
@@ -120,7 +120,7 @@ def calls_as_metadata(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_preamble(messages: Sequence[Message], text: str) -> list[Message]:
-    """`text` before the user's last words, where no template refuses it and a small model heeds it."""
+    """Put `text` before the user's last words, where no template refuses it and a small model heeds it."""
     turns = list(messages)
     for at in reversed(range(len(turns))):
         if turns[at]["role"] == "user":
@@ -143,7 +143,7 @@ def _without_calls(turn: Message) -> Message:
 
 
 def _filler(role: str, place: int) -> Message:
-    """Mistral's templates find the user's last turn by comparing turns, so no two of these are equal."""
+    """A filler turn. No two are equal, since Mistral's templates find the user's last turn by comparing turns."""
     return {"role": role, "content": _FILLER, "place": place}
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.json_calls import for_prompt
 from kodkod.chat.tools.lark import ANY_TEXT, literal
 from kodkod.chat.tools.schema import Tool
@@ -12,14 +12,14 @@ from kodkod.protocol.types import Constraint
 from kodkod.text.constraints.schemas import loosen
 
 
-def call_grammar(form: Format, tools: Sequence[Tool], several: bool) -> Constraint:
-    """A reply of nothing but calls."""
+def call_grammar(form: ToolFormat, tools: Sequence[Tool], several: bool) -> Constraint:
+    """The grammar of a reply that is nothing but calls."""
     start = r'start: "\n"{0,2} calls'  # as templates write after a block of thought
     return Constraint("lark", "\n".join([start, *form.rules(tools, several)]), own=True)
 
 
-def strict_grammar(form: Format, tools: Sequence[Tool]) -> Constraint:
-    """Any reply in which each call of one of these tools fits its schema, from the tool's name on."""
+def strict_grammar(form: ToolFormat, tools: Sequence[Tool]) -> Constraint:
+    """The grammar of any reply in which each call of these tools fits its schema, from the tool's name on."""
     tags = "".join(form.markup)  # a special token comes only if it is named
     return Constraint(
         "lark", "\n".join([f"start: held* {ANY_TEXT}", f"// {literal(tags)}", *form.held(tools)]), own=True
@@ -46,8 +46,8 @@ def unchecked(tool: Tool) -> Tool:
     return Tool(tool.name, {**tool.function, "parameters": names})
 
 
-def description(form: Format, tools: Sequence[Tool]) -> str:
-    """For a prompt whose template does not tell the model how to write a call in this format."""
+def description(form: ToolFormat, tools: Sequence[Tool]) -> str:
+    """Instructions for calling the tools in this format, for a prompt whose template gives none."""
     listing = "\n".join(for_prompt(tool.function) for tool in tools)
     sample = form.write("function_name", {"argument_name": "value"})
     return f"You have these functions:\n{listing}\n\nReply by calling one of them, in this form:\n{sample}"

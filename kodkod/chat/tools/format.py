@@ -19,7 +19,7 @@ class CallPiece:
 
 
 class Calls:
-    """A call is announced with its first arguments, as late as streaming allows: what is sent cannot be taken back."""
+    """Collects calls. Each is announced only with its first arguments, since what is streamed cannot be taken back."""
 
     def __init__(
         self, tools: Mapping[str, Tool], parallel: bool, reader: Reader, emit: Callable[[CallPiece], None]
@@ -59,7 +59,8 @@ class Calls:
 
     def write(self, text: str, last: bool = False) -> None:
         name, self._unannounced = self._unannounced, None
-        self._index += name is not None
+        if name is not None:
+            self._index += 1
         if self._parallel or self._index == 0:
             (self._emit if self._held is None else self._held.append)(CallPiece(self._index, text, name, last))
 
@@ -69,7 +70,7 @@ class Calls:
 
 
 @dataclass(frozen=True)
-class Format:
+class ToolFormat:
     name: str
     signs: tuple[str, ...]  # a template that holds all of these writes the format
     openers: tuple[str, ...]
@@ -83,5 +84,5 @@ class Format:
 
     @property
     def markup(self) -> tuple[str, ...]:
-        """Texts that hold all of its tags."""
+        """Texts that together hold all of the format's tags."""
         return *self.openers, *self.optional, self.write("name", {"key": 0})

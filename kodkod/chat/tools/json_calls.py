@@ -19,12 +19,12 @@ _NULLS = ("null", "None")
 
 
 def to_json(value: object) -> str:
-    """Half of a surrogate pair, which a model can write as an escape, stays an escape."""
+    """JSON for a reply. Half of a surrogate pair, which a model can write as an escape, stays an escape."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
 
 def for_prompt(value: object) -> str:
-    """As a template's tojson writes it. Unlike a reply, a prompt may hold the NaN that a client's arguments had."""
+    """JSON as a template's tojson writes it. Unlike a reply, a prompt may hold a NaN from a client's arguments."""
     try:
         return json.dumps(value, ensure_ascii=False)
     except RecursionError as error:
@@ -126,7 +126,7 @@ def copy_arguments(reader: Reader, sink: TextSink) -> Steps[str]:
 
 
 def _copy_value(reader: Reader, sink: TextSink) -> Steps[str]:
-    """Keys and punctuation wait for the next value, so nothing is passed on until a first value has begun well."""
+    """Pass on a JSON value but for its end, which is returned. Keys and punctuation wait for a good value to begin."""
     waiting: list[str] = []
     closers: list[str] = []
 
@@ -170,7 +170,7 @@ def _copy_word(reader: Reader, sink: TextSink) -> Steps[None]:
 
 
 def _copy_string(reader: Reader, sink: TextSink) -> Steps[None]:
-    """Raw line breaks and lone backslashes, which models often write, are escaped."""
+    """Pass on a JSON string, escaping the raw line breaks and lone backslashes that models often write."""
     yield from reader.expect('"')
     sink('"')
     while True:

@@ -87,7 +87,7 @@ def xml_held_rules(tools: Sequence[Tool], opener: str, closer: str) -> list[str]
 
 
 class _Rules:
-    """A short schema can stand for an endless grammar, so this stops as soon as one is too long to be taken."""
+    """A grammar's rules. A short schema can stand for an endless grammar, so their length is bounded as they grow."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -95,7 +95,7 @@ class _Rules:
         self._room = limits.GRAMMAR_LENGTH
 
     def add(self, prefix: str, expression: str, options: str = "") -> str:
-        """Returns the name of the rule, which may not be new."""
+        """Add a rule unless one has this expression already, and return its name."""
         self.spend(len(expression) // 16)  # for writing it out
         if expression not in self._names:
             self._names[expression] = name = f"{prefix}{len(self.lines)}"
@@ -116,7 +116,7 @@ class _Rules:
 
 
 def _in_any_order(needed: list[str], optional: list[str], separator: str, rules: _Rules) -> str:
-    """Each item once at most. The rules' parameter has a bit for each, which is set once it has been written."""
+    """An expression for the items in any order, each once at most. The rules' parameter has a bit for each."""
     if len(items := needed + optional) < 2:
         return needed[0] if needed else f"({optional[0]})?" if optional else ""
     one, more = f"one{len(rules.lines)}", f"more{len(rules.lines)}"
@@ -128,7 +128,7 @@ def _in_any_order(needed: list[str], optional: list[str], separator: str, rules:
 
 
 def _closed(tool: Tool) -> ToolSchema:
-    """A function takes the arguments that it lists, though JSON schema would allow any others."""
+    """A tool's schema, closed to the arguments that it lists, though JSON schema would allow any others."""
     for branch in tool.branches(tool.parameters):
         if branch.get("type", "object") != "object":
             raise KodkodError(f"The parameters of '{tool.name}' have the type {branch['type']!r}. Make it 'object'.")
@@ -155,7 +155,7 @@ def _is_never(schema: object) -> bool:
 
 
 def _json_arguments(tool: Tool, rules: _Rules) -> str:
-    """llguidance keeps to the schema's order, so a model that wrote a later argument first would lose the earlier."""
+    """Lark for a tool's JSON arguments in any order. In llguidance's fixed order, skipped ones are lost."""
     schema = _closed(tool)
     needed, optional = _arguments(tool, schema, rules)
     if not _comes_apart(schema) or len(needed) + len(optional) > _MOST_UNORDERED:
@@ -171,7 +171,7 @@ def _json_arguments(tool: Tool, rules: _Rules) -> str:
 
 
 def _comes_apart(schema: ToolSchema) -> bool:
-    """Whether it is no more than its listed properties, and they can be compiled one by one."""
+    """Whether a schema is no more than its listed properties, and they can be compiled one by one."""
     if schema.get("additionalProperties") is not False or _OF_THE_WHOLE & schema.keys():
         return False
     declared = all(str(key) in schema.get("properties", ()) for key in schema.get("required", ()))
@@ -212,7 +212,7 @@ def _text(branch: ToolSchema, tags: Tags) -> str:
 
 
 def _search(pattern: str) -> str:
-    """Text in which `pattern` is found. llguidance takes no anchors here."""
+    """A regex for text in which `pattern` is found. llguidance takes no anchors here."""
     from llguidance import regex_to_lark
 
     before, after = "" if pattern.startswith("^") else _ANYTHING, _ANYTHING

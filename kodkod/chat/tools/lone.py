@@ -27,7 +27,7 @@ _Notation = Callable[[Reader, Calls], Steps[None]]
 
 
 def read_lone_calls(reader: Reader, calls: Calls) -> Steps[bool]:
-    """Whether the rest of the reply is such calls. If it is not, nothing is consumed or reported."""
+    """Read the rest of the reply as calls, and return whether it is. If not, nothing is consumed or reported."""
     for notation in (_json, _named_json, _qwen, _glm, _python):
         reader.mark()
         calls.hold()
@@ -96,7 +96,7 @@ def _json(reader: Reader, calls: Calls) -> Steps[None]:
 
 
 def _named_json(reader: Reader, calls: Calls) -> Steps[None]:
-    """GLM-4's, Mistral's, and the `<function=NAME>` of Llama 3.1's prompts."""
+    """Read a name and then JSON: GLM-4's notation, Mistral's, and the `<function=NAME>` of Llama 3.1's prompts."""
     tagged = yield from reader.take("<function=")
     yield from read_name(reader, calls)
     yield from reader.take(">" if tagged else "[ARGS]")
@@ -121,7 +121,7 @@ def _glm(reader: Reader, calls: Calls) -> Steps[None]:
 
 
 def _python(reader: Reader, calls: Calls) -> Steps[None]:
-    """Llama 3.2's `[f(a=1)]`, and Gemma 3's `f(a=1)` in a `tool_code` fence. Any other Python is code to be shown."""
+    """Read Llama 3.2's `[f(a=1)]`, or Gemma 3's `f(a=1)` in a `tool_code` fence. Other Python is code to be shown."""
     if not (opening := (yield from reader.take("[", "tool_code"))):
         raise Mismatch
     bracket = "[" if opening == "[" else ""

@@ -23,7 +23,7 @@ class Tool:
 
     @classmethod
     def parse(cls, offer: Mapping[str, Any]) -> "Tool":
-        """From an entry of `tools`, or of the older `functions`."""
+        """The tool in an entry of `tools`, or of the older `functions`."""
         function = offer.get("function", offer)
         name = function.get("name") if isinstance(function, dict) else None
         if offer.get("type") not in ("function", None) or not isinstance(name, str) or not name:

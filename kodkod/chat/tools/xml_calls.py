@@ -27,7 +27,7 @@ def read_arguments(reader: Reader, calls: Calls, name: str, tags: Tags) -> Steps
 
 
 class _Value:
-    """One argument. It streams if it can only be a string, but for an end that may yet turn out to be a tag."""
+    """One argument's value. If it can only be a string it streams, but for an end that may yet turn out to be a tag."""
 
     def __init__(self, calls: Calls, lead: str, kinds: set[str], padded: bool) -> None:
         self.padded, self.kinds = padded, kinds
@@ -54,7 +54,7 @@ class _Value:
             self._unsent = self._unsent[count:]
 
     def close(self, text: str) -> None:
-        """`text` is what was added, less some of its doubtful end."""
+        """End the value. `text` is all that was added, less any of its end that was a tag."""
         if self._sent:
             self._send(text[self._sent :], '"')
         else:
@@ -94,7 +94,7 @@ class _Arguments:
         self._calls.end("}" if self._written else "{}")
 
     def _read_key(self) -> Steps[tuple[str | None, str]]:
-        """What follows a key's opening tag, up to its value: the key unless that is malformed, and the text read."""
+        """Read from a key's opening tag to its value. Returns the key unless it is malformed, and the text read."""
         reader, tags = self._reader, self._tags
         text = yield from reader.read(NAME)
         key = text.strip()

@@ -1,1 +1,1 @@
-"""The HTTP dialects: wire types and translation only."""
+"""The routes: a module or folder for each dialect, and the code that they share."""

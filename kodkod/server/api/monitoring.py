@@ -11,8 +11,8 @@ from kodkod.server.api.routes import Routes
 from kodkod.server.http.drain import STOPPING
 from kodkod.server.services import Services
 
-_HOPELESS = 5
-"""Failed restarts in a row. A container that has lost its GPU gets it back only by being restarted itself."""
+_MOST_FAILED_RESTARTS = 5
+"""At this many in a row, liveness fails: a container that has lost its GPU gets it back only by its own restart."""
 
 
 class HealthIssue(TypedDict):
@@ -28,32 +28,32 @@ class Health(TypedDict):
 def monitoring_routes(routes: Routes, services: Services) -> None:
     host = services.host
 
-    def verdict(problem: str | None) -> Response:
+    def report(problem: str | None) -> Response:
         if problem:
             issue = HealthIssue(time=host.changed_at.isoformat(), description=problem)
             return JSONResponse(Health(status="unhealthy", issues=[issue]), 503)
         return JSONResponse(Health(status="healthy", issues=[]))
 
-    def illness() -> str | None:
+    def outage() -> str | None:
         if services.drain.begun:
             return STOPPING
         if host.model is None and not host.starting and services.embeddings.failure:
             return "The embedding model could not be loaded, and there is no other model."
-        return host.problem or (host.shortage and "The model ran out of memory while loading.")
+        return host.problem or (host.out_of_memory and "The model ran out of memory while loading.")
 
     @routes.add("GET", "/health", "Whether anything is wrong", reply=Health, probe=True)
     async def health() -> Response:
-        return verdict(illness() or services.embeddings.problem)
+        return report(outage() or services.embeddings.problem)
 
     @routes.add("GET", "/health/live", "Whether the server can go on without a restart", reply=Health, probe=True)
     async def live() -> Response:
-        hopeless = host.problem and host.failed_restarts >= _HOPELESS
-        return verdict("The engine has stopped, and cannot be restarted." if hopeless else None)
+        hopeless = host.problem and host.failed_restarts >= _MOST_FAILED_RESTARTS
+        return report("The engine has stopped, and cannot be restarted." if hopeless else None)
 
     @routes.add("GET", "/health/ready", "Whether a model can take requests", reply=Health, probe=True)
     async def ready() -> Response:
         lack = "No model is loaded." if services.embeddings.model is None else services.embeddings.problem
-        return verdict(illness() or (lack if host.model is None else None))
+        return report(outage() or (lack if host.model is None else None))
 
     @routes.add("GET", "/metrics", "Metrics for Prometheus", reply=str, media_type="text/plain")
     async def metrics() -> Response:

@@ -30,7 +30,7 @@ from kodkod.server.services import Services
 
 Body = TypeVar("Body", bound=GenerationBody)
 
-_TOKENS_A_TURN = 256  # of a scored prompt, which is one delta
+_TOKENS_A_TURN = 256  # between two yields to the event loop, since a scored prompt is one long delta
 _CALL_PIECE_BYTES = 200  # besides its text
 
 

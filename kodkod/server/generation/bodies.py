@@ -1,4 +1,4 @@
-"""The bodies of generation requests."""
+"""The bodies of completion and chat requests, into which every dialect translates its own."""
 
 from typing import Annotated, Any, Self
 
@@ -35,8 +35,8 @@ def _logprobs(value: object) -> bool | int:
 
 
 def _choices(value: object) -> list[str]:
-    """The empty string may be one of a list's."""
-    choices: list[Any] = value if isinstance(value, list) else [value] * (value != "")
+    """The choices of `guided_choice`. An empty string alone is no choice, but in a list it is one."""
+    choices: list[Any] = value if isinstance(value, list) else [] if value == "" else [value]
     if not all(isinstance(choice, str) for choice in choices):
         raise ValueError("Send a string or a list of strings")
     return choices
@@ -69,7 +69,7 @@ class StructuredOutputs(BaseModel, extra="allow"):
         return self
 
     def as_fields(self) -> dict[str, Any]:
-        """Under the names of `GenerationBody`."""
+        """The constraints that are set, under their field names in `GenerationBody`."""
         schema = self.json_schema or ({"type": "object"} if self.json_object or self.json_schema == {} else None)
         given = {
             "json_schema": schema,
@@ -107,7 +107,7 @@ class GenerationBody(SamplerFields):
     @model_validator(mode="wrap")
     @classmethod
     def _read_dialects(cls, sent: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Put what other servers' clients mean into this one's fields."""
+        """Translate vLLM's `structured_outputs` and llama.cpp's empty windows into this server's fields."""
         body = validate(sent)
         for name, value in body.structured_outputs.as_fields().items():
             if getattr(body, name) and getattr(body, name) != value:

@@ -16,7 +16,7 @@ from kodkod.server.generation.bodies import ChatBody
 from kodkod.server.generation.chat_tools import constrain, tool_use
 from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
-from kodkod.server.generation.request import request_pattern
+from kodkod.server.generation.request import request_template
 from kodkod.server.generation.sizes import check_copies, kept_tokens, prompt_tokens
 from kodkod.server.generation.unsupported import review
 from kodkod.server.hosting.served import ServedModel
@@ -54,8 +54,8 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
     text, keep = opening.head + opening.begun, kept_tokens(body, model)
     prompts = [EncodedPrompt(prompt_tokens(model, text, bool(body.add_bos_token), "messages", keep, chat=True))]
 
-    pattern = request_pattern(_ending_at(endings.tokens, body, model), model, notices, scored=bool(body.logprobs))
-    bounds = constrain(use, pattern.constraints, notices)
+    request = request_template(_ending_at(endings.tokens, body, model), model, notices, scored=bool(body.logprobs))
+    bounds = constrain(use, request.constraints, notices)
     constraints, may_call = bounds.constraints, bounds.may_call
     reasoning = _reasoning(body, model, opening, tags, notices)
     markup = Markup(
@@ -68,19 +68,19 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
         constrained=not bounds.free_text,
         resumed=bool(opening.begun),
     )
-    pattern = replace(pattern, stop_strings=pattern.stop_strings + endings.strings, turn_stops=endings.strings)
-    pattern = replace(pattern, constraints=constraints, reasoning=reasoning)
+    request = replace(request, stop_strings=request.stop_strings + endings.strings, turn_stops=endings.strings)
+    request = replace(request, constraints=constraints, reasoning=reasoning)
     if markup.shown_thoughts and bounds.free_text and _budget(body, settings) is not None:
         own_tags = thought_tags(template.source, model.tokenizer)
-        pattern = replace(pattern, reasoning=_reasoning(body, model, opening, own_tags, notices))
+        request = replace(request, reasoning=_reasoning(body, model, opening, own_tags, notices))
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
-        pattern = replace(pattern, token_healing=True)
+        request = replace(request, token_healing=True)
     if markup.format is not None:
-        pattern = replace(pattern, markup=markup.format.markup)
-    check_copies(prompts, pattern, body.n)
+        request = replace(request, markup=markup.format.markup)
+    check_copies(prompts, request, body.n)
     split = markup if reasoning or may_call else None
-    return Generation(model, prompts, pattern, body.n, "messages", split, bounds.fallback)
+    return Generation(model, prompts, request, body.n, "messages", split, bounds.fallback)
 
 
 @contextmanager
@@ -95,14 +95,14 @@ def rendering(param: str) -> Iterator[None]:
 
 
 def _shown_thoughts(model: ServedModel, source: str, opening: Opening) -> Reasoning | None:
-    """The block that `reasoning: false` leaves in the content."""
+    """The block of thought that `reasoning: false` leaves in the content."""
     if model.settings.reasoning is not False or not (tags := thought_tags(source, model.tokenizer)):
         return None
     return Reasoning(tags.start, tags.end, opening.thinking(tags))
 
 
 def _ending_at(tokens: Sequence[int], body: ChatBody, model: ServedModel) -> ChatBody:
-    """The request, with `tokens` treated as the model's own end tokens are."""
+    """The body, with `tokens` treated as the model's own end tokens are."""
     name = "banned_tokens" if body.ban_eos_token else "stop_token_ids"
     known = (token for token in tokens if token < model.vocab_size)
     return body.model_copy(update={name: [*getattr(body, name), *known]})

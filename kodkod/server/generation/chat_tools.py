@@ -9,8 +9,8 @@ from kodkod.chat.fitting import turns
 from kodkod.chat.messages import Message
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.forcing import call_grammar, description, enforceable, strict_grammar, unchecked
-from kodkod.chat.tools.format import Format
-from kodkod.chat.tools.formats import FORMATS, format_named, format_of
+from kodkod.chat.tools.format import ToolFormat
+from kodkod.chat.tools.formats import TOOL_FORMATS, format_named, format_of
 from kodkod.chat.tools.formats.hermes import HERMES
 from kodkod.chat.tools.schema import Tool
 from kodkod.errors import KodkodError
@@ -27,7 +27,7 @@ class ToolUse:
     allowed: tuple[Tool, ...]  # in the reply
     forced: bool
     several: bool  # a reply may hold more than one call
-    format: Format
+    format: ToolFormat
     taught: bool  # the template shows the model the tools, and is known to write this format
     param: str
 
@@ -55,8 +55,9 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
     form = format_named(model.settings.tool_format or "") or format_of(template.tool_source or template.source)
     taught = bool(offered and form and template.reads_tools)
     if offered and not taught and not forced:
+        known = ", ".join(TOOL_FORMATS)
         notices.warn(
-            f"The tool format of {model.name} is not one of {', '.join(FORMATS)}, so its calls may come back as text."
+            f"The tool format of {model.name} is not one of {known}, so its calls may come back as text."
             if template.reads_tools
             else f"The chat template of {model.name} ignores tools, so the model sees them only if a call is required."
         )
@@ -66,7 +67,7 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
 
 @dataclass(frozen=True)
 class Bounds:
-    """What a reply is held to."""
+    """The constraints on a reply, and whether it may hold tool calls."""
 
     constraints: tuple[Constraint, ...]
     may_call: bool
@@ -75,17 +76,19 @@ class Bounds:
 
 
 def constrain(use: ToolUse, given: tuple[Constraint, ...], notices: Notices) -> Bounds:
-    """For a reply whose answer must obey `given`."""
+    """Combine the request's constraints, `given`, with the grammars for its tool calls."""
     with as_api_error(400, use.param, code="invalid_constraint", lead=f"{use.param}: "):
         if use.forced:
             if given:
                 notices.warn("A forced tool call leaves no answer, so the response format or grammar did not apply.")
-            return Bounds((_calls(use, [enforceable(tool, notices.warn) for tool in use.allowed]),), True, False)
+            calls = _calls(use, [enforceable(tool, notices.warn) for tool in use.allowed])
+            return Bounds((calls,), may_call=True, free_text=False)
         if given:
-            return _calls_or(given, use, notices) if use.taught and use.allowed else Bounds(given, False, False)
+            may_call = use.taught and use.allowed
+            return _calls_or(given, use, notices) if may_call else Bounds(given, may_call=False, free_text=False)
         strict = [enforceable(tool, notices.warn) for tool in use.allowed if tool.strict]
         held = (replace(strict_grammar(use.format, strict), origin=use.param),) if strict else ()
-        return Bounds(held, bool(use.allowed), True)
+        return Bounds(held, may_call=bool(use.allowed), free_text=True)
 
 
 def _calls(use: ToolUse, tools: Sequence[Tool]) -> Constraint:
@@ -94,17 +97,17 @@ def _calls(use: ToolUse, tools: Sequence[Tool]) -> Constraint:
 
 
 def _calls_or(given: tuple[Constraint, ...], use: ToolUse, notices: Notices) -> Bounds:
-    """No call was demanded, so only the schema of a strict tool may fail the request."""
+    """Allow an answer that obeys `given`, or else calls. Only a strict tool's schema may fail the request."""
     loose = [enforceable(tool, notices.warn) if tool.strict else unchecked(tool) for tool in use.allowed]
     fallback = (*given, _calls(use, loose))
     with suppress(KodkodError):
         calls = _calls(use, [enforceable(tool, notices.warn) for tool in use.allowed])
-        return Bounds((*given, calls), True, False, fallback)
-    return Bounds(fallback, True, False)
+        return Bounds((*given, calls), may_call=True, free_text=False, fallback=fallback)
+    return Bounds(fallback, may_call=True, free_text=False)
 
 
 def _read_choice(choice: Any, param: str) -> tuple[str, Sequence[str] | None]:
-    """The mode, and the only tools that may be called if it names any."""
+    """The mode of a `tool_choice`, and the only tools that may be called if it names any."""
     match choice:
         case "auto" | "none" | "required":
             return choice, None

@@ -1,4 +1,4 @@
-"""From a request's body to a `Generation`. This renders and tokenizes, so it runs off the event loop."""
+"""From a completion request's body to a `Generation`. This tokenizes, so it runs off the event loop."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from kodkod.protocol.types import Request
 from kodkod.server.generation.bodies import CompletionBody
 from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
-from kodkod.server.generation.request import request_pattern
+from kodkod.server.generation.request import request_template
 from kodkod.server.generation.sizes import check_copies, kept_tokens, prompt_tokens
 from kodkod.server.generation.unsupported import review
 from kodkod.server.hosting.served import ServedModel
@@ -18,20 +18,20 @@ def prepare_completion(body: CompletionBody, model: ServedModel, notices: Notice
     review(body.unread(), notices)
     if body.choice_count > limits.CHOICES:
         raise ApiError(400, f"Prompts times n may be at most {limits.CHOICES}. Split the request.", param="prompt")
-    pattern = request_pattern(body, model, notices, scored=body.logprobs is not False)
+    request = request_template(body, model, notices, scored=body.logprobs is not False)
     if body.echo:
-        pattern = replace(pattern, score_prompt=pattern.logprobs is not None)
+        request = replace(request, score_prompt=request.logprobs is not None)
     if body.echo and body.max_tokens == 0:
-        pattern = replace(pattern, max_tokens=0, min_tokens=0)
-    if pattern.score_prompt and pattern.max_tokens == 1:
+        request = replace(request, max_tokens=0, min_tokens=0)
+    if request.score_prompt and request.max_tokens == 1:
         # Evaluation harnesses drop the last entry unseen. An end token has none, so the prompt would lose one.
-        pattern = replace(pattern, ignore_eos=True)
-    prompts = _prompts(body, model, pattern)
-    check_copies(prompts, pattern, body.n)
-    return Generation(model, prompts, pattern, body.n, "prompt")
+        request = replace(request, ignore_eos=True)
+    prompts = _prompts(body, model, request)
+    check_copies(prompts, request, body.n)
+    return Generation(model, prompts, request, body.n, "prompt")
 
 
-def _prompts(body: CompletionBody, model: ServedModel, pattern: Request) -> list[EncodedPrompt]:
+def _prompts(body: CompletionBody, model: ServedModel, request: Request) -> list[EncodedPrompt]:
     prompts, total = [], 0
     for given in body.prompt:
         prompts.append(_text_prompt(given, body, model))
@@ -41,7 +41,7 @@ def _prompts(body: CompletionBody, model: ServedModel, pattern: Request) -> list
         if (total := total + length) > limits.PROMPT_TOKENS:
             message = f"The prompts have over {limits.PROMPT_TOKENS} tokens in all. Split the request."
             raise ApiError(400, message, param="prompt")
-        if pattern.score_prompt and (entries := length * (1 + (pattern.logprobs or 0))) > limits.PROMPT_LOGPROBS:
+        if request.score_prompt and (entries := length * (1 + (request.logprobs or 0))) > limits.PROMPT_LOGPROBS:
             message = f"One prompt would get {entries} logprobs, above {limits.PROMPT_LOGPROBS}. Lower logprobs."
             raise ApiError(400, message, param="logprobs")
     return prompts

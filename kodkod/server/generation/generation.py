@@ -26,34 +26,34 @@ class EncodedPrompt:
 
 
 class Generation:
-    """`copies` choices for each prompt, numbered prompt by prompt. `pattern` supplies all but id and prompt.
+    """`copies` choices for each prompt, numbered prompt by prompt. Each is `template` with an id and a prompt.
 
-    `fallback` replaces the constraints of `pattern` if one of those does not compile.
+    `fallback` replaces the constraints of `template` if one of those does not compile.
     """
 
     def __init__(
         self,
         model: ServedModel,
         prompts: Sequence[EncodedPrompt],
-        pattern: Request,
+        template: Request,
         copies: int,
         param: str,
         markup: Markup | None = None,
         fallback: tuple[Constraint, ...] = (),
     ) -> None:
         for prompt in prompts:
-            _check_length(len(prompt.tokens), pattern.max_tokens, model.engine.info.max_seq_len, param)
-            if pattern.guided:
+            _check_length(len(prompt.tokens), template.max_tokens, model.engine.info.max_seq_len, param)
+            if template.guided:
                 with as_api_error(400, param, code="context_length_exceeded"):
-                    check_request(replace(pattern, prompt=prompt.tokens), model.engine.info)
+                    check_request(replace(template, prompt=prompt.tokens), model.engine.info)
         self.model = model
         self.choice_count = len(prompts) * copies
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
         self.drafts: tuple[int, int] | None = None  # with drafting, the tokens that were accepted and rejected
         self.outcome: Literal["finished", "cancelled", "failed"] = "cancelled"
-        self.scored = pattern.logprobs is not None
-        self._prompts, self._pattern, self._copies, self._markup = prompts, pattern, copies, markup
+        self.scored = template.logprobs is not None
+        self._prompts, self._template, self._copies, self._markup = prompts, template, copies, markup
         self._fallback = fallback
         self._generated = [0] * self.choice_count
         self._started = time.monotonic()
@@ -61,7 +61,7 @@ class Generation:
         self._finished = 0  # choices
         self._ending: str = self.outcome  # for the log
         if model.settings.log_generation_params:
-            logger.info("Parameters: %s", ", ".join(_changes(pattern)) or "the defaults")
+            logger.info("Parameters: %s", ", ".join(_changes(template)) or "the defaults")
         if model.settings.log_prompt:
             for prompt in prompts:
                 logger.info("Prompt: %r", model.tokenizer.decode(prompt.tokens))
@@ -81,7 +81,7 @@ class Generation:
 
     @property
     def prompt_rate(self) -> float:
-        """Over the time until every prompt had been read. 0 unless the reply is finished."""
+        """Uncached prompt tokens a second, until every prompt had been read. 0 unless the reply is finished."""
         if self._finished < self.choice_count:
             return 0
         read = max(self._times[index][0] for index in range(0, self.choice_count, self._copies))
@@ -89,7 +89,7 @@ class Generation:
 
     @property
     def completion_rate(self) -> float:
-        """Without each choice's first token, which reading its prompt gave. 0 unless the reply is finished."""
+        """Generated tokens a second, without each choice's first, from prefill. 0 unless the reply is finished."""
         later = sum(max(count - 1, 0) for count in self._generated)
         return _rate(later, self.completion_time) if self._finished == self.choice_count else 0
 
@@ -101,21 +101,21 @@ class Generation:
 
     @property
     def constrained(self) -> bool:
-        return bool(self._pattern.constraints)
+        return bool(self._template.constraints)
 
     async def try_constraints(self, trials: Trials) -> None:
-        """Raise `ApiError` unless they compile within the limits. It must come before `deltas`."""
+        """Raise `ApiError` unless the constraints compile within the limits. Call this before `deltas`."""
         spellings = await asyncio.to_thread(lambda: self.model.spellings)
         try:
-            passed = [await trials.passed(constraint, spellings) for constraint in self._pattern.constraints]
+            passed = [await trials.passed(constraint, spellings) for constraint in self._template.constraints]
         except ApiError as error:
             if error.status != 400 or not self._fallback:
                 raise
             passed = [await trials.passed(constraint, spellings) for constraint in self._fallback]
-        self._pattern = replace(self._pattern, constraints=tuple(passed))
+        self._template = replace(self._template, constraints=tuple(passed))
 
     async def deltas(self, with_thoughts: bool) -> AsyncGenerator[Delta, None]:
-        """Closing this cancels what is unfinished, and so does the failure of any one choice."""
+        """Run the requests. Closing the generator cancels the unfinished ones, and so does the failure of any."""
         engine = self.model.engine
         requests = [self._request(index) for index in range(self.choice_count)]
         choices = {request.id: (index, self._choice(index)) for index, request in enumerate(requests)}
@@ -172,14 +172,14 @@ class Generation:
 
     def _request(self, index: int) -> Request:
         number, copy = divmod(index, self._copies)
-        sampling = self._pattern.sampling
+        sampling = self._template.sampling
         if sampling.seed is not None:
             sampling = replace(sampling, seed=(sampling.seed + copy) % 2**63)  # or the copies would all be the same
         prompt = self._prompts[number].tokens
-        return replace(self._pattern, id=self.model.engine.next_id(), prompt=prompt, sampling=sampling)
+        return replace(self._template, id=self.model.engine.next_id(), prompt=prompt, sampling=sampling)
 
     def figures(self) -> dict[str, str | float | None]:
-        """For the request's record in a JSON log."""
+        """The fields of the request's record in a JSON log."""
         return {
             "model": self.model.name,
             "outcome": self.outcome,
@@ -191,7 +191,7 @@ class Generation:
         }
 
     def __str__(self) -> str:
-        """For the request's line in the log."""
+        """The summary in the request's line of the log."""
         cached = f" ({self.cached_tokens} cached)" if self._finished else ""  # the engine says so only at the end
         parts = [f"{self.prompt_tokens} tokens in{cached}", f"{self.completion_tokens} out"]
         if self._times:
@@ -200,8 +200,8 @@ class Generation:
             parts.append(f"{rate:.1f} tokens/s")
         if self.drafts is not None:
             accepted, drafted = self.drafts[0], sum(self.drafts)
-            share = f" ({accepted / drafted:.0%})" if drafted else ""
-            parts.append(f"{accepted} of {drafted} drafted tokens accepted{share}")
+            percent = f" ({accepted / drafted:.0%})" if drafted else ""
+            parts.append(f"{accepted} of {drafted} drafted tokens accepted{percent}")
         return ", ".join([*parts, self._ending])
 
 
@@ -222,7 +222,7 @@ def _changes(settings: Request | Sampling) -> Iterator[str]:
 def _check_length(length: int, max_tokens: int | None, limit: int, param: str) -> None:
     if length == 0:
         raise ApiError(400, "The prompt is empty, so there is nothing to continue. Send some text.", param=param)
-    if length + (max_tokens != 0) > limit:
+    if length > (limit if max_tokens == 0 else limit - 1):
         # Agents and their libraries look for "prompt is too long" or "maximum context length", and then compact.
         message = (
             f"The prompt is too long: its {length} tokens leave no room for a reply in the maximum context length of "

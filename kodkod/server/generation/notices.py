@@ -9,7 +9,7 @@ MAX_UNKNOWN_FIELDS = 64
 
 
 class Notices:
-    """Each is logged once. Clients choose some of their words, so their number is bounded."""
+    """Logs each warning once. Clients choose some of the words, so the number of warnings is bounded."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()
@@ -21,7 +21,7 @@ class Notices:
             logger.warning("%s This is logged only once.", message)
 
     def unknown_field(self, name: str) -> None:
-        """These are counted apart, so that made-up names cannot use up the others."""
+        """Warn of an unknown field. These have their own bound, so that made-up names cannot crowd out the rest."""
         if (name := name[:60]) not in self._unknown and len(self._unknown) < MAX_UNKNOWN_FIELDS:
             self._unknown.add(name)
             logger.warning("The request field %r is not known, and was ignored. This is logged only once.", name)

@@ -1,4 +1,4 @@
-"""What a request leaves out of its sampler fields comes from the preset, and then from the model."""
+"""Sampler presets. A field that a request leaves out comes from the preset, or else from the model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,7 +60,7 @@ class Presets:
         self._rules, self.overrides, self.selected = _rules(overrides, where), overrides, None
 
     def fill(self, body: Body, suggested: Mapping[str, Any]) -> Body:
-        """`suggested` holds the model's own values, unchecked."""
+        """The body with the preset applied, and then `suggested`, the model's own unchecked values."""
         values: dict[str, Any] = {}
         for name, value in suggested.items():
             try:
@@ -91,7 +91,7 @@ def _find(name: str) -> Path | None:
 
 
 def _checked(name: str, value: Any) -> dict[str, Any]:
-    """The value under its field's main name. Empty if there is no such field."""
+    """A checked value under its field's main name. Empty if there is no such field."""
     fields = SamplerFields.model_validate({name: value})
     return {main: getattr(fields, main) for main in fields.model_fields_set & SamplerFields.model_fields.keys()}
 

@@ -1,4 +1,4 @@
-"""From the fields that both generation routes share to an engine request."""
+"""From the fields that completions and chats share to an engine request."""
 
 from collections.abc import Iterable
 from dataclasses import fields, replace
@@ -17,8 +17,8 @@ from kodkod.server.http.errors import ApiError, as_api_error
 LOOP_WINDOW = 800
 
 
-def request_pattern(body: GenerationBody, model: ServedModel, notices: Notices, *, scored: bool) -> Request:
-    """All but the id and the prompt."""
+def request_template(body: GenerationBody, model: ServedModel, notices: Notices, *, scored: bool) -> Request:
+    """The engine request that each choice is a copy of. Its id and prompt are placeholders."""
     context = model.engine.info.max_seq_len
     max_tokens = body.max_tokens if body.max_tokens and body.max_tokens > 0 else None
     if max_tokens is not None and body.min_tokens > max_tokens:
@@ -29,7 +29,7 @@ def request_pattern(body: GenerationBody, model: ServedModel, notices: Notices, 
         loop_window = 0 if body.ban_eos_token else LOOP_WINDOW  # benchmarks ban the end to get an exact length
     alternatives = body.top_logprobs or (0 if body.logprobs is True else int(body.logprobs))
     stops = tuple(stop for stop in body.stop if isinstance(stop, str) and stop)
-    pattern = Request(
+    request = Request(
         id=0,
         prompt=(0,),
         max_tokens=max_tokens,
@@ -47,17 +47,17 @@ def request_pattern(body: GenerationBody, model: ServedModel, notices: Notices, 
         loop_window=loop_window if loop_window <= context else 0,
         constraints=tuple(replace(constraint, origin=param) for param, constraint in constraints_in(body)),
     )
-    check_request(pattern, model.engine.info)  # the engine would refuse only once the stream is open
-    return pattern if body.guidance_scale == 1 else _guided(pattern, body, model)
+    check_request(request, model.engine.info)  # the engine would refuse only once the stream is open
+    return request if body.guidance_scale == 1 else _guided(request, body, model)
 
 
-def _guided(pattern: Request, body: GenerationBody, model: ServedModel) -> Request:
+def _guided(request: Request, body: GenerationBody, model: ServedModel) -> Request:
     text, keep = body.negative_prompt, kept_tokens(body, model)
     negative = prompt_tokens(model, text, body.add_bos_token, "negative_prompt", keep) if text else ()
-    pattern = replace(pattern, guidance_scale=body.guidance_scale, negative_prompt=negative)
+    request = replace(request, guidance_scale=body.guidance_scale, negative_prompt=negative)
     with as_api_error(400, "guidance_scale"):
-        check_batch_slots(pattern, min(model.batch_size, model.settings.chunk_size))
-    return pattern
+        check_batch_slots(request, min(model.batch_size, model.settings.chunk_size))
+    return request
 
 
 def _sampling(body: GenerationBody, model: ServedModel, notices: Notices) -> Sampling:
@@ -97,7 +97,7 @@ def _sampling(body: GenerationBody, model: ServedModel, notices: Notices) -> Sam
 
 
 def _known(tokens: Iterable[int], size: int, name: str, notices: Notices) -> tuple[int, ...]:
-    """Some clients take their ids from another model's tokenizer."""
+    """The ids that are in the vocabulary. Some clients take theirs from another model's tokenizer."""
     given = dict.fromkeys(tokens)
     known = tuple(token for token in given if 0 <= token < size)
     if len(known) < len(given):
@@ -106,7 +106,7 @@ def _known(tokens: Iterable[int], size: int, name: str, notices: Notices) -> tup
 
 
 def _window(length: int, whole: int) -> int:
-    """The engine writes 0 for everything."""
+    """A window's length for the engine, to which 0 means the whole."""
     return length if 0 < length < whole else 0
 
 

@@ -76,7 +76,7 @@ def _ids(value: object) -> list[int]:
 
 
 def _biases(value: object) -> object:
-    """llama.cpp takes a list of pairs too, and false to ban a token."""
+    """Normalize `logit_bias`. llama.cpp takes a list of pairs too, and false to ban a token."""
     if isinstance(value, list):
         if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in value):
             raise ValueError('Send token ids with their biases, as {"12": -100} or [[12, -100]]')
@@ -93,7 +93,7 @@ def _mirostat(mode: int) -> int:
 
 
 def _breakers(value: object) -> list[str]:
-    r"""SillyTavern sends a string: a JSON array, with or without its brackets, or what was typed, such as \n,:,*."""
+    r"""DRY's breakers. SillyTavern sends a JSON array, with or without brackets, or typed text such as \n,:,*."""
     if not isinstance(value, str):
         return _strings(value)
     for text in (value, f"[{value}]"):
@@ -185,7 +185,7 @@ class SamplerFields(BaseModel):
     adaptive_decay: float = _sampler("adaptive_decay")
 
     def unread(self) -> dict[str, Any]:
-        """What was sent besides the fields and their other names."""
+        """The sent fields that the body does not declare under any name."""
         aliases = [field.validation_alias for field in type(self).model_fields.values()]
         known = {name for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices}
         return {name: value for name, value in (self.model_extra or {}).items() if name not in known}

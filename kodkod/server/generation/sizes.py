@@ -25,7 +25,7 @@ def kept_tokens(body: GenerationBody, model: ServedModel) -> int | None:
 def prompt_tokens(
     model: ServedModel, prompt: str, add_bos: bool | None, param: str, keep: int | None = None, *, chat: bool = False
 ) -> tuple[int, ...]:
-    """The prompt of a `chat` is one that a `Writer` wrote."""
+    """Encode a prompt, and keep its last `keep` tokens. With `chat`, it is a `Writer`'s, and may hold marks."""
     text, encode = (unmarked(prompt), model.controls.encode) if chat else (prompt, model.tokenizer.encode)
     context, count = model.engine.info.max_seq_len, 0
     cut = keep is not None and keep <= context and len(text) <= limits.TEXT_LENGTH
@@ -42,11 +42,11 @@ def prompt_tokens(
     return tuple(encode(prompt, add_bos=add_bos)[-(keep or 0) :])
 
 
-def check_copies(prompts: Sequence[EncodedPrompt], pattern: Request, copies: int) -> None:
-    sampling = pattern.sampling
-    lists = (pattern.stop_strings, pattern.stop_tokens, pattern.banned_strings, sampling.dry_sequence_breakers)
+def check_copies(prompts: Sequence[EncodedPrompt], request: Request, copies: int) -> None:
+    sampling = request.sampling
+    lists = (request.stop_strings, request.stop_tokens, request.banned_strings, sampling.dry_sequence_breakers)
     listed = sum(map(len, (*lists, sampling.logit_bias, sampling.banned_tokens, sampling.allowed_tokens)))
-    listed += len(pattern.negative_prompt)
+    listed += len(request.negative_prompt)
     if (items := copies * sum(len(prompt.tokens) + listed for prompt in prompts)) > limits.COPIED_ITEMS:
         message = (
             f"Each choice takes its prompt's tokens and every stop, ban and bias: {items} in all, where the limit is "

@@ -69,7 +69,7 @@ _REFUSED = {name: (neutral, reason) for names, neutral, reason in _ROWS for name
 
 
 def review(fields: Mapping[str, Any], notices: Notices) -> None:
-    """Takes the fields that the request's body does not declare."""
+    """Refuse or warn of `fields`, which are those that the request's body does not declare."""
     for name, value in fields.items():
         if is_neutral(name, value):
             continue

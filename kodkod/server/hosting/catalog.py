@@ -36,7 +36,7 @@ def folder_names(directory: Path) -> list[str]:
 
 
 def model_names(directory: Path, embedding: bool = False) -> list[str]:
-    """The folders of one kind. Both kinds share `models/` by default, and a client may pick any name that it sees."""
+    """The language models in a folder, or the embedding models. By default both kinds share `models/`."""
     names = (name for top in folder_names(directory) for name in _models_within(directory, top, _DEEPEST) or [top])
     return [name for name in names if _is_embedding_model(directory / name) == embedding]
 
@@ -83,7 +83,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 def _holds(loaded: ServedModel, folder: Path) -> bool:
-    """Under another name, a folder counts only while it has the files that were read: a link may have been moved."""
+    """Whether `folder` is the loaded model. Under another name its files must be unchanged: links get moved."""
     same_name = os.path.abspath(loaded.folder) == os.path.abspath(folder)
     return same_name or (_is_same(loaded.folder, folder) and not loaded.is_outdated)
 
@@ -101,7 +101,7 @@ def _is_another_choice(folder: Path, loaded: ServedModel | None) -> bool:
 
 
 def unless_loaded(wanted: LoadTarget, requested: Mapping[str, Any], loaded: ServedModel | None) -> LoadTarget | None:
-    """None if that model is loaded as it is on disk, and agrees on the settings that a load request named."""
+    """`wanted`, or None if it is loaded as it is on disk, with the settings that the load request named."""
     if loaded is None or not _holds(loaded, wanted.folder):
         return wanted
     keys = set(map(present_name, flattened(requested))) & KEYS.keys()
@@ -144,13 +144,13 @@ class Catalog:
         return self.configured
 
     def names(self, loaded: ServedModel | None, admin: bool) -> list[str]:
-        """The loaded model comes before the others, since clients tend to take the first."""
+        """The names that a caller may see. Clients tend to take the first, so the loaded one precedes the rest."""
         names = list(self.settings.dummy_model_names) if self.settings.use_dummy_models else []
         names += [model.name for model in (loaded, self.configured if admin else None) if model is not None]
         return list(dict.fromkeys(names + (model_names(self.settings.model_dir) if admin else [])))
 
     def target(self, name: str, requested: Mapping[str, Any]) -> LoadTarget:
-        """What a load request asks for."""
+        """The model and settings that a load request asks for."""
         folder = self._configured_folder(name) or named_folder(self.settings.model_dir, name, "model", "model_name")
         return self._target(folder, requested)
 
@@ -198,7 +198,7 @@ class Catalog:
                 raise ApiError(503, f"No model is loaded. {error}", param="model", code="model_not_loaded") from error
 
     def _configured_folder(self, name: str) -> Path | None:
-        """By the name that it is served under, or the one that it was started with."""
+        """The start-up model's folder, if `name` is the name that it is served under or was started with."""
         if self.configured is not None and name in (self.configured.name, self.settings.model_name):
             return self.configured.folder
         return None
@@ -209,7 +209,7 @@ class Catalog:
         return _name_of(folder, self.settings.model_dir)
 
     def _target(self, folder: Path, requested: Mapping[str, Any]) -> LoadTarget:
-        """The start-up model has the config's settings, by whichever name and route it is asked for."""
+        """The target for a folder. The start-up model gets the config's settings, however it is asked for."""
         configured = self.configured is not None and _is_same(self.configured.folder, folder)
         settle = partial(settings_for, self.settings, folder, requested, configured=configured)
         return LoadTarget.of(self._name(folder), folder, settle)

@@ -24,7 +24,7 @@ _KEPT = 16  # constraints that passed
 
 
 class Trials:
-    """Its process starts with the first constraint, and is replaced for another vocabulary or when it is lost."""
+    """Test-compiles constraints. Its process starts on first use, and is replaced if lost or for a new vocabulary."""
 
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(limits.GRAMMARS_AT_ONCE)
@@ -60,7 +60,7 @@ class Trials:
 
 
 class _Process:
-    """It ends, with its forks, when the last trial lets go of it."""
+    """The compiling process for one vocabulary. It ends, with its forks, when the last reference to it goes."""
 
     def __init__(self, spellings: Spellings) -> None:
         self.passed: OrderedDict[Constraint, str] = OrderedDict()  # translations, least recently used first

@@ -48,7 +48,7 @@ class EmbeddingHost:
         return self.model
 
     async def running(self) -> EmbeddingModel:
-        """Waits for a load that is under way, and restarts a process that has died."""
+        """The model, once any load has finished. Its process is restarted if it has died."""
         async with self._queue:
             model = self.current()
             with as_api_error(503, code="model_load_failed"):
@@ -57,7 +57,7 @@ class EmbeddingHost:
             return self.current()
 
     async def load(self, name: str, folder: Path, device: str) -> None:
-        """On a `KodkodError` the previous model stays."""
+        """Replace the embedding model. On a `KodkodError` the previous one stays."""
         async with self._queue:
             await self._load(name, folder, device)
             self._stop_keeping()
@@ -78,7 +78,7 @@ class EmbeddingHost:
             self._keeper.cancel()
 
     async def _keep(self) -> None:
-        """Restarts it without waiting for a request, since none is sent to a server whose probes fail."""
+        """Restart the process whenever it dies. No request would, since none is sent to a server whose probes fail."""
         while True:
             model, delay = self.current(), _FIRST_DELAY
             cause = await model.embedder.wait_dead()

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
-from kodkod.server.hosting.served import LoadTarget, Reading, ServedModel, report
+from kodkod.server.hosting.served import LoadTarget, ModelMetadata, ServedModel, report
 from kodkod.server.http.drain import STOPPING, stopping
 from kodkod.server.http.errors import ApiError, as_api_error
 from kodkod.system.progress import progress_bar
@@ -41,7 +41,7 @@ class ModelHost:
     def __init__(self) -> None:
         self.model: ServedModel | None = None
         self.starting = True  # the start-up model, if there is one, has not been loaded yet
-        self.shortage: str | None = None  # why the start-up model ran out of memory, until a model has been loaded
+        self.out_of_memory: str | None = None  # the start-up model's error, until a model has been loaded
         self.changed_at = datetime.now(UTC)
         self.deaths = 0  # of engines that were in use
         self.failed_restarts = 0  # since an engine last started
@@ -59,25 +59,27 @@ class ModelHost:
 
     @property
     def problem(self) -> str | None:
-        """Why the server is unwell. Anyone may read it, so the cause goes only to the log."""
+        """Why the server is unhealthy. Anyone may read this, so the cause goes only to the log."""
         if self.model is None:
             return "The model is still loading." if self.starting else None
         return None if self._asleep or self.model.engine.alive else "The engine has stopped and is being restarted."
 
     def current(self) -> ServedModel:
-        """The model for its tokenizer, template and settings. Its engine may not be running."""
+        """The loaded model, for its tokenizer, template and settings. Its engine may not be running."""
         if self.model is None:
-            self._refuse_if_unwell()
+            self._check_healthy()
             message = "No model is loaded. Load one with POST /v1/model/load, or start the server with one."
-            if self.shortage:
-                message = f"No model is loaded. {self.shortage} Then load it with POST /v1/model/load, or start again."
+            if self.out_of_memory:
+                message = (
+                    f"No model is loaded. {self.out_of_memory} Then load it with POST /v1/model/load, or start again."
+                )
             raise ApiError(503, message, code="model_not_loaded")
         return self.model
 
     async def lease(self, choose: _Chooser, held: ExitStack) -> ServedModel:
         """A running model. Until `held` closes, only an unload or a change that skips the queue takes it away."""
         if self.model is None or self._joining is not None:
-            self._refuse_if_unwell()
+            self._check_healthy()
         async with self._turn():
             if (target := choose(self.model)) is not None:
                 with as_api_error(400, "model", code="model_load_failed"):
@@ -85,18 +87,18 @@ class ModelHost:
             elif self._asleep and self.model is not None:
                 with as_api_error(503, "model", code="model_load_failed"):
                     await self._commit(self._wake())
-            self._refuse_if_unwell()
+            self._check_healthy()
             model, lease = self.current(), object()
             self._leases.add(lease)
             held.callback(self._release, lease)
             return model
 
     async def load(self, choose: _Chooser, progress: LoadProgress | None = None, skip_queue: bool = False) -> None:
-        """Like `lease`, for a caller that only wants the model loaded. Raises `KodkodError`."""
+        """Load the model that `choose` names, or else restart the loaded one if it is stopped. Raises `KodkodError`."""
         if skip_queue or self.problem:
             self._stop_joining()
         if skip_queue and (target := choose(self.model)) is not None:
-            await asyncio.to_thread(Reading.of, target)  # no reply is cut for a model that cannot load
+            await asyncio.to_thread(ModelMetadata.of, target)  # no reply is cut for a model that cannot load
             self._revoke_leases()  # or a change that waits for them would hold up the queue
         async with self._turn():
             if (target := choose(self.model)) is not None:
@@ -107,7 +109,7 @@ class ModelHost:
                 await self._commit(self._wake(progress))
 
     async def unload(self) -> None:
-        """Running requests fail at once. Loads that were asked for earlier still happen first."""
+        """Unload the model. Running requests fail at once, and loads that were asked for earlier still happen first."""
         if self.starting or not (self._queue.locked() or self._change in self._tasks):
             self.current()
         self._stop_joining()
@@ -133,10 +135,10 @@ class ModelHost:
             self._revoke_leases()
         async with self._turn():
             self.current()
-            self._refuse_if_unwell()
+            self._check_healthy()
             if skip_queue:
                 self._revoke_leases()
-            await self._drain()
+            await self._wait_for_leases()
             await self._commit(change())
 
     def detach(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
@@ -155,7 +157,7 @@ class ModelHost:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._stop_engine(STOPPING)
 
-    def _refuse_if_unwell(self) -> None:
+    def _check_healthy(self) -> None:
         if self._closed:
             raise stopping()
         if problem := self.problem:
@@ -175,7 +177,7 @@ class ModelHost:
             yield
 
     async def _commit(self, change: Coroutine[Any, Any, None]) -> None:
-        """In a turn. If the caller leaves, the change goes on and the next turn waits for it."""
+        """Run a change, within a turn. If the caller leaves, the change goes on and the next turn waits for it."""
         self._change = task = self.detach(change)
         await asyncio.wait([task])
         if task.cancelled():
@@ -191,7 +193,7 @@ class ModelHost:
         self._leases.clear()
         self._unleased.set()
 
-    async def _drain(self) -> None:
+    async def _wait_for_leases(self) -> None:
         if self._leases:
             logger.info("A change of the model is waiting for %d open requests to end", len(self._leases))
         while self._leases:
@@ -199,17 +201,17 @@ class ModelHost:
             await self._unleased.wait()
 
     async def _swap(self, target: LoadTarget, progress: LoadProgress | None) -> None:
-        """If the new model fails to load, the old one stays, asleep."""
+        """Replace the model. If the new one fails to load, the old one stays, asleep."""
 
         async def change() -> None:
             self._asleep = True
-            loaded, engine = await self._start_one_version(reading, progress)
+            loaded, engine = await self._start_one_version(metadata, progress)
             self._serve(loaded.served_by(engine))
             report(self.current())
 
         try:
-            reading = await asyncio.to_thread(Reading.of, target)
-            await self._drain()
+            metadata = await asyncio.to_thread(ModelMetadata.of, target)
+            await self._wait_for_leases()
             await self._commit(change())
         except KodkodError as error:
             if not self.starting:
@@ -220,7 +222,7 @@ class ModelHost:
         model = self.current()
         read = _version_of(model, loras or ())
         loras = model.settings.loras if loras is None else loras
-        known = Reading(model.with_loras(loras, read).target, model.tokenizer, model.template, model.suggested)
+        known = ModelMetadata(model.with_loras(loras, read).target, model.tokenizer, model.template, model.suggested)
         loaded, engine = await self._start_one_version(known, progress)
         if loaded is known:  # its template may have been switched meanwhile
             self._serve(replace((self.model or model).with_loras(loras, read), engine=engine))
@@ -228,25 +230,27 @@ class ModelHost:
             self._serve(loaded.served_by(engine))
             report(self.current())
 
-    async def _start_one_version(self, reading: Reading, progress: LoadProgress | None) -> tuple[Reading, EngineClient]:
-        """An engine, and a reading of the very files that it loaded: the given one, unless they have changed."""
-        name = reading.target.name
+    async def _start_one_version(
+        self, metadata: ModelMetadata, progress: LoadProgress | None
+    ) -> tuple[ModelMetadata, EngineClient]:
+        """An engine, and a metadata of the very files that it loaded: the given one, unless they have changed."""
+        name = metadata.target.name
 
         async def outdated() -> bool:
-            return await asyncio.to_thread(has_changed, reading.target.version)
+            return await asyncio.to_thread(has_changed, metadata.target.version)
 
         for _ in range(_LOAD_ATTEMPTS):
             if await outdated():
                 logger.info("The files of %s have changed, so all of them are read again", name)
-                reading = await asyncio.to_thread(Reading.of, reading.target)
+                metadata = await asyncio.to_thread(ModelMetadata.of, metadata.target)
             try:
-                engine = await self._start_engine(reading.target, progress)
+                engine = await self._start_engine(metadata.target, progress)
             except KodkodError:
                 if not await outdated():
                     raise
             else:
                 if not await outdated():
-                    return reading, engine
+                    return metadata, engine
                 await self._stop_engine(_UNLOADED)
         raise KodkodError(f"The files of {name} keep changing while it loads. Load it when they have been written.")
 
@@ -272,7 +276,7 @@ class ModelHost:
         return self._engine
 
     async def _join(self, loading: Coroutine[Any, Any, EngineClient]) -> EngineClient:
-        """Other machines may never come, so until their weights load, an admin can end the wait."""
+        """Wait for a load with remote ranks. They may never come, so until weights load, an admin can end the wait."""
         self._joining = task = asyncio.create_task(loading)
         try:
             return await task
@@ -289,7 +293,7 @@ class ModelHost:
 
     def _serve(self, model: ServedModel) -> None:
         self.model, self._asleep, self.starting, self._used_at = model, False, False, time.monotonic()
-        self.shortage, self.failed_restarts = None, 0
+        self.out_of_memory, self.failed_restarts = None, 0
         self.detach(self._restart_if_dead(model.engine))
         if model.settings.idle_unload_seconds:
             self.detach(self._sleep_when_idle(model.engine, model.settings.idle_unload_seconds))
@@ -325,7 +329,8 @@ class ModelHost:
         if time.monotonic() - started > LONGEST_DELAY or not self._relies_on(engine):
             self._restart_delay = FIRST_DELAY
         self.changed_at = datetime.now(UTC)
-        self.deaths += self._relies_on(engine)
+        if self._relies_on(engine):
+            self.deaths += 1
         while self._relies_on(engine):
             logger.error("%s Restarting the engine in %.0f s.", cause, self._restart_delay)
             await asyncio.sleep(self._restart_delay)

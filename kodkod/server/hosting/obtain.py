@@ -26,7 +26,7 @@ _EXIT_SECONDS = 5  # for an interrupted conversion to remove its partial folder
 
 
 def wants_default(settings: Settings) -> bool:
-    """When no model is named. Someone who has models already, or loads them by request, starts with none."""
+    """Whether to serve the default model if none is named. Someone with other models, or who loads them, gets none."""
     if os.path.exists(settings.model_dir / DEFAULT_FOLDER):
         return True
     has_files = any(not entry.name.startswith(".") for entry in settings.model_dir.glob("*"))
@@ -63,7 +63,7 @@ async def _download(repository: Repository, admit: Callable[[int], None] | None 
 
 
 async def _convert(source: Path, output: Path) -> None:
-    """In a child, so that this process never holds torch."""
+    """Convert the default model in a child process, so that the server never imports torch."""
     arguments = ["convert", f"--input={source}", f"--output={output}", "--bits=6", "--format=exl2", "--fast"]
     child = await spawn_async("kodkod", *arguments)
     try:

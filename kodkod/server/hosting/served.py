@@ -14,8 +14,8 @@ from kodkod.chat.endings import Endings, endings
 from kodkod.chat.prompt import Writer
 from kodkod.chat.reasoning import thought_tags
 from kodkod.chat.template import USER_TEMPLATES, ChatTemplate, load_template
-from kodkod.chat.tools.format import Format
-from kodkod.chat.tools.formats import FORMATS, format_named
+from kodkod.chat.tools.format import ToolFormat
+from kodkod.chat.tools.formats import TOOL_FORMATS, format_named
 from kodkod.checkpoint.folder import NAMED_TEMPLATES, check_draft, check_folder, read_config
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.engine.process.client import EngineClient
@@ -54,7 +54,7 @@ class LoadTarget:
         return cls(name, folder, settle(), settle, version)
 
     def as_on_disk(self) -> "LoadTarget":
-        """With the settings and the version of the files that are there now."""
+        """This target, with the settings and the version of the files that are on disk now."""
         version, settings = version_of(self.folder, self.folder / NAMED_TEMPLATES), self.settings
         if self.settle is not None and has_changed(self.version):
             settings = replace(self.settle(), **self.switched)
@@ -67,7 +67,7 @@ class LoadTarget:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ModelMetadata:
     """What the server itself has read of one version of a model."""
 
     target: LoadTarget
@@ -76,7 +76,7 @@ class Reading:
     suggested: Mapping[str, Any]
 
     @classmethod
-    def of(cls, target: LoadTarget) -> "Reading":
+    def of(cls, target: LoadTarget) -> "ModelMetadata":
         target = target.as_on_disk()
         return cls(target, *read_files(target))
 
@@ -100,7 +100,7 @@ class ServedModel:
 
     @property
     def target(self) -> LoadTarget:
-        """What loads this model again, with the adapters and the template that it has now."""
+        """The target that loads this model again, with the adapters and the template that it has now."""
         origin = self.origin or LoadTarget(self.name, self.folder, self.settings)
         now = {key: getattr(self.settings, key) for key in _SWITCHABLE}
         switched = {key: value for key, value in now.items() if value != getattr(origin.settings, key)}
@@ -112,12 +112,12 @@ class ServedModel:
         return has_changed(self.target.version)
 
     def with_loras(self, loras: Sequence[tuple[str, float]], read: Version) -> "ServedModel":
-        """`read` is the version of those adapters' folders."""
+        """This model with other adapters. `read` is the version of their folders."""
         origin = replace(self.target, version={**self.target.version, **read})
         return replace(self, settings=replace(self.settings, loras=tuple(loras)), origin=origin)
 
     def prompt_writer(
-        self, tools: Sequence[Json], variables: Json, warn: Callable[[str], None], form: Format | None
+        self, tools: Sequence[Json], variables: Json, warn: Callable[[str], None], form: ToolFormat | None
     ) -> Writer:
         assert self.template is not None
         configured = {**self.settings.template_vars_default, **self.settings.template_vars_force}
@@ -149,7 +149,7 @@ class ServedModel:
 
 
 def read_files(target: LoadTarget) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any]]:
-    """The tokenizer, the template and the suggested samplers. It finds most faults without touching a device."""
+    """Read the tokenizer, template and suggested samplers. This finds most faults without touching a device."""
     check_folder(target.folder)
     read_architecture(read_config(target.folder), str(target.folder))
     tokenizer = Tokenizer(target.folder)
@@ -170,7 +170,9 @@ def check_named(settings: Settings) -> None:
                 f"There is no adapter '{name}' in {settings.lora_dir}. Put it there, or take it out of loras."
             )
     if (form := settings.tool_format) and form != "auto" and format_named(form) is None:
-        raise KodkodError(f"tool_format '{form}' is not one of {', '.join(FORMATS)}. Remove it, and it is detected.")
+        raise KodkodError(
+            f"tool_format '{form}' is not one of {', '.join(TOOL_FORMATS)}. Remove it, and it is detected."
+        )
 
 
 def report(model: ServedModel) -> None:

@@ -1,1 +1,1 @@
-"""What every route needs of HTTP: errors, keys, admission, bodies and streams."""
+"""The HTTP that every route needs: errors, keys, admission, bodies and streams."""

@@ -1,4 +1,4 @@
-"""What open requests may hold: places in the queue, and memory for their bodies and for replies not yet read."""
+"""Quotas for open requests: places in the queue, and memory for their bodies and for replies not yet read."""
 
 import asyncio
 import logging
@@ -26,8 +26,8 @@ _LARGE_AT_ONCE = 2
 
 
 @dataclass
-class _Room:
-    """It admits until it is full, and not only what fits, so that small claims cannot starve a large one."""
+class _Quota:
+    """A shared limit. It admits until it is full, not only what fits, so small claims cannot starve a large one."""
 
     size: int
     exempt: int
@@ -37,22 +37,22 @@ class _Room:
 
 @dataclass
 class Claim:
-    """One request's share of a room."""
+    """One request's part of a quota."""
 
-    _room: _Room
+    _quota: _Quota
     amount: int = 0
 
     def resize(self, amount: int) -> None:
-        room = self._room
-        if room.used >= room.size and amount > max(self.amount, room.exempt):
-            raise ApiError(429, room.refusal, code="server_busy")
-        room.used += amount - self.amount
+        quota = self._quota
+        if quota.used >= quota.size and amount > max(self.amount, quota.exempt):
+            raise ApiError(429, quota.refusal, code="server_busy")
+        quota.used += amount - self.amount
         self.amount = amount
 
 
 @dataclass(frozen=True)
 class Claims:
-    """All that one request holds. It is given back when the request ends."""
+    """One request's claims on every quota. They are given back when the request ends."""
 
     places: Claim
     body: Claim
@@ -84,14 +84,14 @@ class LimitRequests:
         self._largest = settings.max_body_mb * limits.MB
         self._large_turns = asyncio.Semaphore(_LARGE_AT_ONCE)
         queued, later = settings.max_queued_requests, "Send the request again later"
-        self._rooms = (
-            _Room(queued, 0, f"The queue is full, at {queued} replies. {later}, or raise max_queued_requests."),
-            _Room(limits.BODIES_HELD * self._largest, limits.SMALL, f"Too many large requests are open. {later}."),
-            _Room(limits.REPLIES_HELD, limits.SMALL, f"Too many large replies are waiting to be read. {later}."),
+        self._quotas = (
+            _Quota(queued, 0, f"The queue is full, at {queued} replies. {later}, or raise max_queued_requests."),
+            _Quota(limits.BODIES_HELD * self._largest, limits.SMALL, f"Too many large requests are open. {later}."),
+            _Quota(limits.REPLIES_HELD, limits.SMALL, f"Too many large replies are waiting to be read. {later}."),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        places, body, reply = map(Claim, self._rooms)
+        places, body, reply = map(Claim, self._quotas)
         scope.setdefault("state", {})["claims"] = Claims(places, body, reply, self._large_turns)
         try:
             await self._app(scope, _Upload(scope, receive, body, self._largest), _in_pieces(send))
@@ -136,7 +136,7 @@ class _Upload:
 
 
 def _in_pieces(send: Send) -> Send:
-    """A whole reply leaves as fast as it is read, or is cut short of its Content-Length. Streams see to themselves."""
+    """A `send` that paces a whole reply by its reader, and cuts it short if that stalls. Streams pace themselves."""
 
     async def paced(message: Message) -> None:
         if message.get("more_body") or len(body := message.get("body", b"")) <= PIECE:

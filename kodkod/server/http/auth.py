@@ -18,7 +18,7 @@ _HOW = "in the header 'Authorization: Bearer KEY'"
 
 @dataclass(frozen=True)
 class _Caller:
-    """What a request's right keys allow. A wrong key beside them changes nothing."""
+    """What a request's valid keys allow. A wrong key beside them changes nothing."""
 
     key: str  # the first right one; empty if there is none, or authentication is off
     may_use: bool
@@ -77,7 +77,7 @@ def caller(request: Request) -> bytes:
 
 
 def _identify(headers: Headers, keys: Keys) -> _Caller:
-    """Raises `ApiError` unless some header holds a right key."""
+    """The caller that the headers' keys identify. Raises `ApiError` unless one of them is valid."""
     credentials = (value.partition(" ") for value in headers.getlist("authorization"))
     bearers = [text.strip() for scheme, _, text in credentials if scheme.lower() == "bearer"]
     as_admin, as_api, every = headers.getlist("x-admin-key"), headers.getlist("x-api-key"), keys.api + keys.admin

@@ -52,7 +52,7 @@ def _parsed(data: bytearray) -> Json:
 
 
 def _loaded(data: bytearray) -> object:
-    """Unlike the standard parser, pydantic's bounds the depth. It takes only clean UTF-8, as nearly every body is."""
+    """Parse JSON with pydantic, which bounds the depth. The rare body that is not clean UTF-8 is mended first."""
     try:
         return from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError:
@@ -79,7 +79,7 @@ def to_json(value: object) -> str:
 
 
 async def json_reply(request: Request, make: Callable[[], JsonObject]) -> Response:
-    """For a reply that may be large: it is made off the event loop, and counted until it has been read."""
+    """A JSON reply that may be large: it is made off the event loop, and counted until it has been read."""
     claims = claims_of(request.scope)
     data = await claims.work(lambda: to_json(make()).encode())
     claims.reply.resize(len(data))

@@ -25,7 +25,7 @@ _SPARE_FILES = 128  # for children, downloads and the key file
 _GRACE = 0.25  # seconds in which a client is not closed for the sake of another
 _AT_ONCE = 64  # connections accepted before the open ones get a turn
 _QUIET_SECONDS = 600.0
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class HttpServer(uvicorn.Server):
@@ -48,7 +48,7 @@ class HttpServer(uvicorn.Server):
         self._listener = listener
         self._opening: set[asyncio.Task[Any]] = set()
         self._resting: asyncio.TimerHandle | None = None
-        self._sparing = _Sparing()
+        self._limiter = _WarningLimiter()
 
     async def answer(self) -> None:
         """Serve until `should_exit` is set."""
@@ -61,7 +61,7 @@ class HttpServer(uvicorn.Server):
     async def main_loop(self) -> None:
         logs = logger, logging.getLogger("uvicorn.error")
         for log in logs:
-            log.addFilter(self._sparing)
+            log.addFilter(self._limiter)
         self._listener.setblocking(False)
         self._listen()
         try:
@@ -72,7 +72,7 @@ class HttpServer(uvicorn.Server):
             asyncio.get_running_loop().remove_reader(self._listener)
             self._listener.close()
             for log in logs:
-                log.removeFilter(self._sparing)
+                log.removeFilter(self._limiter)
 
     def _listen(self) -> None:
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
@@ -80,20 +80,20 @@ class HttpServer(uvicorn.Server):
     def _accept(self) -> None:
         loop, most = asyncio.get_running_loop(), _most_connections()
         if self.open >= most:
-            self._make_room()
+            self._free_connection()
         for _ in range(min(most - self.open, _AT_ONCE)):
             try:
                 link, _address = self._listener.accept()
             except OSError as error:  # mostly that nobody else is waiting
-                if error.errno in _SHORTAGES:
-                    self._make_room()
+                if error.errno in _OUT_OF_RESOURCES:
+                    self._free_connection()
                 return
             self.open += 1
             task = loop.create_task(loop.connect_accepted_socket(lambda: _Connection(self), link))
             self._opening.add(task)
             task.add_done_callback(self._opening.discard)
 
-    def _make_room(self) -> None:
+    def _free_connection(self) -> None:
         """Closes the connection that has waited longest for its client. If there is none, newcomers wait a moment."""
         logger.warning(
             "There are as many connections as the limit on open files allows, so silent ones are closed early. "
@@ -113,8 +113,8 @@ def _most_connections() -> int:
     return 2**31 if files == resource.RLIM_INFINITY else max(files - _SPARE_FILES, files // 2)
 
 
-class _Sparing(logging.Filter):
-    """Lets each warning through once in a while, since any stranger can cause these."""
+class _WarningLimiter(logging.Filter):
+    """Lets each connection warning through once in a while, since any stranger can cause them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ class _Sparing(logging.Filter):
 
 
 class _Connection(H11Protocol):
-    """Times the client wherever no request does. It is h11's, since httptools loses a body that follows `Upgrade`."""
+    """A connection that times its client between requests. It uses h11: httptools loses a body after `Upgrade`."""
 
     def __init__(self, owner: HttpServer) -> None:
         super().__init__(config=owner.config, server_state=owner.server_state, app_state={})
@@ -142,7 +142,7 @@ class _Connection(H11Protocol):
         self._idle = False  # between requests, with no byte of the next
 
     def drop(self) -> None:
-        """Unlike closing, this does not wait for the client to read."""
+        """Abort the connection, without waiting for the client to read."""
         self._await_client(None)
         self.transport.abort()
 
@@ -179,7 +179,7 @@ class _Connection(H11Protocol):
             self._await_client(limits.IDLE_PATIENCE if self._idle else limits.BODY_PATIENCE)
 
     def pause_writing(self) -> None:
-        """A request gives up on a silent reader first, but the connection would keep what is unsent for ever."""
+        """Drop a silent reader later than its request does, or the connection would keep the unsent bytes for ever."""
         super().pause_writing()
         self._unread = self.loop.call_later(2 * limits.SEND_PATIENCE, self.drop)
 

@@ -52,7 +52,7 @@ class Drain:
 
 @dataclass(frozen=True)
 class AdmitUntilDrain:
-    """Middleware. The port stays open while the server drains, so that clients are told why, and probes answered."""
+    """Middleware that refuses POSTs during a drain. The port stays open, to say why and to answer probes."""
 
     app: ASGIApp
     drain: Drain

@@ -57,7 +57,7 @@ class KeyFile:
         self._load()
 
     def keys(self) -> Keys:
-        """Those in the file at this moment. A file that is missing or damaged has none."""
+        """The keys in the file at this moment. A file that is missing or damaged has none."""
         try:
             self._load()
         except KodkodError as error:
@@ -68,7 +68,7 @@ class KeyFile:
         return self._keys
 
     def _load(self) -> None:
-        """Contents are compared, since two edits can have the same size and time."""
+        """Parse the file if its contents have changed. Two edits can have the same size and time."""
         last, self._seen = self._seen, None
         self._seen = data, _ = _contents(self.path)
         if self._seen != last:
@@ -106,7 +106,7 @@ def _contents(path: Path) -> tuple[bytes, int]:
 
 
 def _parse(data: bytes, path: Path) -> Keys:
-    """Messages give lines and quote nothing, since any word in this file may be a key."""
+    """The keys in a file's bytes. Errors give lines and quote nothing, since any word may be a key."""
     found: dict[str, list[str]] = {kind: [] for kind in _KINDS}
     for name, node in yamlfile.parse_entries(data, str(path)):
         kind = re.sub(r"[\W_]", "", name).lower().removesuffix("s")
@@ -123,7 +123,7 @@ def _parse(data: bytes, path: Path) -> Keys:
 
 
 def _key(node: yaml.Node) -> str | None:
-    """None for a placeholder, which anyone could guess."""
+    """The key in a YAML node, or None for a placeholder, which anyone could guess."""
     text, place, quoted = yamlfile.scalar(node), yamlfile.place(node), getattr(node, "style", None) in ("'", '"')
     if len(text) > _LONGEST_KEY:
         raise KodkodError(f"{place}: a key may have at most {_LONGEST_KEY} characters. Use a shorter one.")

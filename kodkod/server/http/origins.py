@@ -13,7 +13,7 @@ from kodkod.server.http.errors import ApiError
 
 
 def guard_origins(app: FastAPI, configured: Collection[str], keys_required: bool) -> None:
-    """Where keys are required any page may try, since it can do nothing without one."""
+    """Add the CORS middleware. Where keys are required any page may try, since it can do nothing without one."""
     allowed = [origin.rstrip("/").lower() for origin in configured] or (["*"] if keys_required else [])
     app.add_middleware(
         CORSMiddleware,
@@ -30,7 +30,7 @@ def guard_origins(app: FastAPI, configured: Collection[str], keys_required: bool
 
 @dataclass(frozen=True)
 class _RefuseOthers:
-    """CORS only hides the reply. A plain POST from any page that the user visits would still unload the model."""
+    """Middleware that refuses other origins. CORS only hides the reply: any page's POST could unload the model."""
 
     app: ASGIApp
     allowed: Collection[str]

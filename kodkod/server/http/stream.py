@@ -74,7 +74,7 @@ class EventStream(EventSourceResponse):
             self._put(dialect.stream_end)
 
     def _check_backlog(self) -> None:
-        """What has been sent is the start of the reply, so dropping the rest leaves no gap before the error."""
+        """End the stream if its reader is too far behind. All unsent events go, so the reply has no gap."""
         try:
             if self._unsent > limits.STREAM_BACKLOG:
                 message = f"The client fell over {limits.STREAM_BACKLOG // limits.MB} MB behind the stream."
@@ -98,7 +98,7 @@ class EventStream(EventSourceResponse):
         self._on_end()
 
     async def _batches(self) -> AsyncGenerator[bytes, None]:
-        """Whole events, since a ping may come between two batches."""
+        """The backlog, in batches of whole events, since a ping may come between two batches."""
         while self._backlog or not self._ended:
             await self._more.wait()
             batch = bytearray()

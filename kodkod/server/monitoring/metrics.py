@@ -1,6 +1,7 @@
 """What Prometheus scrapes. Nothing here runs for each token, and a scrape never waits for the engine."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, disable_created_metrics
@@ -13,7 +14,7 @@ from kodkod.server.hosting.host import ModelHost
 from kodkod.version import __version__
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_TOKENS_A_SECOND = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500)
+_TOKEN_RATES = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500)
 
 State = dict[str, Any]
 
@@ -28,20 +29,15 @@ class Metrics(Collector):
         self._host = host
         self._open: dict[int, State] = {}
         self._written = 0  # tokens of the requests that have ended
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, namespace="kodkod", registry=registry)
-
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(name, meaning, namespace="kodkod", registry=registry, buckets=buckets)
-
-        self._requests = counter("http_requests", "Requests that have ended", "route", "status")
-        self._generations = counter("generations", "Generation requests, by how they ended", "outcome")
+        counter = partial(Counter, namespace="kodkod", registry=registry)
+        histogram = partial(Histogram, namespace="kodkod", registry=registry)
+        self._requests = counter("http_requests", "Requests that have ended", ["route", "status"])
+        self._generations = counter("generations", "Generation requests, by how they ended", ["outcome"])
         self._read = counter("prompt_tokens", "Prompt tokens of the generations that finished")
         self._cached = counter("prompt_tokens_cached", "Those of them that the prefix cache supplied")
-        self._drafted = counter("draft_tokens", "Drafted tokens of the generations that finished", "outcome")
-        self._first = histogram("time_to_first_token_seconds", "With any wait in the queue", _SECONDS)
-        self._rate = histogram("completion_tokens_per_second", "Of a request, after its first", _TOKENS_A_SECOND)
+        self._drafted = counter("draft_tokens", "Drafted tokens of the generations that finished", ["outcome"])
+        self._first = histogram("time_to_first_token_seconds", "With any wait in the queue", buckets=_SECONDS)
+        self._rate = histogram("completion_tokens_per_second", "Of a request, after its first", buckets=_TOKEN_RATES)
         for outcome in ("finished", "cancelled", "failed"):  # or the first failure would not show as an increase
             self._generations.labels(outcome)
         registry.register(self)

@@ -1,4 +1,4 @@
-"""Each request's id, its line in the log, and the request itself where the settings ask for it."""
+"""Each request's id, its count and its line in the log, and the request itself where the settings ask for it."""
 
 import json
 import logging
@@ -75,7 +75,7 @@ def _log_end(scope: Scope, status: int, seconds: float, summary: Generation | st
 
 
 def _path(scope: Scope) -> str:
-    """Without the query, where some clients put a key."""
+    """The request's path, without the query, where some clients put a key."""
     return quote(scope["path"][:_LONGEST_PATH])
 
 
@@ -97,7 +97,7 @@ def _logging_request(scope: Scope, receive: Receive) -> Receive:
 
 
 def _without_secrets(body: bytearray) -> str:
-    """A download may carry a Hugging Face token, and some clients send every key that they hold."""
+    """A body for the log. A download may carry a Hugging Face token, and some clients send every key they hold."""
     if len(body) > _LARGEST_SHOWN:
         return f"of {len(body)} bytes, which is too large to show"
     try:

@@ -12,7 +12,7 @@ from tests.server.embedded import ScriptedEngine, embedded
 from tests.server.running import serving  # isort: split
 
 from kodkod.chat.template import ChatTemplate, load_template
-from kodkod.chat.tools.formats import FORMATS
+from kodkod.chat.tools.formats import TOOL_FORMATS
 from kodkod.engine.output.detokenizer import TextStream
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Finished, ModelInfo, Output, Reasoning, TokenLogprob
@@ -425,7 +425,7 @@ def test_an_untaught_model_is_made_to_call_after_its_budget_of_thought(form):
         pytest.importorskip("jsonschema").validate(json.loads(arguments), parameters)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", TOOL_FORMATS)
 def test_numbers_that_json_lacks_are_written_into_the_prompt_as_python_sent_them(server, load, form):
     engine = load(tool_format=form)
     history = [*HELLO, *calling(("now", {"low": float("nan"), "high": [float("inf")]})), *HELLO]
@@ -441,4 +441,4 @@ def test_arguments_that_are_too_deep_to_write_are_refused():
     for _ in range(100_000):
         nested = [nested]
     with pytest.raises(KodkodError, match="nested too deeply"):
-        FORMATS["hermes"].write("f", {"a": nested})
+        TOOL_FORMATS["hermes"].write("f", {"a": nested})

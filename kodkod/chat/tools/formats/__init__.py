@@ -1,6 +1,6 @@
-"""The known formats, and how a template gives its own away."""
+"""The known formats of tool calls, and detecting a template's."""
 
-from kodkod.chat.tools.format import Format
+from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.formats.glm import GLM
 from kodkod.chat.tools.formats.glm4 import GLM4
 from kodkod.chat.tools.formats.hermes import HERMES
@@ -10,17 +10,17 @@ from kodkod.chat.tools.formats.phi4 import PHI4
 from kodkod.chat.tools.formats.qwen3_coder import QWEN3_CODER
 
 # In the order of detection: a format comes before those whose signs are among its own.
-FORMATS = {form.name: form for form in (QWEN3_CODER, GLM, HERMES, MISTRAL, MISTRAL_OLD, LLAMA3, PHI4, GLM4)}
+TOOL_FORMATS = {form.name: form for form in (QWEN3_CODER, GLM, HERMES, MISTRAL, MISTRAL_OLD, LLAMA3, PHI4, GLM4)}
 ALIASES = {
     **dict.fromkeys(("qwen3_5", "step3_5", "step3_7"), QWEN3_CODER),
     **dict.fromkeys(("glm4_6", "glm4_7", "laguna", "poolside_v1"), GLM),
 }
 
 
-def format_named(name: str) -> Format | None:
-    return FORMATS.get(name) or ALIASES.get(name)
+def format_named(name: str) -> ToolFormat | None:
+    return TOOL_FORMATS.get(name) or ALIASES.get(name)
 
 
-def format_of(source: str) -> Format | None:
+def format_of(source: str) -> ToolFormat | None:
     source = source.replace('\\"', '"')
-    return next((form for form in FORMATS.values() if all(sign in source for sign in form.signs)), None)
+    return next((form for form in TOOL_FORMATS.values() if all(sign in source for sign in form.signs)), None)

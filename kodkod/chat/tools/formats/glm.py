@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.format import Calls, Format
+from kodkod.chat.tools.format import Calls, ToolFormat
 from kodkod.chat.tools.lark import literal, xml_call_rules, xml_held_rules
 from kodkod.chat.tools.schema import Tool
 from kodkod.chat.tools.tags import Tags
@@ -46,4 +46,4 @@ def _held(tools: Sequence[Tool]) -> list[str]:
     return [*xml_held_rules(tools, "<tool_call>", "</tool_call>"), *_call_rules(tools)]
 
 
-GLM = Format("glm4_5", ("<tool_call>", "<arg_key>"), ("<tool_call>",), _read, _write, _rules, _held)
+GLM = ToolFormat("glm4_5", ("<tool_call>", "<arg_key>"), ("<tool_call>",), _read, _write, _rules, _held)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kodkod.chat.reader import Mismatch, Reader, Steps
-from kodkod.chat.tools.format import Calls, Format
+from kodkod.chat.tools.format import Calls, ToolFormat
 from kodkod.chat.tools.json_calls import copy_arguments, for_prompt, read_name
 from kodkod.chat.tools.lark import ANY_TEXT, json_call_rules, json_held_rules, literal, series
 from kodkod.chat.tools.schema import Tool
@@ -41,4 +41,4 @@ def _held(tools: Sequence[Tool]) -> list[str]:
     return json_held_rules(tools, lambda name: rf'({ANY_TEXT} "{_OPENER}")? /\s*/ {literal(name)} "\n"')
 
 
-GLM4 = Format("glm4", (_OPENER, "observation", "metadata"), (_OPENER,), _read, _write, _rules, _held, bare=True)
+GLM4 = ToolFormat("glm4", (_OPENER, "observation", "metadata"), (_OPENER,), _read, _write, _rules, _held, bare=True)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.format import Calls, Format
+from kodkod.chat.tools.format import Calls, ToolFormat
 from kodkod.chat.tools.json_calls import for_prompt, read_call
 from kodkod.chat.tools.lark import json_call_rules, named_object, named_object_held, series
 from kodkod.chat.tools.schema import Tool
@@ -35,4 +35,4 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
 
 
 _held = partial(named_object_held, "arguments")
-HERMES = Format("hermes", ("<tool_call>",), ("<tool_call>",), _read, _write, _rules, _held)
+HERMES = ToolFormat("hermes", ("<tool_call>",), ("<tool_call>",), _read, _write, _rules, _held)

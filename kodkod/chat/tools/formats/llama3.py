@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.format import Calls, Format
+from kodkod.chat.tools.format import Calls, ToolFormat
 from kodkod.chat.tools.json_calls import for_prompt, read_call
 from kodkod.chat.tools.lark import json_call_rules, named_object, named_object_held
 from kodkod.chat.tools.schema import Tool
@@ -33,7 +33,7 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
 
 
 _held = partial(named_object_held, "parameters")
-LLAMA3 = Format(
+LLAMA3 = ToolFormat(
     "llama3_json",
     ("<|start_header_id|>", '"parameters": '),
     ("<|python_tag|>",),

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
-from kodkod.chat.tools.format import Calls, Format
+from kodkod.chat.tools.format import Calls, ToolFormat
 from kodkod.chat.tools.json_calls import copy_arguments, for_prompt, read_list
 from kodkod.chat.tools.lark import (
     ANY_TEXT,
@@ -65,7 +65,7 @@ def _held(tools: Sequence[Tool]) -> list[str]:
 
 
 _held_old = partial(named_object_held, "arguments")
-MISTRAL = Format("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules, _held, optional=_OPTIONAL)
-MISTRAL_OLD = Format(
+MISTRAL = ToolFormat("mistral", (_OPENER, "[ARGS]"), (_OPENER,), _read, _write, _rules, _held, optional=_OPTIONAL)
+MISTRAL_OLD = ToolFormat(
     "mistral_old", (_OPENER,), (_OPENER,), _read, _write_old, _rules_old, _held_old, optional=_OPTIONAL
 )

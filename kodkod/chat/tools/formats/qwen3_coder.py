@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kodkod.chat.reader import Mismatch, Reader, Steps
-from kodkod.chat.tools.format import Calls, Format
+from kodkod.chat.tools.format import Calls, ToolFormat
 from kodkod.chat.tools.lark import literal, series, xml_call_rules, xml_held_rules
 from kodkod.chat.tools.schema import Tool
 from kodkod.chat.tools.tags import Tags
@@ -54,6 +54,6 @@ def _held(tools: Sequence[Tool]) -> list[str]:
     return [*xml_held_rules(tools, "<function=", "</function>"), *_call_rules(tools)]
 
 
-QWEN3_CODER = Format(
+QWEN3_CODER = ToolFormat(
     "qwen3_coder", ("<tool_call>", "<function=", "<parameter="), _OPENERS, _read, _write, _rules, _held
 )

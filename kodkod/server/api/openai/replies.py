@@ -41,7 +41,7 @@ class _Writer(ReplyWriter[Body]):
 
     @abstractmethod
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
-        """Each value is a list with an item for each token, or else None."""
+        """The logprobs object. Each of its values is a list with an item for each token, or else None."""
 
     def events(self, delta: Delta) -> Iterator[Json]:
         fields = self._chunk_fields(delta, delta.index not in self._begun)

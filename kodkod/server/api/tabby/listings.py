@@ -1,4 +1,4 @@
-"""Lists. The admin key sees all that is on disk, and an API key only what is loaded.
+"""The routes that list things. The admin key sees all that is on disk, and an API key only what is loaded.
 
 The handlers are plain functions, which run on a thread: a folder may be on a slow network share.
 """

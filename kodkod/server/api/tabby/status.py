@@ -1,4 +1,4 @@
-"""What the server is, and what it has loaded."""
+"""The routes that describe the server and what it has loaded."""
 
 from typing import Literal
 

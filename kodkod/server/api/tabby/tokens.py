@@ -1,4 +1,4 @@
-"""Text to tokens and back. Neither needs the engine, so an idle model stays unloaded."""
+"""Encoding and decoding text. Neither needs the engine, so an idle model stays unloaded."""
 
 from functools import partial
 from typing import Annotated, Any
@@ -75,7 +75,7 @@ def _encode(body: EncodeBody, model: ServedModel, notices: Notices) -> Encoded:
 
 
 def _written(messages: list[BodyMessage], asked: Json, model: ServedModel, notices: Notices) -> str:
-    """As a chat request would write them, so that a count of their tokens is true."""
+    """The messages as a chat request would render them, so that their token count is the same."""
     if model.template is None:
         message = f"{model.name} has no chat template. Send the text as a string."
         raise ApiError(400, message, param="text", code="no_chat_template")
