@@ -134,9 +134,10 @@ class _FreeEngine:
 
 class _FreeEmbedder:
     alive = True
+    dimensions = 384
 
     async def embed(self, texts: list[str]) -> Embedded:
-        return Embedded(np.full((len(texts), 384), 0.1, np.float32), len(texts))
+        return Embedded(np.full((len(texts), self.dimensions), 0.1, np.float32), len(texts))
 
 
 class Sides:
@@ -147,7 +148,7 @@ class Sides:
         self._engine, services = _FreeEngine(tokenizer.size), Services(Settings())
         template = load_template(folder, tokenizer.special_tokens)
         services.host.model = ServedModel("free", tokenizer, template, self._engine, 0)
-        services.embeddings.model = EmbeddingModel("free", folder, "cpu", _FreeEmbedder(), 0)
+        services.embeddings.model = EmbeddingModel("free", folder, "cpu", _FreeEmbedder(), created=0, version={})
         self._client = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(services, None)), base_url="http://x")
         self._loop = asyncio.new_event_loop()
         self._grammars = Grammars(tokenizer)
