@@ -1,24 +1,19 @@
-"""The manual: its links lead somewhere, and the messages that it quotes are the program's."""
+"""The manual: it is short, its links lead somewhere, and the paths, names and messages that it quotes exist."""
 
 import ast
 import re
 from collections import Counter
-from functools import cache
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import pytest
+from tests.manual import PAGES, README, ROOT, code_spans, tokens
 
-MarkdownIt = pytest.importorskip("markdown_it").MarkdownIt
-
-ROOT = Path(__file__).parents[1]
-README = ROOT / "README.md"
-PAGES = sorted(ROOT.glob("docs/**/*.md"))
+CODE = [path for folder in ("kodkod", "tests", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
 
 
-@cache
-def tokens(page):
-    return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 30_000
+    sizes = {folder.name: len(list(folder.glob("*"))) for folder in (ROOT / "docs").iterdir()}
+    assert set(sizes) == {"guide", "reference", "internals"} and max(sizes.values()) <= 15
 
 
 def anchors(page):
@@ -59,11 +54,36 @@ def test_broken_links_are_noticed(tmp_path):
 
 
 def test_every_relative_link_and_anchor_resolves():
-    assert {page.name: broken for page in (README, *PAGES) if (broken := broken_links(page))} == {}
+    pages = README, ROOT / "CHANGELOG.md", *PAGES
+    assert {page.name: broken for page in pages if (broken := broken_links(page))} == {}
 
 
 def test_the_readme_leads_to_every_page():
     assert {page.resolve() for page in PAGES} - {path for _, path, _ in relative_links(README)} == set()
+
+
+def test_the_pages_that_other_files_name_exist():
+    others = [*ROOT.glob("*.y*ml"), *ROOT.glob("deploy/*.*"), ROOT / "Dockerfile", ROOT / "install.sh"]
+    named = {name for path in CODE + others for name in re.findall(r"docs/[\w/-]+\.md", path.read_text("utf-8"))}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_quoted_paths_exist():
+    """A path may leave out its first folders. Outside the internals, only those of the code count."""
+    files = "\n".join(f"/{path.relative_to(ROOT)}" for path in [*CODE, *ROOT.glob("tests/data/*/*")])
+    for page in PAGES:
+        shape = r"[a-z_0-9/-]+(\.py|/)" if page.parent.name == "internals" else r"[a-z_0-9/]+\.py"
+        paths = [span for span in code_spans(page) if re.fullmatch(shape, span)]
+        modules = re.findall(r"(?<![\w/])(?:benchmarks|tests)(?:\.\w+)+", page.read_text(encoding="utf-8"))
+        paths += [module.replace(".", "/") for module in modules]
+        assert [path for path in paths if f"/{path}" not in files] == [], page
+
+
+def test_the_names_in_the_internals_exist():
+    words = set(re.findall(r"\w+", "\n".join(path.read_text(encoding="utf-8") for path in CODE)))
+    spans = [span for page in PAGES if page.parent.name == "internals" for span in code_spans(page)]
+    names = {name for span in spans if re.fullmatch(r"[\w.]+(?<!\.py)", span) for name in span.split(".")}
+    assert names - words <= {""}
 
 
 def quoted_messages(page):
