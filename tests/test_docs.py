@@ -11,7 +11,7 @@ CODE = [path for folder in ("kodkod", "tests", "benchmarks") for path in (ROOT /
 
 
 def test_the_manual_stays_short():
-    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 30_000
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in (README, *PAGES)) <= 30_000
     sizes = {folder.name: len(list(folder.glob("*"))) for folder in (ROOT / "docs").iterdir()}
     assert set(sizes) == {"guide", "reference", "internals"} and max(sizes.values()) <= 15
 
