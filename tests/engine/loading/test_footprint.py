@@ -147,7 +147,7 @@ def test_the_cpu_kernels_and_their_replays_stay_within_the_plan(tmp_path):
     assert planned(base).scratch / 4 < peak.bytes <= planned(base).scratch
     engine = Engine(base.model, Tokenizer(folder), base.options)
     run(engine, *(Request(key, (5, key), 2 + key) for key in range(8)))  # steps of every size
-    assert 0 < sum(map(len, engine._runner._replays[0]._recording._blocks)) <= planned(base).graphs
+    assert 0 < sum(map(len, engine._runner._cpu_graphs[0]._recording._blocks)) <= planned(base).graphs
 
 
 @pytest.mark.parametrize("mode", [CacheMode(), CacheMode(4, 4)], ids=str)
