@@ -12,7 +12,7 @@ from kodkod.chat.messages import Message, plain_messages
 from kodkod.chat.reasoning import ThoughtTags
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.format import ToolFormat
-from kodkod.chat.tools.formats import format_of
+from kodkod.chat.tools.formats import detect_format
 from kodkod.chat.tools.formats.hermes import HERMES
 from kodkod.errors import KodkodError
 
@@ -56,7 +56,7 @@ class Writer:
         """The prompt for `messages`. A template that refuses or drops turns is offered them in other forms."""
         plain = plain_messages(messages, self.warn)
         rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt)
-        found = fit(plain, rendering, self.format or format_of(self.template.source_for(self.tools)) or HERMES)
+        found = fit(plain, rendering, self.format or detect_format(self.template.source_for(self.tools)) or HERMES)
         if found.arrangement.order:
             self.warn(_REARRANGED)
         if not found.whole:

@@ -30,7 +30,7 @@ REPLACE_IT = "Put a working one in chat_template.jinja in the model's folder."
 _LONGEST_FAULT = 2000
 
 
-def parse(source: str) -> nodes.Template:
+def parse_template(source: str) -> nodes.Template:
     with _syntax_reported():
         return _environment().parse(source)
 

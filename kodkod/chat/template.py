@@ -11,7 +11,7 @@ from jinja2 import nodes
 
 from kodkod.chat import renderers
 from kodkod.chat.messages import Message, plain_messages, shorten_ids
-from kodkod.chat.sandbox import check_syntax, parse
+from kodkod.chat.sandbox import check_syntax, parse_template
 from kodkod.checkpoint.folder import NAMED_TEMPLATES
 from kodkod.errors import KodkodError
 from kodkod.system.files import is_present, read_optional_json, read_text
@@ -97,13 +97,13 @@ class ChatTemplate:
     @cached_property
     def words(self) -> frozenset[str]:
         """The strings and attributes that the template spells out: all that it can look for in what it is given."""
-        trees = [parse(source) for source in (self.source, self.tool_source) if source]
+        trees = [parse_template(source) for source in (self.source, self.tool_source) if source]
         strings = (node.value for tree in trees for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
         return frozenset([*strings, *(node.attr for tree in trees for node in tree.find_all(nodes.Getattr))])
 
     @cached_property
     def _reads_tool_variable(self) -> bool:
-        names = parse(self.tool_source or self.source).find_all(nodes.Name)
+        names = parse_template(self.tool_source or self.source).find_all(nodes.Name)
         return any(name.name in ("tools", "functions") and name.ctx == "load" for name in names)
 
     @property
@@ -114,7 +114,7 @@ class ChatTemplate:
     @cached_property
     def stop_strings(self) -> tuple[str, ...]:
         """The stop strings that the template sets, as one that was written for TabbyAPI may."""
-        for assignment in parse(self.source).find_all(nodes.Assign) if "stop_strings" in self.source else ():
+        for assignment in parse_template(self.source).find_all(nodes.Assign) if "stop_strings" in self.source else ():
             match assignment:
                 case nodes.Assign(target=nodes.Name(name="stop_strings"), node=nodes.List(items=items)):
                     values = [item.value for item in items if isinstance(item, nodes.Const)]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kodkod.embeddings.folder import check_folder
+from kodkod.embeddings.folder import check_embedding_folder
 from kodkod.embeddings.messages import CancelEmbedding, Embed, Embedded, EmbedderReady, LoadEmbedder, Turn
 from kodkod.errors import KodkodError
 from kodkod.ipc.parent import Child, Connection, Role, connect
@@ -38,7 +38,7 @@ class Embedder(Child):
         if (chosen := device.strip().lower()) not in _DEVICES:
             raise KodkodError(f"embeddings_device is '{device}', but it must be one of: {', '.join(_DEVICES)}.")
         _check_library()
-        await asyncio.to_thread(check_folder, folder)
+        await asyncio.to_thread(check_embedding_folder, folder)
         embedder = cls(await connect(_EMBEDDER), stall_timeout)
         await embedder._load(LoadEmbedder(folder.absolute(), chosen))
         return embedder

@@ -16,7 +16,7 @@ def is_embedding_model(folder: Path) -> bool:
     return is_present(folder / "modules.json")
 
 
-def check_folder(folder: Path) -> None:
+def check_embedding_folder(folder: Path) -> None:
     """Raise a KodkodError unless the folder holds a dense embedding model, without pickles or its own modules."""
     try:
         if not folder.is_dir():

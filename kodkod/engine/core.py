@@ -24,7 +24,7 @@ from kodkod.engine.runner.runner import Runner
 from kodkod.engine.sampling.guidance import Guidance
 from kodkod.engine.sampling.readout import Readout, SampledRows
 from kodkod.engine.sampling.sampler import Sampler
-from kodkod.engine.sampling.warmup import warm_up
+from kodkod.engine.sampling.warmup import warm_up_sampler
 from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Negative, Sequence
@@ -99,7 +99,7 @@ class Engine:
             draft_runner = None if draft is None else Runner(draft, scheduler.rows, options.chunk_size, graphs)
             if device.type == "cuda":
                 # After the captures, which empty torch's memory cache, and before the sampler takes its own memory.
-                warm_up(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
+                warm_up_sampler(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
             self._sampler = Sampler(scheduler.batch_slots, info.vocab_size, self._known, device, tokenizer)
             for runner in filter(None, (self._runner, draft_runner)):
                 runner.rehearse()

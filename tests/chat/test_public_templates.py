@@ -29,7 +29,7 @@ from kodkod.chat.prompt import Writer
 from kodkod.chat.reasoning import ThoughtTags, thought_tags
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.forcing import call_grammar
-from kodkod.chat.tools.formats import format_of
+from kodkod.chat.tools.formats import detect_format
 from kodkod.chat.tools.schema import Tool
 from kodkod.text.grammar import Grammars
 from kodkod.text.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ def writer(template, warnings=None, tools=(), **variables):
 
 def round_trip(template, name, before, after):
     """Render a history with calls, and read back the text between the last `before` and the next `after`."""
-    form = format_of(template.source)
+    form = detect_format(template.source)
     assert form.name == name and template.reads_tools
     calls = CALLS[:1] if form.single else CALLS
     prompt = writer(template, tools=OFFERED).write([USER, *calling(*calls)])

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from kodkod.embeddings.client import Embedder
-from kodkod.embeddings.folder import check_folder
+from kodkod.embeddings.folder import check_embedding_folder
 from kodkod.errors import KodkodError
 from tests import tiny
 from tests.embeddings.tiny import DIMENSIONS, LIMIT, embedding_model
@@ -159,7 +159,7 @@ def with_code(folder, **more):
 def test_a_model_that_brings_code_is_read_without_it(folder):
     expected = mean_pooled(folder, ["a cat"])
     with_code(folder)
-    check_folder(folder)
+    check_embedding_folder(folder)
     np.testing.assert_allclose(encoded(folder, ["a cat"]).vectors, expected, atol=1e-5)
     assert not (folder / "ran").exists()
 

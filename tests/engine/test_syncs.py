@@ -18,7 +18,7 @@ from kodkod.engine.devices.copies import HostCopy
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.sampling import filters
 from kodkod.engine.sampling.sampler import Sampler
-from kodkod.engine.sampling.warmup import warm_up
+from kodkod.engine.sampling.warmup import warm_up_sampler
 from kodkod.protocol.types import Failed, LoadOptions, ModelInfo, Request, Sampling
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -172,13 +172,13 @@ def test_the_warm_up_launches_all_that_sampling_does(waits, monkeypatch):
     monkeypatch.setattr(engine, "_sample", watched)
     assert serve_mixed_traffic(engine) == []
     with torch.inference_mode(), warmed:
-        warm_up(BATCH_SLOTS, VOCAB_SIZE, tiny.VOCAB_SIZE, torch.device("meta"), Tokenizer(tiny.TOKENIZER))
+        warm_up_sampler(BATCH_SLOTS, VOCAB_SIZE, tiny.VOCAB_SIZE, torch.device("meta"), Tokenizer(tiny.TOKENIZER))
     assert served.seen and served.seen - warmed.seen == set()
 
 
 @pytest.mark.parametrize(("batch_slots", "known"), [(1, 1), (3, 50)])
 def test_the_warm_up_runs_on_any_size(batch_slots, known):
-    warm_up(batch_slots, known + 2, known, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
+    warm_up_sampler(batch_slots, known + 2, known, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
 
 
 def test_a_warm_up_that_runs_out_of_memory_fails_the_load(monkeypatch):
@@ -187,4 +187,4 @@ def test_a_warm_up_that_runs_out_of_memory_fails_the_load(monkeypatch):
 
     monkeypatch.setattr(Sampler, "sample", exhausted)
     with pytest.raises(torch.OutOfMemoryError):
-        warm_up(1, 8, 8, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))
+        warm_up_sampler(1, 8, 8, torch.device("cpu"), Tokenizer(tiny.TOKENIZER))

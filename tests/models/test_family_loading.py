@@ -173,7 +173,7 @@ def test_an_adapter_of_experts_is_refused(tmp_path):
 def test_eval_sees_every_position(tmp_path, name):
     folder = families.build(tmp_path, name)
     subject = EvalSubject.open(LoadOptions(folder, devices=("cpu",), kernels="reference"), 800)
-    model, row = forward.load(subject, 800, lambda done, total: None), TOKENS + TOKENS[:200]
+    model, row = forward.load_subject(subject, 800, lambda done, total: None), TOKENS + TOKENS[:200]
     got = torch.cat([piece for _, _, piece in forward.log_probabilities(subject, model, [row, row])])
     assert_close(got, families.expected_logits(folder, row).log_softmax(-1).repeat(2, 1), name)
 

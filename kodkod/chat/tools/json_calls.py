@@ -18,7 +18,7 @@ _NAME = re.compile(r"[^\s<>\[{]*")
 _NULLS = ("null", "None")
 
 
-def to_json(value: object) -> str:
+def call_json(value: object) -> str:
     """JSON for a reply. Half of a surrogate pair, which a model can write as an escape, stays an escape."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
@@ -119,7 +119,7 @@ def copy_arguments(reader: Reader, sink: TextSink) -> Steps[str]:
     try:  # as OpenAI's replies have them: in a string
         arguments: Any = json.loads((yield from _read_string(reader)) or "{}")
         if isinstance(arguments, dict):
-            return to_json(arguments)
+            return call_json(arguments)
     except (ValueError, RecursionError) as error:
         raise Mismatch from error
     raise Mismatch

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kodkod.chat.tools.schema import Tool, ToolSchema, kinds, listed
+from kodkod.chat.tools.schema import Tool, ToolSchema, kinds, listed_values
 from kodkod.chat.tools.tags import Tags
 from kodkod.errors import KodkodError
 from kodkod.protocol import limits
@@ -151,7 +151,7 @@ def _arguments(tool: Tool, branch: ToolSchema, rules: _Rules) -> tuple[ToolSchem
 
 
 def _is_never(schema: object) -> bool:
-    return schema is False or (isinstance(schema, dict) and listed(schema) == [])
+    return schema is False or (isinstance(schema, dict) and listed_values(schema) == [])
 
 
 def _json_arguments(tool: Tool, rules: _Rules) -> str:
@@ -199,7 +199,7 @@ def _is_bare(branch: ToolSchema) -> bool:
 
 
 def _text(branch: ToolSchema, tags: Tags) -> str:
-    if values := listed(branch):
+    if values := listed_values(branch):
         return " | ".join(literal(value if isinstance(value, str) else json.dumps(value)) for value in values)
     shortest, longest = branch.get("minLength", 0), branch.get("maxLength")
     if type(shortest) is not int or not (longest is None or type(longest) is int):

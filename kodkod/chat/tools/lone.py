@@ -12,7 +12,7 @@ from kodkod.chat.reader import Mismatch, Reader, Steps
 from kodkod.chat.tools.format import Calls
 from kodkod.chat.tools.formats.glm import GLM
 from kodkod.chat.tools.formats.qwen3_coder import QWEN3_CODER
-from kodkod.chat.tools.json_calls import copy_arguments, read_call, read_list, read_name, to_json
+from kodkod.chat.tools.json_calls import call_json, copy_arguments, read_call, read_list, read_name
 from kodkod.chat.tools.values import LONGEST_PYTHON, PYTHON_FAULTS
 
 _TAG = re.compile(r"[\w|:/-]*", re.ASCII)
@@ -136,6 +136,6 @@ def _python(reader: Reader, calls: Calls) -> Steps[None]:
             if not isinstance(node, ast.Call) or node.args or not all(each.arg for each in node.keywords):
                 raise Mismatch
             calls.begin(ast.unparse(node.func))
-            calls.end(to_json({each.arg: ast.literal_eval(each.value) for each in node.keywords}))
+            calls.end(call_json({each.arg: ast.literal_eval(each.value) for each in node.keywords}))
     except PYTHON_FAULTS as error:
         raise Mismatch from error

@@ -142,7 +142,7 @@ def kind_of(value: object) -> str:
     return _KINDS.get(type(value), "null")
 
 
-def listed(branch: ToolSchema) -> list[Any] | None:
+def listed_values(branch: ToolSchema) -> list[Any] | None:
     """The values that a branch allows, if it lists them."""
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     return values if isinstance(values, list) else None
@@ -153,4 +153,4 @@ def kinds(branch: ToolSchema) -> set[str]:
         return {str(branch["type"])}
     if "properties" in branch or "items" in branch:
         return {"object" if "properties" in branch else "array"}
-    return set(map(kind_of, listed(branch) or ()))
+    return set(map(kind_of, listed_values(branch) or ()))

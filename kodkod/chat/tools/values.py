@@ -5,7 +5,7 @@ import json
 import re
 from contextlib import suppress
 
-from kodkod.chat.tools.json_calls import mended, to_json
+from kodkod.chat.tools.json_calls import call_json, mended
 from kodkod.chat.tools.schema import kind_of
 
 LONGEST_PYTHON = 2**16
@@ -19,14 +19,14 @@ def typed(text: str, kinds: set[str]) -> str:
     """The JSON for a value that may have these types, or any if none is given. Other text stays a string."""
     word = text.strip()
     if kinds == {"string"} or ("string" in kinds and word != text):
-        return to_json(text)
+        return call_json(text)
     with suppress(*PYTHON_FAULTS):
         value = _parsed(word, python="string" not in kinds and bool(kinds & {"array", "object"}))
         kind = kind_of(value)
         allowed = kind in kinds or (kind == "integer" and "number" in kinds)
         if "string" not in kinds or (allowed and kind != "string"):
-            return to_json(value)
-    return to_json(text)
+            return call_json(value)
+    return call_json(text)
 
 
 def _parsed(word: str, *, python: bool) -> object:

@@ -8,7 +8,7 @@ import re
 
 from kodkod.chat.reader import Mismatch, Reader, Steps
 from kodkod.chat.tools.format import Calls
-from kodkod.chat.tools.json_calls import to_json
+from kodkod.chat.tools.json_calls import call_json
 from kodkod.chat.tools.schema import Tool
 from kodkod.chat.tools.tags import TAIL, Tags
 from kodkod.chat.tools.values import typed
@@ -61,7 +61,7 @@ class _Value:
             self._calls.write(self._lead + typed(text, self.kinds))
 
     def _send(self, text: str, end: str) -> None:
-        self._calls.write(("" if self._sent else self._lead + '"') + to_json(text)[1:-1] + end)
+        self._calls.write(("" if self._sent else self._lead + '"') + call_json(text)[1:-1] + end)
         self._sent += len(text)
 
 
@@ -83,7 +83,7 @@ class _Arguments:
                 key, _ = yield from self._read_key()
                 if key is None or key in self._guessed:  # the earlier one was part of a value after all
                     raise Mismatch
-            lead = f"{', ' if self._written else '{'}{to_json(key)}: "
+            lead = f"{', ' if self._written else '{'}{call_json(key)}: "
             self._written.add(key)
             padded = bool((yield from reader.take(tags.padding)))
             yield from self._copy_value(key, _Value(self._calls, lead, self._tool.kinds_of(key), padded))

@@ -16,7 +16,7 @@ from kodkod.commands.bench.http.endpoint import KEY_VARIABLE, Endpoint
 from kodkod.commands.bench.http.remote import measure_remote
 from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.commands.bench.report import BenchReport
-from kodkod.commands.bench.table import render
+from kodkod.commands.bench.table import render_bench
 from kodkod.errors import KodkodError
 from kodkod.models.shapes import BITS, SHAPES
 from kodkod.protocol.types import LoadOptions
@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     with warnings_logged() as warnings, redirect_stdout(sys.stderr):  # what a library prints must stay out of the JSON
         report = _measure(options)
     report = replace(report, notes=(*dict.fromkeys(warnings), *report.notes, *([_QUICK] if report.quick else [])))
-    show(json.dumps(asdict(report), indent=2) if options.json else render(report))
+    show(json.dumps(asdict(report), indent=2) if options.json else render_bench(report))
     return 1 if report.decode is not None and all(cell.skipped for cell in report.decode) else 0
 
 

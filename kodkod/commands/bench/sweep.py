@@ -19,7 +19,7 @@ from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_en
 from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
-from kodkod.kernels.ops.tuning import CHOICES, Tuning, save_tuning
+from kodkod.kernels.ops.tuning import TUNABLE, Tuning, save_tuning
 from kodkod.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 LAYERS = 8  # with fewer, a fast GPU would wait for the host, which hides the differences
 _LEAST_NOISE = 0.02
 _PROMPT_SETTING = "direct_rows"  # judged on short prompts; every other setting is judged on decoding
-_PROMPTS = tuple((low + high) // 2 for low, high in pairwise(CHOICES[_PROMPT_SETTING]))  # one between each two values
+_PROMPTS = tuple((low + high) // 2 for low, high in pairwise(TUNABLE[_PROMPT_SETTING]))  # one between each two values
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def measure_sweep(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
         defaults = [time(Tuning()) for _ in range(1 if plan.quick else 3)]
     except Skipped as cause:
         raise KodkodError(str(cause)) from cause
-    trials, noise, best = choose(time, defaults)
+    trials, noise, best = choose_tuning(time, defaults)
     obstacle = _why_not_save(source, plan, defaults[0].backends)
     saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
     return BenchReport(
@@ -76,12 +76,12 @@ def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
     return shortened
 
 
-def choose(
+def choose_tuning(
     time: Callable[[Tuning], Timing], defaults: list[Timing]
 ) -> tuple[list[SweepTrial], dict[str, float], Tuning]:
     """Try each setting in turn, with the winners before it. `defaults` are separate loads of the defaults."""
     best, incumbents, trials, noise = Tuning(), defaults, [], {}
-    for setting, values in CHOICES.items():
+    for setting, values in TUNABLE.items():
         spread = [timing.seconds(setting) for timing in defaults]
         noise[setting] = max(_LEAST_NOISE, max(spread) / min(spread) - 1)
         base = statistics.median(timing.seconds(setting) for timing in incumbents)

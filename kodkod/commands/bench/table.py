@@ -18,7 +18,7 @@ class _Causes:
         return "-" if figure is None else format(figure * scale, layout)
 
 
-def render(report: BenchReport) -> str:
+def render_bench(report: BenchReport) -> str:
     causes = _Causes()
     parts = [_heading(report)]
     if report.decode:

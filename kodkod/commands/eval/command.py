@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from kodkod.commands.eval.report import EvalReport, render
+from kodkod.commands.eval.report import EvalReport, render_eval
 from kodkod.commands.eval.text import LENGTH, ROWS, check_shape, read_enough
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import fetched, locate
@@ -41,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):  # whatever a library prints must stay out of the JSON
         report = _measure(options)
-    show(json.dumps(asdict(report), indent=2) if options.json else render(report))
+    show(json.dumps(asdict(report), indent=2) if options.json else render_eval(report))
 
 
 def _measure(options: argparse.Namespace) -> EvalReport:

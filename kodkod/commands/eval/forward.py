@@ -22,7 +22,7 @@ MEMORY_ADVICE = "Free some memory, lower --length, or choose other devices with 
 _PIECE = 16  # positions whose float64 temporaries fit in the room that a plan keeps for scoring a step
 
 
-def load(subject: EvalSubject, length: int, progress: Callable[[int, int], None]) -> Transformer:
+def load_subject(subject: EvalSubject, length: int, progress: Callable[[int, int], None]) -> Transformer:
     """Load the subject with a cache for one row."""
     options = replace(
         subject.options,

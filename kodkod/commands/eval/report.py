@@ -24,7 +24,7 @@ class EvalReport:
     length: int
 
 
-def render(report: EvalReport) -> str:
+def render_eval(report: EvalReport) -> str:
     weights = f"{report.bpw:.2f} bits per weight, head {report.head_bpw:.2f}, {size_text(report.file_bytes)}"
     lines = {
         "Model": f"{report.model}: {' + '.join(report.formats)}, {weights}",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kodkod.commands.eval.forward import MEMORY_ADVICE, load, log_probabilities
+from kodkod.commands.eval.forward import MEMORY_ADVICE, load_subject, log_probabilities
 from kodkod.commands.eval.spool import Spool
 from kodkod.commands.eval.subject import EvalSubject
 from kodkod.engine.devices.oom import is_out_of_memory, release_memory
@@ -51,7 +51,7 @@ def score(
 def _pieces(subject: EvalSubject, rows: Sequence[list[int]], bars: Bars) -> Iterator[tuple[int, int, Tensor]]:
     length = len(rows[0])
     with bars("Loading") as progress:
-        model = load(subject, length, progress)
+        model = load_subject(subject, length, progress)
     with bars("Scoring") as progress:
         for row, start, logprobs in log_probabilities(subject, model, rows):
             yield row, start, logprobs

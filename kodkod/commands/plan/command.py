@@ -44,13 +44,13 @@ def run(options: argparse.Namespace) -> None:
 
     from kodkod.commands.plan.report import make_report
     from kodkod.commands.plan.source import open_source
-    from kodkod.commands.plan.text import render
+    from kodkod.commands.plan.text import render_plan
 
     checkpoint = open_source(source, bits)
     report = make_report(checkpoint, settings.load_options(checkpoint.folder), gpus)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     columns = shutil.get_terminal_size((100, 0)).columns
-    print(json.dumps(asdict(report), indent=2) if options.json else render(report, columns, colour=colour))
+    print(json.dumps(asdict(report), indent=2) if options.json else render_plan(report, columns, colour=colour))
 
 
 def _gpus(text: str | None) -> list[float]:

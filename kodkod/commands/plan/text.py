@@ -13,7 +13,7 @@ _FREE = "."
 _WIDEST = 80
 
 
-def render(report: PlanReport, columns: int, *, colour: bool) -> str:
+def render_plan(report: PlanReport, columns: int, *, colour: bool) -> str:
     tokens = f" of {report.cache_size:,}" if report.cache_size >= report.max_seq_len + PAGE_SIZE else ""
     parallel = ", tensor parallel" if report.tensor_parallel else ""
     lines = [

@@ -9,13 +9,13 @@ from torch import Tensor
 from kodkod.engine.devices.copies import upload
 from kodkod.protocol.types import Sampling
 
-LARGEST = 1e9
+LARGEST_PARAMETER = 1e9
 """Parameters are clamped to this magnitude, which keeps float32 scores finite."""
 
 NEUTRAL = Sampling()
 
 
-def clamp(value: float, low: float = -LARGEST, high: float = LARGEST) -> float:
+def clamp(value: float, low: float = -LARGEST_PARAMETER, high: float = LARGEST_PARAMETER) -> float:
     return min(max(value, low), high)
 
 

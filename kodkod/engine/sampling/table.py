@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.sampling import filters, transforms
-from kodkod.engine.sampling.stage import LARGEST, Transform, clamp
+from kodkod.engine.sampling.stage import LARGEST_PARAMETER, Transform, clamp
 from kodkod.protocol.types import Sampling
 
 _STEEPEST_CURVE = 1e3
@@ -80,7 +80,7 @@ PENALTIES = (
     Transform(
         filters.penalize_repetition,
         {"repetition_penalty": 1.1},
-        lambda penalty: (clamp(penalty, 1 / LARGEST),),
+        lambda penalty: (clamp(penalty, 1 / LARGEST_PARAMETER),),
         whole_batch=True,
     ),
     Transform(filters.penalize_frequency, {"frequency_penalty": 0.1}, whole_batch=True),

@@ -27,7 +27,7 @@ _THE_REST = Sampling(
 )
 
 
-def warm_up(batch_slots: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
+def warm_up_sampler(batch_slots: int, vocab_size: int, known: int, device: torch.device, tokenizer: Tokenizer) -> None:
     """Run every stage on a throwaway `Sampler` with these arguments, so that no request can see a trace of it."""
     batches = [[replace(_COMMON, top_k=top_k)] * rows for rows, top_k in itertools.product({1, batch_slots}, _TOP_KS)]
     batches += [[_THE_REST], [_THE_REST] * (batch_slots - 1) + [Sampling()]]  # on a whole batch, and on part of one

@@ -16,7 +16,7 @@ from kodkod.kernels.cpu.jit.code import F32, I32, I64, Code, Value
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS
 
 _TOP = 56
-SOURCE, ROWS, PARTS = (index << _TOP for index in (1, 2, 3))  # the pair's row of x; a block's rows, and its tasks
+SOURCE, ROW_COUNT, PARTS = (index << _TOP for index in (1, 2, 3))  # the pair's row of x; a block's rows, and its tasks
 AREAS = GATE_INPUTS, UP_INPUTS, GATE, UP, DOWN_INPUTS, DOWN = tuple(index << _TOP for index in range(4, 10))
 MOST_ARGUMENTS = 16
 
@@ -34,7 +34,7 @@ class Phase(IntEnum):
 STARTS = 2 * len(AREAS)
 # A pair's record: its expert among those held, or -1; its float32 weight; its slot. A block's: its expert; its rows, or
 # 0 if it is not in use; its first slot. All the others are int32.
-_EXPERT, _WEIGHT, _COUNT, _SLOT, RECORD_BYTES = 0, 4, 4, 8, 12
+_EXPERT, _WEIGHT, _COUNT, _SLOT, ROUTE_BYTES = 0, 4, 4, 8, 12
 
 
 def _integer(c: Code, address: Value) -> Value:
@@ -54,7 +54,7 @@ def route(
     pairs: Value,
 ) -> None:
     """Writes the experts and weights of a row's pairs, best first. Whatever the scores are, the experts differ."""
-    source, records = scores + row * pitch, pairs + row * active * RECORD_BYTES
+    source, records = scores + row * pitch, pairs + row * active * ROUTE_BYTES
     last, top = c.variable(c.constant(2**63 - 1)), c.variable(c.constant(0.0, F32))
     weights = c.variable(c.constant(0.0, F32))
     for place in c.range(0, active):
@@ -63,7 +63,7 @@ def route(
             key = _order_of(c.load(source + expert * 4, F32)) << 32 | (total - expert)
             best.value = best.value.max(key.unless(key >= last.value, best.value))
         last.value, expert = best.value, total - (best.value & 0xFFFFFFFF)
-        score, own, record = c.load(source + expert * 4, F32), expert - first, records + place * RECORD_BYTES
+        score, own, record = c.load(source + expert * 4, F32), expert - first, records + place * ROUTE_BYTES
         top.value = top.value.unless(place.equals(0), score)
         c.store(record + _EXPERT, own.unless((own < 0) | (own >= held), -1).to(I32))
         c.store(record + _WEIGHT, weight := exp(c, score - top.value))
@@ -72,7 +72,7 @@ def route(
         weights.value = c.constant(0.0, F32)
         for expert in c.range(0, total):
             weights.value += exp(c, c.load(source + expert * 4, F32) - top.value)
-    for record in c.range(records, records + active * RECORD_BYTES, RECORD_BYTES):
+    for record in c.range(records, records + active * ROUTE_BYTES, ROUTE_BYTES):
         c.store(record + _WEIGHT, c.load(record + _WEIGHT, F32) / weights.value)
 
 
@@ -89,7 +89,7 @@ def sort_pairs(
     """Gives each pair its slot, and writes all the blocks. cursors: int32 [held], to work in."""
     for expert in c.range(0, held):
         c.store(cursors + expert * 4, c.constant(0, I32))
-    for record in c.range(pairs, pairs + count * RECORD_BYTES, RECORD_BYTES):
+    for record in c.range(pairs, pairs + count * ROUTE_BYTES, ROUTE_BYTES):
         with c.when((expert := _integer(c, record + _EXPERT)) >= 0):
             c.store(cursors + expert * 4, c.load(cursors + expert * 4, I32) + 1)
     slot, block = c.variable(c.constant(0)), c.variable(blocks)
@@ -99,11 +99,11 @@ def sort_pairs(
         for first in c.range(slot.value, stop, BLOCK_ROWS):
             for offset, value in ((_EXPERT, expert), (_COUNT, (stop - first).min(BLOCK_ROWS)), (_SLOT, first)):
                 c.store(block.value + offset, value.to(I32))
-            block.value += RECORD_BYTES
+            block.value += ROUTE_BYTES
         slot.value = stop
-    for unused in c.range(block.value, blocks + most_blocks * RECORD_BYTES, RECORD_BYTES):
+    for unused in c.range(block.value, blocks + most_blocks * ROUTE_BYTES, ROUTE_BYTES):
         c.store(unused + _COUNT, c.constant(0, I32))
-    for record in c.range(pairs, pairs + count * RECORD_BYTES, RECORD_BYTES):
+    for record in c.range(pairs, pairs + count * ROUTE_BYTES, ROUTE_BYTES):
         with c.when((expert := _integer(c, record + _EXPERT)) >= 0):
             c.store(record + _SLOT, taken := c.load(cursors + expert * 4, I32))
             c.store(cursors + expert * 4, taken + 1)
@@ -150,7 +150,7 @@ def run_pair(
     x: Value,
     pitch: Value,
 ) -> None:
-    record = pairs + pair * RECORD_BYTES
+    record = pairs + pair * ROUTE_BYTES
     with c.when(_integer(c, record + _EXPERT) >= 0):
         _Work(c, table, space, slots, record).run(phase, c.constant(0), {SOURCE: x + pair // active * pitch})
 
@@ -158,19 +158,19 @@ def run_pair(
 def run_block(
     c: Code, task: Value, table: Value, space: Value, slots: Value, phase: Value, blocks: Value, parts: Value
 ) -> None:
-    record = blocks + task // parts * RECORD_BYTES
+    record = blocks + task // parts * ROUTE_BYTES
     with c.when((rows := _integer(c, record + _COUNT)) > 0):
-        _Work(c, table, space, slots, record).run(phase, task % parts, {ROWS: rows, PARTS: parts})
+        _Work(c, table, space, slots, record).run(phase, task % parts, {ROW_COUNT: rows, PARTS: parts})
 
 
 def add_up(
     c: Code, row: Value, table: Value, space: Value, slots: Value, pairs: Value, active: Value, width: Value, out: Value
 ) -> None:
     """A row's weighted sum, in the order of its own experts' scores."""
-    records, target = pairs + row * active * RECORD_BYTES, out + row * width * 4
+    records, target = pairs + row * active * ROUTE_BYTES, out + row * width * 4
     for at, lanes in c.strips(0, width, c.isa.lanes):
         c.store(target + at * 4, c.constant(0.0, F32, lanes))
-    for record in c.range(records, records + active * RECORD_BYTES, RECORD_BYTES):
+    for record in c.range(records, records + active * ROUTE_BYTES, ROUTE_BYTES):
         with c.when(_integer(c, record + _EXPERT) >= 0):
             work = _Work(c, table, space, slots, record)
             work.run(int(Phase.FINISH), c.constant(0), {})

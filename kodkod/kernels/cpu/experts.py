@@ -13,7 +13,7 @@ from kodkod.kernels.cpu.jit.arena import Arena
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, Blocks, parts_for
 from kodkod.kernels.cpu.matmul.projection import CpuMatrix, cpu_matrix, same_inputs
 from kodkod.kernels.cpu.pointwise import swiglu_rows
@@ -56,17 +56,17 @@ class CpuExperts:
         step, out = cpu_pass_rows(routing), temporary(*x.shape)
         slots = min(len(x), step) * routing.active
         space = temporary(slots * self._slot_bytes // 4)
-        records = temporary((slots + self._most_blocks(slots)) * k.RECORD_BYTES // 4 + len(routing.held))
+        records = temporary((slots + self._most_blocks(slots)) * k.ROUTE_BYTES // 4 + len(routing.held))
         for first in range(0, len(x), step):
             places = [(each.data_ptr() + first * pitch(each), pitch(each)) for each in (x, scores, out)]
-            launch(*self._stages(min(len(x) - first, step), places, space.data_ptr(), records.data_ptr()))
+            invoke(*self._stages(min(len(x) - first, step), places, space.data_ptr(), records.data_ptr()))
         return out
 
     def _stages(self, rows: int, places: list[tuple[int, int]], space: int, pairs: int) -> list[KernelStage]:
         """places: the address and the pitch of the pass's rows of x, of the scores and of the result."""
         routing, (x, scores, (out, _)), (gate, _, down) = self._routing, places, self._experts[0]
         active, held, slots = routing.active, len(routing.held), rows * routing.active
-        most, blocks = self._most_blocks(slots), pairs + slots * k.RECORD_BYTES
+        most, blocks = self._most_blocks(slots), pairs + slots * k.ROUTE_BYTES
         work, expected = (self._table.data_ptr(), space, slots), max(min(slots * held // routing.total, held), 1)
 
         def by_pair(phase: Phase) -> KernelStage:
@@ -79,7 +79,7 @@ class CpuExperts:
         choice = routing.total, active, routing.normalised, routing.held.start, held
         return [
             KernelStage.rows(rows, call(self._route, *scores, *choice, pairs)),
-            KernelStage(1, (call(self._sort, pairs, slots, held, blocks + most * k.RECORD_BYTES, blocks, most),)),
+            KernelStage(1, (call(self._sort, pairs, slots, held, blocks + most * k.ROUTE_BYTES, blocks, most),)),
             by_pair(Phase.PREPARE),
             by_block(Phase.GATE_UP, gate),
             by_pair(Phase.ACTIVATE),
@@ -100,7 +100,7 @@ class CpuExperts:
 
     def _phases(self, gate: CpuMatrix, up: CpuMatrix, down: CpuMatrix) -> list[list[Call]]:
         def multiply(matrix: CpuMatrix, inputs: int, out: int) -> list[Call]:
-            return matrix.multiply(Blocks(k.ROWS, matrix.panels, k.PARTS), inputs, self._pitches[inputs], out)
+            return matrix.multiply(Blocks(k.ROW_COUNT, matrix.panels, k.PARTS), inputs, self._pitches[inputs], out)
 
         shared = same_inputs(gate, up)
         swiglu = address_of(swiglu_rows, self._isa, activation="silu")
@@ -124,5 +124,5 @@ class SharedAdder:
         routed, shared, out = dense_rows(routed).contiguous(), dense_rows(shared), temporary(*routed.shape)
         assert shared.shape == routed.shape and (gate is None or gate.dtype == torch.float32)
         gates = gate, 0 if gate is None else pitch(gate)
-        launch(KernelStage.rows(len(out), call(self._kernel, out.shape[1], routed, shared, pitch(shared), *gates, out)))
+        invoke(KernelStage.rows(len(out), call(self._kernel, out.shape[1], routed, shared, pitch(shared), *gates, out)))
         return out

@@ -5,7 +5,7 @@ from kodkod.kernels.cpu.jit.code import F32, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import KernelStage, call
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
@@ -63,12 +63,12 @@ class FusedOps:
                 calls.append(call(self._norm, width, plain, inner.weight, float(inner.eps), added))
             calls.append(call(self._add, width, before, added, pitch(added), total))
         x = temporary(rows, width)
-        launch(KernelStage.rows(rows, *calls, call(self._norm, width, total, norm.weight, float(norm.eps), x)))
+        invoke(KernelStage.rows(rows, *calls, call(self._norm, width, total, norm.weight, float(norm.eps), x)))
         return Residual(total), then.start(x)
 
     def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
         kernel = address_of(swiglu_rows, self._isa, activation=activation)
         gate, up = map(dense_rows, gate_up.values())
         x = temporary(*gate.shape)
-        launch(KernelStage.rows(len(x), call(kernel, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
+        invoke(KernelStage.rows(len(x), call(kernel, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
         return then.start(x)

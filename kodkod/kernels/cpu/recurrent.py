@@ -13,7 +13,7 @@ from kodkod.kernels.cpu.jit.code import F32, I32, I64, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import KernelStage, call
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.recurrent import LENGTH_EPS, Recurrence, RecurrentWeights, slots_of
 
@@ -215,5 +215,5 @@ class CpuRecurrence(Recurrence):
             if sequences:
                 stages.append(KernelStage(sequences * shape.value_heads, (work,), waits=not stages))
             row, index = row + sequences * tokens, index + sequences
-        launch(*stages)
+        invoke(*stages)
         return out

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kodkod.kernels.gpu.fused_ops import ProductSource, ProjectionSink
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
-from kodkod.kernels.gpu.portable.decode import MAX_SPLITS, merge_splits, portable_decode
+from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, merge_splits, portable_decode
 from kodkod.kernels.gpu.portable.key_calibration import KeyMeans
 from kodkod.kernels.gpu.portable.kv_cache import CacheLayout, append_tokens, gather_kv_tiles
 from kodkod.kernels.gpu.runtime.launch import Target, launch
@@ -88,7 +88,7 @@ class TritonAttention(Cache):
     ) -> None:
         spec, layout, sequences = self.spec, self._layout, step.decodes
         blocks = spec.kv_heads * triton.cdiv(layout.queries, tuned.HEADS if self._tuned else _PORTABLE_HEADS)
-        splits = min(MAX_SPLITS, triton.cdiv(self._target.warps, blocks * sequences))
+        splits = min(MAX_KV_SPLITS, triton.cdiv(self._target.warps, blocks * sequences))
         partial = queries.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
         stats = partial.new_empty(sequences, spec.heads, splits, 2)
         window, grid = spec.reach, (blocks, splits, sequences)
@@ -101,7 +101,7 @@ class TritonAttention(Cache):
         else:
             launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)
         merge_grid = sequences, triton.cdiv(spec.heads * spec.head_dim, 128)
-        arguments = partial, stats, step.lengths, input_buffers, window, splits, layout, MAX_SPLITS
+        arguments = partial, stats, step.lengths, input_buffers, window, splits, layout, MAX_KV_SPLITS
         launch(merge_splits, merge_grid, *arguments)
 
     def _gather(self, table: Tensor, span: Prefill, key_means: tuple[KeyMeans, ...]) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ class Tuning:
     fuse_tails: bool = True  # a product's last program runs its epilogue, which saves a launch
 
 
-CHOICES: dict[str, tuple[int, ...]] = {
+TUNABLE: dict[str, tuple[int, ...]] = {
     "matmul_warps": (4, 8),
     "split_fill": (8, 16, 32, 64),
     "direct_rows": (32, 64, 128, 256),
@@ -43,9 +43,9 @@ def load_tuning(card: str) -> Tuning:
     path = tuning_path(card)
     try:
         saved = json.loads(path.read_bytes())
-        known = {name: saved[name] for name in CHOICES if name in dict(saved)}
-        if wrong := [name for name, value in known.items() if value not in CHOICES[name]]:
-            raise ValueError(f"{wrong[0]} must be one of {json.dumps(CHOICES[wrong[0]])}")
+        known = {name: saved[name] for name in TUNABLE if name in dict(saved)}
+        if wrong := [name for name, value in known.items() if value not in TUNABLE[name]]:
+            raise ValueError(f"{wrong[0]} must be one of {json.dumps(TUNABLE[wrong[0]])}")
     except FileNotFoundError:
         return Tuning()
     except (OSError, ValueError, TypeError) as error:

@@ -28,7 +28,7 @@ from kodkod.server.http.errors import ApiError
 from kodkod.server.http.stream import EventStream
 from kodkod.server.services import Services
 
-Body = TypeVar("Body", bound=GenerationBody)
+RequestBody = TypeVar("RequestBody", bound=GenerationBody)
 
 _TOKENS_A_TURN = 256  # between two yields to the event loop, since a scored prompt is one long delta
 _CALL_PIECE_BYTES = 200  # besides its text
@@ -60,10 +60,10 @@ class WholeChoice:
         return [CallPiece(index, "".join(piece.text for piece in run), run[0].name, True) for index, run in finished]
 
 
-class ReplyWriter(ABC, Generic[Body]):
+class ReplyWriter(ABC, Generic[RequestBody]):
     """Writes the reply to one request, in a dialect."""
 
-    def __init__(self, body: Body, generation: Generation) -> None:
+    def __init__(self, body: RequestBody, generation: Generation) -> None:
         self.body, self.generation = body, generation
 
     @abstractmethod
@@ -86,9 +86,9 @@ class ReplyWriter(ABC, Generic[Body]):
 async def respond(
     request: Request,
     services: Services,
-    body: Body,
-    prepare: Callable[[Body, ServedModel, Notices], Generation],
-    make_writer: Callable[[Body, Generation], ReplyWriter[Body]],
+    body: RequestBody,
+    prepare: Callable[[RequestBody, ServedModel, Notices], Generation],
+    make_writer: Callable[[RequestBody, Generation], ReplyWriter[RequestBody]],
 ) -> Response:
     """Generate the reply to `body`. `prepare` is `prepare_chat` or `prepare_completion`."""
     claims = claims_of(request.scope)
@@ -123,7 +123,7 @@ def _cache_salt(request: Request, body: GenerationBody) -> str:
     return hashlib.sha256(caller(request)).hexdigest() + hashlib.sha256(body.cache_salt.encode()).hexdigest()
 
 
-async def _events(writer: ReplyWriter[Body]) -> AsyncGenerator[JsonObject, None]:
+async def _events(writer: ReplyWriter[RequestBody]) -> AsyncGenerator[JsonObject, None]:
     async with aclosing(writer.generation.deltas(writer.body.include_reasoning)) as deltas:
         async for delta in deltas:
             for event in writer.events(delta):
@@ -132,7 +132,7 @@ async def _events(writer: ReplyWriter[Body]) -> AsyncGenerator[JsonObject, None]
         yield event
 
 
-async def _whole(writer: ReplyWriter[Body], claim: Claim) -> bytes:
+async def _whole(writer: ReplyWriter[RequestBody], claim: Claim) -> bytes:
     choices = [WholeChoice() for _ in range(writer.generation.choice_count)]
     async with aclosing(writer.generation.deltas(writer.body.include_reasoning)) as deltas:
         async for delta in deltas:

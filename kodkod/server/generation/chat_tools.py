@@ -10,7 +10,7 @@ from kodkod.chat.messages import Message
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.forcing import call_grammar, description, enforceable, strict_grammar, unchecked
 from kodkod.chat.tools.format import ToolFormat
-from kodkod.chat.tools.formats import TOOL_FORMATS, format_named, format_of
+from kodkod.chat.tools.formats import TOOL_FORMATS, detect_format, format_named
 from kodkod.chat.tools.formats.hermes import HERMES
 from kodkod.chat.tools.schema import Tool
 from kodkod.errors import KodkodError
@@ -52,7 +52,7 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
     forced = mode in ("required", "named")
     if forced and not allowed:
         raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
-    form = format_named(model.settings.tool_format or "") or format_of(template.tool_source or template.source)
+    form = format_named(model.settings.tool_format or "") or detect_format(template.tool_source or template.source)
     taught = bool(offered and form and template.reads_tools)
     if offered and not taught and not forced:
         known = ", ".join(TOOL_FORMATS)

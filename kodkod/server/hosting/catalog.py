@@ -14,7 +14,7 @@ from typing import Any
 from kodkod.checkpoint.folder import is_weights
 from kodkod.embeddings.folder import is_embedding_model
 from kodkod.errors import KodkodError
-from kodkod.server.hosting.served import LoadTarget, ServedModel
+from kodkod.server.hosting.served import ModelToLoad, ServedModel
 from kodkod.server.http.errors import ApiError, as_api_error
 from kodkod.settings.per_model import settings_for
 from kodkod.settings.schema import KEYS, Settings
@@ -100,7 +100,7 @@ def _is_another_choice(folder: Path, loaded: ServedModel | None) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in patterns)
 
 
-def unless_loaded(wanted: LoadTarget, requested: Mapping[str, Any], loaded: ServedModel | None) -> LoadTarget | None:
+def unless_loaded(wanted: ModelToLoad, requested: Mapping[str, Any], loaded: ServedModel | None) -> ModelToLoad | None:
     """`wanted`, or None if it is loaded as it is on disk, with the settings that the load request named."""
     if loaded is None or not _holds(loaded, wanted.folder):
         return wanted
@@ -136,11 +136,11 @@ def _name_of(folder: Path, directory: Path) -> str:
 @dataclass
 class Catalog:
     settings: Settings
-    configured: LoadTarget | None = None  # the start-up model, which need not be under model_dir
+    configured: ModelToLoad | None = None  # the start-up model, which need not be under model_dir
 
-    def configure(self, name: str, folder: Path) -> LoadTarget:
+    def configure(self, name: str, folder: Path) -> ModelToLoad:
         """Make this the start-up model."""
-        self.configured = LoadTarget.of(name, folder, partial(settings_for, self.settings, folder, configured=True))
+        self.configured = ModelToLoad.of(name, folder, partial(settings_for, self.settings, folder, configured=True))
         return self.configured
 
     def names(self, loaded: ServedModel | None, admin: bool) -> list[str]:
@@ -149,12 +149,12 @@ class Catalog:
         names += [model.name for model in (loaded, self.configured if admin else None) if model is not None]
         return list(dict.fromkeys(names + (model_names(self.settings.model_dir) if admin else [])))
 
-    def target(self, name: str, requested: Mapping[str, Any]) -> LoadTarget:
+    def target(self, name: str, requested: Mapping[str, Any]) -> ModelToLoad:
         """The model and settings that a load request asks for."""
         folder = self._configured_folder(name) or named_folder(self.settings.model_dir, name, "model", "model_name")
         return self._target(folder, requested)
 
-    def inline(self, loaded: ServedModel | None, name: str, admin: bool) -> LoadTarget | None:
+    def inline(self, loaded: ServedModel | None, name: str, admin: bool) -> ModelToLoad | None:
         """The model to swap in for a generation request's `model`, or None if the loaded one serves it."""
         settings = self.settings
         dummy = settings.use_dummy_models and name in settings.dummy_model_names
@@ -208,8 +208,8 @@ class Catalog:
             return self.configured.name
         return _name_of(folder, self.settings.model_dir)
 
-    def _target(self, folder: Path, requested: Mapping[str, Any]) -> LoadTarget:
+    def _target(self, folder: Path, requested: Mapping[str, Any]) -> ModelToLoad:
         """The target for a folder. The start-up model gets the config's settings, however it is asked for."""
         configured = self.configured is not None and _is_same(self.configured.folder, folder)
         settle = partial(settings_for, self.settings, folder, requested, configured=configured)
-        return LoadTarget.of(self._name(folder), folder, settle)
+        return ModelToLoad.of(self._name(folder), folder, settle)

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
-from kodkod.server.hosting.served import LoadTarget, ModelMetadata, ServedModel, report
+from kodkod.server.hosting.served import ModelMetadata, ModelToLoad, ServedModel, report
 from kodkod.server.http.drain import STOPPING, stopping
 from kodkod.server.http.errors import ApiError, as_api_error
 from kodkod.system.progress import progress_bar
@@ -32,7 +32,7 @@ _UNLOADED = "The model was unloaded."
 
 _Kind = Literal["draft", "model"]
 LoadProgress = Callable[[_Kind, int, int], None]  # which model is loading, its parts that are done, and all its parts
-_Chooser = Callable[[ServedModel | None], LoadTarget | None]  # shown the loaded model in its turn, it may name another
+_Chooser = Callable[[ServedModel | None], ModelToLoad | None]  # shown the loaded model in its turn, it may name another
 Loras = Sequence[tuple[str, float]]  # names and scalings
 Result = TypeVar("Result")
 
@@ -200,7 +200,7 @@ class ModelHost:
             self._unleased.clear()
             await self._unleased.wait()
 
-    async def _swap(self, target: LoadTarget, progress: LoadProgress | None) -> None:
+    async def _swap(self, target: ModelToLoad, progress: LoadProgress | None) -> None:
         """Replace the model. If the new one fails to load, the old one stays, asleep."""
 
         async def change() -> None:
@@ -254,7 +254,7 @@ class ModelHost:
                 await self._stop_engine(_UNLOADED)
         raise KodkodError(f"The files of {name} keep changing while it loads. Load it when they have been written.")
 
-    async def _start_engine(self, target: LoadTarget, progress: LoadProgress | None) -> EngineClient:
+    async def _start_engine(self, target: ModelToLoad, progress: LoadProgress | None) -> EngineClient:
         await self._stop_engine(f"The model was unloaded to make way for {target.name}.")
         logger.info("Loading %s", target.name)
         options = target.settings.load_options(target.folder)

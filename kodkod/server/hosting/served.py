@@ -38,7 +38,7 @@ _SWITCHABLE = ("loras", "prompt_template")  # the settings that change without a
 
 
 @dataclass(frozen=True)
-class LoadTarget:
+class ModelToLoad:
     """A model to load."""
 
     name: str
@@ -49,11 +49,11 @@ class LoadTarget:
     switched: Mapping[str, Any] = field(default_factory=dict)  # settings that were changed after an earlier load
 
     @classmethod
-    def of(cls, name: str, folder: Path, settle: Callable[[], Settings]) -> "LoadTarget":
+    def of(cls, name: str, folder: Path, settle: Callable[[], Settings]) -> "ModelToLoad":
         version = version_of(folder)
         return cls(name, folder, settle(), settle, version)
 
-    def as_on_disk(self) -> "LoadTarget":
+    def as_on_disk(self) -> "ModelToLoad":
         """This target, with the settings and the version of the files that are on disk now."""
         version, settings = version_of(self.folder, self.folder / NAMED_TEMPLATES), self.settings
         if self.settle is not None and has_changed(self.version):
@@ -70,13 +70,13 @@ class LoadTarget:
 class ModelMetadata:
     """What the server itself has read of one version of a model."""
 
-    target: LoadTarget
+    target: ModelToLoad
     tokenizer: Tokenizer
     template: ChatTemplate | None
     suggested: Mapping[str, Any]
 
     @classmethod
-    def of(cls, target: LoadTarget) -> "ModelMetadata":
+    def of(cls, target: ModelToLoad) -> "ModelMetadata":
         target = target.as_on_disk()
         return cls(target, *read_files(target))
 
@@ -96,12 +96,12 @@ class ServedModel:
     settings: Settings = field(default_factory=Settings)  # as they apply to this model
     folder: Path = Path()
     suggested: Mapping[str, Any] = field(default_factory=dict)  # the sampler values in its generation_config.json
-    origin: LoadTarget | None = None  # as it was loaded
+    origin: ModelToLoad | None = None  # as it was loaded
 
     @property
-    def target(self) -> LoadTarget:
+    def target(self) -> ModelToLoad:
         """The target that loads this model again, with the adapters and the template that it has now."""
-        origin = self.origin or LoadTarget(self.name, self.folder, self.settings)
+        origin = self.origin or ModelToLoad(self.name, self.folder, self.settings)
         now = {key: getattr(self.settings, key) for key in _SWITCHABLE}
         switched = {key: value for key, value in now.items() if value != getattr(origin.settings, key)}
         return replace(origin, settings=self.settings, switched={**origin.switched, **switched})
@@ -148,7 +148,7 @@ class ServedModel:
         return self.settings.load_options(self.folder).batch_size(recurrent=self.engine.info.pools.states > 0)
 
 
-def read_files(target: LoadTarget) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any]]:
+def read_files(target: ModelToLoad) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any]]:
     """Read the tokenizer, template and suggested samplers. This finds most faults without touching a device."""
     check_folder(target.folder)
     read_architecture(read_config(target.folder), str(target.folder))

@@ -24,7 +24,7 @@ from kodkod.text.constraints.schemas import prepared
 if TYPE_CHECKING:  # imported where it is used, so that the engine runs without it
     from llguidance import LLMatcher
 
-NAMES = {"json_schema": "JSON schema", "regex": "regex", "gbnf": "GBNF grammar", "lark": "Lark grammar"}
+LABELS = {"json_schema": "JSON schema", "regex": "regex", "gbnf": "GBNF grammar", "lark": "Lark grammar"}
 
 _STACK_PER_CHARACTER = 2048
 """Bytes. llguidance recurses along a chain of rules, and a stack overflow would kill the process."""
@@ -88,7 +88,7 @@ class Compiler:
                 try:
                     start = thread.submit(self._start, constraint)
                 except RuntimeError as error:  # the stack is only reserved, but `ulimit -v` counts it
-                    message = f"There is no memory to compile a {NAMES[constraint.kind]} of this length. Shorten it."
+                    message = f"There is no memory to compile a {LABELS[constraint.kind]} of this length. Shorten it."
                     raise KodkodError(message) from error
                 finally:
                     threading.stack_size(usual)
@@ -108,7 +108,7 @@ class Compiler:
         except RecursionError:
             fault = "it is nested too deeply"
         if fault:
-            raise KodkodError(f"The {NAMES[constraint.kind]} cannot be used: {summary(fault)}.")
+            raise KodkodError(f"The {LABELS[constraint.kind]} cannot be used: {summary(fault)}.")
         return translation, start
 
     def _translate(self, constraint: Constraint) -> str:
@@ -150,7 +150,7 @@ class _Speller:
 
 def check_length(constraint: Constraint) -> None:
     if (length := len(constraint.source)) > limits.GRAMMAR_LENGTH:
-        name = NAMES[constraint.kind]
+        name = LABELS[constraint.kind]
         raise KodkodError(f"The {name} has {length} characters. Shorten it to {limits.GRAMMAR_LENGTH}.")
 
 

@@ -18,7 +18,7 @@ from functools import partial
 from kodkod.errors import KodkodError
 from kodkod.ipc.spawn import inherited_channel, limit_cpu_time, limit_memory
 from kodkod.protocol.types import Constraint
-from kodkod.text.constraints.compiler import NAMES, Compiler, Spellings, stack_size
+from kodkod.text.constraints.compiler import LABELS, Compiler, Spellings, stack_size
 
 # A verdict is one of these, UTF-8 text and `END`. Without its end, the trial was lost through no fault of its own.
 TRANSLATION, FAULT, END = b"T", b"F", b"\xff"
@@ -76,7 +76,7 @@ def _supervise(compiler: Compiler, verdict: int, order: int) -> None:
         -signal.SIGSEGV: f"{memory >> 20} MB of memory",
     }.get(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     if excess:
-        _send(verdict, FAULT, f"The {NAMES[constraint.kind]} takes over {excess} to compile. Simplify it.")
+        _send(verdict, FAULT, f"The {LABELS[constraint.kind]} takes over {excess} to compile. Simplify it.")
 
 
 def _try(compiler: Compiler, constraint: Constraint, seconds: float, memory: int, verdict: int) -> None:

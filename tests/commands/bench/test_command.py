@@ -9,7 +9,7 @@ import pytest
 from kodkod.cli import parse_arguments
 from kodkod.commands.bench import command, report
 from kodkod.commands.bench.report import BenchReport, Decode, ModelFacts, PrefillTiming
-from kodkod.commands.bench.table import render
+from kodkod.commands.bench.table import render_bench
 from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.jit.isa import best_isa
 from tests.commands.bench.mock_server import Habits, serving
@@ -57,7 +57,7 @@ def test_a_name_under_models_with_warnings_among_the_notes(tmp_path, monkeypatch
 
 def test_the_table():
     decode = [Decode(128, 8, 1000.04, 1, 0.5), Decode(16384, 8, skipped="No room.")]
-    text = render(
+    text = render_bench(
         BenchReport("1", False, ModelFacts("m", "u"), None, decode, [PrefillTiming(128, 6400.2, 0.02)], notes=("Hm.",))
     )
     assert text.splitlines()[3:] == [

@@ -9,10 +9,10 @@ import torch
 from kodkod.commands.bench import sweep
 from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.commands.bench.source import synthetic_source
-from kodkod.commands.bench.sweep import Timing, choose
+from kodkod.commands.bench.sweep import Timing, choose_tuning
 from kodkod.engine.synthetic import synthetic_checkpoint
 from kodkod.errors import KodkodError
-from kodkod.kernels.ops.tuning import CHOICES, Tuning, load_tuning
+from kodkod.kernels.ops.tuning import TUNABLE, Tuning, load_tuning
 from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import LoadOptions
 
@@ -28,7 +28,7 @@ def card(tuning):
 
 
 def test_only_a_clear_winner_replaces_a_default():
-    trials, noise, best = choose(card, [timing()] * 3)
+    trials, noise, best = choose_tuning(card, [timing()] * 3)
     assert best == Tuning(split_fill=32, direct_rows=128) and set(noise.values()) == {0.02}
     times = {(trial.setting, trial.value): trial.relative_time for trial in trials}
     assert [times["split_fill", value] for value in (8, 16, 32, 64)] == pytest.approx([1.2, 1, 0.8, 0.9])
@@ -36,13 +36,13 @@ def test_only_a_clear_winner_replaces_a_default():
 
 
 def test_a_noisy_machine_keeps_the_default():
-    _, noise, best = choose(card, [timing(), timing(1.25), timing()])
+    _, noise, best = choose_tuning(card, [timing(), timing(1.25), timing()])
     assert best == Tuning(direct_rows=128) and noise["split_fill"] == pytest.approx(0.25)
 
 
 def test_a_win_must_repeat():
     lucky = [timing(0.5)]
-    assert choose(lambda _: lucky.pop() if lucky else timing(), [timing()])[2] == Tuning()
+    assert choose_tuning(lambda _: lucky.pop() if lucky else timing(), [timing()])[2] == Tuning()
 
 
 def test_a_value_that_fails_or_falls_back_cannot_win():
@@ -51,7 +51,7 @@ def test_a_value_that_fails_or_falls_back_cannot_win():
             raise KodkodError("It failed its check.")
         return timing() if tuning.fuse_tails else timing(0.5, backends=["portable"])
 
-    trials, _, best = choose(time, [timing()])
+    trials, _, best = choose_tuning(time, [timing()])
     assert best == Tuning()
     assert [(trial.setting, trial.value) for trial in trials if trial.skipped] == [
         ("split_fill", 64),
@@ -84,7 +84,7 @@ def test_every_value_reaches_the_loader_and_a_cpu_saves_nothing(source, tmp_path
 
     monkeypatch.setattr(sweep, "load_checkpoint", recording)
     report = sweep.measure_sweep(source, PlanOverrides(quick=True))
-    assert all({getattr(tuning, name) for tuning in loads} == set(values) for name, values in CHOICES.items())
+    assert all({getattr(tuning, name) for tuning in loads} == set(values) for name, values in TUNABLE.items())
     assert report.sweep.saved_to is None and not list(tmp_path.iterdir()) and "not timed on a GPU" in report.notes[0]
 
 

@@ -15,7 +15,7 @@ from kodkod.kernels.cpu.jit.code import F32, I16, I64
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import ISAS
 from kodkod.kernels.cpu.jit.program import KernelStage, Program, call
-from kodkod.kernels.cpu.jit.recording import Recording, launch, temporary
+from kodkod.kernels.cpu.jit.recording import Recording, invoke, temporary
 from tests.kernels.cpu.isas import BEST
 
 
@@ -50,12 +50,12 @@ def test_a_recording_reuses_memory_only_after_a_barrier():
         first = temporary(4, 100)
         address, view = first.data_ptr(), first[1:]
         del first
-        launch(KernelStage(1, ()))
+        invoke(KernelStage(1, ()))
         kept = [temporary(4, 100)]
         del view
-        launch(KernelStage.rows(4))  # which is fused with its neighbours, so one row may be ahead of another
+        invoke(KernelStage.rows(4))  # which is fused with its neighbours, so one row may be ahead of another
         kept.append(temporary(4, 100))
-        launch(KernelStage(1, ()))
+        invoke(KernelStage(1, ()))
         kept.append(temporary(4, 100))
     assert [x.data_ptr() == address for x in kept] == [False, False, True]
 
@@ -72,7 +72,7 @@ def test_fp16_and_exp_are_torchs(isa):
     every = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
     x = torch.cat([every, (every + every.roll(1)) / 2, every * 1.0003])
     halves, back, powers = x.half(), torch.empty_like(x), torch.empty_like(x)
-    launch(KernelStage(len(x) // 4, (call(address_of(convert, isa), x, halves.zero_(), back, powers),)))
+    invoke(KernelStage(len(x) // 4, (call(address_of(convert, isa), x, halves.zero_(), back, powers),)))
     for got in (halves.float(), back):
         torch.testing.assert_close(got, x.clamp(-65504, 65504).half().float(), rtol=0, atol=0, equal_nan=True)
     inside = ~(x > 87)

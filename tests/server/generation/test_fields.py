@@ -11,7 +11,7 @@ from tests.server.fake_engines import replace_file  # isort: split
 
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Constraint, Request, Sampling
-from kodkod.server.hosting.served import LoadTarget
+from kodkod.server.hosting.served import ModelToLoad
 
 REQUESTS = Path(__file__).parents[2] / "data/requests"
 SCHEMA = {"type": "object", "required": ["a"]}
@@ -20,7 +20,7 @@ SCHEMA = {"type": "object", "required": ["a"]}
 @contextmanager
 def hosting(engines, **settings):
     with embedded(**settings) as server:
-        server.call(server.host.load(lambda _: LoadTarget("a", Path("models/a"), server.services.settings)))
+        server.call(server.host.load(lambda _: ModelToLoad("a", Path("models/a"), server.services.settings)))
         engines.started[0].finish.set()
 
         def sent(**body):

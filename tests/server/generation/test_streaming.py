@@ -14,7 +14,7 @@ from tests import tiny
 from tests.server.embedded import embedded
 from tests.server.running import wait_for  # isort: split
 
-from kodkod.server.hosting.served import LoadTarget
+from kodkod.server.hosting.served import ModelToLoad
 from kodkod.settings.schema import Settings
 
 TOKENIZER = Tokenizer.from_file(str(tiny.TOKENIZER / "tokenizer.json"))
@@ -49,7 +49,7 @@ def reciting_model(folder):
 def server(tmp_path_factory):
     folder = reciting_model(tmp_path_factory.mktemp("reciting"))
     with embedded() as server:
-        target = LoadTarget("reciting", folder, Settings(chunk_size=8, max_batch_size=1, devices=("cpu",)))
+        target = ModelToLoad("reciting", folder, Settings(chunk_size=8, max_batch_size=1, devices=("cpu",)))
         server.call(server.host.load(lambda _: target))
         yield server
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.server.embedded import embedded  # isort: split
 
-from kodkod.server.hosting.served import LoadTarget
+from kodkod.server.hosting.served import ModelToLoad
 
 HELLO = [{"role": "user", "content": "Hello"}]
 HANG = 120  # seconds
@@ -19,7 +19,7 @@ def hosting(key_file=None, **settings):
     """With the `engines` fixture, a server that has the model a."""
     with embedded(key_file, **settings) as server:
         server.http.timeout = HANG
-        server.call(server.host.load(lambda _: LoadTarget("a", Path("models/a"), server.services.settings)))
+        server.call(server.host.load(lambda _: ModelToLoad("a", Path("models/a"), server.services.settings)))
         yield server
 
 

@@ -14,14 +14,14 @@ from tests.server.running import events  # isort: split
 
 from kodkod.errors import KodkodError
 from kodkod.server.hosting.obtain import DEFAULT_FOLDER, wants_default
-from kodkod.server.hosting.served import LoadTarget
+from kodkod.server.hosting.served import ModelToLoad
 from kodkod.settings.schema import Settings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def load(server):
-    server.call(server.host.load(lambda _: LoadTarget("a", Path("models/a"), server.services.settings)))
+    server.call(server.host.load(lambda _: ModelToLoad("a", Path("models/a"), server.services.settings)))
 
 
 def test_switching_and_unloading_the_template(engines):

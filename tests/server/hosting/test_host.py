@@ -15,7 +15,7 @@ from tests.server.running import events, wait_for  # isort: split
 
 from kodkod.protocol.types import CacheMode
 from kodkod.server.hosting.host import ModelHost
-from kodkod.server.hosting.served import LoadTarget, read_files
+from kodkod.server.hosting.served import ModelToLoad, read_files
 from kodkod.server.http.keys import KeyFile
 from kodkod.settings.schema import Settings
 from tests import tiny
@@ -373,7 +373,7 @@ def test_restarts_back_off_and_outlast_failed_loads(engines, monkeypatch):
         delays.append(seconds)
 
     async def crash_repeatedly():
-        await host.load(lambda _: LoadTarget("a", Path("models/a"), Settings()))
+        await host.load(lambda _: ModelToLoad("a", Path("models/a"), Settings()))
         while len(delays) < 8:
             await engines.started[-1].close("It crashed.")
             while not host.model.engine.alive:
@@ -410,6 +410,6 @@ def test_a_multimodal_folder_has_its_end_tokens_and_template(tmp_path, nested):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6], "top_k": 64}')
     (folder / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
-    tokenizer, template, suggested = read_files(LoadTarget("m", folder, Settings()))
+    tokenizer, template, suggested = read_files(ModelToLoad("m", folder, Settings()))
     assert tokenizer.eos_ids == {tiny.EOS, 5, 6, *nested.values()} and suggested == {"top_k": 64}
     assert template.render([{"role": "user", "content": "Hi"}]) == "Hi!"

@@ -21,6 +21,6 @@ def format_named(name: str) -> ToolFormat | None:
     return TOOL_FORMATS.get(name) or ALIASES.get(name)
 
 
-def format_of(source: str) -> ToolFormat | None:
+def detect_format(source: str) -> ToolFormat | None:
     source = source.replace('\\"', '"')
     return next((form for form in TOOL_FORMATS.values() if all(sign in source for sign in form.signs)), None)

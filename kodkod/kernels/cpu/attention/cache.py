@@ -7,11 +7,11 @@ from torch import Tensor
 
 from kodkod.kernels.cpu.attention.heads import APPENDED, AttentionShape, append
 from kodkod.kernels.cpu.attention.layout import Side
-from kodkod.kernels.cpu.attention.softmax import SPAN, attend, block_tokens, merge, partial_bytes
+from kodkod.kernels.cpu.attention.softmax import SPAN, attend_kv, block_tokens, merge, partial_bytes
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import KernelStage, call
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.ops.attention import (
     GROUP,
     KV_TILE,
@@ -39,7 +39,7 @@ class CpuAttention(Cache):
         self._tables = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
         self._waves = rotary.waves if shape.calibrated else None
         self._norms = (None, None) if norms is None else (norms.query.contiguous(), norms.key.contiguous())
-        self._append, self._attend, self._merge = (address_of(k, isa, shape=shape) for k in (append, attend, merge))
+        self._append, self._attend, self._merge = (address_of(k, isa, shape=shape) for k in (append, attend_kv, merge))
         self._bound: tuple[KeyCalibration | None, KeyCalibration | None, array[int]] | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
@@ -65,11 +65,11 @@ class CpuAttention(Cache):
             add(0, step.decodes, 1, (table, pitch(step.tables)), split)
             if split[0] > 1:
                 stages.append(KernelStage.rows(step.decodes, call(self._merge, layer, step.positions, out, *split[1:])))
-        launch(*stages)
+        invoke(*stages)
         return out
 
     def _split(self, step: PagedStep) -> tuple[int, Tensor | None, int]:
-        """Few heads would leave threads idle, so their contexts are shared out. Gives `attend`'s last arguments."""
+        """Few heads would leave threads idle, so their contexts are shared out. Ends `attend_kv`'s arguments."""
         threads, heads = torch.get_num_threads(), step.decodes * self.spec.kv_heads
         if threads == 1 or heads > min(4 * threads, SPLIT_HEADS):
             return 1, None, 0

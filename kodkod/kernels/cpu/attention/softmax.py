@@ -24,7 +24,7 @@ def partial_bytes(shape: AttentionShape) -> int:
     return 4 * shape.dim + 64
 
 
-def attend(
+def attend_kv(
     c: Code,
     task: Value,
     constants: Value,

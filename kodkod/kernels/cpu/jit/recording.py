@@ -84,7 +84,7 @@ def temporary(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32) if recording is None else recording.take(shape)
 
 
-def launch(*stages: KernelStage) -> None:
+def invoke(*stages: KernelStage) -> None:
     """Runs the stages to their end, and adds them to the active recording, if any."""
     Program(stages)()
     if (recording := _ACTIVE.get()) is not None:

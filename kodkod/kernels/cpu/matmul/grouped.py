@@ -10,7 +10,7 @@ from kodkod.kernels.cpu.jit.arena import Allocate
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
-from kodkod.kernels.cpu.jit.recording import launch, pitch
+from kodkod.kernels.cpu.jit.recording import invoke, pitch
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.grouped_kernels import RECORD_BYTES, multiply_section, rearrange, round_inputs
 from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4
@@ -41,7 +41,7 @@ class _Section:
             stored = F.pad(stored, (0, padding))
         self.codes = allocate((panels, runs, section.bits, isa.panel), torch.int32)
         arrange = address_of(rearrange, isa, bits=section.bits)
-        launch(KernelStage(panels, (call(arrange, stored, pitch(stored), runs, self.codes),)))
+        invoke(KernelStage(panels, (call(arrange, stored, pitch(stored), runs, self.codes),)))
 
         nibbles = unpack(weights.nibbles[groups], 4, dim=1)
         if weights.zero_offset is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from kodkod.kernels.cpu.jit.arena import Allocate, singly
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage
-from kodkod.kernels.cpu.jit.recording import dense_rows, launch, pitch, temporary
+from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.dense import DenseMatrix
 from kodkod.kernels.cpu.matmul.grouped import GroupedMatrix
@@ -72,7 +72,7 @@ class CpuProjection:
             after += matrix.finish(out.data_ptr())
             outputs.append(out if matrix.columns == matrix.features[1] else out[:, : matrix.features[1]])
         stages = KernelStage.rows(rows, *before), *products, KernelStage.rows(rows, *after)
-        launch(*(stage for stage in stages if stage.calls))
+        invoke(*(stage for stage in stages if stage.calls))
         return Ready(tuple(outputs))
 
     def on(self, device: torch.device) -> Iterator[Weights | Plain]:

@@ -28,7 +28,7 @@ def to_half(x):
 
 
 @triton.jit
-def choose(wanted, first, second):
+def where_each(wanted, first, second):
     """`tl.where` for flat tuples."""
     chosen = ()
     for index in tl.static_range(len(first)):

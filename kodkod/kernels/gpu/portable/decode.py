@@ -13,9 +13,9 @@ import triton.language as tl
 
 from kodkod.kernels.gpu.fusion.operands import emit
 from kodkod.kernels.gpu.fusion.primitives import hadamard
-from kodkod.kernels.gpu.portable.kv_cache import KEYS, VALUES, read_kv_tile, tile_index
+from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, read_kv_tile, tile_index
 
-MAX_SPLITS = 64
+MAX_KV_SPLITS = 64
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def portable_decode(
         dim = tl.arange(0, L.dim_block)[None, :]
         real = (query < L.queries) & (dim < 32 * L.groups)
         queries = tl.load(q + head * (32 * L.groups) + dim, real, other=0.0)
-        if L.bits[KEYS] < 16:
+        if L.bits[KEY] < 16:
             coefficients, waves = _load_terms(key_means[0], head, query < L.queries, kv_head, L)
         largest = tl.full((HEADS, 1), -1e30, tl.float32)
         total = tl.zeros((HEADS, 1), tl.float32)
@@ -78,14 +78,14 @@ def portable_decode(
             page = tl.load(tables + sequence * table_stride + index // L.page_tiles)
             kv_tile = cache + tile_index(page, index, kv_head, L) * L.size
             token = 32 * index + tl.arange(0, 32)[None, :]
-            scores = tl.dot(queries, tl.trans(read_kv_tile(kv_tile, KEYS, L)))
-            if L.bits[KEYS] < 16:
+            scores = tl.dot(queries, tl.trans(read_kv_tile(kv_tile, KEY, L)))
+            if L.bits[KEY] < 16:
                 scores = tl.dot(coefficients, tl.load(waves + index * (2 * 32 * L.wave_rows)), scores)
             scores = tl.where((token >= visible) & (token < length), capped(scores * scale, L), -1e30)
             new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
             decay, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
             total = total * decay + tl.sum(weights, 1, keep_dims=True)
-            sums = tl.dot(weights.to(tl.float16), read_kv_tile(kv_tile, VALUES, L), sums * decay)
+            sums = tl.dot(weights.to(tl.float16), read_kv_tile(kv_tile, VALUE, L), sums * decay)
             largest = new_largest
         entry = head * tl.num_programs(1) + split
         tl.store(partial + entry * (32 * L.groups) + dim, sums, real)
@@ -108,7 +108,7 @@ def _stored(n, L: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["lengths", "window", "splits"])
-def merge_splits(partial, stats, lengths, input_buffers, window, splits, L: tl.constexpr, MAX_SPLITS: tl.constexpr):
+def merge_splits(partial, stats, lengths, input_buffers, window, splits, L: tl.constexpr, SPLITS: tl.constexpr):
     """Emits the heads side by side, as the next product's inputs. Grid: sequences, 128 outputs."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     GROUPS: tl.constexpr = _merged_groups(HEADS, L.head_dim, L.groups)
@@ -116,7 +116,7 @@ def merge_splits(partial, stats, lengths, input_buffers, window, splits, L: tl.c
     _, first, end, share = divide_context(tl.load(lengths + sequence), window, splits)
     first_group = _stored(start, L) // 32
     group = tl.minimum(first_group + tl.arange(0, GROUPS), HEADS * L.groups - 1)[None, :, None]
-    split = tl.arange(0, MAX_SPLITS)[:, None, None]
+    split = tl.arange(0, SPLITS)[:, None, None]
     used, entry = first + split * share < end, (sequence * HEADS + group // L.groups) * splits + split
     largest = tl.load(stats + 2 * entry, used, other=-1e30)
     weights = tl.exp2(largest - tl.max(largest, 0, keep_dims=True))
@@ -124,7 +124,7 @@ def merge_splits(partial, stats, lengths, input_buffers, window, splits, L: tl.c
     dim = group % L.groups * 32 + tl.arange(0, 32)[None, None, :]
     sums = tl.load(partial + entry * (32 * L.groups) + dim, used, other=0.0)
     merged = tl.reshape(tl.sum(weights * sums, 0) / total, (1, 32 * GROUPS))
-    if L.bits[VALUES] < 16:
+    if L.bits[VALUE] < 16:
         merged = hadamard(merged, 32)
     n = start + tl.arange(0, 128)[None, :]
     if L.head_dim % 32 != 0:

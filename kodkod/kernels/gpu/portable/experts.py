@@ -10,7 +10,7 @@ from torch import Tensor
 from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue
 from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, Packing
 from kodkod.kernels.gpu.fusion.input_transform import Form
-from kodkod.kernels.gpu.fusion.primitives import choose, to_half
+from kodkod.kernels.gpu.fusion.primitives import to_half, where_each
 from kodkod.kernels.gpu.fusion.routing import member, own_block
 from kodkod.kernels.gpu.portable.matmul import codebook_of, decode_tile, operands_of, rate_code
 from kodkod.kernels.gpu.runtime.launch import Target, launch
@@ -23,7 +23,7 @@ _COLUMNS, _SPLIT_DEPTH = 64, 256
 @triton.jit
 def own_expert(stacks, second, expert):
     """One expert's matrix in the first of two stacks, or in the second: pointers to its parts, then its codes."""
-    parts, own = choose(second, stacks[1].parts, stacks[0].parts), ()
+    parts, own = where_each(second, stacks[1].parts, stacks[0].parts), ()
     if len(stacks[0].table) > 0:
         entry = tl.where(second, stacks[1].table[0], stacks[0].table[0]) + expert * (len(parts) + len(stacks[0].codes))
         for index in tl.static_range(len(parts)):
@@ -31,7 +31,7 @@ def own_expert(stacks, second, expert):
         for index in tl.static_range(len(stacks[0].codes)):
             own += (tl.load(entry + len(parts) + index),)
     else:
-        sizes = choose(second, stacks[1].sizes, stacks[0].sizes)
+        sizes = where_each(second, stacks[1].sizes, stacks[0].sizes)
         for index in tl.static_range(len(parts)):
             own += (parts[index] + expert.to(tl.int64) * sizes[index],)
         for index in tl.static_range(len(stacks[0].codes)):

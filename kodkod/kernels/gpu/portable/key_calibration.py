@@ -45,7 +45,7 @@ def _head_of(table, kv_head, L: tl.constexpr):
 
 
 @triton.jit
-def scale_of(key_means, kv_head, L: tl.constexpr):
+def key_scale_of(key_means, kv_head, L: tl.constexpr):
     HALF: tl.constexpr = L.head_dim // 2
     return tl.load(key_means.scale + kv_head * HALF + tl.arange(0, L.dim_block)[None, :] % HALF)
 
@@ -54,7 +54,7 @@ def scale_of(key_means, kv_head, L: tl.constexpr):
 def calibrated(keys, position, key_means, kv_head, L: tl.constexpr):
     """Applies the calibration to keys, float32 [T, dim_block] and not yet turned. position: [T, 1]."""
     key_mean = tl.where(position == 0, _head_of(key_means.first, kv_head, L), _head_of(key_means.key_mean, kv_head, L))
-    return (keys - key_mean) / scale_of(key_means, kv_head, L)
+    return (keys - key_mean) / key_scale_of(key_means, kv_head, L)
 
 
 @triton.jit
@@ -91,4 +91,4 @@ def tile_means(index, key_means, kv_head, L: tl.constexpr):
     ahead = tl.where(dim < HALF, -parts[1], tl.where(dim < L.head_dim, parts[0], 0.0))  # the key mean times i
     apart = _head_of(key_means.first, kv_head, L) - key_mean
     lack = key_mean * tl.load(wave) + ahead * tl.load(wave + 1) + apart * tl.load(at_start)
-    return lack * (1.0 / (_GAIN * scale_of(key_means, kv_head, L)))
+    return lack * (1.0 / (_GAIN * key_scale_of(key_means, kv_head, L)))

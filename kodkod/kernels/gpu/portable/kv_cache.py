@@ -20,10 +20,10 @@ import triton.language as tl
 
 from kodkod.kernels.gpu.fusion.operands import finish
 from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
-from kodkod.kernels.gpu.portable.key_calibration import calibrated, scale_of, store_coefficients, tile_means, turned
+from kodkod.kernels.gpu.portable.key_calibration import calibrated, key_scale_of, store_coefficients, tile_means, turned
 from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, all_terms
 
-KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
+KEY, VALUE = tl.constexpr(0), tl.constexpr(1)
 
 
 class CacheLayout(NamedTuple):
@@ -72,7 +72,7 @@ class CacheLayout(NamedTuple):
 
 @triton.jit
 def _code_offset(token, chunk, PART: tl.constexpr, L: tl.constexpr):
-    if PART == KEYS:
+    if PART == KEY:
         offset = (token // 4 * L.groups + chunk // 2) * 8 + token % 4 * 2 + chunk % 2
     else:
         offset = (chunk * 4 + token // 8) * 8 + token % 4 * 2 + token // 4 % 2
@@ -81,7 +81,7 @@ def _code_offset(token, chunk, PART: tl.constexpr, L: tl.constexpr):
 
 @triton.jit
 def _scale_offset(token, group, PART: tl.constexpr, L: tl.constexpr):
-    if PART == KEYS:
+    if PART == KEY:
         offset = (token // 4 * L.groups + group) * 4 + token % 4
     else:
         offset = (group * 4 + token // 8) * 8 + token % 4 * 2 + token // 4 % 2
@@ -222,20 +222,20 @@ def append_tokens(
         if gains is not None:
             queries *= tl.load(gains + position)
         entry = row.to(tl.int64) * HEADS + head
-        if L.bits[KEYS] < 16:
+        if L.bits[KEY] < 16:
             store_coefficients(queries, entry, key_means[0], head // L.queries, L)
-            queries = hadamard(queries * scale_of(key_means[0], head // L.queries, L), 32)
+            queries = hadamard(queries * key_scale_of(key_means[0], head // L.queries, L), 32)
         dim = tl.arange(0, L.dim_block)[None, :]
         tl.store(q_out + entry * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
     elif head < HEADS + L.kv_heads:
         head -= HEADS
         keys = _normed(_load_head(qkv, 1, source, head, L), k_norm, eps, head, L)
-        if L.bits[KEYS] < 16:
+        if L.bits[KEY] < 16:
             keys = calibrated(keys, position, key_means[0], head, L)
-        _write_head(cache, slot, head, _positioned(keys, position, cos, sin, L), KEYS, L)
+        _write_head(cache, slot, head, _positioned(keys, position, cos, sin, L), KEY, L)
     else:
         head -= HEADS + L.kv_heads
-        _write_head(cache, slot, head, _load_head(qkv, 2, source, head, L), VALUES, L)
+        _write_head(cache, slot, head, _load_head(qkv, 2, source, head, L), VALUE, L)
 
 
 @triton.jit(do_not_specialize=["table", "first_tile"])
@@ -246,11 +246,11 @@ def gather_kv_tiles(cache, table, keys, values, first_tile, key_means, L: tl.con
     kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
     token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]
     offsets = (token * L.kv_heads + kv_head) * (32 * L.groups) + dim
-    whole = read_kv_tile(kv_tile, KEYS, L)
-    if L.bits[KEYS] < 16:
+    whole = read_kv_tile(kv_tile, KEY, L)
+    if L.bits[KEY] < 16:
         whole = to_half(whole + hadamard(tile_means(index, key_means[0], kv_head, L), 32))
     tl.store(keys + offsets, whole, dim < 32 * L.groups)
-    plain = read_kv_tile(kv_tile, VALUES, L)
-    if L.bits[VALUES] < 16:
+    plain = read_kv_tile(kv_tile, VALUE, L)
+    if L.bits[VALUE] < 16:
         plain = to_half(hadamard(plain.to(tl.float32), 32))
     tl.store(values + offsets, plain, dim < 32 * L.groups)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from kodkod.kernels.gpu.portable.decode import capped, divide_context
-from kodkod.kernels.gpu.portable.kv_cache import KEYS, VALUES, tile_index
+from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, tile_index
 from kodkod.kernels.gpu.tuned import ptx
 from kodkod.kernels.gpu.tuned.unpack import centred_pair, load_planes, run_of
 from kodkod.kernels.ops.attention import FEW_TERMS
@@ -70,10 +70,10 @@ def _score_means(waves, terms, zero, L: tl.constexpr):
 @triton.jit
 def _load_keys(kv_tile, lane, PASS: tl.constexpr, L: tl.constexpr):
     cell = lane // 4 * L.groups + tl.minimum(4 * PASS + lane % 4, L.groups - 1)
-    planes = load_planes(kv_tile + L.planes[KEYS] // 2 + 4 * cell, L.bits[KEYS], 32 * L.groups)
+    planes = load_planes(kv_tile + L.planes[KEY] // 2 + 4 * cell, L.bits[KEY], 32 * L.groups)
     scales = ()
-    if L.bits[KEYS] < 16:
-        halves = ptx.load2_early(kv_tile + L.scales[KEYS] // 2 + 2 * cell)
+    if L.bits[KEY] < 16:
+        halves = ptx.load2_early(kv_tile + L.scales[KEY] // 2 + 2 * cell)
         scales = ptx.h2_spread(halves[0]) + ptx.h2_spread(halves[1])
     return planes, scales
 
@@ -81,10 +81,10 @@ def _load_keys(kv_tile, lane, PASS: tl.constexpr, L: tl.constexpr):
 @triton.jit
 def _load_values(kv_tile, lane, PASS: tl.constexpr, L: tl.constexpr):
     chunk = tl.minimum(8 * PASS + lane // 4, 2 * L.groups - 1)
-    planes = load_planes(kv_tile + L.planes[VALUES] // 2 + 16 * chunk + lane % 4 * 4, L.bits[VALUES], 32 * L.groups)
+    planes = load_planes(kv_tile + L.planes[VALUE] // 2 + 16 * chunk + lane % 4 * 4, L.bits[VALUE], 32 * L.groups)
     scales = ()
-    if L.bits[VALUES] < 16:
-        scales = ptx.load4_early(kv_tile + L.scales[VALUES] // 2 + chunk // 2 * 16 + lane % 4 * 4)
+    if L.bits[VALUE] < 16:
+        scales = ptx.load4_early(kv_tile + L.scales[VALUE] // 2 + chunk // 2 * 16 + lane % 4 * 4)
     return planes, scales
 
 
@@ -157,7 +157,7 @@ def _add_values(sums, values, weights, decay, TURING: tl.constexpr):
 def _attend_tile(kv_tile, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
     sums, largest, total = state
     keys, values = (), ()
-    EARLY: tl.constexpr = len(queries) * (L.bits[KEYS] + L.bits[VALUES]) <= 32  # or they would not fit the registers
+    EARLY: tl.constexpr = len(queries) * (L.bits[KEY] + L.bits[VALUE]) <= 32  # or they would not fit the registers
     for part in tl.static_range(len(queries) if EARLY else 0):
         values += (_load_values(kv_tile, lane, part, L),)
     for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
@@ -215,7 +215,7 @@ def tuned_decode(
         head = first_head + tl.minimum(query, L.queries - 1)
         queries = _load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), query < L.queries, lane, L)
         waves, terms = 0, ()
-        if L.bits[KEYS] < 16:
+        if L.bits[KEY] < 16:
             waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
             terms = _load_terms(key_means[0], head, kv_head, lane, L)
         zero = tl.zeros((32,), tl.float32)

@@ -19,14 +19,14 @@ from torch import Tensor
 from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue, gate_tile, mix_tile
 from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, Packing
 from kodkod.kernels.gpu.fusion.input_transform import Form
-from kodkod.kernels.gpu.fusion.primitives import choose, is_last, to_half
+from kodkod.kernels.gpu.fusion.primitives import is_last, to_half, where_each
 from kodkod.kernels.gpu.fusion.routing import member, own_block
 from kodkod.kernels.gpu.portable.experts import codebooks_of, own_expert
 from kodkod.kernels.gpu.portable.matmul import rate_code
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import grouped, split_k, trellis
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
-from kodkod.kernels.gpu.tuned.repack import repack
+from kodkod.kernels.gpu.tuned.repack import repack_grouped
 from kodkod.kernels.gpu.tuned.trellis import BYTES, PAIRS
 from kodkod.kernels.ops.expert_costs import ExpertLoad, most_blocks, most_rows
 from kodkod.kernels.ops.experts import Routing
@@ -124,7 +124,7 @@ def tuned_experts(
         strip, thread = tl.minimum(strip * WARPS + thread // 32, strips - 1), lane  # spare warps repeat the last
     if block[2] > 0:
         matrix = own_expert(stacks, second, block[0])
-        x, extra = choose(second, inputs[1], inputs[0])
+        x, extra = where_each(second, inputs[1], inputs[0])
         x = _input_rows(x, picks, block, lane, rows, sharing, depth, FORM, TILES)
         first, end = split * split_depth, tl.minimum((split + 1) * split_depth, depth)
         if CODEBOOKS is None:
@@ -172,7 +172,7 @@ class TunedExperts:
 
     @staticmethod
     def repack(matrix: Weights) -> tuple[Tensor, ...]:
-        return repack(matrix) if isinstance(matrix, GroupedWeights) else (trellis.repack(matrix),)
+        return repack_grouped(matrix) if isinstance(matrix, GroupedWeights) else (trellis.repack(matrix),)
 
     def codes(self, packing: Packing) -> Sequence[int]:
         if packing.codebook:

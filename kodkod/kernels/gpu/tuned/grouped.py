@@ -25,7 +25,7 @@ from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import fragments, split_k
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.gpu.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
-from kodkod.kernels.gpu.tuned.repack import repack
+from kodkod.kernels.gpu.tuned.repack import repack_grouped
 from kodkod.kernels.gpu.tuned.unpack import biased_pair, centred_pair, field_position, load_planes, run_of
 from kodkod.kernels.ops.weights import GroupedWeights, Section
 
@@ -198,7 +198,7 @@ class TunedGrouped:
         self._tickets = split_k.new_tickets(target, self.columns[0], weights[0].words.device)
         widths = loop_widths([matrix.sections for matrix in weights], weights[0].zero_offset)
         self._format = {"WIDTHS": widths, "ZERO_OFFSET": weights[0].zero_offset}
-        self._matrices = [(*repack(matrix), *section_codes(matrix.sections, widths)) for matrix in weights]
+        self._matrices = [(*repack_grouped(matrix), *section_codes(matrix.sections, widths)) for matrix in weights]
 
     def form(self, rows: int) -> Form:
         return Form.PAIRS

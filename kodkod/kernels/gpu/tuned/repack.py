@@ -16,7 +16,7 @@ from kodkod.kernels.ops.weights import GroupedWeights
 _HALVES, _GROUPS = 4, 16  # that a program takes
 
 
-def repack(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
+def repack_grouped(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
     """The words, the nibbles and the scales."""
     source, columns, groups = weights.words.contiguous(), weights.columns, len(weights.nibbles)
     strips = triton.cdiv(columns, STRIP)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.epilogue import epilogue_tile
-from kodkod.kernels.gpu.fusion.primitives import choose, is_last, log2
+from kodkod.kernels.gpu.fusion.primitives import is_last, log2, where_each
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.tuned.fragments import STRIP
 from kodkod.kernels.ops.weights import MAX_SPLITS
@@ -49,7 +49,7 @@ def own_matrix(matrices, column):
     """The matrix that holds `column`. Each is a flat tuple that starts with its first column, then their count."""
     matrix = matrices[0]
     for index in tl.static_range(1, len(matrices)):
-        matrix = choose(matrices[index][0] <= column, matrices[index], matrix)
+        matrix = where_each(matrices[index][0] <= column, matrices[index], matrix)
     return matrix
 
 

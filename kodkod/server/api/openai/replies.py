@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from kodkod.chat.deltas import Candidate, Delta, Ending, ScoredToken
 from kodkod.chat.tools.format import CallPiece
-from kodkod.server.api.respond import Body, ReplyWriter, WholeChoice
+from kodkod.server.api.respond import ReplyWriter, RequestBody, WholeChoice
 from kodkod.server.generation.bodies import ChatBody, CompletionBody
 from kodkod.server.generation.generation import Generation
 from kodkod.server.http.body import Json, to_json
@@ -18,14 +18,14 @@ from kodkod.server.http.body import Json, to_json
 _DRAFT_COUNTS = ("accepted_prediction_tokens", "rejected_prediction_tokens")
 
 
-class _Writer(ReplyWriter[Body]):
+class _Writer(ReplyWriter[RequestBody]):
     """What the two kinds of completion share. A whole reply's logprobs are kept as JSON, which takes least memory."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, generation: Generation) -> None:
+    def __init__(self, body: RequestBody, generation: Generation) -> None:
         super().__init__(body, generation)
         self._chunk_head = self._head(self.chunk_object)
         if body.stream_options.include_usage:

@@ -9,7 +9,7 @@ from kodkod.protocol.types import EndCause, FinishReason
 _Reason = Literal[FinishReason, "tool_calls", "function_call"]
 
 
-class TokenCounts(TypedDict):
+class TokenUsage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -24,7 +24,7 @@ class CompletionDetails(TypedDict):
     rejected_prediction_tokens: int
 
 
-class ReplyUsage(TokenCounts):
+class ReplyUsage(TokenUsage):
     prompt_tokens_details: PromptDetails
     completion_tokens_details: NotRequired[CompletionDetails]
     prompt_time: float
@@ -165,7 +165,7 @@ class ChatCompletionChunk(_ChunkHead):
     choices: list[ChatChunkChoice]
 
 
-class Embedding(TypedDict):
+class EmbeddingItem(TypedDict):
     object: Literal["embedding"]
     embedding: list[float] | str
     index: int
@@ -173,6 +173,6 @@ class Embedding(TypedDict):
 
 class Embeddings(TypedDict):
     object: Literal["list"]
-    data: list[Embedding]
+    data: list[EmbeddingItem]
     model: str
-    usage: TokenCounts
+    usage: TokenUsage
