@@ -16,11 +16,11 @@ from benchmarks.ahead_of_time import recording
 from benchmarks.tracing import TorchLaunches, pretending
 from kodkod.engine.batch import Batch
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.interface import CachePlan
+from kodkod.engine.layers.interface import CachePlan, LoadTarget
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.sharding.shards import Shard
-from kodkod.engine.synthetic import synthetic_checkpoint
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.gpu.runtime.launch import Target
@@ -79,7 +79,8 @@ def count(shape: str, format: str, ranks: int) -> Tally:
     with pretending(target), recording() as launches:
         plan = CachePlan(_MODE, Context(PAGE_SIZE, PAGE_SIZE), Pools(), RotaryTables(PAGE_SIZE, _CPU, PAGE_SIZE))
         kernels = Kernels(_CPU, "tuned")
-        segment = stored.load(range(stored.parts), kernels, plan, lambda: None, collectives if ranks > 1 else None)
+        load_target = LoadTarget(kernels, plan, collectives if ranks > 1 else None)
+        segment = stored.load(range(stored.parts), load_target, lambda: None)
         for depth in (1, 2):
             launches.clear()
             collectives.sent.clear()

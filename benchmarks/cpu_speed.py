@@ -29,7 +29,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.bench.device import device_name
 from kodkod.commands.bench.http.endpoint import Endpoint
 from kodkod.commands.bench.http.remote import Server
-from kodkod.engine.synthetic import outline_at
+from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
 from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.text.tokenizer import Tokenizer

@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.ahead_of_time import TARGETS, Launch, recording
 from benchmarks.tracing import launches_per_layer, pretending
-from kodkod.engine.synthetic import synthetic_checkpoint
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
 from kodkod.kernels.gpu.backend import triton_backend

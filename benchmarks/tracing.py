@@ -15,7 +15,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.layers.head import Head
 from kodkod.engine.loading.loader import load_checkpoint
-from kodkod.engine.synthetic import synthetic_tokenizer
+from kodkod.engine.synthetic.tokenizer import synthetic_tokenizer
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.protocol.types import CacheMode, LoadOptions, Request, Sampling
 

@@ -75,9 +75,8 @@ class Checkpoint:
         """Makes `name` a view of a matrix's columns."""
         entry = self._entry(source)
         height, width = entry.shape
-        self._entries[name] = [
-            replace(entry, shape=(height, len(columns)), nbytes=entry.nbytes // width * len(columns))
-        ]
+        nbytes = entry.nbytes // width * len(columns)
+        self._entries[name] = [replace(entry, shape=(height, len(columns)), nbytes=nbytes)]
         self._columns = {**self._columns, name: (source, columns)}
 
     def info(self, name: str) -> TensorInfo:

@@ -67,7 +67,7 @@ class Decoder:
             rope=read_rope(rope or self.config, dim),
             scale=dim**-0.5,
             window=window,
-            head_norms=(query_norm, key_norm) if head_norms else None,
+            norms=(query_norm, key_norm) if head_norms else (),
         )
 
     def mlp(self, layer: int, part: str = "mlp", width_key: str = "intermediate_size") -> MlpSpec:

@@ -2,46 +2,21 @@
 
 from typing import Any
 
-SHAPES: dict[str, dict[str, Any]] = {
-    "llama-2-7b": {
-        "hidden_size": 4096,
-        "intermediate_size": 11008,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 32,
-        "vocab_size": 32000,
-        "max_position_embeddings": 4096,
-    },
-    "llama-3.1-8b": {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "max_position_embeddings": 131072,
-        "rope_theta": 500000.0,
-    },
-    "llama-3.1-70b": {
-        "hidden_size": 8192,
-        "intermediate_size": 28672,
-        "num_hidden_layers": 80,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "max_position_embeddings": 131072,
-        "rope_theta": 500000.0,
-    },
+
+def _llama(*, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **others: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
+    return {**sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **others}
+
+
+_LLAMA_2 = {"vocab_size": 32000, "max_position_embeddings": 4096}
+_LLAMA_3_1 = {"vocab_size": 128256, "max_position_embeddings": 131072, "rope_theta": 500000.0}
+
+SHAPES = {
+    "llama-2-7b": _llama(hidden=4096, mlp=11008, layers=32, heads=32, kv_heads=32, **_LLAMA_2),
+    "llama-3.1-8b": _llama(hidden=4096, mlp=14336, layers=32, heads=32, kv_heads=8, **_LLAMA_3_1),
+    "llama-3.1-70b": _llama(hidden=8192, mlp=28672, layers=80, heads=64, kv_heads=8, **_LLAMA_3_1),
     # For rehearsals and tests.
-    "tiny": {
-        "hidden_size": 128,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "vocab_size": 256,
-        "max_position_embeddings": 1024,
-    },
+    "tiny": _llama(hidden=128, mlp=256, layers=2, heads=2, kv_heads=1, vocab_size=256, max_position_embeddings=1024),
 }
 
 BITS: dict[str, tuple[float, float]] = {"exl2": (2.2, 8.0), "exl3": (1.0, 8.0), "fp16": (16.0, 16.0)}

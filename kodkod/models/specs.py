@@ -69,7 +69,7 @@ class SelfAttentionSpec:
     rope: RopeSpec
     scale: float  # multiplies q.k
     window: int | None = None
-    head_norms: tuple[NormSpec, NormSpec] | None = None  # of queries and of keys
+    norms: tuple[NormSpec, ...] = ()  # QK-norm, if any: the queries' and then the keys'
     needs_bias: bool = False  # on query, key and value; a bias that is stored is used either way
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
     gated: bool = False  # in `query`, each head is followed by as many gates, whose sigmoids multiply its result
@@ -87,10 +87,6 @@ class SelfAttentionSpec:
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
         return self.query, self.key, self.value, self.output
-
-    @property
-    def norms(self) -> tuple[NormSpec, ...]:
-        return self.head_norms or ()
 
 
 @dataclass(frozen=True)
@@ -128,11 +124,9 @@ class DeltaNetSpec:
 
     @property
     def plain(self) -> Shapes:
-        own = {f"{self.name}.{part}": (self.value_heads,) for part in ("A_log", "dt_bias")}
-        return _weights(self.strength, self.decay) | {
-            f"{self.name}.conv1d.weight": (self.qkv.out_features, 1, self.taps),
-            **own,
-        }
+        filters = {f"{self.name}.conv1d.weight": (self.qkv.out_features, 1, self.taps)}
+        by_head = {f"{self.name}.{part}": (self.value_heads,) for part in ("A_log", "dt_bias")}
+        return {**_weights(self.strength, self.decay), **filters, **by_head}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from kodkod.quantize.forward.block import PlainBlock, PlainHead, draw
 from kodkod.quantize.forward.past import Past
 from kodkod.quantize.source import SourceModel
 from kodkod.system.progress import Progress
+from kodkod.system.units import ceil_div
 from kodkod.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -29,13 +30,8 @@ _WIDE_TOKEN = 8  # characters
 
 
 class Calibration(Protocol):
-    @property
-    def name(self) -> str:
-        """For config.json and messages."""
-
-    @property
-    def identity(self) -> str:
-        """A stopped conversion goes on only with the same."""
+    name: str  # for config.json and messages
+    identity: str  # a stopped conversion resumes only with the same
 
     def rows(self, device: torch.device, scratch: Path, progress: Progress) -> Tensor:
         """int64 [rows, length]."""
@@ -56,7 +52,7 @@ class UserText:
     def __init__(self, source: SourceModel, tokenizer: Tokenizer, name: str, text: str) -> None:
         self.name, self.identity = name, hashlib.sha256(text.encode()).hexdigest()
         wanted, model = tokens_wanted(source), source.architecture
-        count, span = -(-wanted // _TEXT_LENGTH), _TEXT_LENGTH * _WIDE_TOKEN
+        count, span = ceil_div(wanted, _TEXT_LENGTH), _TEXT_LENGTH * _WIDE_TOKEN
         if len(text) > count * span:
             text = "\n\n".join(text[index * len(text) // count :][:span] for index in range(count))
         ids = [token for token in tokenizer.encode(text, add_bos=False) if token < model.vocab_size]
@@ -72,7 +68,7 @@ class UserText:
             )
         start = tokenizer.encode("")  # a BOS token, if that is the tokenizer's habit
         length = min(min(_TEXT_LENGTH, model.positions) - len(start), len(ids))
-        count = -(-min(wanted, len(ids)) // (length + len(start)))
+        count = ceil_div(min(wanted, len(ids)), length + len(start))
         firsts = torch.linspace(0, len(ids) - length, count).long().tolist()
         self._rows = torch.tensor([start + ids[first : first + length] for first in firsts])
 
@@ -92,7 +88,7 @@ class SampledText:
     def rows(self, device: torch.device, scratch: Path, progress: Progress) -> Tensor:
         model = self.source.architecture
         length = min(_SAMPLED_LENGTH, model.positions)
-        tokens = torch.empty(-(-tokens_wanted(self.source) // length), length, dtype=torch.int64)
+        tokens = torch.empty(ceil_div(tokens_wanted(self.source), length), length, dtype=torch.int64)
         head = PlainHead(self.source, device)
         generator, openings = torch.Generator().manual_seed(0), itertools.cycle(self.openings)
         queues = [deque(next(openings)) for _ in tokens]

@@ -15,21 +15,16 @@ Tensors = dict[str, Tensor]
 
 
 class Scheme(Protocol):
-    """Building one refuses a model or a bitrate that the format cannot hold.
+    """A format's quantizer. Its constructor refuses a model or a bitrate that the format cannot hold.
 
     A *layout* says how wide each part of a matrix is stored. It is a tensor, so that a stopped conversion can keep it.
     """
 
+    name: str
+    alignment: int  # outputs are padded to a multiple of this
     source: SourceModel
     bits: float
     head_bits: int
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def alignment(self) -> int:
-        """Outputs are padded to a multiple of this."""
 
     def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
         """What `allocate` needs to know of a matrix [out, in]."""

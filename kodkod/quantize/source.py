@@ -56,7 +56,8 @@ class SourceModel:
         vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
         self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
         """Copied as they are, since config.json still describes them."""
-        self.left_out = sorted(stored.keys() - {*vision, *self._names(), *self._fused_names()})
+        fused = {m.fused.name + suffix for m in self.matrices if m.fused for suffix in ("", ".weight", ".bias")}
+        self.left_out = sorted(stored.keys() - {*vision, *self._names(), *fused})
 
     def weight(self, matrix: MatrixSpec) -> Tensor:
         """[out_features, in_features], in the stored type."""
@@ -114,8 +115,3 @@ class SourceModel:
             yield self._weight_name(matrix)
             if f"{matrix.name}.bias" in self.checkpoint:
                 yield f"{matrix.name}.bias"
-
-    def _fused_names(self) -> Iterator[str]:
-        for matrix in self.matrices:
-            if matrix.fused is not None:
-                yield from (matrix.fused.name + suffix for suffix in ("", ".weight", ".bias"))

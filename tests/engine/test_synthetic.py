@@ -6,7 +6,8 @@ import torch
 from kodkod.engine.core import Engine
 from kodkod.engine.formats.registry import find_linear
 from kodkod.engine.loading.loader import load_checkpoint
-from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
+from kodkod.engine.synthetic.tokenizer import synthetic_tokenizer
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import Finished, LoadOptions, Output, Request

@@ -13,7 +13,8 @@ from kodkod.engine.devices.budgets import check_room, find_budgets
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
-from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
+from kodkod.engine.synthetic.tokenizer import synthetic_tokenizer
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import fetched, locate
 from kodkod.kernels.cpu.jit.isa import ISAS

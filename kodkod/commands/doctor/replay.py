@@ -14,7 +14,8 @@ from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
-from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
+from kodkod.engine.synthetic.tokenizer import synthetic_tokenizer
 from kodkod.kernels.checks.comparison import Disagreement
 from kodkod.protocol.types import PAGE_SIZE, CacheMode, Failed, KernelChoice, LoadOptions, Output, Request, Sampling
 from kodkod.system.logs import warnings_logged

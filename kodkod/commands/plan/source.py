@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kodkod.checkpoint.folder import is_weights
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.synthetic import outline_at
+from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
 from kodkod.hub.repository import Repository
 from kodkod.system.files import read_json

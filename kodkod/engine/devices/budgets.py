@@ -91,7 +91,7 @@ def check_room(options: LoadOptions, weight_bytes: int) -> None:
         room = ", ".join(f"{size_text(budget)} on {name}" for name, budget in budgets)
         fix = "raise gpu_split" if options.gpu_split else "free some memory"
         if on_gpus and not offloads and weight_bytes < free_bytes("cpu") + sum(dict(budgets).values()):
-            alone = "tensor_parallel to false and " * options.tensor_parallel
+            alone = "tensor_parallel to false and " if options.tensor_parallel else ""
             fix = f"set {alone}gpu_layers to auto so that the CPU takes the rest, {fix}"
         raise KodkodError(
             f"Not enough memory: the model's weights alone need at least {size_text(weight_bytes)}, and it may use "
@@ -210,11 +210,11 @@ def free_bytes(name: str) -> int:
         # A card that others have filled has no room even for a context, and the remaining cards may do.
         logger.warning(f"{name} cannot be used: {str(error).splitlines()[0]}")
         return 0
-    return max(free - CUDA_OVERHEAD - WSL_RESERVE * _WSL_DRIVER.exists(), 0)
+    return max(free - CUDA_OVERHEAD - (WSL_RESERVE if _WSL_DRIVER.exists() else 0), 0)
 
 
 def spare_bytes(options: LoadOptions, name: str) -> int:
     """What a loaded model could still take on a card. What torch has cached counts as taken, as steps will need it."""
     names, reserves = device_names(options), (not options.gpu_split and options.autosplit_reserve) or (0.0,)
-    free = torch.cuda.mem_get_info(name)[0] - WSL_RESERVE * _WSL_DRIVER.exists()
+    free = torch.cuda.mem_get_info(name)[0] - (WSL_RESERVE if _WSL_DRIVER.exists() else 0)
     return free // names.count(name) - int(reserves[min(names.index(name), len(reserves) - 1)] * MB)

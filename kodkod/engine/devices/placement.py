@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from kodkod.engine.schedule.pages import window_reach
 from kodkod.protocol.types import PAGE_SIZE, Pools, pages_for
+from kodkod.system.units import ceil_div, round_up
 
 _BALANCE_STEPS = 2**20
 _WINDOWS = 4  # full windows that have room for each full context that the cache holds
@@ -53,12 +54,12 @@ class Demand:
     draft_rows: int = 0
 
     def pools(self, context: "Context") -> Pools:
-        states = (self.batch_slots + _SNAPSHOTS + min(self.draft_rows, _DRAFT_STATES)) * self.recurrent
-        sequences = min(self.batch_slots, _WINDOWS * -(-context.cache_size // context.max_seq_len))
+        states = self.batch_slots + _SNAPSHOTS + min(self.draft_rows, _DRAFT_STATES) if self.recurrent else 0
+        sequences = min(self.batch_slots, _WINDOWS * ceil_div(context.cache_size, context.max_seq_len))
         pages = sequences * window_reach(self.window) + pages_for(self.chunk_size) + 1
         if not self.window or pages >= context.cache_size // PAGE_SIZE:  # there is nothing to save
             return Pools(states=states)
-        return Pools(self.window, pages, states)
+        return Pools(window=self.window, window_pages=pages, states=states)
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ class Context:
     def positions(self) -> int:
         return whole_pages(self.max_seq_len)
 
+    def capped(self, tokens: int) -> "Context":
+        return Context(min(self.max_seq_len, tokens), min(self.cache_size, tokens))
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -125,9 +129,13 @@ class Placement:
         return [usage(host, span, self.context) for host, span in zip(self.hosts, self.spans, strict=True)]
 
     @property
+    def excess(self) -> int:
+        """The bytes by which the fullest device is over its budget, or less than 0 if all have room."""
+        return max(used.total - host.budget for host, used in zip(self.hosts, self.usages, strict=True))
+
+    @property
     def fits(self) -> bool:
-        pairs = zip(self.hosts, self.usages, strict=True)
-        return self.experts_fit and all(used.total <= host.budget for host, used in pairs)
+        return self.experts_fit and self.excess <= 0
 
 
 def usage(host: DeviceLoad, span: range, context: Context) -> Usage:
@@ -135,10 +143,10 @@ def usage(host: DeviceLoad, span: range, context: Context) -> Usage:
         return Usage()
     pools = host.demand.pools(context)
     cache = sum(part.page * context.pages_of(pools, part.windowed) + part.state * pools.states for part in parts)
-    tables = 4 * host.batch_slots * -(-context.positions // (16 * PAGE_SIZE)) * 16 * (1 + (pools.window > 0))
+    tables = 4 * host.batch_slots * round_up(pages_for(context.positions), 16) * (2 if pools.window else 1)
     stepping = max(part.scratch + part.scratch_per_position * context.positions for part in parts)
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)
-    rotary = host.rotary_per_position * context.positions * any(part.page for part in parts)
+    rotary = host.rotary_per_position * context.positions if any(part.page for part in parts) else 0
     return Usage(
         weights=sum(part.weights - (part.shared_with_first if span.start == 0 else 0) for part in parts),
         cache=cache,
@@ -154,7 +162,7 @@ def fill(
     """Fill the hosts in order from the `first` part, each up to `share` of its budget. None if parts are left over."""
     count = len(hosts[0].parts)
     # With `use_all`, every host gets a block, or at least a part when blocks are too few.
-    ends = int(use_all and count - 2 >= len(hosts))
+    ends = 1 if use_all and count - 2 >= len(hosts) else 0
     spans, start = [], first
     assert not (use_all and first)
     for index, host in enumerate(hosts):
@@ -190,4 +198,4 @@ def _reach(host: DeviceLoad, parts: range, context: Context, room: float) -> int
 
 
 def whole_pages(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE) * PAGE_SIZE
+    return round_up(tokens, PAGE_SIZE)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats.cut import Cut, index_of
+from kodkod.engine.formats.cut import index_of
 from kodkod.engine.formats.stored import FLOATS, LayerTensors
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.bits import unpack
@@ -14,6 +14,7 @@ from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.weights import column_blocks
 from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.reference.hadamard import hadamard
+from kodkod.system.units import ceil_div
 
 _RECORD = 256  # values that share a scale, a ring of trellis bits and a Hadamard transform
 
@@ -42,14 +43,12 @@ class StoredEmbedding:
         return table
 
 
-def find_embedding(
-    checkpoint: Checkpoint, name: str, vocab_size: int, hidden: int, cut: Cut | None = None
-) -> StoredEmbedding:
-    layer = LayerTensors(checkpoint, name, hidden, vocab_size, cut)
+def find_embedding(checkpoint: Checkpoint, name: str, vocab_size: int, hidden: int) -> StoredEmbedding:
+    layer = LayerTensors(checkpoint, name, hidden, vocab_size)
     if layer.has("weight") or not layer.has("trellis"):
         layer.require("weight", FLOATS, vocab_size, hidden)
         return StoredEmbedding(layer)
-    groups = -(-hidden // _RECORD)
+    groups = ceil_div(hidden, _RECORD)
     layer.require("signs", FLOATS, groups, _RECORD)
     layer.require("trellis", (torch.int16,), vocab_size, None)
     if layer.shape("trellis")[1] not in [groups * (1 + 16 * rate) for rate in range(1, 9)]:
@@ -63,7 +62,7 @@ def _decode(rows: Tensor, signs: Tensor) -> Tensor:
     rate = records.shape[-1] // 16
     symbols = unpack(records[..., 1:].flatten().clone().view(torch.int32), rate, dim=0).view(len(rows), -1, _RECORD)
     states = torch.zeros_like(symbols)
-    for age in range(-(-16 // rate)):
+    for age in range(ceil_div(16, rate)):
         states |= symbols.roll(age, -1) << (age * rate)
     values = codebook_values("mul1", rows.device)[states & 0xFFFF].float() * records[..., :1].view(torch.float16)
     return (hadamard(values, _RECORD) * signs).flatten(1)

@@ -18,6 +18,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import GroupedWeights, column_blocks
 from kodkod.system.files import read_optional_json
+from kodkod.system.units import ceil_div
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +61,6 @@ def _refuse_lookalikes(layer: LayerTensors) -> None:
             raise KodkodError(f"{folder} holds {bits}-bit GPTQ, and kodkod loads only 4-bit GPTQ. {advice}")
 
 
-def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The quantizer's settings, from config.json and, where that is silent, quantize_config.json."""
-    return read_optional_json(checkpoint.folder / "quantize_config.json") | _embedded(checkpoint)
-
-
 def _embedded(checkpoint: Checkpoint) -> dict[str, Any]:
     settings = checkpoint.config.get("quantization_config") or {}
     if not isinstance(settings, dict):
@@ -75,7 +71,8 @@ def _embedded(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _read(layer: LayerTensors, device: torch.device) -> GroupedWeights:
-    settings = _settings(layer.checkpoint)
+    # The quantizer's settings come from config.json and, where that is silent, from quantize_config.json.
+    settings = read_optional_json(layer.checkpoint.folder / "quantize_config.json") | _embedded(layer.checkpoint)
     inputs, outputs = listed(layer.part.inputs), layer.part.outputs
     order, groups, sizes = _sort_rows(_group_of_each_input(layer, settings.get("group_size"))[inputs])
     sections, sources = regular_sections([4] * len(sizes), sizes)
@@ -123,8 +120,8 @@ def _group_of_each_input(layer: LayerTensors, group_size: object) -> Tensor:
         if index.min() < 0 or index.max() >= groups:
             raise layer.damaged("its g_idx names groups that it does not have")
         return index
-    if not (isinstance(group_size, int) and group_size > 0 and -(-inputs // group_size) == groups):
-        group_size = 1 << (-(-inputs // groups) - 1).bit_length()
+    if not (isinstance(group_size, int) and group_size > 0 and ceil_div(inputs, group_size) == groups):
+        group_size = 1 << (ceil_div(inputs, groups) - 1).bit_length()
     return torch.arange(inputs) // group_size
 
 

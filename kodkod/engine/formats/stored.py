@@ -67,7 +67,7 @@ class LayerTensors:
         if not self.has("bias"):
             return 0
         self.require("bias", FLOATS, columns if self.shape("bias") == (columns,) else self.out_features)
-        return len(self.part.outputs) * self.part.biased
+        return len(self.part.outputs) if self.part.biased else 0
 
     def read_bias(
         self, device: torch.device, dtype: torch.dtype = torch.float16, outputs: Index | None = None

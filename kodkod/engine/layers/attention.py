@@ -15,13 +15,13 @@ from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, 
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.sharding.exchange import Collectives
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
-from kodkod.engine.sharding.shards import Sharder
+from kodkod.engine.sharding.shards import Sharder, features_of
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
 from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS
 from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.models.specs import RopeSpec, SelfAttentionSpec
 from kodkod.protocol.types import PAGE_SIZE, CacheMode
-from kodkod.system.units import MB
+from kodkod.system.units import MB, ceil_div
 
 _GATE_LAUNCHES = 8
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
@@ -57,9 +57,8 @@ class Attention(TokenMixer):
         if not self.gated:
             return self.kernels.attend(self.cache, entry, step, then)
         both, k, v = entry.values()
-        q, gates = (
-            torch.unflatten(both, 1, (-1, 2, self.cache.spec.head_dim)).permute(2, 0, 1, 3).contiguous().flatten(2)
-        )
+        by_head = torch.unflatten(both, 1, (-1, 2, self.cache.spec.head_dim))
+        q, gates = by_head.permute(2, 0, 1, 3).contiguous().flatten(2)
         (heads,) = self.kernels.attend(self.cache, Ready((q, k, v)), step, self._unprojected).values()
         return then.start(heads * _sigmoid(gates))
 
@@ -147,13 +146,12 @@ class StoredAttention(StoredLayer[Attention]):
         """Cuts the matrices to this rank's heads. Returns its query heads and its KV heads."""
         rank, dim, group = sharder.rank, spec.head_dim, spec.heads // spec.kv_heads
         runs = sharder.heads(spec.heads, spec.kv_heads, dim, max(each.format.block for each in self.linears))
-        kv_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
-        features = tuple(range(run.start * dim, run.stop * dim) for run in runs)
-        hidden, keys = range(spec.output.out_features), range(kv_heads.start * dim, kv_heads.stop * dim)
+        kv_heads = range(runs[rank].start // group, ceil_div(runs[rank].stop, group))
+        features = tuple(features_of(run, dim) for run in runs)
+        hidden, keys = range(spec.output.out_features), features_of(kv_heads, dim)
         output, self._mixing = cut_output(self.linears[3], features, sharder, "attention")
         width = 2 if spec.gated else 1  # each query is followed by its gate
-        queries = range(features[rank].start * width, features[rank].stop * width)
-        cuts = Cut(hidden, queries), Cut(hidden, keys), Cut(hidden, keys)
+        cuts = Cut(hidden, features_of(runs[rank], width * dim)), Cut(hidden, keys), Cut(hidden, keys)
         self.linears = [*map(StoredLinear.cut, self.linears[:3], cuts), output]
         return runs[rank], kv_heads
 

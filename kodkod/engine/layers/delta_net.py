@@ -15,13 +15,14 @@ from kodkod.engine.formats.stored import FLOATS, LayerTensors
 from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
-from kodkod.engine.sharding.shards import Sharder
+from kodkod.engine.sharding.shards import Sharder, features_of
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 from kodkod.models.specs import DeltaNetSpec
+from kodkod.system.units import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,12 +126,12 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
     def _share(self, spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, range]:
         """Cuts the matrices to this rank's heads. Returns its key heads and its value heads."""
         rank, group, runs = sharder.rank, spec.value_heads // spec.key_heads, _value_heads(spec, sharder)
-        key_heads = range(runs[rank].start // group, -(-runs[rank].stop // group))
-        features = tuple(_times(run, spec.value_dim) for run in runs)
+        key_heads = range(runs[rank].start // group, ceil_div(runs[rank].stop, group))
+        features = tuple(features_of(run, spec.value_dim) for run in runs)
         hidden, keys = range(spec.output.out_features), spec.key_heads * spec.key_dim
-        queries_and_keys = [_times(key_heads, spec.key_dim, first) for first in (0, keys)]
+        queries_and_keys = [features_of(key_heads, spec.key_dim, first) for first in (0, keys)]
         qkv, gate, output = self.linears
-        qkv, self._picks = qkv.cut_runs([*queries_and_keys, _times(runs[rank], spec.value_dim, 2 * keys)])
+        qkv, self._picks = qkv.cut_runs([*queries_and_keys, features_of(runs[rank], spec.value_dim, 2 * keys)])
         output, self._mixing = cut_output(output, features, sharder, "delta-net")
         self.linears = [qkv, gate.cut(Cut(hidden, features[rank])), output]
         self.plain_linears = [linear.cut(Cut(hidden, runs[rank])) for linear in self.plain_linears]
@@ -145,7 +146,3 @@ def _value_heads(spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, ...]:
     unit, group = HADAMARD_BLOCK, spec.value_heads // spec.key_heads
     runs = sharder.features("delta-net", spec.key_heads * unit, unit, unit)
     return tuple(range(run.start // unit * group, run.stop // unit * group) for run in runs)
-
-
-def _times(heads: range, dim: int, first: int = 0) -> range:
-    return range(first + heads.start * dim, first + heads.stop * dim)

@@ -21,15 +21,13 @@ class Embedding:
     def __call__(self, tokens: Tensor) -> Tensor:
         """Float32 [T, hidden] for the int32 `tokens` [T]."""
         if self.collectives is None:
-            return self._widened(self._rows(tokens))
-        self.collectives.broadcast(tokens)  # those just sampled are on rank 0's device alone
-        offsets = tokens - self.first
-        own = offsets.clamp(0, len(self.table) - 1)
-        embedded = self._rows(own).masked_fill_((own != offsets)[:, None], 0)
-        self.collectives.add_up(embedded)
-        return self._widened(embedded)
-
-    def _widened(self, embedded: Tensor) -> Tensor:
+            embedded = self._rows(tokens)
+        else:
+            self.collectives.broadcast(tokens)  # tokens just sampled are on rank 0's device alone
+            offsets = tokens - self.first
+            own = offsets.clamp(0, len(self.table) - 1)
+            embedded = self._rows(own).masked_fill_((own != offsets)[:, None], 0)
+            self.collectives.add_up(embedded)
         return embedded.float() if self.scale == 1 else embedded.float() * self.scale
 
     def _rows(self, rows: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """The final norm and the projection to logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.cut import Cut
-from kodkod.engine.formats.embedding import find_embedding
+from kodkod.engine.formats.embedding import StoredEmbedding, find_embedding
 from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
 from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.engine.layers.interface import Workload
@@ -67,7 +67,7 @@ class StoredHead:
         if sharder.ranks > 1:
             self._runs = sharder.features("vocabulary", vocab, 1 if self._linear is None else self._linear.format.block)
             cut = Cut(range(hidden), self._runs[sharder.rank])
-            self.embedding = find_embedding(checkpoint, architecture.embedding, vocab, hidden, cut)
+            self.embedding = StoredEmbedding(replace(self.embedding.layer, cut=cut))
             self._linear = None if self._linear is None else self._linear.cut(cut)
         self.tokens = self._runs[sharder.rank]
 
@@ -88,8 +88,8 @@ class StoredHead:
             weights=self._norm.nbytes + projection,
             scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * hidden,
             shared_with_first=projection if shared else 0,
-            loading_early=loading_scratch(linears, costs) if linears else projection * (not shared),
-            buffers=4 * vocab * (sequences + 1) * self._samples,  # the sampler's token counts, and its noise
+            loading_early=loading_scratch(linears, costs) if linears else (0 if shared else projection),
+            buffers=4 * vocab * (sequences + 1) if self._samples else 0,  # the sampler's token counts, and its noise
             graph=4 * vocab * sequences,  # where a replay leaves its logits
             graph_scratch=sequences * (row + (8 if self._softcap else 4) * vocab)
             + product_scratch(linears, costs, sequences),

@@ -5,8 +5,8 @@ an exact norm and in the model's own order, and take finished outputs. So an upd
 Hadamard transform or a deferred division, and needs no kernel of its own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,30 +14,18 @@ from torch import Tensor
 from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.kernels.ops.weights import Linear
 
-
-class Expand(Protocol):
-    def add(self, low: Tensor, y: Tensor) -> None:
-        """Adds the product of `low` [rows, rank] to y [rows, out_features]."""
+Expand = Callable[[Tensor, Tensor], None]
+"""Adds the up-projection of `low` [rows, rank] to y [rows, out_features]."""
 
 
-@dataclass(frozen=True)
-class InPlace:
-    """The product and the addition as one operation."""
-
-    up: Tensor  # [out_features, rank]
-
-    def add(self, low: Tensor, y: Tensor) -> None:
-        torch.addmm(y, low, self.up.T, out=y)
+def expand_fused(up: Tensor, low: Tensor, y: Tensor) -> None:
+    """Multiplies by `up` [out_features, rank] and adds, in one operation."""
+    torch.addmm(y, low, up.T, out=y)
 
 
-@dataclass(frozen=True)
-class Apart:
-    """For a CPU, whose `Linear` gives a row the same bits in any batch."""
-
-    up: Linear
-
-    def add(self, low: Tensor, y: Tensor) -> None:
-        y.add_(self.up(low))
+def expand_unfused(up: Linear, low: Tensor, y: Tensor) -> None:
+    """Multiplies and then adds. A CPU does so, as its `Linear` gives a row the same bits in any batch."""
+    y.add_(up(low))
 
 
 @dataclass(frozen=True)
@@ -61,7 +49,7 @@ class LowRank:
     def start(self, x: Tensor) -> Product:
         outputs, low = self.base.start(x).values(), self.down(x)
         for update in self.updates:
-            update.expand.add(low[:, update.ranks], outputs[update.matrix])
+            update.expand(low[:, update.ranks], outputs[update.matrix])
             if update.bias is not None:
                 outputs[update.matrix].add_(update.bias)
         return Ready(outputs)
@@ -86,4 +74,4 @@ class EmbeddingUpdate:
 
     def add(self, tokens: Tensor, embedded: Tensor) -> None:
         """Adds the update of the int32 `tokens` [T] to their embeddings [T, hidden]."""
-        self.expand.add(self.down.index_select(0, tokens), embedded)
+        self.expand(self.down.index_select(0, tokens), embedded)

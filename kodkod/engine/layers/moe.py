@@ -70,9 +70,8 @@ class StoredMoe(StoredLayer[Moe]):
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
         self._router = [_find_router(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
         self._whole, self._own = whole, slice(held.start, held.stop)
-        self._experts: list[StoredExpert] = (
-            find_experts(checkpoint, spec.experts[self._own]) if whole is None else whole._experts[self._own]
-        )
+        experts = find_experts(checkpoint, spec.experts[self._own]) if whole is None else whole._experts[self._own]
+        self._experts: list[StoredExpert] = experts
         self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, sharder)
         self._known_sizes: dict[Costs, list[int]] = {}
         self.linears = [linear for expert in self._experts for linear in expert]

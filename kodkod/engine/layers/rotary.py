@@ -4,6 +4,7 @@ import torch
 
 from kodkod.kernels.ops.attention import KV_TILE, Rotary, all_terms
 from kodkod.models.specs import RopeSpec
+from kodkod.system.units import round_up
 
 
 def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotary:
@@ -20,12 +21,13 @@ def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotar
 
 def rotary_position_bytes(spec: RopeSpec, *, waves: bool) -> int:
     """`waves`: with `Rotary.waves`, which the Triton backends read for quantized keys."""
-    return 2 * 4 * spec.pairs + 2 * 2 * all_terms(2 * spec.pairs) * waves + 4 * (spec.query_growth is not None)
+    wave_bytes = 2 * 2 * all_terms(2 * spec.pairs) if waves else 0
+    return 2 * 4 * spec.pairs + wave_bytes + (0 if spec.query_growth is None else 4)
 
 
 def spare_positions(spec: RopeSpec) -> int:
     """Those for which LongRoPE keeps a second table."""
-    return 0 if spec.short is None else -(-spec.short[0] // KV_TILE) * KV_TILE
+    return 0 if spec.short is None else round_up(spec.short[0], KV_TILE)
 
 
 class RotaryTables:

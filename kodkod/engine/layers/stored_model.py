@@ -12,11 +12,9 @@ from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.block import StoredBlock
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import StoredHead
-from kodkod.engine.layers.interface import CachePlan, LoadTarget, Workload
+from kodkod.engine.layers.interface import LoadTarget, Workload
 from kodkod.engine.layers.model import Segment
-from kodkod.engine.sharding.exchange import Collectives
 from kodkod.engine.sharding.shards import Shard, Sharder
-from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import CacheMode
@@ -41,7 +39,7 @@ class StoredModel:
             StoredBlock(checkpoint, block, sharder, None if whole is None else whole._blocks[index])
             for index, block in enumerate(architecture.blocks)
         ]
-        self.parts = len(self._blocks) + 2
+        self.layers, self.parts = len(self._blocks), len(self._blocks) + 2
         self.moe_layers = [part for part, block in enumerate(architecture.blocks, 1) if block.mlp.experts]
         """The parts that have experts."""
         self._linears = [linear for block in self._blocks for linear in block.linears]
@@ -68,7 +66,7 @@ class StoredModel:
         away = self.moe_layers[:offloaded] if costs.on_gpu else []
         table, work = self._head.embedding.nbytes(costs), Workload(costs, rows, sequences, mode)
         parts = (
-            Footprint(table, scratch=2 * 4 * rows * self._hidden, loading=0 if costs.on_gpu else table),
+            Footprint(weights=table, scratch=2 * 4 * rows * self._hidden, loading=0 if costs.on_gpu else table),
             *(block.footprint(replace(work, offloaded=part in away)) for part, block in enumerate(self._blocks, 1)),
             self._head.footprint(work),
         )
@@ -95,19 +93,11 @@ class StoredModel:
         firsts = {self._blocks[part - 1].kind: part for part in reversed(blocks)}
         return sorted({*blocks[:2], *firsts.values(), *(part for part in span if part == self.parts - 1)})
 
-    def load(
-        self,
-        span: Iterable[int],
-        kernels: Kernels,
-        plan: CachePlan,
-        tick: Callable[[], object],
-        collectives: Collectives | None = None,
-        offload: tuple[int, Kernels] | None = None,
-    ) -> Segment:
-        """Read the parts in `span`, calling `tick` after each. `collectives` hold the other shares. `offload` says
-        how many mixtures keep their experts on the CPU, and gives its kernels."""
+    def load(self, span: Iterable[int], target: LoadTarget, tick: Callable[[], object], offloaded: int = 0) -> Segment:
+        """Reads the parts in `span`, calling `tick` after each. The first `offloaded` of the model's MoE layers keep
+        their experts on `target.offload`."""
+        kernels, collectives, away = target.kernels, target.collectives, self.moe_layers[:offloaded]
         embedding, blocks, head = None, [], None
-        away = dict.fromkeys(self.moe_layers[: offload[0]], offload[1]) if offload else {}
         for part in sorted(span, key=lambda part: 0 < part < self.parts - 1):  # see `Footprint.loading_early`
             if part == 0:
                 table, scale = self._head.embedding.load(kernels), self.architecture.embedding_scale
@@ -115,8 +105,14 @@ class StoredModel:
             elif part == self.parts - 1:
                 head = self._head.load(kernels, None if embedding is None else embedding.table, collectives)
             else:
-                blocks.append(self._blocks[part - 1].load(LoadTarget(kernels, plan, collectives, away.get(part))))
+                blocks.append(self._blocks[part - 1].load(target if part in away else replace(target, offload=None)))
             tick()
         return Segment(
-            kernels.device, kernels.capturable, embedding, tuple(blocks), head, kernels.on_cpu_backend, plan.tables
+            device=kernels.device,
+            capturable=kernels.capturable,
+            embedding=embedding,
+            blocks=tuple(blocks),
+            head=head,
+            on_cpu_backend=kernels.on_cpu_backend,
+            tables=target.caches.tables,
         )

@@ -1,7 +1,6 @@
 """From a folder to a runnable model. Whatever can be refused is refused before any weight is read."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +8,7 @@ import torch
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.budgets import claims, find_budgets, spare_bytes
-from kodkod.engine.devices.oom import explaining_memory
+from kodkod.engine.devices.oom import explaining_memory, release_memory
 from kodkod.engine.devices.placement import Context, Placement, usage
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
@@ -29,7 +28,7 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, ModelInfo, pages_for
 from kodkod.system.progress import Progress
-from kodkod.system.units import size_text
+from kodkod.system.units import counted, size_text
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,7 @@ class LoadedModel:
         """With the cache that `info` describes, which is no larger than the planned one."""
         context = Context(info.max_seq_len, info.cache_size)
         with self.model.rank_group.in_step(), self.explaining_memory("the model was"):
-            gc.collect()
-            torch.cuda.empty_cache()  # or the pages would go into the gaps that loading has left, and pin them
+            release_memory()  # or the pages would go into the gaps that loading has left, and pin them
             for segment in self.model.segments:
                 if segment.device.type == "cuda":
                     segment.allocate(context, info.pools)
@@ -154,10 +152,8 @@ class LoadedModel:
 
     def _check_room(self, stack: AdapterStack, site: DeviceSpan) -> None:
         rows, budget = step_rows(self.options, self.context), site.device.budget
-        hosts = (
-            host_of(site.device, self.stored, each, self.options, rows)
-            for each in (AdapterStack((), self.stored), stack)
-        )
+        stacks = AdapterStack((), self.stored), stack
+        hosts = (host_of(site.device, self.stored, each, self.options, rows) for each in stacks)
         alone, total = (usage(replace(host, lent=site.lent), site.span, self.context).total for host in hosts)
         if total > budget:
             raise KodkodError(
@@ -206,16 +202,15 @@ def load_base(
     context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
     lent = (host.lent for host in placement.hosts)
     sites = tuple(site for site in map(DeviceSpan, devices, placement.spans, kernels, lent) if site.span)
-    if planner.offloaded_moe_layers:
-        offload = planner.offloaded_moe_layers, Kernels(torch.device("cpu"), offloaded_kernels(options))
-        sites = tuple(replace(site, offload=offload) if site.kernels.costs.on_gpu else site for site in sites)
+    if offloaded := planner.offloaded_moe_layers:
+        cpu = Kernels(torch.device("cpu"), offloaded_kernels(options))
+        sites = tuple(replace(s, offloaded=offloaded, cpu_kernels=cpu) if s.kernels.costs.on_gpu else s for s in sites)
     info = describe(planner, placement, [""] * len(devices))
-    rows = self_check_rows(
-        [site.kernels.tuning.direct_rows for site in sites if site.kernels.self_check], options, context
-    )
+    direct_rows = [site.kernels.tuning.direct_rows for site in sites if site.kernels.self_check]
+    rows = self_check_rows(direct_rows, options, context)
     stored, mode = planner.whole, options.cache_mode
-    with precompiling(stored, sites, mode, rows, progress) as counted:
-        segments = load_segments(stored, sites, mode, context, info.pools, first_pages(options, context), counted)
+    with precompiling(stored, sites, mode, rows, progress) as report:
+        segments = load_segments(stored, sites, mode, context, info.pools, first_pages(options, context), report)
         base = LoadedModel(Transformer(info, segments), stored, options, sites, context, rows)
         base.fit_cache(sample)
         base.try_kernels(base.model)
@@ -250,17 +245,15 @@ def describe(planner: Planner, placement: Placement, backends: Iterable[str]) ->
     context, texts, last = placement.context, [], planner.whole.parts - 1
     for index, (host, used, backend) in enumerate(zip(placement.hosts, placement.usages, backends, strict=True)):
         if span := placement.spans[index]:
-            layers = sum(0 < part < last for part in span)
-            held = f"{layers} layer{'s' * (layers != 1)}"
+            held = counted(sum(0 < part < last for part in span), "layer")
             if placement.fractions:
                 held = f"{placement.fractions[index]:.0%} of {held}"
             texts.append(f"{held} on {host.name} ({size_text(used.total)}, {backend})")
     if experts := planner.expert_bytes(context):
-        layers = planner.offloaded_moe_layers
-        texts.append(f"the experts of {layers} layer{'s' * (layers != 1)} on cpu ({size_text(experts)})")
+        texts.append(f"the experts of {counted(planner.offloaded_moe_layers, 'layer')} on cpu ({size_text(experts)})")
     summary = (
         f"{planner.architecture.family}, {' + '.join(planner.whole.formats)}; "
-        f"{'tensor parallel: ' * planner.shared}{', '.join(texts)}; "
+        f"{'tensor parallel: ' if planner.shared else ''}{', '.join(texts)}; "
         f"context {context.max_seq_len}, {planner.options.cache_mode} cache of {context.cache_size} tokens"
     )
     pools = demand_of(planner.architecture, planner.options).pools(context)

@@ -3,12 +3,13 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kodkod.engine.devices.placement import Context, whole_pages
-from kodkod.engine.layers.interface import CachePlan
+from kodkod.engine.layers.interface import CachePlan, LoadTarget
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.spans import DeviceSpan
@@ -31,10 +32,11 @@ def precompiling(
     self_check_rows: Sequence[int],
     progress: Progress | None,
     ranks: int = 1,
-) -> Iterator[Progress | None]:
+) -> Iterator[Progress]:
     """Around a load. It yields what to call as parts arrive: `progress` counts those and the kernels together."""
+    report = progress or no_progress
     if not (on_triton := [site for site in sites if site.kernels.costs.on_gpu and site.kernels.costs.fused]):
-        yield progress
+        yield report
         return
     from kodkod.kernels.gpu.runtime.compiling import compiling_ahead  # only now, as it imports Triton
 
@@ -42,10 +44,18 @@ def precompiling(
         for site in on_triton:
             _run_samples(stored, site, mode, self_check_rows, ranks)
 
-    tally = _Tally(progress or no_progress)
-    with compiling_ahead(_jobs(ranks), find_variants, tally.count_kernels):
-        yield tally.count_parts
-    tally.finish()
+    counts: dict[str, tuple[int, int]] = {}  # done and total, of parts and of kernels
+
+    def count(kind: str, done: int, total: int) -> None:
+        counts[kind] = done, total
+        done, total = map(sum, zip(*counts.values(), strict=True))
+        if done < total:  # more kernels may turn up at any time, so completion is reported only at the end
+            report(done, total)
+
+    with compiling_ahead(_jobs(ranks), find_variants, partial(count, "kernels")):
+        yield partial(count, "parts")
+    total = sum(total for _, total in counts.values())
+    report(total, total)
 
 
 def _jobs(ranks: int) -> int:
@@ -61,10 +71,8 @@ def _run_samples(
     kernels = Kernels(own.device, own.choice, tuning=own.tuning)  # since a dry run passes every self-check
     plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
     collectives = _NoCollectives(ranks) if ranks > 1 else None
-    away = stored.moe_layers[: site.offload[0]] if site.offload else []
-    segment = stored.load(
-        [part for part in stored.samples(site.span) if part not in away], kernels, plan, int, collectives
-    )
+    parts = [part for part in stored.samples(site.span) if part not in stored.moe_layers[: site.offloaded]]
+    segment = stored.load(parts, LoadTarget(kernels, plan, collectives), lambda: None)
     hidden = torch.zeros(tokens, stored.architecture.hidden_size, device=own.device)
     warm_up([segment], self_check_rows, stored.architecture.vocab_size, hidden)
 
@@ -83,28 +91,3 @@ class _NoCollectives:
 
     def broadcast(self, x: Tensor) -> None:
         pass
-
-
-class _Tally:
-    """More kernels may turn up at any time, so only `finish` reports that all is done."""
-
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._parts = self._kernels = 0, 0
-
-    def count_parts(self, done: int, total: int) -> None:
-        self._parts = done, total
-        self._report()
-
-    def count_kernels(self, done: int, total: int) -> None:
-        self._kernels = done, total
-        self._report()
-
-    def finish(self) -> None:
-        total = self._parts[1] + self._kernels[1]
-        self._progress(total, total)
-
-    def _report(self) -> None:
-        done, total = map(sum, zip(self._parts, self._kernels, strict=True))
-        if done < total:
-            self._progress(done, total)

@@ -8,7 +8,7 @@ import torch
 
 from kodkod.engine.devices.oom import explaining_memory
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.interface import CachePlan
+from kodkod.engine.layers.interface import CachePlan, LoadTarget
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
@@ -27,7 +27,8 @@ class DeviceSpan:
     span: range
     kernels: Kernels
     lent: int = 0  # see `Host.lent`
-    offload: tuple[int, Kernels] | None = None  # how many of the model's mixtures keep their experts on the CPU
+    offloaded: int = 0  # how many of the model's MoE layers keep their experts on the CPU
+    cpu_kernels: Kernels | None = None  # for those experts
 
 
 def load_segments(
@@ -37,15 +38,14 @@ def load_segments(
     context: Context,
     pools: Pools,
     first_pages: int,
-    progress: Progress | None,
+    progress: Progress,
     collectives: Collectives | None = None,
 ) -> tuple[Segment, ...]:
     """A layer on a GPU gets no more than `first_pages` of its cache, and the rest from `Segment.allocate`."""
     done = itertools.count()
 
     def tick() -> None:
-        if progress is not None:
-            progress(next(done), stored.parts)
+        progress(next(done), stored.parts)
 
     tick()
     segments = []
@@ -54,6 +54,7 @@ def load_segments(
         device = site.kernels.device
         rotary = tables.setdefault(device, RotaryTables(context.positions, device, context.max_seq_len))
         plan = CachePlan(mode, context, pools, rotary, first_pages if device.type == "cuda" else None)
+        target = LoadTarget(site.kernels, plan, collectives, offload=site.cpu_kernels)
         with explaining_memory(str(device)):
-            segments.append(stored.load(site.span, site.kernels, plan, tick, collectives, site.offload))
+            segments.append(stored.load(site.span, target, tick, site.offloaded))
     return tuple(segments)

@@ -7,6 +7,7 @@ low-rank update does.
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.interface import AnyLayer
-from kodkod.engine.layers.lora import Apart, Blend, EmbeddingUpdate, Expand, InPlace, LowRank, Update
+from kodkod.engine.layers.lora import Blend, EmbeddingUpdate, Expand, LowRank, Update, expand_fused, expand_unfused
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.norm import Norm
 from kodkod.engine.layers.stored_model import StoredModel
@@ -64,9 +65,7 @@ class AdapterStack:
         if segment.embedding is None:
             return segment
         for each in (each for each in self._adapters if each.skipped):
-            logger.warning(
-                "%d tensors of %s are skipped, since they are for the vision tower.", each.skipped, each.folder
-            )
+            logger.warning(f"{each.skipped} tensors of {each.folder} are skipped, since they are for the vision tower.")
         name, update = self._architecture.embedding, None
         if pairs := self._pairs(name):
             down, up = _factors(pairs, self._model.cuts[name], summed=False)
@@ -82,10 +81,11 @@ class AdapterStack:
             cut = self._model.cuts[matrix.name]
             inputs, outputs = len(cut.inputs), len(cut.outputs)
             rank, biased = sum(pair.rank for pair in pairs), cut.biased and any(pair.bias for pair in pairs)
-            weights += item * (rank * inputs + (rank + biased) * outputs + inputs * outputs * bool(wholes))
+            bias, replacement = outputs if biased else 0, inputs * outputs if wholes else 0
+            weights += item * (rank * (inputs + outputs) + bias + replacement)
             ranks += rank
-            widest = max(widest, outputs * bool(pairs or wholes))
-            loading = max(loading, item * inputs * outputs * (len(wholes) > 1))
+            widest = max(widest, outputs if pairs or wholes else 0)
+            loading = max(loading, item * replacement if len(wholes) > 1 else 0)
         # The finished outputs of up to two matrices, which the fused kernels never hold.
         return Footprint(weights, scratch=max(loading, item * rows * (ranks + 2 * widest)))
 
@@ -100,9 +100,8 @@ class AdapterStack:
 
     def _layer(self, layer: AnyLayer, matrices: Sequence[MatrixSpec], kernels: Kernels) -> AnyLayer:
         entry = self._projection(layer.entry, matrices[:-1], kernels)
-        return replace(
-            layer, kernels=kernels, entry=entry, output=self._projection(layer.output, matrices[-1:], kernels)
-        )
+        output = self._projection(layer.output, matrices[-1:], kernels)
+        return replace(layer, kernels=kernels, entry=entry, output=output)
 
     def _head(self, head: Head, kernels: Kernels) -> Head:
         matrix, projection = self._architecture.head, head.projection
@@ -182,7 +181,8 @@ def _factors(pairs: Sequence[tuple[StoredAdapter, Pair]], cut: Cut, *, summed: b
 
 
 def _expand(up: Tensor, kernels: Kernels) -> Expand:
-    return InPlace(_moved(up, kernels)) if kernels.dtype == torch.float16 else Apart(_linear(up, kernels))
+    fused = kernels.dtype == torch.float16
+    return partial(expand_fused, _moved(up, kernels)) if fused else partial(expand_unfused, _linear(up, kernels))
 
 
 def _linear(weight: Tensor, kernels: Kernels) -> Linear:

@@ -3,13 +3,14 @@
 import logging
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from kodkod.engine.devices.placement import Context, Placement
 from kodkod.engine.planning.choice import SHORTEST_USEFUL, choose
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.engine.synthetic import outline_at
+from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import CacheMode, LoadOptions
 from kodkod.system.units import GB, size_text
@@ -22,6 +23,7 @@ _CHUNKS = (1024, 512, 256, 128)
 _BATCHES = (16, 8, 4, 2, 1)
 
 ChangedSettings = dict[str, int | float | str]
+_Candidate = TypeVar("_Candidate")
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,7 @@ def require_fit(planner: Planner) -> Placement:
 def advise(planner: Planner, wanted: Context) -> list[Change]:
     """For a context that does not fit. Settings come first, then another model, then more memory."""
     if not planner.experts_fit(wanted):
-        return [
-            change
-            for change in (_offloading_experts(planner, wanted), _more_ram_for_experts(planner, wanted))
-            if change
-        ]
+        return list(filter(None, (_offloading_experts(planner, wanted), _more_ram_for_experts(planner, wanted))))
     changes = [finder(planner, wanted) for finder in (_coarser_cache, _shorter_context, _smaller_steps)]
     if not any(changes) or (changes[0] is None and _coarser_modes(planner.options)):
         changes.append(_everything(planner, wanted))
@@ -100,15 +98,14 @@ def experts_note(planner: Planner, context: Context) -> str:
 
 
 def _first(planner: Planner, wanted: Context, candidates: Iterable[LoadOptions]) -> LoadOptions | None:
-    """Each candidate needs less than the one before, so the last says whether any is worth planning."""
-    ordered = list(candidates)
+    return _first_fitting(list(candidates), lambda options: planner.varied(options).fits(wanted))
 
-    def fits(options: LoadOptions) -> bool:
-        return planner.varied(options).fits(wanted)
 
-    if not ordered or not fits(ordered[-1]):
+def _first_fitting(candidates: list[_Candidate], fits: Callable[[_Candidate], bool]) -> _Candidate | None:
+    """The first candidate that fits. Each needs less than the one before, so the last says whether any can."""
+    if not candidates or not fits(candidates[-1]):
         return None
-    return ordered[bisect_left(ordered, True, hi=len(ordered) - 1, key=fits)]
+    return candidates[bisect_left(candidates, True, hi=len(candidates) - 1, key=fits)]
 
 
 def _steps(options: LoadOptions, recurrent: bool) -> list[LoadOptions]:
@@ -128,7 +125,7 @@ def _changed(before: LoadOptions, after: LoadOptions) -> ChangedSettings:
 
 def _setting(settings: ChangedSettings, price: str = "") -> Change:
     *others, last = [f"{key} to {value}" for key, value in settings.items()]
-    return Change(f"Set {', '.join(others)}{' and ' * bool(others)}{last}{price}.", settings)
+    return Change(f"Set {', '.join(others)}{' and ' if others else ''}{last}{price}.", settings)
 
 
 def _smaller_steps(planner: Planner, wanted: Context) -> Change | None:
@@ -168,7 +165,7 @@ def _shorter_context(planner: Planner, wanted: Context) -> Change | None:
 def _everything(planner: Planner, wanted: Context) -> Change | None:
     """The coarsest cache and the longest context. Steps are made smaller only to reach a useful one."""
     coarsest = [planner.options, *_coarser_modes(planner.options)][-1]
-    useful = Context(min(wanted.max_seq_len, 8 * SHORTEST_USEFUL), min(wanted.cache_size, 8 * SHORTEST_USEFUL))
+    useful = wanted.capped(8 * SHORTEST_USEFUL)
     ladder = [coarsest, *_steps(coarsest, planner.architecture.recurrent)]
     found = _first(planner, useful, ladder) or ladder[-1]
     lean = planner.varied(found)
@@ -194,17 +191,15 @@ def _taking_turns(planner: Planner, wanted: Context) -> Change | None:
 
 def _offloading(planner: Planner, wanted: Context) -> Change | None:
     other = planner.varied(replace(planner.options, gpu_layers="auto", tensor_parallel=False))
-    layers, blocks = other.gpu_layers(wanted), planner.whole.parts - 2
+    layers, blocks = other.gpu_layers(wanted), planner.whole.layers
     if planner.options.tensor_parallel_remote_ranks or not other.fits(wanted):
         return None
     if layers == blocks:
         return _setting({"gpu_layers": "auto"}, ", since all the layers fit on the GPUs") if planner.offloads else None
     settings: ChangedSettings = {"tensor_parallel": False} if planner.options.tensor_parallel else {}
     price = f" (or auto), which leaves {blocks - layers} of the {blocks} layers to the CPU and is slower"
-    return Change(
-        f"Set {'tensor_parallel to false and ' * bool(settings)}gpu_layers to {layers}{price}.",
-        settings | {"gpu_layers": layers},
-    )
+    alone = "tensor_parallel to false and " if settings else ""
+    return Change(f"Set {alone}gpu_layers to {layers}{price}.", settings | {"gpu_layers": layers})
 
 
 def _offloading_experts(planner: Planner, wanted: Context) -> Change | None:
@@ -215,7 +210,7 @@ def _offloading_experts(planner: Planner, wanted: Context) -> Change | None:
     found = _first(roomy, wanted, (replace(planner.options, cpu_moe_offload_layers=count) for count in counts))
     if found is None or not planner.varied(found).fits(wanted):
         return None
-    price = ", which runs the experts of so many layers on the CPU" * (found.cpu_moe_offload_layers > 0)
+    price = ", which runs the experts of so many layers on the CPU" if found.cpu_moe_offload_layers else ""
     return _setting({"cpu_moe_offload_layers": found.cpu_moe_offload_layers}, price)
 
 
@@ -234,9 +229,8 @@ def _fewer_bits(planner: Planner, wanted: Context) -> Change | None:
         return Planner(checkpoint, planner.options, planner.devices, planner.ram).fits(wanted)
 
     rates = [bits for bits in _BITRATES if bits < planner.whole.bits_per_weight - 0.05]
-    if not rates or not fits(rates[-1]):
+    if (bits := _first_fitting(rates, fits)) is None:
         return None
-    bits = rates[bisect_left(rates, True, hi=len(rates) - 1, key=fits)]
     return Change(f"Use a version of the model with {bits:g} bits per weight or fewer.", {"bpw": bits})
 
 
@@ -246,11 +240,8 @@ def _more_memory(planner: Planner, wanted: Context) -> Change:
         return _more_ram(planner, planner.ram, wanted, short)
     over = [used.total - device.budget for device, used in zip(devices, miss.usages[-len(devices) :], strict=True)]
     # Where there is room enough in all, only the ranks that overflow need more.
-    needy = [
-        device
-        for device, nbytes in zip(devices, over, strict=True)
-        if nbytes > 0 or not planner.shared or sum(over) > 0
-    ]
+    all_grow = not planner.shared or sum(over) > 0
+    needy = [device for device, nbytes in zip(devices, over, strict=True) if all_grow or nbytes > 0]
     tenths = max(math.ceil(10 * sum(over) / len(devices) / GB), 1)
     while True:
         more = [replace(d, budget=d.budget + tenths * GB // 10) if any(d is n for n in needy) else d for d in devices]
@@ -259,9 +250,8 @@ def _more_memory(planner: Planner, wanted: Context) -> Change:
         tenths += max(tenths // 16, 1)
         if tenths * GB > 10 * sum(used.total for used in miss.usages):
             needy = list(devices)
-    where = (
-        f"each of the {len(needy)} devices" if len(needy) == len(devices) > 1 else " and ".join(d.name for d in needy)
-    )
+    names = " and ".join(device.name for device in needy)
+    where = f"each of the {len(needy)} devices" if len(needy) == len(devices) > 1 else names
     card = ", or add a card" if devices[0].costs.on_gpu and sum(over) > 0 else ""
     return Change(f"Allow {tenths / 10:g} GB more on {where}{card}.", {"extra_gb": tenths / 10})
 

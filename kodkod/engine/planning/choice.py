@@ -26,10 +26,10 @@ def choose(planner: Planner) -> ContextChoice:
     if options.cpu_moe_offload_layers and not planner.whole.moe_layers:
         warnings.append("cpu_moe_offload_layers is ignored, since this model has no experts.")
     asked = options.max_seq_len or isinstance(options.cache_size, int)
-    shortest = Context(min(context.max_seq_len, SHORTEST_USEFUL), min(context.cache_size, SHORTEST_USEFUL))
+    shortest = context.capped(SHORTEST_USEFUL)
     if planner.offloads and options.gpu_layers == "auto":
         least = context if asked else planner.largest(context.max_seq_len, min(context.cache_size, WORTH_LAYERS))
-        if (layers := planner.gpu_layers(least or shortest)) < planner.whole.parts - 2:
+        if (layers := planner.gpu_layers(least or shortest)) < planner.whole.layers:
             layers = planner.within_margins().gpu_layers(least or shortest) or layers
         planner = planner.varied(replace(options, gpu_layers=layers))
     roomy = planner.within_margins()
@@ -53,7 +53,7 @@ def choose(planner: Planner) -> ContextChoice:
     if options.cache_size == "auto":
         # System memory is not the model's alone, so without a limit it gets no more than a full batch can use.
         unlimited_ram = not options.gpu_split and not all(device.costs.on_gpu for device in planner.devices)
-        unlimited_ram |= planner.gpu_layers(context) < planner.whole.parts - 2
+        unlimited_ram |= planner.gpu_layers(context) < planner.whole.layers
         batch_slots = options.batch_size(planner.architecture.recurrent)
         most = min(batch_slots * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
         placement = roomy.grown(placement, max(most, context.cache_size))
@@ -67,7 +67,7 @@ def allowed_contexts(options: LoadOptions, largest: Context) -> list[Context]:
         least = largest.cache_size
     elif options.max_seq_len:
         least = whole_pages(largest.max_seq_len)
-    return [Context(min(largest.max_seq_len, size), size) for size in range(least, largest.cache_size + 1, PAGE_SIZE)]
+    return [largest.capped(size) for size in range(least, largest.cache_size + 1, PAGE_SIZE)]
 
 
 def _with_margins(placement: Placement, planner: Planner) -> Placement:

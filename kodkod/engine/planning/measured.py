@@ -35,7 +35,7 @@ def measured_context(
     def too_large(context: Context) -> bool:
         return any(
             _growth(host, span, planned, context, first_pages)
-            > left - desktop_margin(host.budget) * (context.cache_size > WORTH_LAYERS)
+            > left - (desktop_margin(host.budget) if context.cache_size > WORTH_LAYERS else 0)
             for host, span, left in cards
         )
 

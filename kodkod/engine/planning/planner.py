@@ -64,12 +64,13 @@ def host_of(device: Device, stored: StoredModel, stack: AdapterStack, options: L
     batch_slots = demand.batch_slots + demand.draft_rows
     own = stored.footprints(device.costs, options.cache_mode, rows, batch_slots, options.cpu_moe_offload_layers)
     parts = stack.added_to(own, device.costs, rows, batch_slots)
-    inputs = 4 * InputLayout(batch_slots, options.chunk_size, 0, Pools(demand.window, 0, demand.recurrent)).size
+    pools = Pools(window=demand.window, states=1 if demand.recurrent else 0)
+    inputs = 4 * InputLayout(batch_slots, options.chunk_size, 0, pools).size
     waves = device.costs.fused and options.cache_mode.key_bits < 16
-    ropes = {attention.rope for attention in stored.architecture.attentions}
-    rotary = sum(rotary_position_bytes(rope, waves=waves) for rope in ropes)
-    inputs += sum(rotary_position_bytes(rope, waves=waves) * spare_positions(rope) for rope in ropes)
-    return DeviceLoad(device.name, device.budget, parts, rotary, inputs, batch_slots, demand=demand)
+    ropes = {each.rope: rotary_position_bytes(each.rope, waves=waves) for each in stored.architecture.attentions}
+    inputs += sum(nbytes * spare_positions(rope) for rope, nbytes in ropes.items())
+    rotary = sum(ropes.values())
+    return DeviceLoad(device.name, device.budget, parts, rotary, inputs=inputs, batch_slots=batch_slots, demand=demand)
 
 
 class Planner:
@@ -128,7 +129,7 @@ class Planner:
 
     def gpu_layers(self, context: Context) -> int:
         """For `auto`, the most that the GPUs have room for, or 0 if they have none."""
-        wanted, blocks = self.options.gpu_layers, self.whole.parts - 2
+        wanted, blocks = self.options.gpu_layers, self.whole.layers
         if wanted is None or not self.offloads:
             return blocks
         if wanted != "auto":
@@ -176,14 +177,12 @@ class Planner:
                 tried.append(self._sharing(context, fractions))
                 if tried[-1].fits or not self._may_fit(context):
                     return tried[-1]
-            return min(tried, key=_excess)
+            return min(tried, key=lambda placement: placement.excess)
         first = self._first_on_gpu(self.gpu_layers(context))
         hosts, ram = self._gpu_hosts(context, first), self._ram_hosts(context)
         spans = None if self._use_all else fill(hosts, context, False, first=first)
-        spans = spans or balance(hosts, context, self._use_all, first)
-        return Placement(
-            context, ram + hosts, (range(first),) * len(ram) + spans, experts_fit=self.experts_fit(context)
-        )
+        spans = (range(first),) * len(ram) + (spans or balance(hosts, context, self._use_all, first))
+        return Placement(context, ram + hosts, spans, experts_fit=self.experts_fit(context))
 
     def largest(self, max_seq_len: int = LARGEST_CACHE, cache_size: int = LARGEST_CACHE) -> Context | None:
         """The largest context that fits, within these two sizes."""
@@ -214,7 +213,7 @@ class Planner:
 
     def _first_on_gpu(self, layers: int) -> int:
         """The part."""
-        return 0 if layers == self.whole.parts - 2 else self.whole.parts - 1 - layers
+        return 0 if layers == self.whole.layers else self.whole.parts - 1 - layers
 
     def _gpu_spans(self, context: Context, layers: int) -> tuple[range, ...] | None:
         first = self._first_on_gpu(layers)
@@ -268,9 +267,7 @@ class Planner:
 
 
 def _largest(fits: Callable[[Context], bool], max_seq_len: int, cache_size: int) -> Context | None:
-    def context(size: int) -> Context:
-        return Context(min(max_seq_len, size), size)
-
+    context = Context(max_seq_len, cache_size).capped
     sizes = range(PAGE_SIZE, cache_size + 1, PAGE_SIZE)
     if not sizes or not fits(context(sizes[0])):
         return None
@@ -279,10 +276,6 @@ def _largest(fits: Callable[[Context], bool], max_seq_len: int, cache_size: int)
 
 def _normalised(sizes: Sequence[float]) -> tuple[float, ...]:
     return tuple(size / sum(sizes) for size in sizes)
-
-
-def _excess(placement: Placement) -> int:
-    return max(used.total - host.budget for host, used in zip(placement.hosts, placement.usages, strict=True))
 
 
 def _check_sizes(options: LoadOptions) -> None:

@@ -3,7 +3,9 @@
 An exchange is never part of a projection: kernels are tried by running a projection again, on one rank alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -26,29 +28,23 @@ class Collectives(Protocol):
         """Replaces the contiguous `x` with rank 0's."""
 
 
-class Join(Protocol):
-    def __call__(self, own: Product) -> Product:
-        """From this rank's result of one matrix to the whole."""
+Join = Callable[[Product], Product]
+"""Turns this rank's result of one matrix into the whole result."""
 
 
 def alone(own: Product) -> Product:
     return own
 
 
-@dataclass(frozen=True)
-class Added:
-    """Each rank had some of the inputs."""
-
-    collectives: Collectives
-
-    def __call__(self, own: Product) -> Product:
-        partial = own.values()[0].contiguous()
-        self.collectives.add_up(partial)
-        return Ready((partial,))
-
-
 def summed(collectives: Collectives | None) -> Join:
-    return alone if collectives is None else Added(collectives)
+    """The all-reduce after a matrix whose inputs are sharded."""
+    return alone if collectives is None else partial(_all_reduce, collectives)
+
+
+def _all_reduce(collectives: Collectives, own: Product) -> Product:
+    total = own.values()[0].contiguous()
+    collectives.add_up(total)
+    return Ready((total,))
 
 
 @dataclass(frozen=True)

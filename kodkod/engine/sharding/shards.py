@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kodkod.errors import KodkodError
+from kodkod.system.units import ceil_div, counted
 
 _UNITS = (128, 64, 32, 16, 8)  # the kernels work best on multiples of the first
 
@@ -32,7 +33,7 @@ class Sharder:
 
     def features(self, kind: str, width: int, best: int = 1, least: int = _UNITS[-1]) -> tuple[range, ...]:
         """A run for each rank. They end on multiples of `least`, and of `best` if every rank can have one."""
-        units = [unit for unit in _UNITS if unit >= least and -(-width // unit) >= self.ranks]
+        units = [unit for unit in _UNITS if unit >= least and ceil_div(width, unit) >= self.ranks]
         if not units:
             raise self._too_many(f"its {kind} has only {width} features")
         unit = best if best in units else next((u for u in units if width // u >= 4 * self.ranks), units[-1])
@@ -42,13 +43,13 @@ class Sharder:
     def experts(self, count: int) -> tuple[range, ...]:
         """A run of whole experts for each rank."""
         if count < self.ranks:
-            raise self._too_many(f"its layers have only {count} expert{'s' * (count > 1)}")
+            raise self._too_many(f"its layers have only {counted(count, 'expert')}")
         return self._settle("experts", _runs(_apportion(self._owe("experts", count), count, 1), 1, 0, count), 1)
 
     def heads(self, heads: int, kv_heads: int, head_dim: int, best: int = 1) -> tuple[range, ...]:
         """Each rank's query heads: those of whole KV heads, or, if these are too few, some of those of one."""
         if heads < self.ranks:
-            raise self._too_many(f"it has only {heads} attention head{'s' * (heads > 1)}")
+            raise self._too_many(f"it has only {counted(heads, 'attention head')}")
         owed, group = self._owe("heads", heads), heads // kv_heads
         if kv_heads >= self.ranks:
             together = best // math.gcd(best, head_dim)  # KV heads that end on a multiple of `best`
@@ -81,9 +82,14 @@ class Sharder:
         )
 
 
+def features_of(heads: range, dim: int, first: int = 0) -> range:
+    """The features of a run of heads, where head 0 starts at feature `first`."""
+    return range(first + heads.start * dim, first + heads.stop * dim)
+
+
 def _apportion(owed: Sequence[float], width: int, unit: int) -> list[int]:
     """Units for each rank: at least one, and together enough for `width`."""
-    ranks, total = range(len(owed)), -(-width // unit)
+    ranks, total = range(len(owed)), ceil_div(width, unit)
     counts = [max(int(share // unit), 1) for share in owed]
     while (lacking := total - sum(counts)) != 0:
         short = [share - count * unit for share, count in zip(owed, counts, strict=True)]

@@ -47,10 +47,8 @@ def synthetic_checkpoint(
     if shape not in SHAPES:
         raise KodkodError(f"There is no synthetic model '{shape}'. Use one of: {', '.join(SHAPES)}.")
     config = {"architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5, **SHAPES[shape]}
-    if layers is not None:
-        config["num_hidden_layers"] = layers
-    if vocab_size is not None:
-        config["vocab_size"] = vocab_size
+    overrides = {"num_hidden_layers": layers, "vocab_size": vocab_size}
+    config |= {key: value for key, value in overrides.items() if value is not None}
     return _converted(f"synthetic {shape}", config, format, bits)
 
 
@@ -102,5 +100,5 @@ def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict
         shaped = cache(lambda inputs, outputs, rate: tensors.exl3(MatrixSpec("", inputs, outputs), rate))  # for experts
         recipes = {matrix: shaped(matrix.in_features, matrix.out_features, rate) for matrix, rate in rates.items()}
         return recipes, reached
-    plain = [matrix for block in blocks for matrix in block.matrices] + [head] * (not architecture.tied)
+    plain = [matrix for block in blocks for matrix in block.matrices] + ([] if architecture.tied else [head])
     return {matrix: tensors.dense(matrix) for matrix in plain}, 16.0

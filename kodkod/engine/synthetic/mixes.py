@@ -1,8 +1,9 @@
 """Which bit widths each matrix gets, following the mixes that ExLlama's converters choose from."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import cycle
 from typing import TypeVar
 
 from kodkod.engine.formats.exl2 import QuantGroup, stored_bits
@@ -52,24 +53,19 @@ def exl2_groups(matrix: MatrixSpec, mix: str) -> list[QuantGroup]:
 
 def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[MatrixSpec, str], float]:
     """Each matrix's mix, and the bits per weight that they come to, with scales and permutations."""
+    ordered = _ends_first(blocks)
     ladders = [
-        [
-            (rank, dict(zip(block.attention.matrices[::-1], (o, v, qk, qk), strict=False)))
-            for rank, qk, v, o in _ATTENTION
-        ]
-        for block in _ends_first(blocks)
-    ] + [
-        [(rank, dict(zip(block.mlp.matrices, itertools.cycle(mix), strict=False))) for rank, *mix in _MLP]
-        for block in _ends_first(blocks)
+        [(rank, dict(zip(b.attention.matrices[::-1], (o, v, qk, qk), strict=False))) for rank, qk, v, o in _ATTENTION]
+        for b in ordered
     ]
-    sizes: dict[tuple[int, int, str], int] = {}
+    for block in ordered:
+        ladders.append([(rank, dict(zip(block.mlp.matrices, cycle(mix), strict=False))) for rank, *mix in _MLP])
+    return _climb(ladders, lambda matrix, mix: _exl2_bits(matrix.in_features, matrix.out_features, mix), bits)
 
-    def size(matrix: MatrixSpec, mix: str) -> int:
-        if (key := (matrix.in_features, matrix.out_features, mix)) not in sizes:
-            sizes[key] = sum(stored_bits(group, matrix.out_features) for group in exl2_groups(matrix, mix))
-        return sizes[key]
 
-    return _climb(ladders, size, bits)
+@cache  # by shape, which thousands of experts may share
+def _exl2_bits(inputs: int, outputs: int, mix: str) -> int:
+    return sum(stored_bits(group, outputs) for group in exl2_groups(MatrixSpec("", inputs, outputs), mix))
 
 
 def exl3_rates(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[MatrixSpec, float], float]:

@@ -64,9 +64,8 @@ def _gemma(family: str, config: Config, attention: Callable[[Decoder, int], Self
     parts = Decoder(config, norm_offset=1.0, activation_key="hidden_activation")
 
     def block(layer: int) -> BlockSpec:
-        plain = parts.block(
-            layer, replace(attention(parts, layer), scale=config.number("query_pre_attn_scalar") ** -0.5)
-        )
+        scaled = replace(attention(parts, layer), scale=config.number("query_pre_attn_scalar") ** -0.5)
+        plain = parts.block(layer, scaled)
         before, after = (parts.norm(parts.name(layer, f"{side}_feedforward_layernorm")) for side in ("pre", "post"))
         return replace(plain, mlp_norm=before, result_norms=(plain.mlp_norm, after))
 

@@ -9,6 +9,7 @@ from kodkod.errors import KodkodError
 from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
+from kodkod.system.units import ceil_div
 
 Layouts = dict[MatrixSpec, list[QuantGroup]]
 
@@ -34,7 +35,7 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
         for each, count in [(mlp.experts[0], len(mlp.experts)), (mlp.shared, 1)] if mlp.experts else [(mlp, 1)]:
             if each is not None:
                 harms |= {matrix: harm / count for matrix, harm in zip(each.matrices, _MLP_HARM, strict=True)}
-    return {matrix: [harm / matrix.size] * -(-matrix.in_features // ALIGNMENT) for matrix, harm in harms.items()}
+    return {matrix: [harm / matrix.size] * ceil_div(matrix.in_features, ALIGNMENT) for matrix, harm in harms.items()}
 
 
 def allocate(harms: Mapping[MatrixSpec, Sequence[float]], copies: Copies, bits: float) -> Layouts:
@@ -48,7 +49,7 @@ def allocate(harms: Mapping[MatrixSpec, Sequence[float]], copies: Copies, bits: 
         # A bit quarters the squared error.
         (harm * (4.0**-width - 4.0**-wider) / (wider - width), index, matrix, wider)
         for matrix, runs in harms.items()
-        for index, harm in enumerate(_never_rising(runs)[:: -(-layouts[matrix][0].rows // ALIGNMENT)])
+        for index, harm in enumerate(_never_rising(runs)[:: ceil_div(layouts[matrix][0].rows, ALIGNMENT)])
         for width, wider in pairwise(WIDTHS)
     ]
     # Ties go by index, so all layers advance together, and widths never rise along a matrix, as the format demands.

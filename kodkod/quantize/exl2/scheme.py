@@ -57,7 +57,7 @@ class Exl2Scheme:
 
     def norms(self, block: BlockSpec) -> Tensors:
         tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
-        if block.attention.cache == "pages" and (norms := block.attention.head_norms):
+        if block.attention.cache == "pages" and (norms := block.attention.norms):
             # EXL2 has a row for each head.
             for norm, heads in zip(norms, (block.attention.heads, block.attention.kv_heads), strict=True):
                 tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}

@@ -69,9 +69,8 @@ class Exl3Scheme:
         if len(set(shards.values())) > 1:
             size = sum(stored.info(name).nbytes for name in stored)
             size += sum(entry.nbytes for entry in self.source.carried.values())
-            write_json(
-                folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shards}
-            )
+            index = {"metadata": {"total_size": size}, "weight_map": shards}
+            write_json(folder / "model.safetensors.index.json", index)
         settings = {
             "quant_method": "exl3",
             "version": _FORMAT_VERSION,

@@ -13,6 +13,7 @@ from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.reference.hadamard import hadamard
 from kodkod.kernels.viterbi import Search, pack_states
 from kodkod.quantize.hessian import factor
+from kodkod.system.units import round_up
 
 CODEBOOK: Codebook = "mul1"
 
@@ -103,7 +104,7 @@ def _find_scales(weight: Tensor, sensitivity: Tensor) -> _Scales:
     outputs /= outputs.log().mean().exp()
     shares = zip(parts, torch.split(outputs, _COLUMNS), strict=True)
     squares = torch.stack([scale.pow(-2) @ part.float().square() for part, scale in shares]).sum(0)
-    sizes = (_floored(squares) / (len(weight) + -len(weight) % HADAMARD_BLOCK)).sqrt()
+    sizes = (_floored(squares) / round_up(len(weight), HADAMARD_BLOCK)).sqrt()
     return _Scales(*(_signed(scales, generator) for scales in (_unit_blocks(sizes, sizes), outputs)))
 
 

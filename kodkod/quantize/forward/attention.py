@@ -29,8 +29,8 @@ def attend(
     gates = None
     if spec.gated:
         q, gates = q[:, :, 0::2], q[:, :, 1::2]
-    if spec.head_norms:
-        q, k = weights.norm(q, spec.head_norms[0]), weights.norm(k, spec.head_norms[1])
+    if spec.norms:
+        q, k = weights.norm(q, spec.norms[0]), weights.norm(k, spec.norms[1])
     tables = rotary_tables(spec.rope.within(positions.length), positions.length, x.device)
     q, k = (_rotate(each, spec.rope, tables, positions.first) for each in (q, k))
     if past is not None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kodkod.kernels.ops.projection import rms_norm
 from kodkod.models.specs import BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec
 from kodkod.quantize.forward.attention import Positions, attend
 from kodkod.quantize.forward.delta_net import recur
 from kodkod.quantize.forward.experts import Routed, mix
 from kodkod.quantize.forward.past import Past
-from kodkod.quantize.forward.weights import LinearActivations, PlainWeights, ReadMatrix, norm_weight, rms_norm
+from kodkod.quantize.forward.weights import LinearActivations, PlainWeights, ReadMatrix, norm_weight
 from kodkod.quantize.source import SourceModel
 
 _BATCH_TOKENS = 1024
@@ -91,31 +92,28 @@ class PlainBlock:
 class PlainHead:
     def __init__(self, source: SourceModel, device: torch.device) -> None:
         model = source.architecture
-        self._spec, self._norm, self._softcap = model.norm, norm_weight(source, model.norm, device), model.softcap
-        self._weight, bias = source.weight(model.head).to(device), source.bias(model.head)
+        self._eps, self._norm, self._softcap = model.norm.eps, norm_weight(source, model.norm, device), model.softcap
+        self._parts, bias = torch.split(source.weight(model.head).to(device), 4096), source.bias(model.head)
         self._bias = 0.0 if bias is None else bias.to(device).float()
 
     def inputs(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._norm, self._spec)
+        return rms_norm(x, self._norm, self._eps)
 
     def logits(self, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocabulary]. The weight is widened in pieces, since it may dwarf a block."""
         inputs = self.inputs(x)
-        logits = torch.cat([inputs @ part.float().T for part in self._parts()], 1) + self._bias
+        logits = torch.cat([inputs @ part.float().T for part in self._parts], 1) + self._bias
         return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
 
     def gradient(self, x: Tensor, logits: Tensor, of_logits: Tensor) -> Tensor:
         """At x [tokens, hidden], from that at its logits."""
         if self._softcap:
             of_logits = of_logits * (1 - (logits / self._softcap).square())
-        pieces = zip(torch.split(of_logits, len(self._parts()[0]), 1), self._parts(), strict=True)
+        pieces = zip(torch.split(of_logits, len(self._parts[0]), 1), self._parts, strict=True)
         of_inputs = torch.stack([piece @ part.float() for piece, part in pieces]).sum(0)
         with torch.enable_grad():
             x = x.detach().requires_grad_()
             return torch.autograd.grad(self.inputs(x), x, of_inputs)[0]
-
-    def _parts(self) -> tuple[Tensor, ...]:
-        return torch.split(self._weight, 4096)
 
 
 class Stream:

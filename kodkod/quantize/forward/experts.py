@@ -30,9 +30,7 @@ class MoeResult:
 
     result: Tensor
     routed: Routed
-    products: tuple[
-        tuple[int, LinearActivations, LinearActivations], ...
-    ]  # of each expert, only if there are gradients to find
+    products: tuple[tuple[int, LinearActivations, LinearActivations], ...]  # by expert, if gradients are wanted
 
     def beside(self, magnitude: Tensor) -> tuple[Routed, list[LinearActivations]]:
         """An expert's error counts by its share, and that of its last matrix also beside `magnitude`."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +36,4 @@ class Past:
             file.write(values.to("cpu", _STORED).contiguous().flatten().view(torch.uint8).numpy().data)
 
     def _read(self, name: str, device: torch.device) -> Tensor:
-        whole = torch.empty(self._path(name).stat().st_size, dtype=torch.uint8)
-        with self._path(name).open("rb") as file:
-            file.readinto(whole.numpy().data)
-        return whole.view(_STORED).to(device).float()
+        return torch.from_numpy(np.fromfile(self._path(name), np.uint8)).view(_STORED).to(device).float()

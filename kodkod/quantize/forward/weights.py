@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kodkod.kernels.ops.projection import rms_norm
 from kodkod.models.specs import BlockSpec, MatrixSpec, MlpSpec, NormSpec
 from kodkod.quantize.source import SourceModel, expert_sets
 
@@ -51,7 +52,7 @@ class PlainWeights:
         return F.linear(x, self.plain[f"{matrix.name}.weight"][: matrix.out_features, : matrix.in_features])
 
     def norm(self, x: Tensor, spec: NormSpec) -> Tensor:
-        return rms_norm(x, self._norms[spec], spec)
+        return rms_norm(x, self._norms[spec], spec.eps)
 
     def widen(self, x: Tensor, mlp: MlpSpec) -> tuple[LinearActivations, Tensor]:
         """The gate's and up's product, and the input of `mlp.down`."""
@@ -80,7 +81,3 @@ class _Rereading(torch.autograd.Function):
 
 def norm_weight(source: SourceModel, spec: NormSpec, device: torch.device) -> Tensor:
     return source.plain(spec.name).to(device).float() + spec.offset
-
-
-def rms_norm(x: Tensor, weight: Tensor, spec: NormSpec) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + spec.eps) * weight

@@ -10,7 +10,7 @@ from kodkod.commands.bench import sweep
 from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.commands.bench.source import synthetic_source
 from kodkod.commands.bench.sweep import Timing, choose_tuning
-from kodkod.engine.synthetic import synthetic_checkpoint
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.tuning import TUNABLE, Tuning, load_tuning
 from kodkod.models.registry import read_architecture

@@ -10,7 +10,7 @@ from kodkod.engine.devices.placement import Context
 from kodkod.engine.planning.advice import advise, require_fit
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.engine.synthetic import outline_at
+from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.costs import Costs
 from kodkod.protocol.types import CacheMode, LoadOptions

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kodkod.engine.devices import budgets as devices
+from kodkod.engine.devices import budgets
 from kodkod.engine.devices.budgets import choose_budgets, find_budgets
 from kodkod.engine.devices.placement import Context, DeviceLoad, Footprint, balance, fill, usage
 from kodkod.errors import KodkodError
@@ -78,7 +78,7 @@ def test_a_split_is_found_whenever_one_exists():
     assert outcomes == {False, True}
 
 
-def budgets(gpus, **settings):
+def chosen_budgets(gpus, **settings):
     """In MB, on a machine with 24 GB free on every device."""
     return [(name, size // MB) for name, size in choose_budgets(options(**settings), gpus, lambda name: 24 * GB)]
 
@@ -99,14 +99,14 @@ def budgets(gpus, **settings):
     ],
 )
 def test_budgets(caplog, gpus, settings, expected):
-    assert budgets(gpus, **settings) == expected
+    assert chosen_budgets(gpus, **settings) == expected
     assert not caplog.records
 
 
 def test_gpu_split_cannot_promise_more_than_is_free(caplog):
-    assert budgets(0, devices=("cpu", "cpu"), gpu_split=(20, 20)) == [("cpu", 20480), ("cpu", 4096)]
+    assert chosen_budgets(0, devices=("cpu", "cpu"), gpu_split=(20, 20)) == [("cpu", 20480), ("cpu", 4096)]
     assert "only 4.00 GB" in caplog.text
-    assert budgets(0, devices=("cpu", "cpu"), gpu_split=(12, 36), tensor_parallel=True) == [
+    assert chosen_budgets(0, devices=("cpu", "cpu"), gpu_split=(12, 36), tensor_parallel=True) == [
         ("cpu", 6144),
         ("cpu", 18432),
     ]
@@ -115,14 +115,14 @@ def test_gpu_split_cannot_promise_more_than_is_free(caplog):
 def test_a_rank_asks_no_card_but_its_own(cards, monkeypatch):
     asked = []
     cards(*[(8, 6)] * 3)
-    monkeypatch.setattr(devices, "free_bytes", lambda name: asked.append(name) or 10 * GB)
+    monkeypatch.setattr(budgets, "free_bytes", lambda name: asked.append(name) or 10 * GB)
     shared = options(gpu_split=(8, 0, 12), tensor_parallel=True)
-    assert devices.device_names(shared) == ["cuda:0", "cuda:2"] and not asked
-    assert devices.own_budget(shared, 1) == (10 * GB, 12 * GB) and asked == ["cuda:2"]
+    assert budgets.device_names(shared) == ["cuda:0", "cuda:2"] and not asked
+    assert budgets.own_budget(shared, 1) == (10 * GB, 12 * GB) and asked == ["cuda:2"]
 
 
 def test_gpu_split_is_ignored_without_a_gpu(caplog):
-    assert budgets(0, gpu_split=(20, 24)) == [("cpu", 24480)]
+    assert chosen_budgets(0, gpu_split=(20, 24)) == [("cpu", 24480)]
     assert "gpu_split is ignored" in caplog.text
 
 
@@ -141,7 +141,7 @@ def test_gpu_split_is_ignored_without_a_gpu(caplog):
 )
 def test_settings_that_do_not_match_the_machine(gpus, settings, message):
     with pytest.raises(KodkodError, match=message):
-        budgets(gpus, **settings)
+        chosen_budgets(gpus, **settings)
 
 
 @pytest.mark.parametrize(("cuda", "cause"), [(None, "built without CUDA"), ("13.0", "CUDA 13.0 or later")])
@@ -149,7 +149,7 @@ def test_a_driver_that_torch_cannot_use_is_explained(tmp_path, monkeypatch, capl
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(devices, "_NVIDIA_DRIVER", (tmp_path / "driver",))
+    monkeypatch.setattr(budgets, "_NVIDIA_DRIVER", (tmp_path / "driver",))
     find_budgets(options())
     assert not caplog.records
     (tmp_path / "driver").touch()
@@ -195,7 +195,7 @@ def cards(monkeypatch):
     """Sets their capabilities, for a torch that starts at sm_75."""
 
     def install(*capabilities):
-        monkeypatch.setattr(devices, "gpu_count", lambda: len(capabilities))
+        monkeypatch.setattr(budgets, "gpu_count", lambda: len(capabilities))
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_120", "sm_75", "sm_90a", "compute_120"])
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda name: capabilities[int(name[-1])])
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda name: (8 * GB, 8 * GB))
@@ -207,7 +207,7 @@ def test_the_automatic_split_passes_over_a_card_that_torch_cannot_run(cards, cap
     cards((6, 1), (7, 5))
     assert [name for name, budget in find_budgets(options()) if budget] == ["cuda:1"]
     assert caplog.messages == ["cuda:0 is too old: it is sm_61, and this torch needs sm_75 or later. It is left out."]
-    assert devices.device_names(options()) == devices.device_names(options(gpu_split=(0, 4))) == ["cuda:1"]
+    assert budgets.device_names(options()) == budgets.device_names(options(gpu_split=(0, 4))) == ["cuda:1"]
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.interface import CachePlan
+from kodkod.engine.layers.interface import CachePlan, LoadTarget
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.loader import load_base
 from kodkod.engine.planning.planner import Device, Planner
-from kodkod.engine.synthetic import synthetic_checkpoint, synthetic_tokenizer
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
+from kodkod.engine.synthetic.tokenizer import synthetic_tokenizer
 from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
@@ -216,7 +217,7 @@ def test_packed_weights_take_what_their_files_do(converter, backend_name):
     checkpoint = Checkpoint(folder)
     stored = StoredModel(checkpoint, read_architecture(checkpoint.config, "tiny"))
     no_cache = CachePlan(CacheMode(), Context(0, -64), Pools(), RotaryTables(0, CPU, 0))
-    segment = stored.load(range(stored.parts), Kernels(CPU, backend_name), no_cache, lambda: None)
+    segment = stored.load(range(stored.parts), LoadTarget(Kernels(CPU, backend_name), no_cache), lambda: None)
     files = sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith(("model.", "lm_head.")))
     assert held_bytes(segment) == pytest.approx(files, rel=0.03)
 

@@ -7,16 +7,16 @@ import torch
 from safetensors.torch import save_file
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats import views as names
 from kodkod.engine.formats.registry import find_linear, has_linear
+from kodkod.engine.formats.views import architecture_of
 from kodkod.kernels.reference.dequantize import dequantize
 from tests import tiny
 
 EVERY_MATRIX = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def architecture_of(model):
-    return names.architecture_of(Checkpoint(model))
+def architecture_in(model):
+    return architecture_of(Checkpoint(model))
 
 
 def random_adapter(folder, model, *, seed=0, rank=4, tensors=None, **config):
@@ -25,7 +25,7 @@ def random_adapter(folder, model, *, seed=0, rank=4, tensors=None, **config):
     `tensors` adds or replaces tensors by their name in the model, or removes them with `tiny.ABSENT`.
     """
     generator, made = torch.Generator().manual_seed(seed), {}
-    for matrix in (matrix for block in architecture_of(model).blocks for matrix in block.matrices):
+    for matrix in (matrix for block in architecture_in(model).blocks for matrix in block.matrices):
         down = torch.randn(rank, matrix.in_features, generator=generator) / matrix.in_features**0.5
         made[f"{matrix.name}.lora_A.weight"] = down
         made[f"{matrix.name}.lora_B.weight"] = torch.randn(matrix.out_features, rank, generator=generator) / rank**0.5
@@ -57,7 +57,7 @@ def dequantized(folder):
     """Transformers' float32 model with the weights in this folder."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    checkpoint, architecture = Checkpoint(folder), architecture_of(folder)
+    checkpoint, architecture = Checkpoint(folder), architecture_in(folder)
     stored_head = has_linear(checkpoint, "lm_head")
     values = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
     config = AutoConfig.for_model(**values | {"tie_word_embeddings": not stored_head})

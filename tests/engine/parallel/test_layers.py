@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.synthetic import synthetic_checkpoint
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Adapter, CacheMode
 from tests import tiny

@@ -17,6 +17,7 @@ from kodkod.engine.planning.planner import Device, demand_of
 from kodkod.engine.sharding.shards import Shard
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import LoadOptions, ModelInfo
+from kodkod.system.progress import no_progress
 from kodkod.system.units import GB
 
 CONTEXT = Context(128, 128)
@@ -67,7 +68,7 @@ class Ranks:
             site = DeviceSpan(Device(str(device), 8 * GB, kernels.costs), range(stored.parts), kernels)
             pools = demand_of(stored.architecture, options).pools(context)
             segments = load_segments(
-                stored, [site], options.cache_mode, context, pools, context.pages, None, collectives
+                stored, [site], options.cache_mode, context, pools, context.pages, no_progress, collectives
             )
             info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "", pools)
             self.bases.append(LoadedModel(Transformer(info, segments), stored, options, (site,), context, ()))

@@ -5,7 +5,7 @@ import dataclasses
 from benchmarks.ahead_of_time import TARGETS
 from benchmarks.tracing import launches_per_layer
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.synthetic import synthetic_checkpoint
+from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.kernels.ops.tuning import Tuning
 from tests.vectors import VECTORS
 
