@@ -33,7 +33,7 @@ def pretending(target: Target) -> Iterator[None]:
         mock.patch("kodkod.kernels.gpu.runtime.launch.Target.of", return_value=target),
         mock.patch("kodkod.kernels.gpu.tuned.trellis._repack", return_value=0),
         mock.patch("kodkod.kernels.gpu.linear.torch", without_products),
-        mock.patch("kodkod.engine.loading.loader.LoadedModel.fit_cache"),
+        mock.patch("kodkod.engine.loading.loader.LoadedModel.calibrate_cache"),
         mock.patch.object(Head, "__call__", lambda *arguments: head(*arguments).zero_()),
     ):
         yield

@@ -139,7 +139,7 @@ def gptq_layout(settings: Mapping[str, Any]) -> str:
 
 
 def _check_auto_round(where: str, settings: Mapping[str, Any]) -> None:
-    """Only its integer weights are GPTQ's, and only where the activations are left as they are."""
+    """Refuses an AutoRound model unless it is plain GPTQ: integer weights, and activations left as they are."""
     unusual = {
         "no packing_format": not settings.get("packing_format"),
         "weights that are not integers": settings.get("data_type") not in (None, "int", "int_sym", "int_asym"),

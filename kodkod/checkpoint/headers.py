@@ -34,7 +34,7 @@ def read_header(path: Path) -> dict[str, Entry]:
 
 
 def parse_header(path: Path, size: int, first_bytes: Callable[[int], bytes]) -> dict[str, Entry]:
-    """The same for a file of `size` bytes that may be elsewhere."""
+    """Parses and checks the header of a file of `size` bytes, which may be remote."""
     start = first_bytes(9)
     length = int.from_bytes(start[:8], "little")
     if size > 8 and (length > _MAX_HEADER or start[8:9] != b"{"):
@@ -71,7 +71,7 @@ def _entry(path: Path, name: str, item: Any, base: int) -> Entry:
 
 
 def _is_shape(shape: list[Any]) -> bool:
-    """A tensor with no items takes no bytes, so its other extents need a bound of their own."""
+    """Whether a shape is sane. An empty tensor takes no bytes, so its other extents need a bound of their own."""
     if len(shape) > _MOST_AXES or not all(type(extent) is int and extent >= 0 for extent in shape):
         return False
     return math.prod(filter(None, shape)) * 8 < _MOST_BYTES

@@ -52,7 +52,7 @@ class Checkpoint:
 
     @classmethod
     def of_headers(cls, name: Path, config: dict[str, Any], headers: list[dict[str, Entry]]) -> "Checkpoint":
-        """Of files that are elsewhere."""
+        """A checkpoint known only by its headers, whose files may be remote."""
         outline = cls.__new__(cls)
         outline.folder, outline.config, outline._entries, outline.readable = name, config, _by_name(headers), False
         return outline
@@ -104,7 +104,7 @@ class Checkpoint:
     def read_part(
         self, name: str, rows: Index = ALL, columns: Index = ALL, device: torch.device | str = "cpu"
     ) -> Tensor:
-        """Entries of the first two axes, of which at most one is a list. Nothing else is copied from the file."""
+        """Reads entries of the first two axes, of which at most one is a list. Nothing else is copied from the file."""
         shape = self.info(name).shape
         if all(_is_whole(index, size) for index, size in zip((rows, columns), shape, strict=False)):
             return self.read(name, device)

@@ -33,7 +33,7 @@ def _stamps(path: Path) -> frozenset[Stamp]:
 
 
 def _stamp(file: Path) -> Stamp | None:
-    """A copy can keep its original's size and time of modification, but not its time of change."""
+    """A file's identity. It includes ctime, since a copy can keep its original's size and mtime."""
     try:
         status = file.stat()
     except OSError:

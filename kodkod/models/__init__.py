@@ -1,1 +1,1 @@
-"""Model families, and the model that their layers add up to. Importing this package does not import torch."""
+"""Model families, which describe their layers as specs. Importing this package does not import torch."""

@@ -8,7 +8,7 @@ from typing import Any
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import RopeScaling
 
-# Far above any model's. Describing a model takes time and memory for each of these, before any tensor is looked at.
+# Limits far above any real model's. Describing a model takes time and memory for each, before any tensor is read.
 _MOST = {"num_hidden_layers": 1024, "num_experts": 1024, "num_local_experts": 1024, "head_dim": 4096}
 _INT32 = 2**31 - 1
 SMALLEST, LARGEST = 1e-15, 1e15
@@ -17,7 +17,7 @@ SMALLEST, LARGEST = 1e-15, 1e15
 
 @dataclass(frozen=True)
 class Config:
-    """A null value counts as absent. A key with no default, from the family or the caller, is required."""
+    """A config.json. Null counts as absent, and a key with no default from the family or caller is required."""
 
     values: Mapping[str, Any]
     where: str  # for messages

@@ -28,7 +28,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Decoder:
-    """Each method describes one part as Llama has it. A family varies the result with `replace`."""
+    """Builds specs from a config. Each method describes a part as Llama has it, for a family to `replace` in."""
 
     def __init__(self, config: Config, norm_offset: float = 0.0, activation_key: str = "hidden_act") -> None:
         self.config, self._norm_offset = config, norm_offset
@@ -55,7 +55,7 @@ class Decoder:
     def attention(
         self, layer: int, window: int | None = None, *, head_norms: bool = False, rope: Config | None = None
     ) -> SelfAttentionSpec:
-        """`rope` is a config to read the position encoding from, in place of the model's."""
+        """A layer's attention. `rope` is a config to read the position encoding from, in place of the model's."""
         name, dim = self.name(layer, "self_attn"), self.head_dim
         query_norm, key_norm = (self.norm(f"{name}.{part}_norm", dim) for part in "qk")
         return SelfAttentionSpec(
@@ -102,6 +102,6 @@ class Decoder:
 
 
 def fuse(name: str, *matrices: MatrixSpec) -> list[MatrixSpec]:
-    """The matrices, which may also be stored as one, with their outputs in this order."""
+    """Marks matrices as possibly stored fused under `name`, with their outputs in this order."""
     starts = (sum(before.out_features for before in matrices[:index]) for index in range(len(matrices)))
     return [replace(each, fused=Fused(name, first)) for each, first in zip(matrices, starts, strict=True)]

@@ -4,7 +4,7 @@ from kodkod.models.decoder import Decoder
 from kodkod.models.specs import Fused, MatrixSpec, MlpSpec, MoeSpec
 
 
-def mixture(
+def read_moe(
     parts: Decoder,
     layer: int,
     width_key: str,

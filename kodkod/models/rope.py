@@ -14,7 +14,7 @@ _ALPHA_CURVE = (-0.13436, 0.80541, 0.28833)
 
 
 def read_rope(config: Config, head_dim: int) -> RopeSpec:
-    """With the settings in `config.rope`, which act as ExLlamaV2's do."""
+    """A head's rotary encoding, with the user's settings in `config.rope`, which act as ExLlamaV2's do."""
     wanted = config.rope
     spec = _read(config, head_dim, 1.0)
     reach = spec.positions * max(wanted.scale, 1.0)
@@ -49,7 +49,7 @@ def _read(config: Config, head_dim: int, alpha: float) -> RopeSpec:
     if "original_max_position_embeddings" in config.defaults:  # Phi-3, whose early configs have other names for it
         kind = "longrope" if kind == "yarn" else kind
         scaling = scaling.varied(original_max_position_embeddings=config.count("original_max_position_embeddings"))
-    dim = _turning(config, scaling if scaling.has("partial_rotary_factor") else parameters, head_dim)
+    dim = _rotary_dim(config, scaling if scaling.has("partial_rotary_factor") else parameters, head_dim)
     theta = scaling.number("rope_theta", parameters.number("rope_theta", config.number("rope_theta", 10000.0)))
     if theta <= 1:
         raise KodkodError(f"{config.where} has a rope_theta of {theta}. Restore the model's own config.json.")
@@ -69,7 +69,7 @@ def _read(config: Config, head_dim: int, alpha: float) -> RopeSpec:
 
 
 def _scaled(plain: RopeSpec, kind: str, scaling: Config, theta: float, wanted: RopeScaling) -> RopeSpec:
-    """A setting replaces the config's factor of the same kind."""
+    """Applies the config's scaling and the user's. A setting replaces the config's factor of the same kind."""
     if wanted.yarn != 1:
         if kind not in ("default", "yarn"):
             raise KodkodError(f"rope_yarn cannot be added to this model's own '{kind}' rope scaling. Set it to 1.")
@@ -83,8 +83,8 @@ def _scaled(plain: RopeSpec, kind: str, scaling: Config, theta: float, wanted: R
     return replace(spec, frequencies=divided(spec.frequencies), short=short)
 
 
-def _turning(config: Config, section: Config, head_dim: int) -> int:
-    """How many of a head's dimensions turn. Only a family with a default for that may have fewer than all."""
+def _rotary_dim(config: Config, section: Config, head_dim: int) -> int:
+    """How many of a head's dimensions rotate. Only a family with a default for that may have fewer than all."""
     source = section if section.has("partial_rotary_factor") else config
     factor = source.number("partial_rotary_factor", 1.0)
     if factor != 1.0 and "partial_rotary_factor" not in config.defaults:
@@ -99,7 +99,7 @@ def _linear(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
 
 
 def _llama3(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
-    """Pairs that make fewer than `low` turns in the original context slow down; those above `high` do not."""
+    """Llama 3's scaling: pairs with under `low` turns in the original context slow down, and not those over `high`."""
     original = scaling.count("original_max_position_embeddings", plain.positions)
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     turns = [original * frequency / math.tau for frequency in plain.frequencies]
@@ -107,7 +107,7 @@ def _llama3(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
 
 
 def _yarn(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
-    """Like llama3, but the blend is linear in the pair's index, and attention is sharpened (arXiv 2309.00071)."""
+    """YaRN (arXiv 2309.00071): like llama3, with a blend that is linear in the pair's index, and sharper attention."""
     original = scaling.count("original_max_position_embeddings", plain.positions)
     factor = scaling.number("factor", plain.positions / original)
     pairs = len(plain.frequencies)
@@ -134,7 +134,7 @@ def _yarn(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
 
 
 def _longrope(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
-    """Each pair has a factor for contexts within the original length, and one for longer ones (arXiv 2402.13753)."""
+    """LongRoPE (arXiv 2402.13753): each pair has a factor within the original length, and another beyond it."""
     original = scaling.count("original_max_position_embeddings", plain.positions, minimum=2)
 
     def divided(key: str) -> tuple[float, ...]:

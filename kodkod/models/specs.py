@@ -43,9 +43,9 @@ class NormSpec:
 
 @dataclass(frozen=True)
 class RopeSpec:
-    frequencies: tuple[float, ...]  # radians per position, for each pair that turns. They are a head's first
-    pairs: int  # of a head, turning or not
-    magnitude: float  # multiplies the pairs that turn
+    frequencies: tuple[float, ...]  # radians per position, for each rotated pair. These come first in a head
+    pairs: int  # in a head, rotated or not
+    magnitude: float  # multiplies the rotated pairs
     positions: int  # the length that the model is meant for
     interleaved: bool = False  # pair p is dimensions 2p and 2p + 1, and not p and p + len(frequencies)
     short: tuple[int, tuple[float, ...]] | None = None  # a length, and the frequencies of contexts within it
@@ -53,7 +53,7 @@ class RopeSpec:
     alpha: float = 1.0  # what rope_alpha came to, which is the same in every layer
 
     def within(self, length: int) -> "RopeSpec":
-        """For contexts of up to `length` tokens."""
+        """The encoding for contexts of up to `length` tokens."""
         if self.short is None or length > self.short[0]:
             return self
         return replace(self, frequencies=self.short[1], short=None)
@@ -145,7 +145,7 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """Each token goes through the `active` experts that the router scores highest, weighted by a softmax."""
+    """A mixture of experts. A token goes through the `active` experts that score highest, weighted by a softmax."""
 
     router: MatrixSpec  # never quantized
     experts: tuple[MlpSpec, ...]
@@ -173,11 +173,11 @@ class BlockSpec:
     attention: MixerSpec
     mlp_norm: NormSpec
     mlp: FeedForwardSpec
-    result_norms: tuple[NormSpec, NormSpec] | None = None  # of what each half adds to the residual
+    result_norms: tuple[NormSpec, NormSpec] | None = None  # post-norms, of what each half adds to the residual
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
-        """Those that converters quantize."""
+        """The matrices that converters quantize."""
         return self.attention.matrices + self.mlp.matrices
 
     @property
@@ -196,7 +196,7 @@ class Architecture:
     blocks: tuple[BlockSpec, ...]
     norm: NormSpec
     head: MatrixSpec
-    tied: bool  # the embedding may stand in for a head that is not stored
+    tied: bool  # the embedding may replace a head that is not stored
     positions: int  # the length that the model is meant for
     embedding_scale: float = 1.0
     softcap: float | None = None  # a logit s becomes softcap * tanh(s / softcap)
@@ -218,7 +218,7 @@ class Architecture:
         return len(self.attentions) < len(self.blocks)
 
     def short_length(self, max_seq_len: int) -> int:
-        """`ModelInfo.short_length`, which is 0 if no sequence can outgrow it."""
+        """The length up to which LongRoPE uses its short frequencies, or 0 if no sequence can outgrow it."""
         short = self.attentions[0].rope.short
         return short[0] if short is not None and short[0] < max_seq_len else 0
 

@@ -34,11 +34,11 @@ class Calibration(Protocol):
     identity: str  # a stopped conversion resumes only with the same
 
     def rows(self, device: torch.device, scratch: Path, progress: Progress) -> Tensor:
-        """int64 [rows, length]."""
+        """The calibration tokens, as int64 [rows, length]."""
 
 
 def tokens_wanted(source: SourceModel) -> int:
-    """Enough to estimate the covariance of the widest input, and for an expert from its part of the tokens."""
+    """How many tokens it takes to estimate the covariance of the widest input, or an expert's from its share."""
     widths = [matrix.in_features for matrix in source.matrices]
     for block in source.architecture.blocks:
         if (mlp := block.mlp).experts:
@@ -47,7 +47,7 @@ def tokens_wanted(source: SourceModel) -> int:
 
 
 class UserText:
-    """Rows from all over a text."""
+    """Calibration rows taken from all over the user's text."""
 
     def __init__(self, source: SourceModel, tokenizer: Tokenizer, name: str, text: str) -> None:
         self.name, self.identity = name, hashlib.sha256(text.encode()).hexdigest()
@@ -78,7 +78,7 @@ class UserText:
 
 @dataclass(frozen=True)
 class SampledText:
-    """Each row continues one of `openings`, and takes the next one when the model ends its text."""
+    """Calibration rows that the model samples. Each continues one of `openings`, and the next one after an EOS."""
 
     source: SourceModel
     tokenizer: Tokenizer

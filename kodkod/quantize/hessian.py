@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-ENOUGH_TOKENS = 4  # for each input. With fewer, the damping rises in proportion
+ENOUGH_TOKENS = 4  # tokens for each input feature. With fewer, the damping rises in proportion
 
 _DAMPING = 0.025  # of the mean diagonal
 
@@ -21,7 +21,7 @@ class Moments:
 
 
 def damped(hessian: Tensor, tokens: int, name: str) -> Tensor:
-    """In place. It is the mean over `tokens` of the inputs of the matrix `name`."""
+    """Damps a Hessian in place. It is the mean over `tokens` tokens of the inputs of the matrix `name`."""
     if not (mean := hessian.diagonal().mean()).isfinite():
         raise FloatingPointError(f"the inputs of {name} are not finite")
     hessian.diagonal().add_(_DAMPING * max(ENOUGH_TOKENS * len(hessian) / tokens, 1) * (mean if mean else 1e-12))
@@ -29,7 +29,7 @@ def damped(hessian: Tensor, tokens: int, name: str) -> Tensor:
 
 
 def factor(hessian: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """L without its diagonal blocks [K, K], and the diagonal of D [K], for rounding `block` rows at a time."""
+    """Block LDL, for rounding `block` rows at a time: L without its diagonal blocks [K, K], and D's diagonal [K]."""
     lower, failed = torch.linalg.cholesky_ex(hessian)
     for more in (1e-4, 1e-2, 1.0):  # float32 can lose the damping beside a huge input
         if failed:

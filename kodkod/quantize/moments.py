@@ -12,12 +12,12 @@ from kodkod.quantize.forward.experts import Routed
 from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 from kodkod.quantize.hessian import ENOUGH_TOKENS, Moments, damped
 
-_STAND_IN = 0.25  # of the weight of a token that chose the expert
+_SUBSTITUTE = 0.25  # the weight of a substitute token, relative to one that chose the expert
 _PIECE_TOKENS = 4096
 
 
 def block_moments(block: PlainBlock, stream: Stream, *, advance: bool = False) -> Iterator[tuple[MatrixSpec, Moments]]:
-    """Routed experts come last, and one at a time: the Hessians of 256 would not fit together."""
+    """Each matrix's moments. Routed experts come last, one at a time: 256 experts' Hessians would not fit at once."""
     parts: list[list[Tensor]] = []
 
     def products() -> Iterator[LinearActivations]:
@@ -34,7 +34,7 @@ def block_moments(block: PlainBlock, stream: Stream, *, advance: bool = False) -
 
 
 def gather_moments(products: Iterable[LinearActivations]) -> Iterator[tuple[MatrixSpec, Moments]]:
-    """Matrices that share an input share their moments."""
+    """Each matrix's moments, from its recorded inputs. Matrices that share an input share their moments."""
     sums: dict[tuple[MatrixSpec, ...], Tensor] = {}
     tokens: Counter[tuple[MatrixSpec, ...]] = Counter()
     for product in products:
@@ -49,16 +49,16 @@ def gather_moments(products: Iterable[LinearActivations]) -> Iterator[tuple[Matr
 
 
 class _Experts:
-    """An expert's Hessians come from the tokens that chose it, each weighted by the expert's share of its result.
+    """The routed experts' Hessians. Each comes from the tokens that chose the expert, weighted by its routing weight.
 
-    Most experts of a large mixture get too few, and some get none, so stand-ins make up the number. For gate and up
+    Most experts of a large MoE get too few, and some get none, so substitutes make up the number. For gate and up
     they are all the layer's tokens. For down they are those that came nearest to choosing it, run through the expert.
     """
 
     def __init__(self, weights: PlainWeights, spec: MoeSpec, routed: Routed) -> None:
         self._weights, self._spec, self._routed = weights, spec, routed
         self._total, hidden = routed.inputs.shape
-        self._usual_square = float(routed.shares.square().sum()) / (self._total * spec.active)  # of a share
+        self._usual_square = float(routed.shares.square().sum()) / (self._total * spec.active)  # of a routing weight
         pieces = (piece.to(weights.device) for piece in torch.split(routed.inputs, _PIECE_TOKENS))
         self._pooled = self._squares(pieces, hidden).div_(self._total)
 
@@ -66,24 +66,24 @@ class _Experts:
         for index, expert in enumerate(self._spec.experts):
             tokens = self._routed.tokens_of(index)
             # ExLlamaV2 permutes a layer's input once for all its gates and ups.
-            entry = Moments(self._entry(index, expert, tokens), self._pooled.diagonal())
+            entry = Moments(self._gate_up_hessian(index, expert, tokens), self._pooled.diagonal())
             yield from ((expert.gate, entry), (expert.up, entry))
-            hessian = self._exit(index, expert, tokens)
+            hessian = self._down_hessian(index, expert, tokens)
             yield expert.down, Moments(hessian, hessian.diagonal())
 
-    def _entry(self, index: int, expert: MlpSpec, tokens: Tensor) -> Tensor:
+    def _gate_up_hessian(self, index: int, expert: MlpSpec, tokens: Tensor) -> Tensor:
         pieces = self._pieces(tokens, self._routed.shares[tokens, index])
         sums = self._squares((x * factors for x, factors in pieces), expert.gate.in_features)
         missing = self._missing(expert.gate, tokens)
-        sums.add_(self._pooled, alpha=missing * _STAND_IN * self._usual_square)
+        sums.add_(self._pooled, alpha=missing * _SUBSTITUTE * self._usual_square)
         return self._hessian(sums, len(tokens), missing, expert.gate)
 
-    def _exit(self, index: int, expert: MlpSpec, tokens: Tensor) -> Tensor:
+    def _down_hessian(self, index: int, expert: MlpSpec, tokens: Tensor) -> Tensor:
         missing = self._missing(expert.down, tokens)
         scores = self._routed.scores[:, index].index_fill(0, tokens, -torch.inf)
         nearest = scores.argsort(descending=True, stable=True)[:missing]
-        stand_ins = torch.full((missing,), (_STAND_IN * self._usual_square) ** 0.5)
-        shares, used = torch.cat([self._routed.shares[tokens, index], stand_ins]), torch.cat([tokens, nearest])
+        substitutes = torch.full((missing,), (_SUBSTITUTE * self._usual_square) ** 0.5)
+        shares, used = torch.cat([self._routed.shares[tokens, index], substitutes]), torch.cat([tokens, nearest])
         pieces = self._pieces(used, shares / self._routed.magnitude[used, 0])
         wide = (self._weights.widen(x, expert)[1] * factors for x, factors in pieces)
         return self._hessian(self._squares(wide, expert.down.in_features), len(tokens), missing, expert.down)
@@ -92,8 +92,8 @@ class _Experts:
         return max(min(ENOUGH_TOKENS * matrix.in_features, self._total) - len(tokens), 0)
 
     def _hessian(self, sums: Tensor, own: int, missing: int, matrix: MatrixSpec) -> Tensor:
-        """Stand-ins add to its shape but not to its size, which says how much the expert is used."""
-        size = max(own, 1) / (own + _STAND_IN * missing) / self._total
+        """The damped Hessian. Substitutes add to its shape but not to its size, which shows the expert's use."""
+        size = max(own, 1) / (own + _SUBSTITUTE * missing) / self._total
         return damped(sums.mul_(size), own + missing, matrix.name)
 
     def _pieces(self, tokens: Tensor, factors: Tensor) -> Iterator[Sequence[Tensor]]:

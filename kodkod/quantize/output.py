@@ -53,7 +53,7 @@ def staged(output: Path) -> Iterator[Path]:
 
 
 def move_into(stage: Path, output: Path) -> None:
-    """config.json goes last, since without it a folder is not taken for a model."""
+    """Moves the staged files. config.json goes last, since without it a folder is not taken for a model."""
     for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
         if is_present(output / path.name):
             raise KodkodError(f"{output / path.name} is in the way, and is kept. Move it, and run this again.")
@@ -81,7 +81,7 @@ def join_parts(folder: Path, parts: Sequence[Path], carried: Mapping[str, Entry]
 
 
 def _write_shard(path: Path, entries: Mapping[str, Entry]) -> None:
-    """The safetensors library would hold the whole shard in memory."""
+    """Streams tensors into a safetensors file. The library would hold the whole shard in memory."""
     # Wider types go first, which keeps every tensor aligned.
     widths = {name: entry.nbytes // max(math.prod(entry.shape), 1) for name, entry in entries.items()}
     entries = dict(sorted(entries.items(), key=lambda item: (-widths[item[0]], item[0])))
@@ -101,7 +101,7 @@ def _write_shard(path: Path, entries: Mapping[str, Entry]) -> None:
 
 
 def write_metadata(folder: Path, source: Path, config: Mapping[str, Any]) -> None:
-    """The source's tokenizer, templates and licence, without its index of shards, and then `config`."""
+    """Copies the source's tokenizer, templates and licence, but not its index of shards, and writes `config`."""
     for path in source.iterdir():
         wanted = path.suffix in _COPIED_SUFFIXES or path.name in ("LICENSE", "NOTICE")
         if wanted and path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):

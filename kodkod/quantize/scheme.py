@@ -27,18 +27,18 @@ class Scheme(Protocol):
     head_bits: int
 
     def harm(self, weight: Tensor, moments: Moments, sensitivity: Tensor) -> Tensor:
-        """What `allocate` needs to know of a matrix [out, in]."""
+        """The loss that rounding a matrix [out, in] would cause, in the form that `allocate` takes."""
 
     def allocate(self, harms: Mapping[MatrixSpec, Tensor]) -> dict[MatrixSpec, Tensor]:
         """The layouts of these matrices, and the head's. Each has the mean harm of the copies that it leads."""
 
     def effort(self, matrix: MatrixSpec) -> int:
-        """What the calls of `advance` add up to."""
+        """The total that `quantize` reports to `advance` for this matrix."""
 
     def quantize(
         self, weight: Tensor, moments: Moments, sensitivity: Tensor, layout: Tensor, advance: Callable[[int], None]
     ) -> Tensors:
-        """By suffix."""
+        """The tensors of a quantized matrix, by suffix."""
 
     def plain(self, module: str) -> Tensors:
         """The embedding or a norm, as the format stores it."""

@@ -33,11 +33,11 @@ class _Sums:
 def measure_sensitivity(
     source: SourceModel, tokens: Tensor, device: torch.device, scratch: Path, progress: Progress
 ) -> dict[MatrixSpec, Tensor]:
-    """float32 [out_features] for each matrix. The head's are all 1, since each token matters in some text."""
+    """Each matrix's sensitivity, float32 [out_features]. The head's is 1, since each token matters in some text."""
     model = source.architecture
     count = min(max(_TOKENS // tokens.shape[1], 1), len(tokens))
     stream = Stream(source, tokens[torch.linspace(0, len(tokens) - 1, count).long()], device)
-    total = 3 * len(model.blocks)  # the way back takes twice as long
+    total = 3 * len(model.blocks)  # the backward pass takes twice as long
     for index, spec in enumerate(model.blocks):
         progress(index, total)
         save_file({f"{n}": batch for n, batch in enumerate(stream.batches)}, scratch / f"inputs-{index}")
@@ -47,17 +47,17 @@ def measure_sensitivity(
     for index, spec in reversed(list(enumerate(model.blocks))):
         block, inputs = PlainBlock.read(source, spec, device), load_file(scratch / f"inputs-{index}")
         sums = _Sums({matrix: torch.zeros(matrix.out_features, device=device) for matrix in spec.matrices}, Counter())
-        gradients = [_go_back(block, stream, inputs[f"{n}"], each, sums) for n, each in enumerate(gradients)]
+        gradients = [_backward(block, stream, inputs[f"{n}"], each, sums) for n, each in enumerate(gradients)]
         for place, alike in enumerate(expert_sets(spec)):
-            _lean_on_layer(sums, alike, same_outputs=place == 2)
+            _shrink_to_layer_mean(sums, alike, same_outputs=place == 2)
         for matrix, squares in sums.squares.items():
             found[matrix] = (squares + _FLOOR * squares.mean()).cpu() / sums.tokens[matrix]
         progress(total - 2 * index, total)
     return found
 
 
-def _lean_on_layer(sums: _Sums, alike: Sequence[MatrixSpec], *, same_outputs: bool) -> None:
-    """An expert sees few of the tokens, or none. Only the outputs of `down` mean the same in every expert."""
+def _shrink_to_layer_mean(sums: _Sums, alike: Sequence[MatrixSpec], *, same_outputs: bool) -> None:
+    """Adds the layer's mean as a prior, as an expert sees few tokens. Only `down` has the same outputs in each."""
     mean = torch.stack([sums.squares[matrix] for matrix in alike]).sum(0) / sum(sums.tokens[each] for each in alike)
     for matrix in alike:
         sums.squares[matrix] += _PRIOR_TOKENS * (mean if same_outputs else mean.mean())
@@ -77,8 +77,8 @@ def _loss_gradients(head: PlainHead, stream: Stream) -> list[Tensor]:
     return [torch.cat([gradient(x) for x in torch.split(b.flatten(0, 1), _HEAD_TOKENS)]).view_as(b) for b in batches]
 
 
-def _go_back(block: PlainBlock, stream: Stream, x: Tensor, gradient: Tensor, sums: _Sums) -> Tensor:
-    """From the gradient after the block to that before it, adding the squares at each matrix's outputs to `sums`."""
+def _backward(block: PlainBlock, stream: Stream, x: Tensor, gradient: Tensor, sums: _Sums) -> Tensor:
+    """Backpropagates through a block, adding the squared gradients at each matrix's outputs to `sums`."""
     with torch.enable_grad():
         x = x.to(stream.device, copy=True).requires_grad_()
         trace = block(x, stream.positions)

@@ -30,7 +30,7 @@ _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by 
 
 
 def expert_sets(block: BlockSpec) -> list[tuple[MatrixSpec, ...]]:
-    """The gates, the ups and the downs of its routed experts, if it has any."""
+    """The gates, the ups and the downs of a block's routed experts, if it has any."""
     return list(zip(*(expert.matrices for expert in block.mlp.experts or ()), strict=True))
 
 
@@ -46,21 +46,21 @@ class SourceModel:
         self.architecture = architecture_of(self.checkpoint)
         StoredModel(self.checkpoint, self.architecture)  # checks every tensor's header
         self.matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
-        """Those that a bitrate counts, so not the head."""
+        """The matrices that a bitrate counts, so not the head."""
         self.leaders = {matrix: matrix for matrix in self.matrices}
-        """Whose layout each takes. Kernels for experts want one for all of a layer's gates, ups or downs."""
+        """The matrix whose layout each takes. Expert kernels want one for all of a layer's gates, ups or downs."""
         for block in self.architecture.blocks:
             self.leaders |= {matrix: alike[0] for alike in expert_sets(block) for matrix in alike}
         self.copies: Copies = Counter(self.leaders.values())
         stored = {name: entry for header in read_headers(folder) for name, entry in header.items()}
         vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
         self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
-        """Copied as they are, since config.json still describes them."""
+        """The vision tower's tensors, which are copied as they are, since config.json still describes them."""
         fused = {m.fused.name + suffix for m in self.matrices if m.fused for suffix in ("", ".weight", ".bias")}
         self.left_out = sorted(stored.keys() - {*vision, *self._names(), *fused})
 
     def weight(self, matrix: MatrixSpec) -> Tensor:
-        """[out_features, in_features], in the stored type."""
+        """A matrix's weight [out_features, in_features], in the stored type."""
         return self.checkpoint.read(self._weight_name(matrix))[: matrix.out_features, : matrix.in_features]
 
     def bias(self, matrix: MatrixSpec) -> Tensor | None:
@@ -72,7 +72,7 @@ class SourceModel:
         return self.checkpoint.read(f"{module}.weight")
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """int64 [...] -> float32 [..., hidden], on the CPU."""
+        """Embeds int64 tokens [...] as float32 [..., hidden], on the CPU."""
         rows = self.checkpoint.read_part(f"{self.architecture.embedding}.weight", tokens.flatten())
         return rows.float().view(*tokens.shape, -1) * self.architecture.embedding_scale
 

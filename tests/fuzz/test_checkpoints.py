@@ -234,7 +234,7 @@ def test_a_damaged_model_of_another_family_generates_or_is_refused(family, tmp_p
 @counts(80, 1000)
 def test_a_damaged_adapter_is_read_or_refused(count, tmp_path):
     model = tiny.dense(tmp_path / "model", num_hidden_layers=1)
-    folder, architecture = adapters.random_adapter(tmp_path / "lora", model), adapters.architecture_of(model)
+    folder, architecture = adapters.random_adapter(tmp_path / "lora", model), adapters.architecture_in(model)
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
 
     def trial(chance):

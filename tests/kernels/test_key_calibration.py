@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from kodkod.engine.loading.key_calibration import fit_keys, query_squares, score_error
+from kodkod.engine.loading.key_calibration import calibrate_layer, query_squares, score_error
 from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.ops.attention import FEW_TERMS, Prefill, Rotary
@@ -31,7 +31,7 @@ def biased(pairs, seed, tokens=TOKENS):
 
 def fit_for(pairs, spec=SPEC):
     q, k, _ = biased(pairs, 100, 320)
-    return fit_keys(spec, k.float(), query_squares(spec, q.float()))
+    return calibrate_layer(spec, k.float(), query_squares(spec, q.float()))
 
 
 def angles_to(end):
@@ -97,7 +97,7 @@ def test_every_pair_gets_a_term_only_where_a_few_would_not_do():
 def test_any_sample_gives_a_usable_fit(value):
     q, k, _ = (x.float() for x in biased([3], 0))
     q[..., :40], k[..., 20:] = value, value
-    fit = fit_keys(SPEC, k, query_squares(SPEC, q))
+    fit = calibrate_layer(SPEC, k, query_squares(SPEC, q))
     assert all(x.isfinite().all() for x in fit) and 1 / 16 <= fit.scale.min() <= fit.scale.max() <= 16
 
 

@@ -88,7 +88,7 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
         formats=planner.whole.formats,
         bpw=round(planner.whole.bits_per_weight, 2),
         fits=placement.fits,
-        tensor_parallel=planner.shared,
+        tensor_parallel=planner.sharded,
         max_seq_len=placement.context.max_seq_len,
         cache_size=placement.context.cache_size,
         cache_mode=str(options.cache_mode),
@@ -113,6 +113,6 @@ def _notes(planner: Planner, gpus: Sequence[float]) -> list[str]:
         notes.append("No GPU can be used here, so this is for the CPU. Describe your cards with --gpus 24,24.")
     if options.tensor_parallel_remote_ranks and not gpus:
         notes.append("The ranks on other machines are not counted. Describe all the cards with --gpus.")
-    elif options.tensor_parallel and not planner.shared:
+    elif options.tensor_parallel and not planner.sharded:
         notes.append("tensor_parallel has no effect, since there is only one device.")
     return notes

@@ -26,7 +26,7 @@ _NVIDIA_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/usr/lib/wsl/lib/li
 
 
 def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
-    """`choose_budgets` for this machine."""
+    """Each device of this machine that a load may use, with the bytes that it may hold."""
     gpus = gpu_count()
     if not gpus and not options.devices and driver_installed():
         logger.warning(f"An NVIDIA driver is installed, but the model will run on the CPU: {why_no_gpu()}")
@@ -35,7 +35,7 @@ def find_budgets(options: LoadOptions) -> list[tuple[str, int]]:
 
 
 def device_names(options: LoadOptions, gpus: int | None = None) -> list[str]:
-    """Without touching a device, since asking a card for its free memory takes some."""
+    """The names of the devices in use. None is touched, since asking a card for its free memory takes some."""
     count = gpu_count() if gpus is None else gpus
     quiet = options if count or options.devices else replace(options, gpu_split=())
     names = [name for name, _ in choose_budgets(quiet, count, lambda name: _UNLIMITED)]
@@ -43,7 +43,7 @@ def device_names(options: LoadOptions, gpus: int | None = None) -> list[str]:
 
 
 def _without_old_cards(options: LoadOptions, names: list[str]) -> list[str]:
-    """Only the automatic split may pass over one."""
+    """Drops cards that are too old for torch. Only the automatic split may do so, and other settings are refused."""
     old = [name for name in names if _too_old(name)]
     if old and (old == names or options.devices or options.gpu_split or options.tensor_parallel):
         raise KodkodError(
@@ -53,7 +53,7 @@ def _without_old_cards(options: LoadOptions, names: list[str]) -> list[str]:
 
 
 def _too_old(name: str) -> str:
-    """Empty unless torch has no kernels for this card. Asking makes no CUDA context."""
+    """Why torch has no kernels for this card, or an empty string if it has. Asking makes no CUDA context."""
     if name == "cpu" or not (built := re.findall(r"sm_([0-9]+)", " ".join(torch.cuda.get_arch_list()))):
         return ""
     (major, minor), oldest = torch.cuda.get_device_capability(name), min(map(int, built))
@@ -197,7 +197,7 @@ def why_no_gpu() -> str:
 
 
 def free_bytes(name: str) -> int:
-    """What a model may take there. On a card, asking makes a CUDA context."""
+    """The bytes that a model may take on a device. On a card, asking makes a CUDA context."""
     if name == "cpu":
         return int(available_ram() * _RAM_SHARE)
     if fault := _too_old(name):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_SIZES = (16, 2**18)  # the driver may send small and large copies by different ways
+_PROBE_SIZES = (16, 2**18)  # the driver may send small and large copies by different ways
 
 
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -29,7 +29,7 @@ def copy_into(target: Tensor, source: Tensor) -> None:
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """The same for a new tensor. One that is already there is not copied."""
+    """The tensor on `device`, copied as by `copy_into` unless it is already there."""
     return _bound_for(device, tensor).to(device, non_blocking=device.type != "cpu")
 
 
@@ -40,8 +40,8 @@ def _bound_for(device: torch.device, tensor: Tensor) -> Tensor:
 
 @cache
 def _copies_arrive(source: torch.device, target: torch.device) -> bool:
-    """Behind an IOMMU, and with some drivers, cards claim to reach each other but lose the data without an error."""
-    patterns = [torch.arange(1, 1 + size, dtype=torch.int32) for size in _TRIAL_SIZES]
+    """Whether peer copies work. Behind an IOMMU, and with some drivers, cards lose the data without an error."""
+    patterns = [torch.arange(1, 1 + size, dtype=torch.int32) for size in _PROBE_SIZES]
     copies = (torch.zeros_like(each, device=target).copy_(each.to(source)) for each in patterns)
     if all(torch.equal(copy.cpu(), each) for copy, each in zip(copies, patterns, strict=True)):
         return True

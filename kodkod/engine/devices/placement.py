@@ -25,7 +25,7 @@ class Footprint:
     scratch: int = 0
     scratch_per_position: int = 0  # for each token of max_seq_len
     shared_with_first: int = 0  # weights that are saved beside the first part: a tied head
-    loading: int = 0  # scratch while it is read
+    loading: int = 0  # scratch while the part is read
     loading_early: int = 0  # the same for the head, which is read while the blocks' memory is still free
     buffers: int = 0  # working space that is kept between steps
     graph: int = 0
@@ -45,9 +45,9 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Demand:
-    """What decides a model's `Pools`, beside its context."""
+    """The facts about a model and its settings that decide its `Pools`, beside the context."""
 
-    window: int = 0  # the widest
+    window: int = 0  # the widest sliding window
     recurrent: bool = False
     batch_slots: int = 1
     chunk_size: int = 1
@@ -83,11 +83,11 @@ class Context:
 
     @property
     def pages(self) -> int:
-        """With the dummy page."""
+        """The number of pages in the cache, with the dummy page."""
         return self.cache_size // PAGE_SIZE + 1
 
     def pages_of(self, pools: Pools, windowed: bool) -> int:
-        """Of one layer, with the dummy page."""
+        """The number of pages in one layer's cache, with the dummy page."""
         return pools.window_pages + 1 if windowed and pools.window else self.pages
 
     @property
@@ -108,7 +108,7 @@ class Usage:
 
     @property
     def held(self) -> int:
-        """The tensors that stay between steps, outside the graphs."""
+        """The bytes of the tensors that stay between steps, outside the graphs."""
         return self.weights + self.cache + self.buffers
 
     @property
@@ -119,56 +119,56 @@ class Usage:
 @dataclass(frozen=True)
 class Placement:
     context: Context
-    hosts: tuple[DeviceLoad, ...]
-    spans: tuple[range, ...]  # the parts on each host; empty for a host that is not needed
-    fractions: tuple[float, ...] = ()  # if the hosts share every part, how much of it each has
-    experts_fit: bool = True  # those that are offloaded, in system memory
+    loads: tuple[DeviceLoad, ...]
+    spans: tuple[range, ...]  # the parts on each device; empty for a device that is not needed
+    fractions: tuple[float, ...] = ()  # under tensor parallelism, how much of every part each device has
+    experts_fit: bool = True  # whether system memory has room for the offloaded experts
 
     @property
     def usages(self) -> list[Usage]:
-        return [usage(host, span, self.context) for host, span in zip(self.hosts, self.spans, strict=True)]
+        return [usage(load, span, self.context) for load, span in zip(self.loads, self.spans, strict=True)]
 
     @property
     def excess(self) -> int:
         """The bytes by which the fullest device is over its budget, or less than 0 if all have room."""
-        return max(used.total - host.budget for host, used in zip(self.hosts, self.usages, strict=True))
+        return max(used.total - load.budget for load, used in zip(self.loads, self.usages, strict=True))
 
     @property
     def fits(self) -> bool:
         return self.experts_fit and self.excess <= 0
 
 
-def usage(host: DeviceLoad, span: range, context: Context) -> Usage:
-    if not (parts := host.parts[span.start : span.stop]):
+def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
+    if not (parts := load.parts[span.start : span.stop]):
         return Usage()
-    pools = host.demand.pools(context)
+    pools = load.demand.pools(context)
     cache = sum(part.page * context.pages_of(pools, part.windowed) + part.state * pools.states for part in parts)
-    tables = 4 * host.batch_slots * round_up(pages_for(context.positions), 16) * (2 if pools.window else 1)
+    tables = 4 * load.batch_slots * round_up(pages_for(context.positions), 16) * (2 if pools.window else 1)
     stepping = max(part.scratch + part.scratch_per_position * context.positions for part in parts)
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)
-    rotary = host.rotary_per_position * context.positions if any(part.page for part in parts) else 0
+    rotary = load.rotary_per_position * context.positions if any(part.page for part in parts) else 0
     return Usage(
         weights=sum(part.weights - (part.shared_with_first if span.start == 0 else 0) for part in parts),
         cache=cache,
-        buffers=sum(part.buffers for part in parts) + host.inputs + tables + rotary,
-        scratch=max(stepping, host.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free),
+        buffers=sum(part.buffers for part in parts) + load.inputs + tables + rotary,
+        scratch=max(stepping, load.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free),
         graphs=sum(part.graph for part in parts) + max(part.graph_scratch for part in parts),
     )
 
 
 def fill(
-    hosts: Sequence[DeviceLoad], context: Context, use_all: bool, share: float = 1.0, first: int = 0
+    loads: Sequence[DeviceLoad], context: Context, use_all: bool, share: float = 1.0, first: int = 0
 ) -> tuple[range, ...] | None:
-    """Fill the hosts in order from the `first` part, each up to `share` of its budget. None if parts are left over."""
-    count = len(hosts[0].parts)
-    # With `use_all`, every host gets a block, or at least a part when blocks are too few.
-    ends = 1 if use_all and count - 2 >= len(hosts) else 0
+    """Fills the devices in order from part `first`, each up to `share` of its budget. None if parts are left over."""
+    count = len(loads[0].parts)
+    # With `use_all`, every device gets a block, or at least a part when blocks are too few.
+    ends = 1 if use_all and count - 2 >= len(loads) else 0
     spans, start = [], first
     assert not (use_all and first)
-    for index, host in enumerate(hosts):
-        later = len(hosts) - 1 - index
+    for index, load in enumerate(loads):
+        later = len(loads) - 1 - index
         limit = count - later - ends if use_all and later else count
-        stop = _reach(host, range(start, limit), context, max(host.budget, 1) * share)
+        stop = _reach(load, range(start, limit), context, max(load.budget, 1) * share)
         if use_all and stop <= max(start, ends):
             return None
         spans.append(range(start, stop))
@@ -176,24 +176,24 @@ def fill(
     return tuple(spans) if start == count else None
 
 
-def balance(hosts: Sequence[DeviceLoad], context: Context, use_all: bool, first: int = 0) -> tuple[range, ...]:
-    """The split that leaves the fullest host least full, even if that is more than full."""
+def balance(loads: Sequence[DeviceLoad], context: Context, use_all: bool, first: int = 0) -> tuple[range, ...]:
+    """The split that leaves the fullest device least full, even if that is more than full."""
     ceiling = 1.0
-    while fill(hosts, context, use_all, ceiling, first) is None:
+    while fill(loads, context, use_all, ceiling, first) is None:
         ceiling *= 2
 
     def filled(step: int) -> tuple[range, ...] | None:
-        return fill(hosts, context, use_all, ceiling * step / _BALANCE_STEPS, first)
+        return fill(loads, context, use_all, ceiling * step / _BALANCE_STEPS, first)
 
     spans = filled(bisect_left(range(_BALANCE_STEPS), True, key=lambda step: filled(step) is not None))
     assert spans is not None
     return spans
 
 
-def _reach(host: DeviceLoad, parts: range, context: Context, room: float) -> int:
+def _reach(load: DeviceLoad, parts: range, context: Context, room: float) -> int:
     """Where the longest run from the start of `parts` that fits ends."""
     return parts.start + bisect_left(
-        parts, True, key=lambda last: usage(host, range(parts.start, last + 1), context).total > room
+        parts, True, key=lambda last: usage(load, range(parts.start, last + 1), context).total > room
     )
 
 

@@ -28,8 +28,8 @@ class DraftPlan:
 
     @property
     def note(self) -> str:
-        held = zip(self.placement.hosts, self.placement.usages, strict=True)
-        sizes = " and ".join(f"{size_text(used.total)} on {host.name}" for host, used in held if used.total)
+        held = zip(self.placement.loads, self.placement.usages, strict=True)
+        sizes = " and ".join(f"{size_text(used.total)} on {load.name}" for load, used in held if used.total)
         return (
             f"The draft model {self.options.folder.name} takes {sizes}, with {self.placement.context.cache_size} "
             f"tokens of {self.options.cache_mode} cache."
@@ -85,7 +85,7 @@ def _draft_options(planner: Planner) -> LoadOptions:
     options, draft = planner.options, planner.options.draft
     assert draft is not None and draft.folder is not None
     split = draft.gpu_split
-    if split and planner.shared:
+    if split and planner.sharded:
         logger.warning("draft_gpu_split is ignored, since with tensor_parallel the draft model is on the first device.")
         split = ()
     elif split and not (options.devices or planner.devices[0].costs.on_gpu):
@@ -109,9 +109,9 @@ def _draft_options(planner: Planner) -> LoadOptions:
 
 
 def _without(planner: Planner, draft: Placement, spare: dict[str, int]) -> Planner:
-    taken = {host.name: -spare.get(host.name, 0) for host in draft.hosts}
-    for host, used in zip(draft.hosts, draft.usages, strict=True):
-        taken[host.name] += used.total
+    taken = {load.name: -spare.get(load.name, 0) for load in draft.loads}
+    for load, used in zip(draft.loads, draft.usages, strict=True):
+        taken[load.name] += used.total
     left = [replace(d, budget=max(d.budget - max(taken.pop(d.name, 0), 0), 0)) for d in planner.devices]
     left = [replace(d, margin=min(d.margin, d.budget)) for d in left]
     return planner.varied(planner.options, left)

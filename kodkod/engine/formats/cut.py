@@ -11,7 +11,7 @@ from kodkod.checkpoint.reader import Index
 
 @dataclass(frozen=True, eq=False)
 class Scattered:
-    """Features that a permutation picks. Their number is enough for planning, so it is read only to load."""
+    """Features picked by a permutation. Planning needs only their count, so `find` is called only to load."""
 
     count: int
     find: Callable[[], Tensor]  # int64 [count]
@@ -25,7 +25,7 @@ Features = range | Scattered
 
 @dataclass(frozen=True)
 class Cut:
-    """Features of the whole matrix, in the order in which the rank's own matrix has them."""
+    """A rank's shard of a matrix: features of the whole, in the order in which the shard has them."""
 
     inputs: Features
     outputs: Features
@@ -41,7 +41,7 @@ def listed(features: Features) -> Tensor:
 
 
 def padded_index(features: Features, unit: int) -> Index:
-    """Padded to whole units, by repeating the last. A slice also starts on a multiple of 8."""
+    """The features' index, padded to whole units by repeating the last. A slice starts on a multiple of 8."""
     if isinstance(features, range) and features.start % 8 == 0 and len(features) % unit == 0:
         return index_of(features)
     index = listed(features)

@@ -31,7 +31,7 @@ class StoredEmbedding:
         return self.layer.in_features * len(self.layer.part.outputs) * costs.plain_item(self.dtype.itemsize)
 
     def load(self, kernels: Kernels) -> Tensor:
-        """[tokens, hidden], for the tokens that its cut keeps."""
+        """Reads the table [tokens, hidden], for the tokens of this rank's shard."""
         tokens, dtype = self.layer.part.outputs, kernels.plain_dtype(self.dtype)
         hidden, vocab_size = self.layer.in_features, len(tokens)
         if self.layer.has("weight"):
@@ -57,7 +57,7 @@ def find_embedding(checkpoint: Checkpoint, name: str, vocab_size: int, hidden: i
 
 
 def _decode(rows: Tensor, signs: Tensor) -> Tensor:
-    """A record is an FP16 scale and 256 symbols. A state is its own symbol below the ones before it, round the ring."""
+    """Decodes records of an FP16 scale and 256 symbols. A state is a symbol below its predecessors, cyclically."""
     records = rows.view(len(rows), len(signs), -1)
     rate = records.shape[-1] // 16
     symbols = unpack(records[..., 1:].flatten().clone().view(torch.int32), rate, dim=0).view(len(rows), -1, _RECORD)

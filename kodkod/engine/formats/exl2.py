@@ -15,7 +15,7 @@ from kodkod.kernels.ops.weights import GroupedWeights
 from kodkod.system.units import round_up
 
 ALIGNMENT = 32
-"""Stored rows that fill whole words at any width, and the multiple that columns are padded to."""
+"""The number of stored rows that fill whole words at any width, and the multiple that columns are padded to."""
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 
@@ -69,7 +69,7 @@ def _read(layer: LayerTensors, device: torch.device) -> GroupedWeights:
 
 
 def _keep(widths: list[int], sizes: list[int], rows: Tensor) -> tuple[Tensor, Index, list[int]]:
-    """The groups of stored rows that come in whole runs, their rows of q_weight, and the rows of each group."""
+    """For stored `rows` in whole runs of 32: their groups, their rows of q_weight, and each group's row count."""
     group_of = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     assert torch.equal(rows, (rows[::ALIGNMENT, None] // ALIGNMENT * ALIGNMENT + torch.arange(ALIGNMENT)).flatten())
     bits = torch.tensor(widths)[group_of[::ALIGNMENT]]  # of each run, and so its words
@@ -80,7 +80,7 @@ def _keep(widths: list[int], sizes: list[int], rows: Tensor) -> tuple[Tensor, In
 
 
 def _stored_rows(layer: LayerTensors) -> Tensor:
-    """int64 [in_features]: where each input is stored."""
+    """The stored row of each input, as int64 [in_features]."""
     rows = layer.read("q_invperm")
     rows = rows.long() & 0xFFFF if rows.dtype == torch.int16 else rows.long()
     if not torch.equal(rows.sort().values, torch.arange(layer.in_features)):

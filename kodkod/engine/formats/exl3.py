@@ -35,7 +35,7 @@ def _check(layer: LayerTensors) -> int:
 
 
 def _blocks(features: Features) -> tuple[range, int]:
-    """The whole Hadamard blocks that hold these features, and how many others come first in them."""
+    """The whole Hadamard blocks that hold these features, and how many other features precede them there."""
     assert isinstance(features, range)
     margin = features.start % HADAMARD_BLOCK
     return range(features.start - margin, round_up(features.stop, HADAMARD_BLOCK)), margin

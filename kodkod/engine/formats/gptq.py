@@ -96,8 +96,8 @@ def _read(layer: LayerTensors, device: torch.device) -> GroupedWeights:
 
 
 def _zero_offset(folder: Path, settings: dict[str, Any], zeros: Tensor) -> int:
-    """The first format stores each zero point one too low. A symmetric model's are all 8, so they show its format
-    whatever its label says."""
+    """What to add to the stored zero points, which GPTQ v1 stores one too low. A symmetric model's are all 8, so they
+    show its version whatever its label says."""
     offset = 0 if gptq_layout(settings) == "gptq_v2" else 1
     if settings.get("sym") is not False and bool((zeros.view(torch.uint8) == (0x88 if offset else 0x77)).all()):
         _warn_mislabelled(folder, offset)

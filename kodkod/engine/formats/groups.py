@@ -16,8 +16,8 @@ _LARGEST_GROUP = 32768
 
 
 def regular_sections(widths: Sequence[int], sizes: Sequence[int]) -> tuple[tuple[Section, ...], list[int]]:
-    """Takes each group's bit width and its rows, a multiple of 16. Returns the sections, and which of the given
-    groups each of their groups is. Where sizes vary within a width, groups are cut up and their scales repeat."""
+    """Splits groups, given by bit width and rows (a multiple of 16), into sections of one width and group size. Also
+    returns the source of each new group. Where sizes vary within a width, groups are cut and scales repeat."""
     sections, sources = [], []
     for bits, members in itertools.groupby(range(len(widths)), key=widths.__getitem__):
         groups = list(members)
@@ -51,7 +51,7 @@ def deal_rows(widths: Sequence[int], sizes: Sequence[int], counts: Sequence[int]
 
 
 def read_nibbles(layer: LayerTensors, suffix: str, groups: Tensor, columns: Index) -> Tensor:
-    """From a table of 4-bit numbers for each group and column, int32 [len(groups), columns / 8]."""
+    """Reads part of a table of 4-bit numbers by group and column, as int32 [len(groups), columns / 8]."""
     if isinstance(columns, slice):
         return layer.read_part(suffix, groups, slice(columns.start // 8, columns.stop // 8))
     picked = unpack(layer.read_part(suffix, groups), 4, dim=1)[:, columns]

@@ -12,7 +12,7 @@ from kodkod.errors import KodkodError
 from kodkod.models.specs import MatrixSpec
 
 FORMATS = (EXL2, EXL3, GPTQ, FP32, BF16, FP16)
-"""The first that matches wins."""
+"""The known formats. The first that matches a matrix wins."""
 
 
 def format_of(layer: LayerTensors) -> WeightFormat | None:

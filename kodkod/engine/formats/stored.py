@@ -89,7 +89,7 @@ class WeightFormat:
 
     name: str
     tensors: tuple[str, ...]  # the suffixes, without the bias. Every matrix has the first
-    matches: Callable[[LayerTensors], bool] = lambda layer: True  # tells apart formats that share that first one
+    matches: Callable[[LayerTensors], bool] = lambda layer: True  # tells apart formats that share that first suffix
     check: Callable[[LayerTensors], int]  # checks the headers, and returns the bytes of what `read` gives
     read: Callable[[LayerTensors, torch.device], Weights] | None  # None if it is not quantized
 
@@ -123,7 +123,7 @@ class StoredLinear:
 
     @cached_property
     def margins(self) -> tuple[int, int]:
-        """Where a cut starts inside a block, the inputs and the outputs of that block that come before it."""
+        """How many inputs and outputs precede the cut in its first block, if it starts inside one."""
         sides = self.layer.part.inputs, self.layer.part.outputs
         inputs, outputs = (side.start % self.format.block if isinstance(side, range) else 0 for side in sides)
         return inputs, outputs
@@ -141,7 +141,7 @@ class StoredLinear:
 
     @property
     def stored_weights(self) -> int:
-        """The count that a bitrate divides by. EXL3's converter pads matrices, unquantized too, and counts that."""
+        """The weight count that a bitrate divides by, with padding: EXL3's converter counts it, unquantized too."""
         layer, block = self.layer, self.format.block
         if not self.format.quantized:
             return math.prod(layer.shape("weight"))

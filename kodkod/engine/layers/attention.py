@@ -25,7 +25,7 @@ from kodkod.system.units import MB, ceil_div
 
 _GATE_LAUNCHES = 8
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
-_SPLIT_SUMS = 24 * MB  # of a decode step, which cuts its contexts into enough pieces to fill the largest card
+_SPLIT_SUMS = 24 * MB  # partial sums of a decode step, which splits its contexts enough to fill the largest card
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class HeadShard:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(TokenMixer):
-    """Its entry gives the queries, keys and values."""
+    """A loaded attention layer, whose `entry` projects to queries, keys and values."""
 
     cache: Cache
     rope: RopeSpec
@@ -64,7 +64,7 @@ class Attention(TokenMixer):
 
 
 def _sigmoid(x: Tensor) -> Tensor:
-    """A CPU's is not the same to the bit at the end of a vector, so a row would depend on its batch."""
+    """A batch-invariant sigmoid. A CPU's differs in the last bit at the end of a vector, so it runs in float64."""
     return x.sigmoid() if x.is_cuda else x.double().sigmoid().to(x.dtype)
 
 
@@ -74,10 +74,10 @@ class StoredAttention(StoredLayer[Attention]):
         if spec.needs_bias:
             for matrix in (spec.query, spec.key, spec.value):
                 checkpoint.info(f"{matrix.name}.bias")
-        self._mixing, self.launches = OutputSharding(), _GATE_LAUNCHES if spec.gated else 0
+        self._sharding, self.launches = OutputSharding(), _GATE_LAUNCHES if spec.gated else 0
         heads, kv_heads = range(spec.heads), range(spec.kv_heads)
         if sharder.ranks > 1:
-            heads, kv_heads = self._share(spec, sharder)
+            heads, kv_heads = self._shard(spec, sharder)
         self._spec, self._kv_heads = spec, (kv_heads, spec.kv_heads)
         norms = zip(spec.norms, (spec.heads, spec.kv_heads), (heads, kv_heads), strict=False)
         self._norms = [StoredNorm(checkpoint, norm, total, kept) for norm, total, kept in norms]
@@ -96,19 +96,19 @@ class StoredAttention(StoredLayer[Attention]):
         )
 
     def footprint(self, work: Workload) -> Footprint:
-        paged, costs = self._in(work.mode), work.costs
+        paged, costs = self._spec_for(work.mode), work.costs
         # Queries, keys and values as projected and as rotated; the output by sequence and joined.
         values = paged.stored_dim * (paged.heads + paged.kv_heads) * (4 if costs.fused else 14)
         values += 2 * paged.heads * max(paged.term_counts, default=0)  # the queries' coefficients
         values += 8 * paged.heads * paged.head_dim if self._spec.gated else 0
-        row = (values + self._mixing.row_values) * costs.item
+        row = (values + self._sharding.row_values) * costs.item
         # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
         unpacked = 2 * costs.item if costs.fused else 6 * costs.item
         masked = paged.window is not None or not costs.on_gpu
         position = paged.kv_heads * paged.stored_dim * unpacked + (_MASK_BYTES if masked else 0)
         if paged.softcap is not None:  # scores, their softmax, and that narrowed
             position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
-        if costs.on_cpu_backend:  # which holds only what each span of a split context adds up to
+        if costs.on_cpu_backend:  # this backend holds only the partial sums of a split context
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
         own = Footprint(
             weights=sum(norm.nbytes for norm in self._norms),
@@ -126,30 +126,30 @@ class StoredAttention(StoredLayer[Attention]):
         if self._norms:
             query_norm, key_norm = self._norms
             norms = HeadNorms(query_norm.read(kernels.device), key_norm.read(kernels.device), query_norm.eps)
-        pages, (join_heads, join) = caches.pages(spec.window is not None), self._mixing.joins(collectives)
+        pages, (join_heads, join) = caches.pages(spec.window is not None), self._sharding.joins(collectives)
         return Attention(
             kernels=kernels,
             entry=load_projection(self.linears[:3], kernels),
             output=load_projection(self.linears[3:], kernels),
             join=join,
             join_heads=join_heads,
-            cache=kernels.attention(self._in(caches.mode), pages, caches.tables.of(spec.rope), norms),
+            cache=kernels.attention(self._spec_for(caches.mode), pages, caches.tables.of(spec.rope), norms),
             rope=spec.rope,
             gated=spec.gated,
             head_shard=None if collectives is None else HeadShard(collectives, *self._kv_heads),
         )
 
-    def _in(self, mode: CacheMode) -> AttentionSpec:
+    def _spec_for(self, mode: CacheMode) -> AttentionSpec:
         return replace(self._paged, key_bits=mode.key_bits, value_bits=mode.value_bits)
 
-    def _share(self, spec: SelfAttentionSpec, sharder: Sharder) -> tuple[range, range]:
+    def _shard(self, spec: SelfAttentionSpec, sharder: Sharder) -> tuple[range, range]:
         """Cuts the matrices to this rank's heads. Returns its query heads and its KV heads."""
         rank, dim, group = sharder.rank, spec.head_dim, spec.heads // spec.kv_heads
         runs = sharder.heads(spec.heads, spec.kv_heads, dim, max(each.format.block for each in self.linears))
         kv_heads = range(runs[rank].start // group, ceil_div(runs[rank].stop, group))
         features = tuple(features_of(run, dim) for run in runs)
         hidden, keys = range(spec.output.out_features), features_of(kv_heads, dim)
-        output, self._mixing = cut_output(self.linears[3], features, sharder, "attention")
+        output, self._sharding = cut_output(self.linears[3], features, sharder, "attention")
         width = 2 if spec.gated else 1  # each query is followed by its gate
         cuts = Cut(hidden, features_of(runs[rank], width * dim)), Cut(hidden, keys), Cut(hidden, keys)
         self.linears = [*map(StoredLinear.cut, self.linears[:3], cuts), output]

@@ -26,7 +26,7 @@ LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] 
     MoeSpec: StoredMoe,
 }
 
-_LAUNCHES, _SHARDED_LAUNCHES = 10, 24  # of a decode step at most, alone and with other ranks
+_LAUNCHES, _SHARDED_LAUNCHES = 10, 24  # the most kernel launches of a block's decode step
 _NODE_BYTES = 8192  # an allowance for what the driver keeps of each launch in a graph
 
 
@@ -36,14 +36,14 @@ class Block:
     attention: Attention | DeltaNet
     mlp_norm: Norm
     mlp: Mlp | Moe
-    result_norms: tuple[RmsNorm, ...] = ()  # of each half, if it has them
+    result_norms: tuple[RmsNorm, ...] = ()  # post-norms of attention and of the MLP, if the family has them
 
     @property
     def windowed(self) -> bool:
         return self.attention.cache is not None and self.attention.cache.spec.window is not None
 
     def __call__(self, residual: Residual, delta: Product | None, step: PagedStep) -> tuple[Residual, Product]:
-        """The hidden state is residual + delta. The next norm adds them, which saves a launch."""
+        """Runs the block on the hidden state residual + delta. The next norm adds the two, which saves a launch."""
         residual, entry = self.attention_norm(residual, delta, self.attention.entry)
         residual, entry = self.mlp_norm(residual, self._normed(self.attention(entry, step), 0), self.mlp.entry)
         return residual, self._normed(self.mlp(entry), 1)
@@ -74,7 +74,7 @@ class StoredBlock:
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Blocks of one kind run the same kernel variants, or nearly."""
+        """A key that is equal for blocks that run the same kernel variants, or nearly."""
         matrices = frozenset((each.format.name, each.shape, each.format.rate(each.layer)) for each in self.linears)
         return type(self.attention), self._spec.attention.window is not None, type(self.mlp), matrices
 

@@ -27,7 +27,7 @@ from kodkod.system.units import ceil_div
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet(TokenMixer):
-    """Its entry gives qkv, the gate, the strength and the decay."""
+    """A loaded delta-net layer, whose `entry` projects to qkv, the gate, the update strength and the decay."""
 
     recurrence: Recurrence
     cache: ClassVar[None] = None  # it has no pages
@@ -55,18 +55,18 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
         self._tensors = LayerTensors(checkpoint, spec.name, spec.qkv.in_features, spec.output.out_features)
         self._norm = StoredNorm(checkpoint, spec.norm)
         self._check(spec)
-        self._mixing = OutputSharding()
+        self._sharding = OutputSharding()
         self._picks: list[range] = []
         key_heads, self._heads = range(spec.key_heads), range(spec.value_heads)
         if sharder.ranks > 1:
-            key_heads, self._heads = self._share(spec, sharder)
+            key_heads, self._heads = self._shard(spec, sharder)
         self._shape = RecurrentShape(len(key_heads), len(self._heads), spec.key_dim, spec.value_dim, spec.taps)
 
     def footprint(self, work: Workload) -> Footprint:
         shape, costs = self._shape, work.costs
         # What is projected, and the result before and after its norm.
         row = (shape.channels + 3 * shape.width + 2 * shape.value_heads) * costs.item
-        row += self._mixing.row_values * costs.item
+        row += self._sharding.row_values * costs.item
         once = 0
         if not costs.fused:  # each head's own inputs, in twice the precision, and several copies of one state
             row += 11 * shape.value_heads * shape.head_channels * costs.item
@@ -86,10 +86,10 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
             main = _Picked(main, torch.cat([listed(run) for run in self._picks]).to(kernels.device))
         strength, decay = (linear.read_dense(kernels)[0] for linear in self.plain_linears)
         entry = kernels.recurrent_entry(main, strength, decay)
-        ends = Ends(entry, self._tensors.in_features, Identity() if self._mixing.inputs else output)
+        ends = Ends(entry, self._tensors.in_features, Identity() if self._sharding.inputs else output)
         kinds = tuple((linear.format.name, linear.shape) for linear in self.linears)
         recurrence = kernels.recurrence(self._read(kernels.device), target.caches.pools.states, ends, kinds)
-        join_heads, join = self._mixing.joins(target.collectives)
+        join_heads, join = self._sharding.joins(target.collectives)
         return DeltaNet(
             kernels=kernels, entry=entry, output=output, join=join, join_heads=join_heads, recurrence=recurrence
         )
@@ -123,7 +123,7 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
         filters, rates, offsets = (x.float().contiguous().to(device, copy=True) for x in (filters, rates, offsets))
         return RecurrentWeights(self._shape, filters, rates, offsets, self._norm.read(device), self._norm.eps)
 
-    def _share(self, spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, range]:
+    def _shard(self, spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, range]:
         """Cuts the matrices to this rank's heads. Returns its key heads and its value heads."""
         rank, group, runs = sharder.rank, spec.value_heads // spec.key_heads, _value_heads(spec, sharder)
         key_heads = range(runs[rank].start // group, ceil_div(runs[rank].stop, group))
@@ -132,17 +132,17 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
         queries_and_keys = [features_of(key_heads, spec.key_dim, first) for first in (0, keys)]
         qkv, gate, output = self.linears
         qkv, self._picks = qkv.cut_runs([*queries_and_keys, features_of(runs[rank], spec.value_dim, 2 * keys)])
-        output, self._mixing = cut_output(output, features, sharder, "delta-net")
+        output, self._sharding = cut_output(output, features, sharder, "delta-net")
         self.linears = [qkv, gate.cut(Cut(hidden, features[rank])), output]
         self.plain_linears = [linear.cut(Cut(hidden, runs[rank])) for linear in self.plain_linears]
         return key_heads, runs[rank]
 
 
 def _value_heads(spec: DeltaNetSpec, sharder: Sharder) -> tuple[range, ...]:
-    """Each rank's: those of whole key heads, or, if these are too few, some of those of one."""
+    """Each rank's value heads: those of whole key heads or, with more ranks than key heads, part of one's."""
     if spec.key_heads < sharder.ranks:
         return sharder.heads(spec.value_heads, spec.key_heads, spec.value_dim)
-    # Counted apart from attention's heads, whose turns balance the cache.
+    # Counted apart from attention's heads, whose rotation among the ranks balances the cache.
     unit, group = HADAMARD_BLOCK, spec.value_heads // spec.key_heads
     runs = sharder.features("delta-net", spec.key_heads * unit, unit, unit)
     return tuple(range(run.start // unit * group, run.stop // unit * group) for run in runs)

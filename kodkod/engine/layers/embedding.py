@@ -14,12 +14,12 @@ class Embedding:
     table: Tensor  # [tokens, hidden]
     dtype: torch.dtype  # of the activations
     first: int = 0  # the token of its first row
-    collectives: Collectives | None = None  # which have the other tokens' rows
+    collectives: Collectives | None = None  # to the ranks that hold the other tokens' rows
     update: EmbeddingUpdate | None = None
     scale: float = 1.0
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """Float32 [T, hidden] for the int32 `tokens` [T]."""
+        """The float32 embeddings [T, hidden] of the int32 `tokens` [T]."""
         if self.collectives is None:
             embedded = self._rows(tokens)
         else:

@@ -50,7 +50,7 @@ def _chosen(delta: Product | None, rows: Tensor) -> Product | None:
 
 
 class StoredHead:
-    """With the embedding, which may stand in for it, and of which a rank holds the same tokens."""
+    """The head and the embedding, which replaces a tied head. A rank holds the same tokens of both."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, sharder: Sharder) -> None:
         self._matrix = matrix = architecture.head
@@ -96,7 +96,7 @@ class StoredHead:
         )
 
     def load(self, kernels: Kernels, table: Tensor | None, collectives: Collectives | None) -> Head:
-        """`table` is the embedding, if this segment already holds it."""
+        """Reads the head. `table` is the embedding, if this segment already holds it."""
         if self._linear is not None:
             projection = load_projection([self._linear], kernels)
         else:

@@ -74,7 +74,7 @@ class Layer:
 
     @property
     def kind(self) -> type:
-        """Layers of one kind take about the same memory in a step."""
+        """A key that is equal for layers that take about the same memory in a step."""
         return type(self)
 
     def with_kernels(self, kernels: Kernels) -> Self:
@@ -107,7 +107,7 @@ class StoredLayer(ABC, Generic[AnyLayer]):
     the unsharded layer if that is at hand."""
 
     linears: list[StoredLinear]  # the matrices that converters quantize
-    launches = 0  # of a decode step, beyond those of plain attention or a plain MLP
+    launches = 0  # kernel launches in a decode step, beyond those of plain attention or a plain MLP
 
     @abstractmethod
     def footprint(self, work: Workload) -> Footprint: ...

@@ -2,7 +2,7 @@
 
 Fused operations treat a projection that they do not know like an unquantized one. They give it plain inputs, under
 an exact norm and in the model's own order, and take finished outputs. So an update never sees a permutation, a
-Hadamard transform or a deferred division, and needs no kernel of its own.
+Hadamard transform or a deferred norm, and needs no kernel of its own.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Update:
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """One product brings the input down for every matrix and adapter, and one for each matrix brings it up."""
+    """A projection with LoRA updates: one down-projection for all matrices and adapters, then one up for each."""
 
     base: Projection
     down: Linear
@@ -60,7 +60,7 @@ class Blend:
     """A matrix that adapters replace in part."""
 
     base: Projection
-    share: float  # of the base
+    share: float  # the weight of `base` in the sum
     replacement: Linear
 
     def start(self, x: Tensor) -> Product:

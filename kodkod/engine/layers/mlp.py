@@ -18,7 +18,7 @@ from kodkod.models.specs import MlpSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Layer):
-    """Its entry is the gate and up matrices, and its output is the down matrix."""
+    """A loaded MLP, whose `entry` is the gate and up matrices, and whose `output` is the down matrix."""
 
     activation: Activation
 
@@ -45,8 +45,8 @@ class StoredMlp(StoredLayer[Mlp]):
 
 
 def _sharded(linears: list[StoredLinear], sharder: Sharder) -> list[StoredLinear]:
-    """A rank computes some of the inner features from start to end. They may be any, so where `down` has an order of
-    its own, they are picked to suit it, and nothing has to be permuted between the ranks."""
+    """Cuts gate, up and down to a rank's inner features. Any features will do, so where `down` is permuted, they are
+    picked to suit it, and nothing has to be permuted between the ranks."""
     gate, up, down = linears
     best, least = max(each.format.block for each in linears), max(each.format.input_unit for each in linears)
     runs = sharder.features("MLP", down.layer.in_features, best, least)

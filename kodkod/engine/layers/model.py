@@ -18,7 +18,7 @@ from kodkod.protocol.types import ModelInfo, Pools
 
 @dataclass(frozen=True)
 class Segment:
-    """Never waits for its device and never branches on a tensor's values, so that a graph can capture it."""
+    """The parts on one device. So that a graph can capture it, it never syncs or branches on a tensor's values."""
 
     device: torch.device
     capturable: bool
@@ -29,7 +29,7 @@ class Segment:
     tables: RotaryTables | None = None
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        """Take and return the float32 residual [T, hidden], which is left unchanged.
+        """Runs the parts. Takes and returns the float32 residual [T, hidden], which is left unchanged.
 
         The first segment takes None instead, and the last returns float32 logits [R, vocab].
         """
@@ -50,7 +50,7 @@ class Segment:
                 block.attention.cache.allocate(context.pages_of(pools, block.windowed))
 
     def abridged(self) -> "Segment":
-        """With two blocks of each kind, whose step takes as much memory as that of all."""
+        """A copy with two blocks of each kind, whose step takes as much memory as the whole segment's."""
         kinds = [(block.attention.kind, block.windowed, block.mlp.kind) for block in self.blocks]
         kept = (block for index, block in enumerate(self.blocks) if kinds[:index].count(kinds[index]) < 2)
         return replace(self, blocks=tuple(kept))
@@ -58,7 +58,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Transformer:
-    """Each block holds its own cache, of the size that `info` gives it and a page more. Page 0 takes graph padding."""
+    """A loaded model. Each block's cache has the size that `info` gives it, plus page 0 for graph padding."""
 
     info: ModelInfo
     segments: tuple[Segment, ...]

@@ -32,7 +32,7 @@ StoredExpert = list[StoredLinear]  # gate, up and down
 
 @dataclass(frozen=True, kw_only=True)
 class Moe(Layer):
-    """Its entry and its output change nothing, since each expert has its own."""
+    """A loaded MoE layer. Its `entry` and `output` are identities, since each expert has its own matrices."""
 
     router: Projection  # the experts' scores, and the shared one's gate if it has one
     experts: Experts
@@ -57,14 +57,14 @@ class Moe(Layer):
 
 
 class StoredMoe(StoredLayer[Moe]):
-    """A rank holds a run of the experts, some features of the shared one, and the whole router."""
+    """A rank's shard of an MoE layer: a run of experts, some features of the shared one, and the whole router."""
 
     launches = 14
 
     def __init__(
         self, checkpoint: Checkpoint, spec: MoeSpec, sharder: Sharder, whole: "StoredMoe | None" = None
     ) -> None:
-        """`whole` is the undivided layer, whose experts need not be checked and measured again."""
+        """`whole` is the unsharded layer, whose experts need not be checked and measured again."""
         held = sharder.experts(len(spec.experts))[sharder.rank]
         self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features

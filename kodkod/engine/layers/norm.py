@@ -23,8 +23,8 @@ class Norm:
 
 
 class StoredNorm:
-    """A norm's weight. With `heads`, there is a row for each, which EXL2 stores and other formats share, and the
-    rows in `kept` are loaded."""
+    """A norm's weight in a checkpoint. With `heads` it has a row for each head, of which those in `kept` are loaded.
+    EXL2 stores every row, and other formats store one for all heads."""
 
     def __init__(
         self, checkpoint: Checkpoint, spec: NormSpec, heads: int | None = None, kept: range | None = None

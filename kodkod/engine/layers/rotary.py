@@ -20,18 +20,18 @@ def rotary_tables(spec: RopeSpec, positions: int, device: torch.device) -> Rotar
 
 
 def rotary_position_bytes(spec: RopeSpec, *, waves: bool) -> int:
-    """`waves`: with `Rotary.waves`, which the Triton backends read for quantized keys."""
+    """The tables' bytes for each position. `waves` adds `Rotary.waves`, which Triton reads for quantized keys."""
     wave_bytes = 2 * 2 * all_terms(2 * spec.pairs) if waves else 0
     return 2 * 4 * spec.pairs + wave_bytes + (0 if spec.query_growth is None else 4)
 
 
 def spare_positions(spec: RopeSpec) -> int:
-    """Those for which LongRoPE keeps a second table."""
+    """The number of positions for which LongRoPE keeps a second table."""
     return 0 if spec.short is None else round_up(spec.short[0], KV_TILE)
 
 
 class RotaryTables:
-    """A device's. Layers with the same encoding share theirs.
+    """The rotary tables of one device. Layers with the same encoding share them.
 
     Graphs hold the tables' addresses. So where LongRoPE has two sets of frequencies, the first rows of a table are
     exchanged for the other set's between steps.
@@ -53,12 +53,12 @@ class RotaryTables:
         return self._made[spec]
 
     def select(self, *, short: bool) -> None:
-        """The frequencies for the steps that are launched from here on."""
+        """Selects LongRoPE's short or long frequencies for the steps that are launched from here on."""
         if short == self._short:
             return
         self._short = short
         for spec, spare in self._spares.items():
-            # With the tables that a backend has derived. All are looked up first, as the spare's may be derived now.
+            # Tables that a backend derived are swapped too. Look all up first, as the spare's may be derived now.
             tables = vars(self._made[spec]).items()
             for table, other in [(table, getattr(spare, name)) for name, table in tables if table is not None]:
                 kept = table[: len(other)].clone()

@@ -21,18 +21,18 @@ from kodkod.protocol.types import CacheMode
 
 
 class StoredModel:
-    """The whole model, or one rank's share of every part. Part 0 is the embedding, the blocks follow, and the last
+    """The whole model, or one rank's shard of every part. Part 0 is the embedding, the blocks follow, and the last
     is the head."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         architecture: Architecture,
-        share: Shard | None = None,
+        shard: Shard | None = None,
         whole: "StoredModel | None" = None,
     ) -> None:
-        """A share is found sooner with the `whole`, which matters to a plan that tries many."""
-        sharder = Sharder(share or Shard())
+        """Passing the `whole` model makes a shard faster to build, which matters to a plan that tries many."""
+        sharder = Sharder(shard or Shard())
         self.architecture, self._hidden = architecture, architecture.hidden_size
         self._head = StoredHead(checkpoint, architecture, sharder)
         self._blocks: list[StoredBlock] = [
@@ -48,21 +48,21 @@ class StoredModel:
 
     @cached_property
     def cuts(self) -> dict[str, Cut]:
-        """What is held of each matrix. The embedding counts as one whose inputs are the tokens."""
+        """This rank's cut of each matrix. The embedding counts as a matrix whose inputs are the tokens."""
         model, tokens, hidden = self.architecture, self._head.tokens, range(self._hidden)
         ends = {model.embedding: Cut(tokens, hidden), model.head.name: Cut(hidden, tokens)}
         return {linear.layer.name: linear.layer.part for linear in self._linears} | ends
 
     @cached_property
     def bits_per_weight(self) -> float:
-        """Of the blocks' whole matrices as the files hold them, with scales and permutations."""
+        """The bitrate of the blocks' whole matrices as the files hold them, with scales and permutations."""
         return 8 * sum(x.stored_bytes for x in self._linears) / sum(x.stored_weights for x in self._linears)
 
     def footprints(
         self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: int = 0
     ) -> tuple[Footprint, ...]:
         """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences. On a GPU, the first
-        so many mixtures have their experts `offloaded`."""
+        `offloaded` MoE layers keep their experts on the CPU."""
         away = self.moe_layers[:offloaded] if costs.on_gpu else []
         table, work = self._head.embedding.nbytes(costs), Workload(costs, rows, sequences, mode)
         parts = (
@@ -84,7 +84,7 @@ class StoredModel:
 
     @cached_property
     def _largest(self) -> list[StoredLinear]:
-        """Of each shape."""
+        """The largest matrix of each shape."""
         return list({each.shape: each for each in sorted(self._linears, key=lambda x: x.nbytes(Costs()))}.values())
 
     def samples(self, span: range) -> list[int]:

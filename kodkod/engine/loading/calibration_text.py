@@ -1,4 +1,4 @@
-"""The text on which a quantized cache is fitted to a model. Any change to it changes the replies of such a cache."""
+"""The text on which a quantized cache is calibrated. Any change to it changes the replies of such a cache."""
 
 from pathlib import Path
 

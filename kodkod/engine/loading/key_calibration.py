@@ -1,4 +1,4 @@
-"""Fits a quantized cache to its model, by reading a fixed text as the model loads.
+"""Calibrates a quantized KV cache for its model, by reading a fixed text as the model loads.
 
 The text goes through one block at a time, with plain attention in place of the cache, which is never written.
 
@@ -27,15 +27,15 @@ from kodkod.kernels.reference.sdpa import attend_span, first_visible
 
 logger = logging.getLogger(__name__)
 
-_STEP = 64  # tokens. Fixed, so that no setting changes the fit, and small, so that any plan has room for it
-_USUAL_ERROR, _HARMFUL_ERROR = 0.25, 0.5  # of a score. The worst layer of SmolLM2 has 0.22 with 4-bit keys
+_STEP = 64  # tokens. Fixed, so that no setting changes the result, and small, so that any plan has room for it
+_USUAL_ERROR, _HARMFUL_ERROR = 0.25, 0.5  # in an attention score. The worst layer of SmolLM2 has 0.22 with 4-bit keys
 _SCALE_RANGE = 16.0  # either way, so that scaled queries and keys stay well inside FP16
 _FLOOR = 0.01  # of a head's median mean square: a pair that the sample leaves idle may wake up on other text
 _ROUNDING = 1.4  # the error of b-bit codes for 32 normal values, in 2^-b of their deviation
 _WORTH_ALL_TERMS = 1.5  # how many times larger a head's error must be without them
 
 
-class _Witness(Cache):
+class _RecordingCache(Cache):
     """Unquantized attention for one sequence, which keeps the queries and keys that `cache` would be given."""
 
     def __init__(self, cache: Cache, rotary: Rotary) -> None:
@@ -58,32 +58,32 @@ class _Witness(Cache):
 
 
 @torch.inference_mode()
-def measure_fits(segments: Sequence[Segment], sample: Sequence[int]) -> list[KeyCalibration]:
-    """One for each layer of attention, on the CPU. All ranks call this, and rank 0's `sample` counts."""
+def calibrate_keys(segments: Sequence[Segment], sample: Sequence[int]) -> list[KeyCalibration]:
+    """Each attention layer's calibration, on the CPU. All ranks call this, and rank 0's `sample` counts."""
     first = segments[0]
     assert first.embedding is not None
     tokens = torch.tensor(sample, dtype=torch.int32, device=first.device)
     hidden = [first.embedding(part) for part in torch.split(tokens, _STEP)]
-    fits, errors = [], []
+    calibrations, errors = [], []
     for segment in segments:
         hidden = [moved(part, segment.device) for part in hidden]
         tables = RotaryTables(len(sample), segment.device, len(sample))
         for block in segment.blocks:
             if (attention := block.attention).cache is None:
-                hidden = _through(block, hidden)
+                hidden = _run_block(block, hidden)
                 errors.append(0.0)
                 continue
             rotary = tables.of(attention.rope)
-            witness, share = _Witness(attention.cache, rotary), attention.head_shard
-            hidden = _through(replace(block, attention=replace(attention, cache=witness)), hidden)
-            spec, q, k = witness.spec, torch.cat(witness.queries), torch.cat(witness.keys)
+            recorder, shard = _RecordingCache(attention.cache, rotary), attention.head_shard
+            hidden = _run_block(replace(block, attention=replace(attention, cache=recorder)), hidden)
+            spec, q, k = recorder.spec, torch.cat(recorder.queries), torch.cat(recorder.keys)
             squares = query_squares(spec, q)
-            fit = fit_keys(spec, k, squares if share is None else share.add_up(squares))
+            calibration = calibrate_layer(spec, k, squares if shard is None else shard.add_up(squares))
             alike = (rotary.cos[0] == rotary.cos[0, 0]).repeat(2).cpu()
-            fits.append(fit._replace(first=torch.where(alike, fit.first, fit.key_mean)))
-            errors.append(score_error(spec, fits[-1], q, k))
+            calibrations.append(calibration._replace(first=torch.where(alike, calibration.first, calibration.key_mean)))
+            errors.append(score_error(spec, calibrations[-1], q, k))
     _warn_if_coarse(spec, errors)
-    return fits
+    return calibrations
 
 
 def _warn_if_coarse(spec: AttentionSpec, errors: list[float]) -> None:
@@ -97,8 +97,8 @@ def _warn_if_coarse(spec: AttentionSpec, errors: list[float]) -> None:
         )
 
 
-def _through(block: Block, parts: Sequence[Tensor]) -> list[Tensor]:
-    """Between its products the block runs the reference, as the fused kernels have yet to be tried."""
+def _run_block(block: Block, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Runs a block on a sequence's pieces. Fused operations use the reference, as they are not yet self-checked."""
     plain, unused = block.with_kernels(block.attention.kernels.unfused()), torch.empty(0)
     results, length = [], 0
     for hidden in parts:
@@ -111,13 +111,13 @@ def _through(block: Block, parts: Sequence[Tensor]) -> list[Tensor]:
 
 
 def query_squares(spec: AttentionSpec, q: Tensor) -> Tensor:
-    """[kv_heads, head_dim], added up over the tokens of q [T, heads, head_dim] and over each KV head's queries."""
+    """The squares of q [T, heads, head_dim], summed over tokens and each KV head's queries: [kv_heads, head_dim]."""
     return torch.unflatten(q[1:], 1, (spec.kv_heads, -1)).square().sum((0, 2))
 
 
-def fit_keys(spec: AttentionSpec, k: Tensor, squares: Tensor) -> KeyCalibration:
-    """k [T, kv_heads, head_dim] are a sequence's first keys, not yet turned, and `squares` are its `query_squares`.
-    A head's centres and scales depend on no other head. The result is on the CPU."""
+def calibrate_layer(spec: AttentionSpec, k: Tensor, squares: Tensor) -> KeyCalibration:
+    """One layer's calibration, on the CPU, from a sequence's first keys k [T, kv_heads, head_dim] before RoPE and its
+    `query_squares`. A head's key means and scales depend on no other head."""
     k, squares, cpu = k.cpu().double(), squares.cpu().double(), torch.device("cpu")
     if not (k.isfinite().all() and squares.isfinite().all()):  # its requests will say that the model is damaged
         return KeyCalibration.neutral(spec, cpu)
@@ -131,7 +131,7 @@ def fit_keys(spec: AttentionSpec, k: Tensor, squares: Tensor) -> KeyCalibration:
     needs_all = (torch.where(chosen, least, uncentred).sum(1) > _WORTH_ALL_TERMS * least.sum(1)) & spec.key_bias
     chosen[needs_all] = True
     first = k[0].float()
-    if spec.softcap is not None:  # centres come back less a constant, which a softmax ignores but a cap does not
+    if spec.softcap is not None:  # key means come back less a constant, which a softmax ignores but a cap does not
         chosen, first = torch.zeros_like(chosen), torch.zeros_like(first)
     terms = KeyCalibration.neutral(spec, cpu, spec.term_counts[-1] if needs_all.any() else FEW_TERMS).terms
     if terms.shape[1] <= spec.head_dim // 2:
@@ -142,10 +142,10 @@ def fit_keys(spec: AttentionSpec, k: Tensor, squares: Tensor) -> KeyCalibration:
     return KeyCalibration((mean * chosen.repeat(1, 2)).float(), first, scale.float(), terms)
 
 
-def score_error(spec: AttentionSpec, fit: KeyCalibration, q: Tensor, k: Tensor) -> float:
+def score_error(spec: AttentionSpec, calibration: KeyCalibration, q: Tensor, k: Tensor) -> float:
     """The deviation in nats that rounding the keys still gives this sample's scores, as a mean over the heads."""
-    q, k, scale = q[1:].cpu().float(), k[1:].cpu().float(), fit.scale.repeat(1, 2)
-    keys = ((k - fit.key_mean) / scale).square().sum(2).mean(0) / spec.stored_dim
+    q, k, scale = q[1:].cpu().float(), k[1:].cpu().float(), calibration.scale.repeat(1, 2)
+    keys = ((k - calibration.key_mean) / scale).square().sum(2).mean(0) / spec.stored_dim
     queries = (torch.unflatten(q, 1, (spec.kv_heads, -1)) * scale[:, None]).square().sum(3).mean(0)
     return float((keys[:, None] * queries).sqrt().mean()) * spec.scale * _ROUNDING / (1 << spec.key_bits)
 

@@ -13,7 +13,7 @@ from kodkod.engine.devices.placement import Context, Placement, usage
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.calibration_text import sample_tokens
-from kodkod.engine.loading.key_calibration import measure_fits
+from kodkod.engine.loading.key_calibration import calibrate_keys
 from kodkod.engine.loading.precompile import precompiling
 from kodkod.engine.loading.spans import DeviceSpan, load_segments
 from kodkod.engine.loading.warmup import warm_up
@@ -21,7 +21,7 @@ from kodkod.engine.lora.stack import AdapterStack
 from kodkod.engine.planning.advice import require_fit
 from kodkod.engine.planning.measured import measured_context, worth_measuring
 from kodkod.engine.planning.offload import find_ram, offloaded_kernels
-from kodkod.engine.planning.planner import Device, Planner, demand_of, host_of, step_rows
+from kodkod.engine.planning.planner import Device, Planner, demand_of, load_on, step_rows
 from kodkod.errors import KodkodError
 from kodkod.kernels.checks.dense import row_counts
 from kodkod.kernels.dispatch import Kernels
@@ -47,18 +47,18 @@ class LoadedModel:
     model: Transformer
     stored: StoredModel
     options: LoadOptions
-    sites: tuple[DeviceSpan, ...]  # one for each segment
+    spans: tuple[DeviceSpan, ...]  # one for each segment
     context: Context
     self_check_rows: tuple[int, ...]  # the sizes of the steps in which kernels are checked
-    planned: Planned | None = None  # until `sized`, before which a cache on a GPU has only its `first_pages`
+    planned: Planned | None = None  # set until `sized`, while a cache on a GPU has only its `first_pages`
 
     def ready(self) -> Transformer:
         """The model with its whole cache, and the adapters that it was loaded for."""
         return self.sized()._with_own_adapters()
 
     def sized(self, start_engine: Callable[[Transformer], object] | None = None) -> "LoadedModel":
-        """With its whole cache. Where the plan is tight, `start_engine` makes a trial engine, which runs the largest
-        step, and a context that the settings leave open follows the memory that is then free."""
+        """The model with its whole cache. Where the plan is tight, `start_engine` makes a temporary engine that runs
+        the largest step, and a context that the settings leave open follows the memory that is then free."""
         if (planned := self.planned) is None:
             return self
         placement = planned.placement
@@ -71,7 +71,7 @@ class LoadedModel:
         return self.allocated(info)
 
     def allocated(self, info: ModelInfo) -> "LoadedModel":
-        """With the cache that `info` describes, which is no larger than the planned one."""
+        """The model with the cache that `info` describes, which is no larger than the planned one."""
         context = Context(info.max_seq_len, info.cache_size)
         with self.model.rank_group.in_step(), self.explaining_memory("the model was"):
             release_memory()  # or the pages would go into the gaps that loading has left, and pin them
@@ -81,12 +81,12 @@ class LoadedModel:
         return replace(self, model=replace(self.model, info=info), context=context, planned=None)
 
     def spare_bytes(self) -> list[int | None]:
-        """What each site has left, if it is a GPU."""
-        names = [str(site.kernels.device) for site in self.sites]
+        """The free bytes on each span's device, or None for a CPU."""
+        names = [str(span.kernels.device) for span in self.spans]
         return [None if name == "cpu" else spare_bytes(self.options, name) for name in names]
 
     def adapted(self, adapters: Sequence[Adapter]) -> Transformer:
-        """A model over the same weights and cache. Nothing is run, so an engine on them can go on."""
+        """The model with adapters, over the same weights and cache. Nothing runs, so an engine on them can go on."""
         rank_group = self.model.rank_group
         rank_group.adapt(adapters)
         try:
@@ -99,28 +99,28 @@ class LoadedModel:
         return model
 
     def warm_up(self, model: Transformer) -> None:
-        """Try the kernels of an `adapted` model, which overwrites the cache."""
+        """Self-checks the kernels of an `adapted` model, which overwrites the cache."""
         if model is not self.model:
-            self.try_kernels(model, "the adapters were")
+            self.self_check(model, "the adapters were")
 
-    def fit_cache(self, sample: Sequence[int]) -> None:
-        """Fit quantized keys to the model without adapters, before anything is cached or captured."""
+    def calibrate_cache(self, sample: Sequence[int]) -> None:
+        """Calibrates quantized keys on the model without adapters, before anything is cached or captured."""
         if self.options.cache_mode.key_bits == 16:
             return
         segments = self.model.segments
         with self.model.rank_group.in_step(), self.explaining_memory("the model was"):
-            fits = iter(measure_fits(segments, sample))
+            calibrations = iter(calibrate_keys(segments, sample))
             for segment in segments:
                 for block in segment.blocks:
                     if block.attention.cache is not None:
-                        block.attention.cache.calibration = next(fits).to(segment.device)
+                        block.attention.cache.calibration = next(calibrations).to(segment.device)
 
-    def try_kernels(self, model: Transformer, subject: str = "the model was") -> None:
+    def self_check(self, model: Transformer, subject: str = "the model was") -> None:
         with model.rank_group.in_step(), self.explaining_memory(subject):
             warm_up(model.segments, self.self_check_rows, model.info.vocab_size)
 
     def explaining_memory(self, subject: str = "the adapters were") -> contextlib.AbstractContextManager[None]:
-        devices = " or ".join(dict.fromkeys(site.device.name for site in self.sites))
+        devices = " or ".join(dict.fromkeys(span.device.name for span in self.spans))
         return explaining_memory(devices, subject)
 
     def _with_own_adapters(self) -> Transformer:
@@ -140,25 +140,25 @@ class LoadedModel:
 
     def _with(self, adapters: Sequence[Adapter]) -> Transformer:
         stack, segments = AdapterStack(adapters, self.stored), []
-        for site in self.sites:
-            self._check_room(stack, site)
-        for segment, site in zip(self.model.segments, self.sites, strict=True):
-            # Kernels keep each projection that they have tried. New ones try these afresh, and are freed with them.
-            own = site.kernels
+        for span in self.spans:
+            self._check_room(stack, span)
+        for segment, span in zip(self.model.segments, self.spans, strict=True):
+            # `Kernels` keep each projection that they check. New ones check the adapted ones, and are freed with them.
+            own = span.kernels
             kernels = Kernels(own.device, own.choice, self_check=own.self_check, tuning=own.tuning)
             with self.explaining_memory():
-                segments.append(stack.apply(segment, site.span, kernels))
+                segments.append(stack.apply(segment, span.parts, kernels))
         return replace(self.model, segments=tuple(segments))
 
-    def _check_room(self, stack: AdapterStack, site: DeviceSpan) -> None:
-        rows, budget = step_rows(self.options, self.context), site.device.budget
+    def _check_room(self, stack: AdapterStack, span: DeviceSpan) -> None:
+        rows, budget = step_rows(self.options, self.context), span.device.budget
         stacks = AdapterStack((), self.stored), stack
-        hosts = (host_of(site.device, self.stored, each, self.options, rows) for each in stacks)
-        alone, total = (usage(replace(host, lent=site.lent), site.span, self.context).total for host in hosts)
+        loads = (load_on(span.device, self.stored, each, self.options, rows) for each in stacks)
+        alone, total = (usage(replace(load, lent=span.lent), span.parts, self.context).total for load in loads)
         if total > budget:
             raise KodkodError(
                 f"Not enough memory for {' and '.join(stack.names)}: it takes {size_text(total - alone)} on "
-                f"{site.device.name}, where the model leaves {size_text(budget - alone)}. Load the model with "
+                f"{span.device.name}, where the model leaves {size_text(budget - alone)}. Load the model with "
                 f"max_seq_len and cache_size below {self.context.cache_size}, or name the adapters under loras in "
                 "config.yml, so that room is kept for them at start-up."
             )
@@ -172,7 +172,7 @@ def load_model(options: LoadOptions, progress: Progress | None = None) -> Transf
 def load_checkpoint(
     checkpoint: Checkpoint, options: LoadOptions, progress: Progress | None = None, tuning: Tuning | None = None
 ) -> Transformer:
-    """`tuning` replaces the launch settings that are saved for each card."""
+    """Loads a checkpoint with its adapters. `tuning` replaces the launch settings that are saved for each card."""
     return load_base(checkpoint, options, progress, tuning).ready()
 
 
@@ -183,8 +183,8 @@ def load_base(
     tuning: Tuning | None = None,
     fit: Callable[[Planner], Placement] = require_fit,
 ) -> LoadedModel:
-    """Checks `options.adapters` and leaves room for them, but does not read them. `fit` may set memory aside."""
-    assert not options.tensor_parallel, "parallel.leader loads a model whose layers are shared"
+    """Loads the base model. `options.adapters` are checked and get room, but not read. `fit` may set memory aside."""
+    assert not options.tensor_parallel, "parallel.leader loads a model whose layers are sharded"
     budgets = find_budgets(options)
     offers = [(*entry, claim) for entry, claim in zip(budgets, claims(options, budgets), strict=True)]
     kernels, devices = [], []
@@ -197,63 +197,63 @@ def load_base(
         helper = next(each for each, span in zip(kernels, placement.spans[1:], strict=True) if span)
         kernels.insert(0, Kernels(torch.device("cpu"), offloaded_kernels(options), helper=helper))
         devices.insert(0, planner.ram)
-    devices = [replace(device, budget=host.budget) for device, host in zip(devices, placement.hosts, strict=True)]
+    devices = [replace(device, budget=load.budget) for device, load in zip(devices, placement.loads, strict=True)]
 
     context, sample = placement.context, sample_for(planner.whole, checkpoint, options.cache_mode)
-    lent = (host.lent for host in placement.hosts)
-    sites = tuple(site for site in map(DeviceSpan, devices, placement.spans, kernels, lent) if site.span)
+    lent = (load.lent for load in placement.loads)
+    spans = tuple(span for span in map(DeviceSpan, devices, placement.spans, kernels, lent) if span.parts)
     if offloaded := planner.offloaded_moe_layers:
         cpu = Kernels(torch.device("cpu"), offloaded_kernels(options))
-        sites = tuple(replace(s, offloaded=offloaded, cpu_kernels=cpu) if s.kernels.costs.on_gpu else s for s in sites)
+        spans = tuple(replace(s, offloaded=offloaded, cpu_kernels=cpu) if s.kernels.costs.on_gpu else s for s in spans)
     info = describe(planner, placement, [""] * len(devices))
-    direct_rows = [site.kernels.tuning.direct_rows for site in sites if site.kernels.self_check]
+    direct_rows = [span.kernels.tuning.direct_rows for span in spans if span.kernels.self_check]
     rows = self_check_rows(direct_rows, options, context)
     stored, mode = planner.whole, options.cache_mode
-    with precompiling(stored, sites, mode, rows, progress) as report:
-        segments = load_segments(stored, sites, mode, context, info.pools, first_pages(options, context), report)
-        base = LoadedModel(Transformer(info, segments), stored, options, sites, context, rows)
-        base.fit_cache(sample)
-        base.try_kernels(base.model)
-    return as_planned(base, planner, placement, [each.describe() for each in kernels])
+    with precompiling(stored, spans, mode, rows, progress) as report:
+        segments = load_segments(stored, spans, mode, context, info.pools, first_pages(options, context), report)
+        loaded = LoadedModel(Transformer(info, segments), stored, options, spans, context, rows)
+        loaded.calibrate_cache(sample)
+        loaded.self_check(loaded.model)
+    return as_planned(loaded, planner, placement, [each.describe() for each in kernels])
 
 
-def as_planned(base: LoadedModel, planner: Planner, placement: Placement, backends: Sequence[str]) -> LoadedModel:
-    """After the self-checks, which may have changed the `backends`."""
-    on_gpu = any(segment.device.type == "cuda" for segment in base.model.segments)
-    model = replace(base.model, info=describe(planner, placement, backends))
-    return replace(base, model=model, planned=Planned(planner, placement, tuple(backends)) if on_gpu else None)
+def as_planned(loaded: LoadedModel, planner: Planner, placement: Placement, backends: Sequence[str]) -> LoadedModel:
+    """Gives a model its description and its plan, after the self-checks, which may have changed the `backends`."""
+    on_gpu = any(segment.device.type == "cuda" for segment in loaded.model.segments)
+    model = replace(loaded.model, info=describe(planner, placement, backends))
+    return replace(loaded, model=model, planned=Planned(planner, placement, tuple(backends)) if on_gpu else None)
 
 
 def first_pages(options: LoadOptions, context: Context) -> int:
-    """Of a layer's cache, enough for the self-checks and the largest step. The dummy page is among them."""
+    """The pages that a layer's cache needs for the self-checks and the largest step, with the dummy page."""
     return pages_for(step_rows(options, context)) + 1
 
 
 def sample_for(stored: StoredModel, checkpoint: Checkpoint, mode: CacheMode) -> list[int]:
-    """What `LoadedModel.fit_cache` takes."""
+    """The tokens for `LoadedModel.calibrate_cache`, or none if keys are not quantized."""
     return sample_tokens(checkpoint.folder, stored.architecture.vocab_size) if mode.key_bits < 16 else []
 
 
 def self_check_rows(direct_rows: Iterable[int], options: LoadOptions, context: Context) -> tuple[int, ...]:
-    """Takes the tuning of each device that tries its kernels."""
+    """The step sizes to self-check at, from the `direct_rows` of each device that checks its kernels."""
     most = min(step_rows(options, context), context.cache_size)
     return tuple(sorted({min(count, most) for rows in direct_rows for count in row_counts(rows)}))
 
 
 def describe(planner: Planner, placement: Placement, backends: Iterable[str]) -> ModelInfo:
-    """`backends` names the kernels of each host."""
+    """The `ModelInfo` of a placement, with its summary. `backends` names the kernels of each device."""
     context, texts, last = placement.context, [], planner.whole.parts - 1
-    for index, (host, used, backend) in enumerate(zip(placement.hosts, placement.usages, backends, strict=True)):
+    for index, (load, used, backend) in enumerate(zip(placement.loads, placement.usages, backends, strict=True)):
         if span := placement.spans[index]:
             held = counted(sum(0 < part < last for part in span), "layer")
             if placement.fractions:
                 held = f"{placement.fractions[index]:.0%} of {held}"
-            texts.append(f"{held} on {host.name} ({size_text(used.total)}, {backend})")
+            texts.append(f"{held} on {load.name} ({size_text(used.total)}, {backend})")
     if experts := planner.expert_bytes(context):
         texts.append(f"the experts of {counted(planner.offloaded_moe_layers, 'layer')} on cpu ({size_text(experts)})")
     summary = (
         f"{planner.architecture.family}, {' + '.join(planner.whole.formats)}; "
-        f"{'tensor parallel: ' if planner.shared else ''}{', '.join(texts)}; "
+        f"{'tensor parallel: ' if planner.sharded else ''}{', '.join(texts)}; "
         f"context {context.max_seq_len}, {planner.options.cache_mode} cache of {context.cache_size} tokens"
     )
     pools = demand_of(planner.architecture, planner.options).pools(context)

@@ -27,22 +27,22 @@ _RAM_PER_JOB = 2 * GB  # a compiler takes less than half of that, and the load n
 @contextlib.contextmanager
 def precompiling(
     stored: StoredModel,
-    sites: Sequence[DeviceSpan],
+    spans: Sequence[DeviceSpan],
     mode: CacheMode,
     self_check_rows: Sequence[int],
     progress: Progress | None,
     ranks: int = 1,
 ) -> Iterator[Progress]:
-    """Around a load. It yields what to call as parts arrive: `progress` counts those and the kernels together."""
+    """Compiles kernels during a load. Yields the callback for parts, which `progress` counts with the kernels."""
     report = progress or no_progress
-    if not (on_triton := [site for site in sites if site.kernels.costs.on_gpu and site.kernels.costs.fused]):
+    if not (on_triton := [span for span in spans if span.kernels.costs.on_gpu and span.kernels.costs.fused]):
         yield report
         return
     from kodkod.kernels.gpu.runtime.compiling import compiling_ahead  # only now, as it imports Triton
 
     def find_variants() -> None:
-        for site in on_triton:
-            _run_samples(stored, site, mode, self_check_rows, ranks)
+        for span in on_triton:
+            _run_samples(stored, span, mode, self_check_rows, ranks)
 
     counts: dict[str, tuple[int, int]] = {}  # done and total, of parts and of kernels
 
@@ -65,13 +65,13 @@ def _jobs(ranks: int) -> int:
 
 
 def _run_samples(
-    stored: StoredModel, site: DeviceSpan, mode: CacheMode, self_check_rows: Sequence[int], ranks: int
+    stored: StoredModel, span: DeviceSpan, mode: CacheMode, self_check_rows: Sequence[int], ranks: int
 ) -> None:
-    own, tokens = site.kernels, whole_pages(max(self_check_rows, default=PAGE_SIZE))
+    own, tokens = span.kernels, whole_pages(max(self_check_rows, default=PAGE_SIZE))
     kernels = Kernels(own.device, own.choice, tuning=own.tuning)  # since a dry run passes every self-check
     plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
     collectives = _NoCollectives(ranks) if ranks > 1 else None
-    parts = [part for part in stored.samples(site.span) if part not in stored.moe_layers[: site.offloaded]]
+    parts = [part for part in stored.samples(span.parts) if part not in stored.moe_layers[: span.offloaded]]
     segment = stored.load(parts, LoadTarget(kernels, plan, collectives), lambda: None)
     hidden = torch.zeros(tokens, stored.architecture.hidden_size, device=own.device)
     warm_up([segment], self_check_rows, stored.architecture.vocab_size, hidden)

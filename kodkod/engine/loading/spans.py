@@ -21,19 +21,19 @@ from kodkod.system.progress import Progress
 
 @dataclass(frozen=True)
 class DeviceSpan:
-    """Where a segment is."""
+    """The parts of one segment, and the device and kernels that run them."""
 
     device: Device
-    span: range
+    parts: range
     kernels: Kernels
-    lent: int = 0  # see `Host.lent`
+    lent: int = 0  # see `DeviceLoad.lent`
     offloaded: int = 0  # how many of the model's MoE layers keep their experts on the CPU
     cpu_kernels: Kernels | None = None  # for those experts
 
 
 def load_segments(
     stored: StoredModel,
-    sites: Sequence[DeviceSpan],
+    spans: Sequence[DeviceSpan],
     mode: CacheMode,
     context: Context,
     pools: Pools,
@@ -41,7 +41,7 @@ def load_segments(
     progress: Progress,
     collectives: Collectives | None = None,
 ) -> tuple[Segment, ...]:
-    """A layer on a GPU gets no more than `first_pages` of its cache, and the rest from `Segment.allocate`."""
+    """Reads each span. A layer on a GPU gets up to `first_pages` of cache, and the rest from `Segment.allocate`."""
     done = itertools.count()
 
     def tick() -> None:
@@ -50,11 +50,11 @@ def load_segments(
     tick()
     segments = []
     tables: dict[torch.device, RotaryTables] = {}
-    for site in sites:
-        device = site.kernels.device
+    for span in spans:
+        device = span.kernels.device
         rotary = tables.setdefault(device, RotaryTables(context.positions, device, context.max_seq_len))
         plan = CachePlan(mode, context, pools, rotary, first_pages if device.type == "cuda" else None)
-        target = LoadTarget(site.kernels, plan, collectives, offload=site.cpu_kernels)
+        target = LoadTarget(span.kernels, plan, collectives, offload=span.cpu_kernels)
         with explaining_memory(str(device)):
-            segments.append(stored.load(site.span, target, tick, site.offloaded))
+            segments.append(stored.load(span.parts, target, tick, span.offloaded))
     return tuple(segments)

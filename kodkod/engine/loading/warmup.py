@@ -1,4 +1,4 @@
-"""Steps that a model runs as it loads, so that each kernel variant is compiled and tried before a request needs it."""
+"""Steps that a model runs as it loads, so that each kernel variant is compiled and checked before any request."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def warm_up(
     segments: Sequence[Segment], row_counts: Sequence[int], vocab_size: int, inputs: torch.Tensor | None = None
 ) -> None:
     """Runs a step of decodes and one that ends in a prefill, at each size. No size may exceed the cache, whose first
-    pages are overwritten. `inputs` stand in for an embedding that the first segment lacks."""
+    pages are overwritten. `inputs` are the hidden states, if the first segment has no embedding."""
     for rows in row_counts:
         for prefilled in (0, 1):
             hidden = None if inputs is None else inputs[:rows]

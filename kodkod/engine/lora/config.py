@@ -25,10 +25,10 @@ _VARIANTS = {
     "target_parameters": "LoRA on bare parameters",
 }
 
-# These take their starting point out of the model's weights, and the adapter then fits only what is left.
-_REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+# These initialisations subtract the adapter's start from the model's weights, so it fits only the changed model.
+_REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
-_MOST_WAYS = 2**20  # see `_ways`
+_MAX_BACKTRACKING = 2**20  # see `_backtracking_steps`
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def read_lora_config(folder: Path) -> LoraConfig:
     for key, name in _VARIANTS.items():
         if values.get(key):
             raise KodkodError(f"{folder} uses {name} ({key}), which kodkod does not support. {MERGE_INSTEAD}")
-    if (start := str(values.get("init_lora_weights"))).lower().startswith(_REWRITING_STARTS):
+    if (start := str(values.get("init_lora_weights"))).lower().startswith(_REWRITING_INITS):
         raise KodkodError(
             f"{folder} was trained on weights that its initialisation changed (init_lora_weights: {start}). "
             "Have PEFT convert it to a plain LoRA as it saves, or merge it into the model."
@@ -88,7 +88,7 @@ def _by_module(path: Path, values: dict[str, Any], key: str, patterns_key: str) 
         )
     if not isinstance(patterns, dict) or not all(map(_is_amount, patterns.values())):
         raise KodkodError(f"'{patterns_key}' in {path} must give a number for each module. Download it again.")
-    if slow := [text for text in patterns if _ways(text) > _MOST_WAYS]:
+    if slow := [text for text in patterns if _backtracking_steps(text) > _MAX_BACKTRACKING]:
         raise KodkodError(
             f"'{patterns_key}' in {path} has a pattern that could take too long to match, {slow[0]!r:.60}. "
             "Name its modules one by one."
@@ -103,8 +103,8 @@ def _is_amount(value: Any) -> bool:
     return is_number(value) and abs(value) <= LARGEST
 
 
-def _ways(pattern: str) -> float:
-    """Roughly, the most ways in which the pattern can try a module's name. Python's matcher tries them all."""
+def _backtracking_steps(pattern: str) -> float:
+    """Roughly, the most ways in which the pattern can match a module's name. Python's matcher may try them all."""
     syntax = re.sub(r"\\.|(?<=[(*+])\?", "", pattern)  # without escaped characters, and marks that are no choice
     if re.search(r"\)[*+{]|\(\?[a-z]*x", pattern):
         return math.inf  # a repeated group, or free spacing that could hide one

@@ -35,8 +35,8 @@ logger = logging.getLogger(__name__)
 
 
 class AdapterStack:
-    """Making one checks each adapter against the architecture, from headers alone. A rank holds the same
-    part of an update as of its matrix."""
+    """The adapters of one model. The constructor checks each against the architecture, from headers alone. A rank holds
+    the same shard of an update as of its matrix."""
 
     def __init__(self, adapters: Sequence[Adapter], model: StoredModel) -> None:
         self.names = [adapter.folder.name for adapter in adapters]
@@ -57,7 +57,7 @@ class AdapterStack:
         return tuple(part + cost for part, cost in zip(parts, added, strict=True))
 
     def apply(self, segment: Segment, span: range, kernels: Kernels) -> Segment:
-        """A segment that shares the weights and the cache of this one, which holds the parts in `span`."""
+        """An adapted copy of `segment`, which holds the parts in `span`. The two share their weights and cache."""
         specs = self._architecture.blocks[max(span.start - 1, 0) : span.stop - 1]
         blocks = tuple(self._block(block, spec, kernels) for block, spec in zip(segment.blocks, specs, strict=True))
         head = None if segment.head is None else self._head(segment.head, kernels)
@@ -159,7 +159,7 @@ class AdapterStack:
 
 
 def _factors(pairs: Sequence[tuple[StoredAdapter, Pair]], cut: Cut, *, summed: bool) -> tuple[Tensor, Tensor]:
-    """Float32 [ranks, in_features] and [out_features, ranks], whose product is the sum of the scaled updates.
+    """The float32 factors [ranks, in_features] and [out_features, ranks] of the sum of the scaled updates.
 
     If a row of the first is `summed` over, a power of two moves from it to the second, until its magnitudes add up to
     less than 1. No FP16 input can then overflow in between, where infinities would cancel to a NaN in the cache.

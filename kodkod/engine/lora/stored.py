@@ -40,7 +40,7 @@ class Pair:
     up: str  # [out_features, rank]
     bias: str | None  # [out_features]
     rank: int
-    scale: float  # of the whole update, with the adapter's `scaling`
+    scale: float  # multiplies the whole update, and includes the adapter's `scaling`
 
 
 def _renamed(name: str, architecture: Architecture) -> str | None:
@@ -55,7 +55,7 @@ def _renamed(name: str, architecture: Architecture) -> str | None:
 
 
 class _AdapterFile(Checkpoint):
-    """Its tensors go by the checkpoint's names."""
+    """An adapter's weights file, whose tensors go by the model checkpoint's names."""
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self.folder, self.config = folder, {}
@@ -86,7 +86,7 @@ class _AdapterFile(Checkpoint):
 
 
 class StoredAdapter:
-    """Raises a KodkodError unless every tensor in the folder has a place in the architecture or its vision tower."""
+    """A checked adapter. The constructor refuses a tensor with no place in the model or its vision tower."""
 
     def __init__(self, adapter: Adapter, architecture: Architecture) -> None:
         self.folder, self.scaling = adapter.folder, adapter.scaling
@@ -105,11 +105,11 @@ class StoredAdapter:
         self.skipped = self._file.skipped  # the count of tensors for the vision tower
         self._unclaimed = set(self._file)
         self.pairs: dict[str, Pair] = {}
-        self.wholes: dict[str, str] = {}  # by module, the tensor that stands in for the model's own
+        self.wholes: dict[str, str] = {}  # by module, the tensor that replaces the model's own
         self._match(architecture)
 
     def read(self, name: str, rows: Index = ALL, columns: Index = ALL) -> Tensor:
-        """On the CPU, in the file's dtype."""
+        """Reads a tensor to the CPU in the file's dtype, and refuses values beyond FP16."""
         tensor = self._file.read_part(name, rows, columns)
         if not all(bound.abs() <= LARGEST for bound in tensor.aminmax()):  # NaN fails too
             raise KodkodError(

@@ -82,7 +82,7 @@ class _Follower:
         self._loaded, self._config = loaded, config
         self._model = loaded.model
         self._runner: Runner | None = None
-        self._pinned = loaded.sites[0].kernels.device.type == "cuda"
+        self._pinned = loaded.spans[0].kernels.device.type == "cuda"
 
     def serve(self, channel: Channel) -> NoReturn:
         while True:

@@ -89,7 +89,7 @@ class Leader(RankGroup):
         options, supervisor = self._options, self._supervisor
         ranks = len(self._names) + options.tensor_parallel_remote_ranks
         # Whatever is wrong with the headers, or cannot be cut, is refused before a process starts.
-        Planner(checkpoint, options, [Device("", 1, Costs())] * ranks).check_division()
+        Planner(checkpoint, options, [Device("", 1, Costs())] * ranks).check_sharding()
         backend_for([("", name) for name in self._names])
         own = Rank(options, 0, self._connect(self._gather(checkpoint)))
         offers = [own.offer, *supervisor.hear(messages.RankBudget)]

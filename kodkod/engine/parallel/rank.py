@@ -75,6 +75,6 @@ class Rank:
                 Transformer(info, (segment,), rank_group), stored, options, (span,), context, task.self_check_rows
             )
             rank_group.vote(None)
-            loaded.fit_cache(sample)
-            loaded.try_kernels(loaded.model)
+            loaded.calibrate_cache(sample)
+            loaded.self_check(loaded.model)
         return loaded

@@ -33,7 +33,7 @@ class Change:
 
 
 def require_fit(planner: Planner) -> Placement:
-    """What to load, or a refusal that says what would fit."""
+    """The placement to load. Raises a KodkodError that says what would fit, if the model does not."""
     choice = choose(planner)
     for warning in choice.warnings:
         logger.warning(warning)
@@ -43,14 +43,14 @@ def require_fit(planner: Planner) -> Placement:
 
 
 def advise(planner: Planner, wanted: Context) -> list[Change]:
-    """For a context that does not fit. Settings come first, then another model, then more memory."""
+    """The changes that would make `wanted` fit. Settings come first, then another model, then more memory."""
     if not planner.experts_fit(wanted):
         return list(filter(None, (_offloading_experts(planner, wanted), _more_ram_for_experts(planner, wanted))))
     changes = [finder(planner, wanted) for finder in (_coarser_cache, _shorter_context, _smaller_steps)]
     if not any(changes) or (changes[0] is None and _coarser_modes(planner.options)):
         changes.append(_everything(planner, wanted))
-    if planner.shared and not planner.options.tensor_parallel_remote_ranks:
-        changes = [_fewer_ranks(planner, wanted), *changes, _taking_turns(planner, wanted)]
+    if planner.sharded and not planner.options.tensor_parallel_remote_ranks:
+        changes = [_fewer_ranks(planner, wanted), *changes, _splitting_by_layer(planner, wanted)]
     changes += [finder(planner, wanted) for finder in (_offloading_experts, _offloading, _fewer_bits, _more_memory)]
     return [change for change in changes if change is not None]
 
@@ -58,7 +58,7 @@ def advise(planner: Planner, wanted: Context) -> list[Change]:
 def _refusal(planner: Planner, miss: Placement) -> str:
     options, usages = planner.options, miss.usages
     total, weights, cache = (sum(getattr(used, kind) for used in usages) for kind in ("total", "weights", "cache"))
-    budgets = ", ".join(f"{size_text(host.budget)} on {host.name}" for host in miss.hosts)
+    budgets = ", ".join(f"{size_text(load.budget)} on {load.name}" for load in miss.loads)
     cause = (
         f"the model needs {size_text(total)} ({size_text(weights)} of weights, {size_text(cache)} "
         f"for {miss.context.cache_size} tokens of {options.cache_mode} cache and {size_text(total - weights - cache)} "
@@ -163,7 +163,7 @@ def _shorter_context(planner: Planner, wanted: Context) -> Change | None:
 
 
 def _everything(planner: Planner, wanted: Context) -> Change | None:
-    """The coarsest cache and the longest context. Steps are made smaller only to reach a useful one."""
+    """Advice that combines the coarsest cache with the longest context. Steps shrink only to reach a useful one."""
     coarsest = [planner.options, *_coarser_modes(planner.options)][-1]
     useful = wanted.capped(8 * SHORTEST_USEFUL)
     ladder = [coarsest, *_steps(coarsest, planner.architecture.recurrent)]
@@ -175,7 +175,7 @@ def _everything(planner: Planner, wanted: Context) -> Change | None:
 
 
 def _fewer_ranks(planner: Planner, wanted: Context) -> Change | None:
-    while planner.shared:
+    while planner.sharded:
         if (planner := planner.without_smallest()).fits(wanted):
             settings: ChangedSettings = {"devices": ",".join(device.name for device in planner.devices)}
             if planner.options.gpu_split:
@@ -184,7 +184,7 @@ def _fewer_ranks(planner: Planner, wanted: Context) -> Change | None:
     return None
 
 
-def _taking_turns(planner: Planner, wanted: Context) -> Change | None:
+def _splitting_by_layer(planner: Planner, wanted: Context) -> Change | None:
     fits = planner.varied(replace(planner.options, tensor_parallel=False)).fits(wanted)
     return Change("Set tensor_parallel to false, which is slower.", {"tensor_parallel": False}) if fits else None
 
@@ -203,7 +203,7 @@ def _offloading(planner: Planner, wanted: Context) -> Change | None:
 
 
 def _offloading_experts(planner: Planner, wanted: Context) -> Change | None:
-    if planner.ram is None or planner.shared:
+    if planner.ram is None or planner.sharded:
         return None
     roomy, counts = planner.varied(planner.options), range(len(planner.whole.moe_layers) + 1)
     roomy.ram = replace(planner.ram, budget=2**62)
@@ -240,7 +240,7 @@ def _more_memory(planner: Planner, wanted: Context) -> Change:
         return _more_ram(planner, planner.ram, wanted, short)
     over = [used.total - device.budget for device, used in zip(devices, miss.usages[-len(devices) :], strict=True)]
     # Where there is room enough in all, only the ranks that overflow need more.
-    all_grow = not planner.shared or sum(over) > 0
+    all_grow = not planner.sharded or sum(over) > 0
     needy = [device for device, nbytes in zip(devices, over, strict=True) if all_grow or nbytes > 0]
     tenths = max(math.ceil(10 * sum(over) / len(devices) / GB), 1)
     while True:
@@ -257,7 +257,7 @@ def _more_memory(planner: Planner, wanted: Context) -> Change:
 
 
 def _more_ram(planner: Planner, ram: Device, wanted: Context, short: int) -> Change:
-    """The GPUs may be short as well."""
+    """Advice to free system memory, and to allow more on the GPUs if they are short as well."""
     tenths, roomy = math.ceil(10 * short / GB), planner.varied(planner.options)
     roomy.ram = replace(ram, budget=2**62)
     text = f"Free {tenths / 10:g} GB more of system memory."

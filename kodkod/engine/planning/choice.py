@@ -42,7 +42,7 @@ def choose(planner: Planner) -> ContextChoice:
         elif largest != context:
             mode, context = options.cache_mode, largest
             hint = ", or set cache_mode to Q4 to fit more" if mode.key_bits + mode.value_bits > 8 else ""
-            if planner.shared and planner.without_smallest().fits(replace(context, cache_size=2 * context.cache_size)):
+            if planner.sharded and planner.without_smallest().fits(replace(context, cache_size=2 * context.cache_size)):
                 hint = f", or leave {min(planner.devices, key=lambda d: d.budget).name} out of devices to fit more"
             warnings.append(
                 f"The model's own context of {own_length} tokens does not fit in memory, so it is cut to "
@@ -61,7 +61,7 @@ def choose(planner: Planner) -> ContextChoice:
 
 
 def allowed_contexts(options: LoadOptions, largest: Context) -> list[Context]:
-    """Those that the settings allow, in rising order."""
+    """The contexts up to `largest` that the settings allow, in rising order."""
     least = min(SHORTEST_USEFUL, largest.cache_size)
     if isinstance(options.cache_size, int):
         least = largest.cache_size
@@ -71,10 +71,10 @@ def allowed_contexts(options: LoadOptions, largest: Context) -> list[Context]:
 
 
 def _with_margins(placement: Placement, planner: Planner) -> Placement:
-    """Back in the budgets, where adapters that are loaded later may use them."""
-    margins = [0] * (len(placement.hosts) - len(planner.devices)) + [device.margin for device in planner.devices]
-    hosts = (replace(host, budget=host.budget + margin) for host, margin in zip(placement.hosts, margins, strict=True))
-    return replace(placement, hosts=tuple(hosts))
+    """Adds the desktop margins back to the budgets, where adapters that are loaded later may use them."""
+    margins = [0] * (len(placement.loads) - len(planner.devices)) + [device.margin for device in planner.devices]
+    loads = (replace(load, budget=load.budget + margin) for load, margin in zip(placement.loads, margins, strict=True))
+    return replace(placement, loads=tuple(loads))
 
 
 def _wanted(options: LoadOptions, own_length: int) -> tuple[Context, list[str]]:

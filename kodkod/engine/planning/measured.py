@@ -12,31 +12,31 @@ from kodkod.system.units import GB, MB
 
 logger = logging.getLogger(__name__)
 
-_ROUNDING = 2 * MB  # of a layer's cache, by torch's allocator
+_ROUNDING = 2 * MB  # what torch's allocator may add to a layer's cache
 _AMPLE = 2 * GB  # or an eighth of what the plan takes, if that is more
 
 
 def worth_measuring(options: LoadOptions, placement: Placement) -> bool:
-    """Not if the settings fix the context, or if the plan leaves every device far more than it can be wrong by."""
-    pairs = zip(placement.hosts, placement.usages, strict=True)
-    tight = any(host.budget - used.total < max(_AMPLE, used.total // 8) for host, used in pairs if used.total)
+    """Whether to measure: not if the settings fix the context, or the plan leaves far more than its error."""
+    pairs = zip(placement.loads, placement.usages, strict=True)
+    tight = any(load.budget - used.total < max(_AMPLE, used.total // 8) for load, used in pairs if used.total)
     return tight and len(allowed_contexts(options, placement.context)) > 1
 
 
 def measured_context(
     options: LoadOptions, placement: Placement, spare: Sequence[int | None], first_pages: int
 ) -> Context:
-    """No larger than the plan's. `spare` is what each host in use has left while its layers hold `first_pages` each,
-    and None for a CPU."""
+    """The largest context that fits, up to the planned one. `spare` is what each device in use has left while its
+    layers hold `first_pages` each, and None for a CPU."""
     planned = placement.context
-    used = [(host, span) for host, span in zip(placement.hosts, placement.spans, strict=True) if span]
-    cards = [(host, span, left) for (host, span), left in zip(used, spare, strict=True) if left is not None]
+    used = [(load, span) for load, span in zip(placement.loads, placement.spans, strict=True) if span]
+    cards = [(load, span, left) for (load, span), left in zip(used, spare, strict=True) if left is not None]
 
     def too_large(context: Context) -> bool:
         return any(
-            _growth(host, span, planned, context, first_pages)
-            > left - (desktop_margin(host.budget) if context.cache_size > WORTH_LAYERS else 0)
-            for host, span, left in cards
+            _growth(load, span, planned, context, first_pages)
+            > left - (desktop_margin(load.budget) if context.cache_size > WORTH_LAYERS else 0)
+            for load, span, left in cards
         )
 
     contexts = allowed_contexts(options, planned)
@@ -49,11 +49,11 @@ def measured_context(
     return context
 
 
-def _growth(host: DeviceLoad, span: range, planned: Context, context: Context, first_pages: int) -> int:
-    before, after = host.demand.pools(planned), host.demand.pools(context)
+def _growth(load: DeviceLoad, span: range, planned: Context, context: Context, first_pages: int) -> int:
+    before, after = load.demand.pools(planned), load.demand.pools(context)
     return sum(
         part.page * (context.pages_of(after, part.windowed) - min(planned.pages_of(before, part.windowed), first_pages))
         + _ROUNDING
-        for part in host.parts[span.start : span.stop]
+        for part in load.parts[span.start : span.stop]
         if part.page
     )

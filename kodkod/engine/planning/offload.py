@@ -16,12 +16,12 @@ logger = logging.getLogger(__name__)
 
 
 def offloaded_kernels(options: LoadOptions) -> KernelChoice:
-    """Triton's backends are for the other devices."""
+    """The backend for offloaded layers. A choice of a Triton backend applies only to the GPUs."""
     return "reference" if options.kernels == "reference" else "auto"
 
 
 def find_ram(options: LoadOptions, devices: Sequence[Device]) -> Device | None:
-    """For the layers that `devices` have no room for. None unless they are all GPUs."""
+    """System memory, as the device for layers that `devices` have no room for. None unless they are all GPUs."""
     gpus = [device.costs.on_gpu for device in devices]
     if options.gpu_layers is not None and not all(gpus):
         if any(gpus):

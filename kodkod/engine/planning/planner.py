@@ -1,4 +1,4 @@
-"""Lays a model out on devices for a given context: split by layer, or with every layer shared."""
+"""Lays a model out on devices for a given context: split by layer, or with every layer sharded."""
 
 import copy
 from bisect import bisect_left
@@ -20,13 +20,13 @@ from kodkod.protocol.types import PAGE_SIZE, LoadOptions, Pools
 from kodkod.system.units import MB
 
 LARGEST_CACHE = 2**22
-"""Tokens that a search for the largest context stops at. The scheduler keeps lists of the pages."""
+"""The cache size in tokens at which a search for the largest context stops. The scheduler lists every page."""
 
 _ALIKE = 0.9  # cards whose free memory is this close get equal shares, since the largest share sets the pace
 _CORRECTIONS = 2
 _SAVING = 0.98
 
-Hosts = tuple[DeviceLoad, ...]
+_Loads = tuple[DeviceLoad, ...]
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,16 @@ class Device:
     budget: int  # the bytes that the model may take
     costs: Costs
     claim: int = 0  # the bytes that gpu_split gives it, which may be more than is free
-    margin: int = 0  # of the budget, what a plan leaves to a desktop if it can
+    margin: int = 0  # the part of the budget that a plan leaves to a desktop if it can
 
     @classmethod
     def found(cls, name: str, budget: int, costs: Costs, claim: int) -> "Device":
-        """One whose budget is its free memory has a margin, if it is a GPU."""
+        """A device of this machine. A GPU whose budget is its free memory gets a desktop margin."""
         return cls(name, budget, costs, claim, desktop_margin(budget) if costs.on_gpu and claim != budget else 0)
 
 
 def desktop_margin(budget: int) -> int:
-    """For the windows that are opened after a load."""
+    """The bytes that a GPU keeps free for windows that are opened after a load."""
     return min(512 * MB, budget // 16)
 
 
@@ -59,7 +59,7 @@ def demand_of(architecture: Architecture, options: LoadOptions) -> Demand:
     return Demand(window, architecture.recurrent, batch_slots, options.chunk_size, options.draft_rows)
 
 
-def host_of(device: Device, stored: StoredModel, stack: AdapterStack, options: LoadOptions, rows: int) -> DeviceLoad:
+def load_on(device: Device, stored: StoredModel, stack: AdapterStack, options: LoadOptions, rows: int) -> DeviceLoad:
     demand = demand_of(stored.architecture, options)
     batch_slots = demand.batch_slots + demand.draft_rows
     own = stored.footprints(device.costs, options.cache_mode, rows, batch_slots, options.cpu_moe_offload_layers)
@@ -74,10 +74,10 @@ def host_of(device: Device, stored: StoredModel, stack: AdapterStack, options: L
 
 
 class Planner:
-    """Making one checks the options, the adapters and every tensor's header. It reads no weights.
+    """Places a model on devices. The constructor checks the options, adapters and headers, and reads no weights.
 
     With `gpu_layers`, the embedding and the first blocks go to `ram`, so a step crosses to the GPUs once and samples
-    there. A placement then has that host before the others.
+    there. A placement then has that device before the others.
     """
 
     def __init__(
@@ -89,32 +89,32 @@ class Planner:
         usable = [device for device in devices if device.budget or options.tensor_parallel]
         self.devices = tuple(usable or devices[:1])
         self._models: dict[Shard, tuple[StoredModel, AdapterStack]] = {}
-        self._hosts: dict[tuple[int, tuple[float, ...] | None], Hosts] = {}  # by rows and fractions; None is `ram`
+        self._loads: dict[tuple[int, tuple[float, ...] | None], _Loads] = {}  # by rows and fractions; None is `ram`
         self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
         self.whole: StoredModel = self._model(Shard())[0]
-        if self.shared and options.cpu_moe_offload_layers and self.whole.moe_layers:
+        if self.sharded and options.cpu_moe_offload_layers and self.whole.moe_layers:
             raise KodkodError("cpu_moe_offload_layers does not work with tensor_parallel. Turn one of them off.")
-        if self._use_all and not self.shared and len(self.devices) > self.whole.parts:
+        if self._use_all and not self.sharded and len(self.devices) > self.whole.parts:
             raise KodkodError(
                 f"This model has only {self.whole.parts} parts to spread over {len(self.devices)} devices. "
                 "Name fewer devices."
             )
 
     @property
-    def shared(self) -> bool:
+    def sharded(self) -> bool:
         return self.options.tensor_parallel and len(self.devices) > 1
 
     @property
     def offloads(self) -> bool:
-        return self.ram is not None and self.options.gpu_layers is not None and not self.shared
+        return self.ram is not None and self.options.gpu_layers is not None and not self.sharded
 
     @property
     def offloaded_moe_layers(self) -> int:
-        """The layers whose experts stay on the CPU."""
+        """The number of layers whose experts stay on the CPU."""
         return 0 if self.ram is None else min(self.options.cpu_moe_offload_layers, len(self.whole.moe_layers))
 
     def expert_bytes(self, context: Context) -> int:
-        """The system memory that those take, where the rest of their layer is on a GPU."""
+        """The system memory that offloaded experts take, where the rest of their layer is on a GPU."""
         if self.ram is None or not self.offloaded_moe_layers:
             return 0
         first, rows = self._first_on_gpu(self.gpu_layers(context)), step_rows(self.options, context)
@@ -124,11 +124,11 @@ class Planner:
 
     @property
     def _use_all(self) -> bool:
-        """Offload fills the GPUs in order, or the smallest would decide how many layers they all get."""
+        """Whether to spread over every device. Offload fills GPUs in order, or the smallest would limit them all."""
         return bool(self.options.devices) and not self.options.gpu_split and not self.offloads
 
     def gpu_layers(self, context: Context) -> int:
-        """For `auto`, the most that the GPUs have room for, or 0 if they have none."""
+        """The number of layers on the GPUs. For `auto`, it is the most that they have room for, which may be 0."""
         wanted, blocks = self.options.gpu_layers, self.whole.layers
         if wanted is None or not self.offloads:
             return blocks
@@ -139,9 +139,9 @@ class Planner:
         return bisect_left(range(1, blocks), True, key=lambda layers: self._gpu_spans(context, layers) is None)
 
     def varied(self, options: LoadOptions, devices: Sequence[Device] = ()) -> "Planner":
-        """For the same model and adapters, with other options or devices. It reuses the cuts."""
+        """A planner for the same model and adapters, with other options or devices. It reuses the shards."""
         other = copy.copy(self)
-        other.options, other.devices, other._hosts, other._corrected = options, tuple(devices or self.devices), {}, {}
+        other.options, other.devices, other._loads, other._corrected = options, tuple(devices or self.devices), {}, {}
         return other
 
     def within_margins(self) -> "Planner":
@@ -150,100 +150,100 @@ class Planner:
         return self.varied(self.options, [replace(d, budget=d.budget - d.margin, margin=0) for d in self.devices])
 
     def without_smallest(self) -> "Planner":
-        """Every rank needs scratch and a head of its own, so a very small card limits the others."""
+        """A planner without the smallest card, which limits the others since every rank needs scratch and a head."""
         smallest = min(self.devices, key=lambda device: device.budget)
         return self.varied(self.options, [device for device in self.devices if device is not smallest])
 
-    def check_division(self) -> None:
-        """Refuses a model that cannot be cut into so many shares."""
-        self._model(Shard(0, next(self._divisions())))
+    def check_sharding(self) -> None:
+        """Refuses a model that cannot be cut into so many shards."""
+        self._model(Shard(0, next(self._shardings())))
 
     def fits(self, context: Context) -> bool:
-        if self.shared:
-            return self._may_fit(context) and any(self._sharing(context, each).fits for each in self._divisions())
+        if self.sharded:
+            return self._may_fit(context) and any(self._sharded_by(context, each).fits for each in self._shardings())
         layers = self.gpu_layers(context)
         on_cpu = range(self._first_on_gpu(layers))
-        held = all(usage(host, on_cpu, context).total <= host.budget for host in self._ram_hosts(context))
+        held = all(usage(load, on_cpu, context).total <= load.budget for load in self._ram_loads(context))
         return held and self.experts_fit(context) and self._gpu_spans(context, layers) is not None
 
     def experts_fit(self, context: Context) -> bool:
         return self.ram is None or self.expert_bytes(context) <= self.ram.budget
 
     def place(self, context: Context) -> Placement:
-        """If the context does not fit, this is the nearest miss."""
-        if self.shared:
+        """The placement for a context, or the nearest miss if it does not fit."""
+        if self.sharded:
             tried = []
-            for fractions in self._divisions():
-                tried.append(self._sharing(context, fractions))
+            for fractions in self._shardings():
+                tried.append(self._sharded_by(context, fractions))
                 if tried[-1].fits or not self._may_fit(context):
                     return tried[-1]
             return min(tried, key=lambda placement: placement.excess)
         first = self._first_on_gpu(self.gpu_layers(context))
-        hosts, ram = self._gpu_hosts(context, first), self._ram_hosts(context)
-        spans = None if self._use_all else fill(hosts, context, False, first=first)
-        spans = (range(first),) * len(ram) + (spans or balance(hosts, context, self._use_all, first))
-        return Placement(context, ram + hosts, spans, experts_fit=self.experts_fit(context))
+        loads, ram = self._gpu_loads(context, first), self._ram_loads(context)
+        spans = None if self._use_all else fill(loads, context, False, first=first)
+        spans = (range(first),) * len(ram) + (spans or balance(loads, context, self._use_all, first))
+        return Placement(context, ram + loads, spans, experts_fit=self.experts_fit(context))
 
     def largest(self, max_seq_len: int = LARGEST_CACHE, cache_size: int = LARGEST_CACHE) -> Context | None:
         """The largest context that fits, within these two sizes."""
         return _largest(self.fits, max_seq_len, cache_size)
 
     def grown(self, placement: Placement, cache_size: int) -> Placement:
-        """With as much more cache as fits, up to `cache_size`. Ranks keep their fractions."""
+        """The placement with as much more cache as fits, up to `cache_size`. Ranks keep their fractions."""
         length, fractions = placement.context.max_seq_len, placement.fractions
-        if self.shared:
-            context = _largest(lambda context: self._sharing(context, fractions).fits, length, cache_size)
-            return self._sharing(context or placement.context, fractions)
+        if self.sharded:
+            context = _largest(lambda context: self._sharded_by(context, fractions).fits, length, cache_size)
+            return self._sharded_by(context or placement.context, fractions)
         return self.place(self.largest(length, cache_size) or placement.context)
 
-    def _model(self, share: Shard) -> tuple[StoredModel, AdapterStack]:
-        if share not in self._models:
-            stored = StoredModel(self.checkpoint, self.architecture, share, self.whole if share.ranks > 1 else None)
-            self._models[share] = stored, AdapterStack(self.options.adapters, stored)
-        return self._models[share]
+    def _model(self, shard: Shard) -> tuple[StoredModel, AdapterStack]:
+        if shard not in self._models:
+            stored = StoredModel(self.checkpoint, self.architecture, shard, self.whole if shard.ranks > 1 else None)
+            self._models[shard] = stored, AdapterStack(self.options.adapters, stored)
+        return self._models[shard]
 
-    def _hosts_for(self, context: Context, fractions: tuple[float, ...] = ()) -> Hosts:
+    def _loads_for(self, context: Context, fractions: tuple[float, ...] = ()) -> _Loads:
         rows = step_rows(self.options, context)
-        if (rows, fractions) not in self._hosts:
-            self._hosts[rows, fractions] = tuple(
-                host_of(device, *self._model(Shard(rank, fractions) if fractions else Shard()), self.options, rows)
+        if (rows, fractions) not in self._loads:
+            self._loads[rows, fractions] = tuple(
+                load_on(device, *self._model(Shard(rank, fractions) if fractions else Shard()), self.options, rows)
                 for rank, device in enumerate(self.devices)
             )
-        return self._hosts[rows, fractions]
+        return self._loads[rows, fractions]
 
     def _first_on_gpu(self, layers: int) -> int:
-        """The part."""
+        """The index of the first part on a GPU, when the GPUs hold `layers` blocks."""
         return 0 if layers == self.whole.layers else self.whole.parts - 1 - layers
 
     def _gpu_spans(self, context: Context, layers: int) -> tuple[range, ...] | None:
         first = self._first_on_gpu(layers)
-        return fill(self._gpu_hosts(context, first), context, self._use_all, first=first)
+        return fill(self._gpu_loads(context, first), context, self._use_all, first=first)
 
-    def _gpu_hosts(self, context: Context, first: int) -> Hosts:
-        hosts, rows = self._hosts_for(context), step_rows(self.options, context)
+    def _gpu_loads(self, context: Context, first: int) -> _Loads:
+        loads, rows = self._loads_for(context), step_rows(self.options, context)
         if not (first and self.ram is not None and self.ram.costs.on_cpu_backend and rows >= STREAMED_ROWS):
-            return hosts
+            return loads
         lent = self.whole.streaming_scratch(self.devices[0].costs, rows)
-        return tuple(replace(host, lent=lent) for host in hosts)
+        return tuple(replace(load, lent=lent) for load in loads)
 
-    def _ram_hosts(self, context: Context) -> Hosts:
+    def _ram_loads(self, context: Context) -> _Loads:
         if self.ram is None or not self.offloads:
             return ()
         experts = self.expert_bytes(context)
-        if ((rows := step_rows(self.options, context)), None) not in self._hosts:
-            self._hosts[rows, None] = (host_of(self.ram, *self._model(Shard()), self.options, rows),)
-        return tuple(replace(host, budget=host.budget - experts) for host in self._hosts[rows, None])
+        if ((rows := step_rows(self.options, context)), None) not in self._loads:
+            self._loads[rows, None] = (load_on(self.ram, *self._model(Shard()), self.options, rows),)
+        return tuple(replace(load, budget=load.budget - experts) for load in self._loads[rows, None])
 
-    def _sharing(self, context: Context, fractions: tuple[float, ...]) -> Placement:
+    def _sharded_by(self, context: Context, fractions: tuple[float, ...]) -> Placement:
         spans = (range(self.whole.parts),) * len(self.devices)
-        return Placement(context, self._hosts_for(context, fractions), spans, fractions)
+        return Placement(context, self._loads_for(context, fractions), spans, fractions)
 
     def _may_fit(self, context: Context) -> bool:
-        """False if the ranks together lack more than another division could save."""
-        first = self._sharing(context, next(self._divisions()))
+        """False if the ranks together lack more than other fractions could save."""
+        first = self._sharded_by(context, next(self._shardings()))
         return sum(used.total for used in first.usages) * _SAVING <= sum(device.budget for device in self.devices)
 
-    def _divisions(self) -> Iterator[tuple[float, ...]]:
+    def _shardings(self) -> Iterator[tuple[float, ...]]:
         """The ranks' fractions, best first. They follow gpu_split, or the budgets. But rank 0 also samples, and
         heads come whole, so the later ones move weight from the fullest ranks. None depends on the context asked for.
         """
@@ -257,8 +257,8 @@ class Planner:
             yield (fractions := self._corrected[fractions])
 
     def _correct(self, fractions: tuple[float, ...]) -> tuple[float, ...]:
-        context = _largest(lambda context: self._sharing(context, fractions).fits, LARGEST_CACHE, LARGEST_CACHE)
-        usages = self._sharing(context or Context(PAGE_SIZE, PAGE_SIZE), fractions).usages
+        context = _largest(lambda context: self._sharded_by(context, fractions).fits, LARGEST_CACHE, LARGEST_CACHE)
+        usages = self._sharded_by(context or Context(PAGE_SIZE, PAGE_SIZE), fractions).usages
         sizes = []
         for device, used, fraction in zip(self.devices, usages, fractions, strict=True):
             divisible = used.weights + used.cache

@@ -1,6 +1,6 @@
 """Where the ranks that share a layer put their results together.
 
-An exchange is never part of a projection: kernels are tried by running a projection again, on one rank alone.
+An exchange is never part of a projection: a self-check runs a projection again, on one rank alone.
 """
 
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def _all_reduce(collectives: Collectives, own: Product) -> Product:
 
 @dataclass(frozen=True)
 class Gathered:
-    """Each rank has a run of the outputs."""
+    """The all-gather after a matrix whose outputs are sharded, with one of `runs` on each rank."""
 
     collectives: Collectives
     runs: tuple[range, ...]
@@ -67,5 +67,5 @@ class Gathered:
 
 
 def gather_values(runs: tuple[range, ...]) -> int:
-    """The temporary values of each row that `Gathered` needs."""
+    """The number of temporary values that `Gathered` needs for each row."""
     return (len(runs) + 1) * max(map(len, runs)) + runs[-1].stop if len(runs) > 1 else 0

@@ -10,19 +10,19 @@ from kodkod.engine.sharding.shards import Sharder
 
 @dataclass(frozen=True)
 class OutputSharding:
-    """Each rank multiplies its own heads, and the results are added. But the groups of a permuted matrix mix all
-    heads. Its inputs are then gathered, each rank multiplies them by a run of the outputs, and those are gathered."""
+    """How an output matrix is sharded. Usually each rank multiplies its own heads, and the results are added. But a
+    permuted matrix's groups mix all heads, so its inputs are gathered, and then each rank's run of outputs."""
 
     inputs: tuple[range, ...] = ()  # each rank's runs, if they are gathered
     outputs: tuple[range, ...] = ()
 
     @property
     def row_values(self) -> int:
-        """The temporary values of each row."""
+        """The number of temporary values that the gathers need for each row."""
         return gather_values(self.inputs) + gather_values(self.outputs)
 
     def joins(self, collectives: Collectives | None) -> tuple[Join | None, Join]:
-        """Before the matrix, if any, and after it."""
+        """The collective before the matrix, if any, and the one after it."""
         if collectives is None or not self.inputs:
             return None, summed(collectives)
         return Gathered(collectives, self.inputs), Gathered(collectives, self.outputs)

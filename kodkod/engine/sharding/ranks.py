@@ -10,40 +10,40 @@ from kodkod.protocol.types import Adapter, ModelInfo
 
 
 class RankGroup:
-    """A model that one process holds alone. Only rank 0 gives orders, and the others repeat what it does next."""
+    """A group of one rank. In larger groups rank 0 announces each action, and the other ranks repeat it."""
 
     shared = False
 
     def adapt(self, adapters: Sequence[Adapter]) -> None:
-        """These adapters are about to be read."""
+        """Announces that these adapters are about to be read."""
 
     def prepare(self, batch_slots: int, chunk_size: int, graphs: bool | None) -> None:
-        """A runner is about to be made."""
+        """Announces that a runner is about to be made."""
 
     def rehearse(self) -> None:
-        """The runner is about to run the largest step."""
+        """Announces that the runner is about to run the largest step."""
 
     def spare_bytes(self) -> list[int | None]:
-        """What the other ranks' devices have left."""
+        """The free bytes on the other ranks' devices."""
         return []
 
     def allocate(self, info: ModelInfo) -> None:
-        """The runner is gone, and the caches are about to get the sizes in `info`."""
+        """Announces that the runner is gone, and that the caches are about to get the sizes in `info`."""
 
     def step(self, shape: StepShape, replayed: bool, staged: Tensor) -> None:
-        """A step is about to run, with the inputs `staged`, int32 on the host."""
+        """Announces a step, whose inputs are `staged` as int32 on the host."""
 
     def vote(self, objection: str | None) -> str | None:
-        """Every rank calls this at the same point. All get the first objection, if any rank has one."""
+        """Returns the first objection of any rank to all of them. Every rank must call this at the same point."""
         return objection
 
     def in_step(self, *, timed: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Around work that has collectives. An exception in it ends the team, whose ranks no longer agree on which
-        comes next. So does a stall, if the work is `timed`."""
+        """Guards work that has collectives. An exception in it ends the rank group, whose ranks no longer agree on
+        which collective comes next. So does a stall, if the work is `timed`."""
         return contextlib.nullcontext()
 
     def dismiss(self) -> None:
-        """End the other processes, from any thread."""
+        """Stops the other ranks, from any thread."""
 
     def close(self) -> None:
-        """That, and free what this process needed to work with them. Any graphs must be gone by now."""
+        """Stops the other ranks and destroys the process group. Any graphs must be gone by now."""

@@ -13,7 +13,7 @@ _UNITS = (128, 64, 32, 16, 8)  # the kernels work best on multiples of the first
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's view of a division."""
+    """A rank, and the fraction of every layer that each rank holds."""
 
     rank: int = 0
     fractions: tuple[float, ...] = (1.0,)  # of every rank; they add up to 1
@@ -24,15 +24,15 @@ class Shard:
 
 
 class Sharder:
-    """Divides one layer after another. What a rank is short of in one, it gets in a later one, so that three ranks
+    """Shards one layer after another. What a rank is short of in one layer, it gets in a later one, so that three ranks
     hold 8 heads as 3, 3 and 2 in turn, and a third of the whole each."""
 
-    def __init__(self, share: Shard) -> None:
-        self.rank, self.ranks, self._fractions = share.rank, share.ranks, share.fractions
+    def __init__(self, shard: Shard) -> None:
+        self.rank, self.ranks, self._fractions = shard.rank, shard.ranks, shard.fractions
         self._owed: dict[str, list[float]] = {}
 
     def features(self, kind: str, width: int, best: int = 1, least: int = _UNITS[-1]) -> tuple[range, ...]:
-        """A run for each rank. They end on multiples of `least`, and of `best` if every rank can have one."""
+        """A run of features for each rank. Runs end on multiples of `least`, and of `best` if every rank gets one."""
         units = [unit for unit in _UNITS if unit >= least and ceil_div(width, unit) >= self.ranks]
         if not units:
             raise self._too_many(f"its {kind} has only {width} features")
@@ -47,7 +47,7 @@ class Sharder:
         return self._settle("experts", _runs(_apportion(self._owe("experts", count), count, 1), 1, 0, count), 1)
 
     def heads(self, heads: int, kv_heads: int, head_dim: int, best: int = 1) -> tuple[range, ...]:
-        """Each rank's query heads: those of whole KV heads, or, if these are too few, some of those of one."""
+        """Each rank's query heads: those of whole KV heads or, with more ranks than KV heads, part of one's."""
         if heads < self.ranks:
             raise self._too_many(f"it has only {counted(heads, 'attention head')}")
         owed, group = self._owe("heads", heads), heads // kv_heads
@@ -88,7 +88,7 @@ def features_of(heads: range, dim: int, first: int = 0) -> range:
 
 
 def _apportion(owed: Sequence[float], width: int, unit: int) -> list[int]:
-    """Units for each rank: at least one, and together enough for `width`."""
+    """The number of units for each rank: at least one, and together enough for `width`."""
     ranks, total = range(len(owed)), ceil_div(width, unit)
     counts = [max(int(share // unit), 1) for share in owed]
     while (lacking := total - sum(counts)) != 0:

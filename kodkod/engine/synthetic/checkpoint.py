@@ -43,7 +43,7 @@ class SyntheticCheckpoint(Checkpoint):
 def synthetic_checkpoint(
     shape: str, format: str, bits: float, layers: int | None = None, vocab_size: int | None = None
 ) -> SyntheticCheckpoint:
-    """One of `SHAPES` in one of the formats of `BITS`, as near to `bits` as its matrices allow. fp16 ignores `bits`."""
+    """A model of one of `SHAPES` in a format of `BITS`, as near to `bits` as it can be. fp16 ignores `bits`."""
     if shape not in SHAPES:
         raise KodkodError(f"There is no synthetic model '{shape}'. Use one of: {', '.join(SHAPES)}.")
     config = {"architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5, **SHAPES[shape]}
@@ -53,7 +53,7 @@ def synthetic_checkpoint(
 
 
 def outline_at(name: str, config: dict[str, Any], bits: float) -> Checkpoint:
-    """For planning: the model that `config` describes, at 1 to 8 bits per weight with a 6-bit head, or at 16.
+    """For planning, the headers of `config`'s model at 1 to 8 bits per weight with a 6-bit head, or at 16.
 
     EXL3 stands for EXL2 too, whose bitrate counts its scales.
     """

@@ -95,7 +95,7 @@ def _climb(
     size: Callable[[MatrixSpec, Layout], float],
     bits: float,
 ) -> tuple[dict[MatrixSpec, Layout], float]:
-    """A ladder holds the ranked layouts of some matrices. Take rungs, lowest first, while they near the target."""
+    """Picks layouts for a bitrate. A ladder ranks some matrices' layouts, and the lowest rungs are taken first."""
     chosen = {matrix: layout for ladder in ladders for matrix, layout in ladder[0][1].items()}
     weights = sum(matrix.size for matrix in chosen)
     total = sum(size(matrix, layout) for matrix, layout in chosen.items())

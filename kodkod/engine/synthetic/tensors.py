@@ -17,7 +17,7 @@ from kodkod.models.specs import MatrixSpec
 from kodkod.system.units import round_up
 
 _PERIOD = 65521
-"""Only so many values are drawn for a tensor, and the device repeats them. Being prime, it shifts from row to row."""
+"""How many values are drawn for a tensor. The device repeats them, and a prime period shifts from row to row."""
 
 _SCALE_CODE_RMS = math.sqrt(sum(step**4 for step in range(1, 17)) / 16)
 
@@ -26,7 +26,7 @@ _SCALE_CODE_RMS = math.sqrt(sum(step**4 for step in range(1, 17)) / 16)
 class Recipe:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    draw: Callable[[int, torch.Generator], Tensor]  # given the most that it needs to, it returns one period
+    draw: Callable[[int, torch.Generator], Tensor]  # returns one period, given the most values that are needed
     seed: str = ""  # in place of the tensor's name, for tensors that must be equal
 
     @cached_property
@@ -63,7 +63,7 @@ def dense(matrix: MatrixSpec) -> dict[str, Recipe]:
 
 
 def exl2(matrix: MatrixSpec, groups: list[QuantGroup], inputs: str) -> dict[str, Recipe]:
-    """Matrices that name the same `inputs` get the same act-order permutation."""
+    """An EXL2 matrix's tensors. Matrices that name the same `inputs` get the same act-order permutation."""
     depth, columns = matrix.in_features, round_up(matrix.out_features, 32)
     starts = list(accumulate((group.rows * group.bits // 32 for group in groups), initial=0))
     table = [number for group, start in zip(groups, starts, strict=False) for number in (group.bits, start)]

@@ -7,7 +7,7 @@ from kodkod.text.tokenizer import Tokenizer
 
 
 class _Numerals(Tokenizer):
-    """A token is spelled as a space and its id, and none ends a reply. Text is read a byte to a token."""
+    """A tokenizer that spells a token as a space and its id, reads a byte as a token, and has no EOS."""
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -1,4 +1,4 @@
-"""GLM-4, which turns half of each head, in neighbouring pairs. From 0414 on, each half of a block ends in a norm."""
+"""GLM-4, which rotates half of each head, in adjacent pairs. From 0414 on, each half of a block ends in a norm."""
 
 from dataclasses import replace
 

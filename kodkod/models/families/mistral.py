@@ -3,7 +3,7 @@
 from kodkod.errors import KodkodError
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
-from kodkod.models.moe import mixture
+from kodkod.models.moe import read_moe
 from kodkod.models.specs import Architecture, BlockSpec
 from kodkod.models.window import read_window
 
@@ -32,7 +32,7 @@ def mixtral(config: Config) -> Architecture:
     parts = Decoder(config)
 
     def block(layer: int) -> BlockSpec:
-        experts = mixture(
+        experts = read_moe(
             parts, layer, "intermediate_size", normalised=True, part="block_sparse_moe", matrices=("w1", "w3", "w2")
         )
         return parts.block(layer, parts.attention(layer, read_window(config, layer)), experts)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
-from kodkod.models.moe import mixture
+from kodkod.models.moe import read_moe
 from kodkod.models.specs import Architecture, BlockSpec
 from kodkod.models.window import read_window
 
@@ -35,7 +35,7 @@ def qwen3_moe(config: Config) -> Architecture:
         window = _window(config, layer, first_sliding=0)
         experts = None
         if layer not in dense and (layer + 1) % step == 0:
-            experts = mixture(parts, layer, "moe_intermediate_size", normalised=config.flag("norm_topk_prob", False))
+            experts = read_moe(parts, layer, "moe_intermediate_size", normalised=config.flag("norm_topk_prob", False))
         return parts.block(layer, parts.attention(layer, window, head_norms=True), experts)
 
     return parts.model("Qwen3-MoE", block)

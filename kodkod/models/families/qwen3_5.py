@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
-from kodkod.models.moe import mixture
+from kodkod.models.moe import read_moe
 from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec
 from kodkod.models.window import layer_is
 
@@ -56,7 +56,7 @@ def _delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
 
 def _experts(parts: Decoder, layer: int) -> MoeSpec:
     return replace(
-        mixture(parts, layer, "moe_intermediate_size", normalised=True),
+        read_moe(parts, layer, "moe_intermediate_size", normalised=True),
         shared=parts.mlp(layer, "mlp.shared_expert", "shared_expert_intermediate_size"),
         shared_gate=MatrixSpec(parts.name(layer, "mlp.shared_expert_gate"), parts.hidden, 1),
     )

@@ -26,7 +26,7 @@ _DELTA_NET_HARM = (sum(_ATTENTION_HARM[:3]), _MLP_HARM[0], _ATTENTION_HARM[3])
 
 
 def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
-    """For `allocate`, where nothing was measured. A layer's routed experts together count as one MLP."""
+    """Typical harms for `allocate`, where none were measured. A layer's routed experts together count as one MLP."""
     harms: dict[MatrixSpec, float] = {}
     for block in blocks:
         first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
@@ -79,7 +79,7 @@ def bits_per_weight(layouts: Layouts, copies: Copies) -> float:
 
 
 def narrowest(copies: Copies, bits: float) -> Layouts:
-    """All at 2 bits, in the smallest groups that the target can afford."""
+    """The layouts with every group at 2 bits, in the smallest groups that the target can afford."""
     for rows in _GROUP_ROWS:
         layouts = {
             matrix: [QuantGroup(min(rows, left), WIDTHS[0]) for left in range(matrix.in_features, 0, -rows)]
@@ -96,7 +96,7 @@ def narrowest(copies: Copies, bits: float) -> Layouts:
 
 
 def _never_rising(values: Sequence[float]) -> list[float]:
-    """Each stretch that rises is replaced by its mean."""
+    """Isotonic regression: each stretch that rises is replaced by its mean."""
     pools: list[tuple[float, int]] = []
     for mean in values:
         count = 1

@@ -36,7 +36,7 @@ def quantize(
 
 
 def _act_order(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
-    """The inputs by falling activity. In that order, the share of row j's error that row r takes [j, r], and D."""
+    """The inputs by falling activity, and in that order the feedback [j, r] of row j's error to row r, and D."""
     rising = moments.activity.argsort(stable=True)
     feedback, pivots = factor(moments.hessian[rising[:, None], rising], 1)
     return rising.flip(0), feedback.flip(0, 1), pivots.flip(0)

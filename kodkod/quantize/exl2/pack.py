@@ -27,7 +27,7 @@ class Rounded:
 
     @classmethod
     def of(cls, codes: Tensor, steps: Tensor, units: Tensor, bits: int) -> "Rounded":
-        """From signed codes [rows, N]."""
+        """Packs signed codes [rows, N]."""
         return cls(_pack((codes + 2 ** (bits - 1)).byte(), bits), steps.byte(), units.flatten())
 
 
@@ -46,7 +46,7 @@ def quantize(weight: Tensor, groups: list[QuantGroup]) -> dict[str, Tensor]:
 
 
 def assemble(rounded: Sequence[Rounded], groups: Sequence[QuantGroup], places: Tensor) -> dict[str, Tensor]:
-    """The five tensors. `places` has the stored row of each input."""
+    """The five tensors of an EXL2 matrix. `places` has the stored row of each input."""
     starts = accumulate((group.rows * group.bits // 32 for group in groups[:-1]), initial=0)
     pairs = [(group.bits, start) for group, start in zip(groups, starts, strict=True)]
     return {
@@ -79,7 +79,7 @@ def scale_trials(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 
 def _search_scales(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """The units, and for each column the step [G, 1, N] of least squared error."""
+    """Each group's scale unit, and for each column the step [G, 1, N] of least squared error."""
     unit, trials = scale_trials(values, bits)
     best, least = trials[0], torch.full_like(trials[0], torch.inf)
     for steps in trials:
@@ -102,7 +102,7 @@ def round_to(values: Tensor, scale: Tensor, bits: int) -> Tensor:
 def _pack(codes: Tensor, bits: int) -> Tensor:
     """Each column of codes [32 n, N] as a little-endian string of bits, in int32 words [bits n, N].
 
-    `kernels.bits.pack` gives the same words in fewer operations, but is many times slower on a CPU.
+    `kernels.ops.bits.pack` gives the same words in fewer operations, but is many times slower on a CPU.
     """
     runs = torch.unflatten(codes, 0, (-1, 32))
     words = torch.zeros(len(runs), bits, runs.shape[2], dtype=torch.int32, device=codes.device)

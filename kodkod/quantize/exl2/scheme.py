@@ -21,7 +21,7 @@ _FORMAT_VERSION = "0.3.2"  # the release of ExLlamaV2 whose files these match
 
 
 class Exl2Scheme:
-    """A layout is int32 [groups, 2]: each group's rows and bits."""
+    """The EXL2 quantizer. A layout is int32 [groups, 2]: each group's rows and bits."""
 
     name, alignment = "exl2", ALIGNMENT
 

@@ -47,7 +47,7 @@ def choose_rates(harms: Mapping[MatrixSpec, float], copies: Copies, bits: float)
 
 
 def check_reachable(copies: Copies, bits: float) -> None:
-    """Whether a target can be met does not depend on the harms, so it is known before they are measured."""
+    """Refuses a bitrate that cannot be met. That does not depend on the harms, so it is known before they are."""
     choose_rates({matrix: float(matrix.size) for matrix in copies}, copies, bits)
 
 

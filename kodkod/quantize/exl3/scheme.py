@@ -26,7 +26,7 @@ _FORMAT_VERSION = "1.6.5"  # the release of ExLlamaV3 whose files these match
 
 
 class Exl3Scheme:
-    """A layout is the matrix's rate, as float32 []."""
+    """The EXL3 quantizer. A layout is the matrix's rate, as float32 []."""
 
     name, alignment = "exl3", HADAMARD_BLOCK
 

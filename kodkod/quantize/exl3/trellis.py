@@ -40,13 +40,13 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-20, 2.0**15
 
 @dataclass(frozen=True)
 class _Scales:
-    """float32 and padded with zeros. Dividing by them leaves every 128 x 128 block with a mean square near 1."""
+    """Channel scales, float32 and zero-padded. Dividing by them gives each 128 x 128 block a mean square near 1."""
 
     inputs: Tensor
     outputs: Tensor
 
     def divide(self, weight: Tensor, first: int) -> Tensor:
-        """Outputs of a weight [n, in] from `first` on -> the padded matrix [in, n] between the transforms."""
+        """Scales and transforms a weight's outputs [n, in], from output `first` on, to the padded matrix [in, n]."""
         padded = F.pad(weight.float(), (0, len(self.inputs) - weight.shape[1], 0, -len(weight) % HADAMARD_BLOCK))
         padded = padded * _inverse(self.inputs) * _inverse(self.outputs[first : first + len(padded), None])
         return hadamard(hadamard(padded, HADAMARD_BLOCK).T.contiguous(), HADAMARD_BLOCK)
@@ -81,7 +81,7 @@ def quantize(
 
 
 def _ldlq(rows: Tensor, feedback: Tensor, rate: float, search: Search, advance: Callable[[int], None]) -> Tensor:
-    """int32 [K / 16, N / 16, 8 * rate] for rows [K, N], each of which is replaced by its error."""
+    """Quantizes rows [K, N] to int32 [K / 16, N / 16, 8 * rate], and replaces each row by its error."""
     values, words = codebook_values(CODEBOOK, rows.device), []
     for start in reversed(range(0, len(rows), _TILE)):
         own, later = slice(start, start + _TILE), slice(start + _TILE, None)
@@ -95,8 +95,8 @@ def _ldlq(rows: Tensor, feedback: Tensor, rate: float, search: Search, advance: 
 
 
 def _find_scales(weight: Tensor, sensitivity: Tensor) -> _Scales:
-    """The transform gives all outputs of a block one error, which each scale then multiplies. The loss is least when
-    a scale's square is the output's size over the root of its sensitivity. Upstream's scale is the size itself."""
+    """Chooses channel scales. The transform gives a block's outputs one error, which each scale multiplies, so a
+    scale's square is best at the output's size over the root of its sensitivity. ExLlamaV3's is the size itself."""
     generator = torch.Generator().manual_seed(0)
     parts = torch.split(weight, _COLUMNS)
     sizes = _floored(torch.cat([part.float().square().mean(1) for part in parts])).sqrt()

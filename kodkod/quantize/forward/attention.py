@@ -14,7 +14,7 @@ from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 
 @dataclass(frozen=True)
 class Positions:
-    """Of the tokens at hand."""
+    """Where the tokens of a forward pass lie in their rows."""
 
     length: int  # of the whole rows
     first: int = 0
@@ -23,7 +23,7 @@ class Positions:
 def attend(
     weights: PlainWeights, spec: SelfAttentionSpec, x: Tensor, positions: Positions, past: Past | None
 ) -> tuple[LinearActivations, Tensor]:
-    """From normed x [rows, tokens, hidden]: the entry's product, and the input of `spec.output`."""
+    """Attends over normed x [rows, tokens, hidden]. Returns the QKV activations and the input of `spec.output`."""
     entry = weights.multiply(x, spec.query, spec.key, spec.value)
     q, k, v = (torch.unflatten(each, -1, (-1, spec.head_dim)) for each in entry.outputs.values())
     gates = None
@@ -51,7 +51,7 @@ def attend(
 
 
 def _rotate(x: Tensor, rope: RopeSpec, tables: Rotary, start: int) -> Tensor:
-    """x is [rows, tokens, heads, head_dim], from position `start` on."""
+    """Applies RoPE to x [rows, tokens, heads, head_dim], from position `start` on."""
     if not (pairs := len(rope.frequencies)):
         return x
     span = slice(start, start + x.shape[1])

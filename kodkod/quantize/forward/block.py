@@ -16,7 +16,7 @@ from kodkod.quantize.forward.weights import LinearActivations, PlainWeights, Rea
 from kodkod.quantize.source import SourceModel
 
 _BATCH_TOKENS = 1024
-_EXPERT_BATCHES = 16  # pass a mixture together, since each pass reads every expert
+_EXPERT_BATCHES = 16  # batches that pass an MoE layer together, since each pass reads every expert
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class PlainBlock:
     def read(
         cls, source: SourceModel, spec: BlockSpec, device: torch.device, matrices: ReadMatrix | None = None
     ) -> "PlainBlock":
-        """`matrices` stands in for the source's."""
+        """Reads a block. `matrices`, if given, supplies the weights in place of the source's."""
         return cls(spec, PlainWeights(source, spec, device, matrices or source.weight))
 
     def __call__(self, x: Tensor, positions: Positions, past: Past | None = None) -> Trace:
-        """x is [rows, tokens, hidden]."""
+        """Runs the block on x [rows, tokens, hidden]."""
         first = self.attention(x, positions, past)
         second = self.mlp(first.result)
         return replace(second, products=first.products + second.products)
@@ -67,14 +67,14 @@ class PlainBlock:
         return widening, self.weights.multiply(wide, spec.down)
 
     def _moe(self, spec: MoeSpec, x: Tensor, normed: Tensor) -> Trace:
-        mixture = mix(self.weights, spec, normed)
-        delta, shared = mixture.result, None
+        moe = mix(self.weights, spec, normed)
+        delta, shared = moe.result, None
         if spec.shared is not None:
             shared = self._dense(spec.shared, normed)
             share = 1.0 if spec.shared_gate is None else self.weights.unquantized(normed, spec.shared_gate).sigmoid()
             delta = delta + share * shared[1].outputs[spec.shared.down]
         total, magnitude = self._add(x, delta, half=1)
-        routed, products = mixture.beside(magnitude)
+        routed, products = moe.beside(magnitude)
         if shared is not None:
             products += [shared[0], replace(shared[1], magnitude=magnitude)]
         return Trace(total, tuple(products), routed)
@@ -100,13 +100,13 @@ class PlainHead:
         return rms_norm(x, self._norm, self._eps)
 
     def logits(self, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, vocabulary]. The weight is widened in pieces, since it may dwarf a block."""
+        """Logits [tokens, vocabulary] of x [tokens, hidden]. The weight may dwarf a block, so it is cast in pieces."""
         inputs = self.inputs(x)
         logits = torch.cat([inputs @ part.float().T for part in self._parts], 1) + self._bias
         return self._softcap * torch.tanh(logits / self._softcap) if self._softcap else logits
 
     def gradient(self, x: Tensor, logits: Tensor, of_logits: Tensor) -> Tensor:
-        """At x [tokens, hidden], from that at its logits."""
+        """The gradient at x [tokens, hidden], from the gradient at its logits."""
         if self._softcap:
             of_logits = of_logits * (1 - (logits / self._softcap).square())
         pieces = zip(torch.split(of_logits, len(self._parts[0]), 1), self._parts, strict=True)
@@ -124,7 +124,7 @@ class Stream:
         self.batches = [source.embed(rows) for rows in torch.split(tokens, max(_BATCH_TOKENS // tokens.shape[1], 1))]
 
     def traces(self, block: PlainBlock, *, advance: bool = False) -> Iterator[Trace]:
-        """Of each half of the block. With `advance`, the rows become its results."""
+        """A trace of each half of the block, for each batch. With `advance`, the rows become the block's results."""
         count = _EXPERT_BATCHES if block.spec.mlp.experts else 1
         for first in range(0, len(self.batches), count):
             batches, middles = self.batches[first : first + count], []

@@ -1,8 +1,8 @@
 """The gated delta-net in plain float32 torch, between its entry and its output matrix.
 
 For each token, a head's state S [key_dim, value_dim] decays, and then gains k u', where the *correction* u is
-strength * (v - S' k). The result is S' q. Within a chunk, the corrections solve one triangular system, so the way back
-keeps a state for each chunk and not for each token.
+strength * (v - S' k). The result is S' q. Within a chunk, the corrections solve one triangular system, so the backward
+pass keeps a state for each chunk and not for each token.
 """
 
 import torch
@@ -18,7 +18,7 @@ _UNIT_EPS = 1e-6
 
 
 def recur(weights: PlainWeights, spec: DeltaNetSpec, x: Tensor, past: Past | None) -> tuple[LinearActivations, Tensor]:
-    """From normed x [rows, tokens, hidden]: the entry's product, and the input of `spec.output`."""
+    """Runs the recurrence on normed x [rows, tokens, hidden]. Returns the entry's activations and `output`'s input."""
     entry = weights.multiply(x, spec.qkv, spec.gate)
     taps, log_rate, step_bias = (weights.plain[f"{spec.name}.{part}"] for part in ("conv1d.weight", "A_log", "dt_bias"))
     mixed, keys = _convolve(entry.outputs[spec.qkv], taps.flatten(1), past), spec.key_heads * spec.key_dim
@@ -41,7 +41,7 @@ def recur(weights: PlainWeights, spec: DeltaNetSpec, x: Tensor, past: Past | Non
 
 
 def _convolve(x: Tensor, taps: Tensor, past: Past | None) -> Tensor:
-    """x is [rows, tokens, channels], and `taps` [channels, count] ends with that of the token itself."""
+    """The causal convolution of x [rows, tokens, channels]. The last of `taps` [channels, count] is the token's own."""
     tokens, before = x.shape[1], x.new_zeros(len(x), taps.shape[1] - 1, x.shape[2])
     x = torch.cat([before if past is None else past.recall("taps", before), x], 1)
     if past is not None:
@@ -62,7 +62,7 @@ def _unit_heads(x: Tensor, spec: DeltaNetSpec) -> Tensor:
 def _chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The results and the next state. All but the state are [rows, heads, tokens, width]."""
+    """One chunk's results, and the next state. All but the state are [rows, heads, tokens, width]."""
     earlier = torch.ones(q.shape[2], q.shape[2], device=q.device).tril()
     # [t, s] is what is left at token t of a change at token s. A difference of two running sums would lose digits.
     left = (earlier @ (log_decay * earlier.tril(-1))).exp() * earlier

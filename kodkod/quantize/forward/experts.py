@@ -13,7 +13,7 @@ _LEAST_SHARE = 1e-6
 
 @dataclass(frozen=True)
 class Routed:
-    """Tokens as a mixture's experts see them."""
+    """Tokens as an MoE layer's experts see them."""
 
     inputs: Tensor  # [tokens, hidden]
     scores: Tensor  # [tokens, experts]: the log-softmax of the router's
@@ -26,14 +26,14 @@ class Routed:
 
 @dataclass(frozen=True)
 class MoeResult:
-    """What a mixture adds to the residual, before the size of that sum is known."""
+    """What an MoE layer adds to the residual, before the size of that sum is known."""
 
     result: Tensor
     routed: Routed
     products: tuple[tuple[int, LinearActivations, LinearActivations], ...]  # by expert, if gradients are wanted
 
     def beside(self, magnitude: Tensor) -> tuple[Routed, list[LinearActivations]]:
-        """An expert's error counts by its share, and that of its last matrix also beside `magnitude`."""
+        """Sets the magnitudes: an expert's error counts by its share, and that of `down` by `magnitude` too."""
         routed, products = replace(self.routed, magnitude=magnitude.reshape(-1, 1)), []
         for expert, widening, narrowing in self.products:
             tokens = routed.tokens_of(expert)
@@ -44,7 +44,7 @@ class MoeResult:
 
 
 def mix(weights: PlainWeights, spec: MoeSpec, x: Tensor) -> MoeResult:
-    """Of the routed experts alone, from normed x [rows, tokens, hidden]."""
+    """Runs the routed experts, without the shared one, on normed x [rows, tokens, hidden]."""
     flat = x.flatten(0, 1)
     scores = weights.unquantized(flat, spec.router).log_softmax(-1)
     if not scores.isfinite().all():

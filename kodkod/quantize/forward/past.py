@@ -12,7 +12,7 @@ _STORED = torch.bfloat16
 
 @dataclass(frozen=True)
 class Past:
-    """It waits in files, since that of all blocks would grow with the model."""
+    """One block's KV cache or recurrent state. It is kept in files, since that of all blocks grows with the model."""
 
     stem: Path
 
@@ -25,7 +25,7 @@ class Past:
         self._write(name, state, "wb")
 
     def recall(self, name: str, first: Tensor) -> Tensor:
-        """What was last kept, or `first`, which has its shape."""
+        """The state that was last kept under `name`, or else `first`, which has the same shape."""
         return self._read(name, first.device).view_as(first) if self._path(name).exists() else first
 
     def _path(self, name: str) -> Path:

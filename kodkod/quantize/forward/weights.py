@@ -14,7 +14,7 @@ from kodkod.models.specs import BlockSpec, MatrixSpec, MlpSpec, NormSpec
 from kodkod.quantize.source import SourceModel, expert_sets
 
 ReadMatrix = Callable[[MatrixSpec], Tensor]
-"""Gives [out_features, in_features], of any float type and on any device."""
+"""Reads a matrix's weight [out_features, in_features], of any float type and on any device."""
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
@@ -31,7 +31,7 @@ class LinearActivations:
 
 
 class PlainWeights:
-    """Experts are read each time that they are used, since one block's can exceed a GPU's memory."""
+    """A block's tensors in float32. Experts are read at each use, since one block's can exceed a GPU's memory."""
 
     def __init__(self, source: SourceModel, spec: BlockSpec, device: torch.device, read: ReadMatrix) -> None:
         self.device, self._read = device, read
@@ -67,7 +67,7 @@ class PlainWeights:
 
 
 class _Rereading(torch.autograd.Function):
-    """A product that does not keep its weight for the way back."""
+    """A product that does not keep its weight for the backward pass."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, read: Callable[[], Tensor]) -> Tensor:

@@ -76,7 +76,7 @@ def options_for(folder, backend_name, **settings):
 
 
 def planned(base):
-    planner = Planner(Checkpoint(base.options.folder), base.options, [base.sites[0].device])
+    planner = Planner(Checkpoint(base.options.folder), base.options, [base.spans[0].device])
     return planner.place(base.context).usages[0]
 
 
@@ -103,7 +103,7 @@ def test_each_rank_holds_what_is_planned_for_it_which_is_its_share(tmp_path, for
     folder = build(tmp_path, format, **sizes, head_dim=128, vocab_size=1792, num_hidden_layers=2)
     options = options_for(folder, backend_name, cache_mode=CacheMode(4, 4), tensor_parallel=True)
     ranks = Ranks(folder, split, options.devices[0], kernels=backend_name, cache_mode=options.cache_mode)
-    costs = ranks.bases[0].sites[0].kernels.costs
+    costs = ranks.bases[0].spans[0].kernels.costs
     placement = Planner(Checkpoint(folder), options, [Device("", GB, costs, size) for size in split]).place(CONTEXT)
     held = [held_bytes(model.segments) for model in ranks.models]
     rotary = 128 * (128 + 68 * (backend_name == "tuned")) * 4

@@ -55,7 +55,7 @@ def divergences(folder, tokens, *models):
 
 def unfitted(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LoadedModel, "fit_cache", lambda *_: None)
+        patch.setattr(LoadedModel, "calibrate_cache", lambda *_: None)
         return load(folder, **options)
 
 

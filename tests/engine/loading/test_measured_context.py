@@ -94,7 +94,7 @@ def found(*gigabytes, **settings):
 
 def test_an_open_context_leaves_a_margin_for_a_desktop_and_a_set_one_may_use_it():
     placement = choose(found(2.5)).placement
-    margin, left = desktop_margin(int(2.5 * GB)), placement.hosts[0].budget - placement.usages[0].total
+    margin, left = desktop_margin(int(2.5 * GB)), placement.loads[0].budget - placement.usages[0].total
     assert margin == 160 * MB <= left < margin + 4 * MB and desktop_margin(23 * GB) == 512 * MB
     longest = choose(planner(2.5)).placement.context.max_seq_len
     assert longest > placement.context.max_seq_len and choose(found(2.5, max_seq_len=longest)).placement.fits
@@ -107,4 +107,4 @@ def test_a_short_context_comes_before_the_margin():
 
 def test_a_split_does_not_fill_the_first_card_while_the_second_has_room():
     placement = choose(found(1.5, 24, max_seq_len=32768)).placement
-    assert placement.hosts[0].budget - placement.usages[0].total >= desktop_margin(int(1.5 * GB))
+    assert placement.loads[0].budget - placement.usages[0].total >= desktop_margin(int(1.5 * GB))

@@ -169,7 +169,7 @@ def test_a_miss_shows_the_split_that_auto_would_use_and_too_few_layers_are_named
 def test_an_adapter_cannot_take_the_room_for_streaming(tmp_path):
     folder = tiny.exl2(tmp_path / "model", num_hidden_layers=2, intermediate_size=2048)
     base, _ = offloaded(folder, 1, max_seq_len=128, max_batch_size=1)
-    cpu, gpu = base.sites
+    cpu, gpu = base.spans
     adapter = Adapter(adapters.random_adapter(tmp_path / "lora", folder))
     assert base.adapted([adapter])
     with pytest.raises(KodkodError, match="Not enough memory for lora"):

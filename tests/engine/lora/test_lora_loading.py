@@ -107,7 +107,7 @@ def test_planned_memory_is_what_is_held(tmp_path, model):
     extras |= {"model.embed_tokens.lora_embedding_B": torch.ones(64, 4)}
     first, second = random_adapter(tmp_path / "a", model, tensors=extras), random_adapter(tmp_path / "b", model, rank=9)
     adapters, base = (Adapter(first), Adapter(second)), base_of(model)
-    parts = AdapterStack(adapters, base.stored).added_to([Footprint(0)] * 4, base.sites[0].kernels.costs, 1, 1)
+    parts = AdapterStack(adapters, base.stored).added_to([Footprint(0)] * 4, base.spans[0].kernels.costs, 1, 1)
     held = held_bytes((base.model, base.adapted(adapters))) - held_bytes(base.model)
     assert held == sum(part.weights for part in parts)
 
@@ -115,7 +115,7 @@ def test_planned_memory_is_what_is_held(tmp_path, model):
 def test_room_is_kept_at_load_and_checked_later(tmp_path, monkeypatch):
     model = tiny.dense(tmp_path / "model", max_position_embeddings=4096)
     adapters, roomy = (Adapter(random_adapter(tmp_path / "lora", model, rank=64)),), base_of(model)
-    planner = Planner(Checkpoint(model), roomy.options, [roomy.sites[0].device])
+    planner = Planner(Checkpoint(model), roomy.options, [roomy.spans[0].device])
     exact = planner.place(roomy.context).usages[0].total
     monkeypatch.setattr(loader, "find_budgets", lambda options: [("cpu", exact)])
     with pytest.raises(KodkodError, match=r"Not enough memory for lora: it takes .* leaves 0\.0 MB"):

@@ -117,7 +117,7 @@ def test_the_same_tokens_in_a_share_of_the_memory(folder, single, split, record_
     options = options_for(folder, split)
     with loaded(options) as base:
         assert [reply.tokens for reply in replies(base, prompts, 24)] == tokens
-        devices = [Device("cpu", size * GB, base.sites[0].device.costs, size) for size in split]
+        devices = [Device("cpu", size * GB, base.spans[0].device.costs, size) for size in split]
         usages = Planner(Checkpoint(folder), options, devices).place(base.context).usages
         held = [used.weights + used.cache for used in usages]
         assert held_bytes(base.model.segments) == pytest.approx(held[0], rel=0.03)

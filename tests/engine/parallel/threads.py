@@ -73,7 +73,7 @@ class Ranks:
             info = ModelInfo(context.max_seq_len, context.cache_size, stored.architecture.vocab_size, "", pools)
             self.bases.append(LoadedModel(Transformer(info, segments), stored, options, (site,), context, ()))
         sample = sample_for(stored, checkpoint, options.cache_mode)
-        self._each(lambda rank: self.bases[rank].fit_cache(sample))
+        self._each(lambda rank: self.bases[rank].calibrate_cache(sample))
         table[:] = [None] * len(split)  # or its tensors would count as held by the ranks
         self.models = [base.ready() for base in self.bases]
 
