@@ -8,9 +8,10 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, chdir, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ from tests import tiny
 from tests.embeddings.tiny import embedding_model
 from tests.engine.lora.adapters import random_adapter
 from tests.hub.fake_hub import hub_with
-from tests.manual import PAGES, README, code_spans, tokens
+from tests.manual import PAGES, README, ROOT, code_spans, tokens
 from tests.server.running import KODKOD, PATIENCE, environment, serving
 
 URL = "http://127.0.0.1:5000"  # becomes the address of the test's own server
@@ -127,9 +128,16 @@ class Terminal:
 
     def _serve(self, program, arguments):
         self._servers.close()
-        self._server = self._servers.enter_context(serving(*arguments, env=self._variables, cwd=".", command=program))
-        assert " ERROR " not in self._server.output(), self._server.output()
+        self._server = self._servers.enter_context(self._serving(program, arguments))
         self._variables |= {"API_KEY": self._server.key, "ADMIN_KEY": self._server.admin_key}
+
+    @contextmanager
+    def _serving(self, program, arguments):
+        """A server that must log no error, and stop with status 0. The virtual GPU reports faults by that status."""
+        with serving(*arguments, env=self._variables, cwd=".", command=program) as server:
+            yield server
+            output = server.output()
+        assert " ERROR " not in output and server.process.returncode == 0, output
 
 
 def files_of(folder, prefix=""):
@@ -139,6 +147,8 @@ def files_of(folder, prefix=""):
 @pytest.fixture
 def terminal(tmp_path):
     """`main` has the original model and a folder with one bitrate. The other bitrates are branches."""
+    if missing := [program for program in ("curl", "openssl") if not shutil.which(program)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
     work, long = tmp_path / "work", {"max_position_embeddings": 4096}
     large = tiny.exl2(work / "models/large", **long)
     tiny.exl3(work / "models/small", **long)
@@ -173,6 +183,25 @@ def test_the_examples_run(page, terminal):
             terminal.run("python", step)
         else:
             terminal.enter(step)
+
+
+@pytest.mark.parametrize(
+    ("interpreter", "code"),
+    [
+        ("bash", "kodkod download owner/model --no-such-flag"),
+        ("bash", "curl $HF_ENDPOINT/absent"),
+        ("bash", """echo 'data: {"error": {}}'"""),
+        ("python", "from kodkod import absent"),
+    ],
+)
+def test_a_wrong_example_fails(terminal, interpreter, code):
+    with pytest.raises(AssertionError):
+        terminal.run(interpreter, code)
+
+
+def test_the_family_that_is_shown_is_the_real_one():
+    ((_, shown),) = blocks(ROOT / "docs/internals/extending.md", "python")
+    assert shown in (ROOT / "kodkod/models/families/llama.py").read_text()
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
