@@ -49,6 +49,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def _install() -> str | None:
     if obstacle := environment.obstacle():
         return obstacle
+    import triton  # noqa: F401  under python -m tests.virtual_gpu, this imports the driver, which cannot be half done
+
     from tests.virtual_gpu.cuda import driver, machine, native
 
     try:
