@@ -16,7 +16,7 @@ from kodkod.engine.formats.registry import FORMATS
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, MatrixSpec
+from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec, SelfAttentionSpec
 from kodkod.system.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 Copies = Mapping[MatrixSpec, int]
 """The matrices that get a layout of their own, and how many are stored in each."""
 
+CONVERTIBLE = {SelfAttentionSpec, DeltaNetSpec, MlpSpec, MoeSpec}  # the layers that `forward/` can run
 _QUANTIZED = tuple(f".{format.tensors[0]}" for format in FORMATS if format.quantized)
 _VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
@@ -44,6 +45,12 @@ class SourceModel:
                 "Convert the original FP16 or BF16 model."
             )
         self.architecture = architecture_of(self.checkpoint)
+        halves = {type(half) for block in self.architecture.blocks for half in (block.attention, block.mlp)}
+        if halves - CONVERTIBLE:
+            family = self.architecture.family
+            raise KodkodError(
+                f"The layers of {family} cannot be converted yet. Download a quantized copy of the model."
+            )
         StoredModel(self.checkpoint, self.architecture)  # checks every tensor's header
         self.matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
         """The matrices that a bitrate counts, so not the head."""

@@ -56,7 +56,7 @@ def load(tmp_path, build=tiny.dense, family="llama", devices=("cpu",), **options
     return load_model(LoadOptions(build(tmp_path, family), devices=devices, kernels=kernels, **options))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, pytest.mark.wide])])
 @pytest.mark.parametrize(
     ("build", "family", "cache_mode"),
     [(tiny.dense, "qwen3", "FP16"), (tiny.exl2, "llama", "Q4"), (tiny.exl3, "qwen2", "8,6")],

@@ -171,6 +171,13 @@ def test_refusals(tmp_path, build, bits, head_bits, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_kind_of_layer_without_a_forward_pass_is_refused(tmp_path, source, monkeypatch):
+    monkeypatch.setattr("kodkod.quantize.source.CONVERTIBLE", set())
+    with pytest.raises(KodkodError, match="cannot be converted yet"):
+        convert_fast(source, tmp_path / "out", 4.0, 6)
+    assert not (tmp_path / "out").exists()
+
+
 def test_nan_weights_are_refused(tmp_path, source):
     weight = torch.ones(256, 352)
     weight[7, 9] = torch.nan
