@@ -10,6 +10,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # The tests themselves fill the cores, so a load starts no compilers of its own.
 os.environ.setdefault("MAX_JOBS", "1")
 
+# A load times nothing and keeps to the standard ways. The tests of other candidates name them.
+os.environ.setdefault("KODKOD_CANDIDATES", "standard")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():

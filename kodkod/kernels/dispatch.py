@@ -9,6 +9,7 @@ import copy
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -19,6 +20,7 @@ from kodkod.kernels.checks.comparison import IF_FINITE, ROUNDING, Tolerance, che
 from kodkod.kernels.checks.dense import check_attention, check_projection
 from kodkod.kernels.checks.experts import checked_experts
 from kodkod.kernels.checks.recurrent import check_recurrence
+from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.cpu.matmul.streamed import Movable, Plain, Streamed
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
 from kodkod.kernels.ops.activations import Activation
@@ -50,13 +52,15 @@ class Kernels:
         self_check: bool | None = None,
         tuning: Tuning | None = None,
         helper: "Kernels | None" = None,
+        chooser: Chooser | None = None,
     ) -> None:
         """`self_check` defaults to whether the device is a GPU, and `tuning` to what is saved for the card. A CPU's
         `helper` is a GPU that multiplies its long prefills."""
         self.device, self.choice = device, choice
         self.tuning = tuning or tuning_of(device)
         self.self_check = device.type == "cuda" if self_check is None else self_check
-        self._backends = _triton_backends(device, choice, self.tuning)
+        self.chooser = chooser or Chooser.of(device)
+        self._backends = _triton_backends(device, choice, self.tuning, self.chooser)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
         if self.dtype == torch.float32 and choice == "auto":
             self._backends = _cpu_backends(helper)
@@ -170,7 +174,9 @@ class Kernels:
 
     def _borrower(self) -> Callable[[Movable], Projection]:
         """Lets this GPU multiply a CPU's matrices, on the portable backend, which need not repack them."""
-        kernels = Kernels(self.device, "portable" if self.costs.fused else "reference", tuning=self.tuning)
+        kernels = Kernels(
+            self.device, "portable" if self.costs.fused else "reference", tuning=self.tuning, chooser=self.chooser
+        )
         kernels.self_check = self.self_check
         kernels._backends.append(kernels._reference)
 
@@ -246,7 +252,7 @@ class Kernels:
             log.warning(f"{fault} Using the {lower} one instead, which is slower. {advice}")
 
 
-def _triton_backends(device: torch.device, choice: str, tuning: Tuning) -> list[Backend]:
+def _triton_backends(device: torch.device, choice: str, tuning: Tuning, chooser: Chooser) -> list[Backend]:
     if choice == "reference" or (choice == "auto" and device.type != "cuda"):
         return []
     if obstacle := triton_obstacle(device):
@@ -258,7 +264,7 @@ def _triton_backends(device: torch.device, choice: str, tuning: Tuning) -> list[
     from kodkod.kernels.gpu.runtime.launch import Target
 
     names = ("tuned", "portable") if choice == "auto" else (choice,)
-    return [triton_backend(name, Target.of(device, tuning)) for name in names]
+    return [triton_backend(name, replace(Target.of(device, tuning), chooser=chooser)) for name in names]
 
 
 def _cpu_backends(helper: Kernels | None) -> list[Backend]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from kodkod.commands.bench.report import Machine
-from kodkod.engine.runner.graphs import CudaRecorder
+from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.graph_break import Work
 from kodkod.system.units import GB, MB, counted
 

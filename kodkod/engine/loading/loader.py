@@ -145,7 +145,7 @@ class LoadedModel:
         for segment, span in zip(self.model.segments, self.spans, strict=True):
             # `Kernels` keep each projection that they check. New ones check the adapted ones, and are freed with them.
             own = span.kernels
-            kernels = Kernels(own.device, own.choice, self_check=own.self_check, tuning=own.tuning)
+            kernels = Kernels(own.device, own.choice, self_check=own.self_check, tuning=own.tuning, chooser=own.chooser)
             with self.explaining_memory():
                 segments.append(stack.apply(segment, span.parts, kernels))
         return replace(self.model, segments=tuple(segments))

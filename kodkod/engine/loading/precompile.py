@@ -68,7 +68,8 @@ def _run_samples(
     stored: StoredModel, span: DeviceSpan, mode: CacheMode, self_check_rows: Sequence[int], ranks: int
 ) -> None:
     own, tokens = span.kernels, whole_pages(max(self_check_rows, default=PAGE_SIZE))
-    kernels = Kernels(own.device, own.choice, tuning=own.tuning)  # since a dry run passes every self-check
+    # New kernels, since a dry run passes every self-check.
+    kernels = Kernels(own.device, own.choice, tuning=own.tuning, chooser=own.chooser)
     plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
     collectives = _NoCollectives(ranks) if ranks > 1 else None
     parts = [part for part in stored.samples(span.parts) if part not in stored.moe_layers[: span.offloaded]]

@@ -12,11 +12,12 @@ from kodkod.engine.batch import Batch, StepShape
 from kodkod.engine.devices.copies import copy_into, moved
 from kodkod.engine.devices.oom import is_out_of_memory
 from kodkod.engine.layers.model import Segment, Transformer
-from kodkod.engine.runner.graphs import CaptureError, Recorder, recorder_for
+from kodkod.engine.runner.graphs import Recorder, recorder_for
 from kodkod.engine.runner.inputs import InputLayout
 from kodkod.engine.runner.rehearsal import largest_step
 from kodkod.engine.schedule.plan import StepPlan, bucket_sizes
 from kodkod.engine.sharding.ranks import RankGroup
+from kodkod.kernels.ops.capture import CaptureError
 from kodkod.kernels.ops.graph_break import Work
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.ops.dry_run import is_dry
 from kodkod.kernels.ops.tuning import Tuning, tuning_of
 
@@ -14,6 +15,7 @@ class Target:
     capability: int  # 86 for sm_86
     multiprocessors: int
     tuning: Tuning = field(default_factory=Tuning)
+    chooser: Chooser = field(default_factory=Chooser.standard, compare=False)
 
     @classmethod
     def of(cls, device: torch.device, tuning: Tuning | None = None) -> "Target":
