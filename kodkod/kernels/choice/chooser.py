@@ -16,7 +16,8 @@ STANDARD = "standard"
 
 Prepare = Callable[[], Work]
 """Checks a candidate against the reference, raising if it is wrong, and returns the work by which it is timed. That
-work reads the model's real shapes, can be captured in a graph, and may be run any number of times."""
+work reads the model's real shapes, may be run any number of times, and can be captured in a graph unless its contest
+is `eager`."""
 
 
 class Chooser:
@@ -36,8 +37,12 @@ class Chooser:
     def standard(cls) -> "Chooser":
         return cls(torch.device("cpu"), ())
 
-    def choose(self, operation: str, shape: str, candidates: Mapping[str, Prepare]) -> str:
-        """The name of the candidate to use, which has passed its check. One of them is `STANDARD`."""
+    def choose(self, operation: str, shape: str, candidates: Mapping[str, Prepare], *, eager: bool = False) -> str:
+        """The name of the candidate to use, which has passed its check. One of them is `STANDARD`.
+
+        With `eager`, the work is not captured but timed by the wall clock, until the device has finished it. That is
+        for work that a graph cannot hold, or whose candidates differ in the host's time.
+        """
         assert STANDARD in candidates
         if (operation, shape) in self.chosen:
             return self.chosen[operation, shape]
