@@ -159,6 +159,17 @@ class PagedStep:
     A recurrent layer starts each sequence from the state in its source slot, and leaves the result in its target, which
     may be the same. Slots count from 1: source 0 is the empty state, and target 0 is dropped. A decode whose source is
     the target of the row before it continues that row. Otherwise no slot is both written and read by different rows.
+
+    With `bounds`, the prefills too are read on the device, so a captured step serves any that fit its T rows and its
+    P = S - decodes places for prompts. Every layer must then say `reads_bounds`. The runner fills in:
+
+    - `prefills`: empty. `decodes`, T and S are the graph's, and 0 <= decodes < T and P >= 1.
+    - `bounds`: prompt i is sequence decodes + i, and has the rows from bounds[i] up to bounds[i + 1], which may be a
+      single one. So bounds[0] is `decodes`, the entries never fall, and the last is at most T.
+    - A spare decode, as in any graph: position 0, length 1, the slot and first table entry of a page that no sequence
+      owns, and source and target 0.
+    - A spare prompt: no rows, so its bound repeats. Its length, table, source and target are ignored.
+    - The spare rows from bounds[P] on: position 0 and slot 0. They store nothing, and their results are zero.
     """
 
     positions: Tensor  # int32 [T]
@@ -168,6 +179,11 @@ class PagedStep:
     decodes: int
     prefills: tuple[Prefill, ...]
     states: tuple[Tensor, Tensor] | None = None  # sources and targets, int32 [S], if any layer is recurrent
+    bounds: Tensor | None = None  # int32 [S - decodes + 1]
+
+    @property
+    def only_decodes(self) -> bool:
+        return not self.prefills and self.bounds is None
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, PagedStep], Tensor]
@@ -181,6 +197,11 @@ class Cache(ABC):
     def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
         self.spec, self.norms = spec, norms
         self.calibration = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
+
+    @property
+    def reads_bounds(self) -> bool:
+        """Whether it serves steps with `PagedStep.bounds`. The first such step may compile kernels."""
+        return False
 
     def allocate(self, pages: int) -> None:
         """Replaces the cache with `pages` empty ones. Only a cache on a GPU is sized after it is made."""

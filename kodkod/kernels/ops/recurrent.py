@@ -117,6 +117,11 @@ class Recurrence(ABC):
         history = slots, shape.value_heads, shape.taps - 1, shape.head_channels
         self.history = weights.norm.new_zeros(history, dtype=dtype)  # the convolution's last inputs, oldest first
 
+    @property
+    def reads_bounds(self) -> bool:
+        """Whether it serves steps with `PagedStep.bounds`. The first such step may compile kernels."""
+        return False
+
     @abstractmethod
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
         """Takes [T, channels], [T, width] and twice [T, value_heads] as projected. Returns [T, width]."""
