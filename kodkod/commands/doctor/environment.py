@@ -120,9 +120,11 @@ def judge_card(card: Card, state: CardState | Fault) -> list[Finding]:
         return [_finding(card.device, "fail", f"{_describe(card)}: {state.reason}", fix, state.log)]
     usable = _finding(card.device, "ok", f"{_describe(card)}, {state.free / GB:.1f} GB free")
     name = f"{card.device} tuning"
+    tuning = _finding(name, "ok", f"saved: {state.tuning}" if state.tuning else "the defaults")
     if state.tuning_problem:
-        return [usable, _finding(name, "warn", "the saved file is unusable", state.tuning_problem)]
-    return [usable, _finding(name, "ok", f"saved: {state.tuning}" if state.tuning else "the defaults")]
+        tuning = _finding(name, "warn", "the saved file is unusable", state.tuning_problem)
+    choices = _finding(f"{card.device} choices", "ok", state.choices or "none yet; a model's first load makes them")
+    return [usable, tuning, choices]
 
 
 def judge_toolchain(triton: Triton | Fault | None, gpu: bool, limit: float) -> list[Finding]:

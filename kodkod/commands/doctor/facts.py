@@ -46,3 +46,4 @@ class CardState:
     free: int
     tuning: str  # the saved settings that differ from the defaults
     tuning_problem: str
+    choices: str  # the recorded winners

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 
 from kodkod.commands.doctor.facts import Card, CardState, Torch, Triton
+from kodkod.kernels.choice.results import describe_winners
 from kodkod.kernels.gpu.runtime import toolchain
 from kodkod.system.logs import warnings_logged
 
@@ -29,9 +30,10 @@ def read_triton() -> Triton | None:
 
 
 def read_card(name: str) -> CardState:
-    """A card's free memory and tuning. Raises unless torch can compute on it."""
+    """A card's free memory, tuning and choices. Raises unless torch can compute on it."""
     import torch
 
+    from kodkod.kernels.choice.record import Record
     from kodkod.kernels.ops.tuning import Tuning, tuning_of
 
     device = torch.device(name)
@@ -41,4 +43,5 @@ def read_card(name: str) -> CardState:
     with warnings_logged() as warnings:
         saved = dataclasses.asdict(tuning_of(device))
     changes = ", ".join(f"{key} {value}" for key, value in saved.items() if value != getattr(Tuning(), key))
-    return CardState(torch.cuda.mem_get_info(device)[0], changes, " ".join(warnings))
+    winners = describe_winners(Record(torch.cuda.get_device_name(device)).choices())
+    return CardState(torch.cuda.mem_get_info(device)[0], changes, " ".join(warnings), winners)
