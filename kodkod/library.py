@@ -52,6 +52,7 @@ def load(
     devices: str | Sequence[str] = (),
     gpu_split: Sequence[float] = (),
     kernels: KernelChoice = "auto",
+    int8_prefill: bool = True,
     tensor_parallel: bool = False,
     gpu_layers: int | Literal["auto"] | None = None,
     cpu_moe_offload_layers: int = 0,

@@ -125,6 +125,7 @@ class LoadOptions:
     rope_scale: float = 1.0
     rope_alpha: float | Literal["auto"] = 1.0
     rope_yarn: float = 1.0
+    int8_prefill: bool = True  # whether a card may choose the int8 product, which is lossy
 
     @property
     def rope(self) -> RopeScaling:

@@ -17,7 +17,8 @@ from kodkod.system.files import inside
 logger = logging.getLogger(__name__)
 
 MODEL_FILE = "tabby_config.yml"
-_OF_THE_MACHINE = ("devices", "kernels")  # a model may set these, but inherits them without use_as_default
+# A model may set these, but inherits them without use_as_default.
+_OF_THE_MACHINE = ("devices", "kernels", "int8_prefill")
 _NOT_SETTINGS = ("model_name", "name", "skip_queue")
 _CHOOSE_THE_MODEL = ("model_dir", "revision")
 _FOLDERS_OF = {"lora_dir": "loras", "draft_model_dir": "draft_model_name"}

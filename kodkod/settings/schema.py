@@ -184,6 +184,12 @@ class Settings:
         "auto, tuned, portable or reference",
         also="plan eval bench",
     )
+    int8_prefill: bool = _per_model(
+        values.switch,
+        LoadOptions.int8_prefill,
+        "let a GPU multiply many rows by EXL3 weights in int8, where that is faster; it is slightly lossy",
+        also="eval bench",
+    )
 
     prompt_template: str | None = _per_model(str, None, "chat template to use instead of the model's default")
     template_vars_default: Mapping[str, Any] = _per_model(

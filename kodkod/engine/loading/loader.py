@@ -24,6 +24,7 @@ from kodkod.engine.planning.offload import find_ram, offloaded_kernels
 from kodkod.engine.planning.planner import Device, Planner, demand_of, load_on, step_rows
 from kodkod.errors import KodkodError
 from kodkod.kernels.checks.dense import row_counts
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, ModelInfo, pages_for
@@ -185,6 +186,17 @@ def load_base(
 ) -> LoadedModel:
     """Loads the base model. `options.adapters` are checked and get room, but not read. `fit` may set memory aside."""
     assert not options.tensor_parallel, "parallel.leader loads a model whose layers are sharded"
+    with Contests(int8=options.int8_prefill).held():
+        return _load_base(checkpoint, options, progress, tuning, fit)
+
+
+def _load_base(
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    progress: Progress | None,
+    tuning: Tuning | None,
+    fit: Callable[[Planner], Placement],
+) -> LoadedModel:
     budgets = find_budgets(options)
     offers = [(*entry, claim) for entry, claim in zip(budgets, claims(options, budgets), strict=True)]
     kernels, devices = [], []

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from kodkod.engine.devices.placement import Context, whole_pages
 from kodkod.engine.layers.interface import CachePlan, LoadTarget
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.loading.progress import tallying
 from kodkod.engine.loading.spans import DeviceSpan
 from kodkod.engine.loading.warmup import warm_up
 from kodkod.ipc.pool import usable_cores
@@ -33,10 +33,10 @@ def precompiling(
     progress: Progress | None,
     ranks: int = 1,
 ) -> Iterator[Progress]:
-    """Compiles kernels during a load. Yields the callback for parts, which `progress` counts with the kernels."""
-    report = progress or no_progress
+    """Compiles kernels during a load. Yields the callback for parts, which `progress` counts with the kernels and
+    the contests."""
     if not (on_triton := [span for span in spans if span.kernels.costs.on_gpu and span.kernels.costs.fused]):
-        yield report
+        yield progress or no_progress
         return
     from kodkod.kernels.gpu.runtime.compiling import compiling_ahead  # only now, as it imports Triton
 
@@ -44,18 +44,12 @@ def precompiling(
         for span in on_triton:
             _run_samples(stored, span, mode, self_check_rows, ranks)
 
-    counts: dict[str, tuple[int, int]] = {}  # done and total, of parts and of kernels
-
-    def count(kind: str, done: int, total: int) -> None:
-        counts[kind] = done, total
-        done, total = map(sum, zip(*counts.values(), strict=True))
-        if done < total:  # more kernels may turn up at any time, so completion is reported only at the end
-            report(done, total)
-
-    with compiling_ahead(_jobs(ranks), find_variants, partial(count, "kernels")):
-        yield partial(count, "parts")
-    total = sum(total for _, total in counts.values())
-    report(total, total)
+    with (
+        tallying(progress) as tally,
+        on_triton[0].kernels.chooser.contests.watched(tally.of("contests")),
+        compiling_ahead(_jobs(ranks), find_variants, tally.of("kernels")),
+    ):
+        yield tally.of("parts")
 
 
 def _jobs(ranks: int) -> int:

@@ -13,10 +13,12 @@ from kodkod.engine.core import Engine
 from kodkod.engine.draft.loading import DraftLoader, with_draft
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import LoadedModel
+from kodkod.engine.loading.progress import tallying
 from kodkod.engine.parallel.leader import load_any
 from kodkod.engine.process.messages import Adapted
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError
+from kodkod.kernels.choice.contests import Contests
 from kodkod.protocol.types import Adapter, LoadOptions
 from kodkod.system.progress import Progress
 from kodkod.text.tokenizer import Tokenizer
@@ -81,8 +83,10 @@ def load_engine(
 ) -> AdapterSwapper:
     """Load the model and any draft model, from folders that have been checked. The callbacks are `load_any`'s."""
     draft = DraftLoader(progress)
-    loaded = load_any(Checkpoint(options.folder), options, progress, on_start, on_failure, draft.fit)
-    return AdapterSwapper(loaded, tokenizer, draft.model)
+    with Contests(int8=options.int8_prefill).held() as contests, tallying(progress) as tally:
+        loaded = load_any(Checkpoint(options.folder), options, tally.of("model"), on_start, on_failure, draft.fit)
+        with contests.watched(tally.of("the engine's contests")):
+            return AdapterSwapper(loaded, tokenizer, draft.model)
 
 
 def _explain(error: Exception) -> str:
