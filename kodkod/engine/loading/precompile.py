@@ -22,6 +22,7 @@ from kodkod.system.ram import available_ram
 from kodkod.system.units import GB
 
 _RAM_PER_JOB = 2 * GB  # a compiler takes less than half of that, and the load needs the rest
+_ENGINE_SECONDS = 5.0  # for the contests of sampling and graphs, which come after those of every matrix
 
 
 @contextlib.contextmanager
@@ -44,9 +45,11 @@ def precompiling(
         for span in on_triton:
             _run_samples(stored, span, mode, self_check_rows, ranks)
 
+    contests = on_triton[0].kernels.chooser.contests
     with (
         tallying(progress) as tally,
-        on_triton[0].kernels.chooser.contests.watched(tally.of("contests")),
+        contests.watched(tally.of("contests")),
+        contests.budget.sparing(_ENGINE_SECONDS),
         compiling_ahead(_jobs(ranks), find_variants, tally.of("kernels")),
     ):
         yield tally.of("parts")

@@ -41,6 +41,15 @@ class Budget:
             self._pause()
             self._charging = False
 
+    @contextmanager
+    def sparing(self, seconds: float) -> Iterator[None]:
+        """Keeps `seconds` for the contests that come after the body."""
+        self.seconds -= seconds
+        try:
+            yield
+        finally:
+            self.seconds += seconds
+
     def begin_step(self) -> None:
         """Raises `OutOfTime` unless there is room for the longest step so far, since none can be interrupted."""
         self._resume()  # a compiler that fails leaves the clock paused

@@ -25,7 +25,7 @@ class Chooser:
         """With `pinned`, nothing is timed: the first of those names that an operation has is taken, or `STANDARD`. It
         is checked, and an error in that is the caller's."""
         self._device, self._pinned, self.contests = device, pinned, contests or Contests()
-        if pinned is None and (device.type != "cuda" or self.contests.mode == "standard"):
+        if self.contests.mode == "standard" or (pinned is None and device.type != "cuda"):
             self._pinned = ()
         self.chosen: dict[tuple[str, str], str] = {}  # by operation and shape
 

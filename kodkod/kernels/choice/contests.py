@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Mode = Literal["load", "retime", "sweep", "standard"]
 """A `load` times only what is not recorded, within the budget. `retime` times everything, at length, and records
-nothing. A `sweep` does the same and replaces the record. `standard` holds no contest."""
+nothing. A `sweep` does the same and replaces the record. `standard` holds no contest, whatever is pinned."""
 
 
 class Entry(NamedTuple):
@@ -68,6 +68,16 @@ class Contests:
         finally:
             _CURRENT.reset(token)
         self._log_winners()
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Like `held`, for a load that must take nothing from the one that is under way."""
+        token = _CURRENT.set(None)
+        try:
+            with self.held():
+                yield
+        finally:
+            _CURRENT.reset(token)
 
     @contextmanager
     def watched(self, progress: Progress) -> Iterator[None]:
@@ -138,7 +148,7 @@ class Contests:
             return choice
         if entry.device not in self._unwritable:
             if self._first_time("timing"):
-                limit = f"{self.budget.seconds:g} s"
+                limit = f"{LOAD_SECONDS:g} s"
                 log.info(f"Timing the ways to run this model on this card, for up to {limit}. Later loads reuse that.")
             choice = contest.run(self.budget, BRIEF, eager=eager)
             if saved := self._save(entry, choice, replace=False):

@@ -54,6 +54,17 @@ def test_the_budget_counts_only_contests_and_keeps_room_for_the_longest_step():
     assert budget.spent == 18
 
 
+def test_time_that_is_spared_is_left_for_later_contests():
+    now = [0.0]
+    budget = Budget(20, lambda: now[0])
+    with budget.sparing(5), budget.charging(), pytest.raises(OutOfTime):
+        for now[0] in range(1, 99):
+            budget.begin_step()
+    with budget.charging():
+        budget.begin_step()
+    assert budget.spent == 15
+
+
 def test_the_record_tells_cards_versions_and_lists_apart(monkeypatch):
     save_tuning("Some Card", Tuning(split_fill=32))
     Record("Some Card").add(choice())
