@@ -27,7 +27,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a name under --model-dir, or a Hugging Face id")
     add("--text", required=True, type=Path, metavar="FILE", help="UTF-8 text, of which the start is scored")
-    add("--reference", metavar="MODEL", help="the model to compare with; its cache is always FP16")
+    add(
+        "--reference",
+        metavar="MODEL",
+        help="the model to compare with; its cache is always FP16, and it never uses int8",
+    )
     add("--cache-mode", default="FP16", metavar="M", help=f"of MODEL: {KEYS['cache_mode'].help} (default: FP16)")
     add("--rows", default=str(ROWS), metavar="N", help=f"pieces of the text, each scored alone (default: {ROWS})")
     add("--length", default=str(LENGTH), metavar="N", help=f"tokens in each row (default: {LENGTH})")

@@ -24,7 +24,8 @@ def evaluate(
 ) -> list[EvalReport]:
     """A report for each of `models`, which share a tokenizer. All are checked first, and then loaded one at a time.
 
-    The options' sizes and `tensor_parallel` are not used, and neither is the reference's cache mode.
+    The options' sizes and `tensor_parallel` are not used, and neither is the reference's cache mode. The reference
+    never multiplies in int8.
     """
     check_shape(rows, length)
     subjects = [EvalSubject.open(options, length) for options in models]
@@ -33,7 +34,7 @@ def evaluate(
     if reference is None:
         ids = _shared_rows(subjects, text, rows, length)
         return [_report(subject, score(subject, ids, bars=bars)) for subject in subjects]
-    standard = EvalSubject.open(replace(reference, cache_mode=CacheMode()), length)
+    standard = EvalSubject.open(replace(reference, cache_mode=CacheMode(), int8_prefill=False), length)
     ids = _shared_rows([*subjects, standard], text, rows, length)
     with open_spool(rows * length, standard.vocab_size) as spool:
         perplexity = score(standard, ids, record=spool, bars=bars).perplexity
@@ -71,4 +72,5 @@ def _report(subject: EvalSubject, scores: Scores) -> EvalReport:
         cache_mode=str(subject.options.cache_mode),
         rows=scores.losses.shape[0],
         length=scores.losses.shape[1] + 1,
+        candidates=list(scores.candidates),
     )

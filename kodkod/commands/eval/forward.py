@@ -13,7 +13,7 @@ from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence as Row
 from kodkod.errors import KodkodError
-from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Request
+from kodkod.protocol.types import PAGE_SIZE, Request
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def load_subject(subject: EvalSubject, length: int, progress: Callable[[int, int
         subject.options,
         max_seq_len=length,
         cache_size=None,
-        chunk_size=MAX_SCORED_ROWS,
+        chunk_size=subject.step_rows,
         max_batch_size=1,
         tensor_parallel=False,
     )
@@ -50,9 +50,10 @@ def log_probabilities(
 
     A prefill stores its keys and values before it attends, so even a row's first token sees the cache's rounding.
     """
-    runner, pages = Runner(model, 1, MAX_SCORED_ROWS, graphs=False), model.info.cache_size // PAGE_SIZE
+    step = subject.step_rows
+    runner, pages = Runner(model, 1, step, graphs=False), model.info.cache_size // PAGE_SIZE
     for index, row in enumerate(rows):
-        scheduler = Scheduler(pages, MAX_SCORED_ROWS, 1, pools=model.info.pools, short_length=model.info.short_length)
+        scheduler = Scheduler(pages, step, 1, pools=model.info.pools, short_length=model.info.short_length)
         scheduler.add(sequence := Row(Request(index, tuple(row), max_tokens=0), len(row)))
         while sequence.backlog:
             (span,) = (plan := scheduler.plan()).spans

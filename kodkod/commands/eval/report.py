@@ -22,6 +22,7 @@ class EvalReport:
     cache_mode: str
     rows: int
     length: int
+    candidates: list[str]  # those that a GPU has chosen over the standard kernels
 
 
 def render_eval(report: EvalReport) -> str:
@@ -32,6 +33,8 @@ def render_eval(report: EvalReport) -> str:
         "Text": f"{counted(report.rows, 'row')} of {report.length} tokens",
         "Perplexity": f"{report.perplexity:.6g}",
     }
+    if report.candidates:
+        lines["Candidates"] = ", ".join(report.candidates)
     if report.reference is not None:
         lines |= {
             "Reference": f"{report.reference}: perplexity {report.reference_perplexity:.6g}",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from kodkod.commands.eval.spool import Spool
 from kodkod.commands.eval.subject import EvalSubject
 from kodkod.engine.devices.oom import is_out_of_memory, release_memory
 from kodkod.errors import OutOfMemory
+from kodkod.kernels.choice.contests import Contests
+from kodkod.kernels.choice.results import STANDARD
 from kodkod.system.progress import Bars, no_bars
 
 _LARGEST_LOSS = 700.0  # its exponential is still a float, and so valid JSON
@@ -22,6 +24,7 @@ class Scores:
     losses: Tensor  # float64 [rows, length - 1]: minus the log-probability of each next token
     kl: Tensor | None  # float64 [rows, length]
     agrees: Tensor | None  # bool [rows, length]: both models have the same likeliest token
+    candidates: tuple[str, ...] = ()  # the winners of the load's contests, besides the standard
 
     @property
     def perplexity(self) -> float:
@@ -39,7 +42,10 @@ def score(
 ) -> Scores:
     """Loads a model, runs it and frees it. A reference fills `record`, and others are compared `against` that."""
     try:
-        return _score(_pieces(subject, rows, bars), torch.tensor(rows), record, against)
+        with Contests(int8=subject.options.int8_prefill).held() as contests:
+            scores = _score(_pieces(subject, rows, bars), torch.tensor(rows), record, against)
+        winners = {choice.winner for choice in contests.decided.values()}
+        return replace(scores, candidates=tuple(sorted(winners - {STANDARD})))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

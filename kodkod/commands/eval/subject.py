@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from kodkod.checkpoint.folder import check_folder, is_weights
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.eval.text import first_tokens
@@ -11,7 +13,8 @@ from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
-from kodkod.protocol.types import LoadOptions
+from kodkod.kernels.ops.tuning import tuning_of
+from kodkod.protocol.types import MAX_SCORED_ROWS, LoadOptions
 from kodkod.text.tokenizer import Tokenizer
 
 
@@ -20,11 +23,12 @@ class EvalSubject:
     options: LoadOptions
     checkpoint: Checkpoint
     stored: StoredModel
+    step_rows: int  # the tokens in a step
 
     @classmethod
     def open(cls, options: LoadOptions, length: int) -> "EvalSubject":
         """Check that the model can score rows of `length` tokens."""
-        device_names(options)  # refuses devices that are not there
+        names = device_names(options)  # refuses devices that are not there
         check_folder(options.folder)
         checkpoint = Checkpoint(options.folder)
         architecture = architecture_of(checkpoint, replace(options, max_seq_len=length, cache_size=None).rope)
@@ -33,7 +37,11 @@ class EvalSubject:
                 f"--length is {length}, but the context of {options.folder} is {positions} tokens. "
                 f"Use --length {positions} or less."
             )
-        return cls(options, checkpoint, StoredModel(checkpoint, architecture))
+        # A step must pass the prefill threshold to get a prompt's products, such as int8. The highest threshold needs
+        # one row more than `MAX_SCORED_ROWS`, and that is free, since no token is sampled.
+        threshold = max(tuning_of(torch.device(name)).direct_rows for name in names)
+        assert threshold <= MAX_SCORED_ROWS
+        return cls(options, checkpoint, StoredModel(checkpoint, architecture), max(MAX_SCORED_ROWS, threshold + 1))
 
     @property
     def folder(self) -> Path:

@@ -8,16 +8,19 @@ import re
 import shutil
 import tempfile
 from dataclasses import fields
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.commands.eval import command
+from kodkod.commands.eval import command, subject
 from kodkod.commands.eval.report import EvalReport
 from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
+from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.tuning import Tuning
 from tests import tiny
 from tests.commands.eval.oracle import TEXT
 from tests.hub.fake_hub import REPO, hub_with, point_client_at
@@ -66,6 +69,26 @@ def edit_tokenizer(folder, change):
 
 def add_token(text):
     return lambda content: content["added_tokens"].append(content["added_tokens"][0] | {"id": 384, "content": text})
+
+
+@pytest.mark.parametrize(("flag", "seen"), [("", True), ("--int8-prefill false", False)])
+def test_int8_is_seen_against_a_reference_without_it_at_any_prefill_threshold(monkeypatch, capsys, flag, seen):
+    dense = Kernels.dense
+
+    def contested(kernels, weights, biases):
+        ways = dict.fromkeys(("standard", "int8"), lambda: lambda: None)
+        lossy = kernels.chooser.choose("product", "any", ways) == "int8"
+        exact, other = dense(kernels, weights, biases), dense(kernels, [1.1 * each for each in weights], biases)
+        return SimpleNamespace(start=lambda x: (other if lossy and len(x) > 256 else exact).start(x))
+
+    monkeypatch.setenv("KODKOD_CANDIDATES", "int8")
+    monkeypatch.setattr(Kernels, "dense", contested)
+    monkeypatch.setattr(subject, "tuning_of", lambda _: Tuning(direct_rows=256))
+    tiny.dense(Path("long"), max_position_embeddings=512)
+    Path("text.txt").write_text(TEXT * 9)
+    run(f"long --reference long --kernels reference --rows 1 --length 260 --json {flag}")
+    found = json.loads(capsys.readouterr().out)
+    assert (found["kl"] > 0) == seen and found["candidates"] == ["int8"] * seen
 
 
 def test_json_without_web_packages(tmp_path):
