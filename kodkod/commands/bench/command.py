@@ -49,7 +49,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loading, as in serve").add_argument
     for name in _LOAD_KEYS:
         key = KEYS[name]
-        add(flag_for(name), type=_flag(key.parse), metavar="A,B" if key.shape == "list" else "VALUE", help=key.help)
+        metavar = {"list": "A,B", "switch": "true|false"}.get(key.shape, "VALUE")
+        add(flag_for(name), type=_flag(key.parse), metavar=metavar, help=key.help)
     add = parser.add_argument_group("the run").add_argument
     add("--batch", type=_counts(_LARGEST_BATCH), metavar="A,B", help="sequences at once (default: 1,8,32)")
     add(
@@ -59,8 +60,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="tokens in each prompt (default: 128,16384, within the model's length; on a CPU, 64,1024)",
     )
     add("--time-limit", type=_seconds, metavar="SECONDS", help="skip cells whose prompts take longer (default: 20)")
+    add("--retime", action="store_true", help="time every candidate kernel afresh for this run, and save no choice")
     add(
-        "--sweep", action="store_true", help="time the kernels' launch settings instead, and save the best for the card"
+        "--sweep",
+        action="store_true",
+        help="time the launch settings and every candidate kernel instead, and save the best for the card",
     )
     add("--quick", action="store_true", help="rehearse with tiny counts; the figures mean nothing")
     add("--json", action="store_true", help="print JSON instead of the tables")
@@ -92,17 +96,20 @@ def _measure(options: argparse.Namespace) -> BenchReport:
         source = synthetic_source(options.synthetic, options.format or "exl3", bits, load)
     else:
         source = named_source(options.model, load)
-    return measure_sweep(source, overrides) if options.sweep else measure_local(source, overrides)
+    if options.sweep:
+        return measure_sweep(source, overrides)
+    return measure_local(source, overrides, retime=options.retime)
 
 
 def _check_combination(options: argparse.Namespace) -> None:
     def refuse(names: tuple[str, ...], reason: str) -> None:
         for name in names:
-            if (value := getattr(options, name)) is not None and value is not False:
+            if (value := getattr(options, name)) is not None and (value is not False or name in KEYS):
                 raise KodkodError(f"{flag_for(name)} {reason}")
 
     if options.url is not None:
-        refuse(("synthetic", "format", "bits", *_LOAD_KEYS, "sweep"), "cannot change a server at --url. Remove one.")
+        local = "synthetic", "format", "bits", *_LOAD_KEYS, "retime", "sweep"
+        refuse(local, "cannot change a server at --url. Remove one.")
         return
     refuse(("api_key",), "is for a server. Add --url, or remove it.")
     if options.model:
@@ -115,7 +122,7 @@ def _check_combination(options: argparse.Namespace) -> None:
     if options.format == "fp16" and options.bits != 16:
         refuse(("bits",), "has no meaning with --format fp16. Remove it, or use exl2 or exl3.")
     if options.sweep:
-        refuse(("time_limit",), "has no effect on --sweep. Remove it.")
+        refuse(("time_limit", "retime"), "has no effect on --sweep. Remove it.")
 
 
 def _flag(parse: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -78,6 +78,20 @@ def copy_bandwidth(device: torch.device, *, quick: bool) -> float:
     return 2 * source.nbytes / repeated_seconds(copy, device_clock([device]), quick=quick)
 
 
+def tensor_rate(device: torch.device, *, quick: bool) -> float | None:
+    """Operations in a second, two for each multiply-add, by a large FP16 product of cuBLAS's. None without a GPU."""
+    if device.type != "cuda":
+        return None
+    rows, side = (64, 128) if quick else (4096, 8192)
+    x, weight = (torch.randn(count, side, dtype=torch.float16, device=device) for count in (rows, side))
+    out = torch.empty_like(x)
+
+    def multiply() -> None:
+        torch.mm(x, weight.T, out=out)
+
+    return 2 * rows * side * side / repeated_seconds(multiply, device_clock([device]), quick=quick)
+
+
 def peak_bytes(devices: Sequence[torch.device]) -> int:
     """The most that torch has held on the GPUs, or without one, this process's largest resident size."""
     if gpus := [device for device in devices if device.type == "cuda"]:
@@ -85,13 +99,16 @@ def peak_bytes(devices: Sequence[torch.device]) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def describe_machine(devices: Sequence[torch.device], bandwidth: float | None) -> Machine:
+def describe_machine(
+    devices: Sequence[torch.device], bandwidth: float | None = None, flops: float | None = None
+) -> Machine:
     try:
         triton = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         triton = None
     names = [device_name(device) for device in devices]
-    return Machine(names, platform.python_version(), str(torch.__version__), triton, torch.version.cuda, bandwidth)
+    versions = platform.python_version(), str(torch.__version__), triton, torch.version.cuda
+    return Machine(names, *versions, bandwidth, flops)
 
 
 def device_name(device: torch.device) -> str:

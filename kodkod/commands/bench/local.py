@@ -1,12 +1,22 @@
 """A whole run on this machine: load, time the engine, unload, then time the device and the baselines."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 
 import torch
 
+from kodkod.commands.bench.baseline import measure_baseline
 from kodkod.commands.bench.cells import measure_cells
-from kodkod.commands.bench.device import copy_bandwidth, describe_machine, device_clock, device_name, peak_bytes
+from kodkod.commands.bench.choices import choices_of
+from kodkod.commands.bench.device import (
+    copy_bandwidth,
+    describe_machine,
+    device_clock,
+    device_name,
+    peak_bytes,
+    tensor_rate,
+)
 from kodkod.commands.bench.plan import BenchPlan, PlanOverrides
 from kodkod.commands.bench.products import measure_products
 from kodkod.commands.bench.report import BenchReport, Decode, Memory, PrefillTiming
@@ -18,6 +28,7 @@ from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import LoadOptions, ModelInfo
 from kodkod.version import __version__
@@ -37,26 +48,40 @@ class _EngineRun:
     peak_bytes: int
 
 
-def measure_local(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
+def measure_local(source: BenchModel, overrides: PlanOverrides, *, retime: bool = False) -> BenchReport:
+    """With `retime`, every contest is timed afresh and at length, and the card's record is neither read nor changed."""
     plan = overrides.plan(on_cpu=source.device.type == "cpu").within(source.architecture.positions)
+    with Contests(int8=source.options.int8_prefill, mode="retime" if retime else "load").held() as contests:
+        return _measure(source, plan, contests)
+
+
+def _measure(source: BenchModel, plan: BenchPlan, contests: Contests) -> BenchReport:
     run = _run_engine(source, plan)
+    choices = choices_of(contests)
+    contests.budget.seconds = math.inf  # a matrix alone has contests of its own, which are no part of the load
     release_memory()
     kernels = Kernels(source.device if source.device in run.devices else run.devices[0], source.options.kernels)
     traffic = Traffic.of(source, kernels)
-    logger.info("Timing a copy, and the matrix products")
+    logger.info("Timing a copy, the tensor cores and the matrix products")
     bandwidth = copy_bandwidth(kernels.device, quick=plan.quick)
+    machine = describe_machine(run.devices, bandwidth, tensor_rate(kernels.device, quick=plan.quick))
+    products = measure_products(source, kernels, plan, machine)
+    own_rate = next((cell.tokens_per_second for cell in run.prefill if cell.context == plan.prefill), None)
+    on_one_device = len(run.devices) == 1 and not source.options.cpu_moe_offload_layers
     cache_bytes = traffic.cache(run.info.cache_size, run.info.pools)
     alike = len(set(map(device_name, run.devices))) == 1
     return BenchReport(
         kodkod=__version__,
         quick=plan.quick,
         model=source.facts(run.backends, kernels.tuning),
-        machine=describe_machine(run.devices, bandwidth),
+        machine=machine,
         decode=[with_traffic(cell, plan, traffic, bandwidth if alike else None) for cell in run.decode],
         prefill=run.prefill,
         memory=Memory(run.peak_bytes, traffic.embedding + traffic.weights, cache_bytes),
-        products=measure_products(source, kernels, plan),
+        products=products,
         notes=() if alike else ("The devices differ, so there is no one bandwidth to take a share of.",),
+        baseline=measure_baseline(source, plan, own_rate) if on_one_device else None,
+        choices=choices,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from kodkod.commands.bench.cells import Skipped
 from kodkod.commands.bench.device import graph_seconds, last_cache_bytes
 from kodkod.commands.bench.plan import BenchPlan
-from kodkod.commands.bench.report import ProductTiming
+from kodkod.commands.bench.report import Machine, ProductTiming
 from kodkod.commands.bench.source import BenchModel
 from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.kernels.dispatch import Kernels
@@ -30,7 +30,8 @@ class Contender:
     dtype: torch.dtype
 
 
-def measure_products(source: BenchModel, kernels: Kernels, plan: BenchPlan) -> list[ProductTiming]:
+def measure_products(source: BenchModel, kernels: Kernels, plan: BenchPlan, machine: Machine) -> list[ProductTiming]:
+    """Each product's time, and its share of the rates that `machine` has reached."""
     architecture, device = source.architecture, kernels.device
     contenders: dict[str, Callable[[MatrixSpec], Contender]] = {
         "kodkod": partial(_ours, source, kernels),
@@ -45,11 +46,26 @@ def measure_products(source: BenchModel, kernels: Kernels, plan: BenchPlan) -> l
             cell = partial(ProductTiming, matrix.name.rpartition(".")[2], matrix.in_features, matrix.out_features)
             try:
                 with _skipping():
-                    times = _time(contender(matrix), matrix, counts, device, plan.quick)
-                products += [cell(rows, kernel, seconds) for rows, seconds in zip(counts, times, strict=True)]
+                    made = contender(matrix)
+                    times = _time(made, matrix, counts, device, plan.quick)
+                cells = (cell(rows, kernel, seconds) for rows, seconds in zip(counts, times, strict=True))
+                products += [with_shares(each, made.nbytes, machine) for each in cells]
             except Skipped as cause:
                 products += [cell(rows, kernel, skipped=str(cause)) for rows in counts]
     return products
+
+
+def with_shares(cell: ProductTiming, weight_bytes: int, machine: Machine) -> ProductTiming:
+    """Few rows are bound by the memory's rate, and a prefill by the tensor cores'. The larger share says which."""
+
+    def share(amount: int, rate: float | None) -> float | None:
+        return amount / cell.seconds / rate if cell.seconds and rate else None
+
+    return replace(
+        cell,
+        bandwidth_share=share(weight_bytes, machine.copy_bytes_per_second),
+        tensor_share=share(2 * cell.rows * cell.in_features * cell.out_features, machine.flops),
+    )
 
 
 def fp16(matrix: MatrixSpec, device: torch.device) -> Contender:
@@ -92,9 +108,9 @@ def _ours(source: BenchModel, kernels: Kernels, matrix: MatrixSpec) -> Contender
 
 
 def _distinct(architecture: Architecture) -> list[MatrixSpec]:
-    """The first matrix of each shape in the middle layer, since converters give the outer layers more bits."""
+    """The first matrix of each shape from the middle layer on, since converters give the outer layers more bits."""
     shapes: dict[tuple[int, int], MatrixSpec] = {}
-    for matrix in architecture.blocks[len(architecture.blocks) // 2].matrices:
+    for matrix in (each for block in architecture.blocks[len(architecture.blocks) // 2 :] for each in block.matrices):
         shapes.setdefault((matrix.in_features, matrix.out_features), matrix)
     return [*shapes.values(), architecture.head]
 

@@ -22,6 +22,7 @@ class Machine:
     triton: str | None
     cuda: str | None
     copy_bytes_per_second: float | None
+    flops: float | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,34 @@ class ProductTiming:
     kernel: str
     seconds: float | None = None
     skipped: str | None = None
+    bandwidth_share: float | None = None
+    tensor_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    context: int
+    layers: int
+    tokens_per_second: float | None = None
+    fp16_tokens_per_second: float | None = None
+    ratio: float | None = None
+    skipped: str | None = None
+
+
+@dataclass(frozen=True)
+class CandidateTiming:
+    name: str
+    seconds: float | None = None
+    skipped: str | None = None
+
+
+@dataclass(frozen=True)
+class ContestResult:
+    device: str
+    operation: str
+    shape: str
+    winner: str
+    candidates: list[CandidateTiming]
 
 
 @dataclass(frozen=True)
@@ -89,3 +118,5 @@ class BenchReport:
     products: list[ProductTiming] | None = None
     sweep: Sweep | None = None
     notes: tuple[str, ...] = ()
+    baseline: Baseline | None = None
+    choices: list[ContestResult] | None = None

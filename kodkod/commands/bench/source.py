@@ -1,5 +1,6 @@
 """The model that a local run measures: where it comes from, and what its tensors weigh."""
 
+import copy
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -34,6 +35,7 @@ class BenchModel:
     tokenizer: Tokenizer
     options: LoadOptions  # without sizes, which each load chooses
     device: torch.device  # the first that it may use
+    shape: str | None = None  # of a synthetic model
 
     @property
     def architecture(self) -> Architecture:
@@ -42,6 +44,14 @@ class BenchModel:
     @property
     def stored(self) -> StoredModel:
         return StoredModel(self.checkpoint, self.architecture)
+
+    def fewest_layers(self, wanted: int) -> int:
+        """How many of the first layers make a model, at least `wanted` if it has them. Recurrent ones alone do not."""
+        kinds = [block.attention for block in self.architecture.blocks]
+        return min(max(1 + kinds.index(self.architecture.attentions[0]), wanted), len(kinds))
+
+    def shortened(self, layers: int) -> "BenchModel":
+        return replace(self, checkpoint=first_layers(self.checkpoint, layers))
 
     def facts(self, backends: list[str], tuning: Tuning) -> ModelFacts:
         stored, cache_mode = self.stored, str(self.options.cache_mode)
@@ -69,7 +79,16 @@ def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions)
         )
     checkpoint = synthetic_checkpoint(shape, format, bits)
     options = replace(options, folder=checkpoint.folder)
-    return BenchModel(str(checkpoint.folder), checkpoint, synthetic_tokenizer(checkpoint), options, device)
+    return BenchModel(str(checkpoint.folder), checkpoint, synthetic_tokenizer(checkpoint), options, device, shape)
+
+
+def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
+    shortened = copy.copy(checkpoint)
+    text = checkpoint.config.get("text_config") or checkpoint.config
+    kinds = text.get("layer_types")
+    cut = {**text, "num_hidden_layers": count, "layer_types": kinds and kinds[:count]}
+    shortened.config = cut if text is checkpoint.config else {**checkpoint.config, "text_config": cut}
+    return shortened
 
 
 def backends_of(model: Transformer) -> list[str]:

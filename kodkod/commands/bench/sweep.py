@@ -1,6 +1,6 @@
-"""Times each launch setting's values on a few layers of a model, and keeps those that win by more than noise."""
+"""Times each launch setting's values on a few layers of a model, and keeps those that win by more than noise. Then
+holds every contest among the kernels' candidates afresh, without a load's limit on time."""
 
-import copy
 import logging
 import statistics
 from collections.abc import Callable
@@ -9,8 +9,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from kodkod.checkpoint.reader import Checkpoint
+import torch
+
 from kodkod.commands.bench.cells import Skipped, median_sample
+from kodkod.commands.bench.choices import choices_of
 from kodkod.commands.bench.device import describe_machine, device_clock, device_name
 from kodkod.commands.bench.plan import BenchPlan, PlanOverrides
 from kodkod.commands.bench.report import BenchReport, Sweep, SweepTrial
@@ -19,7 +21,9 @@ from kodkod.commands.bench.stepping import SteppedEngine, cache_needed, timed_en
 from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.ops.tuning import TUNABLE, Tuning, save_tuning
+from kodkod.system.units import counted
 from kodkod.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -46,34 +50,50 @@ def measure_sweep(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
     if not source.stored.quantized:
         raise KodkodError(f"Launch settings are for quantized matrices, and {source.name} has none. Use one that has.")
     plan = overrides.plan(on_cpu=source.device.type == "cpu")
-    kinds = [block.attention for block in source.architecture.blocks]
-    fewest = 1 + kinds.index(source.architecture.attentions[0])  # recurrent layers alone are no model
-    layers = min(max(fewest, 1 if plan.quick else LAYERS), len(kinds))
-    time = partial(_time, replace(source, checkpoint=first_layers(source.checkpoint, layers)), plan)
-    try:
-        defaults = [time(Tuning()) for _ in range(1 if plan.quick else 3)]
-    except Skipped as cause:
-        raise KodkodError(str(cause)) from cause
-    trials, noise, best = choose_tuning(time, defaults)
+    layers = source.fewest_layers(1 if plan.quick else LAYERS)
+    time = partial(_time, source.shortened(layers), plan)
+    with Contests(mode="standard").held():  # so that the loads differ in nothing but the setting
+        try:
+            defaults = [time(Tuning()) for _ in range(1 if plan.quick else 3)]
+        except Skipped as cause:
+            raise KodkodError(str(cause)) from cause
+        trials, noise, best = choose_tuning(time, defaults)
     obstacle = _why_not_save(source, plan, defaults[0].backends)
     saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
+    notes = [f"The settings and choices were not saved, since {obstacle}."] if obstacle else []
+    with Contests(int8=source.options.int8_prefill, mode="retime" if obstacle else "sweep").held() as contests:
+        if source.device.type == "cuda":
+            notes += filter(None, [_hold_contests(source, layers, plan.within(source.architecture.positions), best)])
     return BenchReport(
         kodkod=__version__,
         quick=plan.quick,
         model=source.facts(defaults[0].backends, Tuning()),
-        machine=describe_machine([source.device], None),
+        machine=describe_machine([source.device]),
         sweep=Sweep(layers, trials, noise, asdict(best), saved_to),
-        notes=(f"The settings were not saved, since {obstacle}.",) if obstacle else (),
+        notes=tuple(notes),
+        choices=choices_of(contests),
     )
 
 
-def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
-    shortened = copy.copy(checkpoint)
-    text = checkpoint.config.get("text_config") or checkpoint.config
-    kinds = text.get("layer_types")
-    cut = {**text, "num_hidden_layers": count, "layer_types": kinds and kinds[:count]}
-    shortened.config = cut if text is checkpoint.config else {**checkpoint.config, "text_config": cut}
-    return shortened
+def _hold_contests(source: BenchModel, layers: int, plan: BenchPlan, tuning: Tuning) -> str | None:
+    """Loads the model as a server would, since contests go by its shapes. Returns a note if only `layers` fit."""
+    logger.info("Timing every contest")
+    size = cache_needed(plan, plan.prefill, 1)
+    options = replace(source.options, max_seq_len=size, cache_size=size, max_batch_size=2 if plan.quick else None)
+
+    def load(model: BenchModel) -> None:
+        release_memory()
+        timed_engine(load_checkpoint(model.checkpoint, options, tuning=tuning), source.tokenizer, options)
+
+    try:
+        load(source)
+    except (KodkodError, torch.OutOfMemoryError) as error:
+        if "memory" not in str(error):
+            raise
+    else:
+        return None
+    load(source.shortened(layers))
+    return f"The model does not fit, so only the contests of its first {counted(layers, 'layer')} were timed."
 
 
 def choose_tuning(

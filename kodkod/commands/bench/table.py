@@ -2,7 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-from kodkod.commands.bench.report import BenchReport, Decode, PrefillTiming, ProductTiming, Sweep
+from kodkod.commands.bench.report import (
+    Baseline,
+    BenchReport,
+    ContestResult,
+    Decode,
+    PrefillTiming,
+    ProductTiming,
+    Sweep,
+)
 from kodkod.system.units import counted, size_text
 
 
@@ -25,8 +33,12 @@ def render_bench(report: BenchReport) -> str:
         parts.append(_decode(report.decode, causes))
     if report.prefill:
         parts.append(_prefill(report.prefill, causes))
+    if report.baseline:
+        parts.append(_baseline(report.baseline, causes))
     if report.products:
         parts.append(_products(report.products, causes))
+    if report.choices:
+        parts.append(_choices(report.choices, causes))
     if report.sweep:
         parts.append(_sweep(report.sweep, causes))
     parts.append([*(f"[{number}] {cause}" for cause, number in causes.numbers.items()), *report.notes])
@@ -49,6 +61,8 @@ def _heading(report: BenchReport) -> list[str]:
         lines.append(
             f"Bandwidth  {machine.copy_bytes_per_second / 1e9:.1f} billion bytes/s, read and written by a copy"
         )
+    if machine.flops:
+        lines.append(f"Tensors    {machine.flops / 1e12:.1f} TFLOP/s, by an FP16 product of cuBLAS's")
     if memory:
         peak, weights, cache = map(size_text, (memory.peak_bytes, memory.weight_bytes, memory.cache_bytes))
         lines.append(f"Memory     {peak} at the peak, with {weights} of weights and {cache} of cache")
@@ -81,17 +95,39 @@ def _prefill(cells: Sequence[PrefillTiming], causes: _Causes) -> list[str]:
     return _table("Prefill", ("context", "tokens/s", "first token, ms"), rows)
 
 
+def _baseline(cell: Baseline, causes: _Causes) -> list[str]:
+    rates = causes.cell(cell.tokens_per_second, ".0f"), causes.cell(cell.fp16_tokens_per_second, ".0f", cell.skipped)
+    row = str(cell.context), *rates, causes.cell(cell.ratio, ".2f")
+    title = f"Prefill beside FP16 through cuBLAS, on {counted(cell.layers, 'layer')}"
+    return _table(title, ("context", "tokens/s", "in FP16", "ratio"), [row])
+
+
+def _choices(contests: Sequence[ContestResult], causes: _Causes) -> list[str]:
+    lines = ["Choices, with each candidate's time in microseconds"]
+    for contest in contests:
+        times = (f"{each.name} {causes.cell(each.seconds, '.1f', each.skipped, 1e6)}" for each in contest.candidates)
+        outcome = f"{contest.winner} ({', '.join(times) or 'not timed'})"
+        lines.append(f"  {contest.device}, {contest.operation}, {contest.shape}: {outcome}")
+    return lines
+
+
 def _products(cells: Sequence[ProductTiming], causes: _Causes) -> list[str]:
     lines: dict[tuple[str, str, str], dict[str, ProductTiming]] = {}
     for cell in cells:
         key = (cell.matrix, f"{cell.in_features} x {cell.out_features}", str(cell.rows))
         lines.setdefault(key, {})[cell.kernel] = cell
     rows = [
-        (*key, *(causes.cell(cell.seconds, ".1f", cell.skipped, 1e6) for cell in line.values()))
+        (
+            *key,
+            *(causes.cell(cell.seconds, ".1f", cell.skipped, 1e6) for cell in line.values()),
+            causes.cell(line["kodkod"].bandwidth_share, ".0%"),
+            causes.cell(line["kodkod"].tensor_share, ".0%"),
+        )
         for key, line in lines.items()
     ]
     kernels = dict.fromkeys(cell.kernel for cell in cells)
-    return _table("Matrix products, in microseconds", ("matrix", "in x out", "rows", *kernels), rows)
+    title = "Matrix products, in microseconds, and kodkod's share of the memory's and the tensor cores' rates"
+    return _table(title, ("matrix", "in x out", "rows", *kernels, "memory", "tensors"), rows)
 
 
 def _sweep(sweep: Sweep, causes: _Causes) -> list[str]:

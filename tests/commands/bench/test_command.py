@@ -29,11 +29,13 @@ def test_a_synthetic_model_needs_only_torch(tmp_path):
     result = kodkod(*line.split(), cwd=tmp_path, prelude=BLOCKED.format(""))
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
-    assert " ".join(found) == "kodkod quick model machine decode prefill memory products sweep notes"
+    assert " ".join(found) == "kodkod quick model machine decode prefill memory products sweep notes baseline choices"
     assert (found["model"]["format"], found["model"]["cache_mode"]) == ("EXL3", "Q4")
     assert [(cell["context"], cell["batch"], cell["skipped"]) for cell in found["decode"]] == [
         (context, batch, None) for context in (4, 72) for batch in (1, 2)
     ]
+    baseline = found["baseline"]
+    assert baseline["ratio"] == baseline["tokens_per_second"] / baseline["fp16_tokens_per_second"]
     assert not list(tmp_path.iterdir())
 
 
@@ -75,6 +77,19 @@ def test_the_table():
     ]
 
 
+def test_the_tables_of_shares_and_choices():
+    ways = [report.CandidateTiming("standard", 2e-5), report.CandidateTiming("int8", skipped="It failed.")]
+    found = BenchReport(
+        *("1", False, ModelFacts("m", "u")),
+        products=[report.ProductTiming("q_proj", 4, 8, 1, "kodkod", 1e-5, None, 0.8, 0.01)],
+        baseline=report.Baseline(2048, 8, 900.0, 1000.0, 0.9),
+        choices=[report.ContestResult("cuda:0", "product", "4x8", "standard", ways)],
+    )
+    lines = {" ".join(line.split()) for line in render_bench(found).splitlines()}
+    assert {"2048 900 1000 0.90", "q_proj 4 x 8 1 10.0 80% 1%", "[1] It failed."} < lines
+    assert "cuda:0, product, 4x8: standard (standard 20.0, int8 skipped [1])" in lines
+
+
 def test_every_json_key_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/bench.md").read_text()))
     keys = {field.name for kind in vars(report).values() if is_dataclass(kind) for field in fields(kind)}
@@ -93,6 +108,8 @@ def test_every_json_key_is_documented():
         ("--url example.test:port", "not the URL of a server"),
         ("--url http://me:secret@example.test", "cannot hold a user"),
         ("--url example.test --cache-mode Q4", "--cache-mode cannot change a server"),
+        ("--url example.test --int8-prefill false", "--int8-prefill cannot change a server"),
+        ("--synthetic tiny --sweep --retime", "--retime has no effect"),
         ("--synthetic tiny --format fp16 -b 4", "no meaning with --format fp16"),
         ("--synthetic tiny -b nan", "Ask for 1 to 8"),
         ("--synthetic tiny --format fp16 --sweep", "for quantized matrices"),

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from kodkod.commands.bench import local, products
+from kodkod.commands.bench import baseline, local, products
 from kodkod.commands.bench.cells import measure_cells
-from kodkod.commands.bench.device import repeated_seconds
+from kodkod.commands.bench.device import describe_machine, repeated_seconds
 from kodkod.commands.bench.plan import BenchPlan, PlanOverrides
-from kodkod.commands.bench.report import Decode
+from kodkod.commands.bench.report import Baseline, Decode
 from kodkod.commands.bench.source import named_source, synthetic_source
 from kodkod.commands.bench.stepping import SteppedEngine
 from kodkod.commands.bench.traffic import Traffic
@@ -20,6 +20,7 @@ from kodkod.engine.devices import budgets
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.engine.runner.runner import Runner
 from kodkod.errors import KodkodError
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.dispatch import Kernels
 from kodkod.models.specs import MatrixSpec
 from kodkod.protocol.types import CacheMode, LoadOptions, Pools
@@ -106,6 +107,7 @@ def test_the_cache_shrinks_to_the_largest_cell_that_fits(monkeypatch):
     monkeypatch.setattr(budgets, "available_ram", lambda: 200 * 2**20)
     monkeypatch.setattr(local, "measure_cells", lambda *_: ([], []))
     monkeypatch.setattr(local, "measure_products", lambda *_: [])
+    monkeypatch.setattr(local, "measure_baseline", lambda *_: None)
     monkeypatch.setattr(local, "release_memory", lambda: None)  # collecting a test process's garbage takes seconds
     options = LoadOptions(Path(), devices=("cpu",), autosplit_reserve=(110,))
     report = local.measure_local(synthetic_source("tiny", "exl3", 4, options), overrides)
@@ -160,12 +162,37 @@ def test_a_baseline_is_a_product_of_the_matrixs_shape(device, contender, depth):
     torch.testing.assert_close(linear(2 * x), 2 * y)
 
 
+@pytest.mark.parametrize(
+    ("room", "expected"),
+    [
+        (2, Baseline(40, 2, 90, 100, 0.9)),
+        (1, Baseline(40, 1, 50, 100, 0.5)),
+        (0, Baseline(40, 1, skipped="Not enough memory.")),
+    ],
+)
+def test_fp16_is_timed_on_the_layers_that_fit_and_without_candidates(monkeypatch, room, expected):
+    def rate(source, plan):
+        assert Contests.current().mode == ("load" if source.stored.quantized else "standard")
+        if len(source.architecture.blocks) > room:
+            raise KodkodError("Not enough memory. Lower cache_size.")
+        return 50 if source.stored.quantized else 100
+
+    monkeypatch.setattr(baseline, "_prefill_rate", rate)
+    monkeypatch.setattr(baseline, "_FEW_LAYERS", 1)
+    with Contests().held():
+        assert baseline.measure_baseline(tiny(), PLAN, 90) == expected
+
+
 def test_a_missing_baseline_is_reported_beside_the_others(monkeypatch):
     def missing(matrix, device):
         raise NotImplementedError("Not in this build.\nDetails")
 
     monkeypatch.setattr(products, "int4", missing)
-    cells = products.measure_products(tiny(), Kernels(CPU, "reference"), PlanOverrides(quick=True).plan(on_cpu=True))
+    plan, machine = PlanOverrides(quick=True).plan(on_cpu=True), describe_machine([CPU], 1e9, 1e12)
+    monkeypatch.setattr(products, "graph_seconds", lambda *_, quick: 1e-4)
+    cells = products.measure_products(tiny(), Kernels(CPU, "reference"), plan, machine)
+    (head,) = (cell for cell in cells if (cell.matrix, cell.rows, cell.kernel) == ("lm_head", 2, "fp16"))
+    assert (head.bandwidth_share, head.tensor_share) == pytest.approx((0.65536, 0.00131072))
     assert {(cell.kernel, cell.skipped) for cell in cells} == {
         ("kodkod", None),
         ("fp16", None),

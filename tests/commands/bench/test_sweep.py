@@ -8,10 +8,11 @@ import torch
 
 from kodkod.commands.bench import sweep
 from kodkod.commands.bench.plan import PlanOverrides
-from kodkod.commands.bench.source import synthetic_source
+from kodkod.commands.bench.source import first_layers, synthetic_source
 from kodkod.commands.bench.sweep import Timing, choose_tuning
 from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.errors import KodkodError
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.ops.tuning import TUNABLE, Tuning, load_tuning
 from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import LoadOptions
@@ -63,7 +64,7 @@ def test_a_shortened_model_keeps_its_layers_windows():
     whole = synthetic_checkpoint("tiny", "exl3", 4.0, layers=3)
     kinds = ["full_attention", "sliding_attention", "full_attention"]
     whole.config |= {"architectures": ["MistralForCausalLM"], "layer_types": kinds, "sliding_window": 16}
-    blocks = read_architecture(sweep.first_layers(whole, 2).config, "it").blocks
+    blocks = read_architecture(first_layers(whole, 2).config, "it").blocks
     assert [block.attention.window for block in blocks] == [None, 16] and whole.config["num_hidden_layers"] == 3
 
 
@@ -92,5 +93,12 @@ def test_every_value_reaches_the_loader_and_a_cpu_saves_nothing(source, tmp_path
 def test_a_gpu_saves_the_winners_under_its_name(source, monkeypatch, quick, saved):
     monkeypatch.setattr(sweep, "_time", lambda source, plan, tuning: card(tuning))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Some Card")
+    loads = []
+
+    def load(checkpoint, options, tuning):
+        loads.append((Contests.current().mode, checkpoint.config["num_hidden_layers"], tuning.split_fill))
+
+    monkeypatch.setattr(sweep, "load_checkpoint", load)
+    monkeypatch.setattr(sweep, "timed_engine", lambda *_: None)
     sweep.measure_sweep(replace(source, device=torch.device("cuda:0")), PlanOverrides(quick=quick))
-    assert load_tuning("Some Card") == saved
+    assert load_tuning("Some Card") == saved and loads == [("retime" if quick else "sweep", 2, 32)]
