@@ -39,15 +39,15 @@ class _Model:
     long_context: bool
     gigabytes: int
     budget: float
+    flags: tuple[str, ...] = ()  # which need a card
 
 
 _MODELS = (
-    _Model("exl2", "llama-2-7b", "exl2", "FP16", "1,8,32", False, 10, 55),
-    _Model("exl3", "llama-3.1-8b", "exl3", "FP16", "1,8", True, 7, 60),
-    _Model("exl3-q4", "llama-3.1-8b", "exl3", "Q4", "1,8", True, 7, 50),
-    _Model("fp16", "llama-3.1-8b", "fp16", "FP16", "1,8", False, 18, 40),
+    _Model("exl2", "llama-2-7b", "exl2", "FP16", "1,8,32", False, 10, 45),
+    _Model("exl3", "llama-3.1-8b", "exl3", "FP16", "1,8", True, 7, 50),
+    _Model("exl3-q4", "llama-3.1-8b", "exl3", "Q4", "1,8", True, 7, 40),
 )
-_COMPILING_SECONDS, _CHECKING_SECONDS, _SWEEP_SECONDS, _SWEEP_LEAST = 70.0, 150.0, 40.0, 60.0
+_COMPILING_SECONDS, _CHECKING_SECONDS, _SWEEP_SECONDS, _SWEEP_LEAST = 90.0, 140.0, 10.0, 60.0
 _CHECK_SECONDS = 120  # so that a check that hangs is reported, with its traceback, before the wave ends
 
 
@@ -63,13 +63,14 @@ def waves(host: Host, scratch: Path) -> list[Wave]:
 
 
 def _compiling(host: Host) -> tuple[Stage, ...]:
-    """Each model is loaded once, and timed later from Triton's cache. Beside the checks, this would starve them."""
+    """Each model is loaded once, and timed later from Triton's cache. Beside the checks, this would starve them.
+    The loads share the card, so the times of their contests must not be recorded."""
     loads, room = [], host.card_bytes
-    variables = {**_SHARING, "MAX_JOBS": str(max(host.cores // (len(_MODELS) - 1), 1))}  # FP16 has few kernels
+    variables = {**_SHARING, "MAX_JOBS": str(max(host.cores // (len(_MODELS) - 1), 1))}  # two share most kernels
     for model in _MODELS:
         if not host.card or room >= model.gigabytes * _GB:
             room -= model.gigabytes * _GB
-            command = (*_loading(model, host), "--batch", model.batches, "--quick")
+            command = (*_loading(model, host), "--batch", model.batches, "--quick", "--retime")
             loads.append(Stage(f"compile {model.name}", f"{model.name}.log", command, variables, required=False))
     return tuple(loads)
 
@@ -90,15 +91,15 @@ def _kodkod(*arguments: str) -> tuple[str, ...]:
 
 
 def _loading(model: _Model, host: Host) -> tuple[str, ...]:
-    shape, bits = model.shape if host.card else "tiny", () if model.format == "fp16" else ("-b", "4.0")
-    flags = "--synthetic", shape, "--format", model.format, *bits, "--cache-mode", model.cache_mode
-    return _kodkod("bench", "--json", *flags)
+    shape, own = (model.shape, model.flags) if host.card else ("tiny", ())
+    flags = "--synthetic", shape, "--format", model.format, "-b", "4.0", "--cache-mode", model.cache_mode
+    return _kodkod("bench", "--json", *flags, *own)
 
 
 def _bench(model: _Model, host: Host) -> tuple[str, ...]:
     contexts = f"{host.short},{host.long}" if model.long_context else str(host.short)
     quick = () if host.card else ("--quick",)
-    return *_loading(model, host), "--batch", model.batches, "--context", contexts, *quick
+    return *_loading(model, host), "--batch", model.batches, "--context", contexts, "--retime", *quick
 
 
 def selected_files() -> list[str]:

@@ -8,6 +8,8 @@ from benchmarks.on_gpu.plan import Host
 from benchmarks.on_gpu.schedule import Outcome
 from kodkod.commands.doctor.findings import Finding
 from kodkod.commands.doctor.report import as_table
+from kodkod.kernels.choice.results import NAMES, STANDARD
+from kodkod.system.units import counted
 
 REHEARSAL = "This is a rehearsal on the CPU, with tiny shapes. Its figures mean nothing."
 _FAILURES_SHOWN = 10
@@ -21,24 +23,36 @@ class Goal:
 
 
 def goals(reports: Mapping[str, Any], host: Host) -> list[Goal]:
-    def rates(stage: str, kind: str) -> list[dict[str, Any]]:
-        return [cell for cell in (reports.get(stage) or {}).get(kind) or () if cell["tokens_per_second"]]
-
     def decode(stage: str, batch: int, context: int = host.short) -> float | None:
-        cells = (cell for cell in rates(stage, "decode") if (cell["context"], cell["batch"]) == (context, batch))
-        return next((cell["tokens_per_second"] for cell in cells), None)
+        cells = (reports.get(stage) or {}).get("decode") or ()
+        return next((c["tokens_per_second"] for c in cells if (c["context"], c["batch"]) == (context, batch)), None)
 
-    ours, fp16 = ({c["context"]: c["tokens_per_second"] for c in rates(name, "prefill")} for name in ("exl3", "fp16"))
-    prompt = max(fp16, default=0)
+    def prefill(stage: str) -> float | None:
+        return ((reports.get(stage) or {}).get("baseline") or {}).get("ratio")
+
     q4, plain = decode("exl3-q4", 1, host.long), decode("exl3", 1, host.long)
     return [
-        Goal("Llama-2-7B, EXL2 4.0 bpw, tokens/s", 400, decode("exl2", 1)),
-        Goal("Llama-3.1-8B, EXL3 4.0 bpw, tokens/s", 330, decode("exl3", 1)),
-        Goal("Batch 8 over batch 1, EXL2", 6, _ratio(decode("exl2", 8), decode("exl2", 1))),
-        Goal("Batch 8 over batch 1, EXL3", 6, _ratio(decode("exl3", 8), decode("exl3", 1))),
-        Goal("Prefill, EXL3 over FP16", 0.85, _ratio(ours.get(prompt), fp16.get(prompt))),
+        Goal("Llama-2-7B, EXL2 4.0 bpw, tokens/s", 500, decode("exl2", 1)),
+        Goal("Llama-3.1-8B, EXL3 4.0 bpw, tokens/s", 420, decode("exl3", 1)),
+        Goal("Qwen3.5-27B, EXL3 4.0 bpw, tokens/s", 140, decode("27b", 1)),
+        Goal("Batch 8 over batch 1, EXL2", 6.5, _ratio(decode("exl2", 8), decode("exl2", 1))),
+        Goal("Batch 8 over batch 1, EXL3", 6.5, _ratio(decode("exl3", 8), decode("exl3", 1))),
+        Goal("Prefill, EXL2 over FP16", 0.9, prefill("exl2")),
+        Goal("Prefill, EXL3 over FP16", 0.9, prefill("exl3")),
         Goal("Decode at 16k, Q4 over FP16 cache", 1, _ratio(q4, plain)),
     ]
+
+
+def candidate_times(reports: Mapping[str, Any]) -> dict[str, list[float]]:
+    """Each candidate's time over the standard way's, in every contest that timed both with the card to itself."""
+    ratios: dict[str, list[float]] = {name: [] for name in NAMES}
+    for stage, report in reports.items():
+        for contest in () if stage.startswith("compile") else (report or {}).get("choices") or ():
+            times = {each["name"]: each["seconds"] for each in contest["candidates"] if each["seconds"]}
+            if standard := times.pop(STANDARD, None):
+                for name, seconds in times.items():
+                    ratios.setdefault(name, []).append(seconds / standard)
+    return ratios
 
 
 def summary(outcomes: Sequence[Outcome], host: Host) -> str:
@@ -47,6 +61,7 @@ def summary(outcomes: Sequence[Outcome], host: Host) -> str:
     for outcome in outcomes:
         if outcome.report and not outcome.stage.name.startswith("compile"):
             parts.append(list(_details(outcome)))
+    parts.append(list(_candidates(candidate_times(reports))))
     parts.append(list(_verdicts(goals(reports, host), host)))
     return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
 
@@ -73,6 +88,16 @@ def _bench(name: str, report: Mapping[str, Any]) -> Iterator[str]:
         yield f"  batch {cell['batch']} after {cell['context']} tokens: {_rate(cell)}{share}"
     for cell in report["prefill"] or ():
         yield f"  prefill of {cell['context']} tokens: {_rate(cell)}"
+    if baseline := report["baseline"]:
+        ratio = f"skipped. {baseline['skipped']}" if baseline["skipped"] else f"{baseline['ratio']:.2f}"
+        yield f"  prefill over FP16 through cuBLAS, on {counted(baseline['layers'], 'layer')}: {ratio}"
+    for cell in report["products"] or ():
+        if cell["kernel"] == "kodkod" and cell["tensor_share"]:
+            shares = f"{cell['bandwidth_share']:.0%} of the memory's rate, {cell['tensor_share']:.0%} of the tensors'"
+            yield f"  {cell['matrix']} at {counted(cell['rows'], 'row')}: {1e6 * cell['seconds']:.1f} us, {shares}"
+    for contest in report["choices"] or ():
+        times = "; ".join(f"{each['name']} {_time(each)}" for each in contest["candidates"])
+        yield f"  {contest['operation']}, {contest['shape']}: {contest['winner']} ({times or 'not timed'})"
     if report["sweep"]:
         yield f"  best: {', '.join(f'{key} {value}' for key, value in report['sweep']['best'].items())}"
     yield from (f"  Note: {note}" for note in report["notes"])
@@ -80,6 +105,16 @@ def _bench(name: str, report: Mapping[str, Any]) -> Iterator[str]:
 
 def _rate(cell: Mapping[str, Any]) -> str:
     return f"skipped. {cell['skipped']}" if cell["skipped"] else f"{cell['tokens_per_second']:.0f} tokens/s"
+
+
+def _time(candidate: Mapping[str, Any]) -> str:
+    return f"is out: {candidate['skipped']}" if candidate["skipped"] else f"{1e6 * candidate['seconds']:.1f} us"
+
+
+def _candidates(ratios: Mapping[str, Sequence[float]]) -> Iterator[str]:
+    yield f"{'Time over the standard way':38}{'Contests':>9}{'Least':>10}{'Most':>10}"
+    for name, own in ratios.items():
+        yield f"{name:38}{len(own):9}" + (f"{min(own):10.2f}{max(own):10.2f}" if own else "  not timed")
 
 
 def _verdicts(targets: Sequence[Goal], host: Host) -> Iterator[str]:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -13,7 +13,15 @@ from benchmarks.on_gpu.plan import Host, selected_files, waves
 from benchmarks.on_gpu.schedule import ROOT, Outcome, Stage, Wave, run_waves
 from benchmarks.on_gpu.summary import REHEARSAL, goals, summary
 from kodkod.cli import parse_arguments
-from kodkod.commands.bench.report import BenchReport, Decode, ModelFacts, PrefillTiming
+from kodkod.commands.bench.report import (
+    Baseline,
+    BenchReport,
+    CandidateTiming,
+    ContestResult,
+    Decode,
+    ModelFacts,
+    ProductTiming,
+)
 
 H100 = Host("NVIDIA H100 80GB HBM3", 79 << 30, 16)
 WEB_PACKAGES = ("fastapi", "pydantic", "pydantic_core", "starlette", "sse_starlette", "uvicorn", "openai")
@@ -61,6 +69,7 @@ def test_the_plan_fits_its_time_and_its_commands_parse(host, tmp_path):
             if stage.name != "doctor":
                 assert options.quick == (not host.card or stage.name.startswith("compile"))
                 assert (options.synthetic == "tiny") == (not host.card)
+                assert options.retime != options.sweep
 
 
 def test_the_selection_leaves_out_the_server_and_compiling_ahead_of_time():
@@ -69,24 +78,39 @@ def test_the_selection_leaves_out_the_server_and_compiling_ahead_of_time():
     assert not any("ahead_of_time" in name or "server" in name for name in files)
 
 
-def bench(name, decodes, prefills=()):
-    facts = ModelFacts("synthetic", kernels=["tuned"])
-    cells = {"decode": [Decode(*cell) for cell in decodes], "prefill": [PrefillTiming(*cell) for cell in prefills]}
-    return Outcome(shell(name, ""), "ok", 1, asdict(BenchReport("0", False, facts, **cells)))
+def bench(name, decodes, **others):
+    report = BenchReport("0", False, ModelFacts("synthetic", kernels=["tuned"]), **others)
+    return Outcome(shell(name, ""), "ok", 1, asdict(replace(report, decode=[Decode(*cell) for cell in decodes])))
 
 
 def test_the_targets_are_read_from_the_right_cells():
     outcomes = [
-        bench("exl2", [(128, 1, 400), (128, 8, 2000), (128, 32, None, None, None, "No room.")]),
-        bench("exl3", [(128, 1, 300), (128, 8, 2100), (16384, 1, 200)], [(128, 1), (2048, 900), (16384, 2)]),
-        bench("exl3-q4", [(128, 1, 290), (16384, 1, 250)]),
-        bench("fp16", [(128, 1, 150)], [(128, 3), (2048, 1000)]),
+        bench("exl2", [(128, 1, 500), (128, 8, 3000), (128, 32, None, None, None, "No room.")]),
+        bench("exl3", [(128, 1, 400), (128, 8, 2800), (16384, 1, 200)], baseline=Baseline(2048, 32, 9, 10, 0.9)),
+        bench("exl3-q4", [(128, 1, 290), (16384, 1, 250)], baseline=Baseline(2048, 8, skipped="Too large.")),
+        bench("27b", [(128, 1, 150)]),
     ]
     reports = {outcome.stage.name: outcome.report for outcome in outcomes}
-    assert [goal.measured for goal in goals(reports, H100)] == [400, 300, 5, 7, 0.9, 1.25]
-    text = summary([*outcomes[:3], Outcome(shell("fp16", ""), "late")], H100)
-    verdicts = [line.split()[-1] for line in text.splitlines()[-7:-1]]
-    assert verdicts == ["met", "MISSED", "MISSED", "met", "measured", "met"] and "skipped. No room." in text
+    assert [goal.measured for goal in goals(reports, H100)] == [500, 400, 150, 6, 7, None, 0.9, 1.25]
+    text = summary([*outcomes[:3], Outcome(shell("27b", ""), "late")], H100)
+    verdicts = [line.split()[-1] for line in text.splitlines()[-9:-1]]
+    assert verdicts == ["met", "MISSED", "measured", "MISSED", "met", "measured", "met", "met"]
+    assert "skipped. No room." in text and "on 8 layers: skipped. Too large." in text
+
+
+def test_the_summary_has_each_candidates_time():
+    def contests(*seconds):
+        ways = CandidateTiming("standard", 4e-5), CandidateTiming("prefetch", skipped="it failed")
+        return [ContestResult("cuda:0", "product", "4x8", "int8", [*ways, CandidateTiming("int8", s)]) for s in seconds]
+
+    product = ProductTiming("q_proj", 4, 8, 1, "kodkod", 1e-5, None, 0.8, 0.01)
+    outcomes = bench("compile exl3", [], choices=contests(1)), bench("exl3", [], choices=contests(1e-5, 3e-5))
+    lines = [
+        " ".join(line.split()) for line in summary([*outcomes, bench("27b", [], products=[product])], H100).split("\n")
+    ]
+    assert "product, 4x8: int8 (standard 40.0 us; prefetch is out: it failed; int8 10.0 us)" in lines
+    assert {"int8 2 0.25 0.75", "prefetch 0 not timed"} < set(lines)
+    assert "q_proj at 1 row: 10.0 us, 80% of the memory's rate, 1% of the tensors'" in lines
 
 
 DYING_CONTEXT = """
@@ -137,4 +161,4 @@ def test_a_rehearsal_without_the_web_packages(tmp_path):
     results = json.loads((tmp_path / "out/results.json").read_text())
     assert {stage["status"] for stage in results["stages"].values()} == {"ok"}
     assert all(goal["measured"] for goal in results["targets"]) and results["stages"]["tests"]["report"]["passed"]
-    assert "unexpected form" not in result.stdout and len(list((tmp_path / "out").iterdir())) == 8
+    assert "unexpected form" not in result.stdout and len(list((tmp_path / "out").iterdir())) == 9
