@@ -18,12 +18,17 @@ import statistics
 import sys
 import time
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.ahead_of_time import Launch, recording
+from benchmarks.tracing import TorchLaunches
 from benchmarks.turns import parse_with_turns
+from kodkod.engine.sampling.fused import FusedDraws
 from kodkod.engine.sampling.penalties.dry import Dry
+from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.protocol.types import Request, Sampling
@@ -98,7 +103,7 @@ def sample_seconds(sampler: Sampler, sampling: Sampling, prompt: list[int], epoc
     sequence.batch_slot, sequence.epoch = 0, epoch
     times = []
     for _ in range(1 + _STEPS):
-        tokens, states = sampler.sample(logits, [sequence])
+        tokens, states, _ = sampler.sample(logits, [sequence])
         sequence.tokens.append(int(tokens))
         if states is not None:
             sequence.states[len(sequence.tokens)] = states[0].tolist()
@@ -131,6 +136,38 @@ def measure(turns: int) -> tuple[list[Ratio], list[Ratio]]:
         ]
         additions.append(_ratio(name, pairs))
     return growth, additions
+
+
+class _Kernels(TorchLaunches):
+    """Leaves out plain copies, which a GPU makes without a launch."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.copy_.default and len({(each.dtype, each.shape) for each in args[:2]}) == 1:
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@torch.inference_mode()
+def sampling_launches(vocabulary: int = 262_144) -> tuple[list[Launch], int]:
+    """Triton's launches from a step's logits to what the host reads of them, and the count of those and torch's. The
+    step is a reply's third, and its rows have each of the fused samplers between them."""
+    everything = Sampling(0.7, 40, 0.9, 0.05, 1.1, 0.5, 0.5, ((7, 1.0),), seed=1, banned_tokens=(11,))
+    batch: list[Sequence | None] = []
+    for slot, sampling in enumerate((everything, _CHAT, Sampling(temperature=0.0))):
+        batch.append(sequence := Sequence(Request(slot, (1, 2), sampling=sampling), 8))
+        sequence.batch_slot, sequence.epoch = slot, slot
+    sampler = Sampler(len(batch), vocabulary, vocabulary, torch.device("cpu"), _Words())
+    sampler.fused, logits = (
+        FusedDraws(len(batch), vocabulary, sampler.counts, None),
+        torch.zeros(len(batch), vocabulary),
+    )
+    for token in range(3):
+        with recording() as launches, _Kernels() as others:
+            drawn = sampler.sample(logits, batch)
+            Readout(logits, drawn.tokens, None, drawn.states, drawn.sums)
+        for sequence in filter(None, batch):
+            sequence.tokens.append(token)
+    return launches, len(launches) + others.count
 
 
 def main() -> int:

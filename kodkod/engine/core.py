@@ -20,7 +20,8 @@ from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.draft.verify import DraftedSpan, select, verify
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.output.reply import Reply
-from kodkod.engine.runner.runner import Runner
+from kodkod.engine.runner.runner import Runner, triton_chooser
+from kodkod.engine.sampling.contest import choose_sampling
 from kodkod.engine.sampling.guidance import Guidance
 from kodkod.engine.sampling.readout import Readout, SampledRows
 from kodkod.engine.sampling.sampler import Sampler
@@ -97,10 +98,11 @@ class Engine:
         with torch.inference_mode():
             self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs)
             draft_runner = None if draft is None else Runner(draft, scheduler.rows, options.chunk_size, graphs)
-            if device.type == "cuda":
-                # After the captures, which empty torch's memory cache, and before the sampler takes its own memory.
-                warm_up_sampler(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
             self._sampler = Sampler(scheduler.batch_slots, info.vocab_size, self._known, device, tokenizer)
+            if (chooser := triton_chooser(model.segments[-1])) is not None:
+                choose_sampling(self._sampler, scheduler.rows, self._runner.replayed_logits, chooser)
+            if device.type == "cuda":  # after the captures, which empty torch's memory cache
+                warm_up_sampler(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
             for runner in filter(None, (self._runner, draft_runner)):
                 runner.rehearse()
         if options.draft is not None:
@@ -221,9 +223,12 @@ class Engine:
         owned = [(span, self._scheduler.owner(span)) for span in plan.spans]
         if not len(logits) or all(sequence is None for _, sequence in owned):
             return None
-        parts, states = [], None
+        parts, states, sums = [], None, None
         if sampled := [sequence for span, sequence in owned if span.samples]:
-            tokens, states = self._sampler.sample(*self._guidance.apply(logits[: len(sampled)], sampled))
+            scores, sampled = self._guidance.apply(own := logits[: len(sampled)], sampled)
+            tokens, states, sums = self._sampler.sample(scores, sampled)
+            if scores is not own or len(own) < len(logits):  # they are not the sums of these logits
+                sums = None
             parts.append(tokens)
             self._runner.carry(tokens)
         targets: list[int] = []
@@ -236,7 +241,8 @@ class Engine:
                 wanted.append(sequence.request.logprobs or 0)
         if targets:
             parts.append(upload(targets, torch.int32, logits.device))
-        return Readout(logits, parts[0] if len(parts) == 1 else torch.cat(parts), max(wanted, default=None), states)
+        tokens = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return Readout(logits, tokens, max(wanted, default=None), states, sums)
 
     def _verify(self, plan: StepPlan, logits: Tensor) -> None:
         """Finish a step that has drafts. Nothing of it stays in flight, as the next depends on what is accepted."""

@@ -43,6 +43,7 @@ SETTINGS = [
 
 class FlatSegment:
     capturable = on_cpu_backend = False
+    blocks, head = (), None
 
     def __init__(self, device):
         self.device = torch.device(device)

@@ -160,7 +160,7 @@ class DraftModel(Proposer):
             del unread[sequence][: span.sampled_rows]
         if rows:
             ahead = [len(drafts[sequence]) for sequence in rows]
-            tokens, _ = self._sampler.sample(self._widened(select(logits, list(rows.values()))), list(rows), ahead)
+            tokens = self._sampler.sample(self._widened(select(logits, list(rows.values()))), list(rows), ahead).tokens
             for sequence, token in zip(rows, HostCopy([tokens]).wait()[0].tolist(), strict=True):
                 drafts[sequence].append(token)
                 self._shadows[sequence].tokens += self._own([token])

@@ -45,9 +45,9 @@ def verify(drafts: list[DraftedSpan], logits: Tensor, sampler: Sampler, take: Ta
         widths = [1 + (_left(draft) if ahead else 0) for draft in drafts]
         cells = [(draft, step) for draft, width in zip(drafts, widths, strict=True) for step in range(width)]
         chosen = select(logits, [draft.first_row + draft.accepted + step for draft, step in cells])
-        tokens, states = sampler.sample(chosen, [draft.sequence for draft, _ in cells], [step for _, step in cells])
+        drawn = sampler.sample(chosen, [draft.sequence for draft, _ in cells], [step for _, step in cells])
         wanted = [count for draft in drafts if (count := draft.sequence.request.logprobs) is not None]
-        rows = Readout(chosen, tokens, max(wanted, default=None), states).wait()
+        rows = Readout(chosen, drawn.tokens, max(wanted, default=None), drawn.states, drawn.sums).wait()
         going, start = [], 0
         for draft, width in zip(drafts, widths, strict=True):
             for row in range(start, start + width):

@@ -17,6 +17,7 @@ from kodkod.engine.runner.inputs import InputLayout
 from kodkod.engine.runner.rehearsal import largest_step
 from kodkod.engine.schedule.plan import StepPlan, bucket_sizes
 from kodkod.engine.sharding.ranks import RankGroup
+from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.ops.capture import CaptureError
 from kodkod.kernels.ops.graph_break import Work
 
@@ -30,6 +31,14 @@ def _close(got: Tensor, expected: Tensor) -> bool:
     return bool((got - expected).norm() <= 0.02 * expected.norm())  # NaN fails too
 
 
+def triton_chooser(segment: Segment) -> Chooser | None:
+    """The chooser of a segment's card, or None unless it runs Triton's kernels on a GPU."""
+    if segment.device.type != "cuda":
+        return None
+    norms = [block.mlp_norm for block in segment.blocks[:1]] + ([] if segment.head is None else [segment.head.norm])
+    return norms[0].kernels.chooser if norms and norms[0].kernels.costs.fused else None
+
+
 class _Graphs:
     """A segment's graphs. All buckets share one input and one output tensor."""
 
@@ -40,7 +49,7 @@ class _Graphs:
         self._segment = segment
         self._recorder, self._rank_group = recorder, rank_group
         self._hidden = None if hidden is None else torch.zeros_like(hidden, device=segment.device)
-        self._result = torch.zeros_like(result)
+        self.result = torch.zeros_like(result)
         self._replays: dict[int, Work] = {}
 
     def capture(self, size: int, hidden: Tensor | None, batch: Callable[[], Batch], expected: Tensor) -> None:
@@ -48,7 +57,7 @@ class _Graphs:
 
         def work() -> None:
             given = None if self._hidden is None else self._hidden[:size]
-            self._result[:size].copy_(self._segment(given, batch()))
+            self.result[:size].copy_(self._segment(given, batch()))
 
         fault = None
         try:
@@ -56,7 +65,7 @@ class _Graphs:
         except CaptureError as error:
             fault = str(error)
         self._agree(fault)
-        self._result.zero_()
+        self.result.zero_()
         with self._rank_group.in_step(timed=True):
             close = _close(self.replay(size, hidden), expected)
         self._agree(None if close else f"replaying a batch of {size} does not give the eager result")
@@ -70,7 +79,7 @@ class _Graphs:
         if self._hidden is not None and hidden is not None:
             copy_into(self._hidden[:size], hidden)
         self._replays[size]()
-        return self._result[:size]
+        return self.result[:size]
 
 
 class Runner:
@@ -103,6 +112,12 @@ class Runner:
             self._rank_group.prepare(batch_slots, chunk_size, graphs)
             if self._rank_group.vote(None if wanted else "") is None:
                 self._try_capture(wanted, bucket_sizes(batch_slots))
+
+    @property
+    def replayed_logits(self) -> Tensor | None:
+        """Where every replay leaves its logits, float32 [batch_slots, vocab_size], if the head is in a graph."""
+        graphs = self._graphs.get(len(self._segments) - 1)
+        return None if graphs is None else graphs.result
 
     def forward(self, plan: StepPlan) -> Tensor:
         """Launch a step. Its logits, float32 [R, vocab_size], are valid until the next call."""

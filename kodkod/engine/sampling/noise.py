@@ -2,6 +2,7 @@
 
 The token with the highest score plus noise is an exact draw from the softmax of the scores. Unlike a walk along the
 cumulative distribution, the draw only changes under rounding error when the two leaders all but tie.
+`kernels/gpu/sampling/draw.py` computes the same noise.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kodkod.engine.devices.copies import upload
@@ -25,6 +27,16 @@ def chance(seed: int, position: int) -> float:
     return int.from_bytes(digest, "little") / 2**32
 
 
+def salts(keys: Sequence[tuple[int, int]]) -> NDArray[np.int32]:
+    """[rows, 2]: for each row's (seed, position), what to xor each token's word with, and what to multiply that by."""
+    digests = bytearray().join(
+        hashlib.blake2b(_KEY.pack(seed % 2**64, position), digest_size=8).digest() for seed, position in keys
+    )
+    pairs = np.frombuffer(digests, dtype=np.int32).reshape(-1, 2)
+    pairs[:, 1] |= 1  # an odd multiplier permutes the int32s
+    return pairs
+
+
 class Noise:
     def __init__(self, vocabulary: int, device: torch.device) -> None:
         # Each round is invertible, so no two tokens get the same word.
@@ -36,13 +48,8 @@ class Noise:
 
     def draw(self, keys: Sequence[tuple[int, int]]) -> Tensor:
         """Finite noise, float32 [rows, vocabulary], for each row's (seed, position)."""
-        digests = bytearray().join(
-            hashlib.blake2b(_KEY.pack(seed % 2**64, position), digest_size=8).digest() for seed, position in keys
-        )
-        pairs = np.frombuffer(digests, dtype=np.int32).reshape(-1, 2)
-        pairs[:, 1] |= 1  # an odd multiplier permutes the int32s
-        salts = upload(pairs, torch.int32, self._words.device)
-        mixed = (self._words ^ salts[:, :1]).mul_(salts[:, 1:])
+        pairs = upload(salts(keys), torch.int32, self._words.device)
+        mixed = (self._words ^ pairs[:, :1]).mul_(pairs[:, 1:])
         # Small values of this uniform variable win, and float32 is finest there: rare tokens get their true share.
         negated_uniform = mixed.float().abs_().add_(0.5).mul_(-_BELOW_ONE)
         return negated_uniform.log1p_().neg_().log_().neg_()

@@ -1,5 +1,8 @@
 """A batch's sampling parameters on the device, and which stages any of its rows needs."""
 
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
 import torch
 from torch import Tensor
 
@@ -12,6 +15,21 @@ from kodkod.engine.schedule.sequence import Sequence
 from kodkod.protocol.types import Sampling
 
 _UNUSED_ROW = Sampling(temperature=0.0, seed=0)
+_Kept = TypeVar("_Kept")
+
+
+class ByBatchSlot(Generic[_Kept]):
+    """An object for each batch slot, built anew when its sequence changes or has tokens taken back."""
+
+    def __init__(self, build: Callable[[Sequence], _Kept]) -> None:
+        self._build = build
+        self._kept: dict[int | None, tuple[int, _Kept]] = {}
+
+    def __getitem__(self, sequence: Sequence) -> _Kept:
+        kept = self._kept.get(sequence.batch_slot)
+        if kept is None or kept[0] != sequence.epoch:
+            kept = self._kept[sequence.batch_slot] = sequence.epoch, self._build(sequence)
+        return kept[1]
 
 
 class SamplingParams:
@@ -25,43 +43,47 @@ class SamplingParams:
             [(sequence and sequence.batch_slot) or 0 for sequence in sequences], torch.int64, device
         )
         self.bias = _bias(rows, known, device)
-        self.banning = {at: each for at, each in present.items() if rows[at].banned_tokens or rows[at].allowed_tokens}
         self.dry = {at: each for at, each in present.items() if rows[at].dry_multiplier}
 
-        penalized = {at: each for at, each in present.items() if _is_penalized(rows[at])}
-        self.windowed = {at: each for at, each in penalized.items() if 0 < rows[at].penalty_range < each.limit}
-        self.window = stage(window.penalize, {at: _penalties(rows[at]) for at in self.windowed}, len(rows), device)
+        penalized = {at: each for at, each in present.items() if is_penalized(rows[at])}
+        self.windowed = {at: each for at, each in penalized.items() if is_windowed(each)}
+        self.window = stage(window.penalize, {at: penalties_of(rows[at]) for at in self.windowed}, len(rows), device)
         self.counted = [each for at, each in penalized.items() if at not in self.windowed]
         whole = [NEUTRAL if at in self.windowed else row for at, row in enumerate(rows)]
         self.penalties = list(filter(None, (penalty.stage(whole, known, device) for penalty in PENALTIES)))
 
-        noise = [[float(not _is_greedy(row))] for row in rows]
-        self.noise = None if all(map(_is_greedy, rows)) else upload(noise, torch.float32, device)
-        drawn = [NEUTRAL if _is_greedy(row) else row for row in rows]
+        noise = [[float(not is_greedy(row))] for row in rows]
+        self.noise = None if all(map(is_greedy, rows)) else upload(noise, torch.float32, device)
+        drawn = [NEUTRAL if is_greedy(row) else row for row in rows]
         self.stages = list(filter(None, (sampler.stage(drawn, known, device) for sampler in SAMPLERS)))
         self.xtc = {at: each for at, each in present.items() if drawn[at].xtc_probability}
-        self.steered = {at: each for at, each in present.items() if _is_steered(drawn[at])}
+        self.steered = {at: each for at, each in present.items() if is_steered(drawn[at])}
         self.skew = SKEW.stage(drawn, known, device)
 
 
 def has_memory(row: Sampling) -> bool:
     """Whether a draw depends on the tokens before it, other than through the logits and their number."""
-    return _is_penalized(row) or _is_steered(row) or bool(row.dry_multiplier)
+    return is_penalized(row) or is_steered(row) or bool(row.dry_multiplier)
 
 
-def _is_greedy(row: Sampling) -> bool:
+def is_greedy(row: Sampling) -> bool:
     return row.temperature < COLDEST or row.top_k == 1 or row.top_p == 0
 
 
-def _is_penalized(row: Sampling) -> bool:
+def is_penalized(row: Sampling) -> bool:
     return (row.repetition_penalty, row.presence_penalty, row.frequency_penalty) != (1, 0, 0)
 
 
-def _is_steered(row: Sampling) -> bool:
+def is_windowed(sequence: Sequence) -> bool:
+    """Whether its penalties see only some of its tokens."""
+    return is_penalized(row := sequence.request.sampling) and 0 < row.penalty_range < sequence.limit
+
+
+def is_steered(row: Sampling) -> bool:
     return row.mirostat or row.adaptive_target is not None
 
 
-def _penalties(row: Sampling) -> tuple[float, ...]:
+def penalties_of(row: Sampling) -> tuple[float, ...]:
     return tuple(value for penalty in PENALTIES for value in penalty.parameters_of(row))
 
 

@@ -34,9 +34,17 @@ class SampledRows:
 class Readout:
     """Results on their way to the host. Waiting for them is a step's only host sync."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int | None, states: Tensor | None = None) -> None:
-        """`logits` is float32 [R, known], `tokens` int32 [R]. With `alternatives=None`, no logprobs are computed."""
-        tensors = [tokens, logits.sum(dim=1)]  # one NaN or infinity spoils the sum
+    def __init__(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        alternatives: int | None,
+        states: Tensor | None = None,
+        sums: Tensor | None = None,
+    ) -> None:
+        """`logits` is float32 [R, known], `tokens` int32 [R], and `sums` that of each row, if it is at hand. With
+        `alternatives=None`, no logprobs are computed."""
+        tensors = [tokens, logits.sum(dim=1) if sums is None else sums]  # one NaN or infinity spoils the sum
         if alternatives is not None:
             logprobs = logits.log_softmax(dim=1).clamp_(min=LOGPROB_FLOOR)
             ids, known = tokens.long().unsqueeze(1), logits.shape[1]

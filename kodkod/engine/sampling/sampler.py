@@ -1,8 +1,7 @@
 """Chooses a token for each row of a step's logits, without a host sync."""
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from kodkod.engine.sampling import filters, transforms
 from kodkod.engine.sampling.adaptive import Feedback
 from kodkod.engine.sampling.masks import Bans, Masks
 from kodkod.engine.sampling.noise import Noise, chance
-from kodkod.engine.sampling.params import SamplingParams
+from kodkod.engine.sampling.params import ByBatchSlot, SamplingParams
 from kodkod.engine.sampling.penalties.counts import TokenCounts
 from kodkod.engine.sampling.penalties.dry import Dry
 from kodkod.engine.sampling.penalties.window import PenaltyWindow, weigh
@@ -22,24 +21,19 @@ from kodkod.engine.schedule.sequence import Sequence
 from kodkod.text.tokenizer import Tokenizer
 from kodkod.text.vocabulary import Mask
 
-_Kept = TypeVar("_Kept")
+if TYPE_CHECKING:
+    from kodkod.engine.sampling.fused import FusedDraws
 
 _KEPT_BATCHES = 16
 """Steps with drafts go back and forth between a few batches."""
 
 
-class _ByBatchSlot(Generic[_Kept]):
-    """An object for each batch slot, built anew when its sequence changes or has tokens taken back."""
+class Drawn(NamedTuple):
+    """A sampler's results for each row, which are valid until it samples again."""
 
-    def __init__(self, build: Callable[[Sequence], _Kept]) -> None:
-        self._build = build
-        self._kept: dict[int | None, tuple[int, _Kept]] = {}
-
-    def __getitem__(self, sequence: Sequence) -> _Kept:
-        kept = self._kept.get(sequence.batch_slot)
-        if kept is None or kept[0] != sequence.epoch:
-            kept = self._kept[sequence.batch_slot] = sequence.epoch, self._build(sequence)
-        return kept[1]
+    tokens: Tensor  # int32 [rows]
+    states: Tensor | None = None  # float32 [rows, 2], for `Sequence.states` to keep, if any row has one
+    sums: Tensor | None = None  # float32 [rows], of the logits, if they came at no cost
 
 
 class Sampler:
@@ -54,20 +48,18 @@ class Sampler:
         self._vocab_size = vocab_size
         self.known, self.device = known, device
         self._tokenizer = tokenizer
-        self._counts = TokenCounts(batch_slots, vocab_size, device)
+        self.counts = TokenCounts(batch_slots, vocab_size, device)
         self._noise = Noise(known, device)
         self._masks = Masks(known, device)
-        self._bans = _ByBatchSlot(lambda sequence: Bans(sequence.request.sampling, known))
-        self._windows = _ByBatchSlot(PenaltyWindow)
-        self._dry = _ByBatchSlot(lambda sequence: Dry(sequence.request.sampling, sequence.limit, vocab_size, tokenizer))
+        self._bans = ByBatchSlot(lambda sequence: Bans(sequence.request.sampling, known))
+        self._windows = ByBatchSlot(PenaltyWindow)
+        self._dry = ByBatchSlot(lambda sequence: Dry(sequence.request.sampling, sequence.limit, vocab_size, tokenizer))
         self._cached: dict[tuple[int | None, ...], tuple[list[Sequence | None], SamplingParams]] = {}
+        self.fused: FusedDraws | None = None  # takes the batches that have no rare sampler
 
-    def sample(
-        self, logits: Tensor, sequences: list[Sequence | None], ahead: list[int] | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The next token, int32 [rows], of each running sequence from its `logits`, float32 [rows, known].
+    def sample(self, logits: Tensor, sequences: list[Sequence | None], ahead: list[int] | None = None) -> Drawn:
+        """The next token of each running sequence from its `logits`, float32 [rows, known].
 
-        With them come the states, float32 [rows, 2], that `Sequence.states` must keep, if any row has one.
         A row whose sequence is None, or whose logits are not finite, gets some valid id.
 
         A row that is `ahead` draws with the noise of a position that much later, and without the sequence's mask. It
@@ -75,23 +67,30 @@ class Sampler:
         """
         ahead = ahead or [0] * len(sequences)
         positions = [0 if each is None else len(each.tokens) + by for each, by in zip(sequences, ahead, strict=True)]
-        masks = [None if each is None or by else each.mask for each, by in zip(sequences, ahead, strict=True)]
+        masks = [None if each is None else self._mask(each, by) for each, by in zip(sequences, ahead, strict=True)]
+        if self.fused is not None and (batch := self.fused.batch(sequences)) is not None:
+            if batch.adjusts:
+                tokens, sums = self.fused.draw(logits, batch, positions, masks)
+                return Drawn(tokens, sums=sums)
+            return Drawn(self.fused.draw(self._adjust(logits, self._params(sequences)), batch, positions, masks)[0])
         params = self._params(sequences)
         # Bias and penalties are finite and act on each token alone, so it is as if the masks came before them.
-        scores = self._mask(self._adjust(logits, params), masks, params)
+        scores = self._adjust(logits, params)
+        if any(mask is not None for mask in masks):
+            scores = self._masks.apply(scores, masks)
         if params.noise is None:
-            return scores.argmax(dim=1).int(), None
+            return Drawn(scores.argmax(dim=1).int())
         scores = filters.subtract_max(scores)
         for transform in params.stages:
             scores = transform(scores)
         if params.xtc:
             scores = self._exclude_top_choices(scores, positions, params)
         if not params.steered:
-            return self._draw(scores, positions, params).int(), None
+            return Drawn(self._draw(scores, positions, params).int())
         feedback = Feedback(params.steered, len(sequences), self.device)
         scores, logprobs = feedback.steer(scores)
         tokens = self._draw(scores, positions, params)
-        return tokens.int(), feedback.states(logprobs, tokens)
+        return Drawn(tokens.int(), feedback.states(logprobs, tokens))
 
     def _adjust(self, logits: Tensor, params: SamplingParams) -> Tensor:
         """Apply bias, the penalties and DRY. The logits stay as they are, for the logprobs."""
@@ -99,8 +98,8 @@ class Sampler:
         if params.bias is not None:
             scores = scores.flatten().index_add(0, *params.bias).view(scores.shape)
         if params.counted:
-            self._counts.update(params.counted)
-            counts = self._counts.rows(params.batch_slots)[:, : self.known]
+            self.counts.update(params.counted)
+            counts = self.counts.rows(params.batch_slots)[:, : self.known]
             for penalize in params.penalties:
                 scores = penalize(scores, counts)
             del counts
@@ -124,10 +123,9 @@ class Sampler:
         values = upload(np.concatenate(amounts), torch.float32, self.device)
         return scores.flatten().index_add(0, index, values).view(scores.shape)
 
-    def _mask(self, scores: Tensor, masks: list[Mask | None], params: SamplingParams) -> Tensor:
-        for row, sequence in params.banning.items():
-            masks[row] = self._bans[sequence].narrow(masks[row])
-        return scores if all(mask is None for mask in masks) else self._masks.apply(scores, masks)
+    def _mask(self, sequence: Sequence, ahead: int) -> Mask | None:
+        sampling, mask = sequence.request.sampling, None if ahead else sequence.mask
+        return self._bans[sequence].narrow(mask) if sampling.banned_tokens or sampling.allowed_tokens else mask
 
     def _exclude_top_choices(self, scores: Tensor, positions: list[int], params: SamplingParams) -> Tensor:
         thresholds = {

@@ -34,7 +34,7 @@ def warm_up_sampler(batch_slots: int, vocab_size: int, known: int, device: torch
     sampler = Sampler(batch_slots, vocab_size, known, device, tokenizer)
     for epoch, batch in enumerate(batches):
         logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(len(batch), 1)[:, :known]
-        tokens, states = sampler.sample(logits, [_running(*each, epoch, known) for each in enumerate(batch)])
+        tokens, states, _ = sampler.sample(logits, [_running(*each, epoch, known) for each in enumerate(batch)])
         Readout(logits, torch.cat([tokens[:1], tokens[1:]]), 5, states).wait()  # joined as for scoring
 
 

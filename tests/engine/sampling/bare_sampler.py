@@ -63,7 +63,7 @@ def step(sampler, logits, sequences):
     """Sample and append as the engine does. Returns the tokens, and the scores, noise included, that they won with."""
     before = logits.clone()
     with _Finalists() as finalists:
-        tokens, states = sampler.sample(logits, sequences)
+        tokens, states, _ = sampler.sample(logits, sequences)
     assert torch.equal(logits, before), "the logprobs need the logits"
     for row, sequence in enumerate(sequences):
         sequence.tokens.append(int(tokens[row]))

@@ -249,7 +249,7 @@ def test_a_row_that_is_not_finite_gets_a_valid_id_and_harms_no_other():
     for round_ in range(40):
         sampling, logits = random_sampling(rng), racing_logits(4, round_)
         logits[1], logits[2, 7] = math.nan, math.inf
-        tokens, _ = sampler(3).sample(logits, [*(running(batch_slot, sampling) for batch_slot in range(3)), None])
+        tokens, *_ = sampler(3).sample(logits, [*(running(batch_slot, sampling) for batch_slot in range(3)), None])
         assert all(0 <= token < VOCAB for token in tokens)
         assert tokens[0] == sampler().sample(logits[:1], [running(0, sampling)])[0]
 
@@ -315,11 +315,11 @@ def test_a_gpu_samples_like_the_cpu_without_a_sync():
     tested, on_gpu = sampler(64, gpu), logits.to(gpu)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        tokens, states = tested.sample(on_gpu, sequences)
+        tokens, states, _ = tested.sample(on_gpu, sequences)
         readout = Readout(on_gpu, tokens, 3, states)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    tokens, states = sampler(64).sample(logits, sequences)
+    tokens, states, _ = sampler(64).sample(logits, sequences)
     rows = readout.wait()
     assert rows.tokens == tokens.tolist()
     assert torch.allclose(torch.tensor(rows.states), states, atol=1e-4)

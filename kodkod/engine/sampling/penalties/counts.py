@@ -16,12 +16,17 @@ class TokenCounts:
     """
 
     def __init__(self, batch_slots: int, vocab_size: int, device: torch.device) -> None:
-        self._table = torch.zeros(batch_slots, vocab_size, dtype=torch.int32, device=device)
+        self.table = torch.zeros(batch_slots, vocab_size, dtype=torch.int32, device=device)
         self._two = torch.full((), 2, dtype=torch.int32, device=device)
         self._marks: dict[int, tuple[int, int]] = {}  # batch slot: (epoch, tokens counted)
 
-    def update(self, sequences: list[Sequence]) -> None:
-        width = self._table.shape[1]
+    def update(self, sequences: list[Sequence], defer_below: int = 0) -> dict[int, int]:
+        """Count the new tokens. A sequence's newest is left for the caller to count if it is below `defer_below`, and
+        no sequence is named twice. Returns those, by batch slot."""
+        if len(set(sequences)) < len(sequences):
+            defer_below = 0
+        deferred: dict[int, int] = {}
+        width = self.table.shape[1]
         cells: list[int] = []
         for sequence in sequences:
             batch_slot = sequence.batch_slot
@@ -31,13 +36,17 @@ class TokenCounts:
                 counted = len(sequence.request.prompt)
                 row = np.zeros(width, dtype=np.int32)
                 row[list(sequence.request.prompt)] = 1
-                self._table[batch_slot] = upload(row, torch.int32, self._table.device)
-            cells += [batch_slot * width + token for token in sequence.tokens[counted:]]
+                self.table[batch_slot] = upload(row, torch.int32, self.table.device)
+            new = sequence.tokens[counted:]
+            if new and new[-1] < defer_below:
+                deferred[batch_slot] = new.pop()
+            cells += [batch_slot * width + token for token in new]
             self._marks[batch_slot] = (sequence.epoch, len(sequence.tokens))
         if cells:
-            index = upload(cells, torch.int64, self._table.device)
-            self._table.view(-1).index_add_(0, index, self._two.expand(len(cells)))
+            index = upload(cells, torch.int64, self.table.device)
+            self.table.view(-1).index_add_(0, index, self._two.expand(len(cells)))
+        return deferred
 
     def rows(self, batch_slots: Tensor) -> Tensor:
         """The counts, int32 [rows, vocab_size], of `batch_slots`, int64 [rows]."""
-        return self._table.index_select(0, batch_slots)
+        return self.table.index_select(0, batch_slots)
