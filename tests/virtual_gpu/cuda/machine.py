@@ -60,6 +60,7 @@ def report() -> dict[str, Any]:
         "command": sys.argv,
         "peak_allocated_and_reserved_mb": [[_statistic(n)(card) // MB for n in peak] for card in range(len(CARDS))],
         **{name: streams.counts[name] for name in ("operations", "launches", "variants", "replays", "collectives")},
+        "uploads_and_those_beside_other_work": [streams.counts["uploads"], streams.counts["overlapping uploads"]],
         "attention": dict(attention.chosen),
         "waits": dict(streams.waits.most_common()),
     }
