@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kodkod.engine.schedule.pages import window_reach
+from kodkod.kernels.offload.slots import STAGING_BYTES
 from kodkod.protocol.types import PAGE_SIZE, Pools, pages_for
 from kodkod.system.units import ceil_div, round_up
 
@@ -32,6 +33,8 @@ class Footprint:
     graph_scratch: int = 0  # graphs have a pool of their own, for the temporaries of a decode step
     windowed: bool = False  # its pages are those of `Pools.window_pages`, if there are any
     state: int = 0  # for each slot of recurrent state
+    staging: int = 0  # what its offloaded weights arrive through. A device's parts share it
+    visit: int = 0  # scratch for its experts on a GPU, if the whole part is on the CPU
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """The memory of both at once."""
@@ -72,7 +75,7 @@ class DeviceLoad:
     rotary_per_position: int = 0
     inputs: int = 0  # the buffer that steps arrive in, without the page tables
     batch_slots: int = 0  # each has a page table
-    lent: int = 0  # scratch for the prefills of blocks that are on the CPU
+    lent: int = 0  # scratch for the prefills of blocks that are on the CPU, which need the staging too
     demand: Demand = Demand()
 
 
@@ -147,10 +150,11 @@ def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
     stepping = max(part.scratch + part.scratch_per_position * context.positions for part in parts)
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)
     rotary = load.rotary_per_position * context.positions if any(part.page for part in parts) else 0
+    staging = STAGING_BYTES if load.lent else max(part.staging for part in parts)
     return Usage(
         weights=sum(part.weights - (part.shared_with_first if span.start == 0 else 0) for part in parts),
         cache=cache,
-        buffers=sum(part.buffers for part in parts) + load.inputs + tables + rotary,
+        buffers=sum(part.buffers for part in parts) + load.inputs + tables + rotary + staging,
         scratch=max(stepping, load.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free),
         graphs=sum(part.graph for part in parts) + max(part.graph_scratch for part in parts),
     )

@@ -20,6 +20,8 @@ from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
 from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.offload.costs import visiting_bytes
+from kodkod.kernels.offload.slots import STAGING_BYTES
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.expert_costs import CPU_TABLE_BYTES, cpu_scratch_bytes, scratch_bytes, variant_rows
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
@@ -79,15 +81,17 @@ class StoredMoe(StoredLayer[Moe]):
 
     def footprint(self, work: Workload) -> Footprint:
         costs, row = work.costs, 2 * (self._hidden + self._routing.total + 1) * work.costs.item
+        visit = self._visiting_bytes(work)
         if work.offloaded:  # every graph keeps what it sends and what it gets back
             sent = 4 * (2 * self._hidden + self._routing.total)
             kept = sent * sum(bucket_sizes(work.sequences)) if costs.on_gpu else 0
             total = Footprint(scratch=2 * sent * work.rows, graph=kept, graph_scratch=sent * work.sequences)
+            total = total.then(Footprint(scratch=visit, staging=STAGING_BYTES if visit else 0))
         else:
             total = self._footprint(work)
         if self._shared is not None:
             total, row = total.then(self._shared.footprint(work)), row + 8 * self._hidden * costs.item
-        return total.then(work.projections(self._router)) + work.activations(row)
+        return total.then(work.projections(self._router)) + work.activations(row) + Footprint(visit=visit)
 
     def expert_footprint(self, work: Workload) -> Footprint:
         fetched = 4 * work.rows * (self._hidden + self._routing.total)
@@ -123,6 +127,12 @@ class StoredMoe(StoredLayer[Moe]):
             loading=reading + max(stacking, self_check),
             graph_scratch=self._scratch(costs, work.sequences),
         )
+
+    def _visiting_bytes(self, work: Workload) -> int:
+        if not (work.costs.on_gpu and work.costs.fused):
+            return 0
+        largest = max(self._sizes(work.costs), default=0)
+        return visiting_bytes(self._routing, self._hidden, self._inner, work.rows, largest)
 
     def _sizes(self, costs: Costs) -> list[int]:
         """The bytes of each expert, cached. A plan asks many times, and a model may have ten thousand."""

@@ -12,6 +12,7 @@ from kodkod.engine.planning.choice import SHORTEST_USEFUL, choose
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
+from kodkod.kernels.offload.slots import STAGING_BYTES
 from kodkod.protocol.types import CacheMode, LoadOptions
 from kodkod.system.units import GB, size_text
 
@@ -94,6 +95,22 @@ def experts_note(planner: Planner, context: Context) -> str:
     return (
         f"The experts of {planner.offloaded_moe_layers} layers stay on the CPU, and take "
         f"{size_text(planner.expert_bytes(context))} of the {size_text(planner.ram.budget)} of free system memory."
+    )
+
+
+def visits_note(placement: Placement) -> str | None:
+    """What a plan keeps for offloaded weights that visit a GPU, if any may."""
+    needs = {}
+    for load, span in zip(placement.loads, placement.spans, strict=True):
+        visits = [part.visit for part in load.parts[span.start : span.stop] if part.staging]
+        if span and (need := max([load.lent, *visits])):
+            needs[load.name] = need
+    if not needs:
+        return None
+    cards = " and ".join(f"{size_text(need)} on {name}" for name, need in needs.items())
+    return (
+        f"Offloaded weights visit a GPU for long prompts, through {size_text(STAGING_BYTES)} of staging there and as "
+        f"much of pinned system memory. Their products take up to {cards}. The plan counts all of that."
     )
 
 

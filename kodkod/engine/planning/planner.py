@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.devices.placement import Context, Demand, DeviceLoad, Placement, balance, fill, usage
+from kodkod.engine.devices.placement import Context, Demand, DeviceLoad, Footprint, Placement, balance, fill, usage
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.rotary import rotary_position_bytes, spare_positions
 from kodkod.engine.layers.stored_model import StoredModel
@@ -14,6 +14,7 @@ from kodkod.engine.lora.stack import AdapterStack
 from kodkod.engine.runner.inputs import InputLayout
 from kodkod.engine.sharding.shards import Shard
 from kodkod.errors import KodkodError
+from kodkod.kernels.offload.slots import STAGING_BYTES
 from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import PAGE_SIZE, LoadOptions, Pools
@@ -114,13 +115,16 @@ class Planner:
         return 0 if self.ram is None else min(self.options.cpu_moe_offload_layers, len(self.whole.moe_layers))
 
     def expert_bytes(self, context: Context) -> int:
-        """The system memory that offloaded experts take, where the rest of their layer is on a GPU."""
+        """The system memory that offloaded experts take, where the rest of their layer is on a GPU. It includes the
+        staging of each GPU that they may visit."""
         if self.ram is None or not self.offloaded_moe_layers:
             return 0
         first, rows = self._first_on_gpu(self.gpu_layers(context)), step_rows(self.options, context)
         away = [part for part in self.whole.moe_layers[: self.offloaded_moe_layers] if part >= first]
         parts = [self.whole.expert_footprint(part, self.ram.costs, rows, rows) for part in away]
-        return sum(p.weights + p.buffers for p in parts) + max((max(p.scratch, p.loading) for p in parts), default=0)
+        visited = sum(device.costs.fused for device in self.devices) if self.ram.costs.on_cpu_backend else 0
+        held = sum(p.weights + p.buffers for p in parts) + STAGING_BYTES * min(visited, len(parts))
+        return held + max((max(p.scratch, p.loading) for p in parts), default=0)
 
     @property
     def _use_all(self) -> bool:
@@ -221,9 +225,10 @@ class Planner:
 
     def _gpu_loads(self, context: Context, first: int) -> _Loads:
         loads, rows = self._loads_for(context), step_rows(self.options, context)
-        if not (first and self.ram is not None and self.ram.costs.on_cpu_backend and rows >= STREAMED_ROWS):
+        if not (first and self.ram is not None and self.ram.costs.on_cpu_backend):
             return loads
-        lent = self.whole.streaming_scratch(self.devices[0].costs, rows)
+        lent = self.whole.streaming_scratch(self.devices[0].costs, max(rows, STREAMED_ROWS))  # as a contest has
+        lent = max(lent, *(part.visit for part in loads[0].parts[:first]))
         return tuple(replace(load, lent=lent) for load in loads)
 
     def _ram_loads(self, context: Context) -> _Loads:
@@ -231,7 +236,9 @@ class Planner:
             return ()
         experts = self.expert_bytes(context)
         if ((rows := step_rows(self.options, context)), None) not in self._loads:
-            self._loads[rows, None] = (load_on(self.ram, *self._model(Shard()), self.options, rows),)
+            load = load_on(self.ram, *self._model(Shard()), self.options, rows)
+            first = load.parts[0] + Footprint(staging=STAGING_BYTES if self.ram.costs.on_cpu_backend else 0)
+            self._loads[rows, None] = (replace(load, parts=(first, *load.parts[1:])),)
         return tuple(replace(load, budget=load.budget - experts) for load in self._loads[rows, None])
 
     def _sharded_by(self, context: Context, fractions: tuple[float, ...]) -> Placement:
