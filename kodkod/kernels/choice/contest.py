@@ -56,9 +56,14 @@ class Contest:
 
     def run(self, budget: Budget, effort: Effort, *, eager: bool) -> Choice:
         torch.cuda.synchronize(self._device)
+        choice = self._outcome(budget, effort, eager)
+        torch.cuda.empty_cache()  # or the weights that follow would be cut from the contest's blocks, and pin them
+        return choice
+
+    def _outcome(self, budget: Budget, effort: Effort, eager: bool) -> Choice:
         try:
-            works = self._prepared(budget)
-            samples = self._sampled(works, budget, effort, eager) if self._is_open() else {}
+            works = self._prepared(budget)  # which keep alive what their graphs read
+            samples = self._in_turns(self._timers(works, budget, eager), budget, effort)
         except OutOfTime:
             return self.forfeited(OUT_OF_TIME)
         if not self._is_open():
@@ -85,14 +90,12 @@ class Contest:
                     works[name]()
         return {name: work for name, work in works.items() if name not in self.faults}
 
-    def _sampled(self, works: dict[str, Work], budget: Budget, effort: Effort, eager: bool) -> dict[str, list[float]]:
+    def _timers(self, works: dict[str, Work], budget: Budget, eager: bool) -> Mapping[str, Callable[[], float]]:
+        if not self._is_open():
+            return {}
         if eager:
-            timers = {name: partial(wall_seconds, work, self._device) for name, work in works.items()}
-            return self._in_turns(timers, budget, effort)
-        try:
-            return self._in_turns(self._graph_timers(works, budget), budget, effort)
-        finally:
-            torch.cuda.empty_cache()  # or the weights that follow would be cut from the flush's block, and pin it
+            return {name: partial(wall_seconds, work, self._device) for name, work in works.items()}
+        return self._graph_timers(works, budget)
 
     def _graph_timers(self, works: dict[str, Work], budget: Budget) -> dict[str, Callable[[], float]]:
         replays, recorder = {}, CudaRecorder(self._device)

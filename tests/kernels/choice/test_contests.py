@@ -115,12 +115,18 @@ def test_a_recorded_winner_that_fails_is_struck_off_unless_it_only_lacks_memory(
     assert Field(int8=0.5).choose() == "standard"
 
 
-def test_a_lost_device_stops_the_load_and_the_next_leaves_the_candidate_out(monkeypatch):
+@pytest.mark.parametrize("call", [1, 2], ids=["in its check", "in its capture"])
+def test_a_lost_device_stops_the_load_and_the_next_leaves_the_candidate_out(monkeypatch, call):
     def fault(*_):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
+    def wreck():
+        if field.calls["int8"] == call:
+            patch.setattr(torch.cuda, "synchronize", fault)
+            patch.setattr(torch.cuda, "empty_cache", fault)
+
     with monkeypatch.context() as patch:
-        field = Field(int8=lambda: patch.setattr(torch.cuda, "synchronize", fault))
+        field = Field(int8=wreck)
         stops = pytest.raises(KodkodError, match=r"int8 for product .*illegal.*Start again.*CANDIDATES=standard")
         with stops, Contests().held() as contests:
             try:
