@@ -17,6 +17,7 @@ NAMES = (
     "dependent-launch",
     "prefetch",
     "fused-sampling",
+    "pinned-uploads",
     "visiting-experts",
 )
 """The candidates besides `STANDARD`. A variant of one adds a hyphen and a suffix."""
