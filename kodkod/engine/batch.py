@@ -24,6 +24,16 @@ class StepShape:
     prefills: tuple[Prefill, ...]
     logit_rows: int
     short: bool = field(default=False, compare=False)  # LongRoPE's short factors, which change only the rotary tables
+    prompts: int = 0  # places for prefills that are read on the device, in place of `prefills`
+    prompt_rows: int = 0  # the rows that those share
+
+    @property
+    def tokens(self) -> int:
+        return self.decodes + self.prompt_rows + sum(prefill.count for prefill in self.prefills)
+
+    @property
+    def sequences(self) -> int:
+        return self.decodes + self.prompts + len(self.prefills)
 
     @classmethod
     def of(cls, plan: StepPlan) -> "StepShape":
@@ -34,3 +44,8 @@ class StepShape:
     @classmethod
     def bucket(cls, size: int, short: bool = False) -> "StepShape":
         return cls(size, (), size, short)
+
+    @classmethod
+    def bounded(cls, decodes: int, prompts: int, tokens: int) -> "StepShape":
+        """The shape of a graph for steps with prefills. It has a row of logits for each sequence."""
+        return cls(decodes, (), decodes + prompts, prompts=prompts, prompt_rows=tokens - decodes)

@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from kodkod.engine.devices.budgets import spare_bytes
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
 from kodkod.engine.draft.drafter import Drafter
@@ -20,7 +22,8 @@ from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.draft.verify import DraftedSpan, select, verify
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.output.reply import Reply
-from kodkod.engine.runner.runner import Runner, triton_chooser
+from kodkod.engine.runner.prefill_contest import triton_chooser
+from kodkod.engine.runner.runner import Runner
 from kodkod.engine.sampling.contest import choose_sampling
 from kodkod.engine.sampling.guidance import Guidance
 from kodkod.engine.sampling.readout import Readout, SampledRows
@@ -66,11 +69,11 @@ _CPU_DRAFT_CHUNK = 256
 class Engine:
     """Serves many requests at once on one model.
 
-    `graphs=None` replays decode steps on GPUs and on the CPU kernels. With `overlap`, a step is launched before the
-    host looks at the one before, so its events come one call later; `None` turns it on if every part is on a GPU.
-    Neither changes the tokens, and nor does drafting. `draft` is the model that `options.draft` names, if it names
-    one, and `clock` times the steps that a draft's length follows. Without `paced`, even a CPU reads whole chunks
-    of prompts while a reply is under way.
+    `graphs=None` replays decode steps on GPUs and on the CPU kernels, and short prefills where a GPU gains. With
+    `overlap`, a step is launched before the host looks at the one before, so its events come one call later; `None`
+    turns it on if every part is on a GPU. Neither changes the tokens, and nor does drafting. `draft` is the model that
+    `options.draft` names, if it names one, and `clock` times the steps that a draft's length follows. Without `paced`,
+    even a CPU reads whole chunks of prompts while a reply is under way.
     """
 
     def __init__(
@@ -96,15 +99,15 @@ class Engine:
         self._scheduler = scheduler = _scheduler_for(info, options, batch_slots, share)
         self._drafter: Drafter | None = None
         with torch.inference_mode():
-            self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs)
+            self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs, partial(spare_bytes, options))
             draft_runner = None if draft is None else Runner(draft, scheduler.rows, options.chunk_size, graphs)
             self._sampler = Sampler(scheduler.batch_slots, info.vocab_size, self._known, device, tokenizer)
             if (chooser := triton_chooser(model.segments[-1])) is not None:
                 choose_sampling(self._sampler, scheduler.rows, self._runner.replayed_logits, chooser)
-            if device.type == "cuda":  # after the captures, which empty torch's memory cache
-                warm_up_sampler(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
             for runner in filter(None, (self._runner, draft_runner)):
                 runner.rehearse()
+            if device.type == "cuda":  # after the captures, which empty torch's memory cache
+                warm_up_sampler(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
         if options.draft is not None:
             assert (draft is None) == (options.draft.folder is None)
             proposer: Proposer = NgramLookup(options.draft.match_min)

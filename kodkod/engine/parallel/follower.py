@@ -4,6 +4,7 @@ import gc
 import math
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar, cast
 
@@ -11,7 +12,7 @@ import torch
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.batch import StepShape
-from kodkod.engine.devices.budgets import device_names
+from kodkod.engine.devices.budgets import device_names, spare_bytes
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
 from kodkod.engine.loading.loader import LoadedModel
 from kodkod.engine.parallel import messages
@@ -93,7 +94,8 @@ class _Follower:
                     self._drop_runner()
                     torch.cuda.empty_cache()
                     with torch.inference_mode():
-                        self._runner = Runner(self._model, batch_slots, chunk_size, graphs)
+                        spare = partial(spare_bytes, self._loaded.options)
+                        self._runner = Runner(self._model, batch_slots, chunk_size, graphs, spare)
                     gc.collect()
                     gc.freeze()  # a full collection in a step would hold up every rank
                 case messages.Rehearse() if self._runner is not None:
@@ -114,7 +116,7 @@ class _Follower:
         staged = torch.empty(len(step.inputs) // 4, dtype=torch.int32, pin_memory=self._pinned)
         staged.numpy().data.cast("B")[:] = step.inputs
         prefills = tuple(Prefill(*prefill) for prefill in step.prefills)
-        shape = StepShape(step.decodes, prefills, step.logit_rows, step.short)
+        shape = StepShape(step.decodes, prefills, step.logit_rows, step.short, step.prompts, step.prompt_rows)
         self._runner.run(shape, step.replayed, staged)
 
     def _allocate(self, sizes: messages.AllocateCache) -> None:

@@ -142,7 +142,8 @@ class Leader(RankGroup):
     def step(self, shape: StepShape, replayed: bool, staged: Tensor) -> None:
         prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)
         inputs = staged.numpy().tobytes()
-        self._supervisor.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, shape.short))
+        rest = shape.short, shape.prompts, shape.prompt_rows
+        self._supervisor.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, *rest))
 
     def vote(self, objection: str | None) -> str | None:
         for member, vote in zip(self._supervisor.members, self._supervisor.hear(messages.Vote), strict=True):

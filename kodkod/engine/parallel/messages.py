@@ -122,6 +122,8 @@ class Step(RankMessage):
     replayed: bool
     inputs: bytes  # int32
     short: bool = False
+    prompts: int = 0
+    prompt_rows: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ writes the rest:
 
 `sources` says where in the buffer each token's id is: among `carried` or among `ids`. Each position of a draft counts
 among the S sequences. Recurrent layers add two slots for each of those, and window layers their own slots and tables.
+A graph with prefills adds their bounds.
 """
 
 import itertools
 from array import array
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.batch import Batch, StepShape
+from kodkod.engine.devices.copies import copy_into
 from kodkod.engine.schedule.pages import DUMMY_PAGE
 from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.kernels.ops.attention import PagedStep
@@ -36,6 +39,7 @@ class _Fields(NamedTuple):
     logit_rows: slice
     state_sources: slice
     state_targets: slice
+    bounds: slice
     slots: slice
     window_slots: slice
     tables: slice
@@ -51,12 +55,25 @@ class InputLayout:
         self.size = self._fields(chunk_size + batch_slots, batch_slots, batch_slots + MAX_SCORED_ROWS)[-1].stop
 
     def stage(self, plan: StepPlan, shape: StepShape, *, pinned: bool) -> Tensor:
-        """The buffer's contents after `carried`, on the host. Decodes in `shape` beyond the plan's are padding."""
+        """The buffer's contents after `carried`, on the host. Whatever `shape` has beyond the plan is padding."""
         fields = self._fields_of(shape)
         ids, sources, positions, lengths, sampled, scored, reads, writes = (list[int]() for _ in range(8))
         staged = torch.zeros(fields[-1].stop, dtype=torch.int32, pin_memory=pinned)
         memory = staged.numpy().data
-        for span in plan.spans:
+
+        def pad(tokens: int, sequences: int) -> None:
+            """A padding row is token 0 at position 0 of the dummy page, whose slot and table are the zeros there."""
+            assert DUMMY_PAGE == 0
+            sources.extend(range(fields.ids.start + len(ids), fields.ids.start + tokens))
+            for values in (ids, positions):
+                values.extend([0] * (tokens - len(values)))
+            for values in (reads, writes) if self._pools.states else ():
+                values.extend([0] * (sequences - len(values)))
+            lengths.extend([1] * (sequences - len(lengths)))
+
+        for index, span in enumerate(plan.spans):
+            if index == plan.decodes:
+                pad(shape.decodes, shape.decodes)
             row = len(ids)
             if span.carried_row is None:
                 ids += span.tokens
@@ -75,12 +92,8 @@ class InputLayout:
                 scored += range(row + span.scored.start - span.start, row + span.scored.stop - span.start)
             reads += span.states[:-1]
             writes += span.states[1:]
-        # A padding row is token 0 at position 0 of the dummy page, so most of it is the zeros already there.
-        assert DUMMY_PAGE == 0
-        padding = shape.decodes - plan.decode_rows
-        sources += range(fields.ids.start + len(ids), fields.ids.start + len(ids) + padding)
-        lengths += [1] * padding
-        written = ids, sources, positions, lengths, sampled + scored, reads, writes
+        pad(shape.tokens, shape.sequences)
+        written = ids, sources, positions, lengths, sampled + scored, reads, writes, _bounds(plan, shape)
         for place, values in zip(fields, written, strict=False):
             memory[place.start : place.start + len(values)] = array("i", values)
         return staged[self.carried :]
@@ -90,10 +103,11 @@ class InputLayout:
         fields = self._fields_of(shape)
         states = (buffer[fields.state_sources], buffer[fields.state_targets]) if self._pools.states else None
         positions, lengths = buffer[fields.positions], buffer[fields.lengths]
+        bounds = buffer[fields.bounds] if shape.prompts else None
 
         def paged(slots: slice, tables: slice) -> PagedStep:
             rows = buffer[tables].view(-1, self._width)
-            return PagedStep(positions, buffer[slots], rows, lengths, shape.decodes, shape.prefills, states)
+            return PagedStep(positions, buffer[slots], rows, lengths, shape.decodes, shape.prefills, states, bounds)
 
         windowed = paged(fields.window_slots, fields.window_tables) if self._pools.window else None
         tokens = buffer.index_select(0, buffer[fields.sources])
@@ -110,12 +124,38 @@ class InputLayout:
             memory[start : start + len(pages)] = pages
 
     def _fields_of(self, shape: StepShape) -> _Fields:
-        tokens = shape.decodes + sum(prefill.count for prefill in shape.prefills)
-        return self._fields(tokens, shape.decodes + len(shape.prefills), shape.logit_rows)
+        return self._fields(shape.tokens, shape.sequences, shape.logit_rows, shape.prompts and shape.prompts + 1)
 
-    def _fields(self, tokens: int, sequences: int, logit_rows: int) -> _Fields:
+    def _fields(self, tokens: int, sequences: int, logit_rows: int, bounds: int = 0) -> _Fields:
         states, tables = sequences if self._pools.states else 0, sequences * self._width
-        sizes = tokens, tokens, tokens, sequences, logit_rows, states, states
+        sizes = tokens, tokens, tokens, sequences, logit_rows, states, states, bounds
         paging = (tokens, tokens, tables, tables) if self._pools.window else (tokens, 0, tables, 0)
         starts = itertools.accumulate(map(_aligned, sizes + paging), initial=self.carried)
         return _Fields(*(slice(start, start + size) for start, size in zip(starts, sizes + paging, strict=False)))
+
+
+def _bounds(plan: StepPlan, shape: StepShape) -> list[int]:
+    if not shape.prompts:
+        return []
+    counts = [span.end - span.start for span in plan.spans[plan.decodes :]]
+    return list(itertools.accumulate(counts + [0] * (shape.prompts - len(counts)), initial=shape.decodes))
+
+
+class StepInputs:
+    """The buffer of each device that a model is on."""
+
+    def __init__(self, layout: InputLayout, devices: Iterable[torch.device]) -> None:
+        self._layout = layout
+        self.buffers = {device: torch.zeros(layout.size, dtype=torch.int32, device=device) for device in devices}
+        self.on_gpu = any(device.type == "cuda" for device in self.buffers)
+
+    def stage(self, plan: StepPlan, shape: StepShape) -> Tensor:
+        return self._layout.stage(plan, shape, pinned=self.on_gpu)
+
+    def upload(self, staged: Tensor) -> None:
+        start = self._layout.carried
+        for buffer in self.buffers.values():
+            copy_into(buffer[start : start + len(staged)], staged)
+
+    def batch(self, device: torch.device, shape: StepShape) -> Batch:
+        return self._layout.batch(self.buffers[device], shape)
