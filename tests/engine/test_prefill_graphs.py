@@ -30,6 +30,7 @@ from tests.kernels.device import SLOW_IF_VIRTUAL, VIRTUAL, WIDE, marked
 
 INFO = ModelInfo(100_000, 200_000, 384, "")
 TEXT = random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=400)
+WINDOWED = {"max_seq_len": 1024, "cache_size": 2048, "chunk_size": 256}  # so large that windows have their own pages
 TWO_CARDS = [pytest.mark.gpu(cards="3090,3090"), pytest.mark.wide]
 
 
@@ -159,9 +160,9 @@ def family(name):
     ("build", "settings"),
     [
         pytest.param(tiny.dense, {"draft": Drafting(tokens=2, dynamic=False)}, marks=WIDE, id="drafts"),
-        pytest.param(tiny.dense, {"devices": ("cuda:0", "cuda:1"), "gpu_split": (1, 1)}, marks=TWO_CARDS, id="split"),
+        pytest.param(tiny.dense, {"devices": ("cuda:0", "cuda:1")}, marks=TWO_CARDS, id="split"),
         pytest.param(family("qwen3.5-moe"), {}, marks=SLOW_IF_VIRTUAL, id="delta-nets and experts"),
-        pytest.param(family("gemma2"), {}, marks=SLOW_IF_VIRTUAL, id="windows"),
+        pytest.param(family("gemma2"), WINDOWED, marks=SLOW_IF_VIRTUAL, id="windows"),
         pytest.param(tiny.exl2, {"cache_mode": CacheMode(8, 8), "chunk_size": 128}, marks=SLOW_IF_VIRTUAL, id="exl2"),
     ],
 )
@@ -173,6 +174,7 @@ def test_replayed_prompts_give_the_eager_replies(tmp_path, build, settings, step
     expected = chat(Engine(model, tokenizer, options, graphs=False))[1]
     assert not any(shape.prompts for shape in steps)
     assert_replies_alike(Engine(model, tokenizer, options), expected, steps)
+    assert bool(model.info.pools.window) == (settings is WINDOWED)
     assert len(model.segments) == len(options.devices) and "could not be captured" not in caplog.text
 
 

@@ -102,18 +102,16 @@ class PrefillContest:
         """Captures the blocks at the bucket's shape, and holds what their replay adds to what an eager step does."""
         shape, plan, device = bucket.shape, trial_step(self._info, bucket), self._segment.device
         step = StepShape.of(plan)
-        given = self._noise[: step.tokens]
-        hidden, spare = given[:1].repeat(shape.tokens, 1), shape.decodes - step.decodes  # spare decodes share a slot
-        hidden[: step.decodes] = given[: step.decodes]
-        hidden[shape.decodes : step.tokens + spare] = given[step.decodes :]
-        result = torch.empty_like(hidden)
+        hidden, spare = self._noise[: shape.tokens].clone(), shape.decodes - step.decodes
+        hidden[: shape.decodes] = self._noise[0]  # spare decodes share a slot, so they must store the same
+        given, result = hidden[spare : spare + step.tokens], torch.empty_like(hidden)
 
         def work() -> None:
             torch.sub(self._blocks(hidden, self._inputs.batch(device, shape)), hidden, out=result)
 
         self._inputs.upload(self._inputs.stage(plan, step))
         sizes = [step.decodes, *(prefill.count for prefill in step.prefills)]
-        expected = (self._run_eagerly(plan) - given).split_with_sizes(sizes)
+        expected = (self._blocks(given, self._inputs.batch(device, step)) - given).split_with_sizes(sizes)
         self._inputs.upload(self._inputs.stage(plan, shape))
         self.has_captured = True
         graph = _Graph(CudaRecorder(device).capture(work), work)

@@ -59,6 +59,7 @@ class _Graphs:
             result.copy_(self._segment(given, batch()))
 
         fault = None
+        self._load(hidden)
         try:
             self._replays[shape] = self._recorder.capture(work), result
         except CaptureError as error:
@@ -75,11 +76,14 @@ class _Graphs:
             raise CaptureError(objection)
 
     def replay(self, shape: StepShape, hidden: Tensor | None) -> Tensor:
-        if self._hidden is not None and hidden is not None:
-            copy_into(self._hidden[: len(hidden)], hidden)
+        self._load(hidden)
         replay, result = self._replays[shape]
         replay()
         return result
+
+    def _load(self, hidden: Tensor | None) -> None:
+        if self._hidden is not None and hidden is not None:
+            copy_into(self._hidden[: len(hidden)], hidden)
 
 
 class Runner:
