@@ -18,7 +18,9 @@ from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.kernels.checks.comparison import Disagreement
-from kodkod.kernels.choice.chooser import PIN_VARIABLE
+from kodkod.kernels.choice.chooser import PIN_VARIABLE, Chooser
+from kodkod.kernels.choice.contest import Effort
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.ops.attention import Prefill
 from kodkod.protocol.types import Adapter, CacheMode, Drafting, LoadOptions, ModelInfo, Pools, Request
 from kodkod.text.tokenizer import Tokenizer
@@ -214,3 +216,15 @@ def test_the_check_at_load_finds_a_prompt_that_is_cut_short(tmp_path, steps, mon
     model = load_model(options)
     with pytest.raises(Disagreement):
         Engine(model, Tokenizer(tmp_path), options)
+
+
+@marked(SLOW_IF_VIRTUAL)
+def test_the_card_times_both_ways_of_short_prompts_and_of_sampling(tmp_path, monkeypatch, caplog):
+    options = options_for(tiny.dense(tmp_path / "model"), chunk_size=16)
+    model, contests = load_model(options), Contests(mode="retime")
+    monkeypatch.setattr("kodkod.kernels.choice.contests.THOROUGH", Effort(3, 0.0))
+    model.segments[0].head.norm.kernels.chooser = Chooser(model.segments[0].device, None, contests)
+    (reply,) = run(Engine(model, Tokenizer(options.folder), options), request(0, TEXT[:9], 2))
+    assert {entry.operation for entry in contests.decided} == {"sampling", "short prefill"}
+    assert all(trial.seconds for choice in contests.decided.values() for trial in choice.trials)
+    assert len(reply.tokens) == 2 and not [each for each in caplog.records if each.levelname == "WARNING"]
