@@ -11,11 +11,11 @@ from kodkod.kernels.gpu.attention import TritonAttention
 from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.linear import PackedMatrices, PackedProjection
 from kodkod.kernels.gpu.portable.matmul import PortableMatrices
+from kodkod.kernels.gpu.prefill.dense import chosen_dense
 from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.side_projection import SideProjection
-from kodkod.kernels.gpu.tuned.grouped import TunedGrouped
-from kodkod.kernels.gpu.tuned.trellis import TunedTrellis
+from kodkod.kernels.gpu.tuned.candidates import ContestedGrouped, ContestedTrellis
 from kodkod.kernels.ops.attention import Attend, PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection
@@ -33,8 +33,8 @@ def triton_backend(name: str, target: Target) -> Backend:
     return Backend(
         name,
         torch.float16,
-        projection=lambda weights: PackedProjection(weights, packed_matrices(weights, target, tuned=tuned), target),
-        dense=_dense,
+        projection=partial(_projection, target=target, tuned=tuned),
+        dense=partial(chosen_dense, chooser=target.chooser) if tuned and not target.turing else _dense,
         attention=partial(TritonAttention, target=target, tuned=tuned),
         experts=partial(triton_experts, target=target, tuned=tuned),
         shared_adder=lambda: add_shared,
@@ -53,8 +53,17 @@ def packed_matrices(weights: Sequence[Weights], target: Target, *, tuned: bool) 
     if not tuned:
         return PortableMatrices(weights, target)
     if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:
-        return TunedGrouped(grouped, target)
-    return TunedTrellis([matrix for matrix in weights if isinstance(matrix, TrellisWeights)], target)
+        return ContestedGrouped(grouped, target)
+    return ContestedTrellis([matrix for matrix in weights if isinstance(matrix, TrellisWeights)], target)
+
+
+def _projection(weights: Sequence[Weights], target: Target, tuned: bool) -> PackedProjection:
+    matrices = packed_matrices(weights, target, tuned=tuned)
+    projection = PackedProjection(weights, matrices, target)
+    if isinstance(matrices, ContestedGrouped | ContestedTrellis) and not target.turing:
+        for rows, offers in matrices.offers().items():
+            projection.choose(target.chooser, matrices.shape, rows, offers)
+    return projection
 
 
 def _recurrent_entry(main: Projection, strength: Tensor, decay: Tensor) -> Projection:

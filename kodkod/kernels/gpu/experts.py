@@ -5,25 +5,32 @@
     3  down                its fused epilogue for a lone row, or `mix_rows`, adds each row's picks by their weights
 
 Every shape follows from the number of rows. A launch has programs for the most blocks that there could be.
+
+Under the load MANY, the card may choose FP16 sums. Each input buffer is then scaled, in a launch of its own.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import triton
 from torch import Tensor
 
 from kodkod.errors import KodkodError
+from kodkod.kernels.choice.chooser import STANDARD, Chooser
 from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue, gate_picks, mix_rows
 from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, ExpertProduct, Stacker
 from kodkod.kernels.gpu.fusion.input_transform import InputTransform
 from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer
 from kodkod.kernels.gpu.fusion.routing import Picks, route_rows
 from kodkod.kernels.gpu.portable.experts import PortableExperts
+from kodkod.kernels.gpu.prefill.contest import FP16_SUMS, TIMED_ROWS, check_candidate, trial_rows
+from kodkod.kernels.gpu.prefill.rows import largest_weight, scaled_rows
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned.experts import TunedExperts
-from kodkod.kernels.ops.expert_costs import FEW_BLOCK, ExpertLoad, expert_load_of, most_blocks, most_splits
+from kodkod.kernels.ops.expert_costs import FEW_BLOCK, ExpertLoad, expert_load_of, most_blocks, most_rows, most_splits
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
+from kodkod.kernels.ops.graph_break import Work
 
 _ROW_COLUMNS, _SLOT_COLUMNS = 512, 256  # that a program of a small stage takes: of one row, or of all a row's picks
 
@@ -34,14 +41,39 @@ def triton_experts(routing: Routing, experts: Sequence[Expert], target: Target, 
     if not experts:
         return lambda x, scores: torch.zeros_like(x)
     stackers = [Stacker(TunedExperts.repack if tuned else PortableExperts.repack) for _ in Expert._fields]
+    contested, bounds = tuned and not target.turing, []
     for expert in experts:
         for name, stacker, matrix in zip(Expert._fields, stackers, expert, strict=True):
             if not isinstance(matrix, Tensor) and matrix.bias is not None:
                 raise KodkodError(f"An expert's {name} matrix has a bias. Start with --kernels reference.")
             stacker.add(matrix)
+            if contested:
+                bounds.append(largest_weight(matrix))
     gate_up, down = (_Projection(some, routing, target, tuned) for some in (stackers[:2], stackers[2:]))
     assert (gate_up.in_features, gate_up.width) == (down.width, down.in_features)
-    return _TritonExperts(routing, gate_up, down)
+    ways = {STANDARD: _TritonExperts(routing, gate_up, down)}
+    if not contested:
+        return ways[STANDARD]
+    ways[FP16_SUMS] = _TritonExperts(routing, gate_up, down, float(torch.stack(bounds).max()))
+    return _chosen(ways, routing, gate_up, down, target.chooser)
+
+
+def _chosen(
+    ways: dict[str, "_TritonExperts"], routing: Routing, gate_up: "_Projection", down: "_Projection", chooser: Chooser
+) -> Experts:
+    def prepare(name: str) -> Work:
+        first = most_rows(routing, ExpertLoad.SOME) + 1
+        x, scores = (trial_rows(max(first, TIMED_ROWS), n, down.device) for n in (down.width, routing.total))
+        if name != STANDARD:
+            check_candidate(name, *([ways[each](x[:first], scores[:first])] for each in (name, STANDARD)))
+
+        def work() -> None:
+            ways[name](x, scores)
+
+        return work
+
+    shape = f"{routing.active} of {routing.total} experts, {len(routing.held)} held, {gate_up.shape}"
+    return ways[chooser.choose("experts of a prefill", shape, {name: partial(prepare, name) for name in ways})]
 
 
 class _Projection:
@@ -57,6 +89,7 @@ class _Projection:
                 "--kernels reference."
             )
         self.in_features, self.width = first.in_features, first.out_features
+        self.shape = f"{first.format} {first.in_features}x{first.out_features}"
         self.product: ExpertProduct = (
             TunedExperts(packings, len(stackers), routing, target, self.device)
             if tuned and first.packed
@@ -89,8 +122,9 @@ class _Projection:
 
 
 class _TritonExperts:
-    def __init__(self, routing: Routing, gate_up: _Projection, down: _Projection) -> None:
-        self._routing, self._gate_up, self._down = routing, gate_up, down
+    def __init__(self, routing: Routing, gate_up: _Projection, down: _Projection, bound: float | None = None) -> None:
+        """With a `bound` on the weights, a prefill has FP16 sums."""
+        self._routing, self._gate_up, self._down, self._bound = routing, gate_up, down, bound
         self._counters = torch.zeros(routing.total + 1, dtype=torch.int32, device=down.device)
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
@@ -102,7 +136,7 @@ class _TritonExperts:
         load = expert_load_of(routing, rows, min(self._block(ExpertLoad.FEW), FEW_BLOCK))
         scores = scores if scores.stride(1) == 1 else scores.contiguous()
         picks, input_buffers = self._activate(x.contiguous(), scores, load)
-        job = down.job(picks, rows, load, input_buffers)
+        job = down.job(picks, rows, load, self._scaled(input_buffers, load))
         mixing = MixEpilogue(down.accumulators(job)[0], x.new_empty(x.shape))
         if not down.product.multiply(job, mixing):
             grid = rows, triton.cdiv(down.width, _SLOT_COLUMNS)
@@ -112,11 +146,17 @@ class _TritonExperts:
     def _block(self, load: ExpertLoad) -> int:
         return min(self._gate_up.product.block(load), self._down.product.block(load))
 
+    def _scaled(self, input_buffers: Sequence[InputBuffer], load: ExpertLoad) -> Sequence[InputBuffer]:
+        """Under MANY, a product has FP16 sums if its buffers have units: one for each row."""
+        if self._bound is None or load != ExpertLoad.MANY:
+            return input_buffers
+        return [b._replace(units=(scaled_rows(b.out, self._bound, in_place=True).units,)) for b in input_buffers]
+
     def _activate(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
         """Routes the rows, and runs gate, up and SwiGLU. Returns the picks and the inputs of down."""
         gate_up, down = self._gate_up, self._down
         picks, input_buffers = self._route(x, scores, load)
-        job = gate_up.job(picks, len(x), load, input_buffers)
+        job = gate_up.job(picks, len(x), load, self._scaled(input_buffers, load))
         gate, up = gate_up.accumulators(job)
         gating = GateEpilogue(gate, up, down.input_transform.input_buffers(len(picks.experts), down.product.form(load)))
         if not gate_up.product.multiply(job, gating):

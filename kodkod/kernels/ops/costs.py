@@ -13,6 +13,9 @@ SPLIT_HEADS = 32
 CAPPED_ROWS = 64
 """Queries of a prefill whose scores are held at once, in a layer that caps them."""
 
+BATCH_ROWS = 128
+"""The most rows that are multiplied with FP16 sums straight from packed weights. More take decoded tiles."""
+
 STREAMED_ROWS = 128
 """From this many tokens in a step, an offloaded layer's products run on a GPU. Sending a 4-bit weight at 8 GB/s takes
 as long as eight cores need to multiply it by about 60 rows, and the activations have to travel too."""
@@ -49,8 +52,21 @@ class Costs:
         split_sums = 4 * direct * columns * min(MAX_SPLITS, ceil_div(in_features, 256))
         need = split_sums + 8 * direct * len(widths) * in_features
         if rows > direct:
-            need = max(need, 2 * min(largest, TILE_WEIGHTS) + 2 * rows * ((1 + len(widths)) * in_features + columns))
+            # Tiles take one scaled copy of the inputs at a time, and a batch one for each matrix.
+            tiles = 2 * min(largest, TILE_WEIGHTS) + 2 * rows * ((1 + len(widths)) * in_features + columns + 2)
+            batch = 2 * min(rows, BATCH_ROWS) * (2 * len(widths) * (in_features + 1) + columns)
+            need = max(need, tiles, batch)
         return need
+
+    def dense_bytes(self, in_features: int, widths: Sequence[int], rows: int) -> int:
+        """The temporaries of multiplying by unquantized matrices: a scaled copy of the inputs, for FP16 sums."""
+        scales = self.on_gpu and self.fused and rows > BATCH_ROWS and fits_tiles(in_features, sum(widths))
+        return rows * (2 * in_features + 4) if scales else 0
+
+
+def fits_tiles(depth: int, columns: int) -> bool:
+    """Whether an unquantized matrix is offered FP16 sums. Scaling the rows would outweigh a smaller one's gain."""
+    return min(depth, columns) >= 512 and depth % 16 == columns % 16 == 0
 
 
 def unpacking_bytes(weights: int) -> int:

@@ -51,6 +51,7 @@ def _add_span(
     ZERO_OFFSET: tl.constexpr,
     CODEBOOK: tl.constexpr,
     DEPTH: tl.constexpr,
+    SUMS: tl.constexpr = tl.float32,
 ):
     depth, columns = shape
     for first in range(span[0], span[1], DEPTH):
@@ -61,7 +62,10 @@ def _add_span(
         else:
             activations = tl.load(x + k[None, :], k[None, :] < depth, other=0.0)
             weights = tl.load(matrix[0] + n * depth + k[:, None], (k[:, None] < depth) & (n < columns), other=0.0)
-        sums = tl.dot(activations, weights, sums)
+        if tl.float16 == SUMS:
+            sums += tl.dot(activations, weights, out_dtype=tl.float16)
+        else:
+            sums = tl.dot(activations, weights, sums)
     return sums
 
 
@@ -70,6 +74,7 @@ def portable_experts(
     out,
     stacks,
     inputs,
+    units,
     picks,
     rows,
     sharing,
@@ -84,8 +89,8 @@ def portable_experts(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """out: [splits, picks, stride]. There is a loop for each of EXL3's rates. Grid: blocks of picks, each
-    matrix's blocks of columns, splits."""
+    """out: [splits, picks, stride]. There is a loop for each of EXL3's rates. With `units` for both stacks' input
+    rows, unquantized experts have FP16 sums. Grid: blocks of picks, each matrix's blocks of columns, splits."""
     block = own_block(picks)
     if block[2] > 0:
         across, split = tl.cdiv(columns, COLUMNS), tl.program_id(2)
@@ -96,7 +101,10 @@ def portable_experts(
         share = tl.cdiv(depth, 256 * tl.num_programs(2)) * 256
         span, shape = (split * share, tl.minimum((split + 1) * share, depth)), (depth, columns)
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-        if CODEBOOKS is None:
+        if len(units) > 0:
+            sums = _add_span(sums, x, matrix, n, span, shape, False, None, None, DEPTH, tl.float16)
+            sums *= tl.load(tl.where(second, units[1], units[0]) + pick // sharing)
+        elif CODEBOOKS is None:
             sums = _add_span(sums, x, matrix, n, span, shape, PACKED, ZERO_OFFSET, None, DEPTH)
         else:
             for book in tl.static_range(len(CODEBOOKS)):
@@ -141,7 +149,9 @@ class PortableExperts:
         splits, count, stride = job.sums.shape
         grid = len(job.picks.blocks), self._count * triton.cdiv(self.columns, _COLUMNS), splits
         stacks, inputs = (job.stacks[0], job.stacks[-1]), (job.input_buffers[0].out, job.input_buffers[-1].out)
-        buffers = job.sums, stacks, inputs, job.picks
+        units = job.input_buffers[0].units + job.input_buffers[-1].units
+        assert not (units and self._packed)
+        buffers = job.sums, stacks, inputs, units, job.picks
         numbers = job.rows, job.sharing, self._depth, self.columns, stride, count // job.rows
         pipelined = not self._packed and not self._target.turing
         tile = {"ROWS": self.block(job.load), "DEPTH": 64 if pipelined else 32, "COLUMNS": _COLUMNS}

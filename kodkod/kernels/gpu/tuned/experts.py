@@ -5,6 +5,8 @@ A program reads its block to learn whose weights to take, and points each lane a
     FEW, SOME   4, 8 or 16 picks   as in a dense product: the warps share a strip, and the epilogue is fused
     MANY        32 picks           each warp has a strip of its own and all of its depth, so nothing is added up
                                    afterwards, and the warps find each other's inputs in the L1 cache
+
+MANY may take the loops of `fp16_sums` instead.
 """
 
 import dataclasses
@@ -24,7 +26,7 @@ from kodkod.kernels.gpu.fusion.routing import member, own_block
 from kodkod.kernels.gpu.portable.experts import codebooks_of, own_expert
 from kodkod.kernels.gpu.portable.matmul import rate_code
 from kodkod.kernels.gpu.runtime.launch import Target, launch
-from kodkod.kernels.gpu.tuned import grouped, split_k, trellis
+from kodkod.kernels.gpu.tuned import fp16_sums, grouped, split_k, trellis
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.gpu.tuned.repack import repack_grouped
 from kodkod.kernels.gpu.tuned.trellis import BYTES, PAIRS
@@ -57,15 +59,17 @@ def _store_shared(out, sums, picks, block, rows, stride, FORM: tl.constexpr, TIL
 
 
 @triton.jit
-def _store_own(out, sums, picks, block, lane, rows, stride):
-    """Stores each thread's C operands, as float16."""
+def _store_own(out, sums, units, picks, block, lane, rows, sharing, stride):
+    """Stores each thread's C operands, as float16. `units` holds those of the input rows, or nothing."""
     for tile in tl.static_range(len(sums[0])):
         for parity in tl.static_range(2):
             index = 8 * tile + lane % 4 * 2 + parity
-            pointer = out + member(picks, block, index, rows).to(tl.int64) * stride + lane // 4
+            pick = member(picks, block, index, rows)
+            pointer = out + pick.to(tl.int64) * stride + lane // 4
+            unit = tl.load(units[0] + pick // sharing) if len(units) > 0 else 1.0
             for eighth in tl.static_range(8):
                 value = sums[eighth // 2][tile][eighth % 2 * 2 + parity]
-                tl.store(pointer + 8 * eighth, to_half(value), index < block[2])
+                tl.store(pointer + 8 * eighth, to_half(value * unit), index < block[2])
 
 
 @triton.jit
@@ -112,6 +116,7 @@ def tuned_experts(
     WARPS: tl.constexpr,
     STRIP_WARPS: tl.constexpr,
     TURING: tl.constexpr,
+    FP16_SUMS: tl.constexpr,
 ):
     """out: [splits, picks, stride]. Each of the two stacks has its `inputs`: a buffer's tensor, then its units or 16
     zeros. STRIP_WARPS share a strip: all warps, or one. `gating` and `mixing` hold a fused epilogue or nothing. Grid:
@@ -127,7 +132,11 @@ def tuned_experts(
         x, extra = where_each(second, inputs[1], inputs[0])
         x = _input_rows(x, picks, block, lane, rows, sharing, depth, FORM, TILES)
         first, end = split * split_depth, tl.minimum((split + 1) * split_depth, depth)
-        if CODEBOOKS is None:
+        if FP16_SUMS:
+            sums = fp16_sums.strip_sums(
+                matrix, strip, thread, (first, end), x, depth, WIDTHS, ZERO_OFFSET, CODEBOOKS, STRIP_WARPS
+            )
+        elif CODEBOOKS is None:
             span = first // 32, end // 32
             sums = grouped.strip_sums(matrix, strip, thread, span, x, WIDTHS, ZERO_OFFSET, STRIP_WARPS, TURING)
         else:
@@ -138,7 +147,7 @@ def tuned_experts(
             sums = trellis.strip_sums(words, matrix[1], x, extra, thread, span, CODEBOOKS, FORM, STRIP_WARPS, TURING)
         place = out + split * rows * ACTIVE * stride + 64 * (strip + tl.where(second, strips, 0))
         if STRIP_WARPS < WARPS:
-            _store_own(place, sums, picks, block, lane, rows, stride)
+            _store_own(place, sums, (extra,) if FP16_SUMS else (), picks, block, lane, rows, sharing, stride)
         else:
             _store_shared(place, sums, picks, block, rows, stride, FORM, TILES)
         if len(gating) > 0:
@@ -206,6 +215,7 @@ class TunedExperts:
             "TILES": _TILES[job.load],
             "WARPS": warps,
             "STRIP_WARPS": 1 if own_strips else warps,
+            "FP16_SUMS": own_strips and bool(job.input_buffers[0].units),
         }
         options = self._format | shape | self._limits(job.load) | {"TURING": self._target.turing}
         grid = len(job.picks.blocks), self._count * (triton.cdiv(strips, warps) if own_strips else strips), splits
