@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.ahead_of_time import SHARED_BYTES, Compiled, Launch, distinct, recording, target_of
 from benchmarks.expert_kernels import MODELS, record_steps
+from benchmarks.kernel_costs import candidate_launches, pinning
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import row_counts, synthetic_step
 from kodkod.kernels.checks.experts import unquantized
@@ -26,6 +27,7 @@ from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.projection import Identity, Ready
@@ -93,7 +95,25 @@ def _all_experts(target: Target) -> list[Launch]:
         for step in record_steps(make, routing, hidden, inner, target, *variant_rows(routing), tuned=tuned)
         for launch in step
     ]
+    with dry_run():  # the contest, as the layer is built, has nothing to compare
+        for make in (*common, unquantized):
+            launches += next(record_steps(make, routing, hidden, inner, pinning(target, "fp16-sums"), 2048))
     return distinct(launches, target.capability)
+
+
+def _prefill_products(target: Target, every_variant: bool) -> list[Launch]:
+    steps = [("fp16-sums", _GPTQ, 65), ("int8", _EXL3, 129)]
+    if every_variant:
+        rates = [(book, rate) for book in ("mul1", "mcg") for rate in range(1, 9)]
+        rates += [("3inst", 4), *(("mul1", rate) for rate in (1.5, 2.5, 3.5))]
+        makes = [_EXL2, _GPTQ, mixed((4, 1, 128), zero_offset=0), *(partial(trellis, *each) for each in rates)]
+        steps += [("fp16-sums", make, rows) for make in makes for rows in (17, 65, 129)]
+        steps += [("int8", partial(trellis, book, rate), 129) for book, rate in rates if rate <= 4]
+    return [
+        launch
+        for candidate, make, rows in steps
+        for launch in candidate_launches(target, candidate, make, (128, 128), rows)
+    ]
 
 
 def _every_variant(backend: Backend) -> None:
@@ -124,7 +144,7 @@ def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]
         _run_recurrence(backend)
         for rate in RATES if every_variant else [2.5]:
             TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
-    launches += _first_experts(target)
+    launches += _first_experts(target) + _prefill_products(target, every_variant)
     if every_variant:
         return distinct(launches, target.capability)
     return list({launch.name: launch for launch in sorted(launches, key=_arguments)}.values())

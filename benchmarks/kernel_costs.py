@@ -3,28 +3,35 @@
 Each case runs a layer on the tuned backend, and compiles the launch that it makes for gate and up, or for attention.
 The figure is the machine instructions of the main loop, for each weight or cached value that a thread takes in it. For
 a mix of widths, each width's loop counts by its share of the rows.
+
+The prefill and batch cases pin a candidate, which Turing lacks. A weight there meets 128 rows or 32, and the spills are
+those of all the product's launches.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
+import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from benchmarks.ahead_of_time import TARGETS, Launch, recording
+from benchmarks.ahead_of_time import TARGETS, Launch, distinct, recording
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
+from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec, KeyCalibration
+from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.weights import GroupedWeights
 
 _HIDDEN, _INNER = 4096, 14336
@@ -36,6 +43,7 @@ class Case:
     rows: int = 1
     cache_bits: int | None = None  # if given, the case is attention
     key_bias: bool = False  # and so large that every rotary pair needs a centre
+    candidate: str | None = None
 
     def layer(self) -> LayerWeights:
         bits = self.cache_bits or 4
@@ -62,6 +70,10 @@ CASES = {
     "attention-q4-key-bias": Case(partial(trellis, "mul1", 4), cache_bits=4, key_bias=True),
     "attention-q8": Case(partial(trellis, "mul1", 4), cache_bits=8),
     "attention-fp16": Case(partial(trellis, "mul1", 4), cache_bits=16),
+    "prefill-exl2": Case(mixed((4, 1, 32)), 2048, candidate="fp16-sums"),
+    "prefill-exl3": Case(partial(trellis, "mul1", 4), 2048, candidate="int8"),
+    "batch-exl2": Case(mixed((4, 1, 32)), 64, candidate="fp16-sums"),
+    "batch-exl3": Case(partial(trellis, "mul1", 4), 64, candidate="fp16-sums"),
 }
 
 
@@ -71,6 +83,22 @@ class Cost:
     registers: int
     spill_bytes: int
     late_loads: int  # loads of weights that a loop issues only after its first matrix instruction
+    matrix_instruction: str
+
+
+def pinning(target: Target, candidate: str) -> Target:
+    return replace(target, chooser=Chooser(torch.device("cpu"), [candidate]))
+
+
+def candidate_launches(
+    target: Target, candidate: str, make: MakeMatrix, sizes: tuple[int, int], rows: int
+) -> list[Launch]:
+    """Of a product by one matrix of these inputs and outputs."""
+    with pretending(target), recording() as launches, dry_run():
+        projection = triton_backend("tuned", pinning(target, candidate)).projection([make(*sizes)])
+        launches.clear()
+        projection.multiply(projection.pending(rows))
+    return launches
 
 
 def _record(case: Case, target: Target) -> tuple[Launch, dict[int, float]]:
@@ -92,7 +120,7 @@ def _is_wide_load(opcode: str) -> bool:
 
 
 def _is_matrix(opcode: str) -> bool:
-    return opcode.startswith(("HMMA", "IMMA"))
+    return opcode.startswith(("HMMA", "IMMA", "HGMMA", "IGMMA"))
 
 
 def _weights(loop: list[str], launch: Launch) -> float:
@@ -115,8 +143,40 @@ def late_loads(loop: list[str]) -> int:
     return sum(index > first_product for index in loads)
 
 
+def _matrix_instruction(loops: Sequence[list[str]]) -> str:
+    return " and ".join(sorted({opcode for loop in loops for opcode in loop if _is_matrix(opcode)}))
+
+
+def _multiplications(opcode: str) -> float:
+    """A thread's share. Hopper's instructions take four warps, and spell out their shapes."""
+    shape = opcode.split(".")[1]
+    if "x" in shape:
+        return math.prod(map(int, shape.split("x"))) / 128
+    return math.prod(map(int, re.findall(r"(16)(8)(\d+)", shape)[0])) / 32
+
+
+def _candidate_cost(case: Case, candidate: str, target: Target) -> Cost:
+    launches = distinct(
+        candidate_launches(target, candidate, case.make, (_HIDDEN, _INNER), case.rows), target.capability
+    )
+    compiled = {launch.name: launch.compile(target.capability) for launch in launches}
+    tiled = "tile_matmul" in compiled
+    product = compiled["tile_matmul" if tiled else "batch_matmul"]
+    loops = [loop for loop in product.loops() if any(map(_is_matrix, loop))]
+    # Of EXL2's loops, that of 4 bits has a wide load for each bit, and two for each 8 rows.
+    (loop,) = loops if len(loops) == 1 else (loop for loop in loops if sum(map(_is_wide_load, loop)) == 12)
+    weights = sum(_multiplications(opcode) for opcode in loop if _is_matrix(opcode)) / (128 if tiled else 32)
+    # Tiles should arrive ahead, by asynchronous copies.
+    late = sum(_is_wide_load(op) and not op.startswith("LDGSTS") for op in loop) if tiled else late_loads(loop)
+    spills = sum(each.spill_bytes for each in compiled.values())
+    return Cost(round(len(loop) / weights, 3), product.registers, spills, late, _matrix_instruction([loop]))
+
+
 def _cost(name: str, target: Target) -> Cost:
-    return cost_of(name, *_record(CASES[name], target), target)
+    case = CASES[name]
+    if case.candidate:
+        return _candidate_cost(case, case.candidate, target)
+    return cost_of(name, *_record(case, target), target)
 
 
 def cost_of(name: str, launch: Launch, shares: dict[int, float], target: Target) -> Cost:
@@ -134,11 +194,11 @@ def cost_of(name: str, launch: Launch, shares: dict[int, float], target: Target)
         weighted = [(loop, 1.0)]
     instructions = sum(share * len(loop) / _weights(loop, launch) for loop, share in weighted)
     late = max(late_loads(loop) for loop, _ in weighted)
-    return Cost(round(instructions, 3), compiled.registers, compiled.spill_bytes, late)
+    return Cost(round(instructions, 3), compiled.registers, compiled.spill_bytes, late, _matrix_instruction(loops))
 
 
 def measure(names: Sequence[str], target: Target) -> dict[str, Cost]:
-    return {name: _cost(name, target) for name in names}
+    return {name: _cost(name, target) for name in names if not (CASES[name].candidate and target.turing)}
 
 
 def count_launches(target: Target) -> dict[str, int]:
@@ -165,10 +225,11 @@ def main() -> None:
         plain = {target: {name: vars(cost) for name, cost in cases.items()} for target, cases in costs.items()}
         print(json.dumps(plain | {"launches_per_layer": launches}, indent=2))
         return
-    print(f"{'Target':8}{'Case':26}{'Instructions/weight':>20}{'Registers':>11}{'Spilled':>9}{'Late loads':>12}")
+    heads = f"{'Instructions/weight':>20}{'Registers':>11}{'Spilled':>9}{'Late loads':>12}  Matrix instruction"
+    print(f"{'Target':8}{'Case':26}{heads}")
     for target, cases in costs.items():
         for name, cost in cases.items():
-            counts = f"{cost.registers:11}{cost.spill_bytes:9}{cost.late_loads:12}"
+            counts = f"{cost.registers:11}{cost.spill_bytes:9}{cost.late_loads:12}  {cost.matrix_instruction}"
             print(f"{target:8}{name:26}{cost.instructions_per_weight:20.2f}{counts}")
     print("Launches for each layer:", ", ".join(f"{count} in {name.upper()}" for name, count in launches.items()))
 

@@ -18,6 +18,7 @@ from tests.vectors import VECTORS
 
 ROOT = Path(__file__).parents[3]
 CAPABILITIES = ["75", "80", "86", "89", "90", "120"]
+NOT_ON_TURING = {"scale_rows", "round_rows", "trellis_int8", "tile_matmul", "batch_matmul"}
 
 
 def output_of(module, *arguments, **variables):
@@ -58,7 +59,8 @@ def test_unspecialized_arguments_exist():
 
 def compile_all(run, *arguments):
     lines = run("benchmarks.compile_all", *arguments).splitlines()
-    assert {line.split()[1] for line in lines} == kernel_names()
+    absent = NOT_ON_TURING if "75" in arguments else set()
+    assert {line.split()[1] for line in lines} == kernel_names() - absent
 
 
 # sm_80 and sm_89 run the same code as sm_86.
@@ -143,6 +145,22 @@ def test_kernel_costs_stay_under_their_ceilings(chosen):
         instructions = {name: cost["instructions_per_weight"] for name, cost in cases.items()}
         for name, nearest in NEAREST.items():
             assert instructions[name] <= 1.25 * instructions[nearest], (target, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "halves", "integers"),
+    [
+        ("86", "HMMA.16816.F16", "IMMA.16832.S8.S8"),
+        ("90", "HGMMA.64x128x16.F16", "IGMMA.64x128x32.S8.S8"),
+        ("120", "HMMA.16816.F16", "IMMA.16832.S8.S8"),
+    ],
+)
+def test_prefills_use_the_full_rate_instructions(capability, halves, integers):
+    cases = "--case=prefill-exl2", "--case=prefill-exl3", "--case=batch-exl2", "--case=batch-exl3"
+    costs = json.loads(output_of("benchmarks.kernel_costs", "--json", f"--sm={capability}", *cases))[f"sm_{capability}"]
+    found = [(cost["matrix_instruction"].removesuffix(".SAT"), cost["spill_bytes"]) for cost in costs.values()]
+    assert found == [(halves, 0), (integers, 0), ("HMMA.16816.F16", 0), ("HMMA.16816.F16", 0)]
 
 
 @pytest.mark.slow
