@@ -7,14 +7,16 @@ import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
+from kodkod.kernels.checks.dense import check_layer
 from kodkod.kernels.checks.experts import random_experts, unquantized
-from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, mixed, trellis
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.gpu.backend import packed_matrices, triton_backend
 from kodkod.kernels.gpu.prefill.contest import RowRange
 from kodkod.kernels.gpu.prefill.rows import largest_weight, rounded_rows, scaled_rows
 from kodkod.kernels.gpu.prefill.tiles import multiply_tile
 from kodkod.kernels.gpu.tuned.candidates import int8_steps
+from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.dry_run import dry_run
@@ -282,3 +284,13 @@ def test_the_estimates_bound_what_a_step_allocates(name, make, monkeypatch):
         for widths, projection in packed.items():
             used = peak(lambda p, rows=rows: p.multiply(p.pending(rows)), projection)
             assert used <= Costs().product_bytes(depth, widths, rows), (widths, rows)
+
+
+@marked(SLOW_IF_VIRTUAL)
+def test_a_block_with_its_fused_operations(launched):
+    weights = LayerWeights.random(GPTQ, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 128, 128)
+    backend = pinned("fp16-sums")
+    RandomBlock(weights, backend, 2, DEVICE)  # holds the contests, which launch the standard products
+    launched.clear()
+    check_layer(backend, weights, DEVICE, (19, 70, 131), repeats=1)
+    assert {name for name in launched if name.endswith("_matmul")} == {"batch_matmul", "tile_matmul"}

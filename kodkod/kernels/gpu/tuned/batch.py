@@ -73,7 +73,7 @@ def batch_matmul(
 class BatchProduct:
     """A `Candidate` that takes one launch for all the matrices, after one to scale each of their inputs."""
 
-    matrices: Sequence[tuple[Tensor | int, ...]]  # each as `strip_sums` takes it
+    matrices: Sequence[tuple[object, ...]]  # each as `strip_sums` takes it
     format: Mapping[str, object]  # and its constants
     columns: Sequence[int]
     depth: int
