@@ -10,7 +10,7 @@ from torch import Tensor
 from kodkod.kernels.checks import comparison
 from kodkod.kernels.checks.comparison import ROUNDING, Tolerance, check_results
 from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, random_calibration, random_rows
-from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary, paged_step
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.attention import ReferenceAttention
@@ -100,6 +100,8 @@ def _check_steps(
     if terms:
         reference.calibration = random_calibration(spec, terms, generator)
         candidate.calibration = reference.calibration.to(device)
+    if reference.sinks is not None and candidate.sinks is not None:
+        candidate.sinks.copy_(reference.sinks.normal_(3, 1, generator=generator))
     for spans, decodes in steps:
         tokens = sum(span.count for span in spans)
         q, k, v = (_random(generator, tokens, n * spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
@@ -107,14 +109,6 @@ def _check_steps(
         step = paged_step(spans, decodes, tables.to(device), spec.page_size)
         got = candidate(q.to(device), k.to(device), v.to(device), step)
         comparison.compare(got, expected, _cache_tolerance(spec))
-
-
-def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:
-    """The step in which sequence i brings spans[i], on the device of `tables`."""
-    ranges = [torch.arange(s.length - s.count, s.length, dtype=torch.int32, device=tables.device) for s in spans]
-    slots = [table[at // page_size] * page_size + at % page_size for table, at in zip(tables, ranges, strict=False)]
-    lengths = torch.tensor([span.length for span in spans], dtype=torch.int32, device=tables.device)
-    return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
 
 
 def synthetic_step(rows: int, prefilled: int, page_size: int, device: torch.device) -> PagedStep:

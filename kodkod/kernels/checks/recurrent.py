@@ -9,26 +9,16 @@ from torch import Tensor
 from kodkod.kernels.checks.comparison import IF_FINITE, ROUNDING, Tolerance, check_results
 from kodkod.kernels.checks.dense import row_counts
 from kodkod.kernels.checks.random_weights import MakeMatrix, random_rows
-from kodkod.kernels.ops.attention import PagedStep, Prefill
+from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
-from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights
+from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights, state_step
 from kodkod.kernels.ops.weights import moved
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 
 _SLOTS = 3
 # Where a query is almost at right angles to all keys, the norm magnifies a head's rounding.
 _OUTPUTS = Tolerance(worst=0.05, median=ROUNDING, if_finite=True)
-
-
-def state_step(decodes: Sequence[tuple[int, int]], prefills: Sequence[tuple[int, int, int]], on: Tensor) -> PagedStep:
-    """A step for recurrent layers, on the device of `on`. A sequence is a source, a target, and a prefill's length."""
-    sources, targets = (
-        torch.tensor([each[end] for each in (*decodes, *prefills)], dtype=torch.int32, device=on.device)
-        for end in (0, 1)
-    )
-    spans, unused = tuple(Prefill(count, count) for _, _, count in prefills), sources[:0]
-    return PagedStep(unused, unused, unused, unused, len(decodes), spans, (sources, targets))
 
 
 def variant_steps(counts: Sequence[int], on: Tensor) -> list[tuple[int, PagedStep]]:

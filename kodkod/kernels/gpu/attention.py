@@ -1,31 +1,60 @@
-"""One layer's cache and attention on the Triton backends, which differ only in the decode kernel."""
+"""One layer's cache and attention on the Triton backends, which differ only in the decode kernels."""
 
 import math
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from kodkod.kernels.choice.chooser import STANDARD
+from kodkod.kernels.choice.trials import AttentionTrial, MakeCache
 from kodkod.kernels.gpu.fused_ops import ProductSource, ProjectionSink
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, merge_splits, portable_decode
 from kodkod.kernels.gpu.portable.key_calibration import KeyMeans
-from kodkod.kernels.gpu.portable.kv_cache import CacheLayout, append_tokens, gather_kv_tiles
+from kodkod.kernels.gpu.portable.kv_cache import CacheLayout, Sinks, append_tokens, gather_kv_tiles
+from kodkod.kernels.gpu.portable.prefill import PackedPrefill
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import decode as tuned
-from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
+from kodkod.kernels.gpu.tuned.fused_decode import FusedDecode
 from kodkod.kernels.ops.attention import FEW_TERMS, KV_TILE, AttentionSpec, Cache, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.reference.sdpa import attend_span, first_visible
 
 _PORTABLE_HEADS = 16
 _APPEND_VALUES = 2048  # that a program takes in a prefill
+_MOST_TIMED_ROWS = 24
+
+
+class Ways(NamedTuple):
+    """The candidates that a layer uses."""
+
+    packed: bool = False  # for the prefills that the host names
+    fused: tuple[range, ...] = ()  # the sizes of decode step that take one launch
+
+
+class _Extras(NamedTuple):
+    """What a step's queries carry beside them."""
+
+    key_means: tuple[KeyMeans, ...]
+    sinks: tuple[Sinks, ...]
 
 
 class TritonAttention(Cache):
     def __init__(
-        self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, target: Target, *, tuned: bool
+        self,
+        spec: AttentionSpec,
+        pages: int,
+        rotary: Rotary,
+        norms: HeadNorms | None,
+        target: Target,
+        *,
+        tuned: bool,
+        ways: Ways | None = None,
     ) -> None:
+        """Without `ways`, the target's chooser picks them."""
         assert spec.page_size % KV_TILE == 0
         super().__init__(spec, rotary, norms)
         self._target, self._tuned = target, tuned
@@ -33,7 +62,14 @@ class TritonAttention(Cache):
         self._angles = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
         self._waves = () if self.calibration is None else (rotary.waves,)
         self._norms = (norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, 0.0)
+        self._ways, device = self._choose(rotary) if ways is None else ways, rotary.cos.device
+        self._packed = PackedPrefill(spec, target, device)
+        self._fused = FusedDecode(spec, target, max((rows[-1] for rows in self._ways.fused), default=0), device)
         self.allocate(pages)
+
+    @property
+    def reads_bounds(self) -> bool:
+        return PackedPrefill.serves(self.spec, self._target)
 
     def allocate(self, pages: int) -> None:
         self._cache = self._angles[0].new_empty(0, dtype=torch.int16)  # frees the old pages first
@@ -49,59 +85,99 @@ class TritonAttention(Cache):
         return self.between(Ready((q, k, v)), step, Identity()).values()[0]
 
     def between(self, qkv: Product, step: PagedStep, then: Projection) -> Product:
-        """A decode step takes three launches after the product: append, attend and merge."""
-        spec, dim, row = self.spec, self.spec.head_dim, step.decodes
-        key_means = self._key_means(qkv.rows)
-        queries = self._append(ProductSource.of(qkv), step, key_means)
-        rows, width = len(queries), spec.heads * dim
-        if not step.prefills:
-            sink = ProjectionSink(then, rows, width, queries.device)
-            self._decode(queries, step, key_means, sink.input_buffers)
+        """A decode step takes three launches after the product: append, attend and merge. Fused, it takes one."""
+        spec, source, row = self.spec, ProductSource.of(qkv), step.decodes
+        rows, width = source.rows, spec.heads * spec.head_dim
+        if step.only_decodes:
+            sink = ProjectionSink(then, rows, width, self._cache.device)
+            if self._is_fused(rows):
+                extras = self._extras(rows * self._fused.splits(self._layout, rows))
+                operands, sums = (*self._angles, *self._norms, *extras), (source.sums, source.splits)
+                self._fused(self._cache, self._layout, sums, operands, step, sink.input_buffers)
+            else:
+                extras = self._extras(rows)
+                self._decode(self._append(source, step, extras), step, extras, sink.input_buffers)
             return sink.product()
-        out = queries.new_empty(rows, spec.heads, dim)
+        assert step.bounds is None or self.reads_bounds
+        extras = self._extras(rows)
+        queries = self._append(source, step, extras)
+        out = (queries.new_empty if step.bounds is None else queries.new_zeros)(rows, spec.heads, spec.head_dim)
         if row:
-            self._decode(queries, step, key_means, (InputBuffer(out, width),))
+            self._decode(queries, step, extras, (InputBuffer(out, width),))
+        if self._ways.packed or step.bounds is not None:
+            self._packed(self._cache, self._layout, queries, *extras, step, out)
+            return then.start(out.flatten(1))
         for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
             tokens = slice(row, row + span.count)
-            out[tokens] = attend_span(spec, queries[tokens], *self._gather(table, span, key_means))[..., :dim]
+            context, sinks = self._gather(table, span, extras.key_means), [x.shifted[tokens] for x in extras.sinks]
+            out[tokens] = attend_span(spec, queries[tokens], *context, *sinks)[..., : spec.head_dim]
             row += span.count
+            del context  # before the next one is unpacked
         return then.start(out.flatten(1))
 
-    def _key_means(self, rows: int) -> tuple[KeyMeans, ...]:
-        if self.calibration is None:
-            return ()
-        coefficients = self._cache.new_empty((rows, self.spec.heads, self._layout.terms, 2), dtype=torch.float16)
-        return tuple(KeyMeans(*self.calibration, waves, coefficients) for waves in self._waves)
+    def _choose(self, rotary: Rotary) -> Ways:
+        spec, target = self.spec, self._target
 
-    def _append(self, qkv: ProductSource, step: PagedStep, key_means: tuple[KeyMeans, ...]) -> Tensor:
-        """Returns the positioned queries, [T, heads, stored_dim], and fills in their coefficients."""
+        def maker(ways: Ways) -> MakeCache:
+            return partial(TritonAttention, norms=self.norms, target=target, tuned=self._tuned, ways=ways)
+
+        standard = maker(Ways())
+        trial, choose, packed, fused = AttentionTrial(spec, rotary, standard), target.chooser.choose, False, []
+        if self.reads_bounds:
+            makers = {STANDARD: standard, "packed-prefill": maker(Ways(packed=True))}
+            prepares = {name: partial(trial.prefill, make) for name, make in makers.items()}
+            packed = choose("prefill attention", trial.shape, prepares, eager=True) != STANDARD
+        # A load compiles each range's variants of the kernels, whichever way the others take.
+        for rows in (range(1, 2), range(2, 9), range(9, target.tuning.direct_rows + 1)):
+            if self._tuned and rows and FusedDecode.serves(self._layout, rows[-1]):
+                makers = {STANDARD: standard, "fused-attention": maker(Ways(fused=(rows,)))}
+                timed = max(min(rows[-1], _MOST_TIMED_ROWS), rows[0])
+                prepares = {name: partial(trial.decode, make, timed) for name, make in makers.items()}
+                if choose("decode attention", f"{trial.shape}, up to {rows[-1]} rows", prepares) != STANDARD:
+                    fused.append(rows)
+        return Ways(packed, tuple(fused))
+
+    def _is_fused(self, rows: int) -> bool:
+        return any(rows in counts for counts in self._ways.fused)
+
+    def _extras(self, rows: int) -> _Extras:
+        shape, key_means, sinks = (rows, self.spec.heads), list[KeyMeans](), list[Sinks]()
+        if self.calibration is not None:
+            coefficients = self._cache.new_empty((*shape, self._layout.terms, 2), dtype=torch.float16)
+            key_means += [KeyMeans(*self.calibration, waves, coefficients) for waves in self._waves]
+        if self.sinks is not None:
+            sinks.append(Sinks(self.sinks, self.spec.scale, self.sinks.new_empty(shape)))
+        return _Extras(tuple(key_means), tuple(sinks))
+
+    def _append(self, qkv: ProductSource, step: PagedStep, extras: _Extras) -> Tensor:
+        """Returns the positioned queries, [T, heads, stored_dim], and fills in their `extras`."""
         spec, layout, rows = self.spec, self._layout, qkv.rows
         queries = self._cache.new_empty((rows, spec.heads, spec.stored_dim), dtype=torch.float16)
-        inputs = self._cache, qkv.sums, queries, step.positions, step.slots, qkv.splits, rows
+        bounds = (step.slots, 0) if step.bounds is None else (step.bounds, len(step.bounds) - 1)
+        inputs = self._cache, qkv.sums, queries, step.positions, step.slots, qkv.splits, rows, *bounds
         tokens, warps = (1, 1) if rows <= self._target.tuning.direct_rows else (_APPEND_VALUES // layout.dim_block, 4)
         grid = triton.cdiv(rows, tokens), spec.heads + 2 * spec.kv_heads
-        launch(append_tokens, grid, *inputs, *self._angles, *self._norms, key_means, layout, tokens, num_warps=warps)
+        launch(append_tokens, grid, *inputs, *self._angles, *self._norms, *extras, layout, tokens, num_warps=warps)
         return queries
 
     def _decode(
-        self, queries: Tensor, step: PagedStep, key_means: tuple[KeyMeans, ...], input_buffers: tuple[InputBuffer, ...]
+        self, queries: Tensor, step: PagedStep, extras: _Extras, input_buffers: tuple[InputBuffer, ...]
     ) -> None:
         spec, layout, sequences = self.spec, self._layout, step.decodes
         blocks = spec.kv_heads * triton.cdiv(layout.queries, tuned.HEADS if self._tuned else _PORTABLE_HEADS)
         splits = min(MAX_KV_SPLITS, triton.cdiv(self._target.warps, blocks * sequences))
-        partial = queries.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
-        stats = partial.new_empty(sequences, spec.heads, splits, 2)
+        sums = queries.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
+        stats = sums.new_empty(sequences, spec.heads, splits, 2)
         window, grid = spec.reach, (blocks, splits, sequences)
-        buffers = self._cache, queries, step.tables, step.lengths, partial, stats
-        numbers = step.tables.stride(0), window, spec.scale * math.log2(math.e), key_means, layout
+        buffers = self._cache, queries, step.tables, step.lengths, sums, stats
+        numbers = step.tables.stride(0), window, spec.scale * math.log2(math.e), extras.key_means, layout
         if self._tuned:
-            lean = spec.stored_dim <= 128 and max(spec.key_bits, spec.value_bits) <= 4 and layout.terms == FEW_TERMS
-            registers = MAX_REGISTERS if lean else ALL_REGISTERS
+            registers = tuned.registers_for(layout)
             launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1, maxnreg=registers)
         else:
             launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)
         merge_grid = sequences, triton.cdiv(spec.heads * spec.head_dim, 128)
-        arguments = partial, stats, step.lengths, input_buffers, window, splits, layout, MAX_KV_SPLITS
+        arguments = sums, stats, step.lengths, extras.sinks, input_buffers, window, splits, layout, MAX_KV_SPLITS
         launch(merge_splits, merge_grid, *arguments)
 
     def _gather(self, table: Tensor, span: Prefill, key_means: tuple[KeyMeans, ...]) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,7 @@ class AttentionSpec:
     key_bias: bool = False
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap). Keys then get no means
     halved: int | None = None  # see `order`
+    sinks: bool = False  # see `Cache.sinks`
 
     @property
     def order(self) -> list[int] | None:
@@ -154,7 +155,8 @@ class PagedStep:
 
     The first `decodes` sequences bring one token each, and everything about them is read from the tensors, so a step
     with no `prefills` can be captured in a graph. The tokens of `prefills` follow in order. A draft is verified as a
-    run of such sequences that share a table, so all of a step's tokens are appended before any attends.
+    run of such sequences that share a table, at consecutive positions, and each sees the tokens of those before it.
+    No other sequence sees a KV tile to which the step appends.
 
     A recurrent layer starts each sequence from the state in its source slot, and leaves the result in its target, which
     may be the same. Slots count from 1: source 0 is the empty state, and target 0 is dropped. A decode whose source is
@@ -186,6 +188,14 @@ class PagedStep:
         return not self.prefills and self.bounds is None
 
 
+def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:
+    """The step in which sequence i brings spans[i], on the device of `tables`."""
+    ranges = [torch.arange(s.length - s.count, s.length, dtype=torch.int32, device=tables.device) for s in spans]
+    slots = [table[at // page_size] * page_size + at % page_size for table, at in zip(tables, ranges, strict=False)]
+    lengths = torch.tensor([span.length for span in spans], dtype=torch.int32, device=tables.device)
+    return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
+
+
 Attend = Callable[[Tensor, Tensor, Tensor, PagedStep], Tensor]
 """One layer's attention and its cache. Takes q [T, heads * head_dim] and k and v [T, kv_heads * head_dim] as projected,
 applies head norms and positions, appends to the cache, and returns q's shape."""
@@ -197,6 +207,9 @@ class Cache(ABC):
     def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
         self.spec, self.norms = spec, norms
         self.calibration = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
+        self.sinks = rotary.cos.new_zeros(spec.heads) if spec.sinks else None
+        """float32 [heads], for the layer to fill in: the score of a token that every query sees and that has no value.
+        It is neither scaled nor capped."""
 
     @property
     def reads_bounds(self) -> bool:

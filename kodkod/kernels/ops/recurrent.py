@@ -9,13 +9,14 @@ scaled to unit length. Each value head has a state S [key_dim, value_dim], and a
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.attention import PagedStep, Prefill
 from kodkod.kernels.ops.projection import MakeDense, Product, Projection
 
 LENGTH_EPS = 1e-6
@@ -129,6 +130,16 @@ class Recurrence(ABC):
     def between(self, entry: Product, step: PagedStep, then: Projection) -> Product:
         qkv, gate, strength, decay = entry.values()
         return then.start(self(qkv, gate, strength, decay, step))
+
+
+def state_step(decodes: Sequence[tuple[int, int]], prefills: Sequence[tuple[int, int, int]], on: Tensor) -> PagedStep:
+    """A step for recurrent layers, on the device of `on`. A sequence is a source, a target, and a prefill's length."""
+    sources, targets = (
+        torch.tensor([each[end] for each in (*decodes, *prefills)], dtype=torch.int32, device=on.device)
+        for end in (0, 1)
+    )
+    spans, unused = tuple(Prefill(count, count) for _, _, count in prefills), sources[:0]
+    return PagedStep(unused, unused, unused, unused, len(decodes), spans, (sources, targets))
 
 
 def slots_of(step: PagedStep) -> tuple[Tensor, Tensor]:

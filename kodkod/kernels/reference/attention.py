@@ -40,14 +40,16 @@ def decode(records: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     return levels.mul_(records[..., -groups:, None].view(torch.float16)).flatten(-2)
 
 
-def _attend_pages(spec: AttentionSpec, q: Tensor, held: list[Tensor], table: Tensor, length: int) -> Tensor:
+def _attend_pages(
+    spec: AttentionSpec, q: Tensor, held: list[Tensor], sinks: Tensor | None, table: Tensor, length: int
+) -> Tensor:
     """held: the records of keys and of values, and if keys are quantized, the rotary tables and the calibration."""
     tokens = torch.arange(first_visible(spec, len(q), length), length, device=q.device)
     slots = table[tokens // spec.page_size] * spec.page_size + tokens % spec.page_size
     keys = decode(held[0].index_select(0, slots), spec.key_bits, q.dtype)
     if spec.key_bits < 16:
         keys = _restored(hadamard(keys, GROUP), tokens, Rotary(*held[2:4]), KeyCalibration(*held[4:]))
-    return attend_span(spec, q, keys, decode(held[1].index_select(0, slots), spec.value_bits, q.dtype))
+    return attend_span(spec, q, keys, decode(held[1].index_select(0, slots), spec.value_bits, q.dtype), sinks)
 
 
 def _key_means(calibration: KeyCalibration, positions: Tensor) -> Tensor:
@@ -62,21 +64,28 @@ def _restored(stored: Tensor, positions: Tensor, rotary: Rotary, calibration: Ke
 
 
 def _attend_decodes(
-    q: Tensor, held: list[Tensor], tables: Tensor, lengths: Tensor, scale: float, cap: float | None, shape: list[int]
+    q: Tensor,
+    held: list[Tensor],
+    sinks: Tensor | None,
+    tables: Tensor,
+    lengths: Tensor,
+    scale: float,
+    cap: float | None,
+    shape: list[int],
 ) -> Tensor:
     window, key_bits, value_bits, page_size = shape
     heads = q.shape[1], held[0].shape[1]
     spec = AttentionSpec(*heads, q.shape[2], scale, window or None, key_bits, value_bits, page_size, softcap=cap)
     rows = enumerate(lengths.tolist())
-    return torch.cat([_attend_pages(spec, q[row : row + 1], held, tables[row], length) for row, length in rows])
+    return torch.cat([_attend_pages(spec, q[row : row + 1], held, sinks, tables[row], end) for row, end in rows])
 
 
 # As an operator, decoding is one opaque step that reads its lengths from a tensor, just as a kernel launch is. That
 # lets a recorded step be replayed at other lengths.
 _LIBRARY = torch.library.Library("kodkod", "DEF")  # type: ignore[no-untyped-call]
 _LIBRARY.define(  # type: ignore[no-untyped-call]
-    "attend_decodes(Tensor q, Tensor[] held, Tensor tables, Tensor lengths, float scale, float? cap, int[] shape)"
-    " -> Tensor"
+    "attend_decodes(Tensor q, Tensor[] held, Tensor? sinks, Tensor tables, Tensor lengths, float scale, float? cap,"
+    " int[] shape) -> Tensor"
 )
 _LIBRARY.impl("attend_decodes", _attend_decodes, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 
@@ -99,6 +108,7 @@ class ReferenceAttention(Cache):
         )
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        assert step.bounds is None
         spec, dtype = self.spec, q.dtype
         q, k, v = split_heads(q, k, v, spec, self.norms)
         if self.calibration is not None:
@@ -118,10 +128,10 @@ class ReferenceAttention(Cache):
             held += [self._rotary.cos, self._rotary.sin, *self.calibration]
         if row:
             shape = [spec.window or 0, spec.key_bits, spec.value_bits, spec.page_size]
-            pages = held, step.tables[:row], step.lengths[:row]
+            pages = held, self.sinks, step.tables[:row], step.lengths[:row]
             parts.append(torch.ops.kodkod.attend_decodes(q[:row], *pages, spec.scale, spec.softcap, shape))
         for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
-            parts.append(_attend_pages(spec, q[row : row + span.count], held, table, span.length))
+            parts.append(_attend_pages(spec, q[row : row + span.count], held, self.sinks, table, span.length))
             row += span.count
         return torch.cat(parts)
 

@@ -75,6 +75,7 @@ _LIBRARY.impl("advance_decodes", _advance_decodes, "CompositeExplicitAutograd") 
 
 class ReferenceRecurrence(Recurrence):
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
+        assert step.bounds is None
         weights, (sources, targets), row = self.weights, slots_of(step), step.decodes
         decays = (weights.rates * F.softplus(widen(decay) + weights.offsets)).exp()
         tokens = by_head(qkv, weights.shape), widen(strength).sigmoid().T[..., None], decays.T[..., None]

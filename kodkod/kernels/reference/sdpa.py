@@ -18,14 +18,17 @@ def first_visible(spec: AttentionSpec, count: int, length: int) -> int:
     return 0 if spec.window is None else max(0, length - count - spec.window + 1)
 
 
-def attend_span(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """q [count, heads, dim] are the last tokens of keys and values [length, kv_heads, dim]. Returns q's shape."""
+def attend_span(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """q [count, heads, dim] are the last tokens of keys and values [length, kv_heads, dim]. Returns q's shape.
+    sinks: [heads], or [count, heads]."""
+    if sinks is not None:
+        sinks = torch.unflatten(sinks.expand(q.shape[:2]).T, 0, (spec.kv_heads, -1))[..., None]
     # KV heads become the batch, and a stride of 0 repeats each for its queries. Unlike `enable_gqa`, this also suits
     # the memory-efficient kernel, which is the only fused one on Turing.
     q = torch.unflatten(q, 1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
     keys, values = (x.transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (keys, values))
     with sdpa_kernel(_BACKENDS):
-        out = _attend(spec, q, keys, values)
+        out = _attend(spec, q, keys, values) if sinks is None else _attend_masked(spec, q, keys, values, sinks)
     return out.permute(2, 0, 1, 3).flatten(1, 2)
 
 
@@ -51,20 +54,21 @@ def causal_bias(count: int, length: int) -> Tensor:
     return bias
 
 
-def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    parts = []
-    end = keys.shape[2] - q.shape[2]
-    for rows in torch.split(q, _MASKED_ROWS if spec.softcap is None else CAPPED_ROWS, dim=2):
+def _attend_masked(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None) -> Tensor:
+    parts, fused = [], spec.softcap is None and sinks is None
+    end, size = keys.shape[2] - q.shape[2], _MASKED_ROWS if fused else CAPPED_ROWS
+    for index, rows in enumerate(torch.split(q, size, dim=2)):
         count = rows.shape[2]
         end += count
         start = first_visible(spec, count, end)
         age = torch.arange(end - count, end, device=q.device)[:, None] - torch.arange(start, end, device=q.device)
         visible = (age >= 0) & (age < (spec.window or end))
         seen = keys[:, :, start:end], values[:, :, start:end]
-        if spec.softcap is None:
+        if fused:
             parts.append(_attend_visible(rows, *seen, visible, spec.scale))
         else:
-            parts.append(_attend_capped(rows, *seen, visible, spec.scale, spec.softcap))
+            own = None if sinks is None else sinks.narrow(2, index * size, count)
+            parts.append(_attend_written_out(spec, rows, *seen, visible, own))
     return torch.cat(parts, dim=2)
 
 
@@ -75,9 +79,15 @@ def _attend_visible(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sc
     return F.scaled_dot_product_attention(q, keys, values, visible, scale=scale).transpose(0, 1)
 
 
-def _attend_capped(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
-    """Attention with a soft cap. The library's fused kernels have none, so the scores are written out."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    scores = (q.flatten(1, 2).to(wide) * (scale / cap)) @ keys[:, 0].mT.to(wide)
-    scores = torch.unflatten(scores.tanh_().mul_(cap), 1, q.shape[1:3]).masked_fill_(~visible, -torch.inf)
-    return (scores.softmax(-1).flatten(1, 2).to(q.dtype) @ values[:, 0]).view(q.shape)
+def _attend_written_out(
+    spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """Attention with a soft cap or sinks. The library's fused kernels have neither, so the scores are written out."""
+    wide, cap = torch.promote_types(q.dtype, torch.float32), spec.softcap
+    scores = (q.flatten(1, 2).to(wide) * (spec.scale / (cap or 1))) @ keys[:, 0].mT.to(wide)
+    if cap is not None:
+        scores.tanh_().mul_(cap)
+    scores = torch.unflatten(scores, 1, q.shape[1:3]).masked_fill_(~visible, -torch.inf)
+    kept = None if sinks is None else (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    weights = scores.softmax(-1) if kept is None else scores.softmax(-1).mul_(kept)
+    return (weights.flatten(1, 2).to(q.dtype) @ values[:, 0]).view(q.shape)

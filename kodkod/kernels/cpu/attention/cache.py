@@ -5,6 +5,7 @@ from array import array
 import torch
 from torch import Tensor
 
+from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.attention.heads import APPENDED, AttentionShape, append
 from kodkod.kernels.cpu.attention.layout import Side
 from kodkod.kernels.cpu.attention.softmax import SPAN, attend_kv, block_tokens, merge, partial_bytes
@@ -28,6 +29,8 @@ from kodkod.system.units import ceil_div
 
 class CpuAttention(Cache):
     def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, isa: Isa) -> None:
+        if spec.sinks:
+            raise KodkodError("The CPU's kernels have no attention sinks. Use a GPU, or --kernels reference.")
         super().__init__(spec, rotary, norms)
         assert spec.page_size % KV_TILE == 0
         keys, values = (Side(bits, spec.stored_dim // GROUP) for bits in (spec.key_bits, spec.value_bits))
@@ -43,6 +46,7 @@ class CpuAttention(Cache):
         self._bound: tuple[KeyCalibration | None, KeyCalibration | None, array[int]] | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        assert step.bounds is None
         (q, k, v), rows, heads = map(dense_rows, (q, k, v)), len(q), self.spec.kv_heads
         assert all(x.dtype == torch.int32 and x.stride(-1) == 1 for x in (step.positions, step.slots, step.tables))
         layer, out = self._layer(), temporary(*q.shape)

@@ -34,6 +34,12 @@ def capped(scores, L: tl.constexpr):
 
 
 @triton.jit
+def sink_score(sinks, entry):
+    """A query's sink in base 2. Another program of the launch may have stored it."""
+    return tl.maximum(tl.load(sinks.shifted + entry, cache_modifier=".cg") * 1.4426950408889634, -1e30)
+
+
+@triton.jit
 def _load_terms(key_means, head, real, kv_head, L: tl.constexpr):
     """The coefficients [heads, 2 * term_block], and their waves in the first KV tile [2 * term_block, 32]."""
     across, down = tl.arange(0, 2 * L.term_block)[None, :], tl.arange(0, 2 * L.term_block)[:, None]
@@ -108,7 +114,7 @@ def _stored(n, L: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["lengths", "window", "splits"])
-def merge_splits(partial, stats, lengths, input_buffers, window, splits, L: tl.constexpr, SPLITS: tl.constexpr):
+def merge_splits(partial, stats, lengths, sinks, input_buffers, window, splits, L: tl.constexpr, SPLITS: tl.constexpr):
     """Emits the heads side by side, as the next product's inputs. Grid: sequences, 128 outputs."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     GROUPS: tl.constexpr = _merged_groups(HEADS, L.head_dim, L.groups)
@@ -119,8 +125,11 @@ def merge_splits(partial, stats, lengths, input_buffers, window, splits, L: tl.c
     split = tl.arange(0, SPLITS)[:, None, None]
     used, entry = first + split * share < end, (sequence * HEADS + group // L.groups) * splits + split
     largest = tl.load(stats + 2 * entry, used, other=-1e30)
-    weights = tl.exp2(largest - tl.max(largest, 0, keep_dims=True))
+    top = tl.max(largest, 0, keep_dims=True)
+    weights = tl.exp2(largest - top)
     total = tl.sum(weights * tl.load(stats + 2 * entry + 1, used, other=0.0), 0)
+    if len(sinks) > 0:
+        total += tl.sum(tl.exp2(sink_score(sinks[0], sequence * HEADS + group // L.groups) - top), 0)
     dim = group % L.groups * 32 + tl.arange(0, 32)[None, None, :]
     sums = tl.load(partial + entry * (32 * L.groups) + dim, used, other=0.0)
     merged = tl.reshape(tl.sum(weights * sums, 0) / total, (1, 32 * GROUPS))

@@ -81,6 +81,13 @@ def store_coefficients(queries, entry, key_means, kv_head, L: tl.constexpr):
 
 
 @triton.jit
+def omitted_score(queries, cos, key_means, kv_head, L: tl.constexpr):
+    """The constant that `Rotary.waves` leaves out of each query's unscaled scores: [T, 1]."""
+    at_start = tl.load(cos + tl.arange(0, L.dim_block)[None, :] % (L.head_dim // 2))
+    return tl.sum(queries * _head_of(key_means.key_mean, kv_head, L) * at_start, 1, keep_dims=True)
+
+
+@triton.jit
 def tile_means(index, key_means, kv_head, L: tl.constexpr):
     """What the stored keys of a sequence's KV tile `index` lack, but for a constant: float32 [32, dim_block]."""
     HALF: tl.constexpr = L.head_dim // 2

@@ -17,13 +17,29 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.operands import finish
 from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
-from kodkod.kernels.gpu.portable.key_calibration import calibrated, key_scale_of, store_coefficients, tile_means, turned
+from kodkod.kernels.gpu.portable.key_calibration import (
+    calibrated,
+    key_scale_of,
+    omitted_score,
+    store_coefficients,
+    tile_means,
+    turned,
+)
 from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, all_terms
 
 KEY, VALUE = tl.constexpr(0), tl.constexpr(1)
+
+
+class Sinks(NamedTuple):
+    """`Cache.sinks`. Kernels take a tuple of one or none."""
+
+    logits: Tensor
+    scale: float  # of the scores
+    shifted: Tensor  # float32 [rows, heads]: less the constant that this step's queries' scores lack
 
 
 class CacheLayout(NamedTuple):
@@ -149,7 +165,7 @@ def _window(head_dim, dim_block):
 
 
 @triton.jit
-def _load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
+def load_head(sums, INDEX: tl.constexpr, source, head, L: tl.constexpr):
     """float32 [T, dim_block], zero past the head. source: the splits, the rows, and these rows [T, 1]."""
     splits, rows, row = source
     start, dim = head * L.head_dim, tl.arange(0, L.dim_block)[None, :]
@@ -186,12 +202,66 @@ def _positioned(x, position, cos, sin, L: tl.constexpr):
 
 
 @triton.jit
-def _write_head(cache, slot, kv_head, x, PART: tl.constexpr, L: tl.constexpr):
-    kv_tile = cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
+def store_queries(
+    out, entry, qkv, source, head, kv_head, position, cos, sin, gains, norm, eps, key_means, sinks, L: tl.constexpr
+):
+    """Finishes T queries, and stores them with their coefficients and sinks at `entry` [T, 1]. out: float16
+    [entries, 32 * groups], scaled and rotated to match quantized keys. Either the row or the head may vary."""
+    queries = _positioned(_normed(load_head(qkv, 0, source, head, L), norm, eps, head, L), position, cos, sin, L)
+    if gains is not None:
+        queries *= tl.load(gains + position)
+    if len(sinks) > 0:
+        sink = tl.load(sinks[0].logits + head + tl.zeros_like(entry))
+        if L.bits[KEY] < 16:
+            sink -= sinks[0].scale * omitted_score(queries, cos, key_means[0], kv_head, L)
+        tl.store(sinks[0].shifted + entry, sink)
+    if L.bits[KEY] < 16:
+        store_coefficients(queries, entry, key_means[0], kv_head, L)
+        queries = hadamard(queries * key_scale_of(key_means[0], kv_head, L), 32)
+    dim = tl.arange(0, L.dim_block)[None, :]
+    tl.store(out + entry * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
+
+
+@triton.jit
+def load_keys(qkv, source, kv_head, position, cos, sin, norm, eps, key_means, L: tl.constexpr):
+    """float32 [T, dim_block], ready for `write_head`."""
+    keys = _normed(load_head(qkv, 1, source, kv_head, L), norm, eps, kv_head, L)
+    if L.bits[KEY] < 16:
+        keys = calibrated(keys, position, key_means[0], kv_head, L)
+    return _positioned(keys, position, cos, sin, L)
+
+
+@triton.jit
+def tile_of_slot(cache, slot, kv_head, L: tl.constexpr):
+    return cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
+
+
+@triton.jit
+def write_head(kv_tile, slot, x, PART: tl.constexpr, L: tl.constexpr):
+    """kv_tile and slot: [T, 1]."""
     _write_tokens(kv_tile[:, :, None], slot[:, :, None] % 32, x[:, None, :], PART, L)
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "splits", "rows"])
+@triton.jit
+def copy_tokens(kv_tile, copy, count, PART: tl.constexpr, L: tl.constexpr):
+    """Copies a KV tile's first `count` tokens. The others are not read, and are zero in the copy."""
+    token, chunk = tl.arange(0, 32)[None, None, :], tl.arange(0, L.dim_block // 16)[None, :, None]
+    plane = tl.arange(0, _plane_block(L.bits[PART]))[:, None, None]
+    cells = _code_offset(token, chunk, PART, L) + plane * (64 * L.groups)
+    inside = plane < L.bits[PART]
+    if L.bits[PART] < 16:  # a spare plane takes the scales
+        cells = tl.where(inside, cells, _scale_offset(token, chunk // 2, PART, L))
+        inside |= plane == L.bits[PART]
+    inside &= chunk < 2 * L.groups
+    tl.store(copy + cells, tl.load(kv_tile + cells, inside & (token < count), other=0), inside)
+
+
+@triton.constexpr_function
+def _plane_block(bits):
+    return min(1 << bits.bit_length(), 16)
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "splits", "rows", "bounds", "prompts"])
 def append_tokens(
     cache,
     qkv,
@@ -200,6 +270,8 @@ def append_tokens(
     slots,
     splits,
     rows,
+    bounds,
+    prompts,
     cos,
     sin,
     gains,
@@ -207,35 +279,31 @@ def append_tokens(
     k_norm,
     eps,
     key_means,
+    sinks,
     L: tl.constexpr,
     T: tl.constexpr,
 ):
-    """Finishes the product `qkv`, positions q and k, and stores k and v. q_out: float16 [rows, heads, 32 * groups],
-    scaled and rotated to match quantized keys. Spare tokens of a block repeat the last one. Grid: blocks of T tokens;
-    the heads of q, k and v."""
+    """Finishes the product `qkv`, positions q and k, and stores k and v. q_out: [rows, heads] of `store_queries`.
+    Spare tokens of a block repeat the last one. With `prompts`, the rows past the last of `bounds` are left out.
+    Grid: blocks of T tokens; the heads of q, k and v."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
-    row = tl.minimum(tl.program_id(0) * T + tl.arange(0, T), rows - 1)[:, None]
-    head, source = tl.program_id(1), (splits, rows, row)
-    position, slot = tl.load(positions + row), tl.load(slots + row)
-    if head < HEADS:
-        queries = _positioned(_normed(_load_head(qkv, 0, source, head, L), q_norm, eps, head, L), position, cos, sin, L)
-        if gains is not None:
-            queries *= tl.load(gains + position)
-        entry = row.to(tl.int64) * HEADS + head
-        if L.bits[KEY] < 16:
-            store_coefficients(queries, entry, key_means[0], head // L.queries, L)
-            queries = hadamard(queries * key_scale_of(key_means[0], head // L.queries, L), 32)
-        dim = tl.arange(0, L.dim_block)[None, :]
-        tl.store(q_out + entry * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
-    elif head < HEADS + L.kv_heads:
-        head -= HEADS
-        keys = _normed(_load_head(qkv, 1, source, head, L), k_norm, eps, head, L)
-        if L.bits[KEY] < 16:
-            keys = calibrated(keys, position, key_means[0], head, L)
-        _write_head(cache, slot, head, _positioned(keys, position, cos, sin, L), KEY, L)
-    else:
-        head -= HEADS + L.kv_heads
-        _write_head(cache, slot, head, _load_head(qkv, 2, source, head, L), VALUE, L)
+    filled = tl.load(bounds + prompts, prompts > 0, other=rows)
+    if tl.program_id(0) * T < filled:
+        row = tl.minimum(tl.program_id(0) * T + tl.arange(0, T), filled - 1)[:, None]
+        head, source = tl.program_id(1), (splits, rows, row)
+        position, slot = tl.load(positions + row), tl.load(slots + row)
+        if head < HEADS:
+            entry, owner = row.to(tl.int64) * HEADS + head, head // L.queries
+            store_queries(
+                q_out, entry, qkv, source, head, owner, position, cos, sin, gains, q_norm, eps, key_means, sinks, L
+            )
+        elif head < HEADS + L.kv_heads:
+            head -= HEADS
+            keys = load_keys(qkv, source, head, position, cos, sin, k_norm, eps, key_means, L)
+            write_head(tile_of_slot(cache, slot, head, L), slot, keys, KEY, L)
+        else:
+            head -= HEADS + L.kv_heads
+            write_head(tile_of_slot(cache, slot, head, L), slot, load_head(qkv, 2, source, head, L), VALUE, L)
 
 
 @triton.jit(do_not_specialize=["table", "first_tile"])

@@ -17,8 +17,9 @@ import triton
 import triton.language as tl
 
 from kodkod.kernels.gpu.portable.decode import capped, divide_context
-from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, tile_index
+from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, CacheLayout, tile_index
 from kodkod.kernels.gpu.tuned import ptx
+from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
 from kodkod.kernels.gpu.tuned.unpack import centred_pair, load_planes, run_of
 from kodkod.kernels.ops.attention import FEW_TERMS
 
@@ -26,8 +27,13 @@ HEADS = 8
 _FEW = tl.constexpr(FEW_TERMS)
 
 
+def registers_for(layout: CacheLayout) -> int:
+    lean = layout.groups <= 4 and max(layout.bits) <= 4 and layout.terms == FEW_TERMS
+    return MAX_REGISTERS if lean else ALL_REGISTERS
+
+
 @triton.jit
-def _load_queries(q, real, lane, L: tl.constexpr):
+def load_queries(q, real, lane, L: tl.constexpr):
     """For each 128 dimensions, the 16 pairs of head g that match a key run."""
     passes = ()
     PASSES: tl.constexpr = (L.groups + 3) // 4
@@ -43,7 +49,7 @@ def _load_queries(q, real, lane, L: tl.constexpr):
 
 
 @triton.jit
-def _load_terms(key_means, head, kv_head, lane, L: tl.constexpr):
+def load_terms(key_means, head, kv_head, lane, L: tl.constexpr):
     """For each of the lane's terms, head g's coefficients, and where the lane's waves are among a KV tile's."""
     coefficients = key_means.coefficients.to(tl.pointer_type(tl.int32)) + head * L.terms + lane % 4
     terms = ()
@@ -154,7 +160,17 @@ def _add_values(sums, values, weights, decay, TURING: tl.constexpr):
 
 
 @triton.jit
-def _attend_tile(kv_tile, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
+def empty_state(zero, PASSES: tl.constexpr):
+    """The sums for each 128 dimensions, and each of the lane's two heads' largest score and total weight."""
+    tile = (zero, zero, zero, zero)
+    sums = ()
+    for _ in tl.static_range(PASSES):
+        sums += ((tile, tile, tile, tile, tile, tile, tile, tile),)
+    return sums, (zero - 1e30, zero - 1e30), (zero, zero)
+
+
+@triton.jit
+def attend_tile(kv_tile, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
     sums, largest, total = state
     keys, values = (), ()
     EARLY: tl.constexpr = len(queries) * (L.bits[KEY] + L.bits[VALUE]) <= 32  # or they would not fit the registers
@@ -213,17 +229,12 @@ def tuned_decode(
         first_query, first_head = tl.program_id(0) // L.kv_heads * 8, (sequence * L.kv_heads + kv_head) * L.queries
         query = first_query + lane // 4
         head = first_head + tl.minimum(query, L.queries - 1)
-        queries = _load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), query < L.queries, lane, L)
+        queries = load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), query < L.queries, lane, L)
         waves, terms = 0, ()
         if L.bits[KEY] < 16:
             waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
-            terms = _load_terms(key_means[0], head, kv_head, lane, L)
-        zero = tl.zeros((32,), tl.float32)
-        tile = (zero, zero, zero, zero)
-        sums = ()
-        for _ in tl.static_range(len(queries)):
-            sums += ((tile, tile, tile, tile, tile, tile, tile, tile),)
-        state = sums, (zero - 1e30, zero - 1e30), (zero, zero)
+            terms = load_terms(key_means[0], head, kv_head, lane, L)
+        state = empty_state(tl.zeros((32,), tl.float32), len(queries))
         table = tables + sequence * table_stride
         page = tl.load(table + first // L.page_tiles)
         for index in range(first, tl.minimum(first + share, end)):
@@ -234,7 +245,7 @@ def tuned_decode(
                 token = 32 * index + lane // 4 * 4 + i
                 seen += ((token - visible).to(tl.uint32) < (length - visible).to(tl.uint32),)
             tile_waves = waves + index * (32 * L.wave_rows)
-            state = _attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
+            state = attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
         for parity in tl.static_range(2):
             query = first_query + lane % 4 * 2 + parity
             entry = (first_head + query) * tl.num_programs(1) + split

@@ -1,0 +1,142 @@
+"""The steps on which the ways of attention and of a recurrent layer are checked and timed.
+
+Each trial is a `Prepare`, given a function that makes a layer of the candidate's way and one for the standard way.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kodkod.kernels.ops.attention import AttentionSpec, Cache, PagedStep, Prefill, Rotary, paged_step
+from kodkod.kernels.ops.dry_run import is_dry
+from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recurrent import Recurrence, state_step
+from kodkod.system.units import ceil_div
+
+MakeCache = Callable[[AttentionSpec, int, Rotary], Cache]
+MakeRecurrence = Callable[[int], Recurrence]
+"""Takes the count of slots."""
+
+_CONTEXT, _WINDOW = 2048, 1024
+_CHECKED_CONTEXT, _CHECKED_WINDOW = 70, 48
+
+
+class AttentionTrial:
+    """A layer's contests. Its window is replaced by one that hides some of a trial's tokens."""
+
+    def __init__(self, spec: AttentionSpec, rotary: Rotary, standard: MakeCache) -> None:
+        self._spec, self._standard = spec, standard
+        self._device, self._gains = rotary.cos.device, rotary.query_gains is not None
+
+    @property
+    def shape(self) -> str:
+        spec = self._spec
+        extras = {"window": spec.window, "cap": spec.softcap, "sinks": spec.sinks}
+        heads = f"{spec.heads} heads of {spec.head_dim} on {spec.kv_heads}, {spec.key_bits},{spec.value_bits} bits"
+        return ", ".join([heads, *(name for name, value in extras.items() if value)])
+
+    def prefill(self, make: MakeCache) -> Work:
+        """Times a chunk of a long prompt, and a short turn of a chat."""
+        self._check(make, [([Prefill(37, 37)], 0), ([Prefill(33, 70)], 0)])
+        steps = [([Prefill(count, _CONTEXT)], 0) for count in (512, 32)]
+        return self._work(make, _CONTEXT, steps)
+
+    def decode(self, make: MakeCache, rows: int) -> Work:
+        """Times `rows` sequences that have twice `_CONTEXT` tokens between them, and then a draft if they are few."""
+        draft = [Prefill(1, length) for length in range(62, 62 + min(rows, 5))]
+        self._check(make, [([Prefill(61, 61)], 0), (draft, len(draft)), ([Prefill(1, draft[-1].length + 1)], 1)])
+        context = 2 * _CONTEXT // rows
+        batch = self._work(make, context, [([Prefill(1, context)] * rows, rows)], rows)
+        if not 1 < rows <= 8:
+            return batch
+        drafted = self._work(make, _CONTEXT, [([Prefill(1, _CONTEXT - back) for back in range(rows)][::-1], rows)])
+
+        def both() -> None:
+            batch()
+            drafted()
+
+        return both
+
+    def _check(self, make: MakeCache, steps: Sequence[tuple[Sequence[Prefill], int]]) -> None:
+        if make is self._standard:
+            return
+        got, expected = (
+            [call() for call in self._calls(each, _CHECKED_CONTEXT, _CHECKED_WINDOW, steps, 1)]
+            for each in (make, self._standard)
+        )
+        # A value on the edge between two codes may take either.
+        _require_close(
+            torch.cat(got), torch.cat(expected), 0.5 / (1 << min(self._spec.key_bits, self._spec.value_bits))
+        )
+
+    def _work(
+        self, make: MakeCache, context: int, steps: Sequence[tuple[Sequence[Prefill], int]], sequences: int = 1
+    ) -> Work:
+        calls = self._calls(make, context, _WINDOW, steps, sequences)
+
+        def work() -> None:
+            for call in calls:
+                call()
+
+        return work
+
+    def _calls(
+        self, make: MakeCache, context: int, window: int, steps: Sequence[tuple[Sequence[Prefill], int]], sequences: int
+    ) -> list[Callable[[], Tensor]]:
+        """A call for each step, on one new cache. A step is its spans and its count of decodes."""
+        spec, device = replace(self._spec, window=self._spec.window and window), self._device
+        angles = torch.outer(torch.arange(context), torch.linspace(0, 1, spec.head_dim // 2)).to(device)
+        gains = torch.linspace(1, 1.5, context, device=device) if self._gains else None
+        pages = sequences * ceil_div(context, spec.page_size)
+        cache = make(spec, pages, Rotary(angles.cos(), angles.sin(), gains))
+        tables = torch.arange(pages - 1, -1, -1, dtype=torch.int32, device=device).view(sequences, -1)
+
+        def call_of(spans: Sequence[Prefill], decodes: int) -> Callable[[], Tensor]:
+            step = paged_step(tuple(spans), decodes, tables.expand(len(spans), -1).contiguous(), spec.page_size)
+            widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+            q, k, v = _noise(len(step.slots), widths, device)
+            return lambda: cache(q, k, v, step)
+
+        return [call_of(*step) for step in steps]
+
+
+def recurrent_trial(make: MakeRecurrence, standard: MakeRecurrence, rows: int) -> Work:
+    """Times `rows` sequences, and with several a draft of as many tokens."""
+    recurrence = make(rows)
+    shape, on = recurrence.weights.shape, recurrence.states
+    inputs = _noise(rows, [shape.channels, shape.width, shape.value_heads, shape.value_heads], on.device)
+    batch, draft = ([(max(slot - back, 1), slot) for slot in range(1, rows + 1)] for back in (0, 1))
+    steps = [state_step(decodes, [], on) for decodes in ([batch, draft] if rows > 1 else [batch])]
+
+    def run(layer: Recurrence, step: PagedStep) -> Tensor:
+        qkv, gate, strength, decay = inputs
+        return layer(qkv, gate, strength, decay, step)
+
+    if make is not standard:
+        layers = recurrence, standard(rows)
+        got, expected = (torch.cat([run(layer, step) for step in 2 * steps]) for layer in layers)
+        _require_close(got, expected, 0.04)  # the norm magnifies the rounding of a faint head
+        _require_close(recurrence.states.flatten(1), layers[1].states.flatten(1))
+        _require_close(recurrence.history.flatten(1), layers[1].history.flatten(1))
+
+    def work() -> None:
+        for step in steps:
+            run(recurrence, step)
+
+    return work
+
+
+def _noise(rows: int, widths: Sequence[int], device: torch.device) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(rows)
+    return [torch.randn(rows, width, generator=generator).half().to(device) for width in widths]
+
+
+def _require_close(got: Tensor, expected: Tensor, allowance: float = 0.0) -> None:
+    """Each row may be off by 1% of its largest value, and the allowance."""
+    if is_dry():
+        return
+    errors = (got.float() - expected).abs().amax(-1) / expected.float().abs().amax(-1).clamp(min=1e-4)
+    if not (error := float(errors.max())) <= 0.01 + allowance:  # so written that NaN fails
+        raise ArithmeticError(f"its result is off by {error:.1%}")

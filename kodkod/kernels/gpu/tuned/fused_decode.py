@@ -1,0 +1,303 @@
+"""A decode step's attention in one launch, from one product's sums to the next one's inputs.
+
+A program takes one row, up to 8 queries of a KV head, and a split of the context, counted from its end. It finishes its
+own queries, and its warps take a KV tile each with `tuned.decode`'s code. The last program to arrive merges the splits
+in order. Nobody waits.
+
+Only split 0 touches the *fresh* tiles, which are those that the step appends to. The rows of a draft, a *run*, share
+theirs, so each row finishes the keys and values of the run's rows up to its own. The last row stores them in the cache.
+The others store them in private copies of the fresh tiles, for which they read only tokens older than the run.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.operands import InputBuffer, Sums, emit
+from kodkod.kernels.gpu.fusion.primitives import hadamard, is_last
+from kodkod.kernels.gpu.portable.balance import even_parts
+from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, sink_score
+from kodkod.kernels.gpu.portable.kv_cache import (
+    KEY,
+    VALUE,
+    CacheLayout,
+    copy_tokens,
+    load_head,
+    load_keys,
+    store_queries,
+    tile_index,
+    tile_of_slot,
+    write_head,
+)
+from kodkod.kernels.gpu.portable.prefill import side_by_side
+from kodkod.kernels.gpu.runtime.launch import Target, launch
+from kodkod.kernels.gpu.tuned.decode import HEADS, attend_tile, empty_state, load_queries, load_terms, registers_for
+from kodkod.kernels.gpu.tuned.fragments import MAX_REGISTERS
+from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, PagedStep
+from kodkod.kernels.ops.weights import HADAMARD_BLOCK
+from kodkod.system.units import MB
+
+WARPS = 8
+_COPY_BYTES = 16 * MB  # at most, which leaves room for the splits in what is planned for a decode step's attention
+_MERGED_COLUMNS = 1024
+_WARPS, _MERGED_SPLITS = tl.constexpr(WARPS), tl.constexpr(8)
+
+
+class Scratch(NamedTuple):
+    """The first three are [rows, splits, heads, ...], as are the launch's coefficients and sinks."""
+
+    queries: Tensor  # float16 [32 * groups]
+    results: Tensor  # float32 [32 * groups]
+    logs: Tensor  # float32: of the softmax's denominator, in base 2
+    copies: Tensor  # int16 [rows, blocks, fresh tiles, tile]
+    tickets: Tensor  # int32 [rows, kv_heads], zero between launches
+
+
+def _blocks(layout: CacheLayout) -> int:
+    return layout.kv_heads * -(-layout.queries // HEADS)
+
+
+def _fresh_tiles(rows: int) -> int:
+    return (rows + 2 * KV_TILE - 2) // KV_TILE
+
+
+class FusedDecode:
+    """One layer's launches of `fused_decode`, for steps of up to `rows` rows."""
+
+    def __init__(self, spec: AttentionSpec, target: Target, rows: int, device: torch.device) -> None:
+        self._spec, self._target = spec, target
+        self._tickets = torch.zeros(rows * spec.kv_heads, dtype=torch.int32, device=device)
+
+    @staticmethod
+    def serves(layout: CacheLayout, rows: int) -> bool:
+        fresh = _fresh_tiles(rows)
+        fits = fresh <= WARPS and 2 * rows * _blocks(layout) * fresh * layout.size <= _COPY_BYTES
+        return fits and layout.head_dim % GROUP == 0 and layout.head_dim <= 256
+
+    def splits(self, layout: CacheLayout, rows: int) -> int:
+        """As many as load the card evenly, in one or two waves of programs."""
+        places = self._target.multiprocessors * (2 if registers_for(layout) == MAX_REGISTERS else 1)
+        units = rows * _blocks(layout)
+        return even_parts(units, places, range(1, min(max(2 * places // units, 1), MAX_KV_SPLITS) + 1), 1.07)
+
+    def __call__(
+        self,
+        cache: Tensor,
+        layout: CacheLayout,
+        qkv: tuple[Sums, int],
+        operands: tuple[object, ...],
+        step: PagedStep,
+        input_buffers: tuple[InputBuffer, ...],
+    ) -> None:
+        """qkv: a product's sums and their splits. operands: the kernel's arguments from `cos` to `sinks`."""
+        spec, rows, blocks = self._spec, step.decodes, _blocks(layout)
+        splits, fresh = self.splits(layout, rows), _fresh_tiles(rows)
+        queries = cache.new_empty((rows, splits, spec.heads, spec.head_dim), dtype=torch.float16)
+        results = torch.empty_like(queries, dtype=torch.float32)
+        copies = cache.new_empty(rows, blocks, fresh, layout.size)
+        scratch = Scratch(queries, results, results.new_empty(rows, splits, spec.heads), copies, self._tickets)
+        # EXL3's inputs are emitted in whole Hadamard blocks, none of which may reach into another merge's columns.
+        width, rotated = layout.queries * spec.head_dim, any(buffer.scales for buffer in input_buffers)
+        merged = math.lcm(width, HADAMARD_BLOCK) if rotated else width
+        columns = math.gcd(merged if rotated else triton.next_power_of_2(merged), _MERGED_COLUMNS)
+        pages = step.positions, step.slots, step.tables, step.tables.stride(0), spec.reach, fresh
+        constants = merged // width, columns, layout, self._target.turing
+        arguments = *qkv, *pages, spec.scale * math.log2(math.e), *operands, scratch, input_buffers, *constants
+        grid = blocks, splits, rows
+        launch(fused_decode, grid, cache, *arguments, num_warps=WARPS, num_stages=1, maxnreg=registers_for(layout))
+
+
+@triton.jit
+def _find_run(positions, slots, tables, stride, L: tl.constexpr):
+    """The first row of this program's run, and whether its own row stores the run's tokens in the cache. Of rows
+    that have one slot, as a graph's spare ones do, only the last does."""
+    PAGE: tl.constexpr = 32 * L.page_tiles
+    own, row = tl.program_id(2), tl.arange(0, 32 * _WARPS)
+    present = (row > 0) & (row <= own + 1) & (row < tl.num_programs(2))
+    position, slot = tl.load(positions + row, present, other=0), tl.load(slots + row, present, other=-1)
+    before = tl.load(slots + row - 1, present, other=-2)
+    follows = position == tl.load(positions + row - 1, present, other=0) + 1
+    turns = follows & (position % PAGE == 0)
+    page = tl.load(tables + row * stride + position // PAGE - 1, turns, other=0)
+    linked = follows & (before == tl.where(turns, page * PAGE + PAGE, slot) - 1)
+    followed = (row == own + 1) & (linked | (slot == before))
+    in_place = (tl.max(followed.to(tl.int32), 0) == 0) & (tl.program_id(0) < L.kv_heads)
+    return tl.max(tl.where((row <= own) & ~linked, row, 0), 0), in_place
+
+
+@triton.jit
+def _append_run(qkv, splits, slots, tiles, run, cos, sin, norm, eps, key_means, L: tl.constexpr):
+    cache, copies, table, kv_head = tiles
+    first_row, start, in_place = run
+    own = tl.program_id(2)
+    if not in_place:
+        for index in range(start // 32, (start + own - first_row) // 32 + 1):
+            kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
+            for part in tl.static_range(2):
+                copy_tokens(kv_tile, copies + (index - start // 32) * L.size, start - 32 * index, part, L)
+        tl.debug_barrier()
+    for first in tl.range(first_row, own + 1, _WARPS, disable_licm=True):
+        row = tl.minimum(first + tl.arange(0, _WARPS), own)[:, None]  # spare warps repeat the last row
+        position, slot, source = start + row - first_row, tl.load(slots + row), (splits, tl.num_programs(2), row)
+        copy = copies + (position // 32 - start // 32) * L.size
+        places = tl.where(in_place, tile_of_slot(cache, slot, kv_head, L), copy)
+        values = load_head(qkv, 2, source, kv_head, L)
+        keys = load_keys(qkv, source, kv_head, position, cos, sin, norm, eps, key_means, L)
+        write_head(places, slot, keys, KEY, L)
+        write_head(places, slot, values, VALUE, L)
+
+
+@triton.jit
+def _attend_split(tiles, q, key_means, entry, real, span, scale, L: tl.constexpr, TURING: tl.constexpr):
+    """span: the split's first visible token, its end, and the first KV tile that is read from a copy.
+    entry: of the block's first query, of which `real` exist. A spare warp sees nothing of the first tile."""
+    cache, copies, table, kv_head = tiles
+    visible, end, copied = span
+    thread = tl.arange(0, 32 * _WARPS)
+    lane, first, trips = thread % 32, visible // 32, tl.cdiv((end + 31) // 32 - visible // 32, _WARPS)
+    head = entry + tl.minimum(lane // 4, real - 1)
+    queries = load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), lane // 4 < real, lane, L)
+    waves, terms = 0, ()
+    if L.bits[KEY] < 16:
+        waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
+        terms = load_terms(key_means[0], head, kv_head, lane, L)
+    state = empty_state(tl.zeros_like(thread).to(tl.float32), len(queries))
+    wanted = (end - 1) // 32 - thread // 32
+    index = tl.maximum(wanted, first)
+    kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
+    kv_tile = tl.where(index >= copied, copies + (index - copied) * L.size, kv_tile)  # all in the first trip
+    for _ in range(trips):
+        following = tl.maximum(wanted - _WARPS, first)
+        page = tl.load(table + following // L.page_tiles)  # a trip ahead, to hide its latency
+        seen = ()
+        for i in tl.static_range(4):
+            seen += ((32 * wanted + lane // 4 * 4 + i - visible).to(tl.uint32) < (end - visible).to(tl.uint32),)
+        words, tile_waves = (
+            kv_tile.to(tl.pointer_type(tl.int32)),
+            waves + tl.maximum(wanted, first) * (32 * L.wave_rows),
+        )
+        state = attend_tile(words, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
+        kv_tile, wanted = cache + tile_index(page, following, kv_head, L) * L.size, wanted - _WARPS
+    return state
+
+
+@triton.jit
+def _store_split(scratch, state, entry, real, L: tl.constexpr):
+    """Adds up the warps. The axes are the warp, the lane's g and t, a dimension of its chunk, and a head's parity."""
+    sums, largest, total = state
+    largest = tl.reshape(side_by_side(largest), (_WARPS, 8, 4, 1, 2))
+    top = tl.max(largest, 0, keep_dims=True)
+    weights = tl.exp2(largest - top)
+    total = tl.sum(tl.fma(tl.reshape(side_by_side(total), (_WARPS, 8, 4, 1, 2)), weights, 0.0), 1, keep_dims=True)
+    total = tl.sum(total, 0, keep_dims=True)
+    g, dim = tl.arange(0, 8)[None, :, None, None, None], tl.arange(0, 16)[None, None, None, :, None]
+    query = 2 * tl.arange(0, 4)[None, None, :, None, None] + tl.arange(0, 2)[None, None, None, None, :]
+    tl.store(scratch.logs + entry + query + 0 * g, top + tl.log2(total), (query < real) & (g == 0))
+    weights /= total
+    for part in tl.static_range(len(sums)):
+        registers = ()
+        for m in tl.static_range(8):
+            registers += sums[part][m]
+        result = tl.sum(tl.reshape(side_by_side(registers), (_WARPS, 8, 4, 16, 2)) * weights, 0, keep_dims=True)
+        column = 16 * (8 * part + g) + dim
+        tl.store(
+            scratch.results + (entry + query) * L.head_dim + column, result, (query < real) & (column < L.head_dim)
+        )
+
+
+@triton.jit
+def _merge(scratch, sinks, input_buffers, used, start, stop, COLUMNS: tl.constexpr, L: tl.constexpr):
+    """Emits this row's outputs from `start` on, and none past `stop`. A thread adds up all the splits of its own."""
+    HEADS: tl.constexpr = L.kv_heads * L.queries
+    n, first = start + tl.arange(0, COLUMNS)[None, :], tl.program_id(2) * tl.num_programs(1) * HEADS
+    head = first + tl.minimum(n, stop - 1) // L.head_dim
+    sums = tl.zeros((1, COLUMNS), tl.float32)
+    largest, total = sums - 1e30, sums
+    if len(sinks) > 0:
+        largest, total = sink_score(sinks[0], head), total + 1.0
+    for batch in range(0, used, _MERGED_SPLITS):
+        logs, results, top = (), (), largest
+        for index in tl.static_range(_MERGED_SPLITS):
+            present, entry = (n < stop) & (batch + index < used), (batch + index) * HEADS
+            logs += (tl.load(scratch.logs + head + entry, present, other=-1e30, cache_modifier=".cg"),)
+            result = scratch.results + (first + entry) * L.head_dim + n
+            results += (tl.load(result, present, other=0.0, cache_modifier=".cg"),)
+            top = tl.maximum(top, logs[index])
+        decay = tl.exp2(largest - top)
+        sums, total, largest = sums * decay, total * decay, top
+        for index in tl.static_range(_MERGED_SPLITS):
+            weight = tl.exp2(logs[index] - top)
+            sums, total = sums + weight * results[index], total + weight
+    merged = sums / total
+    if L.bits[VALUE] < 16:
+        merged = hadamard(merged, 32)
+    emit(input_buffers, merged, stop, tl.program_id(2) + tl.zeros((1, 1), tl.int32), start)
+
+
+@triton.jit(do_not_specialize=["splits", "positions", "slots", "tables", "stride", "window", "fresh"])
+def fused_decode(
+    cache,
+    qkv,
+    splits,
+    positions,
+    slots,
+    tables,
+    stride,
+    window,
+    fresh,
+    scale,
+    cos,
+    sin,
+    gains,
+    q_norm,
+    k_norm,
+    eps,
+    key_means,
+    sinks,
+    scratch,
+    input_buffers,
+    MERGED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    L: tl.constexpr,
+    TURING: tl.constexpr,
+):
+    """splits: of the product `qkv`. The outputs of MERGED KV heads share a ticket, and are emitted COLUMNS at a time.
+    Grid: KV heads times blocks of 8 queries, splits of the context, rows."""
+    kv_head, split, row = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
+    position = tl.load(positions + row)
+    visible, end = tl.maximum(position + 1 - window, 0), position // 32 + 1
+    share = tl.maximum(tl.cdiv(end - visible // 32, tl.num_programs(1)), _WARPS)
+    used, end = tl.cdiv(end - visible // 32, share), end - split * share
+    if split >= used:
+        return
+
+    first_query = tl.program_id(0) // L.kv_heads * 8
+    first_head, real = kv_head * L.queries + first_query, tl.minimum(L.queries - first_query, 8)
+    entries = (row * tl.num_programs(1) + split) * (L.kv_heads * L.queries)
+    head, one = first_head + tl.minimum(tl.arange(0, 8), real - 1)[:, None], tl.zeros((1, 1), tl.int32)
+    source, q, at = (splits, tl.num_programs(2), row + 0 * head), scratch.queries, position + one
+    store_queries(q, entries + head, qkv, source, head, kv_head, at, cos, sin, gains, q_norm, eps, key_means, sinks, L)
+    copies = scratch.copies + (row * tl.num_programs(0) + tl.program_id(0)) * fresh * L.size
+    tiles, copied = (cache, copies, tables + row * stride, kv_head), end
+    if split == 0:
+        first_row, in_place = _find_run(positions, slots, tables, stride, L)
+        start = position - row + first_row
+        _append_run(qkv, splits, slots, tiles, (first_row, start, in_place), cos, sin, k_norm, eps, key_means, L)
+        copied = tl.where(in_place, end, start // 32)
+    tl.debug_barrier()
+
+    span = tl.maximum(32 * (end - share), visible), tl.minimum(32 * end, position + 1), copied
+    state = _attend_split(tiles, q, key_means, entries + first_head, real, span, scale, L, TURING)
+    _store_split(scratch, state, entries + first_head, real, L)
+
+    leader = kv_head // MERGED * MERGED
+    members, counter = tl.minimum(L.kv_heads - leader, MERGED), scratch.tickets + row * L.kv_heads + leader
+    if is_last(counter, used * members * (tl.num_programs(0) // L.kv_heads)):
+        tl.store(counter, 0)
+        WIDTH: tl.constexpr = L.queries * L.head_dim
+        for column in range(leader * WIDTH, (leader + members) * WIDTH, COLUMNS):
+            _merge(scratch, sinks, input_buffers, used, column, (leader + members) * WIDTH, COLUMNS, L)
