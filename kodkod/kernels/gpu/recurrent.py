@@ -1,13 +1,19 @@
 """One layer's recurrent state on the Triton backends, which share its kernels."""
 
+from functools import partial
+
 import torch
 import triton
 from torch import Tensor
 
+from kodkod.kernels.choice.chooser import STANDARD
+from kodkod.kernels.choice.trials import recurrent_trial
 from kodkod.kernels.gpu.fused_ops import ProductSource, ProjectionSink
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.portable.recurrent import Heads, Held, advance_rows
+from kodkod.kernels.gpu.portable.recurrent_columns import RowScratch, advance_columns, columns_for, prepare_rows
 from kodkod.kernels.gpu.portable.recurrent_prefill import Prepared, finish_chunks, prepare_chunks, scan_chunks
+from kodkod.kernels.gpu.portable.spans import spans_of
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.side_projection import PendingSideProduct
 from kodkod.kernels.ops.attention import PagedStep
@@ -17,49 +23,78 @@ from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 
 _STATE_PER_WARP = 32 * 64  # values, so that a decode keeps 64 in each thread's registers
 _WARP_COLUMNS = 16  # of a state in a prefill
+_SPLIT_ROWS = range(1, 2), range(2, 9)  # each has a contest. More rows bring enough programs of their own
 
 _Gates = tuple[Tensor, int, Tensor, int, int]
 """`advance_rows`' arguments from `strengths` to HIDDEN."""
 
 
 class TritonRecurrence(Recurrence):
-    def __init__(self, weights: RecurrentWeights, slots: int) -> None:
+    def __init__(
+        self,
+        weights: RecurrentWeights,
+        slots: int,
+        target: Target | None = None,
+        split: tuple[range, ...] | None = None,
+    ) -> None:
+        """split: the counts of decodes at which a state is split by columns. By default the target's chooser says."""
         super().__init__(weights, slots, torch.float16)
-        shape, self._turing = weights.shape, Target.of(weights.norm.device).turing
+        target = target or Target.of(weights.norm.device)
+        shape, self._turing = weights.shape, target.turing
         self._heads = Heads.of(shape)
         self._held = Held(self.history, weights.filters, weights.rates, weights.offsets, weights.norm, weights.eps)
         # EXL3's transforms can be part of a program only if its head is made of their blocks.
         self._whole_blocks = all(dim % HADAMARD_BLOCK == 0 == dim & (dim - 1) for dim in shape[2:4])
+        self._columns = columns_for(self._heads, target.multiprocessors)
+        self._split = self._choose(target) if split is None else split
+        most = max((rows[-1] for rows in self._split), default=0)
+        self._tickets = self.states.new_zeros(most * shape.value_heads, dtype=torch.int32)
+
+    @property
+    def reads_bounds(self) -> bool:
+        return True
 
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
-        """A prefill takes three launches, however long it is."""
+        """A prefill takes three launches, however long it is. With `bounds`, so do all of a step's together."""
         qkv, gate, strength, decay = (x if x.stride(1) == 1 else x.contiguous() for x in (qkv, gate, strength, decay))
         gates = strength, strength.stride(0), decay, decay.stride(0)
-        out, row = qkv.new_empty(gate.shape), step.decodes
+        out = (qkv.new_empty if step.bounds is None else qkv.new_zeros)(gate.shape)
         self._decode(ProductSource.of(Ready((qkv, gate))), (*gates, 0), step, (InputBuffer(out, out.shape[1]),))
-        if not step.prefills:
-            return out
         heads, ends, inputs = self._heads, slots_of(step), (qkv, qkv.stride(0))
-        prepared = self._scratch(max(span.count for span in step.prefills))
+        if not (launches := spans_of(step, len(out), ends[0])):
+            return out
+        prepared = self._scratch(max(spans.blocks(1, CHUNK) for spans in launches))
         warps = 1 if self._turing else min(heads.value_block // _WARP_COLUMNS, 2)
         blocks = heads.count, triton.cdiv(heads.value_dim, warps * _WARP_COLUMNS)
-        for index, span in enumerate(step.prefills, step.decodes):
-            tokens, chunks = (index, row, span.count), (triton.cdiv(span.count, CHUNK), heads.count)
-            launch(prepare_chunks, chunks, *inputs, *gates, self._held, prepared, ends[0], *tokens, heads)
-            scan = self.states, prepared, out, *ends, *tokens, warps * _WARP_COLUMNS, heads
-            launch(scan_chunks, blocks, *scan, num_warps=warps, num_stages=2)
-            launch(finish_chunks, chunks, out, gate, gate.stride(0), *inputs, self._held, *ends, *tokens, heads)
-            row += span.count
+        for spans in launches:
+            chunks = spans.blocks(1, CHUNK), heads.count
+            launch(prepare_chunks, chunks, *inputs, *gates, self._held, prepared, ends[0], *spans, heads)
+            scan = self.states, prepared, out, *ends, *spans, warps * _WARP_COLUMNS, heads
+            launch(scan_chunks, (*blocks, max(spans.prompts, 1)), *scan, num_warps=warps, num_stages=2)
+            launch(finish_chunks, chunks, out, gate, gate.stride(0), *inputs, self._held, *ends, *spans, heads)
         return out
 
     def between(self, entry: Product, step: PagedStep, then: Projection) -> Product:
-        """A decode step takes one launch between the two products."""
-        if step.prefills or not self._whole_blocks:
+        """A decode step takes one launch between the two products, or two with split states."""
+        if not step.only_decodes or not self._whole_blocks:
             return super().between(entry, step, then)
         source, gates = self._source(entry)
         sink = ProjectionSink(then, source.rows, self.weights.shape.width, self.states.device)
         self._decode(source, gates, step, sink.input_buffers)
         return sink.product()
+
+    def _choose(self, target: Target) -> tuple[range, ...]:
+        shape, standard = self.weights.shape, partial(TritonRecurrence, self.weights, target=target, split=())
+
+        def splits(rows: range) -> bool:
+            makers = {STANDARD: standard, "split-state": partial(standard, split=(rows,))}
+            prepares = {
+                name: partial(recurrent_trial, make, standard, min(rows[-1], 4)) for name, make in makers.items()
+            }
+            size = f"{shape.value_heads} heads of {shape.key_dim} x {shape.value_dim}, up to {rows[-1]} rows"
+            return target.chooser.choose("recurrent decode", size, prepares) != STANDARD
+
+        return tuple(filter(splits, _SPLIT_ROWS))
 
     def _source(self, entry: Product) -> tuple[ProductSource, _Gates]:
         if isinstance(entry, PendingSideProduct):
@@ -72,13 +107,29 @@ class TritonRecurrence(Recurrence):
         self, source: ProductSource, gates: _Gates, step: PagedStep, input_buffers: tuple[InputBuffer, ...]
     ) -> None:
         heads = self._heads
+        if any(step.decodes in rows for rows in self._split):
+            self._decode_by_columns(source, gates, step, input_buffers)
+            return
         warps = min(max(heads.key_block * heads.value_block // _STATE_PER_WARP, 4), 16)
         arguments = self._held, *slots_of(step), source.sums, source.splits, input_buffers, *gates, heads
         # One stage, since a draft's rows read what those before them write.
         launch(advance_rows, (heads.count, step.decodes), self.states, *arguments, num_warps=warps, num_stages=1)
 
-    def _scratch(self, tokens: int) -> Prepared:
-        chunks, heads = triton.cdiv(tokens, CHUNK), self._heads
+    def _decode_by_columns(
+        self, source: ProductSource, gates: _Gates, step: PagedStep, input_buffers: tuple[InputBuffer, ...]
+    ) -> None:
+        heads, rows, ends, columns = self._heads, step.decodes, slots_of(step), self._columns
+        sizes = (2, heads.key_block), (3, heads.value_block), (2,)
+        keys, values, kept = (self.states.new_empty(rows, heads.count, *size) for size in sizes)
+        scratch = RowScratch(keys, values, kept, self.history.new_empty(rows, *self.history.shape[1:]))
+        launch(prepare_rows, (heads.count, rows), *ends, self._held, scratch, source.sums, source.splits, *gates, heads)
+        warps = max(heads.key_block * columns // _STATE_PER_WARP, 1)
+        grid = triton.cdiv(heads.value_dim, columns), heads.count, rows
+        arguments = self._held, *ends, scratch, self._tickets, input_buffers, columns, heads
+        launch(advance_columns, grid, self.states, *arguments, num_warps=warps, num_stages=1)
+
+    def _scratch(self, chunks: int) -> Prepared:
+        heads = self._heads
         mixed = self.history.new_empty(chunks * CHUNK, heads.channels)
         triangles = () if self._turing else (self.history.new_empty(chunks, heads.count, 2, CHUNK, CHUNK),)
         return Prepared(mixed, triangles, self.states.new_empty(chunks, heads.count, 2, CHUNK))

@@ -145,7 +145,18 @@ def _side_products(x, weights, sums, row, head, HIDDEN: tl.constexpr, H: tl.cons
 
 
 @triton.jit
-def _continues(sources, targets, row, rows):
+def row_gates(strengths, strength_stride, decays, decay_stride, sums, row, head, HIDDEN: tl.constexpr, H: tl.constexpr):
+    """A row's strength and decay as projected, each float32 [1, 1]. The arguments are those of `advance_rows`."""
+    if HIDDEN > 0:
+        strength, decay = _side_products(strengths, decays, sums, row, head, HIDDEN, H)
+    else:
+        strength = tl.load(strengths + row * strength_stride + head).to(tl.float32)
+        decay = tl.load(decays + row * decay_stride + head).to(tl.float32)
+    return strength, decay
+
+
+@triton.jit
+def continues(sources, targets, row, rows):
     inside = (row > 0) & (row < rows)
     source = tl.load(sources + row, inside, other=0)
     return (source > 0) & (source == tl.load(targets + row - 1, inside, other=0))
@@ -171,9 +182,9 @@ def advance_rows(
     and weights. Grid: value heads, decodes."""
     head, first, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     start, end = tl.load(sources + first), first
-    if _continues(sources, targets, first, rows) == 0:
+    if continues(sources, targets, first, rows) == 0:
         end += 1
-        while _continues(sources, targets, end, rows):  # Triton 3.6 crashes on a `while` that carries the state
+        while continues(sources, targets, end, rows):  # Triton 3.6 crashes on a `while` that carries the state
             end += 1
     k, n = tl.arange(0, H.key_block)[:, None], tl.arange(0, H.value_block)[None, :]
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
@@ -181,11 +192,7 @@ def advance_rows(
     state = tl.load(cells + head_in(start, head, H) * size, holds(start * (end - first)) & inside, other=0.0)
     for at in tl.range(first, end, disable_licm=True):  # mostly one row, so what is hoisted only fills registers
         source, target, row = tl.load(sources + at), tl.load(targets + at), tl.zeros((1, 1), tl.int32) + at
-        if HIDDEN > 0:
-            strength, decay = _side_products(strengths, decays, sums, row, head, HIDDEN, H)
-        else:
-            strength = tl.load(strengths + row * strength_stride + head).to(tl.float32)
-            decay = tl.load(decays + row * decay_stride + head).to(tl.float32)
+        strength, decay = row_gates(strengths, strength_stride, decays, decay_stride, sums, row, head, HIDDEN, H)
         queries, query = _convolve(held, sums, splits, rows, row, source, head, 0, H)
         keys, key = _convolve(held, sums, splits, rows, row, source, head, 1, H)
         values, value = _convolve(held, sums, splits, rows, row, source, head, 2, H)

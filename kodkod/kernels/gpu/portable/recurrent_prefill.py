@@ -31,17 +31,23 @@ from kodkod.kernels.gpu.portable.recurrent import (
     sigmoid,
     unit_rows,
 )
+from kodkod.kernels.gpu.portable.spans import find_span, nth_span
 from kodkod.kernels.ops.recurrent import CHUNK
 
 _CHUNK = tl.constexpr(CHUNK)
 
 
 class Prepared(NamedTuple):
-    """The scratch of one sequence, whose tokens are padded to whole chunks with ones that leave the state as it is."""
+    """The scratch of a launch. Each prompt is padded to whole chunks, with tokens that leave the state as it is."""
 
     mixed: Tensor  # float16 [tokens, channels]: unit queries and keys, and values
     triangles: tuple[Tensor, ...]  # if used, float16 [chunks, value_heads, 2, CHUNK, CHUNK]; the first is inverted
     gates: Tensor  # float32 [chunks, value_heads, 2, CHUNK]: b and g. Without triangles, g is each token's own
+
+
+@triton.jit
+def _mixed_from(prepared, chunk, H: tl.constexpr):
+    return prepared.mixed + chunk.to(tl.int64) * (_CHUNK * H.channels)
 
 
 @triton.jit
@@ -73,7 +79,9 @@ def _mix(qkv, stride, held, mixed, source, head, token, count, PART: tl.constexp
     return result
 
 
-@triton.jit(do_not_specialize=["strength_stride", "decay_stride", "sequence", "first_row", "count"])
+@triton.jit(
+    do_not_specialize=["strength_stride", "decay_stride", "bounds", "prompts", "sequence", "first_row", "count"]
+)
 def prepare_chunks(
     qkv,
     stride,
@@ -84,13 +92,19 @@ def prepare_chunks(
     held,
     prepared,
     sources,
+    bounds,
+    prompts,
     sequence,
     first_row,
     count,
     H: tl.constexpr,
 ):
     """Grid: chunks, value heads."""
-    chunk, head, source = tl.program_id(0), tl.program_id(1), tl.load(sources + sequence)
+    prompt, first_row, count, first_chunk = find_span(bounds, prompts, first_row, count, tl.program_id(0), 1, _CHUNK)
+    chunk, head = tl.program_id(0) - first_chunk, tl.program_id(1)
+    if chunk * _CHUNK >= count:
+        return
+    source, mixed = tl.load(sources + sequence + prompt), _mixed_from(prepared, first_chunk, H)
     i = tl.arange(0, _CHUNK)[:, None]
     token, qkv = chunk * _CHUNK + i, qkv + first_row.to(tl.int64) * stride
     row, present = (first_row + token).to(tl.int64), token < count
@@ -101,13 +115,13 @@ def prepare_chunks(
     if len(prepared.triangles) > 0:
         # Not tl.cumsum, which Triton 3.6 gets wrong for a column that each warp holds part of.
         decay = tl.sum(tl.where(tl.trans(i) <= i, tl.trans(decay), 0.0), 1, keep_dims=True)
-    place = chunk * H.count + head
+    place = tl.program_id(0) * H.count + head
     tl.store(prepared.gates + place * (2 * _CHUNK) + i, strength)
     tl.store(prepared.gates + place * (2 * _CHUNK) + _CHUNK + i, decay)
 
-    _mix(qkv, stride, held, prepared.mixed, source, head, token, count, 2, H)
-    keys = _mix(qkv, stride, held, prepared.mixed, source, head, token, count, 1, H)
-    queries = _mix(qkv, stride, held, prepared.mixed, source, head, token, count, 0, H)
+    _mix(qkv, stride, held, mixed, source, head, token, count, 2, H)
+    keys = _mix(qkv, stride, held, mixed, source, head, token, count, 1, H)
+    queries = _mix(qkv, stride, held, mixed, source, head, token, count, 0, H)
     if len(prepared.triangles) > 0:
         _store_triangles(prepared.triangles[0] + place * (2 * _CHUNK * _CHUNK), queries, keys, strength, decay)
 
@@ -133,19 +147,20 @@ def _operand(x):
 
 
 @triton.jit
-def _scan_products(states, prepared, out, source, target, head, count, COLUMNS: tl.constexpr, H: tl.constexpr):
+def _scan_products(states, prepared, out, source, target, head, first, count, COLUMNS: tl.constexpr, H: tl.constexpr):
     """Scans by chunks. All is transposed, so that each warp's columns stay in its registers between products."""
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     k, n = tl.arange(0, H.key_block)[None, :], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
     state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0)
+    own = _mixed_from(prepared, first, H)
     for chunk in range(tl.cdiv(count, _CHUNK)):
-        token, place = (j + chunk * _CHUNK).to(tl.int64), head + chunk * H.count
-        mixed = prepared.mixed + (i + chunk * _CHUNK).to(tl.int64) * H.channels + k
+        token, place = (j + chunk * _CHUNK).to(tl.int64), head + (first + chunk) * H.count
+        mixed = own + (i + chunk * _CHUNK).to(tl.int64) * H.channels + k
         queries = tl.load(mixed + channel_of(head, 0, H), k < H.key_dim, other=0.0)
         keys = tl.load(mixed + channel_of(head, 1, H), k < H.key_dim, other=0.0)
-        values = tl.load(prepared.mixed + token * H.channels + channel_of(head, 2, H) + n, n < H.value_dim, other=0.0)
+        values = tl.load(own + token * H.channels + channel_of(head, 2, H) + n, n < H.value_dim, other=0.0)
         gates = prepared.gates + place * (2 * _CHUNK)
         strength, decay, whole = tl.load(gates + j), tl.load(gates + _CHUNK + j), tl.load(gates + 2 * _CHUNK - 1)
         triangles = prepared.triangles[0] + place * (2 * _CHUNK * _CHUNK) + j * _CHUNK + i
@@ -160,12 +175,12 @@ def _scan_products(states, prepared, out, source, target, head, count, COLUMNS: 
 
 
 @triton.jit
-def _scan_tokens(states, prepared, out, source, target, head, count, COLUMNS: tl.constexpr, H: tl.constexpr):
+def _scan_tokens(states, prepared, out, source, target, head, first, count, COLUMNS: tl.constexpr, H: tl.constexpr):
     k, n = tl.arange(0, H.key_block)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
     state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0)
-    mixed, token = prepared.mixed, head * 0
+    mixed, token = _mixed_from(prepared, first, H), first * _CHUNK
     for _ in range(count):
         query = tl.load(mixed + channel_of(head, 0, H) + k, k < H.key_dim, other=0.0).to(tl.float32)
         key = tl.load(mixed + channel_of(head, 1, H) + k, k < H.key_dim, other=0.0).to(tl.float32)
@@ -178,17 +193,32 @@ def _scan_tokens(states, prepared, out, source, target, head, count, COLUMNS: tl
     tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
 
 
-@triton.jit(do_not_specialize=["sequence", "first_row", "count"])
+@triton.jit(do_not_specialize=["bounds", "prompts", "sequence", "first_row", "count"])
 def scan_chunks(
-    states, prepared, out, sources, targets, sequence, first_row, count, COLUMNS: tl.constexpr, H: tl.constexpr
+    states,
+    prepared,
+    out,
+    sources,
+    targets,
+    bounds,
+    prompts,
+    sequence,
+    first_row,
+    count,
+    COLUMNS: tl.constexpr,
+    H: tl.constexpr,
 ):
-    """The columns of a state do not meet, so programs share them out. Grid: value heads, blocks of columns."""
+    """The columns of a state do not meet, so programs share them out. Grid: value heads, blocks of columns, prompts."""
+    first_row, count, first_chunk = nth_span(bounds, prompts, first_row, count, tl.program_id(2), 1, _CHUNK)
+    if count <= 0:
+        return
+    sequence += tl.program_id(2)
     head, source, target = tl.program_id(0), tl.load(sources + sequence), tl.load(targets + sequence)
     out += (first_row.to(tl.int64) * H.count + head) * H.value_dim
     if len(prepared.triangles) > 0:
-        _scan_products(states, prepared, out, source, target, head, count, COLUMNS, H)
+        _scan_products(states, prepared, out, source, target, head, first_chunk, count, COLUMNS, H)
     else:
-        _scan_tokens(states, prepared, out, source, target, head, count, COLUMNS, H)
+        _scan_tokens(states, prepared, out, source, target, head, first_chunk, count, COLUMNS, H)
 
 
 @triton.jit
@@ -202,13 +232,29 @@ def _move_history(qkv, stride, held, source, target, head, count, PART: tl.const
     tl.store(history_of(held, target, head, H) + tap * H.head_channels + at, inputs, mask & holds(target))
 
 
-@triton.jit(do_not_specialize=["sequence", "first_row", "count"])
+@triton.jit(do_not_specialize=["bounds", "prompts", "sequence", "first_row", "count"])
 def finish_chunks(
-    out, gates, gate_stride, qkv, stride, held, sources, targets, sequence, first_row, count, H: tl.constexpr
+    out,
+    gates,
+    gate_stride,
+    qkv,
+    stride,
+    held,
+    sources,
+    targets,
+    bounds,
+    prompts,
+    sequence,
+    first_row,
+    count,
+    H: tl.constexpr,
 ):
     """Normalises and gates `out` in place. Now that nothing reads the history, it is moved on too.
     Grid: chunks, value heads."""
-    chunk, head = tl.program_id(0), tl.program_id(1)
+    prompt, first_row, count, first_chunk = find_span(bounds, prompts, first_row, count, tl.program_id(0), 1, _CHUNK)
+    chunk, head, sequence = tl.program_id(0) - first_chunk, tl.program_id(1), sequence + prompt
+    if chunk * _CHUNK >= count:
+        return
     token, n = chunk * _CHUNK + tl.arange(0, _CHUNK)[:, None], tl.arange(0, H.value_block)[None, :]
     row, column, mask = (first_row + token).to(tl.int64), head * H.value_dim + n, (token < count) & (n < H.value_dim)
     results = out + row * (H.count * H.value_dim) + column

@@ -1,0 +1,158 @@
+"""The gated delta rule's decode step with each head's state split by columns, so that few heads load a card evenly.
+
+Every column needs the head's query, key and gates, which cost about as many bytes as a quarter of the state. So
+`prepare_rows` finds them once, for all the rows of a draft at a time, and changes nothing. `advance_columns` then takes
+the state and the history through the rows. A head's last program to arrive has all its columns, and applies the norm.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kodkod.kernels.gpu.fusion.operands import emit, finish
+from kodkod.kernels.gpu.fusion.primitives import is_last
+from kodkod.kernels.gpu.portable.balance import even_parts
+from kodkod.kernels.gpu.portable.recurrent import (
+    Heads,
+    channel_of,
+    continues,
+    gated_norm,
+    head_in,
+    history_of,
+    holds,
+    log_decay,
+    row_gates,
+    sigmoid,
+    unit_rows,
+)
+
+_LEAST_COLUMNS = 8  # a sector of float32
+_NORMED_ROWS = tl.constexpr(4)
+
+
+class RowScratch(NamedTuple):
+    """Each tensor is [rows, value_heads, ...], and zero past a head."""
+
+    keys: Tensor  # float32 [2, key_block]: the unit query and key
+    columns: Tensor  # float32 [3, value_block]: the value, the gate, and the result before its norm
+    gates: Tensor  # float32 [2]: the strength, and what is kept of the state
+    history: Tensor  # float16 [taps - 1, head_channels]: after the row
+
+
+def columns_for(heads: Heads, multiprocessors: int) -> int:
+    """The columns of a state that a program takes: the most that load the card evenly, and at most half."""
+    widths = [heads.value_block >> shift for shift in range(1, (heads.value_block // _LEAST_COLUMNS).bit_length())]
+    parts = [triton.cdiv(heads.value_dim, width) for width in widths]
+    return widths[parts.index(even_parts(heads.count, multiprocessors, parts))]
+
+
+@triton.jit
+def _convolve(held, history, sums, splits, first, source, head, PART: tl.constexpr, H: tl.constexpr):
+    """The result [1, block] of this program's row, in a run that began at row `first` with the slot `source`."""
+    DIM: tl.constexpr = H.value_dim if PART == 2 else H.key_dim
+    n = tl.arange(0, H.value_block if PART == 2 else H.key_block)[None, :]
+    tap, channel, at = tl.arange(0, H.tap_block)[:, None], channel_of(head, PART, H) + n, PART * H.key_dim + n
+    row, inside = tl.program_id(1) + tl.minimum(tap + (1 - H.taps), 0), (tap < H.taps) & (n < DIM)
+    earlier = history_of(held, source, head, H) + (row - first + H.taps - 1) * H.head_channels + at
+    inputs = tl.load(earlier, holds(source) & (row < first) & inside, other=0.0)
+    filters = tl.load(held.filters + tap * H.channels + channel, inside, other=0.0)
+    newer = finish(sums, 0, splits, tl.num_programs(1), tl.maximum(row, first), channel).to(tl.float16)
+    inputs = tl.where((row >= first) & inside, newer, inputs)
+    tl.store(history + (tap - 1) * H.head_channels + at, inputs, (tap > 0) & inside)
+    # A plain product would be fused into the sum, and lanes that hold copies of it would differ in the last bit.
+    x = tl.sum(tl.fma(inputs.to(tl.float32), filters, 0.0), 0, keep_dims=True)
+    return x * sigmoid(x)
+
+
+@triton.jit(do_not_specialize=["splits", "strength_stride", "decay_stride"])
+def prepare_rows(
+    sources,
+    targets,
+    held,
+    scratch,
+    sums,
+    splits,
+    strengths,
+    strength_stride,
+    decays,
+    decay_stride,
+    HIDDEN: tl.constexpr,
+    H: tl.constexpr,
+):
+    """The arguments are those of `advance_rows`. Grid: value heads, decodes."""
+    head, first, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row, place = tl.zeros((1, 1), tl.int32) + first, first * H.count + head
+    while continues(sources, targets, first, rows):
+        first -= 1
+    source, history = tl.load(sources + first), scratch.history + place * ((H.taps - 1) * H.head_channels)
+    k, n = tl.arange(0, H.key_block)[None, :], tl.arange(0, H.value_block)[None, :]
+    strength, decay = row_gates(strengths, strength_stride, decays, decay_stride, sums, row, head, HIDDEN, H)
+    gate = finish(sums, 1, splits, rows, row, head * H.value_dim + n)
+    for part in tl.static_range(2):
+        unit = unit_rows(_convolve(held, history, sums, splits, first, source, head, part, H))
+        tl.store(scratch.keys + (2 * place + part) * H.key_block + k, unit)
+    value = _convolve(held, history, sums, splits, first, source, head, 2, H)
+    tl.store(scratch.columns + 3 * place * H.value_block + n, value)
+    tl.store(scratch.columns + (3 * place + 1) * H.value_block + n, tl.where(n < H.value_dim, gate, 0.0))
+    tl.store(scratch.gates + 2 * (row * H.count + head), sigmoid(strength))
+    tl.store(scratch.gates + 2 * (row * H.count + head) + 1, tl.exp(log_decay(held, head, decay)))
+
+
+@triton.constexpr_function
+def _history_share(size, value_dim, columns):
+    parts = -(-value_dim // columns)
+    return 1 << (-(-size // parts) - 1).bit_length()
+
+
+@triton.jit
+def advance_columns(
+    states, held, sources, targets, scratch, tickets, input_buffers, COLUMNS: tl.constexpr, H: tl.constexpr
+):
+    """A row's programs go on through the rows that continue it. Grid: blocks of columns, value heads, decodes."""
+    head, first, rows = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if continues(sources, targets, first, rows):
+        return
+    start, end = tl.load(sources + first), first + 1
+    k, n = tl.arange(0, H.key_block)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
+    size = H.key_dim * H.value_dim
+    state = tl.load(cells + head_in(start, head, H) * size, holds(start) & inside, other=0.0)
+    while continues(sources, targets, end, rows):
+        end += 1
+    HISTORY: tl.constexpr = (H.taps - 1) * H.head_channels
+    SHARE: tl.constexpr = _history_share(HISTORY, H.value_dim, COLUMNS)
+    own = tl.program_id(0) * SHARE + tl.arange(0, SHARE)[None, :]
+    for at in tl.range(first, end, disable_licm=True):  # mostly one row, so what is hoisted only fills registers
+        target, place = tl.load(targets + at), at * H.count + head
+        keys, values = scratch.keys + 2 * place * H.key_block + k, scratch.columns + 3 * place * H.value_block + n
+        query, key, value = tl.load(keys), tl.load(keys + H.key_block), tl.load(values)
+        history = tl.load(scratch.history + place * HISTORY + own, own < HISTORY)
+        state *= tl.load(scratch.gates + 2 * place + 1)
+        state += key * ((value - tl.sum(state * key, 0, keep_dims=True)) * tl.load(scratch.gates + 2 * place))
+        tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
+        tl.store(history_of(held, target, head, H) + own, history, holds(target) & (own < HISTORY))
+        # As in `_convolve`, copies of a sum must agree to the bit.
+        tl.store(values + 2 * H.value_block, tl.sum(tl.fma(state, query, 0.0), 0, keep_dims=True))
+        tl.debug_barrier()  # the next row may have the same target
+    counter = tickets + first * H.count + head
+    if is_last(counter, tl.num_programs(0)):
+        tl.store(counter, 0)
+        _finish_rows(held, scratch, input_buffers, head, first, end, H)
+
+
+@triton.jit
+def _finish_rows(held, scratch, input_buffers, head, first, end, H: tl.constexpr):
+    n = tl.arange(0, H.value_block)[None, :]
+    for start in range(first, end, _NORMED_ROWS):
+        row = tl.minimum(start + tl.arange(0, _NORMED_ROWS), end - 1)[:, None]  # spare rows repeat the last
+        gates = scratch.columns + (3 * (row * H.count + head) + 1) * H.value_block + n
+        result = tl.load(gates + H.value_block, n < H.value_dim, other=0.0, cache_modifier=".cg")
+        emit(
+            input_buffers,
+            gated_norm(held, result, tl.load(gates), H),
+            (head + 1) * H.value_dim,
+            row,
+            head * H.value_dim,
+        )
