@@ -127,9 +127,14 @@ class PrefillContest:
 
     def _has_host_work(self) -> bool:
         """Whether any experts are offloaded. A CPU would pay in full for the spare rows."""
-        plan, found = made_up_step(self._info, 1, []), list[None]()
+        plan, found = made_up_step(self._info, 1, []), list[Work]()
+
+        def take(work: Work) -> None:
+            found.append(work)
+            work()
+
         self._inputs.upload(self._inputs.stage(plan, StepShape.of(plan)))
-        with diverted(lambda work: found.append(work())):
+        with diverted(take):
             self._run_eagerly(plan)
         return bool(found)
 
