@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from tests.virtual_gpu.ptx import native
+from tests.virtual_gpu.ptx.dependents import Access, UnderWay, Use, extent
 from tests.virtual_gpu.ptx.parse import parse
 from tests.virtual_gpu.ptx.program import REGION_BITS, Program, region_address
 
@@ -27,7 +28,8 @@ PROBLEMS = {
     "warp-race": "two warps use global memory, one of them writing, with no barrier between",
     "program-race": "two programs use global memory, one of them writing, with no release and acquire between",
     "lane-race": "lanes of one store write different values to one place in global memory",
-    "stale": "a non-coherent load of data that this launch wrote",
+    "stale": "a non-coherent load of data that this launch wrote, or one that it overlaps with",
+    "early": "before its wait, a dependent launch uses memory that an earlier one may be using, one of them writing",
 }
 FATAL = list(PROBLEMS)[:5]  # these end the launch
 _FIRST_WATCH = 1 << 20  # until it is known what a kernel writes, reads are followed in tensors up to this size
@@ -39,7 +41,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class _Region(ctypes.Structure):
-    _fields_ = _fields(c_uint64, "data address size") + _fields(c_uint32, "watched written")
+    _fields_ = _fields(c_uint64, "data address size") + _fields(c_uint32, "watched earlier read written")
 
 
 class _Fault(ctypes.Structure):
@@ -53,7 +55,7 @@ class _Launch(ctypes.Structure):
         *_fields(c_void_p, "regions reached"),
         *_fields(c_uint64, "seed executed"),
         *_fields(c_uint32, "region_count constant_bytes frame_bytes shared_bytes local_bytes"),
-        *_fields(c_uint32, "warps x y z global_grain shared_grain fault_count"),
+        *_fields(c_uint32, "warps x y z global_grain shared_grain fault_count waited"),
         ("faults", _Fault * 64),
     )
 
@@ -74,11 +76,6 @@ class Fault:
         return f"{self.problem} in {self.kernel}: {PROBLEMS[self.problem]}\n{self.detail}"
 
 
-def _extent(x: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.element_size() if x.numel() else 0
-
-
 def _scalar(value: Any, kind: str) -> int:
     if kind[0] == "f" or isinstance(value, float):
         return int.from_bytes(struct.pack("<d" if kind.endswith("64") else "<f", value), "little")
@@ -92,21 +89,31 @@ class Kernel:
         self._program, self._warps, self._shared_bytes = Program(self.module), warps, shared_bytes
         self._written: set[int] = set()
 
-    def run(self, grid: Sequence[int], arguments: Sequence[Argument], seed: int) -> list[Fault]:
-        """Parameters beyond the arguments are zero."""
+    def run(
+        self,
+        grid: Sequence[int],
+        arguments: Sequence[Argument],
+        seed: int,
+        under_way: UnderWay | None = None,
+        dependent: bool = False,
+    ) -> list[Fault]:
+        """Parameters beyond the arguments are zero. The launch is noted in `under_way`, and if it is `dependent`, it
+        overlaps with what is there."""
+        under_way = under_way or UnderWay()
         program, module = self._program, self.module
         spans = [(name, t.ctypes.data, t.size) for name, t in zip(module.tables, program.tables, strict=True)]
         values = [0] * 512
         for index, (name, value) in enumerate(arguments):
             if isinstance(value, Tensor):
                 values[index] = region_address(len(spans), value.data_ptr())
-                spans.append((name, value.data_ptr(), _extent(value)))
+                spans.append((name, value.data_ptr(), extent(value)))
             else:
                 values[index] = _scalar(value, module.parameters[index][1])
         regions = (_Region * len(spans))()
         for index, (_, data, size) in enumerate(spans):
             watched = index in self._written or (not self._written and size <= _FIRST_WATCH)
-            regions[index] = _Region(data, region_address(index, data), size, watched, 0)
+            earlier = under_way.access(data, data + size) if dependent else Access.NONE
+            regions[index] = _Region(data, region_address(index, data), size, watched, earlier)
         launch = _Launch(
             *(program.code.ctypes.data, program.constants, struct.pack(f"{len(values)}Q", *values)),
             *(ctypes.addressof(regions), self.reached.ctypes.data, seed, 0, len(spans)),
@@ -117,6 +124,9 @@ class Kernel:
         with _ONE_AT_A_TIME:
             native.runtime().ptx_run(ctypes.byref(launch))
         self._written |= {index for index, region in enumerate(regions) if region.written}
+        used = [(r, Access.WRITTEN if r.written else Access.READ) for r in regions if r.read or r.written]
+        uses = (Use(region.data, region.data + region.size, access) for region, access in used)
+        under_way.follow(uses, waited=not dependent or bool(launch.waited))
         return [self._describe(fault, spans, grid) for fault in launch.faults[: launch.fault_count]]
 
     def _describe(self, fault: _Fault, spans: list[tuple[str, int, int]], grid: Sequence[int]) -> Fault:

@@ -10,14 +10,16 @@
 enum Kind { PLAIN, COLLECTIVE, BRANCH, BARRIER, EXIT };
 enum Problem {
     OUTSIDE, MISALIGNED, SHARED_OUTSIDE, DIVERGENT, ENDLESS,  // these end the launch
-    UNWRITTEN, IN_FLIGHT, SHARED_RACE, WARP_RACE, PROGRAM_RACE, LANE_RACE, STALE,
+    UNWRITTEN, IN_FLIGHT, SHARED_RACE, WARP_RACE, PROGRAM_RACE, LANE_RACE, STALE, EARLY,
 };
+enum Access { NONE, READ, WRITTEN };
 enum { REGION_BITS = 44, MOST_FAULTS = 64, MOST_WARPS = 32 };
 
 typedef struct { Operation *run; const u32 *x; s32 guard, target; u32 negated, kind; } Instruction;
 
-// A tensor. The kernel sees it at `address`, far from every other.
-typedef struct { char *data; u64 address, size; u32 watched, written; } Region;
+// A tensor. The kernel sees it at `address`, far from every other. `earlier` is how the launches that a dependent one
+// overlaps with use it.
+typedef struct { char *data; u64 address, size; u32 watched, earlier, read, written; } Region;
 typedef struct { u64 address; u32 problem, pc, other_pc, thread, program[3], count; } Fault;
 
 typedef struct {
@@ -29,6 +31,7 @@ typedef struct {
     u64 seed, executed;
     u32 region_count, constant_bytes, frame_bytes, shared_bytes, local_bytes;
     u32 warps, grid[3], global_grain, shared_grain, fault_count;
+    u32 waited;  // whether some program waited for the earlier launches before it let the dependent ones go
     Fault faults[MOST_FAULTS];
 } Launch;
 
