@@ -89,6 +89,8 @@ def _apply(own, w, NAME: tl.constexpr):
         got = ptx.load4_early(own + 4)
     elif NAME == "load4":
         got = ptx.load4(own + 4)
+    elif NAME == "load4_coherent":
+        got = ptx.load4_coherent(own + 4)
     elif NAME == "swap_lanes":
         x = a.to(tl.float32, bitcast=True)
         got = (ptx.swap_lanes(x, 1), ptx.swap_lanes(x, 2), ptx.swap_lanes(x, 12), ptx.swap_lanes(x, 16))
@@ -185,6 +187,7 @@ PROBES = {
     "load4_early": Probe("ld.relaxed.cta.global.v4.b32", functools.partial(_loaded, 4), _any_bits),
     "load2_early": Probe("ld.relaxed.cta.global.v2.b32", functools.partial(_loaded, 2), _any_bits),
     "load4": Probe("ld.global.nc.v4.b32", functools.partial(_loaded, 4), _any_bits),
+    "load4_coherent": Probe("ld.global.v4.b32", functools.partial(_loaded, 4), _any_bits),
     "store4": Probe("st.global.v4.b32", _stored, _any_bits),
     "swap_lanes": Probe("shfl.sync.bfly.b32", lambda op, w: [op(w[0], n, 31, -1)[0] for n in (1, 2, 12, 16)], _halves),
     "transpose": Probe("movmatrix.sync.aligned.m8n8.trans.b16", lambda op, w: op(w[0]), _any_bits),

@@ -11,15 +11,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from kodkod.kernels.gpu.fusion.operands import (
     SQUARE_PARTS,
     InputBuffer,
     PartialSquares,
     Sums,
-    emit,
     finish,
+    herald,
     inverse_root,
+    write_inputs,
 )
 from kodkod.kernels.gpu.runtime.launch import launch
 
@@ -72,7 +74,7 @@ def epilogue_tile(epilogue, splits, rows, row, first, COLUMNS: tl.constexpr):
         x = x / (1.0 + tl.exp(tl.minimum(-opening, 80.0))) * finish(epilogue.sums, 1, splits, rows, row, n)
     if len(epilogue.norm) > 0:
         x = _add_norm(epilogue.norm[0], x, epilogue.width, row, first, n, len(epilogue.sums.accumulators) > 0)
-    emit(epilogue.input_buffers, x, epilogue.width, row, first)
+    write_inputs(epilogue.input_buffers, x, epilogue.width, row, first)
 
 
 @triton.jit
@@ -101,7 +103,10 @@ def _add_norm(norm, delta, width, row, first, n, ADDS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["splits"])
 def epilogue_rows(out, epilogue, splits, COLUMNS: tl.constexpr):
-    """`out` only names the device. Grid: rows, blocks of columns."""
+    """`out` only names the device. Before a dependent launch, this is one too. Grid: rows, blocks of columns."""
+    if len(epilogue.input_buffers[0].dependent) > 0:
+        gdc_wait()
+    herald(epilogue.input_buffers, tl.program_id(0), tl.program_id(1) * COLUMNS, COLUMNS)
     row = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
     epilogue_tile(epilogue, splits, tl.num_programs(0), row, tl.program_id(1) * COLUMNS, COLUMNS)
 
@@ -109,4 +114,5 @@ def epilogue_rows(out, epilogue, splits, COLUMNS: tl.constexpr):
 def run_epilogue(epilogue: Epilogue, splits: int, rows: int) -> None:
     columns = max(triton.next_power_of_2(epilogue.width), 128) if epilogue.norm else _BLOCK
     grid, warps = (rows, triton.cdiv(epilogue.width, columns)), min(max(columns // 256, 4), 16)
-    launch(epilogue_rows, grid, epilogue.input_buffers[0].out, epilogue, splits, columns, num_warps=warps)
+    first = epilogue.input_buffers[0]
+    launch(epilogue_rows, grid, first.out, epilogue, splits, columns, num_warps=warps, launch_pdl=bool(first.dependent))

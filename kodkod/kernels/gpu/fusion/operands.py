@@ -13,7 +13,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
+from kodkod.kernels.gpu.fusion.first_reads import FirstReads, prefetch_share
 from kodkod.kernels.gpu.fusion.primitives import hadamard, to_half
 from kodkod.kernels.ops.weights import MAX_SPLITS
 
@@ -36,6 +38,9 @@ class InputBuffer(NamedTuple):
     places: tuple[Tensor, ...] = ()  # [in_features]: where each input goes
     scales: tuple[Tensor, ...] = ()  # float16 [depth]: applied before a Hadamard transform
     units: tuple[Tensor, ...] = ()  # float32 [rows, depth / 128, 2]: a block's unit, and the sum of its inputs
+    # A product's first buffer also says how its writer is to `herald` it.
+    first_reads: tuple[FirstReads, ...] = ()
+    dependent: tuple[bool, ...] = ()  # present if the product is a dependent launch
 
 
 class Accumulator(NamedTuple):
@@ -75,7 +80,7 @@ def finish(sums, INDEX: tl.constexpr, splits, rows, row, n):
     # Past the L1 cache, since other programs of this very launch may have written them.
     total = tl.load(pointer, stored, other=0.0, cache_modifier=".cg").to(tl.float32)
     if accumulator.sums.dtype.element_ty == tl.float32:
-        for split in tl.static_range(1, _MAX_SPLITS):
+        for split in range(1, _MAX_SPLITS):  # LLVM unrolls it. Triton takes long over each load of a large kernel
             present = stored & (tl.zeros_like(n) + split < splits)
             total += tl.load(pointer + split * rows * accumulator.stride, present, other=0.0, cache_modifier=".cg")
     if len(sums.divisor) > 0:
@@ -88,7 +93,32 @@ def finish(sums, INDEX: tl.constexpr, splits, rows, row, n):
 
 
 @triton.jit
+def release_product(input_buffers):
+    """Lets the product start, if it is a dependent launch. It still waits for this one to end, so any time will do."""
+    if len(input_buffers[0].dependent) > 0:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def herald(input_buffers, row, first, COLUMNS: tl.constexpr):
+    """Gets the product's weights moving, from the program that will write a tile of its inputs. `row` is the tile's
+    first. The first row's last tiles prefetch, since they are written last: what came earlier would be evicted."""
+    release_product(input_buffers)
+    if len(input_buffers[0].first_reads) > 0:  # noqa: SIM102
+        if row == 0:
+            prefetch_share(input_buffers[0].first_reads[0], (input_buffers[0].depth - 1 - first) // COLUMNS)
+
+
+@triton.jit
 def emit(input_buffers, x, width, row, first):
+    """`herald` and `write_inputs`."""
+    if len(input_buffers[0].first_reads) + len(input_buffers[0].dependent) > 0:
+        herald(input_buffers, tl.min(row), first, x.shape[1])
+    write_inputs(input_buffers, x, width, row, first)
+
+
+@triton.jit
+def write_inputs(input_buffers, x, width, row, first):
     """Writes x, float32 [R, C]: the inputs from column `first` on, and zero past `width`."""
     n = first + tl.arange(0, x.shape[1])[None, :]
     row = row.to(tl.int64)

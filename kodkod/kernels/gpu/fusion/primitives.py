@@ -37,6 +37,15 @@ def where_each(wanted, first, second):
 
 
 @triton.jit
+def own_matrix(matrices, column):
+    """The matrix that holds `column`. Each is a flat tuple that starts with its first column."""
+    matrix = matrices[0]
+    for index in tl.static_range(1, len(matrices)):
+        matrix = where_each(matrices[index][0] <= column, matrices[index], matrix)
+    return matrix
+
+
+@triton.jit
 def is_last(counter, arrivals):
     """Draws a ticket. The last of `arrivals` programs sees what the others stored, and must reset the counter."""
     tl.debug_barrier()  # every warp's results are stored before one thread releases them

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kodkod.kernels.choice.chooser import Chooser
+from kodkod.kernels.choice.overlap import Overlap
 from kodkod.kernels.ops.dry_run import is_dry
 from kodkod.kernels.ops.tuning import Tuning, tuning_of
 
@@ -16,6 +17,7 @@ class Target:
     multiprocessors: int
     tuning: Tuning = field(default_factory=Tuning)
     chooser: Chooser = field(default_factory=Chooser.standard, compare=False)
+    overlap: Overlap = field(default_factory=Overlap, compare=False)
 
     @classmethod
     def of(cls, device: torch.device, tuning: Tuning | None = None) -> "Target":
@@ -26,6 +28,11 @@ class Target:
     def turing(self) -> bool:
         """Turing's matrix instructions are half as deep as those of later cards."""
         return self.capability < 80
+
+    @property
+    def dependent_launches(self) -> bool:
+        """Whether a launch can start before the one before it has ended."""
+        return self.capability >= 90
 
     @property
     def warps(self) -> int:

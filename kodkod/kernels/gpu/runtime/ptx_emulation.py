@@ -136,6 +136,7 @@ _INSTRUCTIONS: dict[str, Callable[..., PtxOperand]] = {
     "fma.rn.f16x2": functools.partial(_half2, lambda a, b, c: a * b + c),
     "ld.relaxed.cta.global.v2.b32": functools.partial(_load, 2),
     "ld.global.nc.v4.b32": functools.partial(_load, 4),
+    "ld.global.v4.b32": functools.partial(_load, 4),
     "ld.relaxed.cta.global.v4.b32": functools.partial(_load, 4),
     "st.global.v4.b32": _store,
     "shfl.sync.bfly.b32": _butterfly,

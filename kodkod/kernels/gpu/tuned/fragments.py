@@ -11,7 +11,7 @@ rows. Each four entries are then an A operand as they stand.
 import triton
 import triton.language as tl
 
-from kodkod.kernels.gpu.tuned.ptx import load4, load4_early, mma_bytes, mma_f16, store4
+from kodkod.kernels.gpu.tuned.ptx import load4, load4_coherent, load4_early, mma_bytes, mma_f16, store4
 
 STRIP = TRIP = 64
 MAX_REGISTERS = 128  # left to itself, the assembler saves registers by spilling, or by sinking loads into the loop
@@ -39,11 +39,15 @@ def activation_rows(x, lane, rows, row_words, TILES: tl.constexpr):
 
 
 @triton.jit
-def load_words(pointer, COUNT: tl.constexpr, FIRST: tl.constexpr):
-    """A loop's FIRST activations follow all its weight loads, and so hold them at its top."""
-    words = load4_early(pointer) if FIRST else load4(pointer)
-    for i in tl.static_range(1, COUNT // 4):
-        words += load4(pointer + 4 * i)
+def load_words(pointer, COUNT: tl.constexpr, FIRST: tl.constexpr, DEPENDENT: tl.constexpr = False):
+    """A loop's FIRST activations follow all its weight loads, and so hold them at its top. Those of a DEPENDENT launch
+    are still being written when it starts."""
+    words = ()
+    for i in tl.static_range(COUNT // 4):
+        if FIRST and i == 0:
+            words += load4_early(pointer)
+        else:
+            words += load4_coherent(pointer + 4 * i) if DEPENDENT else load4(pointer + 4 * i)
     return words
 
 

@@ -10,7 +10,6 @@ that a round takes past the end of a section repeat its last rows, which a produ
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +23,7 @@ from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import fragments, split_k
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
+from kodkod.kernels.gpu.tuned.product import TunedProduct
 from kodkod.kernels.gpu.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
 from kodkod.kernels.gpu.tuned.repack import repack_grouped
 from kodkod.kernels.gpu.tuned.unpack import biased_pair, centred_pair, field_position, load_planes, run_of
@@ -115,11 +115,12 @@ def _walk(
 def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
     x = context[0]
     TURING: tl.constexpr = context[1]
+    DEPENDENT: tl.constexpr = context[2]
     scales, activations, result = (), (), ()
     for index in tl.static_range(len(scaling[1])):
         scales += (tl.where(real, scaling[1][index], 0),)
     for tile in tl.static_range(len(x)):
-        activations += (fragments.load_words(x[tile] + chunk * 8, 8, tile == 0),)
+        activations += (fragments.load_words(x[tile] + chunk * 8, 8, tile == 0, DEPENDENT),)
     for run in tl.static_range(4):
         pairs = _decode(planes, (scaling[0], scales), run, ZERO_OFFSET)
         result += (fragments.accumulate(pairs, activations, sums[run], False, TURING),)
@@ -137,10 +138,11 @@ def strip_sums(
     ZERO_OFFSET: tl.constexpr,
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Each warp's share of a span, times the rows that `x` points to: one for each tile and lane."""
     sums = fragments.zero_sums(thread, len(x), tl.float32)
-    return _walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING), WIDTHS, ZERO_OFFSET, WARPS)
+    return _walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING, DEPENDENT), WIDTHS, ZERO_OFFSET, WARPS)
 
 
 @triton.jit
@@ -151,7 +153,7 @@ def _store_trip(state, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.co
     return state
 
 
-@triton.jit(do_not_specialize=["rows", "split_halves"])
+@triton.jit(do_not_specialize=["rows", "span_size", "longer_spans"])
 def grouped_matmul(
     out,
     matrices,
@@ -159,7 +161,9 @@ def grouped_matmul(
     tickets,
     rows,
     row_words,
-    split_halves,
+    span_size,
+    longer_spans,
+    first_reads,
     WIDTHS: tl.constexpr,
     ZERO_OFFSET: tl.constexpr,
     TILES: tl.constexpr,
@@ -167,13 +171,14 @@ def grouped_matmul(
     TURING: tl.constexpr,
 ):
     """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its inputs, and what `_walk`
-    takes. Grid: blocks of 16 rows, strips, splits."""
+    takes. A dependent launch has `first_reads`. Grid: blocks of 16 rows, strips, splits."""
     thread = tl.arange(0, 32 * WARPS)
     column, stride, split = 64 * tl.program_id(1), 64 * tl.num_programs(1), tl.program_id(2)
-    matrix = split_k.own_matrix(matrices, column)
+    DEPENDENT: tl.constexpr = len(first_reads) > 0
+    matrix = split_k.start_program(matrices, first_reads, column)
     x = fragments.activation_rows(matrix[2], thread % 32, rows, row_words, TILES)
-    span, strip = (split * split_halves, (split + 1) * split_halves), (column - matrix[0]) // 64
-    sums = strip_sums(matrix[3:], strip, thread, span, x, WIDTHS, ZERO_OFFSET, WARPS, TURING)
+    span, strip = split_k.own_span(span_size, longer_spans, 2), (column - matrix[0]) // 64
+    sums = strip_sums(matrix[3:], strip, thread, span, x, WIDTHS, ZERO_OFFSET, WARPS, TURING, DEPENDENT)
     split_k.store_sums(out + split * rows * stride + column, sums, 16 * tl.program_id(0), rows, stride)
     if len(epilogue) > 0:
         split_k.run_fused_epilogue(epilogue[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
@@ -188,23 +193,20 @@ def grouped_expand(out, matrix, row_words, first_strip, WIDTHS: tl.constexpr, ZE
     _walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET, 4)
 
 
-class TunedGrouped:
-    fuses_epilogues = True
-
+class TunedGrouped(TunedProduct):
     def __init__(self, weights: Sequence[GroupedWeights], target: Target) -> None:
-        self.columns = [triton.cdiv(matrix.columns, STRIP) * STRIP for matrix in weights]
-        self._target, self._depth = target, weights[0].depth
-        self._split_depth = split_k.split_depth(target, self._depth, sum(self.columns), TRIP)
-        self._tickets = split_k.new_tickets(target, self.columns[0], weights[0].words.device)
-        widths = loop_widths([matrix.sections for matrix in weights], weights[0].zero_offset)
+        self._sections = [matrix.sections for matrix in weights]
+        widths = loop_widths(self._sections, weights[0].zero_offset)
         self._format = {"WIDTHS": widths, "ZERO_OFFSET": weights[0].zero_offset}
-        self._matrices = [(*repack_grouped(matrix), *section_codes(matrix.sections, widths)) for matrix in weights]
+        repacked = [repack_grouped(matrix) for matrix in weights]
+        self._matrices = [
+            (*own, *section_codes(mix, widths)) for own, mix in zip(repacked, self._sections, strict=True)
+        ]
+        words = [own[0] for own in repacked]
+        super().__init__(weights, words, target, "EXL2" if weights[0].zero_offset is None else "GPTQ")
 
     def form(self, rows: int) -> Form:
         return Form.PAIRS
-
-    def splits(self, rows: int) -> int:
-        return math.ceil(self._depth / self._split_depth)
 
     def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         splits, rows, columns = sums.shape
@@ -212,15 +214,22 @@ class TunedGrouped:
         parts = zip(starts, self.columns, input_buffers, self._matrices, strict=False)
         matrices = split_k.padded([(start, count, buffer.out, *matrix) for start, count, buffer, matrix in parts])
         operands = matrices, (epilogue,) if epilogue else (), self._tickets
-        numbers = rows, self._depth // 2, self._split_depth // _HALF
+        numbers = rows, self._depth // 2, self.spans(rows).size, self.spans(rows).longer
         grid, warps = (triton.cdiv(rows, 16), columns // STRIP, splits), self._target.tuning.matmul_warps
         options = {"TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}
-        launch(grouped_matmul, grid, sums, *operands, *numbers, **self._format, **options, maxnreg=MAX_REGISTERS)
+        fixed = self._format | self._dependence(rows)
+        launch(grouped_matmul, grid, sums, *operands, *numbers, **fixed, **options, maxnreg=MAX_REGISTERS)
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         grid = triton.cdiv(self._depth, 4 * TRIP), len(out) // STRIP
         operands = out.view(torch.int32), self._matrices[index], self._depth // 2, first_column // STRIP
         launch(grouped_expand, grid, *operands, **self._format, num_warps=4, maxnreg=ALL_REGISTERS)
+
+    def _words_before(self, index: int, row: int) -> int:
+        sections = self._sections[index]
+        starts = itertools.accumulate((section.rows for section in sections), initial=0)
+        taken = (min(max(row - start, 0), section.rows) for start, section in zip(starts, sections, strict=False))
+        return sum(rows * section.bits * STRIP // 32 for rows, section in zip(taken, sections, strict=True))
 
 
 def loop_widths(mixes: Sequence[Sequence[Section]], zero_offset: int | None) -> tuple[int, ...]:

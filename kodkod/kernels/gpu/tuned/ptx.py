@@ -86,8 +86,22 @@ def load2_early(pointer):
 
 @triton.jit
 def load4(pointer):
+    """For data that nothing writes while the launch is under way."""
     return tl.inline_asm_elementwise(
         "ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4];",
+        "=r,=r,=r,=r,l",
+        [pointer],
+        (tl.uint32, tl.uint32, tl.uint32, tl.uint32),
+        False,
+        1,
+    )
+
+
+@triton.jit
+def load4_coherent(pointer):
+    """For data that the launch before a dependent one writes."""
+    return tl.inline_asm_elementwise(
+        "ld.global.v4.b32 {$0, $1, $2, $3}, [$4];",
         "=r,=r,=r,=r,l",
         [pointer],
         (tl.uint32, tl.uint32, tl.uint32, tl.uint32),

@@ -8,7 +8,7 @@ the order of additions does not depend on who is last.
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
@@ -16,13 +16,30 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.epilogue import epilogue_tile
-from kodkod.kernels.gpu.fusion.primitives import is_last, log2, where_each
+from kodkod.kernels.gpu.fusion.first_reads import start_dependent
+from kodkod.kernels.gpu.fusion.operands import herald
+from kodkod.kernels.gpu.fusion.primitives import is_last, log2, own_matrix
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.tuned.fragments import STRIP
 from kodkod.kernels.ops.weights import MAX_SPLITS
 
 _MATRICES = 3
+_PROGRAM_ROWS = 128  # a guess at what a program's start and end cost, as rows of its strip
+_LEAST_ROWS = 256  # of depth for each split, which the planner's estimate of the sums counts on
 _Item = TypeVar("_Item")
+
+
+class Spans(NamedTuple):
+    """Each split takes `size` steps, and the first `longer` of them one more. The last ends with the depth."""
+
+    count: int
+    size: int
+    longer: int
+    step: int  # the rows that a warp takes at a time
+
+    def end(self, split: int) -> int:
+        """The row after a split, which may be past the depth."""
+        return self.step * ((split + 1) * self.size + min(split + 1, self.longer))
 
 
 def padded(matrices: Sequence[_Item]) -> tuple[_Item, ...]:
@@ -38,6 +55,26 @@ def split_depth(target: Target, depth: int, columns: int, warp_rows: int) -> int
     return math.ceil(depth / (warps * warp_rows * min(max(wanted, 1), MAX_SPLITS))) * warps * warp_rows
 
 
+def whole_rounds(target: Target, depth: int, columns: int, step: int) -> Spans:
+    """Spans that keep every warp busy, in no more programs than the card holds at once, if it holds the strips."""
+    rows = split_depth(target, depth, columns, step)
+    return Spans(math.ceil(depth / rows), rows // step, 0, step)
+
+
+def equal_spans(target: Target, depth: int, columns: int, step: int) -> Spans:
+    """Spans that differ by at most a step, and are as many as leave the busiest multiprocessor the least to do. As with
+    `whole_rounds`, the number of activation rows plays no part."""
+    steps, strips = math.ceil(depth / step), columns // STRIP
+
+    def busiest(spans: Spans) -> int:
+        """Programs start in the order of their splits, so the first multiprocessor gets the longest of each wave."""
+        splits = (program // strips for program in range(0, spans.count * strips, target.multiprocessors))
+        return sum(step * (spans.size + (split < spans.longer)) + _PROGRAM_ROWS for split in splits)
+
+    fewest, most = whole_rounds(target, depth, columns, step).count, min(MAX_SPLITS, math.ceil(depth / _LEAST_ROWS))
+    return min((Spans(count, *divmod(steps, count), step) for count in range(fewest, most + 1)), key=busiest)
+
+
 def new_tickets(target: Target, columns: int, device: torch.device) -> Tensor:
     """A counter for each 16 rows and 128 columns. A launch leaves them at zero."""
     count = triton.cdiv(target.tuning.direct_rows, 16) * triton.cdiv(columns, 128)
@@ -45,12 +82,20 @@ def new_tickets(target: Target, columns: int, device: torch.device) -> Tensor:
 
 
 @triton.jit
-def own_matrix(matrices, column):
-    """The matrix that holds `column`. Each is a flat tuple that starts with its first column, then their count."""
-    matrix = matrices[0]
-    for index in tl.static_range(1, len(matrices)):
-        matrix = where_each(matrices[index][0] <= column, matrices[index], matrix)
-    return matrix
+def start_program(matrices, first_reads, column):
+    """Comes before any use of memory, and returns the program's matrix. A dependent launch has `first_reads`."""
+    if len(first_reads) > 0:
+        start_dependent(first_reads[0], column, tl.program_id(2))
+    return own_matrix(matrices, column)
+
+
+@triton.jit
+def own_span(size, longer, STEP: tl.constexpr):
+    """The start and end of this program's split of `Spans`, in units of which a step has STEP."""
+    split = tl.program_id(2)
+    return STEP * (split * size + tl.minimum(split, longer)), STEP * (
+        (split + 1) * size + tl.minimum(split + 1, longer)
+    )
 
 
 @triton.jit
@@ -90,6 +135,7 @@ def run_fused_epilogue(epilogue, tickets, column, columns, rows, WARPS: tl.const
     arrivals = tl.minimum(columns - first, 128) // 64 * splits * len(epilogue.sums.accumulators)
     counter = tickets + first // 128 * tl.num_programs(0) + tl.program_id(0)
     if is_last(counter, arrivals):
+        herald(epilogue.input_buffers, 16 * tl.program_id(0), first, 128)
         tl.store(counter, 0)
         end = tl.minimum(16 * tl.program_id(0) + 16, rows)
         for start in range(16 * tl.program_id(0), end, WARPS):

@@ -16,7 +16,6 @@ A few rows leave most of the tensor core idle, so it then does the codebook's la
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -31,6 +30,7 @@ from kodkod.kernels.gpu.portable.matmul import codebook_of, rate_code
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import fragments, ptx, split_k
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
+from kodkod.kernels.gpu.tuned.product import TunedProduct
 from kodkod.kernels.gpu.tuned.unpack import load_planes, run_of
 from kodkod.kernels.ops import weights as formats
 from kodkod.kernels.ops.weights import BLOCK_WEIGHTS, MULTIPLIERS, TrellisWeights, column_blocks
@@ -141,6 +141,7 @@ def _add_halves(
     FORM: tl.constexpr,
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):
     """Adds a span of trips. Warps past its end repeat the last one, against zeros."""
     WORDS: tl.constexpr = 8 if FORM == PAIRS else 16
@@ -151,14 +152,23 @@ def _add_halves(
         activations = ()
         for tile in tl.static_range(len(x)):
             pointer = tl.where(real, x[tile] + thread % 4 * WORDS + trip * (4 * WORDS), zeros)
-            activations += (fragments.load_words(pointer, WORDS, tile == 0),)
+            activations += (fragments.load_words(pointer, WORDS, tile == 0, DEPENDENT),)
         sums = _add_trip(sums, planes, activations, CODEBOOK, FORM, TURING)
     return sums
 
 
 @triton.jit
 def _add_bytes(
-    totals, words, x, units, thread, span, CODEBOOK: tl.constexpr, WARPS: tl.constexpr, TURING: tl.constexpr
+    totals,
+    words,
+    x,
+    units,
+    thread,
+    span,
+    CODEBOOK: tl.constexpr,
+    WARPS: tl.constexpr,
+    TURING: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):
     """Adds a span of trips, two at a time, since each 128 inputs have a unit of their own. Lane (g, t) has row t.
     totals: for each of its 8 columns, the byte sums times the inputs; and last, the sum of the inputs."""
@@ -171,7 +181,7 @@ def _add_bytes(
         for trip in tl.static_range(2):
             planes += (_load_trip(places, (2 * wide + trip) * (64 * CODEBOOK[0]), CODEBOOK[0]),)
         for trip in tl.static_range(2):
-            activations += (fragments.load_words(x + wide * 128 + trip * 64, 16, trip == 0),)
+            activations += (fragments.load_words(x + wide * 128 + trip * 64, 16, trip == 0, DEPENDENT),)
         sums = fragments.zero_sums(thread, 1, tl.int32)
         for trip in tl.static_range(2):
             sums = _add_trip(sums, planes[trip], (activations[trip],), CODEBOOK, BYTES, TURING)
@@ -197,6 +207,7 @@ def strip_sums(
     FORM: tl.constexpr,
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Each warp's share of a span of the strip at `words`, times the rows that `x` points to: one for each tile and
     lane. `thread` counts within the WARPS that share the strip. `extra` points to the units of row t for BYTES, and
@@ -209,9 +220,13 @@ def strip_sums(
     for index in tl.static_range(len(CODEBOOKS)):
         own = span[0], tl.where(rate // 2 == CODEBOOKS[index][0], span[1], span[0])
         if FORM == BYTES:
-            sums = _add_bytes(sums, words, x[0], extra, thread, own, tl.constexpr(CODEBOOKS[index]), WARPS, TURING)
+            sums = _add_bytes(
+                sums, words, x[0], extra, thread, own, tl.constexpr(CODEBOOKS[index]), WARPS, TURING, DEPENDENT
+            )
         else:
-            sums = _add_halves(sums, words, x, extra, thread, own, tl.constexpr(CODEBOOKS[index]), FORM, WARPS, TURING)
+            sums = _add_halves(
+                sums, words, x, extra, thread, own, tl.constexpr(CODEBOOKS[index]), FORM, WARPS, TURING, DEPENDENT
+            )
     return sums
 
 
@@ -225,7 +240,7 @@ def add_totals(totals):
     return split_k.add_warps(values), entry // 8 % 4, entry % 8 * 8 + entry // 32
 
 
-@triton.jit(do_not_specialize=["rows", "trips", "split_trips"])
+@triton.jit(do_not_specialize=["rows", "trips", "span_size", "longer_spans"])
 def trellis_matmul(
     out,
     matrices,
@@ -234,7 +249,9 @@ def trellis_matmul(
     zeros,
     rows,
     trips,
-    split_trips,
+    span_size,
+    longer_spans,
+    first_reads,
     CODEBOOKS: tl.constexpr,
     FORM: tl.constexpr,
     TILES: tl.constexpr,
@@ -243,19 +260,21 @@ def trellis_matmul(
 ):
     """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its words, its `rate_code`,
     its inputs in this FORM, and any units. A codebook is the bits for two weights, a multiplier and an increment;
-    there is a loop for each. Grid: blocks of 16 rows, strips, splits."""
+    there is a loop for each. A dependent launch has `first_reads`. Grid: blocks of 16 rows, strips, splits."""
     thread = tl.arange(0, 32 * WARPS)
     column, stride, split = 64 * tl.program_id(1), 64 * tl.num_programs(1), tl.program_id(2)
-    matrix = split_k.own_matrix(matrices, column)
+    DEPENDENT: tl.constexpr = len(first_reads) > 0
+    matrix = split_k.start_program(matrices, first_reads, column)
     words = matrix[2] + (column - matrix[0]).to(tl.int64) * (trips * (matrix[3] // 2))
-    span = split * split_trips, tl.minimum((split + 1) * split_trips, trips)
+    start, end = split_k.own_span(span_size, longer_spans, 2 if FORM == BYTES else 1)
+    span = start, tl.minimum(end, trips)
     if FORM == BYTES:
         x = fragments.activation_rows(matrix[4], thread % 32, 2 * rows, 64 * trips, 1)
         extra = matrix[5] + tl.minimum(thread % 4, rows - 1) * trips
     else:
         x = fragments.activation_rows(matrix[4], thread % 32, rows, (32 if FORM == PAIRS else 64) * trips, TILES)
         extra = zeros
-    sums = strip_sums(words, matrix[3], x, extra, thread, span, CODEBOOKS, FORM, WARPS, TURING)
+    sums = strip_sums(words, matrix[3], x, extra, thread, span, CODEBOOKS, FORM, WARPS, TURING, DEPENDENT)
     out += split * rows * stride + column
     if FORM == BYTES:
         total, row, place = add_totals(sums)
@@ -278,46 +297,38 @@ def trellis_expand(out, words, trips, first_strip, CODEBOOK: tl.constexpr):
         fragments.store_run(out, _decode(planes, run, CODEBOOK, PAIRS), run, lane, trips * 32)
 
 
-class TunedTrellis:
-    fuses_epilogues = True
-
+class TunedTrellis(TunedProduct):
     def __init__(self, weights: Sequence[TrellisWeights], target: Target) -> None:
-        self.columns = [matrix.columns for matrix in weights]
-        self._target, self._depth, self._mul1 = target, weights[0].depth, weights[0].codebook == "mul1"
-        self._tickets = split_k.new_tickets(target, self.columns[0], weights[0].tiles.device)
-        self._zeros = self._tickets.new_zeros(16)
+        self._mul1, self._zeros = weights[0].codebook == "mul1", weights[0].tiles.new_zeros(16)
         self._codebooks = [codebook_of(matrix.codebook, matrix.pair_bits) for matrix in weights]
-        self._words = [repack(matrix) for matrix in weights]
+        super().__init__(weights, [repack(matrix) for matrix in weights], target, f"EXL3 {weights[0].codebook}")
 
     def form(self, rows: int) -> Form:
         if self._mul1:
             return Form.BYTES if rows <= 4 else Form.PAIRS
         return Form.HALVES if rows <= 8 else Form.PAIRS
 
-    def splits(self, rows: int) -> int:
-        return math.ceil(self._depth / self._split_depth(rows))
-
     def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         splits, rows, columns = sums.shape
-        form, warps = self.form(rows), self._target.tuning.matmul_warps
+        form, spans, warps = self.form(rows), self.spans(rows), self._target.tuning.matmul_warps
         starts = itertools.accumulate(self.columns, initial=0)
         parts = zip(starts, self.columns, self._words, self._codebooks, input_buffers, strict=False)
         matrices = [(start, n, words, rate_code(book[0]), x.out, *x.units) for start, n, words, book, x in parts]
         buffers = sums, split_k.padded(matrices), (epilogue,) if epilogue else (), self._tickets, self._zeros
-        numbers = rows, self._depth // TRIP, self._split_depth(rows) // TRIP, tuple(sorted(set(self._codebooks)))
+        numbers = rows, self._depth // TRIP, spans.size, spans.longer
         options = {"FORM": form.value, "TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing}
+        fixed = {"CODEBOOKS": tuple(sorted(set(self._codebooks)))} | self._dependence(rows)
         limits = assembler_options(self._codebooks, form, self._target)
         grid = triton.cdiv(rows, 16), columns // STRIP, splits
-        launch(trellis_matmul, grid, *buffers, *numbers, **options, num_warps=warps, **limits)
+        launch(trellis_matmul, grid, *buffers, *numbers, **fixed, **options, num_warps=warps, **limits)
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         trips = self._depth // TRIP
         operands = out.view(torch.int32), self._words[index], trips, first_column // STRIP, self._codebooks[index]
         launch(trellis_expand, (trips // 2, len(out) // STRIP), *operands, num_warps=2)
 
-    def _split_depth(self, rows: int) -> int:
-        warp_rows = 2 * TRIP if self.form(rows) == Form.BYTES else TRIP
-        return split_k.split_depth(self._target, self._depth, sum(self.columns), warp_rows)
+    def _words_before(self, index: int, row: int) -> int:
+        return row * self._codebooks[index][0]
 
 
 def assembler_options(codebooks: Sequence[tuple[int, int, int]], form: Form, target: Target) -> dict[str, object]:
