@@ -23,7 +23,7 @@ from kodkod.engine.layers.moe import Moe
 from kodkod.engine.runner.inputs import StepInputs
 from kodkod.engine.runner.prefill_buckets import MOST_ROWS, PrefillBucket, made_up_step, trial_step
 from kodkod.engine.schedule.plan import StepPlan
-from kodkod.engine.sharding.exchange import Gathered, Join, alone
+from kodkod.engine.sharding.exchange import Gathered, Join, alone, summed
 from kodkod.kernels.checks.comparison import Tolerance, check_results
 from kodkod.kernels.choice.chooser import STANDARD, Chooser, Prepare
 from kodkod.kernels.ops.capture import CudaRecorder
@@ -180,10 +180,12 @@ def _describe(block: Block) -> str:
 
 
 def _unjoined(layer: _AnyLayer) -> _AnyLayer:
-    """A rank's layer without the other ranks. Its results have the right shapes."""
+    """A rank's layer without the other ranks. It runs the same kernels, on the same shapes."""
 
     def local(join: Join) -> Join:
-        return replace(join, collectives=_Repeating(len(join.runs))) if isinstance(join, Gathered) else alone
+        if isinstance(join, Gathered):
+            return replace(join, collectives=_Repeating(len(join.runs)))
+        return join if join is alone else summed(_Repeating(1))
 
     if isinstance(layer, TokenMixer) and layer.join_heads is not None:
         return replace(layer, join=local(layer.join), join_heads=local(layer.join_heads))

@@ -52,7 +52,6 @@ class _Graphs:
 
     def capture(self, shape: StepShape, hidden: Tensor | None, batch: Callable[[], Batch], expected: Tensor) -> None:
         """Capture one bucket, and check that replaying it on `hidden` gives what the eager run did."""
-
         given, result = None if self._hidden is None else self._hidden[: shape.tokens], self.result[: len(expected)]
 
         def work() -> None:
