@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.choice.chooser import STANDARD, Chooser
+from kodkod.kernels.choice.lossless import is_lossless
 from kodkod.kernels.choice.results import INT8
 from kodkod.kernels.gpu.fusion.epilogue import Epilogue, run_epilogue
 from kodkod.kernels.gpu.fusion.input_transform import Form, InputTransform, input_table, plain_input_buffer
@@ -17,7 +18,6 @@ from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer, Partial
 from kodkod.kernels.gpu.prefill.contest import Candidate, RowRange, check_candidate, trial_rows
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.graph_break import Work
-from kodkod.kernels.ops.lossless import is_lossless
 from kodkod.kernels.ops.projection import Product
 from kodkod.kernels.ops.weights import TILE_WEIGHTS, TrellisWeights, Weights, column_blocks
 

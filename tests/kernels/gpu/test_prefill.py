@@ -11,6 +11,7 @@ from kodkod.kernels.checks.dense import check_layer
 from kodkod.kernels.checks.experts import random_experts, unquantized
 from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, mixed, trellis
 from kodkod.kernels.choice.chooser import Chooser
+from kodkod.kernels.choice.lossless import lossless
 from kodkod.kernels.gpu.backend import packed_matrices, triton_backend
 from kodkod.kernels.gpu.prefill.contest import RowRange
 from kodkod.kernels.gpu.prefill.rows import largest_weight, rounded_rows, scaled_rows
@@ -22,7 +23,6 @@ from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.expert_costs import scratch_bytes
 from kodkod.kernels.ops.experts import Routing
-from kodkod.kernels.ops.lossless import lossless
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import moved
 from kodkod.kernels.reference.dequantize import dequantize

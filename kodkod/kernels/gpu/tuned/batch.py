@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.primitives import to_half
+from kodkod.kernels.gpu.fusion.primitives import own_matrix, to_half
 from kodkod.kernels.gpu.prefill.rows import scaled_rows
 from kodkod.kernels.gpu.runtime.launch import launch
 from kodkod.kernels.gpu.tuned import fp16_sums, split_k
@@ -53,7 +53,7 @@ def batch_matmul(
     """out: [splits, rows, stride]. A matrix is its first column in the grid, its columns, its first column in `out`,
     its `ScaledRows`, and what `strip_sums` takes. Grid: blocks of rows, pairs of strips, splits."""
     thread, first_row, split = tl.arange(0, 256), 32 * tl.program_id(0), tl.program_id(2)
-    matrix = split_k.own_matrix(matrices, 128 * tl.program_id(1))
+    matrix = own_matrix(matrices, 128 * tl.program_id(1))
     first_column, lane = 128 * tl.program_id(1) - matrix[0], thread % 32
     strip = tl.minimum(first_column // 64 + thread // 32 % 2, matrix[1] // 64 - 1)
     words, x = matrix[3].to(tl.pointer_type(tl.int32)), ()
