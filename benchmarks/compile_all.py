@@ -107,7 +107,8 @@ def _prefill_products(target: Target, every_variant: bool) -> list[Launch]:
         rates = [(book, rate) for book in ("mul1", "mcg") for rate in range(1, 9)]
         rates += [("3inst", 4), *(("mul1", rate) for rate in (1.5, 2.5, 3.5))]
         makes = [_EXL2, _GPTQ, mixed((4, 1, 128), zero_offset=0), *(partial(trellis, *each) for each in rates)]
-        steps += [("fp16-sums", make, rows) for make in makes for rows in (17, 65, 129)]
+        steps += [("fp16-sums", make, 17) for make in makes]
+        steps += [("fp16-sums", make, rows) for make in (_EXL2, _EXL3) for rows in (65, 129)]
         steps += [("int8", partial(trellis, book, rate), 129) for book, rate in rates if rate <= 4]
     return [
         launch
