@@ -112,6 +112,16 @@ class FusedDecode:
 
 
 @triton.jit
+def _divide_context(positions, window):
+    """This row's position, its first visible token, the KV tiles of a split, and the splits that have any."""
+    position = tl.load(positions + tl.program_id(2))
+    visible = tl.maximum(position + 1 - window, 0)
+    tiles = position // 32 + 1 - visible // 32
+    share = tl.maximum(tl.cdiv(tiles, tl.num_programs(1)), _WARPS)
+    return position, visible, share, tl.cdiv(tiles, share)
+
+
+@triton.jit
 def _find_run(positions, slots, tables, stride, L: tl.constexpr):
     """The first row of this program's run, and whether its own row stores the run's tokens in the cache. Of rows
     that have one slot, as a graph's spare ones do, only the last does."""
@@ -268,10 +278,8 @@ def fused_decode(
     """splits: of the product `qkv`. The outputs of MERGED KV heads share a ticket, and are emitted COLUMNS at a time.
     Grid: KV heads times blocks of 8 queries, splits of the context, rows."""
     kv_head, split, row = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
-    position = tl.load(positions + row)
-    visible, end = tl.maximum(position + 1 - window, 0), position // 32 + 1
-    share = tl.maximum(tl.cdiv(end - visible // 32, tl.num_programs(1)), _WARPS)
-    used, end = tl.cdiv(end - visible // 32, share), end - split * share
+    position, visible, share, used = _divide_context(positions, window)
+    end = position // 32 + 1 - split * share
     if split >= used:
         return
 
@@ -294,6 +302,7 @@ def fused_decode(
     state = _attend_split(tiles, q, key_means, entries + first_head, real, span, scale, L, TURING)
     _store_split(scratch, state, entries + first_head, real, L)
 
+    used = _divide_context(positions, window)[3]  # again, since the loop has no register to spare
     leader = kv_head // MERGED * MERGED
     members, counter = tl.minimum(L.kv_heads - leader, MERGED), scratch.tickets + row * L.kv_heads + leader
     if is_last(counter, used * members * (tl.num_programs(0) // L.kv_heads)):
