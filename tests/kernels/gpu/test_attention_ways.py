@@ -22,8 +22,9 @@ from kodkod.kernels.gpu.tuned.fused_decode import FusedDecode
 from kodkod.kernels.ops.attention import FEW_TERMS, AttentionSpec, PagedStep, Prefill, Rotary, paged_step
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.reference.attention import ReferenceAttention
+from tests.kernels.compiling.test_ahead_of_time import output_of
 from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target, unlaunched
-from tests.vectors import relative_error
+from tests.vectors import VECTORS, relative_error
 
 CPU = torch.device("cpu")
 SPEC = AttentionSpec(3, 1, 64, 0.125, None, 4, 4, 64, sinks=True)
@@ -235,3 +236,21 @@ def test_a_fused_decode_loads_the_multiprocessors_evenly(heads, bits, multiproce
         share = -(-tiles // splits)
         programs = spec.kv_heads * -(-tiles // share)
         assert -(-programs // multiprocessors) * share <= 1.15 * spec.kv_heads * tiles / multiprocessors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 6])
+def test_any_mix_of_chosen_ways_is_compiled_at_load(seed):
+    assert output_of("tests.kernels.compiling.late_attention", VECTORS / "exl3/tiny-llama", str(seed)).split() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "generation",
+    [pytest.param(card, marks=pytest.mark.gpu(cards=card, virtual=True)) for card in ("2080ti", "h100", "5090")],
+)
+def test_the_candidates_on_other_generations(generation):
+    pair = Pair(SPEC, BOTH._replace(packed=generation != "2080ti"))
+    pair.check([(0, 540, 540)])
+    pair.check([(0, 1, 541), (0, 1, 542)], decodes=2)
+    pair.check([(0, 5, 547)])
