@@ -123,7 +123,8 @@ class TritonRecurrence(Recurrence):
         keys, values, kept = (self.states.new_empty(rows, heads.count, *size) for size in sizes)
         scratch = RowScratch(keys, values, kept, self.history.new_empty(rows, *self.history.shape[1:]))
         launch(prepare_rows, (heads.count, rows), *ends, self._held, scratch, source.sums, source.splits, *gates, heads)
-        warps = max(heads.key_block * columns // _STATE_PER_WARP, 1)
+        size = heads.key_block * columns
+        warps = 1 if size <= _STATE_PER_WARP else min(max(size // _STATE_PER_WARP, 4), 16)  # the norm takes 4 rows
         grid = triton.cdiv(heads.value_dim, columns), heads.count, rows
         arguments = self._held, *ends, scratch, self._tickets, input_buffers, columns, heads
         launch(advance_columns, grid, self.states, *arguments, num_warps=warps, num_stages=1)

@@ -66,8 +66,8 @@ def _mean_parts(key_means, kv_head, L: tl.constexpr):
 
 
 @triton.jit
-def store_coefficients(queries, entry, key_means, kv_head, L: tl.constexpr):
-    """queries: float32 [T, dim_block], turned. entry [T, 1]: their index among the rows and heads."""
+def store_coefficients(queries, entry, wanted, key_means, kv_head, L: tl.constexpr):
+    """queries: float32 [T, dim_block], turned. entry [T, 1]: their index among the rows and heads, if `wanted`."""
     HALF: tl.constexpr = L.head_dim // 2
     real, imaginary = _mean_parts(key_means, kv_head, L)
     every_pair = turned(queries, real, -imaginary, L)
@@ -77,7 +77,7 @@ def store_coefficients(queries, entry, key_means, kv_head, L: tl.constexpr):
     chosen = tl.gather(every_pair, dim + tl.zeros(entry.shape, tl.int32), 1)
     apart = _head_of(key_means.first, kv_head, L) - _head_of(key_means.key_mean, kv_head, L)
     coefficients = to_half(tl.where(pair < 0, tl.sum(queries * apart, 1, keep_dims=True), chosen) / _GAIN)
-    tl.store(key_means.coefficients + entry * (2 * L.terms) + index, coefficients, index < 2 * L.terms)
+    tl.store(key_means.coefficients + entry * (2 * L.terms) + index, coefficients, wanted & (index < 2 * L.terms))
 
 
 @triton.jit

@@ -130,8 +130,8 @@ def read_kv_tile(kv_tile, PART: tl.constexpr, L: tl.constexpr):
 
 
 @triton.jit
-def _write_tokens(kv_tile, token, x, PART: tl.constexpr, L: tl.constexpr):
-    """x: float32 [T, 1, dim_block], zero past the head. kv_tile and token: [T, 1, 1]."""
+def _write_tokens(kv_tile, token, real, x, PART: tl.constexpr, L: tl.constexpr):
+    """x: float32 [T, 1, dim_block], zero past the head. kv_tile, token and the mask `real`: [T, 1, 1]."""
     BITS: tl.constexpr = L.bits[PART]
     CHUNKS: tl.constexpr = L.dim_block // 16
     chunk, field = tl.arange(0, CHUNKS)[None, :, None], tl.arange(0, 16)[None, None, :]
@@ -139,14 +139,14 @@ def _write_tokens(kv_tile, token, x, PART: tl.constexpr, L: tl.constexpr):
     # Attention multiplies a tile's stale tokens by zero, so a NaN here would spoil whoever gets the page next.
     if BITS == 16:
         halves = to_half(tl.reshape(tl.where(x == x, x, 0.0), (x.shape[0], CHUNKS, 16)))
-        tl.store(cells + field * (64 * L.groups), halves.to(tl.int16, bitcast=True), chunk < 2 * L.groups)
+        tl.store(cells + field * (64 * L.groups), halves.to(tl.int16, bitcast=True), real & (chunk < 2 * L.groups))
     else:
         groups = tl.reshape(hadamard(x, 32), (x.shape[0], CHUNKS // 2, 32))
         groups = tl.where(groups == groups, groups, 0.0)
         largest = tl.max(tl.abs(groups), 2, keep_dims=True)
         group = tl.arange(0, CHUNKS // 2)[None, :, None]
         scales = to_half(largest).to(tl.int16, bitcast=True)
-        tl.store(kv_tile + _scale_offset(token, group, PART, L), scales, group < L.groups)
+        tl.store(kv_tile + _scale_offset(token, group, PART, L), scales, real & (group < L.groups))
         levels = (groups / tl.maximum(largest, 1e-10) + 1.0) * (1 << (BITS - 1))
         codes = tl.minimum(tl.maximum(levels, 0.0), (1 << BITS) - 1.0).to(tl.int32)
         codes = tl.reshape(codes, (x.shape[0], CHUNKS, 16))
@@ -155,7 +155,7 @@ def _write_tokens(kv_tile, token, x, PART: tl.constexpr, L: tl.constexpr):
             # Clamped, the codes of other planes fall off one end or the other.
             place = tl.minimum(tl.maximum(field * BITS - 16 * plane + 8, 0), 24)
             word = tl.sum((codes << place) >> 8, 2, keep_dims=True)
-            tl.store(cells + plane * (64 * L.groups), word.to(tl.int16), chunk < 2 * L.groups)
+            tl.store(cells + plane * (64 * L.groups), word.to(tl.int16), real & (chunk < 2 * L.groups))
 
 
 @triton.constexpr_function
@@ -203,10 +203,12 @@ def _positioned(x, position, cos, sin, L: tl.constexpr):
 
 @triton.jit
 def store_queries(
-    out, entry, qkv, source, head, kv_head, position, cos, sin, gains, norm, eps, key_means, sinks, L: tl.constexpr
+    out, places, qkv, source, head, kv_head, position, cos, sin, gains, norm, eps, key_means, sinks, L: tl.constexpr
 ):
-    """Finishes T queries, and stores them with their coefficients and sinks at `entry` [T, 1]. out: float16
-    [entries, 32 * groups], scaled and rotated to match quantized keys. Either the row or the head may vary."""
+    """Finishes T queries, and stores them with their coefficients and sinks. Either the row or the head may vary.
+    out: float16 [entries, 32 * groups], scaled and rotated to match quantized keys. places: the entries and a mask,
+    each [T, 1]. A spare query must be masked even if it repeats another, as the compiler may round the two apart."""
+    entry, real = places
     queries = _positioned(_normed(load_head(qkv, 0, source, head, L), norm, eps, head, L), position, cos, sin, L)
     if gains is not None:
         queries *= tl.load(gains + position)
@@ -214,12 +216,12 @@ def store_queries(
         sink = tl.load(sinks[0].logits + head + tl.zeros_like(entry))
         if L.bits[KEY] < 16:
             sink -= sinks[0].scale * omitted_score(queries, cos, key_means[0], kv_head, L)
-        tl.store(sinks[0].shifted + entry, sink)
+        tl.store(sinks[0].shifted + entry, sink, real)
     if L.bits[KEY] < 16:
-        store_coefficients(queries, entry, key_means[0], kv_head, L)
+        store_coefficients(queries, entry, real, key_means[0], kv_head, L)
         queries = hadamard(queries * key_scale_of(key_means[0], kv_head, L), 32)
     dim = tl.arange(0, L.dim_block)[None, :]
-    tl.store(out + entry * (32 * L.groups) + dim, to_half(queries), dim < 32 * L.groups)
+    tl.store(out + entry * (32 * L.groups) + dim, to_half(queries), real & (dim < 32 * L.groups))
 
 
 @triton.jit
@@ -237,9 +239,9 @@ def tile_of_slot(cache, slot, kv_head, L: tl.constexpr):
 
 
 @triton.jit
-def write_head(kv_tile, slot, x, PART: tl.constexpr, L: tl.constexpr):
-    """kv_tile and slot: [T, 1]."""
-    _write_tokens(kv_tile[:, :, None], slot[:, :, None] % 32, x[:, None, :], PART, L)
+def write_head(kv_tile, slot, real, x, PART: tl.constexpr, L: tl.constexpr):
+    """kv_tile, slot and the mask `real`: [T, 1]."""
+    _write_tokens(kv_tile[:, :, None], slot[:, :, None] % 32, real[:, :, None], x[:, None, :], PART, L)
 
 
 @triton.jit
@@ -284,26 +286,27 @@ def append_tokens(
     T: tl.constexpr,
 ):
     """Finishes the product `qkv`, positions q and k, and stores k and v. q_out: [rows, heads] of `store_queries`.
-    Spare tokens of a block repeat the last one. With `prompts`, the rows past the last of `bounds` are left out.
+    With `prompts`, the rows past the last of `bounds` are left out.
     Grid: blocks of T tokens; the heads of q, k and v."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     filled = tl.load(bounds + prompts, prompts > 0, other=rows)
     if tl.program_id(0) * T < filled:
-        row = tl.minimum(tl.program_id(0) * T + tl.arange(0, T), filled - 1)[:, None]
+        row = tl.program_id(0) * T + tl.arange(0, T)[:, None]
+        real, row = row < filled, tl.minimum(row, filled - 1)
         head, source = tl.program_id(1), (splits, rows, row)
         position, slot = tl.load(positions + row), tl.load(slots + row)
         if head < HEADS:
-            entry, owner = row.to(tl.int64) * HEADS + head, head // L.queries
+            places, owner = (row.to(tl.int64) * HEADS + head, real), head // L.queries
             store_queries(
-                q_out, entry, qkv, source, head, owner, position, cos, sin, gains, q_norm, eps, key_means, sinks, L
+                q_out, places, qkv, source, head, owner, position, cos, sin, gains, q_norm, eps, key_means, sinks, L
             )
         elif head < HEADS + L.kv_heads:
             head -= HEADS
             keys = load_keys(qkv, source, head, position, cos, sin, k_norm, eps, key_means, L)
-            write_head(tile_of_slot(cache, slot, head, L), slot, keys, KEY, L)
+            write_head(tile_of_slot(cache, slot, head, L), slot, real, keys, KEY, L)
         else:
             head -= HEADS + L.kv_heads
-            write_head(tile_of_slot(cache, slot, head, L), slot, load_head(qkv, 2, source, head, L), VALUE, L)
+            write_head(tile_of_slot(cache, slot, head, L), slot, real, load_head(qkv, 2, source, head, L), VALUE, L)
 
 
 @triton.jit(do_not_specialize=["table", "first_tile"])

@@ -151,14 +151,15 @@ def _append_run(qkv, splits, slots, tiles, run, cos, sin, norm, eps, key_means, 
                 copy_tokens(kv_tile, copies + (index - start // 32) * L.size, start - 32 * index, part, L)
         tl.debug_barrier()
     for first in tl.range(first_row, own + 1, _WARPS, disable_licm=True):
-        row = tl.minimum(first + tl.arange(0, _WARPS), own)[:, None]  # spare warps repeat the last row
+        row = first + tl.arange(0, _WARPS)[:, None]
+        real, row = row <= own, tl.minimum(row, own)
         position, slot, source = start + row - first_row, tl.load(slots + row), (splits, tl.num_programs(2), row)
         copy = copies + (position // 32 - start // 32) * L.size
         places = tl.where(in_place, tile_of_slot(cache, slot, kv_head, L), copy)
         values = load_head(qkv, 2, source, kv_head, L)
         keys = load_keys(qkv, source, kv_head, position, cos, sin, norm, eps, key_means, L)
-        write_head(places, slot, keys, KEY, L)
-        write_head(places, slot, values, VALUE, L)
+        write_head(places, slot, real, keys, KEY, L)
+        write_head(places, slot, real, values, VALUE, L)
 
 
 @triton.jit
@@ -288,7 +289,8 @@ def fused_decode(
     entries = (row * tl.num_programs(1) + split) * (L.kv_heads * L.queries)
     head, one = first_head + tl.minimum(tl.arange(0, 8), real - 1)[:, None], tl.zeros((1, 1), tl.int32)
     source, q, at = (splits, tl.num_programs(2), row + 0 * head), scratch.queries, position + one
-    store_queries(q, entries + head, qkv, source, head, kv_head, at, cos, sin, gains, q_norm, eps, key_means, sinks, L)
+    places = entries + head, tl.arange(0, 8)[:, None] < real
+    store_queries(q, places, qkv, source, head, kv_head, at, cos, sin, gains, q_norm, eps, key_means, sinks, L)
     copies = scratch.copies + (row * tl.num_programs(0) + tl.program_id(0)) * fresh * L.size
     tiles, copied = (cache, copies, tables + row * stride, kv_head), end
     if split == 0:
