@@ -250,7 +250,9 @@ def test_any_mix_of_chosen_ways_is_compiled_at_load(seed):
     [pytest.param(card, marks=pytest.mark.gpu(cards=card, virtual=True)) for card in ("2080ti", "h100", "5090")],
 )
 def test_the_candidates_on_other_generations(generation):
-    pair = Pair(SPEC, BOTH._replace(packed=generation != "2080ti"))
+    """Hopper's matrix instructions read shared memory, in a layout that depends on the head."""
+    spec = replace(SPEC, head_dim=256) if generation == "h100" else SPEC
+    pair = Pair(spec, BOTH._replace(packed=generation != "2080ti"))
     pair.check([(0, 540, 540)])
     pair.check([(0, 1, 541), (0, 1, 542)], decodes=2)
     pair.check([(0, 5, 547)])

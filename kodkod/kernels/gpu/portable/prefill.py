@@ -35,6 +35,7 @@ class PackedPrefill:
     def __init__(self, spec: AttentionSpec, target: Target, device: torch.device) -> None:
         self._spec, self._warps = spec, 4 if spec.stored_dim <= 128 else 8  # a thread for each word
         self._programs = 8 // self._warps * target.multiprocessors  # that fill the card
+        self._hopper = target.capability // 10 == 9
         self._tickets = torch.zeros(self._programs, dtype=torch.int32, device=device)
 
     @staticmethod
@@ -66,7 +67,7 @@ class PackedPrefill:
             partial = queries.new_empty(entries, spec.stored_dim)
             merging = partial, partial.new_empty(entries, dtype=torch.float32), self._tickets
             scoring = spec.reach, spec.scale * math.log2(math.e), key_means, sinks
-            arguments = queries, out, *pages, *scoring, *merging, *spans, layout, block
+            arguments = queries, out, *pages, *scoring, *merging, *spans, layout, block, self._hopper
             grid = spec.kv_heads, blocks, max(splits, 1)
             launch(attend_pages, grid, cache, *arguments, num_warps=self._warps, num_stages=1, maxnreg=255)
 
@@ -106,7 +107,17 @@ def _fetch(kv_tile, PART: tl.constexpr, L: tl.constexpr):
 
 @triton.jit
 def _half(word, HALF: tl.constexpr):
-    return (word >> 16 * HALF).to(tl.int16).to(tl.float16, bitcast=True)
+    """The low or high 16 bits."""
+    return (word >> 16 * HALF).to(tl.int16)
+
+
+@triton.jit
+def _narrow(x, NOW: tl.constexpr):
+    """float16, from float32 or from its bits. An operand is narrowed before it is put together, or its wider form would
+    pass through shared memory. For Hopper it is narrowed after, or Triton 3.9 would fail to reshape it there."""
+    if NOW:
+        x = x.to(tl.float16, bitcast=x.dtype == tl.int16)
+    return x
 
 
 @triton.jit
@@ -130,23 +141,23 @@ def _level(planes, HALF: tl.constexpr, FIELD: tl.constexpr):
 
 
 @triton.jit
-def _unpack(fetched, PART: tl.constexpr, L: tl.constexpr):
+def _unpack(fetched, PART: tl.constexpr, L: tl.constexpr, HOPPER: tl.constexpr):
     """The values of `read_kv_tile`. A word's halves are two chunks of a key, or one chunk of two tokens' values."""
     planes, scales = fetched
     values = ()
     for half in tl.static_range(2):
         if len(planes) == 16:
             for field in tl.static_range(16):
-                values += (_half(planes[field], half),)
+                values += (_narrow(_half(planes[field], half), not HOPPER),)
         else:
-            scale = _half(scales[0], 0 if PART == KEY else half).to(tl.float32)
+            scale = _narrow(_half(scales[0], 0 if PART == KEY else half), True).to(tl.float32)
             for field in tl.static_range(16):
-                values += (tl.fma(_level(planes, half, field), scale, -3.0 * scale).to(tl.float16),)
+                values += (_narrow(tl.fma(_level(planes, half, field), scale, -3.0 * scale), not HOPPER),)
     if PART == KEY:
         tile = side_by_side(values)
     else:
         tile = tl.permute(tl.reshape(side_by_side(values), (L.dim_block // 16, 4, 4, 2, 16)), (1, 3, 2, 0, 4))
-    return tl.reshape(tile, (32, L.dim_block))
+    return _narrow(tl.reshape(tile, (32, L.dim_block)), HOPPER)
 
 
 @triton.constexpr_function
@@ -164,10 +175,13 @@ def _load_terms(key_means, entry, kv_head, FIRST: tl.constexpr, COUNT: tl.conste
 
 
 @triton.jit
-def _attend_tiles(pages, queries, terms, position, window, scale, largest, total, first, end, L: tl.constexpr):
-    """Continues a softmax from `largest` and `total`. Returns its result, and the logarithm of its denominator."""
+def _attend_tiles(
+    pages, queries, terms, position, window, scale, start, first, end, L: tl.constexpr, HOPPER: tl.constexpr
+):
+    """Continues a softmax from its largest score and total weight. Returns its result, and its denominator's log."""
+    largest, total = start
     cache, table, kv_head = pages
-    sums, totals = tl.zeros(queries.shape, tl.float32), total + tl.zeros((1, 8), tl.float32)
+    sums, totals = tl.zeros(queries.shape, tl.float32), total + tl.zeros((1, 1 if HOPPER else 8), tl.float32)
     kv_tile = cache + tile_index(tl.load(table + first // L.page_tiles), first, kv_head, L) * L.size
     keys = _fetch(kv_tile, KEY, L)
     for index in tl.range(first, end, disable_licm=True):
@@ -176,19 +190,22 @@ def _attend_tiles(pages, queries, terms, position, window, scale, largest, total
         waves = ()
         for part in tl.static_range(len(terms)):
             waves += (tl.load(terms[part][1] + index * (32 * L.wave_rows)),)
-        scores = tl.dot(queries, tl.trans(_unpack(keys, KEY, L)))
+        scores = tl.dot(queries, tl.trans(_unpack(keys, KEY, L, HOPPER)))
         kv_tile = cache + tile_index(page, following, kv_head, L) * L.size
         keys = _fetch(kv_tile, KEY, L)
         for part in tl.static_range(len(terms)):
-            turns = tl.interleave(_half(waves[part], 0), _half(waves[part], 1))
+            cos, sin = _narrow(_half(waves[part], 0), not HOPPER), _narrow(_half(waves[part], 1), not HOPPER)
+            turns = _narrow(tl.interleave(cos, sin), HOPPER)
             scores = tl.dot(terms[part][0], tl.trans(turns), scores)
         age = position - 32 * index - tl.arange(0, 32)[None, :]
         scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), capped(scores * scale, L), -1e30)
         top = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
         decay, weights = tl.exp2(largest - top), tl.exp2(scores - top).to(tl.float16)
-        sums, largest = tl.dot(weights, _unpack(values, VALUE, L), sums * decay), top
-        # Triton shares out all the products as it does the last. A tall one gives each warp whole rows of the softmax.
-        totals = tl.dot(weights, tl.full((32, 8), 1.0, tl.float16), totals * decay)
+        sums, largest = tl.dot(weights, _unpack(values, VALUE, L, HOPPER), sums * decay), top
+        if HOPPER:
+            totals = totals * decay + tl.sum(weights.to(tl.float32), 1, keep_dims=True)
+        else:  # Triton shares out all the products as it does the last, and a tall one gives each warp whole rows
+            totals = tl.dot(weights, tl.full((32, 8), 1.0, tl.float16), totals * decay)
     total = tl.max(totals, 1, keep_dims=True)
     return sums * (1.0 / total), largest + tl.log2(total)
 
@@ -239,6 +256,7 @@ def attend_pages(
     rows,
     L: tl.constexpr,
     BLOCK: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):
     """Spare queries of a block repeat the last one. Grid: KV heads; blocks, the longest first; splits."""
     kv_head, block, split = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1), tl.program_id(2)
@@ -268,7 +286,7 @@ def attend_pages(
         largest, total = tl.where(split == 0, sink_score(sinks[0], entry), largest), total + (split == 0).to(tl.float32)
     pages, position = (cache, tables + (sequence + prompt) * stride, kv_head), before + query // L.queries
     end = tl.minimum(first + share, end)
-    result, log = _attend_tiles(pages, queries, terms, position, window, scale, largest, total, first, end, L)
+    result, log = _attend_tiles(pages, queries, terms, position, window, scale, (largest, total), first, end, L, HOPPER)
 
     if used == 1:
         _store(out, result, entry, start + own <= last, L)
