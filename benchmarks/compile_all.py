@@ -23,6 +23,7 @@ from kodkod.kernels.checks.experts import unquantized
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, state_step
 from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.portable import visitors
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec
@@ -72,6 +73,16 @@ def _run_recurrence(backend: Backend) -> None:
     layer, x = RandomLayer(backend, _EXL3, RecurrentShape(1, 2, 16, 16, 4), 128, _CPU), torch.zeros(3, 128).half()
     recurrence = backend.recurrence(layer.weights, 1)
     recurrence.between(layer.ends.entry.start(x), state_step([(0, 1)], [(0, 0, 2)], x), Identity())
+
+
+def _run_visitors() -> None:
+    """The kernels for offloaded weights, whose tables only a real launch would read."""
+    out, parcel, table = torch.zeros(1, 128, 128).half(), torch.zeros(16, dtype=torch.uint8), torch.zeros(1, 16).int()
+    for other in (False, True):
+        visitors.decode_sections(out, parcel, table, 4, 128, 16, affine=other)
+        visitors.rotate(out, out, parcel, table, inputs=other)
+    for codebook in MULTIPLIERS:
+        visitors.decode_arcs(out, parcel, table, codebook)
 
 
 def _first_experts(target: Target) -> list[Launch]:
@@ -143,6 +154,7 @@ def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]
                 for make in (_GPTQ, _EXL3):
                     _run_layer(backend, make, _spec(), (max(_ALL_ROWS), 1), 1024)
         _run_recurrence(backend)
+        _run_visitors()
         for rate in RATES if every_variant else [2.5]:
             TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
     launches += _first_experts(target) + _prefill_products(target, every_variant)

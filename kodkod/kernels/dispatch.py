@@ -10,7 +10,8 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,7 +22,8 @@ from kodkod.kernels.checks.dense import check_attention, check_projection
 from kodkod.kernels.checks.experts import checked_experts
 from kodkod.kernels.checks.recurrent import check_recurrence
 from kodkod.kernels.choice.chooser import Chooser
-from kodkod.kernels.cpu.matmul.streamed import Movable, Plain, Streamed
+from kodkod.kernels.cpu.matmul.streamed import Movable, MovableExperts, Plain, Streamed, Visit, rebuilding
+from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
 from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.attention import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
@@ -33,6 +35,9 @@ from kodkod.kernels.ops.recurrent import Ends, Recurrence, RecurrentWeights
 from kodkod.kernels.ops.tuning import Tuning, tuning_of
 from kodkod.kernels.ops.weights import Linear, Weights
 from kodkod.kernels.reference.backend import reference_backend
+
+if TYPE_CHECKING:
+    from kodkod.kernels.offload.candidates import OffloadCandidates
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +61,7 @@ class Kernels:
     ) -> None:
         """`self_check` defaults to whether the device is a GPU, and `tuning` to what is saved for the card. A CPU's
         `helper` is a GPU that multiplies its long prefills."""
-        self.device, self.choice = device, choice
+        self.device, self.choice, self._helper = device, choice, helper
         self.tuning = tuning or tuning_of(device)
         self.self_check = device.type == "cuda" if self_check is None else self_check
         self.chooser = chooser or Chooser.of(device)
@@ -136,7 +141,16 @@ class Kernels:
             passed.append(checked_experts(backend, routing, experts, self.device))
 
         backend = self._choose(object(), "mixture of experts", check)
-        return passed.pop() if passed else backend.experts(routing, experts)
+        built = passed.pop() if passed else backend.experts(routing, experts)
+        if self._helper is None:
+            return built
+        return self._helper._with_visits(routing, experts, built, built, on_card=False)
+
+    def offloaded_experts(self, routing: Routing, experts: Sequence[Expert], home: "Kernels") -> Experts:
+        """Builds one layer's experts on the CPU of `home`, for activations that are on this device."""
+        built = home.experts(routing, experts)
+        own = OffloadedExperts(built, on_cpu_backend=home.on_cpu_backend)
+        return self._with_visits(routing, experts, built, own, on_card=True)
 
     def shared_adder(self) -> AddShared:
         return self._backends[0].shared_adder()
@@ -173,10 +187,10 @@ class Kernels:
         return backend.attend(cache, qkv, step, then)
 
     def _borrower(self) -> Callable[[Movable], Projection]:
-        """Lets this GPU multiply a CPU's matrices, on the portable backend, which need not repack them."""
-        kernels = Kernels(
-            self.device, "portable" if self.costs.fused else "reference", tuning=self.tuning, chooser=self.chooser
-        )
+        """Lets this GPU multiply a CPU's matrices. The standard way is on the portable backend, which need not repack
+        them. It builds them in every request, so it has no candidates of its own."""
+        choice = "portable" if self.costs.fused else "reference"
+        kernels = Kernels(self.device, choice, tuning=self.tuning, chooser=Chooser.standard())
         kernels.self_check = self.self_check
         kernels._backends.append(kernels._reference)
 
@@ -185,12 +199,33 @@ class Kernels:
                 return kernels.dense([matrix[0]], [matrix[1]])
             return kernels.projection([matrix])
 
-        def borrow(own: Movable) -> Projection:
+        def standard(own: Movable) -> Visit:
             for matrix in own.on(self.device) if self.self_check else ():
                 projection(matrix)  # compiles and checks its kernels now, and not in a request
-            return Streamed(own, self.device, projection)
+            return rebuilding(own, self.device, projection)
+
+        def borrow(own: Movable) -> Projection:
+            if self._candidates is None:
+                return Streamed(own, self.device, standard(own))
+            return Streamed(own, self.device, self._candidates.projection(own, partial(standard, own)))
 
         return borrow
+
+    def _with_visits(
+        self, routing: Routing, stored: Sequence[Expert], built: Experts, own: Experts, *, on_card: bool
+    ) -> Experts:
+        """Lets this GPU run the long prefills of experts that a CPU has `built`. `own` runs them at home."""
+        if not isinstance(built, MovableExperts) or self._candidates is None:
+            return own
+        return self._candidates.experts(routing, stored, built.layouts, own, on_card=on_card)
+
+    @cached_property
+    def _candidates(self) -> "OffloadCandidates | None":
+        if not (self.costs.on_gpu and self.costs.fused):
+            return None
+        from kodkod.kernels.offload.candidates import OffloadCandidates  # only now, as it imports Triton
+
+        return OffloadCandidates(self.device, self.chooser)
 
     def _choose(self, key: Hashable, operation: str, check: _Check) -> Backend:
         """The best backend that passes `check`, which runs once for each `key`."""

@@ -9,7 +9,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.plan.machine import find_devices, planned_free
 from kodkod.engine.devices.placement import Usage
 from kodkod.engine.draft.planning import plan_draft
-from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, experts_note, remarks
+from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, experts_note, remarks, visits_note
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
@@ -82,6 +82,8 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
         notes += [*remarks(planner), *([] if draft is None else [draft.advice])]
     elif planner.offloaded_moe_layers:
         notes.append(experts_note(planner, placement.context))
+    if visits := visits_note(placement):
+        notes.append(visits)
     return PlanReport(
         model=str(checkpoint.folder),
         family=planner.architecture.family,

@@ -18,7 +18,7 @@ from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.sharding.exchange import summed
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
-from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS, OffloadedExperts
+from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.offload.costs import visiting_bytes
 from kodkod.kernels.offload.slots import STAGING_BYTES
@@ -101,15 +101,18 @@ class StoredMoe(StoredLayer[Moe]):
 
     def load(self, target: LoadTarget) -> Moe:
         kernels, offload = target.kernels, target.offload
-        home = offload or kernels
-        experts = home.experts(self._routing, ExpertReader(self._experts, home))
+        reader = ExpertReader(self._experts, offload or kernels)
+        if offload is None:
+            experts = kernels.experts(self._routing, reader)
+        else:
+            experts = kernels.offloaded_experts(self._routing, reader, offload)
         return Moe(
             kernels=kernels,
             entry=Identity(),
             output=Identity(),
             join=summed(target.collectives),
             router=load_projection(self._router, kernels),
-            experts=experts if offload is None else OffloadedExperts(experts, on_cpu_backend=offload.on_cpu_backend),
+            experts=experts,
             shared=None if self._shared is None else self._shared.load(replace(target, collectives=None)),
             add_shared=kernels.shared_adder(),
         )

@@ -15,6 +15,7 @@ from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, Blocks, parts_for
+from kodkod.kernels.cpu.matmul.layouts import Layout
 from kodkod.kernels.cpu.matmul.projection import CpuMatrix, cpu_matrix, same_inputs
 from kodkod.kernels.cpu.pointwise import swiglu_rows
 from kodkod.kernels.ops.expert_costs import cpu_pass_rows
@@ -61,6 +62,9 @@ class CpuExperts:
             places = [(each.data_ptr() + first * pitch(each), pitch(each)) for each in (x, scores, out)]
             invoke(*self._stages(min(len(x) - first, step), places, space.data_ptr(), records.data_ptr()))
         return out
+
+    def layouts(self, expert: int) -> list[Layout]:
+        return [matrix.layout() for matrix in self._experts[expert]]
 
     def _stages(self, rows: int, places: list[tuple[int, int]], space: int, pairs: int) -> list[KernelStage]:
         """places: the address and the pitch of the pass's rows of x, of the scores and of the result."""

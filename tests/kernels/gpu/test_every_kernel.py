@@ -6,17 +6,22 @@ import pytest
 import torch
 
 from kodkod.kernels.checks import dense
+from kodkod.kernels.checks.comparison import Tolerance, compare
 from kodkod.kernels.checks.experts import check_experts, random_experts, unquantized
 from kodkod.kernels.checks.random_weights import LayerWeights, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
+from kodkod.kernels.cpu.backend import cpu_backend
 from kodkod.kernels.cpu.viterbi import CpuSearch
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
+from kodkod.kernels.offload.product import multiply
+from kodkod.kernels.offload.staging import Staging
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.reference.dequantize import codebook_values
+from kodkod.kernels.reference.linear import DequantizingLinear
 from tests.kernels.compiling.test_ahead_of_time import kernel_names
 from tests.kernels.device import DEVICE, WIDE, target
 
@@ -46,6 +51,13 @@ def delta_net():
     check_random_layer(RandomLayer(backend, EXL2, RecurrentShape(1, 2, 16, 16, 4), 128, DEVICE), backend, (2,), 1)
 
 
+def visitors():
+    for make in (EXL2, EXL3):
+        matrix, x = make(128, 128), torch.randn(2, 128).half()
+        (got,) = multiply(Staging(DEVICE), x.to(DEVICE)[None], cpu_backend().projection([matrix]).layouts())
+        compare(got, DequantizingLinear(matrix)(x), Tolerance())
+
+
 def search():
     values, tiles = codebook_values("mul1", torch.device("cpu")), torch.randn(1, 256)
     found = TritonSearch(values.to(DEVICE), (8, 8))(tiles.to(DEVICE)).cpu(), CpuSearch(values, (8, 8))(tiles)
@@ -62,6 +74,7 @@ CHECKS = {
     "exl3 experts": (partial(experts, EXL3), "tuned_experts"),
     "plain experts": (partial(experts, unquantized), "portable_experts gate_picks"),
     "delta-net": (delta_net, "advance_rows prepare_chunks scan_chunks finish_chunks"),
+    "visitors": (visitors, "expand_sections expand_arcs rotate_blocks"),
     "search": (search, "viterbi"),
 }
 

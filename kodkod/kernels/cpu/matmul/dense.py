@@ -9,6 +9,7 @@ from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, call
 from kodkod.kernels.cpu.jit.tiling import Blocks, block_of
+from kodkod.kernels.cpu.matmul.layouts import DenseLayout
 from kodkod.kernels.cpu.matmul.streamed import Plain
 from kodkod.system.units import ceil_div
 
@@ -83,6 +84,9 @@ class DenseMatrix:
 
     def finish(self, out: int) -> list[Call]:
         return []
+
+    def layout(self) -> DenseLayout:
+        return DenseLayout(self.features, self.bias, self.weight)
 
     def on(self, device: torch.device) -> Plain:
         return self.weight.to(device), None if self.bias is None else self.bias.to(device)

@@ -13,6 +13,7 @@ from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import invoke, pitch
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.grouped_kernels import RECORD_BYTES, multiply_section, rearrange, round_inputs
+from kodkod.kernels.cpu.matmul.layouts import GroupedLayout, SectionLayout
 from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import GroupedWeights, Section
@@ -54,6 +55,9 @@ class _Section:
         self.kernel = address_of(multiply_section, isa, bits=section.bits, affine=self._affine, halves=halves)
         shift = max(section.group_size // RUN, 1).bit_length() - 1
         self.arguments = self.codes, runs, self._scales, self._extras, section.groups, shift
+
+    def layout(self) -> SectionLayout:
+        return SectionLayout(self.section, self.codes, self._scales, self._extras)
 
     def widen(self, out: Tensor, zero_offset: int | None) -> tuple[Tensor, Tensor]:
         """Writes the words of the same section with 8-bit codes. Returns its nibbles and scales, on their device."""
@@ -99,6 +103,10 @@ class GroupedMatrix:
 
     def finish(self, out: int) -> list[Call]:
         return []
+
+    def layout(self) -> GroupedLayout:
+        sections = tuple(each.layout() for each in self._sections)
+        return GroupedLayout(self.features, self._bias, sections, self.order, self._zero_offset is not None)
 
     def on(self, device: torch.device) -> GroupedWeights:
         """Sends the packed bytes, and widens them there to 8 bits. A dot4 group is then a word of the files' layout."""

@@ -13,6 +13,7 @@ from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporar
 from kodkod.kernels.cpu.jit.tiling import Blocks
 from kodkod.kernels.cpu.matmul.dense import DenseMatrix
 from kodkod.kernels.cpu.matmul.grouped import GroupedMatrix
+from kodkod.kernels.cpu.matmul.layouts import Layout
 from kodkod.kernels.cpu.matmul.streamed import Plain
 from kodkod.kernels.cpu.matmul.trellis import TrellisMatrix
 from kodkod.kernels.ops.projection import Product, Ready
@@ -31,6 +32,7 @@ class CpuMatrix(Protocol):
     def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]: ...
     def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]: ...
     def finish(self, out: int) -> list[Call]: ...
+    def layout(self) -> Layout: ...
     def on(self, device: torch.device) -> Weights | Plain: ...
 
 
@@ -74,6 +76,9 @@ class CpuProjection:
         stages = KernelStage.rows(rows, *before), *products, KernelStage.rows(rows, *after)
         invoke(*(stage for stage in stages if stage.calls))
         return Ready(tuple(outputs))
+
+    def layouts(self) -> list[Layout]:
+        return [matrix.layout() for matrix in self._sources]
 
     def on(self, device: torch.device) -> Iterator[Weights | Plain]:
         return (matrix.on(device) for matrix in self._sources)

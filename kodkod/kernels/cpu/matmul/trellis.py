@@ -12,6 +12,7 @@ from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, call
 from kodkod.kernels.cpu.jit.tiling import Blocks
+from kodkod.kernels.cpu.matmul.layouts import TrellisLayout
 from kodkod.kernels.cpu.matmul.trellis_avx2 import multiply_mul1, round_blocks
 from kodkod.kernels.cpu.matmul.trellis_kernels import ARCS, gain, multiply_trellis, rotate_inputs, rotate_outputs
 from kodkod.kernels.ops.weights import TrellisWeights, Weights, moved
@@ -57,6 +58,10 @@ class TrellisMatrix:
 
     def finish(self, out: int) -> list[Call]:
         return [call(self._after, out, self.columns, self._rest.output_scales, self._bias)]
+
+    def layout(self) -> TrellisLayout:
+        scales = self._rest.input_scales, self._rest.output_scales
+        return TrellisLayout(self.features, self._bias, self._arcs, self._rest.codebook, *scales)
 
     def on(self, device: torch.device) -> Weights:
         halves = self._arcs.to(device).transpose(0, 1).index_select(2, _layout(self._pair_bits).argsort().to(device))
