@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.ahead_of_time import SHARED_BYTES, Compiled, Launch, distinct, recording, target_of
 from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.kernel_costs import candidate_launches, pinning
+from benchmarks.sampler_costs import sampling_launches
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import row_counts, synthetic_step
 from kodkod.kernels.checks.experts import unquantized
@@ -157,6 +158,7 @@ def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]
         _run_visitors()
         for rate in RATES if every_variant else [2.5]:
             TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
+    launches += sampling_launches(4096)[0]
     launches += _first_experts(target) + _prefill_products(target, every_variant)
     if every_variant:
         return distinct(launches, target.capability)

@@ -23,6 +23,7 @@ from functools import partial
 import torch
 
 from benchmarks.ahead_of_time import TARGETS, Launch, distinct, recording
+from benchmarks.sampler_costs import sampling_launches
 from benchmarks.tracing import launches_per_layer, pretending
 from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.kernels.checks.dense import synthetic_step
@@ -220,10 +221,10 @@ def main() -> None:
     with ProcessPoolExecutor(min(len(targets), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         results = (pool.map if len(targets) > 1 else map)(partial(measure, arguments.case or list(CASES)), targets)
         costs = {f"sm_{target.capability}": cases for target, cases in zip(targets, results, strict=True)}
-    launches = count_launches(targets[0])
+    launches, sampling = count_launches(targets[0]), sampling_launches()[1]
     if arguments.json:
         plain = {target: {name: vars(cost) for name, cost in cases.items()} for target, cases in costs.items()}
-        print(json.dumps(plain | {"launches_per_layer": launches}, indent=2))
+        print(json.dumps(plain | {"launches_per_layer": launches, "sampling_launches": sampling}, indent=2))
         return
     heads = f"{'Instructions/weight':>20}{'Registers':>11}{'Spilled':>9}{'Late loads':>12}  Matrix instruction"
     print(f"{'Target':8}{'Case':26}{heads}")
@@ -232,6 +233,7 @@ def main() -> None:
             counts = f"{cost.registers:11}{cost.spill_bytes:9}{cost.late_loads:12}  {cost.matrix_instruction}"
             print(f"{target:8}{name:26}{cost.instructions_per_weight:20.2f}{counts}")
     print("Launches for each layer:", ", ".join(f"{count} in {name.upper()}" for name, count in launches.items()))
+    print("Launches for sampling:", sampling)
 
 
 if __name__ == "__main__":

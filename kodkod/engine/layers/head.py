@@ -21,6 +21,7 @@ from kodkod.protocol.types import MAX_SCORED_ROWS
 
 _SCORING_COPIES = 2  # float32 logits and their log-softmax
 _SAMPLER_COPIES = 9  # penalties, a sort with int64 indices, sums and noise
+_FUSED_SAMPLER_COPIES = 2  # its scores, and its list of the tokens near a cut
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,14 @@ class StoredHead:
         projection = (self.embedding if self._linear is None else self._linear).nbytes(costs)
         # The library lays a float32 matrix out anew, so a tied head is then a copy.
         shared = self._linear is None and costs.plain_item(self.embedding.dtype.itemsize) == 2
+        fused_copies = _FUSED_SAMPLER_COPIES if self._samples and costs.on_gpu and costs.fused else 0
         return Footprint(
             weights=self._norm.nbytes + projection,
             scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * hidden,
             shared_with_first=projection if shared else 0,
             loading_early=loading_scratch(linears, costs) if linears else (0 if shared else projection),
             buffers=4 * vocab * (sequences + 1) if self._samples else 0,  # the sampler's token counts, and its noise
-            graph=4 * vocab * sequences,  # where a replay leaves its logits
+            graph=4 * vocab * sequences * (1 + fused_copies),  # a replay leaves its logits in the first
             graph_scratch=sequences * (row + (8 if self._softcap else 4) * vocab)
             + product_scratch(linears, costs, sequences),
         )

@@ -120,6 +120,7 @@ NEAREST = {
 
 def costs_under_their_ceilings(output, capabilities, names):
     report = json.loads(output)
+    assert report.pop("sampling_launches") == 3
     assert report.pop("launches_per_layer") == {"exl2": 7, "exl3": 7}
     assert list(report) == [f"sm_{number}" for number in capabilities]
     for target, cases in report.items():

@@ -22,6 +22,7 @@ from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.reference.linear import DequantizingLinear
+from tests.engine.sampling.test_fused import assert_same_draws
 from tests.kernels.compiling.test_ahead_of_time import kernel_names
 from tests.kernels.device import DEVICE, WIDE, target
 
@@ -75,6 +76,7 @@ CHECKS = {
     "plain experts": (partial(experts, unquantized), "portable_experts gate_picks"),
     "delta-net": (delta_net, "advance_rows prepare_chunks scan_chunks finish_chunks"),
     "visitors": (visitors, "expand_sections expand_arcs rotate_blocks"),
+    "sampling": (partial(assert_same_draws, 0, 8, 4500, 2), "adjust_scores bracket_cuts draw_tokens"),
     "search": (search, "viterbi"),
 }
 
