@@ -22,6 +22,7 @@ from kodkod.kernels.checks.dense import check_attention, check_projection
 from kodkod.kernels.checks.experts import checked_experts
 from kodkod.kernels.checks.recurrent import check_recurrence
 from kodkod.kernels.choice.chooser import Chooser
+from kodkod.kernels.choice.lossless import lossless
 from kodkod.kernels.cpu.matmul.streamed import Movable, MovableExperts, Plain, Streamed, Visit, rebuilding
 from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
@@ -243,7 +244,7 @@ class Kernels:
     ) -> Backend:
         if not self.self_check:
             return self._backends[0]
-        key = operation, then, bisect_left((4, 8, self.tuning.direct_rows), rows)
+        key = operation, then, bisect_left((4, 8, 16, self.tuning.direct_rows), rows)
         if key not in self._fused_ops:
 
             def check(backend: Backend) -> None:
@@ -262,7 +263,8 @@ class Kernels:
         if backend is self._reference or not self.self_check:
             return True
         try:
-            check(backend)
+            with lossless():
+                check(backend)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton, its assembler and the driver each have their own kinds

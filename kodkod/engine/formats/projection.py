@@ -39,6 +39,7 @@ def streaming_scratch(linear: StoredLinear, costs: Costs, rows: int) -> int:
 
 
 def product_scratch(linears: Sequence[StoredLinear], costs: Costs, rows: int) -> int:
-    if not any(linear.format.quantized for linear in linears):
+    if not linears:
         return 0
-    return costs.product_bytes(linears[0].shape[0], [linear.shape[1] for linear in linears], rows)
+    estimate = costs.product_bytes if any(linear.format.quantized for linear in linears) else costs.dense_bytes
+    return estimate(linears[0].shape[0], [linear.shape[1] for linear in linears], rows)

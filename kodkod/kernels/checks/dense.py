@@ -26,8 +26,8 @@ def _random(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 def row_counts(direct_rows: int) -> tuple[int, ...]:
-    """The step sizes that run every variant of a product."""
-    return 1, 4, 8, 19, direct_rows + 1
+    """The step sizes that run every variant of a product. From 17 rows on, the card may have chosen another one."""
+    return 1, 4, 8, 9, 19, direct_rows + 1
 
 
 def _cache_tolerance(spec: AttentionSpec) -> Tolerance:

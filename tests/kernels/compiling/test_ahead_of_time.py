@@ -87,6 +87,13 @@ def test_requests_use_only_the_variants_that_were_tried_at_load(run, converter, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("converter", ["exl2", "exl3"])
+def test_any_mix_of_chosen_products_is_compiled_at_load(run, converter, seed):
+    assert run("tests.kernels.compiling.late_products", VECTORS / converter / "tiny-llama", seed).split() == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("release", [None, "{}.{}.0".format(*TRITON_RELEASES[0])], ids=["installed", "oldest"])
 def test_tritons_launcher_delivers_every_parameter(tmp_path, release):
     variables = {"LD_LIBRARY_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}

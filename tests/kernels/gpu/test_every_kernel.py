@@ -1,5 +1,6 @@
 """Every kernel as compiled, against the reference. CI runs this on the oldest Triton too."""
 
+import dataclasses
 from functools import partial
 
 import pytest
@@ -10,6 +11,8 @@ from kodkod.kernels.checks.comparison import Tolerance, compare
 from kodkod.kernels.checks.experts import check_experts, random_experts, unquantized
 from kodkod.kernels.checks.random_weights import LayerWeights, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
+from kodkod.kernels.choice.chooser import Chooser
+from kodkod.kernels.choice.lossless import lossless
 from kodkod.kernels.cpu.backend import cpu_backend
 from kodkod.kernels.cpu.viterbi import CpuSearch
 from kodkod.kernels.gpu.backend import triton_backend
@@ -20,6 +23,7 @@ from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.tuning import Tuning
+from kodkod.kernels.ops.weights import moved
 from kodkod.kernels.reference.dequantize import codebook_values
 from kodkod.kernels.reference.linear import DequantizingLinear
 from tests.engine.sampling.test_fused import assert_same_draws
@@ -34,6 +38,14 @@ def layer(backend_name, make, counts=(2, 9)):
     """9 rows take the path of a prefill."""
     weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 128, 128)
     dense.check_layer(triton_backend(backend_name, target(Tuning(direct_rows=8))), weights, DEVICE, counts)
+
+
+def chosen(name):
+    """Its contests check it too."""
+    card = dataclasses.replace(target(), chooser=Chooser(DEVICE, [name]))
+    backend, weights = triton_backend("tuned", card), [moved(EXL3(128, 128), DEVICE)]
+    with lossless():
+        dense.check_projection(backend, weights, DEVICE)
 
 
 def attention(backend_name):
@@ -69,6 +81,8 @@ def search():
 CHECKS = {
     "exl2": (partial(layer, "tuned", EXL2), "grouped_matmul grouped_expand repack_words repack_nibbles gather_inputs"),
     "exl3": (partial(layer, "tuned", EXL3), "trellis_matmul trellis_expand epilogue_rows"),
+    "fp16-sums": (partial(chosen, "fp16-sums"), "scale_rows batch_matmul tile_matmul"),
+    "int8": (partial(chosen, "int8"), "round_rows trellis_int8 tile_matmul"),
     "portable": (partial(layer, "portable", EXL3), "portable_matmul portable_expand portable_decode"),
     "attention": (partial(attention, "tuned"), "append_tokens gather_kv_tiles tuned_decode merge_splits"),
     "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
