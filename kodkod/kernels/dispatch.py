@@ -23,6 +23,7 @@ from kodkod.kernels.checks.experts import checked_experts
 from kodkod.kernels.checks.recurrent import check_recurrence
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.lossless import lossless
+from kodkod.kernels.choice.overlap import Overlap
 from kodkod.kernels.cpu.matmul.streamed import Movable, MovableExperts, Plain, Streamed, Visit, rebuilding
 from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
@@ -66,7 +67,8 @@ class Kernels:
         self.tuning = tuning or tuning_of(device)
         self.self_check = device.type == "cuda" if self_check is None else self_check
         self.chooser = chooser or Chooser.of(device)
-        self._backends = _triton_backends(device, choice, self.tuning, self.chooser)
+        self.overlap = Overlap()
+        self._backends = _triton_backends(device, choice, self.tuning, self.chooser, self.overlap)
         self.dtype = torch.float16 if self._backends or device.type == "cuda" else torch.float32
         if self.dtype == torch.float32 and choice == "auto":
             self._backends = _cpu_backends(helper)
@@ -289,7 +291,9 @@ class Kernels:
             log.warning(f"{fault} Using the {lower} one instead, which is slower. {advice}")
 
 
-def _triton_backends(device: torch.device, choice: str, tuning: Tuning, chooser: Chooser) -> list[Backend]:
+def _triton_backends(
+    device: torch.device, choice: str, tuning: Tuning, chooser: Chooser, overlap: Overlap
+) -> list[Backend]:
     if choice == "reference" or (choice == "auto" and device.type != "cuda"):
         return []
     if obstacle := triton_obstacle(device):
@@ -301,7 +305,9 @@ def _triton_backends(device: torch.device, choice: str, tuning: Tuning, chooser:
     from kodkod.kernels.gpu.runtime.launch import Target
 
     names = ("tuned", "portable") if choice == "auto" else (choice,)
-    return [triton_backend(name, replace(Target.of(device, tuning), chooser=chooser)) for name in names]
+    return [
+        triton_backend(name, replace(Target.of(device, tuning), chooser=chooser, overlap=overlap)) for name in names
+    ]
 
 
 def _cpu_backends(helper: Kernels | None) -> list[Backend]:

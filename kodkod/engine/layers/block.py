@@ -1,8 +1,10 @@
 """One decoder block: attention or a delta-net, then an MLP or experts, each behind a norm."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
@@ -13,10 +15,11 @@ from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.moe import Moe, StoredMoe
 from kodkod.engine.layers.norm import Norm, StoredNorm
 from kodkod.engine.schedule.plan import bucket_sizes
+from kodkod.engine.sharding.exchange import alone
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
-from kodkod.kernels.ops.projection import Normed, Product, Residual, RmsNorm
+from kodkod.kernels.ops.projection import Normed, Product, Ready, Residual, RmsNorm
 from kodkod.models.specs import BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, SelfAttentionSpec
 
 LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] = {
@@ -47,6 +50,16 @@ class Block:
         residual, entry = self.attention_norm(residual, delta, self.attention.entry)
         residual, entry = self.mlp_norm(residual, self._normed(self.attention(entry, step), 0), self.mlp.entry)
         return residual, self._normed(self.mlp(entry), 1)
+
+    def chain_of_products(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Work to time: a dense MLP and then attention's first product, as they follow each other between two blocks.
+        It touches no cache and calls no collective."""
+        residual, delta = Residual(hidden), None
+        if isinstance(self.mlp, Mlp):
+            residual, entry = self.mlp_norm(residual, None, self.mlp.entry)
+            own = replace(self.mlp, join=alone)(entry)
+            delta = self._normed(own if self.mlp.join is alone else Ready(own.values()), 1)
+        return self.attention_norm(residual, delta, self.attention.entry)[1].values()
 
     def with_kernels(self, kernels: Kernels) -> "Block":
         before, between = Norm(kernels, self.attention_norm.weights), Norm(kernels, self.mlp_norm.weights)

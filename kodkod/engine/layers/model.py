@@ -12,8 +12,11 @@ from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.sharding.ranks import RankGroup
+from kodkod.kernels.checks.random_weights import random_rows
 from kodkod.kernels.ops.projection import Residual
 from kodkod.protocol.types import ModelInfo, Pools
+
+_CHAINED_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,19 @@ class Segment:
         if self.head is not None:
             return self.head(residual.total, delta, batch.logit_rows)
         return residual.total if delta is None else residual.total + delta.values()[0]
+
+    def choose_overlap(self) -> bool:
+        """Lets the card choose how products overlap with the launches before them, and says if that changed. A step of
+        one row must have run, so that the self-checks of its fused operations are over."""
+        if not self.blocks or (kernels := self.blocks[0].attention_norm.kernels).overlap.offered is None:
+            return False
+        blocks, width = self.blocks[:_CHAINED_BLOCKS], len(self.blocks[0].attention_norm.weights.weight)
+        hidden = random_rows(1, width, self.device).float()
+
+        def chain() -> list[Tensor]:
+            return [x for block in blocks for x in block.chain_of_products(hidden)]
+
+        return kernels.overlap.choose(kernels.chooser, chain)
 
     def allocate(self, context: Context, pools: Pools) -> None:
         """Gives each layer of attention its whole cache, empty."""

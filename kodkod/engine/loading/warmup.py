@@ -17,12 +17,19 @@ def warm_up(
 ) -> None:
     """Runs a step of decodes and one that ends in a prefill, at each size. No size may exceed the cache, whose first
     pages are overwritten. `inputs` are the hidden states, if the first segment has no embedding."""
-    for rows in row_counts:
+
+    def run(rows: int) -> None:
         for prefilled in (0, 1):
             hidden = None if inputs is None else inputs[:rows]
             for segment in segments:
                 given = None if hidden is None else moved(hidden, segment.device)
                 hidden = segment(given, _batch(rows, prefilled, vocab_size, segment.device))
+
+    for rows in row_counts:
+        run(rows)
+        # Held now, the contest leaves the larger steps to be compiled only for its winner.
+        if rows == 1 and sum(segment.choose_overlap() for segment in segments):
+            run(rows)
 
 
 def _batch(rows: int, prefilled: int, vocab_size: int, device: torch.device) -> Batch:

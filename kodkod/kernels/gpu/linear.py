@@ -32,6 +32,9 @@ class PackedMatrices(Protocol):
 
     def splits(self, rows: int) -> int: ...
 
+    def overlapped(self, input_buffers: tuple[InputBuffer, ...], rows: int) -> tuple[InputBuffer, ...]:
+        """Adds to the product's input buffers what their writer needs to overlap with it."""
+
     def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         """Takes an input buffer for each matrix. sums: float32 [splits, rows, the matrices' columns side by side]."""
 
@@ -94,7 +97,10 @@ class PackedProjection:
         return self._fuses and self.is_direct(rows) and self._candidate(rows) is None
 
     def pending(self, rows: int) -> PendingProduct:
-        return PendingProduct(self, rows, self.input_transform.input_buffers(rows, self._form(rows)))
+        buffers = self.input_transform.input_buffers(rows, self._form(rows))
+        if self.is_direct(rows) and self._candidate(rows) is None:
+            buffers = self._matrices.overlapped(buffers, rows)
+        return PendingProduct(self, rows, buffers)
 
     def start(self, x: Tensor) -> Product:
         rows, width = x.shape

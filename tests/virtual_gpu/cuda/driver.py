@@ -56,7 +56,8 @@ class _Launcher:
         if HOLLOW or 0 in grid:
             return
         assert len(self._kernel.module.parameters) == len(arguments) + _SCRATCH_POINTERS
-        if faults := self._kernel.run(grid, arguments, order.getrandbits(64)):
+        overlap = streams.under_way[self._card], self._metadata.launch_pdl
+        if faults := self._kernel.run(grid, arguments, order.getrandbits(64), *overlap):
             raise Hazard("\n".join(map(str, sorted(faults, key=lambda fault: fault.problem not in FATAL))))
 
     @cached_property

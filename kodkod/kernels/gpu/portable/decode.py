@@ -11,7 +11,7 @@ A split with no tokens writes nothing, and the merge knows which those are.
 import triton
 import triton.language as tl
 
-from kodkod.kernels.gpu.fusion.operands import emit
+from kodkod.kernels.gpu.fusion.operands import emit, release_product
 from kodkod.kernels.gpu.fusion.primitives import hadamard
 from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, read_kv_tile, tile_index
 
@@ -118,6 +118,7 @@ def merge_splits(partial, stats, lengths, sinks, input_buffers, window, splits, 
     """Emits the heads side by side, as the next product's inputs. Grid: sequences, 128 outputs."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     GROUPS: tl.constexpr = _merged_groups(HEADS, L.head_dim, L.groups)
+    release_product(input_buffers)
     sequence, start = tl.program_id(0), 128 * tl.program_id(1)
     _, first, end, share = divide_context(tl.load(lengths + sequence), window, splits)
     first_group = _stored(start, L) // 32

@@ -143,6 +143,9 @@ class PortableMatrices:
     def splits(self, rows: int) -> int:
         return math.ceil(self._depth / self._split_depth)
 
+    def overlapped(self, input_buffers: tuple[InputBuffer, ...], rows: int) -> tuple[InputBuffer, ...]:
+        return input_buffers
+
     def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         assert epilogue is None
         splits, rows, stride = sums.shape

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import emit, finish, inverse_root
+from kodkod.kernels.gpu.fusion.operands import emit, finish, inverse_root, release_product
 from kodkod.kernels.gpu.fusion.primitives import to_half
 from kodkod.kernels.ops.recurrent import LENGTH_EPS, RecurrentShape
 
@@ -180,6 +180,7 @@ def advance_rows(
 ):
     """sums: of qkv and the gate. With HIDDEN, `strengths` and `decays` are a `PendingSideProduct`'s plain inputs
     and weights. Grid: value heads, decodes."""
+    release_product(input_buffers)
     head, first, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     start, end = tl.load(sources + first), first
     if continues(sources, targets, first, rows) == 0:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import emit, finish
+from kodkod.kernels.gpu.fusion.operands import emit, finish, release_product
 from kodkod.kernels.gpu.fusion.primitives import is_last
 from kodkod.kernels.gpu.portable.balance import even_parts
 from kodkod.kernels.gpu.portable.recurrent import (
@@ -111,6 +111,7 @@ def advance_columns(
     states, held, sources, targets, scratch, tickets, input_buffers, COLUMNS: tl.constexpr, H: tl.constexpr
 ):
     """A row's programs go on through the rows that continue it. Grid: blocks of columns, value heads, decodes."""
+    release_product(input_buffers)
     head, first, rows = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     if continues(sources, targets, first, rows):
         return

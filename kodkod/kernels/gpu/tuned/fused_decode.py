@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import InputBuffer, Sums, emit
+from kodkod.kernels.gpu.fusion.operands import InputBuffer, Sums, emit, release_product
 from kodkod.kernels.gpu.fusion.primitives import hadamard, is_last
 from kodkod.kernels.gpu.portable.balance import even_parts
 from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, sink_score
@@ -278,6 +278,7 @@ def fused_decode(
 ):
     """splits: of the product `qkv`. The outputs of MERGED KV heads share a ticket, and are emitted COLUMNS at a time.
     Grid: KV heads times blocks of 8 queries, splits of the context, rows."""
+    release_product(input_buffers)
     kv_head, split, row = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
     position, visible, share, used = _divide_context(positions, window)
     end = position // 32 + 1 - split * share
