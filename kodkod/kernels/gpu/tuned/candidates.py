@@ -107,10 +107,10 @@ def trellis_int8(out, words, trips, first_strip, CODEBOOK: tl.constexpr, STEPS: 
     thread, strip = tl.arange(0, 64), tl.program_id(1)
     trip, lane = 2 * tl.program_id(0) + thread // 32, thread % 32
     words += ((first_strip + strip).to(tl.int64) * trips + trip) * (64 * CODEBOOK[0])
-    planes = trellis._load_trip(trellis._places(words, lane, CODEBOOK[0]), 0, CODEBOOK[0])
+    planes = trellis.load_trip(trellis.trip_places(words, lane, CODEBOOK[0]), 0, CODEBOOK[0])
     out += ((strip * 64 + lane // 4) * trips + trip) * 16 + lane % 4 * 4
     for run in tl.static_range(4):
-        pairs = trellis._decode(planes, run, CODEBOOK, trellis.PAIRS)
+        pairs = trellis.decode_run(planes, run, CODEBOOK, trellis.PAIRS)
         for half in tl.static_range(2):
             fours = ()
             for i in tl.static_range(4):

@@ -53,7 +53,7 @@ def _add_grouped_trip(sums, planes, scaling, chunk, real, x, ZERO_OFFSET: tl.con
         scales += (tl.where(real, scaling[1][index], 0),)
     activations = _load_inputs(x, chunk * 8)
     for run in tl.static_range(4):
-        pairs = grouped._decode(planes, (scaling[0], scales), run, ZERO_OFFSET)
+        pairs = grouped.decode_run(planes, (scaling[0], scales), run, ZERO_OFFSET)
         result += (_accumulate(pairs, activations, sums[run], 1.0),)
     return result
 
@@ -61,13 +61,13 @@ def _add_grouped_trip(sums, planes, scaling, chunk, real, x, ZERO_OFFSET: tl.con
 @triton.jit
 def _add_trellis(sums, words, x, thread, span, CODEBOOK: tl.constexpr, WARPS: tl.constexpr):
     """Adds a span of trips. Warps past its end repeat the last one, with a weight of zero."""
-    places = trellis._places(words, thread % 32, CODEBOOK[0])
+    places = trellis.trip_places(words, thread % 32, CODEBOOK[0])
     for first in range(span[0], span[1], WARPS):
         trip, weight = tl.minimum(first + thread // 32, span[1] - 1), (first + thread // 32 < span[1]).to(tl.float32)
-        planes = trellis._load_trip(places, trip.to(tl.int64) * (64 * CODEBOOK[0]), CODEBOOK[0])
+        planes = trellis.load_trip(places, trip.to(tl.int64) * (64 * CODEBOOK[0]), CODEBOOK[0])
         activations, result = _load_inputs(x, trip * 32 + thread % 4 * 8), ()
         for run in tl.static_range(4):
-            pairs = trellis._decode(planes, run, CODEBOOK, trellis.PAIRS)
+            pairs = trellis.decode_run(planes, run, CODEBOOK, trellis.PAIRS)
             result += (_accumulate(pairs, activations, sums[run], weight),)
         sums = result
     return sums
@@ -91,7 +91,7 @@ def strip_sums(
     sums = fragments.zero_sums(thread, len(x), tl.float32)
     if CODEBOOKS is None:
         halves = span[0] // 32, span[1] // 32
-        sums = grouped._walk(matrix, strip, thread, halves, sums, _add_grouped_trip, x, WIDTHS, ZERO_OFFSET, WARPS)
+        sums = grouped.walk(matrix, strip, thread, halves, sums, _add_grouped_trip, x, WIDTHS, ZERO_OFFSET, WARPS)
     else:
         words = matrix[0] + strip.to(tl.int64) * (depth * (matrix[1] // 2))
         for index in tl.static_range(len(CODEBOOKS)):

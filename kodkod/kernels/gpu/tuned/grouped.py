@@ -44,7 +44,7 @@ def _load_scales(nibbles, scales, group, ZERO_OFFSET: tl.constexpr):
 
 
 @triton.jit
-def _decode(planes, scaling, RUN: tl.constexpr, ZERO_OFFSET: tl.constexpr):
+def decode_run(planes, scaling, RUN: tl.constexpr, ZERO_OFFSET: tl.constexpr):
     run = run_of(planes, RUN)
     nibbles = and_or(scaling[0] >> (4 * RUN), 0x000F000F, word(0x64006400))  # 1024 + each column's nibble
     pairs = ()
@@ -72,7 +72,7 @@ def _measure(section):
 
 
 @triton.jit
-def _walk(
+def walk(
     matrix,
     strip,
     thread,
@@ -122,7 +122,7 @@ def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.const
     for tile in tl.static_range(len(x)):
         activations += (fragments.load_words(x[tile] + chunk * 8, 8, tile == 0, DEPENDENT),)
     for run in tl.static_range(4):
-        pairs = _decode(planes, (scaling[0], scales), run, ZERO_OFFSET)
+        pairs = decode_run(planes, (scaling[0], scales), run, ZERO_OFFSET)
         result += (fragments.accumulate(pairs, activations, sums[run], False, TURING),)
     return result
 
@@ -142,14 +142,14 @@ def strip_sums(
 ):
     """Each warp's share of a span, times the rows that `x` points to: one for each tile and lane."""
     sums = fragments.zero_sums(thread, len(x), tl.float32)
-    return _walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING, DEPENDENT), WIDTHS, ZERO_OFFSET, WARPS)
+    return walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING, DEPENDENT), WIDTHS, ZERO_OFFSET, WARPS)
 
 
 @triton.jit
 def _store_trip(state, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
     out, lane, row_words = context
     for run in tl.static_range(4):
-        fragments.store_run(out + chunk * 8, _decode(planes, scaling, run, ZERO_OFFSET), run, lane, row_words)
+        fragments.store_run(out + chunk * 8, decode_run(planes, scaling, run, ZERO_OFFSET), run, lane, row_words)
     return state
 
 
@@ -170,7 +170,7 @@ def grouped_matmul(
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
 ):
-    """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its inputs, and what `_walk`
+    """out: float32 [splits, rows, columns]. A matrix is its first column, its columns, its inputs, and what `walk`
     takes. A dependent launch has `first_reads`. Grid: blocks of 16 rows, strips, splits."""
     thread = tl.arange(0, 32 * WARPS)
     column, stride, split = 64 * tl.program_id(1), 64 * tl.num_programs(1), tl.program_id(2)
@@ -190,7 +190,7 @@ def grouped_expand(out, matrix, row_words, first_strip, WIDTHS: tl.constexpr, ZE
     thread, strip = tl.arange(0, 128), tl.program_id(1)
     span = 8 * tl.program_id(0), 8 * tl.program_id(0) + 8
     context = out + strip * 64 * row_words, thread % 32, row_words
-    _walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET, 4)
+    walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET, 4)
 
 
 class TunedGrouped(TunedProduct):

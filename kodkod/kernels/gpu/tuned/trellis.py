@@ -42,13 +42,13 @@ _STEP, _BIAS = tl.constexpr(formats.MUL1_STEP), tl.constexpr(formats.MUL1_BIAS)
 
 
 @triton.jit
-def _places(words, lane, PAIR_BITS: tl.constexpr):
+def trip_places(words, lane, PAIR_BITS: tl.constexpr):
     """In the trip at `words`: a lane's own planes, those of the lane before it, and its top halves."""
     return words + lane * 4, words + (lane + 28) % 32 * 4, words + PAIR_BITS // 2 * 128 + lane * 2
 
 
 @triton.jit
-def _load_trip(places, offset, PAIR_BITS: tl.constexpr):
+def load_trip(places, offset, PAIR_BITS: tl.constexpr):
     """The planes of four runs, with one more on top that continues each into the run before it."""
     planes = load_planes(places[0] + offset, PAIR_BITS // 2, 128)
     before = ptx.load4_early(places[1] + offset)
@@ -107,7 +107,7 @@ def _pair(run, STEP: tl.constexpr, COLUMN: tl.constexpr, CODEBOOK: tl.constexpr)
 
 
 @triton.jit
-def _decode(planes, RUN: tl.constexpr, CODEBOOK: tl.constexpr, FORM: tl.constexpr):
+def decode_run(planes, RUN: tl.constexpr, CODEBOOK: tl.constexpr, FORM: tl.constexpr):
     run = run_of(planes, RUN)
     decoded = ()
     for entry in tl.static_range(16 if FORM == PAIRS else 32):
@@ -124,7 +124,7 @@ def _decode(planes, RUN: tl.constexpr, CODEBOOK: tl.constexpr, FORM: tl.constexp
 def _add_trip(sums, planes, activations, CODEBOOK: tl.constexpr, FORM: tl.constexpr, TURING: tl.constexpr):
     result = ()
     for run in tl.static_range(4):
-        decoded = _decode(planes, run, CODEBOOK, FORM)
+        decoded = decode_run(planes, run, CODEBOOK, FORM)
         result += (fragments.accumulate(decoded, activations, sums[run], FORM == BYTES, TURING),)
     return result
 
@@ -145,10 +145,10 @@ def _add_halves(
 ):
     """Adds a span of trips. Warps past its end repeat the last one, against zeros."""
     WORDS: tl.constexpr = 8 if FORM == PAIRS else 16
-    places = _places(words, thread % 32, CODEBOOK[0])
+    places = trip_places(words, thread % 32, CODEBOOK[0])
     for first in range(span[0], span[1], WARPS):
         trip, real = tl.minimum(first + thread // 32, span[1] - 1), first + thread // 32 < span[1]
-        planes = _load_trip(places, trip.to(tl.int64) * (64 * CODEBOOK[0]), CODEBOOK[0])
+        planes = load_trip(places, trip.to(tl.int64) * (64 * CODEBOOK[0]), CODEBOOK[0])
         activations = ()
         for tile in tl.static_range(len(x)):
             pointer = tl.where(real, x[tile] + thread % 4 * WORDS + trip * (4 * WORDS), zeros)
@@ -172,14 +172,14 @@ def _add_bytes(
 ):
     """Adds a span of trips, two at a time, since each 128 inputs have a unit of their own. Lane (g, t) has row t.
     totals: for each of its 8 columns, the byte sums times the inputs; and last, the sum of the inputs."""
-    places = _places(words, thread % 32, CODEBOOK[0])
+    places = trip_places(words, thread % 32, CODEBOOK[0])
     x += thread % 4 * 16
     for first in range(span[0] // 2, span[1] // 2, WARPS):
         block, real = tl.minimum(first + thread // 32, span[1] // 2 - 1), first + thread // 32 < span[1] // 2
         wide, planes, activations = block.to(tl.int64), (), ()
         unit, inputs = ptx.load2_early(units + wide * 2)
         for trip in tl.static_range(2):
-            planes += (_load_trip(places, (2 * wide + trip) * (64 * CODEBOOK[0]), CODEBOOK[0]),)
+            planes += (load_trip(places, (2 * wide + trip) * (64 * CODEBOOK[0]), CODEBOOK[0]),)
         for trip in tl.static_range(2):
             activations += (fragments.load_words(x + wide * 128 + trip * 64, 16, trip == 0, DEPENDENT),)
         sums = fragments.zero_sums(thread, 1, tl.int32)
@@ -291,10 +291,10 @@ def trellis_expand(out, words, trips, first_strip, CODEBOOK: tl.constexpr):
     thread, strip = tl.arange(0, 64), tl.program_id(1)
     trip, lane = 2 * tl.program_id(0) + thread // 32, thread % 32
     words += ((first_strip + strip).to(tl.int64) * trips + trip) * (64 * CODEBOOK[0])
-    planes = _load_trip(_places(words, lane, CODEBOOK[0]), 0, CODEBOOK[0])
+    planes = load_trip(trip_places(words, lane, CODEBOOK[0]), 0, CODEBOOK[0])
     out += (strip * 64 * trips + trip) * 32 + lane % 4 * 8
     for run in tl.static_range(4):
-        fragments.store_run(out, _decode(planes, run, CODEBOOK, PAIRS), run, lane, trips * 32)
+        fragments.store_run(out, decode_run(planes, run, CODEBOOK, PAIRS), run, lane, trips * 32)
 
 
 class TunedTrellis(TunedProduct):
