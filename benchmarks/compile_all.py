@@ -86,6 +86,17 @@ def _run_visitors() -> None:
         visitors.decode_arcs(out, parcel, table, codebook)
 
 
+def _mixer_candidates(target: Target, every_variant: bool) -> list[Launch]:
+    specs = [_spec(24, 4, 256), _spec(key_bits=16, value_bits=16), _spec(9, 3, 64, 5, 3)] if every_variant else []
+    with pretending(target), recording() as launches, dry_run():
+        for candidate, spec in itertools.product(("packed-prefill", "fused-attention"), (_spec(), *specs)):
+            _run_layer(triton_backend("tuned", pinning(target, candidate)), _EXL3, spec, (1,), 1024)
+        _run_recurrence(triton_backend("tuned", pinning(target, "split-state")))
+    return [
+        each for each in launches if each.name in ("attend_pages", "fused_decode", "prepare_rows", "advance_columns")
+    ]
+
+
 def _first_experts(target: Target) -> list[Launch]:
     """A lone row, in the formats that compile fastest."""
     routing = Routing(4, 2, True, range(4))
@@ -160,6 +171,7 @@ def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]
             TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
     launches += sampling_launches(4096)[0]
     launches += _first_experts(target) + _prefill_products(target, every_variant)
+    launches += _mixer_candidates(target, every_variant)
     if every_variant:
         return distinct(launches, target.capability)
     return list({launch.name: launch for launch in sorted(launches, key=_arguments)}.values())

@@ -25,13 +25,14 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 @contextlib.contextmanager
 def pretending(target: Target) -> Iterator[None]:
     """The CPU passes for this card. As no kernel will run, weights are not repacked, a prefill's tiles are not
-    multiplied, keys are not fitted and every logit is zero."""
+    multiplied, keys are not fitted, attention's candidates are not compared and every logit is zero."""
     head, without_products = Head.__call__, SimpleNamespace(**vars(torch) | {"mm": lambda *_, out: out})
 
     with (
         mock.patch("kodkod.kernels.dispatch.triton_obstacle", return_value=None),
         mock.patch("kodkod.kernels.gpu.runtime.launch.Target.of", return_value=target),
         mock.patch("kodkod.kernels.gpu.tuned.trellis._repack", return_value=0),
+        mock.patch("kodkod.kernels.choice.trials._require_close"),
         mock.patch("kodkod.kernels.gpu.linear.torch", without_products),
         mock.patch("kodkod.engine.loading.loader.LoadedModel.calibrate_cache"),
         mock.patch.object(Head, "__call__", lambda *arguments: head(*arguments).zero_()),

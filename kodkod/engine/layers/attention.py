@@ -106,7 +106,7 @@ class StoredAttention(StoredLayer[Attention]):
         unpacked = 2 * costs.item if costs.fused else 6 * costs.item
         masked = paged.window is not None or not costs.on_gpu
         position = paged.kv_heads * paged.stored_dim * unpacked + (_MASK_BYTES if masked else 0)
-        if paged.softcap is not None:  # scores, their softmax, and that narrowed
+        if paged.softcap is not None or paged.sinks:  # scores, their softmax, and that narrowed
             position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
         if costs.on_cpu_backend:  # this backend holds only the partial sums of a split context
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8

@@ -40,7 +40,7 @@ class _RecordingCache(Cache):
 
     def __init__(self, cache: Cache, rotary: Rotary) -> None:
         super().__init__(cache.spec, rotary, cache.norms)
-        self._rotary = rotary
+        self._rotary, self.sinks = rotary, cache.sinks
         self.queries: list[Tensor] = []
         self.keys: list[Tensor] = []
         self._values: list[Tensor] = []
@@ -54,7 +54,7 @@ class _RecordingCache(Cache):
         positions = torch.arange(len(keys), device=q.device)
         q, keys = turn_queries(q, self._rotary, positions[-len(q) :]), turn(keys, self._rotary, positions)
         start = first_visible(self.spec, len(q), len(keys))
-        return saturate(attend_span(self.spec, q, keys[start:], values[start:]).flatten(1), dtype)
+        return saturate(attend_span(self.spec, q, keys[start:], values[start:], self.sinks).flatten(1), dtype)
 
 
 @torch.inference_mode()

@@ -39,7 +39,7 @@ def triton_backend(name: str, target: Target) -> Backend:
         experts=partial(triton_experts, target=target, tuned=tuned),
         shared_adder=lambda: add_shared,
         recurrent_entry=_recurrent_entry,
-        recurrence=TritonRecurrence,
+        recurrence=partial(TritonRecurrence, target=target),
         add_norm=partial(fused_ops.add_norm, fuse=tuned),
         swiglu=partial(fused_ops.swiglu, fuse=tuned),
         attend=_attend,

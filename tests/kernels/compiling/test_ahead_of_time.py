@@ -18,7 +18,7 @@ from tests.vectors import VECTORS
 
 ROOT = Path(__file__).parents[3]
 CAPABILITIES = ["75", "80", "86", "89", "90", "120"]
-NOT_ON_TURING = {"scale_rows", "round_rows", "trellis_int8", "tile_matmul", "batch_matmul"}
+NOT_ON_TURING = {"scale_rows", "round_rows", "trellis_int8", "tile_matmul", "batch_matmul", "attend_pages"}
 
 
 def output_of(module, *arguments, **variables):
@@ -128,7 +128,7 @@ NEAREST = {
 def costs_under_their_ceilings(output, capabilities, names):
     report = json.loads(output)
     assert report.pop("sampling_launches") == 3
-    assert report.pop("launches_per_layer") == {"exl2": 7, "exl3": 7}
+    assert report.pop("launches_per_layer") == {"exl2": 5, "exl3": 5}
     assert list(report) == [f"sm_{number}" for number in capabilities]
     for target, cases in report.items():
         for name, cost in cases.items():

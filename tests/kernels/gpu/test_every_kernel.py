@@ -1,6 +1,6 @@
 """Every kernel as compiled, against the reference. CI runs this on the oldest Triton too."""
 
-import dataclasses
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -34,6 +34,10 @@ pytestmark = WIDE
 EXL2, GPTQ, EXL3 = mixed((6, 0.2, 32), (3, 1, 64)), mixed((4, 1, 32), zero_offset=1), partial(trellis, "mul1", 4)
 
 
+def choosing(candidates):
+    return replace(target(), chooser=Chooser(DEVICE, candidates))
+
+
 def layer(backend_name, make, counts=(2, 9)):
     """9 rows take the path of a prefill."""
     weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 128, 128)
@@ -42,15 +46,15 @@ def layer(backend_name, make, counts=(2, 9)):
 
 def chosen(name):
     """Its contests check it too."""
-    card = dataclasses.replace(target(), chooser=Chooser(DEVICE, [name]))
+    card = choosing([name])
     backend, weights = triton_backend("tuned", card), [moved(EXL3(128, 128), DEVICE)]
     with lossless():
         dense.check_projection(backend, weights, DEVICE)
 
 
-def attention(backend_name):
+def attention(backend_name, *candidates):
     spec = AttentionSpec(2, 1, 64, 0.125, None, 4, 4, 64)
-    dense.check_attention(triton_backend(backend_name, target()), spec, False, DEVICE)
+    dense.check_attention(triton_backend(backend_name, choosing(candidates)), spec, False, DEVICE)
 
 
 def experts(make):
@@ -59,8 +63,8 @@ def experts(make):
     check_experts(triton_backend("tuned", target()), routing, weights, x, (1, 3))
 
 
-def delta_net():
-    backend = triton_backend("portable", target())
+def delta_net(*candidates):
+    backend = triton_backend("portable", choosing(candidates))
     check_random_layer(RandomLayer(backend, EXL2, RecurrentShape(1, 2, 16, 16, 4), 128, DEVICE), backend, (2,), 1)
 
 
@@ -85,12 +89,14 @@ CHECKS = {
     "int8": (partial(chosen, "int8"), "round_rows trellis_int8 tile_matmul"),
     "portable": (partial(layer, "portable", EXL3), "portable_matmul portable_expand portable_decode"),
     "attention": (partial(attention, "tuned"), "append_tokens gather_kv_tiles tuned_decode merge_splits"),
+    "packed and fused": (partial(attention, "tuned", "packed-prefill", "fused-attention"), "attend_pages fused_decode"),
     "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
     "exl3 experts": (partial(experts, EXL3), "tuned_experts"),
     "plain experts": (partial(experts, unquantized), "portable_experts gate_picks"),
     "delta-net": (delta_net, "advance_rows prepare_chunks scan_chunks finish_chunks"),
     "visitors": (visitors, "expand_sections expand_arcs rotate_blocks"),
     "sampling": (partial(assert_same_draws, 0, 8, 4500, 2), "adjust_scores bracket_cuts draw_tokens"),
+    "split states": (partial(delta_net, "split-state"), "prepare_rows advance_columns"),
     "search": (search, "viterbi"),
 }
 
