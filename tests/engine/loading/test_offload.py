@@ -173,7 +173,7 @@ def test_an_adapter_cannot_take_the_room_for_streaming(tmp_path):
     adapter = Adapter(adapters.random_adapter(tmp_path / "lora", folder))
     assert base.adapted([adapter])
     with pytest.raises(KodkodError, match="Not enough memory for lora"):
-        replace(base, sites=(cpu, replace(gpu, device=replace(gpu.device, budget=gpu.lent)))).adapted([adapter])
+        replace(base, spans=(cpu, replace(gpu, device=replace(gpu.device, budget=gpu.lent)))).adapted([adapter])
 
 
 def test_a_download_counts_system_memory_only_when_it_may_be_used(tmp_path, monkeypatch):

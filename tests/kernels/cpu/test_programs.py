@@ -80,7 +80,8 @@ def test_fp16_and_exp_are_torchs(isa):
 
 
 COMPILE = """
-from kodkod.kernels.cpu import compiler, isa, pointwise
+from kodkod.kernels.cpu import pointwise
+from kodkod.kernels.cpu.jit import compiler, isa
 print(compiler._compiled(pointwise.add_rows, isa.ISAS[-1], ()).cache_hits)
 """
 

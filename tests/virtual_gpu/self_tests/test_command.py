@@ -25,10 +25,10 @@ except Exception:
 """
 RANK = """
 import sys, torch
-from kodkod.engine.parallel.collectives import Group
+from kodkod.engine.parallel.collectives import ProcessGroup
 
 rank = int(sys.argv[1])
-group = Group("nccl", rank, 2, torch.device("cuda", rank))
+group = ProcessGroup("nccl", rank, 2, torch.device("cuda", rank))
 group.connect(torch.distributed.FileStore(sys.argv[2], 2), "127.0.0.1")
 x = torch.ones(4, device=f"cuda:{rank}")
 group.broadcast(x) if rank else group.add_up(x)
