@@ -9,11 +9,10 @@ from safetensors.torch import load_file
 
 from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.comparison import Disagreement
-from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.gpu import attention
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.runtime.launch import Target
-from kodkod.kernels.ops.attention import AttentionSpec, Prefill, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, Prefill, Rotary, paged_step
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.reference import sdpa
 from kodkod.kernels.reference.backend import reference_backend

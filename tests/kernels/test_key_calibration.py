@@ -7,8 +7,7 @@ import torch
 
 from kodkod.engine.loading.key_calibration import calibrate_layer, query_squares, score_error
 from kodkod.kernels.checks import dense
-from kodkod.kernels.checks.dense import paged_step
-from kodkod.kernels.ops.attention import FEW_TERMS, Prefill, Rotary
+from kodkod.kernels.ops.attention import FEW_TERMS, Prefill, Rotary, paged_step
 from tests.kernels.device import DEVICE, WIDE, marked, target
 from tests.kernels.test_attention import BACKENDS, TUNING, OneSplit, backend, spec_of, textbook
 from tests.vectors import relative_error

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.checks.comparison import Disagreement
-from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.checks.random_weights import grouped, trellis
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.ops.attention import AttentionSpec, Prefill, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, Prefill, Rotary, paged_step
 from kodkod.kernels.ops.weights import Section, Weights, moved
 from kodkod.kernels.reference.dequantize import dequantize
 

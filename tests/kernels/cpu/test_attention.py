@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from kodkod.kernels.checks.dense import paged_step
 from kodkod.kernels.checks.random_weights import random_calibration
 from kodkod.kernels.cpu.attention.cache import CpuAttention
-from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Prefill, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Prefill, Rotary, paged_step
 from kodkod.kernels.reference.attention import ReferenceAttention
 from tests.kernels.cpu.isas import BEST, every_isa
 
