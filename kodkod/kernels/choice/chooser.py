@@ -74,7 +74,7 @@ class Chooser:
 def _pinned_names() -> list[str] | None:
     names = [name for word in os.environ.get(PIN_VARIABLE, "").split(",") if (name := word.strip())]
     for name in names:
-        if name != STANDARD and not any(is_variant(name, known) for known in NAMES):
+        if name not in (STANDARD, *NAMES):
             raise KodkodError(
                 f"{PIN_VARIABLE} names {name[:80]!r}, which is not a candidate. Unset it to let the card choose, or "
                 f"give some of these, joined by commas: {', '.join((STANDARD, *NAMES))}."

@@ -20,7 +20,7 @@ NAMES = (
     "pinned-uploads",
     "visiting-experts",
 )
-"""The candidates besides `STANDARD`. A variant of one adds a hyphen and a suffix."""
+"""The candidates besides `STANDARD`. A variant of one is listed too, with a hyphen and a suffix."""
 
 OUT_OF_TIME = "the load's time for contests was used up"
 

@@ -121,21 +121,22 @@ def offered(checked, *names):
 def test_the_first_pinned_name_is_checked_once_and_a_cpu_holds_no_contest(monkeypatch):
     checked = []
     assert Chooser.of(CPU).choose("a", "b", offered(checked, "int8")) == "standard"
-    monkeypatch.setenv("KODKOD_CANDIDATES", "prefetch, int8-wide,fp16-sums,")
+    monkeypatch.setenv("KODKOD_CANDIDATES", "prefetch, int8,fp16-sums,")
     chooser = Chooser.of(CPU)
-    assert [chooser.choose("a", "b", offered(checked, "fp16-sums", "int8-wide")) for _ in "12"] == ["int8-wide"] * 2
+    assert [chooser.choose("a", "b", offered(checked, "fp16-sums", "int8")) for _ in "12"] == ["int8"] * 2
     assert chooser.choose("a", "b", offered(checked, "fp16-sums")) == "fp16-sums"  # as on another backend
-    assert checked == ["int8-wide", "fp16-sums"]
+    assert checked == ["int8", "fp16-sums"]
 
 
 def test_without_int8_not_even_a_pin_in_an_inner_load_brings_it_back(monkeypatch):
-    monkeypatch.setenv("KODKOD_CANDIDATES", "int8,int8-wide,fp16-sums")
-    with Contests(int8=False).held(), Contests().held():
-        assert Chooser.of(CPU).choose("a", "b", offered([], "int8", "int8-wide", "fp16-sums")) == "fp16-sums"
+    monkeypatch.setenv("KODKOD_CANDIDATES", "int8,fp16-sums")
+    with Contests(int8=False).held(), Contests().held() as contests:
+        assert Chooser.of(CPU).choose("a", "b", offered([], "int8", "fp16-sums")) == "fp16-sums"
+        assert Chooser(CPU, ["int8-wide"], contests).choose("a", "b", offered([], "int8-wide")) == "standard"
     assert Chooser.of(CPU).choose("a", "b", offered([], "int8")) == "int8"
 
 
-@pytest.mark.parametrize("name", ["int4", "int88", "Standard"])
+@pytest.mark.parametrize("name", ["int4", "int8-wide", "Standard"])
 def test_an_unknown_name_is_refused(monkeypatch, name):
     monkeypatch.setenv("KODKOD_CANDIDATES", f"prefetch,{name}")
     with pytest.raises(KodkodError, match=f"KODKOD_CANDIDATES names '{name}'.*standard, fp16-sums, int8"):
