@@ -128,6 +128,10 @@ def recurrent_trial(make: MakeRecurrence, standard: MakeRecurrence, rows: int) -
     return work
 
 
+def describe_rows(rows: range) -> str:
+    return "1 row" if rows[-1] == 1 else f"{rows[0]} to {rows[-1]} rows"
+
+
 def _noise(rows: int, widths: Sequence[int], device: torch.device) -> list[Tensor]:
     generator = torch.Generator().manual_seed(rows)
     return [torch.randn(rows, width, generator=generator).half().to(device) for width in widths]

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from kodkod.kernels.choice.chooser import STANDARD
-from kodkod.kernels.choice.trials import AttentionTrial, MakeCache
+from kodkod.kernels.choice.trials import AttentionTrial, MakeCache, describe_rows
 from kodkod.kernels.gpu.fused_ops import ProductSource, ProjectionSink
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, merge_splits, portable_decode
@@ -133,7 +133,7 @@ class TritonAttention(Cache):
                 makers = {STANDARD: standard, "fused-attention": maker(Ways(fused=(rows,)))}
                 timed = max(min(rows[-1], _MOST_TIMED_ROWS), rows[0])
                 prepares = {name: partial(trial.decode, make, timed) for name, make in makers.items()}
-                if choose("decode attention", f"{trial.shape}, up to {rows[-1]} rows", prepares) != STANDARD:
+                if choose("decode attention", f"{trial.shape}, {describe_rows(rows)}", prepares) != STANDARD:
                     fused.append(rows)
         return Ways(packed, tuple(fused))
 

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from kodkod.kernels.choice.chooser import STANDARD
-from kodkod.kernels.choice.trials import recurrent_trial
+from kodkod.kernels.choice.trials import describe_rows, recurrent_trial
 from kodkod.kernels.gpu.fused_ops import ProductSource, ProjectionSink
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.portable.recurrent import Heads, Held, advance_rows
@@ -91,7 +91,7 @@ class TritonRecurrence(Recurrence):
             prepares = {
                 name: partial(recurrent_trial, make, standard, min(rows[-1], 4)) for name, make in makers.items()
             }
-            size = f"{shape.value_heads} heads of {shape.key_dim} x {shape.value_dim}, up to {rows[-1]} rows"
+            size = f"{shape.value_heads} heads of {shape.key_dim} x {shape.value_dim}, {describe_rows(rows)}"
             return target.chooser.choose("recurrent decode", size, prepares) != STANDARD
 
         return tuple(filter(splits, _SPLIT_ROWS))
