@@ -118,7 +118,7 @@ class LoadedModel:
 
     def self_check(self, model: Transformer, subject: str = "the model was") -> None:
         with model.rank_group.in_step(), self.explaining_memory(subject):
-            warm_up(model.segments, self.self_check_rows, model.info.vocab_size)
+            warm_up(model.segments, self.self_check_rows, model.info.vocab_size, sharded=model.rank_group.shared)
 
     def explaining_memory(self, subject: str = "the adapters were") -> contextlib.AbstractContextManager[None]:
         devices = " or ".join(dict.fromkeys(span.device.name for span in self.spans))

@@ -13,10 +13,18 @@ from kodkod.protocol.types import PAGE_SIZE
 
 @torch.inference_mode()
 def warm_up(
-    segments: Sequence[Segment], row_counts: Sequence[int], vocab_size: int, inputs: torch.Tensor | None = None
+    segments: Sequence[Segment],
+    row_counts: Sequence[int],
+    vocab_size: int,
+    inputs: torch.Tensor | None = None,
+    *,
+    sharded: bool = False,
 ) -> None:
     """Runs a step of decodes and one that ends in a prefill, at each size. No size may exceed the cache, whose first
-    pages are overwritten. `inputs` are the hidden states, if the first segment has no embedding."""
+    pages are overwritten. `inputs` are the hidden states, if the first segment has no embedding.
+
+    The ranks of a `sharded` model all run the same steps, whatever their cards choose, since those call collectives.
+    """
 
     def run(rows: int) -> None:
         for prefilled in (0, 1):
@@ -28,7 +36,7 @@ def warm_up(
     for rows in row_counts:
         run(rows)
         # Held now, the contest leaves the larger steps to be compiled only for its winner.
-        if rows == 1 and sum(segment.choose_overlap() for segment in segments):
+        if rows == 1 and (sum(segment.choose_overlap() for segment in segments) or sharded):
             run(rows)
 
 

@@ -210,7 +210,7 @@ class Leader(RankGroup):
         backend = backend_for([(host, self._names[0]), *places])
         store = open_store(host, size, {member.machine for member in supervisor.members if member.machine})
         for member in supervisor.members:
-            terms = backend, store.port, options.kernels, options.tensor_parallel_timeout
+            terms = backend, store.port, options.kernels, options.tensor_parallel_timeout, options.int8_prefill
             member.channel.send(messages.Invite(member.rank, size, *terms))
         share_cores(len(self._names))
         # Kept before it connects, so that a first collective that hangs, as with broken P2P, can be interrupted.

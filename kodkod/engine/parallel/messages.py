@@ -43,6 +43,7 @@ class Invite(RankMessage):
     store_port: int
     kernels: str
     timeout: float
+    int8_prefill: bool
 
 
 @dataclass(frozen=True)

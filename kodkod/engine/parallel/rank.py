@@ -19,6 +19,7 @@ from kodkod.engine.parallel.messages import Assign, RankBudget
 from kodkod.engine.planning.planner import Device
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.engine.sharding.shards import Shard
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.protocol.types import LoadOptions, ModelInfo, RopeScaling
@@ -40,7 +41,8 @@ class Rank:
         """`index` is this rank's place among the devices of its machine."""
         self._options, self._group = options, group
         self._name = device_names(options)[index]
-        self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
+        with Contests(int8=options.int8_prefill).held():
+            self.kernels = kernels = Kernels(torch.device(self._name), options.kernels)
         costs, (budget, claim) = kernels.costs, own_budget(options, index)
         self.offer = RankBudget(
             budget=budget,

@@ -5,6 +5,8 @@ import json
 import os
 import signal
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,11 +17,15 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.core import Engine
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.loading.loader import load_model
+from kodkod.engine.parallel import follower, messages
+from kodkod.engine.parallel.channel import Channel
 from kodkod.engine.parallel.collectives import ProcessGroup, backend_for, open_store
+from kodkod.engine.parallel.launch import RankConfig
 from kodkod.engine.parallel.leader import load_any
 from kodkod.engine.process.adapter_swap import AdapterSwapper
 from kodkod.engine.runner.graphs import recorder_for
 from kodkod.errors import KodkodError
+from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import Adapter, LoadOptions, Request, Sampling
 from kodkod.text.tokenizer import Tokenizer
 from tests.engine.lora.adapters import random_adapter
@@ -126,15 +132,36 @@ def test_the_tokens_of_a_single_device(tmp_path, model, split):
 @slow
 def test_kernel_self_checks_and_adapters_at_load_keep_the_ranks_in_step(tmp_path, monkeypatch):
     """Only rank 0 tries its kernels, as if the others' had been checked already."""
-    from functools import partial
-
-    from kodkod.kernels.dispatch import Kernels
-
     monkeypatch.setattr("kodkod.engine.parallel.rank.Kernels", partial(Kernels, self_check=True))
     options = options_for(EXL2, (1, 1), adapters=(Adapter(random_adapter(tmp_path, EXL2), 0.3),), kernels="reference")
     with loaded(options) as base:
         assert base.self_check_rows
         assert_same(busy_batch(AdapterSwapper(base, Tokenizer(EXL2)).engine), alone(options))
+
+
+@slow
+def test_ranks_whose_cards_choose_differently_stay_in_step(monkeypatch):
+    """Only rank 0 changes how its products overlap."""
+    monkeypatch.setattr("kodkod.engine.parallel.rank.Kernels", partial(Kernels, self_check=True))
+    monkeypatch.setattr(Segment, "choose_overlap", lambda self: True)
+    options = options_for(EXL2, (1, 1), tensor_parallel_timeout=10)
+    with loaded(options) as base:
+        assert_same(busy_batch(Engine(base.model, Tokenizer(EXL2), options)), alone(options))
+
+
+@slow
+def test_every_rank_obeys_int8_prefill(monkeypatch):
+    """The invitation that a real rank got is given again to one in this process."""
+    sent, send, options = [], Channel.send, options_for(EXL2, (1, 1), int8_prefill=False)
+    monkeypatch.setattr(Channel, "send", lambda self, message: sent.append(message) or send(self, message))
+    with loaded(options) as base:
+        choosers = [base.spans[0].kernels.chooser]
+    orders = [each for each in sent if isinstance(each, messages.Invite | messages.Assign)]
+    for name in ("reach_store", "ProcessGroup", "share_cores"):
+        monkeypatch.setattr(follower, name, mock.Mock())
+    monkeypatch.setattr(follower.Rank, "load", lambda self, *_: choosers.append(self.kernels.chooser))
+    follower._load(RankConfig.of(options, 1, "", ""), mock.Mock(receive=iter(orders).__next__), ["cpu", "cpu"])
+    assert [chooser.allows("int8") for chooser in choosers] == [False, False]
 
 
 @slow
