@@ -73,7 +73,8 @@ class Engine:
     `overlap`, a step is launched before the host looks at the one before, so its events come one call later; `None`
     turns it on if every part is on a GPU. Neither changes the tokens, and nor does drafting. `draft` is the model that
     `options.draft` names, if it names one, and `clock` times the steps that a draft's length follows. Without `paced`,
-    even a CPU reads whole chunks of prompts while a reply is under way.
+    even a CPU reads whole chunks of prompts while a reply is under way. Without `prefill_graphs`, prompts are read
+    eagerly, and the engine takes only the memory that its plan counts.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ class Engine:
         draft: Transformer | None = None,
         clock: Callable[[], float] = time.perf_counter,
         paced: bool = True,
+        prefill_graphs: bool = True,
     ) -> None:
         self.info = info = model.info
         self.passes = 0  # forward passes so far
@@ -99,7 +101,8 @@ class Engine:
         self._scheduler = scheduler = _scheduler_for(info, options, batch_slots, share)
         self._drafter: Drafter | None = None
         with torch.inference_mode():
-            self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs, partial(spare_bytes, options))
+            spare = partial(spare_bytes, options) if prefill_graphs else None
+            self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs, spare)
             draft_runner = None if draft is None else Runner(draft, scheduler.rows, options.chunk_size, graphs)
             self._sampler = Sampler(scheduler.batch_slots, info.vocab_size, self._known, device, tokenizer)
             if (chooser := triton_chooser(model.segments[-1])) is not None:

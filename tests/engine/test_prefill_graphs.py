@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 import torch
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.batch import StepShape
 from kodkod.engine.core import Engine
-from kodkod.engine.loading.loader import load_model
+from kodkod.engine.loading.loader import LoadedModel, load_base, load_model
 from kodkod.engine.process.adapter_swap import AdapterSwapper
 from kodkod.engine.runner.inputs import InputLayout
 from kodkod.engine.runner.prefill_buckets import PrefillBucket, prefill_buckets, shape_for
@@ -199,6 +200,17 @@ def test_prompts_run_eagerly_without_room_for_graphs(tmp_path, steps, room, warn
     (reply,) = run(Engine(load_model(options), Tokenizer(tmp_path), options), request(0, TEXT[:9], 2))
     assert len(reply.tokens) == 2 and [shape.prompts for shape in steps] == [0]
     assert ("cuda:0 has no room" in caplog.text) == warned
+
+
+@marked(WIDE)
+def test_the_context_is_measured_without_the_graphs_for_prompts(tmp_path, steps, monkeypatch):
+    options, order = options_for(tiny.dense(tmp_path), chunk_size=16), []
+    capture, measure = Runner._capture_prefills, LoadedModel.spare_bytes
+    monkeypatch.setattr("kodkod.engine.loading.loader.worth_measuring", lambda *_: True)
+    monkeypatch.setattr(Runner, "_capture_prefills", lambda *given: order.append("captured") or capture(*given))
+    monkeypatch.setattr(LoadedModel, "spare_bytes", lambda self: order.append("measured") or measure(self))
+    AdapterSwapper(load_base(Checkpoint(tmp_path), options), Tokenizer(tmp_path))
+    assert order == ["measured", "captured"]
 
 
 @marked(SLOW_IF_VIRTUAL)

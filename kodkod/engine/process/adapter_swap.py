@@ -33,7 +33,8 @@ class AdapterSwapper:
         self._tokenizer, self._draft = tokenizer, draft
         start_engine = partial(Engine, tokenizer=tokenizer, options=loaded.options, draft=draft)
         with loaded.explaining_memory("the model was"):
-            self._loaded = loaded = loaded.sized(start_engine)
+            # Graphs for prefills take what the cache leaves, so they must not count against the context.
+            self._loaded = loaded = loaded.sized(partial(start_engine, prefill_graphs=False))
             self._model = loaded.ready()
             self.engine = start_engine(self._model)
         self.info = with_draft(loaded.model.info, loaded.options, draft)
