@@ -31,8 +31,8 @@ def pretending(target: Target) -> Iterator[None]:
     with (
         mock.patch("kodkod.kernels.dispatch.triton_obstacle", return_value=None),
         mock.patch("kodkod.kernels.gpu.runtime.launch.Target.of", return_value=target),
-        mock.patch("kodkod.kernels.gpu.tuned.trellis._repack", return_value=0),
-        mock.patch("kodkod.kernels.choice.trials._require_close"),
+        mock.patch("kodkod.kernels.gpu.tuned.trellis._repack", lambda *_: 0),  # a Mock would keep the weights
+        mock.patch("kodkod.kernels.choice.trials._require_close", lambda *_: None),
         mock.patch("kodkod.kernels.gpu.linear.torch", without_products),
         mock.patch("kodkod.engine.loading.loader.LoadedModel.calibrate_cache"),
         mock.patch.object(Head, "__call__", lambda *arguments: head(*arguments).zero_()),

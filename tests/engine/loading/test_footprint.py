@@ -5,6 +5,7 @@ import gc
 import weakref
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -62,7 +63,14 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def triton_backends_only_allocate(request):
-    with contextlib.nullcontext() if {"reference", "auto"} & set(map(str, _values(request))) else unlaunched():
+    with contextlib.nullcontext() if {"reference", "auto"} & set(map(str, _values(request))) else only_allocating():
+        yield
+
+
+@contextlib.contextmanager
+def only_allocating():
+    """Launches are dropped, since a list of them would keep all their tensors alive."""
+    with unlaunched(), mock.patch("triton.runtime.jit.JITFunction.run", lambda *_, **__: None):
         yield
 
 
