@@ -22,7 +22,6 @@ from kodkod.system.ram import available_ram
 from kodkod.system.units import GB
 
 _RAM_PER_JOB = 2 * GB  # a compiler takes less than half of that, and the load needs the rest
-_ENGINE_SECONDS = 5.0  # for the contests of sampling and graphs, which come after those of every matrix
 
 
 @contextlib.contextmanager
@@ -49,7 +48,6 @@ def precompiling(
     with (
         tallying(progress) as tally,
         contests.watched(tally.of("contests")),
-        contests.budget.sparing(_ENGINE_SECONDS),
         compiling_ahead(_jobs(ranks), find_variants, tally.of("kernels")),
     ):
         yield tally.of("parts")

@@ -18,6 +18,8 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import CacheMode, Pools
 from kodkod.system.progress import Progress
 
+_LATER_SECONDS = 6.0  # for the contests of overlap, sampling and graphs, which come after those of every matrix
+
 
 @dataclass(frozen=True)
 class DeviceSpan:
@@ -55,6 +57,6 @@ def load_segments(
         rotary = tables.setdefault(device, RotaryTables(context.positions, device, context.max_seq_len))
         plan = CachePlan(mode, context, pools, rotary, first_pages if device.type == "cuda" else None)
         target = LoadTarget(span.kernels, plan, collectives, offload=span.cpu_kernels)
-        with explaining_memory(str(device)):
+        with explaining_memory(str(device)), span.kernels.chooser.contests.budget.sparing(_LATER_SECONDS):
             segments.append(stored.load(span.parts, target, tick, span.offloaded))
     return tuple(segments)

@@ -21,7 +21,8 @@ class Budget:
         self._spent = 0.0
         self._since: float | None = None  # while the clock runs
         self._charging = False
-        self._last_step, self._reserve = 0.0, _LEAST_RESERVE
+        self._last_step = 0.0
+        self._reserve = self._longest = _LEAST_RESERVE  # the two longest steps
 
     @property
     def spent(self) -> float:
@@ -51,10 +52,14 @@ class Budget:
             self.seconds += seconds
 
     def begin_step(self) -> None:
-        """Raises `OutOfTime` unless there is room for the longest step so far, since none can be interrupted."""
+        """Raises `OutOfTime` unless there is room for the second longest step so far, since none can be interrupted.
+
+        The longest is apt to be the one that started a library, which may take seconds, but only once.
+        """
         self._resume()  # a compiler that fails leaves the clock paused
         spent = self.spent
-        self._reserve, self._last_step = max(self._reserve, spent - self._last_step), spent
+        _, self._reserve, self._longest = sorted((self._reserve, self._longest, spent - self._last_step))
+        self._last_step = spent
         if spent + self._reserve > self.seconds:
             raise OutOfTime
 

@@ -6,8 +6,11 @@ import pytest
 
 import kodkod
 from kodkod.engine.core import Engine
+from kodkod.engine.layers.model import Segment
+from kodkod.engine.loading.loader import load_model
 from kodkod.engine.process.adapter_swap import load_engine
 from kodkod.kernels.choice.chooser import Chooser
+from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import LoadOptions
 from kodkod.text.tokenizer import Tokenizer
@@ -38,6 +41,20 @@ def test_a_model_and_its_draft_share_their_contests_and_int8_prefill(tmp_path, m
     kodkod.load(folder, draft_model=folder, **options).close()
     choosers, winners = map(set, zip(*met, strict=True))
     assert len(choosers) == 2 and len({chooser.contests for chooser in choosers}) == 1 and winners == {winner}
+
+
+def test_the_matrices_leave_time_for_the_contest_of_overlap(tmp_path, monkeypatch):
+    limits, attention = [], Kernels.attention
+
+    def note(*_):
+        limits.append(Contests.current().budget.seconds)
+        return False
+
+    monkeypatch.setattr(Kernels, "attention", lambda *given: note() or attention(*given))
+    monkeypatch.setattr(Segment, "choose_overlap", note)
+    monkeypatch.setattr("kodkod.engine.loading.loader.self_check_rows", lambda *_: (1,))
+    load_model(LoadOptions(tiny.dense(tmp_path), max_seq_len=64, devices=("cpu",), kernels="reference"))
+    assert max(limits[:-1]) <= 15 and limits[-1] == 20
 
 
 @pytest.mark.gpu(virtual=True, cards="tiny")

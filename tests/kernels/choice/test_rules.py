@@ -41,7 +41,7 @@ def test_a_win_must_pass_the_noise(standard, others, winner):
     assert clear_winner({"standard": standard, **others}) == winner
 
 
-def test_the_budget_counts_only_contests_and_keeps_room_for_the_longest_step():
+def test_the_budget_counts_only_contests_and_keeps_room_for_a_long_step():
     now = [0.0]
     budget = Budget(20, lambda: now[0])
     with pytest.raises(OutOfTime):
@@ -52,6 +52,15 @@ def test_the_budget_counts_only_contests_and_keeps_room_for_the_longest_step():
                 now[0] += 6
                 budget.begin_step()
     assert budget.spent == 18
+
+
+def test_one_slow_start_does_not_end_the_contests():
+    now = [0.0]
+    budget = Budget(20, lambda: now[0])
+    with budget.charging(), pytest.raises(OutOfTime):
+        for now[0] in range(11, 99):
+            budget.begin_step()
+    assert budget.spent == 20
 
 
 def test_time_that_is_spared_is_left_for_later_contests():
