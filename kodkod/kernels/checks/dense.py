@@ -80,10 +80,16 @@ def _check_steps(
 ) -> None:
     """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
     are computed on the CPU, so the library's attention on the card is tried as well. The first two prefills end with
-    a query that is alone in a block of 64 or 32, where the library's kernels take another path."""
-    generator = torch.Generator().manual_seed(0)
-    steps = [((Prefill(129, 129), Prefill(33, 33)), 0), ((Prefill(1, 130), Prefill(9, 42)), 1)]
-    steps.append(((Prefill(1, 131), Prefill(1, 43)), 2))
+    a query that is alone in a block of 64 or 32, where the library's kernels take another path. The card chooses a way
+    for each range of rows, so there are decodes of 2, of 1 and of 9."""
+    generator, both = torch.Generator().manual_seed(0), [0, 1]
+    steps: list[tuple[list[int], tuple[Prefill, ...], int]] = [
+        (both, (Prefill(129, 129), Prefill(33, 33)), 0),
+        (both, (Prefill(1, 130), Prefill(9, 42)), 1),
+        (both, (Prefill(1, 131), Prefill(1, 43)), 2),
+        ([1], (Prefill(1, 44),), 1),
+        ([1] * 9, tuple(Prefill(1, length) for length in range(45, 54)), 9),
+    ]
     pages = ceil_div(131, spec.page_size)
     tables = torch.arange(2 * pages, 0, -1, dtype=torch.int32).view(pages, 2).T.contiguous()
     angles = _random(generator, 131, spec.head_dim // 2).float() * 3
@@ -102,11 +108,11 @@ def _check_steps(
         candidate.calibration = reference.calibration.to(device)
     if reference.sinks is not None and candidate.sinks is not None:
         candidate.sinks.copy_(reference.sinks.normal_(3, 1, generator=generator))
-    for spans, decodes in steps:
+    for sequences, spans, decodes in steps:
         tokens = sum(span.count for span in spans)
         q, k, v = (_random(generator, tokens, n * spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
-        expected = reference(q, k, v, paged_step(spans, decodes, tables, spec.page_size))
-        step = paged_step(spans, decodes, tables.to(device), spec.page_size)
+        expected = reference(q, k, v, paged_step(spans, decodes, tables[sequences], spec.page_size))
+        step = paged_step(spans, decodes, tables[sequences].to(device), spec.page_size)
         got = candidate(q.to(device), k.to(device), v.to(device), step)
         comparison.compare(got, expected, _cache_tolerance(spec))
 

@@ -20,7 +20,7 @@ MakeRecurrence = Callable[[int], Recurrence]
 """Takes the count of slots."""
 
 _CONTEXT, _WINDOW = 2048, 1024
-_CHECKED_CONTEXT, _CHECKED_WINDOW = 70, 48
+_CHECKED_CONTEXT, _CHECKED_WINDOW = 540, 520  # long enough to be split. The tokens that no step brings are zero
 
 
 class AttentionTrial:
@@ -39,14 +39,15 @@ class AttentionTrial:
 
     def prefill(self, make: MakeCache) -> Work:
         """Times a chunk of a long prompt, and a short turn of a chat."""
-        self._check(make, [([Prefill(37, 37)], 0), ([Prefill(33, 70)], 0)])
+        self._check(make, [([Prefill(37, 37)], 0), ([Prefill(33, 70)], 0), ([Prefill(9, _CHECKED_CONTEXT)], 0)])
         steps = [([Prefill(count, _CONTEXT)], 0) for count in (512, 32)]
         return self._work(make, _CONTEXT, steps)
 
     def decode(self, make: MakeCache, rows: int) -> Work:
         """Times `rows` sequences that have twice `_CONTEXT` tokens between them, and then a draft if they are few."""
         draft = [Prefill(1, length) for length in range(62, 62 + min(rows, 5))]
-        self._check(make, [([Prefill(61, 61)], 0), (draft, len(draft)), ([Prefill(1, draft[-1].length + 1)], 1)])
+        later = [([Prefill(1, length)], 1) for length in (draft[-1].length + 1, _CHECKED_CONTEXT)]
+        self._check(make, [([Prefill(61, 61)], 0), (draft, len(draft)), *later])
         context = 2 * _CONTEXT // rows
         batch = self._work(make, context, [([Prefill(1, context)] * rows, rows)], rows)
         if not 1 < rows <= 8:

@@ -203,6 +203,37 @@ def test_a_wrong_candidate_fails_its_contest(monkeypatch, name, module):
         triton_backend("tuned", pinned(name)).attention(SPEC, 1, rotary_of(SPEC, DEVICE), None)
 
 
+@marked(WIDE)
+@pytest.mark.parametrize(("name", "module"), [("packed-prefill", prefill), ("fused-attention", fused_decode)])
+def test_a_candidate_that_merges_splits_wrongly_fails_its_contest(monkeypatch, name, module):
+    """Its result is spoiled only where a launch has stored a second split, as it does on a long context alone."""
+    monkeypatch.setattr("kodkod.kernels.choice.trials._CONTEXT", 512)
+    launch = module.launch
+
+    def spoiling(kernel, grid, *arguments, **options):
+        given = dict(zip(kernel.arg_names, arguments, strict=True))
+        logs = (given["logs"] if module is prefill else given["scratch"].logs[:, 1:]).zero_()
+        launch(kernel, grid, *arguments, **options)
+        if logs.any():
+            (given["out"] if module is prefill else given["input_buffers"][0].out).mul_(0.5)
+
+    monkeypatch.setattr(module, "launch", spoiling)
+    with pytest.raises(ArithmeticError, match="is off by"):
+        triton_backend("tuned", replace(pinned(name), multiprocessors=82)).attention(
+            SPEC, 1, rotary_of(SPEC, DEVICE), None
+        )
+
+
+@marked(WIDE)
+@pytest.mark.parametrize("rows", [range(1, 2), range(2, 9), range(9, 65)], ids=str)
+def test_the_self_check_meets_a_fused_decode_whichever_rows_it_won(monkeypatch, rows):
+    """Its contest has no key means, so only the self-check holds those to the reference."""
+    monkeypatch.setattr(TritonAttention, "_choose", lambda *_: Ways(fused=(rows,)))
+    launched = launches_of(monkeypatch)
+    dense.check_attention(triton_backend("tuned", target(Tuning())), SPEC, False, DEVICE)
+    assert "fused_decode" in dict(launched)
+
+
 @marked(SLOW_IF_VIRTUAL)
 @pytest.mark.parametrize("make", [mixed((4, 1, 32)), lambda *shape: trellis("mul1", 4, *shape)], ids=["exl2", "exl3"])
 def test_a_fused_decode_reads_one_product_and_feeds_the_next(monkeypatch, make):
