@@ -142,6 +142,8 @@ class Contests:
         return choice
 
     def _timed(self, entry: Entry, contest: Contest, eager: bool) -> Choice:
+        if self.mode == "sweep" and self._first_time(entry.device, "sweep"):
+            _record(entry).forget_untimed()  # it does not meet those of a longer context, of a shard or of an adapter
         if self.mode != "load":
             choice = contest.run(self.budget, THOROUGH, eager=eager)
             self._save(entry, choice, replace=True)

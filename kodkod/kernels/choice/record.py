@@ -67,6 +67,13 @@ class Record:
             write_whole(path, text)  # over a damaged file
         return choice
 
+    def forget_untimed(self) -> None:
+        """Removes the contests that a load had no time for, so that the next load to meet one times it."""
+        for choice in self.choices():
+            if choice.out_of_time:
+                with suppress(OSError):
+                    self._path_of(choice).unlink()
+
     def _path(self, operation: str, shape: str, candidates: Iterable[str]) -> Path:
         return self.folder / f"{_digest([operation, shape, sorted(candidates)])}.json"
 

@@ -148,6 +148,7 @@ def test_cards_share_the_budget_and_what_it_cut_stays_standard_until_a_sweep(cap
     assert field.choose(Contests(budget=budget), "0") == "int8"
     assert field.choose(Contests(mode="retime"), "4") == "int8" and field.choose(shape="4") == "standard"
     assert field.choose(Contests(mode="sweep"), "4") == field.choose(shape="4") == "int8"
+    assert [choice.shape for choice in recorded()] == ["0", "1", "4"] and field.choose(shape="3") == "int8"
 
 
 @triton.jit
