@@ -22,6 +22,7 @@ from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.choice.contests import Contests
+from kodkod.kernels.choice.record import Record
 from kodkod.kernels.ops.tuning import TUNABLE, Tuning, save_tuning
 from kodkod.system.units import counted
 from kodkod.version import __version__
@@ -60,10 +61,12 @@ def measure_sweep(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
         trials, noise, best = choose_tuning(time, defaults)
     obstacle = _why_not_save(source, plan, defaults[0].backends)
     saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
+    if not obstacle:
+        Record(device_name(source.device)).forget_untimed()  # other settings have contests that this load lacks
     notes = [f"The settings and choices were not saved, since {obstacle}."] if obstacle else []
     with Contests(int8=source.options.int8_prefill, mode="retime" if obstacle else "sweep").held() as contests:
         if source.device.type == "cuda":
-            notes += filter(None, [_hold_contests(source, layers, plan.within(source.architecture.positions), best)])
+            notes += filter(None, [_hold_contests(source, layers, plan, best)])
     return BenchReport(
         kodkod=__version__,
         quick=plan.quick,
@@ -76,10 +79,11 @@ def measure_sweep(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
 
 
 def _hold_contests(source: BenchModel, layers: int, plan: BenchPlan, tuning: Tuning) -> str | None:
-    """Loads the model as a server would, since contests go by its shapes. Returns a note if only `layers` fit."""
+    """Loads the model as a server would, for the same contests. Returns a note if only its first `layers` fit."""
     logger.info("Timing every contest")
-    size = cache_needed(plan, plan.prefill, 1)
-    options = replace(source.options, max_seq_len=size, cache_size=size, max_batch_size=2 if plan.quick else None)
+    options = source.options
+    if plan.quick:
+        options = replace(options, max_seq_len=cache_needed(plan, plan.prefill, 1), max_batch_size=2)
 
     def load(model: BenchModel) -> None:
         release_memory()
