@@ -22,7 +22,6 @@ from kodkod.engine.devices.oom import release_memory
 from kodkod.engine.loading.loader import load_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.choice.contests import Contests
-from kodkod.kernels.choice.record import Record
 from kodkod.kernels.ops.tuning import TUNABLE, Tuning, save_tuning
 from kodkod.system.units import counted
 from kodkod.version import __version__
@@ -61,8 +60,6 @@ def measure_sweep(source: BenchModel, overrides: PlanOverrides) -> BenchReport:
         trials, noise, best = choose_tuning(time, defaults)
     obstacle = _why_not_save(source, plan, defaults[0].backends)
     saved_to = None if obstacle else str(save_tuning(device_name(source.device), best))
-    if not obstacle:
-        Record(device_name(source.device)).forget_untimed()  # other settings have contests that this load lacks
     notes = [f"The settings and choices were not saved, since {obstacle}."] if obstacle else []
     with Contests(int8=source.options.int8_prefill, mode="retime" if obstacle else "sweep").held() as contests:
         if source.device.type == "cuda":

@@ -74,13 +74,6 @@ class Record:
                 with suppress(OSError):
                     self._path_of(choice).unlink()
 
-    def forget_untimed(self) -> None:
-        """Lets later loads hold the contests for which there was no time."""
-        for choice in self.choices():
-            if choice.out_of_time:
-                with suppress(OSError):
-                    self._path_of(choice).unlink()
-
     def _path(self, operation: str, shape: str, candidates: Iterable[str]) -> Path:
         return self.folder / f"{_digest([operation, shape, sorted(candidates)])}.json"
 

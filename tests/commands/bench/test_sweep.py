@@ -13,8 +13,6 @@ from kodkod.commands.bench.sweep import Timing, choose_tuning
 from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.choice.contests import Contests
-from kodkod.kernels.choice.record import Record
-from kodkod.kernels.choice.results import OUT_OF_TIME, Choice, Trial
 from kodkod.kernels.ops.tuning import TUNABLE, Tuning, load_tuning
 from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import LoadOptions
@@ -95,9 +93,7 @@ def test_every_value_reaches_the_loader_and_a_cpu_saves_nothing(source, tmp_path
 def test_a_gpu_saves_the_winners_under_its_name(source, monkeypatch, quick, saved):
     monkeypatch.setattr(sweep, "_time", lambda source, plan, tuning: card(tuning))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Some Card")
-    loads, record = [], Record("Some Card")
-    timed = record.add(Choice("product", "a", "standard", (Trial("standard", 1.0),)))
-    untimed = record.add(Choice("product", "b", "standard", (Trial("standard", skipped=OUT_OF_TIME),)))
+    loads = []
 
     def load(checkpoint, options, tuning):
         loads.append((Contests.current().mode, checkpoint.config["num_hidden_layers"], tuning.split_fill))
@@ -106,4 +102,3 @@ def test_a_gpu_saves_the_winners_under_its_name(source, monkeypatch, quick, save
     monkeypatch.setattr(sweep, "timed_engine", lambda *_: None)
     sweep.measure_sweep(replace(source, device=torch.device("cuda:0")), PlanOverrides(quick=quick))
     assert load_tuning("Some Card") == saved and loads == [("retime" if quick else "sweep", 2, 32)]
-    assert record.choices() == ([timed, untimed] if quick else [timed])
