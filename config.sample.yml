@@ -79,7 +79,7 @@ model:
   dummy_model_names: [gpt-3.5-turbo]
 
   # The keys below are for the start-up model. Those named here, such as [max_seq_len, cache_mode],
-  # also apply to models that are loaded later, as devices and kernels always do.
+  # also apply to models that are loaded later, as devices, kernels and int8_prefill always do.
   use_as_default: []
 
   # The most tokens in a prompt and its reply together. Blank or -1 takes the model's own length,
@@ -147,6 +147,10 @@ model:
   # tuned, portable (plain Triton), reference (PyTorch), or auto. On a GPU, auto takes the first of
   # these that passes a check at load; on a CPU it takes the CPU's own kernels.
   kernels: auto
+
+  # Let a GPU multiply many rows by EXL3 weights of up to 4.5 bits in int8, where that is faster.
+  # It is slightly lossy; `kodkod eval` measures by how much.
+  int8_prefill: true
 
   # A chat template to use instead of the model's default: templates/NAME.jinja in the working
   # directory, or one of the model's named templates.

@@ -42,10 +42,13 @@ class _Model:
     flags: tuple[str, ...] = ()  # which need a card
 
 
+_OFFLOADS = "--gpu-layers", "2", "--cpu-moe-offload-layers", "2"  # a layer on the CPU, one in part, and one not
 _MODELS = (
     _Model("exl2", "llama-2-7b", "exl2", "FP16", "1,8,32", False, 10, 45),
     _Model("exl3", "llama-3.1-8b", "exl3", "FP16", "1,8", True, 7, 50),
+    _Model("27b", "qwen3.5-27b", "exl3", "FP16", "1,8", False, 20, 60),
     _Model("exl3-q4", "llama-3.1-8b", "exl3", "Q4", "1,8", True, 7, 40),
+    _Model("experts", "qwen3-moe-slice", "exl2", "FP16", "1", False, 4, 30, _OFFLOADS),
 )
 _COMPILING_SECONDS, _CHECKING_SECONDS, _SWEEP_SECONDS, _SWEEP_LEAST = 90.0, 140.0, 10.0, 60.0
 _CHECK_SECONDS = 120  # so that a check that hangs is reported, with its traceback, before the wave ends

@@ -31,6 +31,12 @@ def test_the_blocks_have_the_size_asked_for(shape, format, bits, weights):
     assert checkpoint.bits == pytest.approx(bits, abs=0.01)
 
 
+def test_a_step_of_the_27b_reads_13_billion_bytes():
+    checkpoint = synthetic_checkpoint("qwen3.5-27b", "exl3", 4.0)
+    read = sum(checkpoint.info(name).nbytes for name in checkpoint if "embed" not in name)
+    assert read == pytest.approx(13.1e9, rel=0.01) and sum(name.endswith("A_log") for name in checkpoint) == 48
+
+
 def test_exl2_mixes_widths_and_shares_permutations_as_the_converter_does():
     checkpoint = synthetic_checkpoint("llama-2-7b", "exl2", 4.0, layers=1)
     names = ["self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up"]
