@@ -28,7 +28,7 @@ from kodkod.kernels.cpu.matmul.streamed import Movable, MovableExperts, Plain, S
 from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
 from kodkod.kernels.ops.activations import Activation
-from kodkod.kernels.ops.attention import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
@@ -182,7 +182,7 @@ class Kernels:
         backend = self._fused_op("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then, activation).values())
         return backend.swiglu(gate_up, then, activation)
 
-    def attend(self, cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
+    def attend(self, cache: Cache, qkv: Product, step: PagedStep, then: Projection) -> Product:
         def results(backend: Backend) -> tuple[Tensor, ...]:
             return backend.attend(cache, qkv, step, then).values()
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
@@ -18,12 +17,12 @@ from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
 from kodkod.engine.sharding.shards import Sharder, features_of
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
 from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS
-from kodkod.kernels.ops.projection import Product, Projection, Ready
+from kodkod.kernels.ops.projection import Product, Projection
 from kodkod.models.specs import RopeSpec, SelfAttentionSpec
 from kodkod.protocol.types import PAGE_SIZE, CacheMode
 from kodkod.system.units import MB, ceil_div
 
-_GATE_LAUNCHES = 8
+_GATE_LAUNCHES = 8  # the standard way
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
 _SPLIT_SUMS = 24 * MB  # partial sums of a decode step, which splits its contexts enough to fill the largest card
 
@@ -50,22 +49,10 @@ class Attention(TokenMixer):
 
     cache: Cache
     rope: RopeSpec
-    gated: bool  # see `SelfAttentionSpec`
     head_shard: HeadShard | None
 
     def _mix(self, entry: Product, step: PagedStep, then: Projection) -> Product:
-        if not self.gated:
-            return self.kernels.attend(self.cache, entry, step, then)
-        both, k, v = entry.values()
-        by_head = torch.unflatten(both, 1, (-1, 2, self.cache.spec.head_dim))
-        q, gates = by_head.permute(2, 0, 1, 3).contiguous().flatten(2)
-        (heads,) = self.kernels.attend(self.cache, Ready((q, k, v)), step, self._unprojected).values()
-        return then.start(heads * _sigmoid(gates))
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    """A batch-invariant sigmoid. A CPU's differs in the last bit at the end of a vector, so it runs in float64."""
-    return x.sigmoid() if x.is_cuda else x.double().sigmoid().to(x.dtype)
+        return self.kernels.attend(self.cache, entry, step, then)
 
 
 class StoredAttention(StoredLayer[Attention]):
@@ -93,6 +80,7 @@ class StoredAttention(StoredLayer[Attention]):
             key_bias=f"{spec.key.name}.bias" in checkpoint,
             softcap=spec.softcap,
             halved=_halved(spec.rope),
+            gated=spec.gated,
         )
 
     def footprint(self, work: Workload) -> Footprint:
@@ -135,7 +123,6 @@ class StoredAttention(StoredLayer[Attention]):
             join_heads=join_heads,
             cache=kernels.attention(self._spec_for(caches.mode), pages, caches.tables.of(spec.rope), norms),
             rope=spec.rope,
-            gated=spec.gated,
             head_shard=None if collectives is None else HeadShard(collectives, *self._kv_heads),
         )
 

@@ -110,10 +110,10 @@ def _check_steps(
         candidate.sinks.copy_(reference.sinks.normal_(3, 1, generator=generator))
     for sequences, spans, decodes in steps:
         tokens = sum(span.count for span in spans)
-        q, k, v = (_random(generator, tokens, n * spec.head_dim) for n in (spec.heads, spec.kv_heads, spec.kv_heads))
-        expected = reference(q, k, v, paged_step(spans, decodes, tables[sequences], spec.page_size))
+        qkv = [_random(generator, tokens, width) for width in spec.widths]
+        expected = reference.unprojected(qkv, paged_step(spans, decodes, tables[sequences], spec.page_size))
         step = paged_step(spans, decodes, tables[sequences].to(device), spec.page_size)
-        got = candidate(q.to(device), k.to(device), v.to(device), step)
+        got = candidate.unprojected([x.to(device) for x in qkv], step)
         comparison.compare(got, expected, _cache_tolerance(spec))
 
 

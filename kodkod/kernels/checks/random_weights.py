@@ -88,8 +88,8 @@ class LayerWeights:
     def random(
         cls, make: MakeMatrix, spec: AttentionSpec, hidden: int, inner: int, *, normed: bool = False
     ) -> "LayerWeights":
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        shapes = [(hidden, (queries, keys, keys)), (queries, (hidden,)), (hidden, (inner, inner)), (inner, (hidden,))]
+        attended = spec.heads * spec.head_dim
+        shapes = [(hidden, spec.widths), (attended, (hidden,)), (hidden, (inner, inner)), (inner, (hidden,))]
         projections = tuple(_sharing_order([make(depth, width) for width in widths]) for depth, widths in shapes)
         query_norm, key_norm = (1 + torch.randn(heads, spec.head_dim) / 4 for heads in (spec.heads, spec.kv_heads))
         return cls(spec, projections, torch.randn(hidden) / 2, (query_norm, key_norm) if normed else None)

@@ -33,7 +33,7 @@ class AttentionTrial:
     @property
     def shape(self) -> str:
         spec = self._spec
-        extras = {"window": spec.window, "cap": spec.softcap, "sinks": spec.sinks}
+        extras = {"window": spec.window, "cap": spec.softcap, "sinks": spec.sinks, "gates": spec.gated}
         heads = f"{spec.heads} heads of {spec.head_dim} on {spec.kv_heads}, {spec.key_bits},{spec.value_bits} bits"
         return ", ".join([heads, *(name for name, value in extras.items() if value)])
 
@@ -96,9 +96,8 @@ class AttentionTrial:
 
         def call_of(spans: Sequence[Prefill], decodes: int) -> Callable[[], Tensor]:
             step = paged_step(tuple(spans), decodes, tables.expand(len(spans), -1).contiguous(), spec.page_size)
-            widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-            q, k, v = _noise(len(step.slots), widths, device)
-            return lambda: cache(q, k, v, step)
+            qkv = _noise(len(step.slots), spec.widths, device)
+            return lambda: cache.unprojected(qkv, step)
 
         return [call_of(*step) for step in steps]
 

@@ -14,11 +14,12 @@ from kodkod.kernels.cpu.matmul.dense import DenseMatrix
 from kodkod.kernels.cpu.matmul.projection import CpuProjection, cpu_matrix
 from kodkod.kernels.cpu.pointwise import FusedOps
 from kodkod.kernels.cpu.recurrent import CpuRecurrence
+from kodkod.kernels.ops.attention import Cache
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Projection
 from kodkod.kernels.ops.recurrent import Beside
 from kodkod.kernels.ops.weights import Weights
-from kodkod.kernels.reference.backend import attend_plainly, library_dense
+from kodkod.kernels.reference.backend import library_dense
 
 Lend = Callable[[streamed.Movable], Projection]
 
@@ -48,5 +49,5 @@ def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projecti
         recurrence=partial(CpuRecurrence, isa=chosen),
         add_norm=fused_ops.add_norm,
         swiglu=partial(streamed.swiglu, otherwise=fused_ops.swiglu),
-        attend=attend_plainly,
+        attend=Cache.between,
     )

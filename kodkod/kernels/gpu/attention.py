@@ -82,24 +82,36 @@ class TritonAttention(Cache):
         return self._layouts[FEW_TERMS if self.calibration is None else self.calibration.terms.shape[1]]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
-        return self.between(Ready((q, k, v)), step, Identity()).values()[0]
+        if not self.spec.gated:
+            return self.unprojected((q, k, v), step)
+        # A gated layer's fused decode would look for gates between these queries.
+        return self._in_stages(ProductSource.of(Ready((q, k, v))), step, Identity()).values()[0]
 
     def between(self, qkv: Product, step: PagedStep, then: Projection) -> Product:
-        """A decode step takes three launches after the product: append, attend and merge. Fused, it takes one."""
-        spec, source, row = self.spec, ProductSource.of(qkv), step.decodes
-        rows, width = source.rows, spec.heads * spec.head_dim
+        """A decode step takes three launches after the product: append, attend and merge. Fused, it takes one,
+        which also applies any gates. Every other step leaves those to torch."""
+        if step.only_decodes and self._is_fused(qkv.rows):
+            return self._in_one_launch(ProductSource.of(qkv), step, then)
+        if self.spec.gated:
+            return super().between(qkv, step, then)
+        return self._in_stages(ProductSource.of(qkv), step, then)
+
+    def _in_one_launch(self, source: ProductSource, step: PagedStep, then: Projection) -> Product:
+        sink = ProjectionSink(then, source.rows, self.spec.heads * self.spec.head_dim, self._cache.device)
+        extras = self._extras(source.rows * self._fused.splits(self._layout, source.rows))
+        operands, sums = (*self._angles, *self._norms, *extras), (source.sums, source.splits)
+        self._fused(self._cache, self._layout, sums, operands, step, sink.input_buffers)
+        return sink.product()
+
+    def _in_stages(self, source: ProductSource, step: PagedStep, then: Projection) -> Product:
+        """The queries of `source` have no gates between them."""
+        spec, row, rows = self.spec, step.decodes, source.rows
+        width, extras = spec.heads * spec.head_dim, self._extras(rows)
         if step.only_decodes:
             sink = ProjectionSink(then, rows, width, self._cache.device)
-            if self._is_fused(rows):
-                extras = self._extras(rows * self._fused.splits(self._layout, rows))
-                operands, sums = (*self._angles, *self._norms, *extras), (source.sums, source.splits)
-                self._fused(self._cache, self._layout, sums, operands, step, sink.input_buffers)
-            else:
-                extras = self._extras(rows)
-                self._decode(self._append(source, step, extras), step, extras, sink.input_buffers)
+            self._decode(self._append(source, step, extras), step, extras, sink.input_buffers)
             return sink.product()
         assert step.bounds is None or self.reads_bounds
-        extras = self._extras(rows)
         queries = self._append(source, step, extras)
         out = (queries.new_empty if step.bounds is None else queries.new_zeros)(rows, spec.heads, spec.head_dim)
         if row:

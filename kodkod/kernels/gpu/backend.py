@@ -16,12 +16,12 @@ from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.side_projection import SideProjection
 from kodkod.kernels.gpu.tuned.candidates import ContestedGrouped, ContestedTrellis
-from kodkod.kernels.ops.attention import Attend, PagedStep
+from kodkod.kernels.ops.attention import Cache, PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection
 from kodkod.kernels.ops.recurrent import Beside
 from kodkod.kernels.ops.weights import GroupedWeights, TrellisWeights, Weights
-from kodkod.kernels.reference.backend import attend_plainly, library_dense
+from kodkod.kernels.reference.backend import library_dense
 from kodkod.kernels.reference.experts import add_shared
 
 _dense = partial(library_dense, dtype=torch.float16)
@@ -72,7 +72,5 @@ def _recurrent_entry(main: Projection, strength: Tensor, decay: Tensor) -> Proje
     return Beside.of(main, strength, decay, _dense)
 
 
-def _attend(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
-    if isinstance(cache, TritonAttention):
-        return cache.between(qkv, step, then)
-    return attend_plainly(cache, qkv, step, then)
+def _attend(cache: Cache, qkv: Product, step: PagedStep, then: Projection) -> Product:
+    return cache.between(qkv, step, then)

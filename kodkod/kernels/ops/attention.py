@@ -1,7 +1,7 @@
 """The inputs of paged attention: the shape of a layer, its position encoding, and where a step's tokens live."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.system.units import ceil_div
 
 GROUP = 32
@@ -45,6 +46,13 @@ class AttentionSpec:
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap). Keys then get no means
     halved: int | None = None  # see `order`
     sinks: bool = False  # see `Cache.sinks`
+    gated: bool = False  # as projected, each query is followed by as many gates, whose sigmoids multiply its result
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries with their gates, the keys and the values, as projected."""
+        keys = self.kv_heads * self.head_dim
+        return (2 if self.gated else 1) * self.heads * self.head_dim, keys, keys
 
     @property
     def order(self) -> list[int] | None:
@@ -196,13 +204,9 @@ def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_si
     return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
 
 
-Attend = Callable[[Tensor, Tensor, Tensor, PagedStep], Tensor]
-"""One layer's attention and its cache. Takes q [T, heads * head_dim] and k and v [T, kv_heads * head_dim] as projected,
-applies head norms and positions, appends to the cache, and returns q's shape."""
-
-
 class Cache(ABC):
-    """A backend's `Attend`. Replacing `calibration` spoils the cached tokens, and any graph that has captured it."""
+    """One layer's attention and its cache. Replacing `calibration` spoils the cached tokens, and any graph that has
+    captured it."""
 
     def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
         self.spec, self.norms = spec, norms
@@ -221,4 +225,23 @@ class Cache(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor: ...
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        """Takes q [T, heads * head_dim], without gates, and k and v [T, kv_heads * head_dim] as projected. Applies head
+        norms and positions, appends to the cache, and returns q's shape."""
+
+    def between(self, qkv: Product, step: PagedStep, then: Projection) -> Product:
+        """Attention with any gates, from the product whose matrices have `AttentionSpec.widths` to the next one."""
+        q, k, v = qkv.values()
+        if not self.spec.gated:
+            return then.start(self(q, k, v, step))
+        q, gates = torch.unflatten(q, 1, (-1, 2, self.spec.head_dim)).permute(2, 0, 1, 3).contiguous().flatten(2)
+        return then.start(self(q, k, v, step) * _sigmoid(gates))
+
+    def unprojected(self, qkv: Sequence[Tensor], step: PagedStep) -> Tensor:
+        """`between` for finished values, and with no projection after it."""
+        return self.between(Ready(tuple(qkv)), step, Identity()).values()[0]
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """A batch-invariant sigmoid. A CPU's differs in the last bit at the end of a vector, so it runs in float64."""
+    return x.sigmoid() if x.is_cuda else x.double().sigmoid().to(x.dtype)

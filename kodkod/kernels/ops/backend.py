@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.activations import Activation
-from kodkod.kernels.ops.attention import Attend, AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
+from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
 from kodkod.kernels.ops.projection import MakeDense, Product, Projection, Residual, RmsNorm
 from kodkod.kernels.ops.recurrent import Recurrence, RecurrentWeights
@@ -35,6 +35,6 @@ class Backend:
     # The fused operations, which run between two projections in every step.
     add_norm: Callable[[Residual, Product | None, RmsNorm, Projection], tuple[Residual, Product]]
     swiglu: Gating
-    attend: Callable[[Attend, Product, PagedStep, Projection], Product]
+    attend: Callable[[Cache, Product, PagedStep, Projection], Product]
     direct_rows: int = Tuning.direct_rows
     fallback: str = "reference"  # the `--kernels` to advise after a fault that the GPU does not survive

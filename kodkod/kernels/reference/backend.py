@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.activations import Activation
-from kodkod.kernels.ops.attention import Attend, PagedStep
+from kodkod.kernels.ops.attention import Cache
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
 from kodkod.kernels.ops.recurrent import Beside
@@ -36,7 +36,7 @@ def reference_backend(dtype: torch.dtype) -> Backend:
         recurrence=partial(ReferenceRecurrence, dtype=dtype),
         add_norm=partial(_add_norm, dtype=dtype),
         swiglu=_swiglu,
-        attend=attend_plainly,
+        attend=Cache.between,
     )
 
 
@@ -48,11 +48,6 @@ def library_dense(weights: Sequence[Tensor], biases: Sequence[Tensor | None], dt
         return Separate([dense_linear(*pair) for pair in zip(weights, biases, strict=True)])
     stack = dense_linear(torch.cat(weights), torch.cat(present) if present else None)
     return Stacked(stack, [len(weight) for weight in weights])
-
-
-def attend_plainly(cache: Attend, qkv: Product, step: PagedStep, then: Projection) -> Product:
-    q, k, v = qkv.values()
-    return then.start(cache(q, k, v, step))
 
 
 def _add_norm(

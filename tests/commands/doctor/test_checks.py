@@ -15,7 +15,7 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.gpu import backend
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.runtime import launch
-from kodkod.kernels.ops.projection import OnlyMatrix, Separate
+from kodkod.kernels.ops.projection import Identity, OnlyMatrix, Separate
 from kodkod.kernels.reference import sdpa
 from tests.kernels.device import DEVICE, VIRTUAL, WIDE, marked, slow_if_virtual, wide
 
@@ -38,7 +38,13 @@ def spoiled_backend(*arguments):
     def projection(weights):
         return Separate([five_percent_off(OnlyMatrix)(sound.projection([matrix])) for matrix in weights])
 
-    return dataclasses.replace(sound, projection=projection, attention=five_percent_off(sound.attention))
+    def attention(*arguments):
+        cache = sound.attention(*arguments)
+        between = cache.between
+        cache.between = lambda qkv, step, then: then.start(between(qkv, step, Identity()).values()[0] * 1.05)
+        return cache
+
+    return dataclasses.replace(sound, projection=projection, attention=attention)
 
 
 @pytest.mark.parametrize(

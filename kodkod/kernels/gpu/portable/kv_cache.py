@@ -203,13 +203,13 @@ def _positioned(x, position, cos, sin, L: tl.constexpr):
 
 @triton.jit
 def store_queries(
-    out, places, qkv, source, head, kv_head, position, cos, sin, gains, norm, eps, key_means, sinks, L: tl.constexpr
+    out, places, projected, head, kv_head, position, cos, sin, gains, norm, eps, key_means, sinks, L: tl.constexpr
 ):
-    """Finishes T queries, and stores them with their coefficients and sinks. Either the row or the head may vary.
+    """Stores T queries from `load_head`, with their coefficients and sinks. Either the row or the head may vary.
     out: float16 [entries, 32 * groups], scaled and rotated to match quantized keys. places: the entries and a mask,
     each [T, 1]. A spare query must be masked even if it repeats another, as the compiler may round the two apart."""
     entry, real = places
-    queries = _positioned(_normed(load_head(qkv, 0, source, head, L), norm, eps, head, L), position, cos, sin, L)
+    queries = _positioned(_normed(projected, norm, eps, head, L), position, cos, sin, L)
     if gains is not None:
         queries *= tl.load(gains + position)
     if len(sinks) > 0:
@@ -297,9 +297,8 @@ def append_tokens(
         position, slot = tl.load(positions + row), tl.load(slots + row)
         if head < HEADS:
             places, owner = (row.to(tl.int64) * HEADS + head, real), head // L.queries
-            store_queries(
-                q_out, places, qkv, source, head, owner, position, cos, sin, gains, q_norm, eps, key_means, sinks, L
-            )
+            q = load_head(qkv, 0, source, head, L)
+            store_queries(q_out, places, q, head, owner, position, cos, sin, gains, q_norm, eps, key_means, sinks, L)
         elif head < HEADS + L.kv_heads:
             head -= HEADS
             keys = load_keys(qkv, source, head, position, cos, sin, k_norm, eps, key_means, L)

@@ -2,7 +2,7 @@
 
 A program takes one row, up to 8 queries of a KV head, and a split of the context, counted from its end. It finishes its
 own queries, and its warps take a KV tile each with `tuned.decode`'s code. The last program to arrive merges the splits
-in order. Nobody waits.
+in order, and applies any gates, which it finishes from the same sums. Nobody waits.
 
 Only split 0 touches the *fresh* tiles, which are those that the step appends to. The rows of a draft, a *run*, share
 theirs, so each row finishes the keys and values of the run's rows up to its own. The last row stores them in the cache.
@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.operands import InputBuffer, Sums, emit, release_product
+from kodkod.kernels.gpu.fusion.operands import InputBuffer, Sums, emit, finish, release_product
 from kodkod.kernels.gpu.fusion.primitives import hadamard, is_last
 from kodkod.kernels.gpu.portable.balance import even_parts
 from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, sink_score
@@ -45,6 +45,7 @@ WARPS = 8
 _COPY_BYTES = 16 * MB  # at most, which leaves room for the splits in what is planned for a decode step's attention
 _MERGED_COLUMNS = 1024
 _WARPS, _MERGED_SPLITS = tl.constexpr(WARPS), tl.constexpr(8)
+_GATE_WINDOW = tl.constexpr(512)  # whole Hadamard blocks that hold the gates of 128 outputs, with any head up to 256
 
 
 class Scratch(NamedTuple):
@@ -103,9 +104,10 @@ class FusedDecode:
         # EXL3's inputs are emitted in whole Hadamard blocks, none of which may reach into another merge's columns.
         width, rotated = layout.queries * spec.head_dim, any(buffer.scales for buffer in input_buffers)
         merged = math.lcm(width, HADAMARD_BLOCK) if rotated else width
-        columns = math.gcd(merged if rotated else triton.next_power_of_2(merged), _MERGED_COLUMNS)
+        most = HADAMARD_BLOCK if spec.gated and spec.head_dim % HADAMARD_BLOCK else _MERGED_COLUMNS  # see `_load_gates`
+        columns = math.gcd(merged if rotated else triton.next_power_of_2(merged), most)
         pages = step.positions, step.slots, step.tables, step.tables.stride(0), spec.reach, fresh
-        constants = merged // width, columns, layout, self._target.turing
+        constants = merged // width, columns, spec.gated, layout, self._target.turing
         arguments = *qkv, *pages, spec.scale * math.log2(math.e), *operands, scratch, input_buffers, *constants
         grid = blocks, splits, rows
         launch(fused_decode, grid, cache, *arguments, num_warps=WARPS, num_stages=1, maxnreg=registers_for(layout))
@@ -221,8 +223,23 @@ def _store_split(scratch, state, entry, real, L: tl.constexpr):
 
 
 @triton.jit
-def _merge(scratch, sinks, input_buffers, used, start, stop, COLUMNS: tl.constexpr, L: tl.constexpr):
-    """Emits this row's outputs from `start` on, and none past `stop`. A thread adds up all the splits of its own."""
+def _load_gates(qkv, splits, start, COLUMNS: tl.constexpr, L: tl.constexpr):
+    """The gates of this row's outputs from `start` on. EXL3's sums are finished in whole Hadamard blocks, so where
+    gates share those with queries, they are picked from a window."""
+    n, row = start + tl.arange(0, COLUMNS)[None, :], tl.program_id(2) + tl.zeros((1, 1), tl.int32)
+    column = n + (n // L.head_dim + 1) * L.head_dim
+    if len(qkv.accumulators[0].scales) > 0 and L.head_dim % 128 != 0:
+        first = (start + (start // L.head_dim + 1) * L.head_dim) // 128 * 128
+        window = finish(qkv, 0, splits, tl.num_programs(2), row, first + tl.arange(0, _GATE_WINDOW)[None, :])
+        gates = tl.gather(window, column - first, 1)
+    else:
+        gates = finish(qkv, 0, splits, tl.num_programs(2), row, column)
+    return gates
+
+
+@triton.jit
+def _merge(scratch, sinks, used, start, stop, COLUMNS: tl.constexpr, L: tl.constexpr):
+    """This row's outputs from `start` on, and zero past `stop`. A thread adds up all the splits of its own."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     n, first = start + tl.arange(0, COLUMNS)[None, :], tl.program_id(2) * tl.num_programs(1) * HEADS
     head = first + tl.minimum(n, stop - 1) // L.head_dim
@@ -246,7 +263,7 @@ def _merge(scratch, sinks, input_buffers, used, start, stop, COLUMNS: tl.constex
     merged = sums / total
     if L.bits[VALUE] < 16:
         merged = hadamard(merged, 32)
-    emit(input_buffers, merged, stop, tl.program_id(2) + tl.zeros((1, 1), tl.int32), start)
+    return merged
 
 
 @triton.jit(do_not_specialize=["splits", "positions", "slots", "tables", "stride", "window", "fresh"])
@@ -273,6 +290,7 @@ def fused_decode(
     input_buffers,
     MERGED: tl.constexpr,
     COLUMNS: tl.constexpr,
+    GATED: tl.constexpr,
     L: tl.constexpr,
     TURING: tl.constexpr,
 ):
@@ -291,7 +309,8 @@ def fused_decode(
     head, one = first_head + tl.minimum(tl.arange(0, 8), real - 1)[:, None], tl.zeros((1, 1), tl.int32)
     source, q, at = (splits, tl.num_programs(2), row + 0 * head), scratch.queries, position + one
     places = entries + head, tl.arange(0, 8)[:, None] < real
-    store_queries(q, places, qkv, source, head, kv_head, at, cos, sin, gains, q_norm, eps, key_means, sinks, L)
+    projected = load_head(qkv, 0, source, 2 * head if GATED else head, L)
+    store_queries(q, places, projected, head, kv_head, at, cos, sin, gains, q_norm, eps, key_means, sinks, L)
     copies = scratch.copies + (row * tl.num_programs(0) + tl.program_id(0)) * fresh * L.size
     tiles, copied = (cache, copies, tables + row * stride, kv_head), end
     if split == 0:
@@ -312,4 +331,7 @@ def fused_decode(
         tl.store(counter, 0)
         WIDTH: tl.constexpr = L.queries * L.head_dim
         for column in range(leader * WIDTH, (leader + members) * WIDTH, COLUMNS):
-            _merge(scratch, sinks, input_buffers, used, column, (leader + members) * WIDTH, COLUMNS, L)
+            merged = _merge(scratch, sinks, used, column, (leader + members) * WIDTH, COLUMNS, L)
+            if GATED:
+                merged *= tl.sigmoid(_load_gates(qkv, splits, column, COLUMNS, L))
+            emit(input_buffers, merged, (leader + members) * WIDTH, row + tl.zeros((1, 1), tl.int32), column)
