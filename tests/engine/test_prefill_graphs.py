@@ -230,6 +230,24 @@ def test_the_check_at_load_finds_a_prompt_that_is_cut_short(tmp_path, steps, mon
         Engine(model, Tokenizer(tmp_path), options)
 
 
+@marked(WIDE)
+def test_the_check_at_load_finds_attention_that_forgets_the_context(tmp_path, steps, monkeypatch):
+    from kodkod.kernels.gpu.attention import PackedPrefill
+
+    attend = PackedPrefill.__call__
+
+    def forgetful(self, cache, *arguments):
+        *_, step, out = arguments
+        attend(self, cache, *arguments)
+        out *= step.lengths.max() < 64
+
+    monkeypatch.setattr(PackedPrefill, "__call__", forgetful)
+    options = options_for(tiny.dense(tmp_path), chunk_size=16)
+    model = load_model(options)
+    with pytest.raises(ArithmeticError, match="is off by"):
+        Engine(model, Tokenizer(tmp_path), options)
+
+
 @marked(SLOW_IF_VIRTUAL)
 def test_the_card_times_both_ways_of_short_prompts_and_of_sampling(tmp_path, monkeypatch, caplog):
     options = options_for(tiny.dense(tmp_path / "model"), chunk_size=16)

@@ -26,6 +26,7 @@ from kodkod.engine.schedule.plan import StepPlan
 from kodkod.engine.sharding.exchange import Gathered, Join, alone, summed
 from kodkod.kernels.checks.comparison import Tolerance, check_results
 from kodkod.kernels.choice.chooser import STANDARD, Chooser, Prepare
+from kodkod.kernels.ops.attention import Cache
 from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.graph_break import Work, diverted
 from kodkod.protocol.types import ModelInfo
@@ -100,6 +101,9 @@ class PrefillContest:
 
     def _checked_graph(self, bucket: PrefillBucket) -> Work:
         """Captures the blocks at the bucket's shape, and holds what their replay adds to what an eager step does."""
+        while self._unchecked:  # the step below has no earlier context
+            self._unchecked[-1].check_bounds()
+            self._unchecked.pop()
         shape, plan, device = bucket.shape, trial_step(self._info, bucket), self._segment.device
         step = StepShape.of(plan)
         hidden, spare = self._noise[: shape.tokens].clone(), shape.decodes - step.decodes
@@ -137,6 +141,12 @@ class PrefillContest:
         with diverted(take):
             self._run_eagerly(plan)
         return bool(found)
+
+    @cached_property
+    def _unchecked(self) -> list[Cache]:
+        """A cache of each kind, until it has passed its check."""
+        caches = (block.attention.cache for block in self._blocks.blocks)
+        return list({cache.spec: cache for cache in caches if cache is not None}.values())
 
     @cached_property
     def _noise(self) -> Tensor:

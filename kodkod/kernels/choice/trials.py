@@ -27,7 +27,7 @@ class AttentionTrial:
     """A layer's contests. Its window is replaced by one that hides some of a trial's tokens."""
 
     def __init__(self, spec: AttentionSpec, rotary: Rotary, standard: MakeCache) -> None:
-        self._spec, self._standard = spec, standard
+        self._spec, self.standard = spec, standard
         self._device, self._gains = rotary.cos.device, rotary.query_gains is not None
 
     @property
@@ -61,11 +61,11 @@ class AttentionTrial:
         return both
 
     def _check(self, make: MakeCache, steps: Sequence[tuple[Sequence[Prefill], int]]) -> None:
-        if make is self._standard:
+        if make is self.standard:
             return
         got, expected = (
             [call() for call in self._calls(each, _CHECKED_CONTEXT, _CHECKED_WINDOW, steps, 1)]
-            for each in (make, self._standard)
+            for each in (make, self.standard)
         )
         # A value on the edge between two codes may take either.
         _require_close(

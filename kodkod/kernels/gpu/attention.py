@@ -62,7 +62,8 @@ class TritonAttention(Cache):
         self._angles = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.query_gains
         self._waves = () if self.calibration is None else (rotary.waves,)
         self._norms = (norms.query.contiguous(), norms.key.contiguous(), norms.eps) if norms else (None, None, 0.0)
-        self._ways, device = self._choose(rotary) if ways is None else ways, rotary.cos.device
+        self._trial = AttentionTrial(spec, rotary, self._maker(Ways()))
+        self._ways, device = self._choose() if ways is None else ways, rotary.cos.device
         self._packed = PackedPrefill(spec, target, device)
         self._fused = FusedDecode(spec, target, max((rows[-1] for rows in self._ways.fused), default=0), device)
         self.allocate(pages)
@@ -70,6 +71,10 @@ class TritonAttention(Cache):
     @property
     def reads_bounds(self) -> bool:
         return PackedPrefill.serves(self.spec, self._target)
+
+    def check_bounds(self) -> None:
+        if not self._ways.packed:  # or its contest has checked it
+            self._trial.prefill(self._maker(Ways(packed=True)))
 
     def allocate(self, pages: int) -> None:
         self._cache = self._angles[0].new_empty(0, dtype=torch.int16)  # frees the old pages first
@@ -127,14 +132,12 @@ class TritonAttention(Cache):
             del context  # before the next one is unpacked
         return then.start(out.flatten(1))
 
-    def _choose(self, rotary: Rotary) -> Ways:
-        spec, target = self.spec, self._target
+    def _maker(self, ways: Ways) -> MakeCache:
+        return partial(TritonAttention, norms=self.norms, target=self._target, tuned=self._tuned, ways=ways)
 
-        def maker(ways: Ways) -> MakeCache:
-            return partial(TritonAttention, norms=self.norms, target=target, tuned=self._tuned, ways=ways)
-
-        standard = maker(Ways())
-        trial, choose, packed, fused = AttentionTrial(spec, rotary, standard), target.chooser.choose, False, []
+    def _choose(self) -> Ways:
+        target, trial, maker = self._target, self._trial, self._maker
+        standard, choose, packed, fused = trial.standard, target.chooser.choose, False, []
         if self.reads_bounds:
             makers = {STANDARD: standard, "packed-prefill": maker(Ways(packed=True))}
             prepares = {name: partial(trial.prefill, make) for name, make in makers.items()}

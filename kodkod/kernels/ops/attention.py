@@ -220,6 +220,10 @@ class Cache(ABC):
         """Whether it serves steps with `PagedStep.bounds`. The first such step may compile kernels."""
         return False
 
+    def check_bounds(self) -> None:
+        """Raises if the kernel for such steps is wrong over a long context. Only a cache that `reads_bounds` has it."""
+        raise NotImplementedError
+
     def allocate(self, pages: int) -> None:
         """Replaces the cache with `pages` empty ones. Only a cache on a GPU is sized after it is made."""
         raise NotImplementedError
