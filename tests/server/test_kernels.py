@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from kodkod.hub.cache import fetch_model
 from kodkod.hub.repository import Repository
+from kodkod.kernels.choice.results import NAMES
 from kodkod.protocol.types import CacheMode
 from kodkod.quantize.exl2.fast import convert_fast
 from tests.engine.forward import load, logits
@@ -17,6 +18,7 @@ from tests.vectors import VECTORS
 
 pytestmark = pytest.mark.gpu
 SMALL = "--max-batch-size", 2, "--max-seq-len", 128
+EVERY_CANDIDATE = ",".join(NAMES)
 DECODED = range(8, 40, 2)  # positions
 
 
@@ -63,11 +65,35 @@ def test_a_real_converters_checkpoint_gives_exllamas_logprobs(converter, backend
 
 
 @pytest.mark.slow
-def test_a_real_model_streams_the_right_answer(tmp_path):
+@pytest.mark.parametrize(
+    ("converter", "candidates"),
+    [
+        pytest.param("exl2", "", id="exl2-contests"),
+        pytest.param("exl2", EVERY_CANDIDATE, id="exl2-pinned"),
+        pytest.param("exl3", EVERY_CANDIDATE, id="exl3-pinned", marks=pytest.mark.gpu(cards="5090")),
+    ],
+)
+def test_the_candidates_together_give_exllamas_logprobs(converter, candidates, tmp_path):
+    folder, report = VECTORS / converter / "tiny-llama", tmp_path / "report"
+    expected = load_file(folder / "expected.safetensors")
+    ids = expected["input_ids"][0].tolist()
+    env = {"VIRTUAL_GPU_REPORT": str(report), "KODKOD_CANDIDATES": candidates, "XDG_CACHE_HOME": str(tmp_path)}
+    with serving(folder, *SMALL, env=env) as server:
+        got, output = asked_of(server, ids), server.output()
+    print(output)
+    assert distance(got, expected["logits"][0], ids) < 0.02
+    assert_on_the_fast_path(output, "tuned", report)
+    assert any(tmp_path.rglob("*.choices/*")) == (not candidates)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("candidates", ["standard", EVERY_CANDIDATE], ids=["standard", "pinned"])
+def test_a_real_model_streams_the_right_answer(candidates, tmp_path):
     folder, report = tmp_path / "model", tmp_path / "report"
     convert_fast(fetch_model(Repository("HuggingFaceTB/SmolLM2-135M-Instruct")), folder, 4.2)
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    with serving(folder, "--cache-mode", "Q4", env={"VIRTUAL_GPU_REPORT": str(report)}) as server:
+    env = {"VIRTUAL_GPU_REPORT": str(report), "KODKOD_CANDIDATES": candidates}
+    with serving(folder, "--cache-mode", "Q4", *SMALL, "--chunk-size", 64, env=env) as server:
         chunks = server.stream(messages=question, max_tokens=12, temperature=0)
         output = server.output()
     assert "Paris" in "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
