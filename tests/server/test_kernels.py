@@ -80,10 +80,10 @@ def test_the_candidates_together_give_exllamas_logprobs(converter, candidates, t
     env = {"VIRTUAL_GPU_REPORT": str(report), "KODKOD_CANDIDATES": candidates, "XDG_CACHE_HOME": str(tmp_path)}
     with serving(folder, *SMALL, env=env) as server:
         got, output = asked_of(server, ids), server.output()
-    print(output)
     assert distance(got, expected["logits"][0], ids) < 0.02
     assert_on_the_fast_path(output, "tuned", report)
     assert any(tmp_path.rglob("*.choices/*")) == (not candidates)
+    assert not candidates or all(name in output for name in ("fused-attention", "fused-sampling", "prefill-graphs"))
 
 
 @pytest.mark.slow
