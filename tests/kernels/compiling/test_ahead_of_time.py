@@ -45,7 +45,7 @@ def run():
 
 def kernel_names():
     sources = "".join(path.read_text() for path in (ROOT / "kodkod/kernels").rglob("*.py"))
-    return set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources))
+    return set(re.findall(r"\blaunch\(\s*(?:\w+\.)?(\w+),", sources))
 
 
 def test_unspecialized_arguments_exist():
