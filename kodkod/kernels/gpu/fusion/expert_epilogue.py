@@ -36,7 +36,8 @@ def emit_for(input_buffers, expert, x, width, row, first):
 def _emit_one_for(buffer, expert, x, width, row, first):
     places = (buffer.places[0] + expert * width,) if len(buffer.places) > 0 else ()
     scales = (buffer.scales[0] + expert * buffer.depth,) if len(buffer.scales) > 0 else ()
-    emit((InputBuffer(buffer.out, buffer.depth, places, scales, buffer.units),), x, width, row, first)
+    own = InputBuffer(buffer.out, buffer.depth, places, scales, buffer.units, buffer.first_reads, buffer.dependent)
+    emit((own,), x, width, row, first)
 
 
 @triton.jit
