@@ -36,7 +36,7 @@ from kodkod.kernels.gpu.portable.kv_cache import (
 from kodkod.kernels.gpu.portable.prefill import side_by_side
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned.decode import HEADS, attend_tile, empty_state, load_queries, load_terms, registers_for
-from kodkod.kernels.gpu.tuned.fragments import MAX_REGISTERS
+from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
 from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, PagedStep
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 from kodkod.system.units import MB
@@ -79,9 +79,12 @@ class FusedDecode:
         fits = fresh <= WARPS and 2 * rows * _blocks(layout) * fresh * layout.size <= _COPY_BYTES
         return fits and layout.head_dim % GROUP == 0 and layout.head_dim <= 256
 
+    def _registers(self, layout: CacheLayout) -> int:
+        return ALL_REGISTERS if self._target.turing else registers_for(layout)  # Turing would spill with fewer
+
     def splits(self, layout: CacheLayout, rows: int) -> int:
         """As many as load the card evenly, in one or two waves of programs."""
-        places = self._target.multiprocessors * (2 if registers_for(layout) == MAX_REGISTERS else 1)
+        places = self._target.multiprocessors * (2 if self._registers(layout) == MAX_REGISTERS else 1)
         units = rows * _blocks(layout)
         return even_parts(units, places, range(1, min(max(2 * places // units, 1), MAX_KV_SPLITS) + 1), 1.07)
 
@@ -110,7 +113,7 @@ class FusedDecode:
         constants = merged // width, columns, spec.gated, layout, self._target.turing
         arguments = *qkv, *pages, spec.scale * math.log2(math.e), *operands, scratch, input_buffers, *constants
         grid = blocks, splits, rows
-        launch(fused_decode, grid, cache, *arguments, num_warps=WARPS, num_stages=1, maxnreg=registers_for(layout))
+        launch(fused_decode, grid, cache, *arguments, num_warps=WARPS, num_stages=1, maxnreg=self._registers(layout))
 
 
 @triton.jit
