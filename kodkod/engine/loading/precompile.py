@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
 
 from kodkod.engine.devices.placement import Context, whole_pages
 from kodkod.engine.layers.interface import CachePlan, LoadTarget
@@ -14,6 +13,7 @@ from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.progress import tallying
 from kodkod.engine.loading.spans import DeviceSpan
 from kodkod.engine.loading.warmup import warm_up
+from kodkod.engine.sharding.exchange import LoneCollectives
 from kodkod.ipc.pool import usable_cores
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import PAGE_SIZE, CacheMode, Pools
@@ -66,24 +66,8 @@ def _run_samples(
     # New kernels, since a dry run passes every self-check.
     kernels = Kernels(own.device, own.choice, tuning=own.tuning, chooser=own.chooser)
     plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
-    collectives = _NoCollectives(ranks) if ranks > 1 else None
+    collectives = LoneCollectives(ranks) if ranks > 1 else None
     parts = [part for part in stored.samples(span.parts) if part not in stored.moe_layers[: span.offloaded]]
     segment = stored.load(parts, LoadTarget(kernels, plan, collectives), lambda: None)
     hidden = torch.zeros(tokens, stored.architecture.hidden_size, device=own.device)
     warm_up([segment], self_check_rows, stored.architecture.vocab_size, hidden)
-
-
-class _NoCollectives:
-    """Gives results of the right shape, so that a rank can make a dry run alone."""
-
-    def __init__(self, ranks: int) -> None:
-        self._ranks = ranks
-
-    def add_up(self, x: Tensor) -> None:
-        pass
-
-    def gather(self, x: Tensor) -> Tensor:
-        return x.repeat(self._ranks, 1, 1)
-
-    def broadcast(self, x: Tensor) -> None:
-        pass

@@ -23,7 +23,7 @@ from kodkod.engine.layers.moe import Moe
 from kodkod.engine.runner.inputs import StepInputs
 from kodkod.engine.runner.prefill_buckets import MOST_ROWS, PrefillBucket, made_up_step, trial_step
 from kodkod.engine.schedule.plan import StepPlan
-from kodkod.engine.sharding.exchange import Gathered, Join, alone, summed
+from kodkod.engine.sharding.exchange import Gathered, Join, LoneCollectives, alone, summed
 from kodkod.kernels.checks.comparison import Tolerance, check_results
 from kodkod.kernels.choice.chooser import STANDARD, Chooser, Prepare
 from kodkod.kernels.ops.attention import Cache
@@ -194,25 +194,9 @@ def _unjoined(layer: _AnyLayer) -> _AnyLayer:
 
     def local(join: Join) -> Join:
         if isinstance(join, Gathered):
-            return replace(join, collectives=_Repeating(len(join.runs)))
-        return join if join is alone else summed(_Repeating(1))
+            return replace(join, collectives=LoneCollectives(len(join.runs)))
+        return join if join is alone else summed(LoneCollectives(1))
 
     if isinstance(layer, TokenMixer) and layer.join_heads is not None:
         return replace(layer, join=local(layer.join), join_heads=local(layer.join_heads))
     return replace(layer, join=local(layer.join))
-
-
-@dataclass(frozen=True)
-class _Repeating:
-    """Collectives in which every rank has this one's values."""
-
-    ranks: int
-
-    def add_up(self, x: Tensor) -> None:
-        x.mul_(self.ranks)
-
-    def gather(self, x: Tensor) -> Tensor:
-        return x.repeat(self.ranks, 1, 1)
-
-    def broadcast(self, x: Tensor) -> None:
-        pass

@@ -69,3 +69,19 @@ class Gathered:
 def gather_values(runs: tuple[range, ...]) -> int:
     """The number of temporary values that `Gathered` needs for each row."""
     return (len(runs) + 1) * max(map(len, runs)) + runs[-1].stop if len(runs) > 1 else 0
+
+
+@dataclass(frozen=True)
+class LoneCollectives:
+    """Collectives in which every rank has this one's values, so that a rank can run its layers alone."""
+
+    ranks: int
+
+    def add_up(self, x: Tensor) -> None:
+        x.mul_(self.ranks)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x.repeat(self.ranks, 1, 1)
+
+    def broadcast(self, x: Tensor) -> None:
+        pass
