@@ -3,7 +3,7 @@
 The buffer starts with the tokens that the previous step sampled, which reach it without visiting the host. The host
 writes the rest:
 
-    carried | ids [T] | sources [T] | positions [T] | lengths [S] | logit rows [R] | slots [T] | tables [S, width]
+    carried | ids [T] | sources [T] | positions [T] | lengths [S] | depths | logit rows [R] | slots [T] | tables
 
 `sources` says where in the buffer each token's id is: among `carried` or among `ids`. Each position of a draft counts
 among the S sequences. Recurrent layers add two slots for each of those, and window layers their own slots and tables.
@@ -36,6 +36,7 @@ class _Fields(NamedTuple):
     sources: slice
     positions: slice
     lengths: slice
+    depths: slice
     logit_rows: slice
     state_sources: slice
     state_targets: slice
@@ -57,7 +58,7 @@ class InputLayout:
     def stage(self, plan: StepPlan, shape: StepShape, *, pinned: bool) -> Tensor:
         """The buffer's contents after `carried`, on the host. Whatever `shape` has beyond the plan is padding."""
         fields = self._fields_of(shape)
-        ids, sources, positions, lengths, sampled, scored, reads, writes = (list[int]() for _ in range(8))
+        ids, sources, positions, lengths, depths, sampled, scored, reads, writes = (list[int]() for _ in range(9))
         staged = torch.zeros(fields[-1].stop, dtype=torch.int32, pin_memory=pinned)
         memory = staged.numpy().data
 
@@ -87,13 +88,14 @@ class InputLayout:
                 self._write_pages(memory, span, span.window_pages, first, fields.window_tables, len(lengths))
             positions += range(span.start, span.end)
             lengths += range(span.end - span.drafted, span.end + 1)
+            depths += range(span.drafted + 1) if index < plan.decodes else ()
             sampled += range(len(ids) - span.sampled_rows, len(ids))
             if span.scored:
                 scored += range(row + span.scored.start - span.start, row + span.scored.stop - span.start)
             reads += span.states[:-1]
             writes += span.states[1:]
         pad(shape.tokens, shape.sequences)
-        written = ids, sources, positions, lengths, sampled + scored, reads, writes, _bounds(plan, shape)
+        written = ids, sources, positions, lengths, depths, sampled + scored, reads, writes, _bounds(plan, shape)
         for place, values in zip(fields, written, strict=False):
             memory[place.start : place.start + len(values)] = array("i", values)
         return staged[self.carried :]
@@ -103,11 +105,12 @@ class InputLayout:
         fields = self._fields_of(shape)
         states = (buffer[fields.state_sources], buffer[fields.state_targets]) if self._pools.states else None
         positions, lengths = buffer[fields.positions], buffer[fields.lengths]
-        bounds = buffer[fields.bounds] if shape.prompts else None
+        bounds, depths = buffer[fields.bounds] if shape.prompts else None, buffer[fields.depths][: shape.decodes]
 
         def paged(slots: slice, tables: slice) -> PagedStep:
             rows = buffer[tables].view(-1, self._width)
-            return PagedStep(positions, buffer[slots], rows, lengths, shape.decodes, shape.prefills, states, bounds)
+            own = positions, buffer[slots], rows, lengths
+            return PagedStep(*own, shape.decodes, shape.prefills, states, bounds, depths)
 
         windowed = paged(fields.window_slots, fields.window_tables) if self._pools.window else None
         tokens = buffer.index_select(0, buffer[fields.sources])
@@ -128,7 +131,7 @@ class InputLayout:
 
     def _fields(self, tokens: int, sequences: int, logit_rows: int, bounds: int = 0) -> _Fields:
         states, tables = sequences if self._pools.states else 0, sequences * self._width
-        sizes = tokens, tokens, tokens, sequences, logit_rows, states, states, bounds
+        sizes = tokens, tokens, tokens, sequences, sequences, logit_rows, states, states, bounds
         paging = (tokens, tokens, tables, tables) if self._pools.window else (tokens, 0, tables, 0)
         starts = itertools.accumulate(map(_aligned, sizes + paging), initial=self.carried)
         return _Fields(*(slice(start, start + size) for start, size in zip(starts, sizes + paging, strict=False)))

@@ -190,6 +190,7 @@ class PagedStep:
     prefills: tuple[Prefill, ...]
     states: tuple[Tensor, Tensor] | None = None  # sources and targets, int32 [S], if any layer is recurrent
     bounds: Tensor | None = None  # int32 [S - decodes + 1]
+    depths: Tensor | None = None  # int32 [decodes]: a row's place in its sequence's run, 0 for padding. None: all 0
 
     @property
     def only_decodes(self) -> bool:
