@@ -37,19 +37,27 @@ def salts(keys: Sequence[tuple[int, int]]) -> NDArray[np.int32]:
     return pairs
 
 
+def token_words(vocabulary: int, device: torch.device) -> Tensor:
+    """int32 [vocabulary]: a word for each token id. Each round is invertible, so no two are the same."""
+    words = np.arange(1, vocabulary + 1, dtype=np.uint32)
+    for _ in range(3):
+        words *= np.uint32(0x9E3779B1)
+        words ^= words >> np.uint32(15)
+    return torch.from_numpy(words.view(np.int32)).to(device)
+
+
+def gumbel(words: Tensor, pairs: Tensor) -> Tensor:
+    """Finite noise, float32 [rows, tokens], from the tokens' `words` and int32 rows that begin with their `salts`."""
+    mixed = (words ^ pairs[:, :1]).mul_(pairs[:, 1:2])
+    # Small values of this uniform variable win, and float32 is finest there: rare tokens get their true share.
+    negated_uniform = mixed.float().abs_().add_(0.5).mul_(-_BELOW_ONE)
+    return negated_uniform.log1p_().neg_().log_().neg_()
+
+
 class Noise:
     def __init__(self, vocabulary: int, device: torch.device) -> None:
-        # Each round is invertible, so no two tokens get the same word.
-        words = np.arange(1, vocabulary + 1, dtype=np.uint32)
-        for _ in range(3):
-            words *= np.uint32(0x9E3779B1)
-            words ^= words >> np.uint32(15)
-        self._words = torch.from_numpy(words.view(np.int32)).to(device)
+        self._words = token_words(vocabulary, device)
 
     def draw(self, keys: Sequence[tuple[int, int]]) -> Tensor:
         """Finite noise, float32 [rows, vocabulary], for each row's (seed, position)."""
-        pairs = upload(salts(keys), torch.int32, self._words.device)
-        mixed = (self._words ^ pairs[:, :1]).mul_(pairs[:, 1:])
-        # Small values of this uniform variable win, and float32 is finest there: rare tokens get their true share.
-        negated_uniform = mixed.float().abs_().add_(0.5).mul_(-_BELOW_ONE)
-        return negated_uniform.log1p_().neg_().log_().neg_()
+        return gumbel(self._words, upload(salts(keys), torch.int32, self._words.device))
