@@ -56,7 +56,7 @@ def load(
     tensor_parallel: bool = False,
     gpu_layers: int | Literal["auto"] | None = None,
     cpu_moe_offload_layers: int = 0,
-    draft_mode: Literal["model", "ngram", "disabled"] = "model",
+    draft_mode: Literal["model", "mtp", "ngram", "disabled"] = "model",
     draft_model: str | os.PathLike[str] | None = None,
     draft_cache_mode: str = "FP16",
     draft_rope_scale: float = 1.0,
@@ -70,8 +70,8 @@ def load(
     """Load the model in `folder`, and any draft model in `draft_model`. Either may be a Hugging Face id, as a string.
     The other options mean what they do for `kodkod serve`. Raises `KodkodError`."""
     given = {name: value for name, value in locals().items() if name in KEYS and KEYS[name].per_model}
-    if draft_mode not in ("model", "ngram", "disabled"):
-        raise wrong_value("draft_mode", draft_mode, "one of model, ngram, disabled")
+    if draft_mode not in ("model", "mtp", "ngram", "disabled"):
+        raise wrong_value("draft_mode", draft_mode, "one of model, mtp, ngram, disabled")
     if draft_model is not None and draft_mode != "model":
         raise wrong_value("draft_mode", draft_mode, "'model' if a draft_model is given")
     settings, source = as_settings(given), _located("folder", folder, revision)

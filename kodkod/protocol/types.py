@@ -79,7 +79,10 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class Drafting:
-    """How tokens are guessed ahead: by the model in `folder`, or without one by looking them up in the context."""
+    """How tokens are guessed ahead: by the model in `folder`, or else by lookup and perhaps the model's MTP head.
+
+    A `head` of auto is the users' default. It takes the head if there is one, and is never a reason to refuse a load.
+    """
 
     folder: Path | None = None
     tokens: int | None = None  # the longest draft
@@ -90,6 +93,7 @@ class Drafting:
     rope_scale: float = 1.0  # these three are the draft model's `RopeScaling`
     rope_alpha: float | Literal["auto"] = 1.0
     rope_yarn: float = 1.0
+    head: Literal["auto", "required", "off"] = "off"
 
     @property
     def longest(self) -> int:

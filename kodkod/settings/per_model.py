@@ -97,12 +97,7 @@ def _lay_over(weaker: Settings, values: dict[str, Any]) -> Settings:
 def _usable_draft(settings: Settings) -> Settings:
     """The settings without a draft model that is not used. One that is missing or cannot run is an error."""
     mode, name = settings.draft_mode, settings.draft_model_name
-    if mode == "mtp":
-        logger.warning(
-            "draft_mode is mtp, which has no effect in kodkod: multi-token prediction heads are not loaded. "
-            "Use ngram, or model with a draft_model_name."
-        )
-    elif name and mode != "model":
+    if name and mode != "model":
         logger.warning("draft_model_name has no effect, since draft_mode is %s. Set that to model.", mode)
     drafting = settings.drafting
     if drafting is None or drafting.folder is None:

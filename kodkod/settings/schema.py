@@ -213,7 +213,9 @@ class Settings:
     tool_format: str | None = _per_model(str.lower, None, "how the model writes tool calls; detected if not set")
 
     draft_mode: Literal["model", "ngram", "disabled", "mtp"] = _planned_draft(
-        values.draft_mode, "model", "what guesses tokens ahead: model (if one is named), ngram or disabled"
+        values.draft_mode,
+        "model",
+        "what guesses tokens ahead: model (a named one, or else lookup and any MTP head), mtp, ngram or disabled",
     )
     draft_model_dir: Path = _key(
         "draft_model", values.path, Path("models"), "folder that holds draft models", also="plan"
@@ -256,10 +258,11 @@ class Settings:
     @property
     def drafting(self) -> Drafting | None:
         name = self.draft_model_name if self.draft_mode == "model" else None
-        if not (name or self.draft_mode == "ngram") or self.draft_num_tokens == 0:
+        if self.draft_mode == "disabled" or self.draft_num_tokens == 0:
             return None
         folder = self.draft_model_dir / name if name else None
         own = {item.name: getattr(self, key) for item in fields(Drafting) if (key := f"draft_{item.name}") in KEYS}
+        own["head"] = "off" if name else {"model": "auto", "mtp": "required", "ngram": "off"}[self.draft_mode]
         return Drafting(
             folder, tokens=self.draft_num_tokens, dynamic=self.dynamic_draft, match_min=self.ngram_match_min, **own
         )

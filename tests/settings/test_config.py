@@ -10,7 +10,7 @@ import yaml
 from kodkod.errors import KodkodError
 from kodkod.hub.locate import locate
 from kodkod.hub.repository import Repository
-from kodkod.protocol.types import Adapter, CacheMode, LoadOptions
+from kodkod.protocol.types import Adapter, CacheMode, Drafting, LoadOptions
 from kodkod.settings.ignored import IGNORED
 from kodkod.settings.load import load_settings
 from kodkod.settings.schema import KEYS, Settings
@@ -51,7 +51,8 @@ def test_stronger_sources_win():
         {f"TABBY_MODEL_{name}": "2" for name in ("MAX_BATCH_SIZE", "CHUNK_SIZE", "CACHE_SIZE")},
         Path("extra.yml"),
     )
-    assert settings.load_options(Path("m")) == LoadOptions(Path("m"), 1, 4, chunk_size=3, max_batch_size=2)
+    options = LoadOptions(Path("m"), 1, 4, chunk_size=3, max_batch_size=2, draft=Drafting(head="auto"))
+    assert settings.load_options(Path("m")) == options
 
 
 def test_a_revision_belongs_to_its_model():

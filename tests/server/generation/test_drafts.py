@@ -40,11 +40,13 @@ def test_every_key_reaches_the_engine(engines, caplog):
 @pytest.mark.parametrize(
     ("text", "draft", "logged"),
     [
-        ("draft_mode: model, draft_rope_scale: 1.0", None, None),
+        ("draft_mode: model, draft_rope_scale: 1.0", Drafting(head="auto"), None),
         ("draft_mode: off", None, None),
         ("draft_mode: ngram, draft_num_tokens: 0", None, None),
         ("draft_mode: NGRAM, draft_model_name: b", Drafting(), "draft_model_name has no effect"),
-        ("draft_mode: mtp", None, "mtp, which has no effect"),
+        ("", Drafting(head="auto"), None),
+        ("draft_mode: mtp", Drafting(head="required"), None),
+        ("draft_mode: mtp, draft_model_name: b", Drafting(head="required"), "draft_model_name has no effect"),
         ("draft_model_name: b, draft_rope_alpha: 2", Drafting(Path("models/b"), rope_alpha=2), None),
     ],
 )
