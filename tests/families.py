@@ -52,6 +52,20 @@ _QWEN3_5 = {
     "linear_num_value_heads": 4,
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_GRANITE = {
+    "embedding_multiplier": 1.7,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.3,
+    "rms_norm_eps": 0.05,  # large enough to show in the logits
+}
+_GRANITE4 = _GRANITE | {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 256,
+    "position_embedding_type": "rope",
+}
 _SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 128}
 
@@ -63,6 +77,8 @@ FAMILIES = {
     "phi3": ("phi3", {"sliding_window": WINDOW}, None),
     "phi4-mini": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}, None),
     "glm4": ("glm4", {"head_dim": 32}, None),
+    "granite": ("granite", _GRANITE, None),
+    "granite4": ("granitemoehybrid", _GRANITE4, None),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, None),
     "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None}, _SIGLIP | {"model_type": "pixtral"}),
     "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": _GROWING | {"rope_theta": 1e4}}, None),
@@ -73,7 +89,7 @@ FAMILIES = {
 }
 
 _QUANTIZED = re.compile(
-    r"(?!.*vis).*(?:[qkvo]_proj|(?:gate|up|down|out)_proj|in_proj_(?:qkv|z)|w[123]|lm_head)\.weight"
+    r"(?!.*vis).*(?:[qkvo]_proj|(?:gate|up|down|out)_proj|in_proj_(?:qkv|z)|w[123]|output_linear|lm_head)\.weight"
 )
 
 
@@ -166,6 +182,7 @@ def _split(key, tensor, text):
         return [
             pair for index, each in enumerate(tensor) for pair in _split(f"{stem}.{index}.{last}.weight", each, text)
         ]
+    key = key.replace("input_linear", "gate_up_proj")
     if "gate_up_proj" in key:
         return [
             (key.replace("gate_up", part), rows) for part, rows in zip(("gate", "up"), tensor.chunk(2), strict=True)

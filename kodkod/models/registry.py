@@ -8,6 +8,7 @@ from kodkod.errors import KodkodError
 from kodkod.models.config import Config
 from kodkod.models.families.gemma import gemma2, gemma3
 from kodkod.models.families.glm import glm, glm4
+from kodkod.models.families.granite import granite, granite_hybrid
 from kodkod.models.families.llama import llama
 from kodkod.models.families.mistral import ministral3, mistral, mistral3, mixtral
 from kodkod.models.families.phi import phi3
@@ -23,6 +24,8 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Gemma3ForConditionalGeneration": gemma3,
     "GlmForCausalLM": glm,
     "Glm4ForCausalLM": glm4,
+    "GraniteForCausalLM": granite,
+    "GraniteMoeHybridForCausalLM": granite_hybrid,
     "LlamaForCausalLM": llama,
     "Ministral3ForCausalLM": ministral3,
     "MistralForCausalLM": mistral,

@@ -39,6 +39,7 @@ class NormSpec:
     width: int
     eps: float
     offset: float = 0.0  # added to the stored weight
+    factor: float = 1.0  # multiplies that sum
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ text model's shape are left out, and vision towers are left to their defaults.
 
 | Checked against | Models |
 |---|---|
-| The model's own config.json | SmolLM3-3B |
+| The model's own config.json | SmolLM3-3B, granite-4.0-350m |
 | A copy of it in a public repository | All others, but for those below |
 | A copy with a few values changed, which are from memory | gemma-3-27b-it, Mistral-Small-3.1, Ministral-3-3B |
 | llama.cpp's report of a sibling, for heads, MLP, rope, vocabulary and size; the rest is from memory | GLM-4-32B-0414 |
@@ -133,6 +133,13 @@ PUBLISHED = {
     ),
     "GLM-4-9B-0414": _glm4(40, 4096, 13696, 32, attention_bias=True),
     "GLM-4-32B-0414": _glm4(61, 6144, 23040, 48, attention_bias=False),
+    "granite-4.0-350m": _model(
+        "GraniteMoeHybridForCausalLM", "granitemoehybrid", 28, 1024, 2048, 16, 4, 100352, 32768,
+        attention_multiplier=0.015625, embedding_multiplier=12, layer_types=["attention"] * 28, logits_scaling=4,
+        num_experts_per_tok=0, num_local_experts=0, position_embedding_type="rope", residual_multiplier=0.263,
+        rms_norm_eps=1e-5, rope_scaling=None, rope_theta=10000000, shared_intermediate_size=2048,
+        tie_word_embeddings=True,
+    ),
     "SmolLM3-3B": _model(
         "SmolLM3ForCausalLM", "smollm3", 36, 2048, 11008, 16, 4, 128256, 65536, hidden_act="silu",
         layer_types=["full_attention"] * 36, max_window_layers=28, no_rope_layer_interval=4,
@@ -167,7 +174,7 @@ BILLIONS = {
     "Phi-3-mini-128k": 3.82, "Phi-3.5-mini": 3.82, "phi-4": 14.66, "Phi-4-mini": 3.84, "GLM-4-9B-0414": 9.40,
     "GLM-4-32B-0414": 32.57, "SmolLM3-3B": 3.08, "Mistral-Small-3.1-and-3.2": 23.57, "Ministral-3-3B": 3.43,
     "Devstral-Small-2": 23.57, "Mixtral-8x7B": 46.70, "Qwen3-30B-A3B": 30.53, "Qwen3.5-0.8B": 0.75, "Qwen3.5-9B": 8.95,
-    "Qwen3.5-35B-A3B": 34.66, "Qwen3.5-122B-A10B": 122.11,
+    "Qwen3.5-35B-A3B": 34.66, "Qwen3.5-122B-A10B": 122.11, "granite-4.0-350m": 0.35,
 }
 """Of weights in the text model."""
 # fmt: on

@@ -116,9 +116,11 @@ def test_a_reader_describes_what_transformers_builds(name, layout):
     assert model.tied == checkpoint.config.get("tie_word_embeddings", not own_head)
     assert model.positions == config.max_position_embeddings
     assert model.softcap == getattr(config, "final_logit_softcapping", None)
-    assert model.embedding_scale == pytest.approx(getattr(decoder.embed_tokens, "scalar_embed_scale", 1))
+    unit = getattr(config, "residual_multiplier", 1)  # Granite's residual is kept divided by this
+    scale = getattr(decoder.embed_tokens, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
+    assert model.embedding_scale == pytest.approx(scale / unit)
     for layer, (block, theirs) in enumerate(zip(model.blocks, decoder.layers, strict=True)):
-        assert {norm.eps for norm in (model.norm, *block.norms)} == {config.rms_norm_eps}
+        assert {norm.eps for norm in (model.norm, *block.norms)} == {config.rms_norm_eps / unit**2}
         if isinstance(spec := block.attention, DeltaNetSpec):
             net = theirs.linear_attn
             assert (spec.key_heads, spec.key_dim, spec.taps) == (net.num_k_heads, net.head_k_dim, net.conv_kernel_size)

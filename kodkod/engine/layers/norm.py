@@ -33,7 +33,7 @@ class StoredNorm:
         self._kept = slice(None) if kept is None else slice(kept.start, kept.stop)
         self._name = f"{spec.name}.weight"
         self._shape = (spec.width,) if heads is None else (heads, spec.width)
-        self.eps, self._offset = spec.eps, spec.offset
+        self.eps, self._offset, self._factor = spec.eps, spec.offset, spec.factor
         self.nbytes = 4 * spec.width * (1 if kept is None else len(kept))
         info = checkpoint.info(self._name)
         if info.shape not in (self._shape, (spec.width,)) or not info.dtype.is_floating_point:
@@ -43,8 +43,8 @@ class StoredNorm:
             )
 
     def read(self, device: torch.device) -> Tensor:
-        weight = self._checkpoint.read(self._name, device).float().add(self._offset).expand(self._shape)
-        return weight[self._kept].clone(memory_format=torch.contiguous_format)
+        weight = self._checkpoint.read(self._name, device).float().add(self._offset).mul_(self._factor)
+        return weight.expand(self._shape)[self._kept].clone(memory_format=torch.contiguous_format)
 
     def weights(self, device: torch.device) -> RmsNorm:
         return RmsNorm.of(self.read(device), self.eps)

@@ -113,10 +113,12 @@ class AdapterStack:
         return replace(head, norm=norm, projection=self._projection(projection, [matrix], kernels))
 
     def _norm(self, norm: Norm, spec: NormSpec, kernels: Kernels) -> Norm:
-        weight = self._blended(spec.name, norm.weights.weight)
-        if spec.offset and (adapters := self._wholes(spec.name)):
-            weight += spec.offset * sum(adapter.scaling for adapter in adapters)
-        return Norm(kernels, norm.weights if weight is norm.weights.weight else RmsNorm.of(weight, spec.eps))
+        if not self._wholes(spec.name):
+            return Norm(kernels, norm.weights)
+        own = norm.weights.weight
+        weight, share = self._replacement(spec.name, own.device, own.dtype)
+        weight.add_(spec.offset * (1 - share)).mul_(spec.factor).add_(own, alpha=share)
+        return Norm(kernels, RmsNorm.of(weight, spec.eps))
 
     def _projection(self, base: Projection, matrices: Sequence[MatrixSpec], kernels: Kernels) -> Projection:
         downs: list[Tensor] = []

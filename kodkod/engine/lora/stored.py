@@ -1,7 +1,8 @@
 """An adapter as its header describes it: every tensor matched to a part of the model, but not yet read."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from kodkod.checkpoint.headers import read_header
 from kodkod.checkpoint.reader import ALL, Checkpoint, Index
 from kodkod.engine.lora.config import MERGE_INSTEAD, read_lora_config
 from kodkod.errors import KodkodError
-from kodkod.models.specs import Architecture
+from kodkod.models.specs import Architecture, MatrixSpec
 from kodkod.protocol.types import Adapter
 from kodkod.system.files import is_present
 
@@ -125,6 +126,11 @@ class StoredAdapter:
         norms = [architecture.norm, *(n for b in architecture.blocks for n in (b.attention_norm, b.mlp_norm))]
         for matrix in matrices:
             self._claim_pair(matrix.name, _LINEAR_PAIR, matrix.in_features, matrix.out_features)
+        self._claim_fused(matrices)
+        if (pair := self.pairs.get(head.name)) and architecture.norm.factor != 1 and pair.bias:
+            raise KodkodError(
+                f"{self.folder} holds '{pair.bias}', but this model's head cannot take a bias. Train without lora_bias."
+            )
         self._claim_pair(architecture.embedding, _EMBEDDING_PAIR, vocab, hidden)
         for module in (architecture.embedding, head.name):
             self._claim_whole(module, vocab, hidden)
@@ -141,7 +147,7 @@ class StoredAdapter:
         adaptable = {matrix.name for matrix in matrices} | {architecture.embedding}
         if paired and module not in adaptable and any(f"{each}.".startswith(f"{module}.") for each in known):
             raise KodkodError(
-                f"{self.folder} holds '{name}', but kodkod cannot adapt experts, routers, fused matrices or the "
+                f"{self.folder} holds '{name}', but kodkod cannot adapt experts, routers or the "
                 f"small tensors of a delta-net. {MERGE_INSTEAD}"
             )
         if name.startswith(tuple(f"{module}." for module in known)):
@@ -170,6 +176,24 @@ class StoredAdapter:
         if bias:
             self._claim(bias, outputs)
         self.pairs[module] = Pair(down, up, bias, shape[0], self._config.scale(own) * self.scaling)
+
+    def _claim_fused(self, matrices: Sequence[MatrixSpec]) -> None:
+        """Gives each part of a fused matrix the pair's down-projection, and its own rows of the up-projection."""
+        parts = [(matrix, matrix.fused) for matrix in matrices if matrix.fused]
+        shapes = {fused.name: (matrix.in_features, fused.first + matrix.out_features) for matrix, fused in parts}
+        for module, shape in shapes.items():
+            self._claim_pair(module, _LINEAR_PAIR, *shape)
+        wholes = {module: self.pairs.pop(module) for module in shapes if module in self.pairs}
+        for matrix, fused in parts:
+            if (pair := wholes.get(fused.name)) is None:
+                continue
+            if matrix.name in self.pairs:
+                raise KodkodError(f"{self.folder} adapts both {fused.name} and {matrix.name}. Save the adapter again.")
+            up, bias = f"{matrix.name}.{_LINEAR_PAIR[1]}", pair.bias and f"{matrix.name}.{_BIAS}"
+            for view, whole in ((up, pair.up), (bias, pair.bias)):
+                if view and whole:
+                    self._file.add_rows(view, whole, range(fused.first, fused.first + matrix.out_features))
+            self.pairs[matrix.name] = replace(pair, up=up, bias=bias)
 
     def _claim_whole(self, module: str, *shape: int) -> None:
         if name := next((f"{module}.{suffix}" for suffix in _WHOLE if f"{module}.{suffix}" in self._file), None):

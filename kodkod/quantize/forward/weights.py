@@ -80,4 +80,4 @@ class _Rereading(torch.autograd.Function):
 
 
 def norm_weight(source: SourceModel, spec: NormSpec, device: torch.device) -> Tensor:
-    return source.plain(spec.name).to(device).float() + spec.offset
+    return (source.plain(spec.name).to(device).float() + spec.offset) * spec.factor
