@@ -10,7 +10,7 @@ from kodkod.engine.formats.cut import Cut
 from kodkod.engine.formats.projection import load_projection
 from kodkod.engine.formats.registry import find_linears
 from kodkod.engine.formats.stored import StoredLinear
-from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
+from kodkod.engine.layers.interface import CachedTensors, LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.sharding.exchange import Collectives
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
@@ -50,6 +50,9 @@ class Attention(TokenMixer):
     cache: Cache
     rope: RopeSpec
     head_shard: HeadShard | None
+
+    def cached(self) -> CachedTensors:
+        return CachedTensors(by_page=self.cache.by_page(), windowed=self.cache.spec.window is not None)
 
     def _mix(self, entry: Product, step: PagedStep, then: Projection) -> Product:
         return self.kernels.attend(self.cache, entry, step, then)

@@ -12,7 +12,7 @@ from kodkod.engine.formats.cut import Cut, listed
 from kodkod.engine.formats.projection import load_projection
 from kodkod.engine.formats.registry import find_linears
 from kodkod.engine.formats.stored import FLOATS, LayerTensors
-from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
+from kodkod.engine.layers.interface import CachedTensors, LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
 from kodkod.engine.sharding.shards import Sharder, features_of
@@ -31,6 +31,9 @@ class DeltaNet(TokenMixer):
 
     recurrence: Recurrence
     cache: ClassVar[None] = None  # it has no pages
+
+    def cached(self) -> CachedTensors:
+        return CachedTensors(by_slot=(self.recurrence.states, self.recurrence.history))
 
     def _mix(self, entry: Product, step: PagedStep, then: Projection) -> Product:
         return self.recurrence.between(entry, step, then)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
+from torch import Tensor
+
 from kodkod.engine.devices.placement import Context, Footprint
 from kodkod.engine.formats.projection import loading_scratch, product_scratch
 from kodkod.engine.formats.stored import StoredLinear
@@ -63,6 +65,15 @@ class LoadTarget:
     offload: Kernels | None = None  # the CPU's, if the layer's experts stay there
 
 
+@dataclass(frozen=True)
+class CachedTensors:
+    """Contiguous tensors of any type, with a row for each page or slot."""
+
+    by_page: tuple[Tensor, ...] = ()  # page p is row p
+    by_slot: tuple[Tensor, ...] = ()  # slot s is row s - 1
+    windowed: bool = False  # its pages are those of `Pools.window_pages`, if there are any
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     """A loaded half of a block. The norm before it starts `entry`, so that one kernel can do both."""
@@ -93,6 +104,10 @@ class TokenMixer(Layer, ABC):
             return self.join(self._mix(entry, step, self.output))
         (heads,) = self.join_heads(self._mix(entry, step, self._unprojected)).values()
         return self.join(self.output.start(heads))
+
+    @abstractmethod
+    def cached(self) -> CachedTensors:
+        """All that the layer keeps for a page or for a snapshot. The second tier copies only what is listed here."""
 
     @abstractmethod
     def _mix(self, entry: Product, step: PagedStep, then: Projection) -> Product:

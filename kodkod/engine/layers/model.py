@@ -10,6 +10,7 @@ from kodkod.engine.devices.placement import Context
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.interface import CachedTensors
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.checks.random_weights import random_rows
@@ -79,3 +80,7 @@ class Transformer:
     info: ModelInfo
     segments: tuple[Segment, ...]
     rank_group: RankGroup = field(default_factory=RankGroup)  # the processes that hold the other shards, if any
+
+    def cached(self) -> list[CachedTensors]:
+        """All that this process keeps for a page or for a snapshot."""
+        return [block.attention.cached() for segment in self.segments for block in segment.blocks]

@@ -81,6 +81,9 @@ class TritonAttention(Cache):
         shape = pages * self._layout.page_tiles, self.spec.kv_heads, self._layout.size
         self._cache = self._cache.new_zeros(shape)  # unused tokens must be finite
 
+    def by_page(self) -> tuple[Tensor, ...]:
+        return (self._cache.view(len(self._cache) // self._layout.page_tiles, -1),)
+
     @property
     def _layout(self) -> CacheLayout:
         """The layout for the current calibration. KV tiles are stored alike in all of them."""

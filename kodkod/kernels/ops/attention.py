@@ -229,6 +229,10 @@ class Cache(ABC):
         """Replaces the cache with `pages` empty ones. Only a cache on a GPU is sized after it is made."""
         raise NotImplementedError
 
+    def by_page(self) -> tuple[Tensor, ...]:
+        """All that is kept for the cached tokens, as contiguous views with a row for each page, the dummy first."""
+        raise NotImplementedError
+
     @abstractmethod
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         """Takes q [T, heads * head_dim], without gates, and k and v [T, kv_heads * head_dim] as projected. Applies head

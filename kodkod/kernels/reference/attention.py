@@ -107,6 +107,9 @@ class ReferenceAttention(Cache):
             for bits in (spec.key_bits, spec.value_bits)
         )
 
+    def by_page(self) -> tuple[Tensor, ...]:
+        return tuple(x.view(len(x) // self.spec.page_size, -1) for x in (self._keys, self._values))
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         assert step.bounds is None
         spec, dtype = self.spec, q.dtype

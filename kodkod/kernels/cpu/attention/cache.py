@@ -45,6 +45,9 @@ class CpuAttention(Cache):
         self._append, self._attend, self._merge = (address_of(k, isa, shape=shape) for k in (append, attend_kv, merge))
         self._bound: tuple[KeyCalibration | None, KeyCalibration | None, array[int]] | None = None
 
+    def by_page(self) -> tuple[Tensor, ...]:
+        return (self._kv_tiles.view(len(self._kv_tiles) * KV_TILE // self.spec.page_size, -1),)
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         assert step.bounds is None
         (q, k, v), rows, heads = map(dense_rows, (q, k, v)), len(q), self.spec.kv_heads
