@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+from enum import IntEnum
 
 from kodkod.protocol.types import pages_for
 
@@ -12,6 +13,14 @@ DUMMY_PAGE = 0
 
 BEHIND_WINDOW = 2
 """Pages that are kept behind a sliding window, so that taking a few tokens back recomputes nothing."""
+
+
+class Worth(IntEnum):
+    """How likely a page or a snapshot is to be wanted once it is evicted."""
+
+    NONE = 0  # the second tier does not take it
+    SOME = 1  # such entries cannot push the others out of more than half of the tier
+    FULL = 2
 
 
 def window_reach(window: int) -> int:
@@ -42,6 +51,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
         self._pages_of: dict[bytes, list[int]] = {}
         self._key_of: dict[int, bytes] = {}
+        self._worth: dict[bytes, Worth] = {}
 
     @property
     def free(self) -> int:
@@ -56,7 +66,7 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._pages_of[self._key_of.pop(page)]
+            del self._pages_of[key := self._key_of.pop(page)], self._worth[key]
         self._holders[page] = 1
         return page
 
@@ -73,16 +83,22 @@ class PagePool:
         self.share(page := self._pages_of[key][0])
         return page
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: bytes, worth: Worth = Worth.FULL) -> None:
         """Enter a full page, which will not be written again, in the index. It replaces an idle one with its key."""
         if page in self._key_of:
             return
+        self._worth[key] = max(worth, self._worth.get(key, worth))
         pages = self._pages_of.setdefault(key, [])
         if pages and pages[0] in self._idle:
             del self._idle[pages[0]]
             self._blank_out(pages[0])
         pages.append(page)
         self._key_of[page] = key
+
+    def appraise(self, key: bytes, worth: Worth) -> None:
+        """Raise the worth of the page with this key, if there is one."""
+        if key in self._worth:
+            self._worth[key] = max(worth, self._worth[key])
 
     def demote(self, key: bytes) -> None:
         """Make the page with this key the next to be evicted, if it is idle."""
