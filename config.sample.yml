@@ -245,6 +245,13 @@ embeddings:
   # cpu, cuda, or auto for a GPU if there is one.
   embeddings_device: cpu
 
+memory:
+  # MB of system memory that keep what the cache evicts. 0 is off. Empty takes up to a quarter of what is free.
+  sysmem_kv_cache:
+
+  # MB for the evicted states of a recurrent model. Empty takes half of sysmem_kv_cache.
+  sysmem_recurrent_cache:
+
 developer:
   # true answers in one piece even when a request asks for a stream.
   disable_request_streaming: false

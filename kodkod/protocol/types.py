@@ -130,6 +130,8 @@ class LoadOptions:
     rope_alpha: float | Literal["auto"] = 1.0
     rope_yarn: float = 1.0
     int8_prefill: bool = True  # whether a card may choose the int8 product, which is lossy
+    sysmem_kv_cache: float | None = 0  # MB of system memory for what the cache evicts
+    sysmem_recurrent_cache: float | None = None  # MB for snapshots of recurrent state, apart from those
 
     @property
     def rope(self) -> RopeScaling:

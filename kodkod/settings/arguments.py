@@ -46,8 +46,10 @@ def as_settings(arguments: Mapping[str, object]) -> Settings:
 def _setting(name: str, value: Any) -> Any:
     """Unlike a file, a program must give the right type: no text is read as a number or a switch."""
     kind, parse = _TYPES[name], KEYS[name].parse_item
+    if value is None and type(None) in get_args(kind):
+        return None
     if isinstance(parse, Integers):
-        return value if value is None and type(None) in get_args(kind) else _in_range(name, value, parse)
+        return _in_range(name, value, parse)
     if kind is bool:
         if not isinstance(value, bool):
             raise wrong_value(name, value, "True or False")

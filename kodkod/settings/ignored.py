@@ -69,8 +69,6 @@ IGNORED = {
     "use_cfg": _switch("model", "a request's guidance_scale needs no setting", False, True),
     "fasttensors": _switch("model", "there is one way to read weights"),
     "num_experts_per_token": _refused("the number is num_experts_per_tok in the model's config.json"),
-    "sysmem_recurrent_cache": IgnoredKey("memory", "no cache is kept in system memory", (0, 4096)),
-    "sysmem_kv_cache": IgnoredKey("memory", "no cache is kept in system memory", (0,)),
     "cuda_malloc_async": _switch("memory", _ALLOCATOR),
     "cuda_malloc_backend": _switch("developer", _ALLOCATOR),
     "unsafe_launch": _switch("developer", "there is no ExLlama version to check"),

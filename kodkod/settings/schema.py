@@ -253,6 +253,21 @@ class Settings:
         "embeddings", values.choice("cpu", "auto", "cuda"), "cpu", "cpu, cuda, or auto for a GPU if there is one"
     )
 
+    sysmem_kv_cache: float | None = _key(
+        "memory",
+        values.amount,
+        None,
+        "MB of system memory for what the cache evicts; 0 is off; a quarter of what is free if not set",
+        also="plan",
+    )
+    sysmem_recurrent_cache: float | None = _key(
+        "memory",
+        values.amount,
+        None,
+        "MB of system memory for evicted recurrent states; half of sysmem_kv_cache if not set",
+        also="plan",
+    )
+
     disable_request_streaming: bool = _off("developer", "answer in one piece even when a request asks for a stream")
 
     @property

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,7 @@ def test_stronger_sources_win():
         Path("extra.yml"),
     )
     options = LoadOptions(Path("m"), 1, 4, chunk_size=3, max_batch_size=2, draft=Drafting(head="auto"))
-    assert settings.load_options(Path("m")) == options
+    assert settings.load_options(Path("m")) == replace(options, sysmem_kv_cache=None)
 
 
 def test_a_revision_belongs_to_its_model():
@@ -294,7 +295,7 @@ NO_EFFECT = {
     "model": "backend=/exllamav2 vision=False/true tensor_parallel_backend=Native/mpi "
     "output_chunking=true/false low_mem=no/yes no_flash_attention=false/true fasttensors=false/true "
     "disable_output_chunking=false/true",
-    "memory": "sysmem_recurrent_cache=4096/1 sysmem_kv_cache=0/512 cuda_malloc_async=false/True",
+    "memory": "cuda_malloc_async=false/True",
     "developer": "unsafe_launch=false/true realtime_process_priority=false/true seqlog=false/true "
     "seqlog_server_url=/elsewhere seqlog_api_key=/secret uvloop=false/true cuda_malloc_backend=false/true",
 }
