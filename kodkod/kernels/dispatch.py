@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from kodkod.kernels.cpu.matmul.streamed import Movable, MovableExperts, Plain, S
 from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
 from kodkod.kernels.gpu.runtime.toolchain import folder_advice, triton_obstacle
 from kodkod.kernels.ops.activations import Activation
+from kodkod.kernels.ops.alike import ALIKE_ROWS, alike_rows_of
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.costs import Costs
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_Part = TypeVar("_Part")
 _Check = Callable[[Backend], object]
 """Raises if the backend gets an operation wrong."""
 
@@ -79,6 +81,7 @@ class Kernels:
         self._chosen: dict[Hashable, Backend] = {}
         self._fused_ops: dict[Hashable, Backend] = {}
         self._warned: set[tuple[str, str]] = set()
+        self._parts_alike = ALIKE_ROWS
 
     @property
     def keeps_packed(self) -> bool:
@@ -102,6 +105,13 @@ class Kernels:
             return not self.keeps_packed
         return self._reference not in self._in_use(self._chosen)
 
+    @property
+    def alike_rows(self) -> int:
+        """The longest run that all the parts built so far keep alike: see `ops.alike`."""
+        if any(backend is not self._backends[0] for backend in self._fused_ops.values()):
+            return 1  # a fused operation steps down for some sizes of step alone
+        return min(self._parts_alike, *(backend.alike_rows for backend in self._in_use(self._chosen)))
+
     def unfused(self) -> "Kernels":
         """A copy that runs the reference's fused operations between the same projections."""
         other = copy.copy(self)
@@ -113,7 +123,7 @@ class Kernels:
 
     def dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Projection:
         """A projection of unquantized weights, each [out_features, in_features]."""
-        return self._backends[0].dense(weights, biases)
+        return self.note(self._backends[0].dense(weights, biases))
 
     def plain_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The dtype in which an unquantized weight is held."""
@@ -125,7 +135,7 @@ class Kernels:
         kinds = " and ".join(dict.fromkeys(matrix.kind for matrix in weights))
         key = tuple(matrix.signature for matrix in weights)
         check = partial(check_projection, weights=weights, device=self.device)
-        return self._choose(key, f"{kinds} matrix product", check).projection(weights)
+        return self.note(self._choose(key, f"{kinds} matrix product", check).projection(weights))
 
     def linear(self, weights: Weights) -> Linear:
         return OnlyMatrix(self.projection([weights]))
@@ -134,7 +144,8 @@ class Kernels:
         """Allocates one layer's cache."""
         gains = rotary.query_gains is not None
         check = partial(check_attention, spec=spec, normed=norms is not None, device=self.device, gains=gains)
-        return self._choose((spec, norms is None, gains), "attention", check).attention(spec, pages, rotary, norms)
+        backend = self._choose((spec, norms is None, gains), "attention", check)
+        return self.note(backend.attention(spec, pages, rotary, norms))
 
     def experts(self, routing: Routing, experts: Sequence[Expert]) -> Experts:
         """Builds one layer's experts, reusing what the self-check built. `experts` may read each one on demand."""
@@ -144,7 +155,7 @@ class Kernels:
             passed.append(checked_experts(backend, routing, experts, self.device))
 
         backend = self._choose(object(), "mixture of experts", check)
-        built = passed.pop() if passed else backend.experts(routing, experts)
+        built = self.note(passed.pop() if passed else backend.experts(routing, experts))
         if self._helper is None:
             return built
         return self._helper._with_visits(routing, experts, built, built, on_card=False)
@@ -152,6 +163,7 @@ class Kernels:
     def offloaded_experts(self, routing: Routing, experts: Sequence[Expert], home: "Kernels") -> Experts:
         """Builds one layer's experts on the CPU of `home`, for activations that are on this device."""
         built = home.experts(routing, experts)
+        self.note(home)
         own = OffloadedExperts(built, on_cpu_backend=home.on_cpu_backend)
         return self._with_visits(routing, experts, built, own, on_card=True)
 
@@ -160,12 +172,12 @@ class Kernels:
 
     def recurrent_entry(self, main: Projection, strength: Tensor, decay: Tensor) -> Projection:
         """Adds the plain matrices, each [value_heads, hidden], to the projection of qkv and the gate."""
-        return self._backends[0].recurrent_entry(main, strength, decay)
+        return self.note(self._backends[0].recurrent_entry(main, strength, decay))
 
     def recurrence(self, weights: RecurrentWeights, slots: int, ends: Ends, kinds: Hashable) -> Recurrence:
         """Allocates one layer's states. `kinds` is equal for layers whose ends make the kernels run the same code."""
         check = partial(check_recurrence, weights=weights, ends=ends)
-        return self._choose((weights.shape, kinds), "recurrent state", check).recurrence(weights, slots)
+        return self.note(self._choose((weights.shape, kinds), "recurrent state", check).recurrence(weights, slots))
 
     def add_norm(
         self, residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection
@@ -188,6 +200,11 @@ class Kernels:
 
         backend = self._fused_op("step into and out of attention", then, qkv.rows, results, _THROUGH_CACHE)
         return backend.attend(cache, qkv, step, then)
+
+    def note(self, part: _Part) -> _Part:
+        """Counts a part in `alike_rows`, or all the parts of other kernels."""
+        self._parts_alike = min(self._parts_alike, alike_rows_of(part))
+        return part
 
     def _borrower(self) -> Callable[[Movable], Projection]:
         """Lets this GPU multiply a CPU's matrices. The standard way is on the portable backend, which need not repack

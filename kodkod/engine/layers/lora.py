@@ -8,11 +8,11 @@ Hadamard transform or a deferred norm, and needs no kernel of its own.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.kernels.ops.weights import Linear
+from kodkod.kernels.reference.padded import add_product
 
 Expand = Callable[[Tensor, Tensor], None]
 """Adds the up-projection of `low` [rows, rank] to y [rows, out_features]."""
@@ -20,7 +20,7 @@ Expand = Callable[[Tensor, Tensor], None]
 
 def expand_fused(up: Tensor, low: Tensor, y: Tensor) -> None:
     """Multiplies by `up` [out_features, rank] and adds, in one operation."""
-    torch.addmm(y, low, up.T, out=y)
+    add_product(y, low, up)
 
 
 def expand_unfused(up: Linear, low: Tensor, y: Tensor) -> None:

@@ -14,6 +14,7 @@ from kodkod.engine.layers.interface import CachedTensors
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.checks.random_weights import random_rows
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.projection import Residual
 from kodkod.protocol.types import ModelInfo, Pools
 
@@ -84,3 +85,12 @@ class Transformer:
     def cached(self) -> list[CachedTensors]:
         """All that this process keeps for a page or for a snapshot."""
         return [block.attention.cached() for segment in self.segments for block in segment.blocks]
+
+    @property
+    def alike_rows(self) -> int:
+        """The most decode rows of one sequence, alone in a step, whose logits have the very bits that they would get
+        one by one. It is 1 if no two do."""
+        norms = [block.attention_norm for segment in self.segments for block in segment.blocks]
+        norms += [segment.head.norm for segment in self.segments if segment.head is not None]
+        own = min((norm.kernels.alike_rows for norm in norms), default=ALIKE_ROWS)
+        return own if self.rank_group.keeps_rows_alike else 1

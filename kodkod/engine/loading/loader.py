@@ -147,6 +147,7 @@ class LoadedModel:
             # `Kernels` keep each projection that they check. New ones check the adapted ones, and are freed with them.
             own = span.kernels
             kernels = Kernels(own.device, own.choice, self_check=own.self_check, tuning=own.tuning, chooser=own.chooser)
+            kernels.note(own)
             with self.explaining_memory():
                 segments.append(stack.apply(segment, span.parts, kernels))
         return replace(self.model, segments=tuple(segments))

@@ -79,4 +79,7 @@ class Rank:
             rank_group.vote(None)
             loaded.calibrate_cache(sample)
             loaded.self_check(loaded.model)
+            # Two numbers add up alike in either order. With more, NCCL's order depends on the size of the step.
+            alike = len(task.fractions) <= 2 and self.kernels.alike_rows > 1
+            rank_group.keeps_rows_alike = rank_group.vote(None if alike else "") is None
         return loaded

@@ -13,6 +13,7 @@ class RankGroup:
     """A group of one rank. In larger groups rank 0 announces each action, and the other ranks repeat it."""
 
     shared = False
+    keeps_rows_alike = True  # whether the other ranks, and the sums over all, leave a row's bits to the row alone
 
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         """Announces that these adapters are about to be read."""

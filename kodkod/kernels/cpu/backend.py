@@ -14,6 +14,7 @@ from kodkod.kernels.cpu.matmul.dense import DenseMatrix
 from kodkod.kernels.cpu.matmul.projection import CpuProjection, cpu_matrix
 from kodkod.kernels.cpu.pointwise import FusedOps
 from kodkod.kernels.cpu.recurrent import CpuRecurrence
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import Cache
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Projection
@@ -50,4 +51,5 @@ def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projecti
         add_norm=fused_ops.add_norm,
         swiglu=partial(streamed.swiglu, otherwise=fused_ops.swiglu),
         attend=Cache.between,
+        alike_rows=ALIKE_ROWS,
     )

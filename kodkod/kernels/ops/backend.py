@@ -37,4 +37,5 @@ class Backend:
     swiglu: Gating
     attend: Callable[[Cache, Product, PagedStep, Projection], Product]
     direct_rows: int = Tuning.direct_rows
+    alike_rows: int = 1  # see `ops.alike`
     fallback: str = "reference"  # the `--kernels` to advise after a fault that the GPU does not survive

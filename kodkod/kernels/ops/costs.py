@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import BLOCK_WEIGHTS, MAX_SPLITS, TILE_WEIGHTS
 from kodkod.system.units import ceil_div
@@ -50,7 +51,7 @@ class Costs:
         if not self.fused:
             return unpacking_bytes(largest) + 4 * rows * (in_features + 3 * max(widths))
         split_sums = 4 * direct * columns * min(MAX_SPLITS, ceil_div(in_features, 256))
-        need = split_sums + 8 * direct * len(widths) * in_features
+        need = split_sums + 8 * direct * len(widths) * in_features + self._spare_bytes(in_features + columns, rows)
         if rows > direct:
             # Tiles take one scaled copy of the inputs at a time, and a batch one for each matrix.
             tiles = 2 * min(largest, TILE_WEIGHTS) + 2 * rows * ((1 + len(widths)) * in_features + columns + 2)
@@ -59,9 +60,13 @@ class Costs:
         return need
 
     def dense_bytes(self, in_features: int, widths: Sequence[int], rows: int) -> int:
-        """The temporaries of multiplying by unquantized matrices: a scaled copy of the inputs, for FP16 sums."""
+        """The temporaries of multiplying by unquantized matrices: spare rows, or scaled inputs for FP16 sums."""
         scales = self.on_gpu and self.fused and rows > BATCH_ROWS and fits_tiles(in_features, sum(widths))
-        return rows * (2 * in_features + 4) if scales else 0
+        return rows * (2 * in_features + 4) if scales else self._spare_bytes(in_features + sum(widths), rows)
+
+    def _spare_bytes(self, width: int, rows: int) -> int:
+        """The rows that `reference.padded` adds."""
+        return 2 * width * max(ALIKE_ROWS - rows, 0) if self.on_gpu else 0
 
 
 def fits_tiles(depth: int, columns: int) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.activations import Activation
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import Cache
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
@@ -15,7 +16,7 @@ from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.experts import ReferenceExperts, add_shared
-from kodkod.kernels.reference.linear import dense_linear, reference_linear
+from kodkod.kernels.reference.linear import BlockedLinear, dense_linear, reference_linear
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 
 
@@ -37,6 +38,7 @@ def reference_backend(dtype: torch.dtype) -> Backend:
         add_norm=partial(_add_norm, dtype=dtype),
         swiglu=_swiglu,
         attend=Cache.between,
+        alike_rows=ALIKE_ROWS if dtype == torch.float32 and BlockedLinear.available() else 1,
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kodkod.kernels.ops.weights import Linear, Weights, column_blocks
 from kodkod.kernels.reference.dequantize import dequantize, dequantize_columns
+from kodkod.kernels.reference.padded import padded_linear
 
 _DEPTH = 512
 
@@ -25,7 +26,7 @@ def dense_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """The library's product, with `weight` [out_features, in_features] in the activation dtype."""
     if weight.dtype == torch.float32 and weight.is_cpu and BlockedLinear.available():
         return BlockedLinear(weight, bias)
-    return partial(F.linear, weight=weight, bias=bias)
+    return partial(padded_linear if weight.dtype == torch.float16 else F.linear, weight=weight, bias=bias)
 
 
 class BlockedLinear:

@@ -12,6 +12,7 @@ from kodkod.kernels.gpu.fusion.operands import InputBuffer, gather_inputs
 from kodkod.kernels.gpu.runtime.launch import launch
 from kodkod.kernels.ops.projection import root_mean_square
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, TrellisWeights, Weights
+from kodkod.kernels.reference.padded import with_spare_rows
 
 _BLOCK = 1024
 
@@ -26,7 +27,7 @@ class Form(enum.IntEnum):
 
 
 def plain_input_buffer(rows: int, width: int, device: torch.device) -> InputBuffer:
-    return InputBuffer(torch.empty(rows, width, dtype=torch.float16, device=device), width)
+    return InputBuffer(with_spare_rows(rows, width, device), width)
 
 
 def input_table(weights: Weights) -> Tensor:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kodkod.kernels.choice.chooser import STANDARD, Chooser
@@ -17,6 +16,7 @@ from kodkod.kernels.ops.graph_break import Work
 from kodkod.kernels.ops.projection import Projection, Stacked
 from kodkod.kernels.ops.weights import Linear
 from kodkod.kernels.reference.backend import library_dense
+from kodkod.kernels.reference.padded import padded_linear
 
 _ROWS = RowRange(BATCH_ROWS + 1)  # fewer are bound by reading the weights
 
@@ -29,7 +29,7 @@ class _Fp16Sums:
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(x) not in _ROWS:
-            return F.linear(x, self.weight, self.bias)
+            return padded_linear(x, self.weight, self.bias)
         out, packed = x.new_empty(len(x), len(self.weight)), x.contiguous()
         multiply_tile(scaled_rows(packed, self.bound, in_place=packed is not x), self.weight, out, self.bias)
         return out
@@ -43,7 +43,7 @@ def chosen_dense(weights: Sequence[Tensor], biases: Sequence[Tensor | None], cho
         return library_dense(weights, biases, torch.float16)
     weight, bias = _joined(weights), _joined(present) if present else None
     ways: dict[str, Linear] = {
-        STANDARD: partial(F.linear, weight=weight, bias=bias),
+        STANDARD: partial(padded_linear, weight=weight, bias=bias),
         FP16_SUMS: _Fp16Sums(weight, bias, float(largest_weight(weight))),
     }
 
