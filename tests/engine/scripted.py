@@ -22,6 +22,7 @@ class ScriptedSegment:
 
     device = torch.device("cpu")
     capturable = on_cpu_backend = False
+    mtp = None
 
     def __init__(self, script, info):
         self.batches = []  # (tokens, sequences, logit rows) of each step

@@ -43,7 +43,7 @@ SETTINGS = [
 
 class FlatSegment:
     capturable = on_cpu_backend = False
-    blocks, head = (), None
+    blocks, head, mtp = (), None, None
 
     def __init__(self, device):
         self.device = torch.device(device)

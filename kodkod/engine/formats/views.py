@@ -5,7 +5,7 @@ from kodkod.engine.formats.registry import format_of, has_linear
 from kodkod.engine.formats.stored import LayerTensors
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
-from kodkod.models.specs import Architecture, Fused, MatrixSpec
+from kodkod.models.specs import Architecture, BlockSpec, Fused, MatrixSpec
 from kodkod.protocol.types import RopeScaling
 
 
@@ -13,11 +13,15 @@ def architecture_of(checkpoint: Checkpoint, rope: RopeScaling | None = None) -> 
     """Reads the architecture, and gives `checkpoint` views of the matrices that it stores fused or stacked."""
     architecture = read_architecture(checkpoint.config, str(checkpoint.folder), checkpoint, rope)
     for block in architecture.blocks:
-        wanted = [(m, m.fused) for m in block.matrices if m.fused and not has_linear(checkpoint, m.name)]
-        outputs = {fused.name: fused.first + matrix.out_features for matrix, fused in wanted}
-        for matrix, fused in wanted:
-            _add_views(checkpoint, matrix, fused, outputs[fused.name])
+        add_block_views(checkpoint, block)
     return architecture
+
+
+def add_block_views(checkpoint: Checkpoint, block: BlockSpec) -> None:
+    wanted = [(m, m.fused) for m in block.matrices if m.fused and not has_linear(checkpoint, m.name)]
+    outputs = {fused.name: fused.first + matrix.out_features for matrix, fused in wanted}
+    for matrix, fused in wanted:
+        _add_views(checkpoint, matrix, fused, outputs[fused.name])
 
 
 def _add_views(checkpoint: Checkpoint, matrix: MatrixSpec, fused: Fused, total: int) -> None:
