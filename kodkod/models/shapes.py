@@ -16,6 +16,7 @@ _QWEN_3_5 = {
     "max_position_embeddings": 262144,
     "rope_theta": 1e7,
     "linear_num_value_heads": 48,
+    "mtp_num_hidden_layers": 1,
 }
 _QWEN_3_MOE = {
     "architectures": ["Qwen3MoeForCausalLM"],

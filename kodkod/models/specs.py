@@ -1,6 +1,6 @@
 """What a family says about its layers: names and sizes, with no tensors and no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
@@ -191,6 +191,34 @@ class BlockSpec:
 
 
 @dataclass(frozen=True)
+class MtpSpec:
+    """A multi-token prediction head, which borrows the model's embedding and projection to logits.
+
+    `fusion` takes the normed embedding of a token, and then the normed state of the token before. That state is the
+    model's after its final norm, or the head's own after `norm`.
+    """
+
+    embedding_norm: NormSpec
+    state_norm: NormSpec
+    fusion: MatrixSpec
+    block: BlockSpec  # with full attention
+    norm: NormSpec
+    promised: bool  # by the config, which may say so of files that lack the head
+
+    @property
+    def matrices(self) -> tuple[MatrixSpec, ...]:
+        return self.fusion, *self.block.matrices
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]:
+        return self.embedding_norm, self.state_norm, *self.block.norms, self.norm
+
+    def is_among(self, tensors: Container[str]) -> bool:
+        """Whether a checkpoint has any of the head's norms, which keep their names in every format."""
+        return any(f"{norm.name}.weight" in tensors for norm in self.norms)
+
+
+@dataclass(frozen=True)
 class Architecture:
     family: str
     embedding: str
@@ -201,6 +229,7 @@ class Architecture:
     positions: int  # the length that the model is meant for
     embedding_scale: float = 1.0
     softcap: float | None = None  # a logit s becomes softcap * tanh(s / softcap)
+    mtp: MtpSpec | None = None  # where the family keeps such a head, if the checkpoint has one
 
     @property
     def hidden_size(self) -> int:

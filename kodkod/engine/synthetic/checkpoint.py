@@ -1,6 +1,7 @@
 """A checkpoint without files: each tensor is made when the loader reads it, on the device that it is read to."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from kodkod.engine.synthetic.tensors import Recipe
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.models.shapes import BITS, SHAPES
-from kodkod.models.specs import Architecture, MatrixSpec
+from kodkod.models.specs import Architecture, MatrixSpec, MtpSpec
 
 
 class SyntheticCheckpoint(Checkpoint):
@@ -70,18 +71,32 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
         raise KodkodError(f"{format.upper()} cannot average {bits:g} bits per weight. Ask for {least:g} to {most:g}.")
     architecture = read_architecture(config, name)
     linears, reached = _linears(architecture, format, bits)
+    blocks, norms = list(architecture.blocks), [architecture.norm]
+    if (mtp := architecture.mtp) is not None and mtp.promised:
+        linears |= _mtp_linears(architecture, mtp, format)
+        blocks.append(mtp.block)
+        norms += mtp.norms
     recipes = {f"{m.name}.{suffix}": recipe for m, parts in linears.items() for suffix, recipe in parts.items()}
     recipes[f"{architecture.embedding}.weight"] = tensors.normal(1.0, architecture.vocab_size, architecture.hidden_size)
     # Random EXL2 codes average -0.5. Without signs in the norms, each layer would amplify the offset that this leaves.
-    for norm in (architecture.norm, *(norm for block in architecture.blocks for norm in block.norms)):
+    for norm in (*norms, *(norm for block in blocks for norm in block.norms)):
         recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
-    for block in architecture.blocks:
+    for block in blocks:
         for tensor, shape in block.plain.items():
             recipes[tensor] = tensors.normal(shape[-1] ** -0.5 if len(shape) > 1 else 1.0, *shape)
     for attention in architecture.attentions:
         for matrix in attention.matrices[:3] if attention.needs_bias else ():
             recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
     return SyntheticCheckpoint(name, config, recipes, reached)
+
+
+def _mtp_linears(architecture: Architecture, mtp: MtpSpec, format: str) -> dict[MatrixSpec, dict[str, Recipe]]:
+    linears = _linears(replace(architecture, blocks=(mtp.block,)), format, mixes.MTP_BITS)[0]
+    if format == "exl2":
+        fusion = tensors.exl2(mtp.fusion, mixes.exl2_groups(mtp.fusion, mixes.EXL2_FUSION), mtp.fusion.name)
+    else:
+        fusion = tensors.exl3(mtp.fusion, mixes.MTP_BITS) if format == "exl3" else tensors.dense(mtp.fusion)
+    return linears | {mtp.fusion: fusion}
 
 
 def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict[MatrixSpec, dict[str, Recipe]], float]:

@@ -13,6 +13,7 @@ Layout = TypeVar("Layout")
 
 EXL2_HEAD = "8/128:15 6/128"
 EXL3_HEAD = 6.0
+MTP_BITS, EXL2_FUSION = 4.0, "4/128"
 
 # "8/32:5 4/128" is 8-bit groups of 32 rows for the first 5% of a matrix, then 4-bit groups of 128. A row starts with
 # its bits per weight at Llama-3-8B shapes.

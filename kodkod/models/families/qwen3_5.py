@@ -6,7 +6,16 @@ from dataclasses import replace
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
 from kodkod.models.moe import read_moe
-from kodkod.models.specs import Architecture, BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec
+from kodkod.models.specs import (
+    Architecture,
+    BlockSpec,
+    DeltaNetSpec,
+    MatrixSpec,
+    MlpSpec,
+    MoeSpec,
+    MtpSpec,
+    SelfAttentionSpec,
+)
 from kodkod.models.window import layer_is
 
 
@@ -27,11 +36,27 @@ def _hybrid(family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec |
     def block(layer: int) -> BlockSpec:
         if layer_is(config, layer, "linear_attention", otherwise=(layer + 1) % interval != 0):
             return parts.block(layer, _delta_net(parts, layer), mlp(parts, layer))
-        attention = parts.attention(layer, head_norms=True)
-        query = replace(attention.query, out_features=2 * attention.query.out_features)
-        return parts.block(layer, replace(attention, query=query, gated=True), mlp(parts, layer))
+        return parts.block(layer, _gated_attention(parts, layer), mlp(parts, layer))
 
-    return parts.model(family, block)
+    return replace(parts.model(family, block), mtp=_mtp(config, mlp))
+
+
+def _gated_attention(parts: Decoder, layer: int) -> SelfAttentionSpec:
+    attention = parts.attention(layer, head_norms=True)
+    query = replace(attention.query, out_features=2 * attention.query.out_features)
+    return replace(attention, query=query, gated=True)
+
+
+def _mtp(config: Config, mlp: Callable[[Decoder, int], MlpSpec | MoeSpec]) -> MtpSpec:
+    parts = Decoder(replace(config, prefix="mtp"), norm_offset=1.0)
+    return MtpSpec(
+        embedding_norm=parts.norm("mtp.pre_fc_norm_embedding"),
+        state_norm=parts.norm("mtp.pre_fc_norm_hidden"),
+        fusion=MatrixSpec("mtp.fc", 2 * parts.hidden, parts.hidden),
+        block=parts.block(0, _gated_attention(parts, 0), mlp(parts, 0)),
+        norm=parts.norm("mtp.norm"),
+        promised=bool(config.values.get("mtp_num_hidden_layers")),
+    )
 
 
 def _delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
