@@ -30,7 +30,7 @@ LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] 
 }
 
 _LAUNCHES, _SHARDED_LAUNCHES = 10, 24  # the most kernel launches of a block's decode step
-_NODE_BYTES = 8192  # an allowance for what the driver keeps of each launch in a graph
+NODE_BYTES = 8192  # an allowance for what the driver keeps of each launch in a graph
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class StoredBlock:
         self.mlp: StoredLayer[Any] = LAYERS[type(spec.mlp)](checkpoint, spec.mlp, sharder, whole and whole.mlp)
         self.linears = self.attention.linears + self.mlp.linears
         usual = _LAUNCHES if sharder.ranks == 1 else _SHARDED_LAUNCHES
-        self._launches = usual + self.attention.launches + self.mlp.launches
+        self.launches = usual + self.attention.launches + self.mlp.launches
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -91,11 +91,19 @@ class StoredBlock:
         matrices = frozenset((each.format.name, each.shape, each.format.rate(each.layer)) for each in self.linears)
         return type(self.attention), self._spec.attention.window is not None, type(self.mlp), matrices
 
+    @property
+    def step_bytes(self) -> float:
+        """The bytes of the files' matrices that one token goes through, on average."""
+        mlp = self._spec.mlp
+        experts = {matrix.name for each in mlp.experts or () for matrix in each.matrices}
+        share = mlp.active / len(mlp.experts) if isinstance(mlp, MoeSpec) else 1
+        return sum(each.stored_bytes * (share if each.layer.name in experts else 1) for each in self.linears)
+
     def footprint(self, work: Workload) -> Footprint:
         # Four residuals (the segment's, the block's, and each norm's) and four activations beside them.
         row = 4 * self._spec.attention_norm.width * (4 + work.costs.item * (1 if work.costs.fused else 3))
-        nodes = self._launches * len(bucket_sizes(work.sequences)) if work.costs.on_gpu else 0
-        own = Footprint(weights=sum(norm.nbytes for norm in self._norms), graph=nodes * _NODE_BYTES)
+        nodes = self.launches * len(bucket_sizes(work.sequences)) if work.costs.on_gpu else 0
+        own = Footprint(weights=sum(norm.nbytes for norm in self._norms), graph=nodes * NODE_BYTES)
         return own + work.activations(row) + self.attention.footprint(work).then(self.mlp.footprint(work))
 
     def load(self, target: LoadTarget) -> Block:

@@ -42,6 +42,14 @@ class Head:
         return logits if self.softcap is None else (logits / self.softcap).tanh_().mul_(self.softcap)
 
 
+def finished(delta: Product | None) -> Product | None:
+    """`delta` with its product computed, so that it can be read twice."""
+    product, norm = unwrapped(delta)
+    if product is None:
+        return None
+    return Ready(product.values()) if norm is None else Normed(Ready(product.values()), norm)
+
+
 def _chosen(delta: Product | None, rows: Tensor) -> Product | None:
     product, norm = unwrapped(delta)
     if product is None:

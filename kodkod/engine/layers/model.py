@@ -9,8 +9,9 @@ from kodkod.engine.batch import Batch
 from kodkod.engine.devices.placement import Context
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.embedding import Embedding
-from kodkod.engine.layers.head import Head
+from kodkod.engine.layers.head import Head, finished
 from kodkod.engine.layers.interface import CachedTensors
+from kodkod.engine.layers.mtp.layer import Mtp, normed
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.checks.random_weights import random_rows
@@ -32,6 +33,7 @@ class Segment:
     head: Head | None  # in the last segment
     on_cpu_backend: bool = False
     tables: RotaryTables | None = None
+    mtp: Mtp | None = None  # beside the head
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
         """Runs the parts. Takes and returns the float32 residual [T, hidden], which is left unchanged.
@@ -45,6 +47,9 @@ class Segment:
         for block in self.blocks:
             residual, delta = block(residual, delta, (batch.windowed if block.windowed else None) or batch.paged)
         if self.head is not None:
+            if self.mtp is not None:
+                delta = finished(delta)
+                self.mtp.observe(normed(self.head.norm, residual, delta), batch)
             return self.head(residual.total, delta, batch.logit_rows)
         return residual.total if delta is None else residual.total + delta.values()[0]
 
@@ -66,6 +71,8 @@ class Segment:
         for block in self.blocks:
             if block.attention.cache is not None:
                 block.attention.cache.allocate(context.pages_of(pools, block.windowed))
+        if self.mtp is not None:
+            self.mtp.allocate(context.pages)
 
     def abridged(self) -> "Segment":
         """A copy with two blocks of each kind, whose step takes as much memory as the whole segment's."""
@@ -84,7 +91,10 @@ class Transformer:
 
     def cached(self) -> list[CachedTensors]:
         """All that this process keeps for a page or for a snapshot."""
-        return [block.attention.cached() for segment in self.segments for block in segment.blocks]
+        own = [block.attention.cached() for segment in self.segments for block in segment.blocks]
+        if (mtp := self.segments[-1].mtp) is None:
+            return own
+        return [*own, mtp.attention.cached(), CachedTensors(by_page=(mtp.page_states,))]
 
     @property
     def alike_rows(self) -> int:

@@ -1,5 +1,7 @@
 """A model as its headers describe it: checked against the config and measured, but not yet read."""
 
+import copy
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -14,10 +16,14 @@ from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import StoredHead
 from kodkod.engine.layers.interface import LoadTarget, Workload
 from kodkod.engine.layers.model import Segment
+from kodkod.engine.layers.mtp.stored import StoredMtp
 from kodkod.engine.sharding.shards import Shard, Sharder
+from kodkod.errors import KodkodError
 from kodkod.kernels.ops.costs import Costs
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import CacheMode
+
+logger = logging.getLogger(__name__)
 
 
 class StoredModel:
@@ -34,6 +40,8 @@ class StoredModel:
         """Passing the `whole` model makes a shard faster to build, which matters to a plan that tries many."""
         sharder = Sharder(shard or Shard())
         self.architecture, self._hidden = architecture, architecture.hidden_size
+        self._checkpoint, self._sharder, self._whole = checkpoint, sharder, whole
+        self.mtp: StoredMtp | None = None  # see `with_mtp`
         self._head = StoredHead(checkpoint, architecture, sharder)
         self._blocks: list[StoredBlock] = [
             StoredBlock(checkpoint, block, sharder, None if whole is None else whole._blocks[index])
@@ -45,6 +53,35 @@ class StoredModel:
         self._linears = [linear for block in self._blocks for linear in block.linears]
         self.formats = sorted({linear.format.name for linear in self._linears})
         self.quantized = any(linear.format.quantized for linear in self._linears)
+
+    def with_mtp(self, *, required: bool) -> "StoredModel":
+        """The model with its MTP head in the last part, or as it is if it has none that can be used and none is
+        `required`. Of several ranks, the first holds the whole head."""
+        found = (self._whole or self)._found_mtp
+        if isinstance(found, str):
+            if required:
+                raise KodkodError(f"draft_mode is mtp, but {found} Or leave draft_mode out, to draft by lookup.")
+            return self
+        other = copy.copy(self)
+        other.mtp = None if self._sharder.rank else found
+        return other
+
+    @cached_property
+    def _found_mtp(self) -> StoredMtp | str:
+        """The MTP head, or why there is none."""
+        name, spec = self._checkpoint.folder.name, self.architecture.mtp
+        if spec is None:
+            return f"kodkod knows no MTP head for {name}'s family, {self.architecture.family}. Use a Qwen3.5 model."
+        if not spec.is_among(self._checkpoint):
+            reason = f"{name} has no {spec.fusion.name} or other tensors of an MTP head. Use a version that keeps them."
+            if spec.promised:
+                logger.info(f"Drafting by lookup alone, since {reason}")
+            return reason
+        try:
+            return StoredMtp(self._checkpoint, self.architecture, spec, self._blocks)
+        except KodkodError as error:
+            logger.warning(reason := f"{name}'s MTP head cannot be used. {error}")
+            return reason
 
     @cached_property
     def cuts(self) -> dict[str, Cut]:
@@ -70,6 +107,9 @@ class StoredModel:
             *(block.footprint(replace(work, offloaded=part in away)) for part, block in enumerate(self._blocks, 1)),
             self._head.footprint(work),
         )
+        if self.mtp is not None:
+            last = self.mtp.beside(parts[-1], work, shares_embedding=self._sharder.ranks == 1)
+            parts = (*parts[:-1], last)
         if costs.on_cpu_backend:  # a replay's temporaries come in powers of two, and each size of step has its own
             return tuple(replace(part, graph_scratch=4 * part.graph_scratch) for part in parts)
         return parts if costs.on_gpu else tuple(replace(part, graph=0, graph_scratch=0) for part in parts)
@@ -107,6 +147,9 @@ class StoredModel:
             else:
                 blocks.append(self._blocks[part - 1].load(target if part in away else replace(target, offload=None)))
             tick()
+        mtp = None
+        if head is not None and self.mtp is not None:
+            mtp = self.mtp.load(target, embedding if collectives is None else None)
         return Segment(
             device=kernels.device,
             capturable=kernels.capturable,
@@ -115,4 +158,5 @@ class StoredModel:
             head=head,
             on_cpu_backend=kernels.on_cpu_backend,
             tables=target.caches.tables,
+            mtp=mtp,
         )

@@ -114,7 +114,7 @@ class Leader(RankGroup):
             rope=(options.rope_scale, planner.architecture.attentions[0].rope.alpha, options.rope_yarn),
         )
         supervisor.tell(task)
-        loaded = own.load(checkpoint, 0, task, self, progress)
+        loaded = own.load(checkpoint, 0, task, self, progress, mtp=planner.whole.mtp is not None)
         backends = [own.kernels.describe(), *(each.backends for each in supervisor.hear(messages.Loaded))]
         for member in supervisor.members:
             member.channel.patience = options.tensor_parallel_timeout

@@ -55,9 +55,17 @@ class Rank:
         )
 
     def load(
-        self, checkpoint: Checkpoint, rank: int, task: Assign, rank_group: RankGroup, progress: Progress | None
+        self,
+        checkpoint: Checkpoint,
+        rank: int,
+        task: Assign,
+        rank_group: RankGroup,
+        progress: Progress | None,
+        *,
+        mtp: bool = False,
     ) -> LoadedModel:
-        """Read this rank's shard, wait for the others, and try the kernels together."""
+        """Read this rank's shard, wait for the others, and try the kernels together. With `mtp`, the model's MTP
+        head comes too, whole."""
         mode, context = task.cache_mode, Context(task.max_seq_len, task.cache_size)
         options = replace(
             self._options, cache_mode=mode, chunk_size=task.chunk_size, max_batch_size=task.max_batch_size
@@ -65,6 +73,7 @@ class Rank:
         scale, alpha, yarn = task.rope
         architecture = architecture_of(checkpoint, RopeScaling(scale=scale, alpha=alpha, yarn=yarn))
         stored = StoredModel(checkpoint, architecture, Shard(rank, task.fractions))
+        stored = stored.with_mtp(required=True) if mtp else stored
         span = DeviceSpan(device_of(self._name, self.offer), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", task.pools)

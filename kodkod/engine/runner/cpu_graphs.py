@@ -62,3 +62,26 @@ class CpuGraphs:
 
     def _buffer(self, kept: Tensor | None, like: Tensor) -> Tensor:
         return torch.empty(self._batch_slots, like.shape[1]) if kept is None else kept
+
+
+class CpuBinder:
+    """Records other work in the same way. It takes nothing and returns nothing, and its tensors outlive it."""
+
+    def __init__(self) -> None:
+        self._recording = Recording()
+
+    def __call__(self, work: Work) -> Work:
+        """Runs `work` once, and returns a function that runs it again."""
+        tape = Tape(self._recording.cut, _KEPT_BYTES)
+        with self._recording.active(), tape:
+            work()
+        if tape.overflowed:
+            return work
+        programs = self._recording.cut()
+
+        def step() -> None:
+            tape.replay()
+            for program in programs:
+                program()
+
+        return step

@@ -72,7 +72,8 @@ class Tape(TorchDispatchMode):
             return result
         options = {name: _pinned(value) for name, value in (kwargs or {}).items()}
         self._steps += [*self._between(), partial(_repeat, func, _pinned(args), options, _pinned(_leaves(result)))]
-        self._room -= sum(x.nbytes for x in _leaves(result) if isinstance(x, Tensor))
+        made = (x for x in _leaves(result) if isinstance(x, Tensor) and not (args and x is args[0]))
+        self._room -= sum(x.nbytes for x in made)
         return result
 
     def add(self, work: Work) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from kodkod.engine.runner.inputs import InputLayout, StepInputs
 from kodkod.engine.runner.prefill_buckets import PrefillBucket, prefill_buckets, shape_for, trial_step
 from kodkod.engine.runner.prefill_contest import PrefillContest
 from kodkod.engine.runner.rehearsal import largest_step
+from kodkod.engine.runner.trail import TrailWriter
 from kodkod.engine.schedule.plan import StepPlan, bucket_sizes
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.ops.capture import CaptureError
@@ -95,9 +97,18 @@ class Runner:
         chunk_size: int,
         graphs: bool | None,
         spare_bytes: Callable[[str], int] | None = None,
+        mtp_slots: int = 0,
     ) -> None:
-        """With `spare_bytes`, which tells what a card has left, `rehearse` may add graphs for steps with prefills."""
+        """With `spare_bytes`, which tells what a card has left, `rehearse` may add graphs for steps with prefills.
+        With `mtp_slots`, the scheduler's batch slots, each step also keeps the cache of any MTP head."""
         self._segments, self._rank_group, self._info = model.segments, model.rank_group, model.info
+        self.trail_writer: TrailWriter | None = None
+        if (mtp := model.segments[-1].mtp) is not None:
+            self.trail_writer = (
+                TrailWriter(mtp, mtp_slots, chunk_size + batch_slots, batch_slots) if mtp_slots else None
+            )
+            mtp = None if self.trail_writer is None else replace(mtp, trail=self.trail_writer.trail)
+            self._segments = (*model.segments[:-1], replace(model.segments[-1], mtp=mtp))
         self._spare_bytes, self._offered = spare_bytes, prefill_buckets(model.info, batch_slots, chunk_size)
         self._largest_step = partial(largest_step, model.info, batch_slots, chunk_size)
         self._tables = [each.tables for each in self._segments if each.tables] if model.info.short_length else []
@@ -139,7 +150,7 @@ class Runner:
         else:
             bucket = next((StepShape.bucket(size, own.short) for size in self._buckets if size >= own.decodes), None)
         shape = bucket or own
-        staged = self._inputs.stage(plan, shape)
+        staged = self._stage(plan, shape)
         self._rank_group.step(shape, bucket is not None, staged)
         return self.run(shape, bucket is not None, staged)[: own.logit_rows]
 
@@ -175,13 +186,20 @@ class Runner:
 
     def carry(self, tokens: Tensor) -> None:
         """Keep a step's sampled tokens, int32 [n], where the next step's `carried_row`s look for them."""
-        copy_into(self._inputs.buffers[self._segments[0].device][: len(tokens)], tokens)
+        embedders = self._segments[0], self._segments[0 if self.trail_writer is None else -1]
+        for device in {segment.device for segment in embedders}:
+            copy_into(self._inputs.buffers[device][: len(tokens)], tokens)
 
     def synchronize(self) -> None:
         """Wait for every GPU. Raises if an earlier fault has left one unusable."""
         for device in self._inputs.buffers:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
+
+    def _stage(self, plan: StepPlan, shape: StepShape) -> Tensor:
+        if self.trail_writer is not None:
+            self.trail_writer.upload(plan, shape)
+        return self._inputs.stage(plan, shape)
 
     def _run_eagerly(self, segment: Segment, hidden: Tensor | None, shape: StepShape) -> Tensor:
         if hidden is not None:
@@ -193,7 +211,7 @@ class Runner:
         for segment in self._segments:
             # A CPU would take minutes over a long context. It takes part for the GPU memory that it borrows.
             plan = self._largest_step(short=segment.device.type == "cpu")
-            self._inputs.upload(self._inputs.stage(plan, shape := StepShape.of(plan)))
+            self._inputs.upload(self._stage(plan, shape := StepShape.of(plan)))
             hidden = self._run_eagerly(segment.abridged(), hidden, shape)
         self.synchronize()
 
@@ -269,7 +287,7 @@ class Runner:
         shape: StepShape,
     ) -> None:
         """Add a bucket to the `graphs` of the `wanted` segments. The first must have the most tokens."""
-        self._inputs.upload(self._inputs.stage(plan, shape))
+        self._inputs.upload(self._stage(plan, shape))
         hidden = None
         for index, segment in enumerate(self._segments[: wanted[-1] + 1]):
             result = self._run_eagerly(segment, hidden, shape)

@@ -1,0 +1,1 @@
+"""A multi-token prediction head as a part of the model. `draft/mtp/` guesses with it."""

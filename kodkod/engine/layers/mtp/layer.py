@@ -1,0 +1,106 @@
+"""A loaded MTP head, and how the model's own steps keep its cache.
+
+The head's attention shares the model's page tables. Its entry at position p is made from token p and the model's state
+at p - 1, or from zeros at position 0. So a page depends on no token beyond its own, and whatever holds for the model's
+pages holds for the head's, as long as each page also keeps its last state.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kodkod.engine.batch import Batch
+from kodkod.engine.layers.attention import Attention
+from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.embedding import Embedding
+from kodkod.engine.layers.mtp.vocabulary import DraftVocabulary
+from kodkod.engine.layers.norm import Norm
+from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.projection import Identity, Product, Projection, Residual
+
+LANES = 16
+"""The sequences that the head guesses for at once. Each has a spare page after the pool's, for guesses past its own."""
+
+DEEPEST = 7
+"""The most guesses in a chain."""
+
+_UNPROJECTED = Identity()
+
+
+def normed(norm: Norm, residual: Residual, delta: Product | None = None) -> Tensor:
+    """The norm of residual + delta, in the activation dtype."""
+    return norm(residual, delta, _UNPROJECTED)[1].values()[0]
+
+
+class Routes(NamedTuple):
+    """Where a step's states come from and go to, as int64 rows."""
+
+    recent_sources: Tensor  # [S]: in `Trail.recent`, the state before each span
+    page_sources: Tensor  # [S]: in `Mtp.page_states`, the same for a span that starts a page
+    previous: Tensor  # [T]: among the step's own states and then those two, the state before each token
+    recent_targets: Tensor  # [T]
+    page_targets: Tensor  # [T]
+
+
+@dataclass(frozen=True)
+class Trail:
+    """A runner's memory of the model's latest states."""
+
+    recent: Tensor  # [rows, hidden], after `Mtp.state_norm`
+    routes: Tensor  # int64: the fields of `Routes`, one after another
+
+    def routes_of(self, tokens: int, sequences: int) -> Routes:
+        sizes = [sequences] * 2 + [tokens] * 3
+        return Routes(*self.routes[: sum(sizes)].split_with_sizes(sizes))
+
+
+@dataclass(frozen=True)
+class Mtp:
+    embedding: Embedding
+    embedding_norm: Norm
+    state_norm: Norm
+    fusion: Projection
+    block: Block
+    norm: Norm
+    vocabulary: DraftVocabulary
+    page_states: Tensor  # [pages, hidden]: the state at each page's last position, after `state_norm`
+    kept_states: int  # of each running sequence: enough for the furthest rewind that does not go to a page's end
+    costs: tuple[float, float]  # of a guess from the draft vocabulary and from the whole, as shares of a model's step
+    trail: Trail | None = None  # without one, as in a self-check, each token gets its own state
+
+    @property
+    def attention(self) -> Attention:
+        assert isinstance(self.block.attention, Attention)
+        return self.block.attention
+
+    def allocate(self, pages: int) -> None:
+        """Replaces the cache with one for `pages` of the model's."""
+        self.attention.cache.allocate(pages + LANES)
+        self.page_states.set_(self.page_states.new_zeros(pages, self.page_states.shape[1]))
+
+    def observe(self, states: Tensor, batch: Batch) -> None:
+        """Adds a step's tokens to the cache. `states` [T, hidden] are the model's, after its final norm."""
+        previous = states = self.as_input(states)
+        if (trail := self.trail) is not None:
+            routes = trail.routes_of(len(states), len(batch.paged.lengths))
+            recent = trail.recent.index_select(0, routes.recent_sources)
+            earlier = torch.cat([states, recent, self.page_states.index_select(0, routes.page_sources)])
+            previous = earlier.index_select(0, routes.previous)
+            trail.recent.index_copy_(0, routes.recent_targets, states)
+            self.page_states.index_copy_(0, routes.page_targets, states)
+        attention = self.attention
+        _, entry = self.block.attention_norm(self._fused(batch.tokens, previous), None, attention.entry)
+        attention.kernels.attend(attention.cache, entry, batch.paged, _UNPROJECTED)
+
+    def __call__(self, tokens: Tensor, previous: Tensor, step: PagedStep) -> Tensor:
+        """The head's states [T, hidden] for the int32 `tokens` [T], given the states before them `as_input`."""
+        return normed(self.norm, *self.block(self._fused(tokens, previous), None, step))
+
+    def as_input(self, states: Tensor) -> Tensor:
+        return normed(self.state_norm, Residual(states.float()))
+
+    def _fused(self, tokens: Tensor, previous: Tensor) -> Residual:
+        embedded = normed(self.embedding_norm, Residual(self.embedding(tokens)))
+        return Residual(self.fusion.start(torch.cat([embedded, previous], dim=1)).values()[0].float())

@@ -1,0 +1,100 @@
+"""An MTP head as its headers describe it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.devices.placement import Footprint
+from kodkod.engine.formats.embedding import find_embedding
+from kodkod.engine.formats.projection import load_projection
+from kodkod.engine.formats.registry import find_linears
+from kodkod.engine.formats.views import add_block_views
+from kodkod.engine.layers.block import NODE_BYTES, StoredBlock
+from kodkod.engine.layers.embedding import Embedding
+from kodkod.engine.layers.interface import LoadTarget, Workload
+from kodkod.engine.layers.mtp.layer import LANES, Mtp
+from kodkod.engine.layers.mtp.vocabulary import OWN_TOKENS, StoredVocabulary
+from kodkod.engine.layers.norm import StoredNorm
+from kodkod.engine.schedule.plan import bucket_sizes
+from kodkod.engine.sharding.shards import Shard, Sharder
+from kodkod.kernels.ops.costs import unpacking_bytes
+from kodkod.models.specs import Architecture, MtpSpec
+from kodkod.protocol.types import PAGE_SIZE
+
+_DRAFT_STATES = 32  # after a longer draft, one entry of the head's cache may get a later state than its own
+_STEP_LAUNCHES, _GUESS_LAUNCHES = 30, 50  # beside the block's: in the model's step, and in a guess
+_PICKING_COPIES = 6  # of a row of logits
+_LAUNCHING_COST = 0.01  # of a guess, as a share of a step
+
+
+class StoredMtp:
+    def __init__(
+        self, checkpoint: Checkpoint, architecture: Architecture, spec: MtpSpec, blocks: Sequence[StoredBlock]
+    ) -> None:
+        """`blocks` are the model's own, whole."""
+        add_block_views(checkpoint, spec.block)
+        self._architecture, self._blocks = architecture, blocks
+        self._block = StoredBlock(checkpoint, spec.block, Sharder(Shard()))
+        self._fusion = find_linears(checkpoint, [spec.fusion])
+        self._norms = [StoredNorm(checkpoint, norm) for norm in (spec.embedding_norm, spec.state_norm, spec.norm)]
+        self._vocabulary = StoredVocabulary(checkpoint, architecture)
+        sizes = architecture.vocab_size, architecture.hidden_size
+        self._embedding = find_embedding(checkpoint, architecture.embedding, *sizes)
+        # Only a recurrent model cannot go back to the middle of a page.
+        self._kept_states = _DRAFT_STATES + (0 if architecture.recurrent else PAGE_SIZE)
+        self.host_bytes = self._vocabulary.host_bytes
+        """What the head takes in system memory, wherever it runs."""
+
+    def beside(self, head: Footprint, work: Workload, *, shares_embedding: bool) -> Footprint:
+        """The footprint of the model's last part, from that of its `head` alone."""
+        costs, hidden, vocab = work.costs, self._architecture.hidden_size, self._architecture.vocab_size
+        lanes, state = min(work.sequences, LANES), hidden * costs.item
+        chain = replace(work, rows=lanes, sequences=lanes)
+        block, table = self._block.footprint(work), self._embedding.nbytes(costs)
+        nodes = _STEP_LAUNCHES * len(bucket_sizes(work.sequences))
+        nodes += 2 * (_GUESS_LAUNCHES + self._block.launches) * len(bucket_sizes(lanes))
+        recent = (work.sequences * self._kept_states + 2) * state + 40 * (work.rows + work.sequences)
+        guessing = self._block.footprint(chain).graph_scratch + 4 * lanes * vocab * _PICKING_COPIES
+        lane = OWN_TOKENS * state + 8 * (self._vocabulary.likely.shape[1] + OWN_TOKENS)  # its rows, ids and words
+        own = Footprint(
+            weights=sum(norm.nbytes for norm in self._norms) + table,
+            shared_with_first=table if shares_embedding else 0,
+            page=state,
+            buffers=LANES * block.page + recent + lanes * lane + 4 * vocab,
+            graph=nodes * NODE_BYTES + guessing if costs.on_gpu else 0,  # the guesses' graphs have their own pool
+            loading_early=head.weights,  # `usage` takes the weights of a part with pages for unread at that time
+        )
+        observing = work.activations(hidden * (8 + 6 * costs.item)) + work.projections(self._fusion).then(block)
+        decoding = Footprint(scratch=unpacking_bytes(hidden * vocab) + 8 * OWN_TOKENS * hidden)
+        guess = chain.projections([self._vocabulary.likely]).then(decoding)
+        return head.then(observing).then(guess) + own
+
+    def load(self, target: LoadTarget, embedding: Embedding | None) -> Mtp:
+        """Reads the head. `embedding` is the model's, if the segment holds all of it."""
+        kernels, caches, model = target.kernels, target.caches, self._architecture
+        context = replace(caches.context, cache_size=caches.context.cache_size + LANES * PAGE_SIZE)
+        block = self._block.load(LoadTarget(kernels, replace(caches, context=context)))
+        embedding_norm, state_norm, norm = (each.load(kernels) for each in self._norms)
+        if embedding is None:
+            embedding = Embedding(self._embedding.load(kernels), kernels.dtype, scale=model.embedding_scale)
+        return Mtp(
+            embedding=embedding,
+            embedding_norm=embedding_norm,
+            state_norm=state_norm,
+            fusion=load_projection(self._fusion, kernels),
+            block=block,
+            norm=norm,
+            vocabulary=self._vocabulary.load(kernels),
+            page_states=torch.zeros(caches.pages(False), model.hidden_size, dtype=kernels.dtype, device=kernels.device),
+            kept_states=self._kept_states,
+            costs=self._costs(),
+        )
+
+    def _costs(self) -> tuple[float, float]:
+        """`Mtp.costs`, from the bytes that are read."""
+        whole, own = self._vocabulary.whole.stored_bytes, self._block.step_bytes + self._fusion[0].stored_bytes
+        likely = whole * self._vocabulary.likely.shape[1] / self._architecture.vocab_size
+        step = whole + sum(block.step_bytes for block in self._blocks)
+        return (own + likely) / step + _LAUNCHING_COST, (own + whole) / step + _LAUNCHING_COST
