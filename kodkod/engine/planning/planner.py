@@ -203,6 +203,8 @@ class Planner:
     def _model(self, shard: Shard) -> tuple[StoredModel, AdapterStack]:
         if shard not in self._models:
             stored = StoredModel(self.checkpoint, self.architecture, shard, self.whole if shard.ranks > 1 else None)
+            if (draft := self.options.draft) is not None and draft.folder is None and draft.head != "off":
+                stored = stored.with_mtp(required=draft.head == "required")
             self._models[shard] = stored, AdapterStack(self.options.adapters, stored)
         return self._models[shard]
 
