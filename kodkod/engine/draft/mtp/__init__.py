@@ -1,0 +1,1 @@
+"""Drafting with the MTP head of the model."""
