@@ -20,6 +20,7 @@ from kodkod.quantize.forward.block import PlainBlock, PlainHead, Stream
 from kodkod.quantize.forward.weights import LinearActivations
 from kodkod.quantize.hessian import Moments
 from kodkod.quantize.moments import block_moments, gather_moments
+from kodkod.quantize.mtp import mtp_tensors
 from kodkod.quantize.resume import ConversionJob, WorkFolder, open_work
 from kodkod.quantize.scheme import Scheme, Tensors, linear_tensors, unquantized_tensors
 from kodkod.quantize.sensitivity import measure_sensitivity
@@ -61,6 +62,11 @@ class _Conversion:
             self.work.save(parts[0], self.scheme.plain(model.embedding))
         if not all(map(self.work.has, parts)):
             self._quantize(dict(zip(parts[1:-1], model.blocks, strict=True)), parts[-1])
+        if (mtp := self.scheme.source.mtp) is not None:
+            parts.append(f"mtp-{self.scheme.source.mtp_digest[:16]}")
+            if not self.work.has(parts[-1]):
+                with self.bars("Quantizing the MTP head") as progress:
+                    self.work.save(parts[-1], mtp_tensors(self.scheme, mtp, self.device, progress))
         rows, length = self.tokens.shape
         paths = [self.work.path(part) for part in parts]
         self.work.join(lambda folder: self.scheme.write(folder, paths, calibration, (rows, length)))

@@ -6,6 +6,7 @@ Version 1, which every later release must open:
     calibration.safetensors   "tokens": int64 [rows, length]
     plan.safetensors          for each matrix, "NAME.sensitivity": float32 [out_features], and "NAME.layout"
     part-N.safetensors        finished tensors: 0 is the embedding, the blocks follow, and the last is the head
+    mtp-DIGEST.safetensors    any MTP head, under a digest of its own source, which `job.json` does not cover
     final/                    the whole model, while its files are moved into the output
 
 Each appears whole or not at all. Anything else is scratch.

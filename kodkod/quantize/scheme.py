@@ -40,6 +40,9 @@ class Scheme(Protocol):
     ) -> Tensors:
         """The tensors of a quantized matrix, by suffix."""
 
+    def round(self, weight: Tensor, bits: int, advance: Callable[[int], None]) -> Tensors:
+        """The same for a matrix whose inputs are unknown, at one width."""
+
     def plain(self, module: str) -> Tensors:
         """The embedding or a norm, as the format stores it."""
 

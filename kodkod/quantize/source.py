@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -17,7 +18,8 @@ from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
 from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec, SelfAttentionSpec
-from kodkod.system.progress import Progress
+from kodkod.quantize.targets import MTP_BITS
+from kodkod.system.progress import Progress, no_progress
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +53,11 @@ class SourceModel:
             raise KodkodError(
                 f"The layers of {family} cannot be converted yet. Download a quantized copy of the model."
             )
-        StoredModel(self.checkpoint, self.architecture)  # checks every tensor's header
+        model, mtp = StoredModel(self.checkpoint, self.architecture), self.architecture.mtp  # checks every header
+        usable = mtp is not None and mtp.is_among(self.checkpoint) and model.with_mtp(required=False).mtp is not None
+        self.mtp = mtp if usable else None
+        self.mtp_settings = {"mtp_bits": MTP_BITS} if usable else {}
+        """What the quantization config says of the MTP head."""
         self.matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
         """The matrices that a bitrate counts, so not the head."""
         self.leaders = {matrix: matrix for matrix in self.matrices}
@@ -63,8 +69,9 @@ class SourceModel:
         vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
         self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
         """The vision tower's tensors, which are copied as they are, since config.json still describes them."""
-        fused = {m.fused.name + suffix for m in self.matrices if m.fused for suffix in ("", ".weight", ".bias")}
-        self.left_out = sorted(stored.keys() - {*vision, *self._names(), *fused})
+        matrices = *self.matrices, *(self.mtp.matrices if self.mtp else ())
+        fused = {m.fused.name + suffix for m in matrices if m.fused for suffix in ("", ".weight", ".bias")}
+        self.left_out = sorted(stored.keys() - {*vision, *self._names(), *self._mtp_names(), *fused})
 
     def weight(self, matrix: MatrixSpec) -> Tensor:
         """A matrix's weight [out_features, in_features], in the stored type."""
@@ -84,8 +91,16 @@ class SourceModel:
         return rows.float().view(*tokens.shape, -1) * self.architecture.embedding_scale
 
     def inspect(self, progress: Progress) -> str:
-        """Refuses weights that cannot be stored, and returns a digest of the model."""
-        sizes = {name: self.checkpoint.info(name).nbytes for name in sorted(set(self._names()))}
+        """Refuses weights that cannot be stored, and returns a digest of the model without its MTP head."""
+        _ = self.mtp_digest  # so that a damaged head is refused before the work, and not after it
+        return self._digest(self._names(), progress)
+
+    @cached_property
+    def mtp_digest(self) -> str:
+        return self._digest(self._mtp_names(), no_progress)
+
+    def _digest(self, names: Iterable[str], progress: Progress) -> str:
+        sizes = {name: self.checkpoint.info(name).nbytes for name in sorted(set(names))}
         digest = hashlib.sha256(json.dumps(self.checkpoint.config, sort_keys=True).encode())
         done, total = 0, sum(sizes.values())
         for name, size in sizes.items():
@@ -118,7 +133,16 @@ class SourceModel:
         norms = [model.norm, *(norm for block in model.blocks for norm in block.norms)]
         yield from (f"{module}.weight" for module in (model.embedding, *(norm.name for norm in norms)))
         yield from (name for block in model.blocks for name in block.plain)
-        for matrix in (*self.matrices, model.head):
+        yield from self._matrix_names((*self.matrices, model.head))
+
+    def _mtp_names(self) -> Iterator[str]:
+        if self.mtp is not None:
+            yield from (f"{norm.name}.weight" for norm in self.mtp.norms)
+            yield from self.mtp.block.plain
+            yield from self._matrix_names(self.mtp.matrices)
+
+    def _matrix_names(self, matrices: Iterable[MatrixSpec]) -> Iterator[str]:
+        for matrix in matrices:
             yield self._weight_name(matrix)
             if f"{matrix.name}.bias" in self.checkpoint:
                 yield f"{matrix.name}.bias"

@@ -3,6 +3,7 @@
 from kodkod.errors import KodkodError
 
 TOLERANCE = 0.05  # bits per weight, by which a result may miss its target
+MTP_BITS = 4  # as in ExLlamaV3
 
 _LOWEST = {"exl2": 2, "exl3": 1}
 _HEAD_BITS = {"exl2": (2, 3, 4, 5, 6, 8), "exl3": (1, 2, 3, 4, 5, 6, 7, 8)}

@@ -9,7 +9,7 @@ from kodkod.errors import KodkodError
 from kodkod.hub.locate import fetched, locate
 from kodkod.protocol.types import LoadOptions
 from kodkod.quantize.destination import check_free
-from kodkod.quantize.targets import check_target
+from kodkod.quantize.targets import MTP_BITS, check_target
 from kodkod.system.files import read_opening
 from kodkod.system.progress import progress_bar
 from kodkod.terminal import show, tell
@@ -99,4 +99,6 @@ def _summary(output: Path) -> str:
             f" EXL3 counts its padding, which adds {padding:.0%} to this model's matrices: "
             f"that is {model.bits_per_weight * (1 + padding):.2f} bits for each of the original weights."
         )
+    if (mtp := model.architecture.mtp) is not None and mtp.is_among(checkpoint):
+        line += f" Its MTP head has {MTP_BITS} bits."
     return line

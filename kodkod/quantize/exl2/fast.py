@@ -4,11 +4,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
 from kodkod.quantize.exl2.allocate import Layouts, allocate, bits_per_weight, head_layout, usual_harms
 from kodkod.quantize.exl2.pack import quantize
 from kodkod.quantize.exl2.scheme import Exl2Scheme
+from kodkod.quantize.mtp import mtp_tensors
 from kodkod.quantize.output import staged
 from kodkod.quantize.scheme import Tensors, linear_tensors, unquantized_tensors
 from kodkod.quantize.source import SourceModel
@@ -42,7 +44,8 @@ def convert_fast(
 
 def _parts(scheme: Exl2Scheme, layouts: Layouts, progress: Progress) -> Iterator[Tensors]:
     model = scheme.source.architecture
-    done, total = 0, sum(matrix.size for matrix in layouts)
+    mtp = scheme.source.mtp
+    done, total = 0, sum(matrix.size for matrix in (*layouts, *(mtp.matrices if mtp else ())))
     progress(done, total)
     yield scheme.plain(model.embedding)
     for block in (*model.blocks, None):
@@ -51,3 +54,5 @@ def _parts(scheme: Exl2Scheme, layouts: Layouts, progress: Progress) -> Iterator
             tensors |= linear_tensors(scheme, matrix, quantize(scheme.source.weight(matrix), layouts[matrix]))
             progress(done := done + matrix.size, total)
         yield tensors
+    if mtp is not None:
+        yield mtp_tensors(scheme, mtp, torch.device("cpu"), lambda own, _: progress(done + own, total))

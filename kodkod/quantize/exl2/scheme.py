@@ -10,7 +10,7 @@ from torch import Tensor
 from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 from kodkod.errors import KodkodError
 from kodkod.models.specs import BlockSpec, MatrixSpec
-from kodkod.quantize.exl2 import gptq
+from kodkod.quantize.exl2 import gptq, pack
 from kodkod.quantize.exl2.allocate import allocate, head_layout, narrowest
 from kodkod.quantize.hessian import Moments
 from kodkod.quantize.output import join_parts, write_metadata
@@ -27,7 +27,7 @@ class Exl2Scheme:
 
     def __init__(self, source: SourceModel, bits: float, head_bits: int) -> None:
         self.source, self.bits, self.head_bits = source, bits, head_bits
-        for matrix in source.matrices:
+        for matrix in (*source.matrices, *(source.mtp.matrices if source.mtp else ())):
             if matrix.in_features % ALIGNMENT:
                 raise KodkodError(
                     f"{matrix.name} in {source.folder} has {matrix.in_features} inputs, but EXL2 needs a multiple of "
@@ -52,6 +52,11 @@ class Exl2Scheme:
     ) -> Tensors:
         return gptq.quantize(weight, moments, [QuantGroup(*pair) for pair in layout.tolist()], advance)
 
+    def round(self, weight: Tensor, bits: int, advance: Callable[[int], None]) -> Tensors:
+        tensors = pack.quantize(weight.cpu(), [QuantGroup(ALIGNMENT, bits)] * (weight.shape[1] // ALIGNMENT))
+        advance(weight.numel())
+        return tensors
+
     def plain(self, module: str) -> Tensors:
         return {f"{module}.weight": self.source.plain(module).half()}
 
@@ -70,5 +75,5 @@ class Exl2Scheme:
     def write_with(self, folder: Path, parts: Sequence[Path], notes: Mapping[str, Any]) -> None:
         join_parts(folder, parts, self.source.carried, "output")
         settings = {"quant_method": "exl2", "version": _FORMAT_VERSION, "bits": float(self.bits)}
-        settings |= {"head_bits": self.head_bits, **notes}
+        settings |= {"head_bits": self.head_bits, **self.source.mtp_settings, **notes}
         write_metadata(folder, self.source.folder, self.source.checkpoint.config | {"quantization_config": settings})

@@ -53,6 +53,12 @@ class Exl3Scheme:
         search = self._search(rate, weight.device)
         return trellis.quantize(weight, moments.hessian, sensitivity, rate, search, advance)
 
+    def round(self, weight: Tensor, bits: int, advance: Callable[[int], None]) -> Tensors:
+        outputs, inputs = weight.shape
+        hessian, sensitivity = torch.eye(inputs, device=weight.device), torch.ones(outputs, device=weight.device)
+        search = self._search(float(bits), weight.device)
+        return trellis.quantize(weight, hessian, sensitivity, float(bits), search, advance)
+
     def plain(self, module: str) -> Tensors:
         weight = self.source.plain(module)
         return {f"{module}.weight": weight if weight.dtype == torch.bfloat16 else weight.half()}
@@ -76,6 +82,7 @@ class Exl3Scheme:
             "version": _FORMAT_VERSION,
             "bits": float(self.bits),
             "head_bits": self.head_bits,
+            **self.source.mtp_settings,
             "calibration": {"rows": shape[0], "cols": shape[1]},
             "out_scales": "always",
             "codebook": CODEBOOK,
