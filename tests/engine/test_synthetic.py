@@ -33,8 +33,10 @@ def test_the_blocks_have_the_size_asked_for(shape, format, bits, weights):
 
 def test_a_step_of_the_27b_reads_13_billion_bytes():
     checkpoint = synthetic_checkpoint("qwen3.5-27b", "exl3", 4.0)
-    read = sum(checkpoint.info(name).nbytes for name in checkpoint if "embed" not in name)
+    read = sum(checkpoint.info(name).nbytes for name in checkpoint if not name.startswith(("model.embed", "mtp.")))
     assert read == pytest.approx(13.1e9, rel=0.01) and sum(name.endswith("A_log") for name in checkpoint) == 48
+    head = sum(checkpoint.info(name).nbytes for name in checkpoint if name.startswith("mtp."))
+    assert head == pytest.approx(5120 * (2 * 5120 + 3 * 6144 + 2 * 1024 + 3 * 17408) / 2, rel=0.01)
 
 
 def test_exl2_mixes_widths_and_shares_permutations_as_the_converter_does():
