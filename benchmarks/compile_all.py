@@ -27,6 +27,7 @@ from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.portable import visitors
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.gpu.runtime.launch import Target
+from kodkod.kernels.gpu.table_rows import read_rows
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.dry_run import dry_run
@@ -167,6 +168,7 @@ def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]
                     _run_layer(backend, make, _spec(), (max(_ALL_ROWS), 1), 1024)
         _run_recurrence(backend)
         _run_visitors()
+        read_rows(torch.zeros(1, 128).half(), torch.zeros(1).int(), [torch.zeros(2, 128).half()])
         for rate in RATES if every_variant else [2.5]:
             TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
     launches += sampling_launches(4096)[0]

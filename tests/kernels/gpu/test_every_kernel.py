@@ -19,6 +19,7 @@ from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.offload.product import multiply
 from kodkod.kernels.offload.staging import Staging
+from kodkod.kernels.offload.table import PinnedTable
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.recurrent import RecurrentShape
@@ -97,6 +98,7 @@ CHECKS = {
     "visitors": (visitors, "expand_sections expand_arcs rotate_blocks"),
     "sampling": (partial(assert_same_draws, 0, 8, 4500, 2), "adjust_scores bracket_cuts draw_tokens"),
     "split states": (partial(delta_net, "split-state"), "prepare_rows advance_columns"),
+    "table": (lambda: PinnedTable(torch.randn(100, 48)).check(DEVICE), "table_rows"),
     "search": (search, "viterbi"),
 }
 
