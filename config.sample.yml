@@ -86,17 +86,19 @@ model:
   # or less if memory is short.
   max_seq_len:
 
-  # Tokens of key-value cache, which all running requests share. Blank makes it max_seq_len,
-  # and auto takes the memory that is left. `kodkod plan` shows what fits.
+  # Tokens of key-value cache, which all running requests share. Blank is max_seq_len and most of a card's spare
+  # memory, and auto takes all that is left. `kodkod plan` shows what fits.
   cache_size:
 
   # How the cache is stored: FP16, Q8, Q6, Q4, or key and value bits from 2 to 8, such as 8,4.
-  cache_mode: FP16
+  # Blank is FP16, or Q8 if the context needs that.
+  cache_mode:
 
   # The most prompt tokens to read in one step. Less needs less memory, and holds up other streams less.
-  chunk_size: 2048
+  # Blank is 2048, or less if the context needs that.
+  chunk_size:
 
-  # The most replies to generate at once. Others wait their turn. Blank is 32, or 4 for a recurrent model.
+  # The most replies to generate at once. Others wait their turn. Blank is 32, or fewer if the context needs that.
   max_batch_size:
 
   # Three ways to reach past the length that a model was trained for. 1 leaves it as its config.json says.

@@ -45,7 +45,7 @@ def load(
     revision: str | None = None,
     max_seq_len: int | None = None,
     cache_size: int | Literal["auto"] | None = None,
-    cache_mode: str = "FP16",
+    cache_mode: str | None = None,
     rope_scale: float = 1.0,
     rope_alpha: float | Literal["auto"] = 1.0,
     rope_yarn: float = 1.0,

@@ -96,7 +96,8 @@ class Engine:
         device = model.segments[-1].device
         self._known = min(tokenizer.size, info.vocab_size)
         self._overlap = all(each.device.type == "cuda" for each in model.segments) if overlap is None else overlap
-        batch_slots = options.batch_size(recurrent=info.pools.states > 0)
+        options = options.as_loaded(info)
+        batch_slots = options.batch_size
         share = _CPU_PROMPT_SHARE if paced and _on_cpu_kernels(model) else 0
         self._scheduler = scheduler = _scheduler_for(info, options, batch_slots, share)
         self._drafter: Drafter | None = None

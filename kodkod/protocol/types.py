@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ ANSWER_GAP = 4
 """Newlines after a reasoning block that are layout. A constrained answer is exactly what follows them."""
 
 LONGEST_DRAFT = 63
+
+_BATCH_SIZE = 32
 
 _SHARED_DRAFT_ROWS = 16
 """What several sequences may verify together, unless one alone may have more. Each row has logits and graphs."""
@@ -132,6 +134,9 @@ class LoadOptions:
     int8_prefill: bool = True  # whether a card may choose the int8 product, which is lossy
     sysmem_kv_cache: float | None = 0  # MB of system memory for what the cache evicts
     sysmem_recurrent_cache: float | None = None  # MB for snapshots of recurrent state, apart from those
+    # Those of cache_mode, chunk_size and cache_size that a user left to the plan. The first two may step down from
+    # their values here, as a `max_batch_size` of None may, and the cache may grow into spare memory.
+    unset: frozenset[str] = frozenset()
 
     @property
     def rope(self) -> RopeScaling:
@@ -140,16 +145,22 @@ class LoadOptions:
             length = min(length, pages_for(self.cache_size) * PAGE_SIZE)
         return RopeScaling(self.rope_scale, self.rope_alpha, self.rope_yarn, length)
 
-    def batch_size(self, recurrent: bool = False) -> int:
-        """The most running sequences. A recurrent model's default is lower, since each sequence has a large state."""
-        return self.max_batch_size or (4 if recurrent else 32)
+    @property
+    def batch_size(self) -> int:
+        """The most running sequences."""
+        return self.max_batch_size or _BATCH_SIZE
+
+    def as_loaded(self, info: "ModelInfo") -> "LoadOptions":
+        """The options with the sizes of steps that they left open as a load decided them."""
+        chunk_size = info.chunk_size if "chunk_size" in self.unset else self.chunk_size
+        return replace(self, chunk_size=chunk_size, max_batch_size=self.max_batch_size or info.max_batch_size)
 
     @property
     def draft_rows(self) -> int:
         """The drafted tokens that a step may verify, beside a token of each sequence."""
         if self.draft is None:
             return 0
-        return min(self.draft.longest * self.batch_size(), max(self.draft.longest, _SHARED_DRAFT_ROWS))
+        return min(self.draft.longest * self.batch_size, max(self.draft.longest, _SHARED_DRAFT_ROWS))
 
 
 @dataclass(frozen=True)
@@ -172,6 +183,9 @@ class ModelInfo:
     pools: Pools = Pools()
     draft: "ModelInfo | None" = None
     short_length: int = 0  # under LongRoPE, a sequence of up to so many tokens has other frequencies than a longer one
+    cache_mode: CacheMode = LoadOptions.cache_mode
+    chunk_size: int = LoadOptions.chunk_size
+    max_batch_size: int = _BATCH_SIZE
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ def _setting(name: str, value: Any) -> Any:
         if value not in get_args(kind):
             raise wrong_value(name, value, f"one of {', '.join(get_args(kind))}")
         return value
-    if kind is CacheMode:
+    if CacheMode in (kind, *get_args(kind)):
+        if value is None and kind is not CacheMode:
+            return None
         if not isinstance(value, str):
             raise wrong_value(name, value, "a string such as 'Q4' or '8,4'")
         return CacheMode.parse(value)

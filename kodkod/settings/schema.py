@@ -123,17 +123,19 @@ class Settings:
 
     max_seq_len: int | None = _planned(values.length, None, "most tokens in a prompt and its reply; -1: the model's")
     cache_size: int | Literal["auto"] | None = _planned(
-        values.cache_size, None, "tokens of cache that all requests share; auto takes the memory that is left"
+        values.cache_size, None, "tokens of cache that all requests share; auto takes all the memory that is left"
     )
-    cache_mode: CacheMode = _per_model(
+    cache_mode: CacheMode | None = _per_model(
         values.cache_mode,
-        LoadOptions.cache_mode,
+        None,
         "FP16, Q8, Q6, Q4, or key and value bits such as 8,4",
         also="plan bench",
     )
-    chunk_size: int = _planned(values.count, LoadOptions.chunk_size, "most prompt tokens to read in one step")
+    chunk_size: int | None = _planned(
+        values.count, None, "most prompt tokens to read in one step; if not set, 2048 or what the context leaves"
+    )
     max_batch_size: int | None = _planned(
-        values.count, None, "most replies to generate at once; 32 if not set, or 4 for a recurrent model"
+        values.count, None, "most replies to generate at once; if not set, 32 or what the context leaves"
     )
     rope_scale: float = _planned(values.factor, 1.0, "linear RoPE scaling: positions are divided by it")
     rope_alpha: float | Literal["auto"] = _planned(
@@ -285,7 +287,9 @@ class Settings:
     def load_options(self, folder: Path) -> LoadOptions:
         shared = {item.name: getattr(self, item.name) for item in fields(LoadOptions) if item.name in KEYS}
         adapters = tuple(Adapter(self.lora_dir / name, scaling) for name, scaling in self.loras)
-        return LoadOptions(folder, adapters=adapters, draft=self.drafting, **shared)
+        unset = frozenset(name for name in ("cache_mode", "chunk_size", "cache_size") if shared[name] is None)
+        given = {name: value for name, value in shared.items() if name not in unset}
+        return LoadOptions(folder, adapters=adapters, draft=self.drafting, unset=unset, **given)
 
 
 KEYS: dict[str, Key] = {item.name: item.metadata["key"] for item in fields(Settings)}

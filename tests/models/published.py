@@ -6,6 +6,7 @@ text model's shape are left out, and vision towers are left to their defaults.
 | The model's own config.json | SmolLM3-3B, granite-4.0-350m |
 | A copy of it in a public repository | All others, but for those below |
 | A copy with a few values changed, which are from memory | gemma-3-27b-it, Mistral-Small-3.1, Ministral-3-3B |
+| Its values as public programs repeat them | Qwen3.5-27B |
 | llama.cpp's report of a sibling, for heads, MLP, rope, vocabulary and size; the rest is from memory | GLM-4-32B-0414 |
 | Nothing: from memory | GLM-4-9B-0414, Phi-3-mini-128k, Mistral-Small-3.2 (taken to be 3.1) and Qwen3.5-0.8B |
 
@@ -165,6 +166,7 @@ PUBLISHED = {
     ),
     "Qwen3.5-0.8B": _qwen3_5(24, 1024, 8, 2, 16, tied=True, intermediate_size=3584),
     "Qwen3.5-9B": _qwen3_5(32, 4096, 16, 4, 32, intermediate_size=12288),
+    "Qwen3.5-27B": _qwen3_5(64, 5120, 24, 4, 48, intermediate_size=17408),
     "Qwen3.5-35B-A3B": _qwen3_5(40, 2048, 16, 2, 32, **_experts(512)),
     "Qwen3.5-122B-A10B": _qwen3_5(48, 3072, 32, 2, 64, **_experts(1024)),
 }
@@ -174,7 +176,7 @@ BILLIONS = {
     "Phi-3-mini-128k": 3.82, "Phi-3.5-mini": 3.82, "phi-4": 14.66, "Phi-4-mini": 3.84, "GLM-4-9B-0414": 9.40,
     "GLM-4-32B-0414": 32.57, "SmolLM3-3B": 3.08, "Mistral-Small-3.1-and-3.2": 23.57, "Ministral-3-3B": 3.43,
     "Devstral-Small-2": 23.57, "Mixtral-8x7B": 46.70, "Qwen3-30B-A3B": 30.53, "Qwen3.5-0.8B": 0.75, "Qwen3.5-9B": 8.95,
-    "Qwen3.5-35B-A3B": 34.66, "Qwen3.5-122B-A10B": 122.11, "granite-4.0-350m": 0.35,
+    "Qwen3.5-27B": 26.90, "Qwen3.5-35B-A3B": 34.66, "Qwen3.5-122B-A10B": 122.11, "granite-4.0-350m": 0.35,
 }
 """Of weights in the text model."""
 # fmt: on

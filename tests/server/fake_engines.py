@@ -31,6 +31,8 @@ class FakeEngine(ScriptedEngine):
         super().__init__(self._reply)
         self.options, self.adapters = options, options.adapters
         self.info = ModelInfo(options.max_seq_len or 4096, options.cache_size or 4096, 384, "fake")
+        steps = {"chunk_size": options.chunk_size, "max_batch_size": options.batch_size}
+        self.info = replace(self.info, cache_mode=options.cache_mode, **steps)
         if options.draft and options.draft.folder:
             self.info = replace(self.info, draft=ModelInfo(64, 64, 384, "fake"))
         self.finish, self._dead, self._cause = asyncio.Event(), asyncio.Event(), None

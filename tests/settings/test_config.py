@@ -53,7 +53,7 @@ def test_stronger_sources_win():
         Path("extra.yml"),
     )
     options = LoadOptions(Path("m"), 1, 4, chunk_size=3, max_batch_size=2, draft=Drafting(head="auto"))
-    assert settings.load_options(Path("m")) == replace(options, sysmem_kv_cache=None)
+    assert settings.load_options(Path("m")) == replace(options, sysmem_kv_cache=None, unset={"cache_mode"})
 
 
 def test_a_revision_belongs_to_its_model():

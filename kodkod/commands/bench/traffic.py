@@ -9,7 +9,7 @@ from kodkod.protocol.types import PAGE_SIZE, Pools
 
 @dataclass(frozen=True)
 class Traffic:
-    embedding: int  # held but not read, since a step needs one row for each sequence; 0 if it is the head too
+    embedding: int  # held but not read, since a step needs one row for each sequence; 0 if on the host, or the head too
     weights: int
     layers: tuple[tuple[int, int | None], ...]  # the bytes of a cache page, and the attention window
     state: int = 0  # of one sequence, in all recurrent layers
@@ -26,7 +26,7 @@ class Traffic:
             if block.mlp.experts
         )
         return cls(
-            embedding.weights - head.shared_with_first,
+            max(embedding.weights - head.shared_with_first, 0),
             sum(part.weights for part in (*blocks, head)),
             tuple(zip((block.page for block in blocks), windows, strict=True)),
             sum(block.state for block in blocks),

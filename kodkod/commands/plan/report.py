@@ -9,8 +9,9 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.plan.machine import find_devices, planned_free
 from kodkod.engine.devices.placement import Usage
 from kodkod.engine.draft.planning import plan_draft
-from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, experts_note, remarks, visits_note
+from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, advise_longer, experts_note, remarks, visits_note
 from kodkod.engine.planning.choice import choose
+from kodkod.engine.planning.defaults import leanest, settle
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.protocol.types import LoadOptions
@@ -46,8 +47,11 @@ class PlanReport:
     devices: list[DeviceReport]
     model_seq_len: int
     largest_context: dict[str, int]  # by cache mode; 0 if none fits
-    changes: list[Change]
+    changes: list[Change]  # that would make it fit or, if it does, give it a useful context
     notes: list[str]
+    max_batch_size: int
+    chunk_size: int
+    host_bytes: int  # of the embedding table, if the GPUs leave it in system memory
 
 
 def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[float]) -> PlanReport:
@@ -62,7 +66,10 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
         draft = plan_draft(planner, lambda own: [device for device, _ in find_devices(own, gpus)], free)
         left = {id(before): after for before, after in zip(planner.devices, draft.rest.devices, strict=True)}
         found = [(left.get(id(device), device), size) for device, size in found]
-        planner, placed = draft.rest, list(draft.rest.devices)
+        planner, placed, given_up = draft.rest, list(draft.rest.devices), draft.given_up
+    else:
+        settled = settle(planner)
+        planner, given_up = settled.planner, settled.notes
     if planner.ram is not None and planner.offloads:
         found.insert(0, (planner.ram, planner.ram.budget))
         placed.append(planner.ram)
@@ -73,11 +80,11 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
     for device, size in found:
         usage, span, share = next(used) if any(device is other for other in placed) else (Usage(), (), 1.0)
         rows.append(_row(device, size, usage, sum(0 < part < last for part in span), share))
-    largest = {}
+    largest, lean = {}, replace(leanest(options), draft=planner.options.draft)
     for mode in dict.fromkeys((*CACHE_MODES, options.cache_mode)):
-        context = planner.varied(replace(options, cache_mode=mode)).largest()
+        context = planner.varied(replace(lean, cache_mode=mode)).largest()
         largest[str(mode)] = 0 if context is None else context.max_seq_len
-    notes = [*choice.warnings, *_notes(planner, gpus), *([] if draft is None else [draft.note])]
+    notes = [*given_up, *choice.warnings, *_notes(planner, gpus), *([] if draft is None else [draft.note])]
     if not placement.fits:
         notes += [*remarks(planner), *([] if draft is None else [draft.advice])]
     elif planner.offloaded_moe_layers:
@@ -93,14 +100,17 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
         tensor_parallel=planner.sharded,
         max_seq_len=placement.context.max_seq_len,
         cache_size=placement.context.cache_size,
-        cache_mode=str(options.cache_mode),
+        cache_mode=str(planner.options.cache_mode),
         weight_bytes=sum(row.weight_bytes for row in rows),
         cache_bytes=sum(row.cache_bytes for row in rows),
         devices=rows,
         model_seq_len=planner.architecture.positions,
         largest_context=largest,
-        changes=[] if placement.fits else advise(planner, placement.context),
+        changes=(advise_longer if placement.fits else advise)(planner, placement.context),
         notes=notes,
+        max_batch_size=planner.options.batch_size,
+        chunk_size=planner.options.chunk_size,
+        host_bytes=sum(usage.host for usage in placement.usages),
     )
 
 

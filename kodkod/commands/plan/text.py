@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from kodkod.commands.plan.report import DeviceReport, PlanReport
+from kodkod.engine.planning.advice import too_short
 from kodkod.protocol.types import PAGE_SIZE
 from kodkod.system.units import counted, size_text
 from kodkod.terminal import as_text
@@ -19,6 +20,7 @@ def render_plan(report: PlanReport, columns: int, *, colour: bool) -> str:
     lines = [
         f"{as_text(report.model)}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",
         f"Context {report.max_seq_len:,}, {report.cache_mode} cache{tokens}{parallel}",
+        f"Up to {counted(report.max_batch_size, 'sequence')} at once, prompts in chunks of {report.chunk_size:,}",
     ]
     scale = max(max(device.size_bytes, sum(_sizes(device)), 1) for device in report.devices)
     for device in report.devices:
@@ -28,13 +30,17 @@ def render_plan(report: PlanReport, columns: int, *, colour: bool) -> str:
         )
         bar = _bar(device, scale / max(min(columns - 6, _WIDEST), 20), colour)
         lines += ["", _heading(device, report.tensor_parallel), f"  {bar}", f"  {'  '.join(legend)}"]
+    if report.host_bytes:
+        lines += ["", f"The embedding table stays in system memory, and takes {size_text(report.host_bytes)} there."]
     contexts = ", ".join(f"{mode} {f'{size:,}' if size else 'none'}" for mode, size in report.largest_context.items())
     lines += ["", f"Largest context: {contexts}. The model was made for {report.model_seq_len:,}.", ""]
-    if report.fits:
-        lines.append(_paint("It fits.", 32, colour))
-    else:
+    if not report.fits:
         lines.append(f"{_paint('It does not fit.', 31, colour)} Any one of these would make it fit:")
-        lines += [f"  - {as_text(change.text)}" for change in report.changes]
+    elif report.changes:
+        lines.append(_paint(too_short(report.max_seq_len, report.model_seq_len), 33, colour))
+    else:
+        lines.append(_paint("It fits.", 32, colour))
+    lines += [f"  - {as_text(change.text)}" for change in report.changes]
     return "\n".join([*lines, *map(as_text, report.notes)])
 
 

@@ -35,6 +35,7 @@ class Footprint:
     state: int = 0  # for each slot of recurrent state
     staging: int = 0  # what its offloaded weights arrive through. A device's parts share it
     visit: int = 0  # scratch for its experts on a GPU, if the whole part is on the CPU
+    host: int = 0  # an embedding table that a GPU leaves in system memory, unless it holds a tied head too
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """The memory of both at once."""
@@ -108,6 +109,7 @@ class Usage:
     buffers: int = 0
     scratch: int = 0
     graphs: int = 0
+    host: int = 0  # in system memory, and so no part of the total
 
     @property
     def held(self) -> int:
@@ -151,8 +153,10 @@ def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)
     rotary = load.rotary_per_position * context.positions if any(part.page for part in parts) else 0
     staging = STAGING_BYTES if load.lent else max(part.staging for part in parts)
+    shared = sum(part.shared_with_first for part in parts) if span.start == 0 else 0
     return Usage(
-        weights=sum(part.weights - (part.shared_with_first if span.start == 0 else 0) for part in parts),
+        weights=sum(part.weights for part in parts) - (0 if parts[0].host else shared),
+        host=0 if shared else parts[0].host,
         cache=cache,
         buffers=sum(part.buffers for part in parts) + load.inputs + tables + rotary + staging,
         scratch=max(stepping, load.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free),
@@ -175,6 +179,8 @@ def fill(
         stop = _reach(load, range(start, limit), context, max(load.budget, 1) * share)
         if use_all and stop <= max(start, ends):
             return None
+        if not use_all and stop == 1 and load.parts[0].host:  # a card that only looks tokens up saves nothing
+            stop = 0
         spans.append(range(start, stop))
         start = stop
     return tuple(spans) if start == count else None

@@ -1,5 +1,6 @@
 """Loads the draft model in the middle of the model's load: after both are planned, and before the model's weights."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -9,12 +10,14 @@ from kodkod.engine.devices.placement import Placement
 from kodkod.engine.draft.planning import plan_draft
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.loading.loader import load_checkpoint
-from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.advice import require_fit, settled_fit
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import LoadOptions, ModelInfo
 from kodkod.system.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 
 class DraftLoader:
@@ -24,16 +27,18 @@ class DraftLoader:
         self.model: Transformer | None = None
         self._progress = progress
 
-    def fit(self, planner: Planner) -> Placement:
+    def fit(self, planner: Planner) -> tuple[LoadOptions, Placement]:
         if planner.options.draft is None or planner.options.draft.folder is None:
-            return require_fit(planner)
+            return settled_fit(planner)
         plan = plan_draft(planner, _find_devices, free_bytes)
+        for note in plan.given_up:
+            logger.warning(note)
         try:
             placement = require_fit(plan.rest)
         except KodkodError as error:
             raise KodkodError(f"{error} {plan.note} {plan.advice}") from error
         self.model = load_checkpoint(plan.checkpoint, plan.options, self._progress)
-        return placement
+        return plan.rest.options, placement
 
 
 def with_draft(info: ModelInfo, options: LoadOptions, model: Transformer | None) -> ModelInfo:

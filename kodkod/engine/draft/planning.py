@@ -5,10 +5,12 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Context, Placement, whole_pages
-from kodkod.engine.planning.choice import allowed_contexts, choose
+from kodkod.engine.planning.choice import allowed_contexts, choose, grows_unasked
+from kodkod.engine.planning.defaults import settle
 from kodkod.engine.planning.planner import Device, Planner, demand_of
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import LoadOptions
@@ -24,7 +26,8 @@ class DraftPlan:
     checkpoint: Checkpoint
     options: LoadOptions  # that load the draft model as planned
     placement: Placement  # the draft model's
-    rest: Planner  # the model's, in the memory that is left
+    rest: Planner  # the model's, in the memory that is left and with its unset options decided
+    given_up: tuple[str, ...] = ()  # the notes of those decisions
 
     @property
     def note(self) -> str:
@@ -59,26 +62,38 @@ def plan_draft(planner: Planner, find_devices: FindDevices, free_bytes: Callable
     # What gpu_split leaves unclaimed goes to the draft model first.
     spare = {d.name: max(free_bytes(d.name) - d.budget, 0) for d in planner.devices if d.claim and d.name in used}
 
-    def plan_for(context: Context) -> DraftPlan:
+    @cache
+    def stepping(chunk_size: int, batch_slots: int) -> Planner:
+        return draft.varied(replace(options, chunk_size=chunk_size, max_batch_size=batch_slots))
+
+    def plan_for(main: Planner, context: Context) -> DraftPlan:
+        small = stepping(main.options.chunk_size, demand_of(main.architecture, main.options).batch_slots)
         length = min(context.max_seq_len, draft.architecture.positions)
-        own = Context(length, min(context.cache_size, whole_pages(length) * options.batch_size()))
-        placement = draft.place(own)
-        sized = replace(options, max_seq_len=own.max_seq_len, cache_size=own.cache_size)
-        return DraftPlan(checkpoint, sized, placement, _without(planner, placement, spare))
+        own = Context(length, min(context.cache_size, whole_pages(length) * small.options.batch_size))
+        placement = small.place(own)
+        sized = replace(small.options, max_seq_len=own.max_seq_len, cache_size=own.cache_size)
+        return DraftPlan(checkpoint, sized, placement, _without(main, placement, spare))
+
+    def both_fit(main: Planner, context: Context) -> bool:
+        return (both := plan_for(main, context)).placement.fits and both.rest.fits(context)
+
+    settled = settle(planner, both_fit)
+    planner = settled.planner
 
     def fits(context: Context) -> bool:
-        return (both := plan_for(context)).placement.fits and both.rest.fits(context)
+        surplus = grows_unasked(planner.options) and context.cache_size > context.positions
+        return both_fit(planner.leaving_spare() if surplus else planner, context)
 
     contexts = allowed_contexts(planner.options, choose(planner).placement.context)
     index = len(contexts) if fits(contexts[-1]) else bisect_left(contexts, True, key=lambda each: not fits(each))
-    if not (found := plan_for(contexts[max(index - 1, 0)])).placement.fits:
+    if not (found := plan_for(planner, contexts[max(index - 1, 0)])).placement.fits:
         budgets = ", ".join(f"{size_text(device.budget)} on {device.name}" for device in draft.devices)
         more = "raise draft_gpu_split" if options.gpu_split else "give it room elsewhere with draft_gpu_split"
         raise KodkodError(
             f"Not enough memory. {found.note} It may use {budgets}. Lower max_seq_len and cache_size, or {more}. "
             f"{found.advice}"
         )
-    return found
+    return replace(found, given_up=settled.notes)
 
 
 def _draft_options(planner: Planner) -> LoadOptions:
@@ -95,8 +110,6 @@ def _draft_options(planner: Planner) -> LoadOptions:
         draft.folder,
         max_seq_len=options.max_seq_len or planner.architecture.positions,  # as far as its rope settings may reach
         cache_mode=draft.cache_mode,
-        chunk_size=options.chunk_size,
-        max_batch_size=demand_of(planner.architecture, options).batch_slots,
         devices=options.devices if split else (planner.devices[0].name,),
         gpu_split=split,
         autosplit_reserve=options.autosplit_reserve,

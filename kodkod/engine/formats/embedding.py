@@ -1,6 +1,7 @@
 """The embedding table: plain, or in EXL3's row format, which is decoded once as it loads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.cut import index_of
 from kodkod.engine.formats.stored import FLOATS, LayerTensors
 from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.offload.table import HostTable, host_table
 from kodkod.kernels.ops.bits import unpack
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.weights import column_blocks
@@ -22,6 +24,7 @@ _RECORD = 256  # values that share a scale, a ring of trellis bits and a Hadamar
 @dataclass(frozen=True)
 class StoredEmbedding:
     layer: LayerTensors  # seen as the head that it can be tied to: hidden size in, vocabulary out
+    _on_host: WeakValueDictionary[bool, HostTable] = field(default_factory=WeakValueDictionary, compare=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -32,14 +35,28 @@ class StoredEmbedding:
 
     def load(self, kernels: Kernels) -> Tensor:
         """Reads the table [tokens, hidden], for the tokens of this rank's shard."""
+        return self._read(kernels, kernels.device).to(kernels.plain_dtype(self.dtype)).to(kernels.device)
+
+    def load_for_lookup(self, kernels: Kernels) -> Tensor | HostTable:
+        """Reads a table that no head shares. A step needs few of its rows, so a GPU leaves it in system memory,
+        where one copy serves all cards."""
+        if not kernels.costs.on_gpu:
+            return self.load(kernels)
+        if (table := self._on_host.get(on_triton := kernels.costs.fused)) is None:
+            table = host_table(self._read(kernels, torch.device("cpu")), kernels.device, on_triton=on_triton)
+            self._on_host[on_triton] = table
+        return table
+
+    def _read(self, kernels: Kernels, home: torch.device) -> Tensor:
+        """A plain table as it is stored, on the host. One in EXL3 is decoded by the `kernels`' device, into `home`."""
         tokens, dtype = self.layer.part.outputs, kernels.plain_dtype(self.dtype)
         hidden, vocab_size = self.layer.in_features, len(tokens)
         if self.layer.has("weight"):
-            return self.layer.read_part("weight", index_of(tokens)).to(dtype).to(kernels.device)
+            return self.layer.read_part("weight", index_of(tokens))
         records, signs = self.layer.read_part("trellis", index_of(tokens)), self.layer.read("signs", kernels.device)
-        table = torch.empty(vocab_size, hidden, dtype=dtype, device=kernels.device)
+        table = torch.empty(vocab_size, hidden, dtype=dtype, device=home)
         for rows in column_blocks(hidden, vocab_size):
-            table[rows] = _decode(records[rows].to(kernels.device), signs)[:, :hidden]
+            table[rows] = _decode(records[rows].to(kernels.device), signs)[:, :hidden].to(home, dtype)
         return table
 
 

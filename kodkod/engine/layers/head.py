@@ -71,6 +71,7 @@ class StoredHead:
         self._linear = None
         if has_linear(checkpoint, matrix.name) or not architecture.tied:
             self._linear = find_linear(checkpoint, matrix.name, hidden, vocab)
+        self.tied = self._linear is None
         self._samples = sharder.rank == 0
         self._runs: tuple[range, ...] = (range(vocab),)
         if sharder.ranks > 1:

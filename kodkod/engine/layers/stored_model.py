@@ -47,6 +47,7 @@ class StoredModel:
             StoredBlock(checkpoint, block, sharder, None if whole is None else whole._blocks[index])
             for index, block in enumerate(architecture.blocks)
         ]
+        self.tied, self.host_table_bytes = self._head.tied, self._head.embedding.nbytes(Costs())
         self.layers, self.parts = len(self._blocks), len(self._blocks) + 2
         self.moe_layers = [part for part, block in enumerate(architecture.blocks, 1) if block.mlp.experts]
         """The parts that have experts."""
@@ -102,8 +103,9 @@ class StoredModel:
         `offloaded` MoE layers keep their experts on the CPU."""
         away = self.moe_layers[:offloaded] if costs.on_gpu else []
         table, work = self._head.embedding.nbytes(costs), Workload(costs, rows, sequences, mode)
+        lookup = Footprint(host=table) if costs.on_gpu else Footprint(weights=table, loading=table)
         parts = (
-            Footprint(weights=table, scratch=2 * 4 * rows * self._hidden, loading=0 if costs.on_gpu else table),
+            replace(lookup, scratch=2 * 4 * rows * self._hidden),
             *(block.footprint(replace(work, offloaded=part in away)) for part, block in enumerate(self._blocks, 1)),
             self._head.footprint(work),
         )
@@ -138,18 +140,24 @@ class StoredModel:
         their experts on `target.offload`."""
         kernels, collectives, away = target.kernels, target.collectives, self.moe_layers[:offloaded]
         embedding, blocks, head = None, [], None
-        for part in sorted(span, key=lambda part: 0 < part < self.parts - 1):  # see `Footprint.loading_early`
+        parts = sorted(span, key=lambda part: 0 < part < self.parts - 1)  # see `Footprint.loading_early`
+        shared = self._head.embedding.load(kernels) if self.tied and {0, self.parts - 1} <= {*parts} else None
+        scale = self.architecture.embedding_scale
+        for part in parts:
             if part == 0:
-                table, scale = self._head.embedding.load(kernels), self.architecture.embedding_scale
+                table = self._head.embedding.load_for_lookup(kernels) if shared is None else shared
                 embedding = Embedding(table, kernels.dtype, self._head.tokens.start, collectives, scale=scale)
             elif part == self.parts - 1:
-                head = self._head.load(kernels, None if embedding is None else embedding.table, collectives)
+                head = self._head.load(kernels, shared, collectives)
             else:
                 blocks.append(self._blocks[part - 1].load(target if part in away else replace(target, offload=None)))
             tick()
         mtp = None
         if head is not None and self.mtp is not None:
-            mtp = self.mtp.load(target, embedding if collectives is None else None)
+            own = embedding if collectives is None else None
+            if collectives is None and embedding is None:  # on the cards of a split, the two share the host's table
+                own = Embedding(self._head.embedding.load_for_lookup(kernels), kernels.dtype, scale=scale)
+            mtp = self.mtp.load(target, own)
         return Segment(
             device=kernels.device,
             capturable=kernels.capturable,

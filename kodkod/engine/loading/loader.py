@@ -18,7 +18,7 @@ from kodkod.engine.loading.precompile import precompiling
 from kodkod.engine.loading.spans import DeviceSpan, load_segments
 from kodkod.engine.loading.warmup import warm_up
 from kodkod.engine.lora.stack import AdapterStack
-from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.advice import settled_fit
 from kodkod.engine.planning.measured import measured_context, worth_measuring
 from kodkod.engine.planning.offload import find_ram, offloaded_kernels
 from kodkod.engine.planning.planner import Device, Planner, demand_of, load_on, step_rows
@@ -30,6 +30,9 @@ from kodkod.kernels.ops.tuning import Tuning
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, ModelInfo, pages_for
 from kodkod.system.progress import Progress
 from kodkod.system.units import counted, size_text
+
+Fit = Callable[[Planner], tuple[LoadOptions, Placement]]
+"""Decides the options that were left unset, and places the model."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ def load_base(
     options: LoadOptions,
     progress: Progress | None = None,
     tuning: Tuning | None = None,
-    fit: Callable[[Planner], Placement] = require_fit,
+    fit: Fit = settled_fit,
 ) -> LoadedModel:
     """Loads the base model. `options.adapters` are checked and get room, but not read. `fit` may set memory aside."""
     assert not options.tensor_parallel, "parallel.leader loads a model whose layers are sharded"
@@ -196,7 +199,7 @@ def _load_base(
     options: LoadOptions,
     progress: Progress | None,
     tuning: Tuning | None,
-    fit: Callable[[Planner], Placement],
+    fit: Fit,
 ) -> LoadedModel:
     budgets = find_budgets(options)
     offers = [(*entry, claim) for entry, claim in zip(budgets, claims(options, budgets), strict=True)]
@@ -205,7 +208,8 @@ def _load_base(
         kernels.append(Kernels(torch.device(name), options.kernels, tuning=tuning))
         devices.append(Device.found(name, budget, kernels[-1].costs, claim))
     planner = Planner(checkpoint, options, devices, find_ram(options, devices))
-    placement = fit(planner)
+    options, placement = fit(planner)
+    planner = planner.varied(options)
     if planner.ram is not None and planner.offloads:
         helper = next(each for each, span in zip(kernels, placement.spans[1:], strict=True) if span)
         kernels.insert(0, Kernels(torch.device("cpu"), offloaded_kernels(options), helper=helper))
@@ -234,7 +238,8 @@ def as_planned(loaded: LoadedModel, planner: Planner, placement: Placement, back
     """Gives a model its description and its plan, after the self-checks, which may have changed the `backends`."""
     on_gpu = any(segment.device.type == "cuda" for segment in loaded.model.segments)
     model = replace(loaded.model, info=describe(planner, placement, backends))
-    return replace(loaded, model=model, planned=Planned(planner, placement, tuple(backends)) if on_gpu else None)
+    planned = Planned(planner, placement, tuple(backends)) if on_gpu else None
+    return replace(loaded, model=model, options=planner.options, planned=planned)
 
 
 def first_pages(options: LoadOptions, context: Context) -> int:
@@ -264,11 +269,22 @@ def describe(planner: Planner, placement: Placement, backends: Iterable[str]) ->
             texts.append(f"{held} on {load.name} ({size_text(used.total)}, {backend})")
     if experts := planner.expert_bytes(context):
         texts.append(f"the experts of {counted(planner.offloaded_moe_layers, 'layer')} on cpu ({size_text(experts)})")
+    if table := sum(used.host for used in placement.usages):
+        texts.append(f"the embedding in system memory ({size_text(table)})")
     summary = (
         f"{planner.architecture.family}, {' + '.join(planner.whole.formats)}; "
         f"{'tensor parallel: ' if planner.sharded else ''}{', '.join(texts)}; "
         f"context {context.max_seq_len}, {planner.options.cache_mode} cache of {context.cache_size} tokens"
     )
-    pools = demand_of(planner.architecture, planner.options).pools(context)
-    info = ModelInfo(context.max_seq_len, context.cache_size, planner.architecture.vocab_size, summary, pools)
-    return replace(info, short_length=planner.architecture.short_length(context.max_seq_len))
+    architecture, options = planner.architecture, planner.options
+    return ModelInfo(
+        context.max_seq_len,
+        context.cache_size,
+        architecture.vocab_size,
+        summary,
+        demand_of(architecture, options).pools(context),
+        short_length=architecture.short_length(context.max_seq_len),
+        cache_mode=options.cache_mode,
+        chunk_size=options.chunk_size,
+        max_batch_size=options.batch_size,
+    )

@@ -70,7 +70,10 @@ class AdapterStack:
         if pairs := self._pairs(name):
             down, up = _factors(pairs, self._model.cuts[name], summed=False)
             update = EmbeddingUpdate(_moved(down.T, kernels), _expand(up, kernels))
-        table = self._blended(name, segment.embedding.table)
+        table = segment.embedding.table
+        if self._wholes(name):
+            dtype = table.dtype if isinstance(table, Tensor) else kernels.dtype
+            table = segment.embedding.add_to(*self._replacement(name, kernels.device, dtype))
         return replace(segment, embedding=replace(segment.embedding, table=table, update=update))
 
     def _cost(self, matrices: Sequence[MatrixSpec], norms: Sequence[NormSpec], rows: int, item: int) -> Footprint:

@@ -12,15 +12,14 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.batch import StepShape
 from kodkod.engine.devices.budgets import device_names
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
-from kodkod.engine.devices.placement import Placement
-from kodkod.engine.loading.loader import LoadedModel, as_planned, load_base, self_check_rows
+from kodkod.engine.loading.loader import Fit, LoadedModel, as_planned, load_base, self_check_rows
 from kodkod.engine.parallel import messages, network
 from kodkod.engine.parallel.collectives import UNCONNECTED, ProcessGroup, backend_for, open_store
 from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
 from kodkod.engine.parallel.launch import RankConfig
 from kodkod.engine.parallel.rank import Rank, device_of, share_cores
 from kodkod.engine.parallel.supervisor import RankSupervisor
-from kodkod.engine.planning.advice import require_fit
+from kodkod.engine.planning.advice import settled_fit
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner, demand_of
 from kodkod.engine.sharding.ranks import RankGroup
@@ -38,7 +37,7 @@ def load_any(
     progress: Progress | None = None,
     on_start: Callable[[RankGroup], None] | None = None,
     on_failure: Callable[[KodkodError], None] | None = None,
-    fit: Callable[[Planner], Placement] = require_fit,
+    fit: Fit = settled_fit,
 ) -> LoadedModel:
     """Like `load_base`, and with other ranks if the options ask for them. Close `model.rank_group` to end those.
 
@@ -83,9 +82,7 @@ class Leader(RankGroup):
             "NCCL_P2P_DISABLE=1, or turn tensor_parallel off."
         )
 
-    def load(
-        self, checkpoint: Checkpoint, progress: Progress | None, fit: Callable[[Planner], Placement]
-    ) -> LoadedModel:
+    def load(self, checkpoint: Checkpoint, progress: Progress | None, fit: Fit) -> LoadedModel:
         options, supervisor = self._options, self._supervisor
         ranks = len(self._names) + options.tensor_parallel_remote_ranks
         # Whatever is wrong with the headers, or cannot be cut, is refused before a process starts.
@@ -98,7 +95,8 @@ class Leader(RankGroup):
         places = [self._names[0], *(member.place for member in supervisor.members)]
         devices = list(map(device_of, places, offers))
         planner = Planner(checkpoint, options, devices, find_ram(options, devices))
-        placement = fit(planner)
+        options, placement = fit(planner)
+        planner = planner.varied(options)
         context, demand = placement.context, demand_of(planner.architecture, options)
         task = messages.Assign(
             fractions=placement.fractions,

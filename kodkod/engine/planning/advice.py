@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from kodkod.engine.devices.placement import Context, Placement
-from kodkod.engine.planning.choice import SHORTEST_USEFUL, choose
+from kodkod.engine.planning.choice import SHORTEST_USEFUL, USEFUL_CONTEXT, choose, is_asked, wanted_context
+from kodkod.engine.planning.defaults import settle
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
@@ -33,6 +34,14 @@ class Change:
     settings: ChangedSettings  # by their keys; `bpw` and `extra_gb` stand for another model and for more memory
 
 
+def settled_fit(planner: Planner) -> tuple[LoadOptions, Placement]:
+    """The options to load with, now that the unset ones are decided, and `require_fit` for them."""
+    settled = settle(planner)
+    for note in settled.notes:
+        logger.warning(note)
+    return settled.planner.options, require_fit(settled.planner)
+
+
 def require_fit(planner: Planner) -> Placement:
     """The placement to load. Raises a KodkodError that says what would fit, if the model does not."""
     choice = choose(planner)
@@ -40,7 +49,25 @@ def require_fit(planner: Planner) -> Placement:
         logger.warning(warning)
     if not choice.placement.fits:
         raise KodkodError(_refusal(planner, choice.placement))
+    if changes := advise_longer(planner, choice.placement.context):
+        length = choice.placement.context.max_seq_len
+        logger.warning(f"{too_short(length, planner.architecture.positions)} {_numbered(changes)}")
     return choice.placement
+
+
+def advise_longer(planner: Planner, context: Context) -> list[Change]:
+    """If `context` was cut so far that it is of little use, the changes that would each make a useful one fit."""
+    useful = wanted_context(planner.options, planner.architecture.positions).capped(USEFUL_CONTEXT)
+    if is_asked(planner.options) or context.max_seq_len >= useful.max_seq_len:
+        return []
+    return [change for change in advise(planner, useful) if "max_seq_len" not in change.settings]
+
+
+def too_short(length: int, own_length: int) -> str:
+    return (
+        f"Only {length} tokens of context fit, which is too few for most uses. "
+        f"Any one of these would make room for {min(own_length, USEFUL_CONTEXT)}:"
+    )
 
 
 def advise(planner: Planner, wanted: Context) -> list[Change]:
@@ -69,11 +96,15 @@ def _refusal(planner: Planner, miss: Placement) -> str:
         cause = "system memory has no room for the offloaded experts"
     sentences = [
         f"Not enough memory: {cause}. Any one of these would make it fit:",
-        *(f"({number}) {change.text}" for number, change in enumerate(advise(planner, miss.context), 1)),
+        _numbered(advise(planner, miss.context)),
         *remarks(planner),
         "'kodkod plan' shows where the memory goes.",
     ]
     return " ".join(sentences)
+
+
+def _numbered(changes: list[Change]) -> str:
+    return " ".join(f"({number}) {change.text}" for number, change in enumerate(changes, 1))
 
 
 def remarks(planner: Planner) -> list[str]:
@@ -125,11 +156,11 @@ def _first_fitting(candidates: list[_Candidate], fits: Callable[[_Candidate], bo
     return candidates[bisect_left(candidates, True, hi=len(candidates) - 1, key=fits)]
 
 
-def _steps(options: LoadOptions, recurrent: bool) -> list[LoadOptions]:
+def _steps(options: LoadOptions) -> list[LoadOptions]:
     ladder = [options]
     for chunk, batch in zip((*_CHUNKS, _CHUNKS[-1]), _BATCHES, strict=True):
         ladder.append(replace(ladder[-1], chunk_size=min(chunk, options.chunk_size)))
-        if batch < options.batch_size(recurrent):
+        if batch < options.batch_size:
             ladder.append(replace(ladder[-1], max_batch_size=batch))
     return list(dict.fromkeys(ladder))[1:]
 
@@ -147,7 +178,7 @@ def _setting(settings: ChangedSettings, price: str = "") -> Change:
 
 def _smaller_steps(planner: Planner, wanted: Context) -> Change | None:
     options = planner.options
-    if (found := _first(planner, wanted, _steps(options, planner.architecture.recurrent))) is None:
+    if (found := _first(planner, wanted, _steps(options))) is None:
         return None
     for restored in ({"chunk_size": options.chunk_size}, {"max_batch_size": options.max_batch_size}):
         found = _first(planner, wanted, [replace(found, **restored)]) or found
@@ -183,7 +214,7 @@ def _everything(planner: Planner, wanted: Context) -> Change | None:
     """Advice that combines the coarsest cache with the longest context. Steps shrink only to reach a useful one."""
     coarsest = [planner.options, *_coarser_modes(planner.options)][-1]
     useful = wanted.capped(8 * SHORTEST_USEFUL)
-    ladder = [coarsest, *_steps(coarsest, planner.architecture.recurrent)]
+    ladder = [coarsest, *_steps(coarsest)]
     found = _first(planner, useful, ladder) or ladder[-1]
     lean = planner.varied(found)
     if lean.largest(wanted.max_seq_len, wanted.cache_size) is None:
@@ -233,7 +264,7 @@ def _offloading_experts(planner: Planner, wanted: Context) -> Change | None:
 
 def _more_ram_for_experts(planner: Planner, wanted: Context) -> Change:
     assert planner.ram is not None
-    used = planner.expert_bytes(wanted) + (planner.place(wanted).usages[0].total if planner.offloads else 0)
+    used = planner.beside_cards(wanted) + (planner.place(wanted).usages[0].total if planner.offloads else 0)
     return _more_ram(planner, planner.ram, wanted, used - planner.ram.budget)
 
 

@@ -9,9 +9,9 @@ from kodkod.protocol.types import PAGE_SIZE, LoadOptions
 SHORTEST_USEFUL = 256
 """A context is not shortened below this without being asked."""
 
-WORTH_LAYERS = 4096
-"""Unless a length is asked for, `gpu_layers: auto` moves layers to the CPU for no more context than this. Up to it,
-the context also comes before the margin for a desktop."""
+USEFUL_CONTEXT = 4096
+"""A shorter context gets advice, unless it was asked for. Up to this one, the context comes before the margin for a
+desktop, and before layers that `gpu_layers: auto` could keep on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -22,21 +22,22 @@ class ContextChoice:
 
 def choose(planner: Planner) -> ContextChoice:
     options, own_length = planner.options, planner.architecture.positions
-    context, warnings = _wanted(options, own_length)
+    context = wanted_context(options, own_length)
+    warnings = _size_warnings(options, context, own_length)
     if options.cpu_moe_offload_layers and not planner.whole.moe_layers:
         warnings.append("cpu_moe_offload_layers is ignored, since this model has no experts.")
-    asked = options.max_seq_len or isinstance(options.cache_size, int)
+    asked = is_asked(options)
     shortest = context.capped(SHORTEST_USEFUL)
     if planner.offloads and options.gpu_layers == "auto":
-        least = context if asked else planner.largest(context.max_seq_len, min(context.cache_size, WORTH_LAYERS))
+        least = context if asked else planner.largest(context.max_seq_len, min(context.cache_size, USEFUL_CONTEXT))
         if (layers := planner.gpu_layers(least or shortest)) < planner.whole.layers:
             layers = planner.within_margins().gpu_layers(least or shortest) or layers
         planner = planner.varied(replace(options, gpu_layers=layers))
     roomy = planner.within_margins()
     if not (asked or roomy.fits(context)):
         largest = roomy.largest(context.max_seq_len, context.cache_size)
-        if roomy is not planner and (largest is None or largest.cache_size < WORTH_LAYERS):
-            largest = planner.largest(context.max_seq_len, min(context.cache_size, WORTH_LAYERS))
+        if roomy is not planner and (largest is None or largest.cache_size < USEFUL_CONTEXT):
+            largest = planner.largest(context.max_seq_len, min(context.cache_size, USEFUL_CONTEXT))
         if largest is None or largest.cache_size < SHORTEST_USEFUL:
             context = shortest
         elif largest != context:
@@ -50,14 +51,33 @@ def choose(planner: Planner) -> ContextChoice:
             )
     if not (placement := roomy.place(context)).fits:
         return ContextChoice(planner.place(context), tuple(warnings))
+    on_gpus = all(device.costs.on_gpu for device in planner.devices)
+    on_gpus &= planner.gpu_layers(context) == planner.whole.layers
+    full_batch = min(options.batch_size * context.cache_size, LARGEST_CACHE)
     if options.cache_size == "auto":
         # System memory is not the model's alone, so without a limit it gets no more than a full batch can use.
         unlimited_ram = not options.gpu_split and not all(device.costs.on_gpu for device in planner.devices)
         unlimited_ram |= planner.gpu_layers(context) < planner.whole.layers
-        batch_slots = options.batch_size(planner.architecture.recurrent)
-        most = min(batch_slots * context.cache_size if unlimited_ram else LARGEST_CACHE, LARGEST_CACHE)
-        placement = roomy.grown(placement, max(most, context.cache_size))
-    return ContextChoice(_with_margins(placement, planner), tuple(warnings))
+        placement = roomy.grown(placement, max(full_batch if unlimited_ram else LARGEST_CACHE, context.cache_size))
+    elif grows_unasked(options) and on_gpus:
+        grown = planner.leaving_spare(placement).grown(placement, full_batch)
+        placement = grown if grown.context.cache_size > context.cache_size else placement
+    return ContextChoice(_with_budgets(placement, planner), tuple(warnings))
+
+
+def is_asked(options: LoadOptions) -> bool:
+    """Whether the settings fix the context, which is then never cut."""
+    return bool(options.max_seq_len) or isinstance(options.cache_size, int)
+
+
+def grows_unasked(options: LoadOptions) -> bool:
+    return options.cache_size is None and "cache_size" in options.unset
+
+
+def wanted_context(options: LoadOptions, own_length: int) -> Context:
+    length = options.max_seq_len or own_length
+    cache_size = whole_pages(options.cache_size if isinstance(options.cache_size, int) else length)
+    return Context(min(length, cache_size), cache_size)
 
 
 def allowed_contexts(options: LoadOptions, largest: Context) -> list[Context]:
@@ -70,22 +90,21 @@ def allowed_contexts(options: LoadOptions, largest: Context) -> list[Context]:
     return [largest.capped(size) for size in range(least, largest.cache_size + 1, PAGE_SIZE)]
 
 
-def _with_margins(placement: Placement, planner: Planner) -> Placement:
-    """Adds the desktop margins back to the budgets, where adapters that are loaded later may use them."""
-    margins = [0] * (len(placement.loads) - len(planner.devices)) + [device.margin for device in planner.devices]
-    loads = (replace(load, budget=load.budget + margin) for load, margin in zip(placement.loads, margins, strict=True))
-    return replace(placement, loads=tuple(loads))
+def _with_budgets(placement: Placement, planner: Planner) -> Placement:
+    """Gives the devices back what was kept free on them, where adapters that are loaded later may use it."""
+    first = len(placement.loads) - len(planner.devices)
+    own = zip(placement.loads[first:], planner.devices, strict=True)
+    return replace(placement, loads=(*placement.loads[:first], *(replace(load, budget=d.budget) for load, d in own)))
 
 
-def _wanted(options: LoadOptions, own_length: int) -> tuple[Context, list[str]]:
-    length, warnings = options.max_seq_len or own_length, []
-    cache_size = whole_pages(options.cache_size if isinstance(options.cache_size, int) else length)
-    if options.max_seq_len and length > cache_size:
+def _size_warnings(options: LoadOptions, wanted: Context, own_length: int) -> list[str]:
+    warnings = []
+    if options.max_seq_len and options.max_seq_len > wanted.cache_size:
+        length, cache_size = options.max_seq_len, wanted.cache_size
         warnings.append(f"max_seq_len is cut from {length} to the cache's {cache_size} tokens. Raise cache_size.")
-    length = min(length, cache_size)
-    if length > own_length:
+    if wanted.max_seq_len > own_length:
         warnings.append(
-            f"max_seq_len is {length}, but the model was made for {own_length} tokens. Expect poor text beyond that, "
-            "unless rope_yarn or rope_alpha stretches it."
+            f"max_seq_len is {wanted.max_seq_len}, but the model was made for {own_length} tokens. Expect poor text "
+            "beyond that, unless rope_yarn or rope_alpha stretches it."
         )
-    return Context(length, cache_size), warnings
+    return warnings

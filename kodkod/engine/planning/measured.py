@@ -5,21 +5,20 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from kodkod.engine.devices.placement import Context, DeviceLoad, Placement
-from kodkod.engine.planning.choice import WORTH_LAYERS, allowed_contexts
-from kodkod.engine.planning.planner import desktop_margin
+from kodkod.engine.planning.choice import USEFUL_CONTEXT, allowed_contexts
+from kodkod.engine.planning.planner import ample_room, desktop_margin
 from kodkod.protocol.types import LoadOptions
-from kodkod.system.units import GB, MB
+from kodkod.system.units import MB
 
 logger = logging.getLogger(__name__)
 
 _ROUNDING = 2 * MB  # what torch's allocator may add to a layer's cache
-_AMPLE = 2 * GB  # or an eighth of what the plan takes, if that is more
 
 
 def worth_measuring(options: LoadOptions, placement: Placement) -> bool:
     """Whether to measure: not if the settings fix the context, or the plan leaves far more than its error."""
     pairs = zip(placement.loads, placement.usages, strict=True)
-    tight = any(load.budget - used.total < max(_AMPLE, used.total // 8) for load, used in pairs if used.total)
+    tight = any(load.budget - used.total < ample_room(used.total) for load, used in pairs if used.total)
     return tight and len(allowed_contexts(options, placement.context)) > 1
 
 
@@ -35,7 +34,7 @@ def measured_context(
     def too_large(context: Context) -> bool:
         return any(
             _growth(load, span, planned, context, first_pages)
-            > left - (desktop_margin(load.budget) if context.cache_size > WORTH_LAYERS else 0)
+            > left - (desktop_margin(load.budget) if context.cache_size > USEFUL_CONTEXT else 0)
             for load, span, left in cards
         )
 
@@ -45,7 +44,11 @@ def measured_context(
         cut = f"the cache from {planned.cache_size} to {context.cache_size} tokens"
         if context.max_seq_len < planned.max_seq_len:
             cut = f"the context from {planned.max_seq_len} to {context.max_seq_len} tokens"
-        logger.warning(f"The largest step leaves less memory than was planned, which cuts {cut}.")
+        short = context.max_seq_len < min(planned.max_seq_len, USEFUL_CONTEXT)
+        advice = (
+            " For more, close other programs on the card, or set a lower chunk_size or cache_mode." if short else ""
+        )
+        logger.warning(f"The largest step leaves less memory than was planned, which cuts {cut}.{advice}")
     return context
 
 

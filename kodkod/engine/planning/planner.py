@@ -18,7 +18,7 @@ from kodkod.kernels.offload.slots import STAGING_BYTES
 from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import PAGE_SIZE, LoadOptions, Pools
-from kodkod.system.units import MB
+from kodkod.system.units import GB, MB
 
 LARGEST_CACHE = 2**22
 """The cache size in tokens at which a search for the largest context stops. The scheduler lists every page."""
@@ -49,14 +49,20 @@ def desktop_margin(budget: int) -> int:
     return min(512 * MB, budget // 16)
 
 
+def ample_room(budget: int) -> int:
+    """The free bytes that cover a plan's error, graphs for prefills, later adapters or an embedding model, and a
+    desktop."""
+    return max(2 * GB, budget // 8)
+
+
 def step_rows(options: LoadOptions, context: Context) -> int:
     """The most tokens in a step, which cannot exceed the cache."""
-    return max(min(options.chunk_size, context.cache_size), options.batch_size()) + options.draft_rows
+    return max(min(options.chunk_size, context.cache_size), options.batch_size) + options.draft_rows
 
 
 def demand_of(architecture: Architecture, options: LoadOptions) -> Demand:
     window = max(attention.window or 0 for attention in architecture.attentions)
-    batch_slots = min(options.batch_size(architecture.recurrent), options.chunk_size)
+    batch_slots = min(options.batch_size, options.chunk_size)
     return Demand(window, architecture.recurrent, batch_slots, options.chunk_size, options.draft_rows)
 
 
@@ -89,7 +95,7 @@ class Planner:
         self.architecture = architecture_of(checkpoint, options.rope)
         usable = [device for device in devices if device.budget or options.tensor_parallel]
         self.devices = tuple(usable or devices[:1])
-        self._models: dict[Shard, tuple[StoredModel, AdapterStack]] = {}
+        self._models: dict[Shard, tuple[StoredModel, AdapterStack]] = {}  # without any MTP head
         self._loads: dict[tuple[int, tuple[float, ...] | None], _Loads] = {}  # by rows and fractions; None is `ram`
         self._corrected: dict[tuple[float, ...], tuple[float, ...]] = {}
         self.whole: StoredModel = self._model(Shard())[0]
@@ -146,12 +152,24 @@ class Planner:
         """A planner for the same model and adapters, with other options or devices. It reuses the shards."""
         other = copy.copy(self)
         other.options, other.devices, other._loads, other._corrected = options, tuple(devices or self.devices), {}, {}
+        other.whole = other._model(Shard())[0]
         return other
 
     def within_margins(self) -> "Planner":
         if not any(device.margin for device in self.devices):
             return self
         return self.varied(self.options, [replace(d, budget=d.budget - d.margin, margin=0) for d in self.devices])
+
+    def leaving_spare(self, placement: Placement | None = None) -> "Planner":
+        """A planner for a cache that nobody asked for. It leaves room on each card for what no plan counts, and takes
+        no card that `placement` does without."""
+        spans = placement.spans[-len(self.devices) :] if placement else [range(1)] * len(self.devices)
+        rooms = [
+            max(d.budget - ample_room(d.budget), 0) if span else 0 for d, span in zip(self.devices, spans, strict=True)
+        ]
+        return self.varied(
+            self.options, [replace(d, budget=room, margin=0) for d, room in zip(self.devices, rooms, strict=True)]
+        )
 
     def without_smallest(self) -> "Planner":
         """A planner without the smallest card, which limits the others since every rank needs scratch and a head."""
@@ -171,7 +189,16 @@ class Planner:
         return held and self.experts_fit(context) and self._gpu_spans(context, layers) is not None
 
     def experts_fit(self, context: Context) -> bool:
-        return self.ram is None or self.expert_bytes(context) <= self.ram.budget
+        return self.ram is None or not self.offloaded_moe_layers or self.beside_cards(context) <= self.ram.budget
+
+    def beside_cards(self, context: Context) -> int:
+        """The system memory that a model on GPUs takes, apart from whole layers on the CPU: for offloaded experts,
+        the embedding table and an MTP head."""
+        table, on_cpu = self.whole.host_table_bytes, self._first_on_gpu(self.gpu_layers(context)) > 0
+        tables = 0 if on_cpu or (self.whole.tied and (self.sharded or len(self.devices) == 1)) else 1
+        if (mtp := self.whole.mtp) is None:
+            return self.expert_bytes(context) + tables * table
+        return self.expert_bytes(context) + (tables + (on_cpu or self.sharded)) * table + mtp.host_bytes
 
     def place(self, context: Context) -> Placement:
         """The placement for a context, or the nearest miss if it does not fit."""
@@ -190,23 +217,25 @@ class Planner:
 
     def largest(self, max_seq_len: int = LARGEST_CACHE, cache_size: int = LARGEST_CACHE) -> Context | None:
         """The largest context that fits, within these two sizes."""
-        return _largest(self.fits, max_seq_len, cache_size)
+        return largest_context(self.fits, max_seq_len, cache_size)
 
     def grown(self, placement: Placement, cache_size: int) -> Placement:
         """The placement with as much more cache as fits, up to `cache_size`. Ranks keep their fractions."""
         length, fractions = placement.context.max_seq_len, placement.fractions
         if self.sharded:
-            context = _largest(lambda context: self._sharded_by(context, fractions).fits, length, cache_size)
+            context = largest_context(lambda context: self._sharded_by(context, fractions).fits, length, cache_size)
             return self._sharded_by(context or placement.context, fractions)
         return self.place(self.largest(length, cache_size) or placement.context)
 
     def _model(self, shard: Shard) -> tuple[StoredModel, AdapterStack]:
         if shard not in self._models:
-            stored = StoredModel(self.checkpoint, self.architecture, shard, self.whole if shard.ranks > 1 else None)
-            if (draft := self.options.draft) is not None and draft.folder is None and draft.head != "off":
-                stored = stored.with_mtp(required=draft.head == "required")
+            whole = self._models[Shard()][0] if shard.ranks > 1 else None
+            stored = StoredModel(self.checkpoint, self.architecture, shard, whole)
             self._models[shard] = stored, AdapterStack(self.options.adapters, stored)
-        return self._models[shard]
+        stored, stack = self._models[shard]
+        if (draft := self.options.draft) is not None and draft.folder is None and draft.head != "off":
+            stored = stored.with_mtp(required=draft.head == "required")
+        return stored, stack
 
     def _loads_for(self, context: Context, fractions: tuple[float, ...] = ()) -> _Loads:
         rows = step_rows(self.options, context)
@@ -236,12 +265,13 @@ class Planner:
     def _ram_loads(self, context: Context) -> _Loads:
         if self.ram is None or not self.offloads:
             return ()
-        experts = self.expert_bytes(context)
+        away = self.offloaded_moe_layers or self.gpu_layers(context) < self.whole.layers
+        others = self.beside_cards(context) if away else 0
         if ((rows := step_rows(self.options, context)), None) not in self._loads:
             load = load_on(self.ram, *self._model(Shard()), self.options, rows)
             first = load.parts[0] + Footprint(staging=STAGING_BYTES if self.ram.costs.on_cpu_backend else 0)
             self._loads[rows, None] = (replace(load, parts=(first, *load.parts[1:])),)
-        return tuple(replace(load, budget=load.budget - experts) for load in self._loads[rows, None])
+        return tuple(replace(load, budget=load.budget - others) for load in self._loads[rows, None])
 
     def _sharded_by(self, context: Context, fractions: tuple[float, ...]) -> Placement:
         spans = (range(self.whole.parts),) * len(self.devices)
@@ -266,7 +296,9 @@ class Planner:
             yield (fractions := self._corrected[fractions])
 
     def _correct(self, fractions: tuple[float, ...]) -> tuple[float, ...]:
-        context = _largest(lambda context: self._sharded_by(context, fractions).fits, LARGEST_CACHE, LARGEST_CACHE)
+        context = largest_context(
+            lambda context: self._sharded_by(context, fractions).fits, LARGEST_CACHE, LARGEST_CACHE
+        )
         usages = self._sharded_by(context or Context(PAGE_SIZE, PAGE_SIZE), fractions).usages
         sizes = []
         for device, used, fraction in zip(self.devices, usages, fractions, strict=True):
@@ -275,7 +307,7 @@ class Planner:
         return _normalised(sizes)
 
 
-def _largest(fits: Callable[[Context], bool], max_seq_len: int, cache_size: int) -> Context | None:
+def largest_context(fits: Callable[[Context], bool], max_seq_len: int, cache_size: int) -> Context | None:
     context = Context(max_seq_len, cache_size).capped
     sizes = range(PAGE_SIZE, cache_size + 1, PAGE_SIZE)
     if not sizes or not fits(context(sizes[0])):

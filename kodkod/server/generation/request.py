@@ -56,7 +56,7 @@ def _guided(request: Request, body: GenerationBody, model: ServedModel) -> Reque
     negative = prompt_tokens(model, text, body.add_bos_token, "negative_prompt", keep) if text else ()
     request = replace(request, guidance_scale=body.guidance_scale, negative_prompt=negative)
     with as_api_error(400, "guidance_scale"):
-        check_batch_slots(request, min(model.batch_size, model.settings.chunk_size))
+        check_batch_slots(request, min(model.batch_size, model.engine.info.chunk_size))
     return request
 
 

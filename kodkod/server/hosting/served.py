@@ -145,7 +145,7 @@ class ServedModel:
 
     @property
     def batch_size(self) -> int:
-        return self.settings.load_options(self.folder).batch_size(recurrent=self.engine.info.pools.states > 0)
+        return self.engine.info.max_batch_size
 
 
 def read_files(target: ModelToLoad) -> tuple[Tokenizer, ChatTemplate | None, dict[str, Any]]:

@@ -41,6 +41,7 @@ def plan(text):
 def test_llama_70b_runs_on_one_24_gb_card_with_enough_system_memory(plan, monkeypatch):
     monkeypatch.setattr("kodkod.engine.devices.budgets.available_ram", lambda: 64 * GB)
     flags = LLAMA, "--bpw", "4.0", "--gpus", "24", "--max-seq-len", 8192
+    flags += "--chunk-size", 2048, "--cache-mode", "FP16", "--draft-mode", "disabled"
     layers = next(c["settings"]["gpu_layers"] for c in plan(*flags)["changes"] if "gpu_layers" in c["settings"])
     found = plan(*flags, "--gpu-layers", "auto")
     assert found["fits"] and 40 < layers < 52  # a layer and its cache take 0.43 GB
@@ -53,10 +54,11 @@ def test_llama_70b_needs_two_24_gb_cards(plan, monkeypatch):
     one = plan(LLAMA, "--bpw", "4.0", "--gpus", "24")
     assert not one["fits"] and set(one["largest_context"].values()) == {0}
     assert [list(change["settings"]) for change in one["changes"]] == [["bpw"], ["extra_gb"]]
-    # Of its 70.55 billion weights, 1.05 are the embedding, in FP16, and as many the head, at 6 bits.
-    assert one["weight_bytes"] == pytest.approx(68.45e9 / 2 + 1.05e9 * (2 + 6 / 8), rel=0.005)
+    # Of its 70.55 billion weights, 1.05 are the head, at 6 bits, and as many the embedding, in FP16 on the host.
+    assert one["weight_bytes"] == pytest.approx(68.45e9 / 2 + 1.05e9 * 6 / 8, rel=0.005)
+    assert one["host_bytes"] == 128256 * 8192 * 2
     for flags in ((), ("--tensor-parallel",)):
-        two = plan(LLAMA, "--bpw", "4.0", "--gpus", "24,24", "--max-seq-len", "16384", "--cache-mode", "Q4", *flags)
+        two = plan(LLAMA, "--bpw", "4.0", "--gpus", "24,24", "--cache-size", "16384", "--cache-mode", "Q4", *flags)
         assert two["fits"] and not two["changes"] and two["tensor_parallel"] == bool(flags)
         assert two["cache_bytes"] == (16384 + 64) * 80 * 8 * 128 * 2 * 4.5 / 8
         for device in two["devices"]:
@@ -77,7 +79,7 @@ def test_mistral_7b_fits_12_gb_with_its_whole_context(plan, tmp_path):
 
 def test_gpu_split_is_blamed_only_where_it_is_the_limit(plan):
     low, high = (plan(MISTRAL, "--bpw", "8", "--gpus", "6", "--gpu-split", size) for size in (4, 30))
-    assert "gpu_split" in low["notes"][0] and not high["fits"] and not high["notes"]
+    assert "gpu_split" in low["notes"][-1] and not high["fits"] and "gpu_split" not in str(high["notes"])
 
 
 def test_the_reference_kernels_need_more_room(plan):
@@ -86,21 +88,21 @@ def test_the_reference_kernels_need_more_room(plan):
 
 
 def test_the_bars(text):
-    fitting = text(MISTRAL, "--bpw", "4", "--gpus", "12,8")
+    fitting = text(MISTRAL, "--bpw", "4", "--gpus", "12,8", "--cache-size", "32768")
     first, second = re.findall(r"\[(.*)\]", fitting)
     assert re.fullmatch(r"#+=+\++%+:+\.+", first) and re.fullmatch(r":+\.+", second)
     assert len(first) / len(second) == pytest.approx(12 / 8, abs=0.05) and first.count("=") / len(
         first
     ) == pytest.approx(1 / 3, abs=0.02)
     assert "not used" in fitting and fitting.endswith("It fits.\n")
-    over = text(MISTRAL, "--bpw", "4", "--gpus", "8", "--max-seq-len", "32768")
+    over = text(MISTRAL, "--bpw", "4", "--gpus", "8", "--max-seq-len", "32768", "--cache-mode", "FP16")
     assert re.search(r"\][=+%:]+\n", over) and "too much" in over and "  - Set cache_mode to Q8.\n" in over
 
 
 @pytest.mark.parametrize("folder", slow_but([EXL2, EXL3], EXL2), ids=["exl2", "exl3"])
 def test_the_plan_is_the_one_that_loading_uses(plan, folder):
     flags = "--devices", "cpu,cpu", "--gpu-split", "0.06,0.06", "--cache-mode", "Q6", "--cache-size", "auto"
-    found = plan(folder, *flags, "--max-seq-len", "256", "--chunk-size", "64")
+    found = plan(folder, *flags, "--max-seq-len", "256", "--chunk-size", "64", "--draft-mode", "disabled")
     options = LoadOptions(folder, 256, "auto", CacheMode(6, 6), 64, devices=("cpu", "cpu"), gpu_split=(0.06, 0.06))
     model = load_model(options)
     assert model.info.cache_size == found["cache_size"] > 4096
@@ -113,7 +115,9 @@ def test_it_reads_no_weights_and_follows_the_config(plan, tmp_path, monkeypatch)
     (tmp_path / "config.yml").write_text(f"model:\n  model_name: {EXL2}\n  cache_mode: 8,4\n  gpu_split: [1, 1, 1]\n")
     found = plan("--gpus", "8")
     assert found["cache_mode"] == "8,4" and "8,4" in found["largest_context"] and len(found["devices"]) == 1
-    assert found["weight_bytes"] == pytest.approx((EXL2 / "output.safetensors").stat().st_size, rel=0.03)
+    assert found["weight_bytes"] + found["host_bytes"] == pytest.approx(
+        (EXL2 / "output.safetensors").stat().st_size, rel=0.03
+    )
 
 
 def test_a_repository_is_planned_from_the_first_bytes_of_its_files(plan, tmp_path, monkeypatch):

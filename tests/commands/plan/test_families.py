@@ -24,15 +24,15 @@ def planned(plan, tmp_path, monkeypatch):  # noqa: F811
 
 
 def test_gemmas_window_layers_do_not_grow_with_the_context(planned):
-    short, long = (planned("gemma-3-27b-it", "--gpus", "48", "--max-seq-len", length) for length in (32768, 65536))
+    short, long = (planned("gemma-3-27b-it", "--gpus", "48", "--cache-size", length) for length in (32768, 65536))
     assert long["cache_bytes"] - short["cache_bytes"] == 10 * 32768 * 16 * 128 * 2 * 2  # 10 of its 62 layers
 
 
 def test_a_recurrent_model_has_a_state_for_each_sequence_and_four_more(planned):
-    few, many = (
-        planned("Qwen3.5-9B", "--gpus", "24", "--max-seq-len", 4096, *f) for f in ([], ["--max-batch-size", 6])
-    )
-    state = (many["cache_bytes"] - few["cache_bytes"]) / 2
+    flags = "Qwen3.5-9B", "--gpus", "24", "--cache-size", 4096, "--draft-mode", "disabled"
+    few, many = planned(*flags, "--max-batch-size", 4), planned(*flags)
+    assert many["max_batch_size"] == 32
+    state = (many["cache_bytes"] - few["cache_bytes"]) / 28
     assert state == pytest.approx(24 * 32 * 128 * 128 * 4, rel=0.06)
     assert few["cache_bytes"] == 8 * state + 8 * (4096 + 64) * 4 * 256 * 2 * 2
 

@@ -20,7 +20,7 @@ MISTRAL = json.loads((Path(__file__).parents[2] / "data/configs/mistral-7b-v0.3.
 
 
 def planner(*gigabytes, bits=4.0, layers=8, **settings):
-    """Of a quarter of Mistral 7B, which has 1.2 GB of weights and 32 KB of FP16 cache for each token."""
+    """Of a quarter of Mistral 7B, which has 0.9 GB of weights on a card and 32 KB of FP16 cache for each token."""
     options = LoadOptions(Path("model"), **settings)
     devices = [
         Device(f"cuda:{n}", int(size * GB), Costs(), GB * bool(options.gpu_split)) for n, size in enumerate(gigabytes)
@@ -74,7 +74,7 @@ def test_an_automatic_cache_leaves_system_memory_that_no_batch_could_use():
 @pytest.mark.parametrize(
     ("cards", "settings", "kinds"),
     [
-        ((2.9,), {"max_seq_len": 32768}, ["cache_mode", "max_seq_len", "chunk_size", "bpw", "extra_gb"]),
+        ((2.65,), {"max_seq_len": 32768}, ["cache_mode", "max_seq_len", "chunk_size", "bpw", "extra_gb"]),
         ((3,), {"max_seq_len": 4096, "cache_size": 2**18}, ["cache_size", "cache_mode cache_size", "extra_gb"]),
         ((1,), {"max_seq_len": 4096}, ["extra_gb"]),
         ((1.4, 1.4), {"max_seq_len": 32768, "tensor_parallel": True}, None),
@@ -95,14 +95,14 @@ def test_each_piece_of_advice_works_alone(cards, settings, kinds):
 
 
 def test_advice_gives_up_no_more_than_it_must():
-    short = planner(2.9, max_seq_len=32768)
+    short = planner(2.65, max_seq_len=32768)
     advised = {key: value for change in advise(short, Context(32768, 32768)) for key, value in change.settings.items()}
     assert advised["cache_mode"] == "Q8"
     longer = Context(advised["max_seq_len"] + 64, advised["max_seq_len"] + 64)
     assert not short.fits(longer)
     assert not short.varied(replace(short.options, chunk_size=2 * advised["chunk_size"])).fits(Context(32768, 32768))
-    assert not choose(planner(2.9, bits=advised["bpw"] + 0.25, max_seq_len=32768)).placement.fits
-    assert not choose(planner(2.9 + advised["extra_gb"] - 0.1, max_seq_len=32768)).placement.fits
+    assert not choose(planner(2.65, bits=advised["bpw"] + 0.25, max_seq_len=32768)).placement.fits
+    assert not choose(planner(2.65 + advised["extra_gb"] - 0.1, max_seq_len=32768)).placement.fits
 
 
 def test_a_card_that_holds_the_others_back_is_named(caplog):

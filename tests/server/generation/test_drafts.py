@@ -14,7 +14,7 @@ from tests.server.hosting.test_host import hosting  # isort: split
 from tests.server.hosting.test_host import load  # isort: split
 
 from kodkod.errors import KodkodError
-from kodkod.protocol.types import CacheMode, Drafting, Finished, ModelInfo, Output, Pools
+from kodkod.protocol.types import CacheMode, Drafting, Finished, ModelInfo, Output
 from kodkod.settings.load import load_settings
 from kodkod.settings.per_model import settings_for
 from tests import tiny
@@ -117,7 +117,7 @@ def test_usage_the_log_and_the_cards_report(engines, caplog):
     with hosting() as server, caplog.at_level(logging.INFO):
         assert "completion_tokens_details" not in server.complete(prompt="Hi")["usage"]
         assert server.http.get("/props").json()["total_slots"] == 32
-        engines.started[0]._script, engines.started[0].info = reply, ModelInfo(64, 64, 384, "", Pools(states=8))
+        engines.started[0]._script, engines.started[0].info = reply, ModelInfo(64, 64, 384, "", max_batch_size=4)
         details = server.complete(prompt="Hi", n=2)["usage"]["completion_tokens_details"]
         assert details == {"accepted_prediction_tokens": 12, "rejected_prediction_tokens": 4}
         wait_for(lambda: "12 of 16 drafted tokens accepted (75%)" in caplog.text)

@@ -52,7 +52,7 @@ class StoredMtp:
         costs, hidden, vocab = work.costs, self._architecture.hidden_size, self._architecture.vocab_size
         lanes, state = min(work.sequences, LANES), hidden * costs.item
         chain = replace(work, rows=lanes, sequences=lanes)
-        block, table = self._block.footprint(work), self._embedding.nbytes(costs)
+        block, table = self._block.footprint(work), 0 if costs.on_gpu else self._embedding.nbytes(costs)
         nodes = _STEP_LAUNCHES * len(bucket_sizes(work.sequences))
         nodes += 2 * (_GUESS_LAUNCHES + self._block.launches) * len(bucket_sizes(lanes))
         recent = (work.sequences * self._kept_states + 2) * state + 40 * (work.rows + work.sequences)
@@ -78,7 +78,7 @@ class StoredMtp:
         block = self._block.load(LoadTarget(kernels, replace(caches, context=context)))
         embedding_norm, state_norm, norm = (each.load(kernels) for each in self._norms)
         if embedding is None:
-            embedding = Embedding(self._embedding.load(kernels), kernels.dtype, scale=model.embedding_scale)
+            embedding = Embedding(self._embedding.load_for_lookup(kernels), kernels.dtype, scale=model.embedding_scale)
         return Mtp(
             embedding=embedding,
             embedding_norm=embedding_norm,
