@@ -93,6 +93,7 @@ class _InstantSegment:
     device = torch.device("cpu")
     capturable = on_cpu_backend = False
     mtp = None
+    blocks, head = (), None
 
     def __init__(self, vocab_size: int) -> None:
         logits = 2 * torch.randn(61, _BATCH_SLOTS, vocab_size, generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,5 @@
 """The engine: requests in, events out, a step at a time. It is synchronous, but compiles grammars on a thread."""
 
-import itertools
 import logging
 import secrets
 import time
@@ -15,17 +14,19 @@ from torch import Tensor
 from kodkod.engine.devices.budgets import spare_bytes
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.devices.oom import ADVICE, is_out_of_memory
-from kodkod.engine.draft.drafter import Drafter
+from kodkod.engine.draft.drafter import ANY_ROWS, Drafter
+from kodkod.engine.draft.head import DraftHead
 from kodkod.engine.draft.model import DraftModel
-from kodkod.engine.draft.ngram import NgramLookup
+from kodkod.engine.draft.mtp.head import mtp_head
 from kodkod.engine.draft.proposer import Proposer
-from kodkod.engine.draft.verify import DraftedSpan, select, verify
+from kodkod.engine.draft.verify import StepRows
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.output.reply import Reply
 from kodkod.engine.runner.prefill_contest import triton_chooser
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.sampling.contest import choose_sampling
 from kodkod.engine.sampling.guidance import Guidance
+from kodkod.engine.sampling.params import is_greedy
 from kodkod.engine.sampling.readout import Readout, SampledRows
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up_sampler
@@ -47,6 +48,7 @@ from kodkod.protocol.types import (
 from kodkod.protocol.validate import check_batch_slots, check_request, guided_room
 from kodkod.text.grammar import DeadEnd, Grammars, Matcher
 from kodkod.text.tokenizer import Tokenizer
+from kodkod.text.vocabulary import Mask
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +74,9 @@ class Engine:
     `graphs=None` replays decode steps on GPUs and on the CPU kernels, and short prefills where a GPU gains. With
     `overlap`, a step is launched before the host looks at the one before, so its events come one call later; `None`
     turns it on if every part is on a GPU. Neither changes the tokens, and nor does drafting. `draft` is the model that
-    `options.draft` names, if it names one, and `clock` times the steps that a draft's length follows. Without `paced`,
-    even a CPU reads whole chunks of prompts while a reply is under way. Without `prefill_graphs`, prompts are read
-    eagerly, and the engine takes only the memory that its plan counts.
+    `options.draft` names, if it names one, and `head` guesses in place of the model's own. `clock` times the steps that
+    a draft's length follows. Without `paced`, even a CPU reads whole chunks of prompts while a reply is under way.
+    Without `prefill_graphs`, prompts are read eagerly, and the engine takes only the memory that its plan counts.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class Engine:
         graphs: bool | None = None,
         overlap: bool | None = None,
         draft: Transformer | None = None,
+        head: DraftHead | None = None,
         clock: Callable[[], float] = time.perf_counter,
         paced: bool = True,
         prefill_graphs: bool = True,
@@ -103,7 +106,10 @@ class Engine:
         self._drafter: Drafter | None = None
         with torch.inference_mode():
             spare = partial(spare_bytes, options) if prefill_graphs else None
-            self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs, spare)
+            mtp = head is None and options.draft is not None and options.draft.head != "off"
+            mtp_slots = scheduler.batch_slots if mtp else 0
+            self._runner = Runner(model, scheduler.rows, options.chunk_size, graphs, spare, mtp_slots=mtp_slots)
+            head = head or mtp_head(model, self._runner, self._known, graphs)
             draft_runner = None if draft is None else Runner(draft, scheduler.rows, options.chunk_size, graphs)
             self._sampler = Sampler(scheduler.batch_slots, info.vocab_size, self._known, device, tokenizer)
             if (chooser := triton_chooser(model.segments[-1])) is not None:
@@ -114,21 +120,21 @@ class Engine:
                 warm_up_sampler(scheduler.rows, info.vocab_size, self._known, device, tokenizer)
         if options.draft is not None:
             assert (draft is None) == (options.draft.folder is None)
-            proposer: Proposer = NgramLookup(options.draft.match_min)
+            source: Proposer | DraftHead | None = head
             if draft is not None and draft_runner is not None:
                 most = max(_CPU_DRAFT_CHUNK, batch_slots) if _on_cpu_kernels(draft) else options.chunk_size
                 own = _scheduler_for(
                     draft.info, replace(options, chunk_size=min(options.chunk_size, most)), batch_slots
                 )
-                proposer = DraftModel(draft.info, own, draft_runner, self._sampler)
-            self._drafter = Drafter(proposer, options.draft, scheduler, self._overlap, clock)
+                source = DraftModel(draft.info, own, draft_runner, self._sampler)
+            self._drafter = Drafter(source, options.draft, scheduler, _alike_rows(model), self._overlap, clock)
         self._guidance = Guidance()
         self._grammars = Grammars(tokenizer, self._known)
         self._compiler = ThreadPoolExecutor(1, "grammars")  # one thread, so that copies of a request compile once
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}  # oldest first
         self._replies: dict[int, Reply] = {}
         self._events: list[Event] = []
-        self._in_flight: tuple[StepPlan, Readout | None] | None = None
+        self._in_flight: tuple[StepRows, Readout | None] | None = None
 
     @property
     def busy(self) -> bool:
@@ -150,8 +156,6 @@ class Engine:
         except KodkodError as error:
             self._events.append(Failed(request.id, str(error)))
             return
-        if request.sampling.seed is None or request.sampling.seed == -1:
-            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
         if request.constraints:
             self._compiling[request.id] = request, self._compiler.submit(self._grammars.matcher, request.constraints)
         else:
@@ -192,13 +196,11 @@ class Engine:
         self._digest()
         if logits is not None:
             try:
-                if plan.decode_rows > plan.decodes:
-                    self._verify(plan, logits[:, : self._known])
-                else:
-                    self._in_flight = plan, self._sample(plan, logits[:, : self._known])
+                step = StepRows(plan, [self._scheduler.owner(span) for span in plan.spans], self._masks_ahead)
+                self._in_flight = step, self._sample(step, logits[:, : self._known])
             except Exception as error:
                 self._recover(plan, error)
-        if not self._overlap:
+        if not self._overlap or plan.decode_rows > plan.decodes:  # the next plan depends on what a draft comes to
             self._digest()
         if self._drafter is not None:
             self._drafter.end(plan)
@@ -213,6 +215,8 @@ class Engine:
             self._start(request, matcher)
 
     def _start(self, request: Request, matcher: Future[Matcher] | None) -> None:
+        if not (seeded := request.sampling.seed not in (None, -1)):
+            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
         try:
             compiled = None if matcher is None else matcher.result()
             room = guided_room(request, self.info) if request.guided else self.info.max_seq_len - len(request.prompt)
@@ -224,23 +228,29 @@ class Engine:
         else:
             self._replies[request.id] = reply
             self._scheduler.add(reply.sequence)
+            if self._drafter is not None:
+                self._drafter.add(reply.sequence, repeatable=seeded or is_greedy(request.sampling))
 
-    def _sample(self, plan: StepPlan, logits: Tensor) -> Readout | None:
+    def _masks_ahead(self, sequence: Sequence, guesses: list[int]) -> list[Mask | None]:
+        return self._replies[sequence.request.id].masks_ahead(guesses)
+
+    def _sample(self, step: StepRows, logits: Tensor) -> Readout | None:
         """Launch the work on a step's logits. Rows whose sequence has just ended keep their place, and are ignored."""
-        owned = [(span, self._scheduler.owner(span)) for span in plan.spans]
-        if not len(logits) or all(sequence is None for _, sequence in owned):
+        if not len(logits) or not any(step.owners):
             return None
-        parts, states, sums = [], None, None
-        if sampled := [sequence for span, sequence in owned if span.samples]:
-            scores, sampled = self._guidance.apply(own := logits[: len(sampled)], sampled)
-            tokens, states, sums = self._sampler.sample(scores, sampled)
+        parts, states, sums, guesses, drafter = [], None, None, None, self._drafter
+        if step.sequences:
+            scores, sampled = self._guidance.apply(own := logits[: len(step.sequences)], step.sequences)
+            singly = drafter is not None and step.ahead is not None and drafter.is_lone(sampled)
+            tokens, states, sums = self._sampler.sample(scores, sampled, step.ahead, singly=singly)
             if scores is not own or len(own) < len(logits):  # they are not the sums of these logits
                 sums = None
             parts.append(tokens)
             self._runner.carry(tokens)
+            guesses = None if drafter is None else drafter.guess(step, tokens)
         targets: list[int] = []
         wanted: list[int] = []
-        for span, sequence in owned:
+        for span, sequence in zip(step.plan.spans, step.owners, strict=True):
             if sequence is None:
                 targets += [0] * len(span.scored)
             elif span.scored or (span.samples and sequence.request.logprobs is not None):
@@ -249,58 +259,48 @@ class Engine:
         if targets:
             parts.append(upload(targets, torch.int32, logits.device))
         tokens = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return Readout(logits, tokens, max(wanted, default=None), states, sums)
-
-    def _verify(self, plan: StepPlan, logits: Tensor) -> None:
-        """Finish a step that has drafts. Nothing of it stays in flight, as the next depends on what is accepted."""
-        drafts, others, rows = [], [], list[int]()
-        starts = list(itertools.accumulate((span.sampled_rows for span in plan.spans), initial=0))
-        for span, start in zip(plan.spans, starts, strict=False):
-            if not span.drafted:
-                others.append(span)
-                rows += [start] * span.samples
-            elif (sequence := self._scheduler.owner(span)) is not None:
-                drafts.append(DraftedSpan(span, sequence, start))
-        if others:
-            rest, rows = StepPlan(others, 0), [*rows, *range(starts[-1], len(logits))]
-            self._in_flight = rest, self._sample(rest, select(logits, rows) if rows else logits[:0])
-            self._digest()
-        verify(drafts, logits, self._sampler, self._take_drafted, ahead=self._overlap)
-
-    def _take_drafted(self, draft: DraftedSpan, rows: SampledRows, row: int) -> bool:
-        sequence, span, guess = draft.sequence, draft.span, draft.guess
-        reply = self._replies[sequence.request.id]
-        assert self._drafter is not None
-        try:
-            kept = self._take(reply, rows, row)
-        except Exception as error:
-            self._end(_failure(sequence.request.id, error))
-            return False
-        if kept and rows.tokens[row] == guess:
-            draft.accepted += 1
-            if reply.finished is None:
-                return True
-        reply.count_draft(span.drafted, draft.accepted)
-        self._drafter.proposer.learn(sequence, span.drafted, draft.accepted)
-        self._scheduler.settle(span)
-        self._conclude(reply, span, kept)
-        return False
+        return Readout(logits, tokens, max(wanted, default=None), states, sums, guesses)
 
     def _digest(self) -> None:
         """Wait for the step in flight, and turn its results into events."""
         if self._in_flight is None:
             return
-        (plan, readout), self._in_flight = self._in_flight, None
+        (step, readout), self._in_flight = self._in_flight, None
         rows = SampledRows([], [], []) if readout is None else readout.wait()
-        sampled, scored = 0, sum(span.samples for span in plan.spans)
-        for span in plan.spans:
+        sampled, scored, blocks = 0, len(step.sequences), iter(rows.guesses)
+        for span in step.plan.spans:
+            block = next(blocks, None) if span.samples else None
             if (sequence := self._scheduler.owner(span)) is not None:
                 try:
-                    self._advance(sequence, span, rows, sampled, range(scored, scored + len(span.scored)))
+                    if span.drafted:
+                        foreseen = self._verify(sequence, span, rows, sampled, step)
+                    else:
+                        self._advance(sequence, span, rows, sampled, range(scored, scored + len(span.scored)))
+                        foreseen = True
                 except Exception as error:
                     self._end(_failure(sequence.request.id, error))
-            sampled += span.samples
+                else:
+                    if block and foreseen and self._drafter and self._scheduler.owner(span) is not None:
+                        self._drafter.receive(sequence, block)
+            sampled += span.sampled_rows
             scored += len(span.scored)
+
+    def _verify(self, sequence: Sequence, span: Span, rows: SampledRows, first: int, step: StepRows) -> bool:
+        """Take a drafted span's tokens, from row `first` up to the first wrong guess. False if a right one had to be
+        the last, since the next row was drawn under another mask than its own."""
+        assert self._drafter is not None
+        reply, accepted, foreseen = self._replies[sequence.request.id], 0, True
+        for row, guess in enumerate([*span.tokens[1:], None], first):
+            if not (kept := self._take(reply, rows, row)) or rows.tokens[row] != guess:
+                break
+            accepted += 1
+            if reply.finished is not None or not (foreseen := step.foresaw(row + 1, sequence)):
+                break
+        reply.count_draft(span.drafted, accepted)
+        self._drafter.proposer.learn(sequence, span.drafted, accepted)
+        self._scheduler.settle(span)
+        self._conclude(reply, span, kept)
+        return foreseen
 
     def _advance(self, sequence: Sequence, span: Span, rows: SampledRows, sampled: int, scored: range) -> None:
         """Apply one span's results: row `sampled` if it samples, and the rows `scored`."""
@@ -340,7 +340,7 @@ class Engine:
         if not kept:
             self._scheduler.rewind(reply.sequence, span.end)
             if self._drafter is not None:
-                self._drafter.proposer.forget(reply.sequence)
+                self._drafter.forget(reply.sequence)
         if reply.finished is not None:
             self._end(reply.finished if self._drafter is None else replace(reply.finished, drafts=reply.drafts))
 
@@ -353,7 +353,7 @@ class Engine:
         self._scheduler.remove(sequence)
         self._guidance.forget(request_id)
         if self._drafter is not None:
-            self._drafter.proposer.forget(sequence)
+            self._drafter.remove(sequence)
 
     def _recover(self, plan: StepPlan, error: Exception) -> None:
         """Deal with a step that raised. A request fails only if it was alone in it, and had no draft."""
@@ -371,6 +371,10 @@ class Engine:
 
 def _on_cpu_kernels(model: Transformer) -> bool:
     return all(segment.on_cpu_backend for segment in model.segments)
+
+
+def _alike_rows(model: Transformer) -> int:
+    return ANY_ROWS if model.alike_rows > 1 and _on_cpu_kernels(model) else model.alike_rows
 
 
 def _scheduler_for(info: ModelInfo, options: LoadOptions, batch_slots: int, share: int = 0) -> Scheduler:

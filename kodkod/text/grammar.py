@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import TYPE_CHECKING
@@ -105,6 +106,18 @@ class Matcher:
         for branch in self._branches:
             branch.rewind(length)
 
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Undo the tokens that are taken inside, and any failure that they cause. Earlier ones must stay."""
+        length = len(self.tokens)
+        with ExitStack() as stack:
+            for branch in self._open:
+                stack.enter_context(branch.trying())
+            try:
+                yield
+            finally:
+                del self.tokens[length:]
+
     def accepts_without(self, count: int) -> bool:
         """Whether the reply could have ended `count` bytes ago."""
         length, tail = len(self.tokens), b""
@@ -130,6 +143,8 @@ class _Branch:
         self._vocabulary = vocabulary
         self._compiled = compiled
         self._parts = [each.start.deep_copy() for each in compiled]
+        # Some Lark options rule a rollback out, and it miscounts the bytes of a token that was named by its id.
+        self._stubborn = {index for index, each in enumerate(compiled) if each.by_id}
         named = {token for each in compiled for token in each.named}
         self._text = vocabulary.everything & ~vocabulary.mask(vocabulary.controls - named)
         spellings = ((vocabulary.tokenizer.token_bytes(token), token) for token in named)
@@ -185,16 +200,33 @@ class _Branch:
         self.tokens.append(token)
         return True
 
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """A part that cannot roll back is copied, since it would otherwise read the whole reply again."""
+        length, copies = len(self.tokens), {index: self._parts[index].deep_copy() for index in self._stubborn}
+        try:
+            yield
+        finally:
+            dropped = len(self.tokens) - length
+            del self.tokens[length:]
+            for index, part in enumerate(self._parts):
+                if index in copies:
+                    self._parts[index] = copies[index]
+                elif dropped or part.is_error():
+                    self._roll_back(index, dropped)
+
     def rewind(self, length: int) -> None:
-        if (dropped := len(self.tokens) - length) <= 0:
-            return
-        del self.tokens[length:]
-        for index, compiled in enumerate(self._compiled):
-            # Some Lark options rule a rollback out, and it miscounts the bytes of a token that was named by its id.
-            if compiled.by_id or not self._parts[index].rollback(dropped):
-                self._parts[index] = part = compiled.start.deep_copy()
-                part.consume_tokens(self.tokens)
-                _raise_if_failed(part)
+        if (dropped := len(self.tokens) - length) > 0:
+            del self.tokens[length:]
+            for index in range(len(self._parts)):
+                self._roll_back(index, dropped)
+
+    def _roll_back(self, index: int, count: int) -> None:
+        if index in self._stubborn or self._parts[index].is_error() or not self._parts[index].rollback(count):
+            self._stubborn.add(index)
+            self._parts[index] = part = self._compiled[index].start.deep_copy()
+            part.consume_tokens(self.tokens)
+            _raise_if_failed(part)
 
 
 def _raise_if_failed(part: LLMatcher, fault: str = "") -> None:

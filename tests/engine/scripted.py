@@ -23,6 +23,7 @@ class ScriptedSegment:
     device = torch.device("cpu")
     capturable = on_cpu_backend = False
     mtp = None
+    blocks, head = (), None
 
     def __init__(self, script, info):
         self.batches = []  # (tokens, sequences, logit rows) of each step

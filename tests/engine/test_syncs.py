@@ -5,6 +5,7 @@ Without a GPU, torch's meta device stands in for one. Its tensors have no values
 
 import itertools
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,14 +16,15 @@ from torch.utils._pytree import tree_leaves
 
 from kodkod.engine.core import Engine
 from kodkod.engine.devices.copies import HostCopy
+from kodkod.engine.draft.head import DraftHead
 from kodkod.engine.layers.model import Transformer
 from kodkod.engine.sampling import filters
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.warmup import warm_up_sampler
-from kodkod.protocol.types import Failed, LoadOptions, ModelInfo, Request, Sampling
+from kodkod.protocol.types import Drafting, Failed, LoadOptions, ModelInfo, Request, Sampling
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.engine.scripted import GREEDY, Reply
+from tests.engine.scripted import GREEDY, Reply, drain
 from tests.kernels.device import WIDE, marked
 
 BATCH_SLOTS, VOCAB_SIZE = 4, tiny.VOCAB_SIZE + 16
@@ -55,10 +57,21 @@ class FlatSegment:
         return self
 
 
-def start(device, overlap=True):
+class FlatHead(DraftHead):
+    depths = (2,)
+
+    def cost(self, depth):
+        return 0.0
+
+    def guess(self, step, depth):
+        return step.tokens.index_select(0, step.last_rows).unsqueeze(1).repeat(1, depth)
+
+
+def start(device, overlap=True, drafts=False):
     model = Transformer(ModelInfo(256, 1024, VOCAB_SIZE, "flat"), (FlatSegment(device),))
     options = LoadOptions(tiny.TOKENIZER, chunk_size=16, max_batch_size=BATCH_SLOTS)
-    return Engine(model, Tokenizer(tiny.TOKENIZER), options, overlap=overlap)
+    options = replace(options, draft=Drafting(dynamic=False) if drafts else None)
+    return Engine(model, Tokenizer(tiny.TOKENIZER), options, overlap=overlap, head=FlatHead() if drafts else None)
 
 
 def serve_mixed_traffic(engine, after_step=lambda: None, settings=SETTINGS):
@@ -113,6 +126,16 @@ def test_a_step_waits_once_and_reads_nothing_else(waits, overlap):
     assert max(np.diff(totals)) == 1
 
 
+def test_a_step_with_drafts_waits_once_and_reads_nothing_else(waits):
+    engine = start("meta", drafts=True)
+    with NoBlockingCopies():
+        for key, sampling in enumerate(SETTINGS):
+            engine.submit(Request(key, (1, 1, 1), 6, sampling, ignore_eos=True, logprobs=key % 2 or None))
+        replies = drain(engine).values()
+    assert [reply.end.drafts for reply in replies] == [(4, 0)] * len(SETTINGS)
+    assert len(waits) == engine.passes
+
+
 @pytest.mark.parametrize(
     "sync",
     [
@@ -139,8 +162,9 @@ def test_a_planted_sync_is_caught(waits, monkeypatch, sync):
 
 
 @marked(WIDE)
-def test_mixed_traffic_on_a_gpu_has_no_implicit_sync():
-    engine = start("cuda:0")
+@pytest.mark.parametrize("drafts", [False, True])
+def test_mixed_traffic_on_a_gpu_has_no_implicit_sync(drafts):
+    engine = start("cuda:0", drafts=drafts)
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert serve_mixed_traffic(engine) == []

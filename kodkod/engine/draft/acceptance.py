@@ -8,24 +8,31 @@ LONGEST_RUN = 31
 
 _PRIOR_WEIGHT = 3.0  # in guesses
 _SHARED_HALF_LIFE, _OWN_HALF_LIFE = 512, 128  # in tokens
+_AGED_TOGETHER = 8  # tokens
+_KINDS = [int(2 * math.log2(run + 1)) for run in range(LONGEST_RUN + 1)]
 
 
 def _kind(run: int) -> int:
-    return int(2 * math.log2(min(run, LONGEST_RUN) + 1))
+    return _KINDS[min(run, LONGEST_RUN)]
 
 
 class Acceptance:
     """Acceptance rates that start at `prior(run)`, and return to it as what they have seen grows old. So a kind of
     guess that was given up is tried again."""
 
-    def __init__(self, prior: Callable[[int], float], shared: "Acceptance | None" = None) -> None:
-        self._prior, self._shared = prior, shared
-        self._hits = [0.0] * (_kind(LONGEST_RUN) + 1)
+    def __init__(
+        self, prior: Callable[[int], float], shared: "Acceptance | None" = None, half_life: int = _SHARED_HALF_LIFE
+    ) -> None:
+        self._prior, self._shared, self._half_life = prior, shared, half_life
+        self._hits = [0.0] * (_KINDS[-1] + 1)
         self._tries = list(self._hits)
+        self._unaged = 0
 
-    def for_reply(self) -> "Acceptance":
-        """One reply's rates. They start from these, and add to them."""
-        return Acceptance(self.rate, self)
+    def for_reply(self, isolated: bool) -> "Acceptance":
+        """One reply's rates. They start from these and add to them, unless the reply is `isolated` from all others."""
+        if isolated:
+            return Acceptance(self._prior, None, _OWN_HALF_LIFE)
+        return Acceptance(self.rate, self, _OWN_HALF_LIFE)
 
     def rate(self, run: int) -> float:
         kind = _kind(run)
@@ -38,7 +45,11 @@ class Acceptance:
             self._shared.record(run, hit)
 
     def age(self, tokens: int) -> None:
-        kept = 0.5 ** (tokens / (_SHARED_HALF_LIFE if self._shared is None else _OWN_HALF_LIFE))
+        self._unaged += tokens
+        if self._unaged < _AGED_TOGETHER:
+            return
+        tokens, self._unaged = self._unaged, 0
+        kept = 0.5 ** (tokens / self._half_life)
         self._hits = [kept * count for count in self._hits]
         self._tries = [kept * count for count in self._tries]
         if self._shared is not None:

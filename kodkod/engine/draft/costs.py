@@ -1,7 +1,7 @@
 """What drafted tokens add to a step's time, as measured while serving.
 
 A drafted step is only ever compared with plain steps from just before it. So the figures hold when the context grows,
-or another program takes some of the machine.
+or another program takes some of the machine. `fixed_curve` stands in for them where no clock may have a say.
 """
 
 import itertools
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 _PLAIN_STEPS = 3  # whose median is the reference
 _FRESH = 24  # steps for which a reference lasts
 _OVERDUE = 128  # steps without a measurement, after which plain steps are taken for one
+_MOST_PATIENCE = 4  # times as many, where drafts gain so much that plain steps are dear
 _DRIFT = 1.25  # contexts that differ by more, beyond `_SHORT` tokens, do not compare
 _SHORT = 512
 _KEPT_RATIOS = 7
@@ -20,6 +21,12 @@ _FIRST_GUESS = 0.05  # of a plain step, for each drafted token
 # Sizes that are not measured get a hopeful figure, so that they are tried. These are the powers by which the extra time
 # is taken to grow between two measured sizes, and beyond the last.
 _BETWEEN, _BEYOND = 1.5, 0.75
+_FIXED_ROWS = 3  # what a step is taken to cost beside its rows. That is cautious for a GPU, and about right for a CPU
+
+
+def fixed_curve(sequences: int, most: int) -> list[float]:
+    """Like `StepCosts.curve`, but the same on every machine and at every time."""
+    return [1 + size / (_FIXED_ROWS + sequences) for size in range(most + 1)]
 
 
 @dataclass
@@ -47,8 +54,9 @@ class StepCosts:
         """Count a step that begins."""
         self._step += 1
 
-    def record(self, sequences: int, context: int, size: int, seconds: float) -> None:
-        """Record the time of a step of decodes, whose sequences had `context` tokens in all."""
+    def record(self, sequences: int, context: int, size: int, seconds: float, guessing: float = 0.0) -> None:
+        """Record the time of a step of decodes, whose sequences had `context` tokens in all. `guessing` is the share
+        of a plain step that a draft head took of it."""
         if sequences + size not in self._rows_seen:  # the first of a shape may record, compile or allocate
             self._rows_seen.add(sequences + size)
         elif not size:
@@ -59,7 +67,7 @@ class StepCosts:
         elif reference := self.reference(sequences, context):
             table = self._ratios.setdefault(sequences.bit_length(), {})
             ratios = table.setdefault(size, _Samples(deque(maxlen=_KEPT_RATIOS)))
-            ratios.values.append(seconds / reference)
+            ratios.values.append(seconds / reference - guessing)
             ratios.step = self._measured_at = self._step
 
     def reference(self, sequences: int, context: int) -> float | None:
@@ -67,10 +75,11 @@ class StepCosts:
         plain = self._fresh(sequences, context)
         return statistics.median(plain.values) if plain and len(plain.values) == _PLAIN_STEPS else None
 
-    def needs_reference(self, sequences: int, context: int, size: int) -> bool:
-        """Whether plain steps should come first, so that a step of this size can be measured."""
+    def needs_reference(self, sequences: int, context: int, size: int, speed: float) -> bool:
+        """Whether plain steps should come first, so that a step of this size and expected `speed` can be measured."""
         ratios = self._measured(sequences).get(size)
-        due = ratios is None or self._trust(ratios) < 1 or self.unmeasured_steps > _OVERDUE
+        overdue = self.unmeasured_steps > _OVERDUE * min(speed**2, _MOST_PATIENCE)
+        due = ratios is None or self._trust(ratios) < 1 or overdue
         return due and self.reference(sequences, context) is None
 
     def largest(self, sequences: int) -> int:

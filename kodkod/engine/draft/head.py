@@ -1,6 +1,6 @@
 """The interface of a draft head: a drafter that reads the model's hidden states, and guesses a block on the device.
 
-A head is called at the end of each step, before the host has seen that step's tokens. Its guesses reach the host in
+A head is called at the end of a step, before the host has seen that step's tokens. Its guesses reach the host in
 the same copy as those tokens, so they cost no sync of their own.
 """
 
@@ -25,7 +25,7 @@ class SampledStep:
     owners: list[Sequence | None]  # for each span. None if it has ended, and its pages may be another's by now
     tokens: Tensor  # int32 [R]: the token drawn from each row
     last_rows: Tensor  # int32 [N]: the row of each span's last token that counts: its first, plus its accepted guesses
-    dice: Tensor | None  # int32 [N, depth, 4], for `dice.pick`. None if the depth is 0
+    dice: Tensor  # int32 [N, depth, 4], for `dice.pick`
 
 
 class DraftHead(ABC):
@@ -36,14 +36,14 @@ class DraftHead(ABC):
 
     @abstractmethod
     def cost(self, depth: int) -> float:
-        """The time that so many guesses take, as a share of a plain step's. It must not come from a clock."""
+        """The time that so many guesses take, as a share of a plain step's."""
 
     @abstractmethod
     def guess(self, step: SampledStep, depth: int) -> Tensor | None:
-        """Take in a step, and launch `depth` guesses for each span that samples: int32 [N, depth], valid until the
-        next call. It must not wait for the device.
+        """Launch `depth` guesses for each span that samples: int32 [N, depth], valid until the next call, or None if
+        it has none this time. It must not wait for the device.
 
-        Every step that ran comes here, in order, even if nothing samples or `depth` is 0. The result is then None.
+        Only the steps after which guesses are wanted come here. A head keeps its cache up in the model's own pass.
         """
 
     def forget(self, sequence: Sequence) -> None:

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from kodkod.engine.devices.copies import HostCopy, moved
+from kodkod.engine.devices.copies import HostCopy, moved, upload
 from kodkod.engine.draft.acceptance import Acceptance
 from kodkod.engine.draft.proposer import Proposer
-from kodkod.engine.draft.verify import select
 from kodkod.engine.runner.runner import Runner
+from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
@@ -54,13 +54,13 @@ class DraftModel(Proposer):
         self._shadows: dict[Sequence, _Shadow] = {}
         self._catch_up = 1 + scheduler.rows - scheduler.batch_slots  # unread tokens that fit in the first guess's step
 
-    def chances(self, sequence: Sequence) -> Iterator[float]:
+    def chances(self, sequence: Sequence, isolated: bool) -> Iterator[float]:
         if (room := self._info.max_seq_len - len(sequence.tokens)) <= 0:
             self.forget(sequence)
             return iter(())
         if (shadow := self._shadows.get(sequence)) is None:
             tokens, salt = self._own(sequence.tokens), sequence.request.cache_salt
-            shadow = _Shadow(tokens, salt, self._info.max_seq_len, self._acceptance.for_reply())
+            shadow = _Shadow(tokens, salt, self._info.max_seq_len, self._acceptance.for_reply(isolated))
             self._shadows[sequence] = shadow
         shadow.acceptance.age(len(sequence.tokens) - shadow.aged)
         shadow.aged = len(sequence.tokens)
@@ -159,8 +159,8 @@ class DraftModel(Proposer):
             self._shadows[sequence].tokens += unread[sequence][: span.sampled_rows]
             del unread[sequence][: span.sampled_rows]
         if rows:
-            ahead = [len(drafts[sequence]) for sequence in rows]
-            tokens = self._sampler.sample(self._widened(select(logits, list(rows.values()))), list(rows), ahead).tokens
+            ahead = [Ahead(tuple(drafts[each]), None if drafts[each] else each.mask) for each in rows]
+            tokens = self._sampler.sample(self._widened(_select(logits, list(rows.values()))), list(rows), ahead).tokens
             for sequence, token in zip(rows, HostCopy([tokens]).wait()[0].tolist(), strict=True):
                 drafts[sequence].append(token)
                 self._shadows[sequence].tokens += self._own([token])
@@ -173,3 +173,10 @@ class DraftModel(Proposer):
         logits = moved(logits[:, :known], self._sampler.device)
         missing = known - logits.shape[1]
         return torch.nn.functional.pad(logits, (0, missing), value=_UNKNOWN_LOGIT) if missing else logits
+
+
+def _select(logits: Tensor, rows: list[int]) -> Tensor:
+    """These rows of `logits`, which must be in rising order. Consecutive ones are not copied."""
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return logits[rows[0] : rows[-1] + 1]
+    return logits.index_select(0, upload(rows, torch.int64, logits.device))

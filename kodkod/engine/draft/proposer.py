@@ -8,8 +8,9 @@ from kodkod.engine.schedule.sequence import Sequence
 
 class Proposer(ABC):
     @abstractmethod
-    def chances(self, sequence: Sequence) -> Iterator[float]:
-        """For each token that could be guessed next, the chance that it is right if those before it are."""
+    def chances(self, sequence: Sequence, isolated: bool) -> Iterator[float]:
+        """For each token that could be guessed next, the chance that it is right if those before it are. If a token is
+        in flight, they are of those after it. A sequence that is `isolated` when first seen learns from no other."""
 
     @abstractmethod
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:

@@ -1,74 +1,74 @@
-"""Samples a step's drafted spans, keeping each guess that the sampler would have drawn anyway.
+"""Verifies drafts: a guess is kept if it is the token that the sampler draws anyway.
 
-A position is sampled only once the token before it has gone through the reply. So penalties, Mirostat, grammars and
-banned strings see just what they would without a draft. A round takes the next position of every span that is still
-right, and ends in a host sync.
+All rows of a step are sampled at once, each as if the guesses before it were right. So penalties, Mirostat and grammars
+see just what they would without a draft, and the host waits once.
 """
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kodkod.engine.devices.copies import upload
-from kodkod.engine.sampling.params import has_memory
-from kodkod.engine.sampling.readout import Readout, SampledRows
-from kodkod.engine.sampling.sampler import Sampler
-from kodkod.engine.schedule.plan import Span
+from kodkod.engine.draft.dice import dice_for
+from kodkod.engine.draft.head import SampledStep
+from kodkod.engine.sampling.ahead import Ahead
+from kodkod.engine.schedule.plan import StepPlan
 from kodkod.engine.schedule.sequence import Sequence
+from kodkod.text.vocabulary import Mask
+
+MasksAhead = Callable[[Sequence, list[int]], list[Mask | None]]
+"""See `Reply.masks_ahead`."""
 
 
-@dataclass
-class DraftedSpan:
-    """A drafted span that has run."""
+class StepRows:
+    """The rows of a step's logits that are sampled. One that cannot count keeps its place, and has no sequence."""
 
-    span: Span
-    sequence: Sequence
-    first_row: int  # in the step's logits
-    accepted: int = 0
+    def __init__(self, plan: StepPlan, owners: list[Sequence | None], masks_ahead: MasksAhead) -> None:
+        self.plan, self.owners = plan, owners
+        self._sampling = [(span, owner) for span, owner in zip(plan.spans, owners, strict=True) if span.samples]
+        self.sequences = [owner for _, owner in self._sampling]
+        self.ahead: list[Ahead] | None = None  # for each row, if the step has drafts
+        if plan.decode_rows == plan.decodes:
+            return
+        self.sequences, self.ahead = [], []
+        for span, owner in self._sampling:
+            guesses = span.tokens[1:] if span.drafted else []
+            masks = [] if owner is None else [owner.mask, *(masks_ahead(owner, guesses) if guesses else ())]
+            unreachable = span.sampled_rows - len(masks)
+            self.sequences += [owner] * len(masks) + [None] * unreachable
+            self.ahead += [Ahead(tuple(guesses[:at]), mask) for at, mask in enumerate(masks)] + [Ahead()] * unreachable
 
-    @property
-    def guess(self) -> int | None:
-        """The drafted token for the position that is sampled next. The last has none."""
-        return self.span.tokens[1 + self.accepted] if self.accepted < self.span.drafted else None
+    def foresaw(self, row: int, sequence: Sequence) -> bool:
+        """Whether a row was drawn under the mask that its sequence has, now that it has come so far."""
+        assert self.ahead is not None
+        supposed, mask = self.ahead[row].mask, sequence.mask
+        if self.sequences[row] is None or supposed is None or mask is None:
+            return self.sequences[row] is not None and supposed is mask
+        return np.array_equal(supposed, mask)
 
+    def for_head(self, tokens: Tensor, depth: int) -> SampledStep:
+        """What a draft head needs to go on from the drawn `tokens`, int32 [rows], before the host has seen them."""
+        last_rows = self._last_rows(tokens)
+        dice, row = np.zeros((len(tokens), depth, 4), dtype=np.int32), 0
+        for span, owner in self._sampling:
+            if owner is not None:
+                own = dice_for(owner.request.sampling, range(span.end - span.drafted + 1, span.end + 1 + depth))
+                dice[row : row + span.sampled_rows] = own[np.add.outer(range(span.sampled_rows), range(depth))]
+            row += span.sampled_rows
+        chosen = upload(dice, torch.int32, tokens.device).index_select(0, last_rows)
+        return SampledStep(self.plan, self.owners, tokens, last_rows, chosen)
 
-Take = Callable[[DraftedSpan, SampledRows, int], bool]
-"""Gives a row's token to the reply, and says whether the draft goes on to its next position."""
-
-
-def verify(drafts: list[DraftedSpan], logits: Tensor, sampler: Sampler, take: Take, *, ahead: bool) -> None:
-    """Sample each draft up to its first wrong guess. With `ahead`, one whose sampling does not depend on its latest
-    tokens takes one round. That saves a GPU the syncs, where a CPU would only sample rows in vain."""
-    while drafts:
-        widths = [1 + (_left(draft) if ahead else 0) for draft in drafts]
-        cells = [(draft, step) for draft, width in zip(drafts, widths, strict=True) for step in range(width)]
-        chosen = select(logits, [draft.first_row + draft.accepted + step for draft, step in cells])
-        drawn = sampler.sample(chosen, [draft.sequence for draft, _ in cells], [step for _, step in cells])
-        wanted = [count for draft in drafts if (count := draft.sequence.request.logprobs) is not None]
-        rows = Readout(chosen, drawn.tokens, max(wanted, default=None), drawn.states, drawn.sums).wait()
-        going, start = [], 0
-        for draft, width in zip(drafts, widths, strict=True):
-            for row in range(start, start + width):
-                if not take(draft, rows, row):
-                    break
-                if row == start + width - 1 or draft.sequence.mask is not None:  # later rows were drawn without it
-                    going.append(draft)
-                    break
-            start += width
-        drafts = going
-
-
-def _left(draft: DraftedSpan) -> int:
-    """The positions after the next that can be sampled with it."""
-    if draft.sequence.mask is not None or has_memory(draft.sequence.request.sampling):
-        return 0
-    return draft.span.drafted - draft.accepted
-
-
-def select(logits: Tensor, rows: list[int]) -> Tensor:
-    """These rows of `logits`, which must be in rising order. Consecutive ones are not copied."""
-    if rows[-1] - rows[0] == len(rows) - 1:
-        return logits[rows[0] : rows[-1] + 1]
-    return logits.index_select(0, upload(rows, torch.int64, logits.device))
+    def _last_rows(self, tokens: Tensor) -> Tensor:
+        """int32 [spans that sample]: each one's first row that did not draw the guess of the row after it."""
+        if self.ahead is None:
+            return torch.arange(len(tokens), dtype=torch.int32, device=tokens.device)
+        widths = [span.sampled_rows for span, _ in self._sampling]
+        guessed = np.array([*(row.guesses[-1] if row.guesses else -1 for row in self.ahead[1:]), -1])
+        ends = np.array(list(itertools.accumulate(widths)))
+        rows = np.minimum(np.add.outer(ends - widths, range(max(widths))), ends[:, None] - 1)
+        index, wanted = upload(np.stack([rows, guessed[rows]]), torch.int32, tokens.device)
+        right = tokens.index_select(0, index.flatten()).view_as(index) == wanted
+        return index.masked_fill(right, len(tokens)).amin(dim=1)

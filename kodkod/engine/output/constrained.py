@@ -1,11 +1,13 @@
 """Follows a reply through its reasoning block and then its constraints, and says which tokens may come next."""
 
 import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from typing import NamedTuple
 
 from kodkod.engine.output.detokenizer import LONGEST_PARTIAL_CHARACTER
-from kodkod.protocol.types import ANSWER_GAP, Reasoning
+from kodkod.protocol.types import ANSWER_GAP, LONGEST_DRAFT, Reasoning
 from kodkod.text.grammar import Matcher
 from kodkod.text.vocabulary import Mask, Vocabulary
 
@@ -35,6 +37,8 @@ class Guide:
         self.place = GuideState(_Phase.ANSWER)
         self._vocabulary = vocabulary
         self._matcher = matcher
+        self._tried: list[int] = []  # the tokens taken since `trying` began, or since it ended
+        self._masks: dict[tuple[int, ...], Mask] | None = None  # the matcher's, that were found after such tokens
         if reasoning is None or not reasoning.end.strip():
             return
         self._start = reasoning.start.strip().encode(errors="replace")
@@ -70,7 +74,7 @@ class Guide:
             return None
         if self.place.matched is None:
             return vocabulary.mask(self._openers())
-        mask = self._matcher.mask(any_spelling=any_spelling)
+        mask = self._matcher.mask(any_spelling=True) if any_spelling else self._usual_mask(self._matcher)
         if phase is _Phase.OPENING:
             return mask | vocabulary.mask(self._openers())
         if phase is _Phase.GAP:
@@ -81,6 +85,10 @@ class Guide:
     def take(self, token: int, data: bytes) -> bool:
         """Move on by a token that adds `data`. It can be refused despite the mask, for what follows a tag in it."""
         place = self.place
+        if self._masks is not None:
+            self._tried.append(token)
+            if len(self._tried) > LONGEST_DRAFT:
+                self._masks = None
         match place.phase:
             case _Phase.OPENING:
                 return self._open(token, place.tail + data)
@@ -95,7 +103,23 @@ class Guide:
                 return self._close(place.tail + data)
         return self._answer([token])
 
+    @property
+    def can_try(self) -> bool:
+        """Whether `trying` may begin. The start tag would take the matcher back past this point."""
+        return self._matcher is None or self.place.phase is not _Phase.OPENING
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Undo the tokens that are taken inside. Their masks are kept, in case the same tokens then come."""
+        place, self._tried, self._masks = self.place, [], {}
+        try:
+            with nullcontext() if self._matcher is None else self._matcher.trying():
+                yield
+        finally:
+            self.place, self._tried = place, []
+
     def restore(self, place: GuideState) -> None:
+        self._masks = None
         if self._matcher is not None:
             if place.phase is _Phase.OPENING and place.matched:  # the start tag may have reset the matcher since
                 self._matcher.rewind(0)
@@ -103,6 +127,13 @@ class Guide:
                 place = place._replace(matched=len(self._matcher.tokens))
             self._matcher.rewind(place.matched or 0)
         self.place = place
+
+    def _usual_mask(self, matcher: Matcher) -> Mask:
+        if self._masks is None:
+            return matcher.mask()
+        if (tried := tuple(self._tried)) not in self._masks:
+            self._masks[tried] = matcher.mask()
+        return self._masks[tried]
 
     def _openers(self) -> list[int]:
         """The tokens that go on with the start tag. If it has a token of its own, it is not begun in pieces."""

@@ -1,5 +1,6 @@
 """One request's reply: what each sampled token does to it, which tokens may follow, and when it ends."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -91,6 +92,28 @@ class Reply:
         if (loops := self._loops) and length >= loops.due and not self._too_short and loops.found(sequence.tokens):
             outputs += self._finish("length", "loop_detected")
         return outputs
+
+    def masks_ahead(self, guesses: list[int]) -> list[Mask | None]:
+        """What `sequence.mask` will be after each of these tokens, if none is taken back. The list stops where a guess
+        cannot be drawn, or ends the reply. The reply stays as it is."""
+        if not self._steered:
+            return [None] * len(guesses)
+        guide, mask, masks = self._guide, self.sequence.mask, list[Mask | None]()
+        if self._healing or (guide and not guide.can_try):
+            return masks
+        with guide.trying() if guide else nullcontext(), suppress(DeadEnd):
+            may_end = self._may_end
+            for count, token in enumerate(guesses, self._count + len(self._held) + 1):
+                if not _allows(mask, token) or (may_end and token in self._end_tokens):
+                    break
+                if guide and not guide.take(token, self._tokenizer.token_bytes(token)):
+                    break
+                may_end = (guide is None or guide.may_end) and count >= self._request.min_tokens
+                mask, complete = self._choices(set(), may_end)
+                if complete:
+                    break
+                masks.append(mask)
+        return masks
 
     def count_draft(self, drafted: int, accepted: int) -> None:
         self.drafts = self.drafts[0] + accepted, self.drafts[1] + drafted - accepted
@@ -191,22 +214,25 @@ class Reply:
     def _steer(self) -> None:
         sequence, guide, vocabulary = self.sequence, self._guide, self._vocabulary
         forbidden = self._forbidden.get(len(sequence.tokens), set())
-        may_end = guide is None or guide.may_end
-        self._may_end = may_end and not self._too_short and not self._healing
+        self._may_end = (guide is None or guide.may_end) and not self._too_short and not self._healing
         if self._healing:
             sequence.mask = vocabulary.mask(
                 set(vocabulary.starting_with(self._healed)) - vocabulary.controls - forbidden
             )
-        elif guide and guide.forced is not None:
-            sequence.mask = vocabulary.mask([guide.forced])
-        elif (mask := guide.mask() if guide else None) is None and self._may_end and not forbidden:
-            sequence.mask = None
-        elif may_end:
-            mask = self._without(mask, forbidden) & ~self._ends
-            self._complete = not mask.any()
-            sequence.mask = mask | self._ends if self._may_end else mask
         else:
-            sequence.mask = self._unfinished(mask, forbidden)
+            sequence.mask, self._complete = self._choices(forbidden, self._may_end)
+
+    def _choices(self, forbidden: set[int], may_end: bool) -> tuple[Mask | None, bool]:
+        """The mask at the guide's place, and whether the reply is complete there."""
+        guide = self._guide
+        if guide and guide.forced is not None:
+            return self._vocabulary.mask([guide.forced]), False
+        if (mask := guide.mask() if guide else None) is None and may_end and not forbidden:
+            return None, False
+        if guide and not guide.may_end:
+            return self._unfinished(mask, forbidden), False
+        mask = self._without(mask, forbidden) & ~self._ends
+        return mask | self._ends if may_end else mask, not mask.any()
 
     def _unfinished(self, mask: Mask | None, forbidden: set[int]) -> Mask:
         """What may follow where the reply cannot end. An ordinary token is text here, even if it is a stop token."""
@@ -224,3 +250,7 @@ class Reply:
     def _without(self, mask: Mask | None, tokens: set[int]) -> Mask:
         mask = self._vocabulary.everything if mask is None else mask
         return mask & ~self._vocabulary.mask(tokens) if tokens else mask
+
+
+def _allows(mask: Mask | None, token: int) -> bool:
+    return mask is None or (token >> 5 < len(mask) and bool(int(mask[token >> 5]) >> (token & 31) & 1))

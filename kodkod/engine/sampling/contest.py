@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
@@ -35,6 +36,7 @@ _CHECKED = (  # hot enough that a wrong cut or a lost penalty gives other tokens
     replace(_GREEDY, logit_bias=((0, 30.0),), repetition_penalty=1.2, frequency_penalty=9.0, presence_penalty=2.0),
     _CHAT,
 )
+_AVOIDING = replace(_GREEDY, frequency_penalty=30.0)
 _CHECKED_STEPS = 3
 _TIMED_ROWS = 8
 
@@ -99,11 +101,14 @@ class _Trial:
                 for sequence, token in zip(batch, tokens, strict=True):
                     sequence.tokens.append(token)
                     sequence.mask = np.full(self._sampler.known // 32 + 1, 0x55555555 | step, dtype=np.int32)
+        drafted = self._batch([_AVOIDING])  # whose best token is penalized only in the row that has guessed it
+        for guesses in ((), (int(self._logits[0].argmax()),)):
+            drawn += self._sample(fused, drafted, [Ahead(guesses)]).wait().tokens
         return torch.tensor(drawn).unsqueeze(1)
 
-    def _sample(self, fused: "FusedDraws | None", batch: list[Sequence]) -> Readout:
+    def _sample(self, fused: "FusedDraws | None", batch: list[Sequence], ahead: list[Ahead] | None = None) -> Readout:
         self._sampler.fused, logits = fused, self._logits[: len(batch)]
-        tokens, states, sums = self._sampler.sample(logits, list(batch))
+        tokens, states, sums = self._sampler.sample(logits, list(batch), ahead)
         return Readout(logits, tokens, None, states, sums)
 
     def _batch(self, samplings: Iterable[Sampling]) -> list[Sequence]:

@@ -38,10 +38,17 @@ def drop_below(scores: Tensor, floor: Tensor) -> Tensor:
 
 
 def top_p_floor(scores: Tensor, ordered: Tensor, top_p: Tensor) -> Tensor:
-    """The lowest of the fewest scores whose probabilities reach `top_p`. `ordered` comes from `best`, and holds it."""
-    log_total = scores.exp().sum(dim=1, keepdim=True).log_()  # the best score is 0, so this cannot overflow
-    reached = (ordered[:, :-1] - log_total).exp_().cumsum(dim=1)
-    return ordered.gather(1, torch.searchsorted(reached, top_p))
+    """The lowest of the fewest scores whose probabilities reach `top_p`. `ordered` comes from `best`, and holds it.
+
+    The sums are of integers, since the order in which torch adds depends on the number of rows.
+    """
+    wanted = _masses(scores).sum(dim=1, keepdim=True).double().mul_(top_p).long()
+    return ordered.gather(1, torch.searchsorted(_masses(ordered[:, :-1]).cumsum_(dim=1), wanted))
+
+
+def _masses(scores: Tensor) -> Tensor:
+    """The odds against the best score, which must be 0, in fixed point: int64."""
+    return scores.exp().mul_(2.0**40).long()
 
 
 def best(scores: Tensor, count: int) -> Tensor:

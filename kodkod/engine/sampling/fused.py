@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.noise import salts
-from kodkod.engine.sampling.params import ByBatchSlot, is_greedy, is_penalized, is_steered, is_windowed, penalties_of
+from kodkod.engine.sampling.params import ByBatchSlot, is_greedy, is_penalized, is_rare, is_windowed, penalties_of
 from kodkod.engine.sampling.penalties.counts import TokenCounts
-from kodkod.engine.sampling.stage import Transform, clamp
-from kodkod.engine.sampling.table import SAMPLERS, SKEW
+from kodkod.engine.sampling.stage import clamp
 from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.kernels.gpu.sampling.launches import SamplingLaunches
@@ -20,9 +20,7 @@ from kodkod.kernels.gpu.sampling.table import MOST_BIASES, Row, Settings
 from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.graph_break import Work
 from kodkod.protocol.types import Sampling
-from kodkod.text.vocabulary import Mask
 
-_RARE = [each for each in (*SAMPLERS, SKEW) if isinstance(each, Transform) and "temperature" not in each.fields]
 _UNUSED = Row(Settings())
 
 
@@ -32,7 +30,7 @@ class _Request:
     def __init__(self, sequence: Sequence, known: int) -> None:
         row = sequence.request.sampling
         biases = {token: clamp(bias) for token, bias in row.logit_bias if token < known}
-        self.draws = is_greedy(row) or not _is_rare(row)
+        self.draws = not is_rare(row)
         self.adjusts = not (row.dry_multiplier or is_windowed(sequence) or len(biases) > MOST_BIASES)
         self.penalized, self.seed = is_penalized(row), row.seed or 0
         self.settings = _settings(row, known)
@@ -46,10 +44,6 @@ class _Request:
 class FusedBatch(NamedTuple):
     rows: list[tuple[Sequence, _Request] | None]
     adjusts: bool  # whether the launches apply its bias and penalties. Otherwise its logits must come with them
-
-
-def _is_rare(row: Sampling) -> bool:
-    return bool(row.top_a or row.xtc_probability) or is_steered(row) or any(each.applies(row) for each in _RARE)
 
 
 def _settings(row: Sampling, known: int) -> Settings:
@@ -87,19 +81,21 @@ class FusedDraws:
         return FusedBatch(rows, all(request.adjusts for request in requests))
 
     def draw(
-        self, logits: Tensor, batch: FusedBatch, positions: list[int], masks: list[Mask | None]
+        self, logits: Tensor, batch: FusedBatch, positions: list[int], ahead: list[Ahead]
     ) -> tuple[Tensor, Tensor]:
         """Each row's token, int32, and the sum of its `logits`. Both are valid until the next call."""
         counted = [sequence for sequence, request in filter(None, batch.rows) if batch.adjusts and request.penalized]
         newest = self._counts.update(counted, defer_below=self._known)
         keys = [(each[1].seed if each else 0, position) for each, position in zip(batch.rows, positions, strict=True)]
         rows = []
-        for each, pair, mask in zip(batch.rows, salts(keys).tolist(), masks, strict=True):
+        for each, pair, (guesses, mask) in zip(batch.rows, salts(keys).tolist(), ahead, strict=True):
             if each is None:
                 rows.append(_UNUSED)
             elif batch.adjusts:
                 settings, slot = each[1].settings, each[1].counts_row
-                rows.append(Row(settings, pair, slot, newest.get(slot, -1), mask, each[1].bias))
+                rows.append(
+                    Row(settings, pair, slot, newest.get(slot, -1), mask, each[1].bias, guesses if slot >= 0 else ())
+                )
             else:
                 rows.append(Row(each[1].settings, pair, mask=mask))
         self._run(logits, rows)

@@ -9,12 +9,13 @@ from torch import Tensor
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.sampling.filters import COLDEST
 from kodkod.engine.sampling.penalties import window
-from kodkod.engine.sampling.stage import NEUTRAL, clamp, stage
+from kodkod.engine.sampling.stage import NEUTRAL, Transform, clamp, stage
 from kodkod.engine.sampling.table import PENALTIES, SAMPLERS, SKEW
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.protocol.types import Sampling
 
 _UNUSED_ROW = Sampling(temperature=0.0, seed=0)
+_RARE = [each for each in (*SAMPLERS, SKEW) if isinstance(each, Transform) and "temperature" not in each.fields]
 _Kept = TypeVar("_Kept")
 
 
@@ -61,9 +62,10 @@ class SamplingParams:
         self.skew = SKEW.stage(drawn, known, device)
 
 
-def has_memory(row: Sampling) -> bool:
-    """Whether a draw depends on the tokens before it, other than through the logits and their number."""
-    return is_penalized(row) or is_steered(row) or bool(row.dry_multiplier)
+def is_rare(row: Sampling) -> bool:
+    """Whether it draws with a sampler beyond temperature, top-k, top-p and min-p. Those add up floats along a row."""
+    rare = row.top_a or row.xtc_probability or is_steered(row) or any(each.applies(row) for each in _RARE)
+    return bool(rare) and not is_greedy(row)
 
 
 def is_greedy(row: Sampling) -> bool:

@@ -1,5 +1,6 @@
 """Chooses a token for each row of a step's logits, without a host sync."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,16 +11,17 @@ from torch import Tensor
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.sampling import filters, transforms
 from kodkod.engine.sampling.adaptive import Feedback
+from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.masks import Bans, Masks
 from kodkod.engine.sampling.noise import Noise, chance
-from kodkod.engine.sampling.params import ByBatchSlot, SamplingParams
+from kodkod.engine.sampling.params import ByBatchSlot, SamplingParams, is_rare, is_steered
 from kodkod.engine.sampling.penalties.counts import TokenCounts
 from kodkod.engine.sampling.penalties.dry import Dry
 from kodkod.engine.sampling.penalties.window import PenaltyWindow, weigh
 from kodkod.engine.sampling.stage import stage
 from kodkod.engine.schedule.sequence import Sequence
+from kodkod.protocol.types import Sampling
 from kodkod.text.tokenizer import Tokenizer
-from kodkod.text.vocabulary import Mask
 
 if TYPE_CHECKING:
     from kodkod.engine.sampling.fused import FusedDraws
@@ -57,25 +59,56 @@ class Sampler:
         self._cached: dict[tuple[int | None, ...], tuple[list[Sequence | None], SamplingParams]] = {}
         self.fused: FusedDraws | None = None  # takes the batches that have no rare sampler
 
-    def sample(self, logits: Tensor, sequences: list[Sequence | None], ahead: list[int] | None = None) -> Drawn:
+    def sample(
+        self,
+        logits: Tensor,
+        sequences: list[Sequence | None],
+        ahead: list[Ahead] | None = None,
+        *,
+        singly: bool = False,
+    ) -> Drawn:
         """The next token of each running sequence from its `logits`, float32 [rows, known].
 
         A row whose sequence is None, or whose logits are not finite, gets some valid id.
 
-        A row that is `ahead` draws with the noise of a position that much later, and without the sequence's mask. It
-        knows nothing of the tokens between, so it is exact unless the sampling `has_memory`.
+        With `ahead`, a sequence may have several rows, each with one guess more than the row before it. Mirostat and
+        adaptive-P need the draw before theirs, so their rows take turns. With `singly`, so do those of every rare
+        sampler, and then round as they would without a draft.
         """
-        ahead = ahead or [0] * len(sequences)
-        positions = [0 if each is None else len(each.tokens) + by for each, by in zip(sequences, ahead, strict=True)]
-        masks = [None if each is None else self._mask(each, by) for each, by in zip(sequences, ahead, strict=True)]
+        if ahead is None:
+            return self._sample(logits, sequences, [Ahead((), each and each.mask) for each in sequences])
+        turns = _turns(sequences, is_rare if singly else is_steered)
+        if len(turns) < 2:
+            return self._sample(logits, sequences, ahead)
+        tokens = torch.zeros(len(sequences), dtype=torch.int32, device=self.device)
+        states = None
+        for rows in turns:
+            index = upload(rows, torch.int64, self.device)
+            before = None if states is None else states.index_select(0, index - 1)
+            own = [sequences[row] for row in rows], [ahead[row] for row in rows]
+            drawn = self._sample(logits.index_select(0, index), *own, before)
+            tokens.index_copy_(0, index, drawn.tokens)
+            if drawn.states is not None:
+                states = drawn.states.new_zeros(len(sequences), 2) if states is None else states
+                states.index_copy_(0, index, drawn.states)
+        return Drawn(tokens, states)
+
+    def _sample(
+        self, logits: Tensor, sequences: list[Sequence | None], ahead: list[Ahead], before: Tensor | None = None
+    ) -> Drawn:
+        """Sample rows at once. `before` is `Feedback`'s."""
+        rows = list(zip(sequences, ahead, strict=True))
+        positions = [0 if each is None else len(each.tokens) + len(own.guesses) for each, own in rows]
+        ahead = [own if each is None else self._with_bans(each, own) for each, own in rows]
         if self.fused is not None and (batch := self.fused.batch(sequences)) is not None:
             if batch.adjusts:
-                tokens, sums = self.fused.draw(logits, batch, positions, masks)
+                tokens, sums = self.fused.draw(logits, batch, positions, ahead)
                 return Drawn(tokens, sums=sums)
-            return Drawn(self.fused.draw(self._adjust(logits, self._params(sequences)), batch, positions, masks)[0])
-        params = self._params(sequences)
+            scores = self._adjust(logits, self._params(sequences), ahead)
+            return Drawn(self.fused.draw(scores, batch, positions, ahead)[0])
+        params, masks = self._params(sequences), [own.mask for own in ahead]
         # Bias and penalties are finite and act on each token alone, so it is as if the masks came before them.
-        scores = self._adjust(logits, params)
+        scores = self._adjust(logits, params, ahead)
         if any(mask is not None for mask in masks):
             scores = self._masks.apply(scores, masks)
         if params.noise is None:
@@ -87,32 +120,32 @@ class Sampler:
             scores = self._exclude_top_choices(scores, positions, params)
         if not params.steered:
             return Drawn(self._draw(scores, positions, params).int())
-        feedback = Feedback(params.steered, len(sequences), self.device)
+        feedback = Feedback(params.steered, len(sequences), before, self.device)
         scores, logprobs = feedback.steer(scores)
         tokens = self._draw(scores, positions, params)
         return Drawn(tokens.int(), feedback.states(logprobs, tokens))
 
-    def _adjust(self, logits: Tensor, params: SamplingParams) -> Tensor:
+    def _adjust(self, logits: Tensor, params: SamplingParams, ahead: list[Ahead]) -> Tensor:
         """Apply bias, the penalties and DRY. The logits stay as they are, for the logprobs."""
         scores = logits
         if params.bias is not None:
             scores = scores.flatten().index_add(0, *params.bias).view(scores.shape)
         if params.counted:
             self.counts.update(params.counted)
-            counts = self.counts.rows(params.batch_slots)[:, : self.known]
+            counts = self.counts.rows(params.batch_slots, [own.guesses for own in ahead])[:, : self.known]
             for penalize in params.penalties:
                 scores = penalize(scores, counts)
             del counts
         if params.window is not None:
-            windows = [(self._windows[sequence], sequence) for sequence in params.windowed.values()]
+            windows = [(self._windows[each], each, ahead[row].guesses) for row, each in params.windowed.items()]
             scores = scores.clone() if scores is logits else scores
             scores = params.window(scores, *weigh(windows, self._vocab_size, self.device))
-        return self._penalize_repeats(scores, params) if params.dry else scores
+        return self._penalize_repeats(scores, params, ahead) if params.dry else scores
 
-    def _penalize_repeats(self, scores: Tensor, params: SamplingParams) -> Tensor:
+    def _penalize_repeats(self, scores: Tensor, params: SamplingParams, ahead: list[Ahead]) -> Tensor:
         cells, amounts = [], []
         for row, sequence in params.dry.items():
-            tokens, penalties = self._dry[sequence].penalties(sequence.tokens)
+            tokens, penalties = self._dry[sequence].penalties(sequence.tokens, ahead[row].guesses)
             if len(tokens):
                 known = tokens < self.known
                 cells.append(tokens[known] + row * self.known)
@@ -123,9 +156,11 @@ class Sampler:
         values = upload(np.concatenate(amounts), torch.float32, self.device)
         return scores.flatten().index_add(0, index, values).view(scores.shape)
 
-    def _mask(self, sequence: Sequence, ahead: int) -> Mask | None:
-        sampling, mask = sequence.request.sampling, None if ahead else sequence.mask
-        return self._bans[sequence].narrow(mask) if sampling.banned_tokens or sampling.allowed_tokens else mask
+    def _with_bans(self, sequence: Sequence, row: Ahead) -> Ahead:
+        sampling = sequence.request.sampling
+        if sampling.banned_tokens or sampling.allowed_tokens:
+            return Ahead(row.guesses, self._bans[sequence].narrow(row.mask))
+        return row
 
     def _exclude_top_choices(self, scores: Tensor, positions: list[int], params: SamplingParams) -> Tensor:
         thresholds = {
@@ -158,6 +193,19 @@ class Sampler:
             self._cached = dict(current[1 - _KEPT_BATCHES :])
             self._cached[epochs] = list(sequences), SamplingParams(sequences, self.known, self.device)
         return self._cached[epochs][1]
+
+
+def _turns(sequences: list[Sequence | None], waits: Callable[[Sampling], bool]) -> list[list[int]]:
+    """The rows of each turn. One that `waits` comes a turn after the row before it, if that is its sequence's."""
+    turns: list[list[int]] = [[]]
+    turn = 0
+    for row, each in enumerate(sequences):
+        follows = each is not None and row > 0 and each is sequences[row - 1] and waits(each.request.sampling)
+        turn = turn + 1 if follows else 0
+        if turn == len(turns):
+            turns.append([])
+        turns[turn].append(row)
+    return turns
 
 
 def _epochs(sequences: list[Sequence | None]) -> tuple[int | None, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.table import PENALTIES, SAMPLERS, SKEW
@@ -36,6 +37,8 @@ def warm_up_sampler(batch_slots: int, vocab_size: int, known: int, device: torch
         logits = torch.arange(vocab_size, dtype=torch.float32, device=device).repeat(len(batch), 1)[:, :known]
         tokens, states, _ = sampler.sample(logits, [_running(*each, epoch, known) for each in enumerate(batch)])
         Readout(logits, torch.cat([tokens[:1], tokens[1:]]), 5, states).wait()  # joined as for scoring
+    drafted = _running(0, _THE_REST, len(batches), known)
+    sampler.sample(logits[:1].expand(2, -1), [drafted, drafted], [Ahead(), Ahead((0,))])
 
 
 def _running(batch_slot: int, sampling: Sampling, epoch: int, known: int) -> Sequence:

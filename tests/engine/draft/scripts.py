@@ -1,12 +1,16 @@
 """Scripted models that repeat themselves with lapses, and engines over them whose steps take scripted times."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
 from kodkod.engine.core import Engine
+from kodkod.engine.draft.dice import pick
+from kodkod.engine.draft.drafter import ANY_ROWS
+from kodkod.engine.draft.head import DraftHead
 from kodkod.engine.layers.model import Transformer
+from kodkod.engine.sampling.noise import token_words
 from kodkod.protocol.types import Drafting, Finished, LoadOptions, ModelInfo
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -14,6 +18,7 @@ from tests.engine.scripted import ScriptedSegment
 
 TOKENIZER = Tokenizer(tiny.TOKENIZER)
 PHRASE = tuple(TOKENIZER.encode("The quick brown fox jumps."))
+_WORDS = token_words(tiny.VOCAB_SIZE, torch.device("cpu"))
 
 
 @cache
@@ -55,18 +60,53 @@ class TimedSegment(ScriptedSegment):
         return super().__call__(hidden, batch)
 
 
+class ScriptedHead(DraftHead):
+    """Guesses by a script, from what a real head would have: the drawn tokens, and which of them count."""
+
+    depths = (1, 2, 3, 5)
+
+    def __init__(self, script, price=0.05):
+        self.calls, self.clock = [], Clock()
+        self._script, self._price = script, price
+
+    def cost(self, depth):
+        return self._price * depth
+
+    def guess(self, step, depth):
+        self.calls.append(depth)
+        self.clock.now += self.cost(depth)
+        blocks, first = [], 0
+        sampling = [pair for pair in zip(step.plan.spans, step.owners, strict=True) if pair[0].samples]
+        for (span, owner), last, dice in zip(sampling, step.last_rows.tolist(), step.dice, strict=True):
+            context = [*(owner.tokens if owner else ()), *step.tokens[first : last + 1].tolist()]
+            for die in dice:
+                if not isinstance(answer := self._script(context), int):
+                    answer = int(pick(answer[None], _WORDS[: len(answer)], die[None]))
+                context.append(answer)
+            blocks.append(context[-depth:])
+            first += span.sampled_rows
+        return torch.tensor(blocks, dtype=torch.int32)
+
+
+@dataclass(frozen=True)
+class _Model(Transformer):
+    alike_rows: int = ANY_ROWS
+
+
 def drafting_engine(script, draft=None, guesser=None, *, cost=None, draft_cost=None, draft_info=None, **options):
     """An engine, its segment and the draft model's. `guesser` is the script of a draft model."""
-    clock, overlap = Clock(), options.pop("overlap", False)
+    clock, overlap, head = Clock(), options.pop("overlap", False), options.pop("head", None)
     info = ModelInfo(options.pop("max_seq_len", 256), options.pop("cache_size", 1024), tiny.VOCAB_SIZE, "scripted")
     segment, helper, small = TimedSegment(script, info, clock, cost or (lambda tokens: 1)), None, None
     if guesser is not None:
         own = replace(info, **draft_info or {})
         helper = TimedSegment(guesser, own, clock, draft_cost or (lambda tokens: 0.05))
         small, draft = Transformer(own, (helper,)), replace(draft or Drafting(), folder=tiny.TOKENIZER)
+    if head is not None:
+        head.clock = clock
+    model = _Model(info, (segment,), alike_rows=options.pop("alike_rows", ANY_ROWS))
     options = LoadOptions(tiny.TOKENIZER, draft=draft, **options)
-    engine = Engine(Transformer(info, (segment,)), TOKENIZER, options, overlap=overlap, draft=small, clock=clock)
-    return engine, segment, helper
+    return Engine(model, TOKENIZER, options, overlap=overlap, draft=small, head=head, clock=clock), segment, helper
 
 
 def outcome(reply):

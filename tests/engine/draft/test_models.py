@@ -223,7 +223,7 @@ def test_only_ordinary_tokens_must_agree(tmp_path):
 def test_the_python_api_drafts(tmp_path, caplog):
     folder, texts = tiny.dense(tmp_path, num_hidden_layers=1), set()
     common = {"devices": "cpu", "kernels": "reference", "dynamic_draft": False, "ngram_match_min": 1}
-    for settings, drafts in (({}, False), ({"draft_mode": "ngram"}, True), ({"draft_model": folder}, True)):
+    for settings, drafts in (({"draft_mode": "disabled"}, False), ({}, True), ({"draft_model": folder}, True)):
         with kodkod.load(folder, **common, **settings) as model:
             texts.add(model.generate(tiny.PROMPT, max_tokens=12, seed=1))
             assert (model._open_engine()._drafter is not None) == drafts
@@ -233,7 +233,7 @@ def test_the_python_api_drafts(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"draft_mode": "mtp"}, "draft_mode is 'mtp'"),
+        ({"draft_mode": "medusa"}, "draft_mode is 'medusa'"),
         ({"draft_mode": "ngram", "draft_model": "x"}, "'model' if a draft_model is given"),
         ({"draft_model": 3}, "draft_model is 3"),
         ({"draft_model": "nowhere"}, "'nowhere' was not found"),

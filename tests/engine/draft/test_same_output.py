@@ -10,10 +10,11 @@ from functools import cache
 import pytest
 import torch
 
+from kodkod.engine.devices.copies import HostCopy
 from kodkod.protocol.types import Constraint, Drafting, Failed, Reasoning, Request, Sampling
 from tests import tiny
-from tests.engine.draft.scripts import PHRASE, TOKENIZER, drafting_engine, outcome, repeating, totals
-from tests.engine.scripted import GREEDY, Reply, drain, run
+from tests.engine.draft.scripts import PHRASE, TOKENIZER, ScriptedHead, drafting_engine, outcome, repeating, totals
+from tests.engine.scripted import GREEDY, Reply, continuation, digest, drain, run
 
 slow = pytest.mark.slow
 
@@ -60,13 +61,19 @@ def expected():
     [
         ("ngram", True),
         ("model", False),
-        *(pytest.param(*case, marks=slow) for case in [("ngram", False), ("model", True)]),
+        ("head", True),
+        *(pytest.param(*case, marks=slow) for case in [("ngram", False), ("model", True), ("head", False)]),
     ],
 )
-def test_every_sampler_and_rule_gives_the_same_reply(mode, overlap):
+def test_every_sampler_and_rule_gives_the_same_reply_with_one_wait_a_step(mode, overlap, monkeypatch):
     guesser = repeating(blur=1) if mode == "model" else None
-    engine, *_ = drafting_engine(repeating(), FIXED, guesser, overlap=overlap, max_batch_size=3)
-    replies = run(engine, *REQUESTS)
+    head = ScriptedHead(repeating(blur=1)) if mode == "head" else None
+    engine, *_ = drafting_engine(repeating(), FIXED, guesser, head=head, overlap=overlap, max_batch_size=3)
+    waits, wait = [], HostCopy.wait
+    with monkeypatch.context() as patch:
+        patch.setattr(HostCopy, "wait", lambda copy: waits.append(copy) or wait(copy))
+        replies = run(engine, *REQUESTS)
+    assert mode == "model" or 0.9 * engine.passes < len(waits) <= engine.passes  # a draft model waits for its guesses
     for name, reply, wanted in zip(CASES, replies, expected(), strict=True):
         assert outcome(reply) == wanted, name
         assert 0 < reply.end.drafts[0] <= reply.end.completion_tokens, name
@@ -80,12 +87,13 @@ def test_each_case_changes_the_reply():
     assert {each[2].cause for each in expected()} == {"stop_token", "stop_string", "max_new_tokens", "loop_detected"}
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=slow) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=slow) for seed in range(3, 12))])
 def test_random_traffic_under_preemption(seed):
     rng = random.Random(seed)
     draft, guesser = replace(FIXED, dynamic=seed % 4 > 1, tokens=9), repeating(blur=1) if seed % 2 else None
     small = {"max_seq_len": 128, "cache_size": 192} if seed % 4 == 3 else {}
     options = {"cache_size": 320, "chunk_size": rng.choice([17, 200]), "max_batch_size": 4, "draft_info": small}
+    options["head"] = ScriptedHead(repeating(blur=1)) if seed % 6 in (2, 4) else None
     engine, *_ = drafting_engine(repeating(), draft, guesser, overlap=seed % 3 == 1, **options)
     requests, replies, cancelled, preempted = [], defaultdict(Reply), set(), False
     for step in itertools.takewhile(lambda step: step < 60 or engine.busy, range(2000)):
@@ -130,6 +138,49 @@ def test_a_draft_model_draws_with_the_models_noise():
     # It reads each token once, and after the prompt only in steps of decodes.
     assert sum(tokens for tokens, *_ in helper.batches) == len(PROMPT) + 95
     assert all(tokens == rows for tokens, rows, _ in helper.batches[1:])
+
+
+@pytest.mark.parametrize("name", [*SAMPLINGS, "regex", "budget"])
+def test_a_right_draft_is_taken_whole_in_its_step(name):
+    """A row that supposed the wrong penalties, state or mask would either change the reply, or cut the draft short."""
+    request = REQUESTS[list(CASES).index(name)]
+    tokens = [token for output in expected()[request.id][1] for token in output.tokens]
+    head = ScriptedHead(lambda context: [*PROMPT, *tokens, *[0] * 9][len(context)])
+    engine, *_ = drafting_engine(repeating(), replace(FIXED, match_min=99), head=head, overlap=True)
+    (reply,) = run(engine, replace(request, max_tokens=25))
+    assert (reply.tokens, reply.end.drafts, engine.passes) == (tokens[:25], (20, 0), 5)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(seed=3), Sampling(0.6, min_p=0.3, seed=3)])
+def test_a_head_guesses_with_the_models_noise(sampling):
+    engine, *_ = drafting_engine(repeating(lead=0), FIXED, head=ScriptedHead(repeating(lead=0)))
+    assert run(engine, Request(0, PROMPT, 37, sampling))[0].end.drafts == (30, 0)
+
+
+def test_a_head_goes_on_from_the_last_token_that_counts():
+    """Its third guess is always wrong, so each step gives three tokens if the next block starts in the right place."""
+
+    def guesser(context):
+        return 0 if (len(context) - len(PROMPT)) % 3 == 0 else digest(context)
+
+    engine, *_ = drafting_engine(digest, replace(FIXED, match_min=99), head=ScriptedHead(guesser), overlap=True)
+    requests = [Request(key, (key, *PROMPT[1:]), 31, GREEDY) for key in range(3)]
+    for request, reply in zip(requests, run(engine, *requests), strict=True):
+        assert reply.tokens == continuation(digest, request.prompt, 31) and reply.end.drafts[0] == 20
+    assert engine.passes == 11
+
+
+def test_a_row_that_was_drawn_under_another_mask_is_not_taken(monkeypatch):
+    monkeypatch.setattr("kodkod.engine.output.reply.Reply.masks_ahead", lambda self, guesses: [None] * len(guesses))
+    request = REQUESTS[list(CASES).index("regex")]
+    (reply,) = run(drafting_engine(repeating(), FIXED, head=ScriptedHead(repeating()))[0], request)
+    assert outcome(reply) == expected()[request.id] and reply.end.drafts[0] > 0
+
+
+def test_a_fault_of_a_head_fails_no_request(caplog):
+    engine, *_ = drafting_engine(repeating(), FIXED, head=ScriptedHead(lambda context: 1 / 0))
+    (reply,) = run(engine, REQUESTS[0])
+    assert outcome(reply) == expected()[0] and len(caplog.records) == 1
 
 
 def test_a_rejected_guess_at_a_pages_end_costs_the_draft_model_no_prefill():

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kodkod.engine.core import Engine
 from kodkod.engine.loading.loader import load_model
+from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.contest import FUSED, choose_sampling
 from kodkod.engine.sampling.fused import FusedDraws
 from kodkod.engine.sampling.noise import Noise
@@ -176,7 +177,24 @@ def test_rows_that_share_a_sequence_count_its_newest_token_once():
     fused, sequence = samplers(2, 37)[0], running(0, replace(GREEDY, frequency_penalty=1.0), (5,), (0,))
     logits = torch.zeros(2, 37)
     logits[:, 5], logits[:, 6] = 3.0, torch.tensor([1.5, 2.5])
-    assert fused.sample(logits.to(DEVICE), [sequence] * 2, [0, 1]).tokens.tolist() == [5, 6]
+    assert fused.sample(logits.to(DEVICE), [sequence] * 2, [Ahead(), Ahead((9,))]).tokens.tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_drafts_rows_draw_what_steps_would(seed):
+    rng, (fused, plain) = random.Random(seed), samplers(24)
+    logits, rows, ahead, expected = random_rows(rng, 4, KNOWN)[:, :KNOWN], [], [], []
+    for slot in range(4):
+        sampling = replace(random_sampling(rng, KNOWN), frequency_penalty=2.0, repetition_penalty=1.5)
+        stepped, drafted = running(slot, sampling, (7,)), running(slot, sampling, (7,))
+        for _ in range(6):  # on the same logits, so that the penalties decide
+            stepped.mask = np.frombuffer(rng.randbytes(4 * (KNOWN // 32 + 2)), dtype=np.int32) if slot else None
+            rows.append(drafted)
+            ahead.append(Ahead(tuple(stepped.tokens[len(drafted.tokens) :]), stepped.mask))
+            stepped.tokens += plain.sample(logits[slot : slot + 1], [stepped]).tokens.tolist()
+        expected += stepped.tokens[-6:]
+    for _ in range(2):  # the guesses must leave no trace in the counts
+        assert fused.sample(logits.repeat_interleave(6, dim=0).to(DEVICE), rows, ahead).tokens.tolist() == expected
 
 
 @pytest.mark.parametrize("lost", [{"top_k": 0}, {"top_p": 1.0}, {"frequency": 0.0}])

@@ -13,6 +13,10 @@ class Breakers:
         self._reach = max(map(len, self._texts), default=1) - 1  # bytes, and so tokens, that may precede a last byte
         self._contains: dict[int, bool] = {}
 
+    def tail(self, tokens: list[int], end: int) -> list[int]:
+        """As many of the tokens before `end` as decide whether the last of them breaks, or the next."""
+        return tokens[max(end - self._reach - 1, 0) : end]
+
     def unbroken(self, tokens: list[int], most: int) -> int:
         """How many of the latest tokens follow the last one that breaks, counted up to `most`."""
         if not self._texts or not most:

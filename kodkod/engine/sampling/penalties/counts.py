@@ -42,11 +42,15 @@ class TokenCounts:
                 deferred[batch_slot] = new.pop()
             cells += [batch_slot * width + token for token in new]
             self._marks[batch_slot] = (sequence.epoch, len(sequence.tokens))
-        if cells:
-            index = upload(cells, torch.int64, self.table.device)
-            self.table.view(-1).index_add_(0, index, self._two.expand(len(cells)))
+        self._add(self.table, cells)
         return deferred
 
-    def rows(self, batch_slots: Tensor) -> Tensor:
-        """The counts, int32 [rows, vocab_size], of `batch_slots`, int64 [rows]."""
-        return self.table.index_select(0, batch_slots)
+    def rows(self, batch_slots: Tensor, guesses: list[tuple[int, ...]]) -> Tensor:
+        """The counts, int32 [rows, vocab_size], of `batch_slots`, int64 [rows], with each row's `guesses` added."""
+        counts, width = self.table.index_select(0, batch_slots), self.table.shape[1]
+        self._add(counts, [row * width + token for row, tokens in enumerate(guesses) for token in tokens])
+        return counts
+
+    def _add(self, counts: Tensor, cells: list[int]) -> None:
+        if cells:
+            counts.view(-1).index_add_(0, upload(cells, torch.int64, counts.device), self._two.expand(len(cells)))

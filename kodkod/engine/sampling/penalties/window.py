@@ -20,22 +20,26 @@ class PenaltyWindow:
         self.history = History(sequence.limit)
 
 
-def weigh(rows: list[tuple[PenaltyWindow, Sequence]], vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each token's weight at its latest use, and the sum of its weights in the reply. float32 [rows, vocab_size]."""
+def weigh(
+    rows: list[tuple[PenaltyWindow, Sequence, tuple[int, ...]]], vocab_size: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Each token's weight at its latest use, and the sum of its weights in the reply, after each row's guesses.
+    float32 [rows, vocab_size]."""
     cells, weights, replied = [], [], []
-    for row, (window, sequence) in enumerate(rows):
-        latest = window.history.newest_first(sequence.tokens)[: len(window.weights)]
+    for row, (window, sequence, guesses) in enumerate(rows):
+        latest = window.history.newest_first(sequence.tokens, guesses)[: len(window.weights)]
         fading = window.weights[: len(latest)]
         cells.append(latest + row * vocab_size)
         weights.append(fading)
         replied.append(fading.copy())
-        replied[-1][sequence.generated :] = 0
+        replied[-1][sequence.generated + len(guesses) :] = 0
     index = upload(np.concatenate(cells), torch.int64, device)
     values = upload(np.concatenate(weights + replied), torch.float32, device).view(2, -1)
-    strongest, summed = torch.zeros(2, len(rows), vocab_size, dtype=torch.float32, device=device)
+    strongest = torch.zeros(len(rows), vocab_size, dtype=torch.float32, device=device)
     strongest.view(-1).scatter_reduce_(0, index, values[0], "amax")
-    summed.view(-1).index_add_(0, index, values[1])
-    return strongest, summed
+    summed = torch.zeros_like(strongest, dtype=torch.float64)  # in which the order of a GPU's additions does not show
+    summed.view(-1).index_add_(0, index, values[1].double())
+    return strongest, summed.float()
 
 
 def penalize(

@@ -9,6 +9,8 @@ from kodkod.kernels.gpu.sampling.table import (
     BIASES,
     COUNTS,
     FREQUENCY,
+    GUESS,
+    GUESSES,
     LIVE,
     MASK,
     MOST_BIASES,
@@ -46,6 +48,9 @@ def _penalized(score, counts, table, token, inside):
     count = tl.load(counts + token, inside, other=0) + tl.where(newest, 2, 0)
     tl.debug_barrier()
     tl.store(counts + token, count, newest & inside)
+    guesses = table + integer(table, GUESS)
+    for at in range(integer(table, GUESSES)):
+        count += tl.where(token == tl.load(guesses + at), 2, 0)
     repetition = real(table, REPETITION)
     repeated = tl.where(score < 0, libdevice.mul_rn(score, repetition), tl.div_rn(score, repetition))
     score = tl.where(count > 0, repeated, score)

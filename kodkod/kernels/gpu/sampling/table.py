@@ -1,7 +1,7 @@
 """Each row's parameters, as the host packs them into int32 words and as the kernels read them.
 
-The table has `WORDS` words for each row, and after those the masks and biases that the rows point to. A row of zeros
-is padding.
+The table has `WORDS` words for each row, and after those the masks, biases and guesses that the rows point to. A row
+of zeros is padding.
 """
 
 import struct
@@ -13,16 +13,17 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from kodkod.protocol.types import LONGEST_DRAFT
 from kodkod.system.units import ceil_div
 
 MOST_BIASES = 1024
 """Of one row."""
 
-WORDS = tl.constexpr(17)
-LIVE, COUNTS, NEWEST, MASK, BIAS, BIASES, SALT, MULTIPLIER = map(tl.constexpr, range(8))
-TOP_K, TOP_P, MIN_P, TEMPERATURE, LAST_TEMPERATURE, NOISE = map(tl.constexpr, range(8, 14))
-REPETITION, FREQUENCY, PRESENCE = map(tl.constexpr, range(14, 17))
-_ROW = struct.Struct("<9i8f")
+WORDS = tl.constexpr(19)
+LIVE, COUNTS, NEWEST, MASK, BIAS, BIASES, GUESS, GUESSES, SALT, MULTIPLIER = map(tl.constexpr, range(10))
+TOP_K, TOP_P, MIN_P, TEMPERATURE, LAST_TEMPERATURE, NOISE = map(tl.constexpr, range(10, 16))
+REPETITION, FREQUENCY, PRESENCE = map(tl.constexpr, range(16, 19))
+_ROW = struct.Struct("<11i8f")
 
 
 class Settings(NamedTuple):
@@ -46,11 +47,12 @@ class Row(NamedTuple):
     newest: int = -1  # a token to count first. No other row may then have the same `counts`
     mask: NDArray[np.int32] | None = None  # bit id % 32 of word id // 32 allows a token
     bias: NDArray[np.int32] | None = None  # [2, n]: distinct known tokens, and the bits of the float32 to add to each
+    guesses: Sequence[int] = ()  # up to `LONGEST_DRAFT` tokens that count for this row alone
 
 
 def table_words(rows: int, known: int) -> int:
     """The size of a table for up to so many rows."""
-    return rows * (_ROW.size // 4 + ceil_div(known, 32) + 2 * MOST_BIASES)
+    return rows * (_ROW.size // 4 + ceil_div(known, 32) + 2 * MOST_BIASES + LONGEST_DRAFT)
 
 
 def pack(rows: Sequence[Row], padded: int, known: int) -> bytearray:
@@ -61,10 +63,11 @@ def pack(rows: Sequence[Row], padded: int, known: int) -> bytearray:
         table.extend(words.tobytes())
         return len(table) // 4 - words.size
 
-    for index, (settings, salts, counts, newest, mask, bias) in enumerate(rows):
+    for index, (settings, salts, counts, newest, mask, bias, guesses) in enumerate(rows):
         masked = 0 if mask is None else append(mask[:mask_words])
         biased = (0, 0) if bias is None else (append(bias), bias.shape[1])
-        _ROW.pack_into(table, index * _ROW.size, 1, counts, newest, masked, *biased, *salts, *settings)
+        guessed = (append(np.array(guesses, dtype=np.int32)), len(guesses)) if guesses else (0, 0)
+        _ROW.pack_into(table, index * _ROW.size, 1, counts, newest, masked, *biased, *guessed, *salts, *settings)
     return table
 
 
