@@ -1,15 +1,24 @@
 """Continuous batching: first come, first served, within a budget of tokens a step and a pool of pages."""
 
+import contextlib
 import itertools
 import operator
+import time
 from collections import deque
 
-from kodkod.engine.schedule.pages import PagePool
+from kodkod.engine.schedule.host_pages import HostPages, PageKind
+from kodkod.engine.schedule.pages import PagePool, Worth
 from kodkod.engine.schedule.plan import Span, StepPlan
+from kodkod.engine.schedule.prefixes import Prefixes
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.schedule.states import StateSlots
 from kodkod.engine.schedule.windows import WindowPages
 from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, pages_for
+
+_STEPS_AHEAD = 3
+"""With overlap, what a step leaves is settled in the next, saved beside the one after, and then free to overwrite."""
+
+_TOKENS_PER_SLOT = 512  # of a prompt, roughly
 
 
 class Scheduler:
@@ -27,6 +36,8 @@ class Scheduler:
     turns. A sequence that crosses it is computed again.
 
     A sequence's `negative` comes just before it in the queue, and they are preempted and removed together.
+
+    With a second tier, a newcomer whose pages are still being saved or loaded sits out the steps of the others.
     """
 
     def __init__(
@@ -43,6 +54,8 @@ class Scheduler:
         self.windows = WindowPages(pools.window, pools.window_pages, chunk_size) if pools.window else None
         self.states = StateSlots(pools.states) if pools.states else None
         self._others = [each for each in (self.windows, self.states) if each is not None]
+        self._prefixes = Prefixes(self.pool, self.windows, self.states)
+        self._tier: HostPages | None = None
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.batch_slots = min(max_batch_size, chunk_size)  # so that every running sequence can decode in every step
@@ -55,6 +68,13 @@ class Scheduler:
         self._epochs = itertools.count(1)
         self._suspects: deque[Sequence] = deque()
         self._short_of_pages = False  # spares each step the prefix search of a request that still cannot fit
+
+    def attach(self, tier: HostPages) -> None:
+        """Back the pools with a second tier. After each `plan`, the caller must start its copies."""
+        self._tier = tier
+        for kind, owner in zip(PageKind, (self, self.windows, self.states), strict=True):
+            if owner is not None and tier.backings[kind].usable:
+                owner.pool.backing = tier.backings[kind]
 
     def add(self, sequence: Sequence) -> None:
         pair = _with_negative(sequence)
@@ -121,7 +141,8 @@ class Scheduler:
             for other in self._others:
                 other.keep(sequence, computed)
         else:
-            computed = self._resume(sequence, min(computed // PAGE_SIZE, sequence.published))
+            count = self._prefixes.within_reach(sequence, min(computed // PAGE_SIZE, sequence.published))
+            computed = self._resume(sequence, count)
         # Last page first, so that eviction takes the end of a prefix before its start.
         while len(sequence.pages) > pages_for(computed):
             self.pool.release(sequence.pages.pop())
@@ -140,8 +161,11 @@ class Scheduler:
         alone = self._suspects.popleft() if self._suspects else None
         if self._short_length:
             self._restart_crossed()
+        if self._tier is not None:
+            for sequence in self.running:
+                self._look_for_copies(sequence)
         self._reserve_pages()
-        ready = [each for each in self.running if each.backlog and alone in (None, each.lead)]
+        ready = [each for each in self.running if each.backlog and not each.awaits and alone in (None, each.lead)]
         short = self._turn(ready)
         ready = [sequence for sequence in ready if short in (None, sequence.short)]
         # Decodes are served first, so that a long prompt does not stall the replies under way.
@@ -154,7 +178,9 @@ class Scheduler:
         )
         chosen: list[tuple[Sequence, Span]] = []
         while tokens and (sequence := next(queue, None) or (self._admit() if alone is None else None)):
-            if short in (None, sequence.short) and (span := self._launch(sequence, tokens, rows, drafts)) is not None:
+            if sequence.awaits or short not in (None, sequence.short):
+                continue
+            if (span := self._launch(sequence, tokens, rows, drafts)) is not None:
                 short = sequence.short
                 chosen.append((sequence, span))
                 tokens -= span.end - span.start - span.drafted
@@ -170,7 +196,26 @@ class Scheduler:
                 sequence.sample_row = row - 1
         spans = [span for _, span in chosen]
         self._was_short = bool(short)
+        if self._tier is not None:
+            self._save_ahead()
         return StepPlan(spans, sum(map(_is_decode, spans)), bool(short))
+
+    def _look_for_copies(self, sequence: Sequence) -> None:
+        """End a sequence's wait if its copies are over, or if the step can wait for them and hold nobody else up."""
+        if (tier := self._tier) is None or not sequence.awaits:
+            return
+        others = (each for each in self.running if each.lead is not sequence.lead and not each.awaits)
+        if sequence.awaits <= max(tier.finished, tier.awaited) or not any(others):
+            tier.awaited, sequence.awaits = max(tier.awaited, sequence.awaits), 0  # other ranks may be behind
+
+    def _save_ahead(self) -> None:
+        """Have the pages saved that the next steps may evict. A prompt takes all of its own pages as it is admitted."""
+        replies = 2 * len(self.running)
+        self.pool.save_ahead(replies + pages_for(self._chunk_size) // 4)
+        if self.windows is not None:
+            self.windows.pool.save_ahead(replies + _STEPS_AHEAD * pages_for(self._chunk_size))
+        if self.states is not None:
+            self.states.pool.save_ahead(replies + _STEPS_AHEAD * (self._chunk_size // _TOKENS_PER_SLOT + 1))
 
     def _restart_crossed(self) -> None:
         for sequence in self.running:
@@ -241,7 +286,7 @@ class Scheduler:
     def _reserve_pages(self) -> None:
         """Give each running sequence its pages, preempting the youngest while they run short."""
         for sequence in self.running:  # preemption only shortens the list from its end
-            while sequence.batch_slot is not None and not self._reserve(sequence):
+            while sequence.batch_slot is not None and not sequence.awaits and not self._reserve(sequence):
                 for youngest in reversed(_with_negative(self.running[-1])):
                     self._vacate(youngest)
                     self.waiting.appendleft(youngest)
@@ -263,43 +308,47 @@ class Scheduler:
         sequence = self.waiting[0]
         if sequence.crossed:
             sequence.cross()
-        hits: list[int] = []
-        while len(hits) < sequence.reusable_pages and (page := self.pool.find(sequence.key(len(hits)))) is not None:
-            hits.append(page)
-        if self._is_being_computed(sequence, len(hits)):
+        keys = list(itertools.takewhile(self.pool.has, map(sequence.key, range(sequence.reusable_pages))))
+        if self._is_being_computed(sequence, len(keys)):
             return None
-        sequence.branch = len(hits)
-        del hits[self._resumable(sequence, len(hits)) :]
-        needed = pages_for(len(sequence.tokens))
+        sequence.branch = len(keys)
+        del keys[self._prefixes.longest(sequence, len(keys)) :]
+        fresh = pages_for(len(sequence.tokens)) - len(keys)
         # Leave a page for each sequence that can still grow, or the newcomer would be preempted at once.
         spare = sum(len(other.pages) < pages_for(other.limit - 1) for other in self.running)
         windows_full = self.windows is not None and not self.windows.admits([*self.running, sequence])
-        if windows_full or needed - sum(map(self.pool.is_held, hits)) + spare > self.pool.free:
+        if windows_full or self.pool.cost(keys) + fresh + spare > self.pool.free:
             self._short_of_pages = True
             return None
-        for page in hits:
-            self.pool.share(page)
-        sequence.pages.extend(hits + [self.pool.allocate() for _ in range(needed - len(hits))])
-        sequence.computed = self._resume(sequence, len(hits))
+        if not self._prefixes.fits(sequence, len(keys)):  # until the step in flight gives back what it holds
+            return None
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens, sequence.admitted = len(keys) * PAGE_SIZE, time.monotonic()
+            sequence.restored_tokens = (len(keys) - self._prefixes.in_first_tier(sequence, len(keys))) * PAGE_SIZE
+        self._fill(sequence, keys, fresh)
         sequence.batch_slot = self._occupants.index(None)
         sequence.epoch = next(self._epochs)
         self._occupants[sequence.batch_slot] = sequence
         self.running.append(self.waiting.popleft())
+        self._look_for_copies(sequence)
         return sequence
 
-    def _resumable(self, sequence: Sequence, most: int) -> int:
-        """The most leading pages after which window and recurrent layers find what they need to go on."""
-        counts = range(most, 0, -1)
-        return next((count for count in counts if all(other.finds(sequence, count) for other in self._others)), 0)
+    def _fill(self, sequence: Sequence, keys: list[bytes], fresh: int) -> None:
+        """Give a newcomer the prefix that has these keys, and so many pages more."""
+        tier = self._tier
+        with contextlib.nullcontext() if tier is None else tier.aside(spared=len(self.running)):
+            self.pool.claim(keys)  # before window pages are evicted, which share their room in the second tier
+            sequence.computed = self._resume(sequence, len(keys))
+            sequence.pages.extend(self.pool.hold(keys))
+            sequence.pages.extend(self.pool.allocate() for _ in range(fresh))
+            sequence.awaits = 0 if tier is None else tier.awaited
 
-    def _resume(self, sequence: Sequence, most: int) -> int:
-        """Go back to the end of a page, at the latest of page `most`. Returns that position."""
-        sequence.published = self._resumable(sequence, most)
+    def _resume(self, sequence: Sequence, count: int) -> int:
+        """Have window and recurrent layers go on after the first `count` pages. Returns that position."""
+        sequence.published = count
         for other in self._others:
-            other.resume(sequence, sequence.published)
-        return sequence.published * PAGE_SIZE
+            other.resume(sequence, count)
+        return count * PAGE_SIZE
 
     def _is_being_computed(self, sequence: Sequence, index: int) -> bool:
         """Whether a running sequence is about to publish this page. Waiting for it lets copies share one prefill."""
@@ -311,9 +360,13 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.batch_slot is not None
+        if self.windows is not None:
+            self.windows.leave(sequence)
+        if self.states is not None:
+            self.states.pool.appraise(sequence.passed, Worth.FULL)
         self.rewind(sequence, 0)
         self._occupants[sequence.batch_slot] = None
-        sequence.batch_slot, sequence.draft = None, []
+        sequence.batch_slot, sequence.draft, sequence.awaits = None, [], 0
         self.running.remove(sequence)
         if sequence in self._suspects:
             self._suspects.remove(sequence)

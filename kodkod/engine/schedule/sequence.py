@@ -26,6 +26,9 @@ class Sequence:
         self.published = 0  # leading pages that are, or duplicate, pages of the prefix index, and so are read-only
         self.scored = 0  # positions whose prompt logprobs have reached the host
         self.cached_tokens: int | None = None  # what the prefix index supplied at the first admission
+        self.restored_tokens = 0  # those of them that it would have lacked without the second tier
+        self.admitted: float | None = None  # `time.monotonic` then
+        self.awaits = 0  # the last copy of the second tier that must be over before its next span
         self.batch_slot: int | None = None  # while running: an index that no other running sequence has
         self.epoch = 0  # changes when the steps in flight stop counting
         self.sample_row = 0  # among the tokens sampled by the last step that sampled for this sequence

@@ -1,12 +1,16 @@
 """The pages of sliding-window layers, of which a sequence holds only those that it can still see."""
 
-from kodkod.engine.schedule.pages import BEHIND_WINDOW, DUMMY_PAGE, PagePool, window_reach
+from kodkod.engine.schedule.pages import BEHIND_WINDOW, DUMMY_PAGE, PagePool, Worth, window_reach
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.protocol.types import PAGE_SIZE, pages_for
 
 
 class WindowPages:
-    """Hands out window pages. One that is left behind becomes the dummy page, but stays in the index until evicted."""
+    """Hands out window pages. One that is left behind becomes the dummy page, but stays in the index until evicted.
+
+    Window layers are most of such a model, so the second tier takes only the windows where a next turn is likely to
+    begin: at a prompt's end, where it leaves an earlier prompt, and at a reply's end.
+    """
 
     def __init__(self, window: int, total: int, chunk_size: int) -> None:
         self.pool, self._window = PagePool(total), window
@@ -28,7 +32,7 @@ class WindowPages:
     def settle(self, sequence: Sequence, filled: range, end: int) -> None:
         """Publish the pages `filled`, and release those that the window has left behind at position `end`."""
         for index in filled:
-            self.pool.publish(sequence.window_pages[index], sequence.key(index))
+            self.pool.publish(sequence.window_pages[index], sequence.key(index), self._worth(sequence, index))
         while sequence.window_start < self._first_seen(end) - BEHIND_WINDOW:
             self.pool.release(sequence.window_pages[sequence.window_start])
             sequence.window_pages[sequence.window_start] = DUMMY_PAGE
@@ -45,16 +49,26 @@ class WindowPages:
                 self.pool.release(page)
         sequence.window_start = min(sequence.window_start, len(pages))
 
-    def finds(self, sequence: Sequence, count: int) -> bool:
-        """Whether the index has enough to go on after the first `count` pages."""
-        return all(self.pool.find(sequence.key(index)) is not None for index in self._seen(count))
+    def leave(self, sequence: Sequence) -> None:
+        """Mark the last window of a sequence that is about to give up its pages."""
+        for page in sequence.window_pages[sequence.window_start :]:
+            self.pool.appraise(self.pool.key_of(page), Worth.FULL)
+
+    def needs(self, sequence: Sequence, count: int) -> list[bytes]:
+        """The keys of the pages that it takes to go on after the first `count` pages."""
+        return [sequence.key(index) for index in self._seen(count)]
 
     def resume(self, sequence: Sequence, count: int) -> None:
-        """Hold what `finds` found, and nothing else."""
+        """Hold what the sequence `needs`, and nothing else."""
         self.keep(sequence, 0)
         sequence.window_start = self._seen(count).start
         sequence.window_pages.extend([DUMMY_PAGE] * sequence.window_start)
-        sequence.window_pages.extend(self.pool.share_key(sequence.key(index)) for index in self._seen(count))
+        sequence.window_pages.extend(self.pool.hold(self.needs(sequence, count)))
+
+    def _worth(self, sequence: Sequence, index: int) -> Worth:
+        ends = sequence.branch, len(sequence.request.prompt) // PAGE_SIZE
+        near = any(self._seen(end).start - BEHIND_WINDOW <= index < end for end in ends)
+        return Worth.FULL if near else Worth.NONE
 
     def _seen(self, count: int) -> range:
         return range(self._first_seen(count * PAGE_SIZE), count)
