@@ -2,6 +2,7 @@
 
 import gc
 import math
+import struct
 import sys
 from dataclasses import replace
 from functools import partial
@@ -22,11 +23,14 @@ from kodkod.engine.parallel.fingerprint import adapter_digest, model_fingerprint
 from kodkod.engine.parallel.launch import RankConfig
 from kodkod.engine.parallel.rank import Rank, share_cores
 from kodkod.engine.runner.runner import Runner
+from kodkod.engine.schedule.host_pages import PageCopy
 from kodkod.engine.sharding.ranks import RankGroup
+from kodkod.engine.tier.store import PageStore
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.ops.attention import Prefill
 from kodkod.protocol.limits import LOADING_PATIENCE
 from kodkod.protocol.types import Adapter, KernelChoice
+from kodkod.system.ram import available_ram
 
 _Order = TypeVar("_Order")
 
@@ -84,6 +88,7 @@ class _Follower:
         self._loaded, self._config = loaded, config
         self._model = loaded.model
         self._runner: Runner | None = None
+        self._store: PageStore | None = None
         self._pinned = loaded.spans[0].kernels.device.type == "cuda"
 
     def serve(self, channel: Channel) -> NoReturn:
@@ -102,6 +107,11 @@ class _Follower:
                 case messages.Rehearse() if self._runner is not None:
                     with torch.inference_mode():
                         self._runner.rehearse()
+                case messages.OpenTier():
+                    self._store = PageStore(self._model)
+                    channel.send(messages.TierOffer(tuple(self._store.sizes), available_ram()))
+                case messages.Transfer(awaited, inputs) if self._store is not None:
+                    self._store.start([PageCopy(*each) for each in struct.iter_unpack("4q", inputs)], awaited)
                 case messages.Measure():
                     channel.send(messages.Spare(*self._loaded.spare_bytes()))
                 case messages.AllocateCache() as sizes:
@@ -149,6 +159,9 @@ class _Follower:
         return Adapter(copy, scaling)
 
     def _drop_runner(self) -> None:
+        if self._store is not None:
+            self._store.close()
+            self._store = None
         if self._runner is not None:
             self._runner.synchronize()
             self._runner = None

@@ -1,7 +1,9 @@
 """Rank 0: it gathers the other ranks, plans for all of them, and then has them repeat its steps."""
 
 import contextlib
+import itertools
 import logging
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -22,6 +24,7 @@ from kodkod.engine.parallel.supervisor import RankSupervisor
 from kodkod.engine.planning.advice import settled_fit
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner, demand_of
+from kodkod.engine.schedule.host_pages import PageCopy
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.errors import KodkodError, OutOfMemory
 from kodkod.kernels.ops.costs import Costs
@@ -142,6 +145,13 @@ class Leader(RankGroup):
         inputs = staged.numpy().tobytes()
         rest = shape.short, shape.prompts, shape.prompt_rows
         self._supervisor.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, *rest))
+
+    def open_tier(self) -> list[tuple[Sequence[int], int]]:
+        self._supervisor.tell(messages.OpenTier())
+        return [(offer.sizes, offer.free) for offer in self._supervisor.hear(messages.TierOffer)]
+
+    def transfer(self, copies: Sequence[PageCopy], awaited: int) -> None:
+        self._supervisor.tell(messages.Transfer(awaited, array("q", itertools.chain(*copies)).tobytes()))
 
     def vote(self, objection: str | None) -> str | None:
         for member, vote in zip(self._supervisor.members, self._supervisor.hear(messages.Vote), strict=True):

@@ -128,6 +128,23 @@ class Step(RankMessage):
 
 
 @dataclass(frozen=True)
+class OpenTier(RankMessage):
+    """Asks for `TierOffer`."""
+
+
+@dataclass(frozen=True)
+class TierOffer(RankMessage):
+    sizes: tuple[int, ...]  # the bytes of the rank's part of a page, a window page and a snapshot
+    free: int  # system memory
+
+
+@dataclass(frozen=True)
+class Transfer(RankMessage):
+    awaited: int
+    inputs: bytes  # int64: the four fields of each `PageCopy`
+
+
+@dataclass(frozen=True)
 class Vote(RankMessage):
     objection: str | None
 

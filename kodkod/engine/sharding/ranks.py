@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from kodkod.engine.batch import StepShape
+from kodkod.engine.schedule.host_pages import PageCopy
 from kodkod.protocol.types import Adapter, ModelInfo
 
 
@@ -33,6 +34,13 @@ class RankGroup:
 
     def step(self, shape: StepShape, replayed: bool, staged: Tensor) -> None:
         """Announces a step, whose inputs are `staged` as int32 on the host."""
+
+    def open_tier(self) -> list[tuple[Sequence[int], int]]:
+        """Gives the other ranks an empty second tier. Returns each one's `PageStore.sizes` and free system memory."""
+        return []
+
+    def transfer(self, copies: Sequence[PageCopy], awaited: int) -> None:
+        """Announces a call of `PageStore.start`."""
 
     def vote(self, objection: str | None) -> str | None:
         """Returns the first objection of any rank to all of them. Every rank must call this at the same point."""
