@@ -33,6 +33,7 @@ from kodkod.engine.sampling.warmup import warm_up_sampler
 from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Negative, Sequence
+from kodkod.engine.tier.second_tier import SecondTier
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import (
     PAGE_SIZE,
@@ -132,6 +133,7 @@ class Engine:
         self._grammars = Grammars(tokenizer, self._known)
         self._compiler = ThreadPoolExecutor(1, "grammars")  # one thread, so that copies of a request compile once
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}  # oldest first
+        self.tier = SecondTier(model, options, scheduler)
         self._replies: dict[int, Reply] = {}
         self._events: list[Event] = []
         self._in_flight: tuple[StepRows, Readout | None] | None = None
@@ -145,7 +147,7 @@ class Engine:
         scheduler, pool = self._scheduler, self._scheduler.pool
         running = sum(sequence.lead is sequence for sequence in scheduler.running)
         waiting = len(self._replies) - running + len(self._compiling)
-        return EngineStats(running, waiting, pool.free, pool.total, scheduler.preemptions)
+        return EngineStats(running, waiting, pool.free, pool.total, scheduler.preemptions, pool.idle, self.tier.stats())
 
     def submit(self, request: Request) -> None:
         """Queue a request, whose id no open request has. One that cannot be served gets `Failed` from the next step."""
@@ -182,7 +184,9 @@ class Engine:
     def _advance_all(self) -> None:
         if self._drafter is not None:
             self._drafter.begin(None if self._in_flight is None else self._digest)
+        self.tier.poll()
         plan = self._scheduler.plan()
+        self.tier.run()
         logits = None
         if plan.spans:
             self.passes += 1

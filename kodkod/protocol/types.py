@@ -356,6 +356,8 @@ class Finished:
     drafts: tuple[int, int] | None = None  # with drafting, the guessed tokens that were accepted and rejected
     # `time.monotonic` at its first and last token, if it has any
     times: tuple[float, float] | None = field(default=None, compare=False)
+    restored_tokens: int = 0  # of `cached_tokens`, those that only the second tier made possible
+    admitted: float | None = field(default=None, compare=False)  # `time.monotonic` when it left the queue
 
 
 @dataclass(frozen=True)
@@ -371,6 +373,17 @@ Event = PromptScored | Output | Finished | Failed
 
 
 @dataclass(frozen=True)
+class TierStats:
+    """What the second tier of the cache holds in system memory, over all ranks."""
+
+    capacity: int = 0  # bytes
+    held: int = 0
+    pages: int = 0
+    window_pages: int = 0
+    snapshots: int = 0
+
+
+@dataclass(frozen=True)
 class EngineStats:
     """The engine's load at one moment. Pages that only the prefix cache keeps count as free."""
 
@@ -379,6 +392,8 @@ class EngineStats:
     free_pages: int
     total_pages: int
     preemptions: int = 0  # since the engine started
+    idle_pages: int = 0  # free pages that the prefix cache keeps
+    tier: TierStats = TierStats()
 
 
 def pages_for(tokens: int) -> int:

@@ -209,7 +209,10 @@ class Reply:
 
     def _record(self, reason: FinishReason, cause: EndCause, text: str | None) -> None:
         cached = self.sequence.cached_tokens or 0
-        self.finished = Finished(self._request.id, reason, self._count, cached, cause, text, times=self.times)
+        finished = Finished(self._request.id, reason, self._count, cached, cause, text, times=self.times)
+        self.finished = replace(
+            finished, restored_tokens=self.sequence.restored_tokens, admitted=self.sequence.admitted
+        )
 
     def _steer(self) -> None:
         sequence, guide, vocabulary = self.sequence, self._guide, self._vocabulary

@@ -4,6 +4,7 @@ import gc
 import logging
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -38,6 +39,8 @@ class AdapterSwapper:
             self._model = loaded.ready()
             self.engine = start_engine(self._model)
         self.info = with_draft(loaded.model.info, loaded.options, draft)
+        if (sizes := self.engine.tier.sizes).total:
+            self.info = replace(self.info, summary=f"{self.info.summary}; {sizes}")
         self.on_cpu = loaded.options.cpu_moe_offload_layers > 0 or any(
             segment.device.type == "cpu" for segment in loaded.model.segments
         )
@@ -49,6 +52,7 @@ class AdapterSwapper:
             model = self._loaded.adapted(adapters)
         except Exception as error:
             return Adapted(_explain(error), restarted=False)
+        self.engine.tier.close()
         self._synchronize()  # a step may still be running in the graphs that are about to be freed
         del self.engine
         gc.collect()
