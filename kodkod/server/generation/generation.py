@@ -50,6 +50,7 @@ class Generation:
         self.choice_count = len(prompts) * copies
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self.cached_tokens = 0
+        self.restored_tokens = 0  # those of them that the second tier supplied
         self.drafts: tuple[int, int] | None = None  # with drafting, the tokens that were accepted and rejected
         self.outcome: Literal["finished", "cancelled", "failed"] = "cancelled"
         self.scored = template.logprobs is not None
@@ -58,6 +59,7 @@ class Generation:
         self._generated = [0] * self.choice_count
         self._started = time.monotonic()
         self._times: dict[int, tuple[float, float]] = {}  # by choice: of its first token and of its latest
+        self._admitted: float | None = None  # when the engine began to read the first prompt
         self._finished = 0  # choices
         self._ending: str = self.outcome  # for the log
         if model.settings.log_generation_params:
@@ -82,10 +84,27 @@ class Generation:
     @property
     def prompt_rate(self) -> float:
         """Uncached prompt tokens a second, until every prompt had been read. 0 unless the reply is finished."""
+        return _rate(self.prompt_tokens - self.cached_tokens, self._seconds_to_read(self._started))
+
+    @property
+    def queue_time(self) -> float | None:
+        """Seconds until the engine began on the request. It says so only at the end."""
+        return None if self._admitted is None else max(self._admitted - self._started, 0)
+
+    @property
+    def prefill_time(self) -> float:
+        """Seconds from then until every prompt had been read. 0 unless the reply is finished."""
+        return 0 if self._admitted is None else self._seconds_to_read(self._admitted)
+
+    @property
+    def prefill_rate(self) -> float:
+        """The `prompt_rate` without the wait in the queue."""
+        return _rate(self.prompt_tokens - self.cached_tokens, self.prefill_time)
+
+    def _seconds_to_read(self, since: float) -> float:
         if self._finished < self.choice_count:
             return 0
-        read = max(self._times[index][0] for index in range(0, self.choice_count, self._copies))
-        return _rate(self.prompt_tokens - self.cached_tokens, read - self._started)
+        return max(max(self._times[index][0] for index in range(0, self.choice_count, self._copies)) - since, 0)
 
     @property
     def completion_rate(self) -> float:
@@ -159,7 +178,11 @@ class Generation:
         self._finished += 1
         self._generated[index] = event.completion_tokens
         self._times[index] = event.times or self._times[index]  # text may be held back, and then come in a burst
-        self.cached_tokens += event.cached_tokens if index % self._copies == 0 else 0
+        if index % self._copies == 0:
+            self.cached_tokens += event.cached_tokens
+            self.restored_tokens += event.restored_tokens
+        if event.admitted is not None:
+            self._admitted = min(event.admitted, self._admitted or event.admitted)
         if event.drafts is not None:
             accepted, rejected = self.drafts or (0, 0)
             self.drafts = accepted + event.drafts[0], rejected + event.drafts[1]
@@ -185,6 +208,9 @@ class Generation:
             "outcome": self.outcome,
             "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.cached_tokens if self._finished else None,
+            "restored_tokens": self.restored_tokens if self._finished else None,
+            "queued_seconds": None if self.queue_time is None else round(self.queue_time, 4),
+            "prefill_tokens_per_second": round(self.prefill_rate, 1) or None,
             "completion_tokens": self.completion_tokens,
             "time_to_first_token": round(self.prompt_time, 4) or None,
             "tokens_per_second": round(self.completion_rate, 1) or None,
@@ -192,8 +218,13 @@ class Generation:
 
     def __str__(self) -> str:
         """The summary in the request's line of the log."""
-        cached = f" ({self.cached_tokens} cached)" if self._finished else ""  # the engine says so only at the end
+        restored = f", {self.restored_tokens} of them from system memory" if self.restored_tokens else ""
+        cached = f" ({self.cached_tokens} cached{restored})" if self._finished else ""  # known only at the end
         parts = [f"{self.prompt_tokens} tokens in{cached}", f"{self.completion_tokens} out"]
+        if self.queue_time is not None:
+            parts.append(f"queued {self.queue_time:.2f} s")
+        if rate := self.prefill_rate:
+            parts.append(f"prefill {rate:.0f} tokens/s")
         if self._times:
             parts.append(f"first after {self.prompt_time:.2f} s")
         if rate := self.completion_rate:

@@ -12,10 +12,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kodkod.protocol.limits import MB
+from kodkod.protocol.types import PAGE_SIZE
 from kodkod.server.generation.generation import Generation
 from kodkod.server.monitoring.metrics import Metrics
 from kodkod.settings.schema import Settings
 from kodkod.system.logs import REQUEST_ID
+from kodkod.system.units import size_text
 
 logger = logging.getLogger(__name__)
 
@@ -68,9 +70,14 @@ class RecordRequests:
 def _log_end(scope: Scope, status: int, seconds: float, summary: Generation | str | None) -> None:
     method, path = scope["method"], _path(scope)
     fields = {"method": method, "path": path, "status": status, "seconds": round(seconds, 4)}
+    ending = f": {summary}" if summary else ""
     if isinstance(summary, Generation):
         fields |= summary.figures()
-    ending = f": {summary}" if summary else ""
+        if (load := summary.model.engine.load) is not None:  # as of the engine's last heartbeat
+            tokens = (load.total_pages - load.free_pages + load.idle_pages) * PAGE_SIZE
+            fields |= {"cache_tokens": tokens, "sysmem_cache_bytes": load.tier.held}
+            if load.tier.held:
+                ending += f"; the cache holds {tokens} tokens, and {size_text(load.tier.held)} in system memory"
     logger.info("%s %s %d in %.2f s%s", method, path, status, seconds, ending, extra={"fields": fields})
 
 
