@@ -29,3 +29,26 @@ def test_the_host_waits_for_what_a_stream_follows() -> None:
     assert host.isnan().all()
     other.synchronize()
     assert (host == 1).all()
+
+
+@pytest.mark.parametrize("copy_first", [False, True])
+@pytest.mark.parametrize("upload", [False, True])
+def test_a_copy_of_one_page_races_only_with_work_that_changes_that_page(upload: bool, copy_first: bool) -> None:
+    pages, side = torch.zeros(4, 8, device="cuda"), torch.cuda.Stream()
+    host, rows = torch.zeros(4, 8, pin_memory=True), torch.arange(4, device="cuda")
+
+    def copy(page: int) -> None:
+        with torch.cuda.stream(side):
+            target, source = (pages, host) if upload else (host, pages)
+            target[page].copy_(source[page], non_blocking=True)
+
+    def write(page: int) -> None:
+        pages.index_fill_(0, rows[page : page + 1], 7)
+
+    torch.cuda.synchronize()
+    copy(0)
+    first, second = (copy, write) if copy_first else (write, copy)
+    first(1)
+    second(2)
+    with planted(), pytest.raises(RuntimeError, match="nothing orders"):
+        second(1)
