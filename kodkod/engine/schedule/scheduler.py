@@ -18,6 +18,7 @@ from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, pages_for
 _STEPS_AHEAD = 3
 """With overlap, what a step leaves is settled in the next, saved beside the one after, and then free to overwrite."""
 
+_PAGES_AHEAD = 4  # that are kept ready for each reply: enough to outlast the copies of a very long newcomer
 _TOKENS_PER_SLOT = 512  # of a prompt, roughly
 
 
@@ -210,7 +211,7 @@ class Scheduler:
 
     def _save_ahead(self) -> None:
         """Have the pages saved that the next steps may evict. A prompt takes all of its own pages as it is admitted."""
-        replies = 2 * len(self.running)
+        replies = _PAGES_AHEAD * len(self.running)
         self.pool.save_ahead(replies + pages_for(self._chunk_size) // 4)
         if self.windows is not None:
             self.windows.pool.save_ahead(replies + _STEPS_AHEAD * pages_for(self._chunk_size))
@@ -336,7 +337,7 @@ class Scheduler:
     def _fill(self, sequence: Sequence, keys: list[bytes], fresh: int) -> None:
         """Give a newcomer the prefix that has these keys, and so many pages more."""
         tier = self._tier
-        with contextlib.nullcontext() if tier is None else tier.aside(spared=len(self.running)):
+        with contextlib.nullcontext() if tier is None else tier.aside(spared=_PAGES_AHEAD * len(self.running)):
             self.pool.claim(keys)  # before window pages are evicted, which share their room in the second tier
             sequence.computed = self._resume(sequence, len(keys))
             sequence.pages.extend(self.pool.hold(keys))
