@@ -2,6 +2,7 @@
 
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +19,8 @@ from tests.server.hosting.test_host import signal  # isort: split
 from prometheus_client.parser import text_string_to_metric_families
 
 from kodkod.protocol import limits
-from kodkod.protocol.types import EngineStats, Failed, Finished, Output
+from kodkod.protocol.types import EngineStats, Failed, Finished, Output, TierStats
+from kodkod.server.generation import generation
 from tests.server.fake_engines import model_folder
 from tests.server.running import wait_for
 
@@ -104,6 +106,35 @@ def test_the_metrics_count_what_happened(engines):
         **{f"http_requests_total /v1/completions {status}": count for status, count in ((200, 3), (400, 1), (500, 1))},
     }
     assert {name: after[name] for name in expected} == expected
+
+
+def test_the_queue_the_prefill_and_both_tiers_are_logged_and_counted(engines, monkeypatch, caplog):
+    async def script(request):
+        yield Output(request.id, "a", (5,), ())
+        yield Finished(request.id, "stop", 1, 192, times=(103.5, 103.5), restored_tokens=128, admitted=103)
+
+    caplog.set_level("INFO", "kodkod")
+    monkeypatch.setattr(generation, "time", SimpleNamespace(monotonic=lambda: 100))
+    with hosting() as server:
+        engine = engines.started[0]
+        engine.load = EngineStats(0, 0, 15, 17, idle_pages=6, tier=TierStats(2**30, 2**21, 9, 4, 1))
+        engine._script = script
+        server.complete(prompt=[5] * 242)
+        figures = settled(server)
+    expected = {
+        **{"cache_saved_tokens_total device": 64, "cache_saved_tokens_total system": 128, "cache_pages_idle": 6},
+        **{"time_queued_seconds_sum": 3, "prefill_seconds_total": 0.5, "prefill_tokens_per_second_sum": 100},
+        **{"sysmem_cache_limit_bytes": 2**30, "sysmem_cache_bytes": 2**21, "sysmem_cache_pages": 9},
+        **{"sysmem_cache_window_pages": 4, "sysmem_cache_snapshots": 1},
+    }
+    assert {name: figures[name] for name in expected} == expected
+    (record,) = (each for each in caplog.records if "/v1/completions" in each.message)
+    assert record.message.endswith(
+        ": 242 tokens in (192 cached, 128 of them from system memory), 1 out, queued 3.00 s, prefill 100 tokens/s, "
+        "first after 3.50 s, stop; the cache holds 512 tokens, and 2.0 MB in system memory"
+    )
+    names = "restored_tokens", "queued_seconds", "prefill_tokens_per_second", "cache_tokens", "sysmem_cache_bytes"
+    assert [record.fields[name] for name in names] == [128, 3, 100, 512, 2**21]
 
 
 @pytest.mark.parametrize("fault", ["in a stream", "in a whole reply", "too large"])
