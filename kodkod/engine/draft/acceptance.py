@@ -21,9 +21,13 @@ class Acceptance:
     guess that was given up is tried again."""
 
     def __init__(
-        self, prior: Callable[[int], float], shared: "Acceptance | None" = None, half_life: int = _SHARED_HALF_LIFE
+        self,
+        prior: Callable[[int], float],
+        weight: float = _PRIOR_WEIGHT,
+        shared: "Acceptance | None" = None,
+        half_life: int = _SHARED_HALF_LIFE,
     ) -> None:
-        self._prior, self._shared, self._half_life = prior, shared, half_life
+        self._prior, self._weight, self._shared, self._half_life = prior, weight, shared, half_life
         self._hits = [0.0] * (_KINDS[-1] + 1)
         self._tries = list(self._hits)
         self._unaged = 0
@@ -31,12 +35,12 @@ class Acceptance:
     def for_reply(self, isolated: bool) -> "Acceptance":
         """One reply's rates. They start from these and add to them, unless the reply is `isolated` from all others."""
         if isolated:
-            return Acceptance(self._prior, None, _OWN_HALF_LIFE)
-        return Acceptance(self.rate, self, _OWN_HALF_LIFE)
+            return Acceptance(self._prior, self._weight, None, _OWN_HALF_LIFE)
+        return Acceptance(self.rate, self._weight, self, _OWN_HALF_LIFE)
 
     def rate(self, run: int) -> float:
         kind = _kind(run)
-        return (self._hits[kind] + _PRIOR_WEIGHT * self._prior(run)) / (self._tries[kind] + _PRIOR_WEIGHT)
+        return (self._hits[kind] + self._weight * self._prior(run)) / (self._tries[kind] + self._weight)
 
     def record(self, run: int, hit: bool) -> None:
         self._hits[_kind(run)] += hit

@@ -16,6 +16,7 @@ from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.schedule.sequence import Sequence
 
 _HEAD_PRIOR = 0.7
+_HEAD_WEIGHT = 8.0  # of that prior, in guesses. A head that rests learns nothing, so a few misses must not stop it
 _COMPARED = 7  # guesses over which the two are compared where they part
 
 
@@ -33,7 +34,7 @@ def _prior_rates() -> _Rates:
         return own * (1 - other) / (1 - own * other)
 
     return _Rates(
-        Acceptance(lambda place: _HEAD_PRIOR),
+        Acceptance(lambda place: _HEAD_PRIOR, _HEAD_WEIGHT),
         Acceptance(lambda run: 1 - (1 - _HEAD_PRIOR) * (1 - lookup_prior(run))),
         Acceptance(lambda run: against(_HEAD_PRIOR, lookup_prior(run))),
         Acceptance(lambda run: against(lookup_prior(run), _HEAD_PRIOR)),

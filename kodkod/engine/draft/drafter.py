@@ -164,9 +164,14 @@ class Drafter:
         if self._alike_rows == ANY_ROWS or not self._settings.dynamic:
             return
         arrivals = {self._arrivals.get(each.lead) for each in scheduler.running}
-        if len(arrivals) == 1 and None not in arrivals:
-            self._fixed = len(scheduler.running) > 1 or self._alike_rows == 1
-            self._room = self._room if self._fixed else min(self._room, self._alike_rows - 1)
+        if len(arrivals) != 1 or None in arrivals:
+            return
+        if len(scheduler.running) > 1 or self._alike_rows == 1:
+            self._fixed = True
+        else:
+            self._room = min(self._room, self._alike_rows - 1)
+            # A ban may take back rows that are then read as a prompt is. Which ones depends on where a draft ends.
+            self._fixed = bool(scheduler.running[0].request.banned_strings)
 
     def _propose(self, lengths: dict[Sequence, int]) -> None:
         proposer = self.proposer

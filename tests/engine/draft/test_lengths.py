@@ -2,13 +2,14 @@
 
 import itertools
 import random
+import statistics
 
 import pytest
 
 from kodkod.engine.draft.acceptance import LONGEST_RUN, Acceptance
 from kodkod.engine.draft.ngram import Match
 from kodkod.protocol.types import Drafting, Request
-from tests.engine.draft.scripts import PHRASE, drafting_engine
+from tests.engine.draft.scripts import PHRASE, ScriptedHead, drafting_engine
 from tests.engine.scripted import GREEDY, digest, run
 
 LONG = {"max_seq_len": 1024}
@@ -45,7 +46,7 @@ def test_drafts_stop_at_a_step_in_the_cost():
 @pytest.mark.parametrize(("script", "slope"), [pytest.param(copying, 1.1, marks=pytest.mark.slow), (coin, 0.7)])
 def test_drafts_that_do_not_pay_are_given_up(script, slope):
     gain, rows, _ = speed(script, lambda rows: 1 + slope * (rows - 1), tokens=900)
-    assert gain > 0.95 and rows.count(1) > 0.9 * len(rows)
+    assert gain > 0.97 and rows.count(1) > 0.9 * len(rows)
 
 
 def test_even_odds_get_short_drafts():
@@ -71,6 +72,43 @@ def test_first_steps_noise_and_drift_do_not_mislead(seed):
 def test_a_useless_draft_model_is_left_alone(guesser, price):
     gain, *_ = speed(digest, lambda rows: 1, 900, guesser, draft_cost=lambda rows: price)
     assert gain > 0.95
+
+
+@pytest.mark.parametrize(("guesser", "slope"), [(lambda context: 0, 0.2), (digest, 1.0)], ids=["wrong", "dear rows"])
+def test_a_useless_head_is_left_alone(guesser, slope):
+    gain, *_ = speed(digest, lambda rows: 1 + slope * (rows - 1), head=ScriptedHead(guesser, 0.1), overlap=True)
+    assert gain > 0.97
+
+
+def mostly_right(context):
+    return digest(context) if hash((1, *context)) % 4 else 0
+
+
+@pytest.mark.parametrize(("price", "depth", "least"), [(0.02, 5, 2.5), (0.4, 2, 1.1)])
+def test_a_head_guesses_as_deep_as_pays(price, depth, least):
+    """At three right in four, these depths would give 3.0 and 1.28 if nothing had to be learnt."""
+    head = ScriptedHead(mostly_right, price)
+    gain, *_ = speed(digest, lambda rows: 1, head=head, overlap=True)
+    assert gain > least and abs(statistics.fmean(head.calls) - depth) < 1
+
+
+def test_a_head_rests_while_lookup_copies():
+    head = ScriptedHead(copying, 0.1)
+    gain, rows, _ = speed(copying, lambda rows: 1, head=head)
+    assert gain > 7 and len(head.calls) < 0.3 * len(rows)
+
+
+def test_looking_in_vain_takes_little_of_the_time(monkeypatch):
+    engine, segment, _ = drafting_engine(lambda context: len(context), Drafting())
+    follow = Match.follow
+
+    def slowly(match):
+        segment._clock.now += 0.25
+        follow(match)
+
+    monkeypatch.setattr(Match, "follow", slowly)
+    run(engine, Request(0, (0, 1, 2), 250, GREEDY))
+    assert 251 < segment._clock.now < 1.015 * 250
 
 
 def test_a_draft_model_is_tried_again():
@@ -123,3 +161,10 @@ def test_a_lookup_finds_a_longest_match(shortest):
         assert longest < LONGEST_RUN and match.run == (longest if longest >= shortest else 0)
         following = [(tokens[end:] * 4)[:4] for end, run in runs.items() if run == longest]
         assert match.guesses(4) in (following if match.run else [[]])
+
+
+def test_a_lookup_takes_any_ids_in_a_long_prompt():
+    tokens = [0xD800, 0, 0, 300_000, 5, *range(10, 90), 0xD800, 0, 0]
+    match = Match(tokens, 2, Acceptance(lambda run: 0.5))
+    assert (match.run, match.guesses(2)) == (3, [300_000, 5])
+    assert match.after([7, 88, 89], 8) == (2, [0xD800, 0, 0, 7, 88, 89, 0xD800, 0])
