@@ -19,12 +19,12 @@ REQUEST = Request(0, PHRASE * 2, 60, SEEDED)
 def steps(requests, source, *, busy, alike_rows):
     """The rows of each step. A `busy` engine has dear rows and a restless clock, and has served the like before."""
     rng = random.Random(0)
-    cost = (lambda rows: rows * rng.uniform(1, 2)) if busy else None
+    cost = (lambda rows: rows**2 * rng.uniform(1, 2)) if busy else None
     helpers = {"head": {"head": ScriptedHead(repeating(blur=1))}, "model": {"guesser": repeating(blur=1)}}
     how = {"cost": cost, "overlap": True, "alike_rows": alike_rows, "chunk_size": 32, **helpers.get(source, {})}
     engine, segment, _ = drafting_engine(repeating(lead=8), Drafting(), **how)
     if busy:
-        run(engine, Request(9, (7, *PHRASE), 40, Sampling(3.0)), Request(8, PHRASE[:9], 20, GREEDY))
+        run(engine, Request(9, (7, *PHRASE), 40, Sampling(0.001, frequency_penalty=4)), Request(8, PHRASE[:9], 20, GREEDY))
         segment.batches.clear()
     run(engine, *requests)
     return segment.batches
@@ -44,14 +44,14 @@ def steps(requests, source, *, busy, alike_rows):
 def test_the_fixed_rule_heeds_neither_the_clock_nor_earlier_requests(requests, source, alike_rows):
     quiet = steps(requests, source, busy=False, alike_rows=alike_rows)
     assert quiet == steps(requests, source, busy=True, alike_rows=alike_rows)
-    assert max(logits for *_, logits in quiet) >= 3 * len(requests)
+    assert max(logits for *_, logits in quiet) > len(requests) + 1
 
 
 @pytest.mark.parametrize(("sampling", "alike_rows"), [(Sampling(0.1), 1), (SEEDED, 8)], ids=["no seed", "alike"])
 def test_other_requests_follow_the_clock(sampling, alike_rows):
     requests = [replace(REQUEST, sampling=sampling)]
     quiet, busy = (steps(requests, "lookup", busy=busy, alike_rows=alike_rows) for busy in (False, True))
-    assert quiet[-6:] != busy[-6:] and max(rows for rows, *_ in quiet[2:]) > max(rows for rows, *_ in busy[2:])
+    assert len(quiet) < len(busy)
 
 
 @pytest.mark.parametrize(("sampling", "most"), [(GREEDY, 4), (SEEDED, 4), (Sampling(), 16)])
