@@ -83,9 +83,12 @@ _THETA, _PAIRS, _HEAD_DIM = 100.0, 8, 64
 
 
 def lawful_prompt(length, seed=0):
-    """Tokens whose far digits are random, so that no lookup can tell what follows. None is special."""
+    """Tokens whose far digits are random, so that no lookup can tell what follows. None is special, and the first
+    48 are all that the law will give, so that the draft vocabulary misses none."""
     chance = random.Random(seed)
-    return tuple(64 * chance.randrange(6) + 8 * (at % 8) + (at + 3) % 8 for at in range(length))
+    fars = [far for row in zip(*(chance.sample(range(6), 6) for _ in range(8)), strict=True) for far in row]
+    fars += chance.choices(range(6), k=length)
+    return tuple(64 * fars[at] + 8 * (at % 8) + (at + 3) % 8 for at in range(length))
 
 
 def continued(prompt, count):
