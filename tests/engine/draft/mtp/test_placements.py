@@ -1,0 +1,62 @@
+"""A head that is right stays so on GPUs, over several devices, and under an adapter."""
+
+import pytest
+
+from kodkod.engine.core import Engine
+from kodkod.engine.process.adapter_swap import AdapterSwapper
+from kodkod.protocol.types import Adapter, CacheMode
+from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.text.tokenizer import Tokenizer
+from tests.engine.draft.mtp.heads import lawful_prompt, right_head
+from tests.engine.draft.mtp.test_accepted import (
+    HEAD_ALONE,
+    assert_all_accepted,
+    engine_for,
+    folder,  # noqa: F401
+    request,
+)
+from tests.engine.lora.adapters import random_adapter
+from tests.engine.parallel.test_ranks import loaded, options_for
+
+
+def assert_serves(engine):
+    """From all logits, across a page's end; then from the draft vocabulary, after a prefix hit and beside another."""
+    assert_all_accepted(engine, request(lawful_prompt(121), 12), share=0.6)
+    long = [request(lawful_prompt(length), 12, id=length) for length in (170, 186)]
+    assert assert_all_accepted(engine, *long, share=0.6)[0].end.cached_tokens >= 64
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_on_a_gpu_in_graphs(tmp_path, caplog):
+    convert_fast(right_head(tmp_path / "source"), tmp_path / "exl2", 8.0, 8)
+    settings = {"cache_mode": CacheMode(8, 8), "max_seq_len": 256, "cache_size": 512, "chunk_size": 64}
+    engine = engine_for(tmp_path / "exl2", devices=("cuda:0",), **settings)
+    assert len(engine._drafter._head._chain._links) == 6  # for 1, 2 and 3 sequences, with each vocabulary
+    assert_serves(engine)
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
+
+
+@pytest.mark.slow
+@pytest.mark.gpu(cards="3090,3090")
+def test_split_over_two_cards(folder):  # noqa: F811
+    """The head embeds tokens on the second card, also those that the host has not yet seen."""
+    settings = {"max_seq_len": 256, "cache_size": 512, "chunk_size": 64}
+    engine = engine_for(folder, devices=("cuda:0", "cuda:1"), **settings)
+    assert_serves(engine)
+
+
+@pytest.mark.slow
+def test_on_the_first_of_two_ranks(folder):  # noqa: F811
+    with loaded(options_for(folder, (1, 1), draft=HEAD_ALONE)) as base:
+        assert_serves(Engine(base.ready(), Tokenizer(folder), base.options))
+
+
+@pytest.mark.wide
+def test_under_an_adapter_and_after_it(folder, tmp_path):  # noqa: F811
+    adapter = Adapter(random_adapter(tmp_path, folder), 0.01)
+    with loaded(options_for(folder, draft=HEAD_ALONE, adapters=(adapter,))) as base:
+        swapper = AdapterSwapper(base, Tokenizer(folder))
+        assert_serves(swapper.engine)
+        assert swapper.set_adapters(()).restarted
+        assert_serves(swapper.engine)
