@@ -97,10 +97,10 @@ class StoredModel:
         return 8 * sum(x.stored_bytes for x in self._linears) / sum(x.stored_weights for x in self._linears)
 
     def footprints(
-        self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: int = 0
+        self, costs: Costs, mode: CacheMode, rows: int, sequences: int, offloaded: int = 0, draft_rows: int = 0
     ) -> tuple[Footprint, ...]:
         """What each part needs for steps of up to `rows` tokens from up to `sequences` sequences. On a GPU, the first
-        `offloaded` MoE layers keep their experts on the CPU."""
+        `offloaded` MoE layers keep their experts on the CPU. `draft_rows` of the sequences are drafted tokens."""
         away = self.moe_layers[:offloaded] if costs.on_gpu else []
         table, work = self._head.embedding.nbytes(costs), Workload(costs, rows, sequences, mode)
         lookup = Footprint(host=table) if costs.on_gpu else Footprint(weights=table, loading=table)
@@ -110,7 +110,7 @@ class StoredModel:
             self._head.footprint(work),
         )
         if self.mtp is not None:
-            last = self.mtp.beside(parts[-1], work, shares_embedding=self._sharder.ranks == 1)
+            last = self.mtp.beside(parts[-1], work, draft_rows, shares_embedding=self._sharder.ranks == 1)
             parts = (*parts[:-1], last)
         if costs.on_cpu_backend:  # a replay's temporaries come in powers of two, and each size of step has its own
             return tuple(replace(part, graph_scratch=4 * part.graph_scratch) for part in parts)

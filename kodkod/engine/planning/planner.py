@@ -69,7 +69,8 @@ def demand_of(architecture: Architecture, options: LoadOptions) -> Demand:
 def load_on(device: Device, stored: StoredModel, stack: AdapterStack, options: LoadOptions, rows: int) -> DeviceLoad:
     demand = demand_of(stored.architecture, options)
     batch_slots = demand.batch_slots + demand.draft_rows
-    own = stored.footprints(device.costs, options.cache_mode, rows, batch_slots, options.cpu_moe_offload_layers)
+    offloaded = options.cpu_moe_offload_layers
+    own = stored.footprints(device.costs, options.cache_mode, rows, batch_slots, offloaded, demand.draft_rows)
     parts = stack.added_to(own, device.costs, rows, batch_slots)
     pools = Pools(window=demand.window, states=1 if demand.recurrent else 0)
     inputs = 4 * InputLayout(batch_slots, options.chunk_size, 0, pools).size

@@ -15,18 +15,18 @@ _FIRST_RING = 2
 
 
 class TrailWriter:
-    """Each batch slot has a ring of `Mtp.kept_states` rows. A sequence that is new to its slot starts a page, and so
-    never reads what another has left there."""
+    """Each batch slot has a ring of its latest states. A sequence that is new to its slot starts a page, and so never
+    reads what another has left there."""
 
     def __init__(self, mtp: Mtp, batch_slots: int, tokens: int, sequences: int) -> None:
-        """A step has at most so many `tokens` and `sequences`."""
-        self.batch_slots, self._ring, like = batch_slots, mtp.kept_states, mtp.page_states
-        recent = like.new_zeros(_FIRST_RING + batch_slots * self._ring, like.shape[1])
+        """A step has at most so many `tokens` and `sequences`, among which each drafted token counts."""
+        self.batch_slots, self.ring, like = batch_slots, mtp.rewind + sequences - batch_slots, mtp.page_states
+        recent = like.new_zeros(_FIRST_RING + batch_slots * self.ring, like.shape[1])
         self.trail = Trail(recent, like.new_zeros(2 * sequences + 3 * tokens, dtype=torch.int64))
 
     def row_of(self, batch_slot: int, position: int) -> int:
         """The row of `Trail.recent` with a position's state. Made-up steps may name slots that no sequence has."""
-        return _FIRST_RING + batch_slot % self.batch_slots * self._ring + position % self._ring
+        return _FIRST_RING + batch_slot % self.batch_slots * self.ring + position % self.ring
 
     def upload(self, plan: StepPlan, shape: StepShape) -> None:
         tokens, sequences, routes = shape.tokens, shape.sequences, self.trail.routes
@@ -50,7 +50,7 @@ class TrailWriter:
                 previous[row] = tokens + index
             if end - start > 1:
                 previous[row + 1 : end + shift] = range(row, end + shift - 1)
-            for position in range(max(start, end - self._ring), end):
+            for position in range(max(start, end - self.ring), end):
                 recent_targets[position + shift] = self.row_of(span.batch_slot, position)
             for page in range(start // PAGE_SIZE, end // PAGE_SIZE):
                 page_targets[(page + 1) * PAGE_SIZE - 1 + shift] = span.pages[page]

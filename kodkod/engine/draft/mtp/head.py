@@ -63,8 +63,6 @@ class MtpHead(DraftHead):
         self._own.pop(sequence, None)
 
     def guess(self, step: SampledStep, depth: int) -> Tensor | None:
-        if not depth or step.dice is None:
-            return None
         owned = [(span, owner) for span, owner in zip(step.plan.spans, step.owners, strict=True) if span.samples]
         if not owned:
             return None
@@ -105,6 +103,6 @@ class MtpHead(DraftHead):
         copy_into(tables, staged)
         positions, ring_starts = upload([shifts, rings], torch.int32, tables.device)
         positions[:count] += last_rows
-        rows = (positions % self._mtp.kept_states + ring_starts)[:count]
+        rows = (positions % self._writer.ring + ring_starts)[:count]
         states = self._writer.trail.recent.index_select(0, rows)
         return self._chain.run(tokens.index_select(0, last_rows), states, positions, dice, whole=self._used_whole)

@@ -51,6 +51,7 @@ class LaneVocabularies:
         self._rows = like.new_zeros(lanes, OWN_TOKENS, like.shape[1])
         self._unused = torch.full((lanes, OWN_TOKENS), -math.inf, device=like.device)
         self._places: list[dict[int, int]] = [{} for _ in range(lanes)]  # of each token that a lane has
+        self._holders: list[OwnTokens | None] = [None] * lanes
 
     def logits(self, states: Tensor) -> Tensor:
         """Float32 [rows, columns], for the head's `states` in the first lanes."""
@@ -62,7 +63,9 @@ class LaneVocabularies:
     def give(self, lane: int, own: OwnTokens) -> None:
         """Make these the lane's rare tokens."""
         places, device = self._places[lane], self._rows.device
-        if places.keys() == own.latest.keys():
+        if self._holders[lane] is not own:  # even the order of the columns, which breaks ties, must be its own
+            self._holders[lane], places = own, {}
+        elif places.keys() == own.latest.keys():
             return
         places = {token: place for token, place in places.items() if token in own.latest}
         free = sorted(set(range(OWN_TOKENS)) - set(places.values()))

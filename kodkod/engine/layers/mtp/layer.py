@@ -66,7 +66,7 @@ class Mtp:
     norm: Norm
     vocabulary: DraftVocabulary
     page_states: Tensor  # [pages, hidden]: the state at each page's last position, after `state_norm`
-    kept_states: int  # of each running sequence: enough for the furthest rewind that does not go to a page's end
+    rewind: int  # how far a sequence can go back, beside a draft, other than to a page's end
     costs: tuple[float, float]  # of a guess from the draft vocabulary and from the whole, as shares of a model's step
     trail: Trail | None = None  # without one, as in a self-check, each token gets its own state
 

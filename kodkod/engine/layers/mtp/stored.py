@@ -23,7 +23,7 @@ from kodkod.kernels.ops.costs import unpacking_bytes
 from kodkod.models.specs import Architecture, MtpSpec
 from kodkod.protocol.types import PAGE_SIZE
 
-_DRAFT_STATES = 32  # after a longer draft, one entry of the head's cache may get a later state than its own
+_UNSETTLED = 16  # positions, with room to spare: those of the steps in flight, beside their drafts
 _STEP_LAUNCHES, _GUESS_LAUNCHES = 30, 50  # beside the block's: in the model's step, and in a guess
 _PICKING_COPIES = 6  # of a row of logits
 _LAUNCHING_COST = 0.01  # of a guess, as a share of a step
@@ -43,19 +43,20 @@ class StoredMtp:
         sizes = architecture.vocab_size, architecture.hidden_size
         self._embedding = find_embedding(checkpoint, architecture.embedding, *sizes)
         # Only a recurrent model cannot go back to the middle of a page.
-        self._kept_states = _DRAFT_STATES + (0 if architecture.recurrent else PAGE_SIZE)
+        self._rewind = _UNSETTLED + (0 if architecture.recurrent else PAGE_SIZE)
         self.host_bytes = self._vocabulary.host_bytes
         """What the head takes in system memory, wherever it runs."""
 
-    def beside(self, head: Footprint, work: Workload, *, shares_embedding: bool) -> Footprint:
+    def beside(self, head: Footprint, work: Workload, draft_rows: int, *, shares_embedding: bool) -> Footprint:
         """The footprint of the model's last part, from that of its `head` alone."""
         costs, hidden, vocab = work.costs, self._architecture.hidden_size, self._architecture.vocab_size
-        lanes, state = min(work.sequences, LANES), hidden * costs.item
+        batch_slots, state = work.sequences - draft_rows, hidden * costs.item
+        lanes = min(batch_slots, LANES)
         chain = replace(work, rows=lanes, sequences=lanes)
         block, table = self._block.footprint(work), 0 if costs.on_gpu else self._embedding.nbytes(costs)
         nodes = _STEP_LAUNCHES * len(bucket_sizes(work.sequences))
         nodes += 2 * (_GUESS_LAUNCHES + self._block.launches) * len(bucket_sizes(lanes))
-        recent = (work.sequences * self._kept_states + 2) * state + 40 * (work.rows + work.sequences)
+        recent = (batch_slots * (self._rewind + draft_rows) + 2) * state + 40 * (work.rows + work.sequences)
         guessing = self._block.footprint(chain).graph_scratch + 4 * lanes * vocab * _PICKING_COPIES
         lane = OWN_TOKENS * state + 8 * (self._vocabulary.likely.shape[1] + OWN_TOKENS)  # its rows, ids and words
         own = Footprint(
@@ -88,7 +89,7 @@ class StoredMtp:
             norm=norm,
             vocabulary=self._vocabulary.load(kernels),
             page_states=torch.zeros(caches.pages(False), model.hidden_size, dtype=kernels.dtype, device=kernels.device),
-            kept_states=self._kept_states,
+            rewind=self._rewind,
             costs=self._costs(),
         )
 
