@@ -84,6 +84,19 @@ def test_after_a_hit_on_pages_that_drafts_filled(folder):
     assert second.end.cached_tokens == 192
 
 
+def assert_right_after_the_second_tier(folder, **settings):
+    engine = engine_for(folder, max_seq_len=256, cache_size=256, max_batch_size=1, sysmem_kv_cache=64, **settings)
+    prompt = lawful_prompt(131)
+    run(engine, request(prompt, 1))
+    run(engine, request(lawful_prompt(250, seed=1), 1))  # which takes every page
+    (reply,) = assert_all_accepted(engine, request(prompt, LAG + 5))
+    assert reply.end.cached_tokens == 128
+
+
+def test_after_a_return_from_the_second_tier(folder):
+    assert_right_after_the_second_tier(folder)
+
+
 def test_after_a_preemption(folder):
     engine = engine_for(folder, max_seq_len=256, cache_size=384)
     requests = [request(lawful_prompt(100, seed), 150, id=seed) for seed in range(2)]

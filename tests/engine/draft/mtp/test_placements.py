@@ -4,6 +4,9 @@ import pytest
 
 from kodkod.engine.core import Engine
 from kodkod.engine.process.adapter_swap import AdapterSwapper
+from kodkod.engine.runner.prefill_contest import PREFILL_GRAPHS
+from kodkod.engine.runner.runner import Runner
+from kodkod.kernels.choice.chooser import PIN_VARIABLE
 from kodkod.protocol.types import Adapter, CacheMode
 from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.text.tokenizer import Tokenizer
@@ -11,6 +14,7 @@ from tests.engine.draft.mtp.heads import lawful_prompt, right_head
 from tests.engine.draft.mtp.test_accepted import (
     HEAD_ALONE,
     assert_all_accepted,
+    assert_right_after_the_second_tier,
     engine_for,
     folder,  # noqa: F401
     request,
@@ -38,12 +42,38 @@ def test_on_a_gpu_in_graphs(tmp_path, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
+def test_with_prompts_in_graphs_and_pages_from_the_second_tier(folder, monkeypatch):  # noqa: F811
+    shapes, original = [], Runner.run
+
+    def watched(self, shape, *others):
+        shapes.append(shape)
+        return original(self, shape, *others)
+
+    monkeypatch.setattr(Runner, "run", watched)
+    monkeypatch.setenv(PIN_VARIABLE, PREFILL_GRAPHS)
+    assert_right_after_the_second_tier(folder, devices=("cuda:0",), chunk_size=64)
+    assert any(shape.prompts for shape in shapes) and not any(shape.prefills for shape in shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_with_experts_on_a_gpu(tmp_path):
+    settings = {"max_seq_len": 128, "cache_size": 128, "chunk_size": 64, "max_batch_size": 1}
+    engine = engine_for(right_head(tmp_path, "qwen3.5-moe"), devices=("cuda:0",), **settings)
+    assert engine._drafter._head._chain._links
+    assert_all_accepted(engine, request(lawful_prompt(80), 12), share=0.6)
+
+
+@pytest.mark.slow
 @pytest.mark.gpu(cards="3090,3090")
 def test_split_over_two_cards(folder):  # noqa: F811
     """The head embeds tokens on the second card, also those that the host has not yet seen."""
     settings = {"max_seq_len": 256, "cache_size": 512, "chunk_size": 64}
     engine = engine_for(folder, devices=("cuda:0", "cuda:1"), **settings)
     assert_serves(engine)
+    engine._drafter._resting = 12  # steps without drafts, which overlap
+    assert_all_accepted(engine, request(lawful_prompt(75), LAG + 15), share=0.6)
 
 
 @pytest.mark.slow
