@@ -18,11 +18,13 @@ from tests import tiny
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=package.__doc__.partition("\n")[0])
-    parser.add_argument("--model", type=Path, help="a chat model's folder, in place of the first tiny model")
+    first = parser.add_mutually_exclusive_group()
+    first.add_argument("--mtp", action="store_true", help="make the first model a recurrent one with an MTP head")
+    first.add_argument("--model", type=Path, help="a chat model's folder, in place of the first tiny model")
     for item in fields(Plan):
         parser.add_argument(f"--{item.name}", type=item.type, default=item.default, help="%(default)s if not given")
     options = vars(parser.parse_args(arguments))
-    model, plan = options.pop("model"), Plan(**options)
+    model, mtp, plan = options.pop("model"), options.pop("mtp"), Plan(**options)
     if model is not None and not model.is_dir():
         parser.error(f"{model} is not a folder.")
     if min(plan.kills, plan.swaps, plan.clients - 1) < 0 or plan.patience <= 0:
@@ -30,16 +32,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if plan.requests < (least := 3 * len(plan.faults())):
         parser.error(f"So many kills and swaps need at least {least} requests.")
     with tempfile.TemporaryDirectory() as scratch:
-        _write_models(Path(scratch, "models"), model)
+        _write_models(Path(scratch, "models"), model, mtp)
         outcome, judge = soak(Path(scratch), plan)
     print("\n".join(_report(plan, outcome, judge)))
     return int(bool(outcome.breaches))
 
 
-def _write_models(folder: Path, given: Path | None) -> None:
+def _write_models(folder: Path, given: Path | None, mtp: bool) -> None:
     shape = {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT}
     tiny.exl3(folder / "second", **shape)
-    if given is None:
+    if mtp:
+        from tests.engine.draft.mtp.heads import right_head  # only now, as it imports transformers
+
+        right_head(folder / "first")
+    elif given is None:
         tiny.exl2(folder / "first", **shape)
     else:
         (folder / "first").symlink_to(given.resolve())
@@ -53,6 +59,7 @@ def _report(plan: Plan, outcome: Outcome, judge: Judge) -> Iterator[str]:
     yield f"Faults       {len(history.outages)} kills, {max(len(history.reigns) - 1, 0)} swaps"
     yield f"Errors       {ends['error']}, each sent again"
     yield f"Preemptions  at least {outcome.preemptions}"
+    yield f"Tokens       {outcome.accepted} drafted and accepted, {outcome.restored} saved by the second tier"
     yield f"Choices      {judge.choices} compared, {judge.ties} at a near tie; logprobs within {judge.drift:.1e}"
     for last in outcome.samples[-1].usages[:3] if outcome.samples else ():
         if len(settled := life(outcome.samples, last.pid, WARM_UP)) < 2:

@@ -1,4 +1,7 @@
-"""The right answers: from an engine in this process that serves one request at a time, with no HTTP and no drafts."""
+"""The right answers: from an engine in this process that serves one request at a time.
+
+It has no HTTP, no drafts and no second tier.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +32,7 @@ class Quiet:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = Tokenizer(folder)
         self._template = load_template(folder, self._tokenizer.special_tokens)
-        options = LoadOptions(folder, max_seq_len=CONTEXT, cache_size=4 * CONTEXT)
+        options = LoadOptions(folder, max_seq_len=CONTEXT, cache_size=4 * CONTEXT, draft=None, sysmem_kv_cache=0)
         self._engine = Engine(load_model(options), self._tokenizer, options)
         self._answers: dict[tuple[Request, tuple[str, ...]], Answer] = {}
 

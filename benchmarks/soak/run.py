@@ -20,11 +20,13 @@ from benchmarks.soak.server import Breach, Server, Settings, serving
 from benchmarks.soak.traffic import CONTEXT, BadCase, Case, traffic
 from benchmarks.soak.vitals import Sample, leaks
 
+_TIER_MB = 2  # soon full, so that it also drops pages, and cannot pass for a leak
 _SHARED: Settings = {"max_seq_len": CONTEXT, "cache_size": CONTEXT, "chunk_size": 256, "reasoning": "false"}
 MODELS: Mapping[str, Settings] = {
-    "first": {"model_name": "first", **_SHARED},
-    "second": {"model_name": "second", **_SHARED, "draft_mode": "ngram", "dynamic_draft": "false"},
+    "first": {"model_name": "first", **_SHARED},  # drafts as by default
+    "second": {"model_name": "second", **_SHARED, "dynamic_draft": "false", "ngram_match_min": 1},
 }
+_FEW = 200  # requests, among which no evicted prefix may happen to come again
 _TRIES = 3
 _MOST_FAULTS = 20  # a wrong answer takes many quiet runs to confirm
 _SWAP_LEAD = 0.2  # seconds from asking for a swap to a kill that meets it
@@ -54,6 +56,8 @@ class Outcome:
     history: History = field(default_factory=History)
     breaches: list[str] = field(default_factory=list)
     seconds: float = 0.0  # of the loaded run
+    accepted: int = 0  # drafted tokens
+    restored: int = 0  # prompt tokens that the second tier saved
 
     @property
     def preemptions(self) -> int:
@@ -65,12 +69,17 @@ def soak(folder: Path, plan: Plan) -> tuple[Outcome, Judge]:
     """`folder` has the two of `MODELS` under models/."""
     outcome, started = Outcome(), time.monotonic()
     try:
-        with serving(folder, MODELS["first"], plan.patience) as server:
+        with serving(folder, {**MODELS["first"], "sysmem_kv_cache": _TIER_MB}, plan.patience) as server:
             _Driver(server, plan, outcome).drive()
             outcome.breaches += server.stop()
         outcome.breaches += leaks(outcome.samples, plan.clients)
-        if not outcome.preemptions:
-            outcome.breaches.append("No request was preempted, so the run proves too little. Use more of them.")
+        needed = {
+            "No request was preempted": outcome.preemptions,
+            "No drafted token was accepted": outcome.accepted,
+            "The second tier saved no token": outcome.restored or plan.requests < _FEW,
+        }
+        lacks = (lack for lack, count in needed.items() if not count)
+        outcome.breaches += [f"{lack}, so the run proves too little. Use more requests." for lack in lacks]
     except (Breach, OSError, HTTPException, psutil.Error) as error:
         outcome.breaches.append(str(error) if isinstance(error, Breach) else f"The server did not answer: {error!r}")
     outcome.seconds = time.monotonic() - started
@@ -96,7 +105,9 @@ class _Driver:
                     self._outcome.samples.append(self._server.sample(end))
             finally:
                 self._stopped.set()
-        (restarts,) = self._server.metric("engine_restarts_total")
+        restarts, self._outcome.accepted, self._outcome.restored = self._server.metric(
+            "engine_restarts_total", 'draft_tokens_total{outcome="accepted"}', 'cache_saved_tokens_total{tier="system"}'
+        )
         if restarts > self._plan.kills:
             raise Breach(f"The engine was restarted {restarts} times, but killed only {self._plan.kills} times.")
 

@@ -83,9 +83,10 @@ class Server:
             raise Breach(f"A swap failed: {status}, {text[-300:]}")
 
     def metric(self, *names: str) -> list[int]:
+        """A counter with a label is 0 until it first counts."""
         text = self.endpoint.fetch("/metrics")[1]
-        values = dict(re.findall(r"(?m)^kodkod_(\w+) (\S+)$", text))
-        return [int(float(values[name])) for name in names]
+        values = dict(re.findall(r"(?m)^kodkod_(\S+) (\S+)$", text))
+        return [int(float(values.get(name, 0) if "{" in name else values[name])) for name in names]
 
     def sample(self, requests: int) -> Sample:
         """Call it when no client is connected."""
