@@ -1,15 +1,15 @@
-"""Times replies with and without speculative decoding, and fails if a ratio misses its target or a reply differs.
+"""Times replies under the default settings and with drafts disabled, and fails on a missed target or a changed reply.
 
 python -m benchmarks.drafting [MODEL] [--draft-model DRAFT] [--turns N] [--json]
 
-MODEL and DRAFT are folders or Hugging Face ids, by default SmolLM2-360M-Instruct and SmolLM2-135M-Instruct. One that is
-not quantized is converted to EXL2 at 4.2 bits with --fast. The sides share one copy of the model, in this process.
+MODEL and DRAFT are folders or Hugging Face ids. MODEL is SmolLM2-360M-Instruct by default. One that is not quantized is
+converted to EXL2 at 4.2 bits with --fast. The sides share one copy of the model, in this process.
 
 In a turn the sides write every reply, greedily, in an order that reverses from turn to turn. A reply is timed from its
 first token to its last, which includes the draft model's reading of the prompt. No side keeps a prompt cached from one
 turn to the next. A ratio is the median over the turns of the ratio within a turn. Nothing else should run.
 
-The draft model has no target, and takes part in two turns: once as it is served, and once held to drafts of 3 tokens.
+A draft model has no target, and takes part in two turns: once as it is served, and once held to drafts of 3 tokens.
 """
 
 import argparse
@@ -32,10 +32,11 @@ from kodkod.engine.loading.loader import load_model
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import Drafting, Failed, Finished, LoadOptions, Output, Request, Sampling
 from kodkod.quantize.exl2.fast import convert_fast
+from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 
 _BITS, _CONTEXT, _REPLY = 4.2, 512, 128
-_PLAIN = "plain"
+_PLAIN, _DEFAULT = "disabled", "default"
 _DRAFT_MODEL_TURNS = 2
 
 _PASSAGE = (
@@ -63,7 +64,7 @@ TASKS = {
     "edit": f"Rename the variable total to revenue in this function. Reply with the code.\n\n```python\n{_CODE}\n```",
     "prose": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
 }
-TARGETS = {("ngram", "copy"): (3, 1.3), ("ngram", "edit"): (3, 1.3), ("ngram", "prose"): (1, 0.95)}
+TARGETS = {(_DEFAULT, "copy"): (3, 1.3), (_DEFAULT, "edit"): (3, 1.3), (_DEFAULT, "prose"): (1, 0.97)}
 """The least tokens a step, and the least speed against plain decoding."""
 
 
@@ -100,20 +101,22 @@ def _quantized(name: str, scratch: Path) -> Path:
     return scratch
 
 
-def measure(folder: Path, draft: Path, turns: int) -> tuple[dict[tuple[str, str], list[Run]], str]:
+def measure(folder: Path, draft: Path | None, turns: int) -> tuple[dict[tuple[str, str], list[Run]], str]:
     """The runs by side and task, and the device's name."""
-    options = LoadOptions(folder, _CONTEXT, max_batch_size=1, draft=Drafting())
-    with_model = replace(options, draft=Drafting(draft))
-    check_draft(with_model)
-    tokenizer, model, small = Tokenizer(folder), load_model(options), load_model(replace(options, folder=draft))
+    options = LoadOptions(folder, _CONTEXT, _CONTEXT, draft=Settings().drafting)
+    tokenizer, model = Tokenizer(folder), load_model(options)
     if (template := load_template(folder, tokenizer.special_tokens)) is None:
         raise KodkodError(f"{folder} has no chat template. Choose a chat model.")
     engines = {
         _PLAIN: Engine(model, tokenizer, replace(options, draft=None)),
-        "ngram": Engine(model, tokenizer, options),
-        "draft model": Engine(model, tokenizer, with_model, draft=small),
-        "fixed at 3": Engine(model, tokenizer, replace(options, draft=Drafting(draft, 3, dynamic=False)), draft=small),
+        _DEFAULT: Engine(model, tokenizer, options),
     }
+    if draft is not None:
+        check_draft(with_model := replace(options, draft=Drafting(draft)))
+        small = load_model(replace(options, folder=draft, draft=Drafting()))
+        fixed = replace(options, draft=Drafting(draft, 3, dynamic=False))
+        engines["draft model"] = Engine(model, tokenizer, with_model, draft=small)
+        engines["fixed at 3"] = Engine(model, tokenizer, fixed, draft=small)
     runs: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for turn in range(-1, turns):  # the first warms up
         for task, text in TASKS.items():
@@ -145,13 +148,14 @@ def summarize(runs: list[Run], plain: list[Run]) -> dict[str, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft-model", help="such as HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--json", action="store_true")
     arguments = parse_with_turns(parser, 7)
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = _quantized(arguments.model, Path(scratch, "model"))
-            runs, machine = measure(folder, _quantized(arguments.draft_model, Path(scratch, "draft")), arguments.turns)
+            draft = _quantized(arguments.draft_model, Path(scratch, "draft")) if arguments.draft_model else None
+            runs, machine = measure(folder, draft, arguments.turns)
     except KodkodError as error:
         parser.exit(2, f"{error}\n")
     results = {(side, task): summarize(each, runs[_PLAIN, task]) for (side, task), each in sorted(runs.items())}

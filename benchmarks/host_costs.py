@@ -10,6 +10,8 @@ The vocabulary is small, because the sampler's arithmetic is device work on a GP
 it. What remains of that arithmetic is counted here, against the larger batch. The tokenizer is a byte-level BPE whose
 words often begin a stop string, so text is held back as it is in a chat.
 
+The last row compares the default settings with drafts disabled, where no draft pays: the price of looking for one.
+
 In a turn, each load in order gets fresh requests, reads their prompts untimed, and decodes one page of tokens, timed in
 CPU seconds of one thread. A ratio is the median over the turns of the ratio within a turn.
 """
@@ -32,7 +34,8 @@ from benchmarks.turns import parse_with_turns
 from kodkod.engine.batch import Batch
 from kodkod.engine.core import Engine
 from kodkod.engine.layers.model import Transformer
-from kodkod.protocol.types import PAGE_SIZE, LoadOptions, ModelInfo, Output, Request, Sampling
+from kodkod.protocol.types import PAGE_SIZE, Drafting, LoadOptions, ModelInfo, Output, Request, Sampling
+from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 
 _MAX_SEQ_LEN = 32_768
@@ -57,6 +60,8 @@ STYLES = {
         ("\nUser:", "\n###", "</s>", " the end."),
     ),
 }
+_UNFORESEEABLE = Style(Sampling(temperature=1.5))
+_LOOKING_LIMIT = 1.03
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ class _InstantSegment:
     blocks, head = (), None
 
     def __init__(self, vocab_size: int) -> None:
-        logits = 2 * torch.randn(61, _BATCH_SLOTS, vocab_size, generator=torch.Generator().manual_seed(0))
+        logits = 2 * torch.randn(61, 2 * _BATCH_SLOTS, vocab_size, generator=torch.Generator().manual_seed(0))
         logits[..., :_BYTES] -= 4
         self._logits = itertools.cycle(logits.unbind())
 
@@ -111,15 +116,15 @@ def _train_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(folder)
 
 
-def instant_engine() -> Engine:
+def instant_engine(draft: Drafting | None = None) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = _train_tokenizer(Path(folder))
     info = ModelInfo(_MAX_SEQ_LEN, 2 * _MAX_SEQ_LEN, tokenizer.size, "instant")
     model = Transformer(info, (_InstantSegment(tokenizer.size),))  # type: ignore[arg-type]
-    return Engine(model, tokenizer, LoadOptions(Path(folder), max_batch_size=_BATCH_SLOTS), overlap=True)
+    return Engine(model, tokenizer, LoadOptions(Path(folder), max_batch_size=_BATCH_SLOTS, draft=draft), overlap=True)
 
 
-def step_seconds(engine: Engine, style: Style, load: Load) -> float:
+def step_seconds(engine: Engine, style: Style, load: Load, steps: int = PAGE_SIZE) -> float:
     """The mean cost of a decode step. The sequences share their prompt's pages, but each has its own page table."""
     prompt = tuple(itertools.islice(itertools.cycle(range(ord(" "), ord("~"))), load.context))
     for key in range(load.sequences):
@@ -132,13 +137,13 @@ def step_seconds(engine: Engine, style: Style, load: Load) -> float:
     for _ in range(8):  # the long prompts have emptied the processor's caches
         engine.step()
     started = time.thread_time()
-    for _ in range(PAGE_SIZE):
+    for _ in range(steps):
         engine.step()
     seconds = time.thread_time() - started
     assert engine.stats().running == load.sequences, "a sequence ended early"
     for key in range(load.sequences):
         engine.cancel(key)
-    return seconds / PAGE_SIZE
+    return seconds / steps
 
 
 def measure(turns: int) -> list[Ratio]:
@@ -149,7 +154,15 @@ def measure(turns: int) -> list[Ratio]:
         for load, base, limit in LIMITS:
             ratio = round(statistics.median(turn[load] / turn[base] for turn in timings), 3)
             ratios.append(Ratio(name, str(load), str(base), micros[load], micros[base], ratio, limit))
-    return ratios
+    return [*ratios, _looking(engine, turns)]
+
+
+def _looking(disabled: Engine, turns: int) -> Ratio:
+    engines, load = (instant_engine(Settings().drafting), disabled), LOADS[-1]
+    pairs = [[step_seconds(each, _UNFORESEEABLE, load, 4 * PAGE_SIZE) for each in engines] for _ in range(turns)]
+    own, plain = (round(1e6 * statistics.median(side), 1) for side in zip(*pairs, strict=True))
+    ratio = round(statistics.median(first / second for first, second in pairs), 3)
+    return Ratio("drafts", str(load), "disabled", own, plain, ratio, _LOOKING_LIMIT)
 
 
 def main() -> int:

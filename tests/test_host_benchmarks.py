@@ -22,7 +22,8 @@ def report(module, *arguments):
 def test_host_costs():
     found = report("host_costs", "--turns", 1)
     ratios = found["ratios"]
-    assert {(row["style"], row["limit"]) for row in ratios} == {(s, n) for s in ("greedy", "chat") for n in (1.3, 6)}
+    limits = {("drafts", 1.03), *((style, limit) for style in ("greedy", "chat") for limit in (1.3, 6))}
+    assert {(row["style"], row["limit"]) for row in ratios} == limits
     assert found["passed"] == all(0 < row["ratio"] <= row["limit"] for row in ratios)
 
 

@@ -161,10 +161,10 @@ class Drafter:
     def _set_rule(self) -> None:
         scheduler = self._scheduler
         self._fixed, self._room = False, scheduler.rows - scheduler.batch_slots
-        if self._alike_rows == ANY_ROWS or not self._settings.dynamic:
+        if self._alike_rows == ANY_ROWS or not self._settings.dynamic or not scheduler.running:
             return
-        arrivals = {self._arrivals.get(each.lead) for each in scheduler.running}
-        if len(arrivals) != 1 or None in arrivals:
+        arrivals = (self._arrivals.get(each.lead) for each in reversed(scheduler.running))
+        if (first := self._arrivals.get(scheduler.running[0].lead)) is None or any(at != first for at in arrivals):
             return
         if len(scheduler.running) > 1 or self._alike_rows == 1:
             self._fixed = True
