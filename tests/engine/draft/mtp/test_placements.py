@@ -10,7 +10,7 @@ from kodkod.kernels.choice.chooser import PIN_VARIABLE
 from kodkod.protocol.types import Adapter, CacheMode
 from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.text.tokenizer import Tokenizer
-from tests.engine.draft.mtp.heads import lawful_prompt, right_head
+from tests.engine.draft.mtp.heads import LAG, lawful_prompt, right_head
 from tests.engine.draft.mtp.test_accepted import (
     HEAD_ALONE,
     assert_all_accepted,
