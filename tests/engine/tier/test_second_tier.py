@@ -162,7 +162,8 @@ def test_each_rank_keeps_its_shard(model, name):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        pytest.param("llama", {"devices": ("cuda:0",), "cache_mode": CacheMode(8, 8)}, marks=wide, id="one card"),
+        pytest.param("llama", {"devices": ("cuda:0",), "cache_mode": CacheMode(8, 8)}, marks=slow, id="one card"),
+        pytest.param("llama", {"devices": ("cuda:0",), "kernels": "reference"}, marks=wide, id="reference"),
         pytest.param("llama", {"devices": ("cuda:0", "cuda:1")}, marks=slow, id="split"),
         pytest.param("llama", {"devices": ("cuda:1",), "gpu_layers": 1}, marks=slow, id="offload"),
         pytest.param("llama", {"devices": ("cuda:0", "cuda:1"), "tensor_parallel": True}, marks=slow, id="ranks"),
