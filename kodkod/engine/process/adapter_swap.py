@@ -35,7 +35,8 @@ class AdapterSwapper:
         start_engine = partial(Engine, tokenizer=tokenizer, options=loaded.options, draft=draft)
         with loaded.explaining_memory("the model was"):
             # Graphs for prefills take what the cache leaves, so they must not count against the context.
-            self._loaded = loaded = loaded.sized(partial(start_engine, prefill_graphs=False))
+            untiered = replace(loaded.options, sysmem_kv_cache=0, sysmem_recurrent_cache=0)  # or it might warn twice
+            self._loaded = loaded = loaded.sized(partial(start_engine, options=untiered, prefill_graphs=False))
             self._model = loaded.ready()
             self.engine = start_engine(self._model)
         self.info = with_draft(loaded.model.info, loaded.options, draft)
