@@ -113,6 +113,7 @@ def test_the_real_model_matches_transformers_and_calls_a_tool_when_quantized(gra
     reply = tokenizer.encode(call)
     tokens, rows = prompt + reply[:-1], slice(-len(reply), None)
     expected = families.expected_logits(folder, tokens)
-    assert_close(logits(load(folder, max_seq_len=256), tokens), expected, "granite4", 0.05)
+    ours, theirs = logits(load(folder, max_seq_len=256), tokens).log_softmax(1), expected.log_softmax(1)
+    assert (theirs.exp() * (theirs - ours)).sum(1).max() < 1e-3  # transformers with an FP16 cache differs by 1e-4
     assert expected[rows].argmax(1).tolist() == reply
     assert logits(load(granite, max_seq_len=256, kernels="auto"), tokens)[rows].argmax(1).tolist() == reply
