@@ -341,6 +341,7 @@ class Output:
     text: str
     tokens: tuple[int, ...]
     logprobs: tuple[TokenLogprob, ...]  # one per token, if the request asked
+    cached_tokens: int = field(default=0, compare=False)  # in a reply's first: as in `Finished`, which may never come
 
 
 @dataclass(frozen=True)

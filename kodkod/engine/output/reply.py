@@ -56,6 +56,7 @@ class Reply:
         self._loops = LoopDetector(request.loop_window, len(request.prompt)) if watched else None
         self._held: list[_Held] = []
         self._count = 0  # completion tokens that are final
+        self._begun = False  # whether any output has been sent
         self._forbidden: dict[int, set[int]] = {}  # by position in the sequence
         self._waived: int | None = None  # the position at which the constraints left only banned text
         self._may_end = True  # whether an end token would end the reply, and not be text
@@ -191,6 +192,8 @@ class Reply:
     def _send(self, token: int, logprob: TokenLogprob | None, data: bytes) -> list[Output]:
         self._count += 1
         outputs = self._text.push(token, logprob, data, self._may_stop if self._steered else None)
+        if outputs and not self._begun:
+            self._begun, outputs[0] = True, replace(outputs[0], cached_tokens=self.sequence.cached_tokens or 0)
         if self._text.stopped is not None:
             self._record("stop", "stop_string", self._text.stopped)
         return outputs
