@@ -244,6 +244,9 @@ embeddings:
   # An embedding model to load at start.
   embedding_model_name:
 
+  # A cross-encoder to load at start, from the same folder. Without one, the language model reranks.
+  rerank_model_name:
+
   # cpu, cuda, or auto for a GPU if there is one.
   embeddings_device: cpu
 

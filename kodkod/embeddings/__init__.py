@@ -1,1 +1,1 @@
-"""Text embeddings from a sentence-transformers model, which runs in a process of its own."""
+"""Embeddings and reranking by sentence-transformers models, which run in a process of their own."""

@@ -1,6 +1,5 @@
 """Texts of any length into vectors, a turn at a time, with a count of the tokens that the model reads."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from kodkod.embeddings.messages import Embedded
-from kodkod.embeddings.network import load_network
+from kodkod.embeddings.network import choose_device, load_network, reserving
 from kodkod.embeddings.windows import Cutter, TextWindow, count_tokens
-from kodkod.engine.devices.budgets import why_no_gpu
 from kodkod.errors import KodkodError
 from kodkod.text.tokenizer import without_lone_surrogates
-
-logger = logging.getLogger(__name__)
 
 _BATCH_TEXTS, _BATCH_TOKENS = 32, 8192  # that pass the model together, which bounds its working memory
 _TURN_WINDOWS, _TURN_TOKENS = 64, 16384  # after which other requests get their turn
@@ -25,11 +21,7 @@ _ADDED_TOKENS = 64  # an allowance for special tokens and a prompt
 
 class Encoder:
     def __init__(self, folder: Path, device: str) -> None:
-        if device == "cuda" and not torch.cuda.is_available():
-            raise KodkodError(f"The embedding model cannot use cuda: {why_no_gpu()} Or set embeddings_device to cpu.")
-        self.device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-        self._name = folder.name
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each shape of batch, and keep it
+        self.device, self._name = choose_device(device), folder.name
         self._model = load_network(folder, self.device)
         self._cutter = Cutter(self._model)
         self._normalizes = any(type(module).__name__ == "Normalize" for module in self._model.modules())
@@ -59,13 +51,8 @@ class Encoder:
         """Runs the largest batch. Torch keeps its memory on a GPU, so a model that is placed later does not take it."""
         tokens = min(self._model.max_seq_length or _BATCH_TOKENS, _BATCH_TOKENS)
         texts = ["a " * tokens] * self._batch_size(tokens)
-        try:
+        with reserving(self._name, "embedding_model_name"):
             self._vectors(texts if len(texts) == 1 else [*texts[1:], "a"])  # padding takes a mask
-        except torch.OutOfMemoryError:
-            logger.warning(
-                f"{self._name} has too little memory for long texts. Set embeddings_device to cpu, or name it under "
-                "embedding_model_name, so that it loads before the language model."
-            )
 
     def _turns(self, texts: Sequence[str]) -> Iterator[list[tuple[int, TextWindow]]]:
         """The windows of each turn, each with the index of its text."""

@@ -16,14 +16,26 @@ def is_embedding_model(folder: Path) -> bool:
     return is_present(folder / "modules.json")
 
 
+def is_reranker(folder: Path) -> bool:
+    """Whether the folder holds a cross-encoder. Older ones are plain classifiers, with none of the library's files."""
+    try:
+        if is_embedding_model(folder):
+            return read_optional_json(folder / "config_sentence_transformers.json").get("model_type") == "CrossEncoder"
+        names = read_optional_json(folder / "config.json").get("architectures")
+    except (KodkodError, OSError):
+        return False  # loading it says what is wrong
+    return isinstance(names, list) and any(str(name).endswith("ForSequenceClassification") for name in names)
+
+
 def check_embedding_folder(folder: Path) -> None:
-    """Raise a KodkodError unless the folder holds a dense embedding model, without pickles or its own modules."""
+    """Raise a KodkodError unless the folder holds a dense embedding model or a reranker, without pickles or modules
+    of its own."""
     try:
         if not folder.is_dir():
             raise KodkodError(f"The embedding model's folder {folder} does not exist. Check its name.")
-        if not is_embedding_model(folder):
+        if not (reranks := is_reranker(folder)) and not is_embedding_model(folder):
             raise KodkodError(f"{folder} is not a sentence-transformers model: it has no modules.json. {_ANOTHER}")
-        if is_present(settings := folder / "config_sentence_transformers.json"):
+        if not reranks and is_present(settings := folder / "config_sentence_transformers.json"):
             kind = read_json(settings).get("model_type", "SentenceTransformer")
             if kind != "SentenceTransformer":
                 raise KodkodError(f"{folder} holds a {kind}, which does not give a vector for each text. {_ANOTHER}")
@@ -51,7 +63,8 @@ def pickle_refusal(folder: Path) -> KodkodError:
 
 
 def _module_folders(folder: Path) -> set[Path]:
-    listing = folder / "modules.json"
+    if not is_present(listing := folder / "modules.json"):
+        return {folder}
     try:
         modules = [(str(module["type"]), folder / module["path"]) for module in parse_json(read_start(listing))]
     except (ValueError, TypeError, KeyError) as error:

@@ -11,16 +11,17 @@ from kodkod.errors import KodkodError
 
 @dataclass(frozen=True)
 class LoadEmbedder:
-    """The client's first message, answered with `EmbedderReady`."""
+    """The client's first message is a tuple of these, one for each kind at most. `EmbedderReady` answers it."""
 
     folder: Path
     device: str
+    reranks: bool
 
 
 @dataclass(frozen=True)
 class EmbedderReady:
-    dimensions: int
-    on_cpu: bool
+    dimensions: int  # 0 without an embedding model
+    on_cpu: bool  # any of the models
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,16 @@ class Embed:
 
     id: int
     texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Score:
+    """Answered in the same way."""
+
+    id: int
+    query: str
+    documents: tuple[str, ...]
+    most: int | None  # tokens of each document
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,20 @@ class Embedded:
 
 
 @dataclass(frozen=True)
+class Scored:
+    scores: tuple[float, ...]  # from 0 to 1
+    tokens: int
+
+
+@dataclass(frozen=True)
+class QueryTooLong:
+    limit: int  # the tokens that the model reads
+
+
+Outcome = Embedded | Scored | QueryTooLong
+
+
+@dataclass(frozen=True)
 class Turn:
     id: int
-    outcome: Embedded | KodkodError | None  # None while there is more to do
+    outcome: Outcome | KodkodError | None  # None while there is more to do

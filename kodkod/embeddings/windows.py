@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 _UNBOUNDED = 2**20  # tokenizers state a huge length where they have none
 _CHARACTERS = 8  # for each token, in a first look at what follows
-_UNCUT = {"text": {"truncation": False, "max_length": None, "verbose": False}}
+UNCUT = {"text": {"truncation": False, "max_length": None, "verbose": False}}
 
 
 class TextWindow(NamedTuple):
@@ -72,4 +72,4 @@ class Cutter:
         return (words or starts or [len(piece)])[-1]
 
     def _length(self, text: str) -> int:
-        return count_tokens(self._model.preprocess([text], self._prompt, processing_kwargs=_UNCUT))
+        return count_tokens(self._model.preprocess([text], self._prompt, processing_kwargs=UNCUT))

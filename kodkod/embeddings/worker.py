@@ -1,23 +1,24 @@
-"""The process that runs an embedding model. `Embedder` starts it with the number of an inherited socket."""
+"""The process that runs an embedding model and a reranker. `Embedder` starts it with an inherited socket's number."""
 
 import logging
 import os
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from kodkod.embeddings.folder import pickle_refusal
-from kodkod.embeddings.messages import CancelEmbedding, Embed, Embedded, EmbedderReady, LoadEmbedder, Turn
+from kodkod.embeddings.messages import CancelEmbedding, Embed, EmbedderReady, LoadEmbedder, Outcome, Score, Turn
 from kodkod.errors import KodkodError
 from kodkod.ipc.child import Link, link_to_parent
 
 if TYPE_CHECKING:
     from kodkod.embeddings.encoder import Encoder
+    from kodkod.embeddings.scorer import Scorer
 
 logger = logging.getLogger("kodkod.embeddings.worker")
 
 
-def _load(order: LoadEmbedder) -> "Encoder":
+def _load(order: LoadEmbedder) -> "Encoder | Scorer":
     # The libraries read these as they are imported, which takes seconds and so comes after the link is up.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     import torch
@@ -27,28 +28,37 @@ def _load(order: LoadEmbedder) -> "Encoder":
 
     torch.load = refuse  # each kind of module finds its weights in its own way, and several fall back to a pickle
     from kodkod.embeddings.encoder import Encoder
+    from kodkod.embeddings.scorer import Scorer
 
-    return Encoder(order.folder, order.device)
+    model = (Scorer if order.reranks else Encoder)(order.folder, order.device)
+    if model.device == "cuda":
+        model.reserve()
+    return model
 
 
-def _serve(encoder: "Encoder", link: Link) -> NoReturn:
+def _serve(encoder: "Encoder | None", scorer: "Scorer | None", link: Link) -> NoReturn:
     """Serve the requests in turns, so that a query does not wait for a whole document."""
-    jobs: OrderedDict[int, Iterator[Embedded | None]] = OrderedDict()
+    jobs: OrderedDict[int, Iterator[Outcome | None]] = OrderedDict()
+    on_gpu = any(model and model.device == "cuda" for model in (encoder, scorer))
     while True:
         while not (jobs and link.commands.empty()):
             match link.commands.get():
                 case Embed(number, texts):
+                    assert encoder is not None
                     jobs[number] = encoder.embed(texts)
+                case Score(number, query, documents, most):
+                    assert scorer is not None
+                    jobs[number] = scorer.score(query, documents, most)
                 case CancelEmbedding(number):
                     jobs.pop(number, None)
         number, job = jobs.popitem(last=False)
-        if (outcome := _take_turn(encoder, job)) is None:
+        if (outcome := _take_turn(job, on_gpu)) is None:
             jobs[number] = job
         del job  # or one that is cancelled would keep its memory until the next request
         link.send(Turn(number, outcome))
 
 
-def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded | KodkodError | None:
+def _take_turn(job: Iterator[Outcome | None], on_gpu: bool) -> Outcome | KodkodError | None:
     import torch
 
     try:
@@ -60,7 +70,7 @@ def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded |
             "The embedding model ran out of memory. Send shorter texts, or set embeddings_device to cpu."
         )
     except Exception as error:
-        if encoder.device == "cuda":
+        if on_gpu:
             torch.cuda.synchronize()  # raises if the fault has left the GPU unusable
         logger.exception("Embedding failed")
         return KodkodError(f"Embedding failed: {type(error).__name__}: {error}")
@@ -68,16 +78,21 @@ def _take_turn(encoder: "Encoder", job: Iterator[Embedded | None]) -> Embedded |
 
 def main() -> NoReturn:
     link = link_to_parent()
-    order = link.commands.get()
-    doing = "be loaded"
+    orders = link.commands.get()
+    order, doing = orders[0], "be loaded"
     try:
-        encoder = _load(order)
-        if encoder.device == "cuda":
-            encoder.reserve()
-        logger.info(f"Embedding with {order.folder.name} on {encoder.device}, in {encoder.dimensions} dimensions")
-        link.send(EmbedderReady(encoder.dimensions, encoder.device == "cpu"))
+        models: dict[bool, Any] = {}  # by whether it reranks
+        for order in orders:
+            models[order.reranks] = model = _load(order)
+            if order.reranks:
+                logger.info(f"Reranking with {order.folder.name} on {model.device}")
+            else:
+                width = models[False].dimensions
+                logger.info(f"Embedding with {order.folder.name} on {model.device}, in {width} dimensions")
+        encoder, on_cpu = models.get(False), any(model.device == "cpu" for model in models.values())
+        link.send(EmbedderReady(encoder.dimensions if encoder else 0, on_cpu))
         doing = "go on"
-        _serve(encoder, link)
+        _serve(encoder, models.get(True), link)
     except KodkodError as error:
         link.die(str(error))
     except Exception as error:

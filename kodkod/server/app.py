@@ -8,10 +8,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kodkod.errors import KodkodError
+from kodkod.server.api.infill.routes import infill_routes
+from kodkod.server.api.kobold.routes import kobold_routes
 from kodkod.server.api.monitoring import monitoring_routes
 from kodkod.server.api.openai.embeddings import embedding_routes
 from kodkod.server.api.openai.routes import generation_routes
 from kodkod.server.api.openapi import openapi_route
+from kodkod.server.api.rerank.routes import rerank_routes
 from kodkod.server.api.routes import Routes
 from kodkod.server.api.tabby.downloads import download_routes
 from kodkod.server.api.tabby.listings import listing_routes
@@ -30,7 +33,17 @@ from kodkod.server.monitoring.request_log import ID_HEADER, RecordRequests
 from kodkod.server.services import Services
 from kodkod.system.logs import REQUEST_ID
 
-_FOR_ANY_KEY = (generation_routes, embedding_routes, monitoring_routes, status_routes, listing_routes, token_routes)
+_FOR_ANY_KEY = (
+    generation_routes,
+    embedding_routes,
+    monitoring_routes,
+    status_routes,
+    listing_routes,
+    token_routes,
+    kobold_routes,
+    infill_routes,
+    rerank_routes,
+)
 _FOR_THE_ADMIN = (load_routes, switch_routes, download_routes)
 _FIELDS_OF_TEXT = ("messages", "text", "tools", "functions")
 _LONGEST_SUMMARY = 300
@@ -80,8 +93,5 @@ def _summary(error: ApiError) -> str:
 
 def _no_route(request: Request, error: HTTPException) -> ApiError:
     path = quote(request.scope["path"][:_LONGEST_SUMMARY])
-    if path.startswith(("/api/v1/", "/api/extra/", "/api/latest/")):
-        message = "KoboldAI's routes are not supported yet. Set the client to TabbyAPI or to an OpenAI-compatible API."
-        return ApiError(404, message, code="not_supported")
     routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models; docs/reference/api.md lists the rest"
     return ApiError(error.status_code, f"{request.method} {path}: {error.detail}. There are {routes}.")

@@ -124,15 +124,10 @@ async def _run(
 
 
 async def _load_embedding_model(services: Services) -> None:
-    """Load the configured embedding model. The server is of use without it, so a failure is only logged."""
     settings = services.settings
-    if name := settings.embedding_model_name:
-        folder = settings.embedding_model_dir / os.path.expanduser(name)
-        try:
-            await services.embeddings.load(folder.name, folder, settings.embeddings_device)
-        except KodkodError as error:
-            services.embeddings.failure = str(error)
-            logger.error("The embedding model was not loaded. %s", error)
+    names = settings.embedding_model_name, settings.rerank_model_name
+    model, reranker = (settings.embedding_model_dir / os.path.expanduser(name) if name else None for name in names)
+    await services.embeddings.load_configured(model, reranker, settings.embeddings_device)
 
 
 async def _load_model(services: Services, source: Path | Repository | None) -> None:

@@ -51,7 +51,7 @@ _SEQ = "the log goes to the console only"
 _LAUNCHER = "install and update with ./install.sh"
 
 IGNORED = {
-    "api_servers": IgnoredKey("network", "the OpenAI API is always served, and Kobold's comes later", ("oai",), "list"),
+    "api_servers": IgnoredKey("network", "OpenAI's API and Kobold's are always served", ("oai", "kobold"), "list"),
     "disable_fetch_requests": _switch("network", "a request's URLs are never fetched", False, True),
     "reasoning_parser": _switch("network", "thoughts are detected; see 'reasoning' under 'model:'"),
     "log_console_width": IgnoredKey("logging", "log lines are not wrapped"),

@@ -251,6 +251,7 @@ class Settings:
 
     embedding_model_dir: Path = _key("embeddings", values.path, Path("models"), "folder that holds embedding models")
     embedding_model_name: str | None = _key("embeddings", str, None, "embedding model to load at start")
+    rerank_model_name: str | None = _key("embeddings", str, None, "cross-encoder in that folder to load at start")
     embeddings_device: Literal["cpu", "auto", "cuda"] = _key(
         "embeddings", values.choice("cpu", "auto", "cuda"), "cpu", "cpu, cuda, or auto for a GPU if there is one"
     )

@@ -30,6 +30,8 @@ _FOLDED = "A\uff21\u212a"  # what lower case, NFKC and NFC change
 # Tokens that stand in for the one before a stretch of text, by whether that one is matched in normalized text.
 _ANCHORS = {normalized: str(secrets.randbits(128)) for normalized in (False, True)}
 _MOST_TOKENS = 2**22  # tables are made with an entry for every id
+_CHARACTERS_PER_TOKEN = 6  # more than most text has
+_CUT_TOKENS = 64  # beside a cut in a text, which it may change
 
 
 class Tokenizer:
@@ -113,6 +115,26 @@ class Tokenizer:
         ids += self._plain_ids(text[start:], controls, before, None) if spoiled else found[first:]
         return self._opened(ids, add_bos)
 
+    def encode_plain(
+        self, text: str, controls: frozenset[int], most: int, *, keep_end: bool = False, opens: bool = False
+    ) -> list[int]:
+        """The `most` first ids of `text`, or its last, with no added token of `controls` among them. Unless it `opens`
+        a text, SentencePiece puts no space before it. Not much more of a long text is encoded than is kept."""
+        hidden, span = controls & self.added_ids, _CHARACTERS_PER_TOKEN * (most + _CUT_TOKENS)
+        backend = self._plain_backend(hidden)
+        while True:
+            part = without_lone_surrogates(text[-span:] if keep_end else text[:span])
+            ids = self._ids(backend, part) if opens else self._ids(backend, _ANCHORS[True] + part)[1:]
+            if span >= len(text) or len(ids) >= most + _CUT_TOKENS:
+                ids = self._spelled_out(ids, hidden)
+                return ids[max(len(ids) - most, 0) :] if keep_end else ids[:most]
+            span *= 2
+
+    def token_id(self, text: str) -> int | None:
+        """The id of the token that the vocabulary spells so, if there is one."""
+        token: int | None = self._backend.token_to_id(text)
+        return token
+
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         """The text of `ids`."""
         kept = [token for token in ids if token not in self.special_ids] if skip_special else list(ids)
@@ -151,7 +173,10 @@ class Tokenizer:
             entry = self._entries[before]
             text = _ANCHORS[entry.normalized] + (text.lstrip() if entry.rstrip else text)
             ids = self._ids(self._plain_backend(controls), text)[1:]
-        # The model's own vocabulary may hold a control token too.
+        return self._spelled_out(ids, controls)
+
+    def _spelled_out(self, ids: list[int], controls: frozenset[int]) -> list[int]:
+        """The ids with `controls` in their characters, since the model's own vocabulary may hold such a token too."""
         made = controls.intersection(ids).difference(self._special_id("unk_token"))
         return [part for token in ids for part in (self._characters(token) if token in made else (token,))]
 

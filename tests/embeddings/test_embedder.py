@@ -188,8 +188,8 @@ def own_module(folder):
     edit_json(folder / "modules.json", lambda modules: [*modules, {"path": "", "type": "mine.Model"}])
 
 
-def reranker(folder):
-    (folder / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')
+def sparse(folder):
+    (folder / "config_sentence_transformers.json").write_text('{"model_type": "SparseEncoder"}')
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def reranker(folder):
         (pickled, "only pickled weights"),
         (lambda folder: torch.save({}, folder / "1_Pooling/pytorch_model.bin"), "only pickled weights"),
         (own_module, r"needs code of its own \(mine.Model\)"),
-        (reranker, "holds a CrossEncoder"),
+        (sparse, "holds a SparseEncoder"),
         (lambda folder: (folder / "model.safetensors").unlink(), "holds no weights"),
         (lambda folder: os.truncate(folder / "model.safetensors", 5000), "cut short"),
         (lambda folder: (folder / "modules.json").write_text("[1]"), "not a list of modules"),

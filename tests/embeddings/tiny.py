@@ -1,6 +1,7 @@
 """A tiny random sentence-transformers model, written without importing the library."""
 
 import json
+import shutil
 import string
 
 import torch
@@ -48,3 +49,25 @@ def _weights(vocab_size):
     tensors = {f"{name}.weight": torch.randn(n, DIMENSIONS, generator=generator) / 4 for name, n in rows.items()}
     tensors |= {f"{name}.weight": torch.ones(DIMENSIONS) for name in norms}
     return tensors | {f"{name}.bias": torch.zeros(DIMENSIONS) for name in linears + norms}
+
+
+def cross_encoder(folder, labels=1):
+    """The same BERT as a classifier, in the layout of ms-marco-MiniLM-L6-v2, which asks for raw logits."""
+    embedding_model(folder)
+    shutil.rmtree(folder / "1_Pooling")
+    for name in ("modules.json", "sentence_bert_config.json"):
+        (folder / name).unlink()
+    config = json.loads((folder / "config.json").read_text()) | {
+        "architectures": ["BertForSequenceClassification"],
+        "id2label": {str(label): f"LABEL_{label}" for label in range(labels)},
+        "sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "BertTokenizer", "model_max_length": LIMIT})
+    )
+    head = torch.randn(labels, DIMENSIONS, generator=torch.Generator().manual_seed(1))
+    weights = {f"bert.{name}": tensor for name, tensor in _weights(config["vocab_size"]).items()}
+    weights |= {"classifier.weight": head, "classifier.bias": torch.zeros(labels)}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder

@@ -9,12 +9,25 @@ from kodkod.server.http.keys import KeyFile
 from tests import tiny
 from tests.chat.chatting import TOOLS
 from tests.hub.fake_hub import REPO, hub_with, point_client_at
+from tests.text.vocabularies import QWEN_INFILL, renamed
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 BODIES = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 4},
     "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 4},
     "/v1/embeddings": {"input": "hello"},
+    "/infill": {"input_prefix": "a = ", "input_suffix": "\nprint(a)", "n_predict": 4},
+    **{
+        f"{version}/rerank": {"query": "cat", "documents": ["a dog", {"text": "a cat"}]}
+        for version in ("/v1", "/v2", "")
+    },
+    **{
+        f"/api/{path}": {"prompt": "Hello", "memory": "A tale.", "max_length": 4}
+        for path in ("v1/generate", "latest/generate", "extra/generate/stream")
+    },
+    "/api/extra/tokencount": {"prompt": "Hello"},
+    "/api/extra/abort": {"genkey": "a"},
+    "/api/extra/generate/check": {"genkey": "a"},
     "/v1/token/encode": {"text": MESSAGES},
     "/v1/token/decode": {"tokens": [40]},
     "/v1/model/load": {"model_name": "a"},
@@ -32,6 +45,7 @@ def site(monkeypatch):
     """In the working directory, which has models/a. Requests carry the admin key, and downloads stay on loopback."""
     for folder in ("loras/lora", "models/embedder"):
         Path(folder).mkdir(parents=True, exist_ok=True)
+    renamed(Path("models/a"), QWEN_INFILL)
     keys = KeyFile(Path("api_tokens.yml"))
     with hub_with(tiny.TOKENIZER) as hub, embedded(keys) as server:
         point_client_at(hub, Path("hub").absolute(), monkeypatch)

@@ -43,7 +43,7 @@ _FOR_BOTH = [
     {"adaptive_target": 0.3, "adaptive_decay": 0.5, "loop_detect_window": 4},
 ]
 LIKELY = {
-    "/v1/completions": [*_FOR_BOTH, {"prompt": [[40, 41], "a"]}],
+    "/v1/completions": [*_FOR_BOTH, {"prompt": [[40, 41], "a"]}, {"suffix": "end"}],
     "/v1/chat/completions": [
         *_FOR_BOTH,
         *[WITH_TOOLS] * 3,
@@ -51,6 +51,11 @@ LIKELY = {
         {"messages": [*MESSAGES, {"role": "assistant", "content": [{"type": "text", "text": "Well "}]}]},
         {"reasoning": {"effort": "low", "max_tokens": 1}, "template_vars": {"a": 1}, "response_prefix": "<think>"},
     ],
+    "/infill": [
+        {"input_extra": [{"filename": "a", "text": "b"}], "n_indent": 2, "response_fields": ["timings/prompt_n"]}
+    ],
+    "/api/v1/generate": [{"max_context_length": 8, "banned_tokens": ["a"], "singleline": True, "genkey": "a", "n": 2}],
+    "/v1/rerank": [{"top_n": 1, "return_documents": True, "max_tokens_per_doc": 2, "instruction": "Find"}],
     "/v1/token/encode": [{"text": MESSAGES + calling(("now", {})), "template_vars": {"tools": WITH_TOOLS["tools"]}}],
     "/v1/model/load": [
         {"draft_model": {"name": "b"}},

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.server.embedded import ScriptedEngine  # isort: split
 
 from kodkod.errors import KodkodError
-from kodkod.protocol.types import Failed, Finished, ModelInfo, Output
+from kodkod.protocol.types import Failed, Finished, ModelInfo, Output, TokenLogprob
 
 TINY = Path(__file__).parents[1] / "data/vectors/exl2/tiny-llama"
 
@@ -40,7 +40,8 @@ class FakeEngine(ScriptedEngine):
         self.exited.set()
 
     async def _reply(self, request):
-        yield Output(request.id, self.options.folder.name, (5,), ())
+        scores = () if request.logprobs is None else (TokenLogprob(5, -1.0, ()),)
+        yield Output(request.id, self.options.folder.name, (5,), scores)
         if request.min_tokens:
             await self.finish.wait()
         yield Finished(request.id, "stop", 1, 0) if self.alive else Failed(request.id, self._cause)

@@ -291,7 +291,7 @@ def test_slips_in_variables_and_in_use_as_default(caplog):
 
 # Each key with no effect: a value that asks for nothing, and one that asks for something.
 NO_EFFECT = {
-    "network": "api_servers=[oai]/[OAI,Kobold] reasoning_parser=false/true",
+    "network": "api_servers=[OAI,Kobold]/[oai,other] reasoning_parser=false/true",
     "model": "backend=/exllamav2 vision=False/true tensor_parallel_backend=Native/mpi "
     "output_chunking=true/false low_mem=no/yes no_flash_attention=false/true fasttensors=false/true "
     "disable_output_chunking=false/true",

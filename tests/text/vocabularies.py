@@ -37,3 +37,20 @@ def tagged(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     return folder
+
+
+def renamed(folder, texts, special=False):
+    """Put the tiny tokenizer in `folder`, with added tokens for `texts` in place of its last merges."""
+    spec = json.loads((tiny.TOKENIZER / "tokenizer.json").read_text("utf-8"))
+    model, first = spec["model"], tiny.VOCAB_SIZE - len(texts)
+    model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < first}
+    del model["merges"][-len(texts) :]
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": special}
+    spec["added_tokens"] += [{"id": token, "content": text, **flags} for token, text in enumerate(texts, first)]
+    for name, content in (("tokenizer.json", spec), ("tokenizer_config.json", None)):
+        (folder / name).unlink(missing_ok=True)  # it may be a link to the test data
+        (folder / name).write_text(json.dumps(content) if content else (tiny.TOKENIZER / name).read_text("utf-8"))
+    return folder
+
+
+QWEN_INFILL = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]

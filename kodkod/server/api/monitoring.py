@@ -37,8 +37,10 @@ def monitoring_routes(routes: Routes, services: Services) -> None:
     def outage() -> str | None:
         if services.drain.begun:
             return STOPPING
-        if host.model is None and not host.starting and services.embeddings.failure:
-            return "The embedding model could not be loaded, and there is no other model."
+        embeddings = services.embeddings
+        failed = "embedding model" if embeddings.failure else "reranker" if embeddings.reranker_failure else None
+        if host.model is None and not host.starting and failed and not embeddings.loaded:
+            return f"The {failed} could not be loaded, and there is no other model."
         return host.problem or (host.out_of_memory and "The model ran out of memory while loading.")
 
     @routes.add("GET", "/health", "Whether anything is wrong", reply=Health, probe=True)
@@ -52,7 +54,7 @@ def monitoring_routes(routes: Routes, services: Services) -> None:
 
     @routes.add("GET", "/health/ready", "Whether a model can take requests", reply=Health, probe=True)
     async def ready() -> Response:
-        lack = "No model is loaded." if services.embeddings.model is None else services.embeddings.problem
+        lack = "No model is loaded." if not services.embeddings.loaded else services.embeddings.problem
         return report(outage() or (lack if host.model is None else None))
 
     @routes.add("GET", "/metrics", "Metrics for Prometheus", reply=str, media_type="text/plain")

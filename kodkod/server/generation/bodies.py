@@ -132,6 +132,7 @@ class GenerationBody(SamplerFields):
 class CompletionBody(GenerationBody):
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts, str | list[TokenId] | list[str | list[TokenId]])]
     echo: bool = False
+    suffix: str = ""  # the text after the reply
 
     @property
     def choice_count(self) -> int:

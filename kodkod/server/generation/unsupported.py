@@ -19,13 +19,12 @@ _IGNORED = frozenset(
 _EMPTY: tuple[object, ...] = (0, "", [], {})  # false equals 0
 _NO_BEAMS = "Beam search is not supported"
 _FIXED_ORDER = "The order of the samplers is fixed, but for temperature_last"
-_NO_INFILL = "Fill-in-the-middle is not supported"
 _THOUGHTS_APART = "Thoughts come in reasoning_content, unless the setting `reasoning` is false"
 _TEXT_ONLY = "Only text is supported"
 
 # Each row has fields, their neutral values with the usual one first, and why others are refused.
 _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
-    ("suffix input_prefix input_suffix input_extra n_indent", _EMPTY, _NO_INFILL),
+    ("input_prefix input_suffix input_extra n_indent", _EMPTY, "Only /infill has it"),
     ("num_beams num_beam_groups beam_width", (1, 0), _NO_BEAMS),
     ("length_penalty", (1,), _NO_BEAMS),
     ("use_beam_search early_stopping diversity_penalty", _EMPTY, _NO_BEAMS),
@@ -62,6 +61,7 @@ _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("web_search_options", (), "The server does not search the web"),
     # Those of these that a route declares reach here only on the other.
     ("echo return_full_text", _EMPTY, "Use echo, in a completion"),
+    ("suffix", _EMPTY, "Only /v1/completions has it"),
     ("messages tools functions response_prefix", _EMPTY, "Only /v1/chat/completions has it"),
     ("thinking", _EMPTY, "Use enable_thinking, in a chat"),
 )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kodkod.checkpoint.folder import is_weights
-from kodkod.embeddings.folder import is_embedding_model
+from kodkod.embeddings.folder import is_embedding_model, is_reranker
 from kodkod.errors import KodkodError
 from kodkod.server.hosting.served import ModelToLoad, ServedModel
 from kodkod.server.http.errors import ApiError, as_api_error
@@ -36,7 +36,7 @@ def folder_names(directory: Path) -> list[str]:
 
 
 def model_names(directory: Path, embedding: bool = False) -> list[str]:
-    """The language models in a folder, or the embedding models. By default both kinds share `models/`."""
+    """The language models in a folder, or the embedding models and rerankers. By default all share `models/`."""
     names = (name for top in folder_names(directory) for name in _models_within(directory, top, _DEEPEST) or [top])
     return [name for name in names if _is_embedding_model(directory / name) == embedding]
 
@@ -59,7 +59,7 @@ def _has_weights(folder: Path) -> bool:
 
 def _is_embedding_model(folder: Path) -> bool:
     try:
-        return is_embedding_model(folder)
+        return is_embedding_model(folder) or is_reranker(folder)
     except OSError:
         return False  # loading it says what is wrong
 
@@ -124,9 +124,23 @@ def check_embedding_name(directory: Path, name: str, loaded: Path) -> None:
     """Refuse an embeddings request whose `model` is another embedding model than the one in the folder `loaded`."""
     folder = folder_meant(directory, name)
     if folder is not None and not _is_same(folder, loaded) and _is_embedding_model(folder):
-        fix = f"POST /v1/model/embedding/load with {json.dumps({'embedding_model_name': _name_of(folder, directory)})}"
+        if is_reranker(folder):
+            raise ApiError(400, f"{name!r} is a reranker, and gives no vectors. Name '{loaded.name}'.", param="model")
+        fix = _how_to_load(folder, directory)
         message = f"The embedding model {name!r} is not loaded, but '{loaded.name}' is. Name that one, or send {fix}."
         raise ApiError(400, message, param="model", code="model_not_loaded")
+
+
+def check_reranker_name(directory: Path, name: str, loaded: Path | None) -> None:
+    """Refuse a rerank whose `model` is another cross-encoder than the one in the folder `loaded`, if there is one."""
+    folder = folder_meant(directory, name)
+    if folder is not None and not (loaded and _is_same(folder, loaded)) and is_reranker(folder):
+        message = f"The reranker {name!r} is not loaded. Leave model out, or send {_how_to_load(folder, directory)}."
+        raise ApiError(400, message, param="model", code="model_not_loaded")
+
+
+def _how_to_load(folder: Path, directory: Path) -> str:
+    return f"POST /v1/model/embedding/load with {json.dumps({'embedding_model_name': _name_of(folder, directory)})}"
 
 
 def _name_of(folder: Path, directory: Path) -> str:

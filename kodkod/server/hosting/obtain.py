@@ -30,7 +30,8 @@ def wants_default(settings: Settings) -> bool:
     if os.path.exists(settings.model_dir / DEFAULT_FOLDER):
         return True
     has_files = any(not entry.name.startswith(".") for entry in settings.model_dir.glob("*"))
-    return not (has_files or settings.inline_model_loading or settings.embedding_model_name)
+    others = settings.embedding_model_name or settings.rerank_model_name
+    return not (has_files or settings.inline_model_loading or others)
 
 
 async def obtain(source: Path | Repository | None, settings: Settings) -> tuple[str, Path]:

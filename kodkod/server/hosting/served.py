@@ -25,6 +25,7 @@ from kodkod.server.http.body import Json
 from kodkod.settings.schema import Settings
 from kodkod.system.files import read_optional_json
 from kodkod.text.constraints.compiler import Spellings
+from kodkod.text.infill import Infill
 from kodkod.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -142,6 +143,11 @@ class ServedModel:
     def endings(self) -> Endings:
         assert self.template is not None
         return endings(self.template, self.controls)
+
+    @cached_property
+    def infill(self) -> Infill | None:
+        """How it fills in the middle, if it can."""
+        return Infill.of(self.tokenizer)
 
     @property
     def batch_size(self) -> int:

@@ -1,17 +1,25 @@
 """Who is calling, and the gates that follow from it: one in front of all routes, and one that each route carries."""
 
 import hmac
+from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kodkod.server.http.body import has_body
 from kodkod.server.http.dialect import error_response
 from kodkod.server.http.errors import ApiError
 from kodkod.server.http.keys import KEY_FILE, KeyFile, Keys
 
 OPEN_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"})
+OPEN_PATHS |= {"/api/extra/version"} | {
+    f"/api/{version}/{name}"
+    for version in ("v1", "latest")
+    for name in ("info/version", "model", "config/soft_prompt", "config/soft_prompts_list")
+}
+_OPEN_WITHOUT_BODY = "/api/extra/abort"  # SillyTavern sends it so, with no key. It then names nothing to stop
 
 _HOW = "in the header 'Authorization: Bearer KEY'"
 
@@ -42,8 +50,10 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope.setdefault("state", {})
-        if self.file is None or scope["path"] in OPEN_PATHS:
-            state["caller"] = _ANYONE if self.file is None else _STRANGER
+        if self.file is None:
+            state["caller"] = _ANYONE
+        elif _is_open(scope):
+            state["caller"] = _visitor(Headers(scope=scope), self.file)
         else:
             try:
                 state["caller"] = _identify(Headers(scope=scope), self.file.keys())
@@ -71,9 +81,29 @@ def is_admin(request: Request) -> bool:
     return bool(request.state.caller.is_admin)
 
 
+def has_key(request: Request) -> bool:
+    """Whether the caller of an open route could use the others too."""
+    return request.state.caller is not _STRANGER
+
+
 def caller(request: Request) -> bytes:
     """The key that let the request in, whichever header held it. Empty if authentication is off."""
     return str(request.state.caller.key).encode()
+
+
+def _is_open(scope: Scope) -> bool:
+    if scope["path"] == _OPEN_WITHOUT_BODY:
+        return not scope["query_string"] and not has_body(Headers(scope=scope))
+    return scope["path"] in OPEN_PATHS
+
+
+def _visitor(headers: Headers, file: KeyFile) -> _Caller:
+    """The caller on an open path, where a wrong key is as good as none."""
+    if "authorization" in headers or "x-api-key" in headers:
+        with suppress(ApiError):
+            if (known := _identify(headers, file.keys())).may_use:
+                return known
+    return _STRANGER
 
 
 def _identify(headers: Headers, keys: Keys) -> _Caller:

@@ -26,6 +26,10 @@ _LONGEST_PARAM = 100
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
+def has_body(headers: Mapping[str, str]) -> bool:
+    return "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 0
+
+
 async def read_body(request: Request, shape: type[Body]) -> Body:
     data = bytearray()
     async for piece in request.stream():  # `body()` would keep a copy for as long as the request is open

@@ -100,7 +100,7 @@ class FakeEmbedder:
     alive, dimensions = True, 2
 
     @classmethod
-    async def start(cls, folder, device, stall_timeout):
+    async def start(cls, folder, device, stall_timeout, beside=None):
         if folder.name == "huge":
             raise KodkodError("It is no embedding model.")
         return cls()
@@ -157,13 +157,6 @@ def test_only_the_embedding_model_that_is_named_and_on_disk_answers(engines, mon
         assert "/v1/model/embedding/load" in replies[-1].text and load_embedder() is first
         Path("models/one/1_Pooling/config.json").write_text("{}")
         assert load_embedder() is not first
-
-
-def test_kobold_routes_say_that_they_are_missing():
-    with embedded() as server:
-        for route in ("/api/v1/generate", "/api/extra/generate/stream", "/api/latest/model"):
-            assert "KoboldAI's routes are not supported yet" in server.http.post(route).json()["detail"]
-        assert server.http.get("/.well-known/serviceinfo").json()["api"].keys() == {"openai"}
 
 
 def test_streaming_can_be_turned_off(engines):

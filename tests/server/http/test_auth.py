@@ -13,6 +13,12 @@ from kodkod.server.http.keys import KeyFile
 
 KEYS = "api_key:\n  - first\n  - 0012\nadmin_key: boss\n"
 OPEN = {"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"}
+OPEN |= {"/api/extra/version", "/api/extra/abort"}  # the second only without a body
+OPEN |= {
+    f"/api/{version}/{name}"
+    for version in ("v1", "latest")
+    for name in ("info/version", "model", "config/soft_prompt", "config/soft_prompts_list")
+}
 ADMIN = {"/v1/download", "/v1/template/switch", "/v1/sampling/override/switch"}
 ADMIN |= {f"/v1/{thing}/load" for thing in ("model", "model/embedding", "lora")}
 ADMIN |= {f"/v1/{thing}/unload" for thing in ("model", "model/embedding", "lora", "template", "sampling/override")}

@@ -45,7 +45,7 @@ def listing_routes(routes: Routes, services: Services) -> None:
 
     @routes.add("GET", "/v1/model/embedding/list", "List embedding models")
     def embedding_models(request: Request) -> Listing[ModelCard]:
-        loaded = [model.name] if (model := services.embeddings.model) else []
+        loaded = [model.name for model in services.embeddings.loaded]
         names = loaded + (model_names(settings.embedding_model_dir, embedding=True) if is_admin(request) else [])
         return listing(map(card, dict.fromkeys(names)))
 

@@ -110,16 +110,16 @@ def load_routes(routes: Routes, services: Services) -> None:
         if host.current().settings.loras:
             await host.set_loras([])
 
-    @routes.add("POST", "/v1/model/embedding/load", "Load an embedding model")
+    @routes.add("POST", "/v1/model/embedding/load", "Load an embedding model or a reranker")
     async def load_embedding_model(body: EmbeddingLoadBody) -> LoadEvent:
         name = body.embedding_model_name
         folder = named_folder(settings.embedding_model_dir, name, "embedding model", "embedding_model_name")
-        await services.embeddings.load(folder.name, folder, body.embeddings_device or settings.embeddings_device)
+        await services.embeddings.load(folder, body.embeddings_device or settings.embeddings_device)
         return LoadEvent(model_type="embedding_model", module=1, modules=1, status="finished")
 
-    @routes.add("POST", "/v1/model/embedding/unload", "Unload the embedding model")
+    @routes.add("POST", "/v1/model/embedding/unload", "Unload the embedding model and the reranker")
     async def unload_embedding_model() -> None:
-        services.embeddings.current()
+        services.embeddings.either()
         await services.embeddings.unload()
 
 

@@ -52,8 +52,9 @@ def status_routes(routes: Routes, services: Services) -> None:
     @routes.add("GET", "/.well-known/serviceinfo", "The server's name, version and APIs")
     async def service_info() -> ServiceInfo:
         openai = ApiInfo(name="OpenAI API", relative_url="/v1", documentation=None, version=1)
+        kobold = ApiInfo(name="KoboldAI API", relative_url="/api", documentation=None, version=1)
         software = Software(name="kodkod", version=__version__, repository=None, homepage=None)
-        return {"version": 0.1, "software": software, "api": {"openai": openai}}
+        return {"version": 0.1, "software": software, "api": {"openai": openai, "koboldai": kobold}}
 
     @routes.add("GET", "/props", "The context length, batch size and template")
     async def props() -> Properties:
@@ -72,9 +73,9 @@ def status_routes(routes: Routes, services: Services) -> None:
     async def loaded_model() -> ModelCard:
         return full_card(host.current())
 
-    @routes.add("GET", "/v1/model/embedding", "The loaded embedding model")
+    @routes.add("GET", "/v1/model/embedding", "The loaded embedding model, or else the reranker")
     async def loaded_embedding_model() -> ModelCard:
-        model = services.embeddings.current()
+        model = services.embeddings.either()
         return card(model.name, model.created)
 
     @routes.add("GET", "/v1/lora", "The loaded adapters")

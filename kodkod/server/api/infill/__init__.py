@@ -1,0 +1,1 @@
+"""llama.cpp's route for filling in the middle, as editors use it."""

@@ -1,0 +1,1 @@
+"""Reranking, as Cohere, Jina and Open WebUI ask for it."""
