@@ -186,6 +186,7 @@ class ModelInfo:
     cache_mode: CacheMode = LoadOptions.cache_mode
     chunk_size: int = LoadOptions.chunk_size
     max_batch_size: int = _BATCH_SIZE
+    mtp: bool = False  # the model's MTP head is loaded
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,16 @@ from functools import partial
 from kodkod.checkpoint.folder import check_draft
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.plan.machine import find_devices, planned_free
-from kodkod.engine.devices.placement import Usage
+from kodkod.engine.devices.placement import Placement, Usage
 from kodkod.engine.draft.planning import plan_draft
 from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, advise_longer, experts_note, remarks, visits_note
 from kodkod.engine.planning.choice import choose
 from kodkod.engine.planning.defaults import leanest, settle
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
+from kodkod.engine.tier.sizes import tier_sizes
 from kodkod.protocol.types import LoadOptions
+from kodkod.system.ram import available_ram
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class PlanReport:
     max_batch_size: int
     chunk_size: int
     host_bytes: int  # of the embedding table, if the GPUs leave it in system memory
+    tier_bytes: int  # the most that the cache's second tier would take of this machine's system memory
+    drafts: list[str]  # their sources, of: model, mtp and ngram
 
 
 def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[float]) -> PlanReport:
@@ -111,12 +115,31 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
         max_batch_size=planner.options.batch_size,
         chunk_size=planner.options.chunk_size,
         host_bytes=sum(usage.host for usage in placement.usages),
+        tier_bytes=_tier_bytes(planner, [placement, *([] if draft is None else [draft.placement])]),
+        drafts=_draft_sources(planner),
     )
 
 
 def _row(device: Device, size: int, usage: Usage, layers: int, share: float) -> DeviceReport:
     sizes = usage.weights, usage.cache, usage.buffers + usage.scratch, usage.graphs, size - device.budget
     return DeviceReport(device.name, layers, round(share, 4), *sizes, size, device.budget - usage.total)
+
+
+def _tier_bytes(planner: Planner, placements: list[Placement]) -> int:
+    """`placements` are the model's, and then any draft model's."""
+    own, *others = placements
+    taken = sum(u.total for p in placements for load, u in zip(p.loads, p.usages, strict=True) if load.name == "cpu")
+    taken += sum(used.host for placement in others for used in placement.usages)
+    taken += planner.beside_cards(own.context) if planner.ram else sum(used.host for used in own.usages)
+    return tier_sizes(planner.options, available_ram() - taken, planner.architecture.recurrent).total
+
+
+def _draft_sources(planner: Planner) -> list[str]:
+    if (draft := planner.options.draft) is None:
+        return []
+    if draft.folder is not None:
+        return ["model"]
+    return ["ngram"] if planner.whole.mtp is None else ["mtp", "ngram"]
 
 
 def _notes(planner: Planner, gpus: Sequence[float]) -> list[str]:

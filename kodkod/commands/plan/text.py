@@ -10,6 +10,7 @@ from kodkod.terminal import as_text
 
 # Each has a sign of its own, so that the bars can be read without colour.
 _KINDS = (("weights", "#", 34), ("cache", "=", 32), ("scratch", "+", 33), ("graphs", "%", 35), ("reserve", ":", 90))
+_SOURCES = {"model": "a draft model", "mtp": "the MTP head", "ngram": "lookup"}
 _FREE = "."
 _WIDEST = 80
 
@@ -17,10 +18,11 @@ _WIDEST = 80
 def render_plan(report: PlanReport, columns: int, *, colour: bool) -> str:
     tokens = f" of {report.cache_size:,}" if report.cache_size >= report.max_seq_len + PAGE_SIZE else ""
     parallel = ", tensor parallel" if report.tensor_parallel else ""
+    drafts = f"drafts from {' and '.join(_SOURCES[name] for name in report.drafts)}" if report.drafts else "no drafts"
     lines = [
         f"{as_text(report.model)}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",
         f"Context {report.max_seq_len:,}, {report.cache_mode} cache{tokens}{parallel}",
-        f"Up to {counted(report.max_batch_size, 'sequence')} at once, prompts in chunks of {report.chunk_size:,}",
+        f"Up to {counted(report.max_batch_size, 'sequence')} at once, prompts in chunks of {report.chunk_size:,}, {drafts}",
     ]
     scale = max(max(device.size_bytes, sum(_sizes(device)), 1) for device in report.devices)
     for device in report.devices:
@@ -30,8 +32,9 @@ def render_plan(report: PlanReport, columns: int, *, colour: bool) -> str:
         )
         bar = _bar(device, scale / max(min(columns - 6, _WIDEST), 20), colour)
         lines += ["", _heading(device, report.tensor_parallel), f"  {bar}", f"  {'  '.join(legend)}"]
-    if report.host_bytes:
-        lines += ["", f"The embedding table stays in system memory, and takes {size_text(report.host_bytes)} there."]
+    held = {"the embedding table, {}": report.host_bytes, "the cache's second tier, up to {}": report.tier_bytes}
+    if any(held.values()):
+        lines += ["", f"In system memory: {'; '.join(text.format(size_text(n)) for text, n in held.items() if n)}."]
     contexts = ", ".join(f"{mode} {f'{size:,}' if size else 'none'}" for mode, size in report.largest_context.items())
     lines += ["", f"Largest context: {contexts}. The model was made for {report.model_seq_len:,}.", ""]
     if not report.fits:

@@ -44,7 +44,7 @@ class DraftLoader:
 def with_draft(info: ModelInfo, options: LoadOptions, model: Transformer | None) -> ModelInfo:
     if (draft := options.draft) is None:
         return info
-    source = f"n-gram matches of {draft.match_min} or more"
+    source = f"{'the MTP head and ' if info.mtp else ''}n-gram matches of {draft.match_min} or more"
     if model is not None and draft.folder is not None:
         source = f"{draft.folder.name} ({model.info.summary})"
     length = f"up to {draft.longest}" if draft.dynamic else draft.longest

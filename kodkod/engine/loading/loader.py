@@ -287,4 +287,5 @@ def describe(planner: Planner, placement: Placement, backends: Iterable[str]) ->
         cache_mode=options.cache_mode,
         chunk_size=options.chunk_size,
         max_batch_size=options.batch_size,
+        mtp=planner.whole.mtp is not None,
     )

@@ -21,7 +21,7 @@ _STEPS = ((32, 2048), (24, 2048), (16, 2048), (16, 1024), (12, 1024), (8, 1024),
 _CRAMPED_STEPS = ((4, 256), (2, 256), (2, 128), (1, 128))  # too slow to pay for more than a useful context
 _Q8 = CacheMode(8, 8)
 _NEARLY = 0.98  # steps do not shrink for the last 2% of a context that is cut anyway
-_LEFT_BY_DRAFTS = 2 / 3
+_LEFT_BY_DRAFTS = 0.5
 
 
 @dataclass(frozen=True)
