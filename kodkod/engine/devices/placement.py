@@ -18,6 +18,18 @@ _SNAPSHOTS, _DRAFT_STATES = 4, 8
 
 
 @dataclass(frozen=True)
+class Unpacked:
+    """A prefill's FP16 copy of its context: of all KV heads or, above `limit` bytes, of as few as one."""
+
+    head: int  # bytes for each position
+    heads: int
+    limit: int
+
+    def nbytes(self, positions: int) -> int:
+        return min(self.heads * self.head * positions, max(self.limit, self.head * positions))
+
+
+@dataclass(frozen=True)
 class Footprint:
     """The bytes that one part needs. Parts run one at a time, so a device needs only the largest scratch."""
 
@@ -25,6 +37,7 @@ class Footprint:
     page: int = 0  # for each page of the cache
     scratch: int = 0
     scratch_per_position: int = 0  # for each token of max_seq_len
+    unpacked: Unpacked | None = None
     shared_with_first: int = 0  # weights that are saved beside the first part: a tied head
     loading: int = 0  # scratch while the part is read
     loading_early: int = 0  # the same for the head, which is read while the blocks' memory is still free
@@ -39,8 +52,19 @@ class Footprint:
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """The memory of both at once."""
-        sums = {name: size + getattr(other, name) for name, size in vars(self).items()}
-        return Footprint(**sums | {"windowed": self.windowed or other.windowed})
+        assert not (self.unpacked and other.unpacked)
+        sums = {name: size + getattr(other, name) for name, size in vars(self).items() if name != "unpacked"}
+        return Footprint(
+            **sums | {"windowed": self.windowed or other.windowed}, unpacked=self.unpacked or other.unpacked
+        )
+
+    def stepping(self, positions: int) -> int:
+        """The scratch of a step at the end of so long a context."""
+        return (
+            self.scratch
+            + self.scratch_per_position * positions
+            + (self.unpacked.nbytes(positions) if self.unpacked else 0)
+        )
 
     def then(self, other: "Footprint") -> "Footprint":
         """The memory of running both in turn, which reuses the scratch."""
@@ -149,7 +173,7 @@ def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
     pools = load.demand.pools(context)
     cache = sum(part.page * context.pages_of(pools, part.windowed) + part.state * pools.states for part in parts)
     tables = 4 * load.batch_slots * round_up(pages_for(context.positions), 16) * (2 if pools.window else 1)
-    stepping = max(part.scratch + part.scratch_per_position * context.positions for part in parts)
+    stepping = max(part.stepping(context.positions) for part in parts)
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)
     rotary = load.rotary_per_position * context.positions if any(part.page for part in parts) else 0
     staging = STAGING_BYTES if load.lent else max(part.staging for part in parts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.devices.placement import Footprint
+from kodkod.engine.devices.placement import Footprint, Unpacked
 from kodkod.engine.formats.cut import Cut
 from kodkod.engine.formats.projection import load_projection
 from kodkod.engine.formats.registry import find_linears
@@ -18,6 +18,7 @@ from kodkod.engine.sharding.shards import Sharder, features_of
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
 from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS
 from kodkod.kernels.ops.projection import Product, Projection
+from kodkod.kernels.reference.sdpa import UNPACKED_BYTES
 from kodkod.models.specs import RopeSpec, SelfAttentionSpec
 from kodkod.protocol.types import PAGE_SIZE, CacheMode
 from kodkod.system.units import MB, ceil_div
@@ -94,9 +95,10 @@ class StoredAttention(StoredLayer[Attention]):
         values += 8 * paged.heads * paged.head_dim if self._spec.gated else 0
         row = (values + self._sharding.row_values) * costs.item
         # Prefill unpacks one sequence's keys and values. The reference does so, and all else, in twice the precision.
-        unpacked = 2 * costs.item if costs.fused else 6 * costs.item
+        head = paged.stored_dim * (2 if costs.fused else 6) * costs.item
+        by_heads = costs.fused and not costs.on_cpu_backend
         masked = paged.window is not None or not costs.on_gpu
-        position = paged.kv_heads * paged.stored_dim * unpacked + (_MASK_BYTES if masked else 0)
+        position = (0 if by_heads else paged.kv_heads * head) + (_MASK_BYTES if masked else 0)
         if paged.softcap is not None or paged.sinks:  # scores, their softmax, and that narrowed
             position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
         if costs.on_cpu_backend:  # this backend holds only the partial sums of a split context
@@ -106,6 +108,7 @@ class StoredAttention(StoredLayer[Attention]):
             page=paged.page_bytes,
             windowed=paged.window is not None,
             scratch_per_position=position,
+            unpacked=Unpacked(head, paged.kv_heads, UNPACKED_BYTES) if by_heads else None,
             buffers=paged.calibration_bytes,
             graph_scratch=_SPLIT_SUMS if costs.on_gpu else 0,
         )

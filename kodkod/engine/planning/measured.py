@@ -31,13 +31,15 @@ def measured_context(
     used = [(load, span) for load, span in zip(placement.loads, placement.spans, strict=True) if span]
     cards = [(load, span, left) for (load, span), left in zip(used, spare, strict=True) if left is not None]
 
-    def too_large(context: Context) -> bool:
+    def too_large(context: Context, margins: float = 1.0) -> bool:
+        margins = margins if context.cache_size > USEFUL_CONTEXT else 0
         return any(
-            _growth(load, span, planned, context, first_pages)
-            > left - (desktop_margin(load.budget) if context.cache_size > USEFUL_CONTEXT else 0)
+            _growth(load, span, planned, context, first_pages) > left - margins * desktop_margin(load.budget)
             for load, span, left in cards
         )
 
+    if not too_large(planned, margins=0.5):  # a small error of the plan is not worth a shorter context
+        return planned
     contexts = allowed_contexts(options, planned)
     context = contexts[max(bisect_left(contexts, True, key=too_large) - 1, 0)]
     if context != planned:

@@ -1,6 +1,7 @@
 """One layer's cache and attention on the Triton backends, which differ only in the decode kernels."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from kodkod.kernels.gpu.tuned import decode as tuned
 from kodkod.kernels.gpu.tuned.fused_decode import FusedDecode
 from kodkod.kernels.ops.attention import FEW_TERMS, KV_TILE, AttentionSpec, Cache, HeadNorms, PagedStep, Prefill, Rotary
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
-from kodkod.kernels.reference.sdpa import attend_span, first_visible
+from kodkod.kernels.reference.sdpa import UNPACKED_BYTES, attend_span, first_visible
 
 _PORTABLE_HEADS = 16
 _APPEND_VALUES = 2048  # that a program takes in a prefill
@@ -129,10 +130,9 @@ class TritonAttention(Cache):
             return then.start(out.flatten(1))
         for span, table in zip(step.prefills, step.tables[step.decodes :], strict=False):
             tokens = slice(row, row + span.count)
-            context, sinks = self._gather(table, span, extras.key_means), [x.shifted[tokens] for x in extras.sinks]
-            out[tokens] = attend_span(spec, queries[tokens], *context, *sinks)[..., : spec.head_dim]
+            sinks = tuple(each._replace(shifted=each.shifted[tokens]) for each in extras.sinks)
+            self._unpacked_prefill(queries[tokens], table, span, extras._replace(sinks=sinks), out[tokens])
             row += span.count
-            del context  # before the next one is unpacked
         return then.start(out.flatten(1))
 
     def _maker(self, ways: Ways) -> MakeCache:
@@ -198,16 +198,26 @@ class TritonAttention(Cache):
         arguments = sums, stats, step.lengths, extras.sinks, input_buffers, window, splits, layout, MAX_KV_SPLITS
         launch(merge_splits, merge_grid, *arguments)
 
-    def _gather(self, table: Tensor, span: Prefill, key_means: tuple[KeyMeans, ...]) -> tuple[Tensor, Tensor]:
-        spec = self.spec
+    def _unpacked_prefill(self, queries: Tensor, table: Tensor, span: Prefill, extras: _Extras, out: Tensor) -> None:
+        """Attends to an FP16 copy of the context. A long one is copied a few KV heads at a time."""
+        spec, group = self.spec, self.spec.heads // self.spec.kv_heads
         visible = first_visible(spec, span.count, span.length)
         first, end = visible // KV_TILE, triton.cdiv(span.length, KV_TILE)
         # torch keeps a freed block but cannot enlarge it, so a new size for each chunk of a prompt would fill the card.
-        capacity = min(triton.next_power_of_2(end - first), len(table) * self._layout.page_tiles)
-        keys, values = self._cache.new_empty(
-            (2, capacity * KV_TILE, spec.kv_heads, spec.stored_dim), dtype=torch.float16
-        )
-        grid = end - first, spec.kv_heads
-        launch(gather_kv_tiles, grid, self._cache, table, keys, values, first, key_means, self._layout)
-        tokens = slice(visible - first * KV_TILE, span.length - first * KV_TILE)
-        return keys[tokens], values[tokens]
+        capacity = KV_TILE * min(triton.next_power_of_2(end - first), len(table) * self._layout.page_tiles)
+        head = 2 * capacity * spec.stored_dim
+        room = queries.new_empty(min(spec.kv_heads * head, max(UNPACKED_BYTES // 2, head)))
+        tokens, most = slice(visible - first * KV_TILE, span.length - first * KV_TILE), len(room) // head
+        for start in range(0, spec.kv_heads, most):
+            count = min(most, spec.kv_heads - start)
+            keys, values = room[: count * head].view(2, capacity, count, spec.stored_dim)
+            operands = self._cache, table, keys, values, first, start, extras.key_means, self._layout
+            launch(gather_kv_tiles, (end - first, count), *operands)
+            own, heads = (
+                replace(spec, heads=count * group, kv_heads=count),
+                slice(start * group, (start + count) * group),
+            )
+            sinks = [each.shifted[:, heads] for each in extras.sinks]
+            out[:, heads] = attend_span(own, queries[:, heads], keys[tokens], values[tokens], *sinks)[
+                ..., : spec.head_dim
+            ]

@@ -7,6 +7,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.costs import CAPPED_ROWS
+from kodkod.system.units import MB
+
+UNPACKED_BYTES = 256 * MB
+"""The most of a context that Triton's prefill copies to FP16 for `attend_span`, unless one KV head takes more."""
 
 # Not cuDNN's, which plans anew for every length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -24,7 +24,11 @@ def steps(requests, source, *, busy, alike_rows):
     how = {"cost": cost, "overlap": True, "alike_rows": alike_rows, "chunk_size": 32, **helpers.get(source, {})}
     engine, segment, _ = drafting_engine(repeating(lead=8), Drafting(), **how)
     if busy:
-        run(engine, Request(9, (7, *PHRASE), 40, Sampling(0.001, frequency_penalty=4)), Request(8, PHRASE[:9], 20, GREEDY))
+        run(
+            engine,
+            Request(9, (7, *PHRASE), 40, Sampling(0.001, frequency_penalty=4)),
+            Request(8, PHRASE[:9], 20, GREEDY),
+        )
         segment.batches.clear()
     run(engine, *requests)
     return segment.batches

@@ -33,7 +33,9 @@ def outline(name, bits):
 
     def reading(tensor, device="cpu"):
         info = checkpoint.info(tensor)
-        return torch.zeros((), dtype=info.dtype).expand(info.shape) if "embed_tokens" in tensor else read(tensor, device)
+        return (
+            torch.zeros((), dtype=info.dtype).expand(info.shape) if "embed_tokens" in tensor else read(tensor, device)
+        )
 
     checkpoint.read = reading
     return checkpoint

@@ -308,14 +308,14 @@ def append_tokens(
             write_head(tile_of_slot(cache, slot, head, L), slot, real, load_head(qkv, 2, source, head, L), VALUE, L)
 
 
-@triton.jit(do_not_specialize=["table", "first_tile"])
-def gather_kv_tiles(cache, table, keys, values, first_tile, key_means, L: tl.constexpr):
-    """keys and values: float16 [32 * tiles, kv_heads, 32 * groups]. Keys get their means back, but stay scaled and
-    rotated to match the queries. Grid: KV tiles, KV heads."""
-    index, kv_head = first_tile + tl.program_id(0), tl.program_id(1)
+@triton.jit(do_not_specialize=["table", "first_tile", "first_head"])
+def gather_kv_tiles(cache, table, keys, values, first_tile, first_head, key_means, L: tl.constexpr):
+    """keys and values: float16 [32 * tiles, heads, 32 * groups]. Keys get their means back, but stay scaled and
+    rotated to match the queries. Grid: KV tiles, and those KV heads."""
+    index, kv_head = first_tile + tl.program_id(0), first_head + tl.program_id(1)
     kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
     token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]
-    offsets = (token * L.kv_heads + kv_head) * (32 * L.groups) + dim
+    offsets = (token * tl.num_programs(1) + tl.program_id(1)) * (32 * L.groups) + dim
     whole = read_kv_tile(kv_tile, KEY, L)
     if L.bits[KEY] < 16:
         whole = to_half(whole + hadamard(tile_means(index, key_means[0], kv_head, L), 32))
