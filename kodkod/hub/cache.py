@@ -106,10 +106,12 @@ def _checked_config(path: Path, source: Repository) -> dict[str, Any]:
     return config
 
 
-def _least_memory(config: Mapping[str, Any], file_bytes: int) -> int:
-    """A lower bound on the weights' memory: some tensors are never loaded, and a GPU halves those of 32 bits."""
+def _least_memory(config: dict[str, Any], file_bytes: int) -> int:
+    """A lower bound on the weights' memory: some tensors are never loaded, a GPU halves those of 32 bits, and it may
+    leave the embedding table in system memory."""
     narrow = config.get("quantization_config") or "16" in str(config.get("dtype") or config.get("torch_dtype"))
-    return int(file_bytes * (0.9 if narrow else 0.45))
+    model = read_architecture(config, "")
+    return max(int(file_bytes * (0.9 if narrow else 0.45)) - 2 * model.vocab_size * model.hidden_size, 0)
 
 
 def _download(source: Repository, paths: list[str]) -> Path:

@@ -34,6 +34,13 @@ def test_only_needed_files_come_and_all_from_the_revision(hub):
     assert hub.fetched == {("4.0bpw", name) for name in wanted}
 
 
+def test_the_embedding_table_does_not_count_against_a_cards_room(hub):
+    bounds, tensors = [], load(hub.model["model.safetensors"])
+    fetch_model(Repository(REPO, "4.0bpw"), bounds.append)
+    on_card = sum(2 * tensor.numel() for name, tensor in tensors.items() if "embed_tokens" not in name)
+    assert 0.8 * on_card < bounds[0] <= on_card
+
+
 def test_a_mirror_need_not_list_trees(hub):
     hub.lists_trees = False
     assert {path.name: path.read_bytes() for path in fetch_model(Repository(REPO, "4.0bpw")).iterdir()} == hub.model
