@@ -22,7 +22,7 @@ def render_plan(report: PlanReport, columns: int, *, colour: bool) -> str:
     lines = [
         f"{as_text(report.model)}: {report.family}, {' + '.join(report.formats)} at {report.bpw:.2f} bits per weight",
         f"Context {report.max_seq_len:,}, {report.cache_mode} cache{tokens}{parallel}",
-        f"Up to {counted(report.max_batch_size, 'sequence')} at once, prompts in chunks of {report.chunk_size:,}, {drafts}",
+        f"Up to {counted(report.max_batch_size, 'sequence')} at once, chunks of {report.chunk_size:,}, {drafts}",
     ]
     scale = max(max(device.size_bytes, sum(_sizes(device)), 1) for device in report.devices)
     for device in report.devices:

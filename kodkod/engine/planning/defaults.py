@@ -7,6 +7,7 @@ asked for are kept if they leave most of that context.
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import NamedTuple
 
 from kodkod.engine.devices.placement import Context, whole_pages
@@ -30,10 +31,18 @@ class Settled:
     notes: tuple[str, ...]
 
 
+class _Strain(IntEnum):
+    """What a plan takes beyond the usual concessions."""
+
+    NONE = 0
+    MARGIN = 1  # the desktop's
+    CRAMPED = 2  # that, and `_CRAMPED_STEPS`
+
+
 class _Outcome(NamedTuple):
     options: LoadOptions
     tokens: int  # of cache, or 0 if the model does not fit
-    cramped: bool = False
+    strain: _Strain = _Strain.NONE
 
 
 def settle(planner: Planner, fits: Fits = Planner.fits) -> Settled:
@@ -42,7 +51,7 @@ def settle(planner: Planner, fits: Fits = Planner.fits) -> Settled:
     outcome = _Search(planner, fits).run()
     whole = outcome.tokens == wanted_context(given, planner.architecture.positions).cache_size
     notes = []
-    if given.draft is not None and given.draft.head == "auto" and (outcome.cramped or not whole):
+    if given.draft is not None and given.draft.head == "auto" and (outcome.strain or not whole):
         plain = _Search(planner.varied(replace(given, draft=None)), fits).run()
         if not _leaves_enough(outcome, plain):
             lookup = outcome
@@ -72,7 +81,7 @@ class _Search:
         if not (planner.offloads and options.gpu_layers == "auto"):
             return self._from(options)
         on_gpus = self._from(replace(options, gpu_layers=planner.whole.layers))
-        if on_gpus.tokens >= self._needed.cache_size and not on_gpus.cramped:
+        if on_gpus.tokens >= self._needed.cache_size and on_gpus.strain < _Strain.CRAMPED:
             return on_gpus._replace(options=replace(on_gpus.options, gpu_layers="auto"))
         # Memory now buys layers. The chunk stays, since the CPU's layers travel to a GPU once for each.
         lean = leanest(_modes(options)[-1])
@@ -85,7 +94,7 @@ class _Search:
             if (found := self._best(steps, wanted, margins=True)) is not None:
                 return _Outcome(found, wanted.cache_size)
             if needed == wanted and self._fits(self._with(steps[-1], margins=False), wanted):
-                return _Outcome(steps[-1], wanted.cache_size)
+                return _Outcome(steps[-1], wanted.cache_size, _Strain.MARGIN)
         if needed != wanted and (tokens := self._most(steps[-1], wanted, margins=True)) >= needed.cache_size:
             nearly = wanted.capped(max(whole_pages(int(_NEARLY * tokens)), needed.cache_size))
             return _Outcome(self._best(steps, nearly, margins=True) or steps[-1], tokens)
@@ -95,7 +104,7 @@ class _Search:
             if tokens >= (needed if is_asked(given) else needed.capped(SHORTEST_USEFUL)).cache_size:
                 nearly = needed if tokens == needed.cache_size else needed.capped(whole_pages(int(_NEARLY * tokens)))
                 found = self._best(cramped, nearly, margins=False) or cramped[-1]
-                return _Outcome(found, tokens, cramped=found != steps[-1])
+                return _Outcome(found, tokens, _Strain.MARGIN if found == steps[-1] else _Strain.CRAMPED)
         return _Outcome(steps[-1], 0)
 
     def _best(self, steps: list[LoadOptions], context: Context, *, margins: bool) -> LoadOptions | None:
@@ -148,7 +157,7 @@ def _ladder(
 
 def _leaves_enough(drafting: _Outcome, plain: _Outcome) -> bool:
     least = max(_LEFT_BY_DRAFTS * plain.tokens, min(plain.tokens, USEFUL_CONTEXT), 1)
-    return drafting.tokens >= least and drafting.cramped <= plain.cramped
+    return drafting.tokens >= least and drafting.strain <= plain.strain
 
 
 def _draft_note(before: _Outcome, after: _Outcome) -> str:
