@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kodkod.errors import KodkodError
+from kodkod.models.shapes import SHAPES
 from kodkod.system.units import GB, MB
 from tests.commands.plan.test_command import (
     plan,  # noqa: F401
@@ -61,3 +62,22 @@ def test_offloaded_experts_are_refused_beside_tensor_parallelism(planned):
 def test_every_family_can_be_shared_by_unequal_cards(planned, name):
     found = planned(name, "--gpus", "24,16", "--tensor-parallel", "--max-seq-len", 4096, "--cache-mode", "Q4")
     assert found["fits"] and found["tensor_parallel"]
+
+
+def test_an_8b_at_6_bits_has_a_useful_context_on_8_gb(text, plan, tmp_path):  # noqa: F811
+    (config := tmp_path / "config.json").write_text(
+        json.dumps({"architectures": ["LlamaForCausalLM"]} | SHAPES["llama-3.1-8b"])
+    )
+    found = plan(config, "--bpw", "6", "--gpus", "8")
+    assert found["max_seq_len"] > 8192 and not found["changes"]
+    assert [found[key] for key in ("max_batch_size", "chunk_size", "cache_mode")] == [4, 512, "Q8"]
+    assert "cache_mode is Q8 instead of FP16" in found["notes"][0]
+    cramped = text(config, "--bpw", "7.6", "--gpus", "8", "--cache-mode", "FP16")
+    assert "It fits" not in cramped and "too few for most uses" in cramped and "  - Set cache_mode to Q" in cramped
+
+
+def test_the_second_tier_gets_its_share_of_what_the_table_leaves(planned, monkeypatch):
+    monkeypatch.setattr("kodkod.commands.plan.report.available_ram", lambda: 8 * GB)
+    found = planned("Qwen3.5-9B", "--gpus", "24", "--draft-mode", "ngram")
+    assert found["host_bytes"] == 248320 * 4096 * 2
+    assert found["tier_bytes"] == (8 * GB - found["host_bytes"]) // 4
