@@ -25,9 +25,9 @@ from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, Rando
 from kodkod.kernels.checks.recurrent import RandomLayer, state_step
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.portable import visitors
+from kodkod.kernels.gpu.portable.table_rows import read_rows
 from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.gpu.runtime.launch import Target
-from kodkod.kernels.gpu.table_rows import read_rows
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.dry_run import dry_run

@@ -42,7 +42,7 @@ class PinnedTable(HostTable):
         super().__init__([piece.copy_(part) for piece, part in zip(pieces, torch.split(table, sizes), strict=True)])
 
     def __call__(self, ids: Tensor) -> Tensor:
-        from kodkod.kernels.gpu.table_rows import read_rows  # only now, as it imports Triton
+        from kodkod.kernels.gpu.portable.table_rows import read_rows  # only now, as it imports Triton
 
         out = ids.new_empty((len(ids), self.pieces[0].shape[1]), dtype=torch.float16)
         read_rows(out, ids, self.pieces)

@@ -67,7 +67,7 @@ def test_a_graph_on_any_card_reads_the_rows_that_only_the_card_knows(kind):
 
 @pytest.mark.gpu
 def test_a_card_that_misreads_pinned_memory_is_not_trusted(monkeypatch, caplog):
-    monkeypatch.setattr("kodkod.kernels.gpu.table_rows.read_rows", lambda out, *_: out.zero_())
+    monkeypatch.setattr("kodkod.kernels.gpu.portable.table_rows.read_rows", lambda out, *_: out.zero_())
     assert isinstance(host_table(torch.randn(9, 16), DEVICE, on_triton=True), PageableTable)
     assert "cannot be read from pinned memory" in caplog.text
 
