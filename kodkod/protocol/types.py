@@ -170,6 +170,7 @@ class Pools:
     window: int = 0  # the widest sliding window, if its layers have a pool of their own
     window_pages: int = 0
     states: int = 0  # slots of recurrent state
+    records: int = 0  # of what drafted tokens do to such a state
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kodkod.system.units import ceil_div, round_up
 
 _BALANCE_STEPS = 2**20
 _WINDOWS = 4  # full windows that have room for each full context that the cache holds
-_SNAPSHOTS, _DRAFT_STATES = 4, 8
+_SNAPSHOTS = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Footprint:
     graph_scratch: int = 0  # graphs have a pool of their own, for the temporaries of a decode step
     windowed: bool = False  # its pages are those of `Pools.window_pages`, if there are any
     state: int = 0  # for each slot of recurrent state
+    record: int = 0  # for each of `Pools.records`
     staging: int = 0  # what its offloaded weights arrive through. A device's parts share it
     visit: int = 0  # scratch for its experts on a GPU, if the whole part is on the CPU
     host: int = 0  # an embedding table that a GPU leaves in system memory, unless it holds a tied head too
@@ -82,12 +83,13 @@ class Demand:
     draft_rows: int = 0
 
     def pools(self, context: "Context") -> Pools:
-        states = self.batch_slots + _SNAPSHOTS + min(self.draft_rows, _DRAFT_STATES) if self.recurrent else 0
+        # A step reads the records of the last drafts while it writes those of its own.
+        states, records = (self.batch_slots + _SNAPSHOTS, 2 * self.draft_rows) if self.recurrent else (0, 0)
         sequences = min(self.batch_slots, _WINDOWS * ceil_div(context.cache_size, context.max_seq_len))
         pages = sequences * window_reach(self.window) + pages_for(self.chunk_size) + 1
         if not self.window or pages >= context.cache_size // PAGE_SIZE:  # there is nothing to save
-            return Pools(states=states)
-        return Pools(window=self.window, window_pages=pages, states=states)
+            return Pools(states=states, records=records)
+        return Pools(window=self.window, window_pages=pages, states=states, records=records)
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,7 @@ def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
         return Usage()
     pools = load.demand.pools(context)
     cache = sum(part.page * context.pages_of(pools, part.windowed) + part.state * pools.states for part in parts)
+    cache += sum(part.record for part in parts) * pools.records
     tables = 4 * load.batch_slots * round_up(pages_for(context.positions), 16) * (2 if pools.window else 1)
     stepping = max(part.stepping(context.positions) for part in parts)
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)

@@ -126,7 +126,7 @@ class _Follower:
         assert self._runner is not None
         staged = torch.empty(len(step.inputs) // 4, dtype=torch.int32, pin_memory=self._pinned)
         staged.numpy().data.cast("B")[:] = step.inputs
-        prefills = tuple(Prefill(*prefill) for prefill in step.prefills)
+        prefills = tuple(Prefill(prefill[0], prefill[1], prefill[2:]) for prefill in step.prefills)
         shape = StepShape(step.decodes, prefills, step.logit_rows, step.short, step.prompts, step.prompt_rows)
         self._runner.run(shape, step.replayed, staged)
 

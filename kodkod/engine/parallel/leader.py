@@ -141,7 +141,7 @@ class Leader(RankGroup):
         self._supervisor.tell(messages.AllocateCache(info.max_seq_len, info.cache_size, info.pools))
 
     def step(self, shape: StepShape, replayed: bool, staged: Tensor) -> None:
-        prefills = tuple((prefill.count, prefill.length) for prefill in shape.prefills)
+        prefills = tuple((prefill.count, prefill.length, *prefill.stops) for prefill in shape.prefills)
         inputs = staged.numpy().tobytes()
         rest = shape.short, shape.prompts, shape.prompt_rows
         self._supervisor.tell(messages.Step(shape.decodes, prefills, shape.logit_rows, replayed, inputs, *rest))

@@ -118,7 +118,7 @@ class AllocateCache(RankMessage):
 @dataclass(frozen=True)
 class Step(RankMessage):
     decodes: int
-    prefills: tuple[tuple[int, ...], ...]  # each a count and a length
+    prefills: tuple[tuple[int, ...], ...]  # each a count, a length and any stops
     logit_rows: int
     replayed: bool
     inputs: bytes  # int32

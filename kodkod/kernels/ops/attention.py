@@ -155,6 +155,7 @@ class Prefill:
 
     count: int  # tokens in this step
     length: int  # tokens in the cache after this step
+    stops: tuple[int, ...] = ()  # rising counts of its tokens, after which recurrent layers leave a state too
 
 
 @dataclass(frozen=True)
@@ -167,8 +168,8 @@ class PagedStep:
     No other sequence sees a KV tile to which the step appends.
 
     A recurrent layer starts each sequence from the state in its source slot, and leaves the result in its target, which
-    may be the same. Slots count from 1: source 0 is the empty state, and target 0 is dropped. A decode whose source is
-    the target of the row before it continues that row. Otherwise no slot is both written and read by different rows.
+    may be the same. Slots count from 1: source 0 is the empty state, and target 0 is dropped. `ops/recurrent.py` has
+    the rules for drafts and for a prefill's `stops`. Apart from those, no row writes a slot that another uses.
 
     With `bounds`, the prefills too are read on the device, so a captured step serves any that fit its T rows and its
     P = S - decodes places for prompts. Every layer must then say `reads_bounds`. The runner fills in:
@@ -188,9 +189,10 @@ class PagedStep:
     lengths: Tensor  # int32 [S]: tokens in the cache after this step, at least 1
     decodes: int
     prefills: tuple[Prefill, ...]
-    states: tuple[Tensor, Tensor] | None = None  # sources and targets, int32 [S], if any layer is recurrent
+    states: tuple[Tensor, Tensor] | None = None  # sources and targets, int32 [S + stops], if any layer is recurrent
     bounds: Tensor | None = None  # int32 [S - decodes + 1]
     depths: Tensor | None = None  # int32 [decodes]: a row's place in its sequence's run, 0 for padding. None: all 0
+    records: tuple[Tensor, Tensor] | None = None  # int32 [decodes]: the first of a row's records, and their count
 
     @property
     def only_decodes(self) -> bool:
