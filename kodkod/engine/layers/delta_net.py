@@ -73,13 +73,14 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
         once = 0
         if not costs.fused:  # each head's own inputs, in twice the precision, and several copies of one state
             row += 11 * shape.value_heads * shape.head_channels * costs.item
-            once = 5 * costs.item * shape.slot_bytes(costs.item) // 2
+            once = 5 * costs.item * shape.slot_bytes(4) // 2
         elif not costs.on_cpu_backend:  # convolved inputs, and two triangles for each chunk
             row += 2 * shape.channels + shape.value_heads * (4 * CHUNK + 8)
             once = CHUNK * row
         small = 4 * (shape.taps * shape.channels + 2 * shape.value_heads) + self._norm.nbytes
         small += 4 * shape.key_dim * shape.value_dim if costs.on_cpu_backend else 0  # one head's empty state
-        own = Footprint(weights=small, state=shape.slot_bytes(costs.item), scratch=once) + work.activations(row)
+        held = Footprint(weights=small, state=shape.slot_bytes(costs.item), record=shape.record_bytes(costs.item))
+        own = held + Footprint(scratch=once) + work.activations(row)
         return own + work.projections(self.linears[:2], self.plain_linears, self.linears[2:])
 
     def load(self, target: LoadTarget) -> DeltaNet:
@@ -92,6 +93,7 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
         ends = Ends(entry, self._tensors.in_features, Identity() if self._sharding.inputs else output)
         kinds = tuple((linear.format.name, linear.shape) for linear in self.linears)
         recurrence = kernels.recurrence(self._read(kernels.device), target.caches.pools.states, ends, kinds)
+        recurrence.allocate_records(target.caches.pools.records)
         join_heads, join = self._sharding.joins(target.collectives)
         return DeltaNet(
             kernels=kernels, entry=entry, output=output, join=join, join_heads=join_heads, recurrence=recurrence

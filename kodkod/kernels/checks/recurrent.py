@@ -12,11 +12,11 @@ from kodkod.kernels.checks.random_weights import MakeMatrix, random_rows
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
-from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights, state_step
+from kodkod.kernels.ops.recurrent import CHUNK, Ends, Recurrence, RecurrentShape, RecurrentWeights, Run, state_step
 from kodkod.kernels.ops.weights import moved
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 
-_SLOTS = 3
+_SLOTS, _DRAFTED = 3, 5
 # Where a query is almost at right angles to all keys, the norm magnifies a head's rounding.
 _OUTPUTS = Tolerance(worst=0.05, median=ROUNDING, if_finite=True)
 
@@ -24,14 +24,22 @@ _OUTPUTS = Tolerance(worst=0.05, median=ROUNDING, if_finite=True)
 def variant_steps(counts: Sequence[int], on: Tensor) -> list[tuple[int, PagedStep]]:
     """Prefills, a step that mixes both kinds, and decode steps of these sizes. Each comes with its rows."""
     steps = [state_step([], [(0, 1, 2 * CHUNK + 3), (0, 2, 2)], on), state_step([(1, 1)], [(2, 2, 2), (0, 3, 5)], on)]
-    for rows in counts:  # a draft that begins in place, then rows that share a source, and padding
-        steps.append(state_step([(1, 1), (1, 2), (2, 0), *[(3, 0), (0, 0)] * rows][:rows], [], on))
+    applied = range(0)
+    for index, rows in enumerate(counts):  # a draft that follows the last, then rows that share a source, and padding
+        recorded = range(index % 2 * _DRAFTED, 2 * _DRAFTED)[: min(rows - 1, _DRAFTED)]
+        others = [(3, 0), (0, 0)] * rows
+        steps.append(
+            state_step([Run(1, 1, 7 * index, applied, recorded, (2, 2)), *others[: rows - 1 - len(recorded)]], [], on)
+        )
+        applied = recorded[:-1]
     return [(step.decodes + sum(span.count for span in step.prefills), step) for step in steps]
 
 
 def check_recurrence(backend: Backend, weights: RecurrentWeights, ends: Ends) -> None:
     """Compares the outputs and the states after each step."""
     candidate, reference = backend.recurrence(weights, _SLOTS), ReferenceRecurrence(weights, _SLOTS, backend.dtype)
+    for each in (candidate, reference):
+        each.allocate_records(2 * _DRAFTED)
 
     def run(recurrence: Recurrence, entry: Product, step: PagedStep) -> list[Tensor]:
         return [recurrence.between(entry, step, ends.then).values()[0], recurrence.states.flatten(1)]
@@ -73,6 +81,7 @@ def check_random_layer(layer: RandomLayer, backend: Backend, counts: Sequence[in
     steps = [(layer.entry(rows), step) for rows, step in variant_steps(counts, weights.norm)]
 
     def results(recurrence: Recurrence) -> list[Tensor]:
+        recurrence.allocate_records(2 * _DRAFTED)
         outputs = [recurrence.between(entry, step, then).values()[0] for entry, step in steps]
         return [torch.cat(outputs), recurrence.states.flatten(1), recurrence.history.flatten(1)]
 

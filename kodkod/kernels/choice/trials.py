@@ -12,7 +12,7 @@ from torch import Tensor
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, PagedStep, Prefill, Rotary, paged_step
 from kodkod.kernels.ops.dry_run import is_dry
 from kodkod.kernels.ops.graph_break import Work
-from kodkod.kernels.ops.recurrent import Recurrence, state_step
+from kodkod.kernels.ops.recurrent import Recurrence, Run, state_step
 from kodkod.system.units import ceil_div
 
 MakeCache = Callable[[AttentionSpec, int, Rotary], Cache]
@@ -102,21 +102,25 @@ class AttentionTrial:
         return [call_of(*step) for step in steps]
 
 
-def recurrent_trial(make: MakeRecurrence, standard: MakeRecurrence, rows: int) -> Work:
-    """Times `rows` sequences, and with several a draft of as many tokens."""
-    recurrence = make(rows)
+def recurrent_trial(make: MakeRecurrence, standard: MakeRecurrence) -> Work:
+    """Times a lone token, a token with a draft, one that follows a half-accepted draft, and a few sequences."""
+    slots, drafted = 4, 7
+    recurrence = make(slots)
+    recurrence.allocate_records(drafted)
     shape, on = recurrence.weights.shape, recurrence.states
-    inputs = _noise(rows, [shape.channels, shape.width, shape.value_heads, shape.value_heads], on.device)
-    batch, draft = ([(max(slot - back, 1), slot) for slot in range(1, rows + 1)] for back in (0, 1))
-    steps = [state_step(decodes, [], on) for decodes in ([batch, draft] if rows > 1 else [batch])]
+    inputs = _noise(1 + drafted, [shape.channels, shape.width, shape.value_heads, shape.value_heads], on.device)
+    runs = [Run(1, 1), Run(1, 1, 1, recorded=range(drafted)), Run(1, 1, 5, applied=range(3))]
+    batch = [Run(slot, slot) for slot in range(1, slots + 1)]
+    steps = [state_step(decodes, [], on) for decodes in (*([each] for each in runs), batch)]
 
     def run(layer: Recurrence, step: PagedStep) -> Tensor:
-        qkv, gate, strength, decay = inputs
+        qkv, gate, strength, decay = (x[: step.decodes] for x in inputs)
         return layer(qkv, gate, strength, decay, step)
 
     if make is not standard:
-        layers = recurrence, standard(rows)
-        got, expected = (torch.cat([run(layer, step) for step in 2 * steps]) for layer in layers)
+        layers = recurrence, standard(slots)
+        layers[1].allocate_records(drafted)
+        got, expected = (torch.cat([run(layer, step) for step in steps]) for layer in layers)
         _require_close(got, expected, 0.04)  # the norm magnifies the rounding of a faint head
         _require_close(recurrence.states.flatten(1), layers[1].states.flatten(1))
         _require_close(recurrence.history.flatten(1), layers[1].history.flatten(1))

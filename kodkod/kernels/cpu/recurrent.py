@@ -3,6 +3,7 @@
 Prefills, decodes and drafts all run this one loop, so a token's result has the same bits in each.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,15 @@ from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.ops.attention import PagedStep
-from kodkod.kernels.ops.recurrent import LENGTH_EPS, Recurrence, RecurrentWeights, slots_of
+from kodkod.kernels.ops.recurrent import (
+    LENGTH_EPS,
+    DecodeRows,
+    Records,
+    Recurrence,
+    RecurrentWeights,
+    in_pieces,
+    slots_of,
+)
 
 
 class HeadShape(NamedTuple):
@@ -34,6 +43,11 @@ class HeadShape(NamedTuple):
     def sizes(self) -> tuple[int, int]:
         """The bytes of a head's history and of its state."""
         return 4 * (self.taps - 1) * self.channels, 4 * self.key_dim * self.value_dim
+
+    @property
+    def record_sizes(self) -> tuple[int, ...]:
+        """The bytes of a head's part of each of the `Records`."""
+        return 4 * self.key_dim, 4 * self.value_dim, 4, 4 * self.channels
 
 
 def _sigmoid(c: Code, x: Value) -> Value:
@@ -80,20 +94,46 @@ def _convolve(
         c.store(out + at * 4, total * _sigmoid(c, total))
 
 
-def _update(c: Code, head: HeadShape, mixed: Value, gates: tuple[Value, Value], state: tuple[Value, Value]) -> None:
+def _copy(c: Code, source: Value, target: Value, count: int) -> None:
+    """Copies so many floats. They may overlap if the target comes first."""
+    for at, lanes in c.strips(0, c.constant(count), c.isa.lanes):
+        c.store(target + at * 4, c.load(source + at * 4, F32, lanes))
+
+
+def _columns(c: Code, head: HeadShape) -> Iterator[tuple[Value, int]]:
+    strip = c.isa.lanes * c.isa.registers // 4
+    return c.strips(0, c.constant(head.value_dim), strip, _unit(head.value_dim, c.isa.lanes))
+
+
+def _apply(c: Code, head: HeadShape, record: list[Value], old: list[Value], new: list[Value]) -> None:
+    """Does to a history and a state what the record's token did."""
+    (key, changes, decays, inputs), stride, older = record, 4 * head.value_dim, (head.taps - 2) * head.channels
+    _copy(c, old[0] + 4 * head.channels, new[0], older)
+    _copy(c, inputs, new[0] + 4 * older, head.channels)
+    for column, lanes in _columns(c, head):
+        change, decay = c.load(changes + column * 4, F32, lanes), c.load(decays, F32)
+        for k in c.range(0, head.key_dim):
+            kept = c.load(old[1] + column * 4 + k * stride, F32, lanes) * decay
+            c.store(new[1] + column * 4 + k * stride, fma(c, change, c.load(key + k * 4, F32), kept))
+
+
+def _update(
+    c: Code, head: HeadShape, mixed: Value, gates: tuple[Value, Value], state: tuple[Value, Value], changes: Value
+) -> None:
     """mixed: the query, the key and the value, which the result replaces. state: the old and the new."""
     (strength, decay), query, key = gates, mixed, mixed + 4 * head.key_dim
     # The lengths are applied to a row of results, and not to each value of the query and the key.
     query_scale, key_scale = (
         inverse_root(c, _sum_of_squares(c, x, head.key_dim) + head.length_eps) for x in (query, key)
     )
-    stride, strip = 4 * head.value_dim, c.isa.lanes * c.isa.registers // 4
-    for column, lanes in c.strips(0, c.constant(head.value_dim), strip, _unit(head.value_dim, c.isa.lanes)):
+    stride = 4 * head.value_dim
+    for column, lanes in _columns(c, head):
         old, new, value = state[0] + column * 4, state[1] + column * 4, key + (column + head.key_dim) * 4
         recalled, result = (c.variable(c.constant(0.0, F32, lanes)) for _ in range(2))
         for k in c.range(0, head.key_dim):
             recalled.value = fma(c, c.load(old + k * stride, F32, lanes), c.load(key + k * 4, F32), recalled.value)
         change = (c.load(value, F32, lanes) - recalled.value * (decay * key_scale)) * (strength * key_scale)
+        c.store(changes + column * 4, change)
         for k in c.range(0, head.key_dim):
             updated = fma(c, change, c.load(key + k * 4, F32), c.load(old + k * stride, F32, lanes) * decay)
             c.store(new + k * stride, updated)
@@ -123,10 +163,21 @@ class _Layer(NamedTuple):
     history: Value
     states: Value
     zeros: Value  # the empty history and the empty state
+    keys: Value  # these four are the `Records`
+    changes: Value
+    decays: Value
+    inputs: Value
 
 
 def _token(
-    c: Code, head: HeadShape, layer: _Layer, own: Value, rows: list[Value], old: list[Value], new: list[Value]
+    c: Code,
+    head: HeadShape,
+    layer: _Layer,
+    own: Value,
+    rows: list[Value],
+    old: list[Value],
+    new: list[Value],
+    record: list[Value],
 ) -> None:
     """rows: the token's qkv, gate, strength, decay and result. old and new: value head `own`'s history and state."""
     (qkv, gate, strength, decay, out), mixed = rows, c.stack(4 * head.channels)
@@ -138,7 +189,11 @@ def _token(
         filters = layer.filters + first, filter_pitch
         _convolve(c, head, count, qkv + first, filters, (old[0] + at, new[0] + at), mixed + at)
     b, a, rate, offset = (c.load(x + own * 4, F32) for x in (strength, decay, layer.rates, layer.offsets))
-    _update(c, head, mixed, (_sigmoid(c, b), exp(c, rate * _softplus(c, a + offset))), (old[1], new[1]))
+    kept = exp(c, rate * _softplus(c, a + offset))
+    _update(c, head, mixed, (_sigmoid(c, b), kept), (old[1], new[1]), record[1])
+    _copy(c, mixed + 4 * head.key_dim, record[0], head.key_dim)
+    c.store(record[2], kept)
+    _copy(c, new[0] + 4 * (head.taps - 2) * head.channels, record[3], head.channels)
     column = own * (4 * head.value_dim)
     _gated_norm(c, head.value_dim, mixed + 8 * head.key_dim, layer.norm, layer.eps, gate + column, out + column)
 
@@ -152,6 +207,9 @@ def advance(
     tokens: Value,
     sources: Value,
     targets: Value,
+    depths: Value,
+    firsts: Value,
+    counts: Value,
     qkv: Value,
     qkv_pitch: Value,
     gate: Value,
@@ -164,56 +222,69 @@ def advance(
     *,
     head: HeadShape,
 ) -> None:
-    """Each of `sequences` has `tokens` rows. One that continues another is left to that one's task."""
+    """Each of `sequences` has `tokens` rows. A draft's rows are left to the task of their run's first."""
     layer = _Layer(*(c.load(words + 8 * index, I64) for index in range(len(_Layer._fields))))
     own, sequence = task % layer.value_heads, c.variable(task // layer.value_heads)
     arrays = (qkv, qkv_pitch), (gate, gate_pitch), (strength, strength_pitch), (decay, decay_pitch)
-    dropped = [c.stack(size) for size in head.sizes]
+    scratch, unrecorded = ([c.stack(size) for size in sizes] for sizes in (head.sizes, head.record_sizes))
 
-    def slot(ends: Value, index: Value) -> Value:
-        return c.load(ends + index.max(0).min(sequences - 1) * 4, I32).to(I64)
+    def entry(field: Value) -> Value:
+        return c.load(field + sequence.value.min(sequences - 1) * 4, I32).to(I64)
 
-    def continues(index: Value) -> Value:
-        source = slot(sources, index)
-        return (index > 0) & (index < sequences) & (source > 0) & source.equals(slot(targets, index - 1))
-
-    def places(number: Value, otherwise: list[Value]) -> list[Value]:
+    def places(slot: Value, otherwise: list[Value]) -> list[Value]:
         parts = zip((layer.history, layer.states), head.sizes, otherwise, strict=True)
-        return [(at + ((number - 1) * layer.value_heads + own) * size).unless(number < 1, x) for at, size, x in parts]
+        return [(at + ((slot - 1) * layer.value_heads + own) * size).unless(slot < 1, x) for at, size, x in parts]
 
-    going = c.variable(c.constant(1).unless(continues(sequence.value), 0))
-    for _ in c.repeat(lambda: going.value > 0):
-        old, new = (
-            places(slot(sources, sequence.value), [layer.zeros] * 2),
-            places(slot(targets, sequence.value), dropped),
-        )
-        for token in c.range(0, tokens):
-            row = first_row + sequence.value * tokens + token
-            rows = [x + row * step for x, step in (*arrays, (out, layer.value_heads * (4 * head.value_dim)))]
-            _token(c, head, layer, own, rows, [x.unless(token > 0, y) for x, y in zip(old, new, strict=True)], new)
-        sequence.value += 1
-        going.value = c.constant(0).unless(continues(sequence.value), 1)
+    def record(index: Value) -> list[Value]:
+        parts = zip(layer[-len(Records._fields) :], head.record_sizes, strict=True)
+        return [at + (index * layer.value_heads + own) * size for at, size in parts]
+
+    def move(new: list[Value]) -> list[Value]:
+        """Where the history and the state are, before they move to `new`."""
+        old = [each.value for each in latest]
+        for each, place in zip(latest, new, strict=True):
+            each.value = place
+        return old
+
+    with c.when(entry(depths) < 1):
+        latest = [c.variable(place) for place in places(entry(sources), [layer.zeros] * 2)]
+        for index in c.range(entry(firsts), entry(firsts) + entry(counts)):
+            _apply(c, head, record(index), move(scratch), scratch)
+        first = sequence.value
+        for _ in c.repeat(lambda: sequence.value.equals(first) | ((sequence.value < sequences) & (entry(depths) > 0))):
+            new, parts = places(entry(targets), scratch), record(entry(firsts) + entry(counts))
+            noted = [x.unless(entry(depths) < 1, y) for x, y in zip(parts, unrecorded, strict=True)]
+            for token in c.range(0, tokens):
+                row = first_row + sequence.value * tokens + token
+                rows = [x + row * step for x, step in (*arrays, (out, layer.value_heads * (4 * head.value_dim)))]
+                _token(c, head, layer, own, rows, move(new), new, noted)
+            sequence.value += 1
 
 
 class CpuRecurrence(Recurrence):
     def __init__(self, weights: RecurrentWeights, slots: int, isa: Isa) -> None:
-        super().__init__(weights, slots, torch.float32)
-        shape = weights.shape
-        head = HeadShape(shape.key_dim, shape.value_dim, shape.taps)
+        head = HeadShape(*weights.shape[2:])
         self._kernel, self._zeros = address_of(advance, isa, head=head), torch.zeros(max(head.sizes), dtype=torch.uint8)
+        super().__init__(weights, slots, torch.float32)
+
+    def allocate_records(self, count: int) -> None:
+        super().allocate_records(count)
+        weights, held = self.weights, (self.history, self.states, self._zeros, *self.records)
         tensors = weights.filters, weights.rates, weights.offsets, weights.norm
-        words = call(0, *shape[:2], *tensors, float(weights.eps), self.history, self.states, self._zeros)[2:]
-        self._layer = torch.tensor(words)
+        self._layer = torch.tensor(call(0, *weights.shape[:2], *tensors, float(weights.eps), *held)[2:])
 
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
         inputs, shape = [dense_rows(x) for x in (qkv, gate, strength, decay)], self.weights.shape
         arrays, out = [word for x in inputs for word in (x.data_ptr(), pitch(x))], temporary(len(qkv), shape.width)
-        stages, row, index = list[KernelStage](), 0, 0
-        for sequences, tokens in [(step.decodes, 1), *((1, span.count) for span in step.prefills)]:
+        stages, row, pieces = list[KernelStage](), step.decodes, in_pieces(step).prefills
+        if row:
+            rows = DecodeRows.of(step)
+            work = call(self._kernel, self._layer, 0, row, 1, *rows[:5], *arrays, out)
+            stages.append(KernelStage(row * shape.value_heads, (work,)))
+        for index, piece in enumerate(pieces, row):
             ends = (x.data_ptr() + 4 * index for x in slots_of(step))
-            work = call(self._kernel, self._layer, row, sequences, tokens, *ends, *arrays, out)
-            if sequences:
-                stages.append(KernelStage(sequences * shape.value_heads, (work,), waits=not stages))
-            row, index = row + sequences * tokens, index + sequences
+            work = call(self._kernel, self._layer, row, 1, piece.count, *ends, *[self._zeros] * 3, *arrays, out)
+            stages.append(KernelStage(shape.value_heads, (work,), waits=not stages or len(pieces) > len(step.prefills)))
+            row += piece.count
         invoke(*stages)
         return out

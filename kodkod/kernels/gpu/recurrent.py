@@ -16,14 +16,15 @@ from kodkod.kernels.gpu.portable.recurrent_prefill import Prepared, finish_chunk
 from kodkod.kernels.gpu.portable.spans import spans_of
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.side_projection import PendingSideProduct
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.projection import Product, Projection, Ready
-from kodkod.kernels.ops.recurrent import CHUNK, Recurrence, RecurrentWeights, slots_of
+from kodkod.kernels.ops.recurrent import CHUNK, DecodeRows, Recurrence, RecurrentWeights, in_pieces, slots_of
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 
 _STATE_PER_WARP = 32 * 64  # values, so that a decode keeps 64 in each thread's registers
 _WARP_COLUMNS = 16  # of a state in a prefill
-_SPLIT_ROWS = range(1, 2), range(2, 9)  # each has a contest. More rows bring enough programs of their own
+_SPLIT_ROWS = range(1, ALIKE_ROWS + 1)  # the ways round differently, so one contest decides for all these
 
 _Gates = tuple[Tensor, int, Tensor, int, int]
 """`advance_rows`' arguments from `strengths` to HIDDEN."""
@@ -35,9 +36,9 @@ class TritonRecurrence(Recurrence):
         weights: RecurrentWeights,
         slots: int,
         target: Target | None = None,
-        split: tuple[range, ...] | None = None,
+        split: bool | None = None,
     ) -> None:
-        """split: the counts of decodes at which a state is split by columns. By default the target's chooser says."""
+        """split: whether few decodes split a state by columns. By default the target's chooser says."""
         super().__init__(weights, slots, torch.float16)
         target = target or Target.of(weights.norm.device)
         shape, self._turing = weights.shape, target.turing
@@ -47,21 +48,25 @@ class TritonRecurrence(Recurrence):
         self._whole_blocks = all(dim % HADAMARD_BLOCK == 0 == dim & (dim - 1) for dim in shape[2:4])
         self._columns = columns_for(self._heads, target.multiprocessors)
         self._split = self._choose(target) if split is None else split
-        most = max((rows[-1] for rows in self._split), default=0)
-        self._tickets = self.states.new_zeros(most * shape.value_heads, dtype=torch.int32)
+        self._tickets = self.states.new_zeros(self._split * _SPLIT_ROWS[-1] * shape.value_heads, dtype=torch.int32)
+
+    @property
+    def alike_rows(self) -> int:
+        """With other heads, cuBLAS finds the strengths and decays, and its rounding follows the number of rows."""
+        return ALIKE_ROWS if self._whole_blocks else 1
 
     @property
     def reads_bounds(self) -> bool:
         return True
 
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
-        """A prefill takes three launches, however long it is. With `bounds`, so do all of a step's together."""
+        """A prefill takes three launches, and as many for each stop. With `bounds`, all of a step's take three."""
         qkv, gate, strength, decay = (x if x.stride(1) == 1 else x.contiguous() for x in (qkv, gate, strength, decay))
         gates = strength, strength.stride(0), decay, decay.stride(0)
         out = (qkv.new_empty if step.bounds is None else qkv.new_zeros)(gate.shape)
         self._decode(ProductSource.of(Ready((qkv, gate))), (*gates, 0), step, (InputBuffer(out, out.shape[1]),))
         heads, ends, inputs = self._heads, slots_of(step), (qkv, qkv.stride(0))
-        if not (launches := spans_of(step, len(out), ends[0])):
+        if not (launches := spans_of(in_pieces(step), len(out), ends[0])):
             return out
         prepared = self._scratch(max(spans.blocks(1, CHUNK) for spans in launches))
         warps = 1 if self._turing else min(heads.value_block // _WARP_COLUMNS, 2)
@@ -83,18 +88,12 @@ class TritonRecurrence(Recurrence):
         self._decode(source, gates, step, sink.input_buffers)
         return sink.product()
 
-    def _choose(self, target: Target) -> tuple[range, ...]:
-        shape, standard = self.weights.shape, partial(TritonRecurrence, self.weights, target=target, split=())
-
-        def splits(rows: range) -> bool:
-            makers = {STANDARD: standard, "split-state": partial(standard, split=(rows,))}
-            prepares = {
-                name: partial(recurrent_trial, make, standard, min(rows[-1], 4)) for name, make in makers.items()
-            }
-            size = f"{shape.value_heads} heads of {shape.key_dim} x {shape.value_dim}, {describe_rows(rows)}"
-            return target.chooser.choose("recurrent decode", size, prepares) != STANDARD
-
-        return tuple(filter(splits, _SPLIT_ROWS))
+    def _choose(self, target: Target) -> bool:
+        shape, standard = self.weights.shape, partial(TritonRecurrence, self.weights, target=target, split=False)
+        makers = {STANDARD: standard, "split-state": partial(standard, split=True)}
+        prepares = {name: partial(recurrent_trial, make, standard) for name, make in makers.items()}
+        size = f"{shape.value_heads} heads of {shape.key_dim} x {shape.value_dim}, {describe_rows(_SPLIT_ROWS)}"
+        return target.chooser.choose("recurrent decode", size, prepares) != STANDARD
 
     def _source(self, entry: Product) -> tuple[ProductSource, _Gates]:
         if isinstance(entry, PendingSideProduct):
@@ -107,30 +106,34 @@ class TritonRecurrence(Recurrence):
         self, source: ProductSource, gates: _Gates, step: PagedStep, input_buffers: tuple[InputBuffer, ...]
     ) -> None:
         heads = self._heads
-        if any(step.decodes in rows for rows in self._split):
+        if not step.decodes:
+            return
+        if self._split and step.decodes in _SPLIT_ROWS:
             self._decode_by_columns(source, gates, step, input_buffers)
             return
         warps = min(max(heads.key_block * heads.value_block // _STATE_PER_WARP, 4), 16)
-        arguments = self._held, *slots_of(step), source.sums, source.splits, input_buffers, *gates, heads
+        runs = DecodeRows.of(step)
+        arguments = self._held, self.records, runs, source.sums, source.splits, input_buffers, *gates, heads
         # One stage, since a draft's rows read what those before them write.
         launch(advance_rows, (heads.count, step.decodes), self.states, *arguments, num_warps=warps, num_stages=1)
 
     def _decode_by_columns(
         self, source: ProductSource, gates: _Gates, step: PagedStep, input_buffers: tuple[InputBuffer, ...]
     ) -> None:
-        heads, rows, ends, columns = self._heads, step.decodes, slots_of(step), self._columns
+        heads, rows, runs, columns = self._heads, step.decodes, DecodeRows.of(step), self._columns
         sizes = (2, heads.key_block), (3, heads.value_block), (2,)
-        keys, values, kept = (self.states.new_empty(rows, heads.count, *size) for size in sizes)
+        keys, values, kept = (self.weights.norm.new_empty(rows, heads.count, *size) for size in sizes)
         scratch = RowScratch(keys, values, kept, self.history.new_empty(rows, *self.history.shape[1:]))
-        launch(prepare_rows, (heads.count, rows), *ends, self._held, scratch, source.sums, source.splits, *gates, heads)
+        inputs = source.sums, source.splits, *gates
+        launch(prepare_rows, (heads.count, rows), runs.depths, runs, self._held, self.records, scratch, *inputs, heads)
         size = heads.key_block * columns
         warps = 1 if size <= _STATE_PER_WARP else min(max(size // _STATE_PER_WARP, 4), 16)  # the norm takes 4 rows
         grid = triton.cdiv(heads.value_dim, columns), heads.count, rows
-        arguments = self._held, *ends, scratch, self._tickets, input_buffers, columns, heads
+        arguments = self._held, self.records, runs, scratch, self._tickets, input_buffers, columns, heads
         launch(advance_columns, grid, self.states, *arguments, num_warps=warps, num_stages=1)
 
     def _scratch(self, chunks: int) -> Prepared:
         heads = self._heads
         mixed = self.history.new_empty(chunks * CHUNK, heads.channels)
         triangles = () if self._turing else (self.history.new_empty(chunks, heads.count, 2, CHUNK, CHUNK),)
-        return Prepared(mixed, triangles, self.states.new_empty(chunks, heads.count, 2, CHUNK))
+        return Prepared(mixed, triangles, self.weights.norm.new_empty(chunks, heads.count, 2, CHUNK))

@@ -1,7 +1,9 @@
 """The gated delta rule in PyTorch, a token at a time.
 
-The state is rounded to float32 after every token, so a result does not depend on where steps begin and end.
+The state is rounded to float32 after every token, so a float32 result does not depend on where steps begin and end.
 """
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,17 @@ from torch import Tensor
 
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.projection import rms_norm, widen
-from kodkod.kernels.ops.recurrent import LENGTH_EPS, Recurrence, RecurrentShape, slots_of
+from kodkod.kernels.ops.recurrent import (
+    DITHER_PERIOD,
+    DITHER_STEP,
+    LENGTH_EPS,
+    DecodeRows,
+    Records,
+    Recurrence,
+    RecurrentShape,
+    in_pieces,
+    slots_of,
+)
 from kodkod.kernels.reference.linear import saturate
 
 
@@ -21,6 +33,13 @@ def by_head(x: Tensor, shape: RecurrentShape) -> Tensor:
     return torch.cat([*shared, torch.unflatten(x[:, 2 * keys :], 1, (-1, shape.value_dim))], 2).transpose(0, 1)
 
 
+def dithered(state: Tensor, position: int) -> Tensor:
+    """A float32 state after the token at `position`, with the precision of FP16 but not its ceiling."""
+    power = (state.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=2**-14)
+    offset = (position * DITHER_STEP % DITHER_PERIOD + 0.5) / DITHER_PERIOD - 0.5
+    return state.add(power, alpha=offset * 2**-10).add_(power, alpha=1.5 * 2**13).sub_(power, alpha=1.5 * 2**13)
+
+
 def _read(held: Tensor, slot: Tensor) -> Tensor:
     """Reads `slot`, int32 [1]. Selecting, and not multiplying by 0, keeps another's NaN out of the empty state."""
     return torch.where(slot > 0, held.index_select(0, (slot - 1).clamp(min=0))[0], 0)
@@ -28,47 +47,80 @@ def _read(held: Tensor, slot: Tensor) -> Tensor:
 
 def _write(held: Tensor, slot: Tensor, x: Tensor) -> None:
     index = (slot - 1).clamp(min=0).long()
-    held.index_copy_(0, index, torch.where(slot > 0, x, held.index_select(0, index)))
+    held.index_copy_(0, index, torch.where(slot > 0, saturate(x, held.dtype), held.index_select(0, index)))
 
 
-def _advance(
-    inputs: Tensor, strengths: Tensor, decays: Tensor, held: list[Tensor], source: Tensor, target: Tensor
-) -> Tensor:
-    """Advances one sequence, with heads first and tokens second. held: the filters by head, history and states."""
-    filters, history, states = held
-    count, key_dim = inputs.shape[1], states.shape[2]
-    inputs = torch.cat([_read(history, source), inputs], 1)
-    _write(history, target, inputs[:, count:])
-    wide = widen(inputs)
+def _mixed(inputs: Tensor, filters: Tensor, key_dim: int) -> Iterator[tuple[Tensor, ...]]:
+    """Each token's query, key and value, from the history and the tokens. Heads come first, and tokens second."""
+    wide, count = widen(inputs), inputs.shape[1] - filters.shape[1] + 1
     mixed = wide[:, :count] * filters[:, :1]
     for tap in range(1, filters.shape[1]):
         mixed += wide[:, tap : tap + count] * filters[:, tap : tap + 1]
     q, k, v = F.silu(mixed, inplace=True).tensor_split([key_dim, 2 * key_dim], 2)
     q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + LENGTH_EPS) for x in (q, k))
-    state, results = _read(states, source), []
-    tokens = zip(*(torch.split(x, 1, 1) for x in (q, k, v, strengths, decays)), strict=True)
-    for query, key, value, strength, decay in tokens:
-        kept = state * decay
-        updated = torch.addcmul(kept, key.mT, (value - key @ kept) * strength)
-        results.append(query @ updated)
-        state = updated.float()
+    return zip(*(torch.split(x, 1, 1) for x in (q, k, v)), strict=True)
+
+
+def _update(state: Tensor, key: Tensor, value: Tensor, strength: Tensor, decay: Tensor) -> list[Tensor]:
+    """A token's key, change and decay, in the float32 of a record."""
+    return [x.float() for x in (key, (value - key @ state.to(key.dtype) * decay) * strength, decay)]
+
+
+def _applied(state: Tensor, key: Tensor, change: Tensor, decay: Tensor) -> Tensor:
+    return (widen(state) * decay).add_(widen(key).mT * change).float()
+
+
+def _prefill(
+    inputs: Tensor, strengths: Tensor, decays: Tensor, held: list[Tensor], source: Tensor, target: Tensor
+) -> Tensor:
+    """Advances one sequence. held: the filters by head, the history and the states."""
+    filters, history, states = held
+    inputs = torch.cat([_read(history, source), inputs], 1)
+    _write(history, target, inputs[:, strengths.shape[1] :])
+    state, results = _read(states, source).float(), []
+    for at, (query, key, value) in enumerate(_mixed(inputs, filters, states.shape[2])):
+        state = _applied(state, *_update(state, key, value, strengths[:, at, None], decays[:, at, None]))
+        results.append(query @ state.to(query.dtype))
     _write(states, target, state)
-    return torch.cat(results, 1).mul_(key_dim**-0.5)
+    return torch.cat(results, 1)
 
 
 def _advance_decodes(
-    inputs: Tensor, strengths: Tensor, decays: Tensor, held: list[Tensor], sources: Tensor, targets: Tensor
+    inputs: Tensor, strengths: Tensor, decays: Tensor, held: list[Tensor], entries: list[Tensor]
 ) -> Tensor:
-    """Advances the rows in order, which is all that it takes for one to continue another."""
-    parts = (torch.split(x, 1, 1) for x in (inputs, strengths, decays))
-    rows = zip(*parts, sources[:, None], targets[:, None], strict=True)
-    return torch.cat([_advance(x, b, a, held, source, target) for x, b, a, source, target in rows], 1)
+    """held: as for a prefill, and then the `Records`. entries: the `DecodeRows`."""
+    (filters, history, states), records, rows = held[:3], Records(*held[3:]), DecodeRows(*entries)
+    depths, firsts, counts, positions = (x[: inputs.shape[1]].tolist() for x in rows[2:])
+    results = []
+
+    def advanced(state: Tensor, position: int, key: Tensor, change: Tensor, decay: Tensor) -> Tensor:
+        state = _applied(state, key, change, decay)
+        return dithered(state, position) if states.dtype == torch.float16 else state
+
+    for row, (depth, first, count, position) in enumerate(zip(depths, firsts, counts, positions, strict=True)):
+        if not depth:
+            state, recent = _read(states, rows.sources[row, None]).float(), _read(history, rows.sources[row, None])
+            for at in range(first, first + count):
+                kept = records.keys[at, :, None], records.changes[at, :, None], records.decays[at, :, None, None]
+                state = advanced(state, position - count + at - first, *kept)
+                recent = torch.cat([recent[:, 1:], records.inputs[at, :, None]], 1)
+        recent = torch.cat([recent, inputs[:, row, None]], 1)
+        ((query, key, value),) = _mixed(recent, filters, states.shape[2])
+        update = _update(state, key, value, strengths[:, row, None], decays[:, row, None])
+        state, recent = advanced(state, position, *update), recent[:, 1:]
+        results.append(query @ state.to(query.dtype))
+        _write(states, rows.targets[row, None], state)
+        _write(history, rows.targets[row, None], recent)
+        if depth:
+            for place, x in zip(records, (*update, inputs[:, row]), strict=True):
+                place[first + count] = x.reshape(place.shape[1:])
+    return torch.cat(results, 1)
 
 
-# One operator, so that a recorded step does not hold dozens of operations for each row.
+# One operator, so that a recorded step reads its rows anew, and does not hold dozens of operations for each.
 _LIBRARY = torch.library.Library("kodkod", "FRAGMENT")  # type: ignore[no-untyped-call]
 _LIBRARY.define(  # type: ignore[no-untyped-call]
-    "advance_decodes(Tensor x, Tensor b, Tensor a, Tensor(a!)[] held, Tensor sources, Tensor targets) -> Tensor"
+    "advance_decodes(Tensor x, Tensor b, Tensor a, Tensor(a!)[] held, Tensor[] entries) -> Tensor"
 )
 _LIBRARY.impl("advance_decodes", _advance_decodes, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
 
@@ -82,10 +134,11 @@ class ReferenceRecurrence(Recurrence):
         held, parts = [by_head(weights.filters, weights.shape), self.history, self.states], []
         if row:
             decodes = (x[:, :row] for x in tokens)
-            parts.append(torch.ops.kodkod.advance_decodes(*decodes, held, sources[:row], targets[:row]))
-        for index, span in enumerate(step.prefills, step.decodes):
+            parts.append(torch.ops.kodkod.advance_decodes(*decodes, [*held, *self.records], [*DecodeRows.of(step)]))
+        for index, span in enumerate(in_pieces(step).prefills, step.decodes):
             x, b, a = (each[:, row : row + span.count] for each in tokens)
-            parts.append(_advance(x, b, a, held, sources[index : index + 1], targets[index : index + 1]))
+            parts.append(_prefill(x, b, a, held, sources[index : index + 1], targets[index : index + 1]))
             row += span.count
-        normed = rms_norm(torch.cat(parts, 1), weights.norm, weights.eps).transpose(0, 1).flatten(1)
+        results = torch.cat(parts, 1).mul_(weights.shape.key_dim**-0.5)
+        normed = rms_norm(results, weights.norm, weights.eps).transpose(0, 1).flatten(1)
         return saturate(normed * F.silu(widen(gate)), qkv.dtype)

@@ -1,6 +1,7 @@
 """One random gated delta-net layer in any format, transformers' version of it, and steps that move its state."""
 
 import json
+from dataclasses import replace
 
 import torch
 from safetensors.torch import save_file
@@ -9,8 +10,8 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.registry import find_linear
 from kodkod.engine.layers.delta_net import StoredDeltaNet
 from kodkod.engine.sharding.shards import Shard, Sharder
-from kodkod.kernels.checks.recurrent import state_step
-from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.attention import Prefill
+from kodkod.kernels.ops.recurrent import RecurrentShape, Run, state_step
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.models.specs import DeltaNetSpec, MatrixSpec, NormSpec
 from tests import tiny
@@ -89,27 +90,64 @@ class Sample:
             return layer(x[None])[0]
 
 
-def run(layer, x, decodes=(), prefills=()):
-    """decodes: (source, target) for each. prefills: (source, target, tokens) for each."""
+def run(layer, x, decodes=(), prefills=(), step=None):
+    """decodes: a `Run`'s fields for each. prefills: (source, target, tokens) for each."""
     kernels = layer.kernels
     x = x.to(kernels.device, kernels.dtype)
-    return layer(layer.entry.start(x), state_step(decodes, prefills, x)).values()[0].float().cpu().clone()
+    return layer(layer.entry.start(x), step or state_step(decodes, prefills, x)).values()[0].float().cpu().clone()
 
 
-STORY_TOKENS, STORY_SLOTS = 30, 5
+STORY_TOKENS, STORY_SLOTS, STORY_RECORDS = 36, 5, 9
 
 
 def story(layer, x):
     """Takes one sequence of STORY_TOKENS through every kind of step. Returns the results, and the token of each."""
+    layer.recurrence.allocate_records(STORY_RECORDS)
     steps = [
         ([(0, 1)], [(0, 2, 19)], [0, *range(19)]),
         ([(1, 1), (2, 3), (0, 0)], [(2, 4, 2)], [1, 19, 0, 19, 20]),  # a snapshot that two rows start from
-        ([(4, 4), (4, 5), (5, 3), (3, 0), (0, 0), (2, 0)], [], [21, 22, 23, 24, 0, 19]),  # a draft, padding, a loss
-        ([(1, 1)], [(5, 5, 6), (2, 0, 3)], [2, *range(23, 29), 19, 20, 21]),  # the draft's second token was its last
-        ([(3, 2), (5, 5), (4, 4), (1, 1)], [], [24, 29, 22, 3]),
+        # A draft that leaves a snapshot and ends wrongly, padding, and a result that is dropped.
+        ([Run(4, 4, 21, range(0), range(1, 7), (2, 5)), (0, 0), (2, 0)], [], [*range(21, 27), 9, 0, 19]),
+        # All its right tokens are applied while the next draft is recorded. Others go on from its snapshot.
+        ([(1, 1), Run(4, 4, 27, range(1, 6), range(7, 9)), Run(5, 0, 25, range(3, 4))], [], [2, 27, 28, 29, 25]),
+        ([Run(4, 4, 29, range(7, 8))], [(5, 5, 6), (2, 0, 3)], [29, *range(24, 30), 19, 20, 21]),
+        ([(3, 2), (5, 5), (1, 1)], [], [20, 30, 3]),
     ]
     results = [run(layer, x[tokens], decodes, prefills) for decodes, prefills, tokens in steps]
-    return torch.cat(results), [token for _, _, tokens in steps for token in tokens]
+    results[2] = results[2][[*range(6), 7, 8]]  # without the wrong guess
+    del steps[2][2][6]
+    tokens = [token for _, _, tokens in steps for token in tokens]
+    # A prefill that leaves two snapshots on its way, and decodes from each.
+    stopping = state_step([], [(4, 4, 0), (4, 1, 0), (1, 2, 0)], x.to(layer.kernels.device))
+    results.append(run(layer, x[30:35], step=replace(stopping, prefills=(Prefill(5, 35, (2, 3)),))))
+    results.append(run(layer, x[[32, 33, 35]], [(4, 4), (1, 1), (2, 2)]))
+    return torch.cat(results), [*tokens, *range(30, 35), 32, 33, 35]
+
+
+def assert_drafts_change_no_bits(layer, x, accepted=(2, 0, 5, 1), drafted=5):
+    """Each draft has so many right tokens. The results, and the state at the end, are those of single tokens."""
+    count, recurrence = sum(accepted) + len(accepted) + 1, layer.recurrence
+    recurrence.allocate_records(2 * drafted)
+    alone = torch.cat([run(layer, x[at, None], [Run(min(at, 1), 1, at)]) for at in range(count)])
+    at, applied = 0, range(0)
+    for index, right in enumerate(accepted):
+        recorded = range(index % 2 * drafted, 2 * drafted)[:drafted]
+        rows = torch.cat([x[at : at + right + 1], -x[: drafted - right]])
+        got = run(layer, rows, [Run(min(2 * at, 2), 2, at, applied, recorded)])
+        assert torch.equal(got[: right + 1], alone[at : at + right + 1])
+        at, applied = at + right + 1, recorded[:right]
+    assert torch.equal(run(layer, x[at, None], [Run(2, 2, at, applied)]), alone[at:])
+    assert torch.equal(*recurrence.states[:2]) and torch.equal(*recurrence.history[:2])
+
+
+def fill(step, *decodes, prefills=()):
+    """Writes another step of the same shape into the tensors of one that was captured."""
+    tensors = [
+        (*each.states, each.depths, *each.records, each.positions)
+        for each in (step, state_step(decodes, prefills, step.positions))
+    ]
+    for place, values in zip(*tensors, strict=True):
+        place.copy_(values)
 
 
 def assert_nans_stay_in_their_sequence(layer, x):

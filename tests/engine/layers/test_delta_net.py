@@ -11,10 +11,10 @@ import torch
 from kodkod.engine.layers.interface import Workload
 from kodkod.engine.runner.graphs import CpuRecorder
 from kodkod.errors import KodkodError
-from kodkod.kernels.checks.recurrent import state_step
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
-from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.recurrent import RecurrentShape, Run, state_step
+from kodkod.kernels.reference.recurrent import dithered
 from tests import tiny
 from tests.cases import crossed
 from tests.engine.layers.delta_nets import (
@@ -26,7 +26,9 @@ from tests.engine.layers.delta_nets import (
     STORY_SLOTS,
     STORY_TOKENS,
     Sample,
+    assert_drafts_change_no_bits,
     assert_nans_stay_in_their_sequence,
+    fill,
     run,
     story,
 )
@@ -62,6 +64,11 @@ def test_a_token_has_the_same_bits_in_every_kind_of_step(tmp_path):
     assert torch.equal(got, run(layer, x, prefills=[(0, 0, STORY_TOKENS)])[tokens])
 
 
+def test_drafts_change_no_bits(tmp_path):
+    sample = Sample(tmp_path)
+    assert_drafts_change_no_bits(load(sample), sample.inputs(13))
+
+
 def test_a_nan_stays_in_its_sequence(tmp_path):
     sample = Sample(tmp_path)
     assert_nans_stay_in_their_sequence(load(sample), sample.inputs(9))
@@ -73,14 +80,22 @@ def test_a_recorded_step_reads_its_slots_from_the_tensors(tmp_path, prefilled):
     layer, x = load(sample), sample.inputs(9)
     step = state_step([(0, 0)], [(0, 0, 2)], x) if prefilled else state_step([(0, 0)] * 3, [], x)
     given, results = torch.zeros_like(x[:3]), torch.zeros_like(x[:3])
+    layer.recurrence.allocate_records(4)
     replay = CpuRecorder().capture(lambda: results.copy_(layer(layer.entry.start(given), step).values()[0]))
     if prefilled:
-        moves = [([0, 0], [1, 2], [0, 0, 1]), ([1, 2], [1, 3], [1, 2, 3]), ([3, 1], [0, 0], [4, 2, 3])]
+        moves = [
+            ([(0, 1)], [(0, 2, 2)], [0, 0, 1]),
+            ([(1, 1)], [(2, 3, 2)], [1, 2, 3]),
+            ([(3, 0)], [(1, 0, 2)], [4, 2, 3]),
+        ]
     else:
-        moves = [([0, 1, 2], [1, 2, 3], [0, 1, 2]), ([3, 1, 2], [3, 0, 5], [3, 1, 2]), ([5, 3, 0], [0] * 3, [3, 4, 0])]
-    for sources, targets, tokens in moves:
-        for tensor, values in zip(step.states, (sources, targets), strict=True):
-            tensor.copy_(torch.tensor(values))
+        moves = [
+            ([Run(0, 1, 0, recorded=range(2))], [], [0, 1, 2]),
+            ([Run(1, 2, 3, range(2), range(2, 3)), (1, 0)], [], [3, 4, 1]),
+            ([Run(2, 0, 5, range(2, 3)), (2, 0), (0, 0)], [], [5, 4, 0]),
+        ]
+    for decodes, prefills, tokens in moves:
+        fill(step, *decodes, prefills=prefills)
         given.copy_(x[tokens])
         replay()
         torch.testing.assert_close(results, sample.expected(x)[tokens], atol=1e-4, rtol=0)
@@ -96,8 +111,9 @@ def test_the_footprint_covers_what_is_held_and_what_a_step_needs(tmp_path, reque
         sample.stored().load(load_target(kernels, slots=3)),
         sample.stored().footprint(Workload(kernels.costs, 200, 1)),
     )
+    assert sum(x.nbytes for x in layer.recurrence.records) == footprint.record
     assert layer.recurrence.states.nbytes + layer.recurrence.history.nbytes == 3 * footprint.state
-    assert held_bytes(layer) == pytest.approx(footprint.weights + 3 * footprint.state, rel=0.01)
+    assert held_bytes(layer) == pytest.approx(footprint.weights + 3 * footprint.state + footprint.record, rel=0.01)
     x = sample.inputs(200).to(kernels.device, kernels.dtype)
     with Peak() as peak:
         layer(layer.entry.start(x), state_step([(0, 1)], [(0, 2, 199)], x))
@@ -200,3 +216,13 @@ def test_bad_tensors_are_named(tmp_path, changes, message):
 def test_impossible_sizes_are_refused(tmp_path, shape):
     with pytest.raises(KodkodError, match="must be a multiple of the key heads, and the convolution at least 2 long"):
         Sample(tmp_path, shape).stored()
+
+
+def test_dithering_gives_fp16_values_and_keeps_a_slow_decay():
+    start = torch.randn(3, 2000, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1e-4], [1.0], [1e4]])
+    state, kept = start.half().float(), 1 - 1e-4
+    assert torch.equal((state * kept).half(), state.half())  # rounding to the nearest would forget nothing
+    for position in range(5000):
+        state = dithered(state * kept, position)
+    assert torch.equal(state.half().float(), state)
+    assert ((state - start * kept**5000).norm(dim=1) < 0.01 * start.norm(dim=1)).all()

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from kodkod.engine.runner.graphs import Tape
-from kodkod.kernels.checks.recurrent import state_step
 from kodkod.kernels.cpu.jit.recording import Recording
 from kodkod.kernels.cpu.recurrent import CpuRecurrence, HeadShape, advance
 from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.recurrent import Run, state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 from tests.engine.layers.delta_nets import (
     CPU,
@@ -19,7 +19,9 @@ from tests.engine.layers.delta_nets import (
     STORY_SLOTS,
     STORY_TOKENS,
     Sample,
+    assert_drafts_change_no_bits,
     assert_nans_stay_in_their_sequence,
+    fill,
     run,
     story,
 )
@@ -71,6 +73,11 @@ def test_threads_do_not_change_the_bits(tmp_path):
     assert torch.equal(*results)
 
 
+def test_drafts_change_no_bits(tmp_path):
+    sample = Sample(tmp_path, REAL)
+    assert_drafts_change_no_bits(load(sample), sample.inputs(13))
+
+
 def test_a_nan_stays_in_its_sequence(tmp_path):
     sample = Sample(tmp_path, REAL)
     assert_nans_stay_in_their_sequence(load(sample), sample.inputs(9))
@@ -96,9 +103,8 @@ def test_a_decode_step_replays_with_no_torch_operation(tmp_path):
         (result,) = layer(layer.entry.start(given), step).values()
     (program,) = recording.cut()
     assert tape._steps == []
-    for sources, targets, tokens in [([0, 1], [1, 2], [0, 1]), ([2, 1], [2, 1], [2, 1])]:
-        for tensor, values in zip(step.states, (sources, targets), strict=True):
-            tensor.copy_(torch.tensor(values))
+    for decodes, tokens in [([Run(0, 1, recorded=range(1))], [0, 1]), ([Run(1, 2, 2, range(1)), (1, 0)], [2, 1])]:
+        fill(step, *decodes)
         given.copy_(x[tokens])
         program()
         torch.testing.assert_close(result, sample.expected(x)[tokens], atol=1e-4, rtol=0)

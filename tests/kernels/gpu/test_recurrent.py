@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -18,7 +19,7 @@ from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.projection import Identity
-from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.recurrent import RecurrentShape, Run
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 from tests.engine.layers.delta_nets import (
     ODD,
@@ -26,7 +27,9 @@ from tests.engine.layers.delta_nets import (
     STORY_SLOTS,
     STORY_TOKENS,
     Sample,
+    assert_drafts_change_no_bits,
     assert_nans_stay_in_their_sequence,
+    fill,
     run,
     story,
 )
@@ -76,8 +79,24 @@ def test_a_decode_reads_one_product_and_feeds_the_next(tmp_path, backend_name):
     sample = Sample(tmp_path, REAL._replace(value_heads=1), "exl3")
     x = sample.inputs(2)
     torch.testing.assert_close(
-        run(load(sample, backend_name), x, [(0, 1), (1, 1)]), sample.expected(x), atol=0.01, rtol=0
+        run(load(sample, backend_name), x, [Run(0, 1, recorded=range(1))]), sample.expected(x), atol=0.01, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "backend_name", "split"),
+    [
+        (ONE_HEAD._replace(value_heads=2), "dense", "portable", False),
+        slow_if_virtual(ONE_HEAD._replace(value_heads=2), "dense", "portable", True),
+        slow_if_virtual(REAL._replace(value_heads=1), "gptq", "tuned", False),
+        slow_if_virtual(REAL._replace(value_heads=1), "gptq", "tuned", True),
+    ],
+)
+def test_drafts_change_no_bits(tmp_path, shape, format, backend_name, split):
+    sample = Sample(tmp_path, shape, format)
+    layer = load(sample, backend_name)
+    layer = replace(layer, recurrence=TritonRecurrence(layer.recurrence.weights, 2, split=split))
+    assert_drafts_change_no_bits(layer, sample.inputs(13))
 
 
 @marked(SLOW_IF_VIRTUAL)
@@ -117,7 +136,9 @@ def test_between_norms_that_run_in_fused_epilogues(make):
     entry, both = layer.entry(2), [make(layer.weights, 2) for make in (TritonRecurrence, REFERENCE)]
     assert entry.divisor
     x = layer.ends.entry.weights
-    got, expected = (each.between(entry, state_step([(0, 1), (1, 2)], [], x), Identity()).values()[0] for each in both)
+    got, expected = (
+        each.between(entry, state_step([Run(0, 1, recorded=range(1))], [], x), Identity()).values()[0] for each in both
+    )
     torch.testing.assert_close(got, expected, atol=0.01, rtol=0)
     layer.backend = triton_backend("portable", target())  # whose norms are exact
     torch.testing.assert_close(entry.values(), layer.entry(2).values(), atol=0.01, rtol=0)
@@ -134,7 +155,7 @@ def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
     def unsteady(kernel, grid, first, *arguments, **options):
         launch(kernel, grid, first, *arguments, **options)
         if kernel is recurrent.advance_rows:
-            first.mul_(1 + 1e-5 * next(calls))
+            first.mul_(1 + 2e-3 * (next(calls) % 2))
 
     calls = itertools.count()
     monkeypatch.setattr(recurrent, "launch", unsteady)
@@ -182,7 +203,6 @@ def test_a_cuda_graph_reads_its_slots_and_a_prefill_does_not_wait(tmp_path):
         layer(layer.entry.start(x[:300]), prefill)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    for tensor, values in zip(step.states, ([1, 2], [2, 3]), strict=True):
-        tensor.copy_(torch.tensor(values))
+    fill(step, Run(1, 2, 300, recorded=range(1)))
     replay()
     torch.testing.assert_close(results.float().cpu(), sample.expected(x.float().cpu())[300:], atol=0.01, rtol=0)

@@ -14,12 +14,11 @@ from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.gpu import recurrent
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.recurrent import TritonRecurrence
-from kodkod.kernels.ops.recurrent import RecurrentShape, RecurrentWeights, state_step
+from kodkod.kernels.ops.recurrent import RecurrentShape, RecurrentWeights, Run, state_step
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target, unlaunched
 
 SMALL, ODD, REAL = RecurrentShape(1, 2, 16, 16, 4), RecurrentShape(2, 4, 24, 40, 3), RecurrentShape(1, 2, 128, 128, 4)
-SPLIT = (range(1, 9),)
 
 
 def weights_of(shape, device):
@@ -40,28 +39,54 @@ def assert_same(got, expected, layer, reference):
     torch.testing.assert_close(got, expected, atol=0.02, rtol=0.01)
     torch.testing.assert_close(layer.states, reference.states, atol=0.003, rtol=0)
     assert torch.equal(layer.history, reference.history)
+    torch.testing.assert_close(layer.records, reference.records, atol=0.003, rtol=0)
 
 
 @marked(WIDE)
 @pytest.mark.parametrize("shape", [SMALL, slow_if_virtual(ODD), slow_if_virtual(REAL)])
 def test_split_states_match_the_reference(shape):
     weights = weights_of(shape, DEVICE)
-    layer, reference = TritonRecurrence(weights, 4, split=SPLIT), ReferenceRecurrence(weights, 4, torch.float16)
+    layer, reference = TritonRecurrence(weights, 4, split=True), ReferenceRecurrence(weights, 4, torch.float16)
+    for each in (layer, reference):
+        each.allocate_records(8)
     steps = [
         [(0, 1)],
-        [(1, 1), (1, 2), (2, 3), (3, 3), (3, 1), (1, 4), (0, 0)],  # a draft longer than the convolution
-        [(4, 0), (4, 0), (1, 1), (3, 2), (2, 0)],
-        [(2, 2)],
+        [Run(1, 1, 1, recorded=range(5), snapshot=(2, 4)), (0, 0)],  # a draft longer than the convolution
+        [(4, 0), (4, 0), Run(1, 1, 6, range(4), range(5, 7)), Run(4, 2, 5, range(2, 3))],
+        [(2, 2), Run(1, 3, 8, range(5, 6))],
     ]
     for seed, decodes in enumerate(steps):
-        inputs, step = inputs_of(shape, len(decodes), seed), state_step(decodes, [], layer.states)
+        step = state_step(decodes, [], layer.states)
+        inputs = inputs_of(shape, step.decodes, seed)
         assert_same(layer(*inputs, step), reference(*inputs, step), layer, reference)
+
+
+@marked(WIDE)
+@pytest.mark.parametrize("split", [False, True])
+def test_a_slow_decay_is_not_rounded_away_and_a_large_state_saturates(split):
+    weights, tokens = weights_of(SMALL, DEVICE), 170
+    weights.rates.fill_(-1e-4)
+    weights.offsets.zero_()
+    layer = TritonRecurrence(weights, 1, split=split)
+    layer.allocate_records(15)
+    start = torch.randn(layer.states.shape, generator=torch.Generator().manual_seed(0)).half().to(DEVICE)
+    layer.states.copy_(start)
+    qkv, gate, strength, decay = inputs_of(SMALL, 16, 0)
+    idle = qkv, gate, torch.full_like(strength, -100), torch.ones_like(decay)  # whose softplus is 1.3133
+    for position in range(0, tokens, 17):
+        layer(*idle, state_step([Run(1, 1, position, recorded=range(15))], [], qkv))
+        layer(*(x[:1] for x in idle), state_step([Run(1, 1, position + 16, range(15))], [], qkv))
+    lost = 1 - float(layer.states.float().norm() / start.float().norm())
+    assert lost == pytest.approx(tokens * 1.3133e-4, rel=0.05)
+    layer.states.copy_(65504 * start.sign())
+    layer(6e4 * qkv[:1].sign(), gate[:1], strength[:1] + 20, decay[:1], state_step([(1, 1)], [], qkv))
+    assert layer.states.isfinite().all() and layer.states.abs().max() == 65504
 
 
 @marked(SLOW_IF_VIRTUAL)
 @pytest.mark.parametrize("make", [mixed((4, 1, 32)), partial(trellis, "mul1", 4)], ids=["exl2", "exl3"])
 def test_split_states_read_one_product_and_feed_the_next(make):
-    backend = replace(triton_backend("portable", target()), recurrence=partial(TritonRecurrence, split=SPLIT))
+    backend = replace(triton_backend("portable", target()), recurrence=partial(TritonRecurrence, split=True))
     check_random_layer(RandomLayer(backend, make, REAL, 128, DEVICE), backend, (5,), repeats=1)
 
 
@@ -96,7 +121,7 @@ def test_the_27bs_states_load_the_multiprocessors_evenly(monkeypatch, multiproce
     monkeypatch.setattr(recurrent, "launch", lambda kernel, grid, *_, **__: grids.update({kernel: grid}))
     with unlaunched():
         card = replace(target_of(86), multiprocessors=multiprocessors)
-        layer = TritonRecurrence(weights_of(shape, cpu), 1, card, SPLIT)
+        layer = TritonRecurrence(weights_of(shape, cpu), 1, card, split=True)
         layer(*inputs_of(shape, 1, 0, cpu), state_step([(1, 1)], [], layer.states))
     parts, heads, rows = grids[recurrent.advance_columns]
     assert (heads, rows) == (48, 1) and 128 % parts == 0

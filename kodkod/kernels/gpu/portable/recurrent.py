@@ -1,7 +1,10 @@
 """The gated delta rule's decode step in one launch, from one product's sums to the next one's inputs.
 
 A program has a value head to itself: its history, and its whole state in registers. So it can work in place and
-normalise its own result. It goes on through the rows that continue its own, and their programs do nothing.
+normalise its own result. It goes on through the rows of its draft, and their programs do nothing.
+
+A sum whose lanes hold copies is made of `tl.fma(a, b, 0.0)`. A plain product would be fused into it, and the copies
+would differ in the last bit, so that a record would not be quite what its token did.
 """
 
 from typing import NamedTuple
@@ -12,9 +15,10 @@ from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.operands import emit, finish, inverse_root, release_product
 from kodkod.kernels.gpu.fusion.primitives import to_half
-from kodkod.kernels.ops.recurrent import LENGTH_EPS, RecurrentShape
+from kodkod.kernels.ops.recurrent import DITHER_PERIOD, DITHER_STEP, LENGTH_EPS, RecurrentShape
 
 _LENGTH_EPS = tl.constexpr(LENGTH_EPS)
+_DITHER_STEP, _DITHER_PERIOD = tl.constexpr(DITHER_STEP), tl.constexpr(DITHER_PERIOD)
 _SIDE_BLOCK = tl.constexpr(2048)
 
 
@@ -68,7 +72,12 @@ def log_decay(held, head, x):
 
 @triton.jit
 def unit_rows(x):
-    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + _LENGTH_EPS)
+    return x * tl.rsqrt(tl.sum(tl.fma(x, x, 0.0), 1, keep_dims=True) + _LENGTH_EPS)
+
+
+@triton.jit
+def column_sums(x, factors):
+    return tl.sum(tl.fma(x, factors, 0.0), 0, keep_dims=True)
 
 
 @triton.jit
@@ -104,28 +113,94 @@ def channel_of(head, PART: tl.constexpr, H: tl.constexpr):
 
 
 @triton.jit
-def _convolve(held, sums, splits, rows, row, source, head, PART: tl.constexpr, H: tl.constexpr):
+def earlier_inputs(held, records, runs, row, head, tap, at, mask, H: tl.constexpr):
+    """Channels `at` of the history from which a decode row begins: its source's, moved on by its records."""
+    source, first, count = tl.load(runs.sources + row), tl.load(runs.firsts + row), tl.load(runs.counts + row)
+    record = tap + count - (H.taps - 1)
+    in_slot = history_of(held, source, head, H) + (tap + count) * H.head_channels + at
+    in_record = records.inputs + ((first + record) * H.count + head) * H.head_channels + at
+    older = tl.load(in_slot, mask & holds(source) & (record < 0), other=0.0)
+    return tl.where(record < 0, older, tl.load(in_record, mask & (record >= 0), other=0.0))
+
+
+@triton.jit
+def own_record(runs, row, head, H: tl.constexpr):
+    """The index of a row's head among the heads of all records. It is negative unless the row is drafted."""
+    record = tl.load(runs.firsts + row) + tl.load(runs.counts + row)
+    return tl.where(tl.load(runs.depths + row) > 0, record * H.count + head, -1)
+
+
+@triton.jit
+def advanced(state, key, change, decay, position):
+    """The state after a token, rounded to FP16's precision but left in float32, which takes no slow conversion."""
+    state = tl.fma(key, change, state * decay)
+    power = tl.maximum(state.to(tl.int32, bitcast=True) & 0x7F800000, 113 << 23).to(tl.float32, bitcast=True)
+    phase = (position & (_DITHER_PERIOD - 1)) * _DITHER_STEP & (_DITHER_PERIOD - 1)
+    state = tl.fma(power, (2 * phase + (1 - _DITHER_PERIOD)).to(tl.float32) * (2.0**-11 / _DITHER_PERIOD), state)
+    return tl.fma(power, -12288.0, tl.fma(power, 12288.0, state))  # 1.5 * 2^13 pushes out the other 13 bits
+
+
+@triton.jit
+def starting_state(states, records, runs, row, head, k, n, H: tl.constexpr):
+    """The cells [k, n] of the state from which a run begins, in float32."""
+    source, first, count = tl.load(runs.sources + row), tl.load(runs.firsts + row), tl.load(runs.counts + row)
+    cells = states + head_in(source, head, H) * (H.key_dim * H.value_dim) + k * H.value_dim + n
+    state = tl.load(cells, holds(source) & (k < H.key_dim) & (n < H.value_dim), other=0.0).to(tl.float32)
+    position = tl.load(runs.positions + row) - count
+    for index in range(count):
+        record = (first + index) * H.count + head
+        key = tl.load(records.keys + record * H.key_dim + k, k < H.key_dim, other=0.0)
+        change = tl.load(records.changes + record * H.value_dim + n, n < H.value_dim, other=0.0)
+        state = advanced(state, key, change, tl.load(records.decays + record), position + index)
+    return state
+
+
+@triton.jit
+def store_state(states, state, target, head, k, n, H: tl.constexpr):
+    if target > 0:
+        cells = states + head_in(target, head, H) * (H.key_dim * H.value_dim) + k * H.value_dim + n
+        tl.store(cells, to_half(state), (k < H.key_dim) & (n < H.value_dim))
+
+
+@triton.jit
+def run_end(runs, first, rows):
+    end = first + 1
+    while tl.load(runs.depths + end, end < rows, other=0) > 0:  # Triton 3.6 crashes on one that carries the state
+        end += 1
+    return end
+
+
+@triton.jit
+def _convolve(held, records, runs, sums, splits, rows, row, head, PART: tl.constexpr, H: tl.constexpr):
     """Returns the inputs, [tap_block, block], and their result, [1, block]."""
     DIM: tl.constexpr = H.value_dim if PART == 2 else H.key_dim
     n = tl.arange(0, H.value_block if PART == 2 else H.key_block)[None, :]
     tap, channel = tl.arange(0, H.tap_block)[:, None], channel_of(head, PART, H) + n
-    earlier = history_of(held, source, head, H) + tap * H.head_channels + PART * H.key_dim + n
-    inputs = tl.load(earlier, holds(source) & (tap < H.taps - 1) & (n < DIM), other=0.0)
+    inputs = earlier_inputs(
+        held, records, runs, row, head, tap, PART * H.key_dim + n, (tap < H.taps - 1) & (n < DIM), H
+    )
     filters = tl.load(held.filters + tap * H.channels + channel, (tap < H.taps) & (n < DIM), other=0.0)
-    newest = finish(sums, 0, splits, rows, row, channel).to(tl.float16)
+    newest = finish(sums, 0, splits, rows, tl.zeros((1, 1), tl.int32) + row, channel).to(tl.float16)
     inputs = tl.where((tap == H.taps - 1) & (n < DIM), newest, inputs)
-    # A plain product would be fused into the sum, and lanes that hold copies of it would differ in the last bit.
-    x = tl.sum(tl.fma(inputs.to(tl.float32), filters, 0.0), 0, keep_dims=True)
+    x = column_sums(inputs.to(tl.float32), filters)
     return inputs, x * sigmoid(x)
 
 
 @triton.jit
-def _remember(held, inputs, target, head, PART: tl.constexpr, H: tl.constexpr):
+def record_inputs(records, record, inputs, PART: tl.constexpr, H: tl.constexpr):
+    tap, n = tl.arange(0, H.tap_block)[:, None], tl.arange(0, inputs.shape[1])[None, :]
+    mask = (record >= 0) & (tap == H.taps - 1) & (n < (H.value_dim if PART == 2 else H.key_dim))
+    tl.store(records.inputs + (record + tap - (H.taps - 1)) * H.head_channels + PART * H.key_dim + n, inputs, mask)
+
+
+@triton.jit
+def _remember(held, records, inputs, target, record, head, PART: tl.constexpr, H: tl.constexpr):
     tap, n = tl.arange(0, H.tap_block)[:, None], tl.arange(0, inputs.shape[1])[None, :]
     later = history_of(held, target, head, H) + (tap - 1) * H.head_channels + PART * H.key_dim + n
     tl.store(
         later, inputs, holds(target) & (tap > 0) & (tap < H.taps) & (n < (H.value_dim if PART == 2 else H.key_dim))
     )
+    record_inputs(records, record, inputs, PART, H)
 
 
 @triton.jit
@@ -155,19 +230,12 @@ def row_gates(strengths, strength_stride, decays, decay_stride, sums, row, head,
     return strength, decay
 
 
-@triton.jit
-def continues(sources, targets, row, rows):
-    inside = (row > 0) & (row < rows)
-    source = tl.load(sources + row, inside, other=0)
-    return (source > 0) & (source == tl.load(targets + row - 1, inside, other=0))
-
-
 @triton.jit(do_not_specialize=["splits", "strength_stride", "decay_stride"])
 def advance_rows(
     states,
     held,
-    sources,
-    targets,
+    records,
+    runs,
     sums,
     splits,
     input_buffers,
@@ -182,31 +250,29 @@ def advance_rows(
     and weights. Grid: value heads, decodes."""
     release_product(input_buffers)
     head, first, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    start, end = tl.load(sources + first), first
-    if continues(sources, targets, first, rows) == 0:
-        end += 1
-        while continues(sources, targets, end, rows):  # Triton 3.6 crashes on a `while` that carries the state
-            end += 1
+    if tl.load(runs.depths + first) > 0:
+        return
     k, n = tl.arange(0, H.key_block)[:, None], tl.arange(0, H.value_block)[None, :]
-    cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
-    size = H.key_dim * H.value_dim
-    state = tl.load(cells + head_in(start, head, H) * size, holds(start * (end - first)) & inside, other=0.0)
+    end, state = run_end(runs, first, rows), starting_state(states, records, runs, first, head, k, n, H)
     for at in tl.range(first, end, disable_licm=True):  # mostly one row, so what is hoisted only fills registers
-        source, target, row = tl.load(sources + at), tl.load(targets + at), tl.zeros((1, 1), tl.int32) + at
+        target, record, row = tl.load(runs.targets + at), own_record(runs, at, head, H), tl.zeros((1, 1), tl.int32) + at
         strength, decay = row_gates(strengths, strength_stride, decays, decay_stride, sums, row, head, HIDDEN, H)
-        queries, query = _convolve(held, sums, splits, rows, row, source, head, 0, H)
-        keys, key = _convolve(held, sums, splits, rows, row, source, head, 1, H)
-        values, value = _convolve(held, sums, splits, rows, row, source, head, 2, H)
+        queries, query = _convolve(held, records, runs, sums, splits, rows, at, head, 0, H)
+        keys, key = _convolve(held, records, runs, sums, splits, rows, at, head, 1, H)
+        values, value = _convolve(held, records, runs, sums, splits, rows, at, head, 2, H)
         gate = finish(sums, 1, splits, rows, row, head * H.value_dim + n)
         tl.debug_barrier()  # the history moves in place, so one thread writes what another has read
-        _remember(held, queries, target, head, 0, H)
-        _remember(held, keys, target, head, 1, H)
-        _remember(held, values, target, head, 2, H)
+        _remember(held, records, queries, target, record, head, 0, H)
+        _remember(held, records, keys, target, record, head, 1, H)
+        _remember(held, records, values, target, record, head, 2, H)
 
-        query, key = tl.trans(unit_rows(query)), tl.trans(unit_rows(key))
-        state *= tl.exp(log_decay(held, head, decay))
-        state += key * ((value - tl.sum(state * key, 0, keep_dims=True)) * sigmoid(strength))
-        tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
-        result = gated_norm(held, tl.sum(state * query, 0, keep_dims=True), gate, H)
+        query, key, decay = tl.trans(unit_rows(query)), tl.trans(unit_rows(key)), tl.exp(log_decay(held, head, decay))
+        change = tl.fma(column_sums(state, key), -decay, value) * sigmoid(strength)
+        state = advanced(state, key, change, decay, tl.load(runs.positions + at))
+        store_state(states, state, target, head, k, n, H)
+        tl.store(records.keys + record * H.key_dim + k, key, (record >= 0) & (k < H.key_dim))
+        tl.store(records.changes + record * H.value_dim + n, change, (record >= 0) & (n < H.value_dim))
+        tl.store(records.decays + record + 0 * row, decay, record >= 0)
+        result = gated_norm(held, column_sums(state, query), gate, H)
         emit(input_buffers, result, (head + 1) * H.value_dim, row, head * H.value_dim)
-        tl.debug_barrier()  # the next row reads this one's history
+        tl.debug_barrier()  # the next row reads this one's inputs

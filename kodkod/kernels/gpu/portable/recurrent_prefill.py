@@ -8,7 +8,8 @@ the strengths. Token i adds outer(k[i], u[i]) to the state, and each u depends o
     S = exp(g[-1]) * S + K' (D[-1] * U)
 
 `prepare_chunks` finds the two triangles of all chunks at once, since they do not depend on S. `scan_chunks` is then
-left with five small products for each chunk. Their operands are FP16, and the state is added up in float32.
+left with five small products for each chunk. Their operands are FP16, and the state is added up in float32,
+and rounded once at the end.
 
 Triton does not use Turing's tensor cores, and without them those products cost more than the rule itself. There
 `scan_chunks` takes the prepared tokens through the state one by one, with no triangles.
@@ -153,7 +154,7 @@ def _scan_products(states, prepared, out, source, target, head, first, count, CO
     k, n = tl.arange(0, H.key_block)[None, :], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
-    state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0)
+    state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0).to(tl.float32)
     own = _mixed_from(prepared, first, H)
     for chunk in range(tl.cdiv(count, _CHUNK)):
         token, place = (j + chunk * _CHUNK).to(tl.int64), head + (first + chunk) * H.count
@@ -171,7 +172,7 @@ def _scan_products(states, prepared, out, source, target, head, first, count, CO
         results = tl.dot(_operand(changes), tl.load(triangles + _CHUNK * _CHUNK), recalled)
         tl.store(out + token * (H.count * H.value_dim) + n, _operand(results), (token < count) & (n < H.value_dim))
         state = tl.dot(_operand(changes * tl.exp(whole - decay)), keys, state * tl.exp(whole))
-    tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
+    tl.store(cells + head_in(target, head, H) * size, _operand(state), holds(target) & inside)
 
 
 @triton.jit
@@ -179,7 +180,7 @@ def _scan_tokens(states, prepared, out, source, target, head, first, count, COLU
     k, n = tl.arange(0, H.key_block)[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
-    state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0)
+    state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0).to(tl.float32)
     mixed, token = _mixed_from(prepared, first, H), first * _CHUNK
     for _ in range(count):
         query = tl.load(mixed + channel_of(head, 0, H) + k, k < H.key_dim, other=0.0).to(tl.float32)
@@ -190,7 +191,7 @@ def _scan_tokens(states, prepared, out, source, target, head, first, count, COLU
         state += key * ((value - tl.sum(state * key, 0, keep_dims=True)) * tl.load(gates))
         tl.store(out + n, to_half(tl.sum(state * query, 0, keep_dims=True)), n < H.value_dim)
         mixed, out, token = mixed + H.channels, out + H.count * H.value_dim, token + 1
-    tl.store(cells + head_in(target, head, H) * size, state, holds(target) & inside)
+    tl.store(cells + head_in(target, head, H) * size, to_half(state), holds(target) & inside)
 
 
 @triton.jit(do_not_specialize=["bounds", "prompts", "sequence", "first_row", "count"])
