@@ -35,9 +35,14 @@ class StepShape:
     def sequences(self) -> int:
         return self.decodes + self.prompts + len(self.prefills)
 
+    @property
+    def stops(self) -> int:
+        return sum(len(prefill.stops) for prefill in self.prefills)
+
     @classmethod
     def of(cls, plan: StepPlan) -> "StepShape":
-        prefills = tuple(Prefill(span.end - span.start, span.end) for span in plan.spans[plan.decodes :])
+        spans = plan.spans[plan.decodes :]
+        prefills = tuple(Prefill(span.end - span.start, span.end, span.state_extras.stops) for span in spans)
         rows = sum(span.sampled_rows + len(span.scored) for span in plan.spans)
         return cls(plan.decode_rows, prefills, rows, plan.short)
 

@@ -6,8 +6,8 @@ writes the rest:
     carried | ids [T] | sources [T] | positions [T] | lengths [S] | depths | logit rows [R] | slots [T] | tables
 
 `sources` says where in the buffer each token's id is: among `carried` or among `ids`. Each position of a draft counts
-among the S sequences. Recurrent layers add two slots for each of those, and window layers their own slots and tables.
-A graph with prefills adds their bounds.
+among the S sequences. Recurrent layers add slots and records for each of those, and window layers their own slots and
+tables. A graph with prefills adds their bounds.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from torch import Tensor
 from kodkod.engine.batch import Batch, StepShape
 from kodkod.engine.devices.copies import copy_into
 from kodkod.engine.schedule.pages import DUMMY_PAGE
-from kodkod.engine.schedule.plan import Span, StepPlan
+from kodkod.engine.schedule.plan import SNAPSHOT_SPACING, Span, StepPlan
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.protocol.types import MAX_SCORED_ROWS, PAGE_SIZE, Pools, pages_for
 from kodkod.system.units import round_up
@@ -40,6 +40,8 @@ class _Fields(NamedTuple):
     logit_rows: slice
     state_sources: slice
     state_targets: slice
+    record_firsts: slice
+    record_counts: slice
     bounds: slice
     slots: slice
     window_slots: slice
@@ -53,12 +55,14 @@ class InputLayout:
     def __init__(self, batch_slots: int, chunk_size: int, max_seq_len: int, pools: Pools | None = None) -> None:
         self.carried, self._pools = _aligned(batch_slots), pools or Pools()
         self._width = _aligned(pages_for(max_seq_len))
-        self.size = self._fields(chunk_size + batch_slots, batch_slots, batch_slots + MAX_SCORED_ROWS)[-1].stop
+        stops = 2 * (chunk_size // SNAPSHOT_SPACING + 1)  # no short span has any
+        self.size = self._fields(chunk_size + batch_slots, batch_slots, batch_slots + MAX_SCORED_ROWS, stops)[-1].stop
 
     def stage(self, plan: StepPlan, shape: StepShape, *, pinned: bool) -> Tensor:
         """The buffer's contents after `carried`, on the host. Whatever `shape` has beyond the plan is padding."""
         fields = self._fields_of(shape)
-        ids, sources, positions, lengths, depths, sampled, scored, reads, writes = (list[int]() for _ in range(9))
+        ids, sources, positions, lengths, depths, sampled, scored = (list[int]() for _ in range(7))
+        reads, writes, firsts, counts = (list[int]() for _ in range(4))
         staged = torch.zeros(fields[-1].stop, dtype=torch.int32, pin_memory=pinned)
         memory = staged.numpy().data
 
@@ -92,10 +96,18 @@ class InputLayout:
             sampled += range(len(ids) - span.sampled_rows, len(ids))
             if span.scored:
                 scored += range(row + span.scored.start - span.start, row + span.scored.stop - span.start)
-            reads += span.states[:-1]
             writes += span.states[1:]
+            if index >= plan.decodes:
+                assert not span.state_extras.applied and not (shape.prompts and span.state_extras.stops)
+                reads += span.states[:-1]
+            elif span.states:
+                applied, recorded, _ = span.state_extras
+                reads += span.states[:1] + span.states[1:2] * span.drafted
+                firsts += (applied.start, *[recorded.start] * span.drafted)
+                counts += (len(applied), *range(span.drafted))
         pad(shape.tokens, shape.sequences)
-        written = ids, sources, positions, lengths, depths, sampled + scored, reads, writes, _bounds(plan, shape)
+        states = reads, writes, firsts, counts
+        written = ids, sources, positions, lengths, depths, sampled + scored, *states, _bounds(plan, shape)
         for place, values in zip(fields, written, strict=False):
             memory[place.start : place.start + len(values)] = array("i", values)
         return staged[self.carried :]
@@ -104,13 +116,14 @@ class InputLayout:
         """The `Batch` of the step in `buffer`, int32 [size]."""
         fields = self._fields_of(shape)
         states = (buffer[fields.state_sources], buffer[fields.state_targets]) if self._pools.states else None
+        records = (buffer[fields.record_firsts], buffer[fields.record_counts]) if self._pools.states else None
         positions, lengths = buffer[fields.positions], buffer[fields.lengths]
         bounds, depths = buffer[fields.bounds] if shape.prompts else None, buffer[fields.depths][: shape.decodes]
 
         def paged(slots: slice, tables: slice) -> PagedStep:
             rows = buffer[tables].view(-1, self._width)
             own = positions, buffer[slots], rows, lengths
-            return PagedStep(*own, shape.decodes, shape.prefills, states, bounds, depths)
+            return PagedStep(*own, shape.decodes, shape.prefills, states, bounds, depths, records)
 
         windowed = paged(fields.window_slots, fields.window_tables) if self._pools.window else None
         tokens = buffer.index_select(0, buffer[fields.sources])
@@ -127,11 +140,12 @@ class InputLayout:
             memory[start : start + len(pages)] = pages
 
     def _fields_of(self, shape: StepShape) -> _Fields:
-        return self._fields(shape.tokens, shape.sequences, shape.logit_rows, shape.prompts and shape.prompts + 1)
+        bounds = shape.prompts and shape.prompts + 1
+        return self._fields(shape.tokens, shape.sequences, shape.logit_rows, shape.stops, bounds)
 
-    def _fields(self, tokens: int, sequences: int, logit_rows: int, bounds: int = 0) -> _Fields:
-        states, tables = sequences if self._pools.states else 0, sequences * self._width
-        sizes = tokens, tokens, tokens, sequences, sequences, logit_rows, states, states, bounds
+    def _fields(self, tokens: int, sequences: int, logit_rows: int, stops: int, bounds: int = 0) -> _Fields:
+        states, tables = sequences + stops if self._pools.states else 0, sequences * self._width
+        sizes = tokens, tokens, tokens, sequences, sequences, logit_rows, states, states, states, states, bounds
         paging = (tokens, tokens, tables, tables) if self._pools.window else (tokens, 0, tables, 0)
         starts = itertools.accumulate(map(_aligned, sizes + paging), initial=self.carried)
         return _Fields(*(slice(start, start + size) for start, size in zip(starts, sizes + paging, strict=False)))

@@ -2,6 +2,21 @@
 
 from array import array
 from dataclasses import dataclass
+from typing import NamedTuple
+
+SNAPSHOT_SPACING = 512
+"""The most tokens between the snapshots of recurrent state that are kept for an edit."""
+
+
+class StateExtras(NamedTuple):
+    """What a span does with recurrent state, beyond going from one slot to another."""
+
+    applied: range = range(0)  # the records of a draft's accepted tokens, which its first slot still lacks
+    recorded: range = range(0)  # a record for each token of its own draft
+    stops: tuple[int, ...] = ()  # a prefill leaves snapshots on its way, after so many of its tokens
+
+
+NO_EXTRAS = StateExtras()
 
 
 @dataclass(slots=True)
@@ -19,7 +34,8 @@ class Span:
     samples: bool  # whether the last position's logits choose a token
     drafted: int = 0  # of `tokens`, the last so many are a draft. Each position is then a decode of its own
     window_pages: "array[int] | None" = None  # like `pages`, if window layers have their own
-    states: tuple[int, ...] = ()  # slots of recurrent state: the one that it reads, then one for each of its results
+    states: tuple[int, ...] = ()  # slots of recurrent state: the one that it reads, then one or 0 for each result
+    state_extras: StateExtras = NO_EXTRAS
 
     @property
     def sampled_rows(self) -> int:
