@@ -8,7 +8,7 @@ from collections import deque
 
 from kodkod.engine.schedule.host_pages import HostPages, PageKind
 from kodkod.engine.schedule.pages import PagePool, Worth
-from kodkod.engine.schedule.plan import Span, StepPlan
+from kodkod.engine.schedule.plan import NO_EXTRAS, SNAPSHOT_SPACING, Span, StepPlan
 from kodkod.engine.schedule.prefixes import Prefixes
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.engine.schedule.states import StateSlots
@@ -19,7 +19,6 @@ _STEPS_AHEAD = 3
 """With overlap, what a step leaves is settled in the next, saved beside the one after, and then free to overwrite."""
 
 _PAGES_AHEAD = 4  # that are kept ready for each reply: enough to outlast the copies of a very long newcomer
-_TOKENS_PER_SLOT = 512  # of a prompt, roughly
 
 
 class Scheduler:
@@ -53,7 +52,7 @@ class Scheduler:
     ) -> None:
         self.pool, pools = PagePool(pages), pools or Pools()
         self.windows = WindowPages(pools.window, pools.window_pages, chunk_size) if pools.window else None
-        self.states = StateSlots(pools.states) if pools.states else None
+        self.states = StateSlots(pools.states, pools.records) if pools.states else None
         self._others = [each for each in (self.windows, self.states) if each is not None]
         self._prefixes = Prefixes(self.pool, self.windows, self.states)
         self._tier: HostPages | None = None
@@ -127,7 +126,10 @@ class Scheduler:
 
         Ending, cancelling, preempting, retrying and taking tokens back all come here.
         """
-        self._keep(sequence, min(computed, sequence.computed, len(sequence.tokens) - 1))
+        computed = min(computed, sequence.computed, len(sequence.tokens) - 1)
+        if self.states is not None and sequence.firm is None:
+            computed -= computed % PAGE_SIZE  # as without a draft, since a GPU's prefill and decode round differently
+        self._keep(sequence, computed)
         sequence.epoch = next(self._epochs)
         if (negative := sequence.negative) is not None and negative.batch_slot is not None:
             self.rewind(negative, negative.computed)  # it may have run ahead on a token that no longer counts
@@ -216,7 +218,7 @@ class Scheduler:
         if self.windows is not None:
             self.windows.pool.save_ahead(replies + _STEPS_AHEAD * pages_for(self._chunk_size))
         if self.states is not None:
-            self.states.pool.save_ahead(replies + _STEPS_AHEAD * (self._chunk_size // _TOKENS_PER_SLOT + 1))
+            self.states.pool.save_ahead(replies + _STEPS_AHEAD * (self._chunk_size // SNAPSHOT_SPACING + 1))
 
     def _restart_crossed(self) -> None:
         for sequence in self.running:
@@ -251,7 +253,7 @@ class Scheduler:
         if end == start:
             return None
         draft = self._fit_draft(sequence, drafts) if sequence.draft and start + 1 == end == known else []
-        states = () if self.states is None else self.states.launch(sequence, range(end, end + len(draft) + 1))
+        states, extras = ((), NO_EXTRAS) if self.states is None else self.states.launch(sequence, end, len(draft))
         sequence.computed = end + len(draft)
         return Span(
             batch_slot=sequence.batch_slot,
@@ -266,10 +268,11 @@ class Scheduler:
             drafted=len(draft),
             window_pages=None if self.windows is None else sequence.window_pages,
             states=states,
+            state_extras=extras,
         )
 
     def _fit_draft(self, sequence: Sequence, most: int) -> list[int]:
-        """As much of the draft as free pages and slots hold. Nobody is preempted, or kept waiting, for a guess."""
+        """As much of the draft as free pages and records hold. Nobody is preempted, or kept waiting, for a guess."""
         known = len(sequence.tokens)
         end = min(known + min(len(sequence.draft), most), sequence.limit - 1)
         if sequence.short:
@@ -277,7 +280,7 @@ class Scheduler:
         if self.states is not None:
             others = [other for other in self.running if other.backlog and other is not sequence]
             newcomers = min(len(self.waiting), self.batch_slots - len(self.running))
-            end = min(end, known + self.states.room(sequence) - 1 - self.states.wanted(others) - newcomers)
+            end = self.states.draft_end(sequence, end, reserved=self.states.wanted(others) + newcomers)
         if self.windows is not None:
             end = self.windows.grow(sequence, end)
         while len(sequence.pages) * PAGE_SIZE < end and self.pool.free:

@@ -1,6 +1,7 @@
 """Plays the engine and the device for a scheduler, and checks its invariants at every step."""
 
 from collections import Counter
+from functools import reduce
 
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence
@@ -33,6 +34,7 @@ class Simulation:
         self.scheduler = Scheduler(pages, chunk_size, batch_slots, pools=pools, **options)
         self.context, self.share = context or pages * PAGE_SIZE, options.get("prompt_share")
         self.cells, self.window_cells, self.slots = {}, {}, {0: 0}
+        self.drafted = {}  # the token of each record
         self.in_flight, self.sampled, self.computed = [], [], 0
         self.open = []  # oldest first
         self.scored = {}
@@ -97,6 +99,7 @@ class Simulation:
         assert not self.open
         for each in (self.scheduler, self.scheduler.windows, self.scheduler.states):
             assert each is None or each.pool.free == each.pool.total
+        assert self.scheduler.states is None or self.scheduler.states.records.free == self.pools.records
 
     def _compute(self, span):
         states = [self.cells[_cell(span.pages, span.start - 1)] if span.start else 0]
@@ -104,7 +107,8 @@ class Simulation:
         for at in range(PAGE_SIZE, min(span.start, len(known)), PAGE_SIZE):  # each page continues the one before
             assert self.cells[_cell(span.pages, at)] == _after(self.cells[_cell(span.pages, at - 1)], known[at])
         if self.pools.states:
-            assert self.slots[span.states[0]] == states[0]
+            applied = [self.drafted[record] for record in span.state_extras.applied]
+            assert reduce(_after, applied, self.slots[span.states[0]]) == states[0]
         for at in range(max(span.start - self.pools.window + 1, 0), span.start, 7):
             assert self.window_cells[_cell(span.window_pages, at)] == self.cells[_cell(span.pages, at)]
         for at, token in enumerate(span.tokens or [self.sampled[span.carried_row]], span.start):
@@ -112,7 +116,10 @@ class Simulation:
             self.cells[_cell(span.pages, at)] = states[-1]
             if self.pools.window:
                 self.window_cells[_cell(span.window_pages, at)] = states[-1]
-        self.slots.update(zip(span.states[1:], states[-1 - span.drafted :], strict=False))
+        if self.pools.states:
+            results = [states[stop] for stop in span.state_extras.stops] + states[-1 - span.drafted :]
+            self.slots.update((slot, state) for slot, state in zip(span.states[1:], results, strict=True) if slot)
+            self.drafted.update(zip(span.state_extras.recorded, span.tokens[1:][: span.drafted], strict=True))
         self.computed += span.end - span.start
         return [state % 1000 for state in states[len(states) - span.sampled_rows :]]
 
@@ -141,7 +148,12 @@ class Simulation:
             held = {slot for each in scheduler.running for slot in each.slots.values()}
             assert scheduler.states.pool.free == self.pools.states - len(held)
             used = Counter(slot for span in plan.spans for slot in set(span.states))
-            assert all(used[slot] == 1 for span in plan.spans for slot in span.states[1:])
+            assert all(used[slot] == 1 for span in plan.spans for slot in span.states[1:] if slot)
+            assert all(span.states[1] for span in plan.spans)
+            written = [record for span in plan.spans for record in span.state_extras.recorded]
+            read = [record for span in plan.spans for record in span.state_extras.applied]
+            assert len({*written, *read} & {*range(self.pools.records)}) == len(written) + len(read)
+            assert not any(span.state_extras.applied for span in plan.spans[plan.decodes :])
 
     def _check_progress(self, plan, generating):
         """The oldest request and every reply under way take part in each step. The oldest may wait a step for its

@@ -18,7 +18,7 @@ simulate = partial(Simulation, pages=48, context=CONTEXT)
 
 def tightest(kind, chunk_size, batch_slots):
     pages = window_reach(WINDOW) + -(-chunk_size // PAGE_SIZE) + 1
-    return Pools(WINDOW * ("window" in kind), pages, (batch_slots + 1) * ("state" in kind))
+    return Pools(WINDOW * ("window" in kind), pages, (batch_slots + 1) * ("state" in kind), 18 * ("state" in kind))
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "state", "window and state"])
@@ -27,7 +27,7 @@ def test_random_operations_give_the_right_tokens_and_return_everything(kind, see
     rng = random.Random(seed)
     chunk_size, batch_slots, roomy = rng.choice([30, 200]), rng.choice([1, 3, 6]), seed % 2
     tight = tightest(kind, chunk_size, batch_slots)
-    pools = Pools(tight.window, tight.window_pages + 12 * roomy, tight.states * (1 + 2 * roomy))
+    pools = Pools(tight.window, tight.window_pages + 12 * roomy, tight.states * (1 + 2 * roomy), tight.records)
     options = {"pages": rng.choice([24, 60]), "draft_rows": rng.choice([0, 9]), "prompt_share": 64 * (seed % 3 == 0)}
     device = simulate(pools=pools, chunk_size=chunk_size, batch_slots=batch_slots, overlap=seed % 4 > 1, **options)
     stems = [rng.choices(range(1000), k=CONTEXT) for _ in range(2)]
@@ -109,7 +109,7 @@ def test_copies_of_a_prompt_share_one_recurrent_prefill():
 
 
 def test_a_rejected_draft_costs_a_recurrent_model_no_recomputation():
-    device = simulate(pools=Pools(states=8), batch_slots=1, draft_rows=6)
+    device = simulate(pools=Pools(states=8, records=12), batch_slots=1, draft_rows=6)
     sequence = device.add(range(61), 20)
     device.step()
     sequence.draft = [*continuation(sequence.tokens, 3), -1, -1]
