@@ -3,6 +3,7 @@
 import codecs
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal
 
 from kodkod.chat.splitter import Markup, Piece, Splitter, Text
@@ -44,6 +45,7 @@ class Delta:
     thought: str = ""
     call: CallPiece | None = None
     ending: Ending | None = None
+    cut_call: bool = False  # the text is that of a call which a limit cut, after its first pieces were sent
 
 
 class Choice:
@@ -107,6 +109,7 @@ class SplitChoice(Choice):
         self._length = 0
         self._partial = ""  # the answer's share of the first span so far
         self._called = False
+        self._in_call = False
 
     def deltas(self, event: PromptScored | Output | Finished) -> list[Delta]:
         plain = super().deltas(event)
@@ -117,9 +120,15 @@ class SplitChoice(Choice):
             if self._spans is not None:
                 self._spans.append(_Span(self._length, self._length + len(delta.text), delta.tokens))
                 self._length += len(delta.text)
-            return self._deltas(self._splitter.feed(delta.text))
+            deltas = self._deltas(self._splitter.feed(delta.text))
+            if self._in_call and deltas and deltas[-1].call is None:
+                self._in_call = False  # its syntax broke
+            return deltas
         cut = ending.reason == "length"
         deltas = self._deltas(self._splitter.finish(cut)) + self._flush()
+        if cut and self._in_call:
+            for each in takewhile(lambda each: each.call is None, reversed(deltas)):
+                each.cut_call = True
         if self._called and ending.reason == "stop":
             ending = replace(ending, reason="tool_calls")
         return [*deltas, Delta(self._index, ending=ending)]
@@ -129,6 +138,7 @@ class SplitChoice(Choice):
         for piece in pieces:
             if not isinstance(piece, Text):
                 self._called |= piece.last
+                self._in_call = not piece.last
                 deltas += [*self._flush(), Delta(self._index, call=piece)]
             elif piece.thought:
                 deltas.append(Delta(self._index, thought=piece.text))

@@ -12,6 +12,7 @@ from kodkod.system.surrogates import mended_json
 Message = dict[str, Any]
 
 ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
+SYSTEM_ROLES = ("system", "developer")
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", None)
 _THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "reasoning_text", "thought")
@@ -37,7 +38,9 @@ def plain_messages(
 ) -> list[Message]:
     """Copy messages, with content as one string, `function_call` as a tool call, and results in the calls' order."""
     plain: list[Message] = []
-    copies = (_plain_message(message, warn) for message in messages)
+    sent = list(messages)
+    question = _question(sent)
+    copies = (_plain_message(message, place == question, warn) for place, message in enumerate(sent))
     for are_results, run in groupby(copies, lambda message: message.get("role") == "tool"):
         calls = plain[-1].get("tool_calls") if plain and are_results else None
         turns = list(run)
@@ -59,7 +62,21 @@ def shorten_ids(messages: Sequence[Message]) -> None:
             message["tool_call_id"] = short(message.get("tool_call_id"))
 
 
-def _plain_message(message: Mapping[str, Any], warn: Callable[[str], None]) -> Message:
+def _question(messages: Sequence[Mapping[str, Any]]) -> int | None:
+    """The place of the user's turn that is being answered. Only there can a refused attachment be taken back.
+
+    Agents send any other again with every request. That includes the turn after a result, which may hold its image.
+    """
+    turns = [(place, role) for place, turn in enumerate(messages) if (role := turn.get("role")) not in SYSTEM_ROLES]
+    if turns and turns[-1] == (len(messages) - 1, "assistant"):
+        turns.pop()  # it is continued
+    roles = [role for _, role in turns[-2:]]
+    if not roles or roles[-1] == "assistant" or any(role in ("tool", "function") for role in roles):
+        return None
+    return turns[-1][0]
+
+
+def _plain_message(message: Mapping[str, Any], is_question: bool, warn: Callable[[str], None]) -> Message:
     plain = {key: value for key, value in message.items() if value is not None}  # templates test for presence
     if plain.get("role") == "function":
         plain["role"] = "tool"
@@ -76,7 +93,7 @@ def _plain_message(message: Mapping[str, Any], warn: Callable[[str], None]) -> M
         parts = [part for part in parts if part.get("type") not in _THOUGHT_PARTS]
         if any(thoughts):
             plain["reasoning_content"] = _lines(dict.fromkeys([_thought(plain.get("reasoning_content")), *thoughts]))
-    plain["content"] = _lines(_text(part, plain.get("role") == "tool", warn) for part in parts)
+    plain["content"] = _lines(_text(part, is_question, warn) for part in parts)
     function, calls = plain.pop("function_call", None), plain.pop("tool_calls", None)
     if calls := calls or (function and [{"type": "function", "function": function}]):
         plain["tool_calls"] = [_plain_call(call) for call in _mappings(calls, "tool_calls must be a list of dicts")]
@@ -92,14 +109,13 @@ def _lacks_content(message: Mapping[str, Any], role: object) -> bool:
     return message.get("content") is None if role == "user" else "content" not in message
 
 
-def _text(part: Mapping[str, Any], is_result: bool, warn: Callable[[str], None]) -> str:
+def _text(part: Mapping[str, Any], is_question: bool, warn: Callable[[str], None]) -> str:
     if part.get("type") in _THOUGHT_PARTS:
         return _thought(part)
     if part.get("type") not in _TEXT_PARTS or not part.keys().isdisjoint(("image_url", "image")):
-        if not is_result:
+        if is_question:
             raise _not_text(f"{part.get('type') or 'image'!s:.40}")
-        # The user cannot take it back, and the agent will send it again with every later turn.
-        warn("A tool's result held an image or another attachment. The model reads only text, and got a note instead.")
+        warn("A result or an earlier turn held an attachment. The model reads only text, and got a note instead.")
         return _LEFT_OUT
     if not isinstance(text := part.get("refusal" if part.get("type") == "refusal" else "text"), str):
         raise KodkodError('A part of a message has no text. Send it as {"type": "text", "text": "Hello"}.')

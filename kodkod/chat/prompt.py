@@ -8,6 +8,7 @@ from typing import Any
 from kodkod.chat.controls import Controls, Marking
 from kodkod.chat.fitting.arrangements import Rendering, fit, marker
 from kodkod.chat.fitting.efforts import nearest_effort
+from kodkod.chat.fitting.turns import neighbours_merged
 from kodkod.chat.messages import Message, plain_messages
 from kodkod.chat.reasoning import ThoughtTags
 from kodkod.chat.template import ChatTemplate
@@ -17,8 +18,8 @@ from kodkod.chat.tools.formats.hermes import HERMES
 from kodkod.errors import KodkodError
 
 _REARRANGED = (
-    "The chat template could not take a conversation as it was sent, so neighbouring turns of one role were merged, "
-    "system turns were given to the user, or a turn of '...' was put where the template demands one."
+    "The chat template could not take a conversation as it was sent, so system turns were given to the user or added "
+    "to a result, turns were merged, or a turn of '...' was put where the template demands one."
 )
 _LEFT_OUT = "The chat template leaves out some turns, however they are arranged. See --prompt-template."
 
@@ -54,7 +55,7 @@ class Writer:
 
     def write(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
         """The prompt for `messages`. A template that refuses or drops turns is offered them in other forms."""
-        plain = plain_messages(messages, self.warn)
+        plain = neighbours_merged(self.template.with_known_roles(plain_messages(messages, self.warn)))
         rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt)
         found = fit(plain, rendering, self.format or detect_format(self.template.source_for(self.tools)) or HERMES)
         if found.arrangement.order:

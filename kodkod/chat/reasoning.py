@@ -36,5 +36,10 @@ def thought_tags(
     return ThoughtTags(start or found.start, end or found.end)
 
 
+def holds_thought(text: str) -> bool:
+    """Whether a text closes a block of thought, with one of the usual tags."""
+    return any(tags.end in text for tags in _KNOWN)
+
+
 def _is_token(text: str, tokenizer: Tokenizer) -> bool:
     return any(tokenizer.token_bytes(token) == text.encode() for token in tokenizer.encode(text, add_bos=False))

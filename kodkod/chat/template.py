@@ -57,13 +57,9 @@ class ChatTemplate:
         add_generation_prompt: bool,
     ) -> str:
         """Like `render`, for messages that are in the shape that the template expects."""
-        plain, functions = list(map(dict, messages)), [tool.get("function", tool) for tool in tools]
+        plain, functions = self.with_known_roles(messages), [tool.get("function", tool) for tool in tools]
         if "[TOOL_CALLS]" in self.source:
             shorten_ids(plain)
-        for message in plain:
-            # OpenAI's newer name for the system role. Templates that predate it refuse the message, or drop it.
-            if message.get("role") == "developer" and "developer" not in self.source:
-                message["role"] = "system"
         if tools and self._reads_tools_from_system_turn:
             system = plain.pop(0) if plain and plain[0].get("role") == "system" else {"role": "system", "content": ""}
             plain.insert(0, {**system, "tools": json.dumps(functions, ensure_ascii=False)})
@@ -77,6 +73,14 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         return renderers.render(self.source_for(tools), context)
+
+    def with_known_roles(self, messages: Sequence[Message]) -> list[Message]:
+        """Copies of the messages. A template that predates OpenAI's newer name for the system role gets the older."""
+        known = "developer" in self.source
+        return [
+            {**turn, "role": "system"} if turn.get("role") == "developer" and not known else dict(turn)
+            for turn in messages
+        ]
 
     def source_for(self, tools: Sequence[object]) -> str:
         return self.tool_source if tools and self.tool_source else self.source

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from kodkod.chat.fitting import turns
-from kodkod.chat.messages import ROLES, Arguments, Message
+from kodkod.chat.messages import ROLES, SYSTEM_ROLES, Arguments, Message
 from kodkod.chat.renderers import TemplateRefused, TooCostly
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.format import ToolFormat
@@ -48,7 +48,10 @@ class Rendering:
 
     def left_out(self, messages: Sequence[Message], content: _Rewrite = list) -> list[Message]:
         """The turns whose text or calls the template drops. A search for their own words would be misled by short or
-        repeated ones, and by a template that edits them, so numbers stand in for those."""
+        repeated ones, and by a template that edits them, so numbers stand in for those.
+
+        A later system turn that the template moves to the top counts too: each would cost the cached conversation.
+        """
         stem, owners = marker(), list[Message]()
 
         def number(turn: Message) -> str:
@@ -69,8 +72,14 @@ class Rendering:
             text = replace(self, tools=self.tools[:1]).of(content(list(map(outline, messages))))
         except TemplateRefused:  # the messages themselves will show whether it is their shape that is refused
             return []
-        found = {int(part[:9]) for part in text.split(stem)[1:] if re.match(r"\d{9}", part)}
-        return [turn for place, turn in enumerate(owners) if place not in found]
+        written = [int(part[:9]) for part in text.split(stem)[1:] if re.match(r"\d{9}", part)]
+        found = {place: at for at, place in enumerate(written)}
+        first = next((place for place, turn in enumerate(owners) if turn["role"] not in SYSTEM_ROLES), len(owners))
+
+        def is_hoisted(place: int) -> bool:
+            return place > first and owners[place]["role"] in SYSTEM_ROLES and found[place] < found.get(first, 0)
+
+        return [turn for place, turn in enumerate(owners) if place not in found or is_hoisted(place)]
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,50 @@
 """Rewrites of a conversation, for templates that cannot take it as it is. All but empty turns keep their text."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from kodkod.chat.messages import Arguments, Message
+from kodkod.chat.messages import SYSTEM_ROLES, Arguments, Message
+from kodkod.chat.reasoning import holds_thought
 from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.json_calls import for_prompt
 
-_SYSTEM = ("system", "developer")
+_SAID = ("role", "content", "reasoning_content", "tool_calls")
 _FILLER = "..."  # some templates refuse an empty turn
 
 
+def neighbours_merged(messages: Sequence[Message]) -> list[Message]:
+    """Neighbouring turns of one role as one, unless other fields, such as `name`, tell them apart."""
+
+    def details(turn: Message) -> Message:
+        return {key: value for key, value in turn.items() if key not in _SAID}
+
+    def alike(earlier: Message, later: Message) -> bool:
+        # A template drops all that precedes a thought's end, which would now include the earlier answer.
+        return details(earlier) == details(later) and not (
+            later["role"] == "assistant" and holds_thought(later["content"])
+        )
+
+    lead = _opening(messages)
+    return _merged(messages[:lead], alike) + _merged(messages[lead:], alike)
+
+
 def alternating(messages: Sequence[Message], *, keep_system: bool) -> list[Message]:
-    """One system turn at most, then the user and the assistant in turn. Other system turns become the user's."""
+    """One system turn at most, then the user and the assistant in turn.
+
+    Other system turns stay in place, as the user's or as the end of a result. A new turn of the user's in a loop of
+    calls would make many templates drop the loop's thoughts.
+    """
     turns = [turn for turn in messages if turn["content"] or turn["role"] != "assistant" or _calls(turn)]
-    lead = next((at for at, turn in enumerate(turns) if turn["role"] not in _SYSTEM), len(turns))
-    if not keep_system:
-        lead = 0
-    elif lead > 1 and (lead == len(turns) or turns[lead]["role"] != "user"):
-        lead -= 1  # such as SillyTavern's "[Start a new Chat]", before the character's greeting
-    rest = [{**turn, "role": "user"} if turn["role"] in _SYSTEM else turn for turn in turns[lead:]]
+    lead = _opening(turns) if keep_system else 0
+    rest: list[Message] = []
+    for is_system, group in groupby(turns[lead:], lambda turn: turn["role"] in SYSTEM_ROLES):
+        run = list(group)
+        if is_system and rest and rest[-1]["role"] in ("tool", "observation"):
+            rest[-1] = {**rest[-1], **_joined([rest[-1], *run], "content")}
+        else:
+            rest += [{**turn, "role": "user"} for turn in run] if is_system else run
     if not rest or rest[0]["role"] != "user":
         rest.insert(0, _filler("user", 0))
     return _merged([*({**turn, "role": "system"} for turn in turns[:lead]), *rest])
@@ -129,6 +152,21 @@ def with_preamble(messages: Sequence[Message], text: str) -> list[Message]:
     return [{"role": "system", "content": text}, *turns]
 
 
+def with_system_text(messages: Sequence[Message], text: str) -> list[Message]:
+    """Add `text` to the opening system turn, where it stays cached from turn to turn."""
+    turn = {"role": "system", "content": text}
+    if messages and messages[0]["role"] in SYSTEM_ROLES:
+        return [{**messages[0], **_joined([messages[0], turn], "content")}, *messages[1:]]
+    return [turn, *messages]
+
+
+def _opening(messages: Sequence[Message]) -> int:
+    """How many turns make up the system text. Of several, the last is the user's cue if the user does not speak next,
+    as SillyTavern's "[Start a new Chat]" is before the character's greeting."""
+    lead = next((at for at, turn in enumerate(messages) if turn["role"] not in SYSTEM_ROLES), len(messages))
+    return lead - 1 if lead > 1 and (lead == len(messages) or messages[lead]["role"] != "user") else lead
+
+
 def _calls(turn: Message) -> list[Mapping[str, Any]]:
     return list(turn.get("tool_calls", ()))
 
@@ -147,13 +185,15 @@ def _filler(role: str, place: int) -> Message:
     return {"role": role, "content": _FILLER, "place": place}
 
 
-def _merged(messages: Sequence[Message]) -> list[Message]:
+def _merged(
+    messages: Sequence[Message], alike: Callable[[Message, Message], bool] = lambda earlier, later: True
+) -> list[Message]:
     """Neighbouring turns of the system, of the user or of the assistant, as one turn."""
     runs: list[list[Message]] = []
     for turn in messages:
         last = runs[-1][-1] if runs else {}
-        same = turn["role"] == last.get("role") and turn["role"] in ("system", "user", "assistant")
-        if same and not _calls(last) and "metadata" not in last.keys() | turn.keys():
+        same = turn["role"] == last.get("role") and turn["role"] in (*SYSTEM_ROLES, "user", "assistant")
+        if same and not _calls(last) and "metadata" not in last.keys() | turn.keys() and alike(last, turn):
             runs[-1].append(turn)
         else:
             runs.append([turn])

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Sequence
 
 from kodkod.chat.tools.format import ToolFormat
-from kodkod.chat.tools.json_calls import for_prompt
 from kodkod.chat.tools.lark import ANY_TEXT, literal
 from kodkod.chat.tools.schema import Tool
 from kodkod.errors import KodkodError
@@ -44,10 +43,3 @@ def unchecked(tool: Tool) -> Tool:
     """The tool with only the names of its arguments."""
     names = {"properties": {key: {} for key in tool.argument_names}, "additionalProperties": not tool.argument_names}
     return Tool(tool.name, {**tool.function, "parameters": names})
-
-
-def description(form: ToolFormat, tools: Sequence[Tool]) -> str:
-    """Instructions for calling the tools in this format, for a prompt whose template gives none."""
-    listing = "\n".join(for_prompt(tool.function) for tool in tools)
-    sample = form.write("function_name", {"argument_name": "value"})
-    return f"You have these functions:\n{listing}\n\nReply by calling one of them, in this form:\n{sample}"

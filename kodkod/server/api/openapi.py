@@ -107,8 +107,9 @@ class _Document:
     def _operation(self, route: Route, path: str, admin: bool) -> Json:
         variables = re.findall(r"{(\w+)}", path)
         schemes = () if path in OPEN_PATHS else ("adminBearer", "adminKey") if admin else ("bearer", "apiKey")
-        possible = {401: bool(schemes), 404: bool(variables), **dict.fromkeys((408, 413, 429), route.method == "POST")}
-        responses: Json = {"200": {"description": "Success.", "content": self._content(route)}}
+        possible = {401: bool(schemes), 404: bool(variables) or route.may_miss}
+        possible |= dict.fromkeys((408, 413, 429), route.method == "POST")
+        responses: Json = {} if route.refuses else {"200": {"description": "Success.", "content": self._content(route)}}
         for status in (status for status in _REFUSALS if possible.get(status, True)):
             responses[str(status)] = {"$ref": f"#/components/responses/{status}"}
             if route.dialect.error_type is not Dialect.error_type:

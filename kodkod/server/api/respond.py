@@ -16,7 +16,8 @@ from fastapi import Request, Response
 from kodkod.chat.deltas import Delta, Ending, ScoredToken
 from kodkod.chat.tools.format import CallPiece
 from kodkod.protocol import limits
-from kodkod.server.generation.bodies import GenerationBody
+from kodkod.server.generation.bodies import ChatBody, GenerationBody
+from kodkod.server.generation.chat import count_chat, prepare_chat
 from kodkod.server.generation.generation import Generation
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.unsupported import check_pairs
@@ -25,7 +26,7 @@ from kodkod.server.http.admission import Claim, claims_of
 from kodkod.server.http.auth import caller, is_admin
 from kodkod.server.http.body import JsonObject, unless_disconnected
 from kodkod.server.http.errors import ApiError
-from kodkod.server.http.stream import EventStream
+from kodkod.server.http.stream import EventStream, StreamHooks
 from kodkod.server.services import Services
 
 RequestBody = TypeVar("RequestBody", bound=GenerationBody)
@@ -66,6 +67,13 @@ class ReplyWriter(ABC, Generic[RequestBody]):
     def __init__(self, body: RequestBody, generation: Generation) -> None:
         self.body, self.generation = body, generation
 
+    def first_events(self) -> Iterable[JsonObject]:
+        """The events that open a stream, before the prompt has been read."""
+        return ()
+
+    def stream_hooks(self) -> StreamHooks:
+        return StreamHooks()
+
     @abstractmethod
     def events(self, delta: Delta) -> Iterable[JsonObject]:
         """The events that a delta adds to a stream."""
@@ -94,11 +102,10 @@ async def respond(
     claims = claims_of(request.scope)
     check_pairs(body)
     body.cache_salt = _cache_salt(request, body)
-    choose = partial(services.catalog.inline, name=body.model, admin=is_admin(request))
     with ExitStack() as held:
         claims.places.resize(min(body.choice_count, limits.CHOICES))
         held.callback(claims.places.resize, 0)
-        model = await unless_disconnected(request, services.host.lease(choose, held))
+        model = await lease(request, services, body.model, held)
         filled = services.presets.fill(body, model.suggested)
         async with services.preparing[prepare]:
             generation = await claims.work(lambda: prepare(filled, model, services.notices))
@@ -107,13 +114,32 @@ async def respond(
         request.state.summary = generation
         writer = make_writer(body, generation)
         if body.stream and not services.settings.disable_request_streaming:
-            return EventStream(request, _events(writer), services.settings, on_end=held.pop_all().close)
+            return EventStream(request, _events(writer), services.settings, held.pop_all().close, writer.stream_hooks())
         try:
             reply = await unless_disconnected(request, _whole(writer, claims.reply))
         except ApiError as error:  # such as a reply that grew too large
             generation.fail(error)
             raise
     return Response(reply, media_type="application/json")
+
+
+async def count_tokens(request: Request, services: Services, body: ChatBody) -> int:
+    """The tokens of a chat's prompt. An idle model stays unloaded, unless the body names another."""
+    with ExitStack() as held:
+        model = services.host.model
+        if model is None or services.catalog.inline(model, body.model, is_admin(request)):
+            model = await lease(request, services, body.model, held)
+        filled = services.presets.fill(body, model.suggested)
+        async with services.preparing[prepare_chat]:
+            count = await claims_of(request.scope).work(partial(count_chat, filled, model, services.notices))
+    request.state.summary = f"{count} tokens"
+    return count
+
+
+async def lease(request: Request, services: Services, name: str, held: ExitStack) -> ServedModel:
+    """The running model that a request's `model` means, for as long as `held` is open."""
+    choose = partial(services.catalog.inline, name=name, admin=is_admin(request))
+    return await unless_disconnected(request, services.host.lease(choose, held))
 
 
 def _cache_salt(request: Request, body: GenerationBody) -> str:
@@ -124,6 +150,8 @@ def _cache_salt(request: Request, body: GenerationBody) -> str:
 
 
 async def _events(writer: ReplyWriter[RequestBody]) -> AsyncGenerator[JsonObject, None]:
+    for event in writer.first_events():
+        yield event
     async with aclosing(writer.generation.deltas(writer.body.include_reasoning)) as deltas:
         async for delta in deltas:
             for event in writer.events(delta):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, NoReturn, TypeVar, get_type_hints
 
 from fastapi import Depends, FastAPI, Request, Response
 from pydantic import BaseModel
@@ -23,8 +23,11 @@ class Route:
     body: type[BaseModel] | None = None  # the annotation of the handler's parameter `body`
     reply: Any = None  # its return annotation, unless that is `Response`
     event: Any = None  # the type of each event, if the reply can be a stream
+    may_miss: bool = False  # its body names a model, which may be unknown
     media_type: str = "application/json"
-    probe: bool = False  # it answers HEAD too, and its 503 has the reply's shape
+    head: bool = False  # it answers HEAD too
+    probe: bool = False  # the same, and its 503 has the reply's shape
+    refuses: bool = False  # it has no reply but an error: its return annotation is `NoReturn`
     dialect: Dialect = field(default_factory=Dialect)
 
 
@@ -41,8 +44,10 @@ class Routes:
 
         def declare(handler: Handler) -> Handler:
             hints = get_type_hints(handler)
-            reply = None if hints["return"] is Response else hints["return"]
-            route = replace(Route(method, path, summary, body=hints.get("body"), reply=reply), **details)
+            refuses = hints["return"] is NoReturn
+            reply = None if refuses or hints["return"] is Response else hints["return"]
+            route = Route(method, path, summary, body=hints.get("body"), reply=reply, refuses=refuses)
+            route = replace(route, **details)
             if kind := route.body:
 
                 async def read(request: Request) -> BaseModel:  # FastAPI's own reading is unbounded
@@ -50,7 +55,7 @@ class Routes:
 
                 handler.__annotations__["body"] = Annotated[kind, Depends(read)]
             for each_path in filter(None, (path, route.alias)):
-                for each_method in ("HEAD", method) if route.probe else (method,):
+                for each_method in ("HEAD", method) if route.probe or route.head else (method,):
                     self._mount(replace(route, method=each_method, path=each_path), handler)
             return handler
 

@@ -1,8 +1,17 @@
 """The bodies of completion and chat requests, into which every dialect translates its own."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, Field, ModelWrapValidatorHandler, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    PrivateAttr,
+    model_validator,
+)
 
 from kodkod.protocol import limits
 from kodkod.server.generation.sampler_fields import SamplerFields, TokenId, at_most, is_token, named
@@ -172,6 +181,14 @@ class ReasoningOptions(BaseModel):
     max_tokens: int | None = None
 
 
+@dataclass(frozen=True)
+class ChatExtensions:
+    """What other dialects can ask of a chat, and the chat route has no field for."""
+
+    unlisted_tools: frozenset[str] = frozenset()  # a message defines them, so they are callable but not offered
+    prefill_only: bool = False  # the prompt is read into the cache, and nothing is generated
+
+
 class ChatBody(GenerationBody):
     messages: Annotated[list[BodyMessage], Field(min_length=1, fail_fast=True), at_most(limits.MESSAGES)]
     add_generation_prompt: bool | None = None
@@ -195,6 +212,16 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
     functions: Annotated[_Objects, at_most(limits.TOOLS)] = Field(default=[])
     function_call: Any = "auto"
+
+    _extensions: ChatExtensions = PrivateAttr(ChatExtensions())
+
+    @property
+    def extensions(self) -> ChatExtensions:
+        return self._extensions
+
+    def extend(self, extensions: ChatExtensions) -> Self:
+        self._extensions = extensions
+        return self
 
     @property
     def legacy_calls(self) -> bool:

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from kodkod.chat.controls import unmarked
 from kodkod.chat.messages import plain_messages
 from kodkod.chat.prompt import Opening
 from kodkod.chat.reasoning import ThoughtTags, thought_tags
 from kodkod.chat.renderers import RendererLost
 from kodkod.chat.splitter import Markup
+from kodkod.chat.template import ChatTemplate
 from kodkod.errors import KodkodError
+from kodkod.protocol import limits
 from kodkod.protocol.types import Reasoning
 from kodkod.server.generation.bodies import ChatBody
-from kodkod.server.generation.chat_tools import constrain, tool_use
+from kodkod.server.generation.chat_tools import ToolUse, constrain, tool_use
 from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.request import request_template
@@ -24,7 +27,30 @@ from kodkod.server.http.errors import ApiError
 from kodkod.settings.schema import Settings
 
 
-def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Generation:
+@dataclass(frozen=True)
+class _Written:
+    """A chat's prompt, and what was decided on the way to it."""
+
+    template: ChatTemplate
+    tags: ThoughtTags | None
+    use: ToolUse
+    opening: Opening
+
+    @property
+    def text(self) -> str:
+        return self.opening.head + self.opening.begun
+
+
+def count_chat(body: ChatBody, model: ServedModel, notices: Notices) -> int:
+    """The tokens of the prompt that `prepare_chat` would make, even if they exceed the context."""
+    text = _write(body, model, notices).text
+    if (length := len(unmarked(text))) > limits.TEXT_LENGTH:
+        message = f"The prompt is too long: it has {length} characters. At most {limits.TEXT_LENGTH} are counted."
+        raise ApiError(400, message, param="messages", code="context_length_exceeded")
+    return len(model.controls.encode(text, bool(body.add_bos_token)))
+
+
+def _write(body: ChatBody, model: ServedModel, notices: Notices) -> _Written:
     review(body.unread(), notices)
     settings, template = model.settings, model.template
     if template is None:
@@ -41,7 +67,7 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
         settings.reasoning_end_token,
     )
     with rendering("messages"):
-        messages = plain_messages((message.as_sent() for message in body.messages), notices.warn)
+        messages = template.with_known_roles(plain_messages((turn.as_sent() for turn in body.messages), notices.warn))
         use = tool_use(body, model, template, notices)
         offers, variables = [tool.offer for tool in use.offered], _variables(body, settings)
         writer = model.prompt_writer(offers, variables, notices.warn, use.format)
@@ -49,10 +75,15 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
             opening = writer.resume([*use.rewrite(messages[:-1]), messages[-1]], tags)
         else:
             opening = Opening(writer.write(use.rewrite(messages), body.add_generation_prompt is not False))
+    return _Written(template, tags, use, replace(opening, begun=opening.begun + body.response_prefix))
+
+
+def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Generation:
+    written, settings, keep = _write(body, model, notices), model.settings, kept_tokens(body, model)
+    template, tags, use, opening = written.template, written.tags, written.use, written.opening
+    with rendering("messages"):
         endings = model.endings
-    opening = replace(opening, begun=opening.begun + body.response_prefix)
-    text, keep = opening.head + opening.begun, kept_tokens(body, model)
-    prompts = [EncodedPrompt(prompt_tokens(model, text, bool(body.add_bos_token), "messages", keep, chat=True))]
+    prompts = [EncodedPrompt(prompt_tokens(model, written.text, bool(body.add_bos_token), "messages", keep, chat=True))]
 
     request = request_template(_ending_at(endings.tokens, body, model), model, notices, scored=bool(body.logprobs))
     bounds = constrain(use, request.constraints, notices)
@@ -78,6 +109,8 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
         request = replace(request, token_healing=True)
     if markup.format is not None:
         request = replace(request, markup=markup.format.markup)
+    if body.extensions.prefill_only:
+        request = replace(request, max_tokens=0, min_tokens=0)
     check_copies(prompts, request, body.n)
     split = markup if reasoning or may_call else None
     return Generation(model, prompts, request, body.n, "messages", split, bounds.fallback)

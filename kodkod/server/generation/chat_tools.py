@@ -8,7 +8,8 @@ from typing import Any
 from kodkod.chat.fitting import turns
 from kodkod.chat.messages import Message
 from kodkod.chat.template import ChatTemplate
-from kodkod.chat.tools.forcing import call_grammar, description, enforceable, strict_grammar, unchecked
+from kodkod.chat.tools.describing import demand, offers
+from kodkod.chat.tools.forcing import call_grammar, enforceable, strict_grammar, unchecked
 from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.formats import TOOL_FORMATS, detect_format, format_named
 from kodkod.chat.tools.formats.hermes import HERMES
@@ -17,6 +18,7 @@ from kodkod.errors import KodkodError
 from kodkod.protocol.types import Constraint
 from kodkod.server.generation.bodies import ChatBody
 from kodkod.server.generation.notices import Notices
+from kodkod.server.generation.sizes import fits
 from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError, as_api_error
 
@@ -30,12 +32,17 @@ class ToolUse:
     format: ToolFormat
     taught: bool  # the template shows the model the tools, and is known to write this format
     param: str
+    offer: str  # of the tools, for the system turn of a template that ignores them
+    foreign_calls: bool  # the template would write past calls in another format than the one that is offered
 
     def rewrite(self, messages: list[Message]) -> list[Message]:
         """The conversation, with whatever the template would not tell the model about the tools."""
+        messages = turns.neighbours_merged(messages)
         if self.forced and not self.taught:
-            messages = turns.with_preamble(messages, description(self.format, self.allowed))
-        return messages
+            return turns.with_preamble(messages, demand(self.format, self.allowed))
+        if self.foreign_calls:
+            messages = turns.calls_as_text(messages, self.format, keep_results=False)
+        return turns.with_system_text(messages, self.offer) if self.offer else messages
 
 
 def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices: Notices) -> ToolUse:
@@ -47,22 +54,48 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
     if missing := [name for name in names or () if name not in tools]:
         message = f"{choice_param} names {missing[0]!r:.80}, which is not in {param}. Add it there, or name another."
         raise ApiError(400, message, param=choice_param)
-    offered = () if mode == "none" else tuple(tools.values())
-    allowed = offered if names is None else tuple(tools[name] for name in dict.fromkeys(names))
+    usable = () if mode == "none" else tuple(tools.values())
+    offered = tuple(tool for tool in usable if tool.name not in body.extensions.unlisted_tools) or usable
+    allowed = usable if names is None else tuple(tools[name] for name in dict.fromkeys(names))
     forced = mode in ("required", "named")
     if forced and not allowed:
         raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
     form = format_named(model.settings.tool_format or "") or detect_format(template.tool_source or template.source)
     taught = bool(offered and form and template.reads_tools)
-    if offered and not taught and not forced:
+    offer = ""
+    if offered and not forced and not template.reads_tools:
+        offer = _offer(form or HERMES, offered, model, notices)
+    elif offered and not forced and not taught:
         known = ", ".join(TOOL_FORMATS)
-        notices.warn(
-            f"The tool format of {model.name} is not one of {known}, so its calls may come back as text."
-            if template.reads_tools
-            else f"The chat template of {model.name} ignores tools, so the model sees them only if a call is required."
-        )
-    several = body.parallel_tool_calls and not body.legacy_calls and mode != "named"
-    return ToolUse(offered, allowed, forced, several, form or HERMES, taught, param)
+        notices.warn(f"The tool format of {model.name} is not one of {known}, so its calls may come back as text.")
+    return ToolUse(
+        offered=offered,
+        allowed=allowed,
+        forced=forced,
+        several=body.parallel_tool_calls and not body.legacy_calls and mode != "named",
+        format=form or HERMES,
+        taught=taught,
+        param=param,
+        offer=offer,
+        foreign_calls=bool(offer) and form is None and "tool_calls" in template.source,
+    )
+
+
+def _offer(form: ToolFormat, tools: Sequence[Tool], model: ServedModel, notices: Notices) -> str:
+    """The fullest offer that leaves half of the context free, or else the shortest.
+
+    The conversation's length plays no part, since an offer that changed would cost the cached prompt.
+    """
+    notices.warn(f"The chat template of {model.name} ignores tools, so they are described in the system turn.")
+    for rank, offer in enumerate(offers(form, tools)):
+        if rank:
+            notices.warn(
+                f"The tools' schemas would take over half of the context of {model.name}, so it got them in brief. "
+                "Offer fewer tools, or raise --max-seq-len."
+            )
+        if fits(model, offer, model.engine.info.max_seq_len // 2):
+            break
+    return offer
 
 
 @dataclass(frozen=True)
@@ -84,7 +117,7 @@ def constrain(use: ToolUse, given: tuple[Constraint, ...], notices: Notices) -> 
             calls = _calls(use, [enforceable(tool, notices.warn) for tool in use.allowed])
             return Bounds((calls,), may_call=True, free_text=False)
         if given:
-            may_call = use.taught and use.allowed
+            may_call = (use.taught or use.offer) and use.allowed
             return _calls_or(given, use, notices) if may_call else Bounds(given, may_call=False, free_text=False)
         strict = [enforceable(tool, notices.warn) for tool in use.allowed if tool.strict]
         held = (replace(strict_grammar(use.format, strict), origin=use.param),) if strict else ()

@@ -1,6 +1,7 @@
 """From a request's schema, regex and grammar fields to the engine's constraints."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from kodkod.server.generation.bodies import GenerationBody
 from kodkod.server.http.errors import ApiError
 
 _WRAPPER_KEYS = frozenset({"name", "description", "strict"})
+_LARK_START = re.compile(r"(?m)^[ \t]*start[ \t]*:(?!:)")
 
 
 def constraints_in(body: GenerationBody) -> Iterator[tuple[str, Constraint]]:
@@ -22,7 +24,8 @@ def constraints_in(body: GenerationBody) -> Iterator[tuple[str, Constraint]]:
     if body.regex_pattern:
         yield "regex_pattern", Constraint("regex", body.regex_pattern)
     if body.grammar_string.strip():
-        yield "grammar_string", Constraint("gbnf" if "::=" in body.grammar_string else "lark", body.grammar_string)
+        is_gbnf = "::=" in body.grammar_string and not _LARK_START.search(body.grammar_string)
+        yield "grammar_string", Constraint("gbnf" if is_gbnf else "lark", body.grammar_string)
     if body.guided_choice:
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in body.guided_choice)
         yield "guided_choice", Constraint("lark", f"start: {choices}")

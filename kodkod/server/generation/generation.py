@@ -14,7 +14,7 @@ from kodkod.protocol.types import Constraint, Failed, Finished, Output, PromptSc
 from kodkod.protocol.validate import check_request
 from kodkod.server.hosting.constraint_trials import Trials
 from kodkod.server.hosting.served import ServedModel
-from kodkod.server.http.errors import ApiError, as_api_error
+from kodkod.server.http.errors import ApiError, PromptTooLong, as_api_error
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class Generation:
         self._prompts, self._template, self._copies, self._markup = prompts, template, copies, markup
         self._fallback = fallback
         self._generated = [0] * self.choice_count
+        self._thought = [0] * self.choice_count  # tokens, up to the last that was a thought
         self._started = time.monotonic()
         self._times: dict[int, tuple[float, float]] = {}  # by choice: of its first token and of its latest
         self._admitted: float | None = None  # when the engine began to read the first prompt
@@ -71,6 +72,10 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return sum(self._generated)
+
+    @property
+    def thought_tokens(self) -> int:
+        return sum(self._thought)
 
     @property
     def prompt_time(self) -> float:
@@ -154,6 +159,8 @@ class Generation:
                     for delta in choice.deltas(event):
                         if delta.ending:
                             reasons.add(delta.ending.reason)
+                        if delta.thought:
+                            self._thought[index] = self._generated[index]
                         if with_thoughts or not delta.thought:
                             yield delta
             self.outcome, self._ending = "finished", "/".join(sorted(reasons))
@@ -259,4 +266,4 @@ def _check_length(length: int, max_tokens: int | None, limit: int, param: str) -
             f"The prompt is too long: its {length} tokens leave no room for a reply in the maximum context length of "
             f"{limit} tokens. Shorten the prompt, or start the server with a larger --max-seq-len."
         )
-        raise ApiError(400, message, param=param, code="context_length_exceeded")
+        raise PromptTooLong(400, message, param=param, tokens=length, context=limit)

@@ -8,7 +8,7 @@ from kodkod.protocol.types import Request
 from kodkod.server.generation.bodies import GenerationBody
 from kodkod.server.generation.generation import EncodedPrompt
 from kodkod.server.hosting.served import ServedModel
-from kodkod.server.http.errors import ApiError
+from kodkod.server.http.errors import ApiError, PromptTooLong
 
 _PIECE = 2**15  # characters
 _CHARACTERS_PER_TOKEN = 6  # more than most text has
@@ -38,8 +38,18 @@ def prompt_tokens(
                     f"The prompt is too long: it has {len(text)} characters, far more than fit in the maximum context "
                     f"length of {context} tokens. Shorten the prompt, or start the server with a larger --max-seq-len."
                 )
-                raise ApiError(400, message, param=param, code="context_length_exceeded")
+                estimate = max(count, count * len(text) // (start + _PIECE))
+                raise PromptTooLong(400, message, param=param, tokens=estimate, context=context)
     return tuple(encode(prompt, add_bos=add_bos)[-(keep or 0) :])
+
+
+def fits(model: ServedModel, text: str, tokens: int) -> bool:
+    """Whether a text has at most about so many tokens. A long one is not encoded to its end."""
+    for start in range(0, len(text), _PIECE):
+        tokens -= len(model.tokenizer.encode(text[start : start + _PIECE], add_bos=False))
+        if tokens < 0:
+            return False
+    return True
 
 
 def check_copies(prompts: Sequence[EncodedPrompt], request: Request, copies: int) -> None:

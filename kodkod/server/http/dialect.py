@@ -60,9 +60,24 @@ class Dialect:
         return {"anyOf": [{"type": "object", "properties": each, "required": ["data"]} for each in fields]}
 
 
+class NamedEvents(Dialect):
+    """A dialect in which each event's `type` is also the name of its frame, and no marker ends the stream."""
+
+    stream_end = ""
+
+    def frame(self, event: JsonObject) -> str:
+        return f"event: {event['type']}\n{super().frame(event)}"
+
+    def frame_schema(self, event: Json) -> Json:
+        data = {"type": "string", "contentMediaType": "application/json", "contentSchema": event}
+        fields = {"data": data, "event": {"type": "string"}}
+        return {"anyOf": [{"type": "object", "properties": fields, "required": ["data", "event"]}]}
+
+
 def dialect_of(scope: Scope) -> Dialect:
-    """The dialect of a request's path. Middleware needs it before a route has been matched."""
-    return scope["app"].state.dialects.get(scope["path"]) or Dialect()
+    """The dialect of a request's path, or of the route above it. Middleware needs it before one has been matched."""
+    dialects, path = scope["app"].state.dialects, scope["path"]
+    return dialects.get(path) or dialects.get("/".join(path.split("/", 3)[:3])) or Dialect()
 
 
 def error_response(scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None) -> JSONResponse:

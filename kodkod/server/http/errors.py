@@ -22,6 +22,15 @@ class ApiError(Exception):
         return self.message
 
 
+@dataclass(eq=False, kw_only=True)
+class PromptTooLong(ApiError):
+    """A prompt that leaves no room for a reply. Some dialects state its figures in a fixed form."""
+
+    tokens: int  # an estimate, if the prompt was too long to be worth encoding
+    context: int
+    code: str | None = "context_length_exceeded"
+
+
 @contextmanager
 def as_api_error(status: int, param: str | None = None, *, code: str | None = None, lead: str = "") -> Iterator[None]:
     """Turn a `KodkodError` into an `ApiError` with the same message, after `lead`."""

@@ -4,7 +4,8 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
 
 from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
@@ -21,6 +22,17 @@ from kodkod.settings.schema import Settings
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class StreamHooks:
+    """Makers of the events that a stream adds by itself."""
+
+    idle_event: Callable[[], JsonObject] | None = None  # in place of a ping, for clients whose timers ignore comments
+    error_event: Callable[[ApiError], JsonObject] | None = None  # in place of the dialect's
+
+
+_NO_HOOKS = StreamHooks()
+
+
 class EventStream(EventSourceResponse):
     """Sends `chunks` in the framing of the request's dialect, and an error event if they fail.
 
@@ -33,16 +45,20 @@ class EventStream(EventSourceResponse):
         chunks: AsyncGenerator[JsonObject, None],
         settings: Settings,
         on_end: Callable[[], None] = lambda: None,
+        hooks: StreamHooks = _NO_HOOKS,
     ) -> None:
         self._chunks, self._on_end = chunks, on_end
         self._dialect, self._claim = dialect_of(request.scope), claims_of(request.scope).reply
         self._send_traceback = settings.send_tracebacks
+        self._idle_event, self._error_event = hooks.idle_event, hooks.error_event or self._dialect.error_event
+        self._interval = settings.sse_ping_interval
         self._backlog: deque[bytes] = deque()
         self._unsent = 0  # bytes
         self._more = asyncio.Event()
+        self._filled = False  # the last event is in the backlog, or has been sent
         self._ended = False
         kind = self._dialect.stream_type
-        ping = settings.sse_ping_interval if kind == SSE else 0  # a ping is a comment, which only SSE has
+        ping = self._interval if kind == SSE and not self._idle_event else 0  # a ping is a comment, which only SSE has
         super().__init__(self._batches(), media_type=kind, ping=ping, sep="\n", send_timeout=limits.SEND_PATIENCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,12 +82,13 @@ class EventStream(EventSourceResponse):
                     if self._unsent > PIECE:
                         await asyncio.sleep(0)  # the engine may have more at once, and the reader be quick
         except ApiError as error:
-            self._put(dialect.frame(dialect.error_event(error)))
+            self._put(dialect.frame(self._error_event(error)))
         except Exception as error:
             logger.exception("A stream failed")
-            self._put(dialect.frame(dialect.error_event(own_fault(error, self._send_traceback))))
+            self._put(dialect.frame(self._error_event(own_fault(error, self._send_traceback))))
         else:
             self._put(dialect.stream_end)
+        self._filled = True
 
     def _check_backlog(self) -> None:
         """End the stream if its reader is too far behind. All unsent events go, so the reply has no gap."""
@@ -97,10 +114,19 @@ class EventStream(EventSourceResponse):
         self._more.set()
         self._on_end()
 
+    async def _wait_for_more(self) -> None:
+        if self._idle_event and self._interval and not self._more.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._interval):
+                    await self._more.wait()
+            if not self._more.is_set() and not self._filled:
+                self._put(self._dialect.frame(self._idle_event()))
+        await self._more.wait()
+
     async def _batches(self) -> AsyncGenerator[bytes, None]:
         """The backlog, in batches of whole events, since a ping may come between two batches."""
         while self._backlog or not self._ended:
-            await self._more.wait()
+            await self._wait_for_more()
             batch = bytearray()
             while self._backlog and len(batch) < PIECE:
                 batch += self._backlog.popleft()

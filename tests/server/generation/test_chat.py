@@ -145,11 +145,13 @@ def test_legacy_functions_get_a_legacy_reply(server, load):
     assert reason == choice["finish_reason"] == "function_call"
 
 
-def test_a_template_that_ignores_tools_gets_them_only_when_a_call_is_forced(server, load, caplog):
+def test_a_template_that_ignores_tools_gets_them_described(server, load, caplog):
     engine = load(OSLO)
     for _ in range(2):
         assert choice_of(server, tools=TOOLS)["finish_reason"] == "tool_calls"
-    assert prompt_of(engine) == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    system, _, rest = prompt_of(engine).partition("<|im_end|>\n")
+    assert json.dumps(TOOLS[0]["function"]) in system and "<tool_call>" in system
+    assert rest == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     assert not engine.requests[-1].constraints and caplog.text.count("ignores tools") == 1
     choice_of(server, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}})
     (constraint,) = engine.requests[-1].constraints
