@@ -14,6 +14,7 @@ from kodkod.server.http.errors import ApiError
 from kodkod.server.http.keys import KEY_FILE, KeyFile, Keys
 
 OPEN_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"})
+OPEN_PATHS |= {"/", "/api/version"}  # by which clients know Ollama
 OPEN_PATHS |= {"/api/extra/version"} | {
     f"/api/{version}/{name}"
     for version in ("v1", "latest")

@@ -171,11 +171,11 @@ class ResponseWriter(ReplyWriter[ChatBody]):
         self._output.append(item.shown(status, text))
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
 
-    def _about(self, item: _Item, name: str, **fields: object) -> Json:
+    def _about(self, item: _Item, name: str, /, **fields: object) -> Json:
         part = {"content_index": 0} if item.kind.in_part else {}
         return self._event(name, item_id=item.head["id"], output_index=len(self._output), **part, **fields)
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
     def _state(self, name: str, status: Status) -> Json:
@@ -211,7 +211,7 @@ class ResponseWriter(ReplyWriter[ChatBody]):
 
 
 def _custom_input(call: CallPiece) -> str:
-    """The string in a call of a custom tool, even under another key. Other arguments stay JSON, for the tool to refuse."""
+    """The string in a call of a custom tool, under any key. Other arguments stay JSON, for the tool to refuse."""
     arguments = arguments_of(call)
     text = next(iter(arguments.values())) if len(arguments) == 1 else arguments.get(CUSTOM_INPUT)
     return text if isinstance(text, str) else call.text

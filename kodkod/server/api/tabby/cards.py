@@ -41,6 +41,10 @@ class ModelCard(_Card):
     object: Literal["model"]
     logging: None
     parameters: ModelParameters | None
+    type: Literal["model"]  # these four are Anthropic's
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
 
 
 class LoraCard(_Card):
@@ -58,7 +62,18 @@ def lora_card(name: str, scaling: float | None) -> LoraCard:
 
 def card(name: str, created: int | None = None, parameters: ModelParameters | None = None) -> ModelCard:
     created = created or int(time.time())
-    return ModelCard(id=name, object="model", created=created, owned_by="kodkod", logging=None, parameters=parameters)
+    return ModelCard(
+        id=name,
+        object="model",
+        created=created,
+        owned_by="kodkod",
+        logging=None,
+        parameters=parameters,
+        type="model",
+        display_name=name,
+        created_at=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
+        lifecycle="active",
+    )
 
 
 def full_card(model: ServedModel) -> ModelCard:
