@@ -183,6 +183,8 @@ class ModelInfo:
     summary: str  # one line for the log: formats, devices, kernels, cache
     pools: Pools = Pools()
     draft: "ModelInfo | None" = None
+    total_bytes: int = 0  # planned for the layers and their cache, on any device
+    gpu_bytes: int = 0
     short_length: int = 0  # under LongRoPE, a sequence of up to so many tokens has other frequencies than a longer one
     cache_mode: CacheMode = LoadOptions.cache_mode
     chunk_size: int = LoadOptions.chunk_size

@@ -283,6 +283,10 @@ def describe(planner: Planner, placement: Placement, backends: Iterable[str]) ->
         architecture.vocab_size,
         summary,
         demand_of(architecture, options).pools(context),
+        total_bytes=experts + sum(used.total for used in placement.usages),
+        gpu_bytes=sum(
+            used.total for load, used in zip(placement.loads, placement.usages, strict=True) if load.name != "cpu"
+        ),
         short_length=architecture.short_length(context.max_seq_len),
         cache_mode=options.cache_mode,
         chunk_size=options.chunk_size,
