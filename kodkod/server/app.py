@@ -8,13 +8,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kodkod.errors import KodkodError
+from kodkod.server.api.anthropic.routes import anthropic_routes
 from kodkod.server.api.infill.routes import infill_routes
 from kodkod.server.api.kobold.routes import kobold_routes
 from kodkod.server.api.monitoring import monitoring_routes
+from kodkod.server.api.ollama.routes import ollama_routes
 from kodkod.server.api.openai.embeddings import embedding_routes
 from kodkod.server.api.openai.routes import generation_routes
 from kodkod.server.api.openapi import openapi_route
 from kodkod.server.api.rerank.routes import rerank_routes
+from kodkod.server.api.responses.routes import responses_routes
 from kodkod.server.api.routes import Routes
 from kodkod.server.api.tabby.downloads import download_routes
 from kodkod.server.api.tabby.listings import listing_routes
@@ -43,6 +46,9 @@ _FOR_ANY_KEY = (
     kobold_routes,
     infill_routes,
     rerank_routes,
+    anthropic_routes,
+    responses_routes,
+    ollama_routes,
 )
 _FOR_THE_ADMIN = (load_routes, switch_routes, download_routes)
 _FIELDS_OF_TEXT = ("messages", "text", "tools", "functions")

@@ -4,6 +4,7 @@ Bodies that are generated freely seldom name a model that exists, or hold a gram
 a body that works, a few fields at a time.
 """
 
+import json
 import os
 import random
 from collections import Counter
@@ -42,7 +43,21 @@ _FOR_BOTH = [
     {"xtc_probability": 1, "top_k": 5, "top_a": 0.1, "top_n_sigma": 1.0, "tfs": 0.9, "skew": 0.5, "seed": 1},
     {"adaptive_target": 0.3, "adaptive_decay": 0.5, "loop_detect_window": 4},
 ]
+
+
+def _recorded(dialect):
+    """Each field of a dialect's recorded requests, with few enough tools for a small context."""
+    paths = sorted((Path(__file__).parents[1] / "data/requests" / dialect).iterdir())
+    bodies = [json.loads(path.read_bytes())["body"] or {} for path in paths]
+    return [
+        {name: value[2:4] or value if name == "tools" else value} for body in bodies for name, value in body.items()
+    ]
+
+
 LIKELY = {
+    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), _recorded("anthropic")),
+    **dict.fromkeys(("/v1/responses", "/v1/responses/input_tokens"), _recorded("responses")),
+    **dict.fromkeys(("/api/chat", "/api/generate"), _recorded("ollama")),
     "/v1/completions": [*_FOR_BOTH, {"prompt": [[40, 41], "a"]}, {"suffix": "end"}],
     "/v1/chat/completions": [
         *_FOR_BOTH,
@@ -104,7 +119,11 @@ def steered(chance, path, body):
 
 def _but_names(fields, path):
     """Without the fields that must name something real, or that would make a reply long."""
-    return {name: value for name, value in fields.items() if name not in BODIES[path] or name in ("messages", "preset")}
+    return {
+        name: value
+        for name, value in fields.items()
+        if name not in BODIES[path] or name in ("messages", "input", "preset")
+    }
 
 
 def is_sendable(value):
@@ -144,7 +163,8 @@ def no_proxy(monkeypatch):
 
 def test_every_route_with_scripted_engines(scripted):
     successes = exercise(scripted, lambda path: 5 if path in GENERATING else 45)
-    assert all(successes[path] for path in scripted.spec["paths"] if "{" not in path), successes
+    answering = {path for _, path, operation in operations(scripted.spec) if "200" in operation["responses"]}
+    assert all(successes[path] for path in answering if "{" not in path), successes
 
 
 def test_every_route_with_a_real_model(monkeypatch):

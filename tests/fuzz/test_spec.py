@@ -1,5 +1,6 @@
 """The OpenAPI document says what the routes do."""
 
+import json
 from typing import Any
 
 import pytest
@@ -28,6 +29,9 @@ def check_reply(spec, operation, response):
         for event in events(response):
             if event != "[DONE]":
                 check(spec, schema["anyOf"][0]["properties"]["data"]["contentSchema"], event)
+    elif kind == "application/x-ndjson":
+        for line in response.text.splitlines():
+            check(spec, schema, json.loads(line))
     else:
         check(spec, schema, response.json() if kind == "application/json" else response.text)
 
@@ -42,7 +46,7 @@ def test_every_route_is_described_with_its_body_and_its_reply(scripted, monkeypa
     for method, path, operation in operations(spec):
         checked.clear()
         response = scripted.http.request(method, path.format(name="a"), json=BODIES.get(path, {}))
-        assert response.status_code == 200, (path, response.text)
+        assert response.status_code == (200 if "200" in operation["responses"] else 400), (path, response.text)
         if method != "head":
             check_reply(spec, operation, response)
         if "requestBody" in operation:
@@ -83,7 +87,12 @@ def test_thoughts_calls_logprobs_and_streams_have_their_shapes(scripted):
     scripted.engines.started[-1]._script, seen = script, ""
     offered = {"tools": WITH_TOOLS["tools"]}
     legacy = {"functions": [tool["function"] for tool in WITH_TOOLS["tools"]]}
-    for path, extra in [("/v1/completions", {}), *(("/v1/chat/completions", x) for x in (offered, legacy))]:
+    weather = {"name": "weather", "input_schema": {}, "type": "function"}
+    others = [("/api/chat", offered), ("/api/generate", {}), ("/v1/messages", {"tools": [weather]})]
+    others += [
+        ("/v1/responses", {"tools": [weather | {"type": kind}], "top_logprobs": 1}) for kind in ("function", "custom")
+    ]
+    for path, extra in [("/v1/completions", {}), *(("/v1/chat/completions", x) for x in (offered, legacy)), *others]:
         for stream in (False, True):
             options = {"stream": stream, "stream_options": {"include_usage": True}, "logprobs": 1}
             response = scripted.http.post(path, json=BODIES[path] | extra | options)

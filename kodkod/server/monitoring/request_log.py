@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 ID_HEADER = "X-Request-Id"
 
 _PROBES = frozenset({"/health", "/health/live", "/health/ready", "/metrics"})  # neither counted nor logged
+_CHATS = frozenset({"/v1/chat/completions", "/v1/messages", "/v1/responses", "/api/chat"})
 _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _SHOWN_HEADERS = ("user-agent", "content-type", "accept", "origin", "host")  # any other may hold a secret
 _SECRET_FIELD = re.compile(r"^(hf_|access_|auth_)?token$|(api|admin)[-_]?key|^authorization$|password|secret", re.I)
@@ -53,7 +54,7 @@ class RecordRequests:
                 message["headers"] = [*message.get("headers", ()), (ID_HEADER.lower().encode(), request_id.encode())]
             await send(message)
 
-        probe, chat = scope["path"] in _PROBES, scope["path"] == "/v1/chat/completions"
+        probe, chat = scope["path"] in _PROBES, scope["path"] in _CHATS
         if (self.settings.log_requests and not probe) or (chat and self.settings.log_chat_completion_requests):
             receive = _logging_request(scope, receive)
         if not probe:

@@ -13,6 +13,7 @@ from kodkod.server.http.keys import KeyFile
 
 KEYS = "api_key:\n  - first\n  - 0012\nadmin_key: boss\n"
 OPEN = {"/health", "/health/live", "/health/ready", "/.well-known/serviceinfo"}
+OPEN |= {"/", "/api/version"}
 OPEN |= {"/api/extra/version", "/api/extra/abort"}  # the second only without a body
 OPEN |= {
     f"/api/{version}/{name}"
