@@ -1,5 +1,6 @@
 """A served model that says what a test tells it to, through the real engine, so that stops and grammars act on it."""
 
+import asyncio
 import json
 from pathlib import Path
 
@@ -9,14 +10,13 @@ from tests.server.embedded import ScriptedEngine  # isort: split
 import torch
 
 from kodkod.chat.template import ChatTemplate, load_template
-from kodkod.protocol.types import ModelInfo
+from kodkod.protocol.types import Finished, ModelInfo
 from kodkod.server.hosting.served import ServedModel
 from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 from tests.engine.scripted import scripted_engine
 
 CHATS = Path(__file__).parents[1] / "data/chats"
-_CONTEXT = 8192
 
 
 def base_vocabulary(folder):
@@ -40,18 +40,21 @@ def template_named(name):
 class Reciter:
     """Puts models into an embedded `server`. They have the vocabulary in `folder`."""
 
-    def __init__(self, server, folder):
+    def __init__(self, server, folder, context=8192, cache_size=None):
         self.server, self.tokenizer = server, Tokenizer(folder)
-        self._engine, _ = scripted_engine(self._logits, folder=folder, max_seq_len=_CONTEXT, cache_size=_CONTEXT)
-        self.requests, self._reply = [], []
+        self._info = ModelInfo(context, cache_size or context, self.tokenizer.size, "")
+        sizes = {"max_seq_len": context, "cache_size": self._info.cache_size}
+        self._engine, _ = scripted_engine(self._logits, folder=folder, **sizes)
+        self.requests, self.cached = [], {}  # the latter has the cached tokens of each, by id
+        self._turn = asyncio.Lock()
 
-    def load(self, template, reply="", **settings):
-        """Serve a model that wishes to say `reply` and then to end."""
-        self._reply = self.tokenizer.encode(reply, add_bos=False)
+    def load(self, template, reply="", name="scripted", **settings):
+        """Serve a model that wishes to say `reply` and then to end. It may be a function of the prompt's text."""
+        self._answer = reply if callable(reply) else lambda prompt: reply
         client = ScriptedEngine(self._generate)
-        client.info = ModelInfo(_CONTEXT, _CONTEXT, self.tokenizer.size, "")
+        client.info = self._info
         self.requests = client.requests
-        self.server.host.model = ServedModel("scripted", self.tokenizer, template, client, 0, Settings(**settings))
+        self.server.host.model = ServedModel(name, self.tokenizer, template, client, 0, Settings(**settings))
 
     @property
     def prompt(self):
@@ -76,16 +79,21 @@ class Reciter:
         return self.server.http.post(route, content=json.dumps(body), headers={"Content-Type": "application/json"})
 
     async def _generate(self, request):
-        self._engine.submit(request)
-        try:
-            while self._engine.busy:
-                for event in self._engine.step():
-                    yield event
-        finally:
-            self._engine.cancel(request.id)
+        async with self._turn:
+            self._start = len(request.prompt)
+            self._reply = self.tokenizer.encode(self._answer(self.tokenizer.decode(request.prompt)), add_bos=False)
+            self._engine.submit(request)
+            try:
+                while self._engine.busy:
+                    for event in self._engine.step():
+                        if isinstance(event, Finished):
+                            self.cached[event.id] = event.cached_tokens
+                        yield event
+            finally:
+                self._engine.cancel(request.id)
 
     def _logits(self, context):
-        said, logits = len(context) - len(self.requests[-1].prompt), torch.zeros(self.tokenizer.size)
+        said, logits = len(context) - self._start, torch.zeros(self.tokenizer.size)
         logits[list(self.tokenizer.eos_ids)] = 50
         if 0 <= said < len(self._reply):
             logits[self._reply[said]] = 100
