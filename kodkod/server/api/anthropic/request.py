@@ -9,7 +9,7 @@ from kodkod.server.api.anthropic.conversation import Conversation
 from kodkod.server.api.translation import Objects, Options, malformed, own_fields, present, schema_format
 from kodkod.server.generation.bodies import ChatBody, ChatExtensions
 from kodkod.server.generation.notices import Notices
-from kodkod.server.generation.sampler_fields import Strings, at_most
+from kodkod.server.generation.sampler_fields import Strings, at_most, named
 from kodkod.server.http.body import Json, validated
 
 _IGNORED = frozenset(
@@ -39,7 +39,7 @@ class AnthropicThinking(Options):
 
 class AnthropicFormat(Options):
     type: Literal["json_schema"]
-    json_schema: Json = Field(alias="schema")
+    json_schema: Json = named("schema")
 
 
 class AnthropicOutputConfig(Options):

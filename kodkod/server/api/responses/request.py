@@ -11,7 +11,7 @@ from kodkod.server.api.responses.tools import Offered, Toolbox, joined
 from kodkod.server.api.translation import Objects, Options, malformed, objects, own_fields, present, schema_format
 from kodkod.server.generation.bodies import ChatBody, ChatExtensions
 from kodkod.server.generation.notices import Notices
-from kodkod.server.generation.sampler_fields import at_most
+from kodkod.server.generation.sampler_fields import at_most, named
 from kodkod.server.http.body import Json, to_json, validated
 
 _IGNORED = frozenset(
@@ -32,7 +32,7 @@ _LOGPROBS = "message.output_text.logprobs"
 class ResponsesFormat(Options):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
-    json_schema: Json | None = Field(None, alias="schema")
+    json_schema: Json | None = named("schema", default=None)
 
 
 class ResponsesText(Options):
@@ -125,10 +125,10 @@ def _dictation(tool: Offered, messages: list[Json]) -> Json:
 
 
 def _echo(body: ResponsesBody, toolbox: Toolbox) -> Json:
-    form, named = body.text.format, {"instructions", "metadata", "max_output_tokens", "temperature", "top_p"}
+    form, repeated = body.text.format, {"instructions", "metadata", "max_output_tokens", "temperature", "top_p"}
     shown = {"name": form.name, "schema": form.json_schema} if form.type == "json_schema" else {}
     echo = {
-        **{name: getattr(body, name) for name in (*sorted(named), "tool_choice", "parallel_tool_calls")},
+        **{name: getattr(body, name) for name in (*sorted(repeated), "tool_choice", "parallel_tool_calls")},
         "tools": toolbox.accepted,
         "text": {"format": {"type": form.type, **shown}},
     }
