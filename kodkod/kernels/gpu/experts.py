@@ -28,6 +28,7 @@ from kodkod.kernels.gpu.prefill.contest import FP16_SUMS, TIMED_ROWS, check_cand
 from kodkod.kernels.gpu.prefill.rows import largest_weight, scaled_rows
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned.experts import TunedExperts
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.expert_costs import FEW_BLOCK, ExpertLoad, expert_load_of, most_blocks, most_rows, most_splits
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.ops.graph_break import Work
@@ -110,7 +111,10 @@ class _Projection:
         if load == ExpertLoad.MANY:
             sums = picks.weights.new_empty((1, count, columns), dtype=torch.float16)
         else:
-            splits = self.product.splits(load, len(picks.blocks), most_splits(count, columns))
+            # Steps that are to be alike all take the splits of a lone row, if the largest has room for their sums.
+            active, few = count // rows, rows <= ALIKE_ROWS
+            most = most_splits(ALIKE_ROWS * active if few else count, columns)
+            splits = self.product.splits(load, active if few else len(picks.blocks), most)
             sums = picks.weights.new_empty(splits, count, columns)
         sharing = count // rows if self.alike else 1
         inputs = self.input_transform.for_each_matrix(input_buffers)
@@ -126,6 +130,13 @@ class _TritonExperts:
         """With a `bound` on the weights, a prefill has FP16 sums."""
         self._routing, self._gate_up, self._down, self._bound = routing, gate_up, down, bound
         self._counters = torch.zeros(routing.total + 1, dtype=torch.int32, device=down.device)
+
+    @property
+    def alike_rows(self) -> int:
+        """FEW and SOME give a pick the same bits, unless they take its inputs in different forms."""
+        if self._down.product.form(ExpertLoad.FEW) == self._down.product.form(ExpertLoad.SOME):
+            return ALIKE_ROWS
+        return most_rows(self._routing, ExpertLoad.FEW, self._block(ExpertLoad.FEW))
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         routing, down, rows = self._routing, self._down, len(x)

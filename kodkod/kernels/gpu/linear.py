@@ -27,6 +27,7 @@ class PackedMatrices(Protocol):
 
     columns: list[int]  # of each, padded
     fuses_epilogues: bool
+    alike_rows: int
 
     def form(self, rows: int) -> Form: ...
 
@@ -69,6 +70,7 @@ class PackedProjection:
         self.input_transform = InputTransform([input_table(matrix) for matrix in weights], weights[0].in_features)
         self._matrices, self._direct_rows, self._tile_weights = matrices, target.tuning.direct_rows, tile_weights
         self._fuses = matrices.fuses_epilogues and target.tuning.fuse_tails
+        self.alike_rows = min(matrices.alike_rows, self._direct_rows)
         self.widths = [matrix.out_features for matrix in weights]
         self._ends = [
             (

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer, Sums, emit, finish
-from kodkod.kernels.gpu.fusion.primitives import to_half
+from kodkod.kernels.gpu.fusion.primitives import ordered_sum, to_half
 
 
 class GateEpilogue(NamedTuple):
@@ -36,7 +36,9 @@ def emit_for(input_buffers, expert, x, width, row, first):
 def _emit_one_for(buffer, expert, x, width, row, first):
     places = (buffer.places[0] + expert * width,) if len(buffer.places) > 0 else ()
     scales = (buffer.scales[0] + expert * buffer.depth,) if len(buffer.scales) > 0 else ()
-    own = InputBuffer(buffer.out, buffer.depth, places, scales, buffer.units, buffer.first_reads, buffer.dependent)
+    own = InputBuffer(
+        buffer.out, buffer.depth, places, scales, buffer.units, buffer.pitch, buffer.first_reads, buffer.dependent
+    )
     emit((own,), x, width, row, first)
 
 
@@ -65,7 +67,8 @@ def mix_tile(mixing, picks, splits, rows, row, first, ACTIVE: tl.constexpr, COLU
     pick = row * ACTIVE + tl.minimum(slot, ACTIVE - 1)
     expert = tl.load(picks.experts + pick, slot < ACTIVE, other=-1)
     results = _finish_for(mixing.down, expert, splits, rows * ACTIVE, pick, n)
-    total = tl.sum(results * tl.load(picks.weights + pick), 0, keep_dims=True)
+    # A lone row is mixed in the product's launch, and must get the same bits: so no product may fuse with an addition.
+    total = ordered_sum(tl.fma(results, tl.load(picks.weights + pick), 0.0), 0)
     tl.store(mixing.out + row.to(tl.int64) * mixing.down.width + n, to_half(total), n < mixing.down.width)
 
 

@@ -24,6 +24,11 @@ class Form(enum.IntEnum):
     HALVES = 1  # each FP16 twice
     BYTES = 2  # integers
     PREFILL = 3  # FP16, not yet permuted
+    SINGLE_BYTES = 4  # as BYTES, for a product that repeats each byte itself
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (Form.BYTES, Form.SINGLE_BYTES)
 
 
 def plain_input_buffer(rows: int, width: int, device: torch.device) -> InputBuffer:
@@ -82,10 +87,11 @@ class InputTransform:
         return [inputs[index] for index in self._buffer_of]
 
     def _rotating(self, scales: Tensor, rows: int, form: Form) -> InputBuffer:
-        if form == Form.BYTES:
-            out = scales.new_empty((2 * rows, self._depth), dtype=torch.int32)
+        if form.is_integer:
+            pitch = self._depth if form == Form.BYTES else self._depth // 4
+            out = scales.new_empty((2 * rows, pitch), dtype=torch.int32)
             units = scales.new_empty((rows, self._depth // HADAMARD_BLOCK, 2), dtype=torch.float32)
-            return InputBuffer(out, self._depth, scales=(scales,), units=(units,))
+            return InputBuffer(out, self._depth, scales=(scales,), units=(units,), pitch=(pitch,))
         out = scales.new_empty((rows, self._depth), dtype=torch.int32 if form == Form.HALVES else torch.float16)
         return InputBuffer(out, self._depth, scales=(scales,))
 

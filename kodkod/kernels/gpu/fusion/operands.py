@@ -31,6 +31,7 @@ class InputBuffer(NamedTuple):
     float16 [rows, depth]
     int32 [rows, depth]       each FP16 value twice
     int32 [2 * rows, depth]   with `units`: integers as a row of high bytes and one of low, each byte four times
+    int8 [2 * rows, depth]    the same with each byte once, seen as int32
     """
 
     out: Tensor
@@ -38,6 +39,7 @@ class InputBuffer(NamedTuple):
     places: tuple[Tensor, ...] = ()  # [in_features]: where each input goes
     scales: tuple[Tensor, ...] = ()  # float16 [depth]: applied before a Hadamard transform
     units: tuple[Tensor, ...] = ()  # float32 [rows, depth / 128, 2]: a block's unit, and the sum of its inputs
+    pitch: tuple[int, ...] = ()  # with those, the words in a row of `out`. One compiled kernel writes either form
     # A product's first buffer also says how its writer is to `herald` it.
     first_reads: tuple[FirstReads, ...] = ()
     dependent: tuple[bool, ...] = ()  # present if the product is a dependent launch
@@ -150,9 +152,13 @@ def _emit_bytes(buffer, x, row, first, n):
     unit = tl.maximum(tl.max(tl.abs(blocks), 2, keep_dims=True), 1e-30) / _LARGEST_STEP
     steps = tl.floor(blocks / unit + 0.5)
     whole = tl.reshape(steps, x.shape).to(tl.int32)
-    high = buffer.out + 2 * row * buffer.depth + n
-    tl.store(high, (((whole + 128) >> 8) & 255) * 0x01010101, n < buffer.depth)
-    tl.store(high + buffer.depth, (whole & 255) * 0x01010101, n < buffer.depth)
+    high, low, start = ((whole + 128) >> 8) & 255, whole & 255, 2 * row * buffer.depth + n
+    if buffer.pitch[0] == buffer.depth:
+        tl.store(buffer.out + start, high * 0x01010101, n < buffer.depth)
+        tl.store(buffer.out + start + buffer.depth, low * 0x01010101, n < buffer.depth)
+    else:
+        tl.store(buffer.out.to(tl.pointer_type(tl.int8)) + start, high.to(tl.int8), n < buffer.depth)
+        tl.store(buffer.out.to(tl.pointer_type(tl.int8)) + start + buffer.depth, low.to(tl.int8), n < buffer.depth)
     block = first // 128 + tl.arange(0, x.shape[1] // 128)[None, :, None]
     entry = buffer.units[0] + 2 * (row[:, :, None] * (buffer.depth // 128) + block)
     tl.store(entry, unit, 128 * block < buffer.depth)

@@ -22,6 +22,17 @@ def hadamard(x, SIZE: tl.constexpr):
 
 
 @triton.jit
+def ordered_sum(x, AXIS: tl.constexpr):
+    """`tl.sum` of a matrix with `keep_dims`, in pairs, so that the order does not depend on how threads hold it."""
+    for _ in tl.static_range(log2(x.shape[AXIS])):
+        if AXIS == 0:
+            x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2, x.shape[1])), 1)
+        else:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return x
+
+
+@triton.jit
 def to_half(x):
     """Narrows without overflowing to infinity. NaN stays NaN, so that a fault is noticed at the logits."""
     return tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x)).to(tl.float16)

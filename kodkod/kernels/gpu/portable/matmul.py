@@ -13,6 +13,7 @@ from kodkod.kernels.gpu.fusion.input_transform import Form
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.ops import weights as formats
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.weights import INCREMENTS, MAX_SPLITS, MULTIPLIERS, GroupedWeights, TrellisWeights, Weights
 
 _ROWS, _DEPTH, _COLUMNS = 16, 32, 64  # a tile; every matrix's depth is a multiple of 32
@@ -130,6 +131,7 @@ class PortableMatrices:
     """The portable backend's `PackedMatrices`, which take a launch for each matrix."""
 
     fuses_epilogues = False
+    alike_rows = ALIKE_ROWS
 
     def __init__(self, weights: Sequence[Weights], target: Target) -> None:
         self.columns, self._depth = [matrix.columns for matrix in weights], weights[0].depth

@@ -54,7 +54,7 @@ def _input_rows(x, picks, block, lane, rows, sharing, depth, FORM: tl.constexpr,
 @triton.jit
 def _store_shared(out, sums, picks, block, rows, stride, FORM: tl.constexpr, TILES: tl.constexpr):
     for tile in tl.static_range(TILES):
-        total, index, column = trellis.add_totals(sums) if FORM == BYTES else split_k.add_tile(sums, tile)
+        total, index, column = trellis.add_totals(sums, tile) if FORM == BYTES else split_k.add_tile(sums, tile)
         tl.store(out + member(picks, block, index, rows) * stride + column, total, index < block[2])
 
 
@@ -142,9 +142,8 @@ def tuned_experts(
         else:
             trips, span = depth // 64, (first // 64, end // 64)
             words = matrix[0] + (64 * strip).to(tl.int64) * (trips * (matrix[1] // 2))
-            if FORM == BYTES:
-                extra += member(picks, block, lane % 4, rows) // sharing * trips
-            sums = trellis.strip_sums(words, matrix[1], x, extra, thread, span, CODEBOOKS, FORM, STRIP_WARPS, TURING)
+            own = (extra + member(picks, block, lane % 4, rows) // sharing * trips,) if FORM == BYTES else extra
+            sums = trellis.strip_sums(words, matrix[1], x, own, thread, span, CODEBOOKS, FORM, STRIP_WARPS, TURING)
         place = out + split * rows * ACTIVE * stride + 64 * (strip + tl.where(second, strips, 0))
         if STRIP_WARPS < WARPS:
             _store_own(place, sums, (extra,) if FP16_SUMS else (), picks, block, lane, rows, sharing, stride)

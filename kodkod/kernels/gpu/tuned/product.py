@@ -19,6 +19,7 @@ from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.tuned import split_k
 from kodkod.kernels.gpu.tuned.fragments import STRIP, TRIP
 from kodkod.kernels.gpu.tuned.split_k import Spans, equal_spans, whole_rounds
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.dry_run import is_dry
 from kodkod.kernels.ops.graph_break import Work
 from kodkod.kernels.ops.weights import MAX_SPLITS, Weights
@@ -32,6 +33,7 @@ _REORDERED = 1e-3  # the error that another order of float32 additions may bring
 
 class TunedProduct(ABC):
     fuses_epilogues = True
+    alike_rows = ALIKE_ROWS
 
     def __init__(self, weights: Sequence[Weights], words: Sequence[Tensor], target: Target, name: str) -> None:
         """Ends with a contest, so a subclass calls it last. `words` are each matrix's, by strip. `name` is the same for
@@ -85,7 +87,7 @@ class TunedProduct(ABC):
         return {"first_reads": ()}
 
     def _step(self, rows: int) -> int:
-        return 2 * TRIP if self.form(rows) == Form.BYTES else TRIP
+        return 2 * TRIP if self.form(rows).is_integer else TRIP
 
     def _divide(self, divide: _Divide) -> None:
         steps = {self._step(rows) for rows in _TIMED_ROWS}

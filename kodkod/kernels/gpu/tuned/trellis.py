@@ -11,8 +11,11 @@ A few rows leave most of the tensor core idle, so it then does the codebook's la
 
     PAIRS   any codebook, any rows    weights are decoded to FP16
     HALVES  3inst and mcg, 8 rows     a hash's two FP16 halves meet the same activation
-    BYTES   mul1, 4 rows              a hash's four bytes meet the same integer activation, whose high and low byte
-                                      take a row each
+    BYTES   mul1, 8 rows              a hash's four bytes meet the same integer activation, whose high and low byte
+                                      take a row each. From 5 rows on there are two tiles, and each byte comes once
+
+The forms round differently. Beyond 8 rows the last two would ask more of a GeForce's tensor cores than they can do in
+the time that the weights take to arrive, so only 8 rows are alike.
 """
 
 import itertools
@@ -158,6 +161,20 @@ def _add_halves(
 
 
 @triton.jit
+def _add_block(totals, sums, scaling, real):
+    """Adds the integer sums of 128 inputs. scaling: for each tile, their unit and their own sum."""
+    result = ()
+    for tile in tl.static_range(len(totals)):
+        unit, own = tl.where(real, scaling[tile][0].to(tl.float32, bitcast=True), 0.0), ()
+        for entry in tl.static_range(8):
+            c = sums[entry // 2][tile]
+            own += (tl.fma((c[entry % 2 * 2] * 256 + c[entry % 2 * 2 + 1]).to(tl.float32), unit, totals[tile][entry]),)
+        own += (totals[tile][8] + tl.where(real, scaling[tile][1].to(tl.float32, bitcast=True), 0.0),)
+        result += (own,)
+    return result
+
+
+@triton.jit
 def _add_bytes(
     totals,
     words,
@@ -171,27 +188,69 @@ def _add_bytes(
     DEPENDENT: tl.constexpr,
 ):
     """Adds a span of trips, two at a time, since each 128 inputs have a unit of their own. Lane (g, t) has row t.
-    totals: for each of its 8 columns, the byte sums times the inputs; and last, the sum of the inputs."""
-    places = trip_places(words, thread % 32, CODEBOOK[0])
-    x += thread % 4 * 16
+    A tile's totals: for each of its 8 columns, the byte sums times the inputs; and last, the sum of the inputs."""
+    places, own = trip_places(words, thread % 32, CODEBOOK[0]), x[0] + thread % 4 * 16
     for first in range(span[0] // 2, span[1] // 2, WARPS):
         block, real = tl.minimum(first + thread // 32, span[1] // 2 - 1), first + thread // 32 < span[1] // 2
         wide, planes, activations = block.to(tl.int64), (), ()
-        unit, inputs = ptx.load2_early(units + wide * 2)
+        scaling = ptx.load2_early(units[0] + wide * 2)
         for trip in tl.static_range(2):
             planes += (load_trip(places, (2 * wide + trip) * (64 * CODEBOOK[0]), CODEBOOK[0]),)
         for trip in tl.static_range(2):
-            activations += (fragments.load_words(x + wide * 128 + trip * 64, 16, trip == 0, DEPENDENT),)
+            activations += (fragments.load_words(own + wide * 128 + trip * 64, 16, trip == 0, DEPENDENT),)
         sums = fragments.zero_sums(thread, 1, tl.int32)
         for trip in tl.static_range(2):
             sums = _add_trip(sums, planes[trip], (activations[trip],), CODEBOOK, BYTES, TURING)
-        scale = tl.where(real, unit.to(tl.float32, bitcast=True), 0.0)
-        result = ()
-        for entry in tl.static_range(8):
-            c = sums[entry // 2][0]
-            result += (totals[entry] + (c[entry % 2 * 2] * 256 + c[entry % 2 * 2 + 1]).to(tl.float32) * scale,)
-        result += (totals[8] + tl.where(real, inputs.to(tl.float32, bitcast=True), 0.0),)
-        totals = result
+        totals = _add_block(totals, sums, (scaling,), real)
+    return totals
+
+
+@triton.jit
+def _add_single_trip(sums, planes, activations, CODEBOOK: tl.constexpr, TURING: tl.constexpr):
+    """`_add_trip` for bytes that come once. It takes two at a time through all runs, so that few are held repeated."""
+    for step in tl.static_range(8):
+        repeated, result = (), ()
+        for tile in tl.static_range(len(activations)):
+            word = activations[tile][step // 2]
+            first = ptx.pick_bytes(word, word, 0x2222 * (step % 2))
+            repeated += ((first, ptx.pick_bytes(word, word, 0x2222 * (step % 2) + 0x1111)),)
+        for run in tl.static_range(4):
+            hashes = ()
+            for entry in tl.static_range(4):
+                hashes += (_hash(run_of(planes, run), 2 * step + entry // 2, entry % 2, CODEBOOK, False),)
+            result += (fragments.accumulate(hashes, repeated, sums[run], True, TURING),)
+        sums = result
+    return sums
+
+
+@triton.jit
+def _add_single_bytes(
+    totals,
+    words,
+    x,
+    units,
+    thread,
+    span,
+    CODEBOOK: tl.constexpr,
+    WARPS: tl.constexpr,
+    TURING: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):
+    """The very sums of `_add_bytes`, for two tiles. Those leave registers for only one trip at a time."""
+    places, sums = trip_places(words, thread % 32, CODEBOOK[0]), fragments.zero_sums(thread, 2, tl.int32)
+    for count in range(2 * tl.cdiv(span[1] // 2 - span[0] // 2, WARPS)):
+        wanted = span[0] // 2 + count // 2 * WARPS + thread // 32
+        block = tl.minimum(wanted, span[1] // 2 - 1)
+        trip, scaling, activations = 2 * block + count % 2, (), ()
+        for tile in tl.static_range(2):
+            scaling += (ptx.load2_early(units[tile] + block * 2),)
+        planes = load_trip(places, trip.to(tl.int64) * (64 * CODEBOOK[0]), CODEBOOK[0])
+        for tile in tl.static_range(2):
+            activations += (fragments.load_words(x[tile] + thread % 4 * 4 + trip * 16, 4, tile == 0, DEPENDENT),)
+        sums = _add_single_trip(sums, planes, activations, CODEBOOK, TURING)
+        if count % 2 == 1:
+            totals = _add_block(totals, sums, scaling, wanted < span[1] // 2)
+            sums = fragments.zero_sums(thread, 2, tl.int32)
     return totals
 
 
@@ -210,18 +269,23 @@ def strip_sums(
     DEPENDENT: tl.constexpr = False,
 ):
     """Each warp's share of a span of the strip at `words`, times the rows that `x` points to: one for each tile and
-    lane. `thread` counts within the WARPS that share the strip. `extra` points to the units of row t for BYTES, and
-    otherwise to 16 words of zeros."""
+    lane. `thread` counts within the WARPS that share the strip. For BYTES, `extra` points to the units of row t of
+    each tile, and otherwise to 16 words of zeros."""
     if FORM == BYTES:
-        zero = tl.zeros(thread.shape, tl.float32)
-        sums = zero, zero, zero, zero, zero, zero, zero, zero, zero
+        zero, sums = tl.zeros(thread.shape, tl.float32), ()
+        for _ in tl.static_range(len(x)):
+            sums += ((zero, zero, zero, zero, zero, zero, zero, zero, zero),)
     else:
         sums = fragments.zero_sums(thread, len(x), tl.float32)
     for index in tl.static_range(len(CODEBOOKS)):
         own = span[0], tl.where(rate // 2 == CODEBOOKS[index][0], span[1], span[0])
-        if FORM == BYTES:
+        if FORM == BYTES and len(x) == 2:
+            sums = _add_single_bytes(
+                sums, words, x, extra, thread, own, tl.constexpr(CODEBOOKS[index]), WARPS, TURING, DEPENDENT
+            )
+        elif FORM == BYTES:
             sums = _add_bytes(
-                sums, words, x[0], extra, thread, own, tl.constexpr(CODEBOOKS[index]), WARPS, TURING, DEPENDENT
+                sums, words, x, extra, thread, own, tl.constexpr(CODEBOOKS[index]), WARPS, TURING, DEPENDENT
             )
         else:
             sums = _add_halves(
@@ -231,13 +295,13 @@ def strip_sums(
 
 
 @triton.jit
-def add_totals(totals):
+def add_totals(sums, TILE: tl.constexpr):
     """As `split_k.add_tile`, for BYTES."""
-    values = ()
+    values, offset = (), sums[TILE][8] * (1024 * _STEP + _BIAS)
     for index in tl.static_range(8):
-        values += (totals[index] * _STEP + totals[8] * (1024 * _STEP + _BIAS),)
+        values += (tl.fma(sums[TILE][index], _STEP, offset),)
     entry = tl.arange(0, 256)
-    return split_k.add_warps(values), entry // 8 % 4, entry % 8 * 8 + entry // 32
+    return split_k.add_warps(values), 4 * TILE + entry // 8 % 4, entry % 8 * 8 + entry // 32
 
 
 @triton.jit(do_not_specialize=["rows", "trips", "span_size", "longer_spans"])
@@ -269,16 +333,19 @@ def trellis_matmul(
     start, end = split_k.own_span(span_size, longer_spans, 2 if FORM == BYTES else 1)
     span = start, tl.minimum(end, trips)
     if FORM == BYTES:
-        x = fragments.activation_rows(matrix[4], thread % 32, 2 * rows, 64 * trips, 1)
-        extra = matrix[5] + tl.minimum(thread % 4, rows - 1) * trips
+        x = fragments.activation_rows(matrix[4], thread % 32, 2 * rows, (64 if TILES == 1 else 16) * trips, TILES)
+        extra = ()
+        for tile in tl.static_range(TILES):
+            extra += (matrix[5] + tl.minimum(4 * tile + thread % 4, rows - 1) * trips,)
     else:
         x = fragments.activation_rows(matrix[4], thread % 32, rows, (32 if FORM == PAIRS else 64) * trips, TILES)
         extra = zeros
     sums = strip_sums(words, matrix[3], x, extra, thread, span, CODEBOOKS, FORM, WARPS, TURING, DEPENDENT)
     out += split * rows * stride + column
     if FORM == BYTES:
-        total, row, place = add_totals(sums)
-        tl.store(out + row * stride + place, total, row < rows)
+        for tile in tl.static_range(TILES):
+            total, row, place = add_totals(sums, tile)
+            tl.store(out + row * stride + place, total, row < rows)
     else:
         split_k.store_sums(out, sums, 16 * tl.program_id(0), rows, stride)
     if len(epilogue) > 0:
@@ -298,15 +365,19 @@ def trellis_expand(out, words, trips, first_strip, CODEBOOK: tl.constexpr):
 
 
 class TunedTrellis(TunedProduct):
+    alike_rows = 8
+
     def __init__(self, weights: Sequence[TrellisWeights], target: Target) -> None:
         self._mul1, self._zeros = weights[0].codebook == "mul1", weights[0].tiles.new_zeros(16)
         self._codebooks = [codebook_of(matrix.codebook, matrix.pair_bits) for matrix in weights]
         super().__init__(weights, [repack(matrix) for matrix in weights], target, f"EXL3 {weights[0].codebook}")
 
     def form(self, rows: int) -> Form:
+        if rows > self.alike_rows:
+            return Form.PAIRS
         if self._mul1:
-            return Form.BYTES if rows <= 4 else Form.PAIRS
-        return Form.HALVES if rows <= 8 else Form.PAIRS
+            return Form.BYTES if rows <= 4 else Form.SINGLE_BYTES
+        return Form.HALVES
 
     def multiply(self, input_buffers: Sequence[InputBuffer], sums: Tensor, epilogue: Epilogue | None) -> None:
         splits, rows, columns = sums.shape
@@ -316,7 +387,8 @@ class TunedTrellis(TunedProduct):
         matrices = [(start, n, words, rate_code(book[0]), x.out, *x.units) for start, n, words, book, x in parts]
         buffers = sums, split_k.padded(matrices), (epilogue,) if epilogue else (), self._tickets, self._zeros
         numbers = rows, self._depth // TRIP, spans.size, spans.longer
-        options = {"FORM": form.value, "TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing}
+        loop, tiles = Form.BYTES if form.is_integer else form, 1 if form in (Form.BYTES, Form.HALVES) else 2
+        options = {"FORM": loop.value, "TILES": tiles, "WARPS": warps, "TURING": self._target.turing}
         fixed = {"CODEBOOKS": tuple(sorted(set(self._codebooks)))} | self._dependence(rows)
         limits = assembler_options(self._codebooks, form, self._target)
         grid = triton.cdiv(rows, 16), columns // STRIP, splits
