@@ -64,11 +64,13 @@ CASES = {
     "gptq-rows1": Case(mixed((4, 1, 128), zero_offset=1)),
     "exl3-mul1-k4-rows1": Case(partial(trellis, "mul1", 4)),
     "exl3-mul1-k3-rows1": Case(partial(trellis, "mul1", 3)),
+    "exl3-mul1-k4-rows8": Case(partial(trellis, "mul1", 4), 8),
     "exl3-mul1-k4-rows16": Case(partial(trellis, "mul1", 4), 16),
     "exl3-mul1-k3.5-rows1": Case(partial(trellis, "mul1", 3.5)),
     "exl3-mul1-k2.5-rows1": Case(partial(trellis, "mul1", 2.5)),
     "exl3-mcg-k4-rows1": Case(partial(trellis, "mcg", 4)),
     "attention-q4": Case(partial(trellis, "mul1", 4), cache_bits=4),
+    "attention-q4-rows8": Case(partial(trellis, "mul1", 4), 8, cache_bits=4),
     "attention-q4-key-bias": Case(partial(trellis, "mul1", 4), cache_bits=4, key_bias=True),
     "attention-q8": Case(partial(trellis, "mul1", 4), cache_bits=8),
     "attention-fp16": Case(partial(trellis, "mul1", 4), cache_bits=16),
@@ -130,7 +132,7 @@ def _weights(loop: list[str], launch: Launch) -> float:
     right, and one without tensor cores counts nothing."""
     entries = {"HMMA.16816": 8, "HMMA.1688": 4, "IMMA.16832": 16, "IMMA.8816": 4}
     total: float = sum(entries[".".join(opcode.split(".")[:2])] for opcode in loop if _is_matrix(opcode))
-    if launch.name == "tuned_decode" and (layout := launch.args[-2]).bits[0] < 16:
+    if launch.name == "tuned_decode" and (layout := launch.args[-3]).bits[0] < 16:
         total *= layout.head_dim / (layout.head_dim + layout.terms)  # the waves are operands, but not cached values
     entries_per_weight = (1, 2, 4)[launch.options.get("FORM", 0)]
     return total / entries_per_weight / launch.options.get("TILES", 1)

@@ -8,10 +8,12 @@ import torch
 
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.plan import Span, StepPlan
+from kodkod.kernels.choice.chooser import PIN_VARIABLE
 from kodkod.protocol.types import Adapter, CacheMode
-from tests import tiny
+from tests import families, tiny
 from tests.engine import forward
 from tests.engine.lora import adapters
+from tests.kernels.device import SLOW_IF_VIRTUAL, marked, slow_if_virtual, wide
 
 PROMPT = 57  # so that runs cross the end of a page and of a KV tile
 
@@ -45,3 +47,40 @@ def test_on_a_cpu(tmp_path, kernels):
     folder = tiny.exl2(tmp_path / "model")
     adapter = Adapter(adapters.random_adapter(tmp_path / "lora", folder))
     assert_alike(folder, 16, kernels=kernels, cache_mode=CacheMode(4, 4), adapters=(adapter,))
+
+
+def on_a_card(folder, rows, **options):
+    options = {"kernels": "tuned", "cache_mode": CacheMode(4, 4), "devices": ("cuda:0",)} | options
+    assert_alike(folder, rows, **options)
+
+
+@pytest.mark.parametrize(
+    "candidates", [wide("standard"), slow_if_virtual("fused-attention,equal-spans,prefetch,fp16-sums")]
+)
+def test_on_a_gpu_in_graphs(tmp_path, monkeypatch, candidates):
+    monkeypatch.setenv(PIN_VARIABLE, candidates)
+    on_a_card(tiny.exl2(tmp_path, num_hidden_layers=2), 16, graphs=True)
+
+
+@marked(SLOW_IF_VIRTUAL)
+def test_with_an_adapter_and_a_plain_head(tmp_path):
+    folder = adapters.gptq(tmp_path / "model", tie_word_embeddings=True)
+    on_a_card(folder, 16, adapters=(Adapter(adapters.random_adapter(tmp_path / "lora", folder)),))
+
+
+@marked(SLOW_IF_VIRTUAL)
+@pytest.mark.parametrize(("kernels", "rows"), [("tuned", 8), ("portable", 16)])
+def test_in_exl3(tmp_path, kernels, rows):
+    on_a_card(tiny.exl3(tmp_path, num_hidden_layers=2), rows, kernels=kernels)
+
+
+@marked(SLOW_IF_VIRTUAL)
+def test_with_experts(tmp_path):
+    on_a_card(families.build(tmp_path, "qwen3-moe"), 16, cache_mode=CacheMode())
+
+
+@pytest.mark.gpu
+def test_the_reference_on_a_gpu_promises_nothing_even_with_adapters(tmp_path):
+    folder = tiny.dense(tmp_path / "model")
+    adapter = Adapter(adapters.random_adapter(tmp_path / "lora", folder))
+    assert forward.load(folder, devices=("cuda:0",), max_seq_len=64, adapters=(adapter,)).alike_rows == 1

@@ -15,8 +15,9 @@ from kodkod.engine.layers.norm import StoredNorm
 from kodkod.engine.sharding.exchange import Collectives
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
 from kodkod.engine.sharding.shards import Sharder, features_of
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
-from kodkod.kernels.ops.costs import CAPPED_ROWS, SPLIT_HEADS
+from kodkod.kernels.ops.costs import CAPPED_ROWS, MAX_KV_SPLITS, SPLIT_HEADS
 from kodkod.kernels.ops.projection import Product, Projection
 from kodkod.kernels.reference.sdpa import UNPACKED_BYTES
 from kodkod.models.specs import RopeSpec, SelfAttentionSpec
@@ -26,6 +27,7 @@ from kodkod.system.units import MB, ceil_div
 _GATE_LAUNCHES = 8  # the standard way
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
 _SPLIT_SUMS = 24 * MB  # partial sums of a decode step, which splits its contexts enough to fill the largest card
+_TILE_COPIES = 4 * MB  # fused attention's, of the KV tiles that a draft appends to
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ class StoredAttention(StoredLayer[Attention]):
             position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
         if costs.on_cpu_backend:  # this backend holds only the partial sums of a split context
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
+        # Each row of a draft has as many splits as a lone row.
+        lone_sums = min(work.sequences, ALIKE_ROWS) * paged.heads * MAX_KV_SPLITS * 4 * (paged.stored_dim + 2)
         own = Footprint(
             weights=sum(norm.nbytes for norm in self._norms),
             page=paged.page_bytes,
@@ -110,7 +114,7 @@ class StoredAttention(StoredLayer[Attention]):
             scratch_per_position=position,
             unpacked=Unpacked(head, paged.kv_heads, UNPACKED_BYTES) if by_heads else None,
             buffers=paged.calibration_bytes,
-            graph_scratch=_SPLIT_SUMS if costs.on_gpu else 0,
+            graph_scratch=max(_SPLIT_SUMS, lone_sums + _TILE_COPIES) if costs.on_gpu else 0,
         )
         return own + work.activations(row) + work.projections(self.linears[:3], self.linears[3:])
 

@@ -78,21 +78,22 @@ def check_attention(
 def _check_steps(
     backend: Backend, spec: AttentionSpec, normed: bool, terms: int, device: torch.device, gains: bool
 ) -> None:
-    """Two sequences on interleaved pages: prefills, a decode beside a later chunk, then decodes. The expected values
+    """Two sequences on interleaved pages: prefills, decodes beside later chunks, then decodes. The expected values
     are computed on the CPU, so the library's attention on the card is tried as well. The first two prefills end with
     a query that is alone in a block of 64 or 32, where the library's kernels take another path. The card chooses a way
-    for each range of rows, so there are decodes of 2, of 1 and of 9."""
+    for each range of rows, so there are decodes of 2, of 1 and of 17."""
     generator, both = torch.Generator().manual_seed(0), [0, 1]
     steps: list[tuple[list[int], tuple[Prefill, ...], int]] = [
         (both, (Prefill(129, 129), Prefill(33, 33)), 0),
         (both, (Prefill(1, 130), Prefill(9, 42)), 1),
-        (both, (Prefill(1, 131), Prefill(1, 43)), 2),
-        ([1], (Prefill(1, 44),), 1),
-        ([1] * 9, tuple(Prefill(1, length) for length in range(45, 54)), 9),
+        ([0, 0, 1], (Prefill(1, 131), Prefill(1, 132), Prefill(2, 44)), 2),
+        (both, (Prefill(1, 133), Prefill(1, 45)), 2),
+        ([1], (Prefill(1, 46),), 1),
+        ([1] * 17, tuple(Prefill(1, length) for length in range(47, 64)), 17),
     ]
-    pages = ceil_div(131, spec.page_size)
+    pages = ceil_div(133, spec.page_size)
     tables = torch.arange(2 * pages, 0, -1, dtype=torch.int32).view(pages, 2).T.contiguous()
-    angles = _random(generator, 131, spec.head_dim // 2).float() * 3
+    angles = _random(generator, 133, spec.head_dim // 2).float() * 3
     angles[0] = 0
     weights = [1 + _random(generator, heads, spec.head_dim).float() / 4 for heads in (spec.heads, spec.kv_heads)]
 

@@ -20,6 +20,7 @@ MakeRecurrence = Callable[[int], Recurrence]
 """Takes the count of slots."""
 
 _CONTEXT, _WINDOW = 2048, 1024
+_FEW_ROWS, _MANY_ROWS = 8, 24
 _CHECKED_CONTEXT, _CHECKED_WINDOW = 540, 520  # long enough to be split. The tokens that no step brings are zero
 
 
@@ -43,20 +44,22 @@ class AttentionTrial:
         steps = [([Prefill(count, _CONTEXT)], 0) for count in (512, 32)]
         return self._work(make, _CONTEXT, steps)
 
-    def decode(self, make: MakeCache, rows: int) -> Work:
-        """Times `rows` sequences that have twice `_CONTEXT` tokens between them, and then a draft if they are few."""
-        draft = [Prefill(1, length) for length in range(62, 62 + min(rows, 5))]
-        later = [([Prefill(1, length)], 1) for length in (draft[-1].length + 1, _CHECKED_CONTEXT)]
-        self._check(make, [([Prefill(61, 61)], 0), (draft, len(draft)), *later])
-        context = 2 * _CONTEXT // rows
-        batch = self._work(make, context, [([Prefill(1, context)] * rows, rows)], rows)
-        if not 1 < rows <= 8:
+    def decode(self, make: MakeCache, rows: range) -> Work:
+        """Times sequences that have twice `_CONTEXT` tokens between them. If `rows` begin with 1, that is one sequence,
+        its draft, and a small batch."""
+        fewest = rows[0]  # so that the candidate serves each step
+        runs = [_run(fewest + 4, 65 + fewest), _run(fewest, 65 + 2 * fewest), _run(fewest + 3, _CHECKED_CONTEXT)]
+        self._check(make, [([Prefill(61, 61)], 0), *runs])
+        count = max(min(rows[-1], _FEW_ROWS if 1 in rows else _MANY_ROWS), rows[0])
+        context = 2 * _CONTEXT // count
+        batch = self._work(make, context, [([Prefill(1, context)] * count, count)], count)
+        if 1 not in rows:
             return batch
-        drafted = self._work(make, _CONTEXT, [([Prefill(1, _CONTEXT - back) for back in range(rows)][::-1], rows)])
+        lone = self._work(make, 2 * _CONTEXT, [_run(each, 2 * _CONTEXT) for each in (1, count)])
 
         def both() -> None:
             batch()
-            drafted()
+            lone()
 
         return both
 
@@ -100,6 +103,11 @@ class AttentionTrial:
             return lambda: cache.unprojected(qkv, step)
 
         return [call_of(*step) for step in steps]
+
+
+def _run(rows: int, length: int) -> tuple[list[Prefill], int]:
+    """The step in which one sequence's `rows` decodes bring it to `length`."""
+    return [Prefill(1, length - back) for back in reversed(range(rows))], rows
 
 
 def recurrent_trial(make: MakeRecurrence, standard: MakeRecurrence) -> Work:

@@ -13,20 +13,23 @@ from kodkod.kernels.choice.chooser import STANDARD
 from kodkod.kernels.choice.trials import AttentionTrial, MakeCache, describe_rows
 from kodkod.kernels.gpu.fused_ops import ProductSource, ProjectionSink
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
-from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, merge_splits, portable_decode
+from kodkod.kernels.gpu.fusion.runs import Runs
+from kodkod.kernels.gpu.portable.decode import merge_splits, portable_decode
 from kodkod.kernels.gpu.portable.key_calibration import KeyMeans
 from kodkod.kernels.gpu.portable.kv_cache import CacheLayout, Sinks, append_tokens, gather_kv_tiles
 from kodkod.kernels.gpu.portable.prefill import PackedPrefill
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import decode as tuned
 from kodkod.kernels.gpu.tuned.fused_decode import FusedDecode
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import FEW_TERMS, KV_TILE, AttentionSpec, Cache, HeadNorms, PagedStep, Prefill, Rotary
+from kodkod.kernels.ops.costs import MAX_KV_SPLITS
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
 from kodkod.kernels.reference.sdpa import UNPACKED_BYTES, attend_span, first_visible
 
 _PORTABLE_HEADS = 16
+_PORTABLE_SUMS = 8192  # the most that a program holds for a group of rows. More would spill
 _APPEND_VALUES = 2048  # that a program takes in a prefill
-_MOST_TIMED_ROWS = 24
 
 
 class Ways(NamedTuple):
@@ -107,7 +110,7 @@ class TritonAttention(Cache):
 
     def _in_one_launch(self, source: ProductSource, step: PagedStep, then: Projection) -> Product:
         sink = ProjectionSink(then, source.rows, self.spec.heads * self.spec.head_dim, self._cache.device)
-        extras = self._extras(source.rows * self._fused.splits(self._layout, source.rows))
+        extras = self._extras(source.rows * self._fused.runs(self._layout, step).batch_splits)
         operands, sums = (*self._angles, *self._norms, *extras), (source.sums, source.splits)
         self._fused(self._cache, self._layout, sums, operands, step, sink.input_buffers)
         return sink.product()
@@ -145,12 +148,13 @@ class TritonAttention(Cache):
             makers = {STANDARD: standard, "packed-prefill": maker(Ways(packed=True))}
             prepares = {name: partial(trial.prefill, make) for name, make in makers.items()}
             packed = choose("prefill attention", trial.shape, prepares, eager=True) != STANDARD
-        # A load compiles each range's variants of the kernels, whichever way the others take.
-        for rows in (range(1, 2), range(2, 9), range(9, target.tuning.direct_rows + 1)):
+        # A load compiles each range's variants of the kernels, whichever way the other takes. The ways round
+        # differently, so one serves all the rows that are to be alike.
+        most = target.tuning.direct_rows
+        for rows in (range(1, min(ALIKE_ROWS, most) + 1), range(ALIKE_ROWS + 1, most + 1)):
             if self._tuned and rows and FusedDecode.serves(self._layout, rows[-1]):
                 makers = {STANDARD: standard, "fused-attention": maker(Ways(fused=(rows,)))}
-                timed = max(min(rows[-1], _MOST_TIMED_ROWS), rows[0])
-                prepares = {name: partial(trial.decode, make, timed) for name, make in makers.items()}
+                prepares = {name: partial(trial.decode, make, rows) for name, make in makers.items()}
                 if choose("decode attention", f"{trial.shape}, {describe_rows(rows)}", prepares) != STANDARD:
                     fused.append(rows)
         return Ways(packed, tuple(fused))
@@ -181,22 +185,26 @@ class TritonAttention(Cache):
     def _decode(
         self, queries: Tensor, step: PagedStep, extras: _Extras, input_buffers: tuple[InputBuffer, ...]
     ) -> None:
-        spec, layout, sequences = self.spec, self._layout, step.decodes
+        spec, layout, rows, target = self.spec, self._layout, step.decodes, self._target
         blocks = spec.kv_heads * triton.cdiv(layout.queries, tuned.HEADS if self._tuned else _PORTABLE_HEADS)
-        splits = min(MAX_KV_SPLITS, triton.cdiv(self._target.warps, blocks * sequences))
-        sums = queries.new_empty((sequences, spec.heads, splits, spec.stored_dim), dtype=torch.float32)
-        stats = sums.new_empty(sequences, spec.heads, splits, 2)
-        window, grid = spec.reach, (blocks, splits, sequences)
-        buffers = self._cache, queries, step.tables, step.lengths, sums, stats
-        numbers = step.tables.stride(0), window, spec.scale * math.log2(math.e), extras.key_means, layout
+        runs = Runs.of(step, *(min(MAX_KV_SPLITS, triton.cdiv(target.warps, blocks * n)) for n in (1, rows)))
+        sums = queries.new_empty((rows, spec.heads, runs.lone_splits, spec.stored_dim), dtype=torch.float32)
+        stats, items = sums.new_empty(rows, spec.heads, runs.lone_splits, 2), blocks * runs.batch_splits
+        buffers = self._cache, queries, sums, stats, step.tables, *runs
+        numbers = step.tables.stride(0), spec.reach, spec.scale * math.log2(math.e), extras.key_means, layout
         if self._tuned:
-            registers = tuned.registers_for(layout)
-            launch(tuned.tuned_decode, grid, *buffers, *numbers, self._target.turing, num_warps=1, maxnreg=registers)
+            warps = 1 if rows == 1 else tuned.GROUP_WARPS
+            grid, options = (
+                (triton.cdiv(items, warps), rows),
+                {"num_warps": warps, "maxnreg": tuned.registers_for(layout)},
+            )
+            launch(tuned.tuned_decode, grid, *buffers, *numbers, target.turing, warps, **options)
         else:
-            launch(portable_decode, grid, *buffers, *numbers, _PORTABLE_HEADS, num_stages=1)
-        merge_grid = sequences, triton.cdiv(spec.heads * spec.head_dim, 128)
-        arguments = sums, stats, step.lengths, extras.sinks, input_buffers, window, splits, layout, MAX_KV_SPLITS
-        launch(merge_splits, merge_grid, *arguments)
+            widest = 0 if rows == 1 or target.turing else min(_PORTABLE_SUMS // layout.dim_block, 4 * _PORTABLE_HEADS)
+            heads = _PORTABLE_HEADS, max(widest, _PORTABLE_HEADS)
+            launch(portable_decode, (items, rows), *buffers, *numbers, *heads, num_stages=1)
+        grid = rows, triton.cdiv(spec.heads * spec.head_dim, 128)
+        launch(merge_splits, grid, sums, stats, *runs, spec.reach, extras.sinks, input_buffers, layout, MAX_KV_SPLITS)
 
     def _unpacked_prefill(self, queries: Tensor, table: Tensor, span: Prefill, extras: _Extras, out: Tensor) -> None:
         """Attends to an FP16 copy of the context. A long one is copied a few KV heads at a time."""

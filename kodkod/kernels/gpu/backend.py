@@ -16,6 +16,7 @@ from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.side_projection import SideProjection
 from kodkod.kernels.gpu.tuned.candidates import ContestedGrouped, ContestedTrellis
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import Cache, PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection
@@ -44,6 +45,7 @@ def triton_backend(name: str, target: Target) -> Backend:
         swiglu=partial(fused_ops.swiglu, fuse=tuned),
         attend=_attend,
         direct_rows=target.tuning.direct_rows,
+        alike_rows=min(ALIKE_ROWS, target.tuning.direct_rows),
         fallback="portable" if tuned else "reference",
     )
 

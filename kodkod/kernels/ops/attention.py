@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -200,11 +200,17 @@ class PagedStep:
 
 
 def paged_step(spans: tuple[Prefill, ...], decodes: int, tables: Tensor, page_size: int) -> PagedStep:
-    """The step in which sequence i brings spans[i], on the device of `tables`."""
+    """The step in which sequence i brings spans[i], on the device of `tables`. Decodes with equal tables and
+    consecutive lengths make a run."""
+    depths, pages = [0] * decodes, tables[:decodes].tolist()
+    for row in range(1, decodes):
+        if pages[row] == pages[row - 1] and spans[row].length == spans[row - 1].length + 1:
+            depths[row] = depths[row - 1] + 1
     ranges = [torch.arange(s.length - s.count, s.length, dtype=torch.int32, device=tables.device) for s in spans]
     slots = [table[at // page_size] * page_size + at % page_size for table, at in zip(tables, ranges, strict=False)]
     lengths = torch.tensor([span.length for span in spans], dtype=torch.int32, device=tables.device)
-    return PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
+    step = PagedStep(torch.cat(ranges), torch.cat(slots), tables, lengths, decodes, spans[decodes:])
+    return replace(step, depths=torch.tensor(depths, dtype=torch.int32, device=tables.device))
 
 
 class Cache(ABC):

@@ -11,6 +11,9 @@ from kodkod.system.units import ceil_div
 SPLIT_HEADS = 32
 """The most KV heads, over all the sequences of a decode step, whose contexts the CPU kernels share out to threads."""
 
+MAX_KV_SPLITS = 64
+"""The most parts into which a GPU cuts a decode row's context."""
+
 CAPPED_ROWS = 64
 """Queries of a prefill whose scores are held at once, in a layer that caps them."""
 

@@ -40,10 +40,10 @@ def rotary_of(spec, device):
 class Pair:
     """A Triton cache and the reference, with pages for three sequences beside the spare page 0."""
 
-    def __init__(self, spec, ways):
+    def __init__(self, spec, ways, multiprocessors=82, tuned=True):
         self.spec, self.generator, pages = spec, torch.Generator().manual_seed(0), 3 * PAGES + 1
-        card = replace(target(Tuning()), multiprocessors=82)
-        self.cache = TritonAttention(spec, pages, rotary_of(spec, DEVICE), None, card, tuned=True, ways=ways)
+        card = replace(target(Tuning()), multiprocessors=multiprocessors)
+        self.cache = TritonAttention(spec, pages, rotary_of(spec, DEVICE), None, card, tuned=tuned, ways=ways)
         self.reference = ReferenceAttention(spec, pages, rotary_of(spec, CPU), None)
         self.tables = torch.cat([torch.arange(3 * PAGES, 0, -1).view(-1, 3).T, torch.zeros(1, PAGES)]).int()
         if spec.term_counts:
@@ -142,7 +142,7 @@ def test_splits_are_merged_alike_every_time_in_one_launch(monkeypatch):
         inputs, step = [x.to(DEVICE) for x in pair.inputs(count)], pair.step([(0, count, 600 + count)], decodes, DEVICE)
         launched.clear()
         first = pair.cache(*inputs, step)
-        assert [name for name, _ in launched] == kernels and launched[-1][1][1 if decodes else 2] > 1
+        assert [name for name, _ in launched] == kernels and launched[-1][1][2] > 1
         assert all(torch.equal(pair.cache(*inputs, step), first) for _ in range(2))
 
 
@@ -225,7 +225,7 @@ def test_a_candidate_that_merges_splits_wrongly_fails_its_contest(monkeypatch, n
 
 
 @marked(WIDE)
-@pytest.mark.parametrize("rows", [range(1, 2), range(2, 9), range(9, 65)], ids=str)
+@pytest.mark.parametrize("rows", [range(1, 17), range(17, 65)], ids=str)
 def test_the_self_check_meets_a_fused_decode_whichever_rows_it_won(monkeypatch, rows):
     """Its contest has no key means, so only the self-check holds those to the reference."""
     monkeypatch.setattr(TritonAttention, "_choose", lambda *_: Ways(fused=(rows,)))

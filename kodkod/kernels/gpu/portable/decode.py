@@ -5,25 +5,16 @@ A split leaves, for each head, its largest score (base 2), its sum of weights, a
     stats    float32 [sequences, heads, splits, 2]
     partial  float32 [sequences, heads, splits, 32 * groups]
 
-A split with no tokens writes nothing, and the merge knows which those are.
+`fusion.runs` says how many splits there are. One with no tokens leaves nothing valid, and the merge knows which.
 """
 
 import triton
 import triton.language as tl
 
 from kodkod.kernels.gpu.fusion.operands import emit, release_product
-from kodkod.kernels.gpu.fusion.primitives import hadamard
+from kodkod.kernels.gpu.fusion.primitives import hadamard, ordered_sum
+from kodkod.kernels.gpu.fusion.runs import count_splits, find_group, split_tokens
 from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, read_kv_tile, tile_index
-
-MAX_KV_SPLITS = 64
-
-
-@triton.jit
-def divide_context(length, window, splits):
-    """The first visible token, and the KV tiles: the first, the end, and how many a split takes."""
-    visible = tl.maximum(length - window, 0)
-    first, end = visible // 32, (length + 31) // 32
-    return visible, first, end, (end - first + splits - 1) // splits
 
 
 @triton.jit
@@ -49,54 +40,92 @@ def _load_terms(key_means, head, real, kv_head, L: tl.constexpr):
     return tl.load(entries, real & (across < 2 * L.terms), other=0.0), waves
 
 
-@triton.jit(do_not_specialize=["tables", "lengths", "table_stride", "window"])
+@triton.jit
+def _attend_block(buffers, key_means, table, group, block, unit, cuts, scale, L: tl.constexpr, HEADS: tl.constexpr):
+    """A block of a group's queries, on one split of one KV head. No sum's order depends on HEADS, and a KV tile that
+    a row does not see leaves its bits as they are."""
+    cache, q, partial, stats = buffers
+    first_row, length, rows = group
+    window, splits, room = cuts
+    kv_head, split = unit % L.kv_heads, unit // L.kv_heads
+    start, stop = (
+        split_tokens(length, window, splits, split)[0],
+        split_tokens(length + rows - 1, window, splits, split)[1],
+    )
+    if start < stop:
+        column, dim = block * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, L.dim_block)[None, :]
+        row, real = column // L.queries, column < rows * L.queries
+        head = ((first_row + row) * L.kv_heads + kv_head) * L.queries + column % L.queries
+        visible, hidden = split_tokens(length + row, window, splits, split)
+        queries = tl.load(q + head * (32 * L.groups) + dim, real & (dim < 32 * L.groups), other=0.0)
+        if L.bits[KEY] < 16:
+            coefficients, waves = _load_terms(key_means[0], head, real, kv_head, L)
+        largest = tl.full((HEADS, 1), -1e30, tl.float32)
+        totals = tl.zeros((HEADS, 32), tl.float32)
+        sums = tl.zeros_like(queries).to(tl.float32)
+        for index in range(start // 32, (stop + 31) // 32):
+            kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
+            token = 32 * index + tl.arange(0, 32)[None, :]
+            scores = tl.dot(queries, tl.trans(read_kv_tile(kv_tile, KEY, L)))
+            if L.bits[KEY] < 16:
+                scores = tl.dot(coefficients, tl.load(waves + index * (2 * 32 * L.wave_rows)), scores)
+            scores = tl.where((token >= visible) & (token < hidden), capped(scores * scale, L), -1e30)
+            new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
+            decay, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
+            totals = tl.fma(totals, decay, weights)
+            sums = tl.dot(weights.to(tl.float16), read_kv_tile(kv_tile, VALUE, L), sums * decay)
+            largest = new_largest
+        entry = head * room + split
+        tl.store(partial + entry * (32 * L.groups) + dim, sums, real & (dim < 32 * L.groups))
+        tl.store(stats + 2 * entry, largest, real)
+        tl.store(stats + 2 * entry + 1, ordered_sum(totals, 1), real)
+
+
+@triton.jit
+def _attend_group(buffers, key_means, table, group, cuts, scale, L: tl.constexpr, HEADS: tl.constexpr):
+    """The programs of a group's rows take its work in turn."""
+    first_row, _, rows = group
+    blocks, first = (
+        tl.cdiv(rows * L.queries, HEADS),
+        (tl.program_id(1) - first_row) * tl.num_programs(0) + tl.program_id(0),
+    )
+    for item in tl.range(first, blocks * L.kv_heads * cuts[1], rows * tl.num_programs(0), disable_licm=True):
+        _attend_block(buffers, key_means, table, group, item % blocks, item // blocks, cuts, scale, L, HEADS)
+
+
+@triton.jit(
+    do_not_specialize=["tables", "lengths", "depths", "known", "lone_splits", "batch_splits", "table_stride", "window"]
+)
 def portable_decode(
     cache,
     q,
-    tables,
-    lengths,
     partial,
     stats,
+    tables,
+    lengths,
+    depths,
+    known,
+    lone_splits,
+    batch_splits,
     table_stride,
     window,
     scale,
     key_means,
     L: tl.constexpr,
     HEADS: tl.constexpr,
+    GROUP_HEADS: tl.constexpr,
 ):
-    """Grid: KV heads times blocks of HEADS queries, splits, sequences."""
-    kv_head, split, sequence = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
-    length = tl.load(lengths + sequence)
-    visible, first, end, share = divide_context(length, window, tl.num_programs(1))
-    first += split * share
-    if first < end:
-        query = tl.program_id(0) // L.kv_heads * HEADS + tl.arange(0, HEADS)[:, None]
-        head = (sequence * L.kv_heads + kv_head) * L.queries + query
-        dim = tl.arange(0, L.dim_block)[None, :]
-        real = (query < L.queries) & (dim < 32 * L.groups)
-        queries = tl.load(q + head * (32 * L.groups) + dim, real, other=0.0)
-        if L.bits[KEY] < 16:
-            coefficients, waves = _load_terms(key_means[0], head, query < L.queries, kv_head, L)
-        largest = tl.full((HEADS, 1), -1e30, tl.float32)
-        total = tl.zeros((HEADS, 1), tl.float32)
-        sums = tl.zeros_like(queries).to(tl.float32)
-        for index in range(first, tl.minimum(first + share, end)):
-            page = tl.load(tables + sequence * table_stride + index // L.page_tiles)
-            kv_tile = cache + tile_index(page, index, kv_head, L) * L.size
-            token = 32 * index + tl.arange(0, 32)[None, :]
-            scores = tl.dot(queries, tl.trans(read_kv_tile(kv_tile, KEY, L)))
-            if L.bits[KEY] < 16:
-                scores = tl.dot(coefficients, tl.load(waves + index * (2 * 32 * L.wave_rows)), scores)
-            scores = tl.where((token >= visible) & (token < length), capped(scores * scale, L), -1e30)
-            new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
-            decay, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
-            total = total * decay + tl.sum(weights, 1, keep_dims=True)
-            sums = tl.dot(weights.to(tl.float16), read_kv_tile(kv_tile, VALUE, L), sums * decay)
-            largest = new_largest
-        entry = head * tl.num_programs(1) + split
-        tl.store(partial + entry * (32 * L.groups) + dim, sums, real)
-        tl.store(stats + 2 * entry, largest, query < L.queries)
-        tl.store(stats + 2 * entry + 1, total, query < L.queries)
+    """A program takes HEADS queries at a time, or GROUP_HEADS where several rows have more between them.
+    Grid: a row's programs, rows."""
+    runs, buffers = (lengths, depths, known, lone_splits, batch_splits), (cache, q, partial, stats)
+    splits = count_splits(runs, tl.num_programs(1))
+    group = find_group(runs, tl.program_id(1), window, splits)
+    first_row, _, rows = group
+    table, cuts = tables + (first_row + rows - 1) * table_stride, (window, splits, lone_splits)
+    if GROUP_HEADS > HEADS and (rows > 1) & (rows * L.queries > HEADS):
+        _attend_group(buffers, key_means, table, group, cuts, scale, L, GROUP_HEADS)
+    else:
+        _attend_group(buffers, key_means, table, group, cuts, scale, L, HEADS)
 
 
 @triton.constexpr_function
@@ -113,18 +142,32 @@ def _stored(n, L: tl.constexpr):
     return n // L.head_dim * (32 * L.groups) + n % L.head_dim
 
 
-@triton.jit(do_not_specialize=["lengths", "window", "splits"])
-def merge_splits(partial, stats, lengths, sinks, input_buffers, window, splits, L: tl.constexpr, SPLITS: tl.constexpr):
+@triton.jit(do_not_specialize=["lengths", "depths", "known", "lone_splits", "batch_splits", "window"])
+def merge_splits(
+    partial,
+    stats,
+    lengths,
+    depths,
+    known,
+    lone_splits,
+    batch_splits,
+    window,
+    sinks,
+    input_buffers,
+    L: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
     """Emits the heads side by side, as the next product's inputs. Grid: sequences, 128 outputs."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     GROUPS: tl.constexpr = _merged_groups(HEADS, L.head_dim, L.groups)
     release_product(input_buffers)
     sequence, start = tl.program_id(0), 128 * tl.program_id(1)
-    _, first, end, share = divide_context(tl.load(lengths + sequence), window, splits)
+    splits = count_splits((lengths, depths, known, lone_splits, batch_splits), tl.num_programs(0))
     first_group = _stored(start, L) // 32
     group = tl.minimum(first_group + tl.arange(0, GROUPS), HEADS * L.groups - 1)[None, :, None]
     split = tl.arange(0, SPLITS)[:, None, None]
-    used, entry = first + split * share < end, (sequence * HEADS + group // L.groups) * splits + split
+    visible, hidden = split_tokens(tl.load(lengths + sequence), window, splits, split)
+    used, entry = visible < hidden, (sequence * HEADS + group // L.groups) * lone_splits + split
     largest = tl.load(stats + 2 * entry, used, other=-1e30)
     top = tl.max(largest, 0, keep_dims=True)
     weights = tl.exp2(largest - top)

@@ -11,12 +11,17 @@ of each 128 dimensions, lane (g, t) holds
 
 and a transpose of the weights of token 4g + i gives just the pairs that value run i needs. Where the head is narrower
 than 128, the spare lanes repeat its last group or chunk, against queries of zero.
+
+The queries of a group of rows (see `fusion.runs`) lie side by side, an even number of columns to a row, so that a
+lane's two are of one row. Each *block* of 8 columns takes a warp. A split's warps run in one program, where they find
+each other's KV tiles in the L1 cache.
 """
 
 import triton
 import triton.language as tl
 
-from kodkod.kernels.gpu.portable.decode import capped, divide_context
+from kodkod.kernels.gpu.fusion.runs import count_splits, find_group, split_tokens
+from kodkod.kernels.gpu.portable.decode import capped
 from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, CacheLayout, tile_index
 from kodkod.kernels.gpu.tuned import ptx
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
@@ -24,6 +29,7 @@ from kodkod.kernels.gpu.tuned.unpack import centred_pair, load_planes, run_of
 from kodkod.kernels.ops.attention import FEW_TERMS
 
 HEADS = 8
+GROUP_WARPS = 8  # of a program, in a step of several rows
 _FEW = tl.constexpr(FEW_TERMS)
 
 
@@ -204,49 +210,104 @@ def _store_head(partial, stats, state, HEAD: tl.constexpr, real, lane, L: tl.con
             tl.store(partial + 16 * chunk + dim, value, real & (chunk < 2 * L.groups))
 
 
-@triton.jit(do_not_specialize=["tables", "lengths", "table_stride", "window"])
+@triton.jit
+def _own_warp():
+    """A scalar that differs between a program's warps, so that each can branch and loop by itself. No barrier may
+    depend on it. The shuffle tells the assembler that a warp's lanes agree."""
+    thread = tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1)
+    return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [thread >> 5], tl.int32, False, 1)
+
+
+@triton.jit
+def _query_of(column, group, kv_head, L: tl.constexpr):
+    """A column's row within its group, its index among the step's rows and heads, and whether it exists."""
+    PITCH: tl.constexpr = L.queries + L.queries % 2
+    first_row, _, rows = group
+    row, query = tl.minimum(column // PITCH, rows - 1), column % PITCH
+    head = ((first_row + row) * L.kv_heads + kv_head) * L.queries + tl.minimum(query, L.queries - 1)
+    return row, head, (column < rows * PITCH) & (query < L.queries)
+
+
+@triton.jit
+def _attend_block(
+    buffers, key_means, table, group, block, unit, cuts, scale, lane, L: tl.constexpr, TURING: tl.constexpr
+):
+    """One warp's work: a block of a group's columns, on one split of one KV head. Each lane masks the KV tiles for its
+    own row, and one that the row does not see at all leaves its bits as they are."""
+    cache, q, partial, stats = buffers
+    window, splits, room = cuts
+    kv_head, split, length = unit % L.kv_heads, unit // L.kv_heads, group[1]
+    start = split_tokens(length + _query_of(8 * block, group, kv_head, L)[0], window, splits, split)[0]
+    stop = split_tokens(length + _query_of(8 * block + 7, group, kv_head, L)[0], window, splits, split)[1]
+    if start < stop:
+        _, head, real = _query_of(8 * block + lane // 4, group, kv_head, L)
+        queries = load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), real, lane, L)
+        waves, terms = 0, ()
+        if L.bits[KEY] < 16:
+            waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
+            terms = load_terms(key_means[0], head, kv_head, lane, L)
+        column = 8 * block + lane % 4 * 2
+        visible, hidden = split_tokens(length + _query_of(column, group, kv_head, L)[0], window, splits, split)
+        first_token, tokens = lane // 4 * 4 - visible, tl.maximum(hidden - visible, 0).to(tl.uint32)
+        state = empty_state(tl.zeros_like(lane).to(tl.float32), len(queries))
+        page, end = tl.load(table + start // 32 // L.page_tiles), (stop + 31) // 32
+        for index in range(start // 32, end):
+            kv_tile = cache.to(tl.pointer_type(tl.int32)) + tile_index(page, index, kv_head, L) * (L.size // 2)
+            page = tl.load(table + tl.minimum(index + 1, end - 1) // L.page_tiles)  # a trip ahead, to hide its latency
+            seen = ()
+            for i in tl.static_range(4):
+                seen += ((32 * index + first_token + i).to(tl.uint32) < tokens,)
+            tile_waves = waves + index * (32 * L.wave_rows)
+            state = attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
+        for parity in tl.static_range(2):
+            _, head, real = _query_of(column + parity, group, kv_head, L)
+            entry = head * room + split
+            _store_head(partial + entry * (32 * L.groups), stats + 2 * entry, state, parity, real, lane, L)
+
+
+@triton.jit(
+    do_not_specialize=["tables", "lengths", "depths", "known", "lone_splits", "batch_splits", "table_stride", "window"]
+)
 def tuned_decode(
     cache,
     q,
-    tables,
-    lengths,
     partial,
     stats,
+    tables,
+    lengths,
+    depths,
+    known,
+    lone_splits,
+    batch_splits,
     table_stride,
     window,
     scale,
     key_means,
     L: tl.constexpr,
     TURING: tl.constexpr,
+    WARPS: tl.constexpr,
 ):
-    """Grid: KV heads times blocks of 8 queries, splits, sequences."""
-    kv_head, split, sequence = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
-    length = tl.load(lengths + sequence)
-    visible, first, end, share = divide_context(length, window, tl.num_programs(1))
-    first += split * share
-    if first < end:
-        lane = tl.arange(0, 32)
-        first_query, first_head = tl.program_id(0) // L.kv_heads * 8, (sequence * L.kv_heads + kv_head) * L.queries
-        query = first_query + lane // 4
-        head = first_head + tl.minimum(query, L.queries - 1)
-        queries = load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), query < L.queries, lane, L)
-        waves, terms = 0, ()
-        if L.bits[KEY] < 16:
-            waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
-            terms = load_terms(key_means[0], head, kv_head, lane, L)
-        state = empty_state(tl.zeros((32,), tl.float32), len(queries))
-        table = tables + sequence * table_stride
-        page = tl.load(table + first // L.page_tiles)
-        for index in range(first, tl.minimum(first + share, end)):
-            kv_tile = cache.to(tl.pointer_type(tl.int32)) + tile_index(page, index, kv_head, L) * (L.size // 2)
-            page = tl.load(table + tl.minimum(index + 1, end - 1) // L.page_tiles)  # a trip ahead, to hide its latency
-            seen = ()
-            for i in tl.static_range(4):
-                token = 32 * index + lane // 4 * 4 + i
-                seen += ((token - visible).to(tl.uint32) < (length - visible).to(tl.uint32),)
-            tile_waves = waves + index * (32 * L.wave_rows)
-            state = attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
-        for parity in tl.static_range(2):
-            query = first_query + lane % 4 * 2 + parity
-            entry = (first_head + query) * tl.num_programs(1) + split
-            _store_head(partial + entry * (32 * L.groups), stats + 2 * entry, state, parity, query < L.queries, lane, L)
+    """A step of one row has one warp in each program, which spreads them over the card. Otherwise the warps of a
+    group's programs take its work in turn, and a split's blocks go to one program, as far as it has warps.
+    Grid: a row's programs, rows."""
+    PITCH: tl.constexpr = L.queries + L.queries % 2
+    buffers, lane = (cache, q, partial, stats), tl.arange(0, 32 * WARPS) % 32
+    if WARPS == 1:
+        BLOCKS: tl.constexpr = (PITCH + 7) // 8
+        block, unit, cuts = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS, (window, lone_splits, lone_splits)
+        _attend_block(buffers, key_means, tables, (0, tl.load(lengths), 1), block, unit, cuts, scale, lane, L, TURING)
+    else:
+        runs, row = (lengths, depths, known, lone_splits, batch_splits), tl.program_id(1)
+        splits = count_splits(runs, tl.num_programs(1))
+        group = find_group(runs, row, window, splits)
+        first_row, _, rows = group
+        blocks = tl.cdiv(rows * PITCH, 8)
+        # With spare ones, so that no split's blocks lie across two programs needlessly.
+        slots = tl.where((rows == 1) | (blocks < 3), blocks, tl.where(blocks <= 4, 4, tl.cdiv(blocks, WARPS) * WARPS))
+        first = ((row - first_row) * tl.num_programs(0) + tl.program_id(0)) * WARPS + _own_warp()
+        table, cuts = tables + (first_row + rows - 1) * table_stride, (window, splits, lone_splits)
+        for item in tl.range(first, slots * L.kv_heads * splits, rows * tl.num_programs(0) * WARPS, disable_licm=True):
+            if item % slots < blocks:
+                _attend_block(
+                    buffers, key_means, table, group, item % slots, item // slots, cuts, scale, lane, L, TURING
+                )

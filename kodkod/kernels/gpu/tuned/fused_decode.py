@@ -4,6 +4,9 @@ A program takes one row, up to 8 queries of a KV head, and a split of the contex
 own queries, and its warps take a KV tile each with `tuned.decode`'s code. The last program to arrive merges the splits
 in order, and applies any gates, which it finishes from the same sums. Nobody waits.
 
+A lone step has the splits of one row (see `fusion.runs`), and so its programs take several each. Those that read the
+same KV tiles for different rows are neighbours in the grid, so that all but one find them in the L2 cache.
+
 Only split 0 touches the *fresh* tiles, which are those that the step appends to. The rows of a draft, a *run*, share
 theirs, so each row finishes the keys and values of the run's rows up to its own. The last row stores them in the cache.
 The others store them in private copies of the fresh tiles, for which they read only tokens older than the run.
@@ -19,8 +22,9 @@ from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.operands import InputBuffer, Sums, emit, finish, release_product
 from kodkod.kernels.gpu.fusion.primitives import hadamard, is_last
+from kodkod.kernels.gpu.fusion.runs import Runs, count_splits
 from kodkod.kernels.gpu.portable.balance import even_parts
-from kodkod.kernels.gpu.portable.decode import MAX_KV_SPLITS, sink_score
+from kodkod.kernels.gpu.portable.decode import sink_score
 from kodkod.kernels.gpu.portable.kv_cache import (
     KEY,
     VALUE,
@@ -38,6 +42,7 @@ from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned.decode import HEADS, attend_tile, empty_state, load_queries, load_terms, registers_for
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS
 from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, PagedStep
+from kodkod.kernels.ops.costs import MAX_KV_SPLITS
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK
 from kodkod.system.units import MB
 
@@ -49,11 +54,11 @@ _GATE_WINDOW = tl.constexpr(512)  # whole Hadamard blocks that hold the gates of
 
 
 class Scratch(NamedTuple):
-    """The first three are [rows, splits, heads, ...], as are the launch's coefficients and sinks."""
+    """The launch's coefficients and sinks are laid out as the queries are."""
 
-    queries: Tensor  # float16 [32 * groups]
-    results: Tensor  # float32 [32 * groups]
-    logs: Tensor  # float32: of the softmax's denominator, in base 2
+    queries: Tensor  # float16 [rows, batch splits, heads, 32 * groups]
+    results: Tensor  # float32 [rows, lone splits, heads, 32 * groups]
+    logs: Tensor  # float32 [rows, lone splits, heads]: of the softmax's denominator, in base 2
     copies: Tensor  # int16 [rows, blocks, fresh tiles, tile]
     tickets: Tensor  # int32 [rows, kv_heads], zero between launches
 
@@ -82,6 +87,9 @@ class FusedDecode:
     def _registers(self, layout: CacheLayout) -> int:
         return ALL_REGISTERS if self._target.turing else registers_for(layout)  # Turing would spill with fewer
 
+    def runs(self, layout: CacheLayout, step: PagedStep) -> Runs:
+        return Runs.of(step, self.splits(layout, 1), self.splits(layout, step.decodes))
+
     def splits(self, layout: CacheLayout, rows: int) -> int:
         """As many as load the card evenly, in one or two waves of programs."""
         places = self._target.multiprocessors * (2 if self._registers(layout) == MAX_REGISTERS else 1)
@@ -99,30 +107,30 @@ class FusedDecode:
     ) -> None:
         """qkv: a product's sums and their splits. operands: the kernel's arguments from `cos` to `sinks`."""
         spec, rows, blocks = self._spec, step.decodes, _blocks(layout)
-        splits, fresh = self.splits(layout, rows), _fresh_tiles(rows)
-        queries = cache.new_empty((rows, splits, spec.heads, spec.head_dim), dtype=torch.float16)
-        results = torch.empty_like(queries, dtype=torch.float32)
+        runs, fresh = self.runs(layout, step), _fresh_tiles(rows)
+        queries = cache.new_empty((rows, runs.batch_splits, spec.heads, spec.head_dim), dtype=torch.float16)
+        results = cache.new_empty((rows, runs.lone_splits, spec.heads, spec.head_dim), dtype=torch.float32)
         copies = cache.new_empty(rows, blocks, fresh, layout.size)
-        scratch = Scratch(queries, results, results.new_empty(rows, splits, spec.heads), copies, self._tickets)
+        scratch = Scratch(queries, results, results.new_empty(results.shape[:3]), copies, self._tickets)
         # EXL3's inputs are emitted in whole Hadamard blocks, none of which may reach into another merge's columns.
         width, rotated = layout.queries * spec.head_dim, any(buffer.scales for buffer in input_buffers)
         merged = math.lcm(width, HADAMARD_BLOCK) if rotated else width
         most = HADAMARD_BLOCK if spec.gated and spec.head_dim % HADAMARD_BLOCK else _MERGED_COLUMNS  # see `_load_gates`
         columns = math.gcd(merged if rotated else triton.next_power_of_2(merged), most)
-        pages = step.positions, step.slots, step.tables, step.tables.stride(0), spec.reach, fresh
+        pages = step.positions, step.slots, step.tables, step.tables.stride(0), *runs, spec.reach, fresh
         constants = merged // width, columns, spec.gated, layout, self._target.turing
         arguments = *qkv, *pages, spec.scale * math.log2(math.e), *operands, scratch, input_buffers, *constants
-        grid = blocks, splits, rows
+        grid = rows, blocks, runs.batch_splits
         launch(fused_decode, grid, cache, *arguments, num_warps=WARPS, num_stages=1, maxnreg=self._registers(layout))
 
 
 @triton.jit
-def _divide_context(positions, window):
+def _divide_context(positions, window, parts):
     """This row's position, its first visible token, the KV tiles of a split, and the splits that have any."""
-    position = tl.load(positions + tl.program_id(2))
+    position = tl.load(positions + tl.program_id(0))
     visible = tl.maximum(position + 1 - window, 0)
     tiles = position // 32 + 1 - visible // 32
-    share = tl.maximum(tl.cdiv(tiles, tl.num_programs(1)), _WARPS)
+    share = tl.maximum(tl.cdiv(tiles, parts), _WARPS)
     return position, visible, share, tl.cdiv(tiles, share)
 
 
@@ -131,8 +139,8 @@ def _find_run(positions, slots, tables, stride, L: tl.constexpr):
     """The first row of this program's run, and whether its own row stores the run's tokens in the cache. Of rows
     that have one slot, as a graph's spare ones do, only the last does."""
     PAGE: tl.constexpr = 32 * L.page_tiles
-    own, row = tl.program_id(2), tl.arange(0, 32 * _WARPS)
-    present = (row > 0) & (row <= own + 1) & (row < tl.num_programs(2))
+    own, row = tl.program_id(0), tl.arange(0, 32 * _WARPS)
+    present = (row > 0) & (row <= own + 1) & (row < tl.num_programs(0))
     position, slot = tl.load(positions + row, present, other=0), tl.load(slots + row, present, other=-1)
     before = tl.load(slots + row - 1, present, other=-2)
     follows = position == tl.load(positions + row - 1, present, other=0) + 1
@@ -140,7 +148,7 @@ def _find_run(positions, slots, tables, stride, L: tl.constexpr):
     page = tl.load(tables + row * stride + position // PAGE - 1, turns, other=0)
     linked = follows & (before == tl.where(turns, page * PAGE + PAGE, slot) - 1)
     followed = (row == own + 1) & (linked | (slot == before))
-    in_place = (tl.max(followed.to(tl.int32), 0) == 0) & (tl.program_id(0) < L.kv_heads)
+    in_place = (tl.max(followed.to(tl.int32), 0) == 0) & (tl.program_id(1) < L.kv_heads)
     return tl.max(tl.where((row <= own) & ~linked, row, 0), 0), in_place
 
 
@@ -148,7 +156,7 @@ def _find_run(positions, slots, tables, stride, L: tl.constexpr):
 def _append_run(qkv, splits, slots, tiles, run, cos, sin, norm, eps, key_means, L: tl.constexpr):
     cache, copies, table, kv_head = tiles
     first_row, start, in_place = run
-    own = tl.program_id(2)
+    own = tl.program_id(0)
     if not in_place:
         for index in range(start // 32, (start + own - first_row) // 32 + 1):
             kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
@@ -158,7 +166,7 @@ def _append_run(qkv, splits, slots, tiles, run, cos, sin, norm, eps, key_means, 
     for first in tl.range(first_row, own + 1, _WARPS, disable_licm=True):
         row = first + tl.arange(0, _WARPS)[:, None]
         real, row = row <= own, tl.minimum(row, own)
-        position, slot, source = start + row - first_row, tl.load(slots + row), (splits, tl.num_programs(2), row)
+        position, slot, source = start + row - first_row, tl.load(slots + row), (splits, tl.num_programs(0), row)
         copy = copies + (position // 32 - start // 32) * L.size
         places = tl.where(in_place, tile_of_slot(cache, slot, kv_head, L), copy)
         values = load_head(qkv, 2, source, kv_head, L)
@@ -229,33 +237,33 @@ def _store_split(scratch, state, entry, real, L: tl.constexpr):
 def _load_gates(qkv, splits, start, COLUMNS: tl.constexpr, L: tl.constexpr):
     """The gates of this row's outputs from `start` on. EXL3's sums are finished in whole Hadamard blocks, so where
     gates share those with queries, they are picked from a window."""
-    n, row = start + tl.arange(0, COLUMNS)[None, :], tl.program_id(2) + tl.zeros((1, 1), tl.int32)
+    n, row = start + tl.arange(0, COLUMNS)[None, :], tl.program_id(0) + tl.zeros((1, 1), tl.int32)
     column = n + (n // L.head_dim + 1) * L.head_dim
     if len(qkv.accumulators[0].scales) > 0 and L.head_dim % 128 != 0:
         first = (start + (start // L.head_dim + 1) * L.head_dim) // 128 * 128
-        window = finish(qkv, 0, splits, tl.num_programs(2), row, first + tl.arange(0, _GATE_WINDOW)[None, :])
+        window = finish(qkv, 0, splits, tl.num_programs(0), row, first + tl.arange(0, _GATE_WINDOW)[None, :])
         gates = tl.gather(window, column - first, 1)
     else:
-        gates = finish(qkv, 0, splits, tl.num_programs(2), row, column)
+        gates = finish(qkv, 0, splits, tl.num_programs(0), row, column)
     return gates
 
 
 @triton.jit
-def _merge(scratch, sinks, used, start, stop, COLUMNS: tl.constexpr, L: tl.constexpr):
+def _merge(scratch, sinks, room, used, start, stop, COLUMNS: tl.constexpr, L: tl.constexpr):
     """This row's outputs from `start` on, and zero past `stop`. A thread adds up all the splits of its own."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
-    n, first = start + tl.arange(0, COLUMNS)[None, :], tl.program_id(2) * tl.num_programs(1) * HEADS
-    head = first + tl.minimum(n, stop - 1) // L.head_dim
+    n, first = start + tl.arange(0, COLUMNS)[None, :], tl.program_id(0) * room * HEADS
+    head = tl.minimum(n, stop - 1) // L.head_dim
     sums = tl.zeros((1, COLUMNS), tl.float32)
     largest, total = sums - 1e30, sums
     if len(sinks) > 0:
-        largest, total = sink_score(sinks[0], head), total + 1.0
+        largest, total = sink_score(sinks[0], tl.program_id(0) * tl.num_programs(2) * HEADS + head), total + 1.0
     for batch in range(0, used, _MERGED_SPLITS):
         logs, results, top = (), (), largest
         for index in tl.static_range(_MERGED_SPLITS):
-            present, entry = (n < stop) & (batch + index < used), (batch + index) * HEADS
+            present, entry = (n < stop) & (batch + index < used), first + (batch + index) * HEADS
             logs += (tl.load(scratch.logs + head + entry, present, other=-1e30, cache_modifier=".cg"),)
-            result = scratch.results + (first + entry) * L.head_dim + n
+            result = scratch.results + entry * L.head_dim + n
             results += (tl.load(result, present, other=0.0, cache_modifier=".cg"),)
             top = tl.maximum(top, logs[index])
         decay = tl.exp2(largest - top)
@@ -269,7 +277,22 @@ def _merge(scratch, sinks, used, start, stop, COLUMNS: tl.constexpr, L: tl.const
     return merged
 
 
-@triton.jit(do_not_specialize=["splits", "positions", "slots", "tables", "stride", "window", "fresh"])
+@triton.jit(
+    do_not_specialize=[
+        "splits",
+        "positions",
+        "slots",
+        "tables",
+        "stride",
+        "lengths",
+        "depths",
+        "known",
+        "lone_splits",
+        "batch_splits",
+        "window",
+        "fresh",
+    ]
+)
 def fused_decode(
     cache,
     qkv,
@@ -278,6 +301,11 @@ def fused_decode(
     slots,
     tables,
     stride,
+    lengths,
+    depths,
+    known,
+    lone_splits,
+    batch_splits,
     window,
     fresh,
     scale,
@@ -298,43 +326,46 @@ def fused_decode(
     TURING: tl.constexpr,
 ):
     """splits: of the product `qkv`. The outputs of MERGED KV heads share a ticket, and are emitted COLUMNS at a time.
-    Grid: KV heads times blocks of 8 queries, splits of the context, rows."""
+    Grid: rows, KV heads times blocks of 8 queries, batch splits."""
     release_product(input_buffers)
-    kv_head, split, row = tl.program_id(0) % L.kv_heads, tl.program_id(1), tl.program_id(2)
-    position, visible, share, used = _divide_context(positions, window)
-    end = position // 32 + 1 - split * share
+    kv_head, split, row = tl.program_id(1) % L.kv_heads, tl.program_id(2), tl.program_id(0)
+    parts = count_splits((lengths, depths, known, lone_splits, batch_splits), tl.num_programs(0))
+    position, _, _, used = _divide_context(positions, window, parts)
     if split >= used:
         return
 
-    first_query = tl.program_id(0) // L.kv_heads * 8
+    first_query = tl.program_id(1) // L.kv_heads * 8
     first_head, real = kv_head * L.queries + first_query, tl.minimum(L.queries - first_query, 8)
-    entries = (row * tl.num_programs(1) + split) * (L.kv_heads * L.queries)
+    entries = (row * tl.num_programs(2) + split) * (L.kv_heads * L.queries)
     head, one = first_head + tl.minimum(tl.arange(0, 8), real - 1)[:, None], tl.zeros((1, 1), tl.int32)
-    source, q, at = (splits, tl.num_programs(2), row + 0 * head), scratch.queries, position + one
+    source, q, at = (splits, tl.num_programs(0), row + 0 * head), scratch.queries, position + one
     places = entries + head, tl.arange(0, 8)[:, None] < real
     projected = load_head(qkv, 0, source, 2 * head if GATED else head, L)
     store_queries(q, places, projected, head, kv_head, at, cos, sin, gains, q_norm, eps, key_means, sinks, L)
-    copies = scratch.copies + (row * tl.num_programs(0) + tl.program_id(0)) * fresh * L.size
-    tiles, copied = (cache, copies, tables + row * stride, kv_head), end
+    copies = scratch.copies + (row * tl.num_programs(1) + tl.program_id(1)) * fresh * L.size
+    tiles, copied = (cache, copies, tables + row * stride, kv_head), position // 32 + 1
     if split == 0:
         first_row, in_place = _find_run(positions, slots, tables, stride, L)
         start = position - row + first_row
         _append_run(qkv, splits, slots, tiles, (first_row, start, in_place), cos, sin, k_norm, eps, key_means, L)
-        copied = tl.where(in_place, end, start // 32)
+        copied = tl.where(in_place, copied, start // 32)
     tl.debug_barrier()
 
-    span = tl.maximum(32 * (end - share), visible), tl.minimum(32 * end, position + 1), copied
-    state = _attend_split(tiles, q, key_means, entries + first_head, real, span, scale, L, TURING)
-    _store_split(scratch, state, entries + first_head, real, L)
+    for own in tl.range(split, used, tl.num_programs(2), disable_licm=True):
+        again = _divide_context(positions, window, parts)  # since the loop within has no register to spare
+        last, earliest, size = again[0], again[1], again[2]
+        end = last // 32 + 1 - own * size
+        span = tl.maximum(32 * (end - size), earliest), tl.minimum(32 * end, last + 1), copied
+        state = _attend_split(tiles, q, key_means, entries + first_head, real, span, scale, L, TURING)
+        _store_split(scratch, state, (row * lone_splits + own) * (L.kv_heads * L.queries) + first_head, real, L)
 
-    used = _divide_context(positions, window)[3]  # again, since the loop has no register to spare
     leader = kv_head // MERGED * MERGED
     members, counter = tl.minimum(L.kv_heads - leader, MERGED), scratch.tickets + row * L.kv_heads + leader
-    if is_last(counter, used * members * (tl.num_programs(0) // L.kv_heads)):
+    if is_last(counter, tl.minimum(used, tl.num_programs(2)) * members * (tl.num_programs(1) // L.kv_heads)):
         tl.store(counter, 0)
         WIDTH: tl.constexpr = L.queries * L.head_dim
         for column in range(leader * WIDTH, (leader + members) * WIDTH, COLUMNS):
-            merged = _merge(scratch, sinks, used, column, (leader + members) * WIDTH, COLUMNS, L)
+            merged = _merge(scratch, sinks, lone_splits, used, column, (leader + members) * WIDTH, COLUMNS, L)
             if GATED:
                 merged *= tl.sigmoid(_load_gates(qkv, splits, column, COLUMNS, L))
             emit(input_buffers, merged, (leader + members) * WIDTH, row + tl.zeros((1, 1), tl.int32), column)
