@@ -165,8 +165,8 @@ class Scheduler:
         if self._short_length:
             self._restart_crossed()
         if self._tier is not None:
-            for sequence in self.running:
-                self._look_for_copies(sequence)
+            for each in self.running:
+                self._look_for_copies(each)
         self._reserve_pages()
         ready = [each for each in self.running if each.backlog and not each.awaits and alone in (None, each.lead)]
         short = self._turn(ready)
