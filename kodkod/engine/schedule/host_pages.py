@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 from kodkod.engine.schedule.pages import Worth
 
+_BARE_ENTRY = 1024
+"""What the index itself takes for a page without contents, as where all layers have a window. A prefix needs its key."""
+
 
 class PageKind(IntEnum):
     PAGE = 0
@@ -77,7 +80,7 @@ class HostPages:
     def __init__(self, sizes: Sequence[int], page_bytes: int, snapshot_bytes: int) -> None:
         self.budgets = pages, snapshots = HostBudget(page_bytes), HostBudget(snapshot_bytes)
         self.backings = [
-            Backing(self, kind, size, snapshots if kind is PageKind.SNAPSHOT else pages)
+            Backing(self, kind, size or _BARE_ENTRY, snapshots if kind is PageKind.SNAPSHOT else pages)
             for kind, size in zip(PageKind, sizes, strict=True)
         ]
         self.queued = 0  # the number of the latest copy
@@ -130,7 +133,7 @@ class Backing:
 
     @property
     def usable(self) -> bool:
-        return 0 < self._size <= self._budget.capacity
+        return self._size <= self._budget.capacity
 
     def save(self, page: int, key: bytes, worth: Worth) -> None:
         """Keep a page that is about to be evicted, if it is worth the room."""

@@ -65,7 +65,7 @@ def ask(prompt, key=0, count=4):
         pytest.param("llama", {"cache_mode": CacheMode(4, 4)}, 0, marks=slow),
         pytest.param("gemma3", {}, 0, marks=wide),
         pytest.param("qwen3.5", {}, 0, marks=wide),
-        pytest.param("phi3", {}, 0, marks=slow),  # all of its layers have a window
+        pytest.param("phi3", {}, 0, marks=wide),  # all of its layers have a window
     ],
 )
 def test_chats_that_take_turns_read_only_their_new_tokens(model, late, name, settings, tolerance):
