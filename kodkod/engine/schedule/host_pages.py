@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kodkod.engine.schedule.pages import Worth
 
 _BARE_ENTRY = 1024
-"""What the index itself takes for a page without contents, as where all layers have a window. A prefix needs its key."""
+"""The index's own bytes for a page without contents, as where all layers have a window. Prefixes need its key."""
 
 
 class PageKind(IntEnum):
