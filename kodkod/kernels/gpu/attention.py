@@ -115,6 +115,9 @@ class TritonAttention(Cache):
         self._fused(self._cache, self._layout, sums, operands, step, sink.input_buffers)
         return sink.product()
 
+    def store(self, qkv: Product, step: PagedStep) -> None:
+        self._append(ProductSource.of(qkv), step, self._extras(qkv.rows))  # any gates spoil only the queries
+
     def _in_stages(self, source: ProductSource, step: PagedStep, then: Projection) -> Product:
         """The queries of `source` have no gates between them."""
         spec, row, rows = self.spec, step.decodes, source.rows

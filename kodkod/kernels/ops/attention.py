@@ -254,6 +254,10 @@ class Cache(ABC):
         q, gates = torch.unflatten(q, 1, (-1, 2, self.spec.head_dim)).permute(2, 0, 1, 3).contiguous().flatten(2)
         return then.start(self(q, k, v, step) * _sigmoid(gates))
 
+    def store(self, qkv: Product, step: PagedStep) -> None:
+        """Appends a step's keys and values, where no result is wanted. A backend may then skip the attention."""
+        self.between(qkv, step, Identity())
+
     def unprojected(self, qkv: Sequence[Tensor], step: PagedStep) -> Tensor:
         """`between` for finished values, and with no projection after it."""
         return self.between(Ready(tuple(qkv)), step, Identity()).values()[0]

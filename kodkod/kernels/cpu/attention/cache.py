@@ -24,6 +24,7 @@ from kodkod.kernels.ops.attention import (
     Rotary,
 )
 from kodkod.kernels.ops.costs import SPLIT_HEADS
+from kodkod.kernels.ops.projection import Product
 from kodkod.system.units import ceil_div
 
 
@@ -50,11 +51,10 @@ class CpuAttention(Cache):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         assert step.bounds is None
-        (q, k, v), rows, heads = map(dense_rows, (q, k, v)), len(q), self.spec.kv_heads
+        (q, k, v), heads = map(dense_rows, (q, k, v)), self.spec.kv_heads
         assert all(x.dtype == torch.int32 and x.stride(-1) == 1 for x in (step.positions, step.slots, step.tables))
         layer, out = self._layer(), temporary(*q.shape)
-        adding = call(self._append, layer, rows, step.positions, step.slots, k, pitch(k), v, pitch(v))
-        stages = [KernelStage(ceil_div(rows, APPENDED) * heads, (adding,))]
+        stages = [self._appending(k, v, step)]
 
         def add(
             row: int, count: int, block: int, table: tuple[int, int], split: tuple[int, Tensor | None, int]
@@ -74,6 +74,14 @@ class CpuAttention(Cache):
                 stages.append(KernelStage.rows(step.decodes, call(self._merge, layer, step.positions, out, *split[1:])))
         invoke(*stages)
         return out
+
+    def store(self, qkv: Product, step: PagedStep) -> None:
+        k, v = map(dense_rows, qkv.values()[1:])
+        invoke(self._appending(k, v, step))
+
+    def _appending(self, k: Tensor, v: Tensor, step: PagedStep) -> KernelStage:
+        adding = call(self._append, self._layer(), len(k), step.positions, step.slots, k, pitch(k), v, pitch(v))
+        return KernelStage(ceil_div(len(k), APPENDED) * self.spec.kv_heads, (adding,))
 
     def _split(self, step: PagedStep) -> tuple[int, Tensor | None, int]:
         """Few heads would leave threads idle, so their contexts are shared out. Ends `attend_kv`'s arguments."""
