@@ -78,7 +78,7 @@ class Mtp:
     def allocate(self, pages: int) -> None:
         """Replaces the cache with one for `pages` of the model's."""
         self.attention.cache.allocate(pages + LANES)
-        self.page_states.set_(self.page_states.new_zeros(pages, self.page_states.shape[1]))
+        self.page_states.resize_(pages, self.page_states.shape[1]).zero_()
 
     def observe(self, states: Tensor, batch: Batch) -> None:
         """Adds a step's tokens to the cache. `states` [T, hidden] are the model's, after its final norm."""
@@ -90,9 +90,8 @@ class Mtp:
             previous = earlier.index_select(0, routes.previous)
             trail.recent.index_copy_(0, routes.recent_targets, states)
             self.page_states.index_copy_(0, routes.page_targets, states)
-        attention = self.attention
-        _, entry = self.block.attention_norm(self._fused(batch.tokens, previous), None, attention.entry)
-        attention.kernels.attend(attention.cache, entry, batch.paged, _UNPROJECTED)
+        _, entry = self.block.attention_norm(self._fused(batch.tokens, previous), None, self.attention.entry)
+        self.attention.cache.store(entry, batch.paged)
 
     def __call__(self, tokens: Tensor, previous: Tensor, step: PagedStep) -> Tensor:
         """The head's states [T, hidden] for the int32 `tokens` [T], given the states before them `as_input`."""

@@ -57,20 +57,24 @@ class StoredMtp:
         nodes = _STEP_LAUNCHES * len(bucket_sizes(work.sequences))
         nodes += 2 * (_GUESS_LAUNCHES + self._block.launches) * len(bucket_sizes(lanes))
         recent = (batch_slots * (self._rewind + draft_rows) + 2) * state + 40 * (work.rows + work.sequences)
-        guessing = self._block.footprint(chain).graph_scratch + 4 * lanes * vocab * _PICKING_COPIES
+        guess = chain.projections([self._vocabulary.likely])
+        picking = 4 * lanes * vocab * _PICKING_COPIES
+        guessing = self._block.footprint(chain).graph_scratch + guess.graph_scratch + picking  # a pool of their own
         lane = OWN_TOKENS * state + 8 * (self._vocabulary.likely.shape[1] + OWN_TOKENS)  # its rows, ids and words
         own = Footprint(
             weights=sum(norm.nbytes for norm in self._norms) + table,
             shared_with_first=table if shares_embedding else 0,
             page=state,
             buffers=LANES * block.page + recent + lanes * lane + 4 * vocab,
-            graph=nodes * NODE_BYTES + guessing if costs.on_gpu else 0,  # the guesses' graphs have their own pool
+            graph=guessing + (nodes * NODE_BYTES if costs.on_gpu else 0),
             loading_early=head.weights,  # `usage` takes the weights of a part with pages for unread at that time
         )
+        if costs.fused and costs.on_gpu:  # a prompt's tokens are only stored, so no context is unpacked
+            block = replace(block, scratch_per_position=0, unpacked=None)
         observing = work.activations(hidden * (8 + 6 * costs.item)) + work.projections(self._fusion).then(block)
         decoding = Footprint(scratch=unpacking_bytes(hidden * vocab) + 8 * OWN_TOKENS * hidden)
-        guess = chain.projections([self._vocabulary.likely]).then(decoding)
-        return head.then(observing).then(guess) + own
+        total = head.then(observing).then(guess).then(decoding) + own
+        return replace(total, graph_scratch=max(head.graph_scratch, observing.graph_scratch))
 
     def load(self, target: LoadTarget, embedding: Embedding | None) -> Mtp:
         """Reads the head. `embedding` is the model's, if the segment holds all of it."""
