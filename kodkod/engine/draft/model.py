@@ -15,7 +15,7 @@ from kodkod.engine.devices.copies import HostCopy, moved, upload
 from kodkod.engine.draft.acceptance import Acceptance
 from kodkod.engine.draft.proposer import Proposer
 from kodkod.engine.runner.runner import Runner
-from kodkod.engine.sampling.ahead import Ahead
+from kodkod.engine.sampling.params import Ahead
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.schedule.sequence import Sequence

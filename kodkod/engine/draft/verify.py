@@ -14,7 +14,7 @@ from torch import Tensor
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.draft.dice import dice_for
 from kodkod.engine.draft.head import SampledStep
-from kodkod.engine.sampling.ahead import Ahead
+from kodkod.engine.sampling.params import Ahead
 from kodkod.engine.schedule.plan import StepPlan
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.text.vocabulary import Mask

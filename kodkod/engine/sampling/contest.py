@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kodkod.engine.sampling.ahead import Ahead
+from kodkod.engine.sampling.params import Ahead
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence

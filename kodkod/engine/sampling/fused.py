@@ -8,9 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.noise import salts
-from kodkod.engine.sampling.params import ByBatchSlot, is_greedy, is_penalized, is_rare, is_windowed, penalties_of
+from kodkod.engine.sampling.params import (
+    Ahead,
+    ByBatchSlot,
+    is_greedy,
+    is_penalized,
+    is_rare,
+    is_windowed,
+    penalties_of,
+)
 from kodkod.engine.sampling.penalties.counts import TokenCounts
 from kodkod.engine.sampling.stage import clamp
 from kodkod.engine.schedule.plan import bucket_sizes

@@ -1,7 +1,7 @@
 """A batch's sampling parameters on the device, and which stages any of its rows needs."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +13,18 @@ from kodkod.engine.sampling.stage import NEUTRAL, Transform, clamp, stage
 from kodkod.engine.sampling.table import PENALTIES, SAMPLERS, SKEW
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.protocol.types import Sampling
+from kodkod.text.vocabulary import Mask
 
 _UNUSED_ROW = Sampling(temperature=0.0, seed=0)
 _RARE = [each for each in (*SAMPLERS, SKEW) if isinstance(each, Transform) and "temperature" not in each.fields]
 _Kept = TypeVar("_Kept")
+
+
+class Ahead(NamedTuple):
+    """What a row of a draft supposes. It draws just what its sequence would draw after `guesses`, under `mask`."""
+
+    guesses: tuple[int, ...] = ()
+    mask: Mask | None = None
 
 
 class ByBatchSlot(Generic[_Kept]):

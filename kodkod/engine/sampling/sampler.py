@@ -11,10 +11,9 @@ from torch import Tensor
 from kodkod.engine.devices.copies import upload
 from kodkod.engine.sampling import filters, transforms
 from kodkod.engine.sampling.adaptive import Feedback
-from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.masks import Bans, Masks
 from kodkod.engine.sampling.noise import Noise, chance
-from kodkod.engine.sampling.params import ByBatchSlot, SamplingParams, is_rare, is_steered
+from kodkod.engine.sampling.params import Ahead, ByBatchSlot, SamplingParams, is_rare, is_steered
 from kodkod.engine.sampling.penalties.counts import TokenCounts
 from kodkod.engine.sampling.penalties.dry import Dry
 from kodkod.engine.sampling.penalties.window import PenaltyWindow, weigh

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kodkod.engine.sampling.ahead import Ahead
+from kodkod.engine.sampling.params import Ahead
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.sampling.table import PENALTIES, SAMPLERS, SKEW

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kodkod.engine.core import Engine
 from kodkod.engine.loading.loader import load_model
-from kodkod.engine.sampling.ahead import Ahead
 from kodkod.engine.sampling.contest import FUSED, choose_sampling
 from kodkod.engine.sampling.fused import FusedDraws
 from kodkod.engine.sampling.noise import Noise
+from kodkod.engine.sampling.params import Ahead
 from kodkod.engine.sampling.readout import Readout
 from kodkod.engine.sampling.sampler import Sampler
 from kodkod.kernels.checks.comparison import Disagreement
