@@ -155,7 +155,7 @@ def test_the_doctors_check_passes_and_notices_a_race(monkeypatch):
     def unsteady(kernel, grid, first, *arguments, **options):
         launch(kernel, grid, first, *arguments, **options)
         if kernel is recurrent.advance_rows:
-            first.mul_(1 + 2e-3 * (next(calls) % 2))
+            first.mul_(1 + 1e-3 * next(calls))
 
     calls = itertools.count()
     monkeypatch.setattr(recurrent, "launch", unsteady)
