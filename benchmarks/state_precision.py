@@ -132,7 +132,7 @@ def main() -> None:
         print(f"{rounding}: a head's error after {length} tokens, at strengths of {_STRENGTHS}")
         for memory, row in zip(_MEMORIES, errors.view(len(_MEMORIES), -1), strict=True):
             print(f"  memory {memory:9.0f}: {'  '.join(f'{error:7.2%}' for error in row)}")
-        for end in sorted({min(end, length) for end in (_JUDGED, 4 * _JUDGED, length)}):
+        for end in sorted({min(end, length) for end in (_JUDGED, 4 * _JUDGED, 16 * _JUDGED, length)}):
             judged = slice(end - _JUDGED, end)
             print(f"  KL of the random model before token {end}: {_divergence(exact[judged], got[judged]):.6f}")
     _on_trained(arguments.trained, arguments.text.read_text(), mixes)
