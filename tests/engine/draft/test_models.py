@@ -147,6 +147,18 @@ def test_on_a_gpu(tmp_path, helper):
         check_same(Engine(model, TOKENIZER, base.options, draft=small), plain)
 
 
+@marked(WIDE)
+def test_a_lone_request_has_the_same_logprobs_to_the_bit_on_a_gpu(tmp_path):
+    options = options_for(tiny.exl2(tmp_path), fixed(match_min=1), devices=("cuda:0",), kernels="auto")
+    sampling = Sampling(3.0, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.1, seed=1, allowed_tokens=FEW)
+    request = Request(0, FEW * 3, 12, sampling, logprobs=3)
+    with loaded(options) as (base, _):
+        model = base.ready()
+        (plain,) = run(Engine(model, TOKENIZER, replace(base.options, draft=None)), request)
+        (drafted,) = run(Engine(model, TOKENIZER, base.options), request)
+    assert model.alike_rows >= 4 and drafted.outputs == plain.outputs and min(drafted.end.drafts) > 0
+
+
 def test_the_draft_model_outlasts_a_change_of_adapters(tmp_path):
     model = tiny.dense(tmp_path / "model", num_hidden_layers=1)
     adapters, request = (Adapter(random_adapter(tmp_path / "lora", model)),), Request(0, FEW, 9, GREEDY)
