@@ -11,6 +11,7 @@ import sys
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -76,12 +77,13 @@ def _running(command, cwd, variables, data, probe):
     port, log = _free_port(), data / "output.txt"
     url = f"http://127.0.0.1:{port}"
     # None of the caller's proxies, keys or settings for these programs may reach them.
-    inherited = {name: os.environ[name] for name in ("PATH", "HOME", "LANG", "OMP_NUM_THREADS") if name in os.environ}
+    (home := data / "home").mkdir(exist_ok=True)
+    bare = {"PATH": os.defpath, "HOME": str(home), "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1"}
     with log.open("wb") as file:
         process = subprocess.Popen(
             [*map(str, command), "--port", str(port)],
             cwd=cwd,
-            env=inherited | variables,
+            env=bare | variables,
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -127,13 +129,18 @@ def reset_sillytavern(data, server_url):
     (profile / "secrets.json").unlink(missing_ok=True)
 
 
-def sillytavern(data, server_url):
+def sillytavern(data, server_url, kobold_key=None):
+    """It has no field for a key to KoboldAI Classic, so that goes in its configuration."""
     reset_sillytavern(data, server_url)
     off = ("EXTENSIONS_AUTOUPDATE", "EXTENSIONS_MODELS_AUTODOWNLOAD", "ENABLEDOWNLOADABLETOKENIZERS")
     off += ("ENABLESERVERPLUGINSAUTOUPDATE", "WHITELISTDOCKERHOSTS")
-    command = ["node", "server.js", "--configPath", data / "config.yaml", "--dataRoot", data]
+    command = [shutil.which("node"), "server.js", "--configPath", data / "config.yaml", "--dataRoot", data]
     command += ["--listen=false", "--browserLaunchEnabled=false"]
-    return _running(command, install_sillytavern(), {f"SILLYTAVERN_{name}": "false" for name in off}, data, "/")
+    variables = {f"SILLYTAVERN_{name}": "false" for name in off}
+    if kobold_key:
+        override = {"hosts": [urlsplit(server_url).netloc], "headers": {"Authorization": f"Bearer {kobold_key}"}}
+        (data / "config.yaml").write_text(json.dumps({"requestOverrides": [override]}))
+    return _running(command, install_sillytavern(), variables, data, "/")
 
 
 def open_webui(data, server_url, key):

@@ -163,3 +163,47 @@ class ChatCompletion(SillyTavern):
     def ban_end(self, banned):
         body = "ban_eos_token: true" if banned else ""
         self.page.evaluate("body => SillyTavern.getContext().chatCompletionSettings.custom_include_body = body", body)
+
+
+class KoboldClassic(SillyTavern):
+    def connect(self, server_url, key, model):
+        """It asks for the model without a key, so it is not told the name."""
+        with self._connections("connect"):
+            self.page.select_option("#main_api", label="KoboldAI Classic")
+            self.page.fill("#api_url_text", f"{server_url}/api")
+            self.page.click("#api_button")
+            self._wait_for_status("kodkod/protected-model")
+        self.set(streaming_kobold=True, instruct_enabled=True, instruct_presets="ChatML", context_presets="ChatML")
+
+    def sample(self, tokens, temperature=0, seed=-1):
+        self.set(amount_gen=tokens, temp=temperature, seed_kobold=seed)
+
+    def ban_end(self, banned):
+        self.set(use_default_badwordsids=banned)
+
+    def stream(self, streaming):
+        self.set(streaming_kobold=streaming)
+
+    def constrain(self, grammar):
+        self.set(grammar=grammar)
+
+
+class KoboldCpp(TextCompletion):
+    """What SillyTavern recommends as soon as KoboldAI Classic has connected."""
+
+    def connect(self, server_url, key, model):
+        with self._connections("connect"):
+            self.page.select_option("#main_api", label="Text Completion")
+            self.page.select_option("#textgen_type", label="KoboldCpp")
+            self.page.fill("#api_key_koboldcpp", key)
+            self.page.fill("#koboldcpp_api_url_text", server_url)
+            self.page.click("#api_button_textgenerationwebui")
+            self._wait_for_status(model)
+        self.set(streaming_textgenerationwebui=True, instruct_enabled=True)
+        self.set(instruct_presets="ChatML", context_presets="ChatML")
+
+    def stream(self, streaming):
+        self.set(streaming_textgenerationwebui=streaming)
+
+    def constrain(self, grammar):
+        self.set(grammar_string_textgenerationwebui=grammar)

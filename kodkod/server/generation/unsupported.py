@@ -32,7 +32,8 @@ _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("min_keep", (0, 1), "Each sampler keeps at least one token"),
     ("no_repeat_ngram_size dry_max_ngram", _EMPTY, "Use dry_multiplier and dry_allowed_length"),
     ("epsilon_cutoff eta_cutoff penalty_alpha top_h dola_layers", _EMPTY, "There is no such sampler"),
-    ("sampler_order sampler_priority samplers", _EMPTY, _FIXED_ORDER),
+    ("sampler_priority samplers", _EMPTY, _FIXED_ORDER),
+    ("sampler_order", (*_EMPTY, [6, 0, 1, 3, 4, 2, 5]), _FIXED_ORDER),  # KoboldCpp's default, which asks for nothing
     ("bad_words_ids suppress_tokens sequence_bias", _EMPTY, "Use banned_strings, banned_tokens or logit_bias"),
     ("logits_processors custom_logit_processor", _EMPTY, "A request cannot run code"),
     ("stop_regex eos_token_id forced_eos_token_id", _EMPTY, "Use stop"),
