@@ -46,7 +46,9 @@ class Backend:
 
     def next_generation(self):
         """The log's line for the next generation that ends."""
-        pattern = re.compile(r"POST (?:/v1/(?:chat/)?completions|/api/chat|/api/v1/generate|/api/extra/generate/stream) .*\n")
+        pattern = re.compile(
+            r"POST (?:/v1/(?:chat/)?completions|/api/chat|/api/v1/generate|/api/extra/generate/stream) .*\n"
+        )
         match = wait_for(lambda: pattern.search(self.log(), self._read))
         self._read = match.end()
         return match[0]

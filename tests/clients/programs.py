@@ -143,7 +143,8 @@ def sillytavern(data, server_url, kobold_key=None):
     return _running(command, install_sillytavern(), variables, data, "/")
 
 
-def open_webui(data, server_url, key):
+def open_webui(data, server_url, key, **changes):
+    """`changes` are further variables for it."""
     off = ("WEBUI_AUTH", "ENABLE_VERSION_UPDATE_CHECK", "ENABLE_OLLAMA_API", "ENABLE_PERSISTENT_CONFIG")
     off += ("ENABLE_COMMUNITY_SHARING", "ENABLE_EVALUATION_ARENA_MODELS", "ANONYMIZED_TELEMETRY")
     off += ("ENABLE_PIP_INSTALL_FRONTMATTER_REQUIREMENTS",)
@@ -160,4 +161,4 @@ def open_webui(data, server_url, key):
         "RAG_OPENAI_API_BASE_URL": f"{server_url}/v1",
         "RAG_OPENAI_API_KEY": key,
     }
-    return _running([install_open_webui(), "serve", "--host", "127.0.0.1"], data, variables, data, "/health")
+    return _running([install_open_webui(), "serve", "--host", "127.0.0.1"], data, variables | changes, data, "/health")

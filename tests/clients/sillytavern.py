@@ -171,8 +171,11 @@ class KoboldClassic(SillyTavern):
         with self._connections("connect"):
             self.page.select_option("#main_api", label="KoboldAI Classic")
             self.page.fill("#api_url_text", f"{server_url}/api")
+            self.page.locator("#api_url_text").blur()  # or its list of earlier addresses covers the button
             self.page.click("#api_button")
             self._wait_for_status("kodkod/protected-model")
+        preset = self.page.locator("#settings_preset option", has_text="Universal-Light").get_attribute("value")
+        self.set(settings_preset=preset)  # with "GUI KoboldAI Settings" it would send no samplers
         self.set(streaming_kobold=True, instruct_enabled=True, instruct_presets="ChatML", context_presets="ChatML")
 
     def sample(self, tokens, temperature=0, seed=-1):
@@ -195,8 +198,8 @@ class KoboldCpp(TextCompletion):
         with self._connections("connect"):
             self.page.select_option("#main_api", label="Text Completion")
             self.page.select_option("#textgen_type", label="KoboldCpp")
-            self.page.fill("#api_key_koboldcpp", key)
             self.page.fill("#koboldcpp_api_url_text", server_url)
+            self.page.fill("#api_key_koboldcpp", key)
             self.page.click("#api_button_textgenerationwebui")
             self._wait_for_status(model)
         self.set(streaming_textgenerationwebui=True, instruct_enabled=True)
