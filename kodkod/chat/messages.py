@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from kodkod.errors import KodkodError
@@ -42,7 +42,8 @@ def plain_messages(
     question = _question(sent)
     copies = (_plain_message(message, place == question, warn) for place, message in enumerate(sent))
     for are_results, run in groupby(copies, lambda message: message.get("role") == "tool"):
-        calls = plain[-1].get("tool_calls") if plain and are_results else None
+        asking = takewhile(lambda turn: turn.get("role") == "assistant", reversed(plain if are_results else []))
+        calls = [call for turn in reversed(list(asking)) for call in turn.get("tool_calls", ())]
         turns = list(run)
         plain += _in_call_order(turns, calls) if calls else turns
     return plain

@@ -21,10 +21,10 @@ def neighbours_merged(messages: Sequence[Message]) -> list[Message]:
         return {key: value for key, value in turn.items() if key not in _SAID}
 
     def alike(earlier: Message, later: Message) -> bool:
-        # A template drops all that precedes a thought's end, which would now include the earlier answer.
-        return details(earlier) == details(later) and not (
-            later["role"] == "assistant" and holds_thought(later["content"])
-        )
+        if later["role"] == "assistant" and holds_thought(later["content"]):
+            return False  # a template drops all that precedes a thought's end, which would include the earlier answer
+        continued = later is messages[-1] and not _calls(later)  # so its text must stay behind any calls
+        return details(earlier) == details(later) and not (continued and _calls(earlier))
 
     lead = _opening(messages)
     return _merged(messages[:lead], alike) + _merged(messages[lead:], alike)
@@ -186,18 +186,24 @@ def _filler(role: str, place: int) -> Message:
 
 
 def _merged(
-    messages: Sequence[Message], alike: Callable[[Message, Message], bool] = lambda earlier, later: True
+    messages: Sequence[Message], alike: Callable[[Message, Message], bool] = lambda earlier, later: not _calls(earlier)
 ) -> list[Message]:
     """Neighbouring turns of the system, of the user or of the assistant, as one turn."""
     runs: list[list[Message]] = []
     for turn in messages:
         last = runs[-1][-1] if runs else {}
         same = turn["role"] == last.get("role") and turn["role"] in (*SYSTEM_ROLES, "user", "assistant")
-        if same and not _calls(last) and "metadata" not in last.keys() | turn.keys() and alike(last, turn):
+        if same and "metadata" not in last.keys() | turn.keys() and alike(last, turn):
             runs[-1].append(turn)
         else:
             runs.append([turn])
-    return [{**run[-1], **_joined(run, "content"), **_joined(run, "reasoning_content")} for run in runs]
+    return list(map(_as_one, runs))
+
+
+def _as_one(turns: Sequence[Message]) -> Message:
+    calls = [call for turn in turns for call in _calls(turn)]
+    said = {**_joined(turns, "content"), **_joined(turns, "reasoning_content")}
+    return {**turns[-1], **said, **({"tool_calls": calls} if calls else {})}
 
 
 def _joined(turns: Sequence[Message], key: str) -> Message:

@@ -69,7 +69,7 @@ def claude_code(folder, url, model):
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
         "CLAUDE_CODE_MAX_RETRIES": "2",
     }
-    search = ("ToolSearch", {"query": "select:NotebookEdit", "max_results": 1})
+    search = ("ToolSearch", {"query": "select:CronDelete", "max_results": 1})
     return [search, ("Read", {"file_path": str(folder / "project/note.txt")})], [["-p"], ["-c", "-p"]], variables
 
 
@@ -130,4 +130,4 @@ def test_an_agent_finishes_a_loop_whose_prompt_stays_cached(tmp_path, agent, var
     elif agent == "codex":
         assert '"goal"' in first_result
     elif agent == "claude-code":
-        assert '"name": "NotebookEdit"' in first_result
+        assert '"name": "CronDelete"' in first_result

@@ -57,6 +57,7 @@ def running(services: Services) -> list[OllamaModel]:
 
 def shown(services: Services, name: str, admin: bool) -> OllamaShown:
     folders, loaded, embedder = _folders(services, admin), services.host.model, services.embeddings.model
+    name = name if name in folders else name.removesuffix(LATEST)
     if (folder := folders.get(name)) is None:
         message = f"model {name!r:.100} not found. GET /api/tags lists those that there are for this key."
         raise ApiError(404, message, param="model", code="model_not_found")
@@ -109,7 +110,7 @@ def _capabilities(target: ModelToLoad, tokenizer: Tokenizer, template: ChatTempl
 
 
 def _card(name: str, facts: _Facts) -> OllamaModel:
-    tagged = name + LATEST
+    tagged = name if ":" in name else name + LATEST
     modified = timestamp(facts.modified)
     return OllamaModel(
         name=tagged, model=tagged, modified_at=modified, size=facts.size, digest=facts.digest, details=facts.details

@@ -14,7 +14,6 @@ from kodkod.server.api.embedding import checked_texts, cut_vectors, embed
 from kodkod.server.api.ollama import cards
 from kodkod.server.api.ollama.replies import Asked, LineWriter, OllamaDialect, nanoseconds
 from kodkod.server.api.ollama.request import (
-    LATEST,
     OllamaBody,
     OllamaChatBody,
     OllamaGenerateBody,
@@ -131,7 +130,7 @@ def _model_routes(routes: Routes, services: Services) -> None:
     def show(request: Request, body: OllamaShowBody) -> OllamaShown:
         if not (name := body.model or body.name):
             raise ApiError(400, "model: Name one of the models that GET /api/tags lists.", param="model")
-        return cards.shown(services, name.removesuffix(LATEST), is_admin(request))
+        return cards.shown(services, name, is_admin(request))
 
 
 def _embedding_routes(routes: Routes, services: Services) -> None:

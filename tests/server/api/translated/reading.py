@@ -169,7 +169,9 @@ def read_ollama(response):
     calls = [call["function"] for part in parts for call in part.get("tool_calls", ())]
     assert [call["index"] for call in calls] == list(range(len(calls)))
     thought, calls = "".join(part.get("thinking", "") for part in parts), [(f["name"], f["arguments"]) for f in calls]
-    return Said(thought, text, calls, last["done_reason"], last.get("prompt_eval_count", 0), last)
+    return Said(
+        thought, text, calls, last["done_reason"], last.get("prompt_eval_count", 0), last | {"lines": lines[:-1]}
+    )
 
 
 READERS = {

@@ -1,21 +1,16 @@
 """Every recorded request of Messages, Responses and Ollama, sent as it was to a model that recites."""
 
-import json
-from pathlib import Path
-
 import pytest
 
 from tests.chat.chatting import public_template
 from tests.server.api.translated.reading import READERS, anthropic, call_text, check, ollama, refusal  # isort: split
 
-from kodkod.server.http.keys import KeyFile
-from tests.server.embedded import embedded
+from tests.server.captures import captures, keyed, replay
 from tests.server.hosting.test_admin import FakeEmbedder
 from tests.server.reciting import Reciter, base_vocabulary
 
-REQUESTS = Path(__file__).parents[3] / "data/requests"
-FILES = [path for dialect in ("anthropic", "responses", "ollama") for path in sorted(REQUESTS.glob(f"{dialect}/*"))]
-CAPTURES = {f"{path.parent.name}/{path.stem}": json.loads(path.read_bytes()) for path in FILES}
+DIALECTS = ("anthropic", "responses", "ollama")
+CAPTURES = {f"{dialect}/{name}": each for dialect in DIALECTS for name, each in captures(dialect).items()}
 REFUSED = {"anthropic/sdk-image": "vision", "responses/sdk-previous-id": "previous_response_id"}
 WISH = "<think>\nHm.\n</think>\n\n"
 WEATHER = ("get_weather", {"unit": "c"})
@@ -35,16 +30,12 @@ CONTINUED = ("anthropic/sdk-prefill", "ollama/generate-raw")  # where no thought
 
 @pytest.fixture(scope="module")
 def reciter(tmp_path_factory):
-    keys = tmp_path_factory.mktemp("keys") / "api_tokens.yml"
-    keys.write_text("api_key: dummy-api-key\nadmin_key: dummy-admin-key\n")
-    with embedded(KeyFile(keys)) as server:
+    with keyed(tmp_path_factory.mktemp("keys")) as server:
         yield Reciter(server, base_vocabulary(tmp_path_factory.mktemp("vocabulary")), context=16384)
 
 
 def send(reciter, name):
-    capture = CAPTURES[name]
-    body, headers = capture["body"], capture["headers"]
-    return reciter.server.http.request(capture["method"], capture["path"], json=body, headers=headers)
+    return replay(reciter.server, CAPTURES[name])
 
 
 def texts(value, key=None):

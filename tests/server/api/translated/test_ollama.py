@@ -156,6 +156,13 @@ def test_an_empty_request_loads_as_any_other_would_and_never_unloads(server, eng
     assert engines.names == ["a", "b"]
 
 
+def test_a_name_that_has_a_tag_keeps_it(reciter):
+    for name in ("qwen:8b", "qwen:latest"):
+        reciter.load(None, name=name)
+        assert [card["model"] for card in reciter.server.http.get("/api/tags").json()["models"]] == [name]
+        assert post(reciter, "/api/show", model=name).json()["capabilities"] == ["completion"]
+
+
 def test_only_the_greeting_and_the_version_are_open(server):
     del server.http.headers["Authorization"]
     assert server.http.get("/").text == "Ollama is running" and server.http.head("/").status_code == 200

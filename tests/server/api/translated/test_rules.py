@@ -127,7 +127,14 @@ def turns(path, messages):
     return {"input" if path == "/v1/responses" else "messages": messages}
 
 
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "gemma3", "llama3_1", "glm4_7"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "qwen3_5_think",
+        "gemma3",
+        *(pytest.param(each, marks=pytest.mark.wide) for each in ("qwen3", "llama3_1", "glm4_7")),
+    ],
+)
 def test_one_conversation_has_the_same_tokens_and_samplers(reciter, template):
     reciter.load(public_template(template))
     samplers = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 3, "max_tokens": 500}
@@ -163,6 +170,15 @@ def test_neighbours_are_merged_unless_a_name_or_a_thought_parts_them(reciter):
     assert reciter.prompt == "(Be brief.\n\nIt is Monday.)(Hello)(a\n\nb)(<think>c</think>d)(e)(f)"
 
 
+def test_calls_in_turns_of_their_own_are_one_turn(reciter):
+    reciter.load(public_template("qwen2_5"))
+    turn, *results = calling(("now", {}), ("weather", {"city": "Oslo"}))
+    post(reciter, CHAT, messages=[*HELLO, turn, *results])
+    apart = [{**turn, "tool_calls": [call]} for call in turn["tool_calls"]]
+    post(reciter, CHAT, messages=[*HELLO, *apart, *reversed(results)])
+    assert reciter.requests[0].prompt == reciter.requests[1].prompt
+
+
 @pytest.mark.parametrize("path", IMAGES)
 def test_an_image_is_refused_only_in_the_question(reciter, path):
     reciter.load(public_template("qwen3"))
@@ -179,7 +195,8 @@ def test_an_image_is_refused_only_in_the_question(reciter, path):
 def test_thoughts_text_and_calls_come_back_with_fresh_ids_and_return_as_they_were(reciter, path):
     wish = f"<think>\nHm.\n</think>\n\nWait.\n{call_text('weather', city='Oslo')}\n{call_text('weather', city='Bonn')}"
     reciter.load(public_template("qwen3"), wish)
-    one, other = (ask(reciter, path, tools=OFFERS[path]) for _ in range(2))
+    one, other = (READERS[path](post(reciter, path, tools=OFFERS[path], stream=stream)) for stream in (False, True))
+    assert one == other
     assert (one.thought, one.text) == ("Hm.", "Wait.")
     assert one.calls == [("weather", {"city": "Oslo"}), ("weather", {"city": "Bonn"})]
     ids = [part.split('"')[0] for said in (one, other) for part in json.dumps(said.reply).split('id": "')[1:]]
@@ -188,7 +205,7 @@ def test_thoughts_text_and_calls_come_back_with_fresh_ids_and_return_as_they_wer
     reply, first = one.reply, reciter.prompt
     back = reply.get("output") or [reply.get("message") or {"role": "assistant", "content": reply["content"]}]
     back = [{**item, "content": None} if item.get("type") == "reasoning" else item for item in back]  # as opencode does
-    post(reciter, path, **turns(path, HELLO + back), tools=OFFERS[path])
+    post(reciter, path, **turns(path, HELLO + back), tools=OFFERS[path], max_tokens=1)
     assert reciter.prompt.startswith(first + wish)
 
 
@@ -213,6 +230,7 @@ def test_ignored_tools_are_described_as_fully_as_half_the_context_allows(reciter
         assert line in reciter.prompt and ("in brief" in caplog.text) == (context < 16384)
 
 
+@pytest.mark.wide
 def test_described_tools_can_be_called_beside_a_format_and_their_history_has_one_notation(reciter):
     reciter.load(public_template("deepseek_r1_distill"), f"</think>{call_text('now')}")
     body = {"messages": HELLO + calling(("now", {})), "tools": TOOLS, "response_format": {"type": "json_object"}}
