@@ -99,11 +99,13 @@ def _folders(services: Services, admin: bool) -> dict[str, Path]:
 
 def _capabilities(target: ModelToLoad, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[str]:
     settings = target.settings
-    tags = settings.reasoning, settings.reasoning_start_token, settings.reasoning_end_token
+    source = template.source if template else ""
+    configured = settings.reasoning, settings.reasoning_start_token, settings.reasoning_end_token
+    tags = thought_tags(source, tokenizer, *configured)
     has = {
         "completion": True,
         "tools": template,  # one that ignores them gets them described
-        "thinking": template and thought_tags(template.source, tokenizer, *tags),
+        "thinking": tags and (any(configured) or tags.start in source or tags.end in source),  # not for spare tokens
         "insert": Infill.of(tokenizer),
     }
     return [name for name, found in has.items() if found]
