@@ -22,6 +22,7 @@ PROMPT = TOKENS[:40]
 MULTIPLIERS = ["embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"]
 
 
+@pytest.mark.wide
 def test_the_tiny_model_shows_each_multiplier(tmp_path):
     """Otherwise the comparisons with transformers could pass with one of them left out."""
     folder = families.build(tmp_path, "granite4")
@@ -32,6 +33,7 @@ def test_the_tiny_model_shows_each_multiplier(tmp_path):
         assert (logits(load(folder), PROMPT) - expected).abs().max() > 5 * TOLERANCE, change
 
 
+@pytest.mark.wide
 def test_a_tied_model_without_position_encoding(tmp_path):
     folder = families.build(tmp_path, "granite4", position_embedding_type="nope", tie_word_embeddings=True)
     assert_close(logits(load(folder), PROMPT), families.expected_logits(folder, PROMPT), "granite4")

@@ -192,6 +192,7 @@ def test_the_language_model_judges_as_the_model_card_does(server, tmp_path):
     assert requests[-1].cache_salt != requests[0].cache_salt
 
 
+@pytest.mark.wide
 def test_another_model_judges_in_its_own_template_and_does_not_think(server, tmp_path):
     requests = judge(server, tiny.dense(tmp_path, max_position_embeddings=512), "chatml")
     source = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[reply]<think>\n\n"
