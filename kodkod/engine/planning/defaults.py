@@ -57,9 +57,8 @@ def settle(planner: Planner, fits: Fits = Planner.fits) -> Settled:
             lookup = outcome
             if planner.whole.mtp is not None:
                 lookup = _Search(planner.varied(replace(given, draft=replace(given.draft, head="off"))), fits).run()
-            kept = lookup if _leaves_enough(lookup, plain) else plain
-            notes += [_draft_note(outcome, kept)] if kept.tokens else []
-            outcome = kept
+            dropped, outcome = (outcome, lookup) if _leaves_enough(lookup, plain) else (lookup, plain)
+            notes += [_draft_note(dropped, outcome)] if outcome.tokens else []
     options = outcome.options
     options = replace(options, max_batch_size=options.batch_size, unset=options.unset & {"cache_size"})
     return Settled(planner.varied(options), (*_given_up(given, outcome), *notes))

@@ -17,6 +17,8 @@ from kodkod.protocol.types import Adapter, LoadOptions, Request
 from kodkod.system.units import MB
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
+from tests.engine.draft.mtp import test_placements
+from tests.engine.draft.mtp.test_placements import folder as with_head  # noqa: F401
 from tests.engine.forward import greedy, load
 from tests.engine.lora.adapters import random_adapter
 from tests.engine.scripted import GREEDY, run
@@ -120,3 +122,10 @@ def test_overlapped_graphs_give_the_same_tokens_with_and_without_pinning(tmp_pat
     assert list(reply.tokens) == expected
     warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
     assert len(warnings) == (not pinned) and all("pinned memory: CUDA error" in each for each in warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_an_mtp_head_and_graphs_for_prompts_work_without_pinning(with_head, monkeypatch, no_pinning, caplog):  # noqa: F811
+    test_placements.test_with_prompts_in_graphs_and_pages_from_the_second_tier(with_head, monkeypatch)
+    assert "cannot be read from pinned memory" in caplog.text and "could not be captured" not in caplog.text
