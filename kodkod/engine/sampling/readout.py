@@ -17,6 +17,7 @@ LOGPROB_FLOOR = -9999.0
 """Logprobs are never lower, since JSON has no minus infinity."""
 
 _ALIGNED = 4  # float32 values in one of a GPU's widest loads
+_BLOCK_ROWS = 64  # whose logprobs are held at once, so that scoring a prompt needs no second copy of its logits
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,9 @@ class Readout:
         `alternatives=None`, no logprobs are computed."""
         tensors = [tokens, logits.sum(dim=1) if sums is None else sums]  # one NaN or infinity spoils the sum
         if alternatives is not None:
-            logprobs = _log_softmax(logits).clamp_(min=LOGPROB_FLOOR)
-            ids, known = tokens.long().unsqueeze(1), logits.shape[1]
-            # A prompt given as ids may hold one that the model has and the tokenizer lacks.
-            tensors.append(logprobs.gather(1, ids.clamp(max=known - 1)).masked_fill_(ids >= known, LOGPROB_FLOOR))
-            tensors += logprobs.topk(min(alternatives, known), dim=1)
+            blocks = zip(torch.split(logits, _BLOCK_ROWS), torch.split(tokens, _BLOCK_ROWS), strict=True)
+            details = zip(*(_details(*block, alternatives) for block in blocks), strict=True)
+            tensors += (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in details)
         self._stateful, self._guessed = states is not None, guesses is not None
         self._download = HostCopy([*tensors, *(each for each in (states, guesses) if each is not None)])
         self._launched = time.monotonic()
@@ -68,6 +67,15 @@ class Readout:
         guesses = details.pop().tolist() if self._guessed else []
         states = details.pop().tolist() if self._stateful else []
         return SampledRows(tokens.tolist(), np.isfinite(sums).tolist(), details, states, ready, guesses)
+
+
+def _details(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, ...]:
+    """See `SampledRows.details`."""
+    logprobs = _log_softmax(logits).clamp_(min=LOGPROB_FLOOR)
+    ids, known = tokens.long().unsqueeze(1), logits.shape[1]
+    # A prompt given as ids may hold one that the model has and the tokenizer lacks.
+    own = logprobs.gather(1, ids.clamp(max=known - 1)).masked_fill_(ids >= known, LOGPROB_FLOOR)
+    return own, *logprobs.topk(min(alternatives, known), dim=1)
 
 
 def _log_softmax(logits: Tensor) -> Tensor:

@@ -52,7 +52,9 @@ def test_a_hollow_card_holds_it_through_the_largest_step(planned, bits, size, dr
     card = f"3090:{size * 1024 - 128}"  # the plan allows 640 MB for the driver, and a virtual card takes 512
     load = "tests.engine.loading.hollow_load", NAME, str(bits), "--cache-mode", "Q4", "--draft-mode", drafts
     command = sys.executable, "-m", "tests.virtual_gpu", "--hollow", "--cards", card, "--", sys.executable, "-m", *load
-    found = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "could not be captured" not in done.stderr, done.stderr
+    found = json.loads(done.stdout)
     promised = planned(bits, size, "--draft-mode", drafts)["max_seq_len"]
     print(found)
     assert found["planned_context"] == promised and found["context"] >= max(least, 0.98 * promised)

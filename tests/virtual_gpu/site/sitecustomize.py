@@ -13,6 +13,7 @@ if os.environ.get("VIRTUAL_GPU_HOLLOW") == "1":
     _AFTER |= {
         "kodkod.kernels.checks.comparison": "hollow:waive_self_checks",
         "kodkod.engine.runner.runner": "hollow:waive_replays",
+        "kodkod.engine.draft.mtp.chain": "hollow:waive_guesses",
     }
 
 
