@@ -49,6 +49,7 @@ class Footprint:
     record: int = 0  # for each of `Pools.records`
     staging: int = 0  # what its offloaded weights arrive through. A device's parts share it
     visit: int = 0  # scratch for its experts on a GPU, if the whole part is on the CPU
+    gaps: int = 0  # that a GPU's allocator leaves between its weights
     host: int = 0  # an embedding table that a GPU leaves in system memory, unless it holds a tied head too
 
     def __add__(self, other: "Footprint") -> "Footprint":
@@ -178,6 +179,7 @@ def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
     tables = 4 * load.batch_slots * round_up(pages_for(context.positions), 16) * (2 if pools.window else 1)
     stepping = max(part.stepping(context.positions) for part in parts)
     still_free = cache + sum(part.weights for part in parts if part.page or part.state)
+    passing = max(stepping, load.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free)
     rotary = load.rotary_per_position * context.positions if any(part.page for part in parts) else 0
     staging = STAGING_BYTES if load.lent else max(part.staging for part in parts)
     shared = sum(part.shared_with_first for part in parts) if span.start == 0 else 0
@@ -186,7 +188,7 @@ def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
         host=0 if shared else parts[0].host,
         cache=cache,
         buffers=sum(part.buffers for part in parts) + load.inputs + tables + rotary + staging,
-        scratch=max(stepping, load.lent, max(part.loading for part in parts), parts[-1].loading_early - still_free),
+        scratch=passing + sum(part.gaps for part in parts),
         graphs=sum(part.graph for part in parts) + max(part.graph_scratch for part in parts),
     )
 

@@ -26,6 +26,7 @@ LARGEST_CACHE = 2**22
 _ALIKE = 0.9  # cards whose free memory is this close get equal shares, since the largest share sets the pace
 _CORRECTIONS = 2
 _SAVING = 0.98
+_GAPS = 4 * MB  # a large layer's tensors leave about 9 MB of torch's blocks unused. The reserve covers the rest
 
 _Loads = tuple[DeviceLoad, ...]
 
@@ -72,6 +73,8 @@ def load_on(device: Device, stored: StoredModel, stack: AdapterStack, options: L
     offloaded = options.cpu_moe_offload_layers
     own = stored.footprints(device.costs, options.cache_mode, rows, batch_slots, offloaded, demand.draft_rows)
     parts = stack.added_to(own, device.costs, rows, batch_slots)
+    if device.costs.on_gpu:
+        parts = tuple(replace(part, gaps=min(_GAPS, part.weights // 32)) for part in parts)
     pools = Pools(window=demand.window, states=1 if demand.recurrent else 0)
     inputs = 4 * InputLayout(batch_slots, options.chunk_size, 0, pools).size
     waves = device.costs.fused and options.cache_mode.key_bits < 16
