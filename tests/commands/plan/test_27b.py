@@ -17,7 +17,7 @@ from tests.models.published import PUBLISHED
 
 NAME, WHOLE = "Qwen3.5-27B", 262144
 ROOT = Path(__file__).parents[3]
-PROMISES = [(4, 24, "ngram", WHOLE), (3, 16, "ngram", 120_000), (4, 24, "mtp", WHOLE), (3, 16, "mtp", 110_000)]
+PROMISES = [(4, 24, "ngram", WHOLE), (3, 16, "ngram", 120_000), (4, 24, "mtp", WHOLE), (3, 16, "mtp", 120_000)]
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_it_serves_32_sequences_with_its_head_where_memory_allows(planned):
 
 
 def test_a_head_that_nobody_asked_for_makes_way_for_the_context(planned):
-    flags = 3, 16, "--max-seq-len", 160_000
+    flags = 3, 16, "--max-seq-len", 155_000
     found = planned(*flags)
     assert found["fits"] and found["drafts"] == ["ngram"] and "Set draft_mode to mtp" in " ".join(found["notes"])
     assert not planned(*flags, "--draft-mode", "mtp")["fits"]

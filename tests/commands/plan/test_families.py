@@ -72,7 +72,7 @@ def test_an_8b_at_6_bits_has_a_useful_context_on_8_gb(text, plan, tmp_path):  # 
     assert found["max_seq_len"] > 8192 and not found["changes"]
     assert [found[key] for key in ("max_batch_size", "chunk_size", "cache_mode")] == [4, 512, "Q8"]
     assert "cache_mode is Q8 instead of FP16" in found["notes"][0]
-    cramped = text(config, "--bpw", "7.6", "--gpus", "8", "--cache-mode", "FP16")
+    cramped = text(config, "--bpw", "7.35", "--gpus", "8", "--cache-mode", "FP16")
     assert "It fits" not in cramped and "too few for most uses" in cramped and "  - Set cache_mode to Q" in cramped
 
 
