@@ -157,3 +157,10 @@ def test_a_card_that_is_smaller_than_its_reserve(text):
     assert "does not fit" in text(EXL2, "--gpus", "0.5,0.5", "--tensor-parallel") and "not used" in text(
         EXL2, "--gpus", "0.5,8"
     )
+
+
+def test_an_unset_cache_grows_beside_a_draft_model_and_still_leaves_room(plan):
+    draft = "--draft-model-dir", EXL2.parent, "--draft-model-name", EXL2.name
+    found = plan(EXL2, "--gpus", "4", "--max-seq-len", 2**17, *draft)
+    assert found["drafts"] == ["model"] and found["cache_size"] > 2**18
+    assert 2 * GB <= found["devices"][0]["free_bytes"] < 2.05 * GB
