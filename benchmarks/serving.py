@@ -21,9 +21,19 @@ def model_folder(model: str) -> Path:
 
 @contextmanager
 def serving(folder: Path, context: int, *flags: str) -> Iterator[tuple[int, str]]:
-    """Gives the port and the key. It runs in an empty folder and without TABBY_ variables, so no setting reaches it."""
+    """Gives the port and the key. It runs in an empty folder and without TABBY_ variables, so no setting reaches it.
+    It does not draft, so its speed does not depend on what the reply says."""
     options = ["--host", "127.0.0.1", "--port", "0", "--max-seq-len", str(context), "--cache-size", str(context)]
-    command = [sys.executable, "-m", "kodkod", "serve", str(folder.resolve()), *options, *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "kodkod",
+        "serve",
+        str(folder.resolve()),
+        *options,
+        "--draft-mode=disabled",
+        *flags,
+    ]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TABBY_")}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     with (

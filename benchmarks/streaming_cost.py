@@ -68,7 +68,10 @@ class _Client:
 
 
 def measure(folder: Path, turns: int, max_tokens: int) -> Result:
-    with kodkod.load(folder, max_seq_len=_CONTEXT, cache_size=_CONTEXT) as model, serving(folder, _CONTEXT) as server:
+    with (
+        kodkod.load(folder, max_seq_len=_CONTEXT, cache_size=_CONTEXT, draft_mode="disabled") as model,
+        serving(folder, _CONTEXT) as server,
+    ):
         client = _Client(*server)
         sides = {
             "local": lambda: "".join(model.stream(_PROMPT, max_tokens=max_tokens, temperature=0)),
