@@ -1,6 +1,5 @@
 """Loads the draft model in the middle of the model's load: after both are planned, and before the model's weights."""
 
-import logging
 from dataclasses import replace
 
 import torch
@@ -17,8 +16,6 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import LoadOptions, ModelInfo
 from kodkod.system.progress import Progress
 
-logger = logging.getLogger(__name__)
-
 
 class DraftLoader:
     """Loads any draft model into `model`, when the main model's loader calls `fit`."""
@@ -31,10 +28,8 @@ class DraftLoader:
         if planner.options.draft is None or planner.options.draft.folder is None:
             return settled_fit(planner)
         plan = plan_draft(planner, _find_devices, free_bytes)
-        for note in plan.given_up:
-            logger.warning(note)
         try:
-            placement = require_fit(plan.rest)
+            placement = require_fit(plan.rest, plan.given_up)
         except KodkodError as error:
             raise KodkodError(f"{error} {plan.note} {plan.advice}") from error
         self.model = load_checkpoint(plan.checkpoint, plan.options, self._progress)

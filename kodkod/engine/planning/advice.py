@@ -3,7 +3,7 @@
 import logging
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -37,18 +37,17 @@ class Change:
 def settled_fit(planner: Planner) -> tuple[LoadOptions, Placement]:
     """The options to load with, now that the unset ones are decided, and `require_fit` for them."""
     settled = settle(planner)
-    for note in settled.notes:
-        logger.warning(note)
-    return settled.planner.options, require_fit(settled.planner)
+    return settled.planner.options, require_fit(settled.planner, settled.notes)
 
 
-def require_fit(planner: Planner) -> Placement:
-    """The placement to load. Raises a KodkodError that says what would fit, if the model does not."""
+def require_fit(planner: Planner, given_up: Sequence[str] = ()) -> Placement:
+    """The placement to load. Raises a KodkodError that says what would fit, if the model does not. The notes on
+    defaults that were `given_up` go into that, or else into the log."""
     choice = choose(planner)
-    for warning in choice.warnings:
+    for warning in (*(given_up if choice.placement.fits else ()), *choice.warnings):
         logger.warning(warning)
     if not choice.placement.fits:
-        raise KodkodError(_refusal(planner, choice.placement))
+        raise KodkodError(_refusal(planner, choice.placement, given_up))
     if changes := advise_longer(planner, choice.placement.context):
         length = choice.placement.context.max_seq_len
         logger.warning(f"{too_short(length, planner.architecture.positions)} {_numbered(changes)}")
@@ -83,7 +82,7 @@ def advise(planner: Planner, wanted: Context) -> list[Change]:
     return [change for change in changes if change is not None]
 
 
-def _refusal(planner: Planner, miss: Placement) -> str:
+def _refusal(planner: Planner, miss: Placement, given_up: Sequence[str]) -> str:
     options, usages = planner.options, miss.usages
     total, weights, cache = (sum(getattr(used, kind) for used in usages) for kind in ("total", "weights", "cache"))
     budgets = ", ".join(f"{size_text(load.budget)} on {load.name}" for load in miss.loads)
@@ -97,6 +96,7 @@ def _refusal(planner: Planner, miss: Placement) -> str:
     sentences = [
         f"Not enough memory: {cause}. Any one of these would make it fit:",
         _numbered(advise(planner, miss.context)),
+        *given_up,
         *remarks(planner),
         "'kodkod plan' shows where the memory goes.",
     ]

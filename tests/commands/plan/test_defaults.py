@@ -61,7 +61,7 @@ def test_only_then_is_an_open_context_cut_and_a_set_one_refused(caplog):
     batch, chunk, mode, length = decided(short)
     assert batch <= 8 and (chunk, mode) == (512, Q8) and 0.98 * 16384 <= length <= 16384
     assert f"cut to {length}" in caplog.text
-    with pytest.raises(KodkodError, match="Lower max_seq_len to 16384 or less"):
+    with pytest.raises(KodkodError, match=r"Lower max_seq_len to 16384 or less.*already stepped down"):
         decided(short, max_seq_len=32768)
     assert decided(short, max_seq_len=16384) == (4, 512, Q8, 16384)
 
