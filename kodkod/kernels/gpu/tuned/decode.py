@@ -211,11 +211,16 @@ def _store_head(partial, stats, state, HEAD: tl.constexpr, real, lane, L: tl.con
 
 
 @triton.jit
+def _uniform(x):
+    """Tells the assembler that a warp's lanes agree on x, so that it can be kept out of their registers."""
+    return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.int32, False, 1)
+
+
+@triton.jit
 def _own_warp():
     """A scalar that differs between a program's warps, so that each can branch and loop by itself. No barrier may
-    depend on it. The shuffle tells the assembler that a warp's lanes agree."""
-    thread = tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1)
-    return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [thread >> 5], tl.int32, False, 1)
+    depend on it."""
+    return _uniform(tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1) >> 5)
 
 
 @triton.jit
@@ -246,8 +251,8 @@ def _attend_block(
         if L.bits[KEY] < 16:
             waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
             terms = load_terms(key_means[0], head, kv_head, lane, L)
-        column = 8 * block + lane % 4 * 2
-        visible, hidden = split_tokens(length + _query_of(column, group, kv_head, L)[0], window, splits, split)
+        row = _query_of(8 * block + lane % 4 * 2, group, kv_head, L)[0]
+        visible, hidden = split_tokens(length + row, window, splits, split)
         first_token, tokens = lane // 4 * 4 - visible, tl.maximum(hidden - visible, 0).to(tl.uint32)
         state = empty_state(tl.zeros_like(lane).to(tl.float32), len(queries))
         page, end = tl.load(table + start // 32 // L.page_tiles), (stop + 31) // 32
@@ -259,8 +264,9 @@ def _attend_block(
                 seen += ((32 * index + first_token + i).to(tl.uint32) < tokens,)
             tile_waves = waves + index * (32 * L.wave_rows)
             state = attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
+        again = _uniform(block)  # or what the stores need would be held in registers through the loop
         for parity in tl.static_range(2):
-            _, head, real = _query_of(column + parity, group, kv_head, L)
+            _, head, real = _query_of(8 * again + lane % 4 * 2 + parity, group, kv_head, L)
             entry = head * room + split
             _store_head(partial + entry * (32 * L.groups), stats + 2 * entry, state, parity, real, lane, L)
 
@@ -298,9 +304,10 @@ def tuned_decode(
         _attend_block(buffers, key_means, tables, (0, tl.load(lengths), 1), block, unit, cuts, scale, lane, L, TURING)
     else:
         runs, row = (lengths, depths, known, lone_splits, batch_splits), tl.program_id(1)
-        splits = count_splits(runs, tl.num_programs(1))
-        group = find_group(runs, row, window, splits)
-        first_row, _, rows = group
+        splits = _uniform(count_splits(runs, tl.num_programs(1)))
+        first_row, length, rows = find_group(runs, row, window, splits)
+        first_row, rows = _uniform(first_row), _uniform(rows)
+        group = first_row, _uniform(length), rows
         blocks = tl.cdiv(rows * PITCH, 8)
         # With spare ones, so that no split's blocks lie across two programs needlessly.
         slots = tl.where((rows == 1) | (blocks < 3), blocks, tl.where(blocks <= 4, 4, tl.cdiv(blocks, WARPS) * WARPS))
