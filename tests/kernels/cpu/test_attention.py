@@ -71,6 +71,19 @@ def test_it_is_the_references_and_the_same_to_the_bit_under_any_schedule(isa, sp
         assert torch.equal(attend(ours, *given, chunks), whole)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 8])
+@pytest.mark.parametrize(("spec", "normed"), CASES[:2])
+def test_the_rows_of_drafts_get_the_bits_of_a_prefill(spec, normed, threads, monkeypatch):
+    """One run is longer than a task takes, and both cross the end of a span."""
+    _, ours, inputs, widths = caches(spec, normed, BEST)
+    whole = attend(ours, inputs, widths, [(LENGTH, LENGTH)])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    sequences, positions = [0] * 37 + [1] * 6, [*range(240, 277), *range(126, 131), 200]
+    step = paged_step(tuple(Prefill(1, at + 1) for at in positions), len(positions), TABLES[sequences], 64)
+    assert step.depths.tolist() == [*range(37), *range(5), 0]
+    assert torch.equal(ours(*inputs[sequences, positions].split(widths, 1), step), whole[sequences, positions])
+
+
 @pytest.mark.parametrize(("spec", "normed"), CASES[:2])
 def test_what_a_broken_request_left_in_its_pages_harms_no_other(spec, normed):
     _, ours, inputs, widths = caches(spec, normed, BEST)

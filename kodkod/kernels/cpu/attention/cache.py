@@ -27,6 +27,9 @@ from kodkod.kernels.ops.costs import SPLIT_HEADS
 from kodkod.kernels.ops.projection import Product
 from kodkod.system.units import ceil_div
 
+_Tables = tuple[int, int, Tensor | None, int]
+"""The arguments of `attend_kv` from `tables` to `together`."""
+
 
 class CpuAttention(Cache):
     def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, isa: Isa) -> None:
@@ -56,20 +59,20 @@ class CpuAttention(Cache):
         layer, out = self._layer(), temporary(*q.shape)
         stages = [self._appending(k, v, step)]
 
-        def add(
-            row: int, count: int, block: int, table: tuple[int, int], split: tuple[int, Tensor | None, int]
-        ) -> None:
+        def add(row: int, count: int, block: int, table: _Tables, split: tuple[int, Tensor | None, int]) -> None:
             positions, queries, target = (x.data_ptr() + row * pitch(x) for x in (step.positions, q, out))
             work = call(self._attend, layer, count, block, positions, *table, queries, pitch(q), target, *split)
             stages.append(KernelStage(ceil_div(count, block) * heads * split[0], (work,), waits=len(stages) == 1))
 
         row, table = step.decodes, step.tables.data_ptr()
         for index, prefill in enumerate(step.prefills, step.decodes):
-            add(row, prefill.count, block_tokens(self._shape), (table + index * pitch(step.tables), 0), (1, None, 0))
+            own = table + index * pitch(step.tables), 0, None, 1
+            add(row, prefill.count, block_tokens(self._shape), own, (1, None, 0))
             row += prefill.count
         if step.decodes:
             split = self._split(step)
-            add(0, step.decodes, 1, (table, pitch(step.tables)), split)
+            together = 1 if split[0] > 1 or step.depths is None else self._together(step.decodes)
+            add(0, step.decodes, 1, (table, pitch(step.tables), step.depths, together), split)
             if split[0] > 1:
                 stages.append(KernelStage.rows(step.decodes, call(self._merge, layer, step.positions, out, *split[1:])))
         invoke(*stages)
@@ -82,6 +85,11 @@ class CpuAttention(Cache):
     def _appending(self, k: Tensor, v: Tensor, step: PagedStep) -> KernelStage:
         adding = call(self._append, self._layer(), len(k), step.positions, step.slots, k, pitch(k), v, pitch(v))
         return KernelStage(ceil_div(len(k), APPENDED) * self.spec.kv_heads, (adding,))
+
+    def _together(self, rows: int) -> int:
+        """The rows of a run that share the decoding of its KV tiles: as many as leave each thread a few tasks."""
+        threads, most = torch.get_num_threads(), block_tokens(self._shape)
+        return most if threads == 1 else min(max(rows * self.spec.kv_heads // (2 * threads), 1), most)
 
     def _split(self, step: PagedStep) -> tuple[int, Tensor | None, int]:
         """Few heads would leave threads idle, so their contexts are shared out. Ends `attend_kv`'s arguments."""

@@ -33,6 +33,8 @@ def attend_kv(
     positions: Value,
     tables: Value,
     table_pitch: Value,
+    depths: Value,
+    together: Value,
     q: Value,
     q_pitch: Value,
     out: Value,
@@ -44,6 +46,9 @@ def attend_kv(
 ) -> None:
     """A task has one KV head and a `block` of consecutive tokens, and each block has the next of the `tables`.
 
+    Decodes are blocks of one token. If `together` is more than 1, the task of a run's first row takes so many of the
+    run instead, as does that of every so-manyth, and the others do nothing.
+
     With several `parts`, blocks are single tokens, and a task takes every so-manyth span. It leaves them for `merge` in
     `partials`, [rows, kv_heads, spans, queries].
     """
@@ -51,8 +56,9 @@ def attend_kv(
     part, head = task % parts, task // parts % layer.kv_heads
     index = (rows - 1) // block - task // parts // layer.kv_heads  # the last tokens take longest, so they go first
     first, tokens = index * block, (rows - index * block).min(block)
+    tokens = _tokens_of_run(c, depths, first, rows, together).unless(together < 2, tokens)
     position, count = c.load(positions + first * 4, I32).to(I64), tokens * shape.queries
-    seen = (position + 1 - layer.window).max(0), position + tokens
+    seen = (position + 1 - layer.window).max(0), (position + tokens).unless(tokens < 1, 0)
     work = _Work(c, shape, layer, head, tables + index * table_pitch, most)
     totals, latest = c.stack(most * size), c.stack(most * size)
 
@@ -65,7 +71,7 @@ def attend_kv(
             place = work.queries + query * work.query_bytes
             prepare_query(c, shape, layer, q + row * q_pitch, position + row - first, own, place)
             _clear(c, shape, totals + query * size)
-    for span in c.range(seen[0] // SPAN + part, (seen[1] - 1) // SPAN + 1, parts):
+    for span in c.range(seen[0] // SPAN + part, (seen[1] + SPAN - 1) // SPAN, parts):
         kept = partials + ((first * layer.kv_heads + head) * spans + span) * (shape.queries * size)
         target = latest.unless(parts > 1, kept)
         work.span((span * SPAN).max(seen[0]), (span * SPAN + SPAN).min(seen[1]), position, count, target)
@@ -74,6 +80,16 @@ def attend_kv(
     for query in c.range(0, count.unless(parts > 1, 0)):
         row, own = own_head(query)
         _finish(c, shape, totals + query * size, _output(shape, layer, out, row, own))
+
+
+def _tokens_of_run(c: Code, depths: Value, first: Value, rows: Value, together: Value) -> Value:
+    tokens = c.variable(c.constant(0))
+    with c.when(together > 1):
+        depth = c.load(depths + first * 4, I32).to(I64)
+        for row in c.range(first, (first + together).min(rows).unless(depth % together > 0, 0)):
+            follows = c.load(depths + row * 4, I32).to(I64).equals(depth + row - first)
+            tokens.value = tokens.value.unless(follows, tokens.value + 1)
+    return tokens.value
 
 
 def merge(
