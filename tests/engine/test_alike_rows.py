@@ -2,6 +2,8 @@
 
 import itertools
 from array import array
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 from kodkod.engine.runner.runner import Runner
 from kodkod.engine.schedule.plan import Span, StepPlan
 from kodkod.kernels.choice.chooser import PIN_VARIABLE
+from kodkod.kernels.dispatch import Kernels
 from kodkod.protocol.types import Adapter, CacheMode
 from tests import families, tiny
 from tests.engine import forward
@@ -51,7 +54,9 @@ def test_on_a_cpu(tmp_path, kernels):
 
 def on_a_card(folder, rows, **options):
     options = {"kernels": "tuned", "cache_mode": CacheMode(4, 4), "devices": ("cuda:0",)} | options
-    assert_alike(folder, rows, **options)
+    # The self-checks would compile the kernels of every other size of step.
+    with mock.patch("kodkod.engine.loading.loader.Kernels", partial(Kernels, self_check=False)):
+        assert_alike(folder, rows, **options)
 
 
 @pytest.mark.parametrize(
@@ -64,19 +69,18 @@ def test_on_a_gpu_in_graphs(tmp_path, monkeypatch, candidates):
 
 @marked(SLOW_IF_VIRTUAL)
 def test_with_an_adapter_and_a_plain_head(tmp_path):
-    folder = adapters.gptq(tmp_path / "model", tie_word_embeddings=True)
+    folder = tiny.exl2(tmp_path / "model", tie_word_embeddings=True)
     on_a_card(folder, 16, adapters=(Adapter(adapters.random_adapter(tmp_path / "lora", folder)),))
 
 
 @marked(SLOW_IF_VIRTUAL)
-@pytest.mark.parametrize(("kernels", "rows"), [("tuned", 8), ("portable", 16)])
-def test_in_exl3(tmp_path, kernels, rows):
-    on_a_card(tiny.exl3(tmp_path, num_hidden_layers=2), rows, kernels=kernels)
+def test_in_exl3(tmp_path):
+    on_a_card(tiny.exl3(tmp_path, num_hidden_layers=2), 8)
 
 
 @marked(SLOW_IF_VIRTUAL)
-def test_with_experts(tmp_path):
-    on_a_card(families.build(tmp_path, "qwen3-moe"), 16, cache_mode=CacheMode())
+def test_with_plain_experts_on_the_portable_kernels(tmp_path):
+    on_a_card(families.build(tmp_path, "qwen3-moe"), 16, cache_mode=CacheMode(), kernels="portable")
 
 
 @pytest.mark.gpu

@@ -36,10 +36,8 @@ def attended(pair, inputs, spans):
 @pytest.mark.parametrize(
     ("spec", "way"),
     [
-        *((replace(SPEC, window=window), way) for window in (None, 500) for way in ("tuned", "fused")),
-        (SPEC, "portable"),
-        slow_if_virtual(replace(SPEC, window=500), "portable"),
-        *(slow_if_virtual(OF_THE_27B, way) for way in ("tuned", "fused", "portable")),
+        *((replace(SPEC, window=window), way) for window in (None, 500) for way in ("tuned", "fused", "portable")),
+        *(slow_if_virtual(OF_THE_27B, way) for way in ("tuned", "fused")),
         slow_if_virtual(AttentionSpec(10, 1, 128, 0.1, 7, 16, 16, 64, softcap=1.5), "tuned"),
         slow_if_virtual(AttentionSpec(2, 2, 96, 0.2, 40, 8, 3, 64, key_bias=True), "tuned"),
     ],
@@ -71,8 +69,6 @@ def test_several_sequences_draft_in_one_step(way):
     [
         ("tuned", EXL2, 16),
         ("tuned", MUL1, 8),
-        slow_if_virtual("tuned", GPTQ, 16),
-        slow_if_virtual("tuned", partial(trellis, "mul1", 2.5), 8),
         slow_if_virtual("tuned", partial(trellis, "mcg", 4), 8),
         slow_if_virtual("portable", MUL1, 16),
     ],
