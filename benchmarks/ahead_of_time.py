@@ -60,9 +60,12 @@ class Launch:
         _, specialization, options = _binder(self.kernel, capability)[1](*self.args, **self.options)
         return capability, self.kernel, str(specialization), *sorted(options.items())
 
-    def compile(self, capability: int) -> Compiled:
+    def binary(self, capability: int) -> Any:
         source, options = self.source(capability)
-        binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+    def compile(self, capability: int) -> Compiled:
+        binary = self.binary(capability)
         usage = _listing(binary.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
         registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
         kept = lanes_kept(binary.asm["ttgir"])

@@ -6,6 +6,9 @@ a mix of widths, each width's loop counts by its share of the rows.
 
 The prefill and batch cases pin a candidate, which Turing lacks. A weight there meets 128 rows or 32, and the spills are
 those of all the product's launches.
+
+The case `verify` is the bytes that a step with 7 drafted tokens moves, over a plain step's: see
+`benchmarks.verification.traffic`. It runs on the virtual GPU, which needs gcc.
 """
 
 import argparse
@@ -23,9 +26,10 @@ from unittest import mock
 
 import torch
 
-from benchmarks.ahead_of_time import TARGETS, Launch, distinct, recording
+from benchmarks.ahead_of_time import TARGETS, Launch, distinct, recording, target_of
 from benchmarks.sampler_costs import sampling_launches
 from benchmarks.tracing import launches_per_layer, pretending
+from benchmarks.verification.traffic import step_bytes
 from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.kernels.checks.dense import synthetic_step
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
@@ -37,6 +41,7 @@ from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.weights import GroupedWeights
 
 _HIDDEN, _INNER = 4096, 14336
+_VERIFY = "verify"
 
 
 @dataclass(frozen=True)
@@ -213,23 +218,34 @@ def count_launches(target: Target) -> dict[str, int]:
         return {name: launches_per_layer(checkpoint, target) for name, checkpoint in models.items()}
 
 
+def verify_bytes() -> dict[str, object]:
+    """On an RTX 3090."""
+    plain, drafted = step_bytes(target_of(86))
+    ratio = round(drafted.total() / plain.total(), 3)
+    return {"verify_bytes_ratio": ratio, "step_bytes": {"plain": plain, "verify": drafted}}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.kernel_costs", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     known = [target.capability for target in TARGETS]
     parser.add_argument("--sm", type=int, action="append", choices=known, help="only this target; may be repeated")
-    parser.add_argument("--case", action="append", choices=CASES, metavar="NAME", help="only this case; likewise")
+    parser.add_argument(
+        "--case", action="append", choices=[*CASES, _VERIFY], metavar="NAME", help="only this case; likewise"
+    )
     arguments = parser.parse_args()
     targets = [target for target in TARGETS if target.capability in (arguments.sm or known)]
+    names = arguments.case or [*CASES, _VERIFY]
     print("Compiling, which takes minutes unless Triton has the kernels in its cache.", file=sys.stderr)
     # Triton's front end is not safe in threads on Python 3.11.
     with ProcessPoolExecutor(min(len(targets), os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        results = (pool.map if len(targets) > 1 else map)(partial(measure, arguments.case or list(CASES)), targets)
+        results = (pool.map if len(targets) > 1 else map)(partial(measure, [n for n in names if n in CASES]), targets)
         costs = {f"sm_{target.capability}": cases for target, cases in zip(targets, results, strict=True)}
     launches, sampling = count_launches(targets[0]), sampling_launches()[1]
+    verifying = verify_bytes() if _VERIFY in names else {}
     if arguments.json:
         plain = {target: {name: vars(cost) for name, cost in cases.items()} for target, cases in costs.items()}
-        print(json.dumps(plain | {"launches_per_layer": launches, "sampling_launches": sampling}, indent=2))
+        print(json.dumps(plain | {"launches_per_layer": launches, "sampling_launches": sampling} | verifying, indent=2))
         return
     heads = f"{'Instructions/weight':>20}{'Registers':>11}{'Spilled':>9}{'Late loads':>12}  Matrix instruction"
     print(f"{'Target':8}{'Case':26}{heads}")
@@ -239,6 +255,8 @@ def main() -> None:
             print(f"{target:8}{name:26}{cost.instructions_per_weight:20.2f}{counts}")
     print("Launches for each layer:", ", ".join(f"{count} in {name.upper()}" for name, count in launches.items()))
     print("Launches for sampling:", sampling)
+    if verifying:
+        print(f"Bytes of a step with 7 drafted tokens, over a plain one's: {verifying['verify_bytes_ratio']}")
 
 
 if __name__ == "__main__":

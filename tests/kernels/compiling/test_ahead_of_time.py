@@ -110,9 +110,11 @@ CEILINGS = {
     "exl2-4bit-rows16": 2.5,
     "exl3-mul1-k4-rows1": 2.7,
     "exl3-mul1-k3-rows1": 3.3,
+    "exl3-mul1-k4-rows8": 3.9,
     "exl3-mul1-k4-rows16": 4.8,
     "exl3-mcg-k4-rows1": 3.8,
     "attention-q4": 2.7,
+    "attention-q4-rows8": 2.7,
 }
 NEAREST = {
     "exl2-mixed-8-4-3-rows1": "exl2-3bit-rows1",
@@ -127,6 +129,8 @@ NEAREST = {
 
 def costs_under_their_ceilings(output, capabilities, names):
     report = json.loads(output)
+    report.pop("step_bytes", None)
+    assert report.pop("verify_bytes_ratio", 1) <= 1.1  # which only a run of every case has
     assert report.pop("sampling_launches") == 3
     assert report.pop("launches_per_layer") == {"exl2": 5, "exl3": 5}
     assert list(report) == [f"sm_{number}" for number in capabilities]

@@ -3,7 +3,6 @@
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from tests.virtual_gpu.cards import CARDS, HOLLOW, MODELS, MOST_CARDS
 from tests.virtual_gpu.cuda import native, streams
 from tests.virtual_gpu.cuda.operations import mapped, on_host, tensors_in
 from tests.virtual_gpu.faults import Hazard
-from tests.virtual_gpu.ptx.executor import FATAL, Argument, Kernel
+from tests.virtual_gpu.ptx.executor import FATAL, Argument, Kernel, flatten
 from tests.virtual_gpu.ptx.parse import Unsupported
 
 launched: Counter[str] = Counter()  # by the kernel's name
@@ -49,7 +48,7 @@ class _Launcher:
                 raise Hazard(f"{name} runs on cuda:{self._card}, with data on {tensor.device}")
         launched[name] += 1
         bound = zip(self._signature.items(), mapped(on_host, args), strict=True)
-        arguments = [item for (label, kind), value in bound for item in _flatten(label, value, kind)]
+        arguments = [item for (label, kind), value in bound for item in flatten(label, value, kind)]
         streams.submit(self._card, lambda: self._run(grid, arguments), tensors, "launches")
 
     def _run(self, grid: tuple[int, ...], arguments: list[Argument]) -> None:
@@ -66,14 +65,6 @@ class _Launcher:
             return Kernel(read_ptx(self._metadata), self._metadata.num_warps, self._metadata.shared)
         except Unsupported as error:  # or kodkod would fall back, and the kernel would pass for tested
             raise Hazard(f"unsupported PTX in {self._metadata.name}: {error}") from error
-
-
-def _flatten(name: str, value: Any, kind: Any) -> Iterator[Argument]:
-    if isinstance(kind, tuple):
-        for label, item, inner in zip(getattr(value, "_fields", range(len(kind))), value, kind, strict=True):
-            yield from _flatten(f"{name}.{label}", item, inner)
-    elif kind != "constexpr":
-        yield Argument(name, float(value) if kind.startswith("fp") else value)
 
 
 class _Driver:

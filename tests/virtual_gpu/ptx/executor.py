@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ PROBLEMS = {
 }
 FATAL = list(PROBLEMS)[:5]  # these end the launch
 _FIRST_WATCH = 1 << 20  # until it is known what a kernel writes, reads are followed in tensors up to this size
+_SECTOR = 32
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -41,7 +42,11 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class _Region(ctypes.Structure):
-    _fields_ = _fields(c_uint64, "data address size") + _fields(c_uint32, "watched earlier read written")
+    _fields_ = (
+        *_fields(c_uint64, "data address size"),
+        *_fields(c_uint32, "watched earlier read written"),
+        *_fields(c_uint64, "visitors sectors visits"),
+    )
 
 
 class _Fault(ctypes.Structure):
@@ -63,6 +68,22 @@ class _Launch(ctypes.Structure):
 class Argument(NamedTuple):
     name: str
     value: Any
+
+
+def flatten(name: str, value: Any, kind: Any) -> Iterator[Argument]:
+    """The PTX parameters of one of a kernel's arguments, whose `kind` is in Triton's signature."""
+    if isinstance(kind, tuple):
+        for label, item, inner in zip(getattr(value, "_fields", range(len(kind))), value, kind, strict=True):
+            yield from flatten(f"{name}.{label}", item, inner)
+    elif kind != "constexpr":
+        yield Argument(name, float(value) if kind.startswith("fp") else value)
+
+
+class Traffic(NamedTuple):
+    """The bytes that a launch reads of a tensor plus those that it writes, in whole sectors."""
+
+    distinct: int
+    by_program: int  # counted again for each program that uses them
 
 
 @dataclass(frozen=True)
@@ -99,7 +120,26 @@ class Kernel:
     ) -> list[Fault]:
         """Parameters beyond the arguments are zero. The launch is noted in `under_way`, and if it is `dependent`, it
         overlaps with what is there."""
-        under_way = under_way or UnderWay()
+        return self._execute(grid, arguments, seed, under_way or UnderWay(), dependent, counted=False)[0]
+
+    def traffic(self, grid: Sequence[int], arguments: Sequence[Argument]) -> list[Traffic]:
+        """Runs a launch to its end, and returns its use of each tensor. Their values may be anything, so races are not
+        reported: stores of NaN that repeat each other differ in their bits."""
+        faults, regions = self._execute(grid, arguments, 0, UnderWay(), False, counted=True)
+        if fatal := [fault for fault in faults if fault.problem in FATAL]:
+            raise RuntimeError(str(fatal[0]))
+        return [Traffic(_SECTOR * region.sectors, _SECTOR * region.visits) for region in regions]
+
+    def _execute(
+        self,
+        grid: Sequence[int],
+        arguments: Sequence[Argument],
+        seed: int,
+        under_way: UnderWay,
+        dependent: bool,
+        *,
+        counted: bool,
+    ) -> tuple[list[Fault], list[_Region]]:
         program, module = self._program, self.module
         spans = [(name, t.ctypes.data, t.size) for name, t in zip(module.tables, program.tables, strict=True)]
         values = [0] * 512
@@ -114,6 +154,9 @@ class Kernel:
             watched = index in self._written or (not self._written and size <= _FIRST_WATCH)
             earlier = under_way.access(data, data + size) if dependent else Access.NONE
             regions[index] = _Region(data, region_address(index, data), size, watched, earlier)
+        visitors = [np.zeros(2 * (size // _SECTOR + 2), np.uint32) for _, _, size in spans if counted]
+        for region, own in zip(regions, visitors, strict=False):
+            region.visitors = own.ctypes.data
         launch = _Launch(
             *(program.code.ctypes.data, program.constants, struct.pack(f"{len(values)}Q", *values)),
             *(ctypes.addressof(regions), self.reached.ctypes.data, seed, 0, len(spans)),
@@ -127,7 +170,7 @@ class Kernel:
         used = [(r, Access.WRITTEN if r.written else Access.READ) for r in regions if r.read or r.written]
         uses = (Use(region.data, region.data + region.size, access) for region, access in used)
         under_way.follow(uses, waited=not dependent or bool(launch.waited))
-        return [self._describe(fault, spans, grid) for fault in launch.faults[: launch.fault_count]]
+        return [self._describe(fault, spans, grid) for fault in launch.faults[: launch.fault_count]], list(regions)
 
     def _describe(self, fault: _Fault, spans: list[tuple[str, int, int]], grid: Sequence[int]) -> Fault:
         place, index = f"address {fault.address:#x}", (fault.address >> REGION_BITS) - 1

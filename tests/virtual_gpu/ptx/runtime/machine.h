@@ -13,13 +13,18 @@ enum Problem {
     UNWRITTEN, IN_FLIGHT, SHARED_RACE, WARP_RACE, PROGRAM_RACE, LANE_RACE, STALE, EARLY,
 };
 enum Access { NONE, READ, WRITTEN };
-enum { REGION_BITS = 44, MOST_FAULTS = 64, MOST_WARPS = 32 };
+enum { REGION_BITS = 44, SECTOR_BITS = 5, MOST_FAULTS = 64, MOST_WARPS = 32 };
 
 typedef struct { Operation *run; const u32 *x; s32 guard, target; u32 negated, kind; } Instruction;
 
 // A tensor. The kernel sees it at `address`, far from every other. `earlier` is how the launches that a dependent one
-// overlaps with use it.
-typedef struct { char *data; u64 address, size; u32 watched, earlier, read, written; } Region;
+// overlaps with use it. If traffic is counted, `visitors` has the last program to read each sector, and to write it.
+typedef struct {
+    char *data;
+    u64 address, size;
+    u32 watched, earlier, read, written, *visitors;
+    u64 sectors, visits;
+} Region;
 typedef struct { u64 address; u32 problem, pc, other_pc, thread, program[3], count; } Fault;
 
 typedef struct {
