@@ -50,19 +50,21 @@ _MODELS = (
     _Model("exl3-q4", "llama-3.1-8b", "exl3", "Q4", "1,8", True, 7, 40),
     _Model("experts", "qwen3-moe-slice", "exl2", "FP16", "1", False, 4, 30, _OFFLOADS),
 )
-_COMPILING_SECONDS, _CHECKING_SECONDS, _SWEEP_SECONDS, _SWEEP_LEAST = 90.0, 140.0, 10.0, 60.0
+_COMPILING_SECONDS, _CHECKING_SECONDS, _VERIFY_SECONDS, _SWEEP_LEAST = 90.0, 140.0, 14.0, 60.0
 _CHECK_SECONDS = 120  # so that a check that hangs is reported, with its traceback, before the wave ends
 
 
 def waves(host: Host, scratch: Path) -> list[Wave]:
-    """The budgets come to 465 s. The sweep's is too small for it, so it runs only if the others leave time."""
+    """The budgets come to 469 s. The last two are too small, so those waves need time that the others leave."""
     timing = [Wave((Stage(m.name, f"{m.name}.log", _bench(m, host), _VARIABLES),), m.budget) for m in _MODELS]
     # A sweep saves its result, which must not change how this machine serves.
     variables = {**_VARIABLES, "XDG_CACHE_HOME": str(scratch)}
     command = (*_loading(_MODELS[0], host), "--batch", "1,8", "--sweep", *(() if host.card else ("--quick",)))
     sweep = Stage("sweep", f"{_MODELS[0].name}.log", command, variables, required=False)
     first = Wave(_compiling(host), _COMPILING_SECONDS), Wave(_checking(host), _CHECKING_SECONDS)
-    return [*first, *timing, Wave((sweep,), _SWEEP_SECONDS, _SWEEP_LEAST)]
+    command = sys.executable, "-m", "benchmarks.verification", *(() if host.card else ("--rehearse",))
+    verify = Stage("verify", "27b.log", command, {**_VARIABLES, "KODKOD_CANDIDATES": "standard"}, required=False)
+    return [*first, *timing, Wave((verify,), _VERIFY_SECONDS), Wave((sweep,), 0, _SWEEP_LEAST)]
 
 
 def _compiling(host: Host) -> tuple[Stage, ...]:

@@ -40,6 +40,7 @@ def goals(reports: Mapping[str, Any], host: Host) -> list[Goal]:
         Goal("Prefill, EXL2 over FP16", 0.9, prefill("exl2")),
         Goal("Prefill, EXL3 over FP16", 0.9, prefill("exl3")),
         Goal("Decode at 16k, Q4 over FP16 cache", 1, _ratio(q4, plain)),
+        Goal("27B at 32k, plain over 7 drafts' time", 1 / 1.25, _ratio(1, (reports.get("verify") or {}).get("ratio"))),
     ]
 
 
@@ -75,6 +76,9 @@ def _details(outcome: Outcome) -> Iterator[str]:
             selected, passed, skipped, failed = (report[key] for key in ("selected", "passed", "skipped", "failed"))
             yield f"tests: {selected} selected, {passed} passed, {skipped} skipped, {len(failed)} failed"
             yield from (f"  {test}" for test in failed[:_FAILURES_SHOWN])
+        elif name == "verify":
+            plain, drafted = (1e3 * report[key] for key in ("plain_seconds", "verify_seconds"))
+            yield f"verify: a step takes {plain:.2f} ms, and {drafted:.2f} with {report['drafted']} drafted tokens"
         else:
             yield from _bench(name, report)
     except (KeyError, TypeError) as error:  # the other stages' figures must not be lost to this

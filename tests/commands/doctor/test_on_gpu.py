@@ -64,7 +64,7 @@ def test_the_plan_fits_its_time_and_its_commands_parse(host, tmp_path):
     stages = [stage for wave in plan for stage in wave.stages]
     assert len({stage.name for stage in stages}) == len(stages)
     for stage in stages:
-        if stage.name != "tests":
+        if stage.name not in ("tests", "verify"):
             options = parse_arguments(stage.command[3:])
             if stage.name != "doctor":
                 assert options.quick == (not host.card or stage.name.startswith("compile"))
@@ -89,13 +89,15 @@ def test_the_targets_are_read_from_the_right_cells():
         bench("exl3", [(128, 1, 400), (128, 8, 2800), (16384, 1, 200)], baseline=Baseline(2048, 32, 9, 10, 0.9)),
         bench("exl3-q4", [(128, 1, 290), (16384, 1, 250)], baseline=Baseline(2048, 8, skipped="Too large.")),
         bench("27b", [(128, 1, 150)]),
+        Outcome(shell("verify", ""), "ok", 1, {"drafted": 7, "plain_seconds": 1, "verify_seconds": 2, "ratio": 2}),
     ]
     reports = {outcome.stage.name: outcome.report for outcome in outcomes}
-    assert [goal.measured for goal in goals(reports, H100)] == [500, 400, 150, 6, 7, None, 0.9, 1.25]
-    text = summary([*outcomes[:3], Outcome(shell("27b", ""), "late")], H100)
-    verdicts = [line.split()[-1] for line in text.splitlines()[-9:-1]]
-    assert verdicts == ["met", "MISSED", "measured", "MISSED", "met", "measured", "met", "met"]
+    assert [goal.measured for goal in goals(reports, H100)] == [500, 400, 150, 6, 7, None, 0.9, 1.25, 0.5]
+    text = summary([*outcomes[:3], Outcome(shell("27b", ""), "late"), outcomes[4]], H100)
+    verdicts = [line.split()[-1] for line in text.splitlines()[-10:-1]]
+    assert verdicts == ["met", "MISSED", "measured", "MISSED", "met", "measured", "met", "met", "MISSED"]
     assert "skipped. No room." in text and "on 8 layers: skipped. Too large." in text
+    assert "a step takes 1000.00 ms, and 2000.00 with 7 drafted tokens" in text
 
 
 def test_the_summary_has_each_candidates_time():
