@@ -162,7 +162,7 @@ def no_proxy(monkeypatch):
 
 
 def test_every_route_with_scripted_engines(scripted):
-    successes = exercise(scripted, lambda path: 5 if path in GENERATING else 45)
+    successes = exercise(scripted, lambda path: 20 if path in GENERATING else 45)
     answering = {path for _, path, operation in operations(scripted.spec) if "200" in operation["responses"]}
     assert all(successes[path] for path in answering if "{" not in path), successes
 
