@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from kodkod.engine.runner.runner import Runner
-from kodkod.engine.schedule.plan import Span, StepPlan
+from kodkod.engine.schedule.plan import Span, StateExtras, StepPlan
 from kodkod.kernels.choice.chooser import PIN_VARIABLE
 from kodkod.kernels.dispatch import Kernels
-from kodkod.protocol.types import Adapter, CacheMode
+from kodkod.protocol.types import Adapter, CacheMode, Drafting
 from tests import families, tiny
 from tests.engine import forward
 from tests.engine.lora import adapters
@@ -21,12 +21,19 @@ from tests.kernels.device import SLOW_IF_VIRTUAL, marked, slow_if_virtual, wide
 PROMPT = 57  # so that runs cross the end of a page and of a KV tile
 
 
-def logits_in_runs(runner, runs):
+def logits_in_runs(runner, runs, recurrent):
     """Of the same tokens after the same prompt, whatever the lengths of the `runs`."""
     tokens, pages = [3 + 7 * at % 250 for at in range(PROMPT + sum(runs))], array("i", [2, 1])
+    applied = range(0)
 
     def step(start, end, drafted):
+        nonlocal applied
         span = Span(0, 0, start, end, tokens[start:end], None, pages, range(0), True, drafted)
+        if recurrent:  # a draft's records lie beside those of the last, which is accepted whole
+            first = 0 if applied.start else 15
+            recorded = range(first, first + drafted)
+            span.states, span.state_extras = (min(start, 1), 1, *[0] * drafted), StateExtras(applied, recorded)
+            applied = recorded
         return runner.forward(StepPlan([span], decodes=int(start > 0))).to("cpu", copy=True)
 
     step(0, PROMPT, 0)
@@ -38,11 +45,11 @@ def assert_alike(folder, rows, *, graphs=False, **options):
     model = forward.load(folder, max_seq_len=128, cache_size=128, max_batch_size=16, **options)
     assert model.alike_rows == rows
     with torch.inference_mode():
-        runner = Runner(model, 16, 64, graphs)
-        alone = logits_in_runs(runner, [1] * rows)
+        logits = partial(logits_in_runs, Runner(model, 16, 64, graphs), recurrent=model.info.pools.states > 0)
+        alone = logits([1] * rows)
         assert alone.isfinite().all() and len(alone.unique(dim=0)) == rows
         for runs in ([rows], [2, 3, rows - 5], [rows - 3, 3]):
-            assert torch.equal(logits_in_runs(runner, runs), alone), runs
+            assert torch.equal(logits(runs), alone), runs
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
@@ -81,6 +88,13 @@ def test_in_exl3(tmp_path):
 @marked(SLOW_IF_VIRTUAL)
 def test_with_plain_experts_on_the_portable_kernels(tmp_path):
     on_a_card(families.build(tmp_path, "qwen3-moe"), 16, cache_mode=CacheMode(), kernels="portable")
+
+
+@marked(SLOW_IF_VIRTUAL)
+def test_with_a_recurrent_layer_and_gated_attention(tmp_path):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
+    families.quantized(tmp_path, "qwen3.5", "exl3", **heads, linear_num_value_heads=2)
+    on_a_card(tmp_path, 8, draft=Drafting())
 
 
 @pytest.mark.gpu

@@ -67,7 +67,7 @@ def test_several_sequences_draft_in_one_step(way):
 @pytest.mark.parametrize(
     ("backend_name", "make", "rows"),
     [
-        ("tuned", EXL2, 16),
+        slow_if_virtual("tuned", EXL2, 16),
         ("tuned", MUL1, 8),
         slow_if_virtual("tuned", partial(trellis, "mcg", 4), 8),
         slow_if_virtual("portable", MUL1, 16),
