@@ -37,7 +37,8 @@ class Scheduler:
 
     A sequence's `negative` comes just before it in the queue, and they are preempted and removed together.
 
-    With a second tier, a newcomer whose pages are still being saved or loaded sits out the steps of the others.
+    With a second tier, a newcomer whose pages are still being saved or loaded sits out the steps of those that came
+    at another time. Requests that came together wait together, or the clock would decide their steps and rounding.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Scheduler:
         self._chunk_size, self._prompt_share = chunk_size, prompt_share
         self._short_length, self._was_short = short_length, False
         self._occupants: list[Sequence | None] = [None] * self.batch_slots
-        self._epochs = itertools.count(1)
+        self._epochs, self._plans = itertools.count(1), 0
         self._suspects: deque[Sequence] = deque()
         self._short_of_pages = False  # spares each step the prefix search of a request that still cannot fit
 
@@ -80,7 +81,7 @@ class Scheduler:
         pair = _with_negative(sequence)
         assert sum(pages_for(each.limit) for each in pair) <= self.pool.total and len(pair) <= self.batch_slots
         for each in pair:
-            each.short_length = self._short_length
+            each.short_length, each.arrival = self._short_length, self._plans
         self.waiting += pair
 
     def remove(self, sequence: Sequence) -> None:
@@ -161,6 +162,7 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         """The next step, which may be empty. Its spans count as launched."""
+        self._plans += 1
         alone = self._suspects.popleft() if self._suspects else None
         if self._short_length:
             self._restart_crossed()
@@ -204,10 +206,10 @@ class Scheduler:
         return StepPlan(spans, sum(map(_is_decode, spans)), bool(short))
 
     def _look_for_copies(self, sequence: Sequence) -> None:
-        """End a sequence's wait if its copies are over, or if the step can wait for them and hold nobody else up."""
+        """End a sequence's wait if its copies are over, or if only those that came with it would be held up by them."""
         if (tier := self._tier) is None or not sequence.awaits:
             return
-        others = (each for each in self.running if each.lead is not sequence.lead and not each.awaits)
+        others = (each for each in self.running if each.arrival != sequence.arrival and not each.awaits)
         if sequence.awaits <= max(tier.finished, tier.awaited) or not any(others):
             tier.awaited, sequence.awaits = max(tier.awaited, sequence.awaits), 0  # other ranks may be behind
 

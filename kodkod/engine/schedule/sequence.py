@@ -28,6 +28,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # what the prefix index supplied at the first admission
         self.restored_tokens = 0  # those of them that it would have lacked without the second tier
         self.admitted: float | None = None  # `time.monotonic` then
+        self.arrival = 0  # the steps that had been planned when it was added
         self.awaits = 0  # the last copy of the second tier that must be over before its next span
         self.batch_slot: int | None = None  # while running: an index that no other running sequence has
         self.epoch = 0  # changes when the steps in flight stop counting

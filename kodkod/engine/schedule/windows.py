@@ -64,6 +64,8 @@ class WindowPages:
         sequence.window_start = self._seen(count).start
         sequence.window_pages.extend([DUMMY_PAGE] * sequence.window_start)
         sequence.window_pages.extend(self.pool.hold(self.needs(sequence, count)))
+        for index in self._seen(count):
+            self.pool.appraise(sequence.key(index), self._worth(sequence, index))
 
     def _worth(self, sequence: Sequence, index: int) -> Worth:
         ends = sequence.branch, len(sequence.request.prompt) // PAGE_SIZE

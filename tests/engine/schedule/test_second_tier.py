@@ -137,6 +137,49 @@ def test_a_reply_goes_on_while_a_newcomers_pages_arrive(kind):
     assert newcomer.restored_tokens == 2496 and reply.generated > 120 + 39 and device.stalls == 0
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_steps_of_requests_that_come_together_do_not_depend_on_the_speed_of_copies(kind):
+    """A GPU's rounding follows the rows of a step, so seeded replies would not repeat."""
+
+    def steps(speed):
+        device, sizes = simulate(kind, 30, batch_slots=3, overlap=True, speed=speed), []
+        for chat in range(3):
+            turn(device, [chat] * 1500, 1)
+        for prompt in ([7] * 100, [8] * 700, [0] * 900):
+            device.add(prompt, 20)
+        while device.open:
+            sizes.append(device.sizes())
+        assert counts(device, CopyAction.SAVE)
+        return sizes
+
+    assert steps(1) == steps(1000)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_replies_that_drafts_made_side_by_side_are_not_read_again(kind):
+    device, rng = simulate(kind, 40, batch_slots=2, overlap=True, draft_rows=16, speed=2), random.Random(0)
+    chats = [[chat] * 600 for chat in range(6)]
+    for index in range(2):
+        sequences = [device.add([*chat, 5], rng.randrange(100, 250)) for chat in chats]
+        while device.open:
+            device.settle()
+            for each in device.scheduler.running:
+                each.draft = [*continuation(each.tokens, rng.randrange(8)), -1]
+            device.step()
+        expected = [index * ((len(chat) - 1) // PAGE_SIZE * PAGE_SIZE) for chat in chats]
+        assert [each.cached_tokens for each in sequences] == expected
+        chats = [each.tokens for each in sequences]
+
+
+def test_the_window_where_prompts_part_is_kept_though_it_was_found_on_the_device():
+    device = simulate("window", 24)
+    turn(device, range(700), 1)
+    assert turn(device, edited := [*range(450), 0], 400).cached_tokens == 448
+    for chat in range(3):
+        turn(device, [chat] * 1000)
+    assert turn(device, [*edited, 9]).cached_tokens == 448
+
+
 def backed(room):
     pool, tier = PagePool(1), HostPages((1, 1, 1), room, 0)
     pool.backing = tier.backings[PageKind.PAGE]
