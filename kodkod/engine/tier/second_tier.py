@@ -8,6 +8,7 @@ from kodkod.engine.schedule.host_pages import HostPages
 from kodkod.engine.schedule.scheduler import Scheduler
 from kodkod.engine.tier.sizes import TierSizes, margin, tier_sizes, wanted_sizes
 from kodkod.engine.tier.store import PageStore
+from kodkod.errors import KodkodError
 from kodkod.protocol.types import LoadOptions, TierStats
 from kodkod.system.ram import available_ram
 from kodkod.system.units import size_text
@@ -51,10 +52,13 @@ class SecondTier:
         if self._open is None:
             return
         store, index = self._open
-        if (copies := index.take()) or index.awaited > self._awaited:
-            self._awaited = index.awaited
+        copies = index.take()
+        if store.started + len(copies) != index.queued:  # Ctrl-C can cut a step of the library anywhere
+            raise KodkodError("An interruption has left the cache's second tier incomplete. Load the model again.")
+        if copies or index.awaited > self._awaited:
             self._rank_group.transfer(copies, index.awaited)
             store.start(copies, index.awaited)
+            self._awaited = index.awaited  # only now, since the wait may be interrupted
 
     def poll(self) -> None:
         """Before a step is planned, learn which copies are over, and whether other programs have taken the memory."""

@@ -33,7 +33,8 @@ class PageStore:
         self._records: dict[int, Record] = {}  # by entry. Only the worker touches them
         self._worker = worker or ThreadPoolExecutor(1, "second tier")
         self._jobs: deque[tuple[int, Future[None]]] = deque()  # each with the number of its last copy
-        self._started = self._finished = 0
+        self.started = 0  # the number of the latest copy that the worker has been given
+        self._finished = 0
 
     def finished(self, awaited: int = 0) -> int:
         """The number of the latest copy that is over, after waiting for those up to `awaited`."""
@@ -47,8 +48,8 @@ class PageStore:
         if copies:
             marks = {device: link.mark() for device, link in self._links.items()}
             for job in self._jobs_of(copies):
-                self._started += len(job)
-                self._jobs.append((self._started, self._worker.submit(self._run, job, marks)))
+                self._jobs.append((self.started + len(job), self._worker.submit(self._run, job, marks)))
+                self.started += len(job)
         self.finished(awaited)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 from concurrent.futures import Executor, Future
 from dataclasses import replace
 
-from kodkod.protocol.types import PAGE_SIZE, Request, Sampling
+from kodkod.protocol.types import PAGE_SIZE, Request
 from tests import tiny
 from tests.engine.scripted import GREEDY, run
 
@@ -33,12 +33,12 @@ def tokens(seed, count):
     return random.Random(seed).choices(range(3, tiny.VOCAB_SIZE), k=count)
 
 
-def take_turns(engine, length, chats=3, turns=2, reply=4):
+def take_turns(engine, length, chats=3, turns=2, reply=4, greedy=GREEDY):
     """Every other chat is greedy, and the others are seeded. Returns the replies, and the tokens that each has read."""
     texts, replies, read = [tokens(chat, length) for chat in range(chats)], [], []
     for turn in range(turns):
         for chat, text in enumerate(texts):
-            sampling = Sampling(temperature=0.8, seed=chat) if chat % 2 else GREEDY
+            sampling = replace(greedy, temperature=0.8, seed=chat) if chat % 2 else greedy
             text += tokens(100 + turn, 5)
             replies += run(engine, Request(0, tuple(text), reply, sampling, ignore_eos=True, logprobs=0))
             read.append(len(text) - replies[-1].end.cached_tokens)

@@ -14,7 +14,8 @@ from kodkod.engine.parallel.leader import load_any
 from kodkod.engine.process.adapter_swap import AdapterSwapper
 from kodkod.engine.tier import links, second_tier, store
 from kodkod.engine.tier.sizes import TierSizes, tier_sizes
-from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, Request, TierStats
+from kodkod.errors import KodkodError
+from kodkod.protocol.types import Adapter, CacheMode, Drafting, LoadOptions, Request, Sampling, TierStats
 from kodkod.settings.schema import Settings
 from kodkod.system.units import GB, MB
 from kodkod.text.tokenizer import Tokenizer
@@ -77,6 +78,19 @@ def test_chats_that_take_turns_read_only_their_new_tokens(model, late, name, set
     assert 0 < held.held <= held.capacity == 64 * MB
 
 
+@wide
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
+def test_a_drafted_reply_is_not_read_again(model, late, name):
+    """Each reply crosses the end of a page. A negative penalty makes it repeat itself, so lookup is often right."""
+    options = options_for(model(name), 512, draft=Drafting(tokens=5, dynamic=False, match_min=1))
+    sampling = Sampling(temperature=0.0, frequency_penalty=-3.0)
+    expected, _ = take_turns(start(replace(options, sysmem_kv_cache=0, draft=None)), 350, 4, 2, 60, sampling)
+    replies, read = take_turns(start(options), 350, 4, 2, 60, sampling)
+    assert_same(replies, expected)
+    assert read[4:] == [350 + 5 + 60 + 5 - 384] * 4 and all(reply.end.restored_tokens for reply in replies[4:])
+    assert all(map(sum, zip(*(reply.end.drafts for reply in replies[:4]), strict=True)))  # accepted, and rejected
+
+
 def test_a_reply_does_not_wait_for_a_newcomers_copies(model, late):
     options = options_for(model("llama"), 320, max_batch_size=2)
     engine = start(options)
@@ -116,6 +130,42 @@ def test_a_failed_copy_stops_the_engine_and_gives_no_reply(model, monkeypatch):
     for _ in range(2):
         with pytest.raises(RuntimeError, match="lost"):
             engine.step()
+
+
+def interrupt_once(monkeypatch, name, when):
+    """Ctrl-C in a method of the store, after which the library cancels the open requests and takes new ones."""
+    original = getattr(store.PageStore, name)
+
+    def interrupted(self, *arguments):
+        if not when(self, *arguments):
+            return original(self, *arguments)
+        monkeypatch.setattr(store.PageStore, name, original)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(store.PageStore, name, interrupted)
+
+
+def interrupted_in_a_return(model, monkeypatch, name, when):
+    engine = start(options_for(model("llama")))
+    expected, _ = run(engine, ask(tokens(0, 200)), ask(tokens(1, 250), 1))
+    interrupt_once(monkeypatch, name, when)
+    with pytest.raises(KeyboardInterrupt):
+        run(engine, ask(tokens(0, 200)))
+    engine.cancel(0)
+    return engine, expected
+
+
+def test_a_wait_for_copies_that_was_interrupted_is_taken_up_again(model, late, monkeypatch):
+    engine, expected = interrupted_in_a_return(model, monkeypatch, "finished", lambda _, awaited=0: awaited)
+    assert_same(run(engine, ask(tokens(0, 200))), [expected])
+
+
+def test_copies_that_an_interrupt_lost_give_no_reply(model, late, monkeypatch):
+    engine, _ = interrupted_in_a_return(model, monkeypatch, "start", lambda _, copies, awaited: copies)
+    for _ in range(2):
+        with pytest.raises(KodkodError, match="Load the model again"):
+            run(engine, ask(tokens(0, 200)))
+        engine.cancel(0)
 
 
 @pytest.mark.parametrize(
@@ -185,3 +235,18 @@ def test_copies_beside_a_reply_on_gpus(model, name, settings):
         loaded.model.rank_group.close()
     assert [(reply.end.cached_tokens, reply.end.restored_tokens > 0) for reply in replies] == [(128, True)] * 2
     assert_same(replies, expected[:2], ON_GPU)
+
+
+@slow
+@pytest.mark.gpu
+def test_snapshots_that_drafts_left_on_a_gpu_come_back_to_the_bit(model):
+    """They are in FP16, and made from records. A cache with room for every chat gives the expected replies."""
+    options = options_for(
+        model("qwen3.5"), 192, devices=("cuda:0",), draft=Drafting(tokens=3, dynamic=False, match_min=1)
+    )
+    roomy = replace(options, cache_size=1024, max_batch_size=8, sysmem_kv_cache=0)
+    turns = 110, 4, 2, 16, Sampling(temperature=0.0, frequency_penalty=-2.0)
+    (expected, least), (replies, read) = (take_turns(start(each), *turns) for each in (roomy, options))
+    assert read == least and read[4:] == [8] * 4 and all(reply.end.restored_tokens for reply in replies[4:])
+    assert any(reply.end.drafts[0] for reply in replies[:4])
+    assert_same(replies, expected)
