@@ -42,6 +42,7 @@ class StoredModel:
         self.architecture, self._hidden = architecture, architecture.hidden_size
         self._checkpoint, self._sharder, self._whole = checkpoint, sharder, whole
         self.mtp: StoredMtp | None = None  # see `with_mtp`
+        self._mtp_required = False
         self._head = StoredHead(checkpoint, architecture, sharder)
         self._blocks: list[StoredBlock] = [
             StoredBlock(checkpoint, block, sharder, None if whole is None else whole._blocks[index])
@@ -61,10 +62,10 @@ class StoredModel:
         found = (self._whole or self)._found_mtp
         if isinstance(found, str):
             if required:
-                raise KodkodError(f"draft_mode is mtp, but {found} Or leave draft_mode out, to draft by lookup.")
+                raise _without_mtp(found)
             return self
         other = copy.copy(self)
-        other.mtp = None if self._sharder.rank else found
+        other.mtp, other._mtp_required = None if self._sharder.rank else found, required
         return other
 
     @cached_property
@@ -81,8 +82,11 @@ class StoredModel:
         try:
             return StoredMtp(self._checkpoint, self.architecture, spec, self._blocks)
         except KodkodError as error:
-            logger.warning(reason := f"{name}'s MTP head cannot be used. {error}")
-            return reason
+            return self._unusable_mtp(error)
+
+    def _unusable_mtp(self, error: KodkodError) -> str:
+        logger.warning(reason := f"{self._checkpoint.folder.name}'s MTP head cannot be used. {error}")
+        return reason
 
     @cached_property
     def cuts(self) -> dict[str, Cut]:
@@ -157,7 +161,12 @@ class StoredModel:
             own = embedding if collectives is None else None
             if collectives is None and embedding is None:  # on the cards of a split, the two share the host's table
                 own = Embedding(self._head.embedding.load_for_lookup(kernels), kernels.dtype, scale=scale)
-            mtp = self.mtp.load(target, own)
+            try:
+                mtp = self.mtp.load(target, own)
+            except KodkodError as error:  # damage that the headers do not show
+                reason = self._unusable_mtp(error)
+                if self._mtp_required:
+                    raise _without_mtp(reason) from error
         return Segment(
             device=kernels.device,
             capturable=kernels.capturable,
@@ -168,3 +177,7 @@ class StoredModel:
             tables=target.caches.tables,
             mtp=mtp,
         )
+
+
+def _without_mtp(reason: str) -> KodkodError:
+    return KodkodError(f"draft_mode is mtp, but {reason} Or leave draft_mode out, to draft by lookup.")

@@ -73,7 +73,8 @@ class Rank:
         scale, alpha, yarn = task.rope
         architecture = architecture_of(checkpoint, RopeScaling(scale=scale, alpha=alpha, yarn=yarn))
         stored = StoredModel(checkpoint, architecture, Shard(rank, task.fractions))
-        stored = stored.with_mtp(required=True) if mtp else stored
+        if mtp and options.draft is not None:
+            stored = stored.with_mtp(required=options.draft.head == "required")
         span = DeviceSpan(device_of(self._name, self.offer), range(stored.parts), self.kernels)
         sample = [0] * SAMPLE_TOKENS if rank else sample_for(stored, checkpoint, mode)  # rank 0 sends its own
         info = ModelInfo(context.max_seq_len, context.cache_size, architecture.vocab_size, "", task.pools)

@@ -39,7 +39,8 @@ class AdapterSwapper:
             self._loaded = loaded = loaded.sized(partial(start_engine, options=untiered, prefill_graphs=False))
             self._model = loaded.ready()
             self.engine = start_engine(self._model)
-        self.info = with_draft(loaded.model.info, loaded.options, draft)
+        info = replace(loaded.model.info, mtp=loaded.model.segments[-1].mtp is not None)  # it may have proved damaged
+        self.info = with_draft(info, loaded.options, draft)
         if (sizes := self.engine.tier.sizes).total:
             self.info = replace(self.info, summary=f"{self.info.summary}; {sizes}")
         self.on_cpu = loaded.options.cpu_moe_offload_layers > 0 or any(

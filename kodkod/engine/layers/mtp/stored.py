@@ -10,6 +10,7 @@ from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.embedding import find_embedding
 from kodkod.engine.formats.projection import load_projection
 from kodkod.engine.formats.registry import find_linears
+from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.formats.views import add_block_views
 from kodkod.engine.layers.block import NODE_BYTES, StoredBlock
 from kodkod.engine.layers.embedding import Embedding
@@ -62,7 +63,7 @@ class StoredMtp:
         guessing = self._block.footprint(chain).graph_scratch + guess.graph_scratch + picking  # a pool of their own
         lane = OWN_TOKENS * state + 8 * (self._vocabulary.likely.shape[1] + OWN_TOKENS)  # its rows, ids and words
         own = Footprint(
-            weights=sum(norm.nbytes for norm in self._norms) + table,
+            weights=sum(norm.nbytes for norm in self._norms) + table + (0 if costs.on_gpu else self.host_bytes),
             shared_with_first=table if shares_embedding else 0,
             page=state,
             buffers=LANES * block.page + recent + lanes * lane + 4 * vocab,
@@ -78,6 +79,8 @@ class StoredMtp:
 
     def load(self, target: LoadTarget, embedding: Embedding | None) -> Mtp:
         """Reads the head. `embedding` is the model's, if the segment holds all of it."""
+        for linear in (*self._fusion, *self._block.linears):
+            _check_scales(linear)
         kernels, caches, model = target.kernels, target.caches, self._architecture
         context = replace(caches.context, cache_size=caches.context.cache_size + LANES * PAGE_SIZE)
         block = self._block.load(LoadTarget(kernels, replace(caches, context=context)))
@@ -103,3 +106,11 @@ class StoredMtp:
         likely = whole * self._vocabulary.likely.shape[1] / self._architecture.vocab_size
         step = whole + sum(block.step_bytes for block in self._blocks)
         return (own + likely) / step + _LAUNCHING_COST, (own + whole) / step + _LAUNCHING_COST
+
+
+def _check_scales(linear: StoredLinear) -> None:
+    """The head shares the model's kernels. If its weights failed their self-check, the model would lose its graphs."""
+    layer = linear.layer
+    for suffix in filter(layer.has, linear.format.tensors if linear.format.quantized else ()):
+        if layer.dtype(suffix).is_floating_point and not layer.read(suffix).isfinite().all():
+            raise layer.damaged(f"its {suffix} is not finite")
