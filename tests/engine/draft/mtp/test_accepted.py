@@ -90,7 +90,8 @@ def assert_right_after_the_second_tier(folder, **settings):
     run(engine, request(prompt, 1))
     run(engine, request(lawful_prompt(250, seed=1), 1))  # which takes every page
     (reply,) = assert_all_accepted(engine, request(prompt, LAG + 5))
-    assert reply.end.cached_tokens == 128
+    assert reply.end.cached_tokens == reply.end.restored_tokens == 128
+    return engine
 
 
 def test_after_a_return_from_the_second_tier(folder):

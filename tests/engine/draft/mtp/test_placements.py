@@ -41,7 +41,7 @@ def test_on_a_gpu_in_graphs(tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.gpu
 def test_with_prompts_in_graphs_and_pages_from_the_second_tier(folder, monkeypatch):  # noqa: F811
     shapes, original = [], Runner.run
@@ -52,7 +52,8 @@ def test_with_prompts_in_graphs_and_pages_from_the_second_tier(folder, monkeypat
 
     monkeypatch.setattr(Runner, "run", watched)
     monkeypatch.setenv(PIN_VARIABLE, PREFILL_GRAPHS)
-    assert_right_after_the_second_tier(folder, devices=("cuda:0",), chunk_size=64)
+    engine = assert_right_after_the_second_tier(folder, devices=("cuda:0",), chunk_size=64)
+    assert len(engine._drafter._head._chain._links) == 2  # a graph for each vocabulary
     assert any(shape.prompts for shape in shapes) and not any(shape.prefills for shape in shapes)
 
 
