@@ -186,6 +186,8 @@ class Model:
     def close(self) -> None:
         """Free the model's memory. Its open streams, and later calls, raise `KodkodError`."""
         with self._lock:
+            if self._engines:
+                self._engines[0].tier.close()  # its pending copies would keep the cache alive
             self._free()
         release_memory()
 

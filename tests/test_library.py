@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +14,7 @@ import transformers
 import kodkod
 import kodkod.library
 from kodkod.engine.core import Engine
+from kodkod.engine.tier.links import HostLink
 from tests import tiny
 from tests.hub.fake_hub import REPO, hub_with, point_client_at
 
@@ -130,6 +133,19 @@ def test_closing_frees_the_engine_under_an_open_stream(tmp_path, stepped):
     for use in (lambda: list(stream), lambda: model.generate(PROMPT)):
         with pytest.raises(kodkod.KodkodError, match="closed"):
             use()
+
+
+def test_closing_waits_for_the_second_tiers_thread(tmp_path, monkeypatch):
+    """A copy under way keeps the whole cache alive."""
+    copying, save, left = threading.Event(), HostLink.save, []
+    with kodkod.load(tiny.dense(tmp_path), max_seq_len=128, cache_size=128, devices="cpu") as model:
+        before = set(threading.enumerate())
+        monkeypatch.setattr(kodkod.library, "release_memory", lambda: left.append(set(threading.enumerate()) - before))
+        monkeypatch.setattr(HostLink, "save", lambda *given: copying.set() or time.sleep(0.3) or save(*given))
+        model.generate(PROMPT * (64 // len(model._encode(PROMPT)) + 1), max_tokens=1)
+        model.generate("a", max_tokens=1)
+        assert copying.wait(60)
+    assert left == [set()]
 
 
 @pytest.mark.parametrize(
