@@ -7,7 +7,7 @@ from kodkod.engine.process.adapter_swap import AdapterSwapper
 from kodkod.engine.runner.prefill_contest import PREFILL_GRAPHS
 from kodkod.engine.runner.runner import Runner
 from kodkod.kernels.choice.chooser import PIN_VARIABLE
-from kodkod.protocol.types import Adapter, CacheMode
+from kodkod.protocol.types import Adapter, CacheMode, Sampling
 from kodkod.quantize.exl2.fast import convert_fast
 from kodkod.text.tokenizer import Tokenizer
 from tests.engine.draft.mtp.heads import LAG, lawful_prompt, right_head
@@ -19,8 +19,10 @@ from tests.engine.draft.mtp.test_accepted import (
     folder,  # noqa: F401
     request,
 )
+from tests.engine.draft.mtp.test_logits import with_head
 from tests.engine.lora.adapters import random_adapter
 from tests.engine.parallel.test_ranks import loaded, options_for
+from tests.engine.scripted import run
 
 
 def assert_serves(engine):
@@ -55,6 +57,16 @@ def test_with_prompts_in_graphs_and_pages_from_the_second_tier(folder, monkeypat
     engine = assert_right_after_the_second_tier(folder, devices=("cuda:0",), chunk_size=64)
     assert len(engine._drafter._head._chain._links) == 2  # a graph for each vocabulary
     assert any(shape.prompts for shape in shapes) and not any(shape.prefills for shape in shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_lone_reply_on_a_gpu_has_the_bits_that_it_has_without_the_head(tmp_path):
+    own = with_head(tmp_path, "qwen3.5", "exl2")[0]
+    settings = {"devices": ("cuda:0",), "max_seq_len": 128, "cache_size": 128, "chunk_size": 64, "max_batch_size": 1}
+    asked = request(range(5, 62), 12, sampling=Sampling(seed=3), logprobs=3)
+    (plain,), (drafted,) = (run(engine_for(own, draft=draft, **settings), asked) for draft in (None, HEAD_ALONE))
+    assert drafted.logprobs == plain.logprobs and sum(drafted.end.drafts) > 12
 
 
 @pytest.mark.slow
