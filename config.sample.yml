@@ -19,7 +19,7 @@ network:
   # true puts the traceback of a server fault in its reply.
   send_tracebacks: false
 
-  # Seconds between the comments that keep a quiet stream open through proxies. 0 sends none.
+  # Seconds between the pings that keep a quiet stream open through proxies. 0 sends none.
   sse_ping_interval: 15
 
   # The largest request body, in MB. A larger one gets 413.
@@ -192,8 +192,9 @@ model:
   tool_format:
 
 draft_model:
-  # What guesses tokens for the model to verify, which makes replies faster and never changes them:
-  # model (if one is named below), ngram to look them up in the context, or disabled.
+  # What guesses tokens for the model to verify, so that replies come sooner. model takes a draft model if one is
+  # named below, and otherwise lookup in the context, with the model's MTP head if it has one.
+  # mtp insists on that head, ngram is lookup alone, and disabled turns drafting off.
   draft_mode: model
 
   # The folder that holds draft models.
@@ -217,7 +218,7 @@ draft_model:
   # GB for the draft model on each device. If empty, it goes on the model's first device.
   draft_gpu_split: []
 
-  # The most tokens in a draft. Blank is 15 for ngram and 7 for a model, or 4 without dynamic_draft.
+  # The most tokens in a draft. Blank is 15, or 7 for a draft model, or 4 without dynamic_draft.
   draft_num_tokens:
 
   # Draft only as many tokens as is measured to pay, which may be none. false always drafts the most.
@@ -251,10 +252,11 @@ embeddings:
   embeddings_device: cpu
 
 memory:
-  # MB of system memory that keep what the cache evicts. 0 is off. Empty takes up to a quarter of what is free.
+  # MB of system memory that keep what the cache evicts. 0 is off.
+  # Blank takes up to a quarter of what is free, and at most 16 GB.
   sysmem_kv_cache:
 
-  # MB for the evicted states of a recurrent model. Empty takes half of sysmem_kv_cache.
+  # MB for the evicted states of a recurrent model. Blank takes half of sysmem_kv_cache.
   sysmem_recurrent_cache:
 
 developer:

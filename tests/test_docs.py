@@ -79,6 +79,14 @@ def test_the_quoted_paths_exist():
         assert [path for path in paths if f"/{path}" not in files] == [], page
 
 
+def test_the_reference_lists_every_route():
+    surface = (ROOT / "tests/data/public_surface.txt").read_text().splitlines()
+    routes = {line.split()[2].replace("/api/latest/", "/api/v1/") for line in surface if line.startswith("route ")}
+    spans = [span for page in PAGES if page.parent.name == "reference" for span in code_spans(page)]
+    listed = {re.sub(r"{\w+}", "{}", word) for span in spans for word in span.split()}
+    assert routes and {re.sub(r"{\w+}", "{}", route) for route in routes} - listed == set()
+
+
 def test_the_names_in_the_internals_exist():
     words = set(re.findall(r"\w+", "\n".join(path.read_text(encoding="utf-8") for path in CODE)))
     spans = [span for page in PAGES if page.parent.name == "internals" for span in code_spans(page)]

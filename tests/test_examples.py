@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 
@@ -43,8 +44,9 @@ NOT_RUN = {
     r"docker |kubectl ": "needs Docker or a cluster; see test_deploy",
     r".*192\.168\.1\.10": "needs a second machine; see engine/parallel/test_hosts",
     r"kodkod bench --synthetic llama": "needs a real card",
+    r"ANTHROPIC_BASE_URL=.* claude$": "starts Claude Code; see clients/agents",
 }
-QUICK = {"tasks.md", "api.md", "python.md", "download.md", "docker.md", "extending.md"}  # the others are slow tests
+QUICK = {"tasks.md", "python.md", "download.md", "docker.md", "extending.md"}  # the others are slow tests
 
 
 def blocks(page, *languages):
@@ -73,7 +75,7 @@ def kodkod_arguments(command):
 
 def write_yaml(text):
     """Writes a block to the file that its first line names, and has kodkod read it if it is kodkod's."""
-    path = Path(re.match(r"# (\S+\.yml)\n", text)[1])
+    path = Path(re.match(r"# (\S+\.ya?ml)\n", text)[1])
     path.parent.mkdir(exist_ok=True)
     path.write_text(text)
     path.chmod(0o600)
@@ -206,13 +208,14 @@ def test_the_family_that_is_shown_is_the_real_one():
 
 def test_every_block_is_of_a_kind_that_is_checked():
     kinds = {token.info for page in (README, *PAGES) for token in tokens(page) if token.type in ("fence", "code_block")}
-    assert kinds <= {"sh", "python", "yaml", "json", "text"}
+    assert kinds <= {"sh", "python", "yaml", "json", "toml", "text"}
 
 
 def test_every_file_is_read_without_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    for language, text in (block for page in PAGES for block in blocks(page, "yaml", "json")):
-        (write_yaml if language == "yaml" else json.loads)(text)
+    readers = {"yaml": write_yaml, "json": json.loads, "toml": tomllib.loads}
+    for language, text in (block for page in PAGES for block in blocks(page, *readers)):
+        readers[language](text)
     assert [record.message for record in caplog.records if record.levelname != "INFO"] == []
 
 
