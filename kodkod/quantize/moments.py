@@ -1,4 +1,8 @@
-"""Gathers the Hessian of each of a block's matrices from the calibration text."""
+"""Gathers the Hessian of each of a block's matrices from the calibration text.
+
+Each expert has its own. One with under four tokens for each input borrows others at a quarter's weight: all the layer's
+for gate and up, and near misses for down.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

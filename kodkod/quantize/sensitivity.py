@@ -2,6 +2,8 @@
 
 For small errors, the KL divergence is the squared error times the Fisher information. That is the mean squared
 gradient of the loss, when the labels are drawn from the model's own predictions.
+
+An expert's sensitivities lean on its layer's mean, which counts as 128 tokens.
 """
 
 from collections import Counter

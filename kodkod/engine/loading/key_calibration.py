@@ -5,6 +5,9 @@ The text goes through one block at a time, with plain attention in place of the 
 The rotation spreads a key's rounding error evenly over its dimensions, in proportion to the key's size. With K and Q
 the mean squares of a rotary pair in centred keys and in queries, and s its scale, a score's error therefore has the
 variance sum(K / s^2) * sum(Q * s^2). That is least at s = (K / Q)^(1/4), where the error is sum(sqrt(K * Q)).
+
+The mean is taken in each head's 7 pairs that gain most, or in all if key biases would leave 1.5 times the error. The
+first token has its own mean. Gemma 2's capped scores allow none.
 """
 
 import logging

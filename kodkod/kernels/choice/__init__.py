@@ -1,1 +1,0 @@
-"""Lets the card choose among several ways to run an operation."""

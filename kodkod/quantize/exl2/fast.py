@@ -1,4 +1,8 @@
-"""Converts a plain model to EXL2 by rounding, with no calibration text."""
+"""Converts a plain model to EXL2 by rounding, with no calibration text.
+
+Groups are widened by a fixed harm for each kind of matrix, measured on SmolLM2-135M. The inputs keep their order, and
+each group takes the scale with the least squared error.
+"""
 
 import tempfile
 from collections.abc import Iterator
