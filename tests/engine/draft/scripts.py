@@ -112,7 +112,7 @@ def drafting_engine(script, draft=None, guesser=None, *, cost=None, draft_cost=N
 def outcome(reply):
     """All that drafting must leave as it is."""
     assert isinstance(reply.end, Finished), reply.end
-    return reply.scored, reply.outputs, replace(reply.end, drafts=None, cached_tokens=0)
+    return reply.scored, reply.outputs, replace(reply.end, drafts=None, cached_tokens=0, restored_tokens=0)
 
 
 def totals(replies):
