@@ -31,6 +31,7 @@ ANY_ROWS = sys.maxsize
 """The `alike_rows` of a model whose rows have the same bits in any step."""
 
 _WORTHWHILE = 1.03  # the least speed-up that is acted on, since both of its figures are estimates
+_WORTHWHILE_FIXED = 1.12  # under the fixed rule, where no measurement would show that it has not come true
 _PIPELINE = 2  # with overlap, the plain steps that pass before one takes its usual time
 _HORIZON = 256  # tokens that a reply is expected to go on for, or as many as it has if that is more
 _CURIOSITY = 0.02  # the share of the time that may go on reading a prompt, only to measure again
@@ -166,7 +167,11 @@ class Drafter:
         arrivals = (self._arrivals.get(each.lead) for each in reversed(scheduler.running))
         if (first := self._arrivals.get(scheduler.running[0].lead)) is None or any(at != first for at in arrivals):
             return
-        if len(scheduler.running) > 1 or self._alike_rows == 1:
+        # A copy of a request waits for its prompt's pages, and then joins a step whose draft is already set.
+        joining = (
+            scheduler.batch_slots > 1 and scheduler.waiting and self._arrivals.get(scheduler.waiting[0].lead) == first
+        )
+        if len(scheduler.running) > 1 or joining or self._alike_rows == 1:
             self._fixed = True
         else:
             self._room = min(self._room, self._alike_rows - 1)
@@ -195,6 +200,8 @@ class Drafter:
         return lengths
 
     def _lengths(self, ready: list[Sequence], guessing: float) -> dict[Sequence, int]:
+        if self._is_hopeless(len(ready)):
+            return {}
         chances = {each: itertools.islice(self.proposer.chances(each, self._fixed), self._most(each)) for each in ready}
         if not self._settings.dynamic:
             return in_turns({each: len(list(own)) for each, own in chances.items()}, self._room)
@@ -203,7 +210,7 @@ class Drafter:
             return {}
         count, context = len(ready), sum(len(sequence.tokens) for sequence in ready)
         choice = fastest(reach, self._curve(count), guessing, self._whole_sizes)
-        if choice.speed * (1 + guessing) < _WORTHWHILE:
+        if choice.speed * (1 + guessing) < self._worthwhile:
             return {}
         if self._fixed:
             return choice.lengths
@@ -221,6 +228,8 @@ class Drafter:
         if not self._settings.dynamic:
             return self._depths[-1]
         count, context = len(ready), sum(len(sequence.tokens) for sequence in ready)
+        if self._is_hopeless(count):
+            return 0
         if self._calibrating > 0 and not self._fixed and self._costs.reference(count, context) is None:
             return 0
         outlooks = {
@@ -236,12 +245,16 @@ class Drafter:
             speeds[depth] = fastest(reach, curve, self._guessing(depth), self._whole_sizes).speed
             if depth * count >= len(curve) - 1:  # more guesses would find no rows
                 break
-        speeds[0] *= _WORTHWHILE
+        speeds[0] *= self._worthwhile
         return max(speeds, key=speeds.__getitem__)
 
     @property
     def _whole_sizes(self) -> tuple[int, ...]:
         return self._settings.longest, *self._depths
+
+    @property
+    def _worthwhile(self) -> float:
+        return _WORTHWHILE_FIXED if self._fixed else _WORTHWHILE
 
     def _guessing(self, depth: int) -> float:
         if self._head is None or not depth:
@@ -252,6 +265,10 @@ class Drafter:
         if self._fixed:
             return fixed_curve(count, self._room)
         return self._costs.curve(count, min(self._room, self._costs.largest(count)))
+
+    def _is_hopeless(self, count: int) -> bool:
+        """Whether the fixed rule would refuse even guesses that are all right. It has no other limit on looking."""
+        return self._fixed and count + self._room < _WORTHWHILE_FIXED * count * self._curve(count)[-1]
 
     def _most(self, sequence: Sequence) -> int:
         return max(min(self._settings.longest, sequence.limit - len(sequence.tokens) - 1), 0)

@@ -80,6 +80,20 @@ def test_a_useless_head_is_left_alone(guesser, slope):
     assert gain > 0.97
 
 
+@pytest.mark.parametrize("tenths_right", [0, 3])
+def test_the_fixed_rule_leaves_a_poor_head_alone_though_it_costs_what_it_does_on_a_cpu(tenths_right):
+    head = ScriptedHead(lambda context: digest(context) * (hash((1, *context)) % 10 < tenths_right), 0.14)
+    gain, *_ = speed(digest, lambda rows: 1 + 0.25 * (rows - 1), head=head, overlap=True, alike_rows=1)
+    assert gain > 0.97
+
+
+def test_the_fixed_rule_does_not_look_for_drafts_that_it_would_refuse(monkeypatch):
+    engine, segment, _ = drafting_engine(copying, Drafting(), alike_rows=1, cache_size=4096)
+    monkeypatch.setattr(Match, "follow", None)
+    replies = run(engine, *(Request(key, PHRASE * 2, 4, GREEDY) for key in range(32)))
+    assert [len(reply.tokens) for reply in replies] == [4] * 32 and len(segment.batches) == 4
+
+
 def mostly_right(context):
     return digest(context) if hash((1, *context)) % 4 else 0
 

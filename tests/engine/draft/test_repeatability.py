@@ -14,6 +14,7 @@ from tests.engine.scripted import GREEDY, run
 
 SEEDED = Sampling(seed=5)
 REQUEST = Request(0, PHRASE * 2, 60, SEEDED)
+COPIES = [Request(key, PHRASE * 4, 30, Sampling(seed=key)) for key in range(2)]  # one waits for the other's first page
 
 
 def steps(requests, source, *, busy, alike_rows):
@@ -21,7 +22,13 @@ def steps(requests, source, *, busy, alike_rows):
     rng = random.Random(0)
     cost = (lambda rows: rows**2 * rng.uniform(1, 2)) if busy else None
     helpers = {"head": {"head": ScriptedHead(repeating(blur=1))}, "model": {"guesser": repeating(blur=1)}}
-    how = {"cost": cost, "overlap": True, "alike_rows": alike_rows, "chunk_size": 32, **helpers.get(source, {})}
+    how = {
+        "cost": cost,
+        "overlap": True,
+        "alike_rows": alike_rows,
+        "chunk_size": 128 if requests is COPIES else 32,
+        **helpers.get(source, {}),
+    }
     engine, segment, _ = drafting_engine(repeating(lead=8), Drafting(), **how)
     if busy:
         run(
@@ -42,8 +49,10 @@ def steps(requests, source, *, busy, alike_rows):
         ([REQUEST], "model", 1),
         ([REQUEST, replace(REQUEST, id=1, prompt=PHRASE)], "head", 16),
         ([replace(REQUEST, banned_strings=("fox j",))], "lookup", 16),
+        (COPIES, "lookup", 16),
+        (COPIES, "head", 16),
     ],
-    ids=["seeded", "greedy", "draft model", "together", "bans"],
+    ids=["seeded", "greedy", "draft model", "together", "bans", "copies", "copies with a head"],
 )
 def test_the_fixed_rule_heeds_neither_the_clock_nor_earlier_requests(requests, source, alike_rows):
     quiet = steps(requests, source, busy=False, alike_rows=alike_rows)
