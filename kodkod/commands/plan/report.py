@@ -11,7 +11,7 @@ from kodkod.engine.devices.placement import Placement, Usage
 from kodkod.engine.draft.planning import plan_draft
 from kodkod.engine.planning.advice import CACHE_MODES, Change, advise, advise_longer, experts_note, remarks, visits_note
 from kodkod.engine.planning.choice import choose
-from kodkod.engine.planning.defaults import leanest, settle
+from kodkod.engine.planning.defaults import longest_allowed, settle
 from kodkod.engine.planning.offload import find_ram
 from kodkod.engine.planning.planner import Device, Planner
 from kodkod.engine.tier.sizes import tier_sizes
@@ -84,10 +84,10 @@ def make_report(checkpoint: Checkpoint, options: LoadOptions, gpus: Sequence[flo
     for device, size in found:
         usage, span, share = next(used) if any(device is other for other in placed) else (Usage(), (), 1.0)
         rows.append(_row(device, size, usage, sum(0 < part < last for part in span), share))
-    largest, lean = {}, replace(leanest(options), draft=planner.options.draft)
-    for mode in dict.fromkeys((*CACHE_MODES, options.cache_mode)):
-        context = planner.varied(replace(lean, cache_mode=mode)).largest()
-        largest[str(mode)] = 0 if context is None else context.max_seq_len
+    largest = {
+        str(mode): longest_allowed(planner, replace(options, cache_mode=mode, draft=planner.options.draft))
+        for mode in dict.fromkeys((*CACHE_MODES, options.cache_mode))
+    }
     notes = [*given_up, *choice.warnings, *_notes(planner, gpus), *([] if draft is None else [draft.note])]
     if not placement.fits:
         notes += [*remarks(planner), *([] if draft is None else [draft.advice])]

@@ -23,6 +23,7 @@ _CRAMPED_STEPS = ((4, 256), (2, 256), (2, 128), (1, 128))  # too slow to pay for
 _Q8 = CacheMode(8, 8)
 _NEARLY = 0.98  # steps do not shrink for the last 2% of a context that is cut anyway
 _LEFT_BY_DRAFTS = 0.5
+_UNMISSED = 0.9  # drafts that leave less of the context get a note
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,33 @@ def settle(planner: Planner, fits: Fits = Planner.fits) -> Settled:
     given = planner.options
     outcome = _Search(planner, fits).run()
     whole = outcome.tokens == wanted_context(given, planner.architecture.positions).cache_size
+    costly = outcome.strain or not whole or outcome.options.cache_mode != given.cache_mode
     notes = []
-    if given.draft is not None and given.draft.head == "auto" and (outcome.strain or not whole):
+    if given.draft is not None and given.draft.head == "auto" and costly:
         plain = _Search(planner.varied(replace(given, draft=None)), fits).run()
         if not _leaves_enough(outcome, plain):
             lookup = outcome
             if planner.whole.mtp is not None:
                 lookup = _Search(planner.varied(replace(given, draft=replace(given.draft, head="off"))), fits).run()
             dropped, outcome = (outcome, lookup) if _leaves_enough(lookup, plain) else (lookup, plain)
-            notes += [_draft_note(dropped, outcome)] if outcome.tokens else []
+            notes += [_draft_note(dropped, outcome, planner.whole.mtp is not None)] if outcome.tokens else []
+        notes += _price_of_drafts(outcome, plain)
     options = outcome.options
     options = replace(options, max_batch_size=options.batch_size, unset=options.unset & {"cache_size"})
     return Settled(planner.varied(options), (*_given_up(given, outcome), *notes))
 
 
-def leanest(options: LoadOptions) -> LoadOptions:
+def longest_allowed(planner: Planner, given: LoadOptions) -> int:
+    """The longest `max_seq_len` that could be set beside the `given` options, as their steps give way. 0 if none."""
+    lean = _leanest(given)
+    found = planner.varied(lean).largest()
+    if found is None or found.max_seq_len < USEFUL_CONTEXT:
+        cramped = _ladder(lean, _CRAMPED_STEPS, given)[-1]
+        found = planner.varied(cramped).largest(USEFUL_CONTEXT, USEFUL_CONTEXT)
+    return 0 if found is None else found.max_seq_len
+
+
+def _leanest(options: LoadOptions) -> LoadOptions:
     """The options with the smallest steps that a long context may bring about."""
     return _ladder(options, _STEPS)[-1]
 
@@ -83,7 +96,7 @@ class _Search:
         if on_gpus.tokens >= self._needed.cache_size and on_gpus.strain < _Strain.CRAMPED:
             return on_gpus._replace(options=replace(on_gpus.options, gpu_layers="auto"))
         # Memory now buys layers. The chunk stays, since the CPU's layers travel to a GPU once for each.
-        lean = leanest(_modes(options)[-1])
+        lean = _leanest(_modes(options)[-1])
         return self._from(replace(lean, chunk_size=options.chunk_size))
 
     def _from(self, given: LoadOptions) -> _Outcome:
@@ -148,8 +161,8 @@ def _ladder(
         last = ladder[-1]
         if (given or options).max_batch_size is None and batch < last.batch_size:
             last = replace(last, max_batch_size=batch)
-        if "chunk_size" in options.unset and chunk < last.chunk_size:
-            last = replace(last, chunk_size=chunk)
+        if "chunk_size" in options.unset:  # a chunk below the batch size would limit the batch
+            last = replace(last, chunk_size=min(max(chunk, last.batch_size), last.chunk_size))
         ladder.append(last)
     return list(dict.fromkeys(ladder))
 
@@ -159,13 +172,24 @@ def _leaves_enough(drafting: _Outcome, plain: _Outcome) -> bool:
     return drafting.tokens >= least and drafting.strain <= plain.strain
 
 
-def _draft_note(before: _Outcome, after: _Outcome) -> str:
+def _draft_note(before: _Outcome, after: _Outcome, has_head: bool) -> str:
     cause = f"leave only {before.tokens} of {after.tokens} tokens of context"
     if before.tokens in (0, after.tokens):
         cause = "leave too little memory"
     if after.options.draft is None:
-        return f"Drafting is off, since it would {cause}. Set draft_mode to ngram or mtp to have it anyway."
+        modes = "ngram or mtp" if has_head else "ngram"
+        return f"Drafting is off, since it would {cause}. Set draft_mode to {modes} to have it anyway."
     return f"Drafts come from lookup alone, since the MTP head would {cause}. Set draft_mode to mtp to have it anyway."
+
+
+def _price_of_drafts(drafting: _Outcome, plain: _Outcome) -> list[str]:
+    if drafting.options.cache_mode != plain.options.cache_mode:
+        gain = f"cache_mode would stay {plain.options.cache_mode}"
+    elif drafting.tokens < _UNMISSED * plain.tokens:
+        gain = f"about {plain.tokens} tokens of context would fit"
+    else:
+        return []
+    return [f"With draft_mode set to disabled, replies may be slower, but {gain}."]
 
 
 def _given_up(given: LoadOptions, outcome: _Outcome) -> list[str]:

@@ -38,6 +38,14 @@ def test_it_serves_32_sequences_with_its_head_where_memory_allows(planned):
     assert (found["max_batch_size"], found["drafts"], found["notes"]) == (32, ["mtp", "ngram"], [])
 
 
+@pytest.mark.wide
+def test_the_largest_context_can_be_set_even_where_steps_are_cramped(planned):
+    found = planned(3, 11.8)
+    largest = found["largest_context"]["Q4"]
+    assert found["max_batch_size"] < 4 and largest >= found["max_seq_len"] > 256
+    assert [planned(3, 11.8, "--max-seq-len", length)["fits"] for length in (largest, largest + 64)] == [True, False]
+
+
 def test_a_head_that_nobody_asked_for_makes_way_for_the_context(planned):
     flags = 3, 16, "--max-seq-len", 155_000
     found = planned(*flags)

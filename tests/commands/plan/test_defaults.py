@@ -73,6 +73,11 @@ def test_what_was_set_is_never_changed(key):
     assert [name for name, value in EVERY.items() if getattr(options, name) == value] == [key]
 
 
+def test_a_chunk_does_not_shrink_below_a_batch_size_that_was_set():
+    budget = need(Context(2048, 2048), max_batch_size=200, chunk_size=200, cache_mode=Q8)
+    assert decided(budget, max_batch_size=200)[:2] == (200, 200)
+
+
 def test_a_context_of_little_use_comes_with_advice(caplog):
     assert decided(need(Context(704, 704)), **EVERY)[3] == 704
     assert "Only 704 tokens of context fit" in caplog.text and "room for 4096: (1) Set" in caplog.text
@@ -83,7 +88,7 @@ def test_a_context_of_little_use_comes_with_advice(caplog):
 def test_drafts_that_nobody_asked_for_never_stop_a_load(caplog):
     exact = {"max_seq_len": 32768, **EVERY}
     assert settled_fit(on(need(), draft_mode="model", **exact))[0].draft is None
-    assert "Drafting is off" in caplog.text
+    assert "Drafting is off" in caplog.text and "draft_mode to ngram to have" in caplog.text  # it has no head
     with pytest.raises(KodkodError, match="Not enough memory"):
         settled_fit(on(need(), draft_mode="ngram", **exact))
 
@@ -92,6 +97,14 @@ def test_drafts_that_nobody_asked_for_never_stop_a_load(caplog):
 def test_they_may_cost_some_of_an_open_context_but_not_a_useful_one(tokens, kept):
     options, placement = settled_fit(on(need(Context(tokens, tokens)), draft_mode="model", **EVERY))
     assert (options.draft is not None) == kept == (placement.context.max_seq_len < tokens)
+
+
+def test_the_log_says_what_they_cost(caplog):
+    least = {"max_batch_size": 4, "chunk_size": 512}
+    assert decided(need(**least), draft_mode="model")[2] == Q8
+    assert "draft_mode set to disabled, replies may be slower, but cache_mode would stay FP16." in caplog.text
+    assert decided(need(Context(8192, 8192), **least, cache_mode=Q8), draft_mode="model")[3] < 7000
+    assert "but about 8192 tokens of context would fit." in caplog.text
 
 
 def test_settling_twice_changes_nothing():
