@@ -1,7 +1,7 @@
 """The settings that the user left unset, which give way to the context.
 
 First steps get smaller, then the cache is quantized to Q8, and only then is an open context cut. Drafts that nobody
-asked for are kept if they leave most of that context.
+asked for are kept if they leave most of that context, and move few layers to the CPU.
 """
 
 from bisect import bisect_left
@@ -14,6 +14,7 @@ from kodkod.engine.devices.placement import Context, whole_pages
 from kodkod.engine.planning.choice import SHORTEST_USEFUL, USEFUL_CONTEXT, is_asked, wanted_context
 from kodkod.engine.planning.planner import Planner, largest_context
 from kodkod.protocol.types import CacheMode, LoadOptions
+from kodkod.system.units import counted
 
 Fits = Callable[[Planner, Context], bool]
 
@@ -23,6 +24,8 @@ _CRAMPED_STEPS = ((4, 256), (2, 256), (2, 128), (1, 128))  # too slow to pay for
 _Q8 = CacheMode(8, 8)
 _NEARLY = 0.98  # steps do not shrink for the last 2% of a context that is cut anyway
 _LEFT_BY_DRAFTS = 0.5
+# Of the layers on the CPU, as many more may join them for drafts. Those set the pace, and lookup often gains nothing.
+_MOVED_FOR_LOOKUP, _MOVED_FOR_HEAD = 0.03, 0.25
 _UNMISSED = 0.9  # drafts that leave less of the context get a note
 
 
@@ -44,6 +47,7 @@ class _Outcome(NamedTuple):
     options: LoadOptions
     tokens: int  # of cache, or 0 if the model does not fit
     strain: _Strain = _Strain.NONE
+    cpu_layers: int = 0  # that `gpu_layers: auto` leaves there
 
 
 def settle(planner: Planner, fits: Fits = Planner.fits) -> Settled:
@@ -51,16 +55,18 @@ def settle(planner: Planner, fits: Fits = Planner.fits) -> Settled:
     given = planner.options
     outcome = _Search(planner, fits).run()
     whole = outcome.tokens == wanted_context(given, planner.architecture.positions).cache_size
-    costly = outcome.strain or not whole or outcome.options.cache_mode != given.cache_mode
+    costly = outcome.strain or outcome.cpu_layers or not whole or outcome.options.cache_mode != given.cache_mode
     notes = []
     if given.draft is not None and given.draft.head == "auto" and costly:
         plain = _Search(planner.varied(replace(given, draft=None)), fits).run()
-        if not _leaves_enough(outcome, plain):
+        has_head = planner.whole.mtp is not None
+        if not _leaves_enough(outcome, plain, _MOVED_FOR_HEAD if has_head else _MOVED_FOR_LOOKUP):
             lookup = outcome
-            if planner.whole.mtp is not None:
+            if has_head:
                 lookup = _Search(planner.varied(replace(given, draft=replace(given.draft, head="off"))), fits).run()
-            dropped, outcome = (outcome, lookup) if _leaves_enough(lookup, plain) else (lookup, plain)
-            notes += [_draft_note(dropped, outcome, planner.whole.mtp is not None)] if outcome.tokens else []
+            keeps_lookup = _leaves_enough(lookup, plain, _MOVED_FOR_LOOKUP)
+            dropped, outcome = (outcome, lookup) if keeps_lookup else (lookup, plain)
+            notes += [_draft_note(dropped, outcome, has_head)] if outcome.tokens else []
         notes += _price_of_drafts(outcome, plain)
     options = outcome.options
     options = replace(options, max_batch_size=options.batch_size, unset=options.unset & {"cache_size"})
@@ -97,7 +103,9 @@ class _Search:
             return on_gpus._replace(options=replace(on_gpus.options, gpu_layers="auto"))
         # Memory now buys layers. The chunk stays, since the CPU's layers travel to a GPU once for each.
         lean = _leanest(_modes(options)[-1])
-        return self._from(replace(lean, chunk_size=options.chunk_size))
+        found = self._from(replace(lean, chunk_size=options.chunk_size))
+        cpu_layers = planner.whole.layers - self._with(found.options, margins=True).gpu_layers(self._needed)
+        return found._replace(tokens=min(found.tokens, self._needed.cache_size), cpu_layers=cpu_layers)
 
     def _from(self, given: LoadOptions) -> _Outcome:
         wanted, needed = self._wanted, self._needed
@@ -167,15 +175,18 @@ def _ladder(
     return list(dict.fromkeys(ladder))
 
 
-def _leaves_enough(drafting: _Outcome, plain: _Outcome) -> bool:
+def _leaves_enough(drafting: _Outcome, plain: _Outcome, moved: float) -> bool:
     least = max(_LEFT_BY_DRAFTS * plain.tokens, min(plain.tokens, USEFUL_CONTEXT), 1)
-    return drafting.tokens >= least and drafting.strain <= plain.strain
+    few_moved = drafting.cpu_layers <= (1 + moved) * plain.cpu_layers
+    return drafting.tokens >= least and drafting.strain <= plain.strain and few_moved
 
 
 def _draft_note(before: _Outcome, after: _Outcome, has_head: bool) -> str:
     cause = f"leave only {before.tokens} of {after.tokens} tokens of context"
     if before.tokens in (0, after.tokens):
         cause = "leave too little memory"
+    if before.tokens and before.cpu_layers > after.cpu_layers:
+        cause = f"move {counted(before.cpu_layers - after.cpu_layers, 'more layer')} to the CPU"
     if after.options.draft is None:
         modes = "ngram or mtp" if has_head else "ngram"
         return f"Drafting is off, since it would {cause}. Set draft_mode to {modes} to have it anyway."

@@ -99,6 +99,16 @@ def test_they_may_cost_some_of_an_open_context_but_not_a_useful_one(tokens, kept
     assert (options.draft is not None) == kept == (placement.context.max_seq_len < tokens)
 
 
+def test_they_move_no_layer_to_the_cpu_where_all_would_fit_without(caplog):
+    exact = {"max_seq_len": 32768, "gpu_layers": "auto", **EVERY}
+    for mode, offloads in (("model", False), ("ngram", True)):
+        tight = on(need(), draft_mode=mode, **exact)
+        tight.ram = Device("cpu", 500 * GB, Costs(False, False, False))
+        options, placement = settled_fit(tight)
+        assert (options.draft is not None) == bool(placement.spans[0]) == offloads
+    assert "Drafting is off, since it would move" in caplog.text
+
+
 def test_the_log_says_what_they_cost(caplog):
     least = {"max_batch_size": 4, "chunk_size": 512}
     assert decided(need(**least), draft_mode="model")[2] == Q8
