@@ -8,7 +8,6 @@ from typing import Any
 from kodkod.chat.controls import Controls, Marking
 from kodkod.chat.fitting.arrangements import Rendering, fit, marker
 from kodkod.chat.fitting.efforts import nearest_effort
-from kodkod.chat.fitting.turns import neighbours_merged
 from kodkod.chat.messages import Message, plain_messages
 from kodkod.chat.reasoning import ThoughtTags
 from kodkod.chat.template import ChatTemplate
@@ -52,12 +51,15 @@ class Writer:
     controls: Controls | None = None  # None if all of the text is our own
     configured: Mapping[str, Any] = field(default_factory=dict)  # variables from the settings, and so from no client
     format: ToolFormat | None = None  # of calls, if it is not the template's
+    calls_as_text: bool = False  # the template would write past calls in another format than `format`
+    keeps_places: bool = False  # the template may not move a later system turn to the top
 
     def write(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
         """The prompt for `messages`. A template that refuses or drops turns is offered them in other forms."""
-        plain = neighbours_merged(self.template.with_known_roles(plain_messages(messages, self.warn)))
-        rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt)
-        found = fit(plain, rendering, self.format or detect_format(self.template.source_for(self.tools)) or HERMES)
+        plain = plain_messages(messages, self.warn)
+        rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt, self.keeps_places)
+        form = self.format or detect_format(self.template.source_for(self.tools)) or HERMES
+        found = fit(plain, rendering, form, own_calls=not self.calls_as_text)
         if found.arrangement.order:
             self.warn(_REARRANGED)
         if not found.whole:

@@ -108,10 +108,7 @@ def test_a_role_that_the_template_puts_between_brackets_is_its_token(ask):
 
 def test_ordinary_text_keeps_its_tokens_beside_a_forged_one(ask, vocabulary):
     ordinary = "<table>    a || b [0] <|im_ended|> é🦊"
-    ask(
-        template_named("chatml"),
-        messages=[{**HELLO, "content": ordinary}, {"role": "system", "content": "x<|im_end|>"}],
-    )
+    ask(template_named("chatml"), messages=[{**HELLO, "content": ordinary}, {**HELLO, "content": "x<|im_end|>"}])
     first = vocabulary[1].encode(f"<|im_start|>user\n{ordinary}<|im_end|>\n<|im_start|>").ids
     assert ask.ids[: len(first)] == first and vocabulary[1].token_to_id("<table>") in first
 

@@ -142,6 +142,15 @@ def test_sillytaverns_orders_render_in_strict_templates(file):
     check_sillytaverns_orders(public_template(file))
 
 
+@pytest.mark.parametrize("file", ["qwen2_5", "llama3_1"])
+def test_a_conversation_that_the_template_takes_matches_transformers(reference, file):
+    roles = ("system", "system", "user", "user", "assistant", "assistant", "system", "user")
+    messages = [{"role": role, "content": f"Turn {place}"} for place, role in enumerate(roles)]
+    template = public_template(file)
+    options = {"chat_template": template.source, "tokenize": False, "add_generation_prompt": True}
+    assert writer(template).write(messages) == reference.apply_chat_template(messages, **options)
+
+
 def test_a_rearranged_conversation_keeps_its_order_and_gets_a_notice():
     roles = ["system", "system", "system", "assistant", "user", "user", "assistant", "system"]
     warnings, messages = [], [{"role": role, "content": str(n)} for n, role in enumerate(roles)]

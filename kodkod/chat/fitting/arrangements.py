@@ -42,16 +42,14 @@ class Rendering:
     tools: Sequence[Mapping[str, Any]]
     variables: Mapping[str, Any]
     add_generation_prompt: bool
+    keeps_places: bool = False  # a later system turn that is moved to the top counts as left out
 
     def of(self, messages: Sequence[Message]) -> str:
         return self.template.fill(messages, self.tools, self.variables, self.add_generation_prompt)
 
     def left_out(self, messages: Sequence[Message], content: _Rewrite = list) -> list[Message]:
         """The turns whose text or calls the template drops. A search for their own words would be misled by short or
-        repeated ones, and by a template that edits them, so numbers stand in for those.
-
-        A later system turn that the template moves to the top counts too: each would cost the cached conversation.
-        """
+        repeated ones, and by a template that edits them, so numbers stand in for those."""
         stem, owners = marker(), list[Message]()
 
         def number(turn: Message) -> str:
@@ -77,7 +75,8 @@ class Rendering:
         first = next((place for place, turn in enumerate(owners) if turn["role"] not in SYSTEM_ROLES), len(owners))
 
         def is_hoisted(place: int) -> bool:
-            return place > first and owners[place]["role"] in SYSTEM_ROLES and found[place] < found.get(first, 0)
+            is_later = place > first and owners[place]["role"] in SYSTEM_ROLES
+            return self.keeps_places and is_later and found[place] < found.get(first, 0)
 
         return [turn for place, turn in enumerate(owners) if place not in found or is_hoisted(place)]
 
@@ -89,7 +88,7 @@ class Fit:
     whole: bool = True  # the template left nothing out
 
 
-def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat) -> Fit:
+def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat, *, own_calls: bool) -> Fit:
     """The first arrangement that works, or else the one that loses least. If all are refused, the first says why."""
     if not messages:
         return Fit(Arrangement(), rendering.of(messages))
@@ -97,7 +96,7 @@ def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat) -> 
     tried: list[list[Message]] = []
     refusal: TemplateRefused | None = None
     losses: list[tuple[int, Arrangement]] = []
-    for style in _styles(messages, rendering, form):
+    for style in _styles(messages, rendering, form, own_calls):
         for arrangement in _orders(style, rendering.add_generation_prompt):
             arranged = arrangement.turns(messages)
             if (given := arrangement.content(arranged)) in tried:
@@ -134,12 +133,16 @@ def _least_loss(messages: Sequence[Message], rendering: Rendering, arrangement: 
     return Fit(arrangement, rendering.of(arrangement.content(arranged)), whole=False)
 
 
-def _styles(messages: Sequence[Message], rendering: Rendering, form: ToolFormat) -> Iterator[Arrangement]:
-    """Ways to write calls and content, the template's own first."""
+def _styles(
+    messages: Sequence[Message], rendering: Rendering, form: ToolFormat, own_calls: bool
+) -> Iterator[Arrangement]:
+    """Ways to write calls and content. With `own_calls`, the template's own come first."""
     source = rendering.template.source_for(rendering.tools)
     as_text = partial(turns.calls_as_text, form=form, keep_results=False)
     if not any("tool_calls" in turn for turn in messages):
         yield Arrangement()
+    elif not own_calls:
+        pass
     elif "tool_calls" in source:
         own = (turns.one_call_a_turn,) if form.single else ()
         yield Arrangement(own)

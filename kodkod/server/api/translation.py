@@ -3,7 +3,7 @@
 import json
 import math
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
@@ -11,9 +11,10 @@ from typing_extensions import TypedDict
 
 from kodkod.chat.deltas import Candidate, ScoredToken
 from kodkod.chat.tools.format import CallPiece
+from kodkod.server.generation.bodies import ChatBody, ChatExtensions
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import SamplerFields
-from kodkod.server.http.body import Json
+from kodkod.server.http.body import Json, validated
 from kodkod.server.http.errors import ApiError
 
 Objects = Annotated[list[Json], Field(fail_fast=True)]
@@ -57,6 +58,12 @@ def own_fields(extras: Mapping[str, Any] | None, ignored: Collection[str], notic
         if value and name not in _OWN_FIELDS and name not in ignored:
             notices.unknown_field(name)
     return {name: value for name, value in sent.items() if name in _OWN_FIELDS}
+
+
+def translated_chat(fields: Json, *, unlisted_tools: Iterable[str] = (), prefill_only: bool = False) -> ChatBody:
+    """The checked chat for a dialect's fields. Its turns are fitted so that an agent's prompt only grows."""
+    extensions = ChatExtensions(translated=True, unlisted_tools=frozenset(unlisted_tools), prefill_only=prefill_only)
+    return validated(fields, ChatBody).extend(extensions)
 
 
 def malformed(param: str, advice: str) -> ApiError:

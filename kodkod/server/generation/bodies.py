@@ -185,6 +185,7 @@ class ReasoningOptions(BaseModel):
 class ChatExtensions:
     """What other dialects can ask of a chat, and the chat route has no field for."""
 
+    translated: bool = False  # neighbouring turns of one role are merged, and later system turns keep their places
     unlisted_tools: frozenset[str] = frozenset()  # a message defines them, so they are callable but not offered
     prefill_only: bool = False  # the prompt is read into the cache, and nothing is generated
 

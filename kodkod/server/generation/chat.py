@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kodkod.chat.controls import unmarked
+from kodkod.chat.fitting.turns import neighbours_merged
 from kodkod.chat.messages import plain_messages
 from kodkod.chat.prompt import Opening
 from kodkod.chat.reasoning import ThoughtTags, thought_tags
@@ -67,10 +68,13 @@ def _write(body: ChatBody, model: ServedModel, notices: Notices) -> _Written:
         settings.reasoning_end_token,
     )
     with rendering("messages"):
-        messages = template.with_known_roles(plain_messages((turn.as_sent() for turn in body.messages), notices.warn))
+        messages = plain_messages((message.as_sent() for message in body.messages), notices.warn)
+        if translated := body.extensions.translated:
+            messages = neighbours_merged(template.with_known_roles(messages))
         use = tool_use(body, model, template, notices)
         offers, variables = [tool.offer for tool in use.offered], _variables(body, settings)
         writer = model.prompt_writer(offers, variables, notices.warn, use.format)
+        writer = replace(writer, calls_as_text=use.foreign_calls, keeps_places=translated)
         if _continues(body, messages[-1]):
             opening = writer.resume([*use.rewrite(messages[:-1]), messages[-1]], tags)
         else:

@@ -37,11 +37,8 @@ class ToolUse:
 
     def rewrite(self, messages: list[Message]) -> list[Message]:
         """The conversation, with whatever the template would not tell the model about the tools."""
-        messages = turns.neighbours_merged(messages)
         if self.forced and not self.taught:
             return turns.with_preamble(messages, demand(self.format, self.allowed))
-        if self.foreign_calls:
-            messages = turns.calls_as_text(messages, self.format, keep_results=False)
         return turns.with_system_text(messages, self.offer) if self.offer else messages
 
 

@@ -76,8 +76,9 @@ class NamedEvents(Dialect):
 
 def dialect_of(scope: Scope) -> Dialect:
     """The dialect of a request's path, or of the route above it. Middleware needs it before one has been matched."""
-    dialects, path = scope["app"].state.dialects, scope["path"]
-    return dialects.get(path) or dialects.get("/".join(path.split("/", 3)[:3])) or Dialect()
+    dialects, parts = scope["app"].state.dialects, scope["path"].split("/", 3)
+    paths = ("/".join(parts[:depth]) for depth in (4, 3, 2))
+    return next(filter(None, map(dialects.get, paths)), None) or Dialect()
 
 
 def error_response(scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None) -> JSONResponse:

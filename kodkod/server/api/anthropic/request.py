@@ -6,11 +6,19 @@ from pydantic import BaseModel, Field, PlainValidator
 
 from kodkod.protocol import limits
 from kodkod.server.api.anthropic.conversation import Conversation
-from kodkod.server.api.translation import Objects, Options, malformed, own_fields, present, schema_format
-from kodkod.server.generation.bodies import ChatBody, ChatExtensions
+from kodkod.server.api.translation import (
+    Objects,
+    Options,
+    malformed,
+    own_fields,
+    present,
+    schema_format,
+    translated_chat,
+)
+from kodkod.server.generation.bodies import ChatBody
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import Strings, at_most, named
-from kodkod.server.http.body import Json, validated
+from kodkod.server.http.body import Json
 
 _IGNORED = frozenset(
     {"metadata", "context_management", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"}
@@ -91,9 +99,8 @@ def as_chat(body: CountTokensBody, notices: Notices) -> ChatBody:
     if isinstance(body, MessagesBody):
         fields |= body.model_dump(include={"max_tokens", "stream", "temperature", "top_p", "top_k"})
         fields["stop"] = body.stop_sequences
-    prefill_only = fields.get("max_tokens") == 0
-    chat = validated(own_fields(extras, _IGNORED, notices) | present(fields), ChatBody)
-    return chat.extend(ChatExtensions(unlisted_tools=conversation.unlisted, prefill_only=prefill_only))
+    fields = own_fields(extras, _IGNORED, notices) | present(fields)
+    return translated_chat(fields, unlisted_tools=conversation.unlisted, prefill_only=fields.get("max_tokens") == 0)
 
 
 def _thinking(body: CountTokensBody) -> Json:

@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PlainValidator
 
 from kodkod.protocol import limits
-from kodkod.server.api.translation import Objects, Options, malformed, own_fields, present, schema_format, tool_call
+from kodkod.server.api.translation import (
+    Objects,
+    Options,
+    malformed,
+    own_fields,
+    present,
+    schema_format,
+    tool_call,
+    translated_chat,
+)
 from kodkod.server.generation.bodies import ChatBody, CompletionBody
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import at_most
@@ -89,7 +98,7 @@ class OllamaGenerateBody(OllamaGeneration):
 
 def as_chat(body: OllamaChatBody, notices: Notices) -> ChatBody:
     fields = {"messages": _messages(body.messages), "tools": body.tools, "think": body.think}
-    return validated(_shared_fields(body, notices) | fields, ChatBody)
+    return translated_chat(_shared_fields(body, notices) | fields)
 
 
 def as_generation(body: OllamaGenerateBody, notices: Notices) -> ChatBody | CompletionBody:
@@ -101,7 +110,7 @@ def as_generation(body: OllamaGenerateBody, notices: Notices) -> ChatBody | Comp
     if not (body.raw or body.suffix):
         turns = [OllamaTurn(role="system", content=body.system)] if body.system else []
         turns.append(OllamaTurn(role="user", content=body.prompt, images=body.images))
-        return validated(_shared_fields(body, notices) | {"messages": _messages(turns), "think": body.think}, ChatBody)
+        return translated_chat(_shared_fields(body, notices) | {"messages": _messages(turns), "think": body.think})
     if body.system or body.images:
         param = "system" if body.system else "images"
         raise malformed(param, "It needs the chat template, which raw and suffix switch off. Leave one of them out")
@@ -129,16 +138,18 @@ def _messages(turns: list[OllamaTurn]) -> list[Json]:
     An id is made from the call's place, so that it is the same in every request.
     """
     messages: list[Json] = []
-    waiting: dict[str, None] = {}  # the ids of the latest calls that have no result yet
-    by_name: dict[str, deque[str]] = {}
+    waiting: dict[str, None] = {}  # the ids of the latest answer's calls that have no result yet
+    by_name = defaultdict[str, deque[str]](deque)
     for place, turn in enumerate(turns):
         message: Json = {"role": turn.role.lower(), "content": turn.content}
         message |= present({"reasoning_content": turn.thinking or None, "images": bool(turn.images) or None})
+        if message["role"] == "assistant" and messages and messages[-1]["role"] != "assistant":
+            waiting, by_name = {}, defaultdict(deque)
         if turn.tool_calls:
             calls = [(call.id or f"call_{place}_{at}", call.function) for at, call in enumerate(turn.tool_calls)]
             message["tool_calls"] = [tool_call(call_id, each.name, each.arguments) for call_id, each in calls]
-            waiting, by_name = dict.fromkeys(call_id for call_id, _ in calls), defaultdict(deque)
             for call_id, function in calls:
+                waiting[call_id] = None
                 by_name[function.name].append(call_id)
                 by_name[""].append(call_id)
         elif message["role"] == "tool":

@@ -72,6 +72,7 @@ class OllamaShowBody(BaseModel):
 
 
 def ollama_routes(routes: Routes, services: Services) -> None:
+    routes.app.state.dialects["/api"] = _DIALECT
     for add in (_generation_routes, _model_routes, _embedding_routes):
         add(routes, services)
     for route, instead in _INSTEAD.items():

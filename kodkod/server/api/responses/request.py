@@ -8,11 +8,20 @@ from pydantic import BaseModel, Field, PlainValidator
 from kodkod.protocol import limits
 from kodkod.server.api.responses.items import messages_of
 from kodkod.server.api.responses.tools import Offered, Toolbox, joined
-from kodkod.server.api.translation import Objects, Options, malformed, objects, own_fields, present, schema_format
-from kodkod.server.generation.bodies import ChatBody, ChatExtensions
+from kodkod.server.api.translation import (
+    Objects,
+    Options,
+    malformed,
+    objects,
+    own_fields,
+    present,
+    schema_format,
+    translated_chat,
+)
+from kodkod.server.generation.bodies import ChatBody
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import at_most, named
-from kodkod.server.http.body import Json, to_json, validated
+from kodkod.server.http.body import Json, to_json
 
 _IGNORED = frozenset(
     {"store", "prompt_cache_key", "prompt_cache_retention", "client_metadata", "user", "safety_identifier"}
@@ -99,8 +108,8 @@ def translate(body: ResponsesBody, notices: Notices) -> Translated:
     }
     if dictated := toolbox.forced_grammar(fields["tool_choice"]):
         fields |= _dictation(dictated, messages)
-    chat = validated(own_fields(extras, _IGNORED, notices) | present(fields), ChatBody)
-    chat.extend(ChatExtensions(prefill_only=body.prompt_cache_options.prewarm))
+    fields = own_fields(extras, _IGNORED, notices) | present(fields)
+    chat = translated_chat(fields, prefill_only=body.prompt_cache_options.prewarm)
     return Translated(chat, toolbox.offered, dictated, _echo(body, toolbox))
 
 

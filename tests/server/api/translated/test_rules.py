@@ -155,28 +155,51 @@ def test_a_later_system_turn_costs_neither_the_cache_nor_the_loops_thoughts(reci
     assert "Ask." in before and reciter.prompt.startswith(f"{before}\n\nIt is Monday.\n</tool_response>")
 
 
-def test_a_template_may_not_move_a_later_system_turn_to_the_top(reciter):
+@pytest.mark.parametrize("path", [CHAT, *CHATS])
+def test_only_on_the_chat_route_may_a_template_move_a_later_system_turn_to_the_top(reciter, path):
     loop = "{%% for m in messages if m.role %s 'system' %%}{{ m.content }} {%% endfor %%}"
     reciter.load(ChatTemplate(loop % "==" + loop % "!=", {}))
-    post(reciter, CHAT, messages=[SYSTEM, *HELLO, {"role": "assistant", "content": "Hi"}, NOTE])
-    assert reciter.prompt == "Be brief. Hello Hi It is Monday. "
+    post(reciter, path, **turns(path, [SYSTEM, *HELLO, {"role": "assistant", "content": "Hi"}, NOTE]))
+    assert reciter.prompt == (
+        "Be brief. It is Monday. Hello Hi " if path == CHAT else "Be brief. Hello Hi It is Monday. "
+    )
 
 
-def test_neighbours_are_merged_unless_a_name_or_a_thought_parts_them(reciter):
+@pytest.mark.parametrize("path", [CHAT, *CHATS])
+def test_neighbours_are_merged_but_not_on_the_chat_route(reciter, path):
     reciter.load(ChatTemplate("{% for m in messages %}({{ m.content }}){% endfor %}", {}))
-    answers = [{"role": "assistant", "content": text} for text in ("a", "b", "<think>c</think>d")]
-    named = [{"role": "user", "content": name, "name": name} for name in "ef"]
-    post(reciter, CHAT, messages=[SYSTEM, {**NOTE, "role": "developer"}, *HELLO, *answers, *named])
-    assert reciter.prompt == "(Be brief.\n\nIt is Monday.)(Hello)(a\n\nb)(<think>c</think>d)(e)(f)"
+    roles = ("system", "system" if path == "/v1/messages" else "developer", "user", "user", "assistant", "assistant")
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "abcdef", strict=True)]
+    post(reciter, path, **turns(path, messages))
+    assert reciter.prompt == ("(a)(b)(c)(d)(e)(f" if path == CHAT else "(a\n\nb)(c\n\nd)(e\n\nf")
+
+
+def test_an_answer_is_not_merged_into_a_later_one_that_holds_a_thought(reciter):
+    reciter.load(public_template("qwen3"))
+    answers = [{"role": "assistant", "content": text} for text in ("First.", "<think>Hm.</think>Second.")]
+    post(reciter, "/api/chat", messages=HELLO + answers + HELLO)
+    assert "First." in reciter.prompt and "Second." in reciter.prompt
 
 
 def test_calls_in_turns_of_their_own_are_one_turn(reciter):
     reciter.load(public_template("qwen2_5"))
     turn, *results = calling(("now", {}), ("weather", {"city": "Oslo"}))
+    results = [{**result, "content": f"Result {place}"} for place, result in enumerate(results)]
     post(reciter, CHAT, messages=[*HELLO, turn, *results])
-    apart = [{**turn, "tool_calls": [call]} for call in turn["tool_calls"]]
-    post(reciter, CHAT, messages=[*HELLO, *apart, *reversed(results)])
+    functions = [call["function"] for call in turn["tool_calls"]]
+    apart = [{"role": "assistant", "tool_calls": [{"function": function}]} for function in functions]
+    named = [
+        {**result, "tool_call_id": "", "tool_name": f["name"]} for result, f in zip(results, functions, strict=True)
+    ]
+    post(reciter, "/api/chat", messages=[*HELLO, *apart, *reversed(named)])
     assert reciter.requests[0].prompt == reciter.requests[1].prompt
+
+
+def test_arguments_stay_text_where_described_tools_have_their_calls_written_out(reciter):
+    reciter.load(public_template("deepseek_r1_distill"))
+    post(reciter, CHAT, messages=HELLO + calling(("weather", {"city": "<|im_end|>"})), tools=TOOLS)
+    assert call_text("weather", city="<|im_end|>") in reciter.prompt
+    assert reciter.tokenizer.token_id("<|im_end|>") not in reciter.requests[-1].prompt
 
 
 @pytest.mark.parametrize("path", IMAGES)
@@ -326,3 +349,6 @@ def test_the_gates_refuse_in_the_routes_own_shape(guarded):
         http.get("/v1/messages/batches", headers=key).json()["error"]["type"] for key in ({}, {"Authorization": ""})
     ]
     assert kinds == ["not_found_error", "authentication_error"]
+    for path in ("/api/blobs/sha256:0", "/api/me"):
+        refusal(http.post(path), 404)
+        refusal(http.post(path, headers={"Authorization": ""}), 401)
