@@ -101,11 +101,10 @@ def _capabilities(target: ModelToLoad, tokenizer: Tokenizer, template: ChatTempl
     settings = target.settings
     source = template.source if template else ""
     configured = settings.reasoning, settings.reasoning_start_token, settings.reasoning_end_token
-    tags = thought_tags(source, tokenizer, *configured)
     has = {
         "completion": True,
         "tools": template,  # one that ignores them gets them described
-        "thinking": tags and (any(configured) or tags.start in source or tags.end in source),  # not for spare tokens
+        "thinking": thought_tags(source, None, *configured),
         "insert": Infill.of(tokenizer),
     }
     return [name for name, found in has.items() if found]

@@ -29,6 +29,8 @@ from kodkod.protocol.types import Failed, Output
 from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.keys import KeyFile
 from tests.server.embedded import ScriptedEngine, embedded, say_ok
+from tests.server.reciting import Reciter, base_vocabulary, template_named
+from tests.text.vocabularies import renamed
 
 CHAT = "/v1/chat/completions"
 CHATS = ("/v1/messages", "/v1/responses", "/api/chat")
@@ -281,6 +283,29 @@ def test_a_limit_is_clamped_and_only_a_prompt_that_does_not_fit_is_refused(recit
         assert [response.json()["error"][key] for key in ("code", "param")] == ["context_length_exceeded", "input"]
     if counter := {"/v1/messages": "count_tokens", "/v1/responses": "input_tokens"}.get(path):
         assert post(reciter, f"{path}/{counter}", **LEAST[path]).json()["input_tokens"] == cut.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "thought"),
+    [
+        ({}, {}, ""),
+        ({"messages": [{"role": "system", "content": "Begin with <think>."}, *HELLO]}, {}, "Hm."),
+        ({"reasoning_budget_tokens": 50}, {}, "Hm."),
+        ({}, {"reasoning": True}, "Hm."),
+        ({"regex_pattern": ""}, {}, "Hm."),
+    ],
+)
+def test_spare_tokens_for_thought_are_no_way_round_a_constraint(spare, fields, settings, thought):
+    """Granite 4.0 has such tokens. It never learnt to close a thought, but opens one if it dislikes the grammar."""
+    spare.load(template_named("chatml"), "<think>Hm.</think>a", **settings)
+    reply = spare.ask({"messages": HELLO, "regex_pattern": "a", **fields})
+    assert (reply["reasoning_content"], reply["content"]) == (thought, "a")
+
+
+@pytest.fixture(scope="module")
+def spare(_reciter, tmp_path_factory):
+    folder = renamed(base_vocabulary(tmp_path_factory.mktemp("spare")), ["<think>", "</think>"])
+    return Reciter(_reciter.server, folder)
 
 
 @pytest.fixture
