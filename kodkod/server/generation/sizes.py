@@ -11,6 +11,8 @@ from kodkod.server.hosting.served import ServedModel
 from kodkod.server.http.errors import ApiError, PromptTooLong
 
 _PIECE = 2**15  # characters
+_LONG_TEXT = 2**17  # characters
+_MARGIN = 256  # tokens after a cut in a text, which it may change
 _CHARACTERS_PER_TOKEN = 6  # more than most text has
 
 
@@ -40,6 +42,14 @@ def prompt_tokens(
                 )
                 estimate = max(count, count * len(text) // (start + _PIECE))
                 raise PromptTooLong(400, message, param=param, tokens=estimate, context=context)
+    span = _LONG_TEXT
+    while keep and span < len(prompt):  # most of it may be cut, so its end is tried first
+        if (
+            span > _CHARACTERS_PER_TOKEN * keep
+            and len(tokens := encode(prompt[-span:], add_bos=False)) > keep + _MARGIN
+        ):
+            return tuple(tokens[-keep:])
+        span *= 2
     return tuple(encode(prompt, add_bos=add_bos)[-(keep or 0) :])
 
 

@@ -112,6 +112,20 @@ def test_the_prompts_start_is_cut_and_never_the_memory(reciter, fields, prompt):
     assert reciter.prompt == prompt
 
 
+def test_only_the_end_of_a_long_story_is_encoded(reciter, monkeypatch):
+    story, lengths, encode = "Once upon a time. " * 50_000 + "The end", [], reciter.tokenizer.encode
+
+    def counted(text, *arguments, **options):
+        lengths.append(len(text))
+        return encode(text, *arguments, **options)
+
+    reciter.load(None)
+    monkeypatch.setattr(reciter.tokenizer, "encode", counted)
+    body = {"prompt": story, "max_context_length": 64, "max_length": 4}
+    assert reciter.server.http.post("/api/v1/generate", json=body).status_code == 200
+    assert list(reciter.requests[-1].prompt) == encode(story[-1807:])[-60:] and sum(lengths) < len(story) / 4
+
+
 def test_a_cut_keeps_the_bos_token(server, tmp_path):
     tokenizer, engine = Tokenizer(sentencepiece(tmp_path)), ScriptedEngine()
     server.host.model = ServedModel("bos", tokenizer, None, engine, 0)
