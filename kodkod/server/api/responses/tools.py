@@ -110,8 +110,7 @@ class Toolbox:
             function = function_tool(known, description, tool.get("parameters"), tool.get("strict"))
             self.offered[known] = Offered(name, namespace, function)
         else:
-            about, constraint = _custom_format(tool.get("format"), f"{where}.format")
-            text = {"type": "string", "description": about}
+            text, constraint = _custom_format(tool.get("format"), f"{where}.format")
             parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
             function = function_tool(known, description, parameters)
             self.offered[known] = Offered(name, namespace, function, custom=True, constraint=constraint)
@@ -126,12 +125,13 @@ def _entries(tools: object, param: str) -> list[tuple[str, Json]]:
     return [(f"{param}.{place}", tool) for place, tool in enumerate(tools)]
 
 
-def _custom_format(form: object, param: str) -> tuple[str, Json | None]:
-    """What the model is told of a custom tool's input, and the constraint on it."""
+def _custom_format(form: object, param: str) -> tuple[Json, Json | None]:
+    """The schema of a custom tool's input, and the constraint on that input when it is the whole answer."""
     match form:
         case None | {"type": "text"}:
-            return "The tool's input, as plain text.", None
+            return {"type": "string", "description": "The tool's input, as plain text."}, None
         case {"type": "grammar", "syntax": "lark" | "regex" as syntax, "definition": str(source)} if source.strip():
             about = f"The tool's input, as plain text that matches this {syntax} grammar:\n{source}"
-            return about, {_GRAMMAR_FIELDS[syntax]: source}
+            pattern = {"pattern": f"^(?:{source})$"} if syntax == "regex" else {}
+            return {"type": "string", "description": about, **pattern}, {_GRAMMAR_FIELDS[syntax]: source}
     raise malformed(param, 'Send {"type": "text"}, or a grammar with a definition and the syntax lark or regex')

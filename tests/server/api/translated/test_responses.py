@@ -44,6 +44,14 @@ def test_a_forced_custom_tool_is_held_to_its_grammar(reciter, tool, choice):
 
 
 @pytest.mark.wide
+@pytest.mark.parametrize("regex", ["x|[1-3]{2}", "^[1-3]{2}$", "(?i)[1-3]{2}", r"[\p{N}&&[1-3]]{2}"])
+def test_a_required_call_among_several_tools_is_held_to_a_custom_tools_regex(reciter, regex):
+    reciter.load(public_template("qwen2_5"), call_text("patch", input="123"))
+    said = ask(reciter, PATH, tools=[grammar("regex", regex), WEATHER], tool_choice="required", max_output_tokens=99)
+    assert said.calls == [("patch", "12")]
+
+
+@pytest.mark.wide
 def test_a_choice_finds_a_tool_in_a_namespace(reciter):
     reciter.load(public_template("qwen2_5"), call_text("sky__weather", city="a"))
     named = {"type": "function", "name": "weather"}
