@@ -6,7 +6,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import ExitStack, aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Generic, TypeVar
@@ -58,7 +58,12 @@ class WholeChoice:
         """Each finished call, in one piece. The text of an unfinished call is in `text`."""
         runs = (list(run) for _, run in groupby(self.pieces, lambda piece: piece.index))
         finished = enumerate(run for run in runs if run[-1].last)
-        return [CallPiece(index, "".join(piece.text for piece in run), run[0].name, True) for index, run in finished]
+        return [replace(whole_call(run), index=index) for index, run in finished]
+
+
+def whole_call(pieces: Sequence[CallPiece]) -> CallPiece:
+    """The pieces of a finished call, as one."""
+    return replace(pieces[0], text="".join(piece.text for piece in pieces), last=True)
 
 
 class ReplyWriter(ABC, Generic[RequestBody]):

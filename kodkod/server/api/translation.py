@@ -4,9 +4,9 @@ import json
 import math
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, model_validator
 from typing_extensions import TypedDict
 
 from kodkod.chat.deltas import Candidate, ScoredToken
@@ -16,8 +16,6 @@ from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import SamplerFields
 from kodkod.server.http.body import Json, validated
 from kodkod.server.http.errors import ApiError
-
-Objects = Annotated[list[Json], Field(fail_fast=True)]
 
 _SCORE_BYTES = 500
 _OWN_FIELDS = frozenset({"template_vars", "chat_template_kwargs", "cache_salt", "cache_prompt"}).union(

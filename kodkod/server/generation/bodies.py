@@ -162,13 +162,13 @@ def _think(value: object) -> bool | str:
 
 
 # Without `fail_fast`, pydantic would describe each of a million faults.
-_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
 class BodyMessage(BaseModel, extra="allow", title="Message"):  # templates may use extras, such as name and tool_call_id
     role: str = Field("user", min_length=1)
     content: Annotated[Any, PlainValidator(_content, str | list[dict[str, Any]] | None)] = None
-    tool_calls: _Objects | None = None
+    tool_calls: Objects | None = None
     function_call: dict[str, Any] | None = None
 
     def as_sent(self) -> dict[str, Any]:
@@ -208,10 +208,10 @@ class ChatBody(GenerationBody):
     )
     reasoning_budget_message: str | None = Field(None, max_length=limits.BUDGET_MESSAGE_LENGTH)
 
-    tools: Annotated[_Objects, at_most(limits.TOOLS)] = Field(default=[])
+    tools: Annotated[Objects, at_most(limits.TOOLS)] = Field(default=[])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    functions: Annotated[_Objects, at_most(limits.TOOLS)] = Field(default=[])
+    functions: Annotated[Objects, at_most(limits.TOOLS)] = Field(default=[])
     function_call: Any = "auto"
 
     _extensions: ChatExtensions = PrivateAttr(ChatExtensions())

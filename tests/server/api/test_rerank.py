@@ -192,6 +192,12 @@ def test_the_language_model_judges_as_the_model_card_does(server, tmp_path):
     assert requests[-1].cache_salt != requests[0].cache_salt
 
 
+def test_the_judge_is_admitted_to_the_queues_last_place(tmp_path):
+    with keyed(Path(), max_queued_requests=1) as server:
+        judge(server, tiny.dense(tmp_path, max_position_embeddings=512), "chatml")
+        assert len(rerank(server, documents=["a"])["results"]) == 1
+
+
 @pytest.mark.wide
 def test_another_model_judges_in_its_own_template_and_does_not_think(server, tmp_path):
     requests = judge(server, tiny.dense(tmp_path, max_position_embeddings=512), "chatml")

@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field, PlainValidator
 from kodkod.protocol import limits
 from kodkod.server.api.anthropic.conversation import Conversation
 from kodkod.server.api.translation import (
-    Objects,
     Options,
     malformed,
     own_fields,
@@ -15,7 +14,7 @@ from kodkod.server.api.translation import (
     schema_format,
     translated_chat,
 )
-from kodkod.server.generation.bodies import ChatBody
+from kodkod.server.generation.bodies import ChatBody, Objects
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import Strings, at_most, named
 from kodkod.server.http.body import Json

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from kodkod.chat.deltas import Delta, Ending, ScoredToken
 from kodkod.chat.tools.format import CallPiece
 from kodkod.server.api.ollama.request import LATEST, OllamaChatBody, OllamaGeneration
 from kodkod.server.api.ollama.shapes import OllamaCall, OllamaError
-from kodkod.server.api.respond import ReplyWriter, RequestBody, WholeChoice
+from kodkod.server.api.respond import ReplyWriter, RequestBody, WholeChoice, whole_call
 from kodkod.server.api.translation import TokenScore, arguments_of, new_id, present, score_bytes, token_score
 from kodkod.server.generation.generation import Generation
 from kodkod.server.http.body import Json, JsonObject, to_json
@@ -73,7 +73,7 @@ class LineWriter(ReplyWriter[RequestBody]):
                 self._pieces = []
             self._pieces.append(piece)
             if piece.last:
-                calls.append(self._call(replace(self._pieces[0], text="".join(each.text for each in self._pieces))))
+                calls.append(self._call(whole_call(self._pieces)))
         if delta.text or delta.thought or delta.tokens or calls:
             scores = present({"logprobs": list(map(token_score, delta.tokens)) or None})
             yield self._asked.line(self._name, delta.text, delta.thought, calls) | scores

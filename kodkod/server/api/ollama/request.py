@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field, PlainValidator
 
 from kodkod.protocol import limits
 from kodkod.server.api.translation import (
-    Objects,
     Options,
     malformed,
     own_fields,
@@ -16,7 +15,7 @@ from kodkod.server.api.translation import (
     tool_call,
     translated_chat,
 )
-from kodkod.server.generation.bodies import ChatBody, CompletionBody
+from kodkod.server.generation.bodies import ChatBody, CompletionBody, Objects
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import at_most
 from kodkod.server.http.body import Json, validated

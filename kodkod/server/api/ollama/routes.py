@@ -10,6 +10,7 @@ from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field, PlainValidator
 
+from kodkod.protocol import limits
 from kodkod.server.api.embedding import checked_texts, cut_vectors, embed
 from kodkod.server.api.ollama import cards
 from kodkod.server.api.ollama.replies import Asked, LineWriter, OllamaDialect, nanoseconds
@@ -63,7 +64,7 @@ class OllamaEmbedBody(OllamaBody):
 
 
 class OllamaEmbeddingBody(OllamaBody):
-    prompt: Annotated[list[str], PlainValidator(lambda text: _texts(text and [text]), str)] = Field(default=[])
+    prompt: str = Field("", max_length=limits.TEXT_LENGTH)
 
 
 class OllamaShowBody(BaseModel):
@@ -147,7 +148,7 @@ def _embedding_routes(routes: Routes, services: Services) -> None:
 
     @post("/api/embeddings", "Embed a text, as older versions of Ollama do")
     async def one(request: Request, body: OllamaEmbeddingBody) -> OllamaEmbedding:
-        _, embedded = await embed(request, services, body.model_name, body.prompt, None)
+        _, embedded = await embed(request, services, body.model_name, _texts(body.prompt), None)
         return {"embedding": embedded.vectors.ravel().tolist()}
 
 

@@ -1,6 +1,5 @@
 """From deltas to OpenAI's completions and chat completions."""
 
-import secrets
 import time
 import uuid
 from abc import abstractmethod
@@ -11,6 +10,7 @@ from typing import ClassVar
 from kodkod.chat.deltas import Candidate, Delta, Ending, ScoredToken
 from kodkod.chat.tools.format import CallPiece
 from kodkod.server.api.respond import ReplyWriter, RequestBody, WholeChoice
+from kodkod.server.api.translation import new_id
 from kodkod.server.generation.bodies import ChatBody, CompletionBody
 from kodkod.server.generation.generation import Generation
 from kodkod.server.http.body import Json, to_json
@@ -181,7 +181,7 @@ def _call(piece: CallPiece) -> Json:
     if piece.name is None:
         return {"index": piece.index, "function": {"arguments": piece.text}}
     function = {"name": piece.name, "arguments": piece.text}
-    return {"index": piece.index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    return {"index": piece.index, "id": new_id("call"), "type": "function", "function": function}
 
 
 def _opened(fields: Json, key: str) -> bytes:

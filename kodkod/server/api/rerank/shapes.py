@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PlainValidator
 from typing_extensions import TypedDict
 
 from kodkod.protocol import limits
+from kodkod.server.api.embedding import within_length
 from kodkod.server.generation.sampler_fields import named
 from kodkod.server.http.errors import ApiError
 
@@ -34,9 +35,7 @@ def _texts(value: object) -> list[str]:
     texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in value]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError('Send each document as a string, or as {"text": "..."}')
-    if (length := sum(map(len, texts))) > limits.TEXT_LENGTH:
-        raise ValueError(f"There are {length} characters in all. Send at most {limits.TEXT_LENGTH} at a time")
-    return texts
+    return within_length(texts)
 
 
 class RerankBody(BaseModel, extra="allow"):

@@ -8,7 +8,7 @@ from itertools import count
 
 from kodkod.chat.deltas import Delta, ScoredToken
 from kodkod.chat.tools.format import CallPiece
-from kodkod.server.api.respond import ReplyWriter, WholeChoice
+from kodkod.server.api.respond import ReplyWriter, WholeChoice, whole_call
 from kodkod.server.api.responses.items import sealed
 from kodkod.server.api.responses.request import Translated
 from kodkod.server.api.responses.shapes import ResponseUsage, Status
@@ -127,8 +127,7 @@ class ResponseWriter(ReplyWriter[ChatBody]):
         if not self._held:
             yield from self._write(_FUNCTION, piece.text)
         elif piece.last:
-            call = replace(self._held[0], text="".join(each.text for each in self._held))
-            self._held = []
+            call, self._held = whole_call(self._held), []
             yield from self._open(_CUSTOM, self._request.tools[str(call.name)])
             yield from self._write(_CUSTOM, _custom_input(call))
         if piece.last:

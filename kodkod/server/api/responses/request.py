@@ -9,7 +9,6 @@ from kodkod.protocol import limits
 from kodkod.server.api.responses.items import messages_of
 from kodkod.server.api.responses.tools import Offered, Toolbox, joined
 from kodkod.server.api.translation import (
-    Objects,
     Options,
     malformed,
     objects,
@@ -18,7 +17,7 @@ from kodkod.server.api.translation import (
     schema_format,
     translated_chat,
 )
-from kodkod.server.generation.bodies import ChatBody
+from kodkod.server.generation.bodies import ChatBody, Objects
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.sampler_fields import at_most, named
 from kodkod.server.http.body import Json, to_json
