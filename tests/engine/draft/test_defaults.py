@@ -9,7 +9,7 @@ import pytest
 
 from kodkod.engine.core import Engine
 from kodkod.engine.loading.loader import load_model
-from kodkod.protocol.types import Constraint, Reasoning, Request, Sampling
+from kodkod.protocol.types import CacheMode, Constraint, Reasoning, Request, Sampling
 from kodkod.settings.schema import Settings
 from tests import families, tiny
 from tests.engine.draft.mtp import heads
@@ -116,25 +116,25 @@ def served(engine, requests, rng):
     return [replies[request.id] for request in requests]
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    builders = {
-        "attention": tiny.dense,
-        "window": lambda folder: families.build(folder, "gemma3"),
-        "recurrent": lambda folder: families.build(folder, "qwen3.5"),
-        "head": heads.right_head,
-    }
-    return {kind: build(tmp_path_factory.mktemp(kind)) for kind, build in builders.items()}
+MODELS = {
+    "attention": tiny.exl2,
+    "window": lambda folder: families.build(folder, "gemma3"),
+    "recurrent": lambda folder: families.build(folder, "qwen3.5"),
+    "experts": lambda folder: families.quantized(folder, "qwen3.5-moe", "exl3"),
+    "head": heads.right_head,
+}
 
 
-@pytest.mark.parametrize("kind", ["attention", "window", "recurrent", "head"])
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=slow if seed else wide) for seed in range(6)])
-def test_the_defaults_change_no_bit_of_a_reply(folders, kind, seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [pytest.param(kind, n, marks=slow if n or kind == "experts" else wide) for kind in MODELS for n in range(6)],
+)
+def test_the_defaults_change_no_bit_of_a_reply(tmp_path, kind, seed, monkeypatch):
     monkeypatch.setattr("kodkod.engine.draft.drafter._REST", 2)
-    rng = random.Random(f"{kind}{seed}")
+    folder, rng, mode = MODELS[kind](tmp_path), random.Random(f"{kind}{seed}"), CacheMode(4, 4) if seed % 2 else None
     requests = requests_for(rng, kind == "head")
-    plain = engine_for(folders[kind], rng, draft_mode="disabled", sysmem_kv_cache=0)
-    engine = engine_for(folders[kind], rng, sysmem_kv_cache=8)
+    plain = engine_for(folder, rng, cache_mode=mode, draft_mode="disabled", sysmem_kv_cache=0)
+    engine = engine_for(folder, rng, cache_mode=mode, sysmem_kv_cache=8)
     replies = served(engine, requests, rng)
     for request, reply in zip(requests, replies, strict=True):
         assert outcome(reply) == outcome(run(plain, request)[0]), request
