@@ -30,7 +30,14 @@ def _load(order: LoadEmbedder) -> "Encoder | Scorer":
     from kodkod.embeddings.encoder import Encoder
     from kodkod.embeddings.scorer import Scorer
 
-    model = (Scorer if order.reranks else Encoder)(order.folder, order.device)
+    try:
+        model = (Scorer if order.reranks else Encoder)(order.folder, order.device)
+    except torch.OutOfMemoryError as error:
+        key = "rerank_model_name" if order.reranks else "embedding_model_name"
+        raise KodkodError(
+            f"The GPU has no room for {order.folder.name}. Set embeddings_device to cpu, or name it under {key}, so "
+            "that it loads before the language model's cache takes the spare memory."
+        ) from error
     if model.device == "cuda":
         model.reserve()
     return model

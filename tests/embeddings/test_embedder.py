@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 import torch
 
+from kodkod.embeddings import worker
 from kodkod.embeddings.client import Embedder
 from kodkod.embeddings.folder import check_embedding_folder
+from kodkod.embeddings.messages import LoadEmbedder
 from kodkod.errors import KodkodError
 from tests import tiny
 from tests.embeddings.tiny import DIMENSIONS, LIMIT, embedding_model
@@ -235,6 +237,7 @@ def test_a_missing_library_is_refused_with_the_command(wait, processes, folder, 
 def test_the_worker_ends_with_its_parent_which_never_imports_torch(folder):
     program = f"""
 import asyncio, os, pathlib, sys
+from kodkod.embeddings import worker
 from kodkod.embeddings.client import Embedder
 
 async def main():
@@ -261,6 +264,17 @@ def test_the_worker_itself_loads_no_pickle(wait, folder):
     edit_json(folder / "modules.json", lambda modules: [*modules, module])
     with pytest.raises(KodkodError, match="only pickled weights"):
         wait(Embedder.start(folder, "cpu"))
+
+
+def test_a_full_card_is_refused_with_the_fix(tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("kodkod.embeddings.encoder.Encoder", full)
+    monkeypatch.setattr(torch, "load", torch.load)  # which the worker replaces, as it does the environment
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with pytest.raises(KodkodError, match=r"no room for .* name it under embedding_model_name"):
+        worker._load(LoadEmbedder(tmp_path, "cuda", False))
 
 
 @pytest.mark.slow
