@@ -1,5 +1,6 @@
 """Settings that every test shares."""
 
+import logging
 import os
 
 import pytest
@@ -20,3 +21,12 @@ def pytest_runtest_makereport():
     report = yield
     report.sections = [(name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections]
     return report
+
+
+@pytest.fixture(autouse=True)
+def log_level_restored():
+    """`kodkod.cli.main` sets it for the process, which would change what later tests find in the log."""
+    logger = logging.getLogger("kodkod")
+    level = logger.level
+    yield
+    logger.setLevel(level)

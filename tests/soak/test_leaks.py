@@ -6,6 +6,7 @@ import json
 import random
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -86,6 +87,11 @@ async def drop_cancelled_timers():
     await asyncio.sleep(0)
 
 
+async def keep_to_one_thread():
+    """A loop's pool gains a thread whenever the last is slow to go idle, which would count as growth."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+
+
 def cycle(server, name):
     """Unload, and load again."""
     assert server.http.post("/v1/model/unload").status_code == 200
@@ -102,6 +108,7 @@ def test_p30_the_server_keeps_nothing_of_varied_requests_or_of_unloaded_models(c
     monkeypatch.setattr("kodkod.server.hosting.host.EngineClient", engines := FakeEngines())
     caplog.set_level("CRITICAL", "kodkod")  # pytest keeps every record
     with embedded(tool_format="hermes", use_as_default=("tool_format",)) as server:
+        server.call(keep_to_one_thread())
         server.host.starting = False
         assert '"finished"' in server.http.post("/v1/model/load", json={"model_name": "a"}).text
         unloaded = []
