@@ -123,7 +123,8 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights(hub, changes, mes
 @pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 1), ("float32", 0.5)])
 def test_the_size_is_offered_for_refusal_before_the_weights_come(hub, dtype, share):
     def refuse(weight_bytes):
-        assert 0.8 < weight_bytes / (share * len(hub.model["model.safetensors"])) <= 1
+        table = 2 * load(file := hub.model["model.safetensors"])["model.embed_tokens.weight"].numel()
+        assert 0.8 < weight_bytes / (share * len(file) - table) <= 1
         raise KodkodError("Too large.")
 
     hub.model["config.json"] = json.dumps(json.loads(hub.model["config.json"]) | {"torch_dtype": dtype}).encode()
