@@ -70,10 +70,15 @@ def load_terms(key_means, head, kv_head, lane, L: tl.constexpr):
 def _score_means(waves, terms, zero, L: tl.constexpr):
     """The sums that `_score` starts from. A lane's load is two operands of half depth as it is."""
     low, high = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    places, early = (), ()
     for term in tl.static_range(len(terms)):
         # All terms come in order, so their loads share one address and differ by a constant.
-        address = waves + terms[term][1] + (0 if L.terms == _FEW else 4 * 32 * term)
-        wave = ptx.load4_early(address) if term < 2 else ptx.load4(address)
+        places += (waves + terms[term][1] + (0 if L.terms == _FEW else 4 * 32 * term),)
+    EARLY: tl.constexpr = min(len(terms), 2)
+    for term in tl.static_range(EARLY):  # in reverse, so that the last load is needed first
+        early += (ptx.load4_early(places[EARLY - 1 - term]),)
+    for term in tl.static_range(len(terms)):
+        wave = early[EARLY - 1 - term] if term < EARLY else ptx.load4(places[term])
         low = ptx.mma_f16_half_depth(wave[0], wave[1], terms[term][0], low)
         high = ptx.mma_f16_half_depth(wave[2], wave[3], terms[term][0], high)
     return low, high
