@@ -351,13 +351,15 @@ def fused_decode(
         copied = tl.where(in_place, copied, start // 32)
     tl.debug_barrier()
 
-    for own in tl.range(split, used, tl.num_programs(2), disable_licm=True):
+    own = split
+    while tl.condition(own < used, disable_licm=True):
         again = _divide_context(positions, window, parts)  # since the loop within has no register to spare
         last, earliest, size = again[0], again[1], again[2]
         end = last // 32 + 1 - own * size
         span = tl.maximum(32 * (end - size), earliest), tl.minimum(32 * end, last + 1), copied
         state = _attend_split(tiles, q, key_means, entries + first_head, real, span, scale, L, TURING)
         _store_split(scratch, state, (row * lone_splits + own) * (L.kv_heads * L.queries) + first_head, real, L)
+        own, used = own + tl.num_programs(2), _divide_context(positions, window, parts)[3]  # likewise
 
     leader = kv_head // MERGED * MERGED
     members, counter = tl.minimum(L.kv_heads - leader, MERGED), scratch.tickets + row * L.kv_heads + leader
