@@ -128,7 +128,8 @@ class Engine:
                     draft.info, replace(options, chunk_size=min(options.chunk_size, most)), batch_slots
                 )
                 source = DraftModel(draft.info, own, draft_runner, self._sampler)
-            self._drafter = Drafter(source, options.draft, scheduler, _alike_rows(model), self._overlap, clock)
+            alike, offloaded = _alike_rows(model), options.cpu_moe_offload_layers > 0
+            self._drafter = Drafter(source, options.draft, scheduler, alike, self._overlap, clock, offloaded=offloaded)
         self._guidance = Guidance()
         self._grammars = Grammars(tokenizer, self._known)
         self._compiler = ThreadPoolExecutor(1, "grammars")  # one thread, so that copies of a request compile once

@@ -22,11 +22,13 @@ _FIRST_GUESS = 0.05  # of a plain step, for each drafted token
 # is taken to grow between two measured sizes, and beyond the last.
 _BETWEEN, _BEYOND = 1.5, 0.75
 _FIXED_ROWS = 3  # what a step is taken to cost beside its rows. That is cautious for a GPU, and about right for a CPU
+_FIXED_ROWS_OFFLOADED = 0.4  # with experts on the CPU, which reads others for nearly every row
 
 
-def fixed_curve(sequences: int, most: int) -> list[float]:
+def fixed_curve(sequences: int, most: int, *, offloaded: bool) -> list[float]:
     """Like `StepCosts.curve`, but the same on every machine and at every time."""
-    return [1 + size / (_FIXED_ROWS + sequences) for size in range(most + 1)]
+    rows = sequences + (_FIXED_ROWS_OFFLOADED if offloaded else _FIXED_ROWS)
+    return [1 + size / rows for size in range(most + 1)]
 
 
 @dataclass

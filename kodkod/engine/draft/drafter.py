@@ -45,7 +45,8 @@ _REST = 64  # steps without drafts after a step with some has failed
 
 class Drafter:
     """Sets the sequences' drafts. Call `begin` before each step is planned, `guess` once it is sampled, and `end` when
-    it is over. The `source` is a draft model, a draft head beside lookup, or None for lookup alone."""
+    it is over. The `source` is a draft model, a draft head beside lookup, or None for lookup alone. An `offloaded`
+    model has experts on the CPU."""
 
     def __init__(
         self,
@@ -55,6 +56,8 @@ class Drafter:
         alike_rows: int,
         overlap: bool,
         clock: Callable[[], float],
+        *,
+        offloaded: bool,
     ) -> None:
         lookup = NgramLookup(settings.match_min)
         self._head = source if isinstance(source, DraftHead) else None
@@ -64,7 +67,7 @@ class Drafter:
         self._depths = [depth for depth in depths if depth <= settings.longest] or list(depths[:1])
         self._settings, self._scheduler, self._alike_rows, self._clock = settings, scheduler, alike_rows, clock
         self._pipeline = _PIPELINE if overlap else 0
-        self._costs = StepCosts()
+        self._costs, self._offloaded = StepCosts(), offloaded
         self._readings: deque[float] = deque(maxlen=_KEPT_READINGS)  # the proposer's seconds for a token of lag
         self._arrivals: dict[Sequence, int] = {}  # of the repeatable requests: the steps that had begun before
         self._steps = self._calibrating = 0
@@ -263,7 +266,7 @@ class Drafter:
 
     def _curve(self, count: int) -> list[float]:
         if self._fixed:
-            return fixed_curve(count, self._room)
+            return fixed_curve(count, self._room, offloaded=self._offloaded)
         return self._costs.curve(count, min(self._room, self._costs.largest(count)))
 
     def _is_hopeless(self, count: int) -> bool:

@@ -87,6 +87,14 @@ def test_the_fixed_rule_leaves_a_poor_head_alone_though_it_costs_what_it_does_on
     assert gain > 0.97
 
 
+@pytest.mark.parametrize("tenths_right", [0, 3, 6])
+def test_the_fixed_rule_expects_dear_rows_of_offloaded_experts(tenths_right):
+    head = ScriptedHead(lambda context: digest(context) * (hash((1, *context)) % 10 < tenths_right), 0.05)
+    options = {"head": head, "alike_rows": 1, "cpu_moe_offload_layers": 1}
+    gain, *_ = speed(digest, lambda rows: 1 + 0.7 * (rows - 1), **options)
+    assert gain > 0.97
+
+
 def test_the_fixed_rule_does_not_look_for_drafts_that_it_would_refuse(monkeypatch):
     engine, segment, _ = drafting_engine(copying, Drafting(), alike_rows=1, cache_size=4096)
     monkeypatch.setattr(Match, "follow", None)

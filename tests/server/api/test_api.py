@@ -279,7 +279,9 @@ def test_the_printed_curl_line_works(server):
 
 def test_a_request_is_logged_without_its_key_or_text(server):
     server.complete(prompt="A secret " + "x" * 77, max_tokens=5, ignore_eos=True)
-    server.expect(r"POST /v1/completions 200 in .* s: 8\d tokens in \(0 cached\), 5 out, queued .*length(; the cache .*)?\n")
+    server.expect(
+        r"POST /v1/completions 200 in .* s: 8\d tokens in \(0 cached\), 5 out, queued .*length(; the cache .*)?\n"
+    )
     assert "secret" not in server.output() and server.key not in server.output()
 
 
