@@ -410,6 +410,8 @@ def assembler_options(codebooks: Sequence[tuple[int, int, int]], form: Form, tar
         lean = codebooks[0][1] == MULTIPLIERS["mul1"] and all(bits % 2 == 0 for bits in pair_bits)
     elif form == Form.BYTES:  # two trips are held at once; from sm_90 on, the assembler also spills at 2.5 bits
         lean = max(pair_bits) <= 12 and not (5 in pair_bits and target.capability >= 90)
+    elif form == Form.SINGLE_BYTES:  # these rates would spill
+        lean = not set(pair_bits) & ({5, 6, 10, 14} if target.turing else {5, 14})
     else:
         lean = True
     options: dict[str, object] = {"maxnreg": MAX_REGISTERS if lean else ALL_REGISTERS}
