@@ -102,7 +102,8 @@ def integer(name: str, m: Modifiers, count: int) -> Form:
     }
     if count != (1 if name in ("neg", "abs", "not") else 2):
         raise Unsupported(f"{count} sources")
-    return Form([kind], [kind] * count, f"d = {values[name]};")
+    relu = name in ("min", "max") and m.take("relu")
+    return Form([kind], [kind] * count, f"d = {values[name]};" + " d = d < 0 ? 0 : d;" * bool(relu))
 
 
 def carrying(name: str, m: Modifiers) -> Form:
