@@ -197,10 +197,10 @@ class TritonAttention(Cache):
         numbers = step.tables.stride(0), spec.reach, spec.scale * math.log2(math.e), extras.key_means, layout
         if self._tuned:
             warps = 1 if rows == 1 else tuned.GROUP_WARPS
-            grid, options = (
-                (triton.cdiv(items, warps), rows),
-                {"num_warps": warps, "maxnreg": tuned.registers_for(layout)},
-            )
+            # Offered all the registers, Hopper's assembler loads so much of a wide FP16 head ahead that it spills.
+            unlimited = warps > 1 and target.capability == 90 and layout.head_dim > 128 and max(layout.bits) == 16
+            options = {"num_warps": warps, "maxnreg": None if unlimited else tuned.registers_for(layout)}
+            grid = triton.cdiv(items, warps), rows
             launch(tuned.tuned_decode, grid, *buffers, *numbers, target.turing, warps, **options)
         else:
             widest = 0 if rows == 1 or target.turing else min(_PORTABLE_SUMS // layout.dim_block, 4 * _PORTABLE_HEADS)
