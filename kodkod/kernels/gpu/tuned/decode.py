@@ -184,7 +184,8 @@ def empty_state(zero, PASSES: tl.constexpr):
 def attend_tile(kv_tile, waves, queries, terms, state, seen, scale, lane, L: tl.constexpr, TURING: tl.constexpr):
     sums, largest, total = state
     keys, values = (), ()
-    EARLY: tl.constexpr = len(queries) * (L.bits[KEY] + L.bits[VALUE]) <= 32  # or they would not fit the registers
+    ROOM: tl.constexpr = 32 if len(queries) == 1 else 24  # in loads, beside the queries and the sums
+    EARLY: tl.constexpr = len(queries) * (L.bits[KEY] + L.bits[VALUE]) <= ROOM
     for part in tl.static_range(len(queries) if EARLY else 0):
         values += (_load_values(kv_tile, lane, part, L),)
     for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
