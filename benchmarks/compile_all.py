@@ -152,7 +152,7 @@ def _every_variant(backend: Backend) -> None:
             _run_swiglu(backend, partial(trellis, codebook, rate))
     for spec in (_spec(9, 3, 64, 5, 3), _spec(32, 32, 96, 7, 2), _spec(32, 2, 80, 16, 16), _spec(16, 8, 256)):
         _run_layer(backend, _EXL3, spec, (1, max(_ALL_ROWS)), 8192)
-    others = [_spec(key_bits=bits, value_bits=bits) for bits in (6, 8, 16)]
+    others = [*(_spec(key_bits=bits, value_bits=bits) for bits in (6, 8, 16)), _spec(24, 4, 256, 8, 8)]
     for spec in (*others, _spec(28, 4, 128, 2, 7), _spec(6, 2, 32, 3, 5), _spec(16, 8, 256, 16, 16)):
         _run_attention(backend, spec)
 

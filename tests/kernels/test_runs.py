@@ -38,6 +38,7 @@ def attended(pair, inputs, spans):
     [
         *((replace(SPEC, window=window), way) for window in (None, 500) for way in ("tuned", "fused", "portable")),
         *(slow_if_virtual(OF_THE_27B, way) for way in ("tuned", "fused")),
+        slow_if_virtual(replace(OF_THE_27B, key_bits=8, value_bits=8), "tuned"),
         slow_if_virtual(AttentionSpec(10, 1, 128, 0.1, 7, 16, 16, 64, softcap=1.5), "tuned"),
         slow_if_virtual(AttentionSpec(2, 2, 96, 0.2, 40, 8, 3, 64, key_bias=True), "tuned"),
     ],

@@ -196,9 +196,11 @@ def test_the_fused_path_stays_within_its_plan_at_an_8b_models_shapes(format, rec
         engine = Engine(base.model, synthetic_tokenizer(checkpoint), options)
         heavy_traffic(engine, 0, length=4090, requests=33)
     used = Planner(checkpoint, options, [Device("cuda:0", GB, Costs())]).place(base.context).usages[0]
-    record_property("bytes", (held_bytes(engine), used.held, peak.bytes - used.held, used.scratch))
-    assert held_bytes(engine) == pytest.approx(used.held, rel=0.01)
-    assert used.scratch / 2 < peak.bytes - used.held <= used.scratch
+    table = 2 * checkpoint.config["vocab_size"] * checkpoint.config["hidden_size"]  # a card's plan leaves it out
+    held, scratch = held_bytes(engine) - table, peak.bytes - table - used.held
+    record_property("bytes", (held, used.held, scratch, used.scratch))
+    assert held == pytest.approx(used.held, rel=0.01)
+    assert used.scratch / 2 < scratch <= used.scratch
 
 
 @pytest.mark.slow
