@@ -179,7 +179,7 @@ def main() -> int:
         for row in ratios:
             print(
                 f"{row.style:10}{row.load:>20}{row.microseconds:8.0f}{row.against:>12}{row.against_microseconds:8.0f}"
-                f"{row.ratio:8.2f}{row.limit:7.1f}{'  missed' * (row.ratio > row.limit)}"
+                f"{row.ratio:8.2f}{row.limit:7.2f}{'  missed' * (row.ratio > row.limit)}"
             )
     return 0 if passed else 1
 
