@@ -71,4 +71,4 @@ class StepRows:
         rows = np.minimum(np.add.outer(ends - widths, range(max(widths))), ends[:, None] - 1)
         index, wanted = upload(np.stack([rows, guessed[rows]]), torch.int32, tokens.device)
         right = tokens.index_select(0, index.flatten()).view_as(index) == wanted
-        return index.masked_fill(right, len(tokens)).amin(dim=1)
+        return torch.amin(index.masked_fill(right, len(tokens)), dim=1)

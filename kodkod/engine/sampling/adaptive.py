@@ -58,7 +58,7 @@ class Feedback:
         """float32 [rows, 2], after the int64 `tokens` [rows] were drawn."""
         drawn = logprobs.gather(1, tokens.unsqueeze(1))
         steps = torch.cat([drawn, drawn.exp()], dim=1).mul_(self._slopes)
-        return (self._before * self._kept).add_(self._offsets).add_(steps)
+        return torch.mul(self._before, self._kept).add_(self._offsets).add_(steps)
 
 
 def _on_rows(function: Callable[..., Tensor], rows: list[int], scores: Tensor, column: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class Sampler:
         sampler, and then round as they would without a draft.
         """
         if ahead is None:
-            return self._sample(logits, sequences, [Ahead((), each and each.mask) for each in sequences])
+            return self._sample(logits, sequences, [Ahead((), each.mask if each else None) for each in sequences])
         turns = _turns(sequences, is_rare if singly else is_steered)
         if len(turns) < 2:
             return self._sample(logits, sequences, ahead)

@@ -20,7 +20,7 @@ from kodkod.server.services import Services
 
 def checked_texts(value: object) -> list[str]:
     """A field's texts. Raises `ValueError`, as pydantic's validators do."""
-    texts = value if isinstance(value, list) else [value]
+    texts: list[Any] = value if isinstance(value, list) else [value]
     if texts and (type(texts[0]) is int or isinstance(texts[0], list)):
         raise ValueError(
             "Send text, not token ids, which belong to another model's tokenizer. "

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from fastapi import Request, Response
 from pydantic import BaseModel, Field
@@ -78,6 +78,10 @@ class _Holding(Response):
             await self._response(scope, receive, send)
 
 
+class _Add(Protocol):
+    def __call__(self, method: str, path: str, summary: str, **details: Any) -> Callable[[Handler], Handler]: ...
+
+
 def kobold_routes(routes: Routes, services: Services) -> None:
     routes.app.state.dialects |= dict.fromkeys(("/api/v1", "/api/latest", "/api/extra"), _DIALECT)
 
@@ -89,7 +93,7 @@ def kobold_routes(routes: Routes, services: Services) -> None:
     _status_routes(add, services)
 
 
-def _generation_routes(add: Callable[..., Callable[[Handler], Handler]], services: Services) -> None:
+def _generation_routes(add: _Add, services: Services) -> None:
     runs = KoboldRuns()
 
     async def generate(request: Request, body: KoboldBody, stream: bool) -> Response:
@@ -128,7 +132,7 @@ def _generation_routes(add: Callable[..., Callable[[Handler], Handler]], service
         return await json_reply(request, lambda: KoboldCount(ids=(ids := encode()), value=len(ids)))
 
 
-def _status_routes(add: Callable[..., Callable[[Handler], Handler]], services: Services) -> None:
+def _status_routes(add: _Add, services: Services) -> None:
     @add("GET", "/api/v1/model", "The loaded model, or a fixed name without a key")
     async def model(request: Request) -> KoboldResult:
         return {"result": f"kodkod/{services.host.current().name}" if has_key(request) else _HIDDEN_MODEL}

@@ -41,7 +41,7 @@ class JudgingBody(GenerationBody):
 
     @classmethod
     def of(cls, rerank: RerankBody) -> Self:
-        body = cls(model=rerank.model)
+        body = cls.model_validate({"model": rerank.model})
         body._rerank = rerank
         return body
 

@@ -151,8 +151,10 @@ class ResponseWriter(ReplyWriter[ChatBody]):
         if tool:
             head |= {"call_id": new_id("call"), "name": tool.name}
             head |= {"namespace": tool.namespace} if tool.namespace else {}
+        elif kind is _THOUGHT:
+            head["summary"] = []
         else:
-            head |= {"summary": []} if kind is _THOUGHT else {"role": "assistant"}
+            head["role"] = "assistant"
         self._item = item = _Item(kind, head)
         yield self._event("output_item.added", output_index=len(self._output), item=item.shown("in_progress", ""))
         if kind.in_part:
@@ -162,8 +164,8 @@ class ResponseWriter(ReplyWriter[ChatBody]):
         if (item := self._item) is None:
             return
         kind, text = item.kind, "".join(item.texts)
-        more = {_MESSAGE: {"logprobs": item.scores}, _FUNCTION: {"name": item.head.get("name")}}.get(kind, {})
-        yield self._about(item, f"{kind.events}.done", **{kind.key: text}, **more)
+        more: dict[_Kind, Json] = {_MESSAGE: {"logprobs": item.scores}, _FUNCTION: {"name": item.head.get("name")}}
+        yield self._about(item, f"{kind.events}.done", **{kind.key: text}, **more.get(kind, {}))
         if kind.in_part:
             yield self._about(item, "content_part.done", part=item.part(text))
         self._item = None
