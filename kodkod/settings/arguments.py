@@ -59,8 +59,6 @@ def _setting(name: str, value: Any) -> Any:
             raise wrong_value(name, value, f"one of {', '.join(get_args(kind))}")
         return value
     if CacheMode in (kind, *get_args(kind)):
-        if value is None and kind is not CacheMode:
-            return None
         if not isinstance(value, str):
             raise wrong_value(name, value, "a string such as 'Q4' or '8,4'")
         return CacheMode.parse(value)

@@ -274,6 +274,11 @@ class Settings:
     disable_request_streaming: bool = _off("developer", "answer in one piece even when a request asks for a stream")
 
     @property
+    def configured_tags(self) -> tuple[bool | None, str | None, str | None]:
+        """Whether the model thinks, and between which tags, as far as that is set."""
+        return self.reasoning, self.reasoning_start_token, self.reasoning_end_token
+
+    @property
     def drafting(self) -> Drafting | None:
         name = self.draft_model_name if self.draft_mode == "model" else None
         if self.draft_mode == "disabled" or self.draft_num_tokens == 0:

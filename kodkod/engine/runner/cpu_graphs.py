@@ -50,12 +50,10 @@ class CpuGraphs:
         target = self._result[:size].copy_(result)
         if tape.overflowed:
             return None
-        programs, source = self._recording.cut(), self._recording.borrowed(result)
+        replay, source = _replay_of(tape, self._recording), self._recording.borrowed(result)
 
         def step() -> None:
-            tape.replay()
-            for program in programs:
-                program()
+            replay()
             target.copy_(source)
 
         return step
@@ -75,13 +73,16 @@ class CpuBinder:
         tape = Tape(self._recording.cut, _KEPT_BYTES)
         with self._recording.active(), tape:
             work()
-        if tape.overflowed:
-            return work
-        programs = self._recording.cut()
+        return work if tape.overflowed else _replay_of(tape, self._recording)
 
-        def step() -> None:
-            tape.replay()
-            for program in programs:
-                program()
 
-        return step
+def _replay_of(tape: Tape, recording: Recording) -> Work:
+    """Repeats the tape, and then the kernels that were recorded after its last operation."""
+    programs = recording.cut()
+
+    def replay() -> None:
+        tape.replay()
+        for program in programs:
+            program()
+
+    return replay

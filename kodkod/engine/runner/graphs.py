@@ -28,6 +28,10 @@ def recorder_for(device: torch.device) -> Recorder:
     return CudaRecorder(device) if device.type == "cuda" else CpuRecorder()
 
 
+def matches_eager(replayed: Tensor, eager: Tensor) -> bool:
+    return bool((replayed - eager).norm() <= 0.02 * eager.norm())  # NaN fails too
+
+
 class CpuRecorder:
     """Replays as a CUDA graph would: no Python runs, and every tensor keeps its address.
 

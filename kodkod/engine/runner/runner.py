@@ -14,7 +14,7 @@ from kodkod.engine.batch import Batch, StepShape
 from kodkod.engine.devices.copies import copy_into, moved
 from kodkod.engine.devices.oom import is_out_of_memory, release_memory
 from kodkod.engine.layers.model import Segment, Transformer
-from kodkod.engine.runner.graphs import Recorder, recorder_for
+from kodkod.engine.runner.graphs import Recorder, matches_eager, recorder_for
 from kodkod.engine.runner.inputs import InputLayout, StepInputs
 from kodkod.engine.runner.prefill_buckets import PrefillBucket, prefill_buckets, shape_for, trial_step
 from kodkod.engine.runner.prefill_contest import PrefillContest
@@ -33,10 +33,6 @@ logger = logging.getLogger(__name__)
 
 _KEPT_FREE = 256 * MB
 """Of a card, after prefill graphs and the largest step: for the sampler, and for scoring. A small card keeps 1/32."""
-
-
-def _close(got: Tensor, expected: Tensor) -> bool:
-    return bool((got - expected).norm() <= 0.02 * expected.norm())  # NaN fails too
 
 
 class _Graphs:
@@ -68,7 +64,7 @@ class _Graphs:
         self._agree(fault)
         self.result.zero_()
         with self._rank_group.in_step(timed=True):
-            close = _close(self.replay(shape, hidden), expected)
+            close = matches_eager(self.replay(shape, hidden), expected)
         self._agree(None if close else f"replaying a batch of {shape.tokens} does not give the eager result")
 
     def _agree(self, fault: str | None) -> None:

@@ -22,8 +22,6 @@ class TierSizes:
         return self.pages + self.snapshots
 
     def __str__(self) -> str:
-        if not self.total:
-            return "no second tier"
         parts = [f"{size_text(size)} for {name}" for name, size in vars(self).items() if size]
         return f"a second tier in system memory of up to {' and '.join(parts)}"
 

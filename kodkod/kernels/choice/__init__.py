@@ -1,0 +1,1 @@
+"""Lets the card choose among several ways to run an operation."""

@@ -60,7 +60,7 @@ def _write(body: ChatBody, model: ServedModel, notices: Notices) -> _Written:
     if body.prompt_template.removesuffix(".jinja") not in ("", template.name):
         message = f"The chat template is '{template.name}'. Drop prompt_template, or first POST /v1/template/switch."
         raise ApiError(400, message, param="prompt_template")
-    tags = thought_tags(template.source, model.tokenizer, *_configured_tags(settings))
+    tags = thought_tags(template.source, model.tokenizer, *settings.configured_tags)
     with rendering("messages"):
         messages = plain_messages((message.as_sent() for message in body.messages), notices.warn)
         if translated := body.extensions.translated:
@@ -87,9 +87,8 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
     bounds = constrain(use, request.constraints, notices)
     constraints, may_call = bounds.constraints, bounds.may_call
     if not bounds.free_text and not _is_asked_to_think(body, settings, written):
-        tags = (
-            None  # or a model with spare tokens for thought would open one to escape the constraint, and never end it
-        )
+        # Or a model with spare tokens for thought would open one to escape the constraint, and never end it.
+        tags = None
     reasoning = _reasoning(body, model, opening, tags, notices)
     markup = Markup(
         reasoning,
@@ -129,15 +128,11 @@ def rendering(param: str) -> Iterator[None]:
         raise ApiError(400, str(error), param=param) from error
 
 
-def _configured_tags(settings: Settings) -> tuple[bool | None, str | None, str | None]:
-    return settings.reasoning, settings.reasoning_start_token, settings.reasoning_end_token
-
-
 def _is_asked_to_think(body: ChatBody, settings: Settings, written: _Written) -> bool:
     """Whether more than the vocabulary speaks of thought: a budget, the settings, the template or the prompt."""
     if _budget(body, settings) is not None or settings.start_in_reasoning == "always":
         return True
-    return bool(thought_tags(written.template.source + unmarked(written.text), None, *_configured_tags(settings)))
+    return bool(thought_tags(written.template.source + unmarked(written.text), None, *settings.configured_tags))
 
 
 def _shown_thoughts(model: ServedModel, source: str, opening: Opening) -> Reasoning | None:

@@ -15,7 +15,7 @@ from kodkod.engine.devices.oom import is_out_of_memory
 from kodkod.engine.draft.dice import pick
 from kodkod.engine.draft.mtp.own_tokens import LaneVocabularies
 from kodkod.engine.layers.mtp.layer import DEEPEST, LANES, Mtp
-from kodkod.engine.runner.graphs import recorder_for
+from kodkod.engine.runner.graphs import matches_eager, recorder_for
 from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.capture import CaptureError
@@ -108,7 +108,7 @@ class Chain:
                 work = partial(self._link, size, whole)
                 expected = self._tried(work)
                 links[size, whole] = recorder.capture(work)
-                if not (self._tried(links[size, whole]) - expected).norm() <= 0.02 * expected.norm():
+                if not matches_eager(self._tried(links[size, whole]), expected):
                     raise CaptureError(f"replaying a guess for {size} sequences does not give the eager result")
         return links
 

@@ -98,13 +98,11 @@ def _folders(services: Services, admin: bool) -> dict[str, Path]:
 
 
 def _capabilities(target: ModelToLoad, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[str]:
-    settings = target.settings
     source = template.source if template else ""
-    configured = settings.reasoning, settings.reasoning_start_token, settings.reasoning_end_token
     has = {
         "completion": True,
         "tools": template,  # one that ignores them gets them described
-        "thinking": thought_tags(source, None, *configured),
+        "thinking": thought_tags(source, None, *target.settings.configured_tags),
         "insert": Infill.of(tokenizer),
     }
     return [name for name, found in has.items() if found]
