@@ -10,8 +10,11 @@ from torch import Tensor
 
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, KeyCalibration, PagedStep, Rotary
 from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.blocks.schemes import Scheme
+from kodkod.kernels.ops.blocks.weights import BlockFields, BlockWeights
 from kodkod.kernels.ops.projection import Product, Residual, RmsNorm
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, Codebook, GroupedWeights, Section, TrellisWeights, Weights, moved
+from kodkod.kernels.reference.blocks import decode_fields
 from kodkod.system.units import ceil_div
 
 MakeMatrix = Callable[[int, int], Weights]
@@ -61,6 +64,47 @@ def trellis(codebook: Codebook, rate: float, in_features: int, out_features: int
     return TrellisWeights(tiles, codebook, *scales, torch.randn(out_features).half(), in_features, out_features)
 
 
+def block_fields(scheme: Scheme, depth: int, outputs: int) -> BlockFields:
+    """Random fields, with which a product about keeps its input's magnitude. A scheme that lacks its grid gets a random
+    one, which is always the same. FP8 and NVFP4 have factors."""
+    if scheme.values == "grid" and not scheme.grid:
+        shape, generator = (256 << scheme.high_bits, scheme.width), torch.Generator().manual_seed(len(scheme.name))
+        least = 1 if scheme.signs else -127
+        scheme = scheme.with_grid(torch.randint(least, 128, shape, dtype=torch.int8, generator=generator))
+    groups, blocks = (outputs, ceil_div(depth, scheme.group)), (outputs, ceil_div(depth, scheme.block))
+    count = 1 << scheme.bits * scheme.width + scheme.high_bits
+    codes = torch.randint(count, (outputs, depth // scheme.width), dtype=torch.int16 if count > 256 else torch.uint8)
+    ranges = {"zero": (0, count), "e8m0": (117 - depth.bit_length() // 2, 128 - depth.bit_length() // 2)}
+    span = (ranges | {"e4m3": (0, 127)}).get(scheme.steps, (0, 1 << scheme.step_bits))
+    steps, offset_steps = (torch.randint(*span, groups, dtype=torch.uint8) for _ in range(2))
+    fields = BlockFields(
+        scheme,
+        codes,
+        signs=torch.randint(2, (outputs, depth), dtype=torch.uint8) if scheme.signs else None,
+        steps=steps if scheme.step_bits else None,
+        offset_steps=offset_steps if scheme.step_bits and scheme.offsets else None,
+        scales=torch.randn(blocks) if scheme.scaled else None,
+        offsets=torch.randn(blocks) * count / 2 if scheme.offsets else None,
+    )
+    size = float(decode_fields(fields).square().mean().sqrt()) * math.sqrt(depth)
+    if "e4m3" in (scheme.values, scheme.steps):
+        return dataclasses.replace(fields, factors=(0.5 + torch.rand(outputs)) / size)
+    scales, offsets = (None if x is None else (x / size).half() for x in (fields.scales, fields.offsets))
+    return dataclasses.replace(fields, scales=scales, offsets=offsets)
+
+
+def blocks(scheme: Scheme, *, permuted: bool = False) -> MakeMatrix:
+    """Makes block-quantized matrices, with padding rows up to a multiple of 32."""
+
+    def make(in_features: int, out_features: int) -> BlockWeights:
+        depth = ceil_div(in_features, 32) * 32
+        order = (torch.randperm if permuted else torch.arange)(depth, dtype=torch.int32)
+        packed = block_fields(scheme, depth, out_features).pack()
+        return dataclasses.replace(packed, order=order.where(order < in_features, -1), in_features=in_features)
+
+    return make
+
+
 def random_calibration(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyCalibration:
     """A calibration of `count` terms for keys of about unit size, so mild that their codes are hardly coarser."""
     half, calibration = spec.head_dim // 2, KeyCalibration.neutral(spec, torch.device("cpu"), count)
@@ -98,9 +142,9 @@ class LayerWeights:
 def _sharing_order(weights: list[Weights]) -> list[Weights]:
     """Gives grouped matrices the first one's permutation, as a converter does."""
     first = weights[0]
-    if not isinstance(first, GroupedWeights):
+    if isinstance(first, TrellisWeights):
         return weights
-    return [dataclasses.replace(w, order=first.order) for w in weights if isinstance(w, GroupedWeights)]
+    return [dataclasses.replace(w, order=first.order) for w in weights if not isinstance(w, TrellisWeights)]
 
 
 class RandomBlock:

@@ -1,6 +1,7 @@
 """Little-endian bit strings in tensors."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -29,3 +30,35 @@ def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
     words.index_add_(-1, start // word_bits, shifted & ((1 << word_bits) - 1))
     words.index_add_(-1, start // word_bits + 1, shifted >> word_bits)
     return words[..., :bits].int().flatten(-2)
+
+
+def _spacings(bits: int) -> list[tuple[int, int]]:
+    """Eight fields of an int64 close up in three rounds. In each, those under the mask stay, and their neighbours move
+    down by the gap."""
+    return [
+        (sum(((1 << bits * count) - 1) << at for at in range(0, 64, 16 * count)), (8 - bits) * count)
+        for count in (1, 2, 4)
+    ]
+
+
+def pack_bytes(fields: Tensor, bits: int) -> Tensor:
+    """uint8 [rows, fields] -> uint8 [rows, bytes], with zeros after the last field. Far faster than `pack`."""
+    count = fields.shape[1]
+    if bits == 8:
+        return fields.contiguous().flatten().view(-1, count)
+    eights = F.pad(fields, (0, -count % 8)).flatten().view(torch.int64)
+    for index, (mask, gap) in enumerate(_spacings(bits)):
+        eights = eights & mask | (eights >> gap) & (mask << (bits << index))
+    string = eights.view(torch.uint8).view(len(fields), -1, 8)[:, :, :bits].flatten(1)
+    return string[:, : (count * bits + 7) // 8].contiguous().flatten().view(len(fields), -1)
+
+
+def unpack_bytes(string: Tensor, bits: int) -> Tensor:
+    """The inverse of `pack_bytes`: as many fields as fit whole in each row."""
+    rows, size = string.shape
+    if bits == 8:
+        return string
+    eights = F.pad(F.pad(string, (0, -size % bits)).reshape(-1, bits), (0, 8 - bits)).flatten().view(torch.int64)
+    for index, (mask, gap) in reversed(list(enumerate(_spacings(bits)))):
+        eights = eights & mask | (eights & (mask << (bits << index))) << gap
+    return eights.view(torch.uint8).view(rows, -1)[:, : 8 * size // bits]

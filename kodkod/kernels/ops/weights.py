@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from kodkod.kernels.ops.blocks.weights import BlockWeights
 from kodkod.system.units import ceil_div
 
 Linear = Callable[[Tensor], Tensor]
@@ -138,7 +139,7 @@ class TrellisWeights:
         return self.codebook, self.pair_bits, self.bias is None, self.in_features, self.out_features
 
 
-Weights = GroupedWeights | TrellisWeights
+Weights = GroupedWeights | TrellisWeights | BlockWeights
 
 
 def column_blocks(depth: int, columns: int, budget: int = BLOCK_WEIGHTS) -> Iterator[slice]:

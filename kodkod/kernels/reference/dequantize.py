@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.bits import unpack
+from kodkod.kernels.ops.blocks.weights import BlockWeights
 from kodkod.kernels.ops.weights import (
     HADAMARD_BLOCK,
     HALVES_FLIP,
@@ -20,12 +21,13 @@ from kodkod.kernels.ops.weights import (
     Weights,
     column_blocks,
 )
+from kodkod.kernels.reference.blocks import decode_fields
 from kodkod.kernels.reference.hadamard import hadamard
 
 
 def dequantize(weights: Weights) -> Tensor:
     """float32 [out_features, in_features]."""
-    device = (weights.words if isinstance(weights, GroupedWeights) else weights.tiles).device
+    device = (weights.tiles if isinstance(weights, TrellisWeights) else weights.words).device
     plain = torch.empty(weights.columns, weights.in_features, device=device)
     for columns in column_blocks(weights.in_features, weights.columns):
         plain[columns] = dequantize_columns(weights, columns).T
@@ -36,9 +38,18 @@ def dequantize_columns(weights: Weights, columns: slice) -> Tensor:
     """float32 [in_features, columns], for one of `column_blocks`."""
     if isinstance(weights, GroupedWeights):
         return _grouped(weights, columns).float()
+    if isinstance(weights, BlockWeights):
+        return _blocks(weights, columns)
     inner = trellis_inner(weights, columns).float()
     rotated = hadamard(hadamard(inner, HADAMARD_BLOCK).T, HADAMARD_BLOCK).T
     return (rotated * weights.input_scales[:, None] * weights.output_scales[columns])[: weights.in_features]
+
+
+def _blocks(weights: BlockWeights, columns: slice) -> Tensor:
+    stored = decode_fields(weights.fields(columns))
+    plain = stored.new_empty(weights.in_features + 1, len(stored))  # padding rows land in the extra last one
+    plain[weights.order] = stored.T
+    return plain[:-1]
 
 
 def _grouped(weights: GroupedWeights, columns: slice) -> Tensor:
