@@ -88,6 +88,20 @@ FAMILIES = {
     "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
 }
 
+VARIANTS: set[str] = set()
+"""Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
+unless a test names it."""
+
+
+def has_experts(name):
+    settings = FAMILIES.get(name, (name, {}))[1]
+    return any(value for key, value in settings.items() if "experts" in key)
+
+
+def has_window(name):
+    return WINDOW in (value for key, value in FAMILIES[name][1].items() if "window" in key)
+
+
 _QUANTIZED = re.compile(
     r"(?!.*vis).*(?:[qkvo]_proj|(?:gate|up|down|out)_proj|in_proj_(?:qkv|z)|w[123]|output_linear|lm_head)\.weight"
 )
@@ -118,6 +132,10 @@ def build(folder, name, *, seed=0, **overrides):
                 weight.copy_(noise * weight.shape[-1] ** -0.5 * (3 if re.search("embed_tokens|lm_head", key) else 1))
             if config.tie_word_embeddings and key.endswith("model.norm.weight"):
                 weight[::2] = -2 * ("gemma" in kind) - weight[::2]  # or the head would all but surely repeat a token
+        saved = model.state_dict()
+        for key, buffer in model.named_buffers():  # such as a router's bias, or a layer's scale
+            if key in saved and buffer.is_floating_point() and buffer.isfinite().all():
+                buffer.add_(0.2 * torch.randn(buffer.shape, generator=generator))
     model.save_pretrained(folder)
     _add_tokenizer(Path(folder))
     return Path(folder)

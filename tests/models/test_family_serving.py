@@ -17,12 +17,12 @@ from tests.cases import slow_but
 from tests.engine.forward import load, logits
 from tests.engine.parallel.threads import Ranks
 from tests.engine.scripted import GREEDY, run
+from tests.families import WINDOW
 from tests.kernels.device import DEVICE, WIDE, marked, slow_if_virtual
 
 TOKENS = random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=600)
 TOLERANCE = 0.02  # the cache rounds keys and values to FP16; logits have a spread of 3
 FP16_TOLERANCE = 0.08  # with FP16 activations too
-MOE_FAMILIES = ("mixtral", "qwen3-moe", "qwen3.5-moe")
 
 
 def each(*quick):
@@ -50,23 +50,23 @@ def model(tmp_path_factory):
 def assert_close(got, expected, name, tolerance=TOLERANCE):
     """Where a router's scores all but tie, rounding may choose another expert, which changes that token altogether."""
     errors = (got.cpu() - expected).abs().reshape(len(got), -1).amax(1).sort().values
-    assert errors[-1 - (len(errors) // 25 if name in MOE_FAMILIES else 0)] < tolerance
+    assert errors[-1 - (len(errors) // 25 if families.has_experts(name) else 0)] < tolerance
 
 
 def assert_near(got, expected, name):
     """Under 8-bit activations or an 8-bit cache, where a Llama of this size is off by 1%. Many routers then tie."""
     errors = (got.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
-    assert (errors.median() if name in MOE_FAMILIES else errors.mean()) < 0.02
+    assert (errors.median() if families.has_experts(name) else errors.mean()) < 0.02
 
 
-def assert_replies_match(requests, replies, twin, name):
+def assert_replies_match(requests, replies, twin, name, tolerance=TOLERANCE):
     got, expected = [], []
     for request, reply in zip(requests, replies, strict=True):
         assert len(reply.tokens) == request.max_tokens
         rows = families.expected_logits(twin, [*request.prompt, *reply.tokens])[len(request.prompt) - 1 : -1]
         expected += rows.log_softmax(-1)[range(len(rows)), reply.tokens].tolist()
         got += [entry.logprob for entry in reply.logprobs]
-    assert_close(torch.tensor(got), torch.tensor(expected), name)
+    assert_close(torch.tensor(got), torch.tensor(expected), name, tolerance)
 
 
 def start(folder, graphs=None, overlap=None, **options):
@@ -79,7 +79,7 @@ def request(key, prompt, count, **settings):
 
 
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", each(*families.FAMILIES.keys() - families.VARIANTS))
 def test_logits_match_transformers(model, name, kernels):
     folder, twin = model(name)
     got = logits(load(folder, max_seq_len=192, kernels=kernels), TOKENS[:150])
@@ -106,7 +106,7 @@ def test_packed_weights_run_on_the_cpu_kernels(model, name, format):
 def test_chunks_prefix_reuse_preemption_and_rewinds_change_nothing(model, name, monkeypatch):
     folder, twin = model(name)
     engine, preempted, vacate = start(folder, overlap=True, max_batch_size=2, max_seq_len=1024), [], Scheduler._vacate
-    assert bool(engine.info.pools.window) == (name in ("gemma2", "gemma3", "gemma3-vision", "phi3", "mixtral"))
+    assert bool(engine.info.pools.window) == families.has_window(name)
     monkeypatch.setattr(Scheduler, "_vacate", lambda self, each: (preempted.append(each), vacate(self, each)))
     requests = [request(0, TOKENS[:500], 90), request(1, TOKENS[150:590], 90)]
     replies = run(engine, *requests)
@@ -126,6 +126,32 @@ def test_chunks_prefix_reuse_preemption_and_rewinds_change_nothing(model, name, 
     run(engine)
     assert tokens[500:] == replies[0].tokens
     assert_replies_match(requests[:3], replies, twin, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", families.FAMILIES)
+@marked(WIDE)
+def test_chunks_prefix_reuse_and_a_rewind_change_nothing_on_a_gpu(model, name, caplog):
+    folder, twin = model(name)
+    settings = {"max_seq_len": 1024, "chunk_size": 64, "max_batch_size": 1}
+    engine = start(folder, devices=(str(DEVICE),), kernels="tuned", **settings)
+    assert bool(engine.info.pools.window) == families.has_window(name)
+    requests = [request(0, TOKENS[:127], 3)]
+    replies = run(engine, *requests)
+    requests.append(request(1, [*TOKENS[:127], *replies[0].tokens, 5], 4))
+    scheduler, step, rewinds = engine._scheduler, engine.step, [WINDOW + 10]
+
+    def rewinding_step():
+        events = step()
+        if rewinds and scheduler.running and scheduler.running[0].generated:
+            scheduler.rewind(scheduler.running[0], scheduler.running[0].computed - rewinds.pop())
+        return events
+
+    engine.step = rewinding_step
+    replies += run(engine, requests[1])
+    assert not rewinds and replies[1].end.cached_tokens == 128
+    assert_replies_match(requests, replies, twin, name, FP16_TOLERANCE)
+    assert engine._runner._graphs and "slower" not in caplog.text
 
 
 @pytest.mark.parametrize("name", each("qwen3.5-moe"))
