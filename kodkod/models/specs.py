@@ -2,12 +2,14 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Protocol
 
 from kodkod.kernels.ops.activations import Activation
 
 Shapes = Mapping[str, tuple[int, ...]]
 """Tensors by name. A layer's `plain` ones are those that are neither its `matrices`, nor norms, nor biases."""
+
+IDENTITY_EPS = 2.0**80
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,17 @@ class NormSpec:
     eps: float
     offset: float = 0.0  # added to the stored weight
     factor: float = 1.0  # multiplies that sum
+    weighted: bool = True  # or no weight is stored, and it counts as 1
+
+    @classmethod
+    def unweighted(cls, width: int, eps: float, factor: float = 1.0) -> "NormSpec":
+        return cls("", width, eps, factor=factor, weighted=False)
+
+    @classmethod
+    def identity(cls, width: int) -> "NormSpec":
+        """What stands where a block has no norm: an epsilon that swallows any mean square, and a factor that undoes
+        it. Both are powers of two, so the norm's kernels pass each value on as it is."""
+        return cls.unweighted(width, IDENTITY_EPS, IDENTITY_EPS**0.5)
 
 
 @dataclass(frozen=True)
@@ -164,17 +177,68 @@ class MoeSpec:
         return _weights(self.router, self.shared_gate)
 
 
-MixerSpec = SelfAttentionSpec | DeltaNetSpec
-FeedForwardSpec = MlpSpec | MoeSpec
+@dataclass(frozen=True)
+class Absent:
+    """The half that a block lacks. Its norm is `NormSpec.identity`."""
+
+    cache: ClassVar[None] = None
+    window: ClassVar[None] = None
+    experts: ClassVar[None] = None
+    matrices: ClassVar[tuple[MatrixSpec, ...]] = ()
+    norms: ClassVar[tuple[NormSpec, ...]] = ()
+    plain: ClassVar[Shapes] = {}
+
+
+class _Mixer(Protocol):
+    @property
+    def matrices(self) -> tuple[MatrixSpec, ...]:
+        """Those that converters quantize, with the output last."""
+
+    @property
+    def norms(self) -> tuple[NormSpec, ...]: ...
+    @property
+    def plain(self) -> Shapes: ...
+    @property
+    def window(self) -> int | None: ...
+
+
+class PagedMixerSpec(_Mixer, Protocol):
+    """A token mixer that keeps something for each token, in pages."""
+
+    @property
+    def cache(self) -> Literal["pages"]: ...
+    @property
+    def rope(self) -> RopeSpec: ...
+
+
+class RecurrentMixerSpec(_Mixer, Protocol):
+    """A token mixer that keeps a state of fixed size for each sequence."""
+
+    @property
+    def cache(self) -> Literal["state"]: ...
+
+
+MixerSpec = PagedMixerSpec | RecurrentMixerSpec | Absent
+FeedForwardSpec = MlpSpec | MoeSpec | Absent
 
 
 @dataclass(frozen=True)
 class BlockSpec:
+    """A token mixer and a feed-forward layer, each behind a norm. A family whose block is wired otherwise subclasses
+    this, and lists the subclass in the engine's `BLOCKS` and in the converter's."""
+
     attention_norm: NormSpec
     attention: MixerSpec
     mlp_norm: NormSpec
     mlp: FeedForwardSpec
     result_norms: tuple[NormSpec, NormSpec] | None = None  # post-norms, of what each half adds to the residual
+    parallel: bool = False  # the second half does not see what the first adds
+
+    @property
+    def carried(self) -> int:
+        """The columns that the converter's rows need after the residual, for what this block takes from earlier ones.
+        The first is the token's id, and the others start as zeros."""
+        return 0
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
@@ -183,7 +247,9 @@ class BlockSpec:
 
     @property
     def norms(self) -> tuple[NormSpec, ...]:
-        return self.attention_norm, self.mlp_norm, *self.attention.norms, *(self.result_norms or ())
+        """Those with a stored weight."""
+        norms = self.attention_norm, self.mlp_norm, *self.attention.norms, *(self.result_norms or ())
+        return tuple(norm for norm in dict.fromkeys(norms) if norm.weighted)
 
     @property
     def plain(self) -> Shapes:
@@ -230,6 +296,13 @@ class Architecture:
     embedding_scale: float = 1.0
     softcap: float | None = None  # a logit s becomes softcap * tanh(s / softcap)
     mtp: MtpSpec | None = None  # where the family keeps such a head, if the checkpoint has one
+    embedding_norm: NormSpec | None = None  # unweighted, after `embedding_scale`
+    streams: int = 1  # the residual starts as this many copies of the embedding, side by side
+
+    @property
+    def residual_width(self) -> int:
+        """Of the rows that pass from one device to the next."""
+        return self.streams * self.hidden_size
 
     @property
     def hidden_size(self) -> int:
@@ -240,12 +313,12 @@ class Architecture:
         return self.head.out_features
 
     @property
-    def attentions(self) -> list[SelfAttentionSpec]:
+    def attentions(self) -> list[PagedMixerSpec]:
         return [block.attention for block in self.blocks if block.attention.cache == "pages"]
 
     @property
     def recurrent(self) -> bool:
-        return len(self.attentions) < len(self.blocks)
+        return any(block.attention.cache == "state" for block in self.blocks)
 
     def short_length(self, max_seq_len: int) -> int:
         """The length up to which LongRoPE uses its short frequencies, or 0 if no sequence can outgrow it."""

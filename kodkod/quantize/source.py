@@ -17,7 +17,8 @@ from kodkod.engine.formats.registry import FORMATS
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec, SelfAttentionSpec
+from kodkod.kernels.ops.projection import rms_norm
+from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec, SelfAttentionSpec
 from kodkod.quantize.targets import MTP_BITS
 from kodkod.system.progress import Progress, no_progress
 
@@ -26,7 +27,14 @@ logger = logging.getLogger(__name__)
 Copies = Mapping[MatrixSpec, int]
 """The matrices that get a layout of their own, and how many are stored in each."""
 
-CONVERTIBLE = {SelfAttentionSpec, DeltaNetSpec, MlpSpec, MoeSpec}  # the layers that `forward/` can run
+CONVERTIBLE = {  # the blocks and layers that `forward/` can run
+    Absent,
+    BlockSpec,
+    DeltaNetSpec,
+    MlpSpec,
+    MoeSpec,
+    SelfAttentionSpec,
+}
 _QUANTIZED = tuple(f".{format.tensors[0]}" for format in FORMATS if format.quantized)
 _VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
@@ -47,7 +55,7 @@ class SourceModel:
                 "Convert the original FP16 or BF16 model."
             )
         self.architecture = architecture_of(self.checkpoint)
-        halves = {type(half) for block in self.architecture.blocks for half in (block.attention, block.mlp)}
+        halves = {type(half) for block in self.architecture.blocks for half in (block, block.attention, block.mlp)}
         if halves - CONVERTIBLE:
             family = self.architecture.family
             raise KodkodError(
@@ -86,9 +94,15 @@ class SourceModel:
         return self.checkpoint.read(f"{module}.weight")
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Embeds int64 tokens [...] as float32 [..., hidden], on the CPU."""
-        rows = self.checkpoint.read_part(f"{self.architecture.embedding}.weight", tokens.flatten())
-        return rows.float().view(*tokens.shape, -1) * self.architecture.embedding_scale
+        """The first block's input for int64 tokens [...], as float32 [..., width] on the CPU."""
+        model = self.architecture
+        rows = self.checkpoint.read_part(f"{model.embedding}.weight", tokens.flatten()).float() * model.embedding_scale
+        if (norm := model.embedding_norm) is not None:
+            rows = rms_norm(rows, torch.tensor(norm.factor), norm.eps)
+        columns = [rows] * model.streams
+        if carried := max(block.carried for block in model.blocks):
+            columns += [tokens.reshape(-1, 1).float(), rows.new_zeros(len(rows), carried - 1)]
+        return torch.cat(columns, 1).view(*tokens.shape, -1)
 
     def inspect(self, progress: Progress) -> str:
         """Refuses weights that cannot be stored, and returns a digest of the model without its MTP head."""

@@ -21,7 +21,7 @@ class ScriptedSegment:
     """
 
     device = torch.device("cpu")
-    capturable = on_cpu_backend = False
+    capturable = on_cpu_backend = reads_tokens = False
     mtp = None
     blocks, head = (), None
 

@@ -1,16 +1,17 @@
-"""One decoder block: attention or a delta-net, then an MLP or experts, each behind a norm."""
+"""One decoder block: a token mixer, then an MLP or experts, each behind a norm."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
-from kodkod.engine.layers.attention import Attention, StoredAttention
-from kodkod.engine.layers.delta_net import DeltaNet, StoredDeltaNet
-from kodkod.engine.layers.interface import LoadTarget, StoredLayer, Workload
+from kodkod.engine.layers.absent import NoLayer, StoredNoLayer
+from kodkod.engine.layers.attention import StoredAttention
+from kodkod.engine.layers.delta_net import StoredDeltaNet
+from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.moe import Moe, StoredMoe
 from kodkod.engine.layers.norm import Norm, StoredNorm
@@ -19,10 +20,11 @@ from kodkod.engine.sharding.exchange import alone
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
-from kodkod.kernels.ops.projection import Normed, Product, Ready, Residual, RmsNorm
-from kodkod.models.specs import BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, SelfAttentionSpec
+from kodkod.kernels.ops.projection import Identity, Normed, Product, Ready, Residual, RmsNorm
+from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, NormSpec, SelfAttentionSpec
 
 LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] = {
+    Absent: StoredNoLayer,
     SelfAttentionSpec: StoredAttention,
     DeltaNetSpec: StoredDeltaNet,
     MlpSpec: StoredMlp,
@@ -33,22 +35,49 @@ _LAUNCHES, _SHARDED_LAUNCHES = 10, 24  # the most kernel launches of a block's d
 NODE_BYTES = 8192  # an allowance for what the driver keeps of each launch in a graph
 
 
+UNPROJECTED = Identity()
+
+
+@dataclass(frozen=True)
+class BlockInputs:
+    """What a family's own kind of block may read beside the residual."""
+
+    tokens: Tensor  # int32 [T]. Valid only for a block that says `reads_tokens`
+
+
 @dataclass(frozen=True)
 class Block:
     attention_norm: Norm
-    attention: Attention | DeltaNet
+    attention: TokenMixer
     mlp_norm: Norm
-    mlp: Mlp | Moe
+    mlp: Mlp | Moe | NoLayer
     result_norms: tuple[RmsNorm, ...] = ()  # post-norms of attention and of the MLP, if the family has them
+    adder: Norm | None = None  # where the halves run in parallel: an identity, which adds the first one's result
+    reads_tokens: ClassVar[bool] = False
 
     @property
     def windowed(self) -> bool:
-        return self.attention.cache is not None and self.attention.cache.spec.window is not None
+        return self.attention.windowed
 
-    def __call__(self, residual: Residual, delta: Product | None, step: PagedStep) -> tuple[Residual, Product]:
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """A key that is equal for blocks that take about the same memory in a step."""
+        return type(self), self.attention.kind, self.windowed, self.mlp.kind
+
+    def __call__(
+        self, residual: Residual, delta: Product | None, step: PagedStep, inputs: BlockInputs | None = None
+    ) -> tuple[Residual, Product | None]:
         """Runs the block on the hidden state residual + delta. The next norm adds the two, which saves a launch."""
-        residual, entry = self.attention_norm(residual, delta, self.attention.entry)
-        residual, entry = self.mlp_norm(residual, self._normed(self.attention(entry, step), 0), self.mlp.entry)
+        if not isinstance(self.attention, NoLayer):
+            residual, entry = self.attention_norm(residual, delta, self.attention.entry)
+            delta = self._normed(self.attention(entry, step), 0)
+        if isinstance(self.mlp, NoLayer):
+            return residual, delta
+        if self.adder is None:
+            residual, entry = self.mlp_norm(residual, delta, self.mlp.entry)
+        else:
+            before, (residual, _) = residual, self.adder(residual, delta, UNPROJECTED)
+            _, entry = self.mlp_norm(before, None, self.mlp.entry)
         return residual, self._normed(self.mlp(entry), 1)
 
     def chain_of_products(self, hidden: Tensor) -> tuple[Tensor, ...]:
@@ -61,10 +90,10 @@ class Block:
             delta = self._normed(own if self.mlp.join is alone else Ready(own.values()), 1)
         return self.attention_norm(residual, delta, self.attention.entry)[1].values()
 
-    def with_kernels(self, kernels: Kernels) -> "Block":
-        before, between = Norm(kernels, self.attention_norm.weights), Norm(kernels, self.mlp_norm.weights)
-        attention, mlp = self.attention.with_kernels(kernels), self.mlp.with_kernels(kernels)
-        return Block(before, attention, between, mlp, self.result_norms)
+    def with_kernels(self, kernels: Kernels) -> Self:
+        """A copy in which every layer and norm uses these kernels."""
+        parts = {name: part for name, part in vars(self).items() if hasattr(part, "with_kernels")}
+        return replace(self, **{name: part.with_kernels(kernels) for name, part in parts.items()})
 
     def _normed(self, result: Product, half: int) -> Product:
         return Normed(result, self.result_norms[half]) if self.result_norms else result
@@ -77,19 +106,21 @@ class StoredBlock:
         self._spec = spec
         norms = spec.attention_norm, spec.mlp_norm, *(spec.result_norms or ())
         self._norms = [StoredNorm(checkpoint, norm) for norm in norms]
+        identity = NormSpec.identity(spec.mlp_norm.width)
+        self._adder = StoredNorm(checkpoint, identity) if spec.parallel else None
         self.attention: StoredLayer[Any] = LAYERS[type(spec.attention)](
             checkpoint, spec.attention, sharder, whole and whole.attention
         )
         self.mlp: StoredLayer[Any] = LAYERS[type(spec.mlp)](checkpoint, spec.mlp, sharder, whole and whole.mlp)
         self.linears = self.attention.linears + self.mlp.linears
         usual = _LAUNCHES if sharder.ranks == 1 else _SHARDED_LAUNCHES
-        self.launches = usual + self.attention.launches + self.mlp.launches
+        self.launches = usual + spec.parallel + self.attention.launches + self.mlp.launches
 
     @property
     def kind(self) -> tuple[object, ...]:
         """A key that is equal for blocks that run the same kernel variants, or nearly."""
         matrices = frozenset((each.format.name, each.shape, each.format.rate(each.layer)) for each in self.linears)
-        return type(self.attention), self._spec.attention.window is not None, type(self.mlp), matrices
+        return type(self), type(self.attention), self._spec.attention.window is not None, type(self.mlp), matrices
 
     @property
     def step_bytes(self) -> float:
@@ -103,11 +134,13 @@ class StoredBlock:
         # Four residuals (the segment's, the block's, and each norm's) and four activations beside them.
         row = 4 * self._spec.attention_norm.width * (4 + work.costs.item * (1 if work.costs.fused else 3))
         nodes = self.launches * len(bucket_sizes(work.sequences)) if work.costs.on_gpu else 0
-        own = Footprint(weights=sum(norm.nbytes for norm in self._norms), graph=nodes * NODE_BYTES)
+        weights = sum(norm.nbytes for norm in (*self._norms, self._adder) if norm)
+        own = Footprint(weights=weights, graph=nodes * NODE_BYTES)
         return own + work.activations(row) + self.attention.footprint(work).then(self.mlp.footprint(work))
 
     def load(self, target: LoadTarget) -> Block:
         attention, mlp = self.attention.load(target), self.mlp.load(target)
         before, between, *results = self._norms
         result_norms = tuple(norm.weights(target.kernels.device) for norm in results)
-        return Block(before.load(target.kernels), attention, between.load(target.kernels), mlp, result_norms)
+        adder = None if self._adder is None else self._adder.load(target.kernels)
+        return Block(before.load(target.kernels), attention, between.load(target.kernels), mlp, result_norms, adder)

@@ -1,7 +1,6 @@
 """Gated delta-net: a layer that keeps a state of fixed size for each sequence, where attention keeps its tokens."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -30,7 +29,10 @@ class DeltaNet(TokenMixer):
     """A loaded delta-net layer, whose `entry` projects to qkv, the gate, the update strength and the decay."""
 
     recurrence: Recurrence
-    cache: ClassVar[None] = None  # it has no pages
+
+    @property
+    def reads_bounds(self) -> bool:
+        return self.recurrence.reads_bounds
 
     def cached(self) -> CachedTensors:
         return CachedTensors(by_slot=(self.recurrence.states, self.recurrence.history))

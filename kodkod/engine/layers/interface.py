@@ -13,7 +13,7 @@ from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.sharding.exchange import Collectives, Join
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.attention import Cache, PagedStep
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Identity, Product, Projection
 from kodkod.protocol.types import CacheMode, Pools
@@ -97,7 +97,18 @@ class TokenMixer(Layer, ABC):
     """The first half of a block, in which a token sees the earlier ones."""
 
     join_heads: Join | None  # for an output matrix that needs every rank's heads
+    cache: Cache | None = None  # if it has pages of its own
     _unprojected: Projection = field(default_factory=Identity)
+
+    @property
+    def windowed(self) -> bool:
+        """Whether it reads the pages of window layers."""
+        return self.cache is not None and self.cache.spec.window is not None
+
+    @property
+    def reads_bounds(self) -> bool:
+        """Whether it serves steps with `PagedStep.bounds`."""
+        return self.cache is not None and self.cache.reads_bounds
 
     def __call__(self, entry: Product, step: PagedStep) -> Product:
         if self.join_heads is None:

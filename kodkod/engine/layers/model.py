@@ -7,12 +7,13 @@ from torch import Tensor
 
 from kodkod.engine.batch import Batch
 from kodkod.engine.devices.placement import Context
-from kodkod.engine.layers.block import Block
+from kodkod.engine.layers.block import Block, BlockInputs
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head, finished
 from kodkod.engine.layers.interface import CachedTensors
 from kodkod.engine.layers.mtp.layer import Mtp, normed
 from kodkod.engine.layers.rotary import RotaryTables
+from kodkod.engine.layers.stem import Stem
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.checks.random_weights import random_rows
 from kodkod.kernels.ops.alike import ALIKE_ROWS
@@ -34,18 +35,40 @@ class Segment:
     on_cpu_backend: bool = False
     tables: RotaryTables | None = None
     mtp: Mtp | None = None  # beside the head
+    stem: Stem | None = None  # after the embedding
+
+    @property
+    def width(self) -> int:
+        """Of the rows that its blocks take and return."""
+        return len(self.blocks[0].attention_norm.weights.weight)
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether any part after the embedding does."""
+        return self.mtp is not None or any(each.reads_tokens for each in self.blocks)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """The first block's input, float32 [T, width], for the int32 `tokens` [T]."""
+        assert self.embedding is not None
+        embedded = self.embedding(tokens)
+        return embedded if self.stem is None else self.stem(embedded)
+
+    def only(self, block: Block) -> "Segment":
+        """A segment that runs this block and nothing else."""
+        return replace(self, embedding=None, blocks=(block,), head=None, mtp=None)
 
     def __call__(self, hidden: Tensor | None, batch: Batch) -> Tensor:
-        """Runs the parts. Takes and returns the float32 residual [T, hidden], which is left unchanged.
+        """Runs the parts. Takes and returns the float32 residual [T, width], which is left unchanged.
 
         The first segment takes None instead, and the last returns float32 logits [R, vocab].
         """
         if self.embedding is not None:
-            hidden = self.embedding(batch.tokens)
+            hidden = self.embed(batch.tokens)
         assert hidden is not None
-        residual, delta = Residual(hidden), None
+        residual, delta, inputs = Residual(hidden), None, BlockInputs(batch.tokens)
         for block in self.blocks:
-            residual, delta = block(residual, delta, (batch.windowed if block.windowed else None) or batch.paged)
+            step = (batch.windowed if block.windowed else None) or batch.paged
+            residual, delta = block(residual, delta, step, inputs)
         if self.head is not None:
             if self.mtp is not None:
                 delta = finished(delta)
@@ -76,7 +99,7 @@ class Segment:
 
     def abridged(self) -> "Segment":
         """A copy with two blocks of each kind, whose step takes as much memory as the whole segment's."""
-        kinds = [(block.attention.kind, block.windowed, block.mlp.kind) for block in self.blocks]
+        kinds = [block.kind for block in self.blocks]
         kept = (block for index, block in enumerate(self.blocks) if kinds[:index].count(kinds[index]) < 2)
         return replace(self, blocks=tuple(kept))
 

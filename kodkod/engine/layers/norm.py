@@ -1,6 +1,7 @@
 """RMSNorm weights, and the norm that also adds a layer's output to the residual."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm
-from kodkod.models.specs import NormSpec
+from kodkod.models.specs import IDENTITY_EPS, NormSpec
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,14 @@ class Norm:
 
     def __call__(self, residual: Residual, delta: Product | None, then: Projection) -> tuple[Residual, Product]:
         """The sum of residual and delta, and the projection of that sum normalised."""
-        return self.kernels.add_norm(residual, delta, self.weights, then)
+        if self.weights.eps != IDENTITY_EPS:
+            return self.kernels.add_norm(residual, delta, self.weights, then)
+        # A deferred norm takes its scale from the squares of the norm before it, and those include the epsilon.
+        residual, product = self.kernels.add_norm(Residual(residual.total), delta, self.weights, then)
+        return Residual(residual.total), product
+
+    def with_kernels(self, kernels: Kernels) -> Self:
+        return replace(self, kernels=kernels)
 
 
 class StoredNorm:
@@ -35,6 +43,9 @@ class StoredNorm:
         self._shape = (spec.width,) if heads is None else (heads, spec.width)
         self.eps, self._offset, self._factor = spec.eps, spec.offset, spec.factor
         self.nbytes = 4 * spec.width * (1 if kept is None else len(kept))
+        self._weighted = spec.weighted
+        if not spec.weighted:
+            return
         info = checkpoint.info(self._name)
         if info.shape not in (self._shape, (spec.width,)) or not info.dtype.is_floating_point:
             raise KodkodError(
@@ -43,7 +54,8 @@ class StoredNorm:
             )
 
     def read(self, device: torch.device) -> Tensor:
-        weight = self._checkpoint.read(self._name, device).float().add(self._offset).mul_(self._factor)
+        stored = self._checkpoint.read(self._name, device) if self._weighted else torch.ones(1, device=device)
+        weight = stored.float().add(self._offset).mul_(self._factor)
         return weight.expand(self._shape)[self._kept].clone(memory_format=torch.contiguous_format)
 
     def weights(self, device: torch.device) -> RmsNorm:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
@@ -17,13 +18,18 @@ from kodkod.engine.layers.head import StoredHead
 from kodkod.engine.layers.interface import LoadTarget, Workload
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.mtp.stored import StoredMtp
+from kodkod.engine.layers.stem import StoredStem
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.costs import Costs
-from kodkod.models.specs import Architecture
+from kodkod.models.specs import Architecture, BlockSpec
 from kodkod.protocol.types import CacheMode
 
 logger = logging.getLogger(__name__)
+
+BLOCKS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredBlock]] = {
+    BlockSpec: StoredBlock,
+}
 
 
 class StoredModel:
@@ -44,8 +50,9 @@ class StoredModel:
         self.mtp: StoredMtp | None = None  # see `with_mtp`
         self._mtp_required = False
         self._head = StoredHead(checkpoint, architecture, sharder)
+        self._stem = StoredStem(checkpoint, architecture)
         self._blocks: list[StoredBlock] = [
-            StoredBlock(checkpoint, block, sharder, None if whole is None else whole._blocks[index])
+            BLOCKS[type(block)](checkpoint, block, sharder, None if whole is None else whole._blocks[index])
             for index, block in enumerate(architecture.blocks)
         ]
         self.tied, self.host_table_bytes = self._head.tied, self._head.embedding.nbytes(Costs())
@@ -109,7 +116,7 @@ class StoredModel:
         table, work = self._head.embedding.nbytes(costs), Workload(costs, rows, sequences, mode)
         lookup = Footprint(host=table) if costs.on_gpu else Footprint(weights=table, loading=table)
         parts = (
-            replace(lookup, scratch=2 * 4 * rows * self._hidden),
+            lookup + self._stem.footprint(work),
             *(block.footprint(replace(work, offloaded=part in away)) for part, block in enumerate(self._blocks, 1)),
             self._head.footprint(work),
         )
@@ -143,7 +150,7 @@ class StoredModel:
         """Reads the parts in `span`, calling `tick` after each. The first `offloaded` of the model's MoE layers keep
         their experts on `target.offload`."""
         kernels, collectives, away = target.kernels, target.collectives, self.moe_layers[:offloaded]
-        embedding, blocks, head = None, [], None
+        embedding, stem, blocks, head = None, None, [], None
         parts = sorted(span, key=lambda part: 0 < part < self.parts - 1)  # see `Footprint.loading_early`
         shared = self._head.embedding.load(kernels) if self.tied and {0, self.parts - 1} <= {*parts} else None
         scale = self.architecture.embedding_scale
@@ -151,6 +158,7 @@ class StoredModel:
             if part == 0:
                 table = self._head.embedding.load_for_lookup(kernels) if shared is None else shared
                 embedding = Embedding(table, kernels.dtype, self._head.tokens.start, collectives, scale=scale)
+                stem = self._stem.load(target)
             elif part == self.parts - 1:
                 head = self._head.load(kernels, shared, collectives)
             else:
@@ -176,6 +184,7 @@ class StoredModel:
             on_cpu_backend=kernels.on_cpu_backend,
             tables=target.caches.tables,
             mtp=mtp,
+            stem=stem,
         )
 
 

@@ -69,5 +69,5 @@ def _run_samples(
     collectives = LoneCollectives(ranks) if ranks > 1 else None
     parts = [part for part in stored.samples(span.parts) if part not in stored.moe_layers[: span.offloaded]]
     segment = stored.load(parts, LoadTarget(kernels, plan, collectives), lambda: None)
-    hidden = torch.zeros(tokens, stored.architecture.hidden_size, device=own.device)
+    hidden = torch.zeros(tokens, stored.architecture.residual_width, device=own.device)
     warm_up([segment], self_check_rows, stored.architecture.vocab_size, hidden)

@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.batch import StepShape
-from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
-from kodkod.engine.layers.delta_net import DeltaNet
 from kodkod.engine.layers.interface import Layer, TokenMixer
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.moe import Moe
@@ -61,7 +59,7 @@ class PrefillContest:
             return False
         if not (blocks := self._segment.blocks):
             return True
-        if triton_chooser(self._segment) is None or not all(_reads_bounds(block.attention) for block in blocks):
+        if triton_chooser(self._segment) is None or not all(block.attention.reads_bounds for block in blocks):
             return False
         return not (any(isinstance(block.mlp, Moe) for block in blocks) and self._has_host_work())
 
@@ -150,8 +148,8 @@ class PrefillContest:
 
     @cached_property
     def _noise(self) -> Tensor:
-        width = len(self._segment.blocks[0].mlp_norm.weights.weight)
-        return torch.randn(MOST_ROWS, width, generator=torch.Generator().manual_seed(0)).to(self._segment.device)
+        noise = torch.randn(MOST_ROWS, self._segment.width, generator=torch.Generator().manual_seed(0))
+        return noise.to(self._segment.device)
 
     @cached_property
     def _blocks(self) -> Segment:
@@ -175,14 +173,10 @@ class _Graph:
         self.replay()
 
 
-def _reads_bounds(layer: Attention | DeltaNet) -> bool:
-    return (layer.cache if isinstance(layer, Attention) else layer.recurrence).reads_bounds
-
-
 def _describe(block: Block) -> str:
     """What sets a block's costs apart in the record: its heads and cache, and the kinds of its projections."""
     mixer, heads = block.attention, "recurrent"
-    if isinstance(mixer, Attention):
+    if mixer.cache is not None:
         spec = mixer.cache.spec
         heads = f"{spec.heads}/{spec.kv_heads} x {spec.head_dim} at {spec.key_bits},{spec.value_bits} bits"
     parts = mixer.entry, mixer.output, block.mlp, block.mlp.entry

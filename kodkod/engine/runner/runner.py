@@ -105,6 +105,8 @@ class Runner:
             )
             mtp = None if self.trail_writer is None else replace(mtp, trail=self.trail_writer.trail)
             self._segments = (*model.segments[:-1], replace(model.segments[-1], mtp=mtp))
+        first, *later = self._segments
+        self._token_readers = {first.device, *(segment.device for segment in later if segment.reads_tokens)}
         self._spare_bytes, self._offered = spare_bytes, prefill_buckets(model.info, batch_slots, chunk_size)
         self._largest_step = partial(largest_step, model.info, batch_slots, chunk_size)
         self._tables = [each.tables for each in self._segments if each.tables] if model.info.short_length else []
@@ -182,8 +184,7 @@ class Runner:
 
     def carry(self, tokens: Tensor) -> None:
         """Keep a step's sampled tokens, int32 [n], where the next step's `carried_row`s look for them."""
-        embedders = self._segments[0], self._segments[0 if self.trail_writer is None else -1]
-        for device in {segment.device for segment in embedders}:
+        for device in self._token_readers:
             copy_into(self._inputs.buffers[device][: len(tokens)], tokens)
 
     def synchronize(self) -> None:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from kodkod.engine.formats.exl2 import ALIGNMENT, WIDTHS, QuantGroup, stored_bits
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, DeltaNetSpec, MatrixSpec
+from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
 from kodkod.system.units import ceil_div
@@ -30,8 +30,9 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
     harms: dict[MatrixSpec, float] = {}
     for block in blocks:
         first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
-        harms |= zip(block.attention.matrices, first, strict=True)
-        mlp = block.mlp
+        harms |= zip(block.attention.matrices, first if block.attention.matrices else (), strict=True)
+        if isinstance(mlp := block.mlp, Absent):
+            continue
         for each, count in [(mlp.experts[0], len(mlp.experts)), (mlp.shared, 1)] if mlp.experts else [(mlp, 1)]:
             if each is not None:
                 harms |= {matrix: harm / count for matrix, harm in zip(each.matrices, _MLP_HARM, strict=True)}

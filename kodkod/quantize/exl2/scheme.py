@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 from kodkod.errors import KodkodError
-from kodkod.models.specs import BlockSpec, MatrixSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec, SelfAttentionSpec
 from kodkod.quantize.exl2 import gptq, pack
 from kodkod.quantize.exl2.allocate import allocate, head_layout, narrowest
 from kodkod.quantize.hessian import Moments
@@ -62,7 +62,7 @@ class Exl2Scheme:
 
     def norms(self, block: BlockSpec) -> Tensors:
         tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
-        if block.attention.cache == "pages" and (norms := block.attention.norms):
+        if isinstance(block.attention, SelfAttentionSpec) and (norms := block.attention.norms):
             # EXL2 has a row for each head.
             for norm, heads in zip(norms, (block.attention.heads, block.attention.kv_heads), strict=True):
                 tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}

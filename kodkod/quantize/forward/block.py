@@ -7,86 +7,46 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.projection import rms_norm
-from kodkod.models.specs import BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec
-from kodkod.quantize.forward.attention import Positions, attend
-from kodkod.quantize.forward.delta_net import recur
-from kodkod.quantize.forward.experts import Routed, mix
+from kodkod.models.specs import BlockSpec
+from kodkod.quantize.forward.attention import Positions
+from kodkod.quantize.forward.halves import Halves, Trace
 from kodkod.quantize.forward.past import Past
-from kodkod.quantize.forward.weights import LinearActivations, PlainWeights, ReadMatrix, norm_weight
+from kodkod.quantize.forward.weights import PlainWeights, ReadMatrix, norm_weight
 from kodkod.quantize.source import SourceModel
+
+BLOCKS: dict[type, type[Halves]] = {
+    BlockSpec: Halves,
+}
 
 _BATCH_TOKENS = 1024
 _EXPERT_BATCHES = 16  # batches that pass an MoE layer together, since each pass reads every expert
 
 
 @dataclass(frozen=True)
-class Trace:
-    result: Tensor
-    products: tuple[LinearActivations, ...]  # routed experts have them only if the input wants a gradient
-    routed: Routed | None = None
-
-
-@dataclass(frozen=True)
 class PlainBlock:
     spec: BlockSpec
     weights: PlainWeights
+    _halves: Halves
 
     @classmethod
     def read(
         cls, source: SourceModel, spec: BlockSpec, device: torch.device, matrices: ReadMatrix | None = None
     ) -> "PlainBlock":
         """Reads a block. `matrices`, if given, supplies the weights in place of the source's."""
-        return cls(spec, PlainWeights(source, spec, device, matrices or source.weight))
+        weights = PlainWeights(source, spec, device, matrices or source.weight)
+        return cls(spec, weights, BLOCKS[type(spec)](spec, weights, source))
 
     def __call__(self, x: Tensor, positions: Positions, past: Past | None = None) -> Trace:
-        """Runs the block on x [rows, tokens, hidden]."""
+        """Runs the block on x [rows, tokens, width]."""
         first = self.attention(x, positions, past)
         second = self.mlp(first.result)
         return replace(second, products=first.products + second.products)
 
     def attention(self, x: Tensor, positions: Positions, past: Past | None = None) -> Trace:
-        spec, normed = self.spec.attention, self.weights.norm(x, self.spec.attention_norm)
-        if isinstance(spec, DeltaNetSpec):
-            entry, mixed = recur(self.weights, spec, normed, past)
-        else:
-            entry, mixed = attend(self.weights, spec, normed, positions, past)
-        output = self.weights.multiply(mixed, spec.output)
-        total, magnitude = self._add(x, output.outputs[spec.output], half=0)
-        return Trace(total, (entry, replace(output, magnitude=magnitude)))
+        return self._halves.attention(x, positions, past)
 
     def mlp(self, x: Tensor) -> Trace:
-        spec, normed = self.spec.mlp, self.weights.norm(x, self.spec.mlp_norm)
-        if isinstance(spec, MoeSpec):
-            return self._moe(spec, x, normed)
-        widening, narrowing = self._dense(spec, normed)
-        total, magnitude = self._add(x, narrowing.outputs[spec.down], half=1)
-        return Trace(total, (widening, replace(narrowing, magnitude=magnitude)))
-
-    def _dense(self, spec: MlpSpec, normed: Tensor) -> tuple[LinearActivations, LinearActivations]:
-        widening, wide = self.weights.widen(normed, spec)
-        return widening, self.weights.multiply(wide, spec.down)
-
-    def _moe(self, spec: MoeSpec, x: Tensor, normed: Tensor) -> Trace:
-        moe = mix(self.weights, spec, normed)
-        delta, shared = moe.result, None
-        if spec.shared is not None:
-            shared = self._dense(spec.shared, normed)
-            share = 1.0 if spec.shared_gate is None else self.weights.unquantized(normed, spec.shared_gate).sigmoid()
-            delta = delta + share * shared[1].outputs[spec.shared.down]
-        total, magnitude = self._add(x, delta, half=1)
-        routed, products = moe.beside(magnitude)
-        if shared is not None:
-            products += [shared[0], replace(shared[1], magnitude=magnitude)]
-        return Trace(total, tuple(products), routed)
-
-    def _add(self, residual: Tensor, delta: Tensor, half: int) -> tuple[Tensor, Tensor]:
-        """The new residual, and the magnitude of the product that gave `delta`."""
-        norm = self.spec.result_norms[half] if self.spec.result_norms else None
-        total = residual + (delta if norm is None else self.weights.norm(delta, norm))
-        magnitude = total.detach().norm(dim=-1, keepdim=True).clamp_(min=1e-6)
-        if norm is not None:  # which divides an error by the size of delta
-            magnitude *= (delta.detach().square().mean(-1, keepdim=True) + norm.eps).sqrt()
-        return total, magnitude
+        return self._halves.mlp(x)
 
 
 class PlainHead:
@@ -97,7 +57,7 @@ class PlainHead:
         self._bias = 0.0 if bias is None else bias.to(device).float()
 
     def inputs(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._norm, self._eps)
+        return rms_norm(x[..., : len(self._norm)], self._norm, self._eps)
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits [tokens, vocabulary] of x [tokens, hidden]. The weight may dwarf a block, so it is cast in pieces."""

@@ -52,7 +52,7 @@ class PlainWeights:
         return F.linear(x, self.plain[f"{matrix.name}.weight"][: matrix.out_features, : matrix.in_features])
 
     def norm(self, x: Tensor, spec: NormSpec) -> Tensor:
-        return rms_norm(x, self._norms[spec], spec.eps)
+        return rms_norm(x, self._norms[spec] if spec.weighted else x.new_tensor(spec.factor), spec.eps)
 
     def widen(self, x: Tensor, mlp: MlpSpec) -> tuple[LinearActivations, Tensor]:
         """The gate's and up's product, and the input of `mlp.down`."""
