@@ -1,15 +1,20 @@
-"""Says what is wrong with a model folder. Fast and free of torch, so it can run before anything slow."""
+"""Says what is wrong with a model's folder or GGUF file. Fast and free of torch, so it can run before the rest."""
 
+import copy
 import re
 import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from kodkod.checkpoint.gguf.files import gguf_at
+from kodkod.checkpoint.gguf.names import is_gguf
+from kodkod.checkpoint.gguf.tokens import NOT_PIECES, read_tokens
 from kodkod.checkpoint.headers import Entry, read_header
+from kodkod.checkpoint.headers import is_weights as is_weights
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import LoadOptions
-from kodkod.system.files import is_present, read_json, read_start
+from kodkod.system.files import is_present, read_json
 
 WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
 UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing
@@ -35,6 +40,8 @@ _AUTO_ROUND_ROTATIONS = ("rotation_config", "spinquant_config", "hadamard_config
 
 def check_folder(folder: Path) -> None:
     """Raise a KodkodError unless the folder holds whole weights in a format that runs, a config and a tokenizer."""
+    if gguf_at(folder):
+        return
     read_headers(folder)
     read_config(folder)
     tokenizer = folder / "tokenizer.json"
@@ -64,6 +71,8 @@ def conversion_advice(names: Collection[str], folder: str) -> str | None:
 
 def read_headers(folder: Path) -> list[dict[str, Entry]]:
     """The header of every safetensors file. Indexes are ignored, since converters leave stale ones behind."""
+    if model := gguf_at(folder):
+        return [model.entries]
     names = _list_folder(folder)
     check_listing(str(folder), names)
     weights = [name for name in names if is_weights(name)]
@@ -72,6 +81,8 @@ def read_headers(folder: Path) -> list[dict[str, Entry]]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    if model := gguf_at(folder):
+        return copy.deepcopy(model.config)
     path = folder / "config.json"
     if not is_present(path):
         raise KodkodError(f"{folder} has no config.json. Download the model's whole folder, not only its weights.")
@@ -82,17 +93,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def is_weights(name: str) -> bool:
-    # Archives made on macOS bring a hidden ._ twin of every file.
-    return name.endswith(".safetensors") and not name.startswith(".") and "/" not in name
-
-
 def check_listing(where: str, names: Collection[str]) -> None:
     """Refuse a folder or a repository whose files, given by relative path, include no safetensors weights."""
     if any(is_weights(name) for name in names):
         return
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise _gguf(where)
+    if others := sorted(filter(is_gguf, names)):
+        raise KodkodError(f"{where} has {others[0]}, which only goes with a model. Download the model's own GGUF too.")
     if any(re.fullmatch(r"(pytorch_model|consolidated|model).*\.(bin|pth?)", name) for name in names):
         raise KodkodError(
             f"{where} has only pickled weights (such as pytorch_model.bin), which can run code and are never loaded. "
@@ -154,8 +160,6 @@ def _list_folder(folder: Path) -> list[str]:
     """The visible names in the folder, and the weights one level down."""
     try:
         if folder.is_file():
-            if folder.suffix.lower() == ".gguf" or read_start(folder, 4) == b"GGUF":
-                raise _gguf(str(folder))
             raise KodkodError(f"{folder} is a file. Give the folder that holds the model, such as {folder.parent}.")
         if not folder.exists():
             raise KodkodError(f"The model folder {folder} does not exist. Check the path, or give a Hugging Face id.")
@@ -177,10 +181,6 @@ def _check_shards(folder: Path, weights: list[str]) -> None:
             for number in range(first, first + int(total)):
                 if (wanted := f"{stem}-{number:0{digits}}-of-{total}.safetensors") not in weights:
                     raise KodkodError(f"{folder} lacks the shard {wanted}. Finish the download.")
-
-
-def _gguf(where: str) -> KodkodError:
-    return KodkodError(f"{where} is a GGUF model, which is for llama.cpp and does not run in kodkod. {WHAT_RUNS}")
 
 
 def check_draft(options: LoadOptions) -> None:
@@ -205,6 +205,9 @@ def check_draft(options: LoadOptions) -> None:
 
 def _pieces(folder: Path) -> tuple[dict[int, str], set[int]]:
     """A tokenizer's pieces by id, and the ids of its added tokens."""
+    if model := gguf_at(folder):
+        tokens = read_tokens(model)
+        return dict(enumerate(tokens.texts)), {token for token, kind in enumerate(tokens.kinds) if kind in NOT_PIECES}
     content = read_json(path := folder / "tokenizer.json")
     try:
         added = {entry["id"] for entry in content.get("added_tokens") or ()}

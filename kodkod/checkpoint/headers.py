@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +25,13 @@ class Entry:
     shape: tuple[int, ...]
     offset: int  # from the start of the file; may be odd
     nbytes: int
+    # For a tensor that the file has in another order or form, reads and restores it as a NumPy array of `nbytes`.
+    make: Callable[[], Any] | None = field(default=None, compare=False)
+
+
+def is_weights(name: str) -> bool:
+    # Archives made on macOS bring a hidden ._ twin of every file.
+    return name.endswith(".safetensors") and not name.startswith(".") and "/" not in name
 
 
 def read_header(path: Path) -> dict[str, Entry]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kodkod.checkpoint.folder import WHAT_RUNS, read_config, read_headers
@@ -69,7 +70,10 @@ class Checkpoint:
         width = entry.shape[1:][-1:]
         size = math.prod(width) * _DTYPES[entry.dtype].itemsize
         offset = entry.offset + rows.start * size
-        self._entries[name] = [replace(entry, shape=(len(rows), *width), offset=offset, nbytes=len(rows) * size)]
+        view = replace(entry, shape=(len(rows), *width), offset=offset, nbytes=len(rows) * size)
+        if entry.make is not None:
+            view = replace(view, make=lambda: _made(entry)[rows.start * size : rows.stop * size])
+        self._entries[name] = [view]
 
     def add_columns(self, name: str, source: str, columns: range) -> None:
         """Makes `name` a view of a matrix's columns."""
@@ -90,7 +94,9 @@ class Checkpoint:
             return self.read_part(source, ALL, slice(columns.start, columns.stop), device)
         entry = self._entry(name)
         tensor = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
-        if entry.nbytes:
+        if entry.make is not None:
+            tensor.view(-1).view(torch.uint8).numpy()[:] = _made(entry)
+        elif entry.nbytes:
             try:
                 with entry.path.open("rb") as file:
                     file.seek(entry.offset)
@@ -114,6 +120,8 @@ class Checkpoint:
 
     def _pick(self, name: str, indices: tuple[Index, ...], device: torch.device | str) -> Tensor:
         entry = self._entry(name)
+        if entry.make is not None:
+            return self.read(name)[indices].clone(memory_format=torch.contiguous_format).to(device)
         dtype, lead = _DTYPES[entry.dtype], entry.offset % mmap.ALLOCATIONGRANULARITY
         try:
             with entry.path.open("rb") as file:
@@ -160,6 +168,11 @@ def _by_name(headers: list[dict[str, Entry]]) -> dict[str, list[Entry]]:
         for name, entry in header.items():
             entries.setdefault(name, []).append(entry)
     return entries
+
+
+def _made(entry: Entry) -> NDArray[np.uint8]:
+    assert entry.make is not None
+    return np.ascontiguousarray(entry.make()).reshape(-1).view(np.uint8)
 
 
 def _is_whole(index: Index, size: int) -> bool:

@@ -3,7 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+
+from kodkod.checkpoint.gguf.files import gguf_files
+from kodkod.checkpoint.stamps import Stamp, stamp_of
+from kodkod.errors import KodkodError
 
 # Not every file: a log that is written beside the weights would make each load start over.
 _READ = re.compile(
@@ -11,7 +16,6 @@ _READ = re.compile(
     r"|(modules|tekken|vocab)\.json|(merges|vocab)\.txt|tabby_config\.yml)"
 )
 
-Stamp = tuple[str, int, int, int]
 Version = Mapping[Path, frozenset[Stamp]]
 """For each file or folder, the stamps of its files. One that does not exist has none."""
 
@@ -29,13 +33,7 @@ def _stamps(path: Path) -> frozenset[Stamp]:
         files = [path / name for name in os.listdir(path) if _READ.fullmatch(name)]
     except OSError:
         files = [path]
-    return frozenset(filter(None, map(_stamp, files)))
-
-
-def _stamp(file: Path) -> Stamp | None:
-    """A file's identity. It includes ctime, since a copy can keep its original's size and mtime."""
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return os.path.realpath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    with suppress(KodkodError):
+        parts, mtp = gguf_files(path)
+        files += [*parts, *filter(None, [mtp])]
+    return frozenset(filter(None, map(stamp_of, files)))

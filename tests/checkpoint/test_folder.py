@@ -57,13 +57,6 @@ def test_a_folder_of_models_lists_them(folder):
     assert "folders in it: model." in refusal(folder.parent)
 
 
-def test_gguf_says_what_to_download(tmp_path):
-    for name in ("model-Q4_K_M.gguf", "sha256-blob"):
-        (tmp_path / name).write_bytes(b"GGUF\x03\0\0\0")
-    for path in (tmp_path, *tmp_path.iterdir()):
-        assert "GGUF model" in refusal(path) and "Download an EXL3" in refusal(path)
-
-
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

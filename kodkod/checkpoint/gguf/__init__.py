@@ -1,0 +1,1 @@
+"""GGUF files, presented with the config and the tensor names that transformers uses."""

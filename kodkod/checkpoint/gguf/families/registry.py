@@ -1,0 +1,30 @@
+"""The reader for each `general.architecture`."""
+
+from collections.abc import Callable
+
+from kodkod.checkpoint.gguf.families.gemma import gemma2, gemma3
+from kodkod.checkpoint.gguf.families.glm import chatglm, glm4
+from kodkod.checkpoint.gguf.families.granite import granite
+from kodkod.checkpoint.gguf.families.llama import llama, mistral3, smollm3
+from kodkod.checkpoint.gguf.families.phi import phi3
+from kodkod.checkpoint.gguf.families.qwen import qwen2, qwen3, qwen3_moe
+from kodkod.checkpoint.gguf.families.qwen3_5 import qwen3_5, qwen3_5_moe
+from kodkod.checkpoint.gguf.keys import ModelKeys
+from kodkod.checkpoint.gguf.layout import Layout
+
+FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
+    "chatglm": chatglm,
+    "gemma2": gemma2,
+    "gemma3": gemma3,
+    "glm4": glm4,
+    "granite": granite,
+    "llama": llama,
+    "mistral3": mistral3,
+    "phi3": phi3,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen35": qwen3_5,
+    "qwen35moe": qwen3_5_moe,
+    "qwen3moe": qwen3_moe,
+    "smollm3": smollm3,
+}

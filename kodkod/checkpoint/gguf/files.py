@@ -1,0 +1,85 @@
+"""Finds and opens the GGUF model that a path on this machine means: a file, a part of one, or its folder."""
+
+import logging
+import os
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from pathlib import Path
+
+from kodkod.checkpoint.gguf.data import read_bytes
+from kodkod.checkpoint.gguf.header import MAGIC, Header, parse_header
+from kodkod.checkpoint.gguf.model import GgufModel, assemble
+from kodkod.checkpoint.gguf.names import MTP_FOLDER, bitrate_of, choose, is_gguf, models_among, mtp_for, parts_of
+from kodkod.checkpoint.headers import is_weights
+from kodkod.checkpoint.stamps import stamp_of
+from kodkod.errors import KodkodError
+from kodkod.system.files import is_present, read_start
+
+logger = logging.getLogger(__name__)
+
+
+def gguf_at(path: Path) -> GgufModel | None:
+    """The model at `path`, or None if that is no GGUF. In a folder, safetensors weights win."""
+    parts, mtp = gguf_files(path)
+    if missing := [part for part in parts if not is_present(part)]:
+        raise KodkodError(f"{missing[0].parent} lacks the part {missing[0].name}. Finish the download.")
+    return _opened(tuple(parts), mtp, tuple(map(stamp_of, [*parts, *filter(None, [mtp])]))) if parts else None
+
+
+def gguf_files(path: Path) -> tuple[list[Path], Path | None]:
+    """The parts of the GGUF model at `path`, if there is one, and any file with its MTP head."""
+    if os.path.isdir(path):
+        if any(map(is_weights, _names(path))) or not (models := gguf_models(path)):
+            return [], None
+        path /= choose(str(path), models)
+    elif not is_gguf_file(path):
+        return [], None
+    parts = [path.with_name(name) for name in parts_of(path.name)]
+    return parts, _mtp_beside(parts[0])
+
+
+def is_gguf_file(path: Path) -> bool:
+    """Whether it is a file that is named as a GGUF or, like Ollama's blobs, starts as one."""
+    if is_gguf(path.name):
+        return os.path.lexists(path) and not os.path.isdir(path)
+    return os.path.isfile(path) and read_start(path, len(MAGIC)) == MAGIC
+
+
+def gguf_models(folder: Path) -> list[str]:
+    """The first file of each model in a folder, and in its folders of bitrates."""
+    names = _names(folder)
+    inner = [f"{name}/{each}" for name in names if bitrate_of(name) == name.upper() for each in _names(folder / name)]
+    return models_among([*names, *inner])
+
+
+def read_header(path: Path) -> Header:
+    read_start(path, 64)  # says what is wrong with a broken link or an LFS pointer
+    return parse_header(path, path.stat().st_size, partial(read_bytes, path))
+
+
+@lru_cache(maxsize=2)  # a model and its draft. One load asks many times, and a header may have 16 MB
+def _opened(parts: tuple[Path, ...], mtp: Path | None, stamps: Hashable) -> GgufModel:
+    headers = list(map(read_header, parts))
+    try:
+        head = mtp and read_header(mtp)
+    except KodkodError as error:
+        logger.warning("The MTP head beside %s is not used. %s", parts[0].name, error)
+        head = None
+    return assemble(headers, head)
+
+
+def _mtp_beside(first: Path) -> Path | None:
+    """A head lies beside the model or beside the folder of its bitrate, or in a folder of heads there."""
+    folder = Path(os.path.abspath(first)).parent
+    for place in (folder, folder.parent) if bitrate_of(folder.name) == folder.name.upper() else (folder,):
+        paths = [first.name, *_names(place), *(f"{MTP_FOLDER}/{name}" for name in _names(place / MTP_FOLDER))]
+        if found := mtp_for(first.name, paths):
+            return place / found
+    return None
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

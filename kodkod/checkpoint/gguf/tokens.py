@@ -1,0 +1,23 @@
+"""A GGUF's list of tokens."""
+
+from dataclasses import dataclass
+
+from kodkod.checkpoint.gguf.model import GgufModel
+
+NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
+NOT_PIECES = (UNKNOWN, CONTROL, ADDED, UNUSED)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    texts: list[str]
+    kinds: list[int]
+
+
+def read_tokens(model: GgufModel) -> Tokens:
+    keys = model.keys("tokenizer.ggml.")
+    texts = keys.texts("tokens")
+    kinds = keys.numbers("token_type", len(texts)) or [NORMAL] * len(texts)
+    if len(kinds) != len(texts):
+        raise keys.wrong("token_type", f"a type for each of the {len(texts)} tokens")
+    return Tokens(texts, kinds)
