@@ -134,6 +134,20 @@ def add_pairs(c: Code, sums: Value, factors: Value | None = None) -> Value:
     return (sums.view(I32) << 16).signed_shift(16) + sums.view(I32).signed_shift(16)
 
 
+def look_up(c: Code, table: Sequence[int], codes: Value) -> Value:
+    """Replaces each byte of an int32 vector, which is below 16, by that entry of a table of bytes."""
+    if len(codes) > c.isa.lanes:
+        return joined([look_up(c, table, part) for part in codes.parts(c.isa.lanes)])
+    codes = codes.view(I8)
+    if c.isa.modern:
+        name = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}[c.isa.lanes]
+        return c.call(f"llvm.{name}", codes.raw.type, codes.like([*table] * (len(codes) // 16)), codes).view(I32)
+    entries = [codes.like(entry) for entry in table]
+    for bit in (1, 2, 4, 8):
+        entries = [low.unless((codes & bit) > 0, high) for low, high in zip(entries[::2], entries[1::2], strict=True)]
+    return entries[0].view(I32)
+
+
 RowPointer = tuple[Value, Value | int]
 """Rows of float32 values: the first row's address, and the bytes from one to the next."""
 

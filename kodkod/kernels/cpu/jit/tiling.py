@@ -8,6 +8,7 @@ from kodkod.kernels.cpu.jit.code import Value
 from kodkod.system.units import ceil_div
 
 BLOCK_ROWS = 64  # that share a pass over the weights. Their inputs stay in a core's own cache
+STREAMS = 8  # panels that a task reads side by side. A core's prefetchers then fetch about a quarter more than for one
 _TASK_BYTES = 32 << 10  # of weights, below which handing a task out shows
 _TASKS_A_THREAD = 8
 
@@ -20,10 +21,11 @@ class Blocks(NamedTuple):
     runs: int
 
     @classmethod
-    def of(cls, rows: int, panels: int, nbytes: int) -> "Blocks":
-        """`nbytes` is the size of all the panels."""
+    def of(cls, rows: int, panels: int, nbytes: int, streams: int = 1) -> "Blocks":
+        """`nbytes` is the size of all the panels. A task would like at least as many as it has `streams`."""
         threads = torch.get_num_threads()
         each = min(max(nbytes * min(rows, BLOCK_ROWS) // _TASK_BYTES // threads, 1), _TASKS_A_THREAD)
+        each = min(each, max(panels // (streams * threads), 2))
         return cls(rows, panels, min(each * threads, panels))
 
     @property

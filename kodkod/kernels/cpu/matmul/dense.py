@@ -67,6 +67,8 @@ def copy_rows(c: Code, row: Value, x: Value, x_pitch: Value, width: Value, out: 
 
 
 class DenseMatrix:
+    streams = 1
+
     def __init__(self, weight: Tensor, bias: Tensor | None, isa: Isa) -> None:
         """weight: [out_features, in_features]."""
         self.weight, self.bias = weight.contiguous(), None if bias is None else bias.float().contiguous()

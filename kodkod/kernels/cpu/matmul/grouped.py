@@ -11,10 +11,11 @@ from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import invoke, pitch
-from kodkod.kernels.cpu.jit.tiling import Blocks
-from kodkod.kernels.cpu.matmul.grouped_kernels import RECORD_BYTES, multiply_section, rearrange, round_inputs
+from kodkod.kernels.cpu.jit.tiling import STREAMS, Blocks
+from kodkod.kernels.cpu.matmul.grouped_kernels import multiply_section, rearrange
 from kodkod.kernels.cpu.matmul.layouts import GroupedLayout, SectionLayout
 from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4
+from kodkod.kernels.cpu.matmul.runs import RECORD_BYTES, prepared_bytes, round_inputs
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import GroupedWeights, Section
 from kodkod.system.units import ceil_div
@@ -42,7 +43,7 @@ class _Section:
             stored = F.pad(stored, (0, padding))
         self.codes = allocate((panels, runs, section.bits, isa.panel), torch.int32)
         arrange = address_of(rearrange, isa, bits=section.bits)
-        invoke(KernelStage(panels, (call(arrange, stored, pitch(stored), runs, self.codes),)))
+        invoke(KernelStage(panels, (call(arrange, stored, pitch(stored), runs, self.codes, pitch(self.codes)),)))
 
         nibbles = unpack(weights.nibbles[groups], 4, dim=1)
         if weights.zero_offset is None:
@@ -75,11 +76,13 @@ class _Section:
 
 
 class GroupedMatrix:
+    streams = STREAMS
+
     def __init__(self, weights: GroupedWeights, isa: Isa, allocate: Allocate) -> None:
         self.order, self._zero_offset = weights.order.to(torch.int32).contiguous(), weights.zero_offset
         self.features = weights.in_features, weights.out_features
-        self._round, self._runs = address_of(round_inputs, isa), weights.depth // RUN
-        self.input_bytes = 2 * self._runs * RECORD_BYTES
+        self._round, self._runs = address_of(round_inputs, isa, ordered=False, stride=1), weights.depth // RUN
+        self.input_bytes = prepared_bytes(self._runs)
         self._sections = [
             _Section(weights, each, words, groups, isa, allocate) for each, _, words, groups in weights.spans()
         ]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from kodkod.kernels.ops.blocks.schemes import Scheme
 from kodkod.kernels.ops.weights import Codebook, Section
 
 
@@ -65,4 +66,25 @@ class DenseLayout(_Layout):
         return [self.weight]
 
 
-Layout = GroupedLayout | TrellisLayout | DenseLayout
+@dataclass(frozen=True)
+class BlockLayout(_Layout):
+    scheme: Scheme
+    panels: Tensor  # uint8 [panels, bytes]: see `block_panels`
+    depth: int
+    factored: bool  # whether the columns have factors
+    order: Tensor | None  # int32 [depth], unless the inputs are in order and have no padding
+
+    @property
+    def format(self) -> str:
+        return self.scheme.name
+
+    @property
+    def panel(self) -> int:
+        return self.panels.shape[1] // (self.scheme.column_bytes(self.depth) + 4 * self.factored)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.panels] if self.order is None else [self.panels, self.order]
+
+
+Layout = GroupedLayout | BlockLayout | TrellisLayout | DenseLayout

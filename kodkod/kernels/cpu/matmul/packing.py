@@ -1,4 +1,4 @@
-"""How the CPU holds EXL2 and GPTQ codes.
+"""How the CPU holds integer codes.
 
 A byte dot product wants a *dot4 group* in each lane: the codes of four consecutive rows of one column, a byte each. A
 *run* of 32 rows is 8 of them, and takes one word for each bit of its width. They lie whole in those words as far as
@@ -55,3 +55,11 @@ def dot4(words: Sequence[_W], bits: int, index: int) -> _W:
         moved = words[word] >> (start - place) if start >= place else words[word] << (place - start)
         parts.append(moved if length == 8 else moved & ((1 << length) - 1 << place) * 0x01010101)
     return functools.reduce(operator.or_, parts)
+
+
+def interleaved(stride: int) -> list[int]:
+    """The rows of a run, dot4 group by dot4 group, if its words are a plain string of codes with `stride` in a byte.
+    So codes of 2 or 4 bits need not be rearranged, if the inputs are."""
+    return [
+        group // stride * 4 * stride + group % stride + stride * at for group in range(DOT4_GROUPS) for at in range(4)
+    ]

@@ -11,11 +11,13 @@ from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage
 from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import Blocks
+from kodkod.kernels.cpu.matmul.blocks import BlockMatrix
 from kodkod.kernels.cpu.matmul.dense import DenseMatrix
 from kodkod.kernels.cpu.matmul.grouped import GroupedMatrix
 from kodkod.kernels.cpu.matmul.layouts import Layout
 from kodkod.kernels.cpu.matmul.streamed import Plain
 from kodkod.kernels.cpu.matmul.trellis import TrellisMatrix
+from kodkod.kernels.ops.blocks.weights import BlockWeights
 from kodkod.kernels.ops.projection import Product, Ready
 from kodkod.kernels.ops.weights import GroupedWeights, Weights
 
@@ -28,6 +30,7 @@ class CpuMatrix(Protocol):
     columns: int  # with padding
     panels: int
     nbytes: int
+    streams: int  # panels that a task reads side by side
 
     def prepare(self, x: int, x_pitch: int, inputs: int) -> list[Call]: ...
     def multiply(self, blocks: Blocks, inputs: int, inputs_pitch: int, out: int) -> list[Call]: ...
@@ -41,6 +44,8 @@ def cpu_matrix(weights: Weights | Tensor, isa: Isa, allocate: Allocate = singly)
         return DenseMatrix(weights, None, isa)
     if isinstance(weights, GroupedWeights):
         return GroupedMatrix(weights, isa, allocate)
+    if isinstance(weights, BlockWeights):
+        return BlockMatrix(weights, isa, allocate)
     return TrellisMatrix(weights, isa, allocate)
 
 
@@ -48,6 +53,8 @@ def same_inputs(first: CpuMatrix, second: CpuMatrix) -> bool:
     """Whether both read the same prepared rows. A converter gives query, key and value one permutation, so they do."""
     if isinstance(first, GroupedMatrix) and isinstance(second, GroupedMatrix):
         return torch.equal(first.order, second.order)
+    if isinstance(first, BlockMatrix) and isinstance(second, BlockMatrix):
+        return first.prepares_like(second)
     return first is second or (isinstance(first, DenseMatrix) and isinstance(second, DenseMatrix))
 
 
@@ -68,7 +75,7 @@ class CpuProjection:
         for matrix, source in self._sources.items():
             assert matrix.features[0] == width
             inputs, step = (prepared[source], source.input_bytes) if source in prepared else (x, pitch(x))
-            blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes), temporary(rows, matrix.columns)
+            blocks, out = Blocks.of(rows, matrix.panels, matrix.nbytes, matrix.streams), temporary(rows, matrix.columns)
             calls = matrix.multiply(blocks, inputs.data_ptr(), step, out.data_ptr())
             products.append(KernelStage(blocks.tasks, tuple(calls), waits=not products))
             after += matrix.finish(out.data_ptr())

@@ -27,6 +27,8 @@ def _layout(pair_bits: int) -> Tensor:
 
 
 class TrellisMatrix:
+    streams = 1
+
     def __init__(self, weights: TrellisWeights, isa: Isa, allocate: Allocate) -> None:
         self.depth, self.columns, self._pair_bits = weights.depth, weights.columns, weights.pair_bits
         halves = weights.tiles.contiguous().view(torch.int16).view(self.depth // 16, self.columns // TILE, -1)
