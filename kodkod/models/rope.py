@@ -136,16 +136,17 @@ def _yarn(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
 def _longrope(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
     """LongRoPE (arXiv 2402.13753): each pair has a factor within the original length, and another beyond it."""
     original = scaling.count("original_max_position_embeddings", plain.positions, minimum=2)
-
-    def divided(key: str) -> tuple[float, ...]:
-        if len(factors := scaling.numbers(key)) != len(plain.frequencies) or min(factors) < SMALLEST:
-            raise scaling.wrong(key, f"{len(plain.frequencies)} positive numbers")
-        return tuple(frequency / factor for frequency, factor in zip(plain.frequencies, factors, strict=True))
-
     stretch = max(scaling.number("factor", plain.positions / original), 1.0)
     magnitude = scaling.number("attention_factor", math.sqrt(1 + math.log(stretch, original)))
-    short = original, divided("short_factor")
-    return replace(plain, frequencies=divided("long_factor"), magnitude=magnitude, short=short)
+    short = original, _divided(plain, scaling, "short_factor")
+    return replace(plain, frequencies=_divided(plain, scaling, "long_factor"), magnitude=magnitude, short=short)
+
+
+def _divided(plain: RopeSpec, scaling: Config, key: str) -> tuple[float, ...]:
+    """Each frequency over its own factor. A GGUF has only such factors for Llama 3's scaling."""
+    if len(factors := scaling.numbers(key)) != len(plain.frequencies) or min(factors) < SMALLEST:
+        raise scaling.wrong(key, f"{len(plain.frequencies)} positive numbers")
+    return tuple(frequency / factor for frequency, factor in zip(plain.frequencies, factors, strict=True))
 
 
 def _slowed(plain: RopeSpec, factor: float, shares: list[float]) -> RopeSpec:
@@ -162,6 +163,7 @@ def _ramp(value: float, start: float, end: float) -> float:
 
 _SCALINGS: dict[str, Callable[[RopeSpec, Config, float], RopeSpec]] = {
     "default": lambda plain, scaling, theta: plain,
+    "divided": lambda plain, scaling, theta: replace(plain, frequencies=_divided(plain, scaling, "divisors")),
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
