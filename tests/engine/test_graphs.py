@@ -23,7 +23,7 @@ DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 class Watched:
     """A segment that counts its calls and lets `fault` tamper with its batch."""
 
-    on_cpu_backend, mtp = False, None
+    on_cpu_backend, mtp, reads_tokens = False, None, False
 
     def __init__(self, segment, fault=lambda batch: batch, capturable=True):
         self.device, self.capturable, self.calls = segment.device, capturable and segment.capturable, 0
