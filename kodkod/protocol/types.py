@@ -275,11 +275,12 @@ class Constraint:
 class Reasoning:
     """The block in which a model thinks. Constraints apply after it."""
 
-    start: str
+    start: str  # empty if no block can begin
     end: str
     open: bool  # the prompt ends inside the block; otherwise the reply may begin with `start`
     budget: int | None = None  # tokens of thought, after which `budget_message` and `end` are forced
     budget_message: str = ""
+    answer_header: str = ""  # may come before the answer. Neither constraints nor stop strings see it
 
 
 @dataclass(frozen=True)
