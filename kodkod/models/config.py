@@ -9,7 +9,8 @@ from kodkod.errors import KodkodError
 from kodkod.protocol.types import RopeScaling
 
 # Limits far above any real model's. Describing a model takes time and memory for each, before any tensor is read.
-_MOST = {"num_hidden_layers": 1024, "num_experts": 1024, "num_local_experts": 1024, "head_dim": 4096}
+_MOST = dict.fromkeys(("num_hidden_layers", "num_experts", "num_local_experts", "n_routed_experts"), 1024)
+_MOST["head_dim"] = 4096
 _INT32 = 2**31 - 1
 SMALLEST, LARGEST = 1e-15, 1e15
 """Bounds of a positive number. The product of two is still finite in FP32, and not zero."""

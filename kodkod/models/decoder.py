@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -42,7 +43,7 @@ class Decoder:
         if (activation := config.text(activation_key, "silu")) not in _ACTIVATIONS:
             raise KodkodError(
                 f"{config.where} asks for the activation '{activation}', which kodkod does not support. "
-                "Use a model with 'silu' or 'gelu_pytorch_tanh'."
+                "Use a model with 'silu', 'gelu_pytorch_tanh' or 'relu2'."
             )
         self.activation = _ACTIVATIONS[activation]
 
@@ -77,7 +78,7 @@ class Decoder:
 
     def fused_mlp(self, layer: int) -> MlpSpec:
         mlp = self.mlp(layer)
-        gate, up = fuse(self.name(layer, "mlp.gate_up_proj"), mlp.gate, mlp.up)
+        gate, up = fuse(self.name(layer, "mlp.gate_up_proj"), *mlp.entry)
         return replace(mlp, gate=gate, up=up)
 
     def block(self, layer: int, attention: MixerSpec, mlp: FeedForwardSpec | None = None) -> BlockSpec:

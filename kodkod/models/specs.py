@@ -19,6 +19,8 @@ class Fused:
     name: str
     first: int
     expert: int | None = None  # the larger one is then a tensor [experts, outputs, inputs], named without ".weight"
+    step: int = 1  # from one of the matrix's outputs to the next: 2 where gate and up are interleaved
+    transposed: bool = False  # unquantized experts are stacked as [experts, inputs, outputs]
 
 
 @dataclass(frozen=True)
@@ -144,37 +146,69 @@ class DeltaNetSpec:
 
 
 @dataclass(frozen=True)
+class XieluSpec:
+    """An xIELU activation, whose four numbers are tensors under `name`."""
+
+    name: str
+
+    @property
+    def plain(self) -> Shapes:
+        shapes: Shapes = {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()}
+        return {f"{self.name}.{part}": shape for part, shape in shapes.items()}
+
+
+@dataclass(frozen=True)
 class MlpSpec:
-    gate: MatrixSpec
+    gate: MatrixSpec | None
     up: MatrixSpec
     down: MatrixSpec
-    activation: Activation = "silu"
+    activation: Activation | XieluSpec = "silu"
     experts: ClassVar[None] = None
-    plain: ClassVar[Shapes] = {}
+
+    @property
+    def entry(self) -> tuple[MatrixSpec, ...]:
+        """The matrices that take the layer's input."""
+        return (self.up,) if self.gate is None else (self.gate, self.up)
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
-        return self.gate, self.up, self.down
+        return *self.entry, self.down
+
+    @property
+    def plain(self) -> Shapes:
+        return self.activation.plain if isinstance(self.activation, XieluSpec) else {}
 
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """A mixture of experts. A token goes through the `active` experts that score highest, weighted by a softmax."""
+    """A mixture of experts. A token goes through the `active` experts that score highest, as `Routing` describes."""
 
     router: MatrixSpec  # never quantized
     experts: tuple[MlpSpec, ...]
     active: int
-    normalised: bool  # the softmax is over the chosen experts, and not over all
+    normalised: bool  # the chosen experts' weights are made to add up to 1, before they are scaled
     shared: MlpSpec | None = None  # takes every token
     shared_gate: MatrixSpec | None = None  # one output, whose sigmoid weights `shared`. Never quantized
+    sigmoid: bool = False  # an expert's weight is the sigmoid of its score, and not a softmax
+    choice_bias: str | None = None  # a tensor [experts], added to the weights only to choose among them
+    groups: tuple[int, int] = (1, 1)  # of how many groups of experts, how many a token may use
+    factor: float = 1.0  # multiplies every weight
+    expert_scales: str | None = None  # a tensor [experts] that multiplies the weights too
+    fp32_scores: bool = False  # the router's results are never rounded to the activation dtype
+    biased: bool = False  # the router and every matrix of the routed experts have a bias
+    latent: tuple[MatrixSpec, ...] = ()  # the matrices into and out of the routed experts' width, if it is their own
+    # The routed experts' SwiGLU would overflow FP16, so it is divided by this, and their weights are multiplied. In
+    # EXL3, their up matrices are stored divided.
+    up_divisor: float = 1.0
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
-        return tuple(matrix for mlp in (*self.experts, self.shared) if mlp for matrix in mlp.matrices)
+        return *(matrix for mlp in (*self.experts, self.shared) if mlp for matrix in mlp.matrices), *self.latent
 
     @property
     def plain(self) -> Shapes:
-        return _weights(self.router, self.shared_gate)
+        vectors = self.choice_bias, self.expert_scales, f"{self.router.name}.bias" if self.biased else None
+        return _weights(self.router, self.shared_gate) | {name: (len(self.experts),) for name in vectors if name}
 
 
 @dataclass(frozen=True)

@@ -71,16 +71,16 @@ class _Experts:
             tokens = self._routed.tokens_of(index)
             # ExLlamaV2 permutes a layer's input once for all its gates and ups.
             entry = Moments(self._gate_up_hessian(index, expert, tokens), self._pooled.diagonal())
-            yield from ((expert.gate, entry), (expert.up, entry))
+            yield from ((matrix, entry) for matrix in expert.entry)
             hessian = self._down_hessian(index, expert, tokens)
             yield expert.down, Moments(hessian, hessian.diagonal())
 
     def _gate_up_hessian(self, index: int, expert: MlpSpec, tokens: Tensor) -> Tensor:
         pieces = self._pieces(tokens, self._routed.shares[tokens, index])
-        sums = self._squares((x * factors for x, factors in pieces), expert.gate.in_features)
-        missing = self._missing(expert.gate, tokens)
+        sums = self._squares((x * factors for x, factors in pieces), expert.up.in_features)
+        missing = self._missing(expert.up, tokens)
         sums.add_(self._pooled, alpha=missing * _SUBSTITUTE * self._usual_square)
-        return self._hessian(sums, len(tokens), missing, expert.gate)
+        return self._hessian(sums, len(tokens), missing, expert.entry[0])
 
     def _down_hessian(self, index: int, expert: MlpSpec, tokens: Tensor) -> Tensor:
         missing = self._missing(expert.down, tokens)

@@ -137,7 +137,8 @@ class _Conversion:
 
         def read(matrix: MatrixSpec) -> Tensor:
             linear = find_linear(stored, matrix.name, matrix.in_features, matrix.out_features)
-            return dequantize(linear.read(self.device))
+            weight, divisor = dequantize(linear.read(self.device)), self.scheme.source.divisors.get(matrix)
+            return weight.mul_(divisor) if divisor and linear.layer.has("svh") else weight
 
         return PlainBlock.read(self.scheme.source, spec, self.device, read)
 

@@ -60,6 +60,8 @@ def unquantized_tensors(scheme: Scheme, block: BlockSpec) -> Tensors:
 
 def linear_tensors(scheme: Scheme, matrix: MatrixSpec, packed: Tensors) -> Tensors:
     """A quantized matrix and its bias, under their full names."""
+    if matrix in scheme.source.divisors and "svh" in packed:
+        packed = packed | {"svh": packed["svh"] / scheme.source.divisors[matrix]}
     if (bias := scheme.source.bias(matrix)) is not None:
         packed = packed | {"bias": F.pad(bias.half(), (0, -len(bias) % scheme.alignment))}
     return {f"{matrix.name}.{suffix}": tensor.cpu() for suffix, tensor in packed.items()}

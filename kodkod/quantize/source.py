@@ -73,6 +73,9 @@ class SourceModel:
         for block in self.architecture.blocks:
             self.leaders |= {matrix: alike[0] for alike in expert_sets(block) for matrix in alike}
         self.copies: Copies = Counter(self.leaders.values())
+        divided = [b.mlp for b in self.architecture.blocks if isinstance(b.mlp, MoeSpec) and b.mlp.up_divisor != 1]
+        self.divisors = {expert.up: moe.up_divisor for moe in divided for expert in moe.experts}
+        """The matrices that EXL3 stores divided, and by what."""
         stored = {name: entry for header in read_headers(folder) for name, entry in header.items()}
         vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
         self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}

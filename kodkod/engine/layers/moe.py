@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, overload
 
+import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
@@ -13,7 +14,7 @@ from kodkod.engine.formats.projection import load_projection, loading_scratch, p
 from kodkod.engine.formats.registry import find_linear, find_linears
 from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.interface import Layer, LoadTarget, StoredLayer, Workload
-from kodkod.engine.layers.mlp import Mlp, StoredMlp
+from kodkod.engine.layers.mlp import Mlp, StoredMlp, read_activation, read_floats, require_floats
 from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.sharding.exchange import summed
 from kodkod.engine.sharding.shards import Sharder
@@ -22,14 +23,17 @@ from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.offload.costs import visiting_bytes
 from kodkod.kernels.offload.slots import STAGING_BYTES
+from kodkod.kernels.ops.activations import Activation, ScaledSwiglu
+from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.expert_costs import CPU_TABLE_BYTES, cpu_scratch_bytes, scratch_bytes, variant_rows
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
-from kodkod.kernels.ops.projection import Identity, Product, Projection, Ready
-from kodkod.kernels.ops.weights import Weights
+from kodkod.kernels.ops.projection import Identity, OnlyMatrix, Product, Projection, Ready
+from kodkod.kernels.ops.weights import Linear, Weights
+from kodkod.kernels.reference.experts import Fp32Router
 from kodkod.models.specs import MatrixSpec, MlpSpec, MoeSpec
 
-StoredExpert = list[StoredLinear]  # gate, up and down
+StoredExpert = list[StoredLinear]  # any gate, up and down
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +44,7 @@ class Moe(Layer):
     experts: Experts
     shared: Mlp | None
     add_shared: AddShared
+    latent: tuple[Linear, ...] = ()  # into the routed experts' width, and out of it
 
     @property
     def kind(self) -> type:
@@ -48,10 +53,11 @@ class Moe(Layer):
     def with_kernels(self, kernels: Kernels) -> Self:
         return replace(self, kernels=kernels, shared=self.shared and self.shared.with_kernels(kernels))
 
-    def __call__(self, entry: Product) -> Product:
+    def __call__(self, entry: Product, router_input: Tensor | None = None) -> Product:
+        """`router_input` [rows, hidden] is what the router reads, if that is not what the experts do."""
         (x,) = entry.values()
-        scores, *gates = self.router.start(x).values()
-        total = self.experts(x, scores)
+        scores, *gates = self.router.start(x if router_input is None else router_input).values()
+        total = self.latent[1](self.experts(self.latent[0](x), scores)) if self.latent else self.experts(x, scores)
         if self.shared is not None:
             (shared,) = self.shared(self.shared.entry.start(x)).values()
             total = self.add_shared(total, shared, gates[0] if gates else None)
@@ -59,7 +65,7 @@ class Moe(Layer):
 
 
 class StoredMoe(StoredLayer[Moe]):
-    """A rank's shard of an MoE layer: a run of experts, some features of the shared one, and the whole router."""
+    """A rank's shard of an MoE layer: a run of experts, some features of the shared one, and all else whole."""
 
     launches = 14
 
@@ -68,19 +74,29 @@ class StoredMoe(StoredLayer[Moe]):
     ) -> None:
         """`whole` is the unsharded layer, whose experts need not be checked and measured again."""
         held = sharder.experts(len(spec.experts))[sharder.rank]
-        self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)
+        self._checkpoint, self._spec = checkpoint, spec
+        self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)  # all that memory depends on
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
         self._router = [_find_router(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
+        for name in filter(None, (spec.choice_bias, spec.expert_scales)):
+            require_floats(checkpoint, name, len(spec.experts))
+        self._latent = find_linears(checkpoint, spec.latent)
+        if self._latent and sharder.rank:  # each rank takes its own sum out, and one of them adds the bias
+            self._latent[1] = self._latent[1].cut(replace(self._latent[1].layer.part, biased=False))
         self._whole, self._own = whole, slice(held.start, held.stop)
         experts = find_experts(checkpoint, spec.experts[self._own]) if whole is None else whole._experts[self._own]
         self._experts: list[StoredExpert] = experts
         self._shared = None if spec.shared is None else StoredMlp(checkpoint, spec.shared, sharder)
         self._known_sizes: dict[Costs, list[int]] = {}
         self.linears = [linear for expert in self._experts for linear in expert]
-        self.linears += self._shared.linears if self._shared else []
+        for linear in (self._router[0], *self.linears) if spec.biased else ():
+            if not linear.layer.has("bias"):
+                raise linear.layer.damaged("it lacks its bias")
+        self.linears += (self._shared.linears if self._shared else []) + self._latent
 
     def footprint(self, work: Workload) -> Footprint:
-        costs, row = work.costs, 2 * (self._hidden + self._routing.total + 1) * work.costs.item
+        costs, hidden = work.costs, self._spec.router.in_features
+        row = 2 * (hidden + self._routing.total + 1) * costs.item
         visit = self._visiting_bytes(work)
         if work.offloaded:  # every graph keeps what it sends and what it gets back
             sent = 4 * (2 * self._hidden + self._routing.total)
@@ -90,7 +106,13 @@ class StoredMoe(StoredLayer[Moe]):
         else:
             total = self._footprint(work)
         if self._shared is not None:
-            total, row = total.then(self._shared.footprint(work)), row + 8 * self._hidden * costs.item
+            total, row = total.then(self._shared.footprint(work)), row + 8 * hidden * costs.item
+        if self._latent:
+            total, row = total.then(work.projections(self._latent[:1], self._latent[1:])), row + hidden * costs.item
+        if self._spec.fp32_scores and costs.item == 2:
+            row += 4 * (hidden + self._routing.total)
+            padding, widening = 4 * ALIKE_ROWS * hidden, sum(linear.nbytes(costs) for linear in self._router)
+            total += Footprint(weights=widening, scratch=padding, graph_scratch=padding)
         return total.then(work.projections(self._router)) + work.activations(row) + Footprint(visit=visit)
 
     def expert_footprint(self, work: Workload) -> Footprint:
@@ -101,20 +123,28 @@ class StoredMoe(StoredLayer[Moe]):
 
     def load(self, target: LoadTarget) -> Moe:
         kernels, offload = target.kernels, target.offload
-        reader = ExpertReader(self._experts, offload or kernels)
+        spec = replace(self._spec, factor=self._spec.factor * self._spec.up_divisor)
+        routing = read_routing(self._checkpoint, spec, self._routing.held)
+        activation = read_activation(self._checkpoint, spec.experts[0].activation)
+        if spec.up_divisor != 1 and not self._experts[0][1].layer.has("trellis"):
+            assert activation == "silu" and spec.experts[0].gate and not spec.biased
+            activation = ScaledSwiglu(1 / spec.up_divisor)
+        reader = ExpertReader(self._experts, offload or kernels, activation, spec.biased)
+        widened = spec.fp32_scores and kernels.dtype != torch.float32
         if offload is None:
-            experts = kernels.experts(self._routing, reader)
+            experts = kernels.experts(routing, reader)
         else:
-            experts = kernels.offloaded_experts(self._routing, reader, offload)
+            experts = kernels.offloaded_experts(routing, reader, offload)
         return Moe(
             kernels=kernels,
             entry=Identity(),
             output=Identity(),
             join=summed(target.collectives),
-            router=load_projection(self._router, kernels),
+            router=_fp32_router(self._router, kernels.device) if widened else load_projection(self._router, kernels),
             experts=experts,
             shared=None if self._shared is None else self._shared.load(replace(target, collectives=None)),
             add_shared=kernels.shared_adder(),
+            latent=tuple(OnlyMatrix(load_projection([linear], kernels)) for linear in self._latent),
         )
 
     def _footprint(self, work: Workload) -> Footprint:
@@ -156,6 +186,34 @@ class StoredMoe(StoredLayer[Moe]):
         return product + rows * (10 * (hidden + inner) * costs.item + 32 * routing.total)
 
 
+def read_routing(checkpoint: Checkpoint, spec: MoeSpec, held: range) -> Routing:
+    total = len(spec.experts)
+    bias, scales = (
+        read_floats(checkpoint, name).tolist() if name else [] for name in (spec.choice_bias, spec.expert_scales)
+    )
+    if spec.factor != 1:
+        scales = [spec.factor * scale for scale in scales or [1.0] * total]
+    return Routing(
+        total,
+        spec.active,
+        spec.normalised,
+        held,
+        sigmoid=spec.sigmoid,
+        bias=tuple(bias),
+        scales=tuple(scales),
+        groups=spec.groups,
+        fp32_scores=spec.fp32_scores,
+    )
+
+
+def _fp32_router(linears: Sequence[StoredLinear], device: torch.device) -> Projection:
+    layers = [linear.layer for linear in linears]
+    weight = torch.cat([layer.read("weight")[: layer.out_features, : layer.in_features].float() for layer in layers])
+    biases = [(layer.read_bias(weight.device, torch.float32), layer.out_features) for layer in layers]
+    bias = torch.cat([torch.zeros(width) if own is None else own for own, width in biases])
+    return Fp32Router(weight.to(device), bias.to(device) if bias.any() else None, [width for _, width in biases])
+
+
 def _find_router(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
     linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
     if linear.format.quantized:
@@ -167,16 +225,16 @@ def _find_router(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
 
 
 def find_experts(checkpoint: Checkpoint, specs: Sequence[MlpSpec]) -> list[StoredExpert]:
-    """Checks the experts' headers. One kernel multiplies them all, so they must have one format."""
-    assert all(spec.activation == "silu" for spec in specs)
+    """Checks the experts' headers. One kernel multiplies all the gates, ups or downs, so each have one format. If one
+    has a codebook, so do the others, since it decides how picks are grouped."""
     experts = [find_linears(checkpoint, spec.matrices) for spec in specs]
-    first = experts[0][0]
-    wanted = _family(first)
-    for linear in itertools.chain.from_iterable(experts):
-        if _family(linear) != wanted:
+    coded = any(linear.format.codebook(linear.layer) for linear in experts[0])
+    for role in [list(itertools.chain.from_iterable(experts))] if coded else zip(*experts, strict=True):
+        first, wanted = role[0], _family(role[0])
+        if other := next((linear for linear in role if _family(linear) != wanted), None):
             raise KodkodError(
-                f"In {checkpoint.folder}, {first.layer.name} is {wanted}, but {linear.layer.name} is "
-                f"{_family(linear)}. The experts of a layer may differ in bits, but not in format or codebook. "
+                f"In {checkpoint.folder}, {first.layer.name} is {wanted}, but {other.layer.name} is "
+                f"{_family(other)}. The experts of a layer may differ in bits, but not in format or codebook. "
                 "Use a version of the model as its converter wrote it, or make one with kodkod convert."
             )
     return experts
@@ -193,6 +251,8 @@ class ExpertReader(Sequence[Expert]):
 
     stored: Sequence[StoredExpert]
     kernels: Kernels
+    activation: Activation = "silu"
+    biased: bool = False
 
     def __len__(self) -> int:
         return len(self.stored)
@@ -206,12 +266,15 @@ class ExpertReader(Sequence[Expert]):
     def __getitem__(self, index: slice) -> Sequence[Expert]: ...
     def __getitem__(self, index: int | slice) -> Expert | Sequence[Expert]:
         if isinstance(index, slice):
-            return ExpertReader(self.stored[index], self.kernels)
-        return Expert(*map(self._read, self.stored[index]))
+            return replace(self, stored=self.stored[index])
+        *gate, up, down = map(self._read, self.stored[index])
+        biases = (linear.layer.read_bias(self.kernels.device) for linear in self.stored[index] if self.biased)
+        return Expert(gate[0] if gate else None, up, down, self.activation, tuple(b for b in biases if b is not None))
 
     def _read(self, linear: StoredLinear) -> Weights | Tensor:
         layer = linear.layer
-        if layer.has("bias") and layer.read("bias").any():  # GPTQ's older quantizers give every matrix one of zeros
+        # GPTQ's older quantizers give every matrix a bias of zeros.
+        if not self.biased and layer.has("bias") and layer.read("bias").any():
             raise layer.damaged("it has a bias, which no expert of this family has")
         if not linear.format.quantized:
             return linear.read_dense(self.kernels)[0]

@@ -13,12 +13,13 @@ from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.ops.weights import GroupedWeights, Weights, moved
-from kodkod.kernels.reference.experts import ReferenceExperts
+from kodkod.kernels.reference.experts import ReferenceExperts, route
 
 MakeExpertMatrix = Callable[[int, int], Weights | Tensor]
 """Makes a matrix from in_features and out_features."""
 
 _SPARE_EXPERTS = 4  # that a self-check uses beside those that one row does
+_NUDGE = 1e-3
 
 
 def unquantized(in_features: int, out_features: int) -> Tensor:
@@ -41,33 +42,48 @@ def random_experts(
         return moved(dataclasses.replace(made, bias=None), device)
 
     shapes = (hidden, inner, one_order), (hidden, inner, one_order), (inner, hidden, False)
-    return [Expert(*(matrix(*shape) for shape in shapes)) for _ in range(count)]
+    return [Expert(*(matrix(*shape) for shape in shapes)) for _ in range(count)]  # type: ignore[arg-type]
 
 
 def checked_experts(backend: Backend, routing: Routing, experts: Sequence[Expert], device: torch.device) -> Experts:
-    """Builds a model's layer and checks it. To save memory, the scores pick only a few of the experts that are here,
-    and the reference holds one of those at a time."""
-    layer, held, counts, gate = backend.experts(routing, experts), routing.held, variant_rows(routing), experts[0].gate
+    """Builds a model's layer and checks it. To save time, the scores favour a few of the experts that are here."""
+    layer, held, counts, up = backend.experts(routing, experts), routing.held, variant_rows(routing), experts[0].up
     few = sorted({round(at) for at in torch.linspace(held[0], held[-1], routing.active + _SPARE_EXPERTS).tolist()})
-    hidden = gate.shape[1] if isinstance(gate, Tensor) else gate.in_features
+    hidden = up.shape[1] if isinstance(up, Tensor) else up.in_features
     generator = torch.Generator().manual_seed(0)
     x, scores = (torch.randn(max(counts), width, generator=generator) for width in (hidden, routing.total))
     scores[:, held.start : held.stop] -= 32
     scores[:, few] += 34
-    x, scores = x.to(device, backend.dtype), scores.to(device, backend.dtype)
-    expected = torch.zeros_like(x, dtype=torch.float32)
-    for index in few:
-        alone = dataclasses.replace(routing, held=range(index, index + 1))
-        expected += ReferenceExperts(alone, [experts[index - held.start]], backend.dtype)(x, scores)
-    _check_rows(layer, x, scores, expected, counts)
+    x, scores = x.to(device, backend.dtype), decisive(routing, scores.to(backend.dtype)).to(device)
+    _check_rows(layer, x, scores, expected_mix(routing, experts, x, scores), counts)
     return layer
+
+
+def decisive(routing: Routing, scores: Tensor) -> Tensor:
+    """Replaces the rows in which the last bit of a sigmoid or softmax could change the choice. Both are on the CPU."""
+    if routing.is_plain:
+        return scores
+    nudge = _NUDGE * torch.randn(scores.shape, generator=torch.Generator().manual_seed(1))
+    above, below = (route(routing, scores + each)[0].sort().values for each in (nudge, -nudge))
+    firm = (above == below).all(1)
+    return torch.where(firm[:, None], scores, scores[int(firm.int().argmax())])
+
+
+def expected_mix(routing: Routing, experts: Sequence[Expert], x: Tensor, scores: Tensor) -> Tensor:
+    """The reference's result in float32. It holds one of the chosen experts at a time, on the device of x."""
+    expected, held = torch.zeros_like(x, dtype=torch.float32), routing.held
+    for index in sorted(set(route(routing, scores)[0].flatten().tolist()).intersection(held)):
+        alone = dataclasses.replace(routing, held=range(index, index + 1))
+        expected += ReferenceExperts(alone, [experts[index - held.start].to(x.device)], x.dtype)(x, scores)
+    return expected
 
 
 def check_experts(
     backend: Backend, routing: Routing, experts: Sequence[Expert], x: Tensor, counts: Sequence[int], repeats: int = 0
 ) -> None:
     """Checks all the experts with random scores, on each of `counts` first rows of x."""
-    scores = torch.randn(len(x), routing.total, generator=torch.Generator().manual_seed(0)).to(x)
+    scores = torch.randn(len(x), routing.total, generator=torch.Generator().manual_seed(0))
+    scores = decisive(routing, scores.to(x.dtype)).to(x.device)
     expected = ReferenceExperts(routing, experts, x.dtype)(x, scores)
     if not expected.isfinite().all():
         raise Disagreement("the reference's own result is not finite")

@@ -7,6 +7,8 @@ An expert is a list of calls for each *phase*, made when it is loaded. An argume
 is a *variable*: a number whose top byte says what to add to the rest.
 """
 
+import math
+from collections.abc import Iterator
 from enum import IntEnum
 
 from llvmlite import ir
@@ -14,6 +16,7 @@ from llvmlite import ir
 from kodkod.kernels.cpu.jit.arithmetic import exp, fma
 from kodkod.kernels.cpu.jit.code import F32, I32, I64, Code, Value
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS
+from kodkod.kernels.ops.experts import LEAST_SUM
 
 _TOP = 56
 SOURCE, ROW_COUNT, PARTS = (index << _TOP for index in (1, 2, 3))  # the pair's row of x; a block's rows, and its tasks
@@ -55,17 +58,11 @@ def route(
 ) -> None:
     """Writes the experts and weights of a row's pairs, best first. Whatever the scores are, the experts differ."""
     source, records = scores + row * pitch, pairs + row * active * ROUTE_BYTES
-    last, top = c.variable(c.constant(2**63 - 1)), c.variable(c.constant(0.0, F32))
-    weights = c.variable(c.constant(0.0, F32))
-    for place in c.range(0, active):
-        best = c.variable(c.constant(-(2**63)))
-        for expert in c.range(0, total):
-            key = _order_of(c.load(source + expert * 4, F32)) << 32 | (total - expert)
-            best.value = best.value.max(key.unless(key >= last.value, best.value))
-        last.value, expert = best.value, total - (best.value & 0xFFFFFFFF)
-        score, own, record = c.load(source + expert * 4, F32), expert - first, records + place * ROUTE_BYTES
+    top, weights = (c.variable(c.constant(0.0, F32)) for _ in range(2))
+    for place, expert in _ranked(c, source, total, active):
+        score, record = c.load(source + expert * 4, F32), records + place * ROUTE_BYTES
         top.value = top.value.unless(place.equals(0), score)
-        c.store(record + _EXPERT, own.unless((own < 0) | (own >= held), -1).to(I32))
+        _store_expert(c, record, expert - first, held)
         c.store(record + _WEIGHT, weight := exp(c, score - top.value))
         weights.value += weight
     with c.when(normalised.equals(0)):
@@ -74,6 +71,79 @@ def route(
             weights.value += exp(c, c.load(source + expert * 4, F32) - top.value)
     for record in c.range(records, records + active * ROUTE_BYTES, ROUTE_BYTES):
         c.store(record + _WEIGHT, c.load(record + _WEIGHT, F32) / weights.value)
+
+
+def route_by_weights(
+    c: Code,
+    row: Value,
+    scores: Value,
+    pitch: Value,
+    active: Value,
+    normalised: Value,
+    first: Value,
+    held: Value,
+    pairs: Value,
+    table: Value,
+    *,
+    total: int,
+    sigmoid: bool,
+    groups: tuple[int, int],
+) -> None:
+    """`route` for a routing that is not plain. `table` is its `Routing.table`."""
+    source, records, count = scores + row * pitch, pairs + row * active * ROUTE_BYTES, c.constant(total)
+    weights, merits = c.stack(4 * total), c.stack(4 * total)
+    top, divisor = c.variable(c.load(source, F32)), c.variable(c.constant(1.0 if sigmoid else 0.0, F32))
+    if not sigmoid:
+        for expert in c.range(0, total):
+            top.value = top.value.max(c.load(source + expert * 4, F32))
+        for expert in c.range(0, total):
+            divisor.value += exp(c, c.load(source + expert * 4, F32) - top.value)
+    for expert, lanes in c.strips(0, count, c.isa.lanes):
+        x = c.load(source + expert * 4, F32, lanes)
+        weight = (
+            x.like(1.0) / (exp(c, (x * -1.0).min(60.0)) + 1.0) if sigmoid else exp(c, x - top.value) / divisor.value
+        )
+        c.store(weights + expert * 4, weight)
+        c.store(merits + expert * 4, weight + c.load(table + expert * 4, F32, lanes))
+    if groups[1] < groups[0]:
+        _drop_groups(c, merits, total // groups[0], *groups)
+    chosen = c.variable(c.constant(LEAST_SUM, F32))
+    for place, expert in _ranked(c, merits, count, active):
+        weight, record = c.load(weights + expert * 4, F32), records + place * ROUTE_BYTES
+        _store_expert(c, record, expert - first, held)
+        c.store(record + _WEIGHT, weight * c.load(table + (expert + total) * 4, F32))
+        chosen.value += weight
+    for record in c.range(records, records + active * ROUTE_BYTES, ROUTE_BYTES):
+        c.store(record + _WEIGHT, c.load(record + _WEIGHT, F32) / chosen.value.unless(normalised.equals(0), 1.0))
+
+
+def _drop_groups(c: Code, merits: Value, size: int, groups: int, kept: int) -> None:
+    sums = c.stack(4 * groups)
+    for group in c.range(0, groups):
+        own, best_two = merits + group * (4 * size), c.variable(c.constant(0.0, F32))
+        for _, index in _ranked(c, own, c.constant(size), 2):
+            best_two.value += c.load(own + index * 4, F32)
+        c.store(sums + group * 4, best_two.value)
+    for place, group in _ranked(c, sums, c.constant(groups), groups):
+        with c.when(place >= kept):
+            for index in c.range(0, size):
+                c.store(merits + (group * size + index) * 4, c.constant(-math.inf, F32))
+
+
+def _ranked(c: Code, values: Value, count: Value, places: Value | int) -> Iterator[tuple[Value, Value]]:
+    """A loop over the best of `count` float32 values. It gives each one's place and index."""
+    last = c.variable(c.constant(2**63 - 1))
+    for place in c.range(0, places):
+        best = c.variable(c.constant(-(2**63)))
+        for index in c.range(0, count):
+            key = _order_of(c.load(values + index * 4, F32)) << 32 | (count - index)
+            best.value = best.value.max(key.unless(key >= last.value, best.value))
+        last.value = best.value
+        yield place, count - (best.value & 0xFFFFFFFF)
+
+
+def _store_expert(c: Code, record: Value, own: Value, held: Value) -> None:
+    c.store(record + _EXPERT, own.unless((own < 0) | (own >= held), -1).to(I32))
 
 
 def _order_of(score: Value) -> Value:

@@ -15,32 +15,39 @@ from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, Blocks, parts_for
+from kodkod.kernels.cpu.matmul.dense import DenseMatrix
 from kodkod.kernels.cpu.matmul.layouts import Layout
 from kodkod.kernels.cpu.matmul.projection import CpuMatrix, cpu_matrix, same_inputs
-from kodkod.kernels.cpu.pointwise import swiglu_rows
+from kodkod.kernels.cpu.pointwise import swiglu_call
 from kodkod.kernels.ops.expert_costs import cpu_pass_rows
 from kodkod.kernels.ops.experts import Expert, Routing
 
 
 class CpuExperts:
-    """One layer's experts. Each may have its own mix or rate, but all have one format."""
+    """One layer's experts. Each matrix may have its own format, mix or rate."""
 
     def __init__(self, routing: Routing, experts: Sequence[Expert], isa: Isa) -> None:
         assert len(experts) == len(routing.held)
         self._routing, self._isa = routing, isa
         self._experts, arena = list[list[CpuMatrix]](), Arena()
         for index, expert in enumerate(experts):
-            allocate = partial(arena.take, expected=len(experts) - index)
-            self._experts.append([cpu_matrix(weights, isa, allocate) for weights in expert])
-        gates, ups, downs = roles = list(zip(*self._experts, strict=True))
-        assert all(len({(type(m), m.features, m.columns) for m in role}) == 1 for role in roles)
+            allocate, self._activation = partial(arena.take, expected=len(experts) - index), expert.activation
+            self._experts.append(
+                [
+                    DenseMatrix(matrix, bias, isa) if isinstance(matrix, Tensor) else cpu_matrix(matrix, isa, allocate)
+                    for matrix, bias in expert.with_biases()
+                ]
+            )
+        roles = list(zip(*self._experts, strict=True))
+        gates, ups, downs = roles[0], roles[-2], roles[-1]  # without a gate, up takes its place
+        assert all(len({(m.features, m.columns) for m in role}) == 1 for role in roles)
         self._hidden = gates[0].features[0]
         inputs = max(matrix.input_bytes for matrix in gates + ups)
         self._pitches = {
             k.GATE_INPUTS: inputs,
             k.UP_INPUTS: 0 if all(map(same_inputs, gates, ups)) else inputs,
             k.GATE: 4 * gates[0].columns,
-            k.UP: 4 * ups[0].columns,
+            k.UP: 0 if ups is gates else 4 * ups[0].columns,
             k.DOWN_INPUTS: max(matrix.input_bytes for matrix in downs),
             k.DOWN: 4 * downs[0].columns,
         }
@@ -48,8 +55,14 @@ class CpuExperts:
         if starts[-1] < self._pitches[k.DOWN]:  # which takes the place of all before its own inputs
             starts[-1], end = self._pitches[k.DOWN], self._pitches[k.DOWN] + self._pitches[k.DOWN_INPUTS]
         self._slot_bytes, self._table = end, self._make_table([*starts, 0])
-        kernels = k.route, k.sort_pairs, k.run_pair, k.run_block, k.add_up
-        self._route, self._sort, self._pair, self._block, self._add = (address_of(each, isa) for each in kernels)
+        kernels = k.sort_pairs, k.run_pair, k.run_block, k.add_up
+        self._sort, self._pair, self._block, self._add = (address_of(each, isa) for each in kernels)
+        if routing.is_plain:
+            self._route, self._routing_table = address_of(k.route, isa), None
+        else:
+            constants = {"total": routing.total, "sigmoid": routing.sigmoid, "groups": routing.groups}
+            self._route = address_of(k.route_by_weights, isa, **constants)
+            self._routing_table = routing.table(torch.device("cpu"))
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         x, scores, routing = dense_rows(x), dense_rows(scores), self._routing
@@ -68,7 +81,7 @@ class CpuExperts:
 
     def _stages(self, rows: int, places: list[tuple[int, int]], space: int, pairs: int) -> list[KernelStage]:
         """places: the address and the pitch of the pass's rows of x, of the scores and of the result."""
-        routing, (x, scores, (out, _)), (gate, _, down) = self._routing, places, self._experts[0]
+        routing, (x, scores, (out, _)), (gate, *_, down) = self._routing, places, self._experts[0]
         active, held, slots = routing.active, len(routing.held), rows * routing.active
         most, blocks = self._most_blocks(slots), pairs + slots * k.ROUTE_BYTES
         work, expected = (self._table.data_ptr(), space, slots), max(min(slots * held // routing.total, held), 1)
@@ -80,9 +93,10 @@ class CpuExperts:
             parts = parts_for(expected, matrix.panels, matrix.nbytes * max(slots // routing.total, 1))
             return KernelStage(most * parts, (call(self._block, *work, phase, blocks, parts),))
 
-        choice = routing.total, active, routing.normalised, routing.held.start, held
+        choice = active, routing.normalised, routing.held.start, held, pairs
+        choosing = (routing.total, *choice) if self._routing_table is None else (*choice, self._routing_table)
         return [
-            KernelStage.rows(rows, call(self._route, *scores, *choice, pairs)),
+            KernelStage.rows(rows, call(self._route, *scores, *choosing)),
             KernelStage(1, (call(self._sort, pairs, slots, held, blocks + most * k.ROUTE_BYTES, blocks, most),)),
             by_pair(Phase.PREPARE),
             by_block(Phase.GATE_UP, gate),
@@ -95,24 +109,30 @@ class CpuExperts:
         return min(slots, len(self._routing.held) + slots // BLOCK_ROWS)
 
     def _make_table(self, starts: list[int]) -> Tensor:
-        phases = [calls for expert in self._experts for calls in self._phases(*expert)]
+        phases = [calls for expert in self._experts for calls in self._phases(expert)]
         assert all(each[1] <= k.MOST_ARGUMENTS for calls in phases for each in calls)
         words = [[word for each in calls for word in each] for calls in phases]
         areas = [word for start, area in zip(starts, k.AREAS, strict=True) for word in (start, self._pitches[area])]
         firsts = itertools.accumulate(map(len, words), initial=k.STARTS + len(words) + 1)
         return torch.tensor([*areas, *firsts, *itertools.chain.from_iterable(words)], dtype=torch.int64)
 
-    def _phases(self, gate: CpuMatrix, up: CpuMatrix, down: CpuMatrix) -> list[list[Call]]:
+    def _phases(self, expert: Sequence[CpuMatrix]) -> list[list[Call]]:
         def multiply(matrix: CpuMatrix, inputs: int, out: int) -> list[Call]:
             return matrix.multiply(Blocks(k.ROW_COUNT, matrix.panels, k.PARTS), inputs, self._pitches[inputs], out)
 
-        shared = same_inputs(gate, up)
-        swiglu = address_of(swiglu_rows, self._isa, activation="silu")
-        activate = call(swiglu, gate.features[1], k.GATE, 0, k.UP, 0, k.GATE)  # one row, in place of its gate
+        gate, up, down = expert[0], expert[-2], expert[-1]
+        before, products = gate.prepare(k.SOURCE, 0, k.GATE_INPUTS), multiply(gate, k.GATE_INPUTS, k.GATE)
+        after, entry = gate.finish(k.GATE), [(k.GATE, 0)]
+        if up is not gate:
+            shared = same_inputs(gate, up)
+            before = before + ([] if shared else up.prepare(k.SOURCE, 0, k.UP_INPUTS))
+            products = products + multiply(up, k.GATE_INPUTS if shared else k.UP_INPUTS, k.UP)
+            after, entry = after + up.finish(k.UP), [*entry, (k.UP, 0)]
+        activate = swiglu_call(self._isa, self._activation, gate.features[1], entry, k.GATE)  # one row, in place
         return [
-            gate.prepare(k.SOURCE, 0, k.GATE_INPUTS) + ([] if shared else up.prepare(k.SOURCE, 0, k.UP_INPUTS)),
-            multiply(gate, k.GATE_INPUTS, k.GATE) + multiply(up, k.GATE_INPUTS if shared else k.UP_INPUTS, k.UP),
-            [*gate.finish(k.GATE), *up.finish(k.UP), activate, *down.prepare(k.GATE, 0, k.DOWN_INPUTS)],
+            before,
+            products,
+            [*after, activate, *down.prepare(k.GATE, 0, k.DOWN_INPUTS)],
             multiply(down, k.DOWN_INPUTS, k.DOWN),
             down.finish(k.DOWN),
         ]

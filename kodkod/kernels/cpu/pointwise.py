@@ -1,12 +1,15 @@
 """The small operations between the matrix products. Each is fused with the rounding of the next product's inputs."""
 
+from collections.abc import Sequence
+from dataclasses import astuple
+
 from kodkod.kernels.cpu.jit.arithmetic import exp, fma, fold, inverse_root, real
 from kodkod.kernels.cpu.jit.code import F32, Code, Value
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
-from kodkod.kernels.cpu.jit.program import KernelStage, call
+from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
 from kodkod.kernels.cpu.jit.recording import dense_rows, invoke, pitch, temporary
-from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
+from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation, ClampedSwiglu, ScaledSwiglu, Xielu
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
 
@@ -37,13 +40,42 @@ def swiglu_rows(
     up: Value,
     up_pitch: Value,
     out: Value,
+    first: Value,
+    second: Value,
+    third: Value,
+    fourth: Value,
     *,
-    activation: Activation,
+    kind: str,
+    gated: bool,
 ) -> None:
+    """The last four arguments are the activation's numbers. Unless it is `gated`, `up` is not read."""
     for at, lanes in c.strips(0, width, c.isa.panel):
-        g, u = (c.load(x + row * step + at * 4, F32, lanes) for x, step in ((gate, gate_pitch), (up, up_pitch)))
-        closing = g * (-1.0 if activation == "silu" else fma(c, g * g, -GELU_CUBIC, -GELU_LINEAR))
-        c.store(out + (row * width + at) * 4, g * u / (exp(c, closing.min(60.0)) + 1.0))
+        g = c.load(gate + row * gate_pitch + at * 4, F32, lanes)
+        u = c.load(up + row * up_pitch + at * 4, F32, lanes) if gated else g.like(1.0)
+        if kind == "relu2":
+            x = g.max(0.0) * g.max(0.0) * u
+        elif kind == Xielu.__name__:
+            positive, negative, beta, eps = map(real, (first, second, third, fourth))
+            bend = ((exp(c, g.min(eps)) - 1.0 - g) * negative).unless(g > 0.0, g * g * positive)
+            x = fma(c, g, beta, bend) * u
+        else:
+            slope: Value | float = fma(c, g * g, -GELU_CUBIC, -GELU_LINEAR) if kind == "gelu_tanh" else -1.0
+            if kind == ScaledSwiglu.__name__:
+                u *= real(first)
+            elif kind == ClampedSwiglu.__name__:
+                slope, limit = real(first) * -1.0, real(second)
+                g, u = g.min(limit), u.min(limit).max(limit * -1.0) + 1.0
+            x = g * u / (exp(c, (g * slope).min(60.0)) + 1.0)
+        c.store(out + (row * width + at) * 4, x)
+
+
+def swiglu_call(isa: Isa, activation: Activation, width: int, entry: Sequence[tuple[int, int]], out: int) -> Call:
+    """entry: the address and the pitch of gate's and up's outputs, or of up's alone."""
+    kind, numbers = (
+        (activation, ()) if isinstance(activation, str) else (type(activation).__name__, astuple(activation))
+    )
+    kernel = address_of(swiglu_rows, isa, kind=kind, gated=len(entry) > 1)
+    return call(kernel, width, *entry[0], *entry[-1], out, *map(float, numbers), *[0] * (4 - len(numbers)))
 
 
 class FusedOps:
@@ -67,8 +99,7 @@ class FusedOps:
         return Residual(total), then.start(x)
 
     def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
-        kernel = address_of(swiglu_rows, self._isa, activation=activation)
-        gate, up = map(dense_rows, gate_up.values())
-        x = temporary(*gate.shape)
-        invoke(KernelStage.rows(len(x), call(kernel, x.shape[1], gate, pitch(gate), up, pitch(up), x)))
+        entry = [dense_rows(each) for each in gate_up.values()]
+        x, places = temporary(*entry[0].shape), [(each.data_ptr(), pitch(each)) for each in entry]
+        invoke(KernelStage.rows(len(x), swiglu_call(self._isa, activation, x.shape[1], places, x.data_ptr())))
         return then.start(x)

@@ -1,7 +1,7 @@
 """A layer's experts on the Triton backends. Importing this imports Triton.
 
     1  `route_rows`        chooses each row's experts, groups the picks by expert, and writes the inputs
-    2  gate and up         its fused epilogue, or `gate_picks`, does SwiGLU
+    2  gate and up         its fused epilogue, or `gate_picks`, does the activation
     3  down                its fused epilogue for a lone row, or `mix_rows`, adds each row's picks by their weights
 
 Every shape follows from the number of rows. A launch has programs for the most blocks that there could be.
@@ -10,6 +10,7 @@ Under the load MANY, the card may choose FP16 sums. Each input buffer is then sc
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -18,8 +19,9 @@ from torch import Tensor
 
 from kodkod.errors import KodkodError
 from kodkod.kernels.choice.chooser import STANDARD, Chooser
+from kodkod.kernels.gpu.fusion.activation import activation_numbers
 from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue, gate_picks, mix_rows
-from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, ExpertProduct, Stacker
+from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, ExpertProduct, Packing, Stacker
 from kodkod.kernels.gpu.fusion.input_transform import InputTransform
 from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer
 from kodkod.kernels.gpu.fusion.routing import Picks, route_rows
@@ -33,7 +35,12 @@ from kodkod.kernels.ops.expert_costs import FEW_BLOCK, ExpertLoad, expert_load_o
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.ops.graph_break import Work
 
-_ROW_COLUMNS, _SLOT_COLUMNS = 512, 256  # that a program of a small stage takes: of one row, or of all a row's picks
+_ROW_COLUMNS = 512  # that a program of a small stage takes of one row
+
+
+def _slot_columns(routing: Routing) -> int:
+    """The columns that a program takes of all a row's picks."""
+    return 256 if routing.active <= 8 else 128
 
 
 def triton_experts(routing: Routing, experts: Sequence[Expert], target: Target, *, tuned: bool) -> Experts:
@@ -41,26 +48,34 @@ def triton_experts(routing: Routing, experts: Sequence[Expert], target: Target, 
     assert len(experts) == len(routing.held) and 0 < routing.active <= routing.total < 1 << 16
     if not experts:
         return lambda x, scores: torch.zeros_like(x)
-    stackers = [Stacker(TunedExperts.repack if tuned else PortableExperts.repack) for _ in Expert._fields]
+    roles: list[_Role] = []
     contested, bounds = tuned and not target.turing, []
     for expert in experts:
-        for name, stacker, matrix in zip(Expert._fields, stackers, expert, strict=True):
-            if not isinstance(matrix, Tensor) and matrix.bias is not None:
-                raise KodkodError(f"An expert's {name} matrix has a bias. Start with --kernels reference.")
-            stacker.add(matrix)
+        matrices, activation = expert.matrices, expert.activation
+        roles = roles or [_Role(Stacker(TunedExperts.repack if tuned else PortableExperts.repack)) for _ in matrices]
+        for index, (role, matrix) in enumerate(zip(roles, matrices, strict=True)):
+            assert isinstance(matrix, Tensor) or matrix.bias is None
+            role.stacker.add(matrix)
+            role.biases.extend(expert.biases[index : index + 1])
             if contested:
                 bounds.append(largest_weight(matrix))
-    gate_up, down = (_Projection(some, routing, target, tuned) for some in (stackers[:2], stackers[2:]))
-    assert (gate_up.in_features, gate_up.width) == (down.width, down.in_features)
-    ways = {STANDARD: _TritonExperts(routing, gate_up, down)}
+    *entry, last = roles
+    alike = all(role.has_one_order for role in entry)
+    apart = entry[0].family != entry[-1].family and not any(role.family.codebook for role in entry)
+    launches = [[role] for role in entry] if apart else [entry]
+    entries = [_Projection(some, routing, target, tuned=tuned, alike=alike) for some in launches]
+    down = _Projection([last], routing, target, tuned=tuned, alike=False)
+    assert all((each.in_features, each.width) == (down.width, down.in_features) for each in entries)
+    make = partial(_TritonExperts, routing, entries, activation_numbers(activation, gated=len(entry) > 1), down)
     if not contested:
-        return ways[STANDARD]
-    ways[FP16_SUMS] = _TritonExperts(routing, gate_up, down, float(torch.stack(bounds).max()))
-    return _chosen(ways, routing, gate_up, down, target.chooser)
+        return make()
+    ways = {STANDARD: make(), FP16_SUMS: make(float(torch.stack(bounds).max()))}
+    shape = " and ".join(each.shape for each in entries) + ("" if len(entry) > 1 else " without a gate")
+    return _chosen(ways, routing, shape, down, target.chooser)
 
 
 def _chosen(
-    ways: dict[str, "_TritonExperts"], routing: Routing, gate_up: "_Projection", down: "_Projection", chooser: Chooser
+    ways: dict[str, "_TritonExperts"], routing: Routing, shape: str, down: "_Projection", chooser: Chooser
 ) -> Experts:
     def prepare(name: str) -> Work:
         first = most_rows(routing, ExpertLoad.SOME) + 1
@@ -73,21 +88,38 @@ def _chosen(
 
         return work
 
-    shape = f"{routing.active} of {routing.total} experts, {len(routing.held)} held, {gate_up.shape}"
+    shape = f"{routing.active} of {routing.total} experts, {len(routing.held)} held, {shape}"
     return ways[chooser.choose("experts of a prefill", shape, {name: partial(prepare, name) for name in ways})]
 
 
-class _Projection:
-    """Every expert's gate and up, or its down."""
+@dataclass(frozen=True)
+class _Role:
+    """Every expert's gate, up or down, while they are read."""
 
-    def __init__(self, stackers: Sequence[Stacker], routing: Routing, target: Target, tuned: bool) -> None:
+    stacker: Stacker
+    biases: list[Tensor] = field(default_factory=list)
+
+    @property
+    def family(self) -> Packing:
+        return self.stacker.packings[0].family
+
+    @property
+    def has_one_order(self) -> bool:
+        first, *others = self.stacker.inputs
+        return not self.family.codebook and all(torch.equal(first, other) for other in others)
+
+
+class _Projection:
+    """The one or two roles that a launch multiplies."""
+
+    def __init__(self, roles: Sequence[_Role], routing: Routing, target: Target, *, tuned: bool, alike: bool) -> None:
+        stackers = [role.stacker for role in roles]
         packings = list(dict.fromkeys(packing for stacker in stackers for packing in stacker.packings))
         first, self.device = packings[0], stackers[0].inputs[0].device
         if other := next((packing for packing in packings if packing.family != first.family), None):
             raise KodkodError(
-                f"The {'gate and up' if len(stackers) > 1 else 'down'} matrices of a layer's experts must have one "
-                f"format and shape, but one is {first} and another {other}. Convert the model again, or start with "
-                "--kernels reference."
+                f"A layer's experts have matrices that one launch must multiply, but one is {first} and another "
+                f"{other}. Convert the model again, or start with --kernels reference."
             )
         self.in_features, self.width = first.in_features, first.out_features
         self.shape = f"{first.format} {first.in_features}x{first.out_features}"
@@ -100,7 +132,8 @@ class _Projection:
         self._stacks = [stacker.take(self.product.codes, tabled=tabled) for stacker in stackers]
         self._scales = [(torch.stack(stacker.outputs),) if stacker.outputs else () for stacker in stackers]
         tables = [torch.stack(stacker.inputs) for stacker in stackers]
-        self.alike = len(stackers) > 1 and not first.codebook and all(bool((t == t[0]).all()) for t in tables)
+        self._biases = [(torch.stack(role.biases),) if role.biases else () for role in roles]
+        self.alike = alike
         """All experts take a row's inputs in one order, so they are written once."""
         self.input_transform = InputTransform(
             [table[0] for table in tables] if self.alike else tables, self.in_features
@@ -121,27 +154,38 @@ class _Projection:
         return ExpertJob(picks, rows, load, self._stacks, inputs, sharing, sums)
 
     def accumulators(self, job: ExpertJob) -> list[Accumulator]:
-        parts = zip(job.sums.chunk(len(self._stacks), dim=2), self._scales, strict=True)
-        return [Accumulator(sums, job.sums.shape[2], self.width, scales) for sums, scales in parts]
+        parts = zip(job.sums.chunk(len(self._stacks), dim=2), self._scales, self._biases, strict=True)
+        return [Accumulator(sums, job.sums.shape[2], self.width, *ends) for sums, *ends in parts]
 
 
 class _TritonExperts:
-    def __init__(self, routing: Routing, gate_up: _Projection, down: _Projection, bound: float | None = None) -> None:
-        """With a `bound` on the weights, a prefill has FP16 sums."""
-        self._routing, self._gate_up, self._down, self._bound = routing, gate_up, down, bound
+    def __init__(
+        self,
+        routing: Routing,
+        entries: Sequence[_Projection],
+        activation: tuple[float, ...],
+        down: _Projection,
+        bound: float | None = None,
+    ) -> None:
+        """Gate and up are two `entries` if their formats differ. With a `bound` on the weights, a prefill has FP16
+        sums."""
+        self._routing, self._entries, self._activation, self._down = routing, entries, activation, down
+        self._products, self._bound = [each.product for each in (*entries, down)], bound
+        self._table = () if routing.is_plain and not routing.fp32_scores else (routing.table(down.device),)
         self._counters = torch.zeros(routing.total + 1, dtype=torch.int32, device=down.device)
 
     @property
     def alike_rows(self) -> int:
         """FEW and SOME give a pick the same bits, unless they take its inputs in different forms."""
-        if self._down.product.form(ExpertLoad.FEW) == self._down.product.form(ExpertLoad.SOME):
+        if all(product.form(ExpertLoad.FEW) == product.form(ExpertLoad.SOME) for product in self._products):
             return ALIKE_ROWS
         return most_rows(self._routing, ExpertLoad.FEW, self._block(ExpertLoad.FEW))
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         routing, down, rows = self._routing, self._down, len(x)
         assert (x.shape[1], scores.shape) == (down.width, (rows, routing.total))
-        assert x.dtype == scores.dtype == torch.float16
+        assert x.dtype == torch.float16 and (routing.fp32_scores or scores.dtype == x.dtype)
+        scores = scores.float() if routing.fp32_scores else scores
         if rows == 0:
             return torch.empty_like(x)
         load = expert_load_of(routing, rows, min(self._block(ExpertLoad.FEW), FEW_BLOCK))
@@ -150,12 +194,13 @@ class _TritonExperts:
         job = down.job(picks, rows, load, self._scaled(input_buffers, load))
         mixing = MixEpilogue(down.accumulators(job)[0], x.new_empty(x.shape))
         if not down.product.multiply(job, mixing):
-            grid = rows, triton.cdiv(down.width, _SLOT_COLUMNS)
-            launch(mix_rows, grid, mixing.out, mixing, picks, len(job.sums), routing.active, _SLOT_COLUMNS)
+            columns = _slot_columns(routing)
+            grid = rows, triton.cdiv(down.width, columns)
+            launch(mix_rows, grid, mixing.out, mixing, picks, len(job.sums), routing.active, columns)
         return mixing.out
 
     def _block(self, load: ExpertLoad) -> int:
-        return min(self._gate_up.product.block(load), self._down.product.block(load))
+        return min(product.block(load) for product in self._products)
 
     def _scaled(self, input_buffers: Sequence[InputBuffer], load: ExpertLoad) -> Sequence[InputBuffer]:
         """Under MANY, a product has FP16 sums if its buffers have units: one for each row."""
@@ -164,26 +209,33 @@ class _TritonExperts:
         return [b._replace(units=(scaled_rows(b.out, self._bound, in_place=True).units,)) for b in input_buffers]
 
     def _activate(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
-        """Routes the rows, and runs gate, up and SwiGLU. Returns the picks and the inputs of down."""
-        gate_up, down = self._gate_up, self._down
-        picks, input_buffers = self._route(x, scores, load)
-        job = gate_up.job(picks, len(x), load, self._scaled(input_buffers, load))
-        gate, up = gate_up.accumulators(job)
-        gating = GateEpilogue(gate, up, down.input_transform.input_buffers(len(picks.experts), down.product.form(load)))
-        if not gate_up.product.multiply(job, gating):
-            grid = len(picks.experts), triton.cdiv(gate_up.width, _ROW_COLUMNS)
-            launch(gate_picks, grid, picks.experts, gating, len(job.sums), _ROW_COLUMNS)
-        return picks, gating.input_buffers
+        """Routes the rows, and runs gate, up and the activation. Returns the picks and the inputs of down."""
+        down, (picks, inputs) = self._down, self._route(x, scores, load)
+        entries = zip(self._entries, inputs, strict=True)
+        jobs = {each: each.job(picks, len(x), load, self._scaled(own, load)) for each, own in entries}
+        accumulators = tuple(accumulator for each, job in jobs.items() for accumulator in each.accumulators(job))
+        input_buffers = down.input_transform.input_buffers(len(picks.experts), down.product.form(load))
+        gating = GateEpilogue(accumulators, self._activation, input_buffers)
+        fusible = len(jobs) == 1 and len(accumulators) == 2
+        if not all([each.product.multiply(job, gating if fusible else None) for each, job in jobs.items()]):
+            grid, splits = (
+                (len(picks.experts), triton.cdiv(down.in_features, _ROW_COLUMNS)),
+                accumulators[0].sums.shape[0],
+            )
+            launch(gate_picks, grid, picks.experts, gating, splits, len(accumulators[-1].sums), _ROW_COLUMNS)
+        return picks, input_buffers
 
-    def _route(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, tuple[InputBuffer, ...]]:
-        routing, gate_up, alike, (rows, width) = self._routing, self._gate_up, self._gate_up.alike, x.shape
+    def _route(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, list[tuple[InputBuffer, ...]]]:
+        """The picks, and the input buffers of each entry."""
+        routing, alike, (rows, width) = self._routing, self._entries[0].alike, x.shape
         count, block, new = rows * routing.active, self._block(load), self._counters.new_empty
         blocks = most_blocks(routing, rows, block)
         picks = Picks(new(count), new(count, dtype=torch.float32), new(len(routing.held), rows), new(blocks, 4))
-        input_buffers = gate_up.input_transform.input_buffers(rows if alike else count, gate_up.product.form(load))
-        columns = _ROW_COLUMNS if alike else _SLOT_COLUMNS
+        written = rows if alike else count
+        inputs = [each.input_transform.input_buffers(written, each.product.form(load)) for each in self._entries]
+        columns = _ROW_COLUMNS if alike else _slot_columns(routing)
+        tensors = x, scores, self._table, picks, sum(inputs, ()), self._counters
         numbers = width, scores.stride(0), routing.held.start, len(routing.held), block, blocks
-        constants = routing.total, routing.active, routing.normalised, alike, columns
-        grid = rows, triton.cdiv(width, columns)
-        launch(route_rows, grid, x, scores, picks, input_buffers, self._counters, *numbers, *constants)
-        return picks, input_buffers
+        constants = routing.total, routing.active, routing.normalised, routing.sigmoid, *routing.groups, alike, columns
+        launch(route_rows, (rows, triton.cdiv(width, columns)), *tensors, *numbers, *constants)
+        return picks, inputs

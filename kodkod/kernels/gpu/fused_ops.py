@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kodkod.kernels.gpu.fusion.activation import activation_numbers
 from kodkod.kernels.gpu.fusion.epilogue import AddNorm, DeferredNorm, Epilogue, InnerNorm, run_epilogue
 from kodkod.kernels.gpu.fusion.input_transform import plain_input_buffer
 from kodkod.kernels.gpu.fusion.operands import SQUARE_PARTS, Accumulator, InputBuffer, PartialSquares, Sums
 from kodkod.kernels.gpu.linear import PackedProjection, PendingProduct
 from kodkod.kernels.gpu.side_projection import SideProjection
-from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation
+from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
 _HEADROOM = 2.0**-10
@@ -73,16 +74,17 @@ def add_norm(
 
 
 def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, fuse: bool) -> Product:
-    cubic = () if activation == "silu" else (GELU_LINEAR, GELU_CUBIC)
     if fuse and (source := _fusible(gate_up)):
-        width = source.projection.widths[0]
+        width, *others = source.projection.widths
+        numbers = activation_numbers(activation, gated=bool(others))
         sink = ProjectionSink(then, source.rows, width, source.input_buffers[0].out.device)
-        source.projection.multiply(source, Epilogue(Sums(()), (), sink.input_buffers, width, cubic))
+        source.projection.multiply(source, Epilogue(Sums(()), (), sink.input_buffers, width, numbers))
         return sink.product()
     launched = ProductSource.of(gate_up)
-    gate = launched.sums.accumulators[0]
+    gate, *ups = launched.sums.accumulators
+    numbers = activation_numbers(activation, gated=bool(ups))
     sink = ProjectionSink(then, launched.rows, gate.width, gate.sums.device)
-    run_epilogue(Epilogue(launched.sums, (), sink.input_buffers, gate.width, cubic), launched.splits, launched.rows)
+    run_epilogue(Epilogue(launched.sums, (), sink.input_buffers, gate.width, numbers), launched.splits, launched.rows)
     return sink.product()
 
 

@@ -1,13 +1,13 @@
 """The candidates for a CPU's long prefills, checked and timed at load. Importing this imports Triton and numba."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from kodkod.kernels.checks.comparison import IF_FINITE, check_results
+from kodkod.kernels.checks.experts import decisive, expected_mix
 from kodkod.kernels.checks.random_weights import random_rows
 from kodkod.kernels.choice.chooser import STANDARD, Chooser
 from kodkod.kernels.cpu.jit.isa import best_isa
@@ -20,8 +20,7 @@ from kodkod.kernels.offload.staging import Staging
 from kodkod.kernels.ops.costs import STREAMED_ROWS
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
 from kodkod.kernels.ops.graph_break import Work
-from kodkod.kernels.ops.weights import Weights, moved
-from kodkod.kernels.reference.experts import ReferenceExperts
+from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.linear import dense_linear, reference_linear
 
 PINNED_UPLOADS, VISITING_EXPERTS = "pinned-uploads", "visiting-experts"
@@ -71,18 +70,20 @@ class OffloadCandidates:
         sample = min(max(_SAMPLE_WEIGHTS // weights, routing.active), SAMPLE_ROUNDS * routing.active, routing.total)
 
         def step(rows: int, experts: int) -> tuple[Tensor, Tensor]:
-            """Inputs and scores that choose among the first `experts` alone."""
+            """Inputs and scores that favour the first `experts`."""
             scores = random_rows(rows, routing.total, torch.device("cpu"))
             scores[:, experts:] -= 32
-            return random_rows(rows, hidden, torch.device("cpu")).to(*home), scores.to(*home)
+            return random_rows(rows, hidden, torch.device("cpu")).to(*home), decisive(routing, scores).to(*home)
+
+        def visiting() -> Experts:
+            return ExpertVisit(routing, layouts, self._staging, stored[0].activation)
 
         @cache
         def checked() -> Experts:
-            visit, few = ExpertVisit(routing, layouts, self._staging), min(routing.active + 1, routing.total)
+            visit, few = visiting(), min(routing.active + 1, routing.total)
             given = step(_CHECKED_ROWS, few)
             x, scores = (each.to(self._device, torch.float16) for each in given)
-            expected = sum(_reference_expert(routing, stored[index], index, x, scores) for index in range(few))
-            check_results(lambda: [visit(*given)], [torch.as_tensor(expected)], IF_FINITE)
+            check_results(lambda: [visit(*given)], [expected_mix(routing, stored, x, scores)], IF_FINITE)
             return visit
 
         def timed(experts: Callable[[], Experts], picks: int) -> Work:
@@ -99,7 +100,7 @@ class OffloadCandidates:
                 self._chooser.choose("offloaded experts", f"{picks} rows each, {shape}", candidates, eager=True)
                 != STANDARD
             ):
-                return VisitingExperts(own, ExpertVisit(routing, layouts, self._staging), visiting_rows(routing, picks))
+                return VisitingExperts(own, visiting(), visiting_rows(routing, picks))
         return own
 
 
@@ -118,9 +119,3 @@ def _reference(x: Tensor, matrix: Weights | Plain) -> Tensor:
         weight, bias = matrix
         return dense_linear(weight.half(), None if bias is None else bias.half())(x)
     return reference_linear(matrix, torch.float16)(x)
-
-
-def _reference_expert(routing: Routing, expert: Expert, index: int, x: Tensor, scores: Tensor) -> Tensor:
-    """One expert's share of a layer's result, in float32."""
-    there = Expert(*(each.to(x.device) if isinstance(each, Tensor) else moved(each, x.device) for each in expert))
-    return ReferenceExperts(replace(routing, held=range(index, index + 1)), [there], torch.float16)(x, scores).float()

@@ -17,14 +17,16 @@ from kodkod.kernels.cpu.matmul.layouts import Layout
 from kodkod.kernels.offload.costs import group_experts, group_rows
 from kodkod.kernels.offload.product import multiply, parcel_bytes
 from kodkod.kernels.offload.staging import Staging
+from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.experts import Experts, Routing
 from kodkod.kernels.reference.experts import route
 from kodkod.kernels.reference.linear import saturate
+from kodkod.kernels.reference.pointwise import activated
 
 _LARGEST = torch.finfo(torch.float16).max
 
 ExpertLayouts = Callable[[int], Sequence[Layout]]
-"""An expert's gate, up and down."""
+"""An expert's matrices."""
 
 
 class _Group(NamedTuple):
@@ -35,9 +37,11 @@ class _Group(NamedTuple):
 class ExpertVisit:
     """Takes activations of any float dtype on any device, and returns the same."""
 
-    def __init__(self, routing: Routing, layouts: ExpertLayouts, staging: Staging) -> None:
+    def __init__(
+        self, routing: Routing, layouts: ExpertLayouts, staging: Staging, activation: Activation = "silu"
+    ) -> None:
         assert routing.held == range(routing.total)
-        self._routing, self._layouts, self._staging = routing, layouts, staging
+        self._routing, self._layouts, self._staging, self._activation = routing, layouts, staging, activation
         largest = max(parcel_bytes(matrix) for expert in routing.held for matrix in layouts(expert))
         self._most = min(group_experts(*layouts(0)[0].features), max(staging.slot_bytes // largest, 1))
 
@@ -70,9 +74,9 @@ class ExpertVisit:
 
     def _run(self, experts: list[int], x: Tensor, rows: Tensor) -> Tensor:
         """The results of a group's picks, whose `rows` of x are listed expert by expert."""
-        gates, ups, downs = zip(*map(self._layouts, experts), strict=True)
+        *entries, downs = zip(*map(self._layouts, experts), strict=True)
         x = x.index_select(0, rows).view(len(experts), -1, x.shape[1])
-        x = F.silu(multiply(self._staging, x, gates)).mul_(multiply(self._staging, x, ups))
+        x = activated([multiply(self._staging, x, each) for each in entries], self._activation)
         return multiply(self._staging, x.clamp_(-_LARGEST, _LARGEST).contiguous(), downs).flatten(0, 1)
 
 

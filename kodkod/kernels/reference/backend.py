@@ -61,5 +61,4 @@ def _add_norm(
 
 
 def _swiglu(gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
-    gate, up = gate_up.values()
-    return then.start(pointwise.swiglu(gate, up, activation))
+    return then.start(pointwise.swiglu(gate_up.values(), activation))

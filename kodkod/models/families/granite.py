@@ -37,7 +37,7 @@ def granite_hybrid(config: Config) -> Architecture:
 
 def _shared_mlp(parts: Decoder, layer: int) -> MlpSpec:
     mlp, name = parts.mlp(layer, "shared_mlp", "shared_intermediate_size"), parts.name(layer, "shared_mlp")
-    gate, up = fuse(f"{name}.input_linear", mlp.gate, mlp.up)
+    gate, up = fuse(f"{name}.input_linear", *mlp.entry)
     return replace(mlp, gate=gate, up=up, down=replace(mlp.down, name=f"{name}.output_linear"))
 
 

@@ -35,7 +35,9 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
             continue
         for each, count in [(mlp.experts[0], len(mlp.experts)), (mlp.shared, 1)] if mlp.experts else [(mlp, 1)]:
             if each is not None:
-                harms |= {matrix: harm / count for matrix, harm in zip(each.matrices, _MLP_HARM, strict=True)}
+                own = _MLP_HARM[-len(each.matrices) :]
+                harms |= {matrix: harm / count for matrix, harm in zip(each.matrices, own, strict=True)}
+        harms |= dict.fromkeys(mlp.latent if mlp.experts else (), _MLP_HARM[-1])
     return {matrix: [harm / matrix.size] * ceil_div(matrix.in_features, ALIGNMENT) for matrix, harm in harms.items()}
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kodkod.engine.layers.moe import read_routing
+from kodkod.kernels.reference.experts import route
 from kodkod.models.specs import MoeSpec
 from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 
@@ -31,28 +33,34 @@ class MoeResult:
     result: Tensor
     routed: Routed
     products: tuple[tuple[int, LinearActivations, LinearActivations], ...]  # by expert, if gradients are wanted
+    latent: tuple[LinearActivations, ...]
 
     def beside(self, magnitude: Tensor) -> tuple[Routed, list[LinearActivations]]:
         """Sets the magnitudes: an expert's error counts by its share, and that of `down` by `magnitude` too."""
         routed, products = replace(self.routed, magnitude=magnitude.reshape(-1, 1)), []
         for expert, widening, narrowing in self.products:
             tokens = routed.tokens_of(expert)
-            inverse = routed.shares[None, tokens, expert, None].clamp(min=_LEAST_SHARE).reciprocal()
+            inverse = routed.shares[None, tokens, expert, None].abs().clamp(min=_LEAST_SHARE).reciprocal()
             products.append(replace(widening, magnitude=inverse))
             products.append(replace(narrowing, magnitude=inverse * routed.magnitude[tokens]))
+        if self.latent:
+            products += [self.latent[0], replace(self.latent[1], magnitude=magnitude)]
         return routed, products
 
 
-def mix(weights: PlainWeights, spec: MoeSpec, x: Tensor) -> MoeResult:
-    """Runs the routed experts, without the shared one, on normed x [rows, tokens, hidden]."""
-    flat = x.flatten(0, 1)
-    scores = weights.unquantized(flat, spec.router).log_softmax(-1)
+def mix(weights: PlainWeights, spec: MoeSpec, x: Tensor, router_input: Tensor | None = None) -> MoeResult:
+    """Runs the routed experts, without the shared one, on normed x [rows, tokens, hidden]. `router_input` is what the
+    router reads in its place."""
+    scores = weights.unquantized((x if router_input is None else router_input).flatten(0, 1), spec.router)
     if not scores.isfinite().all():
         raise FloatingPointError(f"the scores of {spec.router.name} are not finite")
-    best = scores.argsort(dim=-1, descending=True, stable=True)[:, : spec.active]
-    chosen = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).scatter_(1, best, False), -torch.inf)
-    shares = chosen.softmax(-1) if spec.normalised else chosen.exp()
-    routed = Routed(flat.detach(), scores.detach(), shares.detach(), flat.new_ones(len(flat), 1))
+    chosen, own = route(read_routing(weights.checkpoint, spec, range(len(spec.experts))), scores)
+    shares, latent = torch.zeros_like(scores).scatter(1, chosen, own.float()), []
+    if spec.latent:
+        latent.append(weights.multiply(x, spec.latent[0]))
+        x = latent[0].outputs[spec.latent[0]]
+    flat = x.flatten(0, 1)
+    routed = Routed(flat.detach(), scores.detach().log_softmax(-1), shares.detach(), flat.new_ones(len(flat), 1))
     result, products = torch.zeros_like(flat), []
     for index, expert in enumerate(spec.experts):
         if len(tokens := routed.tokens_of(index)):
@@ -61,4 +69,8 @@ def mix(weights: PlainWeights, spec: MoeSpec, x: Tensor) -> MoeResult:
             result.index_add_(0, tokens, narrowing.outputs[expert.down][0] * shares[tokens, index, None])
             if x.requires_grad:
                 products.append((index, widening, narrowing))
-    return MoeResult(result.view_as(x), routed, tuple(products))
+    result = result.view_as(x)
+    if spec.latent:
+        latent.append(weights.multiply(result, spec.latent[1]))
+        result = latent[1].outputs[spec.latent[1]]
+    return MoeResult(result, routed, tuple(products), tuple(latent))

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kodkod.engine.layers.mlp import read_activation
 from kodkod.kernels.ops.projection import rms_norm
+from kodkod.kernels.reference.pointwise import activated
 from kodkod.models.specs import BlockSpec, MatrixSpec, MlpSpec, NormSpec
 from kodkod.quantize.source import SourceModel, expert_sets
 
 ReadMatrix = Callable[[MatrixSpec], Tensor]
 """Reads a matrix's weight [out_features, in_features], of any float type and on any device."""
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class PlainWeights:
     """A block's tensors in float32. Experts are read at each use, since one block's can exceed a GPU's memory."""
 
     def __init__(self, source: SourceModel, spec: BlockSpec, device: torch.device, read: ReadMatrix) -> None:
-        self.device, self._read = device, read
+        self.checkpoint, self.device, self._read = source.checkpoint, device, read
         experts = {matrix for alike in expert_sets(spec) for matrix in alike}
         self._held = {matrix: read(matrix).to(device).float() for matrix in spec.matrices if matrix not in experts}
         biases = {matrix: source.bias(matrix) for matrix in spec.matrices}
@@ -49,15 +49,16 @@ class PlainWeights:
         return LinearActivations(x, {matrix: self._linear(x, matrix) for matrix in matrices})
 
     def unquantized(self, x: Tensor, matrix: MatrixSpec) -> Tensor:
-        return F.linear(x, self.plain[f"{matrix.name}.weight"][: matrix.out_features, : matrix.in_features])
+        weight = self.plain[f"{matrix.name}.weight"][: matrix.out_features, : matrix.in_features]
+        return F.linear(x, weight, self.plain.get(f"{matrix.name}.bias"))
 
     def norm(self, x: Tensor, spec: NormSpec) -> Tensor:
         return rms_norm(x, self._norms[spec] if spec.weighted else x.new_tensor(spec.factor), spec.eps)
 
     def widen(self, x: Tensor, mlp: MlpSpec) -> tuple[LinearActivations, Tensor]:
         """The gate's and up's product, and the input of `mlp.down`."""
-        product = self.multiply(x, mlp.gate, mlp.up)
-        return product, _ACTIVATIONS[mlp.activation](product.outputs[mlp.gate]) * product.outputs[mlp.up]
+        product = self.multiply(x, *mlp.entry)
+        return product, activated(list(product.outputs.values()), read_activation(self.checkpoint, mlp.activation))
 
     def _linear(self, x: Tensor, matrix: MatrixSpec) -> Tensor:
         if matrix in self._held:

@@ -51,7 +51,9 @@ def in_turn(*makes):
 
 
 def exact(routing, experts, x, scores):
-    plain = [[(m if isinstance(m, torch.Tensor) else dequantize(m)).cpu().double() for m in e] for e in experts]
+    plain = [
+        [(m if isinstance(m, torch.Tensor) else dequantize(m)).cpu().double() for m in e.matrices] for e in experts
+    ]
     out = torch.zeros(x.shape, dtype=torch.float64)
     for total, row, own in zip(out, x.cpu().double(), scores.tolist(), strict=True):
         chosen = sorted(range(routing.total), key=lambda index: -own[index])[: routing.active]
@@ -232,11 +234,8 @@ def test_no_rows_and_no_experts():
 
 def test_what_cannot_share_a_launch_is_refused():
     routing = Routing(1, 1, True, range(1))
-    with pytest.raises(KodkodError, match=r"gate and up .* EXL3 mul1.* EXL3 mcg.*--kernels reference"):
+    with pytest.raises(KodkodError, match=r"one launch .* EXL3 mul1.* EXL3 mcg.*--kernels reference"):
         triton_experts(routing, random_experts(in_turn(MUL1, MCG), 1, 128, 128, DEVICE), target(), tuned=True)
-    (expert,) = random_experts(MUL1, 1, 128, 128, DEVICE)
-    with pytest.raises(KodkodError, match="down matrix has a bias"):
-        triton_experts(routing, [expert._replace(down=MUL1(128, 128))], target(), tuned=True)
 
 
 @pytest.mark.gpu(real=True)

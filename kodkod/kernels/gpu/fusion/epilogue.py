@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
+from kodkod.kernels.gpu.fusion.activation import activate, up_factor
 from kodkod.kernels.gpu.fusion.operands import (
     SQUARE_PARTS,
     InputBuffer,
@@ -59,7 +60,7 @@ class Epilogue(NamedTuple):
     norm: tuple[AddNorm, ...]
     input_buffers: tuple[InputBuffer, ...]
     width: int
-    cubic: tuple[float, ...] = ()  # a and b of `activations`, unless the gate's is SiLU
+    activation: tuple[float, ...] = ()  # its `activation_numbers`
 
 
 @triton.jit
@@ -70,8 +71,10 @@ def epilogue_tile(epilogue, splits, rows, row, first, COLUMNS: tl.constexpr):
     else:
         x = tl.zeros((row.shape[0], COLUMNS), tl.float32)
     if len(epilogue.sums.accumulators) == 2:
-        opening = x * (epilogue.cubic[0] + epilogue.cubic[1] * x * x) if len(epilogue.cubic) > 0 else x
-        x = x / (1.0 + tl.exp(tl.minimum(-opening, 80.0))) * finish(epilogue.sums, 1, splits, rows, row, n)
+        x = activate(x, epilogue.activation)
+        x *= up_factor(finish(epilogue.sums, 1, splits, rows, row, n), epilogue.activation)
+    elif len(epilogue.activation) > 0:
+        x = activate(x, epilogue.activation)
     if len(epilogue.norm) > 0:
         x = _add_norm(epilogue.norm[0], x, epilogue.width, row, first, n, len(epilogue.sums.accumulators) > 0)
     write_inputs(epilogue.input_buffers, x, epilogue.width, row, first)

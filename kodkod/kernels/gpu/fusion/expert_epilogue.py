@@ -1,4 +1,4 @@
-"""The epilogues of the experts' two products: SwiGLU, and the weighted sum of each row's picks.
+"""The epilogues of the experts' two products: the activation, and the weighted sum of each row's picks.
 
 Each runs as a kernel of its own or fused into a tuned product. Rows of sums and inputs are picks, and the tables of
 an `InputBuffer` or `Accumulator` are stacked, with a row for each expert.
@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kodkod.kernels.gpu.fusion.activation import activate, up_factor
 from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer, Sums, emit, finish
 from kodkod.kernels.gpu.fusion.primitives import ordered_sum, to_half
 
 
 class GateEpilogue(NamedTuple):
-    gate: Accumulator
-    up: Accumulator
+    accumulators: tuple[Accumulator, ...]  # of gate and up, or of up alone
+    activation: tuple[float, ...]  # its `activation_numbers`
     input_buffers: tuple[InputBuffer, ...]
 
 
@@ -47,18 +48,25 @@ def _finish_for(accumulator, expert, splits, count, pick, n):
     """`finish` for one expert. It gives zero for one that is not held, whose sums were never written."""
     width = tl.where(expert >= 0, accumulator.width, 0)
     scales = (accumulator.scales[0] + expert * accumulator.width,) if len(accumulator.scales) > 0 else ()
+    bias = (accumulator.bias[0] + expert * accumulator.width,) if len(accumulator.bias) > 0 else ()
     return finish(
-        Sums((Accumulator(accumulator.sums, accumulator.stride, width, scales, ()),), ()), 0, splits, count, pick, n
+        Sums((Accumulator(accumulator.sums, accumulator.stride, width, scales, bias),), ()), 0, splits, count, pick, n
     )
 
 
 @triton.jit
 def gate_tile(gating, expert, splits, count, pick, first, COLUMNS: tl.constexpr):
     """pick: [R, 1], some of the step's `count`, and all of one expert."""
+    _gate_tile(gating, expert, splits, splits, count, pick, first, COLUMNS)
+
+
+@triton.jit
+def _gate_tile(gating, expert, splits, up_splits, count, pick, first, COLUMNS: tl.constexpr):
     n = first + tl.arange(0, COLUMNS)[None, :]
-    gate = _finish_for(gating.gate, expert, splits, count, pick, n)
-    x = gate / (1.0 + tl.exp(tl.minimum(-gate, 80.0))) * _finish_for(gating.up, expert, splits, count, pick, n)
-    emit_for(gating.input_buffers, expert, x, gating.gate.width, pick, first)
+    x = activate(_finish_for(gating.accumulators[0], expert, splits, count, pick, n), gating.activation)
+    if len(gating.accumulators) == 2:
+        x *= up_factor(_finish_for(gating.accumulators[1], expert, up_splits, count, pick, n), gating.activation)
+    emit_for(gating.input_buffers, expert, x, gating.accumulators[0].width, pick, first)
 
 
 @triton.jit
@@ -72,12 +80,12 @@ def mix_tile(mixing, picks, splits, rows, row, first, ACTIVE: tl.constexpr, COLU
     tl.store(mixing.out + row.to(tl.int64) * mixing.down.width + n, to_half(total), n < mixing.down.width)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def gate_picks(experts, gating, splits, COLUMNS: tl.constexpr):
+@triton.jit(do_not_specialize=["splits", "up_splits"])
+def gate_picks(experts, gating, splits, up_splits, COLUMNS: tl.constexpr):
     """experts: those of `Picks`. Grid: picks, blocks of columns."""
     expert, pick = tl.load(experts + tl.program_id(0)), tl.program_id(0) + tl.zeros((1, 1), tl.int32)
     if expert >= 0:
-        gate_tile(gating, expert, splits, tl.num_programs(0), pick, tl.program_id(1) * COLUMNS, COLUMNS)
+        _gate_tile(gating, expert, splits, up_splits, tl.num_programs(0), pick, tl.program_id(1) * COLUMNS, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["splits"])

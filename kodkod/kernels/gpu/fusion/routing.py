@@ -13,8 +13,11 @@ from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.expert_epilogue import emit_for
 from kodkod.kernels.gpu.fusion.primitives import is_last
+from kodkod.kernels.ops.experts import LEAST_SUM
 
 _TAKEN = tl.constexpr(-(2**31))  # below every key
+_WIDE_TAKEN = tl.constexpr(-(2**63) + 1)
+_LEAST_SUM = tl.constexpr(LEAST_SUM)
 
 
 class Picks(NamedTuple):
@@ -63,6 +66,68 @@ def _choose(scores, slot, TOTAL: tl.constexpr, ACTIVE: tl.constexpr, NORMALISED:
 
 
 @triton.jit
+def _keys(merits, index, present):
+    """float32 merits above their indices, as int64 numbers of the same order."""
+    bits = tl.where(merits == 0, 0, merits.to(tl.int32, bitcast=True))
+    return tl.where(present, ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) | (0xFFFF - index), _WIDE_TAKEN)
+
+
+@triton.jit
+def _merits_of(keys):
+    bits = (keys >> 32).to(tl.int32)
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _in_best_groups(keys, GROUPS: tl.constexpr, KEPT: tl.constexpr):
+    """Takes away the keys [groups, experts in one] of all but the groups whose best two are best."""
+    group, best = tl.arange(0, keys.shape[0])[:, None], tl.max(keys, 1, keep_dims=True)
+    second = tl.max(tl.where(keys == best, _WIDE_TAKEN, keys), 1, keep_dims=True)
+    waiting = _keys(_merits_of(best) + _merits_of(second), group, group < GROUPS)
+    for _ in range(KEPT):
+        waiting = tl.where(waiting == tl.max(waiting, 0, keep_dims=True), _WIDE_TAKEN, waiting)
+    return tl.where(waiting == _WIDE_TAKEN, keys, _WIDE_TAKEN)
+
+
+@triton.jit
+def _weight_of(score, top, divisor, SIGMOID: tl.constexpr):
+    return 1.0 / (1.0 + tl.exp(tl.where(score < -80.0, 80.0, -score))) if SIGMOID else tl.exp(score - top) / divisor
+
+
+@triton.jit
+def _choose_by_weights(
+    scores,
+    table,
+    slot,
+    TOTAL: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    NORMALISED: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+):
+    """`_choose` for any routing, with its `Routing.table`, and for scores in FP32 too."""
+    group = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
+    within = tl.arange(0, triton.next_power_of_2(TOTAL // GROUPS))[None, :]
+    index, present = group * (TOTAL // GROUPS) + within, (group < GROUPS) & (within < TOTAL // GROUPS)
+    score = tl.load(scores + index, present, other=-float("inf")).to(tl.float32)
+    top = 0.0 if SIGMOID else tl.max(score)
+    divisor = 1.0 if SIGMOID else tl.sum(tl.exp(score - top))
+    keys = _keys(_weight_of(score, top, divisor, SIGMOID) + tl.load(table + index, present, other=0.0), index, present)
+    if KEPT < GROUPS:
+        keys = _in_best_groups(keys, GROUPS, KEPT)
+    keys, expert = tl.reshape(keys, (keys.numel,)), tl.zeros_like(slot)
+    for place in range(ACTIVE):
+        best = tl.max(keys, 0)
+        keys = tl.where(keys == best, _WIDE_TAKEN, keys)
+        expert = tl.where(slot >= place, 0xFFFF - (best & 0xFFFF).to(tl.int32), expert)
+    weight = _weight_of(tl.load(scores + expert).to(tl.float32), top, divisor, SIGMOID)
+    if NORMALISED:
+        weight /= tl.sum(tl.where(slot < ACTIVE, weight, 0.0), 0) + _LEAST_SUM
+    return expert, weight * tl.load(table + TOTAL + expert)
+
+
+@triton.jit
 def _set_blocks(picks, index, expert, start, length, mask):
     tl.store(picks.blocks + 4 * index, expert, mask)
     tl.store(picks.blocks + 4 * index + 1, start, mask)
@@ -91,6 +156,7 @@ def _cut_lists(picks, lengths, rows, block_picks, blocks, TOTAL: tl.constexpr):
 def route_rows(
     x,
     scores,
+    table,
     picks,
     input_buffers,
     counters,
@@ -103,12 +169,15 @@ def route_rows(
     TOTAL: tl.constexpr,
     ACTIVE: tl.constexpr,
     NORMALISED: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
     ALIKE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     """counters: int32 [TOTAL + 1], each list's length and then a ticket; a launch leaves them at zero. If all experts
-    want their inputs ALIKE, the input buffers have a row for each row, and otherwise for each pick. Grid: rows,
-    blocks of columns."""
+    want their inputs ALIKE, the input buffers have a row for each row, and otherwise for each pick. `table` is empty for
+    a plain routing of FP16 scores. Grid: rows, blocks of columns."""
     row, rows, first = tl.program_id(0), tl.num_programs(0), tl.program_id(1) * COLUMNS
     n = first + tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + row.to(tl.int64) * width + n, n < width, other=0.0).to(tl.float32)
@@ -117,7 +186,11 @@ def route_rows(
     if not ALIKE or first == 0:
         slot = tl.arange(0, triton.next_power_of_2(ACTIVE))  # spare slots repeat the last
         pick = row * ACTIVE + tl.minimum(slot, ACTIVE - 1)
-        expert, weight = _choose(scores + row.to(tl.int64) * score_stride, slot, TOTAL, ACTIVE, NORMALISED)
+        own = scores + row.to(tl.int64) * score_stride
+        if len(table) > 0:
+            expert, weight = _choose_by_weights(own, table[0], slot, TOTAL, ACTIVE, NORMALISED, SIGMOID, GROUPS, KEPT)
+        else:
+            expert, weight = _choose(own, slot, TOTAL, ACTIVE, NORMALISED)
         here = (expert >= first_held) & (expert < first_held + held) & (slot < ACTIVE)
         expert = tl.minimum(tl.maximum(expert - first_held, 0), held - 1)
         if not ALIKE:
