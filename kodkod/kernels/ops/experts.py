@@ -70,7 +70,7 @@ class Routing:
 class Experts(Protocol):
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         """The weighted sum of each row's experts, from x [rows, hidden] and the router's `scores` [rows, total]. All
-        three are in the activation dtype, but for `fp32_scores`. The host reads no tensor, so a graph can capture it."""
+        three are in the activation dtype, but for `fp32_scores`. The host reads none, so a graph can capture it."""
 
 
 AddShared = Callable[[Tensor, Tensor, Tensor | None], Tensor]

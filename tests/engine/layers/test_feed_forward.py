@@ -130,7 +130,7 @@ def by_matrix(module):
 
 
 def written(folder, name, formats=()):
-    """A module with random weights, its spec and its checkpoint. `formats` pack gate, up and down, if they are given."""
+    """A module with random weights, its spec and its checkpoint. `formats` pack gate, up and down, if given."""
     torch.manual_seed(0)
     module, spec = LAYERS[name]()
     tensors = by_matrix(module.eval())

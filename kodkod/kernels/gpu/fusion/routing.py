@@ -176,8 +176,8 @@ def route_rows(
     COLUMNS: tl.constexpr,
 ):
     """counters: int32 [TOTAL + 1], each list's length and then a ticket; a launch leaves them at zero. If all experts
-    want their inputs ALIKE, the input buffers have a row for each row, and otherwise for each pick. `table` is empty for
-    a plain routing of FP16 scores. Grid: rows, blocks of columns."""
+    want their inputs ALIKE, the input buffers have a row for each row, and otherwise for each pick. `table` is empty
+    for a plain routing of FP16 scores. Grid: rows, blocks of columns."""
     row, rows, first = tl.program_id(0), tl.num_programs(0), tl.program_id(1) * COLUMNS
     n = first + tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + row.to(tl.int64) * width + n, n < width, other=0.0).to(tl.float32)
