@@ -14,7 +14,7 @@ from kodkod.kernels.ops.backend import Gating
 from kodkod.kernels.ops.costs import STREAMED_ROWS
 from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.kernels.ops.weights import Weights
-from kodkod.kernels.reference.pointwise import activate
+from kodkod.kernels.reference.pointwise import activated
 
 Plain = tuple[Tensor, Tensor | None]
 """A weight [out_features, in_features], and its bias."""
@@ -77,6 +77,5 @@ class Streamed:
 def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, otherwise: Gating) -> Product:
     """SwiGLU that keeps a streamed layer's widest activations on the GPU."""
     if isinstance(gate_up, _Remote) and isinstance(then, Streamed):
-        gate, up = gate_up.outputs
-        return then.start_there(activate(gate, activation).mul_(up))
+        return then.start_there(activated(gate_up.outputs, activation))
     return otherwise(gate_up, then, activation)
