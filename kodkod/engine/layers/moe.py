@@ -11,7 +11,7 @@ from torch import Tensor
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
-from kodkod.engine.formats.registry import find_linear, find_linears
+from kodkod.engine.formats.registry import find_linears
 from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.interface import Layer, LoadTarget, StoredLayer, Workload
 from kodkod.engine.layers.mlp import Mlp, StoredMlp, read_activation, read_floats, require_floats
@@ -30,8 +30,9 @@ from kodkod.kernels.ops.expert_costs import CPU_TABLE_BYTES, cpu_scratch_bytes, 
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
 from kodkod.kernels.ops.projection import Identity, OnlyMatrix, Product, Projection, Ready
 from kodkod.kernels.ops.weights import Linear, Weights
+from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.reference.experts import Fp32Router
-from kodkod.models.specs import MatrixSpec, MlpSpec, MoeSpec
+from kodkod.models.specs import MlpSpec, MoeSpec
 
 StoredExpert = list[StoredLinear]  # any gate, up and down
 
@@ -77,7 +78,7 @@ class StoredMoe(StoredLayer[Moe]):
         self._checkpoint, self._spec = checkpoint, spec
         self._routing = Routing(len(spec.experts), spec.active, spec.normalised, held)  # all that memory depends on
         self._hidden, self._inner = spec.experts[0].up.in_features, spec.experts[0].up.out_features
-        self._router = [_find_router(checkpoint, matrix) for matrix in (spec.router, spec.shared_gate) if matrix]
+        self._router = find_linears(checkpoint, filter(None, (spec.router, spec.shared_gate)))
         for name in filter(None, (spec.choice_bias, spec.expert_scales)):
             require_floats(checkpoint, name, len(spec.experts))
         self._latent = find_linears(checkpoint, spec.latent)
@@ -109,11 +110,17 @@ class StoredMoe(StoredLayer[Moe]):
             total, row = total.then(self._shared.footprint(work)), row + 8 * hidden * costs.item
         if self._latent:
             total, row = total.then(work.projections(self._latent[:1], self._latent[1:])), row + hidden * costs.item
-        if self._spec.fp32_scores and costs.item == 2:
-            row += 4 * (hidden + self._routing.total)
-            padding, widening = 4 * ALIKE_ROWS * hidden, sum(linear.nbytes(costs) for linear in self._router)
-            total += Footprint(weights=widening, scratch=padding, graph_scratch=padding)
-        return total.then(work.projections(self._router)) + work.activations(row) + Footprint(visit=visit)
+        return total.then(self._router_footprint(work)) + work.activations(row) + Footprint(visit=visit)
+
+    def _router_footprint(self, work: Workload) -> Footprint:
+        own, hidden = work.projections(self._router), self._spec.router.in_features
+        outputs = sum(linear.shape[1] for linear in self._router)
+        if self._spec.fp32_scores and work.costs.item == 2:
+            padded = replace(work, rows=max(work.rows, ALIKE_ROWS), sequences=max(work.sequences, ALIKE_ROWS))
+            return replace(own, weights=4 * (hidden + 1) * outputs) + padded.activations(4 * (hidden + outputs))
+        if any(linear.format.quantized for linear in self._router):
+            return replace(own, weights=work.costs.plain_item(2) * hidden * outputs)
+        return own
 
     def expert_footprint(self, work: Workload) -> Footprint:
         fetched = 4 * work.rows * (self._hidden + self._routing.total)
@@ -130,7 +137,6 @@ class StoredMoe(StoredLayer[Moe]):
             assert activation == "silu" and spec.experts[0].gate and not spec.biased
             activation = ScaledSwiglu(1 / spec.up_divisor)
         reader = ExpertReader(self._experts, offload or kernels, activation, spec.biased)
-        widened = spec.fp32_scores and kernels.dtype != torch.float32
         if offload is None:
             experts = kernels.experts(routing, reader)
         else:
@@ -140,7 +146,7 @@ class StoredMoe(StoredLayer[Moe]):
             entry=Identity(),
             output=Identity(),
             join=summed(target.collectives),
-            router=_fp32_router(self._router, kernels.device) if widened else load_projection(self._router, kernels),
+            router=_load_router(self._router, kernels, fp32=spec.fp32_scores),
             experts=experts,
             shared=None if self._shared is None else self._shared.load(replace(target, collectives=None)),
             add_shared=kernels.shared_adder(),
@@ -206,22 +212,25 @@ def read_routing(checkpoint: Checkpoint, spec: MoeSpec, held: range) -> Routing:
     )
 
 
-def _fp32_router(linears: Sequence[StoredLinear], device: torch.device) -> Projection:
-    layers = [linear.layer for linear in linears]
-    weight = torch.cat([layer.read("weight")[: layer.out_features, : layer.in_features].float() for layer in layers])
-    biases = [(layer.read_bias(weight.device, torch.float32), layer.out_features) for layer in layers]
-    bias = torch.cat([torch.zeros(width) if own is None else own for own, width in biases])
-    return Fp32Router(weight.to(device), bias.to(device) if bias.any() else None, [width for _, width in biases])
+def _load_router(linears: Sequence[StoredLinear], kernels: Kernels, *, fp32: bool) -> Projection:
+    """A router is small, so a quantized one is decoded. Its scores then do not depend on how inputs are rounded."""
+    widened = fp32 and kernels.dtype != torch.float32
+    if not widened and not any(linear.format.quantized for linear in linears):
+        return load_projection(linears, kernels)
+    weights, widths = [_as_floats(linear) for linear in linears], [linear.shape[1] for linear in linears]
+    biases = [linear.layer.read_bias(kernels.device, torch.float32) for linear in linears]
+    if not widened:
+        return kernels.dense([weight.to(kernels.device, torch.float16) for weight in weights], biases)
+    weight, bias = torch.cat(weights).to(kernels.device), None
+    if any(own is not None for own in biases):
+        bias = torch.cat([weight.new_zeros(n) if own is None else own for own, n in zip(biases, widths, strict=True)])
+    return Fp32Router(weight, bias, widths)
 
 
-def _find_router(checkpoint: Checkpoint, matrix: MatrixSpec) -> StoredLinear:
-    linear = find_linear(checkpoint, matrix.name, matrix.in_features, matrix.out_features)
+def _as_floats(linear: StoredLinear) -> Tensor:
     if linear.format.quantized:
-        raise KodkodError(
-            f"{matrix.name} in {checkpoint.folder} is {linear.format.name}, and kodkod loads only unquantized routers. "
-            "Use an EXL2 or EXL3 version of the model."
-        )
-    return linear
+        return dequantize(linear.read(torch.device("cpu")))
+    return linear.layer.read("weight")[: linear.shape[1], : linear.shape[0]].float()
 
 
 def find_experts(checkpoint: Checkpoint, specs: Sequence[MlpSpec]) -> list[StoredExpert]:

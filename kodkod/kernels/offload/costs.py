@@ -39,6 +39,6 @@ def visiting_bytes(routing: Routing, hidden: int, inner: int, rows: int, expert_
     rows = max(rows, SAMPLE_ROUNDS * max(PICKS))
     held = rows * (2 * hidden * (routing.active + 1) + 4 * routing.total + 16 * routing.active * (most + 1))
     group = 2 * min(group_rows(rows), most * rows) * (2 * hidden + 3 * inner)
-    tile = 2 * min(most * hidden * inner, VISIT_WEIGHTS)
+    tile = 13 * min(most * hidden * inner, VISIT_WEIGHTS) // 4  # FP16, beside codes that were widened to bytes
     step = held + max(32 * rows * routing.total, group + tile, 10 * rows * hidden)
     return max(step, expert_bytes + unpacking_bytes(hidden * inner))

@@ -3,6 +3,7 @@
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -172,11 +173,6 @@ def only(name, make, otherwise):
         (moes.exl3, {"experts.5.down_proj.mul1": None}, "is EXL3 mul1, but experts.5.down_proj is EXL3 3inst"),
         (moes.dense, {"experts.5.up_proj.weight": None}, "has no weights for experts.5.up_proj"),
         (moes.dense, {"gate.weight": torch.zeros(7, 128)}, r"shape \[7, 128\] where \[6, 128\] is expected"),
-        (
-            moes.exl3,
-            {f"gate.{suffix}": x for suffix, x in moes.exl3(spec_of("qwen3").router).items()} | {"gate.weight": None},
-            "is EXL3, and kodkod loads only unquantized routers",
-        ),
     ],
 )
 def test_what_cannot_run_is_refused_from_headers(tmp_path, make, changes, message):
@@ -186,6 +182,21 @@ def test_what_cannot_run_is_refused_from_headers(tmp_path, make, changes, messag
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(KodkodError, match=message):
         stored(checkpoint, spec)
+
+
+@pytest.mark.parametrize("fp32_scores", [False, pytest.param(True, marks=[pytest.mark.gpu, slow])])
+def test_a_quantized_router_is_decoded(tmp_path, fp32_scores):
+    spec, x = replace(spec_of("qwen3.5"), fp32_scores=fp32_scores), inputs(5)
+    router = {f"gate.{suffix}": x for suffix, x in moes.exl3(spec.router).items()} | {"gate.weight": None}
+    checkpoint, kernels = (
+        write(tmp_path, spec, moes.dense, router),
+        Kernels(DEVICE if fp32_scores else CPU, "reference"),
+    )
+    layer = stored(checkpoint, spec)
+    moe, given = layer.load(load_target(kernels)), x.to(kernels.device, kernels.dtype)
+    assert moe.router.start(given).values()[0].dtype == torch.float32
+    assert error(run(moe, given), moes.expected("qwen3.5", checkpoint, spec, x)) < 3e-3
+    assert held_bytes(moe) == pytest.approx(layer.footprint(Workload(kernels.costs, 5, 1)).weights, abs=64)
 
 
 def test_an_experts_bias_is_not_dropped_in_silence(tmp_path):
