@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
-from kodkod.kernels.cpu.jit.code import F16, F32, I8, I16, I32, Code, Value, joined
+from kodkod.kernels.cpu.jit.code import F16, F32, I8, I16, I32, I64, Code, Value, joined
 
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a small float to a whole number, which the sum's low bits then hold."""
@@ -146,6 +146,21 @@ def look_up(c: Code, table: Sequence[int], codes: Value) -> Value:
     for bit in (1, 2, 4, 8):
         entries = [low.unless((codes & bit) > 0, high) for low, high in zip(entries[::2], entries[1::2], strict=True)]
     return entries[0].view(I32)
+
+
+def gather_rows(c: Code, table: Value, width: int, indices: Sequence[Value]) -> list[Value]:
+    """Looks up each lane of each vector in a table of int32 [rows, `width`], which is 1 or 2. Gives `width` vectors for
+    each. It uses plain loads, which on Ice Lake are up to twice as fast as the gather instructions."""
+    lanes, size, kind = len(indices[0]), 4 * width, I32 if width == 1 else I64
+    places, rows = c.stack(4 * lanes * len(indices)), c.stack(size * lanes * len(indices))
+    for at, each in enumerate(indices):
+        c.store(places + 4 * lanes * at, each * size)
+    for first in c.range(0, lanes * len(indices), 16):
+        for at in range(16):
+            place = c.load(places + first * 4 + 4 * at, I32).widen(I64)
+            c.store(rows + first * size + size * at, c.load(table + place, kind))
+    found = [c.load(rows + size * lanes * at, I32, width * lanes) for at in range(len(indices))]
+    return [each.pick(range(part, len(each), width)) for each in found for part in range(width)]
 
 
 RowPointer = tuple[Value, Value | int]

@@ -214,16 +214,6 @@ class Code:
     def load(self, address: Value, kind: Kind, lanes: int | None = None) -> Value:
         return self.wrap(self.builder.load(self.pointer(address, _shaped(kind, lanes)), align=1))
 
-    def gather(self, table: Value, indices: Value) -> Value:
-        """Each lane's entry of a table of int32."""
-        if len(indices) > self.isa.lanes:
-            return joined([self.gather(table, part) for part in indices.parts(self.isa.lanes)])
-        lanes, first = len(indices), self.pointer(table, I32)
-        places = self.builder.gep(first, [indices.raw], source_etype=I32)
-        places.type = ir.VectorType(first.type, lanes)  # llvmlite takes the result for one pointer
-        rest = self.constant(4, I32), self.constant(1, ir.IntType(1), lanes), indices.like(0)
-        return self.call(f"llvm.masked.gather.v{lanes}i32.v{lanes}p0", indices.raw.type, self.wrap(places), *rest)
-
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, self.pointer(address, value.raw.type), align=1)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kodkod.kernels.cpu.jit.arithmetic import fma, from_half, look_up
+from kodkod.kernels.cpu.jit.arithmetic import fma, from_half, gather_rows, look_up
 from kodkod.kernels.cpu.jit.code import F32, I8, I16, I32, Code, Kind, Value
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS
 from kodkod.kernels.cpu.matmul import runs as by_run
@@ -159,14 +159,15 @@ class _Decoder:
         return (step * 2 + 1 if kind == "odd" else step).to(F32)
 
     def _from_grid(self, panel: Value, run: Value) -> list[Value]:
-        c, scheme, dot4s = self._c, self._scheme, list[Value]()
+        c, scheme, codes = self._c, self._scheme, list[Value]()
         words, count = by_run.load_words(c, self._field("words", panel), run, scheme.bits), high_bytes(scheme)
         highs = [self._row("highs", panel, run * count + byte, I8).widen(I32) for byte in range(count)]
         for index in range(RUN // scheme.width):
             code, (byte, bit) = (words[index // 4] >> 8 * (index % 4)) & 0xFF, divmod(index * scheme.high_bits, 8)
             if highs:
                 code |= (highs[byte] << 8 - bit) & ((1 << scheme.high_bits) - 1 << 8)
-            dot4s += [c.gather(self._grid + part, code * (scheme.width // 4)) for part in range(0, scheme.width, 4)]
+            codes.append(code)
+        dot4s = gather_rows(c, self._grid, scheme.width // 4, codes)
         if not scheme.signs:
             return dot4s
         signs, lanes = self._row("signs", panel, run, I32).view(I8), range(4 * c.isa.panel)
