@@ -65,7 +65,7 @@ def swiglu_rows(
             elif kind == ClampedSwiglu.__name__:
                 slope, limit = real(first) * -1.0, real(second)
                 g, u = g.min(limit), u.min(limit).max(limit * -1.0) + 1.0
-            x = g * u / (exp(c, (g * slope).min(60.0)) + 1.0)
+            x = (u if kind == "sigmoid" else g * u) / (exp(c, (g * slope).min(60.0)) + 1.0)
         c.store(out + (row * width + at) * 4, x)
 
 

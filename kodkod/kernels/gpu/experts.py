@@ -19,7 +19,7 @@ from torch import Tensor
 
 from kodkod.errors import KodkodError
 from kodkod.kernels.choice.chooser import STANDARD, Chooser
-from kodkod.kernels.gpu.fusion.activation import activation_numbers
+from kodkod.kernels.gpu.fusion.activation import Curve, curves_of
 from kodkod.kernels.gpu.fusion.expert_epilogue import GateEpilogue, MixEpilogue, gate_picks, mix_rows
 from kodkod.kernels.gpu.fusion.expert_stacks import ExpertJob, ExpertProduct, Packing, Stacker
 from kodkod.kernels.gpu.fusion.input_transform import InputTransform
@@ -66,7 +66,7 @@ def triton_experts(routing: Routing, experts: Sequence[Expert], target: Target, 
     entries = [_Projection(some, routing, target, tuned=tuned, alike=alike) for some in launches]
     down = _Projection([last], routing, target, tuned=tuned, alike=False)
     assert all((each.in_features, each.width) == (down.width, down.in_features) for each in entries)
-    make = partial(_TritonExperts, routing, entries, activation_numbers(activation, gated=len(entry) > 1), down)
+    make = partial(_TritonExperts, routing, entries, curves_of(activation, gated=len(entry) > 1), down)
     if not contested:
         return make()
     ways = {STANDARD: make(), FP16_SUMS: make(float(torch.stack(bounds).max()))}
@@ -163,7 +163,7 @@ class _TritonExperts:
         self,
         routing: Routing,
         entries: Sequence[_Projection],
-        activation: tuple[float, ...],
+        activation: tuple[Curve, ...],
         down: _Projection,
         bound: float | None = None,
     ) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kodkod.kernels.gpu.fusion.activation import activation_numbers
+from kodkod.kernels.gpu.fusion.activation import curves_of
 from kodkod.kernels.gpu.fusion.epilogue import AddNorm, DeferredNorm, Epilogue, InnerNorm, run_epilogue
 from kodkod.kernels.gpu.fusion.input_transform import plain_input_buffer
 from kodkod.kernels.gpu.fusion.operands import SQUARE_PARTS, Accumulator, InputBuffer, PartialSquares, Sums
@@ -76,15 +76,15 @@ def add_norm(
 def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", *, fuse: bool) -> Product:
     if fuse and (source := _fusible(gate_up)):
         width, *others = source.projection.widths
-        numbers = activation_numbers(activation, gated=bool(others))
+        curves = curves_of(activation, gated=bool(others))
         sink = ProjectionSink(then, source.rows, width, source.input_buffers[0].out.device)
-        source.projection.multiply(source, Epilogue(Sums(()), (), sink.input_buffers, width, numbers))
+        source.projection.multiply(source, Epilogue(Sums(()), (), sink.input_buffers, width, curves))
         return sink.product()
     launched = ProductSource.of(gate_up)
     gate, *ups = launched.sums.accumulators
-    numbers = activation_numbers(activation, gated=bool(ups))
+    curves = curves_of(activation, gated=bool(ups))
     sink = ProjectionSink(then, launched.rows, gate.width, gate.sums.device)
-    run_epilogue(Epilogue(launched.sums, (), sink.input_buffers, gate.width, numbers), launched.splits, launched.rows)
+    run_epilogue(Epilogue(launched.sums, (), sink.input_buffers, gate.width, curves), launched.splits, launched.rows)
     return sink.product()
 
 

@@ -33,7 +33,7 @@ class Xielu:
     eps: float
 
 
-Activation = Literal["silu", "gelu_tanh", "relu2"] | ClampedSwiglu | ScaledSwiglu | Xielu
+Activation = Literal["silu", "gelu_tanh", "relu2", "sigmoid"] | ClampedSwiglu | ScaledSwiglu | Xielu
 
 GELU_LINEAR = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR

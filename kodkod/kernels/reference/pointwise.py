@@ -28,6 +28,8 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     if isinstance(activation, Xielu):
         below = x.clamp(max=activation.eps).expm1().sub(x).mul_(activation.negative)
         return torch.where(x > 0, x.square().mul_(activation.positive), below).add_(x, alpha=activation.beta)
+    if activation == "sigmoid":
+        return x.sigmoid().clone() if x.requires_grad else x.sigmoid()  # its gradient needs it unchanged
     if activation == "relu2":
         return x.relu().square()
     return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")

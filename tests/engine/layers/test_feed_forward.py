@@ -100,6 +100,11 @@ def ungated(kind, name, activation, **settings):
     return module(), replace(parts.mlp(0), gate=None, activation=activation)
 
 
+def gated(activation):
+    module, parts = theirs("llama", "LlamaMLP", hidden_act=activation)
+    return module(), replace(parts.mlp(0), activation=activation)
+
+
 LAYERS = {
     "glm": glm,
     "glm, 300 experts": partial(glm, n_routed_experts=300, num_experts_per_tok=10, n_group=1, topk_group=1),
@@ -110,6 +115,8 @@ LAYERS = {
     "gemma": gemma,
     "relu2": partial(ungated, "arcee", "ArceeMLP", "relu2", mlp_bias=True),
     "silu": partial(ungated, "arcee", "ArceeMLP", "silu", hidden_act="silu"),
+    "sigmoid": partial(gated, "sigmoid"),
+    "gated relu2": partial(gated, "relu2"),
     "xielu": partial(ungated, "apertus", "ApertusMLP", XieluSpec(f"{STEM}.act_fn"), dtype=torch.float32),
 }
 

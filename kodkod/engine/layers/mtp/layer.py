@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from kodkod.engine.batch import Batch
-from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.embedding import Embedding
+from kodkod.engine.layers.interface import TokenMixer
 from kodkod.engine.layers.mtp.vocabulary import DraftVocabulary
 from kodkod.engine.layers.norm import Norm
-from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.attention import Cache, PagedStep
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Residual
 
 LANES = 16
@@ -71,13 +71,17 @@ class Mtp:
     trail: Trail | None = None  # without one, as in a self-check, each token gets its own state
 
     @property
-    def attention(self) -> Attention:
-        assert isinstance(self.block.attention, Attention)
+    def attention(self) -> TokenMixer:
         return self.block.attention
+
+    @property
+    def _cache(self) -> Cache:
+        assert self.attention.cache is not None
+        return self.attention.cache
 
     def allocate(self, pages: int) -> None:
         """Replaces the cache with one for `pages` of the model's."""
-        self.attention.cache.allocate(pages + LANES)
+        self._cache.allocate(pages + LANES)
         self.page_states.resize_(pages, self.page_states.shape[1]).zero_()
 
     def observe(self, states: Tensor, batch: Batch) -> None:
@@ -91,7 +95,7 @@ class Mtp:
             trail.recent.index_copy_(0, routes.recent_targets, states)
             self.page_states.index_copy_(0, routes.page_targets, states)
         _, entry = self.block.attention_norm(self._fused(batch.tokens, previous), None, self.attention.entry)
-        self.attention.cache.store(entry, batch.paged)
+        self._cache.store(entry, batch.paged)
 
     def __call__(self, tokens: Tensor, previous: Tensor, step: PagedStep) -> Tensor:
         """The head's states [T, hidden] for the int32 `tokens` [T], given the states before them `as_input`."""

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
-from kodkod.kernels.gpu.fusion.activation import activate, up_factor
+from kodkod.kernels.gpu.fusion.activation import Curve, activate, up_factor
 from kodkod.kernels.gpu.fusion.operands import (
     SQUARE_PARTS,
     InputBuffer,
@@ -60,7 +60,7 @@ class Epilogue(NamedTuple):
     norm: tuple[AddNorm, ...]
     input_buffers: tuple[InputBuffer, ...]
     width: int
-    activation: tuple[float, ...] = ()  # its `activation_numbers`
+    activation: tuple[Curve, ...] = ()
 
 
 @triton.jit

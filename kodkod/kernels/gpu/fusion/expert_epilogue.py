@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kodkod.kernels.gpu.fusion.activation import activate, up_factor
+from kodkod.kernels.gpu.fusion.activation import Curve, activate, up_factor
 from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer, Sums, emit, finish
 from kodkod.kernels.gpu.fusion.primitives import ordered_sum, to_half
 
 
 class GateEpilogue(NamedTuple):
     accumulators: tuple[Accumulator, ...]  # of gate and up, or of up alone
-    activation: tuple[float, ...]  # its `activation_numbers`
+    activation: tuple[Curve, ...]
     input_buffers: tuple[InputBuffer, ...]
 
 
