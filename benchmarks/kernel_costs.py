@@ -32,11 +32,12 @@ from benchmarks.tracing import launches_per_layer, pretending
 from benchmarks.verification.traffic import step_bytes
 from kodkod.engine.synthetic.checkpoint import synthetic_checkpoint
 from kodkod.kernels.checks.dense import synthetic_step
-from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, blocks, mixed, trellis
 from kodkod.kernels.choice.chooser import PIN_VARIABLE, Chooser
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec, KeyCalibration
+from kodkod.kernels.ops.blocks.schemes import SCHEMES, integers
 from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.weights import GroupedWeights
 
@@ -51,11 +52,16 @@ class Case:
     cache_bits: int | None = None  # if given, the case is attention
     key_bias: bool = False  # and so large that every rotary pair needs a centre
     candidate: str | None = None
+    small: bool = False  # a smaller layer, which is quicker to make. Sizes are arguments, so its kernel is the same
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return (256, 256) if self.small else (_HIDDEN, _INNER)
 
     def layer(self) -> LayerWeights:
         bits = self.cache_bits or 4
         spec = AttentionSpec(32, 8, 128, 128**-0.5, None, bits, bits, 64, self.key_bias)
-        return LayerWeights.random(self.make, spec, _HIDDEN, _INNER)
+        return LayerWeights.random(self.make, spec, *self.sizes)
 
 
 CASES = {
@@ -67,6 +73,10 @@ CASES = {
     "exl2-mixed-6-5-rows1": Case(mixed((6, 0.25, 128), (5, 1, 128))),
     "exl2-mixed-8-5-4-rows16": Case(mixed((8, 0.05, 32), (5, 0.1, 32), (4, 1, 32)), 16),
     "gptq-rows1": Case(mixed((4, 1, 128), zero_offset=1)),
+    "awq-rows1": Case(blocks(integers(4, 128, zeros=True)), small=True),
+    **{f"{name.lower()}-rows1": Case(blocks(scheme), small=True) for name, scheme in SCHEMES.items()},
+    "q4_k-rows16": Case(blocks(SCHEMES["Q4_K"]), 16, small=True),
+    "q6_k-rows16": Case(blocks(SCHEMES["Q6_K"]), 16, small=True),
     "exl3-mul1-k4-rows1": Case(partial(trellis, "mul1", 4)),
     "exl3-mul1-k3-rows1": Case(partial(trellis, "mul1", 3)),
     "exl3-mul1-k4-rows8": Case(partial(trellis, "mul1", 4), 8),
@@ -117,7 +127,7 @@ def _record(case: Case, target: Target) -> tuple[Launch, dict[int, float]]:
         layer = RandomBlock(weights, triton_backend("tuned", target), 2, cpu)
         if case.key_bias:
             layer.cache.calibration = KeyCalibration.neutral(weights.spec, cpu, max(weights.spec.term_counts))
-        layer(torch.zeros(case.rows, _HIDDEN), synthetic_step(case.rows, 0, 64, cpu))
+        layer(torch.zeros(case.rows, case.sizes[0]), synthetic_step(case.rows, 0, 64, cpu))
     if case.cache_bits:
         return next(launch for launch in launches if launch.name == "tuned_decode"), {}
     gate, gate_up = weights.projections[2][0], [launch for launch in launches if launch.name.endswith("_matmul")][2]
@@ -195,7 +205,7 @@ def cost_of(name: str, launch: Launch, shares: dict[int, float], target: Target)
         raise SystemExit(f"{name} uses no tensor cores on sm_{target.capability}.")
     if shares:
         # A loop is known by its 128-bit loads: one for each bit of its width, two for each tile, and GPTQ's scales.
-        others = 2 * launch.options["TILES"] + (launch.options["ZERO_OFFSET"] is not None)
+        others = 2 * launch.options["TILES"] + (launch.options["LOOPS"][0][0] == "gptq")
         by_width = {sum(map(_is_wide_load, loop)) * 128 / _weights(loop, launch) - others: loop for loop in loops}
         weighted = [(by_width[bits], share) for bits, share in shares.items()]
     else:

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from kodkod.kernels.gpu.fusion.expert_stacks import Packing
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.tuned import grouped, split_k, trellis
@@ -23,12 +24,14 @@ NOTHING = torch.zeros(0, dtype=torch.int32)
 def programs(way, codebook, depth, widths, multiprocessors, rows):
     """The rows of a strip that each program takes, in the order in which they start."""
     target = Target(86, multiprocessors, chooser=SimpleNamespace(choose=lambda *_: way))
-    facts = {"depth": depth, "codebook": codebook, "pair_bits": 8, "tiles": NOTHING, "zero_offset": None}
-    weights = [SimpleNamespace(strips=n // 64, sections=(Section(4, depth, 32),), **facts) for n in widths]
+    facts = {"depth": depth, "codebook": codebook, "pair_bits": 8, "tiles": NOTHING}
+    weights = [SimpleNamespace(strips=n // 64, **facts) for n in widths]
+    packing = Packing("EXL2", depth, 0, depth, 0, sections=(Section(4, depth, 32),))
     module, launch = trellis if codebook else grouped, mock.Mock()
     with (
         mock.patch.object(trellis, "repack", lambda matrix: NOTHING.view(matrix.strips, 0)),
         mock.patch.object(grouped, "repack_grouped", lambda matrix: (NOTHING.view(matrix.strips, 0),)),
+        mock.patch.object(Packing, "of", lambda matrix: packing),
         mock.patch.object(module, "launch", launch),
     ):
         product = (trellis.TunedTrellis if codebook else grouped.TunedGrouped)(weights, target)

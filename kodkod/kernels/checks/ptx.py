@@ -63,6 +63,8 @@ def _apply(own, w, NAME: tl.constexpr):
     a, b, c = w[0], w[1], w[2]
     if NAME == "pick_bytes":
         got = (ptx.pick_bytes(a, b, 0x0473), ptx.pick_bytes(a, b, 0x6521))
+    elif NAME == "select_bytes":
+        got = (ptx.select_bytes(a, b, c & 0x7FFF7777),)
     elif NAME == "h2_spread":
         got = ptx.h2_spread(a)
     elif NAME == "funnel_right":
@@ -174,6 +176,7 @@ def _in_quarters(mma: Instruction, w: PtxOperand) -> PtxOperand:
 
 PROBES = {
     "pick_bytes": Probe("prmt.b32", lambda op, w: op(w[0], w[1], 0x0473) + op(w[0], w[1], 0x6521), _any_bits),
+    "select_bytes": Probe("prmt.b32", lambda op, w: op(w[0], w[1], w[2] & 0x7FFF7777), _any_bits),
     "h2_spread": Probe("prmt.b32", lambda op, w: op(w[0], 0, 0x1010) + op(w[0], 0, 0x3232), _any_bits),
     "funnel_right": Probe("shf.r.wrap.b32", lambda op, w: [op(w[0], w[1], n)[0] for n in (0, 13, 36)], _any_bits),
     "and_or": Probe("lop3.b32", lambda op, w: op(w[0], 0x8FF0F00F, w[1], 0xF0 & 0xCC | 0xAA), _any_bits),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.blocks.schemes import Scheme
-from kodkod.kernels.ops.blocks.weights import BlockFields
+from kodkod.kernels.ops.blocks.weights import BlockFields, BlockWeights
 
 
 def decode_fields(fields: BlockFields) -> Tensor:
@@ -18,9 +18,9 @@ def decode_fields(fields: BlockFields) -> Tensor:
 
     def term(scales: Tensor | None, steps: Tensor | None) -> Tensor | float:
         scale = 1.0 if scales is None else spread(scales, scheme.block)
-        return scale if steps is None else scale * spread(_step_values(scheme, steps), scheme.group)
+        return scale if steps is None else scale * spread(step_values(scheme, steps), scheme.group)
 
-    values, steps = _code_values(scheme, fields.codes), fields.steps
+    values, steps = code_values(scheme, fields.codes), fields.steps
     if fields.signs is not None:
         values = torch.where(fields.signs.bool(), -values, values)
     if steps is not None and scheme.steps == "zero":
@@ -31,6 +31,18 @@ def decode_fields(fields: BlockFields) -> Tensor:
     return plain if fields.factors is None else plain * fields.factors[:, None]
 
 
+def largest_in_blocks(weights: BlockWeights) -> Tensor:
+    """float32 [columns]: a bound on the magnitudes before the factors, found without reading the codes."""
+    scheme = weights.scheme
+    value = {"iq4": 127, "e2m1": 6, "e4m3": 480, "grid": 16}.get(scheme.values, 1 << scheme.bits)
+    if weights.scales is None:
+        assert weights.steps is not None
+        return value * step_values(scheme, weights.steps.amax(0))
+    step = {"int8": 128, "uint4": 15, "odd": 31}.get(scheme.steps, 1)
+    bound = value * weights.scales.abs().amax(0).float()
+    return step * (bound if weights.offsets is None else bound + weights.offsets.abs().amax(0))
+
+
 @functools.cache
 def grid_of(scheme: Scheme, device: torch.device) -> Tensor:
     """int8 [codes, width]: a scheme's grid, or its table."""
@@ -39,7 +51,8 @@ def grid_of(scheme: Scheme, device: torch.device) -> Tensor:
     return torch.frombuffer(bytearray(scheme.grid), dtype=torch.int8).view(-1, scheme.width).to(device)
 
 
-def _code_values(scheme: Scheme, codes: Tensor) -> Tensor:
+def code_values(scheme: Scheme, codes: Tensor) -> Tensor:
+    """[outputs, codes] -> float32 [outputs, codes * width], without signs or zero points."""
     if scheme.values == "e4m3":
         return _e4m3(codes)
     if scheme.table or scheme.grid:
@@ -47,7 +60,9 @@ def _code_values(scheme: Scheme, codes: Tensor) -> Tensor:
     return codes.float() - (1 << scheme.bits - 1 if scheme.values == "centred" else 0)
 
 
-def _step_values(scheme: Scheme, steps: Tensor) -> Tensor:
+def step_values(scheme: Scheme, steps: Tensor) -> Tensor:
+    if scheme.steps in ("none", "zero"):
+        return steps if scheme.steps == "zero" else torch.ones_like(steps)
     if scheme.steps == "e4m3":
         return _e4m3(steps)
     if scheme.steps == "e8m0":

@@ -48,7 +48,7 @@ def _add_span(
     span,
     shape,
     PACKED: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
+    FORMAT: tl.constexpr,
     CODEBOOK: tl.constexpr,
     DEPTH: tl.constexpr,
     SUMS: tl.constexpr = tl.float32,
@@ -58,7 +58,7 @@ def _add_span(
         k = first + tl.arange(0, DEPTH)
         if PACKED:
             activations = tl.load(x + k[None, :])
-            weights = decode_tile(matrix, columns, k[:, None], n, ZERO_OFFSET, CODEBOOK)
+            weights = decode_tile(matrix, columns, k[:, None], n, FORMAT, CODEBOOK)
         else:
             activations = tl.load(x + k[None, :], k[None, :] < depth, other=0.0)
             weights = tl.load(matrix[0] + n * depth + k[:, None], (k[:, None] < depth) & (n < columns), other=0.0)
@@ -83,7 +83,7 @@ def portable_experts(
     stride,
     ACTIVE: tl.constexpr,
     PACKED: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
+    FORMAT: tl.constexpr,
     CODEBOOKS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -105,7 +105,7 @@ def portable_experts(
             sums = _add_span(sums, x, matrix, n, span, shape, False, None, None, DEPTH, tl.float16)
             sums *= tl.load(tl.where(second, units[1], units[0]) + pick // sharing)
         elif CODEBOOKS is None:
-            sums = _add_span(sums, x, matrix, n, span, shape, PACKED, ZERO_OFFSET, None, DEPTH)
+            sums = _add_span(sums, x, matrix, n, span, shape, PACKED, FORMAT, None, DEPTH)
         else:
             for book in tl.static_range(len(CODEBOOKS)):
                 own = span[0], tl.where(matrix[1] // 2 == CODEBOOKS[book][0], span[1], span[0])
@@ -125,7 +125,7 @@ class PortableExperts:
         first, self._target, self._count = packings[0], target, stacks
         self._depth, self.columns, self._packed = first.depth, first.columns, first.packed
         codebooks = codebooks_of(packings) or None
-        self._format = {"PACKED": first.packed, "ZERO_OFFSET": first.zero_offset, "CODEBOOKS": codebooks}
+        self._format = {"PACKED": first.packed, "FORMAT": None if codebooks else first.format, "CODEBOOKS": codebooks}
 
     @staticmethod
     def repack(matrix: Weights) -> tuple[Tensor, ...]:

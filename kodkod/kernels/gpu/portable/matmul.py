@@ -1,5 +1,6 @@
 """Products with packed matrices in their layout on disk: decode a tile by index arithmetic, then `tl.dot`."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,14 +10,19 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.epilogue import Epilogue
+from kodkod.kernels.gpu.fusion.expert_stacks import BLOCKS, Packing
 from kodkod.kernels.gpu.fusion.input_transform import Form
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.ops import weights as formats
 from kodkod.kernels.ops.alike import ALIKE_ROWS
+from kodkod.kernels.ops.blocks.schemes import Scheme
+from kodkod.kernels.ops.blocks.weights import BY_COLUMN, BlockWeights
 from kodkod.kernels.ops.weights import INCREMENTS, MAX_SPLITS, MULTIPLIERS, GroupedWeights, TrellisWeights, Weights
+from kodkod.kernels.reference.blocks import code_values, step_values
 
 _ROWS, _DEPTH, _COLUMNS = 16, 32, 64  # a tile; every matrix's depth is a multiple of 32
+_BLOCKS = tl.constexpr(BLOCKS)
 _MUL1 = tl.constexpr(MULTIPLIERS["mul1"])
 _MASK, _FLIP = tl.constexpr(formats.HALVES_MASK), tl.constexpr(formats.HALVES_FLIP)
 _STEP, _BIAS = tl.constexpr(formats.MUL1_STEP), tl.constexpr(formats.MUL1_BIAS)
@@ -28,7 +34,7 @@ def _unsigned(pointer):
 
 
 @triton.jit
-def _grouped_tile(matrix, columns, k, n, ZERO_OFFSET: tl.constexpr):
+def _grouped_tile(matrix, columns, k, n, FORMAT: tl.constexpr):
     words, nibbles, scales, index = matrix
     entry = index + k // 16 * 3
     bits, group = tl.load(entry), tl.load(entry + 1)
@@ -37,13 +43,45 @@ def _grouped_tile(matrix, columns, k, n, ZERO_OFFSET: tl.constexpr):
     high = _unsigned(words + (start + bits - 1) // 32 * columns + n) << 1 << (31 - start % 32)
     codes = (low | high).to(tl.int32, bitcast=True) & ((1 << bits) - 1)
     nibble = (tl.load(nibbles + group * (columns // 8) + n // 8) >> (n % 8 * 4)) & 15
-    if ZERO_OFFSET is None:
+    if FORMAT == "EXL2":
         zero = 1 << (bits - 1)
         scale = ((nibble + 1) * (nibble + 1)).to(tl.float16) * tl.load(scales + group)
     else:
-        zero = nibble + ZERO_OFFSET
+        zero = nibble + (1 if FORMAT == "GPTQ v1" else 0)
         scale = tl.load(scales + group * columns + n)
     return (codes - zero).to(tl.float16) * scale
+
+
+@triton.jit
+def _small_field(string, columns, index, bits, n):
+    """A field of 1, 2, 4 or 8 bits in each column's string of bytes. With no bits it is 0, and nothing is read."""
+    byte = tl.load(string + index * bits // 8 * columns + n, bits > 0, other=0).to(tl.int32)
+    return (byte >> (index * bits % 8)) & ((1 << bits) - 1)
+
+
+@triton.jit
+def _block_tile(matrix, columns, k, n):
+    """One compiled kernel serves every scheme. `scheme_tables` says what it is."""
+    words, highs, signs, steps, offset_steps, scales, offsets, factors, tables = matrix
+    facts = ()
+    for index in tl.static_range(11):
+        facts += (tl.load(tables + index).to(tl.int32),)
+    bits, width, group, block, step_bits, high_bits, signed, zeros, scaled, shifted, factored = facts
+    code, group, block = k >> width, k >> group, (k >> block) * columns + n
+    start = code * bits
+    low = _unsigned(words + start // 32 * columns + n) >> (start % 32)
+    high = _unsigned(words + (start + bits - 1) // 32 * columns + n) << 1 << (31 - start % 32)
+    row = (low | high).to(tl.int32, bitcast=True) & ((1 << bits) - 1) | _small_field(
+        highs, columns, code, high_bits, n
+    ) << 8
+    weights = tl.load(tables + 16 + 256 + (row << width) + (k & ((1 << width) - 1)))
+    negated = tl.load(signs + k // 32 * columns + n, signed > 0, other=0) >> (k % 32) & 1
+    step = tl.load(tables + 16 + _small_field(steps, columns, group, step_bits, n))
+    weights = tl.where(zeros > 0, weights - step, tl.where(negated > 0, -weights, weights) * step)
+    weights *= tl.load(scales + block, scaled > 0, other=1.0)
+    offset_step = tl.load(tables + 16 + _small_field(offset_steps, columns, group, step_bits * shifted, n))
+    weights -= tl.load(offsets + block, shifted > 0, other=0.0) * offset_step
+    return (weights * tl.load(factors + n, factored > 0, other=1.0)).to(tl.float16)
 
 
 @triton.jit
@@ -70,11 +108,13 @@ def _trellis_tile(matrix, columns, k, n, CODEBOOK: tl.constexpr):
 
 
 @triton.jit
-def decode_tile(matrix, columns, k, n, ZERO_OFFSET: tl.constexpr, CODEBOOK: tl.constexpr):
+def decode_tile(matrix, columns, k, n, FORMAT: tl.constexpr, CODEBOOK: tl.constexpr):
     """float16 weights at rows k [depth, 1] and columns n [1, columns]. Columns past the last repeat it."""
     n = tl.minimum(n, columns - 1)
-    if CODEBOOK is None:
-        tile = _grouped_tile(matrix, columns, k, n, ZERO_OFFSET)
+    if FORMAT == _BLOCKS:
+        tile = _block_tile(matrix, columns, k, n)
+    elif CODEBOOK is None:
+        tile = _grouped_tile(matrix, columns, k, n, FORMAT)
     else:
         tile = _trellis_tile(matrix, columns, k, n, CODEBOOK)
     return tile
@@ -90,7 +130,7 @@ def portable_matmul(
     stride,
     rows,
     split_depth,
-    ZERO_OFFSET: tl.constexpr,
+    FORMAT: tl.constexpr,
     CODEBOOK: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -104,27 +144,34 @@ def portable_matmul(
     for first in range(split * split_depth, tl.minimum((split + 1) * split_depth, depth), DEPTH):
         k = first + tl.arange(0, DEPTH)
         activations = tl.load(x + m * depth + k[None, :], m < rows, other=0.0)
-        sums = tl.dot(activations, decode_tile(matrix, columns, k[:, None], n, ZERO_OFFSET, CODEBOOK), sums)
+        sums = tl.dot(activations, decode_tile(matrix, columns, k[:, None], n, FORMAT, CODEBOOK), sums)
     tl.store(out + (split * rows + m) * stride + n, sums, (m < rows) & (n < columns))
 
 
-@triton.jit(do_not_specialize=["first_column", "count"])
+@triton.jit(do_not_specialize=["columns", "first_column", "count"])
 def portable_expand(
     out,
     matrix,
-    depth,
+    order,
+    stride,
     columns,
     first_column,
     count,
-    ZERO_OFFSET: tl.constexpr,
+    FORMAT: tl.constexpr,
     CODEBOOK: tl.constexpr,
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """out: float16 [count, depth]. Grid: column blocks, depth blocks."""
+    """out: float16 [count, stride], with a column's stored rows; or if the tuple `order` holds one, [in_features,
+    stride]. Grid: column blocks, depth blocks."""
     n = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     k = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)[:, None]
-    tl.store(out + n * depth + k, decode_tile(matrix, columns, k, first_column + n, ZERO_OFFSET, CODEBOOK), n < count)
+    tile = decode_tile(matrix, columns, k, first_column + n, FORMAT, CODEBOOK)
+    if len(order) > 0:
+        feature = tl.load(order[0] + k)
+        tl.store(out + feature * stride + n, tile, (n < count) & (feature >= 0))
+    else:
+        tl.store(out + n * stride + k, tile, n < count)
 
 
 class PortableMatrices:
@@ -161,8 +208,15 @@ class PortableMatrices:
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         grid, (matrix, *codes) = (triton.cdiv(len(out), _COLUMNS), self._depth // _DEPTH), self._matrices[index]
-        operands = out, matrix, self._depth, self.columns[index], first_column, len(out)
+        operands = out, matrix, (), self._depth, self.columns[index], first_column, len(out)
         launch(portable_expand, grid, *operands, *codes, _DEPTH, _COLUMNS)
+
+
+def expand_blocks(weights: BlockWeights, out: Tensor) -> None:
+    """out: float16 [in_features, at least the columns], whose rows may have gaps between them."""
+    grid, (matrix, *codes) = (triton.cdiv(weights.columns, _COLUMNS), weights.depth // _DEPTH), operands_of(weights)
+    operands = out, matrix, (weights.order,), out.stride(0), weights.columns, 0, weights.columns
+    launch(portable_expand, grid, *operands, *codes, _DEPTH, _COLUMNS)
 
 
 def codebook_of(name: formats.Codebook, pair_bits: int) -> tuple[int, int, int]:
@@ -175,11 +229,31 @@ def rate_code(pair_bits: int) -> int:
     return 2 * pair_bits + 1
 
 
-def operands_of(weights: Weights) -> tuple[tuple[Tensor, ...], int | None, tuple[int, int, int] | None]:
-    """A kernel's arguments for these weights: the matrix, ZERO_OFFSET and CODEBOOK."""
+def operands_of(weights: Weights) -> tuple[tuple[Tensor, ...], str | None, tuple[int, int, int] | None]:
+    """A kernel's arguments for these weights: the matrix, FORMAT and CODEBOOK."""
     if isinstance(weights, TrellisWeights):
         return (weights.tiles,), None, codebook_of(weights.codebook, weights.pair_bits)
-    return (weights.words, weights.nibbles, weights.scales, _index(weights)), weights.zero_offset, None
+    if isinstance(weights, GroupedWeights):
+        return (weights.words, weights.nibbles, weights.scales, _index(weights)), Packing.of(weights).format, None
+    own, device = weights.by_column, weights.words.device
+    fields = [own[name].contiguous() if name in own else _nothing(dtype, device) for name, dtype in BY_COLUMN.items()]
+    return (*fields, scheme_tables(weights.scheme, weights.factors is not None, device)), BLOCKS, None
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(16, dtype=dtype, device=device)
+
+
+@functools.cache
+def scheme_tables(scheme: Scheme, factors: bool, device: torch.device) -> Tensor:
+    """float32: 16 places for the facts that `_block_tile` reads, the values of 256 steps, and those of each code."""
+    bits, shifts = scheme.bits * scheme.width, (n.bit_length() - 1 for n in (scheme.width, scheme.group, scheme.block))
+    flags = scheme.signs, scheme.steps == "zero", scheme.scaled, scheme.offsets, factors
+    facts = torch.tensor([bits, *shifts, scheme.step_bits, scheme.high_bits, *flags, 0, 0, 0, 0, 0.0])
+    steps, codes = torch.arange(256).to(torch.uint8), torch.arange(max(1 << bits + scheme.high_bits, 16))
+    values = code_values(scheme, (codes if scheme.high_bits else codes.to(torch.uint8))[None])[0]
+    return torch.cat([facts, step_values(scheme, steps).float(), values]).to(device)
 
 
 def _index(weights: GroupedWeights) -> Tensor:

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.runtime.launch import launch
+from kodkod.kernels.ops.blocks.weights import BlockWeights
 from kodkod.kernels.ops.weights import HADAMARD_BLOCK, TrellisWeights, Weights
+from kodkod.kernels.reference.blocks import largest_in_blocks
 from kodkod.kernels.reference.dequantize import codebook_values
 
 SUM_DEPTH = 64
@@ -17,6 +19,7 @@ SUM_DEPTH = 64
 _LARGEST_SUM = 2.0**15  # half of FP16's range, which leaves room for rounding
 _LARGEST_HALF = torch.finfo(torch.float16).max
 _SUM_DEPTH, _BLOCK = tl.constexpr(SUM_DEPTH), tl.constexpr(HADAMARD_BLOCK)
+_SMALL_FLOATS = 24.0  # more than any FP4 or FP8 weight, as the tuned kernels have it before its factor
 _COLUMNS = 1024  # that a program takes at once
 
 
@@ -28,7 +31,12 @@ class ScaledRows(NamedTuple):
 
 
 def largest_weight(matrix: Weights | Tensor) -> Tensor:
-    """A float32 scalar that no decoded weight exceeds in magnitude. For EXL3, those between the transforms count."""
+    """A float32 scalar that no decoded weight exceeds in magnitude. For EXL3, those between the transforms count,
+    and with factors, also those before them."""
+    if isinstance(matrix, BlockWeights):
+        bounds = largest_in_blocks(matrix)
+        before = bounds.new_full((), _SMALL_FLOATS) if matrix.scheme.values in ("e2m1", "e4m3") else bounds.max()
+        return torch.maximum(before, (bounds if matrix.factors is None else bounds * matrix.factors.abs()).max())
     if isinstance(matrix, Tensor):
         values, factor = matrix, 1
     elif isinstance(matrix, TrellisWeights):

@@ -46,8 +46,7 @@ def batch_matmul(
     depth,
     split_depth,
     stride,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
+    LOOPS: tl.constexpr,
     CODEBOOKS: tl.constexpr,
 ):
     """out: [splits, rows, stride]. A matrix is its first column in the grid, its columns, its first column in `out`,
@@ -60,7 +59,7 @@ def batch_matmul(
     for tile in tl.static_range(4):
         x += (words + tl.minimum(first_row + 8 * tile + lane // 4, rows - 1) * (depth // 2),)
     span, in_strip = (split * split_depth, tl.minimum((split + 1) * split_depth, depth)), thread // 64 * 32 + lane
-    sums = fp16_sums.strip_sums(matrix[5:], strip, in_strip, span, x, depth, WIDTHS, ZERO_OFFSET, CODEBOOKS, 4)
+    sums = fp16_sums.strip_sums(matrix[5:], strip, in_strip, span, x, depth, LOOPS, CODEBOOKS, 4)
     out += (split * rows + first_row).to(tl.int64) * stride + matrix[2] + first_column
     for tile in tl.static_range(4):
         total, row, column = _add_tile(sums, tile)

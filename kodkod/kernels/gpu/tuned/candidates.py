@@ -26,8 +26,9 @@ from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import ptx, trellis
 from kodkod.kernels.gpu.tuned.batch import BatchProduct
 from kodkod.kernels.gpu.tuned.fragments import STRIP, TRIP
-from kodkod.kernels.gpu.tuned.grouped import TunedGrouped, loop_widths
+from kodkod.kernels.gpu.tuned.grouped import TunedGrouped
 from kodkod.kernels.gpu.tuned.trellis import TunedTrellis
+from kodkod.kernels.ops.blocks.weights import BlockWeights
 from kodkod.kernels.ops.costs import BATCH_ROWS
 from kodkod.kernels.ops.weights import Codebook, GroupedWeights, TrellisWeights, Weights
 from kodkod.kernels.reference.dequantize import codebook_values
@@ -39,16 +40,16 @@ _INT8_RATE = 4.5  # the most bits a weight, over a projection, at which its code
 
 
 class ContestedGrouped(TunedGrouped):
-    def __init__(self, weights: Sequence[GroupedWeights], target: Target) -> None:
+    def __init__(self, weights: Sequence[GroupedWeights | BlockWeights], target: Target) -> None:
         super().__init__(weights, target)
         self._bound = _bound(weights)
         in_order = all(bool((matrix.order.diff() == 1).all()) for matrix in weights)
-        loops = len(loop_widths([matrix.sections for matrix in weights], weights[0].zero_offset))
-        kind = "EXL2" if weights[0].zero_offset is None else f"GPTQ v{2 - weights[0].zero_offset}"
+        loops = len(self._loops)
+        kind = "/".join(dict.fromkeys(each.name if each.scheme else each.format for each in self._packings))
         self.shape = f"{kind}{'' if in_order else ' permuted'} {_sizes(weights)}" + f", {loops} widths" * (loops > 6)
 
     def offers(self) -> Offers:
-        constants, target = self._format | {"CODEBOOKS": None}, self._target
+        constants, target = {"LOOPS": self._loops, "CODEBOOKS": None}, self._target
         batch = BatchProduct(self._matrices, constants, self.columns, self._depth, self._bound, target.multiprocessors)
         return _offers(self, target, batch, {})
 
@@ -63,7 +64,7 @@ class ContestedTrellis(TunedTrellis):
 
     def offers(self) -> Offers:
         matrices = [(words, rate_code(book[0])) for words, book in zip(self._words, self._codebooks, strict=True)]
-        constants = {"WIDTHS": None, "ZERO_OFFSET": None, "CODEBOOKS": tuple(sorted(set(self._codebooks)))}
+        constants = {"LOOPS": None, "CODEBOOKS": tuple(sorted(set(self._codebooks)))}
         batch = BatchProduct(matrices, constants, self.columns, self._depth, self._bound, self._target.multiprocessors)
         int8 = TileProduct(self.columns, lambda x, _: rounded_rows(x, 1 / self._steps), self.expand_int8)
         return _offers(self, self._target, batch, {INT8: int8} if self._coarse else {})
@@ -73,6 +74,13 @@ class ContestedTrellis(TunedTrellis):
         trips, steps = self._depth // TRIP, int.from_bytes(struct.pack("<ee", self._steps, self._steps), "little")
         operands = out.view(torch.int32), self._words[index], trips, first_column // STRIP, self._codebooks[index]
         launch(trellis_int8, (trips // 2, len(out) // STRIP), *operands, steps, num_warps=2)
+
+
+def contested(weights: Sequence[Weights], target: Target) -> ContestedGrouped | ContestedTrellis:
+    """Takes matrices of one family."""
+    if trellises := [matrix for matrix in weights if isinstance(matrix, TrellisWeights)]:
+        return ContestedTrellis(trellises, target)
+    return ContestedGrouped([matrix for matrix in weights if not isinstance(matrix, TrellisWeights)], target)
 
 
 def int8_steps(codebook: Codebook) -> float:

@@ -28,11 +28,10 @@ from kodkod.kernels.gpu.portable.matmul import rate_code
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import fp16_sums, grouped, split_k, trellis
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
-from kodkod.kernels.gpu.tuned.repack import repack_grouped
 from kodkod.kernels.gpu.tuned.trellis import BYTES, PAIRS
 from kodkod.kernels.ops.expert_costs import ExpertLoad, most_blocks, most_rows
 from kodkod.kernels.ops.experts import Routing
-from kodkod.kernels.ops.weights import GroupedWeights, Weights
+from kodkod.kernels.ops.weights import TrellisWeights, Weights
 
 _TILES = {ExpertLoad.FEW: 1, ExpertLoad.SOME: 2, ExpertLoad.MANY: 4}
 _SHORT = 1024  # a depth that would leave some of eight warps idle
@@ -108,8 +107,7 @@ def tuned_experts(
     strips,
     stride,
     ACTIVE: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
+    LOOPS: tl.constexpr,
     CODEBOOKS: tl.constexpr,
     FORM: tl.constexpr,
     TILES: tl.constexpr,
@@ -133,12 +131,10 @@ def tuned_experts(
         x = _input_rows(x, picks, block, lane, rows, sharing, depth, FORM, TILES)
         first, end = split * split_depth, tl.minimum((split + 1) * split_depth, depth)
         if FP16_SUMS:
-            sums = fp16_sums.strip_sums(
-                matrix, strip, thread, (first, end), x, depth, WIDTHS, ZERO_OFFSET, CODEBOOKS, STRIP_WARPS
-            )
+            sums = fp16_sums.strip_sums(matrix, strip, thread, (first, end), x, depth, LOOPS, CODEBOOKS, STRIP_WARPS)
         elif CODEBOOKS is None:
             span = first // 32, end // 32
-            sums = grouped.strip_sums(matrix, strip, thread, span, x, WIDTHS, ZERO_OFFSET, STRIP_WARPS, TURING)
+            sums = grouped.strip_sums(matrix, strip, thread, span, x, LOOPS, STRIP_WARPS, TURING)
         else:
             trips, span = depth // 64, (first // 64, end // 64)
             words = matrix[0] + (64 * strip).to(tl.int64) * (trips * (matrix[1] // 2))
@@ -166,12 +162,8 @@ class TunedExperts:
         warps = min(target.tuning.matmul_warps, 4) if self._depth <= _SHORT else target.tuning.matmul_warps
         self._target = dataclasses.replace(target, tuning=dataclasses.replace(target.tuning, matmul_warps=warps))
         self._codebooks = codebooks_of(packings)
-        self._widths = () if first.codebook else grouped.loop_widths([p.sections for p in packings], first.zero_offset)
-        self._format = {
-            "WIDTHS": self._widths or None,
-            "ZERO_OFFSET": first.zero_offset,
-            "CODEBOOKS": self._codebooks or None,
-        }
+        self._loops = () if first.codebook else grouped.loops_of(packings)
+        self._format = {"LOOPS": self._loops or None, "CODEBOOKS": self._codebooks or None}
         self._few = {None: Form.PAIRS, "mul1": Form.BYTES}.get(first.codebook, Form.HALVES)
         fused_loads = ExpertLoad.FEW, ExpertLoad.SOME
         blocks = max(self._most_blocks(routing, load) for load in fused_loads) if stacks > 1 else 1
@@ -180,12 +172,12 @@ class TunedExperts:
 
     @staticmethod
     def repack(matrix: Weights) -> tuple[Tensor, ...]:
-        return repack_grouped(matrix) if isinstance(matrix, GroupedWeights) else (trellis.repack(matrix),)
+        return (trellis.repack(matrix),) if isinstance(matrix, TrellisWeights) else grouped.repack(matrix)
 
     def codes(self, packing: Packing) -> Sequence[int]:
         if packing.codebook:
             return [rate_code(packing.pair_bits)]
-        return grouped.section_codes(packing.sections, self._widths)
+        return grouped.codes_of(packing, self._loops)
 
     def form(self, load: ExpertLoad) -> Form:
         return self._few if load == ExpertLoad.FEW else Form.PAIRS

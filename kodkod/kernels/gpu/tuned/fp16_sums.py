@@ -47,13 +47,13 @@ def _load_inputs(x, offset):
 
 
 @triton.jit
-def _add_grouped_trip(sums, planes, scaling, chunk, real, x, ZERO_OFFSET: tl.constexpr):
+def _add_grouped_trip(sums, planes, scaling, chunk, real, x, CODING: tl.constexpr):
     scales, result = (), ()
     for index in tl.static_range(len(scaling[1])):
         scales += (tl.where(real, scaling[1][index], 0),)
     activations = _load_inputs(x, chunk * 8)
     for run in tl.static_range(4):
-        pairs = grouped.decode_run(planes, (scaling[0], scales), run, ZERO_OFFSET)
+        pairs = grouped.decode_run(planes, (scaling[0], scales), run, CODING)
         result += (_accumulate(pairs, activations, sums[run], 1.0),)
     return result
 
@@ -81,8 +81,7 @@ def strip_sums(
     span,
     x,
     depth,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
+    LOOPS: tl.constexpr,
     CODEBOOKS: tl.constexpr,
     WARPS: tl.constexpr,
 ):
@@ -91,7 +90,8 @@ def strip_sums(
     sums = fragments.zero_sums(thread, len(x), tl.float32)
     if CODEBOOKS is None:
         halves = span[0] // 32, span[1] // 32
-        sums = grouped.walk(matrix, strip, thread, halves, sums, _add_grouped_trip, x, WIDTHS, ZERO_OFFSET, WARPS)
+        sums = grouped.walk(matrix, strip, thread, halves, sums, _add_grouped_trip, x, LOOPS, WARPS)
+        sums = grouped.with_factors(sums, grouped.load_factors(matrix, strip, thread, LOOPS))
     else:
         words = matrix[0] + strip.to(tl.int64) * (depth * (matrix[1] // 2))
         for index in tl.static_range(len(CODEBOOKS)):

@@ -1,4 +1,4 @@
-"""EXL2 and GPTQ matrices in fragment order.
+"""The product of every format that has a scale for each group, and the fragment order of EXL2 and GPTQ.
 
     words    int32 [strip][half][plane][g][t % 2][run]   a half trip has as many planes as its section has bits
     nibbles  int32 [strip][group][g]                     nibble e + 4h is column 16e + 8h + g
@@ -7,6 +7,10 @@
 
 A kernel has a loop for each width, and skips those that a matrix lacks, so one compiled kernel serves every mix. Lanes
 that a round takes past the end of a section repeat its last rows, which a product scales by zero.
+
+LOOPS lists the *coding* of each loop: ("exl2", bits), ("gptq", 4, the zero offset), or one of `blocks`. Other kernels
+know a format only through `walk`, `decode_run` and `load_factors`, and their hosts through `repack`, `loops_of` and
+`codes_of`.
 """
 
 import itertools
@@ -18,25 +22,33 @@ import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.epilogue import Epilogue
+from kodkod.kernels.gpu.fusion.expert_stacks import Packing
 from kodkod.kernels.gpu.fusion.input_transform import Form
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target, launch
-from kodkod.kernels.gpu.tuned import fragments, split_k
+from kodkod.kernels.gpu.tuned import blocks, fragments, split_k
+from kodkod.kernels.gpu.tuned.blocks import Coding
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.gpu.tuned.product import TunedProduct
 from kodkod.kernels.gpu.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
-from kodkod.kernels.gpu.tuned.repack import repack_grouped
+from kodkod.kernels.gpu.tuned.repack import repack_blocks, repack_grouped
 from kodkod.kernels.gpu.tuned.unpack import biased_pair, centred_pair, field_position, load_planes, run_of
+from kodkod.kernels.ops.blocks.weights import BlockWeights
 from kodkod.kernels.ops.weights import GroupedWeights, Section
 
 _EXL2_WIDTHS = (8, 6, 5, 4, 3, 2)
 _HALF = TRIP // 2
 
 
+@triton.constexpr_function
+def _has_sections(coding):
+    return coding[0] in ("exl2", "gptq")
+
+
 @triton.jit
-def _load_scales(nibbles, scales, group, ZERO_OFFSET: tl.constexpr):
+def _load_scales(nibbles, scales, group, EXL2: tl.constexpr):
     codes = tl.load(nibbles + group * 8).to(tl.uint32, bitcast=True)
-    if ZERO_OFFSET is None:
+    if EXL2:
         loaded = codes, (tl.load(scales + group).to(tl.uint32, bitcast=True),)
     else:
         loaded = codes, load4(scales + group * 32)
@@ -44,18 +56,28 @@ def _load_scales(nibbles, scales, group, ZERO_OFFSET: tl.constexpr):
 
 
 @triton.jit
-def decode_run(planes, scaling, RUN: tl.constexpr, ZERO_OFFSET: tl.constexpr):
+def decode_run(planes, scaling, RUN: tl.constexpr, CODING: tl.constexpr):
+    """The second item of `scaling` is a tuple of words. If they are zero, so are the weights."""
+    if _has_sections(CODING):
+        pairs = _decode_section(planes, scaling, RUN, CODING)
+    else:
+        pairs = blocks.decode_run(planes, scaling, RUN, CODING)
+    return pairs
+
+
+@triton.jit
+def _decode_section(planes, scaling, RUN: tl.constexpr, CODING: tl.constexpr):
     run = run_of(planes, RUN)
     nibbles = and_or(scaling[0] >> (4 * RUN), 0x000F000F, word(0x64006400))  # 1024 + each column's nibble
     pairs = ()
-    if ZERO_OFFSET is None:
+    if CODING[0] == "exl2":
         roots = h2_sub(nibbles, word(0x63FE63FE))  # less 1023
         scales = h2_spread(h2_mul(h2_mul(roots, roots), scaling[1][0]))
         for pair in tl.static_range(16):
             pairs += (h2_mul(centred_pair(run, pair, 0), scales[pair % 2]),)
     else:
         # 4-bit codes sit at bit 0 or 4 of the mantissa, on top of 1024 or 64. The zero points take the same bias.
-        zeros = h2_add(nibbles, word(0x3C003C00 * ZERO_OFFSET))
+        zeros = h2_add(nibbles, word(0x3C003C00 * CODING[2]))
         biased_zeros = h2_spread(zeros), h2_spread(h2_sub(zeros, word(0x63806380)))  # less 960
         scales = h2_spread(scaling[1][RUN])
         for pair in tl.static_range(16):
@@ -72,47 +94,69 @@ def _measure(section):
 
 
 @triton.jit
-def walk(
-    matrix,
-    strip,
-    thread,
-    span,
-    state,
-    visit: tl.constexpr,
-    context,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
-    WARPS: tl.constexpr,
+def walk(matrix, strip, thread, span, state, visit: tl.constexpr, context, LOOPS: tl.constexpr, WARPS: tl.constexpr):
+    """Folds `visit` over a span of a strip's half trips. matrix: what `repack` gives, then `codes_of`. `thread` counts
+    within the WARPS that share the strip."""
+    if _has_sections(LOOPS[0]):
+        state = _walk_sections(matrix, strip, thread, span, state, visit, context, LOOPS, WARPS)
+    else:
+        state = blocks.walk(matrix, strip, thread, span, state, visit, context, LOOPS, WARPS)
+    return state
+
+
+@triton.jit
+def load_factors(matrix, strip, thread, LOOPS: tl.constexpr):
+    """What a lane's columns are still to be multiplied by, in the order [run][h]; or nothing."""
+    return () if _has_sections(LOOPS[0]) else blocks.load_factors(matrix, strip, thread)
+
+
+@triton.jit
+def with_factors(sums, factors):
+    if len(factors) > 0:
+        runs = ()
+        for run in tl.static_range(4):
+            upper, lower, tiles = factors[2 * run], factors[2 * run + 1], ()
+            for tile in tl.static_range(len(sums[run])):
+                c = sums[run][tile]
+                tiles += ((c[0] * upper, c[1] * upper, c[2] * lower, c[3] * lower),)
+            runs += (tiles,)
+        sums = runs
+    return sums
+
+
+@triton.jit
+def _walk_sections(
+    matrix, strip, thread, span, state, visit: tl.constexpr, context, LOOPS: tl.constexpr, WARPS: tl.constexpr
 ):
-    """Folds `visit` over a span of a strip's half trips. matrix: words, nibbles, scales, then a section for each
-    width. `thread` counts within the WARPS that share the strip."""
+    EXL2: tl.constexpr = LOOPS[0][0] == "exl2"
     strip_words, strip_groups = 0, 0
-    for index in tl.static_range(len(WIDTHS)):
+    for index in tl.static_range(len(LOOPS)):
         halves, shift, groups = _measure(matrix[3 + index])
-        strip_words += halves * (WIDTHS[index] * 64)
+        strip_words += halves * (LOOPS[index][1] * 64)
         strip_groups += groups
     g, own = thread % 32 // 4, thread // 32 * 2 + thread % 4 // 2
     words = matrix[0] + strip.to(tl.int64) * strip_words + (2 * g + thread % 2) * 4
     nibbles = matrix[1] + strip * strip_groups * 8 + g
-    scales = matrix[2] if ZERO_OFFSET is None else matrix[2] + (strip * strip_groups * 8 + g) * 4
+    scales = matrix[2] if EXL2 else matrix[2] + (strip * strip_groups * 8 + g) * 4
     start, first_group = 0, 0
-    for index in tl.static_range(len(WIDTHS)):
+    for index in tl.static_range(len(LOOPS)):
         halves, shift, groups = _measure(matrix[3 + index])
         end = tl.minimum(span[1] - start, halves)
         for first in range(tl.maximum(span[0] - start, 0), end, 2 * WARPS):
             half = tl.minimum(first + own, end - 1)
             chunk = 2 * half + thread % 2
-            planes = load_planes(words + half * (WIDTHS[index] * 64), WIDTHS[index], 64)
-            scaling = _load_scales(nibbles, scales, first_group + (chunk >> shift), ZERO_OFFSET)
-            state = visit(state, planes, scaling, 2 * start + chunk, first + own < end, context, ZERO_OFFSET)
-        words += halves * (WIDTHS[index] * 64)
+            planes = load_planes(words + half * (LOOPS[index][1] * 64), LOOPS[index][1], 64)
+            scaling = _load_scales(nibbles, scales, first_group + (chunk >> shift), EXL2)
+            real = first + own < end
+            state = visit(state, planes, scaling, 2 * start + chunk, real, context, tl.constexpr(LOOPS[index]))
+        words += halves * (LOOPS[index][1] * 64)
         start += halves
         first_group += groups
     return state
 
 
 @triton.jit
-def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
+def _add_trip(sums, planes, scaling, chunk, real, context, CODING: tl.constexpr):
     x = context[0]
     TURING: tl.constexpr = context[1]
     DEPENDENT: tl.constexpr = context[2]
@@ -122,7 +166,7 @@ def _add_trip(sums, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.const
     for tile in tl.static_range(len(x)):
         activations += (fragments.load_words(x[tile] + chunk * 8, 8, tile == 0, DEPENDENT),)
     for run in tl.static_range(4):
-        pairs = decode_run(planes, (scaling[0], scales), run, ZERO_OFFSET)
+        pairs = decode_run(planes, (scaling[0], scales), run, CODING)
         result += (fragments.accumulate(pairs, activations, sums[run], False, TURING),)
     return result
 
@@ -134,23 +178,38 @@ def strip_sums(
     thread,
     span,
     x,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
+    LOOPS: tl.constexpr,
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ):
     """Each warp's share of a span, times the rows that `x` points to: one for each tile and lane."""
-    sums = fragments.zero_sums(thread, len(x), tl.float32)
-    return walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING, DEPENDENT), WIDTHS, ZERO_OFFSET, WARPS)
+    sums, factors = fragments.zero_sums(thread, len(x), tl.float32), load_factors(matrix, strip, thread, LOOPS)
+    sums = walk(matrix, strip, thread, span, sums, _add_trip, (x, TURING, DEPENDENT), LOOPS, WARPS)
+    return with_factors(sums, factors)
 
 
 @triton.jit
-def _store_trip(state, planes, scaling, chunk, real, context, ZERO_OFFSET: tl.constexpr):
-    out, lane, row_words = context
+def _store_trip(state, planes, scaling, chunk, real, context, CODING: tl.constexpr):
+    out, lane, row_words, factors = context
     for run in tl.static_range(4):
-        fragments.store_run(out + chunk * 8, decode_run(planes, scaling, run, ZERO_OFFSET), run, lane, row_words)
+        pairs = decode_run(planes, scaling, run, CODING)
+        if len(factors) > 0:
+            decoded, pairs = pairs, ()
+            for pair in tl.static_range(16):
+                pairs += (_h2_times(decoded[pair], factors[2 * run + pair % 2]),)
+        fragments.store_run(out + chunk * 8, pairs, run, lane, row_words)
     return state
+
+
+@triton.jit
+def _h2_times(pair, factor):
+    """By a float32, which may lie outside FP16's range."""
+    result = tl.zeros_like(pair)
+    for half in tl.static_range(2):
+        value = (pair >> (16 * half)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factor
+        result |= value.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << (16 * half)
+    return result
 
 
 @triton.jit(do_not_specialize=["rows", "span_size", "longer_spans"])
@@ -164,8 +223,7 @@ def grouped_matmul(
     span_size,
     longer_spans,
     first_reads,
-    WIDTHS: tl.constexpr,
-    ZERO_OFFSET: tl.constexpr,
+    LOOPS: tl.constexpr,
     TILES: tl.constexpr,
     WARPS: tl.constexpr,
     TURING: tl.constexpr,
@@ -178,32 +236,36 @@ def grouped_matmul(
     matrix = split_k.start_program(matrices, first_reads, column)
     x = fragments.activation_rows(matrix[2], thread % 32, rows, row_words, TILES)
     span, strip = split_k.own_span(span_size, longer_spans, 2), (column - matrix[0]) // 64
-    sums = strip_sums(matrix[3:], strip, thread, span, x, WIDTHS, ZERO_OFFSET, WARPS, TURING, DEPENDENT)
+    sums = strip_sums(matrix[3:], strip, thread, span, x, LOOPS, WARPS, TURING, DEPENDENT)
     split_k.store_sums(out + split * rows * stride + column, sums, 16 * tl.program_id(0), rows, stride)
     if len(epilogue) > 0:
         split_k.run_fused_epilogue(epilogue[0], tickets, column - matrix[0], matrix[1], rows, WARPS)
 
 
 @triton.jit(do_not_specialize=["first_strip"])
-def grouped_expand(out, matrix, row_words, first_strip, WIDTHS: tl.constexpr, ZERO_OFFSET: tl.constexpr):
+def grouped_expand(out, matrix, row_words, first_strip, LOOPS: tl.constexpr):
     """out: float16 [strips * 64, depth] seen as int32. Grid: fours of trips, strips."""
     thread, strip = tl.arange(0, 128), tl.program_id(1)
     span = 8 * tl.program_id(0), 8 * tl.program_id(0) + 8
-    context = out + strip * 64 * row_words, thread % 32, row_words
-    walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, WIDTHS, ZERO_OFFSET, 4)
+    context = (
+        out + strip * 64 * row_words,
+        thread % 32,
+        row_words,
+        load_factors(matrix, first_strip + strip, thread, LOOPS),
+    )
+    walk(matrix, first_strip + strip, thread, span, thread, _store_trip, context, LOOPS, 4)
 
 
 class TunedGrouped(TunedProduct):
-    def __init__(self, weights: Sequence[GroupedWeights], target: Target) -> None:
-        self._sections = [matrix.sections for matrix in weights]
-        widths = loop_widths(self._sections, weights[0].zero_offset)
-        self._format = {"WIDTHS": widths, "ZERO_OFFSET": weights[0].zero_offset}
-        repacked = [repack_grouped(matrix) for matrix in weights]
+    def __init__(self, weights: Sequence[GroupedWeights | BlockWeights], target: Target) -> None:
+        self._packings = [Packing.of(matrix) for matrix in weights]
+        self._loops = loops_of(self._packings)
         self._matrices = [
-            (*own, *section_codes(mix, widths)) for own, mix in zip(repacked, self._sections, strict=True)
+            (*repack(matrix), *codes_of(packing, self._loops))
+            for matrix, packing in zip(weights, self._packings, strict=True)
         ]
-        words = [own[0] for own in repacked]
-        super().__init__(weights, words, target, "EXL2" if weights[0].zero_offset is None else "GPTQ")
+        name = "/".join(dict.fromkeys(packing.name for packing in self._packings))
+        super().__init__(weights, [matrix[0] for matrix in self._matrices], target, name)
 
     def form(self, rows: int) -> Form:
         return Form.PAIRS
@@ -217,30 +279,44 @@ class TunedGrouped(TunedProduct):
         numbers = rows, self._depth // 2, self.spans(rows).size, self.spans(rows).longer
         grid, warps = (triton.cdiv(rows, 16), columns // STRIP, splits), self._target.tuning.matmul_warps
         options = {"TILES": 1 if rows <= 8 else 2, "WARPS": warps, "TURING": self._target.turing, "num_warps": warps}
-        fixed = self._format | self._dependence(rows)
+        fixed = {"LOOPS": self._loops} | self._dependence(rows)
         launch(grouped_matmul, grid, sums, *operands, *numbers, **fixed, **options, maxnreg=MAX_REGISTERS)
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         grid = triton.cdiv(self._depth, 4 * TRIP), len(out) // STRIP
         operands = out.view(torch.int32), self._matrices[index], self._depth // 2, first_column // STRIP
-        launch(grouped_expand, grid, *operands, **self._format, num_warps=4, maxnreg=ALL_REGISTERS)
+        launch(grouped_expand, grid, *operands, LOOPS=self._loops, num_warps=4, maxnreg=ALL_REGISTERS)
 
     def _words_before(self, index: int, row: int) -> int:
-        sections = self._sections[index]
+        sections, scheme = self._packings[index].sections, self._packings[index].scheme
+        if scheme:  # the last split's share includes the strip's other regions
+            return row * scheme.bits * STRIP // 32 if row < self._depth else self._words[index].shape[1]
         starts = itertools.accumulate((section.rows for section in sections), initial=0)
         taken = (min(max(row - start, 0), section.rows) for start, section in zip(starts, sections, strict=False))
         return sum(rows * section.bits * STRIP // 32 for rows, section in zip(taken, sections, strict=True))
 
 
-def loop_widths(mixes: Sequence[Sequence[Section]], zero_offset: int | None) -> tuple[int, ...]:
-    """Widths in which each matrix finds its own, in order. A converter's only ever fall."""
-    if zero_offset is not None:
-        return (4,)
-    rises = max(sum(a.bits <= b.bits for a, b in itertools.pairwise(sections)) for sections in mixes)
-    return _EXL2_WIDTHS * (1 + rises)
+def repack(matrix: GroupedWeights | BlockWeights) -> tuple[Tensor, ...]:
+    return repack_blocks(matrix) if isinstance(matrix, BlockWeights) else repack_grouped(matrix)
 
 
-def section_codes(sections: Sequence[Section], widths: tuple[int, ...]) -> list[int]:
+def loops_of(packings: Sequence[Packing]) -> tuple[Coding, ...]:
+    """Loops in which each matrix of a family finds its own, in order. A converter's widths only ever fall."""
+    if schemes := [packing.scheme for packing in packings if packing.scheme]:
+        return tuple(sorted({blocks.coding_of(scheme) for scheme in schemes}))
+    if packings[0].zero_offset is not None:
+        return (("gptq", 4, packings[0].zero_offset),)
+    rises = max(sum(a.bits <= b.bits for a, b in itertools.pairwise(each.sections)) for each in packings)
+    return tuple(("exl2", bits) for bits in _EXL2_WIDTHS) * (1 + rises)
+
+
+def codes_of(packing: Packing, loops: Sequence[Coding]) -> list[int]:
+    if packing.scheme:
+        return blocks.block_codes(packing.scheme, packing.depth, packing.factors, loops)
+    return _section_codes(packing.sections, [int(coding[1]) for coding in loops])
+
+
+def _section_codes(sections: Sequence[Section], widths: Sequence[int]) -> list[int]:
     """For each width, 16 times its half trips plus the logarithm of its group size. Triton compiles anew for an
     integer that is 1 or a multiple of 16, and these never are."""
     left = list(sections)

@@ -218,3 +218,9 @@ def _mma_bytes_quarter(a, b, c):
         False,
         1,
     )
+
+
+@triton.jit
+def select_bytes(a, b, selector):
+    """As `pick_bytes`, by the low four nibbles of a register."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.uint32, True, 1)

@@ -1,17 +1,21 @@
-"""Rearranges an EXL2 or GPTQ matrix from its layout on disk into the fragment order that `grouped` describes.
+"""Rearranges a matrix from its layout on disk into the fragment order that `grouped` or `blocks` describes.
 
 Torch would take thousands of operations for a large matrix, and temporaries of many times its size.
 """
 
+from collections.abc import Iterator
+
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kodkod.kernels.gpu.runtime.launch import launch
+from kodkod.kernels.gpu.tuned.blocks import Regions, grid_words
 from kodkod.kernels.gpu.tuned.fragments import STRIP
-from kodkod.kernels.ops.weights import GroupedWeights
+from kodkod.kernels.ops.blocks.schemes import Scheme
+from kodkod.kernels.ops.blocks.weights import BlockWeights, padded_columns
+from kodkod.kernels.ops.weights import BLOCK_WEIGHTS, GroupedWeights, column_blocks
 
 _HALVES, _GROUPS = 4, 16  # that a program takes
 
@@ -33,8 +37,8 @@ def repack_grouped(weights: GroupedWeights) -> tuple[Tensor, Tensor, Tensor]:
 
 def _by_lane(per_column: Tensor) -> Tensor:
     """[groups, columns] -> [strip, group, g, run, h]."""
-    padded = F.pad(per_column, (0, -per_column.shape[1] % STRIP))
-    return padded.view(len(padded), -1, 4, 2, 8).permute(1, 0, 4, 2, 3)
+    padded = padded_columns(per_column, STRIP)
+    return padded.reshape(len(padded), -1, 4, 2, 8).permute(1, 0, 4, 2, 3)
 
 
 @triton.jit
@@ -98,3 +102,67 @@ def repack_nibbles(out, source, groups, columns, GROUPS: tl.constexpr):
         word = tl.load(source + group * (columns // 8) + strip * 8 + index, inside, other=0)
         nibbles |= ((word >> (4 * g)) & 15) << (4 * (index // 2 + 4 * (index % 2)))
     tl.store(out + (strip * groups + group) * 8 + g, nibbles, group < groups)
+
+
+def repack_blocks(weights: BlockWeights) -> tuple[Tensor, Tensor]:
+    """The data, int32 [strips, words], and the grid."""
+    scheme = weights.scheme
+    regions = Regions.of(scheme, weights.depth, weights.factors is not None)
+    data = weights.words.new_zeros(triton.cdiv(weights.columns, STRIP), regions.end)
+    for columns in column_blocks(weights.depth, weights.columns, 4 * BLOCK_WEIGHTS):
+        fields = {name: padded_columns(tensor[..., columns], STRIP) for name, tensor in weights.by_column.items()}
+        out = data[columns.start // STRIP : triton.cdiv(columns.stop, STRIP)]
+        if scheme.values in ("iq4", "grid"):
+            _alternate_bytes(out, fields["words"], scheme.bits)
+        else:
+            _into_runs(out, fields["words"], scheme.bits)
+        if scheme.signs:
+            _into_runs(out[:, regions.signs :], fields["signs"], 1)
+        for start, region in _side_regions(scheme, weights.depth, regions, fields):
+            words = region.flatten().view(torch.int32).view(len(out), -1)
+            out[:, start : start + words.shape[1]] = words
+    return data, grid_words(scheme, data.device)
+
+
+def _into_runs(out: Tensor, words: Tensor, bits: int) -> None:
+    halves = len(words) // bits
+    sizes = 0, halves, out.stride(0) // STRIP, words.shape[1]
+    launch(repack_words, (len(out), triton.cdiv(halves, _HALVES)), out, words.contiguous(), *sizes, bits, _HALVES)
+
+
+def _alternate_bytes(out: Tensor, words: Tensor, bits: int) -> None:
+    """A run's word has two consecutive bytes of each of its columns, in the order [byte][h]."""
+    twos = words.contiguous().view(torch.uint8).view(len(words), -1, 2, 2).transpose(1, 2)
+    source = twos.reshape(-1, 2, bits, len(out), 4, 2, 8, 2)  # half, t, plane, strip, run, h, g, byte
+    target = out[:, : len(words) * STRIP].view(torch.uint8).view(len(out), -1, bits, 8, 2, 4, 2, 2)
+    target.copy_(source.permute(3, 0, 2, 6, 1, 4, 7, 5))
+
+
+def _side_regions(scheme: Scheme, depth: int, at: Regions, fields: dict[str, Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """Where each region after the signs starts, and its contents by strip."""
+    if scheme.high_bits:
+        yield at.highs, _lane_words(fields["highs"], 16 // scheme.width * scheme.high_bits, depth // 16)
+    factors = fields.get("factors", torch.ones_like(fields["words"][0], dtype=torch.float32))
+    if scheme.steps == "e8m0":
+        # The largest scale of a column becomes 2^15. FP16's high byte goes down to 2^-16, which is subnormal.
+        top = fields["steps"].amax(0).int()
+        exponents = fields["steps"] - top + 30
+        fields["steps"] = torch.where(exponents > 0, exponents << 2, (exponents + 2).clamp(min=0)).to(torch.uint8)
+        factors = factors * torch.exp2(top - 128.0)
+    if steps := [fields[name] for name in ("steps", "offset_steps") if name in fields]:
+        steps = [each ^ 128 for each in steps] if scheme.steps == "int8" else steps
+        groups = triton.cdiv(depth, scheme.group)
+        yield at.steps, torch.cat([_lane_words(each, scheme.step_bits, groups) for each in steps], -1)
+    if scheme.scaled:
+        kinds = [fields["scales"], -fields["offsets"]] if scheme.offsets else [fields["scales"]]
+        yield at.scales, torch.stack([_by_lane(each) for each in kinds], 2)
+    if at.factors:
+        yield at.factors, factors * (256 if scheme.values == "e4m3" else 128 if scheme.steps == "e4m3" else 1)
+
+
+def _lane_words(string: Tensor, bits: int, count: int) -> Tensor:
+    """`count` bytes or nibbles down each column -> uint8 [strip, count, g, the bytes of a lane's 8 columns]."""
+    if bits == 8:
+        return _by_lane(string).flatten(3)
+    nibbles = _by_lane(torch.stack([string & 15, string >> 4], 1).flatten(0, 1)[:count]).transpose(3, 4).flatten(3)
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4

@@ -12,7 +12,16 @@ from kodkod.kernels.ops.bits import pack_bytes, unpack_bytes
 from kodkod.kernels.ops.blocks.schemes import Scheme
 from kodkod.system.units import ceil_div
 
-BY_COLUMN = ("words", "highs", "signs", "steps", "offset_steps", "scales", "offsets", "factors")
+BY_COLUMN = {
+    "words": torch.int32,
+    "highs": torch.uint8,
+    "signs": torch.int32,
+    "steps": torch.uint8,
+    "offset_steps": torch.uint8,
+    "scales": torch.float16,
+    "offsets": torch.float16,
+    "factors": torch.float32,
+}
 """The tensors of `BlockWeights` whose last axis is the columns."""
 
 

@@ -1,0 +1,108 @@
+"""The Triton kernels of block-quantized matrices, against the reference decoder."""
+
+import itertools
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from kodkod.kernels.checks.dense import check_layer
+from kodkod.kernels.checks.experts import check_experts
+from kodkod.kernels.checks.random_weights import LayerWeights, blocks, random_rows
+from kodkod.kernels.choice.chooser import Chooser
+from kodkod.kernels.gpu.backend import packed_matrices, triton_backend
+from kodkod.kernels.gpu.portable.matmul import expand_blocks
+from kodkod.kernels.gpu.tuned import grouped
+from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.expert_costs import variant_rows
+from kodkod.kernels.ops.experts import Expert, Routing
+from kodkod.kernels.ops.tuning import Tuning
+from kodkod.kernels.ops.weights import moved
+from kodkod.kernels.reference.dequantize import dequantize
+from tests.kernels.blocks.schemes import EVERY_SCHEME
+from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target
+
+pytestmark = WIDE
+CPU, NAMES = torch.device("cpu"), list(EVERY_SCHEME)
+
+
+def error(got, expected):
+    """The worst row's, relative to its norm."""
+    return float(((got.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
+@pytest.mark.parametrize("name", EVERY_SCHEME)
+def test_every_scheme_expands(backend_name, name):
+    weights = blocks(EVERY_SCHEME[name])(608, 72)
+    matrices = packed_matrices([moved(weights, DEVICE)], target(), tuned=backend_name == "tuned")
+    plain = torch.full((matrices.columns[0], weights.depth), torch.nan, dtype=torch.float16, device=DEVICE)
+    matrices.expand(0, 0, plain)
+    assert error(plain[:72], dequantize(weights)) < 1e-3
+    assert plain.isfinite().all()
+
+
+def tuned(*candidates, **tuning):
+    return triton_backend("tuned", replace(target(Tuning(**tuning)), chooser=Chooser(DEVICE, candidates)))
+
+
+def in_turn(*names, permuted=False):
+    makes = itertools.cycle([blocks(EVERY_SCHEME[name], permuted=permuted) for name in names])
+    return lambda *sizes: next(makes)(*sizes)
+
+
+def check_product(backend, matrices, counts):
+    x, projection = random_rows(max(counts), matrices[0].in_features, CPU), backend.projection(on_card(matrices))
+    for rows in counts:
+        for got, matrix in zip(projection.start(x[:rows].to(DEVICE)).values(), matrices, strict=True):
+            assert error(got, x[:rows].float() @ dequantize(matrix).T) < 2e-3
+
+
+def on_card(matrices):
+    return [moved(matrix, DEVICE) for matrix in matrices]
+
+
+def test_three_schemes_take_one_launch(monkeypatch):
+    matrices = [blocks(EVERY_SCHEME[name])(600, n) for name, n in (("Q4_K", 96), ("IQ2_S", 64), ("NVFP4", 40))]
+    launch = mock.Mock(wraps=grouped.launch)
+    monkeypatch.setattr(grouped, "launch", launch)
+    check_product(tuned(), matrices, (3,))
+    assert launch.call_count == 1
+
+
+@pytest.mark.parametrize("names", [slow_if_virtual(NAMES[at : at + 3]) for at in range(0, len(NAMES), 3)], ids=str)
+def test_every_scheme_multiplies(names):
+    check_product(tuned(), [blocks(EVERY_SCHEME[name])(2880, 96) for name in names], (1,))
+
+
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
+@marked(SLOW_IF_VIRTUAL)
+def test_a_layer_that_mixes_schemes(backend_name):
+    make = in_turn("Q4_K", "Q4_K", "Q6_K", "MXFP4", "IQ4_XS", "FP8", "IQ3_S", permuted=True)
+    weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 160, 288)
+    check_layer(triton_backend(backend_name, target()), weights, DEVICE, (2, 9, 65))
+
+
+@marked(SLOW_IF_VIRTUAL)
+def test_fp16_sums():
+    matrices = [blocks(EVERY_SCHEME[name])(576, 160) for name in ("Q5_K", "NVFP4")]
+    check_product(tuned("fp16-sums"), matrices, (17, 65, 129))
+
+
+@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
+@pytest.mark.parametrize("names", [("IQ2_XS", "IQ2_S", "MXFP4"), slow_if_virtual(("Q4_K", "Q4_K", "IQ1_M", "FP8"))])
+def test_experts_of_several_schemes(backend_name, names):
+    """With four names, the experts of one stack differ too."""
+    routing, make = Routing(4, 2, True, range(4)), in_turn(*names)
+    experts = [Expert(*on_card([make(160, 96), make(160, 96), make(96, 160)])) for _ in range(4)]
+    counts = (1, 3) if len(names) == 3 else variant_rows(routing)
+    x = random_rows(max(counts), 160, DEVICE)
+    check_experts(triton_backend(backend_name, target()), routing, experts, x, counts)
+
+
+def test_offloaded_weights_expand_in_the_order_of_their_inputs():
+    weights = blocks(EVERY_SCHEME["asymmetric INT3"], permuted=True)(150, 40)
+    out = torch.zeros(150, 128, dtype=torch.float16, device=DEVICE)
+    expand_blocks(moved(weights, DEVICE), out)
+    assert error(out[:, :40].T, dequantize(weights)) < 1e-3 and not out[:, 40:].any()
