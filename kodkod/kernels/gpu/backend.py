@@ -15,13 +15,13 @@ from kodkod.kernels.gpu.prefill.dense import chosen_dense
 from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.side_projection import SideProjection
-from kodkod.kernels.gpu.tuned.candidates import ContestedGrouped, ContestedTrellis
+from kodkod.kernels.gpu.tuned.candidates import ContestedGrouped, ContestedTrellis, contested
 from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import Cache, PagedStep
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection
 from kodkod.kernels.ops.recurrent import Beside
-from kodkod.kernels.ops.weights import GroupedWeights, TrellisWeights, Weights
+from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.backend import library_dense
 from kodkod.kernels.reference.experts import add_shared
 
@@ -52,11 +52,7 @@ def triton_backend(name: str, target: Target) -> Backend:
 
 def packed_matrices(weights: Sequence[Weights], target: Target, *, tuned: bool) -> PackedMatrices:
     assert len({matrix.family for matrix in weights}) == 1
-    if not tuned:
-        return PortableMatrices(weights, target)
-    if grouped := [matrix for matrix in weights if isinstance(matrix, GroupedWeights)]:
-        return ContestedGrouped(grouped, target)
-    return ContestedTrellis([matrix for matrix in weights if isinstance(matrix, TrellisWeights)], target)
+    return contested(weights, target) if tuned else PortableMatrices(weights, target)
 
 
 def _projection(weights: Sequence[Weights], target: Target, tuned: bool) -> PackedProjection:
