@@ -52,6 +52,16 @@ _QWEN3_5 = {
     "linear_num_value_heads": 4,
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_SIGMOIDS = {
+    "head_dim": 32,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.5,
+}
+_GLM4_MOE = _SIGMOIDS | {"n_group": 3, "topk_group": 2, "attention_bias": True, "use_qk_norm": True}
+_DOTS1 = _SIGMOIDS | {"first_k_dense_replace": 1, "sliding_window": WINDOW, "max_window_layers": 1}
 _GRANITE = {
     "embedding_multiplier": 1.7,
     "residual_multiplier": 0.4,
@@ -77,6 +87,9 @@ FAMILIES = {
     "phi3": ("phi3", {"sliding_window": WINDOW}, None),
     "phi4-mini": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}, None),
     "glm4": ("glm4", {"head_dim": 32}, None),
+    "glm4-moe": ("glm4_moe", _GLM4_MOE, None),
+    "glm4-moe-dots1": ("dots1", _DOTS1, None),
+    "glm4-moe-solar": ("solar_open", _SIGMOIDS | {"norm_topk_prob": False}, None),
     "granite": ("granite", _GRANITE, None),
     "granite4": ("granitemoehybrid", _GRANITE4, None),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, None),
@@ -88,7 +101,7 @@ FAMILIES = {
     "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
 }
 
-VARIANTS: set[str] = set()
+VARIANTS = {"glm4-moe-dots1", "glm4-moe-solar"}
 """Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
 unless a test names it."""
 

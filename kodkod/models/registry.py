@@ -8,6 +8,7 @@ from kodkod.errors import KodkodError
 from kodkod.models.config import Config
 from kodkod.models.families.gemma import gemma2, gemma3
 from kodkod.models.families.glm import glm, glm4
+from kodkod.models.families.glm_moe import dots1, glm4_moe, solar_open
 from kodkod.models.families.granite import granite, granite_hybrid
 from kodkod.models.families.llama import llama
 from kodkod.models.families.mistral import ministral3, mistral, mistral3, mixtral
@@ -19,11 +20,13 @@ from kodkod.models.specs import Architecture
 from kodkod.protocol.types import RopeScaling
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "Dots1ForCausalLM": dots1,
     "Gemma2ForCausalLM": gemma2,
     "Gemma3ForCausalLM": gemma3,
     "Gemma3ForConditionalGeneration": gemma3,
     "GlmForCausalLM": glm,
     "Glm4ForCausalLM": glm4,
+    "Glm4MoeForCausalLM": glm4_moe,
     "GraniteForCausalLM": granite,
     "GraniteMoeHybridForCausalLM": granite_hybrid,
     "LlamaForCausalLM": llama,
@@ -40,6 +43,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Qwen3_5MoeForCausalLM": qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe,
     "SmolLM3ForCausalLM": smollm3,
+    "SolarOpenForCausalLM": solar_open,
 }
 
 _WRAPPED = (("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head"))

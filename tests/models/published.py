@@ -6,7 +6,7 @@ text model's shape are left out, and vision towers are left to their defaults.
 | The model's own config.json | SmolLM3-3B, granite-4.0-350m |
 | A copy of it in a public repository | All others, but for those below |
 | A copy with a few values changed, which are from memory | gemma-3-27b-it, Mistral-Small-3.1, Ministral-3-3B |
-| Its values as public programs repeat them | Qwen3.5-27B |
+| Its values as public programs repeat them | GLM-4.5, GLM-4.5-Air, Qwen3.5-27B |
 | llama.cpp's report of a sibling, for heads, MLP, rope, vocabulary and size; the rest is from memory | GLM-4-32B-0414 |
 | Nothing: from memory | GLM-4-9B-0414, Phi-3-mini-128k, Mistral-Small-3.2 (taken to be 3.1) and Qwen3.5-0.8B |
 
@@ -31,6 +31,14 @@ def _model(architecture, model_type, layers, hidden, inner, heads, kv_heads, voc
 def _wrapped(architecture, model_type, text, **others):
     text = {key: value for key, value in text.items() if key != "architectures"}
     return {"architectures": [architecture], "model_type": model_type, "text_config": text} | others
+
+
+def _glm4_moe(layers, hidden, inner, experts, width, **others):
+    routing = {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "num_experts_per_tok": 8, "n_shared_experts": 1}
+    attention = {"attention_bias": True, "head_dim": 128, "partial_rotary_factor": 0.5, "rope_theta": 1000000}
+    sizes = {"n_routed_experts": experts, "moe_intermediate_size": width, "num_nextn_predict_layers": 1}
+    others = routing | attention | sizes | _UNTIED | {"rms_norm_eps": 1e-5, "rope_scaling": None} | others
+    return _model("Glm4MoeForCausalLM", "glm4_moe", layers, hidden, inner, 96, 8, 151552, 131072, **others)
 
 
 def _longrope(short, long):
@@ -134,6 +142,10 @@ PUBLISHED = {
     ),
     "GLM-4-9B-0414": _glm4(40, 4096, 13696, 32, attention_bias=True),
     "GLM-4-32B-0414": _glm4(61, 6144, 23040, 48, attention_bias=False),
+    "GLM-4.5-Air": _glm4_moe(46, 4096, 10944, 128, 1408, first_k_dense_replace=1, routed_scaling_factor=1.0),
+    "GLM-4.5": _glm4_moe(
+        92, 5120, 12288, 160, 1536, first_k_dense_replace=3, routed_scaling_factor=2.5, use_qk_norm=True
+    ),
     "granite-4.0-350m": _model(
         "GraniteMoeHybridForCausalLM", "granitemoehybrid", 28, 1024, 2048, 16, 4, 100352, 32768,
         attention_multiplier=0.015625, embedding_multiplier=12, layer_types=["attention"] * 28, logits_scaling=4,
@@ -177,6 +189,7 @@ BILLIONS = {
     "GLM-4-32B-0414": 32.57, "SmolLM3-3B": 3.08, "Mistral-Small-3.1-and-3.2": 23.57, "Ministral-3-3B": 3.43,
     "Devstral-Small-2": 23.57, "Mixtral-8x7B": 46.70, "Qwen3-30B-A3B": 30.53, "Qwen3.5-0.8B": 0.75, "Qwen3.5-9B": 8.95,
     "Qwen3.5-27B": 26.90, "Qwen3.5-35B-A3B": 34.66, "Qwen3.5-122B-A10B": 122.11, "granite-4.0-350m": 0.35,
+    "GLM-4.5-Air": 106.85, "GLM-4.5": 352.80,
 }
 """Of weights in the text model."""
 # fmt: on

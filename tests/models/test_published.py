@@ -19,7 +19,7 @@ from kodkod.models.registry import read_architecture
 from kodkod.models.specs import DeltaNetSpec, MoeSpec
 from tests.models.published import BILLIONS, PUBLISHED
 
-MANY_EXPERTS = ("Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B")
+MANY_EXPERTS = ("GLM-4.5", "GLM-4.5-Air", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B")
 NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in MANY_EXPERTS else name for name in PUBLISHED]
 VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 
@@ -41,6 +41,10 @@ def shallow(values):
     return values
 
 
+def _saved_buffers(model):
+    return {key: x for key, x in model.named_buffers() if key in model.state_dict()}
+
+
 @cache
 def built(name):
     """The model, and the shapes of the text model's tensors under the names that it is saved with."""
@@ -52,7 +56,7 @@ def built(name):
         config.tie_word_embeddings = False
     with torch.device("meta"):
         model = getattr(transformers, values["architectures"][0])(config)
-    saved = revert_weight_conversion(model, dict(model.named_parameters()))
+    saved = revert_weight_conversion(model, dict(model.named_parameters()) | _saved_buffers(model))
     return model, {key: tuple(x.shape) for key, x in saved.items() if not key.removeprefix("model.").startswith(VISION)}
 
 

@@ -11,7 +11,7 @@ from tests.commands.plan.test_command import (
     plan,  # noqa: F401
     text,  # noqa: F401
 )
-from tests.models.published import PUBLISHED
+from tests.models.published import BILLIONS, PUBLISHED
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_offloaded_experts_are_refused_beside_tensor_parallelism(planned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if "A10B" not in name and "A3B" not in name])
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if BILLIONS[name] < 50 and "A3B" not in name])
 def test_every_family_can_be_shared_by_unequal_cards(planned, name):
     found = planned(name, "--gpus", "24,16", "--tensor-parallel", "--max-seq-len", 4096, "--cache-mode", "Q4")
     assert found["fits"] and found["tensor_parallel"]

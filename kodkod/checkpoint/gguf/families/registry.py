@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kodkod.checkpoint.gguf.families.gemma import gemma2, gemma3
 from kodkod.checkpoint.gguf.families.glm import chatglm, glm4
+from kodkod.checkpoint.gguf.families.glm_moe import dots1, glm4_moe
 from kodkod.checkpoint.gguf.families.granite import granite
 from kodkod.checkpoint.gguf.families.llama import llama, mistral3, smollm3
 from kodkod.checkpoint.gguf.families.phi import phi3
@@ -14,9 +15,11 @@ from kodkod.checkpoint.gguf.layout import Layout
 
 FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "chatglm": chatglm,
+    "dots1": dots1,
     "gemma2": gemma2,
     "gemma3": gemma3,
     "glm4": glm4,
+    "glm4moe": glm4_moe,
     "granite": granite,
     "llama": llama,
     "mistral3": mistral3,
