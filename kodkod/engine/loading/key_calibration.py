@@ -18,12 +18,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from kodkod.engine.batch import Batch
 from kodkod.engine.devices.copies import moved
+from kodkod.engine.layers.attention import Attention
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.kernels.ops.attention import FEW_TERMS, AttentionSpec, Cache, KeyCalibration, PagedStep, Prefill, Rotary
-from kodkod.kernels.ops.projection import Residual
 from kodkod.kernels.reference.attention import split_heads, turn, turn_queries
 from kodkod.kernels.reference.linear import saturate
 from kodkod.kernels.reference.sdpa import attend_span, first_visible
@@ -63,22 +64,22 @@ class _RecordingCache(Cache):
 @torch.inference_mode()
 def calibrate_keys(segments: Sequence[Segment], sample: Sequence[int]) -> list[KeyCalibration]:
     """Each attention layer's calibration, on the CPU. All ranks call this, and rank 0's `sample` counts."""
-    first = segments[0]
-    assert first.embedding is not None
-    tokens = torch.tensor(sample, dtype=torch.int32, device=first.device)
-    hidden = [first.embedding(part) for part in torch.split(tokens, _STEP)]
+    if not any(isinstance(block.attention, Attention) for segment in segments for block in segment.blocks):
+        return []  # latent attention keeps its rotary keys in FP16
+    tokens = torch.split(torch.tensor(sample, dtype=torch.int32, device=segments[0].device), _STEP)
+    hidden = [segments[0].embed(part) for part in tokens]
     calibrations, errors = [], []
     for segment in segments:
         hidden = [moved(part, segment.device) for part in hidden]
         tables = RotaryTables(len(sample), segment.device, len(sample))
         for block in segment.blocks:
-            if (attention := block.attention).cache is None:
-                hidden = _run_block(block, hidden)
+            if not isinstance(attention := block.attention, Attention):
+                hidden = _run_block(segment, block, hidden, tokens)
                 errors.append(0.0)
                 continue
             rotary = tables.of(attention.rope)
             recorder, shard = _RecordingCache(attention.cache, rotary), attention.head_shard
-            hidden = _run_block(replace(block, attention=replace(attention, cache=recorder)), hidden)
+            hidden = _run_block(segment, replace(block, attention=replace(attention, cache=recorder)), hidden, tokens)
             spec, q, k = recorder.spec, torch.cat(recorder.queries), torch.cat(recorder.keys)
             squares = query_squares(spec, q)
             calibration = calibrate_layer(spec, k, squares if shard is None else shard.add_up(squares))
@@ -100,16 +101,15 @@ def _warn_if_coarse(spec: AttentionSpec, errors: list[float]) -> None:
         )
 
 
-def _run_block(block: Block, parts: Sequence[Tensor]) -> list[Tensor]:
+def _run_block(segment: Segment, block: Block, parts: Sequence[Tensor], tokens: Sequence[Tensor]) -> list[Tensor]:
     """Runs a block on a sequence's pieces. Fused operations use the reference, as they are not yet self-checked."""
-    plain, unused = block.with_kernels(block.attention.kernels.unfused()), torch.empty(0)
+    plain, unused = segment.only(block.with_kernels(block.attention.kernels.unfused())), torch.empty(0)
     results, length = [], 0
-    for hidden in parts:
+    for hidden, own in zip(parts, tokens, strict=True):
         source, target = (hidden.new_full((1,), slot, dtype=torch.int32) for slot in (min(length, 1), 1))
         length += len(hidden)
         step = PagedStep(unused, unused, unused, unused, 0, (Prefill(len(hidden), length),), (source, target))
-        residual, delta = plain(Residual(hidden), None, step)
-        results.append(residual.total + delta.values()[0])
+        results.append(plain(hidden, Batch(moved(own, segment.device), step, unused)))
     return results
 
 
