@@ -20,7 +20,7 @@ from benchmarks.kernel_costs import candidate_launches, pinning
 from benchmarks.sampler_costs import sampling_launches
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import row_counts, synthetic_step
-from kodkod.kernels.checks.experts import unquantized
+from kodkod.kernels.checks.experts import CLAMPED, RELU2, SWIGLU, sigmoid_routing, unquantized
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, state_step
 from kodkod.kernels.gpu.backend import triton_backend
@@ -106,6 +106,13 @@ def _first_experts(target: Target) -> list[Launch]:
     ]
 
 
+_VARIED_EXPERTS = [
+    (Routing(32, 4, True, range(2)), 2880, 2880, CLAMPED),  # gpt-oss-20b
+    (sigmoid_routing(256, 8, range(2), (8, 4)), 4096, 1408, SWIGLU),  # GLM-4.5-Air's widths, routed by groups
+    (sigmoid_routing(512, 22, range(2)), 1024, 2688, RELU2),  # Nemotron 3 Super
+]
+
+
 def _all_experts(target: Target) -> list[Launch]:
     total, active, hidden, inner = MODELS["qwen3-30b-a3b"]
     routing, rates = Routing(total, active, True, range(2)), itertools.cycle([4, 3, 3, 3])
@@ -119,6 +126,10 @@ def _all_experts(target: Target) -> list[Launch]:
         for step in record_steps(make, routing, hidden, inner, target, *variant_rows(routing), tuned=tuned)
         for launch in step
     ]
+    for own, outer, width, design in _VARIED_EXPERTS:
+        for make in (_GPTQ, _EXL3):
+            steps = record_steps(make, own, outer, width, target, *variant_rows(own), design=design)
+            launches += itertools.chain.from_iterable(steps)
     with dry_run():  # the contest, as the layer is built, has nothing to compare
         for make in (*common, unquantized):
             launches += next(record_steps(make, routing, hidden, inner, pinning(target, "fp16-sums"), 2048))

@@ -12,7 +12,7 @@ import torch
 from benchmarks import kernel_costs
 from benchmarks.ahead_of_time import SHARED_BYTES, Launch, recording, target_of
 from benchmarks.tracing import pretending
-from kodkod.kernels.checks.experts import MakeExpertMatrix, random_experts
+from kodkod.kernels.checks.experts import SWIGLU, ExpertDesign, MakeExpertMatrix, random_experts
 from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.experts import Routing
@@ -33,11 +33,18 @@ FORMATS = {  # each is a dense case without its rows; with its width, if the ker
 
 
 def record_steps(
-    make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, target: Target, *counts: int, tuned: bool = True
+    make: MakeExpertMatrix,
+    routing: Routing,
+    hidden: int,
+    inner: int,
+    target: Target,
+    *counts: int,
+    tuned: bool = True,
+    design: ExpertDesign = SWIGLU,
 ) -> Iterator[list[Launch]]:
     """The launches of a step of each size."""
     with pretending(target), recording():
-        experts = random_experts(make, len(routing.held), hidden, inner, torch.device("cpu"))
+        experts = random_experts(make, len(routing.held), hidden, inner, torch.device("cpu"), design=design)
         layer = triton_experts(routing, experts, target, tuned=tuned)
     for rows in counts:
         x, scores = (torch.empty(rows, width, dtype=torch.float16) for width in (hidden, routing.total))

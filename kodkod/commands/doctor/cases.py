@@ -6,7 +6,17 @@ from functools import partial
 import torch
 
 from kodkod.kernels.checks import dense
-from kodkod.kernels.checks.experts import MakeExpertMatrix, check_experts, random_experts, unquantized
+from kodkod.kernels.checks.experts import (
+    CLAMPED,
+    RELU2,
+    SWIGLU,
+    ExpertDesign,
+    MakeExpertMatrix,
+    check_experts,
+    random_experts,
+    sigmoid_routing,
+    unquantized,
+)
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.ops.attention import AttentionSpec
@@ -43,9 +53,17 @@ def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int
     return check
 
 
-def _experts(make: MakeExpertMatrix, routing: Routing, hidden: int, inner: int, *, one_order: bool = True) -> Case:
+def _experts(
+    make: MakeExpertMatrix,
+    routing: Routing,
+    hidden: int,
+    inner: int,
+    *,
+    one_order: bool = True,
+    design: ExpertDesign = SWIGLU,
+) -> Case:
     def check(backend: Backend, device: torch.device) -> None:
-        experts = random_experts(make, len(routing.held), hidden, inner, device, one_order=one_order)
+        experts = random_experts(make, len(routing.held), hidden, inner, device, one_order=one_order, design=design)
         counts = variant_rows(routing)
         x = torch.randn(max(counts), hidden).half().to(device)
         check_experts(backend, routing, experts, x, counts, _REPEATS)
@@ -68,6 +86,10 @@ CASES: dict[str, Case] = {
     "EXL3 experts, 8, 4096x2048": _experts(_EXL3, Routing(8, 2, True, range(8)), 4096, 2048),
     "GPTQ experts, 12, 608x352": _experts(
         mixed((4, 1, 32), zero_offset=1), Routing(12, 3, False, range(12)), 608, 352, one_order=False
+    ),
+    "EXL2 experts, clamped and biased": _experts(_EXL2, Routing(8, 4, True, range(8)), 608, 608, design=CLAMPED),
+    "EXL2 experts, sigmoids, no gate": _experts(
+        _EXL2, sigmoid_routing(24, 6, range(24), (4, 2)), 512, 352, design=RELU2
     ),
     "EXL3 delta-net, 16/32 heads of 128": _delta_net(_EXL3, RecurrentShape(16, 32, 128, 128, 4), 4096),
     "EXL2 delta-net, 16/48 heads of 128": _delta_net(mixed((4, 1, 128)), RecurrentShape(16, 48, 128, 128, 4), 5120),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.checks.comparison import IF_FINITE, Disagreement, check_results
+from kodkod.kernels.ops.activations import Activation, ClampedSwiglu
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
@@ -22,12 +23,38 @@ _SPARE_EXPERTS = 4  # that a self-check uses beside those that one row does
 _NUDGE = 1e-3
 
 
+@dataclasses.dataclass(frozen=True)
+class ExpertDesign:
+    """How random experts are built, apart from their sizes and format."""
+
+    activation: Activation = "silu"
+    gated: bool = True
+    biased: bool = False
+
+
+SWIGLU, RELU2 = ExpertDesign(), ExpertDesign("relu2", gated=False)
+CLAMPED = ExpertDesign(ClampedSwiglu(1.702, 1.0), biased=True)
+
+
+def sigmoid_routing(total: int, active: int, held: range, groups: tuple[int, int] = (1, 1)) -> Routing:
+    """A routing with a choice bias, a scaling factor and scores in FP32."""
+    bias = tuple(0.1 * math.sin(expert) for expert in range(total))
+    return Routing(total, active, True, held, True, bias, (2.5,) * total, groups, fp32_scores=True)
+
+
 def unquantized(in_features: int, out_features: int) -> Tensor:
     return (torch.randn(out_features, in_features) / math.sqrt(in_features)).half()
 
 
 def random_experts(
-    make: MakeExpertMatrix, count: int, hidden: int, inner: int, device: torch.device, *, one_order: bool = True
+    make: MakeExpertMatrix,
+    count: int,
+    hidden: int,
+    inner: int,
+    device: torch.device,
+    *,
+    one_order: bool = True,
+    design: ExpertDesign = SWIGLU,
 ) -> list[Expert]:
     """Random experts. With `one_order`, all gates and ups have one permutation, as EXL2's converter leaves them."""
     orders: list[Tensor] = []
@@ -41,8 +68,14 @@ def random_experts(
             made = dataclasses.replace(made, order=orders[0])
         return moved(dataclasses.replace(made, bias=None), device)
 
-    shapes = (hidden, inner, one_order), (hidden, inner, one_order), (inner, hidden, False)
-    return [Expert(*(matrix(*shape) for shape in shapes)) for _ in range(count)]  # type: ignore[arg-type]
+    def expert() -> Expert:
+        gate = matrix(hidden, inner, one_order) if design.gated else None
+        up, down = matrix(hidden, inner, one_order), matrix(inner, hidden, False)
+        widths = (inner, inner, hidden) if design.gated else (inner, hidden)
+        biases = tuple((torch.randn(width) / 4).half().to(device) for width in widths if design.biased)
+        return Expert(gate, up, down, design.activation, biases)
+
+    return [expert() for _ in range(count)]
 
 
 def checked_experts(backend: Backend, routing: Routing, experts: Sequence[Expert], device: torch.device) -> Experts:

@@ -16,8 +16,9 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.tracing import TorchLaunches
 from kodkod.errors import KodkodError
-from kodkod.kernels.checks.experts import random_experts, unquantized
+from kodkod.kernels.checks.experts import CLAMPED, RELU2, checked_experts, random_experts, sigmoid_routing, unquantized
 from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.fusion.expert_stacks import Stacker
 from kodkod.kernels.gpu.runtime.launch import Target
@@ -222,6 +223,19 @@ def test_no_choice_of_experts_needs_more_blocks_than_a_launch_has():
         routing = Routing(total, source.randint(1, total), True, range(source.randrange(total), total))
         lengths = Counter(index for _ in range(rows) for index in source.sample(range(total), routing.active))
         assert sum(math.ceil(lengths[index] / block) for index in routing.held) <= most_blocks(routing, rows, block)
+
+
+@marked(SLOW_IF_VIRTUAL)
+@pytest.mark.parametrize(
+    ("make", "routing", "design"),
+    [
+        (GPTQ, sigmoid_routing(6, 3, range(1, 5), (3, 2)), RELU2),
+        (in_turn(GPTQ, unquantized, GPTQ), Routing(3, 2, False, range(1, 3), scales=(1.0, 2.0, 3.0)), CLAMPED),
+    ],
+)
+def test_other_kinds_of_experts_pass_the_self_check_under_every_load(make, routing, design):
+    experts = random_experts(make, len(routing.held), 64, 96, DEVICE, design=design)
+    checked_experts(triton_backend("tuned", target()), routing, experts, DEVICE)
 
 
 def test_no_rows_and_no_experts():

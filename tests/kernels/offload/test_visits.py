@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from kodkod.kernels.checks.experts import random_experts, unquantized
+from kodkod.kernels.checks.experts import CLAMPED, RELU2, random_experts, sigmoid_routing, unquantized
 from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.cpu.backend import cpu_backend
@@ -170,6 +170,18 @@ def test_chosen_experts_visit_in_groups_and_repeat_to_the_bit(name):
     expected = ReferenceExperts(routing, experts, torch.float32)(x.float(), scores.float())
     assert max(map(relative_error, got.cpu().float(), expected)) < 3e-3
     assert torch.equal(visit(*given), got)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("design", [CLAMPED, RELU2], ids=["clamped", "relu2"])
+@pytest.mark.parametrize("make", [GPTQ, unquantized], ids=["gptq", "unquantized"])
+def test_any_kind_of_expert_and_routing_passes_its_check_and_visits(make, design, parcels):
+    routing, experts = sigmoid_routing(12, 2, range(12), (3, 2)), random_experts(make, 12, 128, 128, CPU, design=design)
+    layer = helper("visiting-experts").offloaded_experts(routing, experts, Kernels(CPU, "auto"))
+    x, scores = torch.randn(160, 128).half(), torch.randn(160, 12)
+    parcels.clear()
+    got = layer(x.to(DEVICE), scores.to(DEVICE)).cpu().float()
+    assert parcels and relative_error(got, ReferenceExperts(routing, experts, torch.float32)(x.float(), scores)) < 5e-3
 
 
 @virtual
