@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from kodkod.chat.controls import Controls, Marking
-from kodkod.chat.fitting.arrangements import Rendering, fit, marker
+from kodkod.chat.fitting.arrangements import Rendering, TurnsLeftOut, fit, marker
 from kodkod.chat.fitting.efforts import nearest_effort
 from kodkod.chat.messages import Message, plain_messages
 from kodkod.chat.reasoning import ThoughtTags
@@ -20,7 +20,6 @@ _REARRANGED = (
     "The chat template could not take a conversation as it was sent, so system turns were given to the user or added "
     "to a result, turns were merged, or a turn of '...' was put where the template demands one."
 )
-_LEFT_OUT = "The chat template leaves out some turns, however they are arranged. See --prompt-template."
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,6 @@ class Writer:
         found = fit(plain, rendering, form, own_calls=not self.calls_as_text)
         if found.arrangement.order:
             self.warn(_REARRANGED)
-        if not found.whole:
-            self.warn(_LEFT_OUT)
         if (controls := self.controls) is None:
             return found.text
         marking = Marking(controls)
@@ -91,7 +88,12 @@ class Writer:
                 return self._after(earlier, content, tags)
         # Behind a marker, the content keeps the trailing whitespace that many templates would trim.
         end = marker()
-        text, found, _ = self.write([*earlier, {**last, "content": content + end}], False).partition(end)
+        try:
+            text, found, _ = self.write([*earlier, {**last, "content": content + end}], False).partition(end)
+        except TurnsLeftOut:
+            if last["role"] != "assistant":
+                raise
+            text = found = ""
         if last["role"] == "assistant" and (not found or self._needs_the_user_last(earlier)):
             return self._after(earlier, content, tags)
         if not found:

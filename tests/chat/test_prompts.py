@@ -88,6 +88,14 @@ def test_a_role_that_the_template_would_drop_is_refused(reciter):
     assert reply["status"] == 400 and "'narrator'" in reply["error"]
 
 
+def test_a_template_that_drops_turns_in_every_form_is_refused(reciter, prompt):
+    last_only = ChatTemplate("Judge: {{ (messages | selectattr('role', 'eq', 'user') | list)[-1].content }}", {})
+    assert prompt(last_only, HELLO) == "Judge: Hello"
+    assert prompt(last_only, HELLO, {"role": "assistant", "content": "!"}) == "Judge: Hello!"
+    reply = reciter.ask({"messages": [HELLO, {"role": "assistant", "content": "Hi"}, HELLO]})
+    assert reply["status"] == 400 and re.search("leaves out a turn of role 'user'.*--prompt-template", reply["error"])
+
+
 def test_a_refusal_that_is_not_about_order_stands(reciter):
     source = "{% for m in messages %}{{ raise_exception('No secrets') if 'key' in m.content }}{{ m.text or m.content }}"
     reciter.load(ChatTemplate(source + "{% endfor %}", {}))

@@ -85,17 +85,30 @@ class Rendering:
 class Fit:
     arrangement: Arrangement
     text: str
-    whole: bool = True  # the template left nothing out
+
+
+class TurnsLeftOut(TemplateRefused):
+    """A template drops some of a conversation in every arrangement, as a classifier's means to."""
+
+    def __init__(self, lost: Sequence[Message]) -> None:
+        if custom := [turn["role"] for turn in lost if turn["role"] not in ROLES]:
+            fault = f"turns of role {custom[0]!r:.40}. Send system, user, assistant or tool."
+        else:
+            fault = (
+                f"a turn of role '{lost[0]['role']}', however the messages are arranged. Send only the turns that it "
+                "writes, or start the server with another --prompt-template, such as chatml."
+            )
+        super().__init__(f"The chat template leaves out {fault}")
 
 
 def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat, *, own_calls: bool) -> Fit:
-    """The first arrangement that works, or else the one that loses least. If all are refused, the first says why."""
+    """The first arrangement that works. If none does, the one that loses least says why, or else the first refusal."""
     if not messages:
         return Fit(Arrangement(), rendering.of(messages))
     deadline = time.monotonic() + limits.TEMPLATE_ATTEMPTS_SECONDS
     tried: list[list[Message]] = []
     refusal: TemplateRefused | None = None
-    losses: list[tuple[int, Arrangement]] = []
+    losses: list[list[Message]] = []
     for style in _styles(messages, rendering, form, own_calls):
         for arrangement in _orders(style, rendering.add_generation_prompt):
             arranged = arrangement.turns(messages)
@@ -105,7 +118,7 @@ def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat, *, 
                 raise TooCostly(f"ran for over {limits.TEMPLATE_ATTEMPTS_SECONDS:g} seconds on forms of these messages")
             tried.append(given)
             if lost := rendering.left_out(arranged, arrangement.content):
-                losses.append((sum(len(turn["content"]) + ("tool_calls" in turn) for turn in lost), arrangement))
+                losses.append(lost)
                 if any("tool_calls" in turn for turn in lost):
                     break  # which no order of turns mends
                 continue
@@ -115,22 +128,12 @@ def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat, *, 
                 refusal = refusal or error
     if refusal and not losses:
         raise refusal
-    return _least_loss(messages, rendering, min(losses, key=lambda loss: loss[0])[1])
+    raise TurnsLeftOut(min(losses, key=lambda lost: sum(len(turn["content"]) + ("tool_calls" in turn) for turn in lost)))
 
 
 def marker() -> str:
     """Text that no message holds, and that passes through a template's filters unchanged."""
     return str(secrets.randbits(128))
-
-
-def _least_loss(messages: Sequence[Message], rendering: Rendering, arrangement: Arrangement) -> Fit:
-    """The fit for a template that drops turns in every arrangement, as a classifier's means to."""
-    arranged = arrangement.turns(messages)
-    for turn in rendering.left_out(arranged, arrangement.content):
-        if turn["role"] not in ROLES:
-            advice = "Send system, user, assistant or tool."
-            raise TemplateRefused(f"The chat template leaves out turns of role {turn['role']!r:.40}. {advice}")
-    return Fit(arrangement, rendering.of(arrangement.content(arranged)), whole=False)
 
 
 def _styles(

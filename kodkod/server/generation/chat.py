@@ -17,7 +17,7 @@ from kodkod.errors import KodkodError
 from kodkod.protocol import limits
 from kodkod.protocol.types import Reasoning
 from kodkod.server.generation.bodies import ChatBody
-from kodkod.server.generation.chat_tools import ToolUse, constrain, tool_use
+from kodkod.server.generation.chat_tools import ToolUse, check_offer, constrain, tool_use
 from kodkod.server.generation.generation import EncodedPrompt, Generation
 from kodkod.server.generation.notices import Notices
 from kodkod.server.generation.request import request_template
@@ -79,6 +79,7 @@ def _write(body: ChatBody, model: ServedModel, notices: Notices) -> _Written:
 def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Generation:
     written, settings, keep = _write(body, model, notices), model.settings, kept_tokens(body, model)
     template, tags, use, opening = written.template, written.tags, written.use, written.opening
+    check_offer(use, model)
     with rendering("messages"):
         endings = model.endings
     prompts = [EncodedPrompt(prompt_tokens(model, written.text, bool(body.add_bos_token), "messages", keep, chat=True))]

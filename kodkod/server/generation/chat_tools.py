@@ -8,7 +8,7 @@ from typing import Any
 from kodkod.chat.fitting import turns
 from kodkod.chat.messages import Message
 from kodkod.chat.template import ChatTemplate
-from kodkod.chat.tools.describing import demand, offers
+from kodkod.chat.tools.describing import demand, offer
 from kodkod.chat.tools.forcing import call_grammar, enforceable, strict_grammar, unchecked
 from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.formats import TOOL_FORMATS, detect_format, format_named
@@ -59,9 +59,10 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
         raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
     form = format_named(model.settings.tool_format or "") or detect_format(template.tool_source or template.source)
     taught = bool(offered and form and template.reads_tools)
-    offer = ""
+    described = ""
     if offered and not forced and not template.reads_tools:
-        offer = _offer(form or HERMES, offered, model, notices)
+        notices.warn(f"The chat template of {model.name} ignores tools, so they are described in the system turn.")
+        described = offer(form or HERMES, offered)
     elif offered and not forced and not taught:
         known = ", ".join(TOOL_FORMATS)
         notices.warn(f"The tool format of {model.name} is not one of {known}, so its calls may come back as text.")
@@ -73,26 +74,19 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
         format=form or HERMES,
         taught=taught,
         param=param,
-        offer=offer,
-        foreign_calls=bool(offer) and form is None and "tool_calls" in template.source,
+        offer=described,
+        foreign_calls=bool(described) and form is None and "tool_calls" in template.source,
     )
 
 
-def _offer(form: ToolFormat, tools: Sequence[Tool], model: ServedModel, notices: Notices) -> str:
-    """The fullest offer that leaves half of the context free, or else the shortest.
-
-    The conversation's length plays no part, since an offer that changed would cost the cached prompt.
-    """
-    notices.warn(f"The chat template of {model.name} ignores tools, so they are described in the system turn.")
-    for rank, offer in enumerate(offers(form, tools)):
-        if rank:
-            notices.warn(
-                f"The tools' schemas would take over half of the context of {model.name}, so it got them in brief. "
-                "Offer fewer tools, or raise --max-seq-len."
-            )
-        if fits(model, offer, model.engine.info.max_seq_len // 2):
-            break
-    return offer
+def check_offer(use: ToolUse, model: ServedModel) -> None:
+    """Refuse tools whose description alone fills the context. No shortening of the conversation would make room."""
+    if not fits(model, use.offer, context := model.engine.info.max_seq_len):
+        message = (
+            f"The schemas in {use.param} alone exceed the context of {context} tokens. Offer fewer tools, or start the "
+            "server with a larger --max-seq-len."
+        )
+        raise ApiError(400, message, param=use.param)
 
 
 @dataclass(frozen=True)

@@ -241,18 +241,17 @@ def test_a_template_that_ignores_tools_still_makes_a_loop(reciter, path):
     assert json.dumps(FUNCTION) in reciter.prompt
 
 
-def test_ignored_tools_are_described_as_fully_as_half_the_context_allows(reciter, caplog):
+def test_ignored_tools_are_described_whole_or_refused(reciter):
     reciter.load(public_template("smollm2"))
     engine = reciter.server.host.model.engine
-    tools = [{"function": {**FUNCTION, "name": f"f{n}", "description": "The forecast. " * 9}} for n in range(20)]
-    for context, line in (
-        (16384, '{"name": "f19", '),
-        (2048, "f19(city: string) The forecast.\n"),
-        (1024, "f19(city)\n"),
-    ):
-        engine.info = replace(engine.info, max_seq_len=context)
-        assert post(reciter, CHAT, messages=HELLO, tools=tools).status_code == 200
-        assert line in reciter.prompt and ("in brief" in caplog.text) == (context < 16384)
+    functions = [{**FUNCTION, "name": f"f{n}", "description": "The forecast. " * 9} for n in range(20)]
+    tools, lines = [{"function": function} for function in functions], "\n".join(map(json.dumps, functions))
+    size = len(reciter.tokenizer.encode(lines))
+    engine.info = replace(engine.info, max_seq_len=size + 400)
+    assert post(reciter, CHAT, messages=HELLO, tools=tools).status_code == 200 and lines in reciter.prompt
+    engine.info = replace(engine.info, max_seq_len=size)
+    response = post(reciter, CHAT, messages=HELLO, tools=tools)
+    assert response.status_code == 400 and "Offer fewer tools" in response.text
 
 
 @pytest.mark.wide
