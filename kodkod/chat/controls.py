@@ -23,6 +23,7 @@ _ESCAPED_MARK = "\\udb80"  # as `repr` and ASCII JSON write it
 _LONGEST = 64  # characters of a token that are searched for
 
 _TAG = re.compile(r"[<\[◁]/?(.*[^\W\d].*)[>\]▷]")
+_BARRED = re.compile(r"<(\|.+\|)>")  # such as Gemma 4's quote, which has no letter
 _MARKUP_NAME = re.compile(r"(?i)^[|\uff5c]|[|\uff5c]$|think|thought|tool|function|^arg_|_of_turn$|^inst$")
 _OWN_WORDS = ("content", "reasoning_content", "reasoning", "thinking")  # fields of the assistant's turn
 # What the rewrites of a conversation look for, as a template looks for its `words`.
@@ -34,7 +35,7 @@ class Controls:
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self.tokenizer = tokenizer
-        source, special = template.source + (template.tool_source or ""), tokenizer.special_ids | tokenizer.eos_ids
+        source, special = template.all_source, tokenizer.special_ids | tokenizer.eos_ids
         _check_written_tokens(tokenizer, template, source)
         texts = {
             token: text.strip()
@@ -141,7 +142,7 @@ def _without_false_marks(text: str) -> str:
 
 def _is_markup(text: str, source: str) -> bool:
     """Whether an added token is markup. Gemma has ordinary ones for HTML's tags, and many models for spaces."""
-    tag = _TAG.fullmatch(text)
+    tag = _TAG.fullmatch(text) or _BARRED.fullmatch(text)
     return bool(tag and (text in source or text.replace("/", "", 1) in source or _MARKUP_NAME.search(tag[1])))
 
 

@@ -9,6 +9,7 @@ from kodkod.chat.messages import Message
 from kodkod.chat.prompt import Writer
 from kodkod.chat.renderers import TemplateRefused
 from kodkod.chat.template import ChatTemplate
+from kodkod.chat.tools.formats import detect_format
 
 _TAG = re.compile(r"\s*(<[^\s<>]{2,40}>)")
 
@@ -44,6 +45,9 @@ def endings(template: ChatTemplate, controls: Controls) -> Endings:
     thinking = {**answered, "reasoning_content": thought, "thinking": thought}
     inside = _between(written(thinking, fitted=False), thought, answer)
     inside += _between(written({**answered, "tool_calls": [call]}, fitted=False), answer, name)
+
+    if form := detect_format(template.tool_source or template.source):
+        tails += form.ends
 
     tokens, strings = [], []
     for tail in tails:

@@ -7,9 +7,12 @@ from typing import Any
 
 from kodkod.chat.controls import Controls, Marking
 from kodkod.chat.fitting.arrangements import Rendering, TurnsLeftOut, fit, marker
-from kodkod.chat.fitting.efforts import nearest_effort
+from kodkod.chat.fitting.efforts import thinking_variables
+from kodkod.chat.fitting.quirks import filled_out
+from kodkod.chat.framing import MESSAGE_START, Framing, begins_with_header
 from kodkod.chat.messages import Message, plain_messages
 from kodkod.chat.reasoning import ThoughtTags
+from kodkod.chat.renderers import TemplateRefused
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.formats import detect_format
@@ -34,9 +37,22 @@ class Opening:
         opened = self.head.rstrip().endswith(tags.start)
         return tags.left_open(tags.start + self.begun if opened else self.begun)
 
-    def may_think(self, tags: ThoughtTags) -> bool:
+    def may_think(self, tags: ThoughtTags, framing: Framing | None = None) -> bool:
         """Whether the reply can still begin a block of thought."""
-        return not self.begun.strip() and not self.head.rstrip().endswith(tags.end)
+        if self.begun.strip() or (framing and self.answering(framing)):
+            return False
+        return bool(framing and framing.addressed) or not self.head.rstrip().endswith(tags.end)
+
+    def answering(self, framing: Framing) -> bool:
+        """Whether the prompt holds the answer's header."""
+        return bool(framing.answer_header) and self.head.rstrip().endswith(framing.answer_header)
+
+    def headed(self, framing: Framing, *, answer_now: bool) -> "Opening":
+        """With the header that a begun answer needs, or that makes the model answer at once."""
+        wanted = not begins_with_header(self.begun) if self.begun else answer_now
+        if wanted and framing.addressed and self.head.endswith(MESSAGE_START):
+            return replace(self, head=self.head + framing.answer_header)
+        return self
 
 
 @dataclass(frozen=True)
@@ -58,7 +74,13 @@ class Writer:
         plain = plain_messages(messages, self.warn)
         rendering = Rendering(self.template, self.tools, self._variables, add_generation_prompt, self.keeps_places)
         form = self.format or detect_format(self.template.source_for(self.tools)) or HERMES
-        found = fit(plain, rendering, form, own_calls=not self.calls_as_text)
+        try:
+            found = fit(plain, rendering, form, own_calls=not self.calls_as_text)
+        except TemplateRefused:
+            if not self.tools:
+                raise
+            rendering = replace(rendering, tools=list(map(filled_out, self.tools)))
+            found = fit(plain, rendering, form, own_calls=not self.calls_as_text)
         if found.arrangement.order:
             self.warn(_REARRANGED)
         if (controls := self.controls) is None:
@@ -68,8 +90,8 @@ class Writer:
             name: value if value == self.configured.get(name) else marking.data(value, names=False)
             for name, value in self._variables.items()
         }
-        marked, tools = list(map(marking.turn, plain)), marking.data(self.tools)
-        if (marked, tools, variables) == (plain, list(self.tools), self._variables):
+        marked, tools = list(map(marking.turn, plain)), marking.data(rendering.tools)
+        if (marked, tools, variables) == (plain, list(rendering.tools), self._variables):
             return found.text
         turns = found.arrangement.content(found.arrangement.turns(marked))
         return controls.choose(found.text, replace(rendering, tools=tools, variables=variables).of(turns))
@@ -120,8 +142,4 @@ class Writer:
 
     @cached_property
     def _variables(self) -> Mapping[str, Any]:
-        if (effort := nearest_effort(self.template, self.variables)) is None:
-            return self.variables
-        asked = self.variables["reasoning_effort"].lower()
-        self.warn(f"The chat template has no reasoning effort '{asked}', so it got the nearest, '{effort}'.")
-        return {**self.variables, "reasoning_effort": effort}
+        return thinking_variables(self.template, self.variables, self.warn)

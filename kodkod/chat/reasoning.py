@@ -12,10 +12,22 @@ class ThoughtTags:
 
     def left_open(self, text: str) -> bool:
         """Whether a reply that begins with `text` is still thinking."""
-        return text.lstrip().startswith(self.start) and self.end not in text
+        return text.lstrip().startswith(self.start.lstrip()) and self.end not in text
 
 
-_KNOWN = (ThoughtTags("<think>", "</think>"), ThoughtTags("[THINK]", "[/THINK]"))
+THINK_TAGS = ThoughtTags("<think>", "</think>")
+GEMMA_TAGS = ThoughtTags("<|channel>thought", "<channel|>")
+COHERE_TAGS = ThoughtTags("<|START_THINKING|>", "<|END_THINKING|>")
+# These two end where the next message's header begins, which is also where a reply does.
+HARMONY_TAGS = ThoughtTags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+MUSE_TAGS = ThoughtTags(" to=self<|message|>", "<|eom|><|start|>assistant")
+_KNOWN = (
+    THINK_TAGS,
+    ThoughtTags("[THINK]", "[/THINK]"),
+    *(GEMMA_TAGS, COHERE_TAGS, HARMONY_TAGS, MUSE_TAGS),
+    ThoughtTags("<seed:think>", "</seed:think>"),
+    ThoughtTags("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+)
 
 
 def thought_tags(
@@ -31,21 +43,26 @@ def thought_tags(
     """
     if enabled is False:
         return None
-    if (start, end) == (_KNOWN[0].start, _KNOWN[0].end) and (own := thought_tags(source, tokenizer)):
+    if (start, end) == astuple(THINK_TAGS) and (own := thought_tags(source, tokenizer)):
         return own  # TabbyAPI's sample file spells these two out, whatever the model
     named = (tags for tags in _KNOWN if tags.start == start or tags.end == end)
-    written = (tags for tags in _KNOWN if tags.start in source or tags.end in source)
+    written = (tags for tags in _KNOWN if any(tag in source for tag in _signs(tags)))
     whole = (tags for tags in _KNOWN if tokenizer and all(_is_token(tag, tokenizer) for tag in astuple(tags)))
     found = next(named, None) or next(written, None) or next(whole, None)
     if found is None and not (enabled or start or end):
         return None
-    found = found or _KNOWN[0]
+    found = found or THINK_TAGS
     return ThoughtTags(start or found.start, end or found.end)
 
 
 def holds_thought(text: str) -> bool:
     """Whether a text closes a block of thought, with one of the usual tags."""
     return any(tags.end in text for tags in _KNOWN)
+
+
+def _signs(tags: ThoughtTags) -> tuple[str, ...]:
+    """The tags that show that a template thinks so. An end that also closes other messages does not."""
+    return (tags.start,) if tags in (HARMONY_TAGS, MUSE_TAGS) else (tags.start, tags.end)
 
 
 def _is_token(text: str, tokenizer: Tokenizer) -> bool:

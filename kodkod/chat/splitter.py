@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import groupby
 
+from kodkod.chat.framing import ROLE, Framing
 from kodkod.chat.quotes import Quotes
 from kodkod.chat.reader import Mismatch, Reader, Steps, TextSink
 from kodkod.chat.tools.format import CallPiece, Calls, ToolFormat
 from kodkod.chat.tools.lone import read_lone_calls
 from kodkod.chat.tools.schema import Tool
 from kodkod.protocol.types import ANSWER_GAP, Reasoning
+
+_MOST_CLOSERS = 3
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Markup:
     shown_thoughts: Reasoning | None = None  # a block that stays in the answer, though its calls are thoughts' calls
     constrained: bool = False  # the answer is held to a grammar, so it is passed on whole, and no call follows it
     resumed: bool = False  # the reply continues a text, so its first whitespace counts
+    framing: Framing | None = None
 
 
 @dataclass(slots=True)
@@ -36,6 +41,13 @@ class Text:
 
 
 Piece = Text | CallPiece
+
+
+class _Next(Enum):
+    """What follows the marks between two parts of a framed reply."""
+
+    THOUGHT = auto()
+    ANSWER = auto()
 
 
 class _Channel:
@@ -73,7 +85,8 @@ class Splitter:
         self._reader = Reader()
         self._pieces: list[Piece] = []
         self._calls = Calls(markup.tools, markup.parallel, self._reader, self._pieces.append)
-        self._steps = self._split()
+        self._content, self._thoughts = (_Channel(thought, self._reader, self._pieces) for thought in (False, True))
+        self._steps = self._split() if markup.framing is None else self._split_parts(markup.framing)
 
     def feed(self, text: str) -> list[Piece]:
         self._reader.feed(text)
@@ -94,54 +107,146 @@ class Splitter:
         return pieces if len(pieces) < 2 else _joined(pieces)
 
     def _split(self) -> Steps[None]:
-        reader, markup = self._reader, self._markup
-        answer = _Channel(False, reader, self._pieces)
+        reader, markup, answer = self._reader, self._markup, self._content
         space = yield from reader.space()
         if markup.reasoning and (markup.reasoning.open or (yield from reader.ahead(markup.reasoning.start))):
             yield from self._think(markup.reasoning, space)
-            space = yield from reader.space()
-            if markup.constrained:
-                space = space[:ANSWER_GAP].lstrip("\n") + space[ANSWER_GAP:]
-            else:
-                space = space.lstrip(" ").rpartition("\n")[2]  # an indent belongs to the answer
+            space = yield from self._gap()
         answer.say(space)
         if markup.format is None:
             answer.release()
             return
-        if not (yield from self._answer(markup.format, answer)):
-            answer.release()
+        shown = markup.shown_thoughts
+        if shown and not markup.constrained and (shown.open or (yield from reader.ahead(shown.start))):
+            if (yield from self._aside(markup.format, answer, (shown.end,))):
+                return
+            answer.say((yield from reader.take(shown.end)))
+            answer.say((yield from reader.space()))
+        yield from self._answer()
 
-    def _answer(self, form: ToolFormat, answer: _Channel) -> Steps[bool]:
-        """Read the answer and the calls in it. Returns whether it ends with a call."""
-        reader, constrained, quotes = self._reader, self._markup.constrained, Quotes()
+    def _gap(self) -> Steps[str]:
+        """Read the whitespace between a tag and the answer. Returns the end of it that belongs to the answer."""
+        space = yield from self._reader.space()
+        if self._markup.constrained:
+            return space[:ANSWER_GAP].lstrip("\n") + space[ANSWER_GAP:]
+        return space.lstrip(" ").rpartition("\n")[2]  # an indent
+
+    def _split_parts(self, framing: Framing) -> Steps[None]:
+        """Read a framed reply, in which thoughts, answers and calls may follow each other in any order."""
+        reader, markup = self._reader, self._markup
+        block = markup.reasoning or markup.shown_thoughts
+        thoughts = self._content if markup.shown_thoughts else self._thoughts
+        part = None if markup.resumed else (yield from self._next_part(framing))
+        fresh = part is not None  # a header has just been read
+        part = part or (_Next.THOUGHT if block and block.open else _Next.ANSWER)
+        while part is not None:
+            channel = thoughts if part is _Next.THOUGHT else self._content
+            if fresh and channel.begun and framing.addressed and not markup.shown_thoughts:
+                channel.discard()
+                channel.say("\n\n")  # in place of the header
+            if part is _Next.THOUGHT:
+                space = yield from reader.space()
+                channel.say(space if channel.begun or (markup.resumed and not fresh) else "")
+                part = yield from self._think_in_part(framing, channel, block.end if block else framing.tags.end)
+            else:
+                channel.say((yield from self._gap() if fresh and not channel.begun else reader.space()))
+                part = yield from self._answer(framing)
+            fresh = True
+            if part is not None and not (yield from reader.peek()):
+                return
+
+    def _next_part(self, framing: Framing, shown: bool = False) -> Steps[_Next | None]:
+        """Read the marks before a part, and any calls that are parts. If there are none, nothing is consumed.
+
+        They are content if they are `shown`, or open a thought that is.
+        """
+        reader, form = self._reader, self._markup.format
+        reader.mark()
+        yield from reader.space()
+        closed = False
+        for _ in range(_MOST_CLOSERS):
+            closed |= bool((yield from reader.take(*framing.closers)))
+            yield from reader.space()
+        text = reader.marked()
+        if form and form.bare and form.framing is framing:
+            failed: list[str] = []
+            if (yield from self._call(form, self._content, failed.append)):
+                return _Next.ANSWER
+            reader.unread(failed[0])
+        reader.mark()
+        try:
+            part: _Next | None = _Next.THOUGHT if (yield from framing.read_header(reader)) else _Next.ANSWER
+            text += reader.marked()
+            if "<" not in text and not (self._calls.cut and text.startswith(" to")):
+                part = None  # an answer, such as "a", that only begins like a header
+        except Mismatch:
+            reader.unread(reader.marked())
+            text += yield from reader.take(ROLE if closed else "")
+            ends = closed and (reader.exhausted or (form and (yield from reader.ahead(*form.openers))))
+            part = _Next.ANSWER if ends else None
+        if part is None:
+            reader.unread(text)
+        elif shown or (part is _Next.THOUGHT and self._markup.shown_thoughts):
+            self._content.say(text)
+        return part
+
+    def _think_in_part(self, framing: Framing, channel: _Channel, end: str) -> Steps[_Next | None]:
+        reader, markup, shown = self._reader, self._markup, channel is self._content
+        ends = end, *framing.marks
+        while True:
+            if markup.format and markup.calls_in_thought:
+                yield from self._aside(markup.format, channel, ends)
+            else:
+                yield from reader.copy_until(ends, channel.say)
+            if not (yield from reader.peek()):
+                return None
+            if closer := (yield from reader.take(end)):
+                channel.say(closer if shown else "")
+                return (yield from self._next_part(framing, shown)) or _Next.ANSWER
+            if markup.constrained:  # the engine's grammar starts only after `end`
+                yield from reader.allow(end)
+            elif part := (yield from self._next_part(framing, shown)):
+                return part
+            channel.say(reader.advance(1))
+
+    def _answer(self, framing: Framing | None = None) -> Steps[_Next | None]:
+        """Read the answer and the calls in it, up to the reply's end or past the header of its next part."""
+        reader, form, answer, quotes = self._reader, self._markup.format, self._content, Quotes()
+        marks, openers = framing.marks if framing else (), form.openers if form else ()
 
         def say(text: str) -> None:
             quotes.feed(text)
             answer.say(text)
 
-        shown = self._markup.shown_thoughts
-        if shown and not constrained and (shown.open or (yield from reader.ahead(shown.start))):
-            if (yield from self._aside(form, answer, (shown.end,))):
-                return True
-            answer.say((yield from reader.take(shown.end)))
-            answer.say((yield from reader.space()))
-        called = yield from self._open(form, answer, say)
+        if framing and form and self._markup.constrained and (part := (yield from self._next_part(framing))):
+            return part  # the grammar allows calls, with headers of their own, after the answer's header too
+        is_part = framing and (yield from reader.ahead(*marks))
+        called = bool(form and not is_part and (yield from self._open(form, answer, say)))
         while (yield from reader.peek()):
-            if constrained and not (yield from reader.ahead(*form.openers)):
+            if self._markup.constrained and not (yield from reader.ahead(*openers, *(marks if called else ()))):
                 break
             before = reader.position
-            opener = yield from reader.copy_until(form.openers, say)
+            opener = yield from reader.copy_until((*marks, *openers), say)
             called &= reader.position == before
             if not opener:
                 break
             quotes.settle()
-            if quotes.in_code:
-                called = yield from self._quote(form, answer, quotes)
+            if quotes.in_code and (yield from self._quote(answer, quotes)):
+                called = False
+            elif framing and opener in marks:
+                if part := (yield from self._next_part(framing)):
+                    return part
+                called, quotes = False, Quotes() if quotes.in_code else quotes
+                say(reader.advance(len(opener)))
+            elif form and quotes.in_code:
+                called = yield from self._aside(form, answer, marks)
             elif quotes.cited:
                 say(reader.advance(len(opener)))
-            elif called := (yield from self._call(form, answer, say)):
+            elif form and (called := (yield from self._call(form, answer, say))):
                 quotes.feed("\n")
-        return called
+        if not called:
+            answer.release()
+        return None
 
     def _open(self, form: ToolFormat, answer: _Channel, say: TextSink) -> Steps[bool]:
         """Read any call that the answer begins with. There it may be in another notation than `form`'s."""
@@ -156,23 +261,19 @@ class Splitter:
             reader.unread(failed[0])
         return not (markup.constrained or markup.resumed) and (yield from read_lone_calls(reader, self._calls))
 
-    def _quote(self, form: ToolFormat, answer: _Channel, quotes: Quotes) -> Steps[bool]:
-        """Read from an opener to the end of the code that it is in. Returns whether calls ended the reply instead."""
+    def _quote(self, answer: _Channel, quotes: Quotes) -> Steps[bool]:
+        """Read from an opener to the end of the code that it is in. If the code never ends, nothing is consumed."""
         reader = self._reader
         quotes.span_lines()
         reader.mark()
         while quotes.in_code and (yield from reader.peek()):
             quotes.feed(reader.advance(1))
         quotes.settle()
-        if not quotes.in_code:
-            answer.say(reader.marked())
-            return False
-        reader.unread(reader.marked())
-        return (yield from self._aside(form, answer, ()))
+        (reader.unread if quotes.in_code else answer.say)(reader.marked())
+        return not quotes.in_code
 
     def _think(self, reasoning: Reasoning, space: str) -> Steps[None]:
-        reader, markup = self._reader, self._markup
-        thoughts = _Channel(True, reader, self._pieces)
+        reader, markup, thoughts = self._reader, self._markup, self._thoughts
         if markup.resumed:
             thoughts.say(space)
         elif (yield from reader.take(reasoning.start)):

@@ -10,6 +10,8 @@ from typing import Any
 from jinja2 import nodes
 
 from kodkod.chat import renderers
+from kodkod.chat.fitting.quirks import in_own_fields, reopened
+from kodkod.chat.framing import Framing, detect_framing
 from kodkod.chat.messages import Message, plain_messages, shorten_ids
 from kodkod.chat.sandbox import check_syntax, parse_template
 from kodkod.checkpoint.folder import NAMED_TEMPLATES
@@ -58,6 +60,8 @@ class ChatTemplate:
     ) -> str:
         """Like `render`, for messages that are in the shape that the template expects."""
         plain, functions = self.with_known_roles(messages), [tool.get("function", tool) for tool in tools]
+        if self.framing:
+            plain = in_own_fields(plain, self.words, self.framing)
         if "[TOOL_CALLS]" in self.source:
             shorten_ids(plain)
         if tools and self._reads_tools_from_system_turn:
@@ -72,7 +76,8 @@ class ChatTemplate:
             "tools": list(tools) if tools else None,
             "add_generation_prompt": add_generation_prompt,
         }
-        return renderers.render(self.source_for(tools), context)
+        prompt = renderers.render(self.source_for(tools), context)
+        return reopened(prompt, self.framing) if add_generation_prompt else prompt
 
     def with_known_roles(self, messages: Sequence[Message]) -> list[Message]:
         """Copies of the messages. A template that predates OpenAI's newer name for the system role gets the older."""
@@ -81,6 +86,11 @@ class ChatTemplate:
             {**turn, "role": "system"} if turn.get("role") == "developer" and not known else dict(turn)
             for turn in messages
         ]
+
+    @property
+    def all_source(self) -> str:
+        """The text in which to look for what either of the two sources writes."""
+        return self.source + (self.tool_source or "")
 
     def source_for(self, tools: Sequence[object]) -> str:
         return self.tool_source if tools and self.tool_source else self.source
@@ -92,6 +102,16 @@ class ChatTemplate:
         except KodkodError as error:
             return str(error)
         return None
+
+    @cached_property
+    def framing(self) -> Framing | None:
+        return detect_framing(self.all_source)
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names that the template reads."""
+        trees = [parse_template(source) for source in (self.source, self.tool_source) if source]
+        return frozenset(name.name for tree in trees for name in tree.find_all(nodes.Name) if name.ctx == "load")
 
     @cached_property
     def reads_tools(self) -> bool:

@@ -40,6 +40,13 @@ TOOLS = [
 ]
 
 
+def formats(*left_out):
+    """The names of the tool formats, as parameters. The default suite takes one half."""
+    wide = ("apertus", "cohere", "command_r", "gemma4", "harmony", "muse_glimmer", "nemotron", "olmo3", "seed_oss")
+    names = (name for name in TOOL_FORMATS if name not in left_out)
+    return [pytest.param(name, marks=[pytest.mark.wide] * (name in wide)) for name in names]
+
+
 def public_template(name):
     """One of the publishers' templates that trl bundles. Importing trl itself would take seconds."""
     if (spec := find_spec("trl")) is None:
@@ -84,7 +91,7 @@ def fold(chunks, rules, cut=False):
             assert (piece.name is None) == (piece.index in calls)
             calls.setdefault(piece.index, []).append(piece)
             continue
-        assert piece.text and whole.startswith(piece.text, piece.at)
+        assert piece.text and (whole.startswith(piece.text, piece.at) or (rules.framing and "\n\n" in piece.text))
         reply.thought += piece.text * piece.thought
         reply.content += piece.text * (not piece.thought)
     for pieces in calls.values():

@@ -144,7 +144,9 @@ def test_every_effort_works_with_a_template_that_knows_few(prompt, name):
         ("gemma3", ["<end_of_turn>"]),
         ("phi3", ["<|end|>"]),
         ("glm4moe", ["<|user|>", "<|observation|>"]),
-        ("gptoss", ["<|return|>"]),
+        ("gptoss", ["<|return|>", "<|call|>"]),
+        ("gemma4_v10", ["<turn|>", "<|tool_response>"]),
+        ("muse_glimmer", ["<|eot|>"]),
     ],
 )
 def test_the_tokens_that_end_a_turn_are_read_from_the_template(tmp_path, name, ends):

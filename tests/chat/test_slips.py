@@ -13,6 +13,8 @@ from tests.chat.chatting import Reply  # isort: split
 
 from tests.chat.chatting import fold  # isort: split
 
+from tests.chat.chatting import formats  # isort: split
+
 from tests.chat.chatting import markup  # isort: split
 
 from tests.chat.chatting import split  # isort: split
@@ -23,8 +25,9 @@ from kodkod.chat.tools.formats import TOOL_FORMATS
 OSLO = ("weather", {"city": "Oslo"})
 JSON_CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 OPEN = replace(THINK, open=True)
-TAG = re.compile(r"</?\w+(=\w+)?>|<\|/?\w+\|>|\[[A-Z_]+\]")
-each_format = pytest.mark.parametrize("form", TOOL_FORMATS)
+TAG = re.compile(r"</?\w+(=\w+)?>|<\|/?\w+\|>|\[[A-Z_]+\]|<\|tool_call>|<tool_call\|>|</?(?:atem|seed):\w+>")
+each_format = pytest.mark.parametrize("form", formats())
+each_unfenced_format = pytest.mark.parametrize("form", formats("command_r"))  # its own fence would close an open one
 
 
 def written(form, *calls):
@@ -54,7 +57,7 @@ def slip(chance, text, tag):
     return chance.choice(slips)
 
 
-@pytest.mark.parametrize("form", [*TOOL_FORMATS, "glm4_5 without line breaks"])
+@pytest.mark.parametrize("form", [*formats("command_r"), "glm4_5 without line breaks"])
 def test_one_tag_dropped_or_damaged_gives_the_intended_call_or_text(form):
     chance, (form, _, compact) = random.Random(form), form.partition(" ")
     every = {"city": "Oslo", "zip": "0150", "code": "if a < b:\n    <br/>\nend", "days": 3, "hours": [1.5], "note": ""}
@@ -178,7 +181,7 @@ def test_a_call_in_code_is_an_example(form, frame):
     assert split(text, markup(form)) == Reply(text)
 
 
-@each_format
+@each_unfenced_format
 @pytest.mark.parametrize(
     "before", ["Run `ls`.", "A lone `\n", "```sh\nls\n```", "Use ``` for that.\n", "```\nnever closed\n", "a ~~~\n"]
 )
@@ -188,7 +191,7 @@ def test_a_call_after_code_is_real(form, before):
     assert (reply.content, reply.calls) == (before.rstrip(), [call])
 
 
-@each_format
+@each_unfenced_format
 def test_an_example_may_be_followed_by_a_real_call(form):
     example = f"So:\n```\n{written(form, ('now', {}))}\n```"
     assert split(f"{example}\n{written(form, OSLO)}", markup(form)) == Reply(example, calls=[OSLO])

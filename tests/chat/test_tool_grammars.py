@@ -12,6 +12,8 @@ from tests.chat.chatting import TOOLS  # isort: split
 
 from tests.chat.chatting import fold  # isort: split
 
+from tests.chat.chatting import formats  # isort: split
+
 from tests.chat.chatting import markup  # isort: split
 
 from kodkod.chat.tools.forcing import call_grammar, enforceable, strict_grammar
@@ -23,7 +25,7 @@ from kodkod.text.tokenizer import Tokenizer
 
 pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")
-each_format = pytest.mark.parametrize("form", TOOL_FORMATS)
+each_format = pytest.mark.parametrize("form", formats())
 
 SHORT = {"type": "string", "maxLength": 4}
 ORDER = {
@@ -78,14 +80,14 @@ def test_random_tokens_under_the_grammar_make_valid_calls(grammars, form, severa
     chance, constraint, counts, keys = random.Random(1), grammar(form, OFFERS, several), set(), set()
     for _ in range(12):
         text = wander(grammars, constraint, chance)
-        reply = fold([text], markup(form, tools=OFFERS))
+        reply = fold([text], markup(form, tools=OFFERS, framing=TOOL_FORMATS[form].framing))
         assert reply.calls and not reply.content and not reply.unfinished, text
         counts.add(len(reply.calls))
         for name, arguments in reply.calls:
             jsonschema.validate(arguments, SCHEMAS[name])
             keys |= arguments.keys()
     assert set(ORDER["required"]) < keys <= ORDER["properties"].keys()
-    assert (max(counts) > 1) == (several and form != "llama3_json")
+    assert (max(counts) > 1) == (several and not TOOL_FORMATS[form].single)
 
 
 @each_format
@@ -161,6 +163,32 @@ def test_a_strict_tool_holds_its_own_calls_and_no_other_text(grammars, form):
         bad = write("weather", arguments)
         assert not accepts(grammars, constraint, before + bad) and not accepts(grammars, constraint, f"{good}\n{bad}")
     assert not accepts(grammars, constraint, good.partition("Oslo")[0])
+
+
+@pytest.mark.parametrize("form", ["hermes", "gemma4"])
+def test_nested_values_are_held_to_their_schemas(grammars, form):
+    properties = {
+        "pair": {
+            "type": "array",
+            "prefixItems": [{"type": "string"}, {"enum": [1, 10]}],
+            "items": False,
+            "minItems": 1,
+        },
+        "few": {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3},
+        "map": {"type": "object", "properties": {"a": SHORT}, "additionalProperties": {"type": "integer"}},
+        "any": {},
+    }
+    schema = {"properties": properties, "additionalProperties": False}
+    constraint, write = grammar(form, [{"name": "f", "parameters": schema}]), TOOL_FORMATS[form].write
+    values = {
+        "pair": [[], ["a"], ["a", 1], ["a", 10], ["a", 2], [1], ["a", 1, 1]],
+        "few": [[True] * count for count in range(5)] + [[1, 2]],
+        "map": [{}, {"a": "x", "ab": 1, "c d": 2}, {"a": 1}, {"a": "longer"}, {"b": "x"}, []],
+        "any": [None, "a|b", -1.5, [[], {"k": [{"l": "m"}]}]],
+    }
+    for arguments in ({key: value} for key, each in values.items() for value in each):
+        valid = jsonschema.Draft202012Validator(schema).is_valid(arguments)
+        assert accepts(grammars, constraint, write("f", arguments)) == valid, arguments
 
 
 @each_format

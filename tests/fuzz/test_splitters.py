@@ -15,6 +15,8 @@ from tests.chat.chatting import Reply  # isort: split
 
 from tests.chat.chatting import fold  # isort: split
 
+from tests.chat.chatting import formats  # isort: split
+
 from tests.chat.chatting import markup  # isort: split
 
 from kodkod.chat.splitter import Splitter
@@ -70,7 +72,7 @@ SCHEMA_KEYS = {
     "const": "a",
     "required": ["city"],
 }
-each_format = pytest.mark.parametrize("form", TOOL_FORMATS)
+each_format = pytest.mark.parametrize("form", formats())
 
 
 def chunked(chance, whole):

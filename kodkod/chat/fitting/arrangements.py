@@ -128,7 +128,9 @@ def fit(messages: Sequence[Message], rendering: Rendering, form: ToolFormat, *, 
                 refusal = refusal or error
     if refusal and not losses:
         raise refusal
-    raise TurnsLeftOut(min(losses, key=lambda lost: sum(len(turn["content"]) + ("tool_calls" in turn) for turn in lost)))
+    raise TurnsLeftOut(
+        min(losses, key=lambda lost: sum(len(turn["content"]) + ("tool_calls" in turn) for turn in lost))
+    )
 
 
 def marker() -> str:

@@ -17,9 +17,9 @@ def call_grammar(form: ToolFormat, tools: Sequence[Tool], several: bool) -> Cons
     return Constraint("lark", "\n".join([start, *form.rules(tools, several)]), own=True)
 
 
-def strict_grammar(form: ToolFormat, tools: Sequence[Tool]) -> Constraint:
+def strict_grammar(form: ToolFormat, tools: Sequence[Tool], other_tags: Sequence[str] = ()) -> Constraint:
     """The grammar of any reply in which each call of these tools fits its schema, from the tool's name on."""
-    tags = "".join(form.markup)  # a special token comes only if it is named
+    tags = "".join([*form.markup, *other_tags])  # a special token comes only if it is named
     return Constraint(
         "lark", "\n".join([f"start: held* {ANY_TEXT}", f"// {literal(tags)}", *form.held(tools)]), own=True
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kodkod.chat.framing import Framing
 from kodkod.chat.reader import Mismatch, Reader, Steps
 from kodkod.chat.tools.schema import Tool
 
@@ -81,6 +82,8 @@ class ToolFormat:
     bare: bool = False  # a call may open the answer with no opener
     single: bool = False  # a turn holds one call
     optional: tuple[str, ...] = ()  # tags that `read` knows and `write` may lack
+    ends: tuple[str, ...] = ()  # tokens with which the model asks for its results, and so ends the reply
+    framing: Framing | None = None  # that its calls cannot do without
 
     @property
     def markup(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ _CHARACTERS = re.compile(r'[^"\\\x00-\x1f]*')
 _WORD = re.compile(r"[-+.0-9A-Za-z]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CLOSERS = {"{": "}", "[": "]"}
-_DEEPEST = 200  # clients' parsers recurse
+DEEPEST = 200  # clients' parsers recurse
 _LONGEST_NUMBER = 4300  # Python's refuses a longer integer
 _NAME = re.compile(r"[^\s<>\[{]*")
 _NULLS = ("null", "None")
@@ -39,7 +39,7 @@ def mended(text: str) -> str:
     parts: list[str] = []
 
     def copy() -> Steps[None]:
-        parts.append((yield from _copy_value(reader, parts.append)))
+        parts.append((yield from copy_value(reader, parts.append)))
 
     try:
         next(copy(), None)  # all of the text is there, so it never waits
@@ -75,10 +75,10 @@ def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False, ou
     yield from reader.expect("{")
     try:
         while True:
-            key = yield from _read_string(reader)
+            key = yield from read_string(reader)
             yield from reader.expect(":")
-            if key == "name" and not named:
-                calls.begin((yield from _read_string(reader)))
+            if key in ("name", "tool_name") and not named:
+                calls.begin((yield from read_string(reader)))
                 named = True
             elif key in ("arguments", "parameters") and not complete and early is None:
                 parts: list[str] = []
@@ -87,8 +87,8 @@ def read_call(reader: Reader, calls: Calls, *, needs_arguments: bool = False, ou
             elif key == "function" and outer and not named and early is None:
                 yield from read_call(reader, calls, needs_arguments=needs_arguments, outer=False)
                 named = complete = True
-            elif key in ("id", "type") or complete:
-                yield from _copy_value(reader, lambda _: None)
+            elif key in ("id", "type", "tool_call_id") or complete:
+                yield from copy_value(reader, lambda _: None)
             else:
                 raise Mismatch
             if named and early is not None:
@@ -113,11 +113,11 @@ def copy_arguments(reader: Reader, sink: TextSink) -> Steps[str]:
     yield from reader.space()
     first = yield from reader.peek()
     if first == "{":
-        return (yield from _copy_value(reader, sink))
+        return (yield from copy_value(reader, sink))
     if (yield from reader.take("null")):
         return "{}"
     try:  # as OpenAI's replies have them: in a string
-        arguments: Any = json.loads((yield from _read_string(reader)) or "{}")
+        arguments: Any = json.loads((yield from read_string(reader)) or "{}")
         if isinstance(arguments, dict):
             return call_json(arguments)
     except (ValueError, RecursionError) as error:
@@ -125,7 +125,7 @@ def copy_arguments(reader: Reader, sink: TextSink) -> Steps[str]:
     raise Mismatch
 
 
-def _copy_value(reader: Reader, sink: TextSink) -> Steps[str]:
+def copy_value(reader: Reader, sink: TextSink) -> Steps[str]:
     """Pass on a JSON value but for its end, which is returned. Keys and punctuation wait for a good value to begin."""
     waiting: list[str] = []
     closers: list[str] = []
@@ -145,11 +145,11 @@ def _copy_value(reader: Reader, sink: TextSink) -> Steps[str]:
                 yield from _copy_string(reader, waiting.append)
                 yield from reader.expect(":")
                 waiting.append(":" + (yield from reader.space()))
-            if (first := (yield from reader.peek())) in _CLOSERS and len(closers) < _DEEPEST:
+            if (first := (yield from reader.peek())) in _CLOSERS and len(closers) < DEEPEST:
                 closers.append(_CLOSERS[first])
                 waiting.append(reader.advance(1))
                 continue
-            yield from _copy_string(reader, write) if first == '"' else _copy_word(reader, write)
+            yield from _copy_string(reader, write) if first == '"' else copy_word(reader, write)
         while closers and not comma:
             waiting.append((yield from reader.space()))
             if not (comma := (yield from reader.take(","))):
@@ -159,7 +159,7 @@ def _copy_value(reader: Reader, sink: TextSink) -> Steps[str]:
             return "".join(waiting)
 
 
-def _copy_word(reader: Reader, sink: TextSink) -> Steps[None]:
+def copy_word(reader: Reader, sink: TextSink) -> Steps[None]:
     word = yield from reader.read(_WORD)
     if word in _NULLS or word.lower() in ("true", "false"):
         sink("null" if word in _NULLS else word.lower())
@@ -191,7 +191,7 @@ def _copy_string(reader: Reader, sink: TextSink) -> Steps[None]:
             sink(("\\u" if len(digits) == 4 else "\\\\u") + digits)
 
 
-def _read_string(reader: Reader) -> Steps[str]:
+def read_string(reader: Reader) -> Steps[str]:
     parts: list[str] = []
     yield from _copy_string(reader, parts.append)
     text: str = json.loads("".join(parts))

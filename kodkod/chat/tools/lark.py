@@ -1,6 +1,7 @@
 """Pieces of the grammars that hold a call to its schema, in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,59 +35,55 @@ def named_object(key: str) -> _Head:
     return lambda name: literal(f'{{"name": {literal(name)}, "{key}": ')
 
 
-def named_object_held(key: str, tools: Sequence[Tool]) -> list[str]:
+def named_object_held(key: str, tools: Sequence[Tool], name_key: str = "name") -> list[str]:
     """`held`, for calls that begin as `named_object` has them, however they are spaced."""
     colon, comma = r"/\s*:\s*/", r"/\s*,\s*/"
-    start, end = (literal(f'"{word}"') for word in ("name", key))
+    start, end = (literal(f'"{word}"') for word in (name_key, key))
     return json_held_rules(tools, lambda name: f'{ANY_TEXT} {start} {colon} {literal(literal(name))} {comma} {end} ":"')
 
 
 def json_call_rules(tools: Sequence[Tool], head: _Head) -> list[str]:
     """`call`: what `head` makes of a tool's name, then its arguments."""
-    rules = _Rules()
+    rules = Rules()
     choices = [f"{head(tool.name)} {_json_arguments(tool, rules)}" for tool in tools]
     return [f"call: {' | '.join(choices)}", *rules.lines]
 
 
 def json_held_rules(tools: Sequence[Tool], lead: _Head) -> list[str]:
     """`held`: the shortest text that `lead` matches for a tool's name, then its arguments."""
-    rules = _Rules()
+    rules = Rules()
     choices = [f'{rules.add("lead", lead(tool.name), "[lazy]")} " "? {_json_arguments(tool, rules)}' for tool in tools]
     return [f"held: {' | '.join(choices)}", *rules.lines]
 
 
 def xml_call_rules(tools: Sequence[Tool], head: _Head, tags: Tags, gap: str) -> list[str]:
     """`call`: what `head` makes of a tool's name, then its arguments. `gap` follows a value."""
-    choices, rules = [], _Rules()
+    choices, rules = [], Rules()
     between = f"{gap} {literal(tags.value_open)}" if tags.value_open else ""
     for tool in tools:
-        for branch in tool.branches(_closed(tool)):
+        for branch in tool.branches(closed_schema(tool)):
             needed, optional = (
                 [
                     f"{literal(tags.key_open)} {literal(key + tags.key_close + tags.padding)} {between} "
                     f"{_xml_value(tool, schema, tags, rules)} {gap}"
                     for key, schema in group.items()
                 ]
-                for group in _arguments(tool, branch, rules)
+                for group in argument_schemas(tool, branch, rules)
             )
-            if len(needed) + len(optional) > _MOST_UNORDERED:
-                arguments = " ".join([*needed, *(f"({each})?" for each in optional)])
-            else:
-                arguments = _in_any_order(needed, optional, "", rules)
-            choices.append(rules.counted(f"{head(tool.name)} {arguments}"))
+            choices.append(rules.counted(f"{head(tool.name)} {each_once(needed, optional, '', rules)}"))
     return [f"call: {' | '.join(choices)}", *rules.lines]
 
 
-def xml_held_rules(tools: Sequence[Tool], opener: str, closer: str) -> list[str]:
+def xml_held_rules(tools: Sequence[Tool], opener: str, closer: str, quote: str = "") -> list[str]:
     """`held`: text up to `opener`, then `call` and `closer`, or else a name that is not one of these tools'."""
     return [
         rf'held: lead "\n"? (call {literal(closer)} | OTHER)',
         f"lead[lazy]: {ANY_TEXT} {literal(opener)}",
-        rf"OTHER: /[^<>\n]+/ & ~({' | '.join(literal(tool.name) for tool in tools)})",
+        rf"OTHER: /[^<>\n{quote}]+/ & ~({' | '.join(literal(tool.name) for tool in tools)})",
     ]
 
 
-class _Rules:
+class Rules:
     """A grammar's rules. A short schema can stand for an endless grammar, so their length is bounded as they grow."""
 
     def __init__(self) -> None:
@@ -115,7 +112,35 @@ class _Rules:
             )
 
 
-def _in_any_order(needed: list[str], optional: list[str], separator: str, rules: _Rules) -> str:
+def keyword_arguments(tool: Tool, rules: Rules) -> str:
+    """An expression for a tool's arguments as `a=1, b="x"`, with JSON values."""
+    choices = []
+    for branch in tool.branches(closed_schema(tool)):
+        needed, optional = (
+            [
+                f"{literal(key + '=')} {json_value(_standalone(part, tool.parameters), rules)}"
+                for key, part in group.items()
+            ]
+            for group in argument_schemas(tool, branch, rules)
+        )
+        choices.append(rules.counted(each_once(needed, optional, '", "', rules) or '""'))
+    return f"({' | '.join(choices)})"
+
+
+def each_once(needed: list[str], optional: list[str], separator: str, rules: Rules) -> str:
+    """An expression for the items, each once at most: in any order, or in this one if there are too many."""
+    if len(needed) + len(optional) <= _MOST_UNORDERED:
+        return _in_any_order(needed, optional, separator, rules)
+    if needed or not separator:
+        return " ".join([f" {separator} ".join(needed), *(f"({separator} {each})?" for each in optional)])
+    first = later = '""'
+    for each in reversed(optional):
+        first = rules.add("first", f"{each} {later} | {first}")
+        later = rules.add("later", f"({separator} {each})? {later}")
+    return first
+
+
+def _in_any_order(needed: list[str], optional: list[str], separator: str, rules: Rules) -> str:
     """An expression for the items in any order, each once at most. The rules' parameter has a bit for each."""
     if len(items := needed + optional) < 2:
         return needed[0] if needed else f"({optional[0]})?" if optional else ""
@@ -127,7 +152,7 @@ def _in_any_order(needed: list[str], optional: list[str], separator: str, rules:
     return f"{one}::0x0" if needed else f"({one}::0x0)?"
 
 
-def _closed(tool: Tool) -> ToolSchema:
+def closed_schema(tool: Tool) -> ToolSchema:
     """A tool's schema, closed to the arguments that it lists, though JSON schema would allow any others."""
     for branch in tool.branches(tool.parameters):
         if branch.get("type", "object") != "object":
@@ -140,29 +165,29 @@ def _closed(tool: Tool) -> ToolSchema:
     return schema
 
 
-def _arguments(tool: Tool, branch: ToolSchema, rules: _Rules) -> tuple[ToolSchema, ToolSchema]:
+def argument_schemas(tool: Tool, branch: ToolSchema, rules: Rules) -> tuple[ToolSchema, ToolSchema]:
     """The schemas of the required arguments, and of the others that can be written."""
     properties, required = branch.get("properties", {}), branch.get("required", [])
     if not isinstance(properties, dict) or not isinstance(required, list):
         raise KodkodError(f"In the parameters of '{tool.name}', make properties an object and required a list.")
     rules.spend(len(properties) + len(required))
     needed = {key: properties.get(key, {}) for key in map(str, required)}
-    return needed, {key: schema for key, schema in properties.items() if key not in needed and not _is_never(schema)}
+    return needed, {key: schema for key, schema in properties.items() if key not in needed and not is_never(schema)}
 
 
-def _is_never(schema: object) -> bool:
+def is_never(schema: object) -> bool:
     return schema is False or (isinstance(schema, dict) and listed_values(schema) == [])
 
 
-def _json_arguments(tool: Tool, rules: _Rules) -> str:
+def _json_arguments(tool: Tool, rules: Rules) -> str:
     """Lark for a tool's JSON arguments in any order. In llguidance's fixed order, skipped ones are lost."""
-    schema = _closed(tool)
-    needed, optional = _arguments(tool, schema, rules)
+    schema = closed_schema(tool)
+    needed, optional = argument_schemas(tool, schema, rules)
     if not _comes_apart(schema) or len(needed) + len(optional) > _MOST_UNORDERED:
-        return _json_value(schema, rules)
+        return json_value(schema, rules)
     first, others = (
         [
-            f"{literal(literal(key) + ': ')} {_json_value(_standalone(part, schema), rules)}"
+            f"{literal(literal(key) + ': ')} {json_value(_standalone(part, schema), rules)}"
             for key, part in group.items()
         ]
         for group in (needed, optional)
@@ -178,19 +203,19 @@ def _comes_apart(schema: ToolSchema) -> bool:
     return declared and all(target(each, schema) is not None for each in subschemas(schema) if "$ref" in each)
 
 
-def _json_value(schema: ToolSchema, rules: _Rules) -> str:
+def json_value(schema: ToolSchema, rules: Rules) -> str:
     return rules.add("value", "%json " + json.dumps({**schema, "x-guidance": _SPACING}, ensure_ascii=False))
 
 
-def _xml_value(tool: Tool, schema: object, tags: Tags, rules: _Rules) -> str:
+def _xml_value(tool: Tool, schema: object, tags: Tags, rules: Rules) -> str:
     """An expression for a value and its closing tag. The rules that it needs are added to `rules`."""
     closing = literal(tags.padding + tags.value_close)
-    branches = [branch for branch in tool.branches(schema) if not _is_never(branch)]
+    branches = [branch for branch in tool.branches(schema) if not is_never(branch)]
     rules.spend(len(branches))
     bare = list(filter(_is_bare, branches))
     quoted: list[Any] = [branch for branch in branches if not _is_bare(branch)] if bare else [schema]
-    choices = [rules.add("TEXT", f"({_text(branch, tags)}) {closing}") for branch in bare]
-    choices += [f"{_json_value(_standalone(branch, tool.parameters), rules)} {closing}" for branch in quoted]
+    choices = [rules.add("TEXT", f"({text_terminal(branch, tags.value_close)}) {closing}") for branch in bare]
+    choices += [f"{json_value(_standalone(branch, tool.parameters), rules)} {closing}" for branch in quoted]
     return rules.counted(f"({' | '.join(dict.fromkeys(choices))})")
 
 
@@ -198,13 +223,14 @@ def _is_bare(branch: ToolSchema) -> bool:
     return "string" in kinds(branch) or not (kinds(branch) or "$ref" in branch)
 
 
-def _text(branch: ToolSchema, tags: Tags) -> str:
+def text_terminal(branch: ToolSchema, closer: str) -> str:
+    """An expression for a string without quotes or escapes, which cannot hold the tag that ends it."""
     if values := listed_values(branch):
         return " | ".join(literal(value if isinstance(value, str) else json.dumps(value)) for value in values)
     shortest, longest = branch.get("minLength", 0), branch.get("maxLength")
     if type(shortest) is not int or not (longest is None or type(longest) is int):
         raise KodkodError("minLength and maxLength must be whole numbers.")
-    closer = tags.value_close.replace("/", r"\/")
+    closer = re.sub("[/|]", r"\\\g<0>", closer)
     terms = [f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/", f"~/{_ANYTHING}{closer}{_ANYTHING}/"]
     if pattern := str(branch.get("pattern", "")):
         terms.append(f"({' | '.join(map(_search, alternatives(pattern)))})")

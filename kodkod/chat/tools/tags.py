@@ -60,7 +60,7 @@ class Tags:
     def leaves_call_open(self, text: str, names: Iterable[str]) -> bool:
         """Whether a value has a line that begins another call, whose end was then taken for its own call's."""
         _, opened, rest = text.rpartition(f"\n{self.openers[-1]}")
-        return bool(opened) and self.ends[0] not in rest and re.split("[<>\n]", rest, maxsplit=1)[0] in names
+        return bool(opened) and self.ends[0] not in rest and re.split('[<>\n"]', rest, maxsplit=1)[0] in names
 
     def ran_on(self, text: str, padded: bool) -> bool:
         """Whether a value has taken in its own closing tag and more, because the tag after that was damaged."""

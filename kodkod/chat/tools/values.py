@@ -21,7 +21,7 @@ def typed(text: str, kinds: set[str]) -> str:
     if kinds == {"string"} or ("string" in kinds and word != text):
         return call_json(text)
     with suppress(*PYTHON_FAULTS):
-        value = _parsed(word, python="string" not in kinds and bool(kinds & {"array", "object"}))
+        value = parsed(word, python="string" not in kinds and bool(kinds & {"array", "object"}))
         kind = kind_of(value)
         allowed = kind in kinds or (kind == "integer" and "number" in kinds)
         if "string" not in kinds or (allowed and kind != "string"):
@@ -29,7 +29,8 @@ def typed(text: str, kinds: set[str]) -> str:
     return call_json(text)
 
 
-def _parsed(word: str, *, python: bool) -> object:
+def parsed(word: str, *, python: bool) -> object:
+    """A value in JSON or, if `python`, in Python's notation. Raises one of `PYTHON_FAULTS` if it is neither."""
     with suppress(ValueError):
         return json.loads(word)
     with suppress(ValueError):

@@ -97,12 +97,12 @@ class _Arguments:
         """Read from a key's opening tag to its value. Returns the key unless it is malformed, and the text read."""
         reader, tags = self._reader, self._tags
         text = yield from reader.read(NAME)
-        key = text.strip()
+        key = text.strip().removesuffix('"' if tags.key_close == '">' else "")
         if not self._tool.declares(key) and self._tool.declares(unquoted := key.strip("\"'=/")):
             key = unquoted
         if not tags.value_open:
-            text += (closer := (yield from reader.take(tags.key_close)))
-            if closer and (yield from reader.ahead(f"{closer}\n")) and self._lined:
+            text += (closer := (yield from reader.take(">")))
+            if closer and tags.padding and (yield from reader.ahead(f"{closer}\n")) and self._lined:
                 text += reader.advance(len(closer))
             whole = closer or (self._tool.declares(key) and (yield from reader.peek()) == "\n")
             return key if whole else None, text

@@ -7,6 +7,7 @@ from typing import Any
 
 from kodkod.chat.controls import unmarked
 from kodkod.chat.fitting.turns import neighbours_merged
+from kodkod.chat.framing import Framing
 from kodkod.chat.messages import plain_messages
 from kodkod.chat.prompt import Opening
 from kodkod.chat.reasoning import ThoughtTags, thought_tags
@@ -36,6 +37,7 @@ class _Written:
     tags: ThoughtTags | None
     use: ToolUse
     opening: Opening
+    unwanted_thought: bool  # thinking is off, which the template cannot tell the model
 
     @property
     def text(self) -> str:
@@ -60,20 +62,28 @@ def _write(body: ChatBody, model: ServedModel, notices: Notices) -> _Written:
     if body.prompt_template.removesuffix(".jinja") not in ("", template.name):
         message = f"The chat template is '{template.name}'. Drop prompt_template, or first POST /v1/template/switch."
         raise ApiError(400, message, param="prompt_template")
-    tags = thought_tags(template.source, model.tokenizer, *settings.configured_tags)
+    tags = thought_tags(template.all_source, model.tokenizer, *settings.configured_tags)
     with rendering("messages"):
         messages = plain_messages((message.as_sent() for message in body.messages), notices.warn)
         if translated := body.extensions.translated:
             messages = neighbours_merged(template.with_known_roles(messages))
         use = tool_use(body, model, template, notices)
-        offers, variables = [tool.offer for tool in use.offered], _variables(body, settings)
+        offers, variables = [tool.offer for tool in use.offered], _variables(body, settings, template)
         writer = model.prompt_writer(offers, variables, notices.warn, use.format)
-        writer = replace(writer, calls_as_text=use.foreign_calls, keeps_places=translated)
+        writer = replace(writer, template=use.template, calls_as_text=use.foreign_calls, keeps_places=translated)
         if _continues(body, messages[-1]):
             opening = writer.resume([*use.rewrite(messages[:-1]), messages[-1]], tags)
         else:
             opening = Opening(writer.write(use.rewrite(messages), body.add_generation_prompt is not False))
-    return _Written(template, tags, use, replace(opening, begun=opening.begun + body.response_prefix))
+    opening, is_off = (
+        replace(opening, begun=opening.begun + body.response_prefix),
+        variables.get("enable_thinking") is False,
+    )
+    if use.framing:
+        opening = opening.headed(use.framing, answer_now=is_off and not use.allowed)
+    if is_off and tags and not opening.begun and opening.thinking(tags) and "/no_think" in template.words:
+        opening = Opening(opening.head.rstrip() + tags.end)  # what Nemotron Nano 2's writes for that word in a message
+    return _Written(template, tags, use, opening, is_off and bool(use.framing and use.framing.addressed))
 
 
 def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Generation:
@@ -90,31 +100,33 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
     if not bounds.free_text and not _is_asked_to_think(body, settings, written):
         # Or a model with spare tokens for thought would open one to escape the constraint, and never end it.
         tags = None
-    reasoning = _reasoning(body, model, opening, tags, notices)
+    reasoning, framing = _reasoning(body, model, written, tags, notices), use.framing
     markup = Markup(
         reasoning,
         use.format if may_call else None,
         {tool.name: tool for tool in use.allowed},
         parallel=use.several,
         calls_in_thought=settings.tool_calls_in_reasoning and not constraints,  # no grammar holds them to the schema
-        shown_thoughts=_shown_thoughts(model, template.source, opening),
+        shown_thoughts=_shown_thoughts(model, template.all_source, opening),
         constrained=not bounds.free_text,
         resumed=bool(opening.begun),
+        framing=framing,
     )
     request = replace(request, stop_strings=request.stop_strings + endings.strings, turn_stops=endings.strings)
     request = replace(request, constraints=constraints, reasoning=reasoning)
     if markup.shown_thoughts and bounds.free_text and _budget(body, settings) is not None:
-        own_tags = thought_tags(template.source, model.tokenizer)
-        request = replace(request, reasoning=_reasoning(body, model, opening, own_tags, notices))
+        own_tags = thought_tags(template.all_source, model.tokenizer)
+        request = replace(request, reasoning=_reasoning(body, model, written, own_tags, notices))
+    if framing and not use.forced:
+        request = replace(request, reasoning=_with_header(request.reasoning, framing, opening))
     if opening.begun.endswith(" ") and "token_healing" not in body.model_fields_set:
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
         request = replace(request, token_healing=True)
-    if markup.format is not None:
-        request = replace(request, markup=markup.format.markup)
+    request = replace(request, markup=tuple(tag for each in (markup.format, framing) if each for tag in each.markup))
     if body.extensions.prefill_only:
         request = replace(request, max_tokens=0, min_tokens=0)
     check_copies(prompts, request, body.n)
-    split = markup if reasoning or may_call else None
+    split = markup if reasoning or may_call or framing else None
     return Generation(model, prompts, request, body.n, "messages", split, bounds.fallback)
 
 
@@ -133,7 +145,14 @@ def _is_asked_to_think(body: ChatBody, settings: Settings, written: _Written) ->
     """Whether more than the vocabulary speaks of thought: a budget, the settings, the template or the prompt."""
     if _budget(body, settings) is not None or settings.start_in_reasoning == "always":
         return True
-    return bool(thought_tags(written.template.source + unmarked(written.text), None, *settings.configured_tags))
+    return bool(thought_tags(written.template.all_source + unmarked(written.text), None, *settings.configured_tags))
+
+
+def _with_header(block: Reasoning | None, framing: Framing, opening: Opening) -> Reasoning | None:
+    """Tell the engine of the answer's header, unless the prompt is past it."""
+    if not framing.answer_header or (block is None and (opening.begun or opening.answering(framing))):
+        return block
+    return replace(block or Reasoning("", framing.tags.end, open=False), answer_header=framing.answer_header)
 
 
 def _shown_thoughts(model: ServedModel, source: str, opening: Opening) -> Reasoning | None:
@@ -156,7 +175,7 @@ def _continues(body: ChatBody, last: dict[str, Any]) -> bool:
     return last["role"] == "assistant" and "tool_calls" not in last and not body.add_generation_prompt
 
 
-def _variables(body: ChatBody, settings: Settings) -> dict[str, Any]:
+def _variables(body: ChatBody, settings: Settings, template: ChatTemplate) -> dict[str, Any]:
     think = body.think
     sources = [
         settings.template_vars_default,
@@ -164,11 +183,20 @@ def _variables(body: ChatBody, settings: Settings) -> dict[str, Any]:
         _thinking(think != "none", think) if isinstance(think, str) else _thinking(think, None),
         _thinking(body.enable_thinking, body.reasoning_effort),
         {"verbosity": body.verbosity} if body.verbosity else {},
+        _response_format(body) if "response_format" in template.source else {},
         body.template_vars,
         {"enable_thinking": True} if settings.force_enable_thinking else {},
         settings.template_vars_force,
     ]
     return {name: value for source in sources for name, value in source.items()}
+
+
+def _response_format(body: ChatBody) -> dict[str, Any]:
+    """The variable from which Muse's and Cohere's templates show the model the schema that it will be held to."""
+    match body.response_format:
+        case {"type": "json_object"} | {"type": "json_schema", "json_schema": {"schema": dict()}}:
+            return {"response_format": body.response_format}
+    return {}
 
 
 def _thinking(enabled: bool | None, effort: str | None) -> dict[str, Any]:
@@ -184,9 +212,9 @@ def _budget(body: ChatBody, settings: Settings) -> int | None:
 
 
 def _reasoning(
-    body: ChatBody, model: ServedModel, opening: Opening, tags: ThoughtTags | None, notices: Notices
+    body: ChatBody, model: ServedModel, written: _Written, tags: ThoughtTags | None, notices: Notices
 ) -> Reasoning | None:
-    settings, budget = model.settings, _budget(body, model.settings)
+    settings, budget, opening = model.settings, _budget(body, model.settings), written.opening
     if tags is None:
         if budget is not None and settings.reasoning is not False:
             notices.warn(f"A reasoning budget was ignored: {model.name} is not known to think. See `reasoning: true`.")
@@ -195,8 +223,10 @@ def _reasoning(
         thinking = tags.end not in opening.begun and not opening.head.rstrip().endswith(tags.end)
     else:
         thinking = settings.start_in_reasoning == "auto" and opening.thinking(tags)
-    if not thinking and not opening.may_think(tags):
+    if not thinking and not opening.may_think(tags, written.use.framing):
         return None
+    if written.unwanted_thought:
+        return Reasoning(tags.start, tags.end, thinking, budget=0)
     message = body.reasoning_budget_message
     if message is None:
         message = settings.reasoning_budget_message or ""

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kodkod.chat.fitting import turns
+from kodkod.chat.framing import Framing
 from kodkod.chat.messages import Message
 from kodkod.chat.template import ChatTemplate
 from kodkod.chat.tools.describing import demand, offer
 from kodkod.chat.tools.forcing import call_grammar, enforceable, strict_grammar, unchecked
 from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.formats import TOOL_FORMATS, detect_format, format_named
+from kodkod.chat.tools.formats.cohere import COMMAND_R
 from kodkod.chat.tools.formats.hermes import HERMES
 from kodkod.chat.tools.schema import Tool
 from kodkod.errors import KodkodError
@@ -25,6 +27,7 @@ from kodkod.server.http.errors import ApiError, as_api_error
 
 @dataclass(frozen=True)
 class ToolUse:
+    template: ChatTemplate
     offered: tuple[Tool, ...]  # to the template
     allowed: tuple[Tool, ...]  # in the reply
     forced: bool
@@ -34,6 +37,10 @@ class ToolUse:
     param: str
     offer: str  # of the tools, for the system turn of a template that ignores them
     foreign_calls: bool  # the template would write past calls in another format than the one that is offered
+
+    @property
+    def framing(self) -> Framing | None:
+        return self.template.framing or self.format.framing
 
     def rewrite(self, messages: list[Message]) -> list[Message]:
         """The conversation, with whatever the template would not tell the model about the tools."""
@@ -58,6 +65,9 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
     if forced and not allowed:
         raise ApiError(400, f"{choice_param} demands a call, but no tool is offered. Send {param}.", param=choice_param)
     form = format_named(model.settings.tool_format or "") or detect_format(template.tool_source or template.source)
+    if form is COMMAND_R and not forced:
+        # Its template for tools demands a call in every reply, and has the model call `directly-answer` for none.
+        template = replace(template, tool_source=None)
     taught = bool(offered and form and template.reads_tools)
     described = ""
     if offered and not forced and not template.reads_tools:
@@ -67,6 +77,7 @@ def tool_use(body: ChatBody, model: ServedModel, template: ChatTemplate, notices
         known = ", ".join(TOOL_FORMATS)
         notices.warn(f"The tool format of {model.name} is not one of {known}, so its calls may come back as text.")
     return ToolUse(
+        template=template,
         offered=offered,
         allowed=allowed,
         forced=forced,
@@ -111,7 +122,8 @@ def constrain(use: ToolUse, given: tuple[Constraint, ...], notices: Notices) -> 
             may_call = (use.taught or use.offer) and use.allowed
             return _calls_or(given, use, notices) if may_call else Bounds(given, may_call=False, free_text=False)
         strict = [enforceable(tool, notices.warn) for tool in use.allowed if tool.strict]
-        held = (replace(strict_grammar(use.format, strict), origin=use.param),) if strict else ()
+        tags = use.framing.markup if use.framing else ()
+        held = (replace(strict_grammar(use.format, strict, tags), origin=use.param),) if strict else ()
         return Bounds(held, may_call=bool(use.allowed), free_text=True)
 
 
