@@ -15,6 +15,7 @@ from kodkod.chat.framing import Framing, detect_framing
 from kodkod.chat.messages import Message, plain_messages, shorten_ids
 from kodkod.chat.sandbox import check_syntax, parse_template
 from kodkod.checkpoint.folder import NAMED_TEMPLATES
+from kodkod.checkpoint.gguf.files import gguf_at
 from kodkod.errors import KodkodError
 from kodkod.system.files import is_present, read_optional_json, read_text
 
@@ -168,6 +169,8 @@ def user_template_names() -> list[str]:
 def _model_templates(folder: Path) -> tuple[dict[str, str], str]:
     """Sources by name, and the stem of the file that the default came from. Each place overrides those before it."""
     places = {file: _templates_in_json(folder / file) for file in ("tokenizer_config.json", "chat_template.json")}
+    if model := gguf_at(folder):
+        places = {"gguf": model.templates}
     places["default.jinja"] = _templates_in(folder / NAMED_TEMPLATES)
     for file in ("chat_template.jinja", "tabby_template.jinja"):
         if is_present(folder / file):
