@@ -220,10 +220,11 @@ def test_results_are_put_in_call_order_and_llama_gets_one_call_a_turn(server, lo
 def test_mistral_gets_ids_of_nine_characters(server, load):
     source = (
         "[TOOL_CALLS]{% for m in messages[1:] %}{{ m.tool_call_id or m.tool_calls | join(' ', 'id') }} {% endfor %}"
+        "|{{ messages }}"
     )
     engine = load(template=source)
     choice_of(server, messages=HELLO + calling(("now", {}), ("now", {})))
-    assert re.fullmatch(r"\[TOOL_CALLS\]([a-zA-Z0-9]{9}) (?!\1)([a-zA-Z0-9]{9}) \1 \2 ", prompt_of(engine))
+    assert re.match(r"\[TOOL_CALLS\]([a-zA-Z0-9]{9}) (?!\1)([a-zA-Z0-9]{9}) \1 \2 \|", prompt_of(engine))
 
 
 @pytest.mark.parametrize(
@@ -288,7 +289,7 @@ def test_budgets_come_from_the_request_then_the_settings(server, load, caplog):
 
 
 def test_each_source_of_template_variables_overrides_the_weaker(server, load):
-    source = "{{ reasoning_effort }} {{ enable_thinking }} {{ verbosity }}"
+    source = "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }} {{ verbosity }}"
     settings = {"template_vars_default": {"reasoning_effort": "default", "enable_thinking": True}}
     engine, body = load(template=source, **settings), {}
     for more, expected in [
@@ -300,10 +301,10 @@ def test_each_source_of_template_variables_overrides_the_weaker(server, load):
     ]:
         body |= more
         choice_of(server, **body)
-        assert prompt_of(engine) == expected
+        assert prompt_of(engine) == f"Hello {expected}"
     engine = load(template=source, template_vars_force={"reasoning_effort": "forced"}, force_enable_thinking=True)
     choice_of(server, **body)
-    assert prompt_of(engine) == "forced True low"
+    assert prompt_of(engine) == "Hello forced True low"
 
 
 @pytest.mark.parametrize("tools", [None, TOOLS])
@@ -362,7 +363,7 @@ def test_continued_thoughts_are_still_thoughts(server, load, body):
 
 
 def test_a_templates_stop_strings_apply_and_a_request_for_another_template_is_refused(server, load):
-    engine = load(template='{% set stop_strings = ["<|end|>", 7] %}Hi')
+    engine = load(template='{% set stop_strings = ["<|end|>", 7] %}{{ messages[0].content }}')
     choice_of(server, stop="x", prompt_template="default")
     assert engine.requests[0].stop_strings == ("x", "<|end|>")
     assert refusal(server, prompt_template="other")["param"] == "prompt_template"

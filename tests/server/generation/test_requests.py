@@ -101,10 +101,11 @@ def test_p9_without_a_template_only_chat_is_refused(server, load):
 def test_p10_functions_tools_and_variables_reach_the_template(server, load):
     engine = load(
         chat_template="{{ strftime_now('%Y') }}{{ '<x>' + v | tojson }}{{ tools and tools[0].function.name }}"
+        " {{ messages[0].content }}"
     )
     body = {"messages": HELLO, "tools": TOOLS, "chat_template_kwargs": {"v": {"q": "é<b>", "a": 1}}}
     server.complete(**body)
-    assert last_prompt(engine) == f'{datetime.now().year}<x>{{"q": "é<b>", "a": 1}}weather'
+    assert last_prompt(engine) == f'{datetime.now().year}<x>{{"q": "é<b>", "a": 1}}weather Hello'
     server.complete(**body, tool_choice="none")
     assert "weather" not in last_prompt(engine)
 

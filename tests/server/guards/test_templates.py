@@ -125,7 +125,7 @@ def test_p42_a_template_that_was_stopped_is_not_tried_with_the_turns_rearranged(
 
 def test_p42_a_billion_loops_stall_no_other_request(engines, own_renderers, monkeypatch):
     monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 10 * HANG)
-    source = f"{{% if messages[0].content == 'loop' %}}{NESTED_LOOPS}{{% endif %}}Hi"
+    source = f"{{% if messages[0].content == 'loop' %}}{NESTED_LOOPS}{{% endif %}}{{{{ messages }}}}"
     replace_file(Path("models/a/chat_template.jinja"), source)
     earlier = set(sandboxes())
     with hosting() as server, ThreadPoolExecutor(1) as pool:
