@@ -93,15 +93,17 @@ class AdapterStack:
         return Footprint(weights, scratch=max(loading, item * rows * (ranks + 2 * widest)))
 
     def _block(self, block: Block, spec: BlockSpec, kernels: Kernels) -> Block:
-        return Block(
-            self._norm(block.attention_norm, spec.attention_norm, kernels),
-            self._layer(block.attention, spec.attention.matrices, kernels),
-            self._norm(block.mlp_norm, spec.mlp_norm, kernels),
-            block.mlp if spec.mlp.experts else self._layer(block.mlp, spec.mlp.matrices, kernels),
-            block.result_norms,
+        return replace(
+            block.with_kernels(kernels),
+            attention_norm=self._norm(block.attention_norm, spec.attention_norm, kernels),
+            attention=self._layer(block.attention, spec.attention.matrices, kernels),
+            mlp_norm=self._norm(block.mlp_norm, spec.mlp_norm, kernels),
+            mlp=block.mlp if spec.mlp.experts else self._layer(block.mlp, spec.mlp.matrices, kernels),
         )
 
     def _layer(self, layer: AnyLayer, matrices: Sequence[MatrixSpec], kernels: Kernels) -> AnyLayer:
+        if not matrices:
+            return layer
         entry = self._projection(layer.entry, matrices[:-1], kernels)
         output = self._projection(layer.output, matrices[-1:], kernels)
         return replace(layer, kernels=kernels, entry=entry, output=output)
@@ -117,11 +119,11 @@ class AdapterStack:
 
     def _norm(self, norm: Norm, spec: NormSpec, kernels: Kernels) -> Norm:
         if not self._wholes(spec.name):
-            return Norm(kernels, norm.weights)
+            return norm.with_kernels(kernels)
         own = norm.weights.weight
         weight, share = self._replacement(spec.name, own.device, own.dtype)
         weight.add_(spec.offset * (1 - share)).mul_(spec.factor).add_(own, alpha=share)
-        return Norm(kernels, RmsNorm.of(weight, spec.eps))
+        return replace(norm, kernels=kernels, weights=RmsNorm.of(weight, spec.eps))
 
     def _projection(self, base: Projection, matrices: Sequence[MatrixSpec], kernels: Kernels) -> Projection:
         downs: list[Tensor] = []

@@ -15,7 +15,7 @@ from kodkod.engine.synthetic.tensors import Recipe
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.models.shapes import BITS, SHAPES
-from kodkod.models.specs import Architecture, MatrixSpec, MtpSpec
+from kodkod.models.specs import Architecture, MatrixSpec, MoeSpec, MtpSpec, SelfAttentionSpec
 
 
 class SyntheticCheckpoint(Checkpoint):
@@ -85,7 +85,12 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
         for tensor, shape in block.plain.items():
             recipes[tensor] = tensors.normal(shape[-1] ** -0.5 if len(shape) > 1 else 1.0, *shape)
     for attention in architecture.attentions:
-        for matrix in attention.matrices[:3] if attention.needs_bias else ():
+        for matrix in (
+            attention.matrices[:3] if isinstance(attention, SelfAttentionSpec) and attention.needs_bias else ()
+        ):
+            recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
+    for moe in (block.mlp for block in blocks if isinstance(block.mlp, MoeSpec) and block.mlp.biased):
+        for matrix in (matrix for expert in moe.experts for matrix in expert.matrices):
             recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
     return SyntheticCheckpoint(name, config, recipes, reached)
 

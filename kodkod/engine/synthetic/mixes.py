@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import cycle
+from itertools import chain, repeat
 from typing import TypeVar
 
 from kodkod.engine.formats.exl2 import QuantGroup, stored_bits
-from kodkod.models.specs import BlockSpec, MatrixSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec, MlpSpec, MoeSpec
 
 Layout = TypeVar("Layout")
 
@@ -56,12 +56,18 @@ def exl2_mixes(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[MatrixSpe
     """Each matrix's mix, and the bits per weight that they come to, with scales and permutations."""
     ordered = _ends_first(blocks)
     ladders = [
-        [(rank, dict(zip(b.attention.matrices[::-1], (o, v, qk, qk), strict=False))) for rank, qk, v, o in _ATTENTION]
-        for b in ordered
+        [(rank, _attention_mixes(b.attention.matrices, qk, v, o)) for rank, qk, v, o in _ATTENTION] for b in ordered
     ]
     for block in ordered:
-        ladders.append([(rank, dict(zip(block.mlp.matrices, cycle(mix), strict=False))) for rank, *mix in _MLP])
+        entries, downs = mlp_units(block)
+        gates = {mlp.gate for mlp in _mlps(block)}
+        rungs = ((rank, {m: gate if m in gates else up for m in entries}, down) for rank, gate, up, down in _MLP)
+        ladders.append([(rank, mixes | dict.fromkeys(downs, down)) for rank, mixes, down in rungs])
     return _climb(ladders, lambda matrix, mix: _exl2_bits(matrix.in_features, matrix.out_features, mix), bits)
+
+
+def _attention_mixes(matrices: Sequence[MatrixSpec], qk: str, v: str, o: str) -> dict[MatrixSpec, str]:
+    return dict(zip(matrices[::-1], chain((o, v), repeat(qk)), strict=False))
 
 
 @cache  # by shape, which thousands of experts may share
@@ -75,16 +81,22 @@ def exl3_rates(blocks: Sequence[BlockSpec], bits: float) -> tuple[dict[MatrixSpe
     units = [unit for b in ordered for unit in (b.attention.matrices[:-1], b.attention.matrices[-1:])]
     units += [unit for b in ordered for unit in mlp_units(b)]
     # A unit climbs as one matrix of its size, since it may have a thousand.
-    wholes = {MatrixSpec(unit[0].name, sum(matrix.size for matrix in unit), 1): unit for unit in units}
+    wholes = {MatrixSpec(unit[0].name, sum(matrix.size for matrix in unit), 1): unit for unit in units if unit}
     ladders = [[(rate, {whole: rate}) for rate in _RATES] for whole in wholes]
     rates, reached = _climb(ladders, lambda whole, rate: whole.size * rate, bits)
     return {matrix: rate for whole, rate in rates.items() for matrix in wholes[whole]}, reached
 
 
 def mlp_units(block: BlockSpec) -> tuple[tuple[MatrixSpec, ...], tuple[MatrixSpec, ...]]:
-    """Every gate and up matrix, and every down matrix."""
-    matrices = block.mlp.matrices
-    return tuple(matrix for index, matrix in enumerate(matrices) if index % 3 < 2), matrices[2::3]
+    """Every gate and up matrix, and all the others."""
+    entries = dict.fromkeys(matrix for mlp in _mlps(block) for matrix in mlp.entry)
+    return tuple(entries), tuple(matrix for matrix in block.mlp.matrices if matrix not in entries)
+
+
+def _mlps(block: BlockSpec) -> list[MlpSpec]:
+    half = block.mlp
+    parts = (*half.experts, half.shared) if isinstance(half, MoeSpec) else (half,)
+    return [part for part in parts if isinstance(part, MlpSpec)]
 
 
 def _ends_first(blocks: Sequence[BlockSpec]) -> list[BlockSpec]:
