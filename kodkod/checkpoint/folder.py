@@ -3,7 +3,7 @@
 import copy
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ from kodkod.checkpoint.gguf.names import is_gguf
 from kodkod.checkpoint.gguf.tokens import NOT_PIECES, read_tokens
 from kodkod.checkpoint.headers import Entry, read_header
 from kodkod.checkpoint.headers import is_weights as is_weights
+from kodkod.checkpoint.quantization import check_quantization
 from kodkod.errors import KodkodError
 from kodkod.protocol.types import LoadOptions
 from kodkod.system.files import is_present, read_json
 
-WHAT_RUNS = "Download an EXL3, EXL2 or 4-bit GPTQ version of the model, or its original safetensors weights."
 UNFINISHED = ".conversion"  # the work files of `kodkod convert`, inside the folder that it is writing
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder in the model's
 
@@ -30,12 +30,6 @@ _CONVERTIBLE = {
     "vocab.json": ("transformers", ""),
 }
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
-_AUTO_ROUND = ("auto-round", "intel/auto-round")
-_AUTO_ROUND_PACKINGS = {
-    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
-    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
-}
-_AUTO_ROUND_ROTATIONS = ("rotation_config", "spinquant_config", "hadamard_config", "transform_config")
 
 
 def check_folder(folder: Path) -> None:
@@ -87,9 +81,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not is_present(path):
         raise KodkodError(f"{folder} has no config.json. Download the model's whole folder, not only its weights.")
     config = read_json(path)
-    check_quantization(str(folder), config)
-    if is_present(folder / "quantize_config.json") and "quantization_config" not in config:
-        _check_quantizer(str(folder), {"quant_method": "gptq"} | read_json(folder / "quantize_config.json"))
+    check_quantization(str(folder), config, folder)
     return config
 
 
@@ -112,48 +104,6 @@ def check_listing(where: str, names: Collection[str]) -> None:
         f"{where} holds no weights (*.safetensors). EXL2 and EXL3 repositories usually leave the main branch empty "
         "and keep each bitrate on a branch of its own, such as 4.0bpw: download one by giving it as the revision."
     )
-
-
-def check_quantization(where: str, config: Mapping[str, Any]) -> None:
-    """Refuse a config.json whose quantization belongs to another runtime."""
-    _check_quantizer(where, config.get("quantization_config") or config.get("quantization"))
-
-
-def _check_quantizer(where: str, settings: object) -> None:
-    if not isinstance(settings, dict) or not settings:
-        return
-    unnamed = "MLX" if settings.keys() <= {"bits", "group_size", "mode"} and "group_size" in settings else ""
-    method = str(settings.get("quant_method") or unnamed)
-    if method.lower() in _AUTO_ROUND:
-        _check_auto_round(where, settings)
-    elif method.lower() not in ("", "exl2", "exl3", "gptq"):
-        label = method.upper() if len(method) <= 4 else method
-        raise KodkodError(f"{where} is quantized with {label}, which kodkod does not run. {WHAT_RUNS}")
-    if method.lower() in ("gptq", *_AUTO_ROUND):
-        if settings.get("bits", 4) != 4:
-            raise KodkodError(f"{where} is {settings['bits']}-bit GPTQ, and only 4-bit GPTQ runs. {WHAT_RUNS}")
-        if (layout := gptq_layout(settings)) not in ("gptq", "gptq_v2"):
-            raise KodkodError(f"{where} is GPTQ repacked as '{layout}', which kodkod does not run. {WHAT_RUNS}")
-
-
-def gptq_layout(settings: Mapping[str, Any]) -> str:
-    """How a quantizer's settings say that its tensors are packed: gptq, gptq_v2, or another runtime's name."""
-    if str(settings.get("quant_method")).lower() not in _AUTO_ROUND:
-        return str(settings.get("checkpoint_format") or "gptq")
-    packing = str(settings.get("packing_format"))
-    return _AUTO_ROUND_PACKINGS.get(packing, packing)
-
-
-def _check_auto_round(where: str, settings: Mapping[str, Any]) -> None:
-    """Refuses an AutoRound model unless it is plain GPTQ: integer weights, and activations left as they are."""
-    unusual = {
-        "no packing_format": not settings.get("packing_format"),
-        "weights that are not integers": settings.get("data_type") not in (None, "int", "int_sym", "int_asym"),
-        "quantized activations": settings.get("act_bits") not in (None, 16, 32),
-        "rotated activations": any(map(settings.get, _AUTO_ROUND_ROTATIONS)),
-    }
-    if found := [what for what, present in unusual.items() if present]:
-        raise KodkodError(f"{where} is an AutoRound model with {found[0]}, which kodkod does not run. {WHAT_RUNS}")
 
 
 def _list_folder(folder: Path) -> list[str]:

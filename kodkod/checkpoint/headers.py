@@ -14,6 +14,7 @@ from kodkod.system.files import parse_json, read_start
 _MAX_HEADER = 100_000_000  # the format's own limit
 _MOST_AXES, _MOST_BYTES = 32, 2**62  # NumPy's limit, and within torch's
 _ITEM_BYTES = {"BOOL": 1, "U8": 1, "I8": 1, "I16": 2, "F16": 2, "BF16": 2, "I32": 4, "F32": 4, "I64": 8, "F64": 8}
+_ITEM_BYTES |= {"F8_E4M3": 1, "F8_E8M0": 1}
 
 
 @dataclass(frozen=True)

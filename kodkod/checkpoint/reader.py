@@ -2,10 +2,10 @@
 
 import math
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kodkod.checkpoint.folder import WHAT_RUNS, read_config, read_headers
+from kodkod.checkpoint.folder import read_config, read_headers
 from kodkod.checkpoint.headers import Entry
+from kodkod.checkpoint.quantization import WHAT_RUNS, Quantization, read_settings
 from kodkod.errors import KodkodError
 
 _DTYPES = {
@@ -24,6 +25,8 @@ _DTYPES = {
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.uint8,  # an exponent, as other writers store it
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -45,7 +48,6 @@ class TensorInfo:
 
 class Checkpoint:
     readable = True  # False where only the headers are at hand, which is enough for a plan
-    _columns: Mapping[str, tuple[str, range]] = MappingProxyType({})  # see `add_columns`
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._entries = folder, _by_name(read_headers(folder))
@@ -58,11 +60,19 @@ class Checkpoint:
         outline.folder, outline.config, outline._entries, outline.readable = name, config, _by_name(headers), False
         return outline
 
+    @cached_property
+    def quantization(self) -> Quantization:
+        return Quantization.of(read_settings(self.folder if self.readable else None, self.config))
+
+    @cached_property
+    def _views(self) -> dict[str, tuple[TensorInfo, Callable[[Index], Tensor]]]:
+        return {}
+
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._entries or name in self._views
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter([*self._entries, *self._views])
 
     def add_rows(self, name: str, source: str, rows: range) -> None:
         """Makes `name` a view of a vector's entries, or of the rows of a matrix or of a stack of them."""
@@ -75,23 +85,24 @@ class Checkpoint:
             view = replace(view, make=lambda: _made(entry)[rows.start * size : rows.stop * size])
         self._entries[name] = [view]
 
-    def add_columns(self, name: str, source: str, columns: range) -> None:
-        """Makes `name` a view of a matrix's columns."""
-        entry = self._entry(source)
-        height, width = entry.shape
-        nbytes = entry.nbytes // width * len(columns)
-        self._entries[name] = [replace(entry, shape=(height, len(columns)), nbytes=nbytes)]
-        self._columns = {**self._columns, name: (source, columns)}
+    def add_view(self, name: str, info: TensorInfo, read: Callable[[Index], Tensor]) -> None:
+        """Makes `name` a tensor that is derived from others. `read` gives entries of its first axis, on the CPU."""
+        self._views[name] = info, read
+
+    def is_made_whole(self, name: str) -> bool:
+        """Whether reading a part of the tensor costs as much as reading all of it."""
+        return name not in self._views and self._entry(name).make is not None
 
     def info(self, name: str) -> TensorInfo:
+        if name in self._views:
+            return self._views[name][0]
         entry = self._entry(name)
         return TensorInfo(_DTYPES[entry.dtype], entry.shape, entry.nbytes)
 
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """A copy of the tensor. A view of the file would not do, since its data may start at an odd offset."""
-        if name in self._columns:
-            source, columns = self._columns[name]
-            return self.read_part(source, ALL, slice(columns.start, columns.stop), device)
+        if name in self._views:
+            return self._views[name][1](ALL).contiguous().to(device)
         entry = self._entry(name)
         tensor = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
         if entry.make is not None:
@@ -114,8 +125,9 @@ class Checkpoint:
         shape = self.info(name).shape
         if all(_is_whole(index, size) for index, size in zip((rows, columns), shape, strict=False)):
             return self.read(name, device)
-        if name in self._columns:
-            return self.read(name)[rows][:, columns].contiguous().to(device)
+        if name in self._views:
+            part = self._views[name][1](rows)
+            return (part[:, columns] if len(shape) > 1 else part).contiguous().to(device)
         return self._pick(name, (rows, columns)[: len(shape)], device)
 
     def _pick(self, name: str, indices: tuple[Index, ...], device: torch.device | str) -> Tensor:

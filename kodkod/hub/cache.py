@@ -13,8 +13,9 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from kodkod.checkpoint.folder import check_folder, check_quantization, read_headers
+from kodkod.checkpoint.folder import check_folder, read_headers
 from kodkod.checkpoint.headers import Entry, parse_header
+from kodkod.checkpoint.quantization import check_quantization
 from kodkod.errors import KodkodError
 from kodkod.hub.choice import config_path, files_to_load, small_files, weight_files
 from kodkod.hub.client import explain, explained, file_url, first_line, list_paths, streamed

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from kodkod.checkpoint.folder import NAMED_TEMPLATES, check_listing, conversion_advice, is_weights
+from kodkod.checkpoint.quantization import SETTINGS_FILES
 from kodkod.errors import KodkodError
 from kodkod.hub.client import branches
 from kodkod.hub.repository import Repository
@@ -23,7 +24,7 @@ _FOREIGN_WEIGHTS = re.compile(
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
-    "quantize_config.json",
+    *SETTINGS_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from kodkod.checkpoint.folder import NAMED_TEMPLATES
 from kodkod.checkpoint.headers import Entry, read_header
+from kodkod.checkpoint.quantization import SETTINGS_FILES
 from kodkod.errors import KodkodError
 from kodkod.quantize.destination import PARTIAL, check_free
 from kodkod.system.files import is_present
@@ -22,6 +23,7 @@ SHARD_BYTES = 2**33
 
 _COPY_BYTES = 2**24
 _COPIED_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".md")
+_REPLACED = ("config.json", *SETTINGS_FILES)
 
 
 @contextmanager
@@ -104,7 +106,7 @@ def write_metadata(folder: Path, source: Path, config: Mapping[str, Any]) -> Non
     """Copies the source's tokenizer, templates and licence, but not its index of shards, and writes `config`."""
     for path in source.iterdir():
         wanted = path.suffix in _COPIED_SUFFIXES or path.name in ("LICENSE", "NOTICE")
-        if wanted and path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):
+        if wanted and path.is_file() and path.name not in _REPLACED and not path.name.endswith(".index.json"):
             shutil.copyfile(path, folder / path.name)
     for path in filter(Path.is_file, (source / NAMED_TEMPLATES).glob("*.jinja")):
         (folder / NAMED_TEMPLATES).mkdir(exist_ok=True)

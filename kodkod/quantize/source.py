@@ -1,4 +1,4 @@
-"""The unquantized model that a conversion reads, a tensor at a time."""
+"""The original model that a conversion reads, a tensor at a time."""
 
 import hashlib
 import json
@@ -13,12 +13,21 @@ from torch import Tensor
 
 from kodkod.checkpoint.folder import check_folder, read_headers
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats.registry import FORMATS
-from kodkod.engine.formats.views import architecture_of
+from kodkod.engine.formats.views import add_block_views, architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.projection import rms_norm
-from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec, MlpSpec, MoeSpec, SelfAttentionSpec
+from kodkod.models.specs import (
+    Absent,
+    Architecture,
+    BlockSpec,
+    DeltaNetSpec,
+    MatrixSpec,
+    MlpSpec,
+    MoeSpec,
+    SelfAttentionSpec,
+)
+from kodkod.quantize.decoded import add_decoded_views
 from kodkod.quantize.targets import MTP_BITS
 from kodkod.system.progress import Progress, no_progress
 
@@ -35,7 +44,6 @@ CONVERTIBLE = {  # the blocks and layers that `forward/` can run
     MoeSpec,
     SelfAttentionSpec,
 }
-_QUANTIZED = tuple(f".{format.tensors[0]}" for format in FORMATS if format.quantized)
 _VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
 
@@ -45,25 +53,29 @@ def expert_sets(block: BlockSpec) -> list[tuple[MatrixSpec, ...]]:
     return list(zip(*(expert.matrices for expert in block.mlp.experts or ()), strict=True))
 
 
+def _ends(model: Architecture) -> tuple[MatrixSpec, MatrixSpec]:
+    return model.head, MatrixSpec(model.embedding, model.head.in_features, model.head.out_features)
+
+
 class SourceModel:
     def __init__(self, folder: Path) -> None:
         check_folder(folder)
-        self.folder, self.checkpoint = folder, Checkpoint(folder)
-        if any(name.endswith(_QUANTIZED) for name in self.checkpoint):
-            raise KodkodError(
-                f"{folder} is already quantized, and rounding it again would add to its error. "
-                "Convert the original FP16 or BF16 model."
-            )
-        self.architecture = architecture_of(self.checkpoint)
+        self.folder, self.checkpoint, files = folder, Checkpoint(folder), Checkpoint(folder)
+        self.architecture = architecture_of(files)
+        architecture_of(self.checkpoint)
+        decoded = add_decoded_views(self.checkpoint, files, _ends(self.architecture), self.architecture.blocks)
         halves = {type(half) for block in self.architecture.blocks for half in (block, block.attention, block.mlp)}
         if halves - CONVERTIBLE:
             family = self.architecture.family
             raise KodkodError(
                 f"The layers of {family} cannot be converted yet. Download a quantized copy of the model."
             )
-        model, mtp = StoredModel(self.checkpoint, self.architecture), self.architecture.mtp  # checks every header
-        usable = mtp is not None and mtp.is_among(self.checkpoint) and model.with_mtp(required=False).mtp is not None
+        model, mtp = StoredModel(files, self.architecture), self.architecture.mtp  # checks every header
+        usable = mtp is not None and mtp.is_among(files) and model.with_mtp(required=False).mtp is not None
         self.mtp = mtp if usable else None
+        if self.mtp is not None:
+            add_block_views(self.checkpoint, self.mtp.block)
+            decoded |= add_decoded_views(self.checkpoint, files, self.mtp.matrices, [self.mtp.block])
         self.mtp_settings = {"mtp_bits": MTP_BITS} if usable else {}
         """What the quantization config says of the MTP head."""
         self.matrices = [matrix for block in self.architecture.blocks for matrix in block.matrices]
@@ -81,8 +93,9 @@ class SourceModel:
         self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
         """The vision tower's tensors, which are copied as they are, since config.json still describes them."""
         matrices = *self.matrices, *(self.mtp.matrices if self.mtp else ())
-        fused = {m.fused.name + suffix for m in matrices if m.fused for suffix in ("", ".weight", ".bias")}
-        self.left_out = sorted(stored.keys() - {*vision, *self._names(), *self._mtp_names(), *fused})
+        fused = tuple({m.fused.name for m in matrices if m.fused})
+        unused = stored.keys() - {*vision, *self._names(), *self._mtp_names()}
+        self.left_out = sorted(n for n in unused if not n.startswith(fused) and n.rpartition(".")[0] not in decoded)
 
     def weight(self, matrix: MatrixSpec) -> Tensor:
         """A matrix's weight [out_features, in_features], in the stored type."""
@@ -122,6 +135,8 @@ class SourceModel:
         done, total = 0, sum(sizes.values())
         for name, size in sizes.items():
             tensor = self.checkpoint.read(name)
+            if tensor.dtype == torch.float8_e4m3fn:
+                raise KodkodError(f"'{name}' in {self.folder} is FP8, but no matrix. Convert a BF16 copy of the model.")
             if not all(abs(float(extreme)) <= torch.finfo(torch.float16).max for extreme in tensor.aminmax()):
                 raise KodkodError(
                     f"'{name}' in {self.folder} holds NaN or values beyond FP16's range, which cannot be stored. "

@@ -13,6 +13,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.errors import KodkodError
 from tests import tiny
 
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round:auto_gptq"}
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
@@ -60,14 +61,27 @@ def test_a_folder_of_models_lists_them(folder):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_method": "awq", "bits": 4}, "AWQ"),
+        ({"quant_method": "awq", "bits": 8}, "8-bit AWQ"),
+        ({"quant_method": "awq", "version": "GEMV"}, "'gemv'"),
+        ({"quant_method": "awq", "format": "marlin"}, "'marlin'"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "'llm-awq'"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "fp8"}, "FP8"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
         ({"group_size": 64, "bits": 4}, "MLX"),
-        ({"quant_method": "gptq", "bits": 8}, "8-bit GPTQ"),
+        ({"quant_method": "gptq", "bits": 7}, "7-bit GPTQ"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
-        (AUTO_ROUND | {"bits": 8}, "8-bit"),
-        (AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, "auto_awq"),
+        ({"quant_method": "gptq", "is_marlin_format": True}, "marlin"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "INT8_SQ"}}}, "INT8_SQ"),
+        (COMPRESSED | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
+        (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (COMPRESSED | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
+        (COMPRESSED | {"format": "marlin-24"}, "marlin-24"),
+        (COMPRESSED | {"config_groups": {"a": {"format": "lut-b"}}}, "lut-b"),
+        (COMPRESSED | {"config_groups": {"a": {"weights": {"num_bits": 6, "type": "float"}}}}, "6-bit"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 7}}}, "7-bit"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "auto_round:mlx"),
         (AUTO_ROUND | {"packing_format": None}, "no packing_format"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "not integers"),
         (AUTO_ROUND | {"act_bits": 8}, "quantized activations"),
@@ -82,8 +96,34 @@ def test_foreign_quantization_says_what_to_download(folder, settings, cause):
 def test_gptq_settings_in_their_own_file(folder):
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
     check_folder(folder)
-    (folder / "quantize_config.json").write_text('{"bits": 3, "group_size": 128}')
-    assert "3-bit GPTQ" in refusal(folder)
+    (folder / "quantize_config.json").write_text('{"bits": 7, "group_size": 128}')
+    assert "7-bit GPTQ" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "runs", "does_not", "cause"),
+    [
+        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, {"w_bit": 4, "version": "GEMV"}, "'gemv'"),
+        (
+            "hf_quant_config.json",
+            {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}},
+            {"quantization": {"quant_algo": "W4A8_AWQ"}},
+            "W4A8_AWQ",
+        ),
+    ],
+)
+def test_other_settings_in_their_own_file(folder, name, runs, does_not, cause):
+    (folder / name).write_text(json.dumps(runs))
+    check_folder(folder)
+    (folder / name).write_text(json.dumps(does_not))
+    assert cause in refusal(folder)
+
+
+def test_settings_that_change_nothing_are_accepted(folder):
+    empty = {"transform_config": {}, "sparsity_config": {"format": "dense"}, "kv_cache_scheme": {"num_bits": 8}}
+    for settings in (COMPRESSED | empty, AUTO_ROUND | {"extra_config": {"a": {"bits": 16, "data_type": "float"}}}):
+        tiny.edit_config(folder, quantization_config=settings)
+        check_folder(folder)
 
 
 def test_pickled_weights_are_not_loaded(folder):
@@ -164,12 +204,12 @@ def test_tensors_match_the_safetensors_library():
 def test_data_at_an_odd_offset_beside_an_unknown_dtype(folder):
     header = {
         "x": {"dtype": "I32", "shape": [2], "data_offsets": [0, 8]},
-        "y": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [8, 9]},
+        "y": {"dtype": "F8_E5M2", "shape": [1], "data_offsets": [8, 9]},
     }
     write_raw(folder / "extra.safetensors", header, b"\x01\0\0\0\xfe\xff\xff\xff\0")
     checkpoint = Checkpoint(folder)
     assert checkpoint.read("x").tolist() == [1, -2]
-    with pytest.raises(KodkodError, match="F8_E4M3"):
+    with pytest.raises(KodkodError, match="F8_E5M2"):
         checkpoint.info("y")
 
 

@@ -151,8 +151,8 @@ def test_auto_round_is_read_as_the_gptq_of_its_packing(tmp_path, name, packing):
         ("exl3/mcg_k4", "trellis", lambda t: t[..., :40], "no rate of 2.5 bits with the mcg"),
         ("exl3/mcg_k4", "suh", lambda t: t[:64], "suh has shape"),
         ("gptq/v1_g64_actorder", "g_idx", lambda t: t + 1, "groups that it does not have"),
-        ("gptq/v1_g64_actorder", "qweight", lambda t: t.repeat(2, 1), "8-bit GPTQ"),
-        ("gptq/v1_g64_actorder", "qweight", lambda t: t.view(320, 12), "AWQ"),
+        ("gptq/v1_g64_actorder", "qweight", lambda t: t.repeat(2, 1), "qzeros has shape"),
+        ("gptq/v1_g64_actorder", "qweight", lambda t: t[:-1], "qweight has shape"),
     ],
 )
 def test_a_bad_layer_is_refused_with_its_cause(name, key, change, message, tmp_path):

@@ -111,7 +111,7 @@ def test_gguf_is_refused_from_the_listing(hub):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"quantization_config": {"quant_method": "awq"}}, "AWQ"), ({"architectures": ["MambaForCausalLM"]}, "Mamba")],
+    [({"quantization_config": {"quant_method": "hqq"}}, "HQQ"), ({"architectures": ["MambaForCausalLM"]}, "Mamba")],
 )
 def test_a_model_that_cannot_run_is_refused_before_its_weights(hub, changes, message):
     hub.model["config.json"] = json.dumps(json.loads(hub.model["config.json"]) | changes).encode()

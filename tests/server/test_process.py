@@ -71,13 +71,13 @@ def cut(path):
         (lambda folder: folder.rename(folder.with_name("elsewhere")), "was not found"),
         (lambda folder: [path.unlink() for path in folder.iterdir()], "is empty"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"), "GGUF"),
-        (lambda folder: tiny.edit_config(folder, quantization_config={"quant_method": "awq"}), "AWQ"),
+        (lambda folder: tiny.edit_config(folder, quantization_config={"quant_method": "hqq"}), "HQQ"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
         (lambda folder: cut(folder / "model.safetensors"), "model.safetensors"),
         (lambda folder: tiny.edit_config(folder, model_type="mamba", architectures=["Mamba"]), "amba"),
         (lambda folder: folder.with_name("config.yml").write_text("model:\n  a: [1\n"), "config.yml, line 2"),
     ],
-    ids=["missing", "empty", "gguf", "awq", "lfs", "cut", "architecture", "yaml"],
+    ids=["missing", "empty", "gguf", "hqq", "lfs", "cut", "architecture", "yaml"],
 )
 def test_bad_input_gets_one_message(tmp_path, folder, damage, message):
     damage(folder)

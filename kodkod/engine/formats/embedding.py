@@ -1,17 +1,23 @@
-"""The embedding table: plain, or in EXL3's row format, which is decoded once as it loads."""
+"""The embedding table: plain; in EXL3's row format, which is decoded once as it loads; or quantized like a matrix, in
+which case it stays so, and a lookup decodes its rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from kodkod.checkpoint.reader import Checkpoint
-from kodkod.engine.formats.cut import index_of
-from kodkod.engine.formats.stored import FLOATS, LayerTensors
+from kodkod.engine.formats.cut import Cut, index_of
+from kodkod.engine.formats.registry import format_of
+from kodkod.engine.formats.stored import FLOATS, LayerTensors, StoredLinear
 from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.offload.packed_table import ROW_PADDING, PackedRows, PackedTable
 from kodkod.kernels.offload.table import HostTable, host_table
 from kodkod.kernels.ops.bits import unpack
+from kodkod.kernels.ops.blocks.weights import BlockWeights
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.weights import column_blocks
 from kodkod.kernels.reference.dequantize import codebook_values
@@ -26,26 +32,49 @@ class StoredEmbedding:
     layer: LayerTensors  # seen as the head that it can be tied to: hidden size in, vocabulary out
     _on_host: WeakValueDictionary[bool, HostTable] = field(default_factory=WeakValueDictionary, compare=False)
 
+    @cached_property
+    def packed(self) -> StoredLinear | None:
+        """The table as a matrix, if it stays quantized."""
+        format = format_of(self.layer)
+        return StoredLinear(format, self.layer, format.check(self.layer)) if format and format.by_rows else None
+
     @property
     def dtype(self) -> torch.dtype:
-        return self.layer.dtype("weight") if self.layer.has("weight") else torch.float16
+        return self.layer.dtype("weight") if self.layer.has("weight") and self.packed is None else torch.float16
 
     def nbytes(self, costs: Costs) -> int:
+        if self.packed is not None:
+            return self.packed.packed_bytes + ROW_PADDING * len(self.layer.part.outputs)
         return self.layer.in_features * len(self.layer.part.outputs) * costs.plain_item(self.dtype.itemsize)
 
     def load(self, kernels: Kernels) -> Tensor:
-        """Reads the table [tokens, hidden], for the tokens of this rank's shard."""
+        """Reads a table that is not `packed`, as [tokens, hidden], for the tokens of this rank's shard."""
+        assert self.packed is None
         return self._read(kernels, kernels.device).to(kernels.plain_dtype(self.dtype)).to(kernels.device)
 
     def load_for_lookup(self, kernels: Kernels) -> Tensor | HostTable:
         """Reads a table that no head shares. A step needs few of its rows, so a GPU leaves it in system memory,
         where one copy serves all cards."""
         if not kernels.costs.on_gpu:
-            return self.load(kernels)
-        if (table := self._on_host.get(on_triton := kernels.costs.fused)) is None:
-            table = host_table(self._read(kernels, torch.device("cpu")), kernels.device, on_triton=on_triton)
-            self._on_host[on_triton] = table
+            return self.load(kernels) if self.packed is None else self._host_table(kernels)
+        if (table := self._on_host.get(kernels.costs.fused)) is None:
+            table = self._on_host[kernels.costs.fused] = self._host_table(kernels)
         return table
+
+    def _host_table(self, kernels: Kernels) -> HostTable:
+        device, on_triton = kernels.device, kernels.costs.fused
+        if self.packed is None:
+            return host_table(self._read(kernels, torch.device("cpu")), device, on_triton=on_triton)
+        rows = PackedRows.of(self._parts(self.packed), len(self.layer.part.outputs))
+        return PackedTable(rows, device, on_triton=on_triton)
+
+    def _parts(self, matrix: StoredLinear) -> Iterator[BlockWeights]:
+        hidden, tokens = self.layer.in_features, self.layer.part.outputs
+        assert isinstance(tokens, range)
+        for rows in column_blocks(hidden, len(tokens)):
+            part = matrix.cut(Cut(range(hidden), tokens[rows])).read(torch.device("cpu"))
+            assert isinstance(part, BlockWeights)
+            yield part
 
     def _read(self, kernels: Kernels, home: torch.device) -> Tensor:
         """A plain table as it is stored, on the host. One in EXL3 is decoded by the `kernels`' device, into `home`."""
@@ -62,6 +91,10 @@ class StoredEmbedding:
 
 def find_embedding(checkpoint: Checkpoint, name: str, vocab_size: int, hidden: int) -> StoredEmbedding:
     layer = LayerTensors(checkpoint, name, hidden, vocab_size)
+    if (embedding := StoredEmbedding(layer)).packed is not None:
+        if embedding.packed.permuted:
+            raise layer.refused("is an embedding in act-order")
+        return embedding
     if layer.has("weight") or not layer.has("trellis"):
         layer.require("weight", FLOATS, vocab_size, hidden)
         return StoredEmbedding(layer)

@@ -12,7 +12,7 @@ from kodkod.engine.formats.stored import LayerTensors
 from kodkod.kernels.ops.bits import pack, unpack
 from kodkod.kernels.ops.weights import Section
 
-_LARGEST_GROUP = 32768
+LARGEST_GROUP = 32768
 
 
 def regular_sections(widths: Sequence[int], sizes: Sequence[int]) -> tuple[tuple[Section, ...], list[int]]:
@@ -21,7 +21,7 @@ def regular_sections(widths: Sequence[int], sizes: Sequence[int]) -> tuple[tuple
     sections, sources = [], []
     for bits, members in itertools.groupby(range(len(widths)), key=widths.__getitem__):
         groups = list(members)
-        size = min([_LARGEST_GROUP] + [sizes[group] & -sizes[group] for group in groups[:-1]])
+        size = min([LARGEST_GROUP] + [sizes[group] & -sizes[group] for group in groups[:-1]])
         sections.append(Section(bits, sum(sizes[group] for group in groups), size))
         sources += [group for group in groups for _ in range(0, sizes[group], size)]
     return tuple(sections), sources
@@ -48,6 +48,26 @@ def deal_rows(widths: Sequence[int], sizes: Sequence[int], counts: Sequence[int]
             lacking[taker] -= rows
             start += rows
     return torch.cat([torch.arange(start, start - negated) for _, negated, start in sorted(own)])
+
+
+def sort_rows(group_of: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+    """Brings each group's inputs together, padded to 16 rows and the whole to 32. Returns the input in each stored
+    row (-1 for padding), the groups that have any, and their rows."""
+    ranked, inputs = group_of.sort(stable=True)
+    groups, counts = torch.unique_consecutive(ranked, return_counts=True)
+    sizes = (counts + 15) // 16 * 16
+    sizes[-1] += sizes.sum() % 32
+    padding_before = (sizes - counts).cumsum(0) - (sizes - counts)
+    order = torch.full((int(sizes.sum()),), -1, dtype=torch.int32)
+    order[torch.arange(len(inputs)) + padding_before.repeat_interleave(counts)] = inputs.int()
+    return order, groups, sizes.tolist()
+
+
+def deal_inputs(group_of: Tensor, counts: Sequence[int], rank: int) -> Tensor:
+    """The inputs that a rank can hold without sharing groups with another."""
+    ranked, inputs = group_of.sort(stable=True)
+    sizes = torch.unique_consecutive(ranked, return_counts=True)[1].tolist()
+    return inputs[deal_rows([4] * len(sizes), sizes, counts, rank)]
 
 
 def read_nibbles(layer: LayerTensors, suffix: str, groups: Tensor, columns: Index) -> Tensor:

@@ -6,12 +6,17 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.dense import BF16, FP16, FP32
 from kodkod.engine.formats.exl2 import EXL2
 from kodkod.engine.formats.exl3 import EXL3
-from kodkod.engine.formats.gptq import GPTQ
+from kodkod.engine.formats.gguf.matrices import GGUF
+from kodkod.engine.formats.packers.awq import AWQ
+from kodkod.engine.formats.packers.compressed import COMPRESSED, COMPRESSED_BYTES
+from kodkod.engine.formats.packers.fp4 import FP4
+from kodkod.engine.formats.packers.fp8 import FP8
+from kodkod.engine.formats.packers.gptq import GPTQ, GPTQ_ANY_WIDTH
 from kodkod.engine.formats.stored import LayerTensors, StoredLinear, WeightFormat
 from kodkod.errors import KodkodError
 from kodkod.models.specs import MatrixSpec
 
-FORMATS = (EXL2, EXL3, GPTQ, FP32, BF16, FP16)
+FORMATS = (EXL2, EXL3, AWQ, GPTQ, GPTQ_ANY_WIDTH, *FP4, COMPRESSED, COMPRESSED_BYTES, FP8, FP32, BF16, FP16, *GGUF)
 """The known formats. The first that matches a matrix wins."""
 
 
@@ -31,7 +36,7 @@ def find_linear(checkpoint: Checkpoint, name: str, in_features: int, out_feature
     if has_linear(checkpoint, f"{name}.slice.0"):
         raise KodkodError(
             f"{checkpoint.folder} stores {name} in slices, as the EXL3 converter does for the very widest models. "
-            "kodkod does not load those yet: use an EXL2 or 4-bit GPTQ version of the model."
+            "kodkod does not load those yet: use an EXL2, GGUF or GPTQ version of the model."
         )
     raise KodkodError(
         f"{checkpoint.folder} has no weights for {name}. A .safetensors shard is probably missing: "

@@ -1,13 +1,15 @@
 """What a weight format must say about itself, and a matrix in a checkpoint that is checked but not yet read."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from kodkod.checkpoint.quantization import WHAT_RUNS
 from kodkod.checkpoint.reader import ALL, Checkpoint, Index
 from kodkod.engine.formats.cut import Cut, Scattered, index_of, listed
 from kodkod.errors import KodkodError
@@ -17,6 +19,11 @@ from kodkod.kernels.ops.weights import Weights
 from kodkod.system.units import round_up
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INPUT_SCALES = "pre_quant_scale"
+
+Along = Literal["rows", "columns", "tiles", "shared"]
+"""How a tensor of fused matrices holds each one: in some of its rows or columns, which may pack several outputs; in
+rows that each serve a block of outputs; or not at all, being the same for all."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,13 @@ class LayerTensors:
     def read_part(self, suffix: str, rows: Index, columns: Index = ALL, device: torch.device | str = "cpu") -> Tensor:
         return self.checkpoint.read_part(f"{self.name}.{suffix}", rows, columns, device)
 
+    def stored_bytes(self, suffixes: Iterable[str]) -> int:
+        return sum(self.checkpoint.info(f"{self.name}.{suffix}").nbytes for suffix in filter(self.has, suffixes))
+
+    def require_plain_inputs(self) -> None:
+        if self.has(INPUT_SCALES):
+            raise self.refused(f"scales its inputs ({INPUT_SCALES})")
+
     def require(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shape: int | None) -> int:
         """Checks a tensor's header, where None stands for any size. Returns its size in bytes."""
         info = self.checkpoint.info(f"{self.name}.{suffix}")
@@ -76,6 +90,9 @@ class LayerTensors:
             return None
         return self.read_part("bias", index_of(self.part.outputs) if outputs is None else outputs).to(device, dtype)
 
+    def refused(self, what: str) -> KodkodError:
+        return KodkodError(f"{self.name} in {self.checkpoint.folder} {what}. kodkod does not run that. {WHAT_RUNS}")
+
     def damaged(self, fault: str) -> KodkodError:
         return KodkodError(
             f"{self.name} in {self.checkpoint.folder} cannot be loaded: {fault}. The weights are damaged or do not "
@@ -92,6 +109,8 @@ class WeightFormat:
     matches: Callable[[LayerTensors], bool] = lambda layer: True  # tells apart formats that share that first suffix
     check: Callable[[LayerTensors], int]  # checks the headers, and returns the bytes of what `read` gives
     read: Callable[[LayerTensors, torch.device], Weights] | None  # None if it is not quantized
+    by_rows: bool = False  # it reads a few outputs cheaply, as `BlockWeights`, so an embedding can stay in it
+    convertible: bool = False  # models are published only so, and `kodkod convert` takes it for the original
 
     # For planning memory and compiling kernels.
     read_scratch: Callable[[LayerTensors], int] = lambda layer: 0  # bytes that `read` holds beside its result
@@ -100,8 +119,7 @@ class WeightFormat:
     rate: Callable[[LayerTensors], float] = lambda layer: 0  # bits per weight, if each rate has its own kernel
 
     # For checkpoints that fuse several matrices along their outputs.
-    fused_columns: Mapping[str, int] = field(default_factory=dict)  # by suffix, the outputs that a column holds
-    fused_inputs: tuple[str, ...] = ()  # suffixes with an entry for each input, which the matrices share
+    fused: Mapping[str, Along] = field(default_factory=dict)  # by suffix
 
     # For tensor parallelism.
     input_unit: int = 8  # inputs can be cut only at multiples of this
@@ -136,8 +154,7 @@ class StoredLinear:
     @property
     def stored_bytes(self) -> int:
         """The size of the whole matrix in the files, without its bias."""
-        layer = self.layer
-        return sum(layer.checkpoint.info(f"{layer.name}.{x}").nbytes for x in self.format.tensors if layer.has(x))
+        return self.layer.stored_bytes(self.format.tensors)
 
     @property
     def stored_weights(self) -> int:

@@ -71,6 +71,8 @@ class StoredHead:
         self._linear = None
         if has_linear(checkpoint, matrix.name) or not architecture.tied:
             self._linear = find_linear(checkpoint, matrix.name, hidden, vocab)
+        elif self.embedding.packed is not None:  # kernels lay a quantized matrix out by inputs, and a table by tokens
+            self._linear = self.embedding.packed
         self.tied = self._linear is None
         self._samples = sharder.rank == 0
         self._runs: tuple[range, ...] = (range(vocab),)
