@@ -8,6 +8,7 @@ import torch
 from kodkod.kernels.checks.random_weights import block_fields, blocks
 from kodkod.kernels.cpu.backend import cpu_backend
 from kodkod.kernels.cpu.experts import CpuExperts
+from kodkod.kernels.cpu.matmul.projection import rows_of
 from kodkod.kernels.ops.blocks.schemes import SCHEMES
 from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.reference.dequantize import dequantize
@@ -80,6 +81,15 @@ def test_the_smaller_blocks_of_a_shard(isa, name, size):
     weights = blocks(replace(SCHEMES[name], group=min(SCHEMES[name].group, size), block=size))(96, 40)
     x = exact_inputs(weights, 5)
     assert worst(product(isa, weights, x), x.double() @ dequantize(weights).double().T) < 2e-5
+
+
+@every_isa
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "Q4_K")) for n in EVERY_SCHEME])
+def test_a_tied_embedding_reads_the_heads_rows(isa, name):
+    ids = torch.tensor([69, 0, 33, 33, 7], dtype=torch.int32)
+    for weights in (blocks(EVERY_SCHEME[name])(288, 70), blocks(EVERY_SCHEME[name], permuted=True)(280, 70)):
+        got = rows_of(cpu_backend(isa).projection([biased(weights)]))(ids)
+        assert worst(got, dequantize(weights)[ids].double()) < 1e-6
 
 
 def test_the_matrices_of_a_projection_may_differ_in_scheme_and_order():

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.cpu.jit.arithmetic import fma, from_half, gather_rows, look_up
-from kodkod.kernels.cpu.jit.code import F32, I8, I16, I32, Code, Kind, Value
+from kodkod.kernels.cpu.jit.code import F32, I8, I16, I32, I64, Code, Kind, Value, joined
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS
 from kodkod.kernels.cpu.matmul import runs as by_run
-from kodkod.kernels.cpu.matmul.block_panels import field_rows, high_bytes
-from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN
+from kodkod.kernels.cpu.matmul.block_panels import field_rows, high_bytes, input_stride
+from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, interleaved
 from kodkod.kernels.cpu.matmul.runs import Codes, Operands
 from kodkod.kernels.ops.blocks.schemes import Scheme
 
@@ -76,6 +76,51 @@ def multiply_blocks(
         _multiply_floats(c, task, given, runs, decoder)
     else:
         by_run.multiply_runs(c, task, given, runs, decoder.codes)
+
+
+def read_column(
+    c: Code,
+    row: Value,
+    ids: Value,
+    columns: Value,
+    order: Value,
+    out: Value,
+    out_pitch: Value,
+    matrix: Value,
+    panel_bytes: Value,
+    runs: Value,
+    grid: Value,
+    *,
+    scheme: Scheme,
+    levels: Levels,
+    factored: bool,
+) -> None:
+    """Writes the weights of column ids[row] to that row of out. ids: int32. An `order` of 0 is none."""
+    decoder, width = _Decoder(c, scheme, levels, factored, (matrix, panel_bytes), runs, grid), c.isa.panel
+    column = c.load(ids + row * 4, I32).to(I64).max(0).min(columns - 1)
+    lanes, values = c.stack(4 * width), c.stack(4 * RUN)
+
+    def own(vector: Value) -> Value:
+        c.store(lanes, vector)
+        return c.load(lanes + column % width * 4, vector.kind)
+
+    for run in c.range(0, runs):
+        if scheme.values == "e4m3":
+            for first, weights in decoder.floats(column // width, run):
+                for index, each in enumerate(weights):
+                    c.store(values + (first + index) * 4, own(each))
+        else:
+            parts, stored = [], interleaved(input_stride(scheme))
+            for codes in decoder.codes(column // width, run):
+                whole = joined([own(each).spread(1).view(I8) for each in codes.dot4s]).widen(I32) - codes.zero
+                parts.append(whole.to(F32) * own(codes.scale) - (0.0 if codes.offset is None else own(codes.offset)))
+            c.store(values, joined(parts).pick([stored.index(at) for at in range(RUN)]))
+        for at in c.range(0, RUN):
+            feature = c.variable(run * RUN + at)
+            with c.when(order > 0):
+                feature.value = c.load(order + feature.value * 4, I32).to(I64)
+            with c.when(feature.value >= 0):
+                c.store(out + row * out_pitch + feature.value * 4, c.load(values + at * 4, F32))
 
 
 class _Decoder:

@@ -21,6 +21,11 @@ def rearranged(scheme: Scheme) -> bool:
     return 8 % scheme.bits > 0
 
 
+def input_stride(scheme: Scheme) -> int:
+    """How far apart the four rows of a dot4 group are."""
+    return 1 if scheme.values == "grid" or rearranged(scheme) else 8 // scheme.bits
+
+
 def field_rows(scheme: Scheme, runs: Any, factored: bool) -> Iterator[tuple[str, torch.dtype, Any]]:
     """The name, the type and the rows of each tensor, in a panel's order. `runs` is a number, or a kernel's value."""
     groups, blocks = ((runs * RUN + (size - 1)) // size for size in (scheme.group, scheme.block))

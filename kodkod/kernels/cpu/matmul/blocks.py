@@ -1,18 +1,20 @@
 """Block-quantized matrices on the CPU: GGUF's types, integers of other widths, FP8 and FP4."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from kodkod.kernels.cpu.jit.arena import Allocate
 from kodkod.kernels.cpu.jit.compiler import address_of
 from kodkod.kernels.cpu.jit.isa import Isa
 from kodkod.kernels.cpu.jit.program import Call, KernelStage, call
-from kodkod.kernels.cpu.jit.recording import invoke, pitch
+from kodkod.kernels.cpu.jit.recording import invoke, pitch, temporary
 from kodkod.kernels.cpu.jit.tiling import STREAMS, Blocks
-from kodkod.kernels.cpu.matmul.block_kernels import gather_inputs, levels_of, multiply_blocks
-from kodkod.kernels.cpu.matmul.block_panels import field_views, rearranged, restored
+from kodkod.kernels.cpu.matmul.block_kernels import gather_inputs, levels_of, multiply_blocks, read_column
+from kodkod.kernels.cpu.matmul.block_panels import field_views, input_stride, rearranged, restored
 from kodkod.kernels.cpu.matmul.grouped_kernels import rearrange
 from kodkod.kernels.cpu.matmul.layouts import BlockLayout
 from kodkod.kernels.cpu.matmul.packing import RUN
@@ -39,13 +41,13 @@ class BlockMatrix:
             BlockLayout(self.features, bias, scheme, panels, depth, factored, order),
             panels.nbytes,
         )
+        self._isa = isa
         self._fill(weights, isa)
 
         if scheme.values == "e4m3":
             self._prepare, self.input_bytes = address_of(gather_inputs, isa, ordered=ordered), 4 * depth
         else:
-            stride = 1 if scheme.values == "grid" or rearranged(scheme) else 8 // scheme.bits
-            self._prepare = address_of(round_inputs, isa, ordered=ordered, stride=stride)
+            self._prepare = address_of(round_inputs, isa, ordered=ordered, stride=input_stride(scheme))
             self.input_bytes = prepared_bytes(self._runs)
         levels, self._grid = levels_of(scheme)
         self._kernel = address_of(multiply_blocks, isa, scheme=scheme, levels=levels, factored=factored)
@@ -81,6 +83,20 @@ class BlockMatrix:
 
     def finish(self, out: int) -> list[Call]:
         return []
+
+    def row_reader(self) -> Callable[[Tensor], Tensor]:
+        """From the numbers of some outputs, int32 [T], to their weights, float32 [T, in_features]."""
+        own, (inputs, outputs) = self._layout, self.features
+        levels, _ = levels_of(own.scheme)
+        kernel = address_of(read_column, self._isa, scheme=own.scheme, levels=levels, factored=own.factored)
+
+        def read(ids: Tensor) -> Tensor:
+            assert ids.dtype == torch.int32 and ids.is_cpu and ids.is_contiguous()
+            out, matrix = temporary(len(ids), inputs), (own.panels, pitch(own.panels), self._runs, self._grid)
+            invoke(KernelStage.rows(len(ids), call(kernel, ids, outputs, own.order, out, pitch(out), *matrix)))
+            return out
+
+        return read
 
     def layout(self) -> BlockLayout:
         return self._layout

@@ -1,6 +1,6 @@
 """A projection on the CPU, and the interface that it and the experts need of a matrix in any format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -15,10 +15,10 @@ from kodkod.kernels.cpu.matmul.blocks import BlockMatrix
 from kodkod.kernels.cpu.matmul.dense import DenseMatrix
 from kodkod.kernels.cpu.matmul.grouped import GroupedMatrix
 from kodkod.kernels.cpu.matmul.layouts import Layout
-from kodkod.kernels.cpu.matmul.streamed import Plain
+from kodkod.kernels.cpu.matmul.streamed import Plain, Streamed
 from kodkod.kernels.cpu.matmul.trellis import TrellisMatrix
 from kodkod.kernels.ops.blocks.weights import BlockWeights
-from kodkod.kernels.ops.projection import Product, Ready
+from kodkod.kernels.ops.projection import Product, Projection, Ready
 from kodkod.kernels.ops.weights import GroupedWeights, Weights
 
 
@@ -84,8 +84,20 @@ class CpuProjection:
         invoke(*(stage for stage in stages if stage.calls))
         return Ready(tuple(outputs))
 
+    @property
+    def matrices(self) -> list[CpuMatrix]:
+        return list(self._sources)
+
     def layouts(self) -> list[Layout]:
         return [matrix.layout() for matrix in self._sources]
 
     def on(self, device: torch.device) -> Iterator[Weights | Plain]:
         return (matrix.on(device) for matrix in self._sources)
+
+
+def rows_of(projection: Projection) -> Callable[[Tensor], Tensor] | None:
+    """A lookup in a head's packed matrix, if that is block-quantized and on the CPU, for an embedding that is tied."""
+    own = projection.own if isinstance(projection, Streamed) else projection
+    if isinstance(own, CpuProjection) and isinstance(matrix := own.matrices[0], BlockMatrix):
+        return matrix.row_reader()
+    return None
