@@ -3,13 +3,17 @@
 A block is decoded to FP16 straight from the CPU's layout, and multiplied by the library. The host reads nothing back.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from kodkod.kernels.cpu.matmul.layouts import DenseLayout, GroupedLayout, Layout, TrellisLayout
+from kodkod.kernels.cpu.matmul.block_panels import restored
+from kodkod.kernels.cpu.matmul.layouts import BlockLayout, DenseLayout, GroupedLayout, Layout, TrellisLayout
+from kodkod.kernels.gpu.portable.matmul import expand_blocks
 from kodkod.kernels.gpu.portable.visitors import SectionEntry, TrellisEntry, decode_arcs, decode_sections, rotate
 from kodkod.kernels.offload.costs import VISIT_WEIGHTS
 from kodkod.kernels.offload.staging import ALIGNMENT, Parcel, Staging
@@ -26,8 +30,12 @@ _AnyLayout = TypeVar("_AnyLayout", bound=Layout)
 
 
 def multiply(staging: Staging, x: Tensor, matrices: Sequence[Layout]) -> Tensor:
-    """x: float16 [matrices, rows, in_features], without gaps. The matrices have one shape and format. The result is
-    float16 [matrices, rows, out_features], and saturates."""
+    """x: float16 [matrices, rows, in_features], without gaps. The matrices have one shape. The result is float16
+    [matrices, rows, out_features], and saturates."""
+    sets = [list(alike) for _, alike in itertools.groupby(matrices, _kind)]
+    if len(sets) > 1:
+        inputs = x.split_with_sizes([len(each) for each in sets])
+        return torch.cat([multiply(staging, *pair) for pair in zip(inputs, sets, strict=True)])
     product, width = _PRODUCTS[type(matrices[0])](x, matrices), matrices[0].features[1]
     out = x.new_empty(*x.shape[:2], round_up(width, HADAMARD_BLOCK))
     for columns in _blocks(matrices, staging.slot_bytes):
@@ -39,6 +47,13 @@ def multiply(staging: Staging, x: Tensor, matrices: Sequence[Layout]) -> Tensor:
             for at, bias in biases:
                 out[at, :, own].add_(bias.within(arrived))
     return out[:, :, :width].clamp_(-_LARGEST, _LARGEST)
+
+
+def _kind(matrix: Layout) -> Hashable:
+    """A key that is equal for matrices that are decoded together."""
+    if isinstance(matrix, BlockLayout):
+        return matrix.scheme, matrix.factored, id(matrix.order)
+    return matrix.format
 
 
 def parcel_bytes(matrix: Layout) -> int:
@@ -54,6 +69,8 @@ def _bytes_of(matrix: Layout) -> tuple[int, int]:
         column = sum(
             4 * part.section.words + (3 if matrix.affine else 1) * part.section.groups for part in matrix.sections
         )
+    elif isinstance(matrix, BlockLayout):
+        each, column = 4 * matrix.depth, matrix.panels.shape[1] // matrix.panel
     elif isinstance(matrix, TrellisLayout):
         each, column = matrix.input_scales.nbytes, matrix.arcs.nbytes // len(matrix.output_scales) + 2
     else:
@@ -98,6 +115,27 @@ class _Grouped(_Product[GroupedLayout]):
         return run
 
 
+class _Blocks(_Product[BlockLayout]):
+    """The matrices' panels are decoded as one wide matrix."""
+
+    def pack(self, parcel: Parcel, columns: slice) -> _Multiply:
+        x, first = self._x, self._matrices[0]
+        panels = slice(columns.start // first.panel, columns.stop // first.panel)
+        places = [parcel.add(matrix.panels[panels]) for matrix in self._matrices]
+        order, held = None if first.order is None else parcel.add(first.order), len(places[0].tensor) * first.panel
+
+        def run(arrived: Tensor, out: Tensor) -> None:
+            parts, shape = [place.within(arrived) for place in places], (x.shape[2], len(x) * held)
+            own = None if order is None else order.within(arrived)
+            joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+            weights = restored(replace(first, features=shape, panels=joined, order=own))
+            del joined
+            expand_blocks(weights, tile := x.new_empty(shape))
+            torch.bmm(x, tile.view(-1, len(x), held).transpose(0, 1), out=out[:, :, :held])
+
+        return run
+
+
 class _Trellis(_Product[TrellisLayout]):
     def pack(self, parcel: Parcel, columns: slice) -> _Multiply:
         first, entries = self._matrices[0], []
@@ -135,8 +173,9 @@ class _Dense(_Product[DenseLayout]):
         return run
 
 
-_PRODUCTS: dict[type, Callable[[Tensor, Any], _Grouped | _Trellis | _Dense]] = {
+_PRODUCTS: dict[type, Callable[[Tensor, Any], _Grouped | _Blocks | _Trellis | _Dense]] = {
     GroupedLayout: _Grouped,
+    BlockLayout: _Blocks,
     TrellisLayout: _Trellis,
     DenseLayout: _Dense,
 }

@@ -2,13 +2,14 @@
 
 import itertools
 import logging
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 from kodkod.kernels.checks.experts import CLAMPED, RELU2, random_experts, sigmoid_routing, unquantized
-from kodkod.kernels.checks.random_weights import mixed, trellis
+from kodkod.kernels.checks.random_weights import blocks, mixed, trellis
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.cpu.backend import cpu_backend
 from kodkod.kernels.cpu.offloaded_experts import OffloadedExperts
@@ -16,11 +17,13 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.offload.experts import ExpertVisit
 from kodkod.kernels.offload.product import multiply
 from kodkod.kernels.offload.staging import Parcel, Staging
+from kodkod.kernels.ops.blocks.schemes import SCHEMES
 from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.costs import STREAMED_ROWS
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.reference.experts import ReferenceExperts
+from tests.kernels.blocks.schemes import EVERY_SCHEME
 from tests.kernels.cpu.isas import every_isa
 from tests.kernels.device import DEVICE, WIDE
 from tests.vectors import relative_error
@@ -31,6 +34,7 @@ virtual = pytest.mark.gpu(virtual=True)
 
 EVERY_WIDTH = mixed((8, 0.1, 32), (6, 0.1, 32), (5, 0.1, 32), (4, 0.2, 64), (3, 0.1, 32), (2, 1, 128))
 GPTQ = mixed((4, 1, 32), zero_offset=1)
+Q4_K, Q6_K = blocks(SCHEMES["Q4_K"]), blocks(SCHEMES["Q6_K"])
 
 
 def in_turn(*makers):
@@ -67,6 +71,8 @@ def assert_multiplies(matrices, backend=None):
 MATRICES = {
     "exl2": lambda: [EVERY_WIDTH(352, 400), mixed((4, 1, 32))(352, 400)],
     "gptq": lambda: [mixed((bits, 1, size), zero_offset=bits % 2)(256, 400) for bits, size in ((3, 16), (8, 128))],
+    "q6_k": lambda: [Q6_K(288, 400) for _ in range(2)],
+    "mixed formats": lambda: [blocks(SCHEMES["Q4_K"], permuted=True)(288, 400), GPTQ(288, 400), Q4_K(288, 400)],
     "mul1": lambda: [trellis("mul1", rate, 200, 400) for rate in (1, 2.5, 3, 8)],
     "mcg": lambda: [trellis("mcg", rate, 200, 400) for rate in (4, 5)],
     "3inst": lambda: [trellis("3inst", rate, 200, 400) for rate in (2, 6)],
@@ -83,6 +89,21 @@ def test_matrices_larger_than_a_slot_arrive_in_blocks(name, parcels):
 @every_isa
 def test_panels_of_every_width(isa):
     assert_multiplies([EVERY_WIDTH(352, 40)], cpu_backend(isa))
+    assert_multiplies([Q6_K(352, 41), Q6_K(352, 41)], cpu_backend(isa))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EVERY_SCHEME)
+def test_every_scheme_arrives(name):
+    assert_multiplies([replace(blocks(EVERY_SCHEME[name])(288, 40), bias=torch.randn(40).half())])
+
+
+@pytest.mark.parametrize("name", ["standard", "pinned-uploads"])
+def test_a_long_prefill_of_mixed_schemes_runs_on_the_gpu(name):
+    matrices, x = [Q4_K(256, 64), Q6_K(256, 64)], torch.randn(STREAMED_ROWS, 256)
+    product = Kernels(CPU, "auto", helper=helper(name)).projection(matrices).start(x)
+    for there, got, matrix in zip(product.outputs, product.values(), matrices, strict=True):
+        assert there.device == DEVICE and relative_error(got, x @ dequantize(matrix).T) < 2e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -150,6 +171,7 @@ def test_the_host_waits_only_for_the_upload_before_last(monkeypatch):
 EXPERTS = {
     "exl2": lambda: in_turn(mixed((5, 0.3, 32), (3, 1, 32)), mixed((4, 1, 64))),
     "gptq": lambda: GPTQ,
+    "q4_k and q6_k": lambda: in_turn(Q4_K, Q4_K, Q6_K),
     "exl3": lambda: in_turn(partial(trellis, "mul1", 4), partial(trellis, "mul1", 2.5)),
     "unquantized": lambda: unquantized,
 }
