@@ -107,7 +107,7 @@ class ExpertProduct(Protocol):
 
     def splits(self, load: ExpertLoad, blocks: int, most: int) -> int: ...
 
-    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
+    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue | None) -> bool:
         """Launches the product. Returns whether the epilogue `ending` was fused into it."""
 
 

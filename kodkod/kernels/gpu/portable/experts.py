@@ -145,7 +145,7 @@ class PortableExperts:
         wanted = min(math.ceil(self._target.warps / 4 / programs), most)  # a program has 4 warps
         return math.ceil(self._depth / (_SPLIT_DEPTH * math.ceil(self._depth / (_SPLIT_DEPTH * wanted))))
 
-    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
+    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue | None) -> bool:
         splits, count, stride = job.sums.shape
         grid = len(job.picks.blocks), self._count * triton.cdiv(self.columns, _COLUMNS), splits
         stacks, inputs = (job.stacks[0], job.stacks[-1]), (job.input_buffers[0].out, job.input_buffers[-1].out)

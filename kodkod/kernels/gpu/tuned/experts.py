@@ -73,9 +73,9 @@ def _store_own(out, sums, units, picks, block, lane, rows, sharing, stride):
 
 @triton.jit
 def _run_gating(gating, tickets, picks, block, rows, strip, strips, ACTIVE: tl.constexpr, WARPS: tl.constexpr):
-    """The fused SwiGLU epilogue, with a ticket for each block and 128 columns."""
+    """The fused activation, with a ticket for each block and 128 columns."""
     splits, counter = tl.num_programs(2), tickets + strip // 2 * tl.num_programs(0) + tl.program_id(0)
-    if is_last(counter, 2 * tl.minimum(strips - strip // 2 * 2, 2) * splits):
+    if is_last(counter, len(gating.accumulators) * tl.minimum(strips - strip // 2 * 2, 2) * splits):
         tl.store(counter, 0)
         for start in range(0, block[2], WARPS):
             pick = member(picks, block, start + tl.arange(0, WARPS)[:, None], rows)
@@ -166,7 +166,7 @@ class TunedExperts:
         self._format = {"LOOPS": self._loops or None, "CODEBOOKS": self._codebooks or None}
         self._few = {None: Form.PAIRS, "mul1": Form.BYTES}.get(first.codebook, Form.HALVES)
         fused_loads = ExpertLoad.FEW, ExpertLoad.SOME
-        blocks = max(self._most_blocks(routing, load) for load in fused_loads) if stacks > 1 else 1
+        blocks = max(self._most_blocks(routing, load) for load in fused_loads)
         self._tickets = torch.zeros(blocks * triton.cdiv(self.columns, 128), dtype=torch.int32, device=device)
         self._zeros = self._tickets.new_zeros(16)
 
@@ -189,7 +189,7 @@ class TunedExperts:
         filling = split_k.split_depth(self._target, self._depth, blocks * self._count * self.columns, self._trip(load))
         return math.ceil(self._depth / max(filling, self._split_depth(load, most)))
 
-    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue) -> bool:
+    def multiply(self, job: ExpertJob, ending: GateEpilogue | MixEpilogue | None) -> bool:
         splits, count, stride = job.sums.shape
         form, strips, own_strips = self.form(job.load), self.columns // STRIP, job.load == ExpertLoad.MANY
         warps = 4 if own_strips else self._target.tuning.matmul_warps
