@@ -47,8 +47,10 @@ def pack_bytes(fields: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return fields.contiguous().flatten().view(-1, count)
     eights = F.pad(fields, (0, -count % 8)).flatten().view(torch.int64)
-    for index, (mask, gap) in enumerate(_spacings(bits)):
-        eights = eights & mask | (eights >> gap) & (mask << (bits << index))
+    moved = torch.empty_like(eights)
+    for index, (mask, gap) in enumerate(_spacings(bits)):  # in place, as the padding has made a copy
+        torch.bitwise_right_shift(eights, gap, out=moved).bitwise_and_(mask << (bits << index))
+        eights.bitwise_and_(mask).bitwise_or_(moved)
     string = eights.view(torch.uint8).view(len(fields), -1, 8)[:, :, :bits].flatten(1)
     return string[:, : (count * bits + 7) // 8].contiguous().flatten().view(len(fields), -1)
 

@@ -9,8 +9,9 @@ import torch
 
 from kodkod.kernels.checks.dense import check_layer
 from kodkod.kernels.checks.experts import check_experts
-from kodkod.kernels.checks.random_weights import LayerWeights, blocks, random_rows
+from kodkod.kernels.checks.random_weights import LayerWeights, block_fields, blocks, random_rows
 from kodkod.kernels.choice.chooser import Chooser
+from kodkod.kernels.choice.overlap import DEPENDENT_LAUNCH, PREFETCH
 from kodkod.kernels.gpu.backend import packed_matrices, triton_backend
 from kodkod.kernels.gpu.portable.matmul import expand_blocks
 from kodkod.kernels.gpu.tuned import grouped
@@ -19,12 +20,15 @@ from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Expert, Routing
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import moved
+from kodkod.kernels.reference.blocks import decode_fields
 from kodkod.kernels.reference.dequantize import dequantize
 from tests.kernels.blocks.schemes import EVERY_SCHEME
 from tests.kernels.device import DEVICE, SLOW_IF_VIRTUAL, WIDE, marked, slow_if_virtual, target
 
 pytestmark = WIDE
 CPU, NAMES = torch.device("cpu"), list(EVERY_SCHEME)
+CARDS = {"2080ti": PREFETCH, "h100": DEPENDENT_LAUNCH}
+SAMPLE = "Q2_K", "IQ4_XS", "FP8", "asymmetric INT3"  # with the products below, they run nearly all of the decoder
 
 
 def error(got, expected):
@@ -32,8 +36,11 @@ def error(got, expected):
     return float(((got.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-@pytest.mark.parametrize("backend_name", ["tuned", "portable"])
-@pytest.mark.parametrize("name", EVERY_SCHEME)
+@pytest.mark.parametrize(
+    ("backend_name", "name"),
+    [("portable", name) for name in NAMES]
+    + [("tuned", name) if name in SAMPLE else slow_if_virtual("tuned", name) for name in NAMES],
+)
 def test_every_scheme_expands(backend_name, name):
     weights = blocks(EVERY_SCHEME[name])(608, 72)
     matrices = packed_matrices([moved(weights, DEVICE)], target(), tuned=backend_name == "tuned")
@@ -74,6 +81,26 @@ def test_three_schemes_take_one_launch(monkeypatch):
 @pytest.mark.parametrize("names", [slow_if_virtual(NAMES[at : at + 3]) for at in range(0, len(NAMES), 3)], ids=str)
 def test_every_scheme_multiplies(names):
     check_product(tuned(), [blocks(EVERY_SCHEME[name])(2880, 96) for name in names], (1,))
+
+
+@marked(SLOW_IF_VIRTUAL)
+@pytest.mark.parametrize("name", ["FP8", "INT4", "MXFP4"])
+def test_scales_below_the_range_of_fp16_lose_nothing(name):
+    fields = block_fields(EVERY_SCHEME[name], 256, 64)
+    if name == "MXFP4":
+        fields = replace(fields, steps=fields.steps - 20)
+    else:
+        fields = replace(fields, scales=(fields.scales.float() / 2**20).bfloat16())
+    x = random_rows(2, 256, CPU) * 4096
+    (got,) = tuned().projection(on_card([fields.pack()])).start(x.to(DEVICE)).values()
+    assert error(got, x.float() @ decode_fields(fields).T) < 1e-3
+
+
+@pytest.mark.parametrize("card", [pytest.param(c, marks=pytest.mark.gpu(cards=c, virtual=True)) for c in CARDS])
+@pytest.mark.slow
+def test_a_decode_step_on_other_generations(card):
+    weights = LayerWeights.random(in_turn("Q6_K"), AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 320, 128)
+    check_layer(tuned(CARDS[card]), weights, DEVICE, (2,))
 
 
 @pytest.mark.parametrize("backend_name", ["tuned", "portable"])

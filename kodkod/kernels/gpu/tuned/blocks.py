@@ -38,16 +38,13 @@ from kodkod.kernels.gpu.tuned.ptx import (
     word,
 )
 from kodkod.kernels.gpu.tuned.unpack import biased_pair, centred_pair, field_position, load_planes, run_of
-from kodkod.kernels.ops.blocks.schemes import IQ4_TABLE, Scheme
+from kodkod.kernels.ops.blocks.schemes import Scheme
+from kodkod.kernels.ops.blocks.weights import padded_columns
 from kodkod.kernels.reference.blocks import grid_of
 from kodkod.system.units import ceil_div, round_up
 
 Coding = tuple[str | int, ...]
 """What a loop is compiled for: values, bits, steps, offsets, high bits and signs, as in `Scheme`."""
-
-_IQ4 = tl.constexpr(
-    tuple(int.from_bytes(bytes(v + 128 for v in IQ4_TABLE[i : i + 4]), "little") for i in (0, 4, 8, 12))
-)
 
 
 class Regions(NamedTuple):
@@ -88,10 +85,10 @@ def block_codes(scheme: Scheme, depth: int, factors: bool, loops: Sequence[Codin
 
 @functools.cache
 def grid_words(scheme: Scheme, device: torch.device) -> Tensor:
-    """int32: the grid's bytes with 128 added. All matrices share it, so that it stays in the caches."""
-    if not scheme.grid:
+    """int32: the bytes of the grid or the table, with 128 added. Matrices share it, so that it stays in the caches."""
+    if not (scheme.grid or scheme.table):
         return torch.zeros(16, dtype=torch.int32, device=device)
-    return (grid_of(scheme, device).view(torch.uint8) ^ 128).flatten().view(torch.int32)
+    return padded_columns((grid_of(scheme, device).view(torch.uint8) ^ 128).flatten().view(torch.int32), 16)
 
 
 @triton.constexpr_function
@@ -132,6 +129,9 @@ def _walk_as(
     BITS: tl.constexpr = CODING[1]
     g, own = thread % 32 // 4, thread // 32 * 2 + thread % 4 // 2
     words, group_shift, block_shift = data + (2 * g + thread % 2) * 4, (matrix[2] >> 6) & 15, (matrix[2] >> 10) & 15
+    # The high byte for `_two_bytes`. Were the word a constant, the assembler would make it anew for each use.
+    top = (thread << 8 | (0x58 if CODING[0] == "grid" else 0x64)).to(tl.uint32)
+    grid = load4(matrix[1] + tl.zeros_like(thread)) if CODING[0] == "iq4" else matrix[1]
     for first in range(span[0], span[1], 2 * WARPS):
         half = tl.minimum(first + own, span[1] - 1)
         chunk = 2 * half + thread % 2
@@ -147,7 +147,8 @@ def _walk_as(
             scales = _load_lane(data + matrix[6], block, g, 4)
             if CODING[3]:
                 scales += _load_lane(data + matrix[6], block + 1, g, 4)
-        state = visit(state, planes, ((steps, highs, matrix[1]), scales), chunk, first + own < span[1], context, CODING)
+        scaling = (steps, highs, grid, top), scales
+        state = visit(state, planes, scaling, chunk, first + own < span[1], context, CODING)
     return state
 
 
@@ -162,22 +163,23 @@ def load_factors(matrix, strip, thread):
 
 
 @triton.jit
-def _two_bytes(four, SECOND: tl.constexpr, TOP: tl.constexpr):
-    """An h2 whose low bytes are the first or the SECOND two of a word, under the high byte TOP."""
-    return pick_bytes(four, word(TOP), 0x4342 if SECOND else 0x4140)
+def _two_bytes(four, SECOND: tl.constexpr, top):
+    """An h2 whose low bytes are the first or the SECOND two of a word, under the lowest byte of `top`."""
+    return pick_bytes(four, top, 0x4342 if SECOND else 0x4140)
 
 
 @triton.jit
-def _times_steps(scales, steps, KIND: tl.constexpr, RUN: tl.constexpr, STEPS: tl.constexpr):
+def _times_steps(scales, extras, KIND: tl.constexpr, RUN: tl.constexpr, STEPS: tl.constexpr):
     """The h2 of a run's two multipliers, or with KIND 1 of its offsets."""
+    steps, top = extras[0], extras[3]
     if STEPS == "e8m0":  # repacked as the high byte of an FP16
         product = pick_bytes(scales[RUN // 2], word(0), 0x3424 if RUN % 2 else 0x1404)
     elif STEPS == "e4m3":
-        product = h2_mul(_two_bytes(scales[RUN // 2], RUN % 2, 0) << 7, word(0x78007800))  # times 2^15
+        product = h2_mul(_two_bytes(scales[RUN // 2], RUN % 2, word(0)) << 7, word(0x78007800))  # times 2^15
     else:
         product = scales[4 * KIND + RUN]
         if STEPS == "int8":
-            product = h2_mul(h2_sub(_two_bytes(steps[2 * KIND + RUN // 2], RUN % 2, 0x64), word(0x64806480)), product)
+            product = h2_mul(h2_sub(_two_bytes(steps[2 * KIND + RUN // 2], RUN % 2, top), word(0x64806480)), product)
         elif STEPS == "uint4":
             nibbles = and_or(steps[KIND] >> (4 * RUN), 0x000F000F, word(0x64006400))
             product = h2_mul(h2_sub(nibbles, word(0x64006400)), product)
@@ -204,18 +206,18 @@ def _float_pair(run, PAIR: tl.constexpr):
 
 
 @triton.jit
-def _iq4_values(run):
+def _iq4_values(run, table, top):
     """A byte permutation looks up four codes among eight bytes, so each half of the table is tried."""
     pairs = ()
     for index in tl.static_range(4):
         lows, choice = run[index] & 0x77777777, and_or(run[index] >> 1, 0x44444444, word(0x32103210))
         for half in tl.static_range(2):
-            first = select_bytes(word(_IQ4[0]), word(_IQ4[1]), lows >> (16 * half))
-            second = select_bytes(word(_IQ4[2]), word(_IQ4[3]), lows >> (16 * half))
+            first = select_bytes(table[0], table[1], lows >> (16 * half))
+            second = select_bytes(table[2], table[3], lows >> (16 * half))
             four = select_bytes(first, second, choice >> (16 * half))
             # Each byte of codes is a step's two rows in one column.
             for h in tl.static_range(2):
-                pairs += (h2_sub(_two_bytes(four, h, 0x64), word(0x64806480)),)
+                pairs += (h2_sub(_two_bytes(four, h, top), word(0x64806480)),)
     return pairs
 
 
@@ -237,13 +239,13 @@ def _grid_fours(run, highs, grid, RUN: tl.constexpr, H: tl.constexpr, BITS: tl.c
 
 
 @triton.jit
-def _grid_values(run, highs, grid, RUN: tl.constexpr, CODING: tl.constexpr):
+def _grid_values(run, highs, grid, top, RUN: tl.constexpr, CODING: tl.constexpr):
     fours, pairs = (), ()
     for h in tl.static_range(2):
         fours += (_grid_fours(run, highs, grid, RUN, h, CODING[1], CODING[4]),)
     for pair in tl.static_range(16):
-        # FP16 counts in eighths from 128 on, and the bytes stand 16 above that.
-        value = h2_sub(_two_bytes(fours[pair % 2][pair // 4], pair // 2 % 2, 0x58), word(0x58805880))
+        # FP16 counts in eighths from 128 on, which is `top`, and the bytes stand 16 above that.
+        value = h2_sub(_two_bytes(fours[pair % 2][pair // 4], pair // 2 % 2, top), word(0x58805880))
         if CODING[5]:
             value = and_or(run[len(run) - 1] << (15 - pair), 0x80008000, value)
         pairs += (value,)
@@ -263,11 +265,11 @@ def _unsigned_pair(run, PAIR: tl.constexpr, zeros):
 @triton.jit
 def _values(run, extras, RUN: tl.constexpr, CODING: tl.constexpr):
     if CODING[0] == "iq4":
-        pairs = _iq4_values(run)
+        pairs = _iq4_values(run, extras[2], extras[3])
     elif CODING[0] == "grid":
-        pairs = _grid_values(run, extras[1], extras[2], RUN, CODING)
+        pairs = _grid_values(run, extras[1], extras[2], extras[3], RUN, CODING)
     else:
-        pairs, zeros = (), (_two_bytes(extras[0][RUN // 2], RUN % 2, 0x64),) if CODING[2] == "zero" else ()
+        pairs, zeros = (), (_two_bytes(extras[0][RUN // 2], RUN % 2, extras[3]),) if CODING[2] == "zero" else ()
         for pair in tl.static_range(16):
             if CODING[0] == "centred":
                 pairs += (centred_pair(run, pair, 0),)
@@ -282,9 +284,9 @@ def _values(run, extras, RUN: tl.constexpr, CODING: tl.constexpr):
 def decode_run(planes, scaling, RUN: tl.constexpr, CODING: tl.constexpr):
     extras, scales = scaling
     values, pairs = _values(run_of(planes, RUN), extras, RUN, CODING), ()
-    multipliers = h2_spread(_times_steps(scales, extras[0], 0, RUN, CODING[2]))
+    multipliers = h2_spread(_times_steps(scales, extras, 0, RUN, CODING[2]))
     if CODING[3]:
-        offsets = h2_spread(_times_steps(scales, extras[0], 1, RUN, CODING[2]))
+        offsets = h2_spread(_times_steps(scales, extras, 1, RUN, CODING[2]))
         for pair in tl.static_range(16):
             pairs += (h2_fma(values[pair], multipliers[pair % 2], offsets[pair % 2]),)
     else:

@@ -89,7 +89,7 @@ class Scheme:
 
 
 def integers(bits: int, group: int, *, zeros: bool) -> Scheme:
-    """GPTQ, AWQ and compressed-tensors: codes of 2, 3, 4 or 8 bits, centred or with a zero point for each group."""
+    """GPTQ, AWQ and compressed-tensors: codes of 2 to 6 or 8 bits, centred or with a zero point for each group."""
     if zeros:
         return Scheme(f"asymmetric INT{bits}", "unsigned", bits, group, group, "zero")
     return Scheme(f"INT{bits}", "centred", bits, group, group)
