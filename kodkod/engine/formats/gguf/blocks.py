@@ -1,7 +1,7 @@
 """Rearranges llama.cpp's blocks into the bit strings of `BlockWeights`, without changing a number.
 
 Each parser takes a block's fields, uint8 [blocks, bytes] each, and gives the tensors of `BlockWeights` by name, with a
-row for each block. Multi-byte numbers are little-endian.
+row for each block. It may overwrite the fields. Multi-byte numbers are little-endian.
 """
 
 from collections.abc import Callable
@@ -66,21 +66,22 @@ def _planes(field: Tensor, bits: int, run: int) -> Tensor:
     """A byte for each number, where each `run` of bytes holds `run` numbers in its lowest `bits`, then as many in the
     next, and so on."""
     wide = torch.int64 if run % 8 == 0 else torch.uint8
-    runs = field.view(wide).view(len(field), -1, run // wide.itemsize)
+    runs = field.view(wide).view(len(field), -1, 1, run // wide.itemsize)
+    shifts = torch.arange(0, 8, bits, dtype=wide, device=field.device)[:, None]
     mask = int.from_bytes(bytes([(1 << bits) - 1] * wide.itemsize))
-    return torch.stack([runs >> shift & mask for shift in range(0, 8, bits)], 2).view(torch.uint8).flatten(1)
+    return (runs >> shifts).bitwise_and_(mask).view(torch.uint8).flatten(1)
 
 
 def _nibbles(field: Tensor, run: int) -> Tensor:
-    """`pack_bytes(_planes(field, 4, run), 4)`, in a third of the time."""
-    pairs = field.view(torch.int16).view(len(field), -1, run // 2)
-    middle = pairs >> 4
-    halves = pairs & 15 | middle & 0xF0, middle & 15 | pairs >> 8 & 0xF0
-    return torch.stack([half.to(torch.uint8) for half in halves], 2)
+    """A faster `pack_bytes(_planes(field, 4, run), 4)`, as [blocks, runs, 2, bytes]. It overwrites `field`."""
+    words = field.view(torch.int64)
+    difference = (words >> 4).bitwise_xor_(words).bitwise_and_(0x00F000F000F000F0)
+    words.bitwise_xor_(difference).bitwise_xor_(difference.bitwise_left_shift_(4))  # swaps each pair's inner nibbles
+    return field.view(len(field), -1, run // 2, 2).transpose(2, 3).contiguous()
 
 
 def _joined(low: Tensor, high: Tensor, low_bits: int, bits: int) -> Tensor:
-    return pack_bytes(torch.add(low, high, alpha=1 << low_bits), bits)
+    return pack_bytes(low.add_(high, alpha=1 << low_bits), bits)
 
 
 def _numbers(words: Tensor, bits: int, count: int) -> Tensor:
@@ -112,7 +113,7 @@ def _q5_1(d: Tensor, m: Tensor, high: Tensor, q: Tensor) -> Parsed:
 
 
 def _q8_0(d: Tensor, q: Tensor) -> Parsed:
-    return {"scales": d, "words": q ^ 0x80}
+    return {"scales": d, "words": q.bitwise_xor_(0x80)}
 
 
 def _q2_k(steps: Tensor, q: Tensor, d: Tensor, dmin: Tensor) -> Parsed:
