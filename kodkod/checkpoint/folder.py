@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from kodkod.checkpoint.gguf.files import gguf_at
+from kodkod.checkpoint.gguf.files import gguf_at, gguf_files
 from kodkod.checkpoint.gguf.names import is_gguf
 from kodkod.checkpoint.gguf.tokens import NOT_PIECES, read_tokens
 from kodkod.checkpoint.headers import Entry, read_header
@@ -72,6 +72,11 @@ def read_headers(folder: Path) -> list[dict[str, Entry]]:
     weights = [name for name in names if is_weights(name)]
     _check_shards(folder, weights)
     return [read_header(folder / name) for name in weights]
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    """The files that hold a model's weights."""
+    return gguf_files(folder)[0] or sorted(path for path in folder.iterdir() if is_weights(path.name))
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -156,7 +161,7 @@ def check_draft(options: LoadOptions) -> None:
 def _pieces(folder: Path) -> tuple[dict[int, str], set[int]]:
     """A tokenizer's pieces by id, and the ids of its added tokens."""
     if model := gguf_at(folder):
-        tokens = read_tokens(model)
+        tokens = read_tokens(model.keys)
         return dict(enumerate(tokens.texts)), {token for token, kind in enumerate(tokens.kinds) if kind in NOT_PIECES}
     content = read_json(path := folder / "tokenizer.json")
     try:

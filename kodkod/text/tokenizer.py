@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a model folder's tokenizer.json."""
+"""Text to token ids and back, from a model's tokenizer.json or GGUF file."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kodkod.checkpoint.folder import lacks_tokenizer
+from kodkod.checkpoint.gguf.files import gguf_at
+from kodkod.checkpoint.gguf.model import GgufModel
 from kodkod.errors import KodkodError
 from kodkod.system.files import is_present, read_json, read_optional_json, read_text
 
@@ -37,26 +39,23 @@ _CUT_TOKENS = 64  # beside a cut in a text, which it may change
 class Tokenizer:
     """A model's tokenizer, with the habits that its configuration files describe. Threads may share one."""
 
+    special_tokens: Mapping[str, str]
+    misfits: Sequence[str] = ()  # the texts of tokens that the files declare, but that cannot have their ids
+
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "tokenizer.json"
-        self._backend = _read_backend(self._path)
-        settings = read_optional_json(folder / "tokenizer_config.json")
-        self.special_tokens: Mapping[str, str] = _special_tokens(
-            read_optional_json(folder / "special_tokens_map.json"), settings
-        )
-        # The texts of tokens that the files declare, but that cannot have their ids.
-        self.misfits: Sequence[str] = _add_declared_tokens(self._backend, folder, settings)
-        _keep_whole(self._backend, self.special_tokens.values())
+        ends, habit = self._read_gguf(model) if (model := gguf_at(folder)) else self._read_folder(folder)
+        # Its cache of words takes megabytes in each thread, outlives the tokenizer, and saves only 0.5 us a token.
+        if resize := getattr(self._backend.model, "_resize_cache", None):
+            resize(0)
         self.size: int = max(self._backend.get_vocab(with_added_tokens=True).values()) + 1
         if self.size > _MOST_TOKENS:
             raise KodkodError(
                 f"{self._path} is damaged: it has a token with the id {self.size - 1}. Download it again."
             )
-        self.eos_ids: frozenset[int] = frozenset([*_configured_eos(folder), *self._special_id("eos_token")])
+        self.eos_ids: frozenset[int] = frozenset([*ends, *self._special_id("eos_token")])
 
         opening = self._opening()
         self._bos = opening or self._special_id("bos_token")
-        habit = settings.get("add_bos_token")
         self._adds_bos = habit if isinstance(habit, bool) else bool(opening)
 
         decoder = self._backend.decoder
@@ -149,6 +148,24 @@ class Tokenizer:
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
+
+    def _read_folder(self, folder: Path) -> tuple[Iterable[int], object]:
+        """Reads the backend and the named tokens. Returns the end tokens, and what the files say of adding BOS."""
+        self._path = folder / "tokenizer.json"
+        self._backend = _read_backend(self._path)
+        settings = read_optional_json(folder / "tokenizer_config.json")
+        self.special_tokens = _special_tokens(read_optional_json(folder / "special_tokens_map.json"), settings)
+        self.misfits = _add_declared_tokens(self._backend, folder, settings)
+        _keep_whole(self._backend, self.special_tokens.values())
+        return _configured_eos(folder), settings.get("add_bos_token")
+
+    def _read_gguf(self, model: GgufModel) -> tuple[Iterable[int], object]:
+        from kodkod.text.gguf.backend import read_tokenizer
+
+        with _blaming(model.path):
+            read = read_tokenizer(model.keys)
+        self._path, self._backend, self.special_tokens = model.path, read.backend, read.special_tokens
+        return read.ends, read.adds_bos
 
     def _ids(self, backend: tokenizers.Tokenizer, text: str) -> list[int]:
         with _blaming(self._path):  # only the batch methods release the GIL
@@ -279,9 +296,6 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
     # Files saved during training keep these settings, which would silently cut or pad prompts.
     backend.no_truncation()
     backend.no_padding()
-    # Its cache of words takes megabytes in each thread, outlives the tokenizer, and saves only 0.5 us a token.
-    if resize := getattr(backend.model, "_resize_cache", None):
-        resize(0)
     return backend
 
 

@@ -24,7 +24,7 @@ from tests.engine.forward import load, logits
 DATA = Path(__file__).parents[1] / "data" / "gguf-models"
 TOKENS = [(7 + 151 * index + 13 * index**2) % tiny.VOCAB_SIZE for index in range(70)]
 _POSITIONS = [1, 30, 45, 69]
-_SMALL = {"hidden_size": 64, "intermediate_size": 64}
+SMALL = {"hidden_size": 64, "intermediate_size": 64}
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def coarse(tensor):
 
 def _write(name, sample):
     with tempfile.TemporaryDirectory() as scratch:
-        folder = families.build(Path(scratch, "tiny"), sample.family, **_SMALL | dict(sample.overrides))
+        folder = families.build(Path(scratch, "tiny"), sample.family, **SMALL | dict(sample.overrides))
         weights = folder / "model.safetensors"
         save_file({key: coarse(x) for key, x in load_file(weights).items()}, weights, metadata={"format": "pt"})
         if "--mtp" not in sample.flags:

@@ -1,4 +1,4 @@
-"""Finds and opens the GGUF model that a path on this machine means: a file, a part of one, or its folder."""
+"""Finds and opens the GGUF model that a path on this machine means: a file or a part, a folder, or `folder:Q4_K_M`."""
 
 import logging
 import os
@@ -9,7 +9,16 @@ from pathlib import Path
 from kodkod.checkpoint.gguf.data import read_bytes
 from kodkod.checkpoint.gguf.header import MAGIC, Header, parse_header
 from kodkod.checkpoint.gguf.model import GgufModel, assemble
-from kodkod.checkpoint.gguf.names import MTP_FOLDER, bitrate_of, choose, is_gguf, models_among, mtp_for, parts_of
+from kodkod.checkpoint.gguf.names import (
+    MTP_FOLDER,
+    NO_TAG,
+    choose,
+    is_bitrate,
+    is_gguf,
+    models_among,
+    mtp_for,
+    parts_of,
+)
 from kodkod.checkpoint.headers import is_weights
 from kodkod.checkpoint.stamps import stamp_of
 from kodkod.errors import KodkodError
@@ -28,14 +37,29 @@ def gguf_at(path: Path) -> GgufModel | None:
 
 def gguf_files(path: Path) -> tuple[list[Path], Path | None]:
     """The parts of the GGUF model at `path`, if there is one, and any file with its MTP head."""
-    if os.path.isdir(path):
-        if any(map(is_weights, _names(path))) or not (models := gguf_models(path)):
+    folder, tag = _split_tag(path)
+    if os.path.isdir(folder):
+        if (not tag and any(map(is_weights, _names(folder)))) or not (models := gguf_models(folder)):
             return [], None
-        path /= choose(str(path), models)
+        path = folder / choose(str(folder), models, tag)
     elif not is_gguf_file(path):
         return [], None
     parts = [path.with_name(name) for name in parts_of(path.name)]
     return parts, _mtp_beside(parts[0])
+
+
+def first_file(path: Path) -> Path | None:
+    """The file that stands for the GGUF model at `path`, however it is named. None if `path` means no one such."""
+    try:
+        return next(iter(gguf_files(path)[0]), None)
+    except KodkodError:
+        return None
+
+
+def has_tag(path: Path) -> bool:
+    """Whether it is a folder of GGUF models with a choice after a colon, be that one of them or not."""
+    folder = _split_tag(path)[0]
+    return folder != path and bool(gguf_models(folder))
 
 
 def is_gguf_file(path: Path) -> bool:
@@ -48,7 +72,7 @@ def is_gguf_file(path: Path) -> bool:
 def gguf_models(folder: Path) -> list[str]:
     """The first file of each model in a folder, and in its folders of bitrates."""
     names = _names(folder)
-    inner = [f"{name}/{each}" for name in names if bitrate_of(name) == name.upper() for each in _names(folder / name)]
+    inner = [f"{name}/{each}" for name in filter(is_bitrate, names) for each in _names(folder / name)]
     return models_among([*names, *inner])
 
 
@@ -61,17 +85,24 @@ def read_header(path: Path) -> Header:
 def _opened(parts: tuple[Path, ...], mtp: Path | None, stamps: Hashable) -> GgufModel:
     headers = list(map(read_header, parts))
     try:
-        head = mtp and read_header(mtp)
+        head = read_header(mtp) if mtp else None
     except KodkodError as error:
         logger.warning("The MTP head beside %s is not used. %s", parts[0].name, error)
         head = None
     return assemble(headers, head)
 
 
+def _split_tag(path: Path) -> tuple[Path, str]:
+    folder, _, tag = str(path).rpartition(":")
+    if not folder or os.path.lexists(path) or not os.path.isdir(folder):
+        return path, ""
+    return Path(folder), "" if tag == NO_TAG else tag
+
+
 def _mtp_beside(first: Path) -> Path | None:
     """A head lies beside the model or beside the folder of its bitrate, or in a folder of heads there."""
     folder = Path(os.path.abspath(first)).parent
-    for place in (folder, folder.parent) if bitrate_of(folder.name) == folder.name.upper() else (folder,):
+    for place in (folder, folder.parent) if is_bitrate(folder.name) else (folder,):
         paths = [first.name, *_names(place), *(f"{MTP_FOLDER}/{name}" for name in _names(place / MTP_FOLDER))]
         if found := mtp_for(first.name, paths):
             return place / found

@@ -22,6 +22,12 @@ class Keys:
         self._values = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
         self._read: set[str] = set()
 
+    def under(self, prefix: str) -> "Keys":
+        """Those that go on with `prefix`."""
+        return Keys(
+            self.path, {self._prefix + key: value for key, value in self._values.items()}, self._prefix + prefix
+        )
+
     def has(self, key: str) -> bool:
         return key in self._values
 

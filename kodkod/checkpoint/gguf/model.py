@@ -27,20 +27,21 @@ class GgufModel:
     config: dict[str, Any]
     entries: dict[str, Entry]
 
-    def keys(self, prefix: str) -> Keys:
-        return Keys(self.path, self.values, prefix)
+    @property
+    def keys(self) -> Keys:
+        return Keys(self.path, self.values, "")
 
     @property
     def templates(self) -> dict[str, str]:
         """The chat templates by name. The usual one is `default`."""
-        stem, keys = "tokenizer.chat_template", self.keys("")
+        stem, keys = "tokenizer.chat_template", self.keys
         names = {"default": stem} | {key[len(stem) + 1 :]: key for key in self.values if key.startswith(f"{stem}.")}
         return {name: source for name, key in names.items() if (source := keys.text(key, ""))}
 
     @property
     def samplers(self) -> dict[str, Any]:
         """The values that the converter took from generation_config.json, under their names there."""
-        keys = self.keys("general.sampling.")
+        keys = self.keys.under("general.sampling.")
         found = {name: keys.number(key) for key, name in _SAMPLERS.items() if keys.has(key)}
         return found | ({"top_k": keys.count("top_k", minimum=-1)} if keys.has("top_k") else {})
 

@@ -6,16 +6,19 @@ from pathlib import PurePosixPath
 
 from kodkod.errors import KodkodError
 
-USUAL_BITRATE = "Q4_K_M"  # the default of Ollama and llama.cpp
 MTP_FOLDER = "MTP"
+NO_TAG = "latest"  # what Ollama calls the default
 
+# The first is the default of Ollama and llama.cpp.
+_USUAL = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "MXFP4", "MXFP4_MOE", "Q5_K_M", "Q6_K", "Q8_0")
 _PART = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _BITRATE = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:(?:I|T)?Q[0-9](?:_(?:[0-9]|K|P|NL|X{0,2}[SML]))+|B?F16|F32|FP16|FP32|(?:MX|NV)FP4(?:_MOE)?)"
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
-_NO_MODEL = re.compile(r"(^|[-_.])mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$|^mtp-", re.IGNORECASE)
+_NO_MODEL = re.compile(r"(^|[-_.])mmproj|^mtp-", re.IGNORECASE)
+_REFUSED = re.compile(r"(UD-)?(TQ.*|Q[12]_0|Q4_0_.*)")
 
 
 def is_gguf(path: str) -> bool:
@@ -36,7 +39,7 @@ def parts_of(path: str) -> list[str]:
 
 def models_among(paths: Iterable[str]) -> list[str]:
     """The first file of each model. Vision towers, MTP heads and importance matrices are not models."""
-    found = (path for path in paths if is_gguf(path) and not _NO_MODEL.search(PurePosixPath(path).name))
+    found = (path for path in paths if is_gguf(path) and _is_model(PurePosixPath(path).name))
     return sorted({first_part(path) for path in found}, key=str.casefold)
 
 
@@ -44,6 +47,15 @@ def bitrate_of(path: str) -> str:
     """The label in a file's name, or else in its folder's, such as UD-Q4_K_XL. It is empty if there is none."""
     labels = _BITRATE.findall(path)
     return labels[-1].upper() if labels else ""
+
+
+def bitrate_runs(path: str) -> bool:
+    """Whether the name gives a bitrate, and not one whose blocks are refused."""
+    return bool(label := bitrate_of(path)) and not _REFUSED.fullmatch(label)
+
+
+def is_bitrate(name: str) -> bool:
+    return bool(_BITRATE.fullmatch(name))
 
 
 def stem_of(path: str) -> str:
@@ -55,37 +67,52 @@ def stem_of(path: str) -> str:
 
 def choices_among(models: Collection[str]) -> list[str]:
     """What a user would write to choose each model: its bitrate, or its path if that does not tell it apart."""
-    labels = [bitrate_of(path) for path in models]
+    labels = [bitrate_of(path) if are_one_model(models) else "" for path in models]
     return [label if label and labels.count(label) == 1 else path for label, path in zip(labels, models, strict=True)]
 
 
 def choose(where: str, models: Collection[str], wanted: str = "") -> str:
-    """The model with the bitrate or the name `wanted`. Without one, the only model, or its usual bitrate."""
-    if not wanted and len(models) == 1:
-        return next(iter(models))
-    asked = (wanted or USUAL_BITRATE).upper()
-    tests = (
-        lambda path: asked in (path.upper(), PurePosixPath(path).name.upper(), stem_of(path).upper()),
-        lambda path: bitrate_of(path) == asked,
-        lambda path: bitrate_of(path) == f"UD-{asked}",
-    )
-    found = next(filter(None, (list(filter(test, models)) for test in tests)), [])
-    if len(found) == 1 and (wanted or len(set(map(_model_name, models))) == 1):
+    """The model with the bitrate or the name `wanted`. Without one, the only model, or its most usual bitrate."""
+    if wanted:
+        found = _matching(models, wanted)
+    elif len(models) > 1 and are_one_model(models):
+        found = next(filter(None, (_matching(models, label) for label in _USUAL)), list(models))
+    else:
+        found = list(models)
+    if len(found) == 1:
         return found[0]
-    fault = f"has no GGUF '{wanted:.80}'" if wanted and not found else f"holds {len(found if wanted else models)} GGUFs"
-    choices = choices_among(found if wanted and found else models)
-    raise KodkodError(f"{where} {fault}. Choose one, as in {where}:{choices[0]}. There are: {', '.join(choices[:40])}.")
+    fault = f"holds {len(found)} GGUF models" if found else f"has no GGUF '{wanted:.80}'"
+    choices = choices_among(found or models)
+    raise KodkodError(f"{where} {fault}. Choose one, as in {where}:{choices[0]}. It has: {', '.join(choices[:40])}.")
+
+
+def are_one_model(models: Iterable[str]) -> bool:
+    """Whether the files' names differ only in their bitrates."""
+    return len(set(map(_model_name, models))) <= 1
 
 
 def mtp_for(model: str, paths: Collection[str]) -> str | None:
     """The `mtp-*.gguf` that goes with a model: one of its name, or any if there is no other model."""
     heads = sorted(path for path in paths if is_gguf(path) and PurePosixPath(path).name.lower().startswith("mtp-"))
-    if len(set(map(_model_name, models_among(paths)))) > 1:
+    if not are_one_model(models_among(paths)):
         heads = [path for path in heads if _model_name(path) == f"mtp{_model_name(model)}"]
     liked = bitrate_of(model), "Q8_0"
     return min(heads, key=lambda path: [bitrate_of(path) != label for label in liked], default=None)
 
 
+def _is_model(name: str) -> bool:
+    """A model's name may mention the importance matrix that it was made with, but then also its bitrate."""
+    return not _NO_MODEL.search(name) and ("imatrix" not in name.lower() or bool(bitrate_of(name)))
+
+
 def _model_name(path: str) -> str:
     """What the names of a model's bitrates have in common."""
     return re.sub(r"[-_.]", "", _BITRATE.sub("", stem_of(path))).casefold()
+
+
+def _matching(models: Collection[str], wanted: str) -> list[str]:
+    """The models that have this name, or else this bitrate, or else Unsloth's variant of it."""
+    asked = wanted.upper()
+    named = [path for path in models if asked in map(str.upper, (path, PurePosixPath(path).name, stem_of(path)))]
+    plain, varied = ([path for path in models if bitrate_of(path) == label] for label in (asked, f"UD-{asked}"))
+    return named or plain or varied

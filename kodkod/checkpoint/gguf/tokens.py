@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kodkod.checkpoint.gguf.model import GgufModel
+from kodkod.checkpoint.gguf.keys import Keys
 
 NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
 NOT_PIECES = (UNKNOWN, CONTROL, ADDED, UNUSED)
@@ -14,8 +14,8 @@ class Tokens:
     kinds: list[int]
 
 
-def read_tokens(model: GgufModel) -> Tokens:
-    keys = model.keys("tokenizer.ggml.")
+def read_tokens(file: Keys) -> Tokens:
+    keys = file.under("tokenizer.ggml.")
     texts = keys.texts("tokens")
     kinds = keys.numbers("token_type", len(texts)) or [NORMAL] * len(texts)
     if len(kinds) != len(texts):

@@ -13,7 +13,8 @@ NORMS = {
 
 
 def gemma2(keys: ModelKeys) -> Layout:
-    config = decoder_config(keys, "Gemma2ForCausalLM") | {
+    config = decoder_config(keys, "Gemma2ForCausalLM")
+    config |= {
         "sliding_window": keys.count("attention.sliding_window", 4096),
         "layer_types": layer_types(keys, 2),
         "attn_logit_softcapping": keys.number("attn_logit_softcapping", 50) or None,

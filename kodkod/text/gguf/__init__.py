@@ -1,0 +1,1 @@
+"""Tokenizers built from the keys of a GGUF file."""
