@@ -3,55 +3,68 @@
 import logging
 import os
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 
-from kodkod.checkpoint.folder import check_folder, read_headers
+from kodkod.checkpoint.folder import check_folder, read_config, read_headers
+from kodkod.checkpoint.gguf.header import Header
+from kodkod.checkpoint.gguf.header import parse_header as parse_gguf
+from kodkod.checkpoint.gguf.model import GgufModel, assemble
+from kodkod.checkpoint.gguf.names import bitrate_runs, choose, first_part, is_gguf, models_among, parts_of
 from kodkod.checkpoint.headers import Entry, parse_header
 from kodkod.checkpoint.quantization import check_quantization
 from kodkod.errors import KodkodError
-from kodkod.hub.choice import config_path, files_to_load, small_files, weight_files
+from kodkod.hub.choice import (
+    chosen_gguf,
+    config_path,
+    files_to_load,
+    gguf_choices,
+    gguf_paths,
+    small_files,
+    weight_files,
+)
 from kodkod.hub.client import explain, explained, file_url, first_line, list_paths, streamed
 from kodkod.hub.repository import Repository
 from kodkod.hub.waiting import patiently
 from kodkod.models.registry import read_architecture
 from kodkod.system.files import read_json
+from kodkod.text.gguf.patterns import splitting_of
 
 logger = logging.getLogger(__name__)
 
 _HEADERS_AT_ONCE = 8
+_ROOM_TO_RUN = 1.2  # times the size of its files, which a bitrate needs to be chosen unasked
 
 
 def fetch_model(source: Repository, admit: Callable[[int], None] | None = None) -> Path:
-    """The folder of a model, downloaded unless it is cached. What cannot run is refused before its weights come.
+    """A model's folder or file, downloaded unless it is cached. What cannot run is refused before its weights come.
 
     `admit` may refuse too, by raising. It is given the least memory that the weights could take, in bytes.
     """
     cached = _cached(source)
-    try:
-        commit, listed = patiently(partial(list_paths, source)) if cached is None else list_paths(source)
-    except Exception as error:
-        if cached is None:
-            raise explain(error, source) from error
-        if not isinstance(error, errors.OfflineModeIsEnabled):
-            logger.warning(f"Using the cached copy of {source}, since the Hub gave no listing: {first_line(error)}")
+    if (listing := _listing(source, cached)) is None:
+        assert cached is not None
         return cached
+    commit, listed = listing
+    if first := chosen_gguf(source, listed):
+        return _fetch_gguf(source, first, commit, listed, admit)
     paths = files_to_load(source, listed)
     if cached is not None and commit in cached.parts and all((cached / name).exists() for name in paths):
         return cached
     small, weights = ([paths[name] for name in kind(paths)] for kind in (small_files, weight_files))
     config = _checked_config(_download(source, small) / paths["config.json"], source)
     if admit is not None:
-        with explained(source):
-            file_bytes = sum(patiently(partial(_size, source, path)) or 0 for path in weights)
-        admit(_least_memory(config, file_bytes))
+        admit(_least_memory(config, _total_size(source, weights)))
     with explained(source):
         model = _gathered(_download(source, small + weights), source.folder, paths)
     check_folder(model)
@@ -69,19 +82,102 @@ def fetch_config(source: Repository) -> Path:
 
 def fetch_headers(source: Repository) -> tuple[dict[str, Any], list[dict[str, Entry]]]:
     """A model's config and the header of each of its files, from the cache or from the first bytes of each."""
-    if (cached := _cached(source)) is not None:
-        return _checked_config(cached / "config.json", source), read_headers(cached)
+    cached = _cached(source)
+    may_be_another_bitrate = cached is None or (cached.is_file() and not source.names_gguf)
+    if not (may_be_another_bitrate and (listing := _listing(source, cached))):
+        assert cached is not None
+        return _checked(read_config(cached), source), read_headers(cached)
+    if first := chosen_gguf(source, listed := listing[1]):
+        model = _gguf_outline(source, first, listed)
+        return model.config, [model.entries]
 
     def header(path: str) -> dict[str, Entry]:
         size = _size(source, path) or sys.maxsize
-        return parse_header(Path(source.id, path), size, partial(_first_bytes, source, path))
+        return parse_header(Path(source.id, path), size, partial(_read, source, path, 0))
 
     with explained(source):
-        _, listed = patiently(partial(list_paths, source))
         paths = files_to_load(source, listed)
         config = _checked_config(fetch_config(source), source)
         with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
             return config, list(pool.map(patiently, [partial(header, paths[name]) for name in weight_files(paths)]))
+
+
+def _listing(source: Repository, cached: Path | None) -> tuple[str | None, list[str]] | None:
+    """The commit and its paths. None if the Hub does not answer, and the `cached` copy must do."""
+    try:
+        return patiently(partial(list_paths, source)) if cached is None else list_paths(source)
+    except Exception as error:
+        if cached is None:
+            raise explain(error, source) from error
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning(f"Using the cached copy of {source}, since the Hub gave no listing: {first_line(error)}")
+        return None
+
+
+def _fetch_gguf(
+    source: Repository, first: str, commit: str | None, listed: list[str], admit: Callable[[int], None] | None
+) -> Path:
+    """Fetches one bitrate. If none was named and the usual one is too large, that is the largest one that fits."""
+
+    def is_cached(model: str) -> bool:
+        paths = chain(*gguf_paths(source, model, listed))
+        return commit is not None and all(
+            (_repository_folder(source) / "snapshots" / commit / p).exists() for p in paths
+        )
+
+    if admit is not None and not source.names_gguf and not is_cached(first):
+        first = _best_that_fits(source, first, gguf_choices(source, listed), admit)
+    parts, mtp = gguf_paths(source, first, listed)
+    if not is_cached(first):
+        config = _gguf_outline(source, first, listed).config
+        if admit is not None:
+            admit(_least_memory(config, _total_size(source, parts)))
+        logger.info("Fetching %s.", first)
+    check_folder(model := _download(source, parts + mtp) / first)
+    return model
+
+
+def _best_that_fits(source: Repository, usual: str, models: list[str], admit: Callable[[int], None]) -> str:
+    def is_refused(model: str) -> bool:
+        try:
+            admit(int(_ROOM_TO_RUN * sizes[model]))
+        except KodkodError:
+            return True
+        return False
+
+    sizes = {usual: _total_size(source, parts_of(usual))}
+    if len(models) == 1 or not is_refused(usual):
+        return usual
+    sizes |= {model: _total_size(source, parts_of(model)) for model in models if bitrate_runs(model)}
+    smaller = sorted((model for model in sizes if sizes[model] < sizes[usual]), key=sizes.__getitem__)
+    if not (fitting := bisect_left(smaller, True, key=is_refused)):  # each question may start a process
+        return usual
+    logger.warning(f"{usual} would leave too little memory, so {smaller[fitting - 1]} is taken. Name one to choose.")
+    return smaller[fitting - 1]
+
+
+def _gguf_outline(source: Repository, first: str, listed: list[str]) -> GgufModel:
+    """A GGUF model from the headers of its files, or a refusal of it."""
+
+    def header(path: str) -> Header:
+        size = _size(source, path) or sys.maxsize
+        return parse_gguf(Path(source.id, path), size, partial(_read, source, path))
+
+    parts, mtp = gguf_paths(source, first, listed)
+    with explained(source), ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        headers = list(pool.map(patiently, [partial(header, path) for path in parts]))
+    head = None
+    with suppress(KodkodError), explained(source):  # loading says what is wrong with it, and goes on without
+        head = patiently(partial(header, mtp[0])) if mtp else None
+    model = assemble(headers, head, readable=False)
+    splitting_of(model.keys)
+    _checked(model.config, source)
+    return model
+
+
+def _total_size(source: Repository, paths: list[str]) -> int:
+    with explained(source):
+        return sum(patiently(partial(_size, source, path)) or 0 for path in paths)
 
 
 def _size(source: Repository, path: str) -> int | None:
@@ -89,20 +185,25 @@ def _size(source: Repository, path: str) -> int | None:
     return huggingface_hub.get_hf_file_metadata(file_url(source, path)).size
 
 
-def _first_bytes(source: Repository, path: str, count: int) -> bytes:
-    """The start of a file. huggingface_hub's reader would take in all of it from a server that ignores ranges."""
+def _read(source: Repository, path: str, offset: int, count: int) -> bytes:
+    """Bytes near a file's start. huggingface_hub's reader would take in all of it from a server that ignores ranges."""
     data = bytearray()
-    with streamed(file_url(source, path), f"0-{count - 1}", source.token) as response:
+    with streamed(file_url(source, path), f"{offset}-{offset + count - 1}", source.token) as response:
+        start = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
         for piece in response.iter_bytes():
             data += piece
-            if len(data) >= count:
+            if len(data) >= start + count:
                 break
-    return bytes(data[:count])
+    return bytes(data[start : start + count])
 
 
 def _checked_config(path: Path, source: Repository) -> dict[str, Any]:
     config = read_json(path)
     check_quantization(str(source), config)
+    return _checked(config, source)
+
+
+def _checked(config: dict[str, Any], source: Repository) -> dict[str, Any]:
     read_architecture(config, str(source))
     return config
 
@@ -148,13 +249,36 @@ def _links_folder(snapshot: Path, folder: str) -> Path:
 
 
 def _cached(source: Repository) -> Path | None:
-    """The model's folder in the cache, if its download was finished."""
+    """The model's folder or GGUF file in the cache, if its download was finished."""
+    return (None if source.names_gguf else _cached_folder(source)) or _cached_gguf(source)
+
+
+def _cached_gguf(source: Repository) -> Path | None:
+    with suppress(KodkodError, ValueError, OSError):
+        home, revision = _repository_folder(source), source.revision or "main"
+        commit = ref.read_text().strip() if (ref := home / "refs" / revision).is_file() else revision
+        snapshot = home / "snapshots" / commit
+        models = models_among(path.relative_to(snapshot).as_posix() for path in (snapshot / source.folder).rglob("*"))
+        if is_gguf(source.folder) or models:
+            first = source.folder if is_gguf(source.folder) else choose(source.id, models, source.tag)
+            check_folder(model := snapshot / first_part(first))
+            return model
+    return None
+
+
+def _repository_folder(source: Repository) -> Path:
+    return Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{source.id.replace('/', '--')}")
+
+
+def _cached_folder(source: Repository) -> Path | None:
     for path in dict.fromkeys([f"{source.folder}/config.json".lstrip("/"), "config.json"]):
         with suppress(KodkodError, ValueError, OSError):
             config = huggingface_hub.try_to_load_from_cache(source.id, path, revision=source.revision)
             if isinstance(config, str):
                 snapshot = _snapshot_of(config, path)
                 links = _links_folder(snapshot, source.folder)
-                check_folder(model := links if source.folder and links.is_dir() else snapshot / source.folder)
-                return model
+                model = links if source.folder and links.is_dir() else snapshot / source.folder
+                if weight_files(os.listdir(model)):
+                    check_folder(model)
+                    return model
     return None

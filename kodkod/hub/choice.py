@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from kodkod.checkpoint.folder import NAMED_TEMPLATES, check_listing, conversion_advice, is_weights
+from kodkod.checkpoint.gguf.names import choose, first_part, is_gguf, models_among, mtp_for, parts_of
 from kodkod.checkpoint.quantization import SETTINGS_FILES
 from kodkod.errors import KodkodError
 from kodkod.hub.client import branches
@@ -52,6 +53,39 @@ def model_folders(paths: Collection[str]) -> list[str]:
         return []
     inner = [PurePosixPath(path) for path in paths if "/" in path and path.partition("/")[0] not in _FOREIGN_FOLDERS]
     return sorted({str(path.parent) for path in inner if weight_files([path.name])})
+
+
+def gguf_choices(source: Repository, listed: Collection[str]) -> list[str]:
+    """The first file of each GGUF model that `source` may mean. Safetensors weights win unless it names a GGUF."""
+    if is_gguf(source.folder):
+        if source.folder not in listed:
+            raise _no_such_gguf(source, listed, f"has no file '{source.folder}'")
+        return [first_part(source.folder)]
+    prefix = f"{source.folder}/" if source.folder else ""
+    own = [path for path in listed if path.startswith(prefix)]
+    if not source.tag and weight_files([path.removeprefix(prefix) for path in own]):
+        return []
+    if not (models := models_among(own)) and source.tag:
+        raise _no_such_gguf(source, listed, f"has no GGUF files to choose '{source.tag}' from")
+    return models
+
+
+def chosen_gguf(source: Repository, listed: Collection[str]) -> str | None:
+    models = gguf_choices(source, listed)
+    return choose(replace(source, tag="").name, models, source.tag) if models else None
+
+
+def gguf_paths(source: Repository, first: str, listed: Collection[str]) -> tuple[list[str], list[str]]:
+    """The parts of a GGUF model, and the file with its MTP head if there is one."""
+    if missing := [part for part in parts_of(first) if part not in listed]:
+        raise KodkodError(f"{source.id} lacks the part {missing[0]}. Choose another bitrate or upload.")
+    return parts_of(first), list(filter(None, [mtp_for(first, listed)]))
+
+
+def _no_such_gguf(source: Repository, listed: Collection[str], fault: str) -> KodkodError:
+    models = models_among(listed)
+    others = f"It has: {', '.join(models[:20])}." if models else f"A branch is named as in {source.id}@BRANCH."
+    return KodkodError(f"{source.id} {fault}. {others}{branches(source)}")
 
 
 def own_files(source: Repository, listed: Collection[str]) -> dict[str, str]:
@@ -103,7 +137,7 @@ def files_to_download(
     """The names that the shell patterns choose, and those of them to leave out because kodkod does not read them."""
     include = [pattern.strip() for pattern in include if pattern.strip()] or ["*"]
     shown = [name for name in own if PurePosixPath(name).name not in _WORK_FILES]
-    if not any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) for name in shown):
+    if not any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) or is_gguf(name) for name in shown):
         _report_no_weights(source, shown, insisted=include != ["*"])
     names = [name for name in own if _matches(name, include) and not _matches(name, exclude)]
     if not names:
@@ -123,14 +157,12 @@ def _offer_folders(fault: str, source: Repository, folders: list[str]) -> None:
 
 
 def _report_no_weights(source: Repository, names: list[str], *, insisted: bool) -> None:
-    gguf, others = any(name.lower().endswith(".gguf") for name in names), branches(source)
+    others = branches(source)
     problem = (
-        f"{source} is a GGUF model, which does not run in kodkod. Choose an EXL3, EXL2 or GPTQ version of it."
-        if gguf
-        else f"{source} holds no weights. EXL2 and EXL3 repositories usually leave the main branch empty and keep each "
+        f"{source} holds no weights. EXL2 and EXL3 repositories usually leave the main branch empty and keep each "
         f"bitrate on a branch of its own: give one as the revision.{others}"
     )
-    if not insisted and (gguf or others or "config.json" not in names):
+    if not insisted and (others or "config.json" not in names):
         raise KodkodError(problem)
     logger.warning("%s", problem)
 

@@ -12,12 +12,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
 
+from kodkod.checkpoint.gguf.names import bitrate_of, stem_of
 from kodkod.errors import KodkodError
-from kodkod.hub.choice import files_to_download, model_folders, own_files
+from kodkod.hub.choice import chosen_gguf, files_to_download, gguf_paths, model_folders, own_files
 from kodkod.hub.client import RemoteFile, branches, list_files
 from kodkod.hub.repository import Repository, parse_repository
 from kodkod.hub.transfer import Transfer
@@ -44,7 +45,7 @@ def download(wanted: Download, parent: Path, progress: Progress | None, cancelle
     """Download into a new folder in `parent`. `progress` gets the bytes on disk and their total, on this thread."""
     source = parse_repository(wanted.repo_id.strip(), (wanted.revision or "").strip() or None)
     given = (wanted.folder_name or "").strip()
-    target = inside(parent, given or _joined(source.id.split("/")[1], source.folder), "folder")
+    target = inside(parent, given or _joined(source.id.split("/")[1], _variant(source)), "folder")
     source = replace(source, token=(wanted.token or "").strip() or None)
     if source.token and not re.fullmatch(r"[!-~]+", source.token):
         raise KodkodError("The token holds a space or a character that no token has. Copy it again.")
@@ -62,6 +63,14 @@ def download(wanted: Download, parent: Path, progress: Progress | None, cancelle
         ) from error
 
 
+def _variant(source: Repository) -> str:
+    """What tells the model from the others in its repository."""
+    if not source.names_gguf:
+        return source.folder
+    named = source.tag or source.folder
+    return bitrate_of(named) or stem_of(named)
+
+
 def _joined(name: str, variant: str) -> str:
     return f"{name}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', variant)}" if variant else name
 
@@ -69,7 +78,13 @@ def _joined(name: str, variant: str) -> str:
 def _choose(source: Repository, wanted: Download, target: Path) -> list[RemoteFile]:
     """The files to fetch, under their names within the model."""
     listed = {file.name: file for file in list_files(source)}
-    own = {name: replace(listed[path], name=name) for name, path in own_files(source, listed).items()}
+    chooses = source.names_gguf or all(pattern.strip() in ("", "*") for pattern in wanted.include)
+    if chooses and (first := chosen_gguf(source, listed)):
+        paths = {PurePosixPath(path).name: path for kind in gguf_paths(source, first, listed) for path in kind}
+        logger.info("Fetching %s.", first)
+    else:
+        paths = own_files(source, listed)
+    own = {name: replace(listed[path], name=name) for name, path in paths.items()}
     for name in own:
         inside(target, name, "listed file")
     names, unused = files_to_download(source, own, wanted.include, wanted.exclude)

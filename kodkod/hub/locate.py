@@ -1,12 +1,17 @@
-"""What a model's name refers to: a folder, a name under model_dir, or a Hugging Face repository."""
+"""What a model's name refers to: a folder or GGUF file, a name under model_dir, or a Hugging Face repository."""
 
 import difflib
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from kodkod.checkpoint.gguf.files import first_file, gguf_models, has_tag
+from kodkod.checkpoint.gguf.names import is_gguf
 from kodkod.errors import KodkodError
 from kodkod.hub.repository import REPOSITORY_NAME, Repository, parse_repository
+
+logger = logging.getLogger(__name__)
 
 
 def locate(name: str, revision: str | None = None, model_dir: Path | None = None) -> Path | Repository:
@@ -16,22 +21,24 @@ def locate(name: str, revision: str | None = None, model_dir: Path | None = None
     if model_dir is not None and name.startswith("."):
         candidates.reverse()
     for candidate in candidates:
-        if os.path.exists(candidate):
+        if os.path.exists(candidate) or has_tag(candidate):
             if revision:
                 raise KodkodError(
                     f"The revision '{revision}' cannot apply, since {candidate} is on this machine. Remove the "
                     f"revision, or take the model from Hugging Face by naming it ORG/NAME@{revision}."
                 )
+            if len(gguf_models(candidate)) > 1 and (first := first_file(candidate)):
+                logger.info("Taking %s. Name another as in %s:BITRATE.", first.name, name)
             return candidate
     # "models/typo" has the form of an id, but was surely meant as a path.
     found = parse_repository(name, revision) if REPOSITORY_NAME.fullmatch(name) else None
-    if found and (found.revision or not os.path.isdir(path.parts[0])):
+    if found and (found.revision or not (os.path.isdir(path.parts[0]) or is_gguf(found.id))):
         return found
     raise KodkodError(_not_found(name, candidates))
 
 
 def fetched(source: Path | Repository, admit: Callable[[int], None] | None = None) -> Path:
-    """The model's folder, after any download. `admit` is given the weights' bytes before that, and may raise."""
+    """The model's path, after any download. `admit` is given the weights' bytes before that, and may raise."""
     if isinstance(source, Path):
         return source
     from kodkod.hub.cache import fetch_model
@@ -42,10 +49,13 @@ def fetched(source: Path | Repository, admit: Callable[[int], None] | None = Non
 def _not_found(name: str, candidates: list[Path]) -> str:
     places = " or ".join(dict.fromkeys(os.path.abspath(candidate) for candidate in candidates))
     parents = [candidate.parent for candidate in candidates if os.path.isdir(candidate.parent)]
-    folders = {entry.name for parent in parents for entry in parent.glob("*") if os.path.isdir(entry)}
+    folders = {
+        entry.name for parent in parents for entry in parent.glob("*") if os.path.isdir(entry) or is_gguf(entry.name)
+    }
     close = difflib.get_close_matches(Path(name).name, folders, n=1)
+    kind = "file" if is_gguf(Path(name).name) else "folder"
     suggestion = f" Did you mean '{close[0]}'?" if close else ""
     return (
-        f"The model '{name}' was not found: there is no folder {places}.{suggestion} "
-        "Give the path of a model's folder, or a Hugging Face id such as org/name@branch."
+        f"The model '{name}' was not found: there is no {kind} {places}.{suggestion} "
+        "Give a model's folder or GGUF file, or a Hugging Face id such as org/name@branch or org/name:Q4_K_M."
     )

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
+from kodkod.checkpoint.gguf.names import NO_TAG, is_gguf
 from kodkod.errors import KodkodError
 from kodkod.system.files import inside
 
 REPOSITORY_NAME = re.compile(
-    r"(?:https://huggingface\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?:/tree/(?P<tree>refs/\w+/\w+|[^\s/@]+))?"
-    r"(?P<folder>(?:/\w[\w.+%=,-]*)*)(?:@(?P<branch>\S+?))?/?"
+    r"(?:(?:https://)?(?:huggingface|hf)\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:/(?:tree|blob|resolve)/(?P<tree>refs/\w+/\w+|[^\s/@:]+))?(?P<folder>(?:/\w[\w.+%=,-]*)*)"
+    r"(?::(?P<tag>\w[\w.+/-]*?))?(?:@(?P<branch>[^\s:]+?)(?::(?P<late_tag>\w[\w.+/-]*?))?)?(?:/|\?download=true)?"
 )
 
 
@@ -18,12 +20,17 @@ REPOSITORY_NAME = re.compile(
 class Repository:
     id: str
     revision: str | None = None
-    folder: str = ""  # the model's, where the repository has one for each bitrate
+    folder: str = ""  # the model's, where the repository has one for each bitrate; or a GGUF file
     token: str | None = field(default=None, repr=False)  # a download's own; otherwise the user's login counts
+    tag: str = ""  # the bitrate or the name of one of its GGUF models
+
+    @property
+    def names_gguf(self) -> bool:
+        return bool(self.tag) or is_gguf(self.folder)
 
     @property
     def name(self) -> str:
-        return f"{self.id}/{self.folder}" if self.folder else self.id
+        return self.id + (f"/{self.folder}" if self.folder else "") + (f":{self.tag}" if self.tag else "")
 
     @property
     def full_name(self) -> str:
@@ -35,7 +42,7 @@ class Repository:
 
 
 def parse_repository(name: str, revision: str | None = None) -> Repository:
-    """Read `owner/name`, to which `/folder` and `@branch` may be added, or the address of a repository's page."""
+    """Read `owner/name`, to which `/folder`, `:tag` and `@branch` may be added, or the address of a page or file."""
     if (match := REPOSITORY_NAME.fullmatch(name)) is None:
         raise KodkodError(f"{name[:200]!r} is not a Hugging Face id, which looks like owner/name or owner/name@branch.")
     revisions = list(dict.fromkeys(filter(None, (unquote(match["tree"] or ""), match["branch"], revision))))
@@ -44,4 +51,5 @@ def parse_repository(name: str, revision: str | None = None) -> Repository:
     folder = unquote(match["folder"]).strip("/")
     if folder:
         inside(Path(match["id"]), folder, "folder")
-    return Repository(match["id"], revisions[0] if revisions else None, folder)
+    tag = match["tag"] or match["late_tag"] or NO_TAG
+    return Repository(match["id"], revisions[0] if revisions else None, folder, tag="" if tag == NO_TAG else tag)

@@ -102,13 +102,6 @@ def test_wrong_names_say_what_exists(hub, repo, revision, message):
     assert not hub.fetched
 
 
-def test_gguf_is_refused_from_the_listing(hub):
-    hub.branches = {"main": {"Q4_K_M/model.gguf": b"GGUF", "config.json": b"{}"}}
-    with pytest.raises(KodkodError, match=r"GGUF.*Download an EXL3"):
-        fetch_model(Repository(REPO, None))
-    assert not hub.fetched
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"quantization_config": {"quant_method": "hqq"}}, "HQQ"), ({"architectures": ["MambaForCausalLM"]}, "Mamba")],

@@ -112,13 +112,6 @@ def test_p36_wrong_names_say_what_exists(hub, models, repo_id, revision, message
     assert not hub.fetched and not models.exists()
 
 
-def test_gguf_comes_only_when_asked_for(hub, models):
-    hub.branches["main"] = {"a.gguf": b"GGUF", "config.json": b"{}"}
-    with pytest.raises(KodkodError, match="GGUF"):
-        get(models, revision=None)
-    assert contents(get(models, revision=None, include=("*.gguf",))) == {"a.gguf": b"GGUF"}
-
-
 def test_which_files_come(hub, models):
     unused = ["onnx/model.onnx", "runs/events.1", "pytorch_model.bin", "tf_model.h5", "cal_data.safetensors"]
     used = {*FILES, "README.md", "2_Dense/pytorch_model.bin"}

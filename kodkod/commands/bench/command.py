@@ -39,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a folder, a name under models/, or a Hugging Face id; with --url, one of the server's models",
+        help="a folder, a GGUF, a name under models/, or a Hugging Face id; with --url, one of the server's models",
     )
     add("--synthetic", type=str.lower, choices=SHAPES, metavar="SHAPE", help=f"random weights: {', '.join(SHAPES)}")
     add("--format", type=str.lower, choices=BITS, help="of the synthetic model (default: exl3)")

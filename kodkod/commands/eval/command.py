@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kodkod eval MODEL --text FILE [--reference MODEL] [--cache-mode M] [options]"
     parser.description = "Measures a model's perplexity on a text, and its KL divergence from a reference model."
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder, a name under --model-dir, or a Hugging Face id")
+    add("model", metavar="MODEL", help="a folder, a GGUF, a name under --model-dir, or a Hugging Face id")
     add("--text", required=True, type=Path, metavar="FILE", help="UTF-8 text, of which the start is scored")
     add(
         "--reference",

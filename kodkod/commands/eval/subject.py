@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from kodkod.checkpoint.folder import check_folder, is_weights
+from kodkod.checkpoint.folder import check_folder, weight_paths
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.eval.text import first_tokens
 from kodkod.engine.devices.budgets import device_names
@@ -63,7 +63,7 @@ class EvalSubject:
 
     @property
     def file_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.iterdir() if is_weights(path.name))
+        return sum(path.stat().st_size for path in weight_paths(self.folder))
 
     def check_ids(self, ids: list[int]) -> None:
         if (largest := max(ids)) >= self.vocab_size:

@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kodkod plan MODEL [--gpus 24,24] [--bpw 4.0] [--json] [options]"
     parser.description = "Says whether a model fits, with the plan that serve would use. No weights are read."
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a folder, a name under models/, or a Hugging Face id")
+    add("model", nargs="?", metavar="MODEL", help="a folder, a GGUF, a name under models/, or a Hugging Face id")
     add("--gpus", metavar="GB,GB", help="plan for empty cards of these sizes (default: the cards here, as they are)")
     add("--bpw", metavar="BITS", help="plan from config.json alone, for this many bits per weight: 1 to 8, or 16")
     add("--json", action="store_true", help="print the plan as JSON")

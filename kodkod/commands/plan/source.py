@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kodkod.checkpoint.folder import is_weights
+from kodkod.checkpoint.gguf.files import gguf_at
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
@@ -17,8 +18,11 @@ def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
         from kodkod.hub.cache import fetch_config, fetch_headers
 
         if bits is not None:
-            return outline_at(source.full_name, read_json(fetch_config(source)), bits)
+            config = fetch_headers(source)[0] if source.names_gguf else read_json(fetch_config(source))
+            return outline_at(source.full_name, config, bits)
         return Checkpoint.of_headers(Path(source.full_name), *fetch_headers(source))
+    if gguf := gguf_at(source):
+        return Checkpoint(source) if bits is None else outline_at(str(source), gguf.config, bits)
     path = source if source.is_file() and source.suffix == ".json" else source / "config.json"
     if bits is not None:
         if not path.is_file():

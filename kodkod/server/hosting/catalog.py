@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from kodkod.checkpoint.folder import is_weights
+from kodkod.checkpoint.gguf.files import first_file, gguf_files, gguf_models, has_tag
+from kodkod.checkpoint.gguf.names import choices_among, is_gguf
 from kodkod.embeddings.folder import is_embedding_model, is_reranker
 from kodkod.errors import KodkodError
 from kodkod.server.hosting.served import ModelToLoad, ServedModel
@@ -38,7 +40,12 @@ def folder_names(directory: Path) -> list[str]:
 def model_names(directory: Path, embedding: bool = False) -> list[str]:
     """The language models in a folder, or the embedding models and rerankers. By default all share `models/`."""
     names = (name for top in folder_names(directory) for name in _models_within(directory, top, _DEEPEST) or [top])
-    return [name for name in names if _is_embedding_model(directory / name) == embedding]
+    files = [] if embedding else [name for name in gguf_models(directory) if "/" not in name and name.isprintable()]
+    return sorted([*files, *(name for name in names if _is_embedding_model(directory / name) == embedding)], key=_order)
+
+
+def _order(name: str) -> list[str]:
+    return name.casefold().split("/")
 
 
 def _models_within(directory: Path, name: str, depth: int) -> list[str]:
@@ -46,8 +53,12 @@ def _models_within(directory: Path, name: str, depth: int) -> list[str]:
     folder = directory / name
     if _is_embedding_model(folder) or _has_weights(folder):
         return [name]
-    inner = folder_names(folder) if depth else []
-    return [found for each in inner for found in _models_within(directory, f"{name}/{each}", depth - 1)]
+    ggufs = [path for path in gguf_models(folder) if path.isprintable()]
+    choices = [f"{name}/{choice}" if is_gguf(choice) else f"{name}:{choice}" for choice in choices_among(ggufs)]
+    taken = {path.partition("/")[0] for path in ggufs}
+    inner = [each for each in folder_names(folder) if each not in taken] if depth else []
+    within = [found for each in inner for found in _models_within(directory, f"{name}/{each}", depth - 1)]
+    return ([name] if len(ggufs) == 1 else choices) + within
 
 
 def _has_weights(folder: Path) -> bool:
@@ -78,8 +89,22 @@ def named_folder(directory: Path, name: str, what: str, param: str) -> Path:
     return folder
 
 
+def _named_model(directory: Path, name: str, param: str) -> Path:
+    """The folder or the GGUF model that a client named, or a 400."""
+    if has_tag(path := _path_of(directory, name, "model", param)) or _is_gguf_model(path):
+        with as_api_error(400, param):
+            gguf_files(path)
+        return path
+    return named_folder(directory, name, "model", param)
+
+
+def _is_gguf_model(path: Path) -> bool:
+    """Whether it names one by its file or its bitrate, and not by its folder."""
+    return not os.path.isdir(path) and first_file(path) is not None
+
+
 def _is_same(one: Path, other: Path) -> bool:
-    return os.path.realpath(one) == os.path.realpath(other)
+    return os.path.realpath(first_file(one) or one) == os.path.realpath(first_file(other) or other)
 
 
 def _holds(loaded: ServedModel, folder: Path) -> bool:
@@ -92,11 +117,13 @@ def _is_another_choice(folder: Path, loaded: ServedModel | None) -> bool:
     """Whether a request that names the folder asks for a model other than the loaded one, be it one that cannot run."""
     if loaded is None:
         return True
-    if _has_weights(folder):
+    if _has_weights(folder) or _is_gguf_model(folder):
         return not _holds(loaded, folder)
-    if Path(os.path.abspath(folder)) in Path(os.path.abspath(loaded.folder)).parents:
+    if Path(os.path.abspath(folder)) in Path(os.path.abspath(first_file(loaded.folder) or loaded.folder)).parents:
         return False  # such as the folder of its bitrates
-    patterns = ("config.json", "*.gguf", "*/config.json", "*/*/config.json")
+    patterns = ("config.json", "*.gguf", "*/*.gguf", "*/config.json", "*/*/config.json")
+    if _holds(loaded, folder):
+        return False
     return any(next(folder.glob(pattern), None) for pattern in patterns)
 
 
@@ -111,11 +138,11 @@ def unless_loaded(wanted: ModelToLoad, requested: Mapping[str, Any], loaded: Ser
 
 
 def folder_meant(directory: Path, name: str) -> Path | None:
-    """The folder in `directory` that a request's `model` means, by its name or by its path. Clients send any text."""
+    """The folder or GGUF in `directory` that a request's `model` means, by name or by path. Clients send any text."""
     prefixes = (f"{directory}/", f"./{directory}/", f"{os.path.abspath(directory)}/")
     for candidate in dict.fromkeys([name, *map(name.removeprefix, prefixes)]):
         with suppress(KodkodError):
-            if os.path.isdir(folder := inside(directory, candidate, "model")):
+            if os.path.isdir(folder := inside(directory, candidate, "model")) or _is_gguf_model(folder):
                 return folder
     return None
 
@@ -165,7 +192,7 @@ class Catalog:
 
     def target(self, name: str, requested: Mapping[str, Any]) -> ModelToLoad:
         """The model and settings that a load request asks for."""
-        folder = self._configured_folder(name) or named_folder(self.settings.model_dir, name, "model", "model_name")
+        folder = self._configured_folder(name) or _named_model(self.settings.model_dir, name, "model_name")
         return self._target(folder, requested)
 
     def inline(self, loaded: ServedModel | None, name: str, admin: bool) -> ModelToLoad | None:

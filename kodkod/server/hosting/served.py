@@ -17,6 +17,7 @@ from kodkod.chat.template import USER_TEMPLATES, ChatTemplate, load_template
 from kodkod.chat.tools.format import ToolFormat
 from kodkod.chat.tools.formats import TOOL_FORMATS, format_named
 from kodkod.checkpoint.folder import NAMED_TEMPLATES, check_draft, check_folder, read_config
+from kodkod.checkpoint.gguf.files import gguf_at
 from kodkod.checkpoint.versions import Version, has_changed, version_of
 from kodkod.engine.process.client import EngineClient
 from kodkod.errors import KodkodError
@@ -164,7 +165,8 @@ def read_files(target: ModelToLoad) -> tuple[Tokenizer, ChatTemplate | None, dic
     template = load_template(target.folder, tokenizer.special_tokens, target.settings.prompt_template)
     if target.settings.prompt_template and template is not None and (fault := template.syntax_fault()):
         raise KodkodError(f"prompt_template '{template.name}' cannot be used. {fault}")
-    config = read_optional_json(target.folder / "generation_config.json")
+    gguf = gguf_at(target.folder)
+    config = (gguf.samplers if gguf else {}) | read_optional_json(target.folder / "generation_config.json")
     return tokenizer, template, {name: config[name] for name in _SUGGESTED_SAMPLERS if config.get(name) is not None}
 
 
