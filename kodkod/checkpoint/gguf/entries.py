@@ -40,7 +40,7 @@ def entries_of(keys: ModelKeys, layout: Layout) -> dict[str, Entry]:
                 raise damaged(tensor.path, f"'{name}' holds {target}, as another of its tensors does")
             if len(entries) > _MOST_ENTRIES:
                 raise damaged(tensor.path, f"it claims more than {_MOST_ENTRIES:,} matrices")
-    return entries | dict(_tied_head(keys, layout))
+    return entries
 
 
 def _translated(keys: ModelKeys, tensor: StoredTensor, names: Names, prefix: str) -> _Named:
@@ -156,15 +156,6 @@ def _plain(plain: Plain, shares: int, tensor: StoredTensor, *others: StoredTenso
             raise damaged(tensor.path, f"'{tensor.name}' holds impossible values") from error
 
     return Entry(tensor.path, "F32", shape, tensor.offset, 4 * count, make)
-
-
-def _tied_head(keys: ModelKeys, layout: Layout) -> _Named:
-    """A quantized embedding as the head too, which so stays packed."""
-    table, (head,) = keys.tensor("token_embd.weight"), targets_of(layout.top["output"])
-    if table.type.quantized and "output.weight" not in keys.tensors:
-        for suffix in ("weight", "scale"):
-            if tensor := keys.tensors.get(f"token_embd.{suffix}"):
-                yield from _matrix(Matrix(head.name), tensor, suffix, table, None)
 
 
 def _misshapen(tensor: StoredTensor) -> KodkodError:
