@@ -200,7 +200,9 @@ def _add_download_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "kodkod download REPO [options]"
     parser.epilog = "A download that was stopped goes on when the command is run again."
     add = parser.add_argument
-    add("repository", nargs="?", metavar="REPO", help="a Hugging Face id: org/name, org/name@branch or org/name/folder")
+    add(
+        "repository", nargs="?", metavar="REPO", help="a Hugging Face id: org/name, and any @branch, /folder or :Q4_K_M"
+    )
     add("--revision", help="branch, tag or commit (default: main)")
     add("--folder-name", metavar="NAME", help="the folder to create (default: the repository's name)")
     add("--token", help="for a private or gated model (default: HF_TOKEN, or that of 'hf auth login')")

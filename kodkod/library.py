@@ -69,8 +69,8 @@ def load(
     sysmem_kv_cache: float | None = None,
     sysmem_recurrent_cache: float | None = None,
 ) -> "Model":
-    """Load the model in `folder`, and any draft model in `draft_model`. Either may be a Hugging Face id, as a string.
-    The other options mean what they do for `kodkod serve`. Raises `KodkodError`."""
+    """Load the model in `folder`, and any draft model in `draft_model`. Either may be a GGUF file, or a Hugging Face id
+    as a string. The other options mean what they do for `kodkod serve`. Raises `KodkodError`."""
     given = {name: value for name, value in locals().items() if name in KEYS and name != "revision"}
     if draft_mode not in ("model", "mtp", "ngram", "disabled"):
         raise wrong_value("draft_mode", draft_mode, "one of model, mtp, ngram, disabled")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kodkod.checkpoint.folder import check_folder, read_headers
+from kodkod.checkpoint.gguf.files import gguf_at
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.views import add_block_views, architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
@@ -60,6 +61,8 @@ def _ends(model: Architecture) -> tuple[MatrixSpec, MatrixSpec]:
 class SourceModel:
     def __init__(self, folder: Path) -> None:
         check_folder(folder)
+        if gguf_at(folder):
+            raise KodkodError(f"{folder} is a GGUF, which runs as it is. Convert the original safetensors model.")
         self.folder, self.checkpoint, files = folder, Checkpoint(folder), Checkpoint(folder)
         self.architecture = architecture_of(files)
         architecture_of(self.checkpoint)

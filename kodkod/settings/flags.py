@@ -24,7 +24,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a folder, a name under --model-dir, or a Hugging Face id (org/name, org/name@branch or org/name/folder); "
+        help="a folder, a GGUF file, a name under --model-dir, or a Hugging Face id (org/name, org/name@branch, "
+        "org/name/folder or org/name:Q4_K_M); "
         "without one, a small chat model is downloaded and converted",
     )
     add_config(parser)

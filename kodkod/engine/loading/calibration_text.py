@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kodkod.checkpoint.gguf.files import gguf_at
 from kodkod.system.files import is_present
 from kodkod.text.tokenizer import Tokenizer
 
@@ -35,6 +36,6 @@ comment. A larger trial is expected to begin in March, at hospitals in Canada, I
 
 def sample_tokens(folder: Path, vocab_size: int) -> list[int]:
     """The text's ids, cut or repeated to `SAMPLE_TOKENS`. A synthetic model has no tokenizer, and reads the bytes."""
-    ids = Tokenizer(folder).encode(_TEXT) if is_present(folder / "tokenizer.json") else []
+    ids = Tokenizer(folder).encode(_TEXT) if is_present(folder / "tokenizer.json") or gguf_at(folder) else []
     ids = ids or list(_TEXT.encode())
     return [ids[index % len(ids)] % vocab_size for index in range(SAMPLE_TOKENS)]

@@ -1,7 +1,6 @@
 """How models are described to Ollama's clients. This reads their folders, so it runs off the event loop."""
 
 import hashlib
-import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from pathlib import Path
 
 from kodkod.chat.reasoning import thought_tags
 from kodkod.chat.template import ChatTemplate
-from kodkod.checkpoint.folder import is_weights, read_config
+from kodkod.checkpoint.folder import read_config, weight_paths
+from kodkod.checkpoint.gguf.files import first_file
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.server.api.ollama.replies import timestamp
@@ -118,8 +118,8 @@ def _card(name: str, facts: _Facts) -> OllamaModel:
 
 def _facts(folder: Path) -> _Facts:
     stamps: list[tuple[str, int, float]] = []
-    with suppress(OSError):
-        found = ((name, (folder / name).stat()) for name in sorted(os.listdir(folder)) if is_weights(name))
+    with suppress(KodkodError, OSError):
+        found = ((path.name, path.stat()) for path in weight_paths(folder))
         stamps = [(name, status.st_size, status.st_mtime) for name, status in found]
     config: Json = {}
     parameters = 0
@@ -132,7 +132,7 @@ def _facts(folder: Path) -> _Facts:
     family, positions = str(config.get("model_type") or "unknown"), config.get("max_position_embeddings")
     details = OllamaDetails(
         parent_model="",
-        format="safetensors",
+        format="gguf" if first_file(folder) else "safetensors",
         family=family,
         families=[family],
         parameter_size=_parameter_size(parameters),
@@ -154,6 +154,8 @@ def _parameter_size(count: int) -> str:
 
 def _quantization(config: Json) -> str:
     match config.get("quantization_config"):
+        case {"quant_method": "gguf", "file_type": str(bitrate)}:
+            return bitrate
         case {"quant_method": str(method), "bits": int(bits) | float(bits)}:
             return f"{method.upper()} {bits}bpw"
     dtype = str(config.get("dtype") or config.get("torch_dtype"))
