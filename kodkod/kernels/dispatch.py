@@ -147,6 +147,15 @@ class Kernels:
         backend = self._choose((spec, norms is None, gains), "attention", check)
         return self.note(backend.attention(spec, pages, rotary, norms))
 
+    def attention_over(self, source: Cache, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> Cache:
+        """Attention of a layer that projects only queries, over the cache that `attention` made for an earlier one.
+        Backends differ in how they store a cache, so it gets the backend of that one."""
+        assert source.spec.lends
+        backend = self._chosen[source.spec, source.norms is None, rotary.query_gains is not None]
+        cache = backend.attention(spec, 0, rotary, norms)
+        cache.read_from(source)
+        return self.note(cache)
+
     def experts(self, routing: Routing, experts: Sequence[Expert]) -> Experts:
         """Builds one layer's experts, reusing what the self-check built. `experts` may read each one on demand."""
         passed: list[Experts] = []

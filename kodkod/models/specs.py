@@ -79,18 +79,22 @@ class RopeSpec:
 class SelfAttentionSpec:
     query: MatrixSpec
     key: MatrixSpec
-    value: MatrixSpec
+    value: MatrixSpec | None  # None: the values are the keys as projected
     output: MatrixSpec
     head_dim: int
     rope: RopeSpec
     scale: float  # multiplies q.k
     window: int | None = None
-    norms: tuple[NormSpec, ...] = ()  # QK-norm, if any: the queries' and then the keys'
+    norms: tuple[NormSpec, ...] = ()  # if any, the queries' and then the keys': of each head, or as wide as all
     needs_bias: bool = False  # on query, key and value; a bias that is stored is used either way
     softcap: float | None = None  # a score s becomes softcap * tanh(s / softcap)
     gated: bool = False  # in `query`, each head is followed by as many gates, whose sigmoids multiply its result
+    gate: MatrixSpec | None = None  # such gates from a matrix of their own
+    sinks: str | None = None  # a tensor [heads]: for each, the score of a token that has no value
+    value_eps: float | None = None  # of an RMSNorm without weights, of each value head
+    borrows: bool = False  # the keys and values are those cached by the earlier layer that has the same `key`
+    lends: bool = False  # it is that earlier layer
     cache: ClassVar[Literal["pages"]] = "pages"
-    plain: ClassVar[Shapes] = {}
 
     @property
     def heads(self) -> int:
@@ -101,8 +105,22 @@ class SelfAttentionSpec:
         return self.key.out_features // self.head_dim
 
     @property
+    def qkv(self) -> tuple[MatrixSpec, ...]:
+        """Those of the three that the layer has itself."""
+        return (self.query,) if self.borrows else tuple(each for each in (self.query, self.key, self.value) if each)
+
+    @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
-        return self.query, self.key, self.value, self.output
+        return *self.qkv, *([self.gate] if self.gate else []), self.output
+
+    @property
+    def plain(self) -> Shapes:
+        return {self.sinks: (self.heads,)} if self.sinks else {}
+
+    @property
+    def normed_together(self) -> bool:
+        """Whether `norms` span all the heads."""
+        return bool(self.norms) and self.norms[0].width > self.head_dim
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ class LoadTarget:
     caches: CachePlan
     collectives: Collectives | None = None  # to the ranks that hold the other shards
     offload: Kernels | None = None  # the CPU's, if the layer's experts stay there
+    lent: dict[str, Cache] = field(default_factory=dict)  # the caches loaded so far, by the name of their keys' matrix
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class Sharder:
     def __init__(self, shard: Shard) -> None:
         self.rank, self.ranks, self._fractions = shard.rank, shard.ranks, shard.fractions
         self._owed: dict[str, list[float]] = {}
+        self.dealt: dict[str, tuple[range, ...]] = {}
+        """The heads of each layer so far, by the name of its keys' matrix, for later layers that read its cache."""
 
     def features(self, kind: str, width: int, best: int = 1, least: int = _UNITS[-1]) -> tuple[range, ...]:
         """A run of features for each rank. Runs end on multiples of `least`, and of `best` if every rank gets one."""

@@ -12,6 +12,7 @@ from kodkod.kernels.checks.comparison import ROUNDING, Tolerance, check_results
 from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, random_calibration, random_rows
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Prefill, Rotary, paged_step
 from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.projection import Ready
 from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.backend import reference_backend
@@ -73,6 +74,8 @@ def check_attention(
     spec = replace(spec, window=spec.window and min(spec.window, _WINDOW))
     for terms in spec.term_counts or (0,):
         _check_steps(backend, spec, normed, terms, device, gains)
+        if spec.lends:
+            _check_steps(backend, replace(spec, projected=1), normed, terms, device, gains)
 
 
 def _check_steps(
@@ -97,23 +100,31 @@ def _check_steps(
     angles[0] = 0
     weights = [1 + _random(generator, heads, spec.head_dim).float() / 4 for heads in (spec.heads, spec.kv_heads)]
 
-    def state(on: torch.device) -> tuple[AttentionSpec, int, Rotary, HeadNorms | None]:
+    def state(on: torch.device) -> tuple[int, Rotary, HeadNorms | None]:
         norms = HeadNorms(weights[0].to(on), weights[1].to(on), 1e-6) if normed else None
         growing = torch.linspace(1, 1.5, len(angles), device=on) if gains else None
-        return spec, 2 * pages + 1, Rotary(angles.cos().to(on), angles.sin().to(on), growing), norms
+        return 2 * pages + 1, Rotary(angles.cos().to(on), angles.sin().to(on), growing), norms
 
     cpu = torch.device("cpu")
-    reference, candidate = ReferenceAttention(*state(cpu)), backend.attention(*state(device))
+    reference, candidate = ReferenceAttention(spec, *state(cpu)), backend.attention(spec, *state(device))
+    if reads := spec.projected == 1:
+        earlier = replace(spec, projected=3)
+        reference.read_from(ReferenceAttention(earlier, *state(cpu)))
+        candidate.read_from(backend.attention(earlier, *state(device)))
     if terms:
-        reference.calibration = random_calibration(spec, terms, generator)
-        candidate.calibration = reference.calibration.to(device)
+        reference.owner.calibration = calibration = random_calibration(spec, terms, generator)
+        candidate.owner.calibration = calibration.to(device)
     if reference.sinks is not None and candidate.sinks is not None:
         candidate.sinks.copy_(reference.sinks.normal_(3, 1, generator=generator))
     for sequences, spans, decodes in steps:
         tokens = sum(span.count for span in spans)
         qkv = [_random(generator, tokens, width) for width in spec.widths]
-        expected = reference.unprojected(qkv, paged_step(spans, decodes, tables[sequences], spec.page_size))
-        step = paged_step(spans, decodes, tables[sequences].to(device), spec.page_size)
+        on_cpu, step = (paged_step(spans, decodes, tables[sequences].to(on), spec.page_size) for on in (cpu, device))
+        if reads:
+            written = [_random(generator, tokens, width) for width in reference.owner.spec.widths]
+            reference.owner.store(Ready(tuple(written)), on_cpu)
+            candidate.owner.store(Ready(tuple(x.to(device) for x in written)), step)
+        expected = reference.unprojected(qkv, on_cpu)
         got = candidate.unprojected([x.to(device) for x in qkv], step)
         comparison.compare(got, expected, _cache_tolerance(spec))
 

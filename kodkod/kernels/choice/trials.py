@@ -90,7 +90,9 @@ class AttentionTrial:
         self, make: MakeCache, context: int, window: int, steps: Sequence[tuple[Sequence[Prefill], int]], sequences: int
     ) -> list[Callable[[], Tensor]]:
         """A call for each step, on one new cache. A step is its spans and its count of decodes."""
-        spec, device = replace(self._spec, window=self._spec.window and window), self._device
+        # A layer that reads another's cache is tried as that one is, on a cache of its own.
+        projected = 3 if self._spec.projected == 1 else self._spec.projected
+        spec, device = replace(self._spec, window=self._spec.window and window, projected=projected), self._device
         angles = torch.outer(torch.arange(context), torch.linspace(0, 1, spec.head_dim // 2)).to(device)
         gains = torch.linspace(1, 1.5, context, device=device) if self._gains else None
         pages = sequences * ceil_div(context, spec.page_size)

@@ -81,12 +81,16 @@ class TritonAttention(Cache):
             self._trial.prefill(self._maker(Ways(packed=True)))
 
     def allocate(self, pages: int) -> None:
-        self._cache = self._angles[0].new_empty(0, dtype=torch.int16)  # frees the old pages first
+        self._tiles = self._angles[0].new_empty(0, dtype=torch.int16)  # frees the old pages first
         shape = pages * self._layout.page_tiles, self.spec.kv_heads, self._layout.size
-        self._cache = self._cache.new_zeros(shape)  # unused tokens must be finite
+        self._tiles = self._tiles.new_zeros(shape)  # unused tokens must be finite
 
     def by_page(self) -> tuple[Tensor, ...]:
-        return (self._cache.view(len(self._cache) // self._layout.page_tiles, -1),)
+        return (self._tiles.view(len(self._tiles) // self._layout.page_tiles, -1),)
+
+    @property
+    def _cache(self) -> Tensor:
+        return self.owner._tiles
 
     @property
     def _layout(self) -> CacheLayout:
@@ -94,10 +98,16 @@ class TritonAttention(Cache):
         return self._layouts[FEW_TERMS if self.calibration is None else self.calibration.terms.shape[1]]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        return self._ungated((q, k, v)[: self.spec.projected], step)
+
+    def read(self, q: Tensor, step: PagedStep) -> Tensor:
+        return self._ungated((q,), step)
+
+    def _ungated(self, qkv: tuple[Tensor, ...], step: PagedStep) -> Tensor:
         if not self.spec.gated:
-            return self.unprojected((q, k, v), step)
+            return self.unprojected(qkv, step)
         # A gated layer's fused decode would look for gates between these queries.
-        return self._in_stages(ProductSource.of(Ready((q, k, v))), step, Identity()).values()[0]
+        return self._in_stages(ProductSource.of(Ready(qkv)), step, Identity()).values()[0]
 
     def between(self, qkv: Product, step: PagedStep, then: Projection) -> Product:
         """A decode step takes three launches after the product: append, attend and merge. Fused, it takes one,
@@ -181,7 +191,7 @@ class TritonAttention(Cache):
         bounds = (step.slots, 0) if step.bounds is None else (step.bounds, len(step.bounds) - 1)
         inputs = self._cache, qkv.sums, queries, step.positions, step.slots, qkv.splits, rows, *bounds
         tokens, warps = (1, 1) if rows <= self._target.tuning.direct_rows else (_APPEND_VALUES // layout.dim_block, 4)
-        grid = triton.cdiv(rows, tokens), spec.heads + 2 * spec.kv_heads
+        grid = triton.cdiv(rows, tokens), spec.heads + (2 * spec.kv_heads if spec.projected > 1 else 0)
         launch(append_tokens, grid, *inputs, *self._angles, *self._norms, *extras, layout, tokens, num_warps=warps)
         return queries
 
@@ -189,7 +199,8 @@ class TritonAttention(Cache):
         self, queries: Tensor, step: PagedStep, extras: _Extras, input_buffers: tuple[InputBuffer, ...]
     ) -> None:
         spec, layout, rows, target = self.spec, self._layout, step.decodes, self._target
-        blocks = spec.kv_heads * triton.cdiv(layout.queries, tuned.HEADS if self._tuned else _PORTABLE_HEADS)
+        together = tuned.HEADS if self._tuned else _PORTABLE_HEADS
+        blocks = spec.kv_heads * triton.cdiv(layout.queries, together) * layout.slices
         runs = Runs.of(step, *(min(MAX_KV_SPLITS, triton.cdiv(target.warps, blocks * n)) for n in (1, rows)))
         sums = queries.new_empty((rows, spec.heads, runs.lone_splits, spec.stored_dim), dtype=torch.float32)
         stats, items = sums.new_empty(rows, spec.heads, runs.lone_splits, 2), blocks * runs.batch_splits
@@ -223,7 +234,7 @@ class TritonAttention(Cache):
             count = min(most, spec.kv_heads - start)
             keys, values = room[: count * head].view(2, capacity, count, spec.stored_dim)
             operands = self._cache, table, keys, values, first, start, extras.key_means, self._layout
-            launch(gather_kv_tiles, (end - first, count), *operands)
+            launch(gather_kv_tiles, (end - first, count), *operands, num_warps=4 if spec.stored_dim <= 256 else 8)
             own, heads = (
                 replace(spec, heads=count * group, kv_heads=count),
                 slice(start * group, (start + count) * group),

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -47,12 +47,15 @@ class AttentionSpec:
     halved: int | None = None  # see `order`
     sinks: bool = False  # see `Cache.sinks`
     gated: bool = False  # as projected, each query is followed by as many gates, whose sigmoids multiply its result
+    projected: int = 3  # of q, k and v. With 2, the values are the keys as projected. With 1, see `Cache.read_from`
+    value_eps: float | None = None  # of an RMSNorm without weights, of each value head
+    lends: bool = False  # later layers read its cache, so its self-check covers their kernels
 
     @property
-    def widths(self) -> tuple[int, int, int]:
+    def widths(self) -> tuple[int, ...]:
         """Of the queries with their gates, the keys and the values, as projected."""
         keys = self.kv_heads * self.head_dim
-        return (2 if self.gated else 1) * self.heads * self.head_dim, keys, keys
+        return ((2 if self.gated else 1) * self.heads * self.head_dim, keys, keys)[: self.projected]
 
     @property
     def order(self) -> list[int] | None:
@@ -219,10 +222,31 @@ class Cache(ABC):
 
     def __init__(self, spec: AttentionSpec, rotary: Rotary, norms: HeadNorms | None) -> None:
         self.spec, self.norms = spec, norms
-        self.calibration = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
+        self._source: Self | None = None
+        self._calibration = KeyCalibration.neutral(spec, rotary.cos.device) if spec.key_bits < 16 else None
         self.sinks = rotary.cos.new_zeros(spec.heads) if spec.sinks else None
         """float32 [heads], for the layer to fill in: the score of a token that every query sees and that has no value.
         It is neither scaled nor capped."""
+
+    @property
+    def owner(self) -> Self:
+        """The cache whose pages this one attends to."""
+        return self._source or self
+
+    @property
+    def calibration(self) -> KeyCalibration | None:
+        return self.owner._calibration
+
+    @calibration.setter
+    def calibration(self, calibration: KeyCalibration | None) -> None:
+        self._calibration = calibration
+
+    def read_from(self, source: Self) -> None:
+        """Makes a layer that projects only queries attend to an earlier layer's keys and values, which is then given
+        each step first. The two have one backend and one kind of head."""
+        assert self.spec.projected == 1 and type(source) is type(self)
+        assert (source.spec.page_bytes, source.spec.window) == (self.spec.page_bytes, self.spec.window)
+        self._source = source
 
     @property
     def reads_bounds(self) -> bool:
@@ -246,13 +270,17 @@ class Cache(ABC):
         """Takes q [T, heads * head_dim], without gates, and k and v [T, kv_heads * head_dim] as projected. Applies head
         norms and positions, appends to the cache, and returns q's shape."""
 
+    def read(self, q: Tensor, step: PagedStep) -> Tensor:
+        """Likewise for a step whose keys and values the `owner` already has."""
+        raise NotImplementedError
+
     def between(self, qkv: Product, step: PagedStep, then: Projection) -> Product:
         """Attention with any gates, from the product whose matrices have `AttentionSpec.widths` to the next one."""
-        q, k, v = qkv.values()
-        if not self.spec.gated:
-            return then.start(self(q, k, v, step))
-        q, gates = torch.unflatten(q, 1, (-1, 2, self.spec.head_dim)).permute(2, 0, 1, 3).contiguous().flatten(2)
-        return then.start(self(q, k, v, step) * _sigmoid(gates))
+        (q, *kv), gates = qkv.values(), None
+        if self.spec.gated:
+            q, gates = torch.unflatten(q, 1, (-1, 2, self.spec.head_dim)).permute(2, 0, 1, 3).contiguous().flatten(2)
+        heads = self(q, kv[0], kv[-1], step) if kv else self.read(q, step)
+        return then.start(heads if gates is None else heads * _sigmoid(gates))
 
     def store(self, qkv: Product, step: PagedStep) -> None:
         """Appends a step's keys and values, where no result is wanted. A backend may then skip the attention."""

@@ -84,6 +84,21 @@ class Trimmed:
         return Ready(tuple(y[:, first:] for y, first in zip(values, self.outputs, strict=True)))
 
 
+@dataclass(frozen=True)
+class Both:
+    """Two products of one input, as one."""
+
+    main: Product
+    other: Product
+
+    @property
+    def rows(self) -> int:
+        return self.main.rows
+
+    def values(self) -> tuple[Tensor, ...]:
+        return *self.main.values(), *self.other.values()
+
+
 class Identity:
     def start(self, x: Tensor) -> Product:
         return Ready((x,))

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.attention import PagedStep, Prefill
-from kodkod.kernels.ops.projection import MakeDense, Product, Projection
+from kodkod.kernels.ops.projection import Both, MakeDense, Product, Projection
 
 LENGTH_EPS = 1e-6
 """Added to the squared length of a query or a key."""
@@ -107,20 +107,7 @@ class Beside:
         return cls(main, dense([strength, decay], [None, None]))
 
     def start(self, x: Tensor) -> Product:
-        return _Both(self.main.start(x), self.plain.start(x))
-
-
-@dataclass(frozen=True)
-class _Both:
-    main: Product
-    plain: Product
-
-    @property
-    def rows(self) -> int:
-        return self.main.rows
-
-    def values(self) -> tuple[Tensor, ...]:
-        return *self.main.values(), *self.plain.values()
+        return Both(self.main.start(x), self.plain.start(x))
 
 
 class Records(NamedTuple):

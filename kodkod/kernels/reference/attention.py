@@ -112,21 +112,25 @@ class ReferenceAttention(Cache):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
         assert step.bounds is None
-        spec, dtype = self.spec, q.dtype
-        q, k, v = split_heads(q, k, v, spec, self.norms)
+        spec, (k, v) = self.spec, key_and_value_heads(k, v, self.spec, self.norms)
         if self.calibration is not None:
             k = (k - _key_means(self.calibration, step.positions)) / self.calibration.scale.repeat(1, 2)
-        q, k = turn_queries(q, self._rotary, step.positions), turn(k, self._rotary, step.positions)
-        q, k, v = (F.pad(x, (0, spec.stored_dim - spec.head_dim)) for x in (q, k, v))
-        self._keys[step.slots] = encode(k, spec.key_bits)
-        self._values[step.slots] = encode(v, spec.value_bits)
-        out = self._attend(q, step)
+        self._keys[step.slots] = encode(self._padded(turn(k, self._rotary, step.positions)), spec.key_bits)
+        self._values[step.slots] = encode(self._padded(v), spec.value_bits)
+        return self.read(q, step)
+
+    def read(self, q: Tensor, step: PagedStep) -> Tensor:
+        spec, queries = self.spec, turn_queries(query_heads(q, self.spec, self.norms), self._rotary, step.positions)
+        out = self._attend(self._padded(queries), step)
         out = hadamard(out, GROUP) if spec.value_bits < 16 else out  # a sum of rotated values is rotated back once
-        return saturate(out[..., : spec.head_dim].flatten(1), dtype)
+        return saturate(out[..., : spec.head_dim].flatten(1), q.dtype)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, self.spec.stored_dim - self.spec.head_dim))
 
     def _attend(self, q: Tensor, step: PagedStep) -> Tensor:
         spec, row = self.spec, step.decodes
-        held, parts = [self._keys, self._values], []
+        held, parts = [self.owner._keys, self.owner._values], []
         if self.calibration is not None:
             held += [self._rotary.cos, self._rotary.sin, *self.calibration]
         if row:
@@ -143,16 +147,25 @@ def split_heads(
     q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, norms: HeadNorms | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Turns projections into widened and normalised heads, [T, heads, head_dim]."""
-    q, k, v = (torch.unflatten(widen(x), 1, (-1, spec.head_dim)) for x in (q, k, v))
-    if norms is not None:
-        q, k = rms_norm(q, norms.query, norms.eps), rms_norm(k, norms.key, norms.eps)
-    if spec.halved is not None:
-        q, k = _paired(q, spec.halved), _paired(k, spec.halved)
-    return q, k, v
+    return query_heads(q, spec, norms), *key_and_value_heads(k, v, spec, norms)
 
 
-def _paired(x: Tensor, halved: int) -> Tensor:
+def query_heads(q: Tensor, spec: AttentionSpec, norms: HeadNorms | None) -> Tensor:
+    q = torch.unflatten(widen(q), 1, (-1, spec.head_dim))
+    return _paired(q if norms is None else rms_norm(q, norms.query, norms.eps), spec.halved)
+
+
+def key_and_value_heads(k: Tensor, v: Tensor, spec: AttentionSpec, norms: HeadNorms | None) -> tuple[Tensor, Tensor]:
+    k, v = (torch.unflatten(widen(x), 1, (-1, spec.head_dim)) for x in (k, v))
+    if spec.value_eps is not None:
+        v = v * torch.rsqrt(v.square().mean(-1, keepdim=True) + spec.value_eps)
+    return _paired(k if norms is None else rms_norm(k, norms.key, norms.eps), spec.halved), v
+
+
+def _paired(x: Tensor, halved: int | None) -> Tensor:
     """Rearranges a head's dimensions into `AttentionSpec.order`."""
+    if halved is None:
+        return x
     first, second, rest = x.split_with_sizes([halved, halved, x.shape[-1] - 2 * halved], -1)
     return torch.cat([first, rest[..., 0::2], second, rest[..., 1::2]], -1)
 

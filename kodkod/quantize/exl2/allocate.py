@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from kodkod.engine.formats.exl2 import ALIGNMENT, WIDTHS, QuantGroup, stored_bits
 from kodkod.errors import KodkodError
-from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec
+from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec, SelfAttentionSpec
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
 from kodkod.system.units import ceil_div
@@ -30,7 +30,10 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
     harms: dict[MatrixSpec, float] = {}
     for block in blocks:
         first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
-        harms |= zip(block.attention.matrices, first if block.attention.matrices else (), strict=True)
+        if isinstance(block.attention, SelfAttentionSpec):
+            harms |= _attention_harms(block.attention)
+        elif block.attention.matrices:
+            harms |= zip(block.attention.matrices, first, strict=True)
         if isinstance(mlp := block.mlp, Absent):
             continue
         for each, count in [(mlp.experts[0], len(mlp.experts)), (mlp.shared, 1)] if mlp.experts else [(mlp, 1)]:
@@ -39,6 +42,13 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
                 harms |= {matrix: harm / count for matrix, harm in zip(each.matrices, own, strict=True)}
         harms |= dict.fromkeys(mlp.latent if mlp.experts else (), _MLP_HARM[-1])
     return {matrix: [harm / matrix.size] * ceil_div(matrix.in_features, ALIGNMENT) for matrix, harm in harms.items()}
+
+
+def _attention_harms(spec: SelfAttentionSpec) -> dict[MatrixSpec, float]:
+    """Keys that serve as values do the harm of both, and a gate does that of an MLP's."""
+    query, key, value, output = _ATTENTION_HARM
+    roles = {spec.query: query, spec.key: key + (0 if spec.value else value), spec.value: value, spec.output: output}
+    return {matrix: roles.get(matrix, _MLP_HARM[0]) for matrix in spec.matrices}
 
 
 def allocate(harms: Mapping[MatrixSpec, Sequence[float]], copies: Copies, bits: float) -> Layouts:

@@ -62,10 +62,10 @@ class Exl2Scheme:
 
     def norms(self, block: BlockSpec) -> Tensors:
         tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
-        if isinstance(block.attention, SelfAttentionSpec) and (norms := block.attention.norms):
-            # EXL2 has a row for each head.
-            for norm, heads in zip(norms, (block.attention.heads, block.attention.kv_heads), strict=True):
-                tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}
+        if isinstance(spec := block.attention, SelfAttentionSpec) and not spec.normed_together:
+            for norm, heads in zip(spec.norms, (spec.heads, spec.kv_heads), strict=False):
+                if norm.weighted:  # EXL2 has a row for each head
+                    tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}
         return tensors
 
     def write(self, folder: Path, parts: Sequence[Path], calibration: str, shape: tuple[int, int]) -> None:

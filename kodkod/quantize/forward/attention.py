@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kodkod.engine.layers.rotary import rotary_tables
 from kodkod.kernels.ops.attention import Rotary
-from kodkod.models.specs import RopeSpec, SelfAttentionSpec
+from kodkod.models.specs import MatrixSpec, NormSpec, RopeSpec, SelfAttentionSpec
 from kodkod.quantize.forward.past import Past
 from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 
@@ -24,15 +24,44 @@ def attend(
     weights: PlainWeights, spec: SelfAttentionSpec, x: Tensor, positions: Positions, past: Past | None
 ) -> tuple[LinearActivations, Tensor]:
     """Attends over normed x [rows, tokens, hidden]. Returns the QKV activations and the input of `spec.output`."""
-    entry = weights.multiply(x, spec.query, spec.key, spec.value)
-    q, k, v = (torch.unflatten(each, -1, (-1, spec.head_dim)) for each in entry.outputs.values())
-    gates = None
-    if spec.gated:
-        q, gates = q[:, :, 0::2], q[:, :, 1::2]
-    if spec.norms:
-        q, k = weights.norm(q, spec.norms[0]), weights.norm(k, spec.norms[1])
+    entry, q, kv = project_heads(weights, spec, x, positions)
+    assert kv is not None
+    return entry, mix_heads(weights, spec, entry, q, kv, past)
+
+
+def project_heads(
+    weights: PlainWeights, spec: SelfAttentionSpec, x: Tensor, positions: Positions
+) -> tuple[LinearActivations, Tensor, tuple[Tensor, Tensor] | None]:
+    """The activations, the queries, and the keys and values unless the layer borrows them. Heads are normed and
+    turned, as [rows, tokens, heads, head_dim]."""
+    entry = weights.multiply(x, *spec.matrices[:-1])
     tables = rotary_tables(spec.rope.within(positions.length), positions.length, x.device)
-    q, k = (_rotate(each, spec.rope, tables, positions.first) for each in (q, k))
+
+    def heads(y: Tensor, index: int) -> Tensor:
+        if spec.norms:
+            norm = spec.norms[index]
+            y = weights.norm(y.reshape(*y.shape[:2], -1, norm.width), norm)
+        return _rotate(y.reshape(*y.shape[:2], -1, spec.head_dim), spec.rope, tables, positions.first)
+
+    q = heads(_by_head(entry, spec, spec.query)[:, :, :: 2 if spec.gated else 1], 0)
+    if spec.borrows:
+        return entry, q, None
+    v = _by_head(entry, spec, spec.value or spec.key)
+    if spec.value_eps is not None:
+        v = weights.norm(v, NormSpec.unweighted(spec.head_dim, spec.value_eps))
+    return entry, q, (heads(entry.outputs[spec.key], 1), v)
+
+
+def mix_heads(
+    weights: PlainWeights,
+    spec: SelfAttentionSpec,
+    entry: LinearActivations,
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    past: Past | None,
+) -> Tensor:
+    """The input of `spec.output`, from what `project_heads` returns."""
+    k, v = kv
     if past is not None:
         k, v = past.extend("keys", torch.stack([k, v]).permute(2, 0, 1, 3, 4)).permute(1, 2, 0, 3, 4)
     places = torch.arange(k.shape[1], device=q.device)
@@ -46,8 +75,18 @@ def attend(
         scores = spec.softcap * torch.tanh(scores / spec.softcap)
     age = own - places
     scores = scores.masked_fill((age < 0) | (age >= (spec.window or len(places))), -torch.inf)
-    mixed = torch.einsum("rhgts,rshd->rthgd", scores.softmax(-1), v).flatten(2)
-    return entry, mixed if gates is None else mixed * gates.flatten(2).sigmoid()
+    shares = scores.softmax(-1)
+    if spec.sinks is not None:
+        sinks = weights.plain[spec.sinks].view(spec.kv_heads, -1, 1, 1)
+        shares = shares * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    mixed = torch.einsum("rhgts,rshd->rthgd", shares, v).flatten(2)
+    if spec.gated:
+        return mixed * _by_head(entry, spec, spec.query)[:, :, 1::2].flatten(2).sigmoid()
+    return mixed if spec.gate is None else mixed * entry.outputs[spec.gate].sigmoid()
+
+
+def _by_head(entry: LinearActivations, spec: SelfAttentionSpec, matrix: MatrixSpec) -> Tensor:
+    return torch.unflatten(entry.outputs[matrix], -1, (-1, spec.head_dim))
 
 
 def _rotate(x: Tensor, rope: RopeSpec, tables: Rotary, start: int) -> Tensor:

@@ -15,11 +15,15 @@ from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Rotary
 from kodkod.kernels.ops.projection import Identity, Normed, Ready, Residual, RmsNorm
 
 GEMMA2 = AttentionSpec(16, 8, 256, 1 / 16, 4096, 4, 4, 64, softcap=50.0)
+GEMMA4 = AttentionSpec(32, 4, 512, 1.0, None, 4, 4, 64, projected=2, value_eps=1e-6)
 SPECS = [
     GEMMA2,
     replace(GEMMA2, heads=32, kv_heads=16, head_dim=128, key_bits=16, value_bits=16),
     AttentionSpec(32, 2, 128, 0.1, None, 4, 4, 64, key_bias=True, halved=0),
     AttentionSpec(16, 4, 256, 1 / 16, None, 4, 4, 64, halved=32),
+    GEMMA4,
+    replace(GEMMA4, key_bits=8, value_bits=8),
+    replace(GEMMA4, key_bits=16, value_bits=16),
 ]
 
 
@@ -28,7 +32,7 @@ def attend(backend, spec):
     norms = HeadNorms(torch.ones(spec.heads, spec.head_dim), torch.ones(spec.kv_heads, spec.head_dim), 1e-6)
     cache = backend.attention(spec, 3, Rotary(tables, tables, torch.ones(64)), norms)
     for rows, prefilled in ((1, 0), (70, 1)):
-        qkv = tuple(torch.zeros(rows, n * spec.head_dim).half() for n in (spec.heads, spec.kv_heads, spec.kv_heads))
+        qkv = tuple(torch.zeros(rows, width).half() for width in spec.widths)
         backend.attend(cache, Ready(qkv), synthetic_step(rows, prefilled, 64, torch.device("cpu")), Identity())
 
 
@@ -44,7 +48,8 @@ def main():
     target = target_of(int(sys.argv[1]))
     with pretending(target), recording() as launches:
         tuned = triton_backend("tuned", target)
-        attend(triton_backend("portable", target), GEMMA2)
+        for spec in (GEMMA2, GEMMA4):
+            attend(triton_backend("portable", target), spec)
         for spec in SPECS:
             attend(tuned, spec)
         for make in (mixed((4, 1, 32)), lambda *shape: trellis("mul1", 4, *shape)):

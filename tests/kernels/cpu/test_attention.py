@@ -1,5 +1,7 @@
 """The CPU's attention: against the reference, which defines the cache, and against itself under other schedules."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -31,6 +33,9 @@ CASES = [
     slow(spec(2, 1, 96, (6, 3)), False),
     slow(spec(2, 1, 6, (5, 7), bias=True), False),
     slow(spec(2, 1, 64, (2, 4)), False),
+    slow(replace(spec(4, 2, 64, (4, 4), window=150), sinks=True), False),
+    slow(replace(spec(2, 1, 32, (16, 16)), sinks=True, softcap=2.0), True),
+    slow(replace(spec(2, 1, 512, (8, 8)), value_eps=0.5), True),
 ]
 
 
@@ -42,6 +47,8 @@ def caches(spec, normed, isa):
     reference, ours = ReferenceAttention(*state), CpuAttention(*state, isa)
     if spec.term_counts:
         reference.calibration = ours.calibration = random_calibration(spec, spec.term_counts[-1], generator)
+    if spec.sinks:
+        ours.sinks.copy_(reference.sinks.normal_(3, 1, generator=generator))
     widths = [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
     return reference, ours, torch.randn(2, LENGTH, sum(widths), generator=generator), widths
 

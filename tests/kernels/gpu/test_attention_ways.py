@@ -7,11 +7,9 @@ import torch
 
 from benchmarks.ahead_of_time import target_of
 from kodkod.engine.runner.graphs import recorder_for
-from kodkod.errors import KodkodError
 from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.random_weights import LayerWeights, RandomBlock, mixed, random_calibration, trellis
 from kodkod.kernels.choice.chooser import Chooser
-from kodkod.kernels.cpu.backend import cpu_backend
 from kodkod.kernels.gpu import attention
 from kodkod.kernels.gpu.attention import TritonAttention, Ways
 from kodkod.kernels.gpu.backend import triton_backend
@@ -105,11 +103,6 @@ def test_the_references_sink_is_a_score_without_a_value(cap):
         assert relative_error(cache(*(x[rows].flatten(1) for x in (q, k, v)), step), expected[rows]) < 2e-3
 
 
-def test_the_cpus_kernels_refuse_sinks():
-    with pytest.raises(KodkodError, match="no attention sinks"):
-        cpu_backend().attention(SPEC, 1, rotary_of(SPEC, CPU), None)
-
-
 @marked(WIDE)
 @pytest.mark.parametrize(
     ("spec", "ways"),
@@ -120,6 +113,8 @@ def test_the_cpus_kernels_refuse_sinks():
         slow_if_virtual(AttentionSpec(10, 1, 128, 0.1, 300, 5, 6, 64, key_bias=True, sinks=True), BOTH),
         slow_if_virtual(AttentionSpec(2, 2, 96, 0.2, 3, 16, 16, 64, softcap=1.5, sinks=True), BOTH),
         slow_if_virtual(AttentionSpec(2, 1, 80, 0.1, 40, 2, 7, 64), Ways(packed=True)),
+        slow_if_virtual(AttentionSpec(10, 1, 512, 0.05, None, 4, 5, 64, value_eps=0.5), STANDARD),
+        slow_if_virtual(AttentionSpec(2, 1, 384, 0.05, 100, 16, 16, 64), STANDARD),
     ],
 )
 def test_prompts_drafts_and_spare_rows_match_the_reference(spec, ways):
@@ -131,6 +126,16 @@ def test_prompts_drafts_and_spare_rows_match_the_reference(spec, ways):
     spare = [(3, 1, 1)] * (2 if ways.fused else 1)  # which differ, so that two writers would be a race
     pair.check([(0, 1, 579), (1, 1, 34), (2, 1, 3), *spare], decodes=3 + len(spare), compared=3)
     pair.check([(0, 2, 581), (1, 2, 36)])  # reads what the decodes stored
+
+
+@marked(SLOW_IF_VIRTUAL)
+@pytest.mark.parametrize(("tuned", "ways", "dim"), [(True, BOTH, 64), (True, STANDARD, 64), (False, STANDARD, 512)])
+def test_keys_may_serve_as_normed_values_and_a_later_layer_may_read_them(tuned, ways, dim):
+    def attention(*state):
+        return TritonAttention(*state, target(Tuning()), tuned=tuned, ways=ways)
+
+    spec = AttentionSpec(2, 1, dim, dim**-0.5, 50, 8, 8, 64, projected=2, value_eps=0.5, lends=True)
+    dense.check_attention(replace(triton_backend("tuned", target()), attention=attention), spec, True, DEVICE)
 
 
 @marked(WIDE)

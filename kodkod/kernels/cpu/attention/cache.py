@@ -5,7 +5,6 @@ from array import array
 import torch
 from torch import Tensor
 
-from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.attention.heads import APPENDED, AttentionShape, append
 from kodkod.kernels.cpu.attention.layout import Side
 from kodkod.kernels.cpu.attention.softmax import SPAN, attend_kv, block_tokens, merge, partial_bytes
@@ -33,13 +32,12 @@ _Tables = tuple[int, int, Tensor | None, int]
 
 class CpuAttention(Cache):
     def __init__(self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, isa: Isa) -> None:
-        if spec.sinks:
-            raise KodkodError("The CPU's kernels have no attention sinks. Use a GPU, or --kernels reference.")
         super().__init__(spec, rotary, norms)
         assert spec.page_size % KV_TILE == 0
         keys, values = (Side(bits, spec.stored_dim // GROUP) for bits in (spec.key_bits, spec.value_bits))
         variant = norms is not None, tuple(spec.order or ()), spec.softcap or 0.0, rotary.query_gains is not None
-        self._shape = shape = AttentionShape(spec.head_dim, spec.heads // spec.kv_heads, keys, values, *variant)
+        sizes = spec.head_dim, spec.heads // spec.kv_heads, keys, values
+        self._shape = shape = AttentionShape(*sizes, *variant, spec.sinks, spec.value_eps)
         self._kv_tiles = torch.zeros(
             pages * spec.page_size // KV_TILE, spec.kv_heads, shape.tile_bytes, dtype=torch.uint8
         )
@@ -53,16 +51,23 @@ class CpuAttention(Cache):
         return (self._kv_tiles.view(len(self._kv_tiles) * KV_TILE // self.spec.page_size, -1),)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
+        k, v = map(dense_rows, (k, v))
+        return self._attending(q, step, [self._appending(k, v, step)])
+
+    def read(self, q: Tensor, step: PagedStep) -> Tensor:
+        return self._attending(q, step, [])
+
+    def _attending(self, q: Tensor, step: PagedStep, stages: list[KernelStage]) -> Tensor:
+        """Runs `stages`, and then attention."""
         assert step.bounds is None
-        (q, k, v), heads = map(dense_rows, (q, k, v)), self.spec.kv_heads
         assert all(x.dtype == torch.int32 and x.stride(-1) == 1 for x in (step.positions, step.slots, step.tables))
+        q, heads, before = dense_rows(q), self.spec.kv_heads, len(stages)
         layer, out = self._layer(), temporary(*q.shape)
-        stages = [self._appending(k, v, step)]
 
         def add(row: int, count: int, block: int, table: _Tables, split: tuple[int, Tensor | None, int]) -> None:
             positions, queries, target = (x.data_ptr() + row * pitch(x) for x in (step.positions, q, out))
             work = call(self._attend, layer, count, block, positions, *table, queries, pitch(q), target, *split)
-            stages.append(KernelStage(ceil_div(count, block) * heads * split[0], (work,), waits=len(stages) == 1))
+            stages.append(KernelStage(ceil_div(count, block) * heads * split[0], (work,), waits=len(stages) == before))
 
         row, table = step.decodes, step.tables.data_ptr()
         for index, prefill in enumerate(step.prefills, step.decodes):
@@ -79,8 +84,8 @@ class CpuAttention(Cache):
         return out
 
     def store(self, qkv: Product, step: PagedStep) -> None:
-        k, v = map(dense_rows, qkv.values()[1:])
-        invoke(self._appending(k, v, step))
+        kv = [dense_rows(x) for x in qkv.values()[1:]]
+        invoke(self._appending(kv[0], kv[-1], step))
 
     def _appending(self, k: Tensor, v: Tensor, step: PagedStep) -> KernelStage:
         adding = call(self._append, self._layer(), len(k), step.positions, step.slots, k, pitch(k), v, pitch(v))
@@ -106,6 +111,6 @@ class CpuAttention(Cache):
             sizes = spec.kv_heads, spec.page_size // KV_TILE, spec.reach, float(spec.scale)
             norms = *self._norms, 0.0 if self.norms is None else float(self.norms.eps)
             calibrated = (None,) * 5 if calibration is None else (*calibration, calibration.terms.shape[1])
-            words = call(0, self._kv_tiles, *sizes, *self._tables, *norms, self._waves, *calibrated)[2:]
-            self._bound = self.calibration, calibration, array("q", words)
+            words = call(0, self.owner._kv_tiles, *sizes, *self._tables, *norms, self._waves, *calibrated)[2:]
+            self._bound = self.calibration, calibration, array("q", [*words, *call(0, self.sinks)[2:]])
         return self._bound[2].buffer_info()[0]

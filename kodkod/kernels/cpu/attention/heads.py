@@ -24,6 +24,8 @@ class AttentionShape:
     order: tuple[int, ...] = ()  # see `AttentionSpec.order`
     softcap: float = 0.0
     gains: bool = False  # see `Rotary.query_gains`
+    sinks: bool = False
+    value_eps: float | None = None
 
     @property
     def dim(self) -> int:
@@ -58,6 +60,7 @@ class CacheArguments(NamedTuple):
     key_scale: Value
     terms: Value
     term_count: Value
+    sinks: Value
 
     @classmethod
     def at(cls, c: Code, address: Value) -> "CacheArguments":
@@ -85,6 +88,14 @@ def _normed(c: Code, shape: AttentionShape, layer: CacheArguments, row: Value, w
     if order := list(shape.order):
         return a.pick(order[: len(a)], b), a.pick(order[len(a) :], b)
     return a, b
+
+
+def _value(c: Code, shape: AttentionShape, row: Value, head: Value) -> Halves:
+    a, b = _halves(c, shape, row, head)
+    if shape.value_eps is None:
+        return a, b
+    factor = inverse_root(c, fold(a * a + b * b) * (1 / shape.head_dim) + shape.value_eps)
+    return a * factor, b * factor
 
 
 def _turned(c: Code, layer: CacheArguments, x: Halves, position: Value) -> Halves:
@@ -129,7 +140,7 @@ def append(
             scale = _key_scale(c, shape, layer, head)
             key = (key[0] - key_mean[0]) / scale, (key[1] - key_mean[1]) / scale
         _put(c, shape, padded, _turned(c, layer, key, position))
-        _put(c, shape, padded + 4 * shape.dim, _halves(c, shape, v + row * v_pitch, head))
+        _put(c, shape, padded + 4 * shape.dim, _value(c, shape, v + row * v_pitch, head))
         kv_tile, token = layer.kv_tile(shape, slot // KV_TILE, head), slot % KV_TILE
         for group in c.range(0, shape.keys.groups):
             own = padded + group * (4 * GROUP)
@@ -139,16 +150,29 @@ def append(
 
 
 def prepare_query(
-    c: Code, shape: AttentionShape, layer: CacheArguments, row: Value, position: Value, head: Value, out: Value
+    c: Code,
+    shape: AttentionShape,
+    layer: CacheArguments,
+    row: Value,
+    position: Value,
+    head: Value,
+    out: Value,
+    sink: Value,
 ) -> None:
     """Writes what a decoded key is to be multiplied by: `dim` values, and if keys are calibrated, the coefficients of
-    each term's two waves."""
+    each term's two waves. Any sink goes to `sink`, less the constant that `Rotary.waves` leaves out of the scores."""
     query = _turned(c, layer, _normed(c, shape, layer, row, layer.query_norm, head), position)
     gain = real(layer.scale) * c.load(layer.gains + position * 4, F32) if shape.gains else real(layer.scale)
     a, b = (half * gain for half in query)
+    kv_head, pairs = head // shape.queries, shape.head_dim // 2
+    if shape.sinks:
+        logit = c.load(layer.sinks + head * 4, F32)
+        if shape.calibrated:
+            u, w = _halves(c, shape, layer.key_mean, kv_head)
+            logit -= fold((a * u + b * w) * c.load(layer.cos, F32, pairs))
+        c.store(sink, logit)
     if not shape.calibrated:
         return _put(c, shape, out, (a, b))
-    kv_head, pairs = head // shape.queries, shape.head_dim // 2
     scale = _key_scale(c, shape, layer, kv_head)
     _put(c, shape, out, (a * scale, b * scale))
     for at in c.range(out, out + 4 * shape.dim, 4 * GROUP):

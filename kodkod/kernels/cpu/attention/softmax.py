@@ -2,7 +2,8 @@
 
 The context is cut into fixed *spans*. Each gives a *partial* for a query: the weighted sum of its values, its highest
 score and the sum of its weights. Partials are merged in order, whichever thread made them. So a token's result is the
-same to the bit in a prefill, in a decode step, and with any number of threads.
+same to the bit in a prefill, in a decode step, and with any number of threads. A query's sink travels behind its
+partials, and joins the sum of the weights last.
 """
 
 from kodkod.kernels.cpu.attention.heads import AttentionShape, CacheArguments, prepare_query, term_row
@@ -68,13 +69,16 @@ def attend_kv(
     with c.when((seen[0] // SPAN + part) * SPAN < seen[1]):
         for query in c.range(0, count):
             row, own = own_head(query)
-            place = work.queries + query * work.query_bytes
-            prepare_query(c, shape, layer, q + row * q_pitch, position + row - first, own, place)
+            places = work.queries + query * work.query_bytes, _sink(shape, totals + query * size)
+            prepare_query(c, shape, layer, q + row * q_pitch, position + row - first, own, *places)
             _clear(c, shape, totals + query * size)
     for span in c.range(seen[0] // SPAN + part, (seen[1] + SPAN - 1) // SPAN, parts):
         kept = partials + ((first * layer.kv_heads + head) * spans + span) * (shape.queries * size)
         target = latest.unless(parts > 1, kept)
         work.span((span * SPAN).max(seen[0]), (span * SPAN + SPAN).min(seen[1]), position, count, target)
+        if shape.sinks:
+            for query in c.range(0, count):
+                c.store(_sink(shape, target + query * size), c.load(_sink(shape, totals + query * size), F32))
         for query in c.range(0, count.unless(parts > 1, 0)):
             _merge(c, shape, totals + query * size, latest + query * size)
     for query in c.range(0, count.unless(parts > 1, 0)):
@@ -187,6 +191,10 @@ class _Work:
         c.store(summary + 4, fold(total.value))
 
 
+def _sink(shape: AttentionShape, partial: Value) -> Value:
+    return partial + (4 * shape.dim + 8)
+
+
 def _clear(c: Code, shape: AttentionShape, total: Value) -> None:
     c.store(total, c.constant(0.0, F32, shape.dim + 2).with_lane(shape.dim, c.constant(_UNSEEN, F32)))
 
@@ -200,6 +208,8 @@ def _merge(c: Code, shape: AttentionShape, total: Value, partial: Value) -> None
         earlier, later = (c.load(each + offset, F32, lanes) for each in (total, partial))
         c.store(total + offset, fma(c, later, factors.lane(1), earlier * factors.lane(0)))
     c.store(total + end, top)
+    if shape.sinks:
+        c.store(_sink(shape, total), c.load(_sink(shape, partial), F32))
 
 
 def _finish(c: Code, shape: AttentionShape, total: Value, out: Value) -> None:
@@ -207,6 +217,8 @@ def _finish(c: Code, shape: AttentionShape, total: Value, out: Value) -> None:
         for at in c.range(total, total + 4 * shape.dim, 4 * GROUP):
             c.store(at, hadamard(c, c.load(at, F32, GROUP)))
     weight = c.load(total + 4 * shape.dim + 4, F32)
+    if shape.sinks:
+        weight += exp(c, c.load(_sink(shape, total), F32) - c.load(total + 4 * shape.dim, F32))
     c.store(out, c.load(total, F32, shape.head_dim) * (weight.like(1.0) / weight))
 
 

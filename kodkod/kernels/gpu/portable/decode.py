@@ -14,7 +14,9 @@ import triton.language as tl
 from kodkod.kernels.gpu.fusion.operands import emit, release_product
 from kodkod.kernels.gpu.fusion.primitives import hadamard, ordered_sum
 from kodkod.kernels.gpu.fusion.runs import count_splits, find_group, split_tokens
-from kodkod.kernels.gpu.portable.kv_cache import KEY, VALUE, read_kv_tile, tile_index
+from kodkod.kernels.gpu.portable.kv_cache import KEY, SLICE, VALUE, read_kv_tile, tile_index
+
+_SLICE = tl.constexpr(SLICE)
 
 
 @triton.jit
@@ -53,7 +55,9 @@ def _attend_block(buffers, key_means, table, group, block, unit, cuts, scale, L:
         split_tokens(length + rows - 1, window, splits, split)[1],
     )
     if start < stop:
-        column, dim = block * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, L.dim_block)[None, :]
+        DIMS: tl.constexpr = min(L.dim_block, _SLICE)
+        column, across = block // L.slices * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :]
+        dim = block % L.slices * DIMS + across
         row, real = column // L.queries, column < rows * L.queries
         head = ((first_row + row) * L.kv_heads + kv_head) * L.queries + column % L.queries
         visible, hidden = split_tokens(length + row, window, splits, split)
@@ -66,17 +70,25 @@ def _attend_block(buffers, key_means, table, group, block, unit, cuts, scale, L:
         for index in range(start // 32, (stop + 31) // 32):
             kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
             token = 32 * index + tl.arange(0, 32)[None, :]
-            scores = tl.dot(queries, tl.trans(read_kv_tile(kv_tile, KEY, L)))
+            if L.slices == 1:
+                scores = tl.dot(queries, tl.trans(read_kv_tile(kv_tile, dim, KEY, L)))
+            else:  # a whole head would not fit Turing's shared memory
+                scores = tl.zeros((HEADS, 32), tl.float32)
+                for first in range(0, 32 * L.groups, DIMS):
+                    own = first + across
+                    part = tl.load(q + head * (32 * L.groups) + own, real & (own < 32 * L.groups), other=0.0)
+                    scores = tl.dot(part, tl.trans(read_kv_tile(kv_tile, own, KEY, L)), scores)
             if L.bits[KEY] < 16:
                 scores = tl.dot(coefficients, tl.load(waves + index * (2 * 32 * L.wave_rows)), scores)
             scores = tl.where((token >= visible) & (token < hidden), capped(scores * scale, L), -1e30)
             new_largest = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
             decay, weights = tl.exp2(largest - new_largest), tl.exp2(scores - new_largest)
             totals = tl.fma(totals, decay, weights)
-            sums = tl.dot(weights.to(tl.float16), read_kv_tile(kv_tile, VALUE, L), sums * decay)
+            sums = tl.dot(weights.to(tl.float16), read_kv_tile(kv_tile, dim, VALUE, L), sums * decay)
             largest = new_largest
         entry = head * room + split
         tl.store(partial + entry * (32 * L.groups) + dim, sums, real & (dim < 32 * L.groups))
+        real &= block % L.slices == 0
         tl.store(stats + 2 * entry, largest, real)
         tl.store(stats + 2 * entry + 1, ordered_sum(totals, 1), real)
 
@@ -86,7 +98,7 @@ def _attend_group(buffers, key_means, table, group, cuts, scale, L: tl.constexpr
     """The programs of a group's rows take its work in turn."""
     first_row, _, rows = group
     blocks, first = (
-        tl.cdiv(rows * L.queries, HEADS),
+        tl.cdiv(rows * L.queries, HEADS) * L.slices,
         (tl.program_id(1) - first_row) * tl.num_programs(0) + tl.program_id(0),
     )
     for item in tl.range(first, blocks * L.kv_heads * cuts[1], rows * tl.num_programs(0), disable_licm=True):

@@ -32,6 +32,7 @@ from kodkod.kernels.gpu.portable.key_calibration import (
 from kodkod.kernels.ops.attention import GROUP, KV_TILE, AttentionSpec, all_terms
 
 KEY, VALUE = tl.constexpr(0), tl.constexpr(1)
+SLICE = 256
 
 
 class Sinks(NamedTuple):
@@ -60,6 +61,8 @@ class CacheLayout(NamedTuple):
     size: int
     halved: int  # see `AttentionSpec.order`
     softcap: float  # in base 2, or 0
+    value_eps: float  # of the values' norm, or 0
+    slices: int  # of up to 256 dimensions. In a decode step, each slice of a head's result is added up apart
 
     @classmethod
     def of(cls, spec: AttentionSpec, terms: int) -> "CacheLayout":
@@ -83,6 +86,8 @@ class CacheLayout(NamedTuple):
             size=value_scales + (scales if spec.value_bits < 16 else 0),
             halved=spec.head_dim // 2 if spec.halved is None else spec.halved,
             softcap=(spec.softcap or 0.0) * math.log2(math.e),
+            value_eps=spec.value_eps or 0.0,
+            slices=triton.cdiv(spec.stored_dim, SLICE),
         )
 
 
@@ -111,11 +116,11 @@ def tile_index(page, kv_tile, kv_head, L: tl.constexpr):
 
 
 @triton.jit
-def read_kv_tile(kv_tile, PART: tl.constexpr, L: tl.constexpr):
-    """float16 [32, dim_block], still rotated if quantized. Values past the last group repeat the last one."""
+def read_kv_tile(kv_tile, dim, PART: tl.constexpr, L: tl.constexpr):
+    """float16 [32, D] for the dimensions [1, D], still rotated if quantized. Values past the last group repeat the last one."""
     BITS: tl.constexpr = L.bits[PART]
     token = tl.arange(0, 32)[:, None]
-    dim = tl.minimum(tl.arange(0, L.dim_block), 32 * L.groups - 1)[None, :]
+    dim = tl.minimum(dim, 32 * L.groups - 1)
     chunk = kv_tile + _code_offset(token, dim // 16, PART, L)
     start = dim % 16 * BITS
     low = tl.load(chunk + start // 16 * (64 * L.groups))
@@ -234,6 +239,15 @@ def load_keys(qkv, source, kv_head, position, cos, sin, norm, eps, key_means, L:
 
 
 @triton.jit
+def load_values(qkv, source, kv_head, L: tl.constexpr):
+    """Likewise. They come from the product's last matrix, which may be the keys'."""
+    values = load_head(qkv, len(qkv.accumulators) - 1, source, kv_head, L)
+    if L.value_eps > 0:
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / L.head_dim + L.value_eps)
+    return values
+
+
+@triton.jit
 def tile_of_slot(cache, slot, kv_head, L: tl.constexpr):
     return cache + ((slot // 32).to(tl.int64) * L.kv_heads + kv_head) * L.size
 
@@ -287,7 +301,7 @@ def append_tokens(
 ):
     """Finishes the product `qkv`, positions q and k, and stores k and v. q_out: [rows, heads] of `store_queries`.
     With `prompts`, the rows past the last of `bounds` are left out.
-    Grid: blocks of T tokens; the heads of q, k and v."""
+    Grid: blocks of T tokens; the heads of q, k and v, or only of q if `qkv` has nothing else."""
     HEADS: tl.constexpr = L.kv_heads * L.queries
     filled = tl.load(bounds + prompts, prompts > 0, other=rows)
     if tl.program_id(0) * T < filled:
@@ -299,13 +313,14 @@ def append_tokens(
             places, owner = (row.to(tl.int64) * HEADS + head, real), head // L.queries
             q = load_head(qkv, 0, source, head, L)
             store_queries(q_out, places, q, head, owner, position, cos, sin, gains, q_norm, eps, key_means, sinks, L)
-        elif head < HEADS + L.kv_heads:
-            head -= HEADS
-            keys = load_keys(qkv, source, head, position, cos, sin, k_norm, eps, key_means, L)
-            write_head(tile_of_slot(cache, slot, head, L), slot, real, keys, KEY, L)
-        else:
-            head -= HEADS + L.kv_heads
-            write_head(tile_of_slot(cache, slot, head, L), slot, real, load_head(qkv, 2, source, head, L), VALUE, L)
+        elif len(qkv.accumulators) > 1:
+            if head < HEADS + L.kv_heads:
+                head -= HEADS
+                keys = load_keys(qkv, source, head, position, cos, sin, k_norm, eps, key_means, L)
+                write_head(tile_of_slot(cache, slot, head, L), slot, real, keys, KEY, L)
+            else:
+                head -= HEADS + L.kv_heads
+                write_head(tile_of_slot(cache, slot, head, L), slot, real, load_values(qkv, source, head, L), VALUE, L)
 
 
 @triton.jit(do_not_specialize=["table", "first_tile", "first_head"])
@@ -316,11 +331,11 @@ def gather_kv_tiles(cache, table, keys, values, first_tile, first_head, key_mean
     kv_tile = cache + tile_index(tl.load(table + index // L.page_tiles), index, kv_head, L) * L.size
     token, dim = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None], tl.arange(0, L.dim_block)[None, :]
     offsets = (token * tl.num_programs(1) + tl.program_id(1)) * (32 * L.groups) + dim
-    whole = read_kv_tile(kv_tile, KEY, L)
+    whole = read_kv_tile(kv_tile, dim, KEY, L)
     if L.bits[KEY] < 16:
         whole = to_half(whole + hadamard(tile_means(index, key_means[0], kv_head, L), 32))
     tl.store(keys + offsets, whole, dim < 32 * L.groups)
-    plain = read_kv_tile(kv_tile, VALUE, L)
+    plain = read_kv_tile(kv_tile, dim, VALUE, L)
     if L.bits[VALUE] < 16:
         plain = to_half(hadamard(plain.to(tl.float32), 32))
     tl.store(values + offsets, plain, dim < 32 * L.groups)

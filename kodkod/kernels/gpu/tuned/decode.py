@@ -15,6 +15,10 @@ than 128, the spare lanes repeat its last group or chunk, against queries of zer
 The queries of a group of rows (see `fusion.runs`) lie side by side, an even number of columns to a row, so that a
 lane's two are of one row. Each *block* of 8 columns takes a warp. A split's warps run in one program, where they find
 each other's KV tiles in the L1 cache.
+
+A lane has no room for the sums of a head wider than 256. Such a block takes a warp for each *slice* of 256 dimensions,
+which scores whole keys, a few passes at a time, and adds up only its own dimensions of the values. It reloads the
+queries for each KV tile.
 """
 
 import triton
@@ -44,14 +48,19 @@ def load_queries(q, real, lane, L: tl.constexpr):
     passes = ()
     PASSES: tl.constexpr = (L.groups + 3) // 4
     for part in tl.static_range(PASSES):
-        group = 4 * part + lane % 4
-        words = load_planes(q + 16 * tl.minimum(group, L.groups - 1), 4, 4)
-        pairs = ()
-        for j in tl.static_range(16):
-            pair = ptx.pick_bytes(words[j // 8][j // 2 % 4], words[2 + j // 8][j // 2 % 4], 0x5410 + 0x2222 * (j % 2))
-            pairs += (tl.where(real & (group < L.groups), pair, 0),)
-        passes += (pairs,)
+        passes += (_load_pass(q, real, lane, part, L),)
     return passes
+
+
+@triton.jit
+def _load_pass(q, real, lane, part, L: tl.constexpr):
+    group = 4 * part + lane % 4
+    words = load_planes(q + 16 * tl.minimum(group, L.groups - 1), 4, 4)
+    pairs = ()
+    for j in tl.static_range(16):
+        pair = ptx.pick_bytes(words[j // 8][j // 2 % 4], words[2 + j // 8][j // 2 % 4], 0x5410 + 0x2222 * (j % 2))
+        pairs += (tl.where(real & (group < L.groups), pair, 0),)
+    return pairs
 
 
 @triton.jit
@@ -85,8 +94,8 @@ def _score_means(waves, terms, zero, L: tl.constexpr):
 
 
 @triton.jit
-def _load_keys(kv_tile, lane, PASS: tl.constexpr, L: tl.constexpr):
-    cell = lane // 4 * L.groups + tl.minimum(4 * PASS + lane % 4, L.groups - 1)
+def _load_keys(kv_tile, lane, part, L: tl.constexpr):
+    cell = lane // 4 * L.groups + tl.minimum(4 * part + lane % 4, L.groups - 1)
     planes = load_planes(kv_tile + L.planes[KEY] // 2 + 4 * cell, L.bits[KEY], 32 * L.groups)
     scales = ()
     if L.bits[KEY] < 16:
@@ -156,6 +165,17 @@ def _softmax(scores, HEAD: tl.constexpr, seen, scale, largest, total, L: tl.cons
 
 
 @triton.jit
+def _weigh(scores, seen, scale, largest, total, L: tl.constexpr):
+    """Both heads' step, with the weights transposed for `_add_values`."""
+    even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0], L)
+    odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1], L)
+    weights = ()
+    for i in tl.static_range(4):
+        weights += (ptx.transpose(even[i] | (odd[i] << 16)),)
+    return weights, (even_decay, odd_decay), (even_largest, odd_largest), (even_total, odd_total)
+
+
+@triton.jit
 def _add_values(sums, values, weights, decay, TURING: tl.constexpr):
     """sums[m][2 * d + h] is dimension 2m + d of the lane's chunk, for head 2t + h."""
     result = ()
@@ -191,15 +211,34 @@ def attend_tile(kv_tile, waves, queries, terms, state, seen, scale, lane, L: tl.
     for part in tl.static_range(len(queries)):  # needed first, so they hold the values' loads at the top
         keys += (_load_keys(kv_tile, lane, part, L),)
     scores = _score(keys, queries, _score_means(waves, terms, tl.zeros_like(total[0]), L), TURING)
-    even, even_decay, even_largest, even_total = _softmax(scores, 0, seen, scale, largest[0], total[0], L)
-    odd, odd_decay, odd_largest, odd_total = _softmax(scores, 1, seen, scale, largest[1], total[1], L)
-    weights, result = (), ()
-    for i in tl.static_range(4):
-        weights += (ptx.transpose(even[i] | (odd[i] << 16)),)
+    weights, decay, largest, total = _weigh(scores, seen, scale, largest, total, L)
+    result = ()
     for part in tl.static_range(len(queries)):
         loaded = values[part] if EARLY else _load_values(kv_tile, lane, part, L)
-        result += (_add_values(sums[part], loaded, weights, (even_decay, odd_decay), TURING),)
-    return result, (even_largest, odd_largest), (even_total, odd_total)
+        result += (_add_values(sums[part], loaded, weights, decay, TURING),)
+    return result, largest, total
+
+
+@triton.jit
+def _attend_slice(kv_tile, waves, query, terms, state, seen, scale, lanes, L: tl.constexpr, TURING: tl.constexpr):
+    """`attend_tile` for a wide head. query: where head g lies. lanes: the lane, and that with 64 added for each slice
+    before this one."""
+    sums, largest, total = state
+    AT_ONCE: tl.constexpr = 1 if L.bits[KEY] == 16 else 2
+    start = _score_means(waves, terms, tl.zeros_like(total[0]), L)
+    # Unrolled, the assembler would load so much ahead that it spills.
+    for first in tl.range(0, _uniform(tl.full((), (L.groups + 3) // 4, tl.int32)), AT_ONCE):
+        keys, queries = (), ()
+        for part in tl.static_range(AT_ONCE):
+            keys += (_load_keys(kv_tile, lanes[0], first + part, L),)
+            queries += (_load_pass(query, lanes[0] >= 0, lanes[0], first + part, L),)
+        scores = _score(keys, queries, start, TURING)
+        start = (scores[0], scores[1], scores[2], scores[3]), (scores[4], scores[5], scores[6], scores[7])
+    weights, decay, largest, total = _weigh(start[0] + start[1], seen, scale, largest, total, L)
+    result = ()
+    for part in tl.static_range(len(sums)):
+        result += (_add_values(sums[part], _load_values(kv_tile, lanes[1], part, L), weights, decay, TURING),)
+    return result, largest, total
 
 
 @triton.jit
@@ -245,14 +284,19 @@ def _attend_block(
 ):
     """One warp's work: a block of a group's columns, on one split of one KV head. Each lane masks the KV tiles for its
     own row, and one that the row does not see at all leaves its bits as they are."""
+    SLICES: tl.constexpr = L.slices
     cache, q, partial, stats = buffers
+    value_lane = lane
+    if SLICES > 1:
+        block, value_lane = block // SLICES, lane + block % SLICES * 64
     window, splits, room = cuts
     kv_head, split, length = unit % L.kv_heads, unit // L.kv_heads, group[1]
     start = split_tokens(length + _query_of(8 * block, group, kv_head, L)[0], window, splits, split)[0]
     stop = split_tokens(length + _query_of(8 * block + 7, group, kv_head, L)[0], window, splits, split)[1]
     if start < stop:
         _, head, real = _query_of(8 * block + lane // 4, group, kv_head, L)
-        queries = load_queries(q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups), real, lane, L)
+        query = q.to(tl.pointer_type(tl.int32)) + head * (16 * L.groups)
+        queries = load_queries(query, real, lane, L) if SLICES == 1 else ()
         waves, terms = 0, ()
         if L.bits[KEY] < 16:
             waves = key_means[0].waves.to(tl.pointer_type(tl.int32))
@@ -260,7 +304,7 @@ def _attend_block(
         row = _query_of(8 * block + lane % 4 * 2, group, kv_head, L)[0]
         visible, hidden = split_tokens(length + row, window, splits, split)
         first_token, tokens = lane // 4 * 4 - visible, tl.maximum(hidden - visible, 0).to(tl.uint32)
-        state = empty_state(tl.zeros_like(lane).to(tl.float32), len(queries))
+        state = empty_state(tl.zeros_like(lane).to(tl.float32), len(queries) if SLICES == 1 else 2)
         page, end = tl.load(table + start // 32 // L.page_tiles), (stop + 31) // 32
         for index in range(start // 32, end):
             kv_tile = cache.to(tl.pointer_type(tl.int32)) + tile_index(page, index, kv_head, L) * (L.size // 2)
@@ -269,12 +313,16 @@ def _attend_block(
             for i in tl.static_range(4):
                 seen += ((32 * index + first_token + i).to(tl.uint32) < tokens,)
             tile_waves = waves + index * (32 * L.wave_rows)
-            state = attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
+            if SLICES > 1:
+                lanes = lane, value_lane
+                state = _attend_slice(kv_tile, tile_waves, query, terms, state, seen, scale, lanes, L, TURING)
+            else:
+                state = attend_tile(kv_tile, tile_waves, queries, terms, state, seen, scale, lane, L, TURING)
         again = _uniform(block)  # or what the stores need would be held in registers through the loop
         for parity in tl.static_range(2):
             _, head, real = _query_of(8 * again + lane % 4 * 2 + parity, group, kv_head, L)
             entry = head * room + split
-            _store_head(partial + entry * (32 * L.groups), stats + 2 * entry, state, parity, real, lane, L)
+            _store_head(partial + entry * (32 * L.groups), stats + 2 * entry, state, parity, real, value_lane, L)
 
 
 @triton.jit(
@@ -305,7 +353,7 @@ def tuned_decode(
     PITCH: tl.constexpr = L.queries + L.queries % 2
     buffers, lane = (cache, q, partial, stats), tl.arange(0, 32 * WARPS) % 32
     if WARPS == 1:
-        BLOCKS: tl.constexpr = (PITCH + 7) // 8
+        BLOCKS: tl.constexpr = (PITCH + 7) // 8 * L.slices
         block, unit, cuts = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS, (window, lone_splits, lone_splits)
         _attend_block(buffers, key_means, tables, (0, tl.load(lengths), 1), block, unit, cuts, scale, lane, L, TURING)
     else:
@@ -314,7 +362,7 @@ def tuned_decode(
         first_row, length, rows = find_group(runs, row, window, splits)
         first_row, rows = _uniform(first_row), _uniform(rows)
         group = first_row, _uniform(length), rows
-        blocks = tl.cdiv(rows * PITCH, 8)
+        blocks = tl.cdiv(rows * PITCH, 8) * L.slices
         # With spare ones, so that no split's blocks lie across two programs needlessly.
         slots = tl.where((rows == 1) | (blocks < 3), blocks, tl.where(blocks <= 4, 4, tl.cdiv(blocks, WARPS) * WARPS))
         first = ((row - first_row) * tl.num_programs(0) + tl.program_id(0)) * WARPS + _own_warp()

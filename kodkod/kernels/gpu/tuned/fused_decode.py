@@ -32,6 +32,7 @@ from kodkod.kernels.gpu.portable.kv_cache import (
     copy_tokens,
     load_head,
     load_keys,
+    load_values,
     store_queries,
     tile_index,
     tile_of_slot,
@@ -169,7 +170,7 @@ def _append_run(qkv, splits, slots, tiles, run, cos, sin, norm, eps, key_means, 
         position, slot, source = start + row - first_row, tl.load(slots + row), (splits, tl.num_programs(0), row)
         copy = copies + (position // 32 - start // 32) * L.size
         places = tl.where(in_place, tile_of_slot(cache, slot, kv_head, L), copy)
-        values = load_head(qkv, 2, source, kv_head, L)
+        values = load_values(qkv, source, kv_head, L)
         keys = load_keys(qkv, source, kv_head, position, cos, sin, norm, eps, key_means, L)
         write_head(places, slot, real, keys, KEY, L)
         write_head(places, slot, real, values, VALUE, L)
@@ -344,11 +345,13 @@ def fused_decode(
     store_queries(q, places, projected, head, kv_head, at, cos, sin, gains, q_norm, eps, key_means, sinks, L)
     copies = scratch.copies + (row * tl.num_programs(1) + tl.program_id(1)) * fresh * L.size
     tiles, copied = (cache, copies, tables + row * stride, kv_head), position // 32 + 1
-    if split == 0:
-        first_row, in_place = _find_run(positions, slots, tables, stride, L)
-        start = position - row + first_row
-        _append_run(qkv, splits, slots, tiles, (first_row, start, in_place), cos, sin, k_norm, eps, key_means, L)
-        copied = tl.where(in_place, copied, start // 32)
+    # With only queries, an earlier layer has appended to this cache.
+    if len(qkv.accumulators) > 1:  # noqa: SIM102
+        if split == 0:
+            first_row, in_place = _find_run(positions, slots, tables, stride, L)
+            start = position - row + first_row
+            _append_run(qkv, splits, slots, tiles, (first_row, start, in_place), cos, sin, k_norm, eps, key_means, L)
+            copied = tl.where(in_place, copied, start // 32)
     tl.debug_barrier()
 
     own = split
