@@ -216,13 +216,11 @@ class _TritonExperts:
         accumulators = tuple(accumulator for each, job in jobs.items() for accumulator in each.accumulators(job))
         input_buffers = down.input_transform.input_buffers(len(picks.experts), down.product.form(load))
         gating = GateEpilogue(accumulators, self._activation, input_buffers)
-        fusible = len(jobs) == 1 and len(accumulators) == 2
-        if not all([each.product.multiply(job, gating if fusible else None) for each, job in jobs.items()]):
-            grid, splits = (
-                (len(picks.experts), triton.cdiv(down.in_features, _ROW_COLUMNS)),
-                accumulators[0].sums.shape[0],
-            )
-            launch(gate_picks, grid, picks.experts, gating, splits, len(accumulators[-1].sums), _ROW_COLUMNS)
+        fused = [each.product.multiply(job, gating if len(jobs) == 1 else None) for each, job in jobs.items()]
+        if not all(fused):
+            grid = len(picks.experts), triton.cdiv(down.in_features, _ROW_COLUMNS)
+            splits = len(accumulators[0].sums), len(accumulators[-1].sums)
+            launch(gate_picks, grid, picks.experts, gating, *splits, _ROW_COLUMNS)
         return picks, input_buffers
 
     def _route(self, x: Tensor, scores: Tensor, load: ExpertLoad) -> tuple[Picks, list[tuple[InputBuffer, ...]]]:
