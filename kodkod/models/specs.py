@@ -137,6 +137,7 @@ class DeltaNetSpec:
     key_heads: int
     key_dim: int
     taps: int  # of the causal convolution over `qkv`
+    sigmoid_gate: bool = False  # the gate's activation, in place of SiLU
     cache: ClassVar[Literal["state"]] = "state"
     window: ClassVar[None] = None
 

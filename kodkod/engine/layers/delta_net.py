@@ -65,7 +65,8 @@ class StoredDeltaNet(StoredLayer[DeltaNet]):
         key_heads, self._heads = range(spec.key_heads), range(spec.value_heads)
         if sharder.ranks > 1:
             key_heads, self._heads = self._shard(spec, sharder)
-        self._shape = RecurrentShape(len(key_heads), len(self._heads), spec.key_dim, spec.value_dim, spec.taps)
+        head = spec.key_dim, spec.value_dim, spec.taps, spec.sigmoid_gate
+        self._shape = RecurrentShape(len(key_heads), len(self._heads), *head)
 
     def footprint(self, work: Workload) -> Footprint:
         shape, costs = self._shape, work.costs

@@ -33,6 +33,7 @@ class HeadShape(NamedTuple):
     key_dim: int
     value_dim: int
     taps: int
+    sigmoid_gate: bool = False
     length_eps: float = LENGTH_EPS
 
     @property
@@ -145,11 +146,13 @@ def _unit(width: int, lanes: int) -> int:
     return min(width & -width, lanes)
 
 
-def _gated_norm(c: Code, width: int, x: Value, weight: Value, eps: Value, gate: Value, out: Value) -> None:
+def _gated_norm(c: Code, head: HeadShape, x: Value, weight: Value, eps: Value, gate: Value, out: Value) -> None:
+    width = head.value_dim
     factor = inverse_root(c, _sum_of_squares(c, x, width) * (1 / width) + real(eps))
     for at, lanes in c.strips(0, c.constant(width), c.isa.lanes):
         values, weights, gates = (c.load(each + at * 4, F32, lanes) for each in (x, weight, gate))
-        c.store(out + at * 4, values * factor * weights * (gates * _sigmoid(c, gates)))
+        opened = _sigmoid(c, gates)
+        c.store(out + at * 4, values * factor * weights * (opened if head.sigmoid_gate else gates * opened))
 
 
 class _Layer(NamedTuple):
@@ -195,7 +198,7 @@ def _token(
     c.store(record[2], kept)
     _copy(c, new[0] + 4 * (head.taps - 2) * head.channels, record[3], head.channels)
     column = own * (4 * head.value_dim)
-    _gated_norm(c, head.value_dim, mixed + 8 * head.key_dim, layer.norm, layer.eps, gate + column, out + column)
+    _gated_norm(c, head, mixed + 8 * head.key_dim, layer.norm, layer.eps, gate + column, out + column)
 
 
 def advance(

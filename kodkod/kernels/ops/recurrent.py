@@ -48,6 +48,7 @@ class RecurrentShape(NamedTuple):
     key_dim: int
     value_dim: int
     taps: int
+    sigmoid_gate: bool = False  # in place of the result's SiLU
 
     @property
     def group(self) -> int:

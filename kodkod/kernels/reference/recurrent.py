@@ -141,4 +141,5 @@ class ReferenceRecurrence(Recurrence):
             row += span.count
         results = torch.cat(parts, 1).mul_(weights.shape.key_dim**-0.5)
         normed = rms_norm(results, weights.norm, weights.eps).transpose(0, 1).flatten(1)
-        return saturate(normed * F.silu(widen(gate)), qkv.dtype)
+        gate = widen(gate)
+        return saturate(normed * (gate.sigmoid() if weights.shape.sigmoid_gate else F.silu(gate)), qkv.dtype)

@@ -24,7 +24,7 @@ def qwen3_5(config: Config) -> Architecture:
 
 
 def qwen3_5_moe(config: Config) -> Architecture:
-    return _hybrid("Qwen3.5-MoE", config.with_defaults(num_experts=256, num_experts_per_tok=8), _experts)
+    return _hybrid("Qwen3.5-MoE", config.with_defaults(num_experts=256, num_experts_per_tok=8), experts)
 
 
 def _hybrid(family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec | MoeSpec]) -> Architecture:
@@ -35,13 +35,13 @@ def _hybrid(family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec |
 
     def block(layer: int) -> BlockSpec:
         if layer_is(config, layer, "linear_attention", otherwise=(layer + 1) % interval != 0):
-            return parts.block(layer, _delta_net(parts, layer), mlp(parts, layer))
-        return parts.block(layer, _gated_attention(parts, layer), mlp(parts, layer))
+            return parts.block(layer, delta_net(parts, layer), mlp(parts, layer))
+        return parts.block(layer, gated_attention(parts, layer), mlp(parts, layer))
 
     return replace(parts.model(family, block), mtp=_mtp(config, mlp))
 
 
-def _gated_attention(parts: Decoder, layer: int) -> SelfAttentionSpec:
+def gated_attention(parts: Decoder, layer: int) -> SelfAttentionSpec:
     attention = parts.attention(layer, head_norms=True)
     query = replace(attention.query, out_features=2 * attention.query.out_features)
     return replace(attention, query=query, gated=True)
@@ -53,13 +53,13 @@ def _mtp(config: Config, mlp: Callable[[Decoder, int], MlpSpec | MoeSpec]) -> Mt
         embedding_norm=parts.norm("mtp.pre_fc_norm_embedding"),
         state_norm=parts.norm("mtp.pre_fc_norm_hidden"),
         fusion=MatrixSpec("mtp.fc", 2 * parts.hidden, parts.hidden),
-        block=parts.block(0, _gated_attention(parts, 0), mlp(parts, 0)),
+        block=parts.block(0, gated_attention(parts, 0), mlp(parts, 0)),
         norm=parts.norm("mtp.norm"),
         promised=bool(config.values.get("mtp_num_hidden_layers")),
     )
 
 
-def _delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
+def delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
     config, hidden, name = parts.config, parts.hidden, parts.name(layer, "linear_attn")
     key_heads, value_heads = config.count("linear_num_key_heads", 16), config.count("linear_num_value_heads", 32)
     key_dim, value_dim = config.count("linear_key_head_dim", 128), config.count("linear_value_head_dim", 128)
@@ -79,7 +79,7 @@ def _delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
     )
 
 
-def _experts(parts: Decoder, layer: int) -> MoeSpec:
+def experts(parts: Decoder, layer: int) -> MoeSpec:
     return replace(
         read_moe(parts, layer, "moe_intermediate_size", normalised=True),
         shared=parts.mlp(layer, "mlp.shared_expert", "shared_expert_intermediate_size"),

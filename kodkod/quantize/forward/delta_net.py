@@ -37,7 +37,8 @@ def recur(weights: PlainWeights, spec: DeltaNetSpec, x: Tensor, past: Past | Non
     if past is not None:
         past.keep("state", state)
     normed = weights.norm(torch.cat(results, 2).transpose(1, 2) * spec.key_dim**-0.5, spec.norm)
-    return entry, normed.flatten(2) * F.silu(entry.outputs[spec.gate])
+    gate = entry.outputs[spec.gate]
+    return entry, normed.flatten(2) * (gate.sigmoid() if spec.sigmoid_gate else F.silu(gate))
 
 
 def _convolve(x: Tensor, taps: Tensor, past: Past | None) -> Tensor:

@@ -78,7 +78,7 @@ class Sample:
         from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
         names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-        sizes = {f"linear_{name}": size for name, size in zip(names, self.shape, strict=True)}
+        sizes = {f"linear_{name}": size for name, size in zip(names, self.shape[:5], strict=True)}
         layer = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(hidden_size=self.hidden, rms_norm_eps=1e-6, **sizes), 0)
         weights, checkpoint = dict(self.tensors), Checkpoint(self.folder)
         for matrix in self.spec.matrices:

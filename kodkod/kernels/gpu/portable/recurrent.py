@@ -36,13 +36,14 @@ class Heads(NamedTuple):
     key_block: int
     value_block: int
     tap_block: int
+    sigmoid_gate: bool
 
     @classmethod
     def of(cls, shape: RecurrentShape) -> "Heads":
         sizes = shape.value_heads, shape.group, shape.key_dim, shape.value_dim, shape.taps
         channels = shape.key_heads * shape.key_dim, shape.channels, shape.head_channels
         key_block, value_block = (max(triton.next_power_of_2(size), 16) for size in (shape.key_dim, shape.value_dim))
-        return cls(*sizes, *channels, key_block, value_block, triton.next_power_of_2(shape.taps))
+        return cls(*sizes, *channels, key_block, value_block, triton.next_power_of_2(shape.taps), shape.sigmoid_gate)
 
 
 class Held(NamedTuple):
@@ -86,7 +87,10 @@ def gated_norm(held, x, gate, H: tl.constexpr):
     n = tl.arange(0, H.value_block)[None, :]
     x *= H.key_dim**-0.5
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / H.value_dim + held.eps)
-    return x * scale * tl.load(held.norm + n, n < H.value_dim, other=0.0) * gate * sigmoid(gate)
+    x = x * scale * tl.load(held.norm + n, n < H.value_dim, other=0.0)
+    if not H.sigmoid_gate:
+        x *= gate
+    return x * sigmoid(gate)
 
 
 @triton.jit
