@@ -19,6 +19,7 @@ from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.sharding.exchange import summed
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.errors import KodkodError
+from kodkod.kernels.cpu.matmul.streamed import Streamed
 from kodkod.kernels.cpu.offloaded_experts import BOUND_ROWS
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.offload.costs import visiting_bytes
@@ -214,23 +215,27 @@ def read_routing(checkpoint: Checkpoint, spec: MoeSpec, held: range) -> Routing:
 
 def _load_router(linears: Sequence[StoredLinear], kernels: Kernels, *, fp32: bool) -> Projection:
     """A router is small, so a quantized one is decoded. Its scores then do not depend on how inputs are rounded."""
-    widened = fp32 and kernels.dtype != torch.float32
-    if not widened and not any(linear.format.quantized for linear in linears):
-        return load_projection(linears, kernels)
-    weights, widths = [_as_floats(linear) for linear in linears], [linear.shape[1] for linear in linears]
+    weights, widths = [_router_weight(linear) for linear in linears], [linear.shape[1] for linear in linears]
     biases = [linear.layer.read_bias(kernels.device, torch.float32) for linear in linears]
-    if not widened:
-        return kernels.dense([weight.to(kernels.device, torch.float16) for weight in weights], biases)
-    weight, bias = torch.cat(weights).to(kernels.device), None
+    if not fp32 or kernels.dtype == torch.float32:
+        router = kernels.dense(
+            [each.to(kernels.plain_dtype(each.dtype)).to(kernels.device) for each in weights], biases
+        )
+        return router.own if fp32 and isinstance(router, Streamed) else router  # a GPU would round its scores
+    weight, bias = torch.cat([each.float() for each in weights]).to(kernels.device), None
     if any(own is not None for own in biases):
         bias = torch.cat([weight.new_zeros(n) if own is None else own for own, n in zip(biases, widths, strict=True)])
     return Fp32Router(weight, bias, widths)
 
 
-def _as_floats(linear: StoredLinear) -> Tensor:
+def _router_weight(linear: StoredLinear) -> Tensor:
+    """In 16 bits, if that loses nothing. GGUF widens routers to float32, for which a CPU's step would leave its own
+    kernels."""
     if linear.format.quantized:
-        return dequantize(linear.read(torch.device("cpu")))
-    return linear.layer.read("weight")[: linear.shape[1], : linear.shape[0]].float()
+        return dequantize(linear.read(torch.device("cpu"))).half()
+    weight = linear.layer.read_part("weight", slice(0, linear.shape[1]), slice(0, linear.shape[0]))
+    narrowed = (weight.to(dtype) for dtype in (torch.float16, torch.bfloat16) if weight.dtype == torch.float32)
+    return next((each for each in narrowed if torch.equal(each.float(), weight)), weight)
 
 
 def find_experts(checkpoint: Checkpoint, specs: Sequence[MlpSpec]) -> list[StoredExpert]:

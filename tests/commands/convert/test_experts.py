@@ -1,11 +1,14 @@
 """What is special in converting a mixture of experts."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from kodkod.errors import KodkodError
+from kodkod.models.families.qwen import qwen3_moe
+from kodkod.models.registry import FAMILIES
 from kodkod.models.specs import MatrixSpec
 from kodkod.quantize.calibration import tokens_wanted
 from kodkod.quantize.exl3.rates import choose_rates
@@ -15,7 +18,8 @@ from kodkod.quantize.moments import block_moments
 from kodkod.quantize.source import SourceModel
 from tests import families, tiny
 from tests.commands.convert.decoders import decode, read_tensors
-from tests.commands.convert.runs import CPU, SCHEMES, TEXT, convert, original
+from tests.commands.convert.runs import CPU, SCHEMES, TEXT, TOKENS, convert, divergence, original
+from tests.engine.forward import load, logits
 from tests.vectors import relative_error
 
 LAYER = "model.layers.0.mlp."
@@ -58,6 +62,20 @@ def test_an_experts_hessians_are_of_its_own_tokens_by_their_shares(tmp_path, mon
             expected = weighted.T @ weighted / len(x)
             expected.diagonal().add_(0.025 * expected.diagonal().mean())
             assert relative_error(found[matrix].hessian, expected) < 1e-4
+
+
+@pytest.mark.slow
+def test_exl3_stores_divided_ups_divided_and_the_engine_undoes_it(tmp_path, monkeypatch):
+    def divided(config):
+        model = qwen3_moe(config)
+        return replace(model, blocks=tuple(replace(b, mlp=replace(b.mlp, up_divisor=128.0)) for b in model.blocks))
+
+    source = families.build(tmp_path / "source", "qwen3-moe", num_hidden_layers=1, num_experts=2)
+    undivided = logits(load(convert(source, tmp_path / "undivided", "exl3", 6, 8)), TOKENS)
+    monkeypatch.setitem(FAMILIES, "Qwen3MoeForCausalLM", divided)
+    out, name = convert(source, tmp_path / "out", "exl3", 6, 8), f"{LAYER}experts.1.up_proj."
+    assert relative_error(128 * decode(read_tensors(out), name)[:64], read_tensors(source)[name + "weight"]) < 0.05
+    assert divergence(undivided, logits(load(out), TOKENS)) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["exl2", pytest.param("exl3", marks=pytest.mark.slow)])

@@ -14,6 +14,7 @@ from kodkod.engine.runner import graphs
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.cpu.experts import CpuExperts
+from kodkod.kernels.cpu.matmul.projection import CpuProjection
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.reference.experts import ReferenceExperts
@@ -197,6 +198,15 @@ def test_a_quantized_router_is_decoded(tmp_path, fp32_scores):
     assert moe.router.start(given).values()[0].dtype == torch.float32
     assert error(run(moe, given), moes.expected("qwen3.5", checkpoint, spec, x)) < 3e-3
     assert held_bytes(moe) == pytest.approx(layer.footprint(Workload(kernels.costs, 5, 1)).weights, abs=64)
+
+
+@pytest.mark.parametrize("original", [torch.bfloat16, torch.float32])
+def test_a_router_that_was_only_widened_stays_on_the_cpus_kernels(tmp_path, original):
+    spec, x, weight = spec_of("qwen3"), inputs(5), (torch.randn(6, 128) / 11).to(original).float()
+    checkpoint = write(tmp_path, spec, moes.dense, {"gate.weight": weight})
+    router = stored(checkpoint, spec).load(load_target(Kernels(CPU, "auto"))).router
+    assert isinstance(router, CpuProjection) == (original == torch.bfloat16)
+    assert error(router.start(x).values()[0], x @ weight.T) < 1e-6
 
 
 def test_an_experts_bias_is_not_dropped_in_silence(tmp_path):
