@@ -1,0 +1,1 @@
+"""Latent attention on both Triton backends. `ops.latent` has the mathematics."""
