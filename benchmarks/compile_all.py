@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.ahead_of_time import SHARED_BYTES, Compiled, Launch, distinct, recording, target_of
 from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.kernel_costs import candidate_launches, pinning
+from benchmarks.latent_kernels import latent_variants
 from benchmarks.sampler_costs import sampling_launches
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import row_counts, synthetic_step
@@ -184,7 +185,7 @@ def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]
             TritonSearch(torch.zeros(1 << 16).half(), step_bits(rate))(torch.zeros(2, 256))
     launches += sampling_launches(4096)[0]
     launches += _first_experts(target) + _prefill_products(target, every_variant)
-    launches += _mixer_candidates(target, every_variant)
+    launches += _mixer_candidates(target, every_variant) + latent_variants(target, every_variant)
     if every_variant:
         return distinct(launches, target.capability)
     return list({launch.name: launch for launch in sorted(launches, key=_arguments)}.values())

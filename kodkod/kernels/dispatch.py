@@ -20,6 +20,7 @@ from kodkod.errors import KodkodError, root_cause
 from kodkod.kernels.checks.comparison import IF_FINITE, ROUNDING, Tolerance, check_results
 from kodkod.kernels.checks.dense import check_attention, check_projection
 from kodkod.kernels.checks.experts import checked_experts
+from kodkod.kernels.checks.latent import check_latent
 from kodkod.kernels.checks.recurrent import check_recurrence
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.lossless import lossless
@@ -33,6 +34,7 @@ from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedS
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
+from kodkod.kernels.ops.latent import LatentCache, LatentSpec, LatentWeights
 from kodkod.kernels.ops.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate
 from kodkod.kernels.ops.recurrent import Ends, Recurrence, RecurrentWeights
 from kodkod.kernels.ops.tuning import Tuning, tuning_of
@@ -156,6 +158,11 @@ class Kernels:
         cache.read_from(source)
         return self.note(cache)
 
+    def latent_attention(self, spec: LatentSpec, pages: int, rotary: Rotary, weights: LatentWeights) -> LatentCache:
+        gains = rotary.query_gains is not None
+        check = partial(check_latent, spec=spec, device=self.device, gains=gains)
+        return self._choose((spec, gains), "latent attention", check).latent_attention(spec, pages, rotary, weights)
+
     def experts(self, routing: Routing, experts: Sequence[Expert]) -> Experts:
         """Builds one layer's experts, reusing what the self-check built. `experts` may read each one on demand."""
         passed: list[Experts] = []
@@ -209,6 +216,15 @@ class Kernels:
 
         backend = self._fused_op("step into and out of attention", then, qkv.rows, results, _THROUGH_CACHE)
         return backend.attend(cache, qkv, step, then)
+
+    def attend_latents(
+        self, cache: LatentCache, entry: Product, query_up: Projection | None, step: PagedStep, then: Projection
+    ) -> Product:
+        def run(backend: Backend) -> Product:
+            return (cache.unfused if backend is self._reference else cache.between)(entry, query_up, step, then)
+
+        name = "step into and out of latent attention"
+        return run(self._fused_op(name, then, entry.rows, lambda backend: run(backend).values(), _THROUGH_CACHE))
 
     def note(self, part: _Part) -> _Part:
         """Counts a part in `alike_rows`, or all the parts of other kernels."""

@@ -17,12 +17,14 @@ from kodkod.kernels.checks.experts import (
     sigmoid_routing,
     unquantized,
 )
+from kodkod.kernels.checks.latent import check_latent
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.latent import LatentSpec
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.weights import moved
 
@@ -40,6 +42,10 @@ def _attention(
 ) -> Case:
     spec = AttentionSpec(heads, kv_heads, width, width**-0.5, window, *bits, 64, bias)
     return lambda backend, device: dense.check_attention(backend, spec, normed, device)
+
+
+def _latent(spec: LatentSpec) -> Case:
+    return lambda backend, device: check_latent(backend, spec, device)
 
 
 def _layer(make: MakeMatrix, hidden: int, inner: int, heads: tuple[int, int, int], counts: tuple[int, ...]) -> Case:
@@ -99,6 +105,7 @@ CASES: dict[str, Case] = {
     "attention Q8, 4/2 heads of 256, norms": _attention(4, 2, 256, (8, 8), None, True),
     "attention 5,3, 9/3 heads of 80, window": _attention(9, 3, 80, (5, 3), 37, True),
     "attention Q6, 2/1 heads of 32": _attention(2, 1, 32, (6, 6), None, False),
+    "latent attention Q6, 20 heads on 512": _latent(LatentSpec(20, 512, 768, 192, 64, 256, 1 / 16, True, 6, 64)),
     "EXL2 4-bit, 4096x1024": _product(mixed((4, 1, 128)), 4096, 1024),
     "EXL2 8/6/5-bit, 608x199": _product(mixed((8, 0.05, 32), (6, 0.4, 128), (5, 1, 64)), 608, 199),
     "EXL2 3/2-bit, 160x96": _product(mixed((3, 0.6, 32), (2, 1, 64)), 160, 96),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.cpu.attention.cache import CpuAttention
+from kodkod.kernels.cpu.attention.latent import CpuLatent
 from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
 from kodkod.kernels.cpu.jit.isa import Isa, best_isa
 from kodkod.kernels.cpu.matmul import streamed
@@ -44,6 +45,7 @@ def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projecti
         projection=projection,
         dense=dense,
         attention=partial(CpuAttention, isa=chosen),
+        latent_attention=partial(CpuLatent, isa=chosen),
         experts=partial(CpuExperts, isa=chosen),
         shared_adder=partial(SharedAdder, chosen),
         recurrent_entry=partial(Beside.of, dense=dense),

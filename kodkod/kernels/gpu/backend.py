@@ -9,6 +9,7 @@ from torch import Tensor
 from kodkod.kernels.gpu import fused_ops
 from kodkod.kernels.gpu.attention import TritonAttention
 from kodkod.kernels.gpu.experts import triton_experts
+from kodkod.kernels.gpu.latent.cache import TritonLatent
 from kodkod.kernels.gpu.linear import PackedMatrices, PackedProjection
 from kodkod.kernels.gpu.portable.matmul import PortableMatrices
 from kodkod.kernels.gpu.prefill.dense import chosen_dense
@@ -37,6 +38,7 @@ def triton_backend(name: str, target: Target) -> Backend:
         projection=partial(_projection, target=target, tuned=tuned),
         dense=partial(chosen_dense, chooser=target.chooser) if tuned and not target.turing else _dense,
         attention=partial(TritonAttention, target=target, tuned=tuned),
+        latent_attention=partial(TritonLatent, target=target),
         experts=partial(triton_experts, target=target, tuned=tuned),
         shared_adder=lambda: add_shared,
         recurrent_entry=_recurrent_entry,

@@ -10,6 +10,7 @@ from torch import Tensor
 from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
+from kodkod.kernels.ops.latent import LatentCache, LatentSpec, LatentWeights
 from kodkod.kernels.ops.projection import MakeDense, Product, Projection, Residual, RmsNorm
 from kodkod.kernels.ops.recurrent import Recurrence, RecurrentWeights
 from kodkod.kernels.ops.tuning import Tuning
@@ -28,6 +29,7 @@ class Backend:
     projection: Callable[[Sequence[Weights]], Projection]  # of matrices of one family
     dense: MakeDense
     attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Cache]
+    latent_attention: Callable[[LatentSpec, int, Rotary, LatentWeights], LatentCache]
     experts: Callable[[Routing, Sequence[Expert]], Experts]
     shared_adder: Callable[[], AddShared]
     recurrent_entry: Callable[[Projection, Tensor, Tensor], Projection]

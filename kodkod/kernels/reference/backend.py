@@ -16,6 +16,7 @@ from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference import pointwise
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.experts import ReferenceExperts, add_shared
+from kodkod.kernels.reference.latent import ReferenceLatent
 from kodkod.kernels.reference.linear import BlockedLinear, dense_linear, reference_linear
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
 
@@ -31,6 +32,7 @@ def reference_backend(dtype: torch.dtype) -> Backend:
         projection=projection,
         dense=dense,
         attention=ReferenceAttention,
+        latent_attention=partial(ReferenceLatent, dtype=dtype),
         experts=partial(ReferenceExperts, dtype=dtype),
         shared_adder=lambda: add_shared,
         recurrent_entry=partial(Beside.of, dense=dense),

@@ -9,6 +9,7 @@ import torch
 from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.comparison import Tolerance, compare
 from kodkod.kernels.checks.experts import check_experts, random_experts, unquantized
+from kodkod.kernels.checks.latent import check_latent
 from kodkod.kernels.checks.random_weights import LayerWeights, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.choice.chooser import Chooser
@@ -22,6 +23,7 @@ from kodkod.kernels.offload.staging import Staging
 from kodkod.kernels.offload.table import PinnedTable
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.latent import LatentSpec
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import moved
@@ -58,6 +60,10 @@ def attention(backend_name, *candidates):
     dense.check_attention(triton_backend(backend_name, choosing(candidates)), spec, False, DEVICE)
 
 
+def latent():
+    check_latent(triton_backend("tuned", target()), LatentSpec(3, 128, 96, 24, 16, 32, 0.15, True, 4, 64), DEVICE)
+
+
 def experts(make):
     routing, x = Routing(4, 2, True, range(4)), torch.randn(3, 128).half().to(DEVICE)
     weights = random_experts(make, 4, 128, 128, DEVICE)
@@ -90,6 +96,7 @@ CHECKS = {
     "int8": (partial(chosen, "int8"), "round_rows trellis_int8 tile_matmul"),
     "portable": (partial(layer, "portable", EXL3), "portable_matmul portable_expand portable_decode"),
     "attention": (partial(attention, "tuned"), "append_tokens gather_kv_tiles tuned_decode merge_splits"),
+    "latent": (latent, "append_latents absorb_queries attend_latents merge_latents project_values gather_latents"),
     "packed and fused": (partial(attention, "tuned", "packed-prefill", "fused-attention"), "attend_pages fused_decode"),
     "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
     "exl3 experts": (partial(experts, EXL3), "tuned_experts"),
