@@ -76,11 +76,37 @@ _GRANITE4 = _GRANITE | {
     "shared_intermediate_size": 256,
     "position_embedding_type": "rope",
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "rms_norm_eps": 0.05,  # which the two inner norms do not take
+}
+_ORIGINAL = {"original_max_position_embeddings": 64}
+_SHARPENED = {"rope_theta": 1e3, "mscale": 1.0, "mscale_all_dim": 1.0}
+_DEEPSEEK = _LATENT | {
+    "q_lora_rank": None,
+    "qk_rope_head_dim": 32,
+    "rope_interleave": False,
+    "attention_bias": True,
+    "first_k_dense_replace": 1,
+    "n_group": 3,
+    "topk_group": 2,
+    "rope_parameters": _SHARPENED | {"rope_type": "yarn", "factor": 16.0, "mscale_all_dim": 0.7} | _ORIGINAL,
+}
+_MISTRAL4 = _LATENT | {"model_type": "mistral4", "routed_scaling_factor": 0.7, "rope_parameters": _GROWING | _SHARPENED}
 _SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 128}
 
 # The model type, the text model's settings, and for a multimodal model its vision tower's.
 FAMILIES = {
+    "deepseek-v3": ("deepseek_v3", _DEEPSEEK, None),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}, None),
     "gemma3": ("gemma3_text", _GEMMA3, None),
     "gemma3-vision": ("gemma3", _GEMMA3, _SIGLIP | {"image_size": 28, "patch_size": 14}),
@@ -89,11 +115,13 @@ FAMILIES = {
     "glm4": ("glm4", {"head_dim": 32}, None),
     "glm4-moe": ("glm4_moe", _GLM4_MOE, None),
     "glm4-moe-dots1": ("dots1", _DOTS1, None),
+    "glm4-moe-lite": ("glm4_moe_lite", _LATENT | {"first_k_dense_replace": 1}, None),
     "glm4-moe-solar": ("solar_open", _SIGMOIDS | {"norm_topk_prob": False}, None),
     "granite": ("granite", _GRANITE, None),
     "granite4": ("granitemoehybrid", _GRANITE4, None),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, None),
     "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None}, _SIGLIP | {"model_type": "pixtral"}),
+    "mistral4": ("mistral3", _MISTRAL4, _SIGLIP | {"model_type": "pixtral"}),
     "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": _GROWING | {"rope_theta": 1e4}}, None),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}, None),
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32}, None),
@@ -101,7 +129,7 @@ FAMILIES = {
     "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
 }
 
-VARIANTS = {"glm4-moe-dots1", "glm4-moe-solar"}
+VARIANTS = {"deepseek-v3", "glm4-moe-dots1", "glm4-moe-solar"}
 """Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
 unless a test names it."""
 
@@ -116,7 +144,7 @@ def has_window(name):
 
 
 _QUANTIZED = re.compile(
-    r"(?!.*vis).*(?:[qkvo]_proj|(?:gate|up|down|out)_proj|in_proj_(?:qkv|z)|w[123]|output_linear|lm_head)\.weight"
+    r"(?!.*vis).*(?:[qkvo]_proj|q_[ab]_proj|with_mqa|(?:gate|up|down|out)_proj|in_proj_(?:qkv|z)|w[123]|output_linear|lm_head)\.weight"
 )
 
 
@@ -186,6 +214,7 @@ def quantized(folder, name, format, *, seed=0, **overrides):
         if _QUANTIZED.fullmatch(key):
             matrices[module := key.removesuffix(".weight")] = part
             gains = torch.full((len(part),), (3 if key == head else 1) * part.shape[1] ** -0.5)
+            gains /= _divisor(name, format, module)
             make = {"exl2": tiny._exl2_linear, "exl3": tiny._exl3_linear}[format]
             packed |= {f"{module}.{suffix}": x for suffix, x in make(*part.shape[::-1], gains, generator).items()}
         elif format == "exl2" and (norm := re.search(r"self_attn\.([qk])_norm", key)):
@@ -198,12 +227,18 @@ def quantized(folder, name, format, *, seed=0, **overrides):
     checkpoint = as_checkpoint(folder, packed)
     for module, part in matrices.items():
         part.copy_(dequantize(find_linear(checkpoint, module, *part.shape[::-1]).read(torch.device("cpu"))))
+        part.mul_(_divisor(name, format, module))
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": format}}))
     _add_tokenizer(folder)
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
     (twin / "config.json").write_text(json.dumps(config))
     save_file(plain, twin / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def _divisor(name, format, module):
+    """ExLlamaV3 stores the up matrices of Mistral Small 4's routed experts divided by 128."""
+    return 128 if (name, format) == ("mistral4", "exl3") and re.search(r"\.experts\.\d+\.up_proj", module) else 1
 
 
 def _split(key, tensor, text):

@@ -6,6 +6,7 @@ from typing import Any
 
 from kodkod.errors import KodkodError
 from kodkod.models.config import Config
+from kodkod.models.families.deepseek import deepseek_v3, glm4_moe_lite, mistral4
 from kodkod.models.families.gemma import gemma2, gemma3
 from kodkod.models.families.glm import glm, glm4
 from kodkod.models.families.glm_moe import dots1, glm4_moe, solar_open
@@ -20,6 +21,7 @@ from kodkod.models.specs import Architecture
 from kodkod.protocol.types import RopeScaling
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "DeepseekV3ForCausalLM": deepseek_v3,
     "Dots1ForCausalLM": dots1,
     "Gemma2ForCausalLM": gemma2,
     "Gemma3ForCausalLM": gemma3,
@@ -27,12 +29,14 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "GlmForCausalLM": glm,
     "Glm4ForCausalLM": glm4,
     "Glm4MoeForCausalLM": glm4_moe,
+    "Glm4MoeLiteForCausalLM": glm4_moe_lite,
     "GraniteForCausalLM": granite,
     "GraniteMoeHybridForCausalLM": granite_hybrid,
     "LlamaForCausalLM": llama,
     "Ministral3ForCausalLM": ministral3,
     "MistralForCausalLM": mistral,
     "Mistral3ForConditionalGeneration": mistral3,
+    "Mistral4ForCausalLM": mistral4,
     "MixtralForCausalLM": mixtral,
     "Phi3ForCausalLM": phi3,
     "Qwen2ForCausalLM": qwen2,

@@ -18,6 +18,7 @@ from kodkod.engine.formats.views import add_block_views, architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.projection import rms_norm
+from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.specs import (
     Absent,
     Architecture,
@@ -41,6 +42,7 @@ CONVERTIBLE = {  # the blocks and layers that `forward/` can run
     Absent,
     BlockSpec,
     DeltaNetSpec,
+    LatentAttentionSpec,
     MlpSpec,
     MoeSpec,
     SelfAttentionSpec,

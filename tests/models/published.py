@@ -6,7 +6,7 @@ text model's shape are left out, and vision towers are left to their defaults.
 | The model's own config.json | SmolLM3-3B, granite-4.0-350m |
 | A copy of it in a public repository | All others, but for those below |
 | A copy with a few values changed, which are from memory | gemma-3-27b-it, Mistral-Small-3.1, Ministral-3-3B |
-| Its values as public programs repeat them | GLM-4.5, GLM-4.5-Air, Qwen3.5-27B |
+| Its values as public programs repeat them | GLM-4.5, GLM-4.5-Air, Mistral-Small-4, Qwen3.5-27B |
 | llama.cpp's report of a sibling, for heads, MLP, rope, vocabulary and size; the rest is from memory | GLM-4-32B-0414 |
 | Nothing: from memory | GLM-4-9B-0414, Phi-3-mini-128k, Mistral-Small-3.2 (taken to be 3.1) and Qwen3.5-0.8B |
 
@@ -69,6 +69,12 @@ def _mistral3(model_type, layers, hidden, inner, positions, top, **others):
     usual = {"head_dim": 128, "hidden_act": "silu", "rms_norm_eps": 1e-5, "sliding_window": None}
     text = _model("", model_type, layers, hidden, inner, 32, 8, 131072, positions, **usual | others)
     return _wrapped("Mistral3ForConditionalGeneration", "mistral3", text, **top)
+
+
+def _latent(query_rank, rank, plain, value, experts, inner):
+    widths = {"q_lora_rank": query_rank, "kv_lora_rank": rank, "qk_nope_head_dim": plain, "v_head_dim": value}
+    usual = {"qk_rope_head_dim": 64, "n_group": 1, "topk_group": 1, "n_shared_experts": 1, "num_experts_per_tok": 4}
+    return widths | usual | {"n_routed_experts": experts, "moe_intermediate_size": inner, "norm_topk_prob": True}
 
 
 def _yarn(theta, factor, original):
@@ -146,6 +152,12 @@ PUBLISHED = {
     "GLM-4.5": _glm4_moe(
         92, 5120, 12288, 160, 1536, first_k_dense_replace=3, routed_scaling_factor=2.5, use_qk_norm=True
     ),
+    "GLM-4.7-Flash": _model(
+        "Glm4MoeLiteForCausalLM", "glm4_moe_lite", 47, 2048, 10240, 20, 20, 154880, 202752, **_UNTIED,
+        **_latent(768, 512, 192, 256, 64, 1536), first_k_dense_replace=1, num_nextn_predict_layers=1,
+        partial_rotary_factor=1.0, rms_norm_eps=1e-5, rope_scaling=None, rope_theta=1000000,
+        routed_scaling_factor=1.8, topk_method="noaux_tc",
+    ),
     "granite-4.0-350m": _model(
         "GraniteMoeHybridForCausalLM", "granitemoehybrid", 28, 1024, 2048, 16, 4, 100352, 32768,
         attention_multiplier=0.015625, embedding_multiplier=12, layer_types=["attention"] * 28, logits_scaling=4,
@@ -160,6 +172,11 @@ PUBLISHED = {
         tie_word_embeddings=True, use_sliding_window=False,
     ),
     "Mistral-Small-3.1-and-3.2": _mistral3("mistral", 40, 5120, 32768, 131072, {}, rope_theta=1e9),
+    "Mistral-Small-4": _mistral3(
+        "mistral4", 36, 4096, 12288, 1048576, {"tie_word_embeddings": False}, **_latent(1024, 256, 64, 128, 128, 2048),
+        first_k_dense_replace=0, num_key_value_heads=32, rms_norm_eps=1e-6, rope_interleave=True,
+        rope_parameters=_yarn(1e4, 128.0, 8192), routed_scaling_factor=1.0,
+    ),
     "Ministral-3-3B": _mistral3(
         "ministral3", 26, 3072, 9216, 262144, {}, rope_parameters=_yarn(1e6, 16.0, 16384), tie_word_embeddings=True
     ),
@@ -189,6 +206,7 @@ BILLIONS = {
     "GLM-4-32B-0414": 32.57, "SmolLM3-3B": 3.08, "Mistral-Small-3.1-and-3.2": 23.57, "Ministral-3-3B": 3.43,
     "Devstral-Small-2": 23.57, "Mixtral-8x7B": 46.70, "Qwen3-30B-A3B": 30.53, "Qwen3.5-0.8B": 0.75, "Qwen3.5-9B": 8.95,
     "Qwen3.5-27B": 26.90, "Qwen3.5-35B-A3B": 34.66, "Qwen3.5-122B-A10B": 122.11, "granite-4.0-350m": 0.35,
+    "GLM-4.7-Flash": 29.94, "Mistral-Small-4": 118.97,
     "GLM-4.5-Air": 106.85, "GLM-4.5": 352.80,
 }
 """Of weights in the text model."""

@@ -102,7 +102,7 @@ def test_qwen3_moe_may_have_dense_layers(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "text model of type 'mistral4'"),
+        ("mistral3", {"text_config": {"model_type": "llama"}}, "text model of type 'llama'"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "false in a model that generates text"),
         ("gemma2", {"layer_types": ["sliding_attention"]}, "for each layer"),
         (

@@ -15,11 +15,20 @@ from kodkod.checkpoint.headers import Entry
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.registry import read_architecture
 from kodkod.models.specs import DeltaNetSpec, MoeSpec
 from tests.models.published import BILLIONS, PUBLISHED
 
-MANY_EXPERTS = ("GLM-4.5", "GLM-4.5-Air", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B")
+MANY_EXPERTS = (
+    "GLM-4.5",
+    "GLM-4.5-Air",
+    "GLM-4.7-Flash",
+    "Mistral-Small-4",
+    "Qwen3-30B-A3B",
+    "Qwen3.5-35B-A3B",
+    "Qwen3.5-122B-A10B",
+)
 NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in MANY_EXPERTS else name for name in PUBLISHED]
 VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 
@@ -69,6 +78,8 @@ def weights_in(model, *, own_head):
             matrices += filter(None, (block.mlp.router, block.mlp.shared_gate))
         if isinstance(block.attention, DeltaNetSpec):
             matrices += block.attention.strength, block.attention.decay
+        if isinstance(block.attention, LatentAttentionSpec):
+            matrices.append(block.attention.up)
     return sum(norm.width for norm in norms) + sum(matrix.size for matrix in matrices)
 
 
@@ -124,10 +135,19 @@ def test_a_reader_describes_what_transformers_builds(name, layout):
     scale = getattr(decoder.embed_tokens, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
     assert model.embedding_scale == pytest.approx(scale / unit)
     for layer, (block, theirs) in enumerate(zip(model.blocks, decoder.layers, strict=True)):
-        assert {norm.eps for norm in (model.norm, *block.norms)} == {config.rms_norm_eps / unit**2}
+        inner = block.attention.norms if isinstance(block.attention, LatentAttentionSpec) else ()
+        assert {norm.eps for norm in (model.norm, *block.norms) if norm not in inner} == {config.rms_norm_eps / unit**2}
         if isinstance(spec := block.attention, DeltaNetSpec):
             net = theirs.linear_attn
             assert (spec.key_heads, spec.key_dim, spec.taps) == (net.num_k_heads, net.head_k_dim, net.conv_kernel_size)
+        elif isinstance(spec, LatentAttentionSpec):
+            own = theirs.self_attn
+            assert {norm.eps for norm in inner} == {
+                own.q_a_layernorm.variance_epsilon,
+                own.kv_a_layernorm.variance_epsilon,
+            }
+            assert (spec.scale, spec.rope.interleaved) == (pytest.approx(own.scaling), config.rope_interleave)
+            check_rope(spec.rope, decoder, layer)
         else:
             check_attention(spec, decoder, layer)
         if isinstance(block.mlp, MoeSpec):

@@ -12,6 +12,7 @@ from kodkod.engine.layers.absent import NoLayer, StoredNoLayer
 from kodkod.engine.layers.attention import StoredAttention
 from kodkod.engine.layers.delta_net import StoredDeltaNet
 from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
+from kodkod.engine.layers.latent import StoredLatent
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.moe import Moe, StoredMoe
 from kodkod.engine.layers.norm import Norm, StoredNorm
@@ -21,12 +22,14 @@ from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.projection import Identity, Normed, Product, Ready, Residual, RmsNorm
+from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, NormSpec, SelfAttentionSpec
 
 LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] = {
     Absent: StoredNoLayer,
     SelfAttentionSpec: StoredAttention,
     DeltaNetSpec: StoredDeltaNet,
+    LatentAttentionSpec: StoredLatent,
     MlpSpec: StoredMlp,
     MoeSpec: StoredMoe,
 }

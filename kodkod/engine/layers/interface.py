@@ -15,6 +15,7 @@ from kodkod.engine.sharding.exchange import Collectives, Join
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import Cache, PagedStep
 from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.latent import LatentCache
 from kodkod.kernels.ops.projection import Identity, Product, Projection
 from kodkod.protocol.types import CacheMode, Pools
 
@@ -98,7 +99,7 @@ class TokenMixer(Layer, ABC):
     """The first half of a block, in which a token sees the earlier ones."""
 
     join_heads: Join | None  # for an output matrix that needs every rank's heads
-    cache: Cache | None = None  # if it has pages of its own
+    cache: Cache | LatentCache | None = None  # if it has pages of its own
     _unprojected: Projection = field(default_factory=Identity)
 
     @property

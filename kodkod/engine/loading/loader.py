@@ -26,6 +26,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels.checks.dense import row_counts
 from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.ops.attention import Cache
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.protocol.types import Adapter, CacheMode, LoadOptions, ModelInfo, pages_for
 from kodkod.system.progress import Progress
@@ -116,7 +117,7 @@ class LoadedModel:
             calibrations = iter(calibrate_keys(segments, sample))
             for segment in segments:
                 for block in segment.blocks:
-                    if block.attention.cache is not None:
+                    if isinstance(block.attention.cache, Cache):
                         block.attention.cache.calibration = next(calibrations).to(segment.device)
 
     def self_check(self, model: Transformer, subject: str = "the model was") -> None:

@@ -18,6 +18,7 @@ from kodkod.engine.formats.cut import Cut, index_of
 from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.interface import AnyLayer
+from kodkod.engine.layers.latent import LatentAttention
 from kodkod.engine.layers.lora import Blend, EmbeddingUpdate, Expand, LowRank, Update, expand_fused, expand_unfused
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.norm import Norm
@@ -104,6 +105,9 @@ class AdapterStack:
     def _layer(self, layer: AnyLayer, matrices: Sequence[MatrixSpec], kernels: Kernels) -> AnyLayer:
         if not matrices:
             return layer
+        if isinstance(layer, LatentAttention) and layer.query_up is not None:  # its matrix is the last but one
+            layer = replace(layer, query_up=self._projection(layer.query_up, matrices[-2:-1], kernels))
+            matrices = [*matrices[:-2], matrices[-1]]
         entry = self._projection(layer.entry, matrices[:-1], kernels)
         output = self._projection(layer.output, matrices[-1:], kernels)
         return replace(layer, kernels=kernels, entry=entry, output=output)

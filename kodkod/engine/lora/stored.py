@@ -147,7 +147,7 @@ class StoredAdapter:
         adaptable = {matrix.name for matrix in matrices} | {architecture.embedding}
         if paired and module not in adaptable and any(f"{each}.".startswith(f"{module}.") for each in known):
             raise KodkodError(
-                f"{self.folder} holds '{name}', but kodkod cannot adapt experts, routers or the "
+                f"{self.folder} holds '{name}', but kodkod cannot adapt experts, routers, kv_b_proj or the "
                 f"small tensors of a delta-net. {MERGE_INSTEAD}"
             )
         if name.startswith(tuple(f"{module}." for module in known)):

@@ -16,6 +16,7 @@ from kodkod.engine.sharding.shards import Shard
 from kodkod.errors import KodkodError
 from kodkod.kernels.offload.slots import STAGING_BYTES
 from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
+from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import PAGE_SIZE, LoadOptions, Pools
 from kodkod.system.units import GB, MB
@@ -78,7 +79,8 @@ def load_on(device: Device, stored: StoredModel, stack: AdapterStack, options: L
     pools = Pools(window=demand.window, states=1 if demand.recurrent else 0)
     inputs = 4 * InputLayout(batch_slots, options.chunk_size, 0, pools).size
     waves = device.costs.fused and options.cache_mode.key_bits < 16
-    ropes = {each.rope: rotary_position_bytes(each.rope, waves=waves) for each in stored.architecture.attentions}
+    calibrated = {each.rope: not isinstance(each, LatentAttentionSpec) for each in stored.architecture.attentions}
+    ropes = {rope: rotary_position_bytes(rope, waves=waves and own) for rope, own in calibrated.items()}
     inputs += sum(nbytes * spare_positions(rope) for rope, nbytes in ropes.items())
     rotary = sum(ropes.values())
     return DeviceLoad(device.name, device.budget, parts, rotary, inputs=inputs, batch_slots=batch_slots, demand=demand)

@@ -144,7 +144,7 @@ class PrefillContest:
     def _unchecked(self) -> list[Cache]:
         """A cache of each kind, until it has passed its check."""
         caches = (block.attention.cache for block in self._blocks.blocks)
-        return list({cache.spec: cache for cache in caches if cache is not None}.values())
+        return list({cache.spec: cache for cache in caches if isinstance(cache, Cache)}.values())
 
     @cached_property
     def _noise(self) -> Tensor:
@@ -176,7 +176,7 @@ class _Graph:
 def _describe(block: Block) -> str:
     """What sets a block's costs apart in the record: its heads and cache, and the kinds of its projections."""
     mixer, heads = block.attention, "recurrent"
-    if mixer.cache is not None:
+    if isinstance(mixer.cache, Cache):
         spec = mixer.cache.spec
         heads = f"{spec.heads}/{spec.kv_heads} x {spec.head_dim} at {spec.key_bits},{spec.value_bits} bits"
     parts = mixer.entry, mixer.output, block.mlp, block.mlp.entry

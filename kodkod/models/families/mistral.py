@@ -3,6 +3,7 @@
 from kodkod.errors import KodkodError
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
+from kodkod.models.families.deepseek import mistral4
 from kodkod.models.moe import read_moe
 from kodkod.models.specs import Architecture, BlockSpec
 from kodkod.models.window import read_window
@@ -17,12 +18,13 @@ def ministral3(config: Config) -> Architecture:
 
 
 def mistral3(config: Config) -> Architecture:
-    if (kind := config.text("model_type", "mistral")) not in ("mistral", "ministral3"):
+    families = {"mistral": mistral, "ministral3": ministral3, "mistral4": mistral4}
+    if (kind := config.text("model_type", "mistral")) not in families:
         raise KodkodError(
             f"{config.where} has a text model of type '{kind}', which kodkod does not support. "
-            "Use a version of Mistral Small 3 or Ministral 3."
+            "Use a version of Mistral Small 3 or 4, or Ministral 3."
         )
-    return (ministral3 if kind == "ministral3" else mistral)(config)
+    return families[kind](config)
 
 
 def mixtral(config: Config) -> Architecture:

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from kodkod.engine.formats.exl2 import ALIGNMENT, WIDTHS, QuantGroup, stored_bits
 from kodkod.errors import KodkodError
+from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec, SelfAttentionSpec
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
@@ -32,6 +33,9 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
         first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
         if isinstance(block.attention, SelfAttentionSpec):
             harms |= _attention_harms(block.attention)
+        elif isinstance(latent := block.attention, LatentAttentionSpec):
+            q, k, v, o = _ATTENTION_HARM
+            harms |= dict.fromkeys(latent.matrices, q) | {latent.down: k + v, latent.output: o}
         elif block.attention.matrices:
             harms |= zip(block.attention.matrices, first, strict=True)
         if isinstance(mlp := block.mlp, Absent):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from kodkod.checkpoint.gguf.families.deepseek import deepseek2, mistral4
 from kodkod.checkpoint.gguf.families.gemma import gemma2, gemma3
 from kodkod.checkpoint.gguf.families.glm import chatglm, glm4
 from kodkod.checkpoint.gguf.families.glm_moe import dots1, glm4_moe
@@ -15,6 +16,7 @@ from kodkod.checkpoint.gguf.layout import Layout
 
 FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "chatglm": chatglm,
+    "deepseek2": deepseek2,
     "dots1": dots1,
     "gemma2": gemma2,
     "gemma3": gemma3,
@@ -23,6 +25,7 @@ FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "granite": granite,
     "llama": llama,
     "mistral3": mistral3,
+    "mistral4": mistral4,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,

@@ -18,6 +18,7 @@ from kodkod.engine.layers.interface import TokenMixer
 from kodkod.engine.layers.mtp.vocabulary import DraftVocabulary
 from kodkod.engine.layers.norm import Norm
 from kodkod.kernels.ops.attention import Cache, PagedStep
+from kodkod.kernels.ops.latent import LatentCache
 from kodkod.kernels.ops.projection import Identity, Product, Projection, Residual
 
 LANES = 16
@@ -75,7 +76,7 @@ class Mtp:
         return self.block.attention
 
     @property
-    def _cache(self) -> Cache:
+    def _cache(self) -> Cache | LatentCache:
         assert self.attention.cache is not None
         return self.attention.cache
 
