@@ -45,6 +45,11 @@ def test_tokens_equal_llama_cpps(source, case):
     assert list(map(tokenizer.encode, TEXTS + UNSEEN)) == RECORDED["tokens"][case]
 
 
+def test_sentencepiece_without_scores_gives_the_tokens_that_it_gives_with_them(source):
+    tokenizer = tokenizer_of(source, "llama", scores=[-1000.0] * len(RECORDED["vocabularies"]["llama"]["tokens"]))
+    assert list(map(tokenizer.encode, TEXTS + UNSEEN)) == RECORDED["tokens"]["llama"]
+
+
 def test_the_recorded_tokens_tell_every_rule_apart():
     assert len({str(RECORDED["tokens"][case]) for case in FIRST_OF_A_RULE}) == len(FIRST_OF_A_RULE)
 

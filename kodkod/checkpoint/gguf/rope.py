@@ -13,7 +13,8 @@ def read_rope(keys: ModelKeys, head_dim: int) -> dict[str, Any]:
     turning = keys.count("rope.dimension_count", head_dim, most=head_dim)
     share = turning / head_dim
     # Text has the same position on every axis of M-RoPE.
-    keys.ignore("rope.dimension_sections", "rope.scaling.finetuned", "rope.scaling.original_context_length")
+    keys.ignore("rope.dimension_sections", "rope.section_order")
+    keys.ignore("rope.scaling.finetuned", "rope.scaling.original_context_length")
     return {
         "rope_theta": keys.number("rope.freq_base", 1e4),
         "partial_rotary_factor": share if int(share * head_dim) == turning else math.nextafter(share, 1),

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from kodkod.checkpoint.gguf.header import damaged
 from kodkod.checkpoint.gguf.keys import Keys
-from kodkod.checkpoint.gguf.tokens import ADDED, BYTE, CONTROL, UNKNOWN, UNUSED, Tokens, read_tokens
+from kodkod.checkpoint.gguf.tokens import ADDED, BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, Tokens, read_tokens
 from kodkod.text.gguf.patterns import Splitting, splitting_of
 
 _SPACE = "▁"
@@ -103,6 +103,9 @@ def _merges_by_score(keys: Keys, tokens: Tokens, vocabulary: Mapping[str, int]) 
     scores = keys.numbers("scores", len(tokens.texts))
     if len(scores) != len(tokens.texts):
         raise keys.wrong("scores", f"a score for each of the {len(tokens.texts)} tokens")
+    if len({score for score, kind in zip(scores, tokens.kinds, strict=True) if kind == NORMAL}) == 1:
+        # A conversion from tokenizer.json has no real scores. They fall with the id, and are lowest for runs of spaces.
+        scores = [-token if text.strip(_SPACE) else -len(scores) for token, text in enumerate(tokens.texts)]
     ranked = [
         (-scores[token], -cut, text)
         for text, token in vocabulary.items()
