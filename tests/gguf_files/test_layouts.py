@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import kodkod
 from kodkod.checkpoint.folder import check_folder
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.checkpoint.versions import has_changed, version_of
@@ -67,6 +68,20 @@ def test_an_mtp_head_has_the_tensors_of_its_source(tmp_path, name, beside):
     for key, tensor in expected.items():
         torch.testing.assert_close(checkpoint.read(key).float(), tensor, atol=1e-6, rtol=0)
     assert StoredModel(checkpoint, architecture_of(checkpoint)).with_mtp(required=True).mtp is not None
+
+
+@pytest.mark.wide
+def test_a_quantized_head_in_a_file_of_its_own_drafts(tmp_path):
+    for name in ("qwen3.5", "mtp-qwen3.5"):
+        source = unpacked(name, tmp_path)
+        rewrite(source, tmp_path / "q8" / source.name, tensors=in_q8(source)[0])
+    texts = []
+    for mode in ("disabled", "mtp"):
+        with kodkod.load(
+            tmp_path / "q8", devices=["cpu"], kernels="reference", max_seq_len=256, draft_mode=mode
+        ) as model:
+            texts.append(model.generate("Hello", max_tokens=12, temperature=0))
+    assert texts[0] == texts[1]
 
 
 def test_a_foreign_or_damaged_head_is_left_out_and_a_head_alone_is_refused(tmp_path, caplog):
