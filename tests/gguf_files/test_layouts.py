@@ -95,6 +95,7 @@ def test_a_foreign_or_damaged_head_is_left_out_and_a_head_alone_is_refused(tmp_p
     assert "made for another model" in caplog.text and "cut short" in caplog.text
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [

@@ -141,6 +141,7 @@ def test_only_the_chosen_bitrate_is_fetched_and_it_works_offline(hub, monkeypatc
         fetch_model(locate(f"{REPO}:IQ1_S"))
 
 
+@pytest.mark.wide
 def test_a_download_takes_only_the_chosen_bitrate(hub, tmp_path):
     folder = download(Download(f"{REPO}:Q8_0"), tmp_path / "models", None, threading.Event())
     assert {name for _, name in hub.fetched} == {*SPLIT, "mtp-m-F16.gguf"}

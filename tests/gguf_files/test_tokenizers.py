@@ -54,6 +54,7 @@ def test_the_recorded_tokens_tell_every_rule_apart():
     assert len({str(RECORDED["tokens"][case]) for case in FIRST_OF_A_RULE}) == len(FIRST_OF_A_RULE)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("case", KINDS)
 def test_tokens_spell_their_text(source, case):
     tokenizer, lead = tokenizer_of(source, case), " " * (case == "llama")
@@ -64,6 +65,7 @@ def test_tokens_spell_their_text(source, case):
     assert tokenizer.size == len(RECORDED["vocabularies"][CASES[case][0]]["tokens"]) - 1  # without the filler
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("case", KINDS)
 def test_a_constraint_takes_the_tokens_that_fit_it(source, case):
     tokenizer = tokenizer_of(source, case)
@@ -76,6 +78,7 @@ def test_a_constraint_takes_the_tokens_that_fit_it(source, case):
     assert accepts('["мир 🦊", "quick fox"]') and not accepts('["мир", 1]') and not accepts('["мир"')
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("case", KINDS)
 def test_a_clients_text_stays_text_in_an_infill(source, case):
     markers = dict.fromkeys(("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"), 3)
@@ -86,6 +89,7 @@ def test_a_clients_text_stays_text_in_an_infill(source, case):
     assert infill.controls.isdisjoint(ids) and b"".join(map(tokenizer.token_bytes, ids)).decode() == text
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("added", "keys", "ends"),
     [
@@ -102,6 +106,7 @@ def test_end_tokens_are_known_by_id_and_by_text(source, added, keys, ends):
     assert {tokenizer.added_texts[token] for token in tokenizer.eos_ids} == ends | {"</s>", "<|im_end|>"}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
