@@ -108,6 +108,23 @@ def check_quantization(where: str, config: Mapping[str, Any], folder: Path | Non
         raise KodkodError(f"{where} is {fault:.200}, which kodkod does not run. {WHAT_RUNS}")
 
 
+def quantization_label(settings: Settings) -> str:
+    """A short name for the format, such as W4A16 or FP8, or none if the settings name no quantization."""
+    method = _method(settings)
+    if isinstance(bits := settings.get("bits", settings.get("w_bit")), int | float) and method:
+        return f"{method.upper()} {bits}bpw"
+    if method == "compressed-tensors":
+        return "+".join(dict.fromkeys(map(_weights_label, filter(None, _schemes(settings)[1:]))))
+    return str(settings.get("quant_algo") or method).upper()
+
+
+def _weights_label(weights: Settings) -> str:
+    bits, group = weights.get("num_bits", 8), weights.get("group_size")
+    if weights.get("type") != "float":
+        return f"W{bits}A16"
+    return f"{'MX' if group == 32 else 'NV' if bits == 4 else ''}FP{bits}"
+
+
 def _gptq_layout(settings: Settings) -> str:
     """How a quantizer's settings say that its tensors are packed: gptq, gptq_v2, or another runtime's name."""
     if _method(settings) in _AUTO_ROUND:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kodkod.checkpoint.quantization import quantization_label
 from kodkod.engine.formats.cut import Cut, Scattered, listed
 from kodkod.engine.formats.embedding import find_embedding
 from kodkod.engine.formats.registry import find_linears
@@ -188,6 +189,13 @@ def test_four_bits_beside_other_widths_share_their_kernels(tmp_path):
     layer.settings["extra_config"]["lm_head"] = {"bits": 8}
     layer.weight(tmp_path)
     assert layer.stored(tmp_path).read(CPU).family == Layer("auto_round_8_asym").stored(tmp_path).read(CPU).family
+
+
+def test_labels():
+    labels = {"awq_g32": "AWQ 4bpw", "ct_w8a16": "W8A16", "ct_fp8_rows": "FP8", "ct_nvfp4": "NVFP4"}
+    labels |= {"ct_mxfp4": "MXFP4", "fp8_blocks": "FP8", "modelopt_nvfp4": "NVFP4"}
+    assert {name: quantization_label(Layer(name).settings) for name in labels} == labels
+    assert not quantization_label({})
 
 
 def poisoned(value):

@@ -10,6 +10,7 @@ from kodkod.chat.reasoning import thought_tags
 from kodkod.chat.template import ChatTemplate
 from kodkod.checkpoint.folder import read_config, weight_paths
 from kodkod.checkpoint.gguf.files import first_file
+from kodkod.checkpoint.quantization import quantization_label, read_settings
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.server.api.ollama.replies import timestamp
@@ -136,7 +137,7 @@ def _facts(folder: Path) -> _Facts:
         family=family,
         families=[family],
         parameter_size=_parameter_size(parameters),
-        quantization_level=_quantization(config),
+        quantization_level=_quantization(folder, config),
     )
     return _Facts(
         size=sum(size for _, size, _ in stamps),
@@ -152,11 +153,12 @@ def _parameter_size(count: int) -> str:
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M" if count else ""
 
 
-def _quantization(config: Json) -> str:
+def _quantization(folder: Path, config: Json) -> str:
     match config.get("quantization_config"):
         case {"quant_method": "gguf", "file_type": str(bitrate)}:
             return bitrate
-        case {"quant_method": str(method), "bits": int(bits) | float(bits)}:
-            return f"{method.upper()} {bits}bpw"
+    with suppress(KodkodError, OSError):
+        if label := quantization_label(read_settings(folder, config)):
+            return label
     dtype = str(config.get("dtype") or config.get("torch_dtype"))
     return {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}.get(dtype, "unknown")
