@@ -15,6 +15,9 @@ from kodkod.engine.layers.norm import Norm, StoredNorm
 from kodkod.engine.sharding.exchange import Collectives, Gathered, Join, alone, gather_values
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
+from kodkod.kernels.offload.packed_table import HeadTable
+from kodkod.kernels.offload.table import HostTable
+from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Normed, Product, Projection, Ready, Residual, unwrapped
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import MAX_SCORED_ROWS
@@ -74,6 +77,7 @@ class StoredHead:
         elif self.embedding.packed is not None:  # kernels lay a quantized matrix out by inputs, and a table by tokens
             self._linear = self.embedding.packed
         self.tied = self._linear is None
+        self._tied_packed = not self.tied and self._linear is self.embedding.packed
         self._samples = sharder.rank == 0
         self._runs: tuple[range, ...] = (range(vocab),)
         if sharder.ranks > 1:
@@ -96,17 +100,28 @@ class StoredHead:
         projection = (self.embedding if self._linear is None else self._linear).nbytes(costs)
         # The library lays a float32 matrix out anew, so a tied head is then a copy.
         shared = self._linear is None and costs.plain_item(self.embedding.dtype.itemsize) == 2
+        saved = self.embedding.nbytes(costs) if shared or self._serves_lookups(costs) else 0
         fused_copies = _FUSED_SAMPLER_COPIES if self._samples and costs.on_gpu and costs.fused else 0
         return Footprint(
             weights=self._norm.nbytes + projection,
             scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * hidden,
-            shared_with_first=projection if shared else 0,
+            shared_with_first=saved,
             loading_early=loading_scratch(linears, costs) if linears else (0 if shared else projection),
             buffers=4 * vocab * (sequences + 1) if self._samples else 0,  # the sampler's token counts, and its noise
             graph=4 * vocab * sequences * (1 + fused_copies),  # a replay leaves its logits in the first
             graph_scratch=sequences * (row + (8 if self._softcap else 4) * vocab)
             + product_scratch(linears, costs, sequences),
         )
+
+    def load_table(self, kernels: Kernels, head: Head | None) -> Tensor | HostTable:
+        """The embedding, for lookups. `head` is the loaded head, if it is on the same device."""
+        table = None
+        if head is not None and self._serves_lookups(kernels.costs):
+            table = HeadTable.of(head.projection, len(self.tokens))
+        return self.embedding.load_for_lookup(kernels) if table is None else table
+
+    def _serves_lookups(self, costs: Costs) -> bool:
+        return self._tied_packed and costs.on_cpu_backend
 
     def load(self, kernels: Kernels, table: Tensor | None, collectives: Collectives | None) -> Head:
         """Reads the head. `table` is the embedding, if this segment already holds it."""

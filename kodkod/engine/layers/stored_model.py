@@ -151,12 +151,12 @@ class StoredModel:
         their experts on `target.offload`."""
         kernels, collectives, away = target.kernels, target.collectives, self.moe_layers[:offloaded]
         embedding, stem, blocks, head = None, None, [], None
-        parts = sorted(span, key=lambda part: 0 < part < self.parts - 1)  # see `Footprint.loading_early`
+        parts = sorted(span, key=lambda part: part < self.parts - 1)  # the head first: see `Footprint.loading_early`
         shared = self._head.embedding.load(kernels) if self.tied and {0, self.parts - 1} <= {*parts} else None
         scale = self.architecture.embedding_scale
         for part in parts:
             if part == 0:
-                table = self._head.embedding.load_for_lookup(kernels) if shared is None else shared
+                table = self._head.load_table(kernels, head) if shared is None else shared
                 embedding = Embedding(table, kernels.dtype, self._head.tokens.start, collectives, scale=scale)
                 stem = self._stem.load(target)
             elif part == self.parts - 1:

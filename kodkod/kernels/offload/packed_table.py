@@ -13,6 +13,7 @@ from kodkod.errors import root_cause
 from kodkod.kernels.checks.comparison import Tolerance, compare
 from kodkod.kernels.offload.table import HostTable, PinnedTable, host_table
 from kodkod.kernels.ops.blocks.weights import BlockWeights
+from kodkod.kernels.ops.projection import Projection
 from kodkod.kernels.reference.blocks import decode_fields
 from kodkod.system.units import round_up
 
@@ -93,3 +94,23 @@ class PackedTable(HostTable):
             torch.cuda.synchronize(device)  # raises if the card did not survive
             self._expands = False
             log.warning(f"PyTorch decodes the embeddings, a little slower than their kernel: {root_cause(error)}.")
+
+
+class HeadTable(HostTable):
+    """The rows of a tied head that the CPU kernels hold, as float32."""
+
+    def __init__(self, lookup: Callable[[Tensor], Tensor], tokens: int) -> None:
+        super().__init__([])
+        self._lookup, self._tokens = lookup, tokens
+
+    @classmethod
+    def of(cls, head: Projection, tokens: int) -> "HeadTable | None":
+        from kodkod.kernels.cpu.matmul.projection import rows_of  # only now, as it imports numba
+
+        return None if (lookup := rows_of(head)) is None else cls(lookup, tokens)
+
+    def __len__(self) -> int:
+        return self._tokens
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self._lookup(ids.contiguous())

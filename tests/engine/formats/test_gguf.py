@@ -11,10 +11,11 @@ from kodkod.engine.formats.registry import find_linear
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.capture import CudaRecorder
-from kodkod.kernels.ops.costs import Costs
+from kodkod.kernels.ops.costs import Costs, unpacking_bytes
 from kodkod.kernels.ops.weights import column_blocks
 from kodkod.kernels.reference.dequantize import dequantize
 from tests.engine.formats.packed import BLOCKS, CPU, gguf_decoded, gguf_rows, gguf_sizes, gguf_stored
+from tests.engine.loading.test_footprint import Peak
 from tests.kernels.device import DEVICE, wide
 from tests.vectors import as_checkpoint, relative_error
 
@@ -44,6 +45,15 @@ def test_a_matrix_takes_about_as_much_as_its_file(kind, tmp_path):
     assert held(stored.read(CPU)) + factors == stored.nbytes(Costs())
     limit = 1.15 if kind[:3] in ("IQ1", "IQ2", "IQ3") else 1.06
     assert (stored.nbytes(Costs()) - factors - 4 * 256) / rows.nbytes <= limit
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "IQ2_XXS"])
+def test_reading_needs_a_few_blocks_of_scratch(kind, tmp_path):
+    stored = gguf_stored(tmp_path, kind, gguf_rows(kind, 8192, 4096))
+    with Peak() as peak:
+        stored.read(CPU)
+    assert 0 < peak.bytes - stored.nbytes(Costs()) < unpacking_bytes(8192 * 4096) / 4
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q2_K", "Q6_K", "Q5_1", "IQ2_XS", "IQ1_M", "NVFP4"])

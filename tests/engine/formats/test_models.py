@@ -1,22 +1,29 @@
 """Whole quantized models, against the same weights as floats: on each backend, adapted, shared and converted."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.core import Engine
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.loading.loader import load_base
 from kodkod.errors import KodkodError
-from kodkod.protocol.types import Adapter
+from kodkod.protocol.types import Adapter, LoadOptions
 from kodkod.quantize.source import SourceModel
+from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.commands.convert.runs import convert, digests
 from tests.engine.formats.packed import SQUARE, gguf_twins, layer_twins
 from tests.engine.forward import load, logits
+from tests.engine.loading.test_footprint import held_bytes, only_allocating, planned
+from tests.engine.loading.test_offload import assert_close_to_the_reference
 from tests.engine.lora.adapters import random_adapter
 from tests.engine.parallel.threads import Ranks
-from tests.kernels.device import slow_if_virtual
+from tests.engine.test_generation import start
 from tests.vectors import relative_error
 
 TOKENS = [5, 300, 17, 383, 0, 129, 64, 200, 9, 250, 31, 7]
@@ -34,7 +41,7 @@ def pair(folder, name, **overrides):
     return layer_twins(folder, name, attention_bias=True, **overrides)
 
 
-def with_experts(folder, name):
+def with_experts(folder, name, **overrides):
     def build(folder, **sizes):
         """Qwen3's experts in place of each MLP."""
         tiny.dense(folder, "qwen3", architectures=["Qwen3MoeForCausalLM"], norm_topk_prob=True, **sizes)
@@ -50,7 +57,7 @@ def with_experts(folder, name):
         return folder
 
     inner = (WIDTHS if name == "gguf" else SQUARE)["intermediate_size"]
-    return pair(folder, name, build=build, **EXPERTS | {"moe_intermediate_size": inner})
+    return pair(folder, name, build=build, **EXPERTS | {"moe_intermediate_size": inner} | overrides)
 
 
 def scores(folder, **options):
@@ -71,7 +78,7 @@ def test_logits_with_an_adapter(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", default_or_wide(MODELS))
-def test_logits_on_three_ranks(name, tmp_path):
+def test_logits_on_several_ranks(name, tmp_path):
     packed, plain = pair(tmp_path, name)
     ranks = Ranks(packed, (2, 3, 3) if name == "gguf" else (1, 1))
     assert relative_error(ranks.run(lambda model: logits(model, TOKENS)), scores(plain)) < 1e-3
@@ -86,19 +93,40 @@ def test_logits_on_the_cpu_kernels(make, name, tmp_path, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.gpu(cards="3090,3090")
 @pytest.mark.parametrize(
     ("make", "name", "options"),
     [
-        slow_if_virtual(pair, "gguf", {"devices": ("cuda:0",)}),
-        slow_if_virtual(with_experts, "ct_nvfp4", {"devices": ("cuda:0",)}),
+        (pair, "gguf", {"devices": ("cuda:0", "cuda:1")}),
+        (pair, "gptq_3_asym_actorder", {"gpu_layers": 1}),
+        (with_experts, "ct_nvfp4", {"cpu_moe_offload_layers": 1}),
     ],
+    ids=["split", "layers-offloaded", "experts-offloaded"],
 )
-def test_logits_on_a_gpu(make, name, options, tmp_path, caplog):
-    packed, plain = make(tmp_path, name)
-    adapters = (Adapter(random_adapter(tmp_path / "adapter", plain)),) if make is pair else ()
-    expected = scores(plain, adapters=adapters)
-    assert relative_error(scores(packed, kernels="auto", adapters=adapters, **options), expected) < 2e-2
+def test_generation_on_gpus(make, name, options, tmp_path, caplog):
+    options = (
+        {
+            "devices": ("cuda:0",),
+        }
+        | SMALL
+        | options
+    )
+    packed, plain = make(tmp_path, name, num_hidden_layers=2)
+    adapters = {"adapters": (Adapter(random_adapter(tmp_path / "adapter", plain)),)} if name == "gguf" else {}
+    assert_close_to_the_reference(start(packed, **options, **adapters), plain, tuple(TOKENS), 0.05, **adapters)
     assert not caplog.text
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("backend", ["auto", "tuned", "portable"])
+@pytest.mark.parametrize(("make", "name"), [(pair, "gguf"), (pair, "ct_w8a16"), (with_experts, "ct_mxfp4")])
+def test_planned_memory_is_what_the_weights_take(make, name, backend, tmp_path):
+    packed, _ = make(tmp_path, name)
+    with nullcontext() if backend == "auto" else only_allocating():
+        base = load_base(Checkpoint(packed), LoadOptions(packed, devices=("cpu",), kernels=backend, **SMALL))
+        engine = Engine(base.model, Tokenizer(packed), base.options, graphs=False)
+    assert held_bytes(engine) == pytest.approx(planned(base).held, rel=0.05)
 
 
 @pytest.mark.parametrize(("name", "bits"), [("awq_g32", 4 + 20 / 32), ("ct_fp8_rows", 8.125), ("ct_mxfp4", 4.25)])
@@ -128,3 +156,12 @@ def test_fp8_converts_as_its_decoded_weights_do(tmp_path):
 def test_other_formats_are_no_source(name, tmp_path):
     with pytest.raises(KodkodError, match="already quantized"):
         SourceModel(layer_twins(tmp_path, name)[0])
+
+
+@pytest.mark.wide
+def test_the_cpu_holds_a_tied_table_once(tmp_path):
+    packed, plain = pair(tmp_path, "gguf")
+    (segment,) = load(packed, **SMALL, kernels="auto").segments
+    ids, expected = torch.tensor(TOKENS, dtype=torch.int32), load_file(plain / "model.safetensors")
+    assert not segment.embedding.table.pieces
+    assert relative_error(segment.embedding(ids), expected["model.embed_tokens.weight"][ids]) < 1e-6
