@@ -36,6 +36,27 @@ _GEMMA3 = _GEMMA | {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
     },
 }
+_GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 8.0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+_GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+_GEMMA4_E = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention"] * 2 + ["full_attention", "sliding_attention", "full_attention"],
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "pad_token_id": 0,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": tiny.VOCAB_SIZE,
+}
 _LONGROPE = {
     "rope_type": "longrope",
     "partial_rotary_factor": 0.75,
@@ -110,6 +131,9 @@ FAMILIES = {
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}, None),
     "gemma3": ("gemma3_text", _GEMMA3, None),
     "gemma3-vision": ("gemma3", _GEMMA3, _SIGLIP | {"image_size": 28, "patch_size": 14}),
+    "gemma4": ("gemma4_unified_text", _GEMMA4, None),
+    "gemma4-e": ("gemma4", _GEMMA4 | _GEMMA4_E, _SIGLIP | {"num_key_value_heads": 1, "head_dim": 8}),
+    "gemma4-moe": ("gemma4_text", _GEMMA4 | _GEMMA4_MOE, None),
     "phi3": ("phi3", {"sliding_window": WINDOW}, None),
     "phi4-mini": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}, None),
     "glm4": ("glm4", {"head_dim": 32}, None),
@@ -129,7 +153,7 @@ FAMILIES = {
     "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
 }
 
-VARIANTS = {"deepseek-v3", "glm4-moe-dots1", "glm4-moe-solar"}
+VARIANTS = {"deepseek-v3", "gemma4", "gemma4-moe", "glm4-moe-dots1", "glm4-moe-solar"}
 """Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
 unless a test names it."""
 
@@ -172,7 +196,13 @@ def build(folder, name, *, seed=0, **overrides):
             else:
                 weight.copy_(noise * weight.shape[-1] ** -0.5 * (3 if re.search("embed_tokens|lm_head", key) else 1))
             if config.tie_word_embeddings and key.endswith("model.norm.weight"):
-                weight[::2] = -2 * ("gemma" in kind) - weight[::2]  # or the head would all but surely repeat a token
+                weight[::2] = (
+                    -2 * kind.startswith(("gemma2", "gemma3")) - weight[::2]
+                )  # or the head would all but surely repeat a token
+            if "gemma4" in kind and key.endswith("k_norm.weight"):  # which, as trained, stands in for a scale
+                weight.mul_(len(weight) ** -0.5)
+            if key.endswith(("router.scale", "per_expert_scale")):
+                weight.add_(5 if key.endswith("router.scale") else 1)
         saved = model.state_dict()
         for key, buffer in model.named_buffers():  # such as a router's bias, or a layer's scale
             if key in saved and buffer.is_floating_point() and buffer.isfinite().all():
@@ -218,9 +248,7 @@ def quantized(folder, name, format, *, seed=0, **overrides):
             make = {"exl2": tiny._exl2_linear, "exl3": tiny._exl3_linear}[format]
             packed |= {f"{module}.{suffix}": x for suffix, x in make(*part.shape[::-1], gains, generator).items()}
         elif format == "exl2" and (norm := re.search(r"self_attn\.([qk])_norm", key)):
-            packed[key] = part.half().repeat(
-                text["num_attention_heads" if norm[1] == "q" else "num_key_value_heads"], 1
-            )
+            packed[key] = part.half().repeat(_heads(plain, key, text, norm[1]), 1)
         else:
             packed[key] = part.half().contiguous()
     _share_permutations(packed)
@@ -239,6 +267,14 @@ def quantized(folder, name, format, *, seed=0, **overrides):
 def _divisor(name, format, module):
     """ExLlamaV3 stores the up matrices of Mistral Small 4's routed experts divided by 128."""
     return 128 if (name, format) == ("mistral4", "exl3") and re.search(r"\.experts\.\d+\.up_proj", module) else 1
+
+
+def _heads(tensors, norm, text, side):
+    """How many heads a norm of queries or of keys serves. Layers may differ in that."""
+    if side == "q":
+        return text["num_attention_heads"]
+    keys = tensors.get(norm.replace("k_norm", "k_proj"))
+    return text["num_key_value_heads"] if keys is None else len(keys) // len(tensors[norm])
 
 
 def _split(key, tensor, text):

@@ -19,15 +19,16 @@ def read_moe(
     part: str = "mlp",
     matrices: tuple[str, ...] = _MATRICES,
     latent: int | None = None,
+    active_key: str = "num_experts_per_tok",
 ) -> MoeSpec:
     """Experts with softmax routing, under `part` of a layer or, if that is empty, the layer itself. They have no gate
     if only two `matrices` are named. `latent` is their inputs' width, if that is not the model's."""
     config, outer, name = parts.config, latent or parts.hidden, parts.name(layer, part).removesuffix(".")
     given = [key for key in _TOTAL_KEYS if config.has(key)] or [key for key in _TOTAL_KEYS if key in config.defaults]
     total = config.count(given[0] if given else "num_experts")
-    active, inner = config.count("num_experts_per_tok"), config.count(width_key)
+    active, inner = config.count(active_key), config.count(width_key)
     if active > total:
-        raise config.wrong("num_experts_per_tok", f"at most the number of experts ({total})")
+        raise config.wrong(active_key, f"at most the number of experts ({total})")
     gated = len(matrices) == 3
     entries, exits = f"{name}.experts.{'gate_up_proj' if gated else 'up_proj'}", f"{name}.experts.down_proj"
 

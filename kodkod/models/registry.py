@@ -8,6 +8,7 @@ from kodkod.errors import KodkodError
 from kodkod.models.config import Config
 from kodkod.models.families.deepseek import deepseek_v3, glm4_moe_lite, mistral4
 from kodkod.models.families.gemma import gemma2, gemma3
+from kodkod.models.families.gemma4 import gemma4, gemma4_unified
 from kodkod.models.families.glm import glm, glm4
 from kodkod.models.families.glm_moe import dots1, glm4_moe, solar_open
 from kodkod.models.families.granite import granite, granite_hybrid
@@ -26,6 +27,10 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Gemma2ForCausalLM": gemma2,
     "Gemma3ForCausalLM": gemma3,
     "Gemma3ForConditionalGeneration": gemma3,
+    "Gemma4ForCausalLM": gemma4,
+    "Gemma4ForConditionalGeneration": gemma4,
+    "Gemma4UnifiedForCausalLM": gemma4_unified,
+    "Gemma4UnifiedForConditionalGeneration": gemma4_unified,
     "GlmForCausalLM": glm,
     "Glm4ForCausalLM": glm4,
     "Glm4MoeForCausalLM": glm4_moe,

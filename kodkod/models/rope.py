@@ -49,7 +49,8 @@ def _read(config: Config, head_dim: int, alpha: float) -> RopeSpec:
     if "original_max_position_embeddings" in config.defaults:  # Phi-3, whose early configs have other names for it
         kind = "longrope" if kind == "yarn" else kind
         scaling = scaling.varied(original_max_position_embeddings=config.count("original_max_position_embeddings"))
-    dim = _rotary_dim(config, scaling if scaling.has("partial_rotary_factor") else parameters, head_dim)
+    section = scaling if scaling.has("partial_rotary_factor") else parameters
+    dim = head_dim if kind == "proportional" else _rotary_dim(config, section, head_dim)
     theta = scaling.number("rope_theta", parameters.number("rope_theta", config.number("rope_theta", 10000.0)))
     if theta <= 1:
         raise KodkodError(f"{config.where} has a rope_theta of {theta}. Restore the model's own config.json.")
@@ -96,6 +97,15 @@ def _rotary_dim(config: Config, section: Config, head_dim: int) -> int:
 
 def _linear(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
     return _slowed(plain, scaling.number("factor"), [1.0] * len(plain.frequencies))
+
+
+def _proportional(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
+    """Gemma 4's: pairs and frequencies are those of the whole head, but only the first pairs turn."""
+    if (share := scaling.number("partial_rotary_factor", 1.0)) > 1:
+        raise scaling.wrong("partial_rotary_factor", "at most 1")
+    turning, factor = int(share * 2 * plain.pairs // 2), scaling.number("factor", 1.0)
+    frequencies = (frequency / factor if pair < turning else 0.0 for pair, frequency in enumerate(plain.frequencies))
+    return replace(plain, frequencies=tuple(frequencies))
 
 
 def _llama3(plain: RopeSpec, scaling: Config, theta: float) -> RopeSpec:
@@ -167,6 +177,7 @@ _SCALINGS: dict[str, Callable[[RopeSpec, Config, float], RopeSpec]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "su": _longrope,
     "yarn": _yarn,
 }

@@ -338,6 +338,21 @@ class MtpSpec:
 
 
 @dataclass(frozen=True)
+class PerLayerInputsSpec:
+    """An input of `norm.width` for each layer, made from the token alone: its row of `table` times sqrt(norm.width),
+    plus the normed projection of its embedding over sqrt(hidden), all over sqrt(2). Converters quantize none of it."""
+
+    table: MatrixSpec  # from tokens to the inputs of all layers, side by side
+    projection: MatrixSpec
+    norm: NormSpec
+
+    @property
+    def plain(self) -> Shapes:
+        table = {f"{self.table.name}.weight": (self.table.in_features, self.table.out_features)}
+        return {**table, **_weights(self.projection), f"{self.norm.name}.weight": (self.norm.width,)}
+
+
+@dataclass(frozen=True)
 class Architecture:
     family: str
     embedding: str
@@ -351,11 +366,28 @@ class Architecture:
     mtp: MtpSpec | None = None  # where the family keeps such a head, if the checkpoint has one
     embedding_norm: NormSpec | None = None  # unweighted, after `embedding_scale`
     streams: int = 1  # the residual starts as this many copies of the embedding, side by side
+    per_layer_inputs: PerLayerInputsSpec | None = None
+
+    @property
+    def plain(self) -> Shapes:
+        """The tensors outside the blocks, but for the embedding, the final norm and the head."""
+        return {} if self.per_layer_inputs is None else self.per_layer_inputs.plain
+
+    @property
+    def per_layer_width(self) -> int:
+        return 0 if self.per_layer_inputs is None else self.per_layer_inputs.table.out_features
+
+    @property
+    def lenders(self) -> dict[int, int]:
+        """For each block that reads an earlier one's cache, that one."""
+        mixers = [(at, b.attention) for at, b in enumerate(self.blocks) if isinstance(b.attention, SelfAttentionSpec)]
+        lending = {mixer.key: at for at, mixer in mixers if mixer.lends}
+        return {at: lending[mixer.key] for at, mixer in mixers if mixer.borrows}
 
     @property
     def residual_width(self) -> int:
-        """Of the rows that pass from one device to the next."""
-        return self.streams * self.hidden_size
+        """Of the rows that pass from one device to the next, which end in any per-layer inputs."""
+        return self.streams * self.hidden_size + self.per_layer_width
 
     @property
     def hidden_size(self) -> int:

@@ -1,4 +1,6 @@
-"""Which layers attend through a sliding window, as configs say it."""
+"""Which layers attend through a sliding window, and how else layers differ, as configs say it."""
+
+from typing import Any
 
 from kodkod.models.config import Config
 
@@ -17,3 +19,15 @@ def read_window(config: Config, layer: int, slides: bool = True) -> int | None:
     if layer_is(config, layer, "sliding_attention", otherwise=slides) and config.unless_null("sliding_window"):
         return config.count("sliding_window")
     return None
+
+
+def per_layer_values(config: Config, layer: int, known: tuple[str, ...]) -> dict[str, Any]:
+    """What `per_layer_config` sets otherwise for a layer. Only the `known` keys may differ."""
+    layers = config.section("per_layer_config")
+    if not all(str(key).isdecimal() and len(str(key)) < 10 for key in layers.values):
+        raise config.wrong("per_layer_config", "an object whose keys are the numbers of layers")
+    own = layers.section(next((key for key in layers.values if int(key) == layer), ""))
+    for key, value in own.values.items():
+        if key not in known and value != config.values.get(key):
+            raise own.wrong(key, "the same in every layer of this family")
+    return {key: value for key, value in own.values.items() if key in known}

@@ -22,7 +22,7 @@ from kodkod.quantize.hessian import Moments
 from kodkod.quantize.moments import block_moments, gather_moments
 from kodkod.quantize.mtp import mtp_tensors
 from kodkod.quantize.resume import ConversionJob, WorkFolder, open_work
-from kodkod.quantize.scheme import Scheme, Tensors, linear_tensors, unquantized_tensors
+from kodkod.quantize.scheme import Scheme, Tensors, first_tensors, linear_tensors, unquantized_tensors
 from kodkod.quantize.sensitivity import measure_sensitivity
 from kodkod.system.progress import Bars, no_bars
 
@@ -59,7 +59,7 @@ class _Conversion:
             self.work.save("plan", self._plan())
         parts = [f"part-{number}" for number in range(len(model.blocks) + 2)]
         if not self.work.has(parts[0]):
-            self.work.save(parts[0], self.scheme.plain(model.embedding))
+            self.work.save(parts[0], first_tensors(self.scheme))
         if not all(map(self.work.has, parts)):
             self._quantize(dict(zip(parts[1:-1], model.blocks, strict=True)), parts[-1])
         if (mtp := self.scheme.source.mtp) is not None:

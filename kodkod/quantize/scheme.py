@@ -52,6 +52,11 @@ class Scheme(Protocol):
         """Fills a model's folder. `calibration` names the text, which had `shape` rows and tokens in each."""
 
 
+def first_tensors(scheme: Scheme) -> Tensors:
+    """The embedding, and what else comes before the first block."""
+    return {name: x for module in scheme.source.first_modules for name, x in scheme.plain(module).items()}
+
+
 def unquantized_tensors(scheme: Scheme, block: BlockSpec) -> Tensors:
     """A block's norms and other small tensors. Matrices become FP16, and a delta-net's constants keep their type."""
     tensors = {name: scheme.source.checkpoint.read(name) for name in block.plain}

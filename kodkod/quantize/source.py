@@ -18,6 +18,7 @@ from kodkod.engine.formats.views import add_block_views, architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.projection import rms_norm
+from kodkod.models.gemma4 import Gemma4BlockSpec
 from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.specs import (
     Absent,
@@ -42,12 +43,21 @@ CONVERTIBLE = {  # the blocks and layers that `forward/` can run
     Absent,
     BlockSpec,
     DeltaNetSpec,
+    Gemma4BlockSpec,
     LatentAttentionSpec,
     MlpSpec,
     MoeSpec,
     SelfAttentionSpec,
 }
-_VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
+_VISION = (
+    "vision_tower.",
+    "multi_modal_projector.",
+    "visual.",
+    "vision_embedder.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+)
 _RESPELLED = ".mm_input_projection_weight", ".mm_input_projection.weight"  # by both of ExLlama's converters
 
 
@@ -68,7 +78,9 @@ class SourceModel:
         self.folder, self.checkpoint, files = folder, Checkpoint(folder), Checkpoint(folder)
         self.architecture = architecture_of(files)
         architecture_of(self.checkpoint)
-        decoded = add_decoded_views(self.checkpoint, files, _ends(self.architecture), self.architecture.blocks)
+        inputs = self.architecture.per_layer_inputs
+        others = *_ends(self.architecture), *([inputs.projection] if inputs else [])
+        decoded = add_decoded_views(self.checkpoint, files, others, self.architecture.blocks)
         halves = {type(half) for block in self.architecture.blocks for half in (block, block.attention, block.mlp)}
         if halves - CONVERTIBLE:
             family = self.architecture.family
@@ -96,7 +108,14 @@ class SourceModel:
         stored = {name: entry for header in read_headers(folder) for name, entry in header.items()}
         vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
         self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
-        """The vision tower's tensors, which are copied as they are, since config.json still describes them."""
+        self._tower_bytes = sum(entry.nbytes for entry in self.carried.values())
+        self.carried |= {name: stored[name] for name in ([f"{inputs.table.name}.weight"] if inputs else [])}
+        """What is copied as it is: a per-layer table, and the vision tower, since config.json still describes it."""
+        self.first_modules = [
+            self.architecture.embedding,
+            *([inputs.projection.name, inputs.norm.name] if inputs else []),
+        ]
+        """The others before the first block, which stay unquantized."""
         matrices = *self.matrices, *(self.mtp.matrices if self.mtp else ())
         fused = tuple({m.fused.name for m in matrices if m.fused})
         unused = stored.keys() - {*vision, *self._names(), *self._mtp_names()}
@@ -153,8 +172,7 @@ class SourceModel:
 
     def announce(self) -> None:
         """Says what becomes of the tensors that the text model does not use."""
-        if self.carried:
-            size = sum(entry.nbytes for entry in self.carried.values())
+        if size := self._tower_bytes:
             logger.info(f"The vision tower ({size / 1e6:,.0f} MB) is copied unquantized. kodkod does not run it.")
         if self.left_out:
             more = f" and {len(self.left_out) - 1:,} more" if len(self.left_out) > 1 else ""
@@ -169,7 +187,7 @@ class SourceModel:
         model = self.architecture
         norms = [model.norm, *(norm for block in model.blocks for norm in block.norms)]
         yield from (f"{module}.weight" for module in (model.embedding, *(norm.name for norm in norms)))
-        yield from (name for block in model.blocks for name in block.plain)
+        yield from (*model.plain, *(name for block in model.blocks for name in block.plain))
         yield from self._matrix_names((*self.matrices, model.head))
 
     def _mtp_names(self) -> Iterator[str]:

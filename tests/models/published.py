@@ -6,7 +6,7 @@ text model's shape are left out, and vision towers are left to their defaults.
 | The model's own config.json | SmolLM3-3B, granite-4.0-350m |
 | A copy of it in a public repository | All others, but for those below |
 | A copy with a few values changed, which are from memory | gemma-3-27b-it, Mistral-Small-3.1, Ministral-3-3B |
-| Its values as public programs repeat them | GLM-4.5, GLM-4.5-Air, Mistral-Small-4, Qwen3.5-27B |
+| Its values as public programs repeat them | Gemma 4, GLM-4.5, GLM-4.5-Air, Mistral-Small-4, Qwen3.5-27B |
 | llama.cpp's report of a sibling, for heads, MLP, rope, vocabulary and size; the rest is from memory | GLM-4-32B-0414 |
 | Nothing: from memory | GLM-4-9B-0414, Phi-3-mini-128k, Mistral-Small-3.2 (taken to be 3.1) and Qwen3.5-0.8B |
 
@@ -31,6 +31,19 @@ def _model(architecture, model_type, layers, hidden, inner, heads, kv_heads, voc
 def _wrapped(architecture, model_type, text, **others):
     text = {key: value for key, value in text.items() if key != "architectures"}
     return {"architectures": [architecture], "model_type": model_type, "text_config": text} | others
+
+
+def _gemma4(kind, layers, period, hidden, inner, heads, kv_heads, positions, window, **others):
+    ropes = {
+        "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1000000.0, "rope_type": "proportional"},
+        "sliding_attention": {"rope_theta": 10000.0, "rope_type": "default"},
+    }
+    kinds = (["sliding_attention"] * (period - 1) + ["full_attention"]) * (layers // period)
+    text = _model("", f"{kind}_text", layers, hidden, inner, heads, kv_heads, 262144, positions, layer_types=kinds)
+    text |= {"head_dim": 256, "global_head_dim": 512, "sliding_window": window, "final_logit_softcapping": 30.0}
+    text |= {"rope_parameters": ropes, "tie_word_embeddings": True, "hidden_size_per_layer_input": 0} | others
+    name = "Gemma4ForConditionalGeneration".replace("4", "4Unified" if "unified" in kind else "4")
+    return _wrapped(name, kind, text, tie_word_embeddings=True)
 
 
 def _glm4_moe(layers, hidden, inner, experts, width, **others):
@@ -149,6 +162,24 @@ PUBLISHED = {
     "GLM-4-9B-0414": _glm4(40, 4096, 13696, 32, attention_bias=True),
     "GLM-4-32B-0414": _glm4(61, 6144, 23040, 48, attention_bias=False),
     "GLM-4.5-Air": _glm4_moe(46, 4096, 10944, 128, 1408, first_k_dense_replace=1, routed_scaling_factor=1.0),
+    "gemma-4-E2B-it": _gemma4(
+        "gemma4", 35, 5, 1536, 6144, 8, 1, 131072, 512, hidden_size_per_layer_input=256, num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+    ),
+    "gemma-4-E4B-it": _gemma4(
+        "gemma4", 42, 6, 2560, 10240, 8, 2, 131072, 512, hidden_size_per_layer_input=256, num_kv_shared_layers=18
+    ),
+    "gemma-4-12B-it": _gemma4(
+        "gemma4_unified", 48, 6, 3840, 15360, 16, 8, 262144, 1024, attention_k_eq_v=True, num_global_key_value_heads=1
+    ),
+    "gemma-4-26B-A4B-it": _gemma4(
+        "gemma4", 30, 6, 2816, 2112, 16, 8, 262144, 1024, attention_k_eq_v=True, num_global_key_value_heads=2,
+        enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704,
+    ),
+    "gemma-4-31B-it": _gemma4(
+        "gemma4", 60, 6, 5376, 21504, 32, 16, 262144, 1024, attention_k_eq_v=True, num_global_key_value_heads=4,
+        use_bidirectional_attention="vision",
+    ),
     "GLM-4.5": _glm4_moe(
         92, 5120, 12288, 160, 1536, first_k_dense_replace=3, routed_scaling_factor=2.5, use_qk_norm=True
     ),
@@ -207,6 +238,8 @@ BILLIONS = {
     "Devstral-Small-2": 23.57, "Mixtral-8x7B": 46.70, "Qwen3-30B-A3B": 30.53, "Qwen3.5-0.8B": 0.75, "Qwen3.5-9B": 8.95,
     "Qwen3.5-27B": 26.90, "Qwen3.5-35B-A3B": 34.66, "Qwen3.5-122B-A10B": 122.11, "granite-4.0-350m": 0.35,
     "GLM-4.7-Flash": 29.94, "Mistral-Small-4": 118.97,
+    "gemma-4-E2B-it": 4.63, "gemma-4-E4B-it": 7.46, "gemma-4-12B-it": 11.91, "gemma-4-26B-A4B-it": 25.23,
+    "gemma-4-31B-it": 30.70,
     "GLM-4.5-Air": 106.85, "GLM-4.5": 352.80,
 }
 """Of weights in the text model."""

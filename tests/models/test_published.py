@@ -29,7 +29,8 @@ MANY_EXPERTS = (
     "Qwen3.5-35B-A3B",
     "Qwen3.5-122B-A10B",
 )
-NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in MANY_EXPERTS else name for name in PUBLISHED]
+LARGE = (*MANY_EXPERTS, "gemma-4-E2B-it", "gemma-4-E4B-it", "gemma-4-12B-it", "gemma-4-26B-A4B-it")
+NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in LARGE else name for name in PUBLISHED]
 VISION = ("vision_tower.", "multi_modal_projector.", "visual.")
 
 
@@ -45,6 +46,8 @@ def shallow(values):
     """With as many layers as the longest pattern has."""
     values = copy.deepcopy(values)
     text = values.get("text_config", values)
+    if text.get("num_kv_shared_layers"):
+        return values
     text["num_hidden_layers"] = layers = 6 if values["model_type"].startswith("gemma") else 4
     text |= {key: text[key][:layers] for key in ("layer_types", "no_rope_layers") if key in text}
     return values
@@ -59,7 +62,7 @@ def built(name):
     """The model, and the shapes of the text model's tensors under the names that it is saved with."""
     values = shallow(PUBLISHED[name])
     config = transformers_config(values)
-    if "text_config" in values:
+    if getattr(config, "vision_config", None):
         config.vision_config.num_hidden_layers = config.vision_config.depth = 1
     if name.startswith("Mistral-Small"):  # its config has no flag. transformers unties it on finding a stored head
         config.tie_word_embeddings = False
@@ -80,13 +83,16 @@ def weights_in(model, *, own_head):
             matrices += block.attention.strength, block.attention.decay
         if isinstance(block.attention, LatentAttentionSpec):
             matrices.append(block.attention.up)
-    return sum(norm.width for norm in norms) + sum(matrix.size for matrix in matrices)
+        if own := getattr(block, "per_layer", None):
+            matrices += own.gate, own.output
+    others = sum(map(math.prod, model.plain.values()))
+    return sum(norm.width for norm in norms) + sum(matrix.size for matrix in matrices) + others
 
 
 def check_rope(rope, decoder, layer):
     """The sines and cosines at position 1, in a short context and in the longest."""
     rotary, config = type(decoder.rotary_emb)(decoder.config), decoder.config
-    kind = [config.layer_types[layer]] if config.model_type == "gemma3_text" else []
+    kind = [config.layer_types[layer]] if config.model_type.startswith(("gemma3", "gemma4")) else []
     for length in (2, config.max_position_embeddings):
         positions = torch.tensor([[1, length - 1]])
         positions = positions.expand(3, 1, 2) if "mrope_section" in config.rope_parameters else positions
@@ -151,8 +157,11 @@ def test_a_reader_describes_what_transformers_builds(name, layout):
         else:
             check_attention(spec, decoder, layer)
         if isinstance(block.mlp, MoeSpec):
-            router = theirs.mlp.gate
-            assert (block.mlp.active, block.mlp.normalised) == (router.top_k, getattr(router, "norm_topk_prob", True))
+            router = theirs.router if hasattr(theirs, "router") else theirs.mlp.gate
+            assert (block.mlp.active, block.mlp.normalised) == (
+                getattr(config, "top_k_experts", None) or router.top_k,
+                getattr(router, "norm_topk_prob", True),
+            )
 
 
 @pytest.mark.parametrize("name", NAMES)

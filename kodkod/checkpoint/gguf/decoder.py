@@ -101,7 +101,9 @@ def expert_names(
     biased: bool = False,
 ) -> Names:
     """A router and its stacks of experts, with gate and up split or fused."""
-    gate, up, down = (Matrix(f"{part}.experts.{{expert}}.{matrix}", biased=biased) for matrix in matrices)
+    gate, up, down = (
+        Matrix(f"{part}.experts.{{expert}}.{matrix}".removeprefix("."), biased=biased) for matrix in matrices
+    )
     return {
         "ffn_gate_inp.weight": Plain(f"{part}.gate.weight"),
         "ffn_gate_exps": gate,

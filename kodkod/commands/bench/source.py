@@ -48,6 +48,8 @@ class BenchModel:
     def fewest_layers(self, wanted: int) -> int:
         """How many of the first layers make a model, at least `wanted` if it has them. Recurrent ones alone do not."""
         kinds = [block.attention for block in self.architecture.blocks]
+        if self.architecture.per_layer_inputs or self.architecture.lenders:  # which count on all the layers
+            return len(kinds)
         return min(max(1 + kinds.index(self.architecture.attentions[0]), wanted), len(kinds))
 
     def shortened(self, layers: int) -> "BenchModel":

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kodkod.engine.schedule.pages import window_reach
+from kodkod.errors import KodkodError
 from kodkod.kernels.offload.slots import STAGING_BYTES
 from kodkod.protocol.types import PAGE_SIZE, Pools, pages_for
 from kodkod.system.units import ceil_div, round_up
@@ -51,14 +52,15 @@ class Footprint:
     visit: int = 0  # scratch for its experts on a GPU, if the whole part is on the CPU
     gaps: int = 0  # that a GPU's allocator leaves between its weights
     host: int = 0  # an embedding table that a GPU leaves in system memory, unless it holds a tied head too
+    lookups: int = 0  # other tables that a GPU leaves there
+    bound: bool = False  # the part must be on the device of the one before
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """The memory of both at once."""
         assert not (self.unpacked and other.unpacked)
         sums = {name: size + getattr(other, name) for name, size in vars(self).items() if name != "unpacked"}
-        return Footprint(
-            **sums | {"windowed": self.windowed or other.windowed}, unpacked=self.unpacked or other.unpacked
-        )
+        flags = {"windowed": self.windowed or other.windowed, "bound": self.bound or other.bound}
+        return Footprint(**sums | flags, unpacked=self.unpacked or other.unpacked)
 
     def stepping(self, positions: int) -> int:
         """The scratch of a step at the end of so long a context."""
@@ -185,7 +187,7 @@ def usage(load: DeviceLoad, span: range, context: Context) -> Usage:
     shared = sum(part.shared_with_first for part in parts) if span.start == 0 else 0
     return Usage(
         weights=sum(part.weights for part in parts) - (0 if parts[0].host else shared),
-        host=0 if shared else parts[0].host,
+        host=(0 if shared else parts[0].host) + parts[0].lookups,
         cache=cache,
         buffers=sum(part.buffers for part in parts) + load.inputs + tables + rotary + staging,
         scratch=passing + sum(part.gaps for part in parts),
@@ -202,10 +204,19 @@ def fill(
     ends = 1 if use_all and count - 2 >= len(loads) else 0
     spans, start = [], first
     assert not (use_all and first)
+    bound = {index for index, part in enumerate(loads[0].parts) if part.bound}
+    cuts = [part for part in range(1 + ends, count - ends) if part not in bound]
+    if use_all and bound and len(cuts) < len(loads) - 1:
+        raise KodkodError(
+            f"This model's layers cannot be split between {len(loads)} devices, since its last ones read the caches of "
+            "earlier ones. Name fewer devices, or turn tensor_parallel on."
+        )
     for index, load in enumerate(loads):
         later = len(loads) - 1 - index
-        limit = count - later - ends if use_all and later else count
+        limit = (cuts[-later] if bound else count - later - ends) if use_all and later else count
         stop = _reach(load, range(start, limit), context, max(load.budget, 1) * share)
+        while stop in bound and stop > start:
+            stop -= 1
         if use_all and stop <= max(start, ends):
             return None
         if not use_all and stop == 1 and load.parts[0].host:  # a card that only looks tokens up saves nothing

@@ -46,6 +46,7 @@ class BlockInputs:
     """What a family's own kind of block may read beside the residual."""
 
     tokens: Tensor  # int32 [T]. Valid only for a block that says `reads_tokens`
+    per_layer: Tensor | None = None  # float32 [T, width]: see `PerLayerInputsSpec`
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ class StoredBlock:
     def kind(self) -> tuple[object, ...]:
         """A key that is equal for blocks that run the same kernel variants, or nearly."""
         matrices = frozenset((each.format.name, each.shape, each.format.rate(each.layer)) for each in self.linears)
-        return type(self), type(self.attention), self._spec.attention.window is not None, type(self.mlp), matrices
+        halves = type(self.attention), self._spec.attention.window is not None, type(self.mlp)
+        return type(self), *halves, len(self.attention.linears), matrices
 
     @property
     def step_bytes(self) -> float:

@@ -17,7 +17,7 @@ from kodkod.engine.layers.stem import Stem
 from kodkod.engine.sharding.ranks import RankGroup
 from kodkod.kernels.checks.random_weights import random_rows
 from kodkod.kernels.ops.alike import ALIKE_ROWS
-from kodkod.kernels.ops.projection import Residual
+from kodkod.kernels.ops.projection import Residual, kept
 from kodkod.protocol.types import ModelInfo, Pools
 
 _CHAINED_BLOCKS = 4
@@ -36,11 +36,12 @@ class Segment:
     tables: RotaryTables | None = None
     mtp: Mtp | None = None  # beside the head
     stem: Stem | None = None  # after the embedding
+    per_layer_width: int = 0  # of the inputs that follow the residual in its rows
 
     @property
     def width(self) -> int:
         """Of the rows that its blocks take and return."""
-        return len(self.blocks[0].attention_norm.weights.weight)
+        return len(self.blocks[0].attention_norm.weights.weight) + self.per_layer_width
 
     @property
     def reads_tokens(self) -> bool:
@@ -51,7 +52,7 @@ class Segment:
         """The first block's input, float32 [T, width], for the int32 `tokens` [T]."""
         assert self.embedding is not None
         embedded = self.embedding(tokens)
-        return embedded if self.stem is None else self.stem(embedded)
+        return embedded if self.stem is None else self.stem(embedded, tokens)
 
     def only(self, block: Block) -> "Segment":
         """A segment that runs this block and nothing else."""
@@ -65,7 +66,12 @@ class Segment:
         if self.embedding is not None:
             hidden = self.embed(batch.tokens)
         assert hidden is not None
-        residual, delta, inputs = Residual(hidden), None, BlockInputs(batch.tokens)
+        per_layer = None
+        if self.per_layer_width:
+            hidden, per_layer = hidden.split_with_sizes(
+                [hidden.shape[1] - self.per_layer_width, self.per_layer_width], 1
+            )
+        residual, delta, inputs = Residual(hidden), None, BlockInputs(batch.tokens, per_layer)
         for block in self.blocks:
             step = (batch.windowed if block.windowed else None) or batch.paged
             residual, delta = block(residual, delta, step, inputs)
@@ -74,7 +80,8 @@ class Segment:
                 delta = finished(delta)
                 self.mtp.observe(normed(self.head.norm, residual, delta), batch)
             return self.head(residual.total, delta, batch.logit_rows)
-        return residual.total if delta is None else residual.total + delta.values()[0]
+        total = residual.total if delta is None else kept(residual.total, delta) + delta.values()[0]
+        return total if per_layer is None else torch.cat([total, per_layer], 1)
 
     def choose_overlap(self) -> bool:
         """Lets the card choose how products overlap with the launches before them, and says if that changed. A step of

@@ -14,6 +14,7 @@ from kodkod.engine.formats.projection import streaming_scratch
 from kodkod.engine.formats.stored import StoredLinear
 from kodkod.engine.layers.block import StoredBlock
 from kodkod.engine.layers.embedding import Embedding
+from kodkod.engine.layers.families.gemma4 import StoredGemma4Block
 from kodkod.engine.layers.head import StoredHead
 from kodkod.engine.layers.interface import LoadTarget, Workload
 from kodkod.engine.layers.model import Segment
@@ -22,6 +23,7 @@ from kodkod.engine.layers.stem import StoredStem
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.costs import Costs
+from kodkod.models.gemma4 import Gemma4BlockSpec
 from kodkod.models.specs import Architecture, BlockSpec
 from kodkod.protocol.types import CacheMode
 
@@ -29,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 BLOCKS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredBlock]] = {
     BlockSpec: StoredBlock,
+    Gemma4BlockSpec: StoredGemma4Block,
 }
 
 
@@ -50,7 +53,7 @@ class StoredModel:
         self.mtp: StoredMtp | None = None  # see `with_mtp`
         self._mtp_required = False
         self._head = StoredHead(checkpoint, architecture, sharder)
-        self._stem = StoredStem(checkpoint, architecture)
+        self._stem = StoredStem(checkpoint, architecture, self._head.tokens)
         self._blocks: list[StoredBlock] = [
             BLOCKS[type(block)](checkpoint, block, sharder, None if whole is None else whole._blocks[index])
             for index, block in enumerate(architecture.blocks)
@@ -59,6 +62,11 @@ class StoredModel:
         self.layers, self.parts = len(self._blocks), len(self._blocks) + 2
         self.moe_layers = [part for part, block in enumerate(architecture.blocks, 1) if block.mlp.experts]
         """The parts that have experts."""
+        self._lenders = {reader + 1: lender + 1 for reader, lender in architecture.lenders.items()}
+        self.bound = {part for reader, lender in self._lenders.items() for part in range(lender + 1, reader + 1)}
+        """The parts that must be on the device of the one before, since blocks read an earlier one's cache."""
+        self.lookup_bytes = 0 if self._stem.per_layer is None else self._stem.per_layer.table.nbytes(Costs())
+        """Of the tables beside the embedding's, which a GPU leaves in system memory."""
         self._linears = [linear for block in self._blocks for linear in block.linears]
         self.formats = sorted({linear.format.name for linear in self._linears})
         self.quantized = any(linear.format.quantized for linear in self._linears)
@@ -115,11 +123,14 @@ class StoredModel:
         away = self.moe_layers[:offloaded] if costs.on_gpu else []
         table, work = self._head.embedding.nbytes(costs), Workload(costs, rows, sequences, mode)
         lookup = Footprint(host=table) if costs.on_gpu else Footprint(weights=table, loading=table)
-        parts = (
+        parts: tuple[Footprint, ...] = (
             lookup + self._stem.footprint(work),
             *(block.footprint(replace(work, offloaded=part in away)) for part, block in enumerate(self._blocks, 1)),
             self._head.footprint(work),
         )
+        # Any per-layer inputs stay for the whole of a segment's step, and are copied into its result.
+        beside = work.activations(2 * 4 * self.architecture.per_layer_width)
+        parts = tuple(replace(each + beside, bound=part in self.bound) for part, each in enumerate(parts))
         if self.mtp is not None:
             last = self.mtp.beside(parts[-1], work, draft_rows, shares_embedding=self._sharder.ranks == 1)
             parts = (*parts[:-1], last)
@@ -144,12 +155,14 @@ class StoredModel:
         """Parts that have all of a span's kernels among them: two blocks, any of another kind, and the head."""
         blocks = [part for part in span if 0 < part < self.parts - 1]
         firsts = {self._blocks[part - 1].kind: part for part in reversed(blocks)}
-        return sorted({*blocks[:2], *firsts.values(), *(part for part in span if part == self.parts - 1)})
+        chosen = {*blocks[:2], *firsts.values(), *(part for part in span if part == self.parts - 1)}
+        return sorted(chosen | {self._lenders[part] for part in chosen if part in self._lenders})
 
     def load(self, span: Iterable[int], target: LoadTarget, tick: Callable[[], object], offloaded: int = 0) -> Segment:
         """Reads the parts in `span`, calling `tick` after each. The first `offloaded` of the model's MoE layers keep
         their experts on `target.offload`."""
         kernels, collectives, away = target.kernels, target.collectives, self.moe_layers[:offloaded]
+        target = replace(target, lent={})
         embedding, stem, blocks, head = None, None, [], None
         parts = sorted(span, key=lambda part: part < self.parts - 1)  # the head first: see `Footprint.loading_early`
         shared = self._head.embedding.load(kernels) if self.tied and {0, self.parts - 1} <= {*parts} else None
@@ -185,6 +198,7 @@ class StoredModel:
             tables=target.caches.tables,
             mtp=mtp,
             stem=stem,
+            per_layer_width=self.architecture.per_layer_width,
         )
 
 

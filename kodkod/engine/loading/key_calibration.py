@@ -25,7 +25,7 @@ from kodkod.engine.layers.block import Block
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.kernels.ops.attention import FEW_TERMS, AttentionSpec, Cache, KeyCalibration, PagedStep, Prefill, Rotary
-from kodkod.kernels.reference.attention import split_heads, turn, turn_queries
+from kodkod.kernels.reference.attention import key_and_value_heads, query_heads, turn, turn_queries
 from kodkod.kernels.reference.linear import saturate
 from kodkod.kernels.reference.sdpa import attend_span, first_visible
 
@@ -50,15 +50,18 @@ class _RecordingCache(Cache):
         self._values: list[Tensor] = []
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, step: PagedStep) -> Tensor:
-        dtype, (q, k, v) = q.dtype, split_heads(q, k, v, self.spec, self.norms)
-        self.queries.append(q)
+        k, v = key_and_value_heads(k, v, self.spec, self.norms)
         self.keys.append(k)
         self._values.append(v)
-        keys, values = torch.cat(self.keys), torch.cat(self._values)
+        return self.read(q, step)
+
+    def read(self, q: Tensor, step: PagedStep) -> Tensor:
+        self.queries.append(heads := query_heads(q, self.spec, self.norms))
+        keys, values = (torch.cat(each[: len(self.queries)]) for each in (self.owner.keys, self.owner._values))
         positions = torch.arange(len(keys), device=q.device)
-        q, keys = turn_queries(q, self._rotary, positions[-len(q) :]), turn(keys, self._rotary, positions)
+        heads, keys = turn_queries(heads, self._rotary, positions[-len(q) :]), turn(keys, self._rotary, positions)
         start = first_visible(self.spec, len(q), len(keys))
-        return saturate(attend_span(self.spec, q, keys[start:], values[start:], self.sinks).flatten(1), dtype)
+        return saturate(attend_span(self.spec, heads, keys[start:], values[start:], self.sinks).flatten(1), q.dtype)
 
 
 @torch.inference_mode()
@@ -67,7 +70,9 @@ def calibrate_keys(segments: Sequence[Segment], sample: Sequence[int]) -> list[K
     if not any(isinstance(block.attention, Attention) for segment in segments for block in segment.blocks):
         return []  # latent attention keeps its rotary keys in FP16
     tokens = torch.split(torch.tensor(sample, dtype=torch.int32, device=segments[0].device), _STEP)
-    hidden = [segments[0].embed(part) for part in tokens]
+    first = replace(segments[0], stem=segments[0].stem and segments[0].stem.unfused())
+    lenders: dict[Cache, _RecordingCache] = {}
+    hidden = [first.embed(part) for part in tokens]
     calibrations, errors = [], []
     for segment in segments:
         hidden = [moved(part, segment.device) for part in hidden]
@@ -78,8 +83,15 @@ def calibrate_keys(segments: Sequence[Segment], sample: Sequence[int]) -> list[K
                 errors.append(0.0)
                 continue
             rotary = tables.of(attention.rope)
-            recorder, shard = _RecordingCache(attention.cache, rotary), attention.head_shard
+            recorder, shard = _RecordingCache(attention.attender, rotary), attention.head_shard
+            if attention.reader is not None:
+                recorder.read_from(lenders[attention.reader.owner])
+            elif recorder.spec.lends:
+                lenders[attention.attender] = recorder
             hidden = _run_block(segment, replace(block, attention=replace(attention, cache=recorder)), hidden, tokens)
+            if attention.reader is not None:
+                errors.append(0.0)
+                continue
             spec, q, k = recorder.spec, torch.cat(recorder.queries), torch.cat(recorder.keys)
             squares = query_squares(spec, q)
             calibration = calibrate_layer(spec, k, squares if shard is None else shard.add_up(squares))

@@ -149,10 +149,17 @@ class Planner:
         if wanted is None or not self.offloads:
             return blocks
         if wanted != "auto":
+            if self._first_on_gpu(min(wanted, blocks)) > max(blocks + 1 - wanted, 0):
+                least = blocks + 2 - min(self.whole.bound)
+                raise KodkodError(
+                    f"gpu_layers is {wanted}, but this model's last {least} layers share caches, and so a device. "
+                    f"Set it to 0, to {least} or more, or to auto."
+                )
             return min(wanted, blocks)
         if self._gpu_spans(context, blocks) is not None:
             return blocks
-        return bisect_left(range(1, blocks), True, key=lambda layers: self._gpu_spans(context, layers) is None)
+        most = bisect_left(range(1, blocks), True, key=lambda layers: self._gpu_spans(context, layers) is None)
+        return blocks + 1 - self._first_on_gpu(most)
 
     def varied(self, options: LoadOptions, devices: Sequence[Device] = ()) -> "Planner":
         """A planner for the same model and adapters, with other options or devices. It reuses the shards."""
@@ -202,9 +209,10 @@ class Planner:
         the embedding table and an MTP head."""
         table, on_cpu = self.whole.host_table_bytes, self._first_on_gpu(self.gpu_layers(context)) > 0
         tables = 0 if on_cpu or (self.whole.tied and (self.sharded or len(self.devices) == 1)) else 1
+        others = self.expert_bytes(context) + (0 if on_cpu else self.whole.lookup_bytes)
         if (mtp := self.whole.mtp) is None:
-            return self.expert_bytes(context) + tables * table
-        return self.expert_bytes(context) + (tables + (on_cpu or self.sharded)) * table + mtp.host_bytes
+            return others + tables * table
+        return others + (tables + (on_cpu or self.sharded)) * table + mtp.host_bytes
 
     def place(self, context: Context) -> Placement:
         """The placement for a context, or the nearest miss if it does not fit."""
@@ -253,8 +261,12 @@ class Planner:
         return self._loads[rows, fractions]
 
     def _first_on_gpu(self, layers: int) -> int:
-        """The index of the first part on a GPU, when the GPUs hold `layers` blocks."""
-        return 0 if layers == self.whole.layers else self.whole.parts - 1 - layers
+        """The index of the first part on a GPU, when the GPUs hold `layers` blocks. Blocks that read an earlier one's
+        cache stay with it."""
+        first = 0 if layers == self.whole.layers else self.whole.parts - 1 - layers
+        while first in self.whole.bound:
+            first += 1
+        return first
 
     def _gpu_spans(self, context: Context, layers: int) -> tuple[range, ...] | None:
         first = self._first_on_gpu(layers)

@@ -81,13 +81,11 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
     # Random EXL2 codes average -0.5. Without signs in the norms, each layer would amplify the offset that this leaves.
     for norm in (*norms, *(norm for block in blocks for norm in block.norms)):
         recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
-    for block in blocks:
-        for tensor, shape in block.plain.items():
+    for plain in (architecture.plain, *(block.plain for block in blocks)):
+        for tensor, shape in plain.items():
             recipes[tensor] = tensors.normal(shape[-1] ** -0.5 if len(shape) > 1 else 1.0, *shape)
     for attention in architecture.attentions:
-        for matrix in (
-            attention.matrices[:3] if isinstance(attention, SelfAttentionSpec) and attention.needs_bias else ()
-        ):
+        for matrix in attention.qkv if isinstance(attention, SelfAttentionSpec) and attention.needs_bias else ():
             recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
     for moe in (block.mlp for block in blocks if isinstance(block.mlp, MoeSpec) and block.mlp.biased):
         for matrix in (matrix for expert in moe.experts for matrix in expert.matrices):

@@ -13,10 +13,15 @@ from kodkod.kernels.ops.activations import GELU_CUBIC, GELU_LINEAR, Activation, 
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, unwrapped
 
 
-def add_rows(c: Code, row: Value, width: Value, x: Value, delta: Value, delta_pitch: Value, out: Value) -> None:
+def add_rows(
+    c: Code, row: Value, width: Value, x: Value, keeps: Value, delta: Value, delta_pitch: Value, out: Value
+) -> None:
     for at, lanes in c.strips(0, width, c.isa.lanes):
         place = (row * width + at) * 4
-        c.store(out + place, c.load(x + place, F32, lanes) + c.load(delta + row * delta_pitch + at * 4, F32, lanes))
+        c.store(
+            out + place,
+            c.load(x + place, F32, lanes) * real(keeps) + c.load(delta + row * delta_pitch + at * 4, F32, lanes),
+        )
 
 
 def norm_rows(c: Code, row: Value, width: Value, x: Value, weight: Value, eps: Value, out: Value) -> None:
@@ -93,7 +98,8 @@ class FusedOps:
             if inner is not None:
                 plain, added = added.contiguous(), temporary(rows, width)
                 calls.append(call(self._norm, width, plain, inner.weight, float(inner.eps), added))
-            calls.append(call(self._add, width, before, added, pitch(added), total))
+            keeps = 1.0 if inner is None else float(inner.keeps)
+            calls.append(call(self._add, width, before, keeps, added, pitch(added), total))
         x = temporary(rows, width)
         invoke(KernelStage.rows(rows, *calls, call(self._norm, width, total, norm.weight, float(norm.eps), x)))
         return Residual(total), then.start(x)

@@ -58,7 +58,7 @@ def add_norm(
     squares, divisor = (PartialSquares(parts, width) for parts in before.new_empty(2, rows, SQUARE_PARTS))
     stage = AddNorm(before, before if delta is None else torch.empty_like(before), squares, norm.weight, norm.eps)
     if inner is not None:  # which needs whole rows too, so the epilogue cannot be fused
-        stage, fuse = stage._replace(inner=(InnerNorm(inner.weight, inner.eps),)), False
+        stage, fuse = stage._replace(inner=(InnerNorm(inner.weight, inner.eps, inner.keeps),)), False
     result = Residual(stage.total, squares.parts)
     pending = sink.pending
     # The library's product has FP16 results, which a deferred norm's would not fit.

@@ -126,6 +126,7 @@ class RmsNorm:
     weight: Tensor  # float32 [hidden]
     eps: float
     gain: float  # the weight's root mean square
+    keeps: float = 1.0  # as the norm of a `Normed`, it multiplies the residual that the result is added to
 
     @classmethod
     def of(cls, weight: Tensor, eps: float) -> "RmsNorm":
@@ -150,6 +151,11 @@ class Normed:
 def unwrapped(delta: Product | None) -> tuple[Product | None, RmsNorm | None]:
     """Splits a `Normed` into its product and its norm, for a fused operation that applies the norm itself."""
     return (delta.product, delta.norm) if isinstance(delta, Normed) else (delta, None)
+
+
+def kept(residual: Tensor, delta: Product | None) -> Tensor:
+    """The residual as the values of `delta` are added to it."""
+    return residual * delta.norm.keeps if isinstance(delta, Normed) and delta.norm.keeps != 1 else residual
 
 
 def root_mean_square(scales: Tensor) -> float:

@@ -143,14 +143,8 @@ class ReferenceAttention(Cache):
         return torch.cat(parts)
 
 
-def split_heads(
-    q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, norms: HeadNorms | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Turns projections into widened and normalised heads, [T, heads, head_dim]."""
-    return query_heads(q, spec, norms), *key_and_value_heads(k, v, spec, norms)
-
-
 def query_heads(q: Tensor, spec: AttentionSpec, norms: HeadNorms | None) -> Tensor:
+    """Turns a projection into widened and normalised heads, [T, heads, head_dim]."""
     q = torch.unflatten(widen(q), 1, (-1, spec.head_dim))
     return _paired(q if norms is None else rms_norm(q, norms.query, norms.eps), spec.halved)
 

@@ -10,7 +10,7 @@ from kodkod.kernels.ops.activations import Activation
 from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import Cache
 from kodkod.kernels.ops.backend import Backend
-from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked
+from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked, kept
 from kodkod.kernels.ops.recurrent import Beside
 from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference import pointwise
@@ -58,7 +58,7 @@ def _add_norm(
     residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection, dtype: torch.dtype
 ) -> tuple[Residual, Product]:
     added = None if delta is None else delta.values()[0]
-    total, x = pointwise.add_norm(residual.total, added, norm.weight, norm.eps, dtype)
+    total, x = pointwise.add_norm(kept(residual.total, delta), added, norm.weight, norm.eps, dtype)
     return Residual(total), then.start(x)
 
 

@@ -16,7 +16,7 @@ from kodkod.quantize.exl2.pack import quantize
 from kodkod.quantize.exl2.scheme import Exl2Scheme
 from kodkod.quantize.mtp import mtp_tensors
 from kodkod.quantize.output import staged
-from kodkod.quantize.scheme import Tensors, linear_tensors, unquantized_tensors
+from kodkod.quantize.scheme import Tensors, first_tensors, linear_tensors, unquantized_tensors
 from kodkod.quantize.source import SourceModel
 from kodkod.quantize.targets import check_target
 from kodkod.system.progress import Progress, no_progress
@@ -51,7 +51,7 @@ def _parts(scheme: Exl2Scheme, layouts: Layouts, progress: Progress) -> Iterator
     mtp = scheme.source.mtp
     done, total = 0, sum(matrix.size for matrix in (*layouts, *(mtp.matrices if mtp else ())))
     progress(done, total)
-    yield scheme.plain(model.embedding)
+    yield first_tensors(scheme)
     for block in (*model.blocks, None):
         tensors = scheme.plain(model.norm.name) if block is None else unquantized_tensors(scheme, block)
         for matrix in [model.head] if block is None else block.matrices:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.projection import rms_norm
+from kodkod.models.gemma4 import Gemma4BlockSpec
 from kodkod.models.specs import BlockSpec
 from kodkod.quantize.forward.attention import Positions
+from kodkod.quantize.forward.gemma4 import Gemma4Halves
 from kodkod.quantize.forward.halves import Halves, Trace
 from kodkod.quantize.forward.past import Past
 from kodkod.quantize.forward.weights import PlainWeights, ReadMatrix, norm_weight
@@ -16,6 +18,7 @@ from kodkod.quantize.source import SourceModel
 
 BLOCKS: dict[type, type[Halves]] = {
     BlockSpec: Halves,
+    Gemma4BlockSpec: Gemma4Halves,
 }
 
 _BATCH_TOKENS = 1024

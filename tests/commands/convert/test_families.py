@@ -52,13 +52,13 @@ def layout(folder):
 @pytest.mark.parametrize("name", slow_but("gemma2", "glm4", "granite4", "phi4-mini", "ministral3", "qwen3.5-moe"))
 def test_hidden_states_logits_and_gradients_are_those_of_transformers(folder_of, name):
     source, tokens = SourceModel(folder_of(name)), torch.tensor([TOKENS[:150], TOKENS[50:]])
-    auto = transformers.AutoModelForImageTextToText if source.carried else transformers.AutoModelForCausalLM
+    auto = families._model_class(transformers.AutoConfig.from_pretrained(source.folder))
     model = auto.from_pretrained(source.folder, dtype=torch.float32, attn_implementation="eager")
     expected = model(tokens, output_hidden_states=True)
     states = [source.embed(tokens).requires_grad_()]
     unit = getattr(model.config, "residual_multiplier", 1)  # Granite's residual is kept divided by this
     for spec, theirs in zip(source.architecture.blocks, expected.hidden_states, strict=False):
-        assert relative_error(states[-1].detach() * unit, theirs.detach()) < 1e-5
+        assert relative_error(states[-1].detach()[..., : theirs.shape[-1]] * unit, theirs.detach()) < 1e-5
         states.append(PlainBlock.read(source, spec, CPU)(states[-1], Positions(150)).result)
     head, last = PlainHead(source, CPU), states[-1].detach().flatten(0, 1)
     got = head.logits(last)
@@ -67,7 +67,7 @@ def test_hidden_states_logits_and_gradients_are_those_of_transformers(folder_of,
     direction = torch.randn(got.shape, generator=torch.Generator().manual_seed(0))
     ours = torch.autograd.grad(states[-1], states[0], head.gradient(last, got, direction).view_as(states[-1]))
     theirs = torch.autograd.grad(expected.logits.flatten(0, 1), expected.hidden_states[0], direction)
-    assert relative_error(ours[0] / unit, theirs[0]) < 1e-4
+    assert relative_error(ours[0][..., : theirs[0].shape[-1]] / unit, theirs[0]) < 1e-4
 
 
 @pytest.mark.parametrize("name", slow_but("ministral3", "qwen3.5-moe"))

@@ -29,6 +29,22 @@ def test_gemmas_window_layers_do_not_grow_with_the_context(planned):
     assert long["cache_bytes"] - short["cache_bytes"] == 10 * 32768 * 16 * 128 * 2 * 2  # 10 of its 62 layers
 
 
+def test_gemma_4_31b_at_4_bits_has_32768_tokens_on_24_gb(planned):
+    found = planned("gemma-4-31B-it", "--gpus", "24")
+    assert found["fits"] and found["max_seq_len"] >= 32768 and not found["changes"]
+
+
+@pytest.mark.slow
+def test_gemma_4_e2b_keeps_its_table_off_the_card_and_caches_only_15_layers(planned):
+    flags = "gemma-4-E2B-it", "--gpus", "8", "--cache-mode", "FP16", "--cache-size"
+    short, long = (planned(*flags, length, "--max-seq-len", length) for length in (32768, 65536))
+    assert long["cache_bytes"] - short["cache_bytes"] == 3 * 32768 * 512 * 2 * 2
+    assert short["host_bytes"] == 262144 * (1536 + 35 * 256) * 2 and short["weight_bytes"] < 1.5 * GB
+    with pytest.raises(KodkodError, match="last 22 layers share caches"):
+        planned(*flags, 4096, "--gpu-layers", 21)
+    assert planned(*flags, 4096, "--gpu-layers", 22)["fits"]
+
+
 def test_a_recurrent_model_has_a_state_for_each_sequence_and_four_more(planned):
     flags = "Qwen3.5-9B", "--gpus", "24", "--cache-size", 4096, "--draft-mode", "disabled"
     few, many = planned(*flags, "--max-batch-size", 4), planned(*flags)

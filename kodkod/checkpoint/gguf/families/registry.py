@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kodkod.checkpoint.gguf.families.deepseek import deepseek2, mistral4
 from kodkod.checkpoint.gguf.families.gemma import gemma2, gemma3
+from kodkod.checkpoint.gguf.families.gemma4 import gemma4
 from kodkod.checkpoint.gguf.families.glm import chatglm, glm4
 from kodkod.checkpoint.gguf.families.glm_moe import dots1, glm4_moe
 from kodkod.checkpoint.gguf.families.granite import granite
@@ -20,6 +21,7 @@ FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "dots1": dots1,
     "gemma2": gemma2,
     "gemma3": gemma3,
+    "gemma4": gemma4,
     "glm4": glm4,
     "glm4moe": glm4_moe,
     "granite": granite,

@@ -41,6 +41,7 @@ class InnerNorm(NamedTuple):
 
     weight: Tensor
     eps: float
+    keeps: float  # multiplies the residual
 
 
 class AddNorm(NamedTuple):
@@ -87,7 +88,9 @@ def _add_norm(norm, delta, width, row, first, n, ADDS: tl.constexpr):
         inner = norm.inner[0]
         delta *= tl.rsqrt(tl.sum(delta * delta, 1, keep_dims=True) / width + inner.eps)
         delta *= tl.load(inner.weight + n, n < width, other=0.0)
-    total = tl.load(norm.residual + offsets, n < width, other=0.0) + delta
+        total = tl.fma(tl.load(norm.residual + offsets, n < width, other=0.0), inner.keeps, delta)
+    else:
+        total = tl.load(norm.residual + offsets, n < width, other=0.0) + delta
     weighted = total * tl.load(norm.weight + n, n < width, other=0.0)
     mean_square = tl.sum(total * total, 1, keep_dims=True) / width + tl.where(first == 0, norm.eps, 0.0)
     if len(norm.deferred) > 0:

@@ -117,7 +117,7 @@ def tile_index(page, kv_tile, kv_head, L: tl.constexpr):
 
 @triton.jit
 def read_kv_tile(kv_tile, dim, PART: tl.constexpr, L: tl.constexpr):
-    """float16 [32, D] for the dimensions [1, D], still rotated if quantized. Values past the last group repeat the last one."""
+    """float16 [32, D] for the dimensions [1, D], still rotated if quantized. Any past the end repeat the last."""
     BITS: tl.constexpr = L.bits[PART]
     token = tl.arange(0, 32)[:, None]
     dim = tl.minimum(dim, 32 * L.groups - 1)

@@ -1,0 +1,1 @@
+"""The blocks that only one family has."""
