@@ -27,6 +27,7 @@ from kodkod.system.units import MB, ceil_div
 _GATE_LAUNCHES = 8  # the standard way
 _WIDE_NORM_LAUNCHES = 24  # between ranks
 _MASK_BYTES = 4096  # for each position, when prefill builds a mask for a few hundred queries
+_SHORT_WINDOW = 1024  # a longer one may exceed the context
 _SPLIT_SUMS = 24 * MB  # partial sums of a decode step, which splits its contexts enough to fill the largest card
 _TILE_COPIES = 4 * MB  # fused attention's, of the KV tiles that a draft appends to
 
@@ -159,8 +160,16 @@ class StoredAttention(StoredLayer[Attention]):
         by_heads = costs.fused and not costs.on_cpu_backend
         masked = paged.window is not None or not costs.on_gpu
         position = (0 if by_heads else paged.kv_heads * head) + (_MASK_BYTES if masked else 0)
-        if paged.softcap is not None or paged.sinks:  # scores, their softmax, and that narrowed
-            position += (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
+        written_out = 0
+        if paged.sinks and costs.on_gpu and paged.softcap is None and paged.window is None:
+            position += paged.kv_heads * head * (paged.stored_dim + 8) // paged.stored_dim  # a wider copy
+            row += 3 * paged.heads * (paged.stored_dim + 8) * costs.item
+        elif paged.softcap is not None or paged.sinks:  # scores, their softmax, and that narrowed
+            each = (CAPPED_ROWS * paged.heads * 5 + paged.kv_heads * paged.stored_dim * 2) * costs.item
+            if paged.window is None or paged.window > _SHORT_WINDOW:
+                position += each
+            elif not costs.on_cpu_backend:
+                written_out = each * (paged.window + CAPPED_ROWS)
         if costs.on_cpu_backend:  # this backend holds only the partial sums of a split context
             position = SPLIT_HEADS * paged.heads // paged.kv_heads * (paged.stored_dim + 16) // 8
         # Each row of a draft has as many splits as a lone row.
@@ -169,6 +178,7 @@ class StoredAttention(StoredLayer[Attention]):
             weights=sum(each.nbytes for each in (*self._norms, *self._wide_norms, self._sinks) if each),
             page=0 if self._spec.borrows else paged.page_bytes,
             windowed=paged.window is not None,
+            scratch=written_out,
             scratch_per_position=position,
             unpacked=Unpacked(head, paged.kv_heads, UNPACKED_BYTES) if by_heads else None,
             buffers=paged.calibration_bytes,

@@ -15,6 +15,7 @@ UNPACKED_BYTES = 256 * MB
 # Not cuDNN's, which plans anew for every length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MASKED_ROWS = 256  # queries that share an explicit mask, which grows with rows x context
+_SINK_DIMS = 8  # the kernels take heads in multiples of this
 
 
 def first_visible(spec: AttentionSpec, count: int, length: int) -> int:
@@ -25,6 +26,8 @@ def first_visible(spec: AttentionSpec, count: int, length: int) -> int:
 def attend_span(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None) -> Tensor:
     """q [count, heads, dim] are the last tokens of keys and values [length, kv_heads, dim]. Returns q's shape.
     sinks: [heads], or [count, heads]."""
+    if sinks is not None and q.is_cuda and spec.softcap is None and spec.window is None:
+        return _attend_beside_sinks(spec, q, keys, values, sinks)
     if sinks is not None:
         sinks = torch.unflatten(sinks.expand(q.shape[:2]).T, 0, (spec.kv_heads, -1))[..., None]
     # KV heads become the batch, and a stride of 0 repeats each for its queries. Unlike `enable_gqa`, this also suits
@@ -34,6 +37,18 @@ def attend_span(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, si
     with sdpa_kernel(_BACKENDS):
         out = _attend(spec, q, keys, values) if sinks is None else _attend_masked(spec, q, keys, values, sinks)
     return out.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _attend_beside_sinks(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor) -> Tensor:
+    """Keeps sinks on the fused kernels, as one more token before the others, whose value is zero. Its key is 1 in two
+    new dimensions, where a query holds its sink as the sum of two numbers, since one in FP16 would be too coarse."""
+    dim, wanted = q.shape[2], (sinks.expand(q.shape[:2]) / spec.scale).clamp(-6e4, 6e4)
+    q = F.pad(q, (0, _SINK_DIMS))
+    q[..., dim] = wanted
+    q[..., dim + 1] = wanted - q[..., dim]
+    keys, values = (F.pad(x, (0, _SINK_DIMS, 0, 0, 1, 0)) for x in (keys, values))
+    keys[0, :, dim : dim + 2].fill_(1)
+    return attend_span(spec, q, keys, values)[..., :dim]
 
 
 def _attend(spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
