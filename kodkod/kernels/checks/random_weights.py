@@ -1,6 +1,7 @@
 """Random matrices and layers of any shape, in every format."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -103,6 +104,12 @@ def blocks(scheme: Scheme, *, permuted: bool = False) -> MakeMatrix:
         return dataclasses.replace(packed, order=order.where(order < in_features, -1), in_features=in_features)
 
     return make
+
+
+def in_turn(*schemes: Scheme, permuted: bool = False) -> MakeMatrix:
+    """Makes each matrix in the next of these schemes."""
+    makes = itertools.cycle([blocks(scheme, permuted=permuted) for scheme in schemes])
+    return lambda in_features, out_features: next(makes)(in_features, out_features)
 
 
 def random_calibration(spec: AttentionSpec, count: int, generator: torch.Generator) -> KeyCalibration:

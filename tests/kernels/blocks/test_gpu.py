@@ -1,6 +1,5 @@
 """The Triton kernels of block-quantized matrices, against the reference decoder."""
 
-import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -9,7 +8,7 @@ import torch
 
 from kodkod.kernels.checks.dense import check_layer
 from kodkod.kernels.checks.experts import check_experts
-from kodkod.kernels.checks.random_weights import LayerWeights, block_fields, blocks, random_rows
+from kodkod.kernels.checks.random_weights import LayerWeights, block_fields, blocks, in_turn, random_rows
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.overlap import DEPENDENT_LAUNCH, PREFETCH
 from kodkod.kernels.gpu.backend import packed_matrices, triton_backend
@@ -54,9 +53,8 @@ def tuned(*candidates, **tuning):
     return triton_backend("tuned", replace(target(Tuning(**tuning)), chooser=Chooser(DEVICE, candidates)))
 
 
-def in_turn(*names, permuted=False):
-    makes = itertools.cycle([blocks(EVERY_SCHEME[name], permuted=permuted) for name in names])
-    return lambda *sizes: next(makes)(*sizes)
+def mixing(*names, permuted=False):
+    return in_turn(*map(EVERY_SCHEME.get, names), permuted=permuted)
 
 
 def check_product(backend, matrices, counts):
@@ -99,14 +97,14 @@ def test_scales_below_the_range_of_fp16_lose_nothing(name):
 @pytest.mark.parametrize("card", [pytest.param(c, marks=pytest.mark.gpu(cards=c, virtual=True)) for c in CARDS])
 @pytest.mark.slow
 def test_a_decode_step_on_other_generations(card):
-    weights = LayerWeights.random(in_turn("Q6_K"), AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 320, 128)
+    weights = LayerWeights.random(mixing("Q6_K"), AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 320, 128)
     check_layer(tuned(CARDS[card]), weights, DEVICE, (2,))
 
 
 @pytest.mark.parametrize("backend_name", ["tuned", "portable"])
 @marked(SLOW_IF_VIRTUAL)
 def test_a_layer_that_mixes_schemes(backend_name):
-    make = in_turn("Q4_K", "Q4_K", "Q6_K", "MXFP4", "IQ4_XS", "FP8", "IQ3_S", permuted=True)
+    make = mixing("Q4_K", "Q4_K", "Q6_K", "MXFP4", "IQ4_XS", "FP8", "IQ3_S", permuted=True)
     weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 160, 288)
     check_layer(triton_backend(backend_name, target()), weights, DEVICE, (2, 9, 65))
 
@@ -121,7 +119,7 @@ def test_fp16_sums():
 @pytest.mark.parametrize("names", [("IQ2_XS", "IQ2_S", "MXFP4"), slow_if_virtual(("Q4_K", "Q4_K", "IQ1_M", "FP8"))])
 def test_experts_of_several_schemes(backend_name, names):
     """With four names, the experts of one stack differ too."""
-    routing, make = Routing(4, 2, True, range(4)), in_turn(*names)
+    routing, make = Routing(4, 2, True, range(4)), mixing(*names)
     experts = [Expert(*on_card([make(160, 96), make(160, 96), make(96, 160)])) for _ in range(4)]
     counts = (1, 3) if len(names) == 3 else variant_rows(routing)
     x = random_rows(max(counts), 160, DEVICE)
