@@ -92,8 +92,14 @@ def grid_words(scheme: Scheme, device: torch.device) -> Tensor:
 
 
 @triton.constexpr_function
-def _step_words(steps):
-    return {"none": 0, "uint4": 1, "odd": 1}.get(steps, 2)
+def coding_at(loops, index):
+    """Triton 3.6 cannot take a tuple that holds strings out of another by indexing."""
+    return loops[index]
+
+
+@triton.constexpr_function
+def _step_words(coding):
+    return 0 if coding[2] == "none" else 1 if coding[2] in ("uint4", "odd") else 2
 
 
 @triton.jit
@@ -118,7 +124,7 @@ def walk(matrix, strip, thread, span, state, visit: tl.constexpr, context, LOOPS
     data, end = matrix[0] + strip.to(tl.int64) * matrix[8], tl.minimum(span[1], code >> 14)
     for index in tl.static_range(len(LOOPS)):
         own = span[0], end if len(LOOPS) == 1 else tl.where((code >> 1) % 32 == index, end, 0)
-        state = _walk_as(data, matrix, thread, own, state, visit, context, tl.constexpr(LOOPS[index]), WARPS)
+        state = _walk_as(data, matrix, thread, own, state, visit, context, coding_at(LOOPS, index), WARPS)
     return state
 
 
@@ -139,7 +145,7 @@ def _walk_as(
         if CODING[5]:
             planes += load_planes(words + matrix[3] + half * 64, 1, 64)
         highs = _load_lane(data + matrix[4], chunk, g, CODING[4] * BITS // 2)
-        steps = _load_lane(data + matrix[5], chunk >> group_shift, g, _step_words(CODING[2]) * (1 + CODING[3]))
+        steps = _load_lane(data + matrix[5], chunk >> group_shift, g, _step_words(CODING) * (1 + CODING[3]))
         if CODING[0] == "e2m1":
             scales = steps
         else:
@@ -284,9 +290,9 @@ def _values(run, extras, RUN: tl.constexpr, CODING: tl.constexpr):
 def decode_run(planes, scaling, RUN: tl.constexpr, CODING: tl.constexpr):
     extras, scales = scaling
     values, pairs = _values(run_of(planes, RUN), extras, RUN, CODING), ()
-    multipliers = h2_spread(_times_steps(scales, extras, 0, RUN, CODING[2]))
+    multipliers = h2_spread(_times_steps(scales, extras, 0, RUN, tl.constexpr(CODING[2])))
     if CODING[3]:
-        offsets = h2_spread(_times_steps(scales, extras, 1, RUN, CODING[2]))
+        offsets = h2_spread(_times_steps(scales, extras, 1, RUN, tl.constexpr(CODING[2])))
         for pair in tl.static_range(16):
             pairs += (h2_fma(values[pair], multipliers[pair % 2], offsets[pair % 2]),)
     else:

@@ -27,7 +27,7 @@ from kodkod.kernels.gpu.fusion.input_transform import Form
 from kodkod.kernels.gpu.fusion.operands import InputBuffer
 from kodkod.kernels.gpu.runtime.launch import Target, launch
 from kodkod.kernels.gpu.tuned import blocks, fragments, split_k
-from kodkod.kernels.gpu.tuned.blocks import Coding
+from kodkod.kernels.gpu.tuned.blocks import Coding, coding_at
 from kodkod.kernels.gpu.tuned.fragments import ALL_REGISTERS, MAX_REGISTERS, STRIP, TRIP
 from kodkod.kernels.gpu.tuned.product import TunedProduct
 from kodkod.kernels.gpu.tuned.ptx import and_or, h2_add, h2_mul, h2_spread, h2_sub, load4, word
@@ -97,7 +97,7 @@ def _measure(section):
 def walk(matrix, strip, thread, span, state, visit: tl.constexpr, context, LOOPS: tl.constexpr, WARPS: tl.constexpr):
     """Folds `visit` over a span of a strip's half trips. matrix: what `repack` gives, then `codes_of`. `thread` counts
     within the WARPS that share the strip."""
-    if _has_sections(LOOPS[0]):
+    if _has_sections(coding_at(LOOPS, 0)):
         state = _walk_sections(matrix, strip, thread, span, state, visit, context, LOOPS, WARPS)
     else:
         state = blocks.walk(matrix, strip, thread, span, state, visit, context, LOOPS, WARPS)
@@ -107,7 +107,7 @@ def walk(matrix, strip, thread, span, state, visit: tl.constexpr, context, LOOPS
 @triton.jit
 def load_factors(matrix, strip, thread, LOOPS: tl.constexpr):
     """What a lane's columns are still to be multiplied by, in the order [run][h]; or nothing."""
-    return () if _has_sections(LOOPS[0]) else blocks.load_factors(matrix, strip, thread)
+    return () if _has_sections(coding_at(LOOPS, 0)) else blocks.load_factors(matrix, strip, thread)
 
 
 @triton.jit
@@ -128,11 +128,11 @@ def with_factors(sums, factors):
 def _walk_sections(
     matrix, strip, thread, span, state, visit: tl.constexpr, context, LOOPS: tl.constexpr, WARPS: tl.constexpr
 ):
-    EXL2: tl.constexpr = LOOPS[0][0] == "exl2"
+    EXL2: tl.constexpr = coding_at(LOOPS, 0)[0] == "exl2"
     strip_words, strip_groups = 0, 0
     for index in tl.static_range(len(LOOPS)):
         halves, shift, groups = _measure(matrix[3 + index])
-        strip_words += halves * (LOOPS[index][1] * 64)
+        strip_words += halves * (coding_at(LOOPS, index)[1] * 64)
         strip_groups += groups
     g, own = thread % 32 // 4, thread // 32 * 2 + thread % 4 // 2
     words = matrix[0] + strip.to(tl.int64) * strip_words + (2 * g + thread % 2) * 4
@@ -145,11 +145,11 @@ def _walk_sections(
         for first in range(tl.maximum(span[0] - start, 0), end, 2 * WARPS):
             half = tl.minimum(first + own, end - 1)
             chunk = 2 * half + thread % 2
-            planes = load_planes(words + half * (LOOPS[index][1] * 64), LOOPS[index][1], 64)
+            planes = load_planes(words + half * (coding_at(LOOPS, index)[1] * 64), coding_at(LOOPS, index)[1], 64)
             scaling = _load_scales(nibbles, scales, first_group + (chunk >> shift), EXL2)
             real = first + own < end
-            state = visit(state, planes, scaling, 2 * start + chunk, real, context, tl.constexpr(LOOPS[index]))
-        words += halves * (LOOPS[index][1] * 64)
+            state = visit(state, planes, scaling, 2 * start + chunk, real, context, coding_at(LOOPS, index))
+        words += halves * (coding_at(LOOPS, index)[1] * 64)
         start += halves
         first_group += groups
     return state
