@@ -22,7 +22,7 @@ from benchmarks.sampler_costs import sampling_launches
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import row_counts, synthetic_step
 from kodkod.kernels.checks.experts import CLAMPED, RELU2, SWIGLU, sigmoid_routing, unquantized
-from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, RandomBlock, blocks, in_turn, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, state_step
 from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.portable import visitors
@@ -31,6 +31,7 @@ from kodkod.kernels.gpu.portable.viterbi import TritonSearch
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.blocks.schemes import SCHEMES, integers
 from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
@@ -44,6 +45,7 @@ from kodkod.quantize.exl3.trellis import RATES
 _CPU = torch.device("cpu")
 _EXL2, _EXL3 = mixed((4, 1, 32)), partial(trellis, "mul1", 4)
 _GPTQ = mixed((4, 1, 128), zero_offset=1)
+_SCHEMES = [*SCHEMES.values(), *(integers(bits, 128, zeros=z) for bits in (2, 3, 4, 5, 6, 8) for z in (False, True))]
 _ALL_ROWS = row_counts(Tuning().direct_rows)
 
 
@@ -119,6 +121,7 @@ def _all_experts(target: Target) -> list[Launch]:
     routing, rates = Routing(total, active, True, range(2)), itertools.cycle([4, 3, 3, 3])
     several_rates = lambda depth, width: trellis("mul1", next(rates), depth, width)  # noqa: E731
     common = [_EXL2, _GPTQ, _EXL3, partial(trellis, "mcg", 4), several_rates]
+    common += [blocks(SCHEMES[name]) for name in ("Q4_K", "Q6_K", "IQ3_S", "MXFP4")]
     others = [unquantized, *(partial(trellis, "mul1", rate) for rate in (2, 3, 5, 6))]
     launches = [
         launch
@@ -143,7 +146,7 @@ def _prefill_products(target: Target, every_variant: bool) -> list[Launch]:
         rates = [(book, rate) for book in ("mul1", "mcg") for rate in range(1, 9)]
         rates += [("3inst", 4), *(("mul1", rate) for rate in (1.5, 2.5, 3.5))]
         makes = [_EXL2, _GPTQ, mixed((4, 1, 128), zero_offset=0), *(partial(trellis, *each) for each in rates)]
-        steps += [("fp16-sums", make, 17) for make in makes]
+        steps += [("fp16-sums", make, 17) for make in (*makes, *map(blocks, _SCHEMES))]
         steps += [("fp16-sums", make, rows) for make in (_EXL2, _EXL3) for rows in (65, 129)]
         steps += [("int8", partial(trellis, book, rate), 129) for book, rate in rates if rate <= 4]
     return [
@@ -159,6 +162,9 @@ def _every_variant(backend: Backend) -> None:
     for make in (_EXL2, _GPTQ, _EXL3, partial(trellis, "mcg", 4), several_rates):
         _run_layer(backend, make, _spec(), _ALL_ROWS, 8192)
     _run_swiglu(backend, mixed((4, 1, 128), zero_offset=0))
+    _run_layer(backend, in_turn(*(SCHEMES[f"Q{bits}_K"] for bits in "4464446")), _spec(), _ALL_ROWS, 2048)
+    for scheme in _SCHEMES:
+        _run_swiglu(backend, blocks(scheme))
     for codebook in MULTIPLIERS:
         for rate in (*range(1, 9), *((1.5, 2.5, 3.5) if codebook == "mul1" else ())):
             _run_swiglu(backend, partial(trellis, codebook, rate))

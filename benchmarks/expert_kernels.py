@@ -26,6 +26,8 @@ FORMATS = {  # each is a dense case without its rows; with its width, if the ker
     "exl2-4bit": {4: 1.0},
     "exl2-3bit": {3: 1.0},
     "gptq": {4: 1.0},
+    "q4_k": {},
+    "mxfp4": {},
     "exl3-mul1-k4": {},
     "exl3-mul1-k3": {},
     "exl3-mcg-k4": {},

@@ -18,10 +18,11 @@ from kodkod.kernels.checks.experts import (
     unquantized,
 )
 from kodkod.kernels.checks.latent import check_latent
-from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, blocks, in_turn, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
+from kodkod.kernels.ops.blocks.schemes import SCHEMES, Scheme, integers
 from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.latent import LatentSpec
@@ -35,6 +36,15 @@ _REPEATS = 200  # of a layer, to show a race between its programs
 
 def _product(make: MakeMatrix, depth: int, width: int) -> Case:
     return lambda backend, device: dense.check_projection(backend, [moved(make(depth, width), device)], device)
+
+
+def _block_product(depth: int, width: int, *schemes: Scheme) -> Case:
+    """One launch, with a matrix in each scheme."""
+
+    def check(backend: Backend, device: torch.device) -> None:
+        dense.check_projection(backend, [moved(blocks(scheme)(depth, width), device) for scheme in schemes], device)
+
+    return check
 
 
 def _attention(
@@ -90,6 +100,7 @@ _EXL2, _EXL3 = mixed((5, 0.1, 32), (4, 1, 128)), partial(trellis, "mul1", 4)
 CASES: dict[str, Case] = {
     "EXL2 experts, 32 of 128, 2048x768": _experts(_EXL2, Routing(128, 8, True, range(32, 64)), 2048, 768),
     "EXL3 experts, 8, 4096x2048": _experts(_EXL3, Routing(8, 2, True, range(8)), 4096, 2048),
+    "MXFP4 experts, 8, 960x576": _experts(blocks(SCHEMES["MXFP4"]), Routing(8, 2, True, range(8)), 960, 576),
     "GPTQ experts, 12, 608x352": _experts(
         mixed((4, 1, 32), zero_offset=1), Routing(12, 3, False, range(12)), 608, 352, one_order=False
     ),
@@ -110,6 +121,10 @@ CASES: dict[str, Case] = {
     "EXL2 8/6/5-bit, 608x199": _product(mixed((8, 0.05, 32), (6, 0.4, 128), (5, 1, 64)), 608, 199),
     "EXL2 3/2-bit, 160x96": _product(mixed((3, 0.6, 32), (2, 1, 64)), 160, 96),
     "GPTQ, 1056x352": _product(mixed((4, 1, 128), zero_offset=1), 1056, 352),
+    "IQ4, IQ3 and IQ1, 768x200": _block_product(768, 200, SCHEMES["IQ4_XS"], SCHEMES["IQ3_S"], SCHEMES["IQ1_M"]),
+    "AWQ, FP8 and NVFP4, 2880x96": _block_product(
+        2880, 96, integers(4, 128, zeros=True), SCHEMES["FP8"], SCHEMES["NVFP4"]
+    ),
     "EXL3 mul1 4-bit, 4096x1024": _product(partial(trellis, "mul1", 4), 4096, 1024),
     "EXL3 mul1 2.5-bit, 352x608": _product(partial(trellis, "mul1", 2.5), 352, 608),
     "EXL3 mul1 3-bit, 128x128": _product(partial(trellis, "mul1", 3), 128, 128),
@@ -117,6 +132,9 @@ CASES: dict[str, Case] = {
     "EXL3 3inst 5-bit, 640x128": _product(partial(trellis, "3inst", 5), 640, 128),
     "EXL2 layer, 4096 wide": _layer(mixed((5, 0.1, 32), (4, 1, 128)), 4096, 4096, (32, 8, 128), (1, 19)),
     "EXL3 layer, 4096 wide": _layer(partial(trellis, "mul1", 4), 4096, 4096, (32, 8, 128), (1, 19)),
+    "Q4_K and Q6_K layer, 4096 wide": _layer(
+        in_turn(*(SCHEMES[f"Q{bits}_K"] for bits in "4464446")), 4096, 4096, (32, 8, 128), (1, 19)
+    ),
     "EXL2 layer, 160 wide, heads of 80": _layer(mixed((6, 0.2, 32), (3, 1, 64)), 160, 224, (2, 1, 80), (3,)),
     "EXL3 layer, 576 wide, heads of 64": _layer(partial(trellis, "mul1", 4), 576, 1100, (9, 3, 64), (3, 70)),
     "FP16 experts, 3 of 4, 200x72": _experts(unquantized, Routing(4, 2, True, range(1, 4)), 200, 72),

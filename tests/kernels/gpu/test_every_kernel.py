@@ -10,7 +10,7 @@ from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.comparison import Tolerance, compare
 from kodkod.kernels.checks.experts import check_experts, random_experts, unquantized
 from kodkod.kernels.checks.latent import check_latent
-from kodkod.kernels.checks.random_weights import LayerWeights, mixed, trellis
+from kodkod.kernels.checks.random_weights import LayerWeights, in_turn, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.lossless import lossless
@@ -22,6 +22,7 @@ from kodkod.kernels.offload.product import multiply
 from kodkod.kernels.offload.staging import Staging
 from kodkod.kernels.offload.table import PinnedTable
 from kodkod.kernels.ops.attention import AttentionSpec
+from kodkod.kernels.ops.blocks.schemes import SCHEMES
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.latent import LatentSpec
 from kodkod.kernels.ops.recurrent import RecurrentShape
@@ -45,6 +46,16 @@ def layer(backend_name, make, counts=(2, 9)):
     """9 rows take the path of a prefill."""
     weights = LayerWeights.random(make, AttentionSpec(2, 1, 64, 0.125, None, 16, 16, 64), 128, 128)
     dense.check_layer(triton_backend(backend_name, target(Tuning(direct_rows=8))), weights, DEVICE, counts)
+
+
+def block_product(backend_name):
+    """Three loops in one launch, and a prefill."""
+    make, x = in_turn(SCHEMES["Q4_K"], SCHEMES["IQ3_S"], SCHEMES["MXFP4"]), torch.randn(9, 96).half()
+    weights, backend = [make(96, 64) for _ in range(3)], triton_backend(backend_name, target(Tuning(direct_rows=8)))
+    for matrices, rows in (weights, 2), (weights[2:], 9):
+        products = backend.projection([moved(matrix, DEVICE) for matrix in matrices]).start(x[:rows].to(DEVICE))
+        for got, matrix in zip(products.values(), matrices, strict=True):
+            compare(got.cpu(), DequantizingLinear(matrix)(x[:rows]), Tolerance())
 
 
 def chosen(name):
@@ -91,6 +102,8 @@ def search():
 
 CHECKS = {
     "exl2": (partial(layer, "tuned", EXL2), "grouped_matmul grouped_expand repack_words repack_nibbles gather_inputs"),
+    "blocks": (partial(block_product, "tuned"), "grouped_matmul grouped_expand repack_words"),
+    "portable blocks": (partial(block_product, "portable"), "portable_matmul portable_expand"),
     "exl3": (partial(layer, "tuned", EXL3), "trellis_matmul trellis_expand epilogue_rows"),
     "fp16-sums": (partial(chosen, "fp16-sums"), "scale_rows batch_matmul tile_matmul"),
     "int8": (partial(chosen, "int8"), "round_rows trellis_int8 tile_matmul"),
