@@ -81,7 +81,8 @@ def restored(layout: BlockLayout) -> BlockWeights:
         tensors["factors"] = tensors["factors"][0]
     if order is None:
         order = torch.arange(layout.depth, dtype=torch.int32, device=words.device)
-    return BlockWeights(scheme, order, *layout.features, words, **tensors)
+    inputs, outputs = layout.features
+    return BlockWeights(scheme, order, inputs, outputs, words, **tensors)
 
 
 def _in_columns(view: Tensor) -> Tensor:
