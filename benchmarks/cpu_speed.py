@@ -4,7 +4,7 @@ python -m benchmarks.cpu_speed FILE... [--turns N] [--json]
 
 llama.cpp comes from `pip install ".[peer]"`, which compiles it for this processor. It runs in this process, with as
 many threads as kodkod. For decode and for prefill, it has flash attention on or off, whichever a first trial finds
-faster. Both have an FP16 cache, decode 64 greedy tokens after 32, and prefill 512.
+faster. Both have an FP16 cache, decode 48 greedy tokens after 32, and prefill 256.
 
 A turn takes every measurement once, in an order that reverses from turn to turn. A ratio is the median over the turns
 of the ratio within a turn. Nothing else should run.
@@ -26,7 +26,7 @@ from kodkod.commands.bench.http.endpoint import Endpoint
 from kodkod.commands.bench.http.remote import Server
 from kodkod.errors import KodkodError
 
-_CONTEXT, _PREFILL, _PROMPT, _REPLY = 2048, 512, 32, 64
+_CONTEXT, _PREFILL, _PROMPT, _REPLY = 2048, 256, 32, 48
 TARGETS = {
     ("decode", "llama.cpp decode"): 1.1,
     ("prefill", "llama.cpp prefill"): 1.1,

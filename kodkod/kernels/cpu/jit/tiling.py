@@ -25,7 +25,7 @@ class Blocks(NamedTuple):
         """`nbytes` is the size of all the panels. A task would like at least as many as it has `streams`."""
         threads = torch.get_num_threads()
         each = min(max(nbytes * min(rows, BLOCK_ROWS) // _TASK_BYTES // threads, 1), _TASKS_A_THREAD)
-        each = min(each, max(panels // (streams * threads), 2))
+        each = min(each, max(ceil_div(panels, streams * threads), 2))
         return cls(rows, panels, min(each * threads, panels))
 
     @property
