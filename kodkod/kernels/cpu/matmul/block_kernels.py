@@ -14,7 +14,7 @@ from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS
 from kodkod.kernels.cpu.matmul import runs as by_run
 from kodkod.kernels.cpu.matmul.block_panels import field_rows, high_bytes, input_stride
 from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, interleaved
-from kodkod.kernels.cpu.matmul.runs import Codes, Operands
+from kodkod.kernels.cpu.matmul.runs import Codes, Coding, Operands
 from kodkod.kernels.ops.blocks.schemes import Scheme
 
 _HELD = 8  # rows of FP8 weights that stay in registers while the inputs pass
@@ -75,7 +75,9 @@ def multiply_blocks(
     if scheme.values == "e4m3":
         _multiply_floats(c, task, given, runs, decoder)
     else:
-        by_run.multiply_runs(c, task, given, runs, decoder.codes)
+        by_run.multiply_runs(
+            c, task, given, runs, Coding(levels.zero, levels.largest, scheme.group < RUN), decoder.codes
+        )
 
 
 def read_column(
@@ -112,7 +114,7 @@ def read_column(
         else:
             parts, stored = [], interleaved(input_stride(scheme))
             for codes in decoder.codes(column // width, run):
-                whole = joined([own(each).spread(1).view(I8) for each in codes.dot4s]).widen(I32) - codes.zero
+                whole = joined([own(each).spread(1).view(I8) for each in codes.dot4s]).widen(I32) - levels.zero
                 parts.append(whole.to(F32) * own(codes.scale) - (0.0 if codes.offset is None else own(codes.offset)))
             c.store(values, joined(parts).pick([stored.index(at) for at in range(RUN)]))
         for at in c.range(0, RUN):
@@ -142,7 +144,7 @@ class _Decoder:
             self._starts[name], start = start, start + rows * (dtype.itemsize * c.isa.panel)
 
     def codes(self, panel: Value, run: Value) -> list[Codes]:
-        c, scheme, (zero, largest, _) = self._c, self._scheme, self._levels
+        c, scheme, zero = self._c, self._scheme, self._levels.zero
         if scheme.values == "grid":
             dot4s = self._from_grid(panel, run)
         else:
@@ -150,10 +152,7 @@ class _Decoder:
         if scheme.table:
             dot4s = [look_up(c, [value + zero for value in scheme.table], each) for each in dot4s]
         parts = [dot4s] if scheme.group >= RUN else [dot4s[:4], dot4s[4:]]
-        return [
-            Codes(part, largest, zero, *self._terms(panel, run * RUN + RUN // 2 * half))
-            for half, part in enumerate(parts)
-        ]
+        return [Codes(part, *self._terms(panel, run * RUN + RUN // 2 * half)) for half, part in enumerate(parts)]
 
     def floats(self, panel: Value, run: Value) -> Iterator[tuple[Value, list[Value]]]:
         """A loop over the weights of a run of FP8, a few rows at a time. Gives the first one's place in the run."""

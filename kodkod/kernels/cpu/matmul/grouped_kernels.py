@@ -3,7 +3,7 @@
 from kodkod.kernels.cpu.jit.arithmetic import fma, from_half
 from kodkod.kernels.cpu.jit.code import F32, I8, I16, I32, Code, Value
 from kodkod.kernels.cpu.matmul.packing import RUN, pieces
-from kodkod.kernels.cpu.matmul.runs import Codes, Operands, load_dot4s, multiply_runs
+from kodkod.kernels.cpu.matmul.runs import Codes, Coding, Operands, load_dot4s, multiply_runs
 
 
 def rearrange(
@@ -61,19 +61,17 @@ def multiply_section(
     scales are such bytes, (nibble + 1)^2 - 1, and extras are float32 [groups]. A run's group is run >> shift, unless
     each of its `halves` is a group.
     """
-    width, largest = c.isa.panel, (1 << bits) - 1
+    width, coding = c.isa.panel, Coding(0 if affine else 1 << bits - 1, (1 << bits) - 1, halves)
 
     def scaled(dot4s: list[Value], panel: Value, group: Value) -> Codes:
         at = (panel * groups + group) * width
         if affine:
             c.prefetch(scales + at * 2 + 256)
             scale = from_half(c, c.load(scales + at * 2, I16, width))
-            return Codes(dot4s, largest, 0, scale, c.load(extras + at, I8, width).widen(I32).to(F32) * scale)
+            return Codes(dot4s, scale, c.load(extras + at, I8, width).widen(I32).to(F32) * scale)
         c.prefetch(scales + at + 256)
         unit = c.load(extras + group * 4, F32)
-        return Codes(
-            dot4s, largest, 1 << bits - 1, fma(c, c.load(scales + at, I8, width).widen(I32).to(F32), unit, unit)
-        )
+        return Codes(dot4s, fma(c, c.load(scales + at, I8, width).widen(I32).to(F32), unit, unit))
 
     def decode(panel: Value, run: Value) -> list[Codes]:
         dot4s = load_dot4s(c, codes + panel * runs * (4 * bits * width), run, bits)
@@ -81,4 +79,5 @@ def multiply_section(
             return [scaled(dot4s[:4], panel, run * 2), scaled(dot4s[4:], panel, run * 2 + 1)]
         return [scaled(dot4s, panel, run >> shift)]
 
-    multiply_runs(c, task, Operands(rows, panels, parts, inputs, inputs_pitch, start, start_pitch, out), runs, decode)
+    given = Operands(rows, panels, parts, inputs, inputs_pitch, start, start_pitch, out)
+    multiply_runs(c, task, given, runs, coding, decode)

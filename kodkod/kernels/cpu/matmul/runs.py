@@ -8,14 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from kodkod.kernels.cpu.jit.arithmetic import ROUNDER, dot, fma, fold, largest_magnitude
-from kodkod.kernels.cpu.jit.code import F32, I8, I32, I64, Code, Value
+from kodkod.kernels.cpu.jit.code import F32, I8, I32, I64, Code, Value, joined
 from kodkod.kernels.cpu.jit.tiling import BLOCK_ROWS, STREAMS, block_of
 from kodkod.kernels.cpu.matmul.packing import DOT4_GROUPS, RUN, dot4, interleaved
 
-# A record: a run's 32 signed bytes; their scale, and that times -ROUNDER; the int32 sums of all and of the first half;
-# minus the scaled sums of all and of each half; and how many bytes further on the record of its remainder is, or 0 if
-# it has none. A task's own copy has the place of its row's totals there instead.
-_SCALE, _UNROUND, _SUM, _HALF_SUM, _SCALED_SUMS, _LINK, RECORD_BYTES = 32, 36, 40, 44, 48, 60, 64
+# A record: a run's 32 signed bytes; their scale, and that times -ROUNDER; the int32 sum of each half; minus the scaled
+# sums of all and of each half; and how many bytes further on the record of its remainder is, or 0 if it has none. In a
+# task's own copy, the int32 sums become the products' first values, and the link the place of the row's totals.
+_SCALE, _UNROUND, _SUMS, _SCALED_SUMS, _LINK, RECORD_BYTES = 32, 36, 40, 48, 60, 64
 _ROUNDER_BITS = 0x4B400000
 _AHEAD = 2  # runs of codes that are asked for before they are needed
 
@@ -46,17 +46,26 @@ def round_inputs(
     """
     source, records, size = x + row * pitch, out + row * runs * (2 * RECORD_BYTES), runs * RECORD_BYTES
     squares = c.variable(c.constant(0.0, F32))
-    for run in c.range(0, runs):
-        values, record = gather(c, source, order, run, ordered).pick(interleaved(stride)), records + run * RECORD_BYTES
-        scale = _short(largest_magnitude(values).max(1e-15) * (1 / 127))
-        steps = values * (scale.like(1.0) / scale)
-        remainder = steps - _store_record(c, record, steps, scale)
-        _store_record(c, record + size, remainder * 254.0, _short(scale * (1 / 254)))
+    for run in c.range(0, runs):  # the values wait in the place of the run's two records
+        values = gather(c, source, order, run, ordered).pick(interleaved(stride))
+        for place, half in zip((records, records + size), values.parts(RUN // 2), strict=True):
+            c.store(place + run * RECORD_BYTES, half)
+        scale = _scale_of(values)
         squares.value = fma(c, scale, scale, squares.value)
     mean = squares.value / runs.to(F32)
     for record in c.range(records, records + size, RECORD_BYTES):
-        scale = c.load(record + _SCALE, F32)
-        c.store(record + _LINK, size.to(I32).unless(scale * scale < mean, 0))
+        values = joined([c.load(place, F32, RUN // 2) for place in (record, record + size)])
+        scale = _scale_of(values)
+        steps = values * (scale.like(1.0) / scale)
+        remainder = steps - _store_record(c, record, steps, scale)
+        c.store(record + _LINK, c.constant(0, I32))
+        with c.when(scale * scale >= mean):
+            c.store(record + _LINK, size.to(I32))
+            _store_record(c, record + size, remainder * 254.0, _short(scale * (1 / 254)))
+
+
+def _scale_of(values: Value) -> Value:
+    return _short(largest_magnitude(values).max(1e-15) * (1 / 127))
 
 
 def _short(scale: Value) -> Value:
@@ -72,7 +81,7 @@ def _store_record(c: Code, record: Value, steps: Value, scale: Value) -> Value:
     sums = first.spread(4).with_lane(0, first + second).with_lane(2, second)
     c.store(record, codes.to(I8))
     c.store(record + _SCALE, scale.spread(2) * [1.0, -ROUNDER])
-    c.store(record + _SUM, sums.pick([0, 1]))
+    c.store(record + _SUMS, sums.pick([1, 2]))
     c.store(record + _SCALED_SUMS, sums.to(F32) * (scale * -1.0))
     return shifted - ROUNDER
 
@@ -95,12 +104,16 @@ def load_dot4s(c: Code, codes: Value, run: Value, bits: int) -> list[Value]:
     return [dot4(words, bits, group) for group in range(DOT4_GROUPS)]
 
 
+class Coding(NamedTuple):
+    zero: int
+    largest: int  # of the codes
+    halves: bool  # whether each half of a run has its own scale
+
+
 class Codes(NamedTuple):
     """A run of a panel, or half of one: weight = (code - zero) * scale - offset."""
 
     dot4s: Sequence[Value]  # int32 [panel] each, with a code in each byte
-    largest: int  # of the codes
-    zero: int
     scale: Value  # float32 [panel], as is the offset
     offset: Value | None = None
 
@@ -156,48 +169,47 @@ def sweep(c: Code, task: Value, given: Operands, runs: Value) -> Iterator[tuple[
                 c.store(place, c.load(own + row * (4 * width), F32, width))
 
 
-def multiply_runs(c: Code, task: Value, given: Operands, runs: Value, decode: Decode) -> None:
+def multiply_runs(c: Code, task: Value, given: Operands, runs: Value, coding: Coding, decode: Decode) -> None:
     """Each run is decoded once, and stays in registers while all the task's rows pass. A row's sums take the same
     order whatever the other rows are."""
     records = c.stack((2 * BLOCK_ROWS + 1) * RECORD_BYTES)
     for run, inputs, rows, streams in sweep(c, task, given, runs):
-        end = _collect(c, inputs + run * RECORD_BYTES, given.inputs_pitch, rows, records)
+        end = _collect(c, inputs + run * RECORD_BYTES, given.inputs_pitch, rows, records, coding)
         for panel, totals in streams():
             codes = decode(panel, run)
-            for record in c.range(records, end, RECORD_BYTES):
-                _add_products(c, totals, record, codes)
+            _add_products(c, totals, records, codes, coding.largest)  # apart, so that one row need not spill the codes
+            for record in c.range(records + RECORD_BYTES, end, RECORD_BYTES):
+                _add_products(c, totals, record, codes, coding.largest)
 
 
-def _collect(c: Code, source: Value, pitch: Value, rows: Value, records: Value) -> Value:
+def _collect(c: Code, source: Value, pitch: Value, rows: Value, records: Value, coding: Coding) -> Value:
     """Copies one run's records and remainders into a list, with no branch to mispredict. Returns the list's end."""
     end = c.variable(records + rows * RECORD_BYTES)
     for row in c.range(0, rows):
         record, place = source + row * pitch, (row * (4 * c.isa.panel)).to(I32)
         further = c.load(record + _LINK, I32).widen(I64)
         for target, own in ((records + row * RECORD_BYTES, record), (end.value, record + further)):
+            first, second = (c.load(own + _SUMS + offset, I32) for offset in (0, 4))
             c.store(target, c.load(own, I32, RECORD_BYTES // 4))
             c.store(target + _LINK, place)
+            for half, total in enumerate([first, second] if coding.halves else [first + second]):
+                c.store(target + _SUMS + 4 * half, total * -coding.zero + (_ROUNDER_BITS if c.isa.modern else 0))
         end.value += further.min(RECORD_BYTES)
     return end.value
 
 
-def _add_products(c: Code, totals: Value, record: Value, run: Sequence[Codes]) -> None:
-    place = totals + c.load(record + _LINK, I32).widen(I64)
+def _add_products(c: Code, totals: Value, record: Value, run: Sequence[Codes], largest: int) -> None:
+    """An integer sum that starts at ROUNDER's bits is a float too, and so needs no conversion."""
+    place, scale = totals + c.load(record + _LINK, I32).widen(I64), c.load(record + _SCALE, F32)
     total = c.load(place, F32, c.isa.panel)
     for half, codes in enumerate(run):
-        total = fma(c, _product(c, record, run, half), codes.scale, total)
+        terms = [(each, c.load(record + RUN // 2 * half + 4 * index, I32)) for index, each in enumerate(codes.dot4s)]
+        whole = dot(c, c.load(record + _SUMS + 4 * half, I32).spread(len(total)), terms, largest)
+        if c.isa.modern:
+            product = fma(c, whole.view(F32), scale, c.load(record + _UNROUND, F32))
+        else:
+            product = whole.to(F32) * scale
+        total = fma(c, product, codes.scale, total)
         if codes.offset is not None:
             total = fma(c, codes.offset, c.load(record + _SCALED_SUMS + 4 * (len(run) - 1 + half), F32), total)
     c.store(place, total)
-
-
-def _product(c: Code, record: Value, run: Sequence[Codes], half: int) -> Value:
-    """The sum of (code - zero) * input. Begun at ROUNDER's bits it is a float too, and so needs no conversion."""
-    codes, scale = run[half], c.load(record + _SCALE, F32)
-    input_sum = c.load(record + (_HALF_SUM if len(run) > 1 and not half else _SUM), I32)
-    if half:
-        input_sum -= c.load(record + _HALF_SUM, I32)
-    terms = [(each, c.load(record + RUN // 2 * half + 4 * index, I32)) for index, each in enumerate(codes.dot4s)]
-    first = codes.dot4s[0].like(input_sum * -codes.zero + (_ROUNDER_BITS if c.isa.modern else 0))
-    total = dot(c, first, terms, codes.largest)
-    return fma(c, total.view(F32), scale, c.load(record + _UNROUND, F32)) if c.isa.modern else total.to(F32) * scale
