@@ -1,6 +1,7 @@
 """The kernels of latent attention against the reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -92,12 +93,17 @@ def assert_rows_near(got, expected, tolerance=0.01):
 
 
 @marked(SLOW_IF_VIRTUAL)
-def test_a_draft_gets_the_bits_of_single_tokens_between_packed_products():
+@pytest.mark.parametrize(
+    ("backend_name", "make"),
+    [("portable", mixed((4, 1, 32))), ("tuned", partial(trellis, "mul1", 4))],
+    ids=["exl2", "exl3"],
+)
+def test_a_draft_gets_the_bits_of_single_tokens_between_packed_products(backend_name, make):
     """The run crosses a KV tile's end, and with it the length at which the context's splits grow."""
     torch.manual_seed(0)
     spec = replace(SMALL, bits=16)
-    matrices = trellis("mcg", 4, 96, 3 * 40), mixed((4, 1, 32))(3 * 32, 128)
-    card = triton_backend("portable", replace(target(), multiprocessors=1))
+    matrices = make(96, 3 * 40), make(3 * 32, 128)
+    card = triton_backend(backend_name, replace(target(), multiprocessors=1))
     runs = Run(card, spec, DEVICE, 131), Run(reference_backend(torch.float16), spec, CPU, 131)
     for run, backend, device in zip(runs, (card, reference_backend(torch.float16)), (DEVICE, CPU), strict=True):
         run.query_up, run.then = (backend.projection([moved(matrix, device)]) for matrix in matrices)

@@ -24,11 +24,20 @@ from kodkod.kernels.reference.sdpa import UNPACKED_BYTES, attend_span
 _WAVES = 4  # of programs, where a graph's rows may be one sequence's or many's. Those without work end at once
 
 
+def _blocks(spec: LatentSpec, target: Target) -> tuple[int, tuple[int, int]]:
+    """The COLUMNS of `absorb_queries` and the SHAPE of `attend_latents`, which the shared memory limits."""
+    if target.turing:  # whose `tl.dot` does without the tensor cores, and widens its operands
+        return 16, (8, 16)
+    # Before 3.9, Triton keeps the queries in shared memory, and not in registers.
+    crowded = spec.warps > 4 and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+    return 64, (16 if spec.heads <= 16 else 32, 16 if crowded else 32)
+
+
 class TritonLatent(LatentCache):
     def __init__(self, spec: LatentSpec, pages: int, rotary: Rotary, weights: LatentWeights, target: Target) -> None:
         assert spec.page_size % KV_TILE == 0
         super().__init__(spec)
-        self._rotary, self._layout, self._turing = rotary, LatentLayout.of(spec), target.turing
+        self._rotary, self._layout, self._blocks = rotary, LatentLayout.of(spec), _blocks(spec, target)
         self._angles = rotary.cos.contiguous(), rotary.sin.contiguous()
         self._norm, self._query_norm = weights.norm, weights.query_norm
         self._up = stored_up(spec, weights.up, torch.float16)
@@ -89,9 +98,8 @@ class TritonLatent(LatentCache):
     def _absorbed(self, q: ProductSource, step: PagedStep, input_buffers: tuple[InputBuffer, ...]) -> None:
         """Attends for a step's decodes."""
         spec, layout, rows, empty = self.spec, self._layout, step.decodes, self._cache.new_empty
+        columns, shape = self._blocks
         queries, row_blocks = empty(rows, spec.heads, spec.stored_dim), triton.cdiv(rows, ROWS.value)
-        # On Turing, `tl.dot` does without the tensor cores, and holds its operands in registers.
-        columns, shape = (16, (16, 16)) if self._turing else (64, (16 if spec.heads <= 16 else 32, 32))
         grid = triton.cdiv(spec.stored_rank, columns) + 1, spec.heads, row_blocks
         angles = step.positions, *self._angles, self._rotary.query_gains
         launch(absorb_queries, grid, queries, q.sums, q.splits, rows, self._up, *angles, layout, columns)
