@@ -30,6 +30,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.wide
 @every_isa
 @pytest.mark.parametrize("spec", [SMALL, slow(ODD), slow(replace(WIDE_VALUES, bits=3))], ids=["small", "odd", "wide"])
 def test_the_cpu_kernels_match_the_reference(isa, spec):
@@ -76,6 +77,7 @@ class Run:
         return self.layer.cache.between(self._rows(start, end), query_up, step, self.then).values()[0].cpu()
 
 
+@pytest.mark.wide
 def test_a_token_has_the_same_bits_however_the_cpu_takes_it():
     run, before = Run(cpu_backend(), SMALL, CPU, 600), torch.get_num_threads()
     whole = run.prefill(0, 600)

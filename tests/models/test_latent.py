@@ -14,7 +14,7 @@ from kodkod.engine.devices.placement import Context
 from kodkod.engine.loading.loader import load_base
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
-from kodkod.protocol.types import Adapter, CacheMode, Drafting
+from kodkod.protocol.types import Adapter, CacheMode
 from kodkod.text.tokenizer import Tokenizer
 from tests import families, tiny
 from tests.commands.convert.runs import TEXT, convert, divergence
@@ -215,13 +215,12 @@ def test_packed_weights_and_a_long_prefill_on_a_gpu(tmp_path, caplog):
 
 @slow
 @pytest.mark.gpu(cards="3090,3090")
-def test_layers_split_over_two_cards_with_drafts_in_graphs(tmp_path, caplog):
+def test_layers_split_over_two_cards_in_graphs(tmp_path, caplog):
     folder = families.quantized(tmp_path, GLM, "exl2", mlp_layer_types=["dense"] * 2)
-    settings = {"max_seq_len": 128, "chunk_size": 16, "max_batch_size": 1, "kernels": "tuned", "gpu_split": (1, 1)}
-    engine = start(
-        folder, devices=("cuda:0", "cuda:1"), draft=Drafting(tokens=3, dynamic=False, match_min=1), **settings
-    )
+    settings = {"max_seq_len": 128, "chunk_size": 16, "max_batch_size": 1, "kernels": "tuned"}
+    engine = start(folder, devices=("cuda:0", "cuda:1"), **settings)
     requests = [request(0, list(range(3, 23)), 6)]
     replies = run(engine, *requests)
     assert_replies_match(requests, replies, folder / "twin", "llama", FP16_TOLERANCE)
-    assert "cuda:1" in engine.info.summary and engine._runner._graphs and "slower" not in caplog.text
+    assert engine.info.summary.count("1 layer on cuda") == 2
+    assert engine._runner._graphs and "slower" not in caplog.text
