@@ -83,6 +83,15 @@ _SIGMOIDS = {
 }
 _GLM4_MOE = _SIGMOIDS | {"n_group": 3, "topk_group": 2, "attention_bias": True, "use_qk_norm": True}
 _DOTS1 = _SIGMOIDS | {"first_k_dense_replace": 1, "sliding_window": WINDOW, "max_window_layers": 1}
+_GPT_OSS = {
+    "head_dim": 32,
+    "sliding_window": WINDOW,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 0.75,  # so that it clamps
+    "swiglu_alpha": 1.5,
+    "rope_parameters": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64, "truncate": False},
+}
 _GRANITE = {
     "embedding_multiplier": 1.7,
     "residual_multiplier": 0.4,
@@ -141,6 +150,7 @@ FAMILIES = {
     "glm4-moe-dots1": ("dots1", _DOTS1, None),
     "glm4-moe-lite": ("glm4_moe_lite", _LATENT | {"first_k_dense_replace": 1}, None),
     "glm4-moe-solar": ("solar_open", _SIGMOIDS | {"norm_topk_prob": False}, None),
+    "gpt-oss": ("gpt_oss", _GPT_OSS, None),
     "granite": ("granite", _GRANITE, None),
     "granite4": ("granitemoehybrid", _GRANITE4, None),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, None),
@@ -279,6 +289,13 @@ def _heads(tensors, norm, text, side):
 
 def _split(key, tensor, text):
     """Views of a fused or stacked tensor, under the names that converters give them."""
+    if text.get("model_type") == "gpt_oss" and (found := re.fullmatch(r"(.*experts)\.(\w+)_proj(_bias)?", key)):
+        names, suffix = found[2].split("_"), "bias" if found[3] else "weight"
+        return [
+            (f"{found[1]}.{index}.{name}_proj.{suffix}", each.t()[first :: len(names)])
+            for index, each in enumerate(tensor)
+            for first, name in enumerate(names)
+        ]
     if key.endswith(("experts.gate_up_proj", "experts.down_proj")):
         stem, _, last = key.rpartition(".")
         return [

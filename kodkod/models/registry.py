@@ -11,6 +11,7 @@ from kodkod.models.families.gemma import gemma2, gemma3
 from kodkod.models.families.gemma4 import gemma4, gemma4_unified
 from kodkod.models.families.glm import glm, glm4
 from kodkod.models.families.glm_moe import dots1, glm4_moe, solar_open
+from kodkod.models.families.gpt_oss import gpt_oss
 from kodkod.models.families.granite import granite, granite_hybrid
 from kodkod.models.families.llama import llama
 from kodkod.models.families.mistral import ministral3, mistral, mistral3, mixtral
@@ -35,6 +36,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Glm4ForCausalLM": glm4,
     "Glm4MoeForCausalLM": glm4_moe,
     "Glm4MoeLiteForCausalLM": glm4_moe_lite,
+    "GptOssForCausalLM": gpt_oss,
     "GraniteForCausalLM": granite,
     "GraniteMoeHybridForCausalLM": granite_hybrid,
     "LlamaForCausalLM": llama,

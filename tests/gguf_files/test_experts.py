@@ -30,6 +30,7 @@ def _as_solar_is_published(folder):
 
 
 SAMPLES = {
+    "gpt-oss": Sample("gpt-oss", {"head_dim": 16, "intermediate_size": 32, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}),
     "glm4-moe": Sample("glm4-moe", _GROUPED, (), _add_mtp),
     "solar-open": Sample("glm4-moe-solar", _GROUPED, (), _as_solar_is_published),
     "dots1": Sample("glm4-moe-dots1", _GROUPED | {"sliding_window": None}),

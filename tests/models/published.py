@@ -54,6 +54,23 @@ def _glm4_moe(layers, hidden, inner, experts, width, **others):
     return _model("Glm4MoeForCausalLM", "glm4_moe", layers, hidden, inner, 96, 8, 151552, 131072, **others)
 
 
+def _gpt_oss(layers, experts):
+    yarn = {"beta_fast": 32.0, "beta_slow": 1.0, "factor": 32.0, "original_max_position_embeddings": 4096}
+    others = _UNTIED | {
+        "attention_bias": True,
+        "head_dim": 64,
+        "layer_types": ["sliding_attention", "full_attention"] * (layers // 2),
+        "num_experts_per_tok": 4,
+        "num_local_experts": experts,
+        "rms_norm_eps": 1e-5,
+        "rope_scaling": yarn | {"rope_type": "yarn", "truncate": False},
+        "rope_theta": 150000,
+        "sliding_window": 128,
+        "swiglu_limit": 7.0,
+    }
+    return _model("GptOssForCausalLM", "gpt_oss", layers, 2880, 2880, 64, 8, 201088, 131072, **others)
+
+
 def _longrope(short, long):
     short_factor, long_factor = ([1 + (last - 1) * (pair / 47) ** 2 for pair in range(48)] for last in (short, long))
     return {"type": "longrope", "short_factor": short_factor, "long_factor": long_factor}
@@ -189,6 +206,8 @@ PUBLISHED = {
         partial_rotary_factor=1.0, rms_norm_eps=1e-5, rope_scaling=None, rope_theta=1000000,
         routed_scaling_factor=1.8, topk_method="noaux_tc",
     ),
+    "gpt-oss-20b": _gpt_oss(24, 32),
+    "gpt-oss-120b": _gpt_oss(36, 128),
     "granite-4.0-350m": _model(
         "GraniteMoeHybridForCausalLM", "granitemoehybrid", 28, 1024, 2048, 16, 4, 100352, 32768,
         attention_multiplier=0.015625, embedding_multiplier=12, layer_types=["attention"] * 28, logits_scaling=4,
@@ -240,7 +259,7 @@ BILLIONS = {
     "GLM-4.7-Flash": 29.94, "Mistral-Small-4": 118.97,
     "gemma-4-E2B-it": 4.63, "gemma-4-E4B-it": 7.46, "gemma-4-12B-it": 11.91, "gemma-4-26B-A4B-it": 25.23,
     "gemma-4-31B-it": 30.70,
-    "GLM-4.5-Air": 106.85, "GLM-4.5": 352.80,
+    "GLM-4.5-Air": 106.85, "GLM-4.5": 352.80, "gpt-oss-20b": 20.91, "gpt-oss-120b": 116.79,
 }
 """Of weights in the text model."""
 # fmt: on

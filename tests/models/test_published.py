@@ -24,6 +24,7 @@ MANY_EXPERTS = (
     "GLM-4.5",
     "GLM-4.5-Air",
     "GLM-4.7-Flash",
+    "gpt-oss-120b",
     "Mistral-Small-4",
     "Qwen3-30B-A3B",
     "Qwen3.5-35B-A3B",
@@ -93,10 +94,11 @@ def check_rope(rope, decoder, layer):
     """The sines and cosines at position 1, in a short context and in the longest."""
     rotary, config = type(decoder.rotary_emb)(decoder.config), decoder.config
     kind = [config.layer_types[layer]] if config.model_type.startswith(("gemma3", "gemma4")) else []
+    copies = 1 if config.model_type == "gpt_oss" else 2  # of each pair in a table
     for length in (2, config.max_position_embeddings):
         positions = torch.tensor([[1, length - 1]])
         positions = positions.expand(3, 1, 2) if "mrope_section" in config.rope_parameters else positions
-        cos, sin = (table[0, 0].chunk(2)[0].double() for table in rotary(torch.ones(1), positions, *kind))
+        cos, sin = (table[0, 0].chunk(copies)[0].double() for table in rotary(torch.ones(1), positions, *kind))
         frequencies = torch.tensor(rope.within(length).frequencies, dtype=torch.float64)
         torch.testing.assert_close(frequencies, torch.atan2(sin, cos), rtol=1e-5, atol=0)
         assert torch.hypot(sin, cos).tolist() == pytest.approx([rope.magnitude] * len(sin))
@@ -132,7 +134,7 @@ def test_a_reader_describes_what_transformers_builds(name, layout):
 
     plain = {key for block in model.blocks for key in block.plain if len(shapes[key]) != 2}
     own_head = whole.get_output_embeddings().weight is not whole.get_input_embeddings().weight
-    stored = sum(math.prod(shapes[key]) for key in shapes.keys() - plain if ".bias" not in key)
+    stored = sum(math.prod(shapes[key]) for key in shapes.keys() - plain if not key.endswith((".bias", "_proj_bias")))
     assert weights_in(model, own_head=own_head) == stored
     assert model.tied == checkpoint.config.get("tie_word_embeddings", not own_head)
     assert model.positions == config.max_position_embeddings
@@ -157,7 +159,7 @@ def test_a_reader_describes_what_transformers_builds(name, layout):
         else:
             check_attention(spec, decoder, layer)
         if isinstance(block.mlp, MoeSpec):
-            router = theirs.router if hasattr(theirs, "router") else theirs.mlp.gate
+            router = getattr(theirs, "router", None) or getattr(theirs.mlp, "gate", None) or theirs.mlp.router
             assert (block.mlp.active, block.mlp.normalised) == (
                 getattr(config, "top_k_experts", None) or router.top_k,
                 getattr(router, "norm_topk_prob", True),

@@ -7,6 +7,7 @@ from kodkod.checkpoint.gguf.families.gemma import gemma2, gemma3
 from kodkod.checkpoint.gguf.families.gemma4 import gemma4
 from kodkod.checkpoint.gguf.families.glm import chatglm, glm4
 from kodkod.checkpoint.gguf.families.glm_moe import dots1, glm4_moe
+from kodkod.checkpoint.gguf.families.gpt_oss import gpt_oss
 from kodkod.checkpoint.gguf.families.granite import granite
 from kodkod.checkpoint.gguf.families.llama import llama, mistral3, smollm3
 from kodkod.checkpoint.gguf.families.phi import phi3
@@ -24,6 +25,7 @@ FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "gemma4": gemma4,
     "glm4": glm4,
     "glm4moe": glm4_moe,
+    "gpt-oss": gpt_oss,
     "granite": granite,
     "llama": llama,
     "mistral3": mistral3,
