@@ -84,7 +84,7 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
     for plain in (architecture.plain, *(block.plain for block in blocks)):
         for tensor, shape in plain.items():
             recipes[tensor] = tensors.normal(shape[-1] ** -0.5 if len(shape) > 1 else 1.0, *shape)
-    for attention in architecture.attentions:
+    for attention in (block.attention for block in blocks):
         for matrix in attention.qkv if isinstance(attention, SelfAttentionSpec) and attention.needs_bias else ():
             recipes[f"{matrix.name}.bias"] = tensors.normal(0.1, matrix.out_features)
     for moe in (block.mlp for block in blocks if isinstance(block.mlp, MoeSpec) and block.mlp.biased):

@@ -63,6 +63,13 @@ def test_the_advice_to_offload_experts_is_the_least_that_fits(planned):
     assert f"The experts of {layers} layers stay on the CPU" in " ".join(enough["notes"])
 
 
+@pytest.mark.slow
+def test_glm_air_and_its_mtp_head_fit_24_gb_with_experts_in_system_memory(planned):
+    flags = "--gpus", "24", "--max-seq-len", 32768, "--cache-mode", "Q8", "--draft-mode", "mtp"
+    found = planned("GLM-4.5-Air", *flags, "--cpu-moe-offload-layers", 36)
+    assert found["fits"] and found["drafts"][0] == "mtp"
+
+
 def test_offloaded_experts_must_fit_in_system_memory(planned):
     found = planned("Mixtral-8x7B", "--gpus", "12", "--max-seq-len", 8192, "--cpu-moe-offload-layers", 32, ram=8)
     assert not found["fits"] and "more of system memory" in found["changes"][-1]["text"]
