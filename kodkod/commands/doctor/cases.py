@@ -104,10 +104,8 @@ CASES: dict[str, Case] = {
     "GPTQ experts, 12, 608x352": _experts(
         mixed((4, 1, 32), zero_offset=1), Routing(12, 3, False, range(12)), 608, 352, one_order=False
     ),
-    "EXL2 experts, clamped and biased": _experts(_EXL2, Routing(8, 4, True, range(8)), 608, 608, design=CLAMPED),
-    "EXL2 experts, sigmoids, no gate": _experts(
-        _EXL2, sigmoid_routing(24, 6, range(24), (4, 2)), 512, 352, design=RELU2
-    ),
+    "EXL2 experts, clamped and biased": _experts(_EXL2, Routing(4, 2, True, range(4)), 160, 160, design=CLAMPED),
+    "EXL2 experts, sigmoids, no gate": _experts(_EXL2, sigmoid_routing(6, 3, range(6), (3, 2)), 128, 96, design=RELU2),
     "EXL3 delta-net, 16/32 heads of 128": _delta_net(_EXL3, RecurrentShape(16, 32, 128, 128, 4), 4096),
     "EXL2 delta-net, 16/48 heads of 128": _delta_net(mixed((4, 1, 128)), RecurrentShape(16, 48, 128, 128, 4), 5120),
     "attention Q4, 32/8 heads of 128": _attention(32, 8, 128, (4, 4), None, False),
