@@ -173,7 +173,7 @@ def test_an_eight_bit_cache_stays_close(model, name, kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend_name", "format", "bits"), [("tuned", "exl2", 8), ("portable", "exl3", 16)])
-@pytest.mark.parametrize("name", ["gemma2", "phi4-mini", "glm4", "ministral3", "mixtral", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma4-e", "phi4-mini", "glm4", "ministral3", "mixtral", "qwen3.5-moe"])
 @marked(WIDE)
 def test_the_triton_backends_match_transformers(model, name, backend_name, format, bits):
     folder, twin = model(name, format)

@@ -61,7 +61,7 @@ class Attention(TokenMixer):
     @property
     def attender(self) -> Cache:
         cache = self.cache or self.reader
-        assert cache is not None
+        assert isinstance(cache, Cache)
         return cache
 
     @property

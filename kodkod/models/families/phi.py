@@ -16,7 +16,7 @@ def phi3(config: Config) -> Architecture:
     def block(layer: int) -> BlockSpec:
         window = read_window(config, layer)  # the long models have one that is wider than their context
         split = parts.attention(layer, window if window and window < config.count("max_position_embeddings") else None)
-        query, key, value = fuse(parts.name(layer, "self_attn.qkv_proj"), split.query, split.key, split.value)
+        query, key, value = fuse(parts.name(layer, "self_attn.qkv_proj"), *split.qkv)
         return parts.block(layer, replace(split, query=query, key=key, value=value), parts.fused_mlp(layer))
 
     return parts.model("Phi-3", block)
