@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import shlex
 from collections.abc import Hashable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -12,8 +14,9 @@ from kodkod.checkpoint.gguf.model import GgufModel, assemble
 from kodkod.checkpoint.gguf.names import (
     MTP_FOLDER,
     NO_TAG,
+    bitrate_of,
     choose,
-    is_bitrate,
+    is_folder_of_bitrate,
     is_gguf,
     models_among,
     mtp_for,
@@ -26,9 +29,14 @@ from kodkod.system.files import is_present, read_start
 
 logger = logging.getLogger(__name__)
 
+_PIECE = re.compile(r"(.+\.gguf)(\.part|-split-)([0-9]+of[0-9]+|[a-z]+)")  # cut by bytes, for a limit on uploads
+
 
 def gguf_at(path: Path) -> GgufModel | None:
     """The model at `path`, or None if that is no GGUF. In a folder, safetensors weights win."""
+    if (piece := _PIECE.fullmatch(path.name)) and os.path.isfile(path):
+        command = f"cat {shlex.quote(piece[1] + piece[2])}* > {shlex.quote(piece[1])}"
+        raise KodkodError(f"{path} is only a piece of a GGUF file. Join all the pieces in their folder: {command}")
     parts, mtp = gguf_files(path)
     if missing := [part for part in parts if not is_present(part)]:
         raise KodkodError(f"{missing[0].parent} lacks the part {missing[0].name}. Finish the download.")
@@ -72,8 +80,8 @@ def is_gguf_file(path: Path) -> bool:
 def gguf_models(folder: Path) -> list[str]:
     """The first file of each model in a folder, and in its folders of bitrates."""
     names = _names(folder)
-    inner = [f"{name}/{each}" for name in filter(is_bitrate, names) for each in _names(folder / name)]
-    return models_among([*names, *inner])
+    inner = [(name, each) for name in filter(bitrate_of, names) for each in _names(folder / name)]
+    return models_among([*names, *(f"{name}/{each}" for name, each in inner if is_folder_of_bitrate(name, each))])
 
 
 def read_header(path: Path) -> Header:
@@ -102,7 +110,7 @@ def _split_tag(path: Path) -> tuple[Path, str]:
 def _mtp_beside(first: Path) -> Path | None:
     """A head lies beside the model or beside the folder of its bitrate, or in a folder of heads there."""
     folder = Path(os.path.abspath(first)).parent
-    for place in (folder, folder.parent) if is_bitrate(folder.name) else (folder,):
+    for place in (folder, folder.parent) if is_folder_of_bitrate(folder.name, first.name) else (folder,):
         paths = [first.name, *_names(place), *(f"{MTP_FOLDER}/{name}" for name in _names(place / MTP_FOLDER))]
         if found := mtp_for(first.name, paths):
             return place / found

@@ -116,7 +116,10 @@ class Keys:
     def _get(self, key: str, default: Value | None) -> Value:
         self._read.add(key)
         if (value := self._values.get(key, default)) is None:
-            raise damaged(self.path, f"it lacks the key '{self._prefix}{key}'")
+            raise KodkodError(
+                f"{self.path} lacks the key '{self._prefix}{key}'. It is damaged, or was written by another converter "
+                "than llama.cpp's, as some of Ollama's models are. Download another conversion of the model."
+            )
         return value
 
 

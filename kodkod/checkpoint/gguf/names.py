@@ -10,14 +10,17 @@ MTP_FOLDER = "MTP"
 NO_TAG = "latest"  # what Ollama calls the default
 
 # The first is the default of Ollama and llama.cpp.
-_USUAL = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "MXFP4", "MXFP4_MOE", "Q5_K_M", "Q6_K", "Q8_0")
+_USUAL = ("Q4_K_M", "Q4_K", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "MXFP4", "MXFP4_MOE", "Q5_K_M", "Q6_K", "Q8_0")
 _PART = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _BITRATE = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:(?:I|T)?Q[0-9](?:_(?:[0-9]|K|P|NL|X{0,2}[SML]))+|B?F16|F32|FP16|FP32|(?:MX|NV)FP4(?:_MOE)?)"
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
-_NO_MODEL = re.compile(r"(^|[-_.])mmproj|^mtp-", re.IGNORECASE)
+_DRAFTERS = "(mtp|dflash|dspark|eagle3|lilicorr)"  # which start a file's name, or have a folder
+_NO_MODEL = re.compile(
+    rf"(^|[-_./])mmproj[^/]*$|(^|/){_DRAFTERS}(-[^/]*$|/)|f(p?16|32)[-_.]imatrix\.gguf$", re.IGNORECASE
+)
 _REFUSED = re.compile(r"(UD-)?(TQ.*|Q[12]_0|Q4_0_.*)")
 
 
@@ -38,9 +41,11 @@ def parts_of(path: str) -> list[str]:
 
 
 def models_among(paths: Iterable[str]) -> list[str]:
-    """The first file of each model. Vision towers, MTP heads and importance matrices are not models."""
-    found = (path for path in paths if is_gguf(path) and _is_model(PurePosixPath(path).name))
-    return sorted({first_part(path) for path in found}, key=str.casefold)
+    """The first file of each model. Vision towers, drafters and importance matrices are not models, and one that is
+    there both whole and in parts counts once."""
+    found = {first_part(path) for path in paths if is_gguf(path) and _is_model(path)}
+    doubles = {path for path in found if (part := _PART.fullmatch(path)) and part[1] + part[4] in found}
+    return sorted(found - doubles, key=str.casefold)
 
 
 def bitrate_of(path: str) -> str:
@@ -54,8 +59,10 @@ def bitrate_runs(path: str) -> bool:
     return bool(label := bitrate_of(path)) and not _REFUSED.fullmatch(label)
 
 
-def is_bitrate(name: str) -> bool:
-    return bool(_BITRATE.fullmatch(name))
+def is_folder_of_bitrate(folder: str, file: str) -> bool:
+    """Whether a file's folder only sets its bitrate apart: it is named for that, or like the parts that it holds."""
+    part = _PART.fullmatch(file)
+    return bool(_BITRATE.fullmatch(folder) or (part and part[1] == folder and bitrate_of(folder)))
 
 
 def stem_of(path: str) -> str:
@@ -100,9 +107,10 @@ def mtp_for(model: str, paths: Collection[str]) -> str | None:
     return min(heads, key=lambda path: [bitrate_of(path) != label for label in liked], default=None)
 
 
-def _is_model(name: str) -> bool:
+def _is_model(path: str) -> bool:
     """A model's name may mention the importance matrix that it was made with, but then also its bitrate."""
-    return not _NO_MODEL.search(name) and ("imatrix" not in name.lower() or bool(bitrate_of(name)))
+    name = PurePosixPath(path).name
+    return not _NO_MODEL.search(path) and ("imatrix" not in name.lower() or bool(bitrate_of(name)))
 
 
 def _model_name(path: str) -> str:
@@ -111,8 +119,9 @@ def _model_name(path: str) -> str:
 
 
 def _matching(models: Collection[str], wanted: str) -> list[str]:
-    """The models that have this name, or else this bitrate, or else Unsloth's variant of it."""
+    """The models that have this name, or else this bitrate, or else Unsloth's variant of it, or else this ending."""
     asked = wanted.upper()
     named = [path for path in models if asked in map(str.upper, (path, PurePosixPath(path).name, stem_of(path)))]
     plain, varied = ([path for path in models if bitrate_of(path) == label] for label in (asked, f"UD-{asked}"))
-    return named or plain or varied
+    ending = [path for path in models if stem_of(path).upper().endswith((f"-{asked}", f".{asked}"))]
+    return named or plain or varied or ending

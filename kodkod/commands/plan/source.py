@@ -9,6 +9,7 @@ from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
 from kodkod.hub.repository import Repository
 from kodkod.system.files import read_json
+from kodkod.text.gguf.patterns import splitting_of
 
 _GIVE_BITS = "To plan from config.json alone, add --bpw, such as --bpw 4.0."
 
@@ -22,6 +23,7 @@ def open_source(source: Path | Repository, bits: float | None) -> Checkpoint:
             return outline_at(source.full_name, config, bits)
         return Checkpoint.of_headers(Path(source.full_name), *fetch_headers(source))
     if gguf := gguf_at(source):
+        splitting_of(gguf.keys)
         return Checkpoint(source) if bits is None else outline_at(str(source), gguf.config, bits)
     path = source if source.is_file() and source.suffix == ".json" else source / "config.json"
     if bits is not None:
