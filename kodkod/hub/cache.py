@@ -3,13 +3,12 @@
 import logging
 import os
 import sys
-from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,15 @@ from kodkod.checkpoint.folder import check_folder, read_config, read_headers
 from kodkod.checkpoint.gguf.header import Header
 from kodkod.checkpoint.gguf.header import parse_header as parse_gguf
 from kodkod.checkpoint.gguf.model import GgufModel, assemble
-from kodkod.checkpoint.gguf.names import bitrate_runs, choose, first_part, is_gguf, models_among, parts_of
+from kodkod.checkpoint.gguf.names import (
+    bitrate_runs,
+    choices_among,
+    choose,
+    first_part,
+    is_gguf,
+    models_among,
+    parts_of,
+)
 from kodkod.checkpoint.headers import Entry, parse_header
 from kodkod.checkpoint.quantization import check_quantization
 from kodkod.errors import KodkodError
@@ -28,7 +35,6 @@ from kodkod.hub.choice import (
     chosen_gguf,
     config_path,
     files_to_load,
-    gguf_choices,
     gguf_paths,
     small_files,
     weight_files,
@@ -38,12 +44,12 @@ from kodkod.hub.repository import Repository
 from kodkod.hub.waiting import patiently
 from kodkod.models.registry import read_architecture
 from kodkod.system.files import read_json
+from kodkod.system.units import size_text
 from kodkod.text.gguf.patterns import splitting_of
 
 logger = logging.getLogger(__name__)
 
 _HEADERS_AT_ONCE = 8
-_ROOM_TO_RUN = 1.2  # times the size of its files, which a bitrate needs to be chosen unasked
 
 
 def fetch_model(source: Repository, admit: Callable[[int], None] | None = None) -> Path:
@@ -88,6 +94,7 @@ def fetch_headers(source: Repository) -> tuple[dict[str, Any], list[dict[str, En
         assert cached is not None
         return _checked(read_config(cached), source), read_headers(cached)
     if first := chosen_gguf(source, listed := listing[1]):
+        logger.info("Reading the header of %s.", first)
         model = _gguf_outline(source, first, listed)
         return model.config, [model.entries]
 
@@ -117,43 +124,56 @@ def _listing(source: Repository, cached: Path | None) -> tuple[str | None, list[
 def _fetch_gguf(
     source: Repository, first: str, commit: str | None, listed: list[str], admit: Callable[[int], None] | None
 ) -> Path:
-    """Fetches one bitrate. If none was named and the usual one is too large, that is the largest one that fits."""
-
-    def is_cached(model: str) -> bool:
-        paths = chain(*gguf_paths(source, model, listed))
-        return commit is not None and all(
-            (_repository_folder(source) / "snapshots" / commit / p).exists() for p in paths
-        )
-
-    if admit is not None and not source.names_gguf and not is_cached(first):
-        first = _best_that_fits(source, first, gguf_choices(source, listed), admit)
-    parts, mtp = gguf_paths(source, first, listed)
-    if not is_cached(first):
-        config = _gguf_outline(source, first, listed).config
+    """Fetches one bitrate. Free memory has no say in which, so that a name always means the same model."""
+    paths, head = gguf_paths(source, first, listed)
+    if commit is None or not all((_repository_folder(source) / "snapshots" / commit / p).exists() for p in paths):
+        outline = _gguf_outline(source, first, listed)
         if admit is not None:
-            admit(_least_memory(config, _total_size(source, parts)))
+            least = _least_memory(outline.config, _total_size(source, paths))
+            try:
+                admit(least)
+            except KodkodError as error:
+                raise KodkodError(f"{error}{_smaller_bitrates(source, first, listed)}") from None
         logger.info("Fetching %s.", first)
-    check_folder(model := _download(source, parts + mtp) / first)
+        paths = _used(source, outline, head) + paths  # the head first, so that whole parts mean a whole download
+    check_folder(model := _download(source, paths) / first)
     return model
 
 
-def _best_that_fits(source: Repository, usual: str, models: list[str], admit: Callable[[int], None]) -> str:
-    def is_refused(model: str) -> bool:
-        try:
-            admit(int(_ROOM_TO_RUN * sizes[model]))
-        except KodkodError:
-            return True
-        return False
+def gguf_downloads(source: Repository, first: str, listed: list[str]) -> list[str]:
+    """The parts of a GGUF model, and the file with its MTP head unless the headers show that it would not be used."""
+    parts, head = gguf_paths(source, first, listed)
+    with suppress(KodkodError):
+        head = head and _used(source, _gguf_outline(source, first, listed), head)
+    return parts + head
 
-    sizes = {usual: _total_size(source, parts_of(usual))}
-    if len(models) == 1 or not is_refused(usual):
-        return usual
-    sizes |= {model: _total_size(source, parts_of(model)) for model in models if bitrate_runs(model)}
-    smaller = sorted((model for model in sizes if sizes[model] < sizes[usual]), key=sizes.__getitem__)
-    if not (fitting := bisect_left(smaller, True, key=is_refused)):  # each question may start a process
-        return usual
-    logger.warning(f"{usual} would leave too little memory, so {smaller[fitting - 1]} is taken. Name one to choose.")
-    return smaller[fitting - 1]
+
+def _used(source: Repository, outline: GgufModel, paths: list[str]) -> list[str]:
+    files = {entry.path for entry in outline.entries.values()}
+    return [path for path in paths if Path(source.id, path) in files]
+
+
+def _smaller_bitrates(source: Repository, first: str, listed: list[str]) -> str:
+    """A sentence with the repository's smaller models and their sizes, if it has any."""
+
+    def size(model: str) -> int:
+        with suppress(KodkodError):
+            return _total_size(source, parts_of(model))
+        return 0
+
+    models = models_among(listed)
+    with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        limit, *sizes = pool.map(size, [first, *models])
+    found = zip(sizes, choices_among(models), models, strict=True)
+    smaller = sorted(
+        ((size, tag) for size, tag, model in found if 0 < size < limit and bitrate_runs(model)), reverse=True
+    )
+    if not smaller:
+        return ""
+    choices = ", ".join(f"{tag} ({size_text(size)})" for size, tag in smaller)
+    return (
+        f" Smaller than {first}, and named as in {replace(source, folder='', tag=smaller[0][1]).full_name}: {choices}."
+    )
 
 
 def _gguf_outline(source: Repository, first: str, listed: list[str]) -> GgufModel:
@@ -182,7 +202,7 @@ def _total_size(source: Repository, paths: list[str]) -> int:
 
 def _size(source: Repository, path: str) -> int | None:
     """A file's size, which is asked for alone since mirrors leave sizes out of their listings."""
-    return huggingface_hub.get_hf_file_metadata(file_url(source, path)).size
+    return huggingface_hub.get_hf_file_metadata(file_url(source, path), token=source.token).size
 
 
 def _read(source: Repository, path: str, offset: int, count: int) -> bytes:

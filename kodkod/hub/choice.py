@@ -55,7 +55,7 @@ def model_folders(paths: Collection[str]) -> list[str]:
     return sorted({str(path.parent) for path in inner if weight_files([path.name])})
 
 
-def gguf_choices(source: Repository, listed: Collection[str]) -> list[str]:
+def _gguf_choices(source: Repository, listed: Collection[str]) -> list[str]:
     """The first file of each GGUF model that `source` may mean. Safetensors weights win unless it names a GGUF."""
     if is_gguf(source.folder):
         if source.folder not in listed:
@@ -71,7 +71,7 @@ def gguf_choices(source: Repository, listed: Collection[str]) -> list[str]:
 
 
 def chosen_gguf(source: Repository, listed: Collection[str]) -> str | None:
-    models = gguf_choices(source, listed)
+    models = _gguf_choices(source, listed)
     return choose(replace(source, tag="").name, models, source.tag) if models else None
 
 

@@ -18,7 +18,8 @@ from filelock import FileLock, Timeout
 
 from kodkod.checkpoint.gguf.names import bitrate_of, stem_of
 from kodkod.errors import KodkodError
-from kodkod.hub.choice import chosen_gguf, files_to_download, gguf_paths, model_folders, own_files
+from kodkod.hub.cache import gguf_downloads
+from kodkod.hub.choice import chosen_gguf, files_to_download, model_folders, own_files
 from kodkod.hub.client import RemoteFile, branches, list_files
 from kodkod.hub.repository import Repository, parse_repository
 from kodkod.hub.transfer import Transfer
@@ -80,7 +81,7 @@ def _choose(source: Repository, wanted: Download, target: Path) -> list[RemoteFi
     listed = {file.name: file for file in list_files(source)}
     chooses = source.names_gguf or all(pattern.strip() in ("", "*") for pattern in wanted.include)
     if chooses and (first := chosen_gguf(source, listed)):
-        paths = {PurePosixPath(path).name: path for kind in gguf_paths(source, first, listed) for path in kind}
+        paths = {PurePosixPath(path).name: path for path in gguf_downloads(source, first, list(listed))}
         logger.info("Fetching %s.", first)
     else:
         paths = own_files(source, listed)

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 import kodkod
-from kodkod.checkpoint.gguf.files import first_file
+from kodkod.checkpoint.gguf.files import first_file, gguf_files
 from kodkod.checkpoint.gguf.names import choose, models_among
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.plan.source import open_source
@@ -37,6 +37,45 @@ LISTING = [
 )
 def test_a_tag_chooses_one_model(tag, chosen):
     assert choose("a/b", models_among(LISTING), tag) == LISTING[chosen]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        *("MTP/M-7B-Q4_K_M-MTP.gguf", "dflash-M-7B-Q4_K_M.gguf", "eagle3-M-7B-F16.gguf", "dspark-M-7B-Q8_0.gguf"),
+        *("LiLiCorr/lilicorr-M-7B-NVFP4.gguf", "M-7B-BF16-imatrix.gguf", "M-7B-Q4_K_M-00001-of-00002.gguf"),
+    ],
+)
+def test_drafters_and_second_copies_do_not_cloud_the_choice(other):
+    assert models_among([*LISTING, other]) == models_among(LISTING)
+
+
+def test_a_tag_may_be_any_end_of_a_name():
+    models = ["M-7B.i1-IQ4_XS.gguf", "M-7B.i1-Q4_K_M.gguf"]
+    assert [choose("a/b", models, tag) for tag in ("i1-IQ4_XS", "Q4_K_M", "")] == [models[0], models[1], models[1]]
+    with pytest.raises(KodkodError, match="has no GGUF 'K_M'"):
+        choose("a/b", models, "K_M")
+
+
+def test_parts_may_lie_in_a_folder_of_their_own_name(tmp_path):
+    files = ["m-Q8_0/m-Q8_0-00001-of-00002.gguf", "m-Q8_0/m-Q8_0-00002-of-00002.gguf", "mtp-m-Q4_0.gguf"]
+    (tmp_path / "m-Q8_0").mkdir()
+    for file in (*files, "m-Q4_K_M.gguf"):
+        (tmp_path / file).touch()
+    *parts, mtp = (tmp_path / file for file in files)
+    assert gguf_files(locate(f"{tmp_path}:Q8_0")) == gguf_files(parts[1]) == (parts, mtp)
+
+
+def test_a_piece_of_a_file_says_how_to_join_it(tmp_path):
+    (piece := tmp_path / "m.Q8_0.gguf.part1of2").write_bytes(unpacked("llama", tmp_path).read_bytes()[:30_000])
+    with pytest.raises(KodkodError, match=r"cat m\.Q8_0\.gguf\.part\* > m\.Q8_0\.gguf$"):
+        Checkpoint(piece)
+
+
+def test_a_local_plan_refuses_a_tokenizer_that_a_load_would(tmp_path):
+    odd = rewrite(unpacked("llama", tmp_path), tmp_path / "odd.gguf", {"tokenizer.ggml.pre": "viking"})
+    with pytest.raises(KodkodError, match="pattern 'viking'"):
+        open_source(odd, None)
 
 
 def test_a_model_may_have_imatrix_in_its_name():
@@ -156,20 +195,26 @@ def test_a_download_takes_only_the_chosen_bitrate(hub, tmp_path):
 
 
 @pytest.mark.wide
-def test_without_a_tag_a_smaller_bitrate_is_taken_if_the_usual_one_does_not_fit(hub):
-    def room(size):
-        def admit(weight_bytes):
-            if weight_bytes > size:
-                raise KodkodError("Too large.")
+@pytest.mark.parametrize("suffix", ["", ":Q4_K_M"])
+def test_a_bitrate_that_does_not_fit_is_refused_with_the_smaller_ones(hub, suffix):
+    """Free memory does not choose, or a plan and a download would mean another model than a load."""
 
-        return admit
+    def admit(weight_bytes):
+        if weight_bytes > 1_500_000:
+            raise KodkodError("Too large.")
 
-    for name, size in ((f"{REPO}:Q4_K_M", 1_500_000), (REPO, 1000)):
-        with pytest.raises(KodkodError, match="Too large"):
-            fetch_model(locate(name), room(size))
+    with pytest.raises(KodkodError, match=rf"Too large\..* {REPO}:Q3_K_M: Q3_K_M \(1.8 MB\), Q2_K .*, IQ1_S"):
+        fetch_model(locate(REPO + suffix), admit)
     assert not list(Path(constants.HF_HUB_CACHE).rglob("*.gguf"))
-    assert fetch_model(locate(REPO), room(1_500_000)).name == "m-Q2_K.gguf"
-    assert fetch_model(locate(REPO), room(10**9)).name == "m-Q4_K_M.gguf"
+    assert fetch_model(locate(f"{REPO}:Q2_K"), admit).name == "m-Q2_K.gguf"
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5-moe"], ids=["of another family", "beside its own"])
+def test_a_head_that_would_not_be_used_is_not_fetched(hub, tmp_path, name):
+    hub.branches["main"]["m-Q4_K_M.gguf"] = unpacked(name, tmp_path).read_bytes()
+    folders = fetch_model(locate(REPO)).parent, download(Download(REPO), tmp_path / "models", None, threading.Event())
+    assert [path.name for folder in folders for path in folder.iterdir()] == ["m-Q4_K_M.gguf"] * 2
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])
