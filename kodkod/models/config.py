@@ -86,6 +86,20 @@ class Config:
             raise self.wrong(key, "an object")
         return Config(value, f"{self.where}, under '{key}',")
 
+    def only(self, key: str, *allowed: object) -> None:
+        """Refuses a key that asks for mathematics that is not built, unless it is absent or has one of these values."""
+        if self.has(key) and self.values[key] not in allowed:
+            raise KodkodError(
+                f"{self.where} sets '{key!s:.80}' to {self.values[key]!r:.200}, which kodkod does not support in this "
+                "family. Use another model."
+            )
+
+    def with_default_scaling(self, theta: float, **scaling: Any) -> "Config":
+        """For a family whose rope is scaled unless the config says otherwise, if only by a null."""
+        if self.has("rope_parameters"):
+            return self
+        return replace(self, values={"rope_scaling": scaling, **self.values}).with_defaults(rope_theta=theta)
+
     def wrong(self, key: str, expected: str) -> KodkodError:
         return KodkodError(
             f"{self.where} sets '{key}' to {self.values.get(key)!r:.200}, but it must be {expected}. "

@@ -20,7 +20,9 @@ from kodkod.models.families.qwen import qwen2, qwen3, qwen3_moe
 from kodkod.models.families.qwen3_5 import qwen3_5, qwen3_5_moe
 from kodkod.models.families.smollm import smollm3
 from kodkod.models.specs import Architecture
+from kodkod.models.window import per_layer_values
 from kodkod.protocol.types import RopeScaling
+from kodkod.system.nearest import nearest_families
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "DeepseekV3ForCausalLM": deepseek_v3,
@@ -74,6 +76,7 @@ def read_architecture(
     for prefix, head in _WRAPPED:
         if any(f"{prefix}.{name}" in tensors for name in ("embed_tokens.weight", "norm.weight")):
             config = replace(config, prefix=prefix, head=head)
+    _check_common_keys(config, sizes_by_layer=family in (gemma4, gemma4_unified))
     return family(replace(config, rope=rope or config.rope))
 
 
@@ -86,7 +89,18 @@ def _family(config: Config, where: str) -> Callable[[Config], Architecture]:
         # model_type alone cannot tell a language model from a classifier, so it is only the fallback.
         if name.lower() == names[0].lower() if names else name.split("For")[0].replace("_", "").lower() == stem:
             return family
+    unknown = names[0] if names else model_type
     raise KodkodError(
-        f"{where} has the architecture '{names[0] if names else model_type}', which kodkod does not support. "
-        f"Use a model with one of: {', '.join(FAMILIES)}."
+        f"{where} has the architecture '{unknown:.80}', which kodkod does not support. "
+        f"{nearest_families(unknown, FAMILIES)}"
     )
+
+
+def _check_common_keys(config: Config, *, sizes_by_layer: bool) -> None:
+    """The keys by which transformers lets any model attend otherwise, or differ by layer."""
+    config.only("is_causal", True)
+    config.only("attention_chunk_size")
+    config.only("clip_qkv")
+    if config.has("per_layer_config") and not sizes_by_layer:
+        for layer in range(config.count("num_hidden_layers")):
+            per_layer_values(config, layer, ())

@@ -24,6 +24,17 @@ def read_rope(config: Config, head_dim: int) -> RopeSpec:
     return replace(spec, alpha=alpha, positions=max(spec.positions, min(wanted.length or 0, round(reach))))
 
 
+def ropes_by_kind(config: Config, head_dim: int, window_theta: float) -> tuple[Config, Config]:
+    """The configs for the rope of full layers and of window layers. Scaling that is given only once is the former's."""
+    ropes = config.section("rope_parameters")
+    by_kind = ropes.has("full_attention") or ropes.has("sliding_attention")
+    far = config.varied(rope_parameters=ropes.section("full_attention").values) if by_kind else config
+    own = ropes.section("sliding_attention").values
+    near = config.varied(rope_parameters=own, rope_scaling=None, rope_theta=window_theta)
+    # A window never sees far, so only the raised base reaches it, as in ExLlamaV2.
+    return far, replace(near, rope=RopeScaling(alpha=read_rope(far, head_dim).alpha))
+
+
 def _alpha_for(ratio: float) -> float:
     return max(sum(weight * ratio**power for power, weight in enumerate(_ALPHA_CURVE)), 1.0)
 
@@ -46,6 +57,8 @@ def _read(config: Config, head_dim: int, alpha: float) -> RopeSpec:
             f"{scaling.where} asks for the rope type '{kind}', which kodkod does not support. "
             f"Use a model with one of: {', '.join(_SCALINGS)}."
         )
+    for key in ("short_mscale", "long_mscale"):
+        scaling.only(key)
     if "original_max_position_embeddings" in config.defaults:  # Phi-3, whose early configs have other names for it
         kind = "longrope" if kind == "yarn" else kind
         scaling = scaling.varied(original_max_position_embeddings=config.count("original_max_position_embeddings"))

@@ -21,6 +21,12 @@ def read_window(config: Config, layer: int, slides: bool = True) -> int | None:
     return None
 
 
+def require_full_attention(config: Config) -> None:
+    """For a family that has only one kind of layer."""
+    if set(config.texts("layer_types")) - {"full_attention", "attention"}:
+        config.only("layer_types")
+
+
 def per_layer_values(config: Config, layer: int, known: tuple[str, ...]) -> dict[str, Any]:
     """What `per_layer_config` sets otherwise for a layer. Only the `known` keys may differ."""
     layers = config.section("per_layer_config")

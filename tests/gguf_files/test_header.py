@@ -78,7 +78,7 @@ REFUSED = {
     "no keys": (file(), "a part of a model|general.architecture"),
     "a vision tower": (file([key(b"general.architecture", 8, text(b"clip"))]), "is a vision tower"),
     "an adapter": (file([key(b"general.type", 8, text(b"adapter"))]), "is a LoRA adapter"),
-    "another family": (file([key(b"general.architecture", 8, text(b"rwkv7"))]), "architecture 'rwkv7'.*llama"),
+    "another family": (file([key(b"general.architecture", 8, text(b"llama4"))]), "'llama4'.*by name: llama"),
 }
 
 

@@ -13,6 +13,7 @@ from kodkod.checkpoint.gguf.keys import Keys, ModelKeys
 from kodkod.checkpoint.gguf.names import bitrate_of
 from kodkod.checkpoint.headers import Entry
 from kodkod.errors import KodkodError
+from kodkod.system.nearest import nearest_families
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def _translated(whole: Header, readable: bool) -> GgufModel:
     if keys.architecture not in FAMILIES:
         raise KodkodError(
             f"{whole.path} has the architecture '{keys.architecture:.80}', which kodkod does not read from GGUF. "
-            f"Use a model with one of: {', '.join(FAMILIES)}."
+            f"{nearest_families(keys.architecture, FAMILIES)}"
         )
     if keys.has("pooling_type") and keys.count("pooling_type", minimum=-1) > 0:
         raise KodkodError(f"{whole.path} is an embedding model or a reranker. For those, use the safetensors version.")

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
-from kodkod.models.rope import read_rope
+from kodkod.models.rope import ropes_by_kind
 from kodkod.models.specs import Architecture, BlockSpec, SelfAttentionSpec
 from kodkod.models.window import layer_is, read_window
-from kodkod.protocol.types import RopeScaling
 
 # The published text_config of Gemma 3 leaves out whatever has these values.
 _DEFAULTS = {
@@ -39,20 +38,14 @@ def gemma2(config: Config) -> Architecture:
 
 def gemma3(config: Config) -> Architecture:
     config = config.with_defaults(vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6)
-    pattern, ropes = config.count("sliding_window_pattern", 6), config.section("rope_parameters")
-    far = config.varied(rope_parameters=ropes.section("full_attention").values)
-    near = config.varied(
-        rope_parameters=ropes.section("sliding_attention").values,
-        rope_scaling=None,
-        rope_theta=config.number("rope_local_base_freq", 1e4),
-    )
+    config.only("attn_logit_softcapping")
+    pattern, window_theta = config.count("sliding_window_pattern", 6), config.number("rope_local_base_freq", 1e4)
 
     def attention(parts: Decoder, layer: int) -> SelfAttentionSpec:
         slides = layer_is(parts.config, layer, "sliding_attention", otherwise=(layer + 1) % pattern != 0)
         window = read_window(parts.config, layer, slides)
-        # A window never sees far, so only the raised base reaches it, as in ExLlamaV2.
-        local = replace(near, rope=RopeScaling(alpha=read_rope(far, parts.head_dim).alpha))
-        return parts.attention(layer, window, head_norms=True, rope=local if slides else far)
+        far, near = ropes_by_kind(config, parts.head_dim, window_theta)
+        return parts.attention(layer, window, head_norms=True, rope=near if slides else far)
 
     return _gemma("Gemma 3", config, attention)
 

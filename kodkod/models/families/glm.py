@@ -5,9 +5,11 @@ from dataclasses import replace
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
 from kodkod.models.specs import Architecture, BlockSpec
+from kodkod.models.window import require_full_attention
 
 
 def glm(config: Config, *, result_norms: bool = False) -> Architecture:
+    require_full_attention(config)
     sizes = {"max_position_embeddings": 131072, "head_dim": 128, "num_key_value_heads": 2}
     parts = Decoder(config.with_defaults(partial_rotary_factor=0.5, rms_norm_eps=1.5625e-7, **sizes))
 

@@ -12,11 +12,13 @@ from kodkod.errors import KodkodError
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder, fuse
 from kodkod.models.specs import Architecture, BlockSpec, MlpSpec, NormSpec
+from kodkod.models.window import require_full_attention
 
 _RESIDUAL_MULTIPLIERS = 1e-3, 1e3  # far beyond any real model's, and the residual's squares still fit FP32
 
 
 def granite(config: Config) -> Architecture:
+    require_full_attention(config)
     return _granite("Granite", config, Decoder.mlp, rotates=True)
 
 

@@ -14,6 +14,8 @@ def mistral(config: Config) -> Architecture:
 
 
 def ministral3(config: Config) -> Architecture:
+    yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384}
+    config = config.with_default_scaling(1e6, **yarn, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1)
     return _dense("Ministral 3", config.with_defaults(max_position_embeddings=262144, head_dim=128, rms_norm_eps=1e-5))
 
 

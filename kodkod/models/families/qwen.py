@@ -10,7 +10,7 @@ from kodkod.models.window import read_window
 
 
 def qwen2(config: Config) -> Architecture:
-    parts = Decoder(config.with_defaults(max_position_embeddings=32768))
+    parts = _decoder(config)
 
     def block(layer: int) -> BlockSpec:
         return parts.block(layer, replace(parts.attention(layer, _window(config, layer)), needs_bias=True))
@@ -19,7 +19,7 @@ def qwen2(config: Config) -> Architecture:
 
 
 def qwen3(config: Config) -> Architecture:
-    parts = Decoder(config.with_defaults(max_position_embeddings=32768, head_dim=128))
+    parts = _decoder(config.with_defaults(head_dim=128))
 
     def block(layer: int) -> BlockSpec:
         return parts.block(layer, parts.attention(layer, _window(config, layer), head_norms=True))
@@ -28,7 +28,7 @@ def qwen3(config: Config) -> Architecture:
 
 
 def qwen3_moe(config: Config) -> Architecture:
-    parts = Decoder(config.with_defaults(max_position_embeddings=32768, num_experts=128, num_experts_per_tok=8))
+    parts = _decoder(config.with_defaults(num_experts=128, num_experts_per_tok=8))
     dense, step = config.numbers("mlp_only_layers"), config.count("decoder_sparse_step", 1)
 
     def block(layer: int) -> BlockSpec:
@@ -39,6 +39,14 @@ def qwen3_moe(config: Config) -> Architecture:
         return parts.block(layer, parts.attention(layer, window, head_norms=True), experts)
 
     return parts.model("Qwen3-MoE", block)
+
+
+def _decoder(config: Config) -> Decoder:
+    """Dual chunk attention is not built. It is plain attention within its first chunk, so the model ends there."""
+    length = config.count("max_position_embeddings", 32768)
+    if (dual := config.section("dual_chunk_attention_config")).values:
+        length = min(length, dual.count("chunk_size") - dual.count("local_size", minimum=0))
+    return Decoder(config.varied(max_position_embeddings=length))
 
 
 def _window(config: Config, layer: int, first_sliding: int | None = None) -> int | None:

@@ -32,6 +32,8 @@ def _hybrid(family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec |
     parts, interval = Decoder(config, norm_offset=1.0), config.count("full_attention_interval", 4)
     if parts.activation != "silu":
         raise config.wrong("hidden_act", "silu in this family")
+    config.only("attn_output_gate", True)
+    config.only("output_gate_type", "silu", "swish")
 
     def block(layer: int) -> BlockSpec:
         if layer_is(config, layer, "linear_attention", otherwise=(layer + 1) % interval != 0):
