@@ -1,5 +1,6 @@
 """A tiny random model of each family as transformers saves it, and as ExLlama's converters would."""
 
+import importlib
 import json
 import re
 import shutil
@@ -131,18 +132,53 @@ _DEEPSEEK = _LATENT | {
     "rope_parameters": _SHARPENED | {"rope_type": "yarn", "factor": 16.0, "mscale_all_dim": 0.7} | _ORIGINAL,
 }
 _MISTRAL4 = _LATENT | {"model_type": "mistral4", "routed_scaling_factor": 0.7, "rope_parameters": _GROWING | _SHARPENED}
+_LLAMA3 = _ORIGINAL | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_SLOWED = {"rope_parameters": _LLAMA3 | {"rope_theta": 1e4}}
+_SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_OLMO3 = _SLIDING | {
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": _ORIGINAL | {"rope_type": "yarn", "factor": 16.0, "rope_theta": 1e3, "attention_factor": 1.2},
+    },
+}
+_DECI = _SLOWED | {
+    "num_hidden_layers": 5,
+    "block_configs": [
+        {
+            "attention": {"n_heads_in_group": group, "no_op": not group, "replace_with_linear": False},
+            "ffn": {"ffn_mult": factor, "no_op": not factor, "replace_with_linear": False},
+        }
+        for group, factor in [(2, 1.3), (None, 3.5), (None, None), (4, None), (None, 1.0)]
+    ],
+}
+_CLOVA_VISION = {"model_type": "qwen2_5_vl_vision", "fullatt_block_indexes": [0]}
 _SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 128}
 
 # The model type, the text model's settings, and for a multimodal model its vision tower's.
 FAMILIES = {
+    "apertus": ("apertus", _SLOWED, None),
+    "arcee": ("arcee", {"mlp_bias": True}, None),
+    "deci": ("nemotron-nas", _DECI, None),
     "deepseek-v3": ("deepseek_v3", _DEEPSEEK, None),
+    "ernie4.5": ("ernie4_5", {"head_dim": 64, "use_bias": True}, None),
+    "exaone4": ("exaone4", _SLIDING | _SLOWED, None),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0}, None),
     "gemma3": ("gemma3_text", _GEMMA3, None),
     "gemma3-vision": ("gemma3", _GEMMA3, _SIGLIP | {"image_size": 28, "patch_size": 14}),
     "gemma4": ("gemma4_unified_text", _GEMMA4, None),
     "gemma4-e": ("gemma4", _GEMMA4 | _GEMMA4_E, _SIGLIP | {"num_key_value_heads": 1, "head_dim": 8}),
     "gemma4-moe": ("gemma4_text", _GEMMA4 | _GEMMA4_MOE, None),
+    "hyperclovax": ("hyperclovax", _GRANITE, None),
+    "hyperclovax-vision": (
+        "hyperclovax_vision_v2",
+        _GRANITE | {"model_type": "hyperclovax", "use_post_norm": False},
+        _QWEN_VISION | _CLOVA_VISION,
+    ),
+    "iquest-coder": ("iquestcoder", {"head_dim": 64}, None),
+    "mimo": ("mimo", {}, None),
+    "olmo2": ("olmo2", {}, None),
+    "olmo3": ("olmo3", _OLMO3, None),
     "phi3": ("phi3", {"sliding_window": WINDOW}, None),
     "phi4-mini": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}, None),
     "glm4": ("glm4", {"head_dim": 32}, None),
@@ -153,6 +189,7 @@ FAMILIES = {
     "gpt-oss": ("gpt_oss", _GPT_OSS, None),
     "granite": ("granite", _GRANITE, None),
     "granite4": ("granitemoehybrid", _GRANITE4, None),
+    "seed-oss": ("seed_oss", {"head_dim": 64, "attention_out_bias": True}, None),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, None),
     "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None}, _SIGLIP | {"model_type": "pixtral"}),
     "mistral4": ("mistral3", _MISTRAL4, _SIGLIP | {"model_type": "pixtral"}),
@@ -164,6 +201,7 @@ FAMILIES = {
 }
 
 VARIANTS = {"deepseek-v3", "gemma4", "gemma4-moe", "glm4-moe-dots1", "glm4-moe-solar"}
+VARIANTS |= {"arcee", "hyperclovax-vision", "iquest-coder", "mimo", "olmo2", "seed-oss"}
 """Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
 unless a test names it."""
 
@@ -193,6 +231,8 @@ def build(folder, name, *, seed=0, **overrides):
     from transformers import AutoConfig
 
     kind, text, vision = FAMILIES.get(name, (name, {}, None))
+    if kind in ("mimo", "nemotron-nas"):
+        importlib.import_module("tests.models.oracles")
     settings = json.loads(json.dumps(_SIZES | text | overrides))
     if vision:
         settings = {"text_config": settings, "vision_config": dict(vision), "tie_word_embeddings": "gemma" in kind}
@@ -215,6 +255,8 @@ def build(folder, name, *, seed=0, **overrides):
                 weight.add_(5 if key.endswith("router.scale") else 1)
         saved = model.state_dict()
         for key, buffer in model.named_buffers():  # such as a router's bias, or a layer's scale
+            if key.endswith("act_fn.eps"):  # xIELU jumps by about this much at 0, where rounding picks the side
+                continue
             if key in saved and buffer.is_floating_point() and buffer.isfinite().all():
                 buffer.add_(0.2 * torch.randn(buffer.shape, generator=generator))
     model.save_pretrained(folder)
@@ -247,6 +289,7 @@ def quantized(folder, name, format, *, seed=0, **overrides):
     text, generator = config.get("text_config", config), torch.Generator().manual_seed(seed)
     embedding = next(key for key in plain if key.endswith("embed_tokens.weight"))
     head = "language_model.lm_head.weight" if embedding.startswith("language_model.") else "lm_head.weight"
+    head = next((key for key in plain if key.endswith("lm_head.weight")), head)
     plain = {head: plain[embedding]} | plain
     plain = {key: tensor.half().float() for key, tensor in plain.items()}
     packed, matrices = {}, {}

@@ -6,27 +6,39 @@ from typing import Any
 
 from kodkod.errors import KodkodError
 from kodkod.models.config import Config
+from kodkod.models.families.deci import deci
 from kodkod.models.families.deepseek import deepseek_v3, glm4_moe_lite, mistral4
+from kodkod.models.families.ernie import ernie4_5
 from kodkod.models.families.gemma import gemma2, gemma3
 from kodkod.models.families.gemma4 import gemma4, gemma4_unified
 from kodkod.models.families.glm import glm, glm4
 from kodkod.models.families.glm_moe import dots1, glm4_moe, solar_open
 from kodkod.models.families.gpt_oss import gpt_oss
 from kodkod.models.families.granite import granite, granite_hybrid
-from kodkod.models.families.llama import llama
+from kodkod.models.families.hyperclovax import hyperclovax, hyperclovax_vision
+from kodkod.models.families.llama import iquest_coder, llama, seed_oss
+from kodkod.models.families.mimo import mimo
 from kodkod.models.families.mistral import ministral3, mistral, mistral3, mixtral
+from kodkod.models.families.olmo import exaone4, olmo2, olmo3
 from kodkod.models.families.phi import phi3
 from kodkod.models.families.qwen import qwen2, qwen3, qwen3_moe
 from kodkod.models.families.qwen3_5 import qwen3_5, qwen3_5_moe
 from kodkod.models.families.smollm import smollm3
+from kodkod.models.families.ungated import apertus, arcee
 from kodkod.models.specs import Architecture
 from kodkod.models.window import per_layer_values
 from kodkod.protocol.types import RopeScaling
 from kodkod.system.nearest import nearest_families
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "ApertusForCausalLM": apertus,
+    "ArceeForCausalLM": arcee,
+    "DeciLMForCausalLM": deci,
     "DeepseekV3ForCausalLM": deepseek_v3,
     "Dots1ForCausalLM": dots1,
+    "Ernie4_5_ForCausalLM": ernie4_5,
+    "Ernie4_5ForCausalLM": ernie4_5,
+    "Exaone4ForCausalLM": exaone4,
     "Gemma2ForCausalLM": gemma2,
     "Gemma3ForCausalLM": gemma3,
     "Gemma3ForConditionalGeneration": gemma3,
@@ -41,12 +53,19 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "GptOssForCausalLM": gpt_oss,
     "GraniteForCausalLM": granite,
     "GraniteMoeHybridForCausalLM": granite_hybrid,
+    "HCXVisionV2ForCausalLM": hyperclovax_vision,
+    "HyperCLOVAXForCausalLM": hyperclovax,
+    "HyperCLOVAXVisionV2ForConditionalGeneration": hyperclovax_vision,
+    "IQuestCoderForCausalLM": iquest_coder,
     "LlamaForCausalLM": llama,
+    "MiMoForCausalLM": mimo,
     "Ministral3ForCausalLM": ministral3,
     "MistralForCausalLM": mistral,
     "Mistral3ForConditionalGeneration": mistral3,
     "Mistral4ForCausalLM": mistral4,
     "MixtralForCausalLM": mixtral,
+    "Olmo2ForCausalLM": olmo2,
+    "Olmo3ForCausalLM": olmo3,
     "Phi3ForCausalLM": phi3,
     "Qwen2ForCausalLM": qwen2,
     "Qwen3ForCausalLM": qwen3,
@@ -55,12 +74,20 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe,
+    "SeedOssForCausalLM": seed_oss,
     "SmolLM3ForCausalLM": smollm3,
     "SolarOpenForCausalLM": solar_open,
 }
 
-_WRAPPED = (("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head"))
+_WRAPPED = (
+    ("language_model.model", "language_model.lm_head"),
+    ("model.language_model", "lm_head"),
+    ("model.language_model.model", "model.language_model.lm_head"),
+)
 """Where a multimodal checkpoint may keep its decoder and its head."""
+
+_INNER_HEAD = "model.language_model.lm_head"  # HyperCLOVA X Vision's, under either prefix
+_MATRIX_SUFFIXES = "weight", "weight_packed", "qweight", "q_weight", "trellis"
 
 
 def read_architecture(
@@ -76,6 +103,8 @@ def read_architecture(
     for prefix, head in _WRAPPED:
         if any(f"{prefix}.{name}" in tensors for name in ("embed_tokens.weight", "norm.weight")):
             config = replace(config, prefix=prefix, head=head)
+    if any(f"{_INNER_HEAD}.{suffix}" in tensors for suffix in _MATRIX_SUFFIXES):
+        config = replace(config, head=_INNER_HEAD)
     _check_common_keys(config, sizes_by_layer=family in (gemma4, gemma4_unified))
     return family(replace(config, rope=rope or config.rope))
 

@@ -323,6 +323,7 @@ class MtpSpec:
     block: BlockSpec  # with full attention
     norm: NormSpec
     promised: bool  # by the config, which may say so of files that lack the head
+    state_first: bool = False  # `fusion` takes its two inputs the other way round
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:

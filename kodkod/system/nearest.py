@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
-from os.path import commonprefix
 
 _MOST, _SAME_START, _ALIKE = 3, 3, 0.7
 
@@ -12,7 +11,8 @@ def nearest_families(name: str, known: Iterable[str]) -> str:
     """A sentence with the few `known` names that are most like `name`, and where to find the others."""
     own, ranked = _stem(name), []
     for stem, each in {_stem(each): each for each in reversed(list(known))}.items():
-        start, likeness = len(commonprefix([own, stem])), SequenceMatcher(None, own, stem).ratio()
+        start = max(length for length in range(len(stem) + 1) if own.startswith(stem[:length]))
+        likeness = SequenceMatcher(None, own, stem).ratio()
         if start >= _SAME_START or likeness >= _ALIKE:
             ranked.append((-start, -likeness, each))
     advice = "Use a family that docs/reference/models.md lists."

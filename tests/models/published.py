@@ -5,6 +5,8 @@ text model's shape are left out, and vision towers are left to their defaults.
 |---|---|
 | The model's own config.json | SmolLM3-3B, granite-4.0-350m |
 | A copy of it in a public repository | All others, but for those below |
+| Values that public programs repeat, with the rest from memory | EXAONE 4, Olmo 3 |
+| transformers' defaults, with the rest from memory | AFM-4.5B, ERNIE-4.5-0.3B, IQuest-Coder-V1-40B |
 | A copy with a few values changed, which are from memory | gemma-3-27b-it, Mistral-Small-3.1, Ministral-3-3B |
 | Its values as public programs repeat them | Gemma 4, GLM-4.5, GLM-4.5-Air, Mistral-Small-4, Qwen3.5-27B |
 | llama.cpp's report of a sibling, for heads, MLP, rope, vocabulary and size; the rest is from memory | GLM-4-32B-0414 |
@@ -146,10 +148,53 @@ def _experts(width):
 
 _UNTIED = {"hidden_act": "silu", "tie_word_embeddings": False}
 _GEMMA = {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "rms_norm_eps": 1e-6}
+_LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA3 |= {"original_max_position_embeddings": 8192}
+_EXAONE = {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "rope_scaling": _LLAMA3 | {"factor": 16.0}}
+_THREE_IN_FOUR = ["sliding_attention"] * 3 + ["full_attention"]
 _PHI3_MINI = 32, 3072, 8192, 32, 32, 32064
 
 # fmt: off
 PUBLISHED = {
+    "AFM-4.5B": _model(
+        "ArceeForCausalLM", "arcee", 36, 2560, 18432, 20, 4, 128004, 65536, head_dim=128, hidden_act="relu2",
+        rms_norm_eps=1e-5, rope_theta=1e4,
+        rope_scaling={"rope_type": "yarn", "factor": 20.0, "mscale": 1.0, "original_max_position_embeddings": 4096},
+    ),
+    "Apertus-8B": _model(
+        "ApertusForCausalLM", "apertus", 32, 4096, 21504, 32, 8, 131072, 65536, hidden_act="xielu", post_norm=False,
+        qk_norm=True, rms_norm_eps=1e-5, rope_scaling=_LLAMA3 | {"factor": 8.0}, rope_theta=12000000,
+    ),
+    "ERNIE-4.5-0.3B": _model("Ernie4_5ForCausalLM", "ernie4_5", 18, 1024, 3072, 16, 2, 103424, 131072),
+    "EXAONE-4.0-1.2B": _model(
+        "Exaone4ForCausalLM", "exaone4", 30, 2048, 4096, 32, 8, 102400, 65536, **_EXAONE, head_dim=64,
+        layer_types=["full_attention"] * 30, sliding_window=None, sliding_window_pattern=None, tie_word_embeddings=True,
+    ),
+    "EXAONE-4.0-32B": _model(
+        "Exaone4ForCausalLM", "exaone4", 64, 5120, 27392, 40, 8, 102400, 131072, **_EXAONE, head_dim=128,
+        layer_types=_THREE_IN_FOUR * 16, sliding_window=4096, sliding_window_pattern="LLLG",
+    ),
+    "HyperCLOVAX-SEED-Think-14B": _model(
+        "HyperCLOVAXForCausalLM", "hyperclovax", 38, 6144, 14336, 48, 8, 110592, 131072, **_UNTIED, head_dim=128,
+        attention_multiplier=0.0078125, embedding_multiplier=10.0, logits_scaling=0.125, residual_multiplier=1.0,
+        rms_norm_eps=1e-5, rope_scaling=None, rope_theta=100000000, use_post_norm=True,
+    ),
+    "IQuest-Coder-V1-40B": _model(
+        "IQuestCoderForCausalLM", "iquestcoder", 80, 5120, 27648, 40, 8, 76800, 131072, clip_qkv=None, rope_theta=5e5,
+        sliding_window=None, use_sliding_window=False,
+    ),
+    "Olmo-3-7B": _model(
+        "Olmo3ForCausalLM", "olmo3", 32, 4096, 11008, 32, 32, 100278, 65536, **_UNTIED, layer_types=_THREE_IN_FOUR * 8,
+        rms_norm_eps=1e-6, rope_theta=500000, sliding_window=4096, rope_scaling={
+            "rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192, "beta_fast": 32,
+            "beta_slow": 1, "attention_factor": 1.2079441541679836,
+        },
+    ),
+    "Seed-OSS-36B": _model(
+        "SeedOssForCausalLM", "seed_oss", 64, 5120, 27648, 80, 8, 155136, 524288, **_UNTIED, attention_bias=True,
+        attention_out_bias=False, head_dim=128, rms_norm_eps=1e-6, rope_scaling={"rope_type": "default"},
+        rope_theta=1e7,
+    ),
     "gemma-2-9b-it": _model(
         "Gemma2ForCausalLM", "gemma2", 42, 3584, 14336, 16, 8, 256000, 8192, **_GEMMA, hidden_act="gelu_pytorch_tanh",
         attn_logit_softcapping=50.0, final_logit_softcapping=30.0, rope_theta=1e4, sliding_window=4096,
@@ -251,6 +296,8 @@ PUBLISHED = {
 }
 
 BILLIONS = {
+    "AFM-4.5B": 4.62, "Apertus-8B": 8.05, "ERNIE-4.5-0.3B": 0.36, "EXAONE-4.0-1.2B": 1.28, "EXAONE-4.0-32B": 32.00,
+    "HyperCLOVAX-SEED-Think-14B": 14.75, "IQuest-Coder-V1-40B": 39.79, "Olmo-3-7B": 7.30, "Seed-OSS-36B": 36.15,
     "gemma-2-9b-it": 9.24, "gemma-3-1b-it": 1.00, "gemma-3-4b-it": 3.88, "gemma-3-27b-it": 27.01, "Phi-3-mini-4k": 3.82,
     "Phi-3-mini-128k": 3.82, "Phi-3.5-mini": 3.82, "phi-4": 14.66, "Phi-4-mini": 3.84, "GLM-4-9B-0414": 9.40,
     "GLM-4-32B-0414": 32.57, "SmolLM3-3B": 3.08, "Mistral-Small-3.1-and-3.2": 23.57, "Ministral-3-3B": 3.43,

@@ -93,7 +93,7 @@ def weights_in(model, *, own_head):
 def check_rope(rope, decoder, layer):
     """The sines and cosines at position 1, in a short context and in the longest."""
     rotary, config = type(decoder.rotary_emb)(decoder.config), decoder.config
-    kind = [config.layer_types[layer]] if config.model_type.startswith(("gemma3", "gemma4")) else []
+    kind = [config.layer_types[layer]] if config.model_type.startswith(("gemma3", "gemma4", "olmo3")) else []
     copies = 1 if config.model_type == "gpt_oss" else 2  # of each pair in a table
     for length in (2, config.max_position_embeddings):
         positions = torch.tensor([[1, length - 1]])
@@ -110,12 +110,15 @@ def check_rope(rope, decoder, layer):
 def check_attention(spec, decoder, layer):
     config, theirs = decoder.config, decoder.layers[layer].self_attn
     window = getattr(theirs, "sliding_window", getattr(config, "sliding_window", None))
+    rotates = getattr(theirs, "use_rope", True)
+    if config.model_type == "exaone4" and not theirs.is_sliding:
+        window, rotates = None, window is None
     longest = config.max_position_embeddings
     assert min(spec.window or longest, longest) == min(window or longest, longest)
     assert (spec.head_dim, spec.heads) == (theirs.head_dim, config.num_attention_heads)
     assert spec.scale == pytest.approx(theirs.scaling)
     assert spec.softcap == getattr(theirs, "attn_logit_softcapping", None)
-    if getattr(theirs, "use_rope", True):
+    if rotates:
         check_rope(spec.rope, decoder, layer)
     else:
         assert not spec.rope.frequencies
@@ -137,7 +140,7 @@ def test_a_reader_describes_what_transformers_builds(name, layout):
     stored = sum(math.prod(shapes[key]) for key in shapes.keys() - plain if not key.endswith((".bias", "_proj_bias")))
     assert weights_in(model, own_head=own_head) == stored
     assert model.tied == checkpoint.config.get("tie_word_embeddings", not own_head)
-    assert model.positions == config.max_position_embeddings
+    assert model.positions == {"AFM-4.5B": 20 * 4096}.get(name, config.max_position_embeddings)  # what its YaRN reaches
     assert model.softcap == getattr(config, "final_logit_softcapping", None)
     unit = getattr(config, "residual_multiplier", 1)  # Granite's residual is kept divided by this
     scale = getattr(decoder.embed_tokens, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))

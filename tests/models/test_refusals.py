@@ -28,6 +28,10 @@ def test_an_unknown_architecture_is_told_its_nearest_families(name, ending):
     assert str(refusal.value).endswith(ending) and len(str(refusal.value)) < 300
 
 
+def deci(attention):
+    return {"block_configs": [{"attention": attention, "ffn": {"ffn_mult": 1.0}}] * 2}
+
+
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 
 
@@ -45,6 +49,18 @@ _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_win
         ("phi3", {"rope_scaling": {"type": "longrope", "short_mscale": 1.2}}, "short_mscale"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("apertus", {"qk_norm": False}, "qk_norm"),
+        ("apertus", {"post_norm": True}, "post_norm"),
+        ("apertus", {"hidden_act": "silu"}, "hidden_act"),
+        ("decilm", deci({"n_heads_in_group": None, "replace_with_linear": True}), "replace_with_linear"),
+        ("decilm", deci({"n_heads_in_group": 2, "window_length": 64}), "window_length"),
+        ("decilm", deci({"n_heads_in_group": 3}), "n_heads_in_group"),
+        ("decilm", deci({"no_op": True}), "block_configs"),
+        ("decilm", {"num_key_value_heads_per_layer": [2, 1]}, "num_key_value_heads_per_layer"),
+        ("ernie4_5", {"compression_ratio": 2.0}, "compression_ratio"),
+        ("exaone4", {"sliding_window_pattern": "LLXG"}, "sliding_window_pattern"),
+        ("hyperclovax_vision_v2", {"text_config": {"model_type": "qwen2"}}, "model_type"),
+        ("iquestcoder", {"use_sliding_window": True}, "use_sliding_window"),
     ],
 )
 def test_other_mathematics_is_refused_by_its_key(kind, settings, key):
@@ -57,7 +73,7 @@ def test_keys_that_ask_for_nothing_are_taken():
     assert read("llama", **idle) == read("llama")
 
 
-@pytest.mark.parametrize("kind", ["ministral3"])
+@pytest.mark.parametrize("kind", ["apertus", "ministral3"])
 def test_a_config_without_a_rope_has_transformers_scaled_one(kind):
     theirs = AutoConfig.for_model(kind).rope_parameters
     assert read(kind) == read(kind, rope_parameters=theirs) != read(kind, rope_scaling=None)

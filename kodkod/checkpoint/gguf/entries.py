@@ -40,6 +40,8 @@ def entries_of(keys: ModelKeys, layout: Layout) -> dict[str, Entry]:
                 raise damaged(tensor.path, f"'{name}' holds {target}, as another of its tensors does")
             if len(entries) > _MOST_ENTRIES:
                 raise damaged(tensor.path, f"it claims more than {_MOST_ENTRIES:,} matrices")
+    for name, value in layout.numbers.items():
+        entries[name] = Entry(keys.path, "F32", (1,), 0, 4, partial(np.array, [value], np.float32))
     return entries
 
 

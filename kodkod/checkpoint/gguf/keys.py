@@ -129,7 +129,8 @@ class ModelKeys(Keys):
     def __init__(
         self, path: Path, values: Mapping[str, Value], tensors: Mapping[str, StoredTensor], *, readable: bool
     ) -> None:
-        self.architecture = Keys(path, values, "general.").text("architecture")
+        self.file = Keys(path, values, "")  # all of its keys
+        self.architecture = self.file.text("general.architecture")
         super().__init__(path, values, f"{self.architecture}.")
         self.tensors, self._readable = tensors, readable
         self.used_tensors: set[str] = set()  # those that went into the config

@@ -1,7 +1,7 @@
 """What a family says of its GGUF files: a config, and what each stored tensor is under transformers' names."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ class Layout:
     config: dict[str, Any]  # as in config.json
     top: Names  # the tensors outside the blocks
     block: Callable[[int], Names]  # those of one block, without `blk.N.`
+    numbers: Mapping[str, float] = field(default_factory=dict)  # tensors of one value, which the file has as keys
 
 
 def targets_of(entry: Target | Sequence[Target]) -> Sequence[Target]:

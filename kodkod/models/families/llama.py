@@ -10,6 +10,16 @@ def llama(config: Config) -> Architecture:
     return _plain("Llama", config.with_defaults(max_position_embeddings=2048))
 
 
+def seed_oss(config: Config) -> Architecture:
+    return _plain("Seed-OSS", config.with_defaults(max_position_embeddings=524288, head_dim=128, num_key_value_heads=8))
+
+
+def iquest_coder(config: Config) -> Architecture:
+    config.only("use_sliding_window", False)
+    sizes = {"max_position_embeddings": 131072, "head_dim": 128, "num_key_value_heads": 8}
+    return _plain("IQuest-Coder", config.with_defaults(rms_norm_eps=1e-5, **sizes))
+
+
 def _plain(family: str, config: Config) -> Architecture:
     require_full_attention(config)
     parts = Decoder(config)

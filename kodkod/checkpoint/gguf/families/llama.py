@@ -1,8 +1,8 @@
-"""Llama, which also stands for Mistral and Mixtral; Mistral 3; and SmolLM3."""
+"""Llama, which also stands for Mistral and Mixtral; Mistral 3; SmolLM3; ERNIE 4.5; and Seed-OSS."""
 
 from kodkod.checkpoint.gguf.decoder import decoder_config, decoder_layout, expert_names, experts_config, mlp_names
 from kodkod.checkpoint.gguf.keys import ModelKeys
-from kodkod.checkpoint.gguf.layout import Layout
+from kodkod.checkpoint.gguf.layout import Layout, norms
 from kodkod.checkpoint.gguf.rope import original_length
 
 
@@ -31,3 +31,12 @@ def smollm3(keys: ModelKeys) -> Layout:
     if keys.has("attention.rope_pattern"):
         config["no_rope_layers"] = keys.counts("attention.rope_pattern", keys.layers)
     return decoder_layout(config, mlp_names(), paired=True)
+
+
+def ernie4_5(keys: ModelKeys) -> Layout:
+    return decoder_layout(decoder_config(keys, "Ernie4_5ForCausalLM"), mlp_names())
+
+
+def seed_oss(keys: ModelKeys) -> Layout:
+    between = norms({"post_attention_norm": "post_attention_layernorm"})
+    return decoder_layout(decoder_config(keys, "SeedOssForCausalLM"), mlp_names(), between)

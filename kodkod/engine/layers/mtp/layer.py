@@ -63,6 +63,7 @@ class Mtp:
     embedding_norm: Norm
     state_norm: Norm
     fusion: Projection
+    state_first: bool  # among its inputs
     block: Block
     norm: Norm
     vocabulary: DraftVocabulary
@@ -107,4 +108,5 @@ class Mtp:
 
     def _fused(self, tokens: Tensor, previous: Tensor) -> Residual:
         embedded = normed(self.embedding_norm, Residual(self.embedding(tokens)))
-        return Residual(self.fusion.start(torch.cat([embedded, previous], dim=1)).values()[0].float())
+        inputs = [previous, embedded] if self.state_first else [embedded, previous]
+        return Residual(self.fusion.start(torch.cat(inputs, dim=1)).values()[0].float())

@@ -38,7 +38,7 @@ class StoredMtp:
         add_block_views(checkpoint, spec.block)
         self._architecture, self._blocks = architecture, blocks
         self._block = StoredBlock(checkpoint, spec.block, Sharder(Shard()))
-        self._fusion = find_linears(checkpoint, [spec.fusion])
+        self._fusion, self._state_first = find_linears(checkpoint, [spec.fusion]), spec.state_first
         self._norms = [StoredNorm(checkpoint, norm) for norm in (spec.embedding_norm, spec.state_norm, spec.norm)]
         self._vocabulary = StoredVocabulary(checkpoint, architecture)
         sizes = architecture.vocab_size, architecture.hidden_size
@@ -92,6 +92,7 @@ class StoredMtp:
             embedding_norm=embedding_norm,
             state_norm=state_norm,
             fusion=load_projection(self._fusion, kernels),
+            state_first=self._state_first,
             block=block,
             norm=norm,
             vocabulary=self._vocabulary.load(kernels),
