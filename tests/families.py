@@ -304,6 +304,8 @@ def quantized(folder, name, format, *, seed=0, **overrides):
             packed[key] = part.half().repeat(_heads(plain, key, text, norm[1]), 1)
         else:
             packed[key] = part.half().contiguous()
+        if "olmo" in name and key.endswith(("q_norm.weight", "k_norm.weight")):  # they span all heads already
+            packed[key] = part.half()
     _share_permutations(packed)
     checkpoint = as_checkpoint(folder, packed)
     for module, part in matrices.items():

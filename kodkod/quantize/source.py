@@ -53,6 +53,8 @@ _VISION = (
     "vision_tower.",
     "multi_modal_projector.",
     "visual.",
+    "vision_model.",
+    "vision_projector.",
     "vision_embedder.",
     "embed_vision.",
     "audio_tower.",

@@ -68,7 +68,8 @@ def built(name):
     if name.startswith("Mistral-Small"):  # its config has no flag. transformers unties it on finding a stored head
         config.tie_word_embeddings = False
     with torch.device("meta"):
-        model = getattr(transformers, values["architectures"][0])(config)
+        kind = getattr(transformers, values["architectures"][0], None)  # IQuest-Coder has no class of its own
+        model = (kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])(config)
     saved = revert_weight_conversion(model, dict(model.named_parameters()) | _saved_buffers(model))
     return model, {key: tuple(x.shape) for key, x in saved.items() if not key.removeprefix("model.").startswith(VISION)}
 

@@ -56,7 +56,9 @@ def test_hidden_states_logits_and_gradients_are_those_of_transformers(folder_of,
     model = auto.from_pretrained(source.folder, dtype=torch.float32, attn_implementation="eager")
     expected = model(tokens, output_hidden_states=True)
     states = [source.embed(tokens).requires_grad_()]
-    unit = getattr(model.config, "residual_multiplier", 1)  # Granite's residual is kept divided by this
+    unit = getattr(
+        model.config.get_text_config(), "residual_multiplier", 1
+    )  # Granite's residual is kept divided by this
     for spec, theirs in zip(source.architecture.blocks, expected.hidden_states, strict=False):
         assert relative_error(states[-1].detach()[..., : theirs.shape[-1]] * unit, theirs.detach()) < 1e-5
         states.append(PlainBlock.read(source, spec, CPU)(states[-1], Positions(150)).result)

@@ -14,7 +14,7 @@ def arcee(keys: ModelKeys) -> Layout:
 
 
 def apertus(keys: ModelKeys) -> Layout:
-    numbers = {}
+    numbers: dict[str, float] = {}
     for part in ("alpha_p", "alpha_n", "beta", "eps"):
         key = f"xielu.{part}"
         values = keys.file.numbers(key) if keys.file.is_list(key) else [keys.file.number(key)] * keys.layers
