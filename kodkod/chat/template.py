@@ -18,6 +18,7 @@ from kodkod.checkpoint.folder import NAMED_TEMPLATES
 from kodkod.checkpoint.gguf.files import gguf_at
 from kodkod.errors import KodkodError
 from kodkod.system.files import is_present, read_optional_json, read_text
+from kodkod.text.gguf.opening import chat_templates
 
 USER_TEMPLATES = Path("templates")
 
@@ -170,7 +171,7 @@ def _model_templates(folder: Path) -> tuple[dict[str, str], str]:
     """Sources by name, and the stem of the file that the default came from. Each place overrides those before it."""
     places = {file: _templates_in_json(folder / file) for file in ("tokenizer_config.json", "chat_template.json")}
     if model := gguf_at(folder):
-        places = {"gguf": model.templates}
+        places = {"gguf": chat_templates(model)}
     places["default.jinja"] = _templates_in(folder / NAMED_TEMPLATES)
     for file in ("chat_template.jinja", "tabby_template.jinja"):
         if is_present(folder / file):

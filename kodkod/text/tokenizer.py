@@ -57,6 +57,8 @@ class Tokenizer:
         opening = self._opening()
         self._bos = opening or self._special_id("bos_token")
         self._adds_bos = habit if isinstance(habit, bool) else bool(opening)
+        if model and not self._adds_bos and self.eos_ids.issuperset(self._bos):
+            self._bos = []  # the converter names an end token where the model has no BOS
 
         decoder = self._backend.decoder
         self._decoders = set(_component_types(json.loads(decoder.__getstate__()))) if decoder else set()

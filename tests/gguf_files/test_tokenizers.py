@@ -139,6 +139,35 @@ def test_named_templates_come_from_the_keys_and_a_folder_may_replace_them(source
     assert load_template(path.parent, {}).source == "mine" != load_template(path, {}).source
 
 
+@pytest.mark.parametrize(
+    ("keys", "start", "opened"),
+    [
+        ({"add_bos_token": True}, "", True),
+        ({"add_bos_token": ABSENT, "pre": "llama-bpe"}, "", True),
+        ({"add_bos_token": True}, "{{ bos_token }}", True),
+        ({"add_bos_token": True}, "<|im_start|>", True),
+        ({"add_bos_token": False}, "", False),
+    ],
+    ids=["by key", "by pattern", "written", "spelled", "not wanted"],
+)
+def test_a_chat_has_one_bos_if_the_file_asks_for_it(source, tmp_path, keys, start, opened):
+    """Unsloth takes BOS out of the template of a fine-tune that it exports, since llama.cpp adds it."""
+    bos = Tokenizer(source).token_id("<|im_start|>")
+    keys = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"bos_token_id": bos}).items()}
+    keys["tokenizer.chat_template"] = "  {% for each in messages %}" + start + "{{ each.content }}{% endfor %}"
+    tokenizer = Tokenizer(path := rewrite(source, tmp_path / "tuned.gguf", keys))
+    text = load_template(path, tokenizer.special_tokens).render([{"role": "user", "content": "Hi"}])
+    assert tokenizer.encode(text, add_bos=False) == [bos] * opened + tokenizer.encode("Hi", add_bos=False)
+
+
+def test_an_end_token_that_only_stands_in_for_bos_opens_no_text(source, tmp_path):
+    """Qwen has no BOS, but its config.json and so its GGUF name <|endoftext|>. Many clients always ask for one."""
+    keys = {"tokenizer.ggml.bos_token_id": min(Tokenizer(source).eos_ids), "tokenizer.ggml.add_bos_token": False}
+    tokenizer = Tokenizer(rewrite(source, tmp_path / "qwen.gguf", keys))
+    assert tokenizer.encode("Hi", add_bos=True) == Tokenizer(tiny.TOKENIZER).encode("Hi", add_bos=False)
+    assert "bos_token" in tokenizer.special_tokens  # which OLMo's template writes
+
+
 def test_a_draft_may_be_in_another_container_but_not_have_another_vocabulary(source, tmp_path):
     folder = tiny.dense(tmp_path / "plain")
     check_draft(LoadOptions(folder, draft=Drafting(source)))

@@ -33,13 +33,6 @@ class GgufModel:
         return Keys(self.path, self.values, "")
 
     @property
-    def templates(self) -> dict[str, str]:
-        """The chat templates by name. The usual one is `default`."""
-        stem, keys = "tokenizer.chat_template", self.keys
-        names = {"default": stem} | {key[len(stem) + 1 :]: key for key in self.values if key.startswith(f"{stem}.")}
-        return {name: source for name, key in names.items() if (source := keys.text(key, ""))}
-
-    @property
     def samplers(self) -> dict[str, Any]:
         """The values that the converter took from generation_config.json, under their names there."""
         keys = self.keys.under("general.sampling.")

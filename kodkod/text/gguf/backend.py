@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from kodkod.checkpoint.gguf.header import damaged
 from kodkod.checkpoint.gguf.keys import Keys
 from kodkod.checkpoint.gguf.tokens import ADDED, BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, Tokens, read_tokens
+from kodkod.text.gguf.opening import adds_bos
 from kodkod.text.gguf.patterns import Splitting, splitting_of
 
 _SPACE = "▁"
@@ -40,15 +41,14 @@ def read_tokenizer(file: Keys) -> GgufTokenizer:
     tokens = read_tokens(file)
     vocabulary = _vocabulary(keys, tokens)
     if rule is not None:
-        backend, adds_bos = _byte_level(keys, vocabulary, rule), keys.flag("add_bos_token", rule.adds_bos)
+        backend = _byte_level(keys, vocabulary, rule)
     elif kind == "llama":
-        merges, adds_bos = _merges_by_score(keys, tokens, vocabulary), keys.flag("add_bos_token", True)
+        merges = _merges_by_score(keys, tokens, vocabulary)
         backend = _with_byte_fallback(vocabulary, merges, leading_space=keys.flag("add_space_prefix", True))
     else:
         keys.only("metaspace.prepend_scheme", "never")
         backend = _with_byte_fallback(vocabulary, list(_listed_merges(keys, vocabulary)), leading_space=False)
         backend.pre_tokenizer = pre_tokenizers.Split(Regex("\n+"), "isolated")
-        adds_bos = True  # early files say otherwise, and the model writes nonsense without it
     ids = _named_ids(keys, tokens, _SENTENCEPIECE_IDS if kind == "llama" else {})
     ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids} | _ends_by_text(tokens, vocabulary)
     controls = ends | {token for token, each in enumerate(tokens.kinds) if each in (CONTROL, UNKNOWN)}
@@ -56,7 +56,7 @@ def read_tokenizer(file: Keys) -> GgufTokenizer:
     strips = kind == "llama" and bool(_PHI_3.search(file.text("general.name", "")))
     backend.add_tokens(list(_added(tokens, controls, strips)))
     named = {name: tokens.texts[ids[key]] for name, key in _NAMED.items() if ids.get(key) in controls}
-    return GgufTokenizer(backend, named, frozenset(ends), adds_bos)
+    return GgufTokenizer(backend, named, frozenset(ends), adds_bos(file))
 
 
 def _vocabulary(keys: Keys, tokens: Tokens) -> dict[str, int]:
