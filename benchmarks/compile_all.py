@@ -18,6 +18,7 @@ from benchmarks.ahead_of_time import SHARED_BYTES, Compiled, Launch, distinct, r
 from benchmarks.expert_kernels import MODELS, record_steps
 from benchmarks.kernel_costs import candidate_launches, pinning
 from benchmarks.latent_kernels import latent_variants
+from benchmarks.qwen4_kernels import qwen4_variants
 from benchmarks.sampler_costs import sampling_launches
 from benchmarks.tracing import pretending
 from kodkod.kernels.checks.dense import row_counts, synthetic_step
@@ -192,6 +193,7 @@ def kernel_launches(target: Target, every_variant: bool = False) -> list[Launch]
     launches += sampling_launches(4096)[0]
     launches += _first_experts(target) + _prefill_products(target, every_variant)
     launches += _mixer_candidates(target, every_variant) + latent_variants(target, every_variant)
+    launches += qwen4_variants(target, every_variant)
     if every_variant:
         return distinct(launches, target.capability)
     return list({launch.name: launch for launch in sorted(launches, key=_arguments)}.values())

@@ -74,6 +74,43 @@ _QWEN3_5 = {
     "linear_num_value_heads": 4,
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_QWEN4 = _QWEN3_5 | {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+    "hc_lowrank": 32,
+    "indexer_n_heads": 15,  # with few, many scores are zero, and transformers chooses among those at random
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+}
+_FLASH_NEXT = (
+    _QWEN4
+    | _EXPERTS
+    | {
+        "shared_expert_intermediate_size": 64,
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [1],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 50,
+        "split_ngram_parts": 2,
+    }
+)
+_QWEN4_MOE = _FLASH_NEXT | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention"] * 2 + ["full_attention"],
+    "norm_topk_prob": False,
+    "hc_count": 3,
+    "ple_layer_ids": [1, 2],
+    "ple_embed_dim": 96,
+    "ple_conv_kernel_size": 2,
+    "ngram_size": 4,
+    "indexer_compress_ratio": 2,
+}
 _SIGMOIDS = {
     "head_dim": 32,
     "n_routed_experts": 6,
@@ -198,9 +235,12 @@ FAMILIES = {
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32}, None),
     "qwen3.5": ("qwen3_5", _QWEN3_5, _QWEN_VISION),
     "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
+    "qwen4": ("qwen4", _QWEN4, _QWEN_VISION),
+    "qwen4-exp": ("qwen4_exp", _FLASH_NEXT, _QWEN_VISION),
+    "qwen4-moe": ("qwen4_moe_text", _QWEN4_MOE, None),
 }
 
-VARIANTS = {"deepseek-v3", "gemma4", "gemma4-moe", "glm4-moe-dots1", "glm4-moe-solar"}
+VARIANTS = {"deepseek-v3", "gemma4", "gemma4-moe", "glm4-moe-dots1", "glm4-moe-solar", "qwen4", "qwen4-moe"}
 VARIANTS |= {"arcee", "hyperclovax-vision", "iquest-coder", "mimo", "olmo2", "seed-oss"}
 """Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
 unless a test names it."""
@@ -291,7 +331,7 @@ def quantized(folder, name, format, *, seed=0, **overrides):
     head = "language_model.lm_head.weight" if embedding.startswith("language_model.") else "lm_head.weight"
     head = next((key for key in plain if key.endswith("lm_head.weight")), head)
     plain = {head: plain[embedding]} | plain
-    plain = {key: tensor.half().float() for key, tensor in plain.items()}
+    plain = {key: x.half().float() if x.is_floating_point() else x for key, x in plain.items()}
     packed, matrices = {}, {}
     for key, part in (pair for entry in plain.items() for pair in _split(*entry, text)):
         if _QUANTIZED.fullmatch(key):
@@ -303,7 +343,7 @@ def quantized(folder, name, format, *, seed=0, **overrides):
         elif format == "exl2" and (norm := re.search(r"self_attn\.([qk])_norm", key)):
             packed[key] = part.half().repeat(_heads(plain, key, text, norm[1]), 1)
         else:
-            packed[key] = part.half().contiguous()
+            packed[key] = part.half().contiguous() if part.is_floating_point() else part.clone()
         if "olmo" in name and key.endswith(("q_norm.weight", "k_norm.weight")):  # they span all heads already
             packed[key] = part.half()
     _share_permutations(packed)

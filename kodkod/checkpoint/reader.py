@@ -76,7 +76,7 @@ class Checkpoint:
 
     def add_rows(self, name: str, source: str, rows: range) -> None:
         """Makes `name` a view of a vector's entries, or of the rows of a matrix or of a stack of them."""
-        entry = self._entry(source)
+        entry = self.entry(source)
         width = entry.shape[1:][-1:]
         size = math.prod(width) * _DTYPES[entry.dtype].itemsize
         offset = entry.offset + rows.start * size
@@ -91,19 +91,19 @@ class Checkpoint:
 
     def is_made_whole(self, name: str) -> bool:
         """Whether reading a part of the tensor costs as much as reading all of it."""
-        return name not in self._views and self._entry(name).make is not None
+        return name not in self._views and self.entry(name).make is not None
 
     def info(self, name: str) -> TensorInfo:
         if name in self._views:
             return self._views[name][0]
-        entry = self._entry(name)
+        entry = self.entry(name)
         return TensorInfo(_DTYPES[entry.dtype], entry.shape, entry.nbytes)
 
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """A copy of the tensor. A view of the file would not do, since its data may start at an odd offset."""
         if name in self._views:
             return self._views[name][1](ALL).contiguous().to(device)
-        entry = self._entry(name)
+        entry = self.entry(name)
         tensor = torch.empty(entry.shape, dtype=_DTYPES[entry.dtype])
         if entry.make is not None:
             tensor.view(-1).view(torch.uint8).numpy()[:] = _made(entry)
@@ -131,7 +131,7 @@ class Checkpoint:
         return self._pick(name, (rows, columns)[: len(shape)], device)
 
     def _pick(self, name: str, indices: tuple[Index, ...], device: torch.device | str) -> Tensor:
-        entry = self._entry(name)
+        entry = self.entry(name)
         if entry.make is not None:
             return self.read(name)[indices].clone(memory_format=torch.contiguous_format).to(device)
         dtype, lead = _DTYPES[entry.dtype], entry.offset % mmap.ALLOCATIONGRANULARITY
@@ -156,7 +156,8 @@ class Checkpoint:
         assert len(lists) <= 1
         return torch.from_numpy(part).view(dtype).to(device)
 
-    def _entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> Entry:
+        """Where a tensor is in the files."""
         if name not in self._entries:
             raise KodkodError(
                 f"{self.folder} lacks the tensor '{name}'. "

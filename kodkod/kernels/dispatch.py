@@ -22,6 +22,7 @@ from kodkod.kernels.checks.dense import check_attention, check_projection
 from kodkod.kernels.checks.experts import checked_experts
 from kodkod.kernels.checks.latent import check_latent
 from kodkod.kernels.checks.recurrent import check_recurrence
+from kodkod.kernels.checks.sparse import check_sparse
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.lossless import lossless
 from kodkod.kernels.choice.overlap import Overlap
@@ -35,8 +36,10 @@ from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
 from kodkod.kernels.ops.latent import LatentCache, LatentSpec, LatentWeights
-from kodkod.kernels.ops.projection import OnlyMatrix, Product, Projection, Residual, RmsNorm, Separate
+from kodkod.kernels.ops.projection import OnlyMatrix, Product, Projection, Ready, Residual, RmsNorm, Separate
 from kodkod.kernels.ops.recurrent import Ends, Recurrence, RecurrentWeights
+from kodkod.kernels.ops.sparse import IndexWeights, SparseCache
+from kodkod.kernels.ops.streams import Injected, MixedResidual, NgramWeights, StreamMixer
 from kodkod.kernels.ops.tuning import Tuning, tuning_of
 from kodkod.kernels.ops.weights import Linear, Weights
 from kodkod.kernels.reference.backend import reference_backend
@@ -163,6 +166,13 @@ class Kernels:
         check = partial(check_latent, spec=spec, device=self.device, gains=gains)
         return self._choose((spec, gains), "latent attention", check).latent_attention(spec, pages, rotary, weights)
 
+    def sparse_attention(
+        self, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None, weights: IndexWeights
+    ) -> SparseCache:
+        check = partial(check_sparse, spec=spec, shape=weights.shape, normed=norms is not None, device=self.device)
+        backend = self._choose((spec, norms is None, weights.shape), "sparse attention", check)
+        return backend.sparse_attention(spec, pages, rotary, norms, weights)
+
     def experts(self, routing: Routing, experts: Sequence[Expert]) -> Experts:
         """Builds one layer's experts, reusing what the self-check built. `experts` may read each one on demand."""
         passed: list[Experts] = []
@@ -205,6 +215,22 @@ class Kernels:
             return after.total, *product.values()
 
         return self._fused_op("RMSNorm", then, len(residual.total), results).add_norm(residual, delta, norm, then)
+
+    def mix_streams(
+        self, total: Tensor, delta: Injected | None, norm: RmsNorm, mixer: StreamMixer, then: Projection
+    ) -> tuple[MixedResidual, Product]:
+        def results(backend: Backend) -> tuple[Tensor, ...]:
+            after, product = backend.mix_streams(total, delta, norm, mixer, then)
+            return after.total, *product.values(), *([] if after.gains is None else [after.gains])
+
+        return self._fused_op("mix of streams", then, len(total), results).mix_streams(total, delta, norm, mixer, then)
+
+    def add_ngrams(
+        self, total: Tensor, entry: Projection, embedded: Tensor, weights: NgramWeights, inputs: Tensor, taps: Tensor
+    ) -> Tensor:
+        operands = total, Ready(entry.start(embedded).values()), weights, inputs, taps
+        backend = self._fused_op("n-gram layer", entry, len(total), lambda each: [each.add_ngrams(*operands)])
+        return backend.add_ngrams(*operands)
 
     def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:
         backend = self._fused_op("SwiGLU", then, gate_up.rows, lambda b: b.swiglu(gate_up, then, activation).values())

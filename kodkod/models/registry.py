@@ -23,6 +23,7 @@ from kodkod.models.families.olmo import exaone4, olmo2, olmo3
 from kodkod.models.families.phi import phi3
 from kodkod.models.families.qwen import qwen2, qwen3, qwen3_moe
 from kodkod.models.families.qwen3_5 import qwen3_5, qwen3_5_moe
+from kodkod.models.families.qwen4 import qwen4, qwen4_exp, qwen4_moe
 from kodkod.models.families.smollm import smollm3
 from kodkod.models.families.ungated import apertus, arcee
 from kodkod.models.specs import Architecture
@@ -74,6 +75,12 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe,
+    "Qwen4ForCausalLM": qwen4,
+    "Qwen4ForConditionalGeneration": qwen4,
+    "Qwen4ExpForCausalLM": qwen4_exp,
+    "Qwen4ExpForConditionalGeneration": qwen4_exp,
+    "Qwen4MoeForCausalLM": qwen4_moe,
+    "Qwen4MoeForConditionalGeneration": qwen4_moe,
     "SeedOssForCausalLM": seed_oss,
     "SmolLM3ForCausalLM": smollm3,
     "SolarOpenForCausalLM": solar_open,
@@ -101,7 +108,10 @@ def read_architecture(
         text = config.section("text_config")
         config = text.varied(tie_word_embeddings=True) if config.flag("tie_word_embeddings", False) else text
     for prefix, head in _WRAPPED:
-        if any(f"{prefix}.{name}" in tensors for name in ("embed_tokens.weight", "norm.weight")):
+        if any(
+            f"{prefix}.{name}" in tensors
+            for name in ("embed_tokens.weight", "norm.weight", "hyper_connection_mixer.hc_norm.weight")
+        ):
             config = replace(config, prefix=prefix, head=head)
     if any(f"{_INNER_HEAD}.{suffix}" in tensors for suffix in _MATRIX_SUFFIXES):
         config = replace(config, head=_INNER_HEAD)

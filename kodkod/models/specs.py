@@ -46,6 +46,11 @@ class NormSpec:
     factor: float = 1.0  # multiplies that sum
     weighted: bool = True  # or no weight is stored, and it counts as 1
 
+    @property
+    def plain(self) -> Shapes:
+        """The further tensors of something that stands in a norm's place."""
+        return {}
+
     @classmethod
     def unweighted(cls, width: int, eps: float, factor: float = 1.0) -> "NormSpec":
         return cls("", width, eps, factor=factor, weighted=False)
@@ -161,7 +166,7 @@ class DeltaNetSpec:
     def plain(self) -> Shapes:
         filters = {f"{self.name}.conv1d.weight": (self.qkv.out_features, 1, self.taps)}
         by_head = {f"{self.name}.{part}": (self.value_heads,) for part in ("A_log", "dt_bias")}
-        return {**_weights(self.strength, self.decay), **filters, **by_head}
+        return {**plain_weights(self.strength, self.decay), **filters, **by_head}
 
 
 @dataclass(frozen=True)
@@ -227,7 +232,7 @@ class MoeSpec:
     @property
     def plain(self) -> Shapes:
         vectors = self.choice_bias, self.expert_scales, f"{self.router.name}.bias" if self.biased else None
-        return _weights(self.router, self.shared_gate) | {name: (len(self.experts),) for name in vectors if name}
+        return plain_weights(self.router, self.shared_gate) | {name: (len(self.experts),) for name in vectors if name}
 
 
 @dataclass(frozen=True)
@@ -350,7 +355,7 @@ class PerLayerInputsSpec:
     @property
     def plain(self) -> Shapes:
         table = {f"{self.table.name}.weight": (self.table.in_features, self.table.out_features)}
-        return {**table, **_weights(self.projection), f"{self.norm.name}.weight": (self.norm.width,)}
+        return {**table, **plain_weights(self.projection), f"{self.norm.name}.weight": (self.norm.width,)}
 
 
 @dataclass(frozen=True)
@@ -412,5 +417,5 @@ class Architecture:
         return short[0] if short is not None and short[0] < max_seq_len else 0
 
 
-def _weights(*matrices: MatrixSpec | None) -> dict[str, tuple[int, ...]]:
+def plain_weights(*matrices: MatrixSpec | None) -> dict[str, tuple[int, ...]]:
     return {f"{matrix.name}.weight": (matrix.out_features, matrix.in_features) for matrix in matrices if matrix}

@@ -3,7 +3,7 @@
 import torch
 
 from kodkod.models.specs import MtpSpec
-from kodkod.quantize.scheme import Scheme, Tensors, linear_tensors, unquantized_tensors
+from kodkod.quantize.scheme import Scheme, Tensors, linear_tensors, norm_tensors, unquantized_tensors
 from kodkod.quantize.targets import MTP_BITS
 from kodkod.system.progress import Progress
 
@@ -11,7 +11,7 @@ from kodkod.system.progress import Progress
 def mtp_tensors(scheme: Scheme, mtp: MtpSpec, device: torch.device, progress: Progress) -> Tensors:
     tensors = unquantized_tensors(scheme, mtp.block)
     for norm in (mtp.embedding_norm, mtp.state_norm, mtp.norm):
-        tensors |= scheme.plain(norm.name)
+        tensors |= norm_tensors(scheme, norm)
     done, total = 0, sum(map(scheme.effort, mtp.matrices))
 
     def advance(effort: int) -> None:

@@ -22,7 +22,7 @@ from kodkod.quantize.hessian import Moments
 from kodkod.quantize.moments import block_moments, gather_moments
 from kodkod.quantize.mtp import mtp_tensors
 from kodkod.quantize.resume import ConversionJob, WorkFolder, open_work
-from kodkod.quantize.scheme import Scheme, Tensors, first_tensors, linear_tensors, unquantized_tensors
+from kodkod.quantize.scheme import Scheme, Tensors, first_tensors, linear_tensors, norm_tensors, unquantized_tensors
 from kodkod.quantize.sensitivity import measure_sensitivity
 from kodkod.system.progress import Bars, no_bars
 
@@ -116,7 +116,7 @@ class _Conversion:
                 stream.advance(self._quantized(spec, part))
             moments = gather_moments(_head_products(PlainHead(source, self.device), head, stream))
             tensors = self._matrices(moments, plan, advance)
-            self.work.save(last, self.scheme.plain(source.architecture.norm.name) | tensors)
+            self.work.save(last, norm_tensors(self.scheme, source.architecture.norm) | tensors)
 
     def _matrices(
         self, gathered: Iterator[tuple[MatrixSpec, Moments]], plan: Mapping[str, Tensor], advance: Callable[[int], None]

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch.nn.functional as F
 from torch import Tensor
 
-from kodkod.models.specs import BlockSpec, MatrixSpec
+from kodkod.models.specs import BlockSpec, MatrixSpec, NormSpec
 from kodkod.quantize.hessian import Moments
 from kodkod.quantize.source import SourceModel
 
@@ -61,6 +61,11 @@ def unquantized_tensors(scheme: Scheme, block: BlockSpec) -> Tensors:
     """A block's norms and other small tensors. Matrices become FP16, and a delta-net's constants keep their type."""
     tensors = {name: scheme.source.checkpoint.read(name) for name in block.plain}
     return scheme.norms(block) | {name: x.half() if x.ndim == 2 else x for name, x in tensors.items()}
+
+
+def norm_tensors(scheme: Scheme, norm: NormSpec) -> Tensors:
+    """A norm outside the blocks, with any further tensors of what stands in its place."""
+    return scheme.plain(norm.name) | {name: scheme.source.checkpoint.read(name).half() for name in norm.plain}
 
 
 def linear_tensors(scheme: Scheme, matrix: MatrixSpec, packed: Tensors) -> Tensors:

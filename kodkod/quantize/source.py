@@ -30,6 +30,7 @@ from kodkod.models.specs import (
     MoeSpec,
     SelfAttentionSpec,
 )
+from kodkod.models.streams import SparseAttentionSpec, StreamBlockSpec
 from kodkod.quantize.decoded import add_decoded_views
 from kodkod.quantize.targets import MTP_BITS
 from kodkod.system.progress import Progress, no_progress
@@ -48,6 +49,8 @@ CONVERTIBLE = {  # the blocks and layers that `forward/` can run
     MlpSpec,
     MoeSpec,
     SelfAttentionSpec,
+    SparseAttentionSpec,
+    StreamBlockSpec,
 }
 _VISION = (
     "vision_tower.",
@@ -111,8 +114,13 @@ class SourceModel:
         vision = [name for name in sorted(stored) if name.removeprefix("model.").startswith(_VISION)]
         self.carried = {name.replace(*_RESPELLED): stored[name] for name in vision}
         self._tower_bytes = sum(entry.nbytes for entry in self.carried.values())
-        self.carried |= {name: stored[name] for name in ([f"{inputs.table.name}.weight"] if inputs else [])}
-        """What is copied as it is: a per-layer table, and the vision tower, since config.json still describes it."""
+        ngrams = (block.ngrams for block in self.architecture.blocks if isinstance(block, StreamBlockSpec))
+        stems = tuple(f"{each.table}." for each in ngrams if each)
+        tables = [name for name in sorted(stored) if name.startswith(stems)]
+        self._table_bytes = sum(stored[name].nbytes for name in tables)
+        tables += [f"{inputs.table.name}.weight"] if inputs else []
+        self.carried |= {name: stored[name] for name in tables}
+        """What is copied as it is: looked-up tables, and the vision tower, since config.json still describes it."""
         self.first_modules = [
             self.architecture.embedding,
             *([inputs.projection.name, inputs.norm.name] if inputs else []),
@@ -120,7 +128,7 @@ class SourceModel:
         """The others before the first block, which stay unquantized."""
         matrices = *self.matrices, *(self.mtp.matrices if self.mtp else ())
         fused = tuple({m.fused.name for m in matrices if m.fused})
-        unused = stored.keys() - {*vision, *self._names(), *self._mtp_names()}
+        unused = stored.keys() - {*vision, *tables, *self._names(), *self._mtp_names()}
         self.left_out = sorted(n for n in unused if not n.startswith(fused) and n.rpartition(".")[0] not in decoded)
 
     def weight(self, matrix: MatrixSpec) -> Tensor:
@@ -174,6 +182,8 @@ class SourceModel:
 
     def announce(self) -> None:
         """Says what becomes of the tensors that the text model does not use."""
+        if size := self._table_bytes:
+            logger.info(f"The table of n-grams ({size / 1e6:,.0f} MB) is copied unquantized. It is read from the disk.")
         if size := self._tower_bytes:
             logger.info(f"The vision tower ({size / 1e6:,.0f} MB) is copied unquantized. kodkod does not run it.")
         if self.left_out:
@@ -189,13 +199,13 @@ class SourceModel:
         model = self.architecture
         norms = [model.norm, *(norm for block in model.blocks for norm in block.norms)]
         yield from (f"{module}.weight" for module in (model.embedding, *(norm.name for norm in norms)))
-        yield from (*model.plain, *(name for block in model.blocks for name in block.plain))
+        yield from (*model.plain, *model.norm.plain, *(name for block in model.blocks for name in block.plain))
         yield from self._matrix_names((*self.matrices, model.head))
 
     def _mtp_names(self) -> Iterator[str]:
         if self.mtp is not None:
             yield from (f"{norm.name}.weight" for norm in self.mtp.norms)
-            yield from self.mtp.block.plain
+            yield from (*self.mtp.block.plain, *self.mtp.norm.plain)
             yield from self._matrix_names(self.mtp.matrices)
 
     def _matrix_names(self, matrices: Iterable[MatrixSpec]) -> Iterator[str]:

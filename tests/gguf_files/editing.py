@@ -23,7 +23,8 @@ def rewrite(source, target, keys=None, tensors=None, **splitting):
     for name, value in values.items():
         if value is not ABSENT:
             usual = _INT if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(name, value, usual if name in (keys or {}) else fields[name].types[0])
+            kinds = [usual] if name in (keys or {}) else fields[name].types  # of a list, and of its entries
+            writer.add_key_value(name, value, *kinds[:2])
     for name, tensor in stored.items():
         if tensor is not ABSENT:
             array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

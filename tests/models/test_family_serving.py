@@ -69,6 +69,11 @@ def assert_replies_match(requests, replies, twin, name, tolerance=TOLERANCE):
     assert_close(torch.tensor(got), torch.tensor(expected), name, tolerance)
 
 
+def stepped_down(caplog):
+    """transformers warns of slower kernels too."""
+    return any("slower" in each.message for each in caplog.records if each.name.startswith("kodkod"))
+
+
 def start(folder, graphs=None, overlap=None, **options):
     options = LoadOptions(folder, **{"devices": ("cpu",), "max_seq_len": 768, "chunk_size": 100} | options)
     return Engine(load_model(options), Tokenizer(folder), options, graphs=graphs, overlap=overlap)
@@ -151,7 +156,7 @@ def test_chunks_prefix_reuse_and_a_rewind_change_nothing_on_a_gpu(model, name, c
     replies += run(engine, requests[1])
     assert not rewinds and replies[1].end.cached_tokens == 128
     assert_replies_match(requests, replies, twin, name, FP16_TOLERANCE)
-    assert engine._runner._graphs and "slower" not in caplog.text
+    assert engine._runner._graphs and not stepped_down(caplog)
 
 
 @pytest.mark.parametrize("name", each("qwen3.5-moe"))
@@ -173,7 +178,9 @@ def test_an_eight_bit_cache_stays_close(model, name, kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend_name", "format", "bits"), [("tuned", "exl2", 8), ("portable", "exl3", 16)])
-@pytest.mark.parametrize("name", ["gemma2", "gemma4-e", "phi4-mini", "glm4", "ministral3", "mixtral", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "name", ["gemma2", "gemma4-e", "phi4-mini", "glm4", "ministral3", "mixtral", "qwen3.5-moe", "qwen4-exp"]
+)
 @marked(WIDE)
 def test_the_triton_backends_match_transformers(model, name, backend_name, format, bits):
     folder, twin = model(name, format)

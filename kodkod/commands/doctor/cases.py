@@ -20,6 +20,8 @@ from kodkod.kernels.checks.experts import (
 from kodkod.kernels.checks.latent import check_latent
 from kodkod.kernels.checks.random_weights import LayerWeights, MakeMatrix, blocks, in_turn, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
+from kodkod.kernels.checks.sparse import check_sparse
+from kodkod.kernels.checks.streams import check_streams
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.blocks.schemes import SCHEMES, Scheme, integers
@@ -27,6 +29,7 @@ from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.latent import LatentSpec
 from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.sparse import IndexShape
 from kodkod.kernels.ops.weights import moved
 
 Case = Callable[[Backend, torch.device], None]
@@ -52,6 +55,11 @@ def _attention(
 ) -> Case:
     spec = AttentionSpec(heads, kv_heads, width, width**-0.5, window, *bits, 64, bias)
     return lambda backend, device: dense.check_attention(backend, spec, normed, device)
+
+
+def _sparse(backend: Backend, device: torch.device) -> None:
+    spec = AttentionSpec(24, 2, 256, 1 / 16, None, 6, 6, 64, halved=32, gated=True)
+    check_sparse(backend, spec, IndexShape(4, 128, 32, 4, 512), True, device)
 
 
 def _latent(spec: LatentSpec) -> Case:
@@ -114,6 +122,8 @@ CASES: dict[str, Case] = {
     "attention Q8, 4/2 heads of 256, norms": _attention(4, 2, 256, (8, 8), None, True),
     "attention 5,3, 9/3 heads of 80, window": _attention(9, 3, 80, (5, 3), 37, True),
     "attention Q6, 2/1 heads of 32": _attention(2, 1, 32, (6, 6), None, False),
+    "sparse attention Q6, 24/2 heads of 256": _sparse,
+    "4 residual streams of 2560": lambda backend, device: check_streams(backend, 4, 2560, 320, device),
     "latent attention Q6, 20 heads on 512": _latent(LatentSpec(20, 512, 768, 192, 64, 256, 1 / 16, True, 6, 64)),
     "EXL2 4-bit, 4096x1024": _product(mixed((4, 1, 128)), 4096, 1024),
     "EXL2 8/6/5-bit, 608x199": _product(mixed((8, 0.05, 32), (6, 0.4, 128), (5, 1, 64)), 608, 199),

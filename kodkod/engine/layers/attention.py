@@ -15,8 +15,9 @@ from kodkod.engine.layers.norm import StoredNorm, StoredPlain, StoredWideNorm, W
 from kodkod.engine.sharding.exchange import Collectives
 from kodkod.engine.sharding.output_shards import OutputSharding, cut_output
 from kodkod.engine.sharding.shards import Sharder, features_of
+from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.alike import ALIKE_ROWS
-from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep
+from kodkod.kernels.ops.attention import AttentionSpec, Cache, HeadNorms, PagedStep, Rotary
 from kodkod.kernels.ops.costs import CAPPED_ROWS, MAX_KV_SPLITS, SPLIT_HEADS
 from kodkod.kernels.ops.projection import Both, Product, Projection, Ready
 from kodkod.kernels.reference.sdpa import UNPACKED_BYTES
@@ -198,7 +199,7 @@ class StoredAttention(StoredLayer[Attention]):
             cache = kernels.attention_over(target.lent[spec.key.name], paged, rotary, norms)
         else:
             pages = caches.pages(spec.window is not None)
-            cache = target.lent[spec.key.name] = kernels.attention(paged, pages, rotary, norms)
+            cache = target.lent[spec.key.name] = self._cache(kernels, paged, pages, rotary, norms)
         if self._sinks is not None and cache.sinks is not None:
             cache.sinks.copy_(self._sinks.read(kernels.device))
         join_heads, join = self._sharding.joins(collectives)
@@ -215,6 +216,11 @@ class StoredAttention(StoredLayer[Attention]):
             wide_norms=tuple(norm.load(kernels.device, collectives) for norm in self._wide_norms),
             gated=bool(gates),
         )
+
+    def _cache(
+        self, kernels: Kernels, spec: AttentionSpec, pages: int, rotary: Rotary, norms: HeadNorms | None
+    ) -> Cache:
+        return kernels.attention(spec, pages, rotary, norms)
 
     @property
     def _groups(self) -> list[list[StoredLinear]]:

@@ -11,11 +11,12 @@ from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.layers.absent import NoLayer, StoredNoLayer
 from kodkod.engine.layers.attention import StoredAttention
 from kodkod.engine.layers.delta_net import StoredDeltaNet
-from kodkod.engine.layers.interface import LoadTarget, StoredLayer, TokenMixer, Workload
+from kodkod.engine.layers.interface import CachedTensors, LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.latent import StoredLatent
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.moe import Moe, StoredMoe
 from kodkod.engine.layers.norm import Norm, StoredNorm
+from kodkod.engine.layers.streams.sparse import StoredSparseAttention
 from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.sharding.exchange import alone
 from kodkod.engine.sharding.shards import Sharder
@@ -24,10 +25,12 @@ from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.projection import Identity, Normed, Product, Ready, Residual, RmsNorm
 from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, NormSpec, SelfAttentionSpec
+from kodkod.models.streams import SparseAttentionSpec
 
 LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] = {
     Absent: StoredNoLayer,
     SelfAttentionSpec: StoredAttention,
+    SparseAttentionSpec: StoredSparseAttention,
     DeltaNetSpec: StoredDeltaNet,
     LatentAttentionSpec: StoredLatent,
     MlpSpec: StoredMlp,
@@ -93,6 +96,10 @@ class Block:
             own = replace(self.mlp, join=alone)(entry)
             delta = self._normed(own if self.mlp.join is alone else Ready(own.values()), 1)
         return self.attention_norm(residual, delta, self.attention.entry)[1].values()
+
+    def cached(self) -> list[CachedTensors]:
+        """All that the block keeps for a page or for a snapshot."""
+        return [self.attention.cached()]
 
     def with_kernels(self, kernels: Kernels) -> Self:
         """A copy in which every layer and norm uses these kernels."""

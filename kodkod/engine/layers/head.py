@@ -12,6 +12,7 @@ from kodkod.engine.formats.projection import load_projection, loading_scratch, p
 from kodkod.engine.formats.registry import find_linear, has_linear
 from kodkod.engine.layers.interface import Workload
 from kodkod.engine.layers.norm import Norm, StoredNorm
+from kodkod.engine.layers.streams.mixer import StoredMixingNorm
 from kodkod.engine.sharding.exchange import Collectives, Gathered, Join, alone, gather_values
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
@@ -19,7 +20,9 @@ from kodkod.kernels.offload.packed_table import HeadTable
 from kodkod.kernels.offload.table import HostTable
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Normed, Product, Projection, Ready, Residual, unwrapped
+from kodkod.kernels.ops.streams import Injected
 from kodkod.models.specs import Architecture
+from kodkod.models.streams import StreamMixerSpec
 from kodkod.protocol.types import MAX_SCORED_ROWS
 
 _SCORING_COPIES = 2  # float32 logits and their log-softmax
@@ -47,6 +50,8 @@ class Head:
 
 def finished(delta: Product | None) -> Product | None:
     """`delta` with its product computed, so that it can be read twice."""
+    if isinstance(delta, Injected):
+        return Injected(Ready(delta.product.values()), delta.gains)
     product, norm = unwrapped(delta)
     if product is None:
         return None
@@ -54,6 +59,9 @@ def finished(delta: Product | None) -> Product | None:
 
 
 def _chosen(delta: Product | None, rows: Tensor) -> Product | None:
+    if isinstance(delta, Injected):
+        result, gains = (x.index_select(0, rows) for x in (delta.product.values()[0], delta.gains))
+        return Injected(Ready((result,)), gains)
     product, norm = unwrapped(delta)
     if product is None:
         return None
@@ -69,7 +77,9 @@ class StoredHead:
         self._softcap = architecture.softcap
         hidden, vocab = matrix.in_features, matrix.out_features
         self.embedding = find_embedding(checkpoint, architecture.embedding, vocab, hidden)
-        self._norm = StoredNorm(checkpoint, architecture.norm)
+        norm, self._width = architecture.norm, architecture.residual_width
+        self._mixer = StoredMixingNorm(checkpoint, norm) if isinstance(norm, StreamMixerSpec) else None
+        self._norm = self._mixer or StoredNorm(checkpoint, norm)
         # Converters store a head of its own and leave the tie flag set, so a stored head wins.
         self._linear = None
         if has_linear(checkpoint, matrix.name) or not architecture.tied:
@@ -89,7 +99,7 @@ class StoredHead:
 
     def footprint(self, work: Workload) -> Footprint:
         costs, rows, sequences = work.costs, work.rows, work.sequences
-        hidden, own = self._matrix.in_features, len(self.tokens)
+        own = len(self.tokens)
         vocab = self._matrix.out_features if self._samples else own
         logit_rows = min(sequences + MAX_SCORED_ROWS, rows)
         row = (own + gather_values(self._runs)) * costs.item
@@ -102,9 +112,10 @@ class StoredHead:
         shared = self._linear is None and costs.plain_item(self.embedding.dtype.itemsize) == 2
         saved = self.embedding.nbytes(costs) if shared or self._serves_lookups(costs) else 0
         fused_copies = _FUSED_SAMPLER_COPIES if self._samples and costs.on_gpu and costs.fused else 0
-        return Footprint(
+        mixing = Footprint() if self._mixer is None else self._mixer.footprint(replace(work, rows=logit_rows))
+        return mixing + Footprint(
             weights=self._norm.nbytes + projection,
-            scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * hidden,
+            scratch=logit_rows * row + max(multiplying, 4 * vocab * copies) + 3 * 4 * rows * self._width,
             shared_with_first=saved,
             loading_early=loading_scratch(linears, costs) if linears else (0 if shared else projection),
             buffers=4 * vocab * (sequences + 1) if self._samples else 0,  # the sampler's token counts, and its noise

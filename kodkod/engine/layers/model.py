@@ -11,7 +11,7 @@ from kodkod.engine.layers.block import Block, BlockInputs
 from kodkod.engine.layers.embedding import Embedding
 from kodkod.engine.layers.head import Head, finished
 from kodkod.engine.layers.interface import CachedTensors
-from kodkod.engine.layers.mtp.layer import Mtp, normed
+from kodkod.engine.layers.mtp.layer import Mtp
 from kodkod.engine.layers.rotary import RotaryTables
 from kodkod.engine.layers.stem import Stem
 from kodkod.engine.sharding.ranks import RankGroup
@@ -78,7 +78,7 @@ class Segment:
         if self.head is not None:
             if self.mtp is not None:
                 delta = finished(delta)
-                self.mtp.observe(normed(self.head.norm, residual, delta), batch)
+                self.mtp.observe(self.mtp.states_of(self.head.norm, residual, delta), batch)
             return self.head(residual.total, delta, batch.logit_rows)
         total = residual.total if delta is None else kept(residual.total, delta) + delta.values()[0]
         return total if per_layer is None else torch.cat([total, per_layer], 1)
@@ -121,7 +121,7 @@ class Transformer:
 
     def cached(self) -> list[CachedTensors]:
         """All that this process keeps for a page or for a snapshot."""
-        own = [block.attention.cached() for segment in self.segments for block in segment.blocks]
+        own = [each for segment in self.segments for block in segment.blocks for each in block.cached()]
         if (mtp := self.segments[-1].mtp) is None:
             return own
         return [*own, mtp.attention.cached(), CachedTensors(by_page=(mtp.page_states,))]

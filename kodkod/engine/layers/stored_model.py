@@ -20,11 +20,14 @@ from kodkod.engine.layers.interface import LoadTarget, Workload
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.mtp.stored import StoredMtp
 from kodkod.engine.layers.stem import StoredStem
+from kodkod.engine.layers.streams.block import StoredStreamBlock
+from kodkod.engine.layers.streams.mtp import StoredStreamMtp
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
 from kodkod.kernels.ops.costs import Costs
 from kodkod.models.gemma4 import Gemma4BlockSpec
 from kodkod.models.specs import Architecture, BlockSpec
+from kodkod.models.streams import StreamBlockSpec, StreamMtpSpec
 from kodkod.protocol.types import CacheMode
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ logger = logging.getLogger(__name__)
 BLOCKS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredBlock]] = {
     BlockSpec: StoredBlock,
     Gemma4BlockSpec: StoredGemma4Block,
+    StreamBlockSpec: StoredStreamBlock,
 }
 
 
@@ -95,6 +99,8 @@ class StoredModel:
                 logger.info(f"Drafting by lookup alone, since {reason}")
             return reason
         try:
+            if isinstance(spec, StreamMtpSpec):
+                return StoredStreamMtp(self._checkpoint, self.architecture, spec, self._blocks)
             return StoredMtp(self._checkpoint, self.architecture, spec, self._blocks)
         except KodkodError as error:
             return self._unusable_mtp(error)

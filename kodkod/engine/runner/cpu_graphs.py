@@ -10,7 +10,7 @@ from kodkod.engine.layers.model import Segment
 from kodkod.engine.runner.graphs import Tape
 from kodkod.kernels.cpu.jit.recording import Recording
 from kodkod.kernels.ops.costs import STREAMED_ROWS
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.graph_break import Work, diverted
 
 _KEPT_BYTES = 4 << 20
 
@@ -44,7 +44,7 @@ class CpuGraphs:
 
     def _record(self, size: int, hidden: Tensor | None, batch: Callable[[], Batch]) -> Work | None:
         tape = Tape(self._recording.cut, _KEPT_BYTES)
-        with self._recording.active(), tape:
+        with self._recording.active(), tape, diverted(tape.add):
             result = self._segment(hidden, batch())
         self._result = self._buffer(self._result, result)
         target = self._result[:size].copy_(result)

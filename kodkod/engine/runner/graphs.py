@@ -82,6 +82,7 @@ class Tape(TorchDispatchMode):
 
     def add(self, work: Work) -> None:
         """Runs work that is to be repeated as a whole."""
+        self._steps += self._between()
         self._adding = True
         try:
             work()

@@ -81,7 +81,7 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
     # Random EXL2 codes average -0.5. Without signs in the norms, each layer would amplify the offset that this leaves.
     for norm in (*norms, *(norm for block in blocks for norm in block.norms)):
         recipes[f"{norm.name}.weight"] = tensors.signs(1.0, norm.width)
-    for plain in (architecture.plain, *(block.plain for block in blocks)):
+    for plain in (architecture.plain, *(block.plain for block in blocks), *(norm.plain for norm in norms)):
         for tensor, shape in plain.items():
             recipes[tensor] = tensors.normal(shape[-1] ** -0.5 if len(shape) > 1 else 1.0, *shape)
     for attention in (block.attention for block in blocks):
@@ -95,11 +95,12 @@ def _converted(name: str, config: dict[str, Any], format: str, bits: float) -> S
 
 def _mtp_linears(architecture: Architecture, mtp: MtpSpec, format: str) -> dict[MatrixSpec, dict[str, Recipe]]:
     linears = _linears(replace(architecture, blocks=(mtp.block,)), format, mixes.MTP_BITS)[0]
-    if format == "exl2":
-        fusion = tensors.exl2(mtp.fusion, mixes.exl2_groups(mtp.fusion, mixes.EXL2_FUSION), mtp.fusion.name)
-    else:
-        fusion = tensors.exl3(mtp.fusion, mixes.MTP_BITS) if format == "exl3" else tensors.dense(mtp.fusion)
-    return linears | {mtp.fusion: fusion}
+    for fusion in mtp.matrices[: -len(mtp.block.matrices)]:
+        if format == "exl2":
+            linears[fusion] = tensors.exl2(fusion, mixes.exl2_groups(fusion, mixes.EXL2_FUSION), fusion.name)
+        else:
+            linears[fusion] = tensors.exl3(fusion, mixes.MTP_BITS) if format == "exl3" else tensors.dense(fusion)
+    return linears
 
 
 def _linears(architecture: Architecture, format: str, bits: float) -> tuple[dict[MatrixSpec, dict[str, Recipe]], float]:

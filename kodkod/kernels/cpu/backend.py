@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kodkod.kernels.cpu import streams
 from kodkod.kernels.cpu.attention.cache import CpuAttention
 from kodkod.kernels.cpu.attention.latent import CpuLatent
+from kodkod.kernels.cpu.attention.sparse import CpuSparse
 from kodkod.kernels.cpu.experts import CpuExperts, SharedAdder
 from kodkod.kernels.cpu.jit.isa import Isa, best_isa
 from kodkod.kernels.cpu.matmul import streamed
@@ -46,12 +48,15 @@ def cpu_backend(isa: Isa | None = None, lend: Lend = lambda projection: projecti
         dense=dense,
         attention=partial(CpuAttention, isa=chosen),
         latent_attention=partial(CpuLatent, isa=chosen),
+        sparse_attention=partial(CpuSparse, isa=chosen),
         experts=partial(CpuExperts, isa=chosen),
         shared_adder=partial(SharedAdder, chosen),
         recurrent_entry=partial(Beside.of, dense=dense),
         recurrence=partial(CpuRecurrence, isa=chosen),
         add_norm=fused_ops.add_norm,
         swiglu=partial(streamed.swiglu, otherwise=fused_ops.swiglu),
+        mix_streams=partial(streams.mix_streams, isa=chosen, swiglu=fused_ops.swiglu),
+        add_ngrams=partial(streams.add_ngrams, isa=chosen),
         attend=Cache.between,
         alike_rows=ALIKE_ROWS,
     )

@@ -1,6 +1,7 @@
 """One layer's cache and attention on the Triton backends, which differ only in the decode kernels."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -220,7 +221,15 @@ class TritonAttention(Cache):
         grid = rows, triton.cdiv(spec.heads * spec.head_dim, 128)
         launch(merge_splits, grid, sums, stats, *runs, spec.reach, extras.sinks, input_buffers, layout, MAX_KV_SPLITS)
 
-    def _unpacked_prefill(self, queries: Tensor, table: Tensor, span: Prefill, extras: _Extras, out: Tensor) -> None:
+    def _unpacked_prefill(
+        self,
+        queries: Tensor,
+        table: Tensor,
+        span: Prefill,
+        extras: _Extras,
+        out: Tensor,
+        attend: Callable[..., Tensor] = attend_span,
+    ) -> None:
         """Attends to an FP16 copy of the context. A long one is copied a few KV heads at a time."""
         spec, group = self.spec, self.spec.heads // self.spec.kv_heads
         visible = first_visible(spec, span.count, span.length)
@@ -240,6 +249,4 @@ class TritonAttention(Cache):
                 slice(start * group, (start + count) * group),
             )
             sinks = [each.shifted[:, heads] for each in extras.sinks]
-            out[:, heads] = attend_span(own, queries[:, heads], keys[tokens], values[tokens], *sinks)[
-                ..., : spec.head_dim
-            ]
+            out[:, heads] = attend(own, queries[:, heads], keys[tokens], values[tokens], *sinks)[..., : spec.head_dim]

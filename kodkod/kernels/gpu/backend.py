@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kodkod.kernels.gpu import fused_ops
+from kodkod.kernels.gpu import fused_ops, streams
 from kodkod.kernels.gpu.attention import TritonAttention
 from kodkod.kernels.gpu.experts import triton_experts
 from kodkod.kernels.gpu.latent.cache import TritonLatent
@@ -16,6 +16,7 @@ from kodkod.kernels.gpu.prefill.dense import chosen_dense
 from kodkod.kernels.gpu.recurrent import TritonRecurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.side_projection import SideProjection
+from kodkod.kernels.gpu.sparse.cache import TritonSparse
 from kodkod.kernels.gpu.tuned.candidates import ContestedGrouped, ContestedTrellis, contested
 from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.attention import Cache, PagedStep
@@ -39,12 +40,15 @@ def triton_backend(name: str, target: Target) -> Backend:
         dense=partial(chosen_dense, chooser=target.chooser) if tuned and not target.turing else _dense,
         attention=partial(TritonAttention, target=target, tuned=tuned),
         latent_attention=partial(TritonLatent, target=target),
+        sparse_attention=partial(TritonSparse, target=target),
         experts=partial(triton_experts, target=target, tuned=tuned),
         shared_adder=lambda: add_shared,
         recurrent_entry=_recurrent_entry,
         recurrence=partial(TritonRecurrence, target=target),
         add_norm=partial(fused_ops.add_norm, fuse=tuned),
         swiglu=partial(fused_ops.swiglu, fuse=tuned),
+        mix_streams=partial(streams.mix_streams, swiglu=partial(fused_ops.swiglu, fuse=False)),
+        add_ngrams=streams.add_ngrams,
         attend=_attend,
         direct_rows=target.tuning.direct_rows,
         alike_rows=min(ALIKE_ROWS, target.tuning.direct_rows),

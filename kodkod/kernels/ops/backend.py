@@ -13,6 +13,8 @@ from kodkod.kernels.ops.experts import AddShared, Expert, Experts, Routing
 from kodkod.kernels.ops.latent import LatentCache, LatentSpec, LatentWeights
 from kodkod.kernels.ops.projection import MakeDense, Product, Projection, Residual, RmsNorm
 from kodkod.kernels.ops.recurrent import Recurrence, RecurrentWeights
+from kodkod.kernels.ops.sparse import IndexWeights, SparseCache
+from kodkod.kernels.ops.streams import AddNgrams, MixStreams
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import Weights
 
@@ -30,6 +32,7 @@ class Backend:
     dense: MakeDense
     attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None], Cache]
     latent_attention: Callable[[LatentSpec, int, Rotary, LatentWeights], LatentCache]
+    sparse_attention: Callable[[AttentionSpec, int, Rotary, HeadNorms | None, IndexWeights], SparseCache]
     experts: Callable[[Routing, Sequence[Expert]], Experts]
     shared_adder: Callable[[], AddShared]
     recurrent_entry: Callable[[Projection, Tensor, Tensor], Projection]
@@ -37,6 +40,8 @@ class Backend:
     # The fused operations, which run between two projections in every step.
     add_norm: Callable[[Residual, Product | None, RmsNorm, Projection], tuple[Residual, Product]]
     swiglu: Gating
+    mix_streams: MixStreams
+    add_ngrams: AddNgrams
     attend: Callable[[Cache, Product, PagedStep, Projection], Product]
     direct_rows: int = Tuning.direct_rows
     alike_rows: int = 1  # see `ops.alike`

@@ -43,8 +43,14 @@ def decode(records: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
 def _attend_pages(
     spec: AttentionSpec, q: Tensor, held: list[Tensor], sinks: Tensor | None, table: Tensor, length: int
 ) -> Tensor:
-    """held: the records of keys and of values, and if keys are quantized, the rotary tables and the calibration."""
     tokens = torch.arange(first_visible(spec, len(q), length), length, device=q.device)
+    return attend_tokens(spec, q, held, sinks, table, tokens)
+
+
+def attend_tokens(
+    spec: AttentionSpec, q: Tensor, held: list[Tensor], sinks: Tensor | None, table: Tensor, tokens: Tensor
+) -> Tensor:
+    """held: the records of keys and of values, and if keys are quantized, the rotary tables and the calibration."""
     slots = table[tokens // spec.page_size] * spec.page_size + tokens % spec.page_size
     keys = decode(held[0].index_select(0, slots), spec.key_bits, q.dtype)
     if spec.key_bits < 16:
@@ -128,11 +134,13 @@ class ReferenceAttention(Cache):
     def _padded(self, x: Tensor) -> Tensor:
         return F.pad(x, (0, self.spec.stored_dim - self.spec.head_dim))
 
+    @property
+    def _held(self) -> list[Tensor]:
+        held = [self.owner._keys, self.owner._values]
+        return held if self.calibration is None else [*held, self._rotary.cos, self._rotary.sin, *self.calibration]
+
     def _attend(self, q: Tensor, step: PagedStep) -> Tensor:
-        spec, row = self.spec, step.decodes
-        held, parts = [self.owner._keys, self.owner._values], []
-        if self.calibration is not None:
-            held += [self._rotary.cos, self._rotary.sin, *self.calibration]
+        spec, row, held, parts = self.spec, step.decodes, self._held, []
         if row:
             shape = [spec.window or 0, spec.key_bits, spec.value_bits, spec.page_size]
             pages = held, self.sinks, step.tables[:row], step.lengths[:row]

@@ -13,12 +13,13 @@ from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.projection import Product, Projection, Residual, RmsNorm, Separate, Stacked, kept
 from kodkod.kernels.ops.recurrent import Beside
 from kodkod.kernels.ops.weights import Weights
-from kodkod.kernels.reference import pointwise
+from kodkod.kernels.reference import pointwise, streams
 from kodkod.kernels.reference.attention import ReferenceAttention
 from kodkod.kernels.reference.experts import ReferenceExperts, add_shared
 from kodkod.kernels.reference.latent import ReferenceLatent
 from kodkod.kernels.reference.linear import BlockedLinear, dense_linear, reference_linear
 from kodkod.kernels.reference.recurrent import ReferenceRecurrence
+from kodkod.kernels.reference.sparse import ReferenceSparse
 
 
 def reference_backend(dtype: torch.dtype) -> Backend:
@@ -33,12 +34,15 @@ def reference_backend(dtype: torch.dtype) -> Backend:
         dense=dense,
         attention=ReferenceAttention,
         latent_attention=partial(ReferenceLatent, dtype=dtype),
+        sparse_attention=partial(ReferenceSparse, dtype=dtype),
         experts=partial(ReferenceExperts, dtype=dtype),
         shared_adder=lambda: add_shared,
         recurrent_entry=partial(Beside.of, dense=dense),
         recurrence=partial(ReferenceRecurrence, dtype=dtype),
         add_norm=partial(_add_norm, dtype=dtype),
         swiglu=_swiglu,
+        mix_streams=partial(streams.mix_streams, dtype=dtype),
+        add_ngrams=streams.add_ngrams,
         attend=Cache.between,
         alike_rows=ALIKE_ROWS if dtype == torch.float32 and BlockedLinear.available() else 1,
     )

@@ -8,6 +8,7 @@ from kodkod.engine.formats.exl2 import ALIGNMENT, WIDTHS, QuantGroup, stored_bit
 from kodkod.errors import KodkodError
 from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec, SelfAttentionSpec
+from kodkod.models.streams import SparseAttentionSpec
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
 from kodkod.system.units import ceil_div
@@ -33,6 +34,8 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
         first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
         if isinstance(block.attention, SelfAttentionSpec):
             harms |= _attention_harms(block.attention)
+        elif isinstance(sparse := block.attention, SparseAttentionSpec):
+            harms |= _attention_harms(sparse.dense) | {sparse.index: _ATTENTION_HARM[1]}
         elif isinstance(latent := block.attention, LatentAttentionSpec):
             q, k, v, o = _ATTENTION_HARM
             harms |= dict.fromkeys(latent.matrices, q) | {latent.down: k + v, latent.output: o}

@@ -16,7 +16,7 @@ from kodkod.quantize.exl2.pack import quantize
 from kodkod.quantize.exl2.scheme import Exl2Scheme
 from kodkod.quantize.mtp import mtp_tensors
 from kodkod.quantize.output import staged
-from kodkod.quantize.scheme import Tensors, first_tensors, linear_tensors, unquantized_tensors
+from kodkod.quantize.scheme import Tensors, first_tensors, linear_tensors, norm_tensors, unquantized_tensors
 from kodkod.quantize.source import SourceModel
 from kodkod.quantize.targets import check_target
 from kodkod.system.progress import Progress, no_progress
@@ -53,7 +53,7 @@ def _parts(scheme: Exl2Scheme, layouts: Layouts, progress: Progress) -> Iterator
     progress(done, total)
     yield first_tensors(scheme)
     for block in (*model.blocks, None):
-        tensors = scheme.plain(model.norm.name) if block is None else unquantized_tensors(scheme, block)
+        tensors = norm_tensors(scheme, model.norm) if block is None else unquantized_tensors(scheme, block)
         for matrix in [model.head] if block is None else block.matrices:
             tensors |= linear_tensors(scheme, matrix, quantize(scheme.source.weight(matrix), layouts[matrix]))
             progress(done := done + matrix.size, total)

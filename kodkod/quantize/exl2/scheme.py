@@ -10,6 +10,7 @@ from torch import Tensor
 from kodkod.engine.formats.exl2 import ALIGNMENT, QuantGroup
 from kodkod.errors import KodkodError
 from kodkod.models.specs import BlockSpec, MatrixSpec, SelfAttentionSpec
+from kodkod.models.streams import SparseAttentionSpec
 from kodkod.quantize.exl2 import gptq, pack
 from kodkod.quantize.exl2.allocate import allocate, head_layout, narrowest
 from kodkod.quantize.hessian import Moments
@@ -62,7 +63,8 @@ class Exl2Scheme:
 
     def norms(self, block: BlockSpec) -> Tensors:
         tensors = {name: weight for norm in block.norms for name, weight in self.plain(norm.name).items()}
-        if isinstance(spec := block.attention, SelfAttentionSpec) and not spec.normed_together:
+        spec = block.attention.dense if isinstance(block.attention, SparseAttentionSpec) else block.attention
+        if isinstance(spec, SelfAttentionSpec) and not spec.normed_together:
             for norm, heads in zip(spec.norms, (spec.heads, spec.kv_heads), strict=False):
                 if norm.weighted:  # EXL2 has a row for each head
                     tensors |= {name: row.expand(heads, -1).contiguous() for name, row in self.plain(norm.name).items()}

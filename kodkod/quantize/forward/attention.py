@@ -59,8 +59,9 @@ def mix_heads(
     q: Tensor,
     kv: tuple[Tensor, Tensor],
     past: Past | None,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """The input of `spec.output`, from what `project_heads` returns."""
+    """The input of `spec.output`, from what `project_heads` returns. `bias` [rows, tokens, keys] joins the scores."""
     k, v = kv
     if past is not None:
         k, v = past.extend("keys", torch.stack([k, v]).permute(2, 0, 1, 3, 4)).permute(1, 2, 0, 3, 4)
@@ -75,6 +76,8 @@ def mix_heads(
         scores = spec.softcap * torch.tanh(scores / spec.softcap)
     age = own - places
     scores = scores.masked_fill((age < 0) | (age >= (spec.window or len(places))), -torch.inf)
+    if bias is not None:
+        scores = scores + bias[:, None, None]
     shares = scores.softmax(-1)
     if spec.sinks is not None:
         sinks = weights.plain[spec.sinks].view(spec.kv_heads, -1, 1, 1)

@@ -9,16 +9,19 @@ from torch import Tensor
 from kodkod.kernels.ops.projection import rms_norm
 from kodkod.models.gemma4 import Gemma4BlockSpec
 from kodkod.models.specs import BlockSpec
+from kodkod.models.streams import StreamBlockSpec, StreamMixerSpec
 from kodkod.quantize.forward.attention import Positions
 from kodkod.quantize.forward.gemma4 import Gemma4Halves
 from kodkod.quantize.forward.halves import Halves, Trace
 from kodkod.quantize.forward.past import Past
+from kodkod.quantize.forward.streams import PlainMixer, StreamHalves
 from kodkod.quantize.forward.weights import PlainWeights, ReadMatrix, norm_weight
 from kodkod.quantize.source import SourceModel
 
 BLOCKS: dict[type, type[Halves]] = {
     BlockSpec: Halves,
     Gemma4BlockSpec: Gemma4Halves,
+    StreamBlockSpec: StreamHalves,
 }
 
 _BATCH_TOKENS = 1024
@@ -56,11 +59,12 @@ class PlainHead:
     def __init__(self, source: SourceModel, device: torch.device) -> None:
         model = source.architecture
         self._eps, self._norm, self._softcap = model.norm.eps, norm_weight(source, model.norm, device), model.softcap
+        self._mixer = PlainMixer(source, model.norm, device) if isinstance(model.norm, StreamMixerSpec) else None
         self._parts, bias = torch.split(source.weight(model.head).to(device), 4096), source.bias(model.head)
         self._bias = 0.0 if bias is None else bias.to(device).float()
 
     def inputs(self, x: Tensor) -> Tensor:
-        return rms_norm(x[..., : len(self._norm)], self._norm, self._eps)
+        return self._mixer(x)[0] if self._mixer else rms_norm(x[..., : len(self._norm)], self._norm, self._eps)
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits [tokens, vocabulary] of x [tokens, hidden]. The weight may dwarf a block, so it is cast in pieces."""

@@ -12,6 +12,8 @@ from kodkod.kernels.checks.experts import check_experts, random_experts, unquant
 from kodkod.kernels.checks.latent import check_latent
 from kodkod.kernels.checks.random_weights import LayerWeights, in_turn, mixed, trellis
 from kodkod.kernels.checks.recurrent import RandomLayer, check_random_layer
+from kodkod.kernels.checks.sparse import check_sparse
+from kodkod.kernels.checks.streams import check_streams
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.lossless import lossless
 from kodkod.kernels.cpu.backend import cpu_backend
@@ -26,6 +28,7 @@ from kodkod.kernels.ops.blocks.schemes import SCHEMES
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.latent import LatentSpec
 from kodkod.kernels.ops.recurrent import RecurrentShape
+from kodkod.kernels.ops.sparse import IndexShape
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import moved
 from kodkod.kernels.reference.dequantize import codebook_values
@@ -71,6 +74,15 @@ def attention(backend_name, *candidates):
     dense.check_attention(triton_backend(backend_name, choosing(candidates)), spec, False, DEVICE)
 
 
+def sparse():
+    spec = AttentionSpec(2, 1, 32, 0.2, None, 4, 4, 64, halved=4, gated=True)
+    check_sparse(triton_backend("tuned", target()), spec, IndexShape(2, 16, 4, 4, 17), False, DEVICE)
+
+
+def streams():
+    check_streams(triton_backend("tuned", target()), 4, 128, 32, DEVICE)
+
+
 def latent():
     check_latent(triton_backend("tuned", target()), LatentSpec(3, 128, 96, 24, 16, 32, 0.15, True, 4, 64), DEVICE)
 
@@ -110,6 +122,8 @@ CHECKS = {
     "portable": (partial(layer, "portable", EXL3), "portable_matmul portable_expand portable_decode"),
     "attention": (partial(attention, "tuned"), "append_tokens gather_kv_tiles tuned_decode merge_splits"),
     "latent": (latent, "append_latents absorb_queries attend_latents merge_latents project_values gather_latents"),
+    "sparse": (sparse, "append_index score_blocks choose_blocks decode_chosen merge_chosen prefill_chosen"),
+    "streams": (streams, "norm_streams mix_normed gate_ngrams convolve_ngrams"),
     "packed and fused": (partial(attention, "tuned", "packed-prefill", "fused-attention"), "attend_pages fused_decode"),
     "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
     "exl3 experts": (partial(experts, EXL3), "tuned_experts"),

@@ -15,6 +15,7 @@ from kodkod.checkpoint.gguf.families.olmo import exaone4, olmo2
 from kodkod.checkpoint.gguf.families.phi import phi3
 from kodkod.checkpoint.gguf.families.qwen import qwen2, qwen3, qwen3_moe
 from kodkod.checkpoint.gguf.families.qwen3_5 import qwen3_5, qwen3_5_moe
+from kodkod.checkpoint.gguf.families.qwen4 import qwen4_exp
 from kodkod.checkpoint.gguf.families.ungated import apertus, arcee
 from kodkod.checkpoint.gguf.keys import ModelKeys
 from kodkod.checkpoint.gguf.layout import Layout
@@ -45,6 +46,7 @@ FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "qwen35": qwen3_5,
     "qwen35moe": qwen3_5_moe,
     "qwen3moe": qwen3_moe,
+    "qwen4exp": qwen4_exp,
     "seed_oss": seed_oss,
     "smollm3": smollm3,
 }

@@ -89,12 +89,13 @@ class Chain:
         positions, slots, lengths = (fields[index, :size] for index in (_POSITIONS, _SLOTS, _LENGTHS))
         step, dice = PagedStep(positions, slots, self.tables[:size], lengths, size, ()), fields[_DICE:].view(-1, 4)
         states = self._mtp(self._tokens[:size], self._states[:size], step)
+        rows = self._mtp.for_logits(states)
         if whole:
             assert self._whole is not None
-            logits = self._whole.start(states).values()[0][:, : len(vocabularies.all_words)].float()
+            logits = self._whole.start(rows).values()[0][:, : len(vocabularies.all_words)].float()
             tokens = pick(logits, vocabularies.all_words, dice[:size]).int()[:, None]
         else:
-            columns = pick(vocabularies.logits(states), vocabularies.words[:size], dice[:size])
+            columns = pick(vocabularies.logits(rows), vocabularies.words[:size], dice[:size])
             tokens = vocabularies.ids[:size].gather(1, columns[:, None])
         self._states[:size].copy_(self._mtp.as_input(states))
         self._tokens[:size].copy_(tokens[:, 0])

@@ -45,7 +45,9 @@ class MtpHead(DraftHead):
         assert segment.mtp is not None and segment.head is not None
         self._mtp, self._lanes = segment.mtp, min(writer.batch_slots, LANES)
         self._first_spare = model.info.cache_size // PAGE_SIZE + 1
-        self._vocabularies = LaneVocabularies(self._mtp.vocabulary, known, self._lanes, self._mtp.page_states)
+        self._vocabularies = LaneVocabularies(
+            self._mtp.vocabulary, known, self._lanes, self._mtp.page_states[:, : self._mtp.hidden_size]
+        )
         self._has_whole, self._used_whole = not model.rank_group.shared, False
         whole = segment.head.projection if self._has_whole else None
         self._chain = Chain(self._mtp, self._vocabularies, whole, self._lanes, model.info.max_seq_len)

@@ -77,6 +77,10 @@ class Mtp:
         return self.block.attention
 
     @property
+    def hidden_size(self) -> int:
+        return len(self.embedding_norm.weights.weight)
+
+    @property
     def _cache(self) -> Cache | LatentCache:
         assert self.attention.cache is not None
         return self.attention.cache
@@ -87,7 +91,7 @@ class Mtp:
         self.page_states.resize_(pages, self.page_states.shape[1]).zero_()
 
     def observe(self, states: Tensor, batch: Batch) -> None:
-        """Adds a step's tokens to the cache. `states` [T, hidden] are the model's, after its final norm."""
+        """Adds a step's tokens to the cache. `states` [T, hidden] are `states_of` the model."""
         previous = states = self.as_input(states)
         if (trail := self.trail) is not None:
             routes = trail.routes_of(len(states), len(batch.paged.lengths))
@@ -101,7 +105,14 @@ class Mtp:
 
     def __call__(self, tokens: Tensor, previous: Tensor, step: PagedStep) -> Tensor:
         """The head's states [T, hidden] for the int32 `tokens` [T], given the states before them `as_input`."""
-        return normed(self.norm, *self.block(self._fused(tokens, previous), None, step))
+        return self.states_of(self.norm, *self.block(self._fused(tokens, previous), None, step))
+
+    def states_of(self, norm: Norm, residual: Residual, delta: Product | None) -> Tensor:
+        """The model's or the head's states, from the last block's results and the final norm."""
+        return normed(norm, residual, delta)
+
+    def for_logits(self, states: Tensor) -> Tensor:
+        return states
 
     def as_input(self, states: Tensor) -> Tensor:
         return normed(self.state_norm, Residual(states.float()))

@@ -1,7 +1,8 @@
 """An MTP head as its headers describe it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -31,13 +32,15 @@ _LAUNCHING_COST = 0.01  # of a guess, as a share of a step
 
 
 class StoredMtp:
+    _block_type: Callable[[Checkpoint, Any, Sharder], StoredBlock] = StoredBlock
+
     def __init__(
         self, checkpoint: Checkpoint, architecture: Architecture, spec: MtpSpec, blocks: Sequence[StoredBlock]
     ) -> None:
         """`blocks` are the model's own, whole."""
         add_block_views(checkpoint, spec.block)
         self._architecture, self._blocks = architecture, blocks
-        self._block = StoredBlock(checkpoint, spec.block, Sharder(Shard()))
+        self._block = self._block_type(checkpoint, spec.block, Sharder(Shard()))
         self._fusion, self._state_first = find_linears(checkpoint, [spec.fusion]), spec.state_first
         self._norms = [StoredNorm(checkpoint, norm) for norm in (spec.embedding_norm, spec.state_norm, spec.norm)]
         self._vocabulary = StoredVocabulary(checkpoint, architecture)
@@ -51,7 +54,7 @@ class StoredMtp:
     def beside(self, head: Footprint, work: Workload, draft_rows: int, *, shares_embedding: bool) -> Footprint:
         """The footprint of the model's last part, from that of its `head` alone."""
         costs, hidden, vocab = work.costs, self._architecture.hidden_size, self._architecture.vocab_size
-        batch_slots, state = work.sequences - draft_rows, hidden * costs.item
+        batch_slots, state = work.sequences - draft_rows, self._architecture.residual_width * costs.item
         lanes = min(batch_slots, LANES)
         chain = replace(work, rows=lanes, sequences=lanes)
         block, table = self._block.footprint(work), 0 if costs.on_gpu else self._embedding.nbytes(costs)
@@ -61,7 +64,9 @@ class StoredMtp:
         guess = chain.projections([self._vocabulary.likely])
         picking = 4 * lanes * vocab * _PICKING_COPIES
         guessing = self._block.footprint(chain).graph_scratch + guess.graph_scratch + picking  # a pool of their own
-        lane = OWN_TOKENS * state + 8 * (self._vocabulary.likely.shape[1] + OWN_TOKENS)  # its rows, ids and words
+        lane = OWN_TOKENS * hidden * costs.item + 8 * (
+            self._vocabulary.likely.shape[1] + OWN_TOKENS
+        )  # its rows, ids and words
         own = Footprint(
             weights=sum(norm.nbytes for norm in self._norms) + table + (0 if costs.on_gpu else self.host_bytes),
             shared_with_first=table if shares_embedding else 0,
@@ -72,7 +77,7 @@ class StoredMtp:
         )
         if costs.fused and costs.on_gpu:  # a prompt's tokens are only stored, so no context is unpacked
             block = replace(block, scratch_per_position=0, unpacked=None)
-        observing = work.activations(hidden * (8 + 6 * costs.item)) + work.projections(self._fusion).then(block)
+        observing = work.activations(state // costs.item * 8 + 6 * state) + work.projections(self._fusion).then(block)
         decoding = Footprint(scratch=unpacking_bytes(hidden * vocab) + 8 * OWN_TOKENS * hidden)
         total = head.then(observing).then(guess).then(decoding) + own
         return replace(total, graph_scratch=max(head.graph_scratch, observing.graph_scratch))
@@ -96,7 +101,9 @@ class StoredMtp:
             block=block,
             norm=norm,
             vocabulary=self._vocabulary.load(kernels),
-            page_states=torch.zeros(caches.pages(False), model.hidden_size, dtype=kernels.dtype, device=kernels.device),
+            page_states=torch.zeros(
+                caches.pages(False), model.residual_width, dtype=kernels.dtype, device=kernels.device
+            ),
             rewind=self._rewind,
             costs=self._costs(),
         )

@@ -60,7 +60,7 @@ def attend_kv(
     tokens = _tokens_of_run(c, depths, first, rows, together).unless(together < 2, tokens)
     position, count = c.load(positions + first * 4, I32).to(I64), tokens * shape.queries
     seen = (position + 1 - layer.window).max(0), (position + tokens).unless(tokens < 1, 0)
-    work = _Work(c, shape, layer, head, tables + index * table_pitch, most)
+    work = SpanWork(c, shape, layer, head, tables + index * table_pitch, most)
     totals, latest = c.stack(most * size), c.stack(most * size)
 
     def own_head(query: Value) -> tuple[Value, Value]:
@@ -117,7 +117,7 @@ def merge(
         _finish(c, shape, total, _output(shape, layer, out, row, head))
 
 
-class _Work:
+class SpanWork:
     """The memory of one task, and the code for one span."""
 
     def __init__(

@@ -33,7 +33,7 @@ def sink_score(sinks, entry):
 
 
 @triton.jit
-def _load_terms(key_means, head, real, kv_head, L: tl.constexpr):
+def load_terms(key_means, head, real, kv_head, L: tl.constexpr):
     """The coefficients [heads, 2 * term_block], and their waves in the first KV tile [2 * term_block, 32]."""
     across, down = tl.arange(0, 2 * L.term_block)[None, :], tl.arange(0, 2 * L.term_block)[:, None]
     entries = key_means.coefficients + head * (2 * L.terms) + across
@@ -63,7 +63,7 @@ def _attend_block(buffers, key_means, table, group, block, unit, cuts, scale, L:
         visible, hidden = split_tokens(length + row, window, splits, split)
         queries = tl.load(q + head * (32 * L.groups) + dim, real & (dim < 32 * L.groups), other=0.0)
         if L.bits[KEY] < 16:
-            coefficients, waves = _load_terms(key_means[0], head, real, kv_head, L)
+            coefficients, waves = load_terms(key_means[0], head, real, kv_head, L)
         largest = tl.full((HEADS, 1), -1e30, tl.float32)
         totals = tl.zeros((HEADS, 32), tl.float32)
         sums = tl.zeros_like(queries).to(tl.float32)

@@ -118,8 +118,13 @@ def tile_index(page, kv_tile, kv_head, L: tl.constexpr):
 @triton.jit
 def read_kv_tile(kv_tile, dim, PART: tl.constexpr, L: tl.constexpr):
     """float16 [32, D] for the dimensions [1, D], still rotated if quantized. Any past the end repeat the last."""
+    return read_tokens(kv_tile, tl.arange(0, 32)[:, None], dim, PART, L)
+
+
+@triton.jit
+def read_tokens(kv_tile, token, dim, PART: tl.constexpr, L: tl.constexpr):
+    """The same for any tokens [32, 1], each of which may have its own `kv_tile`."""
     BITS: tl.constexpr = L.bits[PART]
-    token = tl.arange(0, 32)[:, None]
     dim = tl.minimum(dim, 32 * L.groups - 1)
     chunk = kv_tile + _code_offset(token, dim // 16, PART, L)
     start = dim % 16 * BITS

@@ -1,0 +1,1 @@
+"""Sparse attention in Triton: the index, and attention to the blocks that it chooses."""
