@@ -76,9 +76,13 @@ def _run_attention(backend: Backend, spec: AttentionSpec) -> None:
 
 def _run_recurrence(backend: Backend) -> None:
     """Small heads compile fastest. The recurrence's own tests compile real sizes."""
-    layer, x = RandomLayer(backend, _EXL3, RecurrentShape(1, 2, 16, 16, 4), 128, _CPU), torch.zeros(3, 128).half()
-    recurrence = backend.recurrence(layer.weights, 1)
-    recurrence.between(layer.ends.entry.start(x), state_step([(0, 1)], [(0, 0, 2)], x), Identity())
+    for mamba in (False, True):
+        layer, x = (
+            RandomLayer(backend, _EXL3, RecurrentShape(1, 2, 16, 16, 4, mamba=mamba), 128, _CPU),
+            torch.zeros(3, 128).half(),
+        )
+        recurrence = backend.recurrence(layer.weights, 1)
+        recurrence.between(layer.ends.entry.start(x), state_step([(0, 1)], [(0, 0, 2)], x), Identity())
 
 
 def _run_visitors() -> None:

@@ -95,7 +95,7 @@ def _experts(
     return check
 
 
-def _delta_net(make: MakeMatrix, shape: RecurrentShape, hidden: int) -> Case:
+def _recurrent(make: MakeMatrix, shape: RecurrentShape, hidden: int) -> Case:
     def check(backend: Backend, device: torch.device) -> None:
         layer = RandomLayer(backend, make, shape, hidden, device)
         check_random_layer(layer, backend, (1, 19), _REPEATS // 4)
@@ -114,8 +114,9 @@ CASES: dict[str, Case] = {
     ),
     "EXL2 experts, clamped and biased": _experts(_EXL2, Routing(4, 2, True, range(4)), 160, 160, design=CLAMPED),
     "EXL2 experts, sigmoids, no gate": _experts(_EXL2, sigmoid_routing(6, 3, range(6), (3, 2)), 128, 96, design=RELU2),
-    "EXL3 delta-net, 16/32 heads of 128": _delta_net(_EXL3, RecurrentShape(16, 32, 128, 128, 4), 4096),
-    "EXL2 delta-net, 16/48 heads of 128": _delta_net(mixed((4, 1, 128)), RecurrentShape(16, 48, 128, 128, 4), 5120),
+    "EXL3 delta-net, 16/32 heads of 128": _recurrent(_EXL3, RecurrentShape(16, 32, 128, 128, 4), 4096),
+    "EXL2 delta-net, 16/48 heads of 128": _recurrent(mixed((4, 1, 128)), RecurrentShape(16, 48, 128, 128, 4), 5120),
+    "EXL3 Mamba-2, 64 heads of 64": _recurrent(_EXL3, RecurrentShape(8, 64, 128, 64, 4, mamba=True), 2688),
     "attention Q4, 32/8 heads of 128": _attention(32, 8, 128, (4, 4), None, False),
     "attention Q4, 28/4 heads of 128, key bias": _attention(28, 4, 128, (4, 4), None, False, bias=True),
     "attention FP16, 8/8 heads of 128": _attention(8, 8, 128, (16, 16), None, False),

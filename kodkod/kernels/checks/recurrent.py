@@ -1,6 +1,7 @@
-"""Self-checks of a recurrent layer: a model's own, and random delta-nets of any shape."""
+"""Self-checks of a recurrent layer: a model's own, and random ones of any shape."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -50,7 +51,7 @@ def check_recurrence(backend: Backend, weights: RecurrentWeights, ends: Ends) ->
 
 
 class RandomLayer:
-    """A delta-net between two norms, with random weights."""
+    """A recurrent layer between two norms, with random weights."""
 
     def __init__(
         self, backend: Backend, make: MakeMatrix, shape: RecurrentShape, hidden: int, device: torch.device
@@ -60,10 +61,15 @@ class RandomLayer:
 
         generator, heads = torch.Generator().manual_seed(0), shape.value_heads
         rates, norm = -torch.logspace(-2, 0.5, heads, device=device), 1 + noise(shape.value_dim) / 4
-        self.weights = RecurrentWeights(shape, noise(shape.taps, shape.channels) / 2, rates, noise(heads), norm, 1e-6)
-        main = backend.projection([moved(make(hidden, width), device) for width in (shape.channels, shape.width)])
-        strength, decay = (noise(2, heads, hidden) * hidden**-0.5).half()
-        entry = backend.recurrent_entry(main, strength, decay)
+        filters = noise(shape.taps + shape.mamba, shape.channels) / 2
+        self.weights = RecurrentWeights(shape, filters, rates, noise(heads), norm, 1e-6)
+        entry = backend.projection([moved(make(hidden, width), device) for width in shape.projected])
+        if shape.mamba:
+            norm = 1 + noise(shape.width) / 4
+            self.weights = replace(self.weights, norm=norm, skips=noise(heads), step_limits=(0.2, 2.0))
+        else:
+            strength, decay = (noise(2, heads, hidden) * hidden**-0.5).half()
+            entry = backend.recurrent_entry(entry, strength, decay)
         self.ends = Ends(entry, hidden, backend.projection([moved(make(shape.width, hidden), device)]))
         self.backend, self._norm = backend, RmsNorm.of(1 + noise(hidden) / 4, 1e-6)
 

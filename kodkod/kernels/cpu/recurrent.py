@@ -1,4 +1,4 @@
-"""The gated delta rule on the CPU. A task takes one value head through one sequence's tokens.
+"""The gated delta rule and Mamba-2 on the CPU. A task takes one value head through one sequence's tokens.
 
 Prefills, decodes and drafts all run this one loop, so a token's result has the same bits in each.
 """
@@ -34,6 +34,8 @@ class HeadShape(NamedTuple):
     value_dim: int
     taps: int
     sigmoid_gate: bool = False
+    interleaved: bool = False
+    mamba: bool = False
     length_eps: float = LENGTH_EPS
 
     @property
@@ -88,6 +90,8 @@ def _convolve(
         inputs = [c.load(history[0] + (at + tap * head.channels) * 4, F32, lanes) for tap in range(head.taps - 1)]
         inputs.append(c.load(x + at * 4, F32, lanes))
         total = c.constant(0.0, F32, lanes)
+        if head.mamba:
+            total = c.load(filters[0] + filters[1] * head.taps + at * 4, F32, lanes)
         for tap, values in enumerate(inputs):
             total = fma(c, values, c.load(filters[0] + filters[1] * tap + at * 4, F32, lanes), total)
         for tap, values in enumerate(inputs[1:]):
@@ -142,6 +146,36 @@ def _update(
         c.store(value, result.value * (query_scale * head.key_dim**-0.5))
 
 
+def _update_mamba(
+    c: Code, head: HeadShape, mixed: Value, gates: tuple[Value, ...], state: tuple[Value, Value], changes: Value
+) -> None:
+    """As `_update`. gates: the step, the decay and the skip."""
+    (step, decay, skip), query, key, stride = gates, mixed, mixed + 4 * head.key_dim, 4 * head.value_dim
+    for column, lanes in _columns(c, head):
+        old, new, value = state[0] + column * 4, state[1] + column * 4, key + (column + head.key_dim) * 4
+        change, result = c.load(value, F32, lanes) * step, c.variable(c.load(value, F32, lanes) * skip)
+        c.store(changes + column * 4, change)
+        for k in c.range(0, head.key_dim):
+            updated = fma(c, change, c.load(key + k * 4, F32), c.load(old + k * stride, F32, lanes) * decay)
+            c.store(new + k * stride, updated)
+            result.value = fma(c, updated, c.load(query + k * 4, F32), result.value)
+        c.store(value, result.value)
+
+
+def _gate(c: Code, head: HeadShape, x: Value, gate: Value, out: Value) -> None:
+    for at, lanes in c.strips(0, c.constant(head.value_dim), c.isa.lanes):
+        values, gates = (c.load(each + at * 4, F32, lanes) for each in (x, gate))
+        c.store(out + at * 4, values * (gates * _sigmoid(c, gates)))
+
+
+def norm_groups(c: Code, task: Value, x: Value, weight: Value, groups: Value, eps: Value, *, width: int) -> None:
+    """Mamba's norm, in place. A task takes one group of one row."""
+    x, weight = x + task * (4 * width), weight + task % groups * (4 * width)
+    factor = inverse_root(c, _sum_of_squares(c, x, width) * (1 / width) + real(eps))
+    for at, lanes in c.strips(0, c.constant(width), c.isa.lanes):
+        c.store(x + at * 4, c.load(x + at * 4, F32, lanes) * factor * c.load(weight + at * 4, F32, lanes))
+
+
 def _unit(width: int, lanes: int) -> int:
     return min(width & -width, lanes)
 
@@ -163,6 +197,9 @@ class _Layer(NamedTuple):
     offsets: Value
     norm: Value
     eps: Value
+    skips: Value
+    least_step: Value
+    most_step: Value
     history: Value
     states: Value
     zeros: Value  # the empty history and the empty state
@@ -184,21 +221,36 @@ def _token(
 ) -> None:
     """rows: the token's qkv, gate, strength, decay and result. old and new: value head `own`'s history and state."""
     (qkv, gate, strength, decay, out), mixed = rows, c.stack(4 * head.channels)
-    keys, query = layer.key_heads * head.key_dim, own * layer.key_heads // layer.value_heads * head.key_dim
-    filter_pitch = (keys * 2 + layer.value_heads * head.value_dim) * 4
+    group, keys = layer.value_heads // layer.key_heads, layer.key_heads * head.key_dim
+    query, value, width = own // group * head.key_dim, own * head.value_dim, layer.value_heads * head.value_dim
+    filter_pitch, column = (keys * 2 + width) * 4, value * 4
+    if head.interleaved:
+        qkv += own // group * (group * head.value_dim + head.key_dim) * 8
+        within = own % group * head.value_dim + 2 * head.key_dim
+    gate = qkv + (within + group * head.value_dim) * 4 if head.interleaved else gate + column
     for part in c.range(0, 3):
-        first = (query + part * keys).unless(part > 1, keys * 2 + own * head.value_dim) * 4
+        if head.mamba:
+            first = (width + keys + query - part * keys).unless(part > 1, value) * 4
+        else:
+            first = (query + part * keys).unless(part > 1, keys * 2 + value) * 4
+        x = qkv + ((part * head.key_dim).unless(part > 1, within) * 4 if head.interleaved else first)
         count, at = c.constant(head.key_dim).unless(part > 1, head.value_dim), part * (4 * head.key_dim)
         filters = layer.filters + first, filter_pitch
-        _convolve(c, head, count, qkv + first, filters, (old[0] + at, new[0] + at), mixed + at)
+        _convolve(c, head, count, x, filters, (old[0] + at, new[0] + at), mixed + at)
     b, a, rate, offset = (c.load(x + own * 4, F32) for x in (strength, decay, layer.rates, layer.offsets))
-    kept = exp(c, rate * _softplus(c, a + offset))
-    _update(c, head, mixed, (_sigmoid(c, b), kept), (old[1], new[1]), record[1])
+    step, result = _softplus(c, a + offset), mixed + 8 * head.key_dim
+    if head.mamba:
+        step = step.max(real(layer.least_step)).min(real(layer.most_step))
+    kept = exp(c, rate * step)
+    if head.mamba:
+        _update_mamba(c, head, mixed, (step, kept, c.load(layer.skips + own * 4, F32)), (old[1], new[1]), record[1])
+        _gate(c, head, result, gate, out + column)
+    else:
+        _update(c, head, mixed, (_sigmoid(c, b), kept), (old[1], new[1]), record[1])
+        _gated_norm(c, head, result, layer.norm, layer.eps, gate, out + column)
     _copy(c, mixed + 4 * head.key_dim, record[0], head.key_dim)
     c.store(record[2], kept)
     _copy(c, new[0] + 4 * (head.taps - 2) * head.channels, record[3], head.channels)
-    column = own * (4 * head.value_dim)
-    _gated_norm(c, head, mixed + 8 * head.key_dim, layer.norm, layer.eps, gate + column, out + column)
 
 
 def advance(
@@ -268,13 +320,15 @@ class CpuRecurrence(Recurrence):
     def __init__(self, weights: RecurrentWeights, slots: int, isa: Isa) -> None:
         head = HeadShape(*weights.shape[2:])
         self._kernel, self._zeros = address_of(advance, isa, head=head), torch.zeros(max(head.sizes), dtype=torch.uint8)
+        self._norm = address_of(norm_groups, isa, width=weights.shape.group * head.value_dim) if head.mamba else 0
         super().__init__(weights, slots, torch.float32)
 
     def allocate_records(self, count: int) -> None:
         super().allocate_records(count)
         weights, held = self.weights, (self.history, self.states, self._zeros, *self.records)
         tensors = weights.filters, weights.rates, weights.offsets, weights.norm
-        self._layer = torch.tensor(call(0, *weights.shape[:2], *tensors, float(weights.eps), *held)[2:])
+        others = float(weights.eps), weights.skips, *map(float, weights.step_limits)
+        self._layer = torch.tensor(call(0, *weights.shape[:2], *tensors, *others, *held)[2:])
 
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
         inputs, shape = [dense_rows(x) for x in (qkv, gate, strength, decay)], self.weights.shape
@@ -289,5 +343,8 @@ class CpuRecurrence(Recurrence):
             work = call(self._kernel, self._layer, row, 1, piece.count, *ends, *[self._zeros] * 3, *arrays, out)
             stages.append(KernelStage(shape.value_heads, (work,), waits=not stages or len(pieces) > len(step.prefills)))
             row += piece.count
+        if shape.mamba:
+            work = call(self._norm, out, self.weights.norm, shape.key_heads, float(self.weights.eps))
+            stages.append(KernelStage(len(qkv) * shape.key_heads, (work,)))
         invoke(*stages)
         return out

@@ -13,7 +13,7 @@ from kodkod.kernels.gpu.latent.cache import TritonLatent
 from kodkod.kernels.gpu.linear import PackedMatrices, PackedProjection
 from kodkod.kernels.gpu.portable.matmul import PortableMatrices
 from kodkod.kernels.gpu.prefill.dense import chosen_dense
-from kodkod.kernels.gpu.recurrent import TritonRecurrence
+from kodkod.kernels.gpu.recurrent import triton_recurrence
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.gpu.side_projection import SideProjection
 from kodkod.kernels.gpu.sparse.cache import TritonSparse
@@ -44,7 +44,7 @@ def triton_backend(name: str, target: Target) -> Backend:
         experts=partial(triton_experts, target=target, tuned=tuned),
         shared_adder=lambda: add_shared,
         recurrent_entry=_recurrent_entry,
-        recurrence=partial(TritonRecurrence, target=target),
+        recurrence=partial(triton_recurrence, target=target),
         add_norm=partial(fused_ops.add_norm, fuse=tuned),
         swiglu=partial(fused_ops.swiglu, fuse=tuned),
         mix_streams=partial(streams.mix_streams, swiglu=partial(fused_ops.swiglu, fuse=False)),

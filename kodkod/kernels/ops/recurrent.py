@@ -17,6 +17,13 @@ A prefill applies no records. With `stops` it is a chain of pieces, each with a 
 
 States have the type of the activations. In FP16, a decode rounds its state after every token, stored or not, so that
 drafts change no bits. Rounding to the nearest would undo any decay of under 2^-12 a token, so it is dithered.
+
+Mamba-2 (arXiv 2405.21060) is the same but for its rule. Its C, B and x are the queries, keys and values, and its groups
+are the key heads. The convolution has a bias, and nothing is scaled to unit length, so the states are always float32:
+
+    step = clamp(softplus(decay + offset))
+    S = S * exp(rate * step) + outer(k, v * step)
+    result = rms_norm((q @ S + skip * v) * silu(gate)), over all the value heads of a key head
 """
 
 import itertools
@@ -49,6 +56,8 @@ class RecurrentShape(NamedTuple):
     value_dim: int
     taps: int
     sigmoid_gate: bool = False  # in place of the result's SiLU
+    interleaved: bool = False  # one matrix gives each key head's query, key, values and gates in turn
+    mamba: bool = False  # one matrix gives all gates, then the `channels`, then the decays
 
     @property
     def group(self) -> int:
@@ -56,7 +65,7 @@ class RecurrentShape(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """The width of qkv: all queries, then all keys, then all values."""
+        """The width of qkv: all queries, then all keys, then all values. Mamba has them in the opposite order."""
         return 2 * self.key_heads * self.key_dim + self.width
 
     @property
@@ -68,9 +77,17 @@ class RecurrentShape(NamedTuple):
         """The channels of the query, key and value that one value head reads."""
         return 2 * self.key_dim + self.value_dim
 
+    @property
+    def projected(self) -> tuple[int, ...]:
+        """The outputs of each of the entry's matrices that may be quantized."""
+        if self.mamba or self.interleaved:
+            return (self.channels + self.width + self.mamba * self.value_heads,)
+        return self.channels, self.width
+
     def slot_bytes(self, item: int) -> int:
         """The size of one sequence's state and history, in every backend. `item` is the size of an activation."""
-        return item * (self.key_dim * self.width + self.value_heads * (self.taps - 1) * self.head_channels)
+        history = item * self.value_heads * (self.taps - 1) * self.head_channels
+        return history + (4 if self.mamba else item) * self.key_dim * self.width
 
     def record_bytes(self, item: int) -> int:
         return self.value_heads * (4 * (self.key_dim + self.value_dim + 1) + item * self.head_channels)
@@ -78,14 +95,16 @@ class RecurrentShape(NamedTuple):
 
 @dataclass(frozen=True)
 class RecurrentWeights:
-    """A delta-net's small weights, all contiguous float32."""
+    """A recurrent layer's small weights, all contiguous float32."""
 
     shape: RecurrentShape
-    filters: Tensor  # [taps, channels]: the last tap takes the newest token
+    filters: Tensor  # [taps, channels]: the last tap takes the newest token. Mamba's bias is one more row
     rates: Tensor  # [value_heads], negative
     offsets: Tensor  # [value_heads]
-    norm: Tensor  # [value_dim]
+    norm: Tensor  # [value_dim], or [width] for Mamba
     eps: float
+    skips: Tensor | None = None  # Mamba's, [value_heads]
+    step_limits: tuple[float, float] = (0.0, torch.finfo(torch.float32).max)  # Mamba's
 
 
 class Ends(NamedTuple):
@@ -149,7 +168,8 @@ class Recurrence(ABC):
     def __init__(self, weights: RecurrentWeights, slots: int, dtype: torch.dtype) -> None:
         assert slots >= 1 and weights.shape.taps >= 2
         self.weights, shape = weights, weights.shape
-        self.states = weights.norm.new_zeros(slots, shape.value_heads, shape.key_dim, shape.value_dim, dtype=dtype)
+        states = slots, shape.value_heads, shape.key_dim, shape.value_dim
+        self.states = weights.norm.new_zeros(states, dtype=torch.float32 if shape.mamba else dtype)
         history = slots, shape.value_heads, shape.taps - 1, shape.head_channels
         self.history = weights.norm.new_zeros(history, dtype=dtype)  # the convolution's last inputs, oldest first
         self.allocate_records(0)
@@ -167,11 +187,20 @@ class Recurrence(ABC):
 
     @abstractmethod
     def __call__(self, qkv: Tensor, gate: Tensor, strength: Tensor, decay: Tensor, step: PagedStep) -> Tensor:
-        """Takes [T, channels], [T, width] and twice [T, value_heads] as projected. Returns [T, width]."""
+        """Takes [T, channels], [T, width] and twice [T, value_heads] as projected. Returns [T, width].
+
+        If they are interleaved, `qkv` and `gate` are both the one matrix's outputs. Mamba ignores `strength`.
+        """
 
     def between(self, entry: Product, step: PagedStep, then: Projection) -> Product:
-        qkv, gate, strength, decay = entry.values()
-        return then.start(self(qkv, gate, strength, decay, step))
+        return then.start(self(*self._inputs(entry), step))
+
+    def _inputs(self, entry: Product) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        shape, values = self.weights.shape, entry.values()
+        if shape.mamba:
+            gate, qkv, decay = values[0].split_with_sizes([shape.width, shape.channels, shape.value_heads], 1)
+            return qkv, gate, decay, decay
+        return values[0], values[-3], values[-2], values[-1]
 
 
 class Run(NamedTuple):

@@ -145,7 +145,7 @@ def test_turing_is_not_asked_for_instructions_that_it_lacks(monkeypatch):
 @pytest.mark.parametrize("name", cases.CASES)
 @marked(WIDE)
 def test_sound_kernels_pass_every_case_that_a_gpu_gets(name, backend_name):
-    if VIRTUAL and re.search(r"4096|2048|delta-net", name):
+    if VIRTUAL and re.search(r"4096|2048|delta-net|Mamba", name):
         pytest.skip("takes minutes on the virtual GPU")
     torch.manual_seed(0)
     checks._check_case(backend_name, name, DEVICE)

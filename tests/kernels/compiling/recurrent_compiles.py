@@ -2,7 +2,7 @@
 
 With a capability, prints what each kernel's largest variant costs on that card, or with --every-variant all of them.
 With "launches", prints those of a decode step in two formats from one product to the next, those of a short and a long
-prefill, and the number of variants that the self-check does not run.
+prefill, and the number of variants that the self-check does not run. With --mamba, the layer is Mamba-2.
 """
 
 import sys
@@ -20,6 +20,8 @@ from kodkod.kernels.gpu.fused_ops import ProductSource
 from kodkod.kernels.ops.recurrent import RecurrentShape
 
 SHAPE, CPU = RecurrentShape(2, 6, 128, 128, 4), torch.device("cpu")
+if "--mamba" in sys.argv:  # as in Nemotron Nano 2, whose heads fill no block
+    SHAPE = RecurrentShape(8, 128, 128, 80, 4, mamba=True)
 MAKERS = mixed((4, 1, 128)), partial(trellis, "mul1", 4)
 
 
@@ -30,7 +32,11 @@ def launches_of(layer, backend, steps, whole=False):
             entry = layer.entry(rows)
         with recording() as launches:
             ProductSource.of(recurrence.between(entry, step, layer.ends.then))
-        kept += [each for each in launches if whole or each.name.endswith(("advance_rows", "_chunks"))]
+        kept += [
+            each
+            for each in launches
+            if whole or each.name.endswith(("advance_rows", "_chunks", "_mamba", "norm_groups"))
+        ]
     return kept
 
 

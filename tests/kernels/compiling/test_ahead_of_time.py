@@ -215,6 +215,14 @@ def test_the_recurrent_kernels_compile_without_spills(capability):
     assert [line for line in lines if line[line.index("spilled") - 1] != "0"] == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["75", "86", "120"])
+def test_mambas_kernels_compile_without_spills(capability):
+    output = output_of("tests.kernels.compiling.recurrent_compiles", capability, "--mamba")
+    spills = {name: rest[rest.index("spilled") - 1] for name, *rest in map(str.split, output.splitlines())}
+    assert spills == dict.fromkeys(("advance_mamba", "prepare_mamba", "scan_mamba", "norm_groups"), "0")
+
+
 def test_launches_for_each_layer_of_other_models_and_batches(run):
     assert run("tests.kernels.compiling.count_launches").split() == ["7", "7", "7", "7", "10", "10"]
 

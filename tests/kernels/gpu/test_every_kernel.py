@@ -98,6 +98,11 @@ def delta_net(*candidates):
     check_random_layer(RandomLayer(backend, EXL2, RecurrentShape(1, 2, 16, 16, 4), 128, DEVICE), backend, (2,), 1)
 
 
+def mamba():
+    backend, shape = triton_backend("portable", target()), RecurrentShape(1, 2, 16, 16, 4, mamba=True)
+    check_random_layer(RandomLayer(backend, EXL2, shape, 128, DEVICE), backend, (2,), 1)
+
+
 def visitors():
     for make in (EXL2, EXL3):
         matrix, x = make(128, 128), torch.randn(2, 128).half()
@@ -124,6 +129,7 @@ CHECKS = {
     "latent": (latent, "append_latents absorb_queries attend_latents merge_latents project_values gather_latents"),
     "sparse": (sparse, "append_index score_blocks choose_blocks decode_chosen merge_chosen prefill_chosen"),
     "streams": (streams, "norm_streams mix_normed gate_ngrams convolve_ngrams"),
+    "mamba": (mamba, "advance_mamba prepare_mamba scan_mamba norm_groups"),
     "packed and fused": (partial(attention, "tuned", "packed-prefill", "fused-attention"), "attend_pages fused_decode"),
     "gptq experts": (partial(experts, GPTQ), "route_rows tuned_experts mix_rows"),
     "exl3 experts": (partial(experts, EXL3), "tuned_experts"),

@@ -37,13 +37,15 @@ class Heads(NamedTuple):
     value_block: int
     tap_block: int
     sigmoid_gate: bool
+    interleaved: bool
+    mamba: bool
 
     @classmethod
     def of(cls, shape: RecurrentShape) -> "Heads":
         sizes = shape.value_heads, shape.group, shape.key_dim, shape.value_dim, shape.taps
         channels = shape.key_heads * shape.key_dim, shape.channels, shape.head_channels
         key_block, value_block = (max(triton.next_power_of_2(size), 16) for size in (shape.key_dim, shape.value_dim))
-        return cls(*sizes, *channels, key_block, value_block, triton.next_power_of_2(shape.taps), shape.sigmoid_gate)
+        return cls(*sizes, *channels, key_block, value_block, triton.next_power_of_2(shape.taps), *shape[5:])
 
 
 class Held(NamedTuple):
@@ -63,12 +65,16 @@ def sigmoid(x):
 
 
 @triton.jit
-def log_decay(held, head, x):
-    """rate * softplus(x + offset). A large rate magnifies a tiny softplus, which 1 + exp(x) would round away."""
-    x += tl.load(held.offsets + head)
+def softplus(x):
+    """A large rate magnifies a tiny result, which 1 + exp(x) would round away."""
     small = tl.exp(-tl.abs(x))
     rest = tl.where(small < 0.03, small * (1.0 - small * (0.5 - small / 3.0)), tl.log(1.0 + small))
-    return tl.load(held.rates + head) * (tl.maximum(x, 0.0) + rest)
+    return tl.maximum(x, 0.0) + rest
+
+
+@triton.jit
+def log_decay(held, head, x):
+    return tl.load(held.rates + head) * softplus(x + tl.load(held.offsets + head))
 
 
 @triton.jit
@@ -113,7 +119,27 @@ def history_of(held, slot, head, H: tl.constexpr):
 @triton.jit
 def channel_of(head, PART: tl.constexpr, H: tl.constexpr):
     """Where a value head's query (0), key (1) or value (2) begins."""
-    return PART * H.keys + (head * H.value_dim if PART == 2 else head // H.group * H.key_dim)
+    FIRST: tl.constexpr = PART * H.keys if not H.mamba else 0 if PART == 2 else H.channels - (PART + 1) * H.keys
+    return FIRST + (head * H.value_dim if PART == 2 else head // H.group * H.key_dim)
+
+
+@triton.jit
+def column_of(head, PART: tl.constexpr, H: tl.constexpr):
+    """The same among the outputs of the matrix that gives it, and for the gate (3) too."""
+    if H.interleaved:
+        column = head // H.group * (2 * (H.key_dim + H.group * H.value_dim)) + (PART if PART < 2 else 2) * H.key_dim
+        if PART >= 2:
+            column += ((PART - 2) * H.group + head % H.group) * H.value_dim
+    elif PART == 3:
+        column = head * H.value_dim
+    else:
+        column = channel_of(head, PART, H) + (H.count * H.value_dim if H.mamba else 0)
+    return column
+
+
+@triton.jit
+def gate_of(sums, splits, rows, row, head, n, H: tl.constexpr):
+    return finish(sums, 0 if H.interleaved or H.mamba else 1, splits, rows, row, column_of(head, 3, H) + n)
 
 
 @triton.jit
@@ -155,7 +181,10 @@ def starting_state(states, records, runs, row, head, k, n, H: tl.constexpr):
         record = (first + index) * H.count + head
         key = tl.load(records.keys + record * H.key_dim + k, k < H.key_dim, other=0.0)
         change = tl.load(records.changes + record * H.value_dim + n, n < H.value_dim, other=0.0)
-        state = advanced(state, key, change, tl.load(records.decays + record), position + index)
+        if H.mamba:
+            state = tl.fma(key, change, state * tl.load(records.decays + record))
+        else:
+            state = advanced(state, key, change, tl.load(records.decays + record), position + index)
     return state
 
 
@@ -163,7 +192,7 @@ def starting_state(states, records, runs, row, head, k, n, H: tl.constexpr):
 def store_state(states, state, target, head, k, n, H: tl.constexpr):
     if target > 0:
         cells = states + head_in(target, head, H) * (H.key_dim * H.value_dim) + k * H.value_dim + n
-        tl.store(cells, to_half(state), (k < H.key_dim) & (n < H.value_dim))
+        tl.store(cells, state if H.mamba else to_half(state), (k < H.key_dim) & (n < H.value_dim))
 
 
 @triton.jit
@@ -175,7 +204,7 @@ def run_end(runs, first, rows):
 
 
 @triton.jit
-def _convolve(held, records, runs, sums, splits, rows, row, head, PART: tl.constexpr, H: tl.constexpr):
+def convolve_row(held, records, runs, sums, splits, rows, row, head, PART: tl.constexpr, H: tl.constexpr):
     """Returns the inputs, [tap_block, block], and their result, [1, block]."""
     DIM: tl.constexpr = H.value_dim if PART == 2 else H.key_dim
     n = tl.arange(0, H.value_block if PART == 2 else H.key_block)[None, :]
@@ -184,9 +213,12 @@ def _convolve(held, records, runs, sums, splits, rows, row, head, PART: tl.const
         held, records, runs, row, head, tap, PART * H.key_dim + n, (tap < H.taps - 1) & (n < DIM), H
     )
     filters = tl.load(held.filters + tap * H.channels + channel, (tap < H.taps) & (n < DIM), other=0.0)
-    newest = finish(sums, 0, splits, rows, tl.zeros((1, 1), tl.int32) + row, channel).to(tl.float16)
+    newest = finish(sums, 0, splits, rows, tl.zeros((1, 1), tl.int32) + row, column_of(head, PART, H) + n)
+    newest = newest.to(tl.float16)
     inputs = tl.where((tap == H.taps - 1) & (n < DIM), newest, inputs)
     x = column_sums(inputs.to(tl.float32), filters)
+    if H.mamba:
+        x += tl.load(held.filters + H.taps * H.channels + channel, n < DIM, other=0.0)
     return inputs, x * sigmoid(x)
 
 
@@ -198,7 +230,7 @@ def record_inputs(records, record, inputs, PART: tl.constexpr, H: tl.constexpr):
 
 
 @triton.jit
-def _remember(held, records, inputs, target, record, head, PART: tl.constexpr, H: tl.constexpr):
+def remember(held, records, inputs, target, record, head, PART: tl.constexpr, H: tl.constexpr):
     tap, n = tl.arange(0, H.tap_block)[:, None], tl.arange(0, inputs.shape[1])[None, :]
     later = history_of(held, target, head, H) + (tap - 1) * H.head_channels + PART * H.key_dim + n
     tl.store(
@@ -261,14 +293,14 @@ def advance_rows(
     for at in tl.range(first, end, disable_licm=True):  # mostly one row, so what is hoisted only fills registers
         target, record, row = tl.load(runs.targets + at), own_record(runs, at, head, H), tl.zeros((1, 1), tl.int32) + at
         strength, decay = row_gates(strengths, strength_stride, decays, decay_stride, sums, row, head, HIDDEN, H)
-        queries, query = _convolve(held, records, runs, sums, splits, rows, at, head, 0, H)
-        keys, key = _convolve(held, records, runs, sums, splits, rows, at, head, 1, H)
-        values, value = _convolve(held, records, runs, sums, splits, rows, at, head, 2, H)
-        gate = finish(sums, 1, splits, rows, row, head * H.value_dim + n)
+        queries, query = convolve_row(held, records, runs, sums, splits, rows, at, head, 0, H)
+        keys, key = convolve_row(held, records, runs, sums, splits, rows, at, head, 1, H)
+        values, value = convolve_row(held, records, runs, sums, splits, rows, at, head, 2, H)
+        gate = gate_of(sums, splits, rows, row, head, n, H)
         tl.debug_barrier()  # the history moves in place, so one thread writes what another has read
-        _remember(held, records, queries, target, record, head, 0, H)
-        _remember(held, records, keys, target, record, head, 1, H)
-        _remember(held, records, values, target, record, head, 2, H)
+        remember(held, records, queries, target, record, head, 0, H)
+        remember(held, records, keys, target, record, head, 1, H)
+        remember(held, records, values, target, record, head, 2, H)
 
         query, key, decay = tl.trans(unit_rows(query)), tl.trans(unit_rows(key)), tl.exp(log_decay(held, head, decay))
         change = tl.fma(column_sums(state, key), -decay, value) * sigmoid(strength)

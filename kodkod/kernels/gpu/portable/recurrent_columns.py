@@ -18,8 +18,10 @@ from kodkod.kernels.gpu.portable.recurrent import (
     Heads,
     advanced,
     channel_of,
+    column_of,
     column_sums,
     earlier_inputs,
+    gate_of,
     gated_norm,
     history_of,
     holds,
@@ -63,7 +65,8 @@ def _convolve(held, records, runs, history, sums, splits, first, head, PART: tl.
     row, inside = tl.program_id(1) + tl.minimum(tap + (1 - H.taps), 0), (tap < H.taps) & (n < DIM)
     inputs = earlier_inputs(held, records, runs, first, head, row - first + H.taps - 1, at, (row < first) & inside, H)
     filters = tl.load(held.filters + tap * H.channels + channel, inside, other=0.0)
-    newer = finish(sums, 0, splits, tl.num_programs(1), tl.maximum(row, first), channel).to(tl.float16)
+    newer = finish(sums, 0, splits, tl.num_programs(1), tl.maximum(row, first), column_of(head, PART, H) + n)
+    newer = newer.to(tl.float16)
     inputs = tl.where((row >= first) & inside, newer, inputs)
     tl.store(history + (tap - 1) * H.head_channels + at, inputs, (tap > 0) & inside)
     record_inputs(records, own_record(runs, tl.program_id(1), head, H), inputs, PART, H)
@@ -93,7 +96,7 @@ def prepare_rows(
     first, history = at - tl.load(depths + at), scratch.history + place * ((H.taps - 1) * H.head_channels)
     k, n = tl.arange(0, H.key_block)[None, :], tl.arange(0, H.value_block)[None, :]
     strength, decay = row_gates(strengths, strength_stride, decays, decay_stride, sums, row, head, HIDDEN, H)
-    gate = finish(sums, 1, splits, rows, row, head * H.value_dim + n)
+    gate = gate_of(sums, splits, rows, row, head, n, H)
     for part in tl.static_range(2):
         unit = unit_rows(_convolve(held, records, runs, history, sums, splits, first, head, part, H))
         tl.store(scratch.keys + (2 * place + part) * H.key_block + k, unit)

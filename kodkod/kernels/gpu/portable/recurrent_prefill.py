@@ -24,6 +24,7 @@ from torch import Tensor
 from kodkod.kernels.gpu.fusion.primitives import to_half
 from kodkod.kernels.gpu.portable.recurrent import (
     channel_of,
+    column_of,
     gated_norm,
     head_in,
     history_of,
@@ -47,7 +48,7 @@ class Prepared(NamedTuple):
 
 
 @triton.jit
-def _mixed_from(prepared, chunk, H: tl.constexpr):
+def mixed_from(prepared, chunk, H: tl.constexpr):
     return prepared.mixed + chunk.to(tl.int64) * (_CHUNK * H.channels)
 
 
@@ -60,24 +61,38 @@ def _inputs(qkv, stride, history, remembers, position, channel, at, mask, H: tl.
 
 
 @triton.jit
-def _mix(qkv, stride, held, mixed, source, head, token, count, PART: tl.constexpr, H: tl.constexpr):
+def convolve_chunk(qkv, stride, held, mixed, source, head, token, count, PART: tl.constexpr, H: tl.constexpr):
     """float16 [CHUNK, block]. The first value head of a group stores its query and key."""
     DIM: tl.constexpr = H.value_dim if PART == 2 else H.key_dim
     n = tl.arange(0, H.value_block if PART == 2 else H.key_block)[None, :]
     channel, history = channel_of(head, PART, H) + n, history_of(held, source, head, H)
     x, mask = tl.zeros((_CHUNK, n.shape[1]), tl.float32), (token < count) & (n < DIM)
+    column = column_of(head, PART, H) + n
     TAPS: tl.constexpr = H.taps
     for tap in tl.static_range(TAPS):
         position = token + (tap + 1 - H.taps)
-        inputs = _inputs(qkv, stride, history, holds(source), position, channel, PART * H.key_dim + n, mask, H)
+        inputs = _inputs(qkv, stride, history, holds(source), position, column, PART * H.key_dim + n, mask, H)
         x += inputs.to(tl.float32) * tl.load(held.filters + tap * H.channels + channel, n < DIM, other=0.0)
+    if H.mamba:
+        x += tl.load(held.filters + H.taps * H.channels + channel, n < DIM, other=0.0)
     x *= sigmoid(x)
     stored = n < DIM
-    if PART < 2:
+    if PART < 2 and not H.mamba:
         x, stored = unit_rows(x), stored & (tl.zeros_like(n) + head % H.group == 0)
     result = to_half(x)
     tl.store(mixed + token.to(tl.int64) * H.channels + channel, result, stored)
     return result
+
+
+@triton.jit
+def chunk_decays(decay, present, SUMMED: tl.constexpr):
+    """The logarithms [CHUNK, 1] of the tokens' decays: each one's own, or those up to it together."""
+    # Beyond this the state is forgotten anyway, and a larger sum would round away the decays after it.
+    decay, i = tl.where(present, tl.where(decay < -60.0, -60.0, decay), 0.0), tl.arange(0, _CHUNK)[:, None]
+    if SUMMED:
+        # Not tl.cumsum, which Triton 3.6 gets wrong for a column that each warp holds part of.
+        decay = tl.sum(tl.where(tl.trans(i) <= i, tl.trans(decay), 0.0), 1, keep_dims=True)
+    return decay
 
 
 @triton.jit(
@@ -105,24 +120,20 @@ def prepare_chunks(
     chunk, head = tl.program_id(0) - first_chunk, tl.program_id(1)
     if chunk * _CHUNK >= count:
         return
-    source, mixed = tl.load(sources + sequence + prompt), _mixed_from(prepared, first_chunk, H)
+    source, mixed = tl.load(sources + sequence + prompt), mixed_from(prepared, first_chunk, H)
     i = tl.arange(0, _CHUNK)[:, None]
     token, qkv = chunk * _CHUNK + i, qkv + first_row.to(tl.int64) * stride
     row, present = (first_row + token).to(tl.int64), token < count
     strength = sigmoid(tl.load(strengths + row * strength_stride + head, present, other=0.0).to(tl.float32))
     decay = log_decay(held, head, tl.load(decays + row * decay_stride + head, present, other=0.0).to(tl.float32))
-    # Beyond this the state is forgotten anyway, and a larger sum would round away the decays after it.
-    decay = tl.where(present, tl.where(decay < -60.0, -60.0, decay), 0.0)
-    if len(prepared.triangles) > 0:
-        # Not tl.cumsum, which Triton 3.6 gets wrong for a column that each warp holds part of.
-        decay = tl.sum(tl.where(tl.trans(i) <= i, tl.trans(decay), 0.0), 1, keep_dims=True)
+    decay = chunk_decays(decay, present, len(prepared.triangles) > 0)
     place = tl.program_id(0) * H.count + head
     tl.store(prepared.gates + place * (2 * _CHUNK) + i, strength)
     tl.store(prepared.gates + place * (2 * _CHUNK) + _CHUNK + i, decay)
 
-    _mix(qkv, stride, held, mixed, source, head, token, count, 2, H)
-    keys = _mix(qkv, stride, held, mixed, source, head, token, count, 1, H)
-    queries = _mix(qkv, stride, held, mixed, source, head, token, count, 0, H)
+    convolve_chunk(qkv, stride, held, mixed, source, head, token, count, 2, H)
+    keys = convolve_chunk(qkv, stride, held, mixed, source, head, token, count, 1, H)
+    queries = convolve_chunk(qkv, stride, held, mixed, source, head, token, count, 0, H)
     if len(prepared.triangles) > 0:
         _store_triangles(prepared.triangles[0] + place * (2 * _CHUNK * _CHUNK), queries, keys, strength, decay)
 
@@ -155,7 +166,7 @@ def _scan_products(states, prepared, out, source, target, head, first, count, CO
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
     state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0).to(tl.float32)
-    own = _mixed_from(prepared, first, H)
+    own = mixed_from(prepared, first, H)
     for chunk in range(tl.cdiv(count, _CHUNK)):
         token, place = (j + chunk * _CHUNK).to(tl.int64), head + (first + chunk) * H.count
         mixed = own + (i + chunk * _CHUNK).to(tl.int64) * H.channels + k
@@ -181,7 +192,7 @@ def _scan_tokens(states, prepared, out, source, target, head, first, count, COLU
     cells, inside = states + k * H.value_dim + n, (k < H.key_dim) & (n < H.value_dim)
     size = H.key_dim * H.value_dim
     state = tl.load(cells + head_in(source, head, H) * size, holds(source) & inside, other=0.0).to(tl.float32)
-    mixed, token = _mixed_from(prepared, first, H), first * _CHUNK
+    mixed, token = mixed_from(prepared, first, H), first * _CHUNK
     for _ in range(count):
         query = tl.load(mixed + channel_of(head, 0, H) + k, k < H.key_dim, other=0.0).to(tl.float32)
         key = tl.load(mixed + channel_of(head, 1, H) + k, k < H.key_dim, other=0.0).to(tl.float32)
@@ -223,11 +234,11 @@ def scan_chunks(
 
 
 @triton.jit
-def _move_history(qkv, stride, held, source, target, head, count, PART: tl.constexpr, H: tl.constexpr):
+def move_history(qkv, stride, held, source, target, head, count, PART: tl.constexpr, H: tl.constexpr):
     tap = tl.arange(0, H.tap_block)[:, None]
     n = tl.arange(0, H.value_block if PART == 2 else H.key_block)[None, :]
     at, mask = PART * H.key_dim + n, (tap < H.taps - 1) & (n < (H.value_dim if PART == 2 else H.key_dim))
-    position, channel = count + tap + (1 - H.taps), channel_of(head, PART, H) + n
+    position, channel = count + tap + (1 - H.taps), column_of(head, PART, H) + n
     inputs = _inputs(qkv, stride, history_of(held, source, head, H), holds(source), position, channel, at, mask, H)
     tl.debug_barrier()  # after a short prefill, some of the history only moves
     tl.store(history_of(held, target, head, H) + tap * H.head_channels + at, inputs, mask & holds(target))
@@ -259,11 +270,11 @@ def finish_chunks(
     token, n = chunk * _CHUNK + tl.arange(0, _CHUNK)[:, None], tl.arange(0, H.value_block)[None, :]
     row, column, mask = (first_row + token).to(tl.int64), head * H.value_dim + n, (token < count) & (n < H.value_dim)
     results = out + row * (H.count * H.value_dim) + column
-    gate = tl.load(gates + row * gate_stride + column, mask, other=0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + column_of(head, 3, H) + n, mask, other=0.0).to(tl.float32)
     normed = gated_norm(held, tl.load(results, mask, other=0.0).to(tl.float32), gate, H)
     tl.debug_barrier()
     tl.store(results, to_half(normed), mask)
     if chunk == 0:
         source, target = tl.load(sources + sequence), tl.load(targets + sequence)
         for part in tl.static_range(3):
-            _move_history(qkv + first_row.to(tl.int64) * stride, stride, held, source, target, head, count, part, H)
+            move_history(qkv + first_row.to(tl.int64) * stride, stride, held, source, target, head, count, part, H)
