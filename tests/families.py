@@ -144,6 +144,30 @@ _GRANITE4 = _GRANITE | {
     "shared_intermediate_size": 256,
     "position_embedding_type": "rope",
 }
+_GRANITE4_H = _GRANITE4 | {
+    "layer_types": ["mamba", "attention"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 32,
+}
+_NEMOTRON_H = {
+    "hybrid_override_pattern": "M*--M",
+    "num_hidden_layers": 5,
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "layer_norm_epsilon": 0.05,
+    "time_step_limit": [0.1, 2.0],
+}
+_NEMOTRON_MOE = (
+    _NEMOTRON_H
+    | _SIGMOIDS
+    | {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 96}
+)
 _LATENT = {
     "num_key_value_heads": 4,
     "q_lora_rank": 96,
@@ -226,6 +250,10 @@ FAMILIES = {
     "gpt-oss": ("gpt_oss", _GPT_OSS, None),
     "granite": ("granite", _GRANITE, None),
     "granite4": ("granitemoehybrid", _GRANITE4, None),
+    "granite4-h": ("granitemoehybrid", _GRANITE4_H | {"num_local_experts": 4, "num_experts_per_tok": 2}, None),
+    "nemotron-h": ("nemotron_h", _NEMOTRON_H, None),
+    "nemotron-h-latent": ("nemotron_h", _NEMOTRON_MOE | {"moe_latent_size": 64, "use_conv_bias": False}, None),
+    "nemotron-h-moe": ("nemotron_h", _NEMOTRON_MOE, None),
     "seed-oss": ("seed_oss", {"head_dim": 64, "attention_out_bias": True}, None),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, None),
     "mistral3": ("mistral3", {"model_type": "mistral", "sliding_window": None}, _SIGLIP | {"model_type": "pixtral"}),
@@ -233,6 +261,7 @@ FAMILIES = {
     "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": _GROWING | {"rope_theta": 1e4}}, None),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}, None),
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32}, None),
+    "qwen3-next": ("qwen3_next", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, None),
     "qwen3.5": ("qwen3_5", _QWEN3_5, _QWEN_VISION),
     "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
     "qwen4": ("qwen4", _QWEN4, _QWEN_VISION),
@@ -242,6 +271,7 @@ FAMILIES = {
 
 VARIANTS = {"deepseek-v3", "gemma4", "gemma4-moe", "glm4-moe-dots1", "glm4-moe-solar", "qwen4", "qwen4-moe"}
 VARIANTS |= {"arcee", "hyperclovax-vision", "iquest-coder", "mimo", "olmo2", "seed-oss"}
+VARIANTS |= {"granite4-h", "nemotron-h-latent", "nemotron-h-moe"}
 """Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
 unless a test names it."""
 
@@ -256,7 +286,7 @@ def has_window(name):
 
 
 _QUANTIZED = re.compile(
-    r"(?!.*vis).*(?:[qkvo]_proj|q_[ab]_proj|with_mqa|(?:gate|up|down|out)_proj|in_proj_(?:qkv|z)|w[123]|output_linear|lm_head)\.weight"
+    r"(?!.*vis).*(?:[qkvo]_proj|q_[ab]_proj|with_mqa|(?:gate|up|down|out)_proj|in_proj(?:_qkvz?|_z)?|latent_proj|w[123]|output_linear|lm_head)\.weight"
 )
 
 
@@ -284,7 +314,11 @@ def build(folder, name, *, seed=0, **overrides):
             if weight.ndim == 1:  # a norm keeps its own centre, which is 0 or 1
                 weight.copy_(weight * ("norm" in key) + noise * (1.0 if key.endswith(("A_log", "dt_bias")) else 0.2))
             else:
-                weight.copy_(noise * weight.shape[-1] ** -0.5 * (3 if re.search("embed_tokens|lm_head", key) else 1))
+                weight.copy_(
+                    noise
+                    * weight.shape[-1] ** -0.5
+                    * (3 if re.search("embed_tokens|^model.embeddings|lm_head", key) else 1)
+                )
             if config.tie_word_embeddings and key.endswith("model.norm.weight"):
                 weight[::2] = (
                     -2 * kind.startswith(("gemma2", "gemma3")) - weight[::2]
@@ -327,7 +361,7 @@ def quantized(folder, name, format, *, seed=0, **overrides):
     twin = build(folder / "twin", name, seed=seed, **overrides)
     config, plain = json.loads((twin / "config.json").read_text()), load_file(twin / "model.safetensors")
     text, generator = config.get("text_config", config), torch.Generator().manual_seed(seed)
-    embedding = next(key for key in plain if key.endswith("embed_tokens.weight"))
+    embedding = next(key for key in plain if key.endswith(("embed_tokens.weight", "backbone.embeddings.weight")))
     head = "language_model.lm_head.weight" if embedding.startswith("language_model.") else "lm_head.weight"
     head = next((key for key in plain if key.endswith("lm_head.weight")), head)
     plain = {head: plain[embedding]} | plain
@@ -386,6 +420,8 @@ def _split(key, tensor, text):
         return [
             pair for index, each in enumerate(tensor) for pair in _split(f"{stem}.{index}.{last}.weight", each, text)
         ]
+    if stack := re.fullmatch(r"(.*block_sparse_moe)\.(in|out)put_linear.weight", key):
+        return _split(f"{stack[1]}.experts.{'gate_up' if stack[2] == 'in' else 'down'}_proj", tensor, text)
     key = key.replace("input_linear", "gate_up_proj")
     if "gate_up_proj" in key:
         return [

@@ -54,11 +54,17 @@ class Decoder:
         return NormSpec(name, width or self.hidden, self.config.number("rms_norm_eps", 1e-6), self._norm_offset)
 
     def attention(
-        self, layer: int, window: int | None = None, *, head_norms: bool = False, rope: Config | None = None
+        self,
+        layer: int,
+        window: int | None = None,
+        *,
+        head_norms: bool = False,
+        rope: Config | None = None,
+        part: str = "self_attn",
     ) -> SelfAttentionSpec:
         """A layer's attention. `rope` is a config to read the position encoding from, in place of the model's."""
-        name, dim = self.name(layer, "self_attn"), self.head_dim
-        query_norm, key_norm = (self.norm(f"{name}.{part}_norm", dim) for part in "qk")
+        name, dim = self.name(layer, part), self.head_dim
+        query_norm, key_norm = (self.norm(f"{name}.{side}_norm", dim) for side in "qk")
         return SelfAttentionSpec(
             query=MatrixSpec(f"{name}.q_proj", self.hidden, self.heads * dim),
             key=MatrixSpec(f"{name}.k_proj", self.hidden, self.kv_heads * dim),

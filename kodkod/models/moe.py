@@ -20,9 +20,11 @@ def read_moe(
     matrices: tuple[str, ...] = _MATRICES,
     latent: int | None = None,
     active_key: str = "num_experts_per_tok",
+    stacks: tuple[str, str] | None = None,
 ) -> MoeSpec:
     """Experts with softmax routing, under `part` of a layer or, if that is empty, the layer itself. They have no gate
-    if only two `matrices` are named. `latent` is their inputs' width, if that is not the model's."""
+    if only two `matrices` are named. `latent` is their inputs' width, if that is not the model's. `stacks` names
+    the two tensors that may hold all experts, if transformers' usual names do not."""
     config, outer, name = parts.config, latent or parts.hidden, parts.name(layer, part).removesuffix(".")
     given = [key for key in _TOTAL_KEYS if config.has(key)] or [key for key in _TOTAL_KEYS if key in config.defaults]
     total = config.count(given[0] if given else "num_experts")
@@ -31,6 +33,7 @@ def read_moe(
         raise config.wrong(active_key, f"at most the number of experts ({total})")
     gated = len(matrices) == 3
     entries, exits = f"{name}.experts.{'gate_up_proj' if gated else 'up_proj'}", f"{name}.experts.down_proj"
+    entries, exits = stacks or (entries, exits)
 
     def expert(index: int) -> MlpSpec:
         *first, last = (f"{name}.experts.{index}.{matrix}" for matrix in matrices)

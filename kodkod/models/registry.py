@@ -19,10 +19,11 @@ from kodkod.models.families.hyperclovax import hyperclovax, hyperclovax_vision
 from kodkod.models.families.llama import iquest_coder, llama, seed_oss
 from kodkod.models.families.mimo import mimo
 from kodkod.models.families.mistral import ministral3, mistral, mistral3, mixtral
+from kodkod.models.families.nemotron_h import nemotron_h
 from kodkod.models.families.olmo import exaone4, olmo2, olmo3
 from kodkod.models.families.phi import phi3
 from kodkod.models.families.qwen import qwen2, qwen3, qwen3_moe
-from kodkod.models.families.qwen3_5 import qwen3_5, qwen3_5_moe
+from kodkod.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from kodkod.models.families.qwen4 import qwen4, qwen4_exp, qwen4_moe
 from kodkod.models.families.smollm import smollm3
 from kodkod.models.families.ungated import apertus, arcee
@@ -65,12 +66,16 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Mistral3ForConditionalGeneration": mistral3,
     "Mistral4ForCausalLM": mistral4,
     "MixtralForCausalLM": mixtral,
+    "NemotronHForCausalLM": nemotron_h,
+    "NemotronH_Nano_Omni_Reasoning_V3": nemotron_h,
+    "NemotronH_Omni_Reasoning_V3": nemotron_h,
     "Olmo2ForCausalLM": olmo2,
     "Olmo3ForCausalLM": olmo3,
     "Phi3ForCausalLM": phi3,
     "Qwen2ForCausalLM": qwen2,
     "Qwen3ForCausalLM": qwen3,
     "Qwen3MoeForCausalLM": qwen3_moe,
+    "Qwen3NextForCausalLM": qwen3_next,
     "Qwen3_5ForCausalLM": qwen3_5,
     "Qwen3_5ForConditionalGeneration": qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen3_5_moe,
@@ -90,8 +95,10 @@ _WRAPPED = (
     ("language_model.model", "language_model.lm_head"),
     ("model.language_model", "lm_head"),
     ("model.language_model.model", "model.language_model.lm_head"),
+    ("backbone", "lm_head"),
+    ("language_model.backbone", "language_model.lm_head"),
 )
-"""Where a multimodal checkpoint may keep its decoder and its head."""
+"""Where a checkpoint may keep its decoder and its head, if not under Llama's names."""
 
 _INNER_HEAD = "model.language_model.lm_head"  # HyperCLOVA X Vision's, under either prefix
 _MATRIX_SUFFIXES = "weight", "weight_packed", "qweight", "q_weight", "trellis"
@@ -104,13 +111,13 @@ def read_architecture(
     tell which prefix they have. Of a multimodal model, this is the part for text."""
     config = Config(values, f"The config.json of {where}")
     family = _family(config, where)
-    if config.has("text_config"):
-        text = config.section("text_config")
+    if key := next(filter(config.has, ("text_config", "llm_config")), None):
+        text = config.section(key)
         config = text.varied(tie_word_embeddings=True) if config.flag("tie_word_embeddings", False) else text
     for prefix, head in _WRAPPED:
         if any(
             f"{prefix}.{name}" in tensors
-            for name in ("embed_tokens.weight", "norm.weight", "hyper_connection_mixer.hc_norm.weight")
+            for name in ("embed_tokens.weight", "norm.weight", "norm_f.weight", "hyper_connection_mixer.hc_norm.weight")
         ):
             config = replace(config, prefix=prefix, head=head)
     if any(f"{_INNER_HEAD}.{suffix}" in tensors for suffix in _MATRIX_SUFFIXES):

@@ -143,6 +143,9 @@ class DeltaNetSpec:
     key_dim: int
     taps: int  # of the causal convolution over `qkv`
     sigmoid_gate: bool = False  # the gate's activation, in place of SiLU
+    # If given, these are stored in place of `qkv` with `gate`, and of `strength` with `decay`. Each has all that
+    # belongs to one key head, in that order, before the next key head's.
+    interleaved: tuple[MatrixSpec, MatrixSpec] | None = None
     cache: ClassVar[Literal["state"]] = "state"
     window: ClassVar[None] = None
 
@@ -156,7 +159,12 @@ class DeltaNetSpec:
 
     @property
     def matrices(self) -> tuple[MatrixSpec, ...]:
-        return self.qkv, self.gate, self.output
+        return (self.interleaved[0], self.output) if self.interleaved else (self.qkv, self.gate, self.output)
+
+    @property
+    def small(self) -> tuple[MatrixSpec, ...]:
+        """The matrices of the strengths and decays."""
+        return self.interleaved[1:] if self.interleaved else (self.strength, self.decay)
 
     @property
     def norms(self) -> tuple[NormSpec, ...]:
@@ -166,7 +174,7 @@ class DeltaNetSpec:
     def plain(self) -> Shapes:
         filters = {f"{self.name}.conv1d.weight": (self.qkv.out_features, 1, self.taps)}
         by_head = {f"{self.name}.{part}": (self.value_heads,) for part in ("A_log", "dt_bias")}
-        return {**plain_weights(self.strength, self.decay), **filters, **by_head}
+        return {**plain_weights(*self.small), **filters, **by_head}
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels.ops.projection import rms_norm
 from kodkod.models.gemma4 import Gemma4BlockSpec
 from kodkod.models.latent import LatentAttentionSpec
+from kodkod.models.mamba import MambaSpec
 from kodkod.models.specs import (
     Absent,
     Architecture,
@@ -46,6 +47,7 @@ CONVERTIBLE = {  # the blocks and layers that `forward/` can run
     DeltaNetSpec,
     Gemma4BlockSpec,
     LatentAttentionSpec,
+    MambaSpec,
     MlpSpec,
     MoeSpec,
     SelfAttentionSpec,

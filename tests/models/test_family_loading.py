@@ -135,7 +135,7 @@ def test_planned_memory_is_what_an_engine_holds(tmp_path, name, backend_name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend_name", ["auto", "reference"])
-@pytest.mark.parametrize("name", ["gemma2", "mixtral", "qwen3.5-moe", "qwen4-exp"])
+@pytest.mark.parametrize("name", ["gemma2", "mixtral", "nemotron-h", "qwen3.5-moe", "qwen4-exp"])
 def test_steps_stay_within_the_planned_scratch(tmp_path, name, backend_name):
     folder = families.quantized(tmp_path, name, "exl2")
     base = load_base(Checkpoint(folder), options_for(folder, backend_name))

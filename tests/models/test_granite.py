@@ -42,10 +42,10 @@ def test_a_tied_model_without_position_encoding(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"layer_types": ["mamba", "attention"] * 14}, "with Mamba layers, which"),
-        ({"layer_types": None}, "with Mamba layers, which"),
-        ({"num_local_experts": 64}, "with experts, which"),
-        ({"layer_types": ["linear_attention"] * 28, "num_local_experts": 64}, "with Mamba layers and experts"),
+        ({"layer_types": ["mamba", "conv"] * 14}, "'layer_types' .* mamba or attention for each layer"),
+        ({"layer_types": None}, "mamba or attention for each layer"),
+        ({"layer_types": ["linear_attention"] * 28}, "at least one full_attention"),
+        ({"layer_types": ["mamba", "attention"] * 14, "hidden_act": "relu2"}, "'hidden_act' to 'relu2'"),
         ({"residual_multiplier": 1e-9}, "'residual_multiplier' to 1e-09"),
         ({"logits_scaling": 0}, "'logits_scaling' to 0"),
     ],

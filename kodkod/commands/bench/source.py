@@ -20,6 +20,8 @@ from kodkod.errors import KodkodError
 from kodkod.hub.locate import fetched, locate
 from kodkod.kernels.cpu.jit.isa import ISAS
 from kodkod.kernels.ops.tuning import Tuning
+from kodkod.models.config import Config
+from kodkod.models.families.nemotron_h import block_patterns
 from kodkod.models.specs import Architecture
 from kodkod.protocol.types import LoadOptions
 from kodkod.settings.schema import Settings
@@ -86,10 +88,14 @@ def synthetic_source(shape: str, format: str, bits: float, options: LoadOptions)
 
 def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
     shortened = copy.copy(checkpoint)
-    text = checkpoint.config.get("text_config") or checkpoint.config
+    key = "llm_config" if checkpoint.config.get("llm_config") else "text_config"
+    text = checkpoint.config.get(key) or checkpoint.config
     kinds = text.get("layer_types")
     cut = {**text, "num_hidden_layers": count, "layer_types": kinds and kinds[:count]}
-    shortened.config = cut if text is checkpoint.config else {**checkpoint.config, "text_config": cut}
+    if text.get("hybrid_override_pattern") or text.get("model_type") == "nemotron_h":  # a block may be two layers
+        pattern = "".join(block_patterns(Config(text, str(checkpoint.folder)))[:count])
+        cut |= {"hybrid_override_pattern": pattern, "layers_block_type": None, "layer_types": None}
+    shortened.config = cut if text is checkpoint.config else {**checkpoint.config, key: cut}
     return shortened
 
 

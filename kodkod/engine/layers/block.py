@@ -10,12 +10,13 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.layers.absent import NoLayer, StoredNoLayer
 from kodkod.engine.layers.attention import StoredAttention
-from kodkod.engine.layers.delta_net import StoredDeltaNet
 from kodkod.engine.layers.interface import CachedTensors, LoadTarget, StoredLayer, TokenMixer, Workload
 from kodkod.engine.layers.latent import StoredLatent
 from kodkod.engine.layers.mlp import Mlp, StoredMlp
 from kodkod.engine.layers.moe import Moe, StoredMoe
 from kodkod.engine.layers.norm import Norm, StoredNorm
+from kodkod.engine.layers.recurrent.delta_net import StoredDeltaNet
+from kodkod.engine.layers.recurrent.mamba import StoredMamba
 from kodkod.engine.layers.streams.sparse import StoredSparseAttention
 from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.sharding.exchange import alone
@@ -24,6 +25,7 @@ from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
 from kodkod.kernels.ops.projection import Identity, Normed, Product, Ready, Residual, RmsNorm
 from kodkod.models.latent import LatentAttentionSpec
+from kodkod.models.mamba import MambaSpec
 from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, NormSpec, SelfAttentionSpec
 from kodkod.models.streams import SparseAttentionSpec
 
@@ -33,6 +35,7 @@ LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] 
     SparseAttentionSpec: StoredSparseAttention,
     DeltaNetSpec: StoredDeltaNet,
     LatentAttentionSpec: StoredLatent,
+    MambaSpec: StoredMamba,
     MlpSpec: StoredMlp,
     MoeSpec: StoredMoe,
 }

@@ -19,8 +19,8 @@ from kodkod.system.files import is_present
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 # transformers holds a text model under one of several such prefixes, by its class and its release.
-_WRAPPERS = re.compile(r"(?:(?:model|language_model)\.)*")
-_DECODER = ("layers", "embed_tokens", "norm")
+_WRAPPERS = re.compile(r"(?:(?:model|language_model|backbone)\.)*")
+_DECODER = ("layers", "embed_tokens", "norm", "embeddings", "norm_f")
 _VISION = ("vision_tower", "vision_model", "visual", "multi_modal_projector")
 _LINEAR_PAIR = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING_PAIR = ("lora_embedding_A", "lora_embedding_B")
@@ -49,7 +49,7 @@ def _renamed(name: str, architecture: Architecture) -> str | None:
     inner = _WRAPPERS.sub("", name, count=1)
     part = inner.partition(".")[0]
     if part in _DECODER:
-        return architecture.embedding.removesuffix("embed_tokens") + inner
+        return f"{architecture.embedding.rpartition('.')[0]}.{inner}"
     if part == "lm_head":
         return architecture.head.name.removesuffix("lm_head") + inner
     return None if part in _VISION else name
@@ -148,7 +148,7 @@ class StoredAdapter:
         if paired and module not in adaptable and any(f"{each}.".startswith(f"{module}.") for each in known):
             raise KodkodError(
                 f"{self.folder} holds '{name}', but kodkod cannot adapt experts, routers, kv_b_proj or the "
-                f"small tensors of a delta-net. {MERGE_INSTEAD}"
+                f"small tensors of a recurrent layer. {MERGE_INSTEAD}"
             )
         if name.startswith(tuple(f"{module}." for module in known)):
             raise KodkodError(

@@ -1,4 +1,4 @@
-"""How ranks share the output matrix of attention or of a delta-net, which mixes the heads that they hold apart."""
+"""How ranks share the output matrix of a token mixer, which mixes the heads that they hold apart."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class OutputSharding:
     """How an output matrix is sharded. Usually each rank multiplies its own heads, and the results are added. But a
     permuted matrix's groups mix all heads, so its inputs are gathered, and then each rank's run of outputs."""
 
-    inputs: tuple[range, ...] = ()  # each rank's runs, if they are gathered
+    inputs: tuple[range, ...] = ()  # each rank's runs, if they are gathered. A rank that has all heads needs none
     outputs: tuple[range, ...] = ()
 
     @property
@@ -23,9 +23,9 @@ class OutputSharding:
 
     def joins(self, collectives: Collectives | None) -> tuple[Join | None, Join]:
         """The collective before the matrix, if any, and the one after it."""
-        if collectives is None or not self.inputs:
+        if collectives is None or not self.outputs:
             return None, summed(collectives)
-        return Gathered(collectives, self.inputs), Gathered(collectives, self.outputs)
+        return Gathered(collectives, self.inputs) if self.inputs else None, Gathered(collectives, self.outputs)
 
 
 def cut_output(

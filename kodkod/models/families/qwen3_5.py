@@ -1,4 +1,4 @@
-"""Qwen3.5: gated delta-nets, with gated attention in every fourth layer. The MLPs may be mixtures of experts."""
+"""Qwen3.5 and Qwen3-Next: gated delta-nets, with gated attention in every fourth layer. The MLPs may be experts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +27,22 @@ def qwen3_5_moe(config: Config) -> Architecture:
     return _hybrid("Qwen3.5-MoE", config.with_defaults(num_experts=256, num_experts_per_tok=8), experts)
 
 
-def _hybrid(family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec | MoeSpec]) -> Architecture:
+def qwen3_next(config: Config) -> Architecture:
+    """`split_in_proj` is not transformers' key. The reader of a GGUF sets it."""
+    config = config.with_defaults(num_experts=512, num_experts_per_tok=10, num_key_value_heads=2)
+    dense, step = config.numbers("mlp_only_layers"), config.count("decoder_sparse_step", 1)
+
+    def mlp(parts: Decoder, layer: int) -> MlpSpec | MoeSpec:
+        if layer in dense or (layer + 1) % step or not config.count("num_experts", minimum=0):
+            return parts.mlp(layer)
+        return replace(experts(parts, layer), normalised=config.flag("norm_topk_prob", True))
+
+    return _hybrid("Qwen3-Next", config, mlp, interleaved=not config.flag("split_in_proj", False))
+
+
+def _hybrid(
+    family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec | MoeSpec], *, interleaved: bool = False
+) -> Architecture:
     config = config.with_defaults(max_position_embeddings=32768, head_dim=256, partial_rotary_factor=0.25)
     parts, interval = Decoder(config, norm_offset=1.0), config.count("full_attention_interval", 4)
     if parts.activation != "silu":
@@ -37,7 +52,8 @@ def _hybrid(family: str, config: Config, mlp: Callable[[Decoder, int], MlpSpec |
 
     def block(layer: int) -> BlockSpec:
         if layer_is(config, layer, "linear_attention", otherwise=(layer + 1) % interval != 0):
-            return parts.block(layer, delta_net(parts, layer), mlp(parts, layer))
+            net = delta_net(parts, layer)
+            return parts.block(layer, _interleaved(net) if interleaved else net, mlp(parts, layer))
         return parts.block(layer, gated_attention(parts, layer), mlp(parts, layer))
 
     return replace(parts.model(family, block), mtp=_mtp(config, mlp))
@@ -78,6 +94,13 @@ def delta_net(parts: Decoder, layer: int) -> DeltaNetSpec:
         key_heads=key_heads,
         key_dim=key_dim,
         taps=config.count("linear_conv_kernel_dim", 4, minimum=2),
+    )
+
+
+def _interleaved(net: DeltaNetSpec) -> DeltaNetSpec:
+    large = MatrixSpec(f"{net.name}.in_proj_qkvz", net.qkv.in_features, net.qkv.out_features + net.gate.out_features)
+    return replace(
+        net, interleaved=(large, MatrixSpec(f"{net.name}.in_proj_ba", large.in_features, 2 * net.value_heads))
     )
 
 

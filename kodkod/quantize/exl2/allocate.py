@@ -7,7 +7,7 @@ from itertools import pairwise
 from kodkod.engine.formats.exl2 import ALIGNMENT, WIDTHS, QuantGroup, stored_bits
 from kodkod.errors import KodkodError
 from kodkod.models.latent import LatentAttentionSpec
-from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MatrixSpec, SelfAttentionSpec
+from kodkod.models.specs import Absent, BlockSpec, MatrixSpec, SelfAttentionSpec
 from kodkod.models.streams import SparseAttentionSpec
 from kodkod.quantize.source import Copies
 from kodkod.quantize.targets import TOLERANCE
@@ -31,7 +31,6 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
     """Typical harms for `allocate`, where none were measured. A layer's routed experts together count as one MLP."""
     harms: dict[MatrixSpec, float] = {}
     for block in blocks:
-        first = _DELTA_NET_HARM if isinstance(block.attention, DeltaNetSpec) else _ATTENTION_HARM
         if isinstance(block.attention, SelfAttentionSpec):
             harms |= _attention_harms(block.attention)
         elif isinstance(sparse := block.attention, SparseAttentionSpec):
@@ -39,8 +38,9 @@ def usual_harms(blocks: Sequence[BlockSpec]) -> dict[MatrixSpec, list[float]]:
         elif isinstance(latent := block.attention, LatentAttentionSpec):
             q, k, v, o = _ATTENTION_HARM
             harms |= dict.fromkeys(latent.matrices, q) | {latent.down: k + v, latent.output: o}
-        elif block.attention.matrices:
-            harms |= zip(block.attention.matrices, first, strict=True)
+        elif matrices := block.attention.matrices:  # a recurrent layer, whose first two may be one matrix
+            qkv, gate, output = _DELTA_NET_HARM
+            harms |= zip(matrices, (qkv + gate, output) if len(matrices) == 2 else _DELTA_NET_HARM, strict=True)
         if isinstance(mlp := block.mlp, Absent):
             continue
         for each, count in [(mlp.experts[0], len(mlp.experts)), (mlp.shared, 1)] if mlp.experts else [(mlp, 1)]:

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from kodkod.models.latent import LatentAttentionSpec
+from kodkod.models.mamba import MambaSpec
 from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, NormSpec, SelfAttentionSpec
 from kodkod.quantize.forward.attention import Positions, attend
 from kodkod.quantize.forward.delta_net import recur
 from kodkod.quantize.forward.experts import Routed, mix
 from kodkod.quantize.forward.latent import attend_latents
+from kodkod.quantize.forward.mamba import mamba
 from kodkod.quantize.forward.past import Past
 from kodkod.quantize.forward.weights import LinearActivations, PlainWeights
 from kodkod.quantize.source import SourceModel
@@ -23,6 +25,7 @@ Mixed = tuple[*tuple[LinearActivations, ...], Tensor]
 MIXERS: dict[type, Callable[[PlainWeights, Any, Tensor, Positions, Past | None], Mixed]] = {
     DeltaNetSpec: lambda weights, spec, x, positions, past: recur(weights, spec, x, past),
     LatentAttentionSpec: attend_latents,
+    MambaSpec: lambda weights, spec, x, positions, past: mamba(weights, spec, x, past),
     SelfAttentionSpec: attend,
 }
 

@@ -39,7 +39,7 @@ class PlainWeights:
         self._held = {matrix: read(matrix).to(device).float() for matrix in spec.matrices if matrix not in experts}
         biases = {matrix: source.bias(matrix) for matrix in spec.matrices}
         self._biases = {matrix: bias.to(device).float() for matrix, bias in biases.items() if bias is not None}
-        self._norms = {norm: norm_weight(source, norm, device) for norm in spec.norms}
+        self.norms = {norm: norm_weight(source, norm, device) for norm in spec.norms}
         self.plain = {name: source.checkpoint.read(name, device).float() for name in spec.plain}
 
     def matrix(self, matrix: MatrixSpec) -> Tensor:
@@ -53,7 +53,7 @@ class PlainWeights:
         return F.linear(x, weight, self.plain.get(f"{matrix.name}.bias"))
 
     def norm(self, x: Tensor, spec: NormSpec) -> Tensor:
-        return rms_norm(x, self._norms[spec] if spec.weighted else x.new_tensor(spec.factor), spec.eps)
+        return rms_norm(x, self.norms[spec] if spec.weighted else x.new_tensor(spec.factor), spec.eps)
 
     def widen(self, x: Tensor, mlp: MlpSpec) -> tuple[LinearActivations, Tensor]:
         """The gate's and up's product, and the input of `mlp.down`."""

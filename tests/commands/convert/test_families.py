@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from functools import cache
 
 import pytest
@@ -59,7 +60,9 @@ def test_hidden_states_logits_and_gradients_are_those_of_transformers(folder_of,
     unit = getattr(
         model.config.get_text_config(), "residual_multiplier", 1
     )  # Granite's residual is kept divided by this
-    for spec, theirs in zip(source.architecture.blocks, expected.hidden_states, strict=False):
+    for index, spec in enumerate(source.architecture.blocks):
+        layer = re.search(r"layers\.(\d+)", spec.matrices[0].name)[1] if "nemotron" in name else index
+        theirs = expected.hidden_states[int(layer)]  # a block of Nemotron's may be two layers
         assert relative_error(states[-1].detach()[..., : theirs.shape[-1]] * unit, theirs.detach()) < 1e-5
         states.append(PlainBlock.read(source, spec, CPU)(states[-1], Positions(150)).result)
     head, last = PlainHead(source, CPU), states[-1].detach().flatten(0, 1)

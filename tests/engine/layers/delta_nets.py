@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.registry import find_linear
-from kodkod.engine.layers.delta_net import StoredDeltaNet
+from kodkod.engine.layers.recurrent.delta_net import StoredDeltaNet
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.kernels.ops.attention import Prefill
 from kodkod.kernels.ops.recurrent import RecurrentShape, Run, state_step

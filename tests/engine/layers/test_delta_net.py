@@ -8,12 +8,15 @@ from functools import partial
 import pytest
 import torch
 
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.formats.registry import find_linear
 from kodkod.engine.layers.interface import Workload
 from kodkod.engine.runner.graphs import CpuRecorder
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.recurrent import RecurrentShape, Run, state_step
+from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.reference.recurrent import dithered
 from tests import tiny
 from tests.cases import crossed
@@ -202,7 +205,6 @@ QUANTIZED = tiny._exl3_linear(128, 4, torch.ones(4), torch.Generator())
         ({"conv1d.bias": torch.zeros(192)}, "layer.conv1d has a bias"),
         ({"norm.weight": torch.zeros(16)}, r"layer.norm.weight.* implies floats of shape \[32\]"),
         ({"in_proj_b.weight": torch.zeros(2, 128)}, r"layer.in_proj_b .* has shape \[2, 128\]"),
-        ({f"in_proj_a.{name}": x for name, x in QUANTIZED.items()}, "layer.in_proj_a .* is quantized as EXL3"),
     ],
 )
 def test_bad_tensors_are_named(tmp_path, changes, message):
@@ -226,3 +228,11 @@ def test_dithering_gives_fp16_values_and_keeps_a_slow_decay():
         state = dithered(state * kept, position)
     assert torch.equal(state.half().float(), state)
     assert ((state - start * kept**5000).norm(dim=1) < 0.01 * start.norm(dim=1)).all()
+
+
+def test_quantized_decays_are_decoded(tmp_path):
+    sample = Sample(tmp_path)
+    tiny.edit_tensors(tmp_path, {f"layer.in_proj_a.{name}": x for name, x in QUANTIZED.items()})
+    linear = find_linear(Checkpoint(tmp_path), "layer.in_proj_a", sample.hidden, SMALL.value_heads)
+    sample.tensors["in_proj_a.weight"], x = dequantize(linear.read(CPU)), sample.inputs(9)
+    torch.testing.assert_close(run(load(sample), x, prefills=[(0, 1, 9)]), sample.expected(x), atol=1e-4, rtol=0)

@@ -89,10 +89,13 @@ def repetitive(key, length, count, **fields):
     return Request(key, (key + 3, *(FEW * length)[:length]), count, sampling, logprobs=0, **fields)
 
 
-@wide
-def test_drafts_change_no_bits_across_pages_bans_and_preemptions(tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("qwen3.5", marks=wide), *(pytest.param(name, marks=slow) for name in ("nemotron-h", "qwen3-next"))],
+)
+def test_drafts_change_no_bits_across_pages_bans_and_preemptions(tmp_path, name):
     sizes = {"max_seq_len": 256, "cache_size": 320, "max_batch_size": 3}
-    options = LoadOptions(families.build(tmp_path, "qwen3.5"), devices=("cpu",), **sizes)
+    options = LoadOptions(families.build(tmp_path, name), devices=("cpu",), **sizes)
     batch = [repetitive(0, 50, 150), repetitive(1, 40, 150, banned_strings=("ffg", "hgh")), repetitive(2, 30, 120)]
     assert assert_drafts_change_no_bits(options, [batch]) > 0
 
