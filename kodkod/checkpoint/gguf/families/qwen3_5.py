@@ -1,4 +1,4 @@
-"""Qwen3.5, with or without experts, and its MTP head, which is stored as one more block."""
+"""Qwen3.5, with or without experts, Qwen3-Next, and their MTP head, which is stored as one more block."""
 
 import numpy as np
 
@@ -40,6 +40,21 @@ def qwen3_5(keys: ModelKeys) -> Layout:
 def qwen3_5_moe(keys: ModelKeys) -> Layout:
     config = hybrid_config(keys, "Qwen3_5MoeForCausalLM") | moe_config(keys)
     return hybrid_layout(config, delta_net_names(config), moe_names(config))
+
+
+def qwen3_next(keys: ModelKeys) -> Layout:
+    """Its small matrices stay interleaved. Early files keep the large ones so too, and later ones split them."""
+    config = hybrid_config(keys, "Qwen3NextForCausalLM") | moe_config(keys)
+    names, key_heads = dict(delta_net_names(config, reordered=False)), config["linear_num_key_heads"]
+    if any(name.endswith(".ssm_in.weight") for name in keys.tensors):
+        names |= {"ssm_in": Matrix("linear_attn.in_proj_qkvz"), "ssm_ba.weight": Plain("linear_attn.in_proj_ba.weight")}
+    else:
+        config["split_in_proj"], small = True, (config["linear_num_value_heads"], config["hidden_size"])
+        names["ssm_ba.weight"] = [
+            Plain("linear_attn.in_proj_b.weight", lambda rows: rows.reshape(key_heads, 2, -1)[:, 0], small),
+            Plain("linear_attn.in_proj_a.weight", lambda rows: rows.reshape(key_heads, 2, -1)[:, 1], small),
+        ]
+    return hybrid_layout(config, names, moe_names(config))
 
 
 def hybrid_config(keys: ModelKeys, architecture: str) -> Json:

@@ -11,10 +11,11 @@ from kodkod.checkpoint.gguf.families.glm_moe import dots1, glm4_moe
 from kodkod.checkpoint.gguf.families.gpt_oss import gpt_oss
 from kodkod.checkpoint.gguf.families.granite import granite
 from kodkod.checkpoint.gguf.families.llama import ernie4_5, llama, mistral3, seed_oss, smollm3
+from kodkod.checkpoint.gguf.families.mamba import granite_hybrid, nemotron_h
 from kodkod.checkpoint.gguf.families.olmo import exaone4, olmo2
 from kodkod.checkpoint.gguf.families.phi import phi3
 from kodkod.checkpoint.gguf.families.qwen import qwen2, qwen3, qwen3_moe
-from kodkod.checkpoint.gguf.families.qwen3_5 import qwen3_5, qwen3_5_moe
+from kodkod.checkpoint.gguf.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from kodkod.checkpoint.gguf.families.qwen4 import qwen4_exp
 from kodkod.checkpoint.gguf.families.ungated import apertus, arcee
 from kodkod.checkpoint.gguf.keys import ModelKeys
@@ -36,9 +37,12 @@ FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "glm4moe": glm4_moe,
     "gpt-oss": gpt_oss,
     "granite": granite,
+    "granitehybrid": granite_hybrid,
     "llama": llama,
     "mistral3": mistral3,
     "mistral4": mistral4,
+    "nemotron_h": nemotron_h,
+    "nemotron_h_moe": nemotron_h,
     "olmo2": olmo2,
     "phi3": phi3,
     "qwen2": qwen2,
@@ -46,6 +50,7 @@ FAMILIES: dict[str, Callable[[ModelKeys], Layout]] = {
     "qwen35": qwen3_5,
     "qwen35moe": qwen3_5_moe,
     "qwen3moe": qwen3_moe,
+    "qwen3next": qwen3_next,
     "qwen4exp": qwen4_exp,
     "seed_oss": seed_oss,
     "smollm3": smollm3,
