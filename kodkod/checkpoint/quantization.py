@@ -83,7 +83,7 @@ class Quantization:
 
 def read_settings(folder: Path | None, config: Mapping[str, Any]) -> Settings:
     """The settings in config.json and, where that is silent, those in the quantizer's own file in `folder`."""
-    places = config, _object(config.get("text_config"))
+    places = config, _object(config.get("text_config") or config.get("llm_config"))
     keys = "quantization_config", "compression_config", "quantization"
     own = next((_object(place[key]) for place in places for key in keys if place.get(key)), {})
     for name, method in SETTINGS_FILES.items():

@@ -376,7 +376,8 @@ def _special_tokens(*sources: Mapping[str, Any]) -> dict[str, str]:
 
 def _configured_eos(folder: Path) -> Iterator[int]:
     config = read_optional_json(folder / "config.json")
-    for source in (config, config.get("text_config"), read_optional_json(folder / "generation_config.json")):
+    text = config.get("text_config") or config.get("llm_config")
+    for source in (config, text, read_optional_json(folder / "generation_config.json")):
         value = source.get("eos_token_id") if isinstance(source, dict) else None
         tokens = value if isinstance(value, list) else [value]
         yield from (token for token in tokens if type(token) is int and 0 <= token < _MOST_TOKENS)
