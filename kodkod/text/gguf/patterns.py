@@ -10,6 +10,11 @@ _LEAD, _DIGIT, _DIGITS = r"[^\r\n\p{L}\p{N}]?", r"\p{N}", r"\p{N}{1,3}"
 _SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)"
 _QWEN35 = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_DEEPSEEK = (
+    _DIGITS,
+    r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+",  # Chinese characters and kana
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
 # Capitals and small letters as llama.cpp tells them apart: only ASCII's, or for Cohere's rule not at all.
 _NO_CASES = r"[\p{L}\p{M}]", r"[\p{L}\p{M}]"
 _ASCII_CASES = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
@@ -36,6 +41,7 @@ _RULES = {
     "smollm starcoder refact command-r exaone minerva-7b": Splitting((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 midm-2.0": Splitting((_by_letters(_DIGITS),), whole_words=True, adds_bos=True),
     "dbrx smaug-bpe chatglm-bpe": Splitting((_by_letters(_DIGITS),)),
+    "deepseek-v3 hunyuan-dense": Splitting(_DEEPSEEK),
     "glm4": Splitting((_by_letters(_DIGITS),), whole_words=True),
     "qwen2 deepseek-r1-qwen solar-open megrez kormo": Splitting((_by_letters(_DIGIT),)),
     "qwen35": Splitting((_QWEN35,)),
