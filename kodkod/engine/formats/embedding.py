@@ -65,14 +65,15 @@ class StoredEmbedding:
         device, on_triton = kernels.device, kernels.costs.fused
         if self.packed is None:
             return host_table(self._read(kernels, torch.device("cpu")), device, on_triton=on_triton)
-        rows = PackedRows.of(self._parts(self.packed), len(self.layer.part.outputs))
+        rows = PackedRows.of(self._parts(self.packed, device), len(self.layer.part.outputs))
         return PackedTable(rows, device, on_triton=on_triton)
 
-    def _parts(self, matrix: StoredLinear) -> Iterator[BlockWeights]:
+    def _parts(self, matrix: StoredLinear, device: torch.device) -> Iterator[BlockWeights]:
+        """Runs of the table's rows. A GPU repacks them, since a core would take seconds for a large vocabulary."""
         hidden, tokens = self.layer.in_features, self.layer.part.outputs
         assert isinstance(tokens, range)
         for rows in column_blocks(hidden, len(tokens)):
-            part = matrix.cut(Cut(range(hidden), tokens[rows])).read(torch.device("cpu"))
+            part = matrix.cut(Cut(range(hidden), tokens[rows])).read(device)
             assert isinstance(part, BlockWeights)
             yield part
 

@@ -33,17 +33,17 @@ class PackedRows:
 
     @classmethod
     def of(cls, parts: Iterable[BlockWeights], outputs: int) -> "PackedRows":
-        """Joins matrices on the CPU whose inputs are in order, of which only one is held at a time."""
+        """Joins matrices, from any device, whose inputs are in order, of which only one is held at a time."""
         packed, done = None, 0
         for part in parts:
             fields = [x.view(-1, part.columns).t().flatten().view(torch.uint8) for x in part.by_column.values()]
             fields = [field.view(part.columns, -1) for field in fields]
             rows = torch.cat([F.pad(field, (0, -field.shape[1] % _ALIGNMENT)) for field in fields], 1)
             if packed is None:
-                first = {name: x[..., :1].clone() for name, x in part.by_column.items()}
+                first = {name: x[..., :1].cpu().clone() for name, x in part.by_column.items()}
                 table = torch.empty(outputs, rows.shape[1] // 2, dtype=torch.float16)
-                packed = cls(table, replace(part, out_features=1, **first))  # type: ignore[arg-type]
-            packed.rows.view(torch.uint8)[done : done + len(rows)] = rows
+                packed = cls(table, replace(part, order=part.order.cpu(), out_features=1, **first))  # type: ignore[arg-type]
+            packed.rows.view(torch.uint8)[done : done + len(rows)] = rows.cpu()
             done += len(rows)
         assert packed is not None and done == outputs
         return packed

@@ -6,7 +6,8 @@ import torch
 from kodkod.engine.formats import blocks
 from kodkod.engine.formats.cut import Cut, Scattered
 from kodkod.engine.formats.embedding import find_embedding
-from kodkod.engine.formats.gguf.blocks import TYPES, decode
+from kodkod.engine.formats.gguf import matrices
+from kodkod.engine.formats.gguf.blocks import TYPES, decode, repack
 from kodkod.engine.formats.registry import find_linear
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
@@ -105,6 +106,17 @@ def test_an_embedding_stays_packed(kind, tmp_path):
         got = table(torch.tensor(ids, dtype=torch.int32))
         assert relative_error(got, gguf_decoded(kind, BLOCKS[kind])[ids]) < 1e-6
     assert table.pieces[0].nbytes <= min(stored.nbytes(kernels.costs), 1.3 * BLOCKS[kind].nbytes)
+
+
+@pytest.mark.parametrize("kind", [wide("Q6_K")])
+def test_a_gpu_repacks_its_matrices_and_its_table_itself(kind, tmp_path, monkeypatch):
+    """A core of the host takes 3 to 8 ns a weight, which is minutes for a large model."""
+    devices = []
+    monkeypatch.setattr(matrices, "repack", lambda name, rows: devices.append(rows.device.type) or repack(name, rows))
+    stored = table_of(tmp_path, kind)
+    stored.packed.read(DEVICE)
+    stored.load_for_lookup(Kernels(DEVICE, "reference"))
+    assert devices == ["cuda", "cuda"]
 
 
 @pytest.mark.parametrize(("kind", "backend"), [wide("Q6_K", "auto"), wide("IQ3_S", "auto"), wide("Q4_K", "reference")])

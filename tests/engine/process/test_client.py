@@ -120,7 +120,7 @@ def test_a_worker_from_start_to_death(wait, processes, tmp_path, monkeypatch, ca
 
 def test_a_refused_model_raises_the_workers_message(wait, processes, tmp_path):
     (tmp_path / "model.gguf").touch()
-    with pytest.raises(KodkodError, match="model.gguf is cut short"):
+    with pytest.raises(KodkodError, match=r"model\.gguf is cut short"):
         wait(EngineClient.start(LoadOptions(tmp_path)))
     assert processes[0].returncode is not None
 
