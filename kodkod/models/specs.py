@@ -45,6 +45,7 @@ class NormSpec:
     offset: float = 0.0  # added to the stored weight
     factor: float = 1.0  # multiplies that sum
     weighted: bool = True  # or no weight is stored, and it counts as 1
+    centred: bool = False  # a LayerNorm without a bias. Only before a half, of each head, or before the logits
 
     @property
     def plain(self) -> Shapes:
@@ -298,7 +299,7 @@ class BlockSpec:
     mlp_norm: NormSpec
     mlp: FeedForwardSpec
     result_norms: tuple[NormSpec, NormSpec] | None = None  # post-norms, of what each half adds to the residual
-    parallel: bool = False  # the second half does not see what the first adds
+    parallel: bool = False  # the second half does not see what the first adds. Their norms differ only in weights
 
     @property
     def carried(self) -> int:

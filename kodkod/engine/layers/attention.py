@@ -145,6 +145,7 @@ class StoredAttention(StoredLayer[Attention]):
             sinks=spec.sinks is not None,
             projected=len(spec.qkv),
             value_eps=spec.value_eps,
+            centred=any(norm.centred for norm in spec.norms),
             lends=spec.lends,
         )
 

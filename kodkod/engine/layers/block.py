@@ -23,10 +23,11 @@ from kodkod.engine.sharding.exchange import alone
 from kodkod.engine.sharding.shards import Sharder
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
+from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.ops.projection import Identity, Normed, Product, Ready, Residual, RmsNorm
 from kodkod.models.latent import LatentAttentionSpec
 from kodkod.models.mamba import MambaSpec
-from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, NormSpec, SelfAttentionSpec
+from kodkod.models.specs import Absent, BlockSpec, DeltaNetSpec, MlpSpec, MoeSpec, SelfAttentionSpec
 from kodkod.models.streams import SparseAttentionSpec
 
 LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] = {
@@ -41,6 +42,7 @@ LAYERS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredLayer[Any]]] 
 }
 
 _LAUNCHES, _SHARDED_LAUNCHES = 10, 24  # the most kernel launches of a block's decode step
+_MEAN_BYTES = 8192  # for each row, of the partial means of the LayerNorms in flight
 NODE_BYTES = 8192  # an allowance for what the driver keeps of each launch in a graph
 
 
@@ -59,10 +61,9 @@ class BlockInputs:
 class Block:
     attention_norm: Norm
     attention: TokenMixer
-    mlp_norm: Norm
+    mlp_norm: Norm  # it lags if the halves are parallel
     mlp: Mlp | Moe | NoLayer
     result_norms: tuple[RmsNorm, ...] = ()  # post-norms of attention and of the MLP, if the family has them
-    adder: Norm | None = None  # where the halves run in parallel: an identity, which adds the first one's result
     reads_tokens: ClassVar[bool] = False
 
     @property
@@ -83,11 +84,7 @@ class Block:
             delta = self._normed(self.attention(entry, step), 0)
         if isinstance(self.mlp, NoLayer):
             return residual, delta
-        if self.adder is None:
-            residual, entry = self.mlp_norm(residual, delta, self.mlp.entry)
-        else:
-            before, (residual, _) = residual, self.adder(residual, delta, UNPROJECTED)
-            _, entry = self.mlp_norm(before, None, self.mlp.entry)
+        residual, entry = self.mlp_norm(residual, delta, self.mlp.entry)
         return residual, self._normed(self.mlp(entry), 1)
 
     def chain_of_products(self, hidden: Tensor) -> tuple[Tensor, ...]:
@@ -120,15 +117,14 @@ class StoredBlock:
         self._spec = spec
         norms = spec.attention_norm, spec.mlp_norm, *(spec.result_norms or ())
         self._norms = [StoredNorm(checkpoint, norm) for norm in norms]
-        identity = NormSpec.identity(spec.mlp_norm.width)
-        self._adder = StoredNorm(checkpoint, identity) if spec.parallel else None
+        assert not spec.parallel or len({(norm.eps, norm.centred) for norm in norms[:2]}) == 1
         self.attention: StoredLayer[Any] = LAYERS[type(spec.attention)](
             checkpoint, spec.attention, sharder, whole and whole.attention
         )
         self.mlp: StoredLayer[Any] = LAYERS[type(spec.mlp)](checkpoint, spec.mlp, sharder, whole and whole.mlp)
         self.linears = self.attention.linears + self.mlp.linears
         usual = _LAUNCHES if sharder.ranks == 1 else _SHARDED_LAUNCHES
-        self.launches = usual + spec.parallel + self.attention.launches + self.mlp.launches
+        self.launches = usual + self.attention.launches + self.mlp.launches
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -149,7 +145,10 @@ class StoredBlock:
         # Four residuals (the segment's, the block's, and each norm's) and four activations beside them.
         row = 4 * self._spec.attention_norm.width * (4 + work.costs.item * (1 if work.costs.fused else 3))
         nodes = self.launches * len(bucket_sizes(work.sequences)) if work.costs.on_gpu else 0
-        weights = sum(norm.nbytes for norm in (*self._norms, self._adder) if norm)
+        weights = sum(norm.nbytes for norm in self._norms)
+        if self._defers_means(work.costs):
+            weights += 4 * sum(each.shape[1] for each in self.attention.linears[:-1])
+            row += _MEAN_BYTES
         own = Footprint(weights=weights, graph=nodes * NODE_BYTES)
         return own + work.activations(row) + self.attention.footprint(work).then(self.mlp.footprint(work))
 
@@ -157,5 +156,10 @@ class StoredBlock:
         attention, mlp = self.attention.load(target), self.mlp.load(target)
         before, between, *results = self._norms
         result_norms = tuple(norm.weights(target.kernels.device) for norm in results)
-        adder = None if self._adder is None else self._adder.load(target.kernels)
-        return Block(before.load(target.kernels), attention, between.load(target.kernels), mlp, result_norms, adder)
+        first, second = before.load(target.kernels), between.load(target.kernels)
+        if self._defers_means(target.kernels.costs):
+            first = first.before(attention.entry)
+        return Block(first, attention, second.lagging() if self._spec.parallel else second, mlp, result_norms)
+
+    def _defers_means(self, costs: Costs) -> bool:
+        return self._spec.attention_norm.centred and costs.on_gpu and costs.fused

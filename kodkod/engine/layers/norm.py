@@ -11,7 +11,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.sharding.exchange import Collectives
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.ops.projection import Identity, Product, Projection, Residual, RmsNorm, widen
+from kodkod.kernels.ops.projection import Identity, MeanResponse, Product, Projection, Residual, RmsNorm, widen
 from kodkod.kernels.reference.linear import saturate
 from kodkod.models.specs import IDENTITY_EPS, NormSpec
 
@@ -28,6 +28,15 @@ class Norm:
         # A deferred norm takes its scale from the squares of the norm before it, and those include the epsilon.
         residual, product = self.kernels.add_norm(Residual(residual.total), delta, self.weights, then)
         return Residual(residual.total), product
+
+    def lagging(self) -> Self:
+        """A copy that normalises the residual as it was before the addition."""
+        return replace(self, weights=replace(self.weights, lags=True))
+
+    def before(self, then: Projection) -> Self:
+        """A copy that Triton can defer into this projection, though it is centred."""
+        response = MeanResponse.of(then, self.weights.weight, self.kernels.dtype)
+        return replace(self, weights=replace(self.weights, response=response))
 
     def with_kernels(self, kernels: Kernels) -> Self:
         return replace(self, kernels=kernels)
@@ -46,7 +55,7 @@ class StoredNorm:
         self._shape = (spec.width,) if heads is None else (heads, spec.width)
         self.eps, self._offset, self._factor = spec.eps, spec.offset, spec.factor
         self.nbytes = 4 * spec.width * (1 if kept is None else len(kept))
-        self._weighted = spec.weighted
+        self._weighted, self._centred = spec.weighted, spec.centred
         if not spec.weighted:
             return
         info = checkpoint.info(self._name)
@@ -59,7 +68,7 @@ class StoredNorm:
         return weight.expand(self._shape)[self._kept].clone(memory_format=torch.contiguous_format)
 
     def weights(self, device: torch.device) -> RmsNorm:
-        return RmsNorm.of(self.read(device), self.eps)
+        return replace(RmsNorm.of(self.read(device), self.eps), centred=self._centred)
 
     def load(self, kernels: Kernels) -> Norm:
         return Norm(kernels, self.weights(kernels.device))

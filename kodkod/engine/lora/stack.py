@@ -27,7 +27,7 @@ from kodkod.engine.lora.stored import LARGEST, Pair, StoredAdapter
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
-from kodkod.kernels.ops.projection import OnlyMatrix, Projection, RmsNorm
+from kodkod.kernels.ops.projection import OnlyMatrix, Projection, root_mean_square
 from kodkod.kernels.ops.weights import Linear
 from kodkod.models.specs import BlockSpec, MatrixSpec, NormSpec
 from kodkod.protocol.types import MAX_SCORED_ROWS, Adapter
@@ -127,7 +127,8 @@ class AdapterStack:
         own = norm.weights.weight
         weight, share = self._replacement(spec.name, own.device, own.dtype)
         weight.add_(spec.offset * (1 - share)).mul_(spec.factor).add_(own, alpha=share)
-        return replace(norm, kernels=kernels, weights=RmsNorm.of(weight, spec.eps))
+        weights = replace(norm.weights, weight=weight, gain=root_mean_square(weight), response=None)
+        return replace(norm, kernels=kernels, weights=weights)
 
     def _projection(self, base: Projection, matrices: Sequence[MatrixSpec], kernels: Kernels) -> Projection:
         downs: list[Tensor] = []

@@ -36,6 +36,17 @@ def norm_rows(c: Code, row: Value, width: Value, x: Value, weight: Value, eps: V
         c.store(out + place, c.load(x + place, F32, lanes) * factor * c.load(weight + at * 4, F32, lanes))
 
 
+def centre_rows(c: Code, row: Value, width: Value, x: Value, out: Value) -> None:
+    sums = {lanes: c.variable(c.constant(0.0, F32, lanes)) for lanes in (c.isa.panel, 1)}
+    for at, lanes in c.strips(0, width, c.isa.panel):
+        sums[lanes].value = sums[lanes].value + c.load(x + (row * width + at) * 4, F32, lanes)
+    whole, rest = (fold(each.value) for each in sums.values())
+    mean = (whole + rest) / width.to(F32)
+    for at, lanes in c.strips(0, width, c.isa.lanes):
+        place = (row * width + at) * 4
+        c.store(out + place, c.load(x + place, F32, lanes) - mean)
+
+
 def swiglu_rows(
     c: Code,
     row: Value,
@@ -100,8 +111,11 @@ class FusedOps:
                 calls.append(call(self._norm, width, plain, inner.weight, float(inner.eps), added))
             keeps = 1.0 if inner is None else float(inner.keeps)
             calls.append(call(self._add, width, before, keeps, added, pitch(added), total))
-        x = temporary(rows, width)
-        invoke(KernelStage.rows(rows, *calls, call(self._norm, width, total, norm.weight, float(norm.eps), x)))
+        seen, x = before if norm.lags else total, temporary(rows, width)
+        if norm.centred:
+            calls.append(call(address_of(centre_rows, self._isa), width, seen, x))
+            seen = x
+        invoke(KernelStage.rows(rows, *calls, call(self._norm, width, seen, norm.weight, float(norm.eps), x)))
         return Residual(total), then.start(x)
 
     def swiglu(self, gate_up: Product, then: Projection, activation: Activation = "silu") -> Product:

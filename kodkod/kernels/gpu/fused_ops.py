@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from kodkod.kernels.gpu.fusion.activation import curves_of
 from kodkod.kernels.gpu.fusion.epilogue import AddNorm, DeferredNorm, Epilogue, InnerNorm, run_epilogue
 from kodkod.kernels.gpu.fusion.input_transform import plain_input_buffer
-from kodkod.kernels.gpu.fusion.operands import SQUARE_PARTS, Accumulator, InputBuffer, PartialSquares, Sums
+from kodkod.kernels.gpu.fusion.operands import SQUARE_PARTS, Accumulator, InputBuffer, PartialMean, PartialSquares, Sums
 from kodkod.kernels.gpu.linear import PackedProjection, PendingProduct
 from kodkod.kernels.gpu.side_projection import SideProjection
 from kodkod.kernels.ops.activations import Activation
@@ -55,19 +56,23 @@ def add_norm(
     before, (delta, inner) = residual.total.contiguous(), unwrapped(delta)
     rows, width = before.shape
     sink = ProjectionSink(then, rows, width, before.device)
-    squares, divisor = (PartialSquares(parts, width) for parts in before.new_empty(2, rows, SQUARE_PARTS))
-    stage = AddNorm(before, before if delta is None else torch.empty_like(before), squares, norm.weight, norm.eps)
+    squares, divisor = before.new_empty(2, *((3,) if norm.centred else ()), rows, SQUARE_PARTS)
+    total = before if delta is None else torch.empty_like(before)
+    stage = AddNorm(before, total, _partial(squares, width), norm.weight, norm.eps, lags=(True,) if norm.lags else ())
     if inner is not None:  # which needs whole rows too, so the epilogue cannot be fused
         stage, fuse = stage._replace(inner=(InnerNorm(inner.weight, inner.eps, inner.keeps),)), False
-    result = Residual(stage.total, squares.parts)
+    result = Residual(total, squares)
     pending = sink.pending
     # The library's product has FP16 results, which a deferred norm's would not fit.
     defers = pending is not None and pending.projection.is_direct(rows) and width <= 128 * SQUARE_PARTS
+    responses = norm.response.outputs if norm.response and norm.response.projection is then else ()
+    defers = defers and (not norm.centred or norm.lags or (bool(responses) and isinstance(then, PackedProjection)))
     if fuse and pending and defers and residual.squares is not None and (source := _fusible(delta)):
-        factor = _HEADROOM / (norm.gain * pending.projection.input_transform.gain)
-        stage = stage._replace(deferred=(DeferredNorm(PartialSquares(residual.squares, width), factor, divisor),))
+        factor = 1.0 if norm.lags else _HEADROOM / (norm.gain * pending.projection.input_transform.gain)
+        rest = _partial(divisor, width, responses)
+        stage = stage._replace(deferred=(DeferredNorm(_partial(residual.squares, width), factor, rest),))
         source.projection.multiply(source, Epilogue(Sums(()), (stage,), sink.input_buffers, width))
-        return result, replace(pending, divisor=(divisor,))
+        return result, pending if norm.lags else replace(pending, divisor=(rest,))
     launched = ProductSource(Sums(()), 1, rows) if delta is None else ProductSource.of(delta)
     run_epilogue(Epilogue(launched.sums, (stage,), sink.input_buffers, width), launched.splits, rows)
     return result, sink.product()
@@ -86,6 +91,13 @@ def swiglu(gate_up: Product, then: Projection, activation: Activation = "silu", 
     sink = ProjectionSink(then, launched.rows, gate.width, gate.sums.device)
     run_epilogue(Epilogue(launched.sums, (), sink.input_buffers, gate.width, curves), launched.splits, launched.rows)
     return sink.product()
+
+
+def _partial(parts: Tensor, width: int, responses: tuple[Tensor, ...] = ()) -> PartialSquares:
+    """parts: [rows, SQUARE_PARTS], or for a LayerNorm three of those."""
+    if parts.ndim == 2:
+        return PartialSquares(parts, width)
+    return PartialSquares(parts[0], width, (PartialMean(parts[1], parts[2], responses),))
 
 
 def _fusible(product: Product | None) -> PendingProduct | None:

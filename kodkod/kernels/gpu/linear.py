@@ -55,9 +55,9 @@ class PendingProduct:
     def values(self) -> tuple[Tensor, ...]:
         sums, splits = self.projection.multiply(self)
         outputs = []
-        for accumulator in sums.accumulators:
+        for index, accumulator in enumerate(sums.accumulators):
             buffer = plain_input_buffer(self.rows, accumulator.width, accumulator.sums.device)
-            epilogue = Epilogue(Sums((accumulator,), self.divisor), (), (buffer,), accumulator.width)
+            epilogue = Epilogue(sums.only(index), (), (buffer,), accumulator.width)
             run_epilogue(epilogue, splits, self.rows)
             outputs.append(buffer.out)
         return tuple(outputs)

@@ -49,6 +49,7 @@ class AttentionSpec:
     gated: bool = False  # as projected, each query is followed by as many gates, whose sigmoids multiply its result
     projected: int = 3  # of q, k and v. With 2, the values are the keys as projected. With 1, see `Cache.read_from`
     value_eps: float | None = None  # of an RMSNorm without weights, of each value head
+    centred: bool = False  # its `HeadNorms` subtract the mean first, which makes them LayerNorms
     lends: bool = False  # later layers read its cache, so its self-check covers their kernels
 
     @property

@@ -122,11 +122,29 @@ class Residual:
 
 
 @dataclass(frozen=True)
+class MeanResponse:
+    """What a projection makes of a norm's weight, less its biases. With that, a LayerNorm's mean can be subtracted
+    from the projection's outputs instead of its inputs."""
+
+    projection: Projection
+    outputs: tuple[Tensor, ...]  # float32 [out_features] for each matrix
+
+    @classmethod
+    def of(cls, projection: Projection, weight: Tensor, dtype: torch.dtype) -> "MeanResponse":
+        whole, biases = (projection.start(x[None].to(dtype)).values() for x in (weight, torch.zeros_like(weight)))
+        return cls(projection, tuple(y[0].float() - bias[0] for y, bias in zip(whole, biases, strict=True)))
+
+
+@dataclass(frozen=True)
 class RmsNorm:
     weight: Tensor  # float32 [hidden]
     eps: float
     gain: float  # the weight's root mean square
     keeps: float = 1.0  # as the norm of a `Normed`, it multiplies the residual that the result is added to
+    centred: bool = False  # the row's mean is subtracted first, which makes this a LayerNorm. Not for a `Normed`
+    # It is of the residual before the addition. The norm that last read that residual must have the same epsilon.
+    lags: bool = False
+    response: MeanResponse | None = None  # of the projection after a centred norm, which Triton needs to defer it
 
     @classmethod
     def of(cls, weight: Tensor, eps: float) -> "RmsNorm":
@@ -168,5 +186,6 @@ def widen(x: Tensor) -> Tensor:
     return x.double() if x.dtype == torch.float32 and x.device.type == "cpu" else x.float()
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, centred: bool = False) -> Tensor:
+    x = x - x.mean(-1, keepdim=True) if centred else x
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight

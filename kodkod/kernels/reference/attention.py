@@ -154,14 +154,14 @@ class ReferenceAttention(Cache):
 def query_heads(q: Tensor, spec: AttentionSpec, norms: HeadNorms | None) -> Tensor:
     """Turns a projection into widened and normalised heads, [T, heads, head_dim]."""
     q = torch.unflatten(widen(q), 1, (-1, spec.head_dim))
-    return _paired(q if norms is None else rms_norm(q, norms.query, norms.eps), spec.halved)
+    return _paired(q if norms is None else rms_norm(q, norms.query, norms.eps, spec.centred), spec.halved)
 
 
 def key_and_value_heads(k: Tensor, v: Tensor, spec: AttentionSpec, norms: HeadNorms | None) -> tuple[Tensor, Tensor]:
     k, v = (torch.unflatten(widen(x), 1, (-1, spec.head_dim)) for x in (k, v))
     if spec.value_eps is not None:
         v = v * torch.rsqrt(v.square().mean(-1, keepdim=True) + spec.value_eps)
-    return _paired(k if norms is None else rms_norm(k, norms.key, norms.eps), spec.halved), v
+    return _paired(k if norms is None else rms_norm(k, norms.key, norms.eps, spec.centred), spec.halved), v
 
 
 def _paired(x: Tensor, halved: int | None) -> Tensor:

@@ -62,7 +62,8 @@ def _add_norm(
     residual: Residual, delta: Product | None, norm: RmsNorm, then: Projection, dtype: torch.dtype
 ) -> tuple[Residual, Product]:
     added = None if delta is None else delta.values()[0]
-    total, x = pointwise.add_norm(kept(residual.total, delta), added, norm.weight, norm.eps, dtype)
+    before, seen = kept(residual.total, delta), residual.total if norm.lags else None
+    total, x = pointwise.add_norm(before, added, norm.weight, norm.eps, dtype, centred=norm.centred, seen=seen)
     return Residual(total), then.start(x)
 
 

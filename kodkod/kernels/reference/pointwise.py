@@ -12,11 +12,19 @@ from kodkod.kernels.reference.linear import saturate
 
 
 def add_norm(
-    residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    residual: Tensor,
+    delta: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    *,
+    centred: bool = False,
+    seen: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Adds `delta` to the float32 `residual` [rows, hidden]. Returns the sum, and its RMSNorm as `dtype`."""
+    """Adds `delta` to the float32 `residual` [rows, hidden]. Returns the sum, and as `dtype` the norm of `seen`,
+    or else of the sum."""
     total = residual if delta is None else residual + delta
-    return total, saturate(rms_norm(widen(total), weight, eps), dtype)
+    return total, saturate(rms_norm(widen(total if seen is None else seen), weight, eps, centred), dtype)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

@@ -58,13 +58,15 @@ class PlainBlock:
 class PlainHead:
     def __init__(self, source: SourceModel, device: torch.device) -> None:
         model = source.architecture
-        self._eps, self._norm, self._softcap = model.norm.eps, norm_weight(source, model.norm, device), model.softcap
+        self._spec, self._norm, self._softcap = model.norm, norm_weight(source, model.norm, device), model.softcap
         self._mixer = PlainMixer(source, model.norm, device) if isinstance(model.norm, StreamMixerSpec) else None
         self._parts, bias = torch.split(source.weight(model.head).to(device), 4096), source.bias(model.head)
         self._bias = 0.0 if bias is None else bias.to(device).float()
 
     def inputs(self, x: Tensor) -> Tensor:
-        return self._mixer(x)[0] if self._mixer else rms_norm(x[..., : len(self._norm)], self._norm, self._eps)
+        if self._mixer:
+            return self._mixer(x)[0]
+        return rms_norm(x[..., : len(self._norm)], self._norm, self._spec.eps, self._spec.centred)
 
     def logits(self, x: Tensor) -> Tensor:
         """Logits [tokens, vocabulary] of x [tokens, hidden]. The weight may dwarf a block, so it is cast in pieces."""

@@ -53,7 +53,7 @@ class PlainWeights:
         return F.linear(x, weight, self.plain.get(f"{matrix.name}.bias"))
 
     def norm(self, x: Tensor, spec: NormSpec) -> Tensor:
-        return rms_norm(x, self.norms[spec] if spec.weighted else x.new_tensor(spec.factor), spec.eps)
+        return rms_norm(x, self.norms[spec] if spec.weighted else x.new_tensor(spec.factor), spec.eps, spec.centred)
 
     def widen(self, x: Tensor, mlp: MlpSpec) -> tuple[LinearActivations, Tensor]:
         """The gate's and up's product, and the input of `mlp.down`."""

@@ -37,7 +37,7 @@ class CpuAttention(Cache):
         keys, values = (Side(bits, spec.stored_dim // GROUP) for bits in (spec.key_bits, spec.value_bits))
         variant = norms is not None, tuple(spec.order or ()), spec.softcap or 0.0, rotary.query_gains is not None
         sizes = spec.head_dim, spec.heads // spec.kv_heads, keys, values
-        self._shape = shape = AttentionShape(*sizes, *variant, spec.sinks, spec.value_eps)
+        self._shape = shape = AttentionShape(*sizes, *variant, spec.sinks, spec.value_eps, spec.centred)
         self._kv_tiles = torch.zeros(
             pages * spec.page_size // KV_TILE, spec.kv_heads, shape.tile_bytes, dtype=torch.uint8
         )

@@ -26,6 +26,7 @@ class AttentionShape:
     gains: bool = False  # see `Rotary.query_gains`
     sinks: bool = False
     value_eps: float | None = None
+    centred: bool = False
 
     @property
     def dim(self) -> int:
@@ -82,6 +83,9 @@ def _halves(c: Code, shape: AttentionShape, table: Value, head: Value) -> Halves
 def _normed(c: Code, shape: AttentionShape, layer: CacheArguments, row: Value, weights: Value, head: Value) -> Halves:
     a, b = _halves(c, shape, row, head)
     if shape.normed:
+        if shape.centred:
+            mean = fold(a + b) * (1 / shape.head_dim)
+            a, b = a - mean, b - mean
         factor = inverse_root(c, fold(a * a + b * b) * (1 / shape.head_dim) + real(layer.eps))
         first, second = _halves(c, shape, weights, head)
         a, b = a * factor * first, b * factor * second

@@ -4,6 +4,8 @@ It runs as a kernel of its own, or *fused* into a tuned product, on each 128 col
 
 A norm needs a whole row, which a fused epilogue does not have. But the next product is linear, so the norm is
 *deferred*: the epilogue scales by the residual's inverse norm before this addition, and the next divides by the rest.
+A LayerNorm likewise subtracts the mean from before, and the next epilogue takes off what the rest of the mean gave.
+A norm that lags, where a block's halves are parallel, is of the residual before the addition, so it leaves no rest.
 """
 
 from typing import NamedTuple
@@ -22,6 +24,7 @@ from kodkod.kernels.gpu.fusion.operands import (
     finish,
     herald,
     inverse_root,
+    mean_of,
     write_inputs,
 )
 from kodkod.kernels.gpu.runtime.launch import launch
@@ -52,6 +55,7 @@ class AddNorm(NamedTuple):
     eps: float
     deferred: tuple[DeferredNorm, ...] = ()
     inner: tuple[InnerNorm, ...] = ()
+    lags: tuple[bool, ...] = ()  # present if the norm is of `residual`
 
 
 class Epilogue(NamedTuple):
@@ -91,17 +95,44 @@ def _add_norm(norm, delta, width, row, first, n, ADDS: tl.constexpr):
         total = tl.fma(tl.load(norm.residual + offsets, n < width, other=0.0), inner.keeps, delta)
     else:
         total = tl.load(norm.residual + offsets, n < width, other=0.0) + delta
-    weighted = total * tl.load(norm.weight + n, n < width, other=0.0)
-    mean_square = tl.sum(total * total, 1, keep_dims=True) / width + tl.where(first == 0, norm.eps, 0.0)
+    values = total
+    if len(norm.squares.mean) > 0:
+        if len(norm.deferred) > 0:
+            estimate = mean_of(norm.deferred[0].before, row)
+        else:
+            estimate = tl.sum(total, 1, keep_dims=True) / width
+        values = tl.where(n < width, total - estimate, 0.0)
+    weight = tl.load(norm.weight + n, n < width, other=0.0)
+    weighted = values * weight
+    mean_square = tl.sum(values * values, 1, keep_dims=True) / width + tl.where(first == 0, norm.eps, 0.0)
     if len(norm.deferred) > 0:
         deferred = norm.deferred[0]
         scale = inverse_root(deferred.before, row) * deferred.factor
         tl.store(norm.squares.parts + row * _PARTS + first // 128, mean_square)
-        tl.store(deferred.divisor.parts + row * _PARTS + first // 128, mean_square * scale * scale)
+        if len(norm.lags) == 0:
+            tl.store(deferred.divisor.parts + row * _PARTS + first // 128, mean_square * scale * scale)
+        if len(norm.squares.mean) > 0:
+            rest = tl.sum(values, 1, keep_dims=True) / width
+            tl.store(norm.squares.mean[0].estimate + row * _PARTS + first // 128, estimate)
+            tl.store(norm.squares.mean[0].rest + row * _PARTS + first // 128, rest)
+            if len(norm.lags) == 0:
+                tl.store(deferred.divisor.mean[0].rest + row * _PARTS + first // 128, rest * scale)
     else:
         scale = tl.rsqrt(mean_square)
         part = tl.arange(0, _PARTS)[None, :]
         tl.store(norm.squares.parts + row * _PARTS + part, tl.where(part == 0, mean_square, 0.0))
+        if len(norm.squares.mean) > 0:
+            tl.store(norm.squares.mean[0].estimate + row * _PARTS, estimate)
+            tl.store(norm.squares.mean[0].rest + row * _PARTS + part, 0.0)
+    if len(norm.lags) > 0:
+        values = tl.load(norm.residual + offsets, n < width, other=0.0)
+        if len(norm.squares.mean) > 0:
+            if len(norm.deferred) == 0:
+                estimate = tl.sum(values, 1, keep_dims=True) / width
+            values = tl.where(n < width, values - estimate, 0.0)
+        if len(norm.deferred) == 0:
+            scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + norm.eps)
+        weighted = values * weight
     if ADDS:
         tl.store(norm.total + offsets, total, n < width)
     return weighted * scale

@@ -53,23 +53,54 @@ class Accumulator(NamedTuple):
     bias: tuple[Tensor, ...] = ()
 
 
+class PartialMean(NamedTuple):
+    """A row's mean, as an estimate that was known beforehand and the parts of what that lacks."""
+
+    estimate: Tensor  # float32 [rows, SQUARE_PARTS], of which the first column counts
+    rest: Tensor  # float32 [rows, SQUARE_PARTS]
+    responses: tuple[Tensor, ...] = ()  # in a divisor: see `MeanResponse`. The rest times these is subtracted
+
+
 class PartialSquares(NamedTuple):
     """A mean square in parts, so that each 128 columns can add theirs without waiting for the others."""
 
     parts: Tensor  # float32 [rows, SQUARE_PARTS]
     width: int
+    mean: tuple[PartialMean, ...] = ()  # for a LayerNorm. The squares are then about its estimate
 
 
 class Sums(NamedTuple):
     accumulators: tuple[Accumulator, ...]
     divisor: tuple[PartialSquares, ...] = ()  # after a deferred norm, the sums are divided by this one's root
 
+    def only(self, index: int) -> "Sums":
+        """Those of one matrix."""
+        own = slice(index, index + 1)
+        divisor = tuple(
+            each._replace(mean=tuple(mean._replace(responses=mean.responses[own]) for mean in each.mean))
+            for each in self.divisor
+        )
+        return Sums(self.accumulators[own], divisor)
+
+
+@triton.jit
+def _added(parts, width, row):
+    part = tl.arange(0, _PARTS)[None, :]
+    return tl.sum(tl.load(parts + row * _PARTS + part, part * 128 < width, other=0.0), 1, keep_dims=True)
+
 
 @triton.jit
 def inverse_root(squares, row):
-    part = tl.arange(0, _PARTS)[None, :]
-    parts = tl.load(squares.parts + row * _PARTS + part, part * 128 < squares.width, other=0.0)
-    return tl.rsqrt(tl.sum(parts, 1, keep_dims=True))
+    mean_square = _added(squares.parts, squares.width, row)
+    if len(squares.mean) > 0:
+        rest = _added(squares.mean[0].rest, squares.width, row)
+        mean_square = tl.maximum(mean_square - rest * rest, mean_square * 1e-7)  # rounding must leave it positive
+    return tl.rsqrt(mean_square)
+
+
+@triton.jit
+def mean_of(squares, row):
+    return tl.load(squares.mean[0].estimate + row * _PARTS) + _added(squares.mean[0].rest, squares.width, row)
 
 
 @triton.jit
@@ -89,6 +120,11 @@ def finish(sums, INDEX: tl.constexpr, splits, rows, row, n):
         total *= inverse_root(sums.divisor[0], row)
     if len(accumulator.scales) > 0:
         total = hadamard(total, 128) * tl.load(accumulator.scales[0] + n, inside, other=0.0)
+    if len(sums.divisor) > 0:  # noqa: SIM102
+        if len(sums.divisor[0].mean) > 0:
+            divisor = sums.divisor[0]
+            rest = _added(divisor.mean[0].rest, divisor.width, row) * inverse_root(divisor, row)
+            total -= rest * tl.load(divisor.mean[0].responses[INDEX] + n, inside, other=0.0)
     if len(accumulator.bias) > 0:
         total += tl.load(accumulator.bias[0] + n, inside, other=0.0)
     return to_half(total).to(tl.float32)

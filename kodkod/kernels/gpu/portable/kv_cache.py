@@ -60,6 +60,7 @@ class CacheLayout(NamedTuple):
     scales: tuple[int, int]
     size: int
     halved: int  # see `AttentionSpec.order`
+    centred: bool  # see `AttentionSpec`
     softcap: float  # in base 2, or 0
     value_eps: float  # of the values' norm, or 0
     slices: int  # of up to 256 dimensions. In a decode step, each slice of a head's result is added up apart
@@ -85,6 +86,7 @@ class CacheLayout(NamedTuple):
             scales=(codes, value_scales),
             size=value_scales + (scales if spec.value_bits < 16 else 0),
             halved=spec.head_dim // 2 if spec.halved is None else spec.halved,
+            centred=spec.centred,
             softcap=(spec.softcap or 0.0) * math.log2(math.e),
             value_eps=spec.value_eps or 0.0,
             slices=triton.cdiv(spec.stored_dim, SLICE),
@@ -194,6 +196,8 @@ def _normed(x, norm, eps, head, L: tl.constexpr):
     if norm is not None:
         dim = tl.arange(0, L.dim_block)[None, :]
         weight = tl.load(norm + head * L.head_dim + dim, dim < L.head_dim, other=0.0)
+        if L.centred:
+            x = tl.where(dim < L.head_dim, x - tl.sum(x, 1, keep_dims=True) / L.head_dim, 0.0)
         x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / L.head_dim + eps) * weight
     HALF: tl.constexpr = L.head_dim // 2
     if L.halved < HALF:
