@@ -215,11 +215,22 @@ _DECI = _SLOWED | {
 _CLOVA_VISION = {"model_type": "qwen2_5_vl_vision", "fullatt_block_indexes": [0]}
 _SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 128}
+_COHERE = {"logit_scale": 0.7, "layer_norm_eps": 0.05}
+_COHERE2 = _COHERE | _SLIDING
+_MUSE = {"head_dim": 64, "sliding_window": WINDOW, "rms_norm_eps": 0.05, "post_norm_eps": 0.01, "qk_scale_factor": 1.7}
+_MUSE |= {"output_multiplier": 1.3, "final_logit_softcapping": 8.0}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [4, 6, 6]}}
+_QWEN2_VL = _MROPE | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+_QWEN3_VL = _MROPE | {"head_dim": 32}
+_QWEN3_VISION = _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4}
 
 # The model type, the text model's settings, and for a multimodal model its vision tower's.
 FAMILIES = {
     "apertus": ("apertus", _SLOWED, None),
     "arcee": ("arcee", {"mlp_bias": True}, None),
+    "cohere": ("cohere", _COHERE | {"use_qk_norm": True}, None),
+    "cohere2": ("cohere2", _COHERE2, None),
+    "cohere2-vision": ("cohere2_vision", _COHERE2, _SIGLIP | {"image_size": 28, "patch_size": 14}),
     "deci": ("nemotron-nas", _DECI, None),
     "deepseek-v3": ("deepseek_v3", _DEEPSEEK, None),
     "ernie4.5": ("ernie4_5", {"head_dim": 64, "use_bias": True}, None),
@@ -260,8 +271,13 @@ FAMILIES = {
     "mistral4": ("mistral3", _MISTRAL4, _SIGLIP | {"model_type": "pixtral"}),
     "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": _GROWING | {"rope_theta": 1e4}}, None),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}, None),
+    "muse-glimmer": ("muse_glimmer", _MUSE, _SIGLIP),
+    "qwen2-vl": ("qwen2_vl", _QWEN2_VL, {"depth": 1, "embed_dim": 8, "hidden_size": 128, "num_heads": 1}),
+    "qwen2.5-vl": ("qwen2_5_vl", _QWEN2_VL, _QWEN_VISION),
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 32}, None),
     "qwen3-next": ("qwen3_next", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, None),
+    "qwen3-vl": ("qwen3_vl", _QWEN3_VL, _QWEN3_VISION),
+    "qwen3-vl-moe": ("qwen3_vl_moe", _QWEN3_VL | _EXPERTS, _QWEN3_VISION),
     "qwen3.5": ("qwen3_5", _QWEN3_5, _QWEN_VISION),
     "qwen3.5-moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 64}, _QWEN_VISION),
     "qwen4": ("qwen4", _QWEN4, _QWEN_VISION),
@@ -272,8 +288,16 @@ FAMILIES = {
 VARIANTS = {"deepseek-v3", "gemma4", "gemma4-moe", "glm4-moe-dots1", "glm4-moe-solar", "qwen4", "qwen4-moe"}
 VARIANTS |= {"arcee", "hyperclovax-vision", "iquest-coder", "mimo", "olmo2", "seed-oss"}
 VARIANTS |= {"granite4-h", "nemotron-h-latent", "nemotron-h-moe"}
+VARIANTS |= {"cohere2", "cohere2-vision", "qwen2-vl", "qwen2.5-vl", "qwen3-vl"}
 """Further rows of a family. The default suite compares the logits of every other row, and runs nothing else on it
 unless a test names it."""
+
+
+_JOINTS = {
+    "cohere2_vision": {"alignment_intermediate_size": 8, "tie_word_embeddings": True},
+    "muse_glimmer": {"out_hidden_size": 8, "projector_hidden_size": 8},
+}
+"""A multimodal model's settings that belong to neither part."""
 
 
 def has_experts(name):
@@ -306,12 +330,15 @@ def build(folder, name, *, seed=0, **overrides):
     settings = json.loads(json.dumps(_SIZES | text | overrides))
     if vision:
         settings = {"text_config": settings, "vision_config": dict(vision), "tie_word_embeddings": "gemma" in kind}
+        settings |= _JOINTS.get(kind, {})
     config = AutoConfig.for_model(kind, **settings)
     model, generator = _model_class(config).from_config(config), torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for key, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.ndim == 1:  # a norm keeps its own centre, which is 0 or 1
+            if weight.ndim == 1 or key.endswith(
+                ("q_norm.weight", "k_norm.weight")
+            ):  # a norm keeps its own centre, which is 0 or 1
                 weight.copy_(weight * ("norm" in key) + noise * (1.0 if key.endswith(("A_log", "dt_bias")) else 0.2))
             else:
                 weight.copy_(
@@ -327,6 +354,8 @@ def build(folder, name, *, seed=0, **overrides):
                 weight.mul_(len(weight) ** -0.5)
             if key.endswith(("router.scale", "per_expert_scale")):
                 weight.add_(5 if key.endswith("router.scale") else 1)
+            if "cohere" in kind and weight.ndim == 2:  # so that results have a mean for the LayerNorms to take off
+                weight.add_(noise[0] * weight.std() / 2)
         saved = model.state_dict()
         for key, buffer in model.named_buffers():  # such as a router's bias, or a layer's scale
             if key.endswith("act_fn.eps"):  # xIELU jumps by about this much at 0, where rounding picks the side
@@ -374,7 +403,7 @@ def quantized(folder, name, format, *, seed=0, **overrides):
             gains /= _divisor(name, format, module)
             make = {"exl2": tiny._exl2_linear, "exl3": tiny._exl3_linear}[format]
             packed |= {f"{module}.{suffix}": x for suffix, x in make(*part.shape[::-1], gains, generator).items()}
-        elif format == "exl2" and (norm := re.search(r"self_attn\.([qk])_norm", key)):
+        elif format == "exl2" and part.ndim == 1 and (norm := re.search(r"self_attn\.([qk])_norm", key)):
             packed[key] = part.half().repeat(_heads(plain, key, text, norm[1]), 1)
         else:
             packed[key] = part.half().contiguous() if part.is_floating_point() else part.clone()

@@ -30,6 +30,10 @@ class Config:
     def with_defaults(self, **defaults: Any) -> "Config":
         return replace(self, defaults={**self.defaults, **defaults})
 
+    def over_defaults(self, **defaults: Any) -> "Config":
+        """`with_defaults`, but those that are already set win, so that one family can build on another."""
+        return replace(self, defaults={**defaults, **self.defaults})
+
     def varied(self, **values: Any) -> "Config":
         return replace(self, values={**self.values, **values})
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from kodkod.errors import KodkodError
 from kodkod.models.config import Config
+from kodkod.models.families.cohere import cohere, cohere2, cohere2_vision
 from kodkod.models.families.deci import deci
 from kodkod.models.families.deepseek import deepseek_v3, glm4_moe_lite, mistral4
 from kodkod.models.families.ernie import ernie4_5
@@ -19,12 +20,14 @@ from kodkod.models.families.hyperclovax import hyperclovax, hyperclovax_vision
 from kodkod.models.families.llama import iquest_coder, llama, seed_oss
 from kodkod.models.families.mimo import mimo
 from kodkod.models.families.mistral import ministral3, mistral, mistral3, mixtral
+from kodkod.models.families.muse import muse_glimmer
 from kodkod.models.families.nemotron_h import nemotron_h
 from kodkod.models.families.olmo import exaone4, olmo2, olmo3
 from kodkod.models.families.phi import phi3
 from kodkod.models.families.qwen import qwen2, qwen3, qwen3_moe
 from kodkod.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from kodkod.models.families.qwen4 import qwen4, qwen4_exp, qwen4_moe
+from kodkod.models.families.qwen_vl import qwen2_5_vl, qwen2_vl, qwen3_vl, qwen3_vl_moe
 from kodkod.models.families.smollm import smollm3
 from kodkod.models.families.ungated import apertus, arcee
 from kodkod.models.specs import Architecture
@@ -35,6 +38,9 @@ from kodkod.system.nearest import nearest_families
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "ApertusForCausalLM": apertus,
     "ArceeForCausalLM": arcee,
+    "Cohere2ForCausalLM": cohere2,
+    "Cohere2VisionForConditionalGeneration": cohere2_vision,
+    "CohereForCausalLM": cohere,
     "DeciLMForCausalLM": deci,
     "DeepseekV3ForCausalLM": deepseek_v3,
     "Dots1ForCausalLM": dots1,
@@ -66,13 +72,16 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Mistral3ForConditionalGeneration": mistral3,
     "Mistral4ForCausalLM": mistral4,
     "MixtralForCausalLM": mixtral,
-    "NemotronHForCausalLM": nemotron_h,
+    "MuseGlimmerForConditionalGeneration": muse_glimmer,
     "NemotronH_Nano_Omni_Reasoning_V3": nemotron_h,
     "NemotronH_Omni_Reasoning_V3": nemotron_h,
+    "NemotronHForCausalLM": nemotron_h,
     "Olmo2ForCausalLM": olmo2,
     "Olmo3ForCausalLM": olmo3,
     "Phi3ForCausalLM": phi3,
+    "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl,
     "Qwen2ForCausalLM": qwen2,
+    "Qwen2VLForConditionalGeneration": qwen2_vl,
     "Qwen3ForCausalLM": qwen3,
     "Qwen3MoeForCausalLM": qwen3_moe,
     "Qwen3NextForCausalLM": qwen3_next,
@@ -80,10 +89,12 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe,
-    "Qwen4ForCausalLM": qwen4,
-    "Qwen4ForConditionalGeneration": qwen4,
+    "Qwen3VLForConditionalGeneration": qwen3_vl,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_vl_moe,
     "Qwen4ExpForCausalLM": qwen4_exp,
     "Qwen4ExpForConditionalGeneration": qwen4_exp,
+    "Qwen4ForCausalLM": qwen4,
+    "Qwen4ForConditionalGeneration": qwen4,
     "Qwen4MoeForCausalLM": qwen4_moe,
     "Qwen4MoeForConditionalGeneration": qwen4_moe,
     "SeedOssForCausalLM": seed_oss,

@@ -28,7 +28,7 @@ def qwen3(config: Config) -> Architecture:
 
 
 def qwen3_moe(config: Config) -> Architecture:
-    parts = _decoder(config.with_defaults(num_experts=128, num_experts_per_tok=8))
+    parts = _decoder(config.over_defaults(num_experts=128, num_experts_per_tok=8))
     dense, step = config.numbers("mlp_only_layers"), config.count("decoder_sparse_step", 1)
 
     def block(layer: int) -> BlockSpec:
