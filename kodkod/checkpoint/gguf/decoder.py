@@ -29,7 +29,7 @@ def base_config(keys: ModelKeys, architecture: str) -> Json:
     }
 
 
-def decoder_config(keys: ModelKeys, architecture: str) -> Json:
+def decoder_config(keys: ModelKeys, architecture: str, eps_key: str = "attention.layer_norm_rms_epsilon") -> Json:
     """`base_config`, with attention that is alike in all layers, its rope, RMS norms and any MLP's width."""
     config, heads = base_config(keys, architecture), keys.count("attention.head_count", most=MOST_HEADS)
     head_dim = keys.count("attention.key_length", config["hidden_size"] // heads, minimum=2, most=WIDEST_HEAD)
@@ -42,7 +42,7 @@ def decoder_config(keys: ModelKeys, architecture: str) -> Json:
         "num_attention_heads": heads,
         "num_key_value_heads": keys.count("attention.head_count_kv", heads, most=MOST_HEADS),
         "head_dim": head_dim,
-        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": keys.number(eps_key),
         "rope_parameters": read_rope(keys, head_dim),
     }
 
