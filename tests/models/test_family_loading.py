@@ -144,7 +144,7 @@ def test_steps_stay_within_the_planned_scratch(tmp_path, name, backend_name):
     assert peak.bytes <= planned(base).scratch
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+@pytest.mark.parametrize("name", slow_but(["cohere", "gemma3", "muse-glimmer", "qwen3.5"], "gemma3", "qwen3.5"))
 def test_an_adapter_equals_its_merged_model(tmp_path, name):
     folder = families.build(tmp_path / "model", name)
     norm = next(key for key in load_file(folder / "model.safetensors") if key.endswith("0.input_layernorm.weight"))

@@ -179,7 +179,19 @@ def test_an_eight_bit_cache_stays_close(model, name, kernels):
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend_name", "format", "bits"), [("tuned", "exl2", 8), ("portable", "exl3", 16)])
 @pytest.mark.parametrize(
-    "name", ["gemma2", "gemma4-e", "phi4-mini", "glm4", "ministral3", "mixtral", "qwen3.5-moe", "qwen4-exp"]
+    "name",
+    [
+        "cohere",
+        "gemma2",
+        "gemma4-e",
+        "muse-glimmer",
+        "phi4-mini",
+        "glm4",
+        "ministral3",
+        "mixtral",
+        "qwen3.5-moe",
+        "qwen4-exp",
+    ],
 )
 @marked(WIDE)
 def test_the_triton_backends_match_transformers(model, name, backend_name, format, bits):

@@ -134,7 +134,7 @@ class StoredAdapter:
         self._claim_pair(architecture.embedding, _EMBEDDING_PAIR, vocab, hidden)
         for module in (architecture.embedding, head.name):
             self._claim_whole(module, vocab, hidden)
-        for norm in norms:
+        for norm in dict.fromkeys(norms):  # parallel halves may share one
             self._claim_whole(norm.name, hidden)
         if not self._unclaimed:
             return

@@ -11,12 +11,17 @@ from benchmarks.ahead_of_time import recording
 from kodkod.kernels.checks import dense
 from kodkod.kernels.checks.random_weights import mixed, trellis
 from kodkod.kernels.gpu.backend import triton_backend
+from kodkod.kernels.gpu.linear import PackedProjection
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.projection import MeanResponse, Residual, RmsNorm
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import moved
 from kodkod.kernels.reference.dequantize import dequantize
+from kodkod.protocol.types import CacheMode
+from tests import families
+from tests.engine.forward import load, logits
 from tests.kernels.device import DEVICE, WIDE, slow_if_virtual, target
+from tests.models.test_family_serving import TOKENS, assert_near
 from tests.vectors import relative_error
 
 pytestmark = WIDE
@@ -84,3 +89,18 @@ def test_parallel_halves_whose_results_move_the_mean(make, fused, centred):
 def test_heads_under_a_layer_norm(chosen, head_dim, bits):
     spec = AttentionSpec(2, 1, head_dim, 0.3, None, bits, bits, 64, halved=0, centred=True)
     dense.check_attention(triton_backend(chosen, target(Tuning())), spec, True, DEVICE)
+
+
+@pytest.mark.slow
+def test_command_r_decodes_with_both_norms_fused(tmp_path, monkeypatch, caplog):
+    folder, multiply, lagging = families.quantized(tmp_path, "cohere", "exl2"), PackedProjection.multiply, set()
+
+    def noting(self, pending, epilogue=None):
+        lagging.update(bool(norm.lags) for norm in (epilogue.norm if epilogue else ()))
+        return multiply(self, pending, epilogue)
+
+    model = load(folder, devices=(str(DEVICE),), max_seq_len=128, kernels="tuned", cache_mode=CacheMode(8, 8))
+    monkeypatch.setattr(PackedProjection, "multiply", noting)
+    got = logits(model, TOKENS[:70], chunk=68, decodes=2)
+    assert_near(got[-2:], families.expected_logits(folder / "twin", TOKENS[:70])[-2:], "cohere")
+    assert lagging == {False, True} and "slower" not in caplog.text
