@@ -24,6 +24,7 @@ from kodkod.models.streams import NgramHash, NgramSpec
 from kodkod.system.units import ceil_div
 
 _GGUF = {f"gguf_{name.lower()}": name for name in TYPES}
+_DECODED_ROWS = 1024  # at a time, which stay in the processor's cache
 _SCALES = "weight_scale", "gguf_scale"
 
 
@@ -43,8 +44,9 @@ class NgramTable:
         hashes = np.bitwise_xor.accumulate(tokens * self._multipliers, 1)[:, 1:]
         rows = hashes.repeat(spec.heads // (spec.longest - 1), 1) % self._sizes + self._offsets
         distinct, places = np.unique(rows.flatten(), return_inverse=True)
-        values = self._values(torch.from_numpy(self._read(distinct)))
-        return values.index_select(0, torch.from_numpy(places)).view(len(tokens), -1).add_(self._biases)
+        stored = torch.from_numpy(self._read(distinct).take(places, 0))
+        values = torch.cat([self._values(part) for part in torch.split(stored, _DECODED_ROWS)])
+        return values.view(len(tokens), -1).add_(self._biases)
 
 
 class StoredNgramTable:
@@ -123,9 +125,9 @@ def _values(rows: Tensor, kind: str, dtype: torch.dtype, width: int, scale: floa
 def _rings(rows: NDArray[np.uint8], width: int) -> NDArray[np.float32]:
     rate, stream = 8 * (rows.shape[1] - 2) // width, rows[:, 2:].astype(np.uint16)
     bytes_in, bits_in = np.divmod(np.arange(width) * rate, 8)
-    pairs = stream[:, bytes_in] | stream[:, (bytes_in + 1) % stream.shape[1]] << 8
+    pairs = stream.take(bytes_in, 1) | stream.take(bytes_in + 1, 1, mode="wrap") << 8
     symbols = pairs >> bits_in.astype(np.uint16) & (1 << rate) - 1
     states = sum((np.roll(symbols, age, 1) << age * rate for age in range(1, ceil_div(16, rate))), symbols)
     scales = rows[:, :2].copy().view(np.float16).astype(np.float32)
-    values: NDArray[np.float32] = codebook_values("mul1", torch.device("cpu")).numpy()[states] * scales
+    values: NDArray[np.float32] = codebook_values("mul1", torch.device("cpu")).numpy().take(states) * scales
     return values

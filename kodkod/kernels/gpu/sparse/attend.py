@@ -25,9 +25,9 @@ def _chosen_tokens(chosen, places, total, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _empty(L: tl.constexpr):
+def _empty(queries):
     largest = tl.full((_HEADS, 1), -1e30, tl.float32)
-    return largest, tl.zeros((_HEADS, 32), tl.float32), tl.zeros((_HEADS, L.dim_block), tl.float32)
+    return largest, tl.zeros((_HEADS, 32), tl.float32), tl.zeros_like(queries).to(tl.float32)
 
 
 @triton.jit
@@ -74,7 +74,7 @@ def decode_chosen(
         queries = tl.load(q + head * (32 * L.groups) + dim, real & (dim < 32 * L.groups), other=0.0)
         if L.bits[KEY] < 16:
             coefficients, waves = load_terms(key_means[0], head, real, kv_head, L)
-        largest, totals, sums = _empty(L)
+        largest, totals, sums = _empty(queries)
         chosen += row * (kept + 1)
         for first in range(start, tl.minimum(start + span, total), 32):
             token = _chosen_tokens(chosen, first + tl.arange(0, 32)[:, None], total, BLOCK)
@@ -124,7 +124,7 @@ def prefill_chosen(
     kv_head, head, real = _own_queries(L)
     total, inside = _count_chosen(tl.load(positions + row), kept, BLOCK), dim < WIDTH
     queries = tl.load(q + (row * (L.kv_heads * L.queries) + head) * WIDTH + dim, real & inside, other=0.0)
-    largest, totals, sums = _empty(L)
+    largest, totals, sums = _empty(queries)
     for first in range(0, total, 32):
         token = _chosen_tokens(chosen + row * (kept + 1), first + tl.arange(0, 32)[:, None], total, BLOCK)
         own, seen = (token.to(tl.int64) * kv_heads + kv_head) * WIDTH + dim, first + tl.arange(0, 32)[None, :] < total
