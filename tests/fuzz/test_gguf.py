@@ -92,7 +92,7 @@ def test_odd_keys_and_shapes(paths, count):
         for name in checkpoint:
             assert checkpoint.read(name).shape == checkpoint.info(name).shape
         read_tokenizer(model.keys).backend.encode("Hello")
-        assert isinstance(model.templates | model.samplers, dict)
+        assert isinstance(chat_templates(model) | model.samplers, dict)
         return "worked"
 
     outcomes = run(trial, count, naming=[".gguf"])
