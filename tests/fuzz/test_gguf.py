@@ -16,6 +16,7 @@ from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.text.gguf.backend import read_tokenizer
+from kodkod.text.gguf.opening import chat_templates
 from tests.fuzz.trials import NUMBERS, counts, run
 from tests.gguf_files.samples import unpacked
 from tests.gguf_files.test_families import MODELS
