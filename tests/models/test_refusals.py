@@ -5,6 +5,7 @@ from transformers import AutoConfig
 
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
+from kodkod.protocol.types import RopeScaling
 from tests import families
 
 
@@ -90,3 +91,6 @@ def test_a_model_with_dual_chunk_attention_ends_with_its_first_chunk(kind):
     dual = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
     model = read(kind, max_position_embeddings=1010000, dual_chunk_attention_config=dual, moe_intermediate_size=64)
     assert model.positions == 253952
+    config = families._SIZES | {"model_type": kind, "dual_chunk_attention_config": dual}
+    with pytest.raises(KodkodError, match=r"'dual_chunk_attention_config' .* max_seq_len to at most 253952"):
+        read_architecture(config, "tiny", rope=RopeScaling(length=253953))

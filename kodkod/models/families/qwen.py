@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kodkod.errors import KodkodError
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
 from kodkod.models.moe import read_moe
@@ -45,7 +46,13 @@ def _decoder(config: Config) -> Decoder:
     """Dual chunk attention is not built. It is plain attention within its first chunk, so the model ends there."""
     length = config.count("max_position_embeddings", 32768)
     if (dual := config.section("dual_chunk_attention_config")).values:
-        length = min(length, dual.count("chunk_size") - dual.count("local_size", minimum=0))
+        chunk = dual.count("chunk_size") - dual.count("local_size", minimum=0)
+        if (config.rope.length or 0) > chunk:
+            raise KodkodError(
+                f"{config.where} has a 'dual_chunk_attention_config' for contexts beyond {chunk:,} tokens, which "
+                f"kodkod does not support. Set max_seq_len to at most {chunk}."
+            )
+        length = min(length, chunk)
     return Decoder(config.varied(max_position_embeddings=length))
 
 
