@@ -15,7 +15,13 @@ from tests.gguf_files.samples import Sample, check, coarse, unpacked
 from tests.tiny import ABSENT
 
 _NEMOTRON = {"head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 16, "time_step_limit": [0.0, float("inf")]}
-_EXPERTS = {"n_routed_experts": 3, "moe_intermediate_size": 32, "moe_latent_size": 32, "n_shared_experts": 1}
+_EXPERTS = {
+    "n_routed_experts": 3,
+    "moe_intermediate_size": 32,
+    "moe_latent_size": 32,
+    "n_shared_experts": 1,
+    "routed_scaling_factor": 1.5,
+}
 _NEXT = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_value_heads": 6}
 _GRANITE = {"mamba_n_heads": 2, "shared_intermediate_size": 96, "intermediate_size": 32}
 

@@ -25,7 +25,7 @@ from tests.engine.draft.mtp import test_logits as drafts
 from tests.engine.forward import load, logits
 from tests.engine.parallel.threads import Ranks
 from tests.models.test_family_loading import PROMPT, rewrite
-from tests.models.test_family_serving import assert_close
+from tests.models.test_family_serving import FP16_TOLERANCE, assert_close
 from tests.models.test_published import resaved, transformers_config
 from tests.vectors import relative_error
 
@@ -168,6 +168,21 @@ def test_an_adapter_equals_its_merged_model(tmp_path, name, module, stored):
     got = logits(load(folder, max_seq_len=64, adapters=(Adapter(tmp_path, 1.0),)), PROMPT)
     rewrite(folder, lambda tensors: tensors | {f"{stored}.weight": weight + up @ down})
     assert_close(got, families.expected_logits(folder, PROMPT), name)
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("settings", "segments"),
+    [({"devices": ("cuda:0",), "cpu_moe_offload_layers": 1}, 1), ({"devices": ("cuda:0",), "gpu_layers": 1}, 2)],
+    ids=["experts", "layers"],
+)
+def test_nemotron_may_be_partly_on_the_cpu(tmp_path, settings, segments):
+    folder = families.build(tmp_path, "nemotron-h-latent")
+    model = load(folder, kernels="tuned", max_seq_len=64, **settings)
+    assert "cpu" in model.info.summary and len([each for each in model.segments if each.blocks]) == segments
+    expected = families.expected_logits(folder, PROMPT[:8])
+    assert_close(logits(model, PROMPT[:8], decodes=2), expected, "nemotron-h-latent", FP16_TOLERANCE)
 
 
 def with_head(folder, name):

@@ -194,7 +194,9 @@ def test_the_default_is_a_quarter_of_what_is_free_and_too_much_is_cut(model, mon
     assert "at most 300.0 MB and not 1.00 GB" in caplog.text
 
 
-@pytest.mark.parametrize("name", [pytest.param("llama", marks=slow), pytest.param("qwen3.5", marks=wide)])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(name, marks=slow) for name in ("llama", "nemotron-h")), pytest.param("qwen3.5", marks=wide)]
+)
 def test_each_rank_keeps_its_shard(model, name):
     options = options_for(model(name), 256, kernels="reference")
     expected, _ = take_turns(start(replace(options, sysmem_kv_cache=0)), 200, chats=6)
