@@ -196,3 +196,28 @@ def test_nested_values_are_held_to_their_schemas(grammars, form):
 def test_p19_a_bad_schema_is_refused(grammars, form, bad):
     with pytest.raises(KodkodError):
         grammars.matcher([grammar(form, [{"name": "f", "parameters": {"properties": {"a": bad}, "required": ["a"]}}])])
+
+
+# Valid strings, and then invalid ones.
+FORMATTED = {
+    "date": (["2024-02-29", "2000-02-29", "2025-12-31"], ["1900-02-29", "2025-04-31", "tomorrow"]),
+    "time": (["23:59:59.5Z", "08:00:00+01:00"], ["24:00:00Z", "08:00"]),
+    "date-time": (["2025-01-31T08:00:00Z"], ["2025-01-31 08:00"]),
+    "duration": (["P1Y2M3DT4H5M6S", "PT20M", "P2W"], ["P", "PT", "P1H"]),
+    "email": (["a.b+c@mail.example"], ["a..b@example", "a"]),
+    "hostname": (["a-1.example"], ["-a.example", "a b"]),
+    "ipv4": (["192.0.2.255"], ["192.0.2.256", "1.2.3"]),
+    "ipv6": (["::", "2001:db8::1", "1:2:3:4:5:6:7:8", "1:2:3:4:5:6:7::"], ["1::2::3", "1:2:3:4::5:6:7:8", "1:2"]),
+    "uuid": (["123e4567-e89b-12d3-a456-426614174000"], ["123e4567"]),
+    "uri": (["https://a.example/b%20c?d=e#f", "urn:a:b"], ["a.example", "https://a b"]),
+}
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("form", ["gemma4", "muse_glimmer", "qwen3_coder"])
+def test_a_string_is_held_to_its_format(grammars, form):
+    for name, (valid, invalid) in FORMATTED.items():
+        parameters = {"properties": {"a": {"type": "string", "format": name}}, "required": ["a"]}
+        constraint = grammar(form, [{"name": "f", "strict": True, "parameters": parameters}])
+        texts = {value: TOOL_FORMATS[form].write("f", {"a": value}) for value in valid + invalid}
+        assert [value for value, text in texts.items() if accepts(grammars, constraint, text)] == valid

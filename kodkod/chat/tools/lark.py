@@ -9,6 +9,7 @@ from kodkod.chat.tools.schema import Tool, ToolSchema, kinds, listed_values
 from kodkod.chat.tools.tags import Tags
 from kodkod.errors import KodkodError
 from kodkod.protocol import limits
+from kodkod.text.constraints.formats import FORMAT_PATTERNS
 from kodkod.text.constraints.keywords import alternatives, subschemas, target
 
 ANY_TEXT = "/(?s:.*)/"
@@ -234,6 +235,8 @@ def text_terminal(branch: ToolSchema, closer: str) -> str:
     terms = [f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/", f"~/{_ANYTHING}{closer}{_ANYTHING}/"]
     if pattern := str(branch.get("pattern", "")):
         terms.append(f"({' | '.join(map(_search, alternatives(pattern)))})")
+    if shape := FORMAT_PATTERNS.get(str(branch.get("format"))):
+        terms.append(f"/{shape}/")
     return " & ".join(terms)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from kodkod.text.constraints.formats import FORMAT_PATTERNS
+
 Schema = dict[str, Any]
 
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ANNOTATIONS = (
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"),
     *("$comment", "$vocabulary", "contentEncoding", "contentMediaType", "contentSchema"),
@@ -94,7 +95,7 @@ def _asserts_nothing(keyword: str, schema: Schema) -> bool:
         return True
     match keyword:
         case "format":
-            return value not in _FORMATS
+            return value not in tuple(FORMAT_PATTERNS)  # by equality, since it may be any JSON
         case "uniqueItems":
             return value is False or schema.get("maxItems") in (0, 1)
         case "propertyNames":
