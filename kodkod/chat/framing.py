@@ -7,13 +7,13 @@ A part ends with closers, and the next begins with a header. Harmony and Muse na
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from kodkod.chat.reader import Mismatch, Reader, Steps
-from kodkod.chat.reasoning import COHERE_TAGS, GEMMA_TAGS, HARMONY_TAGS, MUSE_TAGS, THINK_TAGS, ThoughtTags
+from kodkod.chat.reasoning import CLOVA_TAGS, COHERE_TAGS, GEMMA_TAGS, HARMONY_TAGS, MUSE_TAGS, THINK_TAGS, ThoughtTags
 
 MESSAGE_START = "<|start|>assistant"
 ROLE, _BODY, _RECIPIENT, _CHANNEL = "assistant", "<|message|>", "to=", "<|channel|>"
@@ -32,11 +32,13 @@ class Framing:
     answer_header: str = ""
     other_tokens: tuple[str, ...] = ()
     efforts: tuple[str, ...] = ()  # that the model was taught, if its template would write any word
+    addressed: bool = False  # each part is a message of its own, which must have a header
+    read_damaged: Callable[[Reader], Steps[bool]] | None = None  # like `read_header`, tried only where one is due
+    recipients: tuple[str, ...] = ()  # besides the tools, if a header that names one needs no closer before it
 
-    @property
-    def addressed(self) -> bool:
-        """Whether each part is a message of its own, which must have a header. The template cannot turn thought off."""
-        return self.answer_header.endswith(_BODY)
+    def unclosed_headers(self, tools: Iterable[str]) -> tuple[str, ...]:
+        names = (name for tool in tools for name in (tool, doubled(tool))) if self.recipients else ()
+        return tuple(f"{_RECIPIENT}{name}{_BODY}" for name in (*self.recipients, *names))
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -52,6 +54,11 @@ class Framing:
 class Address(NamedTuple):
     channel: str
     recipient: str
+
+
+def doubled(name: str) -> str:
+    """Muse's template lists each tool as the namespace `name.*`, so the model often calls `name.name`."""
+    return f"{name}.{name}"
 
 
 def begins_with_header(text: str) -> bool:
@@ -81,6 +88,24 @@ def read_address(reader: Reader) -> Steps[Address]:
 def _is_addressed_to_self(reader: Reader) -> Steps[bool]:
     channel, recipient = yield from read_address(reader)
     return channel == "analysis" or recipient == "self"
+
+
+def _read_damaged_harmony(reader: Reader) -> Steps[bool]:
+    """gpt-oss-20b may run on from the channel's name, or leave that out, or write it in place of its role."""
+    yield from reader.take(ROLE)
+    marked = yield from reader.take(_CHANNEL)
+    channel = yield from reader.take("final", "analysis", "commentary")
+    ended = yield from reader.take(_BODY)
+    if not (marked or (channel and ended)) or (yield from reader.ahead(" to=functions.")):
+        raise Mismatch
+    return channel != "final"
+
+
+def _read_clova_header(reader: Reader) -> Steps[bool]:
+    role = yield from reader.take(ROLE)
+    if not (thought := (yield from reader.take(CLOVA_TAGS.start))) and not role:
+        raise Mismatch
+    return bool(thought)
 
 
 def _read_gemma_header(reader: Reader) -> Steps[bool]:
@@ -113,6 +138,8 @@ HARMONY = Framing(
     f"{_CHANNEL}final{_BODY}",
     _FIELDS,
     ("low", "medium", "high"),
+    addressed=True,
+    read_damaged=_read_damaged_harmony,
 )
 MUSE = Framing(
     (MESSAGE_START + MUSE_TAGS.start, "<|eom|>"),
@@ -122,6 +149,11 @@ MUSE = Framing(
     _is_addressed_to_self,
     f" to=user{_BODY}",
     efforts=("low", "medium", "high", "xhigh"),
+    addressed=True,
+    recipients=("self", "user"),
+)
+CLOVA = Framing(
+    (ROLE + CLOVA_TAGS.start,), CLOVA_TAGS, ("<|im_end|>", "<|im_start|>"), (), _read_clova_header, "\n", addressed=True
 )
 GEMMA = Framing(("<|turn>", GEMMA_TAGS.end), GEMMA_TAGS, (), ("<|channel>", GEMMA_TAGS.end), _read_gemma_header)
 _ERNIE = Framing(
@@ -132,7 +164,7 @@ _ERNIE = Framing(
     partial(_read_tag, THINK_TAGS.start, ("<response>",)),
     "<response>",
 )
-_FRAMINGS = (HARMONY, MUSE, GEMMA, _cohere("RESPONSE"), _cohere("TEXT"), _ERNIE)
+_FRAMINGS = (HARMONY, MUSE, GEMMA, CLOVA, _cohere("RESPONSE"), _cohere("TEXT"), _ERNIE)
 
 
 def detect_framing(source: str) -> Framing | None:

@@ -9,7 +9,7 @@ from kodkod.chat.controls import Controls, Marking
 from kodkod.chat.fitting.arrangements import Rendering, TurnsLeftOut, fit, marker
 from kodkod.chat.fitting.efforts import thinking_variables
 from kodkod.chat.fitting.quirks import filled_out
-from kodkod.chat.framing import MESSAGE_START, Framing, begins_with_header
+from kodkod.chat.framing import ROLE, Framing, begins_with_header
 from kodkod.chat.messages import Message, plain_messages
 from kodkod.chat.reasoning import ThoughtTags
 from kodkod.chat.renderers import TemplateRefused
@@ -45,12 +45,14 @@ class Opening:
 
     def answering(self, framing: Framing) -> bool:
         """Whether the prompt holds the answer's header."""
-        return bool(framing.answer_header) and self.head.rstrip().endswith(framing.answer_header)
+        header = framing.answer_header
+        return bool(header) and (self.head.endswith(header) or self.head.rstrip().endswith(header))
 
     def headed(self, framing: Framing, *, answer_now: bool) -> "Opening":
         """With the header that a begun answer needs, or that makes the model answer at once."""
-        wanted = not begins_with_header(self.begun) if self.begun else answer_now
-        if wanted and framing.addressed and self.head.endswith(MESSAGE_START):
+        has_one = begins_with_header(self.begun) or self.begun.startswith(framing.tags.start)
+        wanted = not has_one if self.begun else answer_now
+        if wanted and framing.addressed and self.head.endswith(ROLE):
             return replace(self, head=self.head + framing.answer_header)
         return self
 

@@ -18,13 +18,14 @@ class ThoughtTags:
 THINK_TAGS = ThoughtTags("<think>", "</think>")
 GEMMA_TAGS = ThoughtTags("<|channel>thought", "<channel|>")
 COHERE_TAGS = ThoughtTags("<|START_THINKING|>", "<|END_THINKING|>")
-# These two end where the next message's header begins, which is also where a reply does.
+# These three end where the next message's header begins, which is also where a reply does.
 HARMONY_TAGS = ThoughtTags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 MUSE_TAGS = ThoughtTags(" to=self<|message|>", "<|eom|><|start|>assistant")
+CLOVA_TAGS = ThoughtTags("/think", "<|im_end|>\n<|im_start|>assistant")
 _KNOWN = (
     THINK_TAGS,
     ThoughtTags("[THINK]", "[/THINK]"),
-    *(GEMMA_TAGS, COHERE_TAGS, HARMONY_TAGS, MUSE_TAGS),
+    *(GEMMA_TAGS, COHERE_TAGS, HARMONY_TAGS, MUSE_TAGS, CLOVA_TAGS),
     ThoughtTags("<seed:think>", "</seed:think>"),
     ThoughtTags("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
 )
@@ -62,6 +63,8 @@ def holds_thought(text: str) -> bool:
 
 def _signs(tags: ThoughtTags) -> tuple[str, ...]:
     """The tags that show that a template thinks so. An end that also closes other messages does not."""
+    if tags is CLOVA_TAGS:
+        return (f"assistant{tags.start}",)
     return (tags.start,) if tags in (HARMONY_TAGS, MUSE_TAGS) else (tags.start, tags.end)
 
 

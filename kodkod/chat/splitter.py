@@ -1,6 +1,6 @@
 """Cuts a reply into thoughts, answer and tool calls while it is being written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import groupby
@@ -86,7 +86,9 @@ class Splitter:
         self._pieces: list[Piece] = []
         self._calls = Calls(markup.tools, markup.parallel, self._reader, self._pieces.append)
         self._content, self._thoughts = (_Channel(thought, self._reader, self._pieces) for thought in (False, True))
-        self._steps = self._split() if markup.framing is None else self._split_parts(markup.framing)
+        framing = markup.framing
+        self._marks = (*framing.marks, *framing.unclosed_headers(markup.tools)) if framing else ()
+        self._steps = self._split() if framing is None else self._split_parts(framing)
 
     def feed(self, text: str) -> list[Piece]:
         self._reader.feed(text)
@@ -136,8 +138,8 @@ class Splitter:
         reader, markup = self._reader, self._markup
         block = markup.reasoning or markup.shown_thoughts
         thoughts = self._content if markup.shown_thoughts else self._thoughts
-        part = None if markup.resumed else (yield from self._next_part(framing))
-        fresh = part is not None  # a header has just been read
+        part = None if markup.resumed else (yield from self._next_part(framing, due=True))
+        fresh = part is not None or (framing.addressed and not markup.resumed)  # a header has just been read
         part = part or (_Next.THOUGHT if block and block.open else _Next.ANSWER)
         while part is not None:
             channel = thoughts if part is _Next.THOUGHT else self._content
@@ -155,10 +157,10 @@ class Splitter:
             if part is not None and not (yield from reader.peek()):
                 return
 
-    def _next_part(self, framing: Framing, shown: bool = False) -> Steps[_Next | None]:
+    def _next_part(self, framing: Framing, shown: bool = False, due: bool = False) -> Steps[_Next | None]:
         """Read the marks before a part, and any calls that are parts. If there are none, nothing is consumed.
 
-        They are content if they are `shown`, or open a thought that is.
+        They are content if they are `shown`, or open a thought that is. A header is `due` if a part has just ended.
         """
         reader, form = self._reader, self._markup.format
         reader.mark()
@@ -173,14 +175,13 @@ class Splitter:
             if (yield from self._call(form, self._content, failed.append)):
                 return _Next.ANSWER
             reader.unread(failed[0])
-        reader.mark()
-        try:
-            part: _Next | None = _Next.THOUGHT if (yield from framing.read_header(reader)) else _Next.ANSWER
-            text += reader.marked()
-            if "<" not in text and not (self._calls.cut and text.startswith(" to")):
-                part = None  # an answer, such as "a", that only begins like a header
-        except Mismatch:
-            reader.unread(reader.marked())
+        part, header = yield from self._header(framing.read_header)
+        if part is None and framing.read_damaged and (due or closed):
+            part, header = yield from self._header(framing.read_damaged)
+        text += header
+        if part is _Next.ANSWER and "<" not in text and not (self._calls.cut and text.startswith(" to")):
+            part = None  # an answer, such as "a", that only begins like a header
+        elif part is None:
             text += yield from reader.take(ROLE if closed else "")
             ends = closed and (reader.exhausted or (form and (yield from reader.ahead(*form.openers))))
             part = _Next.ANSWER if ends else None
@@ -190,9 +191,19 @@ class Splitter:
             self._content.say(text)
         return part
 
+    def _header(self, read: Callable[[Reader], Steps[bool]]) -> Steps[tuple[_Next | None, str]]:
+        """What a header opens, and its text. If `read` finds none, nothing is consumed."""
+        self._reader.mark()
+        try:
+            thought = yield from read(self._reader)
+        except Mismatch:
+            self._reader.unread(self._reader.marked())
+            return None, ""
+        return _Next.THOUGHT if thought else _Next.ANSWER, self._reader.marked()
+
     def _think_in_part(self, framing: Framing, channel: _Channel, end: str) -> Steps[_Next | None]:
         reader, markup, shown = self._reader, self._markup, channel is self._content
-        ends = end, *framing.marks
+        ends = end, *self._marks
         while True:
             if markup.format and markup.calls_in_thought:
                 yield from self._aside(markup.format, channel, ends)
@@ -202,7 +213,7 @@ class Splitter:
                 return None
             if closer := (yield from reader.take(end)):
                 channel.say(closer if shown else "")
-                return (yield from self._next_part(framing, shown)) or _Next.ANSWER
+                return (yield from self._next_part(framing, shown, due=True)) or _Next.ANSWER
             if markup.constrained:  # the engine's grammar starts only after `end`
                 yield from reader.allow(end)
             elif part := (yield from self._next_part(framing, shown)):
@@ -212,7 +223,7 @@ class Splitter:
     def _answer(self, framing: Framing | None = None) -> Steps[_Next | None]:
         """Read the answer and the calls in it, up to the reply's end or past the header of its next part."""
         reader, form, answer, quotes = self._reader, self._markup.format, self._content, Quotes()
-        marks, openers = framing.marks if framing else (), form.openers if form else ()
+        marks, openers = self._marks, form.openers if form else ()
 
         def say(text: str) -> None:
             quotes.feed(text)

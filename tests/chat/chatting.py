@@ -43,6 +43,7 @@ TOOLS = [
 def formats(*left_out):
     """The names of the tool formats, as parameters. The default suite takes one half."""
     wide = ("apertus", "cohere", "command_r", "gemma4", "harmony", "muse_glimmer", "nemotron", "olmo3", "seed_oss")
+    wide += ("hyperclovax",)
     names = (name for name in TOOL_FORMATS if name not in left_out)
     return [pytest.param(name, marks=[pytest.mark.wide] * (name in wide)) for name in names]
 

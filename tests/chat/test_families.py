@@ -53,6 +53,10 @@ OWN = {
     "seed": TURNS + "{{ m.content }}<|im_end|>{% endfor %}{# <seed:tool_call><function=f><parameter=a> #}"
     "{{ '<seed:think></seed:think>' if thinking_budget == 0 }}",
     "apertus": TURNS + "{{ m.content }}<|im_end|>{% endfor %}{# <|inner_prefix|><|tools_prefix|><|tools_suffix|> #}",
+    "hyperclovax": TURNS + "{% if m.reasoning_content %}{{ m.reasoning_content }}<|im_end|>{% endif %}{{ m.content }}"
+    "<|im_end|><|endofturn|>{% endfor %}{# assistant -> tool/function_call #}<|im_start|>assistant"
+    "{{ '/think\\n' if force_reasoning }}"
+    "{{ '/think\\n<|im_end|>\\n<|im_start|>assistant\\n' if skip_reasoning }}{# assistant/think #}",
     "nemotron": TURNS + "{{ m.content.replace('/no_think', '') }}<|im_end|>{% endfor %}{# <TOOLCALL> #}<think>\n",
 }
 # The template, and what its model writes: around a thought, around an answer, and for a call.
@@ -78,6 +82,12 @@ FAMILIES = {
         "<|inner_prefix|>%s<|inner_suffix|>",
         "%s",
         '<|tools_prefix|>[{"weather": {"city": "Oslo"}}]<|tools_suffix|>',
+    ),
+    "hyperclovax": (
+        "hyperclovax",
+        "/think\n%s<|im_end|>\n<|im_start|>assistant",
+        "\n%s<|im_end|><|endofturn|>",
+        f" -> tool/function_call\n[{json.dumps(OSLO)}]<|im_end|><|stop|>",
     ),
     "nemotron": ("nemotron", "%s\n</think>\n\n", "%s", f"<TOOLCALL>[{json.dumps(OSLO)}]</TOOLCALL>"),
 }
@@ -166,11 +176,12 @@ def test_a_budget_ends_the_thoughts(chat, family):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("family", FRAMED)
+@pytest.mark.parametrize("family", [*FRAMED, "hyperclovax"])
 def test_a_model_may_answer_without_a_thought_and_be_continued(chat, family):
     answer = FAMILIES[family][2]
     assert chat(family, answer % "Fine.") == ("Fine.", "", [])
-    assert chat(family, answer % "42 or so", response_format=NUMBER) == ("42", "", [])
+    if family != "hyperclovax":  # whose header is a line break, for which a grammar has room only after a thought
+        assert chat(family, answer % "42 or so", response_format=NUMBER) == ("42", "", [])
     begun = {"messages": [HELLO, {"role": "assistant", "content": "Once"}]}
     assert chat(family, " upon" + answer.partition("%s")[2], **begun) == (" upon", "", [])
 
@@ -194,10 +205,13 @@ def test_a_second_thought_cannot_escape_the_budget_or_the_switch(chat, reciter, 
 @pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "end"),
-    [("cohere", "<|END_THINKING|>"), ("seed", "</seed:think>"), ("nemotron", "<think></think>")],
+    [
+        *(("cohere", "<|END_THINKING|>"), ("seed", "</seed:think>"), ("nemotron", "<think></think>")),
+        ("hyperclovax", "/think\n<|im_end|>\n<|im_start|>assistant\n"),
+    ],
 )
 def test_the_switch_reaches_a_template_that_has_its_own(chat, reciter, family, end):
-    answer = FAMILIES[family][2]
+    answer = FAMILIES[family][2].lstrip()
     assert chat(family, answer % "42 or so", enable_thinking=False, response_format=NUMBER) == ("42", "", [])
     assert reciter.prompt.endswith(end)
 
@@ -301,7 +315,20 @@ WEATHER_CALL = [("weather", {"city": "Oslo"})]
             f" to=user<|message|>Wait.<|eom|>{NEXT}{MUSE_CALL}<|eom|>{NEXT}{MUSE_CALL}",
             Reply("Wait.", "", WEATHER_CALL * 2),
         ),
+        ("harmony", f"<|channel|>We need to.<|end|>{NEXT}{FINAL}c", Reply("c", "We need to.")),
+        ("harmony", f"<|channel|>commentary?<|end|>{NEXT}{TO_WEATHER}", Reply("", "?", WEATHER_CALL)),
+        ("harmony", f"{ANALYSIS}a<|end|>{NEXT}<|channel|>final It is so.", Reply("It is so.", "a")),
+        ("harmony", f"{ANALYSIS}a<|end|><|start|>final<|message|>c", Reply("c", "a")),
+        ("harmony", TO_WEATHER.replace(" <|con", "<|channel|>commentary<|con"), Reply(calls=WEATHER_CALL)),
         ("muse", "<|message|>Fine.", Reply("Fine.")),
+        ("muse", MUSE_CALL.replace("weather", "weather.weather"), Reply(calls=WEATHER_CALL)),
+        ("muse", f" to=self<|message|>Hm.{MUSE_CALL}", Reply("", "Hm.", WEATHER_CALL)),
+        ("muse", " to=self<|message|>Hm.\nto=user<|message|>Set to=user.", Reply("Set to=user.", "Hm.")),
+        (
+            "hyperclovax",
+            f"\nWait.<|im_end|>\n<|im_start|>assistant -> tool/function_call\n[{json.dumps(OSLO)}]<|im_end|>",
+            Reply("Wait.", "", WEATHER_CALL),
+        ),
         ("gemma4", f"<|channel>thought\nHm.{GEMMA_CALL}", Reply("", "Hm.", WEATHER_CALL)),
         ("gemma4", "Fine.<|channel>thought\n<channel|>", Reply("Fine.")),
         (
@@ -324,6 +351,50 @@ def test_what_the_models_also_write(family, text, expected):
     assert split(text, rules_of(template_of(family))) == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ("weather{city:Oslo, Norway~,days:3}", {"city": "Oslo, Norway", "days": 3}),
+        ("weather{days:3,zip:12345~}", {"days": 3, "zip": "12345"}),
+        ("weather{code:if (a[0] < 1) {}~}", {"code": "if (a[0] < 1) {}"}),
+        (r"weather{city:'a, b: \'c\'}',days:3}", {"city": "a, b: 'c'}", "days": 3}),
+        ('weather{city:~Oslo~,zip="1"}', {"city": "Oslo", "zip": "1"}),
+        ("weather{city:~Oslo~days:3}", {"city": "Oslo", "days": 3}),
+        ("weather{place:{a=b:1}}", {"place": {"a=b": 1}}),
+        ('weather(city="Oslo", place={at:~a~}, days=3)', {"city": "Oslo", "place": {"at": "a"}, "days": 3}),
+        ("google:mcp:weather{days:3}", {"days": 3}),
+        ("weather{city:Oslo,zip:~,1~}", None),
+        ("weather{city:Oslo,days:3,zip:1~}", None),
+        ("weather{city:~Os~lo~}", None),
+        ("weather{city:'it's'}", None),
+    ],
+)
+def test_gemmas_slips_are_mended_unless_that_would_be_a_guess(text, arguments):
+    text = f"<|tool_call>call:{text}<tool_call|>".replace("~", '<|"|>')
+    assert split(text, rules_of(template_of("gemma4"))).calls == ([("weather", arguments)] if arguments else [])
+
+
+@pytest.mark.parametrize("text", ["weather(town=1)", "mcp:weather{town:1}", " weather {town:1}"])
+def test_a_strict_call_that_its_grammar_would_not_see_is_text(text):
+    strict = [{"function": {**TOOLS[0]["function"], "strict": True}}]
+    text = f"<|tool_call>call:{text}<tool_call|>"
+    assert split(text, markup("gemma4", tools=strict)) == Reply(text)
+
+
+@pytest.mark.wide
+def test_muses_doubled_name_is_held_to_a_strict_schema(chat):
+    strict = [{"function": {**TOOLS[0]["function"], "strict": True}}]
+    call = MUSE_CALL.replace("weather", "weather.weather")
+    assert chat("muse", call, tools=strict) == ("", "", [OSLO])
+    assert "town" not in repr(chat("muse", call.replace("city", "town"), tools=strict))
+
+
+def test_harmony_takes_back_an_answer_whose_thoughts_were_left_in_it():
+    write = writer(template_of("harmony"), []).write
+    shown = {"role": "assistant", "content": f"{ANALYSIS}Hm.<|end|>{NEXT}{FINAL}Fine."}
+    assert write([HELLO, shown, HELLO]) == write([HELLO, {**shown, "content": "Fine."}, HELLO])
+
+
 @pytest.mark.parametrize("family", FRAMED)
 def test_a_reply_that_is_cut_between_any_two_tokens_shows_no_mark(family):
     _, thought, answer, _ = FAMILIES[family]
@@ -335,7 +406,7 @@ def test_a_reply_that_is_cut_between_any_two_tokens_shows_no_mark(family):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("family", [*FRAMED, "ernie"])
+@pytest.mark.parametrize("family", [*FRAMED, "ernie", "hyperclovax"])
 def test_any_jumble_of_marks_splits_alike_however_it_is_cut(family):
     chance, parts, template = random.Random(family), FAMILIES[family][1:], template_of(family)
     words = [*parts, *re.findall(rf"{TAG.pattern}| ?[\w=]+", "".join(parts)), *"`\n >", "```\n", "</response>"]
@@ -413,3 +484,7 @@ def test_command_r_is_asked_for_a_call_only_when_one_is_forced(reciter):
     assert "The forecast" in reciter.prompt and "Action:" in reciter.prompt
     reply = reciter.ask({**body, "tool_choice": {"function": {"name": "now"}}})
     assert reply["calls"] == [NOW] and "directly-answer" in reciter.prompt
+
+    # A real model, denied the start of this call, writes its answer. This one has nothing else to say.
+    reciter.load(replace(plain, tool_source=demanding), call.replace("now", "directly-answer"))
+    assert reciter.ask(body)["content"] == ""

@@ -57,7 +57,7 @@ def slip(chance, text, tag):
     return chance.choice(slips)
 
 
-@pytest.mark.parametrize("form", [*formats("command_r"), "glm4_5 without line breaks"])
+@pytest.mark.parametrize("form", [*formats("command_r", "hyperclovax"), "glm4_5 without line breaks"])  # with tags
 def test_one_tag_dropped_or_damaged_gives_the_intended_call_or_text(form):
     chance, (form, _, compact) = random.Random(form), form.partition(" ")
     every = {"city": "Oslo", "zip": "0150", "code": "if a < b:\n    <br/>\nend", "days": 3, "hours": [1.5], "note": ""}

@@ -22,6 +22,8 @@ def thinking_variables(template: ChatTemplate, given: Mapping[str, Any], warn: C
     elif isinstance(enabled, bool):
         if "reasoning" in reads and template.framing:  # Cohere's
             variables.setdefault("reasoning", enabled)
+        elif {"force_reasoning", "skip_reasoning"} <= reads:  # HyperCLOVA X's
+            variables.setdefault("force_reasoning" if enabled else "skip_reasoning", True)
         elif "thinking_budget" in reads and not enabled:  # Seed's
             variables.setdefault("thinking_budget", 0)
         elif taught and not enabled:

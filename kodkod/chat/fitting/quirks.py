@@ -10,6 +10,7 @@ from kodkod.chat.fitting.turns import function_of, text_apart
 from kodkod.chat.messages import Message
 
 _PREAMBLE = f"{framing.HARMONY.tags.end}<|channel|>commentary<|message|>"
+_HEADER = re.compile(r"\A<\|channel\|>(final|commentary)<\|message\|>")
 _GEMMA_CLOSED = re.compile(r"(?<=<turn\|>\n)(?=(<\|channel>thought\n(<channel\|>)?)?\Z)")
 
 
@@ -56,6 +57,8 @@ def _for_harmony(turns: Sequence[Message]) -> list[Message]:
     answers = (at for at, turn in enumerate(turns) if turn.get("role") == "assistant" and "tool_calls" not in turn)
     answered, fitted = max(answers, default=0), []
     for at, turn in enumerate(turns):
+        if turn.get("role") == "assistant" and isinstance(turn["content"], str):
+            turn.update(_thoughts_apart(turn["content"]))
         if isinstance(turn.get("reasoning_content"), str):
             turn["thinking"] = turn["reasoning_content"]
         if "tool_calls" not in turn or not isinstance(turn["content"], str) or not turn["content"]:
@@ -66,6 +69,17 @@ def _for_harmony(turns: Sequence[Message]) -> list[Message]:
             preamble = _PREAMBLE + turn["content"] if turn["content"].strip() else ""
             fitted.append({**turn, "content": "", "thinking": f"{turn.get('thinking', '')}{preamble}"})
     return fitted
+
+
+def _thoughts_apart(content: str) -> Message:
+    """The fields for content that begins with its thoughts, as with `reasoning: false`. The template refuses it."""
+    tags = framing.HARMONY.tags
+    if not content.startswith(tags.start):
+        return {}
+    parts = content.split(tags.end)
+    thoughts = [part.removeprefix(tags.start) for part in parts if part.startswith(tags.start)]
+    answers = [_HEADER.sub("", part) for part in parts if not part.startswith(tags.start)]
+    return {"thinking": "\n\n".join(thoughts), "content": "\n\n".join(answers)}
 
 
 def _with_responses(turns: Sequence[Message]) -> list[Message]:

@@ -83,6 +83,7 @@ class ToolFormat:
     single: bool = False  # a turn holds one call
     optional: tuple[str, ...] = ()  # tags that `read` knows and `write` may lack
     ends: tuple[str, ...] = ()  # tokens with which the model asks for its results, and so ends the reply
+    refusals: tuple[str, ...] = ()  # beginnings of a call that only says that the model would rather answer
     framing: Framing | None = None  # that its calls cannot do without
 
     @property

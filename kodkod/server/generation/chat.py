@@ -123,6 +123,10 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
         # SillyTavern ends a continued message with a space. As a token of its own, it is followed mostly by digits.
         request = replace(request, token_healing=True)
     request = replace(request, markup=tuple(tag for each in (markup.format, framing) if each for tag in each.markup))
+    if may_call and not use.forced:
+        # A ban takes the call back from its first token, where the model then begins its answer.
+        bans = (text for text in use.format.refusals if not any(f'"{tool.name}"' in text for tool in use.allowed))
+        request = replace(request, banned_strings=(*request.banned_strings, *bans))
     if body.extensions.prefill_only:
         request = replace(request, max_tokens=0, min_tokens=0)
     check_copies(prompts, request, body.n)

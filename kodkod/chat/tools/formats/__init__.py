@@ -7,7 +7,7 @@ from kodkod.chat.tools.formats.glm import GLM
 from kodkod.chat.tools.formats.glm4 import GLM4
 from kodkod.chat.tools.formats.harmony import HARMONY
 from kodkod.chat.tools.formats.hermes import HERMES
-from kodkod.chat.tools.formats.lists import APERTUS, NEMOTRON, PHI4
+from kodkod.chat.tools.formats.lists import APERTUS, HYPERCLOVAX, NEMOTRON, PHI4
 from kodkod.chat.tools.formats.llama3 import LLAMA3
 from kodkod.chat.tools.formats.mistral import MISTRAL, MISTRAL_OLD
 from kodkod.chat.tools.formats.muse import MUSE
@@ -19,7 +19,7 @@ TOOL_FORMATS = {
     form.name: form
     for form in (
         *(QWEN3_CODER, GLM, HERMES, MISTRAL, MISTRAL_OLD, NEMOTRON, LLAMA3, PHI4, GLM4),
-        *(APERTUS, COHERE, COMMAND_R, GEMMA4, HARMONY, MUSE, OLMO3, SEED),
+        *(APERTUS, COHERE, COMMAND_R, GEMMA4, HARMONY, HYPERCLOVAX, MUSE, OLMO3, SEED),
     )
 }
 ALIASES = {

@@ -12,6 +12,7 @@ Action: ```json
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from kodkod.chat.reader import Reader, Steps
@@ -64,6 +65,17 @@ _fenced_rules = partial(
 )
 _held = partial(named_object_held, "parameters", name_key="tool_name")
 COHERE = ToolFormat("cohere", (_START,), (_START,), _read, _write, _rules, _held)
+_REFUSALS = tuple(
+    f'{_ACTION}{gap}{_FENCE}json\n[\n    {{{indent}"tool_name": "directly{dash}answer"'
+    for gap, indent, dash in product(" \n", ("", "\n        "), "-_")
+)
 COMMAND_R = ToolFormat(
-    "command_r", (_ACTION, '"tool_name"'), (_ACTION,), _read_fenced, _write_fenced, _fenced_rules, _held
+    "command_r",
+    (_ACTION, '"tool_name"'),
+    (_ACTION,),
+    _read_fenced,
+    _write_fenced,
+    _fenced_rules,
+    _held,
+    refusals=_REFUSALS,
 )

@@ -3,12 +3,19 @@
 <|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]<|/tool_call|>
 <TOOLCALL>[{"name": "weather", "arguments": {"city": "Oslo"}}]</TOOLCALL>
 <|tools_prefix|>[{"weather": {"city": "Oslo"}}]<|tools_suffix|>
+
+HyperCLOVA X's array is a message of its own:
+
+ -> tool/function_call
+[{"name": "weather", "arguments": {"city": "Oslo"}}]
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from kodkod.chat import framing
 from kodkod.chat.reader import Reader, Steps
 from kodkod.chat.tools.format import Calls, ToolFormat
 from kodkod.chat.tools.json_calls import copy_arguments, for_prompt, read_call, read_list, read_string
@@ -26,7 +33,9 @@ from kodkod.chat.tools.schema import Tool
 _PREFIX, _SUFFIX = "<|tools_prefix|>", "<|tools_suffix|>"
 
 
-def _named_objects(name: str, signs: tuple[str, ...], opener: str, closer: str) -> ToolFormat:
+def _named_objects(name: str, signs: tuple[str, ...], opener: str, closer: str, lead: str = "") -> ToolFormat:
+    """`lead` is Lark for what may precede the opener."""
+
     def read(reader: Reader, calls: Calls) -> Steps[None]:
         yield from reader.space()
         yield from (read_list if (yield from reader.peek()) == "[" else read_call)(reader, calls)
@@ -36,10 +45,10 @@ def _named_objects(name: str, signs: tuple[str, ...], opener: str, closer: str) 
         return opener + for_prompt([{"name": name, "arguments": arguments}]) + closer
 
     def rules(tools: Sequence[Tool], several: bool) -> list[str]:
-        calls = f'calls: "{opener}" "[" {series("item", ", ", several)} "]" "{closer}"'
+        calls = f'calls: {lead} {literal(opener)} "[" {series("item", ", ", several)} "]" {literal(closer)}'
         return [calls, 'item: call "}"', *json_call_rules(tools, named_object("arguments"))]
 
-    return ToolFormat(name, signs, (opener,), read, write, rules, partial(named_object_held, "arguments"))
+    return ToolFormat(name, signs, (opener.strip(),), read, write, rules, partial(named_object_held, "arguments"))
 
 
 def _read_apertus(reader: Reader, calls: Calls) -> Steps[None]:
@@ -74,6 +83,11 @@ def _apertus_held(tools: Sequence[Tool]) -> list[str]:
 
 PHI4 = _named_objects("phi4_mini", ("<|tool|>", "<|/tool|>"), "<|tool_call|>", "<|/tool_call|>")
 NEMOTRON = _named_objects("nemotron", ("<TOOLCALL>",), "<TOOLCALL>", "</TOOLCALL>")
+HYPERCLOVAX = replace(
+    _named_objects("hyperclovax", ("assistant -> tool/function_call",), "-> tool/function_call\n", "", lead='" "?'),
+    ends=("<|stop|>",),
+    framing=framing.CLOVA,
+)
 APERTUS = ToolFormat(
     "apertus", (_PREFIX,), (_PREFIX,), _read_apertus, _write_apertus, _apertus_rules, _apertus_held, ends=(_SUFFIX,)
 )

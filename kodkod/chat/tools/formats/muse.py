@@ -30,7 +30,10 @@ def _read(reader: Reader, calls: Calls) -> Steps[None]:
     name = yield from reader.read(NAME)
     if not (yield from reader.take(">")):
         raise Mismatch
-    yield from read_arguments(reader, calls, name.removesuffix('"'), _TAGS)
+    name = name.removesuffix('"')
+    if name not in calls.names and name == framing.doubled(half := name[: len(name) // 2]):
+        name = half
+    yield from read_arguments(reader, calls, name, _TAGS)
     for end in _ENDS:
         yield from reader.allow(end)
 
@@ -57,7 +60,9 @@ def _rules(tools: Sequence[Tool], several: bool) -> list[str]:
 
 
 def _held(tools: Sequence[Tool]) -> list[str]:
-    return [*xml_held_rules(tools, _INVOKE, _ENDS[0], '"'), *xml_call_rules(tools, _name, _TAGS, r'"\n"')]
+    twins = [Tool(framing.doubled(tool.name), tool.function) for tool in tools]
+    calls = xml_call_rules(tools, lambda name: f"({_name(name)} | {_name(framing.doubled(name))})", _TAGS, r'"\n"')
+    return [*xml_held_rules([*tools, *twins], _INVOKE, _ENDS[0], '"'), *calls]
 
 
 MUSE = ToolFormat(
