@@ -203,7 +203,8 @@ class Splitter:
 
     def _think_in_part(self, framing: Framing, channel: _Channel, end: str) -> Steps[_Next | None]:
         reader, markup, shown = self._reader, self._markup, channel is self._content
-        ends = end, *self._marks
+        call = markup.reasoning.call_start if markup.reasoning else ""
+        ends = end, *self._marks, *filter(None, [call])
         while True:
             if markup.format and markup.calls_in_thought:
                 yield from self._aside(markup.format, channel, ends)
@@ -211,6 +212,8 @@ class Splitter:
                 yield from reader.copy_until(ends, channel.say)
             if not (yield from reader.peek()):
                 return None
+            if call and (yield from reader.ahead(call)):
+                return _Next.ANSWER
             if closer := (yield from reader.take(end)):
                 channel.say(closer if shown else "")
                 return (yield from self._next_part(framing, shown, due=True)) or _Next.ANSWER

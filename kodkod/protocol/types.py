@@ -281,6 +281,7 @@ class Reasoning:
     budget: int | None = None  # tokens of thought, after which `budget_message` and `end` are forced
     budget_message: str = ""
     answer_header: str = ""  # may come before the answer. Neither constraints nor stop strings see it
+    call_start: str = ""  # also ends the block, and is the first text that the constraints hold
 
 
 @dataclass(frozen=True)

@@ -389,6 +389,16 @@ def test_muses_doubled_name_is_held_to_a_strict_schema(chat):
     assert "town" not in repr(chat("muse", call.replace("city", "town"), tools=strict))
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("family", ["gemma4", "cohere"])
+def test_a_call_that_breaks_off_the_thoughts_is_held_to_its_schema_and_ends_the_reply(chat, family):
+    _, thought, _, call = FAMILIES[family]
+    wish, strict = thought.partition("%s")[0] + "Hm." + call, [{"function": {**TOOLS[0]["function"], "strict": True}}]
+    for body in ({"tools": strict}, {"tools": TOOLS, "tool_choice": "required"}):
+        assert chat(family, wish, **body) == ("", "Hm.", [OSLO])
+    assert "town" not in repr(chat(family, wish.replace("city", "town"), tools=strict, max_tokens=80))
+
+
 def test_harmony_takes_back_an_answer_whose_thoughts_were_left_in_it():
     write = writer(template_of("harmony"), []).write
     shown = {"role": "assistant", "content": f"{ANALYSIS}Hm.<|end|>{NEXT}{FINAL}Fine."}

@@ -81,6 +81,7 @@ class ToolFormat:
     held: Callable[[Sequence[Tool]], list[str]]  # Lark for `held`: any text, up to the end of a call's arguments
     bare: bool = False  # a call may open the answer with no opener
     single: bool = False  # a turn holds one call
+    interrupts: bool = False  # the model may begin a call without closing its thoughts
     optional: tuple[str, ...] = ()  # tags that `read` knows and `write` may lack
     ends: tuple[str, ...] = ()  # tokens with which the model asks for its results, and so ends the reply
     refusals: tuple[str, ...] = ()  # beginnings of a call that only says that the model would rather answer

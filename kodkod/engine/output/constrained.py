@@ -45,6 +45,7 @@ class Guide:
         self._start = reasoning.start.rstrip().encode(errors="replace")
         self._end = reasoning.end.strip().encode(errors="replace")
         self._header = reasoning.answer_header.rstrip().encode(errors="replace")
+        self._call = reasoning.call_start.encode(errors="replace")
         self._budget = reasoning.budget
         # What may follow a block. A model that heads its answer can head another thought instead.
         self._sequels = (self._start if matcher is None else self._header,) if self._header else ()
@@ -178,7 +179,10 @@ class Guide:
         end = self._end
         if end in text:
             return self._close(text.partition(end)[2], self._sequels)
-        self.place = GuideState(_Phase.THINKING, text[-max(len(end), LONGEST_PARTIAL_CHARACTER) :], thought)
+        if self._call and self._call in text:
+            return self._close(text[text.index(self._call) :], ())
+        kept = max(len(end), len(self._call), LONGEST_PARTIAL_CHARACTER)
+        self.place = GuideState(_Phase.THINKING, text[-kept:], thought)
         if self._budget is None or thought < self._budget:
             return True
         if _ends_inside_character(text) and thought < self._budget + LONGEST_PARTIAL_CHARACTER:

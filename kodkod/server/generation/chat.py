@@ -101,6 +101,9 @@ def prepare_chat(body: ChatBody, model: ServedModel, notices: Notices) -> Genera
         # Or a model with spare tokens for thought would open one to escape the constraint, and never end it.
         tags = None
     reasoning, framing = _reasoning(body, model, written, tags, notices), use.framing
+    if reasoning and constraints and may_call and use.format.interrupts and settings.tool_calls_in_reasoning:
+        # Under constraints a reply cannot end inside its thoughts, so such a call would never be finished.
+        reasoning = replace(reasoning, call_start=use.format.openers[0])
     markup = Markup(
         reasoning,
         use.format if may_call else None,

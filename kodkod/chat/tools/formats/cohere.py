@@ -64,7 +64,7 @@ _fenced_rules = partial(
     _list_rules, f'"{_ACTION}" SPACE "{_FENCE}json\\n"', '"{" SPACE? call SPACE? "}"', f'"{_FENCE}"'
 )
 _held = partial(named_object_held, "parameters", name_key="tool_name")
-COHERE = ToolFormat("cohere", (_START,), (_START,), _read, _write, _rules, _held)
+COHERE = ToolFormat("cohere", (_START,), (_START,), _read, _write, _rules, _held, interrupts=True)
 _REFUSALS = tuple(
     f'{_ACTION}{gap}{_FENCE}json\n[\n    {{{indent}"tool_name": "directly{dash}answer"'
     for gap, indent, dash in product(" \n", ("", "\n        "), "-_")

@@ -167,6 +167,7 @@ GEMMA4 = ToolFormat(
     _write,
     _rules,
     _held,
+    interrupts=True,
     optional=(QUOTE,),
     ends=("<|tool_response>",),
     framing=framing.GEMMA,
