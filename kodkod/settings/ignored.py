@@ -41,8 +41,8 @@ def _switch(section: str, reason: str, *harmless: bool) -> IgnoredKey:
     return IgnoredKey(section, reason, harmless or (False,), "switch")
 
 
-def _refused(reason: str, shape: ValueShape = "single") -> IgnoredKey:
-    return IgnoredKey("model", reason, (False,) if shape == "switch" else (), shape, changes_replies=True)
+def _refused(reason: str) -> IgnoredKey:
+    return IgnoredKey("model", reason, changes_replies=True)
 
 
 _PAGES = "a reply always takes cache pages as it grows"
@@ -61,8 +61,8 @@ IGNORED = {
     "override_base_seq_len": _refused("the context is set by max_seq_len, and its scaling by rope_alpha"),
     "output_chunking": _switch("model", _PAGES, True),
     "disable_output_chunking": _switch("model", _PAGES),
-    "harmony": _refused("the Harmony format is not parsed", "switch"),
-    "muse_glimmer": _refused("the Muse Glimmer format is not parsed", "switch"),
+    "harmony": _switch("model", "the format is detected; 'tool_format: harmony' forces it"),
+    "muse_glimmer": _switch("model", "the format is detected; 'tool_format: muse_glimmer' forces it"),
     "reasoning_suppress_header": _refused("thoughts are returned as the model writes them"),
     "low_mem": _switch("model", "lower chunk_size or cache_size to save memory"),
     "no_flash_attention": _switch("model", "attention uses kodkod's own kernels; see the key 'kernels'"),

@@ -312,9 +312,15 @@ def test_keys_with_no_effect_are_quiet_when_they_ask_for_nothing(caplog):
     assert not caplog.messages
 
 
+@pytest.mark.parametrize("name", ["harmony", "muse_glimmer"])
+def test_a_key_for_a_format_that_is_detected_does_not_stop_the_load(name, caplog):
+    assert load(f"model:\n  {name}: false") == Settings() and not caplog.messages
+    assert load(f"model:\n  {name}: true") == Settings() and f"tool_format: {name}" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "neutral", "value"),
-    [("harmony", "false", "true"), ("muse_glimmer", "", "yes"), ("reasoning_suppress_header", "", "x"),
+    [("reasoning_suppress_header", "", "x"),
      ("override_base_seq_len", "", "4096"), ("num_experts_per_token", "None", "4")],
 )  # fmt: skip
 def test_a_key_that_would_change_replies_and_cannot_apply_is_refused(name, neutral, value, caplog):

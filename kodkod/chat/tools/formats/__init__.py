@@ -25,6 +25,7 @@ TOOL_FORMATS = {
 ALIASES = {
     **dict.fromkeys(("qwen3_5", "step3_5", "step3_7"), QWEN3_CODER),
     **dict.fromkeys(("glm4_6", "glm4_7", "laguna", "poolside_v1"), GLM),
+    "glimmer": MUSE,
 }
 
 
