@@ -17,6 +17,7 @@ from kodkod.commands.bench.source import first_layers
 from kodkod.engine.devices.placement import Context
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel
+from kodkod.engine.synthetic.checkpoint import outline_at
 from kodkod.errors import KodkodError
 from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import Adapter
@@ -183,6 +184,30 @@ def test_nemotron_may_be_partly_on_the_cpu(tmp_path, settings, segments):
     assert "cpu" in model.info.summary and len([each for each in model.segments if each.blocks]) == segments
     expected = families.expected_logits(folder, PROMPT[:8])
     assert_close(logits(model, PROMPT[:8], decodes=2), expected, "nemotron-h-latent", FP16_TOLERANCE)
+
+
+@wide
+@pytest.mark.parametrize("name", ["nemotron-h", "qwen3-next"])
+def test_fused_matrices_may_be_fp8(tmp_path, name):
+    folder, twin = (families.build(tmp_path / each, name) for each in ("fp8", "twin"))
+    packed, rounded = {}, {}
+    for key, x in load_file(twin / "model.safetensors").items():
+        if "in_proj" in key:
+            scale = x.abs().amax(1, keepdim=True) / 448
+            packed |= {key: (x / scale).to(torch.float8_e4m3fn), f"{key}_scale": scale}
+            rounded[key] = packed[key].float() * scale
+    rewrite(folder, lambda tensors: tensors | packed)
+    rewrite(twin, lambda tensors: tensors | rounded)
+    expected = families.expected_logits(twin, PROMPT)
+    assert_close(logits(load(folder), PROMPT), expected, name)
+    assert_close(Ranks(folder, (1, 1), context=Context(128, 128)).run(lambda own: logits(own, PROMPT)), expected, name)
+
+
+@slow
+@pytest.mark.parametrize("values", [NANO, NEXT | {"num_hidden_layers": 4}], ids=["nemotron", "qwen"])
+def test_a_config_alone_can_be_planned(values):
+    outline = outline_at("model", values, 4)
+    assert StoredModel(outline, architecture_of(outline)).bits_per_weight == pytest.approx(4, abs=0.1)
 
 
 def with_head(folder, name):

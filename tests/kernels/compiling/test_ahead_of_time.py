@@ -216,6 +216,13 @@ def test_the_recurrent_kernels_compile_without_spills(capability):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("format", ["exl2", "exl3"])
+def test_nemotrons_requests_use_only_the_variants_that_were_compiled_at_load(tmp_path, format):
+    families.quantized(tmp_path, "nemotron-h", format)
+    assert output_of("tests.kernels.compiling.late_compiles", tmp_path, "tuned", "FP16").split() == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", ["75", "86", "120"])
 def test_mambas_kernels_compile_without_spills(capability):
     output = output_of("tests.kernels.compiling.recurrent_compiles", capability, "--mamba")
