@@ -1,11 +1,55 @@
 """llama.cpp, as the peer of `benchmarks.cpu_speed`. It needs the `peer` extra."""
 
+import ctypes
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import numpy as np
+from torch import Tensor
+
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.errors import KodkodError
+
+
+def write_q4_0(source: Path, target: Path) -> None:
+    """From an unquantized Llama, by llama.cpp's own quantizer. It is given token ids, so it needs no vocabulary."""
+    checkpoint, plain = Checkpoint(source), target.with_suffix(".f16")
+    config, writer = checkpoint.config, gguf.GGUFWriter(plain, "llama")
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name in checkpoint:
+        tensor = checkpoint.read(name)
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = _paired(tensor, config["hidden_size"] // heads)
+        tensor = tensor.half() if tensor.dim() == 2 else tensor.float()
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    if llama_cpp.llama_model_quantize(bytes(plain), bytes(target), ctypes.byref(settings)):
+        raise KodkodError(f"llama.cpp could not quantize {source}.")
+    plain.unlink()
+
+
+def _paired(weight: Tensor, head_dim: int) -> Tensor:
+    """llama.cpp turns neighbouring dimensions together, and not a head's two halves."""
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def describe() -> str:
