@@ -79,5 +79,5 @@ def _warn_uncached(cause: str) -> None:
 def _sources() -> str:
     """A hash of the CPU kernels' source, and of the layouts and constants that they import."""
     cpu = Path(__file__).parents[1]
-    paths = [*sorted(cpu.rglob("*.py")), *sorted((cpu.parent / "ops").glob("*.py"))]
+    paths = [*sorted(cpu.rglob("*.py")), *sorted((cpu.parent / "ops").rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
