@@ -36,10 +36,9 @@ class Expert(NamedTuple):
         ]
 
     def to(self, device: torch.device) -> "Expert":
-        gate, up, down = (
-            m if m is None else m.to(device) if isinstance(m, Tensor) else moved(m, device) for m in self[:3]
-        )
-        return Expert(gate, up, down, self.activation, tuple(bias.to(device) for bias in self.biases))
+        *gate, up, down = (m.to(device) if isinstance(m, Tensor) else moved(m, device) for m in self.matrices)
+        biases = tuple(bias.to(device) for bias in self.biases)
+        return Expert(gate[0] if gate else None, up, down, self.activation, biases)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _block_tile(matrix, columns, k, n):
     facts = ()
     for index in tl.static_range(11):
         facts += (tl.load(tables + index).to(tl.int32),)
-    bits, width, group, block, step_bits, high_bits, signed, zeros, scaled, shifted, factored = facts
+    bits, width, group, block, step_bits, high_bits, signed, zeros, scaled, shifted, factored = facts  # type: ignore[misc]
     code, group, block = k >> width, k >> group, (k >> block) * columns + n
     start = code * bits
     low = _unsigned(words + start // 32 * columns + n) >> (start % 32)
