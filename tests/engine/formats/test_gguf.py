@@ -17,12 +17,9 @@ from kodkod.kernels.ops.weights import column_blocks
 from kodkod.kernels.reference.dequantize import dequantize
 from tests.engine.formats.packed import BLOCKS, CPU, gguf_decoded, gguf_rows, gguf_sizes, gguf_stored
 from tests.engine.loading.test_footprint import Peak
+from tests.kernels.blocks.memory import held
 from tests.kernels.device import DEVICE, wide
 from tests.vectors import as_checkpoint, relative_error
-
-
-def held(weights):
-    return weights.order.nbytes + sum(tensor.nbytes for tensor in weights.by_column.values())
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -43,7 +40,7 @@ def test_a_type_decodes_as_the_gguf_package_does(kind):
 def test_a_matrix_takes_about_as_much_as_its_file(kind, tmp_path):
     stored = gguf_stored(tmp_path, kind, rows := gguf_rows(kind, 1024, 256))
     factors = 4 * 1024 * kind.endswith("FP4")  # which a GPU adds
-    assert held(stored.read(CPU)) + factors == stored.nbytes(Costs())
+    assert held(stored.read(CPU)) == stored.nbytes(Costs())
     limit = 1.15 if kind[:3] in ("IQ1", "IQ2", "IQ3") else 1.06
     assert (stored.nbytes(Costs()) - factors - 4 * 256) / rows.nbytes <= limit
 
@@ -66,7 +63,7 @@ def test_a_shard_may_start_and_end_inside_a_block(kind, tmp_path, monkeypatch):
         part = stored.cut(Cut(inputs, Scattered(192, lambda: picked)))
         weights = part.read(CPU)
         assert relative_error(dequantize(weights), expected[:, inputs.start : inputs.stop]) < 1e-6
-        assert held(weights) + 4 * 192 * (kind == "NVFP4") == part.nbytes(Costs())
+        assert held(weights) == part.nbytes(Costs())
 
 
 @pytest.mark.parametrize("inputs", [range(768), range(384, 768)])

@@ -15,11 +15,8 @@ from kodkod.kernels.ops.costs import Costs
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.models.specs import Fused, MatrixSpec
 from tests.engine.formats.packed import CPU, LAYERS, Layer
+from tests.kernels.blocks.memory import held
 from tests.vectors import as_checkpoint, relative_error
-
-
-def held(weights):
-    return sum(x.nbytes for x in vars(weights).values() if isinstance(x, torch.Tensor))
 
 
 def decoded(linear):

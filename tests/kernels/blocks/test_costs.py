@@ -1,14 +1,18 @@
 """The memory and the instructions that block-quantized matrices take on a GPU."""
 
-import pytest
+import itertools
 
-from benchmarks.ahead_of_time import target_of
+import pytest
+import torch
+
+from benchmarks.ahead_of_time import distinct, target_of
 from benchmarks.kernel_costs import measure
 from kodkod.kernels.checks.random_weights import blocks
 from kodkod.kernels.gpu.prefill.rows import largest_weight
-from kodkod.kernels.gpu.tuned.repack import repack_blocks
+from kodkod.kernels.gpu.tuned.grouped import TunedGrouped
 from kodkod.kernels.ops.blocks.schemes import SCHEMES
 from kodkod.kernels.reference.dequantize import dequantize
+from tests.kernels.blocks.memory import held
 from tests.kernels.blocks.schemes import EVERY_SCHEME
 from tests.kernels.device import unlaunched
 
@@ -23,11 +27,25 @@ CEILINGS = {"q4_k": 2.7, "awq": 2.7, "q6_k": 3.2, "q8_0": 3.2, "iq4_xs": 4, "mxf
 @pytest.mark.parametrize(("name", "most"), [(k, r * v) for r, sizes in FILE_BYTES.items() for k, v in sizes.items()])
 def test_a_matrix_is_about_as_large_as_its_file_and_its_plan(name, most):
     weights = blocks(SCHEMES[name])(2048, 64)
-    with unlaunched():
-        data, _ = repack_blocks(weights)
     planned = weights.scheme.matrix_bytes(2048, 64, factors=weights.factors is not None)
-    assert sum(tensor.nbytes for tensor in weights.by_column.values()) <= planned <= most * 8 * 64
-    assert data.nbytes == planned
+    assert held(weights) - weights.order.nbytes == planned <= most * 8 * 64
+
+
+@pytest.mark.parametrize("depth", [96, 576, 960, 2880])
+def test_the_plan_is_exact_at_widths_that_are_not_whole_blocks(depth):
+    for scheme in EVERY_SCHEME.values():
+        weights = blocks(scheme)(depth, 5)
+        planned = scheme.matrix_bytes(depth, 5, factors=weights.factors is not None)
+        assert held(weights) == planned + 4 * depth, scheme.name
+
+
+def test_mixes_of_schemes_share_the_kernels_that_expand_them():
+    with unlaunched() as launches:
+        for names in itertools.combinations(("Q4_K", "Q6_K", "Q8_0"), 2):
+            product = TunedGrouped([blocks(SCHEMES[name])(256, 64) for name in names], target_of(86))
+            for index in range(2):
+                product.expand(index, 0, torch.empty(64, 256, dtype=torch.float16))
+    assert [len(each.options["LOOPS"]) for each in distinct(launches, 86) if each.name == "grouped_expand"] == [1] * 3
 
 
 @pytest.mark.parametrize("name", EVERY_SCHEME)

@@ -94,6 +94,20 @@ def test_scales_below_the_range_of_fp16_lose_nothing(name):
     assert error(got, x.float() @ decode_fields(fields).T) < 1e-3
 
 
+@marked(SLOW_IF_VIRTUAL)
+def test_real_magnitudes_in_a_mix_keep_their_values_and_each_rows_bits():
+    """Q6_K's scales are subnormal, as in most files. MXFP4 has blocks of zeros, whose exponent is the least."""
+    small, holed = (block_fields(EVERY_SCHEME[name], 576, 67) for name in ("Q6_K", "MXFP4"))
+    small.scales.div_(8).clamp_(-(2**-15), 2**-15)
+    holed.steps[:, ::3] = 0
+    matrices = [small.pack(), holed.pack(), blocks(EVERY_SCHEME["NVFP4"])(576, 67)]
+    check_product(tuned(), matrices, (3, 65))
+    x, projection = random_rows(16, 576, DEVICE), tuned().projection(on_card(matrices))
+    for rows in (slice(0, 1), slice(11, 14)):
+        for alone, together in zip(projection.start(x[rows]).values(), projection.start(x).values(), strict=True):
+            assert torch.equal(alone, together[rows])
+
+
 @pytest.mark.parametrize("card", [pytest.param(c, marks=pytest.mark.gpu(cards=c, virtual=True)) for c in CARDS])
 @pytest.mark.slow
 def test_a_decode_step_on_other_generations(card):

@@ -260,12 +260,12 @@ class TunedGrouped(TunedProduct):
     def __init__(self, weights: Sequence[GroupedWeights | BlockWeights], target: Target) -> None:
         self._packings = [Packing.of(matrix) for matrix in weights]
         self._loops = loops_of(self._packings)
-        self._matrices = [
-            (*repack(matrix), *codes_of(packing, self._loops))
-            for matrix, packing in zip(weights, self._packings, strict=True)
-        ]
+        repacked = [(repack(matrix), packing) for matrix, packing in zip(weights, self._packings, strict=True)]
+        self._matrices = [(*parts, *codes_of(packing, self._loops)) for parts, packing in repacked]
+        # A matrix is expanded by its own loops alone, so that each mix of schemes need not compile that kernel too.
+        self._alone = [((*parts, *codes_of(each, loops_of([each]))), loops_of([each])) for parts, each in repacked]
         name = "/".join(dict.fromkeys(packing.name for packing in self._packings))
-        super().__init__(weights, [matrix[0] for matrix in self._matrices], target, name)
+        super().__init__(weights, [parts[0] for parts, _ in repacked], target, name)
 
     def form(self, rows: int) -> Form:
         return Form.PAIRS
@@ -284,8 +284,8 @@ class TunedGrouped(TunedProduct):
 
     def expand(self, index: int, first_column: int, out: Tensor) -> None:
         grid = triton.cdiv(self._depth, 4 * TRIP), len(out) // STRIP
-        operands = out.view(torch.int32), self._matrices[index], self._depth // 2, first_column // STRIP
-        launch(grouped_expand, grid, *operands, LOOPS=self._loops, num_warps=4, maxnreg=ALL_REGISTERS)
+        operands = out.view(torch.int32), self._alone[index][0], self._depth // 2, first_column // STRIP
+        launch(grouped_expand, grid, *operands, LOOPS=self._alone[index][1], num_warps=4, maxnreg=ALL_REGISTERS)
 
     def _words_before(self, index: int, row: int) -> int:
         sections, scheme = self._packings[index].sections, self._packings[index].scheme

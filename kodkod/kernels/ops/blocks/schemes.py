@@ -83,9 +83,10 @@ class Scheme:
         return codes + (steps + scales * self.scaled) * (1 + self.offsets)
 
     def matrix_bytes(self, depth: int, outputs: int, *, factors: bool) -> int:
-        """What a matrix takes in any backend, without its order and bias. A GPU gives FP4 and FP8 factors anyway."""
+        """The most that a matrix takes in any backend, without its order and bias. A GPU pads a column to whole words,
+        and gives FP4 and FP8 factors anyway."""
         factors = factors or self.values in ("e2m1", "e4m3")
-        return round_up(outputs, 64) * (self.column_bytes(depth) + 4 * factors)
+        return round_up(outputs, 64) * (round_up(self.column_bytes(depth), 4) + 4 * factors)
 
 
 def integers(bits: int, group: int, *, zeros: bool) -> Scheme:
