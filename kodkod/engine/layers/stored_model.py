@@ -32,6 +32,8 @@ from kodkod.protocol.types import CacheMode
 
 logger = logging.getLogger(__name__)
 
+_SAMPLES = 5  # parts that a dry run holds at once, beside what the load has read so far
+
 BLOCKS: dict[type, Callable[[Checkpoint, Any, Sharder, Any], StoredBlock]] = {
     BlockSpec: StoredBlock,
     Gemma4BlockSpec: StoredGemma4Block,
@@ -157,12 +159,17 @@ class StoredModel:
         """The largest matrix of each shape."""
         return list({each.shape: each for each in sorted(self._linears, key=lambda x: x.nbytes(Costs()))}.values())
 
-    def samples(self, span: range) -> list[int]:
-        """Parts that have all of a span's kernels among them: two blocks, any of another kind, and the head."""
+    def samples(self, span: range) -> list[list[int]]:
+        """Parts that have all of a span's kernels among them: two blocks, any of another kind, and the head.
+
+        They come a few at a time, since nearly every block of a GGUF may be of its own kind. Each run starts with the
+        last part of the one before, as a block's last product is fused with the next one's norm.
+        """
         blocks = [part for part in span if 0 < part < self.parts - 1]
         firsts = {self._blocks[part - 1].kind: part for part in reversed(blocks)}
-        chosen = {*blocks[:2], *firsts.values(), *(part for part in span if part == self.parts - 1)}
-        return sorted(chosen | {self._lenders[part] for part in chosen if part in self._lenders})
+        chosen = sorted({*blocks[:2], *firsts.values(), *(part for part in span if part == self.parts - 1)})
+        runs = (chosen[first : first + _SAMPLES] for first in range(0, max(len(chosen) - 1, 1), _SAMPLES - 1))
+        return [sorted({*run, *(self._lenders[part] for part in run if part in self._lenders)}) for run in runs]
 
     def load(self, span: Iterable[int], target: LoadTarget, tick: Callable[[], object], offloaded: int = 0) -> Segment:
         """Reads the parts in `span`, calling `tick` after each. The first `offloaded` of the model's MoE layers keep

@@ -42,7 +42,9 @@ def precompiling(
 
     def find_variants() -> None:
         for span in on_triton:
-            _run_samples(stored, span, mode, self_check_rows, ranks)
+            for sample in stored.samples(span.parts):
+                if parts := [part for part in sample if part not in stored.moe_layers[: span.offloaded]]:
+                    _run_samples(stored, parts, span.kernels, mode, self_check_rows, ranks)
 
     contests = on_triton[0].kernels.chooser.contests
     with (
@@ -60,14 +62,13 @@ def _jobs(ranks: int) -> int:
 
 
 def _run_samples(
-    stored: StoredModel, span: DeviceSpan, mode: CacheMode, self_check_rows: Sequence[int], ranks: int
+    stored: StoredModel, parts: Sequence[int], own: Kernels, mode: CacheMode, self_check_rows: Sequence[int], ranks: int
 ) -> None:
-    own, tokens = span.kernels, whole_pages(max(self_check_rows, default=PAGE_SIZE))
+    tokens = whole_pages(max(self_check_rows, default=PAGE_SIZE))
     # New kernels, since a dry run passes every self-check.
     kernels = Kernels(own.device, own.choice, tuning=own.tuning, chooser=own.chooser)
     plan = CachePlan(mode, Context(tokens, tokens), Pools(states=1), RotaryTables(tokens, own.device, tokens))
     collectives = LoneCollectives(ranks) if ranks > 1 else None
-    parts = [part for part in stored.samples(span.parts) if part not in stored.moe_layers[: span.offloaded]]
     segment = stored.load(parts, LoadTarget(kernels, plan, collectives), lambda: None)
     hidden = torch.zeros(tokens, stored.architecture.residual_width, device=own.device)
     warm_up([segment], self_check_rows, stored.architecture.vocab_size, hidden)

@@ -4,6 +4,9 @@ import logging
 
 import triton
 
+from kodkod.checkpoint.reader import Checkpoint
+from kodkod.engine.formats.views import architecture_of
+from kodkod.engine.layers.stored_model import StoredModel
 from kodkod.engine.loading.loader import load_model
 from kodkod.protocol.types import LoadOptions
 from tests import tiny
@@ -25,6 +28,14 @@ def test_children_compile_and_the_progress_counts_their_kernels(tmp_path, monkey
     kernels = len(list((tmp_path / "cache").glob("*/*.cubin")))
     assert compiled_here == [] and kernels > 3 and caplog.text.count("on 2 cores") == 1
     assert steps[0] == (0, 4) and [step for step in steps if step[0] == step[1]] == [steps[-1]] == [(4 + kernels,) * 2]
+
+
+def test_a_dry_run_holds_few_blocks_at_once_where_all_differ(tmp_path, monkeypatch):
+    checkpoint = Checkpoint(tiny.dense(tmp_path, num_hidden_layers=11))
+    stored = StoredModel(checkpoint, architecture_of(checkpoint))
+    assert stored.samples(range(13)) == [[1, 2, 12]]
+    monkeypatch.setattr(type(stored._blocks[0]), "kind", property(id))
+    assert stored.samples(range(13)) == [[1, 2, 3, 4, 5], [5, 6, 7, 8, 9], [9, 10, 11, 12]]
 
 
 def test_the_reference_says_nothing_of_compiling(tmp_path, caplog):
