@@ -49,7 +49,7 @@ from kodkod.protocol.types import (
 from kodkod.protocol.validate import check_batch_slots, check_request, guided_room
 from kodkod.text.grammar import DeadEnd, Grammars, Matcher
 from kodkod.text.tokenizer import Tokenizer
-from kodkod.text.vocabulary import Mask
+from kodkod.text.vocabulary import Mask, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -153,6 +153,7 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Queue a request, whose id no open request has. One that cannot be served gets `Failed` from the next step."""
         assert request.id not in self._replies and request.id not in self._compiling
+        request = _with_bans(request, self._grammars.vocabulary)
         try:
             check_request(request, self.info)
             check_batch_slots(request, self._scheduler.batch_slots)
@@ -394,3 +395,12 @@ def _failure(request_id: int, error: Exception) -> Failed:
         return Failed(request_id, f"The device ran out of memory. {ADVICE}")
     logger.error("A request failed", exc_info=error)
     return Failed(request_id, f"Generation failed: {type(error).__name__}: {error}")
+
+
+def _with_bans(request: Request, vocabulary: Vocabulary) -> Request:
+    """The request, with the tokens that the model suppresses banned too, unless it lists those that it allows."""
+    sampling = request.sampling
+    if not (suppressed := vocabulary.tokenizer.suppressed_ids) or sampling.allowed_tokens:
+        return request
+    banned = (*sampling.banned_tokens, *(token for token in suppressed if token < vocabulary.size))
+    return replace(request, sampling=replace(sampling, banned_tokens=banned))

@@ -41,6 +41,7 @@ class Tokenizer:
 
     special_tokens: Mapping[str, str]
     misfits: Sequence[str] = ()  # the texts of tokens that the files declare, but that cannot have their ids
+    suppressed_ids: Sequence[int] = ()  # that the model's publisher says must never be sampled
 
     def __init__(self, folder: Path) -> None:
         ends, habit = self._read_gguf(model) if (model := gguf_at(folder)) else self._read_folder(folder)
@@ -159,6 +160,8 @@ class Tokenizer:
         self.special_tokens = _special_tokens(read_optional_json(folder / "special_tokens_map.json"), settings)
         self.misfits = _add_declared_tokens(self._backend, folder, settings)
         _keep_whole(self._backend, self.special_tokens.values())
+        config = folder / "generation_config.json"
+        self.suppressed_ids = _suppressed(read_optional_json(config).get("suppress_tokens"), config)
         return _configured_eos(folder), settings.get("add_bos_token")
 
     def _read_gguf(self, model: GgufModel) -> tuple[Iterable[int], object]:
@@ -167,6 +170,9 @@ class Tokenizer:
         with _blaming(model.path):
             read = read_tokenizer(model.keys)
         self._path, self._backend, self.special_tokens = model.path, read.backend, read.special_tokens
+        self.suppressed_ids = _suppressed(
+            model.keys.numbers("tokenizer.ggml.suppress_tokens", _MOST_TOKENS), model.path
+        )
         return read.ends, read.adds_bos
 
     def _ids(self, backend: tokenizers.Tokenizer, text: str) -> list[int]:
@@ -381,6 +387,14 @@ def _configured_eos(folder: Path) -> Iterator[int]:
         value = source.get("eos_token_id") if isinstance(source, dict) else None
         tokens = value if isinstance(value, list) else [value]
         yield from (token for token in tokens if type(token) is int and 0 <= token < _MOST_TOKENS)
+
+
+def _suppressed(tokens: object, path: Path) -> list[int]:
+    if tokens is None:
+        return []
+    if not isinstance(tokens, list) or not all(type(token) is int and token >= 0 for token in tokens):
+        raise KodkodError(f"{path} is damaged: its suppress_tokens is not a list of token ids. Download it again.")
+    return tokens
 
 
 def _component_types(decoder: Mapping[str, Any]) -> Iterator[str]:

@@ -1,11 +1,15 @@
 """min_tokens, banned strings, token healing and loop detection, on models whose output is scripted."""
 
+import json
 import random
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
 from kodkod.engine.output.loops import LoopDetector
+from kodkod.errors import KodkodError
 from kodkod.protocol.types import Finished, Request
 from kodkod.text.tokenizer import Tokenizer
 from tests import tiny
@@ -25,6 +29,18 @@ def answer(*wishes, **request):
 def test_the_end_names_its_cause():
     assert answer("12", stop_tokens=tuple(encode("2"))).end == Finished(0, "stop", 2, 0, "stop_token", "2")
     assert answer("1234", stop_strings=("4", "23")).end == Finished(0, "stop", 3, 0, "stop_string", "23")
+
+
+def test_tokens_that_the_model_suppresses_come_only_if_they_are_allowed_by_id(tmp_path):
+    shutil.copy(tiny.TOKENIZER / "tokenizer.json", tmp_path)
+    config = tmp_path / "generation_config.json"
+    config.write_text(json.dumps({"suppress_tokens": [*encode("1"), 10**6]}))
+    engine, _ = scripted_engine(wishing(PROMPT, encode("1"), encode("2")), folder=tmp_path)
+    assert run(engine, Request(0, PROMPT, 1, GREEDY))[0].text == "2"
+    assert run(engine, Request(1, PROMPT, 1, replace(GREEDY, allowed_tokens=tuple(encode("12")))))[0].text == "1"
+    config.write_text('{"suppress_tokens": "1"}')
+    with pytest.raises(KodkodError, match="suppress_tokens"):
+        Tokenizer(tmp_path)
 
 
 def test_min_tokens_masks_end_and_stop_tokens():
