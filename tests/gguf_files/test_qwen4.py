@@ -15,13 +15,14 @@ from tests.engine.forward import load, logits
 from tests.gguf_files.editing import in_q8, rewrite
 from tests.gguf_files.samples import SMALL, TOKENS, Sample, check, coarse, unpacked
 
-NAME = "qwen4-exp"
+NAME, TRUNK, HEAD = "qwen4-exp", "qwen4-exp-trunk", "mtp-qwen4-exp-trunk"
 _SIZES = {
     "ple_embed_dim": 128,
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
     "indexer_head_dim": 16,
 }
+_APART = _SIZES | {"indexer_compress_ratio": 2, "num_experts": 3, "ple_layer_ids": []}
 
 
 def _head(stored):
@@ -36,7 +37,11 @@ def _as_published(folder):
     )
 
 
-SAMPLES = {NAME: Sample(NAME, _SIZES, prepare=_as_published)}
+SAMPLES = {
+    NAME: Sample(NAME, _SIZES, prepare=_as_published),
+    TRUNK: Sample(NAME, _APART, ("--no-mtp",), _as_published),
+    HEAD: Sample(NAME, _APART, ("--mtp",), _as_published),
+}
 pytestmark = pytest.mark.wide
 
 
@@ -67,13 +72,22 @@ def test_the_table_and_the_mixers_may_be_quantized(tmp_path, kernels, tolerance)
     assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).median() < tolerance
 
 
-def test_the_indexers_ratio_is_the_files_or_else_the_published_one(tmp_path, caplog):
+def test_the_indexers_ratio_is_the_files_and_is_never_guessed(tmp_path):
     def with_ratios(*ratios):
         keys = {"qwen4exp.attention.compress_ratios": list(ratios)}
         return rewrite(unpacked(NAME, tmp_path), tmp_path / str(sum(ratios)) / "x.gguf", keys)
 
-    assert Checkpoint(with_ratios(0, 2, 0)).config["indexer_compress_ratio"] == 2 and not caplog.text
-    check(NAME, with_ratios(0, 0, 0))
-    assert "Using 4" in caplog.text
-    with pytest.raises(KodkodError, match="compress_ratios"):
+    assert Checkpoint(with_ratios(0, 2, 0)).config["indexer_compress_ratio"] == 2
+    with pytest.raises(KodkodError, match=r"compress_ratios.*differs by layer"):
         Checkpoint(with_ratios(0, 2, 4))
+    with pytest.raises(KodkodError, match=r"compress_ratios.*all zeros.*mtp-"):
+        Checkpoint(with_ratios(0, 0, 0))
+
+
+def test_a_head_in_a_file_of_its_own_drafts_and_gives_the_ratio(tmp_path):
+    path = unpacked(TRUNK, tmp_path)
+    with pytest.raises(KodkodError, match="all zeros"):
+        Checkpoint(path)
+    unpacked(HEAD, tmp_path)
+    check(TRUNK, path)
+    assert load(path, draft=Drafting(head="required")).info.mtp

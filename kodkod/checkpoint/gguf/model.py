@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kodkod.checkpoint.gguf.entries import entries_of
 from kodkod.checkpoint.gguf.families.registry import FAMILIES
 from kodkod.checkpoint.gguf.header import Header, StoredTensor, Value, damaged
@@ -44,12 +46,12 @@ def assemble(parts: Sequence[Header], mtp: Header | None = None, *, readable: bo
     """The model in these files. `mtp` may hold its MTP head. Unless they are `readable`, only the headers are used."""
     whole = Header(parts[0].path, parts[0].values, _joined(parts))
     _check_kind(whole)
-    model = _translated(whole, readable)
-    if mtp is None or whole.values.get(f"{whole.values['general.architecture']}.nextn_predict_layers"):
-        return model
+    if mtp is None or whole.values.get(f"{whole.values.get('general.architecture')}.nextn_predict_layers"):
+        return _translated(whole, readable)
     try:
         return _translated(_with_mtp(whole, mtp), readable)
     except KodkodError as error:
+        model = _translated(whole, readable)
         logger.warning("%s is not used as the MTP head of %s. %s", mtp.path.name, whole.path.name, error)
         return model
 
@@ -113,7 +115,13 @@ def _with_mtp(whole: Header, mtp: Header) -> Header:
     blocks = tuple(f"blk.{layer}." for layer in range(own.layers, head.count("block_count")))
     counts = {f"{own.architecture}.{key}": head.count(key) for key in ("block_count", "nextn_predict_layers")}
     tensors = {name: tensor for name, tensor in mtp.tensors.items() if name.startswith(blocks)}
-    return replace(whole, values={**whole.values, **counts}, tensors={**whole.tensors, **tensors})
+    lists = {  # by block, and so longer with the head
+        key: np.append(before, longer[len(before) :])
+        for key, longer in mtp.values.items()
+        if isinstance(longer, np.ndarray) and isinstance(before := whole.values.get(key), np.ndarray)
+        if (len(before), len(longer)) == (own.layers, head.count("block_count"))
+    }
+    return replace(whole, values={**whole.values, **counts, **lists}, tensors={**whole.tensors, **tensors})
 
 
 def _file_type(whole: Header) -> str:

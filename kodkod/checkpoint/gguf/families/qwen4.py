@@ -1,17 +1,14 @@
 """Qwen3.8-Flash-Next, and its MTP head, which is stored as one more block."""
 
-import logging
-
 import numpy as np
 
 from kodkod.checkpoint.gguf.decoder import HEAD_NORMS, Json, attention_names
 from kodkod.checkpoint.gguf.families.qwen3_5 import delta_net_names, hybrid_config, moe_config, moe_names
 from kodkod.checkpoint.gguf.keys import ModelKeys
 from kodkod.checkpoint.gguf.layout import Layout, Matrix, Names, Plain, fused, norms, within
+from kodkod.errors import KodkodError
 
-logger = logging.getLogger(__name__)
-
-_RATIOS, _PUBLISHED_RATIO = "attention.compress_ratios", 4
+_RATIOS = "attention.compress_ratios"
 _INDEX_NORMS = {f"indexer.{part}_norm": f"self_attn.indexer.{part}_layernorm" for part in "qk"}
 _MTP_NORMS = {"nextn.enorm": "mtp.pre_fc_norm_embedding", "nextn.hnorm": "mtp.pre_fc_norm_hidden"}
 
@@ -67,15 +64,16 @@ def _index_config(keys: ModelKeys) -> Json:
     if len(ratios) > 1:
         raise keys.unsupported(_RATIOS, "which differs by layer")
     if not ratios:
-        logger.warning(
-            f"{keys.path.name} does not say how many tokens its indexer takes together ({_RATIOS}). "
-            f"Using {_PUBLISHED_RATIO}, as Qwen3.8-Flash-Next does."
+        raise KodkodError(
+            f"{keys.path} does not say how many tokens its indexer takes together: '{keys.architecture}.{_RATIOS}' "
+            "is all zeros, as llama.cpp's converter may leave it in a file without the MTP head. Put the model's "
+            "mtp-*.gguf beside it, which has the number, or use a conversion that includes the head."
         )
     return {
         "indexer_n_heads": keys.count("attention.indexer.head_count"),
         "indexer_head_dim": keys.count("attention.indexer.key_length"),
         "indexer_budget": keys.count("attention.indexer.top_k"),
-        "indexer_compress_ratio": max(ratios, default=_PUBLISHED_RATIO),
+        "indexer_compress_ratio": ratios.pop(),
     }
 
 
