@@ -43,6 +43,7 @@ from kodkod.hub.client import explain, explained, file_url, first_line, list_pat
 from kodkod.hub.repository import Repository
 from kodkod.hub.waiting import patiently
 from kodkod.models.registry import read_architecture
+from kodkod.models.streams import StreamBlockSpec
 from kodkod.system.files import read_json
 from kodkod.system.units import size_text
 from kodkod.text.gguf.patterns import splitting_of
@@ -70,7 +71,7 @@ def fetch_model(source: Repository, admit: Callable[[int], None] | None = None) 
     small, weights = ([paths[name] for name in kind(paths)] for kind in (small_files, weight_files))
     config = _checked_config(_download(source, small) / paths["config.json"], source)
     if admit is not None:
-        admit(_least_memory(config, _total_size(source, weights)))
+        admit(_least_memory(config, _total_size(source, weights), partial(_headers, source, weights)))
     with explained(source):
         model = _gathered(_download(source, small + weights), source.folder, paths)
     check_folder(model)
@@ -97,16 +98,19 @@ def fetch_headers(source: Repository) -> tuple[dict[str, Any], list[dict[str, En
         logger.info("Reading the header of %s.", first)
         model = _gguf_outline(source, first, listed)
         return model.config, [model.entries]
+    with explained(source):
+        paths = files_to_load(source, listed)
+        config = _checked_config(fetch_config(source), source)
+    return config, _headers(source, [paths[name] for name in weight_files(paths)])
 
+
+def _headers(source: Repository, paths: list[str]) -> list[dict[str, Entry]]:
     def header(path: str) -> dict[str, Entry]:
         size = _size(source, path) or sys.maxsize
         return parse_header(Path(source.id, path), size, partial(_read, source, path, 0))
 
-    with explained(source):
-        paths = files_to_load(source, listed)
-        config = _checked_config(fetch_config(source), source)
-        with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-            return config, list(pool.map(patiently, [partial(header, paths[name]) for name in weight_files(paths)]))
+    with explained(source), ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+        return list(pool.map(patiently, [partial(header, path) for path in paths]))
 
 
 def _listing(source: Repository, cached: Path | None) -> tuple[str | None, list[str]] | None:
@@ -129,7 +133,7 @@ def _fetch_gguf(
     if commit is None or not all((_repository_folder(source) / "snapshots" / commit / p).exists() for p in paths):
         outline = _gguf_outline(source, first, listed)
         if admit is not None:
-            least = _least_memory(outline.config, _total_size(source, paths))
+            least = _least_memory(outline.config, _total_size(source, paths), lambda: [outline.entries])
             try:
                 admit(least)
             except KodkodError as error:
@@ -228,11 +232,17 @@ def _checked(config: dict[str, Any], source: Repository) -> dict[str, Any]:
     return config
 
 
-def _least_memory(config: dict[str, Any], file_bytes: int) -> int:
+def _least_memory(config: dict[str, Any], file_bytes: int, headers: Callable[[], list[dict[str, Entry]]]) -> int:
     """A lower bound on the weights' memory: some tensors are never loaded, a GPU halves those of 32 bits, and it may
-    leave the embedding table in system memory."""
+    leave the embedding table in system memory. Other looked-up tables stay there or on disk, and only the `headers`
+    tell their size."""
     narrow = config.get("quantization_config") or "16" in str(config.get("dtype") or config.get("torch_dtype"))
     model = read_architecture(config, "")
+    tables = [block.ngrams.table for block in model.blocks if isinstance(block, StreamBlockSpec) and block.ngrams]
+    tables += [model.per_layer_inputs.table.name] if model.per_layer_inputs else []
+    parts = [f"{name.removeprefix('model')}." for name in tables]  # under any wrapper's prefix
+    for header in headers() if parts else ():
+        file_bytes -= sum(entry.nbytes for name, entry in header.items() if any(part in name for part in parts))
     return max(int(file_bytes * (0.9 if narrow else 0.45)) - 2 * model.vocab_size * model.hidden_size, 0)
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load, save
 from kodkod.errors import KodkodError
 from kodkod.hub.cache import fetch_config, fetch_headers, fetch_model
 from kodkod.hub.repository import Repository
-from tests import tiny
+from tests import families, tiny
 from tests.hub.fake_hub import REPO, Handler, busy_once, hub_with, point_client_at
 
 
@@ -38,6 +38,23 @@ def test_the_embedding_table_does_not_count_against_a_cards_room(hub):
     bounds, tensors = [], load(hub.model["model.safetensors"])
     fetch_model(Repository(REPO, "4.0bpw"), bounds.append)
     on_card = sum(2 * tensor.numel() for name, tensor in tensors.items() if "embed_tokens" not in name)
+    assert 0.8 * on_card < bounds[0] <= on_card
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("name", "table", "sizes"),
+    [
+        ("qwen4-exp", "ngram_embedding", {"ngram_vocab_size_base": 5000}),
+        ("gemma4-e", "embed_tokens_per_layer", {"vocab_size_per_layer_input": 5000}),
+    ],
+)
+def test_nor_does_another_table_that_is_only_looked_up(hub, tmp_path, name, table, sizes):
+    folder, bounds = families.build(tmp_path / "source", name, **sizes), []
+    hub.model.update({file: (folder / file).read_bytes() for file in ("config.json", "model.safetensors")})
+    fetch_model(Repository(REPO, "4.0bpw"), bounds.append)
+    tensors = load(hub.model["model.safetensors"])
+    on_card = sum(2 * x.numel() for key, x in tensors.items() if table not in key and "embed_tokens" not in key)
     assert 0.8 * on_card < bounds[0] <= on_card
 
 
