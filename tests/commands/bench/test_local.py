@@ -136,6 +136,25 @@ def test_a_step_reads_only_the_chosen_experts_and_rewrites_each_state(tmp_path):
     assert traffic.cache(0, Pools(states=8)) == 8 * state
 
 
+@pytest.mark.wide
+def test_past_the_indexers_budget_a_step_reads_only_one_more_key_for_each_block(tmp_path):
+    folder = families.build(tmp_path, "qwen4")
+    traffic = Traffic.of(named_source(str(folder), LoadOptions(folder, devices=("cpu",))), Kernels(CPU, "reference"))
+    token, key = 2 * 2 * 64 * 2, 32 * 4
+    read = [traffic.step(length, 1) - traffic.step(0, 1) for length in (27, 1002)]
+    assert read == [27 * token, (24 + 2) * token + 250 * key]
+    assert traffic.cache(64) - traffic.cache(0) == 64 * token + (64 + 16) * key
+
+
+@pytest.mark.wide
+def test_a_shared_cache_is_held_once_and_read_by_each_of_its_layers(tmp_path):
+    folder = families.build(tmp_path, "gemma4-e")
+    traffic = Traffic.of(named_source(str(folder), LoadOptions(folder, devices=("cpu",))), Kernels(CPU, "reference"))
+    near, far = 2 * 2 * 32 * 2, 2 * 2 * 64 * 2
+    assert traffic.step(100, 1) - traffic.step(0, 1) == 3 * families.WINDOW * near + 2 * 100 * far
+    assert traffic.cache(64) == 64 * (2 * near + far)
+
+
 def test_default_contexts_stay_within_the_model_but_chosen_ones_do_not():
     assert PlanOverrides().plan(on_cpu=False).within(131072).contexts == (128, 16384)
     assert PlanOverrides().plan(on_cpu=False).within(4096).contexts == (128, 3968)
