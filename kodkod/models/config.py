@@ -90,6 +90,12 @@ class Config:
             raise self.wrong(key, "an object")
         return Config(value, f"{self.where}, under '{key}',")
 
+    def sections(self, key: str) -> list["Config"]:
+        value, most = self._get(key, []), _MOST["num_hidden_layers"]
+        if not isinstance(value, list) or len(value) > most or not all(isinstance(each, dict) for each in value):
+            raise self.wrong(key, "a list with an object for each layer")
+        return [Config(each, f"{self.where}, under '{key}[{layer}]',") for layer, each in enumerate(value)]
+
     def only(self, key: str, *allowed: object) -> None:
         """Refuses a key that asks for mathematics that is not built, unless it is absent or has one of these values."""
         if self.has(key) and self.values[key] not in allowed:

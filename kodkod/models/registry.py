@@ -76,6 +76,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "NemotronH_Nano_Omni_Reasoning_V3": nemotron_h,
     "NemotronH_Omni_Reasoning_V3": nemotron_h,
     "NemotronHForCausalLM": nemotron_h,
+    "NemotronHPuzzleForCausalLM": nemotron_h,
     "Olmo2ForCausalLM": olmo2,
     "Olmo3ForCausalLM": olmo3,
     "Phi3ForCausalLM": phi3,

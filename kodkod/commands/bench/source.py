@@ -27,6 +27,7 @@ from kodkod.protocol.types import LoadOptions
 from kodkod.settings.schema import Settings
 from kodkod.text.tokenizer import Tokenizer
 
+_BY_LAYER = "layer_types", "layers_block_type", "block_configs"
 _BACKENDS = ("tuned", "portable", *(isa.name for isa in ISAS), "reference")
 
 
@@ -90,11 +91,13 @@ def first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
     shortened = copy.copy(checkpoint)
     key = "llm_config" if checkpoint.config.get("llm_config") else "text_config"
     text = checkpoint.config.get(key) or checkpoint.config
-    kinds = text.get("layer_types")
-    cut = {**text, "num_hidden_layers": count, "layer_types": kinds and kinds[:count]}
-    if text.get("hybrid_override_pattern") or text.get("model_type") == "nemotron_h":  # a block may be two layers
+    cut, layers = {**text, "num_hidden_layers": count}, count
+    if architecture_of(checkpoint).family == "Nemotron-H":  # a block may be two layers
         pattern = "".join(block_patterns(Config(text, str(checkpoint.folder)))[:count])
-        cut |= {"hybrid_override_pattern": pattern, "layers_block_type": None, "layer_types": None}
+        cut["hybrid_override_pattern"], layers = pattern, len(pattern)
+    cut |= {name: text[name][:layers] for name in _BY_LAYER if text.get(name)}
+    if text.get("ple_layer_ids"):
+        cut["ple_layer_ids"] = [number for number in text["ple_layer_ids"] if number <= count]
     shortened.config = cut if text is checkpoint.config else {**checkpoint.config, key: cut}
     return shortened
 

@@ -33,11 +33,9 @@ def deci(config: Config) -> Architecture:
 
 def _layers(config: Config) -> list[Config]:
     config.only("num_key_value_heads_per_layer")
-    listed = config.values.get("block_configs")
-    if not isinstance(listed, list) or len(listed) != config.count("num_hidden_layers"):
+    if len(layers := config.sections("block_configs")) != config.count("num_hidden_layers"):
         raise config.wrong("block_configs", "a list with an object for each layer")
-    named = config.varied(**{f"block_configs[{layer}]": each for layer, each in enumerate(listed)})
-    return [named.section(f"block_configs[{layer}]") for layer in range(len(listed))]
+    return layers
 
 
 def _is_present(half: Config, *sizes: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from kodkod.checkpoint.reader import Checkpoint
 from kodkod.commands.bench import sweep
 from kodkod.commands.bench.plan import PlanOverrides
 from kodkod.commands.bench.source import first_layers, synthetic_source
@@ -16,6 +17,7 @@ from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.ops.tuning import TUNABLE, Tuning, load_tuning
 from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import LoadOptions
+from tests import families
 
 
 def timing(decode=1.0, prompts=1.0, backends=("tuned",)):
@@ -58,6 +60,17 @@ def test_a_value_that_fails_or_falls_back_cannot_win():
         ("split_fill", 64),
         ("fuse_tails", False),
     ]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("deci", {}), ("qwen4-moe", {"layer_types": ["full_attention"] + ["linear_attention"] * 2, "ple_layer_ids": [3]})],
+)
+def test_a_shortened_model_has_its_other_lists_by_layer_cut(tmp_path, name, changes):
+    whole = Checkpoint(families.build(tmp_path, name, **changes))
+    blocks = read_architecture(first_layers(whole, 2).config, "it").blocks
+    assert blocks == read_architecture(whole.config, "it").blocks[:2]
 
 
 def test_a_shortened_model_keeps_its_layers_windows():

@@ -10,7 +10,6 @@ from kodkod.checkpoint.gguf.decoder import (
     attention_names,
     base_config,
     expert_names,
-    expert_width,
     experts_config,
     mlp_names,
     top_names,
@@ -20,7 +19,7 @@ from kodkod.checkpoint.gguf.keys import ModelKeys
 from kodkod.checkpoint.gguf.layout import Layout, Matrix, Names, Plain, in_layers, norms, within
 
 _SIGMOID = 2  # of llama.cpp's gating functions
-_LETTERS = {"ssm_in": "M", "ffn_up": "-", "ffn_up_exps": "E"}
+_KINDS = {"ssm_in": "mamba", "ffn_up": "mlp", "ffn_up_exps": "moe"}
 _NORM = norms({"attn_norm": "norm"})
 _MAMBA: Names = {
     "ssm_in": Matrix("in_proj"),
@@ -46,16 +45,12 @@ _MTP_EXIT = norms({"post_attention_norm": "norm", "nextn.shared_head_norm": "fin
 
 def nemotron_h(keys: ModelKeys) -> Layout:
     config, layers = _hybrid_config(keys, "NemotronHForCausalLM"), keys.layers
-    # The tensors say what a layer is, since the converter may give a dense model the keys of one with experts.
-    pattern = "".join(
-        next((letter for part, letter in _LETTERS.items() if f"blk.{layer}.{part}.weight" in keys.tensors), "*")
-        for layer in range(layers)
-    )
-    keys.ignore("feed_forward_length", "expert_group_count", "expert_group_used_count")
+    keys.ignore("feed_forward_length", "expert_feed_forward_length", "expert_group_count", "expert_group_used_count")
+    blocks = keys.count("block_count")
     heads, head_dim, groups, state_dim, taps, biased = _mamba_sizes(keys)
     config |= {
-        "hybrid_override_pattern": pattern,
-        "intermediate_size": keys.tensor(f"blk.{pattern.find('-')}.ffn_up.weight").shape[0] if "-" in pattern else None,
+        "block_configs": [_block_config(keys, layer) for layer in range(layers)],
+        "mtp_block_configs": [{"block_type": "attention"}, _block_config(keys, layers)] if blocks > layers else [],
         "layer_norm_epsilon": config["rms_norm_eps"],
         "mamba_num_heads": heads,
         "mamba_head_dim": head_dim,
@@ -63,7 +58,7 @@ def nemotron_h(keys: ModelKeys) -> Layout:
         "ssm_state_size": state_dim,
         "conv_kernel": taps,
         "use_conv_bias": biased,
-        "num_nextn_predict_layers": keys.count("block_count") - layers,
+        "num_nextn_predict_layers": blocks - layers,
         **(_nemotron_experts(keys) if keys.has("expert_count") else {}),
     }
     attention = {**_NORM, **attention_names(config, paired=True, part="mixer")}
@@ -138,11 +133,24 @@ def _mamba_names(taps: int) -> Names:
     return {**_MAMBA, "ssm_conv1d.weight": Plain("conv1d.weight", shape=(-1, 1, taps))}
 
 
+def _block_config(keys: ModelKeys, layer: int) -> Json:
+    """The tensors say what a layer is, since the converter may give a dense model the keys of one with experts. They
+    give its sizes too, which in a Puzzle model differ by layer."""
+    kind = next((kind for part, kind in _KINDS.items() if f"blk.{layer}.{part}.weight" in keys.tensors), "attention")
+    if kind == "mlp":
+        return {"block_type": kind, "intermediate_size": keys.tensor(f"blk.{layer}.ffn_up.weight").shape[0]}
+    if kind != "moe":
+        return {"block_type": kind}
+    experts, width, _ = (1, 1, *keys.tensor(f"blk.{layer}.ffn_up_exps.weight").shape)[-3:]
+    active = keys.counts("expert_used_count", layer + 1)[layer]
+    sizes = {"n_routed_experts": experts, "moe_intermediate_size": width, "num_experts_per_tok": active}
+    return {"block_type": kind, **sizes}
+
+
 def _nemotron_experts(keys: ModelKeys) -> Json:
     keys.only("expert_gating_func", _SIGMOID)
-    keys.ignore("expert_shared_count")  # they are one MLP
-    return experts_config(keys) | {
-        "moe_intermediate_size": expert_width(keys),
+    keys.ignore("expert_count", "expert_used_count", "expert_shared_count")  # the shared ones are one MLP
+    return {
         "moe_shared_expert_intermediate_size": keys.count("expert_shared_feed_forward_length"),
         "moe_latent_size": keys.count("moe_latent_size", 0, minimum=0) or None,
         "n_group": keys.count("expert_group_count", 1, minimum=0) or 1,
