@@ -51,10 +51,11 @@ logging:
   log_chat_completion_requests: false
 
 model:
-  # The folder that holds model folders. Put a path with backslashes in single quotes.
+  # The folder that holds model folders and GGUF files. Put a path with backslashes in single quotes.
   model_dir: models
 
-  # A folder under model_dir, the path of a folder, or a Hugging Face id (org/name or org/name@branch).
+  # A folder or GGUF file under model_dir, the path of one, or a Hugging Face id: org/name, org/name@branch,
+  # or for a GGUF org/name:Q4_K_M.
   # If blank and model_dir is empty, a small chat model is downloaded and converted into it, once.
   # With other models there, or with inline_model_loading, the server starts with none loaded.
   model_name:
@@ -200,7 +201,7 @@ draft_model:
   # The folder that holds draft models.
   draft_model_dir: models
 
-  # A small model with the same vocabulary: a folder under draft_model_dir, or a full path.
+  # A small model with the same vocabulary: a folder or GGUF file under draft_model_dir, or a full path.
   draft_model_name:
 
   # How the draft model's cache is stored, as for cache_mode.

@@ -140,7 +140,9 @@ def _unwind() -> NoReturn:
 def _parser() -> argparse.ArgumentParser:
     # Without abbreviations, a flag added later cannot change what an existing command line means.
     parser = argparse.ArgumentParser(
-        "kodkod", description="An OpenAI-compatible server for EXL2, EXL3 and GPTQ models.", allow_abbrev=False
+        "kodkod",
+        description="An OpenAI-compatible server for GGUF, EXL3, EXL2, GPTQ, AWQ, FP8 and FP4 models.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"kodkod {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -55,7 +55,7 @@ IGNORED = {
     "disable_fetch_requests": _switch("network", "a request's URLs are never fetched", False, True),
     "reasoning_parser": _switch("network", "thoughts are detected; see 'reasoning' under 'model:'"),
     "log_console_width": IgnoredKey("logging", "log lines are not wrapped"),
-    "backend": IgnoredKey("model", "one engine loads EXL2, EXL3 and GPTQ models alike", ("auto",)),
+    "backend": IgnoredKey("model", "one engine loads every format", ("auto",)),
     "vision": _switch("model", "vision comes later"),
     "tensor_parallel_backend": IgnoredKey("model", "GPUs always exchange through NCCL", ("native", "nccl")),
     "override_base_seq_len": _refused("the context is set by max_seq_len, and its scaling by rope_alpha"),

@@ -20,7 +20,7 @@ _TEXT_BYTES = 2**26
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A conversion that was stopped goes on when the command is run again."
     add = parser.add_argument
-    add("-i", "--input", required=True, metavar="SRC", help="an unquantized model: a folder, or org/name[@branch]")
+    add("-i", "--input", required=True, metavar="SRC", help="unquantized, FP8 or MXFP4: a folder or org/name[@branch]")
     add("-o", "--output", required=True, type=Path, metavar="OUT", help="the folder to create")
     add("-b", "--bits", required=True, type=float, help="average bits per weight, such as 4.2")
     add("-hb", "--head-bits", type=int, default=6, metavar="BITS", help="bits for the output layer (default: 6)")

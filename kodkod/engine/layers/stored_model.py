@@ -94,7 +94,7 @@ class StoredModel:
         """The MTP head, or why there is none."""
         name, spec = self._checkpoint.folder.name, self.architecture.mtp
         if spec is None:
-            return f"kodkod knows no MTP head for {name}'s family, {self.architecture.family}. Use a Qwen3.5 model."
+            return f"kodkod knows no MTP head for {name}'s family, {self.architecture.family}. Use one with a head."
         if not spec.is_among(self._checkpoint):
             reason = f"{name} has no {spec.fusion.name} or other tensors of an MTP head. Use a version that keeps them."
             if spec.promised:
