@@ -9,6 +9,8 @@ those of all the product's launches.
 
 The case `verify` is the bytes that a step with 7 drafted tokens moves, over a plain step's: see
 `benchmarks.verification.traffic`. It runs on the virtual GPU, which needs gcc.
+
+A layer's launches are counted by tracing a step with and without the last layer.
 """
 
 import argparse

@@ -1,4 +1,12 @@
-"""Writes a checkpoint's folder so that it appears whole or not at all."""
+"""Writes a checkpoint's folder so that it appears whole or not at all.
+
+- A tied head becomes a quantized `lm_head`. Fused matrices and stacked experts are split. Prefixes are kept.
+- Norm offsets and Gemma's embedding scale are not folded in.
+- Routers, `shared_expert_gate`, `in_proj_a` and `in_proj_b` are FP16, outside the bitrate.
+- A recurrent layer's other small tensors, choice biases, `kv_b_proj`, Gemma 4's per-layer table and matrices, Qwen4's
+  n-grams, a vision tower, the tokenizer, templates and licence are copied. Anything else, such as a damaged MTP head,
+  is left out with a warning.
+"""
 
 import json
 import math

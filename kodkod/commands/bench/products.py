@@ -1,4 +1,7 @@
-"""kodkod's matrix product beside torch's FP16 and int4 products, at a model's shapes."""
+"""kodkod's matrix product beside torch's FP16 and int4 products, at a model's shapes.
+
+Products cycle through copies of the weights that fill the L2 cache three times, in one graph.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

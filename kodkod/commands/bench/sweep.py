@@ -1,5 +1,9 @@
 """Times each launch setting's values on a few layers of a model, and keeps those that win by more than noise. Then
-holds every contest among the kernels' candidates afresh, without a load's limit on time."""
+holds every contest among the kernels' candidates afresh, without a load's limit on time.
+
+Noise is the spread of three loads of the defaults, and at least 2%. A value wins if its geometric mean gains more than
+that in two loads.
+"""
 
 import logging
 import statistics

@@ -26,4 +26,21 @@ Windows and states:
   point that every pool can serve, and recomputes from there.
 - A prefill stops to leave a snapshot at the prompt's last full page, where a retry or the next turn begins, and where
   it parts from an earlier prompt, as after a shared system prompt. `StateSlots` describes the others.
+
+The scheduler fills a step in this order:
+
+1. One token for each sequence that is generating, so that a long prompt does not stall the replies under way.
+2. Chunks of the prompts that are being read, oldest first.
+3. Waiting requests, in order of arrival, once the cache has pages for the whole prompt.
+
+Pages for a reply are taken as it grows, since most replies end long before their limit. When none is left, the youngest
+sequence is preempted: it gives up its pages and waits at the head of the queue.
+
+Window layers and recurrent states have pools of their own, with the same keys. To go on after a page, a sequence needs
+the window that ends there, or a *snapshot* of the state there. A prefix hit is the longest that every pool can serve.
+
+A full page enters the prefix index under a hash of its tokens and of the previous page's key. It is never written
+again, so sequences share it without copying. When no one holds it, it counts as free, but stays in the index until it
+is evicted to the second tier. There `host_pages.py` finds it again, and a thread of `engine/tier/` copies it on a
+stream of its own.
 """
