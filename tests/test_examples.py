@@ -26,6 +26,7 @@ from kodkod.settings.load import load_settings
 from tests import tiny
 from tests.embeddings.tiny import embedding_model
 from tests.engine.lora.adapters import random_adapter
+from tests.gguf_files.samples import unpacked
 from tests.hub.fake_hub import hub_with
 from tests.manual import PAGES, README, ROOT, code_spans, tokens
 from tests.server.running import KODKOD, PATIENCE, environment, serving
@@ -148,7 +149,7 @@ def files_of(folder, prefix=""):
 
 @pytest.fixture
 def terminal(tmp_path):
-    """`main` has the original model and a folder with one bitrate. The other bitrates are branches."""
+    """`main` has the original model, a GGUF and a folder with one bitrate. The other bitrates are branches."""
     if missing := [program for program in ("curl", "openssl") if not shutil.which(program)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     work, long = tmp_path / "work", {"max_position_embeddings": 4096}
@@ -158,6 +159,7 @@ def terminal(tmp_path):
     (work / "wiki.txt").write_text("The kodkod is the smallest cat in the Americas. " * 200)
     with chdir(work), hub_with(large) as hub, ExitStack() as servers:
         hub.branches["main"] = files_of(tiny.dense(tmp_path / "original", **long)) | files_of(large, "8.0bpw/")
+        hub.branches["main"]["model-Q4_K_M.gguf"] = unpacked("llama", tmp_path / "gguf").read_bytes()
         hub.branches["6.0bpw"] = files_of(work / "models/small")
         hub.branches["embedder"] = files_of(embedding_model(tmp_path / "embedder"))
         yield Terminal(hub, servers)
