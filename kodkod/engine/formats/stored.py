@@ -35,6 +35,7 @@ class LayerTensors:
     in_features: int
     out_features: int
     cut: Cut | None = None  # None is the whole matrix
+    bias_factor: float = 1.0
 
     @cached_property
     def part(self) -> Cut:
@@ -88,7 +89,8 @@ class LayerTensors:
     ) -> Tensor | None:
         if not (self.has("bias") and self.part.biased):
             return None
-        return self.read_part("bias", index_of(self.part.outputs) if outputs is None else outputs).to(device, dtype)
+        bias = self.read_part("bias", index_of(self.part.outputs) if outputs is None else outputs)
+        return (bias.float() * self.bias_factor).to(device, dtype)
 
     def refused(self, what: str) -> KodkodError:
         return KodkodError(f"{self.name} in {self.checkpoint.folder} {what}. kodkod does not run that. {WHAT_RUNS}")
@@ -196,6 +198,10 @@ class StoredLinear:
                 "format, so it cannot be shared between devices. Turn tensor_parallel off."
             )
         return StoredLinear(self.format, layer, self.format.check(layer))
+
+    def with_bias_times(self, factor: float) -> "StoredLinear":
+        """The matrix for inputs that are multiplied by `factor`, which its results then are too."""
+        return replace(self, layer=replace(self.layer, bias_factor=factor))
 
     def cut_runs(self, runs: Sequence[range]) -> tuple["StoredLinear", list[range]]:
         """Several runs of outputs as one matrix. A format with blocks joins them itself, and if the runs do not fill

@@ -13,8 +13,18 @@ from kodkod.engine.devices.placement import Footprint
 from kodkod.engine.formats.projection import load_projection, loading_scratch, product_scratch
 from kodkod.engine.formats.registry import find_linears
 from kodkod.engine.formats.stored import StoredLinear
-from kodkod.engine.layers.interface import Layer, LoadTarget, StoredLayer, Workload
-from kodkod.engine.layers.mlp import Mlp, StoredMlp, read_activation, read_floats, require_floats
+from kodkod.engine.layers.interface import LoadTarget, StoredLayer, Workload
+from kodkod.engine.layers.mlp import (
+    FeedForward,
+    Mlp,
+    StoredMlp,
+    read_activation,
+    read_floats,
+    require_floats,
+    restorer_footprint,
+    restorer_of,
+    shrunk,
+)
 from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.sharding.exchange import summed
 from kodkod.engine.sharding.shards import Sharder
@@ -39,7 +49,7 @@ StoredExpert = list[StoredLinear]  # any gate, up and down
 
 
 @dataclass(frozen=True, kw_only=True)
-class Moe(Layer):
+class Moe(FeedForward):
     """A loaded MoE layer. Its `entry` and `output` are identities, since each expert has its own matrices."""
 
     router: Projection  # the experts' scores, and the shared one's gate if it has one
@@ -63,7 +73,7 @@ class Moe(Layer):
         if self.shared is not None:
             (shared,) = self.shared(self.shared.entry.start(x)).values()
             total = self.add_shared(total, shared, gates[0] if gates else None)
-        return self.join(Ready((total,)))
+        return self._finished(Ready((total,)))
 
 
 class StoredMoe(StoredLayer[Moe]):
@@ -111,6 +121,8 @@ class StoredMoe(StoredLayer[Moe]):
             total, row = total.then(self._shared.footprint(work)), row + 8 * hidden * costs.item
         if self._latent:
             total, row = total.then(work.projections(self._latent[:1], self._latent[1:])), row + hidden * costs.item
+        if self._shared is None:  # or it has counted this
+            total += restorer_footprint(self._spec.experts[0].activation, hidden, work)
         return total.then(self._router_footprint(work)) + work.activations(row) + Footprint(visit=visit)
 
     def _router_footprint(self, work: Workload) -> Footprint:
@@ -133,15 +145,21 @@ class StoredMoe(StoredLayer[Moe]):
         kernels, offload = target.kernels, target.offload
         spec = replace(self._spec, factor=self._spec.factor * self._spec.up_divisor)
         routing = read_routing(self._checkpoint, spec, self._routing.held)
-        activation = read_activation(self._checkpoint, spec.experts[0].activation)
+        activation, factor = shrunk(read_activation(self._checkpoint, spec.experts[0].activation))
         if spec.up_divisor != 1 and not self._experts[0][1].layer.has("trellis"):
             assert activation == "silu" and spec.experts[0].gate and not spec.biased
             activation = ScaledSwiglu(1 / spec.up_divisor)
-        reader = ExpertReader(self._experts, offload or kernels, activation, spec.biased)
+        stored = [[*entry, down.with_bias_times(factor)] for *entry, down in self._experts]
+        reader = ExpertReader(stored, offload or kernels, activation, spec.biased)
         if offload is None:
             experts = kernels.experts(routing, reader)
         else:
             experts = kernels.offloaded_experts(routing, reader, offload)
+        shared = None
+        if self._shared is not None:  # which stays shrunk until it is added
+            assert spec.shared and spec.shared.activation == spec.experts[0].activation
+            shared = replace(self._shared.load(replace(target, collectives=None)), restorer=None)
+        latent = *self._latent[:1], *(out.with_bias_times(factor) for out in self._latent[1:])
         return Moe(
             kernels=kernels,
             entry=Identity(),
@@ -149,9 +167,10 @@ class StoredMoe(StoredLayer[Moe]):
             join=summed(target.collectives),
             router=_load_router(self._router, kernels, fp32=spec.fp32_scores),
             experts=experts,
-            shared=None if self._shared is None else self._shared.load(replace(target, collectives=None)),
+            shared=shared,
             add_shared=kernels.shared_adder(),
-            latent=tuple(OnlyMatrix(load_projection([linear], kernels)) for linear in self._latent),
+            latent=tuple(OnlyMatrix(load_projection([linear], kernels)) for linear in latent),
+            restorer=restorer_of(factor, spec.router.in_features, kernels.device),
         )
 
     def _footprint(self, work: Workload) -> Footprint:

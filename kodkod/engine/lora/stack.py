@@ -20,6 +20,7 @@ from kodkod.engine.layers.head import Head
 from kodkod.engine.layers.interface import AnyLayer
 from kodkod.engine.layers.latent import LatentAttention
 from kodkod.engine.layers.lora import Blend, EmbeddingUpdate, Expand, LowRank, Update, expand_fused, expand_unfused
+from kodkod.engine.layers.mlp import SHRINKAGE, Mlp
 from kodkod.engine.layers.model import Segment
 from kodkod.engine.layers.norm import Norm
 from kodkod.engine.layers.stored_model import StoredModel
@@ -109,7 +110,8 @@ class AdapterStack:
             layer = replace(layer, query_up=self._projection(layer.query_up, matrices[-2:-1], kernels))
             matrices = [*matrices[:-2], matrices[-1]]
         entry = self._projection(layer.entry, matrices[:-1], kernels)
-        output = self._projection(layer.output, matrices[-1:], kernels)
+        factor = SHRINKAGE if isinstance(layer, Mlp) and layer.restorer else 1.0
+        output = self._projection(layer.output, matrices[-1:], kernels, factor)
         return replace(layer, kernels=kernels, entry=entry, output=output)
 
     def _head(self, head: Head, kernels: Kernels) -> Head:
@@ -130,7 +132,9 @@ class AdapterStack:
         weights = replace(norm.weights, weight=weight, gain=root_mean_square(weight), response=None)
         return replace(norm, kernels=kernels, weights=weights)
 
-    def _projection(self, base: Projection, matrices: Sequence[MatrixSpec], kernels: Kernels) -> Projection:
+    def _projection(
+        self, base: Projection, matrices: Sequence[MatrixSpec], kernels: Kernels, bias_factor: float = 1.0
+    ) -> Projection:
         downs: list[Tensor] = []
         updates = []
         for index, matrix in enumerate(matrices):
@@ -140,7 +144,7 @@ class AdapterStack:
                 biases = [adapter.read(pair.bias).float() * pair.scale for adapter, pair in pairs if pair.bias]
                 bias = None
                 if biases and cut.biased:
-                    bias = _moved(torch.stack(biases)[:, index_of(cut.outputs)].sum(0), kernels)
+                    bias = _moved(torch.stack(biases)[:, index_of(cut.outputs)].sum(0) * bias_factor, kernels)
                 first = sum(map(len, downs))
                 updates.append(Update(index, slice(first, first + len(down)), _expand(up, kernels), bias))
                 downs.append(down)

@@ -33,7 +33,7 @@ class ExpertDesign:
 
 
 SWIGLU, RELU2 = ExpertDesign(), ExpertDesign("relu2", gated=False)
-CLAMPED = ExpertDesign(ClampedSwiglu(1.702, 1.0), biased=True)
+CLAMPED = ExpertDesign(ClampedSwiglu(1.702, 1.0, 0.5), biased=True)
 
 
 def sigmoid_routing(total: int, active: int, held: range, groups: tuple[int, int] = (1, 1)) -> Routing:

@@ -80,7 +80,7 @@ def swiglu_rows(
                 u *= real(first)
             elif kind == ClampedSwiglu.__name__:
                 slope, limit = real(first) * -1.0, real(second)
-                g, u = g.min(limit), u.min(limit).max(limit * -1.0) + 1.0
+                g, u = g.min(limit), (u.min(limit).max(limit * -1.0) + 1.0) * real(third)
             x = (u if kind == "sigmoid" else g * u) / (exp(c, (g * slope).min(60.0)) + 1.0)
         c.store(out + (row * width + at) * 4, x)
 

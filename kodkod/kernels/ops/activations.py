@@ -10,10 +10,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class ClampedSwiglu:
-    """g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1), where g = min(gate, limit). It needs a gate."""
+    """factor * g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1), with g = min(gate, limit). It needs a gate."""
 
     alpha: float
     limit: float
+    factor: float = 1.0
 
 
 @dataclass(frozen=True)

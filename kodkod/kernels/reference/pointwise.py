@@ -30,12 +30,13 @@ def add_norm(
 def activate(x: Tensor, activation: Activation) -> Tensor:
     """The gate's share of an MLP's inner values, or all of them if there is no gate."""
     if isinstance(activation, ClampedSwiglu):
-        return F.silu(x.clamp(max=activation.limit).mul_(activation.alpha)).div_(activation.alpha)
+        return F.silu(x.clamp(max=activation.limit).mul_(activation.alpha)).div_(activation.alpha / activation.factor)
     if isinstance(activation, ScaledSwiglu):
         return F.silu(x).mul_(activation.factor)
     if isinstance(activation, Xielu):
         below = x.clamp(max=activation.eps).expm1().sub(x).mul_(activation.negative)
-        return torch.where(x > 0, x.square().mul_(activation.positive), below).add_(x, alpha=activation.beta)
+        above = x * activation.positive * x  # the square alone might overflow FP16
+        return torch.where(x > 0, above, below).add_(x, alpha=activation.beta)
     if activation == "sigmoid":
         return x.sigmoid().clone() if x.requires_grad else x.sigmoid()  # its gradient needs it unchanged
     if activation == "relu2":

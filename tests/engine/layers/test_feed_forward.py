@@ -15,8 +15,10 @@ from kodkod.engine.layers.mlp import StoredMlp
 from kodkod.engine.layers.moe import StoredMoe
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
+from kodkod.kernels.choice.chooser import PIN_VARIABLE
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.activations import ClampedSwiglu
+from kodkod.kernels.ops.costs import STREAMED_ROWS
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.models.config import Config
 from kodkod.models.decoder import Decoder
@@ -136,14 +138,15 @@ def by_matrix(module):
     return tensors
 
 
-def written(folder, name, formats=()):
-    """A module with random weights, its spec and its checkpoint. `formats` pack gate, up and down, if given."""
+def written(folder, name, formats=(), gain=1):
+    """A module with random weights, its spec and its checkpoint. `formats` pack gate, up and down, if given. `gain`
+    multiplies the unpacked down matrices."""
     torch.manual_seed(0)
     module, spec = LAYERS[name]()
     tensors = by_matrix(module.eval())
     for key, tensor in tensors.items():
         size = tensor.shape[1] ** -0.5 if tensor.ndim == 2 else 1.0 if "scale" in key else 0.3
-        tensor.copy_((torch.randn(tensor.shape) * size).half())
+        tensor.copy_((torch.randn(tensor.shape) * size * (gain if "down_proj.weight" in key else 1)).half())
     stored, packed = {key: tensor.half().contiguous() for key, tensor in tensors.items()}, []
     for mlp in spec.experts or [spec]:
         for matrix, make in zip(mlp.matrices[::-1], formats[::-1], strict=False):
@@ -193,6 +196,14 @@ EXL2, EXL3 = (moes.exl2,) * 3, (moes.exl3,) * 3
 MIXED = moes.gptq, moes.exl2, moes.dense
 
 
+def mxfp4(matrix):
+    """With a few outputs of down as large as gpt-oss-120b's."""
+    shape = matrix.out_features, matrix.in_features // 32
+    scales = torch.randint(120, 123, shape, dtype=torch.uint8)
+    scales[::16] += 18 * ("down" in matrix.name)
+    return {"weight_packed": torch.randint(256, (shape[0], 16 * shape[1]), dtype=torch.uint8), "weight_scale": scales}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "formats"),
@@ -229,6 +240,34 @@ def test_offloaded(tmp_path, name):
     (module, spec, checkpoint), x = written(tmp_path, name), inputs(3)
     layer = loaded(checkpoint, spec, Kernels(DEVICE, "portable").unfused(), offload=Kernels(CPU, "auto"))
     assert error(result(module, layer, x), expected(module, x)) < 5e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "formats", "size", "gain"),
+    [
+        ("relu2", (), 300, 1),
+        ("relu2", EXL2, 300, 1),
+        ("xielu", (), 300, 1),
+        ("nemotron", (), 200, 1),
+        ("gpt-oss", (), 1, 100000),
+        ("gpt-oss", (mxfp4,) * 3, 1, 1),
+    ],
+)
+@pytest.mark.parametrize("where", ["tuned", "reference", "visiting"])
+def test_values_may_pass_the_range_of_fp16(tmp_path, monkeypatch, name, formats, size, gain, where):
+    """A square passes it from 256, and so do the results of gpt-oss-120b's last experts."""
+    (module, spec, checkpoint), x = written(tmp_path, name, formats, gain), (inputs(7) * size).half().float()
+    if where == "visiting":
+        monkeypatch.setenv(PIN_VARIABLE, "pinned-uploads,visiting-experts")
+        x, kernels = x.repeat(STREAMED_ROWS // 7 + 1, 1), Kernels(CPU, "auto", helper=Kernels(DEVICE, "portable"))
+    else:
+        kernels = Kernels(DEVICE, where, self_check=False)
+    layer, wanted = loaded(checkpoint, spec, kernels), expected(module, x)
+    assert wanted.abs().max() > 65504
+    assert error(result(module, layer, x), wanted) < 1e-2
+    assert error(result(module, layer, x[:1]), wanted[:1]) < 1e-2
 
 
 @pytest.mark.parametrize("name", ["nemotron", "gpt-oss", "relu2"])

@@ -45,7 +45,7 @@ def up_factor(up, curves):
     if len(curves) > 0:
         if len(curves[0].clamped) > 0:
             limit = curves[0].clamped[1]
-            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1.0
+            up = (tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1.0) * curves[0].clamped[2]
         elif len(curves[0].scaled) > 0:
             up *= curves[0].scaled[0]
     return up
