@@ -109,7 +109,10 @@ def test_plain_rounding_loads_under_the_real_names(tmp_path, folder_of, name):
     ("format", "name"),
     [
         *(("exl2", name) for name in ALL),
-        *(("exl3", name) for name in ("gemma3-vision", "glm4", "nemotron-h", "qwen3.5-moe", "qwen4")),
+        *(
+            ("exl3", name)
+            for name in ("gemma3-vision", "gemma4-e", "gemma4-moe", "glm4", "nemotron-h", "qwen3.5-moe", "qwen4")
+        ),
     ],
 )
 def test_calibration_beats_plain_rounding_in_the_engine(tmp_path, folder_of, name, format):

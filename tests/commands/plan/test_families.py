@@ -45,6 +45,16 @@ def test_gemma_4_e2b_keeps_its_table_off_the_card_and_caches_only_15_layers(plan
     assert planned(*flags, 4096, "--gpu-layers", 22)["fits"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "first"),
+    [(("2.5", "--gpu-layers", "auto"), {35}), (("3", "--gpu-layers", "auto"), range(1, 14)), (("2.5,3",), {13})],
+)
+def test_gemma_4_e2b_is_never_cut_between_layers_that_share_caches(planned, flags, first):
+    found = planned("gemma-4-E2B-it", "--gpus", *flags, "--max-seq-len", 8192)
+    assert found["fits"] and found["devices"][0]["layers"] in first
+
+
 def test_a_recurrent_model_has_a_state_for_each_sequence_and_four_more(planned):
     flags = "Qwen3.5-9B", "--gpus", "24", "--cache-size", 4096, "--draft-mode", "disabled"
     few, many = planned(*flags, "--max-batch-size", 4), planned(*flags)
