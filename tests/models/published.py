@@ -8,7 +8,7 @@ text model's shape are left out, and vision towers are left to their defaults.
 | Values that public programs repeat, with the rest from memory | EXAONE 4, Olmo 3 |
 | transformers' defaults, with the rest from memory | AFM-4.5B, ERNIE-4.5-0.3B, IQuest-Coder-V1-40B |
 | A copy with a few values changed, which are from memory | gemma-3-27b-it, Mistral-Small-3.1, Ministral-3-3B |
-| Its values as public programs repeat them | Gemma 4, GLM-4.5, GLM-4.5-Air, Mistral-Small-4, Qwen3.5-27B |
+| Its values as public programs repeat them | Gemma 4, GLM-4.5, Mistral-Small-4, Qwen3.5-27B |
 | llama.cpp's report of a sibling, for heads, MLP, rope, vocabulary and size; the rest is from memory | GLM-4-32B-0414 |
 | Nothing: from memory | GLM-4-9B-0414, Phi-3-mini-128k, Mistral-Small-3.2 (taken to be 3.1) and Qwen3.5-0.8B |
 

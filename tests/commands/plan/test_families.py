@@ -47,11 +47,15 @@ def test_gemma_4_e2b_keeps_its_table_off_the_card_and_caches_only_15_layers(plan
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "first"),
-    [(("2.5", "--gpu-layers", "auto"), {35}), (("3", "--gpu-layers", "auto"), range(1, 14)), (("2.5,3",), {13})],
+    ("size", "flags", "first"),
+    [
+        ("E2B", ("2.5", "--gpu-layers", "auto"), {35}),
+        ("E2B", ("2,3",), {13}),
+        ("E4B", ("4", "--gpu-layers", "auto"), range(1, 23)),
+    ],
 )
-def test_gemma_4_e2b_is_never_cut_between_layers_that_share_caches(planned, flags, first):
-    found = planned("gemma-4-E2B-it", "--gpus", *flags, "--max-seq-len", 8192)
+def test_gemma_4_is_never_cut_between_layers_that_share_caches(planned, size, flags, first):
+    found = planned(f"gemma-4-{size}-it", "--gpus", *flags, "--max-seq-len", 8192)
     assert found["fits"] and found["devices"][0]["layers"] in first
 
 
