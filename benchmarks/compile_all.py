@@ -33,10 +33,10 @@ from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec
 from kodkod.kernels.ops.backend import Backend
 from kodkod.kernels.ops.blocks.schemes import SCHEMES, integers
-from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.expert_costs import variant_rows
 from kodkod.kernels.ops.experts import Routing
 from kodkod.kernels.ops.projection import Identity, Ready
+from kodkod.kernels.ops.recording.dry_run import dry_run
 from kodkod.kernels.ops.recurrent import RecurrentShape
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import MULTIPLIERS

@@ -40,7 +40,7 @@ from kodkod.kernels.gpu.backend import triton_backend
 from kodkod.kernels.gpu.runtime.launch import Target
 from kodkod.kernels.ops.attention import AttentionSpec, KeyCalibration
 from kodkod.kernels.ops.blocks.schemes import SCHEMES, integers
-from kodkod.kernels.ops.dry_run import dry_run
+from kodkod.kernels.ops.recording.dry_run import dry_run
 from kodkod.kernels.ops.weights import GroupedWeights
 
 _HIDDEN, _INNER = 4096, 14336

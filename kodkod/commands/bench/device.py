@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from kodkod.commands.bench.report import Machine
-from kodkod.kernels.ops.capture import CudaRecorder
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.capture import CudaRecorder
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.system.units import GB, MB, counted
 
 Clock = Callable[[], float]

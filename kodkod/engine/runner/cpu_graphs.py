@@ -10,7 +10,7 @@ from kodkod.engine.layers.model import Segment
 from kodkod.engine.runner.graphs import Tape
 from kodkod.kernels.cpu.jit.recording import Recording
 from kodkod.kernels.ops.costs import STREAMED_ROWS
-from kodkod.kernels.ops.graph_break import Work, diverted
+from kodkod.kernels.ops.recording.graph_break import Work, diverted
 
 _KEPT_BYTES = 4 << 20
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kodkod.kernels.ops.capture import CaptureError, CudaRecorder
-from kodkod.kernels.ops.graph_break import Work, diverted
+from kodkod.kernels.ops.recording.capture import CaptureError, CudaRecorder
+from kodkod.kernels.ops.recording.graph_break import Work, diverted
 
 
 class Recorder(Protocol):

@@ -25,8 +25,8 @@ from kodkod.engine.sharding.exchange import Gathered, Join, LoneCollectives, alo
 from kodkod.kernels.checks.comparison import Tolerance, check_results
 from kodkod.kernels.choice.chooser import STANDARD, Chooser, Prepare
 from kodkod.kernels.ops.attention import Cache
-from kodkod.kernels.ops.capture import CudaRecorder
-from kodkod.kernels.ops.graph_break import Work, diverted
+from kodkod.kernels.ops.recording.capture import CudaRecorder
+from kodkod.kernels.ops.recording.graph_break import Work, diverted
 from kodkod.protocol.types import ModelInfo
 
 PREFILL_GRAPHS = "prefill-graphs"

@@ -22,8 +22,8 @@ from kodkod.engine.runner.rehearsal import largest_step
 from kodkod.engine.runner.trail import TrailWriter
 from kodkod.engine.schedule.plan import StepPlan, bucket_sizes
 from kodkod.engine.sharding.ranks import RankGroup
-from kodkod.kernels.ops.capture import CaptureError
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.capture import CaptureError
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.system.units import MB
 
 if TYPE_CHECKING:

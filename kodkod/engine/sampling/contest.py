@@ -16,7 +16,7 @@ from kodkod.engine.sampling.sampler import Sampler
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.kernels.checks.comparison import Tolerance, check_results
 from kodkod.kernels.choice.chooser import STANDARD, Chooser, Prepare
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.protocol.types import Request, Sampling
 
 if TYPE_CHECKING:

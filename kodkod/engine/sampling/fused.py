@@ -24,8 +24,8 @@ from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.engine.schedule.sequence import Sequence
 from kodkod.kernels.gpu.sampling.launches import SamplingLaunches
 from kodkod.kernels.gpu.sampling.table import MOST_BIASES, Row, Settings
-from kodkod.kernels.ops.capture import CudaRecorder
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.capture import CudaRecorder
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.protocol.types import Sampling
 
 _UNUSED = Row(Settings())

@@ -7,7 +7,7 @@ from kodkod.kernels.checks.comparison import ROUNDING, Disagreement, Tolerance, 
 from kodkod.kernels.checks.random_weights import random_calibration
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, Prefill, Rotary, paged_step
 from kodkod.kernels.ops.backend import Backend
-from kodkod.kernels.ops.dry_run import is_dry
+from kodkod.kernels.ops.recording.dry_run import is_dry
 from kodkod.kernels.ops.sparse import IndexShape, IndexWeights, SparseCache, SparseStep
 from kodkod.kernels.reference.sparse import ReferenceSparse
 from kodkod.system.units import ceil_div

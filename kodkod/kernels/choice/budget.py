@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kodkod.kernels.ops.dry_run import is_dry
+from kodkod.kernels.ops.recording.dry_run import is_dry
 
 LOAD_SECONDS = 20.0
 _LEAST_RESERVE = 1.0  # seconds

@@ -9,7 +9,7 @@ from kodkod.errors import KodkodError
 from kodkod.kernels.choice.contest import Prepare
 from kodkod.kernels.choice.contests import Contests, Entry
 from kodkod.kernels.choice.results import INT8, NAMES, STANDARD, Choice, is_variant
-from kodkod.kernels.ops.dry_run import is_dry
+from kodkod.kernels.ops.recording.dry_run import is_dry
 
 __all__ = ["PIN_VARIABLE", "STANDARD", "Chooser", "Prepare"]
 

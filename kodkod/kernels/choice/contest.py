@@ -13,8 +13,8 @@ from kodkod.errors import KodkodError, root_cause
 from kodkod.kernels.choice.budget import Budget, OutOfTime
 from kodkod.kernels.choice.results import OUT_OF_TIME, STANDARD, Choice, Trial
 from kodkod.kernels.choice.timing import clear_winner, cold_seconds, flush_buffer, wall_seconds
-from kodkod.kernels.ops.capture import CudaRecorder
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.capture import CudaRecorder
+from kodkod.kernels.ops.recording.graph_break import Work
 
 log = logging.getLogger(__name__)
 

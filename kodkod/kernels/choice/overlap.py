@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.choice.chooser import STANDARD, Chooser
-from kodkod.kernels.ops.dry_run import is_dry
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.dry_run import is_dry
+from kodkod.kernels.ops.recording.graph_break import Work
 
 DEPENDENT_LAUNCH = "dependent-launch"
 """From sm_90 on, a product starts early, prefetches its first weights, and then waits for the launch before it."""

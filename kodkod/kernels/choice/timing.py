@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.choice.results import STANDARD
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.system.units import MB
 
 _LEAST_GAIN = 0.02

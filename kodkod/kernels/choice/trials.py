@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.attention import AttentionSpec, Cache, PagedStep, Prefill, Rotary, paged_step
-from kodkod.kernels.ops.dry_run import is_dry
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.dry_run import is_dry
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.kernels.ops.recurrent import Recurrence, Run, state_step
 from kodkod.system.units import ceil_div
 

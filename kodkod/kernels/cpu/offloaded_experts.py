@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.experts import Experts
-from kodkod.kernels.ops.graph_break import on_host
+from kodkod.kernels.ops.recording.graph_break import on_host
 from kodkod.kernels.reference.linear import saturate
 
 if TYPE_CHECKING:

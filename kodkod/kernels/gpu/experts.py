@@ -33,7 +33,7 @@ from kodkod.kernels.gpu.tuned.experts import TunedExperts
 from kodkod.kernels.ops.alike import ALIKE_ROWS
 from kodkod.kernels.ops.expert_costs import FEW_BLOCK, ExpertLoad, expert_load_of, most_blocks, most_rows, most_splits
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.graph_break import Work
 
 _ROW_COLUMNS = 512  # that a program of a small stage takes of one row
 

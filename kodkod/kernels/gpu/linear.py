@@ -17,8 +17,8 @@ from kodkod.kernels.gpu.fusion.input_transform import Form, InputTransform, inpu
 from kodkod.kernels.gpu.fusion.operands import Accumulator, InputBuffer, PartialSquares, Sums
 from kodkod.kernels.gpu.prefill.contest import Candidate, RowRange, check_candidate, trial_rows
 from kodkod.kernels.gpu.runtime.launch import Target
-from kodkod.kernels.ops.graph_break import Work
 from kodkod.kernels.ops.projection import Product
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.kernels.ops.weights import TILE_WEIGHTS, TrellisWeights, Weights, column_blocks
 
 

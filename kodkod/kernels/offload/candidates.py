@@ -19,7 +19,7 @@ from kodkod.kernels.offload.product import multiply
 from kodkod.kernels.offload.staging import Staging
 from kodkod.kernels.ops.costs import STREAMED_ROWS
 from kodkod.kernels.ops.experts import Expert, Experts, Routing
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.kernels.ops.weights import Weights
 from kodkod.kernels.reference.linear import dense_linear, reference_linear
 

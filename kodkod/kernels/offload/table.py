@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kodkod.errors import root_cause
 from kodkod.kernels.checks.comparison import Tolerance, compare
-from kodkod.kernels.ops.graph_break import on_host
+from kodkod.kernels.ops.recording.graph_break import on_host
 
 log = logging.getLogger(__name__)
 

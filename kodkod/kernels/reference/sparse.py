@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.ops.attention import AttentionSpec, HeadNorms, PagedStep, Rotary
-from kodkod.kernels.ops.graph_break import on_host
 from kodkod.kernels.ops.projection import rms_norm, widen
+from kodkod.kernels.ops.recording.graph_break import on_host
 from kodkod.kernels.ops.sparse import Index, IndexWeights, SparseCache, SparseStep, sequences_of_rows
 from kodkod.kernels.reference.attention import ReferenceAttention, attend_tokens
 from kodkod.kernels.reference.linear import saturate

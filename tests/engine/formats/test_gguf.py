@@ -11,8 +11,8 @@ from kodkod.engine.formats.gguf.blocks import TYPES, decode, repack
 from kodkod.engine.formats.registry import find_linear
 from kodkod.errors import KodkodError
 from kodkod.kernels.dispatch import Kernels
-from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.costs import Costs, unpacking_bytes
+from kodkod.kernels.ops.recording.capture import CudaRecorder
 from kodkod.kernels.ops.weights import column_blocks
 from kodkod.kernels.reference.dequantize import dequantize
 from tests.engine.formats.packed import BLOCKS, CPU, gguf_decoded, gguf_rows, gguf_sizes, gguf_stored

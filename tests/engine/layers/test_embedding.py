@@ -12,7 +12,7 @@ from kodkod.engine.devices.placement import Context
 from kodkod.engine.loading.loader import load_base
 from kodkod.engine.planning.planner import Planner
 from kodkod.kernels.offload.table import PageableTable, PinnedTable, host_table, piece_rows
-from kodkod.kernels.ops.capture import CudaRecorder
+from kodkod.kernels.ops.recording.capture import CudaRecorder
 from kodkod.protocol.types import Adapter, LoadOptions, Request
 from kodkod.system.units import MB
 from kodkod.text.tokenizer import Tokenizer

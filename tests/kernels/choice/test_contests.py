@@ -15,7 +15,7 @@ from kodkod.kernels.choice.budget import Budget
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.contests import Contests
 from kodkod.kernels.choice.record import Record
-from kodkod.kernels.ops.dry_run import dry_run
+from kodkod.kernels.ops.recording.dry_run import dry_run
 from tests.kernels.device import DEVICE
 
 pytestmark = [pytest.mark.gpu(virtual=True, cards="tiny,tiny"), pytest.mark.wide]

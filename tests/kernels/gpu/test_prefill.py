@@ -18,11 +18,11 @@ from kodkod.kernels.gpu.prefill.rows import largest_weight, rounded_rows, scaled
 from kodkod.kernels.gpu.prefill.tiles import multiply_tile
 from kodkod.kernels.gpu.tuned.candidates import int8_steps
 from kodkod.kernels.ops.attention import AttentionSpec
-from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.costs import Costs
-from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.expert_costs import scratch_bytes
 from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.recording.capture import CudaRecorder
+from kodkod.kernels.ops.recording.dry_run import dry_run
 from kodkod.kernels.ops.tuning import Tuning
 from kodkod.kernels.ops.weights import moved
 from kodkod.kernels.reference.dequantize import dequantize

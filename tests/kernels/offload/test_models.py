@@ -20,8 +20,8 @@ from kodkod.kernels.offload.costs import visiting_bytes
 from kodkod.kernels.offload.experts import ExpertVisit
 from kodkod.kernels.offload.staging import Staging
 from kodkod.kernels.ops.costs import STREAMED_ROWS, Costs
-from kodkod.kernels.ops.dry_run import dry_run
 from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.recording.dry_run import dry_run
 from kodkod.models.registry import read_architecture
 from kodkod.protocol.types import LoadOptions, Request
 from kodkod.system.units import MB

@@ -18,9 +18,9 @@ from kodkod.kernels.offload.experts import ExpertVisit
 from kodkod.kernels.offload.product import multiply
 from kodkod.kernels.offload.staging import Parcel, Staging
 from kodkod.kernels.ops.blocks.schemes import SCHEMES
-from kodkod.kernels.ops.capture import CudaRecorder
 from kodkod.kernels.ops.costs import STREAMED_ROWS
 from kodkod.kernels.ops.experts import Routing
+from kodkod.kernels.ops.recording.capture import CudaRecorder
 from kodkod.kernels.reference.dequantize import dequantize
 from kodkod.kernels.reference.experts import ReferenceExperts
 from tests.kernels.blocks.schemes import EVERY_SCHEME

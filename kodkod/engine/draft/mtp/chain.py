@@ -18,9 +18,9 @@ from kodkod.engine.layers.mtp.layer import DEEPEST, LANES, Mtp
 from kodkod.engine.runner.graphs import matches_eager, recorder_for
 from kodkod.engine.schedule.plan import bucket_sizes
 from kodkod.kernels.ops.attention import PagedStep
-from kodkod.kernels.ops.capture import CaptureError
-from kodkod.kernels.ops.graph_break import Work
 from kodkod.kernels.ops.projection import Projection
+from kodkod.kernels.ops.recording.capture import CaptureError
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.protocol.types import PAGE_SIZE, pages_for
 from kodkod.system.units import round_up
 

@@ -17,8 +17,8 @@ from kodkod.engine.layers.streams.history import History
 from kodkod.engine.layers.streams.table import NgramTable, StoredNgramTable
 from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.attention import PagedStep
-from kodkod.kernels.ops.graph_break import on_host
 from kodkod.kernels.ops.projection import Projection
+from kodkod.kernels.ops.recording.graph_break import on_host
 from kodkod.kernels.ops.streams import NgramWeights
 from kodkod.models.streams import NgramSpec
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kodkod.kernels.choice.results import INT8
-from kodkod.kernels.ops.dry_run import is_dry
+from kodkod.kernels.ops.recording.dry_run import is_dry
 from kodkod.system.units import ceil_div
 
 FP16_SUMS = "fp16-sums"

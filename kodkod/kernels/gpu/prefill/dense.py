@@ -12,8 +12,8 @@ from kodkod.kernels.gpu.prefill.contest import FP16_SUMS, RowRange, check_candid
 from kodkod.kernels.gpu.prefill.rows import largest_weight, scaled_rows
 from kodkod.kernels.gpu.prefill.tiles import multiply_tile
 from kodkod.kernels.ops.costs import BATCH_ROWS, fits_tiles
-from kodkod.kernels.ops.graph_break import Work
 from kodkod.kernels.ops.projection import Projection, Stacked
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.kernels.ops.weights import Linear
 from kodkod.kernels.reference.backend import library_dense
 from kodkod.kernels.reference.padded import padded_linear

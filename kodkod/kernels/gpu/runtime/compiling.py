@@ -23,7 +23,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import get_cache_key, get_cache_manager
 
 from kodkod.ipc.pool import Fault, Pool, PoolCall
-from kodkod.kernels.ops.dry_run import dry_run, is_dry
+from kodkod.kernels.ops.recording.dry_run import dry_run, is_dry
 from kodkod.system.progress import Progress
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import torch
 
 from kodkod.kernels.choice.chooser import Chooser
 from kodkod.kernels.choice.overlap import Overlap
-from kodkod.kernels.ops.dry_run import is_dry
+from kodkod.kernels.ops.recording.dry_run import is_dry
 from kodkod.kernels.ops.tuning import Tuning, tuning_of
 
 

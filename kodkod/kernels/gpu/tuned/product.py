@@ -20,8 +20,8 @@ from kodkod.kernels.gpu.tuned import split_k
 from kodkod.kernels.gpu.tuned.fragments import STRIP, TRIP
 from kodkod.kernels.gpu.tuned.split_k import Spans, equal_spans, whole_rounds
 from kodkod.kernels.ops.alike import ALIKE_ROWS
-from kodkod.kernels.ops.dry_run import is_dry
-from kodkod.kernels.ops.graph_break import Work
+from kodkod.kernels.ops.recording.dry_run import is_dry
+from kodkod.kernels.ops.recording.graph_break import Work
 from kodkod.kernels.ops.weights import MAX_SPLITS, Weights
 
 EQUAL_SPANS = "equal-spans"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from kodkod.kernels.ops.graph_break import Work, diverted
+from kodkod.kernels.ops.recording.graph_break import Work, diverted
 
 
 class CaptureError(RuntimeError):
