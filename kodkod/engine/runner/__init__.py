@@ -3,7 +3,7 @@
 Each segment on a GPU is captured for batches of 1, 2, 4, 8, 16, 24 and so on up to `max_batch_size`, plus any drafts.
 
 - A graph reads all that varies from one buffer (`inputs.py`), and padding uses the dummy page.
-- Offloaded experts and n-grams cut a graph in pieces, with the CPU's work between them (`kernels/ops/recording/graph_break.py`).
+- Offloaded experts and n-grams cut a graph in pieces, with the CPU's work between them (`graph_break`).
 - Results are copied out of the graphs' shared memory pool, so graphs can be replayed in any order.
 - Each graph is replayed once at load and compared with the eager result. If that or the capture fails, steps run
   eagerly.
