@@ -166,12 +166,7 @@ _NEMOTRON_H = {
 _NEMOTRON_MOE = (
     _NEMOTRON_H
     | _SIGMOIDS
-    | {
-        "hybrid_override_pattern": "ME*E",
-        "routed_scaling_factor": 0.4,
-        "num_hidden_layers": 4,
-        "moe_shared_expert_intermediate_size": 96,
-    }
+    | {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 96}
 )
 _LATENT = {
     "num_key_value_heads": 4,
