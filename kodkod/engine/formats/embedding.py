@@ -2,7 +2,7 @@
 which case it stays so, and a lookup decodes its rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -60,6 +60,11 @@ class StoredEmbedding:
         if (table := self._on_host.get(kernels.costs.fused)) is None:
             table = self._on_host[kernels.costs.fused] = self._host_table(kernels)
         return table
+
+    def look_up_sample(self, kernels: Kernels) -> None:
+        """Looks a token up in a table of the first one alone, which launches the kernels that the whole table needs."""
+        first = replace(self.layer, cut=Cut(range(self.layer.in_features), range(1)))
+        StoredEmbedding(first)._host_table(kernels)(torch.zeros(1, dtype=torch.int32, device=kernels.device))
 
     def _host_table(self, kernels: Kernels) -> HostTable:
         device, on_triton = kernels.device, kernels.costs.fused

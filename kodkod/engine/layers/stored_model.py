@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,7 @@ from kodkod.engine.layers.streams.block import StoredStreamBlock
 from kodkod.engine.layers.streams.mtp import StoredStreamMtp
 from kodkod.engine.sharding.shards import Shard, Sharder
 from kodkod.errors import KodkodError
+from kodkod.kernels.dispatch import Kernels
 from kodkod.kernels.ops.costs import Costs
 from kodkod.models.gemma4 import Gemma4BlockSpec
 from kodkod.models.specs import Architecture, BlockSpec
@@ -171,6 +172,14 @@ class StoredModel:
         runs = (chosen[first : first + _SAMPLES] for first in range(0, max(len(chosen) - 1, 1), _SAMPLES - 1))
         return [sorted({*run, *(self._lenders[part] for part in run if part in self._lenders)}) for run in runs]
 
+    def look_up_sample(self, span: range, kernels: Kernels) -> None:
+        """Launches the kernels of a span's embedding, which `samples` leaves out for its size."""
+        if 0 in span and not self._shares_table(span):
+            self._head.embedding.look_up_sample(kernels)
+
+    def _shares_table(self, parts: Container[int]) -> bool:
+        return self.tied and 0 in parts and self.parts - 1 in parts
+
     def load(self, span: Iterable[int], target: LoadTarget, tick: Callable[[], object], offloaded: int = 0) -> Segment:
         """Reads the parts in `span`, calling `tick` after each. The first `offloaded` of the model's MoE layers keep
         their experts on `target.offload`."""
@@ -178,7 +187,7 @@ class StoredModel:
         target = replace(target, lent={})
         embedding, stem, blocks, head = None, None, [], None
         parts = sorted(span, key=lambda part: part < self.parts - 1)  # the head first: see `Footprint.loading_early`
-        shared = self._head.embedding.load(kernels) if self.tied and {0, self.parts - 1} <= {*parts} else None
+        shared = self._head.embedding.load(kernels) if self._shares_table(parts) else None
         scale = self.architecture.embedding_scale
         for part in parts:
             if part == 0:

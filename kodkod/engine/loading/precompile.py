@@ -42,6 +42,7 @@ def precompiling(
 
     def find_variants() -> None:
         for span in on_triton:
+            stored.look_up_sample(span.parts, span.kernels)
             for sample in stored.samples(span.parts):
                 if parts := [part for part in sample if part not in stored.moe_layers[: span.offloaded]]:
                     _run_samples(stored, parts, span.kernels, mode, self_check_rows, ranks)
