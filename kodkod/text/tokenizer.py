@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 from kodkod.checkpoint.folder import lacks_tokenizer
 from kodkod.checkpoint.gguf.files import gguf_at
-from kodkod.checkpoint.gguf.model import GgufModel
 from kodkod.errors import KodkodError
 from kodkod.system.files import is_present, read_json, read_optional_json, read_text
 
 if TYPE_CHECKING:  # imported where it is used, so that a synthetic model runs without it
     import tokenizers
+
+    from kodkod.checkpoint.gguf.model import GgufModel
 
 logger = logging.getLogger(__name__)
 

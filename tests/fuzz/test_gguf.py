@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from kodkod.checkpoint.gguf.files import read_header
 from kodkod.checkpoint.gguf.header import Texts, parse_header
 from kodkod.checkpoint.gguf.model import assemble
+from kodkod.checkpoint.gguf.opening import read_header
 from kodkod.checkpoint.reader import Checkpoint
 from kodkod.engine.formats.views import architecture_of
 from kodkod.engine.layers.stored_model import StoredModel

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kodkod.checkpoint.folder import check_folder
-from kodkod.checkpoint.gguf.files import read_header
 from kodkod.checkpoint.gguf.header import Texts, parse_header
+from kodkod.checkpoint.gguf.opening import read_header
 from kodkod.errors import KodkodError
 from tests.gguf_files.editing import rewrite
 from tests.gguf_files.samples import check, unpacked

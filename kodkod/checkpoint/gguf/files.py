@@ -1,17 +1,13 @@
-"""Finds and opens the GGUF model that a path on this machine means: a file or a part, a folder, or `folder:Q4_K_M`."""
+"""Finds the GGUF model that a path on this machine means: a file or a part, a folder, or `folder:Q4_K_M`."""
 
-import logging
 import os
 import re
 import shlex
-from collections.abc import Hashable
-from functools import lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kodkod.checkpoint.gguf.data import read_bytes
-from kodkod.checkpoint.gguf.header import MAGIC, Header, parse_header
-from kodkod.checkpoint.gguf.model import GgufModel, assemble
 from kodkod.checkpoint.gguf.names import (
+    MAGIC,
     MTP_FOLDER,
     NO_TAG,
     bitrate_of,
@@ -23,16 +19,16 @@ from kodkod.checkpoint.gguf.names import (
     parts_of,
 )
 from kodkod.checkpoint.headers import is_weights
-from kodkod.checkpoint.stamps import stamp_of
 from kodkod.errors import KodkodError
 from kodkod.system.files import is_present, read_start
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from kodkod.checkpoint.gguf.model import GgufModel
 
 _PIECE = re.compile(r"(.+\.gguf)(\.part|-split-)([0-9]+of[0-9]+|[a-z]+)")  # cut by bytes, for a limit on uploads
 
 
-def gguf_at(path: Path) -> GgufModel | None:
+def gguf_at(path: Path) -> "GgufModel | None":
     """The model at `path`, or None if that is no GGUF. In a folder, safetensors weights win."""
     if (piece := _PIECE.fullmatch(path.name)) and os.path.isfile(path):
         command = f"cat {shlex.quote(piece[1] + piece[2])}* > {shlex.quote(piece[1])}"
@@ -40,7 +36,11 @@ def gguf_at(path: Path) -> GgufModel | None:
     parts, mtp = gguf_files(path)
     if missing := [part for part in parts if not is_present(part)]:
         raise KodkodError(f"{missing[0].parent} lacks the part {missing[0].name}. Finish the download.")
-    return _opened(tuple(parts), mtp, tuple(map(stamp_of, [*parts, *filter(None, [mtp])]))) if parts else None
+    if not parts:
+        return None
+    from kodkod.checkpoint.gguf.opening import open_model  # only now, as it imports NumPy
+
+    return open_model(parts, mtp)
 
 
 def gguf_files(path: Path) -> tuple[list[Path], Path | None]:
@@ -82,22 +82,6 @@ def gguf_models(folder: Path) -> list[str]:
     names = _names(folder)
     inner = [(name, each) for name in filter(bitrate_of, names) for each in _names(folder / name)]
     return models_among([*names, *(f"{name}/{each}" for name, each in inner if is_folder_of_bitrate(name, each))])
-
-
-def read_header(path: Path) -> Header:
-    read_start(path, 64)  # says what is wrong with a broken link or an LFS pointer
-    return parse_header(path, path.stat().st_size, partial(read_bytes, path))
-
-
-@lru_cache(maxsize=2)  # a model and its draft. One load asks many times, and a header may have 16 MB
-def _opened(parts: tuple[Path, ...], mtp: Path | None, stamps: Hashable) -> GgufModel:
-    headers = list(map(read_header, parts))
-    try:
-        head = read_header(mtp) if mtp else None
-    except KodkodError as error:
-        logger.warning("The MTP head beside %s is not used. %s", parts[0].name, error)
-        head = None
-    return assemble(headers, head)
 
 
 def _split_tag(path: Path) -> tuple[Path, str]:

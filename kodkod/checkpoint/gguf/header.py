@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kodkod.checkpoint.gguf.blocks import BlockType, block_type
+from kodkod.checkpoint.gguf.names import MAGIC
 from kodkod.errors import KodkodError
 from kodkod.system.units import round_up
 
-MAGIC = b"GGUF"
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
 # Limits far above any real file's: Gemma 4's header has 16 MB and 780,000 texts.

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from kodkod.errors import KodkodError
 
+MAGIC = b"GGUF"  # a file's first bytes, which tell a GGUF that has another name
 MTP_FOLDER = "MTP"
 NO_TAG = "latest"  # what Ollama calls the default
 

@@ -1,8 +1,10 @@
 """A GGUF's list of tokens."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from kodkod.checkpoint.gguf.keys import Keys
+if TYPE_CHECKING:  # it imports NumPy
+    from kodkod.checkpoint.gguf.keys import Keys
 
 NORMAL, UNKNOWN, CONTROL, ADDED, UNUSED, BYTE = range(1, 7)
 NOT_PIECES = (UNKNOWN, CONTROL, ADDED, UNUSED)
@@ -14,7 +16,7 @@ class Tokens:
     kinds: list[int]
 
 
-def read_tokens(file: Keys) -> Tokens:
+def read_tokens(file: "Keys") -> Tokens:
     keys = file.under("tokenizer.ggml.")
     texts = keys.texts("tokens")
     kinds = keys.numbers("token_type", len(texts)) or [NORMAL] * len(texts)
