@@ -175,11 +175,11 @@ def no_reading(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM'.*Qwen3ForCausalLM"),
+        ({"architectures": ["Qwen2MoeForCausalLM"]}, "'Qwen2MoeForCausalLM'.*Qwen2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ABSENT, "model_type": "mamba"}, "'mamba'"),
         ({"architectures": ABSENT, "model_type": ABSENT}, "names no architecture"),
-        ({"rope_scaling": {"type": "proportional"}}, "rope type 'proportional'"),
+        ({"rope_scaling": {"type": "xdrope"}}, "rope type 'xdrope'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "differs by layer"),
         ({"rope_scaling": {"type": "linear"}}, "under 'rope_scaling', lacks 'factor'"),

@@ -51,6 +51,8 @@ def kernel_names():
 def test_unspecialized_arguments_exist():
     """Triton ignores a name that is no parameter, and would compile anew for some of its values."""
     sources = "".join(path.read_text() for path in (ROOT / "kodkod/kernels").rglob("*.py"))
+    for name, names in re.findall(r"^(_[A-Z]+) = (\[.*\])$", sources, re.MULTILINE):  # lists that kernels share
+        sources = sources.replace(f"do_not_specialize={name})", f"do_not_specialize={names})")
     kernels = re.findall(r"do_not_specialize=\[(.*?)\]\s*\)\ndef (\w+)\((.*?)\):", sources, re.DOTALL)
     assert len(kernels) == sources.count("do_not_specialize=")
     for names, kernel, parameters in kernels:

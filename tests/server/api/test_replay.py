@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.fake_engines import TINY, model_folder
+from tests.server.fake_engines import TINY, model_folder, replace_file
 from tests.server.running import events, serving  # isort: split
 
 from tests.embeddings.tiny import DIMENSIONS, embedding_model
@@ -42,6 +42,7 @@ embeddings:
     "sampler_overrides/short.yml": "max_tokens: {override: 12, force: true}",
     "templates/chatml.jinja": "{% for message in messages %}{{ message.content }}{% endfor %}",
 }
+CONTEXT = 16384  # with room for Open WebUI's built-in tools
 CONSTRAINED = {"max_tokens": {"override": 200, "force": True}}
 ADMIN = {"x-admin-key": "dummy-admin-key", "x-api-key": "dummy-admin-key"}
 TIMINGS = ("prompt_time", "completion_time", "total_time", "prompt_tokens_per_sec", "completion_tokens_per_sec")
@@ -52,7 +53,8 @@ def test_every_recorded_request(tmp_path, subtests):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     for name in ("test-model", "other-model"):
-        model_folder(tmp_path / "models" / name)
+        config = model_folder(tmp_path / "models" / name) / "config.json"
+        replace_file(config, json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": CONTEXT}))
     embedding_model(tmp_path / "models/embed")
     with hub_with(TINY) as hub:
         variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
@@ -156,9 +158,9 @@ def check_other(path, response, get):
             assert reply["object"] == "list"
             assert next(types.Model.model_validate(card, strict=True).id for card in reply["data"]) == "test-model"
         case "/v1/model":
-            assert (reply["id"], reply["parameters"]["max_seq_len"]) == ("test-model", 2048)
+            assert (reply["id"], reply["parameters"]["max_seq_len"]) == ("test-model", CONTEXT)
         case "/props":
-            assert reply["default_generation_settings"] == {"n_ctx": 2048} and reply["total_slots"] == 32
+            assert reply["default_generation_settings"] == {"n_ctx": CONTEXT} and reply["total_slots"] == 32
             assert reply["chat_template"] == json.loads((TINY / "tokenizer_config.json").read_text())["chat_template"]
         case "/v1/auth/permission":
             assert reply == {"permission": "admin"}
