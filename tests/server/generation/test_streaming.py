@@ -102,7 +102,7 @@ def test_p21_scoring_has_a_last_entry_even_if_it_is_the_end_token(server):
 
 @contextmanager
 def connection(server, **body):
-    data = json.dumps(body).encode()
+    data = json.dumps(body | {"loop_detect_window": 0}).encode()  # or an endless reply would end by itself
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as link:
         link.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
         yield
