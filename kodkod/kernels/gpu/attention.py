@@ -228,11 +228,11 @@ class TritonAttention(Cache):
         span: Prefill,
         extras: _Extras,
         out: Tensor,
-        attend: Callable[..., Tensor] = attend_span,
+        attend: Callable[..., Tensor] | None = None,
     ) -> None:
         """Attends to an FP16 copy of the context. A long one is copied a few KV heads at a time."""
         spec, group = self.spec, self.spec.heads // self.spec.kv_heads
-        visible = first_visible(spec, span.count, span.length)
+        attend, visible = attend or attend_span, first_visible(spec, span.count, span.length)
         first, end = visible // KV_TILE, triton.cdiv(span.length, KV_TILE)
         # torch keeps a freed block but cannot enlarge it, so a new size for each chunk of a prompt would fill the card.
         capacity = KV_TILE * min(triton.next_power_of_2(end - first), len(table) * self._layout.page_tiles)
