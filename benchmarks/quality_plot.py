@@ -21,12 +21,15 @@ def main() -> None:
     rows, figure = _rows(_PAGE.read_text(encoding="utf-8")), Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name in dict.fromkeys(row["Format"] for row in rows):
-        points = {row["-b"]: (float(row["Size (MB)"]), float(row["KL"])) for row in rows if row["Format"] == name}
+        points = {
+            row["Bitrate"]: (float(row["Matrices (MB)"]), float(row["KL"])) for row in rows if row["Format"] == name
+        }
         (line,) = axes.plot(*zip(*points.values(), strict=True), marker="o", label=name)
+        offset = (-24, -11) if name == "EXL3" else (5, 3)  # its points lie on EXL2's
         for bits, point in points.items():
-            axes.annotate(bits, point, xytext=(5, 3), textcoords="offset points", color=line.get_color())
-    axes.set(xlabel="Size (MB)", ylabel="KL divergence (nats)", yscale="log")
-    axes.set_title("SmolLM2-135M-Instruct, with each point's bits per weight")
+            axes.annotate(bits, point, xytext=offset, textcoords="offset points", color=line.get_color())
+    axes.set(xlabel="The blocks' matrices (MB)", ylabel="KL divergence (nats)", yscale="log")
+    axes.set_title("SmolLM2-135M-Instruct, with each point's bitrate")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
     axes.legend()
